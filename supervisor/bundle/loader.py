@@ -1,0 +1,95 @@
+"""Put a plugin together from its components, each failing on its own."""
+
+import os
+from collections.abc import Collection
+from typing import ClassVar, Literal
+
+import attrs
+
+from supervisor.bundle.containment import Cause, Refusal, open_folder
+from supervisor.bundle.diagnostics import Diagnostic, Rejection, capped, tamed
+from supervisor.bundle.extensions import parse_extensions
+from supervisor.bundle.filesystem import FileSystem
+from supervisor.bundle.flow_files import Flow, load_flows
+from supervisor.bundle.limits import LoadLimits
+from supervisor.bundle.manifest import Manifest, load_manifest
+from supervisor.bundle.mcp_config import load_mcp_config
+from supervisor.bundle.remote import RemoteServer
+from supervisor.bundle.skills import SkillStore, load_skills
+from supervisor.bundle.stdio import StdioServer
+
+_DEFAULT_LIMITS = LoadLimits()
+
+
+@attrs.frozen
+class Plugin:
+    """What loaded, and `diagnostics` for what didn't.
+
+    `root` is absolute, with symlinks resolved. `declared_servers` counts the entries of a usable
+    `mcp.json`, valid or not, so that names derived from it don't change when one entry breaks.
+    """
+
+    ok: ClassVar[Literal[True]] = True
+
+    root: str
+    manifest: Manifest
+    skills: SkillStore
+    servers: tuple[StdioServer | RemoteServer, ...] = ()
+    declared_servers: int = 0
+    flows: tuple[Flow, ...] = ()
+    extensions: tuple[StdioServer, ...] = ()
+    diagnostics: tuple[Diagnostic, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.manifest.name
+
+
+def load_agent_plugin(
+    fs: FileSystem,
+    root: str | os.PathLike[str],
+    host_tools: Collection[str] | None = None,
+    *,
+    limits: LoadLimits = _DEFAULT_LIMITS,
+) -> Plugin | Rejection:
+    """Load the plugin in `root`. Never raises, and starts nothing.
+
+    With `host_tools`, even empty, a flow may only call those tools and the plugin's own servers.
+    """
+    path = os.fspath(root)
+    folder = open_folder(fs, path)
+    if isinstance(folder, Refusal):
+        rule = "manifest-missing" if folder.cause is Cause.MISSING else "manifest-unreadable"
+        return _rejection(
+            Diagnostic("5.1", rule, "plugin.json", f"{path} {folder.reason}."), limits
+        )
+    loaded = load_manifest(folder, limits)
+    if isinstance(loaded, Diagnostic):
+        return _rejection(loaded, limits)
+    manifest, about_manifest = loaded
+    extensions, about_extensions = parse_extensions(manifest, limits)
+    skills, about_skills = load_skills(folder, limits)
+    mcp, about_mcp = load_mcp_config(folder, limits)
+    tools = None if host_tools is None else {*host_tools, *(server.name for server in mcp.servers)}
+    flows, about_flows = load_flows(folder, tools, limits)
+    return Plugin(
+        root=folder.root,
+        manifest=manifest,
+        skills=skills,
+        servers=mcp.servers,
+        declared_servers=mcp.declared,
+        flows=flows,
+        extensions=extensions,
+        diagnostics=(
+            *capped(about_manifest, "plugin.json", limits),
+            *capped(about_extensions, "plugin.json", limits),
+            *capped(about_skills, "skills", limits),
+            *capped(about_mcp, "mcp.json", limits),
+            *capped(about_flows, "flows", limits),
+        ),
+    )
+
+
+def _rejection(fault: Diagnostic, limits: LoadLimits) -> Rejection:
+    fault = tamed(fault, limits)
+    return Rejection(fault.section, fault.rule, fault.origin, fault.message)

@@ -1,0 +1,120 @@
+"""An entry that names an MCP server reached over HTTP."""
+
+import ipaddress
+import re
+from collections.abc import Mapping
+from typing import Any, Literal
+from urllib.parse import urlsplit
+
+import attrs
+
+from supervisor.bundle.diagnostics import EntryFault, quote
+
+Transport = Literal["streamable-http", "sse"]
+
+_HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_HEADER_VALUE = re.compile(r"[\t\x20-\x7e\x80-\xff]*")
+_AUTHORITY = re.compile(r"(\[[0-9a-f:.]+\]|[a-z0-9_.-]{1,254})(?::([0-9]{0,5}))?", re.I | re.A)
+_NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
+_NAT64 = ipaddress.IPv6Network("64:ff9b::/96")
+
+
+@attrs.frozen
+class RemoteServer:
+    """`url` and `headers` are literal: nothing in them is ever expanded."""
+
+    name: str
+    type: Transport
+    url: str
+    headers: Mapping[str, str] = attrs.field(factory=dict, hash=False)
+
+
+def parse_remote(
+    name: str, transport: Transport, entry: dict[str, Any]
+) -> RemoteServer | EntryFault:
+    """Judge an entry whose `type` is already taken out."""
+    for field in entry:
+        if field not in ("url", "headers"):
+            return EntryFault(f"remove {quote(field)}; a remote server takes url and headers")
+    url, headers = entry.get("url"), entry.get("headers", {})
+    if not isinstance(url, str):
+        return EntryFault('set "url" to the server\'s https:// address')
+    if not isinstance(headers, dict) or not all(isinstance(v, str) for v in headers.values()):
+        return EntryFault('make "headers" an object of strings')
+    # Neither a URL nor a header value is quoted back: either may hold a credential.
+    if problem := _url_problem(url):
+        return EntryFault(problem, "7.2.1")
+    if problem := _header_problem(headers):
+        return EntryFault(problem)
+    return RemoteServer(name, transport, url, headers)
+
+
+def _url_problem(url: str) -> str | None:
+    malformed = "the URL is malformed; write https://HOST[:PORT]/PATH, with an ASCII host"
+    # URL parsers disagree about these characters, so the host checked might not be the one used.
+    if not url.isprintable() or " " in url or "\\" in url:
+        return "the URL holds a space, a backslash or a control character; percent-encode it"
+    if "#" in url:
+        return 'the URL has a fragment; remove the "#" and what follows it'
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        return malformed
+    if "@" in parts.netloc:
+        return 'the URL holds user information; remove the "@" and what precedes it'
+    authority = _AUTHORITY.fullmatch(parts.netloc)
+    if parts.scheme not in ("http", "https") or not authority:
+        return malformed
+    if not 0 < int(authority[2] or 1) < 65536:
+        return "the URL's port is out of range; use 1 to 65535"
+    return _host_problem(parts.scheme, authority[1].lower())
+
+
+def _host_problem(scheme: str, host: str) -> str | None:
+    loopback = host == "localhost"
+    # Resolvers read 0x7f.1 and 2130706433 as addresses, so what ends in a number must be one.
+    if host.startswith("[") or _NUMBER.fullmatch(host.rstrip(".").rpartition(".")[2]):
+        try:
+            address = _address(host)
+        except ValueError:
+            return f"the host {quote(host)} is not a standard IP address; write it in full"
+        loopback = address.is_loopback
+        if not loopback and not _is_public(address):
+            return (
+                f"{quote(host)} is a private, link-local or reserved address;"
+                " use a host name, a public address or localhost"
+            )
+    elif "" in host.removesuffix(".").split("."):
+        return f"the host {quote(host)} has an empty label; remove the extra dot"
+    if scheme == "http" and not loopback:
+        return "plain HTTP is only allowed to localhost or a loopback address; use https://"
+    return None
+
+
+def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    if not host.startswith("["):
+        return ipaddress.IPv4Address(host)
+    address = ipaddress.IPv6Address(host[1:-1])
+    return address.ipv4_mapped or address
+
+
+def _is_public(address: ipaddress.IPv4Address | ipaddress.IPv6Address) -> bool:
+    if isinstance(address, ipaddress.IPv6Address):
+        if address in _NAT64:
+            return _is_public(ipaddress.IPv4Address(address.packed[-4:]))
+        if address.is_site_local or address.sixtofour:
+            return False
+    return address.is_global and not address.is_multicast and not address.is_reserved
+
+
+def _header_problem(headers: dict[str, str]) -> str | None:
+    seen = set()
+    for name, value in headers.items():
+        if not _HEADER_NAME.fullmatch(name):
+            return f'{quote(name)} is no header name; use letters, digits and "-"'
+        if not _HEADER_VALUE.fullmatch(value) or value != value.strip(" \t"):
+            return f"the header {quote(name)} needs one line of ASCII with no space at its ends"
+        if name.lower() in seen:
+            return f"the header {quote(name)} appears twice, in different case; keep one"
+        seen.add(name.lower())
+    return None

@@ -1,0 +1,107 @@
+"""The `SKILL.md` format."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from supervisor.bundle.diagnostics import quote
+from supervisor.bundle.documents import Malformed, decode
+from supervisor.bundle.limits import Budget, LoadLimits, OverBudget
+
+_OPENING = re.compile(r"---[ \t]*\n")
+_CLOSING = re.compile(r"\n---[ \t]*(?:\n|\Z)")
+_NAME = re.compile(r"[a-z0-9]+(?:-[a-z0-9]+)*")
+# One tool, such as `Read` or `Bash(git add:*)`: a space inside parentheses doesn't end it.
+_TOOL = re.compile(r"(?:\([^()]*\)|[^\s,])+")
+_LENGTHS = {"name": 64, "description": 1024, "compatibility": 500, "license": None}
+
+
+@attrs.frozen
+class Skill:
+    """A skill's frontmatter. The scalars in `metadata` are strings, or None."""
+
+    name: str
+    description: str
+    license: str | None = None
+    compatibility: str | None = None
+    allowed_tools: tuple[str, ...] = ()
+    metadata: Mapping[str, Any] = attrs.field(factory=dict, hash=False)
+
+
+def split_skill(data: bytes) -> tuple[str, str] | Malformed:
+    """Return the frontmatter and the body."""
+    text = decode(data)
+    if isinstance(text, Malformed):
+        return text
+    text = text.replace("\r\n", "\n")
+    if not (opening := _OPENING.match(text)):
+        return Malformed('has no frontmatter; start it with "---", name, description and "---"')
+    if not (closing := _CLOSING.search(text, opening.end() - 1)):
+        return Malformed('never closes its frontmatter; end that with a "---" line')
+    return text[opening.end() : closing.start() + 1], text[closing.end() :]
+
+
+def parse_skill(data: bytes, folder: str, limits: LoadLimits, shared: Budget) -> Skill | Malformed:
+    # Imported here so that a plugin without skills doesn't pay for importing yaml.
+    from supervisor.bundle.frontmatter import parse_frontmatter
+
+    halves = split_skill(data)
+    if isinstance(halves, Malformed):
+        return halves
+    budget = Budget(limits.frontmatter_size, shared)
+    try:
+        fields = parse_frontmatter(halves[0], limits.nesting, budget)
+    except OverBudget:
+        if not shared.left:
+            return Malformed("takes the plugin past its total of frontmatter; split the plugin")
+        return Malformed(
+            f"has frontmatter over the size limit of {limits.frontmatter_size:,}, with aliases"
+            " expanded; move the detail into the body"
+        )
+    if isinstance(fields, Malformed):
+        return fields
+    given = {key: value for key, value in fields.items() if value is not None}
+    return _text_fault(given) or _name_fault(given["name"], folder) or _skill(given)
+
+
+def _text_fault(fields: dict[str, Any]) -> Malformed | None:
+    for key, limit in _LENGTHS.items():
+        value = fields.get(key, "")
+        if not isinstance(value, str):
+            return Malformed(f'has a "{key}" that is not text; put it in quotes')
+        length = len(value.strip())
+        if not length and key in ("name", "description"):
+            return Malformed(f'has no "{key}"; add one to its frontmatter')
+        if limit and length > limit:
+            return Malformed(f'has a "{key}" of {length:,} characters; shorten it to {limit:,}')
+    return None
+
+
+def _name_fault(name: str, folder: str) -> Malformed | None:
+    if not _NAME.fullmatch(name):
+        return Malformed(f"has the name {quote(name)}; use a-z and 0-9, with single inner hyphens")
+    if name != folder:
+        return Malformed(f"has the name {quote(name)}, unlike its folder; make the two the same")
+    return None
+
+
+def _skill(fields: dict[str, Any]) -> Skill | Malformed:
+    tools, metadata = fields.get("allowed-tools", []), fields.get("metadata", {})
+    if isinstance(tools, str):
+        tools = _TOOL.findall(tools)
+    if not isinstance(tools, list) or not all(isinstance(tool, str) for tool in tools):
+        return Malformed('has a bad "allowed-tools"; write the tool names with spaces between')
+    if not isinstance(metadata, dict):
+        return Malformed(
+            'has a "metadata" that is not a mapping; write indented "key: value" lines'
+        )
+    return Skill(
+        name=fields["name"],
+        description=fields["description"].strip(),
+        license=fields.get("license"),
+        compatibility=fields.get("compatibility"),
+        allowed_tools=tuple(tools),
+        metadata=metadata,
+    )

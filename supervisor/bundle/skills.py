@@ -1,0 +1,133 @@
+"""Find a plugin's skills, and read their bodies and resources on demand."""
+
+import attrs
+
+from supervisor.bundle.containment import Cause, Parts, PluginFolder, Refusal
+from supervisor.bundle.diagnostics import ESCAPE_RULE, LIMIT_RULE, Diagnostic, quote, tamed
+from supervisor.bundle.documents import Malformed, is_encodable
+from supervisor.bundle.filesystem import Kind
+from supervisor.bundle.limits import Budget, LoadLimits
+from supervisor.bundle.skill_file import Skill, parse_skill, split_skill
+
+ORIGIN = "skills"
+
+
+@attrs.frozen
+class SkillStore:
+    """Holds only frontmatter. Every other read goes to the folder and is contained afresh."""
+
+    _folder: PluginFolder
+    _limits: LoadLimits
+    _skills: tuple[Skill, ...] = ()
+
+    def list(self) -> tuple[Skill, ...]:
+        """The valid skills, sorted by name."""
+        return self._skills
+
+    def load_body(self, name: str) -> str | Diagnostic:
+        """The Markdown after the frontmatter, with LF line ends."""
+        if unknown := self._unknown(name):
+            return unknown
+        origin = f"skills/{name}/SKILL.md"
+        data = self._folder.read(origin, self._limits.file_bytes)
+        halves = data if isinstance(data, Refusal) else split_skill(data)
+        if isinstance(halves, Refusal | Malformed):
+            return tamed(_invalid(origin, halves), self._limits)
+        return halves[1]
+
+    def list_resources(self, name: str) -> tuple[str, ...] | Diagnostic:
+        """The skill's other files, sorted, leaving out any that lie outside the plugin."""
+        if unknown := self._unknown(name):
+            return unknown
+        origin = f"skills/{name}"
+        files = _files_under(self._folder, origin, self._limits.folder_entries)
+        if isinstance(files, Refusal):
+            return self._unreadable(origin, files)
+        return tuple(sorted(path for path in files if path != "SKILL.md"))
+
+    def load_resource(self, name: str, path: str) -> bytes | Diagnostic:
+        """One file, by its path relative to the skill's folder."""
+        if unknown := self._unknown(name):
+            return unknown
+        origin = f"skills/{name}/{path}"
+        if path.startswith("/") or ".." in path.split("/"):
+            message = f'{quote(path)} is refused; give a path within the skill, without "..".'
+            return tamed(Diagnostic("4.1", ESCAPE_RULE, origin, message), self._limits)
+        data = self._folder.read(origin, self._limits.resource_bytes)
+        return self._unreadable(origin, data) if isinstance(data, Refusal) else data
+
+    def _unknown(self, name: str) -> Diagnostic | None:
+        if any(skill.name == name for skill in self._skills):
+            return None
+        message = f"There is no skill named {quote(name)}; use a name from the list of skills."
+        return Diagnostic("7.1", "skill-not-found", ORIGIN, message)
+
+    def _unreadable(self, origin: str, refusal: Refusal) -> Diagnostic:
+        return tamed(refusal.diagnostic("7.1", "resource-unreadable", origin), self._limits)
+
+
+def load_skills(folder: PluginFolder, limits: LoadLimits) -> tuple[SkillStore, list[Diagnostic]]:
+    names = folder.names(ORIGIN, limits.folder_entries)
+    if isinstance(names, Refusal):
+        rule = LIMIT_RULE if names.cause is Cause.TOO_LARGE else "skill-invalid"
+        return SkillStore(folder, limits), names.at_location("7.1", rule, ORIGIN)
+    skills: list[Skill] = []
+    found: list[Diagnostic] = []
+    shared = Budget(limits.all_frontmatter_size)
+    for name in names:
+        origin = f"skills/{name}/SKILL.md"
+        data = folder.read(origin, limits.file_bytes)
+        if isinstance(data, Refusal) and data.cause is Cause.MISSING:
+            continue
+        # Invalid skills count too: they cost as much to read.
+        if (count := len(skills) + len(found)) >= limits.skills or not shared.left:
+            message = (
+                f"Only the first {count:,} skills are read, as a plugin may have {limits.skills:,}"
+                f" with {limits.all_frontmatter_size:,} of frontmatter in all; split the plugin."
+            )
+            found.insert(0, Diagnostic("7.1", LIMIT_RULE, ORIGIN, message))
+            break
+        skill = data if isinstance(data, Refusal) else parse_skill(data, name, limits, shared)
+        if isinstance(skill, Skill):
+            skills.append(skill)
+        else:
+            found.append(_invalid(origin, skill))
+    return SkillStore(folder, limits, tuple(skills)), found
+
+
+def _invalid(origin: str, why: Refusal | Malformed) -> Diagnostic:
+    if isinstance(why, Refusal):
+        return why.diagnostic("7.1", "skill-invalid", origin)
+    return Diagnostic("7.1", "skill-invalid", origin, f"{origin} {why.reason}.")
+
+
+def _files_under(folder: PluginFolder, top: str, limit: int) -> list[str] | Refusal:
+    """Walk `top`, following links that stay in the plugin, over at most `limit` entries."""
+    start = folder.locate(top)
+    if isinstance(start, Refusal):
+        return start
+    files, left = [], limit
+    pending: list[tuple[str, tuple[Parts, ...]]] = [("", (start.parts,))]
+    while pending:
+        prefix, trail = pending.pop()
+        names = folder.names(f"{top}/{prefix}", left)
+        if isinstance(names, Refusal):
+            if names.cause is Cause.TOO_LARGE:
+                return Refusal(Cause.TOO_LARGE, f"holds over {limit:,} entries; remove some")
+            if not prefix:
+                return names
+            continue
+        left -= len(names)
+        for name in filter(is_encodable, names):
+            place = folder.locate(f"{top}/{prefix}{name}")
+            if isinstance(place, Refusal):
+                continue
+            if place.kind is Kind.FILE:
+                files.append(prefix + name)
+            elif place.kind is Kind.FOLDER and not _leads_back(place.parts, trail):
+                pending.append((f"{prefix}{name}/", (*trail, place.parts)))
+    return files
+
+
+def _leads_back(parts: Parts, trail: tuple[Parts, ...]) -> bool:
+    return any(walked[: len(parts)] == parts for walked in trail)
