@@ -1,0 +1,101 @@
+"""Paths, predicates and templates, judged against what is known at one point of a flow."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import attrs
+
+from supervisor.bundle.diagnostics import quote
+from supervisor.bundle.flows.issues import Issue
+from supervisor.bundle.flows.schemas import Missing, Schema, walk
+from supervisor.bundle.limits import Budget
+
+_PATH = re.compile(r"[A-Za-z_][A-Za-z0-9_]*(?:\.[A-Za-z0-9_]+)*")
+_PREDICATE_DEPTH = 32
+_PREDICATE_COUNT = 256
+
+
+@attrs.frozen
+class BadPath:
+    message: str
+
+
+@attrs.frozen
+class Scope:
+    """`result` gives the schema of a node's result, or `MISSING` if it isn't available here."""
+
+    input: Schema
+    state: Schema
+    result: Callable[[str], Schema | Missing]
+    budget: Budget
+
+    def resolve(self, written: str) -> Schema | BadPath:
+        self.budget.spend(4)
+        path = unwrapped(written)
+        if not _PATH.fullmatch(path):
+            return BadPath(f'{quote(path)} is not a path; join letters, digits and "_" with dots')
+        root, *rest = path.split(".")
+        roots = {"input": self.input, "state": self.state, "requestContext": None}
+        schema: Schema | Missing
+        if root in roots:
+            schema = roots[root]
+        elif root != "results" or not rest:
+            return BadPath(f"start {quote(path)} with input, state, requestContext or results.NODE")
+        elif isinstance(schema := self.result(rest.pop(0)), str):
+            return BadPath(
+                f"{quote(path)} is not available here; name a collect, action or decide node that"
+                " runs earlier"
+            )
+        if isinstance(found := walk(schema, rest, self.budget), str):
+            return BadPath(f"{quote(path)} is not in the schema; declare or set it earlier")
+        return found
+
+    def path_issues(self, written: str, code: str, at: str) -> Iterator[Issue]:
+        if isinstance(found := self.resolve(written), BadPath):
+            yield Issue(code, at, found.message)
+
+    def predicate_issues(self, predicate: dict[str, Any], at: str) -> Iterator[Issue]:
+        paths = _predicate_paths(predicate, at)
+        if paths is None:
+            message = (
+                f"simplify this to at most {_PREDICATE_COUNT} predicates, {_PREDICATE_DEPTH} deep"
+            )
+            yield Issue("predicate-too-deep", at, message)
+            return
+        for place, path in paths:
+            yield from self.path_issues(path, "invalid-predicate-reference", place)
+
+    def template_issues(self, template: str, at: str) -> Iterator[Issue]:
+        # `find`, not a pattern: many openings with no closing would make a search quadratic.
+        if 0 <= template.find("{{") <= template.rfind("}}") - 2:
+            yield Issue("invalid-template", at, "write a placeholder as ${path}, not {{path}}")
+        end = 0
+        while (start := template.find("${", end)) >= 0 and (end := template.find("}", start)) >= 0:
+            path = template[start + 2 : end].strip()
+            yield from self.path_issues(path, "invalid-template", at)
+
+
+def unwrapped(path: str) -> str:
+    return path[2:-1].strip() if path.startswith("${") and path.endswith("}") else path
+
+
+def _predicate_paths(predicate: dict[str, Any], at: str) -> list[tuple[str, str]] | None:
+    """Each path in a predicate with its place, or None if the predicate is too big."""
+    paths, count = [], 0
+    pending = [(predicate, at, 1)]
+    while pending:
+        part, place, depth = pending.pop()
+        count += 1
+        if depth > _PREDICATE_DEPTH or count + len(part.get("args", ())) > _PREDICATE_COUNT:
+            return None
+        if "path" in part:
+            paths.append((f"{place}.path", part["path"]))
+        for side in ("left", "right", "value"):
+            if "path" in part.get(side, ()):
+                paths.append((f"{place}.{side}.path", part[side]["path"]))
+        if "arg" in part:
+            pending.append((part["arg"], f"{place}.arg", depth + 1))
+        for index, inner in reversed(list(enumerate(part.get("args", ())))):
+            pending.append((inner, f"{place}.args.{index}", depth + 1))
+    return paths
