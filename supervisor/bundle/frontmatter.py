@@ -40,6 +40,9 @@ class _Node:
 def parse_frontmatter(text: str, nesting: int, budget: Budget) -> dict[str, Any] | Malformed:
     """Parse the text between the fences. Raises `OverBudget`."""
     budget.spend(len(text))
+    # libyaml compares each directive with all those before it, ahead of any event we could count.
+    if any(row.startswith("%TAG") for row in text.splitlines()):
+        return Malformed("has a %TAG directive in its frontmatter; remove it")
     builder, line = _Builder(nesting, budget), 0
     try:
         for event in yaml.parse(text, Loader=_LOADER):

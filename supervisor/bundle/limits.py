@@ -24,6 +24,7 @@ class LoadLimits:
     flows: int = 256
     frontmatter_size: int = 64 * KIB
     all_frontmatter_size: int = 8 * MIB
+    all_skill_bytes: int = 64 * MIB
     all_flow_bytes: int = 4 * MIB
     flow_steps: int = 500_000
     all_flow_steps: int = 2_000_000

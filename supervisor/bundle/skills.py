@@ -73,17 +73,20 @@ def load_skills(folder: PluginFolder, limits: LoadLimits) -> tuple[SkillStore, l
         return SkillStore(folder, limits), names.at_location("7.1", rule, ORIGIN)
     skills: list[Skill] = []
     found: list[Diagnostic] = []
-    shared = Budget(limits.all_frontmatter_size)
+    size, shared = 0, Budget(limits.all_frontmatter_size)
     for name in names:
         origin = f"skills/{name}/SKILL.md"
         data = folder.read(origin, limits.file_bytes)
         if isinstance(data, Refusal) and data.cause is Cause.MISSING:
             continue
         # Invalid skills count too: they cost as much to read.
-        if (count := len(skills) + len(found)) >= limits.skills or not shared.left:
+        count = len(skills) + len(found)
+        size += 0 if isinstance(data, Refusal) else len(data)
+        if count >= limits.skills or size > limits.all_skill_bytes or not shared.left:
             message = (
-                f"Only the first {count:,} skills are read, as a plugin may have {limits.skills:,}"
-                f" with {limits.all_frontmatter_size:,} of frontmatter in all; split the plugin."
+                f"Only the first {count:,} skills are read, as a plugin may have {limits.skills:,},"
+                f" with {limits.all_skill_bytes:,} bytes and a frontmatter size of"
+                f" {limits.all_frontmatter_size:,} in all; split the plugin."
             )
             found.insert(0, Diagnostic("7.1", LIMIT_RULE, ORIGIN, message))
             break
