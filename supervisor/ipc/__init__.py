@@ -1,0 +1,41 @@
+"""JSON-RPC over pipes: framing, caps, back-pressure and one two-way peer.
+
+It knows no MCP and no process. Parameters and results stay the bytes that arrived (`Raw`).
+"""
+
+from supervisor.ipc.messages import (
+    INTERNAL_ERROR,
+    INVALID_PARAMS,
+    INVALID_REQUEST,
+    METHOD_NOT_FOUND,
+    Error,
+    Id,
+    Notification,
+    Request,
+    Unreadable,
+    parse,
+)
+from supervisor.ipc.peer import Caps, Handler, Lost, Peer
+from supervisor.ipc.pressure import Budget, Valve
+from supervisor.ipc.wire import Wire, read_some
+
+__all__ = [
+    "INTERNAL_ERROR",
+    "INVALID_PARAMS",
+    "INVALID_REQUEST",
+    "METHOD_NOT_FOUND",
+    "Budget",
+    "Caps",
+    "Error",
+    "Handler",
+    "Id",
+    "Lost",
+    "Notification",
+    "Peer",
+    "Request",
+    "Unreadable",
+    "Valve",
+    "Wire",
+    "parse",
+    "read_some",
+]

@@ -1,0 +1,80 @@
+"""Cut a byte stream into lines, keeping none that passes a cap. No I/O."""
+
+from collections.abc import Iterator
+
+from attrs import frozen
+
+from supervisor.ipc.pressure import Budget
+from supervisor.text import Nesting
+
+EDGE = 512
+
+
+@frozen
+class Dropped:
+    """A line that passed a cap. Its edges remain, because its id is in one of them."""
+
+    reason: str
+    head: bytes
+    tail: bytes
+
+
+class Framer:
+    """Lines come out the same however the stream was cut into chunks."""
+
+    def __init__(self, max_bytes: int, max_nesting: int, budget: Budget) -> None:
+        self._max_bytes = max_bytes
+        self._max_nesting = max_nesting
+        self._too_short_to_offend = min(max_bytes, max_nesting)
+        self._budget = budget
+        self._partial = bytearray()
+        self._nesting = Nesting()
+        self._dropped: Dropped | None = None
+
+    def feed(self, chunk: bytes) -> Iterator[bytes | Dropped]:
+        *ends, rest = chunk.split(b"\n")
+        for end in ends:
+            if len(end) <= self._too_short_to_offend and not (self._partial or self._dropped):
+                yield end
+            else:
+                self._extend(end)
+                yield self.finish()
+        if rest:
+            self._extend(rest)
+
+    def finish(self) -> bytes | Dropped:
+        """End the current line, and give its bytes back to the budget."""
+        line = self._dropped or bytes(self._partial)
+        self._release()
+        self._nesting = Nesting()
+        self._dropped = None
+        return line
+
+    def _extend(self, piece: bytes) -> None:
+        if dropped := self._dropped:
+            self._dropped = Dropped(dropped.reason, *_edges(dropped.head, dropped.tail, piece))
+        elif reason := self._offence(piece):
+            head, tail = bytes(self._partial[:EDGE]), bytes(self._partial[-EDGE:])
+            self._dropped = Dropped(reason, *_edges(head, tail, piece))
+            self._release()
+        else:
+            self._partial += piece
+            self._budget.used += len(piece)
+
+    def _offence(self, piece: bytes) -> str | None:
+        held = len(self._partial)
+        if held + len(piece) > self._max_bytes:
+            return f"it is longer than {self._max_bytes} bytes (limits.message_bytes)"
+        if self._nesting.feed(piece) > self._max_nesting:
+            return f"it nests deeper than {self._max_nesting} levels (limits.nesting)"
+        if not self._budget.allows(len(piece), held):
+            return self._budget.refusal
+        return None
+
+    def _release(self) -> None:
+        self._budget.used -= len(self._partial)
+        self._partial.clear()
+
+
+def _edges(head: bytes, tail: bytes, piece: bytes) -> tuple[bytes, bytes]:
+    return head + piece[: EDGE - len(head)], (tail + piece[-EDGE:])[-EDGE:]

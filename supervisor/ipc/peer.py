@@ -1,0 +1,203 @@
+"""One end of a JSON-RPC conversation, in which either side may ask."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import trio
+from attrs import define, frozen
+from msgspec import Raw
+
+from supervisor.ipc import messages
+from supervisor.ipc.framing import Dropped, Framer
+from supervisor.ipc.messages import (
+    INTERNAL_ERROR,
+    INVALID_REQUEST,
+    Error,
+    Id,
+    Message,
+    Notification,
+    Reply,
+    Request,
+    Unreadable,
+)
+from supervisor.ipc.pressure import Valve
+from supervisor.ipc.wire import Wire, read_some
+
+# A flood of tiny lines yields to other tasks this often.
+LINES_PER_TURN = 32
+
+
+@frozen
+class Caps:
+    message_bytes: int
+    nesting: int
+    in_flight: int
+
+
+@frozen
+class Lost:
+    """No usable reply will come. `reached` is false only if the other end never saw the request."""
+
+    reason: str
+    reached: bool
+    closed: bool = False
+
+
+class Handler(Protocol):
+    async def on_request(self, request: Request) -> object:
+        """Return an `Error`, or anything that encodes as the result."""
+
+    def on_notification(self, notification: Notification) -> None: ...
+
+    def on_noise(self, noise: Unreadable) -> None:
+        """Hear of a line that is no message and that nobody waits for."""
+
+
+@define
+class _Waiting:
+    task: trio.lowlevel.Task
+    offset: int
+    outcome: Raw | Error | Lost | None = None
+
+
+class Peer:
+    """Every request that comes in gets one reply unless cancelled; every one sent, one outcome.
+
+    Reading pauses while `intake` is shut, which is how a slow consumer holds back a producer.
+    """
+
+    def __init__(self, wire: Wire, handler: Handler, caps: Caps, intake: Valve) -> None:
+        self.replies_heard = 0
+        self._wire = wire
+        self._handler = handler
+        self._caps = caps
+        self._intake = intake
+        self._framer = Framer(caps.message_bytes, caps.nesting, wire.budget)
+        self._last_id = 0
+        self._waiting: dict[Id, _Waiting] = {}
+        self._serving: dict[Id, trio.CancelScope] = {}
+        self._closed: Lost | None = None
+
+    async def read(self, handlers: trio.Nursery) -> None:
+        """Read to the end of the stream. Each request is served by a task in `handlers`."""
+        while chunk := await read_some(self._wire.read_fd):
+            handled = 0
+            for line in self._framer.feed(chunk):
+                handled = await self._receive_line(line, handlers, handled + 1)
+        await self._receive_line(self._framer.finish(), handlers, 0)
+
+    async def request(
+        self, method: str, params: object, on_abandon: Callable[[int], None] | None = None
+    ) -> Raw | Error | Lost:
+        """Ask and wait. If cancelled once sent, tell `on_abandon` the id, and drop a late reply."""
+        wire = self._wire
+        if wire.room.is_shut:
+            await wire.room.wait()
+        if self._closed:
+            return self._closed
+        id = self._last_id = self._last_id + 1
+        line = messages.encode_request(id, method, params)
+        if not wire.budget.allows(len(line)):
+            return Lost(wire.budget.refusal, reached=False)
+        waiting = self._waiting[id] = _Waiting(trio.lowlevel.current_task(), wire.accepted)
+        wire.send(line)
+        del line
+
+        def abort(_: object) -> trio.lowlevel.Abort:
+            del self._waiting[id]
+            return trio.lowlevel.Abort.SUCCEEDED
+
+        try:
+            await trio.lowlevel.wait_task_rescheduled(abort)
+        except trio.Cancelled:
+            if on_abandon:
+                on_abandon(id)
+            raise
+        assert waiting.outcome is not None
+        return waiting.outcome
+
+    def notify(self, method: str, params: object, *, droppable: bool = False) -> None:
+        """Send a notification. A `droppable` one is not added to a full queue."""
+        if not (droppable and self._wire.room.is_shut):
+            self._wire.send(messages.encode_notification(method, params))
+
+    def reply(self, id: Id | None, outcome: object) -> None:
+        self._wire.send(messages.encode_reply(id, outcome))
+
+    def cancel(self, id: Id) -> None:
+        """Stop serving a request of the other end. It gets no reply."""
+        if scope := self._serving.get(id):
+            scope.cancel()
+
+    def close(self, reason: str) -> None:
+        """Give up on every request that waits, and release the buffers."""
+        self._closed = Lost(reason, reached=False, closed=True)
+        consumed = self._wire.consumed() if self._waiting else 0
+        self._wire.abandon()
+        self._framer.finish()
+        for id, waiting in list(self._waiting.items()):
+            self._resolve(id, Lost(reason, reached=waiting.offset < consumed, closed=True))
+
+    async def _receive_line(
+        self, line: bytes | Dropped, handlers: trio.Nursery, handled: int
+    ) -> int:
+        for message in messages.decode(line):
+            if self._intake.is_shut:
+                await self._intake.wait()
+            self._receive(message, handlers)
+            handled += 1
+            if handled >= LINES_PER_TURN:
+                handled = 0
+                await trio.lowlevel.checkpoint()
+        return handled
+
+    def _receive(self, message: Message, handlers: trio.Nursery) -> None:
+        if isinstance(message, Reply):
+            self.replies_heard += 1
+            self._resolve(message.id, message.outcome)
+        elif isinstance(message, Notification):
+            self._handler.on_notification(message)
+        elif isinstance(message, Request):
+            # An end that asks without reading the answers gets none: they would pile up.
+            if not self._wire.room.is_shut:
+                self._admit(message, handlers)
+        elif message.id in self._waiting and not message.is_request:
+            self.replies_heard += 1
+            self._resolve(message.id, Lost(f"its reply was refused: {message.error.message}", True))
+        else:
+            self._handler.on_noise(message)
+
+    def _resolve(self, id: Id, outcome: Raw | Error | Lost) -> None:
+        if waiting := self._waiting.pop(id, None):
+            waiting.outcome = outcome
+            trio.lowlevel.reschedule(waiting.task)
+
+    def _admit(self, request: Request, handlers: trio.Nursery) -> None:
+        budget = self._wire.budget
+        earlier = self._serving.get(request.id)
+        if earlier and not earlier.cancel_called:
+            self.reply(request.id, Error(INVALID_REQUEST, "a request with this id is in flight"))
+        elif len(self._serving) >= self._caps.in_flight:
+            reason = f"{self._caps.in_flight} requests are in flight (limits.calls_in_flight)"
+            self.reply(request.id, Error(INTERNAL_ERROR, reason))
+        elif not budget.allows(_weight(request)):
+            self.reply(request.id, Error(INTERNAL_ERROR, budget.refusal))
+        else:
+            scope = self._serving[request.id] = trio.CancelScope()
+            budget.used += _weight(request)
+            handlers.start_soon(self._serve, request, scope, name="request")
+
+    async def _serve(self, request: Request, scope: trio.CancelScope) -> None:
+        try:
+            with scope:
+                outcome = await self._handler.on_request(request)
+                if not scope.cancel_called:
+                    self.reply(request.id, outcome)
+        finally:
+            self._wire.budget.used -= _weight(request)
+            if self._serving.get(request.id) is scope:
+                del self._serving[request.id]
+
+
+def _weight(request: Request) -> int:
+    return len(request.params) + len(request.method)

@@ -1,0 +1,43 @@
+"""The two things that keep buffers bounded: a budget that refuses and a valve that delays."""
+
+import trio
+
+# Always allowed, so that peers who hoard the budget cannot starve ordinary messages.
+SMALL = 64 * 1024
+
+
+class Budget:
+    """The bytes that all peers together may hold in half-read, unanswered or unsent messages."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.used = 0
+
+    def allows(self, more: int, held: int = 0) -> bool:
+        """Whether a message of which `held` bytes are counted already may grow by `more`."""
+        return held + more <= SMALL or self.used + more <= self.limit
+
+    @property
+    def refusal(self) -> str:
+        return f"the limit of {self.limit} buffered bytes is reached (limits.buffered_bytes)"
+
+
+class Valve:
+    """Shut while a consumer is behind. Its producers wait here."""
+
+    def __init__(self) -> None:
+        self.is_shut = False
+        self.times_shut = 0
+        self._waiting = trio.lowlevel.ParkingLot()
+
+    def shut(self) -> None:
+        self.is_shut = True
+        self.times_shut += 1
+
+    def open(self) -> None:
+        self.is_shut = False
+        self._waiting.unpark_all()
+
+    async def wait(self) -> None:
+        while self.is_shut:
+            await self._waiting.park()

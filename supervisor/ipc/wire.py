@@ -1,0 +1,102 @@
+"""A pair of file descriptors. Sending never waits: what the pipe won't take is queued."""
+
+import fcntl
+import os
+import select
+import sys
+import termios
+
+import trio
+
+from supervisor.ipc.pressure import Budget, Valve
+
+CHUNK = 64 * 1024
+
+
+async def read_some(fd: int) -> bytes:
+    """The next bytes of a non-blocking descriptor, or none at its end."""
+    while True:
+        try:
+            await trio.lowlevel.wait_readable(fd)
+        except PermissionError:  # epoll refuses regular files, which are always ready.
+            await trio.lowlevel.checkpoint()
+        try:
+            return os.read(fd, CHUNK)
+        except BlockingIOError:
+            continue
+        except OSError:
+            return b""
+
+
+class Wire:
+    """Borrows two descriptors. `room` is shut while more than `backlog_bytes` are queued."""
+
+    def __init__(
+        self, read_fd: int, write_fd: int, backlog_bytes: int, budget: Budget, room: Valve
+    ) -> None:
+        os.set_blocking(read_fd, False)
+        os.set_blocking(write_fd, False)
+        self.read_fd = read_fd
+        self.budget = budget
+        self.room = room
+        self.accepted = 0
+        self.is_broken = False
+        self._write_fd = write_fd
+        self._backlog_bytes = backlog_bytes
+        self._written = 0
+        self._queue = bytearray()
+        self._stirred = trio.Event()
+
+    def send(self, data: bytes) -> None:
+        self.accepted += len(data)
+        taken = 0 if self._queue or self.is_broken else self._write(data)
+        if taken < len(data) and not self.is_broken:
+            self._queue += memoryview(data)[taken:]
+            self.budget.used += len(data) - taken
+            if len(self._queue) > self._backlog_bytes:
+                self.room.shut()
+            self._stirred.set()
+
+    async def pump(self) -> None:
+        """Write what is queued, until the other end stops reading for good."""
+        while not self.is_broken:
+            await self._stirred.wait()
+            self._stirred = trio.Event()
+            await self.flush()
+
+    async def flush(self) -> None:
+        while self._queue:
+            await trio.lowlevel.wait_writable(self._write_fd)
+            self._dequeue(self._write(self._queue))
+
+    def consumed(self) -> int:
+        """How many bytes the other end may have read. Exact once a pipe has no reader left."""
+        poll = select.poll()
+        poll.register(self._write_fd, select.POLLERR)
+        if not any(events & select.POLLERR for _, events in poll.poll(0)):
+            return self._written
+        unread = fcntl.ioctl(self._write_fd, termios.FIONREAD, bytes(4))
+        return self._written - int.from_bytes(unread, sys.byteorder)
+
+    def abandon(self) -> None:
+        """Drop what is queued, and write no more."""
+        self.is_broken = True
+        self._dequeue(len(self._queue))
+        self._stirred.set()
+
+    def _write(self, data: bytes | bytearray) -> int:
+        try:
+            taken = os.write(self._write_fd, data)
+        except BlockingIOError:
+            return 0
+        except OSError:
+            self.abandon()
+            return 0
+        self._written += taken
+        return taken
+
+    def _dequeue(self, count: int) -> None:
+        del self._queue[:count]
+        self.budget.used -= count
+        if self.room.is_shut and len(self._queue) <= self._backlog_bytes:
+            self.room.open()
