@@ -1,0 +1,43 @@
+"""Check where a path leads by opening it, so that what was checked is what gets used."""
+
+import os
+from contextlib import ExitStack
+
+from supervisor.launch.values import Pinned, RefusedError
+
+
+def is_within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def pin(path: str, fds: ExitStack, flags: int = 0) -> Pinned:
+    """Open without reading, which is harmless even on a FIFO, and ask Linux where that led."""
+    fd = os.open(path, os.O_PATH | flags)
+    fds.callback(os.close, fd)
+    return Pinned(os.readlink(f"/proc/self/fd/{fd}"), fd)
+
+
+def pin_exactly(path: str, fds: ExitStack) -> Pinned:
+    """Pin a path that had no symlink in it when it was approved, and must have none now."""
+    pinned = pin(path, fds)
+    if pinned.path != path:
+        raise _escape(f"{path} now leads to {pinned.path}. Remove the symlink")
+    return pinned
+
+
+def pin_inside(folder: Pinned, relative: str, what: str, fds: ExitStack, flags: int = 0) -> Pinned:
+    """Pin a command or cwd, which may pass through symlinks but must end inside `folder`."""
+    path = f"{folder.path}/{relative}"
+    try:
+        pinned = pin(f"/proc/self/fd/{folder.fd}/{relative}", fds, flags)
+    except OSError as fault:
+        if is_within(os.path.realpath(path), folder.path):
+            raise RefusedError(f"{what} cannot be opened: {fault.strerror}") from None
+    else:
+        if is_within(pinned.path, folder.path):
+            return pinned
+    raise _escape(f"{what} leads outside {folder.path}. Put a copy inside, in place of the symlink")
+
+
+def _escape(message: str) -> RefusedError:
+    return RefusedError(message, section="4.1", rule="path-escapes-plugin-root", final=True)

@@ -1,0 +1,162 @@
+"""The folders that a child may write: its data, its home and its temp folder.
+
+Under the state folder:
+
+    owners/<digest of the data path>.json   {"version": 1, "data": ..., "root": ...}
+    homes/<name>-<digest of the root>/      the child's HOME
+    temp/<random>/                          one launch's TMPDIR, locked while it is in use
+"""
+
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from attrs import frozen
+
+from supervisor.launch.containment import is_within, pin_exactly
+from supervisor.launch.values import Pinned, RefusedError
+
+OWNER_FORMAT = 1
+
+
+@frozen
+class Places:
+    """Where things are on this host, as absolute paths without symlinks."""
+
+    state: str
+    # Folders of ours that no child may see, besides `state`.
+    private: tuple[str, ...] = ()
+    data_dir: str | None = None
+
+    def data_path(self, name: str, root: str) -> str:
+        parent = self.data_dir or os.path.join(os.path.dirname(root), "data")
+        return os.path.join(os.path.realpath(parent), name)
+
+
+def claim_data(places: Places, name: str, root: str, fds: ExitStack) -> Pinned:
+    """Create or reopen the plugin's data folder, if it is this plugin's, and prove it writable."""
+    path = places.data_path(name, root)
+    record = os.path.join(_subfolder(places, "owners"), _digest(path) + ".json")
+    try:
+        with _state_lock(places):
+            if os.path.lexists(path):
+                _check_owner(record, path, root)
+            else:
+                os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+                # The record comes first: a kill between the two must not leave a folder unowned.
+                _write_atomically(record, {"version": OWNER_FORMAT, "data": path, "root": root})
+                os.mkdir(path, 0o700)
+        data = pin_exactly(path, fds)
+        tempfile.TemporaryFile(dir=f"/proc/self/fd/{data.fd}").close()
+    except OSError as fault:
+        raise RefusedError(
+            f"the data folder {path} is not writable: {fault.strerror}. "
+            "Choose another place with --data-dir"
+        ) from None
+    return data
+
+
+def open_home(places: Places, name: str, root: str, fds: ExitStack) -> Pinned:
+    path = os.path.join(_subfolder(places, "homes"), f"{name}-{_digest(root)}")
+    os.makedirs(path, 0o700, exist_ok=True)
+    return pin_exactly(path, fds)
+
+
+@contextmanager
+def temp_folder(places: Places) -> Iterator[str]:
+    """A new empty folder. Those that a killed kernel left behind are removed on the way."""
+    parent = _subfolder(places, "temp")
+    with ExitStack() as mine:
+        with ExitStack() as abandoned, _state_lock(places):
+            for entry in os.listdir(parent):
+                with suppress(OSError):
+                    _hold(os.path.join(parent, entry), abandoned)
+            path = tempfile.mkdtemp(prefix="", dir=parent)
+            _hold(path, mine)
+        yield path
+
+
+def _hold(path: str, until: ExitStack) -> None:
+    """Lock a temp folder, or fail if it is in use. It is removed when `until` closes."""
+    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    until.callback(os.close, fd)
+    fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    until.callback(_remove, path)
+
+
+def _remove(path: str) -> None:
+    with suppress(RecursionError):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def check_apart(places: Places, name: str, root: str, roots: dict[str, str]) -> None:
+    """Refuse a layout in which a plugin could read what is not its own, or write any code."""
+    data = places.data_path(name, root)
+    ours = (places.state, *places.private)
+    for other in roots.values():
+        if is_within(data, other) or is_within(other, data):
+            raise RefusedError(
+                f"the data folder {data} overlaps the plugin at {other}. "
+                "Choose another place with --data-dir",
+                final=True,
+            )
+    for folder in (*ours, os.path.realpath(os.path.expanduser("~"))):
+        if is_within(folder, root):
+            raise RefusedError(
+                f"the plugin's folder contains {folder}, which it must not read. "
+                "Move the plugin into a folder of its own",
+                final=True,
+            )
+
+
+def _check_owner(record: str, path: str, root: str) -> None:
+    try:
+        with open(record, encoding="utf-8") as file:
+            owner = json.load(file)
+        version, owners_root = owner["version"], owner["root"]
+    except FileNotFoundError:
+        problem = "was not created by plugsup"
+    except (ValueError, KeyError, TypeError):
+        problem = f"has a damaged record of its owner, {record}"
+    else:
+        if version != OWNER_FORMAT:
+            problem = f"has a record of format {version}, written by a newer plugsup"
+        elif owners_root != root:
+            problem = f"belongs to the plugin at {owners_root}"
+        else:
+            return
+    raise RefusedError(
+        f"the data folder {path} {problem}. Move it away, or choose another place with --data-dir",
+        final=True,
+    )
+
+
+def _write_atomically(path: str, content: object) -> None:
+    with open(path + ".new", "w", encoding="utf-8") as file:
+        json.dump(content, file)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(path + ".new", path)
+
+
+@contextmanager
+def _state_lock(places: Places) -> Iterator[None]:
+    with open(os.path.join(places.state, "lock"), "a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def _subfolder(places: Places, name: str) -> str:
+    os.makedirs(places.state, 0o700, exist_ok=True)
+    path = os.path.join(places.state, name)
+    os.makedirs(path, 0o700, exist_ok=True)
+    return path
+
+
+def _digest(path: str) -> str:
+    return hashlib.sha256(os.fsencode(path)).hexdigest()[:32]

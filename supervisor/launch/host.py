@@ -1,0 +1,74 @@
+"""What this host can enforce, and how to get more: the content of `plugsup doctor`."""
+
+import os
+import shutil
+
+from attrs import frozen
+
+from supervisor.launch.landlock import SIGNAL_ABI, UNIX_SOCKET_ABI
+from supervisor.launch.launcher import Launcher
+from supervisor.launch.values import Tier
+
+
+@frozen
+class Finding:
+    tier: Tier
+    available: bool
+    enforces: tuple[str, ...] = ()
+    gaps: tuple[str, ...] = ()
+    fault: str | None = None
+    remedy: str | None = None
+
+
+async def examine_host(launcher: Launcher) -> tuple[Finding, Finding]:
+    """A trial launch in each tier, the strongest first."""
+    return (
+        _namespace(await launcher.fault("namespace"), launcher.abi),
+        _landlock(await launcher.fault("landlock"), launcher.abi),
+    )
+
+
+_FILES = "files: the system, the toolchain and its own folder read-only; its data, home and temp"
+_CALLS = "no capabilities, ptrace, mounts, new namespaces, io_uring, bpf or setuid files"
+_NO_CAPS = "memory, CPU, processes and disk are not capped"
+_LIBSECCOMP = "Install libseccomp (Debian and Ubuntu: apt install libseccomp2)."
+
+
+def _namespace(fault: str | None, abi: int) -> Finding:
+    if fault is None:
+        gaps = [_NO_CAPS]
+        if abi < UNIX_SOCKET_ABI:
+            gaps.append(f"it cannot open Unix sockets of its own (Landlock ABI {UNIX_SOCKET_ABI})")
+        enforces = (_FILES, "no network but a private loopback", "no other process is visible")
+        return Finding("namespace", True, (*enforces, _CALLS), tuple(gaps))
+    if not shutil.which("bwrap") or "Unknown option" in fault:
+        remedy = "Install bubblewrap 0.10 or newer (Debian and Ubuntu: apt install bubblewrap)."
+    elif "libseccomp" in fault:
+        remedy = _LIBSECCOMP
+    else:
+        remedy = (
+            "Allow user namespaces: on Ubuntu 24.04 and later give bwrap an AppArmor profile, "
+            "elsewhere see `sysctl user.max_user_namespaces`. Docker forbids them by default."
+        )
+    return Finding("namespace", False, fault=fault, remedy=remedy)
+
+
+def _landlock(fault: str | None, abi: int) -> Finding:
+    if fault is not None:
+        remedy = "Use Linux 5.13 or newer, with landlock in its lsm= list and not filtered out."
+        return Finding(
+            "landlock", False, fault=fault, remedy=_LIBSECCOMP if "libseccomp" in fault else remedy
+        )
+    gaps = [
+        _NO_CAPS,
+        "it can stat and watch any path, which shows names, sizes and times",
+        "it can read other processes' command lines",
+    ]
+    if os.geteuid() == 0:
+        gaps.append("as root, its chmod, chown and utime do nothing, even in its own folders")
+    else:
+        gaps.append("it can change the mode, times and extended attributes of your files")
+    if abi < SIGNAL_ABI:
+        gaps.append(f"it cannot signal its own subprocesses (Landlock ABI {SIGNAL_ABI})")
+    enforces = (_FILES, "no network and no sockets", "no signal to other processes", _CALLS)
+    return Finding("landlock", True, enforces, tuple(gaps))

@@ -1,0 +1,100 @@
+"""Choose a sandbox tier by trying it, and launch servers in it."""
+
+import subprocess
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+
+import trio
+
+from supervisor.bundle import StdioServer
+from supervisor.launch import landlock
+from supervisor.launch.folders import Places
+from supervisor.launch.planner import Planner
+from supervisor.launch.process import Process
+from supervisor.launch.spawn import spawn
+from supervisor.launch.values import Refusal, RefusedError, Sandbox, Tier
+
+STRONGEST_FIRST: tuple[Tier, ...] = ("namespace", "landlock")
+TRIAL_SECONDS = 20.0
+LAUNCHES_AT_ONCE = 8
+NO_SANDBOX = "Run `plugsup doctor`, or accept running unconfined with --sandbox none"
+
+
+class Launcher:
+    """Launches the servers of the plugins in `roots`, which maps their names to their folders."""
+
+    def __init__(
+        self,
+        places: Places,
+        roots: dict[str, str],
+        environ: Mapping[str, str],
+        on_notice: Callable[[str], None],
+    ) -> None:
+        self.abi = landlock.abi_version()
+        self._planner = Planner(places, roots, environ)
+        self._on_notice = on_notice
+        self._faults: dict[Tier, str | None] = {}
+        self._told: set[str] = set()
+        self._trying = trio.Lock()
+        # A launch holds a descriptor for everything that its child will see.
+        self._launching = trio.CapacityLimiter(LAUNCHES_AT_ONCE)
+
+    async def launch(self, plugin: str, server: StdioServer, sandbox: Sandbox) -> Process | Refusal:
+        """Check everything afresh, and start the server. Never less confined than was asked."""
+        try:
+            tier = await self._choose(sandbox)
+            async with self._launching:
+                with ExitStack() as fds, ExitStack() as lasting:
+                    plan = await trio.to_thread.run_sync(
+                        self._planner.plan, plugin, server, tier, fds, lasting
+                    )
+                    return await spawn(plan, tier, self.abi, lasting)
+        except RefusedError as refused:
+            return refused.refusal
+        except (OSError, ValueError, subprocess.SubprocessError) as fault:
+            return RefusedError(f"it could not be launched: {fault}").refusal
+
+    async def fault(self, tier: Tier) -> str | None:
+        """Why this host cannot give the tier, if it cannot. The trial is made once."""
+        async with self._trying:
+            if tier not in self._faults:
+                self._faults[tier] = await self._try(tier)
+            return self._faults[tier]
+
+    async def _choose(self, sandbox: Sandbox) -> Tier:
+        if sandbox == "none":
+            self._tell("the sandbox is off, as asked: such a plugin has all of your rights")
+            return sandbox
+        faults = []
+        for tier in STRONGEST_FIRST if sandbox == "auto" else (sandbox,):
+            if fault := await self.fault(tier):
+                faults.append(f"the {tier} tier is unavailable ({fault})")
+                continue
+            if faults:
+                self._tell(f"{faults[0]}; using the {tier} tier. See `plugsup doctor`")
+            return tier
+        message = f"no sandbox: {' and '.join(faults)}. {NO_SANDBOX}"
+        raise RefusedError(message, final=True)
+
+    async def _try(self, tier: Tier) -> str | None:
+        if tier == "landlock" and not self.abi:
+            return "Linux offers no Landlock here"
+        try:
+            with trio.fail_after(TRIAL_SECONDS), ExitStack() as fds, ExitStack() as lasting:
+                plan = self._planner.plan_trial(fds, lasting)
+                process = await spawn(plan, tier, self.abi, lasting)
+                try:
+                    await process.wait()
+                    ended = await process.kill()
+                finally:
+                    await process.close()
+        except trio.TooSlowError:
+            return f"a trial launch hung for {TRIAL_SECONDS:g} s"
+        except (RefusedError, OSError, RuntimeError) as fault:
+            return str(fault)
+        return f"a trial launch ended with {ended}" if ended.status else None
+
+    def _tell(self, notice: str) -> None:
+        if notice not in self._told:
+            self._told.add(notice)
+            self._on_notice(notice)

@@ -1,0 +1,180 @@
+"""Which system calls a child may not make, as a table and as a BPF program."""
+
+import errno
+import functools
+import os
+import socket
+import stat
+import tempfile
+import termios
+from collections.abc import Iterator
+from typing import Literal, TypeAlias
+
+from attrs import frozen
+
+from supervisor.launch.values import Tier
+
+# An argument's position, and: "is" a 32-bit value (Linux ignores the upper half, so a plain
+# comparison could be dodged), "not" a value, "above" a value, or (mask, value) of its "bits".
+Condition: TypeAlias = (
+    tuple[int, Literal["is", "not", "above"], int] | tuple[int, Literal["bits"], int, int]
+)
+
+# The errno that reports success, and does nothing.
+PRETEND = 0
+# Calls from here on are newer than these rules. Some of them change files (fchmodat2,
+# setxattrat), so all look absent, as on Linux 6.4. They have one number on every architecture.
+NEWER_CALLS = range(451, 512)
+
+CLONE_NEWUSER = 0x10000000
+TIOCLINUX = 0x541C
+FIOSETOWN, SIOCSPGRP, F_SETOWN, F_SETOWN_EX = 0x8901, 0x8902, 8, 15
+# FS_IOC_SETFLAGS, FS_IOC_FSSETXATTR, FS_IOC_SETVERSION, FS_IOC_ENABLE_VERITY and
+# FS_IOC_SET_ENCRYPTION_POLICY change a file through a descriptor that is open only for reading.
+FILE_CHANGING_IOCTLS = (0x40086602, 0x401C5820, 0x40087602, 0x40806685, 0x800C6613)
+
+
+@frozen
+class Rule:
+    calls: str
+    when: tuple[Condition, ...] = ()
+    error: int = errno.EPERM
+
+
+@frozen
+class Situation:
+    """All that the rules depend on."""
+
+    tier: Tier
+    # The Landlock ABI, or 0 without Landlock.
+    abi: int
+    as_root: bool
+    # Set only where seccomp has to keep signals in: the one process that may be signalled.
+    pid: int | None = None
+
+
+def _has(position: int, bits: int) -> Condition:
+    return position, "bits", bits, bits
+
+
+def rules(situation: Situation) -> Iterator[Rule]:
+    yield from _always()
+    ownerless = situation.tier == "landlock" and situation.as_root
+    yield from _without_ownership() if ownerless else _no_setuid_by_chmod()
+    if situation.tier == "landlock":
+        yield from _sharing_the_host()
+        if situation.pid is not None:
+            yield from _signals_only_to(situation.pid)
+    else:
+        yield from _namespaced_sockets(situation.abi)
+
+
+def _always() -> Iterator[Rule]:
+    yield Rule("ptrace process_vm_readv process_vm_writev process_madvise pidfd_getfd kcmp")
+    yield Rule("bpf perf_event_open userfaultfd keyctl add_key request_key syslog fanotify_init")
+    yield Rule("mount umount2 pivot_root chroot open_tree move_mount mount_setattr")
+    yield Rule("fsopen fsconfig fsmount fspick open_by_handle_at quotactl setns unshare")
+    yield Rule("clone", (_has(0, CLONE_NEWUSER),))
+    # Their flags lie in memory, out of a filter's sight. Callers fall back to the older calls.
+    yield Rule("clone3 openat2 io_uring_setup io_uring_enter io_uring_register", (), errno.ENOSYS)
+    for request in (termios.TIOCSTI, TIOCLINUX):
+        yield Rule("ioctl", ((1, "is", request),))
+    for bit in (stat.S_ISUID, stat.S_ISGID):
+        yield Rule("creat mknod", (_has(1, bit),))
+        yield Rule("mknodat", (_has(2, bit),))
+        for creates in (os.O_CREAT, os.O_TMPFILE):
+            yield Rule("open", (_has(1, creates), _has(2, bit)))
+            yield Rule("openat", (_has(2, creates), _has(3, bit)))
+
+
+def _no_setuid_by_chmod() -> Iterator[Rule]:
+    for bit in (stat.S_ISUID, stat.S_ISGID):
+        yield Rule("chmod fchmod", (_has(1, bit),))
+        yield Rule("fchmodat", (_has(2, bit),))
+
+
+def _without_ownership() -> Iterator[Rule]:
+    """Root owns the system's files, and Landlock does not guard their metadata.
+
+    An error would stop git and npm, so these calls succeed and change nothing.
+    """
+    yield Rule("chmod fchmod fchmodat chown fchown lchown fchownat", (), PRETEND)
+    yield Rule("utime utimes futimesat utimensat", (), PRETEND)
+    yield Rule("setxattr lsetxattr fsetxattr", (), errno.ENOTSUP)
+    yield Rule("removexattr lremovexattr fremovexattr", (), errno.ENOTSUP)
+
+
+def _no_datagram_pairs() -> Iterator[Rule]:
+    """One end of such a pair can send to any named socket. SOCK_RAW makes one too."""
+    for kind in (socket.SOCK_DGRAM, socket.SOCK_RAW):
+        yield Rule("socketpair", ((1, "bits", 0xF, kind),))
+
+
+def _namespaced_sockets(abi: int) -> Iterator[Rule]:
+    """Only the families that a network namespace holds in. VSOCK, for one, it does not."""
+    allowed: set[int] = {socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK}
+    if abi >= 9:
+        allowed.add(socket.AF_UNIX)
+    else:
+        yield from _no_datagram_pairs()
+    yield Rule("socket", ((0, "above", socket.AF_NETLINK),), errno.EAFNOSUPPORT)
+    for family in sorted(set(range(socket.AF_NETLINK)) - allowed):
+        yield Rule("socket", ((0, "is", family),), errno.EAFNOSUPPORT)
+
+
+def _sharing_the_host() -> Iterator[Rule]:
+    """What namespaces would hide, and Landlock leaves in reach."""
+    yield Rule("socket", (), errno.EACCES)
+    yield Rule("socketpair", ((0, "not", socket.AF_UNIX),))
+    yield from _no_datagram_pairs()
+    # The process group is how the whole tree is found and killed.
+    yield Rule("setsid setpgid")
+    yield Rule("shmget shmat shmctl semget semop semtimedop semctl msgget msgsnd msgrcv msgctl")
+    yield Rule("mq_open mq_unlink truncate")
+    for mode in (os.O_RDONLY, os.O_ACCMODE):
+        yield Rule("open", ((1, "bits", os.O_ACCMODE | os.O_TRUNC, mode | os.O_TRUNC),))
+        yield Rule("openat", ((2, "bits", os.O_ACCMODE | os.O_TRUNC, mode | os.O_TRUNC),))
+    for request in FILE_CHANGING_IOCTLS:
+        yield Rule("ioctl", ((1, "is", request),))
+    yield Rule("prlimit64 migrate_pages move_pages", ((0, "not", 0),))
+    yield Rule(
+        "sched_setaffinity sched_setscheduler sched_setparam sched_setattr", ((0, "not", 0),)
+    )
+    yield Rule("setpriority", ((0, "not", os.PRIO_PROCESS),))
+    yield Rule("setpriority", ((1, "not", 0),))
+    yield Rule("ioprio_set")
+
+
+def _signals_only_to(pid: int) -> Iterator[Rule]:
+    yield Rule("kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo", ((0, "not", pid),))
+    yield Rule("pidfd_send_signal")
+    for command in (F_SETOWN, F_SETOWN_EX):
+        yield Rule("fcntl", ((1, "is", command),))
+    for request in (FIOSETOWN, SIOCSPGRP):
+        yield Rule("ioctl", ((1, "is", request),))
+
+
+@functools.lru_cache(maxsize=4)
+def program(situation: Situation) -> bytes:
+    """Compile the rules. A call of a foreign architecture, or of x32, kills the process."""
+    import pyseccomp  # It needs libseccomp, whose absence a trial launch reports.
+
+    def compare(condition: Condition) -> object:
+        if condition[1] == "bits":
+            return pyseccomp.Arg(condition[0], pyseccomp.MASKED_EQ, condition[2], condition[3])
+        position, test, value = condition
+        if test == "is":
+            return pyseccomp.Arg(position, pyseccomp.MASKED_EQ, 0xFFFFFFFF, value)
+        return pyseccomp.Arg(position, pyseccomp.NE if test == "not" else pyseccomp.GT, value)
+
+    bpf = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
+    bpf.set_attr(pyseccomp.Attr.ACT_BADARCH, pyseccomp.KILL_PROCESS)
+    for rule in rules(situation):
+        for call in rule.calls.split():
+            bpf.add_rule(pyseccomp.ERRNO(rule.error), call, *map(compare, rule.when))
+    for number in NEWER_CALLS:
+        bpf.add_rule(pyseccomp.ERRNO(errno.ENOSYS), number)
+    with tempfile.TemporaryFile() as file:
+        bpf.export_bpf(file)
+        file.seek(0)
+        return file.read()

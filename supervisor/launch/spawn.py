@@ -1,0 +1,135 @@
+"""Start a plan's process in a tier, through the shim."""
+
+import marshal
+import os
+import shutil
+import socket
+import struct
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import trio
+
+from supervisor.launch import bubblewrap, landlock, seccomp
+from supervisor.launch.process import Process
+from supervisor.launch.values import Pinned, Plan, RefusedError, Tier
+
+SHIM = os.path.join(os.path.dirname(os.path.realpath(__file__)), "shim.py")
+# Outside any venv: the shim needs only the standard library.
+PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+
+_CREDENTIALS = struct.Struct("iII")
+
+
+async def spawn(plan: Plan, tier: Tier, abi: int, resources: ExitStack) -> Process:
+    """Return once the plan's program runs. The process takes over what `resources` holds."""
+    with ExitStack() as ours, ExitStack() as theirs:
+        stdin, their_stdin = _pipe(resources, theirs, we_read=False)
+        stdout, their_stdout = _pipe(resources, theirs, we_read=True)
+        stderr, their_stderr = _pipe(resources, theirs, we_read=True)
+        control, their_control = socket.socketpair()
+        ours.enter_context(control).setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+        # stdin and stdout go round bubblewrap, which would hold them open after the child's end.
+        passed = [theirs.enter_context(their_control).fileno(), their_stdin, their_stdout]
+        argv = [PYTHON, "-I", "-S", SHIM, str(their_control.fileno())]
+        ruleset = None
+        if tier == "namespace":
+            argv[:0] = _bubblewrap(plan, abi, passed, theirs)
+            if abi >= landlock.UNIX_SOCKET_ABI:
+                ruleset = landlock.no_outside_sockets(theirs)
+        elif tier == "landlock":
+            ruleset = landlock.whole_sandbox(plan, abi, theirs)
+        passed += [] if ruleset is None else [ruleset]
+
+        # Not from a worker thread: --die-with-parent follows the thread that spawned.
+        leader = subprocess.Popen(
+            argv,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=their_stderr,
+            pass_fds=passed,
+            cwd="/",
+            env={},
+            start_new_session=True,
+        )
+        theirs.close()
+        process = Process(leader, tier, (stdin, stdout, stderr), resources.pop_all())
+        try:
+            if tier != "namespace":
+                process.tether()
+            order = {
+                "confine": tier != "none",
+                "ruleset": ruleset,
+                "allow_moves": tier == "namespace",
+                "filter": _landlock_filter(abi, leader.pid) if tier == "landlock" else b"",
+                "stdin": their_stdin,
+                "stdout": their_stdout,
+                "last_fd": max(passed),
+                "cwd": plan.cwd.path,
+                "cwd_identity": _identity(plan.cwd),
+                "program": plan.program,
+                "program_identity": plan.bundled and _identity(plan.bundled),
+                "argv": plan.argv,
+                "env": dict(plan.env),
+            }
+            await _instruct(process, trio.socket.from_stdlib_socket(control), marshal.dumps(order))
+        except BaseException:
+            await process.close()
+            raise
+    return process
+
+
+async def _instruct(process: Process, control: trio.socket.SocketType, order: bytes) -> None:
+    greeting, ancillary, _, _ = await control.recvmsg(1, socket.CMSG_SPACE(_CREDENTIALS.size))
+    if not greeting:
+        with trio.move_on_after(1):
+            await process.wait()
+        ended = await process.kill()
+        raise RefusedError(f"the sandbox could not be set up: {_last_words(process) or ended}")
+    # Linux translates the sender's pid out of its namespace.
+    process.pid = _CREDENTIALS.unpack(ancillary[0][2])[0]
+    unsent = memoryview(order)
+    while unsent:
+        unsent = unsent[await control.send(unsent) :]
+    control.shutdown(socket.SHUT_WR)
+    if failure := await control.recv(4096):
+        raise RefusedError(failure.decode(errors="replace"))
+
+
+def _bubblewrap(plan: Plan, abi: int, passed: list[int], fds: ExitStack) -> list[str]:
+    program = shutil.which("bwrap")
+    if program is None:
+        raise RefusedError("bwrap is not on PATH")
+    # bubblewrap loads the filter, so that its init process is under it too.
+    bpf = os.memfd_create("seccomp")
+    fds.callback(os.close, bpf)
+    os.pwrite(bpf, seccomp.program(seccomp.Situation("namespace", abi, os.geteuid() == 0)), 0)
+    passed += [bpf, *(pinned.fd for pinned in (*plan.readable, *plan.writable))]
+    return [program, *bubblewrap.arguments(plan, bpf), "--"]
+
+
+def _landlock_filter(abi: int, pid: int) -> bytes:
+    only = pid if abi < landlock.SIGNAL_ABI else None
+    return seccomp.program(seccomp.Situation("landlock", abi, os.geteuid() == 0, only))
+
+
+def _pipe(ours: ExitStack, theirs: ExitStack, *, we_read: bool) -> tuple[int, int]:
+    read_end, write_end = os.pipe()
+    our_end, their_end = (read_end, write_end) if we_read else (write_end, read_end)
+    ours.callback(os.close, our_end)
+    theirs.callback(os.close, their_end)
+    os.set_blocking(our_end, False)
+    return our_end, their_end
+
+
+def _identity(pinned: Pinned) -> tuple[int, int]:
+    found = os.fstat(pinned.fd)
+    return found.st_dev, found.st_ino
+
+
+def _last_words(process: Process) -> str:
+    try:
+        return os.read(process.stderr, 4096).decode(errors="replace").strip()
+    except BlockingIOError:
+        return ""

@@ -1,0 +1,58 @@
+"""What the parts of a launch hand to each other."""
+
+from collections.abc import Mapping
+from typing import Literal, TypeAlias
+
+from attrs import frozen
+
+from supervisor.bundle import Diagnostic
+
+Tier: TypeAlias = Literal["namespace", "landlock", "none"]
+Sandbox: TypeAlias = Literal["auto", "namespace", "landlock", "none"]
+
+
+@frozen
+class Refusal:
+    """A launch that did not happen. A `final` one would not go better if tried again at once."""
+
+    diagnostic: Diagnostic
+    final: bool = False
+
+
+class RefusedError(Exception):
+    """Carries a refusal up to the launcher, which returns it."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        section: str = "7.2.2",
+        rule: str = "connection-failure",
+        final: bool = False,
+    ) -> None:
+        super().__init__(message)
+        self.refusal = Refusal(Diagnostic(section, rule, "mcp.json", message), final)
+
+
+@frozen
+class Pinned:
+    """An open file or folder, and the path without symlinks at which it was found."""
+
+    path: str
+    fd: int
+
+
+@frozen
+class Plan:
+    """All that a process is started with, and all that it may see."""
+
+    program: str
+    argv: tuple[str, ...]
+    env: Mapping[str, str]
+    cwd: Pinned
+    # The program itself, when the plugin ships it.
+    bundled: Pinned | None
+    readable: tuple[Pinned, ...]
+    writable: tuple[Pinned, ...]
+    # Symlinks on the way to what is readable, each with its target.
+    links: Mapping[str, str]
