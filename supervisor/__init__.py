@@ -1,0 +1,66 @@
+"""plugsup: run untrusted Agent Plugins in sandboxed, supervised processes.
+
+    bundle    a plugin folder -> frozen values and diagnostics
+    ipc       JSON-RPC over pipes
+    launch    containment, environment, sandbox, spawn, stop
+    kernel    restart policy, children, registry, dispatch
+    store     the config file and our folders
+    embed     all of the above, behind `open_kernel`
+    gateway   the kernel as one MCP server
+    cli       the `plugsup` command
+
+Only the names in `__all__` are public. Those of the kernel are imported on first use, because
+they need Linux and the loader does not.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from supervisor.bundle import (
+    Diagnostic,
+    DiskFileSystem,
+    FileSystem,
+    MemoryFileSystem,
+    Plugin,
+    Rejection,
+    load_agent_plugin,
+)
+
+if TYPE_CHECKING:
+    from supervisor.embed import (
+        Caller,
+        ChildStatus,
+        ConfigError,
+        Event,
+        Kernel,
+        Progress,
+        Tool,
+        ToolResult,
+        open_kernel,
+    )
+
+__all__ = [
+    "Caller",
+    "ChildStatus",
+    "ConfigError",
+    "Diagnostic",
+    "DiskFileSystem",
+    "Event",
+    "FileSystem",
+    "Kernel",
+    "MemoryFileSystem",
+    "Plugin",
+    "Progress",
+    "Rejection",
+    "Tool",
+    "ToolResult",
+    "load_agent_plugin",
+    "open_kernel",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module("supervisor.embed"), name)

@@ -1,0 +1,110 @@
+"""A tool, a call and its result, as every front sees them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+from attrs import field, frozen
+from msgspec import Raw, Struct
+
+from supervisor.ipc import Error, parse
+
+
+@frozen
+class Caller:
+    """On whose behalf a call is made."""
+
+    client: str = "embedded"
+    run: str = ""
+    workspace: str | None = None
+
+
+class Progress(Struct, frozen=True, omit_defaults=True):
+    progress: int | float
+    total: int | float | None = None
+    message: str | None = None
+
+
+class Call(Struct, frozen=True):
+    tool: str
+    arguments: Raw
+    caller: Caller
+    on_progress: Callable[[Progress], None] | None = None
+    meta: Mapping[str, Raw] = {}
+
+
+@frozen
+class Tool:
+    """`name` is the name to call it by. `plugin` is empty for plugsup's own tools."""
+
+    name: str
+    plugin: str
+    description: str
+    raw: bytes = field(repr=False)
+
+    @property
+    def definition(self) -> dict[str, Any]:
+        """The whole MCP tool definition, with its `inputSchema`."""
+        return msgspec.json.decode(self.raw, type=dict[str, Any])
+
+
+class Outline(Struct, frozen=True, rename="camel"):
+    """The little that we look at in a result. The rest is passed on unread."""
+
+    result_type: str | None = None
+    is_error: bool | None = None
+    structured_content: Raw = Raw()
+
+
+class _Block(Struct):
+    type: str = ""
+    text: str = ""
+
+
+class _Content(Struct):
+    content: list[_Block] = []
+
+
+class ToolResult(Struct, frozen=True):
+    """An MCP tool result, kept as the bytes that the child sent."""
+
+    raw: Raw
+    outline: Outline
+    # Set when the failure is one that MCP reports as a JSON-RPC error.
+    error: Error | None = None
+
+    @classmethod
+    def of(cls, *content: Mapping[str, object]) -> "ToolResult":
+        return cls(Raw(msgspec.json.encode({"content": content})), Outline())
+
+    @classmethod
+    def failure(cls, text: str, error: Error | None = None) -> "ToolResult":
+        result = {"content": [text_block(text)], "isError": True}
+        return cls(Raw(msgspec.json.encode(result)), Outline(is_error=True), error)
+
+    @property
+    def is_error(self) -> bool:
+        return bool(self.outline.is_error)
+
+    @property
+    def text(self) -> str:
+        """The text blocks, a line apart."""
+        found = parse(self.raw, _Content)
+        blocks = [] if isinstance(found, Error) else found.content
+        return "\n".join(block.text for block in blocks if block.type == "text")
+
+    @property
+    def data(self) -> dict[str, Any]:
+        """The whole result: `content`, `structuredContent`, `_meta` and whatever else."""
+        return _ANY_OBJECT.decode(self.raw)
+
+    def __repr__(self) -> str:
+        return f"ToolResult({bytes(self.raw)[:500]!r})"
+
+
+_ANY_OBJECT = msgspec.json.Decoder(dict[str, Any], float_hook=float)
+
+
+def text_block(text: str) -> dict[str, str]:
+    # A file name that is not UTF-8 holds surrogates, which JSON cannot carry.
+    return {"type": "text", "text": text.encode(errors="backslashreplace").decode()}

@@ -1,0 +1,167 @@
+"""The MCP client for one process: listing, calling, progress and cancellation."""
+
+from collections.abc import Callable, Mapping
+
+import trio
+from attrs import frozen
+from msgspec import Raw, Struct, field
+
+from supervisor.ipc import (
+    METHOD_NOT_FOUND,
+    Caps,
+    Error,
+    Lost,
+    Notification,
+    Peer,
+    Request,
+    Unreadable,
+    Valve,
+    Wire,
+    parse,
+)
+from supervisor.kernel.calls import Call, Progress
+from supervisor.kernel.catalogue import Catalogue
+from supervisor.kernel.handshake import Agreement, Era, shake_hands
+from supervisor.kernel.output import Output
+from supervisor.kernel.protocol import MODERN_META
+from supervisor.text import printable
+
+MAX_PAGES = 1000
+MAX_PROGRESS_BYTES = 64 * 1024
+
+
+@frozen
+class Allowance:
+    """One server's share of its plugin's limits on tools."""
+
+    tools: int
+    size: int
+
+
+class _Page(Struct, rename="camel"):
+    tools: list[Raw]
+    next_cursor: str | None = None
+
+
+class _ProgressNote(Progress, frozen=True):
+    token: int = field(name="progressToken", default=0)
+
+
+class Conversation:
+    def __init__(self, wire: Wire, caps: Caps, intake: Valve, output: Output) -> None:
+        self.peer = Peer(wire, self, caps, intake)
+        self.agreement: Agreement | None = None
+        self.has_answered_a_call = False
+        # Set when the child says that its list changed, and when a call timed out.
+        self.stale = trio.Event()
+        self.suspect = trio.Event()
+        self._output = output
+        self._meta: Mapping[str, object] = {}
+        self._last_token = 0
+        self._progress: dict[int, Callable[[Progress], None]] = {}
+        self._progress_heard = 0
+
+    async def open(self, remembered: Era | None) -> Agreement | str:
+        outcome = await shake_hands(self.peer, remembered)
+        if isinstance(outcome, Agreement):
+            self.agreement = outcome
+            self._meta = MODERN_META if outcome.era == "modern" else {}
+        return outcome
+
+    async def listen(self) -> None:
+        """A modern child announces changes only while this request is open."""
+        await self._ask("subscriptions/listen", notifications={"toolsListChanged": True})
+
+    async def fill(self, catalogue: Catalogue, allowance: Allowance, patience: float) -> str | None:
+        """Fetch every page of tools. Return why not, if not even the first one came."""
+        cursors: set[str | None] = set()
+        cursor: str | None = None
+        count = size = 0
+        while cursor not in cursors and len(cursors) < MAX_PAGES:
+            cursors.add(cursor)
+            page, page_size = await self._page(cursor, allowance.size - size, patience)
+            if isinstance(page, str):
+                if cursor is None:
+                    return f"its tools could not be listed: {page}"
+                catalogue.complain(f"its tool list is cut short: {page}")
+                return None
+            for raw in page.tools[: allowance.tools - count]:
+                catalogue.add(raw)
+                await trio.lowlevel.checkpoint()
+            count, size, cursor = count + len(page.tools), size + page_size, page.next_cursor
+            if count > allowance.tools:
+                catalogue.complain(f"its tool list is cut at {allowance.tools} (limits.tools)")
+                return None
+            if not cursor:
+                return None
+        catalogue.complain("its tool list is cut short: the pages never end")
+        return None
+
+    async def call(
+        self, name: str, call: Call, on_progress: Callable[[Progress], None]
+    ) -> Raw | Error | Lost:
+        # A token even if the caller wants no progress, since progress extends the timeout.
+        token = self._last_token = self._last_token + 1
+        meta = {**call.meta, **self._meta, "progressToken": token}
+        self._progress[token] = on_progress
+        try:
+            reply = await self.peer.request(
+                "tools/call",
+                {"name": name, "arguments": call.arguments, "_meta": meta},
+                self._cancel,
+            )
+        finally:
+            del self._progress[token]
+        self.has_answered_a_call |= isinstance(reply, Raw)
+        return reply
+
+    async def shows_life(self, seconds: float) -> bool:
+        """Probe with `tools/list`: unlike `ping`, both eras have it and no server ignores it."""
+        before = self.peer.replies_heard, self._progress_heard
+        with trio.move_on_after(seconds):
+            await self._ask("tools/list")
+        return (self.peer.replies_heard, self._progress_heard) != before
+
+    async def on_request(self, request: Request) -> object:
+        if request.method == "ping":
+            return {}
+        method = printable(request.method, 80)
+        return Error(METHOD_NOT_FOUND, f"plugsup does not pass {method} on to its clients")
+
+    def on_notification(self, notification: Notification) -> None:
+        method, params = notification.method, notification.params
+        if method == "notifications/progress" and len(params) <= MAX_PROGRESS_BYTES:
+            note = parse(params, _ProgressNote)
+            if not isinstance(note, Error) and (listener := self._progress.get(note.token)):
+                self._progress_heard += 1
+                listener(Progress(note.progress, note.total, note.message))
+        elif method == "notifications/tools/list_changed":
+            self.stale.set()
+
+    def on_noise(self, noise: Unreadable) -> None:
+        self._output.add(b"skipped on stdout: " + noise.head)
+
+    async def _page(
+        self, cursor: str | None, room: int, patience: float
+    ) -> tuple[_Page | str, int]:
+        """A page and its size, or why there is none."""
+        reply: Raw | Error | Lost = Lost(f"no reply within {patience:g} s", reached=True)
+        with trio.move_on_after(patience):
+            reply = await self._ask("tools/list", **({"cursor": cursor} if cursor else {}))
+        if isinstance(reply, Lost):
+            return reply.reason, 0
+        if isinstance(reply, Error):
+            unsupported = reply.code == METHOD_NOT_FOUND
+            return _Page([]) if unsupported else printable(reply.message, 300), 0
+        if len(reply) > room:
+            return "it is too large (limits.tool_list_bytes)", 0
+        page = parse(reply, _Page)
+        return page.message if isinstance(page, Error) else page, len(reply)
+
+    async def _ask(self, method: str, **params: object) -> Raw | Error | Lost:
+        if self._meta:
+            params["_meta"] = self._meta
+        return await self.peer.request(method, params, self._cancel)
+
+    def _cancel(self, id: int) -> None:
+        self.peer.notify("notifications/cancelled", {"requestId": id})

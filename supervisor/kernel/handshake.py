@@ -1,0 +1,104 @@
+"""Find out which era a child speaks, and open the conversation in it."""
+
+import math
+from typing import Literal, TypeAlias
+
+import trio
+from attrs import frozen
+from msgspec import Raw, Struct
+
+from supervisor.ipc import Error, Lost, Peer, parse
+from supervisor.kernel.protocol import IDENTITY, LEGACY_VERSIONS, MODERN_META, MODERN_VERSION
+from supervisor.text import printable
+
+Era: TypeAlias = Literal["legacy", "modern"]
+
+# How long silence may follow `server/discover` before `initialize` is sent as well.
+PATIENCE = 0.5
+
+
+class _ToolsCapability(Struct, rename="camel"):
+    list_changed: bool | None = None
+
+
+class _Capabilities(Struct):
+    tools: _ToolsCapability | None = None
+
+
+class _Opening(Struct, rename="camel"):
+    capabilities: _Capabilities | None = None
+    protocol_version: str = ""
+    supported_versions: tuple[str, ...] = ()
+
+
+@frozen
+class Agreement:
+    era: Era
+    has_tools: bool
+    announces_changes: bool
+
+
+async def shake_hands(peer: Peer, remembered: Era | None) -> Agreement | str:
+    """The agreement, or why there is none. The era that worked last time is tried first."""
+    if remembered == "legacy":
+        outcome = await _initialize(peer)
+        if isinstance(outcome, str) and not isinstance(other := await _discover(peer), str):
+            return other
+        return outcome
+    # Silence may mean an old child or a slow one, so the probe stays open beside `initialize`.
+    probed: list[Agreement | str] = []
+    probe_ended, waiting = trio.Event(), trio.CancelScope()
+
+    async def probe() -> None:
+        probed.append(await _discover(peer))
+        probe_ended.set()
+        if isinstance(probed[0], Agreement):
+            waiting.relative_deadline = 4 * PATIENCE
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(probe)
+        with trio.move_on_after(math.inf if remembered else PATIENCE):
+            await probe_ended.wait()
+        outcome = probed[0] if probed else ""
+        if isinstance(outcome, str):
+            # A child that accepts `initialize` is legacy from then on, whatever else it said.
+            with waiting:
+                outcome = await _initialize(peer)
+        if isinstance(outcome, str):
+            with trio.move_on_after(4 * PATIENCE):
+                await probe_ended.wait()
+            outcome = next((each for each in probed if isinstance(each, Agreement)), outcome)
+        nursery.cancel_scope.cancel()
+    return outcome
+
+
+async def _discover(peer: Peer) -> Agreement | str:
+    opening = _read(await peer.request("server/discover", {"_meta": MODERN_META}))
+    if isinstance(opening, str):
+        return opening
+    if MODERN_VERSION not in opening.supported_versions:
+        return f"it does not speak MCP {MODERN_VERSION}"
+    return _agree("modern", opening)
+
+
+async def _initialize(peer: Peer) -> Agreement | str:
+    offer = {"protocolVersion": LEGACY_VERSIONS[0], "capabilities": {}, "clientInfo": IDENTITY}
+    opening = _read(await peer.request("initialize", offer))
+    if isinstance(opening, str):
+        return f"its handshake failed: {opening}"
+    if opening.protocol_version not in LEGACY_VERSIONS:
+        return f"it speaks an unknown MCP version, {printable(opening.protocol_version, 40)!r}"
+    peer.notify("notifications/initialized", {})
+    return _agree("legacy", opening)
+
+
+def _read(reply: Raw | Error | Lost) -> _Opening | str:
+    if isinstance(reply, Lost):
+        return reply.reason
+    opening = reply if isinstance(reply, Error) else parse(reply, _Opening)
+    return printable(opening.message, 300) if isinstance(opening, Error) else opening
+
+
+def _agree(era: Era, opening: _Opening) -> Agreement:
+    tools = opening.capabilities.tools if opening.capabilities else None
+    return Agreement(era, tools is not None, bool(tools and tools.list_changed))

@@ -1,0 +1,107 @@
+"""One process of a child, from its handshake to the report of its end."""
+
+from collections.abc import Awaitable, Callable
+
+import trio
+from attrs import frozen
+
+from supervisor.ipc import Budget, Caps, Valve, Wire
+from supervisor.kernel.conversation import Conversation
+from supervisor.kernel.output import Output
+from supervisor.kernel.settings import Limits, PluginSettings
+from supervisor.launch import Exit, Process
+
+# A child has no business asking us much: more than this at once is refused.
+REQUESTS_FROM_A_CHILD = 64
+# Time for a child that closed a pipe to exit, and for a dead one's last bytes to be read.
+SETTLE = 0.5
+
+
+@frozen
+class Ending:
+    exit: Exit
+    # Why we ended it, if we did.
+    verdict: str | None
+    stderr: list[str]
+
+    def __str__(self) -> str:
+        return self.verdict or f"it ended with {self.exit}"
+
+    @property
+    def report(self) -> str:
+        return "\n".join(
+            [f"{self}.", *(["Last stderr lines:"] if self.stderr else []), *self.stderr]
+        )
+
+
+class Life:
+    def __init__(
+        self,
+        process: Process,
+        settings: PluginSettings,
+        limits: Limits,
+        budget: Budget,
+        intake: Valve,
+        output: Output,
+    ) -> None:
+        self.process = process
+        self.is_over = False
+        self._settings = settings
+        self._intake = intake
+        self._output = output
+        self._wire = Wire(process.stdout, process.stdin, limits.backlog_bytes, budget, Valve())
+        caps = Caps(limits.message_bytes, limits.nesting, REQUESTS_FROM_A_CHILD)
+        self.conversation = Conversation(self._wire, caps, intake, output)
+        self._working = trio.CancelScope()
+        self._verdict: str | None = None
+
+    def end(self, verdict: str | None) -> None:
+        """Begin the end. Without a verdict, the process is expected to exit by itself."""
+        if not self.is_over:
+            self.is_over, self._verdict = True, verdict
+            self._working.cancel()
+
+    async def run(self, work: Callable[[], Awaitable[str]]) -> Ending:
+        """Do `work` until it gives a verdict, or the process or a pipe ends. Leave no process."""
+        async with trio.open_nursery() as readers:
+            readers.start_soon(self._read_messages, readers)
+            readers.start_soon(self._output.drain, self.process.stderr)
+            with self._working:
+                async with trio.open_nursery() as workers:
+                    for task in (work, self._watch_for_hangs, self._wire.pump, self.process.wait):
+                        workers.start_soon(self._until, task)
+            exit = await self._stop()
+            # A reply may still be in the pipe, behind a client that is slow to read.
+            while self._intake.is_shut and self._verdict is None:
+                await self._intake.wait()
+            readers.cancel_scope.relative_deadline = SETTLE
+        return Ending(exit, self._verdict, self._output.last_lines())
+
+    async def _until(self, task: Callable[[], Awaitable[str | None]]) -> None:
+        self.end(await task())
+
+    async def _read_messages(self, handlers: trio.Nursery) -> None:
+        await self.conversation.peer.read(handlers)
+        self.end(None)
+
+    async def _watch_for_hangs(self) -> str:
+        conversation, seconds = self.conversation, self._settings.probe_timeout
+        while True:
+            await conversation.suspect.wait()
+            conversation.suspect = trio.Event()
+            # While the intake is shut we are not reading, and its silence proves nothing.
+            await self._intake.wait()
+            times_shut = self._intake.times_shut
+            if not await conversation.shows_life(seconds) and self._intake.times_shut == times_shut:
+                return f"it hung: a call timed out, and then a probe got no reply in {seconds:g} s"
+
+    async def _stop(self) -> Exit:
+        self._wire.abandon()
+        if self._verdict is None:
+            with trio.move_on_after(SETTLE) as settling:
+                await self.process.wait()
+            if settling.cancelled_caught:
+                self._verdict = "it closed its stdin or stdout"
+        if self._verdict is not None:
+            await self.process.stop(self._settings.stop_timeout)
+        return await self.process.kill()

@@ -1,0 +1,52 @@
+"""What a child writes besides messages: its stderr, and noise on its stdout."""
+
+from collections.abc import Callable
+
+import trio
+
+from supervisor.ipc import read_some
+from supervisor.text import printable
+
+LINE_BYTES = 1000
+KEPT_BYTES = 4096
+LAST_LINES = 5
+LINES_A_SECOND = 100
+
+
+class Output:
+    """Keeps the last few lines for a crash report, and passes a limited number on as they come."""
+
+    def __init__(self, on_line: Callable[[str], None]) -> None:
+        self._on_line = on_line
+        self._tail = b""
+        self._second = 0
+        self._passed = 0
+
+    async def drain(self, fd: int) -> None:
+        unfinished = b""
+        while chunk := await read_some(fd):
+            self._tail = (self._tail + chunk[-KEPT_BYTES:])[-KEPT_BYTES:]
+            finished, _, unfinished = (unfinished + chunk).rpartition(b"\n")
+            unfinished = unfinished[:LINE_BYTES]
+            for line in finished.split(b"\n", LINES_A_SECOND):
+                if not self.add(line):
+                    break
+            if len(chunk) > KEPT_BYTES:
+                await trio.sleep(0.001)  # A flood waits for us, and does not keep us busy.
+        self.add(unfinished)
+
+    def add(self, line: bytes) -> bool:
+        """Pass a line on, or return false if this second has had its share."""
+        if (second := int(trio.current_time())) != self._second:
+            self._second, self._passed = second, 0
+        if text := line[:LINE_BYTES].rstrip():
+            self._passed += 1
+            if self._passed <= LINES_A_SECOND:
+                self._on_line(text.decode(errors="replace"))
+            elif self._passed == LINES_A_SECOND + 1:
+                self._on_line(f"(over {LINES_A_SECOND} lines a second: the rest is not shown)")
+        return self._passed <= LINES_A_SECOND
+
+    def last_lines(self) -> list[str]:
+        lines = filter(str.strip, self._tail.decode(errors="replace").split("\n"))
+        return [printable(line.rstrip(), 300) for line in list(lines)[-LAST_LINES:]]

@@ -1,0 +1,155 @@
+"""When a child is started, restarted and ejected. Pure: a record, a cause and a time go in.
+
+                 START              READY
+        idle ----------> starting ---------> running
+                          ^  |  |              |
+                    TIMER |  |  +---failure----+----too many----> ejected
+                          |  v                 |                     |
+                         backoff <---failure---+      TIMER, RESTORE: one trial
+
+The first failure restarts at once, without passing through `backoff`. A trial lasts until the
+child has run for a whole window; any failure before that ejects it again, for twice as long.
+STOP leads from everywhere to `stopped`. A pair that the table lacks changes nothing.
+"""
+
+import enum
+import math
+from collections.abc import Callable
+from typing import Literal, TypeAlias
+
+from attrs import evolve, frozen
+
+from supervisor.kernel.settings import RestartPolicy
+
+State: TypeAlias = Literal["idle", "starting", "running", "backoff", "ejected", "stopped"]
+
+MAX_COOL_DOWN = 24 * 3600.0
+
+
+class Cause(enum.Enum):
+    START = enum.auto()
+    READY = enum.auto()
+    # It ended, and is not to blame: a clean exit after a good reply, or at the probe of its era.
+    LEFT = enum.auto()
+    # It crashed, hung, or did not get through its start.
+    FAILED = enum.auto()
+    # It may not be launched, and trying again at once would change nothing.
+    REFUSED = enum.auto()
+    TIMER = enum.auto()
+    EJECT = enum.auto()
+    RESTORE = enum.auto()
+    STOP = enum.auto()
+
+
+class Action(enum.Enum):
+    LAUNCH = enum.auto()
+    HALT = enum.auto()
+    UNLOAD = enum.auto()
+
+
+@frozen
+class Record:
+    state: State = "idle"
+    # When TIMER is due.
+    wake_at: float = math.inf
+    running_since: float = math.inf
+    crashes: tuple[float, ...] = ()
+    failed_starts: int = 0
+    # Ejections since it last passed a trial. It is on trial while there are any.
+    ejections: int = 0
+
+
+@frozen
+class Moment:
+    policy: RestartPolicy
+    now: float
+    # A random number from 0 to 1.
+    jitter: float = 0.5
+
+
+Step: TypeAlias = tuple[Record, tuple[Action, ...]]
+
+
+def _launch(record: Record, at: Moment) -> Step:
+    return evolve(record, state="starting", wake_at=math.inf), (Action.LAUNCH,)
+
+
+def _run(record: Record, at: Moment) -> Step:
+    return evolve(record, state="running", running_since=at.now, failed_starts=0), ()
+
+
+def _left(record: Record, at: Moment) -> Step:
+    return _launch(_after_a_run(record, at), at)
+
+
+def _crashed(record: Record, at: Moment) -> Step:
+    record = _after_a_run(record, at)
+    return _failed(evolve(record, crashes=(*record.crashes, at.now)), at)
+
+
+def _did_not_start(record: Record, at: Moment) -> Step:
+    return _failed(evolve(record, failed_starts=record.failed_starts + 1), at)
+
+
+def _after_a_run(record: Record, at: Moment) -> Record:
+    passed_trial = at.now - record.running_since >= at.policy.window
+    return evolve(record, ejections=0) if passed_trial else record
+
+
+def _failed(record: Record, at: Moment) -> Step:
+    policy = at.policy
+    record = evolve(record, crashes=tuple(t for t in record.crashes if at.now - t < policy.window))
+    if (
+        record.ejections
+        or len(record.crashes) >= policy.max_crashes
+        or record.failed_starts >= policy.max_failed_starts
+    ):
+        return _eject(record, at)
+    failures = len(record.crashes) + record.failed_starts
+    if failures == 1:
+        return _launch(record, at)
+    delay = _doubled(policy.first_backoff, failures - 2, policy.max_backoff)
+    delay = min(delay * (0.75 + at.jitter / 2), policy.max_backoff)
+    return evolve(record, state="backoff", wake_at=at.now + delay), ()
+
+
+def _eject(record: Record, at: Moment) -> Step:
+    ceiling = max(MAX_COOL_DOWN, at.policy.cool_down)
+    wake_at = at.now + _doubled(at.policy.cool_down, record.ejections, ceiling)
+    return Record("ejected", wake_at, ejections=record.ejections + 1), (Action.UNLOAD,)
+
+
+def _eject_for_good(record: Record, at: Moment) -> Step:
+    return Record("ejected", ejections=record.ejections), (Action.UNLOAD, Action.HALT)
+
+
+def _stop(record: Record, at: Moment) -> Step:
+    return Record("stopped"), (Action.HALT,)
+
+
+def _doubled(first: float, times: int, ceiling: float) -> float:
+    return min(math.ldexp(first, min(times, 64)), ceiling)
+
+
+_ALIVE: tuple[State, ...] = ("idle", "starting", "running", "backoff", "ejected")
+
+TABLE: dict[tuple[State, Cause], Callable[[Record, Moment], Step]] = {
+    ("idle", Cause.START): _launch,
+    ("starting", Cause.READY): _run,
+    ("starting", Cause.LEFT): _launch,
+    ("starting", Cause.FAILED): _did_not_start,
+    ("starting", Cause.REFUSED): _eject,
+    ("running", Cause.LEFT): _left,
+    ("running", Cause.FAILED): _crashed,
+    ("backoff", Cause.TIMER): _launch,
+    ("backoff", Cause.RESTORE): _launch,
+    ("ejected", Cause.TIMER): _launch,
+    ("ejected", Cause.RESTORE): _launch,
+    **{(state, Cause.EJECT): _eject_for_good for state in _ALIVE},
+    **{(state, Cause.STOP): _stop for state in _ALIVE},
+}
+
+
+def step(record: Record, cause: Cause, at: Moment) -> Step:
+    transition = TABLE.get((record.state, cause))
+    return transition(record, at) if transition else (record, ())

@@ -1,0 +1,43 @@
+"""Everything that a user can tune, with its default. Times are in seconds."""
+
+from attrs import frozen
+
+from supervisor.launch import Sandbox
+
+MIB = 1024 * 1024
+
+
+@frozen
+class RestartPolicy:
+    max_crashes: int = 5
+    window: float = 60
+    max_failed_starts: int = 5
+    first_backoff: float = 0.1
+    max_backoff: float = 30
+    cool_down: float = 300
+
+
+@frozen
+class Limits:
+    message_bytes: int = 32 * MIB
+    nesting: int = 200
+    file_bytes: int = MIB
+    skills: int = 2000
+    tools: int = 2000
+    tool_list_bytes: int = 8 * MIB
+    calls_in_flight: int = 1024
+    backlog_bytes: int = 8 * MIB
+    buffered_bytes: int = 256 * MIB
+
+
+@frozen
+class PluginSettings:
+    path: str | None = None
+    prefix: str | None = None
+    sandbox: Sandbox = "auto"
+    start_timeout: float = 120
+    call_timeout: float = 60
+    # The ceiling up to which progress extends a call.
+    max_call_time: float = 3600
+    probe_timeout: float = 5
+    stop_timeout: float = 1
