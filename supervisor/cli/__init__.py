@@ -1,0 +1,38 @@
+"""The `plugsup` command: parse, call, print.
+
+A command imports what it needs when it runs, so that `check` works where the kernel does not.
+"""
+
+import sys
+
+import click
+
+from supervisor.cli.check import check
+from supervisor.cli.doctor import doctor
+from supervisor.cli.printing import complain
+from supervisor.cli.serving import call, serve, tools
+from supervisor.version import VERSION
+
+
+@click.group(commands=[check, serve, tools, call, doctor])
+@click.version_option(VERSION, prog_name="plugsup")
+def plugsup() -> None:
+    """Run untrusted Agent Plugins in sandboxed, supervised processes."""
+
+
+def main() -> None:
+    try:
+        sys.exit(plugsup(prog_name="plugsup", standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as usage:
+        usage.show()
+        sys.exit(usage.exit_code)
+    except click.ClickException as failure:
+        context = getattr(failure, "ctx", None)
+        hint = f" See `{context.command_path} --help`." if context else ""
+        complain(failure.format_message() + hint)
+        sys.exit(failure.exit_code)
+    except click.Abort:
+        sys.exit(130)
+    except OSError as fault:
+        complain(str(fault))
+        sys.exit(1)

@@ -1,0 +1,64 @@
+"""`plugsup check`."""
+
+from typing import Any
+
+import attrs
+import click
+
+from supervisor.bundle import (
+    Diagnostic,
+    DiskFileSystem,
+    LoadLimits,
+    Plugin,
+    Rejection,
+    load_agent_plugin,
+)
+from supervisor.cli.printing import json_option, require_linux, say, say_json
+
+COMPONENTS = ("skills", "servers", "flows", "extensions")
+
+
+@click.command()
+@click.argument("folders", metavar="[DIR]...", nargs=-1)
+@click.option("--config", metavar="FILE", help="Take the plugins and limits from this file.")
+@click.option("--strict", is_flag=True, help="Fail on any diagnostic.")
+@json_option
+def check(folders: tuple[str, ...], config: str | None, strict: bool, as_json: bool) -> int:
+    """Load plugins and report what is wrong. Starts nothing."""
+    limits, failed = LoadLimits(), False
+    if config or not folders:
+        require_linux()
+        from supervisor.cli.running import chosen_plugins
+
+        folders, settings = chosen_plugins(folders, config)
+        limits = settings.load_limits
+    for folder in folders:
+        report = _report(load_agent_plugin(DiskFileSystem(), folder, limits=limits))
+        failed |= not report["ok"] or (strict and bool(report["diagnostics"]))
+        if as_json:
+            say_json(report)
+        else:
+            _print(folder, report)
+    return int(failed)
+
+
+def _report(loaded: Plugin | Rejection) -> dict[str, Any]:
+    report: dict[str, Any] = {"ok": loaded.ok, "name": None, "rejection": None}
+    report |= {component: [] for component in COMPONENTS}
+    if isinstance(loaded, Rejection):
+        report["rejection"] = {key: getattr(loaded, key) for key in attrs.fields_dict(Diagnostic)}
+    else:
+        report["name"] = loaded.name
+        report["skills"] = [skill.name for skill in loaded.skills.list()]
+        for component in COMPONENTS[1:]:
+            report[component] = [each.name for each in getattr(loaded, component)]
+    return report | {"diagnostics": [attrs.asdict(each) for each in loaded.diagnostics]}
+
+
+def _print(folder: str, report: dict[str, Any]) -> None:
+    say(f"{folder}: {report['name']} loads" if report["ok"] else f"{folder}: rejected")
+    for component in COMPONENTS:
+        if report[component]:
+            say(f"  {component}: {', '.join(report[component])}")
+    for found in report["diagnostics"]:
+        say("  {origin}: {message} [{section} {rule}]".format_map(found))

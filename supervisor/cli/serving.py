@@ -1,0 +1,110 @@
+"""`plugsup serve`, `tools` and `call`: the commands that run a kernel."""
+
+import json
+import math
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from supervisor.cli.printing import complain, json_option, require_linux, say, say_json, say_text
+
+if TYPE_CHECKING:
+    from supervisor.kernel import Kernel, Progress
+
+Command = TypeVar("Command", bound=Callable[..., int])
+
+folders_argument = click.argument("folders", metavar="[DIR]...", nargs=-1)
+
+
+def kernel_options(command: Command) -> Command:
+    tiers = click.Choice(["auto", "namespace", "landlock", "none"])
+    for option in (
+        click.option("--sandbox", type=tiers, help="The tier. auto is the strongest that works."),
+        click.option("--data-dir", metavar="DIR", help="Keep the plugins' data folders here."),
+        click.option("--config", metavar="FILE", help="Use this config file."),
+    ):
+        command = option(command)
+    return command
+
+
+def _run(main: Callable[["Kernel"], Awaitable[int]], **options: Any) -> int:
+    require_linux()
+    from supervisor.cli.running import run_kernel
+
+    return run_kernel(main, **options)
+
+
+@click.command()
+@folders_argument
+@kernel_options
+def serve(**options: Any) -> int:
+    """Be one MCP server, on stdio, for all the plugins."""
+
+    async def main(kernel: "Kernel") -> int:
+        from supervisor.gateway import serve_stdio
+
+        await serve_stdio(kernel)
+        return 0
+
+    return _run(main, serving=True, **options)
+
+
+@click.command()
+@folders_argument
+@kernel_options
+@json_option
+def tools(as_json: bool, **options: Any) -> int:
+    """Start the plugins and list their tools."""
+
+    async def main(kernel: "Kernel") -> int:
+        await kernel.list_tools()
+        for child in kernel.status():
+            if child.state == "starting" and not child.restarts:
+                complain(f"{child.plugin}/{child.name}: waiting for it to start")
+        listed = await kernel.list_tools(wait=math.inf)
+        if as_json:
+            say_json({"tools": [tool.definition for tool in listed]})
+        else:
+            width = max((len(tool.name) for tool in listed), default=0)
+            for tool in listed:
+                summary = " ".join(tool.description.split())
+                say(f"{tool.name:{width}}  {summary[:100]}{'...' * (len(summary) > 100)}".rstrip())
+        return int(bool(kernel.rejected) or any(c.state != "running" for c in kernel.status()))
+
+    return _run(main, **options)
+
+
+def _json_object(context: click.Context, _: click.Parameter, text: str) -> dict[str, Any]:
+    import msgspec
+
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except (ValueError, RecursionError) as fault:
+        raise click.BadParameter(f"it must be a JSON object: {fault}.") from None
+
+
+@click.command()
+@click.argument("tool")
+@click.argument("arguments", metavar="[JSON]", default="{}", callback=_json_object)
+@click.option("--plugin", "folders", metavar="DIR", multiple=True, help="A plugin; may repeat.")
+@kernel_options
+@json_option
+def call(tool: str, arguments: dict[str, Any], as_json: bool, **options: Any) -> int:
+    """Call one tool and print its result."""
+
+    def on_progress(step: "Progress") -> None:
+        total = f"/{step.total}" if step.total else ""
+        complain(f"progress {step.progress}{total} {step.message or ''}".rstrip())
+
+    async def main(kernel: "Kernel") -> int:
+        result = await kernel.call_tool(tool, arguments, on_progress=on_progress)
+        if as_json:
+            say_json(result.data)
+        elif result.error and not kernel.offers.claimant(tool):
+            complain(f"{result.text}. `plugsup tools` lists the names")
+        else:
+            say_text(result.text or json.dumps(result.data))
+        return int(result.is_error)
+
+    return _run(main, **options)

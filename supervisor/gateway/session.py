@@ -1,0 +1,146 @@
+"""One client's MCP conversation with the kernel."""
+
+from typing import NoReturn, Protocol
+
+import msgspec
+from msgspec import Raw, Struct, field
+
+from supervisor.gateway import eras
+from supervisor.ipc import INVALID_PARAMS, METHOD_NOT_FOUND, Error, Id, Request, parse
+from supervisor.kernel import Call, Caller, Kernel, Progress
+from supervisor.kernel.protocol import (
+    CAPABILITIES_KEY,
+    IDENTITY,
+    LEGACY_VERSIONS,
+    META,
+    MODERN_VERSION,
+    UNSUPPORTED_VERSION,
+    VERSION_KEY,
+)
+
+CAPABILITIES = {"tools": {"listChanged": True}}
+TOOLS_CHANGED = "notifications/tools/list_changed"
+
+
+class Notify(Protocol):
+    def __call__(self, method: str, params: object, *, droppable: bool = False) -> None: ...
+
+
+class _Filter(Struct, rename="camel"):
+    tools_list_changed: bool = False
+
+
+class _Params(Struct, rename="camel"):
+    """The parameters of every method that we serve, read in one pass."""
+
+    meta: dict[str, Raw] | None = field(name="_meta", default=None)
+    name: str | None = None
+    arguments: Raw = Raw(b"null")
+    protocol_version: str = ""
+    cursor: str | None = None
+    notifications: _Filter | None = None
+
+
+_NO_ARGUMENTS = Raw(b"{}")
+
+
+class Session:
+    def __init__(self, kernel: Kernel, caller: Caller, notify: Notify) -> None:
+        self._kernel = kernel
+        self._caller = caller
+        self._notify = notify
+        self._negotiated = LEGACY_VERSIONS[0]
+        # The change of the tool list that a legacy client knows of. None until it has listed.
+        self._known_change: int | None = None
+
+    async def answer(self, request: Request) -> object:
+        """The result or the `Error` for a request."""
+        params = parse(request.params, _Params | None)  # type: ignore[arg-type]
+        if isinstance(params, Error):
+            return params
+        params = params or _Params()
+        version = self._version_of(params.meta or {})
+        if isinstance(version, Error):
+            return version
+        match request.method:
+            case "tools/call":
+                return await self._call(params, version)
+            case "tools/list":
+                return await self._list(params, version)
+            case "initialize":
+                return self._initialize(params.protocol_version)
+            case "server/discover":
+                versions = [MODERN_VERSION, *LEGACY_VERSIONS]
+                return eras.complete({"supportedVersions": versions, "capabilities": CAPABILITIES})
+            case "subscriptions/listen":
+                return await self._listen(request.id, params.notifications or _Filter())
+            case "ping":
+                return {"resultType": "complete"} if version == MODERN_VERSION else {}
+        return Error(METHOD_NOT_FOUND, f"Method not found: {request.method[:100]}")
+
+    async def announce_changes(self) -> NoReturn:
+        """Tell a legacy client when the list that it fetched is out of date."""
+        changed = self._kernel.offers.changed
+        while True:
+            await changed.wait()
+            if self._known_change not in (None, changed.rings):
+                # Once is enough until it lists again, so these cannot pile up.
+                self._known_change = None
+                self._notify(TOOLS_CHANGED, {})
+
+    def _version_of(self, meta: dict[str, Raw]) -> str | Error:
+        if VERSION_KEY not in meta:
+            return self._negotiated
+        version = parse(meta[VERSION_KEY], str)
+        if isinstance(version, Error) or CAPABILITIES_KEY not in meta:
+            return Error(INVALID_PARAMS, f"_meta needs {VERSION_KEY} and {CAPABILITIES_KEY}")
+        if version != MODERN_VERSION and version not in LEGACY_VERSIONS:
+            data = {"supported": [MODERN_VERSION, *LEGACY_VERSIONS], "requested": version}
+            raw = Raw(msgspec.json.encode(data))
+            return Error(UNSUPPORTED_VERSION, "Unsupported protocol version", raw)
+        return version
+
+    def _initialize(self, wanted: str) -> object:
+        self._negotiated = wanted if wanted in LEGACY_VERSIONS else LEGACY_VERSIONS[0]
+        return {
+            "protocolVersion": self._negotiated,
+            "capabilities": CAPABILITIES,
+            "serverInfo": IDENTITY,
+        }
+
+    async def _list(self, params: _Params, version: str) -> object:
+        if params.cursor:
+            return Error(INVALID_PARAMS, "Unknown cursor: the tool list is a single page")
+        tools = [eras.tool_for(version, tool) for tool in await self._kernel.list_tools()]
+        if version == MODERN_VERSION:
+            return eras.complete({"tools": tools})
+        self._known_change = self._kernel.offers.changed.rings
+        return {"tools": tools}
+
+    async def _call(self, params: _Params, version: str) -> object:
+        first = memoryview(params.arguments)[0]
+        if params.name is None or first not in b"{n":
+            return Error(INVALID_PARAMS, "tools/call needs a name, and an object as arguments")
+        arguments = params.arguments if first == ord("{") else _NO_ARGUMENTS
+        # Our conversation with the child has protocol fields and a progress token of its own.
+        meta = {k: v for k, v in (params.meta or {}).items() if not k.startswith(META)}
+        token = meta.pop("progressToken", None)
+
+        def on_progress(progress: Progress) -> None:
+            note = {**msgspec.to_builtins(progress), "progressToken": token}
+            self._notify("notifications/progress", note, droppable=True)
+
+        call = Call(params.name, arguments, self._caller, on_progress if token else None, meta)
+        result = await self._kernel.dispatch(call)
+        return result.error or eras.result_for(version, result)
+
+    async def _listen(self, id: Id, wanted: _Filter) -> NoReturn:
+        tag = {"_meta": {META + "subscriptionId": id}}
+        honoured = {"toolsListChanged": True} if wanted.tools_list_changed else {}
+        self._notify("notifications/subscriptions/acknowledged", {**tag, "notifications": honoured})
+        while True:
+            await self._kernel.offers.changed.wait()
+            # Changes that come while the client is behind are told as one.
+            await self._kernel.intake.wait()
+            if honoured:
+                self._notify(TOOLS_CHANGED, tag)
