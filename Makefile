@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+DURATION ?= 60
+SEED ?= 1
+
+.PHONY: run test lint soak bench clean
+
+run: .venv/product
+	@$(BIN)/python examples/tour.py
+
+test: lint
+	@tests/prepare.sh
+	$(BIN)/pytest --numprocesses 3 --quiet
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+soak: .venv/product
+	@$(BIN)/python -m bench.soak --duration $(DURATION) --seed $(SEED)
+
+bench: .venv/product
+	@$(BIN)/python -m bench.calls
+
+clean:
+	rm -rf .venv tests/published/node_modules
+
+.venv/product: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) --editable .
+	@touch $@
+
+.venv/dev: .venv/product
+	$(PIP) --editable '.[dev]'
+	@touch $@
