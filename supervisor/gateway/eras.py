@@ -3,7 +3,7 @@
 import msgspec
 from msgspec import Raw, Struct
 
-from supervisor.ipc import Error, parse
+from supervisor.ipc import Error, is_object, parse
 from supervisor.kernel import Tool, ToolResult
 from supervisor.kernel.calls import text_block
 from supervisor.kernel.protocol import IDENTITY, META, MODERN_VERSION
@@ -43,13 +43,13 @@ def result_for(version: str, result: ToolResult) -> object:
     if version == MODERN_VERSION:
         return result.raw if result.outline.result_type else _with_result_type(result.raw)
     structured = result.outline.structured_content
-    is_object = not structured or memoryview(structured)[0] == ord("{")
-    if is_object and version >= _ALL_CONTENT_SINCE:
+    fits = not structured or is_object(structured)
+    if fits and version >= _ALL_CONTENT_SINCE:
         return result.raw
     members = parse(result.raw, dict[str, Raw])
     if isinstance(members, Error):
         return result.raw
-    if not is_object:
+    if not fits:
         del members["structuredContent"]
     blocks = parse(members.get("content", b""), list[Raw])
     if isinstance(blocks, Error):

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Raw, Struct, field
 
 from supervisor.gateway import eras
-from supervisor.ipc import INVALID_PARAMS, METHOD_NOT_FOUND, Error, Id, Request, parse
+from supervisor.ipc import INVALID_PARAMS, METHOD_NOT_FOUND, Error, Id, Request, is_object, parse
 from supervisor.kernel import Call, Caller, Kernel, Progress
 from supervisor.kernel.protocol import (
     CAPABILITIES_KEY,
@@ -20,6 +20,8 @@ from supervisor.kernel.protocol import (
 
 CAPABILITIES = {"tools": {"listChanged": True}}
 TOOLS_CHANGED = "notifications/tools/list_changed"
+
+_NULL, _NO_ARGUMENTS = Raw(b"null"), Raw(b"{}")
 
 
 class Notify(Protocol):
@@ -35,13 +37,10 @@ class _Params(Struct, rename="camel"):
 
     meta: dict[str, Raw] | None = field(name="_meta", default=None)
     name: str | None = None
-    arguments: Raw = Raw(b"null")
+    arguments: Raw = _NULL
     protocol_version: str = ""
     cursor: str | None = None
     notifications: _Filter | None = None
-
-
-_NO_ARGUMENTS = Raw(b"{}")
 
 
 class Session:
@@ -55,11 +54,10 @@ class Session:
 
     async def answer(self, request: Request) -> object:
         """The result or the `Error` for a request."""
-        params = parse(request.params, _Params | None)  # type: ignore[arg-type]
+        params = parse(request.params, _Params)
         if isinstance(params, Error):
             return params
-        params = params or _Params()
-        version = self._version_of(params.meta or {})
+        version = self._version_of(params.meta) if params.meta else self._negotiated
         if isinstance(version, Error):
             return version
         match request.method:
@@ -118,10 +116,9 @@ class Session:
         return {"tools": tools}
 
     async def _call(self, params: _Params, version: str) -> object:
-        first = memoryview(params.arguments)[0]
-        if params.name is None or first not in b"{n":
+        arguments = _NO_ARGUMENTS if params.arguments == _NULL else params.arguments
+        if params.name is None or not is_object(arguments):
             return Error(INVALID_PARAMS, "tools/call needs a name, and an object as arguments")
-        arguments = params.arguments if first == ord("{") else _NO_ARGUMENTS
         # Our conversation with the child has protocol fields and a progress token of its own.
         meta = {k: v for k, v in (params.meta or {}).items() if not k.startswith(META)}
         token = meta.pop("progressToken", None)

@@ -13,6 +13,7 @@ from supervisor.ipc.messages import (
     Notification,
     Request,
     Unreadable,
+    is_object,
     parse,
 )
 from supervisor.ipc.peer import Caps, Handler, Lost, Peer
@@ -36,6 +37,7 @@ __all__ = [
     "Unreadable",
     "Valve",
     "Wire",
+    "is_object",
     "parse",
     "read_some",
 ]

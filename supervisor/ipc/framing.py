@@ -25,7 +25,6 @@ class Framer:
     def __init__(self, max_bytes: int, max_nesting: int, budget: Budget) -> None:
         self._max_bytes = max_bytes
         self._max_nesting = max_nesting
-        self._too_short_to_offend = min(max_bytes, max_nesting)
         self._budget = budget
         self._partial = bytearray()
         self._nesting = Nesting()
@@ -34,7 +33,7 @@ class Framer:
     def feed(self, chunk: bytes) -> Iterator[bytes | Dropped]:
         *ends, rest = chunk.split(b"\n")
         for end in ends:
-            if len(end) <= self._too_short_to_offend and not (self._partial or self._dropped):
+            if not (self._partial or self._dropped) and self._is_plainly_fine(end):
                 yield end
             else:
                 self._extend(end)
@@ -49,6 +48,11 @@ class Framer:
         self._nesting = Nesting()
         self._dropped = None
         return line
+
+    def _is_plainly_fine(self, line: bytes) -> bool:
+        return len(line) <= self._max_bytes and (
+            line.count(b"{") + line.count(b"[") <= self._max_nesting
+        )
 
     def _extend(self, piece: bytes) -> None:
         if dropped := self._dropped:

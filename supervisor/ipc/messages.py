@@ -22,6 +22,7 @@ Id: TypeAlias = int | str
 T = TypeVar("T")
 
 _ABSENT = Raw()
+_NULL = Raw(b"null")
 _NO_PARAMS = Raw(b"{}")
 _encode = msgspec.json.Encoder().encode
 
@@ -79,6 +80,10 @@ def parse(raw: Raw | bytes, shape: type[T]) -> T | Error:
         return Error(INVALID_PARAMS, str(fault))
 
 
+def is_object(raw: Raw) -> bool:
+    return memoryview(raw)[0] == ord("{")
+
+
 def decode(line: bytes | Dropped) -> Iterator[Message]:
     """The messages on a line: none if it is blank, several if it is a batch."""
     if isinstance(line, Dropped):
@@ -107,9 +112,10 @@ def _decode_one(line: bytes) -> Message:
         error = Error(PARSE_ERROR, str(fault))
     else:
         if found.method is not None:
+            params = _NO_PARAMS if found.params == _NULL else found.params
             if found.id is None:
-                return Notification(found.method, found.params)
-            return Request(found.id, found.method, found.params)
+                return Notification(found.method, params)
+            return Request(found.id, found.method, params)
         if found.id is not None and (found.error or found.result):
             return Reply(found.id, found.error or found.result)
         error = Error(INVALID_REQUEST, "it is neither a request nor a reply to one")

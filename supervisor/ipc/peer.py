@@ -10,8 +10,6 @@ from msgspec import Raw
 from supervisor.ipc import messages
 from supervisor.ipc.framing import Dropped, Framer
 from supervisor.ipc.messages import (
-    INTERNAL_ERROR,
-    INVALID_REQUEST,
     Error,
     Id,
     Message,
@@ -21,6 +19,7 @@ from supervisor.ipc.messages import (
     Unreadable,
 )
 from supervisor.ipc.pressure import Valve
+from supervisor.ipc.serving import Serving
 from supervisor.ipc.wire import Wire, read_some
 
 # A flood of tiny lines yields to other tasks this often.
@@ -70,12 +69,11 @@ class Peer:
         self.replies_heard = 0
         self._wire = wire
         self._handler = handler
-        self._caps = caps
         self._intake = intake
         self._framer = Framer(caps.message_bytes, caps.nesting, wire.budget)
         self._last_id = 0
         self._waiting: dict[Id, _Waiting] = {}
-        self._serving: dict[Id, trio.CancelScope] = {}
+        self._serving = Serving(handler.on_request, self.reply, caps.in_flight, wire.budget)
         self._closed: Lost | None = None
 
     async def read(self, handlers: trio.Nursery) -> None:
@@ -85,6 +83,7 @@ class Peer:
             for line in self._framer.feed(chunk):
                 handled = await self._receive_line(line, handlers, handled + 1)
         await self._receive_line(self._framer.finish(), handlers, 0)
+        self._serving.finish()
 
     async def request(
         self, method: str, params: object, on_abandon: Callable[[int], None] | None = None
@@ -126,8 +125,7 @@ class Peer:
 
     def cancel(self, id: Id) -> None:
         """Stop serving a request of the other end. It gets no reply."""
-        if scope := self._serving.get(id):
-            scope.cancel()
+        self._serving.cancel(id)
 
     def close(self, reason: str) -> None:
         """Give up on every request that waits, and release the buffers."""
@@ -160,7 +158,7 @@ class Peer:
         elif isinstance(message, Request):
             # An end that asks without reading the answers gets none: they would pile up.
             if not self._wire.room.is_shut:
-                self._admit(message, handlers)
+                self._serving.admit(message, handlers)
         elif message.id in self._waiting and not message.is_request:
             self.replies_heard += 1
             self._resolve(message.id, Lost(f"its reply was refused: {message.error.message}", True))
@@ -171,33 +169,3 @@ class Peer:
         if waiting := self._waiting.pop(id, None):
             waiting.outcome = outcome
             trio.lowlevel.reschedule(waiting.task)
-
-    def _admit(self, request: Request, handlers: trio.Nursery) -> None:
-        budget = self._wire.budget
-        earlier = self._serving.get(request.id)
-        if earlier and not earlier.cancel_called:
-            self.reply(request.id, Error(INVALID_REQUEST, "a request with this id is in flight"))
-        elif len(self._serving) >= self._caps.in_flight:
-            reason = f"{self._caps.in_flight} requests are in flight (limits.calls_in_flight)"
-            self.reply(request.id, Error(INTERNAL_ERROR, reason))
-        elif not budget.allows(_weight(request)):
-            self.reply(request.id, Error(INTERNAL_ERROR, budget.refusal))
-        else:
-            scope = self._serving[request.id] = trio.CancelScope()
-            budget.used += _weight(request)
-            handlers.start_soon(self._serve, request, scope, name="request")
-
-    async def _serve(self, request: Request, scope: trio.CancelScope) -> None:
-        try:
-            with scope:
-                outcome = await self._handler.on_request(request)
-                if not scope.cancel_called:
-                    self.reply(request.id, outcome)
-        finally:
-            self._wire.budget.used -= _weight(request)
-            if self._serving.get(request.id) is scope:
-                del self._serving[request.id]
-
-
-def _weight(request: Request) -> int:
-    return len(request.params) + len(request.method)
