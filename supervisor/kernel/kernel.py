@@ -113,7 +113,22 @@ class Kernel:
     ) -> ToolResult:
         """Call a tool. Cancelling the task cancels the call in the child."""
         raw = msgspec.Raw(msgspec.json.encode(dict(arguments or {})))
-        return await self.dispatch(Call(name, raw, caller, on_progress))
+        faults: list[Exception] = []
+
+        def report(progress: Progress) -> None:
+            # This runs in the task that reads the child, which is not to blame for an exception.
+            try:
+                if on_progress and not faults:
+                    on_progress(progress)
+            except Exception as fault:
+                faults.append(fault)
+                calling.cancel()
+
+        with trio.CancelScope() as calling:
+            result = await self.dispatch(Call(name, raw, caller, report))
+        if faults:
+            raise faults[0]
+        return result
 
     def watch(self) -> AbstractContextManager[trio.MemoryReceiveChannel[Event]]:
         """`with kernel.watch() as events`, then `async for event in events`."""

@@ -1,0 +1,124 @@
+import itertools
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from supervisor.ipc import Budget, Notification, Request, Unreadable
+from supervisor.ipc.framing import EDGE, Dropped, Framer
+from supervisor.ipc.messages import Reply, decode, encode_reply, encode_request
+from supervisor.ipc.pressure import SMALL
+
+ids = st.integers(-(2**62), 2**62) | st.text(max_size=20)
+values = st.recursive(
+    st.none() | st.booleans() | st.integers(-99, 99) | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=8,
+)
+
+
+def frame(stream, size, max_bytes=10_000, nesting=200, budget=None):
+    framer = Framer(max_bytes, nesting, budget or Budget(10**9))
+    chunks = (stream[start : start + size] for start in range(0, len(stream), size))
+    return [line for chunk in chunks for line in framer.feed(chunk)]
+
+
+def messages(stream, **caps):
+    return [message for line in frame(stream, 4096, **caps) for message in decode(line)]
+
+
+@given(st.lists(st.text("ab \ré", max_size=30).map(str.encode)), st.integers(1, 50))
+def test_lines_come_out_whole_or_dropped_however_the_stream_is_cut(lines, size):
+    budget = Budget(10**9)
+    found = frame(b"".join(line + b"\n" for line in lines), size, max_bytes=20, budget=budget)
+    assert [None if isinstance(each, Dropped) else each for each in found] == [
+        line if len(line) <= 20 else None for line in lines
+    ]
+    assert budget.used == 0
+
+
+@given(st.binary(max_size=3000).filter(lambda line: b"\n" not in line), st.integers(1, 700))
+def test_a_dropped_line_keeps_exactly_its_edges(filler, size):
+    line = b"x" * 40 + filler
+    [dropped] = frame(line + b"\n", size, max_bytes=30)
+    assert (dropped.head, dropped.tail) == (line[:EDGE], line[-EDGE:])
+
+
+@given(st.lists(st.tuples(ids, values)), st.integers(1, 50))
+def test_what_is_encoded_is_decoded(pairs, size):
+    stream = b"".join(encode_request(id, "m", [v]) + encode_reply(id, v) for id, v in pairs)
+    found = [message for line in frame(stream, size) for message in decode(line)]
+    assert [(each.id, json.loads(bytes(each.params))[0]) for each in found[::2]] == pairs
+    assert [(each.id, json.loads(bytes(each.outcome))) for each in found[1::2]] == pairs
+
+
+@given(st.binary() | st.text('{}[]",:\\ 1idjsonrpcult\n').map(str.encode), st.integers(1, 50))
+def test_after_any_garbage_the_next_message_is_read(garbage, size):
+    stream = garbage + b"\n" + encode_reply(7, {})
+    found = [each for line in frame(stream, size, max_bytes=50) for each in decode(line)]
+    assert (found[-1].id, bytes(found[-1].outcome)) == (7, b"{}")
+
+
+@given(ids, st.permutations(["jsonrpc", "id", "result"]), st.sampled_from([None, (",", ":")]))
+def test_the_id_of_an_oversized_reply_is_found_in_any_order_of_members(id, order, separators):
+    members = {"jsonrpc": "2.0", "id": id, "result": {"id": 1, "pad": "x" * 2000, "z": {"id": 2}}}
+    line = json.dumps({key: members[key] for key in order}, separators=separators).encode()
+    [found] = messages(line + b"\n", max_bytes=1000)
+    assert (found.id, found.is_request) == (id, False)
+
+
+@pytest.mark.parametrize("size", [1, 64, 10_000])
+def test_nesting_passes_at_its_limit_and_not_past_it(size):
+    at, past = (b"[" * depth + b'"[[["' + b"]" * depth for depth in (200, 201))
+    kept, dropped = frame(at + b"\n" + past + b"\n", size)
+    assert kept == at
+    assert "deeper than 200" in dropped.reason
+
+
+def test_a_spent_budget_drops_large_lines_but_never_small_ones():
+    stream = b"x" * (2 * SMALL) + b"\nsmall\n"
+    assert frame(stream, SMALL, 10**6, budget=Budget(3 * SMALL))[0] == b"x" * (2 * SMALL)
+    dropped, small = frame(stream, SMALL, 10**6, budget=Budget(1))
+    assert "buffered_bytes" in dropped.reason
+    assert small == b"small"
+
+
+def test_an_endless_line_holds_no_memory():
+    budget = Budget(10**9)
+    framer = Framer(1000, 200, budget)
+    for chunk in itertools.repeat(b"x" * 600, 100):
+        assert list(framer.feed(chunk)) == []
+        assert budget.used <= 1000
+
+
+def test_a_result_is_kept_byte_for_byte():
+    result = b'{"n": 1.10, "big": 123456789012345678901234567890, "e": "\\u00e9", "new": []}'
+    [reply] = decode(b'{"jsonrpc":"2.0","id":1,"result":' + result + b"}")
+    assert bytes(reply.outcome) == result
+
+
+def test_a_carriage_return_cannot_smuggle_a_message_inside_a_result():
+    result = b'{"a":\r{"jsonrpc":"2.0","id":9,"result":{}}\r}'
+    assert len(encode_reply(1, {}).splitlines()) < len(result.splitlines())
+    [reply] = decode(b'{"id":1,"result":' + result + b"}\r")
+    assert len(encode_reply(1, reply.outcome).splitlines()) == 1
+
+
+@pytest.mark.parametrize("result", [b'"\xff\xfe"', b"NaN", b'{"a":', b'"\\ud83d"'])
+def test_a_reply_that_cannot_be_passed_on_still_names_its_request(result):
+    [found] = decode(b'{"jsonrpc":"2.0","id":5,"result":' + result + b"}")
+    assert (type(found), found.id) == (Unreadable, 5)
+
+
+@pytest.mark.parametrize("line", [b"starting", b"42", b"\xff\xfe", b'{"id":5,"level":"info"}'])
+def test_noise_names_no_request(line):
+    [found] = decode(line)
+    assert (type(found), found.id) == (Unreadable, None)
+
+
+def test_a_batch_a_bom_and_null_parameters_are_read():
+    batch = b'\xef\xbb\xbf[{"id":0,"method":"a","params":null},{"method":"b"},{"id":1,"result":1}]'
+    found = list(decode(batch))
+    assert list(map(type, found)) == [Request, Notification, Reply]
+    assert bytes(found[0].params) == b"{}"

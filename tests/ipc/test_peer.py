@@ -1,0 +1,161 @@
+import json
+import os
+from contextlib import suppress
+
+import pytest
+import trio
+from trio.testing import wait_all_tasks_blocked
+
+from supervisor.ipc import Budget, Caps, Error, Lost, Peer, Valve, Wire
+
+CAPS = Caps(message_bytes=2**20, nesting=200, in_flight=4)
+
+
+class End:
+    """A peer on real pipes. It echoes, waits, or asks back, as the method says."""
+
+    def __init__(self, read_fd, write_fd):
+        self.read_fd = read_fd
+        self.intake = Valve()
+        self.wire = Wire(read_fd, write_fd, 1000, Budget(10**7), Valve())
+        self.peer = Peer(self.wire, self, CAPS, self.intake)
+        self.release = trio.Event()
+        self.heard = []
+        self.cancelled = 0
+
+    def start(self, nursery):
+        nursery.start_soon(self.peer.read, nursery)
+        nursery.start_soon(self.wire.pump)
+
+    async def on_request(self, request):
+        if request.method == "wait":
+            try:
+                await self.release.wait()
+            except trio.Cancelled:
+                self.cancelled += 1
+                raise
+        if request.method == "ask back":
+            return await self.peer.request("echo", request.params)
+        return Error(7, "no") if request.method == "fail" else request.params
+
+    def on_notification(self, notification):
+        self.heard.append(notification.method)
+
+    def on_noise(self, noise):
+        self.heard.append(noise.head)
+
+
+@pytest.fixture
+def ends():
+    there, back = os.pipe(), os.pipe()
+    yield End(back[0], there[1]), End(there[0], back[1])
+    for fd in (*there, *back):
+        with suppress(OSError):
+            os.close(fd)
+
+
+@pytest.fixture
+async def talking(ends, nursery):
+    for end in ends:
+        end.start(nursery)
+    return ends
+
+
+def ask_later(nursery, peer, outcomes, method, params):
+    async def ask():
+        outcomes.append(await peer.request(method, params))
+
+    nursery.start_soon(ask)
+
+
+async def test_either_end_may_ask_even_while_it_is_being_asked(talking):
+    for end in talking:
+        assert bytes(await end.peer.request("ask back", [1])) == b"[1]"
+        assert await end.peer.request("fail", {}) == Error(7, "no")
+
+
+async def test_a_message_larger_than_the_pipe_arrives_and_leaves_no_bytes_counted(talking):
+    text = "é" * 300_000
+    assert json.loads(bytes(await talking[0].peer.request("echo", [text]))) == [text]
+    assert [end.wire.budget.used for end in talking] == [0, 0]
+
+
+async def test_a_cancelled_request_reports_its_id_and_its_late_reply_is_dropped(talking):
+    ours, theirs = talking
+    abandoned = []
+    with trio.move_on_after(0.01):
+        await ours.peer.request("wait", ["late"], abandoned.append)
+    theirs.release.set()
+    assert bytes(await ours.peer.request("wait", ["next"])) == b'["next"]'
+    assert (abandoned, ours.peer.replies_heard, ours.heard) == ([1], 2, [])
+
+
+async def test_a_request_cancelled_by_its_id_stops_and_gets_no_reply(talking, nursery):
+    ours, theirs = talking
+    outcomes = []
+    await ours.peer.request("echo", {})
+    ask_later(nursery, ours.peer, outcomes, "wait", {})
+    await wait_all_tasks_blocked()
+    theirs.peer.cancel(2)
+    assert bytes(await ours.peer.request("echo", [3])) == b"[3]"
+    assert (theirs.cancelled, outcomes, theirs.wire.budget.used) == (1, [], 0)
+
+
+async def test_one_request_past_the_limit_in_flight_is_refused_at_once(talking, nursery):
+    ours, theirs = talking
+    outcomes = []
+    for _ in range(CAPS.in_flight + 1):
+        ask_later(nursery, ours.peer, outcomes, "wait", {})
+    await wait_all_tasks_blocked()
+    assert ["calls_in_flight" in outcome.message for outcome in outcomes] == [True]
+    theirs.release.set()
+    await wait_all_tasks_blocked()
+    assert list(map(bytes, outcomes[1:])) == [b"{}"] * CAPS.in_flight
+
+
+async def test_requests_wait_while_the_other_end_does_not_read(ends, nursery):
+    ours, theirs = ends
+    ours.start(nursery)
+    outcomes = []
+    for _ in range(3):
+        ask_later(nursery, ours.peer, outcomes, "echo", ["x" * 200_000])
+    await wait_all_tasks_blocked()
+    assert ours.wire.accepted < 201_000
+    ours.peer.notify("progress", {}, droppable=True)
+    ours.peer.notify("cancelled", {})
+    theirs.wire._backlog_bytes = 10**6
+    theirs.start(nursery)
+    await wait_all_tasks_blocked()
+    assert (len(outcomes), theirs.heard) == (3, ["cancelled"])
+
+
+async def test_a_shut_intake_holds_messages_back_until_it_opens(talking):
+    ours, theirs = talking
+    theirs.intake.shut()
+    ours.peer.notify("a", {})
+    await wait_all_tasks_blocked()
+    assert theirs.heard == []
+    theirs.intake.open()
+    await wait_all_tasks_blocked()
+    assert theirs.heard == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("reader_is_gone", "reached"), [(True, [True, False]), (False, [True] * 2)]
+)
+async def test_a_request_counts_as_unread_only_when_no_one_can_read_it_any_more(
+    ends, nursery, reader_is_gone, reached
+):
+    ours, theirs = ends
+    first, second = [], []
+    ask_later(nursery, ours.peer, first, "echo", {})
+    await wait_all_tasks_blocked()
+    os.read(theirs.read_fd, 1)
+    ask_later(nursery, ours.peer, second, "echo", {})
+    await wait_all_tasks_blocked()
+    if reader_is_gone:
+        os.close(theirs.read_fd)
+    ours.peer.close("it died")
+    await wait_all_tasks_blocked()
+    assert first + second == [Lost("it died", each, closed=True) for each in reached]
+    assert await ours.peer.request("echo", {}) == Lost("it died", False, closed=True)

@@ -1,0 +1,98 @@
+"""Noise, floods, and big or odd replies."""
+
+import pytest
+import trio
+
+from supervisor import open_kernel
+from tests.support.workbench import until
+
+MIB = 2**20
+
+
+def run(kernel, code="", tool="p__run"):
+    return kernel.call_tool(tool, {"code": code})
+
+
+async def test_noise_on_stdout_is_logged_and_skipped(bench):
+    noise = r"""write(b'starting\n\n42\n\xff\xfe\n{"jsonrpc":"2.0","id":999,"result":{}}\n')"""
+    async with open_kernel(bench.plugin()) as kernel:
+        await kernel.list_tools(wait=60)
+        with kernel.watch() as events:
+            assert (await run(kernel, noise)).text == "run"
+        assert [event.message async for event in events] == [
+            f"skipped on stdout: {line}" for line in ("starting", "42", "\ufffd\ufffd")
+        ]
+
+
+async def test_megabytes_on_stderr_before_the_handshake_go_to_a_bounded_log(bench):
+    root = bench.plugin(before="os.write(2, b'line\\n' * 10**6 + b'x' * 10**6)")
+    async with open_kernel(root) as kernel:
+        with kernel.watch() as events:
+            report = (await run(kernel, "os._exit(1)")).text
+        said = [event.message async for event in events if event.kind == "output"]
+    assert "exit status 1" in report
+    assert len(report) < 2000
+    assert any("lines a second" in line for line in said)
+    assert len(said) <= 512
+
+
+@pytest.mark.parametrize("size", [70 * 1024, 10 * MIB])
+async def test_a_big_reply_is_delivered(bench, size):
+    async with open_kernel(bench.plugin()) as kernel:
+        assert (await run(kernel, f"text = 'x' * {size}")).text == "x" * size
+
+
+async def test_each_odd_reply_is_a_prompt_error_for_its_call_alone(bench):
+    line = r"""write(b'{"result":%%s,"jsonrpc":"2.0","id":%%d}\n' %% (%s, id)); result = None"""
+    odd = {
+        f"text = 'x' * {32 * MIB}": "longer than 33554432 bytes",
+        line % "b'[' * 200 + b']' * 200": "deeper than 200",
+        line % r"""b'{"a":"\xff"}'""": "utf-8",
+        line % "b'{\"a\":NaN}'": "malformed",
+        "result = 7": "no tool result",
+        "send(id=id, error='oops'); result = None": "refused",
+        "send(id=id); result = None": "neither",
+    }
+    async with open_kernel(bench.plugin()) as kernel:
+        for code, cause in odd.items():
+            result = await run(kernel, code)
+            assert (result.is_error, cause in result.text) == (True, True), result.text
+        assert ((await run(kernel)).text, kernel.status()[0].restarts) == ("run", 0)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        b"x\n",
+        b"[[[[",
+        b'{"jsonrpc":"2.0","id":1,"method":"ping"}\n',
+        b'{"jsonrpc":"2.0","method":"notifications/tools/list_changed"}\n',
+    ],
+)
+async def test_a_flood_from_one_child_stays_bounded_while_its_sibling_answers(bench, line):
+    bench.configure("[limits]\nbacklog_bytes = 10_000", flood={"stop_timeout": 0.05})
+    flood = f"note('began', 1)\nfor _ in range(10**4): write({line!r} * 10**4)"
+    async with (
+        open_kernel(bench.plugin("flood", serial=True), bench.plugin()) as kernel,
+        trio.open_nursery() as nursery,
+    ):
+        nursery.start_soon(run, kernel, flood, "flood__run")
+        await until(lambda: bench.lines("began", "flood"))
+        for _ in range(50):
+            assert (await run(kernel)).text == "run"
+        assert kernel.budget.used < 100_000
+        nursery.cancel_scope.cancel()
+
+
+async def test_a_child_that_asks_a_question_gets_a_prompt_error(bench):
+    ask = (
+        "send(id='q', method='elicitation/create', params={}); send(id='r', method='ping')\n"
+        "while len(answers) < 2: time.sleep(0.01)\n"
+        "text = answers['q']['error']['code'], answers.pop('r')['result']"
+    )
+    modern = "result = {'resultType': 'input_required', 'inputRequests': {}}"
+    async with open_kernel(bench.plugin(), bench.plugin("m", era="modern")) as kernel:
+        for _ in range(2):
+            assert (await run(kernel, ask)).text == "(-32601, {})"
+        assert "does not pass questions on" in (await run(kernel, modern, "m__run")).text
+    assert bench.heard("initialize")[0]["params"]["capabilities"] == {}

@@ -1,0 +1,151 @@
+import math
+from typing import get_args
+
+import pytest
+import trio
+from hypothesis import given
+from hypothesis import strategies as st
+
+from supervisor.bundle import Diagnostic, StdioServer
+from supervisor.ipc import Budget, Valve
+from supervisor.kernel import Limits, PluginSettings, RestartPolicy
+from supervisor.kernel.child import Child, ChildKey, Surroundings
+from supervisor.kernel.conversation import Allowance
+from supervisor.kernel.events import Bell, Events
+from supervisor.kernel.restart import Action, Cause, Moment, Record, State, step
+from supervisor.launch import Refusal
+
+
+class Story:
+    """The table, on a clock that moves only when told to."""
+
+    def __init__(self, **policy):
+        self.policy = RestartPolicy(**policy)
+        self.record, self.now = Record(), 0.0
+        self.then(Cause.START)
+
+    def then(self, *causes, after=0.0, jitter=0.5):
+        self.now += after
+        for cause in causes:
+            self.record, self.actions = step(
+                self.record, cause, Moment(self.policy, self.now, jitter)
+            )
+        return self.record.state
+
+    def crash(self, after=0.0, **more):
+        """Come up, once any timer is due, run for a while, and crash."""
+        if self.record.wake_at < math.inf:
+            self.then(Cause.TIMER, after=self.wait)
+        self.then(Cause.READY)
+        return self.then(Cause.FAILED, after=after, **more)
+
+    @property
+    def wait(self):
+        return round(self.record.wake_at - self.now, 6)
+
+
+def test_the_first_restart_is_immediate_and_then_waits_double_up_to_the_ceiling():
+    story = Story(max_crashes=100, window=10**6)
+    assert (story.crash(), story.actions) == ("starting", (Action.LAUNCH,))
+    waits = [story.crash() and story.wait for _ in range(11)]
+    assert waits == [0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 12.8, 25.6, 30, 30]
+
+
+@pytest.mark.parametrize(("jitter", "wait"), [(0, 0.075), (1, 0.125)])
+def test_jitter_spreads_a_wait_by_a_quarter(jitter, wait):
+    story = Story()
+    story.crash()
+    assert (story.crash(jitter=jitter), story.wait) == ("backoff", wait)
+
+
+def test_five_crashes_in_the_window_eject():
+    story = Story()
+    assert [story.crash(after=10) for _ in range(5)] == ["starting", *["backoff"] * 3, "ejected"]
+    assert (story.actions, story.wait) == ((Action.UNLOAD,), 300)
+
+
+def test_crashes_that_are_spread_out_never_eject():
+    story = Story()
+    assert "ejected" not in [story.crash(after=16) for _ in range(50)]
+    assert story.crash(after=61) == "starting"
+
+
+def test_five_failed_starts_in_a_row_eject_however_slowly_they_come():
+    story = Story()
+    states = [story.then(Cause.TIMER, Cause.FAILED, after=1000) for _ in range(5)]
+    assert states == ["starting", "backoff", "backoff", "backoff", "ejected"]
+
+
+def test_a_good_start_forgives_the_failed_ones():
+    story = Story()
+    for _ in range(10):
+        for _ in range(4):
+            story.then(Cause.FAILED, Cause.TIMER)
+        assert story.then(Cause.READY, Cause.LEFT) == "starting"
+
+
+def test_a_clean_exit_is_never_counted():
+    story = Story()
+    assert {story.then(Cause.READY, Cause.LEFT) for _ in range(20)} == {"starting"}
+    assert story.crash() == "starting"
+
+
+def test_one_failure_on_trial_ejects_again_for_twice_as_long():
+    story = Story()
+    assert story.then(Cause.REFUSED) == "ejected"
+    assert [(story.crash(after=59), story.wait) for _ in range(3)] == [
+        ("ejected", wait) for wait in (600, 1200, 2400)
+    ]
+
+
+def test_a_trial_is_passed_by_running_for_a_window():
+    story = Story()
+    story.then(Cause.REFUSED)
+    assert story.crash(after=60) == "starting"
+
+
+def test_an_ejection_by_hand_lasts_until_restore():
+    story = Story()
+    assert story.then(Cause.READY, Cause.EJECT) == "ejected"
+    assert (story.actions, story.wait) == ((Action.UNLOAD, Action.HALT), math.inf)
+    assert (story.then(Cause.RESTORE), story.actions) == ("starting", (Action.LAUNCH,))
+
+
+@given(st.lists(st.tuples(st.sampled_from(Cause), st.floats(0, 100), st.floats(0, 1))))
+def test_whatever_happens_the_record_stays_sound(happenings):
+    story, stopped = Story(), False
+    for cause, pause, jitter in happenings:
+        before = story.record.state
+        state = story.then(cause, after=pause, jitter=jitter)
+        stopped |= cause is Cause.STOP
+        assert state in get_args(State)
+        assert (state == "stopped") == stopped
+        assert len(story.record.crashes) < 5
+        if state != before:
+            assert (Action.LAUNCH in story.actions) == (state == "starting")
+            assert (Action.UNLOAD in story.actions) == (state == "ejected")
+        if state == "backoff":
+            assert story.wait <= 30
+
+
+async def test_a_child_carries_out_the_table_on_the_clock(autojump_clock, nursery):
+    launches = []
+
+    class Refusing:
+        async def launch(self, *_):
+            launches.append(trio.current_time())
+            return Refusal(Diagnostic("7.2.2", "connection-failure", "mcp.json", "no"))
+
+    around = Surroundings(
+        Refusing(), RestartPolicy(), Limits(), Budget(1), Valve(), Events(), Bell(), lambda _: None
+    )
+    server = StdioServer("s", "x")
+    child = Child(ChildKey("p", "s"), server, PluginSettings(), "p__", Allowance(1, 1), around)
+    nursery.start_soon(child.run)
+    await trio.sleep(100)
+    assert (child.state, launches) == ("idle", [])
+    assert await child.conversation() is None
+    await trio.sleep(1000)
+    gaps = [later - earlier for earlier, later in zip(launches, launches[1:], strict=False)]  # noqa: RUF007
+    assert gaps[:4] == pytest.approx([0, 0.1, 0.2, 0.4], rel=0.26)
+    assert gaps[4:] == pytest.approx([300, 600])

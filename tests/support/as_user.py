@@ -1,0 +1,47 @@
+"""as_user.py FOLDER... -- COMMAND...: root runs a command as an ordinary user.
+
+Python and the checkout often lie under root's closed home folder. So, in a mount namespace of
+its own, each closed folder above a FOLDER is covered by an open one that holds just the FOLDER.
+"""
+
+import ctypes
+import os
+import sys
+from pathlib import Path
+
+USER = 65534
+CLONE_NEWNS, MS_BIND, MS_REC, MS_PRIVATE = 0x20000, 0x1000, 0x4000, 0x40000
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+def must(status):
+    if status:
+        sys.exit(f"as_user: {os.strerror(ctypes.get_errno())}")
+
+
+def mount(source, target, kind, flags, options=None):
+    must(libc.mount(source, os.fsencode(target), kind, ctypes.c_ulong(flags), options))
+
+
+def main(folders, command):
+    must(libc.unshare(CLONE_NEWNS))
+    mount(None, "/", None, MS_REC | MS_PRIVATE)
+    os.umask(0o022)
+    for folder, fd in [(folder, os.open(folder, os.O_PATH)) for folder in sorted(folders)]:
+        for parent in reversed(folder.parents):
+            if parent.exists() and not parent.stat().st_mode & 1:
+                mount(b"tmpfs", parent, b"tmpfs", 0, b"mode=755")
+        if not folder.exists():
+            folder.mkdir(parents=True)
+            mount(b"/proc/self/fd/%d" % fd, folder, None, MS_BIND | MS_REC)
+    os.chdir("/")
+    os.setgroups([])
+    os.setgid(USER)
+    os.setuid(USER)
+    os.execvp(command[0], command)
+
+
+if __name__ == "__main__":
+    split = sys.argv.index("--")
+    main([Path(each).resolve() for each in sys.argv[1:split]], sys.argv[split + 1 :])

@@ -1,0 +1,150 @@
+"""Plugins on disk, and real `plugsup` processes to run them."""
+
+import functools
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import trio
+
+from supervisor.launch import Launcher, Places
+from tests.support.as_user import USER
+from tests.support.client import PATIENCE, Client
+
+HERE = Path(__file__).parent
+PROJECT = HERE.parents[1]
+SCHEMAS = "https://agent-plugins.org/schemas/1.0.0"
+
+
+def need(present, reason):
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@functools.cache
+def tier_fault(tier):
+    with tempfile.TemporaryDirectory() as state:
+        launcher = Launcher(Places(os.path.realpath(state)), {}, os.environ, print)
+        return trio.run(launcher.fault, tier)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return found
+
+
+async def until(condition):
+    with trio.fail_after(PATIENCE):
+        while not (found := condition()):  # noqa: ASYNC110
+            await trio.sleep(0.02)
+    return found
+
+
+def puppet(**order):
+    return {"command": "python3", "args": ["${PLUGIN_ROOT}/puppet.py", json.dumps(order)]}
+
+
+def write(path, text, mode=0o644):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    path.chmod(mode)
+    return path
+
+
+class Workbench:
+    def __init__(self, folder):
+        self.folder = folder
+        self.plugins = folder / "my plugïns"
+        self.home = folder / "home"
+        self.home.mkdir()
+        self.drop_root = False
+        self.env = {
+            "PLUGSUP_HOME": str(folder / "state"),
+            "HOME": str(self.home),
+            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        }
+        self._started = []
+
+    def plugin(self, name="p", servers=None, folder=None, **order):
+        """A plugin with these servers, or else with one puppet."""
+        root = folder or self.plugins / name
+        servers = {"s": puppet(**order)} if servers is None else servers
+        entries = {key: {"type": "stdio", **entry} for key, entry in servers.items()}
+        manifest = {"$schema": f"{SCHEMAS}/plugin.schema.json", "name": name}
+        write(root / "plugin.json", json.dumps(manifest))
+        mcp = {"$schema": f"{SCHEMAS}/mcp.schema.json", "mcpServers": entries}
+        write(root / "mcp.json", json.dumps(mcp))
+        shutil.copy(HERE / "puppet.py", root)
+        return root
+
+    def configure(self, text="", **plugins):
+        for name, settings in plugins.items():
+            text += f"\n[plugins.{name}]\npath = '{self.plugins / name}'\n"
+            text += "".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.items())
+        write(self.folder / "state" / "config.toml", text)
+
+    def data(self, name="p"):
+        return self.plugins / "data" / name
+
+    def lines(self, file, name="p"):
+        path = self.data(name) / file
+        return path.read_text().splitlines() if path.exists() else []
+
+    def heard(self, method, name="p"):
+        messages = map(json.loads, self.lines("heard", name))
+        return [message for message in messages if message.get("method") == method]
+
+    def as_account(self, *command):
+        command = list(map(str, command))
+        if not self.drop_root:
+            return command
+        subprocess.run(["chown", "-hR", f"{USER}:{USER}", self.folder], check=True)
+        node = Path(shutil.which("node") or "/usr/bin/node").resolve().parents[1]
+        needed = map(str, [sys.base_prefix, sys.prefix, PROJECT, node, self.folder])
+        return [sys.executable, str(HERE / "as_user.py"), *needed, "--", *command]
+
+    def command(self, *arguments):
+        return self.as_account(sys.executable, "-m", "supervisor", *arguments)
+
+    def run(self, *arguments, **options):
+        options = {"capture_output": True, "text": True, "timeout": 2 * PATIENCE, **options}
+        return subprocess.run(self.command(*arguments), env=os.environ | self.env, **options)
+
+    def start(self, command, **options):
+        process = subprocess.Popen(command, env=os.environ | self.env, **options)
+        self._started.append(process)
+        return process
+
+    def serve(self, *arguments, version="2025-11-25", stderr=None):
+        log = self.folder / f"serve-{len(self._started)}.log"
+        with log.open("wb") as file:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": stderr or file}
+            return Client(self.start(self.command("serve", *arguments), **pipes), log, version)
+
+    def survivors(self):
+        """The live processes that plugsup started for this workbench's plugins."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("PLUGIN_ROOT", "").startswith(f"{self.folder}/"):
+                    found.append(process)
+        return found
+
+    def close(self):
+        for process in self._started:
+            process.kill()
+            process.wait()
+            for pipe in filter(None, (process.stdin, process.stdout, process.stderr)):
+                with suppress(OSError):
+                    pipe.close()
