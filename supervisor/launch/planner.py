@@ -2,6 +2,7 @@
 
 import functools
 import os
+import stat
 import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -48,6 +49,8 @@ class Planner:
         bundled = None
         if server.command.startswith("./"):
             bundled = pin_inside(root, server.command, f"command {server.command!r}", fds)
+            if not stat.S_ISREG(os.fstat(bundled.fd).st_mode):
+                raise RefusedError(f"command {server.command!r} is not a regular file")
             program = root.path + server.command[1:]
             reach.follow(bundled.path, trusted=False)
         else:

@@ -5,6 +5,7 @@ a program is *trusted*, and may widen the view, only where the user put it: in a
 PATH, or in a version manager's store, and never in a folder that a plugin controls.
 """
 
+import codecs
 import os
 import re
 import shutil
@@ -154,6 +155,8 @@ class Reach:
     def _follow_shebang(self, script: str, depth: int) -> None:
         line = _head(script).partition(b"\n")[0]
         words = [os.fsdecode(word) for word in line[2:].split()]
+        if line.startswith(codecs.BOM_UTF8 + b"#!"):
+            raise RefusedError(f"{script} starts with a BOM, which hides its #! line. Remove it")
         if not line.startswith(b"#!") or not words or b"\0" in line:
             return
         if line.endswith(b"\r"):

@@ -1,0 +1,77 @@
+"""Whose data is whose."""
+
+import json
+import stat
+
+import pytest
+
+from supervisor import open_kernel
+from tests.support.workbench import write
+
+READ = "text = open(DATA + '/kept').read()"
+
+
+async def run(root, code="", **options):
+    async with open_kernel(root, **options) as kernel:
+        return (await kernel.call_tool("p__run", {"code": code})).text
+
+
+async def test_data_is_private_lies_beside_the_plugin_and_survives_an_update(bench):
+    root = bench.plugin()
+    assert await run(root, "note('kept', 1); text = DATA") == str(root.parent / "data/p")
+    assert stat.S_IMODE(bench.data().stat().st_mode) == 0o700
+    root.rename(bench.folder / "old version")
+    assert await run(bench.plugin(), READ) == "1\n"
+
+
+async def test_a_folder_that_claims_a_name_gets_neither_its_data_nor_its_home(bench):
+    keep = "note('kept', 1); open(os.environ['HOME'] + '/kept', 'w')"
+    home = "text = os.listdir(os.environ['HOME'])"
+    root, squatter = bench.plugin(), bench.plugin(folder=bench.plugins / "squatter")
+    await run(root, keep)
+    assert (await run(root, READ), await run(root, home)) == ("1\n", "['kept']")
+    assert f"belongs to the plugin at {root}" in await run(squatter, READ)
+    assert await run(squatter, home, data_dir=bench.folder / "elsewhere") == "[]"
+
+
+async def test_a_folder_that_we_did_not_create_is_neither_adopted_nor_changed(bench):
+    write(bench.data() / "kept", "mine")
+    before = bench.data().stat()
+    assert "was not created by plugsup" in await run(bench.plugin(), READ)
+    assert bench.data().stat() == before
+
+
+@pytest.mark.parametrize(
+    ("change", "outcome"),
+    [({}, "1\n"), ({"version": 2}, "newer plugsup"), (None, "damaged record")],
+)
+async def test_a_record_of_format_1_opens_and_any_other_is_refused(bench, change, outcome):
+    root = bench.plugin()
+    await run(root, "note('kept', 1)")
+    [record] = (bench.folder / "state/owners").iterdir()
+    owner = {"version": 1, "data": str(bench.data()), "root": str(root)}
+    assert json.loads(record.read_text()) == owner
+    record.write_text("{" if change is None else json.dumps(owner | change))
+    assert outcome in await run(root, READ)
+
+
+async def test_data_never_lies_inside_a_plugin(bench):
+    root = bench.plugin(folder=bench.plugins / "data")
+    assert "overlaps the plugin" in await run(root)
+    assert "overlaps the plugin" in await run(root, data_dir=root / "inner")
+    assert await run(root, data_dir=bench.folder / "outer") == "run"
+
+
+async def test_a_plugin_whose_folder_is_the_home_folder_is_refused(bench):
+    assert "must not read" in await run(bench.plugin(folder=bench.home))
+    assert await run(bench.plugin(folder=bench.home / "p")) == "run"
+
+
+@pytest.mark.parametrize("account", ["user"], indirect=True)
+def test_data_is_proved_writable_before_the_spawn(bench, account):
+    root = bench.plugin()
+    assert bench.run("call", "p__run", "--plugin", root).stdout == "run\n"
+    bench.data().chmod(0o500)
+    done = bench.run("call", "p__run", "--plugin", root)
+    assert "is not writable: Permission denied. Choose another place" in done.stdout
+    assert bench.lines("starts") == ["start"]

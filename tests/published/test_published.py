@@ -1,0 +1,112 @@
+"""Published servers, each wrapped as a plugin, driven by the mcp SDK's own client."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import trio
+from mcp import Client, StdioServerParameters
+
+from tests.support.workbench import eventually, need, write
+
+NODE_BIN = Path(__file__).with_name("node_modules") / ".bin"
+
+SERVERS = {
+    "everything": {"command": "mcp-server-everything"},
+    "filesystem": {"command": "mcp-server-filesystem", "args": ["${PLUGIN_DATA}"]},
+    "memory": {"command": "mcp-server-memory", "env": {"MEMORY_FILE_PATH": "${PLUGIN_DATA}/m"}},
+    "time": {"command": "mcp-server-time"},
+    "git": {"command": "mcp-server-git"},
+}
+
+SDK_SERVER = """
+import anyio
+from mcp.server.mcpserver import Context, MCPServer
+
+server = MCPServer("sdk")
+
+@server.tool()
+async def wait(ctx: Context) -> int:
+    await ctx.report_progress(1, 2)
+    try:
+        await anyio.sleep(60)
+    finally:
+        open(__import__("os").environ["PLUGIN_DATA"] + "/cancelled", "w").close()
+
+@server.tool()
+def double(n: int) -> int:
+    return 2 * n
+
+server.run()
+"""
+
+
+def client_of(bench, *arguments, mode):
+    command, *rest = bench.command("serve", *arguments)
+    return Client(StdioServerParameters(command=command, args=rest, env=bench.env), mode=mode)
+
+
+async def test_published_servers_answer_real_calls(bench, tier, account):
+    need(NODE_BIN.exists(), "the Node servers are not installed: run tests/prepare.sh")
+    need(shutil.which("git"), "git is not installed")
+    bench.env["PATH"] += f":{NODE_BIN}"
+    roots = [bench.plugin(name, {name: server}) for name, server in SERVERS.items()]
+    # Between them, the four runs meet each tier and each account in both eras.
+    mode = "legacy" if (tier == "namespace") == (account == "root") else "auto"
+    async with client_of(bench, *roots, "--sandbox", tier, mode=mode) as client:
+        assert client.protocol_version == {"legacy": "2025-11-25", "auto": "2026-07-28"}[mode]
+
+        async def call(tool, progress=None, **arguments):
+            result = await client.call_tool(tool, arguments, progress_callback=progress)
+            assert not result.is_error, result
+            return result.content[0].text
+
+        steps = []
+
+        async def on_progress(progress, total, message):
+            steps.append((progress, total))
+
+        assert await call("everything__echo", message="héllo") == "Echo: héllo"
+        await call("everything__trigger-long-running-operation", on_progress, duration=0.3, steps=3)
+        assert steps[:2] == [(1, 3), (2, 3)]
+
+        note = str(bench.data("filesystem") / "a note.txt")
+        await call("filesystem__write_file", path=note, content="kept")
+        assert await call("filesystem__read_text_file", path=note) == "kept"
+
+        entity = {"name": "plugsup", "entityType": "program", "observations": ["runs"]}
+        await call("memory__create_entities", entities=[entity])
+        assert json.loads(await call("memory__read_graph"))["entities"] == [entity]
+        assert "plugsup" in (bench.data("memory") / "m").read_text()
+
+        zones = {"source_timezone": "UTC", "target_timezone": "Asia/Tokyo"}
+        assert "T21:00:00+09:00" in await call("time__convert_time", time="12:00", **zones)
+
+        repository = write(bench.data("git") / "repository/file", "text").parent
+        await trio.run_process(["git", "init", "--quiet", repository], stderr=subprocess.DEVNULL)
+        bench.as_account()  # Hands the new repository to the account.
+        await call("git__git_add", repo_path=str(repository), files=["file"])
+        await call("git__git_commit", repo_path=str(repository), message="First")
+        assert "First" in await call("git__git_log", repo_path=str(repository))
+
+        listed = (await client.list_tools(cache_mode="bypass")).tools
+        assert {tool.name.partition("__")[0] for tool in listed} == set(SERVERS)
+    eventually(lambda: not bench.survivors())
+
+
+@pytest.mark.parametrize("mode", ["legacy", "auto"])
+async def test_an_sdk_server_gets_structured_output_progress_and_cancellation_through(bench, mode):
+    root = bench.plugin(servers={"s": {"command": "python3", "args": ["server.py"]}})
+    write(root / "server.py", SDK_SERVER)
+    async with client_of(bench, root, mode=mode) as client:
+        assert (await client.call_tool("p__double", {"n": 21})).structured_content == {"result": 42}
+        with trio.CancelScope() as calling:
+
+            async def give_up(*_):
+                calling.cancel()
+
+            await client.call_tool("p__wait", progress_callback=give_up)
+        await trio.to_thread.run_sync(eventually, (bench.data() / "cancelled").exists)
+        assert calling.cancelled_caught

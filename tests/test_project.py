@@ -1,0 +1,34 @@
+"""The examples run, and the public surface is the one that the manual lists."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+import supervisor
+from tests.support.workbench import PROJECT
+
+
+def run_example(name):
+    command = [sys.executable, PROJECT / "examples" / name]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.parametrize("tier", ["landlock"], indirect=True)
+def test_the_tour_needs_no_bubblewrap(bench, tier, monkeypatch):
+    monkeypatch.setenv("PATH", bench.env["PATH"].partition(":")[0])
+    shown = run_example("tour.py")
+    for step in ("buy milk", "Permission denied", "SIGKILL", "is ejected", "sandbox landlock"):
+        assert step in shown
+
+
+def test_the_embedding_example_sees_a_recovery(bench):
+    assert re.search(r"kind='running'.*\nstill here", run_example("embed.py"))
+
+
+def test_every_public_name_exists_and_is_in_the_manual():
+    manual = (PROJECT / "docs/python.md").read_text()
+    for name in supervisor.__all__:
+        assert getattr(supervisor, name).__name__ == name
+        assert f"`{name}" in manual
