@@ -34,20 +34,24 @@ class Places:
     data_dir: str | None = None
 
     def data_path(self, name: str, root: str) -> str:
-        parent = self.data_dir or os.path.join(os.path.dirname(root), "data")
-        return os.path.join(os.path.realpath(parent), name)
+        return os.path.join(self.data_dir or os.path.join(os.path.dirname(root), "data"), name)
 
 
 def claim_data(places: Places, name: str, root: str, fds: ExitStack) -> Pinned:
     """Create or reopen the plugin's data folder, if it is this plugin's, and prove it writable."""
     path = places.data_path(name, root)
     record = os.path.join(_subfolder(places, "owners"), _digest(path) + ".json")
+    # It may have come in the same download as the plugin, and lead to ~/.config.
+    if os.path.islink(parent := os.path.dirname(path)):
+        raise RefusedError(
+            f"{parent} is a symlink. If you made it, name its target with --data-dir", final=True
+        )
     try:
         with _state_lock(places):
             if os.path.lexists(path):
                 _check_owner(record, path, root)
             else:
-                os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+                os.makedirs(parent, 0o700, exist_ok=True)
                 # The record comes first: a kill between the two must not leave a folder unowned.
                 _write_atomically(record, {"version": OWNER_FORMAT, "data": path, "root": root})
                 os.mkdir(path, 0o700)

@@ -7,6 +7,7 @@ from attrs import frozen
 
 from supervisor.launch.landlock import SIGNAL_ABI, UNIX_SOCKET_ABI
 from supervisor.launch.launcher import Launcher
+from supervisor.launch.seccomp import Situation
 from supervisor.launch.values import Tier
 
 
@@ -31,6 +32,7 @@ async def examine_host(launcher: Launcher) -> tuple[Finding, Finding]:
 _FILES = "files: the system, the toolchain and its own folder read-only; its data, home and temp"
 _CALLS = "no capabilities, ptrace, mounts, new namespaces, io_uring, bpf or setuid files"
 _NO_CAPS = "memory, CPU, processes and disk are not capped"
+_OWNERLESS = "as root, its chmod, chown and utime do nothing, even in its own folders"
 _LIBSECCOMP = "Install libseccomp (Debian and Ubuntu: apt install libseccomp2)."
 
 
@@ -39,6 +41,8 @@ def _namespace(fault: str | None, abi: int) -> Finding:
         gaps = [_NO_CAPS]
         if abi < UNIX_SOCKET_ABI:
             gaps.append(f"it cannot open Unix sockets of its own (Landlock ABI {UNIX_SOCKET_ABI})")
+        if Situation("namespace", abi, os.geteuid() == 0).is_ownerless:
+            gaps.append(_OWNERLESS)
         enforces = (_FILES, "no network but a private loopback", "no other process is visible")
         return Finding("namespace", True, (*enforces, _CALLS), tuple(gaps))
     if not shutil.which("bwrap") or "Unknown option" in fault:
@@ -62,10 +66,10 @@ def _landlock(fault: str | None, abi: int) -> Finding:
     gaps = [
         _NO_CAPS,
         "it can stat and watch any path, which shows names, sizes and times",
-        "it can read other processes' command lines",
+        "it can read other processes' command lines, and what else /proc shows to anyone",
     ]
     if os.geteuid() == 0:
-        gaps.append("as root, its chmod, chown and utime do nothing, even in its own folders")
+        gaps.append(_OWNERLESS)
     else:
         gaps.append("it can change the mode, times and extended attributes of your files")
     if abi < SIGNAL_ABI:

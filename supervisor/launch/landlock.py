@@ -10,6 +10,7 @@ from landlockpy.flags import fs_for_abi, net_for_abi, scope_for_abi
 
 from supervisor.launch.values import Plan
 
+MOVE_ABI = 2
 SIGNAL_ABI = 6
 UNIX_SOCKET_ABI = 9
 
@@ -48,11 +49,14 @@ def whole_sandbox(plan: Plan, abi: int, fds: ExitStack) -> int:
     return ruleset.fileno()
 
 
-def no_outside_sockets(fds: ExitStack) -> int:
-    """For the namespace tier, where a socket in a read-only folder could be connected to.
+def within_namespace(abi: int, fds: ExitStack) -> int:
+    """The ruleset of the namespace tier, which closes two ways that mounts leave open.
+
+    One is a socket in a read-only folder. The other is bubblewrap's init, whose /proc/1/exe and
+    /proc/1/fd lead to the host: being under any ruleset puts it out of reach.
 
     Any ruleset also forbids moving files between folders, unless a rule allows it. The shim adds
     that rule, because the sandbox's root folder does not exist yet.
     """
-    handled = AccessFS.RESOLVE_UNIX | AccessFS.REFER
+    handled = fs_for_abi(abi) & (AccessFS.RESOLVE_UNIX | AccessFS.REFER)
     return fds.enter_context(Ruleset(handled_fs=handled, handled_net=net_for_abi(0))).fileno()

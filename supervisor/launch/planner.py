@@ -36,15 +36,6 @@ class Planner:
         """`fds` is for what is needed until the spawn, `lasting` for the life of the process."""
         folders.check_apart(self.places, name, self._roots[name], self._roots)
         root = pin_exactly(self._roots[name], fds)
-        data = folders.claim_data(self.places, name, root.path, fds)
-        home = folders.open_home(self.places, name, root.path, fds)
-        writable, temp = [data, home], bubblewrap.TEMP
-        if tier != "namespace":
-            temp = lasting.enter_context(folders.temp_folder(self.places))
-            writable.append(pin_exactly(temp, fds))
-        anchors = Anchors(root.path, data.path, home.path, temp)
-        cwd = _pin_cwd(server.cwd or "./", root, data, anchors, fds)
-
         reach = Reach(self._toolchains, self._system)
         bundled = None
         if server.command.startswith("./"):
@@ -55,14 +46,24 @@ class Planner:
             reach.follow(bundled.path, trusted=False)
         else:
             program = reach.follow_name(server.command)
+        own_data = self.places.data_path(name, root.path)
+        readable = () if tier == "none" else (*self._pin_view(reach.view, fds, own_data), root)
+
+        data = folders.claim_data(self.places, name, root.path, fds)
+        home = folders.open_home(self.places, name, root.path, fds)
+        writable, temp = [data, home], bubblewrap.TEMP
+        if tier != "namespace":
+            temp = lasting.enter_context(folders.temp_folder(self.places))
+            writable.append(pin_exactly(temp, fds))
+        anchors = Anchors(root.path, data.path, home.path, temp)
         path = reach.path + (self._toolchains.path if tier == "none" else [])
         return Plan(
             program=program,
             argv=(program, *(expand(argument, anchors) for argument in server.args)),
             env=compose(self._environ, server.env, anchors, list(dict.fromkeys(path))),
-            cwd=cwd,
+            cwd=_pin_cwd(server.cwd or "./", root, data, anchors, fds),
             bundled=bundled,
-            readable=() if tier == "none" else (*self._pin_view(reach.view, fds), root),
+            readable=readable,
             writable=tuple(writable),
             links=reach.view.links,
         )
@@ -80,12 +81,13 @@ class Planner:
     def _system(self) -> View:
         return system_view()
 
-    def _pin_view(self, view: View, fds: ExitStack) -> tuple[Pinned, ...]:
+    def _pin_view(self, view: View, fds: ExitStack, *planned: str) -> tuple[Pinned, ...]:
         for needed_by_shim in (SHIM, PYTHON):
             view.add(needed_by_shim)
         for prefix in {sys.base_prefix, sys.base_exec_prefix}:
             view.add_prefix(prefix)
-        hidden = (self._toolchains.home, self.places.state, *self.places.private, *self._data)
+        hidden = [self._toolchains.home, self.places.state, *self.places.private, *planned]
+        hidden += filter(os.path.exists, self._data)
         for tree in view.trees:
             for folder in hidden:
                 if is_within(folder, tree):

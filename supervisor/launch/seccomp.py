@@ -12,6 +12,7 @@ from typing import Literal, TypeAlias
 
 from attrs import frozen
 
+from supervisor.launch.landlock import MOVE_ABI, UNIX_SOCKET_ABI
 from supervisor.launch.values import Tier
 
 # An argument's position, and: "is" a 32-bit value (Linux ignores the upper half, so a plain
@@ -52,6 +53,11 @@ class Situation:
     # Set only where seccomp has to keep signals in: the one process that may be signalled.
     pid: int | None = None
 
+    @property
+    def is_ownerless(self) -> bool:
+        """Whether root could reach the host's files: by their paths, or through /proc/1."""
+        return self.as_root and (self.tier == "landlock" or self.abi < MOVE_ABI)
+
 
 def _has(position: int, bits: int) -> Condition:
     return position, "bits", bits, bits
@@ -59,8 +65,9 @@ def _has(position: int, bits: int) -> Condition:
 
 def rules(situation: Situation) -> Iterator[Rule]:
     yield from _always()
-    ownerless = situation.tier == "landlock" and situation.as_root
-    yield from _without_ownership() if ownerless else _no_setuid_by_chmod()
+    if not (situation.tier == "namespace" and situation.as_root):  # There the shim needs it.
+        yield Rule("mount_setattr")
+    yield from _without_ownership() if situation.is_ownerless else _no_setuid_by_chmod()
     if situation.tier == "landlock":
         yield from _sharing_the_host()
         if situation.pid is not None:
@@ -72,7 +79,7 @@ def rules(situation: Situation) -> Iterator[Rule]:
 def _always() -> Iterator[Rule]:
     yield Rule("ptrace process_vm_readv process_vm_writev process_madvise pidfd_getfd kcmp")
     yield Rule("bpf perf_event_open userfaultfd keyctl add_key request_key syslog fanotify_init")
-    yield Rule("mount umount2 pivot_root chroot open_tree move_mount mount_setattr")
+    yield Rule("mount umount2 pivot_root chroot open_tree move_mount")
     yield Rule("fsopen fsconfig fsmount fspick open_by_handle_at quotactl setns unshare")
     yield Rule("clone", (_has(0, CLONE_NEWUSER),))
     # Their flags lie in memory, out of a filter's sight. Callers fall back to the older calls.
@@ -113,7 +120,7 @@ def _no_datagram_pairs() -> Iterator[Rule]:
 def _namespaced_sockets(abi: int) -> Iterator[Rule]:
     """Only the families that a network namespace holds in. VSOCK, for one, it does not."""
     allowed: set[int] = {socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK}
-    if abi >= 9:
+    if abi >= UNIX_SOCKET_ABI:
         allowed.add(socket.AF_UNIX)
     else:
         yield from _no_datagram_pairs()

@@ -14,6 +14,7 @@ import sys
 SIGPIPE, SIGXFSZ = 13, 25
 PR_SET_SECCOMP, PR_CAPBSET_DROP, PR_SET_NO_NEW_PRIVS = 22, 24, 38
 LANDLOCK_ADD_RULE, LANDLOCK_RESTRICT_SELF, LANDLOCK_ACCESS_FS_REFER = 445, 446, 1 << 13
+MOUNT_SETATTR, MOUNT_ATTR_RDONLY = 442, 1
 CAPABILITY_VERSION_3 = 0x20080522
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -27,6 +28,12 @@ def must(step: str, status: int) -> None:
 
 def prctl(option: int, first: int, second: object = None) -> int:
     return int(libc.prctl(option, word(first), second, None, None))
+
+
+def make_read_only(mount: str) -> None:
+    attributes = (ctypes.c_uint64 * 4)(MOUNT_ATTR_RDONLY)
+    call = word(MOUNT_SETATTR), ctypes.c_long(-1), mount.encode(), None, attributes, word(32)
+    must(f"sealing {mount}", libc.syscall(*call))
 
 
 def drop_privileges() -> None:
@@ -66,10 +73,14 @@ def main(control: int) -> None:
     os.write(control, b"\0")
     with open(control, "rb", closefd=False) as stream:
         order = marshal.loads(stream.read())
+    if order["in_namespace"] and os.getppid() != 1:
+        raise OSError("bwrap did not make a PID namespace")
+    for mount in order["seal"]:
+        make_read_only(mount)
     if order["confine"]:
         drop_privileges()
     if (ruleset := order["ruleset"]) is not None:
-        if order["allow_moves"]:
+        if order["in_namespace"]:
             allow_moving_files(ruleset)
         must("landlock", libc.syscall(word(LANDLOCK_RESTRICT_SELF), word(ruleset), None))
     if order["filter"]:

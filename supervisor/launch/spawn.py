@@ -36,8 +36,8 @@ async def spawn(plan: Plan, tier: Tier, abi: int, resources: ExitStack) -> Proce
         ruleset = None
         if tier == "namespace":
             argv[:0] = _bubblewrap(plan, abi, passed, theirs)
-            if abi >= landlock.UNIX_SOCKET_ABI:
-                ruleset = landlock.no_outside_sockets(theirs)
+            if abi >= landlock.MOVE_ABI:
+                ruleset = landlock.within_namespace(abi, theirs)
         elif tier == "landlock":
             ruleset = landlock.whole_sandbox(plan, abi, theirs)
         passed += [] if ruleset is None else [ruleset]
@@ -59,9 +59,10 @@ async def spawn(plan: Plan, tier: Tier, abi: int, resources: ExitStack) -> Proce
             if tier != "namespace":
                 process.tether()
             order = {
+                "seal": bubblewrap.DEVICES if tier == "namespace" and _as_root() else (),
                 "confine": tier != "none",
                 "ruleset": ruleset,
-                "allow_moves": tier == "namespace",
+                "in_namespace": tier == "namespace",
                 "filter": _landlock_filter(abi, leader.pid) if tier == "landlock" else b"",
                 "stdin": their_stdin,
                 "stdout": their_stdout,
@@ -104,14 +105,18 @@ def _bubblewrap(plan: Plan, abi: int, passed: list[int], fds: ExitStack) -> list
     # bubblewrap loads the filter, so that its init process is under it too.
     bpf = os.memfd_create("seccomp")
     fds.callback(os.close, bpf)
-    os.pwrite(bpf, seccomp.program(seccomp.Situation("namespace", abi, os.geteuid() == 0)), 0)
+    os.pwrite(bpf, seccomp.program(seccomp.Situation("namespace", abi, _as_root())), 0)
     passed += [bpf, *(pinned.fd for pinned in (*plan.readable, *plan.writable))]
-    return [program, *bubblewrap.arguments(plan, bpf), "--"]
+    return [program, *bubblewrap.arguments(plan, bpf, _as_root()), "--"]
 
 
 def _landlock_filter(abi: int, pid: int) -> bytes:
     only = pid if abi < landlock.SIGNAL_ABI else None
-    return seccomp.program(seccomp.Situation("landlock", abi, os.geteuid() == 0, only))
+    return seccomp.program(seccomp.Situation("landlock", abi, _as_root(), only))
+
+
+def _as_root() -> bool:
+    return os.geteuid() == 0
 
 
 def _pipe(ours: ExitStack, theirs: ExitStack, *, we_read: bool) -> tuple[int, int]:

@@ -6,6 +6,7 @@ import stat
 import pytest
 
 from supervisor import open_kernel
+from supervisor.launch import view
 from tests.support.workbench import write
 
 READ = "text = open(DATA + '/kept').read()"
@@ -75,3 +76,20 @@ def test_data_is_proved_writable_before_the_spawn(bench, account):
     done = bench.run("call", "p__run", "--plugin", root)
     assert "is not writable: Permission denied. Choose another place" in done.stdout
     assert bench.lines("starts") == ["start"]
+
+
+async def test_a_data_symlink_that_came_with_the_plugin_is_not_followed(bench):
+    root, settings = bench.plugin(), bench.home / ".config"
+    settings.mkdir()
+    (bench.plugins / "data").symlink_to(settings)
+    assert "is a symlink" in await run(root)
+    assert list(settings.iterdir()) == []
+    assert await run(root, "text = DATA", data_dir=bench.plugins / "data") == str(settings / "p")
+
+
+async def test_data_that_every_child_could_read_is_refused_and_others_still_run(bench, monkeypatch):
+    monkeypatch.setattr(view, "SYSTEM_PATTERNS", (*view.SYSTEM_PATTERNS, str(bench.plugins)))
+    async with open_kernel(bench.plugin(), bench.plugin("q", folder=bench.home / "q")) as kernel:
+        assert "must stay hidden" in (await kernel.call_tool("p__run")).text
+        assert (await kernel.call_tool("q__run")).text == "run"
+    assert not bench.data().exists()

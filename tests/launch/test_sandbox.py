@@ -11,7 +11,7 @@ from contextlib import ExitStack
 import pytest
 
 from supervisor import open_kernel
-from supervisor.launch import landlock
+from supervisor.launch import landlock, spawn
 from tests.support.client import text_of
 from tests.support.workbench import write
 
@@ -182,6 +182,23 @@ def test_the_namespace_tier_keeps_its_own_sockets_and_hides_its_init(bench, tier
     assert "Seccomp:\t2" in client.text("text = open('/proc/1/status').read()")
 
 
+@pytest.mark.parametrize("tier", ["namespace"], indirect=True)
+@pytest.mark.parametrize("account", ["root"], indirect=True)
+@pytest.mark.parametrize("guarded", [True, False])
+async def test_root_gets_no_writable_way_to_the_hosts_devices_or_bwrap(
+    bench, tier, account, monkeypatch, guarded
+):
+    monkeypatch.setattr(landlock, "abi_version", lambda: 2 if guarded else 0)
+    monkeypatch.setattr(spawn, "_as_root", lambda: guarded)
+    look = (
+        "writable = lambda p: os.path.exists(p) and not os.statvfs(p).f_flag & os.ST_RDONLY\n"
+        "open('/dev/null', 'w').write('works')\n"
+        "text = set(map(writable, ['/dev/null', '/dev/urandom', '/proc/1/exe', '/proc/1/fd/0']))"
+    )
+    async with open_kernel(bench.plugin(), sandbox=tier) as kernel:
+        assert (await kernel.call_tool("p__run", {"code": look})).text == str({not guarded})
+
+
 def without_bubblewrap(bench, failing):
     folder = bench.folder / "bin"
     folder.mkdir()
@@ -197,7 +214,7 @@ def without_bubblewrap(bench, failing):
     [
         (None, "bwrap is not on PATH"),
         ("echo 'No permissions to create new namespace' >&2; exit 1", "No permissions"),
-        ('while [ "$1" != -- ]; do shift; done; shift; exec "$@"', "exit status 3"),
+        ('while [ "$1" != -- ]; do shift; done; shift; exec "$@"', "did not make a PID namespace"),
     ],
     ids=["missing", "failing", "confining nothing"],
 )
@@ -220,3 +237,11 @@ async def test_with_no_tier_at_all_nothing_runs_and_no_crash_is_counted(bench, m
         assert "--sandbox none" in (await kernel.call_tool("p__run")).text
         [child] = kernel.status()
     assert (child.restarts, child.last_exit, bench.lines("starts")) == (0, None, [])
+
+
+@pytest.mark.parametrize("tier", ["landlock"], indirect=True)
+async def test_a_tier_that_launches_but_hides_nothing_fails_its_trial(bench, tier, monkeypatch):
+    monkeypatch.setattr(landlock, "whole_sandbox", lambda *_: None)
+    async with open_kernel(bench.plugin(), sandbox=tier) as kernel:
+        assert "a trial launch ended with exit status 3" in (await kernel.call_tool("p__run")).text
+    assert bench.lines("starts") == []
