@@ -10,7 +10,8 @@ from supervisor.kernel.protocol import IDENTITY, META, MODERN_VERSION
 
 # The version in which each later kind of content arrived.
 _CONTENT_SINCE = {"audio": "2025-03-26", "resource_link": "2025-06-18"}
-_ALL_CONTENT_SINCE = max(_CONTENT_SINCE.values())
+# Taking a result apart costs time and memory for each value, on the event loop.
+MAX_RESHAPED_VALUES = 50_000
 
 
 class _Typed(Struct):
@@ -44,8 +45,14 @@ def result_for(version: str, result: ToolResult) -> object:
         return result.raw if result.outline.result_type else _with_result_type(result.raw)
     structured = result.outline.structured_content
     fits = not structured or is_object(structured)
-    if fits and version >= _ALL_CONTENT_SINCE:
+    unknown = [kind for kind, since in _CONTENT_SINCE.items() if version < since]
+    if fits and not unknown:
         return result.raw
+    text = bytes(result.raw)
+    if fits and not any(f'"{kind}"'.encode() in text for kind in unknown):
+        return result.raw
+    if text.count(b",") > MAX_RESHAPED_VALUES:
+        return ToolResult.failure(f"The result has too many parts to convert to MCP {version}.").raw
     members = parse(result.raw, dict[str, Raw])
     if isinstance(members, Error):
         return result.raw

@@ -49,8 +49,9 @@ class Session:
         self._caller = caller
         self._notify = notify
         self._negotiated = LEGACY_VERSIONS[0]
-        # The change of the tool list that a legacy client knows of. None until it has listed.
-        self._known_change: int | None = None
+        self._initialized = False
+        # How often the tools had changed when a legacy client last listed them.
+        self._listed_at: int | None = None
 
     async def answer(self, request: Request) -> object:
         """The result or the `Error` for a request."""
@@ -77,14 +78,19 @@ class Session:
         return Error(METHOD_NOT_FOUND, f"Method not found: {request.method[:100]}")
 
     async def announce_changes(self) -> NoReturn:
-        """Tell a legacy client when the list that it fetched is out of date."""
-        changed = self._kernel.offers.changed
+        """Tell a legacy client of changes. Tools arriving before its first list are no news."""
+        offers, withdrawals = self._kernel.offers, 0
         while True:
-            await changed.wait()
-            if self._known_change not in (None, changed.rings):
-                # Once is enough until it lists again, so these cannot pile up.
-                self._known_change = None
+            await self._next_change()
+            outdated = self._listed_at not in (None, offers.changed.rings)
+            if outdated or (self._initialized and offers.withdrawals != withdrawals):
                 self._notify(TOOLS_CHANGED, {})
+            withdrawals = offers.withdrawals
+
+    async def _next_change(self) -> None:
+        await self._kernel.offers.changed.wait()
+        # Changes that come while the client is behind are told as one.
+        await self._kernel.intake.wait()
 
     def _version_of(self, meta: dict[str, Raw]) -> str | Error:
         if VERSION_KEY not in meta:
@@ -99,6 +105,7 @@ class Session:
         return version
 
     def _initialize(self, wanted: str) -> object:
+        self._initialized = True
         self._negotiated = wanted if wanted in LEGACY_VERSIONS else LEGACY_VERSIONS[0]
         return {
             "protocolVersion": self._negotiated,
@@ -112,7 +119,7 @@ class Session:
         tools = [eras.tool_for(version, tool) for tool in await self._kernel.list_tools()]
         if version == MODERN_VERSION:
             return eras.complete({"tools": tools})
-        self._known_change = self._kernel.offers.changed.rings
+        self._listed_at = self._kernel.offers.changed.rings
         return {"tools": tools}
 
     async def _call(self, params: _Params, version: str) -> object:
@@ -136,8 +143,6 @@ class Session:
         honoured = {"toolsListChanged": True} if wanted.tools_list_changed else {}
         self._notify("notifications/subscriptions/acknowledged", {**tag, "notifications": honoured})
         while True:
-            await self._kernel.offers.changed.wait()
-            # Changes that come while the client is behind are told as one.
-            await self._kernel.intake.wait()
+            await self._next_change()
             if honoured:
                 self._notify(TOOLS_CHANGED, tag)

@@ -1,6 +1,7 @@
 """A supervised child: it carries out the restart table, and outlasts its processes."""
 
 import random
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -203,9 +204,11 @@ class Child:
             while verdict is None:
                 await conversation.stale.wait()
                 conversation.stale = trio.Event()
+                began = time.thread_time()
                 if fault := await self._list(life, True):
                     self._diagnose(_failure(fault))
-                await trio.sleep(RELIST_INTERVAL)
+                # A list that is costly to read is read that much less often.
+                await trio.sleep(RELIST_INTERVAL + 10 * min(time.thread_time() - began, 3))
             nursery.cancel_scope.cancel()
         return verdict or ""
 

@@ -24,10 +24,12 @@ from supervisor.kernel.catalogue import Catalogue
 from supervisor.kernel.handshake import Agreement, Era, shake_hands
 from supervisor.kernel.output import Output
 from supervisor.kernel.protocol import MODERN_META
+from supervisor.kernel.rate import Rate
 from supervisor.text import printable
 
 MAX_PAGES = 1000
 MAX_PROGRESS_BYTES = 64 * 1024
+PROGRESS_A_SECOND = 1000
 
 
 @frozen
@@ -60,6 +62,7 @@ class Conversation:
         self._last_token = 0
         self._progress: dict[int, Callable[[Progress], None]] = {}
         self._progress_heard = 0
+        self._progress_rate = Rate()
 
     async def open(self, remembered: Era | None) -> Agreement | str:
         outcome = await shake_hands(self.peer, remembered)
@@ -134,7 +137,8 @@ class Conversation:
             note = parse(params, _ProgressNote)
             if not isinstance(note, Error) and (listener := self._progress.get(note.token)):
                 self._progress_heard += 1
-                listener(Progress(note.progress, note.total, note.message))
+                if self._progress_rate.count() <= PROGRESS_A_SECOND:
+                    listener(Progress(note.progress, note.total, note.message))
         elif method == "notifications/tools/list_changed":
             self.stale.set()
 

@@ -38,6 +38,8 @@ class Offers:
 
     def __init__(self, registry: Registry, events: Events) -> None:
         self.changed = Bell()
+        # How many of those changes took a tool away, or altered one.
+        self.withdrawals = 0
         self._registry = registry
         self._events = events
         self._claims: dict[Child, frozenset[str]] = {}
@@ -60,7 +62,8 @@ class Offers:
         for each in affected:
             if each.is_offered:
                 self._registry.load(_ChildTools(each, self._won_by(each)))
-        if self._listed(contested) != before:
+        if (after := self._listed(contested)) != before:
+            self.withdrawals += not before.items() <= after.items()
             self.changed.ring()
             self._events.emit("tools_changed", child.key.plugin, child.key.name)
 

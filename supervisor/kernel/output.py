@@ -5,6 +5,7 @@ from collections.abc import Callable
 import trio
 
 from supervisor.ipc import read_some
+from supervisor.kernel.rate import Rate
 from supervisor.text import printable
 
 LINE_BYTES = 1000
@@ -19,8 +20,7 @@ class Output:
     def __init__(self, on_line: Callable[[str], None]) -> None:
         self._on_line = on_line
         self._tail = b""
-        self._second = 0
-        self._passed = 0
+        self._rate = Rate()
 
     async def drain(self, fd: int) -> None:
         unfinished = b""
@@ -37,15 +37,14 @@ class Output:
 
     def add(self, line: bytes) -> bool:
         """Pass a line on, or return false if this second has had its share."""
-        if (second := int(trio.current_time())) != self._second:
-            self._second, self._passed = second, 0
-        if text := line[:LINE_BYTES].rstrip():
-            self._passed += 1
-            if self._passed <= LINES_A_SECOND:
-                self._on_line(text.decode(errors="replace"))
-            elif self._passed == LINES_A_SECOND + 1:
-                self._on_line(f"(over {LINES_A_SECOND} lines a second: the rest is not shown)")
-        return self._passed <= LINES_A_SECOND
+        if not (text := line[:LINE_BYTES].rstrip()):
+            return True
+        count = self._rate.count()
+        if count <= LINES_A_SECOND:
+            self._on_line(text.decode(errors="replace"))
+        elif count == LINES_A_SECOND + 1:
+            self._on_line(f"(over {LINES_A_SECOND} lines a second: the rest is not shown)")
+        return count <= LINES_A_SECOND
 
     def last_lines(self) -> list[str]:
         lines = filter(str.strip, self._tail.decode(errors="replace").split("\n"))

@@ -58,6 +58,14 @@ def test_an_older_client_gets_only_what_its_version_can_carry(bench):
     }
 
 
+def test_a_result_of_too_many_parts_is_not_taken_apart(bench):
+    client = bench.serve(bench.plugin())
+    code = "result = {{'content': [1] * {}, 'structuredContent': {}}}"
+    assert client.call(code.format(9, 1))["result"] == {"content": [1] * 9}
+    assert "too many parts" in client.text(code.format(10**6, 1))
+    assert len(client.call(code.format(10**6, {}))["result"]["content"]) == 10**6
+
+
 def test_no_field_is_lost_in_either_direction(bench):
     client = bench.serve(bench.plugin())
     result = {
@@ -128,7 +136,7 @@ def test_a_slow_start_delays_nobody_and_is_announced_and_its_cache_lasts(bench, 
 def test_the_client_hears_of_an_ejection_and_keeps_its_connection(bench):
     client = bench.serve(bench.plugin(), bench.plugin("q"))
     assert (client.text(), client.text(tool="q__run")) == ("run", "run")
-    assert client.names() == ["p__run", "q__run"]
+    assert client.unclaimed == []
     for _ in range(5):
         assert client.call("os._exit(1)")["result"]["isError"]
     client.notification(CHANGED)

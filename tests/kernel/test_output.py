@@ -4,6 +4,7 @@ import pytest
 import trio
 
 from supervisor import open_kernel
+from supervisor.kernel import conversation
 from tests.support.workbench import until
 
 MIB = 2**20
@@ -96,3 +97,14 @@ async def test_a_child_that_asks_a_question_gets_a_prompt_error(bench):
             assert (await run(kernel, ask)).text == "(-32601, {})"
         assert "does not pass questions on" in (await run(kernel, modern, "m__run")).text
     assert bench.heard("initialize")[0]["params"]["capabilities"] == {}
+
+
+async def test_progress_is_passed_on_up_to_a_rate(bench, monkeypatch):
+    steps = []
+    async with open_kernel(bench.plugin()) as kernel:
+        for allowed in (1000, 2):
+            monkeypatch.setattr(conversation, "PROGRESS_A_SECOND", allowed)
+            steps.append(heard := [])
+            code = "for step in range(200): progress(step)"
+            await kernel.call_tool("p__run", {"code": code}, on_progress=heard.append)
+    assert len(steps[1]) < len(steps[0]) == 200
