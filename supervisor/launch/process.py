@@ -75,7 +75,7 @@ class Process:
     async def stop(self, grace: float) -> None:
         """Close stdin and wait, then send SIGTERM and wait. `kill` finishes the job."""
         # Replaced rather than closed, so that the descriptor's number stays ours.
-        with open(os.devnull, "wb") as null:  # noqa: ASYNC230, RUF100
+        with open(os.devnull, "wb") as null:
             os.dup2(null.fileno(), self.stdin, inheritable=False)
         with trio.move_on_after(grace):
             await self.wait()
