@@ -2,7 +2,9 @@
 
 import json
 import os
+import signal
 import sys
+import time
 
 RESULTS = {
     "initialize": {
@@ -16,9 +18,6 @@ RESULTS = {
 effects = os.open(sys.argv[1], os.O_WRONLY | os.O_CREAT | os.O_APPEND) if sys.argv[1:] else None
 if effects and os.fork() == 0:
     # A grandchild that ignores its parent's end, for the soak to look for. It stops by itself.
-    import signal
-    import time
-
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     time.sleep(int(os.environ["LINGER"]))
     os._exit(0)
@@ -31,6 +30,7 @@ for line in sys.stdin.buffer:
         text = request["params"]["arguments"]["text"]
         if effects:
             os.write(effects, text.encode() + b"\n")
+            time.sleep(0.002)  # So that many kills fall between an effect and its reply.
         reply = {"result": {"content": [{"type": "text", "text": text}]}}
     elif request["method"] in RESULTS:
         reply = {"result": RESULTS[request["method"]]}
