@@ -22,7 +22,11 @@ def doctor(as_json: bool) -> int:
     launcher = Launcher(places, {}, os.environ, say)
     findings = trio.run(examine_host, launcher)
     chosen = next((finding.tier for finding in findings if finding.available), None)
-    facts = {"landlock_abi": launcher.abi, "config": default_config_path(), "state": places.state}
+    facts = {
+        "landlock_abi": launcher.host.abi,
+        "config": default_config_path(),
+        "state": places.state,
+    }
     if as_json:
         say_json({"sandbox": chosen, **facts, "tiers": [attrs.asdict(f) for f in findings]})
         return int(chosen is None)

@@ -12,6 +12,7 @@ import hashlib
 import json
 import os
 import shutil
+import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -96,6 +97,11 @@ def _hold(path: str, until: ExitStack) -> None:
 def _remove(path: str) -> None:
     with suppress(RecursionError):
         shutil.rmtree(path, ignore_errors=True)
+    if os.path.lexists(path):
+        # The child left a tree that is too deep for Python, or that it made read-only.
+        for command in (["chmod", "-R", "u+rwx", path], ["rm", "-rf", path]):
+            with suppress(OSError):
+                subprocess.run(command, env={"PATH": os.defpath}, stderr=subprocess.DEVNULL)
 
 
 def check_apart(places: Places, name: str, root: str, roots: dict[str, str]) -> None:
@@ -124,7 +130,7 @@ def _check_owner(record: str, path: str, root: str) -> None:
             owner = json.load(file)
         version, owners_root = owner["version"], owner["root"]
     except FileNotFoundError:
-        problem = "was not created by plugsup"
+        problem = "was not created by plugsup, or it or our state folder has moved since"
     except (ValueError, KeyError, TypeError):
         problem = f"has a damaged record of its owner, {record}"
     else:
@@ -156,9 +162,13 @@ def _state_lock(places: Places) -> Iterator[None]:
 
 
 def _subfolder(places: Places, name: str) -> str:
-    os.makedirs(places.state, 0o700, exist_ok=True)
     path = os.path.join(places.state, name)
-    os.makedirs(path, 0o700, exist_ok=True)
+    try:
+        os.makedirs(places.state, 0o700, exist_ok=True)
+        os.makedirs(path, 0o700, exist_ok=True)
+    except OSError as fault:
+        message = f"the state folder {places.state} is unusable: {fault.strerror}"
+        raise OSError(f"{message}. Choose another with PLUGSUP_HOME") from None
     return path
 
 

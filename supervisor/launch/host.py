@@ -1,7 +1,6 @@
 """What this host can enforce, and how to get more: the content of `plugsup doctor`."""
 
 import os
-import shutil
 
 from attrs import frozen
 
@@ -24,8 +23,8 @@ class Finding:
 async def examine_host(launcher: Launcher) -> tuple[Finding, Finding]:
     """A trial launch in each tier, the strongest first."""
     return (
-        _namespace(await launcher.fault("namespace"), launcher.abi),
-        _landlock(await launcher.fault("landlock"), launcher.abi),
+        _namespace(await launcher.fault("namespace"), launcher.host.abi),
+        _landlock(await launcher.fault("landlock"), launcher.host.abi),
     )
 
 
@@ -45,7 +44,7 @@ def _namespace(fault: str | None, abi: int) -> Finding:
             gaps.append(_OWNERLESS)
         enforces = (_FILES, "no network but a private loopback", "no other process is visible")
         return Finding("namespace", True, (*enforces, _CALLS), tuple(gaps))
-    if not shutil.which("bwrap") or "Unknown option" in fault:
+    if "not on PATH" in fault or "Unknown option" in fault:
         remedy = "Install bubblewrap 0.10 or newer (Debian and Ubuntu: apt install bubblewrap)."
     elif "libseccomp" in fault:
         remedy = _LIBSECCOMP

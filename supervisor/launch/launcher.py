@@ -1,5 +1,6 @@
 """Choose a sandbox tier by trying it, and launch servers in it."""
 
+import shutil
 import subprocess
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -8,14 +9,15 @@ import trio
 
 from supervisor.bundle import StdioServer
 from supervisor.launch import landlock
-from supervisor.launch.folders import Places
+from supervisor.launch.folders import Places, temp_folder
 from supervisor.launch.planner import Planner
 from supervisor.launch.process import Process
-from supervisor.launch.spawn import spawn
+from supervisor.launch.spawn import Host, lift_file_limit, spawn
 from supervisor.launch.values import Refusal, RefusedError, Sandbox, Tier
 
 STRONGEST_FIRST: tuple[Tier, ...] = ("namespace", "landlock")
 TRIAL_SECONDS = 20.0
+RETRY_SECONDS = 60.0
 LAUNCHES_AT_ONCE = 8
 NO_SANDBOX = "Run `plugsup doctor`, or accept running unconfined with --sandbox none"
 
@@ -30,8 +32,12 @@ class Launcher:
         environ: Mapping[str, str],
         on_notice: Callable[[str], None],
     ) -> None:
-        self.abi = landlock.abi_version()
+        lift_file_limit()
         self._planner = Planner(places, roots, environ)
+        # Not from our PATH as it stands, which may hold a plugin's activated venv.
+        path = ":".join(self._planner.toolchains.path)
+        self.host = Host(landlock.abi_version(), shutil.which("bwrap", path=path))
+        self._tried_at = 0.0
         self._on_notice = on_notice
         self._faults: dict[Tier, str | None] = {}
         self._told: set[str] = set()
@@ -48,17 +54,21 @@ class Launcher:
                     plan = await trio.to_thread.run_sync(
                         self._planner.plan, plugin, server, tier, fds, lasting
                     )
-                    return await spawn(plan, tier, self.abi, lasting)
+                    return await spawn(plan, tier, self.host, lasting)
         except RefusedError as refused:
             return refused.refusal
         except (OSError, ValueError, subprocess.SubprocessError) as fault:
             return RefusedError(f"it could not be launched: {fault}").refusal
 
     async def fault(self, tier: Tier) -> str | None:
-        """Why this host cannot give the tier, if it cannot. The trial is made once."""
+        """Why this host cannot give the tier, if it cannot. An unusable state folder raises."""
         async with self._trying:
+            if all(self._faults.values()) and trio.current_time() > self._tried_at + RETRY_SECONDS:
+                self._faults.clear()  # Nothing worked, but that may have passed.
             if tier not in self._faults:
-                self._faults[tier] = await self._try(tier)
+                with temp_folder(self._planner.places) as canary:
+                    self._faults[tier] = await self._try(tier, canary)
+                self._tried_at = trio.current_time()
             return self._faults[tier]
 
     async def _choose(self, sandbox: Sandbox) -> Tier:
@@ -76,13 +86,13 @@ class Launcher:
         message = f"no sandbox: {' and '.join(faults)}. {NO_SANDBOX}"
         raise RefusedError(message, final=True)
 
-    async def _try(self, tier: Tier) -> str | None:
-        if tier == "landlock" and not self.abi:
+    async def _try(self, tier: Tier, canary: str) -> str | None:
+        if tier == "landlock" and not self.host.abi:
             return "Linux offers no Landlock here"
         try:
             with trio.fail_after(TRIAL_SECONDS), ExitStack() as fds, ExitStack() as lasting:
-                plan = self._planner.plan_trial(fds, lasting)
-                process = await spawn(plan, tier, self.abi, lasting)
+                plan = self._planner.plan_trial(canary, fds)
+                process = await spawn(plan, tier, self.host, lasting)
                 try:
                     await process.wait()
                     ended = await process.kill()

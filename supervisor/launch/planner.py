@@ -28,7 +28,7 @@ class Planner:
         self._roots = roots
         self._environ = environ
         self._data = [places.data_path(name, root) for name, root in roots.items()]
-        self._toolchains = Toolchains(environ, [*roots.values(), *self._data, places.state])
+        self.toolchains = Toolchains(environ, [*roots.values(), *self._data, places.state])
 
     def plan(
         self, name: str, server: StdioServer, tier: Tier, fds: ExitStack, lasting: ExitStack
@@ -36,7 +36,7 @@ class Planner:
         """`fds` is for what is needed until the spawn, `lasting` for the life of the process."""
         folders.check_apart(self.places, name, self._roots[name], self._roots)
         root = pin_exactly(self._roots[name], fds)
-        reach = Reach(self._toolchains, self._system)
+        reach = Reach(self.toolchains, self._system)
         bundled = None
         if server.command.startswith("./"):
             bundled = pin_inside(root, server.command, f"command {server.command!r}", fds)
@@ -56,7 +56,7 @@ class Planner:
             temp = lasting.enter_context(folders.temp_folder(self.places))
             writable.append(pin_exactly(temp, fds))
         anchors = Anchors(root.path, data.path, home.path, temp)
-        path = reach.path + (self._toolchains.path if tier == "none" else [])
+        path = reach.path + (self.toolchains.path if tier == "none" else [])
         return Plan(
             program=program,
             argv=(program, *(expand(argument, anchors) for argument in server.args)),
@@ -68,9 +68,8 @@ class Planner:
             links=reach.view.links,
         )
 
-    def plan_trial(self, fds: ExitStack, lasting: ExitStack) -> Plan:
-        """A program that exits with 0 only if it runs, and cannot list a folder made for it."""
-        canary = lasting.enter_context(folders.temp_folder(self.places))
+    def plan_trial(self, canary: str, fds: ExitStack) -> Plan:
+        """A program that exits with 0 only if it runs, and cannot list the folder `canary`."""
         view = self._system.copy()
         readable = self._pin_view(view, fds)
         cwd = next(pinned for pinned in readable if os.path.isdir(pinned.path))
@@ -85,8 +84,9 @@ class Planner:
         for needed_by_shim in (SHIM, PYTHON):
             view.add(needed_by_shim)
         for prefix in {sys.base_prefix, sys.base_exec_prefix}:
-            view.add_prefix(prefix)
-        hidden = [self._toolchains.home, self.places.state, *self.places.private, *planned]
+            for libraries in {"lib", sys.platlibdir}:
+                view.add(os.path.join(prefix, libraries))
+        hidden = [self.toolchains.home, self.places.state, *self.places.private, *planned]
         hidden += filter(os.path.exists, self._data)
         for tree in view.trees:
             for folder in hidden:

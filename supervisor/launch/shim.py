@@ -9,6 +9,7 @@ If the kernel died meanwhile no order comes, and nothing is left to run as an or
 import ctypes
 import marshal
 import os
+import resource
 import sys
 
 SIGPIPE, SIGXFSZ = 13, 25
@@ -91,6 +92,7 @@ def main(control: int) -> None:
     os.set_inheritable(control, False)
     os.closerange(3, control)
     os.closerange(control + 1, order["last_fd"] + 1)
+    resource.setrlimit(resource.RLIMIT_NOFILE, order["file_limit"])
     for ignored_by_python in (SIGPIPE, SIGXFSZ):
         libc.signal(ignored_by_python, None)
 

@@ -2,14 +2,15 @@
 
 import marshal
 import os
-import shutil
+import resource
 import socket
 import struct
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import trio
+from attrs import frozen
 
 from supervisor.launch import bubblewrap, landlock, seccomp
 from supervisor.launch.process import Process
@@ -19,11 +20,28 @@ SHIM = os.path.join(os.path.dirname(os.path.realpath(__file__)), "shim.py")
 # Outside any venv: the shim needs only the standard library.
 PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
 
+# As we found it, which is what children get.
+_FILE_LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)
 _CREDENTIALS = struct.Struct("iII")
 
 
-async def spawn(plan: Plan, tier: Tier, abi: int, resources: ExitStack) -> Process:
+@frozen
+class Host:
+    """What this machine offers to build a sandbox from."""
+
+    abi: int
+    bwrap: str | None
+
+
+def lift_file_limit() -> None:
+    """Each child costs us descriptors, and one plugin may have enough children to use up 1,024."""
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (_FILE_LIMIT[1], _FILE_LIMIT[1]))
+
+
+async def spawn(plan: Plan, tier: Tier, host: Host, resources: ExitStack) -> Process:
     """Return once the plan's program runs. The process takes over what `resources` holds."""
+    abi = host.abi
     with ExitStack() as ours, ExitStack() as theirs:
         stdin, their_stdin = _pipe(resources, theirs, we_read=False)
         stdout, their_stdout = _pipe(resources, theirs, we_read=True)
@@ -35,7 +53,7 @@ async def spawn(plan: Plan, tier: Tier, abi: int, resources: ExitStack) -> Proce
         argv = [PYTHON, "-I", "-S", SHIM, str(their_control.fileno())]
         ruleset = None
         if tier == "namespace":
-            argv[:0] = _bubblewrap(plan, abi, passed, theirs)
+            argv[:0] = _bubblewrap(plan, host, passed, theirs)
             if abi >= landlock.MOVE_ABI:
                 ruleset = landlock.within_namespace(abi, theirs)
         elif tier == "landlock":
@@ -67,6 +85,7 @@ async def spawn(plan: Plan, tier: Tier, abi: int, resources: ExitStack) -> Proce
                 "stdin": their_stdin,
                 "stdout": their_stdout,
                 "last_fd": max(passed),
+                "file_limit": _FILE_LIMIT,
                 "cwd": plan.cwd.path,
                 "cwd_identity": _identity(plan.cwd),
                 "program": plan.program,
@@ -98,16 +117,15 @@ async def _instruct(process: Process, control: trio.socket.SocketType, order: by
         raise RefusedError(failure.decode(errors="replace"))
 
 
-def _bubblewrap(plan: Plan, abi: int, passed: list[int], fds: ExitStack) -> list[str]:
-    program = shutil.which("bwrap")
-    if program is None:
+def _bubblewrap(plan: Plan, host: Host, passed: list[int], fds: ExitStack) -> list[str]:
+    if host.bwrap is None:
         raise RefusedError("bwrap is not on PATH")
     # bubblewrap loads the filter, so that its init process is under it too.
     bpf = os.memfd_create("seccomp")
     fds.callback(os.close, bpf)
-    os.pwrite(bpf, seccomp.program(seccomp.Situation("namespace", abi, _as_root())), 0)
+    os.pwrite(bpf, seccomp.program(seccomp.Situation("namespace", host.abi, _as_root())), 0)
     passed += [bpf, *(pinned.fd for pinned in (*plan.readable, *plan.writable))]
-    return [program, *bubblewrap.arguments(plan, bpf, _as_root()), "--"]
+    return [host.bwrap, *bubblewrap.arguments(plan, bpf, _as_root()), "--"]
 
 
 def _landlock_filter(abi: int, pid: int) -> bytes:

@@ -42,7 +42,11 @@ class Toolchains:
         ]
         home = self.home
         # Their `bin` holds programs of all kinds, beside the user's own files.
-        self.crowded = ("/", home, f"{home}/.local", f"{home}/.cargo")
+        self.crowded = {
+            os.path.realpath(prefix + way)
+            for prefix in ("/", home, f"{home}/.local", f"{home}/.cargo")
+            for way in ("", "/bin/..")
+        }
         data = environ.get("XDG_DATA_HOME", f"{home}/.local/share")
         self._stores = [
             os.path.realpath(store)
@@ -93,7 +97,7 @@ class Toolchains:
                 answer = subprocess.run(
                     [pyenv[1], "which", os.path.basename(shim)],
                     cwd="/",
-                    env=self._environ,
+                    env={**self._environ, "PATH": ":".join(self.path)},
                     stdin=subprocess.DEVNULL,
                     capture_output=True,
                     timeout=30,

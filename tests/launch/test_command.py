@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import subprocess
 
 import pytest
 
@@ -175,3 +176,12 @@ async def test_a_plugins_variables_act_only_after_confinement(bench, tier):
         return len(list(folder.iterdir()))
 
     assert (await logs("none"), await logs(tier)) == (1, 0)
+
+
+def test_we_use_the_hard_limit_on_open_files_and_children_get_the_soft_one(bench):
+    command = ["sh", "-c", 'ulimit -Sn 64 && exec "$@"', "sh"]
+    root = bench.plugin(servers={f"s{n}": puppet() for n in range(8)})
+    code = json.dumps({"code": "import resource; text = resource.getrlimit(7)[0]"})
+    command += bench.command("call", "p__s7__run", code, "--plugin", root)
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.stdout, "Too many" in done.stderr) == ("64\n", False)

@@ -93,3 +93,17 @@ async def test_data_that_every_child_could_read_is_refused_and_others_still_run(
         assert "must stay hidden" in (await kernel.call_tool("p__run")).text
         assert (await kernel.call_tool("q__run")).text == "run"
     assert not bench.data().exists()
+
+
+def test_a_deep_and_locked_temp_folder_is_removed(bench, account):
+    dig = "os.chdir(os.environ['TMPDIR'])\nfor _ in range(1500): os.mkdir('d'); os.chdir('d')\n"
+    client = bench.serve(bench.plugin(), "--sandbox", "none")
+    assert client.text(dig + "os.chmod('..', 0)") == "run"
+    assert client.close() == 0
+    assert list((bench.folder / "state/temp").iterdir()) == []
+
+
+async def test_an_unusable_state_folder_is_not_blamed_on_the_sandbox(bench):
+    write(bench.folder / "state", "")
+    text = await run(bench.plugin())
+    assert ("PLUGSUP_HOME" in text, "--sandbox" in text) == (True, False)

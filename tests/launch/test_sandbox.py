@@ -232,7 +232,7 @@ def test_without_a_working_bubblewrap_auto_says_so_and_namespace_refuses(bench, 
 
 async def test_with_no_tier_at_all_nothing_runs_and_no_crash_is_counted(bench, monkeypatch):
     monkeypatch.setattr(landlock, "abi_version", lambda: 0)
-    monkeypatch.setattr(shutil, "which", lambda _: None)
+    monkeypatch.setattr(shutil, "which", lambda *_, **__: None)
     async with open_kernel(bench.plugin()) as kernel:
         assert "--sandbox none" in (await kernel.call_tool("p__run")).text
         [child] = kernel.status()

@@ -12,7 +12,7 @@ import pytest
 from supervisor import open_kernel
 from supervisor.launch.spawn import PYTHON
 from supervisor.launch.toolchain import Reach, Toolchains
-from supervisor.launch.view import system_view
+from supervisor.launch.view import View, system_view
 from tests.support.workbench import HERE, need, write
 
 PUPPET = (HERE / "puppet.py").read_text()
@@ -150,3 +150,33 @@ def test_a_shebang_cannot_name_a_folder_or_a_neighbour_of_a_trusted_one(tmp_path
         return set(reach.view.trees) - set(system_view().trees)
 
     assert (added("tool"), added(target)) == ({f"{local}/bin/tool"}, set())
+
+
+@pytest.mark.parametrize("linked", [".local", ".local/bin"])
+def test_a_crowded_prefix_stays_hidden_behind_a_symlink(tmp_path, linked):
+    home, elsewhere = tmp_path / "home", tmp_path / "dotfiles"
+    write(elsewhere / "bin/tool", "", 0o755)
+    write(elsewhere / "share/keyring", "")
+    (home / linked).parent.mkdir(parents=True)
+    (home / linked).symlink_to(elsewhere / linked.removeprefix(".local").lstrip("/"))
+    for user, shown in ((home, False), (tmp_path / "someone else", True)):
+        reach = Reach(Toolchains({"HOME": str(user), "PATH": f"{home}/.local/bin"}, []), View())
+        reach.follow_name("tool")
+        assert reach.view.shows(f"{elsewhere}/share/keyring") == shown
+
+
+@pytest.mark.parametrize("program", ["bwrap", "sh"])
+@pytest.mark.parametrize("in_plugin", [True, False])
+async def test_we_run_nothing_of_a_plugins_even_from_our_own_path(
+    bench, monkeypatch, program, in_plugin
+):
+    [shims], _, _ = pyenv(bench.home)
+    manager = bench.home / ".pyenv/libexec/pyenv"
+    write(manager, manager.read_text().replace("/bin/sh", "/usr/bin/env sh"), 0o755)
+    root, canary = bench.plugin(), bench.folder / "canary"
+    folder = (root if in_plugin else bench.folder) / ".venv/bin"
+    write(folder / program, f"#!/bin/sh\n: > '{canary}'", 0o755)
+    monkeypatch.setenv("PATH", f"{folder}:{shims}:{os.environ['PATH']}")
+    async with open_kernel(root) as kernel:
+        assert (await kernel.call_tool("p__run")).text == "run"
+    assert canary.exists() != in_plugin
