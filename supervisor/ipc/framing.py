@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from attrs import frozen
 
-from supervisor.ipc.pressure import Budget
+from supervisor.ipc.pressure import OVER_BUDGET, Budget
 from supervisor.text import Nesting
 
 EDGE = 512
@@ -63,7 +63,7 @@ class Framer:
             self._release()
         else:
             self._partial += piece
-            self._budget.used += len(piece)
+            self._budget.charge(len(piece))
 
     def _offence(self, piece: bytes) -> str | None:
         held = len(self._partial)
@@ -72,11 +72,11 @@ class Framer:
         if self._nesting.feed(piece) > self._max_nesting:
             return f"it nests deeper than {self._max_nesting} levels (limits.nesting)"
         if not self._budget.allows(len(piece), held):
-            return self._budget.refusal
+            return OVER_BUDGET
         return None
 
     def _release(self) -> None:
-        self._budget.used -= len(self._partial)
+        self._budget.charge(-len(self._partial))
         self._partial.clear()
 
 

@@ -17,6 +17,7 @@ INTERNAL_ERROR = -32603
 
 # A batch is split all at once, at a cost many times its size.
 MAX_BATCH_BYTES = 256 * 1024
+MAX_MENDED_BYTES = 8 * 1024 * 1024
 
 Id: TypeAlias = int | str
 T = TypeVar("T")
@@ -105,7 +106,7 @@ def _decode_one(line: bytes) -> Message:
     try:
         if not line.isascii():
             line.decode()  # msgspec does not check the UTF-8 of what it keeps raw.
-        found = _envelope(line)
+        found = _open(line)
     except msgspec.ValidationError as fault:
         error = Error(INVALID_REQUEST, str(fault))
     except (ValueError, RecursionError) as fault:
@@ -120,6 +121,22 @@ def _decode_one(line: bytes) -> Message:
             return Reply(found.id, found.error or found.result)
         error = Error(INVALID_REQUEST, "it is neither a request nor a reply to one")
     return _salvage(error, line[:EDGE], line[-EDGE:])
+
+
+_HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_HALF_A_PAIR = re.compile(b"%s(?!%s)|%s(?<!%s%s)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
+
+
+def _open(line: bytes) -> _Envelope:
+    """JavaScript writes half a surrogate pair when it cuts an emoji, and msgspec refuses that."""
+    try:
+        return _envelope(line)
+    except msgspec.DecodeError:
+        if b"\0" in line or len(line) > MAX_MENDED_BYTES:
+            raise
+    # Escaped backslashes step aside meanwhile, so that each one left begins an escape.
+    mended = _HALF_A_PAIR.sub(rb"\\ufffd", line.replace(b"\\\\", b"\0"), count=10_000)
+    return _envelope(mended.replace(b"\0", b"\\\\"))
 
 
 # A message has one member that can be large or broken. The others are scalars, and lie in an

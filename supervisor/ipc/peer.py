@@ -18,7 +18,7 @@ from supervisor.ipc.messages import (
     Request,
     Unreadable,
 )
-from supervisor.ipc.pressure import Valve
+from supervisor.ipc.pressure import OVER_BUDGET, Valve
 from supervisor.ipc.serving import Serving
 from supervisor.ipc.wire import Wire, read_some
 
@@ -97,7 +97,7 @@ class Peer:
         id = self._last_id = self._last_id + 1
         line = messages.encode_request(id, method, params)
         if not wire.budget.allows(len(line)):
-            return Lost(wire.budget.refusal, reached=False)
+            return Lost(OVER_BUDGET, reached=False)
         waiting = self._waiting[id] = _Waiting(trio.lowlevel.current_task(), wire.accepted)
         wire.send(line)
         del line

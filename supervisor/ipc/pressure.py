@@ -4,22 +4,31 @@ import trio
 
 # Always allowed, so that peers who hoard the budget cannot starve ordinary messages.
 SMALL = 64 * 1024
+OVER_BUDGET = "too many bytes are buffered (limits.buffered_bytes)"
 
 
 class Budget:
-    """The bytes that all peers together may hold in half-read, unanswered or unsent messages."""
+    """The bytes that peers may hold in half-read, unanswered or unsent messages.
 
-    def __init__(self, limit: int) -> None:
+    One that is a share `of` another counts against both.
+    """
+
+    def __init__(self, limit: int, of: "Budget | None" = None) -> None:
         self.limit = limit
         self.used = 0
+        self._whole = of
 
     def allows(self, more: int, held: int = 0) -> bool:
         """Whether a message of which `held` bytes are counted already may grow by `more`."""
-        return held + more <= SMALL or self.used + more <= self.limit
+        return held + more <= SMALL or (
+            self.used + more <= self.limit and (not self._whole or self._whole.allows(more, held))
+        )
 
-    @property
-    def refusal(self) -> str:
-        return f"the limit of {self.limit} buffered bytes is reached (limits.buffered_bytes)"
+    def charge(self, count: int) -> None:
+        """A negative count gives bytes back."""
+        self.used += count
+        if self._whole:
+            self._whole.charge(count)
 
 
 class Valve:

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 import trio
 
 from supervisor.ipc.messages import INTERNAL_ERROR, INVALID_REQUEST, Error, Id, Request
-from supervisor.ipc.pressure import Budget
+from supervisor.ipc.pressure import OVER_BUDGET, Budget
 
 
 class Serving:
@@ -42,7 +42,7 @@ class Serving:
             nursery.start_soon(self._work, scope, name="request")
         self._handed[scope] = request
         self._scopes[request.id] = scope
-        self._budget.used += _weight(request)
+        self._budget.charge(_weight(request))
 
     def cancel(self, id: Id) -> None:
         if scope := self._scopes.pop(id, None):
@@ -61,7 +61,7 @@ class Serving:
             reason = f"{self._in_flight} requests are in flight (limits.calls_in_flight)"
             return Error(INTERNAL_ERROR, reason)
         if not self._budget.allows(_weight(request)):
-            return Error(INTERNAL_ERROR, self._budget.refusal)
+            return Error(INTERNAL_ERROR, OVER_BUDGET)
         return None
 
     async def _work(self, scope: trio.CancelScope) -> None:
@@ -81,7 +81,7 @@ class Serving:
             if not scope.cancel_called:
                 self._reply(request.id, outcome)
         finally:
-            self._budget.used -= _weight(request)
+            self._budget.charge(-_weight(request))
             if not scope.cancel_called:
                 del self._scopes[request.id]
 

@@ -52,7 +52,7 @@ class Wire:
         taken = 0 if self._queue or self.is_broken else self._write(data)
         if taken < len(data) and not self.is_broken:
             self._queue += memoryview(data)[taken:]
-            self.budget.used += len(data) - taken
+            self.budget.charge(len(data) - taken)
             if len(self._queue) > self._backlog_bytes:
                 self.room.shut()
             self._stirred.set()
@@ -97,6 +97,6 @@ class Wire:
 
     def _dequeue(self, count: int) -> None:
         del self._queue[:count]
-        self.budget.used -= count
+        self.budget.charge(-count)
         if self.room.is_shut and len(self._queue) <= self._backlog_bytes:
             self.room.open()

@@ -96,7 +96,10 @@ class ToolResult(Struct, frozen=True):
     @property
     def data(self) -> dict[str, Any]:
         """The whole result: `content`, `structuredContent`, `_meta` and whatever else."""
-        return _ANY_OBJECT.decode(self.raw)
+        try:
+            return _ANY_OBJECT.decode(self.raw)
+        except ValueError as fault:  # Valid JSON that Python refuses, such as a huge integer.
+            return self.failure(f"The result cannot be decoded: {fault}").data
 
     def __repr__(self) -> str:
         return f"ToolResult({bytes(self.raw)[:500]!r})"

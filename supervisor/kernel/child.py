@@ -49,7 +49,7 @@ class ChildStatus:
 
 @frozen
 class Surroundings:
-    """What all the children of a kernel share."""
+    """What the children of a kernel share; `budget`, those of one plugin."""
 
     launcher: Launcher
     policy: RestartPolicy

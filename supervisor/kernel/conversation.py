@@ -1,5 +1,6 @@
 """The MCP client for one process: listing, calling, progress and cancellation."""
 
+import math
 from collections.abc import Callable, Mapping
 
 import trio
@@ -21,6 +22,7 @@ from supervisor.ipc import (
 )
 from supervisor.kernel.calls import Call, Progress
 from supervisor.kernel.catalogue import Catalogue
+from supervisor.kernel.events import Bell
 from supervisor.kernel.handshake import Agreement, Era, shake_hands
 from supervisor.kernel.output import Output
 from supervisor.kernel.protocol import MODERN_META
@@ -28,8 +30,12 @@ from supervisor.kernel.rate import Rate
 from supervisor.text import printable
 
 MAX_PAGES = 1000
+MAX_PAGE_VALUES = 500_000
 MAX_PROGRESS_BYTES = 64 * 1024
 PROGRESS_A_SECOND = 1000
+
+# A deadline, and the signs of life counted when it was set.
+_NO_DOUBT = math.inf, -1
 
 
 @frozen
@@ -54,9 +60,10 @@ class Conversation:
         self.peer = Peer(wire, self, caps, intake)
         self.agreement: Agreement | None = None
         self.has_answered_a_call = False
-        # Set when the child says that its list changed, and when a call timed out.
+        # Set when the child says that its list changed.
         self.stale = trio.Event()
-        self.suspect = trio.Event()
+        self._doubt = _NO_DOUBT
+        self._doubted = Bell()
         self._output = output
         self._meta: Mapping[str, object] = {}
         self._last_token = 0
@@ -118,12 +125,32 @@ class Conversation:
         self.has_answered_a_call |= isinstance(reply, Raw)
         return reply
 
+    def doubt(self, deadline: float) -> None:
+        """Note a call that ended unanswered. One that was cancelled has its deadline ahead."""
+        earlier, signs = self._doubt
+        self._doubt = min(deadline, earlier) if signs == self._signs else deadline, self._signs
+        self._doubted.ring()
+
+    async def falls_silent(self) -> None:
+        """Return when such a call's deadline has passed, with nothing heard since it ended."""
+        while True:
+            with trio.move_on_at(self._doubt[0]):
+                await self._doubted.wait()
+                continue
+            (_, signs), self._doubt = self._doubt, _NO_DOUBT
+            if signs == self._signs:
+                return
+
     async def shows_life(self, seconds: float) -> bool:
         """Probe with `tools/list`: unlike `ping`, both eras have it and no server ignores it."""
-        before = self.peer.replies_heard, self._progress_heard
+        before = self._signs
         with trio.move_on_after(seconds):
             await self._ask("tools/list")
-        return (self.peer.replies_heard, self._progress_heard) != before
+        return self._signs != before
+
+    @property
+    def _signs(self) -> int:
+        return self.peer.replies_heard + self._progress_heard
 
     async def on_request(self, request: Request) -> object:
         if request.method == "ping":
@@ -159,6 +186,8 @@ class Conversation:
             return _Page([]) if unsupported else printable(reply.message, 300), 0
         if len(reply) > room:
             return "it is too large (limits.tool_list_bytes)", 0
+        if bytes(reply).count(b",") > MAX_PAGE_VALUES:
+            return f"a page holds more than {MAX_PAGE_VALUES} values", 0
         page = parse(reply, _Page)
         return page.message if isinstance(page, Error) else page, len(reply)
 

@@ -27,7 +27,12 @@ async def deliver(child: Child, name: str, call: Call) -> ToolResult:
     conversation = None
     with timeout:
         while conversation := await child.conversation():
-            reply = await conversation.call(name, call, on_progress)
+            try:
+                reply = await conversation.call(name, call, on_progress)
+            except trio.Cancelled:
+                # Also when the client gave up first, as one with the same timeout always does.
+                conversation.doubt(timeout.deadline)
+                raise
             # Only a call that a dead process provably never read goes to its successor.
             if not (isinstance(reply, Lost) and reply.closed and not reply.reached):
                 return _result(child, reply)
@@ -36,7 +41,6 @@ async def deliver(child: Child, name: str, call: Call) -> ToolResult:
     waited = f"{trio.current_time() - began:.3g} s"
     if conversation is None:
         return ToolResult.failure(f"{child.label}: it did not start within {waited}. {NOT_SENT}")
-    conversation.suspect.set()
     limit = "max_call_time" if timeout.deadline == ceiling else "call_timeout"
     return ToolResult.failure(
         f"{child.label}: the call timed out after {waited} ({limit}). {UNKNOWN}"

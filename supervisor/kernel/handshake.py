@@ -15,6 +15,7 @@ Era: TypeAlias = Literal["legacy", "modern"]
 
 # How long silence may follow `server/discover` before `initialize` is sent as well.
 PATIENCE = 0.5
+MAX_OPENING_BYTES = 1024 * 1024
 
 
 class _ToolsCapability(Struct, rename="camel"):
@@ -95,6 +96,8 @@ async def _initialize(peer: Peer) -> Agreement | str:
 def _read(reply: Raw | Error | Lost) -> _Opening | str:
     if isinstance(reply, Lost):
         return reply.reason
+    if isinstance(reply, Raw) and len(reply) > MAX_OPENING_BYTES:
+        return f"its reply is longer than {MAX_OPENING_BYTES} bytes"
     opening = reply if isinstance(reply, Error) else parse(reply, _Opening)
     return printable(opening.message, 300) if isinstance(opening, Error) else opening
 

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, asynccontextmanager
 
 import msgspec
 import trio
+from attrs import evolve
 
 from supervisor.bundle import Diagnostic, Plugin, StdioServer
 from supervisor.ipc import INVALID_PARAMS, Budget, Error, Valve
@@ -164,6 +165,9 @@ class Kernel:
     def _add(self, plugin: Plugin, settings: PluginSettings, surroundings: Surroundings) -> None:
         for diagnostic in plugin.diagnostics:
             self.events.diagnose(plugin.name, "", diagnostic)
+        # A share, so that one plugin's children cannot hoard what the others need.
+        part = max(self.limits.buffered_bytes // 4, self.limits.message_bytes)
+        surroundings = evolve(surroundings, budget=Budget(part, of=self.budget))
         local = [server for server in plugin.servers if isinstance(server, StdioServer)]
         for server in local:
             key = ChildKey(plugin.name, server.name)

@@ -53,6 +53,7 @@ class Life:
         caps = Caps(limits.message_bytes, limits.nesting, REQUESTS_FROM_A_CHILD)
         self.conversation = Conversation(self._wire, caps, intake, output)
         self._working = trio.CancelScope()
+        self._all_read = trio.Event()
         self._verdict: str | None = None
 
     def end(self, verdict: str | None) -> None:
@@ -71,9 +72,7 @@ class Life:
                     for task in (work, self._watch_for_hangs, self._wire.pump, self.process.wait):
                         workers.start_soon(self._until, task)
             exit = await self._stop()
-            # A reply may still be in the pipe, behind a client that is slow to read.
-            while self._intake.is_shut and self._verdict is None:
-                await self._intake.wait()
+            await self._read_the_rest()
             readers.cancel_scope.relative_deadline = SETTLE
         return Ending(exit, self._verdict, self._output.last_lines())
 
@@ -82,13 +81,23 @@ class Life:
 
     async def _read_messages(self, handlers: trio.Nursery) -> None:
         await self.conversation.peer.read(handlers)
+        self._all_read.set()
         self.end(None)
+
+    async def _read_the_rest(self) -> None:
+        """Replies may still be in the pipe. Time spent behind a slow client does not count."""
+        intake, times_shut = self._intake, -1
+        while self._verdict is None and times_shut != intake.times_shut:
+            await intake.wait()
+            times_shut = intake.times_shut
+            with trio.move_on_after(SETTLE):
+                await self._all_read.wait()
+                return
 
     async def _watch_for_hangs(self) -> str:
         conversation, seconds = self.conversation, self._settings.probe_timeout
         while True:
-            await conversation.suspect.wait()
-            conversation.suspect = trio.Event()
+            await conversation.falls_silent()
             # While the intake is shut we are not reading, and its silence proves nothing.
             await self._intake.wait()
             times_shut = self._intake.times_shut

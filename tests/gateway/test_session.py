@@ -4,9 +4,14 @@ import base64
 import json
 
 import pytest
+import trio
+from msgspec import Raw
 
+from supervisor import Caller, open_kernel
+from supervisor.gateway.session import Session
+from supervisor.ipc import Request
 from tests.support.client import MODERN, text_of
-from tests.support.workbench import eventually, write
+from tests.support.workbench import eventually, until, write
 
 CHANGED = "notifications/tools/list_changed"
 GATED = "while not os.path.exists(DATA + '/go'): time.sleep(0.01)"
@@ -191,3 +196,24 @@ def test_skills_are_named_up_front_and_read_on_demand_within_their_plugin(bench)
         reply = load(**{"skill": "p/tip", **wrong})
         assert reply["result"]["isError"]
         assert "canary's text" not in text_of(reply)
+
+
+async def test_two_clients_with_one_id_and_one_token_each_get_their_own(bench):
+    heard = {"ada": [], "bob": []}
+
+    async def client(name):
+        def notify(method, params, droppable):
+            heard[name].append((params["progressToken"], params["message"]))
+
+        code = f"note('in', 1); progress(1, message='{name}'); text = '{name}'\n{GATED}"
+        params = {"name": "p__run", "arguments": {"code": code}, "_meta": {"progressToken": 1}}
+        request = Request(1, "tools/call", Raw(json.dumps(params)))
+        result = await Session(kernel, Caller(name), notify).answer(request)
+        heard[name].append(json.loads(bytes(result))["content"][0]["text"])
+
+    async with open_kernel(bench.plugin()) as kernel, trio.open_nursery() as nursery:
+        for name in heard:
+            nursery.start_soon(client, name)
+        await until(lambda: len(bench.lines("in")) == 2)
+        write(bench.data() / "go", "")
+    assert heard == {name: [(Raw(b"1"), name), name] for name in ("ada", "bob")}

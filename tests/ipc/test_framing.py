@@ -105,7 +105,7 @@ def test_a_carriage_return_cannot_smuggle_a_message_inside_a_result():
     assert len(encode_reply(1, reply.outcome).splitlines()) == 1
 
 
-@pytest.mark.parametrize("result", [b'"\xff\xfe"', b"NaN", b'{"a":', b'"\\ud83d"'])
+@pytest.mark.parametrize("result", [b'"\xff\xfe"', b"NaN", b'{"a":'])
 def test_a_reply_that_cannot_be_passed_on_still_names_its_request(result):
     [found] = decode(b'{"jsonrpc":"2.0","id":5,"result":' + result + b"}")
     assert (type(found), found.id) == (Unreadable, 5)
@@ -122,3 +122,10 @@ def test_a_batch_a_bom_and_null_parameters_are_read():
     found = list(decode(batch))
     assert list(map(type, found)) == [Request, Notification, Reply]
     assert bytes(found[0].params) == b"{}"
+
+
+@given(st.lists(st.sampled_from(["\ud83d", "\ude00", "\\", "ud83d", "a"])).map("".join))
+def test_half_a_surrogate_pair_becomes_a_replacement_character(text):
+    [reply] = decode(json.dumps({"id": 1, "result": text}).encode())
+    expected = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+    assert json.loads(bytes(reply.outcome)) == expected

@@ -148,3 +148,16 @@ async def test_a_modern_child_that_looked_old_at_first_is_still_served(bench, or
     async with open_kernel(bench.plugin(**order)) as kernel:
         assert (await kernel.call_tool("p__run")).text == "run"
         assert kernel.diagnostics() == {}
+
+
+@pytest.mark.parametrize(
+    ("method", "result", "cause"),
+    [
+        ("initialize", "{'supportedVersions': [''] * 10**6}", "longer than 1048576 bytes"),
+        ("tools/list", "{'tools': [1] * 10**6}", "more than 500000 values"),
+    ],
+)
+async def test_a_reply_of_countless_values_is_refused_unparsed(bench, method, result, cause):
+    async with open_kernel(bench.plugin(on={method: f"result = {result}"})) as kernel:
+        assert await kernel.list_tools(wait=60) == []
+        assert cause in kernel.diagnostics()["p"][0].message

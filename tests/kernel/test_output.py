@@ -5,7 +5,7 @@ import trio
 
 from supervisor import open_kernel
 from supervisor.kernel import conversation
-from tests.support.workbench import until
+from tests.support.workbench import puppet, until
 
 MIB = 2**20
 
@@ -108,3 +108,39 @@ async def test_progress_is_passed_on_up_to_a_rate(bench, monkeypatch):
             code = "for step in range(200): progress(step)"
             await kernel.call_tool("p__run", {"code": code}, on_progress=heard.append)
     assert len(steps[1]) < len(steps[0]) == 200
+
+
+async def test_one_plugins_children_cannot_hoard_what_another_plugin_needs(bench):
+    bench.configure(f"[limits]\nmessage_bytes = {MIB}\nbuffered_bytes = {4 * MIB}")
+    hoard = f"write(b'x' * {MIB}); note('hoarded', 1); result = None"
+    hoarder = bench.plugin("h", {name: puppet() for name in "abcd"})
+    async with open_kernel(hoarder, bench.plugin()) as kernel, trio.open_nursery() as nursery:
+        for name in "abcd":
+            nursery.start_soon(run, kernel, hoard, f"h__{name}__run")
+        await until(lambda: len(bench.lines("hoarded", "h")) == 4)
+        assert len((await run(kernel, "text = 'x' * 900_000")).text) == 900_000
+        assert kernel.budget.used <= MIB + 4 * 65536
+        nursery.cancel_scope.cancel()
+
+
+async def test_replies_left_in_a_dead_childs_pipe_outlast_a_slow_client(bench):
+    async with open_kernel(bench.plugin()) as kernel, trio.open_nursery() as nursery:
+        await kernel.list_tools(wait=60)
+
+        async def fall_behind_again():
+            await until(lambda: not bench.survivors())
+            kernel.intake.open()
+            await trio.sleep(1)
+            kernel.intake.open()
+
+        kernel.intake.shut()
+        nursery.start_soon(fall_behind_again)
+        code = {"code": "progress(1); send(id=id, result={}); os._exit(0)"}
+        result = await kernel.call_tool("p__run", code, on_progress=lambda _: kernel.intake.shut())
+        assert result.data == {}
+
+
+async def test_valid_json_that_python_refuses_is_an_error_and_no_exception(bench):
+    code = r"""write(b'{"id":%d,"result":{"n":%s}}\n' % (id, b'9' * 5000)); result = None"""
+    async with open_kernel(bench.plugin()) as kernel:
+        assert (await run(kernel, code)).data["isError"]

@@ -237,3 +237,15 @@ async def test_an_exception_in_the_block_comes_out_as_itself_after_a_clean_stop(
     with pytest.raises(KeyError):
         await fail()
     assert bench.lines("stop") == ["eof"]
+
+
+@pytest.mark.parametrize("serial", [True, False], ids=["wedged", "alive"])
+async def test_a_child_is_probed_even_if_the_client_gave_up_before_the_timeout(bench, serial):
+    patience = 0.2 if serial else 30
+    bench.configure(p={"call_timeout": 1, "probe_timeout": patience, "stop_timeout": 0.1})
+    async with open_kernel(bench.plugin(serial=serial)) as kernel:
+        await names(kernel)
+        with trio.move_on_after(0.1):
+            await run(kernel, "time.sleep(99)")
+        await until(lambda: len(bench.heard("tools/list")) == 2)
+        assert ((await run(kernel)).text, status(kernel).restarts) == ("run", serial)
