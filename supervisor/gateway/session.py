@@ -126,17 +126,22 @@ class Session:
         arguments = _NO_ARGUMENTS if params.arguments == _NULL else params.arguments
         if params.name is None or not is_object(arguments):
             return Error(INVALID_PARAMS, "tools/call needs a name, and an object as arguments")
+        call = Call(params.name, arguments, self._caller)
+        if params.meta:
+            call = self._with_meta(call, params.meta)
+        result = await self._kernel.dispatch(call)
+        return result.error or eras.result_for(version, result)
+
+    def _with_meta(self, call: Call, given: dict[str, Raw]) -> Call:
         # Our conversation with the child has protocol fields and a progress token of its own.
-        meta = {k: v for k, v in (params.meta or {}).items() if not k.startswith(META)}
+        meta = {key: value for key, value in given.items() if not key.startswith(META)}
         token = meta.pop("progressToken", None)
 
         def on_progress(progress: Progress) -> None:
             note = {**msgspec.to_builtins(progress), "progressToken": token}
             self._notify("notifications/progress", note, droppable=True)
 
-        call = Call(params.name, arguments, self._caller, on_progress if token else None, meta)
-        result = await self._kernel.dispatch(call)
-        return result.error or eras.result_for(version, result)
+        return msgspec.structs.replace(call, meta=meta, on_progress=on_progress if token else None)
 
     async def _listen(self, id: Id, wanted: _Filter) -> NoReturn:
         tag = {"_meta": {META + "subscriptionId": id}}

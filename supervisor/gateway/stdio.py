@@ -60,6 +60,9 @@ class _Front:
     def on_noise(self, noise: Unreadable) -> None:
         self.peer.reply(noise.id if noise.is_request else None, noise.error)
 
+    def on_abandon(self, id: Id) -> None:
+        """We ask the client nothing."""
+
 
 async def serve_stdio(kernel: Kernel) -> None:
     """Serve until the client closes either pipe."""

@@ -16,7 +16,7 @@ from supervisor.ipc.messages import (
     is_object,
     parse,
 )
-from supervisor.ipc.peer import Caps, Handler, Lost, Peer
+from supervisor.ipc.peer import Caps, Deadline, Handler, Lost, Peer
 from supervisor.ipc.pressure import Budget, Valve
 from supervisor.ipc.wire import Wire, read_some
 
@@ -27,6 +27,7 @@ __all__ = [
     "METHOD_NOT_FOUND",
     "Budget",
     "Caps",
+    "Deadline",
     "Error",
     "Handler",
     "Id",

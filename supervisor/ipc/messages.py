@@ -1,8 +1,9 @@
 """JSON-RPC 2.0 messages as values, to and from lines. No I/O, and decoding never raises."""
 
+import functools
 import re
-from collections.abc import Iterator
-from typing import TypeAlias, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
@@ -70,15 +71,17 @@ class _Envelope(Struct):
     error: Error | None = None
 
 
+_decoder: Callable[[type], msgspec.json.Decoder[Any]] = functools.cache(msgspec.json.Decoder)
 _envelope = msgspec.json.Decoder(_Envelope).decode
 
 
 def parse(raw: Raw | bytes, shape: type[T]) -> T | Error:
     """Read `raw` as `shape`, or say why it is not one."""
     try:
-        return msgspec.json.decode(raw, type=shape)
+        found: T = _decoder(shape).decode(raw)
     except (ValueError, RecursionError) as fault:
         return Error(INVALID_PARAMS, str(fault))
+    return found
 
 
 def is_object(raw: Raw) -> bool:

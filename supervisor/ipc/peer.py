@@ -1,11 +1,11 @@
 """One end of a JSON-RPC conversation, in which either side may ask."""
 
-from collections.abc import Callable
+import math
 from typing import Protocol
 
 import trio
-from attrs import define, frozen
-from msgspec import Raw
+from attrs import frozen
+from msgspec import Raw, Struct
 
 from supervisor.ipc import messages
 from supervisor.ipc.framing import Dropped, Framer
@@ -40,6 +40,16 @@ class Lost:
     reason: str
     reached: bool
     closed: bool = False
+    timed_out: bool = False
+
+
+class Deadline(Struct):
+    """When a request is given up, on trio's clock. Its owner may move it later meanwhile.
+
+    A cancel scope for each request would do the same, for a tenth of the cost of a call.
+    """
+
+    at: float
 
 
 class Handler(Protocol):
@@ -51,12 +61,19 @@ class Handler(Protocol):
     def on_noise(self, noise: Unreadable) -> None:
         """Hear of a line that is no message and that nobody waits for."""
 
+    def on_abandon(self, id: Id) -> None:
+        """Hear that a request of ours was cancelled or timed out. A late reply will be dropped."""
 
-@define
-class _Waiting:
+
+class _Waiting(Struct):
     task: trio.lowlevel.Task
+    # Where the request begins in the stream.
     offset: int
+    deadline: Deadline
     outcome: Raw | Error | Lost | None = None
+
+
+_NEVER = Deadline(math.inf)
 
 
 class Peer:
@@ -75,6 +92,8 @@ class Peer:
         self._waiting: dict[Id, _Waiting] = {}
         self._serving = Serving(handler.on_request, self.reply, caps.in_flight, wire.budget)
         self._closed: Lost | None = None
+        self._alarm = trio.CancelScope()
+        self._alarm_at = math.inf
 
     async def read(self, handlers: trio.Nursery) -> None:
         """Read to the end of the stream. Each request is served by a task in `handlers`."""
@@ -85,22 +104,41 @@ class Peer:
         await self._receive_line(self._framer.finish(), handlers, 0)
         self._serving.finish()
 
+    async def expire(self) -> None:
+        """Run beside `read`, if requests are given deadlines."""
+        while True:
+            with self._alarm:
+                await trio.sleep_forever()
+            now = trio.current_time()
+            for id in [id for id, each in self._waiting.items() if each.deadline.at <= now]:
+                self._resolve(id, Lost("it timed out", reached=True, timed_out=True))
+                self._handler.on_abandon(id)
+            ahead = (waiting.deadline.at for waiting in self._waiting.values())
+            self._alarm_at = min(ahead, default=math.inf)
+            self._alarm = trio.CancelScope(deadline=self._alarm_at)
+
     async def request(
-        self, method: str, params: object, on_abandon: Callable[[int], None] | None = None
+        self, method: str, params: object, deadline: Deadline = _NEVER
     ) -> Raw | Error | Lost:
-        """Ask and wait. If cancelled once sent, tell `on_abandon` the id, and drop a late reply."""
         wire = self._wire
         if wire.room.is_shut:
-            await wire.room.wait()
+            with trio.move_on_at(deadline.at):
+                await wire.room.wait()
+            if wire.room.is_shut:
+                return Lost("it does not read its input", reached=False, timed_out=True)
         if self._closed:
             return self._closed
         id = self._last_id = self._last_id + 1
         line = messages.encode_request(id, method, params)
         if not wire.budget.allows(len(line)):
             return Lost(OVER_BUDGET, reached=False)
-        waiting = self._waiting[id] = _Waiting(trio.lowlevel.current_task(), wire.accepted)
+        waiting = self._waiting[id] = _Waiting(
+            trio.lowlevel.current_task(), wire.accepted, deadline
+        )
         wire.send(line)
         del line
+        if deadline.at < self._alarm_at:
+            self._alarm.deadline = self._alarm_at = deadline.at
 
         def abort(_: object) -> trio.lowlevel.Abort:
             del self._waiting[id]
@@ -109,8 +147,7 @@ class Peer:
         try:
             await trio.lowlevel.wait_task_rescheduled(abort)
         except trio.Cancelled:
-            if on_abandon:
-                on_abandon(id)
+            self._handler.on_abandon(id)
             raise
         assert waiting.outcome is not None
         return waiting.outcome

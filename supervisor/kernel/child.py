@@ -107,14 +107,19 @@ class Child:
             plugin, name, "server", self.state, pid, restarts, self._tier, self._last_exit
         )
 
-    async def conversation(self) -> Conversation | None:
+    def current(self) -> Conversation | None:
+        """The conversation that takes calls right now, if there is one."""
+        life = self._life
+        if life and not life.is_over and self._record.state == "running":
+            return life.conversation
+        return None
+
+    async def upcoming(self) -> Conversation | None:
         """Wait for a running process, starting one if idle. None if none is coming."""
-        while self.state not in ("ejected", "stopped"):
-            if self.state == "running" and self._life and not self._life.is_over:
-                return self._life.conversation
+        while not self.current() and self.state not in ("ejected", "stopped"):
             self.apply(Cause.START)
             await self._changed.wait()
-        return None
+        return self.current()
 
     def apply(self, cause: Cause, why: str = "") -> None:
         """Take a step in the restart table, and do what it says."""

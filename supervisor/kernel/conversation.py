@@ -10,7 +10,9 @@ from msgspec import Raw, Struct, field
 from supervisor.ipc import (
     METHOD_NOT_FOUND,
     Caps,
+    Deadline,
     Error,
+    Id,
     Lost,
     Notification,
     Peer,
@@ -108,18 +110,15 @@ class Conversation:
         return None
 
     async def call(
-        self, name: str, call: Call, on_progress: Callable[[Progress], None]
+        self, name: str, call: Call, deadline: Deadline, on_progress: Callable[[Progress], None]
     ) -> Raw | Error | Lost:
         # A token even if the caller wants no progress, since progress extends the timeout.
         token = self._last_token = self._last_token + 1
         meta = {**call.meta, **self._meta, "progressToken": token}
         self._progress[token] = on_progress
         try:
-            reply = await self.peer.request(
-                "tools/call",
-                {"name": name, "arguments": call.arguments, "_meta": meta},
-                self._cancel,
-            )
+            params = {"name": name, "arguments": call.arguments, "_meta": meta}
+            reply = await self.peer.request("tools/call", params, deadline)
         finally:
             del self._progress[token]
         self.has_answered_a_call |= isinstance(reply, Raw)
@@ -172,6 +171,10 @@ class Conversation:
     def on_noise(self, noise: Unreadable) -> None:
         self._output.add(b"skipped on stdout: " + noise.head)
 
+    def on_abandon(self, id: Id) -> None:
+        if self.agreement:  # A handshake may not be cancelled.
+            self.peer.notify("notifications/cancelled", {"requestId": id})
+
     async def _page(
         self, cursor: str | None, room: int, patience: float
     ) -> tuple[_Page | str, int]:
@@ -194,7 +197,4 @@ class Conversation:
     async def _ask(self, method: str, **params: object) -> Raw | Error | Lost:
         if self._meta:
             params["_meta"] = self._meta
-        return await self.peer.request(method, params, self._cancel)
-
-    def _cancel(self, id: int) -> None:
-        self.peer.notify("notifications/cancelled", {"requestId": id})
+        return await self.peer.request(method, params)

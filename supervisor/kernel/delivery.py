@@ -3,9 +3,10 @@
 import trio
 from msgspec import Raw
 
-from supervisor.ipc import Error, Lost, parse
+from supervisor.ipc import Deadline, Error, Lost, parse
 from supervisor.kernel.calls import Call, Outline, Progress, ToolResult
 from supervisor.kernel.child import Child
+from supervisor.kernel.conversation import Conversation
 from supervisor.kernel.protocol import RESERVED_CODES
 from supervisor.text import printable
 
@@ -17,45 +18,47 @@ async def deliver(child: Child, name: str, call: Call) -> ToolResult:
     """`name` is the child's own name for the tool."""
     settings, began = child.settings, trio.current_time()
     ceiling = began + max(settings.max_call_time, settings.call_timeout)
-    timeout = trio.CancelScope(deadline=began + settings.call_timeout)
+    deadline = Deadline(began + settings.call_timeout)
 
     def on_progress(progress: Progress) -> None:
-        timeout.deadline = min(trio.current_time() + settings.call_timeout, ceiling)
+        deadline.at = min(trio.current_time() + settings.call_timeout, ceiling)
         if call.on_progress:
             call.on_progress(progress)
 
-    conversation = None
-    with timeout:
-        while conversation := await child.conversation():
-            try:
-                reply = await conversation.call(name, call, on_progress)
-            except trio.Cancelled:
-                # Also when the client gave up first, as one with the same timeout always does.
-                conversation.doubt(timeout.deadline)
-                raise
-            # Only a call that a dead process provably never read goes to its successor.
-            if not (isinstance(reply, Lost) and reply.closed and not reply.reached):
-                return _result(child, reply)
-            conversation = None
-        return unavailable(child)
-    waited = f"{trio.current_time() - began:.3g} s"
-    if conversation is None:
-        return ToolResult.failure(f"{child.label}: it did not start within {waited}. {NOT_SENT}")
-    limit = "max_call_time" if timeout.deadline == ceiling else "call_timeout"
-    return ToolResult.failure(
-        f"{child.label}: the call timed out after {waited} ({limit}). {UNKNOWN}"
-    )
+    while conversation := child.current() or await _upcoming(child, deadline):
+        try:
+            reply = await conversation.call(name, call, deadline, on_progress)
+        except trio.Cancelled:
+            # The client gave up first, as one with the same timeout always does.
+            conversation.doubt(deadline.at)
+            raise
+        if not isinstance(reply, Lost):
+            return _result(child, reply)
+        reason = reply.reason
+        if reply.timed_out:
+            conversation.doubt(deadline.at)
+            limit = "max_call_time" if deadline.at == ceiling else "call_timeout"
+            reason = f"the call timed out after {deadline.at - began:.3g} s ({limit})."
+        # Only a call that a dead process provably never read goes to its successor.
+        if reply.reached or not reply.closed:
+            fate = UNKNOWN if reply.reached else NOT_SENT
+            return ToolResult.failure(f"{child.label}: {reason}\n{fate}")
+    return unavailable(child)
+
+
+async def _upcoming(child: Child, deadline: Deadline) -> Conversation | None:
+    with trio.move_on_at(deadline.at):
+        return await child.upcoming()
+    return None
 
 
 def unavailable(child: Child) -> ToolResult:
-    trouble = child.trouble or "it has not listed its tools yet."
+    late = child.state == "starting" or not child.trouble
+    trouble = "it was not ready in time (call_timeout)." if late else child.trouble
     return ToolResult.failure(f"{child.label} is {child.state}: {trouble}\n{NOT_SENT}")
 
 
-def _result(child: Child, reply: Raw | Error | Lost) -> ToolResult:
-    if isinstance(reply, Lost):
-        fate = UNKNOWN if reply.reached else NOT_SENT
-        return ToolResult.failure(f"{child.label}: {reply.reason}\n{fate}")
+def _result(child: Child, reply: Raw | Error) -> ToolResult:
     if isinstance(reply, Error):
         text = f"{child.label}: error {reply.code}: {printable(reply.message)}"
         return ToolResult.failure(text, None if reply.code in RESERVED_CODES else reply)

@@ -69,6 +69,7 @@ class Life:
             readers.start_soon(self._output.drain, self.process.stderr)
             with self._working:
                 async with trio.open_nursery() as workers:
+                    workers.start_soon(self.conversation.peer.expire)
                     for task in (work, self._watch_for_hangs, self._wire.pump, self.process.wait):
                         workers.start_soon(self._until, task)
             exit = await self._stop()

@@ -6,7 +6,7 @@ import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
-from supervisor.ipc import Budget, Caps, Error, Lost, Peer, Valve, Wire
+from supervisor.ipc import Budget, Caps, Deadline, Error, Lost, Peer, Valve, Wire
 
 CAPS = Caps(message_bytes=2**20, nesting=200, in_flight=4)
 
@@ -22,10 +22,12 @@ class End:
         self.release = trio.Event()
         self.heard = []
         self.cancelled = 0
+        self.abandoned = []
 
     def start(self, nursery):
         nursery.start_soon(self.peer.read, nursery)
         nursery.start_soon(self.wire.pump)
+        nursery.start_soon(self.peer.expire)
 
     async def on_request(self, request):
         if request.method == "wait":
@@ -43,6 +45,9 @@ class End:
 
     def on_noise(self, noise):
         self.heard.append(noise.head)
+
+    def on_abandon(self, id):
+        self.abandoned.append(id)
 
 
 @pytest.fixture
@@ -82,12 +87,11 @@ async def test_a_message_larger_than_the_pipe_arrives_and_leaves_no_bytes_counte
 
 async def test_a_cancelled_request_reports_its_id_and_its_late_reply_is_dropped(talking):
     ours, theirs = talking
-    abandoned = []
     with trio.move_on_after(0.01):
-        await ours.peer.request("wait", ["late"], abandoned.append)
+        await ours.peer.request("wait", ["late"])
     theirs.release.set()
     assert bytes(await ours.peer.request("wait", ["next"])) == b'["next"]'
-    assert (abandoned, ours.peer.replies_heard, ours.heard) == ([1], 2, [])
+    assert (ours.abandoned, ours.peer.replies_heard, ours.heard) == ([1], 2, [])
 
 
 async def test_a_request_cancelled_by_its_id_stops_and_gets_no_reply(talking, nursery):
@@ -159,3 +163,30 @@ async def test_a_request_counts_as_unread_only_when_no_one_can_read_it_any_more(
     await wait_all_tasks_blocked()
     assert first + second == [Lost("it died", each, closed=True) for each in reached]
     assert await ours.peer.request("echo", {}) == Lost("it died", False, closed=True)
+
+
+async def test_each_request_ends_at_its_own_deadline_even_a_moved_one(
+    autojump_clock, ends, nursery
+):
+    ours, _ = ends
+    ours.start(nursery)
+    ended = {}
+
+    async def ask(name, deadline, size=1):
+        lost = await ours.peer.request("echo", ["x" * size], deadline)
+        ended[name] = trio.current_time(), lost.timed_out, lost.reached
+
+    moved = Deadline(10)
+    for request in (("moved", moved), ("early", Deadline(5)), ("big", Deadline(20), 10**5)):
+        nursery.start_soon(ask, *request)
+        await trio.sleep(1)
+    moved.at = 30
+    await ask("behind a full pipe", Deadline(7))
+    await trio.sleep(100)
+    assert ended == {
+        "early": (5, True, True),
+        "behind a full pipe": (7, True, False),
+        "big": (20, True, True),
+        "moved": (30, True, True),
+    }
+    assert ours.abandoned == [2, 3, 1]

@@ -144,7 +144,7 @@ async def test_a_child_carries_out_the_table_on_the_clock(autojump_clock, nurser
     nursery.start_soon(child.run)
     await trio.sleep(100)
     assert (child.state, launches) == ("idle", [])
-    assert await child.conversation() is None
+    assert await child.upcoming() is None
     await trio.sleep(1000)
     gaps = [later - earlier for earlier, later in zip(launches, launches[1:], strict=False)]  # noqa: RUF007
     assert gaps[:4] == pytest.approx([0, 0.1, 0.2, 0.4], rel=0.26)

@@ -8,6 +8,7 @@ import pytest
 import trio
 
 from supervisor import Caller, open_kernel
+from supervisor.kernel.delivery import NOT_SENT
 from tests.support.workbench import puppet, until, write
 
 SEND = "send(id=id, result={'content': [{'type': 'text', 'text': 'done'}]})"
@@ -249,3 +250,12 @@ async def test_a_child_is_probed_even_if_the_client_gave_up_before_the_timeout(b
             await run(kernel, "time.sleep(99)")
         await until(lambda: len(bench.heard("tools/list")) == 2)
         assert ((await run(kernel)).text, status(kernel).restarts) == ("run", serial)
+
+
+async def test_a_call_waits_for_a_restart_only_within_its_timeout(bench):
+    bench.configure(p={"call_timeout": 1, "stop_timeout": 0.05})
+    async with open_kernel(bench.plugin(before="starts > 1 and time.sleep(99)")) as kernel:
+        await names(kernel)
+        await run(kernel, "os._exit(1)")
+        text = (await run(kernel)).text
+    assert text.endswith("is starting: it was not ready in time (call_timeout).\n" + NOT_SENT)
