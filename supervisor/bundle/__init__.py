@@ -15,7 +15,7 @@ from supervisor.bundle.limits import LoadLimits
 from supervisor.bundle.loader import Plugin, load_agent_plugin
 from supervisor.bundle.manifest import Author, Manifest
 from supervisor.bundle.memory import MemoryFileSystem
-from supervisor.bundle.remote import RemoteServer
+from supervisor.bundle.remote import RemoteServer, is_public
 from supervisor.bundle.skill_file import Skill
 from supervisor.bundle.skills import SkillStore
 from supervisor.bundle.stdio import StdioServer
@@ -36,5 +36,6 @@ __all__ = [
     "Skill",
     "SkillStore",
     "StdioServer",
+    "is_public",
     "load_agent_plugin",
 ]

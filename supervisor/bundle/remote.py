@@ -17,6 +17,8 @@ _HEADER_VALUE = re.compile(r"[\t\x20-\x7e\x80-\xff]*")
 _AUTHORITY = re.compile(r"(\[[0-9a-f:.]+\]|[a-z0-9_.-]{1,254})(?::([0-9]{0,5}))?", re.I | re.A)
 _NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
 _NAT64 = ipaddress.IPv6Network("64:ff9b::/96")
+# Clouds serve their own machines from these, and some or all Pythons call them global.
+_CLOUD_LOCAL = (ipaddress.IPv4Network("192.0.0.0/24"), ipaddress.IPv4Network("168.63.129.16/32"))
 
 
 @attrs.frozen
@@ -79,7 +81,7 @@ def _host_problem(scheme: str, host: str) -> str | None:
         except ValueError:
             return f"the host {quote(host)} is not a standard IP address; write it in full"
         loopback = address.is_loopback
-        if not loopback and not _is_public(address):
+        if not loopback and not is_public(address):
             return (
                 f"{quote(host)} is a private, link-local or reserved address;"
                 " use a host name, a public address or localhost"
@@ -98,12 +100,15 @@ def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
     return address.ipv4_mapped or address
 
 
-def _is_public(address: ipaddress.IPv4Address | ipaddress.IPv6Address) -> bool:
+def is_public(address: ipaddress.IPv4Address | ipaddress.IPv6Address) -> bool:
+    """Whether an address belongs to the open internet. A NAT64 one counts as what it wraps."""
     if isinstance(address, ipaddress.IPv6Address):
         if address in _NAT64:
-            return _is_public(ipaddress.IPv4Address(address.packed[-4:]))
+            return is_public(ipaddress.IPv4Address(address.packed[-4:]))
         if address.is_site_local or address.sixtofour:
             return False
+    elif any(address in network for network in _CLOUD_LOCAL):
+        return False
     return address.is_global and not address.is_multicast and not address.is_reserved
 
 

@@ -1,0 +1,30 @@
+"""A plugin's only way to the network: the hosts it may reach, and the proxy that holds it to them.
+
+`hosts` and `allowlist` are the rules, and are pure. `dialer` applies them and connects, directly or
+through the user's `upstream` proxy. `serving` accepts a child's connections, and hands each to
+`proxy` (HTTP, read through `wire`) or straight to `relay`. It knows no sandbox, process or plugin.
+"""
+
+from supervisor.egress.allowlist import Allowlist, Denial, DeniedError
+from supervisor.egress.dialer import Dialer
+from supervisor.egress.environment import (
+    certificate_variables,
+    proxy_variables,
+    tls_context,
+    upstream_variables,
+)
+from supervisor.egress.hosts import check_host
+from supervisor.egress.serving import serve_egress
+
+__all__ = [
+    "Allowlist",
+    "Denial",
+    "DeniedError",
+    "Dialer",
+    "certificate_variables",
+    "check_host",
+    "proxy_variables",
+    "serve_egress",
+    "tls_context",
+    "upstream_variables",
+]

@@ -1,0 +1,209 @@
+"""The one place where a connection is made for a plugin: check, resolve once, check, connect."""
+
+import socket
+import ssl
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from contextlib import asynccontextmanager, contextmanager
+from ipaddress import IPv6Address, ip_address
+from itertools import chain, zip_longest
+from typing import TypeVar
+
+import trio
+
+from supervisor.egress.allowlist import Allowlist, Denial, DeniedError
+from supervisor.egress.environment import tls_context
+from supervisor.egress.hosts import LOCALHOST, Address, Host, is_localhost, spell
+from supervisor.egress.upstream import Upstream, UpstreamError, choose_upstream
+
+CONNECT_SECONDS = 30
+MAX_LOOKUPS = 4
+MAX_ATTEMPTS = 4
+_HEAD_START = 0.25
+
+_T = TypeVar("_T")
+
+
+def system_resolve(name: str) -> list[str]:
+    return [str(found[4][0]) for found in socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)]
+
+
+def interface_addresses() -> list[str]:
+    import psutil
+
+    found = chain.from_iterable(psutil.net_if_addrs().values())
+    return [each.address for each in found if each.family in (socket.AF_INET, socket.AF_INET6)]
+
+
+class Dialer:
+    """`resolve` and `own_addresses` block, and run in threads. `open_tcp` is given no name."""
+
+    def __init__(
+        self,
+        allowlist: Allowlist,
+        environ: Mapping[str, str],
+        on_denial: Callable[[Denial], None],
+        *,
+        resolve: Callable[[str], Iterable[str]] = system_resolve,
+        own_addresses: Callable[[], Iterable[str]] = interface_addresses,
+        open_tcp: Callable[[str, int], Awaitable[trio.abc.Stream]] = trio.open_tcp_stream,
+    ) -> None:
+        self._allowlist = allowlist
+        self._environ = environ
+        self._on_denial = on_denial
+        self._resolve = resolve
+        self._own_addresses = own_addresses
+        self._open_tcp = open_tcp
+        # Not trio's shared limiter, which a child could fill with names that never answer.
+        self._threads = trio.CapacityLimiter(MAX_LOOKUPS)
+        self._tls: ssl.SSLContext | None = None
+
+    async def connect(self, host: str, port: int, *, secure: bool = True) -> trio.abc.Stream:
+        """Return a byte stream to the host. Raises DeniedError, or OSError for any other fault."""
+        with _deadline():
+            target, stream, upstream = await self._first_hop(host, port, secure)
+            if upstream:
+                from supervisor.egress.wire import open_tunnel
+
+                async with _closed_on_failure(stream):
+                    await open_tunnel(stream, f"{spell(target)}:{port}", upstream)
+            return stream
+
+    async def connect_plain(self, host: str, port: int) -> tuple[trio.abc.Stream, Upstream | None]:
+        """For one HTTP request: a stream to the host, or to the upstream that is to be asked."""
+        with _deadline():
+            return (await self._first_hop(host, port, secure=False))[1:]
+
+    async def start_tls(self, stream: trio.abc.Stream, host: Host) -> trio.abc.Stream:
+        """Shake hands and verify the host, or close the stream and raise OSError."""
+        with _deadline():
+            async with _closed_on_failure(stream):
+                self._tls = self._tls or await self._in_thread(lambda: tls_context(self._environ))
+                secured = trio.SSLStream(
+                    stream, self._tls, server_hostname=str(host), https_compatible=True
+                )
+                await secured.do_handshake()
+                return secured
+
+    async def _first_hop(
+        self, text: str, port: int, secure: bool
+    ) -> tuple[Host, trio.abc.Stream, Upstream | None]:
+        try:
+            host = self._allowlist.admit(text, port)
+            route = await self._route(host, port, secure)
+        except DeniedError as error:
+            self._on_denial(error.denial)
+            raise
+        if not isinstance(route, Upstream):
+            return host, await self._race(route, port), None
+        try:
+            stream = await self._race(await self._addresses(route.host), route.port)
+            return host, await self.start_tls(stream, route.host) if route.tls else stream, route
+        except ssl.SSLError as error:
+            raise UpstreamError("TLS to the upstream proxy failed; is its CA trusted?") from error
+        except OSError as error:
+            raise UpstreamError("the upstream proxy can't be reached") from error
+
+    async def _route(self, host: Host, port: int, secure: bool) -> Sequence[Address] | Upstream:
+        if local := self._allowlist.local_addresses(host, port):
+            return local
+        try:
+            addresses = await self._addresses(host)
+        except socket.gaierror:
+            # Behind a proxy, outside names often resolve nowhere else.
+            if upstream := choose_upstream(self._environ, host, port, secure=secure):
+                return upstream
+            raise
+        own = _parsed(await self._in_thread(self._own_addresses))
+        self._allowlist.vet(host, port, addresses, own)
+        if any(address.is_loopback for address in addresses):
+            return addresses
+        return choose_upstream(self._environ, host, port, secure=secure) or addresses
+
+    async def _addresses(self, host: Host) -> Sequence[Address]:
+        if not isinstance(host, str):
+            return [host]
+        if is_localhost(host):
+            return LOCALHOST
+        if found := _parsed(await self._in_thread(lambda: self._resolve(host))):
+            return found
+        raise socket.gaierror(socket.EAI_NONAME, "the name has no address")
+
+    async def _in_thread(self, work: Callable[[], _T]) -> _T:
+        # An abandoned thread keeps its place in the limiter until it ends.
+        return await trio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._threads)
+
+    async def _race(self, addresses: Sequence[Address], port: int) -> trio.abc.Stream:
+        """Happy Eyeballs. trio's own takes a name, and would resolve it a second time."""
+        streams: list[trio.abc.Stream] = []
+        errors: list[OSError] = []
+
+        async def attempt(address: Address, failed: trio.Event) -> None:
+            try:
+                streams.append(await self._open_tcp(str(address), port))
+                nursery.cancel_scope.cancel()
+            except OSError as error:
+                errors.append(error)
+                failed.set()
+
+        try:
+            async with trio.open_nursery() as nursery:
+                for address in _alternating(addresses)[:MAX_ATTEMPTS]:
+                    failed = trio.Event()
+                    nursery.start_soon(attempt, address, failed)
+                    with trio.move_on_after(_HEAD_START):
+                        await failed.wait()
+            if not streams:
+                raise _plain(errors[0])
+            return streams.pop(0)
+        finally:
+            for stream in streams:
+                await trio.aclose_forcefully(stream)
+
+
+@contextmanager
+def _deadline() -> Iterator[None]:
+    """Also turns trio's own failures into the OSError that callers are promised."""
+    try:
+        with trio.fail_after(CONNECT_SECONDS):
+            yield
+    except trio.TooSlowError:
+        raise TimeoutError(f"no connection within {CONNECT_SECONDS} s") from None
+    except trio.BrokenResourceError as error:
+        cause = error.__cause__
+        raise (cause if isinstance(cause, OSError) else ConnectionError(str(error))) from None
+
+
+@asynccontextmanager
+async def _closed_on_failure(stream: trio.abc.Stream) -> AsyncIterator[None]:
+    try:
+        yield
+    except BaseException:
+        await trio.aclose_forcefully(stream)
+        raise
+
+
+def _plain(error: OSError) -> OSError:
+    """trio reports "all attempts failed", even of one; the reason is in the cause."""
+    cause = error.__cause__
+    first = cause.exceptions[0] if isinstance(cause, ExceptionGroup) else cause
+    return first if isinstance(first, OSError) else error
+
+
+def _parsed(texts: Iterable[str]) -> list[Address]:
+    found = (ip_address(text.partition("%")[0]) for text in texts)
+    return list(dict.fromkeys((isinstance(a, IPv6Address) and a.ipv4_mapped) or a for a in found))
+
+
+def _alternating(addresses: Sequence[Address]) -> list[Address]:
+    """Take the two families in turns, so that a dead one can't use up every attempt."""
+    first = [address for address in addresses if address.version == addresses[0].version]
+    other = [address for address in addresses if address.version != addresses[0].version]
+    return [address for pair in zip_longest(first, other) for address in pair if address]

@@ -1,0 +1,53 @@
+"""The variables by which programs are told of a proxy and of a private CA."""
+
+import os
+import ssl
+from collections.abc import Mapping
+from contextlib import suppress
+
+_PROXIES = ("http_proxy", "https_proxy", "all_proxy")
+_CERTIFICATES = (
+    "SSL_CERT_FILE",
+    "SSL_CERT_DIR",
+    "NODE_EXTRA_CA_CERTS",
+    "REQUESTS_CA_BUNDLE",
+    "CURL_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+)
+
+
+def proxy_variables(port: int) -> dict[str, str]:
+    """For a child whose way out is our proxy, at this port of its own loopback."""
+    lower = dict.fromkeys(_PROXIES, f"http://127.0.0.1:{port}")
+    lower["no_proxy"] = "localhost,127.0.0.1,::1"
+    upper = {name.upper(): value for name, value in lower.items()}
+    return {**lower, **upper, "NODE_USE_ENV_PROXY": "1"}
+
+
+def upstream_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    """For a child that has the host's network: the user's proxies, but for those with a login."""
+    names = [spelled for name in (*_PROXIES, "no_proxy") for spelled in (name, name.upper())]
+    # A user name with no password is left out too: it is usually a token.
+    return {name: environ[name] for name in names if name in environ and "@" not in environ[name]}
+
+
+def certificate_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    return {name: environ[name] for name in _CERTIFICATES if os.path.isabs(environ.get(name, ""))}
+
+
+def tls_context(environ: Mapping[str, str]) -> ssl.SSLContext:
+    """Trust the system's roots and the user's own. Reads files, for some tens of milliseconds."""
+    # Not create_default_context, in which SSL_CERT_FILE takes the place of the system's roots.
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    system = ssl.get_default_verify_paths()
+    paths = [system.openssl_cafile, system.openssl_capath]
+    for name, value in certificate_variables(environ).items():
+        paths += value.split(":") if name == "SSL_CERT_DIR" else [value]
+    for path in dict.fromkeys(map(os.path.realpath, filter(os.path.isabs, paths))):
+        # A stale variable only means less trust, and shouldn't cut off every other host.
+        with suppress(OSError):
+            if os.path.isdir(path):
+                context.load_verify_locations(capath=path)
+            else:
+                context.load_verify_locations(cafile=path)
+    return context

@@ -1,0 +1,144 @@
+"""Hosts and `hosts` entries, each with one spelling, so that what is checked is what is used."""
+
+import re
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_network
+from typing import Literal, TypeAlias
+
+import idna
+from attrs import frozen
+
+from supervisor.text import printable
+
+Address: TypeAlias = IPv4Address | IPv6Address
+Network: TypeAlias = IPv4Network | IPv6Network
+Host: TypeAlias = str | Address
+
+WEB_PORTS = (80, 443)
+LOCALHOST: tuple[Address, ...] = (IPv4Address("127.0.0.1"), IPv6Address("::1"))
+
+_LABEL = re.compile(r"[a-z0-9_][a-z0-9_-]{0,62}")
+_NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
+_ENTRY = re.compile(r"(\[[^]]*\]|[^]:/[]+)(?:/([0-9]{1,3}))?(?::([0-9]{1,5}|\*))?")
+# Linux takes a connection to the unspecified address for one to loopback.
+_LOOPBACK = tuple(map(ip_network, ("127.0.0.0/8", "0.0.0.0/32", "::/127")))
+_FORMS = (
+    "write a name, *.suffix, *, an IPv4 or [IPv6] address or a range such as 10.0.0.0/8,"
+    " then :PORT or :* if need be, with no scheme or path"
+)
+
+
+@frozen
+class Entry:
+    """A `target` is a name, `*.suffix`, `*`, or a range, which may be of one address."""
+
+    target: str | Network
+    port: int | Literal["*"] | None
+
+    def __str__(self) -> str:
+        if isinstance(self.target, str):
+            text = self.target
+        else:
+            text = spell(self.target.network_address)
+            if self.target.num_addresses > 1:
+                text += f"/{self.target.prefixlen}"
+        return text if self.port is None else f"{text}:{self.port}"
+
+    @property
+    def loopback(self) -> tuple[Address, ...]:
+        if isinstance(self.target, str):
+            return LOCALHOST if self.target == "localhost" else ()
+        return (self.target.network_address,) if self.target.is_loopback else ()
+
+    def opens(self, port: int) -> bool:
+        return port in WEB_PORTS if self.port is None else self.port in (port, "*")
+
+    def covers(self, host: Host) -> bool:
+        """A name is covered by names and an address by ranges; `*` is for names here."""
+        if not isinstance(self.target, str):
+            return not isinstance(host, str) and host in self.target
+        if not isinstance(host, str):
+            return False
+        return host.endswith(self.target[1:]) if self.target[0] == "*" else host == self.target
+
+
+def check_host(text: str) -> str:
+    """Return the normal form of a `hosts` entry, or raise ValueError saying how to write it."""
+    return str(parse_entry(text))
+
+
+def parse_entry(text: str) -> Entry:
+    try:
+        return _entry(text)
+    except ValueError as error:
+        raise ValueError(f'"{printable(text, 100)}" is no host entry; {error}') from None
+
+
+def parse_host(text: str) -> Host:
+    """Read a name or an address, with or without brackets. Raises ValueError."""
+    if len(text) > 254 or "%" in text:
+        raise ValueError("too long, or with a zone")
+    if ":" in text:
+        address = IPv6Address(text[1:-1] if text[0] + text[-1] == "[]" else text)
+        return address.ipv4_mapped or address
+    if not text.isascii():
+        # Not the standard library's codec, whose older rules turn some names into other names.
+        text = idna.encode(text, uts46=True).decode()
+    name = text.lower().removesuffix(".")
+    labels = name.split(".")
+    # Resolvers read 0x7f.1 and 2130706433 as addresses, so what ends in a number must be one.
+    if _NUMBER.fullmatch(labels[-1]):
+        return IPv4Address(name)
+    if len(name) > 253 or not all(map(_LABEL.fullmatch, labels)):
+        raise ValueError("not a name")
+    return name
+
+
+def spell(host: Host) -> str:
+    """As it is written before a port."""
+    return f"[{host}]" if isinstance(host, IPv6Address) else str(host)
+
+
+def is_localhost(host: Host) -> bool:
+    return isinstance(host, str) and host.rpartition(".")[2] == "localhost"
+
+
+def _entry(text: str) -> Entry:
+    match = _ENTRY.fullmatch(text)
+    if not match:
+        raise ValueError(_FORMS)
+    host, prefix, port = match.groups()
+    entry = Entry(_target(host, prefix), port if port in (None, "*") else int(port))
+    if isinstance(entry.port, int) and not 0 < entry.port < 65536:
+        raise ValueError("use a port from 1 to 65535")
+    if entry.port == "*" and entry.loopback:
+        raise ValueError("grant loopback port by port, as in localhost:5432")
+    return entry
+
+
+def _target(text: str, prefix: str | None) -> str | Network:
+    if text == "*" and prefix is None:
+        return text
+    wildcard = "*." if text.startswith("*.") else ""
+    try:
+        host = parse_host(text.removeprefix(wildcard))
+    except ValueError:
+        raise ValueError(_FORMS) from None
+    if prefix if isinstance(host, str) else wildcard:
+        raise ValueError(_FORMS)
+    if not isinstance(host, str):
+        return _range(host, prefix)
+    if is_localhost(host) and wildcard + host != "localhost":
+        raise ValueError("write localhost:PORT, which covers the names below it")
+    return wildcard + host
+
+
+def _range(first: Address, prefix: str | None) -> Network:
+    try:
+        network = ip_network((first, int(prefix or first.max_prefixlen)))
+    except ValueError:
+        raise ValueError("write a range as its first address and length: 10.0.0.0/8") from None
+    if network.num_addresses > 1 and any(map(network.overlaps, _LOOPBACK)):
+        raise ValueError("a range can't hold loopback; write localhost:PORT, or * for public hosts")
+    if first.is_unspecified or first.is_multicast:
+        raise ValueError("that is no machine's address; for this one write localhost:PORT")
+    return network

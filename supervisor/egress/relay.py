@@ -1,0 +1,41 @@
+"""Bytes from one stream to another and back, with no more than one read in hand each way."""
+
+from contextlib import suppress
+
+import trio
+
+READ_BYTES = 64 * 1024
+HALF_CLOSED_SECONDS = 300
+
+
+async def relay(one: trio.abc.Stream, other: trio.abc.Stream) -> None:
+    """Return when both directions have ended. The caller closes the streams."""
+    half_closed = False
+
+    def renew() -> None:
+        # A peer that has gone looks like one that has only finished sending, so silence must end it.
+        if half_closed:
+            nursery.cancel_scope.relative_deadline = HALF_CLOSED_SECONDS
+
+    async def pump(source: trio.abc.Stream, sink: trio.abc.Stream) -> None:
+        nonlocal half_closed
+        with suppress(trio.BrokenResourceError):
+            while data := await source.receive_some(READ_BYTES):
+                await sink.send_all(data)
+                renew()
+        half_closed = True
+        renew()
+        await send_eof(sink)
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(pump, one, other)
+        nursery.start_soon(pump, other, one)
+
+
+async def send_eof(stream: trio.abc.Stream) -> None:
+    # trio's TLS has no half-close, but the connection under it does.
+    while isinstance(stream, trio.SSLStream):
+        stream = stream.transport_stream
+    if isinstance(stream, trio.abc.HalfCloseableStream):
+        with suppress(trio.BrokenResourceError, trio.BusyResourceError):
+            await stream.send_eof()

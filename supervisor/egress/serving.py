@@ -1,0 +1,67 @@
+"""Accept one child's connections, a bounded number at a time, and let nothing out of them raise."""
+
+import logging
+import socket
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import NoReturn, TypeAlias
+
+import trio
+
+from supervisor.egress.allowlist import DeniedError
+from supervisor.egress.dialer import Dialer
+from supervisor.egress.relay import relay
+
+MAX_CONNECTIONS = 128
+_RETRY_SECONDS = 0.1
+
+_Handler: TypeAlias = Callable[[trio.SocketStream], Awaitable[None]]
+
+
+async def serve_egress(
+    dialer: Dialer, proxy: socket.socket, forwards: Mapping[tuple[str, int], socket.socket]
+) -> NoReturn:
+    """Serve until cancelled. The sockets are listening already, and stay the caller's to close."""
+    places = trio.Semaphore(MAX_CONNECTIONS)
+
+    async def listen(listener: socket.socket, handler: _Handler) -> None:
+        listener.setblocking(False)
+        while True:
+            await trio.lowlevel.wait_readable(listener)
+            # Past the limit, connections wait in the listener's backlog and cost us nothing.
+            await places.acquire()
+            try:
+                nursery.start_soon(attend, listener.accept()[0], handler)
+            except OSError:
+                # Out of descriptors, most likely. The listener stays readable, so don't spin.
+                places.release()
+                await trio.sleep(_RETRY_SECONDS)
+
+    async def attend(accepted: socket.socket, handler: _Handler) -> None:
+        try:
+            with accepted, suppress(OSError, DeniedError, trio.BrokenResourceError):
+                async with trio.SocketStream(trio.socket.from_stdlib_socket(accepted)) as child:
+                    await handler(child)
+        except Exception:
+            logging.getLogger(__name__).exception("a plugin's connection failed unexpectedly")
+        finally:
+            places.release()
+
+    async with trio.open_nursery() as nursery:
+        for (address, port), listener in forwards.items():
+            nursery.start_soon(listen, listener, partial(_forward, dialer, address, port))
+        nursery.start_soon(listen, proxy, partial(_proxy, dialer))
+    raise AssertionError("a listener returned")
+
+
+async def _forward(dialer: Dialer, address: str, port: int, child: trio.SocketStream) -> None:
+    async with await dialer.connect(address, port) as server:
+        await relay(child, server)
+
+
+async def _proxy(dialer: Dialer, child: trio.SocketStream) -> None:
+    # Most children never connect, and shouldn't pay for h11.
+    from supervisor.egress.proxy import serve_request
+
+    await serve_request(dialer, child)
