@@ -1,0 +1,13 @@
+"""What a child may use of the host, and holding it to that.
+
+A cap is hard where Linux enforces it (a cgroup, an rlimit, a sized tmpfs), and soft where we
+look and then act. Two threads do all of the looking, for any number of children: the patrol reads
+/proc, and the survey makes the slow counts. This package starts no process, and knows no plugin.
+"""
+
+from supervisor.quota.guard import Guard
+from supervisor.quota.sizes import format_size, parse_size
+from supervisor.quota.values import OverQuotaError, Quota, Strength
+from supervisor.quota.warden import Warden
+
+__all__ = ["Guard", "OverQuotaError", "Quota", "Strength", "Warden", "format_size", "parse_size"]

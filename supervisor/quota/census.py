@@ -1,0 +1,72 @@
+"""Which processes belong to which launch: one listing of /proc serves every child."""
+
+import os
+from contextlib import suppress
+
+from supervisor.quota import proc
+
+STRANGER = 0
+
+
+class Census:
+    """A process is traced once, when first seen, to the child of ours that it came from.
+
+    That is the leader of its session, if we started that one: so an orphan is found in the landlock
+    tier. Otherwise it is its parent's: in the namespace tier an orphan's parent is the init.
+    """
+
+    def __init__(self) -> None:
+        # For each leader, its members' pids and start times.
+        self.trees: dict[int, dict[int, int]] = {}
+        # An entry of /proc gets a new inode when its pid is used again.
+        self._inodes: dict[int, int] = {}
+        self._leaders: dict[int, int] = {}
+        self._newest = b""
+
+    def is_behind(self) -> bool:
+        """Whether any process or thread has been created since the last count."""
+        return _newest_pid() != self._newest
+
+    def take(self) -> None:
+        newest = _newest_pid()
+        with os.scandir("/proc") as entries:
+            inodes = {int(entry.name): entry.inode() for entry in entries if entry.name.isdigit()}
+        for pid, _ in self._inodes.items() - inodes.items():
+            self._forget(pid)
+        self._inodes = inodes
+        for pid in sorted(inodes.keys() - self._leaders.keys()):
+            # If it or its parent ends meanwhile it stays untraced, and is tried again next time.
+            with suppress(*proc.GONE):
+                self._trace(pid)
+        self._newest = newest
+
+    def _trace(self, pid: int) -> None:
+        line: dict[int, int] = {}
+        while (leader := self._leaders.get(pid)) is None:
+            if pid in line or pid not in self._inodes:
+                if pid:
+                    return
+                leader = STRANGER
+                break
+            found = proc.stat(pid)
+            line[pid] = found.started
+            if self._leaders.get(found.session) == found.session != STRANGER:
+                pid = found.session
+            elif found.parent == os.getpid():
+                leader = pid
+                break
+            else:
+                pid = found.parent
+        self._leaders.update(dict.fromkeys(line, leader))
+        if leader != STRANGER:
+            self.trees.setdefault(leader, {}).update(line)
+
+    def _forget(self, pid: int) -> None:
+        if leader := self._leaders.pop(pid, STRANGER):
+            del self.trees[leader][pid]
+            if not self.trees[leader]:
+                del self.trees[leader]
+
+
+def _newest_pid() -> bytes:
+    return proc.read("/proc/loadavg").split()[-1]
