@@ -1,0 +1,121 @@
+"""The headers of a request: those that were configured, and those that mirror its body."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+import trio
+from mcp.shared import inbound
+from mcp_types import PROTOCOL_VERSION_META_KEY
+from msgspec import Raw, Struct
+
+from supervisor.ipc import Error, parse
+from supervisor.remote.errand import LinkError
+from supervisor.text import printable
+
+# Dropped rather than overridden, since each also means something by being absent.
+_OURS = re.compile(
+    r"accept(-encoding)?|connection|content-(encoding|length|type)|expect|host|last-event-id"
+    r"|mcp-(method|name|param-.*|protocol-version|session-id)|te|trailer|transfer-encoding|upgrade"
+)
+_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9a-z-]+")
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
+
+MAX_PAGE_VALUES = 500_000
+MAX_TOOL_BYTES = 256 * 1024
+MAX_MIRRORED = 32
+MAX_MIRROR_CHARACTERS = 2048
+MAX_MIRRORS = 4096
+
+
+def configured(plugin: Mapping[str, str], user: Mapping[str, str]) -> dict[bytes, bytes]:
+    """The user's beat the plugin's. Names are in lower case."""
+    merged = {name.lower(): value.strip() for name, value in [*plugin.items(), *user.items()]}
+    for name, value in merged.items():
+        if not _NAME.fullmatch(name) or _CONTROL.search(value):
+            raise LinkError(f"its header {printable(name, 80)!r} is not one line of valid HTTP")
+    return {
+        name.encode(): value.encode(errors="surrogateescape")
+        for name, value in merged.items()
+        if not _OURS.fullmatch(name)
+    }
+
+
+def modern_version(params: Mapping[str, Any]) -> str | None:
+    version: str | None = params.get("_meta", {}).get(PROTOCOL_VERSION_META_KEY)
+    return version
+
+
+class _Opening(Struct, rename="camel"):
+    protocol_version: str
+
+
+class _Tool(Struct, rename="camel"):
+    name: str
+    input_schema: Raw = Raw(b"{}")
+
+
+class Stamps:
+    """What the protocol wants in headers, and what must be learnt from replies to say it."""
+
+    def __init__(self, note: Callable[[str], None]) -> None:
+        self.legacy_version: str | None = None
+        self._note = note
+        self._mirrors: dict[str, dict[tuple[str, ...], str]] = {}
+
+    def legacy(self) -> dict[str, str]:
+        version = self.legacy_version
+        return {inbound.MCP_PROTOCOL_VERSION_HEADER: version} if version else {}
+
+    def modern(self, version: str, method: str, params: Mapping[str, Any]) -> dict[str, str]:
+        headers = {inbound.MCP_PROTOCOL_VERSION_HEADER: version, inbound.MCP_METHOD_HEADER: method}
+        if isinstance(name := params.get(inbound.NAME_BEARING_METHODS.get(method, "")), str):
+            headers[inbound.MCP_NAME_HEADER] = inbound.encode_header_value(name)
+            if method == "tools/call" and (mirror := self._mirrors.get(name)):
+                headers |= inbound.mcp_param_headers(mirror, params.get("arguments") or {})
+        return headers
+
+    def learn_version(self, result: Raw) -> None:
+        opening = parse(result, _Opening)
+        if isinstance(opening, _Opening) and re.fullmatch("[0-9-]{10}", opening.protocol_version):
+            self.legacy_version = opening.protocol_version
+
+    async def learn_tools(self, result: Raw) -> Raw:
+        """The page, without the tools whose `x-mcp-header` is invalid, as MCP demands."""
+        text = bytes(result)
+        # The kernel refuses a page of more values.
+        if not (self._mirrors or b"x-mcp-header" in text) or text.count(b",") > MAX_PAGE_VALUES:
+            return result
+        page = parse(result, dict[str, Raw])
+        if isinstance(page, Error):
+            return result
+        tools = parse(page.get("tools", b""), list[Raw])
+        if isinstance(tools, Error):
+            return result
+        kept = []
+        for raw in tools:
+            await trio.lowlevel.checkpoint()
+            tool = parse(raw, _Tool)
+            if isinstance(tool, _Tool) and (problem := self._learn_tool(tool)):
+                self._note(f"tool {printable(tool.name, 80)!r} is left out: {problem}")
+            else:
+                kept.append(raw)
+        return Raw(msgspec.json.encode({**page, "tools": kept}))
+
+    def _learn_tool(self, tool: _Tool) -> str | None:
+        self._mirrors.pop(tool.name, None)
+        if b"x-mcp-header" not in bytes(tool.input_schema):
+            return None
+        if len(tool.input_schema) > MAX_TOOL_BYTES:
+            return "its schema is too large to search for x-mcp-header"
+        schema = parse(tool.input_schema, dict[str, Any])
+        if isinstance(schema, Error) or inbound.find_invalid_x_mcp_header(schema):
+            return "its x-mcp-header is invalid"
+        mirror = inbound.x_mcp_header_map(schema)
+        if len(mirror) > MAX_MIRRORED or len(f"{tool.name}{mirror}") > MAX_MIRROR_CHARACTERS:
+            return "its x-mcp-header asks for too much"
+        self._mirrors[tool.name] = mirror
+        if len(self._mirrors) > MAX_MIRRORS:
+            del self._mirrors[next(iter(self._mirrors))]
+        return None

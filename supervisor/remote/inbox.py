@@ -1,0 +1,94 @@
+"""Pass what a server says to the kernel, and give each request exactly one outcome."""
+
+from collections.abc import Callable
+
+import trio
+from mcp_types.jsonrpc import HEADER_MISMATCH
+from msgspec import Raw
+
+from supervisor.ipc import Error, Id, Notification, Request, Wire, messages
+from supervisor.remote.errand import Errand
+from supervisor.remote.headers import Stamps
+from supervisor.text import Nesting
+
+# Among the codes that speak of one connection, so the kernel reports it as a failed call.
+EXCHANGE_FAILED = -32099
+# For all but replies. The kernel would quote in its log a message that it finds too deep.
+MAX_ASIDE_BYTES = 1024 * 1024
+MAX_ASIDE_NESTING = 64
+
+LISTEN = "subscriptions/listen"
+_LIST_CHANGED = messages.encode_notification("notifications/tools/list_changed", {})
+
+
+class Inbox:
+    def __init__(self, wire: Wire, stamps: Stamps, note: Callable[[str], None]) -> None:
+        self.subscriptions = 0
+        # Set when a subscription that once worked has ended.
+        self.lapsed = trio.Event()
+        self._wire = wire
+        self._stamps = stamps
+        self._note = note
+        self._errands: dict[Id, Errand] = {}
+
+    def expect(self, errand: Errand) -> None:
+        if errand.id is not None:
+            self._errands[errand.id] = errand
+
+    def abandon(self, id: Id) -> None:
+        if errand := self._errands.pop(id, None):
+            errand.abandon()
+
+    async def take(self, text: bytes) -> None:
+        """Waits while the kernel is behind, which holds the server back."""
+        for message in messages.decode(text.replace(b"\n", b" ")):
+            await trio.lowlevel.checkpoint()
+            if isinstance(message, messages.Reply):
+                await self.answer(message.id, message.outcome)
+            elif isinstance(message, Request | Notification):
+                await self._pass_aside(message)
+            elif message.id in self._errands and not message.is_request:
+                await self.fail(message.id, "its reply is not valid JSON-RPC, or nests too deeply")
+            else:
+                self._note("skipped something that is no JSON-RPC message")
+
+    async def fail(self, id: Id | None, reason: str) -> None:
+        if errand := self._errands.get(id) if id is not None else None:
+            if errand.method == "tools/call":
+                reason += ". The outcome of this call is unknown, and it was not sent again."
+            assert id is not None
+            await self.answer(id, Error(EXCHANGE_FAILED, reason))
+
+    async def answer(self, id: Id, outcome: Raw | Error) -> None:
+        if not (errand := self._errands.pop(id, None)):
+            return
+        errand.is_over = True
+        if errand.method == LISTEN and self.subscriptions:
+            self.lapsed.set()
+            return
+        if isinstance(outcome, Error):
+            if outcome.code == HEADER_MISMATCH and errand.method == "tools/call":
+                await self._send(_LIST_CHANGED)
+        elif errand.method == "initialize":
+            self._stamps.learn_version(outcome)
+        elif errand.method == "tools/list" and errand.is_modern:
+            outcome = await self._stamps.learn_tools(outcome)
+        await self._send(messages.encode_reply(id, outcome))
+
+    async def _pass_aside(self, message: Request | Notification) -> None:
+        if isinstance(message, Request):
+            line = messages.encode_request(message.id, message.method, message.params)
+        else:
+            line = messages.encode_notification(message.method, message.params)
+        if len(line) > MAX_ASIDE_BYTES or Nesting().feed(line) > MAX_ASIDE_NESTING:
+            self._note("skipped a request or notification that is too large or too deep")
+            return
+        await self._send(line)
+        if message.method == "notifications/subscriptions/acknowledged":
+            self.subscriptions += 1
+            if self.subscriptions > 1:  # The list may have changed while nobody listened.
+                await self._send(_LIST_CHANGED)
+
+    async def _send(self, line: bytes) -> None:
+        await self._wire.room.wait()
+        self._wire.send(line)

@@ -1,0 +1,118 @@
+"""A pool of HTTP connections, every one of them made by the dialer."""
+
+import os
+import socket
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import httpcore2
+import trio
+
+from supervisor.egress import DeniedError, Dialer
+from supervisor.remote.errand import BrokenError, LinkError
+
+MAX_CONNECTIONS = 100
+CONNECT_SECONDS = 15
+# Node and uvicorn close an idle connection after 5 s. A call that met the closing would be lost.
+IDLE_SECONDS = 4
+
+
+def open_pool(dialer: Dialer, tls: ssl.SSLContext | None) -> httpcore2.AsyncConnectionPool:
+    return httpcore2.AsyncConnectionPool(
+        ssl_context=tls,
+        max_connections=MAX_CONNECTIONS,
+        keepalive_expiry=IDLE_SECONDS,
+        network_backend=_Backend(dialer, secure=tls is not None),
+    )
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """The libraries' own texts quote the bytes that they refuse."""
+    try:
+        yield
+    except httpcore2.NetworkError:
+        raise BrokenError("the connection broke") from None
+    except httpcore2.ProtocolError:
+        raise BrokenError("its HTTP response is cut short or malformed") from None
+
+
+class _Backend(httpcore2.AsyncNetworkBackend):
+    def __init__(self, dialer: Dialer, secure: bool) -> None:
+        self._dialer = dialer
+        self._secure = secure
+
+    async def connect_tcp(self, host: str, port: int, *_: Any, **__: Any) -> "_Stream":
+        where = f"its host [{host}]:{port}" if ":" in host else f"its host {host}:{port}"
+        try:
+            with trio.move_on_after(CONNECT_SECONDS):
+                return _Stream(await self._dialer.connect(host, port, secure=self._secure))
+        except DeniedError as error:
+            raise LinkError(f"{where} was refused: {error.denial.reason}") from None
+        except OSError as error:
+            raise LinkError(f"{where} could not be reached: {_cause(error)}") from None
+        raise LinkError(f"{where} could not be reached within {CONNECT_SECONDS} s")
+
+
+def _cause(error: OSError) -> str:
+    if error.errno and not isinstance(error, socket.gaierror | ssl.SSLError):
+        return os.strerror(error.errno)
+    return error.strerror or str(error)
+
+
+class _Stream(httpcore2.AsyncNetworkStream):
+    """It has no timeouts: the kernel times every request."""
+
+    def __init__(self, stream: trio.abc.Stream) -> None:
+        self._stream = stream
+
+    async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
+        try:
+            return bytes(await self._stream.receive_some(max_bytes))
+        except (trio.BrokenResourceError, trio.ClosedResourceError):
+            raise httpcore2.ReadError from None
+
+    async def write(self, buffer: bytes, timeout: float | None = None) -> None:
+        try:
+            if buffer:
+                await self._stream.send_all(buffer)
+        except (trio.BrokenResourceError, trio.ClosedResourceError):
+            raise httpcore2.WriteError from None
+
+    async def aclose(self) -> None:
+        # httpcore shields this, and a polite end of TLS could wait on the server for ever.
+        await trio.aclose_forcefully(self._stream)
+
+    async def start_tls(
+        self,
+        ssl_context: ssl.SSLContext,
+        server_hostname: str | None = None,
+        timeout: float | None = None,
+    ) -> "_Stream":
+        secured = trio.SSLStream(
+            self._stream, ssl_context, server_hostname=server_hostname, https_compatible=True
+        )
+        why = f"it took more than {CONNECT_SECONDS} s"
+        try:
+            with trio.move_on_after(CONNECT_SECONDS):
+                await secured.do_handshake()
+                return _Stream(secured)
+        except trio.BrokenResourceError as error:
+            cause = error.__cause__
+            why = getattr(cause, "verify_message", None) or getattr(cause, "reason", "it broke off")
+        except BaseException:
+            await self.aclose()
+            raise
+        await self.aclose()
+        raise LinkError(f"its TLS handshake failed: {why}")
+
+    def get_extra_info(self, info: str) -> Any:
+        """The pool asks, so as not to reuse a connection that the server has closed."""
+        if info != "is_readable":
+            return None
+        stream: object = self._stream
+        while isinstance(stream, trio.SSLStream):
+            stream = stream.transport_stream
+        return isinstance(stream, trio.SocketStream) and stream.socket.is_readable()

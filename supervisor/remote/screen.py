@@ -1,0 +1,193 @@
+"""The HTTP layer under the SDK: it guards what leaves, and shows the SDK only stand-ins."""
+
+import math
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from contextlib import suppress
+
+import httpcore2
+import httpx2
+import trio
+from mcp.client.streamable_http import MCP_SESSION_ID
+
+from supervisor.bundle import RemoteServer
+from supervisor.ipc import Budget
+from supervisor.remote.body import Body
+from supervisor.remote.errand import ERRAND, BrokenError, Errand, ExchangeError, LinkError
+from supervisor.remote.inbox import Inbox
+from supervisor.remote.network import plain_errors
+from supervisor.text import printable
+
+MAX_REDIRECTS = 5
+MAX_URL_BYTES = 8192
+# The SDK sends nothing else until a notification has been accepted.
+ACCEPT_SECONDS = 10
+FAREWELL_SECONDS = 1
+
+JSON, EVENTS = "application/json", "text/event-stream"
+# Tells the SDK that a request needs no more work.
+_DONE = b'{"jsonrpc":"2.0","id":null,"error":{"code":0,"message":""}}'
+
+
+class Screen(httpx2.AsyncBaseTransport):
+    def __init__(
+        self,
+        server: RemoteServer,
+        headers: Mapping[bytes, bytes],
+        pool: httpcore2.AsyncConnectionPool,
+        inbox: Inbox,
+        message_bytes: int,
+        end: Callable[[str], None],
+    ) -> None:
+        self._url = httpx2.URL(server.url)
+        # In the old transport every reply comes on the one standing stream.
+        self._is_sse = server.type == "sse"
+        self._headers = headers
+        self._pool = pool
+        self._inbox = inbox
+        self._message_bytes = message_bytes
+        self._budget = Budget(2 * message_bytes)
+        self._end = end
+        self._has_stood = False
+        self._has_ended = False
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        errand = ERRAND.get()
+        if errand is None or (request.method == "GET" and errand.id is None):
+            errand = Errand()  # The standing stream, or the farewell.
+        patience = {"DELETE": FAREWELL_SECONDS, "POST": ACCEPT_SECONDS}.get(request.method)
+        try:
+            with trio.move_on_after(patience if patience and errand.id is None else math.inf):
+                return await self._exchange(request, errand)
+        except ExchangeError as error:
+            await self._report(error, request, errand)
+        # Any other answer to a POST would stop the SDK's old transport from sending, silently.
+        return httpx2.Response(503 if request.method == "GET" else 202)
+
+    async def _exchange(self, request: httpx2.Request, errand: Errand) -> httpx2.Response:
+        body = await self._send(request, errand)
+        try:
+            if body.status < 300 and self._awaits_messages(request, errand):
+                if body.kind != EVENTS and (body.kind != JSON or request.method == "GET"):
+                    raise ExchangeError(f"it answered HTTP {body.status} with no MCP message")
+                self._has_stood |= errand.id is None
+                errand.redirects = 0
+                # Read only when the SDK asks: by then it has noted the session's id.
+                stream = _StandIns(body, self._read(body, request, errand))
+                shown = [pair for pair in body.headers.raw if pair[0].lower() == b"mcp-session-id"]
+                shown.append((b"content-type", body.kind.encode()))
+                return httpx2.Response(200, headers=shown, stream=stream)
+            response = await self._judge(body, request, errand)
+            await body.drain()
+        except BaseException:
+            await body.close()
+            raise
+        await body.close()
+        return response
+
+    def _awaits_messages(self, request: httpx2.Request, errand: Errand) -> bool:
+        return request.method == "GET" or (errand.id is not None and not self._is_sse)
+
+    async def _send(self, request: httpx2.Request, errand: Errand) -> Body:
+        url = self._within_origin(request.url, "", "it led")
+        if errand.is_over or self._has_ended:
+            raise ExchangeError("it is over")
+        headers = {name.lower(): value for name, value in request.headers.raw}
+        headers |= {**self._headers, b"accept-encoding": b"identity"}
+        target = httpcore2.URL(
+            scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path
+        )
+        outgoing = httpcore2.Request(
+            request.method, target, headers=list(headers.items()), content=await request.aread()
+        )
+        with errand.unless_abandoned(), plain_errors():
+            response = await self._pool.handle_async_request(outgoing)
+        return Body(response, errand, self._message_bytes, self._budget)
+
+    async def _judge(self, body: Body, request: httpx2.Request, errand: Errand) -> httpx2.Response:
+        """Deal with a response that is no success, or that only accepts a message."""
+        status, said = body.status, f"it answered HTTP {body.status}"
+        if status < 300:
+            return httpx2.Response(202)
+        if status in (307, 308) or (status in (301, 302, 303) and request.method == "GET"):
+            location = body.headers.get("location", "")
+            url = self._within_origin(request.url, location, "it redirected")
+            errand.redirects += 1
+            if errand.redirects > MAX_REDIRECTS:
+                raise ExchangeError("it redirected too often")
+            return httpx2.Response(status, headers={"location": str(url)})
+        if request.method == "GET" and errand.id is None and not (self._has_stood or self._is_sse):
+            # Servers that have no standing stream say so with all sorts of statuses.
+            return httpx2.Response(405 if status < 500 else 503)
+        # A legacy server may refuse the probe in any way.
+        if status == 401 and errand.method != "server/discover":
+            raise LinkError(said)
+        in_session = MCP_SESSION_ID in request.headers and not errand.is_modern
+        if status == 404 and (in_session or (self._is_sse and request.method == "POST")):
+            raise LinkError(f"its session has ended: {said}")
+        # Only a call's error is passed on. The kernel quotes the others in its verdicts.
+        if errand.method == "tools/call" and body.kind == JSON:
+            with suppress(ExchangeError):
+                await self._inbox.take(await body.whole())
+        # Many servers say 400 for a session that they don't know.
+        if status == 400 and in_session and not errand.is_over:
+            raise LinkError(f"its session has ended: {said}")
+        raise ExchangeError(said)
+
+    async def _read(
+        self, body: Body, request: httpx2.Request, errand: Errand
+    ) -> AsyncGenerator[bytes, None]:
+        try:
+            if body.kind == JSON:
+                await self._inbox.take(await body.whole())
+                raise ExchangeError("its response holds no reply")
+            while not errand.is_over and (event := await body.next_event()):
+                if event.name == b"message":
+                    await self._inbox.take(event.data)
+                elif event.name == b"endpoint" and self._is_sse:
+                    endpoint = event.data.decode(errors="replace")
+                    url = self._within_origin(request.url, endpoint, "its endpoint event led")
+                    yield f"event: endpoint\ndata: {url}\n\n".encode()
+            if not errand.is_over:
+                raise BrokenError("its event stream ended")
+            await body.drain()
+        except ExchangeError as error:
+            resumable = body.kind == EVENTS and not (errand.is_modern or self._is_sse)
+            if isinstance(error, BrokenError) and resumable and not errand.is_over:
+                yield body.bookmark
+                return
+            await self._report(error, request, errand)
+        if errand.id is not None:
+            yield _DONE if body.kind == JSON else b"data: %s\n\n" % _DONE
+
+    async def _report(self, error: ExchangeError, request: httpx2.Request, errand: Errand) -> None:
+        if isinstance(error, LinkError) or (self._is_sse and request.method == "GET"):
+            self._has_ended = True
+            self._end(str(error))
+        else:
+            await self._inbox.fail(errand.id, str(error))
+
+    def _within_origin(self, base: httpx2.URL, reference: str, how: str) -> httpx2.URL:
+        """Headers and arguments were meant for one origin, so nothing goes to any other."""
+        try:
+            if len(reference) > MAX_URL_BYTES:
+                raise ValueError
+            url, ours = base.join(reference) if reference else base, self._url
+            if (url.scheme, url.netloc, url.userinfo) == (ours.scheme, ours.netloc, b""):
+                return url
+            origin = printable(f"{url.scheme}://{url.netloc.decode()}", 100)
+        except (httpx2.InvalidURL, ValueError):
+            raise LinkError(f"{how} to a malformed address") from None
+        raise LinkError(f"{how} to another origin, {origin}, which is not followed")
+
+
+class _StandIns(httpx2.AsyncByteStream):
+    def __init__(self, body: Body, chunks: AsyncGenerator[bytes, None]) -> None:
+        self._body = body
+        self._chunks = chunks
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return self._chunks
+
+    async def aclose(self) -> None:
+        await self._chunks.aclose()
+        await self._body.close()
