@@ -2,7 +2,7 @@
 
 A cap is hard where Linux enforces it (a cgroup, an rlimit, a sized tmpfs), and soft where we
 look and then act. Two threads do all of the looking, for any number of children: the patrol reads
-/proc, and the survey makes the slow counts. This package starts no process, and knows no plugin.
+/proc, and the survey makes the slow counts. This package launches no child, and knows no plugin.
 """
 
 from supervisor.quota.guard import Guard

@@ -24,7 +24,7 @@ class Census:
         self._newest = b""
 
     def is_behind(self) -> bool:
-        """Whether any process or thread has been created since the last count."""
+        """Whether the last count left a process untraced, or any has been created since."""
         return _newest_pid() != self._newest
 
     def take(self) -> None:
@@ -35,22 +35,20 @@ class Census:
             self._forget(pid)
         self._inodes = inodes
         for pid in sorted(inodes.keys() - self._leaders.keys()):
-            # If it or its parent ends meanwhile it stays untraced, and is tried again next time.
+            # It or its parent may end meanwhile.
             with suppress(*proc.GONE):
                 self._trace(pid)
-        self._newest = newest
+        self._newest = newest if len(self._leaders) == len(inodes) else b""
 
     def _trace(self, pid: int) -> None:
         line: dict[int, int] = {}
-        while (leader := self._leaders.get(pid)) is None:
+        # The first process of a PID namespace has 0 for a parent.
+        while (leader := self._leaders.get(pid) if pid else STRANGER) is None:
             if pid in line or pid not in self._inodes:
-                if pid:
-                    return
-                leader = STRANGER
-                break
+                return
             found = proc.stat(pid)
             line[pid] = found.started
-            if self._leaders.get(found.session) == found.session != STRANGER:
+            if found.session != pid and self._is_leader(found.session):
                 pid = found.session
             elif found.parent == os.getpid():
                 leader = pid
@@ -60,6 +58,11 @@ class Census:
         self._leaders.update(dict.fromkeys(line, leader))
         if leader != STRANGER:
             self.trees.setdefault(leader, {}).update(line)
+
+    def _is_leader(self, pid: int) -> bool:
+        if pid in self._leaders:
+            return self._leaders[pid] == pid
+        return pid in self._inodes and proc.stat(pid).parent == os.getpid()
 
     def _forget(self, pid: int) -> None:
         if leader := self._leaders.pop(pid, STRANGER):

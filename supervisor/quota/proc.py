@@ -19,7 +19,6 @@ GONE = (FileNotFoundError, ProcessLookupError, PermissionError)
 @frozen
 class Stat:
     parent: int
-    group: int
     session: int
     # With the pid, this names a process for good.
     started: int
@@ -48,12 +47,12 @@ def stat(pid: int) -> Stat:
     folder = f"/proc/{pid}"
     # The process chooses its own name, which comes before the last bracket.
     state, *rest = read(f"{folder}/stat").rpartition(b")")[2].split()
-    parent, group, session = map(int, rest[:3])
+    parent, _, session = map(int, rest[:3])
     threads = int(rest[16])
     if state == b"Z" and threads > 1:
         folder += f"/task/{os.listdir(f'{folder}/task')[:2][-1]}"
     cpu_seconds = sum(map(int, rest[10:14])) / _TICKS
-    return Stat(parent, group, session, int(rest[18]), threads, cpu_seconds, folder)
+    return Stat(parent, session, int(rest[18]), threads, cpu_seconds, folder)
 
 
 def cpu_clock(pid: int) -> int:

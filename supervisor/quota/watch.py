@@ -15,6 +15,7 @@ from supervisor.quota.values import Quota, Strength
 
 # A large tree is looked at less often: after this many times as long as a look took, or a second.
 THRIFT, LONGEST_REST = 10, 1.0
+_CORES = os.cpu_count() or 1
 _TMPFS = ("tmp", "dev/shm")
 
 
@@ -96,7 +97,7 @@ class Watch:
             if tell := self.on_breach:
                 tell()
         elif self._terms.strengths["cpu"] == "soft":
-            self._pace(max(0.0, self._sample.cpu_seconds - before.cpu_seconds))
+            self._pace(self._sample.cpu_seconds - before.cpu_seconds)
         if self._has_run:
             self._survey.request(*self._tallies)
             self._has_run = False
@@ -119,6 +120,8 @@ class Watch:
     def _pace(self, used: float) -> None:
         now = time.monotonic()
         elapsed, self._sampled_at = now - self._sampled_at, now
+        # A process that is reaped during a sample is missed in it, or counted twice.
+        used = max(0.0, min(used, elapsed * _CORES))
         self._credit = rules.cpu_credit(self._credit, self._terms.quota.cpu, elapsed, used)
         if self._credit < 0 and self.on_breach:
             with self._signalling:

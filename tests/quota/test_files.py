@@ -1,0 +1,93 @@
+"""What counts against `disk`, and how the counting is shared out."""
+
+import os
+
+import pytest
+
+from supervisor.quota import OverQuotaError, Quota, Warden, files
+from supervisor.quota.delegation import Delegation
+from supervisor.quota.survey import FolderTally, Survey, Tally
+from tests.support.workbench import eventually
+
+MIB = 1 << 20
+
+
+@pytest.fixture
+def admit(tmp_path):
+    warden = Warden(Delegation(membership=os.devnull))
+    return lambda disk: warden.admit(Quota(disk=disk), "none", [str(tmp_path)], None)
+
+
+def test_a_launch_is_refused_until_there_is_room(tmp_path, admit):
+    (tmp_path / "big").write_bytes(os.urandom(2 * MIB))
+    with pytest.raises(OverQuotaError, match=f"2M used, over disk = 1M.*Raise disk.*{tmp_path}"):
+        admit(MIB)
+    admit(3 * MIB)
+    (tmp_path / "big").unlink()
+    admit(MIB)
+
+
+def test_empty_files_are_not_free(tmp_path, admit):
+    for name in range(300):
+        (tmp_path / str(name)).touch()
+    with pytest.raises(OverQuotaError):
+        admit(MIB)
+    admit(2 * MIB)
+
+
+def test_holes_and_links_take_no_space(tmp_path, admit):
+    (tmp_path / "file").write_bytes(os.urandom(MIB))
+    for name in "abc":
+        os.link(tmp_path / "file", tmp_path / name)
+    os.truncate(tmp_path / "file", 100 * MIB)
+    (tmp_path / "system").symlink_to("/usr")
+    admit(2 * MIB)
+
+
+def test_a_tree_too_deep_to_measure_is_refused(tmp_path, admit):
+    deepest = tmp_path.joinpath(*"d" * files.DEEPEST)
+    deepest.mkdir(parents=True)
+    admit(MIB)
+    (deepest / "d").mkdir()
+    with pytest.raises(OverQuotaError, match="nested over 100 deep"):
+        admit(MIB)
+
+
+def test_a_folder_swapped_for_a_symlink_during_the_walk_is_not_followed(tmp_path):
+    (tmp_path / "folder").mkdir()
+    steps = files.count_folders([str(tmp_path)], "disk", MIB)
+    next(steps), next(steps)
+    (tmp_path / "folder").rmdir()
+    (tmp_path / "folder").symlink_to("/usr")
+    assert not list(steps)
+
+
+def test_a_resting_count_is_due_once_the_filesystem_has_grown(tmp_path, monkeypatch):
+    filled = 50 * MIB
+    monkeypatch.setattr(files, "filled", lambda *_: filled)
+    monkeypatch.setattr(FolderTally, "REST", 3600)
+    tally = FolderTally([str(tmp_path)], "disk", 2 * MIB)
+    tally.settle()
+    filled += MIB
+    assert not tally.is_due()
+    filled += MIB
+    assert tally.is_due()
+
+
+def test_an_endless_count_holds_up_no_other():
+    def count(steps):
+        for _ in range(steps):
+            yield
+        return files.Usage(disk=steps)
+
+    survey, heard = Survey(), []
+    endless, short = Tally(lambda: count(10**9)), Tally(lambda: count(1))
+    endless.readers.add(print)
+    short.readers.add(lambda: heard.append(short.usage.disk))
+    try:
+        survey.request(endless)
+        eventually(lambda: endless.worked)
+        survey.request(short)
+        assert eventually(lambda: heard) == [1]
+    finally:
+        endless.readers.clear()
