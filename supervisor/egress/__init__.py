@@ -2,7 +2,8 @@
 
 `hosts` and `allowlist` are the rules, and are pure. `dialer` applies them and connects, directly or
 through the user's `upstream` proxy. `serving` accepts a child's connections, and hands each to
-`proxy` (HTTP, read through `wire`) or straight to `relay`. It knows no sandbox, process or plugin.
+`relay` as plain TCP or to `proxy`, which reads HTTP through `wire` and rewrites it by `messages`.
+It knows no sandbox, process or plugin.
 """
 
 from supervisor.egress.allowlist import Allowlist, Denial, DeniedError

@@ -107,7 +107,7 @@ def _entry(text: str) -> Entry:
     if not match:
         raise ValueError(_FORMS)
     host, prefix, port = match.groups()
-    entry = Entry(_target(host, prefix), port if port in (None, "*") else int(port))
+    entry = Entry(_target(host, prefix), "*" if port == "*" else int(port) if port else None)
     if isinstance(entry.port, int) and not 0 < entry.port < 65536:
         raise ValueError("use a port from 1 to 65535")
     if entry.port == "*" and entry.loopback:

@@ -6,6 +6,8 @@ import trio
 
 READ_BYTES = 64 * 1024
 HALF_CLOSED_SECONDS = 300
+# TLS may have to write in order to read, which after `send_eof` is an error of the second kind.
+BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError)
 
 
 async def relay(one: trio.abc.Stream, other: trio.abc.Stream) -> None:
@@ -13,13 +15,13 @@ async def relay(one: trio.abc.Stream, other: trio.abc.Stream) -> None:
     half_closed = False
 
     def renew() -> None:
-        # A peer that has gone looks like one that has only finished sending, so silence must end it.
+        # A peer that has gone looks like one that has only stopped sending: silence must end it.
         if half_closed:
             nursery.cancel_scope.relative_deadline = HALF_CLOSED_SECONDS
 
     async def pump(source: trio.abc.Stream, sink: trio.abc.Stream) -> None:
         nonlocal half_closed
-        with suppress(trio.BrokenResourceError):
+        with suppress(*BROKEN):
             while data := await source.receive_some(READ_BYTES):
                 await sink.send_all(data)
                 renew()

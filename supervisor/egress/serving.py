@@ -51,7 +51,7 @@ async def serve_egress(
     async with trio.open_nursery() as nursery:
         for (address, port), listener in forwards.items():
             nursery.start_soon(listen, listener, partial(_forward, dialer, address, port))
-        nursery.start_soon(listen, proxy, partial(_proxy, dialer))
+        nursery.start_soon(listen, proxy, partial(_proxy, dialer, trio.Lock()))
     raise AssertionError("a listener returned")
 
 
@@ -60,8 +60,8 @@ async def _forward(dialer: Dialer, address: str, port: int, child: trio.SocketSt
         await relay(child, server)
 
 
-async def _proxy(dialer: Dialer, child: trio.SocketStream) -> None:
+async def _proxy(dialer: Dialer, turn: trio.Lock, child: trio.SocketStream) -> None:
     # Most children never connect, and shouldn't pay for h11.
     from supervisor.egress.proxy import serve_request
 
-    await serve_request(dialer, child)
+    await serve_request(dialer, turn, child)

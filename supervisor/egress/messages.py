@@ -1,0 +1,102 @@
+"""What a child's request asks for, and the messages that go on in place of the originals. Pure."""
+
+import re
+from collections.abc import Iterable
+from typing import TypeAlias
+
+import h11
+from attrs import frozen
+
+from supervisor.egress.hosts import parse_host, spell
+from supervisor.egress.upstream import Upstream
+
+_Head: TypeAlias = h11.Request | h11.Response | h11.InformationalResponse
+_Headers: TypeAlias = list[tuple[bytes, bytes]]
+
+_AUTHORITY = r"(?P<host>\[[^]/]*\]|[^]:/?#@[]+)(?::(?P<port>[0-9]{1,5}))?"
+_TUNNEL = re.compile(_AUTHORITY)
+_URL = re.compile(rf"(?P<scheme>(?i:https?))://{_AUTHORITY}(?P<path>[/?][^#]*)?")
+_PORTS = {"http": 80, "https": 443}
+_FRAMING = {b"content-length", b"transfer-encoding"}
+_PER_HOP = {
+    *(b"connection", b"keep-alive", b"te", b"trailer", b"upgrade"),
+    *(b"proxy-authenticate", b"proxy-authorization", b"proxy-connection"),
+}
+
+
+@frozen
+class Target:
+    """The `scheme` of a CONNECT is empty."""
+
+    scheme: str
+    host: str
+    port: int
+    path: str
+
+
+def read_target(request: h11.Request) -> Target:
+    """Raises h11.RemoteProtocolError for a request that we won't serve."""
+    text, names = request.target.decode(), dict(request.headers).keys()
+    if request.method == b"CONNECT":
+        match = _TUNNEL.fullmatch(text)
+        if not match or not match["port"]:
+            raise h11.RemoteProtocolError("CONNECT takes HOST:PORT")
+        return Target("", match["host"], int(match["port"]), "")
+    match = _URL.fullmatch(text)
+    if not match:
+        raise h11.RemoteProtocolError("this is a proxy; send CONNECT, or a whole http:// URL")
+    # An upstream proxy that ended the body elsewhere than we do would read on, unchecked.
+    if names >= _FRAMING:
+        raise h11.RemoteProtocolError("send Content-Length or Transfer-Encoding, not both")
+    # An upstream proxy may answer it with the request as we sent it, login and all.
+    if request.method.upper() in (b"TRACE", b"TRACK"):
+        raise h11.RemoteProtocolError("TRACE is not passed on", error_status_hint=501)
+    scheme, path = match["scheme"].lower(), "/" + (match["path"] or "").removeprefix("/")
+    return Target(scheme, match["host"], int(match["port"] or _PORTS[scheme]), path)
+
+
+def wants_upgrade(request: h11.Request) -> bool:
+    return b"upgrade" in dict(request.headers)
+
+
+def onward_request(request: h11.Request, target: Target, upstream: Upstream | None) -> h11.Request:
+    """For a target that has been admitted. Host is written from it, whatever the child sent."""
+    authority = spell(parse_host(target.host))
+    if target.port != _PORTS[target.scheme]:
+        authority += f":{target.port}"
+    headers = [(b"Host", authority.encode())]
+    headers += [pair for pair in _end_to_end(request) if pair[0].lower() != b"host"]
+    headers += _upgrade(request) if wants_upgrade(request) else [(b"Connection", b"close")]
+    if upstream is None:
+        return h11.Request(method=request.method, target=target.path, headers=headers)
+    url = f"http://{authority}{target.path}"
+    return h11.Request(method=request.method, target=url, headers=[*headers, *upstream.login])
+
+
+def onward_reply(reply: h11.Response | h11.InformationalResponse) -> h11.Event:
+    headers = _end_to_end(reply)
+    if reply.status_code == 101:
+        headers += _upgrade(reply)
+    elif reply.status_code >= 200:
+        # One request a connection, so that none can follow a checked one.
+        headers.append((b"Connection", b"close"))
+    return type(reply)(status_code=reply.status_code, reason=reply.reason, headers=headers)
+
+
+def is_proxy_page(reply: h11.Response) -> bool:
+    """Whether an upstream proxy wrote this itself, as far as one can tell."""
+    return reply.status_code == 407 or b"x-squid-error" in dict(reply.headers)
+
+
+def _end_to_end(message: _Head) -> _Headers:
+    named = {token.strip().lower() for token in b",".join(_all(message, b"connection")).split(b",")}
+    dropped = _PER_HOP | (named - _FRAMING)
+    return [pair for pair in message.headers.raw_items() if pair[0].lower() not in dropped]
+
+
+def _upgrade(message: _Head) -> _Headers:
+    return [(b"Connection", b"Upgrade"), *((b"Upgrade", v) for v in _all(message, b"upgrade"))]
+
+
+def _all(message: _Head, wanted: bytes) -> Iterable[bytes]:
+    return (value for name, value in message.headers if name == wanted)

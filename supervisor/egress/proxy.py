@@ -1,0 +1,190 @@
+"""One connection to the HTTP proxy: a tunnel, or a single request, or the reason why not."""
+
+import os
+import shlex
+import socket
+import ssl
+from contextlib import suppress
+
+import h11
+import trio
+
+from supervisor.egress.allowlist import Denial, DeniedError
+from supervisor.egress.dialer import Dialer
+from supervisor.egress.hosts import parse_host
+from supervisor.egress.messages import (
+    Target,
+    is_proxy_page,
+    onward_reply,
+    onward_request,
+    read_target,
+    wants_upgrade,
+)
+from supervisor.egress.relay import BROKEN, HALF_CLOSED_SECONDS, READ_BYTES, relay, send_eof
+from supervisor.egress.upstream import Upstream, UpstreamError
+from supervisor.egress.wire import Wire, upstream_refusal
+from supervisor.text import printable
+
+HEAD_SECONDS = 30
+_LINGER_SECONDS = 2
+
+
+async def serve_request(dialer: Dialer, turn: trio.Lock, stream: trio.abc.Stream) -> None:
+    child = Wire(h11.SERVER, stream, turn)
+    try:
+        with trio.fail_after(HEAD_SECONDS):
+            request = await child.receive()
+        if not isinstance(request, h11.Request):
+            return
+        target = read_target(request)
+        onward, upstream = await _dial(dialer, request, target)
+        async with onward:
+            if target.scheme:
+                server = Wire(h11.CLIENT, onward, turn)
+                async with turn:
+                    head = onward_request(request, target, upstream)
+                await server.send(head)
+                await _exchange(child, server, upstream, may_switch=wants_upgrade(request))
+            else:
+                await _tunnel(child, onward)
+    except trio.TooSlowError:
+        await _refuse(child, 408, f"no request within {HEAD_SECONDS} s")
+    except h11.RemoteProtocolError as error:
+        await _refuse(child, error.error_status_hint, str(error))
+    except DeniedError as error:
+        await _refuse(child, 403, *_explain(error.denial))
+    except (OSError, trio.BrokenResourceError) as error:
+        await _refuse(child, 504 if isinstance(error, TimeoutError) else 502, _describe(error))
+    # Closing with bytes unread sends a reset, which can overtake the answer.
+    await send_eof(stream)
+    with trio.move_on_after(_LINGER_SECONDS):
+        await _discard(stream)
+
+
+async def _dial(
+    dialer: Dialer, request: h11.Request, target: Target
+) -> tuple[trio.abc.Stream, Upstream | None]:
+    # An upgrade is tunnelled: an upstream proxy that passed on a 101 without switching would take
+    # the raw bytes that follow for requests.
+    if target.scheme == "http" and not wants_upgrade(request):
+        return await dialer.connect_plain(target.host, target.port)
+    stream = await dialer.connect(target.host, target.port, secure=target.scheme != "http")
+    # Some clients, axios among them, hand a proxy the https:// URL and leave TLS to it.
+    if target.scheme == "https":
+        stream = await dialer.start_tls(stream, parse_host(target.host))
+    return stream, None
+
+
+async def _tunnel(child: Wire, server: trio.abc.Stream) -> None:
+    await child.send(h11.Response(status_code=200, reason="Connection established", headers=[]))
+    if early := child.unread:
+        await server.send_all(early)
+    await relay(child.stream, server)
+
+
+async def _exchange(
+    child: Wire, server: Wire, upstream: Upstream | None, *, may_switch: bool
+) -> None:
+    """Both bodies flow at once: an answer may begin, or end, before the request has."""
+    fault: Exception | None = None
+    sent, half_closed = trio.Event(), False
+
+    def renew() -> None:
+        if half_closed:
+            nursery.cancel_scope.relative_deadline = HALF_CLOSED_SECONDS
+
+    async def upload() -> None:
+        nonlocal fault, half_closed
+        try:
+            # A server that stops reading may still have answered.
+            with suppress(trio.BrokenResourceError):
+                while isinstance(event := await child.receive(), h11.Data):
+                    await server.send(event)
+                await server.send(h11.EndOfMessage())
+                if not may_switch:
+                    await _discard(child.stream)
+                    await send_eof(server.stream)
+            half_closed = True
+            renew()
+            sent.set()
+        except h11.RemoteProtocolError as error:
+            fault = error
+            nursery.cancel_scope.cancel()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(upload)
+        try:
+            while child.state.our_state in (h11.SEND_RESPONSE, h11.SEND_BODY):
+                await child.send(_passed_on(await server.receive(), upstream))
+                renew()
+            if child.state.our_state is h11.SWITCHED_PROTOCOL:
+                await sent.wait()
+        except (h11.ProtocolError, *BROKEN):
+            fault = ConnectionError()
+        except UpstreamError as error:
+            fault = error
+        nursery.cancel_scope.cancel()
+    if fault:
+        raise fault
+    if child.state.their_state is h11.SWITCHED_PROTOCOL:
+        for source, sink in ((child, server), (server, child)):
+            if early := source.unread:
+                await sink.stream.send_all(early)
+        await relay(child.stream, server.stream)
+
+
+def _passed_on(event: object, upstream: Upstream | None) -> h11.Event:
+    if upstream and isinstance(event, h11.Response) and is_proxy_page(event):
+        raise upstream_refusal(event)
+    if isinstance(event, h11.Response | h11.InformationalResponse):
+        return onward_reply(event)
+    # Trailers are dropped, since a client of HTTP/1.0 could not be sent them.
+    return event if isinstance(event, h11.Data) else h11.EndOfMessage()
+
+
+async def _discard(stream: trio.abc.Stream) -> None:
+    with suppress(trio.BrokenResourceError):
+        while await stream.receive_some(READ_BYTES):
+            pass
+
+
+async def _refuse(child: Wire, status: int, why: str, remedy: str = "") -> None:
+    """Once an answer has begun, breaking it off is the only way left to say that it failed."""
+    if child.state.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
+        return
+    # Many clients show nothing of a failed CONNECT but its reason phrase.
+    reason = f"plugsup: {printable(why, 400)}".encode("ascii", "replace")
+    body = reason + b"\n" + remedy.encode()
+    headers = [
+        ("Content-Type", "text/plain"),
+        ("Content-Length", str(len(body))),
+        ("Connection", "close"),
+    ]
+    # h11 won't send a body in answer to HEAD.
+    with trio.move_on_after(_LINGER_SECONDS), suppress(h11.LocalProtocolError):
+        await child.send(h11.Response(status_code=status, reason=reason, headers=headers))
+        await child.send(h11.Data(body))
+
+
+def _explain(denial: Denial) -> tuple[str, str]:
+    refused = f"{denial.host}:{denial.port} is refused"
+    if denial.confidential:
+        return f"{refused}: it resolves to an address that is not public and not granted", ""
+    options = "".join(f" --host {shlex.quote(grant)}" for grant in denial.grants)
+    remedy = f"The user can allow it with: plugsup grant PLUGIN{options}\n" if options else ""
+    return f"{refused}: {denial.reason}", remedy
+
+
+def _describe(error: Exception) -> str:
+    """Not the error's own words, which may hold an address."""
+    if isinstance(error, UpstreamError):
+        return str(error)
+    if isinstance(error, TimeoutError):
+        return "the connection timed out"
+    if isinstance(error, ssl.SSLError):
+        return "TLS to the host failed; is its CA trusted?"
+    if isinstance(error, socket.gaierror):
+        return "the name does not resolve"
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno)
+    return "the host broke off, or gave no HTTP answer"
