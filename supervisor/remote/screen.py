@@ -129,7 +129,8 @@ class Screen(httpx2.AsyncBaseTransport):
             with suppress(ExchangeError):
                 await self._inbox.take(await body.whole())
         # Many servers say 400 for a session that they don't know.
-        if status == 400 and in_session and not errand.is_over:
+        asks = self._awaits_messages(request, errand)
+        if status == 400 and in_session and asks and not errand.is_over:
             raise LinkError(f"its session has ended: {said}")
         raise ExchangeError(said)
 
@@ -147,6 +148,7 @@ class Screen(httpx2.AsyncBaseTransport):
                     endpoint = event.data.decode(errors="replace")
                     url = self._within_origin(request.url, endpoint, "its endpoint event led")
                     yield f"event: endpoint\ndata: {url}\n\n".encode()
+                del event  # It must not outlast its share of the budget.
             if not errand.is_over:
                 raise BrokenError("its event stream ended")
             await body.drain()

@@ -1,0 +1,187 @@
+"""Where a link's requests may go, and what they may carry."""
+
+import datetime
+import ipaddress
+import json
+import logging
+import ssl
+
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from tests.support.workbench import until
+
+USER = {"Authorization": "Bearer hush"}
+
+
+def redirect(status, location):
+    return lambda exchange: exchange.respond(status, headers={"location": location})
+
+
+@pytest.fixture
+def tls(tmp_path):
+    """A server's context for 127.0.0.1, and the environment of a user who trusts its CA."""
+    ca_key, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
+    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(1)
+
+    def issue(name, key, *extensions):
+        issuer, subject = (x509.Name.from_rfc4514_string(f"CN={each}") for each in ("ca", name))
+        builder = x509.CertificateBuilder(
+            issuer, subject, key.public_key(), x509.random_serial_number(), now - day, now + day
+        )
+        for extension in (*extensions, x509.SubjectKeyIdentifier.from_public_key(key.public_key())):
+            builder = builder.add_extension(extension, isinstance(extension, x509.BasicConstraints))
+        return builder.sign(ca_key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
+
+    signs = x509.KeyUsage(*[False] * 5, True, True, False, False)
+    (tmp_path / "ca.pem").write_bytes(issue("ca", ca_key, x509.BasicConstraints(True, 0), signs))
+    names = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    authority = x509.AuthorityKeyIdentifier.from_issuer_public_key(ca_key.public_key())
+    private = key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    (tmp_path / "server.pem").write_bytes(issue("server", key, names, authority) + private)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tmp_path / "server.pem")
+    return context, {"SSL_CERT_FILE": str(tmp_path / "ca.pem")}
+
+
+async def test_only_a_granted_host_is_connected_to(any_server, link):
+    async with link(any_server, hosts=[]) as near:
+        await near.open()
+        assert near.verdict.startswith(f"its host {any_server.host} was refused: ")
+    assert any_server.connections == 0
+    async with link(any_server) as near:
+        assert await near.open() in ("legacy", "modern")
+
+
+async def test_a_host_that_is_down_is_named(any_server, link):
+    await any_server.stop()
+    async with link(any_server) as near:
+        await near.open()
+    assert near.verdict == f"its host {any_server.host} could not be reached: Connection refused"
+
+
+async def test_the_protocol_beats_the_user_who_beats_the_plugin(remote, link):
+    server = await remote()
+    plugin = {"X-Own": "plugin", "X-Both": "plugin", "HOST": "a", "Mcp-Param-A": "b"}
+    user = {"x-bOTH": "user", "MCP-Session-ID": "c", "Accept": "d", "Content-Length": "0"}
+    async with link(server, plugin=plugin, user=user) as near:
+        await near.open()
+        headers = json.loads(await near.call())
+    assert (headers["x-own"], headers["x-both"], headers["host"]) == ("plugin", "user", server.host)
+    assert (headers["mcp-session-id"], "mcp-param-a" in headers) == ("session-1", False)
+    assert "application/json" in headers["accept"]
+    assert "mcp-session-id" not in server.heard[0].headers
+    assert all(len(each.pairs) == len(each.headers) for each in server.heard)
+
+
+async def test_a_header_of_two_lines_is_refused_unquoted(remote, link):
+    server = await remote()
+    async with link(server, user={"X-Key": "hush\r\nX-More: 1"}) as near:
+        await near.open()
+    assert near.verdict == "its header 'x-key' is not one line of valid HTTP"
+    assert server.connections == 0
+
+
+async def test_the_process_environment_has_no_say(remote, link, monkeypatch, tmp_path):
+    server, proxy = await remote(), await remote()
+    (tmp_path / "netrc").write_text("default login me password dummy")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    monkeypatch.setenv("http_proxy", f"http://{proxy.host}")
+    monkeypatch.setenv("no_proxy", "")
+    async with link(server) as near:
+        await near.open()
+        assert "authorization" not in json.loads(await near.call())
+    assert proxy.connections == 0
+
+
+async def test_a_redirect_is_followed_only_within_the_origin(any_server, remote, link):
+    server, other = any_server, await remote()
+
+    async def move(exchange):
+        handler = server.behave if exchange.target == "/moved" else redirect(307, "/moved")
+        await handler(exchange)
+
+    server.on["tools/call"] = move
+    async with link(server, other, user=USER) as near:
+        await near.open()
+        assert json.loads(await near.call())["authorization"] == "Bearer hush"
+        server.on["tools/call"] = redirect(307, "/again")
+        assert "it redirected too often" in await near.call()
+        server.on["tools/call"] = redirect(302, "/moved")
+        assert "HTTP 302" in await near.call()
+        server.on["tools/call"] = redirect(307, f"{other.url}?hush")
+        assert await near.call() == (
+            f"it redirected to another origin, http://{other.host}, which is not followed"
+        )
+    assert other.connections == 0
+
+
+@pytest.mark.parametrize(
+    "endpoint", ["http://{other}/m", "//{other}/m", "http://me:pw@{own}/m", "http://[", "x:y"]
+)
+async def test_an_endpoint_event_stays_within_the_origin(remote, link, endpoint):
+    server, other = await remote("sse"), await remote()
+    server.endpoint = endpoint.format(own=server.host, other=other.host)
+    async with link(server, other, user=USER) as near:
+        await near.open()
+        assert near.verdict.startswith("its endpoint event led to ")
+    assert (other.connections, len(server.heard)) == (0, 1)
+    server.endpoint = f"http://{server.host}/m"
+    async with link(server) as near:
+        assert await near.open() == "legacy"
+
+
+async def test_tls_is_verified_and_never_given_up(remote, link, tls):
+    context, trusting = tls
+    server = await remote("legacy", context)
+    async with link(server) as near:
+        await near.open()
+        assert near.verdict == "its TLS handshake failed: unable to get local issuer certificate"
+    misnamed = f"localhost:{server.port}"
+    async with link(server, url=f"https://{misnamed}", hosts=[misnamed], environ=trusting) as near:
+        await near.open()
+        assert "mismatch" in near.verdict
+    assert not server.heard
+    server.on["tools/call"] = redirect(308, f"http://{server.host}/mcp")
+    async with link(server, environ=trusting) as near:
+        assert await near.open() == "legacy"
+        assert "another origin" in await near.call()
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        lambda e: e.respond(401, b"hush", {"www-authenticate": "hush"}),
+        lambda e: e.respond(500, {"id": e.message["id"], "error": {"code": 1, "message": "hush"}}),
+        lambda e: e.respond(200, b'{"hush'),
+        lambda e: e.respond(200, b"hush", {"content-type": "hush"}),
+        lambda e: e.stream.send_all(b"hush hush\r\n\r\n"),
+    ],
+)
+async def test_nothing_of_an_exchange_is_quoted_or_logged(remote, link, caplog, answer):
+    caplog.set_level(logging.DEBUG)
+    server = await remote()
+    server.on["initialize"] = answer
+    async with link(server, url=f"{server.url}?key=hush", user=USER) as near:
+        failure = await near.open()
+        assert failure.startswith("its handshake failed: it")
+        assert "hush" not in f"{failure}{near.verdict}{near.notes}{near.noise}"
+        assert not caplog.records
+        logging.getLogger("httpx2").info("someone else's")
+        assert caplog.messages == ["someone else's"]
+
+
+async def test_without_the_silence_the_libraries_would_log_the_query(
+    remote, link, caplog, monkeypatch
+):
+    caplog.set_level(logging.DEBUG)
+    monkeypatch.setattr("supervisor.remote.silence._LOGGERS", ())
+    monkeypatch.setattr(logging.getLogger("httpx2"), "filters", [])
+    server = await remote()
+    async with link(server, url=f"{server.url}?key=hush") as near:
+        await near.open()
+        await until(lambda: "hush" in caplog.text)

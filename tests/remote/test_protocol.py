@@ -1,0 +1,185 @@
+"""Both eras over HTTP, and the life of a link."""
+
+import json
+import os
+
+import pytest
+import trio
+from msgspec import Raw
+
+from supervisor.ipc import INVALID_PARAMS
+from tests.support.workbench import until
+
+
+@pytest.mark.parametrize("status", [400, 401, 403, 404, 405, 500, 202, None])
+async def test_any_refusal_of_the_probe_leads_to_initialize(remote, link, status):
+    server = await remote()
+    server.on["server/discover"] = lambda e: e.respond(status, b"no") if status else e.hang_up()
+    async with link(server) as near:
+        assert await near.open() == "legacy"
+        headers = json.loads(await near.call())
+    assert "mcp-protocol-version" not in server.all("initialize")[0].headers
+    assert headers["mcp-protocol-version"] == "2025-06-18"
+    assert headers["mcp-session-id"] == "session-1"
+    assert "mcp-method" not in headers
+
+
+async def test_a_server_that_has_become_modern_is_found_out(remote, link):
+    async with link(await remote("modern")) as near:
+        assert await near.open("legacy") == "modern"
+        headers = json.loads(await near.call("écho"))
+    assert headers["mcp-protocol-version"] == "2026-07-28"
+    assert (headers["mcp-method"], headers["mcp-name"]) == ("tools/call", "=?base64?w6ljaG8=?=")
+
+
+async def test_the_old_transport_is_spared_the_probe(remote, link):
+    server = await remote("sse")
+    async with link(server) as near:
+        assert await near.open() == "legacy"
+    assert not server.all("server/discover")
+
+
+async def test_tools_with_an_invalid_mirror_are_left_out(remote, link):
+    def tool(name, *headers):
+        properties = {f"p{n}": {"type": "string", "x-mcp-header": h} for n, h in enumerate(headers)}
+        return {"name": name, "inputSchema": {"properties": properties}, "invented": 1}
+
+    server = await remote("modern")
+    server.tools = [tool("good", "A"), tool("bad", "a\r\nb"), tool("greedy", "a" * 3000)]
+    async with link(server) as near:
+        await near.open()
+        assert await near.ask("tools/list") == {"tools": server.tools[:1]}
+        assert json.loads(await near.call("good", p0="x"))["mcp-param-a"] == "x"
+        await until(lambda: "'bad' is left out" in near.notes)
+
+
+async def test_a_result_keeps_its_bytes(remote, link):
+    server = await remote()
+    result = b'{"invented":[1.10,1e999,123456789012345678901234567890],"_meta":{"a":null}}'
+    reply = b'{"jsonrpc":"2.0",\n"id":%d,"result":%s}'
+    server.on["tools/call"] = lambda e: e.respond(200, reply % (e.message["id"], result))
+    params = {"name": "echo", "invented": {"a": None}, "_meta": {"b": 1}}
+    async with link(server) as near:
+        await near.open()
+        assert bytes(await near.peer.request("tools/call", params)) == result
+        refused = await near.peer.request("tools/call", {"arguments": Raw(b'{"a":1e999}')})
+        assert refused.code == INVALID_PARAMS
+    assert [call.message["params"] for call in server.all("tools/call")] == [params]
+
+
+@pytest.mark.parametrize("kind", ["legacy", "modern"])
+@pytest.mark.parametrize("has_begun", [False, True])
+async def test_a_cancelled_call_gives_up_its_connection(remote, link, kind, has_begun):
+    async def linger(exchange):
+        if has_begun:
+            await exchange.open()
+            await exchange.event(b"", "id: 1\n")
+        await exchange.hold()
+
+    server = await remote(kind)
+    server.on["tools/call"] = linger
+    async with link(server) as near:
+        await near.open(kind)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(near.call)
+            [call] = await until(lambda: server.all("tools/call"))
+            await trio.testing.wait_all_tasks_blocked()
+            nursery.cancel_scope.cancel()
+        await until(lambda: call.has_hung_up)
+        assert "tools" in await near.ask("tools/list")
+    told = [each.message["params"]["requestId"] for each in server.all("notifications/cancelled")]
+    assert told == ([call.message["id"]] if kind == "legacy" else [])
+
+
+async def test_a_legacy_stream_is_resumed_without_sending_the_call_again(remote, link):
+    async def break_off(exchange):
+        await exchange.open()
+        await exchange.event(b"", "id: mark\n")
+        await exchange.hang_up()
+
+    async def resume(exchange):
+        if exchange.headers.get("last-event-id") != "mark":
+            return await exchange.respond(405)
+        await exchange.open()
+        return await exchange.event(server.all("tools/call")[0].text("resumed"))
+
+    server = await remote()
+    server.on = {"tools/call": break_off, "GET": resume}
+    async with link(server) as near:
+        await near.open()
+        assert await near.call() == "resumed"
+        server.on["GET"] = lambda e: e.respond(500)
+        assert "HTTP 500" in await near.call()
+    assert len(server.all("tools/call")) == 2
+
+
+@pytest.mark.parametrize("status", [400, 404])
+async def test_an_expired_session_ends_the_link(remote, link, status):
+    server = await remote()
+    # The same status for the standing stream only says that there is none.
+    server.on["GET"] = lambda e: e.respond(status)
+    async with link(server) as near:
+        await near.open()
+        await until(lambda: server.all("GET"))
+        assert "tools" in await near.ask("tools/list")
+        server.on["tools/call"] = server.on["GET"]
+        assert await near.call() == f"its session has ended: it answered HTTP {status}"
+
+
+async def test_a_subscription_that_is_cut_is_renewed_and_the_list_doubted(remote, link):
+    server = await remote("modern")
+    async with link(server) as near, trio.open_nursery() as nursery:
+        await near.open("modern")
+        nursery.start_soon(near.ask, "subscriptions/listen")
+        await until(lambda: near.heard("subscriptions/acknowledged"))
+        assert not near.heard("tools/list_changed")
+        server.on["subscriptions/listen"] = lambda e: e.respond(502)
+        await server.standing.hang_up()
+        await until(lambda: len(server.all("subscriptions/listen")) > 1)
+        server.on.clear()
+        await until(lambda: near.heard("tools/list_changed"))
+        nursery.cancel_scope.cancel()
+
+
+async def test_a_request_of_the_server_is_answered(remote, link):
+    server = await remote()
+    async with link(server) as near:
+        await near.open()
+        standing = await until(lambda: server.standing)
+        await standing.event({"jsonrpc": "2.0", "id": "q", "method": "ping"})
+        [answer] = await until(lambda: server.all("POST"))
+    assert answer.message == {"jsonrpc": "2.0", "id": "q", "result": {}}
+
+
+async def test_calls_share_a_connection(remote, link):
+    server = await remote("modern")
+    async with link(server) as near:
+        await near.open("modern")
+        for _ in range(20):
+            await near.call()
+    assert server.connections < 10
+
+
+@pytest.mark.parametrize("is_answered", [True, False])
+async def test_the_session_is_deleted_at_the_end(remote, link, monkeypatch, is_answered):
+    server = await remote()
+    if not is_answered:
+        monkeypatch.setattr("supervisor.remote.screen.FAREWELL_SECONDS", 0.5)
+        server.on["DELETE"] = lambda e: e.hold()
+    async with link(server) as near:
+        await near.open()
+    [farewell] = await until(lambda: server.all("DELETE"))
+    assert farewell.headers["mcp-session-id"] == "session-1"
+
+
+async def test_a_link_ends_like_a_process_and_leaves_nothing_open(any_server, link):
+    before = len(os.listdir("/proc/self/fd"))
+    async with link(any_server) as near:
+        await near.open()
+        await near.call()
+        await near.link.stop(30)
+        await near.link.wait()
+        assert near.verdict == "its connection was closed"
+        assert await near.link.kill() == await near.link.kill()
+        assert await near.call() == near.verdict
+    await until(lambda: len(os.listdir("/proc/self/fd")) <= before)

@@ -1,0 +1,101 @@
+"""A link against an independent server: the SDK's own, over each transport."""
+
+import socket
+import threading
+from types import SimpleNamespace
+from typing import Annotated
+
+import anyio
+import pytest
+import trio
+import uvicorn
+from mcp.server.mcpserver import Context, MCPServer
+from pydantic import Field
+
+from tests.support.workbench import eventually, until
+
+
+def make_server(happened):
+    server = MCPServer("independent")
+
+    @server.tool()
+    async def greet(
+        name: Annotated[str, Field(json_schema_extra={"x-mcp-header": "Name"})], ctx: Context
+    ) -> str:
+        await ctx.report_progress(1, 2)
+        return f"hello {name}"
+
+    @server.tool()
+    async def linger() -> str:
+        happened.append("began")
+        try:
+            await anyio.sleep(60)
+        finally:
+            happened.append("ended")
+
+    @server.tool()
+    async def change(ctx: Context) -> str:
+        if ctx.protocol_version == "2026-07-28":
+            await ctx.notify_tools_changed()
+        else:
+            await ctx.session.send_tool_list_changed()
+        return "changed"
+
+    return server
+
+
+@pytest.fixture(
+    scope="module",
+    params=[("streamable-http", "modern"), ("streamable-http", "legacy"), ("sse", "legacy")],
+    ids="-".join,
+)
+def sdk(request):
+    (type, era), happened = request.param, []
+    server = make_server(happened)
+    app = server.sse_app(sse_path="/mcp") if type == "sse" else server.streamable_http_app()
+    web = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        host = f"127.0.0.1:{listener.getsockname()[1]}"
+        thread = threading.Thread(target=web.run, args=[[listener]], daemon=True)
+        thread.start()
+        eventually(lambda: web.started)
+        entry = {"type": type, "url": f"http://{host}/mcp"}
+        yield SimpleNamespace(host=host, entry=entry, era=era, happened=happened)
+        web.should_exit = True
+        thread.join()
+
+
+async def test_a_call_brings_its_progress_and_its_result(sdk, link):
+    async with link(sdk) as near:
+        assert await near.open(sdk.era) == sdk.era
+        listed = await near.ask("tools/list")
+        assert [tool["name"] for tool in listed["tools"]] == ["greet", "linger", "change"]
+        assert await near.call("greet", name=" Zoë") == "hello  Zoë"
+        assert len(near.heard("progress")) == 1
+        if sdk.era == "modern":
+            async with link(sdk) as unlisted:
+                await unlisted.open("modern")
+                assert "Mcp-Param-Name" in await unlisted.call("greet", name="x")
+                assert unlisted.heard("tools/list_changed")
+
+
+async def test_a_cancelled_call_stops_and_the_link_goes_on(sdk, link):
+    async with link(sdk) as near:
+        await near.open(sdk.era)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(near.call, "linger")
+            await until(lambda: "began" in sdk.happened)
+            nursery.cancel_scope.cancel()
+        await until(lambda: "ended" in sdk.happened)
+        assert await near.call("change") == "changed"
+
+
+async def test_a_change_of_the_list_is_heard(sdk, link):
+    async with link(sdk) as near, trio.open_nursery() as nursery:
+        await near.open(sdk.era)
+        if sdk.era == "modern":
+            wanted = {"toolsListChanged": True}
+            nursery.start_soon(lambda: near.ask("subscriptions/listen", notifications=wanted))
+        while not near.heard("tools/list_changed"):  # The stream for it may not be open yet.
+            assert await near.call("change") == "changed"
+        nursery.cancel_scope.cancel()
