@@ -1,11 +1,14 @@
 """Which processes belong to which launch: one listing of /proc serves every child."""
 
 import os
+import time
 from contextlib import suppress
 
 from supervisor.quota import proc
 
 STRANGER = 0
+# To try more new pids than this costs as much as to list them all.
+FEW = 256
 
 
 class Census:
@@ -21,14 +24,20 @@ class Census:
         # An entry of /proc gets a new inode when its pid is used again.
         self._inodes: dict[int, int] = {}
         self._leaders: dict[int, int] = {}
-        self._newest = b""
+        self._is_complete = False
+        # The newest pid at each of the last two askings.
+        self._marks = (0, 0)
 
     def is_behind(self) -> bool:
-        """Whether the last count left a process untraced, or any has been created since."""
-        return _newest_pid() != self._newest
+        """Whether some process is untraced. Most new pids are threads, or are gone already."""
+        # Each is tried twice, since a pid is given out a moment before its process can be found.
+        since, newest = self._marks[0], int(proc.read("/proc/loadavg").split()[-1])
+        self._marks = self._marks[1], newest
+        if not 0 <= newest - since <= FEW or any(map(_is_process, range(since + 1, newest + 1))):
+            self._is_complete = False
+        return not self._is_complete
 
     def take(self) -> None:
-        newest = _newest_pid()
         with os.scandir("/proc") as entries:
             inodes = {int(entry.name): entry.inode() for entry in entries if entry.name.isdigit()}
         for pid, _ in self._inodes.items() - inodes.items():
@@ -38,7 +47,7 @@ class Census:
             # It or its parent may end meanwhile.
             with suppress(*proc.GONE):
                 self._trace(pid)
-        self._newest = newest if len(self._leaders) == len(inodes) else b""
+        self._is_complete = len(self._leaders) == len(inodes)
 
     def _trace(self, pid: int) -> None:
         line: dict[int, int] = {}
@@ -71,5 +80,9 @@ class Census:
                 del self.trees[leader]
 
 
-def _newest_pid() -> bytes:
-    return proc.read("/proc/loadavg").split()[-1]
+def _is_process(pid: int) -> bool:
+    try:
+        time.clock_gettime(proc.cpu_clock(pid))
+    except OSError:
+        return False
+    return True
