@@ -1,4 +1,4 @@
-"""The HTTP layer under the SDK: it guards what leaves, and shows the SDK only stand-ins."""
+"""The HTTP layer under the SDK: it guards what leaves, and takes the messages out of what comes."""
 
 import math
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
@@ -24,8 +24,6 @@ ACCEPT_SECONDS = 10
 FAREWELL_SECONDS = 1
 
 JSON, EVENTS = "application/json", "text/event-stream"
-# Tells the SDK that a request needs no more work.
-_DONE = b'{"jsonrpc":"2.0","id":null,"error":{"code":0,"message":""}}'
 
 
 class Screen(httpx2.AsyncBaseTransport):
@@ -72,9 +70,9 @@ class Screen(httpx2.AsyncBaseTransport):
                 self._has_stood |= errand.id is None
                 errand.redirects = 0
                 # Read only when the SDK asks: by then it has noted the session's id.
-                stream = _StandIns(body, self._read(body, request, errand))
+                stream = _Remainder(body, self._read(body, request, errand))
                 shown = [pair for pair in body.headers.raw if pair[0].lower() == b"mcp-session-id"]
-                shown.append((b"content-type", body.kind.encode()))
+                shown.append((b"content-type", EVENTS.encode()))
                 return httpx2.Response(200, headers=shown, stream=stream)
             response = await self._judge(body, request, errand)
             await body.drain()
@@ -137,6 +135,7 @@ class Screen(httpx2.AsyncBaseTransport):
     async def _read(
         self, body: Body, request: httpx2.Request, errand: Errand
     ) -> AsyncGenerator[bytes, None]:
+        """Give the messages to the inbox. Yield the rest: an endpoint, or where to resume."""
         try:
             if body.kind == JSON:
                 await self._inbox.take(await body.whole())
@@ -158,8 +157,6 @@ class Screen(httpx2.AsyncBaseTransport):
                 yield body.bookmark
                 return
             await self._report(error, request, errand)
-        if errand.id is not None:
-            yield _DONE if body.kind == JSON else b"data: %s\n\n" % _DONE
 
     async def _report(self, error: ExchangeError, request: httpx2.Request, errand: Errand) -> None:
         if isinstance(error, LinkError) or (self._is_sse and request.method == "GET"):
@@ -182,7 +179,7 @@ class Screen(httpx2.AsyncBaseTransport):
         raise LinkError(f"{how} to another origin, {origin}, which is not followed")
 
 
-class _StandIns(httpx2.AsyncByteStream):
+class _Remainder(httpx2.AsyncByteStream):
     def __init__(self, body: Body, chunks: AsyncGenerator[bytes, None]) -> None:
         self._body = body
         self._chunks = chunks
