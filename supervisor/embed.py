@@ -1,31 +1,39 @@
 """`open_kernel`: read the config, load the plugins and run the kernel."""
 
 import os
-from collections.abc import Iterable
+import shlex
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import TypeAlias, get_args
+from typing import get_args
 
 from attrs import evolve
 
-from supervisor.bundle import (
-    Diagnostic,
-    DiskFileSystem,
-    Plugin,
-    Rejection,
-    load_agent_plugin,
-)
+from supervisor.bundle import Diagnostic, DiskFileSystem, Rejection, RemoteServer, load_agent_plugin
 from supervisor.kernel import (
     Caller,
     ChildStatus,
     Event,
     Kernel,
+    Member,
     PluginSettings,
     Progress,
+    Records,
     Tool,
     ToolResult,
 )
 from supervisor.launch import Sandbox
-from supervisor.store import Config, ConfigError, default_config_path, find_places, read_config
+from supervisor.store import (
+    AuditLog,
+    Config,
+    ConfigError,
+    PathLike,
+    PinFiles,
+    SecretStore,
+    default_config_path,
+    find_places,
+    load_config,
+    ungranted,
+)
 
 __all__ = [
     "Caller",
@@ -39,46 +47,69 @@ __all__ = [
     "open_kernel",
 ]
 
-PathLike: TypeAlias = str | os.PathLike[str]
-
 
 def open_kernel(
     *plugins: PathLike,
     config: PathLike | None = None,
     data_dir: PathLike | None = None,
     sandbox: Sandbox | None = None,
+    workspace: PathLike | None = None,
 ) -> AbstractAsyncContextManager[Kernel]:
     """Run the plugins in these folders, or else the configured ones, for an `async with` in trio.
 
     A plugin that does not load is left out, and listed by `Kernel.diagnostics` under its folder.
     """
-    return assemble(plugins, load_config(config), data_dir, sandbox).running()
-
-
-def load_config(path: PathLike | None) -> Config:
-    if path is not None:
-        return read_config(path)
-    return read_config(default) if os.path.lexists(default := default_config_path()) else Config()
+    return assemble(plugins, load_config(config), data_dir, sandbox, workspace).running()
 
 
 def assemble(
-    folders: Iterable[PathLike], config: Config, data_dir: PathLike | None, sandbox: Sandbox | None
+    folders: Sequence[PathLike],
+    config: Config,
+    data_dir: PathLike | None,
+    sandbox: Sandbox | None,
+    workspace: PathLike | None,
 ) -> Kernel:
     if sandbox not in (None, *get_args(Sandbox)):
         raise ConfigError(f"sandbox must be one of {', '.join(get_args(Sandbox))}, not {sandbox!r}")
-    configured = config.by_path
-    roots = list(dict.fromkeys(map(os.path.realpath, folders))) or list(configured)
-    loaded: dict[str, tuple[Plugin, PluginSettings]] = {}
+    places, configured = find_places(config, folders, data_dir, workspace), config.by_path
+    members: dict[str, Member] = {}
     rejected: dict[str, Diagnostic] = {}
-    for root in roots:
+    for root in list(dict.fromkeys(map(os.path.realpath, folders))) or list(configured):
         plugin = load_agent_plugin(DiskFileSystem(), root, limits=config.load_limits)
         if isinstance(plugin, Rejection):
             rejected[root] = Diagnostic(plugin.section, plugin.rule, plugin.origin, plugin.message)
-        elif plugin.name in loaded:
-            message = f"the plugin at {loaded[plugin.name][0].root} has this name. Rename one"
+        elif plugin.name in members:
+            message = f"the plugin at {members[plugin.name].plugin.root} has this name. Rename one"
             rejected[root] = Diagnostic("5.5", "name-taken", "plugin.json", message)
         else:
             settings = configured.get(root, PluginSettings())
-            loaded[plugin.name] = plugin, evolve(settings, sandbox=sandbox or settings.sandbox)
-    places = find_places(data_dir)
-    return Kernel(list(loaded.values()), rejected, places, config.restart, config.limits)
+            settings = evolve(settings, sandbox=sandbox or settings.sandbox)
+            pins = PinFiles(places.state, root)
+            members[plugin.name] = Member(plugin, settings, pins, handle_of(root, config))
+    audit = AuditLog(places.state, config.limits.audit_bytes, config.limits.audit_files)
+    records = Records(audit, SecretStore(places.state, os.environ).find)
+    kernel = Kernel([*members.values()], rejected, places, config.restart, config.limits, records)
+    audit.on_fault = lambda text: kernel.events.emit("notice", message=text)
+    for name, member in members.items():
+        for diagnostic in _mismatches(member):
+            kernel.events.diagnose(name, "", diagnostic)
+    return kernel
+
+
+def handle_of(root: str, config: Config) -> str:
+    """The words that name a plugin to `grant` and `trust`."""
+    name = config.names.get(root, "")
+    words = [name if name[:1].isalnum() and "/" not in name else root]
+    return shlex.join(words + ["--config", config.file] * (config.file != default_config_path()))
+
+
+def _mismatches(member: Member) -> Iterator[Diagnostic]:
+    """Where the plugin and its entry in the config do not meet."""
+    if asked := ungranted(member.plugin, member.settings):
+        shown = ", ".join(f"{key} {entry}" for key, entry in asked[:3]) + ", ..." * (len(asked) > 3)
+        message = f"it asks for {shown}. To decide: plugsup grant {member.handle} --requested"
+        yield Diagnostic("8.1", "permissions-ungranted", "plugin.json", message)
+    remote = {each.name for each in member.plugin.servers if isinstance(each, RemoteServer)}
+    for name in member.settings.headers.keys() - remote:
+        message = f"`headers` names {name!r}, which is none of its remote servers"
+        yield Diagnostic("7.2.2", "headers-unmatched", "config.toml", message)

@@ -14,6 +14,7 @@ from supervisor.bundle.flow_files import Flow, load_flows
 from supervisor.bundle.limits import LoadLimits
 from supervisor.bundle.manifest import Manifest, load_manifest
 from supervisor.bundle.mcp_config import load_mcp_config
+from supervisor.bundle.permissions import Permissions, parse_permissions
 from supervisor.bundle.remote import RemoteServer
 from supervisor.bundle.skills import SkillStore, load_skills
 from supervisor.bundle.stdio import StdioServer
@@ -39,6 +40,7 @@ class Plugin:
     flows: tuple[Flow, ...] = ()
     extensions: tuple[StdioServer, ...] = ()
     diagnostics: tuple[Diagnostic, ...] = ()
+    permissions: Permissions = attrs.field(factory=Permissions)
 
     @property
     def name(self) -> str:
@@ -68,6 +70,7 @@ def load_agent_plugin(
         return _rejection(loaded, limits)
     manifest, about_manifest = loaded
     extensions, about_extensions = parse_extensions(manifest, limits)
+    permissions, about_permissions = parse_permissions(manifest)
     skills, about_skills = load_skills(folder, limits)
     mcp, about_mcp = load_mcp_config(folder, limits)
     tools = None if host_tools is None else {*host_tools, *(server.name for server in mcp.servers)}
@@ -80,9 +83,10 @@ def load_agent_plugin(
         declared_servers=mcp.declared,
         flows=flows,
         extensions=extensions,
+        permissions=permissions,
         diagnostics=(
             *capped(about_manifest, "plugin.json", limits),
-            *capped(about_extensions, "plugin.json", limits),
+            *capped([*about_permissions, *about_extensions], "plugin.json", limits),
             *capped(about_skills, "skills", limits),
             *capped(about_mcp, "mcp.json", limits),
             *capped(about_flows, "flows", limits),

@@ -7,14 +7,18 @@ import sys
 
 import click
 
+from supervisor.cli.audit import audit
 from supervisor.cli.check import check
 from supervisor.cli.doctor import doctor
+from supervisor.cli.granting import grant, revoke
 from supervisor.cli.printing import complain
+from supervisor.cli.secret import secret
 from supervisor.cli.serving import call, serve, tools
+from supervisor.cli.trust import trust
 from supervisor.version import VERSION
 
 
-@click.group(commands=[check, serve, tools, call, doctor])
+@click.group(commands=[check, serve, tools, call, doctor, grant, revoke, secret, trust, audit])
 @click.version_option(VERSION, prog_name="plugsup")
 def plugsup() -> None:
     """Run untrusted Agent Plugins in sandboxed, supervised processes."""

@@ -45,10 +45,12 @@ def check(folders: tuple[str, ...], config: str | None, strict: bool, as_json: b
 def _report(loaded: Plugin | Rejection) -> dict[str, Any]:
     report: dict[str, Any] = {"ok": loaded.ok, "name": None, "rejection": None}
     report |= {component: [] for component in COMPONENTS}
+    report["permissions"] = {}
     if isinstance(loaded, Rejection):
         report["rejection"] = {key: getattr(loaded, key) for key in attrs.fields_dict(Diagnostic)}
     else:
         report["name"] = loaded.name
+        report["permissions"] = {k: v for k, v in attrs.asdict(loaded.permissions).items() if v}
         report["skills"] = [skill.name for skill in loaded.skills.list()]
         for component in COMPONENTS[1:]:
             report[component] = [each.name for each in getattr(loaded, component)]
@@ -60,5 +62,7 @@ def _print(folder: str, report: dict[str, Any]) -> None:
     for component in COMPONENTS:
         if report[component]:
             say(f"  {component}: {', '.join(report[component])}")
+    for key, entries in report["permissions"].items():
+        say(f"  asks for {key}: {', '.join(entries)}")
     for found in report["diagnostics"]:
         say("  {origin}: {message} [{section} {rule}]".format_map(found))

@@ -16,9 +16,9 @@ def doctor(as_json: bool) -> int:
     import trio
 
     from supervisor.launch import Launcher, examine_host
-    from supervisor.store import default_config_path, find_places
+    from supervisor.store import Config, default_config_path, find_places
 
-    places = find_places()
+    places = find_places(Config())
     launcher = Launcher(places, {}, os.environ, say)
     findings = trio.run(examine_host, launcher)
     chosen = next((finding.tier for finding in findings if finding.available), None)
@@ -38,6 +38,9 @@ def doctor(as_json: bool) -> int:
             say(f"  + {line}")
         for line in finding.gaps:
             say(f"  - {line}")
+        for strength, sign in (("hard", "+"), ("soft", "-")):
+            if keys := [key for key, each in finding.limits.items() if each == strength]:
+                say(f"  {sign} {strength} limits: {', '.join(keys)}")
         if finding.remedy:
             say(f"  To get it: {finding.remedy}")
     say("")

@@ -10,8 +10,8 @@ from supervisor.text import printable
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-def say(line: str) -> None:
-    click.echo(printable(line, len(line)))
+def say(line: str, *, err: bool = False) -> None:
+    click.echo(printable(line, len(line)), err=err)
 
 
 def say_text(text: str) -> None:

@@ -8,25 +8,24 @@ from contextlib import suppress
 import click
 import trio
 
-from supervisor.embed import assemble, load_config
+from supervisor.cli.choosing import expecting_faults
+from supervisor.embed import assemble
 from supervisor.kernel import Event, Kernel
 from supervisor.kernel.events import describe
 from supervisor.launch import Sandbox
-from supervisor.store import Config, ConfigError, default_config_path
+from supervisor.store import Config, load_config
 from supervisor.text import printable
 
-TROUBLE = {"diagnostic", "notice", "ejected"}
+TROUBLE = {"diagnostic", "notice", "ejected", "refused"}
 EVERYTHING = TROUBLE | {"running", "exited", "backoff", "output"}
 
 
 def chosen_plugins(folders: tuple[str, ...], path: str | None) -> tuple[tuple[str, ...], Config]:
     """The folders named, or else the configured ones, with the config."""
-    try:
+    with expecting_faults():
         config = load_config(path)
-    except ConfigError as fault:
-        raise click.ClickException(str(fault)) from None
     if not (folders or config.plugins):
-        where = path or default_config_path()
+        where = config.file
         raise click.ClickException(f"no plugins. Name a plugin's folder, or list some in {where}")
     return folders or tuple(config.by_path), config
 
@@ -37,9 +36,10 @@ def run_kernel(
     config: str | None,
     data_dir: str | None,
     sandbox: Sandbox | None,
+    workspace: str | None,
     serving: bool = False,
 ) -> int:
-    kernel = assemble(*chosen_plugins(folders, config), data_dir, sandbox)
+    kernel = assemble(*chosen_plugins(folders, config), data_dir, sandbox, workspace)
     for plugin, found in kernel.diagnostics().items():
         _write("".join(_line(Event("diagnostic", plugin, "", describe(each))) for each in found))
     if not kernel.plugins:

@@ -2,11 +2,13 @@
 
 import json
 import math
+import sys
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from supervisor.cli.choosing import config_option
 from supervisor.cli.printing import complain, json_option, require_linux, say, say_json, say_text
 
 if TYPE_CHECKING:
@@ -22,7 +24,8 @@ def kernel_options(command: Command) -> Command:
     for option in (
         click.option("--sandbox", type=tiers, help="The tier. auto is the strongest that works."),
         click.option("--data-dir", metavar="DIR", help="Keep the plugins' data folders here."),
-        click.option("--config", metavar="FILE", help="Use this config file."),
+        click.option("--workspace", metavar="DIR", help="${WORKSPACE}; by default, this folder."),
+        config_option,
     ):
         command = option(command)
     return command
@@ -84,6 +87,16 @@ def _json_object(context: click.Context, _: click.Parameter, text: str) -> dict[
         raise click.BadParameter(f"it must be a JSON object: {fault}.") from None
 
 
+async def _ask(question: str) -> bool:
+    import trio
+
+    for line in question.split("\n"):
+        say(line, err=True)
+    click.echo("[y/N] ", nl=False, err=True)
+    await trio.lowlevel.wait_readable(sys.stdin)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
 @click.command()
 @click.argument("tool")
 @click.argument("arguments", metavar="[JSON]", default="{}", callback=_json_object)
@@ -98,7 +111,12 @@ def call(tool: str, arguments: dict[str, Any], as_json: bool, **options: Any) ->
         complain(f"progress {step.progress}{total} {step.message or ''}".rstrip())
 
     async def main(kernel: "Kernel") -> int:
-        result = await kernel.call_tool(tool, arguments, on_progress=on_progress)
+        from supervisor.kernel import Caller
+
+        caller, ask = Caller("call", "", kernel.workspace), _ask if sys.stdin.isatty() else None
+        result = await kernel.call_tool(
+            tool, arguments, caller=caller, on_progress=on_progress, ask=ask
+        )
         if as_json:
             say_json(result.data)
         elif result.error and not kernel.offers.claimant(tool):

@@ -5,8 +5,17 @@ from typing import NoReturn, Protocol
 import msgspec
 from msgspec import Raw, Struct, field
 
-from supervisor.gateway import eras
-from supervisor.ipc import INVALID_PARAMS, METHOD_NOT_FOUND, Error, Id, Request, is_object, parse
+from supervisor.gateway import asking, eras
+from supervisor.ipc import (
+    INVALID_PARAMS,
+    METHOD_NOT_FOUND,
+    Error,
+    Id,
+    Lost,
+    Request,
+    is_object,
+    parse,
+)
 from supervisor.kernel import Call, Caller, Kernel, Progress
 from supervisor.kernel.protocol import (
     CAPABILITIES_KEY,
@@ -24,8 +33,10 @@ TOOLS_CHANGED = "notifications/tools/list_changed"
 _NULL, _NO_ARGUMENTS = Raw(b"null"), Raw(b"{}")
 
 
-class Notify(Protocol):
-    def __call__(self, method: str, params: object, *, droppable: bool = False) -> None: ...
+class Client(Protocol):
+    def notify(self, method: str, params: object, *, droppable: bool = False) -> None: ...
+
+    async def request(self, method: str, params: object) -> Raw | Error | Lost: ...
 
 
 class _Filter(Struct, rename="camel"):
@@ -41,13 +52,19 @@ class _Params(Struct, rename="camel"):
     protocol_version: str = ""
     cursor: str | None = None
     notifications: _Filter | None = None
+    capabilities: Raw = _NO_ARGUMENTS
+    request_state: str | None = None
+    input_responses: dict[str, Raw] | None = None
 
 
 class Session:
-    def __init__(self, kernel: Kernel, caller: Caller, notify: Notify) -> None:
+    def __init__(self, kernel: Kernel, caller: Caller, client: Client) -> None:
         self._kernel = kernel
         self._caller = caller
-        self._notify = notify
+        self._client = client
+        self._notify = client.notify
+        self._can_ask = False
+        self._questions = asking.OpenQuestions()
         self._negotiated = LEGACY_VERSIONS[0]
         self._initialized = False
         # How often the tools had changed when a legacy client last listed them.
@@ -67,7 +84,7 @@ class Session:
             case "tools/list":
                 return await self._list(params, version)
             case "initialize":
-                return self._initialize(params.protocol_version)
+                return self._initialize(params.protocol_version, params.capabilities)
             case "server/discover":
                 versions = [MODERN_VERSION, *LEGACY_VERSIONS]
                 return eras.complete({"supportedVersions": versions, "capabilities": CAPABILITIES})
@@ -104,7 +121,8 @@ class Session:
             return Error(UNSUPPORTED_VERSION, "Unsupported protocol version", raw)
         return version
 
-    def _initialize(self, wanted: str) -> object:
+    def _initialize(self, wanted: str, capabilities: Raw) -> object:
+        self._can_ask = asking.can_ask(capabilities)
         self._initialized = True
         self._negotiated = wanted if wanted in LEGACY_VERSIONS else LEGACY_VERSIONS[0]
         return {
@@ -126,11 +144,31 @@ class Session:
         arguments = _NO_ARGUMENTS if params.arguments == _NULL else params.arguments
         if params.name is None or not is_object(arguments):
             return Error(INVALID_PARAMS, "tools/call needs a name, and an object as arguments")
-        call = Call(params.name, arguments, self._caller)
+        call = Call(params.name, arguments, self._caller, ask=self._ask if self._can_ask else None)
         if params.meta:
             call = self._with_meta(call, params.meta)
+            if version == MODERN_VERSION:
+                return await self._call_statelessly(call, params, params.meta[CAPABILITIES_KEY])
         result = await self._kernel.dispatch(call)
         return result.error or eras.result_for(version, result)
+
+    async def _ask(self, question: str) -> bool | None:
+        return asking.read_answer(await self._client.request(asking.METHOD, asking.form(question)))
+
+    async def _call_statelessly(self, call: Call, params: _Params, capabilities: Raw) -> object:
+        unanswered = None
+
+        async def ask(question: str) -> bool | None:
+            nonlocal unanswered
+            questions = self._questions
+            answer = questions.answer(call, params.request_state, params.input_responses or {})
+            if answer is None:
+                unanswered = questions.put(call, question)
+            return answer
+
+        asks = ask if asking.can_ask(capabilities) else None
+        result = await self._kernel.dispatch(msgspec.structs.replace(call, ask=asks))
+        return unanswered or result.error or eras.result_for(MODERN_VERSION, result)
 
     def _with_meta(self, call: Call, given: dict[str, Raw]) -> Call:
         # Our conversation with the child has protocol fields and a progress token of its own.

@@ -35,8 +35,8 @@ class _Front:
         limits = kernel.limits
         caps = Caps(limits.message_bytes, limits.nesting, limits.calls_in_flight)
         self.peer = Peer(wire, self, caps, wire.room)
-        caller = Caller("stdio", uuid.uuid4().hex, os.getcwd())
-        self.session = Session(kernel, caller, self.peer.notify)
+        caller = Caller("stdio", uuid.uuid4().hex, kernel.workspace)
+        self.session = Session(kernel, caller, self.peer)
         self.listening: set[Id] = set()
         self._events = kernel.events
 
@@ -61,7 +61,7 @@ class _Front:
         self.peer.reply(noise.id if noise.is_request else None, noise.error)
 
     def on_abandon(self, id: Id) -> None:
-        """We ask the client nothing."""
+        self.peer.notify("notifications/cancelled", {"requestId": id})
 
 
 async def serve_stdio(kernel: Kernel) -> None:

@@ -3,6 +3,7 @@
 It knows no MCP and no process. Parameters and results stay the bytes that arrived (`Raw`).
 """
 
+from supervisor.ipc.framing import EDGE
 from supervisor.ipc.messages import (
     INTERNAL_ERROR,
     INVALID_PARAMS,
@@ -21,6 +22,7 @@ from supervisor.ipc.pressure import Budget, Valve
 from supervisor.ipc.wire import Wire, read_some
 
 __all__ = [
+    "EDGE",
     "INTERNAL_ERROR",
     "INVALID_PARAMS",
     "INVALID_REQUEST",

@@ -1,7 +1,7 @@
 """A tool, a call and its result, as every front sees them."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeAlias
 
 import msgspec
 from attrs import field, frozen
@@ -25,12 +25,17 @@ class Progress(Struct, frozen=True, omit_defaults=True):
     message: str | None = None
 
 
+# Puts a question to the person. Only True is a yes; None is no answer.
+Ask: TypeAlias = Callable[[str], Awaitable[bool | None]]
+
+
 class Call(Struct, frozen=True):
     tool: str
     arguments: Raw
     caller: Caller
     on_progress: Callable[[Progress], None] | None = None
     meta: Mapping[str, Raw] = {}
+    ask: Ask | None = None
 
 
 @frozen

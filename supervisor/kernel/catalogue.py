@@ -11,7 +11,9 @@ from msgspec import Raw, Struct
 
 from supervisor.ipc import Error, parse
 from supervisor.kernel.calls import Tool
+from supervisor.kernel.masking import Mask
 from supervisor.kernel.names import tool_name
+from supervisor.kernel.policy import Names
 from supervisor.text import printable
 
 MAX_PROBLEMS = 20
@@ -67,11 +69,15 @@ class Catalogue:
     tools: dict[str, tuple[Tool, str]] = field(factory=dict)
     problems: list[str] = field(factory=list)
 
-    def add(self, raw: Raw) -> None:
+    def add(self, raw: Raw, mask: Mask) -> None:
         if len(raw) > MAX_TOOL_BYTES:
             self.complain(f"a tool of over {MAX_TOOL_BYTES} bytes is withheld")
             return
-        entry = parse(raw, dict[str, Any])
+        masked = mask.definition(raw) if mask else raw
+        if masked is None:
+            self.complain("a tool is withheld: the secrets in it could not be masked")
+            return
+        entry = parse(masked, dict[str, Any])
         if isinstance(entry, Error):
             self.complain(f"a tool is withheld: {entry.message}")
             return
@@ -99,6 +105,9 @@ class Catalogue:
             raw_tool = msgspec.json.encode({**entry, "name": name})
             tool = Tool(name, self.plugin, definition.description, raw_tool)
             self.tools[name] = tool, definition.name
+
+    def names(self, offered: str) -> Names:
+        return Names(self.tools[offered][1], self.prefix, offered)
 
     def complain(self, problem: str) -> None:
         if len(self.problems) < MAX_PROBLEMS:

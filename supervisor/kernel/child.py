@@ -2,13 +2,13 @@
 
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import NamedTuple
 
 import trio
-from attrs import frozen
+from attrs import evolve, field, frozen
 
-from supervisor.bundle import Diagnostic, StdioServer
+from supervisor.bundle import Diagnostic
 from supervisor.ipc import Budget, Valve
 from supervisor.kernel.catalogue import Catalogue
 from supervisor.kernel.conversation import Allowance, Conversation
@@ -16,13 +16,18 @@ from supervisor.kernel.events import Bell, Events
 from supervisor.kernel.handshake import Era
 from supervisor.kernel.life import Ending, Life
 from supervisor.kernel.output import Output
+from supervisor.kernel.pinning import Pinning
+from supervisor.kernel.provision import Provision, Server
+from supervisor.kernel.records import Member, Records
 from supervisor.kernel.restart import Action, Cause, Moment, Record, State, step
-from supervisor.kernel.settings import Limits, PluginSettings, RestartPolicy
-from supervisor.launch import Launcher, Refusal, Tier
+from supervisor.kernel.settings import Limits, RestartPolicy
+from supervisor.launch import Launcher, Process, Refusal, Tier
 from supervisor.text import printable
 
 # However often a child says that its list changed, it is fetched no more often than this.
 RELIST_INTERVAL = 0.25
+# A network's outages last seconds, which would use up all tries at a process's pace.
+REMOTE_PATIENCE = 20
 
 
 class ChildKey(NamedTuple):
@@ -45,6 +50,10 @@ class ChildStatus:
     restarts: int
     sandbox: Tier | None
     last_exit: str | None
+    # The memory of its whole tree, as last seen.
+    rss: int | None = None
+    # Whether each of its limits is "hard" or "soft".
+    limits: Mapping[str, str] = field(factory=dict, hash=False)
 
 
 @frozen
@@ -52,6 +61,7 @@ class Surroundings:
     """What the children of a kernel share; `budget`, those of one plugin."""
 
     launcher: Launcher
+    records: Records
     policy: RestartPolicy
     limits: Limits
     budget: Budget
@@ -66,15 +76,14 @@ class Surroundings:
 class Child:
     def __init__(
         self,
-        key: ChildKey,
-        server: StdioServer,
-        settings: PluginSettings,
+        member: Member,
+        server: Server,
         prefix: str,
         allowance: Allowance,
         surroundings: Surroundings,
     ) -> None:
-        self.key = key
-        self.settings = settings
+        self.key = key = ChildKey(member.plugin.name, server.name)
+        self.settings = settings = member.settings
         self.prefix = prefix
         self.label = f"Plugin {key.plugin}, server {printable(key.name, 80)}"
         # None until its first start. It outlives every process, and an ejection.
@@ -82,7 +91,14 @@ class Child:
         self.is_offered = False
         # The report of its last failure.
         self.trouble: str | None = None
-        self._server = server
+        self._provision = Provision(
+            member, server, surroundings.launcher, surroundings.records, surroundings.events
+        )
+        self._policy = policy = surroundings.policy
+        if self._provision.is_remote:
+            self._policy = evolve(policy, first_backoff=policy.first_backoff * REMOTE_PATIENCE)
+        is_pinned = self._provision.is_remote if settings.pin is None else settings.pin
+        self.pinning = Pinning(member, server.name, is_pinned)
         self._allowance = allowance
         self._around = surroundings
         self._record = Record()
@@ -93,6 +109,7 @@ class Child:
         self._life: Life | None = None
         self._era: Era | None = None
         self._tier: Tier | None = None
+        self._limits: Mapping[str, str] = {}
         self._last_exit: str | None = None
 
     @property
@@ -100,11 +117,19 @@ class Child:
         return self._record.state
 
     def status(self) -> ChildStatus:
-        plugin, name, _ = self.key
-        pid = self._life.process.pid if self._life else None
-        restarts = max(0, self._launches - 1)
+        running = self._life.process if self._life else None
+        process = running if isinstance(running, Process) else None
         return ChildStatus(
-            plugin, name, "server", self.state, pid, restarts, self._tier, self._last_exit
+            plugin=self.key.plugin,
+            name=self.key.name,
+            kind="remote" if self._provision.is_remote else "server",
+            state=self.state,
+            pid=process.pid if process else None,
+            restarts=max(0, self._launches - 1),
+            sandbox=self._tier,
+            last_exit=self._last_exit,
+            rss=process.guard.rss if process and process.guard else None,
+            limits=self._limits,
         )
 
     def current(self) -> Conversation | None:
@@ -124,9 +149,7 @@ class Child:
     def apply(self, cause: Cause, why: str = "") -> None:
         """Take a step in the restart table, and do what it says."""
         before, now = self._record, trio.current_time()
-        self._record, actions = step(
-            before, cause, Moment(self._around.policy, now, random.random())
-        )
+        self._record, actions = step(before, cause, Moment(self._policy, now, random.random()))
         if self._record is before:
             return
         self._launch_is_due = Action.LAUNCH in actions
@@ -140,6 +163,8 @@ class Child:
                 self._life.end(f"it was {self.state}")
         if self._record.wake_at < float("inf"):
             why = f"{why}; next try in {self._record.wake_at - now:.3g} s".removeprefix("; ")
+        if self.state == "ejected":
+            self._provision.audit("ejection", reason=printable(why) or "it was asked for")
         self._around.events.emit(self.state, self.key.plugin, self.key.name, why)
         self._changed.ring()
         self._around.changed.ring()
@@ -161,27 +186,32 @@ class Child:
         around, settings = self._around, self.settings
         self._launches += 1
         deadline = trio.current_time() + settings.start_timeout
-        process = None
+        started = None
         with trio.CancelScope(deadline=deadline) as self._launching:
-            process = await around.launcher.launch(self.key.plugin, self._server, settings.sandbox)
-        if process is None or isinstance(process, Refusal):
-            refusal = process or Refusal(_failure(self._too_slow))
+            started = await self._provision.start(around.limits.message_bytes)
+        if started is None or isinstance(started, Refusal):
+            refusal = started or Refusal(_failure(self._too_slow))
             if not self._was_halted():
                 self.trouble = refusal.diagnostic.message
+                self._provision.audit("launch_refused", reason=printable(self.trouble))
                 self._diagnose(refusal.diagnostic)
                 self.apply(Cause.REFUSED if refusal.final else Cause.FAILED, "it did not start")
             return
+        process, mask = started.process, started.secrets.mask
         try:
-            self._tier = process.tier
-            output = Output(lambda line: around.events.emit("output", *self.key[:2], line))
-            life = Life(process, settings, around.limits, around.budget, around.intake, output)
+            if isinstance(process, Process) and process.guard:
+                self._tier, self._limits = process.tier, process.guard.strengths
+            output = Output(lambda line: around.events.emit("output", *self.key[:2], line), mask)
+            life = Life(started, settings, around.limits, around.budget, around.intake, output)
             self._life = life
             if self._was_halted():
                 life.end(f"it was {self.state}")
             try:
                 ending = await life.run(lambda: self._work(life, deadline))
             except Exception as bug:  # Whatever a child provokes, it ends only that child.
-                ending = Ending(await process.kill(), f"plugsup failed on it: {bug!r}", [])
+                ending = Ending(
+                    await process.kill(), mask.text(f"plugsup failed on it: {bug!r}"), []
+                )
             self._life = None
             life.conversation.peer.close(ending.report)
             self._judge(life, ending)
@@ -205,9 +235,10 @@ class Child:
             with trio.move_on_at(deadline):
                 verdict = await self._list(life, agreement.has_tools)
             if verdict is None and not life.is_over:
-                self.apply(Cause.READY, f"pid {life.process.pid}, sandbox {self._tier}")
+                where = f"pid {self.status().pid}, sandbox {self._tier}"
+                self.apply(Cause.READY, "remote" if self._provision.is_remote else where)
             while verdict is None:
-                await conversation.stale.wait()
+                await _first_of(conversation.stale.wait, self.pinning.await_trust)
                 conversation.stale = trio.Event()
                 began = time.thread_time()
                 if fault := await self._list(life, True):
@@ -226,17 +257,31 @@ class Child:
             return fault
         for problem in catalogue.problems:
             self._diagnose(Diagnostic("7.2.2", "tool-invalid", "mcp.json", problem))
-        if not life.is_over and (catalogue != self.catalogue or not self.is_offered):
+        withheld, reason = await self.pinning.review(catalogue)
+        if life.is_over:
+            return None
+        changed = (catalogue, withheld) != (self.catalogue, self.pinning.withheld)
+        if news := sorted(withheld - self.pinning.withheld):
+            more = f", like {len(news) - 1} more" * (len(news) > 1)
+            self._provision.audit("withheld", tools=news[:20], count=len(news))
+            message = f"tool {news[0]} is withheld{more}: {reason}"
+            self._diagnose(Diagnostic("7.2.2", "tool-withheld", "mcp.json", message))
+        self.pinning.withheld, self.pinning.reason = withheld, reason
+        if changed or not self.is_offered:
             self.catalogue, self.is_offered = catalogue, True
             self._around.on_tools(self)
         return None
 
     def _judge(self, life: Life, ending: Ending) -> None:
-        self._last_exit = str(ending.exit)
+        is_remote = self._provision.is_remote
+        self._last_exit = str(ending) if is_remote else ending.exit.breach or str(ending.exit)
+        self._provision.audit(
+            "exit", status=None if is_remote else ending.exit.status, reason=printable(str(ending))
+        )
         if self._was_halted():
             return
         self._around.events.emit("exited", *self.key[:2], str(ending))
-        if self._era is None:
+        if self._era is None and not is_remote:
             # Some old servers die of `server/discover`. The next start opens with `initialize`.
             self._era = "legacy"
             if ending.verdict is None:
@@ -262,6 +307,16 @@ class Child:
     @property
     def _too_slow(self) -> str:
         return f"it did not start within {self.settings.start_timeout:g} s (start_timeout)"
+
+
+async def _first_of(*waits: Callable[[], Awaitable[None]]) -> None:
+    async def wait_for(wait: Callable[[], Awaitable[None]]) -> None:
+        await wait()
+        nursery.cancel_scope.cancel()
+
+    async with trio.open_nursery() as nursery:
+        for wait in waits:
+            nursery.start_soon(wait_for, wait)
 
 
 def _failure(message: str) -> Diagnostic:

@@ -29,6 +29,7 @@ from supervisor.kernel.handshake import Agreement, Era, shake_hands
 from supervisor.kernel.output import Output
 from supervisor.kernel.protocol import MODERN_META
 from supervisor.kernel.rate import Rate
+from supervisor.kernel.secrets import Secrets
 from supervisor.text import printable
 
 MAX_PAGES = 1000
@@ -38,6 +39,7 @@ PROGRESS_A_SECOND = 1000
 
 # A deadline, and the signs of life counted when it was set.
 _NO_DOUBT = math.inf, -1
+_UNMASKABLE = Lost("its reply is withheld: it holds a secret, and is too large to mask.", True)
 
 
 @frozen
@@ -58,7 +60,9 @@ class _ProgressNote(Progress, frozen=True):
 
 
 class Conversation:
-    def __init__(self, wire: Wire, caps: Caps, intake: Valve, output: Output) -> None:
+    def __init__(
+        self, wire: Wire, caps: Caps, intake: Valve, output: Output, secrets: Secrets
+    ) -> None:
         self.peer = Peer(wire, self, caps, intake)
         self.agreement: Agreement | None = None
         self.has_answered_a_call = False
@@ -67,6 +71,8 @@ class Conversation:
         self._doubt = _NO_DOUBT
         self._doubted = Bell()
         self._output = output
+        self._secrets = secrets
+        self._mask = secrets.mask
         self._meta: Mapping[str, object] = {}
         self._last_token = 0
         self._progress: dict[int, Callable[[Progress], None]] = {}
@@ -74,10 +80,11 @@ class Conversation:
         self._progress_rate = Rate()
 
     async def open(self, remembered: Era | None) -> Agreement | str:
-        outcome = await shake_hands(self.peer, remembered)
-        if isinstance(outcome, Agreement):
-            self.agreement = outcome
-            self._meta = MODERN_META if outcome.era == "modern" else {}
+        outcome = await shake_hands(self, remembered)
+        if isinstance(outcome, str):
+            return self._mask.text(outcome)
+        self.agreement = outcome
+        self._meta = MODERN_META if outcome.era == "modern" else {}
         return outcome
 
     async def listen(self) -> None:
@@ -98,7 +105,7 @@ class Conversation:
                 catalogue.complain(f"its tool list is cut short: {page}")
                 return None
             for raw in page.tools[: allowance.tools - count]:
-                catalogue.add(raw)
+                catalogue.add(raw, self._mask)
                 await trio.lowlevel.checkpoint()
             count, size, cursor = count + len(page.tools), size + page_size, page.next_cursor
             if count > allowance.tools:
@@ -115,14 +122,32 @@ class Conversation:
         # A token even if the caller wants no progress, since progress extends the timeout.
         token = self._last_token = self._last_token + 1
         meta = {**call.meta, **self._meta, "progressToken": token}
+        masking = bool(self._mask)
+        arguments = self._secrets.fill_arguments(call.arguments) if masking else call.arguments
         self._progress[token] = on_progress
         try:
-            params = {"name": name, "arguments": call.arguments, "_meta": meta}
+            params = {"name": name, "arguments": arguments, "_meta": meta}
             reply = await self.peer.request("tools/call", params, deadline)
         finally:
             del self._progress[token]
-        self.has_answered_a_call |= isinstance(reply, Raw)
-        return reply
+        if isinstance(reply, Raw):
+            self.has_answered_a_call = True
+            return (self._mask.json(reply) or _UNMASKABLE) if masking else reply
+        return self._masked(reply)
+
+    async def request(self, method: str, params: object) -> Raw | Error | Lost:
+        """For anything but a call. An error is masked here, a result by whoever reads it."""
+        reply = await self.peer.request(method, params)
+        return reply if isinstance(reply, Raw) else self._masked(reply)
+
+    def notify(self, method: str, params: object) -> None:
+        self.peer.notify(method, params)
+
+    def _masked(self, failure: Error | Lost) -> Error | Lost:
+        if isinstance(failure, Lost) or not self._mask:
+            return failure
+        data = self._mask.json(failure.data) if failure.data else None
+        return Error(failure.code, self._mask.text(failure.message), data or Raw())
 
     def doubt(self, deadline: float) -> None:
         """Note a call that ended unanswered. One that was cancelled has its deadline ahead."""
@@ -164,12 +189,18 @@ class Conversation:
             if not isinstance(note, Error) and (listener := self._progress.get(note.token)):
                 self._progress_heard += 1
                 if self._progress_rate.count() <= PROGRESS_A_SECOND:
-                    listener(Progress(note.progress, note.total, note.message))
+                    listener(
+                        Progress(
+                            note.progress,
+                            note.total,
+                            note.message and self._mask.text(note.message),
+                        )
+                    )
         elif method == "notifications/tools/list_changed":
             self.stale.set()
 
     def on_noise(self, noise: Unreadable) -> None:
-        self._output.add(b"skipped on stdout: " + noise.head)
+        self._output.add_noise(noise.head)
 
     def on_abandon(self, id: Id) -> None:
         if self.agreement:  # A handshake may not be cancelled.
@@ -197,4 +228,4 @@ class Conversation:
     async def _ask(self, method: str, **params: object) -> Raw | Error | Lost:
         if self._meta:
             params["_meta"] = self._meta
-        return await self.peer.request(method, params)
+        return await self.request(method, params)

@@ -7,6 +7,7 @@ from supervisor.ipc import Deadline, Error, Lost, parse
 from supervisor.kernel.calls import Call, Outline, Progress, ToolResult
 from supervisor.kernel.child import Child
 from supervisor.kernel.conversation import Conversation
+from supervisor.kernel.dispatch import refusal
 from supervisor.kernel.protocol import RESERVED_CODES
 from supervisor.text import printable
 
@@ -26,6 +27,8 @@ async def deliver(child: Child, name: str, call: Call) -> ToolResult:
             call.on_progress(progress)
 
     while conversation := child.current() or await _upcoming(child, deadline):
+        if call.tool in child.pinning.withheld:  # It changed in the restart that we waited for.
+            return refusal(call.tool, child.pinning.reason)
         try:
             reply = await conversation.call(name, call, deadline, on_progress)
         except trio.Cancelled:

@@ -11,7 +11,9 @@ from supervisor.bundle import Diagnostic
 from supervisor.kernel.restart import State
 from supervisor.text import printable
 
-Kind: TypeAlias = State | Literal["exited", "output", "diagnostic", "notice", "tools_changed"]
+Kind: TypeAlias = (
+    State | Literal["exited", "output", "refused", "diagnostic", "notice", "tools_changed"]
+)
 
 BACKLOG = 1024
 DIAGNOSTICS_A_PLUGIN = 100

@@ -1,13 +1,13 @@
 """Find out which era a child speaks, and open the conversation in it."""
 
 import math
-from typing import Literal, TypeAlias
+from typing import Literal, Protocol, TypeAlias
 
 import trio
 from attrs import frozen
 from msgspec import Raw, Struct
 
-from supervisor.ipc import Error, Lost, Peer, parse
+from supervisor.ipc import Error, Lost, parse
 from supervisor.kernel.protocol import IDENTITY, LEGACY_VERSIONS, MODERN_META, MODERN_VERSION
 from supervisor.text import printable
 
@@ -16,6 +16,12 @@ Era: TypeAlias = Literal["legacy", "modern"]
 # How long silence may follow `server/discover` before `initialize` is sent as well.
 PATIENCE = 0.5
 MAX_OPENING_BYTES = 1024 * 1024
+
+
+class Speaker(Protocol):
+    async def request(self, method: str, params: object) -> Raw | Error | Lost: ...
+
+    def notify(self, method: str, params: object) -> None: ...
 
 
 class _ToolsCapability(Struct, rename="camel"):
@@ -39,7 +45,7 @@ class Agreement:
     announces_changes: bool
 
 
-async def shake_hands(peer: Peer, remembered: Era | None) -> Agreement | str:
+async def shake_hands(peer: Speaker, remembered: Era | None) -> Agreement | str:
     """The agreement, or why there is none. The era that worked last time is tried first."""
     if remembered == "legacy":
         outcome = await _initialize(peer)
@@ -73,7 +79,7 @@ async def shake_hands(peer: Peer, remembered: Era | None) -> Agreement | str:
     return outcome
 
 
-async def _discover(peer: Peer) -> Agreement | str:
+async def _discover(peer: Speaker) -> Agreement | str:
     opening = _read(await peer.request("server/discover", {"_meta": MODERN_META}))
     if isinstance(opening, str):
         return opening
@@ -82,7 +88,7 @@ async def _discover(peer: Peer) -> Agreement | str:
     return _agree("modern", opening)
 
 
-async def _initialize(peer: Peer) -> Agreement | str:
+async def _initialize(peer: Speaker) -> Agreement | str:
     offer = {"protocolVersion": LEGACY_VERSIONS[0], "capabilities": {}, "clientInfo": IDENTITY}
     opening = _read(await peer.request("initialize", offer))
     if isinstance(opening, str):

@@ -8,19 +8,20 @@ import msgspec
 import trio
 from attrs import evolve
 
-from supervisor.bundle import Diagnostic, Plugin, StdioServer
+from supervisor.bundle import Diagnostic
 from supervisor.ipc import INVALID_PARAMS, Budget, Error, Valve
-from supervisor.kernel.calls import Call, Caller, Progress, Tool, ToolResult
+from supervisor.kernel.calls import Ask, Call, Caller, Progress, Tool, ToolResult
 from supervisor.kernel.child import Child, ChildKey, ChildStatus, Surroundings
 from supervisor.kernel.conversation import Allowance
 from supervisor.kernel.delivery import unavailable
-from supervisor.kernel.dispatch import Dispatch
+from supervisor.kernel.dispatch import Absent, Dispatch
 from supervisor.kernel.events import Bell, Event, Events
 from supervisor.kernel.names import could_name, prefix_of
 from supervisor.kernel.offers import Offers
+from supervisor.kernel.records import Member, Records
 from supervisor.kernel.registry import Offered, Registry
 from supervisor.kernel.restart import Cause
-from supervisor.kernel.settings import Limits, PluginSettings, RestartPolicy
+from supervisor.kernel.settings import Limits, RestartPolicy
 from supervisor.kernel.skills import Skills
 from supervisor.launch import Launcher, Places
 from supervisor.text import printable
@@ -33,29 +34,33 @@ class Kernel:
 
     def __init__(
         self,
-        plugins: Sequence[tuple[Plugin, PluginSettings]],
+        members: Sequence[Member],
         rejected: Mapping[str, Diagnostic],
         places: Places,
         policy: RestartPolicy,
         limits: Limits,
+        records: Records,
     ) -> None:
         self.limits = limits
         self.events = Events()
         self.registry = Registry()
         self.offers = Offers(self.registry, self.events)
-        self.dispatch = Dispatch(self.registry, self.events, self._await_tool)
+        self.dispatch = Dispatch(self.registry, self.events, records.audit, self._await_tool)
         self.budget = Budget(limits.buffered_bytes)
         # A front shuts this while its client is behind, and children's output then waits.
         self.intake = Valve()
         self._changed = Bell()
         self._children: dict[ChildKey, Child] = {}
         self._began = 0.0
-        roots = {plugin.name: plugin.root for plugin, _ in plugins}
+        self._records = records
+        self.workspace = places.workspace
+        roots = {member.plugin.name: member.plugin.root for member in members}
         launcher = Launcher(
             places, roots, dict(os.environ), lambda text: self.events.emit("notice", message=text)
         )
         surroundings = Surroundings(
             launcher,
+            records,
             policy,
             limits,
             self.budget,
@@ -68,9 +73,9 @@ class Kernel:
         self.rejected = list(rejected)
         for folder, rejection in rejected.items():
             self.events.diagnose(folder, "", rejection)
-        self.registry.load(Skills(plugin for plugin, _ in plugins))
-        for plugin, settings in plugins:
-            self._add(plugin, settings, surroundings)
+        self.registry.load(Skills(member.plugin for member in members))
+        for member in members:
+            self._add(member, surroundings)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator["Kernel"]:
@@ -91,6 +96,7 @@ class Kernel:
                     child.apply(Cause.STOP)
         finally:
             self.events.close()
+            self._records.audit.close()
         if failure:
             raise failure
 
@@ -111,8 +117,12 @@ class Kernel:
         *,
         caller: Caller = Caller(),  # noqa: B008 (it is frozen)
         on_progress: Callable[[Progress], None] | None = None,
+        ask: Ask | None = None,
     ) -> ToolResult:
-        """Call a tool. Cancelling the task cancels the call in the child."""
+        """Call a tool. Cancelling the task cancels the call in the child.
+
+        `ask` puts a question to the person, for a tool that needs their approval.
+        """
         raw = msgspec.Raw(msgspec.json.encode(dict(arguments or {})))
         faults: list[Exception] = []
 
@@ -126,7 +136,7 @@ class Kernel:
                 calling.cancel()
 
         with trio.CancelScope() as calling:
-            result = await self.dispatch(Call(name, raw, caller, report))
+            result = await self.dispatch(Call(name, raw, caller, report, ask=ask))
         if faults:
             raise faults[0]
         return result
@@ -162,29 +172,27 @@ class Kernel:
             raise LookupError(f"there is no child {plugin}/{name or '*'}")
         return found
 
-    def _add(self, plugin: Plugin, settings: PluginSettings, surroundings: Surroundings) -> None:
+    def _add(self, member: Member, surroundings: Surroundings) -> None:
+        plugin, settings, limits = member.plugin, member.settings, self.limits
         for diagnostic in plugin.diagnostics:
             self.events.diagnose(plugin.name, "", diagnostic)
         # A share, so that one plugin's children cannot hoard what the others need.
-        part = max(self.limits.buffered_bytes // 4, self.limits.message_bytes)
+        part = max(limits.buffered_bytes // 4, limits.message_bytes)
         surroundings = evolve(surroundings, budget=Budget(part, of=self.budget))
-        local = [server for server in plugin.servers if isinstance(server, StdioServer)]
-        for server in local:
-            key = ChildKey(plugin.name, server.name)
-            several = plugin.declared_servers > 1
+        for server in plugin.servers:
+            several, count = plugin.declared_servers > 1, len(plugin.servers)
             prefix = prefix_of(plugin.name, server.name if several else None, settings.prefix)
-            limits = self.limits
-            share = Allowance(limits.tools // len(local), limits.tool_list_bytes // len(local))
-            child = self._children[key] = Child(key, server, settings, prefix, share, surroundings)
+            share = Allowance(limits.tools // count, limits.tool_list_bytes // count)
+            child = Child(member, server, prefix, share, surroundings)
+            self._children[child.key] = child
             self.offers.add(child)
-        skipped = [("mcp.json", "remote server", s.name) for s in plugin.servers if s not in local]
-        skipped += [("plugin.json", "extension", each.name) for each in plugin.extensions]
-        for origin, kind, name in skipped:
-            message = f"{kind} {printable(name, 80)!r} is skipped: plugsup runs only stdio servers"
-            diagnostic = Diagnostic("7.2.2", "connection-failure", origin, message)
-            self.events.diagnose(plugin.name, name, diagnostic)
+        for extension in plugin.extensions:
+            name = printable(extension.name, 80)
+            message = f"extension {name!r} is skipped: plugsup runs only MCP servers"
+            diagnostic = Diagnostic("7.2.2", "connection-failure", "plugin.json", message)
+            self.events.diagnose(plugin.name, extension.name, diagnostic)
 
-    async def _await_tool(self, name: str) -> Offered | ToolResult:
+    async def _await_tool(self, name: str) -> Offered | Absent:
         """A tool that is not offered may belong to a child that is starting, or is ejected."""
         likely = [child for child in self._children.values() if could_name(child.prefix, name)]
         with trio.move_on_after(max((child.settings.call_timeout for child in likely), default=0)):
@@ -192,10 +200,9 @@ class Kernel:
                 child.state in ("starting", "backoff") and not child.is_offered for child in likely
             ):
                 await self._changed.wait()
-        if offered := self.registry.tools.get(name):
-            return offered
-        unlisted = (child for child in likely if child.catalogue is None)
-        if child := self.offers.claimant(name) or next(unlisted, None):
-            return unavailable(child)
+        if found := self.registry.tools.get(name) or self.offers.why_not(name):
+            return found
+        if unlisted := next((child for child in likely if child.catalogue is None), None):
+            return Absent(unlisted.key.plugin, "unavailable", unavailable(unlisted))
         message = f"Unknown tool: {printable(name, 100)}"
-        return ToolResult.failure(message, Error(INVALID_PARAMS, message))
+        return Absent("", "unknown", ToolResult.failure(message, Error(INVALID_PARAMS, message)))

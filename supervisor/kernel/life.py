@@ -8,8 +8,9 @@ from attrs import frozen
 from supervisor.ipc import Budget, Caps, Valve, Wire
 from supervisor.kernel.conversation import Conversation
 from supervisor.kernel.output import Output
+from supervisor.kernel.provision import Started
 from supervisor.kernel.settings import Limits, PluginSettings
-from supervisor.launch import Exit, Process
+from supervisor.launch import Exit
 
 # A child has no business asking us much: more than this at once is refused.
 REQUESTS_FROM_A_CHILD = 64
@@ -37,22 +38,23 @@ class Ending:
 class Life:
     def __init__(
         self,
-        process: Process,
+        started: Started,
         settings: PluginSettings,
         limits: Limits,
         budget: Budget,
         intake: Valve,
         output: Output,
     ) -> None:
-        self.process = process
+        self.process = process = started.process
         self.is_over = False
         self._settings = settings
         self._intake = intake
         self._output = output
         self._wire = Wire(process.stdout, process.stdin, limits.backlog_bytes, budget, Valve())
         caps = Caps(limits.message_bytes, limits.nesting, REQUESTS_FROM_A_CHILD)
-        self.conversation = Conversation(self._wire, caps, intake, output)
+        self.conversation = Conversation(self._wire, caps, intake, output, started.secrets)
         self._working = trio.CancelScope()
+        self._attending = trio.CancelScope()
         self._all_read = trio.Event()
         self._verdict: str | None = None
 
@@ -67,18 +69,27 @@ class Life:
         async with trio.open_nursery() as readers:
             readers.start_soon(self._read_messages, readers)
             readers.start_soon(self._output.drain, self.process.stderr)
+            readers.start_soon(self._attend)
             with self._working:
                 async with trio.open_nursery() as workers:
                     workers.start_soon(self.conversation.peer.expire)
                     for task in (work, self._watch_for_hangs, self._wire.pump, self.process.wait):
                         workers.start_soon(self._until, task)
             exit = await self._stop()
+            self._attending.cancel()
             await self._read_the_rest()
             readers.cancel_scope.relative_deadline = SETTLE
-        return Ending(exit, self._verdict, self._output.last_lines())
+        return Ending(exit, exit.breach or self._verdict, self._output.last_lines())
 
     async def _until(self, task: Callable[[], Awaitable[str | None]]) -> None:
         self.end(await task())
+
+    async def _attend(self) -> None:
+        """This goes on while it is being stopped, or that would be a time without limits."""
+        with self._attending:
+            verdict = await self.process.attend()
+            self.end(verdict)
+            self._verdict = self._verdict or verdict
 
     async def _read_messages(self, handlers: trio.Nursery) -> None:
         await self.conversation.peer.read(handlers)

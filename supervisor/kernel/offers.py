@@ -8,7 +8,8 @@ from attrs import frozen
 from supervisor.bundle import Diagnostic
 from supervisor.kernel import skills
 from supervisor.kernel.child import Child
-from supervisor.kernel.delivery import deliver
+from supervisor.kernel.delivery import deliver, unavailable
+from supervisor.kernel.dispatch import Absent, refusal
 from supervisor.kernel.events import Bell, Events
 from supervisor.kernel.registry import Registry
 
@@ -23,10 +24,14 @@ class _ChildTools:
         return str(self.child.key)
 
     def register(self, registry: Registry) -> None:
-        assert self.child.catalogue is not None
+        child, catalogue, settings = self.child, self.child.catalogue, self.child.settings
+        assert catalogue is not None
         for name in self.names:
-            tool, own_name = self.child.catalogue.tools[name]
-            registry.add_tool(tool, functools.partial(deliver, self.child, own_name))
+            ruling = settings.tools.ruling(catalogue.names(name))
+            if ruling != "deny" and name not in child.pinning.withheld:
+                tool, own_name = catalogue.tools[name]
+                invoke = functools.partial(deliver, child, own_name)
+                registry.add_tool(tool, invoke, asks=ruling == "ask", secrets=settings.secrets)
 
 
 class Offers:
@@ -50,6 +55,17 @@ class Offers:
     def claimant(self, name: str) -> Child | None:
         return next((child for child, names in self._claims.items() if name in names), None)
 
+    def why_not(self, name: str) -> Absent | None:
+        """Why a tool that some child has is not offered."""
+        if not (child := self.claimant(name)) or not child.catalogue:
+            return None
+        plugin = child.key.plugin
+        if child.settings.tools.ruling(child.catalogue.names(name)) == "deny":
+            return Absent(plugin, "denied", refusal(name, "the user's policy denies it"))
+        if name in child.pinning.withheld:
+            return Absent(plugin, "withheld", refusal(name, child.pinning.reason))
+        return Absent(plugin, "unavailable", unavailable(child))
+
     def update(self, child: Child) -> None:
         names = frozenset(child.catalogue.tools if child.catalogue else ())
         contested, self._claims[child] = names | self._claims[child], names
@@ -66,6 +82,17 @@ class Offers:
             self.withdrawals += not before.items() <= after.items()
             self.changed.ring()
             self._events.emit("tools_changed", child.key.plugin, child.key.name)
+        self._point_out_idle_rules(child)
+
+    def _point_out_idle_rules(self, child: Child) -> None:
+        plugin = child.key.plugin
+        catalogues = [each.catalogue for each in self._claims if each.key.plugin == plugin]
+        if all(catalogues):
+            tools = (each.names(name) for each in catalogues if each for name in each.tools)
+            for pattern in child.settings.tools.idle(tools):
+                message = f"the pattern {pattern!r} under `tools` matches none of its tools"
+                diagnostic = Diagnostic("7.2.2", "policy-unmatched", "config.toml", message)
+                self._events.diagnose(plugin, "", diagnostic)
 
     def _listed(self, names: frozenset[str]) -> dict[str, bytes]:
         tools = self._registry.tools

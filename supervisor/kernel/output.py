@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import trio
 
-from supervisor.ipc import read_some
+from supervisor.ipc import EDGE, read_some
+from supervisor.kernel.masking import Mask
 from supervisor.kernel.rate import Rate
 from supervisor.text import printable
 
@@ -17,25 +18,35 @@ LINES_A_SECOND = 100
 class Output:
     """Keeps the last few lines for a crash report, and passes a limited number on as they come."""
 
-    def __init__(self, on_line: Callable[[str], None]) -> None:
+    def __init__(self, on_line: Callable[[str], None], mask: Mask) -> None:
+        self._mask = mask
         self._on_line = on_line
-        self._tail = b""
+        self._tail = self._unfinished = b""
         self._rate = Rate()
 
     async def drain(self, fd: int) -> None:
-        unfinished = b""
+        held = b""
         while chunk := await read_some(fd):
-            self._tail = (self._tail + chunk[-KEPT_BYTES:])[-KEPT_BYTES:]
-            finished, _, unfinished = (unfinished + chunk).rpartition(b"\n")
-            unfinished = unfinished[:LINE_BYTES]
-            for line in finished.split(b"\n", LINES_A_SECOND):
-                if not self.add(line):
-                    break
+            # Masked before anything is cut, or a part of a secret would get by.
+            masked, held = self._mask.stream(held + chunk)
+            self._take(masked)
             if len(chunk) > KEPT_BYTES:
                 await trio.sleep(0.001)  # A flood waits for us, and does not keep us busy.
-        self.add(unfinished)
+        self._take(held + b"\n")
 
-    def add(self, line: bytes) -> bool:
+    def add_noise(self, head: bytes) -> None:
+        masked, held = self._mask.stream(head)
+        self._add(b"skipped on stdout: " + masked + held * (len(head) < EDGE))
+
+    def _take(self, chunk: bytes) -> None:
+        self._tail = (self._tail + chunk[-KEPT_BYTES:])[-KEPT_BYTES:]
+        finished, _, unfinished = (self._unfinished + chunk).rpartition(b"\n")
+        self._unfinished = unfinished[:LINE_BYTES]
+        for line in finished.split(b"\n", LINES_A_SECOND):
+            if not self._add(line):
+                break
+
+    def _add(self, line: bytes) -> bool:
         """Pass a line on, or return false if this second has had its share."""
         if not (text := line[:LINE_BYTES].rstrip()):
             return True

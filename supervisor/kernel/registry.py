@@ -31,6 +31,9 @@ class Offered:
     owner: str
     tool: Tool
     invoke: Invoke
+    # Whether the person must approve each call, and the secrets that a call may name.
+    asks: bool
+    secrets: tuple[str, ...]
 
 
 @frozen(eq=False)
@@ -80,11 +83,13 @@ class Registry:
         self.seams[seam] = owner, provider
         self._undo[owner].append(lambda: self.seams.pop(seam))
 
-    def add_tool(self, tool: Tool, invoke: Invoke) -> None:
+    def add_tool(
+        self, tool: Tool, invoke: Invoke, *, asks: bool = False, secrets: tuple[str, ...] = ()
+    ) -> None:
         owner = self._owner()
         if taken := self.tools.get(tool.name):
             raise RegistrationError(f"{taken.owner} and {owner} both offer {tool.name}")
-        self.tools[tool.name] = Offered(owner, tool, invoke)
+        self.tools[tool.name] = Offered(owner, tool, invoke, asks, secrets)
         self._undo[owner].append(lambda: self.tools.pop(tool.name))
 
     def add_hook(

@@ -1,8 +1,9 @@
 """Everything that a user can tune, with its default. Times are in seconds."""
 
-from attrs import frozen
+from attrs import field, frozen
 
-from supervisor.launch import Sandbox
+from supervisor.kernel.policy import ToolRules
+from supervisor.launch import Terms
 
 MIB = 1024 * 1024
 
@@ -28,13 +29,20 @@ class Limits:
     calls_in_flight: int = 1024
     backlog_bytes: int = 8 * MIB
     buffered_bytes: int = 256 * MIB
+    audit_bytes: int = 16 * MIB
+    audit_files: int = 5
 
 
 @frozen
-class PluginSettings:
+class PluginSettings(Terms):
     path: str | None = None
     prefix: str | None = None
-    sandbox: Sandbox = "auto"
+    secrets: tuple[str, ...] = ()
+    # By the name of a remote server.
+    headers: dict[str, dict[str, str]] = field(factory=dict)
+    tools: ToolRules = field(factory=ToolRules)
+    # Unset: for remote servers, which can change at any moment, and not for a folder of yours.
+    pin: bool | None = None
     start_timeout: float = 120
     call_timeout: float = 60
     # The ceiling up to which progress extends a call.

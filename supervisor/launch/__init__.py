@@ -1,23 +1,31 @@
 """From a declared command to a confined process, and its end.
 
-Containment, environment, folders, toolchains, both sandbox tiers, spawn and stop.
+Containment, environment, folders, grants, toolchains, both sandbox tiers, spawn and stop.
 It knows no JSON-RPC.
 """
 
+from supervisor.launch.doors import Egress
 from supervisor.launch.folders import Places
+from supervisor.launch.grants import Fence
 from supervisor.launch.host import Finding, examine_host
 from supervisor.launch.launcher import Launcher
 from supervisor.launch.process import Exit, Process
-from supervisor.launch.values import Refusal, Sandbox, Tier
+from supervisor.launch.values import WORKSPACE, Network, Refusal, RefusedError, Sandbox, Terms, Tier
 
 __all__ = [
+    "WORKSPACE",
+    "Egress",
     "Exit",
+    "Fence",
     "Finding",
     "Launcher",
+    "Network",
     "Places",
     "Process",
     "Refusal",
+    "RefusedError",
     "Sandbox",
+    "Terms",
     "Tier",
     "examine_host",
 ]

@@ -30,16 +30,21 @@ def expand(text: str, anchors: Anchors) -> str:
 
 
 def compose(
-    ours: Mapping[str, str], declared: Mapping[str, str], anchors: Anchors, path: Sequence[str]
+    ours: Mapping[str, str],
+    declared: Mapping[str, str],
+    granted: Mapping[str, str],
+    anchors: Anchors,
+    path: Sequence[str],
 ) -> dict[str, str]:
-    """A fixed base, then the plugin's own variables, then the two that it cannot override."""
+    """A base, then the plugin's own variables, the user's, and the two that nobody overrides."""
     return {
-        **{name: ours[name] for name in INHERITED if name in ours},
+        **ours,
         "PATH": ":".join(path),
         "HOME": anchors.home,
         "TMPDIR": anchors.temp,
         # Under Landlock /etc/gitconfig is unreadable rather than absent, and git stops at that.
         "GIT_CONFIG_NOSYSTEM": "1",
         **{name: expand(value, anchors) for name, value in declared.items()},
+        **granted,
         **anchors.reserved,
     }

@@ -8,7 +8,6 @@ Under the state folder:
 """
 
 import fcntl
-import hashlib
 import json
 import os
 import shutil
@@ -16,9 +15,11 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 from attrs import frozen
 
+from supervisor.durable import digest, locked, state_folder, write_atomically
 from supervisor.launch.containment import is_within, pin_exactly
 from supervisor.launch.values import Pinned, RefusedError
 
@@ -27,12 +28,19 @@ OWNER_FORMAT = 1
 
 @frozen
 class Places:
-    """Where things are on this host, as absolute paths without symlinks."""
+    """Where things are on this host. `state` and `data_dir` have no symlinks in them."""
 
     state: str
     # Folders of ours that no child may see, besides `state`.
     private: tuple[str, ...] = ()
     data_dir: str | None = None
+    workspace: str | None = None
+    config_files: tuple[str, ...] = ()
+    # Of every plugin that is configured or named, whether or not it is loaded.
+    plugins: tuple[str, ...] = ()
+    write_grants: tuple[str, ...] = ()
+    # Other paths that we follow, as the user wrote them.
+    ways: tuple[str, ...] = ()
 
     def data_path(self, name: str, root: str) -> str:
         return os.path.join(self.data_dir or os.path.join(os.path.dirname(root), "data"), name)
@@ -41,20 +49,21 @@ class Places:
 def claim_data(places: Places, name: str, root: str, fds: ExitStack) -> Pinned:
     """Create or reopen the plugin's data folder, if it is this plugin's, and prove it writable."""
     path = places.data_path(name, root)
-    record = os.path.join(_subfolder(places, "owners"), _digest(path) + ".json")
+    record = os.path.join(state_folder(places.state, "owners"), digest(path) + ".json")
     # It may have come in the same download as the plugin, and lead to ~/.config.
     if os.path.islink(parent := os.path.dirname(path)):
         raise RefusedError(
             f"{parent} is a symlink. If you made it, name its target with --data-dir", final=True
         )
     try:
-        with _state_lock(places):
+        with locked(places.state):
             if os.path.lexists(path):
                 _check_owner(record, path, root)
             else:
                 os.makedirs(parent, 0o700, exist_ok=True)
                 # The record comes first: a kill between the two must not leave a folder unowned.
-                _write_atomically(record, {"version": OWNER_FORMAT, "data": path, "root": root})
+                owner = {"version": OWNER_FORMAT, "data": path, "root": root}
+                write_atomically(record, json.dumps(owner).encode())
                 os.mkdir(path, 0o700)
         data = pin_exactly(path, fds)
         tempfile.TemporaryFile(dir=f"/proc/self/fd/{data.fd}").close()
@@ -66,8 +75,19 @@ def claim_data(places: Places, name: str, root: str, fds: ExitStack) -> Pinned:
     return data
 
 
+def recorded_owners(places: Places) -> dict[str, str]:
+    """The data folders that we have made and that are still there, each with its plugin's."""
+    owners = {}
+    for record in Path(places.state, "owners").glob("*.json"):
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            owner = json.loads(record.read_bytes())
+            if os.path.lexists(owner["data"]):
+                owners[owner["data"]] = owner["root"]
+    return owners
+
+
 def open_home(places: Places, name: str, root: str, fds: ExitStack) -> Pinned:
-    path = os.path.join(_subfolder(places, "homes"), f"{name}-{_digest(root)}")
+    path = os.path.join(state_folder(places.state, "homes"), f"{name}-{digest(root)}")
     os.makedirs(path, 0o700, exist_ok=True)
     return pin_exactly(path, fds)
 
@@ -75,9 +95,9 @@ def open_home(places: Places, name: str, root: str, fds: ExitStack) -> Pinned:
 @contextmanager
 def temp_folder(places: Places) -> Iterator[str]:
     """A new empty folder. Those that a killed kernel left behind are removed on the way."""
-    parent = _subfolder(places, "temp")
+    parent = state_folder(places.state, "temp")
     with ExitStack() as mine:
-        with ExitStack() as abandoned, _state_lock(places):
+        with ExitStack() as abandoned, locked(places.state):
             for entry in os.listdir(parent):
                 with suppress(OSError):
                     _hold(os.path.join(parent, entry), abandoned)
@@ -107,7 +127,7 @@ def _remove(path: str) -> None:
 def check_apart(places: Places, name: str, root: str, roots: dict[str, str]) -> None:
     """Refuse a layout in which a plugin could read what is not its own, or write any code."""
     data = places.data_path(name, root)
-    ours = (places.state, *places.private)
+    ours = map(os.path.realpath, (places.state, *places.private))
     for other in roots.values():
         if is_within(data, other) or is_within(other, data):
             raise RefusedError(
@@ -144,33 +164,3 @@ def _check_owner(record: str, path: str, root: str) -> None:
         f"the data folder {path} {problem}. Move it away, or choose another place with --data-dir",
         final=True,
     )
-
-
-def _write_atomically(path: str, content: object) -> None:
-    with open(path + ".new", "w", encoding="utf-8") as file:
-        json.dump(content, file)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(path + ".new", path)
-
-
-@contextmanager
-def _state_lock(places: Places) -> Iterator[None]:
-    with open(os.path.join(places.state, "lock"), "a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield
-
-
-def _subfolder(places: Places, name: str) -> str:
-    path = os.path.join(places.state, name)
-    try:
-        os.makedirs(places.state, 0o700, exist_ok=True)
-        os.makedirs(path, 0o700, exist_ok=True)
-    except OSError as fault:
-        message = f"the state folder {places.state} is unusable: {fault.strerror}"
-        raise OSError(f"{message}. Choose another with PLUGSUP_HOME") from None
-    return path
-
-
-def _digest(path: str) -> str:
-    return hashlib.sha256(os.fsencode(path)).hexdigest()[:32]

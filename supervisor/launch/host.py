@@ -1,8 +1,9 @@
 """What this host can enforce, and how to get more: the content of `plugsup doctor`."""
 
 import os
+from collections.abc import Mapping
 
-from attrs import frozen
+from attrs import evolve, field, frozen
 
 from supervisor.launch.landlock import SIGNAL_ABI, UNIX_SOCKET_ABI
 from supervisor.launch.launcher import Launcher
@@ -18,31 +19,34 @@ class Finding:
     gaps: tuple[str, ...] = ()
     fault: str | None = None
     remedy: str | None = None
+    # Whether each limit would be "hard" or "soft".
+    limits: Mapping[str, str] = field(factory=dict)
 
 
-async def examine_host(launcher: Launcher) -> tuple[Finding, Finding]:
+async def examine_host(launcher: Launcher) -> list[Finding]:
     """A trial launch in each tier, the strongest first."""
-    return (
+    findings = (
         _namespace(await launcher.fault("namespace"), launcher.host.abi),
         _landlock(await launcher.fault("landlock"), launcher.host.abi),
     )
+    strengths = launcher.warden.strengths
+    return [evolve(f, limits=strengths(f.tier)) if f.available else f for f in findings]
 
 
-_FILES = "files: the system, the toolchain and its own folder read-only; its data, home and temp"
+_FILES = "files: the system, the toolchain and its folder read-only; its data, home, temp, grants"
 _CALLS = "no capabilities, ptrace, mounts, new namespaces, io_uring, bpf or setuid files"
-_NO_CAPS = "memory, CPU, processes and disk are not capped"
 _OWNERLESS = "as root, its chmod, chown and utime do nothing, even in its own folders"
 _LIBSECCOMP = "Install libseccomp (Debian and Ubuntu: apt install libseccomp2)."
 
 
 def _namespace(fault: str | None, abi: int) -> Finding:
     if fault is None:
-        gaps = [_NO_CAPS]
+        gaps = []
         if abi < UNIX_SOCKET_ABI:
             gaps.append(f"it cannot open Unix sockets of its own (Landlock ABI {UNIX_SOCKET_ABI})")
         if Situation("namespace", abi, os.geteuid() == 0).is_ownerless:
             gaps.append(_OWNERLESS)
-        enforces = (_FILES, "no network but a private loopback", "no other process is visible")
+        enforces = (_FILES, "no network but the granted hosts", "no other process is visible")
         return Finding("namespace", True, (*enforces, _CALLS), tuple(gaps))
     if "not on PATH" in fault or "Unknown option" in fault:
         remedy = "Install bubblewrap 0.10 or newer (Debian and Ubuntu: apt install bubblewrap)."
@@ -63,7 +67,8 @@ def _landlock(fault: str | None, abi: int) -> Finding:
             "landlock", False, fault=fault, remedy=_LIBSECCOMP if "libseccomp" in fault else remedy
         )
     gaps = [
-        _NO_CAPS,
+        '`hosts` cannot be granted: the network is none, or all of it by network = "host"',
+        "a read grant that holds plugsup's own folders, such as ~, is refused",
         "it can stat and watch any path, which shows names, sizes and times",
         "it can read other processes' command lines, and what else /proc shows to anyone",
     ]

@@ -16,6 +16,7 @@ UNIX_SOCKET_ABI = 9
 
 READ = AccessFS.READ_FILE | AccessFS.READ_DIR | AccessFS.EXECUTE
 WRITE = ~(AccessFS.MAKE_CHAR | AccessFS.MAKE_BLOCK | AccessFS.IOCTL_DEV)
+FILE = AccessFS.READ_FILE | AccessFS.WRITE_FILE | AccessFS.TRUNCATE | AccessFS.EXECUTE
 DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
 
 
@@ -28,20 +29,18 @@ def abi_version() -> int:
 
 
 def whole_sandbox(plan: Plan, abi: int, fds: ExitStack) -> int:
-    """The ruleset of the landlock tier: only what the plan shows, no network, no signal out."""
+    """The ruleset of the landlock tier: only what the plan shows, and no signal out."""
     ruleset = fds.enter_context(
         Ruleset(
             handled_fs=fs_for_abi(abi),
-            handled_net=net_for_abi(abi),
+            handled_net=net_for_abi(0 if plan.shares_network else abi),
             scoped=scope_for_abi(abi) & (Scope.SIGNAL | Scope.ABSTRACT_UNIX_SOCKET),
         )
     )
-    for pinned in plan.readable:
-        is_folder = stat.S_ISDIR(os.fstat(pinned.fd).st_mode)
-        access = READ if is_folder else READ & ~AccessFS.READ_DIR
-        ruleset.allow_path(f"/proc/self/fd/{pinned.fd}", access)
-    for pinned in plan.writable:
-        ruleset.allow_path(f"/proc/self/fd/{pinned.fd}", WRITE)
+    for paths, access in ((plan.readable, READ), (plan.writable, WRITE)):
+        for pinned in paths:
+            is_folder = stat.S_ISDIR(os.fstat(pinned.fd).st_mode)
+            ruleset.allow_path(f"/proc/self/fd/{pinned.fd}", access if is_folder else access & FILE)
     ruleset.allow_path("/proc", AccessFS.READ_FILE | AccessFS.READ_DIR)
     for device in DEVICES:
         with suppress(FileNotFoundError):
@@ -50,13 +49,21 @@ def whole_sandbox(plan: Plan, abi: int, fds: ExitStack) -> int:
 
 
 def within_namespace(abi: int, fds: ExitStack) -> int:
-    """The ruleset of the namespace tier, which closes two ways that mounts leave open.
+    """The ruleset of the namespace tier, which closes the ways that mounts leave open.
 
-    One is a socket in a read-only folder. The other is bubblewrap's init, whose /proc/1/exe and
-    /proc/1/fd lead to the host: being under any ruleset puts it out of reach.
+    They are a socket in any folder, a FIFO in a read-only one, the host's abstract sockets when
+    its network is shared, and bubblewrap's init, whose /proc/1/exe and /proc/1/fd lead to the
+    host: being under any ruleset puts that out of reach.
 
-    Any ruleset also forbids moving files between folders, unless a rule allows it. The shim adds
-    that rule, because the sandbox's root folder does not exist yet.
+    The shim adds the rules that allow writing, because their folders do not all exist yet.
     """
-    handled = fs_for_abi(abi) & (AccessFS.RESOLVE_UNIX | AccessFS.REFER)
-    return fds.enter_context(Ruleset(handled_fs=handled, handled_net=net_for_abi(0))).fileno()
+    handled = fs_for_abi(abi) & (AccessFS.RESOLVE_UNIX | AccessFS.REFER | AccessFS.WRITE_FILE)
+    scoped = scope_for_abi(abi) & Scope.ABSTRACT_UNIX_SOCKET
+    ruleset = Ruleset(handled_fs=handled, handled_net=net_for_abi(0), scoped=scoped)
+    return fds.enter_context(ruleset).fileno()
+
+
+def rules_within_namespace(plan: Plan) -> list[tuple[str, int]]:
+    """Any ruleset forbids moving files between folders, unless a rule allows it."""
+    writable = ("/dev", plan.temp, *(pinned.path for pinned in plan.writable))
+    return [("/", int(AccessFS.REFER)), *((path, int(AccessFS.WRITE_FILE)) for path in writable)]

@@ -9,17 +9,24 @@ import trio
 
 from supervisor.bundle import StdioServer
 from supervisor.launch import landlock
+from supervisor.launch.doors import Egress
 from supervisor.launch.folders import Places, temp_folder
+from supervisor.launch.grants import find_workspace
 from supervisor.launch.planner import Planner
 from supervisor.launch.process import Process
 from supervisor.launch.spawn import Host, lift_file_limit, spawn
-from supervisor.launch.values import Refusal, RefusedError, Sandbox, Tier
+from supervisor.launch.values import Plan, Refusal, RefusedError, Sandbox, Terms, Tier
+from supervisor.quota import Guard, OverQuotaError, Warden
 
 STRONGEST_FIRST: tuple[Tier, ...] = ("namespace", "landlock")
 TRIAL_SECONDS = 20.0
 RETRY_SECONDS = 60.0
 LAUNCHES_AT_ONCE = 8
 NO_SANDBOX = "Run `plugsup doctor`, or accept running unconfined with --sandbox none"
+NO_HOSTS = (
+    "`hosts` needs the namespace tier: the landlock tier gives no network or all of it. "
+    'See `plugsup doctor`, or grant all of it with network = "host"'
+)
 
 
 class Launcher:
@@ -34,9 +41,13 @@ class Launcher:
     ) -> None:
         lift_file_limit()
         self._planner = Planner(places, roots, environ)
+        self.warden = Warden()
         # Not from our PATH as it stands, which may hold a plugin's activated venv.
-        path = ":".join(self._planner.toolchains.path)
-        self.host = Host(landlock.abi_version(), shutil.which("bwrap", path=path))
+        toolchains = self._planner.toolchains
+        bwrap = shutil.which("bwrap", path=":".join(toolchains.path))
+        if bwrap and toolchains.is_reached_through_controlled(bwrap):
+            bwrap = None
+        self.host = Host(landlock.abi_version(), bwrap)
         self._tried_at = 0.0
         self._on_notice = on_notice
         self._faults: dict[Tier, str | None] = {}
@@ -45,20 +56,38 @@ class Launcher:
         # A launch holds a descriptor for everything that its child will see.
         self._launching = trio.CapacityLimiter(LAUNCHES_AT_ONCE)
 
-    async def launch(self, plugin: str, server: StdioServer, sandbox: Sandbox) -> Process | Refusal:
+    async def launch(
+        self, plugin: str, server: StdioServer, terms: Terms, egress: Egress
+    ) -> Process | Refusal:
         """Check everything afresh, and start the server. Never less confined than was asked."""
         try:
-            tier = await self._choose(sandbox)
+            tier = await self._choose(terms.sandbox)
+            if tier == "landlock" and terms.hosts and terms.network != "host":
+                raise RefusedError(NO_HOSTS, rule="grant-refused", final=True)
+            proxied = tier == "namespace" and terms.network != "host"
             async with self._launching:
                 with ExitStack() as fds, ExitStack() as lasting:
-                    plan = await trio.to_thread.run_sync(
-                        self._planner.plan, plugin, server, tier, fds, lasting
-                    )
-                    return await spawn(plan, tier, self.host, lasting)
+
+                    def prepare() -> tuple[Plan, Guard]:
+                        plan = self._planner.plan(plugin, server, terms, tier, fds, lasting)
+                        temp = None if tier == "namespace" else plan.temp
+                        guard = self.warden.admit(terms, tier, plan.kept, temp)
+                        lasting.callback(guard.close)
+                        return plan, guard
+
+                    plan, guard = await trio.to_thread.run_sync(prepare)
+                    way_out = egress if proxied else None
+                    return await spawn(plan, tier, self.host, lasting, guard, way_out)
+        except OverQuotaError as over:
+            return RefusedError(str(over), rule="over-quota", final=True).refusal
         except RefusedError as refused:
             return refused.refusal
         except (OSError, ValueError, subprocess.SubprocessError) as fault:
             return RefusedError(f"it could not be launched: {fault}").refusal
+
+    def workspace(self) -> str:
+        """Raises `RefusedError` if there is none that could be meant."""
+        return find_workspace(self._planner.places)
 
     async def fault(self, tier: Tier) -> str | None:
         """Why this host cannot give the tier, if it cannot. An unusable state folder raises."""

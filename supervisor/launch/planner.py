@@ -8,14 +8,16 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 
 from supervisor.bundle import StdioServer
+from supervisor.egress import certificate_variables, upstream_variables
 from supervisor.launch import bubblewrap, folders
 from supervisor.launch.containment import is_within, pin_exactly, pin_inside
-from supervisor.launch.environment import Anchors, compose, expand
+from supervisor.launch.environment import INHERITED, Anchors, compose, expand
 from supervisor.launch.folders import Places
+from supervisor.launch.grants import Fence, Opened
 from supervisor.launch.spawn import PYTHON, SHIM
 from supervisor.launch.toolchain import Reach, Toolchains
-from supervisor.launch.values import Pinned, Plan, RefusedError, Tier
-from supervisor.launch.view import View, system_view
+from supervisor.launch.values import Pinned, Plan, RefusedError, Terms, Tier
+from supervisor.launch.view import RESOLVER_FILES, View, system_view
 
 _TRIAL = "import os, sys\ntry: os.listdir(sys.argv[1])\nexcept OSError: pass\nelse: sys.exit(3)"
 
@@ -28,10 +30,22 @@ class Planner:
         self._roots = roots
         self._environ = environ
         self._data = [places.data_path(name, root) for name, root in roots.items()]
-        self.toolchains = Toolchains(environ, [*roots.values(), *self._data, places.state])
+        controlled = [*roots.values(), *self._data, places.state]
+        if places.write_grants:
+            controlled += self.fence().writable_by_plugins()
+        self.toolchains = Toolchains(environ, controlled)
+
+    def fence(self) -> Fence:
+        return Fence(self.places, self._roots)
 
     def plan(
-        self, name: str, server: StdioServer, tier: Tier, fds: ExitStack, lasting: ExitStack
+        self,
+        name: str,
+        server: StdioServer,
+        terms: Terms,
+        tier: Tier,
+        fds: ExitStack,
+        lasting: ExitStack,
     ) -> Plan:
         """`fds` is for what is needed until the spawn, `lasting` for the life of the process."""
         folders.check_apart(self.places, name, self._roots[name], self._roots)
@@ -46,26 +60,39 @@ class Planner:
             reach.follow(bundled.path, trusted=False)
         else:
             program = reach.follow_name(server.command)
-        own_data = self.places.data_path(name, root.path)
-        readable = () if tier == "none" else (*self._pin_view(reach.view, fds, own_data), root)
+        base = {key: self._environ[key] for key in INHERITED if key in self._environ}
+        base |= self._prepare_network(terms, tier, reach.view)
+        granted, readable = Opened(), []
+        if tier != "none":
+            if terms.read or terms.write:
+                granted = self.fence().open(terms, tier, fds)
+            own_data = self.places.data_path(name, root.path)
+            readable = [*self._pin_view(reach.view, fds, own_data), root, *granted.readable]
 
         data = folders.claim_data(self.places, name, root.path, fds)
         home = folders.open_home(self.places, name, root.path, fds)
-        writable, temp = [data, home], bubblewrap.TEMP
+        writable, temp = [data, home, *granted.writable], bubblewrap.TEMP
         if tier != "namespace":
             temp = lasting.enter_context(folders.temp_folder(self.places))
             writable.append(pin_exactly(temp, fds))
+        elif bubblewrap.takes_temp(granted.readable, granted.writable):
+            temp = bubblewrap.OTHER_TEMP
         anchors = Anchors(root.path, data.path, home.path, temp)
         path = reach.path + (self.toolchains.path if tier == "none" else [])
         return Plan(
             program=program,
             argv=(program, *(expand(argument, anchors) for argument in server.args)),
-            env=compose(self._environ, server.env, anchors, list(dict.fromkeys(path))),
+            env=compose(base, server.env, terms.env, anchors, list(dict.fromkeys(path))),
             cwd=_pin_cwd(server.cwd or "./", root, data, anchors, fds),
             bundled=bundled,
-            readable=readable,
+            readable=_apart_from(writable, readable),
             writable=tuple(writable),
-            links=reach.view.links,
+            links={**reach.view.links, **granted.links},
+            hidden=granted.hidden,
+            shares_network=terms.network == "host",
+            temp=temp,
+            temp_bytes=terms.temp,
+            kept=(data.path, home.path),
         )
 
     def plan_trial(self, canary: str, fds: ExitStack) -> Plan:
@@ -80,13 +107,30 @@ class Planner:
     def _system(self) -> View:
         return system_view()
 
+    def _prepare_network(self, terms: Terms, tier: Tier, view: View) -> dict[str, str]:
+        """Show a child what its network needs, and return the variables for that."""
+        direct = tier == "none" or terms.network == "host"
+        if not (direct or terms.hosts):
+            return {}
+        variables = upstream_variables(self._environ) if direct else {}
+        for path in RESOLVER_FILES if direct else ():
+            view.add(path)
+        for key, value in certificate_variables(self._environ).items():
+            paths = [path for path in value.split(":") if path.startswith("/")]
+            if not any(map(self.toolchains.is_reached_through_controlled, paths)):
+                variables[key] = value
+                for path in paths:
+                    view.add(path)
+        return variables
+
     def _pin_view(self, view: View, fds: ExitStack, *planned: str) -> tuple[Pinned, ...]:
         for needed_by_shim in (SHIM, PYTHON):
             view.add(needed_by_shim)
         for prefix in {sys.base_prefix, sys.base_exec_prefix}:
             for libraries in {"lib", sys.platlibdir}:
                 view.add(os.path.join(prefix, libraries))
-        hidden = [self.toolchains.home, self.places.state, *self.places.private, *planned]
+        private = map(os.path.realpath, self.places.private)
+        hidden = [self.toolchains.home, self.places.state, *private, *planned]
         hidden += filter(os.path.exists, self._data)
         for tree in view.trees:
             for folder in hidden:
@@ -97,6 +141,12 @@ class Planner:
                         final=True,
                     )
         return tuple(pin_exactly(tree, fds) for tree in view.trees)
+
+
+def _apart_from(writable: list[Pinned], readable: list[Pinned]) -> tuple[Pinned, ...]:
+    """Each path once, and none inside what the child can write: it could move that mount."""
+    once = {pinned.path: pinned for pinned in readable}.values()
+    return tuple(p for p in once if not any(is_within(p.path, w.path) for w in writable))
 
 
 def _pin_cwd(cwd: str, root: Pinned, data: Pinned, anchors: Anchors, fds: ExitStack) -> Pinned:

@@ -9,7 +9,10 @@ from contextlib import ExitStack, suppress
 import trio
 from attrs import frozen
 
+from supervisor.egress import serve_egress
+from supervisor.launch.doors import Doors
 from supervisor.launch.values import Tier
+from supervisor.quota import Guard
 
 # After SIGKILL only a process stuck inside Linux (on a dead mount, say) takes longer.
 REAP_SECONDS = 5.0
@@ -22,6 +25,8 @@ class Exit:
     status: int
     # bubblewrap reports death by signal N as 128 + N, the same as an exit with that status.
     through_bubblewrap: bool = False
+    # Set if it was killed for going past its quota.
+    breach: str | None = None
 
     def __str__(self) -> str:
         if self.status < 0:
@@ -47,13 +52,16 @@ class Process:
         tier: Tier,
         pipes: tuple[int, int, int],
         resources: ExitStack,
+        guard: Guard | None,
     ) -> None:
         self.tier = tier
+        self.guard = guard
+        self.doors: Doors | None = None
         # The plugin's own process. Under bubblewrap that is not the leader.
         self.pid = leader.pid
         self.stdin, self.stdout, self.stderr = pipes
         self._leader = leader
-        self._resources = resources
+        self.resources = resources
         self._pidfd = os.pidfd_open(leader.pid)
         resources.callback(os.close, self._pidfd)
 
@@ -63,10 +71,20 @@ class Process:
         Only we hold this pipe. Whichever end is closed first, the other raises its signal.
         """
         for end in os.pipe():
-            self._resources.callback(os.close, end)
+            self.resources.callback(os.close, end)
             fcntl.fcntl(end, fcntl.F_SETOWN, -self._leader.pid)
             fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
             fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+
+    async def attend(self) -> str:
+        """Serve its connections and watch its quota. Return only once it is killed for a breach."""
+        assert self.guard is not None
+        async with trio.open_nursery() as nursery:
+            if doors := self.doors:
+                nursery.start_soon(serve_egress, doors.dialer, doors.proxy, doors.forwards)
+            breach = await self.guard.watch()
+            nursery.cancel_scope.cancel()
+        return breach
 
     async def wait(self) -> None:
         """Wait for the leader's end. It stays unreaped, so that its group id is not reused."""
@@ -92,12 +110,13 @@ class Process:
             with trio.move_on_after(REAP_SECONDS, shield=True):
                 await self.wait()
         status = self._leader.poll()
-        return Exit(-signal.SIGKILL if status is None else status, self.tier == "namespace")
+        status = -signal.SIGKILL if status is None else status
+        return Exit(status, self.tier == "namespace", self.guard.cause() if self.guard else None)
 
     async def close(self) -> None:
         await self.kill()
         with trio.CancelScope(shield=True):
-            await trio.to_thread.run_sync(self._resources.close)
+            await trio.to_thread.run_sync(self.resources.close)
 
     def _terminate(self) -> None:
         if self.tier != "namespace":

@@ -27,6 +27,9 @@ PRETEND = 0
 # setxattrat), so all look absent, as on Linux 6.4. They have one number on every architecture.
 NEWER_CALLS = range(451, 512)
 
+# Resolvers ask netlink which addresses there are.
+INTERNET = socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK
+
 CLONE_NEWUSER = 0x10000000
 TIOCLINUX = 0x541C
 FIOSETOWN, SIOCSPGRP, F_SETOWN, F_SETOWN_EX = 0x8901, 0x8902, 8, 15
@@ -52,6 +55,7 @@ class Situation:
     as_root: bool
     # Set only where seccomp has to keep signals in: the one process that may be signalled.
     pid: int | None = None
+    shares_network: bool = False
 
     @property
     def is_ownerless(self) -> bool:
@@ -70,6 +74,10 @@ def rules(situation: Situation) -> Iterator[Rule]:
     yield from _without_ownership() if situation.is_ownerless else _no_setuid_by_chmod()
     if situation.tier == "landlock":
         yield from _sharing_the_host()
+        if situation.shares_network:
+            yield from _sockets_only_of(*INTERNET)
+        else:
+            yield Rule("socket", (), errno.EACCES)
         if situation.pid is not None:
             yield from _signals_only_to(situation.pid)
     else:
@@ -119,19 +127,23 @@ def _no_datagram_pairs() -> Iterator[Rule]:
 
 def _namespaced_sockets(abi: int) -> Iterator[Rule]:
     """Only the families that a network namespace holds in. VSOCK, for one, it does not."""
-    allowed: set[int] = {socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK}
     if abi >= UNIX_SOCKET_ABI:
-        allowed.add(socket.AF_UNIX)
+        yield from _sockets_only_of(*INTERNET, socket.AF_UNIX)
     else:
+        yield from _sockets_only_of(*INTERNET)
         yield from _no_datagram_pairs()
+
+
+def _sockets_only_of(*allowed: int) -> Iterator[Rule]:
+    # Other netlink protocols can message the host's processes, where its network is shared.
+    yield Rule("socket", ((0, "is", socket.AF_NETLINK), (2, "not", socket.NETLINK_ROUTE)))
     yield Rule("socket", ((0, "above", socket.AF_NETLINK),), errno.EAFNOSUPPORT)
-    for family in sorted(set(range(socket.AF_NETLINK)) - allowed):
+    for family in sorted(set(range(socket.AF_NETLINK)) - set(allowed)):
         yield Rule("socket", ((0, "is", family),), errno.EAFNOSUPPORT)
 
 
 def _sharing_the_host() -> Iterator[Rule]:
     """What namespaces would hide, and Landlock leaves in reach."""
-    yield Rule("socket", (), errno.EACCES)
     yield Rule("socketpair", ((0, "not", socket.AF_UNIX),))
     yield from _no_datagram_pairs()
     # The process group is how the whole tree is found and killed.

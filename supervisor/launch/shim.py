@@ -1,11 +1,13 @@
 """The first program in a child: confine this process, then become the plugin's command.
 
-Run as `python -I -S shim.py FD`, with an empty environment, so that nothing of the plugin's
-(LD_PRELOAD, PYTHONPATH) acts before the confinement. On the socket FD it says that it is there,
-reads its order, and reports a failure; a successful exec closes the socket in silence.
+Run as `python -I -S shim.py FD FAMILY...`, with an empty environment, so that nothing of the
+plugin's (LD_PRELOAD, PYTHONPATH) acts before the confinement. On the socket FD it says that it is
+there, with a new socket of each FAMILY; reads its order; and reports a failure. A successful exec
+closes FD in silence.
 If the kernel died meanwhile no order comes, and nothing is left to run as an orphan.
 """
 
+import _socket
 import ctypes
 import marshal
 import os
@@ -14,7 +16,7 @@ import sys
 
 SIGPIPE, SIGXFSZ = 13, 25
 PR_SET_SECCOMP, PR_CAPBSET_DROP, PR_SET_NO_NEW_PRIVS = 22, 24, 38
-LANDLOCK_ADD_RULE, LANDLOCK_RESTRICT_SELF, LANDLOCK_ACCESS_FS_REFER = 445, 446, 1 << 13
+LANDLOCK_ADD_RULE, LANDLOCK_RESTRICT_SELF = 445, 446
 MOUNT_SETATTR, MOUNT_ATTR_RDONLY = 442, 1
 CAPABILITY_VERSION_3 = 0x20080522
 
@@ -45,9 +47,8 @@ def drop_privileges() -> None:
     must("capset", libc.capset((ctypes.c_uint32 * 2)(CAPABILITY_VERSION_3, 0), bytes(24)))
 
 
-def allow_moving_files(ruleset: int) -> None:
-    rule = bytes(ctypes.c_uint64(LANDLOCK_ACCESS_FS_REFER))
-    rule += bytes(ctypes.c_int32(os.open("/", os.O_PATH)))
+def allow(ruleset: int, path: str, access: int) -> None:
+    rule = bytes(ctypes.c_uint64(access)) + bytes(ctypes.c_int32(os.open(path, os.O_PATH)))
     must("landlock", libc.syscall(word(LANDLOCK_ADD_RULE), word(ruleset), word(1), rule, None))
 
 
@@ -70,8 +71,18 @@ def reopen(path: str, identity: tuple[int, int], flags: int) -> int:
     return fd
 
 
-def main(control: int) -> None:
-    os.write(control, b"\0")
+def report_in(control: int, families: tuple[int, ...]) -> None:
+    sockets = [_socket.socket(family) for family in families]
+    fds = b"".join(bytes(ctypes.c_int(each.fileno())) for each in sockets)
+    channel = _socket.socket(fileno=control)
+    channel.sendmsg([b"\0"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, fds)])
+    channel.detach()
+    for each in sockets:
+        each.close()
+
+
+def main(control: int, *families: int) -> None:
+    report_in(control, families)
     with open(control, "rb", closefd=False) as stream:
         order = marshal.loads(stream.read())
     if order["in_namespace"] and os.getppid() != 1:
@@ -81,8 +92,8 @@ def main(control: int) -> None:
     if order["confine"]:
         drop_privileges()
     if (ruleset := order["ruleset"]) is not None:
-        if order["in_namespace"]:
-            allow_moving_files(ruleset)
+        for path, access in order["rules"]:
+            allow(ruleset, path, access)
         must("landlock", libc.syscall(word(LANDLOCK_RESTRICT_SELF), word(ruleset), None))
     if order["filter"]:
         load_filter(order["filter"])
@@ -92,7 +103,6 @@ def main(control: int) -> None:
     os.set_inheritable(control, False)
     os.closerange(3, control)
     os.closerange(control + 1, order["last_fd"] + 1)
-    resource.setrlimit(resource.RLIMIT_NOFILE, order["file_limit"])
     for ignored_by_python in (SIGPIPE, SIGXFSZ):
         libc.signal(ignored_by_python, None)
 
@@ -103,6 +113,8 @@ def main(control: int) -> None:
         # A script has to go by its name, which is how it finds the files beside it.
         if os.read(fd, 2) != b"#!":
             program = fd
+    for limit, values in order["rlimits"].items():
+        resource.setrlimit(limit, values)
     try:
         os.execve(program, order["argv"], order["env"])
     except OSError as fault:
@@ -111,7 +123,7 @@ def main(control: int) -> None:
 
 if __name__ == "__main__":
     try:
-        main(int(sys.argv[1]))
+        main(*map(int, sys.argv[1:]))
     except Exception as failure:
         os.write(int(sys.argv[1]), os.fsencode(str(failure)))
         os._exit(126)

@@ -12,16 +12,17 @@ from contextlib import ExitStack, suppress
 import trio
 from attrs import frozen
 
+from supervisor.egress import proxy_variables
 from supervisor.launch import bubblewrap, landlock, seccomp
+from supervisor.launch.doors import Egress, open_doors
 from supervisor.launch.process import Process
 from supervisor.launch.values import Pinned, Plan, RefusedError, Tier
+from supervisor.quota import Guard
 
 SHIM = os.path.join(os.path.dirname(os.path.realpath(__file__)), "shim.py")
 # Outside any venv: the shim needs only the standard library.
 PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
 
-# As we found it, which is what children get.
-_FILE_LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)
 _CREDENTIALS = struct.Struct("iII")
 
 
@@ -36,10 +37,18 @@ class Host:
 def lift_file_limit() -> None:
     """Each child costs us descriptors, and one plugin may have enough children to use up 1,024."""
     with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (_FILE_LIMIT[1], _FILE_LIMIT[1]))
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
-async def spawn(plan: Plan, tier: Tier, host: Host, resources: ExitStack) -> Process:
+async def spawn(
+    plan: Plan,
+    tier: Tier,
+    host: Host,
+    resources: ExitStack,
+    guard: Guard | None = None,
+    egress: Egress | None = None,
+) -> Process:
     """Return once the plan's program runs. The process takes over what `resources` holds."""
     abi = host.abi
     with ExitStack() as ours, ExitStack() as theirs:
@@ -51,6 +60,7 @@ async def spawn(plan: Plan, tier: Tier, host: Host, resources: ExitStack) -> Pro
         # stdin and stdout go round bubblewrap, which would hold them open after the child's end.
         passed = [theirs.enter_context(their_control).fileno(), their_stdin, their_stdout]
         argv = [PYTHON, "-I", "-S", SHIM, str(their_control.fileno())]
+        argv += [str(int(family)) for family in (egress.families if egress else ())]
         ruleset = None
         if tier == "namespace":
             argv[:0] = _bubblewrap(plan, host, passed, theirs)
@@ -72,43 +82,58 @@ async def spawn(plan: Plan, tier: Tier, host: Host, resources: ExitStack) -> Pro
             start_new_session=True,
         )
         theirs.close()
-        process = Process(leader, tier, (stdin, stdout, stderr), resources.pop_all())
+        process = Process(leader, tier, (stdin, stdout, stderr), resources.pop_all(), guard)
         try:
             if tier != "namespace":
                 process.tether()
+            channel, env = trio.socket.from_stdlib_socket(control), dict(plan.env)
+            sockets = await _hear_from_shim(process, channel)
+            if egress:
+                process.doors = open_doors(egress, sockets)
+                env = proxy_variables(process.doors.proxy.getsockname()[1]) | env
+            if guard:
+                guard.enclose(leader.pid, process.pid)
             order = {
                 "seal": bubblewrap.DEVICES if tier == "namespace" and _as_root() else (),
                 "confine": tier != "none",
                 "ruleset": ruleset,
+                "rules": landlock.rules_within_namespace(plan) if tier == "namespace" else (),
                 "in_namespace": tier == "namespace",
-                "filter": _landlock_filter(abi, leader.pid) if tier == "landlock" else b"",
+                "filter": _landlock_filter(plan, abi, leader.pid) if tier == "landlock" else b"",
                 "stdin": their_stdin,
                 "stdout": their_stdout,
                 "last_fd": max(passed),
-                "file_limit": _FILE_LIMIT,
+                "rlimits": guard.rlimits if guard else {},
                 "cwd": plan.cwd.path,
                 "cwd_identity": _identity(plan.cwd),
                 "program": plan.program,
                 "program_identity": plan.bundled and _identity(plan.bundled),
                 "argv": plan.argv,
-                "env": dict(plan.env),
+                "env": env,
             }
-            await _instruct(process, trio.socket.from_stdlib_socket(control), marshal.dumps(order))
+            await _instruct(channel, marshal.dumps(order))
         except BaseException:
             await process.close()
             raise
     return process
 
 
-async def _instruct(process: Process, control: trio.socket.SocketType, order: bytes) -> None:
-    greeting, ancillary, _, _ = await control.recvmsg(1, socket.CMSG_SPACE(_CREDENTIALS.size))
+async def _hear_from_shim(process: Process, control: trio.socket.SocketType) -> list[socket.socket]:
+    """Learn its pid, and take the sockets that it made."""
+    greeting, ancillary, _, _ = await control.recvmsg(1, 4096, socket.MSG_CMSG_CLOEXEC)
     if not greeting:
         with trio.move_on_after(1):
             await process.wait()
         ended = await process.kill()
         raise RefusedError(f"the sandbox could not be set up: {_last_words(process) or ended}")
+    attached = {kind: data for _, kind, data in ancillary}
     # Linux translates the sender's pid out of its namespace.
-    process.pid = _CREDENTIALS.unpack(ancillary[0][2])[0]
+    process.pid = _CREDENTIALS.unpack(attached[socket.SCM_CREDENTIALS])[0]
+    fds = memoryview(attached.get(socket.SCM_RIGHTS, b"")).cast("i")
+    return [process.resources.enter_context(socket.socket(fileno=fd)) for fd in fds]
+
+
+async def _instruct(control: trio.socket.SocketType, order: bytes) -> None:
     unsent = memoryview(order)
     while unsent:
         unsent = unsent[await control.send(unsent) :]
@@ -128,9 +153,10 @@ def _bubblewrap(plan: Plan, host: Host, passed: list[int], fds: ExitStack) -> li
     return [host.bwrap, *bubblewrap.arguments(plan, bpf, _as_root()), "--"]
 
 
-def _landlock_filter(abi: int, pid: int) -> bytes:
+def _landlock_filter(plan: Plan, abi: int, pid: int) -> bytes:
     only = pid if abi < landlock.SIGNAL_ABI else None
-    return seccomp.program(seccomp.Situation("landlock", abi, _as_root(), only))
+    situation = seccomp.Situation("landlock", abi, _as_root(), only, plan.shares_network)
+    return seccomp.program(situation)
 
 
 def _as_root() -> bool:

@@ -38,7 +38,7 @@ class Toolchains:
         self.path = [
             folder
             for folder in dict.fromkeys(environ.get("PATH", os.defpath).split(":"))
-            if folder.startswith("/") and not self.is_controlled(os.path.realpath(folder))
+            if folder.startswith("/") and not self.is_reached_through_controlled(folder)
         ]
         home = self.home
         # Their `bin` holds programs of all kinds, beside the user's own files.
@@ -74,6 +74,10 @@ class Toolchains:
 
     def is_controlled(self, real: str) -> bool:
         return any(is_within(real, folder) for folder in self._controlled)
+
+    def is_reached_through_controlled(self, path: str) -> bool:
+        real, links = trace(path)
+        return any(map(self.is_controlled, [*links, real]))
 
     def is_trusted(self, program: str) -> bool:
         folder = os.path.realpath(os.path.dirname(program))
@@ -137,7 +141,7 @@ class Reach:
         if depth > MAX_INTERPRETERS or program in self._followed or not shutil.which(real):
             return
         self._followed.add(program)
-        if trusted and not any(map(toolchains.is_controlled, [*links, real])):
+        if trusted and not toolchains.is_reached_through_controlled(program):
             self.view.links |= links
             # A venv's python is a symlink, so its real path alone would miss the venv.
             self._install_venv(os.path.realpath(os.path.dirname(program)), depth)

@@ -3,12 +3,29 @@
 from collections.abc import Mapping
 from typing import Literal, TypeAlias
 
-from attrs import frozen
+from attrs import field, frozen
 
 from supervisor.bundle import Diagnostic
+from supervisor.quota import Quota
 
 Tier: TypeAlias = Literal["namespace", "landlock", "none"]
 Sandbox: TypeAlias = Literal["auto", "namespace", "landlock", "none"]
+Network: TypeAlias = Literal["none", "host"]
+
+WORKSPACE = "${WORKSPACE}"
+
+
+@frozen
+class Terms(Quota):
+    """The quota, and all else that the user decides about a plugin's processes."""
+
+    sandbox: Sandbox = "auto"
+    # Absolute, or beginning with WORKSPACE.
+    read: tuple[str, ...] = ()
+    write: tuple[str, ...] = ()
+    hosts: tuple[str, ...] = ()
+    network: Network = "none"
+    env: dict[str, str] = field(factory=dict)
 
 
 @frozen
@@ -48,7 +65,7 @@ class Plan:
 
     program: str
     argv: tuple[str, ...]
-    env: Mapping[str, str]
+    env: Mapping[str, str] = field(repr=False)
     cwd: Pinned
     # The program itself, when the plugin ships it.
     bundled: Pinned | None
@@ -56,3 +73,11 @@ class Plan:
     writable: tuple[Pinned, ...]
     # Symlinks on the way to what is readable, each with its target.
     links: Mapping[str, str]
+    # Folders within what is readable that must be covered up.
+    hidden: tuple[str, ...] = ()
+    shares_network: bool = False
+    # The child's TMPDIR. In the namespace tier it is made in memory, of this size.
+    temp: str = "/tmp"
+    temp_bytes: int = 1024 * 1024
+    # The folders that last, and count towards its disk quota.
+    kept: tuple[str, ...] = ()

@@ -21,6 +21,9 @@ SYSTEM_PATTERNS = (
     *("/etc/pki/ca-trust", "/etc/pki/tls/certs", "/etc/pki/tls/openssl.cnf"),
 )
 
+# For a child that resolves names itself.
+RESOLVER_FILES = ("/etc/resolv.conf", "/etc/gai.conf", "/etc/services", "/etc/protocols")
+
 MAX_SYMLINKS = 40
 
 

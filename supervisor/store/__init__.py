@@ -1,6 +1,29 @@
-"""The user's config file, and where our folders are. It hands the kernel plain values."""
+"""What the user has stored: config and grants, secrets, pins and the audit log.
 
-from supervisor.store.config import Config, ConfigError, read_config
-from supervisor.store.locations import default_config_path, find_places
+It hands the kernel plain values, and the few ways to look up or record that the kernel names.
+"""
 
-__all__ = ["Config", "ConfigError", "default_config_path", "find_places", "read_config"]
+from supervisor.store.audit import AuditLog, read_audit
+from supervisor.store.config import Config, ConfigError, load_config, read_config
+from supervisor.store.locations import default_config_path, state_path
+from supervisor.store.pins import PinFiles
+from supervisor.store.places import PathLike, find_places
+from supervisor.store.requests import ungranted
+from supervisor.store.secrets import SecretError, SecretStore
+
+__all__ = [
+    "AuditLog",
+    "Config",
+    "ConfigError",
+    "PathLike",
+    "PinFiles",
+    "SecretError",
+    "SecretStore",
+    "default_config_path",
+    "find_places",
+    "load_config",
+    "read_audit",
+    "read_config",
+    "state_path",
+    "ungranted",
+]

@@ -4,21 +4,22 @@ import os
 
 import platformdirs
 
-from supervisor.launch import Places
+
+def config_folder() -> str:
+    folder = os.environ.get("PLUGSUP_HOME") or platformdirs.user_config_dir("plugsup")
+    return os.path.abspath(folder)
 
 
 def default_config_path() -> str:
-    return os.path.join(_config_folder(), "config.toml")
+    return os.path.join(config_folder(), "config.toml")
 
 
-def find_places(data_dir: str | os.PathLike[str] | None = None) -> Places:
-    state = os.environ.get("PLUGSUP_HOME") or platformdirs.user_state_dir("plugsup")
-    return Places(
-        state=os.path.realpath(state),
-        private=(os.path.realpath(_config_folder()),),
-        data_dir=None if data_dir is None else os.path.realpath(data_dir),
-    )
+def state_path() -> str:
+    return os.path.abspath(os.environ.get("PLUGSUP_HOME") or platformdirs.user_state_dir("plugsup"))
 
 
-def _config_folder() -> str:
-    return os.environ.get("PLUGSUP_HOME") or platformdirs.user_config_dir("plugsup")
+def secret_folders() -> list[str]:
+    """Where others keep our secrets for us."""
+    keyrings = [platformdirs.user_data_dir(name) for name in ("keyrings", "kwalletd")]
+    folders = [os.environ.get("CREDENTIALS_DIRECTORY", ""), *keyrings]
+    return [os.path.abspath(folder) for folder in folders if os.path.isdir(folder)]

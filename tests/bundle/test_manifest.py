@@ -121,7 +121,7 @@ def test_unknown_fields_and_a_non_object_extensions_only_warn(shop):
 
 
 def with_extensions(shop, entries, **limits):
-    ours = {"dev.plugsup": {"extensions": entries, "permissions": "not ours to judge"}}
+    ours = {"dev.plugsup": {"extensions": entries, "later": "not ours to judge"}}
     return shop.load({"plugin.json": shop.manifest(extensions=ours)}, **limits)
 
 

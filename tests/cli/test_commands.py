@@ -22,6 +22,7 @@ def test_check_prints_a_line_of_json_for_each_folder_and_starts_nothing(bench):
         "servers": ["s"],
         "flows": [],
         "extensions": [],
+        "permissions": {},
     }
     assert (rejected["ok"], rejected["rejection"]["rule"]) == (False, "manifest-missing")
     assert (done.returncode, bench.data().exists()) == (1, False)
@@ -38,7 +39,7 @@ def test_with_no_folder_the_configured_plugins_are_used(bench):
 
 
 def test_tools_lists_what_works_reports_what_does_not_and_fails(bench):
-    remote = {"type": "sse", "url": "https://example.org/sse"}
+    remote = {"type": "sse", "url": "https://example.invalid/sse"}
     roots = [
         bench.plugin(servers={"s": puppet(), "far": remote}),
         bench.plugin(folder=bench.plugins / "twin"),
@@ -46,7 +47,7 @@ def test_tools_lists_what_works_reports_what_does_not_and_fails(bench):
     ]
     done = bench.run("tools", "--json", *roots)
     assert [tool["name"] for tool in json.loads(done.stdout)["tools"]] == ["p__s__run"]
-    for report in ("remote server 'far' is skipped", "name-taken", "PATH searched"):
+    for report in ("--host example.invalid", "name-taken", "PATH searched"):
         assert report in done.stderr
     assert done.returncode == 1
 

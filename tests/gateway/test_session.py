@@ -2,6 +2,7 @@
 
 import base64
 import json
+from types import SimpleNamespace
 
 import pytest
 import trio
@@ -208,7 +209,7 @@ async def test_two_clients_with_one_id_and_one_token_each_get_their_own(bench):
         code = f"note('in', 1); progress(1, message='{name}'); text = '{name}'\n{GATED}"
         params = {"name": "p__run", "arguments": {"code": code}, "_meta": {"progressToken": 1}}
         request = Request(1, "tools/call", Raw(json.dumps(params)))
-        result = await Session(kernel, Caller(name), notify).answer(request)
+        result = await Session(kernel, Caller(name), SimpleNamespace(notify=notify)).answer(request)
         heard[name].append(json.loads(bytes(result))["content"][0]["text"])
 
     async with open_kernel(bench.plugin()) as kernel, trio.open_nursery() as nursery:

@@ -36,7 +36,8 @@ async def call_through(*plugins):
     registry = Registry()
     for plugin in (Plugin("tools", tool("t")), *plugins):
         registry.load(plugin)
-    return await Dispatch(registry, Events(), None)(Call("t", Raw(b"{}"), Caller("ada")))
+    dispatch = Dispatch(registry, Events(), lambda *_, **__: None, None)
+    return await dispatch(Call("t", Raw(b"{}"), Caller("ada")))
 
 
 def test_unloading_reverses_everything_that_a_plugin_registered():

@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 from typing import get_args
 
 import pytest
@@ -9,9 +10,10 @@ from hypothesis import strategies as st
 from supervisor.bundle import Diagnostic, StdioServer
 from supervisor.ipc import Budget, Valve
 from supervisor.kernel import Limits, PluginSettings, RestartPolicy
-from supervisor.kernel.child import Child, ChildKey, Surroundings
+from supervisor.kernel.child import Child, Surroundings
 from supervisor.kernel.conversation import Allowance
 from supervisor.kernel.events import Bell, Events
+from supervisor.kernel.records import Member, Records
 from supervisor.kernel.restart import Action, Cause, Moment, Record, State, step
 from supervisor.launch import Refusal
 
@@ -136,11 +138,11 @@ async def test_a_child_carries_out_the_table_on_the_clock(autojump_clock, nurser
             launches.append(trio.current_time())
             return Refusal(Diagnostic("7.2.2", "connection-failure", "mcp.json", "no"))
 
-    around = Surroundings(
-        Refusing(), RestartPolicy(), Limits(), Budget(1), Valve(), Events(), Bell(), lambda _: None
-    )
-    server = StdioServer("s", "x")
-    child = Child(ChildKey("p", "s"), server, PluginSettings(), "p__", Allowance(1, 1), around)
+    records = Records(lambda *_, **__: None, None)
+    shared = RestartPolicy(), Limits(), Budget(1), Valve(), Events(), Bell(), lambda _: None
+    member = Member(SimpleNamespace(name="p"), PluginSettings(), None, "p")
+    around = Surroundings(Refusing(), records, *shared)
+    child = Child(member, StdioServer("s", "x"), "p__", Allowance(1, 1), around)
     nursery.start_soon(child.run)
     await trio.sleep(100)
     assert (child.state, launches) == ("idle", [])

@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from supervisor import open_kernel
+from supervisor.egress import proxy_variables
 from supervisor.launch import planner
 from supervisor.launch.environment import Anchors, expand
 from tests.support.workbench import puppet, until, write
@@ -56,8 +57,10 @@ async def test_a_child_gets_its_arguments_cwd_and_a_composed_environment(bench, 
     assert argv == [f"{root}/bin/probe token.py", "{}", "", "a b", "$HOME", str(root)]
     assert cwd == str(bench.data())
     assert env.pop("HOME").startswith(f"{bench.folder}/state/homes/p-")
-    assert {"PATH", "TMPDIR", "GIT_CONFIG_NOSYSTEM"} <= set(env)
-    assert {k: v for k, v in env.items() if k not in ("PATH", "TMPDIR", "GIT_CONFIG_NOSYSTEM")} == {
+    base = {"PATH", "TMPDIR", "GIT_CONFIG_NOSYSTEM"}
+    base |= set(proxy_variables(1) if tier == "namespace" else ())
+    assert base <= set(env)
+    assert {k: v for k, v in env.items() if k not in base} == {
         "DB": f"{cwd}/db",
         "LANG": "C.utf8",
         "PLUGIN_DATA": cwd,
@@ -178,10 +181,10 @@ async def test_a_plugins_variables_act_only_after_confinement(bench, tier):
     assert (await logs("none"), await logs(tier)) == (1, 0)
 
 
-def test_we_use_the_hard_limit_on_open_files_and_children_get_the_soft_one(bench):
+def test_we_use_the_hard_limit_on_open_files_whatever_the_soft_one_was(bench):
     command = ["sh", "-c", 'ulimit -Sn 64 && exec "$@"', "sh"]
     root = bench.plugin(servers={f"s{n}": puppet() for n in range(8)})
     code = json.dumps({"code": "import resource; text = resource.getrlimit(7)[0]"})
     command += bench.command("call", "p__s7__run", code, "--plugin", root)
     done = subprocess.run(command, capture_output=True, text=True)
-    assert (done.stdout, "Too many" in done.stderr) == ("64\n", False)
+    assert (done.stdout, "Too many" in done.stderr) == ("1024\n", False)

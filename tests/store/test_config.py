@@ -5,6 +5,20 @@ from supervisor.kernel import PluginSettings, RestartPolicy
 from supervisor.store import read_config
 
 TEXT = 'version = 1\n[restart]\nwindow = 1.5\n[plugins.notes]\npath = "./mes nötes"\nprefix = ""\n'
+A = b"[plugins.a]\npath = 'a'\n"
+NEAREST = ". The nearest valid one is "
+
+
+def test_grants_and_sizes_come_to_their_normal_form(bench):
+    text = """
+    read = ["~/docs/", "sub/../notes", "${WORKSPACE}/a/", "//srv"]
+    hosts = ["API.Example.com.", "api.example.com"]
+    memory = "1.5G"
+    """
+    (path := bench.folder / "config.toml").write_bytes(A + text.encode())
+    found = read_config(path).plugins["a"]
+    assert found.read == (f"{bench.home}/docs", f"{bench.folder}/notes", "${WORKSPACE}/a", "/srv")
+    assert (found.hosts, found.memory) == (("api.example.com",), 3 * 2**29)
 
 
 @pytest.mark.parametrize("saved", [TEXT, "\ufeff" + TEXT, TEXT.replace("\n", "\r\n")])
@@ -12,14 +26,34 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, saved):
     (path := tmp_path / "config.toml").write_bytes(saved.encode())
     config = read_config(path)
     assert config.restart == RestartPolicy(window=1.5)
-    assert config.plugins == {"notes": PluginSettings(str(tmp_path / "mes nötes"), prefix="")}
+    assert config.plugins == {"notes": PluginSettings(path=str(tmp_path / "mes nötes"), prefix="")}
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"[restart]\nmax_crash = 1", "restart: unknown key max_crash"),
-        (b"[plugins.a]\npath = 'a'\nhosts = []", "plugins.a: unknown key hosts"),
+        (b"[restart]\nmax_crash = 1", f"restart: unknown key max_crash{NEAREST}max_crashes"),
+        (b"[plugin.a]", f"unknown key plugin{NEAREST}plugins"),
+        (b"file = 'x'", "unknown key file"),
+        (b"[plugins.a]\npaht = 'a'", f"plugins.a: unknown key paht{NEAREST}path"),
+        (A + b"read = 1\nHost = []", f"plugins.a: unknown key Host{NEAREST}hosts"),
+        (A + b"tools = {denny = []}", f"plugins.a.tools: unknown key denny{NEAREST}deny"),
+        (A + b"read = '~/docs'", "plugins.a.read: expected a list of strings"),
+        (A + b"tools = {allow = 'x'}", "plugins.a.tools.allow: expected a list of strings"),
+        (A + b"read = ['${HOME}/docs']", "plugins.a.read: '${HOME}/docs' is no path"),
+        (A + b"write = ['${WORKSPACE}/..']", "plugins.a.write: '${WORKSPACE}/..' is no path"),
+        (A + b"write = ['']", "is no path"),
+        (A + b'read = ["a\\u0000"]', "may not hold a NUL"),
+        (A + b"hosts = ['https://example.com/']", "plugins.a.hosts: "),
+        (A + b"network = 'all'", "expected one of none, host"),
+        (A + b"secrets = ['../x']", "plugins.a.secrets: '../x' is no name"),
+        (A + b"env = {PLUGIN_DATA = '/'}", "PLUGIN_DATA is set at each launch"),
+        (A + b"env = {N = 1}", "plugins.a.env.N: expected a string"),
+        (A + b"headers.s = {'a b' = ''}", "is no header name"),
+        (A + b"memory = 512", "plugins.a.memory: expected a size of 1M or more"),
+        (A + b"disk = 'lots'", "plugins.a.disk: "),
+        (A + b"pin = 'false'", "expected true or false"),
+        (A + b"[plugins.b]\npath = './a'", "plugins.a has the same path"),
         (b"[restart]\nwindow = '60'", "restart.window: expected a number above 0, not '60'"),
         (b"[restart]\nwindow = nan", "restart.window: expected a number above 0"),
         (b"[restart]\nmax_crashes = true", "expected a whole number above 0, not True"),

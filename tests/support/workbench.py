@@ -13,15 +13,18 @@ from pathlib import Path
 
 import psutil
 import pytest
+import tomlkit
 import trio
 
 from supervisor.launch import Launcher, Places
+from supervisor.store import read_audit
 from tests.support.as_user import USER
 from tests.support.client import PATIENCE, Client
 
 HERE = Path(__file__).parent
 PROJECT = HERE.parents[1]
 SCHEMAS = "https://agent-plugins.org/schemas/1.0.0"
+PROXIES = "http_proxy", "https_proxy", "all_proxy", "no_proxy"
 
 
 def need(present, reason):
@@ -66,22 +69,27 @@ class Workbench:
     def __init__(self, folder):
         self.folder = folder
         self.plugins = folder / "my plugïns"
+        self.state = folder / "state"
         self.home = folder / "home"
         self.home.mkdir()
         self.drop_root = False
         self.env = {
-            "PLUGSUP_HOME": str(folder / "state"),
+            "PLUGSUP_HOME": str(self.state),
+            # So that nothing finds the keyring or the proxy of whoever runs the tests.
+            "DBUS_SESSION_BUS_ADDRESS": f"unix:path={folder}/no-bus",
+            **{name: "" for kind in PROXIES for name in (kind, kind.upper())},
             "HOME": str(self.home),
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         }
         self._started = []
 
-    def plugin(self, name="p", servers=None, folder=None, **order):
+    def plugin(self, name="p", servers=None, folder=None, asks=None, **order):
         """A plugin with these servers, or else with one puppet."""
         root = folder or self.plugins / name
         servers = {"s": puppet(**order)} if servers is None else servers
         entries = {key: {"type": "stdio", **entry} for key, entry in servers.items()}
         manifest = {"$schema": f"{SCHEMAS}/plugin.schema.json", "name": name}
+        manifest |= {"extensions": {"dev.plugsup": {"permissions": asks}}} if asks else {}
         write(root / "plugin.json", json.dumps(manifest))
         mcp = {"$schema": f"{SCHEMAS}/mcp.schema.json", "mcpServers": entries}
         write(root / "mcp.json", json.dumps(mcp))
@@ -90,9 +98,13 @@ class Workbench:
 
     def configure(self, text="", **plugins):
         for name, settings in plugins.items():
-            text += f"\n[plugins.{name}]\npath = '{self.plugins / name}'\n"
-            text += "".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.items())
-        write(self.folder / "state" / "config.toml", text)
+            entry = json.loads(json.dumps({"path": self.plugins / name, **settings}, default=str))
+            text += "\n" + tomlkit.dumps({"plugins": {name: entry}})
+        return write(self.state / "config.toml", text)
+
+    def audit(self, *events):
+        """The records of these kinds."""
+        return [record for record in read_audit(str(self.state)) if record["event"] in events]
 
     def data(self, name="p"):
         return self.plugins / "data" / name
@@ -115,7 +127,7 @@ class Workbench:
         return [sys.executable, str(HERE / "as_user.py"), *needed, "--", *command]
 
     def command(self, *arguments):
-        return self.as_account(sys.executable, "-m", "supervisor", *arguments)
+        return self.as_account(sys.executable, "-P", "-m", "supervisor", *arguments)
 
     def run(self, *arguments, **options):
         options = {"capture_output": True, "text": True, "timeout": 2 * PATIENCE, **options}

@@ -1,0 +1,56 @@
+"""Which plugin a command means, and the user's consent."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import click
+
+from supervisor.cli.printing import complain, require_linux
+
+if TYPE_CHECKING:
+    from supervisor.store import Config
+
+config_option = click.option("--config", metavar="FILE", help="Use this config file.")
+yes_option = click.option("--yes", is_flag=True, help="Accept what is shown without being asked.")
+
+
+@contextmanager
+def expecting_faults() -> Iterator[None]:
+    """Report the store's and the fence's refusals as the command's own."""
+    require_linux()
+    from supervisor.launch import RefusedError
+    from supervisor.store import ConfigError, SecretError
+
+    try:
+        yield
+    except (ConfigError, SecretError, RefusedError) as fault:
+        raise click.ClickException(str(fault)) from None
+
+
+def root_of(plugin: str, config: "Config") -> str:
+    """An entry of the config if it is named so, and else a folder."""
+    if plugin in config.plugins and "/" not in plugin:
+        return os.path.realpath(config.plugins[plugin].path or "")
+    if os.path.isdir(plugin) or os.path.realpath(plugin) in config.names:
+        return os.path.realpath(plugin)
+    raise click.ClickException(f"{plugin} is neither an entry of {config.file} nor a folder")
+
+
+def require_consent(question: str, yes: bool) -> None:
+    if not yes and not sys.stdin.isatty():
+        raise click.ClickException("nothing was changed. To accept the above, add --yes")
+    if not yes and not click.confirm(question, err=True):
+        raise click.ClickException("nothing was changed")
+
+
+def record(config: "Config", event: str, root: str, **facts: object) -> None:
+    """Put the user's decision in the audit log."""
+    from supervisor.store import AuditLog, state_path
+
+    audit = AuditLog(state_path(), config.limits.audit_bytes, config.limits.audit_files)
+    audit.on_fault = complain
+    audit(event, config.names.get(root, os.path.basename(root)), root=root, **facts)
+    audit.close()

@@ -1,0 +1,188 @@
+"""`plugsup grant` and `revoke`."""
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from supervisor.bundle import DiskFileSystem, Plugin, Rejection, load_agent_plugin
+from supervisor.cli.choosing import (
+    config_option,
+    expecting_faults,
+    record,
+    require_consent,
+    root_of,
+    yes_option,
+)
+from supervisor.cli.printing import json_option, say, say_json
+
+if TYPE_CHECKING:
+    from supervisor.kernel import PluginSettings
+    from supervisor.store import Config
+    from supervisor.store.editing import Entry, Grant
+
+Command = TypeVar("Command", bound=Callable[..., int])
+
+RESTART = "A plugsup that is running keeps its old grants until it is restarted."
+
+
+def _grant_options(variable: str) -> Callable[[Command], Command]:
+    def many(*names: str, metavar: str, help: str) -> Callable[[Command], Command]:
+        return click.option(*names, metavar=metavar, multiple=True, help=help)
+
+    def decorate(command: Command) -> Command:
+        for option in (
+            config_option,
+            click.option("--network", type=click.Choice(["host"]), help="All of the network."),
+            many("--env", metavar=variable, help="A variable."),
+            many("--secret", "secrets", metavar="NAME", help="A secret, by its name."),
+            many("--host", "hosts", metavar="HOST[:PORT]", help="A host, such as '*.example.com'."),
+            many("--write", metavar="PATH", help="A folder or file to read and change."),
+            many("--read", metavar="PATH", help="A folder or file to read, or '${WORKSPACE}'."),
+            click.argument("plugin"),
+        ):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+@click.command()
+@_grant_options("NAME=VALUE")
+@click.option("--requested", is_flag=True, help="What its manifest asks for, once you agree.")
+@yes_option
+@json_option
+def grant(
+    plugin: str, config: str | None, requested: bool, yes: bool, as_json: bool, **options: Any
+) -> int:
+    """Give PLUGIN, an entry of the config or a folder, more rights. With no option, show them."""
+    if any("=" not in each for each in options["env"]):
+        raise click.UsageError("--env takes NAME=VALUE.")
+    with expecting_faults():
+        from supervisor.store import ungranted
+        from supervisor.store.editing import Grant, edit_plugin
+
+        settings, grants = _open(config), _grants(options)
+        root = root_of(plugin, settings)
+        loaded = _load(root, settings)
+        asked = [Grant(*each) for each in ungranted(loaded, _entry(root, settings))] * requested
+        _judge([*grants, *asked], loaded, settings)
+        if asked:
+            for each in asked:
+                say(f"{loaded.name} asks for {each.key} {each.entry}", err=as_json)
+            require_consent("Grant all of that?", yes)
+        if grants := [*grants, *asked]:
+            settings = edit_plugin(settings.file, root, loaded.name, _applying(grants, "add"))
+            record(settings, "grant", root, grants=[each[:2] for each in grants])
+        _show(root, settings, ungranted(loaded, _entry(root, settings)), bool(grants), as_json)
+    return 0
+
+
+@click.command()
+@_grant_options("NAME")
+@click.option("--all", "everything", is_flag=True, help="Every one of these that it has.")
+@json_option
+def revoke(plugin: str, config: str | None, everything: bool, as_json: bool, **options: Any) -> int:
+    """Take rights from PLUGIN."""
+    if everything == any(options.values()):
+        raise click.UsageError("Name what to revoke, or else give --all.")
+    with expecting_faults():
+        from supervisor.store.editing import edit_plugin
+
+        settings = _open(config)
+        root = root_of(plugin, settings)
+        if root not in settings.names:
+            raise click.ClickException(f"{plugin} has no entry in {settings.file}, so no grants")
+        grants = _held(_entry(root, settings)) if everything else _grants(options)
+        settings = edit_plugin(settings.file, root, "", _applying(grants, "remove"))
+        record(settings, "revoke", root, grants=[each[:2] for each in grants])
+        _show(root, settings, [], True, as_json)
+    return 0
+
+
+def _open(file: str | None) -> "Config":
+    """A file that is named but missing is about to be made."""
+    from supervisor.store import Config, load_config
+
+    missing = file is not None and not os.path.lexists(file)
+    return Config(file=os.path.abspath(file or "")) if missing else load_config(file)
+
+
+def _entry(root: str, config: "Config") -> "PluginSettings":
+    from supervisor.kernel import PluginSettings
+
+    return config.by_path.get(root, PluginSettings())
+
+
+def _load(root: str, config: "Config") -> Plugin:
+    loaded = load_agent_plugin(DiskFileSystem(), root, limits=config.load_limits)
+    if isinstance(loaded, Rejection):
+        raise click.ClickException(f"{root} is no usable plugin: {loaded.message}")
+    return loaded
+
+
+def _grants(options: dict[str, Any]) -> list["Grant"]:
+    from supervisor.store.editing import LISTS, Grant
+    from supervisor.store.entries import normal_grant
+
+    grants = [Grant(key, entry) for key in LISTS for entry in options[key]]
+    grants += [Grant("env", *each.split("=", 1)) for each in options["env"]]
+    for position, each in enumerate(grants):
+        try:
+            # Here a path is relative to the shell's folder, and in the file to the file's.
+            normal = normal_grant(each.key, each.entry, os.getcwd())
+        except ValueError as fault:
+            raise click.UsageError(f"{fault}.") from None
+        if not each.entry.startswith("~"):
+            grants[position] = each._replace(entry=normal)
+    return grants + [Grant("network", "host")] * bool(options["network"])
+
+
+def _held(settings: "PluginSettings") -> list["Grant"]:
+    from supervisor.store.editing import LISTS, Grant
+
+    grants = [Grant(key, entry) for key in LISTS for entry in getattr(settings, key)]
+    grants += [Grant("env", name, value) for name, value in settings.env.items()]
+    return grants + [Grant("network", "host")] * (settings.network == "host")
+
+
+def _judge(grants: list["Grant"], plugin: Plugin, config: "Config") -> None:
+    """Refuse now what every launch would. The workspace is not known until then."""
+    from supervisor.launch import WORKSPACE, Fence
+    from supervisor.store import find_places
+    from supervisor.store.entries import normal_grant
+
+    fence = Fence(find_places(config, [plugin.root]), {plugin.name: plugin.root})
+    judges = {"read": fence.judge_read, "write": fence.judge_write}
+    for key, entry, _ in grants:
+        if key in judges and not entry.startswith(WORKSPACE):
+            path = judges[key](normal_grant(key, entry, "/"))
+            if not os.path.exists(path):
+                raise click.ClickException(f"{path} does not exist. Create it first")
+
+
+def _applying(grants: list["Grant"], action: str) -> Callable[["Entry"], None]:
+    def change(entry: "Entry") -> None:
+        for each in grants:
+            getattr(entry, action)(each)
+
+    return change
+
+
+def _show(
+    root: str, config: "Config", asked: list[tuple[str, str]], changed: bool, as_json: bool
+) -> None:
+    settings = _entry(root, config)
+    if as_json:
+        keys = ("read", "write", "hosts", "network", "secrets", "env")
+        held = {key: getattr(settings, key) for key in keys}
+        say_json({"path": root, **held, "requested": asked})
+        return
+    say(f"{root}:" + " no grants" * (not _held(settings)))
+    for key, entry, value in _held(settings):
+        say(f"  {key:8}{entry}" + f"={value}" * (key == "env"))
+    for key, entry in asked:
+        say(f"  asks for {key} {entry}")
+    if changed:
+        say(f"Saved in {config.file}. {RESTART}")

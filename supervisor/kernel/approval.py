@@ -1,0 +1,48 @@
+"""Put a call to the person, for a tool that policy marks `ask`."""
+
+import itertools
+from typing import Literal, TypeAlias
+
+import trio
+from msgspec import Raw
+
+from supervisor.ipc import Error, parse
+from supervisor.kernel.calls import Call
+from supervisor.text import printable
+
+PATIENCE = 600
+SHOWN_ARGUMENTS = 30
+SHOWN_LENGTH = 500
+
+Decision: TypeAlias = Literal["approved", "declined", "unanswered", "nobody-to-ask"]
+
+REFUSALS: dict[Decision, str] = {
+    "declined": "the user declined it",
+    "unanswered": "it needs the user's approval, and no answer came",
+    "nobody-to-ask": "it needs the user's approval (tools.ask), and this client cannot ask for it",
+}
+
+
+async def seek_approval(call: Call) -> Decision:
+    if call.ask is None:
+        return "nobody-to-ask"
+    answer = None
+    with trio.move_on_after(PATIENCE):
+        answer = await call.ask(question(call))
+    return "unanswered" if answer is None else "approved" if answer is True else "declined"
+
+
+def question(call: Call) -> str:
+    """A line for each argument, so that a long one cannot push another out of sight."""
+    members = parse(call.arguments, dict[str, Raw])
+    arguments = {"arguments": call.arguments} if isinstance(members, Error) else members
+    lines = [f"Allow {call.tool} to run{' with these arguments' * bool(arguments)}?"]
+    for name, raw in itertools.islice(arguments.items(), SHOWN_ARGUMENTS):
+        # Decoded, or an escape could disguise an address.
+        text = parse(raw, str)
+        value = bytes(raw).decode() if isinstance(text, Error) else f'"{text}"'
+        rest = f" ({len(value) - SHOWN_LENGTH} more characters)" * (len(value) > SHOWN_LENGTH)
+        lines.append(f"{printable(name, 80)}: {printable(value, SHOWN_LENGTH)}{rest}")
+    if len(arguments) > SHOWN_ARGUMENTS:
+        lines.append(f"({len(arguments) - SHOWN_ARGUMENTS} more arguments)")
+    return "\n".join(lines)

@@ -1,0 +1,126 @@
+"""Start one server on the user's terms: with its secrets, its variables and its hosts."""
+
+import functools
+import importlib
+import os
+from typing import TYPE_CHECKING, TypeAlias
+from urllib.parse import urlsplit
+
+import trio
+from attrs import evolve, frozen
+
+from supervisor.bundle import RemoteServer, StdioServer
+from supervisor.egress import Allowlist, DeniedError, Dialer
+from supervisor.kernel.events import Events
+from supervisor.kernel.masking import Mask
+from supervisor.kernel.records import Member, Records
+from supervisor.kernel.refusals import Refusals
+from supervisor.kernel.secrets import Secrets, named_in_text
+from supervisor.launch import WORKSPACE, Egress, Launcher, Process, Refusal, RefusedError
+from supervisor.text import printable
+
+if TYPE_CHECKING:
+    from supervisor.remote import Link
+
+Server: TypeAlias = StdioServer | RemoteServer
+Running: TypeAlias = "Process | Link"
+
+
+@frozen
+class Started:
+    process: Running
+    secrets: Secrets
+
+
+class Provision:
+    def __init__(
+        self, member: Member, server: Server, launcher: Launcher, records: Records, events: Events
+    ) -> None:
+        self.is_remote = isinstance(server, RemoteServer)
+        self._member = member
+        self._server = server
+        self._launcher = launcher
+        self._records = records
+        announce = functools.partial(events.emit, "refused", member.plugin.name, server.name)
+        self._refusals = Refusals(member.handle, self.audit, announce)
+
+    def audit(self, event: str, **facts: object) -> None:
+        server = printable(self._server.name, 80)
+        self._records.audit(event, self._member.plugin.name, server=server, **facts)
+
+    async def start(self, message_bytes: int) -> Started | Refusal:
+        settings, server = self._member.settings, self._server
+        templates = settings.headers.get(server.name, {}) if self.is_remote else settings.env
+        names = {*settings.secrets, *(n for t in templates.values() for n in named_in_text(t))}
+        try:
+            allowlist = Allowlist(settings.hosts)
+            if isinstance(server, RemoteServer):
+                self._admit(server.url, allowlist)
+            secrets = await self._find(sorted(names))
+            dialer = Dialer(
+                allowlist, os.environ, lambda each: self._refusals.tell(each, secrets.mask)
+            )
+            if isinstance(server, RemoteServer):
+                process = await _link(server, templates, secrets, dialer, message_bytes)
+            else:
+                terms = evolve(settings, env=self._variables(secrets))
+                egress = Egress(dialer, allowlist.loopback)
+                process = await self._launcher.launch(
+                    self._member.plugin.name, server, terms, egress
+                )
+        except RefusedError as refused:
+            return refused.refusal
+        if isinstance(process, Refusal):
+            return process
+        grants = {key: getattr(settings, key) for key in ("read", "write", "hosts", "network")}
+        grants |= {"env": list(settings.env), "secrets": sorted(names)}
+        where = (
+            {"pid": process.pid, "sandbox": process.tier} if isinstance(process, Process) else {}
+        )
+        self.audit("launch", **where, grants=grants)
+        return Started(process, secrets)
+
+    def _admit(self, url: str, allowlist: Allowlist) -> None:
+        """The dialer would refuse it too, but at each of several tries."""
+        parts = urlsplit(url)
+        port = parts.port or (443 if parts.scheme == "https" else 80)
+        try:
+            allowlist.admit(parts.hostname or "", port)
+        except DeniedError as denied:
+            message = self._refusals.record(denied.denial, Mask({}))
+            raise RefusedError(f"its host is refused: {message}", final=True) from None
+
+    async def _find(self, names: list[str]) -> Secrets:
+        def find() -> dict[str, str]:
+            return {name: self._records.find_secret(name) for name in names}
+
+        try:
+            # A keyring may wait for its password.
+            found = await trio.to_thread.run_sync(find, abandon_on_cancel=True) if names else {}
+        except LookupError as missing:
+            raise RefusedError(str(missing), rule="secret-unavailable", final=True) from None
+        return Secrets(found)
+
+    def _variables(self, secrets: Secrets) -> dict[str, str]:
+        settings = self._member.settings
+        variables = {name: secrets[name] for name in settings.secrets}
+        for name, value in settings.env.items():
+            # Apart, so that neither a folder's name nor a secret is read as a placeholder.
+            first, *rest = map(secrets.fill_text, value.split(WORKSPACE))
+            variables[name] = first + "".join(self._launcher.workspace() + each for each in rest)
+        return variables
+
+
+async def _link(
+    server: RemoteServer, templates: dict[str, str], secrets: Secrets, dialer: Dialer, most: int
+) -> "Link | Process | Refusal":
+    headers = {name: secrets.fill_text(value) for name, value in templates.items()}
+    for name, value in headers.items():
+        if not (value.isascii() and value.isprintable()) or value != value.strip():
+            message = f"the header {name} must come to one line of ASCII. Check its secret"
+            raise RefusedError(message, rule="secret-unavailable", final=True)
+    # The SDK takes a second to import.
+    await trio.to_thread.run_sync(importlib.import_module, "supervisor.remote")
+    from supervisor.remote import Link
+
+    return Link(server, headers, dialer, os.environ, most)

@@ -1,0 +1,44 @@
+"""What the kernel needs kept or looked up. The store provides it; the kernel knows no file."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+from attrs import frozen
+
+from supervisor.bundle import Plugin
+from supervisor.kernel.settings import PluginSettings
+
+
+class Audit(Protocol):
+    def __call__(self, event: str, plugin: str, **facts: object) -> None:
+        """Add a record to the audit log. Never raises."""
+
+    def close(self) -> None: ...
+
+
+class Pins(Protocol):
+    """The tool definitions that the user trusts, for one plugin. Both methods block."""
+
+    def review(self, server: str, definitions: Mapping[str, Any]) -> frozenset[str]:
+        """The names that are new or changed. Raises OSError if that cannot be told."""
+
+    def version(self) -> object:
+        """Something that is different once the pins have changed."""
+
+
+@frozen
+class Member:
+    """A loaded plugin, with what the user said and decided about it."""
+
+    plugin: Plugin
+    settings: PluginSettings
+    pins: Pins
+    # The words that name it to `plugsup grant` and `trust`, quoted for a shell.
+    handle: str
+
+
+@frozen
+class Records:
+    audit: Audit
+    # It blocks, and raises LookupError with the remedy if there is no usable value.
+    find_secret: Callable[[str], str]

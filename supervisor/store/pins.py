@@ -1,0 +1,101 @@
+"""The tool definitions that the user trusts, and those that wait for it.
+
+Under the state folder, for each plugin, both as {"version": 1, "root": ..., "servers": {server:
+{tool: definition}}}:
+
+    pins/<digest of the root>.json            what is trusted
+    pins/<digest of the root>.withheld.json   what differed from it when last seen
+"""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import msgspec
+from attrs import frozen
+from msgspec import Struct
+
+from supervisor.durable import digest, locked, state_folder, write_atomically
+
+FORMAT = 1
+
+Definitions: TypeAlias = dict[str, dict[str, Any]]
+
+
+class _File(Struct):
+    version: int
+    root: str = ""
+    servers: Definitions = {}
+
+
+@frozen
+class Change:
+    server: str
+    tool: str
+    # None for a new tool.
+    trusted: Any
+    offered: Any
+
+
+class PinFiles:
+    def __init__(self, state: str, root: str) -> None:
+        self._state = state
+        self._root = root
+        self._trusted = os.path.join(state, "pins", f"{digest(root)}.json")
+        self._withheld = os.path.join(state, "pins", f"{digest(root)}.withheld.json")
+        # First use is the plugin's, not a server's: or an update could just rename its server.
+        self._is_first_use = not os.path.lexists(self._trusted)
+
+    def review(self, server: str, definitions: Mapping[str, Any]) -> frozenset[str]:
+        with locked(self._state, "pins.lock"):
+            trusted, withheld = _read(self._trusted), _read(self._withheld)
+            if self._is_first_use and server not in trusted:
+                trusted[server] = dict(definitions)
+                self._write(self._trusted, trusted)
+            known = trusted.get(server, {})
+            others = {name: each for name, each in definitions.items() if known.get(name) != each}
+            if others != withheld.get(server, {}):
+                self._write(self._withheld, {**withheld, server: others})
+        return frozenset(others)
+
+    def version(self) -> object:
+        try:
+            found = os.stat(self._trusted)
+        except OSError:
+            return None
+        return found.st_ino, found.st_mtime_ns
+
+    def changes(self) -> list[Change]:
+        trusted = _read(self._trusted)
+        found = (
+            Change(server, tool, trusted.get(server, {}).get(tool), offered)
+            for server, tools in sorted(_read(self._withheld).items())
+            for tool, offered in sorted(tools.items())
+        )
+        return [change for change in found if change.trusted != change.offered]
+
+    def accept(self, changes: list[Change]) -> None:
+        """Trust exactly what the user was shown, whatever the plugin has offered since."""
+        with locked(self._state, "pins.lock"):
+            trusted = _read(self._trusted)
+            for change in changes:
+                trusted.setdefault(change.server, {})[change.tool] = change.offered
+            self._write(self._trusted, trusted)
+
+    def _write(self, path: str, servers: Definitions) -> None:
+        state_folder(self._state, "pins")
+        root = self._root.encode(errors="backslashreplace").decode()
+        write_atomically(path, msgspec.json.encode(_File(FORMAT, root, servers)))
+
+
+def _read(path: str) -> Definitions:
+    try:
+        found = msgspec.json.decode(Path(path).read_bytes(), type=_File)
+    except FileNotFoundError:
+        return {}
+    except (ValueError, RecursionError) as fault:
+        raise OSError(f"{path} is damaged ({fault}). Delete it to begin afresh") from None
+    if found.version != FORMAT:
+        raise OSError(f"{path} has format {found.version}, written by a newer plugsup")
+    return found.servers

@@ -1,0 +1,39 @@
+"""All that a launch must know of this host's layout, from the config and the options."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import TypeAlias
+
+from supervisor.launch import Places
+from supervisor.store.config import Config
+from supervisor.store.locations import (
+    config_folder,
+    default_config_path,
+    secret_folders,
+    state_path,
+)
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+def find_places(
+    config: Config,
+    named: Iterable[PathLike] = (),
+    data_dir: PathLike | None = None,
+    workspace: PathLike | None = None,
+) -> Places:
+    """`named` are plugin folders besides the configured ones."""
+    entries, where = config.plugins.values(), None
+    with suppress(FileNotFoundError):  # Our own folder may have been deleted.
+        where = os.path.abspath(workspace or ".")
+    return Places(
+        state=os.path.realpath(state_path()),
+        private=(config_folder(), *secret_folders()),
+        data_dir=None if data_dir is None else os.path.realpath(data_dir),
+        workspace=where,
+        config_files=(config.file, default_config_path()),
+        plugins=(*(each.path for each in entries if each.path), *map(os.path.abspath, named)),
+        write_grants=tuple(grant for each in entries for grant in each.write),
+        ways=(state_path(), *([] if data_dir is None else [os.path.abspath(data_dir)])),
+    )
