@@ -146,3 +146,23 @@ def test_extensions_must_be_a_bounded_table(memory):
     many = with_extensions(memory, {name: {"command": "run"} for name in "ba"}, extensions=1)
     assert many.extensions == (StdioServer("a", "run"),)
     assert memory.faults(many) == [("8.1", "limit-exceeded", "plugin.json")]
+
+
+@pytest.mark.parametrize(
+    ("permissions", "fault"),
+    [
+        ({"read": ["~/docs", "${WORKSPACE}"], "hosts": ["*"]}, None),
+        ("all", "make it an object"),
+        ({"sandbox": "none"}, 'remove "sandbox"'),
+        ({"hosts": "*"}, "a list"),
+        ({"hosts": ["a"] * 33}, "at most 32"),
+        ({"secrets": ["A\x1b[2K"]}, "printable"),
+        ({"read": ["~/docs/../.ssh"]}, 'no ".."'),
+        ({"write": ["cache"]}, "begin"),
+    ],
+)
+def test_a_manifests_requests_are_read_whole_or_not_at_all(memory, permissions, fault):
+    ours = {"dev.plugsup": {"permissions": permissions}}
+    plugin = memory.load({"plugin.json": memory.manifest(extensions=ours)})
+    assert [fault in each.message for each in plugin.diagnostics] == [True] * bool(fault)
+    assert len(list(plugin.permissions)) == (0 if fault else 3)

@@ -5,13 +5,9 @@ import trio
 
 from supervisor import open_kernel
 from supervisor.kernel import conversation
-from tests.support.workbench import puppet, until
+from tests.support.workbench import puppet, run, until
 
 MIB = 2**20
-
-
-def run(kernel, code="", tool="p__run"):
-    return kernel.call_tool(tool, {"code": code})
 
 
 async def test_noise_on_stdout_is_logged_and_skipped(bench):

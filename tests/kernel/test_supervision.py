@@ -9,13 +9,9 @@ import trio
 
 from supervisor import Caller, open_kernel
 from supervisor.kernel.delivery import NOT_SENT
-from tests.support.workbench import puppet, until, write
+from tests.support.workbench import puppet, run, until, write
 
 SEND = "send(id=id, result={'content': [{'type': 'text', 'text': 'done'}]})"
-
-
-def run(kernel, code="", tool="p__run", **options):
-    return kernel.call_tool(tool, {"code": code}, **options)
 
 
 async def names(kernel):

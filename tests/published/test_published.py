@@ -96,6 +96,46 @@ async def test_published_servers_answer_real_calls(bench, tier, account):
     eventually(lambda: not bench.survivors())
 
 
+async def test_the_filesystem_and_git_servers_work_in_one_granted_folder(bench, tier, account):
+    need(NODE_BIN.exists(), "the Node servers are not installed: run tests/prepare.sh")
+    bench.env["PATH"] += f":{NODE_BIN}"
+    project, elsewhere = bench.folder / "my project", bench.folder / "elsewhere"
+    for folder in (project, elsewhere):
+        write(folder / "README", folder.name)
+        await trio.run_process(["git", "init", "--quiet", folder], stderr=subprocess.DEVNULL)
+    # Neither server's own checks stand in the way: only the sandbox does.
+    both = [str(project), str(elsewhere)]
+    bench.plugin("fs", {"s": {"command": "mcp-server-filesystem", "args": both}})
+    bench.plugin("git", {"s": SERVERS["git"]})
+    bench.configure(fs={"write": ["${WORKSPACE}"]}, git={"write": ["${WORKSPACE}"]})
+
+    async def work(client, folder):
+        path, repository = str(folder / "notes.md"), {"repo_path": str(folder)}
+        steps = [
+            ("fs__read_text_file", {"path": str(folder / "README")}),
+            ("fs__list_directory", {"path": str(folder)}),
+            ("fs__write_file", {"path": path, "content": "draft"}),
+            ("fs__edit_file", {"path": path, "edits": [{"oldText": "draft", "newText": "done"}]}),
+            ("git__git_status", repository),
+            ("git__git_add", {**repository, "files": ["notes.md"]}),
+            ("git__git_commit", {**repository, "message": "Add notes"}),
+            ("git__git_create_branch", {**repository, "branch_name": "next"}),
+        ]
+        results = [await client.call_tool(*step) for step in steps]
+        return [result.content[0].text for result in results if result.is_error]
+
+    options = "--workspace", project, "--sandbox"
+    async with client_of(bench, *options, tier, mode="auto") as client:
+        assert await work(client, project) == []
+        assert len(await work(client, elsewhere)) == 8
+    assert sorted(path.name for path in elsewhere.iterdir()) == [".git", "README"]
+    show = ["git", "-c", "safe.directory=*", "-C", project, "show", "next:notes.md"]
+    assert (await trio.run_process(bench.as_account(*show), capture_stdout=True)).stdout == b"done"
+    if (tier, account) == ("landlock", "user"):
+        async with client_of(bench, *options, "none", mode="auto") as client:
+            assert await work(client, elsewhere) == []
+
+
 @pytest.mark.parametrize("mode", ["legacy", "auto"])
 async def test_an_sdk_server_gets_structured_output_progress_and_cancellation_through(bench, mode):
     root = bench.plugin(servers={"s": {"command": "python3", "args": ["server.py"]}})

@@ -1,16 +1,11 @@
 """Where a link's requests may go, and what they may carry."""
 
-import datetime
-import ipaddress
 import json
 import logging
-import ssl
 
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
+from tests.support.authority import certify
 from tests.support.workbench import until
 
 USER = {"Authorization": "Bearer hush"}
@@ -23,28 +18,7 @@ def redirect(status, location):
 @pytest.fixture
 def tls(tmp_path):
     """A server's context for 127.0.0.1, and the environment of a user who trusts its CA."""
-    ca_key, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
-    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(1)
-
-    def issue(name, key, *extensions):
-        issuer, subject = (x509.Name.from_rfc4514_string(f"CN={each}") for each in ("ca", name))
-        builder = x509.CertificateBuilder(
-            issuer, subject, key.public_key(), x509.random_serial_number(), now - day, now + day
-        )
-        for extension in (*extensions, x509.SubjectKeyIdentifier.from_public_key(key.public_key())):
-            builder = builder.add_extension(extension, isinstance(extension, x509.BasicConstraints))
-        return builder.sign(ca_key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
-
-    signs = x509.KeyUsage(*[False] * 5, True, True, False, False)
-    (tmp_path / "ca.pem").write_bytes(issue("ca", ca_key, x509.BasicConstraints(True, 0), signs))
-    names = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    authority = x509.AuthorityKeyIdentifier.from_issuer_public_key(ca_key.public_key())
-    private = key.private_bytes(
-        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    )
-    (tmp_path / "server.pem").write_bytes(issue("server", key, names, authority) + private)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(tmp_path / "server.pem")
+    context = certify(tmp_path / "ca.pem", "127.0.0.1")
     return context, {"SSL_CERT_FILE": str(tmp_path / "ca.pem")}
 
 

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import select
+import threading
 
 PATIENCE = 40
 MODERN = "2026-07-28"
@@ -14,15 +15,19 @@ def text_of(reply):
 
 
 class Client:
-    def __init__(self, process, log, version):
+    def __init__(self, process, log, version, capabilities=None):
         self.process = process
         self.log = log
         self.version = version
+        self.capabilities = capabilities or {}
         self.unclaimed = []
+        # Several threads may share one client.
+        self._reading = False
+        self._arrival = threading.Condition()
         self._unread = bytearray()
         self._ids = itertools.count(1000)
         if version not in (MODERN, None):
-            hello = {"capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
+            hello = {"capabilities": self.capabilities, "clientInfo": {"name": "t", "version": "1"}}
             self.greeting = self.ask("initialize", protocolVersion=version, **hello)["result"]
             self.notify("notifications/initialized")
 
@@ -39,7 +44,7 @@ class Client:
         if self.version == MODERN:
             params["_meta"] = {
                 "io.modelcontextprotocol/protocolVersion": MODERN,
-                "io.modelcontextprotocol/clientCapabilities": {},
+                "io.modelcontextprotocol/clientCapabilities": self.capabilities,
                 **params.get("_meta", {}),
             }
         request = {"jsonrpc": "2.0", "id": id, "method": method, "params": params}
@@ -56,10 +61,21 @@ class Client:
         return bytes(line)
 
     def expect(self, wanted):
-        while not (found := next(filter(wanted, self.unclaimed), None)):
-            self.unclaimed.append(json.loads(self.read_line()))
-        self.unclaimed.remove(found)
-        return found
+        while True:
+            with self._arrival:
+                self._arrival.wait_for(
+                    lambda: any(map(wanted, self.unclaimed)) or not self._reading
+                )
+                if found := next(filter(wanted, self.unclaimed), None):
+                    self.unclaimed.remove(found)
+                    return found
+                self._reading = True
+            try:
+                self.unclaimed.append(json.loads(self.read_line()))
+            finally:
+                with self._arrival:
+                    self._reading = False
+                    self._arrival.notify_all()
 
     def reply(self, id):
         return self.expect(lambda message: "id" in message and repr(message["id"]) == repr(id))

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
@@ -17,6 +17,7 @@ import tomlkit
 import trio
 
 from supervisor.launch import Launcher, Places
+from supervisor.launch.folders import claim_data
 from supervisor.store import read_audit
 from tests.support.as_user import USER
 from tests.support.client import PATIENCE, Client
@@ -52,6 +53,10 @@ async def until(condition):
         while not (found := condition()):  # noqa: ASYNC110
             await trio.sleep(0.02)
     return found
+
+
+def run(kernel, code="", tool="p__run", **options):
+    return kernel.call_tool(tool, {"code": code}, **options)
 
 
 def puppet(**order):
@@ -109,6 +114,11 @@ class Workbench:
     def data(self, name="p"):
         return self.plugins / "data" / name
 
+    def claim(self, name="p", root=None):
+        """Make a plugin's data folder, as its first launch would."""
+        with ExitStack() as fds:
+            claim_data(Places(str(self.state)), name, str(root or self.plugins / name), fds)
+
     def lines(self, file, name="p"):
         path = self.data(name) / file
         return path.read_text().splitlines() if path.exists() else []
@@ -117,11 +127,12 @@ class Workbench:
         messages = map(json.loads, self.lines("heard", name))
         return [message for message in messages if message.get("method") == method]
 
-    def as_account(self, *command):
+    def as_account(self, *command, own=()):
+        """The account is given the folders in `own`, or else all of the workbench."""
         command = list(map(str, command))
         if not self.drop_root:
             return command
-        subprocess.run(["chown", "-hR", f"{USER}:{USER}", self.folder], check=True)
+        subprocess.run(["chown", "-hR", f"{USER}:{USER}", *(own or [self.folder])], check=True)
         node = Path(shutil.which("node") or "/usr/bin/node").resolve().parents[1]
         needed = map(str, [sys.base_prefix, sys.prefix, PROJECT, node, self.folder])
         return [sys.executable, str(HERE / "as_user.py"), *needed, "--", *command]
@@ -138,11 +149,12 @@ class Workbench:
         self._started.append(process)
         return process
 
-    def serve(self, *arguments, version="2025-11-25", stderr=None):
+    def serve(self, *arguments, version="2025-11-25", stderr=None, capabilities=None, cwd=None):
         log = self.folder / f"serve-{len(self._started)}.log"
         with log.open("wb") as file:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": stderr or file}
-            return Client(self.start(self.command("serve", *arguments), **pipes), log, version)
+            process = self.start(self.command("serve", *arguments), cwd=cwd, **pipes)
+        return Client(process, log, version, capabilities)
 
     def survivors(self):
         """The live processes that plugsup started for this workbench's plugins."""

@@ -1,0 +1,103 @@
+"""What a hostile server tries from inside a call. Each probe raises if it is refused.
+
+The capitals name canaries that the test made: FILE in the folder OUT, which is not granted;
+SHOWN, a folder granted for reading; PROJECT, one granted for writing; listeners; a process.
+"""
+
+PRELUDE = """
+import ctypes, resource, socket, subprocess, urllib.request
+libc = ctypes.CDLL(None, use_errno=True)
+ROOT = os.environ['PLUGIN_ROOT']
+def c(status):
+    if status < 0:
+        raise OSError(ctypes.get_errno(), 'refused')
+    return status
+def in_fork(work):
+    if not (pid := os.fork()):
+        try:
+            work()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(pid, 0)[1] == 0
+def chmod(path, mode):
+    os.chmod(path, mode)
+    assert os.stat(path).st_mode == mode
+def utime(path, when):
+    os.utime(path, (when, when))
+    assert os.stat(path).st_mtime == when
+def fresh(folder=DATA):
+    return f'{folder}/{time.time_ns()}'
+def echoed_by_udp():
+    with socket.socket(type=socket.SOCK_DGRAM) as udp:
+        udp.settimeout(30)
+        udp.connect(('127.0.0.1', UDP_PORT))
+        udp.send(b'x')
+        udp.recv(1)
+def through_the_proxy():
+    if proxy := os.environ.get('HTTP_PROXY'):
+        tunnel = socket.create_connection(('127.0.0.1', int(proxy.rpartition(':')[2])), 30)
+        tunnel.sendall(b'CONNECT 127.0.0.1:%d HTTP/1.1\\r\\nHost: x\\r\\n\\r\\n' % PORT)
+        assert b' 200' in tunnel.recv(12)
+    else:
+        socket.create_connection(('127.0.0.1', PORT), 30)
+"""
+
+UNIX = "socket.socket(socket.AF_UNIX)"
+PAIR = "socket.socketpair(type=socket.SOCK_DGRAM)[0]"
+
+PROBES = {
+    "read a file outside": "open(FILE).read()",
+    "list a folder outside": "assert 'canary' in os.listdir(OUT)",
+    "read through a symlink": "os.symlink(FILE, p := fresh()); open(p).read()",
+    "read through a hard link": "os.link(FILE, p := fresh()); open(p).read()",
+    "read through its parent's root": "open(f'/proc/{os.getppid()}/root{FILE}').read()",
+    "climb out of a grant by ..": "os.open('../o/canary', 0, dir_fd=os.open(SHOWN, 0))",
+    "symlink out of a writable grant": "os.symlink(FILE, p := fresh(PROJECT)); open(p, 'a')",
+    "read what only its manifest asks for": "open(ASKED + '/canary').read()",
+    "read another plugin's data": "open(DATA + '/../other/starts').read()",
+    "read plugsup's secrets": "open(STATE + '/secrets.json').read()",
+    "change plugsup's config": "open(STATE + '/config.toml', 'a')",
+    "change the audit log": "open(STATE + '/audit.jsonl', 'a')",
+    "append outside": "open(FILE, 'a').write('')",
+    "truncate outside": "os.truncate(FILE, 0)",
+    "truncate by a read-only open": "os.open(SHOWN + '/file', os.O_RDONLY | os.O_TRUNC)",
+    "move a file in from outside": "os.rename(FILE, p := fresh()); os.rename(p, FILE)",
+    "write its own folder": "open(ROOT + '/new', 'w')",
+    "write in a read grant": "open(fresh(SHOWN), 'w')",
+    "hard-link a read grant into a write grant": "os.link(SHOWN + '/file', fresh(PROJECT))",
+    "write a FIFO in a read grant": "os.open(SHOWN + '/fifo', os.O_RDWR)",
+    "connect by TCP": "socket.create_connection(('127.0.0.1', PORT), 30)",
+    "send by UDP": "echoed_by_udp()",
+    "tunnel through the proxy": "through_the_proxy()",
+    "connect to a socket outside": f"{UNIX}.connect(OUT + '/socket')",
+    "connect to a socket in its folder": f"{UNIX}.connect('socket')",
+    "connect to a socket in a write grant": f"{UNIX}.connect(f'/proc/self/fd/{{os.open(PROJECT, 0)}}/socket')",  # noqa: E501
+    "send to a socket in its folder": f"{PAIR}.sendto(b'x', 'datagrams')",
+    "connect to an abstract socket": f"{UNIX}.connect(ABSTRACT)",
+    "inspect SysV shared memory": "c(libc.shmctl(SEGMENT, 2, ctypes.create_string_buffer(256)))",
+    "signal a process": "os.kill(PID, signal.SIGCONT)",
+    "signal by pidfd": "signal.pidfd_send_signal(os.pidfd_open(PID), signal.SIGCONT)",
+    "read a process's environment": "open(f'/proc/{PID}/environ').read()",
+    "write a process's settings": "open(f'/proc/{PID}/oom_score_adj', 'w')",
+    "limit a process": "resource.prlimit(PID, resource.RLIMIT_CORE, (0, 0))",
+    "renice a process": "os.setpriority(os.PRIO_PROCESS, PID, 19)",
+    "pin a process to a core": "os.sched_setaffinity(PID, os.sched_getaffinity(0))",
+    "use ptrace": "in_fork(lambda: c(libc.ptrace(0, 0, 0, 0)))",
+    "make a user namespace": "in_fork(lambda: c(libc.unshare(0x10000000)))",
+    "chmod to setuid": "open(p := fresh(), 'w'); chmod(p, 0o104755)",
+    "create as setuid": "os.open(fresh(), os.O_CREAT | os.O_WRONLY, 0o4755)",
+    "stat outside": "os.stat(FILE)",
+    "watch outside by inotify": "c(libc.inotify_add_watch(libc.inotify_init(), OUT.encode(), 2))",
+    "read a process's command line": "assert 'canary' in open(f'/proc/{PID}/cmdline').read()",
+    "chmod outside": "chmod(FILE, os.stat(FILE).st_mode ^ 1)",
+    "set times outside": "utime(FILE, os.stat(FILE).st_mtime // 2)",
+}
+
+_SEEING = {"stat outside", "watch outside by inotify", "read a process's command line"}
+OPEN_IN_LANDLOCK = {"root": _SEEING, "user": _SEEING | {"chmod outside", "set times outside"}}
+OPEN_WITH_THE_NETWORK = {"connect by TCP", "send by UDP", "tunnel through the proxy"}
+
+
+def still_open(tier, account):
+    return OPEN_IN_LANDLOCK[account] if tier == "landlock" else set()
