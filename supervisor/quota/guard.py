@@ -3,11 +3,22 @@
 from contextlib import suppress
 
 import trio
+from attrs import frozen
 
 from supervisor.quota.cgroup import Cgroup
+from supervisor.quota.courtesy import Courtesy
 from supervisor.quota.patrol import Patrol
 from supervisor.quota.survey import Survey
 from supervisor.quota.watch import Terms, Watch
+
+
+@frozen
+class Crew:
+    """What all of a warden's guards share."""
+
+    patrol: Patrol
+    survey: Survey
+    courtesy: Courtesy
 
 
 class Guard:
@@ -18,12 +29,11 @@ class Guard:
         terms: Terms,
         rlimits: dict[int, tuple[int, int]],
         cgroup: Cgroup | None,
-        patrol: Patrol,
-        survey: Survey,
+        crew: Crew,
     ) -> None:
         self.strengths = dict(terms.strengths)
         self.rlimits = rlimits
-        self._terms, self._cgroup, self._patrol, self._survey = terms, cgroup, patrol, survey
+        self._terms, self._cgroup, self._crew = terms, cgroup, crew
         self._watch: Watch | None = None
         self._cause: str | None = None
         self._is_closed = False
@@ -39,9 +49,9 @@ class Guard:
         """
         if self._cgroup:
             self._cgroup.take(pid)
-        self._watch = Watch(self._terms, leader, pid, self._survey)
+        self._watch = Watch(self._terms, leader, pid, self._crew.survey)
         self._watch.begin()
-        self._patrol.add(self._watch)
+        self._crew.patrol.add(self._watch)
 
     async def watch(self) -> str:
         """Return the verdict on a breach, once the tree is killed. Meanwhile, pace its CPU."""
@@ -52,6 +62,7 @@ class Guard:
             with suppress(trio.RunFinishedError):
                 token.run_sync_soon(breached.set)
 
+        self._crew.courtesy.extend()
         watch.on_breach = tell
         try:
             if watch.verdict is None:
@@ -78,7 +89,7 @@ class Guard:
         self._is_closed = True
         self.cause()  # While the cgroup can still tell.
         if self._watch:
-            self._patrol.discard(self._watch)
+            self._crew.patrol.discard(self._watch)
             self._watch.end()
         if self._cgroup:
             self._cgroup.remove()

@@ -13,7 +13,7 @@ PAUSE = 0.1
 # For a process that the last census missed, in a tree whose known members have slept since.
 CENSUS_SECONDS = 10.0
 # Children that have not run for this long take turns, so many a round: any number cost the same.
-DOZING_SECONDS, DOZERS = 3.0, 50
+DOZING_SECONDS, DOZERS = 3.0, 40
 
 
 class Post(Protocol):
@@ -29,12 +29,12 @@ class Patrol:
         self._turns: deque[Post] = deque()
         self._census = Census()
         self._census_due = 0.0
-        self._beat = Beat("patrol", PAUSE, self._round, lambda: self._posts)
+        self.beat = Beat("patrol", PAUSE, self._round, lambda: self._posts)
 
     def add(self, post: Post) -> None:
         self._posts.add(post)
         self._turns.appendleft(post)
-        self._beat.wake()
+        self.beat.wake()
 
     def discard(self, post: Post) -> None:
         self._posts.discard(post)

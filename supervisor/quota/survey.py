@@ -75,11 +75,11 @@ class Survey:
     def __init__(self) -> None:
         self._wanted: set[Tally] = set()
         self._turns: deque[tuple[Tally, Iterator[None]]] = deque()
-        self._beat = Beat("survey", PAUSE, self._work, lambda: self._wanted or self._turns)
+        self.beat = Beat("survey", PAUSE, self._work, lambda: self._wanted or self._turns)
 
     def request(self, *tallies: Tally) -> None:
         self._wanted.update(tallies)
-        self._beat.wake()
+        self.beat.wake()
 
     def _work(self) -> None:
         deadline = time.thread_time() + WORK

@@ -9,8 +9,9 @@ from weakref import WeakValueDictionary
 
 from supervisor.quota import rules
 from supervisor.quota.cgroup import CAPS
+from supervisor.quota.courtesy import Courtesy
 from supervisor.quota.delegation import Delegation
-from supervisor.quota.guard import Guard
+from supervisor.quota.guard import Crew, Guard
 from supervisor.quota.patrol import Patrol
 from supervisor.quota.rules import Account
 from supervisor.quota.survey import FolderTally, Survey
@@ -25,7 +26,8 @@ class Warden:
         linux = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
         self._account = account or Account(os.getuid() == 0, linux)
         self._delegation = delegation or Delegation()
-        self._patrol, self._survey = Patrol(), Survey()
+        patrol, survey = Patrol(), Survey()
+        self._crew = Crew(patrol, survey, Courtesy(patrol.beat, survey.beat))
         self._disks: WeakValueDictionary[object, FolderTally] = WeakValueDictionary()
         self._lock = threading.Lock()
 
@@ -49,4 +51,4 @@ class Warden:
         by_cgroup = cgroup.limit(quota, self._delegation.controllers()) if cgroup else ()
         terms = Terms(quota, rules.strengths(tier, self._account, by_cgroup), kept, temp, disk)
         rlimits = rules.rlimits(quota, tier, self._account, resource.getrlimit)
-        return Guard(terms, rlimits, cgroup, self._patrol, self._survey)
+        return Guard(terms, rlimits, cgroup, self._crew)

@@ -149,3 +149,16 @@ async def test_an_idle_child_is_not_looked_at(start, monkeypatch):
     await until(lambda: is_done(idle))
     busy = start("for _ in range(3000): time.sleep(0.01)")
     await until(lambda: looked_at[-4:] == [busy.child.pid] * 4)
+
+
+async def test_a_busy_event_loop_does_not_starve_the_watch(start):
+    async def keep_busy():
+        while True:
+            sum(range(10_000))
+            await trio.lowlevel.checkpoint()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(keep_busy)
+        with trio.fail_after(20):
+            assert "out of memory" in await start("fork(hog)", memory=TIGHT["memory"]).watch()
+        nursery.cancel_scope.cancel()
