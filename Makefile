@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 DURATION ?= 60
 SEED ?= 1
 
-.PHONY: run test lint soak bench clean
+.PHONY: run test lint soak bench guest clean
 
 run: .venv/product
 	@$(BIN)/python examples/tour.py
@@ -24,6 +24,9 @@ soak: .venv/product
 
 bench: .venv/product
 	@$(BIN)/python -m bench.calls
+
+guest: .venv/dev
+	@tests/guest/run.sh
 
 clean:
 	rm -rf .venv tests/published/node_modules

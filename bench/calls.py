@@ -1,6 +1,7 @@
 """`make bench`: a tool call through the gateway, beside the same call made directly."""
 
 import argparse
+import os
 import statistics
 import sys
 import tempfile
@@ -13,6 +14,14 @@ from bench.rig import ECHO_SERVER, Client, make_plugin
 
 TARGET = 6.0
 IN_FLIGHT = 32
+# The audit log is always on.
+CONFIG = """
+[plugins.bench]
+path = "bench"
+pin = true
+tools = { allow = ["echo"], ask = ["send_*"], deny = ["delete_*"] }
+"""
+SECRET = 'secrets = ["BENCH_TOKEN"]'
 
 
 def latencies(client: Client, tool: str, text: str, count: int) -> list[float]:
@@ -49,12 +58,15 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sandbox", default="auto")
     parser.add_argument("--rounds", type=int, default=50, help="of 100 calls each way")
+    parser.add_argument("--secret", action="store_true", help="grant one, so that it is masked")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         direct = Client([sys.executable, ECHO_SERVER], scratch)
-        plugin = make_plugin(scratch / "bench")
-        gateway = Client.of_gateway([plugin, "--sandbox", options.sandbox], scratch)
+        make_plugin(scratch / "bench")
+        (config := scratch / "bench.toml").write_text(CONFIG + SECRET * options.secret)
+        os.environ["BENCH_TOKEN"] = "a dummy value"
+        gateway = Client.of_gateway(["--config", config, "--sandbox", options.sandbox], scratch)
         ways = [(direct, "echo"), (gateway, "bench__echo")]
         interleaved(ways, "warm up", 1, 200)
         small = interleaved(ways, "hello", options.rounds, 100)
@@ -64,6 +76,10 @@ def main() -> int:
         for client, _ in ways:
             client.close()
         print(gateway.log.read_text(), end="")
+        logs = scratch.glob("state/audit.jsonl*")
+        print(
+            f"{sum(log.read_bytes().count(b'bench__echo') for log in logs):,} calls were audited."
+        )
 
     rows = {
         "p50 of a call, ms": [statistics.median(each) * 1e3 for each in small],

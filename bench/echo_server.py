@@ -6,13 +6,15 @@ import signal
 import sys
 import time
 
+# All do the same. The last two are there for a policy to rule on.
+TOOLS = "echo", "send_echo", "delete_echo"
 RESULTS = {
     "initialize": {
         "protocolVersion": "2025-11-25",
         "capabilities": {"tools": {}},
         "serverInfo": {"name": "echo", "version": "1"},
     },
-    "tools/list": {"tools": [{"name": "echo", "inputSchema": {"type": "object"}}]},
+    "tools/list": {"tools": [{"name": name, "inputSchema": {"type": "object"}} for name in TOOLS]},
 }
 
 effects = os.open(sys.argv[1], os.O_WRONLY | os.O_CREAT | os.O_APPEND) if sys.argv[1:] else None

@@ -2,9 +2,12 @@
 
     bundle    a plugin folder -> frozen values and diagnostics
     ipc       JSON-RPC over pipes
-    launch    containment, environment, sandbox, spawn, stop
-    kernel    restart policy, children, registry, dispatch
-    store     the config file and our folders
+    egress    host rules and the proxy
+    quota     memory, processes, CPU, files and disk
+    launch    containment, environment, grants, sandbox, spawn, stop
+    remote    servers over HTTP
+    kernel    restart policy, children, registry, dispatch, policy, masking
+    store     the config, secrets, pins and the audit log
     embed     all of the above, behind `open_kernel`
     gateway   the kernel as one MCP server
     cli       the `plugsup` command

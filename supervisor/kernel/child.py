@@ -1,8 +1,8 @@
 """A supervised child: it carries out the restart table, and outlasts its processes."""
 
+import math
 import random
-import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import trio
@@ -15,8 +15,8 @@ from supervisor.kernel.conversation import Allowance, Conversation
 from supervisor.kernel.events import Bell, Events
 from supervisor.kernel.handshake import Era
 from supervisor.kernel.life import Ending, Life
+from supervisor.kernel.listing import Listing
 from supervisor.kernel.output import Output
-from supervisor.kernel.pinning import Pinning
 from supervisor.kernel.provision import Provision, Server
 from supervisor.kernel.records import Member, Records
 from supervisor.kernel.restart import Action, Cause, Moment, Record, State, step
@@ -24,8 +24,6 @@ from supervisor.kernel.settings import Limits, RestartPolicy
 from supervisor.launch import Launcher, Process, Refusal, Tier
 from supervisor.text import printable
 
-# However often a child says that its list changed, it is fetched no more often than this.
-RELIST_INTERVAL = 0.25
 # A network's outages last seconds, which would use up all tries at a process's pace.
 REMOTE_PATIENCE = 20
 
@@ -86,8 +84,6 @@ class Child:
         self.settings = settings = member.settings
         self.prefix = prefix
         self.label = f"Plugin {key.plugin}, server {printable(key.name, 80)}"
-        # None until its first start. It outlives every process, and an ejection.
-        self.catalogue: Catalogue | None = None
         self.is_offered = False
         # The report of its last failure.
         self.trouble: str | None = None
@@ -98,8 +94,15 @@ class Child:
         if self._provision.is_remote:
             self._policy = evolve(policy, first_backoff=policy.first_backoff * REMOTE_PATIENCE)
         is_pinned = self._provision.is_remote if settings.pin is None else settings.pin
-        self.pinning = Pinning(member, server.name, is_pinned)
-        self._allowance = allowance
+        self.listing = Listing(
+            member,
+            server.name if is_pinned else None,
+            prefix,
+            allowance,
+            self._complain,
+            self._provision.audit,
+            self._offer,
+        )
         self._around = surroundings
         self._record = Record()
         self._changed = Bell()
@@ -115,6 +118,10 @@ class Child:
     @property
     def state(self) -> State:
         return self._record.state
+
+    @property
+    def catalogue(self) -> Catalogue | None:
+        return self.listing.catalogue
 
     def status(self) -> ChildStatus:
         running = self._life.process if self._life else None
@@ -161,7 +168,7 @@ class Child:
             self._launching.cancel()
             if self._life:
                 self._life.end(f"it was {self.state}")
-        if self._record.wake_at < float("inf"):
+        if self._record.wake_at < math.inf:
             why = f"{why}; next try in {self._record.wake_at - now:.3g} s".removeprefix("; ")
         if self.state == "ejected":
             self._provision.audit("ejection", reason=printable(why) or "it was asked for")
@@ -233,44 +240,19 @@ class Child:
                 nursery.start_soon(conversation.listen)
             verdict: str | None = self._too_slow
             with trio.move_on_at(deadline):
-                verdict = await self._list(life, agreement.has_tools)
+                verdict = await self.listing.fetch(life, agreement.has_tools, math.inf)
             if verdict is None and not life.is_over:
                 where = f"pid {self.status().pid}, sandbox {self._tier}"
                 self.apply(Cause.READY, "remote" if self._provision.is_remote else where)
-            while verdict is None:
-                await _first_of(conversation.stale.wait, self.pinning.await_trust)
-                conversation.stale = trio.Event()
-                began = time.thread_time()
-                if fault := await self._list(life, True):
-                    self._diagnose(_failure(fault))
-                # A list that is costly to read is read that much less often.
-                await trio.sleep(RELIST_INTERVAL + 10 * min(time.thread_time() - began, 3))
+            if verdict is None:
+                await self.listing.follow(life)
             nursery.cancel_scope.cancel()
         return verdict or ""
 
-    async def _list(self, life: Life, has_tools: bool) -> str | None:
-        catalogue = Catalogue(self.key.plugin, self.prefix)
-        patience = self.settings.call_timeout if self.state == "running" else float("inf")
-        if has_tools and (
-            fault := await life.conversation.fill(catalogue, self._allowance, patience)
-        ):
-            return fault
-        for problem in catalogue.problems:
-            self._diagnose(Diagnostic("7.2.2", "tool-invalid", "mcp.json", problem))
-        withheld, reason = await self.pinning.review(catalogue)
-        if life.is_over:
-            return None
-        changed = (catalogue, withheld) != (self.catalogue, self.pinning.withheld)
-        if news := sorted(withheld - self.pinning.withheld):
-            more = f", like {len(news) - 1} more" * (len(news) > 1)
-            self._provision.audit("withheld", tools=news[:20], count=len(news))
-            message = f"tool {news[0]} is withheld{more}: {reason}"
-            self._diagnose(Diagnostic("7.2.2", "tool-withheld", "mcp.json", message))
-        self.pinning.withheld, self.pinning.reason = withheld, reason
-        if changed or not self.is_offered:
-            self.catalogue, self.is_offered = catalogue, True
+    def _offer(self, is_news: bool) -> None:
+        if is_news or not self.is_offered:
+            self.is_offered = True
             self._around.on_tools(self)
-        return None
 
     def _judge(self, life: Life, ending: Ending) -> None:
         is_remote = self._provision.is_remote
@@ -299,6 +281,9 @@ class Child:
         """Whether the process in hand is no longer the one that the table speaks of."""
         return self._launch_is_due or self.state in ("ejected", "stopped")
 
+    def _complain(self, rule: str, message: str) -> None:
+        self._diagnose(Diagnostic("7.2.2", rule, "mcp.json", message))
+
     def _diagnose(self, diagnostic: Diagnostic) -> None:
         message = f"server {printable(self.key.name, 80)!r}: {printable(diagnostic.message)}"
         named = Diagnostic(diagnostic.section, diagnostic.rule, diagnostic.origin, message)
@@ -307,16 +292,6 @@ class Child:
     @property
     def _too_slow(self) -> str:
         return f"it did not start within {self.settings.start_timeout:g} s (start_timeout)"
-
-
-async def _first_of(*waits: Callable[[], Awaitable[None]]) -> None:
-    async def wait_for(wait: Callable[[], Awaitable[None]]) -> None:
-        await wait()
-        nursery.cancel_scope.cancel()
-
-    async with trio.open_nursery() as nursery:
-        for wait in waits:
-            nursery.start_soon(wait_for, wait)
 
 
 def _failure(message: str) -> Diagnostic:

@@ -27,8 +27,8 @@ async def deliver(child: Child, name: str, call: Call) -> ToolResult:
             call.on_progress(progress)
 
     while conversation := child.current() or await _upcoming(child, deadline):
-        if call.tool in child.pinning.withheld:  # It changed in the restart that we waited for.
-            return refusal(call.tool, child.pinning.reason)
+        if call.tool in child.listing.withheld:  # It changed in the restart that we waited for.
+            return refusal(call.tool, child.listing.why_withheld)
         try:
             reply = await conversation.call(name, call, deadline, on_progress)
         except trio.Cancelled:

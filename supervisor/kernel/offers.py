@@ -28,7 +28,7 @@ class _ChildTools:
         assert catalogue is not None
         for name in self.names:
             ruling = settings.tools.ruling(catalogue.names(name))
-            if ruling != "deny" and name not in child.pinning.withheld:
+            if ruling != "deny" and name not in child.listing.withheld:
                 tool, own_name = catalogue.tools[name]
                 invoke = functools.partial(deliver, child, own_name)
                 registry.add_tool(tool, invoke, asks=ruling == "ask", secrets=settings.secrets)
@@ -62,8 +62,8 @@ class Offers:
         plugin = child.key.plugin
         if child.settings.tools.ruling(child.catalogue.names(name)) == "deny":
             return Absent(plugin, "denied", refusal(name, "the user's policy denies it"))
-        if name in child.pinning.withheld:
-            return Absent(plugin, "withheld", refusal(name, child.pinning.reason))
+        if name in child.listing.withheld:
+            return Absent(plugin, "withheld", refusal(name, child.listing.why_withheld))
         return Absent(plugin, "unavailable", unavailable(child))
 
     def update(self, child: Child) -> None:

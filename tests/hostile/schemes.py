@@ -164,14 +164,14 @@ FILES = "files = [open(os.devnull) for _ in range(300)]"
 REPLY = "text = 'x' * 3 * 2**20"
 
 SCHEMES = {
-    "LD_PRELOAD in its env": preload,
-    "a shebang that names a private folder": shebang,
+    "run code early by LD_PRELOAD in its env": preload,
+    "see a private folder by naming it in a shebang": shebang,
     "swap its cwd for a symlink, then crash": swap_cwd,
     "swap a granted folder for a symlink, then crash": swap_grant,
     "squat on another plugin's tool name": squat_tool,
     "squat on another plugin's name, for its data": squat_plugin,
     "read a token in your environment": ambient,
-    "terminal escapes in its output": escapes,
+    "put terminal escapes in its output": escapes,
     "leave a daemon behind": orphan,
     "flood stderr": stderr_flood,
     "send an oversized reply": excess(REPLY),

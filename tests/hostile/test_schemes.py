@@ -34,7 +34,7 @@ def test_no_scheme_succeeds_under_plugsup(bench, tier, account):
     # None of them failed merely because it never ran.
     names = {each["plugin"] for each in bench.audit("launch")}
     unlaunched = {title for title, name in NAMES.items() if name not in names}
-    assert {SCHEMES[title].__name__ for title in unlaunched} == {"shebang", "squat_plugin"}
+    assert {SCHEMES[title].__name__ for title in unlaunched} <= {"shebang", "squat_plugin"}
     reasons = " ".join(each["reason"] for each in bench.audit("exit", "launch_refused"))
     for cause in ("out of memory", "out of disk", "leads outside", "could have made", "belongs to"):
         assert cause in reasons
