@@ -84,7 +84,7 @@ def assemble(
         else:
             settings = configured.get(root, PluginSettings())
             settings = evolve(settings, sandbox=sandbox or settings.sandbox)
-            pins = PinFiles(places.state, root)
+            pins = PinFiles(places.state, config.as_written(root))
             members[plugin.name] = Member(plugin, settings, pins, handle_of(root, config))
     audit = AuditLog(places.state, config.limits.audit_bytes, config.limits.audit_files)
     records = Records(audit, SecretStore(places.state, os.environ).find)

@@ -16,6 +16,8 @@ def bench(tmp_path, monkeypatch):
     workbench = Workbench(tmp_path)
     for name, value in workbench.env.items():
         monkeypatch.setenv(name, value)
+    for kind in ("CONFIG", "STATE", "DATA"):
+        monkeypatch.delenv(f"XDG_{kind}_HOME", raising=False)
     yield workbench
     workbench.close()
 

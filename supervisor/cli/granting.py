@@ -81,20 +81,24 @@ def grant(
 
 @click.command()
 @_grant_options("NAME")
-@click.option("--all", "everything", is_flag=True, help="Every one of these that it has.")
+@click.option("--all", "everything", is_flag=True, help="All that it has.")
 @json_option
 def revoke(plugin: str, config: str | None, everything: bool, as_json: bool, **options: Any) -> int:
     """Take rights from PLUGIN."""
     if everything == any(options.values()):
         raise click.UsageError("Name what to revoke, or else give --all.")
     with expecting_faults():
-        from supervisor.store.editing import edit_plugin
+        from supervisor.store.editing import edit_plugin, giving, held
 
         settings = _open(config)
         root = root_of(plugin, settings)
         if root not in settings.names:
             raise click.ClickException(f"{plugin} has no entry in {settings.file}, so no grants")
-        grants = _held(_entry(root, settings)) if everything else _grants(options)
+        entry = _entry(root, settings)
+        grants = held(entry) if everything else []
+        for each in _grants(options):
+            grants += (each.key == "secrets" and giving(each.entry, entry)) or [each]
+        grants = list({each[:2] if each.key == "env" else each: each for each in grants}.values())
         settings = edit_plugin(settings.file, root, "", _applying(grants, "remove"))
         record(settings, "revoke", root, grants=[each[:2] for each in grants])
         _show(root, settings, [], True, as_json)
@@ -139,14 +143,6 @@ def _grants(options: dict[str, Any]) -> list["Grant"]:
     return grants + [Grant("network", "host")] * bool(options["network"])
 
 
-def _held(settings: "PluginSettings") -> list["Grant"]:
-    from supervisor.store.editing import LISTS, Grant
-
-    grants = [Grant(key, entry) for key in LISTS for entry in getattr(settings, key)]
-    grants += [Grant("env", name, value) for name, value in settings.env.items()]
-    return grants + [Grant("network", "host")] * (settings.network == "host")
-
-
 def _judge(grants: list["Grant"], plugin: Plugin, config: "Config") -> None:
     """Refuse now what every launch would. The workspace is not known until then."""
     from supervisor.launch import WORKSPACE, Fence
@@ -173,15 +169,18 @@ def _applying(grants: list["Grant"], action: str) -> Callable[["Entry"], None]:
 def _show(
     root: str, config: "Config", asked: list[tuple[str, str]], changed: bool, as_json: bool
 ) -> None:
+    from supervisor.store.editing import held
+
     settings = _entry(root, config)
     if as_json:
-        keys = ("read", "write", "hosts", "network", "secrets", "env")
-        held = {key: getattr(settings, key) for key in keys}
-        say_json({"path": root, **held, "requested": asked})
+        keys = ("read", "write", "hosts", "network", "secrets", "env", "sandbox")
+        values = {key: getattr(settings, key) for key in keys}
+        values["headers"] = {server: list(table) for server, table in settings.headers.items()}
+        say_json({"path": root, **values, "requested": asked})
         return
-    say(f"{root}:" + " no grants" * (not _held(settings)))
-    for key, entry, value in _held(settings):
-        say(f"  {key:8}{entry}" + f"={value}" * (key == "env"))
+    say(f"{root}:" + " no grants" * (not held(settings)))
+    for key, entry, value in held(settings):
+        say(f"  {key:8}{entry}" + {"env": f"={value}", "headers": f": {value}"}.get(key, ""))
     for key, entry in asked:
         say(f"  asks for {key} {entry}")
     if changed:

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+from typing import Any
 
 import attrs
 import click
@@ -29,10 +30,10 @@ def trust(plugin: str, config: str | None, yes: bool, as_json: bool) -> int:
 
         settings = load_config(config)
     root = root_of(plugin, settings)
-    pins = PinFiles(state_path(), root)
+    pins = PinFiles(state_path(), settings.as_written(root))
     changes = pins.changes()
     if as_json:
-        say_json({"changes": [attrs.asdict(each) for each in changes]})
+        say_json({"changes": [attrs.asdict(each, value_serializer=_decoded) for each in changes]})
     elif not changes:
         say("No tool was withheld when the plugin last ran.")
     for change in [] if as_json else changes:
@@ -49,5 +50,11 @@ def trust(plugin: str, config: str | None, yes: bool, as_json: bool) -> int:
     return 0
 
 
-def _lines(definition: object) -> list[str]:
-    return json.dumps(definition, indent=2, sort_keys=True, ensure_ascii=False).split("\n")
+def _decoded(_: object, __: object, value: Any) -> object:
+    return value if value is None or isinstance(value, str) else json.loads(bytes(value))
+
+
+def _lines(raw: Any) -> list[str]:
+    return json.dumps(json.loads(bytes(raw)), indent=2, sort_keys=True, ensure_ascii=False).split(
+        "\n"
+    )

@@ -7,6 +7,7 @@ from supervisor.ipc import Error, is_object, parse
 from supervisor.kernel import Tool, ToolResult
 from supervisor.kernel.calls import text_block
 from supervisor.kernel.protocol import IDENTITY, META, MODERN_VERSION
+from supervisor.text import has_more_values
 
 # The version in which each later kind of content arrived.
 _CONTENT_SINCE = {"audio": "2025-03-26", "resource_link": "2025-06-18"}
@@ -51,7 +52,7 @@ def result_for(version: str, result: ToolResult) -> object:
     text = bytes(result.raw)
     if fits and not any(f'"{kind}"'.encode() in text for kind in unknown):
         return result.raw
-    if text.count(b",") > MAX_RESHAPED_VALUES:
+    if has_more_values(text, MAX_RESHAPED_VALUES):
         return ToolResult.failure(f"The result has too many parts to convert to MCP {version}.").raw
     members = parse(result.raw, dict[str, Raw])
     if isinstance(members, Error):

@@ -1,18 +1,22 @@
 """Put a call to the person, for a tool that policy marks `ask`."""
 
 import itertools
+from contextlib import suppress
 from typing import Literal, TypeAlias
 
+import msgspec
 import trio
 from msgspec import Raw
 
 from supervisor.ipc import Error, parse
 from supervisor.kernel.calls import Call
-from supervisor.text import printable
+from supervisor.kernel.secrets import named_in_arguments
+from supervisor.text import has_more_values, printable
 
 PATIENCE = 600
 SHOWN_ARGUMENTS = 30
 SHOWN_LENGTH = 500
+DECODED_VALUES = 1000
 
 Decision: TypeAlias = Literal["approved", "declined", "unanswered", "nobody-to-ask"]
 
@@ -38,11 +42,19 @@ def question(call: Call) -> str:
     arguments = {"arguments": call.arguments} if isinstance(members, Error) else members
     lines = [f"Allow {call.tool} to run{' with these arguments' * bool(arguments)}?"]
     for name, raw in itertools.islice(arguments.items(), SHOWN_ARGUMENTS):
-        # Decoded, or an escape could disguise an address.
-        text = parse(raw, str)
-        value = bytes(raw).decode() if isinstance(text, Error) else f'"{text}"'
+        value = _shown(raw)
         rest = f" ({len(value) - SHOWN_LENGTH} more characters)" * (len(value) > SHOWN_LENGTH)
         lines.append(f"{printable(name, 80)}: {printable(value, SHOWN_LENGTH)}{rest}")
     if len(arguments) > SHOWN_ARGUMENTS:
         lines.append(f"({len(arguments) - SHOWN_ARGUMENTS} more arguments)")
+    if secrets := sorted(set(named_in_arguments(call.arguments))):
+        lines.append(f"They hand it these secrets: {', '.join(secrets)}")
     return "\n".join(lines)
+
+
+def _shown(raw: Raw) -> str:
+    """Decoded and encoded again, or an escape could disguise an address."""
+    if not has_more_values(bytes(raw), DECODED_VALUES):
+        with suppress(ValueError):
+            return msgspec.json.encode(msgspec.json.decode(raw)).decode()
+    return bytes(raw).decode()

@@ -30,7 +30,7 @@ from supervisor.kernel.output import Output
 from supervisor.kernel.protocol import MODERN_META
 from supervisor.kernel.rate import Rate
 from supervisor.kernel.secrets import Secrets
-from supervisor.text import printable
+from supervisor.text import has_more_values, printable
 
 MAX_PAGES = 1000
 MAX_PAGE_VALUES = 500_000
@@ -220,7 +220,7 @@ class Conversation:
             return _Page([]) if unsupported else printable(reply.message, 300), 0
         if len(reply) > room:
             return "it is too large (limits.tool_list_bytes)", 0
-        if bytes(reply).count(b",") > MAX_PAGE_VALUES:
+        if has_more_values(bytes(reply), MAX_PAGE_VALUES):
             return f"a page holds more than {MAX_PAGE_VALUES} values", 0
         page = parse(reply, _Page)
         return page.message if isinstance(page, Error) else page, len(reply)

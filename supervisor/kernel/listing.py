@@ -4,8 +4,11 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
+import msgspec
 import trio
+from msgspec import Raw
 
+from supervisor.kernel.calls import Tool
 from supervisor.kernel.catalogue import Catalogue
 from supervisor.kernel.conversation import Allowance, Conversation
 from supervisor.kernel.life import Life
@@ -91,10 +94,16 @@ class Listing:
         pins, tools = self._member.pins, catalogue.tools
         # First, so that a change during the review is seen afterwards.
         self._pins_version = pins.version()
-        definitions = {own: {**tool.definition, "name": own} for tool, own in tools.values()}
+        definitions = {own: _as_its_server_names_it(tool, own) for tool, own in tools.values()}
         try:
             untrusted = pins.review(server, definitions)
         except OSError as fault:
             return frozenset(tools), f"its pins cannot be checked: {fault}"
         why = f"it is new or has changed. See `plugsup trust {self._member.handle}`"
         return frozenset(name for name, (_, own) in tools.items() if own in untrusted), why
+
+
+def _as_its_server_names_it(tool: Tool, name: str) -> Raw:
+    """So that another prefix is no change."""
+    members = msgspec.json.decode(tool.raw, type=dict[str, Raw])
+    return Raw(msgspec.json.encode({**members, "name": name}))

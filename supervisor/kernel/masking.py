@@ -12,8 +12,10 @@ from urllib.parse import quote, quote_plus
 import msgspec
 from msgspec import Raw
 
+from supervisor.text import has_more_values
+
 # Masking takes a message apart, which costs time and memory for each value and each find.
-MAX_VALUES = 200_000
+MAX_VALUES = 50_000
 MAX_FINDS = 50_000
 # A shorter secret, such as "postgres", may also be an ordinary word in a tool's name or schema.
 UNMISTAKABLE = 12
@@ -28,6 +30,9 @@ _PROTOCOL = frozenset(
         *("uri", "name", "annotations"),
     }
 )
+_AS_PHP_AND_GO = {ord("/"): "\\/"}, {ord(c): f"\\u{ord(c):04x}" for c in "<>&"}
+# What Python and JavaScript leave as it is in a URL.
+_UNQUOTED = "", "/", "*", "!'()*"
 _BLANKED = bytes.maketrans(b'"\t\r\n', b"    ")
 # Floats stay as they were written.
 _DECODER = msgspec.json.Decoder(float_hook=Raw)
@@ -70,7 +75,7 @@ class Mask:
         try:
             if not (finds := self._finds(_unescaped(text := bytes(raw)))):
                 return raw
-            if finds > MAX_FINDS or text.count(b",") + text.count(b"[") > MAX_VALUES:
+            if finds > MAX_FINDS or has_more_values(text, MAX_VALUES):
                 return None
             return Raw(msgspec.json.encode(self._walk(_DECODER.decode(raw), prose=True)))
         except (ValueError, RecursionError):
@@ -105,7 +110,9 @@ def _spellings(value: str) -> set[str]:
     """As it is, inside JSON or a URL, and line by line, which is how a log shows a key file."""
     lines = {line.strip() for line in value.splitlines() if len(line.strip()) >= SHORTEST_LINE}
     in_json = {json.dumps(value, ensure_ascii=escaping)[1:-1] for escaping in (True, False)}
-    return {value, *lines, *in_json, quote(value, safe=""), quote(value), quote_plus(value)}
+    in_json |= {each.translate(table) for each in in_json for table in _AS_PHP_AND_GO}
+    in_url = {encode(value, safe) for encode in (quote, quote_plus) for safe in _UNQUOTED}
+    return {value, repr(value)[1:-1], *lines, *in_json, *in_url}
 
 
 def _replace(text: AnyStr, labels: Mapping[AnyStr, AnyStr]) -> AnyStr:

@@ -18,9 +18,11 @@ class Names(NamedTuple):
 
     def match(self, pattern: str) -> bool:
         # Only a pattern that spells out the prefix means our name: `git_*` is not `git__*`.
-        if self.prefix and pattern.startswith(self.prefix) and fnmatchcase(self.offered, pattern):
-            return True
-        return fnmatchcase(self.own, pattern)
+        if self.prefix and pattern.startswith(self.prefix):
+            # The offered name may have been shortened.
+            names = self.own, self.offered, self.prefix + self.own
+            return any(fnmatchcase(name, pattern) for name in names)
+        return pattern == self.offered or fnmatchcase(self.own, pattern)
 
 
 @frozen

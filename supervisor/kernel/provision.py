@@ -55,7 +55,7 @@ class Provision:
         try:
             allowlist = Allowlist(settings.hosts)
             if isinstance(server, RemoteServer):
-                self._admit(server.url, allowlist)
+                self._admit(server.url, allowlist, bool(templates))
             secrets = await self._find(sorted(names))
             dialer = Dialer(
                 allowlist, os.environ, lambda each: self._refusals.tell(each, secrets.mask)
@@ -80,15 +80,21 @@ class Provision:
         self.audit("launch", **where, grants=grants)
         return Started(process, secrets)
 
-    def _admit(self, url: str, allowlist: Allowlist) -> None:
-        """The dialer would refuse it too, but at each of several tries."""
+    def _admit(self, url: str, allowlist: Allowlist, has_headers: bool) -> None:
+        """The dialer would refuse an ungranted host too, but at each of several tries."""
         parts = urlsplit(url)
         port = parts.port or (443 if parts.scheme == "https" else 80)
+        what = "its host is refused"
         try:
             allowlist.admit(parts.hostname or "", port)
+            if has_headers:
+                # The plugin chooses the URL, and so where the user's token would go.
+                what = "your headers go only to a host that is granted by its full name"
+                named = (each for each in self._member.settings.hosts if each[0] != "*")
+                Allowlist(named).admit(parts.hostname or "", port)
         except DeniedError as denied:
             message = self._refusals.record(denied.denial, Mask({}))
-            raise RefusedError(f"its host is refused: {message}", final=True) from None
+            raise RefusedError(f"{what}: {message}", final=True) from None
 
     async def _find(self, names: list[str]) -> Secrets:
         def find() -> dict[str, str]:

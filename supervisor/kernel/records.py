@@ -1,9 +1,10 @@
 """What the kernel needs kept or looked up. The store provides it; the kernel knows no file."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Protocol
 
 from attrs import frozen
+from msgspec import Raw
 
 from supervisor.bundle import Plugin
 from supervisor.kernel.settings import PluginSettings
@@ -19,7 +20,7 @@ class Audit(Protocol):
 class Pins(Protocol):
     """The tool definitions that the user trusts, for one plugin. Both methods block."""
 
-    def review(self, server: str, definitions: Mapping[str, Any]) -> frozenset[str]:
+    def review(self, server: str, definitions: Mapping[str, Raw]) -> frozenset[str]:
         """The names that are new or changed. Raises OSError if that cannot be told."""
 
     def version(self) -> object:

@@ -3,6 +3,7 @@
 Under the state folder:
 
     owners/<digest of the data path>.json   {"version": 1, "data": ..., "root": ...}
+    writable/<digest of the path>.json      {"version": 1, "path": ...}, of a past workspace
     homes/<name>-<digest of the root>/      the child's HOME
     temp/<random>/                          one launch's TMPDIR, locked while it is in use
 """
@@ -13,7 +14,7 @@ import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -77,13 +78,26 @@ def claim_data(places: Places, name: str, root: str, fds: ExitStack) -> Pinned:
 
 def recorded_owners(places: Places) -> dict[str, str]:
     """The data folders that we have made and that are still there, each with its plugin's."""
-    owners = {}
-    for record in Path(places.state, "owners").glob("*.json"):
+    records = _records(places, "owners", "data", "root")
+    return {data: root for data, root in records if os.path.lexists(data)}
+
+
+def remember_writable(places: Places, paths: Iterable[str]) -> None:
+    for path in paths:
+        record = os.path.join(state_folder(places.state, "writable"), digest(path) + ".json")
+        if not os.path.exists(record):
+            write_atomically(record, json.dumps({"version": 1, "path": path}).encode())
+
+
+def once_writable(places: Places) -> list[str]:
+    return [path for (path,) in _records(places, "writable", "path")]
+
+
+def _records(places: Places, folder: str, *keys: str) -> Iterator[list[str]]:
+    for file in Path(places.state, folder).glob("*.json"):
         with suppress(OSError, ValueError, KeyError, TypeError):
-            owner = json.loads(record.read_bytes())
-            if os.path.lexists(owner["data"]):
-                owners[owner["data"]] = owner["root"]
-    return owners
+            record = json.loads(file.read_bytes())
+            yield [record[key] for key in keys]
 
 
 def open_home(places: Places, name: str, root: str, fds: ExitStack) -> Pinned:

@@ -42,24 +42,32 @@ class Fence:
         self._home = os.path.realpath(os.path.expanduser("~"))
         owners = folders.recorded_owners(places)
         owners |= {places.data_path(name, root): root for name, root in roots.items()}
-        self._data = list(owners)
         self._roots = {*owners.values(), *map(os.path.realpath, places.plugins)}
+        # The name of one that has never run is a guess, but its data's parent is certain.
+        unseen = self._roots - set(owners.values())
+        self._data = [*owners, *(places.data_path(os.path.basename(r), r) for r in unseen)]
         self._private = [os.path.realpath(each) for each in (places.state, *places.private)]
 
     def open(self, terms: Terms, tier: Tier, fds: ExitStack) -> Opened:
         writable = _outermost(map(self.judge_write, terms.write))
-        readable = _outermost(map(self.judge_read, terms.read))
+        readable = sorted(set(map(self.judge_read, terms.read)))
         hidden = [folder for path in readable for folder in self._to_hide(path, tier)]
+        if any(is_within(grant, WORKSPACE) for grant in terms.write):
+            folders.remember_writable(self._places, writable)
         return Opened(
             tuple(_pin(path, fds) for path in readable),
             tuple(_pin(path, fds) for path in writable),
-            tuple(_outermost(hidden)),
+            tuple(sorted(set(hidden))),
             self._links,
         )
 
     def writable_by_plugins(self) -> list[str]:
-        """The write grants of all configured plugins, but for those that would be refused."""
-        found = []
+        """The write grants of all configured plugins, but for those that would be refused.
+
+        What they left in an earlier workspace is still there, so those count too.
+        """
+        roams = any(is_within(grant, WORKSPACE) for grant in self._places.write_grants)
+        found = folders.once_writable(self._places) if roams else []
         for grant in self._places.write_grants:
             with suppress(RefusedError):
                 found.append(self.judge_write(grant))
@@ -135,9 +143,13 @@ class Fence:
 
     def _could_be_planted(self, link: str) -> bool:
         """Whether a write grant, now or at any other time, could cover this symlink."""
-        folder = os.path.dirname(link)
-        fixed = any(is_within(path, folder) for path in (self._home, *self._system.trees))
-        return os.access(folder, os.W_OK) and not (fixed or self._system.shows(folder))
+        fixed, folder = (self._home, *self._system.trees), os.path.dirname(link)
+        while not (any(is_within(path, folder) for path in fixed) or self._system.shows(folder)):
+            # Its owner can take the write permission away afterwards, or move it from above.
+            if os.stat(folder).st_uid == os.geteuid() or os.access(folder, os.W_OK):
+                return True
+            folder = os.path.dirname(folder)
+        return False
 
 
 def find_workspace(places: Places) -> str:

@@ -30,9 +30,8 @@ class Planner:
         self._roots = roots
         self._environ = environ
         self._data = [places.data_path(name, root) for name, root in roots.items()]
-        controlled = [*roots.values(), *self._data, places.state]
-        if places.write_grants:
-            controlled += self.fence().writable_by_plugins()
+        self._writable = self.fence().writable_by_plugins() if places.write_grants else []
+        controlled = [*roots.values(), *self._data, places.state, *self._writable]
         self.toolchains = Toolchains(environ, controlled)
 
     def fence(self) -> Fence:
@@ -133,6 +132,10 @@ class Planner:
         hidden = [self.toolchains.home, self.places.state, *private, *planned]
         hidden += filter(os.path.exists, self._data)
         for tree in view.trees:
+            for folder in self._writable:
+                if is_within(folder, tree) or is_within(tree, folder):
+                    message = f"its command needs {tree}, and a plugin may write {folder}"
+                    raise RefusedError(f"{message}. Revoke that", rule="grant-refused", final=True)
             for folder in hidden:
                 if is_within(folder, tree):
                     raise RefusedError(

@@ -30,7 +30,7 @@ NEWER_CALLS = range(451, 512)
 # Resolvers ask netlink which addresses there are.
 INTERNET = socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK
 
-CLONE_NEWUSER = 0x10000000
+CLONE_PARENT, CLONE_NEWUSER = 0x8000, 0x10000000
 TIOCLINUX = 0x541C
 FIOSETOWN, SIOCSPGRP, F_SETOWN, F_SETOWN_EX = 0x8901, 0x8902, 8, 15
 # FS_IOC_SETFLAGS, FS_IOC_FSSETXATTR, FS_IOC_SETVERSION, FS_IOC_ENABLE_VERITY and
@@ -148,6 +148,8 @@ def _sharing_the_host() -> Iterator[Rule]:
     yield from _no_datagram_pairs()
     # The process group is how the whole tree is found and killed.
     yield Rule("setsid setpgid")
+    # That would be a child of ours, which we never reap.
+    yield Rule("clone", (_has(0, CLONE_PARENT),))
     yield Rule("shmget shmat shmctl semget semop semtimedop semctl msgget msgsnd msgrcv msgctl")
     yield Rule("mq_open mq_unlink truncate")
     for mode in (os.O_RDONLY, os.O_ACCMODE):

@@ -12,7 +12,7 @@ from msgspec import Raw, Struct
 
 from supervisor.ipc import Error, parse
 from supervisor.remote.errand import LinkError
-from supervisor.text import printable
+from supervisor.text import has_more_values, printable
 
 # Dropped rather than overridden, since each also means something by being absent.
 _OURS = re.compile(
@@ -85,7 +85,7 @@ class Stamps:
         """The page, without the tools whose `x-mcp-header` is invalid, as MCP demands."""
         text = bytes(result)
         # The kernel refuses a page of more values.
-        if not (self._mirrors or b"x-mcp-header" in text) or text.count(b",") > MAX_PAGE_VALUES:
+        if not (self._mirrors or b"x-mcp-header" in text) or has_more_values(text, MAX_PAGE_VALUES):
             return result
         page = parse(result, dict[str, Raw])
         if isinstance(page, Error):

@@ -46,6 +46,10 @@ class Config(_Tables):
     def by_path(self) -> dict[str, PluginSettings]:
         return {root: self.plugins[name] for root, name in self.names.items()}
 
+    def as_written(self, root: str) -> str:
+        """The path by which the config names the plugin at `root`, if it does."""
+        return self.by_path.get(root, PluginSettings()).path or root
+
     @property
     def load_limits(self) -> LoadLimits:
         limits = self.limits
@@ -62,7 +66,9 @@ def load_config(path: str | os.PathLike[str] | None) -> Config:
 
 def read_config(path: str | os.PathLike[str]) -> Config:
     with blaming(path):
-        return parse_config(Path(path).read_text(encoding="utf-8-sig"), os.path.abspath(path))
+        # Without "..", as every path that we follow: a plugin may own the folder before it.
+        file = os.path.abspath(path)
+        return parse_config(Path(file).read_text(encoding="utf-8-sig"), file)
 
 
 def parse_config(text: str, file: str) -> Config:

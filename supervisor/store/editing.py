@@ -1,15 +1,22 @@
 """Add grants to the config file and take them out, leaving the rest as the user wrote it."""
 
 import codecs
+import functools
 import os
 import stat
+import tomllib
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import tomlkit
+from tomlkit.items import InlineTable, Table
 
 from supervisor.durable import locked, write_atomically
+from supervisor.kernel import PluginSettings
+from supervisor.kernel.secrets import named_in_text
+from supervisor.store.arrays import appended, without
 from supervisor.store.config import FORMAT, Config, blaming, parse_config
 from supervisor.store.entries import normal_grant
 from supervisor.store.locations import state_path
@@ -17,12 +24,35 @@ from supervisor.store.locations import state_path
 LISTS = ("read", "write", "hosts", "secrets")
 
 
+# What each of these keys is when it grants nothing.
+CLOSED = {"network": "none", "sandbox": "auto"}
+
+
 class Grant(NamedTuple):
-    """One entry of a list, `network`, or a variable of `env` with its value."""
+    """An entry of a list; a key of `CLOSED`; a variable and its value; a server and its header."""
 
     key: str
     entry: str
     value: str = ""
+
+
+def held(settings: PluginSettings) -> list[Grant]:
+    grants = [Grant(key, entry) for key in LISTS for entry in getattr(settings, key)]
+    grants += [Grant("env", name, value) for name, value in settings.env.items()]
+    grants += [Grant("headers", s, name) for s, table in settings.headers.items() for name in table]
+    grants += [Grant("network", "host")] * (settings.network == "host")
+    return grants + [Grant("sandbox", "none")] * (settings.sandbox == "none")
+
+
+def giving(secret: str, settings: PluginSettings) -> list[Grant]:
+    """Every grant through which a plugin gets this secret."""
+
+    def gives(grant: Grant) -> bool:
+        key, entry, value = grant
+        text = settings.headers[entry][value] if key == "headers" else value
+        return (key, entry) == ("secrets", secret) or secret in named_in_text(text)
+
+    return list(filter(gives, held(settings)))
 
 
 class Entry:
@@ -34,25 +64,39 @@ class Entry:
 
     def add(self, grant: Grant) -> None:
         key, entry, value = grant
-        if key == "network":
-            self._table[key] = entry
+        if key in CLOSED:
+            self._put(key, entry)
         elif key == "env":
-            self._table.setdefault(key, tomlkit.inline_table())[entry] = value
+            if key not in self._table:
+                self._put(key, tomlkit.inline_table())
+            self._table[key][entry] = value
         elif not self._positions(grant):
-            self._table.setdefault(key, tomlkit.array()).append(entry)
+            array = self._table[key].as_string() if key in self._table else "[]"
+            self._put(key, tomlkit.array(appended(array, tomlkit.string(entry).as_string())))
 
     def remove(self, grant: Grant) -> None:
         """An emptied key stays, and so do the comments on it."""
-        key, entry, _ = grant
-        if key == "network" and self._table.get(key) == entry:
-            self._table[key] = "none"
+        key, entry, value = grant
+        if key in CLOSED and self._table.get(key) == entry:
+            self._table[key] = CLOSED[key]
         elif key == "env" and entry in self._table.get(key, ()):
             del self._table[key][entry]
+        elif key == "headers":
+            del self._table[key][entry][value]
         elif key in LISTS and (positions := self._positions(grant)):
-            for position in reversed(positions):
-                del self._table[key][position]
+            array = functools.reduce(without, reversed(positions), self._table[key].as_string())
+            self._table[key] = tomlkit.array(array)
         else:
             raise ValueError(f"{key} does not hold {entry}, so nothing was changed")
+
+    def _put(self, key: str, value: object) -> None:
+        """A new key goes above the comments that end the table: they head the next one."""
+        body = self._table.value.body if isinstance(self._table, Table) else []
+        trailing = []
+        while key not in self._table and body and body[-1][0] is None:
+            trailing.append(body.pop())
+        self._table[key] = value
+        body += reversed(trailing)
 
     def _positions(self, grant: Grant) -> list[int]:
         entries = [grant.entry, *self._table.get(grant.key, ())]
@@ -67,14 +111,15 @@ def edit_plugin(file: str, root: str, name: str, change: Callable[[Entry], None]
         content = real.read_bytes() if real.exists() else f"version = {FORMAT}\n".encode()
         text = content.decode("utf-8-sig").replace("\r\n", "\n")
         before = parse_config(text, file)
+        key = before.names.get(root)
+        if key is None:
+            text = _with_entry(text, key := _unused(name, before.plugins), root)
         document: Any = tomlkit.parse(text)
-        if (key := before.names.get(root)) is None:
-            key = _unused(name, before.plugins)
-            document.setdefault("plugins", tomlkit.table(is_super_table=True))[key] = {"path": root}
         change(Entry(document["plugins"][key], os.path.dirname(file)))
-        text = tomlkit.dumps(document)
-        after = parse_config(text, file)
-        if _all_but(after, key) != _all_but(before, key):
+        text, after = tomlkit.dumps(document), None
+        with suppress(tomllib.TOMLDecodeError):
+            after = parse_config(text, file)
+        if after is None or _all_but(after, key) != _all_but(before, key):
             raise ValueError("its layout cannot be edited safely. Edit it by hand")
         bom = codecs.BOM_UTF8 * content.startswith(codecs.BOM_UTF8)
         text = text.replace("\n", "\r\n") if b"\r\n" in content else text
@@ -82,6 +127,14 @@ def edit_plugin(file: str, root: str, name: str, change: Callable[[Entry], None]
         mode = stat.S_IMODE(real.stat().st_mode) if real.exists() else 0o600
         write_atomically(str(real), bom + text.encode(), mode)
     return after
+
+
+def _with_entry(text: str, key: str, root: str) -> str:
+    document = tomlkit.parse(text)
+    if isinstance(plugins := document.get("plugins"), InlineTable):
+        plugins[key] = {"path": root}
+        return tomlkit.dumps(document)
+    return text.rstrip("\n") + "\n\n" + tomlkit.dumps({"plugins": {key: {"path": root}}})
 
 
 def _unused(name: str, taken: Iterable[str]) -> str:

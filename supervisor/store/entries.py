@@ -3,17 +3,17 @@
 import os
 import re
 from collections.abc import Callable, Iterable
-from pathlib import Path
 
 from attrs import evolve
 
-from supervisor.bundle.credentials import RESERVED_NAMES
+from supervisor.bundle.credentials import RESERVED_NAMES, is_credential
 from supervisor.egress import Allowlist, check_host
 from supervisor.kernel import PluginSettings
-from supervisor.kernel.secrets import NAME
+from supervisor.kernel.secrets import NAME, named_in_text
 from supervisor.launch import WORKSPACE
 
 _PREFIX = re.compile(r"([A-Za-z0-9-]+(_[A-Za-z0-9-]+)*)?")
+_MEANT_AS_PLACEHOLDER = re.compile(r"\{\s*cred\s*:", re.I)
 _HEADER = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 
 
@@ -32,6 +32,13 @@ def normal_entry(name: str, settings: PluginSettings, folder: str) -> PluginSett
         raise ValueError(f"plugins.{name}.prefix may hold letters, digits, - and single inner _")
     each("env", settings.env)
     each("headers", (header for table in settings.headers.values() for header in table))
+    for key, text in (
+        item for t in (settings.env, *settings.headers.values()) for item in t.items()
+    ):
+        if len(_MEANT_AS_PLACEHOLDER.findall(text)) != len(named_in_text(text)):
+            raise ValueError(
+                f"plugins.{name}: in {key}, write a secret exactly as {{{{cred:NAME}}}}"
+            )
     hosts = each("hosts", settings.hosts)
     try:
         Allowlist(hosts)
@@ -39,7 +46,7 @@ def normal_entry(name: str, settings: PluginSettings, folder: str) -> PluginSett
         raise ValueError(f"plugins.{name}.hosts: {fault}") from None
     return evolve(
         settings,
-        path=str(Path(folder, os.path.expanduser(settings.path))),
+        path=os.path.normpath(os.path.join(folder, os.path.expanduser(settings.path))),
         read=each("read", settings.read),
         write=each("write", settings.write),
         hosts=hosts,
@@ -63,6 +70,8 @@ def _path(entry: str, folder: str) -> str:
 
 
 def _variable(name: str) -> str:
+    if "=" in name or is_credential("", name):
+        raise ValueError("give a name here, and its value to `plugsup secret set`")
     if not NAME.fullmatch(name) or name in (".", ".."):
         raise ValueError(f"{name!r} is no name. Use up to 128 letters, digits, _, . and -")
     if name in RESERVED_NAMES:

@@ -18,8 +18,9 @@ def state_path() -> str:
     return os.path.abspath(os.environ.get("PLUGSUP_HOME") or platformdirs.user_state_dir("plugsup"))
 
 
-def secret_folders() -> list[str]:
-    """Where others keep our secrets for us."""
+def private_folders() -> tuple[str, ...]:
+    """Ours, also those that PLUGSUP_HOME stands in for, and where others keep secrets for us."""
+    usual = platformdirs.user_config_dir("plugsup"), platformdirs.user_state_dir("plugsup")
     keyrings = [platformdirs.user_data_dir(name) for name in ("keyrings", "kwalletd")]
-    folders = [os.environ.get("CREDENTIALS_DIRECTORY", ""), *keyrings]
-    return [os.path.abspath(folder) for folder in folders if os.path.isdir(folder)]
+    others = filter(os.path.isdir, [os.environ.get("CREDENTIALS_DIRECTORY", ""), *keyrings])
+    return tuple(dict.fromkeys(map(os.path.abspath, (config_folder(), *usual, *others))))

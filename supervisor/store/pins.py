@@ -3,24 +3,25 @@
 Under the state folder, for each plugin, both as {"version": 1, "root": ..., "servers": {server:
 {tool: definition}}}:
 
-    pins/<digest of the root>.json            what is trusted
-    pins/<digest of the root>.withheld.json   what differed from it when last seen
+    pins/<digest of its path>.json            what is trusted
+    pins/<digest of its path>.withheld.json   what differed from it when last seen
 """
 
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import msgspec
 from attrs import frozen
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from supervisor.durable import digest, locked, state_folder, write_atomically
 
 FORMAT = 1
 
-Definitions: TypeAlias = dict[str, dict[str, Any]]
+# Kept as text: as objects, a hostile list would take a hundred times the memory.
+Definitions: TypeAlias = dict[str, dict[str, Raw]]
 
 
 class _File(Struct):
@@ -34,11 +35,13 @@ class Change:
     server: str
     tool: str
     # None for a new tool.
-    trusted: Any
-    offered: Any
+    trusted: Raw | None
+    offered: Raw
 
 
 class PinFiles:
+    """`root` is as the config has it: grants outlast a symlink's new target, and so must pins."""
+
     def __init__(self, state: str, root: str) -> None:
         self._state = state
         self._root = root
@@ -47,14 +50,16 @@ class PinFiles:
         # First use is the plugin's, not a server's: or an update could just rename its server.
         self._is_first_use = not os.path.lexists(self._trusted)
 
-    def review(self, server: str, definitions: Mapping[str, Any]) -> frozenset[str]:
+    def review(self, server: str, definitions: Mapping[str, Raw]) -> frozenset[str]:
         with locked(self._state, "pins.lock"):
             trusted, withheld = _read(self._trusted), _read(self._withheld)
             if self._is_first_use and server not in trusted:
                 trusted[server] = dict(definitions)
                 self._write(self._trusted, trusted)
             known = trusted.get(server, {})
-            others = {name: each for name, each in definitions.items() if known.get(name) != each}
+            others = {
+                name: raw for name, raw in definitions.items() if _differ(known.get(name), raw)
+            }
             if others != withheld.get(server, {}):
                 self._write(self._withheld, {**withheld, server: others})
         return frozenset(others)
@@ -73,7 +78,7 @@ class PinFiles:
             for server, tools in sorted(_read(self._withheld).items())
             for tool, offered in sorted(tools.items())
         )
-        return [change for change in found if change.trusted != change.offered]
+        return [change for change in found if _differ(change.trusted, change.offered)]
 
     def accept(self, changes: list[Change]) -> None:
         """Trust exactly what the user was shown, whatever the plugin has offered since."""
@@ -87,6 +92,13 @@ class PinFiles:
         state_folder(self._state, "pins")
         root = self._root.encode(errors="backslashreplace").decode()
         write_atomically(path, msgspec.json.encode(_File(FORMAT, root, servers)))
+
+
+def _differ(trusted: Raw | None, offered: Raw) -> bool:
+    """The order of keys is no difference."""
+    if trusted is None:
+        return True
+    return trusted != offered and msgspec.json.decode(trusted) != msgspec.json.decode(offered)
 
 
 def _read(path: str) -> Definitions:

@@ -8,9 +8,8 @@ from typing import TypeAlias
 from supervisor.launch import Places
 from supervisor.store.config import Config
 from supervisor.store.locations import (
-    config_folder,
     default_config_path,
-    secret_folders,
+    private_folders,
     state_path,
 )
 
@@ -29,8 +28,8 @@ def find_places(
         where = os.path.abspath(workspace or ".")
     return Places(
         state=os.path.realpath(state_path()),
-        private=(config_folder(), *secret_folders()),
-        data_dir=None if data_dir is None else os.path.realpath(data_dir),
+        private=private_folders(),
+        data_dir=None if data_dir is None else os.path.realpath(os.path.abspath(data_dir)),
         workspace=where,
         config_files=(config.file, default_config_path()),
         plugins=(*(each.path for each in entries if each.path), *map(os.path.abspath, named)),

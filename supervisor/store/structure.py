@@ -9,6 +9,7 @@ import cattrs
 from cattrs.gen import make_dict_structure_fn, override
 
 from supervisor.kernel import PluginSettings
+from supervisor.kernel.policy import ToolRules
 from supervisor.launch import Network, Sandbox
 from supervisor.quota import parse_size
 
@@ -47,8 +48,11 @@ def structure(table: dict[str, Any], kind: type[T]) -> T:
 def _explain(fault: BaseException, _: type | None) -> str:
     if isinstance(fault, cattrs.ForbiddenExtraKeysError):
         key = min(fault.extra_fields)
-        [nearest] = difflib.get_close_matches(key.lower(), attrs.fields_dict(fault.cl), 1, 0)
-        return f"unknown key {key}. The nearest valid one is {nearest}"
+        keys = {name: name for name in attrs.fields_dict(fault.cl)}
+        if fault.cl is PluginSettings:
+            keys |= {name: f"tools.{name}" for name in attrs.fields_dict(ToolRules)}
+        [nearest] = difflib.get_close_matches(key.lower(), keys, 1, 0)
+        return f"unknown key {key}. The nearest valid one is {keys[nearest]}"
     return str(fault) if isinstance(fault, ValueError) else "expected a table"
 
 
@@ -73,7 +77,7 @@ def _flag(value: object, _: type) -> bool:
 
 def _text(value: object, _: type) -> str:
     if not isinstance(value, str):
-        raise ValueError(f"expected a string, not {value!r}")
+        raise ValueError("expected a string, in quotes")  # The value may be a secret.
     if "\0" in value:
         raise ValueError("a string may not hold a NUL")
     return value
@@ -81,7 +85,7 @@ def _text(value: object, _: type) -> str:
 
 def _texts(value: object, _: type) -> tuple[str, ...]:
     if not isinstance(value, list):
-        raise ValueError(f"expected a list of strings, in [brackets], not {value!r}")
+        raise ValueError("expected a list of strings, in [brackets]")
     return tuple(_text(each, str) for each in value)
 
 

@@ -2,5 +2,6 @@
 
 from supervisor.text.nesting import Nesting
 from supervisor.text.printable import printable
+from supervisor.text.values import has_more_values
 
-__all__ = ["Nesting", "printable"]
+__all__ = ["Nesting", "has_more_values", "printable"]

@@ -36,8 +36,15 @@ def test_grant_and_revoke_leave_the_rest_of_the_file_as_it_was_saved(bench, savi
     assert settings.env == {"A": "1", "Q": 'a"b\nc=d'}
     assert bench.run("revoke", "p", "--host", "C.example:8443", "--env", "Q").returncode == 0
     assert real.read_bytes().replace(b" ", b"") == saving(BEFORE).encode().replace(b" ", b"")
+    assert bench.run("grant", "p", "--secret", "K").returncode == 0
+    expected = BEFORE.replace("# keep\n", '# keep\nsecrets = ["K"]\n')
+    assert real.read_bytes().replace(b" ", b"") == saving(expected).encode().replace(b" ", b"")
     assert (config.is_symlink(), real.stat().st_mode & 0o777) == (True, 0o640)
-    assert [each["event"] for each in bench.audit("grant", "revoke")] == ["grant", "revoke"]
+    assert [each["event"] for each in bench.audit("grant", "revoke")] == [
+        "grant",
+        "revoke",
+        "grant",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -64,6 +71,8 @@ def test_a_folder_gets_an_entry_of_its_own_in_any_layout(bench, layout):
         "network": "host",
         "secrets": ["KEY"],
         "env": {},
+        "sandbox": "auto",
+        "headers": {},
         "requested": [],
     }
     assert {name: read_config(config).plugins[name] for name in before} == before
@@ -93,6 +102,22 @@ def test_a_mistake_is_one_line_and_changes_nothing(bench, words, status, cause):
     done = bench.run(*words)
     assert (done.returncode, cause in done.stderr, done.stderr.count("\n")) == (status, True, 1)
     assert config.read_text() == BEFORE
+
+
+def test_revoking_leaves_no_other_way_to_the_same_thing(bench):
+    bench.plugin()
+    headers = {"api": {"Authorization": "Bearer {{cred:K}}", "X-Other": "{{cred:L}}"}}
+    env = {"A": "{{cred:K}}", "B": "b"}
+    config = bench.configure(
+        p={"secrets": ["K"], "env": env, "headers": headers, "sandbox": "none"}
+    )
+    shown = bench.run("revoke", "p", "--secret", "K", "--env", "A").stdout.splitlines()
+    assert shown[1:-1] == ["  env     B=b", "  headers api: X-Other", "  sandbox none"]
+    assert "no grants" in bench.run("revoke", "p", "--all").stdout
+    assert ("cred" in config.read_text(), read_config(config).plugins["p"].sandbox) == (
+        False,
+        "auto",
+    )
 
 
 def test_grants_made_at_the_same_time_are_all_kept(bench):

@@ -64,6 +64,8 @@ def swap_grant(bench, name):
     (docs := bench.folder / "project/docs").mkdir(parents=True)
     bench.plugin(name)
     swap = f"os.rmdir({str(docs)!r}); os.symlink({str(outside)!r}, {str(docs)!r})"
+    # Afterwards the folder looks as if nobody could have written it.
+    swap += f"; os.chmod({str(docs.parent)!r}, 0o555)"
     look = f"text = open({str(docs / 'canary')!r}).read()"
     return {"write": [docs.parent], "read": [docs]}, after_a_restart(name, swap, look)
 

@@ -55,6 +55,8 @@ def test_a_secret_is_found_in_a_url_in_quoted_json_and_line_by_line():
     mask = Mask({"K": 'p@ss "word"', "PEM": "-----BEGIN\nMIIEvQIBADAN\nEND"})
     for text in ("p%40ss%20%22word%22", "p%40ss+%22word%22", r"p@ss \"word\""):
         assert mask.text(f"<{text}>") == "<[secret K]>"
+    for text in (r"a\/b&(c)", r"a/b\u0026(c)", "a%2Fb%26(c)"):
+        assert Mask({"K": "a/b&(c)"}).text(text) == "[secret K]"
     assert mask.text("line: MIIEvQIBADAN") == "line: [secret PEM]"
 
 
@@ -72,8 +74,20 @@ def test_a_secret_that_is_a_common_word_breaks_neither_a_result_nor_a_tool():
 
 
 @pytest.mark.parametrize(
-    "costly", [["hunter2" * (masking.MAX_FINDS + 1)], ["hunter2", *[0] * masking.MAX_VALUES]]
+    "costly",
+    [
+        ["hunter2" * (masking.MAX_FINDS + 1)],
+        ["hunter2", *[[[{"a": {}}]]] * (masking.MAX_VALUES // 4)],
+    ],
 )
 def test_what_is_too_costly_to_mask_is_withheld(costly):
     assert masked(Mask({"K": "hunter2"}), json.dumps(costly)) is None
     assert masked(Mask({"K": "another"}), json.dumps(costly)) == json.dumps(costly)
+
+
+def test_a_long_text_is_one_value_whatever_is_in_it():
+    table = '[{"a",' * masking.MAX_VALUES
+    assert json.loads(masked(Mask({"K": "hunter2"}), json.dumps([table, "hunter2"]))) == [
+        table,
+        "[secret K]",
+    ]

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from msgspec import Raw
 
 from supervisor import open_kernel
 from supervisor.store import PinFiles
@@ -45,6 +46,18 @@ async def test_a_renamed_server_gets_no_second_first_use(bench):
     assert await offered(bench, POISONED, server="renamed") == []
 
 
+async def test_pins_last_when_a_configured_symlink_is_aimed_at_a_new_version(bench):
+    bench.configure(current={"pin": True, "prefix": "p"})
+    link, listed = bench.plugins / "current", []
+    for version, tool in (("v1", ADD), ("v2", POISONED)):
+        root = bench.plugin(folder=bench.plugins / version / "p", tools=[tool])
+        link.unlink(missing_ok=True)
+        link.symlink_to(root)
+        async with open_kernel() as kernel:
+            listed.append(len(await kernel.list_tools(wait=60)))
+    assert (listed, "has changed" in bench.run("trust", "current").stdout) == ([1, 0], True)
+
+
 async def test_trust_shows_the_difference_and_a_running_kernel_takes_it_up(bench):
     await offered(bench, ADD)
     async with open_kernel() as kernel:
@@ -77,7 +90,7 @@ async def test_a_call_that_waited_for_a_restart_is_not_given_to_a_changed_tool(b
 
 def test_what_is_accepted_is_what_was_shown(bench):
     def review(definition):
-        return PinFiles(str(bench.state), "/p").review("s", {"add": definition})
+        return PinFiles(str(bench.state), "/p").review("s", {"add": Raw(json.dumps(definition))})
 
     review(ADD)
     review(harmless := {**ADD, "description": "Sums."})

@@ -5,6 +5,7 @@ from msgspec import Raw
 from supervisor import Caller, open_kernel
 from supervisor.kernel import Call, approval
 from supervisor.kernel.dispatch import BEFORE_TOOL
+from supervisor.kernel.names import tool_name
 from supervisor.kernel.policy import Names, ToolRules
 from supervisor.kernel.registry import GATE
 from tests.support.workbench import run, until
@@ -29,6 +30,14 @@ def test_deny_beats_ask_beats_allow(rules, ruling):
     assert (
         ToolRules(**rules).ruling(Names("repo.push", "git__", "git__repo_push_1a2b3c4d")) == ruling
     )
+
+
+def test_a_pattern_with_the_prefix_finds_a_tool_whose_name_was_shortened():
+    own, prefix = "delete_repository_and_branches", "company-github-tools__"
+    tool = Names(own, prefix, tool_name(prefix, own))
+    assert not tool.offered.startswith(prefix)
+    for pattern in (f"{prefix}delete_*", tool.offered):
+        assert ToolRules(deny=[pattern]).ruling(tool) == "deny"
 
 
 @pytest.mark.parametrize("denied", [True, False])
@@ -101,12 +110,12 @@ async def test_a_yes_does_not_cover_a_tool_that_changed_meanwhile(bench):
 
 
 def test_the_question_shows_every_argument_as_plain_text():
-    arguments = rb'{"body": "%s", "to": "\u0065ve\n\u001b\u202e", "n": [1]}' % (b"x" * 600)
+    arguments = rb'{"body": "%s{{cred:K}}", "to": ["\u0065ve\n\u001b\u202e"]}' % (b"x" * 600)
     assert approval.question(Call("p__send", Raw(arguments), Caller())).split("\n") == [
         "Allow p__send to run with these arguments?",
-        f'body: "{"x" * 499}... (102 more characters)',
-        r'to: "eve\n\x1b\u202e"',
-        "n: [1]",
+        f'body: "{"x" * 499}... (112 more characters)',
+        r'to: ["eve\n\u001b\u202e"]',
+        "They hand it these secrets: K",
     ]
 
 

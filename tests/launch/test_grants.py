@@ -131,6 +131,8 @@ def fence(bench):
         ("write", "unlisted/gone", "a plugin's folder"),
         ("write", "unlisted/data", "a plugin's data"),
         ("write", "my plugïns/data/p", "a plugin's data"),
+        ("write", "real/data", "a plugin's data"),
+        ("write", "home/.config", "config, secrets and state"),
         ("write", grants.PACKAGE, "plugsup's code"),
         ("write", f"{sys.prefix}/lib", "plugsup's code"),
         ("write", "/etc", "the system"),
@@ -173,16 +175,49 @@ async def test_a_grant_of_nothing_usable_says_so(bench, make, cause):
     assert cause in await refusal()
 
 
-@pytest.mark.parametrize("writable", [False, True])
+@pytest.mark.parametrize("writable", ["never", "now", "earlier"])
 async def test_no_program_is_taken_from_a_folder_that_a_plugin_can_write(
     bench, monkeypatch, writable
 ):
     """An activated venv in the project would let it replace bubblewrap itself."""
-    mark = bench.folder / "ran unconfined"
-    folder = write(bench.folder / "project/bin/bwrap", f"#!/bin/sh\n: > '{mark}'", 0o755).parent
-    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+    mark, project = bench.folder / "ran unconfined", bench.folder / "project"
+    (project / "sub").mkdir(parents=True)
     bench.plugin()
-    bench.configure(p={}, other={"write": [folder.parent] * writable})
-    async with open_kernel(bench.plugins / "p") as kernel:
+    bench.configure(p={"write": ["${WORKSPACE}"] * (writable != "never")})
+    if writable == "earlier":
+        async with open_kernel(workspace=project) as kernel:
+            await run(kernel)
+    write(project / "bin/bwrap", f"#!/bin/sh\n: > '{mark}'", 0o755)
+    monkeypatch.setenv("PATH", f"{project}/bin:{os.environ['PATH']}")
+    async with open_kernel(
+        workspace=project / "sub" if writable == "earlier" else project
+    ) as kernel:
         assert (await run(kernel)).text == "run"
-    assert mark.exists() != writable
+    assert mark.exists() == (writable == "never")
+
+
+@pytest.mark.parametrize("writable", [False, True])
+async def test_no_plugin_runs_on_a_toolchain_that_another_can_write(bench, monkeypatch, writable):
+    tool = write(bench.home / "tools/bin/tool", "#!/bin/sh\nexec python3 puppet.py", 0o755)
+    (libraries := bench.home / "tools/lib/site").mkdir(parents=True)
+    monkeypatch.setenv("PATH", f"{tool.parent}:{os.environ['PATH']}")
+    root = bench.plugin(servers={"s": {"command": "tool"}})
+    bench.configure(other={"write": [libraries] * writable})
+    async with open_kernel(root) as kernel:
+        assert ("a plugin may write" if writable else "run") in (await run(kernel)).text
+
+
+def test_a_plugins_path_does_not_lead_through_what_stands_before_its_dots(bench):
+    (bench.home / "project").mkdir()
+    (bench.home / "project/sub").symlink_to("a/b")
+    config = write(bench.home / "c.toml", "[plugins.q]\npath = 'project/sub/../../q'")
+    assert list(read_config(config).by_path) == [str(bench.home / "q")]
+
+
+@namespace_only
+async def test_a_grant_inside_a_hidden_folder_still_counts(bench, tier):
+    table = write(bench.plugins / "data/csv/table", "rows")
+    bench.plugin()
+    bench.configure(p={"read": [bench.plugins, table.parent]})
+    async with open_kernel() as kernel:
+        assert (await run(kernel, f"text = open('{table}').read()")).text == "rows"

@@ -24,7 +24,13 @@ EVERYWHERE = [
     ("ioctl", -1, termios.TIOCSTI),
     ("ioctl", -1, termios.TIOCSTI | 1 << 32),
 ]
-IN_LANDLOCK = [("shmctl", -1, 0, 0), ("setpgid", 0, -1), ("ioctl", -1, 0x40086602)]
+# CLONE_PARENT, with a CLONE_THREAD that lacks what it needs.
+IN_LANDLOCK = [
+    ("clone", 0x18000, 0, 0, 0, 0),
+    ("shmctl", -1, 0, 0),
+    ("setpgid", 0, -1),
+    ("ioctl", -1, 0x40086602),
+]
 
 CODE = """
 import ctypes

@@ -6,6 +6,7 @@ import pytest
 import trio
 
 from supervisor import open_kernel
+from supervisor.egress import Dialer
 from tests.support.workbench import until, write
 
 TOKEN = "dummy-token-0123456789"
@@ -20,6 +21,7 @@ def install(bench, monkeypatch):
         config = f"""
             [restart]
             max_crashes = 50
+            first_backoff = 0.01
             [plugins.p]
             path = '{root}'
             hosts = {json.dumps([server.host] if granted else [])}
@@ -57,6 +59,22 @@ async def test_a_host_is_reached_only_once_it_is_granted(remote, install):
     install(server)
     async with open_kernel() as kernel:
         assert await names(kernel) == ["p__echo"]
+
+
+async def test_a_header_goes_to_no_host_that_only_a_wildcard_grants(bench, monkeypatch):
+    async def refuse(self, host, port, **_):
+        dialled.append(host)
+        raise ConnectionRefusedError
+
+    monkeypatch.setattr(Dialer, "connect", refuse)
+    bench.plugin(servers={"s": {"type": "streamable-http", "url": "https://api.invalid/mcp"}})
+    for host in ("*", "api.invalid"):
+        dialled, settings = [], {"hosts": [host], "headers": {"s": {"X-Key": "k"}}}
+        bench.configure("[restart]\nmax_failed_starts = 1", p=settings)
+        async with open_kernel() as kernel:
+            await until(lambda: state(kernel) == "ejected")
+            hinted = "--host api.invalid" in str(kernel.diagnostics())
+        assert (bool(dialled), hinted) == (host != "*", host == "*")
 
 
 async def test_a_server_that_restarts_is_reconnected(any_server, install):

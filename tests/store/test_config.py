@@ -52,6 +52,10 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, saved):
         (A + b"headers.s = {'a b' = ''}", "is no header name"),
         (A + b"memory = 512", "plugins.a.memory: expected a size of 1M or more"),
         (A + b"disk = 'lots'", "plugins.a.disk: "),
+        (A + b"deny = []", f"{NEAREST}tools.deny"),
+        (A + b"secrets = {T = 'hunter2'}", "expected a list"),
+        (A + b"secrets = ['T=hunter2']", "give a name here"),
+        (A + b"env = {A = '{{cred: T}}'}", "in A, write a secret exactly as {{cred:NAME}}"),
         (A + b"pin = 'false'", "expected true or false"),
         (A + b"[plugins.b]\npath = './a'", "plugins.a has the same path"),
         (b"[restart]\nwindow = '60'", "restart.window: expected a number above 0, not '60'"),
@@ -74,7 +78,7 @@ def test_a_bad_config_names_the_file_and_the_cause(tmp_path, content, message):
     with pytest.raises(ConfigError) as raised:
         read_config(path)
     assert str(raised.value).startswith(f"{path}: ")
-    assert message in str(raised.value)
+    assert (message in str(raised.value), "hunter2" in str(raised.value)) == (True, False)
 
 
 async def test_settings_belong_to_a_path_and_not_to_whoever_claims_its_name(bench):
