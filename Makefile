@@ -11,7 +11,9 @@ run: .venv/product
 
 test: lint
 	@tests/prepare.sh
-	$(BIN)/pytest --numprocesses 3 --quiet
+	@# Hundreds of processes start, and Python may have been told to cache no bytecode itself.
+	@$(BIN)/python -m compileall -q supervisor
+	$(BIN)/pytest --numprocesses 4 --dist worksteal --quiet
 
 lint: .venv/dev
 	$(BIN)/ruff check .

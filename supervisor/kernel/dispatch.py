@@ -73,7 +73,7 @@ class Dispatch:
                 result = await self._run(hook, call, result) or result
             outcome = "error" if result.outline.is_error else "ok"
         finally:
-            ms = round((time.perf_counter() - began) * 1000, 2)
+            ms = int((time.perf_counter() - began) * 1e5) / 100
             client, run = call.caller.client, call.caller.run
             self._audit(
                 "call", plugin, tool=call.tool, client=client, run=run, outcome=outcome, ms=ms

@@ -70,8 +70,7 @@ class Launcher:
 
                     def prepare() -> tuple[Plan, Guard]:
                         plan = self._planner.plan(plugin, server, terms, tier, fds, lasting)
-                        temp = None if tier == "namespace" else plan.temp
-                        guard = self.warden.admit(terms, tier, plan.kept, temp)
+                        guard = self.warden.admit(terms, tier, plan.kept, plan.temp)
                         lasting.callback(guard.close)
                         return plan, guard
 

@@ -31,6 +31,7 @@ NEWER_CALLS = range(451, 512)
 INTERNET = socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK
 
 CLONE_PARENT, CLONE_NEWUSER = 0x8000, 0x10000000
+SMALL_SEGMENT = 4096
 TIOCLINUX = 0x541C
 FIOSETOWN, SIOCSPGRP, F_SETOWN, F_SETOWN_EX = 0x8901, 0x8902, 8, 15
 # FS_IOC_SETFLAGS, FS_IOC_FSSETXATTR, FS_IOC_SETVERSION, FS_IOC_ENABLE_VERITY and
@@ -82,6 +83,8 @@ def rules(situation: Situation) -> Iterator[Rule]:
             yield from _signals_only_to(situation.pid)
     else:
         yield from _namespaced_sockets(situation.abi)
+        # The watch cannot see a segment that is not mapped. PostgreSQL needs a tiny one.
+        yield Rule("shmget", ((1, "above", SMALL_SEGMENT),))
 
 
 def _always() -> Iterator[Rule]:
@@ -92,6 +95,8 @@ def _always() -> Iterator[Rule]:
     yield Rule("clone", (_has(0, CLONE_NEWUSER),))
     # Their flags lie in memory, out of a filter's sight. Callers fall back to the older calls.
     yield Rule("clone3 openat2 io_uring_setup io_uring_enter io_uring_register", (), errno.ENOSYS)
+    # One call could fill the disk before the watch looks. Callers fall back to writing.
+    yield Rule("fallocate", (), errno.EOPNOTSUPP)
     for request in (termios.TIOCSTI, TIOCLINUX):
         yield Rule("ioctl", ((1, "is", request),))
     for bit in (stat.S_ISUID, stat.S_ISGID):

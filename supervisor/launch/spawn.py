@@ -92,7 +92,7 @@ async def spawn(
                 process.doors = open_doors(egress, sockets)
                 env = proxy_variables(process.doors.proxy.getsockname()[1]) | env
             if guard:
-                guard.enclose(leader.pid, process.pid)
+                await trio.to_thread.run_sync(guard.enclose, leader.pid, process.pid)
             order = {
                 "seal": bubblewrap.DEVICES if tier == "namespace" and _as_root() else (),
                 "confine": tier != "none",

@@ -36,7 +36,7 @@ class Warden:
         return rules.strengths(tier, self._account, by_cgroup)
 
     def admit(self, quota: Quota, tier: str, kept: Sequence[str], temp: str | None) -> Guard:
-        """`kept` is the plugin's data and home, `temp` this launch's folder on disk. Blocks."""
+        """`kept` is the plugin's data and home, `temp` the child's TMPDIR. Blocks."""
         kept = tuple(kept)
         with self._lock:
             fresh = FolderTally(kept, "disk", quota.disk)
@@ -49,6 +49,8 @@ class Warden:
             raise OverQuotaError(f"{verdict}. {remedy} in {' or '.join(kept)}")
         cgroup = self._delegation.new_cgroup()
         by_cgroup = cgroup.limit(quota, self._delegation.controllers()) if cgroup else ()
-        terms = Terms(quota, rules.strengths(tier, self._account, by_cgroup), kept, temp, disk)
+        tmpfs = (temp, "/dev/shm") if temp and tier == "namespace" else ()
+        strengths = rules.strengths(tier, self._account, by_cgroup)
+        terms = Terms(quota, strengths, kept, None if tmpfs else temp, disk, tmpfs)
         rlimits = rules.rlimits(quota, tier, self._account, resource.getrlimit)
         return Guard(terms, rlimits, cgroup, self._crew)

@@ -16,7 +16,6 @@ from supervisor.quota.values import Quota, Strength
 # A large tree is looked at less often: after this many times as long as a look took, or a second.
 THRIFT, LONGEST_REST = 10, 1.0
 _CORES = os.cpu_count() or 1
-_TMPFS = ("tmp", "dev/shm")
 
 
 @frozen
@@ -27,10 +26,12 @@ class Terms:
     temp: str | None
     # Of `kept`, and shared by the plugin's children.
     disk: Tally
+    # The folders that are in memory, by their paths in the child's namespace.
+    tmpfs: Sequence[str] = ()
 
 
 class Watch:
-    """Made on the event loop, while `pid` is still our own shim."""
+    """Made while `pid` is still our own shim."""
 
     def __init__(self, terms: Terms, leader: int, pid: int, survey: Survey) -> None:
         self.rss: int | None = None
@@ -54,12 +55,11 @@ class Watch:
         self._pid = pid
 
     def begin(self) -> None:
-        """On the event loop. `end` must follow, even if this raises."""
+        """In any worker thread. `end` must follow, even if this raises."""
         for tally in self._tallies:
             tally.readers.add(self._hear)
-        if self._pid != self._tree.leader:
-            for mount in _TMPFS:
-                self._tmpfs.append(os.open(f"/proc/{self._pid}/root/{mount}", os.O_PATH))
+        for mount in self._terms.tmpfs:
+            self._tmpfs.append(os.open(f"/proc/{self._pid}/root{mount}", os.O_PATH))
         self.rss = tree.memory(self._sample.folders, 0, self._terms.quota.memory)
 
     def end(self) -> None:

@@ -8,15 +8,14 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
+import msgspec
+
 from supervisor.durable import locked
 
 FORMAT = 1
 NAME = "audit.jsonl"
 # Another process may fill or rotate the file, so it is looked at anew this often.
 LOOK_SECONDS = 1.0
-
-# ASCII only, so that no plugin's text can act on a terminal that shows the file.
-_encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class AuditLog:
@@ -34,9 +33,8 @@ class AuditLog:
         self._is_failing = False
 
     def __call__(self, event: str, plugin: str, **facts: object) -> None:
-        now = datetime.now(UTC).isoformat(timespec="milliseconds")
-        record = {"version": FORMAT, "time": now, "event": event, "plugin": plugin, **facts}
-        line = (_encode(record) + "\n").encode()
+        now = datetime.now(UTC)
+        line = _line({"version": FORMAT, "time": now, "event": event, "plugin": plugin, **facts})
         try:
             if len(line) > self._room or time.monotonic() > self._look_at:
                 self._reopen(len(line))
@@ -74,6 +72,21 @@ class AuditLog:
             os.unlink(paths.pop())
         for age, path in reversed(list(enumerate(paths, 1))):
             os.rename(path, f"{self._path}.{age}")
+
+
+def _line(record: dict[str, object]) -> bytes:
+    """ASCII only, so that no plugin's text can act on a terminal that shows the file."""
+    try:
+        line = msgspec.json.encode(record)  # It saves a tenth of a call, but cannot escape.
+    except UnicodeEncodeError:
+        line = b"\xff"
+    if not line.isascii():
+        line = json.dumps(record, separators=(",", ":"), default=_timestamp).encode()
+    return line + b"\n"
+
+
+def _timestamp(moment: datetime) -> str:
+    return moment.isoformat().replace("+00:00", "Z")
 
 
 def read_audit(state: str) -> Iterator[dict[str, Any]]:

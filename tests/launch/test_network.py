@@ -126,7 +126,7 @@ async def test_knocking_on_doors_neither_floods_the_log_nor_shows_a_secret(
     knock = (
         "import urllib.request\n"
         "for host in [os.environ['KEY'], *['same'] * 30, *map('h{}'.format, range(60))]:\n"
-        "    try: urllib.request.urlopen(f'https://{host}.invalid')\n"
+        "    try: urllib.request.urlopen(f'http://{host}.invalid')\n"
         "    except OSError: pass"
     )
     async with open_kernel() as kernel:

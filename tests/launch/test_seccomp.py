@@ -13,7 +13,9 @@ from supervisor import open_kernel
 
 EVERYWHERE = [
     ("bpf", -1, 0, 0),
-    ("keyctl", -1),
+    ("keyctl", 11, 0, 0, 0),
+    ("fallocate", -1, 0, 0, 0),
+    ("shmget", 0, -1, 0),
     ("io_uring_setup", 0, 0),
     ("process_vm_readv", 0, 0, 0, 0, 0, -1),
     ("pidfd_getfd", -1, -1, 0),
@@ -32,6 +34,7 @@ IN_LANDLOCK = [
     ("ioctl", -1, 0x40086602),
 ]
 
+REFUSALS = errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP
 CODE = """
 import ctypes
 libc = ctypes.CDLL(None, use_errno=True)
@@ -52,9 +55,7 @@ async def test_each_call_reaches_linux_only_without_the_sandbox(bench, tier):
     root = bench.plugin()
     for sandbox in ("none", tier):
         errors = ast.literal_eval(await outcome(root, sandbox, calls))
-        refused = [
-            c for c, e in zip(named, errors, strict=True) if e in (errno.EPERM, errno.ENOSYS)
-        ]
+        refused = [c for c, e in zip(named, errors, strict=True) if e in REFUSALS]
         assert refused == ([] if sandbox == "none" else named)
 
 

@@ -2,6 +2,8 @@
 
 import shutil
 
+import pytest
+
 from tests.support.workbench import need, write
 
 TIGHT = {"memory": "40M", "processes": 12, "open_files": 40, "temp": "2M", "disk": "2M"}
@@ -81,3 +83,15 @@ def test_node_works_under_the_defaults(bench, tier, account):
     root = bench.plugin(servers={"s": {"command": "node", "args": ["${PLUGIN_ROOT}/s.js"]}})
     write(root / "s.js", NODE_SERVER)
     assert bench.serve(root, "--sandbox", tier).text() == "42 2"
+
+
+@pytest.mark.parametrize("tier", ["namespace"], indirect=True)
+def test_a_temp_folder_that_made_way_for_a_grant_still_counts_as_memory(bench, tier):
+    if not str(bench.folder).startswith("/tmp/"):
+        pytest.skip("the tests' files are not under /tmp")
+    bench.plugin()
+    bench.configure(p={"memory": "40M", "read": [bench.home]})
+    client = bench.serve()
+    assert client.text("text = os.environ['TMPDIR']") == "/dev/tmp"
+    fill = "with open('/dev/tmp/big', 'wb') as f:\n for _ in range(48): f.write(b'x' * 2**20)"
+    assert "out of memory" in client.text(fill + WAIT)

@@ -3,6 +3,7 @@ import subprocess
 import sys
 from datetime import datetime
 
+import pytest
 import trio
 
 from supervisor import Caller, open_kernel
@@ -59,6 +60,15 @@ async def test_a_childs_life_is_on_record_and_its_arguments_are_not(bench):
         == 'decision p tool="p__run" client="embedded" decision="unavailable"\n'
     )
     assert json.loads(bench.run("audit", "--json", "--last", "1").stdout) == rest[-1]
+
+
+@pytest.mark.parametrize("text", ["plain", "\x9b\u202e é", "\udcff"])
+def test_any_text_is_kept_as_ascii(tmp_path, text):
+    (audit := AuditLog(str(tmp_path), 1000, 3))("grant", "p", root=text)
+    audit.close()
+    [record] = read_audit(str(tmp_path))
+    assert (record["root"], record["time"][-1]) == (text, "Z")
+    assert (tmp_path / "audit.jsonl").read_bytes().isascii()
 
 
 def test_the_log_is_rotated_and_bounded(tmp_path):
