@@ -3,7 +3,10 @@
 A command imports what it needs when it runs, so that `check` works where the kernel does not.
 """
 
+import atexit
+import gc
 import sys
+from typing import NoReturn
 
 import click
 
@@ -25,8 +28,15 @@ def plugsup() -> None:
 
 
 def main() -> None:
+    # Collecting while modules load, and again at the exit, took a fifth of a short command.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
+    run(sys.argv[1:])
+
+
+def run(arguments: list[str]) -> NoReturn:
     try:
-        sys.exit(plugsup(prog_name="plugsup", standalone_mode=False))
+        sys.exit(plugsup(arguments, prog_name="plugsup", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as usage:
         usage.show()
         sys.exit(usage.exit_code)

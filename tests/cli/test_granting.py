@@ -30,13 +30,13 @@ def test_grant_and_revoke_leave_the_rest_of_the_file_as_it_was_saved(bench, savi
     bench.state.mkdir()
     (config := bench.state / "config.toml").symlink_to(real)
     options = ["--host", "c.example:8443", "--host", "b.example", "--env", 'Q=a"b\nc=d']
-    assert bench.run("grant", "p", *options).returncode == 0
+    assert bench.manage("grant", "p", *options).returncode == 0
     settings = read_config(config).plugins["p"]
     assert settings.hosts == ("a.example", "b.example", "c.example:8443")
     assert settings.env == {"A": "1", "Q": 'a"b\nc=d'}
-    assert bench.run("revoke", "p", "--host", "C.example:8443", "--env", "Q").returncode == 0
+    assert bench.manage("revoke", "p", "--host", "C.example:8443", "--env", "Q").returncode == 0
     assert real.read_bytes().replace(b" ", b"") == saving(BEFORE).encode().replace(b" ", b"")
-    assert bench.run("grant", "p", "--secret", "K").returncode == 0
+    assert bench.manage("grant", "p", "--secret", "K").returncode == 0
     expected = BEFORE.replace("# keep\n", '# keep\nsecrets = ["K"]\n')
     assert real.read_bytes().replace(b" ", b"") == saving(expected).encode().replace(b" ", b"")
     assert (config.is_symlink(), real.stat().st_mode & 0o777) == (True, 0o640)
@@ -57,12 +57,13 @@ def test_grant_and_revoke_leave_the_rest_of_the_file_as_it_was_saved(bench, savi
         "[plugins.p]\npath = 'another folder with this name'",
     ],
 )
-def test_a_folder_gets_an_entry_of_its_own_in_any_layout(bench, layout):
+def test_a_folder_gets_an_entry_of_its_own_in_any_layout(bench, layout, monkeypatch):
+    monkeypatch.chdir(bench.home)
     root, docs = bench.plugin(), write(bench.home / "docs/a", "").parent
     config = bench.folder / "own/plugsup.toml"
     before = read_config(write(config, layout)).plugins if layout else {}
     options = ["--read", "docs", "--write", "${WORKSPACE}", "--secret", "KEY", "--network", "host"]
-    done = bench.run("grant", root, "--config", config, "--json", *options, cwd=bench.home)
+    done = bench.manage("grant", root, "--config", config, "--json", *options)
     assert json.loads(done.stdout or done.stderr) == {
         "path": str(root),
         "read": [str(docs)],
@@ -76,7 +77,7 @@ def test_a_folder_gets_an_entry_of_its_own_in_any_layout(bench, layout):
         "requested": [],
     }
     assert {name: read_config(config).plugins[name] for name in before} == before
-    assert "no grants" in bench.run("revoke", root, "--config", config, "--all").stdout
+    assert "no grants" in bench.manage("revoke", root, "--config", config, "--all").stdout
 
 
 @pytest.mark.parametrize(
@@ -99,7 +100,7 @@ def test_a_folder_gets_an_entry_of_its_own_in_any_layout(bench, layout):
 def test_a_mistake_is_one_line_and_changes_nothing(bench, words, status, cause):
     bench.plugin()
     config = write(bench.state / "config.toml", BEFORE)
-    done = bench.run(*words)
+    done = bench.manage(*words)
     assert (done.returncode, cause in done.stderr, done.stderr.count("\n")) == (status, True, 1)
     assert config.read_text() == BEFORE
 
@@ -111,9 +112,9 @@ def test_revoking_leaves_no_other_way_to_the_same_thing(bench):
     config = bench.configure(
         p={"secrets": ["K"], "env": env, "headers": headers, "sandbox": "none"}
     )
-    shown = bench.run("revoke", "p", "--secret", "K", "--env", "A").stdout.splitlines()
+    shown = bench.manage("revoke", "p", "--secret", "K", "--env", "A").stdout.splitlines()
     assert shown[1:-1] == ["  env     B=b", "  headers api: X-Other", "  sandbox none"]
-    assert "no grants" in bench.run("revoke", "p", "--all").stdout
+    assert "no grants" in bench.manage("revoke", "p", "--all").stdout
     assert ("cred" in config.read_text(), read_config(config).plugins["p"].sandbox) == (
         False,
         "auto",
@@ -136,9 +137,9 @@ def test_a_manifest_asks_and_only_the_user_grants(bench):
     assert "asks for read: ~/docs" in bench.run("check").stdout
     refused = bench.run(*call)
     assert (refused.returncode, "plugsup grant p --requested" in refused.stderr) == (1, True)
-    shown = bench.run("grant", "p", "--requested", input="y\n")
+    shown = bench.manage("grant", "p", "--requested", input="y\n")
     assert shown.stdout == "p asks for read ~/docs\np asks for hosts xn--pi-6kc.example\n"
     assert (shown.returncode, bench.run(*call).returncode) == (1, 1)
-    assert bench.run("grant", "p", "--requested", "--yes").returncode == 0
-    assert bench.run("revoke", "p", "--host", "\u0430pi.example").returncode == 0
+    assert bench.manage("grant", "p", "--requested", "--yes").returncode == 0
+    assert bench.manage("revoke", "p", "--host", "\u0430pi.example").returncode == 0
     assert bench.run(*call).stdout == "text\n"

@@ -129,6 +129,6 @@ async def test_a_missing_secret_stops_the_launch_and_is_found_at_the_next(bench)
     async with open_kernel() as kernel:
         assert "`plugsup secret set KEY`" in (await run(kernel)).text
         assert bench.lines("starts") == []
-        assert bench.run("secret", "set", "KEY", input="a value\n").returncode == 0
+        assert bench.manage("secret", "set", "KEY", input="a value\n").returncode == 0
         kernel.restore("p")
         assert (await run(kernel, "text = os.environ['KEY'][::-1]")).text == "eulav a"

@@ -17,10 +17,18 @@ from tests.support.workbench import need, run, write
 pytestmark = pytest.mark.parametrize("tier", ["namespace"], indirect=True)
 
 PYTHON = "import urllib.request; text = urllib.request.urlopen({!r}, timeout=30).read().decode()"
-NODE = """
-import subprocess
-script = 'fetch(process.argv[1]).then(r => r.text()).then(t => process.stdout.write(t))'
-text = subprocess.run(['node', '-e', script, {!r}], capture_output=True, check=True).stdout.decode()
+# Each client prints what it got from each URL.
+CLIENTS = """
+import subprocess, urllib.request
+def fetch(url):
+    try:
+        return urllib.request.urlopen(url, timeout=30).read().decode()
+    except OSError:
+        return '-'
+script = '''Promise.all(process.argv.slice(1).map(url => fetch(url).then(r => r.text(), () => '-')))
+    .then(texts => process.stdout.write(texts.join(' ')))'''
+node = subprocess.run(['node', '-e', script, *URLS], capture_output=True, text=True).stdout
+text = json.dumps([' '.join(map(fetch, URLS)), node])
 """
 
 
@@ -76,18 +84,14 @@ def test_python_and_node_reach_a_granted_loopback_mock_and_no_other(bench, tier,
     write(root / "run", '#!/bin/sh\nexec python3 "$PLUGIN_ROOT/puppet.py"', 0o755)
     bench.configure(p={"hosts": [f"localhost:{granted.port}"]})
 
-    def reached(sandbox):
-        client = bench.serve("--sandbox", sandbox)
-        return [
-            client.text(code.format(f"http://{host}:{server.port}/hello")) == "/hello"
-            for server in (granted, other)
-            for code in (PYTHON, NODE)
-            for host in ("127.0.0.1", "localhost")
-        ]
+    hosts = "127.0.0.1", "localhost"
+    urls = [f"http://{host}:{server.port}/hi" for server in (granted, other) for host in hosts]
 
-    assert reached(tier) == [True] * 4 + [False] * 4
-    assert (len(granted.heard), other.heard) == (4, [])
-    assert reached("none") == [True] * 8
+    def reached(sandbox):
+        return json.loads(bench.serve("--sandbox", sandbox).text(f"URLS = {urls}{CLIENTS}"))
+
+    assert (reached(tier), other.heard) == (["/hi /hi - -"] * 2, [])
+    assert reached("none") == ["/hi /hi /hi /hi"] * 2
 
 
 def test_a_granted_port_below_1024_is_open_inside_even_for_an_ordinary_user(bench, tier, account):
@@ -106,7 +110,7 @@ async def test_a_refused_host_comes_with_the_command_that_allows_it(bench, tier,
                 assert "403" in (await run(kernel, fetch)).text
             hints.append(bench.audit("connection_refused")[-1]["grant"])
             assert [hints[-1] in e.message async for e in events if e.kind == "refused"] == [True]
-        assert bench.run(*shlex.split(hints[-1])[1:]).returncode == 0
+        assert bench.manage(*shlex.split(hints[-1])[1:]).returncode == 0
     # First the name; then, since it leads to a private address, that address.
     assert hints == [
         f"plugsup grant '{root}' --host api.example.invalid:{server.port}",

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import trio
@@ -15,10 +16,8 @@ NODE_BIN = Path(__file__).with_name("node_modules") / ".bin"
 
 SERVERS = {
     "everything": {"command": "mcp-server-everything"},
-    "filesystem": {"command": "mcp-server-filesystem", "args": ["${PLUGIN_DATA}"]},
     "memory": {"command": "mcp-server-memory", "env": {"MEMORY_FILE_PATH": "${PLUGIN_DATA}/m"}},
     "time": {"command": "mcp-server-time"},
-    "git": {"command": "mcp-server-git"},
 }
 
 SDK_SERVER = """
@@ -48,11 +47,42 @@ def client_of(bench, *arguments, mode):
     return Client(StdioServerParameters(command=command, args=rest, env=bench.env), mode=mode)
 
 
-async def test_published_servers_answer_real_calls(bench, tier, account):
+@pytest.fixture
+def folders(bench):
+    """Two repositories, and the filesystem and git servers, granted only the first."""
     need(NODE_BIN.exists(), "the Node servers are not installed: run tests/prepare.sh")
     need(shutil.which("git"), "git is not installed")
     bench.env["PATH"] += f":{NODE_BIN}"
-    roots = [bench.plugin(name, {name: server}) for name, server in SERVERS.items()]
+    both = bench.folder / "my project", bench.folder / "elsewhere"
+    for folder in both:
+        write(folder / "README", folder.name)
+        subprocess.run(["git", "init", "--quiet", folder], stderr=subprocess.DEVNULL, check=True)
+    # Neither server's own checks stand in the way: only the sandbox does.
+    filesystem = {"command": "mcp-server-filesystem", "args": list(map(str, both))}
+    git = {"command": "mcp-server-git"}
+    roots = [bench.plugin("fs", {"s": filesystem}), bench.plugin("git", {"s": git})]
+    bench.configure(fs={"write": [both[0]]}, git={"write": [both[0]]})
+    return SimpleNamespace(roots=roots, granted=both[0], elsewhere=both[1])
+
+
+async def failures_of_work(client, folder):
+    path, repository = str(folder / "notes.md"), {"repo_path": str(folder)}
+    steps = [
+        ("fs__read_text_file", {"path": str(folder / "README")}),
+        ("fs__list_directory", {"path": str(folder)}),
+        ("fs__write_file", {"path": path, "content": "draft"}),
+        ("fs__edit_file", {"path": path, "edits": [{"oldText": "draft", "newText": "done"}]}),
+        ("git__git_status", repository),
+        ("git__git_add", {**repository, "files": ["notes.md"]}),
+        ("git__git_commit", {**repository, "message": "Add notes"}),
+        ("git__git_create_branch", {**repository, "branch_name": "next"}),
+    ]
+    results = [await client.call_tool(*step) for step in steps]
+    return [result.content[0].text for result in results if result.is_error]
+
+
+async def test_published_servers_answer_real_calls(bench, tier, account, folders):
+    roots = folders.roots + [bench.plugin(name, {name: each}) for name, each in SERVERS.items()]
     # Between them, the four runs meet each tier and each account in both eras.
     mode = "legacy" if (tier == "namespace") == (account == "root") else "auto"
     async with client_of(bench, *roots, "--sandbox", tier, mode=mode) as client:
@@ -72,10 +102,6 @@ async def test_published_servers_answer_real_calls(bench, tier, account):
         await call("everything__trigger-long-running-operation", on_progress, duration=0.3, steps=3)
         assert steps[:2] == [(1, 3), (2, 3)]
 
-        note = str(bench.data("filesystem") / "a note.txt")
-        await call("filesystem__write_file", path=note, content="kept")
-        assert await call("filesystem__read_text_file", path=note) == "kept"
-
         entity = {"name": "plugsup", "entityType": "program", "observations": ["runs"]}
         await call("memory__create_entities", entities=[entity])
         assert json.loads(await call("memory__read_graph"))["entities"] == [entity]
@@ -84,56 +110,20 @@ async def test_published_servers_answer_real_calls(bench, tier, account):
         zones = {"source_timezone": "UTC", "target_timezone": "Asia/Tokyo"}
         assert "T21:00:00+09:00" in await call("time__convert_time", time="12:00", **zones)
 
-        repository = write(bench.data("git") / "repository/file", "text").parent
-        await trio.run_process(["git", "init", "--quiet", repository], stderr=subprocess.DEVNULL)
-        bench.as_account()  # Hands the new repository to the account.
-        await call("git__git_add", repo_path=str(repository), files=["file"])
-        await call("git__git_commit", repo_path=str(repository), message="First")
-        assert "First" in await call("git__git_log", repo_path=str(repository))
+        assert await failures_of_work(client, folders.granted) == []
+        assert len(await failures_of_work(client, folders.elsewhere)) == 8
 
         listed = (await client.list_tools(cache_mode="bypass")).tools
-        assert {tool.name.partition("__")[0] for tool in listed} == set(SERVERS)
+        assert {tool.name.partition("__")[0] for tool in listed} == {*SERVERS, "fs", "git"}
+    assert sorted(path.name for path in folders.elsewhere.iterdir()) == [".git", "README"]
+    show = bench.as_account("git", "-C", folders.granted, "show", "next:notes.md")
+    assert (await trio.run_process(show, capture_stdout=True)).stdout == b"done"
     eventually(lambda: not bench.survivors())
 
 
-async def test_the_filesystem_and_git_servers_work_in_one_granted_folder(bench, tier, account):
-    need(NODE_BIN.exists(), "the Node servers are not installed: run tests/prepare.sh")
-    bench.env["PATH"] += f":{NODE_BIN}"
-    project, elsewhere = bench.folder / "my project", bench.folder / "elsewhere"
-    for folder in (project, elsewhere):
-        write(folder / "README", folder.name)
-        await trio.run_process(["git", "init", "--quiet", folder], stderr=subprocess.DEVNULL)
-    # Neither server's own checks stand in the way: only the sandbox does.
-    both = [str(project), str(elsewhere)]
-    bench.plugin("fs", {"s": {"command": "mcp-server-filesystem", "args": both}})
-    bench.plugin("git", {"s": SERVERS["git"]})
-    bench.configure(fs={"write": ["${WORKSPACE}"]}, git={"write": ["${WORKSPACE}"]})
-
-    async def work(client, folder):
-        path, repository = str(folder / "notes.md"), {"repo_path": str(folder)}
-        steps = [
-            ("fs__read_text_file", {"path": str(folder / "README")}),
-            ("fs__list_directory", {"path": str(folder)}),
-            ("fs__write_file", {"path": path, "content": "draft"}),
-            ("fs__edit_file", {"path": path, "edits": [{"oldText": "draft", "newText": "done"}]}),
-            ("git__git_status", repository),
-            ("git__git_add", {**repository, "files": ["notes.md"]}),
-            ("git__git_commit", {**repository, "message": "Add notes"}),
-            ("git__git_create_branch", {**repository, "branch_name": "next"}),
-        ]
-        results = [await client.call_tool(*step) for step in steps]
-        return [result.content[0].text for result in results if result.is_error]
-
-    options = "--workspace", project, "--sandbox"
-    async with client_of(bench, *options, tier, mode="auto") as client:
-        assert await work(client, project) == []
-        assert len(await work(client, elsewhere)) == 8
-    assert sorted(path.name for path in elsewhere.iterdir()) == [".git", "README"]
-    show = ["git", "-c", "safe.directory=*", "-C", project, "show", "next:notes.md"]
-    assert (await trio.run_process(bench.as_account(*show), capture_stdout=True)).stdout == b"done"
-    if (tier, account) == ("landlock", "user"):
-        async with client_of(bench, *options, "none", mode="auto") as client:
-            assert await work(client, elsewhere) == []
+async def test_unconfined_the_same_work_succeeds_in_a_folder_that_is_not_granted(bench, folders):
+    async with client_of(bench, *folders.roots, "--sandbox", "none", mode="auto") as client:
+        assert await failures_of_work(client, folders.elsewhere) == []
 
 
 @pytest.mark.parametrize("mode", ["legacy", "auto"])

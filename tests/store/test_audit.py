@@ -54,12 +54,12 @@ async def test_a_childs_life_is_on_record_and_its_arguments_are_not(bench):
         ("decision", "unavailable"),
         ("decision", "unknown"),
     ]
-    shown = bench.run("audit", "p", "--refused").stdout
+    shown = bench.manage("audit", "p", "--refused").stdout
     assert (
         shown.split(" ", 1)[1]
         == 'decision p tool="p__run" client="embedded" decision="unavailable"\n'
     )
-    assert json.loads(bench.run("audit", "--json", "--last", "1").stdout) == rest[-1]
+    assert json.loads(bench.manage("audit", "--json", "--last", "1").stdout) == rest[-1]
 
 
 @pytest.mark.parametrize("text", ["plain", "\x9b\u202e é", "\udcff"])

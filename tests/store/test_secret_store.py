@@ -18,12 +18,12 @@ def store(bench, **environ):
 
 
 def listed(bench):
-    return json.loads(bench.run("secret", "list", "--json").stdout)["secrets"]
+    return json.loads(bench.manage("secret", "list", "--json").stdout)["secrets"]
 
 
 @pytest.mark.parametrize("typed", ["v é", "v é\n", "v é\r\n", "\ufeffv é\r\n"])
 def test_with_no_keyring_a_secret_goes_to_a_file_for_this_user_alone(bench, typed):
-    done = bench.run("secret", "set", "KEY", input=typed)
+    done = bench.manage("secret", "set", "KEY", input=typed)
     assert (done.stdout, store(bench).find("KEY")) == ("KEY is stored in the file.\n", "v é")
     assert (bench.state / "secrets.json").stat().st_mode & 0o777 == 0o600
 
@@ -31,14 +31,14 @@ def test_with_no_keyring_a_secret_goes_to_a_file_for_this_user_alone(bench, type
 def test_secrets_are_listed_by_name_and_removed(bench):
     for name in ("B", "A"):
         store(bench).set(name, "hunter2", in_file=True)
-    assert bench.run("secret", "list").stdout == "A  file\nB  file\n"
-    assert [bench.run("secret", "remove", "A").returncode for _ in range(2)] == [0, 1]
+    assert bench.manage("secret", "list").stdout == "A  file\nB  file\n"
+    assert [bench.manage("secret", "remove", "A").returncode for _ in range(2)] == [0, 1]
     assert listed(bench) == [{"name": "B", "store": "file"}]
 
 
 @pytest.mark.parametrize("words", [["KEY", "hunter2"], ["KEY=hunter2"], ["../KEY"]])
 def test_a_value_on_the_command_line_is_refused_and_not_repeated(bench, words):
-    done = bench.run("secret", "set", *words, input="x")
+    done = bench.manage("secret", "set", *words, input="x")
     assert (done.returncode, "hunter2" in done.stderr, store(bench).places()) == (2, False, {})
 
 
@@ -87,7 +87,7 @@ def test_an_unusable_value_is_refused(bench, value, cause):
 )
 def test_a_store_that_is_not_right_is_neither_used_nor_overwritten(bench, content, mode, cause):
     file = write(bench.state / "secrets.json", content, mode)
-    done = bench.run("secret", "set", "KEY", input="x")
+    done = bench.manage("secret", "set", "KEY", input="x")
     assert (cause in done.stderr, "hunter2" in done.stderr) == (True, False)
     assert (done.returncode, file.read_text()) == (1, content)
 
@@ -113,8 +113,8 @@ def test_with_a_real_keyring_the_value_is_kept_there(bench):
     eventually(lambda: b"login" in subprocess.run(ask, capture_output=True).stdout)
 
     for name in ("KEY", "GONE"):
-        assert "keyring" in bench.run("secret", "set", name, input="hunter2").stdout
-    assert bench.run("secret", "remove", "GONE").returncode == 0
+        assert "keyring" in bench.manage("secret", "set", name, input="hunter2").stdout
+    assert bench.manage("secret", "remove", "GONE").returncode == 0
     assert listed(bench) == [{"name": "KEY", "store": "keyring"}]
     assert "hunter2" not in (bench.state / "secrets.json").read_text()
     bench.plugin()

@@ -15,7 +15,9 @@ import psutil
 import pytest
 import tomlkit
 import trio
+from click.testing import CliRunner
 
+from supervisor import cli
 from supervisor.launch import Launcher, Places
 from supervisor.launch.folders import claim_data
 from supervisor.store import read_audit
@@ -143,6 +145,15 @@ class Workbench:
     def run(self, *arguments, **options):
         options = {"capture_output": True, "text": True, "timeout": 2 * PATIENCE, **options}
         return subprocess.run(self.command(*arguments), env=os.environ | self.env, **options)
+
+    def manage(self, *arguments, input=""):
+        """Like `run` and much quicker, for a command that starts no plugin."""
+        isolation = CliRunner().isolation(input, self.env)
+        with isolation as (stdout, stderr, _):
+            with pytest.raises(SystemExit) as ended:
+                cli.run(list(map(str, arguments)))
+            texts = stdout.getvalue().decode(), stderr.getvalue().decode()
+        return subprocess.CompletedProcess(arguments, ended.value.code, *texts)
 
     def start(self, command, **options):
         process = subprocess.Popen(command, env=os.environ | self.env, **options)
