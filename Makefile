@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 DURATION ?= 60
 SEED ?= 1
 
-.PHONY: run test lint soak bench guest clean
+.PHONY: run test lint soak bench guest test-systemd conformance clean
 
 run: .venv/product
 	@$(BIN)/python examples/tour.py
@@ -29,6 +29,12 @@ bench: .venv/product
 
 guest: .venv/dev
 	@tests/guest/run.sh
+
+test-systemd: .venv/dev
+	@tests/systemd/run.sh
+
+conformance: .venv/dev
+	@tests/conformance/run.sh
 
 clean:
 	rm -rf .venv tests/published/node_modules

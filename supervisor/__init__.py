@@ -12,24 +12,23 @@
     gateway   the kernel as one MCP server
     cli       the `plugsup` command
 
-Only the names in `__all__` are public. Those of the kernel are imported on first use, because
-they need Linux and the loader does not.
+Only the names in `__all__` are public. They are imported on first use: the kernel needs Linux,
+the loader does not, and `plugsup connect` needs neither.
 """
 
 import importlib
 from typing import TYPE_CHECKING
 
-from supervisor.bundle import (
-    Diagnostic,
-    DiskFileSystem,
-    FileSystem,
-    MemoryFileSystem,
-    Plugin,
-    Rejection,
-    load_agent_plugin,
-)
-
 if TYPE_CHECKING:
+    from supervisor.bundle import (
+        Diagnostic,
+        DiskFileSystem,
+        FileSystem,
+        MemoryFileSystem,
+        Plugin,
+        Rejection,
+        load_agent_plugin,
+    )
     from supervisor.embed import (
         Caller,
         ChildStatus,
@@ -66,4 +65,6 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module("supervisor.embed"), name)
+        loader = importlib.import_module("supervisor.bundle")
+        home = loader if name in loader.__all__ else importlib.import_module("supervisor.embed")
+        return getattr(home, name)

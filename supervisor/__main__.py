@@ -1,3 +1,17 @@
-from supervisor.cli import main
+"""The `plugsup` command. `connect` runs once for each agent, so it loads nothing else."""
 
-main()
+import sys
+
+
+def main() -> None:
+    if sys.argv[1:2] == ["connect"] and "--help" not in sys.argv:
+        from supervisor import bridge
+
+        sys.exit(bridge.main(sys.argv[2:]))
+    from supervisor import cli
+
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()

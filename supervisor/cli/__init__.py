@@ -5,23 +5,48 @@ A command imports what it needs when it runs, so that `check` works where the ke
 
 import atexit
 import gc
+import importlib
 import sys
 from typing import NoReturn
 
 import click
 
-from supervisor.cli.audit import audit
-from supervisor.cli.check import check
-from supervisor.cli.doctor import doctor
-from supervisor.cli.granting import grant, revoke
 from supervisor.cli.printing import complain
-from supervisor.cli.secret import secret
-from supervisor.cli.serving import call, serve, tools
-from supervisor.cli.trust import trust
 from supervisor.version import VERSION
 
+# Each command, by the module that defines a function of its name.
+MODULES = {
+    "check": ("check",),
+    "serving": ("serve", "call"),
+    "tools": ("tools",),
+    "doctor": ("doctor",),
+    "granting": ("grant", "revoke"),
+    "secret": ("secret",),
+    "trust": ("trust",),
+    "audit": ("audit",),
+    "login": ("login", "logout"),
+    "token": ("token",),
+    "daemon": ("daemon", "connect"),
+    "operating": ("status", "logs", "restart", "eject", "restore", "reload", "describe"),
+    "top": ("top",),
+    "service": ("service",),
+}
+_HOMES = {name: module for module, names in MODULES.items() for name in names}
 
-@click.group(commands=[check, serve, tools, call, doctor, grant, revoke, secret, trust, audit])
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(_HOMES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _HOMES:
+            return None
+        module = importlib.import_module(f"{__name__}.{_HOMES[cmd_name]}")
+        command: click.Command = getattr(module, cmd_name)
+        return command
+
+
+@click.group(cls=_Commands)
 @click.version_option(VERSION, prog_name="plugsup")
 def plugsup() -> None:
     """Run untrusted Agent Plugins in sandboxed, supervised processes."""

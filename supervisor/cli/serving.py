@@ -1,7 +1,6 @@
-"""`plugsup serve`, `tools` and `call`: the commands that run a kernel."""
+"""`plugsup serve` and `call`, and the options of every command that runs a kernel."""
 
 import json
-import math
 import sys
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -31,7 +30,7 @@ def kernel_options(command: Command) -> Command:
     return command
 
 
-def _run(main: Callable[["Kernel"], Awaitable[int]], **options: Any) -> int:
+def with_kernel(main: Callable[["Kernel"], Awaitable[int]], **options: Any) -> int:
     require_linux()
     from supervisor.cli.running import run_kernel
 
@@ -50,32 +49,7 @@ def serve(**options: Any) -> int:
         await serve_stdio(kernel)
         return 0
 
-    return _run(main, serving=True, **options)
-
-
-@click.command()
-@folders_argument
-@kernel_options
-@json_option
-def tools(as_json: bool, **options: Any) -> int:
-    """Start the plugins and list their tools."""
-
-    async def main(kernel: "Kernel") -> int:
-        await kernel.list_tools()
-        for child in kernel.status():
-            if child.state == "starting" and not child.restarts:
-                complain(f"{child.plugin}/{child.name}: waiting for it to start")
-        listed = await kernel.list_tools(wait=math.inf)
-        if as_json:
-            say_json({"tools": [tool.definition for tool in listed]})
-        else:
-            width = max((len(tool.name) for tool in listed), default=0)
-            for tool in listed:
-                summary = " ".join(tool.description.split())
-                say(f"{tool.name:{width}}  {summary[:100]}{'...' * (len(summary) > 100)}".rstrip())
-        return int(bool(kernel.rejected) or any(c.state != "running" for c in kernel.status()))
-
-    return _run(main, **options)
+    return with_kernel(main, serving=True, **options)
 
 
 def _json_object(context: click.Context, _: click.Parameter, text: str) -> dict[str, Any]:
@@ -125,4 +99,4 @@ def call(tool: str, arguments: dict[str, Any], as_json: bool, **options: Any) ->
             say_text(result.text or json.dumps(result.data))
         return int(result.is_error)
 
-    return _run(main, **options)
+    return with_kernel(main, **options)

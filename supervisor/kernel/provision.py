@@ -1,18 +1,16 @@
 """Start one server on the user's terms: with its secrets, its variables and its hosts."""
 
 import functools
-import importlib
 import os
 from typing import TYPE_CHECKING, TypeAlias
-from urllib.parse import urlsplit
 
 import trio
 from attrs import evolve, frozen
 
 from supervisor.bundle import RemoteServer, StdioServer
-from supervisor.egress import Allowlist, DeniedError, Dialer
+from supervisor.egress import Allowlist, Dialer
 from supervisor.kernel.events import Events
-from supervisor.kernel.masking import Mask
+from supervisor.kernel.reaching import reach
 from supervisor.kernel.records import Member, Records
 from supervisor.kernel.refusals import Refusals
 from supervisor.kernel.secrets import Secrets, named_in_text
@@ -52,16 +50,17 @@ class Provision:
         settings, server = self._member.settings, self._server
         templates = settings.headers.get(server.name, {}) if self.is_remote else settings.env
         names = {*settings.secrets, *(n for t in templates.values() for n in named_in_text(t))}
+        process: Running | Refusal
         try:
             allowlist = Allowlist(settings.hosts)
-            if isinstance(server, RemoteServer):
-                self._admit(server.url, allowlist, bool(templates))
             secrets = await self._find(sorted(names))
             dialer = Dialer(
                 allowlist, os.environ, lambda each: self._refusals.tell(each, secrets.mask)
             )
             if isinstance(server, RemoteServer):
-                process = await _link(server, templates, secrets, dialer, message_bytes)
+                process = await reach(
+                    self._member, server, secrets, dialer, self._refusals, message_bytes
+                )
             else:
                 terms = evolve(settings, env=self._variables(secrets))
                 egress = Egress(dialer, allowlist.loopback)
@@ -79,22 +78,6 @@ class Provision:
         )
         self.audit("launch", **where, grants=grants)
         return Started(process, secrets)
-
-    def _admit(self, url: str, allowlist: Allowlist, has_headers: bool) -> None:
-        """The dialer would refuse an ungranted host too, but at each of several tries."""
-        parts = urlsplit(url)
-        port = parts.port or (443 if parts.scheme == "https" else 80)
-        what = "its host is refused"
-        try:
-            allowlist.admit(parts.hostname or "", port)
-            if has_headers:
-                # The plugin chooses the URL, and so where the user's token would go.
-                what = "your headers go only to a host that is granted by its full name"
-                named = (each for each in self._member.settings.hosts if each[0] != "*")
-                Allowlist(named).admit(parts.hostname or "", port)
-        except DeniedError as denied:
-            message = self._refusals.record(denied.denial, Mask({}))
-            raise RefusedError(f"{what}: {message}", final=True) from None
 
     async def _find(self, names: list[str]) -> Secrets:
         def find() -> dict[str, str]:
@@ -115,18 +98,3 @@ class Provision:
             first, *rest = map(secrets.fill_text, value.split(WORKSPACE))
             variables[name] = first + "".join(self._launcher.workspace() + each for each in rest)
         return variables
-
-
-async def _link(
-    server: RemoteServer, templates: dict[str, str], secrets: Secrets, dialer: Dialer, most: int
-) -> "Link | Process | Refusal":
-    headers = {name: secrets.fill_text(value) for name, value in templates.items()}
-    for name, value in headers.items():
-        if not (value.isascii() and value.isprintable()) or value != value.strip():
-            message = f"the header {name} must come to one line of ASCII. Check its secret"
-            raise RefusedError(message, rule="secret-unavailable", final=True)
-    # The SDK takes a second to import.
-    await trio.to_thread.run_sync(importlib.import_module, "supervisor.remote")
-    from supervisor.remote import Link
-
-    return Link(server, headers, dialer, os.environ, most)

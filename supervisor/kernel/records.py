@@ -27,6 +27,14 @@ class Pins(Protocol):
         """Something that is different once the pins have changed."""
 
 
+class Logins(Protocol):
+    """What OAuth left for one plugin's remote servers. Both block, and may raise LookupError."""
+
+    def load(self, server: str) -> str | None: ...
+
+    def save(self, server: str, login: str) -> None: ...
+
+
 @frozen
 class Member:
     """A loaded plugin, with what the user said and decided about it."""
@@ -36,6 +44,7 @@ class Member:
     pins: Pins
     # The words that name it to `plugsup grant` and `trust`, quoted for a shell.
     handle: str
+    logins: Logins | None = None
 
 
 @frozen

@@ -1,11 +1,23 @@
 """Everything that a user can tune, with its default. Times are in seconds."""
 
+from typing import Literal, TypeAlias
+
 from attrs import field, frozen
 
 from supervisor.kernel.policy import ToolRules
 from supervisor.launch import Terms
 
 MIB = 1024 * 1024
+IDLE_TIMEOUT = 600
+
+Scope: TypeAlias = Literal["shared", "workspace", "session"]
+Menu: TypeAlias = Literal["all", "search"]
+
+
+@frozen
+class GatewaySettings:
+    # "search" offers only a way to find, describe and call the tools.
+    tools: Menu = "all"
 
 
 @frozen
@@ -43,6 +55,14 @@ class PluginSettings(Terms):
     tools: ToolRules = field(factory=ToolRules)
     # Unset: for remote servers, which can change at any moment, and not for a folder of yours.
     pin: bool | None = None
+    # Who shares one child. A grant of the workspace, or asking for roots, narrows "shared".
+    scope: Scope = "shared"
+    # Whether it may have the client's model answer a prompt of its own.
+    sampling: bool = False
+    # Past this, a server's schemas are left out of the tool list until they are asked for.
+    token_budget: int = 20_000
+    # Unset: IDLE_TIMEOUT in the daemon, and never elsewhere.
+    idle_timeout: float | None = None
     start_timeout: float = 120
     call_timeout: float = 60
     # The ceiling up to which progress extends a call.

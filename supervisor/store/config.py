@@ -10,6 +10,7 @@ from attrs import evolve, field, frozen
 
 from supervisor.bundle import LoadLimits
 from supervisor.kernel import Limits, PluginSettings, RestartPolicy
+from supervisor.kernel.settings import GatewaySettings
 from supervisor.store.entries import normal_entry
 from supervisor.store.locations import default_config_path
 
@@ -27,6 +28,7 @@ class _Tables:
     version: int = FORMAT
     restart: RestartPolicy = field(factory=RestartPolicy)
     limits: Limits = field(factory=Limits)
+    gateway: GatewaySettings = field(factory=GatewaySettings)
     plugins: dict[str, PluginSettings] = field(factory=dict)
 
 
@@ -80,7 +82,7 @@ def parse_config(text: str, file: str) -> Config:
     found = structure(table, _Tables)
     if found.limits.nesting > MAX_NESTING:
         raise ValueError(f"limits.nesting may be at most {MAX_NESTING}")
-    config = Config(found.version, found.restart, found.limits, file=file)
+    config = Config(found.version, found.restart, found.limits, found.gateway, file=file)
     folder = os.path.dirname(file)
     plugins = {name: normal_entry(name, each, folder) for name, each in found.plugins.items()}
     config = evolve(config, plugins=plugins)

@@ -146,4 +146,4 @@ def _unused(name: str, taken: Iterable[str]) -> str:
 
 def _all_but(config: Config, key: str) -> object:
     others = {name: each for name, each in config.plugins.items() if name != key}
-    return config.restart, config.limits, others
+    return config.restart, config.limits, config.gateway, others

@@ -10,6 +10,7 @@ from cattrs.gen import make_dict_structure_fn, override
 
 from supervisor.kernel import PluginSettings
 from supervisor.kernel.policy import ToolRules
+from supervisor.kernel.settings import Menu, Scope
 from supervisor.launch import Network, Sandbox
 from supervisor.quota import parse_size
 
@@ -27,7 +28,9 @@ def structure(table: dict[str, Any], kind: type[T]) -> T:
     converter.register_structure_hook(bool, _flag)
     converter.register_structure_hook(str, _text)
     converter.register_structure_hook_func(lambda each: each == tuple[str, ...], _texts)
-    converter.register_structure_hook_func(lambda each: each in (Sandbox, Network), _choice)
+    converter.register_structure_hook_func(
+        lambda each: each in (Sandbox, Network, Scope, Menu), _choice
+    )
     sizes: dict[str, Any] = dict.fromkeys(SIZES, override(struct_hook=_size))
     converter.register_structure_hook(
         PluginSettings, make_dict_structure_fn(PluginSettings, converter, **sizes)

@@ -1,0 +1,58 @@
+"""Connect to a remote server on the user's terms."""
+
+import importlib
+import os
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+import trio
+
+from supervisor.bundle import RemoteServer
+from supervisor.egress import Allowlist, DeniedError, Dialer
+from supervisor.kernel.masking import Mask
+from supervisor.kernel.records import Member
+from supervisor.kernel.refusals import Refusals
+from supervisor.kernel.secrets import Secrets
+from supervisor.launch import RefusedError
+
+if TYPE_CHECKING:
+    from supervisor.remote import Link
+
+
+async def reach(
+    member: Member,
+    server: RemoteServer,
+    secrets: Secrets,
+    dialer: Dialer,
+    refusals: Refusals,
+    message_bytes: int,
+) -> "Link":
+    """Raises `RefusedError`."""
+    templates = member.settings.headers.get(server.name, {})
+    _admit(server.url, member.settings.hosts, bool(templates), refusals)
+    headers = {name: secrets.fill_text(value) for name, value in templates.items()}
+    for name, value in headers.items():
+        if not (value.isascii() and value.isprintable()) or value != value.strip():
+            message = f"the header {name} must come to one line of ASCII. Check its secret"
+            raise RefusedError(message, rule="secret-unavailable", final=True)
+    # The SDK takes a second to import.
+    await trio.to_thread.run_sync(importlib.import_module, "supervisor.remote")
+    from supervisor.remote import Link
+
+    return Link(server, headers, dialer, os.environ, message_bytes)
+
+
+def _admit(url: str, hosts: tuple[str, ...], has_headers: bool, refusals: Refusals) -> None:
+    """The dialer would refuse an ungranted host too, but at each of several tries."""
+    parts = urlsplit(url)
+    port = parts.port or (443 if parts.scheme == "https" else 80)
+    what = "its host is refused"
+    try:
+        Allowlist(hosts).admit(parts.hostname or "", port)
+        if has_headers:
+            # The plugin chooses the URL, and so where the user's token would go.
+            what = "your headers go only to a host that is granted by its full name"
+            Allowlist(each for each in hosts if each[0] != "*").admit(parts.hostname or "", port)
+    except DeniedError as denied:
+        message = refusals.record(denied.denial, Mask({}))
+        raise RefusedError(f"{what}: {message}", final=True) from None
