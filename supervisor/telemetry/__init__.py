@@ -1,0 +1,9 @@
+"""Figures and traces of a running kernel. It serves nothing, and knows no front.
+
+prometheus_client and OpenTelemetry are imported only when they are used.
+"""
+
+from supervisor.telemetry.meter import Meter
+from supervisor.telemetry.switch import tracing
+
+__all__ = ["Meter", "tracing"]

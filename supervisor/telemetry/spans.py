@@ -1,0 +1,121 @@
+"""A span for each tool call, by the semantic conventions for MCP.
+
+The provider is our own. As the global one it would also export the mcp SDK's spans, which quote
+error messages.
+"""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+
+import msgspec
+import trio
+from msgspec import Raw
+from opentelemetry.context import Context
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_context
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from supervisor.ipc import parse
+from supervisor.kernel import Call, Kernel, ToolResult
+from supervisor.version import VERSION
+
+METHOD = "tools/call"
+CONTEXT_KEYS = ("traceparent", "tracestate")
+CONTEXT_BYTES = 1024
+FLUSH_SECONDS = 2.0
+NOTICE_SECONDS = 300.0
+
+_W3C = TraceContextTextMapPropagator()
+
+
+@contextmanager
+def traced(kernel: Kernel) -> Iterator[None]:
+    complaints, logger = _Complaints(), logging.getLogger("opentelemetry")
+    logger.handlers, logger.propagate = [complaints], False
+    ours = Resource.create({"service.name": "plugsup", "service.version": VERSION})
+    resource = ours.merge(OTELResourceDetector().detect())
+    provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+    tracer, inner = provider.get_tracer("plugsup", VERSION), kernel.dispatch
+
+    async def dispatch(call: Call) -> ToolResult:
+        if complaints.are_due():
+            message = "spans are being lost. Check the collector, and the OTEL_ variables"
+            kernel.events.emit("notice", message=message)
+        return await _in_span(kernel, tracer, inner, call)
+
+    kernel.dispatch = dispatch
+    try:
+        yield
+    finally:
+        kernel.dispatch = inner
+        # It retries a collector that is down for far longer than anyone waits for an exit.
+        flushing = threading.Thread(target=provider.shutdown, daemon=True)
+        flushing.start()
+        flushing.join(FLUSH_SECONDS)
+
+
+async def _in_span(
+    kernel: Kernel, tracer: Tracer, inner: Callable[[Call], Awaitable[ToolResult]], call: Call
+) -> ToolResult:
+    attributes = {"mcp.method.name": METHOD, "gen_ai.operation.name": "execute_tool"}
+    span = tracer.start_span(METHOD, _parent(call), SpanKind.SERVER, attributes)
+    own: dict[str, str] = {}
+    _W3C.inject(own, set_span_in_context(span))
+    meta = {key: value for key, value in call.meta.items() if key not in CONTEXT_KEYS}
+    meta |= {key: Raw(msgspec.json.encode(value)) for key, value in own.items()}
+    offered = kernel.registry.tools.get(call.tool)
+    try:
+        result = await inner(msgspec.structs.replace(call, meta=meta))
+        if result.error:
+            span.set_attribute("rpc.response.status_code", str(result.error.code))
+        if result.is_error:
+            _fail(span, str(result.error.code) if result.error else "tool_error")
+        return result
+    except BaseException as fault:
+        _fail(span, "cancelled" if isinstance(fault, trio.Cancelled) else type(fault).__name__)
+        raise
+    finally:
+        # A name that is no tool's is whatever the client wrote.
+        if offered := offered or kernel.registry.tools.get(call.tool):
+            span.update_name(f"{METHOD} {call.tool}")
+            span.set_attribute("gen_ai.tool.name", call.tool)
+            span.set_attribute("plugsup.plugin", offered.tool.plugin)
+        span.end()
+
+
+def _parent(call: Call) -> Context:
+    given = {key: call.meta[key] for key in CONTEXT_KEYS if key in call.meta}
+    values = {key: parse(raw, str) for key, raw in given.items() if len(raw) <= CONTEXT_BYTES}
+    return _W3C.extract({key: text for key, text in values.items() if isinstance(text, str)})
+
+
+def _fail(span: Span, kind: str) -> None:
+    span.set_attribute("error.type", kind)
+    span.set_status(StatusCode.ERROR)
+
+
+class _Complaints(logging.Handler):
+    """Keeps the library's log off stderr, which can block. It quotes clients' text and headers."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._heard = False
+        self._told_at = -math.inf
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # Those of `opentelemetry.trace` are about a client's bad context.
+        self._heard |= not record.name.startswith("opentelemetry.trace")
+
+    def are_due(self) -> bool:
+        if not self._heard or time.monotonic() < self._told_at + NOTICE_SECONDS:
+            return False
+        self._heard, self._told_at = False, time.monotonic()
+        return True

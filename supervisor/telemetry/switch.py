@@ -1,0 +1,46 @@
+"""Turn tracing on if the standard OpenTelemetry variables ask for it."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from supervisor.kernel import Kernel
+
+PROTOCOL = "http/protobuf"
+
+
+@contextmanager
+def tracing(kernel: Kernel) -> Iterator[None]:
+    """Make a span of each call. What prevents that is a notice, so watch the kernel first."""
+    with ExitStack() as stack:
+        if _is_wanted() and (fault := _begin(kernel, stack)):
+            kernel.events.emit("notice", message=f"no traces are sent: {fault}")
+        yield
+
+
+def _setting(*names: str) -> str:
+    values = (os.environ.get(f"OTEL_{name}", "").strip().lower() for name in names)
+    return next(filter(None, values), "")
+
+
+def _is_wanted() -> bool:
+    if _setting("SDK_DISABLED") == "true" or _setting("TRACES_EXPORTER") == "none":
+        return False
+    endpoints = "EXPORTER_OTLP_TRACES_ENDPOINT", "EXPORTER_OTLP_ENDPOINT"
+    return bool(_setting("TRACES_EXPORTER", *endpoints))
+
+
+def _begin(kernel: Kernel, stack: ExitStack) -> str | None:
+    if "otlp" not in (_setting("TRACES_EXPORTER") or "otlp").replace(",", " ").split():
+        return "plugsup exports only OTLP. Set OTEL_TRACES_EXPORTER=otlp"
+    if _setting("EXPORTER_OTLP_TRACES_PROTOCOL", "EXPORTER_OTLP_PROTOCOL") not in ("", PROTOCOL):
+        return f"plugsup exports only over HTTP. Set OTEL_EXPORTER_OTLP_TRACES_PROTOCOL={PROTOCOL}"
+    try:
+        from supervisor.telemetry.spans import traced
+
+        stack.enter_context(traced(kernel))
+    except ImportError:
+        return "OpenTelemetry is not installed. Run pip install 'plugin-supervisor[otel]'"
+    except Exception as fault:  # Its text could quote a header, with a token in it.
+        return f"OpenTelemetry refused its settings ({type(fault).__name__}). Check OTEL_*"
+    return None
