@@ -1,15 +1,34 @@
 """Find a plugin's skills, and read their bodies and resources on demand."""
 
+import hashlib
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
 import attrs
 
 from supervisor.bundle.containment import Cause, Parts, PluginFolder, Refusal
 from supervisor.bundle.diagnostics import ESCAPE_RULE, LIMIT_RULE, Diagnostic, quote, tamed
 from supervisor.bundle.documents import Malformed, is_encodable
 from supervisor.bundle.filesystem import Kind
-from supervisor.bundle.limits import Budget, LoadLimits
+from supervisor.bundle.limits import KIB, MIB, Budget, LoadLimits, OverBudget
 from supervisor.bundle.skill_file import Skill, parse_skill, split_skill
 
 ORIGIN = "skills"
+
+# The most that MCP's skills extension expects of one skill.
+MAX_DIGESTED_FILES, MAX_DIGESTED_BYTES = 512, 16 * MIB
+# Links let a tiny plugin show one large tree in every skill. Looking at a name counts as a read.
+INVENTORY_BYTES, NAME_BYTES = 128 * MIB, 4 * KIB
+
+
+@attrs.frozen
+class Inventory:
+    """A skill as it is on disk now. `files` has each size and SHA-256, unless they are too many."""
+
+    name: str
+    frontmatter: dict[str, Any]
+    files: dict[str, tuple[int, str]] | None
 
 
 @attrs.frozen
@@ -55,6 +74,40 @@ class SkillStore:
             return tamed(Diagnostic("4.1", ESCAPE_RULE, origin, message), self._limits)
         data = self._folder.read(origin, self._limits.resource_bytes)
         return self._unreadable(origin, data) if isinstance(data, Refusal) else data
+
+    def inventories(self, names: Iterable[str]) -> Iterator[Inventory]:
+        """For names from `list`. Skips a skill that has become invalid, and stops at a budget."""
+        from supervisor.bundle.skill_values import typed_frontmatter
+
+        limits = self._limits
+        reading, parsing = Budget(INVENTORY_BYTES), Budget(limits.all_frontmatter_size)
+        with suppress(OverBudget):
+            for name in names:
+                data = self._folder.read(f"skills/{name}/SKILL.md", limits.file_bytes)
+                reading.spend(limits.file_bytes if isinstance(data, Refusal) else len(data))
+                if (
+                    not isinstance(data, Refusal)
+                    and isinstance(parse_skill(data, name, limits, parsing), Skill)
+                    and not isinstance(halves := split_skill(data), Malformed)
+                ):
+                    yield Inventory(name, typed_frontmatter(halves[0]), self._sums(name, reading))
+
+    def _sums(self, name: str, reading: Budget) -> dict[str, tuple[int, str]] | None:
+        # Twice as many names, since folders count too.
+        paths = _files_under(self._folder, f"skills/{name}", 2 * MAX_DIGESTED_FILES, reading)
+        if isinstance(paths, Refusal) or len(paths) > MAX_DIGESTED_FILES:
+            return None
+        files, left = {}, MAX_DIGESTED_BYTES
+        for path in sorted(paths):
+            data = self._folder.read(f"skills/{name}/{path}", left)
+            if not isinstance(data, Refusal):
+                reading.spend(len(data))
+                left -= len(data)
+                files[path] = len(data), hashlib.sha256(data).hexdigest()
+            elif data.cause is Cause.TOO_LARGE:
+                reading.spend(left)
+                return None
+        return files if "SKILL.md" in files else None
 
     def _unknown(self, name: str) -> Diagnostic | None:
         if any(skill.name == name for skill in self._skills):
@@ -104,7 +157,9 @@ def _invalid(origin: str, why: Refusal | Malformed) -> Diagnostic:
     return Diagnostic("7.1", "skill-invalid", origin, f"{origin} {why.reason}.")
 
 
-def _files_under(folder: PluginFolder, top: str, limit: int) -> list[str] | Refusal:
+def _files_under(
+    folder: PluginFolder, top: str, limit: int, budget: Budget | None = None
+) -> list[str] | Refusal:
     """Walk `top`, following links that stay in the plugin, over at most `limit` entries."""
     start = folder.locate(top)
     if isinstance(start, Refusal):
@@ -121,6 +176,8 @@ def _files_under(folder: PluginFolder, top: str, limit: int) -> list[str] | Refu
                 return names
             continue
         left -= len(names)
+        if budget:
+            budget.spend(len(names) * NAME_BYTES)
         for name in filter(is_encodable, names):
             place = folder.locate(f"{top}/{prefix}{name}")
             if isinstance(place, Refusal):

@@ -34,12 +34,14 @@ class _File(Struct):
 
 
 class SecretStore:
-    def __init__(self, state: str, environ: Mapping[str, str]) -> None:
+    """Another `shelf` is a file and a part of the keyring of its own, which no grant can name."""
+
+    def __init__(self, state: str, environ: Mapping[str, str], shelf: str = "secrets") -> None:
         self._state = state
-        self._path = os.path.join(state, "secrets.json")
+        self._path = os.path.join(state, f"{shelf}.json")
         self._environ = environ
         # Each state folder has secrets of its own, in the one keyring.
-        self._service = f"plugsup {state}"
+        self._service = f"plugsup {state}" if shelf == "secrets" else f"plugsup-{shelf} {state}"
 
     def find(self, name: str) -> str:
         stored = self._read()

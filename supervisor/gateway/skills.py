@@ -1,0 +1,143 @@
+"""The plugins' skills by MCP's skills extension: each file is `skill://PLUGIN/SKILL/PATH`."""
+
+import base64
+import mimetypes
+import posixpath
+import re
+from collections.abc import Callable
+from typing import TypeVar
+from urllib.parse import quote, unquote
+
+import msgspec
+import trio
+from msgspec import Raw, Struct
+
+from supervisor.bundle import Diagnostic, SkillStore
+from supervisor.ipc import INVALID_PARAMS, Error, parse
+from supervisor.kernel import Kernel
+from supervisor.text import printable
+
+EXTENSION = "io.modelcontextprotocol/skills"
+METHODS = frozenset({"skills/list", "skills/get"})
+# A page holds whole plugins, and ends once it has so many skills.
+PAGE = 200
+
+T = TypeVar("T")
+
+_URI = re.compile(r"skill://([^/]{1,64})/([^/]{1,64})/(.{1,16384})", re.DOTALL)
+# JSON spells each of these in six bytes.
+_CONTROL = re.compile(rb"[\x00-\x08\x0b\x0e-\x1f]")
+
+
+class _Params(Struct):
+    cursor: str | None = None
+    uri: str = ""
+
+
+class SkillsExtension:
+    METHODS = METHODS
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+        # One client must not occupy all the threads that the kernel has.
+        self._threads = trio.CapacityLimiter(2)
+
+    def capabilities(self) -> dict[str, object]:
+        return {EXTENSION: {}} if self._stores() else {}
+
+    def owns(self, uri: str) -> bool:
+        return self._locate(uri) is not None
+
+    async def answer(self, method: str, params: Raw) -> dict[str, object] | Error:
+        if isinstance(asked := parse(params, _Params), Error):
+            return asked
+        if method == "skills/list":
+            return await self._list(asked.cursor)
+        if place := self._locate(asked.uri):
+            store, plugin, skill, _ = place
+            if asked.uri == _uri(plugin, skill, "SKILL.md") and (
+                entries := await self._off_the_loop(lambda: _entries(store, plugin, [skill]))
+            ):
+                return {"skill": entries[0]}
+        return _unknown(asked.uri, "no valid skill has its SKILL.md there")
+
+    async def read(self, uri: str) -> dict[str, object] | Error:
+        if not (place := self._locate(uri)):
+            return _unknown(uri, "there is no such skill")
+        store, _, skill, path = place
+
+        def read() -> dict[str, object] | Error:
+            content = store.load_resource(skill, path)
+            if isinstance(content, Diagnostic):
+                return _unknown(uri, content.message)
+            return {"contents": [{"uri": uri, **_contents(path, content)}]}
+
+        return await self._off_the_loop(read)
+
+    async def _list(self, cursor: str | None) -> dict[str, object] | Error:
+        stores = self._stores()
+        if cursor and cursor not in stores:
+            return Error(INVALID_PARAMS, "Unknown cursor")
+
+        def page() -> dict[str, object]:
+            skills: list[object] = []
+            for plugin in sorted(name for name in stores if name >= (cursor or "")):
+                if len(skills) >= PAGE:
+                    return {"skills": skills, "nextCursor": plugin}
+                names = [skill.name for skill in stores[plugin].list()]
+                skills += _entries(stores[plugin], plugin, names)
+            return {"skills": skills}
+
+        return await self._off_the_loop(page)
+
+    async def _off_the_loop(self, work: Callable[[], T]) -> T:
+        return await trio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._threads)
+
+    def _stores(self) -> dict[str, SkillStore]:
+        stores = {name: member.plugin.skills for name, member in self._kernel.members.items()}
+        return {name: store for name, store in stores.items() if store.list()}
+
+    def _locate(self, uri: str) -> tuple[SkillStore, str, str, str] | None:
+        if (found := _URI.fullmatch(uri)) and (member := self._kernel.members.get(found[1])):
+            store = member.plugin.skills
+            if any(skill.name == found[2] for skill in store.list()):
+                return store, found[1], found[2], unquote(found[3])
+        return None
+
+
+def _uri(plugin: str, skill: str, path: str) -> str:
+    return f"skill://{plugin}/{skill}/" + quote(path, safe="/!$&'()*+,;=:@")
+
+
+def _entries(store: SkillStore, plugin: str, names: list[str]) -> list[object]:
+    entries: list[object] = []
+    for skill in store.inventories(names):
+        resources = skill.files and [
+            {"uri": _uri(plugin, skill.name, path), "size": size, "digest": f"sha256:{digest}"}
+            for path, (size, digest) in skill.files.items()
+            if "\\" not in path  # A client would refuse the whole skill.
+        ]
+        uri = _uri(plugin, skill.name, "SKILL.md")
+        entry = {"uri": uri, "frontmatter": skill.frontmatter, "resources": resources or "dynamic"}
+        # `name: 2048` is a number to other hosts.
+        if all(isinstance(skill.frontmatter.get(key), str) for key in ("name", "description")):
+            entries.append(entry)
+    return entries
+
+
+def _contents(path: str, content: bytes) -> dict[str, str]:
+    """Byte for byte, since the client checks the digest."""
+    suffix = posixpath.splitext(path)[1].lower()
+    kind = "text/markdown" if suffix == ".md" else mimetypes.types_map.get(suffix)
+    try:
+        if not _CONTROL.search(content):
+            return {"mimeType": kind or "text/plain", "text": content.decode()}
+    except UnicodeDecodeError:
+        pass
+    blob = base64.b64encode(content).decode()
+    return {"mimeType": kind or "application/octet-stream", "blob": blob}
+
+
+def _unknown(uri: str, why: str) -> Error:
+    data = Raw(msgspec.json.encode({"uri": uri[:2000]}))
+    return Error(INVALID_PARAMS, f"{printable(uri, 200)}: {printable(why)}", data)
