@@ -22,7 +22,7 @@ BYTES_A_TOKEN = 4
 _NO_ARGUMENTS = Raw(b"{}")
 
 
-def _own(name: str, description: str, required: list[str], **properties: object) -> Tool:
+def _own(name: str, description: str, required: list[str], /, **properties: object) -> Tool:
     definition: dict[str, object] = {
         "name": name,
         "description": description,
