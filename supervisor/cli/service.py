@@ -1,0 +1,118 @@
+"""`plugsup service install` and `uninstall`."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import click
+
+from supervisor.cli.choosing import config_option, expecting_faults
+from supervisor.cli.printing import complain, say, say_text
+from supervisor.cli.serving import folders_argument
+
+system_option = click.option("--system", is_flag=True, help="For the machine, not for you alone.")
+root_option = click.option("--root", metavar="DIR", default="/", help="Put this before each path.")
+
+
+@click.group()
+def service() -> None:
+    """Have systemd run the daemon."""
+
+
+@service.command()
+@folders_argument
+@system_option
+@config_option
+@click.option("--http", metavar="ADDR", help="Also serve HTTP there.")
+@click.option("--print", "only_print", is_flag=True, help="Show the files, and write nothing.")
+@root_option
+def install(
+    folders: tuple[str, ...],
+    system: bool,
+    config: str | None,
+    http: str | None,
+    only_print: bool,
+    root: str,
+) -> int:
+    """Write a hardened service and its socket, and say how to start them."""
+    with _expecting_faults():
+        from supervisor import service as units
+
+        layout, environment = units.Layout(system, root), units.recorded(os.environ, system)
+        arguments, unshares = _arguments(folders, config, http), system or units.can_unshare()
+        texts = units.render(units.Order(system, sys.executable, arguments, environment, unshares))
+        for name in sorted(os.environ.keys() - environment.keys()):
+            if name.lower() in ("http_proxy", "https_proxy", "all_proxy") and os.environ[name]:
+                complain(f"{name} holds a login, so it is left out. Put it in an EnvironmentFile")
+        if not unshares:
+            complain("you may not make user namespaces here, so the unit is less hardened")
+        if only_print:
+            for kind, path in layout.paths.items():
+                say(f"# {path}")
+                say_text(texts[kind] + "\n")
+            return 0
+        for path in units.install(layout, texts):
+            say(f"Wrote {path}")
+    systemctl = _systemctl(system)
+    prepare = ["systemd-sysusers plugsup.conf", "systemd-tmpfiles --create plugsup.conf"] * system
+    start = ["daemon-reload", "enable plugsup.service", "restart plugsup.service"]
+    _advise("To start it:", *prepare, *(f"{systemctl} {verb}" for verb in start))
+    if system:
+        _advise("To let a user connect:", f"usermod --append --groups {units.GROUP} NAME")
+    else:
+        _advise("To keep it running when you log out, turn lingering on:", "loginctl enable-linger")
+    return 0
+
+
+@service.command()
+@system_option
+@root_option
+def uninstall(system: bool, root: str) -> int:
+    """Remove what `install` wrote. The config, the state and the account stay."""
+    with _expecting_faults():
+        from supervisor import service as units
+
+        removed = units.uninstall(units.Layout(system, root))
+    for path in removed:
+        say(f"Removed {path}")
+    if removed:
+        verbs = "stop plugsup.socket plugsup.service", "daemon-reload"
+        _advise("To stop it:", *(f"{_systemctl(system)} {verb}" for verb in verbs))
+    else:
+        say(f"No {'system' if system else 'user'} service is installed.")
+    return 0
+
+
+def _arguments(folders: tuple[str, ...], config: str | None, http: str | None) -> tuple[str, ...]:
+    """Checked now: later, a mistake would only show in the journal."""
+    from supervisor.store import load_config
+
+    if missing := next((folder for folder in folders if not os.path.isdir(folder)), None):
+        raise click.ClickException(f"{missing} is not a folder. Name a plugin's folder")
+    words = [os.path.abspath(folder) for folder in folders]
+    if config is not None:
+        words += ["--config", load_config(config).file]
+    if http is not None:
+        words += ["--http", http]
+    return tuple(words)
+
+
+@contextmanager
+def _expecting_faults() -> Iterator[None]:
+    with expecting_faults():
+        from supervisor.service import ServiceError
+
+        try:
+            yield
+        except ServiceError as fault:
+            raise click.ClickException(str(fault)) from None
+
+
+def _systemctl(system: bool) -> str:
+    return "systemctl" if system else "systemctl --user"
+
+
+def _advise(purpose: str, *commands: str) -> None:
+    for line in ("", purpose, *(f"  {command}" for command in commands)):
+        say(line)

@@ -1,0 +1,27 @@
+"""Where the files go, and who the system service is."""
+
+import os
+
+import platformdirs
+from attrs import frozen
+
+USER = "plugsup"
+# Not the account's own group: its members may connect, and no more.
+GROUP = "plugsup-clients"
+
+
+@frozen
+class Layout:
+    system: bool
+    # Put before every path, to stage a package or an image.
+    root: str = "/"
+
+    @property
+    def paths(self) -> dict[str, str]:
+        """By the kind of file."""
+        user = os.path.abspath(platformdirs.user_config_dir("systemd/user"))
+        units = "/etc/systemd/system" if self.system else user
+        paths = {kind: f"{units}/plugsup.{kind}" for kind in ("service", "socket")}
+        if self.system:
+            paths |= {kind: f"/etc/{kind}.d/plugsup.conf" for kind in ("sysusers", "tmpfiles")}
+        return {kind: os.path.join(self.root, path.lstrip("/")) for kind, path in paths.items()}
