@@ -54,15 +54,24 @@ def install(
             return 0
         for path in units.install(layout, texts):
             say(f"Wrote {path}")
+    _say_what_is_next(system)
+    return 0
+
+
+def _say_what_is_next(system: bool) -> None:
+    from supervisor.service import GROUP
+
     systemctl = _systemctl(system)
     prepare = ["systemd-sysusers plugsup.conf", "systemd-tmpfiles --create plugsup.conf"] * system
     start = ["daemon-reload", "enable plugsup.service", "restart plugsup.service"]
     _advise("To start it:", *prepare, *(f"{systemctl} {verb}" for verb in start))
     if system:
-        _advise("To let a user connect:", f"usermod --append --groups {units.GROUP} NAME")
-    else:
-        _advise("To keep it running when you log out, turn lingering on:", "loginctl enable-linger")
-    return 0
+        _advise("To let a user connect:", f"usermod --append --groups {GROUP} NAME")
+        return
+    _advise("To keep it running when you log out, turn lingering on:", "loginctl enable-linger")
+    if os.environ.get("PLUGSUP_HOME"):
+        export = "export PLUGSUP_SOCKET=$XDG_RUNTIME_DIR/plugsup/daemon.sock"
+        _advise("With PLUGSUP_HOME set, commands look for the daemon there unless you:", export)
 
 
 @service.command()
@@ -94,6 +103,12 @@ def _arguments(folders: tuple[str, ...], config: str | None, http: str | None) -
     if config is not None:
         words += ["--config", load_config(config).file]
     if http is not None:
+        from supervisor.web import HttpOptions
+
+        try:
+            HttpOptions(http).endpoint()
+        except ValueError as fault:
+            raise click.UsageError(f"{fault}.") from None
         words += ["--http", http]
     return tuple(words)
 

@@ -1,9 +1,6 @@
 """What the service gives up. Children inherit all of it, and must still be put in a sandbox.
 
-Left out, since they break bubblewrap: DynamicUser, ProcSubset, ProtectHostname, RestrictSUIDSGID,
-and ProtectKernelTunables and ProtectKernelLogs, whose covers in /proc forbid mounting a new one.
-ProtectControlGroups breaks hard caps; MemoryDenyWriteExecute, Node; ProtectHome, grants; UMask,
-the reading of what a plugin writes in a project.
+docs/service.md gives the reason for each directive that is left out.
 """
 
 import subprocess
@@ -26,6 +23,7 @@ SystemCallFilter=landlock_create_ruleset landlock_add_rule landlock_restrict_sel
 _PRIVILEGED = """\
 CapabilityBoundingSet=
 PrivateDevices=yes
+PrivateMounts=yes
 ProtectClock=yes
 ProtectKernelModules=yes
 """
@@ -42,7 +40,7 @@ SYSTEM = f"""\
 ProtectProc=invisible
 RemoveIPC=yes
 ProtectSystem=strict
-ReadWritePaths=/run/plugsup -/home -/srv
+ReadWritePaths=-/home -/srv
 """
 
 

@@ -72,12 +72,10 @@ u {USER} - "plugsup daemon" /var/lib/plugsup
 g {GROUP} -
 """
 
-# Not RuntimeDirectory, which would take the socket away, or its group. The account owns its config
-# for `plugsup grant`; to the service it is read-only.
+# The account owns its config, for `plugsup grant`. To the service it is read-only.
 _TMPFILES = f"""\
 d /etc/plugsup 0700 {USER} {USER}
 d /var/lib/plugsup 0700 {USER} {USER}
-d /run/plugsup 0755 {USER} {USER}
 """
 
 

@@ -1,0 +1,136 @@
+import json
+import os
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+import trio
+from msgspec import Raw
+
+from supervisor import Caller, open_kernel
+from supervisor.kernel import Call
+from supervisor.telemetry import tracing
+from tests.support.workbench import run, until
+
+TRACE, PARENT = "ab" * 16, "cd" * 8
+
+
+@pytest.fixture(autouse=True)
+def _untraced(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("OTEL_")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def collector(monkeypatch):
+    """An OTLP/HTTP collector, which answers with `status` once `answering` is set."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            server.bodies.append(self.rfile.read(int(self.headers["Content-Length"])))
+            server.answering.wait()
+            self.send_response_only(server.status)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.bodies, server.status, server.answering = [], 200, threading.Event()
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        yield server
+        server.answering.set()
+        server.shutdown()
+
+
+def spans_in(bodies):
+    from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+    batches = [ExportTraceServiceRequest.FromString(body).resource_spans[0] for body in bodies]
+    return [span for batch in batches for span in batch.scope_spans[0].spans]
+
+
+def attributes(span):
+    return {each.key: each.value.string_value for each in span.attributes}
+
+
+def notices(events):
+    heard = [events.receive_nowait() for _ in range(events.statistics().current_buffer_used)]
+    return [event.message for event in heard if event.kind == "notice"]
+
+
+async def meta_at_the_child(kernel, **meta):
+    raw = {key: Raw(json.dumps(value).encode()) for key, value in meta.items()}
+    arguments = Raw(json.dumps({"code": "text = json.dumps(params['_meta']) # private"}).encode())
+    return json.loads((await kernel.dispatch(Call("p__run", arguments, Caller(), meta=raw))).text)
+
+
+async def test_a_trace_goes_from_the_client_through_our_span_to_the_child(bench, collector):
+    collector.answering.set()
+    async with open_kernel(bench.plugin()) as kernel:
+        with tracing(kernel):
+            given = {"traceparent": f"00-{TRACE}-{PARENT}-01", "tracestate": "a=b", "other": 1}
+            continued = await meta_at_the_child(kernel, **given)
+            begun = await meta_at_the_child(kernel, traceparent=[7], tracestate="a=b")
+            await run(kernel, "raise ValueError('private')")
+            await run(kernel, tool="private")
+            with trio.move_on_after(0.01):
+                await run(kernel, "result = None")
+        assert "traceparent" not in await meta_at_the_child(kernel)
+
+    first, second, *failed = spans_in(collector.bodies)
+    assert (first.name, first.parent_span_id.hex()) == ("tools/call p__run", PARENT)
+    assert attributes(first) == {
+        "mcp.method.name": "tools/call",
+        "gen_ai.operation.name": "execute_tool",
+        "gen_ai.tool.name": "p__run",
+        "plugsup.plugin": "p",
+    }
+    ours = {**given, "traceparent": f"00-{TRACE}-{first.span_id.hex()}-01"}
+    assert ours.items() <= continued.items()
+    assert second.trace_id.hex() in begun["traceparent"]
+    assert (second.parent_span_id, "tracestate" in begun) == (b"", False)
+    kinds = [attributes(span)["error.type"] for span in failed]
+    assert kinds == ["tool_error", "-32602", "cancelled"]
+    assert b"private" not in b"".join(collector.bodies)
+
+
+async def test_a_collector_that_fails_or_hangs_holds_up_nothing(bench, collector, monkeypatch):
+    monkeypatch.setattr("supervisor.telemetry.spans.FLUSH_SECONDS", 0.05)
+    monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "10")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "1000")
+    collector.status = 400
+    collector.answering.set()
+    async with open_kernel() as kernel:
+        with kernel.watch() as events, tracing(kernel):
+            while not (told := notices(events)):
+                await run(kernel)
+                await trio.sleep(0.03)
+            assert "spans are being lost" in told[0]
+            collector.answering.clear()
+            collector.bodies.clear()
+            await run(kernel)
+            await until(lambda: collector.bodies)
+            assert "Unknown tool" in (await run(kernel)).text
+
+
+@pytest.mark.parametrize(
+    ("variables", "notice"),
+    [
+        ({}, None),
+        ({"TRACES_EXPORTER": "otlp", "SDK_DISABLED": "TRUE"}, None),
+        ({"TRACES_EXPORTER": "none", "EXPORTER_OTLP_ENDPOINT": "unused"}, None),
+        ({"EXPORTER_OTLP_TRACES_ENDPOINT": "unused"}, "pip install 'plugin-supervisor[otel]'"),
+        ({"TRACES_EXPORTER": "console"}, "only OTLP"),
+        ({"TRACES_EXPORTER": "otlp", "EXPORTER_OTLP_PROTOCOL": "grpc"}, "only over HTTP"),
+    ],
+)
+async def test_the_extra_is_needed_only_when_asked_for(bench, monkeypatch, variables, notice):
+    monkeypatch.delitem(sys.modules, "supervisor.telemetry.spans", raising=False)
+    monkeypatch.setitem(sys.modules, "opentelemetry.context", None)
+    for name, value in variables.items():
+        monkeypatch.setenv(f"OTEL_{name}", value)
+    async with open_kernel() as kernel:
+        plain = kernel.dispatch
+        with kernel.watch() as events, tracing(kernel):
+            assert kernel.dispatch is plain
+            assert [notice in told for told in notices(events)] == [True] * bool(notice)
