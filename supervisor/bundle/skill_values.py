@@ -21,7 +21,7 @@ def typed_frontmatter(text: str) -> dict[str, Any]:
         root = yaml.compose(text, Loader=getattr(yaml, "CBaseLoader", yaml.BaseLoader))
     except yaml.YAMLError:  # An anchor that is defined twice.
         return {}
-    fields: dict[str, Any] = _value(root)
+    fields: dict[str, Any] = _value(root) if root else {}
     return fields
 
 

@@ -20,6 +20,8 @@ MAX_FINDS = 50_000
 # A shorter secret, such as "postgres", may also be an ordinary word in a tool's name or schema.
 UNMISTAKABLE = 12
 SHORTEST_LINE = 8
+# Tokens are renewed for ever, and old ones are worthless.
+MAX_ADDED = 9
 
 _PROSE = frozenset({"description", "title", "default", "examples"})
 # A secret that occurs in one of these words must not cost a result its shape.
@@ -42,9 +44,20 @@ class Mask:
     """False when there is nothing to mask."""
 
     def __init__(self, secrets: Mapping[str, str]) -> None:
+        self._given = list(secrets.items())
+        self._added: list[tuple[str, str]] = []
+        self._spell()
+
+    def add(self, name: str, value: str) -> None:
+        """Mask one more from now on. Only the latest few that were added are kept."""
+        self._added = [each for each in self._added if each != (name, value)][1 - MAX_ADDED :]
+        self._added.append((name, value))
+        self._spell()
+
+    def _spell(self) -> None:
         labels = {
             spelling: f"[secret {name}]"
-            for name, value in secrets.items()
+            for name, value in (*self._added, *self._given)
             for spelling in _spellings(value)
         }
         self._all = dict(sorted(labels.items(), key=lambda item: -len(item[0])))

@@ -1,7 +1,9 @@
 """Connect to a remote server on the user's terms."""
 
+import functools
 import importlib
 import os
+import shlex
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
@@ -14,6 +16,7 @@ from supervisor.kernel.records import Member
 from supervisor.kernel.refusals import Refusals
 from supervisor.kernel.secrets import Secrets
 from supervisor.launch import RefusedError
+from supervisor.text import printable
 
 if TYPE_CHECKING:
     from supervisor.remote import Link
@@ -37,9 +40,17 @@ async def reach(
             raise RefusedError(message, rule="secret-unavailable", final=True)
     # The SDK takes a second to import.
     await trio.to_thread.run_sync(importlib.import_module, "supervisor.remote")
-    from supervisor.remote import Link
+    from supervisor.remote import Bearer, Link
 
-    return Link(server, headers, dialer, os.environ, message_bytes)
+    bearer = None
+    if member.logins and "authorization" not in map(str.lower, headers):
+        command = f"plugsup login {member.handle}"
+        if sum(isinstance(each, RemoteServer) for each in member.plugin.servers) > 1:
+            command += f" --server {shlex.quote(printable(server.name, 80))}"
+        conceal = functools.partial(secrets.mask.add, "login")
+        bearer = Bearer(server, member.logins, dialer, os.environ, command, conceal)
+        await bearer.load()
+    return Link(server, headers, dialer, os.environ, message_bytes, bearer)
 
 
 def _admit(url: str, hosts: tuple[str, ...], has_headers: bool, refusals: Refusals) -> None:

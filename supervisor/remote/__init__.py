@@ -7,9 +7,12 @@ The SDK keeps the session, the standing stream, resumption and cancellation. It 
 a server says: its models would cost many times a message's size, in one step that blocks the
 loop, and would quote the message in their errors.
 
-Only this package imports the SDK, which is slow to load.
+`login` obtains OAuth tokens by the SDK's flow, and a `Bearer` uses and renews them for a link.
+
+The SDK is slow to load, so this package is imported only when it is needed.
 """
 
+from supervisor.remote.bearer import Bearer
 from supervisor.remote.link import Link
 
-__all__ = ["Link"]
+__all__ = ["Bearer", "Link"]

@@ -9,6 +9,7 @@ from msgspec import Raw
 from supervisor.ipc import Error, Id, Notification, Request, Wire, messages
 from supervisor.remote.errand import Errand
 from supervisor.remote.headers import Stamps
+from supervisor.remote.subscriptions import ACKNOWLEDGED, Subscription
 from supervisor.text import Nesting
 
 # Among the codes that speak of one connection, so the kernel reports it as a failed call.
@@ -17,15 +18,12 @@ EXCHANGE_FAILED = -32099
 MAX_ASIDE_BYTES = 1024 * 1024
 MAX_ASIDE_NESTING = 64
 
-LISTEN = "subscriptions/listen"
 _LIST_CHANGED = messages.encode_notification("notifications/tools/list_changed", {})
 
 
 class Inbox:
     def __init__(self, wire: Wire, stamps: Stamps, note: Callable[[str], None]) -> None:
-        self.subscriptions = 0
-        # Set when a subscription that once worked has ended.
-        self.lapsed = trio.Event()
+        self.subscriptions: dict[Id, Subscription] = {}
         self._wire = wire
         self._stamps = stamps
         self._note = note
@@ -36,17 +34,19 @@ class Inbox:
             self._errands[errand.id] = errand
 
     def abandon(self, id: Id) -> None:
+        if subscription := self.subscriptions.pop(id, None):
+            subscription.renewing.cancel()
         if errand := self._errands.pop(id, None):
             errand.abandon()
 
-    async def take(self, text: bytes) -> None:
+    async def take(self, text: bytes, errand: Errand) -> None:
         """Waits while the kernel is behind, which holds the server back."""
         for message in messages.decode(text.replace(b"\n", b" ")):
             await trio.lowlevel.checkpoint()
             if isinstance(message, messages.Reply):
                 await self.answer(message.id, message.outcome)
             elif isinstance(message, Request | Notification):
-                await self._pass_aside(message)
+                await self._pass_aside(message, errand)
             elif message.id in self._errands and not message.is_request:
                 await self.fail(message.id, "its reply is not valid JSON-RPC, or nests too deeply")
             else:
@@ -63,9 +63,11 @@ class Inbox:
         if not (errand := self._errands.pop(id, None)):
             return
         errand.is_over = True
-        if errand.method == LISTEN and self.subscriptions:
-            self.lapsed.set()
-            return
+        if subscription := self.subscriptions.get(id):
+            if subscription.has_worked:
+                subscription.lapsed.set()
+                return
+            self.abandon(id)
         if isinstance(outcome, Error):
             if outcome.code == HEADER_MISMATCH and errand.method == "tools/call":
                 await self._send(_LIST_CHANGED)
@@ -75,7 +77,7 @@ class Inbox:
             outcome = await self._stamps.learn_tools(outcome)
         await self._send(messages.encode_reply(id, outcome))
 
-    async def _pass_aside(self, message: Request | Notification) -> None:
+    async def _pass_aside(self, message: Request | Notification, errand: Errand) -> None:
         if isinstance(message, Request):
             line = messages.encode_request(message.id, message.method, message.params)
         else:
@@ -84,10 +86,9 @@ class Inbox:
             self._note("skipped a request or notification that is too large or too deep")
             return
         await self._send(line)
-        if message.method == "notifications/subscriptions/acknowledged":
-            self.subscriptions += 1
-            if self.subscriptions > 1:  # The list may have changed while nobody listened.
-                await self._send(_LIST_CHANGED)
+        if message.method == ACKNOWLEDGED and errand.id in self.subscriptions:
+            for missed in self.subscriptions[errand.id].acknowledge():
+                await self._send(missed)
 
     async def _send(self, line: bytes) -> None:
         await self._wire.room.wait()

@@ -11,6 +11,7 @@ from supervisor.bundle import RemoteServer
 from supervisor.egress import Dialer, tls_context
 from supervisor.ipc import Budget, Valve, Wire
 from supervisor.launch import Exit
+from supervisor.remote.bearer import Bearer
 from supervisor.remote.errand import LinkError
 from supervisor.remote.headers import Stamps, configured
 from supervisor.remote.inbox import Inbox
@@ -34,7 +35,9 @@ class Link:
         dialer: Dialer,
         environ: Mapping[str, str],
         message_bytes: int,
+        bearer: Bearer | None = None,
     ) -> None:
+        self._bearer = bearer
         self._server = server
         self._headers = headers
         self._dialer = dialer
@@ -102,7 +105,9 @@ class Link:
         inbox = Inbox(self._wire, stamps, self._note)
         async with open_pool(self._dialer, tls) as pool, trio.open_nursery() as tasks:
             tasks.start_soon(self._wire.pump)
-            screen = Screen(server, headers, pool, inbox, self._message_bytes, self._end)
+            screen = Screen(
+                server, headers, self._bearer, pool, inbox, self._message_bytes, self._end
+            )
             await Relay(server, inbox, stamps).run(screen, self._wire.read_fd)
             tasks.cancel_scope.cancel()
 

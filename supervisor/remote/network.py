@@ -3,11 +3,12 @@
 import os
 import socket
 import ssl
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import httpcore2
+import httpx2
 import trio
 
 from supervisor.egress import DeniedError, Dialer
@@ -25,6 +26,20 @@ def open_pool(dialer: Dialer, tls: ssl.SSLContext | None) -> httpcore2.AsyncConn
         max_connections=MAX_CONNECTIONS,
         keepalive_expiry=IDLE_SECONDS,
         network_backend=_Backend(dialer, secure=tls is not None),
+    )
+
+
+async def outgoing(
+    request: httpx2.Request, url: httpx2.URL, extra: Mapping[bytes, bytes]
+) -> httpcore2.Request:
+    """The headers in `extra`, in lower case, beat the request's."""
+    headers = {name.lower(): value for name, value in request.headers.raw}
+    headers |= {**extra, b"accept-encoding": b"identity"}
+    target = httpcore2.URL(
+        scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path
+    )
+    return httpcore2.Request(
+        request.method, target, headers=list(headers.items()), content=await request.aread()
     )
 
 

@@ -11,13 +11,11 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import ClientMessageMetadata, SessionMessage
 
 from supervisor.bundle import RemoteServer
-from supervisor.ipc import INVALID_PARAMS, METHOD_NOT_FOUND, Error, messages, parse, read_some
+from supervisor.ipc import INVALID_PARAMS, METHOD_NOT_FOUND, Error, Id, messages, parse, read_some
 from supervisor.remote.errand import ERRAND, Errand
 from supervisor.remote.headers import Stamps, modern_version
-from supervisor.remote.inbox import LISTEN, Inbox
-
-# Seconds before a subscription that has lapsed is asked for again.
-FIRST_PAUSE, LONGEST_PAUSE = 1.0, 30.0
+from supervisor.remote.inbox import Inbox
+from supervisor.remote.subscriptions import LISTEN, MAX_SUBSCRIPTIONS, Subscription
 
 
 class Relay:
@@ -25,15 +23,14 @@ class Relay:
         self._server = server
         self._inbox = inbox
         self._stamps = stamps
-        self._subscription = b""
         # From then on a version in `_meta` is only something that a caller passed along.
         self._is_legacy = False
 
     async def run(self, screen: httpx2.AsyncBaseTransport, lines: int) -> None:
         """Relay what the descriptor `lines` gives, until it or the transport ends."""
         async with self._open(screen) as (incoming, self._outgoing), trio.open_nursery() as tasks:
+            self._tasks = tasks
             tasks.start_soon(self._read, lines, tasks.cancel_scope)
-            tasks.start_soon(self._stay_subscribed)
             async for item in incoming:
                 # The SDK is done with this request. As a rule the inbox has answered it already.
                 if isinstance(item, SessionMessage):
@@ -62,10 +59,12 @@ class Relay:
     async def _send(self, line: bytes) -> None:
         fields = parse(line, dict[str, Any])
         if isinstance(fields, Error):  # Valid JSON can hold a number that Python can't.
-            for request in messages.decode(line):
-                if isinstance(request, messages.Request):
-                    self._inbox.expect(Errand(request.id))
-                    await self._inbox.answer(request.id, Error(INVALID_PARAMS, fields.message))
+            await self._refuse(line, fields.message)
+            return
+        try:
+            message = mcp_types.jsonrpc_message_adapter.validate_python(fields, by_name=False)
+        except ValueError:  # A client's reply may be anything.
+            await self._refuse(line, "it is not valid MCP")
             return
         method, params = fields.get("method", ""), fields.get("params") or {}
         self._is_legacy |= method == "notifications/initialized"
@@ -78,21 +77,30 @@ class Relay:
             return
         if method == "notifications/cancelled":
             self._inbox.abandon(params["requestId"])
-        elif method == LISTEN:
-            self._subscription = line
+        elif method == LISTEN and not await self._subscribe(fields["id"], params, line):
+            return
         stamps = self._stamps
         headers = stamps.modern(version, method, params) if version else stamps.legacy()
-        message = mcp_types.jsonrpc_message_adapter.validate_python(fields, by_name=False)
         ERRAND.set(errand)
         await self._outgoing.send(SessionMessage(message, ClientMessageMetadata(headers=headers)))
 
-    async def _stay_subscribed(self) -> None:
-        """Proxies cut idle streams, and the kernel subscribes only once."""
-        inbox, pause, seen = self._inbox, FIRST_PAUSE, 0
-        while True:
-            await inbox.lapsed.wait()
-            inbox.lapsed = trio.Event()
-            pause = min(2 * pause, LONGEST_PAUSE) if inbox.subscriptions == seen else FIRST_PAUSE
-            seen = inbox.subscriptions
-            await trio.sleep(pause)
-            await self._send(self._subscription)
+    async def _subscribe(self, id: Id, params: dict[str, Any], line: bytes) -> bool:
+        """Whether the request may leave."""
+        subscriptions = self._inbox.subscriptions
+        if id not in subscriptions:
+            if len(subscriptions) >= MAX_SUBSCRIPTIONS:
+                await self._inbox.fail(id, f"it has {MAX_SUBSCRIPTIONS} subscriptions already")
+                return False
+            subscriptions[id] = Subscription(id, params.get("notifications") or {})
+            self._tasks.start_soon(subscriptions[id].renew, lambda: self._send(line))
+        return True
+
+    async def _refuse(self, line: bytes, why: str) -> None:
+        """Whoever waits for this message gets an error, and the link goes on."""
+        error = Error(INVALID_PARAMS, why)
+        for message in messages.decode(line):
+            if isinstance(message, messages.Request):
+                self._inbox.expect(Errand(message.id))
+                await self._inbox.answer(message.id, error)
+            elif isinstance(message, messages.Reply) and message.outcome != error:
+                await self._send(messages.encode_reply(message.id, error))

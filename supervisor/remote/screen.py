@@ -1,20 +1,24 @@
 """The HTTP layer under the SDK: it guards what leaves, and takes the messages out of what comes."""
 
 import math
+import re
+import shlex
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import suppress
 
 import httpcore2
 import httpx2
 import trio
+from mcp.client.oauth import Tokens
 from mcp.client.streamable_http import MCP_SESSION_ID
 
 from supervisor.bundle import RemoteServer
 from supervisor.ipc import Budget
+from supervisor.remote.bearer import Bearer
 from supervisor.remote.body import Body
 from supervisor.remote.errand import ERRAND, BrokenError, Errand, ExchangeError, LinkError
 from supervisor.remote.inbox import Inbox
-from supervisor.remote.network import plain_errors
+from supervisor.remote.network import outgoing, plain_errors
 from supervisor.text import printable
 
 MAX_REDIRECTS = 5
@@ -25,12 +29,19 @@ FAREWELL_SECONDS = 1
 
 JSON, EVENTS = "application/json", "text/event-stream"
 
+# The methods whose errors are the caller's. The kernel quotes the others' in its verdicts.
+_FOR_A_CALLER = re.compile(
+    r"tools/call|prompts/get|resources/(read|subscribe|unsubscribe)|completion/complete"
+)
+_SCOPES = re.compile(r'\bscope="([ -!#-~]{1,200})"')
+
 
 class Screen(httpx2.AsyncBaseTransport):
     def __init__(
         self,
         server: RemoteServer,
         headers: Mapping[bytes, bytes],
+        bearer: Bearer | None,
         pool: httpcore2.AsyncConnectionPool,
         inbox: Inbox,
         message_bytes: int,
@@ -40,6 +51,7 @@ class Screen(httpx2.AsyncBaseTransport):
         # In the old transport every reply comes on the one standing stream.
         self._is_sse = server.type == "sse"
         self._headers = headers
+        self._bearer = bearer
         self._pool = pool
         self._inbox = inbox
         self._message_bytes = message_bytes
@@ -62,7 +74,7 @@ class Screen(httpx2.AsyncBaseTransport):
         return httpx2.Response(503 if request.method == "GET" else 202)
 
     async def _exchange(self, request: httpx2.Request, errand: Errand) -> httpx2.Response:
-        body = await self._send(request, errand)
+        body = await self._send_logged_in(request, errand)
         try:
             if body.status < 300 and self._awaits_messages(request, errand):
                 if body.kind != EVENTS and (body.kind != JSON or request.method == "GET"):
@@ -85,20 +97,27 @@ class Screen(httpx2.AsyncBaseTransport):
     def _awaits_messages(self, request: httpx2.Request, errand: Errand) -> bool:
         return request.method == "GET" or (errand.id is not None and not self._is_sse)
 
-    async def _send(self, request: httpx2.Request, errand: Errand) -> Body:
+    async def _send_logged_in(self, request: httpx2.Request, errand: Errand) -> Body:
+        """A 401 says that the request did not run, so it alone is followed by a second try."""
+        bearer = self._bearer
+        if not bearer or request.method == "DELETE":
+            return await self._send(request, errand, bearer.tokens if bearer else None)
+        tokens = await bearer.current()
+        body = await self._send(request, errand, tokens)
+        if body.status == 401:
+            await body.close()
+            if await bearer.renew(tokens):
+                return await self._send(request, errand, bearer.tokens)
+        return body
+
+    async def _send(self, request: httpx2.Request, errand: Errand, tokens: Tokens | None) -> Body:
         url = self._within_origin(request.url, "", "it led")
         if errand.is_over or self._has_ended:
             raise ExchangeError("it is over")
-        headers = {name.lower(): value for name, value in request.headers.raw}
-        headers |= {**self._headers, b"accept-encoding": b"identity"}
-        target = httpcore2.URL(
-            scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path
-        )
-        outgoing = httpcore2.Request(
-            request.method, target, headers=list(headers.items()), content=await request.aread()
-        )
+        login = {b"authorization": f"Bearer {tokens.access_token}".encode()} if tokens else {}
+        prepared = await outgoing(request, url, {**self._headers, **login})
         with errand.unless_abandoned(), plain_errors():
-            response = await self._pool.handle_async_request(outgoing)
+            response = await self._pool.handle_async_request(prepared)
         return Body(response, errand, self._message_bytes, self._budget)
 
     async def _judge(self, body: Body, request: httpx2.Request, errand: Errand) -> httpx2.Response:
@@ -118,14 +137,20 @@ class Screen(httpx2.AsyncBaseTransport):
             return httpx2.Response(405 if status < 500 else 503)
         # A legacy server may refuse the probe in any way.
         if status == 401 and errand.method != "server/discover":
-            raise LinkError(said)
+            raise LinkError(said + (self._bearer.remedy if self._bearer else ""))
+        challenge = body.headers.get("www-authenticate", "")
+        if status == 403 and self._bearer and "insufficient_scope" in challenge:
+            held = self._bearer.tokens.scopes if self._bearer.tokens else ()
+            wanted = found[1].split() if (found := _SCOPES.search(challenge)) else ["SCOPE"]
+            scopes = shlex.quote(printable(" ".join(dict.fromkeys([*held, *wanted])), 500))
+            command = f"{self._bearer.command} --scope {scopes}"
+            raise ExchangeError(f"{said}, and wants more scopes. To give them, run `{command}`")
         in_session = MCP_SESSION_ID in request.headers and not errand.is_modern
         if status == 404 and (in_session or (self._is_sse and request.method == "POST")):
             raise LinkError(f"its session has ended: {said}")
-        # Only a call's error is passed on. The kernel quotes the others in its verdicts.
-        if errand.method == "tools/call" and body.kind == JSON:
+        if _FOR_A_CALLER.fullmatch(errand.method) and body.kind == JSON:
             with suppress(ExchangeError):
-                await self._inbox.take(await body.whole())
+                await self._inbox.take(await body.whole(), errand)
         # Many servers say 400 for a session that they don't know.
         asks = self._awaits_messages(request, errand)
         if status == 400 and in_session and asks and not errand.is_over:
@@ -138,11 +163,11 @@ class Screen(httpx2.AsyncBaseTransport):
         """Give the messages to the inbox. Yield the rest: an endpoint, or where to resume."""
         try:
             if body.kind == JSON:
-                await self._inbox.take(await body.whole())
+                await self._inbox.take(await body.whole(), errand)
                 raise ExchangeError("its response holds no reply")
             while not errand.is_over and (event := await body.next_event()):
                 if event.name == b"message":
-                    await self._inbox.take(event.data)
+                    await self._inbox.take(event.data, errand)
                 elif event.name == b"endpoint" and self._is_sse:
                     endpoint = event.data.decode(errors="replace")
                     url = self._within_origin(request.url, endpoint, "its endpoint event led")

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 _LOGGERS = (
     "mcp.client.streamable_http",
     "mcp.client.sse",
+    "mcp.client.oauth",
     "httpx2",
     "httpcore2.connection",
     "httpcore2.http11",

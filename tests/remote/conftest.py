@@ -15,7 +15,7 @@ from supervisor.egress import Allowlist, Dialer
 from supervisor.ipc import Budget, Caps, Error, Lost, Peer, Valve, Wire, read_some
 from supervisor.kernel.handshake import shake_hands
 from supervisor.kernel.protocol import MODERN_META, MODERN_VERSION
-from supervisor.remote import Link, relay
+from supervisor.remote import Link, subscriptions
 from tests.support.client import PATIENCE
 
 JSON = {"content-type": "application/json"}
@@ -44,7 +44,7 @@ class Exchange:
 
     @property
     def message(self):
-        return json.loads(self.body or "{}")
+        return json.loads(self.body) if self.body.startswith(b"{") else {}
 
     @property
     def method(self):
@@ -80,7 +80,7 @@ class Exchange:
 
 
 class Mock:
-    """`kind` is "legacy", "modern" or "sse". `on` maps a method, or a verb, to a handler.
+    """`kind` is "legacy", "modern" or "sse". `on` maps a path, a method or a verb to a handler.
 
     Left to itself it has one tool, `echo`, which answers with the request's headers.
     """
@@ -143,7 +143,8 @@ class Mock:
         with suppress(trio.BrokenResourceError, trio.ClosedResourceError, h11.ProtocolError):
             while exchange := await self._receive(stream):
                 self.heard.append(exchange)
-                await self.on.get(exchange.method, self.behave)(exchange)
+                usual = self.on.get(exchange.method, self.behave)
+                await self.on.get(exchange.target.partition("?")[0], usual)(exchange)
 
     async def _receive(self, stream):
         parser, body = h11.Connection(h11.SERVER), b""
@@ -211,7 +212,7 @@ class Near:
 
     async def open(self, era=None):
         """The era, or why there is none."""
-        agreement = await shake_hands(self.peer, era)
+        agreement = await shake_hands(self.peer, era, {})
         if isinstance(agreement, str):
             return agreement
         self.meta = MODERN_META if agreement.era == "modern" else {}
@@ -294,5 +295,5 @@ async def any_server(request, remote):
 
 @pytest.fixture(autouse=True)
 def _short_pauses(monkeypatch):
-    monkeypatch.setattr(relay, "FIRST_PAUSE", 0.02)
+    monkeypatch.setattr(subscriptions, "FIRST_PAUSE", 0.02)
     monkeypatch.setattr("mcp.client.streamable_http.DEFAULT_RECONNECTION_DELAY_MS", 20)

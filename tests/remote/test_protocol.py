@@ -130,7 +130,8 @@ async def test_a_subscription_that_is_cut_is_renewed_and_the_list_doubted(remote
     server = await remote("modern")
     async with link(server) as near, trio.open_nursery() as nursery:
         await near.open("modern")
-        nursery.start_soon(near.ask, "subscriptions/listen")
+        wanted = {"toolsListChanged": True}
+        nursery.start_soon(lambda: near.ask("subscriptions/listen", notifications=wanted))
         await until(lambda: near.heard("subscriptions/acknowledged"))
         assert not near.heard("tools/list_changed")
         server.on["subscriptions/listen"] = lambda e: e.respond(502)
@@ -139,6 +140,71 @@ async def test_a_subscription_that_is_cut_is_renewed_and_the_list_doubted(remote
         server.on.clear()
         await until(lambda: near.heard("tools/list_changed"))
         nursery.cancel_scope.cancel()
+
+
+async def test_each_subscription_is_renewed_with_its_own_news_until_it_is_cancelled(remote, link):
+    server = await remote("modern")
+    lists = {"promptsListChanged": True, "resourcesListChanged": True}
+    filters = [lists, {"resourceSubscriptions": ["a://1"]}, {"resourceSubscriptions": ["a://2"]}]
+    scopes = [trio.CancelScope() for _ in filters]
+
+    async def listen(wanted, scope):
+        with scope:
+            await near.ask("subscriptions/listen", notifications=wanted)
+
+    async with link(server) as near, trio.open_nursery() as nursery:
+        await near.open("modern")
+        for count, arguments in enumerate(zip(filters, scopes, strict=True), 1):
+            nursery.start_soon(listen, *arguments)
+            await until(lambda n=count: len(near.heard("subscriptions/acknowledged")) == n)
+        assert len(near.notifications) == 3
+        first, second, third = server.all("subscriptions/listen")
+        scopes[2].cancel()
+        await until(lambda: third.has_hung_up)
+        await second.hang_up()
+        [updated] = await until(lambda: near.heard("resources/updated"))
+        tag = {"io.modelcontextprotocol/subscriptionId": second.message["id"]}
+        assert json.loads(bytes(updated.params)) == {"uri": "a://1", "_meta": tag}
+        assert not near.heard("prompts/list_changed")
+        await first.hang_up()
+        await until(lambda: near.heard("resources/list_changed"))
+        assert near.heard("prompts/list_changed")
+        assert not near.heard("tools/list_changed")
+        assert len(server.all("subscriptions/listen")) == 5
+        nursery.cancel_scope.cancel()
+
+
+async def test_subscriptions_leave_connections_for_calls(remote, link, monkeypatch):
+    monkeypatch.setattr("supervisor.remote.relay.MAX_SUBSCRIPTIONS", 1)
+    server = await remote("modern")
+    async with link(server) as near, trio.open_nursery() as nursery:
+        await near.open("modern")
+        nursery.start_soon(near.ask, "subscriptions/listen")
+        await until(lambda: server.standing)
+        assert "1 subscriptions already" in await near.ask("subscriptions/listen")
+        nursery.cancel_scope.cancel()
+
+
+@pytest.mark.parametrize(("method", "key"), [("prompts/get", "name"), ("resources/read", "uri")])
+async def test_a_name_is_mirrored_and_an_error_under_http_400_is_passed_on(
+    remote, link, method, key
+):
+    server, error = await remote("modern"), {"code": -32602, "message": "no such thing"}
+    server.on[method] = lambda e: e.respond(400, {"id": e.message["id"], "error": error})
+    async with link(server) as near:
+        await near.open("modern")
+        assert await near.ask(method, **{key: "a://b"}) == "no such thing"
+    assert server.all(method)[0].headers["mcp-name"] == "a://b"
+
+
+async def test_a_reply_that_is_no_object_becomes_an_error(remote, link):
+    server = await remote()
+    async with link(server) as near:
+        await near.open()
+        near.peer.reply("q", [1])
+        [answer] = await until(lambda: server.all("POST"))
+        assert answer.message["error"]["code"] == -32602
+        assert "mcp-session-id" in await near.call()
 
 
 async def test_a_request_of_the_server_is_answered(remote, link):

@@ -1,0 +1,148 @@
+"""Log in by the SDK's authorization code flow, and log out."""
+
+import functools
+import ipaddress
+from collections.abc import Callable, Mapping, Sequence
+from urllib.parse import urlsplit
+
+from attrs import frozen
+from mcp.client import oauth as sdk
+
+from supervisor.egress import Dialer
+from supervisor.remote.oauth import dialled_client, explain, pack, unpack
+from supervisor.remote.silence import silence
+
+PATIENCE = 300
+MAX_URL_CHARACTERS = 8192
+
+
+class LoginError(Exception):
+    """Its text is one line that is safe to print."""
+
+
+@frozen
+class Wishes:
+    client_id: str | None = None
+    # None: those that the server suggests.
+    scopes: Sequence[str] | None = None
+    # Of the callback. 0 is any that is free.
+    port: int = 0
+
+
+@frozen
+class Invitation:
+    """Where the user is to go, and what they will be asked to allow."""
+
+    url: str
+    issuer: str
+    scopes: tuple[str, ...]
+
+
+class _Steps(sdk.OAuthSteps):
+    """The SDK's, with a look at what passes between them."""
+
+    invitation: Invitation
+    tokens: sdk.Tokens
+
+    def __init__(self, client_id: str | None) -> None:
+        self._client_id = client_id
+
+    async def get_client(
+        self, ctx: sdk.StepContext, discovery: sdk.Discovery, scopes: Sequence[str], /
+    ) -> sdk.RegisteredClient:
+        if self._client_id is None:
+            return await super().get_client(ctx, discovery, scopes)
+        issuer = discovery.authorization_server.issuer
+        return sdk.RegisteredClient(
+            issuer=issuer, client_id=self._client_id, token_endpoint_auth_method="none"
+        )
+
+    async def start_authorization(
+        self,
+        ctx: sdk.StepContext,
+        discovery: sdk.Discovery,
+        client: sdk.RegisteredClient,
+        scopes: Sequence[str],
+        /,
+        **params: str | None,
+    ) -> sdk.PendingAuthorization:
+        pending = await super().start_authorization(ctx, discovery, client, scopes, **params)
+        if not _is_safe(pending.url):
+            raise sdk.OAuthError("its authorization URL is not plain https, or is too long")
+        issuer = discovery.authorization_server.issuer
+        self.invitation = Invitation(pending.url, issuer, pending.scopes)
+        return pending
+
+    async def finish_authorization(
+        self,
+        ctx: sdk.StepContext,
+        pending: sdk.PendingAuthorization,
+        callback_url: str,
+        /,
+        **params: str | None,
+    ) -> sdk.Tokens:
+        self.tokens = await super().finish_authorization(ctx, pending, callback_url, **params)
+        return self.tokens
+
+
+def _is_safe(url: str) -> bool:
+    """A browser hands other schemes to other programs."""
+    if len(url) > MAX_URL_CHARACTERS or not (url.isascii() and url.isprintable()):
+        return False
+    try:
+        parts = urlsplit(url)
+        host = parts.hostname or ""
+        return parts.scheme == "https" or (
+            parts.scheme == "http"
+            and (host == "localhost" or ipaddress.ip_address(host).is_loopback)
+        )
+    except ValueError:
+        return False
+
+
+async def log_in(
+    url: str,
+    dialer: Dialer,
+    environ: Mapping[str, str],
+    wishes: Wishes,
+    invite: Callable[[Invitation], None],
+) -> str:
+    """Return the login to store."""
+    steps = _Steps(wishes.client_id)
+    callback = f"http://127.0.0.1:{wishes.port}/{{issuer_hash}}/callback"
+
+    async def open_url(_: str) -> None:
+        invite(steps.invitation)
+
+    try:
+        app = sdk.OAuthApp(
+            "plugsup",
+            store=sdk.InMemoryOAuthStore(),
+            server_settings={url: sdk.ServerSettings(scopes=wishes.scopes, redirect_uri=callback)},
+            steps=steps,
+            http_client_factory=functools.partial(dialled_client, dialer, environ),
+        )
+        with silence():
+            auth = app.auth(url, user_id="user")
+            await sdk.authorize_in_browser(auth, open_url=open_url, timeout=PATIENCE)
+        return pack(url, steps.tokens)
+    except sdk.PreRegistrationRequiredError as error:
+        path = urlsplit(error.redirect_uri).path
+        raise LoginError(
+            "its authorization server registers no clients. Register a public one there, with the "
+            f"redirect URI http://127.0.0.1:PORT{path}, and give --client-id and --port"
+        ) from None
+    except (sdk.OAuthError, LookupError) as error:
+        raise LoginError(explain(error)) from None
+
+
+async def revoke(login: str, dialer: Dialer, environ: Mapping[str, str]) -> bool:
+    """False if the authorization server has no way to."""
+    try:
+        url, tokens = unpack(login)
+        client = functools.partial(dialled_client, dialer, environ)
+        with silence():
+            context = sdk.StepContext(server_url=url, http_client_factory=client)
+            return await sdk.OAuthSteps().revoke(context, tokens)
+    except (sdk.OAuthError, LookupError) as error:
+        raise LoginError(explain(error)) from None
