@@ -1,0 +1,191 @@
+"""The ASGI application: who may ask, and which era answers."""
+
+from typing import NoReturn, Protocol
+
+import trio
+from mcp.server.transport_security import TransportSecurityMiddleware, TransportSecuritySettings
+from mcp.shared.inbound import MCP_PROTOCOL_VERSION_HEADER
+from starlette.types import Receive, Scope, Send
+
+from supervisor.ipc import Notification, Request, Unreadable
+from supervisor.ipc.messages import Reply, decode
+from supervisor.kernel import Kernel
+from supervisor.kernel.protocol import LEGACY_VERSIONS
+from supervisor.store.tokens import Token, TokenError, TokenStore
+from supervisor.web.bearer import Bearer
+from supervisor.web.exchange import VOUCH, Exchange, RefusalError
+from supervisor.web.options import HttpOptions
+from supervisor.web.sessions import SESSION_HEADER, Sessions
+from supervisor.web.stateless import is_stateless, serve_stateless
+
+# How soon the open streams of a withdrawn token end. New requests are refused at once.
+RECHECK_SECONDS = 1.0
+
+_METHODS = {"/mcp": ("POST", "GET", "DELETE"), "/metrics": ("GET",), "/health": ("GET", "HEAD")}
+_PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class Metrics(Protocol):
+    def prometheus(self) -> bytes: ...
+
+
+class Front:
+    def __init__(
+        self,
+        kernel: Kernel,
+        meter: Metrics,
+        tokens: TokenStore | None,
+        options: HttpOptions,
+        port: int,
+    ) -> None:
+        self._kernel = kernel
+        self._meter = meter
+        self._tokens = tokens
+        hosts, origins = options.allowed_hosts(), options.allowed_origins(port)
+        settings = TransportSecuritySettings(allowed_hosts=hosts, allowed_origins=origins)
+        self._security = TransportSecurityMiddleware(settings)
+        self._bearers: dict[Token | None, tuple[Bearer, Sessions]] = {}
+        self._arriving = trio.Lock()
+        self._trouble = ""
+
+    async def run(self, task_status: trio.TaskStatus[None]) -> NoReturn:
+        async with trio.open_nursery() as self._nursery:
+            task_status.started()
+            while True:
+                await trio.sleep(RECHECK_SECONDS)
+                if self._tokens and self._bearers:
+                    self._dismiss_withdrawn(self._tokens)
+        raise AssertionError("only cancellation ends it")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await send({"type": "websocket.close"})
+            return
+        exchange = Exchange(scope, receive, send)
+        try:
+            await self._route(exchange)
+        except RefusalError as refusal:
+            await exchange.respond(refusal.status, refusal.body)
+        except Exception as bug:
+            self._kernel.events.emit("notice", message=f"an HTTP request failed: {bug!r}")
+        await exchange.finish()
+
+    async def _route(self, exchange: Exchange) -> None:
+        path, method = exchange.request.scope["path"], exchange.request.method
+        if path not in _METHODS:
+            raise RefusalError(404, "MCP is served at /mcp")
+        # A load balancer's probe names whatever host it likes, and learns nothing.
+        if path != "/health":
+            await self._check_names(exchange)
+        if method == "OPTIONS":
+            await _allow_preflight(exchange, _METHODS[path])
+        elif method not in _METHODS[path]:
+            exchange.headers["allow"] = ", ".join(_METHODS[path])
+            raise RefusalError(405, "Method not allowed")
+        elif path == "/health":
+            await exchange.respond(200, b"ok\n", "text/plain")
+        else:
+            token = self._authenticate(exchange)
+            exchange.request.scope["state"][VOUCH]()
+            if path == "/metrics":
+                await exchange.respond(200, self._meter.prometheus(), _PROMETHEUS)
+            else:
+                await _serve_mcp(exchange, *await self._bearer_of(token))
+
+    async def _check_names(self, exchange: Exchange) -> None:
+        if refused := await self._security.validate_request(exchange.request):
+            header = "Origin" if refused.status_code == 403 else "Host"
+            reason = f"This {header} is not allowed. The daemon's --allow-{header.lower()} adds one"
+            raise RefusalError(refused.status_code, reason)
+        if origin := exchange.request.headers.get("origin"):
+            exchange.headers["access-control-allow-origin"] = origin
+            exchange.headers["access-control-expose-headers"] = SESSION_HEADER
+            exchange.headers["vary"] = "origin"
+
+    def _authenticate(self, exchange: Exchange) -> Token | None:
+        if self._tokens is None:
+            return None
+        scheme, _, value = exchange.request.headers.get("authorization", "").partition(" ")
+        try:
+            token = self._tokens.find(value.strip()) if scheme.lower() == "bearer" else None
+        except TokenError as fault:
+            self._report(fault)
+            raise RefusalError(503, "The daemon cannot read its tokens; see its log") from None
+        if token is None:
+            exchange.headers["www-authenticate"] = 'Bearer realm="plugsup"'
+            raise RefusalError(401, "Send a bearer token from `plugsup token create NAME`")
+        return token
+
+    async def _bearer_of(self, token: Token | None) -> tuple[Bearer, Sessions]:
+        if found := self._bearers.get(token):
+            return found
+        async with self._arriving:
+            if token not in self._bearers:
+                await self._nursery.start(self._host, token)
+            return self._bearers[token]
+
+    async def _host(self, token: Token | None, task_status: trio.TaskStatus[None]) -> None:
+        bearer = Bearer(self._kernel, token)
+        with bearer.while_welcome():
+            async with trio.open_nursery() as nursery:
+                await nursery.start(bearer.stateless.run)
+                self._bearers[token] = bearer, Sessions(bearer, nursery)
+                task_status.started()
+
+    def _dismiss_withdrawn(self, tokens: TokenStore) -> None:
+        try:
+            valid, self._trouble = tokens.all(), ""
+        except TokenError as fault:
+            self._report(fault)
+            valid = []
+        for token in self._bearers.keys() - valid:
+            self._bearers.pop(token)[0].dismiss()
+
+    def _report(self, fault: TokenError) -> None:
+        if str(fault) != self._trouble:
+            self._trouble = str(fault)
+            self._kernel.events.emit("notice", message=f"HTTP refuses everyone: {fault}")
+
+
+async def _allow_preflight(exchange: Exchange, methods: tuple[str, ...]) -> None:
+    asked = exchange.request.headers.get("access-control-request-headers", "")
+    exchange.headers["access-control-allow-methods"] = ", ".join(methods)
+    if asked.isascii() and asked.isprintable():
+        exchange.headers["access-control-allow-headers"] = asked
+    await exchange.respond(200)
+
+
+async def _serve_mcp(exchange: Exchange, bearer: Bearer, sessions: Sessions) -> None:
+    headers = exchange.request.headers
+    with bearer.while_welcome():
+        message = await _read_message(exchange, bearer)
+        version = headers.get(MCP_PROTOCOL_VERSION_HEADER)
+        if version not in (None, *LEGACY_VERSIONS) or (
+            # Its headers are wrong, and it is the stateless rules that say how.
+            SESSION_HEADER not in headers
+            and isinstance(message, Request)
+            and message.method != "initialize"
+            and is_stateless(message)
+        ):
+            await serve_stateless(exchange, bearer, message)
+        else:
+            await sessions.serve(exchange, message)
+
+
+async def _read_message(
+    exchange: Exchange, bearer: Bearer
+) -> Request | Notification | Reply | None:
+    body = await exchange.read(bearer.kernel.limits, bearer.budget)
+    if exchange.request.method != "POST":
+        return None
+    kind = exchange.request.headers.get("content-type", "").partition(";")[0]
+    if kind.strip().lower() != "application/json":
+        raise RefusalError(415, "The Content-Type must be application/json")
+    # Parameters go on as they are to a child, which would take a line break for a message's end.
+    line = body.replace(b"\n", b" ").removeprefix(b"\xef\xbb\xbf").strip()
+    message = None if line.startswith(b"[") else next(decode(line), None)
+    if message is None:
+        raise RefusalError(400, "The body must be one JSON-RPC message")
+    if isinstance(message, Unreadable):
+        raise RefusalError(400, message.error, message.id if message.is_request else None)
+    return message

@@ -1,0 +1,104 @@
+"""The connections, each run by hypercorn's trio worker.
+
+Its own accept loop is not used. That takes any number of connections, lets an exception in one
+end them all, and cannot be cancelled while a client does not read.
+"""
+
+import logging
+import resource
+import socket
+from collections.abc import Callable
+from typing import Any, NoReturn, cast
+
+import trio
+from hypercorn.app_wrappers import ASGIWrapper
+from hypercorn.config import Config
+from hypercorn.events import Event, RawData
+from hypercorn.trio.tcp_server import TCPServer
+from hypercorn.trio.worker_context import WorkerContext
+from starlette.types import ASGIApp
+
+from supervisor.web.exchange import PIECE, STALL_SECONDS, VOUCH
+
+MAX_CONNECTIONS = 4096
+# Longer than load balancers keep an idle connection, so that they are the ones to close it.
+KEEP_ALIVE_SECONDS = 75
+
+
+async def listen(host: str, port: int) -> trio.SocketListener:
+    try:
+        found = await trio.socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        # IPv4 first, for `localhost`.
+        family, *_, address = min(found, key=lambda each: each[0])
+        bound = socket.create_server(address, family=family, backlog=1024)
+    except OSError as fault:
+        cause = (fault.strerror or str(fault)).partition(" (while")[0]
+        raise OSError(f"cannot listen on {host}:{port}: {cause}. Give --http another") from None
+    return trio.SocketListener(trio.socket.from_stdlib_socket(bound))
+
+
+class _Connection(TCPServer):
+    life: trio.CancelScope
+
+    async def protocol_send(self, event: Event) -> None:
+        if not isinstance(event, RawData):
+            await super().protocol_send(event)
+            return
+        data = memoryview(event.data)
+        try:
+            async with self.send_lock:
+                while data:
+                    with trio.fail_after(STALL_SECONDS):
+                        await self.stream.send_all(data[:PIECE])
+                    data = data[PIECE:]
+        except (trio.BrokenResourceError, trio.ClosedResourceError, trio.TooSlowError):
+            pass
+        finally:
+            if data:  # Nothing can follow half a message.
+                self.life.cancel()
+        await trio.lowlevel.checkpoint_if_cancelled()
+
+
+class Connections:
+    """At the cap, the oldest connection that has shown no token makes room for a new one."""
+
+    def __init__(self, app: ASGIApp, notice: Callable[[str], None]) -> None:
+        self._app = ASGIWrapper(cast(Any, app))
+        self._notice = notice
+        self._config = Config()
+        self._config.errorlog = logging.Logger("hypercorn", logging.CRITICAL)
+        self._config.include_server_header = False
+        self._config.keep_alive_timeout = KEEP_ALIVE_SECONDS
+        self._context = WorkerContext(None)
+        # Children need descriptors too.
+        self._cap = min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
+        self._open: set[trio.CancelScope] = set()
+        self._strangers: dict[trio.CancelScope, None] = {}
+
+    async def serve(self, listener: trio.SocketListener) -> NoReturn:
+        await trio.serve_listeners(self._serve_one, [listener])
+
+    async def _serve_one(self, stream: trio.SocketStream) -> None:
+        if len(self._open) >= self._cap:
+            if not self._strangers:
+                return
+            self._drop(next(iter(self._strangers)))
+        life = trio.CancelScope()
+        self._open.add(life)
+        self._strangers[life] = None
+        state: Any = {VOUCH: lambda: self._strangers.pop(life, None)}
+        connection = _Connection(self._app, self._config, self._context, state, cast(Any, stream))
+        connection.life = life
+        try:
+            with life:
+                await connection.run()
+        except Exception as fault:  # It costs one connection, not the daemon.
+            if life not in self._strangers:
+                self._notice(f"an HTTP connection failed: {fault!r}")
+        finally:
+            self._drop(life)
+
+    def _drop(self, life: trio.CancelScope) -> None:
+        life.cancel()
+        self._open.discard(life)
+        self._strangers.pop(life, None)

@@ -1,0 +1,200 @@
+"""Legacy sessions: begun by `initialize`, named in a header, and usable with one token only."""
+
+import itertools
+from contextlib import closing
+
+import trio
+from attrs import frozen
+from mcp.server.streamable_http import REQUEST_CANCELLED
+from msgspec import Raw, Struct
+
+from supervisor.gateway import Session
+from supervisor.ipc import Error, Id, Lost, Notification, Request, parse
+from supervisor.ipc.messages import Reply, encode_request
+from supervisor.web.bearer import Bearer
+from supervisor.web.exchange import Exchange, RefusalError
+from supervisor.web.outbox import Outbox
+from supervisor.web.transport import Transport
+
+SESSION_HEADER = "mcp-session-id"
+SESSIONS_A_TOKEN = 256
+IDLE_SECONDS = 30 * 60.0
+# A client opens its standing stream soon after `initialize`, or never.
+STREAM_WAIT_SECONDS = 2.0
+UNFETCHED_BYTES = 16 * 1024
+
+_CANCELLED = "notifications/cancelled"
+
+
+class _Cancellation(Struct, rename="camel"):
+    request_id: Id
+
+
+@frozen
+class _Channel:
+    session: "_Legacy"
+    outbox: Outbox
+
+    def notify(self, method: str, params: object, *, droppable: bool = False) -> None:
+        if self.session.is_worth_sending(self.outbox, droppable):
+            self.outbox.notify(method, params, droppable=droppable)
+
+    async def request(self, method: str, params: object) -> Raw | Error | Lost:
+        return await self.session.ask(self.outbox, method, params)
+
+
+class _Legacy:
+    def __init__(self, bearer: Bearer) -> None:
+        self.transport = Transport(IDLE_SECONDS)
+        self.life = trio.CancelScope()
+        self.exchanges = 0
+        self._bearer = bearer
+        self._standing = bearer.new_outbox()
+        self._session = Session(bearer.kernel, bearer.new_caller(), _Channel(self, self._standing))
+        self._is_streaming = False
+        self._stream_opened = trio.Event()
+        self._calls: dict[Id, trio.CancelScope] = {}
+        self._questions: dict[Id, trio.MemorySendChannel[Raw | Error]] = {}
+        self._question_ids = itertools.count(1)
+
+    async def run(self, task_status: trio.TaskStatus[None]) -> None:
+        with closing(self._standing), self.life:
+            async with self.transport.connected(), trio.open_nursery() as self._nursery:
+                await self._nursery.start(self._session.run)
+                task_status.started()
+                await self.transport.wait_closed()
+                self._nursery.cancel_scope.cancel()
+
+    async def serve(
+        self, exchange: Exchange, message: Request | Notification | Reply | None
+    ) -> None:
+        self.exchanges += 1
+        try:
+            if isinstance(message, Request):
+                await self._serve_request(exchange, message)
+            elif exchange.request.method == "GET":
+                await self._serve_standing(exchange)
+            else:
+                await self.transport.carry(exchange, None, lambda: self._hear(message))
+        finally:
+            self.exchanges -= 1
+
+    def is_worth_sending(self, outbox: Outbox, droppable: bool) -> bool:
+        """Little is kept for a standing stream that is not open."""
+        is_read = outbox is not self._standing or self._is_streaming
+        return is_read or (not droppable and outbox.held < UNFETCHED_BYTES)
+
+    async def ask(self, outbox: Outbox, method: str, params: object) -> Raw | Error | Lost:
+        if outbox is self._standing and not self._is_streaming:
+            with trio.move_on_after(STREAM_WAIT_SECONDS):
+                await self._stream_opened.wait()
+            if not self._is_streaming:
+                return Lost("the client has no stream open", reached=False)
+        id = next(self._question_ids)
+        if not outbox.offer(encode_request(id, method, params)):
+            return Lost("the client does not read its stream", reached=False)
+        self._questions[id], answers = trio.open_memory_channel[Raw | Error](1)
+        try:
+            return await answers.receive()
+        finally:
+            if self._questions.pop(id, None):
+                outbox.notify(_CANCELLED, {"requestId": id}, droppable=True)
+
+    async def _serve_request(self, exchange: Exchange, request: Request) -> None:
+        if request.id in self._calls:
+            raise RefusalError(400, "A request with this id is in flight", request.id)
+
+        def begin() -> None:
+            # In this era a lost stream is no cancellation, so the session owns the task.
+            if not self._nursery.cancel_scope.cancel_called and not self.life.cancel_called:
+                scope = self._calls[request.id] = trio.CancelScope()
+                self._nursery.start_soon(self._answer, request, outbox, scope)
+
+        with closing(self._bearer.new_outbox()) as outbox, outbox.on_overflow:
+            await self.transport.carry(exchange, outbox, begin)
+
+    async def _answer(self, request: Request, outbox: Outbox, scope: trio.CancelScope) -> None:
+        # Only a reply ends a stream.
+        outcome: object = Error(REQUEST_CANCELLED, "Request cancelled")
+        with scope:
+            outcome = await self._bearer.answer(self._session, request, _Channel(self, outbox))
+        self._calls.pop(request.id, None)
+        outbox.reply(request.id, outcome)
+
+    async def _serve_standing(self, exchange: Exchange) -> None:
+        def begin() -> None:
+            self._is_streaming = True
+            self._standing.on_overflow = overflow
+            self._stream_opened.set()
+
+        try:
+            with trio.CancelScope() as overflow:
+                await self.transport.carry(exchange, self._standing, begin)
+        finally:
+            if exchange.status == 200:
+                self._is_streaming = False
+
+    def _hear(self, message: Notification | Reply | None) -> None:
+        if isinstance(message, Reply):
+            if waiting := self._questions.pop(message.id, None):
+                waiting.send_nowait(message.outcome)
+        elif message and message.method == _CANCELLED:
+            named = parse(message.params, _Cancellation)
+            if not isinstance(named, Error) and (scope := self._calls.get(named.request_id)):
+                scope.cancel()
+        elif message:
+            self._session.hear(message)
+
+
+class Sessions:
+    """One bearer's. Many clients never end theirs, so at the cap the longest unused gives way."""
+
+    def __init__(self, bearer: Bearer, nursery: trio.Nursery) -> None:
+        self._bearer = bearer
+        self._nursery = nursery
+        # In the order of their last use.
+        self._open: dict[str, _Legacy] = {}
+
+    async def serve(
+        self, exchange: Exchange, message: Request | Notification | Reply | None
+    ) -> None:
+        id = exchange.request.headers.get(SESSION_HEADER)
+        if id is None:
+            if not isinstance(message, Request) or message.method != "initialize":
+                raise RefusalError(400, "Begin with initialize, then send its Mcp-Session-Id")
+            await self._begin(exchange, message)
+        elif session := self._open.pop(id, None):
+            self._open[id] = session
+            await session.serve(exchange, message)
+        else:
+            raise RefusalError(404, "There is no such session. Begin another with initialize")
+
+    async def _begin(self, exchange: Exchange, request: Request) -> None:
+        if len(self._open) >= SESSIONS_A_TOKEN:
+            unused = next((each for each in self._open.values() if not each.exchanges), None)
+            if unused is None:
+                raise RefusalError(503, f"{SESSIONS_A_TOKEN} sessions are in use", request.id)
+            self._end(unused)
+        session = _Legacy(self._bearer)
+        self._open[session.transport.id] = session
+        # Counted as in use, so that it does not give way before it has begun.
+        session.exchanges += 1
+        try:
+            await self._nursery.start(self._run, session)
+            await session.serve(exchange, request)
+        finally:
+            session.exchanges -= 1
+            if exchange.status != 200:
+                self._end(session)
+
+    async def _run(self, session: _Legacy, task_status: trio.TaskStatus[None]) -> None:
+        try:
+            await session.run(task_status)
+        except Exception as bug:  # It costs one session, not the daemon.
+            self._bearer.kernel.events.emit("notice", message=f"an HTTP session failed: {bug!r}")
+        finally:
+            self._end(session)
+
+    def _end(self, session: _Legacy) -> None:
+        session.life.cancel()
+        self._open.pop(session.transport.id, None)

@@ -1,0 +1,172 @@
+"""A request of 2026-07-28: one POST, answered in JSON or, if there is more to tell, as a stream.
+
+The rules for headers and statuses are the SDK's. Its handler around them is not used, because it
+serves only its own typed `Server`, which drops fields that it does not know.
+"""
+
+from contextlib import closing
+from typing import Any
+
+import msgspec
+import trio
+from mcp.server.streamable_http import check_accept_headers
+from mcp.shared import inbound
+from mcp_types import HEADER_MISMATCH
+from msgspec import Raw, Struct, field
+from starlette.datastructures import Headers
+
+from supervisor.ipc import (
+    INVALID_PARAMS,
+    INVALID_REQUEST,
+    Error,
+    Notification,
+    Request,
+    is_object,
+    parse,
+)
+from supervisor.ipc.messages import PARSE_ERROR, Reply
+from supervisor.kernel.protocol import CAPABILITIES_KEY, VERSION_KEY
+from supervisor.text import has_more_values
+from supervisor.web.bearer import Bearer
+from supervisor.web.exchange import Exchange, RefusalError
+from supervisor.web.outbox import Frame, Outbox
+
+# Silence for longer would make a proxy close the stream, which cancels the request.
+PING_SECONDS = 15.0
+# Comparing headers with arguments takes both apart, on the event loop.
+MAX_COMPARED_VALUES = 200_000
+
+# From a sound request, the generic codes are ordinary outcomes.
+_STATUS = {
+    code: status
+    for code, status in inbound.ERROR_CODE_HTTP_STATUS.items()
+    if code not in (PARSE_ERROR, INVALID_REQUEST, INVALID_PARAMS)
+}
+_STREAM = {
+    "content-type": "text/event-stream",
+    "cache-control": "no-cache, no-transform",
+    "x-accel-buffering": "no",
+}
+
+
+class _Meta(Struct):
+    version: str = field(name=VERSION_KEY)
+    capabilities: Raw = field(name=CAPABILITIES_KEY)
+
+
+class _Params(Struct):
+    meta: _Meta = field(name="_meta")
+    name: str | None = None
+    uri: str | None = None
+    arguments: Raw = Raw(b"{}")
+
+
+class _Tool(Struct, rename="camel"):
+    input_schema: Any = None
+
+
+def is_stateless(request: Request) -> bool:
+    return not isinstance(parse(request.params, _Params), Error)
+
+
+async def serve_stateless(
+    exchange: Exchange, bearer: Bearer, message: Request | Notification | Reply | None
+) -> None:
+    if message is None:
+        exchange.headers["allow"] = "POST"
+        raise RefusalError(405, "This version of MCP uses only POST")
+    if isinstance(message, Reply):
+        raise RefusalError(400, "The body must be a request or a notification")
+    if isinstance(message, Notification):
+        # None has a meaning here, and a cancellation could name another client's request.
+        version = exchange.request.headers[inbound.MCP_PROTOCOL_VERSION_HEADER]
+        if rejection := inbound.unsupported_protocol_version_rejection(version):
+            raise RefusalError(400, _as_error(rejection))
+        await exchange.respond(202)
+        return
+    if not all(check_accept_headers(exchange.request)):
+        raise RefusalError(406, "Accept application/json and text/event-stream", message.id)
+    if error := await _fault(exchange, bearer, message):
+        raise RefusalError(inbound.ERROR_CODE_HTTP_STATUS[error.code], error, message.id)
+    with closing(bearer.new_outbox()) as outbox, outbox.on_overflow:
+        async with trio.open_nursery() as nursery:
+
+            async def answer() -> None:
+                outbox.reply(message.id, await bearer.answer(bearer.stateless, message, outbox))
+
+            async def cancel_when_gone() -> None:
+                await exchange.wait_until_gone()
+                nursery.cancel_scope.cancel()
+
+            nursery.start_soon(answer)
+            nursery.start_soon(cancel_when_gone)
+            await _deliver(exchange, outbox)
+            nursery.cancel_scope.cancel()
+
+
+async def _fault(exchange: Exchange, bearer: Bearer, request: Request) -> Error | None:
+    headers = exchange.request.headers
+    if twice := inbound.find_duplicated_routing_header(headers.items()):
+        return Error(HEADER_MISMATCH, f"The header {twice} appears more than once")
+    params = parse(request.params, _Params)
+    if isinstance(params, Error):
+        return params
+    if not is_object(params.meta.capabilities):
+        return Error(INVALID_PARAMS, f"{CAPABILITIES_KEY} must be an object")
+    meta = {VERSION_KEY: params.meta.version, CAPABILITIES_KEY: {}}
+    outline = {"_meta": meta, "name": params.name, "uri": params.uri}
+    body = {"method": request.method, "params": outline}
+    verdict = inbound.classify_inbound_request(body, headers=headers)
+    if isinstance(verdict, inbound.InboundLadderRejection):
+        return _as_error(verdict)
+    if request.method != "tools/call":
+        return None
+    return await _argument_fault(bearer, params, headers)
+
+
+async def _argument_fault(bearer: Bearer, params: _Params, headers: Headers) -> Error | None:
+    """A proxy may have decided by an `Mcp-Param-` header, so it must say what the body says."""
+    tools = bearer.kernel.registry.tools
+    if params.name not in tools and any(name.startswith("mcp-param-") for name in headers):
+        await bearer.kernel.list_tools(caller=bearer.caller)
+    offered = tools.get(params.name or "")
+    if not offered or inbound.X_MCP_HEADER_KEY.encode() not in offered.tool.raw:
+        return None
+    texts = offered.tool.raw, bytes(params.arguments)
+    if any(has_more_values(text, MAX_COMPARED_VALUES) for text in texts):
+        return Error(INVALID_PARAMS, "There are too many values to compare with the headers")
+    tool, arguments = parse(offered.tool.raw, _Tool), parse(params.arguments, object)
+    if isinstance(tool, Error) or isinstance(arguments, Error):
+        return Error(INVALID_PARAMS, "The arguments cannot be compared with the headers")
+    given = arguments if isinstance(arguments, dict) else {}
+    rejection = inbound.validate_mcp_param_headers(tool.input_schema, given, headers)
+    return _as_error(rejection) if rejection else None
+
+
+def _as_error(rejection: inbound.InboundLadderRejection) -> Error:
+    data = Raw(msgspec.json.encode(rejection.data)) if rejection.data else Raw()
+    return Error(rejection.code, rejection.message, data)
+
+
+async def _deliver(exchange: Exchange, outbox: Outbox) -> None:
+    frame = await _first_or_silence(outbox)
+    if frame and frame.is_reply:
+        await exchange.respond(_STATUS.get(frame.error_code or 0, 200), frame.line)
+        return
+    await exchange.begin(200, _STREAM)
+    while not (frame and frame.is_reply):
+        await exchange.write(_event(frame) if frame else b": ping\n\n", more=True)
+        if frame:
+            outbox.done()
+        frame = await _first_or_silence(outbox)
+    await exchange.write(_event(frame))
+
+
+async def _first_or_silence(outbox: Outbox) -> Frame | None:
+    with trio.move_on_after(PING_SECONDS):
+        return await outbox.first()
+    return None
+
+
+def _event(frame: Frame) -> bytes:
+    return b"event: message\ndata: %s\n" % frame.line
