@@ -62,6 +62,10 @@ def _expecting(what: str) -> Iterator[None]:
             yield
         except (LoginError, LookupError) as fault:
             raise click.ClickException(f"{what}: {fault}") from None
+        except BaseExceptionGroup as group:  # The SDK waits for the browser in a nursery.
+            if group.subgroup(KeyboardInterrupt):
+                raise click.Abort from None
+            raise
 
 
 @click.command()

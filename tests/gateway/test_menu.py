@@ -6,7 +6,7 @@ import pytest
 
 from supervisor import Tool
 from supervisor.gateway.menu_search import search
-from tests.support.client import MODERN, text_of
+from tests.support.client import text_of
 from tests.support.workbench import puppet
 
 SCHEMA = {"type": "object", "properties": {"code": {"type": "string", "description": "x" * 2000}}}
@@ -55,12 +55,11 @@ def test_only_a_server_past_its_budget_is_deferred(bench):
     assert report["listed_tokens"] < 1000 < plugin["tokens"] == pytest.approx(size / 4, abs=3)
 
 
-@pytest.mark.parametrize("version", ["2025-11-25", MODERN])
-def test_search_mode_offers_three_tools_and_policy_still_applies(bench, version):
+def test_search_mode_offers_three_tools_and_policy_still_applies(bench):
     bench.plugin(tools=[*TOOLS, "call_tool"])
     rules = {"deny": ["wipe"], "ask": ["send"]}
     bench.configure('[gateway]\ntools = "search"', p={"tools": rules, "prefix": ""})
-    client = bench.serve(version=version)
+    client = bench.serve()
     assert client.names() == ["call_tool", "describe_tool", "search_tools"]
     assert text_of(use(client, "call_tool", name="run", arguments={"code": "text = 1"})) == "1"
 

@@ -14,6 +14,7 @@ import trio
 
 from supervisor import open_kernel
 from supervisor.store.logins import LoginStore
+from tests.support.authority import certify
 from tests.support.workbench import until
 
 METADATA = "/.well-known/oauth-authorization-server"
@@ -24,7 +25,7 @@ class Authority:
     """Guards `server`, from an origin of its own. Each refresh token works once."""
 
     def __init__(self, mock, server):
-        self.mock, self.server, self.origin = mock, server, f"http://{mock.host}"
+        self.mock, self.server, self.origin = mock, server, mock.url.removesuffix("/mcp")
         self.access = self.refresh = None
         self.issued, self.lifetime, self.ran, self.forms = 0, 3600, 0, []
         self.metadata = {
@@ -91,9 +92,9 @@ def browser(monkeypatch):
 
 @pytest.fixture
 def guarded(remote, bench, browser):
-    async def guarded(kind="modern"):
+    async def guarded(kind="modern", tls=None):
         server = await remote(kind)
-        authority = Authority(await remote(), server)
+        authority = Authority(await remote(tls=tls), server)
 
         def install(entry=server.entry, hosts=(server.host, authority.mock.host), **more):
             bench.plugin(servers={"s": entry})
@@ -246,6 +247,24 @@ async def test_the_authorization_server_needs_a_grant_too(guarded, log_in, manag
     assert f"{mock.host} was refused" in await why_it_fails()
     assert mock.connections == before
     assert bench.audit("connection_refused")[-1]["grant"].endswith(mock.host)
+
+
+async def test_the_authorization_servers_certificate_is_checked(
+    guarded, log_in, manage, tmp_path, monkeypatch
+):
+    await guarded(tls=certify(tmp_path / "ca.pem", "127.0.0.1"))
+    assert "TLS handshake failed" in (await manage("login", "p")).stderr
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    assert (await log_in()).stdout.startswith("https://127.0.0.1:")
+
+
+async def test_an_interrupt_ends_the_wait_without_a_traceback(guarded, manage, monkeypatch):
+    def interrupt(line):
+        raise KeyboardInterrupt
+
+    await guarded()
+    monkeypatch.setattr("supervisor.cli.login.say", interrupt)
+    assert (await manage("login", "p")).returncode == 130
 
 
 @pytest.mark.parametrize(

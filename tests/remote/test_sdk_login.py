@@ -49,9 +49,9 @@ class Records:
     async def load_access_token(self, token):
         return self.access.get(token)
 
-    async def exchange_authorization_code(self, client, *_):
+    async def exchange_authorization_code(self, client, grant, scopes=()):
         access, refresh = secrets.token_hex(), secrets.token_hex()
-        owner = {"client_id": client.client_id, "scopes": []}
+        owner = {"client_id": client.client_id, "scopes": [], "resource": grant.resource}
         self.access[access] = provider.AccessToken(token=access, **owner)
         self.refresh[refresh] = provider.RefreshToken(token=refresh, **owner)
         return OAuthToken(access_token=access, refresh_token=refresh, expires_in=3600)
@@ -66,6 +66,7 @@ def site():
         auth = AuthSettings(
             issuer_url=f"http://{host}",
             resource_server_url=f"http://{host}/mcp",
+            validate_token_resource=True,
             client_registration_options=ClientRegistrationOptions(enabled=True),
         )
         server = MCPServer("guarded", auth_server_provider=records, auth=auth)

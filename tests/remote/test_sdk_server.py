@@ -1,18 +1,33 @@
 """A link against an independent server: the SDK's own, over each transport."""
 
+import json
 import socket
 import threading
 from types import SimpleNamespace
 from typing import Annotated
 
 import anyio
+import msgspec
 import pytest
 import trio
 import uvicorn
-from mcp.server.mcpserver import Context, MCPServer
-from pydantic import Field
+from mcp.server.mcpserver import Context, Elicit, MCPServer, Resolve
+from mcp_types import Completion
+from pydantic import BaseModel, Field
 
+from supervisor import Caller, open_kernel
+from supervisor.gateway import Session
+from supervisor.ipc import Request
+from supervisor.kernel import handshake
 from tests.support.workbench import eventually, until
+
+
+class Colour(BaseModel):
+    colour: str
+
+
+def ask_colour():
+    return Elicit("Which colour?", Colour)
 
 
 def make_server(happened):
@@ -40,6 +55,23 @@ def make_server(happened):
         else:
             await ctx.session.send_tool_list_changed()
         return "changed"
+
+    @server.tool()
+    async def paint(answer: Annotated[Colour, Resolve(ask_colour)], ctx: Context) -> str:
+        await ctx.notify_resource_updated("wall://é")
+        return f"painted {answer.colour}"
+
+    @server.prompt()
+    def praise(what: str) -> str:
+        return f"Praise {what}"
+
+    @server.resource("wall://{side}")
+    def wall(side: str) -> str:
+        return f"the {side} wall"
+
+    @server.completion()
+    async def complete(ref, argument, context):
+        return Completion(values=[f"{argument.value}all"])
 
     return server
 
@@ -69,7 +101,7 @@ async def test_a_call_brings_its_progress_and_its_result(sdk, link):
     async with link(sdk) as near:
         assert await near.open(sdk.era) == sdk.era
         listed = await near.ask("tools/list")
-        assert [tool["name"] for tool in listed["tools"]] == ["greet", "linger", "change"]
+        assert [tool["name"] for tool in listed["tools"]] == ["greet", "linger", "change", "paint"]
         assert await near.call("greet", name=" Zoë") == "hello  Zoë"
         assert len(near.heard("progress")) == 1
         if sdk.era == "modern":
@@ -98,4 +130,50 @@ async def test_a_change_of_the_list_is_heard(sdk, link):
             nursery.start_soon(lambda: near.ask("subscriptions/listen", notifications=wanted))
         while not near.heard("tools/list_changed"):  # The stream for it may not be open yet.
             assert await near.call("change") == "changed"
+        nursery.cancel_scope.cancel()
+
+
+class Person:
+    """A legacy client's side of a session."""
+
+    def __init__(self, kernel):
+        self.session = Session(kernel, Caller("test", "run"), self)
+        self.heard = []
+
+    def notify(self, method, params, *, droppable=False):
+        self.heard.append((method, msgspec.json.encode(params).decode()))
+
+    async def request(self, method, params):
+        self.notify(method, params)
+        return msgspec.Raw(b'{"action": "accept", "content": {"colour": "red"}}')
+
+    async def ask(self, method, **params):
+        request = Request(1, method, msgspec.Raw(json.dumps(params)))
+        answer = msgspec.json.encode(await self.session.answer(request, self))
+        return json.dumps(json.loads(answer), ensure_ascii=False)
+
+
+async def test_the_rest_of_mcp_passes_between_it_and_a_client(sdk, bench, monkeypatch):
+    async def shake_hands(peer, remembered, ours):
+        return await handshake.shake_hands(peer, sdk.era, ours)
+
+    monkeypatch.setattr("supervisor.kernel.conversation.shake_hands", shake_hands)
+    bench.plugin(servers={"s": sdk.entry})
+    bench.configure(p={"hosts": [sdk.host]})
+    async with open_kernel() as kernel, trio.open_nursery() as nursery:
+        await kernel.list_tools(wait=60)
+        person = Person(kernel)
+        ask = person.ask
+        await nursery.start(person.session.run)
+        await ask("initialize", protocolVersion="2025-11-25", capabilities={"elicitation": {}})
+        assert "Praise it" in await ask("prompts/get", name="p__praise", arguments={"what": "it"})
+        assert "the é wall" in await ask("resources/read", uri="wall://é")
+        prompt, typed = {"type": "ref/prompt", "name": "p__praise"}, {"name": "what", "value": "w"}
+        assert '["wall"]' in await ask("completion/complete", ref=prompt, argument=typed)
+        if sdk.era == "modern":
+            assert await ask("resources/subscribe", uri="wall://é") == "{}"
+        assert "painted red" in await ask("tools/call", name="p__paint")
+        assert "Which colour?" in dict(person.heard)["elicitation/create"]
+        if sdk.era == "modern":
+            await until(lambda: "notifications/resources/updated" in dict(person.heard))
         nursery.cancel_scope.cancel()
