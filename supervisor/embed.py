@@ -2,18 +2,28 @@
 
 import os
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager
 from typing import get_args
 
-from attrs import evolve
+import trio
+from attrs import evolve, frozen
 
-from supervisor.bundle import Diagnostic, DiskFileSystem, Rejection, RemoteServer, load_agent_plugin
+from supervisor.bundle import (
+    Diagnostic,
+    DiskFileSystem,
+    Plugin,
+    Rejection,
+    RemoteServer,
+    load_agent_plugin,
+)
 from supervisor.kernel import (
     Caller,
     ChildStatus,
     Event,
     Kernel,
+    Limits,
+    Lineup,
     Member,
     PluginSettings,
     Progress,
@@ -34,6 +44,8 @@ from supervisor.store import (
     load_config,
     ungranted,
 )
+from supervisor.store.cache import ListCache, fingerprint_of
+from supervisor.store.logins import LoginStore
 
 __all__ = [
     "Caller",
@@ -48,6 +60,21 @@ __all__ = [
 ]
 
 
+@frozen
+class Setup:
+    """The options of a command that runs a kernel."""
+
+    folders: tuple[str, ...] = ()
+    config: str | None = None
+    data_dir: str | None = None
+    sandbox: Sandbox | None = None
+    workspace: str | None = None
+    # For many clients: no workspace of its own, cached lists, and children only while in use.
+    lazy: bool = False
+    # Paths that no write grant may cover, such as our socket.
+    private: tuple[str, ...] = ()
+
+
 def open_kernel(
     *plugins: PathLike,
     config: PathLike | None = None,
@@ -59,22 +86,42 @@ def open_kernel(
 
     A plugin that does not load is left out, and listed by `Kernel.diagnostics` under its folder.
     """
-    return assemble(plugins, load_config(config), data_dir, sandbox, workspace).running()
+    file, data, where = (p if p is None else os.fspath(p) for p in (config, data_dir, workspace))
+    folders = tuple(os.fspath(each) for each in plugins)
+    return assemble(Setup(folders, file, data, sandbox, where)).running()
 
 
-def assemble(
-    folders: Sequence[PathLike],
-    config: Config,
-    data_dir: PathLike | None,
-    sandbox: Sandbox | None,
-    workspace: PathLike | None,
-) -> Kernel:
-    if sandbox not in (None, *get_args(Sandbox)):
-        raise ConfigError(f"sandbox must be one of {', '.join(get_args(Sandbox))}, not {sandbox!r}")
-    places, configured = find_places(config, folders, data_dir, workspace), config.by_path
+def assemble(setup: Setup) -> Kernel:
+    lineup, limits = _read(setup)
+    audit = AuditLog(lineup.places.state, limits.audit_bytes, limits.audit_files)
+    records = Records(audit, SecretStore(lineup.places.state, os.environ).find)
+    kernel = Kernel(lineup, limits, records, setup.lazy)
+    audit.on_fault = lambda text: kernel.events.emit("notice", message=text)
+    return kernel
+
+
+async def reload(kernel: Kernel, setup: Setup) -> dict[str, str]:
+    """Read everything anew. If any of it has gone bad, raise ConfigError and change nothing."""
+    lineup, limits = await trio.to_thread.run_sync(_read, setup)
+    for member in kernel.members.values():
+        if fault := lineup.rejected.get(member.plugin.root):
+            raise ConfigError(f"{member.plugin.root}: {fault.origin}: {fault.message}")
+    if limits != kernel.limits:
+        kernel.events.emit("notice", message="[limits] takes a restart, and stays as it was")
+    return kernel.change_to(lineup)
+
+
+def _read(setup: Setup) -> tuple[Lineup, Limits]:
+    if setup.sandbox not in (None, *get_args(Sandbox)):
+        tiers = ", ".join(get_args(Sandbox))
+        raise ConfigError(f"sandbox must be one of {tiers}, not {setup.sandbox!r}")
+    config = load_config(setup.config)
+    places = find_places(config, setup.folders, setup.data_dir, setup.workspace)
+    places = evolve(places, vital=setup.private, workspace=None if setup.lazy else places.workspace)
+    configured = config.by_path
     members: dict[str, Member] = {}
     rejected: dict[str, Diagnostic] = {}
-    for root in list(dict.fromkeys(map(os.path.realpath, folders))) or list(configured):
+    for root in list(dict.fromkeys(map(os.path.realpath, setup.folders))) or list(configured):
         plugin = load_agent_plugin(DiskFileSystem(), root, limits=config.load_limits)
         if isinstance(plugin, Rejection):
             rejected[root] = Diagnostic(plugin.section, plugin.rule, plugin.origin, plugin.message)
@@ -83,17 +130,22 @@ def assemble(
             rejected[root] = Diagnostic("5.5", "name-taken", "plugin.json", message)
         else:
             settings = configured.get(root, PluginSettings())
-            settings = evolve(settings, sandbox=sandbox or settings.sandbox)
-            pins = PinFiles(places.state, config.as_written(root))
-            members[plugin.name] = Member(plugin, settings, pins, handle_of(root, config))
-    audit = AuditLog(places.state, config.limits.audit_bytes, config.limits.audit_files)
-    records = Records(audit, SecretStore(places.state, os.environ).find)
-    kernel = Kernel([*members.values()], rejected, places, config.restart, config.limits, records)
-    audit.on_fault = lambda text: kernel.events.emit("notice", message=text)
-    for name, member in members.items():
-        for diagnostic in _mismatches(member):
-            kernel.events.diagnose(name, "", diagnostic)
-    return kernel
+            settings = evolve(settings, sandbox=setup.sandbox or settings.sandbox)
+            members[plugin.name] = _member(plugin, settings, config, places.state, setup.lazy)
+    lineup = Lineup([*members.values()], rejected, places, config.restart, config.gateway)
+    return lineup, config.limits
+
+
+def _member(
+    plugin: Plugin, settings: PluginSettings, config: Config, state: str, lazy: bool
+) -> Member:
+    path, handle = config.as_written(plugin.root), handle_of(plugin.root, config)
+    member = Member(plugin, settings, PinFiles(state, path), handle, LoginStore(state, path))
+    member = evolve(member, mismatches=tuple(_mismatches(member)))
+    if not lazy:
+        return member
+    fingerprint = fingerprint_of(plugin.root, (settings, config.limits))
+    return evolve(member, fingerprint=fingerprint, cache=ListCache(state, plugin.root, fingerprint))
 
 
 def handle_of(root: str, config: Config) -> str:

@@ -9,7 +9,7 @@ import click
 import trio
 
 from supervisor.cli.choosing import expecting_faults
-from supervisor.embed import assemble
+from supervisor.embed import Setup, assemble
 from supervisor.kernel import Event, Kernel
 from supervisor.kernel.events import describe
 from supervisor.launch import Sandbox
@@ -39,7 +39,10 @@ def run_kernel(
     workspace: str | None,
     serving: bool = False,
 ) -> int:
-    kernel = assemble(*chosen_plugins(folders, config), data_dir, sandbox, workspace)
+    with expecting_faults():
+        kernel = assemble(Setup(folders, config, data_dir, sandbox, workspace))
+    if not (kernel.plugins or kernel.rejected):
+        chosen_plugins(folders, config)
     for plugin, found in kernel.diagnostics().items():
         _write("".join(_line(Event("diagnostic", plugin, "", describe(each))) for each in found))
     if not kernel.plugins:

@@ -1,9 +1,10 @@
-"""The kernel as one MCP server, for clients of either era.
+"""The kernel as one MCP server, for clients of either era. It knows no child.
 
-`session` routes a method and its parameters to a result, and knows no transport; `stdio` puts a
-pair of pipes in front of it.
+`session` answers a client's requests, whatever carries them. `connection` carries them as lines.
 """
 
-from supervisor.gateway.stdio import serve_stdio
+from supervisor.gateway.clients import Channel
+from supervisor.gateway.connection import serve_connection, serve_stdio
+from supervisor.gateway.session import Session
 
-__all__ = ["serve_stdio"]
+__all__ = ["Channel", "Session", "serve_connection", "serve_stdio"]

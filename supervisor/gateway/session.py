@@ -1,46 +1,52 @@
-"""One client's MCP conversation with the kernel."""
+"""One client's MCP conversation with the kernel, in either era and over any transport."""
 
-from typing import NoReturn, Protocol
+import functools
+from typing import NoReturn
 
 import msgspec
+import trio
 from msgspec import Raw, Struct, field
 
-from supervisor.gateway import asking, eras
+from supervisor.gateway import eras, skills
+from supervisor.gateway.changes import Changes, Filter
+from supervisor.gateway.clients import Channel, LegacyClient, abilities, approve
+from supervisor.gateway.menu import Menu
+from supervisor.gateway.parking import TICKET, ModernClient, Parking
+from supervisor.gateway.routing import Routing
 from supervisor.ipc import (
     INVALID_PARAMS,
     METHOD_NOT_FOUND,
     Error,
-    Id,
-    Lost,
+    Notification,
     Request,
     is_object,
     parse,
 )
-from supervisor.kernel import Call, Caller, Kernel, Progress
+from supervisor.kernel import Ask, Call, Caller, Kernel, Progress
+from supervisor.kernel.calls import Client
+from supervisor.kernel.paging import KINDS, TOOLS, Kind
 from supervisor.kernel.protocol import (
     CAPABILITIES_KEY,
     IDENTITY,
     LEGACY_VERSIONS,
+    LEVELS,
+    LOG_LEVEL_KEY,
     META,
     MODERN_VERSION,
-    UNSUPPORTED_VERSION,
-    VERSION_KEY,
 )
+from supervisor.kernel.questions import can_elicit
 
-CAPABILITIES = {"tools": {"listChanged": True}}
-TOOLS_CHANGED = "notifications/tools/list_changed"
+CAPABILITIES = {
+    "tools": {"listChanged": True},
+    "prompts": {"listChanged": True},
+    "resources": {"listChanged": True, "subscribe": True},
+    "completions": {},
+    "logging": {},
+}
 
-_NULL, _NO_ARGUMENTS = Raw(b"null"), Raw(b"{}")
-
-
-class Client(Protocol):
-    def notify(self, method: str, params: object, *, droppable: bool = False) -> None: ...
-
-    async def request(self, method: str, params: object) -> Raw | Error | Lost: ...
-
-
-class _Filter(Struct, rename="camel"):
-    tools_list_changed: bool = False
+_LISTS = {kind.method: kind for kind in KINDS}
+_NULL, _NOTHING = Raw(b"null"), Raw(b"{}")
+_BAD_LEVEL = Error(INVALID_PARAMS, f"a log level is one of {', '.join(LEVELS)}")
 
 
 class _Params(Struct, rename="camel"):
@@ -48,144 +54,211 @@ class _Params(Struct, rename="camel"):
 
     meta: dict[str, Raw] | None = field(name="_meta", default=None)
     name: str | None = None
+    uri: str | None = None
     arguments: Raw = _NULL
     protocol_version: str = ""
+    capabilities: Raw = _NOTHING
     cursor: str | None = None
-    notifications: _Filter | None = None
-    capabilities: Raw = _NO_ARGUMENTS
+    level: str | None = None
+    notifications: Filter | None = None
     request_state: str | None = None
-    input_responses: dict[str, Raw] | None = None
+    input_responses: Raw = Raw()
 
 
 class Session:
-    def __init__(self, kernel: Kernel, caller: Caller, client: Client) -> None:
+    """`standing` carries what belongs to no request. Start `run` before the first `answer`."""
+
+    def __init__(self, kernel: Kernel, caller: Caller, standing: Channel) -> None:
         self._kernel = kernel
         self._caller = caller
-        self._client = client
-        self._notify = client.notify
-        self._can_ask = False
-        self._questions = asking.OpenQuestions()
+        self._menu = Menu(kernel)
+        self._skills = skills.SkillsExtension(kernel)
+        self._changes = Changes(kernel, caller, standing, self._menu)
+        routing = Routing(kernel, self._menu, self._skills)
+        self._routes = {
+            "tools/call": routing.call_tool,
+            "prompts/get": routing.get_prompt,
+            "resources/read": routing.read_resource,
+            "completion/complete": routing.complete,
+        }
         self._negotiated = LEGACY_VERSIONS[0]
-        self._initialized = False
-        # How often the tools had changed when a legacy client last listed them.
-        self._listed_at: int | None = None
+        self._client = LegacyClient(standing, {}, None)
+        self._ask: Ask | None = None
 
-    async def answer(self, request: Request) -> object:
-        """The result or the `Error` for a request."""
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> NoReturn:
+        """Cancel it to end the session."""
+        with self._kernel.session(self._caller):
+            async with trio.open_nursery() as self._nursery:
+                self._parking = Parking(self._nursery)
+                task_status.started()
+                await self._changes.announce()
+        raise AssertionError
+
+    async def answer(self, request: Request, channel: Channel | None = None) -> object:
+        """The result or the `Error`. `channel` carries what belongs to this request."""
         params = parse(request.params, _Params)
         if isinstance(params, Error):
             return params
-        version = self._version_of(params.meta) if params.meta else self._negotiated
+        version = (
+            eras.version_of(params.meta, self._negotiated) if params.meta else self._negotiated
+        )
         if isinstance(version, Error):
             return version
-        match request.method:
-            case "tools/call":
-                return await self._call(params, version)
-            case "tools/list":
-                return await self._list(params, version)
-            case "initialize":
-                return self._initialize(params.protocol_version, params.capabilities)
-            case "server/discover":
+        if route := self._routes.get(request.method):
+            call = self._read_call(request, params)
+            if isinstance(call, Error):
+                return call
+            if version == MODERN_VERSION:
+                return await self._serve_modern(request.method, call, params, channel)
+            if params.meta or channel:
+                call = self._for_legacy(call, params.meta or {}, channel)
+            return await route(call, version)
+        if kind := _LISTS.get(request.method):
+            return await self._list(kind, params, version)
+        return await self._answer_other(request, params, version, channel or self._client.channel)
+
+    def hear(self, notification: Notification) -> None:
+        greetings = "notifications/initialized", "notifications/roots/list_changed"
+        if notification.method in greetings and self._changes.is_initialized:
+            self._kernel.greet(self._caller, self._client)
+
+    async def _answer_other(
+        self, request: Request, params: _Params, version: str, channel: Channel
+    ) -> object:
+        match request.method, version == MODERN_VERSION:
+            case "server/discover", _:
                 versions = [MODERN_VERSION, *LEGACY_VERSIONS]
-                return eras.complete({"supportedVersions": versions, "capabilities": CAPABILITIES})
-            case "subscriptions/listen":
-                return await self._listen(request.id, params.notifications or _Filter())
-            case "ping":
-                return {"resultType": "complete"} if version == MODERN_VERSION else {}
+                found = {"supportedVersions": versions, "capabilities": self._capabilities()}
+                return eras.listed(MODERN_VERSION, found)
+            case "subscriptions/listen", _:
+                await self._changes.listen(request.id, params.notifications or Filter(), channel)
+            case method, _ if method in skills.METHODS:
+                answer = await self._skills.answer(method, request.params)
+                return answer if isinstance(answer, Error) else eras.listed(version, answer)
+            case "initialize", False:
+                return self._initialize(params)
+            case "ping", False:
+                return {}
+            case "logging/setLevel", False:
+                return self._set_level(params.level)
+            case "resources/subscribe", False:
+                return await self._changes.subscribe(params.uri or "", self._nursery)
+            case "resources/unsubscribe", False:
+                return self._changes.unsubscribe(params.uri or "")
         return Error(METHOD_NOT_FOUND, f"Method not found: {request.method[:100]}")
 
-    async def announce_changes(self) -> NoReturn:
-        """Tell a legacy client of changes. Tools arriving before its first list are no news."""
-        offers, withdrawals = self._kernel.offers, 0
-        while True:
-            await self._next_change()
-            outdated = self._listed_at not in (None, offers.changed.rings)
-            if outdated or (self._initialized and offers.withdrawals != withdrawals):
-                self._notify(TOOLS_CHANGED, {})
-            withdrawals = offers.withdrawals
+    def _capabilities(self) -> dict[str, object]:
+        extensions = self._skills.capabilities()
+        return {**CAPABILITIES, **({"extensions": extensions} if extensions else {})}
 
-    async def _next_change(self) -> None:
-        await self._kernel.offers.changed.wait()
-        # Changes that come while the client is behind are told as one.
-        await self._kernel.intake.wait()
-
-    def _version_of(self, meta: dict[str, Raw]) -> str | Error:
-        if VERSION_KEY not in meta:
-            return self._negotiated
-        version = parse(meta[VERSION_KEY], str)
-        if isinstance(version, Error) or CAPABILITIES_KEY not in meta:
-            return Error(INVALID_PARAMS, f"_meta needs {VERSION_KEY} and {CAPABILITIES_KEY}")
-        if version != MODERN_VERSION and version not in LEGACY_VERSIONS:
-            data = {"supported": [MODERN_VERSION, *LEGACY_VERSIONS], "requested": version}
-            raw = Raw(msgspec.json.encode(data))
-            return Error(UNSUPPORTED_VERSION, "Unsupported protocol version", raw)
-        return version
-
-    def _initialize(self, wanted: str, capabilities: Raw) -> object:
-        self._can_ask = asking.can_ask(capabilities)
-        self._initialized = True
+    def _initialize(self, params: _Params) -> object:
+        wanted, self._changes.is_initialized = params.protocol_version, True
         self._negotiated = wanted if wanted in LEGACY_VERSIONS else LEGACY_VERSIONS[0]
+        self._become(LegacyClient(self._client.channel, abilities(params.capabilities), None))
         return {
             "protocolVersion": self._negotiated,
-            "capabilities": CAPABILITIES,
+            "capabilities": self._capabilities(),
             "serverInfo": IDENTITY,
         }
 
-    async def _list(self, params: _Params, version: str) -> object:
+    def _set_level(self, level: str | None) -> object:
+        if level not in LEVELS:
+            return _BAD_LEVEL
+        self._become(LegacyClient(self._client.channel, self._client.capabilities, level))
+        self._kernel.greet(self._caller, self._client)
+        return {}
+
+    def _become(self, client: LegacyClient) -> None:
+        self._client, self._ask = client, _approver(client)
+
+    async def _list(self, kind: Kind, params: _Params, version: str) -> object:
         if params.cursor:
-            return Error(INVALID_PARAMS, "Unknown cursor: the tool list is a single page")
-        tools = [eras.tool_for(version, tool) for tool in await self._kernel.list_tools()]
-        if version == MODERN_VERSION:
-            return eras.complete({"tools": tools})
-        self._listed_at = self._kernel.offers.changed.rings
-        return {"tools": tools}
+            return Error(INVALID_PARAMS, f"Unknown cursor: the {kind.noun} list is a single page")
+        if kind is TOOLS:
+            tools = (
+                [] if self._menu.is_fixed else await self._kernel.list_tools(caller=self._caller)
+            )
+            entries = [eras.tool_for(version, tool) for tool in self._menu.present(tools)]
+        else:
+            await self._kernel.await_lists(self._caller)
+            entries = self._kernel.library.entries(kind)
+        if version != MODERN_VERSION:
+            self._changes.note_listed(kind.capability)
+        return eras.listed(version, {kind.member: entries})
 
-    async def _call(self, params: _Params, version: str) -> object:
-        arguments = _NO_ARGUMENTS if params.arguments == _NULL else params.arguments
-        if params.name is None or not is_object(arguments):
-            return Error(INVALID_PARAMS, "tools/call needs a name, and an object as arguments")
-        call = Call(params.name, arguments, self._caller, ask=self._ask if self._can_ask else None)
-        if params.meta:
-            call = self._with_meta(call, params.meta)
-            if version == MODERN_VERSION:
-                return await self._call_statelessly(call, params, params.meta[CAPABILITIES_KEY])
-        result = await self._kernel.dispatch(call)
-        return result.error or eras.result_for(version, result)
+    def _read_call(self, request: Request, params: _Params) -> Call | Error:
+        subject, arguments = (
+            params.name,
+            _NOTHING if params.arguments == _NULL else params.arguments,
+        )
+        if request.method == "resources/read":
+            subject = params.uri
+        elif request.method == "completion/complete":
+            subject, arguments = "", request.params
+        if subject is None or not is_object(arguments):
+            needed = "a uri" if request.method == "resources/read" else "a name"
+            return Error(
+                INVALID_PARAMS, f"{request.method} needs {needed}, and an object as arguments"
+            )
+        return Call(subject, arguments, self._caller, ask=self._ask, client=self._client)
 
-    async def _ask(self, question: str) -> bool | None:
-        return asking.read_answer(await self._client.request(asking.METHOD, asking.form(question)))
+    def _for_legacy(self, call: Call, given: dict[str, Raw], channel: Channel | None) -> Call:
+        client, ask = self._client, self._ask
+        if channel:
+            client = LegacyClient(channel, client.capabilities, client.log_level)
+            ask = _approver(client)
+        token = given.get("progressToken")
+        on_progress = functools.partial(_report, client, token) if token else None
+        return Call(
+            call.tool, call.arguments, call.caller, on_progress, _foreign(given), ask, client
+        )
 
-    async def _call_statelessly(self, call: Call, params: _Params, capabilities: Raw) -> object:
-        unanswered = None
+    async def _serve_modern(
+        self, method: str, call: Call, params: _Params, channel: Channel | None
+    ) -> object:
+        given, channel = params.meta or {}, channel or self._client.channel
+        state, token = params.request_state, given.get("progressToken")
 
-        async def ask(question: str) -> bool | None:
-            nonlocal unanswered
-            questions = self._questions
-            answer = questions.answer(call, params.request_state, params.input_responses or {})
-            if answer is None:
-                unanswered = questions.put(call, question)
-            return answer
+        def identity() -> bytes:
+            return f"{method}\0{call.tool}\0".encode() + bytes(call.arguments)
 
-        asks = ask if asking.can_ask(capabilities) else None
-        result = await self._kernel.dispatch(msgspec.structs.replace(call, ask=asks))
-        return unanswered or result.error or eras.result_for(MODERN_VERSION, result)
-
-    def _with_meta(self, call: Call, given: dict[str, Raw]) -> Call:
-        # Our conversation with the child has protocol fields and a progress token of its own.
-        meta = {key: value for key, value in given.items() if not key.startswith(META)}
-        token = meta.pop("progressToken", None)
+        if state and state.startswith(TICKET):
+            return await self._parking.resume(
+                state, params.input_responses, identity(), channel, token
+            )
+        level = parse(given[LOG_LEVEL_KEY], str) if LOG_LEVEL_KEY in given else None
+        if isinstance(level, Error) or level not in (None, *LEVELS):
+            return _BAD_LEVEL
+        client = ModernClient(channel, abilities(given[CAPABILITIES_KEY]), level, token)
+        resumption = {"inputResponses": params.input_responses} if params.input_responses else {}
+        resumption |= {} if state is None else {"requestState": Raw(msgspec.json.encode(state))}
 
         def on_progress(progress: Progress) -> None:
-            note = {**msgspec.to_builtins(progress), "progressToken": token}
-            self._notify("notifications/progress", note, droppable=True)
+            _report(client, client.progress_token, progress)
 
-        return msgspec.structs.replace(call, meta=meta, on_progress=on_progress if token else None)
+        own = on_progress, _foreign(given), _approver(client), client, resumption
+        work = functools.partial(
+            self._routes[method], Call(call.tool, call.arguments, call.caller, *own), MODERN_VERSION
+        )
+        # Nothing can be asked of a client with no capabilities, so its calls need no task.
+        return await (
+            self._parking.begin(client, identity(), work) if client.capabilities else work()
+        )
 
-    async def _listen(self, id: Id, wanted: _Filter) -> NoReturn:
-        tag = {"_meta": {META + "subscriptionId": id}}
-        honoured = {"toolsListChanged": True} if wanted.tools_list_changed else {}
-        self._notify("notifications/subscriptions/acknowledged", {**tag, "notifications": honoured})
-        while True:
-            await self._next_change()
-            if honoured:
-                self._notify(TOOLS_CHANGED, tag)
+
+def _approver(client: Client) -> Ask | None:
+    return functools.partial(approve, client) if can_elicit(client.capabilities) else None
+
+
+def _foreign(meta: dict[str, Raw]) -> dict[str, Raw]:
+    """Our conversation with the child has protocol fields and a progress token of its own."""
+    return {
+        key: raw for key, raw in meta.items() if not key.startswith(META) and key != "progressToken"
+    }
+
+
+def _report(client: Client, token: Raw | None, progress: Progress) -> None:
+    if token:
+        client.notify(
+            "notifications/progress", {**msgspec.to_builtins(progress), "progressToken": token}
+        )

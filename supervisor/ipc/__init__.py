@@ -18,7 +18,7 @@ from supervisor.ipc.messages import (
     parse,
 )
 from supervisor.ipc.peer import Caps, Deadline, Handler, Lost, Peer
-from supervisor.ipc.pressure import Budget, Valve
+from supervisor.ipc.pressure import OVER_BUDGET, Budget, Valve
 from supervisor.ipc.wire import Wire, read_some
 
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
     "INVALID_PARAMS",
     "INVALID_REQUEST",
     "METHOD_NOT_FOUND",
+    "OVER_BUDGET",
     "Budget",
     "Caps",
     "Deadline",

@@ -117,6 +117,10 @@ class Peer:
             self._alarm_at = min(ahead, default=math.inf)
             self._alarm = trio.CancelScope(deadline=self._alarm_at)
 
+    def rearm(self) -> None:
+        """After a deadline was moved earlier."""
+        self._alarm.cancel()
+
     async def request(
         self, method: str, params: object, deadline: Deadline = _NEVER
     ) -> Raw | Error | Lost:

@@ -8,6 +8,7 @@ from supervisor.kernel.child import ChildStatus
 from supervisor.kernel.events import Event
 from supervisor.kernel.kernel import Kernel
 from supervisor.kernel.records import Member, Records
+from supervisor.kernel.roster import Lineup
 from supervisor.kernel.settings import Limits, PluginSettings, RestartPolicy
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "Event",
     "Kernel",
     "Limits",
+    "Lineup",
     "Member",
     "PluginSettings",
     "Progress",

@@ -10,10 +10,10 @@ from msgspec import Raw
 
 from supervisor.ipc import Error, parse
 from supervisor.kernel.calls import Call
+from supervisor.kernel.questions import PATIENCE
 from supervisor.kernel.secrets import named_in_arguments
 from supervisor.text import has_more_values, printable
 
-PATIENCE = 600
 SHOWN_ARGUMENTS = 30
 SHOWN_LENGTH = 500
 DECODED_VALUES = 1000

@@ -1,7 +1,7 @@
 """A tool, a call and its result, as every front sees them."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import msgspec
 from attrs import field, frozen
@@ -29,13 +29,41 @@ class Progress(Struct, frozen=True, omit_defaults=True):
 Ask: TypeAlias = Callable[[str], Awaitable[bool | None]]
 
 
+class Question(Struct, frozen=True):
+    """A request of a child's, or of ours, to a client."""
+
+    method: str
+    params: Mapping[str, object]
+
+
+class Client(Protocol):
+    """The way back to an MCP client."""
+
+    @property
+    def capabilities(self) -> Mapping[str, Raw]:
+        """Those of elicitation, sampling and roots that it has."""
+
+    @property
+    def log_level(self) -> str | None: ...
+
+    def notify(self, method: str, params: object) -> None: ...
+
+    async def ask(self, questions: Mapping[str, Question]) -> Mapping[str, Raw] | Error:
+        """An answer for each key."""
+
+
 class Call(Struct, frozen=True):
+    """For a request other than a tool's, `tool` is the prompt's name or the URI."""
+
     tool: str
     arguments: Raw
     caller: Caller
     on_progress: Callable[[Progress], None] | None = None
     meta: Mapping[str, Raw] = {}
     ask: Ask | None = None
+    client: Client | None = None
+    # Set if the caller takes `input_required` results itself: what it sent in answer to one.
+    resumption: Mapping[str, Raw] | None = None
 
 
 @frozen
@@ -46,6 +74,7 @@ class Tool:
     plugin: str
     description: str
     raw: bytes = field(repr=False)
+    server: str = ""
 
     @property
     def definition(self) -> dict[str, Any]:

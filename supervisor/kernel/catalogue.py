@@ -1,8 +1,9 @@
-"""Vet a child's tool list. Pure.
+"""Vet a child's lists. Pure.
 
 Clients reject a whole list for one malformed entry, so each entry is repaired or withheld.
 """
 
+import re
 from typing import Any, Literal
 
 import msgspec
@@ -13,11 +14,14 @@ from supervisor.ipc import Error, parse
 from supervisor.kernel.calls import Tool
 from supervisor.kernel.masking import Mask
 from supervisor.kernel.names import tool_name
+from supervisor.kernel.paging import PROMPTS, RESOURCES, TOOLS, Kind
 from supervisor.kernel.policy import Names
 from supervisor.text import printable
 
 MAX_PROBLEMS = 20
 MAX_TOOL_BYTES = 1024 * 1024
+
+_URI = re.compile(r"[A-Za-z{][^:]{0,100}:|\{")
 
 
 class _Hints(Struct, rename="camel"):
@@ -60,29 +64,92 @@ class _Definition(Struct, rename="camel"):
     meta: dict[str, Any] = msgspec.field(name="_meta", default_factory=dict)
 
 
+class _Argument(Struct):
+    name: str
+    title: str = ""
+    description: str = ""
+    required: bool = False
+
+
+class _Audience(Struct, rename="camel"):
+    audience: list[Literal["user", "assistant"]] = []
+    priority: float = 0
+    last_modified: str = ""
+
+
+class _Entry(Struct, rename="camel"):
+    """A prompt, a resource or a template."""
+
+    name: str
+    uri: str = ""
+    uri_template: str = ""
+    title: str = ""
+    description: str = ""
+    mime_type: str = ""
+    size: float = 0
+    arguments: list[_Argument] = []
+    annotations: _Audience | None = None
+    icons: list[_Icon] = []
+    meta: dict[str, Any] = msgspec.field(name="_meta", default_factory=dict)
+
+
 @define
 class Catalogue:
-    """A child's tools by their offered names, each with the child's own name for it."""
+    """A server's lists. A tool or prompt is under its offered name, with the server's own."""
 
     plugin: str
+    server: str
     prefix: str
+    capabilities: frozenset[str] = frozenset()
     tools: dict[str, tuple[Tool, str]] = field(factory=dict)
-    problems: list[str] = field(factory=list)
+    prompts: dict[str, tuple[Raw, str]] = field(factory=dict)
+    resources: dict[str, Raw] = field(factory=dict)
+    templates: dict[str, Raw] = field(factory=dict)
+    problems: list[str] = field(factory=list, eq=False)
 
-    def add(self, raw: Raw, mask: Mask) -> None:
+    def add(self, kind: Kind, raw: Raw, mask: Mask) -> None:
         if len(raw) > MAX_TOOL_BYTES:
-            self.complain(f"a tool of over {MAX_TOOL_BYTES} bytes is withheld")
+            self.complain(f"a {kind.noun} of over {MAX_TOOL_BYTES} bytes is withheld")
             return
         masked = mask.definition(raw) if mask else raw
         if masked is None:
-            self.complain("a tool is withheld: the secrets in it could not be masked")
+            self.complain(f"a {kind.noun} is withheld: the secrets in it could not be masked")
             return
         entry = parse(masked, dict[str, Any])
         if isinstance(entry, Error):
-            self.complain(f"a tool is withheld: {entry.message}")
+            self.complain(f"a {kind.noun} is withheld: {entry.message}")
             return
-        entry = _without_nulls(entry, "annotations", "inputSchema", "outputSchema")
+        entry = _without_nulls(entry, "annotations", "inputSchema", "outputSchema", "arguments")
         label = repr(printable(str(entry.get("name")), 80))
+        if kind is TOOLS:
+            self._add_tool(entry, label)
+        elif fault := self._add_other(kind, entry):
+            self.complain(f"{kind.noun} {label} is withheld: {fault}")
+
+    def restore_tool(self, raw: Raw, own_name: str) -> None:
+        """Take back a tool that was vetted before."""
+        if not isinstance(found := parse(raw, _Argument), Error):
+            tool = Tool(found.name, self.plugin, found.description, bytes(raw), self.server)
+            self.tools[tool.name] = tool, own_name
+
+    def _add_other(self, kind: Kind, entry: dict[str, Any]) -> str | None:
+        try:
+            found = msgspec.convert(entry, _Entry)
+        except msgspec.ValidationError as fault:
+            return str(fault)
+        uri = found.uri if kind is RESOURCES else found.uri_template
+        if kind is PROMPTS:
+            name = tool_name(self.prefix, found.name)
+            raw = Raw(msgspec.json.encode({**entry, "name": name}))
+            self.prompts.setdefault(name, (raw, found.name))
+        elif not _URI.match(uri):
+            return "it needs a URI that begins with a scheme"
+        else:
+            known = self.resources if kind is RESOURCES else self.templates
+            known.setdefault(uri, Raw(msgspec.json.encode(entry)))
+        return None
+
+    def _add_tool(self, entry: dict[str, Any], label: str) -> None:
         untyped = isinstance(schema := entry.setdefault("inputSchema", {}), dict) and (
             "type" not in schema
         )
@@ -103,7 +170,7 @@ class Catalogue:
             _spell_out_booleans(schema)
             _spell_out_booleans(entry.get("outputSchema", {}))
             raw_tool = msgspec.json.encode({**entry, "name": name})
-            tool = Tool(name, self.plugin, definition.description, raw_tool)
+            tool = Tool(name, self.plugin, definition.description, raw_tool, self.server)
             self.tools[name] = tool, definition.name
 
     def names(self, offered: str) -> Names:
@@ -117,15 +184,21 @@ class Catalogue:
 def _without_nulls(entry: dict[str, Any], *nested: str) -> dict[str, Any]:
     """Some servers write null for "absent", which strict clients refuse."""
     return {
-        key: _without_nulls(value) if key in nested and isinstance(value, dict) else value
+        key: _cleaned(value) if key in nested else value
         for key, value in entry.items()
         if value is not None or key not in _NULLABLE
     }
 
 
+def _cleaned(value: object) -> object:
+    if isinstance(value, list):
+        return [_without_nulls(each) if isinstance(each, dict) else each for each in value]
+    return _without_nulls(value) if isinstance(value, dict) else value
+
+
 _NULLABLE = {
     found.encode_name
-    for shape in (_Definition, _Hints, _Schema)
+    for shape in (_Definition, _Hints, _Schema, _Entry, _Argument, _Audience)
     for found in msgspec.structs.fields(shape)
 }
 

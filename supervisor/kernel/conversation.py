@@ -1,16 +1,13 @@
-"""The MCP client for one process: listing, calling, progress and cancellation."""
+"""The MCP client for one process: requests, and what the child says meanwhile."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import trio
-from attrs import frozen
 from msgspec import Raw, Struct, field
 
 from supervisor.ipc import (
-    METHOD_NOT_FOUND,
     Caps,
-    Deadline,
     Error,
     Id,
     Lost,
@@ -22,132 +19,120 @@ from supervisor.ipc import (
     Wire,
     parse,
 )
-from supervisor.kernel.calls import Call, Progress
-from supervisor.kernel.catalogue import Catalogue
+from supervisor.kernel.calls import Progress
 from supervisor.kernel.events import Bell
 from supervisor.kernel.handshake import Agreement, Era, shake_hands
+from supervisor.kernel.liaison import Flight, Liaison, Post
 from supervisor.kernel.output import Output
-from supervisor.kernel.protocol import MODERN_META
+from supervisor.kernel.protocol import CAPABILITIES_KEY, LIST_CHANGED, LOG_LEVEL_KEY, MODERN_META
 from supervisor.kernel.rate import Rate
 from supervisor.kernel.secrets import Secrets
-from supervisor.text import has_more_values, printable
+from supervisor.kernel.subscriptions import Subscriptions
 
-MAX_PAGES = 1000
-MAX_PAGE_VALUES = 500_000
-MAX_PROGRESS_BYTES = 64 * 1024
-PROGRESS_A_SECOND = 1000
+MAX_NOTIFICATION_BYTES = 64 * 1024
+NOTIFICATIONS_A_SECOND = 1000
 
 # A deadline, and the signs of life counted when it was set.
 _NO_DOUBT = math.inf, -1
 _UNMASKABLE = Lost("its reply is withheld: it holds a secret, and is too large to mask.", True)
 
 
-@frozen
-class Allowance:
-    """One server's share of its plugin's limits on tools."""
-
-    tools: int
-    size: int
-
-
-class _Page(Struct, rename="camel"):
-    tools: list[Raw]
-    next_cursor: str | None = None
-
-
 class _ProgressNote(Progress, frozen=True):
     token: int = field(name="progressToken", default=0)
 
 
+class _Filter(Struct, rename="camel"):
+    resource_subscriptions: list[str] = []
+
+
+class _Note(Struct, rename="camel"):
+    uri: str = ""
+    request_id: Id | None = None
+    notifications: _Filter = field(default_factory=_Filter)
+
+
 class Conversation:
     def __init__(
-        self, wire: Wire, caps: Caps, intake: Valve, output: Output, secrets: Secrets
+        self, wire: Wire, caps: Caps, intake: Valve, output: Output, secrets: Secrets, post: Post
     ) -> None:
         self.peer = Peer(wire, self, caps, intake)
         self.agreement: Agreement | None = None
+        self.is_modern = False
         self.has_answered_a_call = False
-        # Set when the child says that its list changed.
+        # Set when the child says that one of its lists changed.
         self.stale = trio.Event()
+        self.subscriptions = Subscriptions(self.ask)
+        self.secrets = secrets
+        self._post = post
+        self._output = output
+        self._flights: dict[int, Flight] = {}
+        self._liaison = Liaison(post, self._flights, secrets.mask, self.peer.rearm)
         self._doubt = _NO_DOUBT
         self._doubted = Bell()
-        self._output = output
-        self._secrets = secrets
-        self._mask = secrets.mask
-        self._meta: Mapping[str, object] = {}
         self._last_token = 0
-        self._progress: dict[int, Callable[[Progress], None]] = {}
-        self._progress_heard = 0
-        self._progress_rate = Rate()
+        self._signs_heard = 0
+        self._rate = Rate()
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._flights or self.subscriptions)
 
     async def open(self, remembered: Era | None) -> Agreement | str:
-        outcome = await shake_hands(self, remembered)
+        outcome = await shake_hands(self, remembered, self._post.leave.declared)
         if isinstance(outcome, str):
-            return self._mask.text(outcome)
-        self.agreement = outcome
-        self._meta = MODERN_META if outcome.era == "modern" else {}
+            return self.secrets.mask.text(outcome)
+        self.agreement, self.is_modern = outcome, outcome.era == "modern"
         return outcome
 
     async def listen(self) -> None:
-        """A modern child announces changes only while this request is open."""
-        await self._ask("subscriptions/listen", notifications={"toolsListChanged": True})
-
-    async def fill(self, catalogue: Catalogue, allowance: Allowance, patience: float) -> str | None:
-        """Fetch every page of tools. Return why not, if not even the first one came."""
-        cursors: set[str | None] = set()
-        cursor: str | None = None
-        count = size = 0
-        while cursor not in cursors and len(cursors) < MAX_PAGES:
-            cursors.add(cursor)
-            page, page_size = await self._page(cursor, allowance.size - size, patience)
-            if isinstance(page, str):
-                if cursor is None:
-                    return f"its tools could not be listed: {page}"
-                catalogue.complain(f"its tool list is cut short: {page}")
-                return None
-            for raw in page.tools[: allowance.tools - count]:
-                catalogue.add(raw, self._mask)
-                await trio.lowlevel.checkpoint()
-            count, size, cursor = count + len(page.tools), size + page_size, page.next_cursor
-            if count > allowance.tools:
-                catalogue.complain(f"its tool list is cut at {allowance.tools} (limits.tools)")
-                return None
-            if not cursor:
-                return None
-        catalogue.complain("its tool list is cut short: the pages never end")
-        return None
+        """Have the child say all that it has to say. What a client wants is picked out here."""
+        assert self.agreement
+        if self.is_modern and self.agreement.announces:
+            wanted = {f"{kind}ListChanged": True for kind in self.agreement.announces}
+            await self.ask("subscriptions/listen", notifications=wanted)
+        elif not self.is_modern and "logging" in self.agreement.capabilities:
+            await self.ask("logging/setLevel", level="debug")
 
     async def call(
-        self, name: str, call: Call, deadline: Deadline, on_progress: Callable[[Progress], None]
+        self, method: str, params: Mapping[str, object], flight: Flight
     ) -> Raw | Error | Lost:
+        """A request on a caller's behalf. The result is masked."""
+        call, mask = flight.call, self.secrets.mask
         # A token even if the caller wants no progress, since progress extends the timeout.
         token = self._last_token = self._last_token + 1
-        meta = {**call.meta, **self._meta, "progressToken": token}
-        masking = bool(self._mask)
-        arguments = self._secrets.fill_arguments(call.arguments) if masking else call.arguments
-        self._progress[token] = on_progress
+        meta: dict[str, object] = {**call.meta, "progressToken": token}
+        params = {**params, "_meta": meta}
+        if self.is_modern:
+            meta |= MODERN_META
+            params |= call.resumption or {}
+            if client := call.client:
+                meta[CAPABILITIES_KEY] = self._post.leave.passed_on(client.capabilities)
+                meta |= {LOG_LEVEL_KEY: client.log_level} if client.log_level else {}
+        if mask and method == "tools/call":
+            params["arguments"] = self.secrets.fill_arguments(call.arguments)
+        self._flights[token] = flight
         try:
-            params = {"name": name, "arguments": arguments, "_meta": meta}
-            reply = await self.peer.request("tools/call", params, deadline)
+            reply = await self.peer.request(method, params, flight.deadline)
         finally:
-            del self._progress[token]
+            del self._flights[token]
         if isinstance(reply, Raw):
             self.has_answered_a_call = True
-            return (self._mask.json(reply) or _UNMASKABLE) if masking else reply
+            return (mask.json(reply) or _UNMASKABLE) if mask else reply
         return self._masked(reply)
 
+    async def ask(self, method: str, **params: object) -> Raw | Error | Lost:
+        """A request of our own, in the child's era."""
+        return await self.request(
+            method, params | ({"_meta": MODERN_META} if self.is_modern else {})
+        )
+
     async def request(self, method: str, params: object) -> Raw | Error | Lost:
-        """For anything but a call. An error is masked here, a result by whoever reads it."""
+        """An error is masked here, a result by whoever reads it."""
         reply = await self.peer.request(method, params)
         return reply if isinstance(reply, Raw) else self._masked(reply)
 
     def notify(self, method: str, params: object) -> None:
-        self.peer.notify(method, params)
-
-    def _masked(self, failure: Error | Lost) -> Error | Lost:
-        if isinstance(failure, Lost) or not self._mask:
-            return failure
-        data = self._mask.json(failure.data) if failure.data else None
-        return Error(failure.code, self._mask.text(failure.message), data or Raw())
+        self.peer.notify(method, params, droppable=True)
 
     def doubt(self, deadline: float) -> None:
         """Note a call that ended unanswered. One that was cancelled has its deadline ahead."""
@@ -169,35 +154,33 @@ class Conversation:
         """Probe with `tools/list`: unlike `ping`, both eras have it and no server ignores it."""
         before = self._signs
         with trio.move_on_after(seconds):
-            await self._ask("tools/list")
+            await self.ask("tools/list")
         return self._signs != before
 
-    @property
-    def _signs(self) -> int:
-        return self.peer.replies_heard + self._progress_heard
-
     async def on_request(self, request: Request) -> object:
-        if request.method == "ping":
-            return {}
-        method = printable(request.method, 80)
-        return Error(METHOD_NOT_FOUND, f"plugsup does not pass {method} on to its clients")
+        return {} if request.method == "ping" else await self._liaison.answer(request)
 
     def on_notification(self, notification: Notification) -> None:
         method, params = notification.method, notification.params
-        if method == "notifications/progress" and len(params) <= MAX_PROGRESS_BYTES:
-            note = parse(params, _ProgressNote)
-            if not isinstance(note, Error) and (listener := self._progress.get(note.token)):
-                self._progress_heard += 1
-                if self._progress_rate.count() <= PROGRESS_A_SECOND:
-                    listener(
-                        Progress(
-                            note.progress,
-                            note.total,
-                            note.message and self._mask.text(note.message),
-                        )
-                    )
-        elif method == "notifications/tools/list_changed":
+        if method in LIST_CHANGED.values():
             self.stale.set()
+        elif len(params) > MAX_NOTIFICATION_BYTES:
+            return
+        elif method == "notifications/progress":
+            self._on_progress(params)
+        elif self._rate.count() > NOTIFICATIONS_A_SECOND:
+            return
+        elif method in ("notifications/message", "notifications/elicitation/complete"):
+            if not self._liaison.pass_on(method, params):
+                self._output.add_log(self.secrets.mask.json(params))
+        elif isinstance(note := parse(params, _Note), Error):
+            return
+        elif method == "notifications/resources/updated":
+            self.subscriptions.updated(self.secrets.mask.text(note.uri))
+        elif method == "notifications/subscriptions/acknowledged":
+            self.subscriptions.acknowledged(note.notifications.resource_subscriptions)
+        elif method == "notifications/cancelled" and note.request_id is not None:
+            self.peer.cancel(note.request_id)
 
     def on_noise(self, noise: Unreadable) -> None:
         self._output.add_noise(noise.head)
@@ -206,26 +189,20 @@ class Conversation:
         if self.agreement:  # A handshake may not be cancelled.
             self.peer.notify("notifications/cancelled", {"requestId": id})
 
-    async def _page(
-        self, cursor: str | None, room: int, patience: float
-    ) -> tuple[_Page | str, int]:
-        """A page and its size, or why there is none."""
-        reply: Raw | Error | Lost = Lost(f"no reply within {patience:g} s", reached=True)
-        with trio.move_on_after(patience):
-            reply = await self._ask("tools/list", **({"cursor": cursor} if cursor else {}))
-        if isinstance(reply, Lost):
-            return reply.reason, 0
-        if isinstance(reply, Error):
-            unsupported = reply.code == METHOD_NOT_FOUND
-            return _Page([]) if unsupported else printable(reply.message, 300), 0
-        if len(reply) > room:
-            return "it is too large (limits.tool_list_bytes)", 0
-        if has_more_values(bytes(reply), MAX_PAGE_VALUES):
-            return f"a page holds more than {MAX_PAGE_VALUES} values", 0
-        page = parse(reply, _Page)
-        return page.message if isinstance(page, Error) else page, len(reply)
+    def _on_progress(self, params: Raw) -> None:
+        note = parse(params, _ProgressNote)
+        if not isinstance(note, Error) and (flight := self._flights.get(note.token)):
+            self._signs_heard += 1
+            if self._rate.count() <= NOTIFICATIONS_A_SECOND:
+                message = note.message and self.secrets.mask.text(note.message)
+                flight.report(Progress(note.progress, note.total, message))
 
-    async def _ask(self, method: str, **params: object) -> Raw | Error | Lost:
-        if self._meta:
-            params["_meta"] = self._meta
-        return await self.request(method, params)
+    def _masked(self, failure: Error | Lost) -> Error | Lost:
+        if isinstance(failure, Lost) or not (mask := self.secrets.mask):
+            return failure
+        data = mask.json(failure.data) if failure.data else None
+        return Error(failure.code, mask.text(failure.message), data or Raw())
+
+    @property
+    def _signs(self) -> int:
+        return self.peer.replies_heard + self._signs_heard

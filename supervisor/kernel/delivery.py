@@ -1,42 +1,88 @@
-"""Take one call to a child and bring back a result, whatever the child does meanwhile."""
+"""Take one request to a child and bring back a result, whatever the child does meanwhile."""
 
+from collections.abc import Mapping
+
+import msgspec
 import trio
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from supervisor.ipc import Deadline, Error, Lost, parse
-from supervisor.kernel.calls import Call, Outline, Progress, ToolResult
+from supervisor.kernel.calls import Call, Outline, Question, ToolResult
 from supervisor.kernel.child import Child
-from supervisor.kernel.conversation import Conversation
 from supervisor.kernel.dispatch import refusal
-from supervisor.kernel.protocol import RESERVED_CODES
-from supervisor.text import printable
+from supervisor.kernel.family import Family
+from supervisor.kernel.liaison import Flight, put
+from supervisor.kernel.protocol import MISSING_CAPABILITY, RESERVED_CODES, URL_ELICITATION
+from supervisor.kernel.questions import MAX_VALUES, ROOTS
+from supervisor.text import has_more_values, printable
 
 UNKNOWN = "The outcome of this call is unknown, and it was not sent again."
 NOT_SENT = "This call was not sent."
+MAX_ROUNDS = 32
+MAX_QUESTIONS = 32
 
 
-async def deliver(child: Child, name: str, call: Call) -> ToolResult:
+class _Asked(Struct):
+    method: str
+    params: Raw = Raw(b"{}")
+
+
+class _InputRequired(Struct, rename="camel"):
+    input_requests: dict[str, _Asked] = {}
+    request_state: Raw = Raw()
+
+
+async def call_tool(family: Family, name: str, call: Call) -> ToolResult:
     """`name` is the child's own name for the tool."""
-    settings, began = child.settings, trio.current_time()
+    return await deliver(family, "tools/call", {"name": name, "arguments": call.arguments}, call)
+
+
+async def deliver(
+    family: Family, method: str, params: Mapping[str, object], call: Call
+) -> ToolResult:
+    """A modern child's questions go to a modern caller as they are, and are put to any other."""
+    family.calls += 1
+    try:
+        for _ in range(MAX_ROUNDS):
+            result = await _send(family, method, params, call)
+            if result.outline.result_type != "input_required":
+                return result
+            outcome = await _settle_questions(family, result, call)
+            if isinstance(outcome, ToolResult):
+                return outcome
+            params = {**params, **outcome}
+            params = {key: value for key, value in params.items() if value is not None}
+        return ToolResult.failure(f"{family.label}: it asked for input {MAX_ROUNDS} times over.")
+    finally:
+        family.finish_call()
+
+
+async def _send(
+    family: Family, method: str, params: Mapping[str, object], call: Call
+) -> ToolResult:
+    settings, began = family.settings, trio.current_time()
     ceiling = began + max(settings.max_call_time, settings.call_timeout)
     deadline = Deadline(began + settings.call_timeout)
-
-    def on_progress(progress: Progress) -> None:
-        deadline.at = min(trio.current_time() + settings.call_timeout, ceiling)
-        if call.on_progress:
-            call.on_progress(progress)
-
-    while conversation := child.current() or await _upcoming(child, deadline):
-        if call.tool in child.listing.withheld:  # It changed in the restart that we waited for.
-            return refusal(call.tool, child.listing.why_withheld)
+    flight = Flight(call, deadline, settings.call_timeout, ceiling)
+    # Asked anew each time: a child that has just asked for roots may no longer be this caller's.
+    while child := family.child_for(call.caller):
+        if not (conversation := child.current()):
+            with trio.move_on_at(deadline.at):
+                if await child.upcoming():
+                    continue
+            return unavailable(child)
+        if method == "tools/call" and call.tool in family.listing.withheld:
+            return refusal(call.tool, family.listing.why_withheld)  # It changed in a restart.
         try:
-            reply = await conversation.call(name, call, deadline, on_progress)
+            reply = await conversation.call(method, params, flight)
         except trio.Cancelled:
             # The client gave up first, as one with the same timeout always does.
             conversation.doubt(deadline.at)
             raise
+        finally:
+            child.was_used = True
         if not isinstance(reply, Lost):
-            return _result(child, reply)
+            return _result(family, reply, call)
         reason = reply.reason
         if reply.timed_out:
             conversation.doubt(deadline.at)
@@ -45,14 +91,8 @@ async def deliver(child: Child, name: str, call: Call) -> ToolResult:
         # Only a call that a dead process provably never read goes to its successor.
         if reply.reached or not reply.closed:
             fate = UNKNOWN if reply.reached else NOT_SENT
-            return ToolResult.failure(f"{child.label}: {reason}\n{fate}")
-    return unavailable(child)
-
-
-async def _upcoming(child: Child, deadline: Deadline) -> Conversation | None:
-    with trio.move_on_at(deadline.at):
-        return await child.upcoming()
-    return None
+            return ToolResult.failure(f"{family.label}: {reason}\n{fate}")
+    return ToolResult.failure(f"{family.label} {family.why_no_child}.\n{NOT_SENT}")
 
 
 def unavailable(child: Child) -> ToolResult:
@@ -61,16 +101,50 @@ def unavailable(child: Child) -> ToolResult:
     return ToolResult.failure(f"{child.label} is {child.state}: {trouble}\n{NOT_SENT}")
 
 
-def _result(child: Child, reply: Raw | Error) -> ToolResult:
+def _result(family: Family, reply: Raw | Error, call: Call) -> ToolResult:
     if isinstance(reply, Error):
-        text = f"{child.label}: error {reply.code}: {printable(reply.message)}"
-        return ToolResult.failure(text, None if reply.code in RESERVED_CODES else reply)
+        text = f"{family.label}: error {reply.code}: {printable(reply.message)}"
+        # Each of these two speaks of the caller, and only one era knows it.
+        known = URL_ELICITATION if call.resumption is None else MISSING_CAPABILITY
+        is_ours = reply.code in RESERVED_CODES and reply.code != known
+        return ToolResult.failure(text, None if is_ours else reply)
     outline = parse(reply, Outline)
     if isinstance(outline, Error):
-        return ToolResult.failure(f"{child.label}: its reply is no tool result: {outline.message}")
-    if outline.result_type not in (None, "complete"):
-        return ToolResult.failure(
-            f"{child.label}: it answered {printable(outline.result_type or '', 40)!r} in place "
-            "of a result, and plugsup does not pass questions on to its clients."
-        )
+        return ToolResult.failure(f"{family.label}: its reply is no tool result: {outline.message}")
+    if outline.result_type not in (None, "complete", "input_required"):
+        kind = printable(outline.result_type or "", 40)
+        return ToolResult.failure(f"{family.label}: it answered {kind!r} in place of a result.")
     return ToolResult(reply, outline)
+
+
+async def _settle_questions(
+    family: Family, result: ToolResult, call: Call
+) -> ToolResult | dict[str, object]:
+    """What to return to the caller, or what to add to the request for another round."""
+
+    def failure(error: Error) -> ToolResult:
+        return ToolResult.failure(
+            f"{family.label}: it needs input, but {printable(error.message)}."
+        )
+
+    too_large = has_more_values(bytes(result.raw), MAX_VALUES)
+    asked = Error(0, "asks too much") if too_large else parse(result.raw, _InputRequired)
+    if isinstance(asked, Error) or len(asked.input_requests) > MAX_QUESTIONS:
+        return failure(Error(0, "its request is malformed or too large"))
+    questions: dict[str, Question] = {}
+    for key, each in asked.input_requests.items():
+        if each.method == ROOTS and (child := family.child_for(call.caller)):
+            child.asked_for_roots(call.caller)
+        capabilities = call.client.capabilities if call.client else {}
+        question = family.leave.vet(each.method, each.params, capabilities)
+        if isinstance(question, Error):
+            return failure(question)
+        questions[key] = question
+    if call.resumption is not None:
+        members = msgspec.json.decode(result.raw, type=dict[str, Raw])
+        vetted = {**members, "inputRequests": questions} if "inputRequests" in members else members
+        return ToolResult(Raw(msgspec.json.encode(vetted)), result.outline)
+    answers = await put(call.client, questions) if questions and call.client else None
+    if isinstance(answers, Error):
+        return failure(answers)
+    return {"inputResponses": answers, "requestState": asked.request_state or None}

@@ -7,6 +7,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from attrs import frozen
+from msgspec.structs import replace
 
 from supervisor.kernel.approval import REFUSALS, seek_approval
 from supervisor.kernel.calls import Call, ToolResult
@@ -43,7 +44,7 @@ class Dispatch:
         registry: Registry,
         events: Events,
         audit: Audit,
-        on_missing: Callable[[str], Awaitable[Offered | Absent]],
+        on_missing: Callable[[Call], Awaitable[Offered | Absent]],
     ) -> None:
         self._registry = registry
         self._events = events
@@ -51,9 +52,11 @@ class Dispatch:
         self._on_missing = on_missing
 
     async def __call__(self, call: Call) -> ToolResult:
-        offered = self._registry.tools.get(call.tool) or await self._on_missing(call.tool)
+        offered = self._registry.tools.get(call.tool) or await self._on_missing(call)
         if isinstance(offered, Offered) and offered.asks:
             offered = await self._ask(offered, call)
+            # The child's questions stay within this call, or each round would need a yes.
+            call = replace(call, resumption=None)
         if isinstance(offered, Absent):
             self._decide(offered.plugin, call, offered.decision)
             return offered.result
@@ -76,7 +79,14 @@ class Dispatch:
             ms = int((time.perf_counter() - began) * 1e5) / 100
             client, run = call.caller.client, call.caller.run
             self._audit(
-                "call", plugin, tool=call.tool, client=client, run=run, outcome=outcome, ms=ms
+                "call",
+                plugin,
+                server=offered.tool.server,
+                tool=call.tool,
+                client=client,
+                run=run,
+                outcome=outcome,
+                ms=ms,
             )
         return result
 
@@ -86,7 +96,7 @@ class Dispatch:
             return Absent(plugin, decision, refusal(call.tool, REFUSALS[decision]))
         self._decide(plugin, call, decision)
         # The person may have taken minutes.
-        now = self._registry.tools.get(call.tool) or await self._on_missing(call.tool)
+        now = self._registry.tools.get(call.tool) or await self._on_missing(call)
         if isinstance(now, Offered) and now.tool != offered.tool:
             return Absent(
                 plugin, "withheld", refusal(call.tool, "it changed while the user was asked")

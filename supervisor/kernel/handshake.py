@@ -3,12 +3,19 @@
 import math
 from typing import Literal, Protocol, TypeAlias
 
+import msgspec
 import trio
 from attrs import frozen
 from msgspec import Raw, Struct
 
 from supervisor.ipc import Error, Lost, parse
-from supervisor.kernel.protocol import IDENTITY, LEGACY_VERSIONS, MODERN_META, MODERN_VERSION
+from supervisor.kernel.protocol import (
+    IDENTITY,
+    LEGACY_VERSIONS,
+    LIST_CHANGED,
+    MODERN_META,
+    MODERN_VERSION,
+)
 from supervisor.text import printable
 
 Era: TypeAlias = Literal["legacy", "modern"]
@@ -24,12 +31,17 @@ class Speaker(Protocol):
     def notify(self, method: str, params: object) -> None: ...
 
 
-class _ToolsCapability(Struct, rename="camel"):
+class _Capability(Struct, rename="camel"):
     list_changed: bool | None = None
+    subscribe: bool | None = None
 
 
 class _Capabilities(Struct):
-    tools: _ToolsCapability | None = None
+    tools: _Capability | None = None
+    prompts: _Capability | None = None
+    resources: _Capability | None = None
+    logging: _Capability | None = None
+    completions: _Capability | None = None
 
 
 class _Opening(Struct, rename="camel"):
@@ -41,14 +53,19 @@ class _Opening(Struct, rename="camel"):
 @frozen
 class Agreement:
     era: Era
-    has_tools: bool
-    announces_changes: bool
+    # By their names in MCP, and "subscribe" for that of resources.
+    capabilities: frozenset[str]
+    # The lists whose changes it announces.
+    announces: tuple[str, ...]
 
 
-async def shake_hands(peer: Speaker, remembered: Era | None) -> Agreement | str:
-    """The agreement, or why there is none. The era that worked last time is tried first."""
+async def shake_hands(peer: Speaker, remembered: Era | None, ours: object) -> Agreement | str:
+    """The agreement, or why there is none. The era that worked last time is tried first.
+
+    `ours` are the capabilities that a legacy child is told of.
+    """
     if remembered == "legacy":
-        outcome = await _initialize(peer)
+        outcome = await _initialize(peer, ours)
         if isinstance(outcome, str) and not isinstance(other := await _discover(peer), str):
             return other
         return outcome
@@ -70,7 +87,7 @@ async def shake_hands(peer: Speaker, remembered: Era | None) -> Agreement | str:
         if isinstance(outcome, str):
             # A child that accepts `initialize` is legacy from then on, whatever else it said.
             with waiting:
-                outcome = await _initialize(peer)
+                outcome = await _initialize(peer, ours)
         if isinstance(outcome, str):
             with trio.move_on_after(4 * PATIENCE):
                 await probe_ended.wait()
@@ -88,8 +105,8 @@ async def _discover(peer: Speaker) -> Agreement | str:
     return _agree("modern", opening)
 
 
-async def _initialize(peer: Speaker) -> Agreement | str:
-    offer = {"protocolVersion": LEGACY_VERSIONS[0], "capabilities": {}, "clientInfo": IDENTITY}
+async def _initialize(peer: Speaker, ours: object) -> Agreement | str:
+    offer = {"protocolVersion": LEGACY_VERSIONS[0], "capabilities": ours, "clientInfo": IDENTITY}
     opening = _read(await peer.request("initialize", offer))
     if isinstance(opening, str):
         return f"its handshake failed: {opening}"
@@ -109,5 +126,8 @@ def _read(reply: Raw | Error | Lost) -> _Opening | str:
 
 
 def _agree(era: Era, opening: _Opening) -> Agreement:
-    tools = opening.capabilities.tools if opening.capabilities else None
-    return Agreement(era, tools is not None, bool(tools and tools.list_changed))
+    declared = msgspec.structs.asdict(opening.capabilities or _Capabilities())
+    found = {name: each for name, each in declared.items() if each is not None}
+    subscribe = ["subscribe"] * bool("resources" in found and found["resources"].subscribe)
+    announces = tuple(name for name in LIST_CHANGED if name in found and found[name].list_changed)
+    return Agreement(era, frozenset([*found, *subscribe]), announces)

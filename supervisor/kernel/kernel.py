@@ -1,121 +1,168 @@
 """The kernel: loaded plugins in, one steady set of tools out."""
 
 import os
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, asynccontextmanager
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
 
 import msgspec
 import trio
-from attrs import evolve
 
 from supervisor.bundle import Diagnostic
-from supervisor.ipc import INVALID_PARAMS, Budget, Error, Valve
-from supervisor.kernel.calls import Ask, Call, Caller, Progress, Tool, ToolResult
-from supervisor.kernel.child import Child, ChildKey, ChildStatus, Surroundings
-from supervisor.kernel.conversation import Allowance
-from supervisor.kernel.delivery import unavailable
+from supervisor.ipc import INVALID_PARAMS, Error
+from supervisor.kernel.calls import Ask, Call, Caller, Client, Progress, Tool, ToolResult
+from supervisor.kernel.child import ChildStatus
+from supervisor.kernel.delivery import NOT_SENT, deliver, unavailable
 from supervisor.kernel.dispatch import Absent, Dispatch
-from supervisor.kernel.events import Bell, Event, Events
-from supervisor.kernel.names import could_name, prefix_of
+from supervisor.kernel.events import Event, Events
+from supervisor.kernel.family import Family
+from supervisor.kernel.library import Library
+from supervisor.kernel.names import could_name
 from supervisor.kernel.offers import Offers
 from supervisor.kernel.records import Member, Records
-from supervisor.kernel.registry import Offered, Registry
+from supervisor.kernel.registry import Invoke, Offered, Registry
 from supervisor.kernel.restart import Cause
-from supervisor.kernel.settings import Limits, RestartPolicy
-from supervisor.kernel.skills import Skills
-from supervisor.launch import Launcher, Places
+from supervisor.kernel.roster import Lineup, Roster
+from supervisor.kernel.settings import Limits
+from supervisor.kernel.surroundings import Surroundings
+from supervisor.launch import Launcher
 from supervisor.text import printable
 
 FIRST_LIST_WAIT = 5.0
+_ANYONE = Caller()
 
 
 class Kernel:
     """Get one from `open_kernel`. What a plugin does comes back as a value, never an exception."""
 
-    def __init__(
-        self,
-        members: Sequence[Member],
-        rejected: Mapping[str, Diagnostic],
-        places: Places,
-        policy: RestartPolicy,
-        limits: Limits,
-        records: Records,
-    ) -> None:
+    def __init__(self, lineup: Lineup, limits: Limits, records: Records, is_lazy: bool) -> None:
         self.limits = limits
-        self.events = Events()
+        self.events = events = Events()
         self.registry = Registry()
-        self.offers = Offers(self.registry, self.events)
-        self.dispatch = Dispatch(self.registry, self.events, records.audit, self._await_tool)
-        self.budget = Budget(limits.buffered_bytes)
-        # A front shuts this while its client is behind, and children's output then waits.
-        self.intake = Valve()
-        self._changed = Bell()
-        self._children: dict[ChildKey, Child] = {}
-        self._began = 0.0
-        self._records = records
-        self.workspace = places.workspace
-        roots = {member.plugin.name: member.plugin.root for member in members}
+        self.offers = Offers(self.registry, events)
+        self.dispatch: Invoke = Dispatch(self.registry, events, records.audit, self._await_tool)
+        self.workspace = lineup.places.workspace
         launcher = Launcher(
-            places, roots, dict(os.environ), lambda text: self.events.emit("notice", message=text)
+            lineup.places,
+            lineup.roots,
+            dict(os.environ),
+            lambda t: events.emit("notice", message=t),
         )
-        surroundings = Surroundings(
-            launcher,
-            records,
-            policy,
-            limits,
-            self.budget,
-            self.intake,
-            self.events,
-            self._changed,
-            self.offers.update,
+        self.around = around = Surroundings(
+            launcher, records, lineup.policy, limits, events, self.workspace, is_lazy
         )
-        self.plugins = list(roots)
-        self.rejected = list(rejected)
-        for folder, rejection in rejected.items():
-            self.events.diagnose(folder, "", rejection)
-        self.registry.load(Skills(member.plugin for member in members))
-        for member in members:
-            self._add(member, surroundings)
+        self.budget, self.intake = around.budget, around.intake
+        self._roster = Roster(around, self.offers)
+        self.library = Library(lambda: self._roster.families)
+        self._nursery: trio.Nursery | None = None
+        self.gateway, self.rejected = lineup.gateway, list(lineup.rejected)
+        self._roster.change_to(lineup)
+
+    @property
+    def members(self) -> dict[str, Member]:
+        return self._roster.members
+
+    @property
+    def plugins(self) -> list[str]:
+        return list(self._roster.members)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator["Kernel"]:
-        """Start every child, and on the way out stop them all and wait for their end."""
-        self._began = trio.current_time()
+        """Start the children, and on the way out stop them all and wait for their end."""
         failure = None
         try:
-            async with trio.open_nursery() as nursery:
-                for child in self._children.values():
-                    child.apply(Cause.START)
-                    nursery.start_soon(child.run, name=str(child.key))
+            async with trio.open_nursery() as self._nursery:
+                self._roster.start(self._nursery)
                 try:
+                    if not self.around.is_lazy:
+                        await self._roster.await_lists(self._waking, _ANYONE, 0)
                     yield self
                 except (Exception, KeyboardInterrupt, SystemExit) as raised:
                     # Kept from the nursery, which would kill the children and wrap it in a group.
                     failure = raised
-                for child in self._children.values():
-                    child.apply(Cause.STOP)
+                for family in self._roster.everyone:
+                    family.stop()
         finally:
+            self._nursery = None
             self.events.close()
-            self._records.audit.close()
+            self.around.records.audit.close()
         if failure:
             raise failure
 
-    async def list_tools(self, *, wait: float = FIRST_LIST_WAIT) -> list[Tool]:
+    def change_to(self, lineup: Lineup) -> dict[str, str]:
+        """Restart only the plugins that differ. Their calls in flight finish as they began."""
+        assert self._nursery, "the kernel is not running"
+        self.around.launcher.relocate(lineup.places, lineup.roots)
+        if lineup.gateway != self.gateway:
+            self.offers.ring("tools")
+        self.around.policy = lineup.policy
+        self.gateway, self.rejected = lineup.gateway, list(lineup.rejected)
+        changes = self._roster.change_to(lineup)
+        self._roster.start(self._nursery)
+        return changes
+
+    async def list_tools(
+        self, *, wait: float = FIRST_LIST_WAIT, caller: Caller = _ANYONE
+    ) -> list[Tool]:
         """The tools, sorted by name. Children on their first start get `wait` seconds from it."""
-        with trio.move_on_at(self._began + wait):
-            while any(
-                child.state == "starting" and child.catalogue is None and not child.trouble
-                for child in self._children.values()
-            ):
-                await self._changed.wait()
+        await self.await_lists(caller, wait)
         return [offered.tool for _, offered in sorted(self.registry.tools.items())]
+
+    async def await_lists(self, caller: Caller, wait: float = FIRST_LIST_WAIT) -> None:
+        await self._roster.await_lists(lambda: self._roster.families, caller, wait)
+
+    async def request(
+        self, family: Family, method: str, params: Mapping[str, object], call: Call
+    ) -> ToolResult:
+        """Ask a server for a prompt, a resource or a completion."""
+        began, outcome = time.perf_counter(), "cancelled"
+        try:
+            result = await deliver(family, method, params, call)
+            outcome = "error" if result.is_error else "ok"
+        finally:
+            who = {"client": call.caller.client, "run": call.caller.run}
+            ms = round((time.perf_counter() - began) * 1000, 2)
+            family.provision.audit("request", method=method, **who, outcome=outcome, ms=ms)
+        return result
+
+    @contextmanager
+    def session(self, caller: Caller) -> Iterator[None]:
+        """When it ends, so do the children that were this caller's alone."""
+        try:
+            yield
+        finally:
+            self.around.clients.pop(caller, None)
+            for family in self._roster.families:
+                if family.scope == "session" and (
+                    own := family.children.get(family.scope_of(caller))
+                ):
+                    family.forget(own)
+
+    def greet(self, caller: Caller, client: Client) -> None:
+        """A client can be reached between its requests from now on, or its roots have changed."""
+        self.around.clients.pop(caller, None)
+        self.around.clients[caller] = client
+        for family in self._roster.families if "roots" in client.capabilities else ():
+            child = family.children.get(family.scope_of(caller))
+            conversation = child.current() if child and child.scope else None
+            if conversation and not conversation.is_modern:
+                conversation.notify("notifications/roots/list_changed", {})
+
+    async def settle(self) -> None:
+        """Return when no call is in flight."""
+        while any(family.calls for family in self._roster.everyone):  # noqa: ASYNC110
+            await trio.sleep(0.02)
+
+    def tap(self, observer: Callable[[dict[str, object]], None]) -> None:
+        """Have it see each record of the audit log."""
+        self.around.records.audit.taps.append(observer)
 
     async def call_tool(
         self,
         name: str,
         arguments: Mapping[str, object] | None = None,
         *,
-        caller: Caller = Caller(),  # noqa: B008 (it is frozen)
+        caller: Caller = _ANYONE,
         on_progress: Callable[[Progress], None] | None = None,
         ask: Ask | None = None,
     ) -> ToolResult:
@@ -146,63 +193,57 @@ class Kernel:
         return self.events.watch()
 
     def status(self) -> list[ChildStatus]:
-        return [child.status() for child in self._children.values()]
+        return [status for family in self._roster.families for status in family.status()]
 
     def diagnostics(self) -> dict[str, list[Diagnostic]]:
         """What is wrong with each plugin, from loading and since."""
-        return {plugin: found.copy() for plugin, found in self.events.diagnostics.items()}
+        return {plugin: found.copy() for plugin, found in self.events.diagnostics.items() if found}
 
     def eject(self, plugin: str, name: str | None = None) -> None:
         """Stop a plugin's children, or the named one, and withdraw their tools until `restore`."""
-        for child in self._named(plugin, name):
-            child.apply(Cause.EJECT)
+        self._operate(plugin, name, Cause.EJECT)
 
     def restore(self, plugin: str, name: str | None = None) -> None:
         """Give ejected children a trial now."""
-        for child in self._named(plugin, name):
-            child.apply(Cause.RESTORE)
+        self._operate(plugin, name, Cause.RESTORE)
 
-    def _named(self, plugin: str, name: str | None) -> list[Child]:
-        found = [
-            child
-            for key, child in self._children.items()
-            if key.plugin == plugin and name in (None, key.name)
-        ]
+    def restart(self, plugin: str, name: str | None = None) -> None:
+        """Give them new processes and a clean record. Their calls in flight fail."""
+        self._operate(plugin, name, Cause.RESTART)
+
+    def _operate(self, plugin: str, name: str | None, cause: Cause) -> None:
+        found = [f for f in self._roster.families if f.plugin == plugin and name in (None, f.name)]
         if not found:
             raise LookupError(f"there is no child {plugin}/{name or '*'}")
-        return found
+        for family in found:
+            family.operate(cause)
 
-    def _add(self, member: Member, surroundings: Surroundings) -> None:
-        plugin, settings, limits = member.plugin, member.settings, self.limits
-        for diagnostic in plugin.diagnostics:
-            self.events.diagnose(plugin.name, "", diagnostic)
-        # A share, so that one plugin's children cannot hoard what the others need.
-        part = max(limits.buffered_bytes // 4, limits.message_bytes)
-        surroundings = evolve(surroundings, budget=Budget(part, of=self.budget))
-        for server in plugin.servers:
-            several, count = plugin.declared_servers > 1, len(plugin.servers)
-            prefix = prefix_of(plugin.name, server.name if several else None, settings.prefix)
-            share = Allowance(limits.tools // count, limits.tool_list_bytes // count)
-            child = Child(member, server, prefix, share, surroundings)
-            self._children[child.key] = child
-            self.offers.add(child)
-        for extension in plugin.extensions:
-            name = printable(extension.name, 80)
-            message = f"extension {name!r} is skipped: plugsup runs only MCP servers"
-            diagnostic = Diagnostic("7.2.2", "connection-failure", "plugin.json", message)
-            self.events.diagnose(plugin.name, extension.name, diagnostic)
+    def _waking(self) -> list[Family]:
+        return [family for family in self._roster.families if family.is_waking]
 
-    async def _await_tool(self, name: str) -> Offered | Absent:
+    async def _await_tool(self, call: Call) -> Offered | Absent:
         """A tool that is not offered may belong to a child that is starting, or is ejected."""
-        likely = [child for child in self._children.values() if could_name(child.prefix, name)]
-        with trio.move_on_after(max((child.settings.call_timeout for child in likely), default=0)):
-            while name not in self.registry.tools and any(
-                child.state in ("starting", "backoff") and not child.is_offered for child in likely
-            ):
-                await self._changed.wait()
+        name = call.tool
+
+        def unready() -> list[Family]:
+            likely = (each for each in self._roster.families if could_name(each.prefix, name))
+            return [family for family in likely if not family.is_offered]
+
+        def is_coming(family: Family) -> bool:
+            child = None if family.is_waking else family.start_for(call.caller)
+            return family.is_waking or (
+                child is not None and child.state in ("starting", "backoff")
+            )
+
+        with trio.move_on_after(max((f.settings.call_timeout for f in unready()), default=0)):
+            while name not in self.registry.tools and any([*map(is_coming, unready())]):
+                await self.around.changed.wait()
         if found := self.registry.tools.get(name) or self.offers.why_not(name):
             return found
-        if unlisted := next((child for child in likely if child.catalogue is None), None):
-            return Absent(unlisted.key.plugin, "unavailable", unavailable(unlisted))
+        unlisted = (family for family in unready() if family.catalogue is None)
+        if family := self.offers.claimant(name) or next(unlisted, None):
+            child = family.child_for(call.caller)
+            failure = ToolResult.failure(f"{family.label} {family.why_no_child}.\n{NOT_SENT}")
+            return Absent(family.plugin, "unavailable", unavailable(child) if child else failure)
         message = f"Unknown tool: {printable(name, 100)}"
         return Absent("", "unknown", ToolResult.failure(message, Error(INVALID_PARAMS, message)))

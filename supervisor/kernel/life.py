@@ -7,6 +7,7 @@ from attrs import frozen
 
 from supervisor.ipc import Budget, Caps, Valve, Wire
 from supervisor.kernel.conversation import Conversation
+from supervisor.kernel.liaison import Post
 from supervisor.kernel.output import Output
 from supervisor.kernel.provision import Started
 from supervisor.kernel.settings import Limits, PluginSettings
@@ -44,6 +45,7 @@ class Life:
         budget: Budget,
         intake: Valve,
         output: Output,
+        post: Post,
     ) -> None:
         self.process = process = started.process
         self.is_over = False
@@ -52,7 +54,7 @@ class Life:
         self._output = output
         self._wire = Wire(process.stdout, process.stdin, limits.backlog_bytes, budget, Valve())
         caps = Caps(limits.message_bytes, limits.nesting, REQUESTS_FROM_A_CHILD)
-        self.conversation = Conversation(self._wire, caps, intake, output, started.secrets)
+        self.conversation = Conversation(self._wire, caps, intake, output, started.secrets, post)
         self._working = trio.CancelScope()
         self._attending = trio.CancelScope()
         self._all_read = trio.Event()

@@ -1,105 +1,162 @@
-"""A child's tool list over time: fetched, held against its pins, and fetched again on a change."""
+"""A server's lists over time: fetched, held against its pins, cached, and fetched again."""
 
 import time
-from collections.abc import Callable
-from typing import NoReturn
+from contextlib import suppress
+from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
 import trio
-from msgspec import Raw
+from msgspec import Raw, Struct
 
+from supervisor.ipc import Error, parse
 from supervisor.kernel.calls import Tool
 from supervisor.kernel.catalogue import Catalogue
-from supervisor.kernel.conversation import Allowance, Conversation
+from supervisor.kernel.handshake import Era
 from supervisor.kernel.life import Life
-from supervisor.kernel.records import Member
+from supervisor.kernel.paging import KINDS, TOOLS, Allowance, fetch_list
+
+if TYPE_CHECKING:
+    from supervisor.kernel.family import Family
 
 # However often a child says that its list changed, it is fetched no more often than this.
 RELIST_INTERVAL = 0.25
-# How often a child with withheld tools looks whether they have been trusted.
+# How often a server with withheld tools looks whether they have been trusted.
 TRUST_INTERVAL = 1.0
+# For a list other than the tools, which the start need not wait long for.
+OTHER_PATIENCE = 10.0
+
+
+class _Memory(Struct):
+    """What is cached. The tools are as they were offered, each with its server's name for it."""
+
+    era: Era | None
+    asks_for_roots: bool
+    tools: list[tuple[Raw, str]]
+    prompts: dict[str, tuple[Raw, str]]
+    resources: dict[str, Raw]
+    templates: dict[str, Raw]
+    capabilities: frozenset[str]
 
 
 class Listing:
-    """`complain` takes a diagnostic's rule and message. `on_list` hears whether a list is news."""
+    """All children of a server share it, so that every client sees the same lists."""
 
-    def __init__(
-        self,
-        member: Member,
-        pinned_as: str | None,
-        prefix: str,
-        allowance: Allowance,
-        complain: Callable[[str, str], None],
-        audit: Callable[..., None],
-        on_list: Callable[[bool], None],
-    ) -> None:
-        # None until the first start. It outlives every process, and an ejection.
+    def __init__(self, family: "Family", allowance: Allowance) -> None:
+        # None until it is first known. It outlives every process, and an ejection.
         self.catalogue: Catalogue | None = None
         # The offered names of the tools that are not as the user last trusted them.
         self.withheld: frozenset[str] = frozenset()
         self.why_withheld = ""
-        self._member = member
-        self._pinned_as = pinned_as
-        self._prefix = prefix
+        self._family = family
         self._allowance = allowance
-        self._complain = complain
-        self._audit = audit
-        self._on_list = on_list
+        self._is_pinned = family.is_remote if family.settings.pin is None else family.settings.pin
         self._pins_version: object = None
+        self._adopting = trio.Lock()
+        self._unsaved = trio.Event()
 
-    async def fetch(self, life: Life, has_tools: bool, patience: float) -> str | None:
-        """Return why not, if there is no list to be had."""
-        catalogue = Catalogue(self._member.plugin.name, self._prefix)
-        if has_tools and (
-            fault := await life.conversation.fill(catalogue, self._allowance, patience)
-        ):
-            return fault
+    async def fetch(self, life: Life, patience: float) -> str | None:
+        """Return why not, if there are no tools to be had."""
+        family, conversation = self._family, life.conversation
+        assert conversation.agreement
+        capabilities = conversation.agreement.capabilities
+        catalogue = Catalogue(family.plugin, family.name, family.prefix, capabilities)
+        for kind in (each for each in KINDS if each.capability in capabilities):
+            seconds = patience if kind is TOOLS else min(patience, OTHER_PATIENCE)
+            fetched = await fetch_list(conversation.ask, kind, self._allowance, seconds)
+            if fetched.failed and kind is TOOLS:
+                return fetched.fault
+            for raw in fetched.entries:
+                catalogue.add(kind, raw, conversation.secrets.mask)
+                await trio.lowlevel.checkpoint()
+            if fetched.fault:
+                catalogue.complain(fetched.fault)
         for problem in catalogue.problems:
-            self._complain("tool-invalid", problem)
-        withheld, why = frozenset[str](), ""
-        if self._pinned_as is not None:
-            withheld, why = await trio.to_thread.run_sync(self._review, self._pinned_as, catalogue)
-        if life.is_over:
-            return None
-        if news := sorted(withheld - self.withheld):
-            more = f", like {len(news) - 1} more" * (len(news) > 1)
-            self._audit("withheld", tools=news[:20], count=len(news))
-            self._complain("tool-withheld", f"tool {news[0]} is withheld{more}: {why}")
-        is_news = (catalogue, withheld) != (self.catalogue, self.withheld)
-        self.catalogue, self.withheld, self.why_withheld = catalogue, withheld, why
-        self._on_list(is_news)
+            family.complain("tool-invalid", problem)
+        if not life.is_over and await self.adopt(catalogue):
+            self.remember_soon()
         return None
 
     async def follow(self, life: Life) -> NoReturn:
         conversation = life.conversation
         while True:
-            await self._await_change(conversation)
+            await conversation.stale.wait()
             conversation.stale = trio.Event()
             began = time.thread_time()
-            if fault := await self.fetch(life, True, self._member.settings.call_timeout):
-                self._complain("connection-failure", fault)
+            if fault := await self.fetch(life, self._family.settings.call_timeout):
+                self._family.complain("connection-failure", fault)
             # A list that is costly to read is read that much less often.
             await trio.sleep(RELIST_INTERVAL + 10 * min(time.thread_time() - began, 3))
 
-    async def _await_change(self, conversation: Conversation) -> None:
-        while self.withheld and not conversation.stale.is_set():
-            if (version := self._member.pins.version()) != self._pins_version:
-                self._pins_version = version
-                return
-            with trio.move_on_after(TRUST_INTERVAL):
-                await conversation.stale.wait()
-        await conversation.stale.wait()
+    async def adopt(self, catalogue: Catalogue) -> bool:
+        """Offer what of it is trusted, and say whether it is news."""
+        family, withheld, why = self._family, frozenset[str](), ""
+        async with self._adopting:
+            if self._is_pinned:
+                withheld, why = await trio.to_thread.run_sync(self._review, catalogue)
+            if news := sorted(withheld - self.withheld):
+                more = f", like {len(news) - 1} more" * (len(news) > 1)
+                family.provision.audit("withheld", tools=news[:20], count=len(news))
+                family.complain("tool-withheld", f"tool {news[0]} is withheld{more}: {why}")
+            is_news = (catalogue, withheld) != (self.catalogue, self.withheld)
+            self.catalogue, self.withheld, self.why_withheld = catalogue, withheld, why
+            family.offer(is_news)
+        return is_news
 
-    def _review(self, server: str, catalogue: Catalogue) -> tuple[frozenset[str], str]:
-        pins, tools = self._member.pins, catalogue.tools
+    async def recall(self) -> bool:
+        """Adopt the cached lists, if there are any for the plugin as it is now."""
+        family, cache = self._family, self._family.member.cache
+        memory = parse(
+            await trio.to_thread.run_sync(cache.load, family.name) if cache else b"", _Memory
+        )
+        if isinstance(memory, Error):
+            return False
+        family.era = memory.era
+        if memory.asks_for_roots and family.scope == "shared" and not family.children:
+            family.scope = "workspace"
+        catalogue = Catalogue(family.plugin, family.name, family.prefix, memory.capabilities)
+        catalogue.prompts, catalogue.templates = memory.prompts, memory.templates
+        catalogue.resources = memory.resources
+        for raw, own_name in memory.tools:
+            catalogue.restore_tool(raw, own_name)
+        await self.adopt(catalogue)
+        return True
+
+    def remember_soon(self) -> None:
+        self._unsaved.set()
+
+    async def keep_up(self) -> NoReturn:
+        """Write the cache, and notice when withheld tools are trusted."""
+        family = self._family
+        while True:
+            with trio.move_on_after(TRUST_INTERVAL if self._is_pinned else float("inf")):
+                await self._unsaved.wait()
+            if self._unsaved.is_set():
+                self._unsaved = trio.Event()
+                await self._save()
+            if self.withheld and self.catalogue and family.is_offered:  # noqa: SIM102
+                if family.member.pins.version() != self._pins_version:
+                    await self.adopt(self.catalogue)
+
+    async def _save(self) -> None:
+        family, found = self._family, self.catalogue
+        if found and (cache := family.member.cache):
+            tools = [(Raw(tool.raw), own_name) for tool, own_name in found.tools.values()]
+            is_narrowed = family.scope != family.settings.scope
+            lists = tools, found.prompts, found.resources, found.templates, found.capabilities
+            content = msgspec.json.encode(_Memory(family.era, is_narrowed, *lists))
+            with suppress(OSError), trio.CancelScope(shield=True):  # It only costs a start.
+                await trio.to_thread.run_sync(cache.save, family.name, content)
+
+    def _review(self, catalogue: Catalogue) -> tuple[frozenset[str], str]:
+        member, tools = self._family.member, catalogue.tools
         # First, so that a change during the review is seen afterwards.
-        self._pins_version = pins.version()
+        self._pins_version = member.pins.version()
         definitions = {own: _as_its_server_names_it(tool, own) for tool, own in tools.values()}
         try:
-            untrusted = pins.review(server, definitions)
+            untrusted = member.pins.review(self._family.name, definitions)
         except OSError as fault:
             return frozenset(tools), f"its pins cannot be checked: {fault}"
-        why = f"it is new or has changed. See `plugsup trust {self._member.handle}`"
+        why = f"it is new or has changed. See `plugsup trust {member.handle}`"
         return frozenset(name for name, (_, own) in tools.items() if own in untrusted), why
 
 

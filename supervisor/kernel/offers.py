@@ -1,41 +1,45 @@
-"""Keep the registry in step with the children's catalogues."""
+"""Keep the registry in step with the servers' catalogues, and count the changes."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from attrs import frozen
 
 from supervisor.bundle import Diagnostic
 from supervisor.kernel import skills
-from supervisor.kernel.child import Child
-from supervisor.kernel.delivery import deliver, unavailable
+from supervisor.kernel.delivery import call_tool
 from supervisor.kernel.dispatch import Absent, refusal
 from supervisor.kernel.events import Bell, Events
-from supervisor.kernel.registry import Registry
+from supervisor.kernel.family import Family
+from supervisor.kernel.protocol import LIST_CHANGED
+from supervisor.kernel.registry import Registrant, Registry
+
+# No plugin may have these names, even while plugsup offers no such tool.
+RESERVED = frozenset({skills.TOOL, "describe_tool", "search_tools", "call_tool"})
 
 
 @frozen
-class _ChildTools:
-    child: Child
+class _FamilyTools:
+    family: Family
     names: Sequence[str]
 
     @property
     def name(self) -> str:
-        return str(self.child.key)
+        return str(self.family)
 
     def register(self, registry: Registry) -> None:
-        child, catalogue, settings = self.child, self.child.catalogue, self.child.settings
+        family, catalogue, settings = self.family, self.family.catalogue, self.family.settings
         assert catalogue is not None
         for name in self.names:
             ruling = settings.tools.ruling(catalogue.names(name))
-            if ruling != "deny" and name not in child.listing.withheld:
+            if ruling != "deny" and name not in family.listing.withheld:
                 tool, own_name = catalogue.tools[name]
-                invoke = functools.partial(deliver, child, own_name)
+                invoke = functools.partial(call_tool, family, own_name)
                 registry.add_tool(tool, invoke, asks=ruling == "ask", secrets=settings.secrets)
 
 
 class Offers:
-    """Where prefixes let two children claim a name, the one listed first has it.
+    """Where prefixes let two servers claim a name, the one listed first has it.
 
     That holds whichever started first, and even while the first is ejected: a name never passes
     to another plugin because its owner crashed.
@@ -43,66 +47,101 @@ class Offers:
 
     def __init__(self, registry: Registry, events: Events) -> None:
         self.changed = Bell()
-        # How many of those changes took a tool away, or altered one.
+        # How often each kind of list has changed.
+        self.versions = dict.fromkeys(LIST_CHANGED, 0)
+        # How many changes took a tool away, or altered one.
         self.withdrawals = 0
         self._registry = registry
         self._events = events
-        self._claims: dict[Child, frozenset[str]] = {}
+        self._claims: dict[Family, frozenset[str]] = {}
+        self._others: dict[Family, tuple[object, object]] = {}
 
-    def add(self, child: Child) -> None:
-        self._claims[child] = frozenset()
+    def arrange(self, families: Iterable[Family], own: Registrant) -> None:
+        """Offer exactly these, in this order of precedence, and plugsup's `own` tools."""
+        before, others = self._listed(self._registry.tools), set(self._others)
+        for name in (own.name, *map(str, self._claims)):
+            if name in self._registry:
+                self._registry.unload(name)
+        self._registry.load(own)
+        self._claims = {family: self._claims.get(family, frozenset()) for family in families}
+        self._load(self._claims)
+        for gone in others - self._claims.keys():
+            self._note_others(gone, (None, None))
+            del self._others[gone]
+        self._note_tools(before, self._listed(self._registry.tools), "", "")
 
-    def claimant(self, name: str) -> Child | None:
-        return next((child for child, names in self._claims.items() if name in names), None)
+    def claimant(self, name: str) -> Family | None:
+        return next((family for family, names in self._claims.items() if name in names), None)
 
     def why_not(self, name: str) -> Absent | None:
-        """Why a tool that some child has is not offered."""
-        if not (child := self.claimant(name)) or not child.catalogue:
+        """Why the user keeps a tool that some server has from being offered."""
+        if not (family := self.claimant(name)) or not family.catalogue:
             return None
-        plugin = child.key.plugin
-        if child.settings.tools.ruling(child.catalogue.names(name)) == "deny":
-            return Absent(plugin, "denied", refusal(name, "the user's policy denies it"))
-        if name in child.listing.withheld:
-            return Absent(plugin, "withheld", refusal(name, child.listing.why_withheld))
-        return Absent(plugin, "unavailable", unavailable(child))
+        if family.settings.tools.ruling(family.catalogue.names(name)) == "deny":
+            return Absent(family.plugin, "denied", refusal(name, "the user's policy denies it"))
+        if name in family.listing.withheld:
+            return Absent(family.plugin, "withheld", refusal(name, family.listing.why_withheld))
+        return None
 
-    def update(self, child: Child) -> None:
-        names = frozenset(child.catalogue.tools if child.catalogue else ())
-        contested, self._claims[child] = names | self._claims[child], names
-        affected = [c for c, claim in self._claims.items() if not contested.isdisjoint(claim)]
-        affected += [] if child in affected else [child]
+    def update(self, family: Family) -> None:
+        catalogue = family.catalogue
+        names = frozenset(catalogue.tools if catalogue else ())
+        contested, self._claims[family] = names | self._claims[family], names
+        affected = [f for f, claim in self._claims.items() if f is family or claim & contested]
         before = self._listed(contested)
         for each in affected:
-            if str(each.key) in self._registry:
-                self._registry.unload(str(each.key))
-        for each in affected:
-            if each.is_offered:
-                self._registry.load(_ChildTools(each, self._won_by(each)))
-        if (after := self._listed(contested)) != before:
-            self.withdrawals += not before.items() <= after.items()
-            self.changed.ring()
-            self._events.emit("tools_changed", child.key.plugin, child.key.name)
-        self._point_out_idle_rules(child)
+            if str(each) in self._registry:
+                self._registry.unload(str(each))
+        self._load(affected)
+        self._note_tools(before, self._listed(contested), family.plugin, family.name)
+        if catalogue and family.is_offered:
+            resources = catalogue.resources | catalogue.templates
+            self._note_others(family, (catalogue.prompts or None, resources or None))
+        else:
+            self._note_others(family, (None, None))
+        self._point_out_idle_rules(family)
 
-    def _point_out_idle_rules(self, child: Child) -> None:
-        plugin = child.key.plugin
-        catalogues = [each.catalogue for each in self._claims if each.key.plugin == plugin]
+    def _load(self, families: Iterable[Family]) -> None:
+        for family in families:
+            if family.is_offered:
+                self._registry.load(_FamilyTools(family, self._won_by(family)))
+
+    def _note_tools(
+        self, before: dict[str, bytes], after: dict[str, bytes], plugin: str, name: str
+    ) -> None:
+        if after != before:
+            self.withdrawals += not before.items() <= after.items()
+            self.ring("tools")
+            self._events.emit("tools_changed", plugin, name)
+
+    def _note_others(self, family: Family, now: tuple[object, object]) -> None:
+        before, self._others[family] = self._others.get(family, (None, None)), now
+        for kind, old, new in zip(("prompts", "resources"), before, now, strict=True):
+            if old != new:
+                self.ring(kind)
+
+    def ring(self, kind: str) -> None:
+        self.versions[kind] += 1
+        self.changed.ring()
+
+    def _point_out_idle_rules(self, family: Family) -> None:
+        catalogues = [each.catalogue for each in self._claims if each.plugin == family.plugin]
         if all(catalogues):
             tools = (each.names(name) for each in catalogues if each for name in each.tools)
-            for pattern in child.settings.tools.idle(tools):
+            for pattern in family.settings.tools.idle(tools):
                 message = f"the pattern {pattern!r} under `tools` matches none of its tools"
                 diagnostic = Diagnostic("7.2.2", "policy-unmatched", "config.toml", message)
-                self._events.diagnose(plugin, "", diagnostic)
+                self._events.diagnose(family.plugin, "", diagnostic)
 
-    def _listed(self, names: frozenset[str]) -> dict[str, bytes]:
+    def _listed(self, names: Iterable[str]) -> dict[str, bytes]:
         tools = self._registry.tools
         return {name: tools[name].tool.raw for name in names if name in tools}
 
-    def _won_by(self, child: Child) -> list[str]:
-        names = self._claims[child]
-        lost = names & {skills.TOOL}
+    def _won_by(self, family: Family) -> list[str]:
+        names = self._claims[family]
+        lost = names & RESERVED
         for earlier, claim in self._claims.items():
-            if earlier is child:
+            if earlier is family:
                 break
             lost |= names & claim
         if lost:
@@ -111,5 +150,5 @@ class Offers:
                 "is taken. Give the plugin a prefix of its own"
             )
             diagnostic = Diagnostic("7.2.2", "tool-name-taken", "mcp.json", message)
-            self._events.diagnose(child.key.plugin, child.key.name, diagnostic)
+            self._events.diagnose(family.plugin, family.name, diagnostic)
         return sorted(names - lost)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import trio
+from msgspec import Raw
 
 from supervisor.ipc import EDGE, read_some
 from supervisor.kernel.masking import Mask
@@ -37,6 +38,10 @@ class Output:
     def add_noise(self, head: bytes) -> None:
         masked, held = self._mask.stream(head)
         self._add(b"skipped on stdout: " + masked + held * (len(head) < EDGE))
+
+    def add_log(self, masked: Raw | None) -> None:
+        """A log message that no client wanted."""
+        self._add(bytes(masked or b""))
 
     def _take(self, chunk: bytes) -> None:
         self._tail = (self._tail + chunk[-KEPT_BYTES:])[-KEPT_BYTES:]

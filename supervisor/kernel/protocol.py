@@ -11,8 +11,14 @@ MODERN_VERSION = "2026-07-28"
 META = "io.modelcontextprotocol/"
 VERSION_KEY = META + "protocolVersion"
 CAPABILITIES_KEY = META + "clientCapabilities"
+LOG_LEVEL_KEY = META + "logLevel"
 
-UNSUPPORTED_VERSION = -32022
+LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
+LIST_CHANGED = {
+    kind: f"notifications/{kind}/list_changed" for kind in ("tools", "prompts", "resources")
+}
+
+MISSING_CAPABILITY, UNSUPPORTED_VERSION, URL_ELICITATION = -32021, -32022, -32042
 # Codes that speak of one connection. From a child they would mislead our own client.
 RESERVED_CODES = range(-32099, -32019)
 

@@ -14,7 +14,15 @@ from supervisor.kernel.reaching import reach
 from supervisor.kernel.records import Member, Records
 from supervisor.kernel.refusals import Refusals
 from supervisor.kernel.secrets import Secrets, named_in_text
-from supervisor.launch import WORKSPACE, Egress, Launcher, Process, Refusal, RefusedError
+from supervisor.launch import (
+    WORKSPACE,
+    Egress,
+    Launcher,
+    Process,
+    Refusal,
+    RefusedError,
+    find_workspace,
+)
 from supervisor.text import printable
 
 if TYPE_CHECKING:
@@ -46,7 +54,7 @@ class Provision:
         server = printable(self._server.name, 80)
         self._records.audit(event, self._member.plugin.name, server=server, **facts)
 
-    async def start(self, message_bytes: int) -> Started | Refusal:
+    async def start(self, message_bytes: int, workspace: str | None) -> Started | Refusal:
         settings, server = self._member.settings, self._server
         templates = settings.headers.get(server.name, {}) if self.is_remote else settings.env
         names = {*settings.secrets, *(n for t in templates.values() for n in named_in_text(t))}
@@ -62,11 +70,10 @@ class Provision:
                     self._member, server, secrets, dialer, self._refusals, message_bytes
                 )
             else:
-                terms = evolve(settings, env=self._variables(secrets))
+                terms = evolve(settings, env=self._variables(secrets, workspace))
                 egress = Egress(dialer, allowlist.loopback)
-                process = await self._launcher.launch(
-                    self._member.plugin.name, server, terms, egress
-                )
+                plugin = self._member.plugin
+                process = await self._launcher.launch(plugin, server, terms, egress, workspace)
         except RefusedError as refused:
             return refused.refusal
         if isinstance(process, Refusal):
@@ -76,6 +83,7 @@ class Provision:
         where = (
             {"pid": process.pid, "sandbox": process.tier} if isinstance(process, Process) else {}
         )
+        grants |= {"sampling": settings.sampling, "workspace": workspace}
         self.audit("launch", **where, grants=grants)
         return Started(process, secrets)
 
@@ -90,11 +98,11 @@ class Provision:
             raise RefusedError(str(missing), rule="secret-unavailable", final=True) from None
         return Secrets(found)
 
-    def _variables(self, secrets: Secrets) -> dict[str, str]:
+    def _variables(self, secrets: Secrets, workspace: str | None) -> dict[str, str]:
         settings = self._member.settings
         variables = {name: secrets[name] for name in settings.secrets}
         for name, value in settings.env.items():
             # Apart, so that neither a folder's name nor a secret is read as a placeholder.
             first, *rest = map(secrets.fill_text, value.split(WORKSPACE))
-            variables[name] = first + "".join(self._launcher.workspace() + each for each in rest)
+            variables[name] = first + "".join(find_workspace(workspace) + each for each in rest)
         return variables

@@ -1,16 +1,20 @@
 """What the kernel needs kept or looked up. The store provides it; the kernel knows no file."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 from attrs import frozen
 from msgspec import Raw
 
-from supervisor.bundle import Plugin
+from supervisor.bundle import Diagnostic, Plugin
 from supervisor.kernel.settings import PluginSettings
 
 
 class Audit(Protocol):
+    # Each sees every record as it is made.
+    taps: list[Callable[[dict[str, object]], None]]
+
     def __call__(self, event: str, plugin: str, **facts: object) -> None:
         """Add a record to the audit log. Never raises."""
 
@@ -34,6 +38,18 @@ class Logins(Protocol):
 
     def save(self, server: str, login: str) -> None: ...
 
+    def hold(self, server: str) -> AbstractContextManager[None]:
+        """The right to change a login. Raises BlockingIOError while someone else has it."""
+
+
+class Cache(Protocol):
+    """What one plugin's servers listed when they last ran. Both block."""
+
+    def load(self, server: str) -> bytes:
+        """Empty if there is nothing, or if the plugin has changed since."""
+
+    def save(self, server: str, content: bytes) -> None: ...
+
 
 @frozen
 class Member:
@@ -45,6 +61,11 @@ class Member:
     # The words that name it to `plugsup grant` and `trust`, quoted for a shell.
     handle: str
     logins: Logins | None = None
+    cache: Cache | None = None
+    # It changes with the plugin's files.
+    fingerprint: str = ""
+    # Where the plugin and its entry in the config do not meet.
+    mismatches: tuple[Diagnostic, ...] = ()
 
 
 @frozen

@@ -9,7 +9,9 @@
 
 The first failure restarts at once, without passing through `backoff`. A trial lasts until the
 child has run for a whole window; any failure before that ejects it again, for twice as long.
-STOP leads from everywhere to `stopped`. A pair that the table lacks changes nothing.
+IDLE leads from `running` back to `idle`, and RESTART from anywhere to `starting`, with a clean
+record. STOP leads from everywhere to `stopped`.
+A pair that the table lacks changes nothing.
 """
 
 import enum
@@ -38,6 +40,9 @@ class Cause(enum.Enum):
     TIMER = enum.auto()
     EJECT = enum.auto()
     RESTORE = enum.auto()
+    RESTART = enum.auto()
+    # Nobody has needed it for a while.
+    IDLE = enum.auto()
     STOP = enum.auto()
 
 
@@ -123,6 +128,14 @@ def _eject_for_good(record: Record, at: Moment) -> Step:
     return Record("ejected", ejections=record.ejections), (Action.UNLOAD, Action.HALT)
 
 
+def _restart(record: Record, at: Moment) -> Step:
+    return Record("starting"), (Action.HALT, Action.LAUNCH)
+
+
+def _rest(record: Record, at: Moment) -> Step:
+    return evolve(_after_a_run(record, at), state="idle"), (Action.HALT,)
+
+
 def _stop(record: Record, at: Moment) -> Step:
     return Record("stopped"), (Action.HALT,)
 
@@ -146,6 +159,8 @@ TABLE: dict[tuple[State, Cause], Callable[[Record, Moment], Step]] = {
     ("ejected", Cause.TIMER): _launch,
     ("ejected", Cause.RESTORE): _launch,
     **{(state, Cause.EJECT): _eject_for_good for state in _ALIVE},
+    ("running", Cause.IDLE): _rest,
+    **{(state, Cause.RESTART): _restart for state in _ALIVE},
     **{(state, Cause.STOP): _stop for state in _ALIVE},
 }
 

@@ -6,7 +6,7 @@ It knows no JSON-RPC.
 
 from supervisor.launch.doors import Egress
 from supervisor.launch.folders import Places
-from supervisor.launch.grants import Fence
+from supervisor.launch.grants import Fence, find_workspace
 from supervisor.launch.host import Finding, examine_host
 from supervisor.launch.launcher import Launcher
 from supervisor.launch.process import Exit, Process
@@ -28,4 +28,5 @@ __all__ = [
     "Terms",
     "Tier",
     "examine_host",
+    "find_workspace",
 ]

@@ -42,6 +42,8 @@ class Places:
     write_grants: tuple[str, ...] = ()
     # Other paths that we follow, as the user wrote them.
     ways: tuple[str, ...] = ()
+    # What else no child may replace: our socket, and bubblewrap.
+    vital: tuple[str, ...] = ()
 
     def data_path(self, name: str, root: str) -> str:
         return os.path.join(self.data_dir or os.path.join(os.path.dirname(root), "data"), name)

@@ -82,6 +82,7 @@ class Fence:
             "a plugin's folder": self._roots,
             "a plugin's data": self._data,
             "plugsup's code": code,
+            "which plugsup depends on": places.vital,
             "the system": [*self._system.trees, "/sys"],
         }
         if is_within(self._home, path):
@@ -94,7 +95,14 @@ class Fence:
             if is_within(folder, path):
                 raise _refused("write", grant, f"covers {folder}, where Python looks for our code")
         # Whoever can replace a symlink on the way chooses what we read or run next time.
-        ways = (*places.private, *places.config_files, *places.plugins, *places.ways, *code)
+        ways = (
+            *places.private,
+            *places.config_files,
+            *places.plugins,
+            *places.ways,
+            *places.vital,
+            *code,
+        )
         for way in (*ways, *sys.argv[:1]):
             for link in trace(os.path.abspath(way))[1]:
                 if is_within(link, path):
@@ -129,7 +137,7 @@ class Fence:
     def _resolve(self, kind: str, grant: str) -> str:
         path = grant
         if is_within(grant, WORKSPACE):
-            path = find_workspace(self._places) + grant.removeprefix(WORKSPACE)
+            path = find_workspace(self._places.workspace) + grant.removeprefix(WORKSPACE)
         real, links = trace(path)
         for link in links:
             if self._could_be_planted(link):
@@ -152,8 +160,9 @@ class Fence:
         return False
 
 
-def find_workspace(places: Places) -> str:
-    workspace, home = places.workspace, os.path.realpath(os.path.expanduser("~"))
+def find_workspace(workspace: str | None) -> str:
+    """Raises `RefusedError` if it cannot be what the user means."""
+    home = os.path.realpath(os.path.expanduser("~"))
     # Desktop agents start their servers in / or the home folder, with no project in mind.
     if workspace is None or is_within(home, os.path.realpath(workspace)):
         message = f"{WORKSPACE} would be {workspace or 'nothing'}, which is no project"

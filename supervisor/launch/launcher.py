@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 
 import trio
+from attrs import evolve
 
-from supervisor.bundle import StdioServer
+from supervisor.bundle import Plugin, StdioServer
 from supervisor.launch import landlock
 from supervisor.launch.doors import Egress
 from supervisor.launch.folders import Places, temp_folder
-from supervisor.launch.grants import find_workspace
 from supervisor.launch.planner import Planner
 from supervisor.launch.process import Process
 from supervisor.launch.spawn import Host, lift_file_limit, spawn
@@ -41,6 +41,7 @@ class Launcher:
     ) -> None:
         lift_file_limit()
         self._planner = Planner(places, roots, environ)
+        self._environ = environ
         self.warden = Warden()
         # Not from our PATH as it stands, which may hold a plugin's activated venv.
         toolchains = self._planner.toolchains
@@ -57,7 +58,12 @@ class Launcher:
         self._launching = trio.CapacityLimiter(LAUNCHES_AT_ONCE)
 
     async def launch(
-        self, plugin: str, server: StdioServer, terms: Terms, egress: Egress
+        self,
+        plugin: Plugin,
+        server: StdioServer,
+        terms: Terms,
+        egress: Egress,
+        workspace: str | None,
     ) -> Process | Refusal:
         """Check everything afresh, and start the server. Never less confined than was asked."""
         try:
@@ -69,7 +75,10 @@ class Launcher:
                 with ExitStack() as fds, ExitStack() as lasting:
 
                     def prepare() -> tuple[Plan, Guard]:
-                        plan = self._planner.plan(plugin, server, terms, tier, fds, lasting)
+                        planner = self._planner_for(workspace)
+                        if planner.roots.get(plugin.name) != plugin.root:
+                            raise RefusedError("it was reloaded meanwhile", final=True)
+                        plan = planner.plan(plugin.name, server, terms, tier, fds, lasting)
                         guard = self.warden.admit(terms, tier, plan.kept, plan.temp)
                         lasting.callback(guard.close)
                         return plan, guard
@@ -84,9 +93,17 @@ class Launcher:
         except (OSError, ValueError, subprocess.SubprocessError) as fault:
             return RefusedError(f"it could not be launched: {fault}").refusal
 
-    def workspace(self) -> str:
-        """Raises `RefusedError` if there is none that could be meant."""
-        return find_workspace(self._planner.places)
+    def relocate(self, places: Places, roots: dict[str, str]) -> None:
+        """For every launch from now on."""
+        self._planner = Planner(places, roots, self._environ)
+
+    def _planner_for(self, workspace: str | None) -> Planner:
+        """What plugins can write depends on the workspace, and on all earlier ones."""
+        planner, places = self._planner, self._planner.places
+        if workspace == places.workspace and workspace is not None:
+            return planner
+        vital = (*places.vital, *filter(None, [self.host.bwrap]))
+        return planner.elsewhere(evolve(places, workspace=workspace, vital=vital))
 
     async def fault(self, tier: Tier) -> str | None:
         """Why this host cannot give the tier, if it cannot. An unusable state folder raises."""

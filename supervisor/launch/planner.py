@@ -27,15 +27,23 @@ class Planner:
 
     def __init__(self, places: Places, roots: dict[str, str], environ: Mapping[str, str]) -> None:
         self.places = places
-        self._roots = roots
+        self.roots = roots
         self._environ = environ
         self._data = [places.data_path(name, root) for name, root in roots.items()]
         self._writable = self.fence().writable_by_plugins() if places.write_grants else []
         controlled = [*roots.values(), *self._data, places.state, *self._writable]
         self.toolchains = Toolchains(environ, controlled)
 
+    def elsewhere(self, places: Places) -> "Planner":
+        """Like this one, without looking again at what cannot have changed."""
+        planner = Planner(places, self.roots, self._environ)
+        planner._system = self._system
+        if planner._writable == self._writable:
+            planner.toolchains = self.toolchains
+        return planner
+
     def fence(self) -> Fence:
-        return Fence(self.places, self._roots)
+        return Fence(self.places, self.roots)
 
     def plan(
         self,
@@ -47,8 +55,8 @@ class Planner:
         lasting: ExitStack,
     ) -> Plan:
         """`fds` is for what is needed until the spawn, `lasting` for the life of the process."""
-        folders.check_apart(self.places, name, self._roots[name], self._roots)
-        root = pin_exactly(self._roots[name], fds)
+        folders.check_apart(self.places, name, self.roots[name], self.roots)
+        root = pin_exactly(self.roots[name], fds)
         reach = Reach(self.toolchains, self._system)
         bundled = None
         if server.command.startswith("./"):

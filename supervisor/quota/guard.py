@@ -42,6 +42,10 @@ class Guard:
     def rss(self) -> int | None:
         return self._watch.rss if self._watch else None
 
+    @property
+    def cpu_seconds(self) -> float | None:
+        return self._watch.cpu_seconds if self._watch else None
+
     def enclose(self, leader: int, pid: int) -> None:
         """Before any of the plugin's code runs. `leader` is our own child, and leads a session.
 

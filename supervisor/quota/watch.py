@@ -54,6 +54,10 @@ class Watch:
         self._gauging = threading.Lock()
         self._pid = pid
 
+    @property
+    def cpu_seconds(self) -> float:
+        return self._sample.cpu_seconds
+
     def begin(self) -> None:
         """In any worker thread. `end` must follow, even if this raises."""
         for tally in self._tallies:

@@ -23,6 +23,7 @@ class AuditLog:
 
     def __init__(self, state: str, file_bytes: int, files: int) -> None:
         self.on_fault: Callable[[str], None] = lambda _: None
+        self.taps: list[Callable[[dict[str, object]], None]] = []
         self._state = state
         self._path = os.path.join(state, NAME)
         self._file_bytes = file_bytes
@@ -34,7 +35,10 @@ class AuditLog:
 
     def __call__(self, event: str, plugin: str, **facts: object) -> None:
         now = datetime.now(UTC)
-        line = _line({"version": FORMAT, "time": now, "event": event, "plugin": plugin, **facts})
+        record = {"version": FORMAT, "time": now, "event": event, "plugin": plugin, **facts}
+        for tap in self.taps:
+            tap(record)
+        line = _line(record)
         try:
             if len(line) > self._room or time.monotonic() > self._look_at:
                 self._reopen(len(line))

@@ -47,17 +47,18 @@ def test_a_client_that_has_no_forms_gets_a_refusal(bench, version, capabilities)
 def test_a_modern_answer_counts_once_and_only_for_its_own_call(bench):
     client = bench.serve(version=MODERN, capabilities={"elicitation": {}})
 
-    def call(code, **more):
-        return client.call(code, **more)["result"]
+    def ticket_for(code):
+        return client.call(code)["result"]["requestState"]
 
-    def asks_again(code, ticket):
-        return call(code, requestState=ticket, inputResponses=YES)["resultType"] != "complete"
+    def outcome(code, ticket):
+        reply = client.call(code, requestState=ticket, inputResponses=YES)
+        return reply["result"]["resultType"] if "result" in reply else reply["error"]["code"]
 
-    assert asks_again("1", "forged")
-    assert asks_again("2", call("1")["requestState"])
+    assert outcome("1", "forged") == "input_required"
+    assert [outcome("2", ticket_for("1")), outcome("1", ticket_for("1") + "x")] == [-32602] * 2
     assert bench.heard("tools/call") == []
-    ticket = call("1")["requestState"]
-    assert [asks_again("1", ticket), asks_again("1", ticket)] == [False, True]
+    ticket = ticket_for("1")
+    assert [outcome("1", ticket), outcome("1", ticket)] == ["complete", -32602]
     assert len(bench.heard("tools/call")) == 1
 
 

@@ -90,7 +90,7 @@ async def test_a_child_that_asks_a_question_gets_a_prompt_error(bench):
     modern = "result = {'resultType': 'input_required', 'inputRequests': {}}"
     async with open_kernel(bench.plugin(), bench.plugin("m", era="modern")) as kernel:
         for _ in range(2):
-            assert (await run(kernel, ask)).text == "(-32601, {})"
+            assert (await run(kernel, ask)).text == "(-32603, {})"
         assert "does not pass questions on" in (await run(kernel, modern, "m__run")).text
     assert bench.heard("initialize")[0]["params"]["capabilities"] == {}
 
@@ -99,7 +99,7 @@ async def test_progress_is_passed_on_up_to_a_rate(bench, monkeypatch):
     steps = []
     async with open_kernel(bench.plugin()) as kernel:
         for allowed in (1000, 2):
-            monkeypatch.setattr(conversation, "PROGRESS_A_SECOND", allowed)
+            monkeypatch.setattr(conversation, "NOTIFICATIONS_A_SECOND", allowed)
             steps.append(heard := [])
             code = "for step in range(200): progress(step)"
             await kernel.call_tool("p__run", {"code": code}, on_progress=heard.append)

@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from supervisor.bundle import Diagnostic, StdioServer
-from supervisor.ipc import Budget, Valve
 from supervisor.kernel import Limits, PluginSettings, RestartPolicy
-from supervisor.kernel.child import Child, Surroundings
-from supervisor.kernel.conversation import Allowance
-from supervisor.kernel.events import Bell, Events
+from supervisor.kernel.calls import Caller
+from supervisor.kernel.events import Events
+from supervisor.kernel.family import Family
 from supervisor.kernel.records import Member, Records
 from supervisor.kernel.restart import Action, Cause, Moment, Record, State, step
+from supervisor.kernel.surroundings import Surroundings
 from supervisor.launch import Refusal
 
 
@@ -139,10 +139,11 @@ async def test_a_child_carries_out_the_table_on_the_clock(autojump_clock, nurser
             return Refusal(Diagnostic("7.2.2", "connection-failure", "mcp.json", "no"))
 
     records = Records(lambda *_, **__: None, None)
-    shared = RestartPolicy(), Limits(), Budget(1), Valve(), Events(), Bell(), lambda _: None
-    member = Member(SimpleNamespace(name="p"), PluginSettings(), None, "p")
-    around = Surroundings(Refusing(), records, *shared)
-    child = Child(member, StdioServer("s", "x"), "p__", Allowance(1, 1), around)
+    around = Surroundings(Refusing(), records, RestartPolicy(), Limits(), Events())
+    server = StdioServer("s", "x")
+    plugin = SimpleNamespace(name="p", declared_servers=1, servers=[server])
+    family = Family(Member(plugin, PluginSettings(), None, "p"), server, around, None, print)
+    child = family.child_for(Caller())
     nursery.start_soon(child.run)
     await trio.sleep(100)
     assert (child.state, launches) == ("idle", [])

@@ -1,0 +1,217 @@
+"""One declared server: its lists, and a child for each group of callers that shares one."""
+
+import math
+from collections.abc import Callable
+
+import trio
+
+from supervisor.bundle import Diagnostic, RemoteServer
+from supervisor.ipc import Budget
+from supervisor.kernel.calls import Caller, Client
+from supervisor.kernel.catalogue import Catalogue
+from supervisor.kernel.child import Child, ChildStatus
+from supervisor.kernel.events import Bell
+from supervisor.kernel.handshake import Era
+from supervisor.kernel.listing import Listing
+from supervisor.kernel.names import prefix_of
+from supervisor.kernel.paging import Allowance
+from supervisor.kernel.provision import Provision, Server
+from supervisor.kernel.questions import Leave
+from supervisor.kernel.records import Member
+from supervisor.kernel.restart import Cause, State
+from supervisor.kernel.settings import IDLE_TIMEOUT, Scope
+from supervisor.kernel.surroundings import Surroundings
+from supervisor.launch import WORKSPACE
+from supervisor.text import printable
+
+MAX_CHILDREN = 128
+# How long a successor waits for the old processes, which may hold a lock on the plugin's data.
+HANDOVER_SECONDS = 3
+
+
+class Family:
+    """`on_change` hears when its lists are to be offered anew, or withdrawn."""
+
+    def __init__(
+        self,
+        member: Member,
+        server: Server,
+        around: Surroundings,
+        budget: Budget,
+        on_change: Callable[["Family"], None],
+    ) -> None:
+        plugin, settings, limits = member.plugin, member.settings, around.limits
+        self.member, self.settings, self.around, self.budget = member, settings, around, budget
+        self.plugin, self.name = plugin.name, server.name
+        self.label = f"Plugin {plugin.name}, server {printable(server.name, 80)}"
+        self.is_remote = isinstance(server, RemoteServer)
+        several = plugin.declared_servers > 1
+        self.prefix = prefix_of(plugin.name, server.name if several else None, settings.prefix)
+        self.leave = Leave(settings.sampling, f"[{plugin.name}] " * bool(self.prefix))
+        self.idle_timeout = settings.idle_timeout or (IDLE_TIMEOUT if around.is_lazy else math.inf)
+        self.is_granted_workspace = any(
+            WORKSPACE in each for each in (*settings.read, *settings.write)
+        )
+        needs_one = self.is_granted_workspace or any(WORKSPACE in v for v in settings.env.values())
+        self.scope: Scope = (
+            "workspace" if needs_one and settings.scope == "shared" else settings.scope
+        )
+        self.provision = Provision(member, server, around.launcher, around.records, around.events)
+        count = len(plugin.servers)
+        share = Allowance(limits.tools // count, limits.tool_list_bytes // count)
+        self.listing = Listing(self, share)
+        self.children: dict[str, Child] = {}
+        self.era: Era | None = None
+        self.calls = 0
+        self.is_offered = False
+        # Whether it is yet to be known if there is a cached list.
+        self.is_waking = True
+        self.is_retired = False
+        self.ended = trio.Event()
+        self._is_ejected = False
+        self._on_change = on_change
+        self._quiet = Bell()
+        self._unstarted: list[Child] = []
+
+    def __str__(self) -> str:
+        return f"{self.plugin}/{self.name}"
+
+    @property
+    def catalogue(self) -> Catalogue | None:
+        return self.listing.catalogue
+
+    @property
+    def why_no_child(self) -> str:
+        return "was stopped" if self.is_retired else f"already runs {MAX_CHILDREN} children"
+
+    async def run(self, predecessor: "Family | None") -> None:
+        """Supervise its children until it is retired, and its calls have finished."""
+        try:
+            if predecessor:
+                with trio.move_on_after(HANDOVER_SECONDS):
+                    await predecessor.ended.wait()
+                predecessor = None
+            is_known = self.around.is_lazy and await self.listing.recall()
+            self.is_waking = False
+            if not is_known and (self.scope == "shared" or self._has_one_workspace):
+                self.start_for(Caller())
+            self.around.changed.ring()
+            async with trio.open_nursery() as beside:
+                beside.start_soon(self.listing.keep_up)
+                await self._supervise()
+                beside.cancel_scope.cancel()
+        finally:
+            self.is_waking = False
+            self.ended.set()
+
+    async def _supervise(self) -> None:
+        async with trio.open_nursery() as nursery:
+            while not self.is_retired or self.calls:
+                while self._unstarted:
+                    nursery.start_soon(self._unstarted.pop().run, name=str(self))
+                await self._quiet.wait()
+            self.stop()
+
+    def child_for(self, caller: Caller) -> Child | None:
+        scope = "" if self.scope == "shared" else self.scope_of(caller)
+        if (child := self.children.get(scope)) or self.is_retired:
+            return child
+        if len(self.children) >= MAX_CHILDREN:
+            return None
+        child = self.children[scope] = Child(self, scope, caller.workspace or self.around.workspace)
+        if self._is_ejected:
+            child.apply(Cause.EJECT)
+        self._unstarted.append(child)
+        self._quiet.ring()
+        return child
+
+    def scope_of(self, caller: Caller) -> str:
+        workspace = caller.workspace or self.around.workspace
+        # A session keeps to one workspace, unless its embedder says otherwise.
+        session = f"session {caller.run or caller.client} in {workspace or 'no workspace'}"
+        return {"shared": "", "workspace": f"workspace {workspace or '(none)'}"}.get(
+            self.scope, session
+        )
+
+    def start_for(self, caller: Caller) -> Child | None:
+        if child := self.child_for(caller):
+            child.apply(Cause.START)
+        return child
+
+    def audience(self, child: Child) -> list[Client]:
+        clients = self.around.clients.items()
+        return [client for caller, client in clients if self.scope_of(caller) == child.scope]
+
+    def narrow(self, child: Child, caller: Caller | None) -> None:
+        """It asked for roots, so what it knows belongs to one workspace."""
+        if self.scope == "shared":
+            self.scope = "workspace"
+            child.workspace = (caller.workspace if caller else None) or child.workspace
+            child.scope = self.scope_of(Caller(workspace=child.workspace))
+            self.children = {child.scope: child}
+            self.listing.remember_soon()
+
+    def finish_call(self) -> None:
+        self.calls -= 1
+        if self.is_retired:
+            self._quiet.ring()
+
+    def offer(self, is_news: bool) -> None:
+        if (is_news or not self.is_offered) and not (self._is_ejected or self.is_retired):
+            self.is_offered = True
+            self._on_change(self)
+            self.around.changed.ring()
+
+    def withdraw(self) -> None:
+        """One workspace's or session's trouble does not take the tools from the others."""
+        if self.is_offered and (self._is_ejected or self._has_one_child) and not self.is_retired:
+            self.is_offered = False
+            self._on_change(self)
+
+    def operate(self, cause: Cause) -> None:
+        """Eject, restore or restart all of its children, as the user asks."""
+        self._is_ejected = cause is Cause.EJECT
+        for child in list(self.children.values()):
+            child.apply(cause)
+        if self._is_ejected:
+            self.withdraw()
+        elif not self.children and self.catalogue:
+            self.offer(False)
+        self.around.changed.ring()
+
+    def retire(self) -> None:
+        self.is_retired = True
+        self._quiet.ring()
+
+    def stop(self) -> None:
+        self.retire()
+        for child in list(self.children.values()):
+            child.apply(Cause.STOP)
+
+    def status(self) -> list[ChildStatus]:
+        kind = "remote" if self.is_remote else "server"
+        state: State = "ejected" if self._is_ejected else "idle"
+        unused = ChildStatus(self.plugin, self.name, kind, state, None, 0, None, None)
+        return [child.status() for child in self.children.values()] or [unused]
+
+    def diagnose(self, diagnostic: Diagnostic) -> None:
+        message = f"server {printable(self.name, 80)!r}: {printable(diagnostic.message)}"
+        named = Diagnostic(diagnostic.section, diagnostic.rule, diagnostic.origin, message)
+        self.around.events.diagnose(self.plugin, self.name, named)
+
+    def complain(self, rule: str, message: str) -> None:
+        self.diagnose(Diagnostic("7.2.2", rule, "mcp.json", message))
+
+    def forget(self, child: Child) -> None:
+        """A later call gets a new child."""
+        if self.children.get(child.scope) is child:
+            del self.children[child.scope]
+        child.apply(Cause.STOP)
+
+    @property
+    def _has_one_workspace(self) -> bool:
+        return self.scope == "workspace" and not self.around.is_lazy
+
+    @property
+    def _has_one_child(self) -> bool:
+        return self.scope == "shared" or (self._has_one_workspace and len(self.children) == 1)

@@ -1,0 +1,127 @@
+"""Find the client that a child's question or log message is meant for."""
+
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Protocol
+
+import trio
+from msgspec import Raw, Struct
+
+from supervisor.ipc import INTERNAL_ERROR, Deadline, Error, Request, parse
+from supervisor.kernel.calls import Call, Caller, Client, Progress, Question
+from supervisor.kernel.masking import Mask
+from supervisor.kernel.protocol import LEVELS
+from supervisor.kernel.questions import PATIENCE, ROOTS, Leave
+
+AMBIGUOUS = Error(INTERNAL_ERROR, "several clients are calling, so it is not known whom to ask")
+UNASKED = Error(INTERNAL_ERROR, "no client is calling that could be asked")
+UNANSWERED = Error(INTERNAL_ERROR, f"the client did not answer within {PATIENCE} s")
+
+
+class Flight(Struct):
+    """A request that a child is working on."""
+
+    call: Call
+    deadline: Deadline
+    timeout: float
+    # Neither progress nor questions extend it beyond this.
+    ceiling: float
+    open_questions: int = 0
+
+    def extend(self) -> None:
+        seconds = self.timeout + PATIENCE * bool(self.open_questions)
+        self.deadline.at = min(trio.current_time() + seconds, self.ceiling)
+
+    def report(self, progress: Progress) -> None:
+        self.extend()
+        if self.call.on_progress:
+            self.call.on_progress(progress)
+
+
+class Post(Protocol):
+    """A child's place among the clients."""
+
+    @property
+    def leave(self) -> Leave: ...
+
+    def audience(self) -> list[Client]:
+        """The clients that it serves, of those that can be reached between their requests."""
+
+    def asked_for_roots(self, caller: Caller | None) -> str | None:
+        """Keep it to one workspace from now on. Return that, if it is granted."""
+
+
+class _Log(Struct):
+    level: str
+
+
+class Liaison:
+    """A legacy child does not say which call it speaks of, so that is told from who is calling."""
+
+    def __init__(
+        self, post: Post, flights: Mapping[int, Flight], mask: Mask, rearm: Callable[[], None]
+    ) -> None:
+        self._post = post
+        self._flights = flights
+        self._mask = mask
+        self._rearm = rearm
+
+    async def answer(self, request: Request) -> object:
+        flights = list(self._flights.values())
+        call = _sole_call(flights)
+        client = call.client if call else None
+        if request.method == ROOTS:
+            workspace = self._post.asked_for_roots(call.caller if call else None)
+            # Clients of one workspace may differ in their roots, but hardly do.
+            able = [each for each in self._post.audience() if "roots" in each.capabilities]
+            if not (client and "roots" in client.capabilities):
+                client = able[-1] if able and (call or not flights) else None
+            if not client and (call or not flights):
+                return {"roots": [{"uri": Path(workspace).as_uri()}] if workspace else []}
+        if not client:
+            return AMBIGUOUS if flights and not call else UNASKED
+        params = self._mask.json(request.params) if self._mask else request.params
+        question = self._post.leave.vet(request.method, params or Raw(b"0"), client.capabilities)
+        if isinstance(question, Error):
+            return question
+        try:
+            self._hold(flights, 1)
+            answers = await put(client, {"question": question})
+        finally:
+            self._hold(flights, -1)
+        return answers if isinstance(answers, Error) else answers["question"]
+
+    def pass_on(self, method: str, params: Raw) -> bool:
+        """Send a notification to whom it concerns, and say whether anyone took it."""
+        flights = self._flights.values()
+        call = _sole_call(flights)
+        clients = [call.client] if call else [] if flights else self._post.audience()
+        if method == "notifications/message":
+            log = parse(params, _Log)
+            if isinstance(log, Error) or log.level not in LEVELS:
+                return False
+            wanted = LEVELS[: LEVELS.index(log.level) + 1]
+            clients = [each for each in clients if each and each.log_level in wanted]
+        if masked := self._mask.json(params) if self._mask else params:
+            for client in filter(None, clients):
+                client.notify(method, masked)
+        return any(clients)
+
+    def _hold(self, flights: list[Flight], change: int) -> None:
+        """The time that a person takes does not count against a call."""
+        for flight in flights:
+            flight.open_questions += change
+            flight.extend()
+        self._rearm()
+
+
+async def put(client: Client, questions: Mapping[str, Question]) -> Mapping[str, Raw] | Error:
+    with trio.move_on_after(PATIENCE):
+        return await client.ask(questions)
+    return UNANSWERED
+
+
+def _sole_call(flights: Collection[Flight]) -> Call | None:
+    """The latest call, if they all come from one client."""
+    calls = [flight.call for flight in flights]
+    return calls[-1] if calls and all(each.caller == calls[0].caller for each in calls) else None

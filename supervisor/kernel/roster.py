@@ -1,0 +1,112 @@
+"""The plugins that a kernel runs, and the change from one set of them to another."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import trio
+from attrs import frozen
+
+from supervisor.bundle import Diagnostic
+from supervisor.kernel.calls import Caller
+from supervisor.kernel.family import Family
+from supervisor.kernel.offers import Offers
+from supervisor.kernel.records import Member
+from supervisor.kernel.settings import GatewaySettings, RestartPolicy
+from supervisor.kernel.skills import Skills
+from supervisor.kernel.surroundings import Surroundings
+from supervisor.launch import Places
+from supervisor.text import printable
+
+
+@frozen
+class Lineup:
+    """All that a reload can change."""
+
+    members: Sequence[Member]
+    rejected: Mapping[str, Diagnostic]
+    places: Places
+    policy: RestartPolicy
+    gateway: GatewaySettings
+
+    @property
+    def roots(self) -> dict[str, str]:
+        return {member.plugin.name: member.plugin.root for member in self.members}
+
+
+class Roster:
+    def __init__(self, around: Surroundings, offers: Offers) -> None:
+        self.members: dict[str, Member] = {}
+        self.families: list[Family] = []
+        # Those that a reload has replaced, until their calls have finished.
+        self._retiring: list[Family] = []
+        self._unstarted: list[tuple[Family, Family | None]] = []
+        self._around = around
+        self._offers = offers
+
+    @property
+    def everyone(self) -> list[Family]:
+        self._retiring = [family for family in self._retiring if not family.ended.is_set()]
+        return [*self.families, *self._retiring]
+
+    def change_to(self, lineup: Lineup) -> dict[str, str]:
+        """Keep what is as it was. Say what was added, removed or changed."""
+        old, events = self.members, self._around.events
+        new = {member.plugin.name: member for member in lineup.members}
+        kept = {name for name in old.keys() & new.keys() if _is_same(old[name], new[name])}
+        self.members = {name: old[name] if name in kept else new[name] for name in new}
+        events.diagnostics = {name: events.diagnostics.get(name, []) for name in kept}
+        for folder, rejection in lineup.rejected.items():
+            events.diagnose(folder, "", rejection)
+        leaving = {str(each): each for each in self.families if each.plugin not in kept}
+        for family in leaving.values():
+            family.retire()
+        self._retiring += leaving.values()
+        staying, self.families = self.families, []
+        for name, member in self.members.items():
+            same = [each for each in staying if each.plugin == name]
+            self.families += same if name in kept else self._found(member, leaving)
+        self._offers.arrange(self.families, Skills(each.plugin for each in self.members.values()))
+        changes = {name: "changed" if name in old else "added" for name in new if name not in kept}
+        return changes | {name: "removed" for name in old if name not in new}
+
+    def start(self, nursery: trio.Nursery) -> None:
+        while self._unstarted:
+            family, predecessor = self._unstarted.pop(0)
+            nursery.start_soon(family.run, predecessor, name=str(family))
+
+    async def await_lists(
+        self, families: Callable[[], Sequence[Family]], caller: Caller, wait: float
+    ) -> None:
+        """Start whatever has no list yet, and give it `wait` seconds from its start."""
+        while True:
+            deadlines = []
+            for family in families():
+                if family.is_waking:
+                    deadlines.append(float("inf"))
+                elif family.catalogue is None and (child := family.start_for(caller)):  # noqa: SIM102
+                    if child.state == "starting" and not child.trouble:
+                        deadlines.append(child.began + wait)
+            if max(deadlines, default=0) <= trio.current_time():
+                return
+            with trio.move_on_at(max(deadlines)):
+                await self._around.changed.wait()
+
+    def _found(self, member: Member, leaving: Mapping[str, Family]) -> list[Family]:
+        plugin, events = member.plugin, self._around.events
+        for diagnostic in (*plugin.diagnostics, *member.mismatches):
+            events.diagnose(plugin.name, "", diagnostic)
+        for extension in plugin.extensions:
+            name = printable(extension.name, 80)
+            message = f"extension {name!r} is skipped: plugsup runs only MCP servers"
+            diagnostic = Diagnostic("7.2.2", "connection-failure", "plugin.json", message)
+            events.diagnose(plugin.name, extension.name, diagnostic)
+        budget, update = self._around.share_of_budget(), self._offers.update
+        families = [Family(member, each, self._around, budget, update) for each in plugin.servers]
+        self._unstarted += [(family, leaving.get(str(family))) for family in families]
+        return families
+
+
+def _is_same(old: Member, new: Member) -> bool:
+    def essence(member: Member) -> object:
+        return member.plugin.root, member.settings, member.fingerprint
+
+    return essence(old) == essence(new)
