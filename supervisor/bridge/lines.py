@@ -1,0 +1,71 @@
+"""Cut a stream into lines, and read as little of each as will do. No I/O."""
+
+import json
+import re
+import sys
+from typing import Any, TypeAlias
+
+Line: TypeAlias = bytes | bytearray
+Id: TypeAlias = int | str
+
+EDGE = 512
+LARGE = 64 * 1024
+
+_SCALAR = rb'\s*(?:"(?:[^"\\]|\\.)*"|-?\d+)\s*'
+_LEADING = re.compile(rb'\s*\{(?:\s*"\w+"\s*:%s,)*' % _SCALAR)
+_TRAILING = re.compile(rb'(?:,\s*"\w+"\s*:%s)*\}\s*\Z' % _SCALAR)
+_REPLY = re.compile(rb'\{"jsonrpc":"2\.0","id":(?:(-?\d+)|"([ !#-\[\]-~]*)"),"(?:result|error)"')
+_decode = json.JSONDecoder().decode
+
+
+class Lines:
+    """Gives only whole lines, each with its newline."""
+
+    def __init__(self) -> None:
+        # A longer line loses its middle. It is still too long, and its edges still hold its id.
+        self.limit = sys.maxsize
+        self._partial = bytearray()
+
+    def feed(self, chunk: bytes) -> list[Line]:
+        found: list[Line] = []
+        start = 0
+        while end := chunk.find(b"\n", start) + 1:
+            if self._partial:
+                self._partial += chunk[:end]
+                found.append(self._partial)
+                self._partial = bytearray()
+            else:
+                found.append(chunk[start:end])
+            start = end
+        if start < len(chunk):
+            self._partial += chunk[start:]
+            del self._partial[self.limit : -EDGE]
+        return found
+
+
+def decode(line: Line) -> Any:
+    """None if it is not JSON."""
+    try:
+        return _decode(line.decode(errors="replace"))
+    except (ValueError, RecursionError):
+        return None
+
+
+def skim(line: Line) -> Any:
+    """Like `decode`, but a large tool call is known by its edges, and comes without parameters."""
+    if len(line) > LARGE:
+        head, tail = _LEADING.match(line[:EDGE]), _TRAILING.search(line[-EDGE:])
+        edges = decode(head[0] + b'"":0' + tail[0]) if head and tail else None
+        if edges and "id" in edges and edges.get("method") == "tools/call":
+            return edges
+    return decode(line)
+
+
+def reply_id(line: Line) -> Id | None:
+    """The id of a reply in the form that the daemon writes, without a look at the rest."""
+    found = _REPLY.match(line)
+    return None if not found else int(found[1]) if found[1] else found[2].decode()
+
+
+def encode(**members: object) -> bytes:
+    return json.dumps({"jsonrpc": "2.0", **members}, separators=(",", ":")).encode() + b"\n"

@@ -1,0 +1,78 @@
+"""`plugsup top`."""
+
+import sys
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from supervisor.cli.operating import ask, child_name, memory, say_table, socket_option, summary
+from supervisor.cli.printing import json_option, say, say_json
+from supervisor.text import printable
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+TITLES = ("CHILD", "STATE", "RESTARTS", "MEMORY", "CPU%", "CALLS/S", "P50 MS", "ERRORS", "REFUSED")
+COLOURS = {"running": "green", "starting": "yellow", "backoff": "yellow", "ejected": "red"}
+
+
+@click.command()
+@socket_option
+@json_option
+def top(socket: str | None, as_json: bool) -> int:
+    """Watch the daemon's children, until Ctrl-C."""
+    found = ask(socket, "status")
+    if as_json:
+        say_json(found)
+    elif sys.stdout.isatty():
+        _watch(socket, found)
+    else:
+        say(summary(found["daemon"]))
+        say_table([TITLES, *map(_cells, found["children"])])
+    return 0
+
+
+def _watch(socket: str | None, found: dict[str, Any]) -> None:
+    from rich.live import Live
+    from rich.text import Text
+
+    with suppress(KeyboardInterrupt), Live(_screen(found), screen=True, auto_refresh=False) as live:
+        while True:
+            live.refresh()
+            time.sleep(1)
+            try:
+                live.update(_screen(ask(socket, "status")))
+            except click.ClickException as fault:  # It may only be restarting.
+                live.update(Text(fault.message, "red"))
+
+
+def _screen(found: dict[str, Any]) -> "RenderableType":
+    from rich.console import Group
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    figures = (Column(title, justify="right", min_width=len(title)) for title in TITLES[2:])
+    columns = Column(TITLES[0], overflow="fold"), Column(TITLES[1], min_width=8), *figures
+    table = Table(*columns, box=None, padding=(0, 1, 0, 0))
+    # The busiest first, since a long table is cut at the foot of the screen.
+    for row in sorted(found["children"], key=lambda row: (not row["pid"], -(row["cpu"] or 0))):
+        # As Text, or rich would read markup in a name.
+        name, state, *rest = (Text(printable(cell)) for cell in _cells(row))
+        state.stylize(COLOURS.get(row["state"], "dim"))
+        table.add_row(name, state, *rest)
+    return Group(Text(printable(summary(found["daemon"]))), table)
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    rates = (row[key] for key in ("cpu", "calls_per_second", "p50_ms"))
+    return [
+        child_name(row) + (f" ({row['scope']})" if row["scope"] else ""),
+        row["state"],
+        str(row["restarts"]),
+        memory(row),
+        *("-" if rate is None else f"{rate:.1f}" for rate in rates),
+        str(row["errors"]),
+        str(row["refusals"]),
+    ]

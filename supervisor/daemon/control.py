@@ -1,0 +1,105 @@
+"""The operating commands. Each is one line in and one line out; `logs -f` then goes on."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Annotated
+
+import msgspec
+import trio
+from attrs import frozen
+from msgspec import Meta, Struct
+
+from supervisor.daemon.logbook import Entry, Logbook
+from supervisor.kernel import Kernel
+from supervisor.telemetry import Meter
+
+# What a member of the daemon's group may do.
+PUBLIC = ("connect", "status", "describe")
+SEND_SECONDS = 10
+
+_encoder = msgspec.json.Encoder(
+    enc_hook=lambda odd: dict(odd) if isinstance(odd, Mapping) else str(odd)
+)
+
+
+class RefusalError(Exception):
+    """Its text goes to the client."""
+
+
+class Hello(Struct, frozen=True):
+    version: int
+    command: str
+    workspace: str | None = None
+    plugin: str | None = None
+    name: str | None = None
+    last: Annotated[int, Meta(ge=0, le=10_000)] = 100
+    follow: bool = False
+
+
+async def send(stream: trio.SocketStream, answer: object) -> None:
+    with trio.fail_after(SEND_SECONDS):
+        await stream.send_all(_encoder.encode(answer) + b"\n")
+
+
+@frozen
+class Control:
+    kernel: Kernel
+    meter: Meter
+    logbook: Logbook
+    # Raises RefusalError if the new config is bad.
+    reload: Callable[[], Awaitable[dict[str, str]]]
+    # What `status` says of the daemon itself.
+    about: Callable[[], dict[str, object]]
+
+    async def serve(self, stream: trio.SocketStream, hello: Hello) -> None:
+        if hello.command == "logs":
+            await self._send_logs(stream, hello)
+        else:
+            await send(stream, {"result": await self._answer(hello)})
+
+    async def _answer(self, hello: Hello) -> object:
+        kernel = self.kernel
+        match hello.command:
+            case "status":
+                return {"daemon": self.about(), "children": self.meter.rows()}
+            case "describe":
+                return kernel.registry.describe()
+            case "reload":
+                return {"changes": await self.reload()}
+            case "restart" | "eject" | "restore":
+                try:
+                    getattr(kernel, hello.command)(hello.plugin, hello.name)
+                except LookupError as fault:
+                    raise RefusalError(f"{fault}. `plugsup status` lists them") from None
+                rows = (row for row in self.meter.rows() if row["plugin"] == hello.plugin)
+                return {"children": [row for row in rows if hello.name in (None, row["name"])]}
+        raise RefusalError("the daemon does not know that command. Restart it to upgrade it")
+
+    async def _send_logs(self, stream: trio.SocketStream, hello: Hello) -> None:
+        plugin = hello.plugin
+        if not (plugin is None or plugin in self.kernel.plugins or plugin in self.logbook):
+            raise RefusalError(f"there is no plugin {plugin}. `plugsup status` lists them")
+        with self.logbook.follow(plugin) as reader:
+            history = self.logbook.history(plugin, hello.last)
+            await send(stream, {"result": {"entries": list(map(_shown, history))}})
+            if not hello.follow:
+                return
+
+            async def forward() -> None:
+                with suppress(trio.BrokenResourceError):
+                    while entries := await reader.take():
+                        await stream.send_all(_encoder.encode_lines(map(_shown, entries)))
+
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(forward)
+                await trio.lowlevel.wait_readable(stream.socket)  # It has hung up.
+                nursery.cancel_scope.cancel()
+
+
+def _shown(entry: Entry) -> dict[str, str]:
+    time = datetime.fromtimestamp(entry.time, UTC).isoformat(timespec="milliseconds")
+    facts = {"plugin": entry.plugin, "name": entry.name, "message": entry.message}
+    # A folder's name may not be UTF-8.
+    facts = {key: text.encode(errors="backslashreplace").decode() for key, text in facts.items()}
+    return {"time": time, "kind": entry.kind, **facts}

@@ -1,0 +1,127 @@
+"""The daemon's socket, and who may come in by it."""
+
+import fcntl
+import grp
+import os
+import socket
+import stat
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from attrs import frozen
+
+from supervisor.bridge.address import peer_of, short_address
+from supervisor.daemon.systemd import passed_socket
+
+SO_PEERGROUPS = 59
+
+
+@frozen
+class Visitor:
+    pid: int
+    user: int
+    groups: frozenset[int]
+
+    @classmethod
+    def at(cls, connection: socket.socket) -> "Visitor":
+        pid, user, group = peer_of(connection)
+        others = b""
+        with suppress(OSError):  # With over 256 groups, only the first counts.
+            others = connection.getsockopt(socket.SOL_SOCKET, SO_PEERGROUPS, 1024)
+        return cls(pid, user, frozenset({group, *memoryview(others).cast("I")}))
+
+    @property
+    def is_operator(self) -> bool:
+        return self.user in (0, os.geteuid())
+
+    def workspace(self, claimed: str | None) -> str | None:
+        """Children run as the daemon's user, so a guest must not name a folder of another's."""
+        if claimed is None or not os.path.isabs(claimed):
+            return None
+        with suppress(OSError, ValueError):
+            real = os.path.realpath(claimed)
+            real.encode()  # MCP cannot carry a name that is not UTF-8.
+            if self.is_operator:
+                return real
+            found = os.stat(real)
+            is_shared = found.st_gid in self.groups and found.st_mode & 0o070 == 0o070
+            return real if found.st_uid == self.user or is_shared else None
+        return None
+
+
+@frozen
+class Listener:
+    socket: socket.socket
+    path: str
+    # Whose members are admitted besides the daemon's user and root.
+    group: int | None
+
+    def admits(self, visitor: Visitor) -> bool:
+        return visitor.is_operator or self.group in visitor.groups
+
+
+@contextmanager
+def listening(path: str, group_name: str | None) -> Iterator[Listener]:
+    """Listen on the socket that systemd passed, or else at `path`. Raises OSError with a remedy."""
+    try:
+        group = None if group_name is None else grp.getgrnam(group_name).gr_gid
+    except KeyError:
+        raise OSError(f"there is no group {group_name!r}. Create it with groupadd") from None
+    with ExitStack() as stack:
+        if passed := passed_socket():
+            yield Listener(stack.enter_context(passed), passed.getsockname(), group)
+            return
+        try:
+            bound = _bind(path, group, stack)
+        except OSError as fault:
+            why = fault.strerror or fault
+            raise OSError(f"cannot listen on {path}: {why}. Name another with --socket") from None
+        yield Listener(bound, path, group)
+
+
+def _bind(path: str, group: int | None, stack: ExitStack) -> socket.socket:
+    folder = os.path.dirname(path)
+    os.makedirs(folder, 0o700 if group is None else 0o711, exist_ok=True)
+    found = os.stat(folder)
+    is_open = found.st_mode & stat.S_IWOTH and not found.st_mode & stat.S_ISVTX
+    if is_open or found.st_uid not in (0, os.geteuid()):
+        raise OSError("another user could replace a socket in its folder")
+    # It is never deleted, or two daemons could each lock a file of that name.
+    lock = os.open(f"{path}.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    stack.callback(os.close, lock)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise OSError("a daemon is already running there") from None
+    bound = stack.enter_context(socket.socket(socket.AF_UNIX))
+    with short_address(path) as address:
+        _clear_stale(address)
+        os.fchmod(bound.fileno(), 0o600)  # Linux gives the file the mode of the socket.
+        bound.bind(address)
+    stack.callback(_remove, path, os.lstat(path))
+    if group is not None:
+        os.chown(path, -1, group)
+        os.chmod(path, 0o660)
+    bound.listen(socket.SOMAXCONN)
+    return bound
+
+
+def _clear_stale(address: str) -> None:
+    if not os.path.lexists(address):
+        return
+    if not stat.S_ISSOCK(os.lstat(address).st_mode):
+        raise OSError("something that is not a socket has that name")
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        try:
+            probe.connect(address)
+        except ConnectionRefusedError:
+            os.unlink(address)
+            return
+    raise OSError("systemd or another program is listening there")
+
+
+def _remove(path: str, ours: os.stat_result) -> None:
+    with suppress(OSError):
+        if os.path.samestat(os.lstat(path), ours):
+            os.unlink(path)
