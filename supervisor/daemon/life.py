@@ -13,7 +13,7 @@ from attrs import evolve
 from supervisor.daemon.control import Control, RefusalError
 from supervisor.daemon.door import Door
 from supervisor.daemon.listener import Listener, listening
-from supervisor.daemon.logbook import Logbook, logging, write_diagnostics
+from supervisor.daemon.logbook import Logbook, open_logbook, write_diagnostics
 from supervisor.daemon.systemd import Notifier
 from supervisor.embed import ConfigError, Setup, assemble, reload
 from supervisor.kernel import Kernel
@@ -35,7 +35,7 @@ def run_daemon(setup: Setup, path: str, group: str | None, http: HttpFront | Non
     notifier = Notifier()
     with listening(path, group) as listener:
         # Whoever could replace the socket would hear all that the agents say.
-        setup = evolve(setup, lazy=True, private=(listener.path,))
+        setup = evolve(setup, lazy=True, private=(listener.path, f"{listener.path}.lock"))
         trio.run(_run, assemble(setup), setup, listener, notifier, http)
 
 
@@ -46,7 +46,7 @@ async def _run(
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(notifier.feed_watchdog)
-            async with logging(kernel) as logbook:
+            async with open_logbook(kernel) as logbook:
                 for event in found:
                     logbook.keep(event)
                 with tracing(kernel):

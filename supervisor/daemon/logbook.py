@@ -106,7 +106,7 @@ class Logbook:
 
 
 @asynccontextmanager
-async def logging(
+async def open_logbook(
     kernel: Kernel, kinds: Collection[str] = PRIORITIES, kept: int = HISTORY
 ) -> AsyncIterator[Logbook]:
     """Log to stderr. Run the kernel inside this, so that its last words are written too."""
