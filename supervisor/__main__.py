@@ -5,9 +5,9 @@ import sys
 
 def main() -> None:
     if sys.argv[1:2] == ["connect"] and "--help" not in sys.argv:
-        from supervisor import bridge
+        from supervisor.bridge import main as connect
 
-        sys.exit(bridge.main(sys.argv[2:]))
+        sys.exit(connect(sys.argv[2:]))
     from supervisor import cli
 
     cli.main()

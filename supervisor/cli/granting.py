@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 Command = TypeVar("Command", bound=Callable[..., int])
 
-RESTART = "A plugsup that is running keeps its old grants until it is restarted."
+RESTART = "A plugsup that is running keeps its old grants until it is restarted or reloaded."
 
 
 def _grant_options(variable: str) -> Callable[[Command], Command]:
@@ -34,6 +34,7 @@ def _grant_options(variable: str) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         for option in (
             config_option,
+            click.option("--sampling", is_flag=True, help="The use of your agent's model."),
             click.option("--network", type=click.Choice(["host"]), help="All of the network."),
             many("--env", metavar=variable, help="A variable."),
             many("--secret", "secrets", metavar="NAME", help="A secret, by its name."),
@@ -127,7 +128,7 @@ def _load(root: str, config: "Config") -> Plugin:
 
 
 def _grants(options: dict[str, Any]) -> list["Grant"]:
-    from supervisor.store.editing import LISTS, Grant
+    from supervisor.store.editing import LISTS, Grant, switch
     from supervisor.store.entries import normal_grant
 
     grants = [Grant(key, entry) for key in LISTS for entry in options[key]]
@@ -140,7 +141,7 @@ def _grants(options: dict[str, Any]) -> list["Grant"]:
             raise click.UsageError(f"{fault}.") from None
         if not each.entry.startswith("~"):
             grants[position] = each._replace(entry=normal)
-    return grants + [Grant("network", "host")] * bool(options["network"])
+    return grants + [switch(key) for key in ("network", "sampling") if options[key]]
 
 
 def _judge(grants: list["Grant"], plugin: Plugin, config: "Config") -> None:
@@ -173,14 +174,14 @@ def _show(
 
     settings = _entry(root, config)
     if as_json:
-        keys = ("read", "write", "hosts", "network", "secrets", "env", "sandbox")
+        keys = ("read", "write", "hosts", "network", "secrets", "env", "sampling", "sandbox")
         values = {key: getattr(settings, key) for key in keys}
         values["headers"] = {server: list(table) for server, table in settings.headers.items()}
         say_json({"path": root, **values, "requested": asked})
         return
     say(f"{root}:" + " no grants" * (not held(settings)))
     for key, entry, value in held(settings):
-        say(f"  {key:8}{entry}" + {"env": f"={value}", "headers": f": {value}"}.get(key, ""))
+        say(f"  {key:7} {entry}" + {"env": f"={value}", "headers": f": {value}"}.get(key, ""))
     for key, entry in asked:
         say(f"  asks for {key} {entry}")
     if changed:

@@ -128,7 +128,7 @@ class Listing:
         """Write the cache, and notice when withheld tools are trusted."""
         family = self._family
         while True:
-            with trio.move_on_after(TRUST_INTERVAL if self._is_pinned else float("inf")):
+            with trio.move_on_after(TRUST_INTERVAL if self.withheld else float("inf")):
                 await self._unsaved.wait()
             if self._unsaved.is_set():
                 self._unsaved = trio.Event()

@@ -24,12 +24,12 @@ from supervisor.store.locations import state_path
 LISTS = ("read", "write", "hosts", "secrets")
 
 
-# What each of these keys is when it grants nothing.
-CLOSED = {"network": "none", "sandbox": "auto"}
+# What each of these keys is when it grants something, and when it doesn't.
+SWITCHES = {"network": ("host", "none"), "sampling": (True, False), "sandbox": ("none", "auto")}
 
 
 class Grant(NamedTuple):
-    """An entry of a list; a key of `CLOSED`; a variable and its value; a server and its header."""
+    """An entry of a list; a switch; a variable and its value; a server and its header."""
 
     key: str
     entry: str
@@ -40,8 +40,13 @@ def held(settings: PluginSettings) -> list[Grant]:
     grants = [Grant(key, entry) for key in LISTS for entry in getattr(settings, key)]
     grants += [Grant("env", name, value) for name, value in settings.env.items()]
     grants += [Grant("headers", s, name) for s, table in settings.headers.items() for name in table]
-    grants += [Grant("network", "host")] * (settings.network == "host")
-    return grants + [Grant("sandbox", "none")] * (settings.sandbox == "none")
+    return grants + [
+        switch(key) for key, (on, _) in SWITCHES.items() if getattr(settings, key) == on
+    ]
+
+
+def switch(key: str) -> Grant:
+    return Grant(key, str(SWITCHES[key][0]).lower())
 
 
 def giving(secret: str, settings: PluginSettings) -> list[Grant]:
@@ -64,8 +69,8 @@ class Entry:
 
     def add(self, grant: Grant) -> None:
         key, entry, value = grant
-        if key in CLOSED:
-            self._put(key, entry)
+        if key in SWITCHES:
+            self._put(key, SWITCHES[key][0])
         elif key == "env":
             if key not in self._table:
                 self._put(key, tomlkit.inline_table())
@@ -77,8 +82,8 @@ class Entry:
     def remove(self, grant: Grant) -> None:
         """An emptied key stays, and so do the comments on it."""
         key, entry, value = grant
-        if key in CLOSED and self._table.get(key) == entry:
-            self._table[key] = CLOSED[key]
+        if key in SWITCHES and self._table.get(key) == SWITCHES[key][0]:
+            self._table[key] = SWITCHES[key][1]
         elif key == "env" and entry in self._table.get(key, ()):
             del self._table[key][entry]
         elif key == "headers":

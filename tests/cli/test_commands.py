@@ -34,7 +34,7 @@ def test_with_no_folder_the_configured_plugins_are_used(bench):
         tools=[{"name": "run", "description": "Does\nit.", "inputSchema": {"type": "object"}}]
     )
     bench.configure(p={"prefix": "mine"})
-    assert bench.run("tools").stdout == "mine__run  Does it.\n"
+    assert bench.run("tools").stdout.startswith("mine__run  Does it.\n\np: ")
     assert bench.run("check").stdout.endswith("p loads\n  servers: s\n")
 
 

@@ -63,7 +63,7 @@ def test_a_folder_gets_an_entry_of_its_own_in_any_layout(bench, layout, monkeypa
     config = bench.folder / "own/plugsup.toml"
     before = read_config(write(config, layout)).plugins if layout else {}
     options = ["--read", "docs", "--write", "${WORKSPACE}", "--secret", "KEY", "--network", "host"]
-    done = bench.manage("grant", root, "--config", config, "--json", *options)
+    done = bench.manage("grant", root, "--config", config, "--json", "--sampling", *options)
     assert json.loads(done.stdout or done.stderr) == {
         "path": str(root),
         "read": [str(docs)],
@@ -72,6 +72,7 @@ def test_a_folder_gets_an_entry_of_its_own_in_any_layout(bench, layout, monkeypa
         "network": "host",
         "secrets": ["KEY"],
         "env": {},
+        "sampling": True,
         "sandbox": "auto",
         "headers": {},
         "requested": [],

@@ -1,0 +1,193 @@
+"""Scopes, cached lists, idleness and reloads, in a kernel as the daemon runs it."""
+
+import json
+from contextlib import asynccontextmanager
+
+import pytest
+import trio
+from msgspec import Raw
+
+from supervisor import Caller, ConfigError
+from supervisor.embed import Setup, assemble, reload
+from supervisor.kernel import Call
+from tests.support.workbench import run, until, write
+
+SETUP = Setup(lazy=True)
+IDENTITY = "text = os.environ.setdefault('ID', os.urandom(8).hex())"
+GATED = "note('in', 1)\nwhile not os.path.exists(DATA + '/go'): time.sleep(0.01)\n"
+ASK = """
+send(id=f'q{id}', method=METHOD, params={'message': ''})
+while f'q{id}' not in answers: time.sleep(0.005)
+text = json.dumps(answers[f'q{id}'])
+"""
+
+
+@asynccontextmanager
+async def daemon():
+    async with assemble(SETUP).running() as kernel:
+        yield kernel
+
+
+@pytest.fixture
+def callers(bench):
+    """Two in one workspace, and one in another."""
+    here, there = (str(write(bench.folder / name / "file", name).parent) for name in "ab")
+    return Caller("c", "1", here), Caller("c", "2", here), Caller("c", "3", there)
+
+
+async def identities(kernel, callers):
+    return [(await run(kernel, IDENTITY, caller=caller)).text for caller in callers]
+
+
+def grouping(found):
+    return [found.index(each) for each in found]
+
+
+@pytest.mark.parametrize(
+    ("settings", "groups"),
+    [
+        ({}, [0, 0, 0]),
+        ({"scope": "workspace"}, [0, 0, 2]),
+        ({"scope": "shared", "read": ["${WORKSPACE}"]}, [0, 0, 2]),
+        ({"env": {"WHERE": "${WORKSPACE}"}}, [0, 0, 2]),
+        ({"scope": "session"}, [0, 1, 2]),
+    ],
+)
+async def test_the_scope_says_who_shares_a_child(bench, callers, settings, groups):
+    bench.plugin()
+    bench.configure(p=settings)
+    async with daemon() as kernel:
+        assert grouping(await identities(kernel, callers)) == groups
+        assert len(kernel.status()) == len(bench.lines("starts")) == len(set(groups))
+
+
+async def test_a_workspace_is_closed_to_anothers_child_and_a_bad_one_harms_no_other(bench, callers):
+    bench.plugin()
+    bench.configure(p={"write": ["${WORKSPACE}"]})
+    read = f"text = open('{callers[0].workspace}/file').read()"
+    async with daemon() as kernel:
+        results = [await run(kernel, read, caller=each) for each in (*callers, Caller())]
+        assert [result.is_error for result in results] == [False, False, True, True]
+        assert "no project" in results[-1].text
+        assert [tool.name for tool in await kernel.list_tools()] == ["p__run"]
+
+
+async def test_a_sessions_child_ends_with_it(bench, callers):
+    bench.plugin()
+    bench.configure(p={"scope": "session"})
+    async with daemon() as kernel:
+        with kernel.session(callers[0]):
+            await identities(kernel, callers[:2])
+        await until(lambda: len(bench.survivors()) == 1)
+        assert [each.scope.split()[1] for each in kernel.status()] == ["2"]
+
+
+async def test_a_child_that_asks_for_roots_is_kept_to_a_workspace_from_then_on(bench, callers):
+    bench.plugin()
+    bench.configure(p={})
+    for _ in range(2):  # The second kernel knows it from the cache.
+        async with daemon() as kernel:
+            if not bench.lines("starts"):
+                assert grouping(await identities(kernel, callers)) == [0, 0, 0]
+                asked = await run(kernel, "METHOD = 'roots/list'" + ASK, caller=callers[2])
+                assert json.loads(asked.text)["result"] == {"roots": []}
+            assert grouping(await identities(kernel, callers)) == [0, 0, 2]
+
+
+async def test_a_question_is_refused_while_it_is_unclear_whose_it_is(bench, callers):
+    class Willing:
+        capabilities, log_level = {"elicitation": Raw(b"{}")}, None
+
+        async def ask(self, questions):
+            return dict.fromkeys(questions, Raw(b"{}"))
+
+    bench.plugin()
+    bench.configure(p={})
+    arguments = Raw(json.dumps({"code": "METHOD = 'elicitation/create'" + ASK}))
+    call = Call("p__run", arguments, callers[0], client=Willing())
+    async with daemon() as kernel, trio.open_nursery() as nursery:
+        assert "result" in json.loads((await kernel.dispatch(call)).text)
+        nursery.start_soon(lambda: run(kernel, GATED, caller=callers[1]))
+        await until(lambda: bench.lines("in"))
+        assert "several clients" in (await kernel.dispatch(call)).text
+        write(bench.data() / "go", "")
+
+
+async def test_a_cached_list_spares_the_start_until_the_plugin_changes(bench):
+    async def starts_for_a_list(expected):
+        before = len(bench.lines("starts"))
+        async with daemon() as kernel:
+            assert [tool.name for tool in await kernel.list_tools(wait=60)] == expected
+        return len(bench.lines("starts")) - before
+
+    bench.plugin(tools=["run", "hidden"])
+    bench.configure(p={"tools": {"deny": ["hidden"]}, "pin": True})
+    assert [await starts_for_a_list(["p__run"]) for _ in range(2)] == [1, 0]
+    bench.plugin(tools=["run", "hidden", "untrusted"])
+    assert [await starts_for_a_list(["p__run"]) for _ in range(2)] == [1, 0]
+    for file in (bench.state / "lists").iterdir():
+        file.write_text("{")
+    assert await starts_for_a_list(["p__run"]) == 1
+
+
+async def test_an_idle_child_is_stopped_but_not_a_busy_one(bench):
+    bench.plugin()
+    bench.configure(p={"idle_timeout": 0.2})
+    async with daemon() as kernel:
+        assert (await run(kernel, "time.sleep(0.6)")).text == "run"
+        await until(lambda: kernel.status()[0].state == "idle" and not bench.survivors())
+        assert len(await kernel.list_tools()) == 1
+        assert ((await run(kernel)).text, kernel.status()[0].restarts) == ("run", 0)
+        assert len(bench.lines("starts")) == 2
+
+
+async def test_an_ejected_plugin_starts_for_nobody_until_it_is_restored(bench, callers):
+    bench.plugin()
+    bench.configure(p={"scope": "workspace"})
+    async with daemon() as kernel:
+        [first] = await identities(kernel, callers[:1])
+        kernel.eject("p")
+        assert "is ejected" in (await run(kernel, caller=callers[2])).text
+        assert (await kernel.list_tools(), len(bench.lines("starts"))) == ([], 1)
+        kernel.restore("p")
+        [second] = await identities(kernel, callers[:1])
+        kernel.restart("p")
+        assert len({first, second, *await identities(kernel, callers[:1])}) == 3
+
+
+async def test_a_reload_restarts_only_what_changed_and_lets_its_calls_finish(bench):
+    for name in ("p", "same", "gone", "new"):
+        bench.plugin(name)
+    bench.configure(p={"env": {"V": "old"}}, same={}, gone={})
+    results = []
+
+    async def call(code):
+        results.append((await run(kernel, code + "text = os.environ['V']")).text)
+
+    async with daemon() as kernel:
+        steady = (await run(kernel, IDENTITY, "same__run")).text
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(call, GATED)
+            await until(lambda: bench.lines("in"))
+            for bad in ("oops", "[plugins.p]\npath = 7"):
+                write(bench.state / "config.toml", bad)
+                with pytest.raises(ConfigError):
+                    await reload(kernel, SETUP)
+            bench.configure(p={"env": {"V": "new"}}, same={}, new={})
+            assert await reload(kernel, SETUP) == {
+                "p": "changed",
+                "new": "added",
+                "gone": "removed",
+            }
+            write(bench.data() / "go", "")
+        await call("")
+        assert (results, (await run(kernel, IDENTITY, "same__run")).text) == (
+            ["old", "new"],
+            steady,
+        )
+        names = [tool.name for tool in await kernel.list_tools(wait=60)]
+        assert names == ["new__run", "p__run", "same__run"]
+        await until(lambda: len(bench.survivors()) == 3)
+        write(bench.plugins / "same/plugin.json", "{")
+        with pytest.raises(ConfigError, match=r"same: plugin\.json"):
+            await reload(kernel, SETUP)
