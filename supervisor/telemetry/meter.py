@@ -41,9 +41,9 @@ class Meter:
         """Each child's status, with its own `cpu` and the figures of its server."""
         now, children = time.monotonic(), self._kernel.status()
         self._paces = {
-            child.pid: self._pace(child.pid, used, now)
+            child.pid: self._pace(child.pid, child.cpu_seconds, now)
             for child in children
-            if child.pid and (used := getattr(child, "cpu_seconds", None)) is not None
+            if child.pid and child.cpu_seconds is not None
         }
         servers = dict.fromkeys((child.plugin, child.name) for child in children)
         figures = {key: self._tallies[key].figures(now) for key in servers}
