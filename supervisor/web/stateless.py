@@ -128,7 +128,7 @@ async def _argument_fault(bearer: Bearer, params: _Params, headers: Headers) -> 
     """A proxy may have decided by an `Mcp-Param-` header, so it must say what the body says."""
     tools = bearer.kernel.registry.tools
     if params.name not in tools and any(name.startswith("mcp-param-") for name in headers):
-        await bearer.kernel.list_tools(caller=bearer.caller)
+        await bearer.kernel.await_lists(bearer.caller)
     offered = tools.get(params.name or "")
     if not offered or inbound.X_MCP_HEADER_KEY.encode() not in offered.tool.raw:
         return None
@@ -144,8 +144,8 @@ async def _argument_fault(bearer: Bearer, params: _Params, headers: Headers) -> 
 
 
 def _as_error(rejection: inbound.InboundLadderRejection) -> Error:
-    data = Raw(msgspec.json.encode(rejection.data)) if rejection.data else Raw()
-    return Error(rejection.code, rejection.message, data)
+    data = [Raw(msgspec.json.encode(rejection.data))] if rejection.data else []
+    return Error(rejection.code, rejection.message, *data)
 
 
 async def _deliver(exchange: Exchange, outbox: Outbox) -> None:
