@@ -7,6 +7,7 @@ end them all, and cannot be cancelled while a client does not read.
 import logging
 import resource
 import socket
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn, cast
 
@@ -69,6 +70,8 @@ class Connections:
         self._config.errorlog = logging.Logger("hypercorn", logging.CRITICAL)
         self._config.include_server_header = False
         self._config.keep_alive_timeout = KEEP_ALIVE_SECONDS
+        # Its `Connection: close` would follow the SDK's `keep-alive`, where clients miss it.
+        self._config.keep_alive_max_requests = sys.maxsize
         self._context = WorkerContext(None)
         # Children need descriptors too.
         self._cap = min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)

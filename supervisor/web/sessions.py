@@ -19,6 +19,8 @@ from supervisor.web.transport import Transport
 SESSION_HEADER = "mcp-session-id"
 SESSIONS_A_TOKEN = 256
 IDLE_SECONDS = 30 * 60.0
+# A session keeps what its client declared.
+HELLO_BYTES = 256 * 1024
 # A client opens its standing stream soon after `initialize`, or never.
 STREAM_WAIT_SECONDS = 2.0
 UNFETCHED_BYTES = 16 * 1024
@@ -159,10 +161,13 @@ class Sessions:
         self, exchange: Exchange, message: Request | Notification | Reply | None
     ) -> None:
         id = exchange.request.headers.get(SESSION_HEADER)
+        hello = message if isinstance(message, Request) and message.method == "initialize" else None
+        if hello and len(hello.params) > HELLO_BYTES:
+            raise RefusalError(413, f"initialize is longer than {HELLO_BYTES} bytes", hello.id)
         if id is None:
-            if not isinstance(message, Request) or message.method != "initialize":
+            if not hello:
                 raise RefusalError(400, "Begin with initialize, then send its Mcp-Session-Id")
-            await self._begin(exchange, message)
+            await self._begin(exchange, hello)
         elif session := self._open.pop(id, None):
             self._open[id] = session
             await session.serve(exchange, message)

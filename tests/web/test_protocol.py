@@ -119,6 +119,7 @@ text = answers['q']['result']['action']"""
 async def test_sessions_are_bounded_in_number(front, monkeypatch):
     monkeypatch.setattr("supervisor.web.sessions.SESSIONS_A_TOKEN", 2)
     async with front() as web:
+        assert (await web.session(roots={"padding": "x" * 300_000})).greeting == 413
         busy, unused = await web.session(), await web.session()
         await busy.fetch("GET")
         third = await web.session()
