@@ -14,8 +14,10 @@ LARGE = 64 * 1024
 _SCALAR = rb'\s*(?:"(?:[^"\\]|\\.)*"|-?\d+)\s*'
 _LEADING = re.compile(rb'\s*\{(?:\s*"\w+"\s*:%s,)*' % _SCALAR)
 _TRAILING = re.compile(rb'(?:,\s*"\w+"\s*:%s)*\}\s*\Z' % _SCALAR)
-_REPLY = re.compile(rb'\{"jsonrpc":"2\.0","id":(?:(-?\d+)|"([ !#-\[\]-~]*)"),"(?:result|error)"')
-_decode = json.JSONDecoder().decode
+_HEAD = re.compile(
+    rb'\{"jsonrpc":"2\.0",(?:"id":(-?\d+|"(?:[^"\\]|\\.)*"),)?(?:"method":"([^"]*))?'
+)
+_decode = json.JSONDecoder().raw_decode
 
 
 class Lines:
@@ -27,6 +29,8 @@ class Lines:
         self._partial = bytearray()
 
     def feed(self, chunk: bytes) -> list[Line]:
+        if not self._partial and chunk.find(b"\n") == len(chunk) - 1 >= 0:
+            return [chunk]
         found: list[Line] = []
         start = 0
         while end := chunk.find(b"\n", start) + 1:
@@ -44,9 +48,9 @@ class Lines:
 
 
 def decode(line: Line) -> Any:
-    """None if it is not JSON."""
+    """None if it does not begin with JSON."""
     try:
-        return _decode(line.decode(errors="replace"))
+        return _decode(line.decode(errors="replace").lstrip("\ufeff \t\r"))[0]
     except (ValueError, RecursionError):
         return None
 
@@ -61,10 +65,16 @@ def skim(line: Line) -> Any:
     return decode(line)
 
 
-def reply_id(line: Line) -> Id | None:
-    """The id of a reply in the form that the daemon writes, without a look at the rest."""
-    found = _REPLY.match(line)
-    return None if not found else int(found[1]) if found[1] else found[2].decode()
+def head(line: Line) -> tuple[Id | None, str | None]:
+    """The id and method of a line from the daemon, which writes them first.
+
+    The rest may be a child's, and is never decoded or written anew.
+    """
+    if not (found := _HEAD.match(line)):
+        return None, None
+    id, method = found.groups()
+    value = None if id is None else int(id) if id.isdigit() else decode(id)
+    return value, None if method is None else method.decode()
 
 
 def encode(**members: object) -> bytes:

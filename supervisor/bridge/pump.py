@@ -1,5 +1,6 @@
 """Move lines between our stdio and the daemon's socket, and dial again when it goes."""
 
+import functools
 import os
 import select
 import socket
@@ -17,8 +18,10 @@ CHUNK = 64 * 1024
 BACKLOG_BYTES, BACKLOG_LINES = 1024 * 1024, 256
 # What keeping a line costs besides its bytes.
 LINE_COST = 512
-FIRST_WAIT = 3.0
+# For the first daemon, and for the last replies once the agent's input has ended.
+FIRST_WAIT, LAST_WAIT = 3.0, 30.0
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.05, 1.0
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 class Link:
@@ -43,6 +46,7 @@ class Pump:
         self._link: Link | None = None
         self._has_input = True
         self._has_connected = False
+        self._ended_at = 0.0
         self._began = self._lost_at = self._dial_at = time.monotonic()
         self._fault = DaemonError("the daemon does not answer. See its log")
 
@@ -50,6 +54,9 @@ class Pump:
         """Until the agent's input has ended and its requests are answered."""
         relay, output = self._relay, self._output
         while True:
+            link = self._link
+            if link and link.is_open and self._has_input:
+                self._run_while_calm(link)
             link = self._link
             pause = None if link and link.is_open and not relay.barrier else self._recover()
             link = self._link
@@ -72,9 +79,23 @@ class Pump:
             if self._link and self._link.is_open:
                 self._write_daemon(self._link)
 
+    def _run_while_calm(self, link: Link) -> None:
+        """The loop of `run` for as long as nothing waits to be written, which is nearly always."""
+        relay, both = self._relay, (0, link.fd)
+        while link.is_open and not (self._output or link.unwritten or relay.queue or relay.barrier):
+            readable = select.select(both, (), ())[0]
+            if link.fd in readable:
+                self._read_daemon(link)
+            if 0 in readable:
+                self._read_agent()
+                if link.is_open:
+                    self._write_daemon(link)
+
     def _has_business(self) -> bool:
+        self._ended_at = self._ended_at or time.monotonic()
         is_served = self._link is not None and self._link.is_welcome
-        return is_served or self._relay.is_awaited or not self._has_connected
+        is_patient = time.monotonic() - self._ended_at < LAST_WAIT
+        return (is_served and is_patient) or self._relay.is_awaited or not self._has_connected
 
     def _is_backed_up(self) -> bool:
         queue = self._relay.queue
@@ -100,17 +121,23 @@ class Pump:
         return pause
 
     def _read_agent(self) -> None:
-        with suppress(BlockingIOError):
+        try:
             chunk = os.read(0, CHUNK)
-            self._has_input = bool(chunk)
-            for line in self._input.feed(chunk or b"\n"):
-                self._relay.from_agent(line)
+        except BlockingIOError:
+            return
+        self._has_input = bool(chunk)
+        if len(chunk) == CHUNK:
+            _give_back_large_blocks()
+        for line in self._input.feed(chunk or b"\n"):
+            self._relay.from_agent(line)
 
     def _read_daemon(self, link: Link) -> None:
         try:
             chunk = link.socket.recv(CHUNK)
         except OSError:
             chunk = b""
+        if len(chunk) == CHUNK:
+            _give_back_large_blocks()
         for line in link.lines.feed(chunk):
             if link.is_welcome:
                 self._relay.from_daemon(line)
@@ -119,7 +146,7 @@ class Pump:
                 break
         if not chunk:  # Half a line goes with its link.
             link.socket.close()
-            self._link = None
+            self._link, link.is_open = None, False
             if link.is_welcome:
                 self._lost_at = time.monotonic()
                 self._relay.lose_daemon()
@@ -168,3 +195,13 @@ class Pump:
                 output.popleft()
         except BlockingIOError:
             pass
+
+
+@functools.cache
+def _give_back_large_blocks() -> None:
+    """glibc raises its thresholds to the largest block freed, and would keep a long line's room."""
+    with suppress(ImportError, AttributeError):
+        import ctypes
+
+        for threshold in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(threshold, 2 * 1024 * 1024)

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from supervisor.bridge.lines import Id, Line, decode, encode, reply_id, skim
+from supervisor.bridge.lines import Id, Line, decode, encode, head, skim
 
 INITIALIZE, INITIALIZED = "initialize", "notifications/initialized"
 SET_LEVEL, LISTEN = "logging/setLevel", "subscriptions/listen"
@@ -78,13 +78,10 @@ class Relay:
             self._settings[INITIALIZED, ""] = {}
 
     def from_daemon(self, line: Line) -> None:
-        if (id := reply_id(line)) is None:
-            match decode(line):
-                case {"method": str()} as message:
-                    self._hear(line, message)
-                    return
-                case {"id": int(id) | str(id)}:
-                    pass
+        id, method = head(line)
+        if method is not None:
+            self._hear(line, id, method)
+            return
         request = None if id is None else self._pending.pop(id, None)
         if request and request.method in HARMLESS:
             self._learn(request, line)
@@ -141,24 +138,24 @@ class Relay:
                 self.queue = deque(each for each in self.queue if each.id != target)
         self.queue.append(Message(line, id, method, params if method in HARMLESS else None))
 
-    def _hear(self, line: Line, message: dict[str, Any]) -> None:
-        method, params = message["method"], message.get("params") or {}
-        if "id" in message:
-            self._questions[id := next(self._ids)] = message["id"]
-            line = encode(**message | {"id": id})
+    def _hear(self, line: Line, id: Id | None, method: str) -> None:
+        if id is not None:
+            self._questions[number := next(self._ids)] = id
+            line = encode(id=number)[:-2] + line[line.index(b',"method":') :]
         elif method == CANCELLED:
+            params = decode(line)["params"]
             for ours, theirs in list(self._questions.items()):
-                if theirs == params.get("requestId"):
+                if theirs == params["requestId"]:
                     del self._questions[ours]
                     self._notify(CANCELLED, **params | {"requestId": ours})
             return
-        elif method == ACKNOWLEDGED and (
-            listen := self._pending.get(params["_meta"][SUBSCRIPTION_ID])
-        ):
-            if listen.is_acknowledged:
-                self._catch_up(params["notifications"], _meta={SUBSCRIPTION_ID: listen.id})
-                return
-            listen.is_acknowledged = True
+        elif method == ACKNOWLEDGED:
+            params = decode(line)["params"]
+            if listen := self._pending.get(params["_meta"][SUBSCRIPTION_ID]):
+                if listen.is_acknowledged:
+                    self._catch_up(params["notifications"], _meta={SUBSCRIPTION_ID: listen.id})
+                    return
+                listen.is_acknowledged = True
         self._tell(line)
 
     def _learn(self, request: Message, line: Line) -> None:

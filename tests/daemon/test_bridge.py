@@ -11,15 +11,24 @@ from supervisor.daemon.listener import listening
 from tests.support.client import MODERN, PATIENCE, text_of
 from tests.support.workbench import eventually
 
-CHANGED = "notifications/tools/list_changed"
+CHANGED, UPDATED = "notifications/tools/list_changed", "notifications/resources/updated"
+LOG = "send(method='notifications/message', params=dict(level=%r, data=1))\n"
 
 
 def test_agents_outlive_a_killed_daemon_and_only_the_interrupted_call_fails(bench, daemon, held):
-    daemon.start(root := bench.plugin())
+    on = {
+        "resources/list": "result = {'resources': [{'uri': 'note://a', 'name': 'a'}]}",
+        "resources/subscribe": "result = {}",
+    }
+    capabilities = {"tools": {}, "resources": {"subscribe": True}}
+    daemon.start(root := bench.plugin(capabilities=capabilities, on=on))
     old, new = daemon.connect(), daemon.connect(version=MODERN)
     hasty = daemon.connect("--wait", "0.5")
     listen = new.send("subscriptions/listen", notifications={"toolsListChanged": True})
     new.notification("notifications/subscriptions/acknowledged")
+    (resource,) = old.ask("resources/list")["result"]["resources"]
+    assert old.ask("resources/subscribe", uri=resource["uri"])["result"] == {}
+    assert old.ask("logging/setLevel", level="error")["result"] == {}
     call = old.begin(held)
     eventually(lambda: bench.lines("calls"))
 
@@ -32,6 +41,13 @@ def test_agents_outlive_a_killed_daemon_and_only_the_interrupted_call_fails(benc
     assert [text_of(client.reply(id)) for client, id in waiting] == ["1", "1"]
     old.notification(CHANGED)
     assert listen in new.notification(CHANGED)["params"]["_meta"].values()
+    assert old.notification(UPDATED)["params"] == {"uri": resource["uri"]}
+    eventually(lambda: len(bench.heard("resources/subscribe")) == 2)
+    old.call(
+        LOG % "info" + LOG % "error" + f"send(method={UPDATED!r}, params=dict(uri='note://a'))"
+    )
+    assert old.notification("notifications/message")["params"]["level"] == "error"
+    assert old.notification(UPDATED)["params"]["uri"] == resource["uri"]
     assert {each.get("method") for each in old.unclaimed + new.unclaimed} <= {
         f"notifications/{kind}/list_changed" for kind in ("tools", "prompts", "resources")
     }

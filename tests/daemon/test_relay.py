@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from supervisor.bridge import default_socket
-from supervisor.bridge.lines import LARGE, Lines, encode, reply_id, skim
+from supervisor.bridge import address, default_socket
+from supervisor.bridge.lines import LARGE, Lines, encode, head, skim
 from supervisor.bridge.relay import SUBSCRIPTION_ID, Relay
+from supervisor.ipc.messages import encode_reply
 
 
 class Ends:
@@ -147,7 +148,7 @@ def test_the_id_of_a_large_line_is_never_mistaken(id, order):
     members = {"jsonrpc": "2.0", "id": id, "method": "tools/call", "params": params}
     found = skim(json.dumps({key: members[key] for key in order}).encode() + b"\n")
     assert (found["id"], found["method"]) == (id, "tools/call")
-    assert reply_id(encode(id=id, result=params)) in (id, None)
+    assert head(encode_reply(id, params)) == (id, None)
 
 
 def test_an_endless_line_keeps_only_its_edges():
@@ -170,3 +171,14 @@ def test_the_default_socket_is_found_by_the_environment(monkeypatch):
     for name, (value, path) in places.items():
         monkeypatch.setenv(name, value)
         assert default_socket() == path
+
+
+def test_the_system_socket_stands_in_only_for_an_absent_default(monkeypatch, tmp_path):
+    own, system = tmp_path / "daemon.sock", tmp_path / "system.sock"
+    monkeypatch.delenv("PLUGSUP_SOCKET", raising=False)
+    monkeypatch.setenv("PLUGSUP_HOME", str(tmp_path))
+    monkeypatch.setattr(address, "SYSTEM_SOCKET", str(system))
+    system.touch()
+    assert (address.find_socket(None), address.find_socket(str(own))) == (str(system), str(own))
+    own.touch()
+    assert address.find_socket(None) == str(own)
