@@ -9,7 +9,8 @@
     kernel    restart policy, children, registry, dispatch, policy, masking
     store     the config, secrets, pins and the audit log
     embed     all of the above, behind `open_kernel`
-    gateway   the kernel as one MCP server
+    gateway   the kernel as one MCP server; `web` puts it on HTTP
+    daemon    one kernel for many agents; `bridge`, `service` and `telemetry` go with it
     cli       the `plugsup` command
 
 Only the names in `__all__` are public. They are imported on first use: the kernel needs Linux,

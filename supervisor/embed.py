@@ -144,7 +144,7 @@ def _member(
     member = evolve(member, mismatches=tuple(_mismatches(member)))
     if not lazy:
         return member
-    fingerprint = fingerprint_of(plugin.root, (settings, config.limits))
+    fingerprint = fingerprint_of(plugin.root, settings)
     return evolve(member, fingerprint=fingerprint, cache=ListCache(state, plugin.root, fingerprint))
 
 

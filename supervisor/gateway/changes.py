@@ -121,8 +121,8 @@ class Changes:
         task_status: trio.TaskStatus[Error | None],
     ) -> None:
         library = self._kernel.library
-        await self._kernel.await_lists(self._caller)
-        family = library.owner(uri)
+        await self._kernel.await_lists(self._caller, resources=True)
+        family = library.owner(uri, self._caller)
         if not family or self._following >= MAX_SUBSCRIPTIONS:
             task_status.started(_TOO_MANY if family else no_such_resource(LEGACY_VERSIONS[0], uri))
             return

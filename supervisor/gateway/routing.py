@@ -49,8 +49,8 @@ class Routing:
         if self._skills.owns(uri := call.tool):
             content = await self._skills.read(uri)
             return content if isinstance(content, Error) else eras.listed(version, content)
-        await self._kernel.await_lists(call.caller)
-        if not (family := self._kernel.library.owner(uri)):
+        await self._kernel.await_lists(call.caller, resources=True)
+        if not (family := self._kernel.library.owner(uri, call.caller)):
             return eras.no_such_resource(version, uri)
         reply = await self._request(family, "resources/read", {"uri": uri}, call, version)
         if isinstance(reply, Error):
@@ -65,7 +65,7 @@ class Routing:
         if isinstance(reference, Error):
             return Error(INVALID_PARAMS, "completion/complete needs a ref")
         await self._kernel.await_lists(call.caller)
-        family = self._kernel.library.owner(reference.uri) if reference.uri else None
+        family = self._kernel.library.owner(reference.uri, call.caller) if reference.uri else None
         if reference.type == "ref/prompt" and (
             found := self._kernel.library.prompt(reference.name)
         ):

@@ -24,7 +24,7 @@ from supervisor.ipc import (
 )
 from supervisor.kernel import Ask, Call, Caller, Kernel, Progress
 from supervisor.kernel.calls import Client
-from supervisor.kernel.paging import KINDS, TOOLS, Kind
+from supervisor.kernel.paging import KINDS, RESOURCES, TOOLS, Kind
 from supervisor.kernel.protocol import (
     CAPABILITIES_KEY,
     IDENTITY,
@@ -180,8 +180,8 @@ class Session:
             )
             entries = [eras.tool_for(version, tool) for tool in self._menu.present(tools)]
         else:
-            await self._kernel.await_lists(self._caller)
-            entries = self._kernel.library.entries(kind)
+            await self._kernel.await_lists(self._caller, resources=kind is RESOURCES)
+            entries = self._kernel.library.entries(kind, self._caller)
         if version != MODERN_VERSION:
             self._changes.note_listed(kind.capability)
         return eras.listed(version, {kind.member: entries})

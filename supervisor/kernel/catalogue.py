@@ -71,6 +71,11 @@ class _Argument(Struct):
     required: bool = False
 
 
+class _Described(Struct):
+    name: str
+    description: str = ""
+
+
 class _Audience(Struct, rename="camel"):
     audience: list[Literal["user", "assistant"]] = []
     priority: float = 0
@@ -128,7 +133,7 @@ class Catalogue:
 
     def restore_tool(self, raw: Raw, own_name: str) -> None:
         """Take back a tool that was vetted before."""
-        if not isinstance(found := parse(raw, _Argument), Error):
+        if not isinstance(found := parse(raw, _Described), Error):
             tool = Tool(found.name, self.plugin, found.description, bytes(raw), self.server)
             self.tools[tool.name] = tool, own_name
 

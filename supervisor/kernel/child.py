@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import trio
 from attrs import evolve, field, frozen
+from msgspec import Raw
 
 from supervisor.bundle import Diagnostic
 from supervisor.kernel.calls import Caller, Client
@@ -52,6 +53,8 @@ class Child:
         # The report of its last failure.
         self.trouble: str | None = None
         self.was_used = False
+        # Unless it is shared, what it lists is for its own callers alone.
+        self.resources: dict[str, Raw] | None = None
         # When it last left `idle`.
         self.began = 0.0
         self._family = family
@@ -87,7 +90,7 @@ class Child:
             cpu_seconds=process.guard.cpu_seconds if process and process.guard else None,
         )
 
-    def audience(self) -> list[Client]:
+    def audience(self) -> dict[Caller, Client]:
         return self._family.audience(self)
 
     def asked_for_roots(self, caller: Caller | None) -> str | None:
@@ -163,7 +166,10 @@ class Child:
         deadline = trio.current_time() + settings.start_timeout
         started = None
         with trio.CancelScope(deadline=deadline) as self._launching:
-            started = await family.provision.start(around.limits.message_bytes, self.workspace)
+            try:
+                started = await family.provision.start(around.limits.message_bytes, self.workspace)
+            except Exception as bug:  # It must not end the other children.
+                started = Refusal(_failure(f"plugsup failed to start it: {type(bug).__name__}"))
         if started is None or isinstance(started, Refusal):
             refusal = started or Refusal(_failure(self._too_slow))
             if not self._was_halted():
@@ -210,13 +216,13 @@ class Child:
             await nursery.start(conversation.subscriptions.run, conversation.is_modern)
             verdict: str | None = self._too_slow
             with trio.move_on_at(deadline):
-                verdict = await family.listing.fetch(life, math.inf)
+                verdict = await family.listing.fetch(self, life, math.inf)
             if verdict is None and not life.is_over:
                 where = f"pid {self.status().pid}, sandbox {self._tier}"
                 where = "remote" if family.is_remote else where
                 self.apply(Cause.READY, ", ".join(filter(None, (where, self.scope))))
                 nursery.start_soon(self._rest_when_unused, conversation)
-                await family.listing.follow(life)
+                await family.listing.follow(self, life)
             nursery.cancel_scope.cancel()
         return verdict or ""
 

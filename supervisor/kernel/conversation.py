@@ -27,7 +27,7 @@ from supervisor.kernel.output import Output
 from supervisor.kernel.protocol import CAPABILITIES_KEY, LIST_CHANGED, LOG_LEVEL_KEY, MODERN_META
 from supervisor.kernel.rate import Rate
 from supervisor.kernel.secrets import Secrets
-from supervisor.kernel.subscriptions import Subscriptions
+from supervisor.kernel.subscriptions import RELISTEN_SECONDS, Subscriptions
 
 MAX_NOTIFICATION_BYTES = 64 * 1024
 NOTIFICATIONS_A_SECOND = 1000
@@ -89,7 +89,10 @@ class Conversation:
         assert self.agreement
         if self.is_modern and self.agreement.announces:
             wanted = {f"{kind}ListChanged": True for kind in self.agreement.announces}
-            await self.ask("subscriptions/listen", notifications=wanted)
+            # A server may end the stream in good order, and its lists go on changing.
+            while isinstance(await self.ask("subscriptions/listen", notifications=wanted), Raw):
+                await trio.sleep(RELISTEN_SECONDS)
+                self.stale.set()
         elif not self.is_modern and "logging" in self.agreement.capabilities:
             await self.ask("logging/setLevel", level="debug")
 
@@ -134,9 +137,10 @@ class Conversation:
     def notify(self, method: str, params: object) -> None:
         self.peer.notify(method, params, droppable=True)
 
-    def doubt(self, deadline: float) -> None:
+    def doubt(self, flight: Flight) -> None:
         """Note a call that ended unanswered. One that was cancelled has its deadline ahead."""
-        earlier, signs = self._doubt
+        self._liaison.note_abandoned(flight)
+        deadline, (earlier, signs) = flight.deadline.at, self._doubt
         self._doubt = min(deadline, earlier) if signs == self._signs else deadline, self._signs
         self._doubted.ring()
 

@@ -41,7 +41,7 @@ async def deliver(
     family: Family, method: str, params: Mapping[str, object], call: Call
 ) -> ToolResult:
     """A modern child's questions go to a modern caller as they are, and are put to any other."""
-    family.calls += 1
+    family.calls[ticket := object()] = call.caller
     try:
         for _ in range(MAX_ROUNDS):
             result = await _send(family, method, params, call)
@@ -54,7 +54,7 @@ async def deliver(
             params = {key: value for key, value in params.items() if value is not None}
         return ToolResult.failure(f"{family.label}: it asked for input {MAX_ROUNDS} times over.")
     finally:
-        family.finish_call()
+        family.finish_call(ticket)
 
 
 async def _send(
@@ -77,7 +77,7 @@ async def _send(
             reply = await conversation.call(method, params, flight)
         except trio.Cancelled:
             # The client gave up first, as one with the same timeout always does.
-            conversation.doubt(deadline.at)
+            conversation.doubt(flight)
             raise
         finally:
             child.was_used = True
@@ -85,7 +85,7 @@ async def _send(
             return _result(family, reply, call)
         reason = reply.reason
         if reply.timed_out:
-            conversation.doubt(deadline.at)
+            conversation.doubt(flight)
             limit = "max_call_time" if deadline.at == ceiling else "call_timeout"
             reason = f"the call timed out after {deadline.at - began:.3g} s ({limit})."
         # Only a call that a dead process provably never read goes to its successor.

@@ -1,9 +1,10 @@
 """One declared server: its lists, and a child for each group of callers that shares one."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import trio
+from msgspec import Raw
 
 from supervisor.bundle import Diagnostic, RemoteServer
 from supervisor.ipc import Budget
@@ -62,13 +63,16 @@ class Family:
         self.listing = Listing(self, share)
         self.children: dict[str, Child] = {}
         self.era: Era | None = None
-        self.calls = 0
+        # The caller of each request in flight.
+        self.calls: dict[object, Caller] = {}
+        # When its first child was started for a list.
+        self.first_sought = math.inf
         self.is_offered = False
         # Whether it is yet to be known if there is a cached list.
         self.is_waking = True
         self.is_retired = False
         self.ended = trio.Event()
-        self._is_ejected = False
+        self.is_ejected = False
         self._on_change = on_change
         self._quiet = Bell()
         self._unstarted: list[Child] = []
@@ -109,6 +113,10 @@ class Family:
             while not self.is_retired or self.calls:
                 while self._unstarted:
                     nursery.start_soon(self._unstarted.pop().run, name=str(self))
+                if self.is_retired:
+                    needed = set(map(self.scope_of, self.calls.values()))
+                    for child in [c for c in self.children.values() if c.scope not in needed]:
+                        self.forget(child)
                 await self._quiet.wait()
             self.stop()
 
@@ -119,7 +127,7 @@ class Family:
         if len(self.children) >= MAX_CHILDREN:
             return None
         child = self.children[scope] = Child(self, scope, caller.workspace or self.around.workspace)
-        if self._is_ejected:
+        if self.is_ejected:
             child.apply(Cause.EJECT)
         self._unstarted.append(child)
         self._quiet.ring()
@@ -138,9 +146,15 @@ class Family:
             child.apply(Cause.START)
         return child
 
-    def audience(self, child: Child) -> list[Client]:
+    def audience(self, child: Child) -> dict[Caller, Client]:
         clients = self.around.clients.items()
-        return [client for caller, client in clients if self.scope_of(caller) == child.scope]
+        return {caller: each for caller, each in clients if self.scope_of(caller) == child.scope}
+
+    def resources_for(self, caller: Caller) -> Mapping[str, Raw]:
+        if self.scope == "shared":
+            return self.catalogue.resources if self.catalogue else {}
+        child = self.children.get(self.scope_of(caller))
+        return (child and child.resources) or {}
 
     def narrow(self, child: Child, caller: Caller | None) -> None:
         """It asked for roots, so what it knows belongs to one workspace."""
@@ -149,33 +163,35 @@ class Family:
             child.workspace = (caller.workspace if caller else None) or child.workspace
             child.scope = self.scope_of(Caller(workspace=child.workspace))
             self.children = {child.scope: child}
-            self.listing.remember_soon()
+            self.listing.keep_resources_to(child)
+            if conversation := child.current():
+                conversation.subscriptions.release()  # Some are no longer this child's.
 
-    def finish_call(self) -> None:
-        self.calls -= 1
+    def finish_call(self, ticket: object) -> None:
+        del self.calls[ticket]
         if self.is_retired:
             self._quiet.ring()
 
     def offer(self, is_news: bool) -> None:
-        if (is_news or not self.is_offered) and not (self._is_ejected or self.is_retired):
+        if (is_news or not self.is_offered) and not (self.is_ejected or self.is_retired):
             self.is_offered = True
             self._on_change(self)
             self.around.changed.ring()
 
     def withdraw(self) -> None:
         """One workspace's or session's trouble does not take the tools from the others."""
-        if self.is_offered and (self._is_ejected or self._has_one_child) and not self.is_retired:
+        if self.is_offered and (self.is_ejected or self._has_one_child) and not self.is_retired:
             self.is_offered = False
             self._on_change(self)
 
     def operate(self, cause: Cause) -> None:
         """Eject, restore or restart all of its children, as the user asks."""
-        self._is_ejected = cause is Cause.EJECT
+        self.is_ejected = cause is Cause.EJECT
         for child in list(self.children.values()):
             child.apply(cause)
-        if self._is_ejected:
+        if self.is_ejected:
             self.withdraw()
-        elif not self.children and self.catalogue:
+        elif self.catalogue and not (self.children and self._has_one_child):
             self.offer(False)
         self.around.changed.ring()
 
@@ -190,9 +206,11 @@ class Family:
 
     def status(self) -> list[ChildStatus]:
         kind = "remote" if self.is_remote else "server"
-        state: State = "ejected" if self._is_ejected else "idle"
+        state: State = "ejected" if self.is_ejected else "idle"
         unused = ChildStatus(self.plugin, self.name, kind, state, None, 0, None, None)
-        return [child.status() for child in self.children.values()] or [unused]
+        return [child.status() for child in self.children.values()] or [unused] * (
+            not self.is_retired
+        )
 
     def diagnose(self, diagnostic: Diagnostic) -> None:
         message = f"server {printable(self.name, 80)!r}: {printable(diagnostic.message)}"

@@ -108,8 +108,10 @@ class Kernel:
         await self.await_lists(caller, wait)
         return [offered.tool for _, offered in sorted(self.registry.tools.items())]
 
-    async def await_lists(self, caller: Caller, wait: float = FIRST_LIST_WAIT) -> None:
-        await self._roster.await_lists(lambda: self._roster.families, caller, wait)
+    async def await_lists(
+        self, caller: Caller, wait: float = FIRST_LIST_WAIT, *, resources: bool = False
+    ) -> None:
+        await self._roster.await_lists(lambda: self._roster.families, caller, wait, resources)
 
     async def request(
         self, family: Family, method: str, params: Mapping[str, object], call: Call
@@ -193,7 +195,7 @@ class Kernel:
         return self.events.watch()
 
     def status(self) -> list[ChildStatus]:
-        return [status for family in self._roster.families for status in family.status()]
+        return [status for family in self._roster.everyone for status in family.status()]
 
     def diagnostics(self) -> dict[str, list[Diagnostic]]:
         """What is wrong with each plugin, from loading and since."""
@@ -212,7 +214,7 @@ class Kernel:
         self._operate(plugin, name, Cause.RESTART)
 
     def _operate(self, plugin: str, name: str | None, cause: Cause) -> None:
-        found = [f for f in self._roster.families if f.plugin == plugin and name in (None, f.name)]
+        found = [f for f in self._roster.everyone if f.plugin == plugin and name in (None, f.name)]
         if not found:
             raise LookupError(f"there is no child {plugin}/{name or '*'}")
         for family in found:

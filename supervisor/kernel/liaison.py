@@ -1,6 +1,6 @@
 """Find the client that a child's question or log message is meant for."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Protocol
 
@@ -44,7 +44,7 @@ class Post(Protocol):
     @property
     def leave(self) -> Leave: ...
 
-    def audience(self) -> list[Client]:
+    def audience(self) -> dict[Caller, Client]:
         """The clients that it serves, of those that can be reached between their requests."""
 
     def asked_for_roots(self, caller: Caller | None) -> str | None:
@@ -59,27 +59,42 @@ class Liaison:
     """A legacy child does not say which call it speaks of, so that is told from who is calling."""
 
     def __init__(
-        self, post: Post, flights: Mapping[int, Flight], mask: Mask, rearm: Callable[[], None]
+        self, post: Post, flights: dict[int, Flight], mask: Mask, rearm: Callable[[], None]
     ) -> None:
         self._post = post
         self._flights = flights
         self._mask = mask
         self._rearm = rearm
+        # The child may go on with a call that was given up, and speak of it, until these times.
+        self._abandoned: dict[Caller, float] = {}
+
+    def note_abandoned(self, flight: Flight) -> None:
+        self._abandoned[flight.call.caller] = trio.current_time() + flight.timeout
+        self._suspects()
+
+    def _suspects(self) -> set[Caller]:
+        """Everyone whom the child may be working for."""
+        now = trio.current_time()
+        self._abandoned = {
+            caller: until for caller, until in self._abandoned.items() if until > now
+        }
+        return {*self._abandoned, *(flight.call.caller for flight in self._flights.values())}
 
     async def answer(self, request: Request) -> object:
         flights = list(self._flights.values())
-        call = _sole_call(flights)
+        is_ambiguous = len(self._suspects()) > 1
+        call = flights[-1].call if flights and not is_ambiguous else None
         client = call.client if call else None
         if request.method == ROOTS:
             workspace = self._post.asked_for_roots(call.caller if call else None)
             # Clients of one workspace may differ in their roots, but hardly do.
-            able = [each for each in self._post.audience() if "roots" in each.capabilities]
-            if not (client and "roots" in client.capabilities):
-                client = able[-1] if able and (call or not flights) else None
-            if not client and (call or not flights):
-                return {"roots": [{"uri": Path(workspace).as_uri()}] if workspace else []}
+            if not (is_ambiguous or (client and "roots" in client.capabilities)):
+                able = [c for c in self._post.audience().values() if "roots" in c.capabilities]
+                if not able:
+                    return {"roots": [{"uri": Path(workspace).as_uri()}] if workspace else []}
+                client = able[-1]
         if not client:
-            return AMBIGUOUS if flights and not call else UNASKED
+            return AMBIGUOUS if is_ambiguous else UNASKED
         params = self._mask.json(request.params) if self._mask else request.params
         question = self._post.leave.vet(request.method, params or Raw(b"0"), client.capabilities)
         if isinstance(question, Error):
@@ -93,9 +108,14 @@ class Liaison:
 
     def pass_on(self, method: str, params: Raw) -> bool:
         """Send a notification to whom it concerns, and say whether anyone took it."""
-        flights = self._flights.values()
-        call = _sole_call(flights)
-        clients = [call.client] if call else [] if flights else self._post.audience()
+        suspects, clients = self._suspects(), list[Client | None]()
+        if len(suspects) == 1 and self._flights:
+            clients = [next(reversed(self._flights.values())).call.client]
+        elif not suspects:
+            # It speaks of no call. That is still not for the clients of several workspaces.
+            audience = self._post.audience()
+            is_private = len({caller.workspace for caller in audience}) == 1
+            clients = [*audience.values()] if is_private else []
         if method == "notifications/message":
             log = parse(params, _Log)
             if isinstance(log, Error) or log.level not in LEVELS:
@@ -119,9 +139,3 @@ async def put(client: Client, questions: Mapping[str, Question]) -> Mapping[str,
     with trio.move_on_after(PATIENCE):
         return await client.ask(questions)
     return UNANSWERED
-
-
-def _sole_call(flights: Collection[Flight]) -> Call | None:
-    """The latest call, if they all come from one client."""
-    calls = [flight.call for flight in flights]
-    return calls[-1] if calls and all(each.caller == calls[0].caller for each in calls) else None

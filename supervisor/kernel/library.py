@@ -23,10 +23,10 @@ class Library:
     def __init__(self, families: Callable[[], Sequence[Family]]) -> None:
         self._families = families
 
-    def entries(self, kind: Kind) -> list[Raw]:
+    def entries(self, kind: Kind, caller: Caller) -> list[Raw]:
         found: dict[str, Raw | None] = {}
         for family, catalogue in self._catalogues():
-            own = _entries(catalogue, kind)
+            own = family.resources_for(caller) if kind is RESOURCES else _entries(catalogue, kind)
             if taken := found.keys() & own.keys():
                 name = printable(min(taken), 100)
                 family.complain("tool-name-taken", f"its {kind.noun} {name!r} is another plugin's")
@@ -40,11 +40,11 @@ class Library:
         owners = ((f, c.prompts[name][1]) for f, c in self._catalogues() if name in c.prompts)
         return next(owners, None)
 
-    def owner(self, uri: str) -> Family | None:
+    def owner(self, uri: str, caller: Caller) -> Family | None:
         """A URI goes to one server only: the others have no business knowing what is read."""
         able = [(f, c) for f, c in self._catalogues() if "resources" in c.capabilities]
         for family, catalogue in able:
-            if uri in catalogue.resources or uri in catalogue.templates:
+            if uri in family.resources_for(caller) or uri in catalogue.templates:
                 return family
         # By how a template begins. Matching all of it would run a plugin's pattern.
         heads = [(t.partition("{")[0], f) for f, c in able for t in c.templates]
@@ -52,7 +52,9 @@ class Library:
             return max(fitting, key=lambda each: len(each[0]))[1]
         scheme = uri.partition(":")[0] + ":"
         alike = [
-            f for f, c in able if any(u.startswith(scheme) for u in (*c.resources, *c.templates))
+            f
+            for f, c in able
+            if any(u.startswith(scheme) for u in (*f.resources_for(caller), *c.templates))
         ]
         candidates = alike or [family for family, _ in able]
         return candidates[0] if len(candidates) == 1 else None
@@ -112,4 +114,4 @@ class Library:
 def _entries(catalogue: Catalogue, kind: Kind) -> Mapping[str, Raw]:
     if kind is PROMPTS:
         return {name: raw for name, (raw, _) in catalogue.prompts.items()}
-    return catalogue.resources if kind is RESOURCES else catalogue.templates
+    return catalogue.templates

@@ -16,6 +16,7 @@ from supervisor.kernel.life import Life
 from supervisor.kernel.paging import KINDS, TOOLS, Allowance, fetch_list
 
 if TYPE_CHECKING:
+    from supervisor.kernel.child import Child
     from supervisor.kernel.family import Family
 
 # However often a child says that its list changed, it is fetched no more often than this.
@@ -39,7 +40,7 @@ class _Memory(Struct):
 
 
 class Listing:
-    """All children of a server share it, so that every client sees the same lists."""
+    """All children of a server share it, so that every client sees the same tools."""
 
     def __init__(self, family: "Family", allowance: Allowance) -> None:
         # None until it is first known. It outlives every process, and an ejection.
@@ -54,7 +55,7 @@ class Listing:
         self._adopting = trio.Lock()
         self._unsaved = trio.Event()
 
-    async def fetch(self, life: Life, patience: float) -> str | None:
+    async def fetch(self, child: "Child", life: Life, patience: float) -> str | None:
         """Return why not, if there are no tools to be had."""
         family, conversation = self._family, life.conversation
         assert conversation.agreement
@@ -72,17 +73,31 @@ class Listing:
                 catalogue.complain(fetched.fault)
         for problem in catalogue.problems:
             family.complain("tool-invalid", problem)
-        if not life.is_over and await self.adopt(catalogue):
-            self.remember_soon()
+        if life.is_over:
+            return None
+        before = child.resources
+        if family.scope != "shared":
+            child.resources, catalogue.resources = catalogue.resources, {}
+        if await self.adopt(catalogue):
+            self._unsaved.set()
+        if family.scope != "shared" and catalogue.resources:  # It was narrowed meanwhile.
+            self.keep_resources_to(child)
+        family.offer(child.resources != before)
         return None
 
-    async def follow(self, life: Life) -> NoReturn:
+    def keep_resources_to(self, child: "Child") -> None:
+        """They may name a workspace's files, which neither others nor the cache are to have."""
+        if self.catalogue:
+            child.resources, self.catalogue.resources = self.catalogue.resources, {}
+        self._unsaved.set()
+
+    async def follow(self, child: "Child", life: Life) -> NoReturn:
         conversation = life.conversation
         while True:
             await conversation.stale.wait()
             conversation.stale = trio.Event()
             began = time.thread_time()
-            if fault := await self.fetch(life, self._family.settings.call_timeout):
+            if fault := await self.fetch(child, life, self._family.settings.call_timeout):
                 self._family.complain("connection-failure", fault)
             # A list that is costly to read is read that much less often.
             await trio.sleep(RELIST_INTERVAL + 10 * min(time.thread_time() - began, 3))
@@ -120,9 +135,6 @@ class Listing:
             catalogue.restore_tool(raw, own_name)
         await self.adopt(catalogue)
         return True
-
-    def remember_soon(self) -> None:
-        self._unsaved.set()
 
     async def keep_up(self) -> NoReturn:
         """Write the cache, and notice when withheld tools are trusted."""

@@ -63,7 +63,9 @@ class Offers:
             if name in self._registry:
                 self._registry.unload(name)
         self._registry.load(own)
-        self._claims = {family: self._claims.get(family, frozenset()) for family in families}
+        # A successor keeps the names until it has a list, or they would pass to another plugin.
+        claims = {str(family): names for family, names in self._claims.items()}
+        self._claims = {family: claims.get(str(family), frozenset()) for family in families}
         self._load(self._claims)
         for gone in others - self._claims.keys():
             self._note_others(gone, (None, None))
@@ -95,7 +97,8 @@ class Offers:
         self._load(affected)
         self._note_tools(before, self._listed(contested), family.plugin, family.name)
         if catalogue and family.is_offered:
-            resources = catalogue.resources | catalogue.templates
+            own = [child.resources for child in family.children.values() if child.resources]
+            resources = [*filter(None, (catalogue.resources, catalogue.templates)), *own]
             self._note_others(family, (catalogue.prompts or None, resources or None))
         else:
             self._note_others(family, (None, None))

@@ -1,5 +1,6 @@
 """The plugins that a kernel runs, and the change from one set of them to another."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import trio
@@ -59,7 +60,7 @@ class Roster:
         leaving = {str(each): each for each in self.families if each.plugin not in kept}
         for family in leaving.values():
             family.retire()
-        self._retiring += leaving.values()
+        self._retiring = [*self.everyone[len(self.families) :], *leaving.values()]
         staying, self.families = self.families, []
         for name, member in self.members.items():
             same = [each for each in staying if each.plugin == name]
@@ -74,17 +75,16 @@ class Roster:
             nursery.start_soon(family.run, predecessor, name=str(family))
 
     async def await_lists(
-        self, families: Callable[[], Sequence[Family]], caller: Caller, wait: float
+        self,
+        families: Callable[[], Sequence[Family]],
+        caller: Caller,
+        wait: float,
+        resources: bool = False,
     ) -> None:
         """Start whatever has no list yet, and give it `wait` seconds from its start."""
         while True:
-            deadlines = []
-            for family in families():
-                if family.is_waking:
-                    deadlines.append(float("inf"))
-                elif family.catalogue is None and (child := family.start_for(caller)):  # noqa: SIM102
-                    if child.state == "starting" and not child.trouble:
-                        deadlines.append(child.began + wait)
+            deadlines = [_await_list(family, caller, resources) for family in families()]
+            deadlines = [began + wait for began in deadlines if began > -math.inf]
             if max(deadlines, default=0) <= trio.current_time():
                 return
             with trio.move_on_at(max(deadlines)):
@@ -101,8 +101,25 @@ class Roster:
             events.diagnose(plugin.name, extension.name, diagnostic)
         budget, update = self._around.share_of_budget(), self._offers.update
         families = [Family(member, each, self._around, budget, update) for each in plugin.servers]
-        self._unstarted += [(family, leaving.get(str(family))) for family in families]
+        for family in families:
+            predecessor = leaving.get(str(family))
+            family.is_ejected = bool(predecessor and predecessor.is_ejected)
+            self._unstarted.append((family, predecessor))
         return families
+
+
+def _await_list(family: Family, caller: Caller, resources: bool) -> float:
+    """When the wait for its list began. Resources that are not shared take the caller's child."""
+    if family.is_waking:
+        return math.inf
+    known = family.catalogue
+    if known and not (resources and family.scope != "shared" and "resources" in known.capabilities):
+        return -math.inf
+    child = family.start_for(caller)
+    if not child or child.state != "starting" or child.trouble or child.resources is not None:
+        return -math.inf
+    family.first_sought = min(family.first_sought, child.began)
+    return child.began if known else family.first_sought
 
 
 def _is_same(old: Member, new: Member) -> bool:

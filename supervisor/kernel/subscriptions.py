@@ -1,5 +1,6 @@
 """The resources that one process is subscribed to, each once, for any number of listeners."""
 
+import functools
 from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
@@ -11,6 +12,7 @@ from supervisor.ipc import INTERNAL_ERROR, Error, Lost
 
 # A modern child that has not acknowledged by now is taken to be listening.
 ACKNOWLEDGE_SECONDS = 2
+RELISTEN_SECONDS = 2
 
 Listener = Callable[[str], None]
 
@@ -51,26 +53,31 @@ class Subscriptions:
     async def watch(
         self, uri: str, listener: Listener, on_ready: Callable[[], None]
     ) -> Error | None:
-        """Return the child's refusal, or else None when the process has ended."""
+        """Return the child's refusal, or else None when it must be asked for anew."""
         if self._nursery is None:
             return None
         if uri not in self._held:
             self._held[uri] = _Held()
             self._nursery.start_soon(self._hold, uri, self._held[uri])
-        held = self._held[uri]
+        held, ended = self._held[uri], self._ended
         held.listeners.append(listener)
         try:
             with trio.move_on_after(ACKNOWLEDGE_SECONDS if self._is_modern else float("inf")):
                 await held.settled.wait()
-            if not (held.refusal or self._ended.is_set()):
+            if not (held.refusal or ended.is_set()):
                 on_ready()
-                await self._ended.wait()
+                await ended.wait()
             return held.refusal
         finally:
             held.listeners.remove(listener)
             if not held.listeners:
                 del self._held[uri]
                 held.holding.cancel()
+
+    def release(self) -> None:
+        """Have every listener find its child again."""
+        self._ended.set()
+        self._ended = trio.Event()
 
     def acknowledged(self, uris: list[str]) -> None:
         for uri in uris:
@@ -79,17 +86,19 @@ class Subscriptions:
 
     def updated(self, uri: str) -> None:
         """It may be a part of what was subscribed to."""
-        exact = self._held.get(uri)
-        wholes = [exact] if exact else [h for u, h in self._held.items() if uri.startswith(u)]
-        for held in wholes:
-            for listener in held.listeners:
-                listener(uri)
+        for whole, held in self._held.items():
+            if uri.startswith(whole) and (whole[-1:] == "/" or uri[len(whole) :][:1] in "/?#"):
+                for listener in held.listeners:
+                    listener(uri)
 
     async def _hold(self, uri: str, held: _Held) -> None:
         with held.holding:
             if self._is_modern:
                 wanted = {"resourceSubscriptions": [uri]}
-                reply = await self._ask("subscriptions/listen", notifications=wanted)
+                listen = functools.partial(self._ask, "subscriptions/listen", notifications=wanted)
+                while isinstance(reply := await listen(), Raw):  # The child ended the stream.
+                    await trio.sleep(RELISTEN_SECONDS)
+                    self.updated(uri)
             else:
                 reply = await self._ask("resources/subscribe", uri=uri)
             if isinstance(reply, Lost):

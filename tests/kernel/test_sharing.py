@@ -10,6 +10,7 @@ from msgspec import Raw
 from supervisor import Caller, ConfigError
 from supervisor.embed import Setup, assemble, reload
 from supervisor.kernel import Call
+from supervisor.kernel.paging import RESOURCES
 from tests.support.workbench import run, until, write
 
 SETUP = Setup(lazy=True)
@@ -110,7 +111,88 @@ async def test_a_question_is_refused_while_it_is_unclear_whose_it_is(bench, call
         nursery.start_soon(lambda: run(kernel, GATED, caller=callers[1]))
         await until(lambda: bench.lines("in"))
         assert "several clients" in (await kernel.dispatch(call)).text
-        write(bench.data() / "go", "")
+        nursery.cancel_scope.cancel()
+
+
+@pytest.mark.parametrize("abandoned", [False, True])
+async def test_a_call_that_was_given_up_may_still_be_what_a_question_is_about(
+    bench, callers, abandoned
+):
+    bench.plugin()
+    bench.configure(p={})
+    async with daemon() as kernel:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(lambda: run(kernel, GATED, caller=callers[2]))
+            await until(lambda: bench.lines("in"))
+            nursery.cancel_scope.cancel() if abandoned else write(bench.data() / "go", "")
+        asked = await run(kernel, "METHOD = 'elicitation/create'" + ASK, caller=callers[0])
+    assert ("several clients" in asked.text) == abandoned
+
+
+async def test_a_workspaces_resources_are_listed_to_it_alone(bench, callers):
+    listing = "result = {'resources': [{'name': 'f', 'uri': 'file://' + os.environ['WHERE']}]}"
+    bench.plugin(capabilities={"resources": {}}, on={"resources/list": listing})
+    bench.configure(p={"env": {"WHERE": "${WORKSPACE}"}})
+    async with daemon() as kernel:
+        for caller in (*callers, callers[0]):
+            await kernel.await_lists(caller, 60, resources=True)
+            found = [json.loads(bytes(raw)) for raw in kernel.library.entries(RESOURCES, caller)]
+            assert [each["uri"] for each in found] == [f"file://{caller.workspace}"]
+    assert "file://" not in "".join(file.read_text() for file in (bench.state / "lists").iterdir())
+
+
+async def test_a_subscriber_moves_to_its_own_child_when_the_shared_one_is_narrowed(bench, callers):
+    capabilities = {"tools": {}, "resources": {"subscribe": True}}
+    bench.plugin(capabilities=capabilities, on={"resources/subscribe": "result = {}"})
+    bench.configure(p={})
+    update = "send(method='notifications/resources/updated', params={{'uri': 'n://1{}'}})".format
+    heard = []
+    async with daemon() as kernel, trio.open_nursery() as nursery:
+        await kernel.await_lists(callers[2], 60)
+        family, scope = kernel.library.owner("n://1", callers[2]), trio.CancelScope()
+        await nursery.start(kernel.library.follow, family, "n://1", callers[2], heard.append, scope)
+        await run(kernel, "METHOD = 'roots/list'" + ASK, caller=callers[0])
+        await until(lambda: heard)
+        for caller, rest in ((callers[0], "/theirs"), (callers[2], "0"), (callers[2], "/mine")):
+            await run(kernel, update(rest), caller=caller)
+        scope.cancel()
+    assert heard == ["n://1", "n://1/mine"]
+
+
+async def test_a_reload_neither_hands_a_name_to_another_plugin_nor_undoes_an_ejection(
+    bench, callers
+):
+    def configure(seconds):
+        guarded = {"scope": "workspace", "tools": {"ask": ["run"]}, "call_timeout": seconds}
+        bench.configure(p={"prefix": "", **guarded}, q={"prefix": ""})
+
+    bench.plugin(), bench.plugin("q")
+    configure(50)
+    async with daemon() as kernel:
+        await kernel.list_tools(wait=60, caller=callers[0])
+        configure(51)
+        await reload(kernel, SETUP)
+        assert "approval" in (await run(kernel, tool="run", caller=callers[0])).text
+        kernel.eject("p")
+        configure(52)
+        await reload(kernel, SETUP)
+        assert "is ejected" in (await run(kernel, tool="run", caller=callers[0])).text
+    assert bench.heard("tools/call", "q") == []
+
+
+async def test_a_process_that_a_reload_retired_is_still_shown_and_can_be_ejected(bench, callers):
+    bench.plugin()
+    bench.configure(p={"write": ["${WORKSPACE}"]})
+    async with daemon() as kernel, trio.open_nursery() as nursery:
+        await run(kernel, caller=callers[2])
+        nursery.start_soon(lambda: run(kernel, GATED, caller=callers[0]))
+        await until(lambda: bench.lines("in"))
+        bench.configure(p={"scope": "workspace"})
+        await reload(kernel, SETUP)
+        [busy] = await until(lambda: len(left := bench.survivors()) == 1 and left)
+        assert busy.pid in [each.pid for each in kernel.status()]
+        kernel.eject("p")
+        await until(lambda: not bench.survivors())
 
 
 async def test_a_cached_list_spares_the_start_until_the_plugin_changes(bench):
@@ -120,10 +202,11 @@ async def test_a_cached_list_spares_the_start_until_the_plugin_changes(bench):
             assert [tool.name for tool in await kernel.list_tools(wait=60)] == expected
         return len(bench.lines("starts")) - before
 
-    bench.plugin(tools=["run", "hidden"])
+    odd = {"name": "run", "inputSchema": {"type": "object"}, "required": ["misplaced"]}
+    bench.plugin(tools=[odd, "hidden"])
     bench.configure(p={"tools": {"deny": ["hidden"]}, "pin": True})
     assert [await starts_for_a_list(["p__run"]) for _ in range(2)] == [1, 0]
-    bench.plugin(tools=["run", "hidden", "untrusted"])
+    bench.plugin(tools=[odd, "hidden", "untrusted"])
     assert [await starts_for_a_list(["p__run"]) for _ in range(2)] == [1, 0]
     for file in (bench.state / "lists").iterdir():
         file.write_text("{")
