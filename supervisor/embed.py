@@ -9,6 +9,7 @@ from typing import get_args
 import trio
 from attrs import evolve, frozen
 
+from supervisor.bridge.address import default_socket
 from supervisor.bundle import (
     Diagnostic,
     DiskFileSystem,
@@ -117,7 +118,9 @@ def _read(setup: Setup) -> tuple[Lineup, Limits]:
         raise ConfigError(f"sandbox must be one of {tiers}, not {setup.sandbox!r}")
     config = load_config(setup.config)
     places = find_places(config, setup.folders, setup.data_dir, setup.workspace)
-    places = evolve(places, vital=setup.private, workspace=None if setup.lazy else places.workspace)
+    # Agents trust whatever listens on the daemon's socket, also while there is no daemon.
+    vital = (*setup.private, default_socket())
+    places = evolve(places, vital=vital, workspace=None if setup.lazy else places.workspace)
     configured = config.by_path
     members: dict[str, Member] = {}
     rejected: dict[str, Diagnostic] = {}

@@ -20,9 +20,13 @@ class Daemon:
         self.process = None
 
     def launch(self, *arguments, wrapper=(), **options):
-        command = self.bench.command("daemon", "--socket", self.path, *arguments)
+        arguments = "daemon", "--socket", self.path, *arguments
         with self.log.open("wb") as log:
-            self.process = self.bench.start([*wrapper, *command], **{"stderr": log, **options})
+            if wrapper or options or self.bench.drop_root:
+                command = [*wrapper, *self.bench.command(*arguments)]
+                self.process = self.bench.start(command, **{"stderr": log, **options})
+            else:
+                self.process = self.bench.fork(arguments, log)
         return self
 
     def start(self, *arguments, **options):

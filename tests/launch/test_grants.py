@@ -52,6 +52,16 @@ def test_the_workspace_is_the_folder_that_serve_was_started_in(bench, tier):
     assert client.text("text = open(os.environ['FILE'], 'r+').read()") == "text"
 
 
+async def test_no_plugin_may_write_where_agents_look_for_the_daemon(bench, monkeypatch):
+    (runtime := bench.folder / "runtime").mkdir()
+    bench.plugin()
+    bench.configure(p={"write": [runtime]})
+    async with open_kernel() as kernel:
+        assert (await run(kernel)).text == "run"
+    monkeypatch.setenv("PLUGSUP_SOCKET", str(runtime / "daemon.sock"))
+    assert "daemon.sock" in await refusal()
+
+
 @pytest.mark.parametrize("where", ["/", "~"])
 async def test_the_root_or_home_folder_is_no_workspace(bench, where):
     bench.plugin()

@@ -23,6 +23,7 @@ from supervisor.launch.folders import claim_data
 from supervisor.store import read_audit
 from tests.support.as_user import USER
 from tests.support.client import PATIENCE, Client
+from tests.support.forked import Forked
 
 HERE = Path(__file__).parent
 PROJECT = HERE.parents[1]
@@ -143,6 +144,13 @@ class Workbench:
         return self.as_account(sys.executable, "-P", "-m", "supervisor", *arguments)
 
     def run(self, *arguments, **options):
+        if not (options or self.drop_root):
+            with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+                process = self.fork(arguments, stderr, stdout)
+                process.stdin.close()
+                status = process.wait(2 * PATIENCE)
+                texts = [file.seek(0) or file.read() for file in (stdout, stderr)]
+            return subprocess.CompletedProcess(arguments, status, *texts)
         options = {"capture_output": True, "text": True, "timeout": 2 * PATIENCE, **options}
         return subprocess.run(self.command(*arguments), env=os.environ | self.env, **options)
 
@@ -160,11 +168,18 @@ class Workbench:
         self._started.append(process)
         return process
 
+    def fork(self, arguments, stderr, stdout=None, cwd=None):
+        self._started.append(Forked(arguments, os.environ | self.env, cwd, stderr, stdout))
+        return self._started[-1]
+
     def serve(self, *arguments, version="2025-11-25", stderr=None, capabilities=None, cwd=None):
         log = self.folder / f"serve-{len(self._started)}.log"
         with log.open("wb") as file:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": stderr or file}
-            process = self.start(self.command("serve", *arguments), cwd=cwd, **pipes)
+            if stderr or self.drop_root:
+                process = self.start(self.command("serve", *arguments), cwd=cwd, **pipes)
+            else:
+                process = self.fork(["serve", *arguments], file, cwd=cwd)
         return Client(process, log, version, capabilities)
 
     def survivors(self):

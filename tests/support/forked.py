@@ -1,0 +1,81 @@
+"""Run `plugsup` in a process that is forked with its modules loaded.
+
+Loading them is most of what a short run costs, and the tests make hundreds of runs.
+"""
+
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+from multiprocessing.reduction import DupFd
+
+CONTEXT = multiprocessing.get_context("forkserver")
+LOADED = ("cli.running", "cli.serving", "cli.tools", "gateway", "store.structure", "daemon")
+CONTEXT.set_forkserver_preload([__name__, *(f"supervisor.{name}" for name in LOADED)])
+
+
+class Handed:
+    """A descriptor on its way to the new process."""
+
+    def __init__(self, fd):
+        self._fd = fd
+
+    def __reduce__(self):
+        return received, (DupFd(self._fd),)
+
+
+def received(duplicate):
+    return duplicate.detach()
+
+
+def become_plugsup(arguments, env, cwd, streams):
+    from supervisor.__main__ import main
+
+    for number, fd in enumerate(streams):
+        os.dup2(fd, number)
+        os.close(fd)
+    sys.stdin = open(0, closefd=False)  # noqa: SIM115
+    os.environ.clear()
+    os.environ.update(env)
+    os.chdir(cwd)
+    sys.argv = ["plugsup", *arguments]
+    main()
+
+
+class Forked:
+    """As much of Popen as the tests use. `stdout` is a pipe unless a file is given."""
+
+    stderr = None
+
+    def __init__(self, arguments, env, cwd, stderr, stdout=None):
+        (their_stdin, stdin), (ours, their_stdout) = os.pipe(), os.pipe()
+        self.stdin, self.stdout = open(stdin, "wb"), open(ours, "rb")  # noqa: SIM115
+        fds = their_stdin, stdout.fileno() if stdout else their_stdout, stderr.fileno()
+        order = list(map(str, arguments)), env, cwd or os.getcwd(), list(map(Handed, fds))
+        self._process = CONTEXT.Process(target=become_plugsup, args=order)
+        self._process.start()
+        self.pid = self._process.pid
+        os.close(their_stdin)
+        os.close(their_stdout)
+
+    def poll(self):
+        return self._process.exitcode
+
+    returncode = property(poll)
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        if self.poll() is None:
+            raise subprocess.TimeoutExpired("plugsup", timeout)
+        return self.poll()
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            os.kill(self.pid, number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
