@@ -15,6 +15,7 @@ import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.request import urlopen
 
 import psutil
 import pytest
@@ -30,6 +31,7 @@ if not os.path.exists("/job/start"):
 clients.PATIENCE = workbench.PATIENCE = 180
 HOME = Path("/home/tester")
 ODD = "a b%h$HOME${HOME}\"'\\\n;ü"
+HTTP = "127.0.0.1:8700"
 EXPOSURE = {"system": 3.2, "user": 3.8}
 TESTER = ["setpriv", "--reuid=tester", "--regid=tester", "--init-groups"]
 TESTER += ["env", f"HOME={HOME}", "XDG_RUNTIME_DIR=/run/user/1000"]
@@ -79,7 +81,7 @@ class Service:
         sh("chown", "-hR", "tester:", HOME)
         path = f"PATH={self.tools}:{os.environ['PATH']}"
         install = [venv / "bin/python", "-m", "supervisor", "service", "install"]
-        options = ["--system"] if self.is_system else ["--config", self.config]
+        options = ["--system"] if self.is_system else ["--config", self.config, "--http", HTTP]
         printed = sh(*self.owner, "env", path, *install, *options, cwd="/")
         # All that it says to run, but the start, which is left to the socket.
         for line in printed.splitlines():
@@ -103,7 +105,7 @@ class Service:
 
     def connect(self):
         log = self.bench.folder / "connect.log"
-        command = [*TESTER, "plugsup", "connect", "--socket", self.socket]
+        command = [*TESTER, "plugsup", "connect", "--socket", self.socket, "--wait", "180"]
         with log.open("ab") as file:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": file}
             return clients.Client(
@@ -173,7 +175,9 @@ def test_a_connection_starts_it_and_it_reports_ready(service, agent):
     )
     daemon = psutil.Process(int(service.show("MainPID")))
     assert daemon.username() == ("plugsup" if service.is_system else "tester")
-    assert service.is_system or str(service.config) in daemon.cmdline()
+    if not service.is_system:
+        assert str(service.config) in daemon.cmdline()
+        assert urlopen(f"http://{HTTP}/health").status == 200
 
 
 def test_children_have_the_namespace_tier_and_hard_caps(service, agent):
@@ -236,7 +240,7 @@ def test_the_watchdog_restarts_a_stuck_daemon_under_the_agent(service, agent):
     eventually(lambda: not psutil.pid_exists(int(stuck)))
     assert agent.text() == "run"
     assert service.show("NRestarts") == "1"
-    assert "watchdog timeout" in sh("journalctl", "-o", "cat", "--since=-2min").lower()
+    assert f"process {stuck} (python) with signal SIGABRT" in sh("journalctl", "-o", "cat")
     assert not any(child.is_running() for child in children)
     assert "64M (a hard cap)" in agent.text("kept = b'x' * (96 << 20); time.sleep(30)")
 
