@@ -9,7 +9,6 @@ from typing import get_args
 import trio
 from attrs import evolve, frozen
 
-from supervisor.bridge.address import default_socket
 from supervisor.bundle import (
     Diagnostic,
     DiskFileSystem,
@@ -118,8 +117,7 @@ def _read(setup: Setup) -> tuple[Lineup, Limits]:
         raise ConfigError(f"sandbox must be one of {tiers}, not {setup.sandbox!r}")
     config = load_config(setup.config)
     places = find_places(config, setup.folders, setup.data_dir, setup.workspace)
-    # Agents trust whatever listens on the daemon's socket, also while there is no daemon.
-    vital = (*setup.private, default_socket())
+    vital = (*places.vital, *setup.private)
     places = evolve(places, vital=vital, workspace=None if setup.lazy else places.workspace)
     configured = config.by_path
     members: dict[str, Member] = {}

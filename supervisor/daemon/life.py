@@ -86,6 +86,7 @@ class _Daemon:
             self._report_ready()
             with self._accepting:
                 await self._door.accept(nursery)
+            self._kernel.is_stopping = True
             self._notifier.send(STOPPING=1, STATUS="Letting calls finish")
             self._say(f"stopping. Calls have {DRAIN_SECONDS} s to finish; signal again to hurry")
             with self._draining:

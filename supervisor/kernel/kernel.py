@@ -37,6 +37,8 @@ class Kernel:
 
     def __init__(self, lineup: Lineup, limits: Limits, records: Records, is_lazy: bool) -> None:
         self.limits = limits
+        # Once set, a front takes no new work.
+        self.is_stopping = False
         self.events = events = Events()
         self.registry = Registry()
         self.offers = Offers(self.registry, events)

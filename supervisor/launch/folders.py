@@ -42,7 +42,7 @@ class Places:
     write_grants: tuple[str, ...] = ()
     # Other paths that we follow, as the user wrote them.
     ways: tuple[str, ...] = ()
-    # What else no child may replace: our socket, and bubblewrap.
+    # What else no child may replace: our socket, our units, and bubblewrap.
     vital: tuple[str, ...] = ()
 
     def data_path(self, name: str, root: str) -> str:

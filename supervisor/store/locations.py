@@ -24,3 +24,8 @@ def private_folders() -> tuple[str, ...]:
     keyrings = [platformdirs.user_data_dir(name) for name in ("keyrings", "kwalletd")]
     others = filter(os.path.isdir, [os.environ.get("CREDENTIALS_DIRECTORY", ""), *keyrings])
     return tuple(dict.fromkeys(map(os.path.abspath, (config_folder(), *usual, *others))))
+
+
+def unit_folders() -> tuple[str, str]:
+    """Where `service install` writes, for a user and for the system."""
+    return os.path.abspath(platformdirs.user_config_dir("systemd/user")), "/etc/systemd/system"

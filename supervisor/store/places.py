@@ -5,12 +5,14 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import TypeAlias
 
+from supervisor.bridge.address import default_socket
 from supervisor.launch import Places
 from supervisor.store.config import Config
 from supervisor.store.locations import (
     default_config_path,
     private_folders,
     state_path,
+    unit_folders,
 )
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -34,5 +36,7 @@ def find_places(
         config_files=(config.file, default_config_path()),
         plugins=(*(each.path for each in entries if each.path), *map(os.path.abspath, named)),
         write_grants=tuple(grant for each in entries for grant in each.write),
+        # Agents trust whatever listens on the daemon's socket, also while there is no daemon.
+        vital=(default_socket(), *unit_folders()),
         ways=(state_path(), *([] if data_dir is None else [os.path.abspath(data_dir)])),
     )

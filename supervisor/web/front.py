@@ -7,6 +7,7 @@ from mcp.server.transport_security import TransportSecurityMiddleware, Transport
 from mcp.shared.inbound import MCP_PROTOCOL_VERSION_HEADER
 from starlette.types import Receive, Scope, Send
 
+from supervisor.gateway.parking import TICKET
 from supervisor.ipc import Notification, Request, Unreadable
 from supervisor.ipc.messages import Reply, decode
 from supervisor.kernel import Kernel
@@ -83,6 +84,8 @@ class Front:
             exchange.headers["allow"] = ", ".join(_METHODS[path])
             raise RefusalError(405, "Method not allowed")
         elif path == "/health":
+            if self._kernel.is_stopping:
+                raise _stopping(exchange)
             await exchange.respond(200, b"ok\n", "text/plain")
         else:
             token = self._authenticate(exchange)
@@ -147,6 +150,11 @@ class Front:
             self._kernel.events.emit("notice", message=f"HTTP refuses everyone: {fault}")
 
 
+def _stopping(exchange: Exchange) -> RefusalError:
+    exchange.headers["connection"] = "close"
+    return RefusalError(503, "The daemon is stopping. This request was not run")
+
+
 async def _allow_preflight(exchange: Exchange, methods: tuple[str, ...]) -> None:
     asked = exchange.request.headers.get("access-control-request-headers", "")
     exchange.headers["access-control-allow-methods"] = ", ".join(methods)
@@ -159,6 +167,13 @@ async def _serve_mcp(exchange: Exchange, bearer: Bearer, sessions: Sessions) -> 
     headers = exchange.request.headers
     with bearer.while_welcome():
         message = await _read_message(exchange, bearer)
+        # What a call in flight needs still gets through: a cancellation, an answer.
+        if (
+            bearer.kernel.is_stopping
+            and isinstance(message, Request)
+            and f'"{TICKET}'.encode() not in bytes(message.params)
+        ):
+            raise _stopping(exchange)
         version = headers.get(MCP_PROTOCOL_VERSION_HEADER)
         if version not in (None, *LEGACY_VERSIONS) or (
             # Its headers are wrong, and it is the stateless rules that say how.

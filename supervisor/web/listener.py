@@ -32,14 +32,23 @@ async def listen(host: str, port: int) -> trio.SocketListener:
         # IPv4 first, for `localhost`.
         family, *_, address = min(found, key=lambda each: each[0])
         bound = socket.create_server(address, family=family, backlog=1024)
-    except OSError as fault:
-        cause = (fault.strerror or str(fault)).partition(" (while")[0]
+    except (OSError, UnicodeError) as fault:
+        cause = (getattr(fault, "strerror", None) or "it is no host name").partition(" (while")[0]
         raise OSError(f"cannot listen on {host}:{port}: {cause}. Give --http another") from None
     return trio.SocketListener(trio.socket.from_stdlib_socket(bound))
 
 
 class _Connection(TCPServer):
     life: trio.CancelScope
+
+    async def _read_data(self) -> None:
+        """HTTP/1.1 only. Our limits count on one request at a time, and on TCP's back-pressure."""
+
+        async def stay(_: object) -> None:
+            pass
+
+        cast(Any, self.protocol.protocol)._check_protocol = stay
+        await super()._read_data()
 
     async def protocol_send(self, event: Event) -> None:
         if not isinstance(event, RawData):

@@ -8,7 +8,7 @@ import trio
 
 from supervisor.kernel import Kernel
 from supervisor.store import state_path
-from supervisor.store.tokens import TokenStore
+from supervisor.store.tokens import TokenError, TokenStore
 from supervisor.web.front import Front, Metrics
 from supervisor.web.listener import Connections, listen
 from supervisor.web.options import HttpOptions
@@ -33,8 +33,11 @@ async def serve_http(
         logging.getLogger(name).setLevel(logging.CRITICAL)
     host, port = options.endpoint()
     tokens = TokenStore(state_path()) if options.require_token else None
-    if tokens and not tokens.all():
-        notice("HTTP refuses everyone until there is a token. Run `plugsup token create NAME`")
+    try:
+        if tokens and not tokens.all():
+            notice("HTTP refuses everyone until there is a token. Run `plugsup token create NAME`")
+    except TokenError as fault:
+        notice(f"HTTP refuses everyone: {fault}")
     async with await listen(host, port) as listener:
         address, port = listener.socket.getsockname()[:2]
         front = Front(kernel, meter, tokens, options, port)

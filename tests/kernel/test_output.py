@@ -81,18 +81,19 @@ async def test_a_flood_from_one_child_stays_bounded_while_its_sibling_answers(be
         nursery.cancel_scope.cancel()
 
 
-async def test_a_child_that_asks_a_question_gets_a_prompt_error(bench):
+async def test_a_child_that_asks_when_nobody_can_answer_gets_a_prompt_error(bench):
     ask = (
         "send(id='q', method='elicitation/create', params={}); send(id='r', method='ping')\n"
         "while len(answers) < 2: time.sleep(0.01)\n"
         "text = answers['q']['error']['code'], answers.pop('r')['result']"
     )
-    modern = "result = {'resultType': 'input_required', 'inputRequests': {}}"
+    asked = {"a": {"method": "roots/list"}}
+    modern = f"result = {{'resultType': 'input_required', 'inputRequests': {asked}}}"
     async with open_kernel(bench.plugin(), bench.plugin("m", era="modern")) as kernel:
         for _ in range(2):
             assert (await run(kernel, ask)).text == "(-32603, {})"
-        assert "does not pass questions on" in (await run(kernel, modern, "m__run")).text
-    assert bench.heard("initialize")[0]["params"]["capabilities"] == {}
+        assert "the client has no roots" in (await run(kernel, modern, "m__run")).text
+    assert list(bench.heard("initialize")[0]["params"]["capabilities"]) == ["elicitation", "roots"]
 
 
 async def test_progress_is_passed_on_up_to_a_rate(bench, monkeypatch):

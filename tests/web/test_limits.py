@@ -40,6 +40,30 @@ async def test_a_body_is_capped_and_nonsense_is_refused(front):
         await until(lambda: web.kernel.budget.used == 0)
 
 
+async def test_http2_is_not_spoken(front):
+    settings = b"\0\0\0\4\0\0\0\0\0"
+    upgrade = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: \r\n"
+    async with front() as web:
+        for opening, status in [
+            (b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + settings, b"4"),
+            (b"GET /health HTTP/1.1\r\nHost: x\r\n" + upgrade + b"\r\n", b"200"),
+        ]:
+            await (stream := await web.dial()).send_all(opening)
+            assert (await stream.receive_some()).startswith(b"HTTP/1.1 " + status)
+
+
+async def test_a_stopping_daemon_finishes_its_calls_and_takes_no_more(bench, front):
+    gated = "note('in', 1)\nwhile not os.path.exists(DATA + '/go'): time.sleep(0.01)"
+    async with front() as web:
+        begun = await web.begin(gated)
+        await until(lambda: bench.lines("in"))
+        assert await web.status("GET", path="/health") == 200
+        web.kernel.is_stopping = True
+        assert (await web.status("GET", path="/health"), (await web.call()).status) == (503, 503)
+        (bench.data() / "go").touch()
+        assert (await (await begun.begun()).text(), len(bench.heard("tools/call"))) == ("run", 1)
+
+
 async def test_requests_in_flight_are_capped_for_each_token(front, token):
     async with front("[limits]\ncalls_in_flight = 1") as web:
         await web.ask("subscriptions/listen", notifications={})
