@@ -4,16 +4,20 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 DURATION ?= 60
 SEED ?= 1
 
-.PHONY: run test lint soak bench guest test-systemd conformance clean
+# Hundreds of processes start in the tests, and each would compile its modules again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: run test prepare lint soak bench guest test-systemd conformance clean
 
 run: .venv/product
 	@$(BIN)/python examples/tour.py
 
-test: lint
+test:
+	@$(MAKE) --no-print-directory --jobs 2 prepare lint
+	$(BIN)/pytest --numprocesses 3 --dist worksteal --quiet
+
+prepare:
 	@tests/prepare.sh
-	@# Hundreds of processes start, and Python may have been told to cache no bytecode itself.
-	@$(BIN)/python -m compileall -q supervisor
-	$(BIN)/pytest --numprocesses 4 --dist worksteal --quiet
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -45,5 +49,7 @@ clean:
 	@touch $@
 
 .venv/dev: .venv/product
-	$(PIP) --editable '.[dev]'
+	$(PIP) --no-compile --editable '.[dev]'
+	@# These run in sandboxes, where they cannot cache their own bytecode.
+	@$(BIN)/python -c 'import mcp_server_git, mcp_server_time'
 	@touch $@

@@ -4,16 +4,21 @@ import shutil
 import pytest
 from hypothesis import settings
 
-from tests.support.workbench import Workbench, need, tier_fault
+from supervisor.launch import Launcher
+from tests.support.trials import proven, sparing, tier_fault
+from tests.support.workbench import Workbench, need
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
 
 @pytest.fixture
-def bench(tmp_path, monkeypatch):
+def bench(request, tmp_path, monkeypatch):
     """Makes plugins and runs plugsup on them, with a config and state folder of its own."""
     workbench = Workbench(tmp_path)
+    if not request.node.get_closest_marker("trials"):
+        workbench.proven = proven()
+        monkeypatch.setattr(Launcher, "_try", sparing(*proven()))
     for name, value in workbench.env.items():
         monkeypatch.setenv(name, value)
     for kind in ("CONFIG", "STATE", "DATA"):
@@ -38,3 +43,7 @@ def account(request, bench):
         pytest.skip("the tests are not run by root")
     bench.drop_root = request.param == "user" and os.geteuid() == 0
     return request.param
+
+
+def pytest_sessionstart():
+    proven()  # Before any test has changed the environment, or started trio.

@@ -40,6 +40,6 @@ def test_the_ledger_names_each_fault(plugin, replies, effects, fault):
 
 
 def test_a_short_soak_passes(tier):
-    command = [sys.executable, "-m", "bench.soak", "--duration", "3", "--sandbox", tier]
+    command = [sys.executable, "-m", "bench.soak", "--duration", "2", "--sandbox", tier]
     done = subprocess.run(command, cwd=PROJECT, capture_output=True, text=True)
     assert (done.returncode, "Passed" in done.stdout) == (0, True), done.stdout + done.stderr

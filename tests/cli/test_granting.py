@@ -1,5 +1,5 @@
 import json
-import subprocess
+import os
 
 import pytest
 
@@ -124,8 +124,8 @@ def test_revoking_leaves_no_other_way_to_the_same_thing(bench):
 
 def test_grants_made_at_the_same_time_are_all_kept(bench):
     root, hosts = bench.plugin(), {f"h{n}.example" for n in range(4)}
-    commands = [bench.command("grant", root, "--host", host) for host in hosts]
-    running = [bench.start(command, stdout=subprocess.DEVNULL) for command in commands]
+    with open(os.devnull, "wb") as null:
+        running = [bench.fork(["grant", root, "--host", host], null, null) for host in hosts]
     assert {each.wait() for each in running} == {0}
     assert set(read_config(bench.state / "config.toml").plugins["p"].hosts) == hosts
 

@@ -22,7 +22,7 @@ class Daemon:
     def launch(self, *arguments, wrapper=(), **options):
         arguments = "daemon", "--socket", self.path, *arguments
         with self.log.open("wb") as log:
-            if wrapper or options or self.bench.drop_root:
+            if wrapper or options:
                 command = [*wrapper, *self.bench.command(*arguments)]
                 self.process = self.bench.start(command, **{"stderr": log, **options})
             else:

@@ -11,6 +11,8 @@ from supervisor.launch import landlock, spawn
 from tests.hostile.probes import PRELUDE, UNIX
 from tests.support.workbench import write
 
+pytestmark = pytest.mark.trials
+
 ORDINARY_WORK = """
 for folder in (DATA, os.environ['HOME'], os.environ['TMPDIR']):
     os.makedirs(f'{folder}/a/b')

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 USER = 65534
+PR_SET_DUMPABLE = 4
 CLONE_NEWNS, MS_BIND, MS_REC, MS_PRIVATE = 0x20000, 0x1000, 0x4000, 0x40000
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -24,7 +25,7 @@ def mount(source, target, kind, flags, options=None):
     must(libc.mount(source, os.fsencode(target), kind, ctypes.c_ulong(flags), options))
 
 
-def main(folders, command):
+def become_user(folders):
     must(libc.unshare(CLONE_NEWNS))
     mount(None, "/", None, MS_REC | MS_PRIVATE)
     os.umask(0o022)
@@ -39,9 +40,10 @@ def main(folders, command):
     os.setgroups([])
     os.setgid(USER)
     os.setuid(USER)
-    os.execvp(command[0], command)
+    must(libc.prctl(PR_SET_DUMPABLE, 1, 0, 0, 0))  # As an exec would.
 
 
 if __name__ == "__main__":
     split = sys.argv.index("--")
-    main([Path(each).resolve() for each in sys.argv[1:split]], sys.argv[split + 1 :])
+    become_user([Path(each).resolve() for each in sys.argv[1:split]])
+    os.execvp(sys.argv[split + 1], sys.argv[split + 1 :])

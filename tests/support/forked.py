@@ -10,9 +10,16 @@ import subprocess
 import sys
 from multiprocessing.reduction import DupFd
 
+from supervisor.__main__ import main
+from supervisor.launch import Launcher
+from tests.support.as_user import become_user
+from tests.support.trials import sparing
+
 CONTEXT = multiprocessing.get_context("forkserver")
 LOADED = ("cli.running", "cli.serving", "cli.tools", "gateway", "store.structure", "daemon")
-CONTEXT.set_forkserver_preload([__name__, *(f"supervisor.{name}" for name in LOADED)])
+CONTEXT.set_forkserver_preload(
+    [__name__, "psutil", "pyseccomp", *(f"supervisor.{name}" for name in LOADED)]
+)
 
 
 class Handed:
@@ -29,16 +36,17 @@ def received(duplicate):
     return duplicate.detach()
 
 
-def become_plugsup(arguments, env, cwd, streams):
-    from supervisor.__main__ import main
-
+def become_plugsup(arguments, env, cwd, streams, proven, user_folders):
     for number, fd in enumerate(streams):
         os.dup2(fd, number)
         os.close(fd)
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
     os.environ.clear()
     os.environ.update(env)
-    os.chdir(cwd)
+    Launcher._try = sparing(*proven)
+    if user_folders:
+        become_user(user_folders)
+    os.chdir(cwd or ".")
     sys.argv = ["plugsup", *arguments]
     main()
 
@@ -48,11 +56,11 @@ class Forked:
 
     stderr = None
 
-    def __init__(self, arguments, env, cwd, stderr, stdout=None):
+    def __init__(self, arguments, env, cwd, stderr, stdout, proven, user_folders):
         (their_stdin, stdin), (ours, their_stdout) = os.pipe(), os.pipe()
         self.stdin, self.stdout = open(stdin, "wb"), open(ours, "rb")  # noqa: SIM115
         fds = their_stdin, stdout.fileno() if stdout else their_stdout, stderr.fileno()
-        order = list(map(str, arguments)), env, cwd or os.getcwd(), list(map(Handed, fds))
+        order = list(map(str, arguments)), env, cwd, list(map(Handed, fds)), proven, user_folders
         self._process = CONTEXT.Process(target=become_plugsup, args=order)
         self._process.start()
         self.pid = self._process.pid

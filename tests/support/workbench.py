@@ -1,6 +1,5 @@
 """Plugins on disk, and real `plugsup` processes to run them."""
 
-import functools
 import json
 import os
 import shutil
@@ -18,7 +17,7 @@ import trio
 from click.testing import CliRunner
 
 from supervisor import cli
-from supervisor.launch import Launcher, Places
+from supervisor.launch import Places
 from supervisor.launch.folders import claim_data
 from supervisor.store import read_audit
 from tests.support.as_user import USER
@@ -34,13 +33,6 @@ PROXIES = "http_proxy", "https_proxy", "all_proxy", "no_proxy"
 def need(present, reason):
     if not present:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-
-
-@functools.cache
-def tier_fault(tier):
-    with tempfile.TemporaryDirectory() as state:
-        launcher = Launcher(Places(os.path.realpath(state)), {}, os.environ, print)
-        return trio.run(launcher.fault, tier)
 
 
 def eventually(condition):
@@ -81,6 +73,8 @@ class Workbench:
         self.home = folder / "home"
         self.home.mkdir()
         self.drop_root = False
+        # What a forked plugsup need not try again.
+        self.proven = (), None
         self.env = {
             "PLUGSUP_HOME": str(self.state),
             # So that nothing finds the keyring or the proxy of whoever runs the tests.
@@ -130,21 +124,26 @@ class Workbench:
         messages = map(json.loads, self.lines("heard", name))
         return [message for message in messages if message.get("method") == method]
 
-    def as_account(self, *command, own=()):
-        """The account is given the folders in `own`, or else all of the workbench."""
-        command = list(map(str, command))
+    def hand_over(self, own=()):
+        """Give the account the folders in `own`, or else all. Return those that it must reach."""
         if not self.drop_root:
-            return command
+            return []
         subprocess.run(["chown", "-hR", f"{USER}:{USER}", *(own or [self.folder])], check=True)
         node = Path(shutil.which("node") or "/usr/bin/node").resolve().parents[1]
-        needed = map(str, [sys.base_prefix, sys.prefix, PROJECT, node, self.folder])
-        return [sys.executable, str(HERE / "as_user.py"), *needed, "--", *command]
+        return [
+            Path(p).resolve() for p in (sys.base_prefix, sys.prefix, PROJECT, node, self.folder)
+        ]
+
+    def as_account(self, *command, own=()):
+        needed = self.hand_over(own)
+        as_user = [sys.executable, HERE / "as_user.py", *needed, "--"] if needed else []
+        return list(map(str, [*as_user, *command]))
 
     def command(self, *arguments):
         return self.as_account(sys.executable, "-P", "-m", "supervisor", *arguments)
 
     def run(self, *arguments, **options):
-        if not (options or self.drop_root):
+        if not options:
             with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
                 process = self.fork(arguments, stderr, stdout)
                 process.stdin.close()
@@ -169,14 +168,15 @@ class Workbench:
         return process
 
     def fork(self, arguments, stderr, stdout=None, cwd=None):
-        self._started.append(Forked(arguments, os.environ | self.env, cwd, stderr, stdout))
+        more = self.proven, self.hand_over()
+        self._started.append(Forked(arguments, os.environ | self.env, cwd, stderr, stdout, *more))
         return self._started[-1]
 
     def serve(self, *arguments, version="2025-11-25", stderr=None, capabilities=None, cwd=None):
         log = self.folder / f"serve-{len(self._started)}.log"
         with log.open("wb") as file:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": stderr or file}
-            if stderr or self.drop_root:
+            if stderr:
                 process = self.start(self.command("serve", *arguments), cwd=cwd, **pipes)
             else:
                 process = self.fork(["serve", *arguments], file, cwd=cwd)

@@ -1,0 +1,35 @@
+"""A trial launch is half the cost of a test's kernel, and mostly shows what is known already."""
+
+import functools
+import os
+import shutil
+import tempfile
+
+import trio
+
+from supervisor.launch import Launcher, Places
+
+TRY = Launcher._try
+
+
+@functools.cache
+def tier_fault(tier):
+    with tempfile.TemporaryDirectory() as state:
+        launcher = Launcher(Places(os.path.realpath(state)), {}, os.environ, print)
+        return trio.run(launcher.fault, tier)
+
+
+@functools.cache
+def proven():
+    """The tiers that passed a real trial, and the bubblewrap that they passed it with."""
+    return {tier for tier in ("namespace", "landlock") if not tier_fault(tier)}, shutil.which(
+        "bwrap"
+    )
+
+
+def sparing(tiers, bwrap):
+    async def try_unless_proven(launcher, tier, canary):
+        is_proven = tier in tiers and launcher.host.bwrap == bwrap and launcher.host.abi
+        return None if is_proven else await TRY(launcher, tier, canary)
+
+    return try_unless_proven
