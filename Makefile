@@ -48,8 +48,9 @@ clean:
 	$(PIP) --editable .
 	@touch $@
 
-.venv/dev: .venv/product
+.venv/dev: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
 	$(PIP) --no-compile --editable '.[dev]'
 	@# These run in sandboxes, where they cannot cache their own bytecode.
 	@$(BIN)/python -c 'import mcp_server_git, mcp_server_time'
-	@touch $@
+	@touch $@ .venv/product
