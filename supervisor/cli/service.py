@@ -95,10 +95,12 @@ def uninstall(system: bool, root: str) -> int:
 
 def _arguments(folders: tuple[str, ...], config: str | None, http: str | None) -> tuple[str, ...]:
     """Checked now: later, a mistake would only show in the journal."""
+    from supervisor.bundle import DiskFileSystem, Rejection, load_agent_plugin
     from supervisor.store import load_config
 
-    if missing := next((folder for folder in folders if not os.path.isdir(folder)), None):
-        raise click.ClickException(f"{missing} is not a folder. Name a plugin's folder")
+    for folder in folders:
+        if isinstance(loaded := load_agent_plugin(DiskFileSystem(), folder), Rejection):
+            raise click.ClickException(f"{folder} is no usable plugin: {loaded.message}")
     words = [os.path.abspath(folder) for folder in folders]
     if config is not None:
         words += ["--config", load_config(config).file]

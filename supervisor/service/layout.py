@@ -2,8 +2,9 @@
 
 import os
 
-import platformdirs
 from attrs import frozen
+
+from supervisor.store.locations import unit_folders
 
 USER = "plugsup"
 # Not the account's own group: its members may connect, and no more.
@@ -19,8 +20,8 @@ class Layout:
     @property
     def paths(self) -> dict[str, str]:
         """By the kind of file."""
-        user = os.path.abspath(platformdirs.user_config_dir("systemd/user"))
-        units = "/etc/systemd/system" if self.system else user
+        user, system = unit_folders()
+        units = system if self.system else user
         paths = {kind: f"{units}/plugsup.{kind}" for kind in ("service", "socket")}
         if self.system:
             paths |= {kind: f"/etc/{kind}.d/plugsup.conf" for kind in ("sysusers", "tmpfiles")}

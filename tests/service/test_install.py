@@ -120,3 +120,8 @@ def test_a_mistake_is_reported_at_once(bench, words):
     refused = bench.manage("service", "install", *words)
     assert (refused.returncode, list(bench.home.iterdir())) == (1 + ("--http" in words), [])
     assert "absent" in refused.stderr
+
+
+def test_a_folder_that_holds_no_plugin_is_a_mistake(bench):
+    refused = bench.manage("service", "install", "--print", bench.home)
+    assert (refused.returncode, "no usable plugin" in refused.stderr) == (1, True)
