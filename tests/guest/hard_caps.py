@@ -68,6 +68,7 @@ def serve(bench, unit, options, tier="namespace", wrapper=()):
     if unit != "root scope":
         subprocess.run(["chown", "-R", "tester:", bench.folder], check=True)
     bench.as_account = lambda *command: [*UNITS[unit], *options, *wrapper, *command]
+    bench.may_fork = False
     client = bench.serve("--sandbox", tier)
     for tool in ("p__run", "roomy__run"):
         eventually(lambda: tool in client.names())  # noqa: B023

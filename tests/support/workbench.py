@@ -75,6 +75,7 @@ class Workbench:
         self.drop_root = False
         # What a forked plugsup need not try again.
         self.proven = (), None
+        self.may_fork = True
         self.env = {
             "PLUGSUP_HOME": str(self.state),
             # So that nothing finds the keyring or the proxy of whoever runs the tests.
@@ -176,7 +177,7 @@ class Workbench:
         log = self.folder / f"serve-{len(self._started)}.log"
         with log.open("wb") as file:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": stderr or file}
-            if stderr:
+            if stderr or not self.may_fork:
                 process = self.start(self.command("serve", *arguments), cwd=cwd, **pipes)
             else:
                 process = self.fork(["serve", *arguments], file, cwd=cwd)
