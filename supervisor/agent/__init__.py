@@ -1,0 +1,1 @@
+"""The kernel under an agent loop of our own, and flows. It names no plugin."""

@@ -1,0 +1,91 @@
+"""Every method of the extension protocol, with its messages and the powers that it takes."""
+
+from typing import Any, Generic, TypeVar
+
+from attrs import frozen
+
+from supervisor.points import messages as m
+from supervisor.points import requests as r
+from supervisor.points.values import ToolCall
+
+PROTOCOL = 1
+
+POWERS = {
+    "calls": "see other plugins' calls and results",
+    "rewrite": "replace other plugins' results, and what the model is shown",
+    "context": "add text that the model reads",
+    "transcript": "read the conversation",
+    "control": "end a run, or keep it going",
+    "self_gated": "have its own tools skip the gates",
+    "blobs": "store texts for the length of a run",
+    "log": "read the run's whole log",
+    "invoke": "call any tool that the agent may",
+    "model": "use the run's model, at your cost",
+    "fork": "start child agents",
+    "park": "pause a run to ask you",
+    "seam:goal": "read and revise the goal",
+    "seam:memory": "read the task, and put memories in the prompt",
+    "seam:compaction": "read the conversation, and summarise it for the model",
+}
+
+Asked = TypeVar("Asked")
+Answer = TypeVar("Answer")
+
+
+@frozen(eq=False)
+class Method(Generic[Asked, Answer]):
+    name: str
+    asked: type[Asked]
+    answer: type[Answer]
+    needs: tuple[str, ...] = ()
+    is_notification: bool = False
+
+
+INITIALIZE = Method("initialize", m.Hello, m.Welcome)
+BEGIN_RUN = Method("begin_run", m.Beginning, m.Interest)
+END_RUN = Method("end_run", m.Nothing, m.Nothing, is_notification=True)
+HAND_OVER = Method("state", m.Handover, m.Nothing, is_notification=True)
+
+CONTEXT = Method("context_contributor", m.Values, m.Values, ("context",))
+PROMPT = Method("prompt_contributor", m.Goal, m.Text, ("context",))
+STATE = Method("native_state_contributor", m.Saving, m.Saved)
+COMMAND = Method("run_command_handler", m.Command, m.CommandReply)
+CONTROL = Method("run_controller", m.Step, m.Stop, ("control",))
+STEP = Method("step_interceptor", m.Step, m.Contexts, ("context",))
+VIEW = Method("native_context_contributor", m.View, m.NewView, ("context",))
+BEFORE = Method("before_tool", ToolCall, m.Verdict)
+INTERCEPT = Method("tool_interceptor", m.Executed, m.Interception)
+AFTER = Method("after_tool", m.Executed, m.Interception)
+BATCH = Method("batch_interceptor", m.Batch, m.Contexts, ("context",))
+FINISH = Method("stop_interceptor", m.Finish, m.Reopening, ("control",))
+OBSERVE = Method("run_observer", m.Observation, m.Nothing, is_notification=True)
+FINALIZE = Method("run_finalizer", m.Outcome, m.Objection)
+CLOSE = Method("run_closer", m.Nothing, m.Nothing)
+RECALL = Method("recall", m.Recall, m.Memories, ("seam:memory",))
+SUMMARISE = Method("summarise", m.View, m.Text, ("seam:compaction",))
+
+SAVE_BLOB = Method("blobs/save", r.Blob, r.Stored, ("blobs",))
+READ_BLOB = Method("blobs/read", r.BlobRange, r.BlobPage, ("blobs",))
+READ_LOG = Method("log/read", r.LogRange, r.LogPage, ("log",))
+INVOKE = Method("tools/invoke", r.Invocation, r.Errand, ("invoke",))
+START = Method("tools/start", r.Invocation, r.Errand, ("invoke",))
+WAIT = Method("tools/wait", r.Tickets, r.Errands, ("invoke",))
+CANCEL = Method("tools/cancel", r.Tickets, r.Errands, ("invoke",))
+CALL_MODEL = Method("model/call", r.Prompt, r.Completion, ("model",))
+FORK = Method("agent/fork", r.Fork, r.Forked, ("fork",))
+PARK = Method("run/park", r.Parking, m.Nothing, ("park",))
+REVISE_GOAL = Method("goal/revise", r.Revision, m.Nothing, ("seam:goal",))
+
+
+def _by_name(*methods: Method[Any, Any]) -> dict[str, Method[Any, Any]]:
+    return {method.name: method for method in methods}
+
+
+POINTS = _by_name(
+    *(CONTEXT, PROMPT, STATE, COMMAND, CONTROL, STEP, VIEW, BEFORE, INTERCEPT, AFTER, BATCH),
+    *(FINISH, OBSERVE, FINALIZE, CLOSE, RECALL, SUMMARISE),
+)
+SERVICES = _by_name(
+    *(SAVE_BLOB, READ_BLOB, READ_LOG, INVOKE, START, WAIT, CANCEL),
+    *(CALL_MODEL, FORK, PARK, REVISE_GOAL),
+)
