@@ -1,0 +1,46 @@
+"""The protocol's JSON Schema. `python -m supervisor.points.schema` prints it."""
+
+import json
+from typing import Any
+
+import msgspec
+
+from supervisor.points import table
+from supervisor.points.table import POINTS, PROTOCOL, SERVICES
+
+DESCRIPTION = (
+    "The messages of plugsup's extension protocol. `methods` names the parameters and the result "
+    "of each. All parameters but those of initialize also have `run`, a string. tools/list and "
+    "tools/call are MCP's."
+)
+
+
+def schema() -> dict[str, Any]:
+    hosts = table.INITIALIZE, table.BEGIN_RUN, table.END_RUN, *POINTS.values()
+    senders = dict.fromkeys(hosts, "host")
+    senders |= dict.fromkeys((table.HAND_OVER, *SERVICES.values()), "extension")
+    kinds = list(dict.fromkeys(kind for each in senders for kind in (each.asked, each.answer)))
+    references, definitions = msgspec.json.schema_components(
+        kinds, schema_hook=lambda _: {"description": "Any JSON."}
+    )
+    named = dict(zip(kinds, references, strict=True))
+    methods = {
+        method.name: {
+            "sender": sender,
+            "powers": list(method.needs),
+            "params": named[method.asked],
+            **({} if method.is_notification else {"result": named[method.answer]}),
+        }
+        for method, sender in senders.items()
+    }
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": f"plugsup extension protocol {PROTOCOL}",
+        "description": DESCRIPTION,
+        "methods": methods,
+        "$defs": definitions,
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(schema(), indent=1))
