@@ -1,0 +1,86 @@
+"""A model that says what it is told to, for testing agents and plugins without a provider."""
+
+import inspect
+import json
+import re
+import secrets
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from itertools import repeat
+from typing import Any, TypeAlias
+
+import trio
+
+from supervisor.agent.models.seam import ModelError, ModelReply, ModelRequest, OnText
+from supervisor.points.values import Message, ToolUse, Usage
+
+Call: TypeAlias = tuple[str, Mapping[str, Any] | str]
+Decide: TypeAlias = Callable[[ModelRequest], "Step | Awaitable[Step]"]
+Step: TypeAlias = str | Call | list[str | Call] | ModelReply | BaseException | Decide
+
+_BYTES_PER_TOKEN = 4
+
+
+class ScriptedModel:
+    """Answers each request with the next of `steps`, or with what one function makes of it.
+
+    A step is a final answer; a `(tool, arguments)` pair; a list of pairs and texts, which make one
+    reply; an exception to raise; or a function, sync or async, from the request to a step.
+    Arguments that are a string are sent as they stand, JSON or not. `requests` keeps what was
+    asked.
+    """
+
+    def __init__(
+        self, steps: Iterable[Step] | Decide, name: str = "scripted", window: int = 200_000
+    ) -> None:
+        if isinstance(steps, str):
+            steps = [steps]
+        self._steps = repeat(steps) if callable(steps) else iter(steps)
+        self.name = name
+        self.window = window
+        self.requests: list[ModelRequest] = []
+
+    async def complete(self, request: ModelRequest, on_text: OnText) -> ModelReply:
+        await trio.lowlevel.checkpoint()
+        self.requests.append(request)
+        try:
+            step: object = next(self._steps)
+        except StopIteration:
+            raise ModelError(
+                f"{self.name}: the script has no step left for request {len(self.requests)}"
+            ) from None
+        while callable(step) or inspect.isawaitable(step):
+            step = step(request) if callable(step) else await step
+        if isinstance(step, BaseException):
+            raise step
+        reply = step if isinstance(step, ModelReply) else self._reply(request, step)
+        for word in re.findall(r"\S+\s*|\s+", reply.message.text):
+            on_text(word)
+        return reply
+
+    def _reply(self, request: ModelRequest, step: object) -> ModelReply:
+        parts = step if isinstance(step, list) else [step]
+        message = Message(
+            "assistant",
+            "".join(part for part in parts if isinstance(part, str)),
+            tuple(_call(part) for part in parts if not isinstance(part, str)),
+        )
+        preamble = request.system + json.dumps(request.tools, default=dict)
+        usage = Usage(_tokens(Message("user", preamble), *request.messages), _tokens(message))
+        return ModelReply(message, usage, model=self.name)
+
+
+def _call(part: object) -> ToolUse:
+    match part:
+        case (str(tool), Mapping() | str() as arguments):
+            text = arguments if isinstance(arguments, str) else json.dumps(arguments, default=dict)
+            # Not counted, since a resumed run has the ids of another process in its log.
+            return ToolUse(f"call_{secrets.token_hex(12)}", tool, text)
+    raise TypeError(f"a step is a text, a (tool, arguments) pair or a list of those, not {part!r}")
+
+
+def _tokens(*messages: Message) -> int:
+    size = sum(
+        len(message.text) + sum(len(call.tool) + len(call.arguments) for call in message.calls)
+        for message in messages
+    )
+    return size // _BYTES_PER_TOKEN + len(messages)
