@@ -31,7 +31,7 @@ class Resilient:
     def __init__(
         self,
         models: Sequence[Model],
-        retry: Retry = Retry(),  # noqa: B008 (it is frozen)
+        retry: Retry = Retry(),
         on_notice: Callable[[str], None] = lambda notice: None,
     ) -> None:
         if not models:

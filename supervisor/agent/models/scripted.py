@@ -10,14 +10,13 @@ from typing import Any, TypeAlias
 
 import trio
 
+from supervisor.agent.models.estimate import estimate_usage
 from supervisor.agent.models.seam import ModelError, ModelReply, ModelRequest, OnText
-from supervisor.points.values import Message, ToolUse, Usage
+from supervisor.points.values import Message, ToolUse
 
 Call: TypeAlias = tuple[str, Mapping[str, Any] | str]
 Decide: TypeAlias = Callable[[ModelRequest], "Step | Awaitable[Step]"]
 Step: TypeAlias = str | Call | list[str | Call] | ModelReply | BaseException | Decide
-
-_BYTES_PER_TOKEN = 4
 
 
 class ScriptedModel:
@@ -64,9 +63,7 @@ class ScriptedModel:
             "".join(part for part in parts if isinstance(part, str)),
             tuple(_call(part) for part in parts if not isinstance(part, str)),
         )
-        preamble = request.system + json.dumps(request.tools, default=dict)
-        usage = Usage(_tokens(Message("user", preamble), *request.messages), _tokens(message))
-        return ModelReply(message, usage, model=self.name)
+        return ModelReply(message, estimate_usage(request, message), model=self.name)
 
 
 def _call(part: object) -> ToolUse:
@@ -76,11 +73,3 @@ def _call(part: object) -> ToolUse:
             # Not counted, since a resumed run has the ids of another process in its log.
             return ToolUse(f"call_{secrets.token_hex(12)}", tool, text)
     raise TypeError(f"a step is a text, a (tool, arguments) pair or a list of those, not {part!r}")
-
-
-def _tokens(*messages: Message) -> int:
-    size = sum(
-        len(message.text) + sum(len(call.tool) + len(call.arguments) for call in message.calls)
-        for message in messages
-    )
-    return size // _BYTES_PER_TOKEN + len(messages)

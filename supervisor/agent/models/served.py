@@ -1,0 +1,82 @@
+"""A model that an HTTP endpoint serves, whichever dialect it speaks."""
+
+import gc
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+
+import trio
+
+from supervisor.agent.models.draft import Draft
+from supervisor.agent.models.exchange import Dialect, Endpoint, Exchange
+from supervisor.agent.models.history import acceptable
+from supervisor.agent.models.seam import ModelError, ModelReply, ModelRequest, OnText
+from supervisor.points.values import Image
+from supervisor.text import printable
+
+# A shorter one is a placeholder for a local server, and masking it would garble the message.
+_SHORTEST_KEY = 4
+
+
+class ServedModel:
+    def __init__(self, name: str, window: int, endpoint: Endpoint, dialect: Dialect) -> None:
+        self.name = name
+        self.window = window
+        self._provider, _, self._model = name.partition(":")
+        self._endpoint = endpoint
+        self._dialect = dialect
+        self._refused: set[Image] = set()
+
+    def __repr__(self) -> str:
+        return f"<model {self.name}>"
+
+    async def complete(self, request: ModelRequest, on_text: OnText) -> ModelReply:
+        try:
+            return await self._ask(request, on_text)
+        except ModelError as error:
+            failure = error
+        # A model without sight, or one bad image from a plugin, must not end the run.
+        images = {image for message in request.messages for image in message.images}
+        if images - self._refused and _blames_an_image(failure):
+            self._refused |= images
+            return await self.complete(request, on_text)
+        # Raised out here, it has no context that holds the request and its headers.
+        raise self._presentable(failure)
+
+    async def _ask(self, request: ModelRequest, on_text: OnText) -> ModelReply:
+        # The import takes seconds, during which plugins must still be served.
+        sdk = await trio.to_thread.run_sync(_load, self._provider, abandon_on_cancel=True)
+        draft = Draft(on_text)
+        exchange = Exchange(self._endpoint, sdk, self._dialect)
+        await exchange.run(self._model, acceptable(request, self._refused), draft)
+        return draft.finish(request, self.name)
+
+    def _presentable(self, error: ModelError) -> ModelError:
+        key, text = self._endpoint.key, f"{self.name}: {error}"
+        return ModelError(
+            printable(text.replace(key, "[key]") if len(key) >= _SHORTEST_KEY else text, 500),
+            is_transient=error.is_transient,
+            retry_after=error.retry_after,
+            is_too_long=error.is_too_long,
+        )
+
+
+def _blames_an_image(error: ModelError) -> bool:
+    """Only a refusal of the whole request, before which no text was heard."""
+    text = str(error).lower()
+    is_refusal = text.startswith(("http 400", "http 422", "http 500")) and not error.is_too_long
+    return is_refusal and any(word in text for word in ("image", "multimodal", "vision"))
+
+
+@cache
+def _load(package: str) -> ModuleType:
+    # The SDKs define thousands of classes, and the collector would take a third of the time.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return import_module(package)
+    except ImportError as error:
+        raise ModelError(f"{error}. Run `pip install 'plugin-supervisor[agent]'`") from None
+    finally:
+        if was_collecting:
+            gc.enable()

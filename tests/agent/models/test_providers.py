@@ -1,0 +1,377 @@
+"""Both providers, through their SDKs, over real HTTP.
+
+In one file, so that the SDKs, which take seconds to import, are mostly imported by one worker.
+"""
+
+import gzip
+import json
+import logging
+import socket
+import traceback
+from contextlib import ExitStack
+from itertools import repeat
+
+import psutil
+import pytest
+import trio
+from attrs import evolve
+
+from supervisor.agent.models import draft, exchange
+from supervisor.agent.models.providers import resolve_model
+from supervisor.agent.models.retry import Resilient, Retry
+from supervisor.agent.models.seam import ModelError, ModelRequest
+from supervisor.points.values import Image, Message, ToolUse, Usage
+from tests.support.endpoints import KEY, Broken, Endpoint, Raw, Reply, Status
+from tests.support.wires import WIRES, event
+
+pytestmark = pytest.mark.filterwarnings("error::ResourceWarning")
+
+ADD = {"name": "add", "description": "Adds.", "inputSchema": {"type": "object"}}
+ASK = ModelRequest("Be brief.", (Message("user", "Hello"),), (ADD,))
+PNG = Image("image/png", "iVBORw0KGgoAAAANSUhEUg==")
+AT_ONCE = Retry(first_backoff=0)
+
+
+class Line:
+    """A model, its endpoint, and the text that was heard."""
+
+    def __init__(self, endpoint, env):
+        self.endpoint = endpoint
+        self.requests = endpoint.requests
+        self.model = resolve_model(endpoint.model, endpoint.env | env)
+        self.heard = []
+
+    async def ask(self, request=ASK):
+        return await self.model.complete(request, self.heard.append)
+
+    async def failure(self, request=ASK):
+        with pytest.raises(ModelError) as caught:
+            await self.ask(request)
+        return caught.value
+
+
+@pytest.fixture(params=WIRES)
+def provider(request):
+    return request.param
+
+
+@pytest.fixture
+def connect():
+    with ExitStack() as stack:
+
+        def connect(provider, *steps, key=KEY, **env):
+            return Line(stack.enter_context(Endpoint(provider, steps, key)), env)
+
+        yield connect
+
+
+def after(*messages, **changes):
+    return evolve(ASK, messages=(*ASK.messages, *messages), **changes)
+
+
+def called(call_id, **result):
+    call = Message("assistant", calls=(ToolUse(call_id, "add"),))
+    return call, Message("tool", call_id=call_id, **result)
+
+
+async def test_text_and_calls_are_streamed_and_results_go_back(connect, provider):
+    parts = ["Voilà,\u2028two\r\ncalls.", ("add", {"text": "crème brûlée"}), ("add", {})]
+    line = connect(provider, Reply(parts, cached_tokens=60), "Done.")
+    reply = await line.ask()
+    assert len(line.heard) > 1
+    assert "".join(line.heard) == reply.message.text == parts[0]
+    assert [(c.tool, json.loads(c.arguments)) for c in reply.message.calls] == parts[1:]
+    assert (reply.usage, reply.is_cut_off) == (Usage(100, 10, 60), False)
+    assert reply.model == f"{provider}:test-model"
+    results = [Message("tool", f"result {c.id}", call_id=c.id) for c in reply.message.calls]
+    assert (await line.ask(after(reply.message, *results))).message.text == "Done."
+    assert all(result.text.encode() in line.endpoint.bodies[1] for result in results)
+
+
+async def test_forbidding_calls_keeps_the_tools(connect, provider):
+    line = connect(provider, "a", "b", "c")
+    await line.ask()
+    await line.ask(evolve(ASK, may_call=False, max_tokens=7))
+    await line.ask(ModelRequest("", ASK.messages, may_call=False))
+    free, forbidden, bare = line.requests
+    assert "tool_choice" not in free
+    assert forbidden["tool_choice"] in ("none", {"type": "none"})
+    assert forbidden["tools"] == free["tools"]
+    assert forbidden["max_completion_tokens" if provider == "openai" else "max_tokens"] == 7
+    assert not {"tools", "system"} & bare.keys()
+
+
+async def test_a_call_that_was_cut_off_does_not_pass_for_whole(connect, provider):
+    line = connect(provider, *(Reply(("add", text), cut_off=True) for text in ('{"a": "b', "")))
+    for written in ('{"a": "b', "{"):
+        reply = await line.ask()
+        assert (reply.is_cut_off, reply.message.calls[0].arguments) == (True, written)
+
+
+async def test_every_call_gets_an_id_of_its_own(connect, provider):
+    ids = ("good", "good", None, "earlier", "a.b:0")
+    line = connect(provider, Reply([("add", {})] * 5, ids=ids))
+    given = [call.id for call in (await line.ask(after(*called("earlier")))).message.calls]
+    assert given[0] == "good"
+    assert len(set(given[1:]) - {"", *ids}) == 4
+
+
+async def test_statuses_are_told_apart_and_the_sdk_repeats_nothing(connect, provider):
+    quota = {"error": {"message": "Pay up.", "type": "insufficient_quota"}}
+    cases = [
+        (Status(429, "Slow down.", {"retry-after": "7"}), "429: Slow down.", True, 7),
+        (Status(529, "Overloaded", {"retry-after-ms": "250"}), "Overloaded", True, 0.25),
+        (Status(500, headers={"retry-after": "Thu, 01 Jan 2015 00:00:00 GMT"}), "500", True, 0),
+        (Raw([b"<p>Bad\n\x1b[2J"], 502, {"retry-after": "nan"}), r"<p>Bad \x1b[2J", True, None),
+        (Raw([json.dumps(quota).encode()], 429, {}), "Pay up.", False, None),
+        (Status(404, "No such model"), "_BASE_URL): No such model", False, None),
+        (Raw([b"<html>"], 200, {"content-type": "text/html"}), "text/html, not", False, None),
+    ]
+    line = connect(provider, *(case[0] for case in cases))
+    for _, words, is_transient, retry_after in cases:
+        error = await line.failure()
+        assert words in str(error)
+        assert (error.is_transient, error.retry_after) == (is_transient, retry_after)
+        assert not error.is_too_long
+    assert len(line.requests) == len(cases)
+
+
+async def test_a_request_that_does_not_fit_is_too_long(connect, provider):
+    steps = [
+        Status(400, "This model's maximum context length is 8192 tokens."),
+        Status(400, "prompt is too long: 200001 tokens > 200000 maximum"),
+        Status(400, "request (9000 tokens) exceeds the available context size (8192 tokens)"),
+        Status(413),
+        Raw([event(WIRES[provider].error(500, "Context size has been exceeded."))]),
+    ]
+    line = connect(provider, *steps)
+    for _ in steps:
+        error = await line.failure()
+        assert (error.is_too_long, error.is_transient) == (True, False)
+
+
+async def test_a_broken_stream_is_transient(connect, provider):
+    half = ["Half of it", ("add", {"a": 1})]
+    cases = {
+        "broke": Broken(half, "drop"),
+        "ended early": Broken(half, "end"),
+        "Overloaded": Broken(half, "error"),
+        "malformed event: JSON": Raw([b"data: {nonsense\n\n"]),
+        "malformed event: Expected": Raw([event({"usage": {"prompt_tokens": -1}, "index": ""})]),
+    }
+    line = connect(provider, *cases.values())
+    for words in cases:
+        error = await line.failure()
+        assert words in str(error)
+        assert error.is_transient
+
+
+async def test_a_stalled_stream_is_transient(connect, provider):
+    line = connect(provider, Broken("Half", "stall"), PLUGSUP_MODEL_TIMEOUT="0.1")
+    error = await line.failure()
+    assert "silent for 0.1 s" in str(error)
+    assert error.is_transient
+
+
+async def test_a_cancelled_request_leaves_no_connection(connect, provider):
+    line = connect(provider, Broken("Half", "stall"))
+
+    def connections():
+        ends = [c.raddr for c in psutil.Process().net_connections("tcp4") if c.raddr]
+        return [end for end in ends if f":{end.port}/" in f"{line.endpoint.url}/"]
+
+    def interrupt(text):
+        assert connections()
+        scope.cancel()
+
+    with trio.CancelScope() as scope:
+        await line.model.complete(ASK, interrupt)
+    assert scope.cancelled_caught
+    assert not connections()
+
+
+async def test_what_the_listener_raises_is_not_blamed_on_the_server(connect):
+    def listen(text):
+        raise BrokenPipeError
+
+    with pytest.raises(BrokenPipeError):
+        await connect("openai", "Hello.").model.complete(ASK, listen)
+
+
+async def test_a_server_that_is_down_is_named(provider):
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        place = f"127.0.0.1:{unheard.getsockname()[1]}"
+        model = resolve_model(f"{provider}:m", {f"{provider.upper()}_BASE_URL": f"http://{place}"})
+        with pytest.raises(ModelError, match=f"cannot connect to {place}.*_BASE_URL") as caught:
+            await model.complete(ASK, print)
+    assert caught.value.is_transient
+
+
+async def test_a_reply_is_bounded(connect, provider, monkeypatch):
+    monkeypatch.setattr(draft, "MAX_CHARACTERS", 1000)
+    monkeypatch.setattr(draft, "MAX_CALLS", 2)
+    monkeypatch.setattr(exchange, "MAX_STREAM_BYTES", 50_000)
+    packed = {"content-type": "text/event-stream", "content-encoding": "gzip"}
+    cases = [
+        ("x" * 1001, "longer than 1000 characters"),
+        (("add", "x" * 1001), "longer than 1000 characters"),
+        ([("add", {})] * 3, "more than 2 tool calls"),
+        (Raw(repeat(b"x" * 9000)), "longer than 50000 bytes"),
+        (Raw(repeat(b"x" * 9000), 400), "HTTP 400"),
+        (Raw([gzip.compress(b"\n" * 100_000)], headers=packed), "compressed"),
+    ]
+    line = connect(provider, "x" * 1000, [("add", {})] * 2, *(step for step, _ in cases))
+    assert len((await line.ask()).message.text) == 1000
+    assert len((await line.ask()).message.calls) == 2
+    for _, words in cases:
+        error = await line.failure()
+        assert words in str(error)
+        assert not error.is_transient
+
+
+async def test_the_key_is_sent_and_shown_nowhere(connect, provider, caplog):
+    caplog.set_level(logging.DEBUG)
+    caplog.set_level(logging.DEBUG, provider)
+    line = connect(provider, Status(400, f"bad {KEY}"), Status(500, "x" * 460 + KEY))
+    errors = [await line.failure(), await line.failure()]
+    assert KEY in str(line.endpoint.headers[0])
+    line.endpoint.key = "another"
+    errors.append(await line.failure())
+    assert "bad [key]" in str(errors[0])
+    assert f"Check {provider.upper()}_API_KEY" in str(errors[2])
+    assert all(error.__context__ is None for error in errors)
+    shown = [caplog.text, repr(line.model), repr(vars(line.model))]
+    shown += ["".join(traceback.format_exception(error)) for error in errors]
+    assert "HTTP" in caplog.text
+    assert not any(KEY[:8] in text for text in shown)
+
+
+async def test_a_local_server_gets_no_key_and_no_proxy(connect, provider, monkeypatch):
+    proxy = connect(provider)
+    monkeypatch.setenv("http_proxy", proxy.endpoint.url.removesuffix("/v1"))
+    monkeypatch.setenv("no_proxy", "")
+    monkeypatch.setenv(f"{provider.upper()}_API_KEY", KEY)
+    line = connect(provider, "Hello.", key=None)
+    assert (await line.ask()).message.text == "Hello."
+    assert KEY not in str(line.endpoint.headers[0])
+    monkeypatch.setattr(exchange, "_is_loopback", lambda host: False)
+    assert "nothing is at http://127.0.0.1" in str(await line.failure())
+
+
+async def test_a_redirect_is_not_followed(connect, provider):
+    elsewhere = connect(provider, "Reached.", key=None)
+    target = elsewhere.endpoint.url.removesuffix("/v1") + WIRES[provider].path
+    line = connect(provider, Status(307, headers={"location": target}))
+    assert "HTTP 307" in str(await line.failure())
+    assert not elsewhere.requests
+    assert (await elsewhere.ask()).message.text == "Reached."
+
+
+async def test_images_reach_the_model_until_it_refuses_them(connect, provider):
+    line = connect(provider, "A cat.", Status(400, "image input is not supported"), "Blind.", "So.")
+    calls = Message("assistant", calls=(ToolUse("a", "add"), ToolUse("b", "add")))
+    results = (Message("tool", call_id=name, images=(PNG,)) for name in "ab")
+    request = after(calls, *results)
+    assert [(await line.ask(request)).message.text for _ in "123"] == ["A cat.", "Blind.", "So."]
+    assert [body.count(PNG.data.encode()) for body in line.endpoint.bodies] == [2, 2, 0, 0]
+    assert b"could not be shown" in line.endpoint.bodies[-1]
+
+
+async def test_any_history_and_any_tool_is_accepted(connect, provider):
+    calls = (
+        ToolUse("functions.add:0", "no such tool!", "{not json"),
+        ToolUse("x" * 41, "", "[1]"),
+        ToolUse("twice", "add", '{"a": NaN}'),
+        ToolUse("twice", "add", '{"a":' * 500 + "1" + "}" * 500),
+    )
+    messages = (
+        Message("tool", "an orphan", call_id="gone"),
+        Message("assistant", "One."),
+        Message("user", " \n"),
+        Message("assistant", "\n", calls),
+        Message("user", "too early, caf\udce9"),
+        Message("tool", "", call_id="twice", is_error=True, images=(PNG,)),
+        Message("tool", "second", call_id="twice", images=(Image("image/svg+xml", "PHN2Zz4="),)),
+        *called("twice", images=(Image("image/png", "not base64"),)),
+        Message("assistant"),
+        Message("assistant", "The end."),
+    )
+    either = {"anyOf": [{"properties": {"$a": {}}}, {"properties": {"b": {}}}], "not": {}}
+    tools = ({"name": "either", "inputSchema": either}, {"name": "bare"})
+    line = connect(provider, "Fine.")
+    assert (await line.ask(ModelRequest(" ", messages, tools))).message.text == "Fine."
+    for kept in (b"an orphan", b"{not json", b"too early", b"second", b"The end.", b"$a"):
+        assert kept in line.endpoint.bodies[0]
+
+
+async def test_a_request_begins_as_the_last_one_did(connect, provider):
+    line = connect(provider, "a", "b")
+    plan = Message("user", "the plan")
+    first = called("a.b", text="first")
+    await line.ask(after(*first, plan, passing=1))
+    await line.ask(after(*first, *called("a.b", text="second"), plan, passing=1))
+    # A breakpoint is no part of what the cache compares.
+    mark = b',"cache_control":{"type":"ephemeral"}'
+    earlier, later = (body.replace(mark, b"") for body in line.endpoint.bodies)
+    assert later.startswith(earlier[: earlier.index(b"first")])
+    assert later.endswith(earlier[earlier.index(b"the plan") :])
+
+
+async def test_anthropic_gets_breakpoints_before_what_is_passing(connect):
+    line = connect("anthropic", "a")
+    plan = Message("user", "the plan")
+    await line.ask(after(*called("a"), *called("b"), plan, passing=1))
+    [body] = line.requests
+    blocks = [block for message in body["messages"] for block in message["content"]]
+    assert [block["tool_use_id"] for block in blocks if "cache_control" in block] == ["a", "b"]
+    assert "cache_control" in body["system"][-1].keys() & body["tools"][-1].keys()
+
+
+async def test_anthropic_thinking_is_not_the_answer_and_a_refusal_is_an_error(connect):
+    wire, reply = WIRES["anthropic"], Reply("")
+    thought = {"type": "thinking_delta", "thinking": "Hmm."}
+    events = [*wire.content(reply, "Yes.", []), event({"type": "new", "delta": thought})]
+    refusal = event({"type": "message_delta", "delta": {"stop_reason": "refusal"}})
+    line = connect("anthropic", Raw([*events, *wire.ending(reply, [])]), Raw([refusal]))
+    assert (await line.ask()).message.text == "Yes."
+    assert "refused" in str(await line.failure())
+
+
+async def test_the_habits_of_compatible_servers_are_understood(connect):
+    chunk = WIRES["openai"].chunk
+    calls = [
+        {"index": 0, "id": "a", "function": {"name": "one", "arguments": '{"n":'}},
+        {"index": 0, "id": "a", "function": {"name": "one", "arguments": "1}"}},
+        {"index": 0, "id": "b", "function": {"name": "two", "arguments": {"n": 2}}},
+        {"function": {"name": "three", "arguments": '{"n":3}'}},
+        {"index": 1, "id": "d"},
+        {"index": 1, "function": {"name": "four"}},
+    ]
+    events = [b": alive\r\n\r\n", *(chunk({"content": None, "tool_calls": [c]}) for c in calls)]
+    line = connect("openai", Raw([*events, chunk({}, "stop")]), Raw([*events, b"data: [DONE]\n\n"]))
+    reply = await line.ask()
+    assert [(call.tool, call.arguments) for call in reply.message.calls] == [
+        ("one", '{"n":1}'),
+        ("two", '{"n":2}'),
+        ("three", '{"n":3}'),
+        ("four", "{}"),
+    ]
+    assert reply.usage.input_tokens > 0
+    assert "ended early" in str(await line.failure())
+
+
+async def test_a_run_is_retried_and_then_carried_on_by_the_other_provider(connect, provider):
+    [other] = WIRES.keys() - {provider}
+    first = connect(
+        provider, Status(429), ("add", "{oops"), Status(503), Broken("Half"), Status(500)
+    )
+    second = connect(other, "Whole.")
+    heard, notices = [], []
+    model = Resilient([first.model, second.model], AT_ONCE, notices.append)
+    asked = (await model.complete(ASK, heard.append)).message
+    result = Message("tool", "not JSON", call_id=asked.calls[0].id, is_error=True)
+    reply = await model.complete(after(asked, result), heard.append)
+    assert (reply.model, heard) == (second.model.name, ["Half", None, "Whole", "."])
+    assert len(notices) == 4
+    assert notices[-1].endswith(f"falling back to {second.model.name}")
