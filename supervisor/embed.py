@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractAsyncContextManager
 from typing import get_args
 
@@ -31,7 +31,7 @@ from supervisor.kernel import (
     Tool,
     ToolResult,
 )
-from supervisor.launch import Sandbox
+from supervisor.launch import Sandbox, is_bundled
 from supervisor.store import (
     AuditLog,
     Config,
@@ -44,6 +44,7 @@ from supervisor.store import (
     load_config,
     ungranted,
 )
+from supervisor.store.bundled import bundled_root, expand
 from supervisor.store.cache import ListCache, fingerprint_of
 from supervisor.store.logins import LoginStore
 
@@ -69,6 +70,9 @@ class Setup:
     data_dir: str | None = None
     sandbox: Sandbox | None = None
     workspace: str | None = None
+    # Bundled plugins and presets to turn on, and bundled plugins to leave out.
+    bundled: tuple[str, ...] = ()
+    without: tuple[str, ...] = ()
     # For many clients: no workspace of its own, cached lists, and children only while in use.
     lazy: bool = False
     # Paths that no write grant may cover, such as our socket.
@@ -81,6 +85,8 @@ def open_kernel(
     data_dir: PathLike | None = None,
     sandbox: Sandbox | None = None,
     workspace: PathLike | None = None,
+    bundled: Iterable[str] = (),
+    without: Iterable[str] = (),
 ) -> AbstractAsyncContextManager[Kernel]:
     """Run the plugins in these folders, or else the configured ones, for an `async with` in trio.
 
@@ -88,7 +94,8 @@ def open_kernel(
     """
     file, data, where = (p if p is None else os.fspath(p) for p in (config, data_dir, workspace))
     folders = tuple(os.fspath(each) for each in plugins)
-    return assemble(Setup(folders, file, data, sandbox, where)).running()
+    setup = Setup(folders, file, data, sandbox, where, tuple(bundled), tuple(without))
+    return assemble(setup).running()
 
 
 def assemble(setup: Setup) -> Kernel:
@@ -119,10 +126,10 @@ def _read(setup: Setup) -> tuple[Lineup, Limits]:
     places = find_places(config, setup.folders, setup.data_dir, setup.workspace)
     vital = (*places.vital, *setup.private)
     places = evolve(places, vital=vital, workspace=None if setup.lazy else places.workspace)
-    configured = config.by_path
+    gates = [root for root, each in config.by_path.items() if each.gate]
     members: dict[str, Member] = {}
     rejected: dict[str, Diagnostic] = {}
-    for root in list(dict.fromkeys(map(os.path.realpath, setup.folders))) or list(configured):
+    for root in _roots(setup, config, gates):
         plugin = load_agent_plugin(DiskFileSystem(), root, limits=config.load_limits)
         if isinstance(plugin, Rejection):
             rejected[root] = Diagnostic(plugin.section, plugin.rule, plugin.origin, plugin.message)
@@ -130,11 +137,39 @@ def _read(setup: Setup) -> tuple[Lineup, Limits]:
             message = f"the plugin at {members[plugin.name].plugin.root} has this name. Rename one"
             rejected[root] = Diagnostic("5.5", "name-taken", "plugin.json", message)
         else:
-            settings = configured.get(root, PluginSettings())
+            settings = config.settings_for(root)
             settings = evolve(settings, sandbox=setup.sandbox or settings.sandbox)
             members[plugin.name] = _member(plugin, settings, config, places.state, setup.lazy)
-    lineup = Lineup([*members.values()], rejected, places, config.restart, config.gateway)
+    _check_seams(members.values())
+    by_root = {member.plugin.root: member.plugin for member in members.values()}
+    missing = [
+        by_root[root].name if root in by_root else config.names[root]
+        for root in gates
+        if root not in by_root or not by_root[root].has_all_extensions
+    ]
+    lineup = Lineup([*members.values()], rejected, places, config.restart, config.gateway, missing)
     return lineup, config.limits
+
+
+def _roots(setup: Setup, config: Config, gates: list[str]) -> list[str]:
+    """The bundled come first, so that no stranger takes their names. No gate is left out."""
+    try:
+        bundled = list(map(bundled_root, expand((*config.bundled, *setup.bundled))))
+    except ValueError as fault:
+        raise ConfigError(str(fault)) from None
+    chosen = list(map(os.path.realpath, setup.folders)) or list(config.by_path)
+    left_out = set(map(bundled_root, setup.without)) - set(gates)
+    roots = [root for root in dict.fromkeys((*bundled, *chosen, *gates)) if root not in left_out]
+    return sorted(roots, key=lambda root: not is_bundled(root))
+
+
+def _check_seams(members: Iterable[Member]) -> None:
+    claimants: dict[str, str] = {}
+    for member in members:
+        for power in (each for each in member.settings.powers if each.startswith("seam:")):
+            name = member.plugin.name
+            if (other := claimants.setdefault(power, name)) != name:
+                raise ConfigError(f"{other} and {name} both claim {power}. Leave one of them out")
 
 
 def _member(
@@ -142,7 +177,9 @@ def _member(
 ) -> Member:
     path, handle = config.as_written(plugin.root), handle_of(plugin.root, config)
     member = Member(plugin, settings, PinFiles(state, path), handle, LoginStore(state, path))
-    member = evolve(member, mismatches=tuple(_mismatches(member)))
+    member = evolve(
+        member, mismatches=tuple(_mismatches(member)), is_bundled=is_bundled(plugin.root)
+    )
     if not lazy:
         return member
     fingerprint = fingerprint_of(plugin.root, settings)
@@ -151,7 +188,7 @@ def _member(
 
 def handle_of(root: str, config: Config) -> str:
     """The words that name a plugin to `grant` and `trust`."""
-    name = config.names.get(root, "")
+    name = config.names.get(root, os.path.basename(root) if is_bundled(root) else "")
     words = [name if name[:1].isalnum() and "/" not in name else root]
     return shlex.join(words + ["--config", config.file] * (config.file != default_config_path()))
 
@@ -162,6 +199,9 @@ def _mismatches(member: Member) -> Iterator[Diagnostic]:
         shown = ", ".join(f"{key} {entry}" for key, entry in asked[:3]) + ", ..." * (len(asked) > 3)
         message = f"it asks for {shown}. To decide: plugsup grant {member.handle} --requested"
         yield Diagnostic("8.1", "permissions-ungranted", "plugin.json", message)
+    if member.settings.gate and not member.plugin.has_all_extensions:
+        message = "it is a gate, but an extension of it is missing, so every call is refused"
+        yield Diagnostic("7.2.2", "extension-failed", "config.toml", message)
     remote = {each.name for each in member.plugin.servers if isinstance(each, RemoteServer)}
     for name in member.settings.headers.keys() - remote:
         message = f"`headers` names {name!r}, which is none of its remote servers"

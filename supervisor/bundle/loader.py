@@ -8,7 +8,7 @@ import attrs
 
 from supervisor.bundle.containment import Cause, Refusal, open_folder
 from supervisor.bundle.diagnostics import Diagnostic, Rejection, capped, tamed
-from supervisor.bundle.extensions import parse_extensions
+from supervisor.bundle.extensions import NAMESPACE, parse_extensions
 from supervisor.bundle.filesystem import FileSystem
 from supervisor.bundle.flow_files import Flow, load_flows
 from supervisor.bundle.limits import LoadLimits
@@ -45,6 +45,12 @@ class Plugin:
     @property
     def name(self) -> str:
         return self.manifest.name
+
+    @property
+    def has_all_extensions(self) -> bool:
+        """Whether it declares some, and none was skipped."""
+        declared = self.manifest.extensions.get(NAMESPACE, {}).get("extensions")
+        return isinstance(declared, dict) and 0 < len(self.extensions) == len(declared)
 
 
 def load_agent_plugin(

@@ -20,6 +20,7 @@ class Permissions:
     write: tuple[str, ...] = ()
     hosts: tuple[str, ...] = ()
     secrets: tuple[str, ...] = ()
+    powers: tuple[str, ...] = ()
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
         for key, entries in attrs.asdict(self).items():

@@ -36,6 +36,10 @@ def root_of(plugin: str, config: "Config") -> str:
         return os.path.realpath(config.plugins[plugin].path or "")
     if os.path.isdir(plugin) or os.path.realpath(plugin) in config.names:
         return os.path.realpath(plugin)
+    from supervisor.store.bundled import bundled_names, bundled_root
+
+    if plugin in bundled_names():
+        return bundled_root(plugin)
     raise click.ClickException(f"{plugin} is neither an entry of {config.file} nor a folder")
 
 

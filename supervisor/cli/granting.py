@@ -18,7 +18,6 @@ from supervisor.cli.choosing import (
 from supervisor.cli.printing import json_option, say, say_json
 
 if TYPE_CHECKING:
-    from supervisor.kernel import PluginSettings
     from supervisor.store import Config
     from supervisor.store.editing import Entry, Grant
 
@@ -34,6 +33,8 @@ def _grant_options(variable: str) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         for option in (
             config_option,
+            click.option("--gate", is_flag=True, help="A say on every call; if it is down, no."),
+            many("--power", "powers", metavar="NAME", help="A power, for its extensions."),
             click.option("--sampling", is_flag=True, help="The use of your agent's model."),
             click.option("--network", type=click.Choice(["host"]), help="All of the network."),
             many("--env", metavar=variable, help="A variable."),
@@ -67,16 +68,18 @@ def grant(
         settings, grants = _open(config), _grants(options)
         root = root_of(plugin, settings)
         loaded = _load(root, settings)
-        asked = [Grant(*each) for each in ungranted(loaded, _entry(root, settings))] * requested
+        asked = [
+            Grant(*each) for each in ungranted(loaded, settings.settings_for(root))
+        ] * requested
         _judge([*grants, *asked], loaded, settings)
         if asked:
             for each in asked:
-                say(f"{loaded.name} asks for {each.key} {each.entry}", err=as_json)
+                say(f"{loaded.name} asks for {_worded(each.key, each.entry)}", err=as_json)
             require_consent("Grant all of that?", yes)
         if grants := [*grants, *asked]:
             settings = edit_plugin(settings.file, root, loaded.name, _applying(grants, "add"))
             record(settings, "grant", root, grants=[each[:2] for each in grants])
-        _show(root, settings, ungranted(loaded, _entry(root, settings)), bool(grants), as_json)
+        _show(root, settings, ungranted(loaded, settings.settings_for(root)), bool(grants), as_json)
     return 0
 
 
@@ -95,7 +98,7 @@ def revoke(plugin: str, config: str | None, everything: bool, as_json: bool, **o
         root = root_of(plugin, settings)
         if root not in settings.names:
             raise click.ClickException(f"{plugin} has no entry in {settings.file}, so no grants")
-        entry = _entry(root, settings)
+        entry = settings.settings_for(root)
         grants = held(entry) if everything else []
         for each in _grants(options):
             grants += (each.key == "secrets" and giving(each.entry, entry)) or [each]
@@ -112,12 +115,6 @@ def _open(file: str | None) -> "Config":
 
     missing = file is not None and not os.path.lexists(file)
     return Config(file=os.path.abspath(file or "")) if missing else load_config(file)
-
-
-def _entry(root: str, config: "Config") -> "PluginSettings":
-    from supervisor.kernel import PluginSettings
-
-    return config.by_path.get(root, PluginSettings())
 
 
 def _load(root: str, config: "Config") -> Plugin:
@@ -141,7 +138,7 @@ def _grants(options: dict[str, Any]) -> list["Grant"]:
             raise click.UsageError(f"{fault}.") from None
         if not each.entry.startswith("~"):
             grants[position] = each._replace(entry=normal)
-    return grants + [switch(key) for key in ("network", "sampling") if options[key]]
+    return grants + [switch(key) for key in ("network", "sampling", "gate") if options[key]]
 
 
 def _judge(grants: list["Grant"], plugin: Plugin, config: "Config") -> None:
@@ -167,15 +164,21 @@ def _applying(grants: list["Grant"], action: str) -> Callable[["Entry"], None]:
     return change
 
 
+def _worded(key: str, entry: str) -> str:
+    from supervisor.points.table import POWERS
+
+    return f"the power {entry}, to {POWERS[entry]}" if key == "powers" else f"{key} {entry}"
+
+
 def _show(
     root: str, config: "Config", asked: list[tuple[str, str]], changed: bool, as_json: bool
 ) -> None:
     from supervisor.store.editing import held
 
-    settings = _entry(root, config)
+    settings = config.settings_for(root)
     if as_json:
         keys = ("read", "write", "hosts", "network", "secrets", "env", "sampling", "sandbox")
-        values = {key: getattr(settings, key) for key in keys}
+        values = {key: getattr(settings, key) for key in (*keys, "powers", "gate")}
         values["headers"] = {server: list(table) for server, table in settings.headers.items()}
         say_json({"path": root, **values, "requested": asked})
         return
@@ -183,6 +186,6 @@ def _show(
     for key, entry, value in held(settings):
         say(f"  {key:7} {entry}" + {"env": f"={value}", "headers": f": {value}"}.get(key, ""))
     for key, entry in asked:
-        say(f"  asks for {key} {entry}")
+        say(f"  asks for {_worded(key, entry)}")
     if changed:
         say(f"Saved in {config.file}. {RESTART}")

@@ -2,6 +2,7 @@
 
 import signal
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 import click
 import trio
@@ -11,7 +12,6 @@ from supervisor.daemon.faults import plain_faults
 from supervisor.daemon.logbook import PRIORITIES, open_logbook, write_diagnostics
 from supervisor.embed import Setup, assemble
 from supervisor.kernel import Kernel
-from supervisor.launch import Sandbox
 from supervisor.store import Config, load_config
 from supervisor.telemetry import tracing
 
@@ -30,19 +30,17 @@ def chosen_plugins(folders: tuple[str, ...], path: str | None) -> tuple[tuple[st
 
 def run_kernel(
     main: Callable[[Kernel], Awaitable[int]],
-    folders: tuple[str, ...],
-    config: str | None,
-    data_dir: str | None,
-    sandbox: Sandbox | None,
-    workspace: str | None,
     serving: bool = False,
+    needs_plugins: bool = True,
+    **options: Any,
 ) -> int:
+    """`options` are those of `Setup`."""
     with expecting_faults():
-        kernel = assemble(Setup(folders, config, data_dir, sandbox, workspace))
-    if not (kernel.plugins or kernel.rejected):
-        chosen_plugins(folders, config)
+        kernel = assemble(setup := Setup(**options))
+    if needs_plugins and not (kernel.plugins or kernel.rejected):
+        chosen_plugins(setup.folders, setup.config)
     write_diagnostics(kernel)
-    if not kernel.plugins:
+    if not kernel.plugins and (needs_plugins or kernel.rejected):
         return 1
     with plain_faults():
         return trio.run(_run, main, kernel, serving)

@@ -21,6 +21,10 @@ folders_argument = click.argument("folders", metavar="[DIR]...", nargs=-1)
 def kernel_options(command: Command) -> Command:
     tiers = click.Choice(["auto", "namespace", "landlock", "none"])
     for option in (
+        click.option("--without", metavar="NAME", multiple=True, help="Leave a bundled one out."),
+        click.option(
+            "--with", "bundled", metavar="NAME", multiple=True, help="A bundled plugin or preset."
+        ),
         click.option("--sandbox", type=tiers, help="The tier. auto is the strongest that works."),
         click.option("--data-dir", metavar="DIR", help="Keep the plugins' data folders here."),
         click.option("--workspace", metavar="DIR", help="${WORKSPACE}; by default, this folder."),

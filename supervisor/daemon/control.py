@@ -64,7 +64,7 @@ class Control:
             case "status":
                 return {"daemon": self.about(), "children": self.meter.rows()}
             case "describe":
-                return kernel.registry.describe()
+                return kernel.describe()
             case "reload":
                 return {"changes": await self.reload()}
             case "restart" | "eject" | "restore":

@@ -98,9 +98,7 @@ def tool_for(version: str, tool: Tool) -> Raw:
     if version != MODERN_VERSION and b'"outputSchema"' in tool.raw:
         found = parse(tool.raw, _Output)
         if isinstance(found, Error) or found.output_schema.type != "object":
-            members = msgspec.json.decode(tool.raw, type=dict[str, Raw])
-            del members["outputSchema"]
-            return Raw(msgspec.json.encode(members))
+            tool = tool.without_output_schema()
     return Raw(tool.raw)
 
 

@@ -126,7 +126,7 @@ class Menu:
         """The call to dispatch, or the answer."""
         if call.tool not in OWN_TOOLS or (call.tool != DESCRIBE and not self.is_fixed):
             return call
-        offered = self._kernel.registry.tools
+        offered = {each.tool.name: each for each in self._kernel.runs.of(call.caller).tools()}
         if call.tool == SEARCH:
             if isinstance(asked := parse(call.arguments, _Query), Error):
                 return ToolResult.failure(f"{SEARCH}: {asked.message}")

@@ -33,6 +33,7 @@ class Routing:
             result = await self._kernel.dispatch(call)
             return result.error or eras.result_for(version, result)
         await self._kernel.await_lists(call.caller)
+        await self._kernel.runs.of(call.caller).ready()
         found = self._menu.resolve(call)
         result = found if isinstance(found, ToolResult) else await self._kernel.dispatch(found)
         # The tool that the client called exists, even if the one that it named does not.

@@ -4,13 +4,14 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Protocol, TypeAlias
 
 import msgspec
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 from msgspec import Raw, Struct
 
 from supervisor.ipc import Error, parse
+from supervisor.points.values import Message, Trace
 
 
-@frozen
+@frozen(cache_hash=True)
 class Caller:
     """On whose behalf a call is made."""
 
@@ -64,6 +65,11 @@ class Call(Struct, frozen=True):
     client: Client | None = None
     # Set if the caller takes `input_required` results itself: what it sent in answer to one.
     resumption: Mapping[str, Raw] | None = None
+    id: str = ""
+    # For a nested call, the extensions that led to it, the one that made it last.
+    chain: tuple[str, ...] = ()
+    # Whether it may take `max_call_time` even without progress.
+    is_patient: bool = False
 
 
 @frozen
@@ -80,6 +86,14 @@ class Tool:
     def definition(self) -> dict[str, Any]:
         """The whole MCP tool definition, with its `inputSchema`."""
         return msgspec.json.decode(self.raw, type=dict[str, Any])
+
+    def without_output_schema(self) -> "Tool":
+        """Clients refuse a result that does not fit it, as one that was replaced would not."""
+        if b'"outputSchema"' not in self.raw:
+            return self
+        members = msgspec.json.decode(self.raw, type=dict[str, Raw])
+        members.pop("outputSchema", None)
+        return evolve(self, raw=msgspec.json.encode(members))
 
 
 class Outline(Struct, frozen=True, rename="camel"):
@@ -99,6 +113,15 @@ class _Content(Struct):
     content: list[_Block] = []
 
 
+@frozen
+class Aftermath:
+    """What the agent loop learns of a call besides its result."""
+
+    trace: Trace
+    contexts: list[Message]
+    terminates: bool
+
+
 class ToolResult(Struct, frozen=True):
     """An MCP tool result, kept as the bytes that the child sent."""
 
@@ -106,6 +129,9 @@ class ToolResult(Struct, frozen=True):
     outline: Outline
     # Set when the failure is one that MCP reports as a JSON-RPC error.
     error: Error | None = None
+    # Whether the child crashed, timed out or was not there.
+    is_lost: bool = False
+    aftermath: Aftermath | None = None
 
     @classmethod
     def of(cls, *content: Mapping[str, object]) -> "ToolResult":
@@ -115,6 +141,10 @@ class ToolResult(Struct, frozen=True):
     def failure(cls, text: str, error: Error | None = None) -> "ToolResult":
         result = {"content": [text_block(text)], "isError": True}
         return cls(Raw(msgspec.json.encode(result)), Outline(is_error=True), error)
+
+    @classmethod
+    def lost(cls, text: str) -> "ToolResult":
+        return msgspec.structs.replace(cls.failure(text), is_lost=True)
 
     @property
     def is_error(self) -> bool:

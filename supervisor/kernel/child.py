@@ -10,8 +10,9 @@ from attrs import evolve, field, frozen
 from msgspec import Raw
 
 from supervisor.bundle import Diagnostic
+from supervisor.ipc import Caps, Valve, Wire
 from supervisor.kernel.calls import Caller, Client
-from supervisor.kernel.conversation import Conversation
+from supervisor.kernel.conversation import Conversation, Line
 from supervisor.kernel.events import Bell
 from supervisor.kernel.life import Ending, Life
 from supervisor.kernel.output import Output
@@ -57,6 +58,8 @@ class Child:
         self.resources: dict[str, Raw] | None = None
         # When it last left `idle`.
         self.began = 0.0
+        # Since when a process has been on its way.
+        self.down_since = 0.0
         self._family = family
         self._record = Record()
         self._changed = Bell()
@@ -78,7 +81,7 @@ class Child:
         return ChildStatus(
             plugin=self._family.plugin,
             name=self._family.name,
-            kind="remote" if self._family.is_remote else "server",
+            kind=self._family.kind,
             state=self.state,
             pid=process.pid if process else None,
             restarts=self._restarts,
@@ -121,6 +124,8 @@ class Child:
         if self._record is before:
             return
         self._launch_is_due = Action.LAUNCH in actions
+        if before.state not in ("starting", "backoff"):
+            self.down_since = now
         if before.state == "idle":
             self.began, self.trouble = now, None
         else:
@@ -183,10 +188,12 @@ class Child:
             if isinstance(process, Process) and process.guard:
                 self._tier, self._limits = process.tier, process.guard.strengths
             who = family.plugin, family.name
-            output = Output(lambda line: around.events.emit("output", *who, line), mask)
-            life = Life(
-                started, settings, around.limits, family.budget, around.intake, output, self
-            )
+            output = Output(lambda text: around.events.emit("output", *who, text), mask)
+            limits = around.limits
+            wire = Wire(process.stdout, process.stdin, limits.backlog_bytes, family.budget, Valve())
+            caps = Caps(limits.message_bytes, limits.nesting, family.requests)
+            line = Line(wire, caps, around.intake, output, started.secrets)
+            life = Life(process, settings, line, family.converse(line, self))
             self._life = life
             if self._was_halted():
                 life.end(f"it was {self.state}")

@@ -1,13 +1,15 @@
 """The MCP client for one process: requests, and what the child says meanwhile."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 import trio
+from attrs import frozen
 from msgspec import Raw, Struct, field
 
 from supervisor.ipc import (
     Caps,
+    Deadline,
     Error,
     Id,
     Lost,
@@ -51,11 +53,21 @@ class _Note(Struct, rename="camel"):
     notifications: _Filter = field(default_factory=_Filter)
 
 
+@frozen
+class Line:
+    """What joins us to one process."""
+
+    wire: Wire
+    caps: Caps
+    intake: Valve
+    output: Output
+    secrets: Secrets
+
+
 class Conversation:
-    def __init__(
-        self, wire: Wire, caps: Caps, intake: Valve, output: Output, secrets: Secrets, post: Post
-    ) -> None:
-        self.peer = Peer(wire, self, caps, intake)
+    def __init__(self, line: Line, post: Post) -> None:
+        secrets = line.secrets
+        self.peer = Peer(line.wire, self, line.caps, line.intake)
         self.agreement: Agreement | None = None
         self.is_modern = False
         self.has_answered_a_call = False
@@ -64,7 +76,9 @@ class Conversation:
         self.subscriptions = Subscriptions(self.ask)
         self.secrets = secrets
         self._post = post
-        self._output = output
+        self._output = line.output
+        self._send: Callable[[str, object, Deadline], Awaitable[Raw | Error | Lost]]
+        self._send = self.peer.request
         self._flights: dict[int, Flight] = {}
         self._liaison = Liaison(post, self._flights, secrets.mask, self.peer.rearm)
         self._doubt = _NO_DOUBT
@@ -115,7 +129,7 @@ class Conversation:
             params["arguments"] = self.secrets.fill_arguments(call.arguments)
         self._flights[token] = flight
         try:
-            reply = await self.peer.request(method, params, flight.deadline)
+            reply = await self._send(method, params, flight.deadline)
         finally:
             del self._flights[token]
         if isinstance(reply, Raw):
@@ -140,7 +154,10 @@ class Conversation:
     def doubt(self, flight: Flight) -> None:
         """Note a call that ended unanswered. One that was cancelled has its deadline ahead."""
         self._liaison.note_abandoned(flight)
-        deadline, (earlier, signs) = flight.deadline.at, self._doubt
+        self.doubt_until(flight.deadline.at)
+
+    def doubt_until(self, deadline: float) -> None:
+        earlier, signs = self._doubt
         self._doubt = min(deadline, earlier) if signs == self._signs else deadline, self._signs
         self._doubted.ring()
 

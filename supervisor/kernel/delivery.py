@@ -62,8 +62,9 @@ async def _send(
 ) -> ToolResult:
     settings, began = family.settings, trio.current_time()
     ceiling = began + max(settings.max_call_time, settings.call_timeout)
-    deadline = Deadline(began + settings.call_timeout)
-    flight = Flight(call, deadline, settings.call_timeout, ceiling)
+    timeout = ceiling - began if call.is_patient else settings.call_timeout
+    deadline = Deadline(min(began + timeout, ceiling))
+    flight = Flight(call, deadline, timeout, ceiling)
     # Asked anew each time: a child that has just asked for roots may no longer be this caller's.
     while child := family.child_for(call.caller):
         if not (conversation := child.current()):
@@ -91,14 +92,14 @@ async def _send(
         # Only a call that a dead process provably never read goes to its successor.
         if reply.reached or not reply.closed:
             fate = UNKNOWN if reply.reached else NOT_SENT
-            return ToolResult.failure(f"{family.label}: {reason}\n{fate}")
-    return ToolResult.failure(f"{family.label} {family.why_no_child}.\n{NOT_SENT}")
+            return ToolResult.lost(f"{family.label}: {reason}\n{fate}")
+    return ToolResult.lost(f"{family.label} {family.why_no_child}.\n{NOT_SENT}")
 
 
 def unavailable(child: Child) -> ToolResult:
     late = child.state == "starting" or not child.trouble
     trouble = "it was not ready in time (call_timeout)." if late else child.trouble
-    return ToolResult.failure(f"{child.label} is {child.state}: {trouble}\n{NOT_SENT}")
+    return ToolResult.lost(f"{child.label} is {child.state}: {trouble}\n{NOT_SENT}")
 
 
 def _result(family: Family, reply: Raw | Error, call: Call) -> ToolResult:

@@ -1,132 +1,155 @@
 """The one way of every tool call.
 
-look up > policy > before-hooks > credentials > the tool (masked) > after-hooks > audit
+look up > policy > before-hooks > credentials > the tool (masked) > interceptors > audit
 """
 
 import time
 from collections.abc import Awaitable, Callable
 
-from attrs import frozen
+from attrs import field, frozen
 from msgspec.structs import replace
 
+from supervisor.ipc import INVALID_PARAMS, Error
 from supervisor.kernel.approval import REFUSALS, seek_approval
-from supervisor.kernel.calls import Call, ToolResult
-from supervisor.kernel.events import Events
+from supervisor.kernel.calls import Call, Tool, ToolResult
+from supervisor.kernel.extensions.passage import Passage
+from supervisor.kernel.extensions.run import Plan, Run
+from supervisor.kernel.extensions.runs import Runs
 from supervisor.kernel.records import Audit
-from supervisor.kernel.registry import GATE, Hook, Offered, Registry
+from supervisor.kernel.registry import Offered
 from supervisor.kernel.secrets import MAX_PLACEHOLDERS, named_in_arguments
 from supervisor.text import printable
-
-# A hook here takes the call, and returns a result to refuse it with, or None.
-BEFORE_TOOL = "before_tool"
-# A hook here takes the call and its result, and returns another result, or None.
-AFTER_TOOL = "after_tool"
 
 
 @frozen
 class Absent:
-    """Why a tool is not offered: the decision for the audit log, and the caller's result."""
+    """Why a call is not made: the decision for the audit log, and the caller's result."""
 
     plugin: str
     decision: str
     result: ToolResult
+    facts: dict[str, object] = field(factory=dict)
 
 
 def refusal(tool: str, why: str) -> ToolResult:
     return ToolResult.failure(f"{tool} was refused: {why}.")
 
 
+def unknown(name: str) -> Absent:
+    message = f"Unknown tool: {printable(name, 100)}"
+    return Absent("", "unknown", ToolResult.failure(message, Error(INVALID_PARAMS, message)))
+
+
+def _denied(offered: Offered, hook: str, why: str) -> Absent:
+    tool = offered.tool
+    return Absent(tool.plugin, "refused-by-hook", refusal(tool.name, why), {"hook": hook})
+
+
 class Dispatch:
     """`on_missing` may wait for a tool that is not offered yet, or say why it won't be."""
 
     def __init__(
-        self,
-        registry: Registry,
-        events: Events,
-        audit: Audit,
-        on_missing: Callable[[Call], Awaitable[Offered | Absent]],
+        self, runs: Runs, audit: Audit, on_missing: Callable[[Call], Awaitable[Absent | None]]
     ) -> None:
-        self._registry = registry
-        self._events = events
+        self._runs = runs
         self._audit = audit
         self._on_missing = on_missing
 
     async def __call__(self, call: Call) -> ToolResult:
-        offered = self._registry.tools.get(call.tool) or await self._on_missing(call)
-        if isinstance(offered, Offered) and offered.asks:
-            offered = await self._ask(offered, call)
-            # The child's questions stay within this call, or each round would need a yes.
-            call = replace(call, resumption=None)
-        if isinstance(offered, Absent):
-            self._decide(offered.plugin, call, offered.decision)
-            return offered.result
-        plugin = offered.tool.plugin
-        for hook in self._registry.hooks.get(BEFORE_TOOL, ()):
-            if refused := await self._run(hook, call):
-                self._decide(plugin, call, "refused-by-hook", hook=hook.owner)
-                return refused
-        if (names := named_in_arguments(call.arguments)) and (
-            refused := self._check_credentials(offered, call, names)
-        ):
-            return refused
+        runs = self._runs
+        run = runs.open.get(call.caller) or runs.of(call.caller)
+        is_current = run.version == runs.registry.version
+        found = (is_current and run.find(call.tool)) or await self._look_up(run, call)
+        if not call.chain:
+            run.last_call = call
+        if not isinstance(found, Absent) and (run.agent or found[0].asks):
+            call, found = await self._consult_policy(run, call, *found)
+        if isinstance(found, Absent):
+            return await self._refuse(run, call, found)
+        offered, plan = found
+        passage = None
+        if plan.is_watched or run.pending:
+            passage = Passage(run, plan, call, offered.tool, offered.is_bookkeeping)
+            if denial := await passage.denial():
+                return await self._refuse(run, call, _denied(offered, *denial))
+        names = offered.secrets is not None and named_in_arguments(call.arguments)
+        if names and (absent := self._check_credentials(offered, call, names)):
+            return await self._refuse(run, call, absent)
+        if run.meta:
+            call = replace(call, meta={**call.meta, **run.meta})
         began, outcome = time.perf_counter(), "cancelled"
         try:
-            result = await offered.invoke(call)
-            for hook in self._registry.hooks.get(AFTER_TOOL, ()):
-                result = await self._run(hook, call, result) or result
+            result = await (run.agent.execute(call, offered) if run.agent else offered.invoke(call))
             outcome = "error" if result.outline.is_error else "ok"
+            # A modern client gets a child's questions as a result, and the call is not over.
+            if passage and result.outline.result_type != "input_required":
+                result = await passage.conclude(await passage.shape(result))
         finally:
-            ms = int((time.perf_counter() - began) * 1e5) / 100
-            client, run = call.caller.client, call.caller.run
             self._audit(
                 "call",
-                plugin,
+                offered.tool.plugin,
                 server=offered.tool.server,
                 tool=call.tool,
-                client=client,
-                run=run,
+                client=call.caller.client,
+                run=call.caller.run,
                 outcome=outcome,
-                ms=ms,
+                ms=int((time.perf_counter() - began) * 1e5) / 100,
+                **({"via": call.chain[-1]} if call.chain else {}),
             )
         return result
 
-    async def _ask(self, offered: Offered, call: Call) -> Offered | Absent:
-        plugin, decision = offered.tool.plugin, await seek_approval(call)
-        if decision != "approved":
-            return Absent(plugin, decision, refusal(call.tool, REFUSALS[decision]))
-        self._decide(plugin, call, decision)
-        # The person may have taken minutes.
-        now = self._registry.tools.get(call.tool) or await self._on_missing(call)
-        if isinstance(now, Offered) and now.tool != offered.tool:
-            return Absent(
-                plugin, "withheld", refusal(call.tool, "it changed while the user was asked")
-            )
-        return now
+    async def _look_up(self, run: Run, call: Call) -> tuple[Offered, Plan] | Absent:
+        await run.ready()
+        if found := run.find(call.tool):
+            return found
+        absent = await self._on_missing(call)
+        await run.ready()
+        return absent or run.find(call.tool) or unknown(call.tool)
 
-    def _check_credentials(
-        self, offered: Offered, call: Call, names: list[str]
-    ) -> ToolResult | None:
-        why = None
-        if ungranted := set(names) - set(offered.secrets):
+    async def _consult_policy(
+        self, run: Run, call: Call, offered: Offered, plan: Plan
+    ) -> tuple[Call, tuple[Offered, Plan] | Absent]:
+        plugin = offered.tool.plugin
+        admitted = await run.agent.admit(call, offered) if run.agent else call
+        if isinstance(admitted, str):
+            return call, Absent(plugin, "refused-by-loop", refusal(call.tool, admitted))
+        call = admitted
+        if offered.asks:
+            if (decision := await seek_approval(call)) != "approved":
+                return call, Absent(plugin, decision, refusal(call.tool, REFUSALS[decision]))
+            self._decide(plugin, call, decision)
+            # The child's questions stay within this call, or each round would need a yes.
+            call = replace(call, resumption=None)
+        # The person may have taken minutes.
+        now = await self._look_up(run, call)
+        if not isinstance(now, Absent) and now[0].tool != offered.tool:
+            why = "it changed while the user was asked" if offered.asks else "it has just changed"
+            return call, Absent(plugin, "withheld", refusal(call.tool, why))
+        return call, now
+
+    async def _refuse(self, run: Run, call: Call, absent: Absent) -> ToolResult:
+        self._decide(absent.plugin, call, absent.decision, **absent.facts)
+        tool = Tool(call.tool[:100], absent.plugin, "", b"")
+        if not (plan := run.plan(tool)).is_watched:
+            return absent.result
+        passage = Passage(
+            run, plan, replace(call, tool=tool.name), tool, run.bookkeeping(call.tool)
+        )
+        return await passage.conclude(absent.result, absent.result.text)
+
+    def _check_credentials(self, offered: Offered, call: Call, names: list[str]) -> Absent | None:
+        plugin, secrets, why = offered.tool.plugin, sorted(set(names)), None
+        if ungranted := set(names) - set(offered.secrets or ()):
             why = f"its arguments name the secret {min(ungranted)}, which its plugin is not granted"
         elif len(names) > MAX_PLACEHOLDERS:
             why = f"its arguments name secrets more than {MAX_PLACEHOLDERS} times"
-        decision = "secret-refused" if why else "secret-given"
-        self._decide(offered.tool.plugin, call, decision, secrets=sorted(set(names)))
-        return refusal(call.tool, why) if why else None
+        if why:
+            return Absent(plugin, "secret-refused", refusal(call.tool, why), {"secrets": secrets})
+        self._decide(plugin, call, "secret-given", secrets=secrets)
+        return None
 
     def _decide(self, plugin: str, call: Call, decision: str, **facts: object) -> None:
         who = {"client": call.caller.client, "run": call.caller.run}
+        who |= {"via": call.chain[-1]} if call.chain else {}
         tool = printable(call.tool, 100)
         self._audit("decision", plugin, tool=tool, **who, decision=decision, **facts)
-
-    async def _run(self, hook: Hook, *arguments: object) -> ToolResult | None:
-        """A failing hook is skipped, unless it is a gate, which then refuses."""
-        try:
-            outcome: ToolResult | None = await hook.run(*arguments)
-        except Exception as fault:
-            self._events.emit("notice", hook.owner, "", f"a hook failed: {fault!r}")
-            if hook.priority <= GATE:
-                return ToolResult.failure(f"Refused, because the gate {hook.owner} failed.")
-            return None
-        return outcome

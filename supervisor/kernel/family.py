@@ -11,6 +11,7 @@ from supervisor.ipc import Budget
 from supervisor.kernel.calls import Caller, Client
 from supervisor.kernel.catalogue import Catalogue
 from supervisor.kernel.child import Child, ChildStatus
+from supervisor.kernel.conversation import Conversation, Line
 from supervisor.kernel.events import Bell
 from supervisor.kernel.handshake import Era
 from supervisor.kernel.listing import Listing
@@ -33,6 +34,13 @@ HANDOVER_SECONDS = 3
 class Family:
     """`on_change` hears when its lists are to be offered anew, or withdrawn."""
 
+    # What it is called in messages, and the file that declares it.
+    noun, origin = "server", "mcp.json"
+    # A child has no business asking us much: more than this at once is refused.
+    requests = 64
+    # The registry's name for the extension that these tools are of.
+    extension = ""
+
     def __init__(
         self,
         member: Member,
@@ -44,8 +52,11 @@ class Family:
         plugin, settings, limits = member.plugin, member.settings, around.limits
         self.member, self.settings, self.around, self.budget = member, settings, around, budget
         self.plugin, self.name = plugin.name, server.name
-        self.label = f"Plugin {plugin.name}, server {printable(server.name, 80)}"
+        self.label = f"Plugin {plugin.name}, {self.noun} {printable(server.name, 80)}"
         self.is_remote = isinstance(server, RemoteServer)
+        self.kind = "remote" if self.is_remote else self.noun
+        # What its pins and cached lists are kept under.
+        self.key = server.name
         several = plugin.declared_servers > 1
         self.prefix = prefix_of(plugin.name, server.name if several else None, settings.prefix)
         self.leave = Leave(settings.sampling, f"[{plugin.name}] " * bool(self.prefix))
@@ -57,8 +68,8 @@ class Family:
         self.scope: Scope = (
             "workspace" if needs_one and settings.scope == "shared" else settings.scope
         )
-        self.provision = Provision(member, server, around.launcher, around.records, around.events)
-        count = len(plugin.servers)
+        self.provision = Provision(member, server, around)
+        count = len(plugin.servers) + len(plugin.extensions)
         share = Allowance(limits.tools // count, limits.tool_list_bytes // count)
         self.listing = Listing(self, share)
         self.children: dict[str, Child] = {}
@@ -87,6 +98,9 @@ class Family:
     @property
     def why_no_child(self) -> str:
         return "was stopped" if self.is_retired else f"already runs {MAX_CHILDREN} children"
+
+    def converse(self, line: Line, child: Child) -> Conversation:
+        return Conversation(line, child)
 
     async def run(self, predecessor: "Family | None") -> None:
         """Supervise its children until it is retired, and its calls have finished."""
@@ -205,16 +219,16 @@ class Family:
             child.apply(Cause.STOP)
 
     def status(self) -> list[ChildStatus]:
-        kind = "remote" if self.is_remote else "server"
         state: State = "ejected" if self.is_ejected else "idle"
-        unused = ChildStatus(self.plugin, self.name, kind, state, None, 0, None, None)
+        unused = ChildStatus(self.plugin, self.name, self.kind, state, None, 0, None, None)
         return [child.status() for child in self.children.values()] or [unused] * (
             not self.is_retired
         )
 
     def diagnose(self, diagnostic: Diagnostic) -> None:
-        message = f"server {printable(self.name, 80)!r}: {printable(diagnostic.message)}"
-        named = Diagnostic(diagnostic.section, diagnostic.rule, diagnostic.origin, message)
+        message = f"{self.noun} {printable(self.name, 80)!r}: {printable(diagnostic.message)}"
+        origin = self.origin if diagnostic.origin == "mcp.json" else diagnostic.origin
+        named = Diagnostic(diagnostic.section, diagnostic.rule, origin, message)
         self.around.events.diagnose(self.plugin, self.name, named)
 
     def complain(self, rule: str, message: str) -> None:

@@ -7,26 +7,26 @@ from contextlib import AbstractContextManager, asynccontextmanager, contextmanag
 
 import msgspec
 import trio
+from attrs import evolve
 
 from supervisor.bundle import Diagnostic
-from supervisor.ipc import INVALID_PARAMS, Error
 from supervisor.kernel.calls import Ask, Call, Caller, Client, Progress, Tool, ToolResult
 from supervisor.kernel.child import ChildStatus
 from supervisor.kernel.delivery import NOT_SENT, deliver, unavailable
 from supervisor.kernel.dispatch import Absent, Dispatch
 from supervisor.kernel.events import Event, Events
+from supervisor.kernel.extensions.runs import Runs
 from supervisor.kernel.family import Family
 from supervisor.kernel.library import Library
 from supervisor.kernel.names import could_name
 from supervisor.kernel.offers import Offers
 from supervisor.kernel.records import Member, Records
-from supervisor.kernel.registry import Invoke, Offered, Registry
+from supervisor.kernel.registry import Invoke, Registrant, RegistrationError, Registry
 from supervisor.kernel.restart import Cause
 from supervisor.kernel.roster import Lineup, Roster
 from supervisor.kernel.settings import Limits
 from supervisor.kernel.surroundings import Surroundings
 from supervisor.launch import Launcher
-from supervisor.text import printable
 
 FIRST_LIST_WAIT = 5.0
 _ANYONE = Caller()
@@ -42,8 +42,11 @@ class Kernel:
         self.events = events = Events()
         self.registry = Registry()
         self.offers = Offers(self.registry, events)
-        self.dispatch: Invoke = Dispatch(self.registry, events, records.audit, self._await_tool)
-        self.workspace = lineup.places.workspace
+        self.state, self.workspace = lineup.places.state, lineup.places.workspace
+        # Looked up for each call, since a front may wrap it.
+        nested: Invoke = lambda call: self.dispatch(call)  # noqa: E731
+        self.runs = Runs(self.registry, events, limits, self.state, self.workspace, nested)
+        self.dispatch: Invoke = Dispatch(self.runs, records.audit, self._await_tool)
         launcher = Launcher(
             lineup.places,
             lineup.roots,
@@ -54,15 +57,21 @@ class Kernel:
             launcher, records, lineup.policy, limits, events, self.workspace, is_lazy
         )
         self.budget, self.intake = around.budget, around.intake
-        self._roster = Roster(around, self.offers)
-        self.library = Library(lambda: self._roster.families)
+        self._roster = Roster(around, self.offers, self.registry)
+        self.library = Library(lambda: self.families)
         self._nursery: trio.Nursery | None = None
         self.gateway, self.rejected = lineup.gateway, list(lineup.rejected)
+        self._lineup = lineup
+        self._host_plugins: set[str] = set()
         self._roster.change_to(lineup)
 
     @property
     def members(self) -> dict[str, Member]:
         return self._roster.members
+
+    @property
+    def families(self) -> list[Family]:
+        return self._roster.families
 
     @property
     def plugins(self) -> list[str]:
@@ -74,6 +83,7 @@ class Kernel:
         failure = None
         try:
             async with trio.open_nursery() as self._nursery:
+                self.runs.nursery = self._nursery
                 self._roster.start(self._nursery)
                 try:
                     if not self.around.is_lazy:
@@ -82,10 +92,11 @@ class Kernel:
                 except (Exception, KeyboardInterrupt, SystemExit) as raised:
                     # Kept from the nursery, which would kill the children and wrap it in a group.
                     failure = raised
+                await self.runs.close()
                 for family in self._roster.everyone:
                     family.stop()
         finally:
-            self._nursery = None
+            self._nursery = self.runs.nursery = None
             self.events.close()
             self.around.records.audit.close()
         if failure:
@@ -99,21 +110,54 @@ class Kernel:
             self.offers.ring("tools")
         self.around.policy = lineup.policy
         self.gateway, self.rejected = lineup.gateway, list(lineup.rejected)
+        self._lineup = lineup
         changes = self._roster.change_to(lineup)
         self._roster.start(self._nursery)
         return changes
+
+    def load(self, plugin: Registrant) -> None:
+        """Add a plugin of the host's own, which runs in this process. Raises RegistrationError."""
+        # A child's registrations have one of these in their names.
+        if plugin.name in self.members or set(plugin.name) & set("/:("):
+            raise RegistrationError(f"a plugin needs a name of its own, not {plugin.name!r}")
+        self.registry.load(plugin)
+        self._host_plugins.add(plugin.name)
+        self.offers.refresh()
+
+    def unload(self, name: str) -> None:
+        """Undo all that a plugin brought, in this process or in children."""
+        if name in self._host_plugins:
+            self._host_plugins.remove(name)
+            self.registry.unload(name)
+            self.offers.refresh()
+        elif name in self.members:
+            others = [each for each in self._lineup.members if each.plugin.name != name]
+            missing = [each for each in self._lineup.missing_gates if each != name]
+            self.change_to(evolve(self._lineup, members=others, missing_gates=missing))
+        else:
+            raise LookupError(f"no plugin named {name!r} is loaded")
+
+    def describe(self) -> dict[str, object]:
+        """Who provides what. A gate that is down is still listed, since it still refuses."""
+        gates = (each for each in self.families if each.extension and each.settings.gate)
+        states = {gate.extension: gate.status()[0].state for gate in gates}
+        missing = dict.fromkeys(self._lineup.missing_gates, "missing")
+        return {**self.registry.describe(), "gates": {**states, **missing}}
 
     async def list_tools(
         self, *, wait: float = FIRST_LIST_WAIT, caller: Caller = _ANYONE
     ) -> list[Tool]:
         """The tools, sorted by name. Children on their first start get `wait` seconds from it."""
         await self.await_lists(caller, wait)
-        return [offered.tool for _, offered in sorted(self.registry.tools.items())]
+        run = self.runs.of(caller)
+        await run.ready()
+        tools = (offered.tool for offered in run.tools())
+        return [tool.without_output_schema() if run.may_rewrite(tool) else tool for tool in tools]
 
     async def await_lists(
         self, caller: Caller, wait: float = FIRST_LIST_WAIT, *, resources: bool = False
     ) -> None:
-        await self._roster.await_lists(lambda: self._roster.families, caller, wait, resources)
+        await self._roster.await_lists(lambda: self.families, caller, wait, resources)
 
     async def request(
         self, family: Family, method: str, params: Mapping[str, object], call: Call
@@ -131,22 +175,27 @@ class Kernel:
 
     @contextmanager
     def session(self, caller: Caller) -> Iterator[None]:
-        """When it ends, so do the children that were this caller's alone."""
-        try:
-            yield
-        finally:
-            self.around.clients.pop(caller, None)
-            for family in self._roster.families:
+        """The caller's run. When it ends, so do the children that were this caller's alone."""
+
+        def forget_children() -> None:
+            for family in self.families:
                 if family.scope == "session" and (
                     own := family.children.get(family.scope_of(caller))
                 ):
                     family.forget(own)
 
+        self.runs.announce(caller)
+        try:
+            yield
+        finally:
+            self.around.clients.pop(caller, None)
+            self.runs.end(caller, forget_children)
+
     def greet(self, caller: Caller, client: Client) -> None:
         """A client can be reached between its requests from now on, or its roots have changed."""
         self.around.clients.pop(caller, None)
         self.around.clients[caller] = client
-        for family in self._roster.families if "roots" in client.capabilities else ():
+        for family in self.families if "roots" in client.capabilities else ():
             child = family.children.get(family.scope_of(caller))
             conversation = child.current() if child and child.scope else None
             if conversation and not conversation.is_modern:
@@ -223,14 +272,14 @@ class Kernel:
             family.operate(cause)
 
     def _waking(self) -> list[Family]:
-        return [family for family in self._roster.families if family.is_waking]
+        return [family for family in self.families if family.is_waking]
 
-    async def _await_tool(self, call: Call) -> Offered | Absent:
+    async def _await_tool(self, call: Call) -> Absent | None:
         """A tool that is not offered may belong to a child that is starting, or is ejected."""
         name = call.tool
 
         def unready() -> list[Family]:
-            likely = (each for each in self._roster.families if could_name(each.prefix, name))
+            likely = (each for each in self.families if could_name(each.prefix, name))
             return [family for family in likely if not family.is_offered]
 
         def is_coming(family: Family) -> bool:
@@ -242,12 +291,13 @@ class Kernel:
         with trio.move_on_after(max((f.settings.call_timeout for f in unready()), default=0)):
             while name not in self.registry.tools and any([*map(is_coming, unready())]):
                 await self.around.changed.wait()
-        if found := self.registry.tools.get(name) or self.offers.why_not(name):
-            return found
+        if name in self.registry.tools:
+            return None
+        if absent := self.offers.why_not(name):
+            return absent
         unlisted = (family for family in unready() if family.catalogue is None)
         if family := self.offers.claimant(name) or next(unlisted, None):
             child = family.child_for(call.caller)
-            failure = ToolResult.failure(f"{family.label} {family.why_no_child}.\n{NOT_SENT}")
+            failure = ToolResult.lost(f"{family.label} {family.why_no_child}.\n{NOT_SENT}")
             return Absent(family.plugin, "unavailable", unavailable(child) if child else failure)
-        message = f"Unknown tool: {printable(name, 100)}"
-        return Absent("", "unknown", ToolResult.failure(message, Error(INVALID_PARAMS, message)))
+        return None

@@ -5,16 +5,11 @@ from collections.abc import Awaitable, Callable
 import trio
 from attrs import frozen
 
-from supervisor.ipc import Budget, Caps, Valve, Wire
-from supervisor.kernel.conversation import Conversation
-from supervisor.kernel.liaison import Post
-from supervisor.kernel.output import Output
-from supervisor.kernel.provision import Started
-from supervisor.kernel.settings import Limits, PluginSettings
+from supervisor.kernel.conversation import Conversation, Line
+from supervisor.kernel.provision import Running
+from supervisor.kernel.settings import PluginSettings
 from supervisor.launch import Exit
 
-# A child has no business asking us much: more than this at once is refused.
-REQUESTS_FROM_A_CHILD = 64
 # Time for a child that closed a pipe to exit, and for a dead one's last bytes to be read.
 SETTLE = 0.5
 
@@ -38,23 +33,13 @@ class Ending:
 
 class Life:
     def __init__(
-        self,
-        started: Started,
-        settings: PluginSettings,
-        limits: Limits,
-        budget: Budget,
-        intake: Valve,
-        output: Output,
-        post: Post,
+        self, process: Running, settings: PluginSettings, line: Line, conversation: Conversation
     ) -> None:
-        self.process = process = started.process
+        self.process = process
+        self.conversation = conversation
         self.is_over = False
         self._settings = settings
-        self._intake = intake
-        self._output = output
-        self._wire = Wire(process.stdout, process.stdin, limits.backlog_bytes, budget, Valve())
-        caps = Caps(limits.message_bytes, limits.nesting, REQUESTS_FROM_A_CHILD)
-        self.conversation = Conversation(self._wire, caps, intake, output, started.secrets, post)
+        self._intake, self._output, self._wire = line.intake, line.output, line.wire
         self._working = trio.CancelScope()
         self._attending = trio.CancelScope()
         self._all_read = trio.Event()

@@ -121,7 +121,7 @@ class Listing:
         """Adopt the cached lists, if there are any for the plugin as it is now."""
         family, cache = self._family, self._family.member.cache
         memory = parse(
-            await trio.to_thread.run_sync(cache.load, family.name) if cache else b"", _Memory
+            await trio.to_thread.run_sync(cache.load, family.key) if cache else b"", _Memory
         )
         if isinstance(memory, Error):
             return False
@@ -157,7 +157,7 @@ class Listing:
             lists = tools, found.prompts, found.resources, found.templates, found.capabilities
             content = msgspec.json.encode(_Memory(family.era, is_narrowed, *lists))
             with suppress(OSError), trio.CancelScope(shield=True):  # It only costs a start.
-                await trio.to_thread.run_sync(cache.save, family.name, content)
+                await trio.to_thread.run_sync(cache.save, family.key, content)
 
     def _review(self, catalogue: Catalogue) -> tuple[frozenset[str], str]:
         member, tools = self._family.member, catalogue.tools
@@ -165,7 +165,7 @@ class Listing:
         self._pins_version = member.pins.version()
         definitions = {own: _as_its_server_names_it(tool, own) for tool, own in tools.values()}
         try:
-            untrusted = member.pins.review(self._family.name, definitions)
+            untrusted = member.pins.review(self._family.key, definitions)
         except OSError as fault:
             return frozenset(tools), f"its pins cannot be checked: {fault}"
         why = f"it is new or has changed. See `plugsup trust {member.handle}`"

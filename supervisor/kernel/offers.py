@@ -12,7 +12,7 @@ from supervisor.kernel.dispatch import Absent, refusal
 from supervisor.kernel.events import Bell, Events
 from supervisor.kernel.family import Family
 from supervisor.kernel.protocol import LIST_CHANGED
-from supervisor.kernel.registry import Registrant, Registry
+from supervisor.kernel.registry import Offered, Registrant, Registry
 
 # No plugin may have these names, even while plugsup offers no such tool.
 RESERVED = frozenset({skills.TOOL, "describe_tool", "search_tools", "call_tool"})
@@ -35,7 +35,10 @@ class _FamilyTools:
             if ruling != "deny" and name not in family.listing.withheld:
                 tool, own_name = catalogue.tools[name]
                 invoke = functools.partial(call_tool, family, own_name)
-                registry.add_tool(tool, invoke, asks=ruling == "ask", secrets=settings.secrets)
+                # An extension is given no secret, and may pass a placeholder on.
+                terms = ruling == "ask", None if family.extension else settings.secrets
+                owner = family.extension or self.name
+                registry.offer(Offered(owner, tool, invoke, *terms, family.extension))
 
 
 class Offers:
@@ -104,6 +107,13 @@ class Offers:
             self._note_others(family, (None, None))
         self._point_out_idle_rules(family)
 
+    def refresh(self) -> None:
+        """A plugin of the host's has come or gone, and may have taken or freed a name."""
+        for family in self._claims:
+            self.update(family)
+        self.withdrawals += 1
+        self.ring("tools")
+
     def _load(self, families: Iterable[Family]) -> None:
         for family in families:
             if family.is_offered:
@@ -142,7 +152,7 @@ class Offers:
 
     def _won_by(self, family: Family) -> list[str]:
         names = self._claims[family]
-        lost = names & RESERVED
+        lost = {name for name in names if name in RESERVED or name in self._registry.tools}
         for earlier, claim in self._claims.items():
             if earlier is family:
                 break
@@ -152,6 +162,6 @@ class Offers:
                 f"{len(lost)} of its tools, such as {min(lost)!r}, are withheld because the name "
                 "is taken. Give the plugin a prefix of its own"
             )
-            diagnostic = Diagnostic("7.2.2", "tool-name-taken", "mcp.json", message)
+            diagnostic = Diagnostic("7.2.2", "tool-name-taken", family.origin, message)
             self._events.diagnose(family.plugin, family.name, diagnostic)
         return sorted(names - lost)

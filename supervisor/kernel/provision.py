@@ -9,15 +9,14 @@ from attrs import evolve, frozen
 
 from supervisor.bundle import RemoteServer, StdioServer
 from supervisor.egress import Allowlist, Dialer
-from supervisor.kernel.events import Events
 from supervisor.kernel.reaching import reach
-from supervisor.kernel.records import Member, Records
+from supervisor.kernel.records import Member
 from supervisor.kernel.refusals import Refusals
 from supervisor.kernel.secrets import Secrets, named_in_text
+from supervisor.kernel.surroundings import Surroundings
 from supervisor.launch import (
     WORKSPACE,
     Egress,
-    Launcher,
     Process,
     Refusal,
     RefusedError,
@@ -39,15 +38,12 @@ class Started:
 
 
 class Provision:
-    def __init__(
-        self, member: Member, server: Server, launcher: Launcher, records: Records, events: Events
-    ) -> None:
+    def __init__(self, member: Member, server: Server, around: Surroundings) -> None:
         self.is_remote = isinstance(server, RemoteServer)
         self._member = member
         self._server = server
-        self._launcher = launcher
-        self._records = records
-        announce = functools.partial(events.emit, "refused", member.plugin.name, server.name)
+        self._launcher, self._records, self._vault = around.launcher, around.records, around.vault
+        announce = functools.partial(around.events.emit, "refused", member.plugin.name, server.name)
         self._refusals = Refusals(member.handle, self.audit, announce)
 
     def audit(self, event: str, **facts: object) -> None:
@@ -96,6 +92,7 @@ class Provision:
             found = await trio.to_thread.run_sync(find, abandon_on_cancel=True) if names else {}
         except LookupError as missing:
             raise RefusedError(str(missing), rule="secret-unavailable", final=True) from None
+        self._vault.keep(found)
         return Secrets(found)
 
     def _variables(self, secrets: Secrets, workspace: str | None) -> dict[str, str]:

@@ -66,6 +66,7 @@ class Member:
     fingerprint: str = ""
     # Where the plugin and its entry in the config do not meet.
     mismatches: tuple[Diagnostic, ...] = ()
+    is_bundled: bool = False
 
 
 @frozen

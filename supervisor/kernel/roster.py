@@ -8,14 +8,16 @@ from attrs import frozen
 
 from supervisor.bundle import Diagnostic
 from supervisor.kernel.calls import Caller
+from supervisor.kernel.extensions.enrolment import MissingGate
+from supervisor.kernel.extensions.family import ExtensionFamily
 from supervisor.kernel.family import Family
 from supervisor.kernel.offers import Offers
 from supervisor.kernel.records import Member
+from supervisor.kernel.registry import Registry
 from supervisor.kernel.settings import GatewaySettings, RestartPolicy
 from supervisor.kernel.skills import Skills
 from supervisor.kernel.surroundings import Surroundings
 from supervisor.launch import Places
-from supervisor.text import printable
 
 
 @frozen
@@ -27,6 +29,8 @@ class Lineup:
     places: Places
     policy: RestartPolicy
     gateway: GatewaySettings
+    # The plugins that the user made gates, and that cannot be run as such.
+    missing_gates: Sequence[str] = ()
 
     @property
     def roots(self) -> dict[str, str]:
@@ -34,7 +38,7 @@ class Lineup:
 
 
 class Roster:
-    def __init__(self, around: Surroundings, offers: Offers) -> None:
+    def __init__(self, around: Surroundings, offers: Offers, registry: Registry) -> None:
         self.members: dict[str, Member] = {}
         self.families: list[Family] = []
         # Those that a reload has replaced, until their calls have finished.
@@ -42,6 +46,8 @@ class Roster:
         self._unstarted: list[tuple[Family, Family | None]] = []
         self._around = around
         self._offers = offers
+        self._registry = registry
+        self._stand_ins: list[MissingGate] = []
 
     @property
     def everyone(self) -> list[Family]:
@@ -60,12 +66,19 @@ class Roster:
         leaving = {str(each): each for each in self.families if each.plugin not in kept}
         for family in leaving.values():
             family.retire()
+            if isinstance(family, ExtensionFamily):
+                family.enrolment.withdraw()
         self._retiring = [*self.everyone[len(self.families) :], *leaving.values()]
         staying, self.families = self.families, []
         for name, member in self.members.items():
             same = [each for each in staying if each.plugin == name]
             self.families += same if name in kept else self._found(member, leaving)
         self._offers.arrange(self.families, Skills(each.plugin for each in self.members.values()))
+        for stand_in in self._stand_ins:
+            self._registry.unload(stand_in.name)
+        self._stand_ins = list(map(MissingGate, dict.fromkeys(lineup.missing_gates)))
+        for stand_in in self._stand_ins:
+            self._registry.load(stand_in)
         changes = {name: "changed" if name in old else "added" for name in new if name not in kept}
         return changes | {name: "removed" for name in old if name not in new}
 
@@ -94,17 +107,18 @@ class Roster:
         plugin, events = member.plugin, self._around.events
         for diagnostic in (*plugin.diagnostics, *member.mismatches):
             events.diagnose(plugin.name, "", diagnostic)
-        for extension in plugin.extensions:
-            name = printable(extension.name, 80)
-            message = f"extension {name!r} is skipped: plugsup runs only MCP servers"
-            diagnostic = Diagnostic("7.2.2", "connection-failure", "plugin.json", message)
-            events.diagnose(plugin.name, extension.name, diagnostic)
         budget, update = self._around.share_of_budget(), self._offers.update
         families = [Family(member, each, self._around, budget, update) for each in plugin.servers]
+        families += (
+            ExtensionFamily(member, each, self._around, budget, self._registry, self._offers)
+            for each in plugin.extensions
+        )
         for family in families:
             predecessor = leaving.get(str(family))
             family.is_ejected = bool(predecessor and predecessor.is_ejected)
             self._unstarted.append((family, predecessor))
+            if isinstance(family, ExtensionFamily):
+                family.enrolment.renew()
         return families
 
 

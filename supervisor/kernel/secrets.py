@@ -48,3 +48,16 @@ class Secrets:
                 lambda found: msgspec.json.encode(self[found[1].decode()])[1:-1], arguments
             )
         )
+
+
+class Vault:
+    """Every secret that has been put to use, so that no extension is told one."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, str] = {}
+        self.mask = Mask({})
+
+    def keep(self, values: Mapping[str, str]) -> None:
+        if not values.items() <= self._values.items():
+            self._values |= values
+            self.mask = Mask(self._values)

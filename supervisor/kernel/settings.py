@@ -1,6 +1,6 @@
 """Everything that a user can tune, with its default. Times are in seconds."""
 
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from attrs import field, frozen
 
@@ -41,6 +41,7 @@ class Limits:
     calls_in_flight: int = 1024
     backlog_bytes: int = 8 * MIB
     buffered_bytes: int = 256 * MIB
+    blob_bytes: int = 512 * MIB
     audit_bytes: int = 16 * MIB
     audit_files: int = 5
 
@@ -59,6 +60,11 @@ class PluginSettings(Terms):
     scope: Scope = "shared"
     # Whether it may have the client's model answer a prompt of its own.
     sampling: bool = False
+    # For its extensions: what they may do, whether they are gates, and their place in the order.
+    powers: tuple[str, ...] = ()
+    gate: bool = False
+    priority: int = 0
+    options: dict[str, Any] = field(factory=dict)
     # Past this, a server's schemas are left out of the tool list until they are asked for.
     token_budget: int = 20_000
     # Unset: IDLE_TIMEOUT in the daemon, and never elsewhere.
@@ -67,5 +73,6 @@ class PluginSettings(Terms):
     call_timeout: float = 60
     # The ceiling up to which progress extends a call.
     max_call_time: float = 3600
+    hook_timeout: float = 10
     probe_timeout: float = 5
     stop_timeout: float = 1

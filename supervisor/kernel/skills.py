@@ -10,7 +10,7 @@ from msgspec import Struct
 from supervisor.bundle import Diagnostic, Plugin, SkillStore
 from supervisor.ipc import Error, parse
 from supervisor.kernel.calls import Call, Tool, ToolResult, text_block
-from supervisor.kernel.registry import Registry
+from supervisor.kernel.registry import Offered, Registry
 from supervisor.text import printable
 
 TOOL = "load_skill"
@@ -56,7 +56,7 @@ class Skills:
                 "annotations": {"readOnlyHint": True, "openWorldHint": False},
             }
             tool = Tool(TOOL, "", description, msgspec.json.encode(definition))
-            registry.add_tool(tool, self._invoke)
+            registry.offer(Offered(self.name, tool, self._invoke, is_parallel=True))
 
     async def _invoke(self, call: Call) -> ToolResult:
         arguments = parse(call.arguments, _Arguments)

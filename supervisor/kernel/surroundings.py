@@ -6,6 +6,7 @@ from supervisor.ipc import Budget, Valve
 from supervisor.kernel.calls import Caller, Client
 from supervisor.kernel.events import Bell, Events
 from supervisor.kernel.records import Records
+from supervisor.kernel.secrets import Vault
 from supervisor.kernel.settings import Limits, RestartPolicy
 from supervisor.launch import Launcher
 
@@ -21,6 +22,7 @@ class Surroundings:
     workspace: str | None = None
     # Whether children start on first use, and stop when idle.
     is_lazy: bool = False
+    vault: Vault = field(factory=Vault)
     budget: Budget = field()
     # A front shuts this while its only client is behind, and children's output then waits.
     intake: Valve = field(factory=Valve)

@@ -5,7 +5,7 @@ It knows no JSON-RPC.
 """
 
 from supervisor.launch.doors import Egress
-from supervisor.launch.folders import Places
+from supervisor.launch.folders import BUNDLED, KIT, Places, is_bundled
 from supervisor.launch.grants import Fence, find_workspace
 from supervisor.launch.host import Finding, examine_host
 from supervisor.launch.launcher import Launcher
@@ -13,6 +13,8 @@ from supervisor.launch.process import Exit, Process
 from supervisor.launch.values import WORKSPACE, Network, Refusal, RefusedError, Sandbox, Terms, Tier
 
 __all__ = [
+    "BUNDLED",
+    "KIT",
     "WORKSPACE",
     "Egress",
     "Exit",
@@ -29,4 +31,5 @@ __all__ = [
     "Tier",
     "examine_host",
     "find_workspace",
+    "is_bundled",
 ]

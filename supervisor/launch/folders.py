@@ -4,6 +4,7 @@ Under the state folder:
 
     owners/<digest of the data path>.json   {"version": 1, "data": ..., "root": ...}
     writable/<digest of the path>.json      {"version": 1, "path": ...}, of a past workspace
+    bundled/<name>/                         a bundled plugin's data
     homes/<name>-<digest of the root>/      the child's HOME
     temp/<random>/                          one launch's TMPDIR, locked while it is in use
 """
@@ -25,6 +26,17 @@ from supervisor.launch.containment import is_within, pin_exactly
 from supervisor.launch.values import Pinned, RefusedError
 
 OWNER_FORMAT = 1
+PACKAGE = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
+KIT = os.path.join(PACKAGE, "kit")
+# A wheel has them inside the package, and a checkout beside it.
+_IS_CHECKOUT = os.path.exists(os.path.join(PACKAGE, "..", "pyproject.toml"))
+BUNDLED = os.path.join(PACKAGE, "plugins")
+if _IS_CHECKOUT and not os.path.exists(BUNDLED):
+    BUNDLED = os.path.join(os.path.dirname(PACKAGE), "plugins")
+
+
+def is_bundled(root: str) -> bool:
+    return os.path.dirname(root) == BUNDLED
 
 
 @frozen
@@ -46,6 +58,8 @@ class Places:
     vital: tuple[str, ...] = ()
 
     def data_path(self, name: str, root: str) -> str:
+        if is_bundled(root):
+            return os.path.join(self.state, "bundled", name)
         return os.path.join(self.data_dir or os.path.join(os.path.dirname(root), "data"), name)
 
 
@@ -60,7 +74,9 @@ def claim_data(places: Places, name: str, root: str, fds: ExitStack) -> Pinned:
         )
     try:
         with locked(places.state):
-            if os.path.lexists(path):
+            if is_bundled(root):  # It has no owner on record, since plugsup itself may move.
+                os.makedirs(path, 0o700, exist_ok=True)
+            elif os.path.lexists(path):
                 _check_owner(record, path, root)
             else:
                 os.makedirs(parent, 0o700, exist_ok=True)

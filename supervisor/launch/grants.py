@@ -14,11 +14,10 @@ from attrs import frozen
 
 from supervisor.launch import folders
 from supervisor.launch.containment import is_within, pin_exactly
-from supervisor.launch.folders import Places
+from supervisor.launch.folders import BUNDLED, PACKAGE, Places
 from supervisor.launch.values import WORKSPACE, Pinned, RefusedError, Terms, Tier
 from supervisor.launch.view import system_view, trace
 
-PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 # Through these a child would reach other processes, or the hardware.
 NEVER = ("/proc", "/dev")
 
@@ -76,7 +75,7 @@ class Fence:
     def judge_write(self, grant: str) -> str:
         """The real path of a grant that may be given. Any other raises `RefusedError`."""
         path, places = self._resolve("write", grant), self._places
-        code = (PACKAGE, sys.prefix, sys.base_prefix)
+        code = (PACKAGE, BUNDLED, sys.prefix, sys.base_prefix)
         closed = {
             "plugsup's config, secrets and state": [*self._private, *places.config_files],
             "a plugin's folder": self._roots,

@@ -65,6 +65,8 @@ class Planner:
                 raise RefusedError(f"command {server.command!r} is not a regular file")
             program = root.path + server.command[1:]
             reach.follow(bundled.path, trusted=False)
+        elif server.command == "python3" and folders.is_bundled(root.path):
+            program = PYTHON  # The one that is sure to be there, and new enough.
         else:
             program = reach.follow_name(server.command)
         base = {key: self._environ[key] for key in INHERITED if key in self._environ}
@@ -131,8 +133,8 @@ class Planner:
         return variables
 
     def _pin_view(self, view: View, fds: ExitStack, *planned: str) -> tuple[Pinned, ...]:
-        for needed_by_shim in (SHIM, PYTHON):
-            view.add(needed_by_shim)
+        for ours in (SHIM, PYTHON, folders.KIT):
+            view.add(ours)
         for prefix in {sys.base_prefix, sys.base_exec_prefix}:
             for libraries in {"lib", sys.platlibdir}:
                 view.add(os.path.join(prefix, libraries))

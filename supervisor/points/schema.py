@@ -17,7 +17,7 @@ DESCRIPTION = (
 
 def schema() -> dict[str, Any]:
     hosts = table.INITIALIZE, table.BEGIN_RUN, table.END_RUN, *POINTS.values()
-    senders = dict.fromkeys(hosts, "host")
+    senders: dict[Any, str] = dict.fromkeys(hosts, "host")
     senders |= dict.fromkeys((table.HAND_OVER, *SERVICES.values()), "extension")
     kinds = list(dict.fromkeys(kind for each in senders for kind in (each.asked, each.answer)))
     references, definitions = msgspec.json.schema_components(

@@ -6,7 +6,7 @@ from attrs import frozen
 
 from supervisor.points import messages as m
 from supervisor.points import requests as r
-from supervisor.points.values import ToolCall
+from supervisor.points.values import Message, RunInfo, ToolCall
 
 PROTOCOL = 1
 
@@ -64,6 +64,15 @@ CLOSE = Method("run_closer", m.Nothing, m.Nothing)
 RECALL = Method("recall", m.Recall, m.Memories, ("seam:memory",))
 SUMMARISE = Method("summarise", m.View, m.Text, ("seam:compaction",))
 
+# These are for hooks in the host's own process, and no part of the protocol.
+RUN_START = Method("run_start", RunInfo, m.Nothing)
+RUN_END = Method("run_end", m.Outcome, m.Nothing)
+TURN_START = Method("turn_start", m.Step, m.Nothing)
+TURN_END = Method("turn_end", m.Step, m.Nothing)
+MESSAGE_END = Method("message_end", Message, m.Nothing)
+REQUEST = Method("request", m.View, m.Nothing)
+COMPACTION = Method("compaction", m.View, m.Nothing)
+
 SAVE_BLOB = Method("blobs/save", r.Blob, r.Stored, ("blobs",))
 READ_BLOB = Method("blobs/read", r.BlobRange, r.BlobPage, ("blobs",))
 READ_LOG = Method("log/read", r.LogRange, r.LogPage, ("log",))
@@ -84,6 +93,9 @@ def _by_name(*methods: Method[Any, Any]) -> dict[str, Method[Any, Any]]:
 POINTS = _by_name(
     *(CONTEXT, PROMPT, STATE, COMMAND, CONTROL, STEP, VIEW, BEFORE, INTERCEPT, AFTER, BATCH),
     *(FINISH, OBSERVE, FINALIZE, CLOSE, RECALL, SUMMARISE),
+)
+HOOKS = _by_name(
+    BEFORE, AFTER, RUN_START, RUN_END, TURN_START, TURN_END, MESSAGE_END, REQUEST, COMPACTION
 )
 SERVICES = _by_name(
     *(SAVE_BLOB, READ_BLOB, READ_LOG, INVOKE, START, WAIT, CANCEL),

@@ -11,6 +11,8 @@ from attrs import evolve, field, frozen
 from supervisor.bundle import LoadLimits
 from supervisor.kernel import Limits, PluginSettings, RestartPolicy
 from supervisor.kernel.settings import GatewaySettings
+from supervisor.launch import is_bundled
+from supervisor.store.bundled import bundled_entry, bundled_names, expand
 from supervisor.store.entries import normal_entry
 from supervisor.store.locations import default_config_path
 
@@ -30,6 +32,8 @@ class _Tables:
     limits: Limits = field(factory=Limits)
     gateway: GatewaySettings = field(factory=GatewaySettings)
     plugins: dict[str, PluginSettings] = field(factory=dict)
+    # The bundled plugins and presets that are on, whatever folders a command names.
+    bundled: tuple[str, ...] = ()
 
 
 @frozen
@@ -47,6 +51,15 @@ class Config(_Tables):
     @property
     def by_path(self) -> dict[str, PluginSettings]:
         return {root: self.plugins[name] for root, name in self.names.items()}
+
+    def settings_for(self, root: str) -> PluginSettings:
+        """Those of its entry. Without one, a bundled plugin has the preset's."""
+        name = os.path.basename(root)
+        if root in self.names or not (is_bundled(root) and name in bundled_names()):
+            return self.by_path.get(root, PluginSettings())
+        from supervisor.store.structure import structure
+
+        return structure(bundled_entry(name, {}), PluginSettings)
 
     def as_written(self, root: str) -> str:
         """The path by which the config names the plugin at `root`, if it does."""
@@ -79,13 +92,18 @@ def parse_config(text: str, file: str) -> Config:
     table = tomllib.loads(text)
     if table.get("version", FORMAT) != FORMAT:
         raise ValueError(f"its version is not {FORMAT}. A newer plugsup may read it")
+    if isinstance(entries := table.get("plugins"), dict):
+        for name, entry in entries.items():
+            if isinstance(entry, dict) and "path" not in entry and name in bundled_names():
+                entries[name] = bundled_entry(name, entry)
     found = structure(table, _Tables)
+    expand(found.bundled)
     if found.limits.nesting > MAX_NESTING:
         raise ValueError(f"limits.nesting may be at most {MAX_NESTING}")
     config = Config(found.version, found.restart, found.limits, found.gateway, file=file)
     folder = os.path.dirname(file)
     plugins = {name: normal_entry(name, each, folder) for name, each in found.plugins.items()}
-    config = evolve(config, plugins=plugins)
+    config = evolve(config, plugins=plugins, bundled=found.bundled)
     if doubled := plugins.keys() - config.names.values():
         raise ValueError(f"plugins.{min(doubled)} has the same path as a later entry. Merge them")
     return config

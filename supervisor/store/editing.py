@@ -16,16 +16,22 @@ from tomlkit.items import InlineTable, Table
 from supervisor.durable import locked, write_atomically
 from supervisor.kernel import PluginSettings
 from supervisor.kernel.secrets import named_in_text
+from supervisor.launch import is_bundled
 from supervisor.store.arrays import appended, without
 from supervisor.store.config import FORMAT, Config, blaming, parse_config
 from supervisor.store.entries import normal_grant
 from supervisor.store.locations import state_path
 
-LISTS = ("read", "write", "hosts", "secrets")
+LISTS = ("read", "write", "hosts", "secrets", "powers")
 
 
 # What each of these keys is when it grants something, and when it doesn't.
-SWITCHES = {"network": ("host", "none"), "sampling": (True, False), "sandbox": ("none", "auto")}
+SWITCHES = {
+    "network": ("host", "none"),
+    "sampling": (True, False),
+    "gate": (True, False),
+    "sandbox": ("none", "auto"),
+}
 
 
 class Grant(NamedTuple):
@@ -136,10 +142,12 @@ def edit_plugin(file: str, root: str, name: str, change: Callable[[Entry], None]
 
 def _with_entry(text: str, key: str, root: str) -> str:
     document = tomlkit.parse(text)
+    # A bundled plugin goes by its name alone, since plugsup itself may move.
+    entry = {} if is_bundled(root) and key == os.path.basename(root) else {"path": root}
     if isinstance(plugins := document.get("plugins"), InlineTable):
-        plugins[key] = {"path": root}
+        plugins[key] = entry
         return tomlkit.dumps(document)
-    return text.rstrip("\n") + "\n\n" + tomlkit.dumps({"plugins": {key: {"path": root}}})
+    return text.rstrip("\n") + "\n\n" + tomlkit.dumps({"plugins": {key: entry}})
 
 
 def _unused(name: str, taken: Iterable[str]) -> str:
@@ -151,4 +159,4 @@ def _unused(name: str, taken: Iterable[str]) -> str:
 
 def _all_but(config: Config, key: str) -> object:
     others = {name: each for name, each in config.plugins.items() if name != key}
-    return config.restart, config.limits, config.gateway, others
+    return config.restart, config.limits, config.gateway, config.bundled, others

@@ -11,6 +11,7 @@ from supervisor.egress import Allowlist, check_host
 from supervisor.kernel import PluginSettings
 from supervisor.kernel.secrets import NAME, named_in_text
 from supervisor.launch import WORKSPACE
+from supervisor.points.table import POWERS
 
 _PREFIX = re.compile(r"([A-Za-z0-9-]+(_[A-Za-z0-9-]+)*)?")
 _MEANT_AS_PLACEHOLDER = re.compile(r"\{\s*cred\s*:", re.I)
@@ -27,7 +28,7 @@ def normal_entry(name: str, settings: PluginSettings, folder: str) -> PluginSett
             raise ValueError(f"plugins.{name}.{key}: {fault}") from None
 
     if settings.path is None:
-        raise ValueError(f"plugins.{name} needs a path")
+        raise ValueError(f"plugins.{name} needs a path, since no bundled plugin has that name")
     if not _PREFIX.fullmatch(settings.prefix or ""):
         raise ValueError(f"plugins.{name}.prefix may hold letters, digits, - and single inner _")
     each("env", settings.env)
@@ -51,6 +52,7 @@ def normal_entry(name: str, settings: PluginSettings, folder: str) -> PluginSett
         write=each("write", settings.write),
         hosts=hosts,
         secrets=each("secrets", settings.secrets),
+        powers=each("powers", settings.powers),
     )
 
 
@@ -79,6 +81,13 @@ def _variable(name: str) -> str:
     return name
 
 
+def _power(name: str) -> str:
+    if name not in POWERS:
+        hint = "A gate is made with gate = true" if name == "gate" else f"Use {', '.join(POWERS)}"
+        raise ValueError(f"{name!r} is no power. {hint}")
+    return name
+
+
 def _header(name: str) -> str:
     if not _HEADER.fullmatch(name):
         raise ValueError(f"{name!r} is no header name")
@@ -90,4 +99,5 @@ _CHECKS: dict[str, Callable[[str], str]] = {
     "secrets": _variable,
     "env": _variable,
     "headers": _header,
+    "powers": _power,
 }

@@ -1,6 +1,7 @@
 """Turn TOML's tables into attrs classes, strictly, with errors that name the key."""
 
 import difflib
+import functools
 import re
 from typing import Any, TypeVar, get_args
 
@@ -10,6 +11,7 @@ from cattrs.gen import make_dict_structure_fn, override
 
 from supervisor.kernel import PluginSettings
 from supervisor.kernel.policy import ToolRules
+from supervisor.kernel.registry import GATE, LATE
 from supervisor.kernel.settings import Menu, Scope
 from supervisor.launch import Network, Sandbox
 from supervisor.quota import parse_size
@@ -20,8 +22,8 @@ SIZES = ("memory", "temp", "disk")
 SMALLEST_SIZE = 1024 * 1024
 
 
-def structure(table: dict[str, Any], kind: type[T]) -> T:
-    """Raises ValueError. An unknown key is an error: it may be a rule left unkept."""
+@functools.cache
+def _converter() -> cattrs.Converter:
     converter = cattrs.Converter(forbid_extra_keys=True)
     converter.register_structure_hook(int, _number)
     converter.register_structure_hook(float, _number)
@@ -31,12 +33,21 @@ def structure(table: dict[str, Any], kind: type[T]) -> T:
     converter.register_structure_hook_func(
         lambda each: each in (Sandbox, Network, Scope, Menu), _choice
     )
-    sizes: dict[str, Any] = dict.fromkeys(SIZES, override(struct_hook=_size))
+    special: dict[str, Any] = dict.fromkeys(SIZES, override(struct_hook=_size))
+    special |= {
+        "priority": override(struct_hook=_priority),
+        "options": override(struct_hook=_table),
+    }
     converter.register_structure_hook(
-        PluginSettings, make_dict_structure_fn(PluginSettings, converter, **sizes)
+        PluginSettings, make_dict_structure_fn(PluginSettings, converter, **special)
     )
+    return converter
+
+
+def structure(table: dict[str, Any], kind: type[T]) -> T:
+    """Raises ValueError. An unknown key is an error: it may be a rule left unkept."""
     try:
-        return converter.structure(table, kind)
+        return _converter().structure(table, kind)
     except cattrs.BaseValidationError as faults:
         # A typo first: it may be the cause of the others.
         found = sorted(
@@ -70,6 +81,18 @@ def _size(value: object, _: object) -> int:
     if type(size) is not int or not SMALLEST_SIZE <= size < 2**63:
         raise ValueError(f'expected a size of 1M or more, such as "512M" or "2G", not {value!r}')
     return size
+
+
+def _priority(value: object, _: object) -> int:
+    if type(value) is not int or not GATE < value <= LATE:
+        raise ValueError(f"expected a whole number from {GATE + 1} to {LATE}, not {value!r}")
+    return value
+
+
+def _table(value: object, _: object) -> object:
+    if not isinstance(value, dict):
+        raise ValueError("expected a table, in {braces}")
+    return value
 
 
 def _flag(value: object, _: type) -> bool:

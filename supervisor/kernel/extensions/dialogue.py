@@ -1,0 +1,156 @@
+"""The extension protocol with one process. Its tools are listed and called as MCP has it."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
+import trio
+from msgspec import Raw, Struct
+
+from supervisor.ipc import (
+    INTERNAL_ERROR,
+    INVALID_PARAMS,
+    METHOD_NOT_FOUND,
+    OVER_BUDGET,
+    Deadline,
+    Error,
+    Lost,
+    Notification,
+    Request,
+    parse,
+)
+from supervisor.kernel.conversation import Conversation, Line
+from supervisor.kernel.extensions import services
+from supervisor.kernel.extensions.powers import excess
+from supervisor.kernel.handshake import Agreement, Era
+from supervisor.kernel.liaison import Flight
+from supervisor.points import table, wire
+from supervisor.points.messages import Hello
+from supervisor.points.table import PROTOCOL, Method
+from supervisor.text import printable
+
+if TYPE_CHECKING:
+    from supervisor.kernel.child import Child
+    from supervisor.kernel.extensions.family import ExtensionFamily
+    from supervisor.kernel.extensions.guest import Guest
+
+Asked = TypeVar("Asked")
+Answer = TypeVar("Answer")
+
+MAX_STATE_BYTES = 256 * 1024
+_UNMASKABLE = "it holds a secret, and is too large to mask"
+
+
+class _Handover(Struct):
+    """Its state is kept unread."""
+
+    run: str
+    state: Raw = Raw(b"null")
+
+
+class Dialogue(Conversation):
+    def __init__(self, line: Line, child: "Child", family: "ExtensionFamily") -> None:
+        super().__init__(line, child)
+        # By the ids of the runs that this process has been told of.
+        self.guests: dict[str, Guest] = {}
+        self.child = child
+        self._family = family
+        self._wire = line.wire
+        self._send = self._send_masked
+
+    async def open(self, remembered: Era | None) -> Agreement | str:
+        family, settings = self._family, self._family.settings
+        powers = (*settings.powers, *["gate"] * settings.gate)
+        hello = Hello((PROTOCOL,), family.plugin, family.name, powers, settings.options)
+        welcome = await self.put(table.INITIALIZE, hello, None, float("inf"))
+        if isinstance(welcome, Lost):
+            return f"its handshake failed: {welcome.reason}"
+        if welcome.protocol != PROTOCOL:
+            return f"it speaks protocol {welcome.protocol}, and plugsup {PROTOCOL}"
+        self.agreement = Agreement("legacy", frozenset({"tools"}), ())
+        return self.agreement
+
+    async def listen(self) -> None:
+        """Tell this process of the runs that are open."""
+        if await self.child.upcoming() is self:
+            for guest in self._family.guests_of(self.child):
+                await guest.begin_on(self)
+
+    async def call(
+        self, method: str, params: Mapping[str, object], flight: Flight
+    ) -> Raw | Error | Lost:
+        if not (guest := self._family.guests.get(flight.call.caller)):
+            return Lost("it takes no part in this run.", reached=False)
+        if lost := await guest.begin_on(self):
+            return Lost(f"{lost.reason}.", reached=False, closed=lost.closed)
+        if not guest.offers(str(params["name"])):
+            return Lost("it does not offer this tool in this run.", reached=False)
+        with guest.serving(flight.call) as id:
+            return await super().call(method, {**params, "run": guest.id, "call": id}, flight)
+
+    async def put(
+        self, method: Method[Asked, Answer], message: Asked, run: str | None, deadline: float
+    ) -> Answer | Lost:
+        params = wire.unstructure(message)
+        params |= {"run": run} if run else {}
+        if method.is_notification:
+            if masked := self._masked_params(params):
+                self.notify(method.name, masked)
+            return method.answer()
+        reply = await self._send_masked(method.name, params, Deadline(deadline))
+        if isinstance(reply, Lost):
+            if reply.timed_out:
+                self.doubt_until(deadline)
+            return reply
+        if isinstance(reply, Error):
+            return Lost(f"it answered with an error: {printable(reply.message, 300)}", True)
+        try:
+            answer = wire.structure(wire.decode(reply), method.answer)
+        except (ValueError, RecursionError) as fault:
+            return Lost(f"its answer is malformed: {printable(str(fault), 300)}", True)
+        why = excess(answer, len(reply))
+        return Lost(f"its answer is refused: {why}", True) if why else answer
+
+    async def on_request(self, request: Request) -> object:
+        if not (service := table.SERVICES.get(request.method)):
+            return Error(METHOD_NOT_FOUND, f"there is no service {printable(request.method, 80)}")
+        try:
+            members = wire.decode(request.params)
+            asked = wire.structure(members, service.asked)
+        except (ValueError, RecursionError) as fault:
+            return Error(INVALID_PARAMS, str(fault))
+        if not (guest := self.guests.get(str(members.get("run")))):
+            return Error(INVALID_PARAMS, "`run` names no open run")
+        answer = await services.serve(guest, service, asked)
+        # Encoded only once there is room, or many large answers would all be held at once.
+        await self._wire.room.wait()
+        if isinstance(answer, Error):
+            return Error(answer.code, self._family.around.vault.mask.text(answer.message))
+        raw = self._masked_params(Raw(msgspec.json.encode(wire.unstructure(answer))))
+        if not isinstance(raw, Raw):
+            return Error(INTERNAL_ERROR, _UNMASKABLE)
+        return raw if self._wire.budget.allows(len(raw)) else Error(INTERNAL_ERROR, OVER_BUDGET)
+
+    def on_notification(self, notification: Notification) -> None:
+        if notification.method in ("notifications/progress", "notifications/cancelled"):
+            super().on_notification(notification)
+        elif notification.method == table.HAND_OVER.name:
+            handed = parse(notification.params, _Handover)
+            if isinstance(handed, Error) or len(handed.state) > MAX_STATE_BYTES:
+                why = f"a state is dropped: it is malformed, or over {MAX_STATE_BYTES} bytes"
+                self._family.complain("extension-failed", why)
+            elif guest := self.guests.get(handed.run):
+                guest.keep.state = handed.state.copy()
+
+    async def _send_masked(
+        self, method: str, params: object, deadline: Deadline
+    ) -> Raw | Error | Lost:
+        if masked := self._masked_params(params):
+            return await self.peer.request(method, masked, deadline)
+        await trio.lowlevel.checkpoint()
+        return Lost(f"the request is withheld: {_UNMASKABLE}", reached=False)
+
+    def _masked_params(self, params: Any) -> object:
+        """Against every secret in use, since one plugin's result may hold another's."""
+        mask = self._family.around.vault.mask
+        return mask.json(Raw(msgspec.json.encode(params))) if mask else params

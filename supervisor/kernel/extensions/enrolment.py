@@ -1,0 +1,75 @@
+"""An executable extension's place in the registry, where it is a plugin like the host's own."""
+
+from typing import TYPE_CHECKING
+
+from attrs import frozen
+
+from supervisor.kernel.extensions.guest import Guest
+from supervisor.kernel.extensions.run import Executable, Run
+from supervisor.kernel.registry import GATE, RegistrationError, Registry
+from supervisor.points import table
+from supervisor.points.messages import Verdict
+from supervisor.points.values import ToolCall
+from supervisor.text import printable
+
+if TYPE_CHECKING:
+    from supervisor.kernel.extensions.family import ExtensionFamily
+
+
+class Enrolment(Executable):
+    def __init__(self, family: "ExtensionFamily", registry: Registry) -> None:
+        self.name = family.extension
+        self.priority = GATE if family.settings.gate else family.settings.priority
+        self._family = family
+        self._registry = registry
+        self._is_loaded = False
+
+    def register(self, registry: Registry) -> None:
+        """The grant of a seam is its claim, by the plugin's first extension."""
+        family = self._family
+        if family.name == family.member.plugin.extensions[0].name:
+            for power in family.settings.powers:
+                if power.startswith("seam:"):
+                    registry.claim(power.removeprefix("seam:"), self)
+        registry.add_extension(self, self.priority)
+
+    async def begin_run(self, run: Run) -> Guest:
+        guest = self._family.guests[run.caller] = Guest(self._family, run)
+        return guest
+
+    async def await_guest(self, run: Run) -> None:
+        if guest := self._family.guests.get(run.caller):
+            await guest.arrive()
+
+    def renew(self) -> None:
+        """Be loaded, unless it is ejected. A gate is even then, to refuse what it guards."""
+        family = self._family
+        if self._is_loaded or family.is_retired or (family.is_ejected and not family.settings.gate):
+            return
+        try:
+            self._registry.load(self)
+            self._is_loaded = True
+        except RegistrationError as fault:
+            family.complain("extension-failed", f"it is not loaded: {fault}")
+
+    def withdraw(self) -> None:
+        if self._is_loaded:
+            self._is_loaded = False
+            self._registry.unload(self.name)
+
+
+@frozen
+class MissingGate:
+    """It stands in for a gate that cannot be run."""
+
+    plugin: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.plugin} (missing gate)"
+
+    def register(self, registry: Registry) -> None:
+        registry.add_hook(table.BEFORE.name, self._refuse, GATE)
+
+    async def _refuse(self, call: ToolCall) -> Verdict:
+        return Verdict(f"the gate {printable(self.plugin, 200)} did not load. See `plugsup check`")

@@ -1,0 +1,248 @@
+"""An executable extension's part in one run, over all of its processes."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import trio
+from attrs import define, evolve, field
+
+from supervisor.ipc import Lost
+from supervisor.kernel.calls import Call, Tool
+from supervisor.kernel.extensions.dialogue import Dialogue
+from supervisor.kernel.extensions.parts import ALWAYS
+from supervisor.kernel.extensions.powers import matches
+from supervisor.kernel.extensions.run import Run
+from supervisor.kernel.registry import Offered
+from supervisor.kernel.restart import Cause
+from supervisor.points import table
+from supervisor.points.messages import Beginning, Filter, Interest, Nothing, Verdict
+from supervisor.points.table import Method
+
+if TYPE_CHECKING:
+    from supervisor.kernel.extensions.family import ExtensionFamily
+
+Asked = TypeVar("Asked")
+Answer = TypeVar("Answer")
+
+# One that answers probes but misses every deadline would otherwise slow each call for good.
+MAX_MISSES = 3
+BENCHED_SECONDS = 60
+
+_ids = itertools.count(1)
+
+
+@define
+class Served:
+    """A tool call that it is working on, and the services that are to end with it."""
+
+    call: Call
+    scopes: set[trio.CancelScope] = field(factory=set)
+
+
+class Guest:
+    def __init__(self, family: "ExtensionFamily", run: Run) -> None:
+        self.family, self.run, self.powers = family, run, family.powers
+        self.name, self.owner = family.plugin, family.extension
+        self.priority = family.enrolment.priority
+        self.id = f"r{next(_ids)}"
+        self.keep = run.keep(family.member.plugin.root, self.owner)
+        self.served: dict[str, Served] = {}
+        # Those of the nested calls that it is being asked about.
+        self.chains: list[tuple[str, ...]] = []
+        # None until a process has answered `begin_run`.
+        self._interest: Interest | None = None
+        # The last process that was told of the run, and the last that answered.
+        self._told: Dialogue | None = None
+        self._begun_on: Dialogue | None = None
+        self._beginning = trio.Lock()
+        self._services: set[trio.CancelScope] = set()
+        self._misses = 0
+        self._benched_until = -math.inf
+        self._is_closed = False
+
+    def filter(self, point: Method[Any, Any], tool: Tool | None = None) -> Filter | None:
+        if self._interest is None:
+            # What a gate guards is not known, so it is everything.
+            return ALWAYS if point is table.BEFORE and self.powers.is_gate else None
+        wanted = self._interest.wants.get(point.name)
+        if wanted and tool:
+            return self._about(point, wanted, tool.plugin, tool.name)
+        return wanted
+
+    def may_rewrite(self, tool: Tool) -> bool:
+        wants = any(self.filter(point, tool) for point in (table.INTERCEPT, table.AFTER))
+        return self.powers.rewrites(tool.plugin) and (wants or self._interest is None)
+
+    def offers(self, own_name: str) -> bool:
+        tools = self._interest.tools if self._interest else None
+        return tools is None or own_name in tools
+
+    def present(self, offered: Offered) -> Offered | None:
+        catalogue, interest = self.family.catalogue, self._interest or Interest()
+        found = catalogue.tools.get(offered.tool.name) if catalogue else None
+        if not (found and self.offers(own_name := found[1])):
+            return None
+        return evolve(
+            offered,
+            is_self_gated=own_name in interest.self_gated,
+            is_bookkeeping=own_name in interest.bookkeeping,
+            is_parallel=own_name in interest.parallel,
+        )
+
+    async def arrive(self) -> None:
+        """Wait for its answer to `begin_run`. A client waits less than the loop does."""
+        settings = self.family.settings
+        patience = settings.start_timeout if self.run.agent else settings.hook_timeout
+        if isinstance(lost := await self._reach(trio.current_time() + patience, patience), Lost):
+            self._skipped(table.BEGIN_RUN, lost)
+
+    async def begin_on(self, dialogue: Dialogue) -> Lost | None:
+        """Tell a process of this run, unless it knows."""
+        if self._begun_on is dialogue:
+            return None
+        async with self._beginning:
+            if self._begun_on is dialogue:
+                return None
+            if self._is_closed:
+                return Lost("the run has ended", reached=False)
+            self._told, dialogue.guests[self.id] = dialogue, self
+            message = Beginning(self.powers.info(self.run.info), self.keep.state)
+            deadline = trio.current_time() + self.family.settings.hook_timeout
+            answer = await dialogue.put(table.BEGIN_RUN, message, self.id, deadline)
+            if isinstance(answer, Lost):
+                return answer
+            self._begun_on = dialogue
+            self._adopt(Interest(tools=()) if answer.decline else self._heed(message, answer))
+        return None
+
+    async def ask(
+        self, point: Method[Asked, Answer], message: Asked, chain: tuple[str, ...] = ()
+    ) -> Answer | None:
+        wanted = self.filter(point)
+        if not wanted or (shown := self.powers.shown(point, message, wanted)) is None:
+            return None
+        family = self.family
+        family.calls[ticket := object()] = self.run.caller
+        self.chains.append(chain)
+        try:
+            answer = await self._exchange(point, shown)
+        finally:
+            self.chains.remove(chain)
+            family.finish_call(ticket)
+        outcome: Any = self._skipped(point, answer) if isinstance(answer, Lost) else answer
+        found: Answer | None = outcome and self._heed(message, outcome)
+        return found
+
+    @contextmanager
+    def serving(self, call: Call) -> Iterator[str]:
+        """Yields the id by which its services name the call."""
+        id = f"c{next(_ids)}"
+        self.served[id] = served = Served(call)
+        self.chains.append(call.chain)
+        try:
+            yield id
+        finally:
+            self.chains.remove(call.chain)
+            del self.served[id]
+            for scope in served.scopes:
+                scope.cancel()
+
+    @contextmanager
+    def depending(self, scope: trio.CancelScope) -> Iterator[None]:
+        """A service that it is using, which ends with its part in the run."""
+        self._services.add(scope)
+        try:
+            yield
+        finally:
+            for scopes in (self._services, *(each.scopes for each in self.served.values())):
+                scopes.discard(scope)
+
+    async def close(self) -> None:
+        try:
+            if self.run.is_closed or self.family.is_running_for(self.run.caller):
+                await self.ask(table.CLOSE, Nothing())
+        finally:
+            self._is_closed = True
+            if self.family.guests.get(self.run.caller) is self:
+                del self.family.guests[self.run.caller]
+            for scope in self._services:
+                scope.cancel()
+            if self._told and self._told.guests.pop(self.id, None):
+                self._told.peer.notify(table.END_RUN.name, {"run": self.id})
+
+    def _about(
+        self, point: Method[Any, Any], wanted: Filter, plugin: str, tool: str
+    ) -> Filter | None:
+        return wanted if self.powers.sees(plugin, point) and matches(wanted, tool) else None
+
+    async def _exchange(self, point: Method[Any, Answer], shown: Any) -> Answer | Lost | None:
+        seconds = self.family.settings.hook_timeout
+        is_gate = self.powers.is_gate and point is table.BEFORE
+        if not is_gate and trio.current_time() < self._benched_until:
+            why = f"it missed {MAX_MISSES} deadlines in a row, and rests for {BENCHED_SECONDS} s"
+            return Lost(why, reached=False)
+        deadline = trio.current_time() + seconds
+        while True:
+            dialogue = await self._reach(deadline, math.inf if is_gate else seconds)
+            if isinstance(dialogue, Lost):
+                return dialogue
+            # A new process may want other things than the one before.
+            wanted = self.filter(point)
+            if not wanted or (
+                point is table.BEFORE and not self._about(point, wanted, shown.plugin, shown.tool)
+            ):
+                return None
+            answer = await dialogue.put(point, shown, self.id, trio.current_time() + seconds)
+            if not isinstance(answer, Lost):
+                self._misses = self._misses if point.is_notification else 0
+                return answer
+            if answer.timed_out:
+                self._misses += 1
+                if self._misses >= MAX_MISSES:
+                    self._benched_until = trio.current_time() + BENCHED_SECONDS
+                return Lost(f"it did not answer within {seconds:g} s (hook_timeout)", True)
+            # Only what a dead process provably never read goes to its successor.
+            if answer.reached or not answer.closed:
+                return answer
+
+    async def _reach(self, deadline: float, patience: float) -> Dialogue | Lost:
+        """A process that knows this run. One that has been down for `patience` is not awaited."""
+        while child := self.family.child_for(self.run.caller):
+            child.was_used = True
+            if not (dialogue := child.current()):
+                child.apply(Cause.START)
+                with trio.move_on_at(min(deadline, child.down_since + patience)):
+                    dialogue = await child.upcoming()
+            if not isinstance(dialogue, Dialogue):
+                return Lost(f"it is {child.state}", reached=False)
+            if not (lost := await self.begin_on(dialogue)):
+                return dialogue
+            if not lost.closed or trio.current_time() >= deadline:
+                return lost
+            await trio.lowlevel.checkpoint()
+        return Lost(f"it {self.family.why_no_child}", reached=False)
+
+    def _skipped(self, point: Method[Any, Any], lost: Lost) -> Verdict | None:
+        why = lost.reason.partition("\n")[0].rstrip(".")
+        if self.powers.is_gate and point is table.BEFORE:
+            self.family.complain("extension-failed", f"it is a gate, so calls are refused: {why}")
+            return Verdict(f"the gate {self.name} is down ({why})")
+        self.family.complain("extension-failed", f"it was skipped at {point.name}: {why}")
+        return None
+
+    def _heed(self, message: object, answer: Answer) -> Answer:
+        kept, missing = self.powers.heeded(message, answer)
+        for power in sorted(missing):
+            self.family.point_out(power)
+        found: Answer = kept
+        return found
+
+    def _adopt(self, interest: Interest) -> None:
+        if interest != self._interest:
+            self._interest = interest
+            self.run.reconsider()
+            if self.run.takes_part(self):  # Its client may have listed the tools already.
+                self.family.offers.ring("tools")
