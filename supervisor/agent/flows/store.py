@@ -1,0 +1,93 @@
+"""Stored runs: `flows/ID.json` in the state folder. Everything here blocks."""
+
+import fcntl
+import os
+import re
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+
+from supervisor.agent.flows.record import VERSION, Run
+from supervisor.agent.flows.values import FINISHED, FlowError
+from supervisor.bundle.diagnostics import quote
+from supervisor.durable import state_folder, write_atomically
+
+KEPT_SECONDS = 30 * 24 * 3600
+
+_ID = re.compile(r"[0-9a-f]{12}")
+
+
+class _Stamp(msgspec.Struct):
+    version: int
+
+
+class RunStore:
+    def __init__(self, state: str) -> None:
+        self._state = state
+        self._folder = Path(state, "flows")
+
+    @contextmanager
+    def fresh(self) -> Iterator[str]:
+        """The id for a new run, held."""
+        state_folder(self._state, "flows")
+        self._prune()
+        with self._holding(id := secrets.token_hex(6)):
+            yield id
+
+    @contextmanager
+    def held(self, id: str) -> Iterator[Run]:
+        self.load(id)  # So that a wrong id leaves no lock behind.
+        with self._holding(id):
+            yield self.load(id)
+
+    def save(self, run: Run) -> None:
+        write_atomically(str(self._folder / f"{run.id}.json"), msgspec.json.encode(run))
+        # The journal must not lose its renaming to a power cut, once the call has been made.
+        folder = os.open(self._folder, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+    def load(self, id: str) -> Run:
+        path = self._folder / f"{id}.json"
+        if not (_ID.fullmatch(id) and path.exists()):
+            raise FlowError(f"there is no run {quote(id)}. `plugsup flow list` shows the open ones")
+        try:
+            content = path.read_bytes()
+            if (version := msgspec.json.decode(content, type=_Stamp).version) != VERSION:
+                raise FlowError(f"{path} has version {version}. Use the plugsup that wrote it")
+            run = msgspec.json.decode(content, type=Run)
+        except (ValueError, RecursionError) as fault:
+            raise FlowError(f"{path} is damaged ({fault}). Start the flow anew") from None
+        if run.id != id:
+            raise FlowError(f"{path} is a copy of run {quote(run.id)}. Resume that one")
+        return run
+
+    def unfinished(self) -> Iterator[Run]:
+        for path in sorted(self._folder.glob("*.json")):
+            with suppress(FlowError, OSError):
+                if (run := self.load(path.stem)).status not in FINISHED:
+                    yield run
+
+    @contextmanager
+    def _holding(self, id: str) -> Iterator[None]:
+        # A lock on the run's own file would go with it, each time that it is replaced.
+        with (self._folder / f"{id}.lock").open("a") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise FlowError(f"run {id} is under way elsewhere. Wait until it pauses") from None
+            yield
+
+    def _prune(self) -> None:
+        for path in self._folder.glob("*.json"):
+            with suppress(FlowError, OSError):
+                if path.stat().st_mtime < time.time() - KEPT_SECONDS:
+                    with self._holding(path.stem):
+                        path.unlink()
+                        path.with_suffix(".lock").unlink()

@@ -1,0 +1,53 @@
+"""What a host sees of flows."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, TypeAlias
+
+from attrs import frozen
+
+Status: TypeAlias = Literal[
+    "waiting", "approval", "escalated", "interrupted", "ended", "handed_off", "declined"
+]
+FINISHED: tuple[Status, ...] = ("ended", "handed_off", "declined")
+
+
+class FlowError(Exception):
+    """A run can't be started or resumed, and nothing was done. The text has the remedy."""
+
+
+@frozen
+class FlowInfo:
+    name: str
+    plugin: str
+    description: str
+    digest: str
+
+
+@frozen
+class FlowTurn:
+    """Where a run stands, and what it `said` on the way there. All text is its plugin's.
+
+    `question` is what the run has paused for; that of an approval is plugsup's own.
+    """
+
+    id: str
+    flow: str
+    plugin: str
+    status: Status
+    said: tuple[str, ...] = ()
+    question: str = ""
+    choices: tuple[Mapping[str, Any], ...] = ()
+    reason: str = ""
+    agent: str = ""
+    outcome: Literal["", "passed", "failed-verification"] = ""
+    gates: tuple[Mapping[str, Any], ...] = ()
+    error: str = ""
+
+    @property
+    def is_finished(self) -> bool:
+        return self.status in FINISHED
+
+    @property
+    def is_failure(self) -> bool:
+        has_stopped_short = self.status in ("interrupted", "declined")
+        return has_stopped_short or (self.status == "ended" and self.outcome != "passed")

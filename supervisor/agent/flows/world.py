@@ -1,0 +1,66 @@
+"""The way from a run's worker thread to the kernel, the model and the disk."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import trio
+from attrs import frozen
+
+from supervisor.agent.flows.record import Effect, Run
+from supervisor.agent.flows.stage import Failure, Proposal
+from supervisor.agent.flows.store import RunStore
+from supervisor.agent.flows.tools import effect_of, propose
+from supervisor.agent.models.seam import Model, ModelRequest
+from supervisor.kernel import Caller, Kernel, ToolResult
+from supervisor.points.values import Message
+
+
+@frozen
+class KernelWorld:
+    kernel: Kernel
+    model: Model | None
+    store: RunStore
+    run: Run
+    caller: Caller
+    on_say: Callable[[str, str], None] | None
+
+    @property
+    def has_model(self) -> bool:
+        return self.model is not None
+
+    def complete(self, request: ModelRequest) -> Message:
+        assert self.model is not None
+        return trio.from_thread.run(self.model.complete, request, lambda text: None).message
+
+    def propose(self, tool: str, arguments: Mapping[str, Any]) -> Proposal:
+        proposal = trio.from_thread.run_sync(self._propose, tool, arguments)
+        # The last moment at which stopping leaves no call in doubt.
+        trio.from_thread.check_cancelled()
+        return proposal
+
+    def call(self, proposal: Proposal, is_approved: bool) -> Effect:
+        async def ask(question: str) -> bool | None:
+            return True if is_approved and question == proposal.question else None
+
+        async def call() -> ToolResult:
+            return await self.kernel.call_tool(
+                proposal.tool, proposal.arguments, caller=self.caller, ask=ask
+            )
+
+        return effect_of(proposal.tool, trio.from_thread.run(call))
+
+    def say(self, text: str) -> None:
+        if self.on_say:
+            trio.from_thread.run_sync(self.on_say, self.run.plugin, text)
+
+    def save(self, run: Run) -> None:
+        self.store.save(run)
+        if run.status == "interrupted" and not run.progress.effect:
+            trio.from_thread.check_cancelled()
+
+    def _propose(self, tool: str, arguments: Mapping[str, Any]) -> Proposal:
+        # Looked up for each call: a reload may have taken the plugin away, or its power.
+        member = self.kernel.members.get(self.run.plugin)
+        if not member or member.plugin.root != self.run.root:
+            raise Failure(f"the plugin {self.run.plugin} is no longer loaded")
+        return propose(self.kernel, member, tool, arguments)

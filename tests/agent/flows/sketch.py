@@ -1,0 +1,90 @@
+"""Flows in few words, and a world for them that needs no kernel."""
+
+import json
+
+import msgspec
+import trio
+
+from supervisor.agent.flows.record import VERSION, Effect, Progress, Run
+from supervisor.agent.flows.stage import Proposal, Stage
+from supervisor.agent.flows.walk import Walk
+from supervisor.bundle.flows import Catalogue, shape_issue, validate_flow
+from supervisor.bundle.limits import Budget
+from tests.support.workbench import write
+
+END = {"end": "done"}
+COLOURS = {"field": "colour", "kind": "enum_check", "values": ["red", "blue"]}
+
+
+def go(target, **data):
+    return {"goto": target, **({"data": data} if data else {})}
+
+
+def flow(*nodes, name="f", **more):
+    return {"name": name, "description": "", "start": nodes[0]["id"], "nodes": [*nodes], **more}
+
+
+def say(id, template, next=END, **more):
+    return {"kind": "reply", "id": id, "response": {"template": template}, "next": next, **more}
+
+
+def act(id, next=END, tool="run", **more):
+    return {"kind": "action", "id": id, "tool": tool, "next": next, **more}
+
+
+def gather(id, *fields, next=END, **more):
+    schema = {"type": "object", "properties": {name: {} for name in fields}}
+    return {"kind": "collect", "id": id, "schema": schema, "next": next, **more}
+
+
+def confirm(id, yes, no):
+    return {"kind": "decide", "id": id, "confirmGate": {"onConfirm": yes, "onDecline": no}}
+
+
+def install(root, *flows):
+    for each in flows:
+        write(root / "flows" / f"{each['name']}.flow.json", json.dumps(each))
+    return root
+
+
+class Killed(BaseException):
+    pass
+
+
+class Rehearsal:
+    """Each turn begins from the stored bytes, as a real one does."""
+
+    def __init__(self, definition, effects=(), model=None, input=None):
+        assert not shape_issue(definition)
+        assert not validate_flow(definition, Catalogue(), Budget(10**7))
+        self.definition, self.effects, self.model = definition, list(effects), model
+        self.calls, self.saves, self.fatal_save = [], 0, None
+        progress = Progress(definition["start"], input or {}, dict(input or {}))
+        self.stored = msgspec.json.encode(Run(VERSION, "id", "f", "p", "/p", "", None, progress))
+
+    def __call__(self, message=None, approve=None, **context):
+        run = msgspec.json.decode(self.stored, type=Run)
+        return Walk(self.definition, Stage(run, self, context)).advance(message, approve)
+
+    @property
+    def has_model(self):
+        return self.model is not None
+
+    def complete(self, request):
+        return trio.run(self.model.complete, request, lambda text: None).message
+
+    def propose(self, tool, arguments):
+        return Proposal(tool, arguments, f"{tool} {arguments}?", False)
+
+    def call(self, proposal, is_approved):
+        self.calls.append(proposal.arguments)
+        return self.effects.pop(0) if self.effects else Effect("ok", {"n": len(self.calls)})
+
+    def say(self, text):
+        pass
+
+    def save(self, run):
+        self.saves += 1
+        if self.saves == self.fatal_save:
+            raise Killed
+        self.stored = msgspec.json.encode(run)
