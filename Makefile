@@ -7,13 +7,15 @@ SEED ?= 1
 # Hundreds of processes start in the tests, and each would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test prepare lint soak bench guest test-systemd conformance clean
+.PHONY: run test pytest prepare lint soak bench guest test-systemd conformance clean
 
 run: .venv/product
 	@$(BIN)/python examples/tour.py
 
 test:
-	@$(MAKE) --no-print-directory --jobs 2 prepare lint
+	@$(MAKE) --no-print-directory --jobs 3 lint pytest
+
+pytest: prepare .venv/compiled
 	$(BIN)/pytest --numprocesses 3 --dist worksteal --quiet
 
 prepare:
@@ -49,8 +51,10 @@ clean:
 	@touch $@
 
 .venv/dev: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
-	$(PIP) --no-compile --editable '.[dev]'
-	@# These run in sandboxes, where they cannot cache their own bytecode.
-	@$(BIN)/python -c 'import mcp_server_git, mcp_server_time'
+	$(PYTHON) tests/install.py
 	@touch $@ .venv/product
+
+# These run in sandboxes, where they cannot cache their own bytecode.
+.venv/compiled: .venv/dev
+	@$(BIN)/python -c 'import anyio._backends._asyncio, mcp_server_git, mcp_server_time, rich.logging'
+	@touch $@

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -10,6 +11,8 @@ from tests.support.workbench import Workbench, need
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+# With the SDKs loaded, each full collection walks a million objects that will never be garbage.
+gc.set_threshold(20_000)
 
 
 @pytest.fixture
@@ -47,3 +50,7 @@ def account(request, bench):
 
 def pytest_sessionstart():
     proven()  # Before any test has changed the environment, or started trio.
+
+
+def pytest_collection_finish():
+    gc.freeze()

@@ -32,15 +32,22 @@ def trace(path: str) -> tuple[str, dict[str, str]]:
     real, links, followed = "/", {}, 0
     ahead = path.split("/")
     while ahead:
-        step = os.path.normpath(os.path.join(real, ahead.pop(0)))
-        if followed < MAX_SYMLINKS and os.path.islink(step):
-            target = links[step] = os.readlink(step)
+        step = os.path.normpath(f"{real.rstrip('/')}/{ahead.pop(0)}")
+        if followed < MAX_SYMLINKS and (target := _target(step)):
+            links[step] = target
             followed += 1
             real = "/" if target.startswith("/") else real
             ahead[:0] = target.split("/")
         else:
             real = step
     return real, links
+
+
+def _target(link: str) -> str | None:
+    try:
+        return os.readlink(link)
+    except (OSError, ValueError):
+        return None
 
 
 class View:

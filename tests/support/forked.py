@@ -3,6 +3,7 @@
 Loading them is most of what a short run costs, and the tests make hundreds of runs.
 """
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -16,7 +17,10 @@ from tests.support.as_user import become_user
 from tests.support.trials import sparing
 
 CONTEXT = multiprocessing.get_context("forkserver")
-LOADED = ("cli.running", "cli.serving", "cli.tools", "gateway", "store.structure", "daemon")
+LOADED = (
+    *("gateway", "store.structure", "bundle.frontmatter", "egress.proxy", "daemon.life"),
+    *(f"cli.{name}" for name in ("running", "serving", "tools", "check", "daemon", "run", "flow")),
+)
 CONTEXT.set_forkserver_preload(
     [__name__, "psutil", "pyseccomp", *(f"supervisor.{name}" for name in LOADED)]
 )
@@ -37,6 +41,7 @@ def received(duplicate):
 
 
 def become_plugsup(arguments, env, cwd, streams, proven, user_folders):
+    gc.freeze()  # A collection would copy every page that holds an inherited object.
     for number, fd in enumerate(streams):
         os.dup2(fd, number)
         os.close(fd)

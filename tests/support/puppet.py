@@ -10,16 +10,37 @@ serial     true to serve calls one at a time
 
 Every tool runs its `code` argument, if it has one, and answers with the variable `text`, or
 with `result`, or not at all if that is set to None. All that it reads goes to PLUGIN_DATA/heard.
+Code may use json, os, signal, sys, threading and time without importing them.
 """
 
-import json
+# It starts a thousand times in the tests, and json, signal and threading would double the cost.
+import _json
+import _thread
 import os
-import signal  # noqa: F401
 import sys
-import threading
 import time  # noqa: F401
 
-order = json.loads(sys.argv[1]) if sys.argv[1:] else {}
+
+class _Plain:
+    strict, object_hook, object_pairs_hook = True, None, None
+    parse_int, parse_float, parse_constant = int, float, float
+
+
+def _loads(text):
+    return _json.make_scanner(_Plain)(text.strip(), 0)[0]
+
+
+def _dumps(value):
+    style = None, None, _json.encode_basestring_ascii, None, ": ", ", ", False, False, True
+    return "".join(_json.make_encoder(*style)(value, 0))
+
+
+def _execute(code, names):
+    names |= {name: __import__(name) for name in ("json", "signal", "threading") if name in code}
+    exec(code, names)
+
+
+order = _loads(sys.argv[1]) if sys.argv[1:] else {}
 era = order.get("era", "legacy")
 tools = [
     {"name": each, "inputSchema": {"type": "object"}} if isinstance(each, str) else each
@@ -27,7 +48,7 @@ tools = [
 ]
 capabilities = order.get("capabilities", {"tools": {"listChanged": era != "legacy"}})
 DATA = os.environ["PLUGIN_DATA"]
-lock = threading.Lock()
+lock = _thread.allocate_lock()
 answers = {}
 listeners = []
 
@@ -39,7 +60,7 @@ def write(data):
 
 
 def send(**message):
-    write(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
+    write(_dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
 
 
 def note(name, line):
@@ -57,7 +78,7 @@ def run(code, request):
     names = {**globals(), "id": request.get("id"), "params": params, "progress": progress}
     names["text"] = params.get("name")
     try:
-        exec(code, names)
+        _execute(code, names)
         result = names.get("result", {"content": [{"type": "text", "text": str(names["text"])}]})
     except Exception as fault:
         result = {"content": [{"type": "text", "text": repr(fault)}], "isError": True}
@@ -95,19 +116,19 @@ def serve(request):
         if order.get("serial"):
             run(*arguments)
         else:
-            threading.Thread(target=run, args=arguments, daemon=True).start()
+            _thread.start_new_thread(run, arguments)
     else:
         send(id=request["id"], error={"code": -32601, "message": "Method not found"})
 
 
 note("starts", "start")
 starts = len(open(f"{DATA}/starts").readlines())  # noqa: SIM115
-exec(order.get("before", ""))
+_execute(order.get("before", ""), globals())
 for line in sys.stdin.buffer:
-    message = json.loads(line)
+    message = _loads(line.decode())
     note("heard", line.decode().strip() if len(line) < 10_000 else "{}")
     if "method" not in message:
         answers[message["id"]] = message
     elif "id" in message:
         serve(message)
-exec(order.get("after", ""))
+_execute(order.get("after", ""), globals())

@@ -144,9 +144,10 @@ class Workbench:
         return self.as_account(sys.executable, "-P", "-m", "supervisor", *arguments)
 
     def run(self, *arguments, **options):
-        if not options:
-            with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
-                process = self.fork(arguments, stderr, stdout)
+        if options.keys() <= {"cwd", "text"}:
+            mode = "w+" if options.get("text", True) else "w+b"
+            with tempfile.TemporaryFile(mode) as stdout, tempfile.TemporaryFile(mode) as stderr:
+                process = self.fork(arguments, stderr, stdout, options.get("cwd"))
                 process.stdin.close()
                 status = process.wait(2 * PATIENCE)
                 texts = [file.seek(0) or file.read() for file in (stdout, stderr)]
