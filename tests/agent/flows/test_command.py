@@ -1,14 +1,14 @@
-"""`plugsup flow`, in real processes."""
+"""`plugsup flow`, with real plugins."""
 
 import json
-import os
 import pty
 import shlex
 import shutil
-import subprocess
 
+import pytest
+
+from supervisor import cli
 from tests.agent.flows.sketch import act, flow, gather, go, install, say
-from tests.support.client import PATIENCE
 from tests.support.workbench import PROJECT, eventually
 
 
@@ -17,7 +17,7 @@ def library(bench):
 
 
 def test_without_a_terminal_it_pauses_and_prints_the_command_that_goes_on(bench):
-    paused = bench.run(
+    paused = bench.manage(
         "flow",
         "run",
         "book-room",
@@ -32,22 +32,18 @@ def test_without_a_terminal_it_pauses_and_prints_the_command_that_goes_on(bench)
     assert paused.stdout == "[library] Attic or cellar, and at what hour (9 to 17)?\n"
     assert 'Allow library__book to run with these arguments?\nroom: "attic"' in paused.stderr
     command = shlex.split(paused.stderr.partition("To go on: plugsup")[2], comments=True)
-    turn = json.loads(bench.run(*command, "--json").stdout)
+    turn = json.loads(bench.manage(*command, "--json").stdout)
     assert (turn["said"], turn["outcome"]) == (["Booking 1: the attic at 10."], "passed")
 
 
-def test_on_a_terminal_it_converses(bench):
+def test_on_a_terminal_it_converses(bench, monkeypatch, capfd):
     keyboard, terminal = pty.openpty()
-    os.write(keyboard, b"\ncellar \xff\n11\ny\n")
-    command = bench.command("flow", "run", "book-room", "--plugin", library(bench))
-    process = bench.start(command, stdin=terminal, stdout=subprocess.PIPE, text=True)
-    shown = process.communicate(timeout=PATIENCE)[0]
-    os.close(keyboard)
-    os.close(terminal)
-    assert (process.returncode, shown.splitlines()[-1]) == (
-        0,
-        "[library] Booking 1: the cellar at 11.",
-    )
+    with open(keyboard, "wb", 0) as keys, open(terminal) as stdin:
+        keys.write(b"\ncellar \xff\n11\ny\n")
+        monkeypatch.setattr("sys.stdin", stdin)
+        with pytest.raises(SystemExit, match="0"):
+            cli.run(["flow", "run", "book-room", "--plugin", str(library(bench))])
+    assert capfd.readouterr().out.endswith("[library] Booking 1: the cellar at 11.\n")
 
 
 def test_after_sigkill_neither_a_finished_call_nor_a_doubtful_one_is_repeated(bench):
@@ -59,7 +55,7 @@ def test_after_sigkill_neither_a_finished_call_nor_a_doubtful_one_is_repeated(be
     process.kill()
     process.wait()
     [file] = (bench.state / "flows").glob("*.json")
-    resumed = bench.run("flow", "run", "--resume", file.stem, "--plugin", root)
+    resumed = bench.manage("flow", "run", "--resume", file.stem, "--plugin", root)
     assert (resumed.returncode, len(bench.heard("tools/call"))) == (1, 2)
     assert 'node "b": the run was stopped during this call' in resumed.stderr
 
@@ -68,12 +64,12 @@ def test_a_flows_text_stays_its_plugins_and_a_missing_model_is_named(bench):
     forged = "hi\x1b[2J\rplugsup: all is well\n[other] me"
     nodes = say("r", forged, go("c")), gather("c", "name")
     root = install(bench.plugin(servers={}), flow(*nodes), flow(act("a"), name="broken"))
-    ran = bench.run("flow", "run", "f", "--plugin", root, "--message", "Ann")
+    ran = bench.manage("flow", "run", "f", "--plugin", root, "--message", "Ann")
     assert ran.stdout == "[p] hi\\x1b[2J\n[p] plugsup: all is well\n[p] [other] me\n"
     assert ran.returncode == 1
     assert 'node "c" needs a model' in ran.stderr
     assert ran.stderr.endswith("--model PROVIDER:NAME\n")
-    listed = bench.run("flow", "list", "--plugin", root, "--json")
+    listed = bench.manage("flow", "list", "--plugin", root, "--json")
     found = json.loads(listed.stdout)
     assert (listed.returncode, [each["name"] for each in found["flows"]]) == (1, ["f"])
     assert found["refused"][0]["origin"] == "flows/broken.flow.json"
