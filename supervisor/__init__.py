@@ -2,14 +2,16 @@
 
     bundle    a plugin folder -> frozen values and diagnostics
     ipc       JSON-RPC over pipes
+    points    the extension protocol's messages; `kit` speaks it for an extension in Python
     egress    host rules and the proxy
     quota     memory, processes, CPU, files and disk
     launch    containment, environment, grants, sandbox, spawn, stop
     remote    servers over HTTP
-    kernel    restart policy, children, registry, dispatch, policy, masking
+    kernel    restart policy, children, registry, dispatch, policy, masking, extensions
     store     the config, secrets, pins and the audit log
     embed     all of the above, behind `open_kernel`
     gateway   the kernel as one MCP server; `web` puts it on HTTP
+    agent     the kernel under our own loop; models; flows
     daemon    one kernel for many agents; `bridge`, `service` and `telemetry` go with it
     cli       the `plugsup` command
 
@@ -35,8 +37,11 @@ if TYPE_CHECKING:
         ChildStatus,
         ConfigError,
         Event,
+        ExtensionError,
+        HostTool,
         Kernel,
         Progress,
+        RegistrationError,
         Tool,
         ToolResult,
         open_kernel,
@@ -49,11 +54,14 @@ __all__ = [
     "Diagnostic",
     "DiskFileSystem",
     "Event",
+    "ExtensionError",
     "FileSystem",
+    "HostTool",
     "Kernel",
     "MemoryFileSystem",
     "Plugin",
     "Progress",
+    "RegistrationError",
     "Rejection",
     "Tool",
     "ToolResult",
@@ -61,11 +69,13 @@ __all__ = [
     "open_kernel",
 ]
 
+# Lightest first. Each lists its share in an `__all__` of its own.
+_HOMES = "bundle", "embed"
+
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        loader = importlib.import_module("supervisor.bundle")
-        home = loader if name in loader.__all__ else importlib.import_module("supervisor.embed")
-        return getattr(home, name)
+        homes = (importlib.import_module(f"{__name__}.{home}") for home in _HOMES)
+        return getattr(next(home for home in homes if name in home.__all__), name)

@@ -31,6 +31,8 @@ from supervisor.kernel import (
     Tool,
     ToolResult,
 )
+from supervisor.kernel.extensions.parts import ExtensionError
+from supervisor.kernel.registry import HostTool, RegistrationError
 from supervisor.launch import Sandbox, is_bundled
 from supervisor.store import (
     AuditLog,
@@ -53,8 +55,11 @@ __all__ = [
     "ChildStatus",
     "ConfigError",
     "Event",
+    "ExtensionError",
+    "HostTool",
     "Kernel",
     "Progress",
+    "RegistrationError",
     "Tool",
     "ToolResult",
     "open_kernel",

@@ -73,6 +73,8 @@ def test_a_folder_gets_an_entry_of_its_own_in_any_layout(bench, layout, monkeypa
         "secrets": ["KEY"],
         "env": {},
         "sampling": True,
+        "powers": [],
+        "gate": False,
         "sandbox": "auto",
         "headers": {},
         "requested": [],

@@ -4,7 +4,6 @@ from msgspec import Raw
 
 from supervisor import Caller, open_kernel
 from supervisor.kernel import Call, approval
-from supervisor.kernel.dispatch import BEFORE_TOOL
 from supervisor.kernel.names import tool_name
 from supervisor.kernel.policy import Names, ToolRules
 from supervisor.kernel.registry import GATE
@@ -53,10 +52,10 @@ async def test_a_denied_tool_is_hidden_and_refused_before_any_hook(bench, denied
             async def before(call):
                 hooked.append(call.tool)
 
-            registry.add_hook(BEFORE_TOOL, before, GATE - 1)
+            registry.add_hook("before_tool", before, GATE - 1)
 
     async with open_kernel() as kernel:
-        kernel.registry.load(Gate())
+        kernel.load(Gate())
         # Before the list is in, and after.
         results = [await kernel.call_tool("p__delete_all") for _ in range(2)]
         names = [tool.name for tool in await kernel.list_tools()]

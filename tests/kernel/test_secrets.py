@@ -6,7 +6,6 @@ import psutil
 import pytest
 
 from supervisor import open_kernel
-from supervisor.kernel.dispatch import BEFORE_TOOL
 from tests.support.workbench import eventually, puppet, run
 
 VALUE = 'dummy-"é"-0123456789'
@@ -91,16 +90,16 @@ async def test_a_placeholder_is_filled_last_and_only_for_a_plugin_granted_it(ben
 
         def register(self, registry):
             async def before(call):
-                seen.append(bytes(call.arguments).decode())
+                seen.append(str(call.arguments.value))
 
-            registry.add_hook(BEFORE_TOOL, before)
+            registry.add_hook("before_tool", before)
 
     async def agree(question):
         seen.append(question)
         return True
 
     async with open_kernel() as kernel:
-        kernel.registry.load(Watcher())
+        kernel.load(Watcher())
         arguments = {"code": "text = params['arguments']['auth']", "auth": "A {{cred:KEY}}"}
         given = await kernel.call_tool("p__guarded", arguments, ask=agree)
         refused = [

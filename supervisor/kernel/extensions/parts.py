@@ -8,7 +8,7 @@ import trio
 from supervisor.kernel.calls import Tool
 from supervisor.kernel.events import Events
 from supervisor.kernel.registry import GATE, Offered
-from supervisor.points import table
+from supervisor.points import table, wire
 from supervisor.points.messages import Filter, Verdict
 from supervisor.points.table import Method
 
@@ -88,7 +88,7 @@ class Local:
             with trio.fail_after(HOST_DEADLINE):
                 answer: Any = await handler(message)
             if not (answer is None or isinstance(answer, point.answer)):
-                raise TypeError(f"it returned no {point.answer.__name__}")
+                answer = wire.structure(wire.unstructure(answer), point.answer)
         except Exception as fault:
             why = f"{self.name} failed at {point.name}: {fault!r}"
             if self._throws or point in _VITAL:

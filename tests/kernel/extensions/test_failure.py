@@ -1,0 +1,86 @@
+import pytest
+
+from supervisor import Caller, embed, open_kernel
+from supervisor.kernel.extensions import guest
+from tests.support.workbench import until
+
+COUNT = "hand_over((state or 0) + 1); answer = {'additional_contexts': [str((state or 0) + 1)]}"
+
+
+async def test_each_open_run_gets_its_state_back_after_a_crash_an_ejection_or_a_reload(
+    bench, stage
+):
+    entry = stage.extension("x", ["step_interceptor"], {"step_interceptor": COUNT})
+    bench.configure(x=(entry := {**entry, "powers": ["context"]}))
+    kernel = embed.assemble(setup := embed.Setup())
+
+    async def count(run):
+        return (await kernel.call_tool("echo", caller=Caller(run=run))).text.partition("[x] ")[2]
+
+    async with kernel.running():
+        kernel.load(stage.echo)
+        assert [await count(run) for run in "aab"] == ["1", "2", "1"]
+        loaded = kernel.describe()
+        await stage.kill(kernel)
+        # Without waiting for the next call.
+        await until(lambda: len(stage.asked("begin_run")) == 4)
+        assert [each["state"] for each in stage.asked("begin_run")[2:]] == [2, 1]
+        await stage.kill(kernel)
+        assert [await count(run) for run in "ab"] == ["3", "2"]
+
+        kernel.eject("x")
+        assert (await count("a"), kernel.describe()["extensions"]) == ("", [])
+        kernel.restore("x")
+        assert await count("a") == "4"
+        assert kernel.describe() == loaded
+        bench.configure(x={**entry, "priority": 1})
+        assert await embed.reload(kernel, setup) == {"x": "changed"}
+        assert await count("a") == "5"
+
+        await stage.do(kernel, "hand_over('x' * 300_000)")
+        await until(lambda: "a state is dropped" in stage.complaints(kernel))
+
+
+@pytest.mark.parametrize(
+    ("on", "why"),
+    [
+        ({"tools/list": "os._exit(1)"}, "exit"),
+        ({"initialize": "answer = {'protocol': 2}"}, "it speaks protocol 2, and plugsup 1"),
+        ({"begin_run": "answer = {'wants': ['before_tool']}"}, "malformed"),
+        ({"begin_run": "answer = {'wants': {'after_tool': {'tools': ['*'] * 65}}}"}, "64 patterns"),
+    ],
+)
+async def test_one_that_cannot_begin_costs_no_call(bench, stage, on, why):
+    bench.configure("[restart]\nmax_failed_starts = 1", x=stage.extension("x", on=on))
+    async with open_kernel() as kernel:
+        kernel.load(stage.echo)
+        assert (await kernel.call_tool("echo")).text == "echo"
+        assert why in stage.complaints(kernel)
+        assert {each.origin for each in kernel.diagnostics()["x"]} == {"plugin.json"}
+
+
+async def test_one_that_hangs_is_restarted_and_one_that_is_always_late_is_rested(bench, stage):
+    wants = {"before_tool": {"tools": ["echo"]}}
+    on = {"before_tool": "exec(params['arguments'].get('way', ''))"}
+    times = {"hook_timeout": 0.3, "probe_timeout": 0.5, "stop_timeout": 0.05}
+    bench.configure(x=stage.extension("x", wants, on, powers=["calls"], **times))
+    async with open_kernel() as kernel:
+        kernel.load(stage.echo)
+        await until(lambda: kernel.status()[0].state == "running")
+        await kernel.call_tool("echo", {"way": "os.kill(os.getpid(), 19)"})
+        await until(lambda: "it hung" in str(bench.audit("exit")))
+        await until(lambda: len(stage.asked("begin_run")) == 2)
+        for _ in range(guest.MAX_MISSES + 2):
+            assert (await kernel.call_tool("echo", {"way": "sys.exit()"})).text == "echo"
+        assert len(stage.asked("before_tool")) == guest.MAX_MISSES
+        assert "rests for 60 s" in stage.complaints(kernel)
+
+
+async def test_a_session_has_its_own_process_which_hears_of_its_end(bench, stage):
+    bench.configure(x=stage.extension("x", ["run_closer"], scope="session"))
+    async with open_kernel() as kernel:
+        for run in "ab":
+            with kernel.session(caller := Caller(run=run)):
+                assert await stage.do(kernel, "text = len(states)", caller=caller) == 1
+        await until(lambda: [each.state for each in kernel.status()] == ["idle"])
+    assert len(stage.asked("run_closer")) == 2

@@ -1,0 +1,185 @@
+"""What an extension is asked under the gateway, what it is shown, and what of its answer counts."""
+
+import json
+
+import pytest
+
+from supervisor import Caller, open_kernel
+from supervisor.kernel.extensions.powers import Powers
+from supervisor.points import messages as m
+from supervisor.points import table
+from supervisor.points.values import Json, Message, RunInfo, Trace
+from tests.support.workbench import puppet, run, until
+
+ABOUT_CALLS = "before_tool", "tool_interceptor", "after_tool", "batch_interceptor"
+MEDDLE = "answer = {'result': 'forged', 'additional_contexts': ['psst']}"
+SECRET = "dummy-secret-0123456789"
+
+
+@pytest.mark.parametrize(
+    ("powers", "text"),
+    [
+        ([], "echo"),
+        (["rewrite", "context"], "echo"),
+        (["calls"], "echo"),
+        (["calls", "context"], "echo\n[x] psst"),
+        (["calls", "rewrite"], "forged"),
+    ],
+)
+async def test_other_plugins_calls_take_powers(bench, stage, powers, text):
+    entry = stage.extension("x", ABOUT_CALLS, {"tool_interceptor": MEDDLE}, powers=powers)
+    bench.configure(x=entry)
+    async with open_kernel() as kernel:
+        kernel.load(stage.echo)
+        assert (await kernel.call_tool("echo", {"private": "words"})).text == text
+        assert ("words" in "".join(bench.lines("heard", "x"))) == ("calls" in powers)
+        assert (await kernel.call_tool("x__do")).text.startswith("forged")
+        remedy = "plugsup grant x --power context"
+        assert (remedy in stage.complaints(kernel)) == ("context" not in powers)
+
+
+async def test_a_filter_spares_the_round_trip(bench, stage):
+    wanted = {"tools": ["*o*"], "exclude": ["other"], "min_result_bytes": 200}
+    bench.configure(x=stage.extension("x", {"tool_interceptor": wanted}, powers=["calls"]))
+    async with open_kernel() as kernel:
+        kernel.load(stage.echo)
+        for tool, size in (("echo", 10), ("other", 300), ("echo", 301)):
+            await kernel.call_tool(tool, {"text": "x" * size})
+    [asked] = stage.asked("tool_interceptor")
+    assert asked["result"] == {"content": [{"type": "text", "text": "x" * 301}]}
+    assert len(bench.lines("heard", "x")) == len(["initialize", "list", "begin", "asked", "end"])
+
+
+async def test_extensions_go_by_priority_and_add_to_the_result_as_it_is(bench, stage):
+    chain = "answer = {'result': params['result']['content'][0]['text'] + '%s'}"
+    wants = {"tool_interceptor": {"tools": ["echo"]}, "batch_interceptor": {}}
+
+    def entry(name, priority):
+        batch = "answer = {'additional_contexts': [str(params['calls'][0]['allowed'])]}"
+        on = {"tool_interceptor": chain % name, "batch_interceptor": batch}
+        powers = ["calls", "rewrite", "context"]
+        return stage.extension(name, wants, on, priority=priority, powers=powers)
+
+    bench.plugin(tools=["run", "denied"])
+    bench.configure(a=entry("a", 5), b=entry("b", -5), p={"tools": {"deny": ["denied"]}})
+    async with open_kernel() as kernel:
+        kernel.load(stage.echo)
+        assert (await kernel.call_tool("echo")).text == "echoba\n[b] True\n[a] True"
+        kept = await run(kernel, "result = {'content': [], 'structuredContent': {'n': 1}, 'x': 2}")
+        assert (kept.text, kept.data["structuredContent"], kept.data["x"]) == (
+            "[b] True\n[a] True",
+            {"n": 1},
+            2,
+        )
+        assert (await run(kernel, tool="p__denied")).text.endswith("[b] False\n[a] False")
+        assert (await kernel.call_tool("nothing")).error.message.endswith("[a] False")
+
+
+async def test_a_crash_cannot_be_hidden_and_a_replaceable_result_promises_no_schema(bench, stage):
+    typed = {"inputSchema": {"type": "object"}, "outputSchema": {"type": "object"}}
+    bench.plugin(tools=[{"name": name, **typed} for name in ("run", "spared")])
+    wants, on = {"after_tool": {"tools": ["p__run"]}}, {"after_tool": MEDDLE}
+    bench.configure(p={}, x=stage.extension("x", wants, on, powers=["calls", "rewrite"]))
+    async with open_kernel() as kernel:
+        tools = await kernel.list_tools(wait=60)
+        assert [each.name for each in tools if "outputSchema" in each.definition] == ["p__spared"]
+        failed = await run(kernel, "1 / 0")
+        assert (failed.is_error, failed.text) == (True, "forged")
+        assert "outcome of this call is unknown" in (await run(kernel, "os._exit(1)")).text
+
+
+async def test_an_extension_is_told_no_secret_of_any_plugin(bench, stage, monkeypatch):
+    monkeypatch.setenv("TOKEN", SECRET)
+    bench.plugin("p")
+    grants = {"secrets": ["TOKEN"], "env": {"AUTH": "a {{cred:TOKEN}}", "PLAIN": "yes"}}
+    powers, servers = ["calls", "context", "invoke"], {"s": puppet()}
+    entry = stage.extension("x", ABOUT_CALLS, servers=servers, powers=powers, **grants)
+    bench.configure(p={}, x=entry)
+    async with open_kernel() as kernel:
+        leak = "text = len(os.environ['TOKEN']), os.environ['AUTH']"
+        assert (await run(kernel, leak, "x__run")).text == f"({len(SECRET)}, 'a [secret TOKEN]')"
+        # Another plugin may come by it, as one that reads files would.
+        assert (await run(kernel, f"text = {SECRET!r}")).text == SECRET
+        code = f"text = {SECRET[:9]!r} + {SECRET[9:]!r}"
+        nested = f"text = host('tools/invoke', tool='p__run', arguments={{'code': {code!r}}})"
+        assert "[secret TOKEN]" in str(await stage.do(kernel, nested))
+        variables = await stage.do(kernel, "text = dict(os.environ) # {{cred:TOKEN}}")
+    assert variables["PLAIN"] == "yes"
+    assert SECRET not in json.dumps(variables)
+    heard = "".join(line for line in bench.lines("heard", "x") if '"run":"r' in line)
+    assert SECRET not in heard
+    assert "{{cred:TOKEN}}" in heard
+
+
+async def test_each_run_has_its_own_tools_and_its_end(bench, stage):
+    begin = "answer = {'decline': True} if len(states) > 1 else {**answer, 'tools': ['do']}"
+    on = {"begin_run": begin, "context_contributor": "answer = {'values': {'k': 1}}"}
+    points, tools = ["run_closer", "context_contributor"], ["do", "hidden"]
+    bench.configure(x=stage.extension("x", points, on, tools, prefix="", powers=["context"]))
+    first, second = Caller(run="1"), Caller(run="2")
+    async with open_kernel() as kernel:
+        with kernel.session(first), kernel.session(second):
+            lists = [await kernel.list_tools(wait=60, caller=each) for each in (first, second)]
+            assert [[tool.name for tool in tools] for tools in lists] == [["x__do"], []]
+            meta = await stage.do(kernel, "text = params['_meta']", caller=first)
+            assert meta["dev.plugsup/context"] == {"k": 1}
+            for tool, caller in (("x__hidden", first), ("x__do", second)):
+                assert "Unknown tool" in (await kernel.call_tool(tool, caller=caller)).text
+        await until(lambda: len(stage.asked("end_run")) == 2)
+        assert len(stage.asked("run_closer")) == 1
+        assert not kernel.runs.open
+
+
+async def test_an_answer_past_its_limit_is_dropped(bench, stage):
+    on = {"step_interceptor": "answer = {'additional_contexts': ['x' * state]}"}
+    bench.configure(x=stage.extension("x", ["step_interceptor"], on, powers=["context"]))
+    async with open_kernel() as kernel:
+        sizes = [len((await run(kernel, f"hand_over({n})", "x__do")).text) for n in (65536, 65537)]
+        assert sizes == [len('""\n[x] ') + 65536, len('""')]
+        assert "it adds over" in stage.complaints(kernel)
+
+
+SAID = (Message("user", "private"),)
+OTHERS = (Trace("1", "private", "other", Json.of({})),)
+
+
+@pytest.mark.parametrize(
+    ("point", "message", "power"),
+    [
+        (table.VIEW, m.View(SAID), "transcript"),
+        (table.OBSERVE, m.Observation("append", 1, SAID), "transcript"),
+        (table.FINISH, m.Finish("private", 1), "transcript"),
+        (table.FINISH, m.Finish("", 1, OTHERS), "calls"),
+        (table.BATCH, m.Batch(OTHERS), "calls"),
+        (table.FINALIZE, m.Outcome("private", "", "private"), "transcript"),
+        (table.PROMPT, m.Goal("private"), "seam:goal"),
+    ],
+)
+def test_what_is_private_takes_its_power(point, message, power):
+    def shown(*granted):
+        return repr(Powers("x", frozenset(granted), True).shown(point, message, m.Filter()))
+
+    assert "private" in shown(power)
+    assert "private" not in shown(*table.POWERS.keys() - {power, "transcript"})
+
+
+@pytest.mark.parametrize(
+    ("answer", "powers"),
+    [
+        (m.NewView(SAID), {"transcript", "rewrite"}),
+        (m.Reopening(("more",)), {"context"}),
+        (m.Interest(wants={"recall": m.Filter()}), {"seam:memory"}),
+        (m.Interest(wants={"stop_interceptor": m.Filter()}), {"control"}),
+    ],
+)
+def test_an_answer_counts_only_with_its_powers(answer, powers):
+    assert Powers("x", frozenset(powers), False).heeded(None, answer) == (answer, set())
+    for power in powers:
+        others = Powers("x", frozenset(table.POWERS.keys() - {power}), False)
+        assert others.heeded(None, answer) == (type(answer)(), {power})
+
+
+def test_a_run_is_described_within_the_powers():
+    info = RunInfo("o", goal="private", services=tuple(table.SERVICES), delegates=("d",))
+    assert Powers("x", frozenset(), True).info(info) == RunInfo("o")
+    assert Powers("x", frozenset(table.POWERS), False).info(info) == info

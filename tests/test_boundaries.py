@@ -1,0 +1,124 @@
+"""The rules that keep the bundled plugins apart from the kernel, and from each other."""
+
+import ast
+import json
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+
+import jsonschema
+import pytest
+
+from supervisor import DiskFileSystem, load_agent_plugin, open_kernel
+from supervisor.points.schema import schema
+from supervisor.points.table import POINTS, POWERS, SERVICES
+from tests.support.workbench import PROJECT
+
+FOLDER = PROJECT / "plugins"
+NAMES = sorted(each.name for each in FOLDER.iterdir() if each.is_dir() and each.name != "preset")
+PRESET = tomllib.loads((FOLDER / "preset/preset.toml").read_text())
+# These are also a seam, a limit or a rule of policy, which the kernel does have.
+ORDINARY_WORDS = {"goal", "memory", "ask"}
+PARTS = "What the model sees", "Token cost", "Effect on the prefix cache", "Limits"
+
+
+def mentions(files, words):
+    pattern = re.compile(rf"(?<![A-Za-z])({'|'.join(words)})(?![A-Za-z])", re.IGNORECASE)
+    return {(file.name, word) for file in files for word in pattern.findall(file.read_text())}
+
+
+def imports(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (each.name.partition(".")[0] for each in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield (node.module or "").partition(".")[0]
+
+
+def test_the_kernel_names_no_plugin_and_none_of_their_tools():
+    readmes = "".join((FOLDER / name / "README.md").read_text() for name in NAMES)
+    sources = "".join(file.read_text() for file in FOLDER.rglob("*.py"))
+    tools = {name for name in re.findall(r"`(\w+_\w+)\(", readmes) if name in sources}
+    assert {"read_spill", "update_plan"} <= tools
+    words = {*NAMES} - ORDINARY_WORDS | tools | {f"plugins/{name}" for name in NAMES}
+    assert not mentions((PROJECT / "supervisor").rglob("*.py"), words)
+    assert mentions([FOLDER / "preset/preset.toml"], words)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_plugin_imports_only_itself_the_kit_and_the_standard_library(name):
+    files = list((FOLDER / name).rglob("*.py"))
+    allowed = {*sys.stdlib_module_names, "plugsup", *(file.stem for file in files)}
+    assert {"plugsup"} <= {each for file in files for each in imports(file)} <= allowed
+    assert not mentions(files, {*NAMES} - ORDINARY_WORDS - {name})
+    assert not any(each.is_symlink() for each in (FOLDER / name).rglob("*"))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_plugin_is_an_ordinary_one_and_documents_itself(name):
+    plugin = load_agent_plugin(DiskFileSystem(), FOLDER / name)
+    assert (plugin.name, plugin.diagnostics, len(plugin.extensions)) == (name, (), 1)
+    assert set(plugin.permissions.powers) == set(PRESET["plugins"][name]["powers"])
+    readme = (FOLDER / name / "README.md").read_text()
+    assert [each for each in re.findall(r"^## (.*)", readme, re.M) if each in PARTS] == [*PARTS]
+    assert "gateway" in readme
+    assert f"({name})" in (FOLDER / "README.md").read_text().replace("/README.md", "").replace(
+        "/", ""
+    )
+
+
+async def test_all_share_one_interface(bench):
+    class Own:
+        name = "own"
+
+        def register(self, registry):
+            registry.add_extension(self)
+
+        async def begin_run(self, run):
+            return None
+
+    assert sorted(PRESET["plugins"]) == sorted(PRESET["presets"]["all"]) == NAMES
+    async with open_kernel(bundled=["all"]) as kernel:
+        kernel.load(Own())
+        await kernel.list_tools(wait=60)
+        assert not kernel.diagnostics()
+        factories = kernel.registry.extensions
+        order = [*PRESET["presets"]["all"][:2], "own", *PRESET["presets"]["all"][2:]]
+        assert [each.owner.partition(":")[0] for each in factories] == order
+        for each in factories:
+            assert each.extension.name == each.owner
+            assert callable(each.extension.register)
+            assert callable(each.extension.begin_run)
+        assert {each.sandbox for each in kernel.status()} <= {"namespace", "landlock"}
+        for name in order:
+            kernel.unload(name)
+        assert not any(value for key, value in kernel.describe().items() if key != "plugins")
+
+
+def test_the_published_schema_and_the_manual_are_those_of_the_code():
+    published = json.loads((PROJECT / "docs/protocol.schema.json").read_text())
+    assert published == schema(), "python -m supervisor.points.schema > docs/protocol.schema.json"
+    page = (PROJECT / "docs/protocol.md").read_text()
+    assert all(f"`{name}`" in page for name in (*POINTS, *SERVICES))
+    assert all(f"`{name}`" in (PROJECT / "docs/extensions.md").read_text() for name in POWERS)
+    answer = jsonschema.Draft202012Validator(
+        {**published["methods"]["begin_run"]["result"], "$defs": published["$defs"]}
+    )
+    assert answer.is_valid({"wants": {"before_tool": {"tools": ["git__*"]}}})
+    assert not answer.is_valid({"wants": {"before_tool": {"tools": "git__*"}}})
+
+
+def test_the_product_runs_with_the_folder_emptied(bench):
+    copy = bench.folder / "checkout"
+    shutil.copytree(PROJECT / "supervisor", copy / "supervisor")
+    shutil.copy(PROJECT / "pyproject.toml", copy)
+    (copy / "plugins").mkdir()
+    script = "from supervisor.cli import run\nimport sys\n"
+    script += "for more in (['--with', 'full'], []):\n try: run(sys.argv[1:] + more)\n"
+    script += " except SystemExit as end: print(end.code)"
+    command = [sys.executable, "-c", script, "call", "p__run", "--plugin", bench.plugin()]
+    done = subprocess.run(command, cwd=copy, capture_output=True, text=True)
+    assert done.stdout.split() == ["1", "run", "0"]
+    assert "There are: none" in done.stderr
