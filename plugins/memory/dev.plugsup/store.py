@@ -1,0 +1,134 @@
+"""The memories in SQLite. No version is ever changed or deleted: an edit adds the next one."""
+
+import json
+import re
+import sqlite3
+import time
+from contextlib import closing, contextmanager
+
+from plugsup import Refused
+
+FORMAT = 1
+TEXT_BYTES = 2000
+TAG_BYTES = 64
+MAX_TAGS = 16
+MAX_QUERY_WORDS = 64
+MAX_EVIDENCE = 64
+CONFIDENCE = 0.7
+BUSY_SECONDS = 4
+STATES = {"update": "active", "forget": "forgotten", "invalidate": "invalid"}
+
+SCHEMA = (
+    """CREATE TABLE versions (
+        number INTEGER PRIMARY KEY, id INTEGER, scope TEXT, content TEXT, tags TEXT,
+        confidence REAL, state TEXT, written REAL)""",
+    "CREATE INDEX by_id ON versions (id)",
+    # The latest version of each active memory, with its number as the rowid.
+    "CREATE VIRTUAL TABLE active USING fts5 (words, tokenize = 'porter unicode61')",
+    """CREATE TABLE evidence (
+        number INTEGER PRIMARY KEY AUTOINCREMENT, scope TEXT, task TEXT, answer TEXT)""",
+    f"PRAGMA user_version = {FORMAT}",
+)
+ACTIVE = "SELECT versions.* FROM active JOIN versions ON number = active.rowid WHERE scope = ?"
+
+
+@contextmanager
+def opened(path, scope):
+    """One transaction. It takes the write lock first, so two processes queue and never deadlock."""
+    try:
+        with closing(sqlite3.connect(path, BUSY_SECONDS, isolation_level=None)) as db:
+            db.row_factory = sqlite3.Row
+            db.execute("BEGIN IMMEDIATE")
+            (found,) = db.execute("PRAGMA user_version").fetchone()
+            if found not in (0, FORMAT):
+                raise Refused(f"{path} has format {found}, not {FORMAT}. Update plugsup.")
+            for statement in () if found else SCHEMA:
+                db.execute(statement)
+            yield Memories(db, scope)
+            db.execute("COMMIT")
+    except sqlite3.Error as fault:
+        raise Refused(f"The memory store {path} can't be used: {fault}") from None
+
+
+def clip(text, size=TEXT_BYTES):
+    return text.encode(errors="replace")[:size].decode(errors="ignore")
+
+
+def words(text):
+    return re.findall(r"[^\W_]+", text.lower())
+
+
+class Memories:
+    """Those of one scope."""
+
+    def __init__(self, db, scope):
+        self._db, self._scope = db, scope
+
+    def search(self, query, limit):
+        """Those with any of its words, the best match first."""
+        wanted = list(dict.fromkeys(words(clip(query))))[:MAX_QUERY_WORDS]
+        if not wanted:
+            return []
+        # bm25 is negative, and lower for a better match.
+        sql = f"{ACTIVE} AND active MATCH ? ORDER BY bm25(active) * confidence, number DESC LIMIT ?"
+        any_word = " OR ".join(f'"{word}"' for word in wanted)
+        return self._db.execute(sql, (self._scope, any_word, limit)).fetchall()
+
+    def latest(self, limit):
+        sql = f"{ACTIVE} ORDER BY number DESC LIMIT ?"
+        return self._db.execute(sql, (self._scope, limit)).fetchall()
+
+    def get(self, id):
+        sql = "SELECT * FROM versions WHERE id = ? AND scope = ? ORDER BY number DESC"
+        number = int(id[1:]) if re.fullmatch(r"m[0-9]{1,15}", id) else 0
+        found = self._db.execute(sql, (number, self._scope)).fetchone()
+        if found is None or found["state"] == "forgotten":
+            raise Refused(f"There is no memory {clip(id, TAG_BYTES)!r}.")
+        return found
+
+    def add(self, content, tags, confidence=CONFIDENCE):
+        """Its id, which is an older one's if that says exactly the same."""
+        content = tidy(content)
+        for same in self._db.execute(f"{ACTIVE} AND content = ?", (self._scope, content)):
+            return f"m{same['id']}"
+        (id,) = self._db.execute("SELECT coalesce(max(id), 0) + 1 FROM versions").fetchone()
+        self._write(id, content, tags, confidence, "active")
+        return f"m{id}"
+
+    def edit(self, id, action, content=None, tags=None):
+        old = self.get(id)
+        if action != "update":
+            content, tags = old["content"], None
+        tags = json.loads(old["tags"]) if tags is None else tags
+        self._db.execute("DELETE FROM active WHERE rowid = ?", (old["number"],))
+        self._write(old["id"], tidy(content or ""), tags, old["confidence"], STATES[action])
+
+    def add_evidence(self, task, answer):
+        sql = "INSERT INTO evidence (scope, task, answer) VALUES (?, ?, ?)"
+        self._db.execute(sql, (self._scope, task, answer))
+        self.drop_evidence(self.evidence()[:-MAX_EVIDENCE])
+
+    def evidence(self):
+        """The runs that have yet to be consolidated, oldest first."""
+        sql = "SELECT * FROM evidence WHERE scope = ? ORDER BY number"
+        return self._db.execute(sql, (self._scope,)).fetchall()
+
+    def drop_evidence(self, rows):
+        """Whether they were all still there."""
+        sql, numbers = "DELETE FROM evidence WHERE number = ?", [(row["number"],) for row in rows]
+        return self._db.executemany(sql, numbers).rowcount == len(rows)
+
+    def _write(self, id, content, tags, confidence, state):
+        tags = [clip(" ".join(tag.split()), TAG_BYTES) for tag in tags[:MAX_TAGS] if tag.strip()]
+        row = (id, self._scope, content, json.dumps(tags), confidence, state, time.time())
+        added = self._db.execute("INSERT INTO versions VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", row)
+        if state == "active":
+            sql = "INSERT INTO active (rowid, words) VALUES (?, ?)"
+            self._db.execute(sql, (added.lastrowid, " ".join([content, *tags])))
+
+
+def tidy(content):
+    """On one line, so that no memory can pass for two."""
+    if not (content := clip(" ".join(content.split()))):
+        raise Refused("A memory needs content.")
+    return content

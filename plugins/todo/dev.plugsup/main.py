@@ -1,0 +1,128 @@
+"""Keeps the model's plan as the run's state, and puts it at the end of each request."""
+
+import json
+from contextlib import suppress
+
+import plan
+from plugsup import Extension, Refused
+
+FORMAT = 1
+ITEM = {
+    "type": "object",
+    "properties": {
+        "content": {"type": "string", "description": "One short line."},
+        "status": {"type": "string", "enum": plan.STATUSES},
+        "id": {"type": "string", "description": "Lets patch_plan name it."},
+        "phase": {"type": "string"},
+    },
+    "required": ["content", "status"],
+}
+OPERATION = {
+    "type": "object",
+    "properties": {
+        "action": {"type": "string", "enum": ["add", "replace", "remove"]},
+        "id": {"type": "string"},
+        "item": ITEM,
+    },
+    "required": ["action", "id"],
+}
+
+ext = Extension(
+    options={
+        "check_completion": {"type": "boolean", "default": False},
+        "max_completion_nudges": {"type": "integer", "minimum": 0},
+    }
+)
+
+
+@ext.begin_run
+def begin(run):
+    run.state = run.state or plan.EMPTY
+    if not run.options["check_completion"]:
+        del run.wants["stop_interceptor"]
+
+
+@ext.tool(
+    "Write your plan for a task of several steps, in place of the one before. "
+    "Keep it up to date, with at most one item in_progress.",
+    {"items": {"type": "array", "items": ITEM, "maxItems": plan.MAX_ITEMS}},
+    bookkeeping=True,
+)
+def update_plan(run, items):
+    run.state = plan.replaced(items)
+    return receipt(run)
+
+
+@ext.tool(
+    "Add, replace or remove items of your plan, by id. If one operation fails, none is applied.",
+    {"operations": {"type": "array", "items": OPERATION, "minItems": 1, "maxItems": 128}},
+    bookkeeping=True,
+)
+def patch_plan(run, operations):
+    run.state = plan.patched(run.state, operations)
+    return receipt(run)
+
+
+def receipt(run):
+    # Under the gateway a result is the only way to the model.
+    return plan.shown(run.state) if run.info["front"] == "gateway" else "The plan is updated."
+
+
+@ext.on("native_context_contributor")
+def show(run, view):
+    return {"append": [plan.shown(run.state)]} if run.state["items"] else None
+
+
+@ext.on("stop_interceptor")
+def check_completion(run, finish):
+    if not (left := plan.unfinished(run.state)):
+        return None
+    note = f"unfinished items in the plan: {left}"
+    if finish["attempt"] >= run.options.get("max_completion_nudges", float("inf")):
+        return {"stop_reason": "todo_incomplete", "note": note}
+    nudge = (
+        "Your plan still has items that are pending or in progress. Do them, or mark each as "
+        "completed, blocked or abandoned. Then give your full answer again."
+    )
+    return {"inject": [nudge], "note": note}
+
+
+@ext.on("native_state_contributor")
+def keep(run, event):
+    has_log = "log/read" in run.info["services"]
+    if event["phase"] == "save":
+        logged = run.ask("log/read", offset=-1, limit=1)["total"] if has_log else 0
+        return {"saved": {"format": FORMAT, "plan": run.state, "logged": logged}}
+    saved = event.get("saved") or {"format": FORMAT, "plan": plan.EMPTY, "logged": 0}
+    if saved["format"] != FORMAT:
+        raise Refused("the saved plan is in another format. Resume with the plugsup that wrote it")
+    # After a crash, the log reaches further than the last checkpoint.
+    run.state = (
+        replayed(saved["plan"], messages(run, saved["logged"])) if has_log else saved["plan"]
+    )
+    return None
+
+
+def messages(run, offset):
+    while page := run.ask("log/read", offset=offset)["messages"]:
+        yield from page
+        offset += len(page)
+
+
+def replayed(current, log):
+    """The plan after the log's successful calls."""
+    calls = {}
+    for message in log:
+        if message["role"] == "assistant":
+            calls = {call["id"]: call for call in message["calls"]}
+        elif (call := calls.get(message["call_id"])) and not message["is_error"]:
+            # The log has the arguments as the model wrote them, before any check.
+            with suppress(Refused, ValueError, LookupError, TypeError, AttributeError):
+                if call["tool"] == "update_plan":
+                    current = plan.replaced(json.loads(call["arguments"])["items"])
+                elif call["tool"] == "patch_plan":
+                    current = plan.patched(current, json.loads(call["arguments"])["operations"])
+    return current
+
+
+ext.serve()
