@@ -1,7 +1,7 @@
 """The kit for plugsup's extensions: see docs/kit.md. Python 3.9 or later, and nothing else.
 
 One thread reads the host's messages and runs each handler itself, holding the turn. A handler
-that has to wait gives up the turn and leaves the reading to a new thread. So handlers never
+that has to wait gives up the turn and leaves the reading to another thread. So handlers never
 overlap except where they wait, and one that never waits costs no thread.
 """
 
@@ -237,6 +237,8 @@ class _Link:
         sys.stdout.flush()
         sys.stdout = sys.stderr
         self._turn, self._writing = threading.Lock(), threading.Lock()
+        # Held by the thread that reads. The spare ones wait for it.
+        self._reading, self._spares = threading.Lock(), 0
         self._news = threading.Condition()
         self._local = threading.local()
         self._runs: dict[str, Run] = {}
@@ -246,9 +248,9 @@ class _Link:
         self._ended = False
 
     def serve(self) -> None:
-        self._read()
-        with self._news:
-            self._news.wait_for(lambda: self._ended)
+        while not self._ended:
+            self._reading.acquire()
+            self._read()
 
     def task(self) -> _Task:
         """A thread of the author's own has none, and gets one that nothing cancels."""
@@ -260,7 +262,11 @@ class _Link:
 
     def give_up_turn(self, task: _Task) -> None:
         if task.reads:
-            threading.Thread(target=self._read, daemon=True).start()
+            if self._spares:
+                self._spares -= 1
+            else:
+                threading.Thread(target=self.serve, daemon=True).start()
+            self._reading.release()
         task.reads = task.has_turn = False
         self._turn.release()
 
@@ -302,13 +308,14 @@ class _Link:
     def _read(self) -> None:
         still_reading = True
         try:
-            while still_reading and (line := self._input.readline()):
+            while still_reading and not self._ended and (line := self._input.readline()):
                 still_reading = self._receive(json.loads(line))
         finally:
             if still_reading:
                 with self._news:
                     self._ended = True
                     self._news.notify_all()
+                self._reading.release()
 
     def _receive(self, message: Object) -> bool:
         """Whether this thread is still the one that reads."""
@@ -352,6 +359,7 @@ class _Link:
             os._exit(leaving.code or 0)
         finally:
             self._tasks.pop(number, None)
+            self._spares += not task.reads
             self._turn.release()
         return task.reads
 

@@ -119,9 +119,17 @@ def test_options_are_checked_by_name_and_decide_the_tools(tmp_path):
         assert "protocol 1" in host.ask("initialize", protocols=[2])["error"]["message"]
         host.hello()
         assert host.names() == ["do", "typed"]
+
+
+def test_threads_start_only_for_a_wait_and_none_holds_up_the_exit(tmp_path):
+    with Host(tmp_path) as host:
+        host.hello()
         host.open()
         count = "answer = {'deny': threading.active_count()}"
         assert host.ask("before_tool", run=host.run, code=count)["result"] == {"deny": 1}
+        for _ in range(5):
+            host.do("with run.blocking(): pass")
+        assert host.ask("before_tool", run=host.run, code=count)["result"] == {"deny": 2}
         host.start("run.ask('tools/wait')")
         host.notification("tools/wait")
         assert host.close() == 0
