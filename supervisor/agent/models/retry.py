@@ -48,6 +48,15 @@ class Resilient:
     def window(self) -> int:
         return self._models[0].window
 
+    @property
+    def secrets(self) -> dict[str, str]:
+        """The keys of all its models. Two of them may have different keys under one name."""
+        found: dict[str, str] = {}
+        for number, model in enumerate(self._models, 1):
+            for name, key in getattr(model, "secrets", {}).items():
+                found[name if found.get(name, key) == key else f"{name}_{number}"] = key
+        return found
+
     async def complete(self, request: ModelRequest, on_text: OnText) -> ModelReply:
         for model, following in zip(self._models, self._models[1:], strict=False):
             try:

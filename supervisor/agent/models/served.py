@@ -30,6 +30,12 @@ class ServedModel:
     def __repr__(self) -> str:
         return f"<model {self.name}>"
 
+    @property
+    def secrets(self) -> dict[str, str]:
+        """Its key by name, for masking in whatever plugins are shown."""
+        key = self._endpoint.key
+        return {f"{self._endpoint.prefix}_API_KEY": key} if len(key) >= _SHORTEST_KEY else {}
+
     async def complete(self, request: ModelRequest, on_text: OnText) -> ModelReply:
         try:
             return await self._ask(request, on_text)

@@ -3,6 +3,7 @@
 In one file, so that the SDKs, which take seconds to import, are mostly imported by one worker.
 """
 
+import gc
 import gzip
 import json
 import logging
@@ -63,6 +64,7 @@ def connect():
             return Line(stack.enter_context(Endpoint(provider, steps, key)), env)
 
         yield connect
+    gc.freeze()  # Or every later collection in this worker would walk through the SDKs.
 
 
 def after(*messages, **changes):

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from supervisor.agent.models.providers import resolve_model
+from supervisor.agent.models.retry import Resilient
 from supervisor.agent.models.seam import ModelError
 from supervisor.store import SecretStore
 from tests.support.endpoints import KEY
@@ -44,13 +45,18 @@ def test_a_key_comes_from_the_environment_and_then_from_the_store(tmp_path):
     store = SecretStore(str(tmp_path), {})
 
     def key(environ):
-        return resolve_model("openai:m", environ, find_secret=store.find)._endpoint.key
+        return resolve_model("openai:m", environ, find_secret=store.find).secrets["OPENAI_API_KEY"]
 
     with pytest.raises(ModelError, match="plugsup secret set OPENAI_API_KEY"):
         key({})
     store.set("OPENAI_API_KEY", "stored", in_file=True)
     assert key({}) == "stored"
     assert key({"OPENAI_API_KEY": "exported\r\n"}) == "exported"
+
+
+def test_every_fallback_has_its_key_listed_for_masking():
+    models = [resolve_model("openai:m", LOCAL | {"OPENAI_API_KEY": k}) for k in ("", KEY, "other")]
+    assert Resilient(models).secrets == {"OPENAI_API_KEY": KEY, "OPENAI_API_KEY_3": "other"}
 
 
 def test_a_missing_sdk_has_a_remedy(monkeypatch):
