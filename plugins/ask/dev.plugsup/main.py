@@ -1,0 +1,51 @@
+"""Parks the run on a question. The host keeps the question, so there is no state here."""
+
+from plugsup import Extension, Refused
+
+QUESTION_BYTES = 2000
+MAX_OPTIONS = 8
+OPTION_BYTES = 200
+OPTION = {
+    "type": "object",
+    "properties": {"label": {"type": "string"}, "description": {"type": "string"}},
+    "required": ["label"],
+}
+
+ext = Extension(options={})
+
+
+@ext.begin_run
+def begin(run):
+    if run.info["depth"] or "run/park" not in run.info["services"]:
+        run.decline()
+
+
+@ext.tool(
+    "Put a question to the person, when you can't go on without their answer. "
+    "The answer comes as their next message.",
+    {
+        "question": {"type": "string"},
+        "options": {"type": "array", "items": OPTION, "description": "Up to 8 choices."},
+        "multi": {"type": "boolean", "description": "Whether several may be chosen."},
+    },
+    self_gated=True,
+)
+def ask(run, question, options=(), multi=False):
+    if not (question := clip(question, QUESTION_BYTES)):
+        raise Refused("The question is blank.")
+    choices = [
+        {key: clip(option.get(key, ""), OPTION_BYTES) for key in ("label", "description")}
+        for option in options
+        if option["label"].strip()
+    ]
+    run.ask(
+        "run/park", call=run.call, question=question, options=choices[:MAX_OPTIONS], multi=multi
+    )
+    return "Waiting for the person's answer."
+
+
+def clip(text, size):
+    return text.strip().encode()[:size].decode(errors="ignore")
+
+
+ext.serve()

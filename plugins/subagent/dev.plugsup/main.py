@@ -1,0 +1,93 @@
+"""Hands a task to a child agent. The host runs the child, and this only counts and checks."""
+
+import json
+
+import schema
+from plugsup import Extension, Refused
+
+ANSWER_BYTES = 48 * 1024
+CUT = "\n[The answer is cut here.]"
+
+ext = Extension(
+    options={
+        "max_depth": {"type": "integer", "minimum": 0, "default": 1},
+        "max_per_run": {"type": "integer", "minimum": 1},
+    }
+)
+
+
+@ext.begin_run
+def begin(run):
+    if "agent/fork" not in run.info["services"] or run.info["depth"] >= run.options["max_depth"]:
+        run.decline()
+    if not run.info["delegates"]:
+        del run.wants["prompt_contributor"]
+
+
+@ext.on("prompt_contributor")
+def name_the_delegates(run, event):
+    """They can't be in the tool's definition, which is the same for every run."""
+    return {"text": f"spawn_subagent's `agent` may be: {agents(run)}."}
+
+
+def agents(run):
+    return ", ".join(["self", *run.info["delegates"]])
+
+
+@ext.tool(
+    "Have a child agent do a task, and get only its final answer. It sees nothing of this "
+    "conversation. Several can work at once.",
+    {
+        "task": {"type": "string"},
+        "context": {"type": "string", "description": "What it needs to know."},
+        "output_schema": {"type": "object", "description": "A JSON Schema for its answer."},
+        "agent": {"type": "string", "description": "By default self: one with your tools."},
+    },
+    parallel=True,
+)
+def spawn_subagent(run, task, context="", output_schema=None, agent=""):
+    if not task.strip():
+        raise Refused("The task is blank.")
+    agent = "" if agent == "self" else agent
+    if agent and agent not in run.info["delegates"]:
+        raise Refused(f"There is no agent {agent[:80]!r}. There are: {agents(run)}.")
+    if context.strip():
+        task += f"\n\nContext:\n{context}"
+    if output_schema is not None:
+        schema.vet(output_schema)
+        wanted = json.dumps(output_schema, ensure_ascii=False)
+        task += f"\n\nYour final answer must be JSON alone, and fit this JSON Schema:\n{wanted}"
+    most = run.options.get("max_per_run", max(8, run.info["limits"]["max_tool_calls"] // 3))
+    if run.state.get("spawned", 0) >= most:
+        raise Refused(f"This run has had its {most} child agents. Do the rest yourself.")
+    run.state["spawned"] = run.state.get("spawned", 0) + 1
+
+    for round in (0, 1):
+        child = run.ask("agent/fork", call=run.call, task=task, agent=agent, round=round)
+        if child["stop_reason"] == "parked":
+            return "The child agent is waiting for the person's answer."
+        answer = answer_of(child)
+        if output_schema is None:
+            return clip(answer)
+        bare, fault = schema.check(answer, output_schema)
+        if not fault:
+            return clip(bare)
+        task = f"Your answer does not fit the schema: {fault}. Give it again, as JSON alone."
+    return clip(f"[invalid: this answer does not fit output_schema: {fault}]\n{answer}")
+
+
+def answer_of(child):
+    if child["failure"] or child["stop_reason"] == "cancelled":
+        raise Refused(clip(f"The child agent failed: {child['failure'] or 'it was cancelled'}"))
+    if not child["final"].strip():
+        raise Refused(f"The child agent ended with no answer ({child['stop_reason']}).")
+    return child["final"]
+
+
+def clip(text):
+    if len(data := text.encode(errors="replace")) <= ANSWER_BYTES:
+        return text
+    return data[: ANSWER_BYTES - len(CUT)].decode(errors="ignore") + CUT
+
+
+ext.serve()
