@@ -34,7 +34,9 @@ def _grant_options(variable: str) -> Callable[[Command], Command]:
         for option in (
             config_option,
             click.option("--gate", is_flag=True, help="A say on every call; if it is down, no."),
-            many("--power", "powers", metavar="NAME", help="A power, for its extensions."),
+            many(
+                "--power", "powers", metavar="NAME", help="A power, for its extensions and flows."
+            ),
             click.option("--sampling", is_flag=True, help="The use of your agent's model."),
             click.option("--network", type=click.Choice(["host"]), help="All of the network."),
             many("--env", metavar=variable, help="A variable."),

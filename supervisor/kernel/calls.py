@@ -129,8 +129,10 @@ class ToolResult(Struct, frozen=True):
     outline: Outline
     # Set when the failure is one that MCP reports as a JSON-RPC error.
     error: Error | None = None
-    # Whether the child crashed, timed out or was not there.
+    # Whether no result came: the child crashed, timed out, was not there or talked nonsense.
     is_lost: bool = False
+    # Whether the tool is unknown, or policy, the user or a gate kept the call from it.
+    is_refusal: bool = False
     aftermath: Aftermath | None = None
 
     @classmethod

@@ -52,7 +52,7 @@ async def deliver(
                 return outcome
             params = {**params, **outcome}
             params = {key: value for key, value in params.items() if value is not None}
-        return ToolResult.failure(f"{family.label}: it asked for input {MAX_ROUNDS} times over.")
+        return ToolResult.lost(f"{family.label}: it asked for input {MAX_ROUNDS} times over.")
     finally:
         family.finish_call(ticket)
 
@@ -111,10 +111,10 @@ def _result(family: Family, reply: Raw | Error, call: Call) -> ToolResult:
         return ToolResult.failure(text, None if is_ours else reply)
     outline = parse(reply, Outline)
     if isinstance(outline, Error):
-        return ToolResult.failure(f"{family.label}: its reply is no tool result: {outline.message}")
+        return ToolResult.lost(f"{family.label}: its reply is no tool result: {outline.message}")
     if outline.result_type not in (None, "complete", "input_required"):
         kind = printable(outline.result_type or "", 40)
-        return ToolResult.failure(f"{family.label}: it answered {kind!r} in place of a result.")
+        return ToolResult.lost(f"{family.label}: it answered {kind!r} in place of a result.")
     return ToolResult(reply, outline)
 
 
@@ -124,9 +124,7 @@ async def _settle_questions(
     """What to return to the caller, or what to add to the request for another round."""
 
     def failure(error: Error) -> ToolResult:
-        return ToolResult.failure(
-            f"{family.label}: it needs input, but {printable(error.message)}."
-        )
+        return ToolResult.lost(f"{family.label}: it needs input, but {printable(error.message)}.")
 
     too_large = has_more_values(bytes(result.raw), MAX_VALUES)
     asked = Error(0, "asks too much") if too_large else parse(result.raw, _InputRequired)

@@ -32,17 +32,18 @@ class Absent:
 
 
 def refusal(tool: str, why: str) -> ToolResult:
-    return ToolResult.failure(f"{tool} was refused: {why}.")
+    return replace(ToolResult.failure(f"{tool} was refused: {why}."), is_refusal=True)
 
 
 def unknown(name: str) -> Absent:
     message = f"Unknown tool: {printable(name, 100)}"
-    return Absent("", "unknown", ToolResult.failure(message, Error(INVALID_PARAMS, message)))
+    result = ToolResult.failure(message, Error(INVALID_PARAMS, message))
+    return Absent("", "unknown", replace(result, is_refusal=True))
 
 
 def _denied(offered: Offered, hook: str, why: str) -> Absent:
-    tool = offered.tool
-    return Absent(tool.plugin, "refused-by-hook", refusal(tool.name, why), {"hook": hook})
+    result = refusal(offered.tool.name, f"[{hook}] {why}")
+    return Absent(offered.tool.plugin, "refused-by-hook", result, {"hook": hook})
 
 
 class Dispatch:

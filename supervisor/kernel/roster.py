@@ -76,7 +76,9 @@ class Roster:
         self._offers.arrange(self.families, Skills(each.plugin for each in self.members.values()))
         for stand_in in self._stand_ins:
             self._registry.unload(stand_in.name)
-        self._stand_ins = list(map(MissingGate, dict.fromkeys(lineup.missing_gates)))
+        self._stand_ins = [
+            *{each.name: each for each in map(MissingGate, lineup.missing_gates)}.values()
+        ]
         for stand_in in self._stand_ins:
             self._registry.load(stand_in)
         changes = {name: "changed" if name in old else "added" for name in new if name not in kept}

@@ -122,7 +122,7 @@ async def test_a_before_hook_refuses_all_but_self_gated_tools_until_it_is_unload
         return {"deny": f"not {call.arguments.value}"}
 
     kernel.load(Plugin("a", hook("before_tool", refuse), tool("own", self_gated=True)))
-    assert (await kernel.call_tool("t", {"x": 1})).text == "t was refused: not {'x': 1}."
+    assert (await kernel.call_tool("t", {"x": 1})).text == "t was refused: [a] not {'x': 1}."
     assert (await kernel.call_tool("own")).text == "said"
     kernel.unload("a")
     assert (await kernel.call_tool("t")).text == "said"

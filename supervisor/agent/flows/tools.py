@@ -70,8 +70,7 @@ def effect_of(tool: str, result: ToolResult) -> Effect:
     text = result.text
     if result.is_error:
         # What the kernel reports is no verdict on the arguments, and the call may have had effect.
-        is_ours = result.is_lost or text.startswith((f"{tool} was refused", "Unknown tool: "))
-        is_ours |= text.startswith("Plugin ") and not result.error
+        is_ours = result.is_lost or result.is_refusal
         shown = printable(" ".join(text[:4000].split()), 1000) or "The tool failed."
         return Effect("failed" if is_ours else "recoverable", shown)
     value = _container(result.outline.structured_content)

@@ -38,6 +38,7 @@ Asked = TypeVar("Asked")
 Answer = TypeVar("Answer")
 
 MAX_STATE_BYTES = 256 * 1024
+_SILENCE = Raw(b"{}"), Raw(b"null")
 _UNMASKABLE = "it holds a secret, and is too large to mask"
 
 
@@ -65,6 +66,8 @@ class Dialogue(Conversation):
         welcome = await self.put(table.INITIALIZE, hello, None, float("inf"))
         if isinstance(welcome, Lost):
             return f"its handshake failed: {welcome.reason}"
+        if welcome is None:
+            return "its handshake failed: it names no `protocol`"
         if welcome.protocol != PROTOCOL:
             return f"it speaks protocol {welcome.protocol}, and plugsup {PROTOCOL}"
         self.agreement = Agreement("legacy", frozenset({"tools"}), ())
@@ -90,13 +93,14 @@ class Dialogue(Conversation):
 
     async def put(
         self, method: Method[Asked, Answer], message: Asked, run: str | None, deadline: float
-    ) -> Answer | Lost:
+    ) -> Answer | Lost | None:
+        """None if it has nothing to say."""
         params = wire.unstructure(message)
         params |= {"run": run} if run else {}
         if method.is_notification:
             if masked := self._masked_params(params):
                 self.notify(method.name, masked)
-            return method.answer()
+            return None
         reply = await self._send_masked(method.name, params, Deadline(deadline))
         if isinstance(reply, Lost):
             if reply.timed_out:
@@ -104,6 +108,8 @@ class Dialogue(Conversation):
             return reply
         if isinstance(reply, Error):
             return Lost(f"it answered with an error: {printable(reply.message, 300)}", True)
+        if reply in _SILENCE:
+            return None
         try:
             answer = wire.structure(wire.decode(reply), method.answer)
         except (ValueError, RecursionError) as fault:

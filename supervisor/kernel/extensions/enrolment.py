@@ -66,10 +66,10 @@ class MissingGate:
 
     @property
     def name(self) -> str:
-        return f"{self.plugin} (missing gate)"
+        return f"{printable(self.plugin, 200)} (missing gate)"
 
     def register(self, registry: Registry) -> None:
         registry.add_hook(table.BEFORE.name, self._refuse, GATE)
 
     async def _refuse(self, call: ToolCall) -> Verdict:
-        return Verdict(f"the gate {printable(self.plugin, 200)} did not load. See `plugsup check`")
+        return Verdict("this gate did not load. See `plugsup check`")

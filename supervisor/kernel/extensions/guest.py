@@ -31,6 +31,7 @@ Answer = TypeVar("Answer")
 MAX_MISSES = 3
 BENCHED_SECONDS = 60
 
+_ABOUT_CALLS = table.BEFORE, table.INTERCEPT, table.AFTER, table.BATCH
 _ids = itertools.count(1)
 
 
@@ -115,6 +116,7 @@ class Guest:
             if isinstance(answer, Lost):
                 return answer
             self._begun_on = dialogue
+            answer = answer or Interest()
             self._adopt(Interest(tools=()) if answer.decline else self._heed(message, answer))
         return None
 
@@ -229,7 +231,7 @@ class Guest:
         why = lost.reason.partition("\n")[0].rstrip(".")
         if self.powers.is_gate and point is table.BEFORE:
             self.family.complain("extension-failed", f"it is a gate, so calls are refused: {why}")
-            return Verdict(f"the gate {self.name} is down ({why})")
+            return Verdict(f"this gate is down ({why})")
         self.family.complain("extension-failed", f"it was skipped at {point.name}: {why}")
         return None
 
@@ -241,6 +243,10 @@ class Guest:
         return found
 
     def _adopt(self, interest: Interest) -> None:
+        about_calls = (point for point in _ABOUT_CALLS if point.name in interest.wants)
+        for point in () if self.family.member.plugin.servers else about_calls:
+            if not self.powers.sees("", point) and "*" in interest.wants[point.name].tools:
+                self.family.point_out("gate" if point is table.BEFORE else "calls")
         if interest != self._interest:
             self._interest = interest
             self.run.reconsider()

@@ -95,7 +95,7 @@ class Local:
                 raise ExtensionError(why) from fault
             self._events.emit("notice", self.name, "", why)
             is_gate = point is table.BEFORE and self.priority <= GATE
-            answer = Verdict(f"the gate {self.name} failed") if is_gate else None
+            answer = Verdict("this gate failed") if is_gate else None
         found: Answer | None = answer
         return found
 

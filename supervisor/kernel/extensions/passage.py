@@ -58,6 +58,8 @@ class Passage:
     async def conclude(self, result: ToolResult, refusal: str = "") -> ToolResult:
         """The loop gets the aftermath as it is. A client gets the contexts in its result."""
         run, call, shown = self._run, self._call, self._shown
+        if not (self._plan.has_sequel or self._contexts or run.pending or call.chain):
+            return result
         trace = Trace(
             *(shown.id, shown.tool, shown.plugin, shown.arguments, not refusal, refusal),
             error=result.is_error,
@@ -77,8 +79,7 @@ class Passage:
         for part in self._plan.batch:
             if answer := await part.ask(table.BATCH, Batch((trace,))):
                 added += said_by(part, answer.additional_contexts)
-        if run.parts(table.STEP):
-            added += await run.contexts(table.STEP, run.step())
+        added += await run.contexts(table.STEP, run.step())
         return _with_texts(result, [each.text for each in added]) if added else result
 
     def _others(self, parts: tuple[Part, ...]) -> tuple[Part, ...]:
@@ -120,7 +121,7 @@ def _with_texts(result: ToolResult, texts: list[str]) -> ToolResult:
         return result
     blocks, more = content[:-1].rstrip(), msgspec.json.encode([*map(text_block, texts)])[1:]
     members["content"] = Raw(b"".join((blocks, b"" if blocks == b"[" else b",", more)))
-    return ToolResult(Raw(msgspec.json.encode(members)), result.outline, error)
+    return replace(result, raw=Raw(msgspec.json.encode(members)), error=error)
 
 
 class _Usual(Outline, frozen=True, forbid_unknown_fields=True, rename="camel"):

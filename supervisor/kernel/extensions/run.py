@@ -60,6 +60,8 @@ class Plan:
     intercept: tuple[Part, ...]
     after: tuple[Part, ...]
     batch: tuple[Part, ...]
+    # Whether anyone wants to know how a call went, and whether anyone wants anything.
+    has_sequel: bool
     is_watched: bool
 
 
@@ -159,9 +161,12 @@ class Run:
 
     def plan(self, tool: Tool, is_self_gated: bool = False) -> Plan:
         before = () if is_self_gated else self.parts(table.BEFORE, tool)
-        others = [self.parts(point, tool) for point in (table.INTERCEPT, table.AFTER, table.BATCH)]
-        is_watched = bool(self.agent or before or any(others) or self.parts(table.STEP))
-        return Plan(before, others[0], others[1], others[2], is_watched)
+        intercept, after, batch = (
+            self.parts(point, tool) for point in (table.INTERCEPT, table.AFTER, table.BATCH)
+        )
+        has_sequel = bool(self.agent or batch or self.parts(table.STEP))
+        is_watched = bool(has_sequel or before or intercept or after)
+        return Plan(before, intercept, after, batch, has_sequel, is_watched)
 
     def tools(self) -> list[Offered]:
         """Sorted by name."""

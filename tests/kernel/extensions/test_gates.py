@@ -23,14 +23,14 @@ async def test_a_gate_blocks_fails_closed_and_is_unloaded_without_a_trace(bench,
         bench.configure(restart, x=stage.extension("x", wants, {"before_tool": DENY}, gate=True))
         await embed.reload(kernel, setup)
         bad = await kernel.call_tool("echo", {"text": "bad"})
-        assert bad.text == "echo was refused: no way."
+        assert bad.text == "echo was refused: [x] no way."
         assert (await kernel.call_tool("echo")).text == "echo"
         assert kernel.describe()["gates"] == {"x:s": "running"}
 
         await stage.kill(kernel)
         assert (await kernel.call_tool("echo", {"text": "bad"})).text == bad.text
         await stage.kill(kernel)
-        assert "the gate x is down (it is ejected)" in (await kernel.call_tool("echo")).text
+        assert "[x] this gate is down (it is ejected)" in (await kernel.call_tool("echo")).text
         assert kernel.describe()["gates"] == {"x:s": "ejected"}
         # This run knows what it guards, and a new one does not.
         assert not (await kernel.call_tool("other")).is_error
@@ -79,7 +79,7 @@ async def test_a_gate_that_does_not_load_refuses_everything(bench, stage, fault,
     # Naming another folder does not leave it out.
     async with open_kernel(bench.plugin("p", servers={})) as kernel:
         kernel.load(stage.echo)
-        assert ("the gate x did not load" in (await kernel.call_tool("echo")).text) == is_gate
+        assert ("this gate did not load" in (await kernel.call_tool("echo")).text) == is_gate
 
 
 @pytest.mark.parametrize("is_granted", [True, False])
