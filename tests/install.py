@@ -1,20 +1,22 @@
-"""Fill .venv for development. uv takes a tenth of pip's time, so pip installs uv, and uv the rest.
+"""Fill .venv for development. uv takes a fifth of pip's time, so pip installs uv, and uv the rest.
 
 uv reads none of pip's settings. Those that it has too are passed on; any other leaves it to pip.
 """
 
 import ast
+import os
 import subprocess
 import sys
 
 PYTHON = ".venv/bin/python"
 INSTALL = "install", "--quiet", "--constraint", "constraints.txt"
 PROJECT = "--editable", ".[dev]"
-SHARED = {"index-url", "cert"}
-SHARED_LISTS = {"extra-index-url", "find-links", "constraint"}
+# An index's address may hold a password, which a command line would show to other users.
+VARIABLES = {"index-url": "UV_INDEX_URL", "extra-index-url": "UV_EXTRA_INDEX_URL"}
+LISTS = {"find-links", "constraint"}
 HARMLESS = {
-    *("timeout", "default-timeout", "retries", "cache-dir", "no-cache-dir", "progress-bar"),
-    *("disable-pip-version-check", "root-user-action", "break-system-packages"),
+    *("timeout", "default-timeout", "retries", "cache-dir", "no-cache-dir", "config-file"),
+    *("disable-pip-version-check", "root-user-action", "break-system-packages", "progress-bar"),
 }
 # As pip does, weigh all the indexes alike.
 LIKE_PIP = "--no-config", "--system-certs", "--index-strategy", "unsafe-best-match"
@@ -38,20 +40,22 @@ def settings_of(pip):
 
 
 def with_uv(pip, settings):
-    if settings is None or settings.keys() - SHARED - SHARED_LISTS - HARMLESS:
+    if settings is None or settings.keys() - {*VARIABLES, *LISTS, "cert", *HARMLESS}:
         return False
-    options = [f"--{key}={settings[key]}" for key in SHARED & settings.keys()]
-    options += [f"--{key}={each}" for key in SHARED_LISTS for each in settings.get(key, "").split()]
+    os.environ.update({VARIABLES[key]: settings[key] for key in settings.keys() & VARIABLES})
+    options = [f"--cert={settings['cert']}"] if "cert" in settings else []
+    options += [f"--{key}={each}" for key in LISTS for each in settings.get(key, "").split()]
     uv = ".venv/bin/uv", "pip", *INSTALL, "--python", PYTHON, *LIKE_PIP, *options
     # A link into uv's cache would share its file with every other environment.
     return succeeds(*pip, *INSTALL, "uv") and succeeds(*uv, "--link-mode=copy", *PROJECT, "pip")
 
 
-subprocess.run([sys.executable, "-m", "venv", "--without-pip", ".venv"], check=True)
+if not os.path.exists(PYTHON):  # Made again by another Python, it would be a mixture of the two.
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", ".venv"], check=True)
 # To give the environment its own pip takes several seconds. From 22.3 it can work from outside.
 pip = sys.executable, "-m", "pip", "--python", PYTHON
 if (settings := settings_of(pip)) is None:
-    subprocess.run([sys.executable, "-m", "venv", ".venv"], check=True)
+    subprocess.run([PYTHON, "-m", "ensurepip"], check=True)
     settings = settings_of(pip := (PYTHON, "-m", "pip"))
 if not with_uv(pip, settings):
     sys.exit(not succeeds(*pip, *INSTALL, "--no-compile", *PROJECT, "pip"))

@@ -13,6 +13,7 @@ from multiprocessing.reduction import DupFd
 
 from supervisor.__main__ import main
 from supervisor.launch import Launcher
+from supervisor.store.config import parse_config
 from tests.support.as_user import become_user
 from tests.support.trials import sparing
 
@@ -24,6 +25,7 @@ LOADED = (
 CONTEXT.set_forkserver_preload(
     [__name__, "psutil", "pyseccomp", *(f"supervisor.{name}" for name in LOADED)]
 )
+parse_config("", "/config.toml")  # The first use generates code, which the forks then inherit.
 
 
 class Handed:
