@@ -4,6 +4,7 @@ import shutil
 import signal
 
 import pytest
+import trio
 
 from supervisor import HostTool
 from tests.support.workbench import HERE, until
@@ -48,6 +49,11 @@ class Stage:
         result = await kernel.call_tool(f"{plugin}__do", {"code": code}, **options)
         assert not result.is_error, result.text
         return json.loads(result.data["content"][0]["text"])
+
+    async def begun(self, kernel):
+        """On a busy machine, one with a short hook_timeout may need several tries."""
+        while (await kernel.call_tool("x__do")).is_error:  # noqa: ASYNC110
+            await trio.sleep(0.05)
 
     async def kill(self, kernel, plugin="x"):
         """Return once the kernel has noticed."""

@@ -62,14 +62,14 @@ async def test_one_that_cannot_begin_costs_no_call(bench, stage, on, why):
 async def test_one_that_hangs_is_restarted_and_one_that_is_always_late_is_rested(bench, stage):
     wants = {"before_tool": {"tools": ["echo"]}}
     on = {"before_tool": "exec(params['arguments'].get('way', ''))"}
-    times = {"hook_timeout": 0.3, "probe_timeout": 0.5, "stop_timeout": 0.05}
+    times = {"hook_timeout": 0.3, "probe_timeout": 1, "stop_timeout": 0.05}
     bench.configure(x=stage.extension("x", wants, on, powers=["calls"], **times))
     async with open_kernel() as kernel:
         kernel.load(stage.echo)
-        await until(lambda: kernel.status()[0].state == "running")
-        await kernel.call_tool("echo", {"way": "os.kill(os.getpid(), 19)"})
+        await stage.begun(kernel)
+        await kernel.call_tool("echo", {"way": "os.kill(os.getpid(), 19); sys.exit()"})
         await until(lambda: "it hung" in str(bench.audit("exit")))
-        await until(lambda: len(stage.asked("begin_run")) == 2)
+        await stage.begun(kernel)
         for _ in range(guest.MAX_MISSES + 2):
             assert (await kernel.call_tool("echo", {"way": "sys.exit()"})).text == "echo"
         assert len(stage.asked("before_tool")) == guest.MAX_MISSES

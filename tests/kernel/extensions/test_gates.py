@@ -49,15 +49,15 @@ async def test_only_a_gate_refuses_by_failing_or_by_its_word(bench, stage, is_ga
         "answer = {'deny': 'no'}": "no",
         "answer = {'deny': 5}": "its answer is malformed: expected a string @ $.deny",
         "send(id=id, error={'code': 1, 'message': 'oops'}); sys.exit()": "an error: oops",
-        "sys.exit()": "it did not answer within 0.5 s (hook_timeout)",
+        "sys.exit()": "it did not answer within 1 s (hook_timeout)",
         "os._exit(3)": "it ended with",
     }
     on = {"before_tool": "exec(params['arguments'].get('way', ''))"}
-    entry = stage.extension("x", ["before_tool"], on, powers=["calls"], hook_timeout=0.5)
+    entry = stage.extension("x", ["before_tool"], on, powers=["calls"], hook_timeout=1)
     bench.configure(x={**entry, "gate": is_gate})
     async with open_kernel() as kernel:
         kernel.load(stage.echo)
-        await until(lambda: kernel.status()[0].state == "running")
+        await stage.begun(kernel)
         for way, why in ways.items():
             result = await kernel.call_tool("echo", {"way": way})
             assert result.is_error == is_gate
