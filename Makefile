@@ -46,7 +46,7 @@ clean:
 	rm -rf .venv tests/published/node_modules
 
 .venv/product: pyproject.toml constraints.txt
-	test -e $(BIN)/pip || $(PYTHON) -m venv .venv
+	test -e $(BIN)/pip3 || $(PYTHON) -m venv .venv
 	$(PIP) --editable .
 	@touch $@
 
