@@ -1,1 +1,51 @@
-"""The kernel under an agent loop of our own, and flows. It names no plugin."""
+"""The kernel under an agent loop of our own, and flows. It names no plugin.
+
+    agent       the public face; `seams` settles its options against the plugins' claims
+    loop        the order of a run and of a turn
+    session     the history, as its `records` make it; `journal` keeps them on disk
+    conductor   the loop's say in each call, and the services; `batch` runs one turn's calls
+    children    forks and delegates
+
+The names in `__all__` are imported on first use, since a flow needs none of them.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from supervisor.agent.agent import Agent
+    from supervisor.agent.models.providers import resolve_model
+    from supervisor.agent.models.retry import Retry
+    from supervisor.agent.models.scripted import ScriptedModel
+    from supervisor.agent.models.seam import ModelError
+    from supervisor.agent.values import AgentEvent, Result
+    from supervisor.points.values import RunLimits
+
+__all__ = [
+    "Agent",
+    "AgentEvent",
+    "ModelError",
+    "Result",
+    "Retry",
+    "RunLimits",
+    "ScriptedModel",
+    "resolve_model",
+]
+
+_HOMES = {
+    "Agent": "agent.agent",
+    "AgentEvent": "agent.values",
+    "ModelError": "agent.models.seam",
+    "Result": "agent.values",
+    "Retry": "agent.models.retry",
+    "RunLimits": "points.values",
+    "ScriptedModel": "agent.models.scripted",
+    "resolve_model": "agent.models.providers",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"supervisor.{_HOMES[name]}"), name)

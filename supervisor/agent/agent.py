@@ -1,0 +1,185 @@
+"""The agent, as a host uses it."""
+
+import secrets
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from importlib.util import find_spec
+from typing import Any
+
+import trio
+from attrs import asdict, evolve
+
+from supervisor.agent.arguments import Checker
+from supervisor.agent.journal import InMemory, Journal, OnDisk
+from supervisor.agent.loop import Loop, Order
+from supervisor.agent.models.retry import Retry
+from supervisor.agent.models.seam import Model
+from supervisor.agent.seams import Policy, Queue, Setup, consult, settle
+from supervisor.agent.session import Session
+from supervisor.agent.state import RunState
+from supervisor.agent.values import FAILED, AgentEvent, Result, RunError
+from supervisor.kernel import Ask, Kernel
+from supervisor.points.values import RunLimits, Usage
+from supervisor.text import printable
+
+
+class Agent:
+    """A model with a kernel's tools. How a run went comes back as a value.
+
+    An option that a plugin of the host's also claims, as a seam, raises RegistrationError.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        model: Model | None = None,
+        *,
+        system: str | None = None,
+        goal: str | None = None,
+        limits: RunLimits | None = None,
+        token_budget: int | None = None,
+        fallbacks: Iterable[Model] = (),
+        retry: Retry | None = None,
+        policy: Policy | None = None,
+        durable: bool = True,
+        approve: Ask | None = None,
+        can_park: bool = False,
+        delegates: Mapping[str, "Agent"] | None = None,
+        on_event: Callable[[AgentEvent], object] | None = None,
+    ) -> None:
+        def is_exhausted(usage: Usage) -> bool:
+            return usage.input_tokens + usage.output_tokens >= (token_budget or 0)
+
+        self._options = {
+            "model": model,
+            "definition": system,
+            "goal": goal,
+            "limits": limits,
+            "retry": retry,
+            "policy": policy,
+            "budget": None if token_budget is None else is_exhausted,
+        }
+        self._kernel, self._fallbacks, self._is_durable = kernel, tuple(fallbacks), durable
+        self._approve, self._can_park, self._on_event = approve, can_park, on_event
+        self._delegates = dict(delegates or {})
+        self._steering: list[str] = []
+        self._follow_ups: list[str] = []
+        self._is_running = False
+        self._setup()
+
+    def steer(self, text: str) -> None:
+        """Say this before the next request to the model."""
+        self._steering.append(text)
+
+    def follow_up(self, text: str) -> None:
+        """Say this when the model has finished."""
+        self._follow_ups.append(text)
+
+    async def describe(self) -> dict[str, object]:
+        """The kernel's description, with the settings in effect and the tools that skip gates."""
+        setup = self._setup()
+        loop = Loop(self._state(setup, Session("", InMemory()), lambda event: None), Order(None))
+        return {
+            **self._kernel.describe(),
+            "model": setup.seams.model.name,
+            "fallbacks": [each.name for each in setup.fallbacks],
+            "retry": asdict(setup.seams.retry),
+            "limits": asdict(setup.seams.limits),
+            "goal": setup.seams.goal,
+            "durable": self._is_durable,
+            "can_park": setup.can_park,
+            "delegates": list(setup.delegates),
+            "self_gated": await loop.self_gated(),
+        }
+
+    async def run(
+        self,
+        prompt: str | None = None,
+        *,
+        resume: str | Result | None = None,
+        commands: Mapping[str, Any] | None = None,
+        control_only: bool = False,
+        accept_unknown: bool = False,
+    ) -> Result:
+        """Start a run, or go on with one. Cancelling it leaves a log that can be resumed.
+
+        `accept_unknown` goes on after a call of unknown outcome, and tells the model of it.
+        """
+        if prompt is not None and (control_only or not prompt.strip()):
+            raise ValueError("a prompt can't be blank, and control_only takes none")
+        if self._is_running:
+            raise RuntimeError("an agent runs one run at a time")
+        setup, faults = self._setup(), list[Exception]()
+        id, journal = self._log(setup, resume)
+
+        def report(event: AgentEvent) -> None:
+            # This may run in a task of the kernel's, which is not to blame for an exception.
+            try:
+                if self._on_event and not faults:
+                    self._on_event(event)
+            except Exception as fault:
+                faults.append(fault)
+                running.cancel()
+
+        self._is_running = True
+        try:
+            with trio.CancelScope() as running, journal as opened:
+                if not find_spec("jsonschema"):
+                    raise RunError(
+                        "the loop needs its extra: pip install 'plugin-supervisor[agent]'"
+                    )
+                state = self._state(setup, Session(id, opened), report)
+                if resume is not None and not state.session.has_header:
+                    raise RunError(f"there is no run {printable(id, 80)!r} to resume")
+                state.accepts_unknown = accept_unknown
+                try:
+                    result = await Loop(
+                        state, Order(prompt, None, commands or {}, control_only)
+                    ).run()
+                finally:
+                    await state.checker.close()
+        except (RunError, OSError) as fault:
+            result = Result("", FAILED, failure=str(fault))
+        finally:
+            self._is_running = False
+        if faults:
+            raise faults[0]
+        return result
+
+    def _log(
+        self, setup: Setup, resume: str | Result | None
+    ) -> tuple[str, AbstractContextManager[Journal]]:
+        if isinstance(resume, Result) and not resume.id:
+            return "", nullcontext(InMemory(resume._lines))
+        if resume is None and not self._is_durable:
+            return "", nullcontext(InMemory())
+        id = resume.id if isinstance(resume, Result) else resume
+        id = secrets.token_hex(6) if id is None else id
+        assert setup.seams.session
+        return id, setup.seams.session.open(id, resume is None)
+
+    def _state(
+        self, setup: Setup, session: Session, on_event: Callable[[AgentEvent], None]
+    ) -> RunState:
+        return RunState(setup, session, on_event, Checker())
+
+    def _setup(self) -> Setup:
+        """Anew for each run, since plugins may have come or gone."""
+        seams = settle(self._kernel, self._options)
+        seams = evolve(
+            seams,
+            session=seams.session or OnDisk(self._kernel.state),
+            steering=_both("steering", self._steering, seams.steering),
+            follow_up=_both("follow_up", self._follow_ups, seams.follow_up),
+        )
+        delegates = {name: each._setup for name, each in self._delegates.items()}
+        return Setup(self._kernel, seams, self._fallbacks, self._approve, self._can_park, delegates)
+
+
+def _both(seam: str, queued: list[str], claimed: Queue | None) -> Queue:
+    async def drain() -> list[str]:
+        more = await consult(seam, claimed) if claimed else ()
+        texts, queued[:] = [*queued, *(more or ())], []
+        return texts
+
+    return drain

@@ -1,0 +1,228 @@
+"""One run from its beginning to its end: resume, extensions, turns, finalizers, checkpoint."""
+
+import secrets
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import trio
+from attrs import evolve, field, frozen
+
+from supervisor.agent import batch, records
+from supervisor.agent.checkpoint import Checkpoints, command
+from supervisor.agent.children import Children
+from supervisor.agent.conductor import Conductor
+from supervisor.agent.journal import InMemory
+from supervisor.agent.models.seam import ModelError
+from supervisor.agent.prompt import Prefix
+from supervisor.agent.session import whole
+from supervisor.agent.state import RunState
+from supervisor.agent.turns import Turns, ours
+from supervisor.agent.values import (
+    COMPLETED,
+    CONTROLLED,
+    FAILED,
+    INTERRUPTED,
+    PARKED,
+    Result,
+    RunError,
+)
+from supervisor.kernel import Caller
+from supervisor.kernel.extensions.parts import ExtensionError, Local
+from supervisor.kernel.extensions.run import CLOSING_SECONDS, Run
+from supervisor.points import table
+from supervisor.points.messages import Outcome
+from supervisor.points.values import Message, RunInfo
+
+# Unlike a client of the gateway, a run has nobody to tell that a server has come late.
+LIST_WAIT = 60
+# A shorter key is a placeholder for a local server, and masking it would garble other text.
+SHORTEST_KEY = 8
+_EXPECTED = RunError, ModelError, ExtensionError, OSError
+
+
+@frozen
+class Order:
+    """What one run is asked to do. `round` is set if the prompt is a child's task."""
+
+    prompt: str | None
+    round: int | None = None
+    commands: Mapping[str, Any] = field(factory=dict)
+    is_control_only: bool = False
+
+
+class Loop:
+    def __init__(self, state: RunState, order: Order) -> None:
+        self._state, self._order, self._session = state, order, state.session
+        self._is_resumed = bool(state.session.messages)
+        # An answer is no new request, so the work goes on as it stood.
+        self._goes_on = order.prompt is None or state.session.question is not None
+        self._children = Children(state, lambda s, text, n: Loop(s, Order(text, n)).run())
+        self._conductor = Conductor(state, self._children)
+        self._replies: dict[str, Any] = {}
+        self._reason, self._final, self._failure = INTERRUPTED, "", ""
+
+    async def run(self) -> Result:
+        state, session = self._state, self._session
+        try:
+            self._begin()
+            try:
+                async with self._attended() as run:
+                    await self._conduct(run)
+            except _EXPECTED as fault:
+                self._fail(fault)
+            finally:
+                with suppress(OSError), trio.CancelScope(shield=True):
+                    session.write(records.End(self._reason, whole(self._failure[:1000])))
+                    await session.journal.sync()
+        except _EXPECTED as fault:
+            self._fail(fault)
+        state.emit("end", self._reason, is_error=bool(self._failure))
+        return Result(
+            *(session.id, self._reason, self._final, self._failure, session.question),
+            *(self._replies, tuple(state.notes), session.goal, state.turns, state.usage),
+            *(tuple(state.traces), tuple(session.messages)),
+            tuple(session.journal.lines) if isinstance(session.journal, InMemory) else (),
+        )
+
+    def _begin(self) -> None:
+        """A resume that is refused leaves the log as it was."""
+        state, session, order = self._state, self._session, self._order
+        setup, before = state.setup, session.begin
+        seams, models = setup.seams, [setup.seams.model, *setup.fallbacks]
+        if session.runs and not state.parent and before.model not in [m.name for m in models]:
+            raise RunError(f"the run was with {before.model}. Name it as the model or a fallback")
+        if not (self._is_resumed or order.prompt or order.is_control_only):
+            raise RunError("nothing has been asked in this run. Give it a prompt")
+        if not state.accepts_unknown:
+            batch.refuse_unknown(session, self._goes_on)
+        for model in models:
+            keys = getattr(model, "secrets", {}).items()
+            setup.kernel.around.vault.keep({n: k for n, k in keys if len(k) >= SHORTEST_KEY})
+        if not session.has_header:
+            where, task = whole(setup.kernel.workspace or ""), whole(order.prompt or "")[:200]
+            session.write(records.Header(records.VERSION, where, task))
+        definition, goal = seams.definition or before.definition, seams.goal or before.goal
+        session.write(records.Begin(time.time(), seams.model.name, whole(definition), whole(goal)))
+        # Before the plugins are awaited, so that even a run that is killed now can be resumed.
+        if order.prompt and not self._is_resumed:
+            session.say(Message("user", order.prompt), order.round)
+        state.emit("start", session.id, seams.model.name)
+
+    async def self_gated(self) -> list[str]:
+        """Extensions say so for each run, so this begins one and ends it."""
+        self._session.goal = self._state.setup.seams.goal
+        async with self._attended() as run:
+            return [each.tool.name for each in run.tools() if each.is_self_gated]
+
+    @asynccontextmanager
+    async def _attended(self) -> AsyncIterator[Run]:
+        kernel, session = self._state.setup.kernel, self._session
+        owner = session.id or secrets.token_hex(16)
+        caller = Caller("agent", owner, kernel.workspace)
+        info, folder = self._info(kernel.runs.info_for(caller), owner), session.journal.folder
+        with kernel.session(caller):
+            async with kernel.runs.conducted(caller, info, self._conductor, folder) as run:
+                await kernel.await_lists(caller, LIST_WAIT)
+                await run.ready()
+                yield run
+
+    def _info(self, info: RunInfo, owner: str) -> RunInfo:
+        state, session, setup = self._state, self._session, self._state.setup
+        services = (name for name in table.SERVICES if setup.can_park or name != table.PARK.name)
+        return evolve(
+            info,
+            owner=owner,
+            front="agent",
+            session_id=session.id,
+            limits=setup.seams.limits,
+            depth=state.depth,
+            durable=bool(session.id),
+            goal=session.goal,
+            services=tuple(services),
+            delegates=tuple(setup.delegates),
+        )
+
+    async def _conduct(self, run: Run) -> None:
+        state, checkpoints = self._state, Checkpoints(self._session, run)
+        calls = batch.Batch(state, run, self._conductor, self._children, Prefix(state, run))
+        turns = Turns(calls, checkpoints)
+        try:
+            await turns.tell(table.RUN_START, run.info)
+            if self._session.runs > 1:
+                await checkpoints.restore()
+            if self._is_resumed:
+                turns.announced = len(self._session.messages)
+                await turns.observe("restore", self._session.view())
+            await command(run, self._order.commands, self._replies)
+            reason = await self._open(calls, turns)
+            while not reason:
+                reason = await turns.take()
+            self._reason, self._final = reason, turns.final
+        except _EXPECTED as fault:
+            self._fail(fault)
+        except trio.Cancelled:
+            with trio.move_on_after(CLOSING_SECONDS, shield=True), suppress(*_EXPECTED):
+                await self._finalize(run, turns, checkpoints)
+            raise
+        await self._finalize(run, turns, checkpoints)
+
+    async def _open(self, calls: batch.Batch, turns: Turns) -> str:
+        """All that comes before the first turn. Returns a stop reason, or nothing to go on."""
+        session, order = self._session, self._order
+        if order.is_control_only:
+            return CONTROLLED
+        if order.prompt is None and session.question:
+            return PARKED
+        if order.prompt is None and session.verdict == COMPLETED and not order.commands:
+            turns.final = session.answer
+            return COMPLETED
+        lost = batch.close_open_calls(session, self._goes_on)
+        notice = "The run was interrupted during {}. Its outcome is unknown; it was not made again."
+        await self._take_prompt(turns)
+        await turns.add(ours(notice.format(each)) for each in lost)
+        if not (self._goes_on and session.system.text):
+            await calls.prefix.recall(whole(order.prompt or session.messages[0].text))
+        if reason := await turns.control():
+            return reason
+        if session.open:
+            await calls.prefix.renew_tools()
+            traces, terminates = await calls.make()
+            await turns.add(())
+            return await turns.settle(traces, terminates)
+        if order.prompt is None and session.verdict:
+            await turns.add([ours("The run has been resumed, with its limits renewed. Go on.")])
+        elif session.messages[-1].role == "assistant":  # It was killed before it was judged.
+            turns.final = session.answer
+            return await turns.judge()
+        return ""
+
+    async def _take_prompt(self, turns: Turns) -> None:
+        session, order = self._session, self._order
+        if order.prompt is None:
+            return
+        message = Message("user", whole(order.prompt))
+        if session.question and session.parked.child:
+            self._children.answers[session.parked.child] = message.text
+            session.write(records.Parked(None))
+        elif self._is_resumed:
+            session.say(message, order.round)
+        await turns.observe("external_input", [message])
+
+    async def _finalize(self, run: Run, turns: Turns, checkpoints: Checkpoints) -> None:
+        state = self._state
+        outcome = Outcome(self._final, self._reason, self._failure, state.turns, state.usage)
+        for part in reversed(run.parts(table.FINALIZE)):
+            if (answer := await part.ask(table.FINALIZE, outcome)) and answer.error:
+                if isinstance(part, Local):
+                    raise RunError(f"{part.name} could not finalize the run: {answer.error}")
+                state.note(answer.error, part.name)
+        await checkpoints.save()
+        await turns.tell(table.RUN_END, outcome)
+
+    def _fail(self, fault: Exception) -> None:
+        """The first failure is the cause of any others."""
+        if not self._failure:
+            self._reason = fault.stop_reason if isinstance(fault, RunError) else FAILED
+            self._failure = str(fault) or repr(fault)

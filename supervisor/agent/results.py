@@ -1,0 +1,90 @@
+"""A tool's result as the model is shown it. Pure."""
+
+from msgspec import Raw, Struct, structs
+
+from supervisor.agent.models.history import MAX_IMAGE_BYTES
+from supervisor.ipc import Error, parse
+from supervisor.kernel.calls import ToolResult, text_block
+from supervisor.points.values import Image, Message
+from supervisor.text import has_more_values, printable
+
+MAX_IMAGES = 8
+MAX_VALUES = 200_000
+
+
+class _Resource(Struct):
+    uri: str = ""
+    text: str | None = None
+
+
+class _Block(Struct, rename="camel"):
+    type: str = ""
+    text: str = ""
+    data: str = ""
+    mime_type: str | None = None
+    uri: str = ""
+    resource: _Resource | None = None
+
+
+class _Content(Struct):
+    content: Raw = Raw(b"[]")
+
+
+def message_of(call_id: str, result: ToolResult) -> Message:
+    text, images = _read(result)
+    return Message("tool", text, call_id=call_id, is_error=result.is_error, images=images)
+
+
+def shorten(result: ToolResult, limit: int) -> ToolResult:
+    if len(result.raw) <= limit:
+        return result
+    text, images = _read(result)
+    if (short := cut(text, limit)) == text:
+        return result
+    if result.is_error:
+        return structs.replace(ToolResult.failure(short), is_lost=result.is_lost)
+    shown = ({"type": "image", "mimeType": each.mime_type, "data": each.data} for each in images)
+    return ToolResult.of(text_block(short), *shown)
+
+
+def cut(text: str, limit: int) -> str:
+    """At most `limit` bytes: two thirds from the head, a marker, and a third from the tail."""
+    if len(data := text.encode()) <= limit:
+        return text
+    marker = "\n[... {} bytes omitted ...]\n"
+    if (room := limit - len(marker.format(len(data)))) < 3:
+        return clip(text, limit)
+    head, tail = clip(text, room - room // 3), data[-(room // 3) :].decode(errors="ignore")
+    return head + marker.format(len(data) - len((head + tail).encode())) + tail
+
+
+def clip(text: str, limit: int) -> str:
+    return text[:limit].encode()[:limit].decode(errors="ignore")
+
+
+def _read(result: ToolResult) -> tuple[str, tuple[Image, ...]]:
+    found = parse(result.raw, _Content)
+    if not isinstance(found, Error) and has_more_values(bytes(found.content), MAX_VALUES):
+        return f"(The result has over {MAX_VALUES} values, and is not shown.)", ()
+    blocks = found if isinstance(found, Error) else parse(found.content, list[_Block])
+    if isinstance(blocks, Error):
+        return f"(The result is malformed: {printable(blocks.message, 200)})", ()
+    texts: list[str] = []
+    images: list[Image] = []
+    for block in blocks:
+        if block.type == "text":
+            texts.append(block.text)
+        elif block.resource and block.resource.text is not None:
+            texts.append(block.resource.text)
+        elif (
+            block.type == "image"
+            and len(images) < MAX_IMAGES
+            and len(block.data) <= MAX_IMAGE_BYTES
+        ):
+            images.append(Image(printable(block.mime_type or "", 100), block.data))
+        else:
+            what = f"{block.type} {(block.resource or block).uri}".strip()
+            texts.append(f"(Not shown: {printable(what, 500)})")
+    if not any(texts) and (structured := bytes(result.outline.structured_content)):
+        texts = [structured.decode(errors="replace")]
+    return "\n".join(texts), tuple(images)

@@ -1,0 +1,211 @@
+"""The turns of one run, each in this order:
+
+step gate > turn-start hooks > limits > step interceptors > steering > view > compaction > model
+> tools > turn-end hooks > batch interceptors > controllers > stop interceptors > follow-ups
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from attrs import evolve
+
+from supervisor.agent import records
+from supervisor.agent.batch import Batch, with_own_ids
+from supervisor.agent.checkpoint import Checkpoints
+from supervisor.agent.compaction import Compactor
+from supervisor.agent.models.seam import ModelError, ModelReply, ModelRequest
+from supervisor.agent.seams import Queue, consult
+from supervisor.agent.session import whole
+from supervisor.agent.values import COMPLETED, OURS, PARKED, TERMINATED, UNFINISHED
+from supervisor.kernel.extensions.parts import Part
+from supervisor.kernel.extensions.run import said_by
+from supervisor.points import messages as m
+from supervisor.points import table
+from supervisor.points.table import Method
+from supervisor.points.values import Message, Trace
+from supervisor.text import printable
+
+WRAP_UP = (
+    "This run has reached its limit ({}), and no more tools can be called. Give your best answer "
+    "now, and say what is left undone."
+)
+
+
+class Turns:
+    """Each method that returns a text returns a stop reason, which is empty to go on."""
+
+    def __init__(self, batch: Batch, checkpoints: Checkpoints) -> None:
+        self._batch, self._checkpoints = batch, checkpoints
+        self._state, self._run, self._session = batch.state, batch.run, batch.state.session
+        self._seams = batch.state.setup.seams
+        self._compactor = Compactor(self._state, self._run)
+        self._reopenings: Counter[str] = Counter()
+        # How many of the history's messages the observers know.
+        self.announced = 0
+        self.final = ""
+
+    async def take(self) -> str:
+        state, run = self._state, self._run
+        await run.ready()
+        state.turns += 1
+        self.final = ""
+        if self._seams.step:
+            await consult("step", self._seams.step, state.step())
+        state.emit("turn", str(state.turns))
+        await self.tell(table.TURN_START, state.step())
+        if ceiling := await self._ceiling():
+            self._batch.conductor.is_wrapping_up = True
+            await self.add([ours(WRAP_UP.format(ceiling))])
+        else:
+            await self.add([*run.take_pending(), *await run.contexts(table.STEP, state.step())])
+        await self._drain("steering", self._seams.steering)
+        reply = await self._ask_model(may_call=not ceiling)
+        self._session.say(message := with_own_ids(reply.message, self._session.call_ids))
+        await self.add(())
+        if ceiling or not message.calls:
+            self.final = whole(message.text)
+        traces, terminates = await self._batch.make()
+        if traces and all(each.allowed and each.bookkeeping for each in traces):
+            state.bookkeeping_turns += 1
+        await self.add(())
+        await self.tell(table.TURN_END, state.step())
+        stopped = await self.settle(traces, terminates)
+        if (
+            reason := ceiling
+            or stopped
+            or ("max_tokens" if reply.is_cut_off and not traces else "")
+        ):
+            return reason
+        return "" if traces else await self.judge()
+
+    async def settle(self, traces: list[Trace], terminates: bool) -> str:
+        state, run = self._state, self._run
+        if state.fault:
+            raise state.fault
+        if self._session.question:
+            return PARKED
+        if terminates or run.must_terminate:
+            return TERMINATED
+        if traces:
+            added = await run.contexts(table.BATCH, m.Batch(tuple(traces)))
+            await self.add([*run.take_pending(), *added])
+        reason = await self.control()
+        await self._checkpoints.save()
+        return reason
+
+    async def control(self) -> str:
+        for part in self._run.parts(table.CONTROL):
+            answer = await part.ask(table.CONTROL, self._state.step())
+            if answer and answer.stop_reason:
+                return _reason(part, answer.stop_reason)
+        return ""
+
+    async def judge(self) -> str:
+        """A final answer stands, unless an extension or the person has more to say."""
+        state = self._state
+        for part in self._run.parts(table.FINISH):
+            attempt = self._reopenings[part.owner]
+            finish = m.Finish(self.final, state.turns, tuple(state.traces), attempt)
+            if not (answer := await part.ask(table.FINISH, finish)):
+                continue
+            if answer.note:
+                state.note(answer.note, part.name)
+            if injected := said_by(part, answer.inject):
+                self._reopenings[part.owner] += 1
+                await self.add(injected, is_external=True)
+                break
+            if answer.stop_reason:
+                return _reason(part, answer.stop_reason)
+        else:
+            is_steered = await self._drain("steering", self._seams.steering)
+            if not (is_steered or await self._drain("follow_up", self._seams.follow_up)):
+                return COMPLETED
+        await self._checkpoints.save()
+        return ""
+
+    async def add(self, messages: Iterable[Message], is_external: bool = False) -> None:
+        """Log them, and tell the observers of all that is new in the history."""
+        messages = [evolve(each, text=whole(each.text)) for each in messages]
+        for message in messages:
+            self._session.say(message)
+        if is_external:
+            await self.observe("external_input", messages)
+        new, self.announced = self._session.messages[self.announced :], len(self._session.messages)
+        for message in new:
+            await self.tell(table.MESSAGE_END, message)
+        if new:
+            await self.observe("append", new)
+
+    async def observe(self, phase: m.Phase, messages: Iterable[Message]) -> None:
+        await self.tell(table.OBSERVE, m.Observation(phase, self._state.turns, tuple(messages)))
+
+    async def tell(self, point: Method[Any, m.Nothing], message: object) -> None:
+        for part in self._run.parts(point):
+            await part.ask(point, message)
+
+    async def _ceiling(self) -> str:
+        state = self._state
+        if state.turns - state.bookkeeping_turns > self._seams.limits.max_turns:
+            return "max_turns"
+        if self._batch.conductor.calls_left <= 0:
+            return "max_tool_calls"
+        return "budget_exhausted" if await state.is_exhausted() else ""
+
+    async def _drain(self, seam: str, queue: Queue | None) -> bool:
+        texts = [text for text in await consult(seam, queue) or () if text] if queue else []
+        if texts:
+            await self.add([Message("user", text) for text in texts], is_external=True)
+        return bool(texts)
+
+    async def _ask_model(self, may_call: bool) -> ModelReply:
+        await self._batch.prefix.renew()
+        view, attempt = await self._view(), 0
+        if await self._compactor.if_full(view):
+            view = await self._rebased()
+        while True:
+            try:
+                return await self._request(view, may_call)
+            except ModelError as fault:
+                if not (fault.is_too_long and await self._compactor.squeeze(view, attempt)):
+                    raise
+            view, attempt = await self._rebased(), attempt + 1
+
+    async def _rebased(self) -> tuple[Message, ...]:
+        await self.observe("rebase", self._session.view())
+        return await self._view()
+
+    async def _view(self) -> tuple[Message, ...]:
+        view = self._session.view()
+        for part in self._run.parts(table.VIEW):
+            if answer := await part.ask(table.VIEW, m.View(view)):
+                view = view if answer.messages is None else tuple(answer.messages)
+                view += tuple(said_by(part, answer.append))
+        return view
+
+    async def _request(self, view: tuple[Message, ...], may_call: bool) -> ModelReply:
+        state, session, plain = self._state, self._session, self._session.view()
+        pairs = enumerate(zip(view, plain, strict=False))
+        kept = next((at for at, (a, b) in pairs if a != b), min(len(view), len(plain)))
+        await self.observe("request", view)
+        await self.tell(table.REQUEST, m.View(view))
+        session.write(records.Request(may_call, None if view == plain else kept, view[kept:]))
+        request = ModelRequest(
+            session.system.text, view, session.tools, may_call, passing=len(view) - kept
+        )
+        reply = await state.complete(
+            request,
+            lambda text: state.emit("retract") if text is None else state.emit("text", text),
+        )
+        state.model = reply.model
+        self._compactor.calibrate(view, reply.usage.input_tokens)
+        return reply
+
+
+def ours(text: str) -> Message:
+    return Message("user", f"[{OURS}] {text}", source=OURS)
+
+
+def _reason(part: Part, given: str) -> str:
+    """An extension can't pass for a failure or a question of the loop's."""
+    return f"{part.name}_{given}" if given in UNFINISHED else printable(given, 64)
