@@ -7,7 +7,7 @@ SEED ?= 1
 # Hundreds of processes start in the tests, and each would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test pytest prepare lint soak bench guest test-systemd conformance clean
+.PHONY: run test pytest prepare lint soak bench guest test-systemd test-llama conformance clean
 
 run: .venv/product
 	@$(BIN)/python examples/tour.py
@@ -31,13 +31,16 @@ soak: .venv/product
 	@$(BIN)/python -m bench.soak --duration $(DURATION) --seed $(SEED)
 
 bench: .venv/product
-	@$(BIN)/python -m bench.calls
+	@$(BIN)/python -m bench.calls; calls=$$?; $(BIN)/python -m bench.extensions && exit $$calls
 
 guest: .venv/dev
 	@tests/guest/run.sh
 
 test-systemd: .venv/dev
 	@tests/systemd/run.sh
+
+test-llama: .venv/dev
+	@tests/llama/run.sh
 
 conformance: .venv/dev
 	@tests/conformance/run.sh

@@ -99,7 +99,8 @@ async def test_all_share_one_interface(bench):
 
 def test_the_published_schema_and_the_manual_are_those_of_the_code():
     published = json.loads((PROJECT / "docs/protocol.schema.json").read_text())
-    assert published == schema(), "python -m supervisor.points.schema > docs/protocol.schema.json"
+    # To renew it: python -m supervisor.points.schema > docs/protocol.schema.json
+    assert published == json.loads(json.dumps(schema()))
     page = (PROJECT / "docs/protocol.md").read_text()
     assert all(f"`{name}`" in page for name in (*POINTS, *SERVICES))
     assert all(f"`{name}`" in (PROJECT / "docs/extensions.md").read_text() for name in POWERS)
