@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Protocol
 
+import msgspec
 import trio
 from attrs import frozen
 
@@ -85,6 +86,14 @@ class OnDisk:
             if not _take(file, fcntl.LOCK_EX):
                 raise RunError(f"run {id} is under way elsewhere. Wait until it ends")
             yield _File(file, path)
+
+    def model_of(self, id: str) -> str:
+        """The name of the model that a run was last begun with, if any. Raises RunError."""
+        with self.open(id, False) as journal:
+            begun = [line for line in journal.read() if line.startswith(b'{"record":"begin"')]
+        with suppress(ValueError, IndexError):
+            return msgspec.json.decode(begun[-1], type=records.Begin).model
+        return ""
 
     def list(self) -> list[StoredRun]:
         """The latest first."""

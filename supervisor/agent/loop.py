@@ -66,25 +66,41 @@ class Loop:
     async def run(self) -> Result:
         state, session = self._state, self._session
         try:
-            self._begin()
-            try:
-                async with self._attended() as run:
-                    await self._conduct(run)
-            except _EXPECTED as fault:
-                self._fail(fault)
-            finally:
-                with suppress(OSError), trio.CancelScope(shield=True):
-                    session.write(records.End(self._reason, whole(self._failure[:1000])))
-                    await session.journal.sync()
+            if not self._stands():
+                self._begin()
+                await self._attend()
         except _EXPECTED as fault:
             self._fail(fault)
-        state.emit("end", self._reason, is_error=bool(self._failure))
+        finally:
+            state.emit("end", self._reason, is_error=bool(self._failure))
         return Result(
             *(session.id, self._reason, self._final, self._failure, session.question),
             *(self._replies, tuple(state.notes), session.goal, state.turns, state.usage),
             *(tuple(state.traces), tuple(session.messages)),
             tuple(session.journal.lines) if isinstance(session.journal, InMemory) else (),
         )
+
+    def _stands(self) -> bool:
+        """Whether a resume has nothing to do but repeat the question, or the answer."""
+        session, order = self._session, self._order
+        if order.prompt or order.commands or order.is_control_only:
+            return False
+        if session.question:
+            self._reason = PARKED
+        elif session.verdict == COMPLETED:
+            self._reason, self._final = COMPLETED, session.answer
+        return self._reason != INTERRUPTED
+
+    async def _attend(self) -> None:
+        try:
+            async with self._attended() as run:
+                await self._conduct(run)
+        except _EXPECTED as fault:
+            self._fail(fault)
+        finally:
+            with suppress(OSError), trio.CancelScope(shield=True):
+                self._session.write(records.End(self._reason, whole(self._failure[:500])))
+                await self._session.journal.sync()
 
     def _begin(self) -> None:
         """A resume that is refused leaves the log as it was."""
@@ -175,9 +191,6 @@ class Loop:
             return CONTROLLED
         if order.prompt is None and session.question:
             return PARKED
-        if order.prompt is None and session.verdict == COMPLETED and not order.commands:
-            turns.final = session.answer
-            return COMPLETED
         lost = batch.close_open_calls(session, self._goes_on)
         notice = "The run was interrupted during {}. Its outcome is unknown; it was not made again."
         await self._take_prompt(turns)

@@ -55,11 +55,8 @@ class Prefix:
         policy = setup.seams.policy
         self.tools = {}
         for each in self._run.tools():
-            if (
-                each.is_self_gated
-                or not policy
-                or not await consult("policy", policy, each.tool, None)
-            ):
+            gate = None if each.is_self_gated else policy
+            if gate is None or not await consult("policy", gate, each.tool, None):
                 self.tools[each.tool.name] = each.tool
         shown = _FullMenu(setup.kernel).present(list(self.tools.values()))
         if shown == self._shown:

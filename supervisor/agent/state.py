@@ -44,7 +44,7 @@ class RunState:
     def emit(
         self, kind: Kind, text: str = "", source: str = "", call: str = "", is_error: bool = False
     ) -> None:
-        self.on_event(AgentEvent(kind, text, source, call, is_error, self.depth))
+        self.on_event(AgentEvent(kind, text, source, call, is_error, self.depth, self.usage))
 
     def note(self, text: str, source: str = OURS) -> None:
         """For the person."""

@@ -35,7 +35,7 @@ class Question:
 
 @frozen
 class AgentEvent:
-    """`source` is a tool, a plugin or a model. `depth` is above 0 for a child's events."""
+    """`source` is a tool, a plugin or a model. `depth` and `usage` are its run's, maybe a child."""
 
     kind: Kind
     text: str = ""
@@ -43,6 +43,7 @@ class AgentEvent:
     call: str = ""
     is_error: bool = False
     depth: int = 0
+    usage: Usage = field(factory=Usage)
 
 
 @frozen
