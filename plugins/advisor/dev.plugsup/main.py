@@ -105,6 +105,7 @@ def review(run, reviewers, kind, final, traces):
         text = notes.question(final, messages, traces, account["history"])
         prompts[reviewer["name"]] = {
             "system": system.strip(),
+            "max_tokens": 4096,
             "messages": [{"role": "user", "text": text}],
         }
     found, failed = [], []

@@ -107,7 +107,7 @@ def sift(notes, history, most, characters):
         text = note["text"][:characters]
         key = hashlib.sha256(normal(text).replace(" ", "").encode()).hexdigest()[:16]
         is_repeat = any(old["key"] == key and rank(old) >= rank(note) for old in history)
-        if len(accepted) < most and not is_repeat and not PRAISE.fullmatch(normal(text)):
+        if len(accepted) < most and not is_repeat and not PRAISE.fullmatch(normal(note["text"])):
             accepted.append({**note, "text": text})
             history.append({**note, "text": clip(text, REMEMBERED_BYTES), "key": key})
     del history[:-REMEMBERED]

@@ -67,7 +67,8 @@ def prompt(run, event):
 @ext.on("stop_interceptor")
 def judge(run, finish):
     last, run.state["nudged"] = run.state["nudged"], None
-    if status(finish["final"]):
+    run.state["status"] = status(finish["final"])
+    if run.state["status"]:
         return None
     answer = hashlib.sha256(finish["final"].encode()).hexdigest()
     calls = [len(finish["tools"]), [trace["call_id"] for trace in finish["tools"][-1:]]]
@@ -137,7 +138,7 @@ def command(run, event):
 def conclude(run, outcome):
     """Only here is a finish known to be accepted: a later extension may have reopened it."""
     life = account(run, outcome["usage"])
-    if outcome["stop_reason"] == "completed" and status(outcome["final"]) == "DONE":
+    if outcome["stop_reason"] == "completed" and run.state.get("status") == "DONE":
         life.update(state="complete", reason="")
 
 

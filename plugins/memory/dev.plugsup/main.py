@@ -9,10 +9,6 @@ import store
 from plugsup import Extension, Refused
 
 PATH = os.path.join(os.environ["PLUGIN_DATA"], "memory.sqlite3")
-RECALLED_BYTES = 600
-ALL_RECALLED_BYTES = 6000
-# The share of their words that two memories have in common, from which they count as one.
-ALIKE = 0.85
 ANSWER_BYTES = 4000
 TAGS = {"type": "array", "items": {"type": "string"}, "maxItems": store.MAX_TAGS}
 
@@ -48,7 +44,7 @@ def begin(run):
         run.tools.remove("memory_edit")
     is_root_of_a_loop = run.info["depth"] == 0 and "model/call" in run.info["services"]
     if not (run.options["consolidate"] and is_root_of_a_loop):
-        del run.wants["run_finalizer"]
+        del run.wants["run_finalizer"], run.wants["native_state_contributor"]
 
 
 @ext.tool(
@@ -98,25 +94,25 @@ def memory_edit(run, id, action, content=None, tags=None):
 
 @ext.on("recall")
 def recall(run, event):
+    """The loop cuts the entries, and drops those that are nearly alike."""
     run.state["task"] = store.clip(event["task"])
     with memories_of(run) as memories:
-        # More than is asked for, since some may repeat others.
-        found = memories.search(event["task"], event["limit"] * 4)
-    entries, seen, room = [], [], ALL_RECALLED_BYTES
-    for row in found:
-        text = store.clip(row["content"], RECALLED_BYTES)
-        words = set(store.words(text))
-        is_new = all(len(words & other) < ALIKE * len(words | other) for other in seen)
-        if is_new and len(entries) < event["limit"] and len(text.encode()) <= room:
-            entries.append({"id": f"m{row['id']}", "text": text})
-            seen.append(words)
-            room -= len(text.encode())
-    return {"entries": entries}
+        found = memories.search(event["task"], event["limit"])
+    return {"entries": [{"id": f"m{row['id']}", "text": row["content"]} for row in found]}
+
+
+@ext.on("native_state_contributor")
+def keep_the_task(run, event):
+    """A resume that only goes on has no recall to tell it."""
+    if event["phase"] == "restore" and isinstance(event.get("saved"), str):
+        run.state["task"] = event["saved"]
+    return {"saved": run.state.get("task", "")}
 
 
 @ext.on("run_finalizer")
 def consolidate(run, outcome):
-    if outcome["failure"] or outcome["stop_reason"] != "completed":
+    # With no turn, it is a finished run that was only asked for its answer again.
+    if outcome["stop_reason"] != "completed" or not outcome["turns"]:
         return
     task = run.state.get("task", "")
     try:
@@ -124,8 +120,8 @@ def consolidate(run, outcome):
             memories.add_evidence(task, store.clip(outcome["final"], ANSWER_BYTES))
             runs, known = consolidation.gather(memories)
         asked = [{"role": "user", "text": consolidation.question(runs, known)}]
-        answer = run.ask("model/call", system=consolidation.SYSTEM, messages=asked)["text"]
-        changes = consolidation.changes_in(answer)
+        answer = run.ask("model/call", system=consolidation.SYSTEM, messages=asked, max_tokens=4096)
+        changes = consolidation.changes_in(answer["text"])
         with memories_of(run) as memories:
             consolidation.apply(memories, runs, known, changes, run.options["editable"])
     except Refused as refusal:

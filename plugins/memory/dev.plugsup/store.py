@@ -99,9 +99,9 @@ class Memories:
         old = self.get(id)
         if action != "update":
             content, tags = old["content"], None
-        tags = json.loads(old["tags"]) if tags is None else tags
+        content, tags = tidy(content or ""), json.loads(old["tags"]) if tags is None else tags
         self._db.execute("DELETE FROM active WHERE rowid = ?", (old["number"],))
-        self._write(old["id"], tidy(content or ""), tags, old["confidence"], STATES[action])
+        self._write(old["id"], content, tags, old["confidence"], STATES[action])
 
     def add_evidence(self, task, answer):
         sql = "INSERT INTO evidence (scope, task, answer) VALUES (?, ?, ?)"

@@ -7,6 +7,7 @@ import plan
 from plugsup import Extension, Refused
 
 FORMAT = 1
+FIRST = {"items": [], "earlier": 0, "logged": 0}
 ITEM = {
     "type": "object",
     "properties": {
@@ -37,7 +38,7 @@ ext = Extension(
 
 @ext.begin_run
 def begin(run):
-    run.state = run.state or plan.EMPTY
+    run.state = run.state or FIRST
     if not run.options["check_completion"]:
         del run.wants["stop_interceptor"]
 
@@ -89,17 +90,17 @@ def check_completion(run, finish):
 
 @ext.on("native_state_contributor")
 def keep(run, event):
-    has_log = "log/read" in run.info["services"]
+    """A saved plan says how long the log then was, since after a crash the log reaches further."""
     if event["phase"] == "save":
-        logged = run.ask("log/read", offset=-1, limit=1)["total"] if has_log else 0
-        return {"saved": {"format": FORMAT, "plan": run.state, "logged": logged}}
-    saved = event.get("saved") or {"format": FORMAT, "plan": plan.EMPTY, "logged": 0}
+        # A changed plan lacks the mark. An unchanged one is saved as it was, and costs no record.
+        if "logged" not in run.state:
+            logged = run.ask("log/read", limit=0)["total"]
+            run.state = {**run.state, "logged": logged}
+        return {"saved": {"format": FORMAT, "plan": run.state}}
+    saved = event.get("saved") or {"format": FORMAT, "plan": FIRST}
     if saved["format"] != FORMAT:
-        raise Refused("the saved plan is in another format. Resume with the plugsup that wrote it")
-    # After a crash, the log reaches further than the last checkpoint.
-    run.state = (
-        replayed(saved["plan"], messages(run, saved["logged"])) if has_log else saved["plan"]
-    )
+        raise Refused("the saved plan is in another format. Update plugsup")
+    run.state = replayed(saved["plan"], messages(run, saved["plan"]["logged"]))
     return None
 
 

@@ -11,8 +11,6 @@ STATUSES = ["pending", "in_progress", "completed", "blocked", "abandoned"]
 # When not all fit, these are shown first.
 URGENCY = ["in_progress", "pending", "blocked", "completed", "abandoned"]
 
-EMPTY = {"items": [], "earlier": 0}
-
 
 def replaced(items):
     return settled([tidy(item) for item in items], 0)

@@ -1,0 +1,173 @@
+import re
+
+import pytest
+import trio
+
+from supervisor import open_kernel
+from supervisor.agent import Agent, ScriptedModel
+from supervisor.agent.models.seam import ModelError
+from supervisor.kit.plugsup import Refused
+from supervisor.points.values import RunLimits
+from tests.plugins.rig import configure, killing, module, play, results, spawn, tools
+from tests.support.crashing import kill
+from tests.support.workbench import PROJECT, write
+
+schema = module("subagent", "schema")
+COUNT = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+# Unlike the bundled way to ask, it stays with a child.
+NOSY = """
+from plugsup import Extension
+ext = Extension()
+@ext.tool("Ask.")
+def question(run):
+    run.ask("run/park", call=run.call, question="How many?")
+    return "Waiting."
+ext.serve()
+"""
+
+
+async def test_children(bench):
+    async with open_kernel(bundled=["subagent"]) as kernel:
+        assert not await kernel.list_tools()
+
+        limits = RunLimits(max_tool_result_len=2**20)
+        steps = [spawn("Read.", context="Of Rome."), "é" * 30_000, "Done."]
+        result, (_, child, _) = await play(kernel, steps, "A secret.", limits=limits)
+        assert [message.text for message in child.messages] == ["Read.\n\nContext:\nOf Rome."]
+        assert not tools(child)
+        assert 48 * 1024 - 2 <= len(results(result)[0].encode()) <= 48 * 1024
+        assert result.usage.output_tokens > 7000
+
+        steps = [spawn(output_schema=COUNT), '{"n": "1"}', '```json\n{"n": 1}\n```']
+        steps += [spawn(output_schema=COUNT), "One.", "{}", spawn(), ModelError("down")]
+        steps += [
+            [spawn(" "), spawn(agent="nobody"), spawn(output_schema={"type": "int"})],
+            "Done.",
+        ]
+        result, requests = await play(kernel, steps)
+        assert [message.role for message in requests[2].messages] == ["user", "assistant", "user"]
+        assert "$.n must be of type integer" in requests[2].messages[-1].text
+        fitting, invalid, failed, *_ = results(result)
+        assert fitting == '{"n": 1}'
+        assert re.fullmatch(r"\[invalid: .*\$\.n is missing\]\n\{\}", invalid)
+        assert "down" in failed
+        assert [trace.error for trace in result.traces] == [False] * 2 + [True] * 4
+
+        expert = Agent(kernel, ScriptedModel(["Prose.", '{"n": 2}']))
+        steps = [spawn(agent="expert", output_schema=COUNT), spawn(agent="self"), "Mine.", "Done."]
+        result, requests = await play(kernel, steps, delegates={"expert": expert})
+        assert "self, expert" in requests[0].system
+        assert results(result) == ['{"n": 2}', "Mine."]
+
+        # Neither child answers until both are at work.
+        both = trio.Event()
+
+        async def release(request):
+            both.set()
+            return "Here."
+
+        async def wait(request):
+            await both.wait()
+            return "Here."
+
+        result, _ = await play(kernel, [[spawn(), spawn()], wait, release, "Done."])
+        assert results(result) == ["Here."] * 2
+
+        steps = [[spawn()] * 14, *["Here."] * 13, "Done."]
+        result, _ = await play(kernel, steps, durable=False)
+        assert sum("its 13 child agents" in text for text in results(result)) == 1
+
+
+async def test_counts_depth_cancelling_and_the_background(bench):
+    configure(bench, subagent={"options": {"max_depth": 2, "max_per_run": 1}})
+    began, ended = trio.Event(), []
+
+    async def hang(request):
+        began.set()
+        try:
+            await trio.sleep_forever()
+        finally:
+            ended.append(request)
+
+    async def kill_and_hang(request):
+        await kill(kernel, "subagent")
+        await trio.sleep_forever()
+
+    def job(request):
+        return {"id": re.search(r"job-\w+", str(request.messages))[0]}
+
+    async def cancel(request):
+        await began.wait()
+        return "job_cancel", job(request)
+
+    def in_the_background(child, *steps):
+        parent = iter(
+            [("job_start", {"tool": "spawn_subagent", "arguments": {"task": "T"}}), *steps]
+        )
+        return lambda request: child if request.messages[0].text == "T" else next(parent)
+
+    async with open_kernel(bundled=["subagent", "jobs"]) as kernel:
+        steps = [spawn(), spawn(), "Deep.", "Deep.", killing(kernel, "subagent", spawn()), "Done."]
+        first, requests = await play(kernel, steps)
+        assert ["spawn_subagent" in tools(each) for each in requests[:3]] == [True, True, False]
+        assert [trace.error for trace in first.traces] == [False, True]
+
+        second, _ = await play(kernel, [spawn(), "Anew.", "Done."], resume=first.id)
+        assert results(second)[-1] == "Anew."
+
+        result, _ = await play(kernel, [spawn(), kill_and_hang, "Done."])
+        assert (result.stop_reason, result.traces[0].error) == ("completed", True)
+
+        steps = in_the_background("Afar.", lambda request: ("job_wait", job(request)), "Done.")
+        result, _ = await play(kernel, steps)
+        assert results(result)[-1].endswith("succeeded\nAfar.")
+
+        result, _ = await play(kernel, in_the_background(hang, cancel, "Done."))
+        assert results(result)[-1].endswith("cancelled")
+        assert ended
+
+
+async def test_a_durable_child_parks_its_parent_and_is_taken_up_again(bench):
+    root = bench.plugins / "nosy"
+    manifest = (PROJECT / "plugins/subagent/plugin.json").read_text()
+    write(root / "plugin.json", manifest.replace('"subagent"', '"nosy"'))
+    write(root / "dev.plugsup/main.py", NOSY)
+    bench.configure(nosy={"powers": ["park"]})
+    question = "nosy__question", {}
+    async with open_kernel(root, bundled=["subagent"]) as kernel:
+        steps = [spawn(output_schema=COUNT), "Prose.", question]
+        parked, _ = await play(kernel, steps, can_park=True)
+        assert (parked.stop_reason, parked.question.question) == ("parked", "How many?")
+        steps = ['{"n": 3}', "Done."]
+        done, requests = await play(kernel, steps, "Three.", resume=parked.id, can_park=True)
+        assert requests[0].messages[-1].text == "Three."
+        assert (done.final, results(done)) == ("Done.", ['{"n": 3}'])
+
+
+@pytest.mark.parametrize(
+    ("wanted", "good", "bad"),
+    [
+        ({"type": ["integer", "null"]}, "2.0", "true"),
+        ({"type": "number"}, "1.5", "NaN"),
+        ({"enum": [1, "a"]}, "1", "true"),
+        ({"const": None}, "null", "0"),
+        ({"anyOf": [{"type": "string"}, {"minimum": 3}]}, "3", "2"),
+        ({"items": {"maxLength": 1}, "minItems": 1}, '["é"]', '["ab"]'),
+        ({**COUNT, "additionalProperties": False}, '{"n": 1}', '{"n": 1, "m": 1}'),
+        ({"pattern": "^a", "$ref": "#/x"}, '"b"', "[" * 100_000),
+    ],
+    ids=range(8),
+)
+def test_the_schema_subset(wanted, good, bad):
+    schema.vet(wanted)
+    assert schema.check(good, wanted) == (good, None)
+    assert schema.check(bad, wanted)[1]
+
+
+@pytest.mark.parametrize(
+    "wanted",
+    [{"type": [[]]}, {"required": True}, {"items": []}, {"properties": {"a": {"minimum": "1"}}}],
+)
+def test_a_malformed_schema_is_refused(wanted):
+    with pytest.raises(Refused, match="output_schema"):
+        schema.vet(wanted)
