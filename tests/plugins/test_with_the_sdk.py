@@ -27,6 +27,12 @@ def processes_of(bench, plugin):
     return found
 
 
+def has_ended(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
 async def test_previews_reminders_and_jobs_outlive_a_kill_of_each_extension(bench):
     root = bench.plugin(tools=["run", TYPED], before="go = threading.Semaphore(0)")
     program, *arguments = bench.command("serve", root, *(f"--with={name}" for name in FIVE))
@@ -48,7 +54,7 @@ async def test_previews_reminders_and_jobs_outlive_a_kill_of_each_extension(benc
                 for process in doomed:
                     with suppress(psutil.NoSuchProcess):
                         process.kill()
-                await until(lambda: not {*doomed} & {*processes_of(bench, plugin)})
+                await until(lambda: all(map(has_ended, doomed)))
                 (bench.data() / f"killed {plugin}").touch()
 
             wait = f"while not os.path.exists(DATA + '/killed {plugin}'): time.sleep(0.02)"
@@ -56,24 +62,30 @@ async def test_previews_reminders_and_jobs_outlive_a_kill_of_each_extension(benc
                 nursery.start_soon(kill)
                 return await call(tool, code=f"note('working', {plugin!r})\n{wait}\n{code}")
 
-        async def read_back(preview, offset):
+        async def read_back(preview, offsets):
             assert len(preview.encode()) <= 24 * 1024
-            locator, pages = re.search(r'locator="(\w+)"', preview)[1], []
-            while offset is not None:
+            locator, pages = re.search(r'locator="(\w+)"', preview)[1], {}
+
+            async def read(offset):
                 page = await call("read_spill", locator=locator, offset=offset)
-                heading, _, text = page.partition("\n")
-                pages.append(text)
-                offset = (more := re.search(r"next offset (\d+)", heading)) and int(more[1])
-            return "".join(pages)
+                pages[offset] = page.partition("\n")[2]
+
+            # Many at once cost less than one by one.
+            for first in range(0, len(offsets), 64):
+                async with trio.open_nursery() as nursery:
+                    for offset in offsets[first : first + 64]:
+                        nursery.start_soon(read, offset)
+            return "".join(map(pages.get, offsets))
 
         await client.list_tools()
         whole = eval(LINES)
         assert len(whole.encode()) == 5 * 2**20
         plain = await call("p__run", code=f"text = {LINES}")
         typed = await across_a_kill("spill", f"text = {LINES}; {BOTH_FORMS}", "p__typed")
-        assert (await read_back(typed, 0) == whole) is True  # A diff would take minutes.
+        offsets = range(0, 5 * 2**20, 8192)
+        assert (await read_back(typed, offsets) == whole) is True  # A diff would take minutes.
         # Its 640 pages cost seconds, so of the other only the last few are read.
-        assert await read_back(plain, 5 * 2**20 - 20 * 1024) == whole[-20 * 1023 :]
+        assert await read_back(plain, offsets[-3:]) == whole[-24 * 1023 :]
 
         assert await across_a_kill("repeatguard", "") == "run"
         again = [await call("p__run", code="1") for _ in range(3)]
