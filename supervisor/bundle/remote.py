@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 import attrs
 
 from supervisor.bundle.diagnostics import EntryFault, quote
+from supervisor.bundle.variables import Variables
 
 Transport = Literal["streamable-http", "sse"]
 
@@ -23,12 +24,15 @@ _CLOUD_LOCAL = (ipaddress.IPv4Network("192.0.0.0/24"), ipaddress.IPv4Network("16
 
 @attrs.frozen
 class RemoteServer:
-    """`url` and `headers` are literal: nothing in them is ever expanded."""
+    """Without `variables`, `url` and `headers` are literal: nothing in them is ever expanded."""
 
     name: str
     type: Transport
     url: str
-    headers: Mapping[str, str] = attrs.field(factory=dict, hash=False)
+    headers: Mapping[str, str] = attrs.field(factory=dict, hash=False, repr=False)
+    variables: Variables | None = None
+    # The headers that a grant was filled into.
+    confidential: tuple[str, ...] = ()
 
 
 def parse_remote(

@@ -10,6 +10,7 @@ import attrs
 from supervisor.bundle.credentials import RESERVED_NAMES, has_unexpanded_reference, is_credential
 from supervisor.bundle.diagnostics import ESCAPE_RULE, EntryFault, quote
 from supervisor.bundle.documents import is_encodable
+from supervisor.bundle.variables import Variables
 
 _FIELDS = ("command", "args", "env", "cwd")
 _CWD_ANCHORS = ("${PLUGIN_ROOT}", "${PLUGIN_DATA}")
@@ -24,22 +25,33 @@ class StdioServer:
     args: tuple[str, ...] = ()
     env: Mapping[str, str] = attrs.field(factory=dict, hash=False)
     cwd: str | None = None
+    variables: Variables | None = None
 
 
 def parse_stdio(name: str, entry: dict[str, Any]) -> StdioServer | EntryFault:
     """Judge an entry whose `type`, if its file has one, is already taken out."""
+    server = parse_program(name, entry)
+    return server if isinstance(server, EntryFault) else _env_fault(server.env) or server
+
+
+def parse_program(name: str, entry: dict[str, Any]) -> StdioServer | EntryFault:
+    """Judge only whether it can be launched, and stays contained."""
     if fault := _shape_fault(entry):
         return fault
     server = StdioServer(
         name, entry["command"], tuple(entry.get("args", ())), entry.get("env", {}), entry.get("cwd")
     )
-    return (
-        _text_fault(server)
-        or _command_fault(server.command)
-        or _cwd_fault(server.cwd)
-        or _env_fault(server.env)
-        or server
-    )
+    return _text_fault(server) or _command_fault(server.command) or _cwd_fault(server.cwd) or server
+
+
+def standard_command(command: str) -> str:
+    """A command as the vendors allow it, in the standard's spelling if it has one."""
+    folder, slash, program = command.rpartition("/")
+    if command.startswith("${PLUGIN_ROOT}/"):
+        return "." + command.removeprefix("${PLUGIN_ROOT}")
+    if folder in ("/bin", "/usr/bin", "/usr/local/bin"):
+        return program
+    return f"./{command}" if slash and not command.startswith(("/", "./", "$", "~")) else command
 
 
 def unexpanded_variables(server: StdioServer) -> list[str]:

@@ -32,7 +32,8 @@ async def reach(
 ) -> "Link":
     """Raises `RefusedError`."""
     templates = member.settings.headers.get(server.name, {})
-    _admit(server.url, member.settings.hosts, bool(templates), refusals)
+    yours = [name.lower() for name in (*templates, *server.confidential)]
+    _admit(server.url, member.settings.hosts, bool(yours), refusals)
     headers = {name: secrets.fill_text(value) for name, value in templates.items()}
     for name, value in headers.items():
         if not (value.isascii() and value.isprintable()) or value != value.strip():
@@ -43,7 +44,7 @@ async def reach(
     from supervisor.remote import Bearer, Link
 
     bearer = None
-    if member.logins and "authorization" not in map(str.lower, headers):
+    if member.logins and "authorization" not in yours:
         command = f"plugsup login {member.handle}"
         if sum(isinstance(each, RemoteServer) for each in member.plugin.servers) > 1:
             command += f" --server {shlex.quote(printable(server.name, 80))}"
