@@ -68,7 +68,7 @@ async def examine(kernel: Kernel, member: Member) -> list[Entry]:
         fault = fault or await trio.to_thread.run_sync(_validate, flow, tools, schemas, steps)
         digest = await trio.to_thread.run_sync(digest_of, flow.definition)
         info = FlowInfo(flow.name, member.plugin.name, flow.description, digest)
-        entries.append(Entry(info, member.plugin.root, flow, fault))
+        entries.append(Entry(info, member.identity, flow, fault))
     return entries
 
 

@@ -61,6 +61,6 @@ class KernelWorld:
     def _propose(self, tool: str, arguments: Mapping[str, Any]) -> Proposal:
         # Looked up for each call: a reload may have taken the plugin away, or its power.
         member = self.kernel.members.get(self.run.plugin)
-        if not member or member.plugin.root != self.run.root:
+        if not member or member.identity != self.run.root:
             raise Failure(f"the plugin {self.run.plugin} is no longer loaded")
         return propose(self.kernel, member, tool, arguments)

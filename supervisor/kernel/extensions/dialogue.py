@@ -39,6 +39,7 @@ Answer = TypeVar("Answer")
 
 MAX_STATE_BYTES = 256 * 1024
 _SILENCE = Raw(b"{}"), Raw(b"null")
+_AT_EACH_CALL = table.BEFORE, table.INTERCEPT, table.AFTER
 _UNMASKABLE = "it holds a secret, and is too large to mask"
 
 
@@ -66,8 +67,7 @@ class Dialogue(Conversation):
         welcome = await self.put(table.INITIALIZE, hello, None, float("inf"))
         if isinstance(welcome, Lost):
             return f"its handshake failed: {welcome.reason}"
-        if welcome is None:
-            return "its handshake failed: it names no `protocol`"
+        assert welcome
         if welcome.protocol != PROTOCOL:
             return f"it speaks protocol {welcome.protocol}, and plugsup {PROTOCOL}"
         self.agreement = Agreement("legacy", frozenset({"tools"}), ())
@@ -94,7 +94,7 @@ class Dialogue(Conversation):
     async def put(
         self, method: Method[Asked, Answer], message: Asked, run: str | None, deadline: float
     ) -> Answer | Lost | None:
-        """None if it has nothing to say."""
+        """None for a notification, and for an empty answer about a call, which saves time."""
         params = wire.unstructure(message)
         params |= {"run": run} if run else {}
         if method.is_notification:
@@ -108,7 +108,7 @@ class Dialogue(Conversation):
             return reply
         if isinstance(reply, Error):
             return Lost(f"it answered with an error: {printable(reply.message, 300)}", True)
-        if reply in _SILENCE:
+        if method in _AT_EACH_CALL and reply in _SILENCE:
             return None
         try:
             answer = wire.structure(wire.decode(reply), method.answer)

@@ -49,7 +49,7 @@ class Guest:
         self.name, self.owner = family.plugin, family.extension
         self.priority = family.enrolment.priority
         self.id = f"r{next(_ids)}"
-        self.keep = run.keep(family.member.plugin.root, self.owner)
+        self.keep = run.keep(family.member.identity, self.owner)
         self.served: dict[str, Served] = {}
         # Those of the nested calls that it is being asked about.
         self.chains: list[tuple[str, ...]] = []
@@ -116,7 +116,7 @@ class Guest:
             if isinstance(answer, Lost):
                 return answer
             self._begun_on = dialogue
-            answer = answer or Interest()
+            assert answer
             self._adopt(Interest(tools=()) if answer.decline else self._heed(message, answer))
         return None
 

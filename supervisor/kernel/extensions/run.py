@@ -207,8 +207,8 @@ class Run:
         """The gateway sees no model, so its turns are calls."""
         return Step(next(self.calls_made))
 
-    def keep(self, root: str, name: str) -> Keep:
-        if (key := (root, name)) not in self._keeps:
+    def keep(self, identity: str, name: str) -> Keep:
+        if (key := (identity, name)) not in self._keeps:
             runs = self.runs
             blobs = Blobs(runs.state, self._folder, name, runs.limits.blob_bytes)
             self._keeps[key] = Keep(blobs, Errands(runs.start_soon, runs.dispatch))
