@@ -38,7 +38,7 @@ async def test_nudges_stalls_and_revisions(bench):
         assert (stalled.stop_reason, len(requests)) == ("goal_stalled", len(steps))
         assert "Ship it." not in requests[4].system
 
-        steps = ["7", revise("Ship it."), revise("Test it."), killing(kernel, "goal", "8"), DONE]
+        steps = ["7", revise("Ship it."), revise("Test it."), "8", DONE]
         revised, requests = await play(kernel, steps, resume=stalled.id)
         assert (revised.stop_reason, revised.goal) == ("completed", "Test it.")
         assert results(revised)[-2:] == ["That is the goal already.", "The goal is revised."]
@@ -60,7 +60,7 @@ async def test_the_lifecycle(bench):
         async def stop_reason():
             return (await play(kernel, [], resume=first.id))[0].stop_reason
 
-        first, requests = await play(kernel, [spawn(), killing(kernel, "goal", "No goal here.")])
+        first, requests = await play(kernel, [spawn(), "No goal here."])
         assert first.stop_reason == await stop_reason() == "goal_budget_limited"
         assert tools(requests[0]) == {"get_goal", "spawn_subagent"}
         spent = (await command("get")).replies["goal"]

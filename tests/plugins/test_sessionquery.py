@@ -42,10 +42,10 @@ async def test_searching_a_session(bench):
         result, _ = await play(kernel, [unknown, [query(""), query("", limit=99)], "Done."])
         assert [len(text.splitlines()) for text in results(result)[-2:]] == [10, 50]
 
-
-async def test_compacted_messages_are_found(bench):
-    turns = iter([*(["x" * 6000, query("nothing")] for _ in range(4)), query("kumquat"), "Done."])
-    async with open_kernel(bundled=["sessionquery"]) as kernel:
+        # What was compacted is found too.
+        turns = iter(
+            [*(["x" * 6000, query("nothing")] for _ in range(4)), query("kumquat"), "Done."]
+        )
         first, _ = await play(kernel, ["The word is kumquat."], durable=False)
         result, requests = await play(
             kernel,

@@ -73,9 +73,9 @@ async def test_children(bench):
         result, _ = await play(kernel, [[spawn(), spawn()], wait, release, "Done."])
         assert results(result) == ["Here."] * 2
 
-        steps = [[spawn()] * 14, *["Here."] * 13, "Done."]
-        result, _ = await play(kernel, steps, durable=False)
-        assert sum("its 13 child agents" in text for text in results(result)) == 1
+        steps = [[spawn()] * 9, *["Here."] * 8, "Done."]
+        result, _ = await play(kernel, steps, durable=False, limits=RunLimits(max_tool_calls=10))
+        assert sum("its 8 child agents" in text for text in results(result)) == 1
 
 
 async def test_counts_depth_cancelling_and_the_background(bench):
