@@ -64,6 +64,7 @@ class Agent:
         self._delegates = dict(delegates or {})
         self._steering: list[str] = []
         self._follow_ups: list[str] = []
+        self._asking = trio.Lock()
         self._is_running = False
         self._setup()
 
@@ -173,7 +174,14 @@ class Agent:
             follow_up=_both("follow_up", self._follow_ups, seams.follow_up),
         )
         delegates = {name: each._setup for name, each in self._delegates.items()}
-        return Setup(self._kernel, seams, self._fallbacks, self._approve, self._can_park, delegates)
+        approve = self._ask if self._approve else None
+        return Setup(self._kernel, seams, self._fallbacks, approve, self._can_park, delegates)
+
+    async def _ask(self, question: str) -> bool | None:
+        """One question at a time, though children and background calls may have several."""
+        assert self._approve
+        async with self._asking:
+            return await self._approve(question)
 
 
 def _both(seam: str, queued: list[str], claimed: Queue | None) -> Queue:

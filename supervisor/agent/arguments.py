@@ -20,6 +20,7 @@ PATIENCE = 30
 # Without these keywords, the work is at most the product of the two sizes.
 _COSTLY = re.compile(rb'"(\$ref|\$\w+Ref|pattern\w*|uniqueItems|unevaluated\w+)":')
 _CHEAP_VALUES, _CHEAP_BYTES = 5_000, 20_000_000
+_NEEDED = {"LD_LIBRARY_PATH", "PYTHONHOME"}
 
 
 def decode(text: str) -> dict[str, Any] | str:
@@ -84,7 +85,8 @@ class Checker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env={"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            env={name: os.environ[name] for name in _NEEDED & os.environ.keys()}
+            | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
             start_new_session=True,
         )
         assert self._worker.stdio

@@ -113,7 +113,8 @@ class Batch:
             return aftermath
         if self.conductor.is_parked(call):
             result = ToolResult.of(text_block(WAITING))
-        message = evolve(results.message_of(use.id, result), turn=session.turn)
+        limit = state.setup.seams.limits.max_tool_result_len
+        message = evolve(results.message_of(use.id, result, limit), turn=session.turn)
         contexts = (evolve(m, text=whole(m.text), turn=session.turn) for m in aftermath.contexts)
         session.write(records.Answered(message, tuple(contexts), _logged(aftermath.trace)))
         state.emit("result", message.text, use.tool, use.id, message.is_error)

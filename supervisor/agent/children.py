@@ -14,6 +14,7 @@ from supervisor.agent.session import Session
 from supervisor.agent.state import RunState
 from supervisor.agent.values import FAILED, PARKED, UNKNOWN, Result, RunError
 from supervisor.kernel import Call
+from supervisor.kernel.events import Bell
 from supervisor.kernel.registry import RegistrationError
 from supervisor.points.requests import Fork, Forked
 from supervisor.text import printable
@@ -41,6 +42,7 @@ class Children:
         self.answers: dict[str, str] = {}
         self._memories: dict[str, dict[str, InMemory]] = {}
         self._busy: set[str] = set()
+        self._ended = Bell()
         self._forks = itertools.count(1)
 
     async def fork(self, task: str, agent: str) -> Result:
@@ -75,8 +77,14 @@ class Children:
                     result = await self._conduct(state, asked.task, asked.round)
         finally:
             self._busy.discard(call.id)
+            self._ended.ring()
         self._suspend_if_stuck(call, invocation, result)
         return Forked(result.final, result.stop_reason, result.failure)
+
+    async def await_all(self) -> None:
+        """A child runs in its extension's task, and so may still be closing when its call has."""
+        while self._busy:
+            await self._ended.wait()
 
     def release(self, call: Call) -> None:
         self._memories.pop(call.id, None)

@@ -101,8 +101,7 @@ class Conductor:
         invocation = self.invocation(call)
         meta: dict[str, object] = {ENV: env} if (env := dict(state.setup.seams.env)) else {}
         if session.id:
-            key = hashlib.sha256(f"{session.id}/{invocation}".encode()).hexdigest()[:32]
-            meta[KEY] = self._keys[call.id] = key
+            meta[KEY] = self._keys[call.id] = idempotency_key(session.id, invocation)
         added = {name: Raw(msgspec.json.encode(value)) for name, value in meta.items()}
         if call.chain:
             state.emit("call", bytes(call.arguments).decode(), call.tool, call.id)
@@ -114,12 +113,13 @@ class Conductor:
                 result = await offered.invoke(replace(call, meta={**call.meta, **added}))
                 outcome = "error" if result.is_error else "ok"
             finally:
-                session.write(records.Done(invocation, outcome))
+                if call.id not in self._children.suspended:
+                    session.write(records.Done(invocation, outcome))
         except OSError as fault:  # A nested call has nobody above it who would end the run.
             state.fault = RunError(str(fault))
             return ToolResult.lost("The run's log cannot be written.")
         if call.chain:
-            text = results.message_of(call.id, self.shorten(result)).text
+            text = self.shorten(result).text
             state.emit("result", text, call.tool, call.id, result.is_error)
         return result
 
@@ -180,6 +180,10 @@ class Conductor:
         self._state.session.write(records.Parked(question))
         self._asker = call.id
         return Nothing()
+
+
+def idempotency_key(session_id: str, invocation: str) -> str:
+    return hashlib.sha256(f"{session_id}/{invocation}".encode()).hexdigest()[:32]
 
 
 def _page(messages: Sequence[Message], asked: r.LogRange) -> r.LogPage:

@@ -99,6 +99,8 @@ class Loop:
             self._fail(fault)
         finally:
             with suppress(OSError), trio.CancelScope(shield=True):
+                with trio.move_on_after(3 * CLOSING_SECONDS):
+                    await self._children.await_all()
                 self._session.write(records.End(self._reason, whole(self._failure[:500])))
                 await self._session.journal.sync()
 
@@ -197,10 +199,10 @@ class Loop:
         await turns.add(ours(notice.format(each)) for each in lost)
         if not (self._goes_on and session.system.text):
             await calls.prefix.recall(whole(order.prompt or session.messages[0].text))
+        await calls.prefix.renew()
         if reason := await turns.control():
             return reason
         if session.open:
-            await calls.prefix.renew_tools()
             traces, terminates = await calls.make()
             await turns.add(())
             return await turns.settle(traces, terminates)

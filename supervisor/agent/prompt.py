@@ -48,9 +48,9 @@ class Prefix:
 
     async def renew(self) -> None:
         await self._renew_system()
-        await self.renew_tools()
+        await self._renew_tools()
 
-    async def renew_tools(self) -> None:
+    async def _renew_tools(self) -> None:
         setup, session = self._state.setup, self._state.session
         policy = setup.seams.policy
         self.tools = {}

@@ -10,6 +10,8 @@ from supervisor.text import has_more_values, printable
 
 MAX_IMAGES = 8
 MAX_VALUES = 200_000
+# For a text that an extension has put in a result's place, and which the usual limit spares.
+MAX_REPLACEMENT_BYTES = 1024 * 1024
 
 
 class _Resource(Struct):
@@ -30,8 +32,9 @@ class _Content(Struct):
     content: Raw = Raw(b"[]")
 
 
-def message_of(call_id: str, result: ToolResult) -> Message:
+def message_of(call_id: str, result: ToolResult, limit: int) -> Message:
     text, images = _read(result)
+    text = cut(text, max(limit, MAX_REPLACEMENT_BYTES))
     return Message("tool", text, call_id=call_id, is_error=result.is_error, images=images)
 
 
@@ -71,17 +74,15 @@ def _read(result: ToolResult) -> tuple[str, tuple[Image, ...]]:
         return f"(The result is malformed: {printable(blocks.message, 200)})", ()
     texts: list[str] = []
     images: list[Image] = []
+    room = MAX_IMAGE_BYTES
     for block in blocks:
         if block.type == "text":
             texts.append(block.text)
         elif block.resource and block.resource.text is not None:
             texts.append(block.resource.text)
-        elif (
-            block.type == "image"
-            and len(images) < MAX_IMAGES
-            and len(block.data) <= MAX_IMAGE_BYTES
-        ):
+        elif block.type == "image" and len(images) < MAX_IMAGES and len(block.data) <= room:
             images.append(Image(printable(block.mime_type or "", 100), block.data))
+            room -= len(block.data)
         else:
             what = f"{block.type} {(block.resource or block).uri}".strip()
             texts.append(f"(Not shown: {printable(what, 500)})")

@@ -69,7 +69,7 @@ class Narrator:
             totals = {"turns": self._turns, "usage": asdict(self._usage)}
             say_json({"event": "end", "id": result.id, **told, **totals})
             return
-        if not (self._streams and self._said):
+        if not (self._streams and self._turns):
             self._write(result.final)
         self._end_line()
         for name, reply in result.replies.items():

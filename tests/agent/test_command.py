@@ -1,0 +1,174 @@
+"""`plugsup run`, against an endpoint on loopback.
+
+Importing the SDK costs each process a second, so only the one to be killed has its own.
+"""
+
+import json
+import os
+import pty
+import runpy
+import shlex
+import signal
+import sys
+import threading
+from contextlib import contextmanager
+
+import pytest
+
+from supervisor import cli
+from tests.agent.rig import audit, log_of
+from tests.support.endpoints import KEY, Broken, Endpoint, Reply, Status
+from tests.support.workbench import PROJECT, eventually
+
+HANG = "p__run", {"code": "note('made', 1); time.sleep(60)"}
+QUESTION = "ask", {"question": "Which\x1b[2J?", "options": [{"label": "tea"}, {"label": "milk"}]}
+
+
+@contextmanager
+def serving(bench, steps):
+    with Endpoint("openai", steps) as endpoint:
+        bench.env |= endpoint.env
+        yield endpoint
+
+
+def advised(stderr):
+    """The arguments of the command that it says to run next."""
+    return shlex.split(stderr.splitlines()[-1].partition(": plugsup ")[2])
+
+
+def stored(bench):
+    return json.loads(bench.manage("run", "--list", "--json").stdout)["runs"]
+
+
+def test_only_the_answer_goes_to_stdout_and_it_stays_text(bench):
+    look = ["Let me\x1b[1m look.", ("p__run", {"code": "text = dict(os.environ)"})]
+    crash = "p__run", {"code": "sys.stderr.write('\\x1b[31m'); os._exit(1)"}
+    answer = Reply("It\x1b]0;x\x07 is\r\ndone\u00a0!", cached_tokens=60)
+    with serving(bench, [look, crash, Broken("It was"), answer]) as endpoint:
+        arguments = "--model", endpoint.model, "--plugin", bench.plugin(), "--system", "Hi."
+        ran = bench.manage("run", *arguments, input="\ufeffCafé?\r\n")
+    assert (ran.returncode, ran.stdout) == (0, "It\\x1b]0;x\\x07 is\ndone\u00a0!\n")
+    lines = ran.stderr.splitlines()
+    assert lines[0] == "| Let me\\x1b[1m look."
+    assert [line[:9] for line in lines if line[0] in ">!"] == ["> p__run "] * 2 + ["! p__run:"]
+    assert "trying again" in ran.stderr
+    assert "\x1b" not in ran.stderr
+    assert "completed after 3 turns; 300 tokens in (60 cached), 30 out" in lines[-1]
+    system, asked, _, environment = endpoint.requests[1]["messages"]
+    assert (system["content"], asked["content"]) == ("Hi.", "Café?")
+    assert ("PLUGIN_DATA" in environment["content"], KEY in environment["content"]) == (True, False)
+    assert "completed" in bench.manage("run", "--list").stdout
+
+
+def test_json_events_limits_a_fallback_and_streaming(bench):
+    steps = [Status(404), ["Hm.", ("nothing", {})], "So far.", ["So.", ("nothing", {})], "Done."]
+    with serving(bench, steps) as endpoint:
+        models = "--model", endpoint.model, "--fallback", "openai:spare"
+        ran = bench.manage("run", "Go.", *models, "--max-turns", 1, "--json")
+        resumed = bench.manage("run", "--resume", "--stream")
+    events = [json.loads(line) for line in ran.stdout.splitlines()]
+    kinds = [each["event"] for each in events if each["event"] != "text"]
+    assert kinds == ["start", "turn", "note", "call", "result", "turn", "end"]
+    assert "".join(each["text"] for each in events if each["event"] == "text") == "Hm.So far."
+    assert (ran.returncode, events[-1]["stop_reason"]) == (1, "max_turns")
+    assert events[-1]["usage"]["input_tokens"] == 200
+    assert [each["model"] for each in endpoint.requests[:2]] == ["test-model", "spare"]
+    assert (resumed.returncode, resumed.stdout) == (0, "So.\nDone.\n")
+
+
+def assert_goes_on(bench, endpoint, advice):
+    ran = bench.manage(*advised(advice))
+    assert (ran.returncode, ran.stdout, bench.lines("made")) == (0, "Done.\n", ["1"])
+    assert "outcome is unknown" in endpoint.requests[1]["messages"][-1]["content"]
+    audit(log_of(bench, stored(bench)[0]["id"]))
+
+
+def test_after_a_sigkill_in_a_call_a_resume_needs_a_flag_and_does_not_repeat_it(bench):
+    plugin = "--plugin", bench.plugin()
+    with serving(bench, [HANG, "Done."]) as endpoint, (bench.folder / "errors").open("w") as file:
+        process = bench.fork(["run", "Go.", "--model", endpoint.model, *plugin], file)
+        eventually(lambda: bench.lines("made"))
+        assert "under way" in bench.manage("run", "--resume").stderr
+        process.kill()
+        assert process.wait(30) == -signal.SIGKILL
+        eventually(lambda: not bench.survivors())
+        [run] = stored(bench)
+        ran = bench.manage("run", "--resume", run["id"], *plugin)
+        assert (run["stop_reason"], ran.returncode, len(endpoint.requests)) == ("interrupted", 1, 1)
+        assert "unknown whether this took effect: p__run" in ran.stderr
+        assert_goes_on(bench, endpoint, ran.stderr)
+
+
+def test_ctrl_c_is_a_clean_stop_that_needs_no_flag(bench):
+    def interrupt():
+        eventually(lambda: bench.lines("made"))
+        os.kill(os.getpid(), signal.SIGINT)
+
+    def hang(request):
+        threading.Thread(target=interrupt).start()
+        return HANG
+
+    with serving(bench, [hang, "Done."]) as endpoint:
+        ran = bench.manage("run", "Go.", "--model", endpoint.model, "--plugin", bench.plugin())
+        assert (ran.returncode, "--accept-unknown" in ran.stderr) == (130, False)
+        assert "interrupted after 1 turn; 100 tokens in" in ran.stderr
+        assert_goes_on(bench, endpoint, ran.stderr)
+
+
+def test_without_a_terminal_a_question_parks_the_run_and_commands_ask_no_model(bench):
+    bench.configure("[plugins.goal]\noptions = { lifecycle = true }")
+    with serving(bench, [QUESTION, "STATUS: DONE"]) as endpoint:
+        options = "--model", endpoint.model, "--with", "ask", "--with", "goal", "--goal", "Win."
+        parked = bench.manage("run", "Go.", *options)
+        assert (parked.returncode, parked.stdout) == (0, "")
+        assert "[question] Which\\x1b[2J?\n[question]   1. tea" in parked.stderr
+        *again, placeholder = advised(parked.stderr)
+        told = bench.manage(*again, "--control-only", "--command", 'goal={"action": "get"}')
+        assert json.loads(told.stdout.removeprefix("goal: "))["goal"] == "Win."
+        assert bench.manage(*again, "tea").stdout == "STATUS: DONE\n"
+    assert (placeholder, endpoint.requests[1]["messages"][-1]["content"]) == ("YOUR ANSWER", "tea")
+
+
+def test_on_a_terminal_the_person_approves_and_answers(bench, monkeypatch, capsys):
+    bench.plugin()
+    bench.configure(p={"tools": {"ask": ["run"]}})
+    keyboard, terminal = pty.openpty()
+
+    def typing(line, step):
+        return lambda request: os.write(keyboard, line) and step
+
+    steps = [typing(b"n\n", ("p__run", {})), typing(b"y\n", ("p__run", {}))]
+    with serving(bench, [*steps, typing(b"2\n", QUESTION), "Done."]) as endpoint:
+        for name, value in endpoint.env.items():
+            monkeypatch.setenv(name, value)
+        with open(terminal) as stdin, open(keyboard, "rb"), pytest.raises(SystemExit) as ended:  # noqa: PT012
+            monkeypatch.setattr(sys, "stdin", stdin)
+            cli.run(["run", "Go.", "--model", endpoint.model, "--with", "ask"])
+    said = [each["content"] for each in endpoint.requests[-1]["messages"]]
+    assert ("declined" in said[2], said[4], said[-1]) == (True, "run", "milk")
+    assert (ended.value.code, capsys.readouterr().out) == (0, "Done.\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        (["Go."], 2, "--model"),
+        (["--model", "openai:m"], 2, "Give a prompt"),
+        (["Go.", "--model", "gpt"], 1, "Write openai:NAME"),
+        (["Go.", "--model", "openai:m", "--control-only"], 2, "takes no prompt"),
+        (["Go.", "--model", "openai:m", "--command", "x"], 2, "PLUGIN=JSON"),
+        (["--resume"], 1, "no run was made"),
+        (["--resume", "my answer"], 1, "A prompt goes before"),
+    ],
+)
+def test_a_mistake_gets_one_line(bench, arguments, status, words):
+    ran = bench.manage("run", *arguments)
+    assert (ran.returncode, words in ran.stderr, ran.stderr.count("\n")) == (status, True, 1)
+
+
+def test_the_example_needs_no_key(bench, monkeypatch, capsys):
+    example = PROJECT / "examples" / "agent.py"
+    monkeypatch.setattr(sys, "argv", [str(example)])
+    runpy.run_path(str(example))
+    assert "completed 'Noted." in capsys.readouterr().out
+    assert len(example.read_text().splitlines()) < 40

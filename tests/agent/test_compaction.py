@@ -1,0 +1,76 @@
+import pytest
+
+from supervisor.agent import ModelError, RunLimits
+from supervisor.agent.compaction import threshold, tokens_of
+from supervisor.points import messages as m
+from tests.agent.rig import assert_consistent, hosting, play, plugin, results, tool
+
+LONG = plugin(tools=[tool("t", "x" * 800)])
+SMALL = RunLimits(max_context_tokens=2000)
+
+
+def worker(turns, summarise=lambda request: "What was done.", fits=lambda request: True):
+    steps = [*[[("t", {})] * 2] * turns, "Done."]
+
+    def decide(request):
+        if not fits(request):
+            return ModelError("too long", is_too_long=True)
+        return steps.pop(0) if request.tools else summarise(request)
+
+    return decide
+
+
+@pytest.mark.parametrize(
+    ("window", "starts"), [(1_000_000, 300_000), (128_000, 96_000), (8000, 4000)]
+)
+def test_where_compaction_starts(window, starts):
+    assert threshold(window, 300_000) == starts
+
+
+async def test_a_summary_replaces_the_older_part_of_the_view_but_not_of_the_log(bench):
+    phases, hooked = [], []
+    watcher = plugin(
+        "w", hooks={"compaction": hooked.append}, run_observer=lambda e: phases.append(e.phase)
+    )
+    async with hosting(LONG, watcher) as kernel:
+        result, requests = await play(kernel, worker(12), "Dig.", limits=SMALL)
+        resumed, more = await play(kernel, ["Yes."], "Sure?", resume=result.id)
+    summaries = [each for each in requests if not each.tools]
+    assert 2 <= len(summaries) == phases.count("rebase") == len(hooked) <= 4
+    assert "What was done." in summaries[1].messages[0].text
+    assert max(tokens_of(*each.messages) for each in requests if each.tools) < 2000
+    summary, call, *_ = requests[-1].messages
+    assert ("What was done." in summary.text, "Dig." in summary.text) == (True, True)
+    assert call.calls
+    assert more[0].messages[:-2] == requests[-1].messages
+    assert len(results(resumed)) == 24
+    assert_consistent(bench, resumed, requests + more)
+
+
+async def test_a_request_that_is_too_long_is_compacted_and_so_is_that_for_its_summary(bench):
+    def fits(request):
+        return tokens_of(*request.messages) < (1500 if request.tools else 500)
+
+    async with hosting(LONG) as kernel:
+        result, requests = await play(kernel, worker(8, fits=fits))
+        assert result.final == "Done."
+        assert not all(fits(each) for each in requests if not each.tools)
+        assert_consistent(bench, result, requests)
+        result, requests = await play(kernel, worker(0, fits=fits), "x" * 9000)
+        assert (result.failure, len(requests)) == ("too long", 1)
+
+
+async def test_a_provider_summarises_and_a_failed_summary_is_borne(bench):
+    class Summariser:
+        async def summarise(self, view):
+            return m.Text("By the provider.")
+
+    broken = lambda request: ModelError("no summary")  # noqa: E731
+    async with hosting(LONG) as kernel:
+        result, requests = await play(kernel, worker(6, broken), limits=SMALL)
+        assert (result.final, requests[-1].messages[0].text) == ("Done.", "Go.")
+        assert "no summary" in result.notes[0][1]
+        kernel.load(plugin("s", seams={"compaction": Summariser()}))
+        result, requests = await play(kernel, worker(6, broken), limits=SMALL)
+    assert "By the provider." in requests[-1].messages[0].text
+    assert all(each.tools for each in requests)

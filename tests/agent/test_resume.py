@@ -1,0 +1,197 @@
+import json
+import os
+import stat
+from collections import Counter
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import trio
+
+from supervisor.agent import Agent, ScriptedModel
+from supervisor.agent.journal import InMemory, OnDisk, _File
+from supervisor.points import messages as m
+from tests.agent.rig import (
+    assert_consistent,
+    audit,
+    hosting,
+    log_of,
+    play,
+    plugin,
+    records,
+    results,
+    tool,
+)
+
+T = "t", {}
+
+
+def counter(name="host", **more):
+    """Counts calls, keeps the count, and tells it when commanded."""
+    held = {}
+
+    def keep(saving):
+        if saving.phase == "restore":
+            held["count"] = saving.saved or 0
+        return m.Saved(held["count"])
+
+    return plugin(
+        name,
+        begin=lambda run: held.update(count=0),
+        tool_interceptor=lambda done: held.update(count=held["count"] + 1),
+        native_state_contributor=keep,
+        run_command_handler=lambda asked: m.CommandReply([asked.command, held["count"]]),
+        **more,
+    )
+
+
+async def test_a_kill_at_any_line_repeats_no_effect(bench, monkeypatch):
+    """Each prefix of a log, with a torn line after it, is what some SIGKILL would leave."""
+    monkeypatch.setattr(os, "fsync", lambda fd: None)
+    monkeypatch.setattr(os, "fdatasync", lambda fd: None)
+    made = []
+
+    def effect(arguments, meta):
+        return made.append(meta["dev.plugsup/idempotency_key"]) or "ok"
+
+    def decide(request):
+        said = sum(each.role == "assistant" for each in request.messages)
+        return [[T, ("p", {}), ("p", {})], "Done?", T, "Done."][said]
+
+    def judge(finish):
+        return m.Reopening(("Sure?",) * (finish.final == "Done?"))
+
+    host = counter(
+        tools=[tool("t", effect), tool("p", effect, parallel=True)], stop_interceptor=judge
+    )
+    async with hosting(host) as kernel:
+        whole, _ = await play(kernel, decide)
+        path, refusals = log_of(bench, whole.id), 0
+        lines, keys = path.read_bytes().splitlines(keepends=True), made.copy()
+        for kept in range(3, len(lines)):
+            path.write_bytes(b"".join(lines[:kept]))
+            kinds = Counter(each["record"] for each in records(path))
+            path.write_bytes(b"".join(lines[:kept]) + lines[kept][:-1])
+            made.clear()
+            result, _ = await play(kernel, decide, None, resume=whole.id)
+            assert (result.stop_reason == "unknown_outcome") == (kinds["start"] > kinds["done"])
+            if result.stop_reason == "unknown_outcome":
+                refusals += 1
+                assert (made, path.read_bytes()) == ([], b"".join(lines[:kept]))
+                assert any(each.call_id in result.failure for each in whole.traces)
+                result, _ = await play(kernel, decide, None, resume=whole.id, accept_unknown=True)
+                assert any("outcome is unknown" in each for each in results(result))
+            assert (result.stop_reason, result.final) == ("completed", "Done.")
+            assert len(made) == len(set(made) & set(keys)) == 4 - kinds["start"]
+            assert path.read_bytes().startswith(b"".join(lines[:kept]))
+            audit(path)
+    assert refusals >= 4
+
+
+async def test_a_cancelled_call_is_not_repeated_and_a_new_prompt_drops_those_not_made(bench):
+    async def stop(arguments, meta):
+        scope.cancel()
+        await trio.sleep_forever()
+
+    async with hosting(plugin(tools=[tool("t"), tool("stop", stop)])) as kernel:
+        for prompt, last in ((None, "ok"), ("Leave it.", "was not made.")):
+            with trio.CancelScope() as scope:
+                await play(kernel, [[T, ("stop", {}), T]])
+            stored = OnDisk(kernel.state).list()[0]
+            assert (stored.task, stored.stop_reason) == ("Go.", "interrupted")
+            result, _ = await play(kernel, ["Done."], prompt, resume=stored.id)
+            first, cancelled, third = results(result)
+            assert (first, "outcome is unknown" in cancelled) == ("ok", True)
+            assert third.endswith(last)
+            audit(log_of(bench, stored.id))
+
+
+async def test_state_prompt_and_goal_survive_and_commands_need_no_model(bench):
+    for durable in (True, False):
+        async with hosting(counter("b", tools=[tool("t")]), counter("a")) as kernel:
+            options = {"system": "Hi.", "goal": "Win.", "durable": durable}
+            first, requests = await play(kernel, [T, T, "Done."], **options)
+            assert bool(first.id) == durable
+            order = {"resume": first, "commands": {"b": 2, "a": 1}, "control_only": True}
+            result, asked = await play(kernel, [], None, **order)
+            assert (result.stop_reason, asked) == ("controlled", [])
+            assert list(result.replies.items()) == [("a", [1, 2]), ("b", [2, 2])]
+            result, asked = await play(kernel, [], None, resume=result)
+            assert (result.stop_reason, result.final, asked) == ("completed", "Done.", [])
+            failed, _ = await play(kernel, [], "More.", resume=result, commands={"c": 1})
+            assert "no plugin named 'c'" in failed.failure
+            result, more = await play(kernel, ["Again."], "More.", resume=result)
+            assert (more[0].system, result.goal) == (requests[0].system, "Win.")
+            assert [each.text for each in result.messages[-3:]] == ["Done.", "More.", "Again."]
+        if durable:
+            assert_consistent(bench, result, requests + more)
+    assert len(list((bench.state / "runs").iterdir())) == 1
+
+
+async def test_a_finalizers_error_prevents_the_last_checkpoint(bench):
+    state = []
+
+    def finalize(outcome):
+        return state.append("final") or m.Objection("no" * (outcome.final == "Bad."))
+
+    host = plugin(run_finalizer=finalize, native_state_contributor=lambda _: m.Saved(state))
+    async with hosting(host) as kernel:
+        for answer, last in (("Bad.", []), ("Good.", ["final"])):
+            state.clear()
+            result, _ = await play(kernel, [answer])
+            assert bool(result.failure) == (not last)
+            assert records(log_of(bench, result.id), "saved")[-1]["state"] == last
+
+
+async def test_what_refuses_a_resume(bench):
+    async def meanwhile(request):
+        [stored] = OnDisk(kernel.state).list()
+        return f"{stored.stop_reason}: {await failure(stored.id)}"
+
+    async def failure(id, name="scripted"):
+        result = await Agent(kernel, ScriptedModel(["Yes."], name)).run("More.", resume=id)
+        return result.failure
+
+    async with hosting() as kernel:
+        result, _ = await play(kernel, [meanwhile])
+        assert result.final.startswith(f"running: run {result.id} is under way")
+        path = log_of(bench, result.id)
+        modes = [stat.S_IMODE(each.stat().st_mode) for each in (path, *path.parents[:2])]
+        assert modes == [0o600, 0o700, 0o700]
+        for id in ("0" * 12, f"../runs/{result.id}", "", "\0"):
+            assert "there is no run" in await failure(id)
+        assert "was with scripted" in await failure(result.id, "other")
+        good = path.read_text()
+        path.write_text(good.replace('"version":1', '"version":2'))
+        assert "log format 2" in await failure(result.id)
+        path.write_text(good.replace('"said"', "said", 1))
+        assert "line 3 of the log" in await failure(result.id)
+        path.write_text(good)
+        assert not await failure(result.id)
+
+
+async def test_no_call_is_made_that_the_log_cannot_record(bench, monkeypatch):
+    def full(self):
+        raise OSError(28, "No space left on device")
+
+    made = []
+    async with hosting(plugin(tools=[tool("t", lambda *_: made.append(1) or "ok")])) as kernel:
+        await play(kernel, [T, "Done."])
+        monkeypatch.setattr(_File, "_sync", full)
+        result, _ = await play(kernel, [T, "Done."])
+    assert (made, result.stop_reason) == ([1], "failed")
+    assert "No space left" in result.failure
+
+
+async def test_the_session_seam_takes_the_place_of_the_disk(bench):
+    logs = {}
+
+    @contextmanager
+    def open_log(id, create):
+        yield logs.setdefault(id, InMemory())
+
+    async with hosting(plugin(seams={"session": SimpleNamespace(open=open_log)})) as kernel:
+        first, _ = await play(kernel, ["One."])
+        result, _ = await play(kernel, ["Two."], "More.", resume=first.id)
+    assert len(result.messages) == 4
+    assert json.loads(logs[first.id].lines[0])["version"] == 1
+    assert not (bench.state / "runs").exists()

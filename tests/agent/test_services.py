@@ -1,0 +1,147 @@
+"""What a sandboxed extension gets of the loop. Its tool runs the code that the model sends."""
+
+import json
+
+import trio
+
+from supervisor.agent import Agent, ScriptedModel
+from supervisor.agent.journal import OnDisk
+from tests.agent.rig import (
+    assert_consistent,
+    audit,
+    hosting,
+    log_of,
+    marionette,
+    play,
+    plugin,
+    records,
+    results,
+    tool,
+)
+
+POWERS = ["log", "model", "fork", "park", "seam:goal", "context", "invoke"]
+T = "t", {}
+
+
+def do(code):
+    return "x__do", {"code": f"call = params['call']; text = {code}"}
+
+
+def answers(result):
+    return [json.loads(text) for text in results(result)]
+
+
+PARK = do("host('run/park', call=call, question='Which?', options=[{'label': 'a'}])")
+FORK = do("[host('agent/fork', call=call, task=f'Task {n}', round=n)['final'] for n in (0, 1)]")
+
+
+async def test_the_log_the_model_the_goal_and_parking(bench):
+    on = {"prompt_contributor": "answer = {'text': params['goal']}"}
+    bench.configure(x=marionette(bench, ["prompt_contributor"], on, powers=POWERS))
+    key = "sk-0123456789abcdef"
+    model = ScriptedModel(
+        [
+            do("host('log/read', offset=-2, limit=1)"),
+            do("host('model/call', messages=[{'role': 'user', 'text': 'Well?'}])['text']"),
+            "Aside.",
+            do("host('goal/revise', goal='Lose.')"),
+            PARK,
+            "Done.",
+        ]
+    )
+    model.secrets = {"KEY": key}
+    async with hosting() as kernel:
+        result = await Agent(kernel, model, goal="Win.").run(f"Go {key}")
+        page, aside, _, parking = answers(result)
+        assert (page["start"], page["total"]) == (0, 2)
+        assert [each["text"] for each in page["messages"]] == ["Go [secret KEY]"]
+        assert (aside, "not available" in parking) == ("Aside.", True)
+        assert model.requests[0].system.endswith("[x] Win.")
+        assert model.requests[-1].system.endswith("[x] Lose.")
+        assert_consistent(bench, result, model.requests)
+
+        options = {"resume": result.id, "can_park": True, "goal": "Win."}
+        parked, requests = await play(kernel, [[PARK, PARK]], "More.", **options)
+        assert (parked.stop_reason, parked.goal) == ("parked", "Lose.")
+        assert parked.question.options[0].label == "a"
+        assert "next message" in results(parked)[-2]
+        assert "another question" in results(parked)[-1]
+        again, _ = await play(kernel, [], None, **options)
+        assert (again.stop_reason, again.question) == ("parked", parked.question)
+        result, more = await play(kernel, ["Done."], "a", **options)
+        assert [each.text for each in result.messages[len(parked.messages) :]] == ["a", "Done."]
+        assert result.question is None
+        assert_consistent(bench, result, model.requests + requests + more)
+
+        spend = do("host('model/call', messages=[])")
+        result, _ = await play(kernel, [spend, "Done."], token_budget=1)
+        assert answers(result) == ["the run's budget is exhausted"]
+
+
+async def test_a_durable_child_is_taken_up_where_it_stood(bench):
+    bench.configure(x=marionette(bench, powers=POWERS))
+    made = []
+
+    async def stop(*arguments):
+        scope.cancel()
+        await trio.sleep_forever()
+
+    host = plugin(tools=[tool("t", lambda *_: made.append(1) or "1")])
+    async with hosting(host) as kernel:
+        # Its question parks the parent, and the answer is the child's.
+        parked, _ = await play(kernel, [[FORK, T], T, "One.", PARK], can_park=True)
+        assert (parked.stop_reason, parked.question.question, len(made)) == ("parked", "Which?", 2)
+        result, requests = await play(kernel, ["Two.", "Done."], "a", resume=parked, can_park=True)
+        assert (answers(result), len(made)) == ([["One.", "Two."], 1], 2)
+        assert requests[0].messages[-1].text == "a"
+        assert "a" not in [each.text for each in result.messages]
+        for id in (result.id, f"{result.id}/1"):
+            audit(log_of(bench, id))
+
+        # A child whose parent has no log on disk can't park.
+        result, requests = await play(
+            kernel, [FORK, PARK, "One.", "Two.", "Done."], can_park=True, durable=False
+        )
+        assert "not available" in requests[2].messages[-1].text
+        assert (answers(result), len(requests[3].messages)) == ([["One.", "Two."]], 5)
+
+        # Cancelling the parent ends the child, and a resume goes on with it.
+        with trio.CancelScope() as scope:
+            await play(kernel, [FORK, "One.", T, stop])
+        id = OnDisk(kernel.state).list()[0].id
+        parent, child = log_of(bench, id), log_of(bench, f"{id}/1")
+        assert records(child)[-1] == {"record": "end", "stop_reason": "interrupted"}
+        left = parent.read_text(), child.read_text()
+        result, _ = await play(kernel, ["Two.", "Done."], None, resume=id)
+        assert (answers(result), len(made)) == ([["One.", "Two."]], 3)
+
+        # As if both had been killed during the child's call.
+        for path, text in zip((parent, child), left, strict=True):
+            path.write_text(text[: text.index('{"record":"done"')])
+        for prompt in (None, "Else."):
+            result, _ = await play(kernel, [], prompt, resume=id)
+            assert result.stop_reason == "unknown_outcome"
+            assert ("x__do" if prompt else "in a child run") in result.failure
+        result, _ = await play(kernel, ["Two.", "Done."], None, resume=id, accept_unknown=True)
+        assert (answers(result), len(made)) == ([["One.", "Two."]], 3)
+        audit(parent)
+        audit(child)
+
+
+async def test_an_extension_that_is_down_keeps_its_saved_state(bench):
+    keep = """
+if params['phase'] == 'restore': hand_over(params['saved'])
+else: answer = {'saved': state}
+"""
+    on = {"native_state_contributor": keep, "run_command_handler": "answer = {'reply': state}"}
+    bench.configure(x=marionette(bench, on, on))
+    async with hosting() as kernel:
+        steps = [do("hand_over(7)"), lambda _: kernel.eject("x") or "Done."]
+        first, _ = await play(kernel, steps)
+        # It comes back in the middle of the next run, having missed the restore.
+        steps = [lambda _: kernel.restore("x") or do("0"), do("state"), "Done."]
+        result, _ = await play(kernel, steps, "More.", resume=first)
+        assert answers(result)[-1] == 7
+        order = {"resume": first, "commands": {"x": None}, "control_only": True}
+        assert (await play(kernel, [], None, **order))[0].replies == {"x": 7}
+    assert [each["state"] for each in records(log_of(bench, first.id), "saved")] == [7]
