@@ -1,7 +1,7 @@
-"""Start one server on the user's terms: with its secrets, its variables and its hosts."""
+"""Start one server on the user's terms: with its secrets, variables, hosts and packages."""
 
-import functools
 import os
+from functools import partial
 from typing import TYPE_CHECKING, TypeAlias
 
 import trio
@@ -9,19 +9,15 @@ from attrs import evolve, frozen
 
 from supervisor.bundle import RemoteServer, StdioServer
 from supervisor.egress import Allowlist, Dialer
+from supervisor.kernel.events import Kind
 from supervisor.kernel.reaching import reach
 from supervisor.kernel.records import Member
 from supervisor.kernel.refusals import Refusals
-from supervisor.kernel.secrets import Secrets, named_in_text
+from supervisor.kernel.secrets import Secrets
 from supervisor.kernel.surroundings import Surroundings
-from supervisor.launch import (
-    WORKSPACE,
-    Egress,
-    Process,
-    Refusal,
-    RefusedError,
-    find_workspace,
-)
+from supervisor.kernel.variables import foreseen, resolve, secret_names
+from supervisor.launch import Egress, Process, Refusal, RefusedError
+from supervisor.prepare import Outfitter
 from supervisor.text import printable
 
 if TYPE_CHECKING:
@@ -43,8 +39,21 @@ class Provision:
         self._member = member
         self._server = server
         self._launcher, self._records, self._vault = around.launcher, around.records, around.vault
-        announce = functools.partial(around.events.emit, "refused", member.plugin.name, server.name)
-        self._refusals = Refusals(member.handle, self.audit, announce)
+        self._events = around.events
+        self._refusals = Refusals(member.handle, self.audit, partial(self._emit, "refused"))
+        self._outfitter: Outfitter | None = None
+        if isinstance(server, StdioServer):
+            settings, advise = member.settings, partial(self._emit, "notice")
+            declared, wants_copy = foreseen(server, settings), settings.private_copy
+            self._outfitter = Outfitter(
+                member.plugin, declared, settings, wants_copy, member.handle, advise
+            )
+
+    def overhear(self, line: str) -> None:
+        """Pass on a line of the server's output, which may tell why it is about to fail."""
+        self._emit("output", line)
+        if self._outfitter:
+            self._outfitter.overhear(line)
 
     def audit(self, event: str, **facts: object) -> None:
         server = printable(self._server.name, 80)
@@ -52,12 +61,14 @@ class Provision:
 
     async def start(self, message_bytes: int, workspace: str | None) -> Started | Refusal:
         settings, server = self._member.settings, self._server
-        templates = settings.headers.get(server.name, {}) if self.is_remote else settings.env
-        names = {*settings.secrets, *(n for t in templates.values() for n in named_in_text(t))}
+        names = secret_names(settings, server)
         process: Running | Refusal
         try:
+            if self._member.verify:
+                await trio.to_thread.run_sync(self._member.verify)
             allowlist = Allowlist(settings.hosts)
-            secrets = await self._find(sorted(names))
+            secrets = await self._find(names)
+            server, env = resolve(self._member, server, secrets, workspace)
             dialer = Dialer(
                 allowlist, os.environ, lambda each: self._refusals.tell(each, secrets.mask)
             )
@@ -66,22 +77,28 @@ class Provision:
                     self._member, server, secrets, dialer, self._refusals, message_bytes
                 )
             else:
-                terms = evolve(settings, env=self._variables(secrets, workspace))
-                egress = Egress(dialer, allowlist.loopback)
-                plugin = self._member.plugin
-                process = await self._launcher.launch(plugin, server, terms, egress, workspace)
+                assert self._outfitter is not None
+                plugin, terms = self._member.plugin, evolve(settings, env=env)
+                egress, equip = Egress(dialer, allowlist.loopback), self._outfitter.equip
+                process = await self._launcher.launch(
+                    plugin, server, terms, egress, workspace, equip
+                )
+                self._outfitter.report()
         except RefusedError as refused:
             return refused.refusal
         if isinstance(process, Refusal):
             return process
         grants = {key: getattr(settings, key) for key in ("read", "write", "hosts", "network")}
-        grants |= {"env": list(settings.env), "secrets": sorted(names)}
+        grants |= {"env": list(settings.env), "secrets": names}
         where = (
             {"pid": process.pid, "sandbox": process.tier} if isinstance(process, Process) else {}
         )
         grants |= {"sampling": settings.sampling, "workspace": workspace}
         self.audit("launch", **where, grants=grants)
         return Started(process, secrets)
+
+    def _emit(self, kind: Kind, message: str) -> None:
+        self._events.emit(kind, self._member.plugin.name, self._server.name, message)
 
     async def _find(self, names: list[str]) -> Secrets:
         def find() -> dict[str, str]:
@@ -94,12 +111,3 @@ class Provision:
             raise RefusedError(str(missing), rule="secret-unavailable", final=True) from None
         self._vault.keep(found)
         return Secrets(found)
-
-    def _variables(self, secrets: Secrets, workspace: str | None) -> dict[str, str]:
-        settings = self._member.settings
-        variables = {name: secrets[name] for name in settings.secrets}
-        for name, value in settings.env.items():
-            # Apart, so that neither a folder's name nor a secret is read as a placeholder.
-            first, *rest = map(secrets.fill_text, value.split(WORKSPACE))
-            variables[name] = first + "".join(find_workspace(workspace) + each for each in rest)
-        return variables

@@ -60,6 +60,8 @@ class PluginSettings(Terms):
     scope: Scope = "shared"
     # Whether it may have the client's model answer a prompt of its own.
     sampling: bool = False
+    # Whether it runs in a writable copy of its folder.
+    private_copy: bool = False
     # For its extensions: what they may do, whether they are gates, and their place in the order.
     powers: tuple[str, ...] = ()
     gate: bool = False

@@ -10,7 +10,17 @@ from supervisor.launch.grants import Fence, find_workspace
 from supervisor.launch.host import Finding, examine_host
 from supervisor.launch.launcher import Launcher
 from supervisor.launch.process import Exit, Process
-from supervisor.launch.values import WORKSPACE, Network, Refusal, RefusedError, Sandbox, Terms, Tier
+from supervisor.launch.values import (
+    WORKSPACE,
+    Job,
+    Network,
+    Outfit,
+    Refusal,
+    RefusedError,
+    Sandbox,
+    Terms,
+    Tier,
+)
 
 __all__ = [
     "BUNDLED",
@@ -20,8 +30,10 @@ __all__ = [
     "Exit",
     "Fence",
     "Finding",
+    "Job",
     "Launcher",
     "Network",
+    "Outfit",
     "Places",
     "Process",
     "Refusal",

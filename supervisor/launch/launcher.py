@@ -4,6 +4,8 @@ import shutil
 import subprocess
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
+from typing import TypeAlias
 
 import trio
 from attrs import evolve
@@ -15,7 +17,8 @@ from supervisor.launch.folders import Places, temp_folder
 from supervisor.launch.planner import Planner
 from supervisor.launch.process import Process
 from supervisor.launch.spawn import Host, lift_file_limit, spawn
-from supervisor.launch.values import Plan, Refusal, RefusedError, Sandbox, Terms, Tier
+from supervisor.launch.toolchain import Toolchains
+from supervisor.launch.values import Job, Outfit, Plan, Refusal, RefusedError, Sandbox, Terms, Tier
 from supervisor.quota import Guard, OverQuotaError, Warden
 
 STRONGEST_FIRST: tuple[Tier, ...] = ("namespace", "landlock")
@@ -27,6 +30,9 @@ NO_HOSTS = (
     "`hosts` needs the namespace tier: the landlock tier gives no network or all of it. "
     'See `plugsup doctor`, or grant all of it with network = "host"'
 )
+
+# It blocks, and what it puts on the stack lasts as long as the process.
+Equip: TypeAlias = Callable[[StdioServer, Places, ExitStack], Outfit]
 
 
 class Launcher:
@@ -57,6 +63,10 @@ class Launcher:
         # A launch holds a descriptor for everything that its child will see.
         self._launching = trio.CapacityLimiter(LAUNCHES_AT_ONCE)
 
+    @property
+    def toolchains(self) -> Toolchains:
+        return self._planner.toolchains
+
     async def launch(
         self,
         plugin: Plugin,
@@ -64,8 +74,28 @@ class Launcher:
         terms: Terms,
         egress: Egress,
         workspace: str | None,
+        equip: Equip = lambda server, *_: Outfit(server),
     ) -> Process | Refusal:
         """Check everything afresh, and start the server. Never less confined than was asked."""
+
+        def plan(tier: Tier, fds: ExitStack, lasting: ExitStack) -> Plan:
+            planner = self._planner_for(workspace)
+            if planner.roots.get(plugin.name) != plugin.root:
+                raise RefusedError("it was reloaded meanwhile", final=True)
+            outfit = equip(server, planner.places, lasting)
+            return planner.plan(plugin.name, outfit, terms, tier, fds, lasting)
+
+        return await self._start(plan, terms, egress)
+
+    async def launch_job(self, job: Job, terms: Terms) -> Process | Refusal:
+        return await self._start(partial(self._planner.plan_job, job, terms), terms, None)
+
+    async def _start(
+        self,
+        make_plan: Callable[[Tier, ExitStack, ExitStack], Plan],
+        terms: Terms,
+        egress: Egress | None,
+    ) -> Process | Refusal:
         try:
             tier = await self._choose(terms.sandbox)
             if tier == "landlock" and terms.hosts and terms.network != "host":
@@ -75,10 +105,7 @@ class Launcher:
                 with ExitStack() as fds, ExitStack() as lasting:
 
                     def prepare() -> tuple[Plan, Guard]:
-                        planner = self._planner_for(workspace)
-                        if planner.roots.get(plugin.name) != plugin.root:
-                            raise RefusedError("it was reloaded meanwhile", final=True)
-                        plan = planner.plan(plugin.name, server, terms, tier, fds, lasting)
+                        plan = make_plan(tier, fds, lasting)
                         guard = self.warden.admit(terms, tier, plan.kept, plan.temp)
                         lasting.callback(guard.close)
                         return plan, guard

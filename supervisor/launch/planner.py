@@ -7,7 +7,6 @@ import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
 
-from supervisor.bundle import StdioServer
 from supervisor.egress import certificate_variables, upstream_variables
 from supervisor.launch import bubblewrap, folders
 from supervisor.launch.containment import is_within, pin_exactly, pin_inside
@@ -16,7 +15,7 @@ from supervisor.launch.folders import Places
 from supervisor.launch.grants import Fence, Opened
 from supervisor.launch.spawn import PYTHON, SHIM
 from supervisor.launch.toolchain import Reach, Toolchains
-from supervisor.launch.values import Pinned, Plan, RefusedError, Terms, Tier
+from supervisor.launch.values import Job, Outfit, Pinned, Plan, RefusedError, Terms, Tier
 from supervisor.launch.view import RESOLVER_FILES, View, system_view
 
 _TRIAL = "import os, sys\ntry: os.listdir(sys.argv[1])\nexcept OSError: pass\nelse: sys.exit(3)"
@@ -48,7 +47,7 @@ class Planner:
     def plan(
         self,
         name: str,
-        server: StdioServer,
+        outfit: Outfit,
         terms: Terms,
         tier: Tier,
         fds: ExitStack,
@@ -58,12 +57,20 @@ class Planner:
         folders.check_apart(self.places, name, self.roots[name], self.roots)
         root = pin_exactly(self.roots[name], fds)
         reach = Reach(self.toolchains, self._system)
-        bundled = None
-        if server.command.startswith("./"):
-            bundled = pin_inside(root, server.command, f"command {server.command!r}", fds)
+        server, bundled, path = outfit.server, None, []
+        copy = [pin_exactly(outfit.copy, fds)] if outfit.copy else []
+        own = copy[0] if copy else root
+        if outfit.packages:
+            program = server.command
+            path.append(os.path.dirname(program))
+            _follow_ours(reach, outfit.runtime)
+            reach.follow(program, trusted=False)
+            reach.view.add(outfit.packages)
+        elif server.command.startswith("./"):
+            bundled = pin_inside(own, server.command, f"command {server.command!r}", fds)
             if not stat.S_ISREG(os.fstat(bundled.fd).st_mode):
                 raise RefusedError(f"command {server.command!r} is not a regular file")
-            program = root.path + server.command[1:]
+            program = own.path + server.command[1:]
             reach.follow(bundled.path, trusted=False)
         elif server.command == "python3" and folders.is_bundled(root.path):
             program = PYTHON  # The one that is sure to be there, and new enough.
@@ -80,19 +87,20 @@ class Planner:
 
         data = folders.claim_data(self.places, name, root.path, fds)
         home = folders.open_home(self.places, name, root.path, fds)
-        writable, temp = [data, home, *granted.writable], bubblewrap.TEMP
+        kept = [data, home, *copy]
+        writable, temp = [*kept, *granted.writable], bubblewrap.TEMP
         if tier != "namespace":
             temp = lasting.enter_context(folders.temp_folder(self.places))
             writable.append(pin_exactly(temp, fds))
         elif bubblewrap.takes_temp(granted.readable, granted.writable):
             temp = bubblewrap.OTHER_TEMP
-        anchors = Anchors(root.path, data.path, home.path, temp)
-        path = reach.path + (self.toolchains.path if tier == "none" else [])
+        anchors = Anchors(own.path, data.path, home.path, temp)
+        path += reach.path + (self.toolchains.path if tier == "none" else [])
         return Plan(
             program=program,
             argv=(program, *(expand(argument, anchors) for argument in server.args)),
             env=compose(base, server.env, terms.env, anchors, list(dict.fromkeys(path))),
-            cwd=_pin_cwd(server.cwd or "./", root, data, anchors, fds),
+            cwd=_pin_cwd(server.cwd or "./", own, data, anchors, fds),
             bundled=bundled,
             readable=_apart_from(writable, readable),
             writable=tuple(writable),
@@ -101,7 +109,39 @@ class Planner:
             shares_network=terms.network == "host",
             temp=temp,
             temp_bytes=terms.temp,
-            kept=(data.path, home.path),
+            kept=tuple(pinned.path for pinned in kept),
+        )
+
+    def plan_job(
+        self, job: Job, terms: Terms, tier: Tier, fds: ExitStack, lasting: ExitStack
+    ) -> Plan:
+        """Of `terms`, only the network and the quota count."""
+        reach = Reach(self.toolchains, self._system)
+        program, *_ = [_follow_ours(reach, each) for each in (job.argv[0], *job.runtimes)]
+        for path in job.readable:
+            reach.view.add(path)
+        env = {key: self._environ[key] for key in INHERITED if key in self._environ}
+        env |= self._prepare_network(terms, tier, reach.view)
+        temp, folders_to_write = bubblewrap.TEMP, job.writable
+        if tier != "namespace":
+            temp = lasting.enter_context(folders.temp_folder(self.places))
+            folders_to_write = (temp, *job.writable)
+        writable = [pin_exactly(path, fds) for path in folders_to_write]
+        readable = [] if tier == "none" else list(self._pin_view(reach.view, fds))
+        env |= {"PATH": ":".join(reach.path), "HOME": job.writable[0], "TMPDIR": temp}
+        return Plan(
+            program=program,
+            argv=(program, *job.argv[1:]),
+            env={**env, "GIT_CONFIG_NOSYSTEM": "1", **job.env},
+            cwd=writable[-1],
+            bundled=None,
+            readable=_apart_from(writable, readable),
+            writable=tuple(writable),
+            links=reach.view.links,
+            shares_network=terms.network == "host",
+            temp=temp,
+            temp_bytes=terms.temp,
+            kept=job.writable,
         )
 
     def plan_trial(self, canary: str, fds: ExitStack) -> Plan:
@@ -154,6 +194,14 @@ class Planner:
                         final=True,
                     )
         return tuple(pin_exactly(tree, fds) for tree in view.trees)
+
+
+def _follow_ours(reach: Reach, program: str) -> str:
+    """A name or a path that no plugin chose."""
+    if "/" not in program:
+        return reach.follow_name(program)
+    reach.follow(program, trusted=True)
+    return program
 
 
 def _apart_from(writable: list[Pinned], readable: list[Pinned]) -> tuple[Pinned, ...]:

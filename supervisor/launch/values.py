@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 
 from attrs import field, frozen
 
-from supervisor.bundle import Diagnostic
+from supervisor.bundle import Diagnostic, StdioServer
 from supervisor.quota import Quota
 
 Tier: TypeAlias = Literal["namespace", "landlock", "none"]
@@ -26,6 +26,32 @@ class Terms(Quota):
     hosts: tuple[str, ...] = ()
     network: Network = "none"
     env: dict[str, str] = field(factory=dict)
+
+
+@frozen
+class Outfit:
+    """A server, with what we keep for it in the state folder. Plugins wrote all of that."""
+
+    server: StdioServer
+    # A prepared installation, to be read. The server's command is then a path in it.
+    packages: str | None = None
+    # What that installation runs on: a name on our PATH, or a program that the user installed.
+    runtime: str = ""
+    # A writable copy of the plugin's folder, which takes its place.
+    copy: str | None = None
+
+
+@frozen
+class Job:
+    """A program of the user's, to be run once with nothing of any plugin's in sight."""
+
+    argv: tuple[str, ...]
+    env: Mapping[str, str] = field(repr=False)
+    # The first is its home, and the last its cwd.
+    writable: tuple[str, ...]
+    readable: tuple[str, ...] = ()
+    # Other programs of the user's that it runs, by name or path.
+    runtimes: tuple[str, ...] = ()
 
 
 @frozen

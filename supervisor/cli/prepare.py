@@ -1,0 +1,146 @@
+"""`plugsup prepare`."""
+
+import functools
+import os
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import attrs
+import click
+
+from supervisor.bundle import DiskFileSystem, Plugin, Rejection, StdioServer, load_agent_plugin
+from supervisor.cli.choosing import config_option, expecting_faults, record, root_of
+from supervisor.cli.printing import complain, json_option, say, say_json
+from supervisor.text import printable
+
+if TYPE_CHECKING:
+    from supervisor.kernel import PluginSettings
+    from supervisor.launch import Sandbox
+    from supervisor.prepare.preparing import Outcome
+    from supervisor.store import Config
+
+SHOWN_SCRIPTS = 20
+
+
+@click.command()
+@click.argument("plugins", metavar="[PLUGIN]...", nargs=-1)
+@click.option("--update", is_flag=True, help="Fetch again, for newer versions.")
+@click.option("--scripts", is_flag=True, help="Run install scripts and builds, confined.")
+@click.option("--script-network", is_flag=True, help="Give those all of the network.")
+@click.option(
+    "--sandbox",
+    type=click.Choice(["auto", "namespace", "landlock", "none"]),
+    help="The tier, in place of each plugin's own.",
+)
+@config_option
+@json_option
+def prepare(
+    plugins: tuple[str, ...],
+    update: bool,
+    scripts: bool,
+    script_network: bool,
+    sandbox: "Sandbox | None",
+    config: str | None,
+    as_json: bool,
+) -> int:
+    """Fetch the packages of npx and uvx servers, so that they start offline.
+
+    PLUGIN is a name or a folder. Without one, every configured plugin is prepared.
+    """
+    if script_network and not scripts:
+        raise click.UsageError("--script-network goes with --scripts.")
+    with expecting_faults():
+        from supervisor.prepare.preparing import Outcome
+        from supervisor.store import load_config
+
+        loaded, outcomes = load_config(config), list[Outcome]()
+        for root in dict.fromkeys([root_of(each, loaded) for each in plugins] or loaded.by_path):
+            plugin = load_agent_plugin(DiskFileSystem(), root, limits=loaded.load_limits)
+            if isinstance(plugin, Rejection):
+                name = loaded.names.get(root, root)
+                outcomes.append(Outcome(name, "", "failed", message=plugin.message))
+                complain(f"{name} is no usable plugin: {plugin.message}")
+                continue
+            settings = loaded.settings_for(root)
+            settings = attrs.evolve(settings, sandbox=sandbox or settings.sandbox)
+            outcomes += prepare_plugin(plugin, loaded, update, settings, scripts, script_network)
+    if as_json:
+        say_json({"servers": list(map(attrs.asdict, outcomes))})
+    elif not outcomes:
+        say("No server needs preparing.")
+    elif any(each.state == "prepared" for each in outcomes):
+        say("A plugsup that is running takes this up at `plugsup restart` or `restore`.")
+    return 0 if all(each.ok for each in outcomes) else 1
+
+
+def prepare_plugin(
+    plugin: Plugin,
+    config: "Config",
+    update: bool = False,
+    settings: "PluginSettings | None" = None,
+    scripts: bool = False,
+    script_network: bool = False,
+) -> list["Outcome"]:
+    """Block, and report on stderr. A terminal is asked about scripts that are not yet allowed."""
+    from supervisor.embed import handle_of
+    from supervisor.kernel.variables import foreseen
+    from supervisor.prepare.consent import Consent
+    from supervisor.prepare.preparing import Preparation
+    from supervisor.prepare.shelf import Shelf
+    from supervisor.prepare.workshop import Workshop
+    from supervisor.store import find_places
+
+    name, root, terms = plugin.name, plugin.root, settings or config.settings_for(plugin.root)
+    places = attrs.evolve(find_places(config, [root]), workspace=None)
+    roots = {entry: path for path, entry in config.names.items()} | {name: root}
+
+    def tell(news: str) -> None:
+        say(printable(f"{name}: {news}"), err=True)
+
+    def allows(code: Sequence[str]) -> bool:
+        if allowed := scripts or _ask(name, code):
+            record(config, "scripts", root, count=len(code), network=script_network)
+        return allowed
+
+    preparation = Preparation(
+        plugin,
+        Shelf(places.state, places.identity(root)),
+        functools.cache(lambda: Workshop(places, roots, terms, dict(os.environ), tell)),
+        Consent(allows, script_network),
+        is_unconfined=terms.sandbox == "none",
+        update=update,
+        wants_scripts=scripts,
+    )
+    declared = (*plugin.servers, *plugin.extensions)
+    servers = [foreseen(each, terms) for each in declared if isinstance(each, StdioServer)]
+    outcomes = []
+    for outcome in preparation.run(servers):
+        outcomes.append(outcome)
+        _report(outcome, handle_of(root, config))
+        if outcome.state == "prepared":
+            record(config, "prepare", root, server=outcome.server, packages=outcome.packages)
+    return outcomes
+
+
+def _ask(name: str, code: Sequence[str]) -> bool:
+    if not sys.stdin.isatty():
+        return False
+    say(f"{name}: its packages have code to run while they are installed:", err=True)
+    for line in code[:SHOWN_SCRIPTS]:
+        say(f"  {printable(line, 200)}", err=True)
+    more = f", and {len(code) - SHOWN_SCRIPTS} more" * (len(code) > SHOWN_SCRIPTS)
+    return click.confirm(f"Run that{more}, confined and without the network?", err=True)
+
+
+def _report(outcome: "Outcome", handle: str) -> None:
+    who, packages = f"{outcome.plugin}/{outcome.server[:80]}", ", ".join(outcome.packages)
+    if not outcome.ok:
+        complain(f"{who} is not prepared: {outcome.message}")
+        return
+    news = {"prepared": "is prepared", "current": "was prepared already", "shipped": "ships"}
+    say(f"{who} {news[outcome.state]}: {packages}", err=True)
+    if outcome.scripts:
+        names = ", ".join(outcome.scripts[:5]) + ", ..." * (len(outcome.scripts) > 5)
+        remedy = f"If it fails without them: plugsup prepare {handle} --scripts"
+        say(f"{who}: the install scripts of {names} were not run. {remedy}", err=True)

@@ -1,0 +1,13 @@
+"""What the user allows of packages' own code while they are prepared."""
+
+from collections.abc import Callable, Sequence
+
+from attrs import frozen
+
+
+@frozen
+class Consent:
+    # Whether these install scripts or builds may run. It may ask, and block.
+    allows: Callable[[Sequence[str]], bool]
+    # Whether they then have the network.
+    online: bool = False

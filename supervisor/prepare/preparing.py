@@ -1,0 +1,100 @@
+"""Prepare each server and extension of one plugin."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal
+
+from attrs import evolve, frozen
+
+from supervisor.bundle import Plugin, StdioServer
+from supervisor.launch import RefusedError
+from supervisor.prepare import npm, uv
+from supervisor.prepare.commands import (
+    UNCONFINABLE,
+    Request,
+    UnpreparableError,
+    is_container,
+    read_command,
+)
+from supervisor.prepare.consent import Consent
+from supervisor.prepare.outfitter import ships
+from supervisor.prepare.shelf import Record, Shelf
+from supervisor.prepare.workshop import PreparationError, Workshop
+
+
+@frozen
+class Outcome:
+    plugin: str
+    server: str
+    state: Literal["prepared", "current", "shipped", "unconfinable", "failed"]
+    packages: tuple[str, ...] = ()
+    # The packages whose install scripts were not run.
+    scripts: tuple[str, ...] = ()
+    message: str = ""
+
+    @property
+    def ok(self) -> bool:
+        return self.state not in ("unconfinable", "failed")
+
+
+@frozen
+class Preparation:
+    plugin: Plugin
+    shelf: Shelf
+    open_workshop: Callable[[], Workshop]
+    consent: Consent
+    is_unconfined: bool
+    # Whether to fetch again what is there already, and what is there without its scripts.
+    update: bool = False
+    wants_scripts: bool = False
+
+    def run(self, servers: Sequence[StdioServer]) -> Iterator[Outcome]:
+        """Blocks. Servers that ask for the same packages share one installation."""
+        name, requests = self.plugin.name, dict[str, list[tuple[str, Request]]]()
+        for server in servers:
+            try:
+                request = read_command(server)
+            except UnpreparableError as fault:
+                message = f"{fault}. It can still download at launch, with a grant of the network"
+                yield Outcome(name, server.name, "failed", message=message)
+                continue
+            if is_container(server) and not self.is_unconfined:
+                yield Outcome(name, server.name, "unconfinable", message=UNCONFINABLE)
+            elif request and ships(self.plugin.root, request):
+                yield Outcome(name, server.name, "shipped", request.packages)
+            elif request:
+                requests.setdefault(request.key, []).append((server.name, request))
+        if requests:
+            with self.shelf.changing(requests):
+                for sharers in requests.values():
+                    outcome = self._settle(sharers[0][1])
+                    yield from (evolve(outcome, server=server) for server, _ in sharers)
+
+    def _settle(self, request: Request) -> Outcome:
+        outcome = Outcome(self.plugin.name, "", "current")
+        try:
+            record = self.shelf.find(request.key)
+            if not record or self.update or (self.wants_scripts and _skipped(record)):
+                record, outcome = self._install(request, record), evolve(outcome, state="prepared")
+        except (PreparationError, RefusedError, OSError, RecursionError) as fault:
+            return evolve(outcome, state="failed", message=str(fault))
+        return evolve(outcome, packages=record.packages, scripts=_skipped(record))
+
+    def _install(self, request: Request, earlier: Record | None) -> Record:
+        shop, tree = self.open_workshop(), self.shelf.new_tree(request.key)
+        shop.tell(f"fetching {', '.join(request.packages)} with {request.manager}")
+        install = npm.install if request.manager == "npm" else uv.install
+        record = install(request, tree, shop, self.consent)
+        if earlier and earlier.scripts_ran and _skipped(record):
+            raise PreparationError("its install scripts ran last time. To run them, add --scripts")
+        shop.mend_modes(tree)
+        if not os.path.isfile(os.path.join(tree, record.program)):
+            remedy = ". Its install scripts may make it: add --scripts" * bool(_skipped(record))
+            program = os.path.basename(record.program)[:80]
+            raise PreparationError(f"{record.packages[0]} has no program {program!r}{remedy}")
+        self.shelf.put(request.key, tree, record)
+        return record
+
+
+def _skipped(record: Record) -> tuple[str, ...]:
+    return () if record.scripts_ran else record.scripts

@@ -1,0 +1,135 @@
+"""Run the steps of preparing, each in a sandbox of its own. Everything blocks."""
+
+import itertools
+import os
+import stat
+import subprocess
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+import trio
+from attrs import evolve
+
+from supervisor.launch import Job, Launcher, Places, Process, Refusal, Terms
+from supervisor.launch.folders import temp_folder
+from supervisor.launch.launcher import STRONGEST_FIRST
+from supervisor.prepare.copies import walk
+from supervisor.quota import Quota
+
+STEP_SECONDS = 1800
+PULSE_SECONDS = 10
+ASKING_SECONDS = 60
+KEPT_BYTES = 16 * 1024
+
+
+class PreparationError(Exception):
+    """One line, with the remedy if there is one."""
+
+
+class Result(NamedTuple):
+    ok: bool
+    # The end of what it wrote, and how it ended if it wrote nothing.
+    output: str
+
+
+class Workshop:
+    """`terms` are the plugin's, of which only the tier and the quota are used."""
+
+    def __init__(
+        self,
+        places: Places,
+        roots: dict[str, str],
+        terms: Terms,
+        environ: Mapping[str, str],
+        tell: Callable[[str], None],
+    ) -> None:
+        self.tell, self.environ = tell, environ
+        self._places = places
+        self._launcher = Launcher(places, roots, environ, tell)
+        self.toolchains = self._launcher.toolchains
+        # Caps that suit a small server would starve a package manager.
+        usual = Quota()
+        self._terms = Terms(
+            sandbox=terms.sandbox,
+            memory=max(terms.memory, 2 * usual.memory),
+            temp=max(terms.temp, usual.temp),
+            disk=max(terms.disk, usual.disk),
+        )
+
+    def scratch(self) -> AbstractContextManager[str]:
+        return temp_folder(self._places)
+
+    def ask(self, program: str, *arguments: str) -> str | None:
+        """What a program of the user's says of its own set-up, away from any plugin's folder."""
+        try:
+            answer = subprocess.run(
+                [self.toolchains.require(program), *arguments],
+                cwd="/",
+                env={**self.environ, "PATH": ":".join(self.toolchains.path)},
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=ASKING_SECONDS,
+            )
+        except subprocess.TimeoutExpired:
+            raise PreparationError(f"{program} gave no answer in {ASKING_SECONDS} s") from None
+        return None if answer.returncode else os.fsdecode(answer.stdout).strip()
+
+    def mend_modes(self, tree: str) -> None:
+        """Make programs executable: root's chmod may have done nothing in the sandbox."""
+        for path, found in walk(tree) if os.geteuid() == 0 else ():
+            if stat.S_ISREG(found.st_mode) and not found.st_mode & stat.S_IXUSR:
+                with open(path, "rb") as file:
+                    if file.read(4).startswith((b"#!", b"\x7fELF")):
+                        os.fchmod(file.fileno(), 0o755)
+
+    def run(self, job: Job, *, online: bool = False) -> Result:
+        try:
+            return trio.run(self._run, job, online)
+        except* KeyboardInterrupt:
+            raise KeyboardInterrupt from None
+
+    async def _run(self, job: Job, online: bool) -> Result:
+        terms = evolve(self._terms, network="host" if online else "none")
+        # A server that may run unconfined need not be prepared so.
+        for tier in STRONGEST_FIRST if terms.sandbox == "none" else ():
+            if not await self._launcher.fault(tier):
+                terms = evolve(terms, sandbox=tier)
+                break
+        process = await self._launcher.launch_job(job, terms)
+        if isinstance(process, Refusal):
+            raise PreparationError(process.diagnostic.message)
+        output = bytearray()
+        try:
+            with trio.move_on_after(STEP_SECONDS) as deadline:
+                async with trio.open_nursery() as nursery:
+                    for fd in (process.stdout, process.stderr):
+                        nursery.start_soon(_drain, fd, output)
+                    nursery.start_soon(process.attend)
+                    await self._wait(process)
+                    nursery.cancel_scope.cancel()
+            ended = await process.kill()
+            with trio.move_on_after(1):
+                for fd in (process.stdout, process.stderr):
+                    await _drain(fd, output)
+        finally:
+            await process.close()
+        if deadline.cancelled_caught or ended.breach:
+            raise PreparationError(ended.breach or f"a step took over {STEP_SECONDS} s")
+        return Result(not ended.status, output.decode(errors="replace").strip() or str(ended))
+
+    async def _wait(self, process: Process) -> None:
+        for seconds in itertools.count(PULSE_SECONDS, PULSE_SECONDS):
+            with trio.move_on_after(PULSE_SECONDS):
+                await process.wait()
+                return
+            self.tell(f"still at it, after {seconds} s")
+
+
+async def _drain(fd: int, output: bytearray) -> None:
+    while True:
+        await trio.lowlevel.wait_readable(fd)
+        if not (chunk := os.read(fd, 4 * KEPT_BYTES)):
+            return
+        output += chunk
+        del output[:-KEPT_BYTES]
