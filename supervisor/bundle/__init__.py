@@ -4,7 +4,8 @@ This package owns the Agent Plugins 1.0.0 format and every read of a plugin's fi
 nothing, expands no placeholder, and knows nothing of processes, grants or the MCP wire.
 
 `loader` puts the parts together: `manifest`, `skills`, `mcp_config`, `extensions` and
-`flow_files`. They all read through `containment`, which stands on a `filesystem`.
+`flow_files`, or else those of `vendors`.
+They all read through `containment`, which stands on a `filesystem`.
 """
 
 from supervisor.bundle.diagnostics import Diagnostic, Rejection

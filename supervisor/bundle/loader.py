@@ -1,12 +1,12 @@
 """Put a plugin together from its components, each failing on its own."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import ClassVar, Literal
 
 import attrs
 
-from supervisor.bundle.containment import Cause, Refusal, open_folder
+from supervisor.bundle.containment import Cause, PluginFolder, Refusal, open_folder
 from supervisor.bundle.diagnostics import Diagnostic, Rejection, capped, tamed
 from supervisor.bundle.extensions import NAMESPACE, parse_extensions
 from supervisor.bundle.filesystem import FileSystem
@@ -18,6 +18,8 @@ from supervisor.bundle.permissions import Permissions, parse_permissions
 from supervisor.bundle.remote import RemoteServer
 from supervisor.bundle.skills import SkillStore, load_skills
 from supervisor.bundle.stdio import StdioServer
+from supervisor.bundle.vendors import definition, options, others, servers
+from supervisor.bundle.vendors import skills as vendor_skills
 
 _DEFAULT_LIMITS = LoadLimits()
 
@@ -28,6 +30,9 @@ class Plugin:
 
     `root` is absolute, with symlinks resolved. `declared_servers` counts the entries of a usable
     `mcp.json`, valid or not, so that names derived from it don't change when one entry breaks.
+
+    In a vendor's `layout`, `not_run` names by kind the components that only its own client runs,
+    and `optional` the variables that may be granted and need not be.
     """
 
     ok: ClassVar[Literal[True]] = True
@@ -41,6 +46,9 @@ class Plugin:
     extensions: tuple[StdioServer, ...] = ()
     diagnostics: tuple[Diagnostic, ...] = ()
     permissions: Permissions = attrs.field(factory=Permissions)
+    layout: str = "standard"
+    not_run: Mapping[str, tuple[str, ...]] = attrs.field(factory=dict, hash=False)
+    optional: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -73,7 +81,12 @@ def load_agent_plugin(
         )
     loaded = load_manifest(folder, limits)
     if isinstance(loaded, Diagnostic):
-        return _rejection(loaded, limits)
+        # A root plugin.json wins even when it is broken.
+        is_absent = loaded.rule == "manifest-missing"
+        found = (is_absent and definition.find_definition(folder, limits)) or loaded
+        if isinstance(found, Diagnostic):
+            return _rejection(found, limits)
+        return _adapt(folder, found, limits)
     manifest, about_manifest = loaded
     extensions, about_extensions = parse_extensions(manifest, limits)
     permissions, about_permissions = parse_permissions(manifest)
@@ -96,6 +109,33 @@ def load_agent_plugin(
             *capped(about_skills, "skills", limits),
             *capped(about_mcp, "mcp.json", limits),
             *capped(about_flows, "flows", limits),
+        ),
+    )
+
+
+def _adapt(folder: PluginFolder, defined: definition.Definition, limits: LoadLimits) -> Plugin:
+    manifest, about_manifest = definition.manifest_of(defined, folder.root)
+    declared = options.declared_options(defined.fields)
+    skills, about_skills = vendor_skills.load_skills(folder, defined, limits)
+    mcp, about_mcp = servers.load_servers(folder, defined, declared, limits)
+    permissions, optional = options.needs(mcp.servers, declared)
+    if not_run := others.find_others(folder, defined):
+        message = f"Only skills and servers are run, not these: {', '.join(not_run)}."
+        about_manifest.append(defined.warning("component-not-run", message))
+    return Plugin(
+        root=folder.root,
+        manifest=manifest,
+        skills=skills,
+        servers=mcp.servers,
+        declared_servers=mcp.declared,
+        permissions=permissions,
+        layout=defined.layout.name,
+        not_run=not_run,
+        optional=optional,
+        diagnostics=(
+            *capped(about_manifest, defined.origin, limits),
+            *capped(about_skills, "skills", limits),
+            *capped(about_mcp, defined.origin, limits),
         ),
     )
 

@@ -14,6 +14,7 @@ from supervisor.bundle.limits import LoadLimits
 ORIGIN = "plugin.json"
 SCHEMA = "https://agent-plugins.org/schemas/1.0.0/plugin.schema.json"
 
+_VERSIONED = re.compile(r"https://agent-plugins\.org/schemas/([0-9]{1,9}(?:\.[0-9]{1,9}){0,2})\b")
 _TEXT_FIELDS = ("version", "description", "homepage", "repository", "license")
 _FIELDS = {"$schema", "name", "author", "keywords", "extensions", *_TEXT_FIELDS}
 _AUTHOR_FIELDS = ("name", "email", "url")
@@ -58,13 +59,38 @@ def load_manifest(
         message = 'plugin.json must hold one object; write {"$schema": ..., "name": ...}.'
         return _fault("5.2", "manifest-not-an-object", message)
     fatal = (
-        _schema_fault(fields)
+        newer_version(fields, ORIGIN)
+        or _schema_fault(fields)
         or _name_fault(fields)
         or _metadata_fault(fields)
         or _author_fault(fields.get("author", {}))
         or _namespace_fault(fields.get("extensions"))
     )
     return fatal or (_manifest(fields), _warnings(fields))
+
+
+def newer_version(fields: dict[str, Any], origin: str) -> Diagnostic | None:
+    """The fault of a manifest for a later specification, where editing "$schema" is no remedy."""
+    schema = fields.get("$schema")
+    found = _VERSIONED.match(schema) if isinstance(schema, str) else None
+    if not found or tuple(map(int, found[1].split("."))) <= (1, 0, 0):
+        return None
+    message = (
+        f"The plugin is for Agent Plugins {found[1]}, which is newer than the 1.0.0 that this"
+        " plugsup supports; upgrade plugsup, or use an older release of the plugin."
+    )
+    return Diagnostic("5.2", "unsupported-schema-version", origin, message)
+
+
+def lenient_manifest(name: str, fields: dict[str, Any]) -> Manifest:
+    """Keep the metadata that has the standard's type, and drop the rest."""
+    author, keywords = fields.get("author"), fields.get("keywords")
+    kept = {key: fields[key] for key in _TEXT_FIELDS if isinstance(fields.get(key), str)}
+    if isinstance(author := {"name": author} if isinstance(author, str) else author, dict):
+        kept["author"] = {k: author[k] for k in _AUTHOR_FIELDS if isinstance(author.get(k), str)}
+    if isinstance(keywords, list):
+        kept["keywords"] = [word for word in keywords if isinstance(word, str)]
+    return _manifest({**kept, "name": name})
 
 
 def _fault(section: str, rule: str, message: str) -> Diagnostic:

@@ -11,6 +11,8 @@ from supervisor.bundle.manifest import ORIGIN, Manifest
 MAX_ENTRIES = 32
 MAX_LENGTH = 300
 
+_KEYS = ("read", "write", "hosts", "secrets", "powers")
+
 
 @attrs.frozen
 class Permissions:
@@ -21,10 +23,12 @@ class Permissions:
     hosts: tuple[str, ...] = ()
     secrets: tuple[str, ...] = ()
     powers: tuple[str, ...] = ()
+    # Plain variables that a vendor's server refers to. Consent is not enough: each needs a value.
+    env: tuple[str, ...] = ()
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
-        for key, entries in attrs.asdict(self).items():
-            yield from ((key, entry) for entry in entries)
+        for key in _KEYS:
+            yield from ((key, entry) for entry in getattr(self, key))
 
 
 def parse_permissions(manifest: Manifest) -> tuple[Permissions, list[Diagnostic]]:
@@ -38,8 +42,8 @@ def parse_permissions(manifest: Manifest) -> tuple[Permissions, list[Diagnostic]
 
 def _problem(item: tuple[str, object]) -> str | None:
     key, entries = item
-    if key not in (keys := attrs.fields_dict(Permissions)):
-        return f"remove {quote(key)}; a plugin may ask for {', '.join(keys)}"
+    if key not in _KEYS:
+        return f"remove {quote(key)}; a plugin may ask for {', '.join(_KEYS)}"
     if not isinstance(entries, list) or len(entries) > MAX_ENTRIES:
         return f"make {quote(key)} a list of at most {MAX_ENTRIES} strings"
     for entry in entries:

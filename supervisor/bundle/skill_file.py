@@ -12,7 +12,7 @@ from supervisor.bundle.limits import Budget, LoadLimits, OverBudget
 
 _OPENING = re.compile(r"---[ \t]*\n")
 _CLOSING = re.compile(r"\n---[ \t]*(?:\n|\Z)")
-_NAME = re.compile(r"[a-z0-9]+(?:-[a-z0-9]+)*")
+NAME = re.compile(r"[a-z0-9]+(?:-[a-z0-9]+)*")
 # One tool, such as `Read` or `Bash(git add:*)`: a space inside parentheses doesn't end it.
 _TOOL = re.compile(r"(?:\([^()]*\)|[^\s,])+")
 _LENGTHS = {"name": 64, "description": 1024, "compatibility": 500, "license": None}
@@ -30,13 +30,15 @@ class Skill:
     metadata: Mapping[str, Any] = attrs.field(factory=dict, hash=False)
 
 
-def split_skill(data: bytes) -> tuple[str, str] | Malformed:
-    """Return the frontmatter and the body."""
+def split_skill(data: bytes, *, bare: bool = False) -> tuple[str, str] | Malformed:
+    """Return the frontmatter and the body. With `bare`, a file may be all body."""
     text = decode(data)
     if isinstance(text, Malformed):
         return text
     text = text.replace("\r\n", "\n")
     if not (opening := _OPENING.match(text)):
+        if bare:
+            return "", text
         return Malformed('has no frontmatter; start it with "---", name, description and "---"')
     if not (closing := _CLOSING.search(text, opening.end() - 1)):
         return Malformed('never closes its frontmatter; end that with a "---" line')
@@ -44,26 +46,36 @@ def split_skill(data: bytes) -> tuple[str, str] | Malformed:
 
 
 def parse_skill(data: bytes, folder: str, limits: LoadLimits, shared: Budget) -> Skill | Malformed:
-    # Imported here so that a plugin without skills doesn't pay for importing yaml.
-    from supervisor.bundle.frontmatter import parse_frontmatter
-
     halves = split_skill(data)
     if isinstance(halves, Malformed):
         return halves
-    budget = Budget(limits.frontmatter_size, shared)
     try:
-        fields = parse_frontmatter(halves[0], limits.nesting, budget)
+        fields = read_fields(halves[0], limits, shared)
     except OverBudget:
-        if not shared.left:
-            return Malformed("takes the plugin past its total of frontmatter; split the plugin")
-        return Malformed(
-            f"has frontmatter over the size limit of {limits.frontmatter_size:,}, with aliases"
-            " expanded; move the detail into the body"
-        )
+        return too_large(limits, shared)
     if isinstance(fields, Malformed):
         return fields
-    given = {key: value for key, value in fields.items() if value is not None}
-    return _text_fault(given) or _name_fault(given["name"], folder) or _skill(given)
+    return _text_fault(fields) or _name_fault(fields["name"], folder) or skill_of(fields)
+
+
+def read_fields(text: str, limits: LoadLimits, shared: Budget) -> dict[str, Any] | Malformed:
+    """The frontmatter's fields that have a value. Raises `OverBudget`."""
+    # Imported here so that a plugin without skills doesn't pay for importing yaml.
+    from supervisor.bundle.frontmatter import parse_frontmatter
+
+    fields = parse_frontmatter(text, limits.nesting, Budget(limits.frontmatter_size, shared))
+    if isinstance(fields, Malformed):
+        return fields
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def too_large(limits: LoadLimits, shared: Budget) -> Malformed:
+    if not shared.left:
+        return Malformed("takes the plugin past its total of frontmatter; split the plugin")
+    return Malformed(
+        f"has frontmatter over the size limit of {limits.frontmatter_size:,}, with aliases"
+        " expanded; move the detail into the body"
+    )
 
 
 def _text_fault(fields: dict[str, Any]) -> Malformed | None:
@@ -80,14 +92,14 @@ def _text_fault(fields: dict[str, Any]) -> Malformed | None:
 
 
 def _name_fault(name: str, folder: str) -> Malformed | None:
-    if not _NAME.fullmatch(name):
+    if not NAME.fullmatch(name):
         return Malformed(f"has the name {quote(name)}; use a-z and 0-9, with single inner hyphens")
     if name != folder:
         return Malformed(f"has the name {quote(name)}, unlike its folder; make the two the same")
     return None
 
 
-def _skill(fields: dict[str, Any]) -> Skill | Malformed:
+def skill_of(fields: dict[str, Any]) -> Skill | Malformed:
     tools, metadata = fields.get("allowed-tools", []), fields.get("metadata", {})
     if isinstance(tools, str):
         tools = _TOOL.findall(tools)

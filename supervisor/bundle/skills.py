@@ -1,7 +1,7 @@
 """Find a plugin's skills, and read their bodies and resources on demand."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -38,6 +38,10 @@ class SkillStore:
     _folder: PluginFolder
     _limits: LoadLimits
     _skills: tuple[Skill, ...] = ()
+    # Each skill's folder. Only in the standard layout is that sure to bear its name.
+    _places: Mapping[str, str] = attrs.field(factory=dict, hash=False)
+    # Whether a SKILL.md may lack frontmatter.
+    _bare: bool = False
 
     def list(self) -> tuple[Skill, ...]:
         """The valid skills, sorted by name."""
@@ -47,9 +51,9 @@ class SkillStore:
         """The Markdown after the frontmatter, with LF line ends."""
         if unknown := self._unknown(name):
             return unknown
-        origin = f"skills/{name}/SKILL.md"
+        origin = f"{self._places[name]}/SKILL.md"
         data = self._folder.read(origin, self._limits.file_bytes)
-        halves = data if isinstance(data, Refusal) else split_skill(data)
+        halves = data if isinstance(data, Refusal) else split_skill(data, bare=self._bare)
         if isinstance(halves, Refusal | Malformed):
             return tamed(_invalid(origin, halves), self._limits)
         return halves[1]
@@ -58,7 +62,7 @@ class SkillStore:
         """The skill's other files, sorted, leaving out any that lie outside the plugin."""
         if unknown := self._unknown(name):
             return unknown
-        origin = f"skills/{name}"
+        origin = self._places[name]
         files = _files_under(self._folder, origin, self._limits.folder_entries)
         if isinstance(files, Refusal):
             return self._unreadable(origin, files)
@@ -68,7 +72,7 @@ class SkillStore:
         """One file, by its path relative to the skill's folder."""
         if unknown := self._unknown(name):
             return unknown
-        origin = f"skills/{name}/{path}"
+        origin = f"{self._places[name]}/{path}"
         if path.startswith("/") or ".." in path.split("/"):
             message = f'{quote(path)} is refused; give a path within the skill, without "..".'
             return tamed(Diagnostic("4.1", ESCAPE_RULE, origin, message), self._limits)
@@ -76,14 +80,14 @@ class SkillStore:
         return self._unreadable(origin, data) if isinstance(data, Refusal) else data
 
     def inventories(self, names: Iterable[str]) -> Iterator[Inventory]:
-        """For names from `list`. Skips a skill that has become invalid, and stops at a budget."""
+        """For names from `list`. Skips what the standard calls invalid; stops at a budget."""
         from supervisor.bundle.skill_values import typed_frontmatter
 
         limits = self._limits
         reading, parsing = Budget(INVENTORY_BYTES), Budget(limits.all_frontmatter_size)
         with suppress(OverBudget):
             for name in names:
-                data = self._folder.read(f"skills/{name}/SKILL.md", limits.file_bytes)
+                data = self._folder.read(f"{self._places[name]}/SKILL.md", limits.file_bytes)
                 reading.spend(limits.file_bytes if isinstance(data, Refusal) else len(data))
                 if (
                     not isinstance(data, Refusal)
@@ -94,12 +98,12 @@ class SkillStore:
 
     def _sums(self, name: str, reading: Budget) -> dict[str, tuple[int, str]] | None:
         # Twice as many names, since folders count too.
-        paths = _files_under(self._folder, f"skills/{name}", 2 * MAX_DIGESTED_FILES, reading)
+        paths = _files_under(self._folder, self._places[name], 2 * MAX_DIGESTED_FILES, reading)
         if isinstance(paths, Refusal) or len(paths) > MAX_DIGESTED_FILES:
             return None
         files, left = {}, MAX_DIGESTED_BYTES
         for path in sorted(paths):
-            data = self._folder.read(f"skills/{name}/{path}", left)
+            data = self._folder.read(f"{self._places[name]}/{path}", left)
             if not isinstance(data, Refusal):
                 reading.spend(len(data))
                 left -= len(data)
@@ -124,11 +128,28 @@ def load_skills(folder: PluginFolder, limits: LoadLimits) -> tuple[SkillStore, l
     if isinstance(names, Refusal):
         rule = LIMIT_RULE if names.cause is Cause.TOO_LARGE else "skill-invalid"
         return SkillStore(folder, limits), names.at_location("7.1", rule, ORIGIN)
+
+    def parse(data: bytes, place: str, shared: Budget) -> Skill | Malformed:
+        return parse_skill(data, place.removeprefix("skills/"), limits, shared)
+
+    return read_skills(folder, [f"skills/{name}" for name in names], parse, limits)
+
+
+def read_skills(
+    folder: PluginFolder,
+    places: Iterable[str],
+    parse: Callable[[bytes, str, Budget], Skill | Malformed],
+    limits: LoadLimits,
+    *,
+    bare: bool = False,
+) -> tuple[SkillStore, list[Diagnostic]]:
+    """Read the SKILL.md in each of these folders, within the limits for a whole plugin."""
+    where: dict[str, str] = {}
     skills: list[Skill] = []
     found: list[Diagnostic] = []
     size, shared = 0, Budget(limits.all_frontmatter_size)
-    for name in names:
-        origin = f"skills/{name}/SKILL.md"
+    for place in places:
+        origin = f"{place}/SKILL.md"
         data = folder.read(origin, limits.file_bytes)
         if isinstance(data, Refusal) and data.cause is Cause.MISSING:
             continue
@@ -143,12 +164,14 @@ def load_skills(folder: PluginFolder, limits: LoadLimits) -> tuple[SkillStore, l
             )
             found.insert(0, Diagnostic("7.1", LIMIT_RULE, ORIGIN, message))
             break
-        skill = data if isinstance(data, Refusal) else parse_skill(data, name, limits, shared)
+        skill = data if isinstance(data, Refusal) else parse(data, place, shared)
         if isinstance(skill, Skill):
             skills.append(skill)
+            where[skill.name] = place
         else:
             found.append(_invalid(origin, skill))
-    return SkillStore(folder, limits, tuple(skills)), found
+    skills.sort(key=lambda skill: skill.name)
+    return SkillStore(folder, limits, tuple(skills), where, bare), found
 
 
 def _invalid(origin: str, why: Refusal | Malformed) -> Diagnostic:

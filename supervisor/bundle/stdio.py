@@ -56,7 +56,8 @@ def standard_command(command: str) -> str:
 
 def unexpanded_variables(server: StdioServer) -> list[str]:
     """The `env` names whose values expect an expansion that the format doesn't have."""
-    return [name for name, value in server.env.items() if has_unexpanded_reference(value)]
+    literal = {} if server.variables else server.env
+    return [name for name, value in literal.items() if has_unexpanded_reference(value)]
 
 
 def _shape_fault(entry: dict[str, Any]) -> EntryFault | None:

@@ -45,11 +45,11 @@ def check(folders: tuple[str, ...], config: str | None, strict: bool, as_json: b
 def _report(loaded: Plugin | Rejection) -> dict[str, Any]:
     report: dict[str, Any] = {"ok": loaded.ok, "name": None, "rejection": None}
     report |= {component: [] for component in COMPONENTS}
-    report["permissions"] = {}
+    report |= {"permissions": {}, "layout": None, "not_run": {}, "optional": []}
     if isinstance(loaded, Rejection):
         report["rejection"] = {key: getattr(loaded, key) for key in attrs.fields_dict(Diagnostic)}
     else:
-        report["name"] = loaded.name
+        report |= {key: getattr(loaded, key) for key in ("name", "layout", "not_run", "optional")}
         report["permissions"] = {k: v for k, v in attrs.asdict(loaded.permissions).items() if v}
         report["skills"] = [skill.name for skill in loaded.skills.list()]
         for component in COMPONENTS[1:]:
@@ -58,11 +58,16 @@ def _report(loaded: Plugin | Rejection) -> dict[str, Any]:
 
 
 def _print(folder: str, report: dict[str, Any]) -> None:
-    say(f"{folder}: {report['name']} loads" if report["ok"] else f"{folder}: rejected")
+    layout = f", in the {report['layout']} layout" * (report["layout"] != "standard")
+    say(f"{folder}: {report['name']} loads{layout}" if report["ok"] else f"{folder}: rejected")
     for component in COMPONENTS:
         if report[component]:
             say(f"  {component}: {', '.join(report[component])}")
     for key, entries in report["permissions"].items():
         say(f"  asks for {key}: {', '.join(entries)}")
+    if report["optional"]:
+        say(f"  can use the variables: {', '.join(report['optional'])}")
+    for kind, names in report["not_run"].items():
+        say(f"  not run, {kind}: {', '.join(names)}")
     for found in report["diagnostics"]:
         say("  {origin}: {message} [{section} {rule}]".format_map(found))

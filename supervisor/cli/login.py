@@ -30,27 +30,39 @@ class _Target:
         from supervisor.kernel import PluginSettings
         from supervisor.kernel.masking import Mask
         from supervisor.kernel.refusals import Refusals
+        from supervisor.kernel.variables import foreseen
         from supervisor.store import load_config, state_path
         from supervisor.store.logins import LoginStore
 
         config = load_config(config_file)
         head, _, tail = target.rpartition("/")
-        if head and tail and not server and not os.path.exists(f"{target}/plugin.json"):
+        if head and tail and not server and not load_agent_plugin(DiskFileSystem(), target).ok:
             target, server = head, tail
         self.root = root_of(target, config)
         plugin = load_agent_plugin(DiskFileSystem(), self.root, limits=config.load_limits)
         servers = () if isinstance(plugin, Rejection) else plugin.servers
-        self.urls = {each.name: each.url for each in servers if isinstance(each, RemoteServer)}
+        self.settings = config.by_path.get(self.root, PluginSettings())
+        remote = [foreseen(each, self.settings) for each in servers if type(each) is RemoteServer]
+        self.urls = {each.name: each.url for each in remote}
+        self.unsettled = {
+            each.name for each in remote if each.variables and not _is_sound(each.url)
+        }
         self.names = [server] if server else sorted(self.urls)
         if not self.names:
             raise click.ClickException(f"{target} has no remote server that loads")
-        self.settings = config.by_path.get(self.root, PluginSettings())
         self.shelf = LoginStore(state_path(), config.as_written(self.root))
         self.record = functools.partial(record, config, root=self.root)
         refusals = Refusals(handle_of(self.root, config), self.record, complain)
         self.dialer = Dialer(
             Allowlist(self.settings.hosts), os.environ, lambda each: refusals.tell(each, Mask({}))
         )
+
+
+def _is_sound(url: str) -> bool:
+    """A URL that was made from variables has not been judged at load."""
+    from supervisor.bundle.remote import RemoteServer, parse_remote
+
+    return "${" not in url and isinstance(parse_remote("", "sse", {"url": url}), RemoteServer)
 
 
 @contextlib.contextmanager
@@ -99,6 +111,9 @@ def login(
         if others or name not in plugin.urls:
             choice = ", ".join(sorted(plugin.urls)) or "it has none"
             raise click.ClickException(f"name one of its remote servers with --server: {choice}")
+        if name in plugin.unsettled:
+            why = "its URL lacks a variable, or is not allowed"
+            raise click.ClickException(f"{why}. `plugsup tools` says what to grant")
         url, host = plugin.urls[name], urlsplit(plugin.urls[name]).netloc
         if "authorization" in map(str.lower, plugin.settings.headers.get(name, ())):
             complain("your own Authorization header is sent instead, until you remove it")

@@ -60,9 +60,9 @@ def foreseen(server: Server, settings: PluginSettings) -> Server:
         return declared.fill(text, plain.get)[0]
 
     if isinstance(server, RemoteServer):
-        return evolve(server, url=fill(server.url))  # type: ignore[return-value]
+        return evolve(server, url=fill(server.url))
     command, args = standard_command(fill(server.command)), tuple(map(fill, server.args))
-    return evolve(server, command=command, args=args)  # type: ignore[return-value]
+    return evolve(server, command=command, args=args)
 
 
 class _Grants:
@@ -90,7 +90,8 @@ class _Grants:
 
     def needs_launcher(self, text: str) -> bool:
         """Whether the plugin's own part of it holds an anchor, which only the launcher knows."""
-        return _has_anchor(self._declared.fill(text, dict.fromkeys(self.names, "-").get)[0])
+        blanks = {name: "-" if self.value(name) else "" for name in self.names}
+        return _has_anchor(self._declared.fill(text, blanks.get)[0])
 
     def fill(self, text: str, exposed: str = "") -> str:
         """`exposed` names a place that is no place for a secret."""

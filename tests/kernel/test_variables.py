@@ -1,0 +1,115 @@
+"""A vendor's variables come from the plugin's grants, and from nowhere else."""
+
+import json
+import shlex
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+from supervisor import open_kernel
+from supervisor.bundle import MemoryFileSystem, load_agent_plugin
+from supervisor.kernel import PluginSettings
+from supervisor.kernel.secrets import Secrets
+from supervisor.kernel.variables import foreseen, resolve
+from supervisor.launch import RefusedError
+from tests.support.workbench import HERE, run, until, write
+
+TOKEN = "dummy-token-0123456789"
+
+
+def server_of(entry, **fields):
+    manifest = json.dumps({"name": "p", "mcpServers": {"s": entry}, **fields})
+    fs = MemoryFileSystem({"p/.claude-plugin/plugin.json": manifest})
+    return load_agent_plugin(fs, "p").servers[0]
+
+
+def resolved(server, **grants):
+    member = SimpleNamespace(settings=PluginSettings(**grants), handle="p")
+    return resolve(member, server, Secrets({"TOKEN": TOKEN}), "/srv/project")
+
+
+def test_references_are_filled_in_once(monkeypatch):
+    monkeypatch.setenv("OURS", "ours")
+    args = ["${A}", "${env:B}", "${EMPTY:-e}", "${OURS:-${CLAUDE_PLUGIN_DATA}/x}", "$A"]
+    args += ["${user_config.port}", "${CLAUDE_PROJECT_DIR:-.}"]
+    entry = {"command": "${BIN:-${CLAUDE_PLUGIN_ROOT}/run}", "args": args, "env": {"C": "${P}"}}
+    server = server_of(entry, userConfig={"port": {"default": 80}})
+    grants = {"A": "${B}", "B": "b", "EMPTY": "", "P": "${PLUGIN_ROOT}"}
+    filled, env = resolved(server, env=grants)
+    assert filled.args == ("${B}", "b", "e", "${PLUGIN_DATA}/x", "$A", "80", ".")
+    assert (filled.command, env["C"]) == ("./run", "${PLUGIN_ROOT}")
+    assert foreseen(server, PluginSettings(env=grants)).args == filled.args
+    assert resolved(server, env=grants, read=("${WORKSPACE}",))[0].args[-1] == "/srv/project"
+    with pytest.raises(RefusedError, match="placeholder"):
+        resolved(server, env=grants | {"A": "${PLUGIN_ROOT}"})
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"command": "${X}"},
+        {"command": "node", "args": ["--key=${NONE:-${X}}"]},
+        {"command": "node", "cwd": "./${X}"},
+        {"url": "https://a.example/?key=${X}"},
+    ],
+)
+def test_a_secret_reaches_no_command_line_and_no_url(entry):
+    text = json.dumps(entry)
+    for name, grants in [
+        ("TOKEN", {"secrets": ("TOKEN",)}),
+        ("X", {"env": {"X": "{{cred:TOKEN}}"}}),
+    ]:
+        server = server_of(json.loads(text.replace("${X}", f"${{{name}}}")))
+        with pytest.raises(RefusedError, match=f"would show.*--env {name}=VALUE") as refused:
+            resolved(server, **grants)
+        assert TOKEN not in str(refused.value)
+        assert "plain" in repr(resolved(server, env={name: "plain"})[0])
+
+
+@pytest.mark.parametrize(
+    ("entry", "bad", "good"),
+    [
+        ({"command": "./${X}"}, "../run", "run"),
+        ({"command": "node", "cwd": "${X}"}, "/srv", "./src"),
+        ({"url": "${X}"}, "http://a.example", "https://a.example"),
+        ({"url": "https://a.example", "headers": {"A": "${X}"}}, "a\r\nB: b", "a"),
+    ],
+)
+def test_what_was_filled_in_is_judged_like_the_rest(entry, bad, good):
+    assert resolved(server_of(entry), env={"X": good})
+    with pytest.raises(RefusedError, match="filled in"):
+        resolved(server_of(entry), env={"X": bad})
+
+
+def test_a_header_that_is_empty_or_replaced_needs_no_grant():
+    headers = {"Authorization": "Bearer ${TOKEN:-}", "X-Team": "${TEAM}"}
+    server = server_of({"url": "https://a.example", "headers": headers})
+    assert resolved(server, headers={"s": {"x-team": "mine"}})[0].headers == {}
+
+
+async def test_a_sandboxed_server_starts_after_the_commands_that_it_names(bench, monkeypatch):
+    monkeypatch.setenv("REGION", "ours")
+    root, project = bench.plugins / "p", write(bench.folder / "project" / "a.txt", "A").parent
+    server = {
+        "command": "python3",
+        "args": ["${CLAUDE_PLUGIN_ROOT}/puppet.py", "{}", "${REGION}", "${CLAUDE_PROJECT_DIR}"],
+        "env": {"TOKEN": "Bearer ${TOKEN}", "DB": "${CLAUDE_PLUGIN_DATA}/db"},
+    }
+    write(root / ".claude-plugin/plugin.json", '{"name": "p"}')
+    write(root / ".mcp.json", json.dumps({"s": server}))
+    shutil.copy(HERE / "puppet.py", root)
+    bench.configure(p={})
+    async with open_kernel(workspace=str(project)) as kernel:
+        await until(lambda: kernel.status()[0].state == "ejected")
+        [refusal] = [d for d in kernel.diagnostics()["p"] if d.rule == "variable-refused"]
+    for command in refusal.message.partition("Run: ")[2].split(" && "):
+        words = shlex.split(command.replace("VALUE", "eu"))
+        assert bench.manage(*words[1:], input=TOKEN).returncode == 0
+    code = """e = os.environ
+text = json.dumps([*sys.argv[2:], e["TOKEN"], e["DB"], os.listdir(e["CLAUDE_PROJECT_DIR"])])"""
+    async with open_kernel(workspace=str(project)) as kernel:
+        seen = json.loads((await run(kernel, code)).text)
+        assert kernel.status()[0].sandbox in ("namespace", "landlock")
+    assert seen == ["eu", str(project), "Bearer [secret TOKEN]", f"{bench.data()}/db", ["a.txt"]]
+    assert TOKEN not in str(bench.audit("launch"))
