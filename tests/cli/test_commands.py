@@ -23,6 +23,9 @@ def test_check_prints_a_line_of_json_for_each_folder_and_starts_nothing(bench):
         "flows": [],
         "extensions": [],
         "permissions": {},
+        "layout": "standard",
+        "not_run": {},
+        "optional": [],
     }
     assert (rejected["ok"], rejected["rejection"]["rule"]) == (False, "manifest-missing")
     assert (done.returncode, bench.data().exists()) == (1, False)
