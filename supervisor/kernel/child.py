@@ -187,8 +187,7 @@ class Child:
         try:
             if isinstance(process, Process) and process.guard:
                 self._tier, self._limits = process.tier, process.guard.strengths
-            who = family.plugin, family.name
-            output = Output(lambda text: around.events.emit("output", *who, text), mask)
+            output = Output(family.provision.overhear, mask)
             limits = around.limits
             wire = Wire(process.stdout, process.stdin, limits.backlog_bytes, family.budget, Valve())
             caps = Caps(limits.message_bytes, limits.nesting, family.requests)

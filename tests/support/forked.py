@@ -20,7 +20,10 @@ from tests.support.trials import sparing
 CONTEXT = multiprocessing.get_context("forkserver")
 LOADED = (
     *("gateway", "store.structure", "bundle.frontmatter", "egress.proxy", "daemon.life"),
-    *(f"cli.{name}" for name in ("running", "serving", "tools", "check", "daemon", "run", "flow")),
+    *(
+        f"cli.{name}"
+        for name in ("running", "serving", "tools", "check", "daemon", "agent", "flow")
+    ),
 )
 CONTEXT.set_forkserver_preload(
     [__name__, "psutil", "pyseccomp", *(f"supervisor.{name}" for name in LOADED)]
