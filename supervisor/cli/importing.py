@@ -1,0 +1,138 @@
+"""`plugsup import`."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from supervisor.cli import wrappers
+from supervisor.cli.choosing import config_option, expecting_faults, require_consent, yes_option
+from supervisor.cli.printing import complain, json_option, say, say_json, say_text
+
+if TYPE_CHECKING:
+    from supervisor.clients.survey import Survey
+
+
+@click.command("import")
+@click.argument("wanted", metavar="[CLIENT|FILE]...", nargs=-1)
+@click.option("--only", metavar="NAME", multiple=True, help="Only the server of this name.")
+@click.option("--unconfined", metavar="NAME", multiple=True, help="Let this server run docker.")
+@click.option("--rewrite", is_flag=True, help="Put plugsup in their place in each client's file.")
+@click.option("--connect", is_flag=True, help="Have clients use the daemon.")
+@yes_option
+@wrappers.grant_option
+@wrappers.dry_run_option
+@config_option
+@json_option
+def import_(
+    wanted: tuple[str, ...],
+    only: tuple[str, ...],
+    unconfined: tuple[str, ...],
+    config: str | None,
+    as_json: bool,
+    **options: bool,
+) -> int:
+    """Make plugins of the MCP servers in your clients' configs.
+
+    CLIENT is claude-code, claude-desktop, cursor, vscode, codex or gemini. Each is read for you and
+    for the project in this folder. With no CLIENT or FILE, all are.
+    """
+    with expecting_faults():
+        from supervisor.clients.sources import find_sources
+        from supervisor.clients.survey import Survey
+        from supervisor.clients.values import UnfitError
+        from supervisor.store.config import open_config
+        from supervisor.store.editing import switch
+
+        settings, here = open_config(config), os.getcwd()
+        try:
+            survey = Survey(find_sources(wanted, here), settings, here, only, unconfined)
+        except UnfitError as fault:
+            raise click.UsageError(f"{fault}.") from None
+        adoptions, plugins = survey.adopter.adoptions, _show(survey, as_json)
+        if adoptions and not options["dry_run"]:
+            if options["rewrite"] or any(not each.settings or each.given for each in adoptions):
+                also = ", and rewrite the clients' files" * options["rewrite"]
+                require_consent(f"Install all of that{also}?", options["yes"])
+            for each in adoptions:
+                accepted = wrappers.accepts(each, options["grants"], options["yes"])
+                if each.wrapper.is_container and not each.settings:
+                    accepted.append(switch("sandbox"))
+                plugin = plugins[each.name]
+                wrappers.carry_out(each, survey.adopter, accepted, settings.file, plugin)
+        files = _replace(survey, plugins, config, options)
+    errors = [f"{name}: {each['error']}" for name, each in plugins.items() if each["error"]]
+    if as_json:
+        result = {"plugins": list(plugins.values()), "skipped": survey.skipped, "files": files}
+        say_json({**result, "errors": survey.errors})
+    else:
+        _conclude(survey, plugins, files, options["dry_run"])
+    for error in (*survey.errors, *errors):
+        complain(error)
+    return 1 if survey.errors or errors else 0
+
+
+def _show(survey: "Survey", err: bool) -> dict[str, dict[str, Any]]:
+    plugins = {}
+    for each in survey.adopter.adoptions:
+        plugin = plugins[each.name] = wrappers.facts(each, survey.adopter)
+        plugin["from"] = survey.origins[each.name]
+        if any(origin["scope"] in ("project", "local") for origin in plugin["from"]):
+            plugin["notes"].append("it was one project's, and will be offered in all")
+        if each.wrapper.is_container:
+            plugin["notes"].append("it runs with no sandbox")
+        wrappers.show(plugin, err)
+    for skipped in survey.skipped:
+        say("Skipped {name} in {file}: {reason}".format_map(skipped), err=err)
+    return plugins
+
+
+def _replace(
+    survey: "Survey",
+    plugins: dict[str, dict[str, Any]],
+    config: str | None,
+    options: dict[str, bool],
+) -> list[dict[str, Any]]:
+    """For each table with servers that now run here: the entry, which is put there if asked."""
+    from supervisor.clients.rewriting import entry_text, own_entry, rewrite
+    from supervisor.clients.values import UnfitError
+
+    files, changes = [], dict[str, list[Any]]()
+    for table, names in survey.tables:
+        source = table.source
+        if done := [name for name, plugin in names.items() if not plugins[plugin]["error"]]:
+            entry = own_entry(source, options["connect"], config)
+            changes.setdefault(source.file, []).append((table, done, entry))
+            where = {"client": source.client or None, "scope": source.scope, "file": source.file}
+            text = entry_text(table, entry)
+            files.append({**where, "replaces": done, "entry": entry, "text": text, "backup": None})
+    for file, tables in changes.items() if options["rewrite"] and not options["dry_run"] else ():
+        try:
+            backup = rewrite(tables)
+        except UnfitError as fault:
+            survey.errors.append(str(fault))
+            continue
+        files = [each | {"backup": backup} if each["file"] == file else each for each in files]
+    return files
+
+
+def _conclude(
+    survey: "Survey", plugins: dict[str, dict[str, Any]], files: list[dict[str, Any]], dry: bool
+) -> None:
+    if installed := [name for name, each in plugins.items() if each["state"] == "installed"]:
+        say(f"Installed {', '.join(installed)}.")
+    for each in () if dry else survey.adopter.adoptions:
+        if (plugin := plugins[each.name])["state"] != "failed":
+            for command in wrappers.what_is_left(each, plugin):
+                say(f"  {each.name} may need: {command}")
+    for file in files:
+        names = ", ".join(file["replaces"])
+        if file["backup"]:
+            say(f"plugsup has replaced {names} in {file['file']}. Backup: {file['backup']}")
+        else:
+            say(f"This entry replaces {names} in {file['file']}:")
+            say_text(file["text"])
+    if dry:
+        say("Nothing was changed.")
+    elif any(not file["backup"] for file in files):
+        say("Those files still have their servers and credentials. --rewrite takes them out.")

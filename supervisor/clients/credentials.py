@@ -1,0 +1,102 @@
+"""Find credentials. Pure.
+
+A variable or a header that is mistaken for one only ends up in the store, so there the net is
+wide. An argument or a URL that is mistaken for one costs the server, so there it is finer.
+"""
+
+import re
+from collections.abc import Sequence
+from itertools import pairwise
+from urllib.parse import unquote
+
+from supervisor.bundle.credentials import is_credential
+from supervisor.clients.values import HOLE
+
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_SECRET = re.compile(
+    r"\w*(?:token|secret|password|passwd|passphrase|apikey|accesskey)"
+    r"|key|pat|pass|pwd|auth|authorization|bearer|cookie|credentials?|jwt|dsn|sig|signature"
+)
+# What follows in TOKEN_FILE or --auth-mode says that it is about a secret, and is none.
+_ABOUT = re.compile(
+    r"file|path|dir|url|uri|endpoint|host|port|id|name|user|username|type|mode|method|provider"
+    r"|scopes?|env|var|limit|timeout|ttl|enabled|disabled|required"
+)
+# A switch, a path, a hole, or a variable that a shell is to fill in.
+_HARMLESS = re.compile(
+    r"(?i:|true|false|yes|no|on|off|none|[01]|bearer)|(?:~|\.\.?|/[a-z]+)/.+|\0.*"
+    r"""|["']?\$\{?[A-Z_][A-Z0-9_]*\}?["']?"""
+)
+_USERINFO = re.compile(r"://[^/\s:@]{0,200}+:[^\s@\0]{1,500}+@")
+_PAIR = re.compile(
+    r"""(?<![\w-])([\w-]{1,64}+)["']?(?:=|: *+)["']?(?:Bearer )?(?=([^\s&;,"']{1,200}))"""
+)
+_HOST = re.compile(r"(?:(?<=//)|@)[\w.:-]++(?!@)")
+_RUN = re.compile(r"[A-Za-z0-9_-]{16,}")
+_HEX = re.compile(r"[0-9a-f]{32}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.I)
+# A digest or a commit says which code is to run.
+_PIN = re.compile(r"(?:@|#|sha\d{3}[:=])[0-9a-f]{40,}")
+
+
+def is_secret_name(name: str) -> bool:
+    words = [word.lower() for word in _WORD.findall(name[:200])]
+    if not words or words[0] in ("no", "max", "disable", "skip") or _ABOUT.fullmatch(words[-1]):
+        return False
+    return any(map(_SECRET.fullmatch, words))
+
+
+def looks_secret(name: str, value: str) -> bool:
+    """For the value of a variable or a header."""
+    named = is_secret_name(name) and not _HARMLESS.fullmatch(value)
+    is_path = value.startswith(("/", "~/"))
+    return named or _holds_one(value) or (not is_path and _is_opaque(value))
+
+
+def beside_holes(template: str) -> bool:
+    return _holds_one(template) or _is_opaque(HOLE.sub(" ", template))
+
+
+def in_url(url: str) -> bool:
+    """Some services put the key in the path, or under a name of their own in the query."""
+    return _holds_one(unquote(url)) or _is_opaque(_HOST.sub(" ", url))
+
+
+def in_arguments(argv: Sequence[str]) -> int | None:
+    """The position of the first word that is a credential, or has one in it."""
+    for position, word in enumerate(argv):
+        # A shell line, or a header, is several words in one.
+        words = [argv[position - 1] if position else "", *word.split()]
+        for before, each in pairwise(words):
+            is_flag = re.fullmatch(r"--?[\w-]+", before) and is_secret_name(before)
+            if (is_flag or before.endswith("Bearer")) and not (
+                each.startswith("--") or _HARMLESS.fullmatch(each)
+            ):
+                return position
+            if each.startswith("http") and in_url(_PIN.sub("", each)):
+                return position
+            if "/" not in each and any(map(_is_random, _RUN.findall(_PIN.sub("", each)))):
+                return position
+        if _holds_one(word):
+            return position
+    return None
+
+
+def _holds_one(text: str) -> bool:
+    text = HOLE.sub("\0", text)
+    pairs = _PAIR.findall(text)
+    return bool(
+        _USERINFO.search(text)
+        or "PRIVATE KEY-----" in text
+        or any(is_credential("", run) and re.search(r"\d|[A-Z]", run) for run in _RUN.findall(text))
+        or any(is_secret_name(key) and not _HARMLESS.fullmatch(value) for key, value in pairs)
+    )
+
+
+def _is_opaque(text: str) -> bool:
+    return bool(_HEX.search(text)) or any(map(_is_random, _RUN.findall(text)))
+
+
+def _is_random(run: str) -> bool:
+    """Names change between letters and digits a few times at most, and random text often."""
+    pieces = re.findall(r"[0-9]+|[A-Z]?[a-z]+|[A-Z]+", longest := max(run.split("-"), key=len))
+    return len(longest) >= 20 and len(pieces) * 3 > len(longest) and any(map(str.isdigit, pieces))

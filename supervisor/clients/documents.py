@@ -1,0 +1,80 @@
+"""A client's file, as it was saved."""
+
+import codecs
+import os
+import stat
+import tomllib
+from collections.abc import Iterable
+from typing import Any
+
+from attrs import field, frozen
+
+from supervisor.clients import jsonc
+from supervisor.clients.values import UnfitError
+
+MIB = 1024 * 1024
+# Claude Code keeps its history in the file that has its servers.
+OWN_BYTES = 64 * MIB
+_BOMS = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
+
+
+@frozen
+class Document:
+    content: bytes = field(repr=False)
+    encoding: str
+
+    @property
+    def text(self) -> str:
+        return self.content.decode(self.encoding).removeprefix("\ufeff")
+
+    def saved(self, text: str) -> bytes:
+        """Another text, with this one's encoding and BOM."""
+        bom = "\ufeff".encode(self.encoding)
+        return bom * self.content.startswith(bom) + text.encode(self.encoding)
+
+
+def read(path: str, limit: int = MIB) -> Document:
+    try:
+        # Opening a FIFO or a device may wait, or do something.
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise UnfitError(f"{path} is not a regular file")
+        with open(path, "rb") as file:
+            content = file.read(limit + 1)
+        if len(content) > limit:
+            raise UnfitError(f"{path} is larger than {limit // MIB} MiB")
+        content.decode(encoding := _BOMS.get(content[:2], "utf-8"))
+    except OSError as fault:
+        raise UnfitError(f"{path} cannot be read: {fault.strerror}") from None
+    except ValueError:
+        raise UnfitError(f"{path} is not UTF-8. Save it as UTF-8") from None
+    return Document(content, encoding)
+
+
+def parse(text: str, path: str) -> dict[str, Any]:
+    kind = "TOML" if path.endswith(".toml") else "JSON"
+    try:
+        found = tomllib.loads(text) if kind == "TOML" else jsonc.loads(text)
+    except RecursionError:
+        raise UnfitError(f"{path} is nested too deeply") from None
+    except ValueError as fault:
+        raise UnfitError(f"{path} is not valid {kind}: {str(fault)[-200:]}") from None
+    if not isinstance(found, dict):
+        raise UnfitError(f"{path} must hold one JSON object")
+    return found
+
+
+def load(path: str, limit: int = MIB) -> dict[str, Any]:
+    """A file that is not there says nothing."""
+    return parse(read(path, limit).text, path) if os.path.exists(path) else {}
+
+
+def at(document: object, *keys: str) -> Any:
+    for key in keys:
+        document = document.get(key) if isinstance(document, dict) else None
+    return document
+
+
+def strings(documents: Iterable[object], *keys: str) -> list[str]:
+    """The strings in the list that each document has under these keys."""
+    lists = [found for each in documents if isinstance(found := at(each, *keys), list)]
+    return [item for each in lists for item in each if isinstance(item, str)]

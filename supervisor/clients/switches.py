@@ -1,0 +1,47 @@
+"""What Claude Code and Gemini CLI say about a server outside its entry."""
+
+import os
+import re
+from fnmatch import fnmatchcase
+from typing import Any
+
+from supervisor.clients.documents import OWN_BYTES, at, load, strings
+from supervisor.clients.sources import Source, claude_file, claude_folder, gemini_folder
+
+
+class Switches:
+    """Raises `UnfitError` for a file that it cannot read: a rule in it would be lost."""
+
+    def __init__(self, source: Source, document: dict[str, Any], here: str) -> None:
+        project = source.project or here
+        self._off: list[str] = []
+        self._only: list[str] = []
+        self._rules: dict[str, list[str]] = {"deny": [], "ask": []}
+        if source.client == "claude-code":
+            files = [f"{project}/.claude/settings{kind}.json" for kind in ("", ".local")]
+            settings = [load(file) for file in (f"{claude_folder()}/settings.json", *files)]
+            own = document if source.file == claude_file() else load(claude_file(), OWN_BYTES)
+            settings.append(at(own, "projects", project))
+            self._off = strings(settings, "disabledMcpServers")
+            self._off += strings(settings, "disabledMcpjsonServers") * (source.scope == "project")
+            self._rules = {key: strings(settings, "permissions", key) for key in self._rules}
+        elif source.client == "gemini":
+            settings = [document, load(os.path.join(gemini_folder(), "settings.json"))]
+            self._off = strings(settings, "mcp", "excluded")
+            self._only = strings(settings, "mcp", "allowed")
+            states = load(os.path.join(gemini_folder(), "mcp-server-enablement.json"))
+            self._off += [name for name in states if at(states, name, "enabled") is False]
+
+    def is_off(self, name: str) -> bool:
+        if self._only and name.lower() not in map(str.lower, self._only):
+            return True
+        return name.lower() in map(str.lower, self._off) or "*" in self.tools("deny", name)
+
+    def tools(self, ruling: str, name: str) -> list[str]:
+        """Claude Code's rules name the server, so they stop matching once plugsup serves it."""
+        found = []
+        for rule in self._rules[ruling]:
+            kind, server, tool = [*rule.split("__", 2), "", ""][:3]
+            if kind == "mcp" and fnmatchcase(re.sub(r"[^\w-]", "_", name, flags=re.A), server):
+                found.append(tool or "*")
+        return found

@@ -1,0 +1,41 @@
+"""What the steps of an import hand to each other."""
+
+import re
+from typing import Literal
+
+from attrs import field, frozen
+
+from supervisor.kernel.policy import ToolRules
+
+# Stands in a text for a secret: `moved` into the store by us, `asked` of the user, or `shared`,
+# which is one that the user already has. No input can forge it, since none may hold a NUL.
+HOLE = re.compile("\0(moved|asked|shared):([^\0]*)\0")
+
+
+def hole(kind: Literal["moved", "asked", "shared"], key: str) -> str:
+    return f"\0{kind}:{key}\0"
+
+
+class UnfitError(Exception):
+    """A file or a server that is left as it is. The message says why."""
+
+
+@frozen
+class Server:
+    """One server, in no client's dialect. It has `argv` or a `url`."""
+
+    name: str
+    argv: tuple[str, ...] = field(default=(), repr=False)
+    url: str = field(default="", repr=False)
+    # None leaves it to the URL.
+    sse: bool | None = None
+    env: dict[str, str] = field(factory=dict, repr=False)
+    headers: dict[str, str] = field(factory=dict, repr=False)
+    cwd: str | None = None
+    # Where its client would have started it, if that is known.
+    project: str | None = None
+    # Whether someone else may have written it.
+    foreign: bool = False
+    tools: ToolRules = field(factory=ToolRules)
+    timeouts: dict[str, float] = field(factory=dict)
+    notes: tuple[str, ...] = ()

@@ -1,0 +1,184 @@
+"""A `Server` as a plugin's `mcp.json` entry, with its credentials apart."""
+
+import hashlib
+import json
+import re
+import shlex
+from typing import Any, NamedTuple
+
+from attrs import evolve, field, frozen
+
+from supervisor.bundle.credentials import is_credential
+from supervisor.bundle.diagnostics import EntryFault
+from supervisor.bundle.remote import Transport, parse_remote
+from supervisor.bundle.stdio import parse_stdio
+from supervisor.clients import credentials
+from supervisor.clients.programs import Program, Programs
+from supervisor.clients.proposing import Proposer
+from supervisor.clients.unwrapping import is_engine, package_of, unwrap
+from supervisor.clients.values import HOLE, Server, UnfitError, hole
+from supervisor.kernel.policy import ToolRules
+from supervisor.store import Config, SecretError
+from supervisor.store.editing import Grant
+from supervisor.store.secrets import checked
+
+MAX_WORDS = 256
+
+# The sandbox has its own, and these would lead out of it to nothing.
+_REPLACED = re.compile(r"PATH|HOME|TMPDIR|PLUGIN_(ROOT|DATA)|(?i:(https?|all|no)_proxy)")
+_PLACEHOLDER = re.compile(r"\{\s*cred\s*:", re.I)
+_SCHEME = re.compile(r"(?i)(?:(?:bearer|basic|token) +)?")
+
+
+class Slot(NamedTuple):
+    """A variable or a header: `key` is "env" or "headers"."""
+
+    key: str
+    name: str
+
+
+@frozen
+class Wrapper:
+    name: str
+    entry: dict[str, Any]
+    # The command line or the URL, which is free of credentials.
+    runs: str
+    # What it runs, without version or arguments.
+    package: str
+    # The variables and headers that have a secret, with holes.
+    templates: dict[Slot, str]
+    moved: dict[str, str] = field(repr=False)
+    proposed: tuple[Grant, ...]
+    withheld: dict[Grant, str]
+    tools: ToolRules
+    timeouts: dict[str, float]
+    notes: tuple[str, ...]
+
+    @property
+    def is_container(self) -> bool:
+        return is_engine(self.entry.get("command", ""))
+
+    @property
+    def label(self) -> str:
+        """Grants belong to this. Whatever could change what runs is in it, so none is inherited."""
+        whole = json.dumps([self.entry, sorted(self.templates.items())], sort_keys=True)
+        return f"{self.package} {hashlib.sha256(whole.encode()).hexdigest()[:32]}"
+
+
+class Wrapping:
+    def __init__(self, config: Config) -> None:
+        self._programs, self._proposer = Programs(), Proposer(config)
+
+    def wrap(self, server: Server, *, public: bool = False) -> Wrapper:
+        """With `public`, what looks like a credential in the command or the URL is none."""
+        server = unwrap(server)
+        if len(server.argv) + len(server.env) + len(server.headers) > MAX_WORDS:
+            raise UnfitError(f"it has over {MAX_WORDS} arguments, variables and headers")
+        _refuse_exposure(server, public)
+        key = "headers" if server.url else "env"
+        moved: dict[str, str] = {}
+        plain, templates, notes = {}, {}, []
+        for name, value in (server.headers if server.url else server.env).items():
+            if key == "env" and _REPLACED.fullmatch(name):
+                notes.append(f"its {name} is left out, since plugsup sets that")
+            elif template := _template(Slot(key, name), value, moved):
+                templates[Slot(key, name)] = template
+            else:
+                plain[name] = value
+        if server.url:
+            program, entry = Program(server), _remote(server, plain, templates)
+            package = server.url.split("/")[2].lower()
+        else:
+            program = self._programs.place(evolve(server, env=plain))
+            entry, package = _stdio(program), package_of(program.server.argv)
+        # A database's address is inside its credential. A credential is never shown as a path.
+        urls = {name: value for name, value in moved.items() if re.match(r"[a-z+]+://", value)}
+        seen = evolve(program.server, env=urls | (program.server.env if server.argv else {}))
+        is_free = is_engine(entry.get("command", ""))
+        grants = ([], {}) if is_free else self._proposer.propose(evolve(program, server=seen))
+        return Wrapper(
+            name=server.name,
+            entry=entry,
+            runs=server.url or shlex.join(program.server.argv),
+            package=re.sub(r"[^\w@/.:-]", "_", package[:80], flags=re.A),
+            templates=templates,
+            moved=moved,
+            proposed=tuple(grants[0]),
+            withheld=grants[1],
+            tools=server.tools,
+            timeouts=server.timeouts,
+            notes=tuple(dict.fromkeys([*program.server.notes, *notes])),
+        )
+
+
+def _refuse_exposure(server: Server, public: bool) -> None:
+    if "\0" in server.url or (not public and credentials.in_url(server.url)):
+        raise UnfitError(
+            "its URL holds a credential, or something like one, which would be stored in the"
+            " clear. Use a header or `plugsup login` if the server allows"
+        )
+    if "\0" in (server.cwd or ""):
+        raise UnfitError("its cwd names a variable that cannot be filled in")
+    for position, word in enumerate(server.argv):
+        if "\0" in word:
+            raise UnfitError(
+                f"argument {position} takes a secret, an input or an unset variable, and any user"
+                " could read it in `ps`. Pass it in env if the server allows"
+            )
+    if not public and (found := credentials.in_arguments(server.argv)) is not None:
+        raise UnfitError(
+            f"argument {found} holds a credential, or something like one, and any user could read"
+            " it in `ps`. Pass it in env if the server allows"
+        )
+
+
+def _template(slot: Slot, value: str, moved: dict[str, str]) -> str | None:
+    """The value with holes, if it has a secret. A literal one is added to `moved`."""
+    if "\0" in slot.name or credentials.in_arguments([slot.name]) is not None:
+        raise UnfitError("the name of a variable or a header is itself like a credential")
+    if HOLE.search(value):
+        # It would become a grant, and could name any secret of the user's.
+        if _PLACEHOLDER.search(HOLE.sub("{", value)) or "${" in value:
+            raise UnfitError(f"{slot.name} holds a placeholder of plugsup's")
+        if credentials.beside_holes(value):
+            raise UnfitError(f"{slot.name} joins a credential to a reference. Use one or the other")
+        template = value
+    elif credentials.looks_secret(slot.name, value):
+        scheme = _SCHEME.match(value)
+        start = scheme.end() if scheme else 0
+        try:
+            moved[slot.name] = checked(slot.name, value[start:].encode(errors="surrogatepass"))
+        except SecretError as fault:
+            raise UnfitError(str(fault)) from None
+        template = value[:start] + hole("moved", slot.name)
+    elif slot.key == "env" and is_credential(slot.name, value):
+        # As USE_TOKEN=true: no secret, but an mcp.json may not hold it.
+        if _PLACEHOLDER.search(value):
+            raise UnfitError(f"{slot.name} holds a placeholder of plugsup's")
+        template = value
+    else:
+        return None
+    if slot.key == "env" and not re.fullmatch(r"[A-Za-z_][\w.-]{0,99}", slot.name, re.A):
+        raise UnfitError("a variable with a secret needs a name of letters, digits and _")
+    return template
+
+
+def _remote(server: Server, plain: dict[str, str], templates: dict[Slot, str]) -> dict[str, Any]:
+    by_path = server.url.partition("?")[0].rstrip("/").endswith("/sse")
+    sse = by_path if server.sse is None else server.sse
+    transport: Transport = "sse" if sse else "streamable-http"
+    every = plain | {slot.name: HOLE.sub("-", text) for slot, text in templates.items()}
+    _require(parse_remote("", transport, {"url": server.url, "headers": every}))
+    return {"type": transport, "url": server.url, **({"headers": plain} if plain else {})}
+
+
+def _stdio(program: Program) -> dict[str, Any]:
+    command, *args = *program.starter, *program.server.argv
+    entry = {"command": command, "args": args, "env": program.server.env}
+    _require(parse_stdio("", entry))
+    return {"type": "stdio", **entry}
+
+
+def _require(parsed: object) -> None:
+    if isinstance(parsed, EntryFault):
+        raise UnfitError(parsed.message)

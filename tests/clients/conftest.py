@@ -1,0 +1,1 @@
+from tests.clients.samples import user  # noqa: F401
