@@ -1,5 +1,6 @@
 """`open_kernel`: read the config, load the plugins and run the kernel."""
 
+import json
 import os
 import shlex
 from collections.abc import Iterable, Iterator
@@ -33,7 +34,7 @@ from supervisor.kernel import (
 )
 from supervisor.kernel.extensions.parts import ExtensionError
 from supervisor.kernel.registry import HostTool, RegistrationError
-from supervisor.launch import Sandbox, is_bundled
+from supervisor.launch import Places, RefusedError, Sandbox, is_bundled
 from supervisor.store import (
     AuditLog,
     Config,
@@ -48,7 +49,9 @@ from supervisor.store import (
 )
 from supervisor.store.bundled import bundled_root, expand
 from supervisor.store.cache import ListCache, fingerprint_of
+from supervisor.store.installed import real_state
 from supervisor.store.logins import LoginStore
+from supervisor.store.seal import Seal
 
 __all__ = [
     "Caller",
@@ -104,30 +107,39 @@ def open_kernel(
 
 
 def assemble(setup: Setup) -> Kernel:
-    lineup, limits = _read(setup)
+    lineup, limits, stale = _read(setup)
     audit = AuditLog(lineup.places.state, limits.audit_bytes, limits.audit_files)
     records = Records(audit, SecretStore(lineup.places.state, os.environ).find)
     kernel = Kernel(lineup, limits, records, setup.lazy)
     audit.on_fault = lambda text: kernel.events.emit("notice", message=text)
+    for name, diagnostic in stale.items():
+        kernel.events.diagnose(name, "", diagnostic)
     return kernel
 
 
 async def reload(kernel: Kernel, setup: Setup) -> dict[str, str]:
     """Read everything anew. If any of it has gone bad, raise ConfigError and change nothing."""
-    lineup, limits = await trio.to_thread.run_sync(_read, setup)
-    for member in kernel.members.values():
-        if fault := lineup.rejected.get(member.plugin.root):
-            raise ConfigError(f"{member.plugin.root}: {fault.origin}: {fault.message}")
+    lineup, limits, stale = await trio.to_thread.run_sync(_read, setup)
+    running = {member.identity for member in kernel.members.values()}
+    for root, fault in lineup.rejected.items():
+        if lineup.places.identity(root) in running:
+            raise ConfigError(f"{root}: {fault.origin}: {fault.message}")
     if limits != kernel.limits:
         kernel.events.emit("notice", message="[limits] takes a restart, and stays as it was")
-    return kernel.change_to(lineup)
+    changes = kernel.change_to(lineup)
+    for name, diagnostic in stale.items():
+        kernel.events.diagnose(name, "", diagnostic)
+    return changes
 
 
-def _read(setup: Setup) -> tuple[Lineup, Limits]:
+def _read(setup: Setup) -> tuple[Lineup, Limits, dict[str, Diagnostic]]:
     if setup.sandbox not in (None, *get_args(Sandbox)):
         tiers = ", ".join(get_args(Sandbox))
         raise ConfigError(f"sandbox must be one of {tiers}, not {setup.sandbox!r}")
     config = load_config(setup.config)
+    roots = {each.name: root for root, each in config.installed.items()}
+    folders = (each if os.path.isdir(each) else roots.get(each, each) for each in setup.folders)
+    setup = evolve(setup, folders=tuple(folders))
     places = find_places(config, setup.folders, setup.data_dir, setup.workspace)
     vital = (*places.vital, *setup.private)
     places = evolve(places, vital=vital, workspace=None if setup.lazy else places.workspace)
@@ -135,7 +147,8 @@ def _read(setup: Setup) -> tuple[Lineup, Limits]:
     members: dict[str, Member] = {}
     rejected: dict[str, Diagnostic] = {}
     for root in _roots(setup, config, gates):
-        plugin = load_agent_plugin(DiskFileSystem(), root, limits=config.load_limits)
+        verify = Seal(config.installed[root]).verify if root in config.installed else None
+        plugin = load_verified(root, config)
         if isinstance(plugin, Rejection):
             rejected[root] = Diagnostic(plugin.section, plugin.rule, plugin.origin, plugin.message)
         elif plugin.name in members:
@@ -144,7 +157,8 @@ def _read(setup: Setup) -> tuple[Lineup, Limits]:
         else:
             settings = config.settings_for(root)
             settings = evolve(settings, sandbox=setup.sandbox or settings.sandbox)
-            members[plugin.name] = _member(plugin, settings, config, places.state, setup.lazy)
+            member = _member(plugin, settings, config, places, setup.lazy)
+            members[plugin.name] = evolve(member, verify=verify)
     _check_seams(members.values())
     by_root = {member.plugin.root: member.plugin for member in members.values()}
     missing = [
@@ -152,12 +166,46 @@ def _read(setup: Setup) -> tuple[Lineup, Limits]:
         for root in gates
         if root not in by_root or not by_root[root].has_all_extensions
     ]
+    missing += [key for key, each in config.dormant.items() if each.gate]
     lineup = Lineup([*members.values()], rejected, places, config.restart, config.gateway, missing)
-    return lineup, config.limits
+    return lineup, config.limits, dict(_stale(config, bool(setup.folders)))
+
+
+def load_verified(root: str, config: Config) -> Plugin | Rejection:
+    """Skills and flows are served without a launch, so an installed tree is checked here too."""
+    try:
+        if root in config.installed:
+            Seal(config.installed[root]).verify()
+        elif Places(real_state()).identity(root) != root:
+            raise RefusedError("it is not the release that is installed. See `plugsup list`")
+    except RefusedError as refused:
+        return Rejection("4.1", "tree-changed", os.path.basename(root), str(refused))
+    return load_agent_plugin(DiskFileSystem(), root, limits=config.load_limits)
+
+
+def _stale(config: Config, only_gates: bool) -> Iterator[tuple[str, Diagnostic]]:
+    """The entries and records that name nothing to run, unless `remove` left them so."""
+    sources = {each.name: each.source for each in config.installed.values()}
+    found = {} if only_gates else dict(config.damaged)
+    for key, entry in config.dormant.items():
+        if entry.gate:
+            found[key] = "it is a gate, but is not installed, so every call is refused. Install it"
+        elif only_gates or key in found:
+            continue
+        elif key in sources and sources[key] not in config.sources.values():
+            found[key] = f"its entry is ignored, since it belongs to {config.sources[key]}. "
+            found[key] += f"To hand it over, set source = {json.dumps(sources[key])} in it"
+        elif key not in config.sources:
+            found[key] = "no plugin of this name is installed. Install it, or give its entry a path"
+    for name, message in found.items():
+        yield name, Diagnostic("7.2.2", "not-installed", "config.toml", message)
 
 
 def _roots(setup: Setup, config: Config, gates: list[str]) -> list[str]:
-    """The bundled come first, so that no stranger takes their names. No gate is left out."""
+    """The bundled come first and the installed last, so that no stranger takes a name.
+
+    No gate is left out.
+    """
     try:
         bundled = list(map(bundled_root, expand((*config.bundled, *setup.bundled))))
     except ValueError as fault:
@@ -165,7 +213,7 @@ def _roots(setup: Setup, config: Config, gates: list[str]) -> list[str]:
     chosen = list(map(os.path.realpath, setup.folders)) or list(config.by_path)
     left_out = set(map(bundled_root, setup.without)) - set(gates)
     roots = [root for root in dict.fromkeys((*bundled, *chosen, *gates)) if root not in left_out]
-    return sorted(roots, key=lambda root: not is_bundled(root))
+    return sorted(roots, key=lambda root: (not is_bundled(root), root in config.installed))
 
 
 def _check_seams(members: Iterable[Member]) -> None:
@@ -178,22 +226,29 @@ def _check_seams(members: Iterable[Member]) -> None:
 
 
 def _member(
-    plugin: Plugin, settings: PluginSettings, config: Config, state: str, lazy: bool
+    plugin: Plugin, settings: PluginSettings, config: Config, places: Places, lazy: bool
 ) -> Member:
+    state, identity = places.state, places.identity(plugin.root)
     path, handle = config.as_written(plugin.root), handle_of(plugin.root, config)
-    member = Member(plugin, settings, PinFiles(state, path), handle, LoginStore(state, path))
+    if plugin.root in config.installed and settings.sandbox == "none":
+        # Unconfined, Python would write into the tree, and the next launch be refused.
+        settings = evolve(settings, env={"PYTHONDONTWRITEBYTECODE": "1", **settings.env})
+    pins, logins = PinFiles(state, path), LoginStore(state, path)
+    member = Member(plugin, settings, pins, handle, logins, identity=identity)
     member = evolve(
         member, mismatches=tuple(_mismatches(member)), is_bundled=is_bundled(plugin.root)
     )
     if not lazy:
         return member
     fingerprint = fingerprint_of(plugin.root, settings)
-    return evolve(member, fingerprint=fingerprint, cache=ListCache(state, plugin.root, fingerprint))
+    return evolve(member, fingerprint=fingerprint, cache=ListCache(state, identity, fingerprint))
 
 
 def handle_of(root: str, config: Config) -> str:
     """The words that name a plugin to `grant` and `trust`."""
     name = config.names.get(root, os.path.basename(root) if is_bundled(root) else "")
+    if root in config.installed and config.installed[root].name not in config.plugins:
+        name = config.installed[root].name
     words = [name if name[:1].isalnum() and "/" not in name else root]
     return shlex.join(words + ["--config", config.file] * (config.file != default_config_path()))
 

@@ -14,15 +14,21 @@ import click
 from supervisor.cli.printing import complain
 from supervisor.version import VERSION
 
-# Each command, by the module that defines a function of its name.
+# Each command, by the module that defines a function of its name. Where Python has a use for
+# that name, the function's ends in an underscore.
 MODULES = {
     "check": ("check",),
     "serving": ("serve", "call"),
     "tools": ("tools",),
-    "run": ("run",),
+    "agent": ("run",),
     "flow": ("flow",),
     "init": ("init",),
     "doctor": ("doctor",),
+    "installing": ("install", "update"),
+    "inventory": ("list", "remove"),
+    "prepare": ("prepare",),
+    "add": ("add",),
+    "importing": ("import",),
     "granting": ("grant", "revoke"),
     "secret": ("secret",),
     "trust": ("trust",),
@@ -45,7 +51,11 @@ class _Commands(click.Group):
         if cmd_name not in _HOMES:
             return None
         module = importlib.import_module(f"{__name__}.{_HOMES[cmd_name]}")
-        command: click.Command = getattr(module, cmd_name)
+        command: click.Command = getattr(module, f"{cmd_name}_", None) or getattr(module, cmd_name)
+        if ctx.resilient_parsing:  # A shell is completing.
+            from supervisor.cli.completion import add_completion
+
+            add_completion(command)
         return command
 
 

@@ -23,10 +23,11 @@ def expecting_faults() -> Iterator[None]:
     require_linux()
     from supervisor.launch import RefusedError
     from supervisor.store import ConfigError, SecretError
+    from supervisor.store.installed import InstallError
 
     try:
         yield
-    except (ConfigError, SecretError, RefusedError) as fault:
+    except (ConfigError, SecretError, RefusedError, InstallError) as fault:
         raise click.ClickException(str(fault)) from None
 
 
@@ -34,12 +35,19 @@ def root_of(plugin: str, config: "Config") -> str:
     """An entry of the config if it is named so, and else a folder."""
     if plugin in config.plugins and "/" not in plugin:
         return os.path.realpath(config.plugins[plugin].path or "")
+    for root, each in config.installed.items():
+        if each.name == plugin:
+            return root
+    if plugin in config.damaged:
+        raise click.ClickException(config.damaged[plugin])
     if os.path.isdir(plugin) or os.path.realpath(plugin) in config.names:
         return os.path.realpath(plugin)
     from supervisor.store.bundled import bundled_names, bundled_root
 
     if plugin in bundled_names():
         return bundled_root(plugin)
+    if plugin in config.dormant:
+        raise click.ClickException(f"{plugin} is not installed, and its entry has no path")
     raise click.ClickException(f"{plugin} is neither an entry of {config.file} nor a folder")
 
 

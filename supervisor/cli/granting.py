@@ -18,6 +18,7 @@ from supervisor.cli.choosing import (
 from supervisor.cli.printing import json_option, say, say_json
 
 if TYPE_CHECKING:
+    from supervisor.kernel import PluginSettings
     from supervisor.store import Config
     from supervisor.store.editing import Entry, Grant
 
@@ -26,7 +27,7 @@ Command = TypeVar("Command", bound=Callable[..., int])
 RESTART = "A plugsup that is running keeps its old grants until it is restarted or reloaded."
 
 
-def _grant_options(variable: str) -> Callable[[Command], Command]:
+def grant_options(variable: str) -> Callable[[Command], Command]:
     def many(*names: str, metavar: str, help: str) -> Callable[[Command], Command]:
         return click.option(*names, metavar=metavar, multiple=True, help=help)
 
@@ -36,6 +37,11 @@ def _grant_options(variable: str) -> Callable[[Command], Command]:
             click.option("--gate", is_flag=True, help="A say on every call; if it is down, no."),
             many(
                 "--power", "powers", metavar="NAME", help="A power, for its extensions and flows."
+            ),
+            click.option(
+                "--private-copy",
+                is_flag=True,
+                help="A writable copy of its folder, to install into.",
             ),
             click.option("--sampling", is_flag=True, help="The use of your agent's model."),
             click.option("--network", type=click.Choice(["host"]), help="All of the network."),
@@ -53,40 +59,41 @@ def _grant_options(variable: str) -> Callable[[Command], Command]:
 
 
 @click.command()
-@_grant_options("NAME=VALUE")
+@grant_options("NAME=VALUE")
 @click.option("--requested", is_flag=True, help="What its manifest asks for, once you agree.")
 @yes_option
 @json_option
 def grant(
     plugin: str, config: str | None, requested: bool, yes: bool, as_json: bool, **options: Any
 ) -> int:
-    """Give PLUGIN, an entry of the config or a folder, more rights. With no option, show them."""
+    """Give PLUGIN, a name or a folder, more rights. With no option, show them."""
     if any("=" not in each for each in options["env"]):
         raise click.UsageError("--env takes NAME=VALUE.")
     with expecting_faults():
         from supervisor.store import ungranted
+        from supervisor.store.config import open_config
         from supervisor.store.editing import Grant, edit_plugin
 
-        settings, grants = _open(config), _grants(options)
+        settings, grants = open_config(config), grants_of(options)
         root = root_of(plugin, settings)
         loaded = _load(root, settings)
         asked = [
             Grant(*each) for each in ungranted(loaded, settings.settings_for(root))
         ] * requested
-        _judge([*grants, *asked], loaded, settings)
+        judge([*grants, *asked], loaded, settings)
         if asked:
             for each in asked:
-                say(f"{loaded.name} asks for {_worded(each.key, each.entry)}", err=as_json)
+                say(f"{loaded.name} asks for {worded(each.key, each.entry)}", err=as_json)
             require_consent("Grant all of that?", yes)
         if grants := [*grants, *asked]:
             settings = edit_plugin(settings.file, root, loaded.name, _applying(grants, "add"))
             record(settings, "grant", root, grants=[each[:2] for each in grants])
-        _show(root, settings, ungranted(loaded, settings.settings_for(root)), bool(grants), as_json)
+        _show(root, settings, loaded, bool(grants), as_json)
     return 0
 
 
 @click.command()
-@_grant_options("NAME")
+@grant_options("NAME")
 @click.option("--all", "everything", is_flag=True, help="All that it has.")
 @json_option
 def revoke(plugin: str, config: str | None, everything: bool, as_json: bool, **options: Any) -> int:
@@ -94,29 +101,22 @@ def revoke(plugin: str, config: str | None, everything: bool, as_json: bool, **o
     if everything == any(options.values()):
         raise click.UsageError("Name what to revoke, or else give --all.")
     with expecting_faults():
+        from supervisor.store.config import open_config
         from supervisor.store.editing import edit_plugin, giving, held
 
-        settings = _open(config)
+        settings = open_config(config)
         root = root_of(plugin, settings)
-        if root not in settings.names:
+        if root not in settings.names or settings.names[root] in settings.implied:
             raise click.ClickException(f"{plugin} has no entry in {settings.file}, so no grants")
         entry = settings.settings_for(root)
         grants = held(entry) if everything else []
-        for each in _grants(options):
+        for each in grants_of(options):
             grants += (each.key == "secrets" and giving(each.entry, entry)) or [each]
         grants = list({each[:2] if each.key == "env" else each: each for each in grants}.values())
         settings = edit_plugin(settings.file, root, "", _applying(grants, "remove"))
         record(settings, "revoke", root, grants=[each[:2] for each in grants])
-        _show(root, settings, [], True, as_json)
+        _show(root, settings, None, True, as_json)
     return 0
-
-
-def _open(file: str | None) -> "Config":
-    """A file that is named but missing is about to be made."""
-    from supervisor.store import Config, load_config
-
-    missing = file is not None and not os.path.lexists(file)
-    return Config(file=os.path.abspath(file or "")) if missing else load_config(file)
 
 
 def _load(root: str, config: "Config") -> Plugin:
@@ -126,7 +126,7 @@ def _load(root: str, config: "Config") -> Plugin:
     return loaded
 
 
-def _grants(options: dict[str, Any]) -> list["Grant"]:
+def grants_of(options: dict[str, Any]) -> list["Grant"]:
     from supervisor.store.editing import LISTS, Grant, switch
     from supervisor.store.entries import normal_grant
 
@@ -140,16 +140,18 @@ def _grants(options: dict[str, Any]) -> list["Grant"]:
             raise click.UsageError(f"{fault}.") from None
         if not each.entry.startswith("~"):
             grants[position] = each._replace(entry=normal)
-    return grants + [switch(key) for key in ("network", "sampling", "gate") if options[key]]
+    switches = "network", "sampling", "gate", "private_copy"
+    return grants + [switch(key) for key in switches if options.get(key)]
 
 
-def _judge(grants: list["Grant"], plugin: Plugin, config: "Config") -> None:
+def judge(grants: list["Grant"], plugin: Plugin | None, config: "Config") -> None:
     """Refuse now what every launch would. The workspace is not known until then."""
     from supervisor.launch import WORKSPACE, Fence
     from supervisor.store import find_places
     from supervisor.store.entries import normal_grant
 
-    fence = Fence(find_places(config, [plugin.root]), {plugin.name: plugin.root})
+    roots = {plugin.name: plugin.root} if plugin else {}
+    fence = Fence(find_places(config, roots.values()), roots)
     judges = {"read": fence.judge_read, "write": fence.judge_write}
     for key, entry, _ in grants:
         if key in judges and not entry.startswith(WORKSPACE):
@@ -166,28 +168,39 @@ def _applying(grants: list["Grant"], action: str) -> Callable[["Entry"], None]:
     return change
 
 
-def _worded(key: str, entry: str) -> str:
+def unset_variables(plugin: Plugin, settings: "PluginSettings") -> list[str]:
+    """Those that it needs. --requested cannot grant them, since only the user has a value."""
+    return [
+        name for name in plugin.permissions.env if name not in (*settings.env, *settings.secrets)
+    ]
+
+
+def worded(key: str, entry: str) -> str:
     from supervisor.points.table import POWERS
 
     return f"the power {entry}, to {POWERS[entry]}" if key == "powers" else f"{key} {entry}"
 
 
-def _show(
-    root: str, config: "Config", asked: list[tuple[str, str]], changed: bool, as_json: bool
-) -> None:
+def _show(root: str, config: "Config", plugin: Plugin | None, changed: bool, as_json: bool) -> None:
+    from supervisor.store import ungranted
     from supervisor.store.editing import held
 
     settings = config.settings_for(root)
+    asked = ungranted(plugin, settings) if plugin else []
+    variables = unset_variables(plugin, settings) if plugin else []
     if as_json:
         keys = ("read", "write", "hosts", "network", "secrets", "env", "sampling", "sandbox")
-        values = {key: getattr(settings, key) for key in (*keys, "powers", "gate")}
+        values = {key: getattr(settings, key) for key in (*keys, "powers", "gate", "private_copy")}
         values["headers"] = {server: list(table) for server, table in settings.headers.items()}
-        say_json({"path": root, **values, "requested": asked})
+        say_json({"path": root, **values, "requested": asked, "variables": variables})
         return
-    say(f"{root}:" + " no grants" * (not held(settings)))
+    title = config.installed[root].name if root in config.installed else root
+    say(f"{title}:" + " no grants" * (not held(settings)))
     for key, entry, value in held(settings):
         say(f"  {key:7} {entry}" + {"env": f"={value}", "headers": f": {value}"}.get(key, ""))
     for key, entry in asked:
-        say(f"  asks for {_worded(key, entry)}")
+        say(f"  asks for {worded(key, entry)}")
+    for name in variables:
+        say(f"  needs a variable: --env {name}=VALUE")
     if changed:
         say(f"Saved in {config.file}. {RESTART}")

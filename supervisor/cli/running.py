@@ -23,8 +23,8 @@ def chosen_plugins(folders: tuple[str, ...], path: str | None) -> tuple[tuple[st
     with expecting_faults():
         config = load_config(path)
     if not (folders or config.plugins):
-        where = config.file
-        raise click.ClickException(f"no plugins. Name a plugin's folder, or list some in {where}")
+        remedy = f"Name a plugin's folder, run `plugsup install`, or list some in {config.file}"
+        raise click.ClickException(f"no plugins. {next(iter(config.damaged.values()), remedy)}")
     return folders or tuple(config.by_path), config
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from attrs import frozen
+from attrs import Factory, field, frozen
 from msgspec import Raw
 
 from supervisor.bundle import Diagnostic, Plugin
@@ -67,6 +67,10 @@ class Member:
     # Where the plugin and its entry in the config do not meet.
     mismatches: tuple[Diagnostic, ...] = ()
     is_bundled: bool = False
+    # What its belongings are filed under: its root, unless updates move that.
+    identity: str = field(default=Factory(lambda self: self.plugin.root, takes_self=True))
+    # Before each launch. It blocks, and raises RefusedError if its files have been changed.
+    verify: Callable[[], None] | None = None
 
 
 @frozen

@@ -5,7 +5,8 @@ Under the state folder:
     owners/<digest of the data path>.json   {"version": 1, "data": ..., "root": ...}
     writable/<digest of the path>.json      {"version": 1, "path": ...}, of a past workspace
     bundled/<name>/                         a bundled plugin's data
-    homes/<name>-<digest of the root>/      the child's HOME
+    installed/data/<slot>/                  an installed plugin's data; see store/installed.py
+    homes/<name>-<digest of its identity>/  the child's HOME
     temp/<random>/                          one launch's TMPDIR, locked while it is in use
 """
 
@@ -26,6 +27,8 @@ from supervisor.launch.containment import is_within, pin_exactly
 from supervisor.launch.values import Pinned, RefusedError
 
 OWNER_FORMAT = 1
+INSTALLED = "installed:"
+TREES, DATA = "installed/trees", "installed/data"
 PACKAGE = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
 KIT = os.path.join(PACKAGE, "kit")
 # A wheel has them inside the package, and a checkout beside it.
@@ -57,7 +60,17 @@ class Places:
     # What else no child may replace: our socket, our units, and bubblewrap.
     vital: tuple[str, ...] = ()
 
+    def identity(self, root: str) -> str:
+        """What a plugin's belongings are filed under. An update changes its root, but not this."""
+        slots, slot = os.path.split(os.path.dirname(os.path.dirname(root)))
+        return INSTALLED + slot if slots == os.path.join(self.state, TREES) else root
+
+    def home_path(self, name: str, identity: str) -> str:
+        return os.path.join(self.state, "homes", f"{name}-{digest(identity)}")
+
     def data_path(self, name: str, root: str) -> str:
+        if (identity := self.identity(root)) != root:
+            return os.path.join(self.state, DATA, identity.removeprefix(INSTALLED))
         if is_bundled(root):
             return os.path.join(self.state, "bundled", name)
         return os.path.join(self.data_dir or os.path.join(os.path.dirname(root), "data"), name)
@@ -74,7 +87,8 @@ def claim_data(places: Places, name: str, root: str, fds: ExitStack) -> Pinned:
         )
     try:
         with locked(places.state):
-            if is_bundled(root):  # It has no owner on record, since plugsup itself may move.
+            # These need no owner on record, since we alone name their folders.
+            if is_bundled(root) or places.identity(root) != root:
                 os.makedirs(path, 0o700, exist_ok=True)
             elif os.path.lexists(path):
                 _check_owner(record, path, root)
@@ -119,7 +133,8 @@ def _records(places: Places, folder: str, *keys: str) -> Iterator[list[str]]:
 
 
 def open_home(places: Places, name: str, root: str, fds: ExitStack) -> Pinned:
-    path = os.path.join(state_folder(places.state, "homes"), f"{name}-{digest(root)}")
+    state_folder(places.state, "homes")
+    path = places.home_path(name, places.identity(root))
     os.makedirs(path, 0o700, exist_ok=True)
     return pin_exactly(path, fds)
 
@@ -143,10 +158,10 @@ def _hold(path: str, until: ExitStack) -> None:
     fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     until.callback(os.close, fd)
     fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    until.callback(_remove, path)
+    until.callback(remove_tree, path)
 
 
-def _remove(path: str) -> None:
+def remove_tree(path: str) -> None:
     with suppress(RecursionError):
         shutil.rmtree(path, ignore_errors=True)
     if os.path.lexists(path):

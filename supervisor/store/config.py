@@ -2,7 +2,7 @@
 
 import os
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from supervisor.kernel.settings import GatewaySettings
 from supervisor.launch import is_bundled
 from supervisor.store.bundled import bundled_entry, bundled_names, expand
 from supervisor.store.entries import normal_entry
+from supervisor.store.installed import Installed, current_of, read_records
 from supervisor.store.locations import default_config_path
 
 FORMAT = 1
@@ -42,6 +43,15 @@ class Config(_Tables):
 
     # Absolute. The default one need not exist.
     file: str = field(factory=default_config_path)
+    # By root. Each is in `plugins` too: under a key in `implied`, if the file has no entry for it.
+    installed: dict[str, Installed] = field(factory=dict)
+    implied: frozenset[str] = frozenset()
+    # The entries without a path whose plugin is not installed. They give nothing to anyone.
+    dormant: dict[str, PluginSettings] = field(factory=dict)
+    # The source to which each entry without a path belongs, if there has ever been one.
+    sources: dict[str, str] = field(factory=dict)
+    # What is wrong with the records that cannot be read, by name.
+    damaged: dict[str, str] = field(factory=dict)
 
     @property
     def names(self) -> dict[str, str]:
@@ -62,7 +72,9 @@ class Config(_Tables):
         return structure(bundled_entry(name, {}), PluginSettings)
 
     def as_written(self, root: str) -> str:
-        """The path by which the config names the plugin at `root`, if it does."""
+        """What its pins and logins go by: its path as the config has it, or its identity."""
+        if root in self.installed:
+            return self.installed[root].identity
         return self.by_path.get(root, PluginSettings()).path or root
 
     @property
@@ -76,7 +88,13 @@ class Config(_Tables):
 def load_config(path: str | os.PathLike[str] | None) -> Config:
     if path is not None:
         return read_config(path)
-    return read_config(default) if os.path.lexists(default := default_config_path()) else Config()
+    return open_config(None)
+
+
+def open_config(path: str | os.PathLike[str] | None) -> Config:
+    """Like `load_config`, but a file that is named and missing is about to be made."""
+    file = os.path.abspath(default_config_path() if path is None else path)
+    return read_config(file) if os.path.lexists(file) else _with_installed(Config(file=file), {})
 
 
 def read_config(path: str | os.PathLike[str]) -> Config:
@@ -92,9 +110,14 @@ def parse_config(text: str, file: str) -> Config:
     table = tomllib.loads(text)
     if table.get("version", FORMAT) != FORMAT:
         raise ValueError(f"its version is not {FORMAT}. A newer plugsup may read it")
+    sources = {}
     if isinstance(entries := table.get("plugins"), dict):
         for name, entry in entries.items():
-            if isinstance(entry, dict) and "path" not in entry and name in bundled_names():
+            if isinstance(entry, dict) and "source" in entry:
+                sources[name] = entry.pop("source")
+                if "path" in entry or not isinstance(sources[name], str):
+                    raise ValueError(f"plugins.{name}.source takes a string, in place of a path")
+            elif isinstance(entry, dict) and "path" not in entry and name in bundled_names():
                 entries[name] = bundled_entry(name, entry)
     found = structure(table, _Tables)
     expand(found.bundled)
@@ -103,10 +126,46 @@ def parse_config(text: str, file: str) -> Config:
     config = Config(found.version, found.restart, found.limits, found.gateway, file=file)
     folder = os.path.dirname(file)
     plugins = {name: normal_entry(name, each, folder) for name, each in found.plugins.items()}
-    config = evolve(config, plugins=plugins, bundled=found.bundled)
-    if doubled := plugins.keys() - config.names.values():
+    config = _with_installed(evolve(config, plugins=plugins, bundled=found.bundled), sources)
+    if doubled := config.plugins.keys() - config.names.values():
         raise ValueError(f"plugins.{min(doubled)} has the same path as a later entry. Merge them")
     return config
+
+
+def _with_installed(config: Config, named: dict[str, str]) -> Config:
+    """Give each installed plugin the entry that belongs to its source, and never another."""
+    records, damaged = read_records()
+    by_source = {each.source: each for each in filter(None, map(current_of, records.values()))}
+    plugins, dormant, sources, implied = {}, {}, {}, set()
+    for key, entry in config.plugins.items():
+        if entry.path is not None:
+            plugins[key] = entry
+            continue
+        if key in named or key in records:
+            sources[key] = named[key] if key in named else records[key].first_source
+        if owner := by_source.get(sources.get(key, "")):
+            plugins[key] = _installed_entry(entry, owner)
+        else:
+            dormant[key] = entry
+    installed = {each.root: each for each in by_source.values()}
+    paths = {os.path.realpath(each.path or "") for each in plugins.values()}
+    for root, each in installed.items():
+        if root not in paths:
+            implied.add(key := unused_key(each.name, [*plugins, *dormant]))
+            plugins[key] = _installed_entry(PluginSettings(), each)
+    config = evolve(config, plugins=plugins, dormant=dormant, sources=sources, damaged=damaged)
+    return evolve(config, installed=installed, implied=frozenset(implied))
+
+
+def _installed_entry(entry: PluginSettings, installed: Installed) -> PluginSettings:
+    return evolve(entry, path=installed.root, pin=entry.pin is not False)
+
+
+def unused_key(name: str, taken: Iterable[str]) -> str:
+    """Another plugin may have an entry under this name, whose grants must stay its own."""
+    taken = set(taken)
+    candidates = [name, *(f"{name}-{number}" for number in range(2, len(taken) + 3))]
+    return next(each for each in candidates if each not in taken)
 
 
 @contextmanager

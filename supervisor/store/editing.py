@@ -5,7 +5,7 @@ import functools
 import os
 import stat
 import tomllib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,10 +16,11 @@ from tomlkit.items import InlineTable, Table
 from supervisor.durable import locked, write_atomically
 from supervisor.kernel import PluginSettings
 from supervisor.kernel.secrets import named_in_text
-from supervisor.launch import is_bundled
+from supervisor.launch import Places, is_bundled
 from supervisor.store.arrays import appended, without
-from supervisor.store.config import FORMAT, Config, blaming, parse_config
+from supervisor.store.config import FORMAT, Config, blaming, parse_config, unused_key
 from supervisor.store.entries import normal_grant
+from supervisor.store.installed import real_state
 from supervisor.store.locations import state_path
 
 LISTS = ("read", "write", "hosts", "secrets", "powers")
@@ -30,6 +31,7 @@ SWITCHES = {
     "network": ("host", "none"),
     "sampling": (True, False),
     "gate": (True, False),
+    "private_copy": (True, False),
     "sandbox": ("none", "auto"),
 }
 
@@ -72,15 +74,23 @@ class Entry:
     def __init__(self, table: Any, folder: str) -> None:
         self._table = table
         self._folder = folder
+        self._has_allowed = False
 
     def add(self, grant: Grant) -> None:
         key, entry, value = grant
         if key in SWITCHES:
             self._put(key, SWITCHES[key][0])
+        elif key in ("call_timeout", "start_timeout"):
+            self._put(key, int(entry) if entry.isdigit() else float(entry))
         elif key == "env":
-            if key not in self._table:
-                self._put(key, tomlkit.inline_table())
-            self._table[key][entry] = value
+            self._inner(key)[entry] = value
+        elif key == "headers":
+            if entry not in self._inner(key):
+                self._inner(key)[entry] = tomlkit.inline_table()
+            header, _, text = value.partition(":")
+            self._inner(key)[entry][header] = text.strip()
+        elif key == "tools":
+            self._add_rule(entry, value)
         elif not self._positions(grant):
             array = self._table[key].as_string() if key in self._table else "[]"
             self._put(key, tomlkit.array(appended(array, tomlkit.string(entry).as_string())))
@@ -100,14 +110,27 @@ class Entry:
         else:
             raise ValueError(f"{key} does not hold {entry}, so nothing was changed")
 
+    def _add_rule(self, ruling: str, pattern: str) -> None:
+        """An `allow` list is replaced and not added to, since a longer one allows more."""
+        rules = self._inner("tools")
+        if ruling not in rules or (ruling == "allow" and not self._has_allowed):
+            rules[ruling] = []
+        self._has_allowed |= ruling == "allow"
+        if pattern and pattern not in rules[ruling]:
+            literal = tomlkit.string(pattern).as_string()
+            rules[ruling] = tomlkit.array(appended(rules[ruling].as_string(), literal))
+
+    def _inner(self, key: str) -> Any:
+        if key not in self._table:
+            self._put(key, tomlkit.inline_table())
+        return self._table[key]
+
     def _put(self, key: str, value: object) -> None:
         """A new key goes above the comments that end the table: they head the next one."""
-        body = self._table.value.body if isinstance(self._table, Table) else []
-        trailing = []
-        while key not in self._table and body and body[-1][0] is None:
-            trailing.append(body.pop())
+        trailing = [] if key in self._table else _pop_trailing(self._table)
         self._table[key] = value
-        body += reversed(trailing)
+        if trailing:
+            self._table.value.body.extend(trailing)
 
     def _positions(self, grant: Grant) -> list[int]:
         entries = [grant.entry, *self._table.get(grant.key, ())]
@@ -117,46 +140,110 @@ class Entry:
 
 def edit_plugin(file: str, root: str, name: str, change: Callable[[Entry], None]) -> Config:
     """Change the entry of the plugin at `root`. One is made under `name` if there is none."""
+
+    def locate(config: Config) -> tuple[str, dict[str, str]]:
+        if root in config.installed:
+            return config.names[root], {"source": config.installed[root].source}
+        if root not in config.names and Places(real_state()).identity(root) != root:
+            raise ValueError("the plugin was updated or removed meanwhile. Try again")
+        key = config.names.get(root) or unused_key(name, _written(config) | config.plugins)
+        # A bundled plugin goes by its name alone, since plugsup itself may move.
+        return key, {} if is_bundled(root) and key == os.path.basename(root) else {"path": root}
+
+    return _edit(file, locate, change)
+
+
+def edit_source(file: str, source: str, name: str, change: Callable[[Entry], None]) -> Config:
+    """Change the entry that belongs to a source, which need not be installed yet."""
+
+    def locate(config: Config) -> tuple[str, dict[str, str]]:
+        key = key_of(config, source, name) or unused_key(name, _written(config))
+        return key, {"source": source}
+
+    return _edit(file, locate, change)
+
+
+def drop_entry(file: str, key: str) -> None:
+    _edit(file, lambda _: (key, {}), None)
+
+
+def key_of(config: Config, source: str, name: str) -> str | None:
+    """The entry that is this source's, or that will be once it is installed as `name`."""
+    unclaimed = name if name in config.dormant and name not in config.sources else None
+    return next((key for key, owner in config.sources.items() if owner == source), unclaimed)
+
+
+def _edit(
+    file: str,
+    locate: Callable[[Config], tuple[str, dict[str, str]]],
+    change: Callable[[Entry], None] | None,
+) -> Config:
+    """`locate` gives the key, and what a new entry begins with. No `change` deletes the entry."""
     real = Path(os.path.realpath(file))
     with blaming(file), locked(state_path(), "config.lock"):
         content = real.read_bytes() if real.exists() else f"version = {FORMAT}\n".encode()
         text = content.decode("utf-8-sig").replace("\r\n", "\n")
         before = parse_config(text, file)
-        key = before.names.get(root)
-        if key is None:
-            text = _with_entry(text, key := _unused(name, before.plugins), root)
-        document: Any = tomlkit.parse(text)
-        change(Entry(document["plugins"][key], os.path.dirname(file)))
-        text, after = tomlkit.dumps(document), None
+        key, entry = locate(before)
+        if key not in _written(before):
+            text = _with_entry(text, key, entry)
+        edited, after = _changed(text, key, os.path.dirname(file), change), None
         with suppress(tomllib.TOMLDecodeError):
-            after = parse_config(text, file)
-        if after is None or _all_but(after, key) != _all_but(before, key):
+            after = parse_config(edited, file)
+        if after is None or _all_but(edited, key) != _all_but(text, key):
             raise ValueError("its layout cannot be edited safely. Edit it by hand")
         bom = codecs.BOM_UTF8 * content.startswith(codecs.BOM_UTF8)
-        text = text.replace("\n", "\r\n") if b"\r\n" in content else text
+        edited = edited.replace("\n", "\r\n") if b"\r\n" in content else edited
         real.parent.mkdir(0o700, parents=True, exist_ok=True)
         mode = stat.S_IMODE(real.stat().st_mode) if real.exists() else 0o600
-        write_atomically(str(real), bom + text.encode(), mode)
+        write_atomically(str(real), bom + edited.encode(), mode)
     return after
 
 
-def _with_entry(text: str, key: str, root: str) -> str:
+def _changed(text: str, key: str, folder: str, change: Callable[[Entry], None] | None) -> str:
+    document: Any = tomlkit.parse(text)
+    table = document["plugins"][key]
+    if change:
+        change(Entry(table, folder))
+        return tomlkit.dumps(document)
+    # The comments that end a table head the next one, so only the lines before them go.
+    while isinstance(table, Table) and table and isinstance(table.value.body[-1][1], Table):
+        table = table.value.body[-1][1]
+    trailing = "".join(item.as_string() for _, item in _pop_trailing(table)).lstrip("\n")
+    del document["plugins"][key]
+    lines = tomlkit.dumps(document).splitlines(keepends=True)
+    pairs = enumerate(zip(lines, text.splitlines(keepends=True), strict=False))
+    lines.insert(next((at for at, (new, old) in pairs if new != old), len(lines)), trailing)
+    return "".join(lines)
+
+
+def _pop_trailing(table: Any) -> list[Any]:
+    body = table.value.body if isinstance(table, Table) else []
+    trailing: list[Any] = []
+    while body and body[-1][0] is None:
+        trailing.insert(0, body.pop())
+    return trailing
+
+
+def _with_entry(text: str, key: str, entry: dict[str, str]) -> str:
     document = tomlkit.parse(text)
-    # A bundled plugin goes by its name alone, since plugsup itself may move.
-    entry = {} if is_bundled(root) and key == os.path.basename(root) else {"path": root}
     if isinstance(plugins := document.get("plugins"), InlineTable):
         plugins[key] = entry
-        return tomlkit.dumps(document)
-    return text.rstrip("\n") + "\n\n" + tomlkit.dumps({"plugins": {key: entry}})
+        added = tomlkit.dumps(document)
+    else:
+        added = text.rstrip("\n") + "\n\n" + tomlkit.dumps({"plugins": {key: entry}})
+    with suppress(tomllib.TOMLDecodeError):
+        if _all_but(added, key) == _all_but(text, key):
+            return added
+    raise ValueError("its layout cannot be edited safely. Edit it by hand")
 
 
-def _unused(name: str, taken: Iterable[str]) -> str:
-    """Another folder may have an entry under this name, whose grants must stay its own."""
-    taken = set(taken)
-    candidates = [name, *(f"{name}-{number}" for number in range(2, len(taken) + 3))]
-    return next(each for each in candidates if each not in taken)
+def _written(config: Config) -> dict[str, PluginSettings]:
+    live = {key: each for key, each in config.plugins.items() if key not in config.implied}
+    return live | config.dormant
 
 
-def _all_but(config: Config, key: str) -> object:
-    others = {name: each for name, each in config.plugins.items() if name != key}
-    return config.restart, config.limits, config.gateway, config.bundled, others
+def _all_but(text: str, key: str) -> object:
+    table = tomllib.loads(text)
+    table.setdefault("plugins", {}).pop(key, None)
+    return table

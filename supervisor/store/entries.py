@@ -27,8 +27,6 @@ def normal_entry(name: str, settings: PluginSettings, folder: str) -> PluginSett
         except ValueError as fault:
             raise ValueError(f"plugins.{name}.{key}: {fault}") from None
 
-    if settings.path is None:
-        raise ValueError(f"plugins.{name} needs a path, since no bundled plugin has that name")
     if not _PREFIX.fullmatch(settings.prefix or ""):
         raise ValueError(f"plugins.{name}.prefix may hold letters, digits, - and single inner _")
     each("env", settings.env)
@@ -45,9 +43,11 @@ def normal_entry(name: str, settings: PluginSettings, folder: str) -> PluginSett
         Allowlist(hosts)
     except ValueError as fault:
         raise ValueError(f"plugins.{name}.hosts: {fault}") from None
+    if (path := settings.path) is not None:
+        path = os.path.normpath(os.path.join(folder, os.path.expanduser(path)))
     return evolve(
         settings,
-        path=os.path.normpath(os.path.join(folder, os.path.expanduser(settings.path))),
+        path=path,
         read=each("read", settings.read),
         write=each("write", settings.write),
         hosts=hosts,

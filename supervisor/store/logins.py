@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from supervisor.durable import digest, state_folder
+from supervisor.launch.folders import INSTALLED
 from supervisor.store.secrets import SecretError, SecretStore
 
 
@@ -48,5 +49,13 @@ class LoginStore:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             yield
 
+    def forget_all(self) -> None:
+        """For an installed plugin, whose past servers nobody remembers."""
+        for key in self._shelf.places():
+            if key.startswith(f"login-{digest(self._plugin_path)}-"):
+                self._shelf.remove(key)
+
     def _key(self, server: str) -> str:
+        if self._plugin_path.startswith(INSTALLED):
+            return f"login-{digest(self._plugin_path)}-{digest(ascii(server))}"
         return f"login-{digest(ascii((self._plugin_path, server)))}"

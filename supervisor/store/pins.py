@@ -88,6 +88,11 @@ class PinFiles:
                 trusted.setdefault(change.server, {})[change.tool] = change.offered
             self._write(self._trusted, trusted)
 
+    def forget(self) -> None:
+        with locked(self._state, "pins.lock"):
+            Path(self._withheld).unlink(missing_ok=True)
+            Path(self._trusted).unlink(missing_ok=True)
+
     def _write(self, path: str, servers: Definitions) -> None:
         state_folder(self._state, "pins")
         root = self._root.encode(errors="backslashreplace").decode()

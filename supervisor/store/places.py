@@ -26,6 +26,7 @@ def find_places(
 ) -> Places:
     """`named` are plugin folders besides the configured ones."""
     entries, where = config.plugins.values(), None
+    dormant = config.dormant.values()  # What a removed plugin wrote is still there.
     with suppress(FileNotFoundError):  # Our own folder may have been deleted.
         where = os.path.abspath(workspace or ".")
     return Places(
@@ -35,7 +36,7 @@ def find_places(
         workspace=where,
         config_files=(config.file, default_config_path()),
         plugins=(*(each.path for each in entries if each.path), *map(os.path.abspath, named)),
-        write_grants=tuple(grant for each in entries for grant in each.write),
+        write_grants=tuple(grant for each in (*entries, *dormant) for grant in each.write),
         # Agents trust whatever listens on the daemon's socket, also while there is no daemon.
         vital=(default_socket(), *unit_folders()),
         ways=(state_path(), *([] if data_dir is None else [os.path.abspath(data_dir)])),

@@ -65,7 +65,7 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, saved):
         (b"[plugins.a]\npath = 7", "plugins.a.path: expected a string"),
         (b"[plugins.a]\npath = 'a'\nsandbox = 'off'", "expected one of auto, namespace"),
         (b"[plugins.a]\npath = 'a'\nprefix = 'a b'", "plugins.a.prefix may hold"),
-        (b"[plugins.a]", "plugins.a needs a path"),
+        (A + b"source = '/b'", "plugins.a.source takes a string, in place of a path"),
         (b"restart = 1", "restart: expected a table"),
         (b"plugins = 'a'", "plugins: expected a table"),
         (b"version = 2", "A newer plugsup"),

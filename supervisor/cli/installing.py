@@ -1,0 +1,136 @@
+"""`plugsup install` and `update`."""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from supervisor.cli.choosing import config_option, expecting_faults, yes_option
+from supervisor.cli.granting import Command, grant
+from supervisor.cli.printing import complain, json_option, say, say_json
+
+if TYPE_CHECKING:
+    from supervisor.bundle.marketplace import Marketplace
+
+
+def _options(command: Command) -> Command:
+    seconds = click.FloatRange(0, 86_400, min_open=True)
+    options: list[Callable[[Command], Command]] = [
+        json_option,
+        config_option,
+        click.option("--timeout", type=seconds, default=600, help="Seconds for each step; 600."),
+        click.option("--max-size", metavar="SIZE", default="1G", help="Of its files; 1G."),
+        click.option("--no-prepare", is_flag=True, help="Do not fetch npx and uvx packages."),
+        yes_option,
+        click.option("--ref", metavar="REF", help="A branch, tag or commit."),
+    ]
+    for option in options:
+        command = option(command)
+    return command
+
+
+@click.command()
+@click.argument("source")
+@click.option("--plugin", "entry", metavar="NAME", help="Which one, of a marketplace.")
+@click.option("--subdir", metavar="FOLDER", help="Where in SOURCE the plugin is.")
+@_options
+def install(
+    source: str, entry: str | None, subdir: str | None, ref: str | None, **options: Any
+) -> int:
+    """Install a plugin from a folder, an archive or a git URL[#REF[:FOLDER]].
+
+    --yes accepts the install. It grants nothing.
+    """
+    with expecting_faults():
+        from attrs import evolve
+
+        from supervisor.cli.installer import Installer
+        from supervisor.install.source import parse_source
+
+        installer = Installer(**options)
+        with installer.stage() as stage:
+            fetched = stage.fetch(evolve(parse_source(source, ref, subdir), plugin=entry or ""))
+            if not entry and (marketplace := stage.marketplace(fetched)):
+                chosen = _choose(marketplace, options["as_json"])
+                fetched = evolve(fetched, source=evolve(fetched.source, plugin=chosen))
+            facts = installer.put(stage.stage(fetched))
+    return _conclude(facts, options)
+
+
+@click.command()
+@click.argument("plugins", metavar="[NAME]...", nargs=-1)
+@click.option("--rollback", is_flag=True, help="Go back to the release before.")
+@_options
+def update(plugins: tuple[str, ...], rollback: bool, ref: str | None, **options: Any) -> int:
+    """Fetch installed plugins again, from their recorded sources. Without NAME, all of them."""
+    if ((rollback or ref) and len(plugins) != 1) or (rollback and ref):
+        raise click.UsageError("--rollback and --ref each take one NAME, and not each other.")
+    with expecting_faults():
+        from supervisor.cli.installer import Installer
+
+        installer, status = Installer(**options), 0
+    if not (names := plugins or installer.updatable()):
+        say("Nothing is installed that has a source to update from.", err=options["as_json"])
+    for name in names:
+        try:
+            with expecting_faults():
+                facts = installer.roll_back(name) if rollback else installer.update(name, ref)
+            status |= _conclude(facts, options)
+        except click.ClickException as failure:
+            complain(f"{name}: {failure.message}")
+            status = 1
+    return status
+
+
+def _choose(marketplace: "Marketplace", as_json: bool) -> str:
+    listed = marketplace.plugins
+    if not listed:
+        raise click.ClickException("that is a marketplace which lists no plugins")
+    if len(listed) == 1:
+        return listed[0].name
+    if as_json:
+        plugins = [{k: getattr(p, k) for k in ("name", "description", "problem")} for p in listed]
+        say_json({"marketplace": marketplace.name, "plugins": plugins})
+    else:
+        say(f"The marketplace {marketplace.name} lists:")
+        for number, each in enumerate(listed, 1):
+            about = f"cannot be installed: {each.problem}" if each.problem else each.description
+            say(f"{number:4}  {each.name}  {about[:120]}".rstrip())
+    if as_json or not sys.stdin.isatty():
+        raise click.ClickException("that is a marketplace. Choose from it with --plugin NAME")
+    number = click.prompt("Which number?", type=click.IntRange(1, len(listed)), err=True)
+    return listed[int(number) - 1].name
+
+
+def _conclude(facts: dict[str, Any], options: dict[str, Any]) -> int:
+    """Say what is left to do, and on a terminal offer to."""
+    from supervisor.embed import handle_of
+    from supervisor.store.config import open_config
+
+    as_json, name = options["as_json"], facts["name"]
+    if as_json:
+        say_json(facts)
+    if facts["outcome"] == "unchanged":
+        say(f"{name} is up to date.", err=as_json)
+        return 0
+    with expecting_faults():
+        handle = handle_of(facts["path"], open_config(options["config"]))
+    say(f"{name} is {facts['outcome'].replace('_', ' ')}.", err=as_json)
+    if facts["outcome"] != "installed":
+        advice = f"Tools that have changed are withheld until `plugsup trust {handle}`."
+        say(f"A running daemon takes it up at `plugsup reload`. {advice}", err=as_json)
+    is_granted = False
+    if facts["requested"] and sys.stdin.isatty() and not as_json:
+        try:
+            with suppress(click.Abort):
+                context, config = click.get_current_context(), options["config"]
+                is_granted = not context.invoke(grant, plugin=name, config=config, requested=True)
+        except click.ClickException as refusal:
+            say(f"No grants: {refusal.message}.")
+    if facts["requested"] and not is_granted:
+        say(f"To grant what it asks for: plugsup grant {handle} --requested", err=as_json)
+    for variable in facts["variables"]:
+        say(f"To set what it needs: plugsup grant {handle} --env {variable}=VALUE", err=as_json)
+    return int(any(each["state"] == "failed" for each in facts["prepared"]))

@@ -1,0 +1,173 @@
+"""Read one commit of a repository into a tree.
+
+git fetches into a bare repository of ours, with the user's credentials and proxy, and hands out
+blobs. Nothing is checked out, so no filter, attribute or submodule of the repository has any say.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+import psutil
+
+from supervisor.install.budget import MIB, Budget
+from supervisor.install.source import Source
+from supervisor.install.tree import MAX_PATH, TreeWriter
+from supervisor.store.installed import InstallError
+
+POLL_SECONDS = 0.05
+OUTPUT_BYTES = 32 * MIB
+
+# These beat the user's config, which otherwise holds.
+_SETTINGS = (
+    *("core.hooksPath=/dev/null", "core.fsmonitor=false", "gc.auto=0", "maintenance.auto=false"),
+    *("fetch.unpackLimit=1", "fetch.writeCommitGraph=false", "transfer.bundleURI=false"),
+    # A git that outlives a killed plugsup must not wait for ever.
+    *("http.lowSpeedLimit=1", "http.lowSpeedTime=60"),
+)
+# Of git's variables, those for reaching a server. The others choose a repository, or trace.
+_KEPT = re.compile(r"(?!GIT_)|GIT_(SSH|SSL|PROXY|HTTP|ASKPASS|TERMINAL|CONFIG_|EXEC_PATH)")
+# A user's `insteadOf` may turn one of https and ssh into the other.
+_PROTOCOLS = {"file": "file", "http": "http:https"}
+_MAYBE_COMMIT = re.compile(r"[0-9a-f]{7,40}")
+
+
+class _FailedError(InstallError):
+    pass
+
+
+def export(source: Source, scratch: str, path: list[str], tree: TreeWriter, budget: Budget) -> str:
+    """Write its subfolder under the same name, and return the commit. `path` is where git is."""
+    git = _Git(source, scratch, path, budget)
+    git.run("init", "--bare", "--quiet", "--template=")
+    commit = _fetch(git, source)
+    listing = git.run("ls-tree", "-rtz", "--long", commit, "--", source.subdir or ".")
+    blobs, total = [], 0
+    for count, line in enumerate(listing.split(b"\0")[:-1], 1):
+        facts, _, raw_name = line.partition(b"\t")
+        (mode, kind, blob, size), name = facts.decode().split(), os.fsdecode(raw_name)
+        if kind == "blob" and size.isdigit():
+            blobs.append((blob, name, int(mode, 8), int(size)))
+            total += int(size)
+        elif kind != "tree":
+            tree.left_out[name] = "a submodule"
+        budget.spend("Reading", total, count)
+    with git.reading([blob for blob, *_ in blobs]) as content:
+        for _, name, bits, length in blobs:
+            content.readline()
+            if bits == 0o120000:
+                tree.link(name, os.fsdecode(content.read(min(length, 4 * MAX_PATH + 1))))
+            else:
+                tree.file(name, content, length, bits)
+            content.read(1)
+    tree.finish()
+    return commit
+
+
+def _fetch(git: "_Git", source: Source) -> str:
+    fetch = "fetch", "--quiet", "--no-tags", "--no-recurse-submodules"
+    wanted, ref = "FETCH_HEAD", source.ref or "HEAD"
+    try:
+        git.run(*fetch, "--depth=1", "--", source.url, ref)
+    except _FailedError as failure:
+        if _MAYBE_COMMIT.fullmatch(ref):
+            # Not every server hands out a commit by its name, and none by a part of that.
+            wanted = ref
+            git.run(*fetch, "--", source.url, "refs/heads/*:refs/b/h/*", "refs/tags/*:refs/b/t/*")
+        elif "shallow" in str(failure):
+            git.run(*fetch, "--", source.url, ref)
+        else:
+            raise
+    try:
+        commit = git.run("rev-parse", "--verify", f"{wanted}^{{commit}}").decode().strip()
+    except _FailedError:
+        commit = ""
+    if not commit or (len(ref) == 40 and _MAYBE_COMMIT.fullmatch(ref) and commit != ref):
+        raise InstallError(f"{source.location} has no commit {ref}")
+    return commit
+
+
+class _Git:
+    def __init__(self, source: Source, scratch: str, path: list[str], budget: Budget) -> None:
+        if not (program := shutil.which("git", path=":".join(path))):
+            raise InstallError("git is not installed. Install it, or name an archive or a folder")
+        self._source, self._budget = source, budget
+        self._folder = tempfile.mkdtemp(dir=scratch)
+        self._command = [program, *(word for each in _SETTINGS for word in ("-c", each))]
+        self._env = {name: value for name, value in os.environ.items() if _KEPT.match(name)} | {
+            "PATH": ":".join(path),
+            "LC_ALL": "C",
+            "GIT_DIR": self._folder,
+            "GIT_ALLOW_PROTOCOL": _PROTOCOLS.get(source.location.partition("://")[0], "https:ssh"),
+            # Or a local partial clone would fetch what it lacks, by a command of its own choice.
+            "GIT_NO_LAZY_FETCH": "1",
+            "GIT_LITERAL_PATHSPECS": "1",
+            # A small delta can stand for a huge object.
+            "GIT_ALLOC_LIMIT": str(max(budget.max_bytes, 64 * MIB)),
+        }
+        if source.is_listed:
+            self._env["GIT_TERMINAL_PROMPT"] = "0"  # The user did not choose who would be asking.
+
+    def run(self, *words: str) -> bytes:
+        with self._file() as output, self._file() as errors:
+            with self._started(
+                words, stdin=subprocess.DEVNULL, stdout=output, stderr=errors
+            ) as git:
+                while True:
+                    with suppress(subprocess.TimeoutExpired):
+                        git.wait(POLL_SECONDS)
+                    self._budget.spend("Fetching", self._size())
+                    if output.tell() + errors.tell() > OUTPUT_BYTES:
+                        raise InstallError("the repository lists or says too much. See --subdir")
+                    if git.returncode is not None:
+                        break
+            if git.returncode:
+                errors.seek(0)
+                said = self._source.masked(errors.read(MIB).decode(errors="replace"))
+                lines = [line.removeprefix("fatal: ") for line in said.splitlines() if line.strip()]
+                why = " ".join(lines[:3])[:400] or f"git ended with {git.returncode}"
+                raise _FailedError(f"{self._source.location} cannot be fetched: {why}")
+            output.seek(0)
+            return output.read()
+
+    @contextmanager
+    def reading(self, blobs: list[str]) -> Iterator[IO[bytes]]:
+        """Each as a line, its content, and a line break."""
+        with self._file() as order:
+            order.write("".join(f"{blob}\n" for blob in blobs).encode())
+            order.seek(0)
+            pipes = {"stdin": order, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+            with self._started(("cat-file", "--batch", "--buffer"), **pipes) as git:
+                assert git.stdout
+                yield git.stdout
+
+    @contextmanager
+    def _started(self, words: tuple[str, ...], **pipes: Any) -> Iterator["subprocess.Popen[bytes]"]:
+        # In our own session, since git and ssh ask for passwords on its terminal.
+        command = [*self._command, *words]
+        with subprocess.Popen(command, cwd=self._folder, env=self._env, **pipes) as git:
+            try:
+                yield git
+            finally:
+                if git.poll() is None:
+                    for process in psutil.Process(git.pid).children(recursive=True):
+                        with suppress(psutil.Error):
+                            process.kill()
+                    git.kill()
+
+    def _file(self) -> IO[bytes]:
+        return tempfile.TemporaryFile(dir=self._folder)
+
+    def _size(self) -> int:
+        size = 0
+        for folder, _, names in os.walk(self._folder):
+            for name in names:
+                with suppress(OSError):
+                    size += Path(folder, name).lstat().st_size
+        return size

@@ -1,0 +1,207 @@
+"""From a source to a plugin's files in a temp folder, loaded and ready to be shown."""
+
+import os
+import re
+import secrets
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+
+from attrs import evolve, field, frozen
+
+from supervisor.bundle import Diagnostic, DiskFileSystem, Plugin, Rejection, load_agent_plugin
+from supervisor.bundle.marketplace import ENTRY_FILE, Listed, Marketplace, read_marketplace
+from supervisor.install.budget import Budget
+from supervisor.install.folder import copy_folder
+from supervisor.install.source import HIDDEN_QUERY, Source, listed_source
+from supervisor.install.tree import TreeWriter
+from supervisor.launch.containment import is_within
+from supervisor.launch.folders import temp_folder
+from supervisor.launch.planner import Planner
+from supervisor.store import Config, find_places
+from supervisor.store.installed import FILE_NAME, Installed, InstallError, Release
+from supervisor.store.seal import Listing, digest_of, list_tree, save_listing
+
+
+@frozen
+class Fetched:
+    """A source's files, on this machine."""
+
+    source: Source
+    folder: str
+    # What to call a plugin whose manifest does not say.
+    name: str
+    commit: str | None = None
+    # By absolute path.
+    left_out: dict[str, str] = field(factory=dict)
+
+
+@frozen
+class Staged:
+    """`plugin.root` is in the temp folder, and `installed.root` is where it would go."""
+
+    plugin: Plugin
+    installed: Installed
+    files: Listing
+    size: int
+    left_out: dict[str, str]
+
+
+class Stage:
+    def __init__(self, scratch: str, config: Config, budget: Budget) -> None:
+        self._scratch, self._config, self._budget = scratch, config, budget
+        self._places = find_places(config)
+
+    def fetch(self, source: Source) -> Fetched:
+        self._budget.restart()
+        top, commit, left_out = source.location, None, {}
+        name = re.sub(r"\.(git|zip|tgz|tar(\.\w+)?)?(\?.*)?$", "", re.split("[/:]", top)[-1])
+        if source.kind != "folder":
+            top = os.path.join(tempfile.mkdtemp(dir=self._scratch), "files")
+            commit = self._receive(source, tree := TreeWriter(top, self._budget, "Unpacking"))
+            left_out = {f"{top}/{path}": why for path, why in tree.left_out.items()}
+            if source.kind == "archive" and not (source.subdir and _holds(top, source.subdir)):
+                top = _unwrapped(top)
+        if not _holds(top, source.subdir):
+            raise InstallError(f"there is no folder {source.subdir or top} in that source")
+        folder = os.path.realpath(os.path.join(top, source.subdir))
+        return Fetched(source, folder, os.path.basename(source.subdir) or name, commit, left_out)
+
+    def marketplace(self, fetched: Fetched) -> Marketplace | None:
+        """The plugins to choose from, unless it is just one plugin."""
+        found = read_marketplace(DiskFileSystem(), fetched.folder, self._config.load_limits)
+        if found and not fetched.source.plugin:
+            itself = self._load(fetched.folder)
+            is_listed = isinstance(found, Marketplace) and any(map(_is_at_root, found.plugins))
+            if isinstance(itself, Plugin) and (itself.layout == "standard" or not is_listed):
+                return None
+        if isinstance(found, Diagnostic):
+            raise InstallError(found.message)
+        return found
+
+    def stage(self, fetched: Fetched, recorded_as: str = "") -> Staged:
+        source, entry = fetched.source, b""
+        if source.plugin:
+            listed = self._listed(fetched)
+            fetched, entry = self._follow(listed, fetched), listed.entry
+        self._check_outside(fetched.folder)
+        if not entry:
+            self._require(fetched.folder)  # Before copying what may be a whole home folder.
+        self._budget.restart()
+        holder = Path(self._scratch, secrets.token_hex(6))
+        holder.mkdir()
+        root = holder / (fetched.name if FILE_NAME.fullmatch(fetched.name) else "plugin")
+        copy_folder(fetched.folder, tree := TreeWriter(str(root), self._budget, "Copying"))
+        if entry:
+            (root / ENTRY_FILE).unlink(missing_ok=True)
+            (root / ENTRY_FILE).write_bytes(entry)
+        name = self._require(str(root)).name
+        if not FILE_NAME.fullmatch(name):
+            raise InstallError(f"{name[:200]!r} cannot be the name of an installed plugin")
+        plugin = self._require(str(root.rename(holder / name)))
+        save_listing(plugin.root, files := list_tree(plugin.root))
+        release = Release(
+            tree=holder.name,
+            digest=digest_of(files),
+            time=datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+            version=(plugin.manifest.version or "")[:100].encode(errors="replace").decode() or None,
+            ref=source.ref,
+            commit=fetched.commit,
+            fetched_from=fetched.source.text if fetched.source.is_listed else None,
+        )
+        left_out = tree.left_out | {
+            os.path.relpath(path, fetched.folder): why
+            for path, why in fetched.left_out.items()
+            if is_within(path, fetched.folder)
+        }
+        installed = Installed(name, recorded_as or source.text, release)
+        return Staged(plugin, installed, files, tree.size, left_out)
+
+    def _receive(self, source: Source, tree: TreeWriter) -> str | None:
+        """Return the commit, if it has one."""
+        if HIDDEN_QUERY in source.location and not source.private:
+            message = "its URL had a query, which was not kept since it may be a credential"
+            raise InstallError(f"{message}. Give the same URL to `plugsup install` again")
+        if source.kind == "git" or not source.is_local:
+            self._budget.tell(f"Fetching {source.location}")
+        if source.kind == "git":
+            from supervisor.install.git import export
+
+            roots = {key: root for root, key in self._config.names.items()}
+            # Not our PATH as it stands: a plugin may be able to write to a folder on it.
+            path = Planner(self._places, roots, os.environ).toolchains.path
+            return export(source, self._scratch, list(path), tree, self._budget)
+        from supervisor.install.archive import unpack
+
+        if not os.path.isabs(file := source.location):
+            from supervisor.install.download import download
+
+            download(source, file := os.path.join(self._scratch, "archive"), self._budget)
+        unpack(file, tree)
+        return None
+
+    def _listed(self, fetched: Fetched) -> Listed:
+        wanted, marketplace = fetched.source.plugin, self.marketplace(fetched)
+        if marketplace is None:
+            raise InstallError(
+                f"{fetched.source.location} is no marketplace, to take {wanted} from"
+            )
+        listed = next((each for each in marketplace.plugins if each.name == wanted), None)
+        if listed is None:
+            raise InstallError(f"the marketplace lists no {wanted}. Leave out --plugin to see all")
+        if listed.problem:
+            raise InstallError(f"{wanted} cannot be installed: {listed.problem}")
+        return listed
+
+    def _follow(self, listed: Listed, market: Fetched) -> Fetched:
+        if listed.url:
+            ref = listed.commit or listed.ref
+            there = self.fetch(listed_source(listed.url, ref, listed.subfolder, market.source))
+            return evolve(there, name=listed.name)
+        if not _holds(market.folder, listed.subfolder):
+            raise InstallError(f"the folder of {listed.name} is not inside its marketplace")
+        folder = os.path.realpath(os.path.join(market.folder, listed.subfolder))
+        return evolve(market, folder=folder, name=listed.name)
+
+    def _check_outside(self, folder: str) -> None:
+        ours = (self._places.state, *self._places.private, os.path.expanduser("~"))
+        for inner in map(os.path.realpath, ours):
+            if is_within(inner, folder):
+                message = f"{folder} contains {inner}, which no plugin may read"
+                raise InstallError(f"{message}. Move the plugin into a folder of its own")
+
+    def _load(self, folder: str) -> Plugin | Rejection:
+        return load_agent_plugin(DiskFileSystem(), folder, limits=self._config.load_limits)
+
+    def _require(self, folder: str) -> Plugin:
+        if isinstance(plugin := self._load(folder), Rejection):
+            hint = " If it is in a subfolder, add --subdir." * (plugin.rule == "manifest-missing")
+            message = plugin.message.replace(folder, "the source")
+            raise InstallError(f"that is no usable plugin: {message}{hint}")
+        return plugin
+
+
+@contextmanager
+def open_stage(config: Config, budget: Budget) -> Iterator[Stage]:
+    """It is in the state folder, so that a tree reaches its place by a rename."""
+    with temp_folder(find_places(config)) as scratch:
+        yield Stage(scratch, config, budget)
+
+
+def _holds(top: str, subdir: str) -> bool:
+    real = os.path.realpath(os.path.join(top, subdir))
+    return is_within(real, top) and os.path.isdir(real)
+
+
+def _is_at_root(listed: Listed) -> bool:
+    return not (listed.url or listed.subfolder or listed.problem)
+
+
+def _unwrapped(top: str) -> str:
+    """Most archives hold one folder, with everything in it."""
+    names = set(os.listdir(top)) - {"__MACOSX", ".DS_Store"}
+    if len(names) == 1 and not (name := names.pop()).startswith(".") and _holds(top, name):
+        return os.path.realpath(os.path.join(top, name))
+    return top
