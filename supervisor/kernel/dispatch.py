@@ -5,6 +5,7 @@ look up > policy > before-hooks > credentials > the tool (masked) > interceptors
 
 import time
 from collections.abc import Awaitable, Callable
+from typing import TypeAlias
 
 from attrs import field, frozen
 from msgspec.structs import replace
@@ -19,6 +20,8 @@ from supervisor.kernel.records import Audit
 from supervisor.kernel.registry import Offered
 from supervisor.kernel.secrets import MAX_PLACEHOLDERS, named_in_arguments
 from supervisor.text import printable
+
+Found: TypeAlias = tuple[Offered, Plan]
 
 
 @frozen
@@ -59,23 +62,29 @@ class Dispatch:
     async def __call__(self, call: Call) -> ToolResult:
         runs = self._runs
         run = runs.open.get(call.caller) or runs.of(call.caller)
-        is_current = run.version == runs.registry.version
+        run.calls_in_flight += 1
+        try:
+            return await self._carry_out(run, call)
+        finally:
+            run.calls_in_flight -= 1
+
+    async def _carry_out(self, run: Run, call: Call) -> ToolResult:
+        is_current = run.version == self._runs.registry.version
         found = (is_current and run.find(call.tool)) or await self._look_up(run, call)
         if not call.chain:
-            run.last_call = call
+            run.way_back = call.ask, call.client
         if not isinstance(found, Absent) and (run.agent or found[0].asks):
-            call, found = await self._consult_policy(run, call, *found)
-        if isinstance(found, Absent):
-            return await self._refuse(run, call, found)
-        offered, plan = found
+            call, found = await self._consult_policy(run, call, found[0])
         passage = None
-        if plan.is_watched or run.pending:
-            passage = Passage(run, plan, call, offered.tool, offered.is_bookkeeping)
-            if denial := await passage.denial():
-                return await self._refuse(run, call, _denied(offered, *denial))
+        if not isinstance(found, Absent) and (found[1].is_watched or run.pending):
+            passage = Passage(run, found[1], call, found[0].tool, found[0].is_bookkeeping)
+            found = await self._consult_hooks(run, call, passage, found)
+        if isinstance(found, Absent):
+            return await self._refuse(run, call, found, passage)
+        offered = found[0]
         names = offered.secrets is not None and named_in_arguments(call.arguments)
         if names and (absent := self._check_credentials(offered, call, names)):
-            return await self._refuse(run, call, absent)
+            return await self._refuse(run, call, absent, passage)
         if run.meta:
             call = replace(call, meta={**call.meta, **run.meta})
         began, outcome = time.perf_counter(), "cancelled"
@@ -99,17 +108,37 @@ class Dispatch:
             )
         return result
 
-    async def _look_up(self, run: Run, call: Call) -> tuple[Offered, Plan] | Absent:
+    async def _look_up(self, run: Run, call: Call) -> Found | Absent:
         await run.ready()
-        if found := run.find(call.tool):
-            return found
-        absent = await self._on_missing(call)
+        absent = None if run.find(call.tool) else await self._on_missing(call)
         await run.ready()
+        if run.is_closed:  # Its gates are no longer there to be asked.
+            return Absent("", "run-ended", refusal(call.tool[:100], "its run has ended"))
         return absent or run.find(call.tool) or unknown(call.tool)
 
+    async def _look_again(self, run: Run, call: Call, offered: Offered) -> Found | Absent:
+        """After a wait, in which there may have been a reload."""
+        now = await self._look_up(run, call)
+        if isinstance(now, Absent) or (now[0].tool, now[0].asks) == (offered.tool, offered.asks):
+            return now
+        why = "it changed while the user was asked" if offered.asks else "it has just changed"
+        return Absent(offered.tool.plugin, "withheld", refusal(call.tool, why))
+
+    async def _consult_hooks(
+        self, run: Run, call: Call, passage: Passage, found: Found
+    ) -> Found | Absent:
+        while not (denial := await passage.denial(found[1])):
+            if not found[1].before:
+                return found
+            now = await self._look_again(run, call, found[0])
+            if isinstance(now, Absent) or set(now[1].before) <= set(found[1].before):
+                return now
+            found = now
+        return _denied(found[0], *denial)
+
     async def _consult_policy(
-        self, run: Run, call: Call, offered: Offered, plan: Plan
-    ) -> tuple[Call, tuple[Offered, Plan] | Absent]:
+        self, run: Run, call: Call, offered: Offered
+    ) -> tuple[Call, Found | Absent]:
         plugin = offered.tool.plugin
         admitted = await run.agent.admit(call, offered) if run.agent else call
         if isinstance(admitted, str):
@@ -121,22 +150,17 @@ class Dispatch:
             self._decide(plugin, call, decision)
             # The child's questions stay within this call, or each round would need a yes.
             call = replace(call, resumption=None)
-        # The person may have taken minutes.
-        now = await self._look_up(run, call)
-        if not isinstance(now, Absent) and now[0].tool != offered.tool:
-            why = "it changed while the user was asked" if offered.asks else "it has just changed"
-            return call, Absent(plugin, "withheld", refusal(call.tool, why))
-        return call, now
+        return call, await self._look_again(run, call, offered)
 
-    async def _refuse(self, run: Run, call: Call, absent: Absent) -> ToolResult:
+    async def _refuse(
+        self, run: Run, call: Call, absent: Absent, passage: Passage | None
+    ) -> ToolResult:
         self._decide(absent.plugin, call, absent.decision, **absent.facts)
         tool = Tool(call.tool[:100], absent.plugin, "", b"")
-        if not (plan := run.plan(tool)).is_watched:
-            return absent.result
-        passage = Passage(
-            run, plan, replace(call, tool=tool.name), tool, run.bookkeeping(call.tool)
-        )
-        return await passage.conclude(absent.result, absent.result.text)
+        if not passage and (plan := run.plan(tool)).is_watched:
+            passage = Passage(run, plan, call, tool, run.bookkeeping(call.tool))
+        result = absent.result
+        return await passage.conclude(result, result.text) if passage else result
 
     def _check_credentials(self, offered: Offered, call: Call, names: list[str]) -> Absent | None:
         plugin, secrets, why = offered.tool.plugin, sorted(set(names)), None

@@ -113,6 +113,9 @@ class Kernel:
         self._lineup = lineup
         changes = self._roster.change_to(lineup)
         self._roster.start(self._nursery)
+        powers = {(f.member.identity, f.extension): f.settings.powers for f in self.families}
+        for run in self.runs.open.values():
+            run.prune(powers)
         return changes
 
     def load(self, plugin: Registrant) -> None:
@@ -130,7 +133,7 @@ class Kernel:
             self._host_plugins.remove(name)
             self.registry.unload(name)
             self.offers.refresh()
-        elif name in self.members:
+        elif name in self.members or name in self._lineup.missing_gates:
             others = [each for each in self._lineup.members if each.plugin.name != name]
             missing = [each for each in self._lineup.missing_gates if each != name]
             self.change_to(evolve(self._lineup, members=others, missing_gates=missing))

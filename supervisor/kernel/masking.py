@@ -43,8 +43,8 @@ _DECODER = msgspec.json.Decoder(float_hook=Raw)
 class Mask:
     """False when there is nothing to mask."""
 
-    def __init__(self, secrets: Mapping[str, str]) -> None:
-        self._given = list(secrets.items())
+    def __init__(self, secrets: Mapping[str, str], *more: tuple[str, str]) -> None:
+        self._given = [*secrets.items(), *more]
         self._added: list[tuple[str, str]] = []
         self._spell()
 

@@ -54,10 +54,11 @@ class Vault:
     """Every secret that has been put to use, so that no extension is told one."""
 
     def __init__(self) -> None:
-        self._values: dict[str, str] = {}
+        # A name has several values while an old process outlives a change of it.
+        self._known: dict[tuple[str, str], None] = {}
         self.mask = Mask({})
 
     def keep(self, values: Mapping[str, str]) -> None:
-        if not values.items() <= self._values.items():
-            self._values |= values
-            self.mask = Mask(self._values)
+        if not values.items() <= self._known.keys():
+            self._known |= dict.fromkeys(values.items())
+            self.mask = Mask({}, *self._known)

@@ -309,7 +309,7 @@ class _Link:
         still_reading = True
         try:
             while still_reading and not self._ended and (line := self._input.readline()):
-                still_reading = self._receive(json.loads(line))
+                still_reading = self._receive(_decode(line.decode()))
         finally:
             if still_reading:
                 with self._news:
@@ -389,6 +389,14 @@ class _Link:
 
 _METHODS = frozenset(("initialize", "tools/list", "begin_run", "tools/call"))
 _dumps = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+
+
+def _integer(digits: str) -> float:
+    """Python refuses a long one, and anyone's arguments or result may hold that."""
+    return int(digits) if len(digits) <= 640 else float(digits)
+
+
+_decode = json.JSONDecoder(parse_int=_integer).decode
 
 
 def _encode(value: object) -> bytes:

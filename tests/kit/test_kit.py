@@ -269,3 +269,13 @@ def test_the_example_in_the_manual_works(tmp_path):
         answers = [host.ask("tool_interceptor", run=host.run, is_error=True) for _ in range(2)]
         assert [bool(each["result"]) for each in answers] == [False, True]
         assert text_of(host.ask("tools/call", run=host.run, name="failures")) == "2"
+
+
+def test_a_number_that_python_refuses_does_not_end_it(host):
+    params = {"run": host.run, "code": "answer = {'deny': str(event['n'])}", "n": "HUGE"}
+    line = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "before_tool", "params": params})
+    line = line.replace('"HUGE"', "9" * 5000)
+    with pytest.raises(ValueError, match="4300 digits"):
+        json.loads(line)
+    host.write(line.encode() + b"\n")
+    assert host.reply(1)["result"] == {"deny": "inf"}

@@ -24,6 +24,7 @@ from supervisor.kernel.extensions import services
 from supervisor.kernel.extensions.powers import excess
 from supervisor.kernel.handshake import Agreement, Era
 from supervisor.kernel.liaison import Flight
+from supervisor.kernel.masking import Mask
 from supervisor.points import table, wire
 from supervisor.points.messages import Hello
 from supervisor.points.table import PROTOCOL, Method
@@ -40,6 +41,13 @@ Answer = TypeVar("Answer")
 MAX_STATE_BYTES = 256 * 1024
 _SILENCE = Raw(b"{}"), Raw(b"null")
 _AT_EACH_CALL = table.BEFORE, table.INTERCEPT, table.AFTER
+_SAID = frozenset(
+    {
+        *("arguments", "args", "result", "result_meta", "result_ref", "reason", "_meta"),
+        *("text", "final", "failure", "task", "goal", "values", "command"),
+    }
+)
+_ITS_OWN = frozenset({"options", "state", "saved"})
 _UNMASKABLE = "it holds a secret, and is too large to mask"
 
 
@@ -77,19 +85,21 @@ class Dialogue(Conversation):
         """Tell this process of the runs that are open."""
         if await self.child.upcoming() is self:
             for guest in self._family.guests_of(self.child):
-                await guest.begin_on(self)
+                guest.attendance.tell(self)
 
     async def call(
         self, method: str, params: Mapping[str, object], flight: Flight
     ) -> Raw | Error | Lost:
         if not (guest := self._family.guests.get(flight.call.caller)):
             return Lost("it takes no part in this run.", reached=False)
-        if lost := await guest.begin_on(self):
+        if lost := await guest.attendance.meet(self, flight.deadline.at):
             return Lost(f"{lost.reason}.", reached=False, closed=lost.closed)
         if not guest.offers(str(params["name"])):
             return Lost("it does not offer this tool in this run.", reached=False)
         with guest.serving(flight.call) as id:
-            return await super().call(method, {**params, "run": guest.id, "call": id}, flight)
+            return await super().call(
+                method, {**params, "run": guest.attendance.id, "call": id}, flight
+            )
 
     async def put(
         self, method: Method[Asked, Answer], message: Asked, run: str | None, deadline: float
@@ -98,7 +108,7 @@ class Dialogue(Conversation):
         params = wire.unstructure(message)
         params |= {"run": run} if run else {}
         if method.is_notification:
-            if masked := self._masked_params(params):
+            if (masked := self._masked_params(params)) is not None:
                 self.notify(method.name, masked)
             return None
         reply = await self._send_masked(method.name, params, Deadline(deadline))
@@ -132,9 +142,9 @@ class Dialogue(Conversation):
         await self._wire.room.wait()
         if isinstance(answer, Error):
             return Error(answer.code, self._family.around.vault.mask.text(answer.message))
-        raw = self._masked_params(Raw(msgspec.json.encode(wire.unstructure(answer))))
-        if not isinstance(raw, Raw):
+        if (masked := self._masked_params(wire.unstructure(answer))) is None:
             return Error(INTERNAL_ERROR, _UNMASKABLE)
+        raw = Raw(msgspec.json.encode(masked))
         return raw if self._wire.budget.allows(len(raw)) else Error(INTERNAL_ERROR, OVER_BUDGET)
 
     def on_notification(self, notification: Notification) -> None:
@@ -151,12 +161,32 @@ class Dialogue(Conversation):
     async def _send_masked(
         self, method: str, params: object, deadline: Deadline
     ) -> Raw | Error | Lost:
-        if masked := self._masked_params(params):
+        if (masked := self._masked_params(params)) is not None:
             return await self.peer.request(method, masked, deadline)
         await trio.lowlevel.checkpoint()
         return Lost(f"the request is withheld: {_UNMASKABLE}", reached=False)
 
     def _masked_params(self, params: Any) -> object:
         """Against every secret in use, since one plugin's result may hold another's."""
-        mask = self._family.around.vault.mask
-        return mask.json(Raw(msgspec.json.encode(params))) if mask else params
+        try:
+            mask = self._family.around.vault.mask
+            return _without_secrets(params, mask) if mask else params
+        except OverflowError:
+            return None
+
+
+def _without_secrets(value: Any, mask: Mask) -> Any:
+    """Only in what was said. A secret may also be a word, which must not cost a tool its name."""
+    if isinstance(value, list | tuple):
+        return [_without_secrets(each, mask) for each in value]
+    if not isinstance(value, dict):
+        return value
+    found = dict(value)
+    for key in value.keys() - _ITS_OWN:
+        if key not in _SAID:
+            found[key] = _without_secrets(value[key], mask)
+        elif (masked := mask.json(Raw(msgspec.json.encode(value[key])))) is None:
+            raise OverflowError
+        else:
+            found[key] = masked
+    return found

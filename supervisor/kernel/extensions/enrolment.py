@@ -30,7 +30,7 @@ class Enrolment(Executable):
         if family.name == family.member.plugin.extensions[0].name:
             for power in family.settings.powers:
                 if power.startswith("seam:"):
-                    registry.claim(power.removeprefix("seam:"), self)
+                    self._claim(power.removeprefix("seam:"))
         registry.add_extension(self, self.priority)
 
     async def begin_run(self, run: Run) -> Guest:
@@ -56,6 +56,16 @@ class Enrolment(Executable):
         if self._is_loaded:
             self._is_loaded = False
             self._registry.unload(self.name)
+        while self._family.guests:
+            self._family.guests.popitem()[1].attendance.lapse()
+
+    def _claim(self, seam: str) -> None:
+        try:
+            self._registry.claim(seam, self)
+        except RegistrationError as fault:
+            if not self._family.settings.gate:
+                raise
+            self._family.complain("extension-failed", f"it goes without its seam: {fault}")
 
 
 @frozen

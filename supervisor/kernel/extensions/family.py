@@ -48,6 +48,8 @@ class ExtensionFamily(Family):
         self.era, self.key = "legacy", f":{self.name}"
         self.extension = f"{self.plugin}:{self.name}"
         self.powers = Powers(self.plugin, frozenset(settings.powers), settings.gate)
+        # How many runs in a row have waited in vain for its answer to `begin_run`.
+        self.late_begins = 0
         self.guests: dict[Caller, Guest] = {}
         self.enrolment = Enrolment(self, registry)
         self.offers = offers
@@ -60,10 +62,6 @@ class ExtensionFamily(Family):
 
     def guests_of(self, child: Child) -> list["Guest"]:
         return [g for caller, g in self.guests.items() if self.scope_of(caller) == child.scope]
-
-    def is_running_for(self, caller: Caller) -> bool:
-        child = self.children.get(self.scope_of(caller))
-        return bool(child and child.current())
 
     def point_out(self, power: str) -> None:
         option = "--gate" if power == "gate" else f"--power {power}"

@@ -11,14 +11,13 @@ from attrs import define, evolve, field
 
 from supervisor.ipc import Lost
 from supervisor.kernel.calls import Call, Tool
-from supervisor.kernel.extensions.dialogue import Dialogue
+from supervisor.kernel.extensions.attendance import Attendance
 from supervisor.kernel.extensions.parts import ALWAYS
 from supervisor.kernel.extensions.powers import matches
 from supervisor.kernel.extensions.run import Run
 from supervisor.kernel.registry import Offered
-from supervisor.kernel.restart import Cause
 from supervisor.points import table
-from supervisor.points.messages import Beginning, Filter, Interest, Nothing, Verdict
+from supervisor.points.messages import Filter, Interest, Nothing, Verdict
 from supervisor.points.table import Method
 
 if TYPE_CHECKING:
@@ -48,29 +47,25 @@ class Guest:
         self.family, self.run, self.powers = family, run, family.powers
         self.name, self.owner = family.plugin, family.extension
         self.priority = family.enrolment.priority
-        self.id = f"r{next(_ids)}"
         self.keep = run.keep(family.member.identity, self.owner)
+        self.attendance = Attendance(self, self._adopt)
         self.served: dict[str, Served] = {}
         # Those of the nested calls that it is being asked about.
         self.chains: list[tuple[str, ...]] = []
         # None until a process has answered `begin_run`.
         self._interest: Interest | None = None
-        # The last process that was told of the run, and the last that answered.
-        self._told: Dialogue | None = None
-        self._begun_on: Dialogue | None = None
-        self._beginning = trio.Lock()
         self._services: set[trio.CancelScope] = set()
         self._misses = 0
         self._benched_until = -math.inf
-        self._is_closed = False
 
     def filter(self, point: Method[Any, Any], tool: Tool | None = None) -> Filter | None:
         if self._interest is None:
             # What a gate guards is not known, so it is everything.
-            return ALWAYS if point is table.BEFORE and self.powers.is_gate else None
+            return ALWAYS if self._guards(point) else None
         wanted = self._interest.wants.get(point.name)
         if wanted and tool:
-            return self._about(point, wanted, tool.plugin, tool.name)
+            is_shown = self.powers.sees(tool.plugin, point) and matches(wanted, tool.name)
+            return wanted if is_shown else None
         return wanted
 
     def may_rewrite(self, tool: Tool) -> bool:
@@ -95,30 +90,12 @@ class Guest:
 
     async def arrive(self) -> None:
         """Wait for its answer to `begin_run`. A client waits less than the loop does."""
-        settings = self.family.settings
+        family, settings = self.family, self.family.settings
         patience = settings.start_timeout if self.run.agent else settings.hook_timeout
-        if isinstance(lost := await self._reach(trio.current_time() + patience, patience), Lost):
+        deadline = trio.current_time() + patience * (family.late_begins < MAX_MISSES)
+        if isinstance(lost := await self.attendance.reach(deadline, patience), Lost):
+            family.late_begins += lost.timed_out
             self._skipped(table.BEGIN_RUN, lost)
-
-    async def begin_on(self, dialogue: Dialogue) -> Lost | None:
-        """Tell a process of this run, unless it knows."""
-        if self._begun_on is dialogue:
-            return None
-        async with self._beginning:
-            if self._begun_on is dialogue:
-                return None
-            if self._is_closed:
-                return Lost("the run has ended", reached=False)
-            self._told, dialogue.guests[self.id] = dialogue, self
-            message = Beginning(self.powers.info(self.run.info), self.keep.state)
-            deadline = trio.current_time() + self.family.settings.hook_timeout
-            answer = await dialogue.put(table.BEGIN_RUN, message, self.id, deadline)
-            if isinstance(answer, Lost):
-                return answer
-            self._begun_on = dialogue
-            assert answer
-            self._adopt(Interest(tools=()) if answer.decline else self._heed(message, answer))
-        return None
 
     async def ask(
         self, point: Method[Asked, Answer], message: Asked, chain: tuple[str, ...] = ()
@@ -154,7 +131,7 @@ class Guest:
 
     @contextmanager
     def depending(self, scope: trio.CancelScope) -> Iterator[None]:
-        """A service that it is using, which ends with its part in the run."""
+        """A service that it is using, which ends with the run."""
         self._services.add(scope)
         try:
             yield
@@ -163,73 +140,54 @@ class Guest:
                 scopes.discard(scope)
 
     async def close(self) -> None:
+        """If its extension has been withdrawn, the run goes on, and a successor has its state."""
+        if self.family.guests.get(self.run.caller) is not self and not self.run.is_closed:
+            return
         try:
-            if self.run.is_closed or self.family.is_running_for(self.run.caller):
-                await self.ask(table.CLOSE, Nothing())
+            await self.ask(table.CLOSE, Nothing())
         finally:
-            self._is_closed = True
             if self.family.guests.get(self.run.caller) is self:
                 del self.family.guests[self.run.caller]
             for scope in self._services:
                 scope.cancel()
-            if self._told and self._told.guests.pop(self.id, None):
-                self._told.peer.notify(table.END_RUN.name, {"run": self.id})
+            self.attendance.end()
 
-    def _about(
-        self, point: Method[Any, Any], wanted: Filter, plugin: str, tool: str
-    ) -> Filter | None:
-        return wanted if self.powers.sees(plugin, point) and matches(wanted, tool) else None
+    def _guards(self, point: Method[Any, Any]) -> bool:
+        return self.powers.is_gate and point is table.BEFORE
 
     async def _exchange(self, point: Method[Any, Answer], shown: Any) -> Answer | Lost | None:
-        seconds = self.family.settings.hook_timeout
-        is_gate = self.powers.is_gate and point is table.BEFORE
-        if not is_gate and trio.current_time() < self._benched_until:
+        seconds, now = self.family.settings.hook_timeout, trio.current_time()
+        if now < self._benched_until and not self._guards(point):
             why = f"it missed {MAX_MISSES} deadlines in a row, and rests for {BENCHED_SECONDS} s"
             return Lost(why, reached=False)
-        deadline = trio.current_time() + seconds
+        patience, interest = math.inf if self._guards(point) else seconds, self._interest
         while True:
-            dialogue = await self._reach(deadline, math.inf if is_gate else seconds)
-            if isinstance(dialogue, Lost):
-                return dialogue
+            answer: Answer | Lost | None
+            if isinstance(dialogue := await self.attendance.reach(now + seconds, patience), Lost):
+                answer = dialogue
+                break
             # A new process may want other things than the one before.
-            wanted = self.filter(point)
-            if not wanted or (
-                point is table.BEFORE and not self._about(point, wanted, shown.plugin, shown.tool)
-            ):
-                return None
-            answer = await dialogue.put(point, shown, self.id, trio.current_time() + seconds)
-            if not isinstance(answer, Lost):
-                self._misses = self._misses if point.is_notification else 0
-                return answer
-            if answer.timed_out:
-                self._misses += 1
-                if self._misses >= MAX_MISSES:
-                    self._benched_until = trio.current_time() + BENCHED_SECONDS
-                return Lost(f"it did not answer within {seconds:g} s (hook_timeout)", True)
+            if self._interest is not interest:
+                tool = Tool(shown.tool, shown.plugin, "", b"") if point is table.BEFORE else None
+                if not self.filter(point, tool):
+                    return None
+            deadline = trio.current_time() + seconds
+            answer = await dialogue.put(point, shown, self.attendance.id, deadline)
             # Only what a dead process provably never read goes to its successor.
-            if answer.reached or not answer.closed:
-                return answer
-
-    async def _reach(self, deadline: float, patience: float) -> Dialogue | Lost:
-        """A process that knows this run. One that has been down for `patience` is not awaited."""
-        while child := self.family.child_for(self.run.caller):
-            child.was_used = True
-            if not (dialogue := child.current()):
-                child.apply(Cause.START)
-                with trio.move_on_at(min(deadline, child.down_since + patience)):
-                    dialogue = await child.upcoming()
-            if not isinstance(dialogue, Dialogue):
-                return Lost(f"it is {child.state}", reached=False)
-            if not (lost := await self.begin_on(dialogue)):
-                return dialogue
-            if not lost.closed or trio.current_time() >= deadline:
-                return lost
-            await trio.lowlevel.checkpoint()
-        return Lost(f"it {self.family.why_no_child}", reached=False)
+            if not (isinstance(answer, Lost) and answer.closed and not answer.reached):
+                break
+        if not isinstance(answer, Lost):
+            self._misses = self._misses if point.is_notification else 0
+        elif answer.timed_out:
+            self._misses += 1
+            if self._misses >= MAX_MISSES:
+                self._benched_until = trio.current_time() + BENCHED_SECONDS
+            return Lost(f"it did not answer within {seconds:g} s (hook_timeout)", True)
+        return answer
 
     def _skipped(self, point: Method[Any, Any], lost: Lost) -> Verdict | None:
         why = lost.reason.partition("\n")[0].rstrip(".")
-        if self.powers.is_gate and point is table.BEFORE:
+        if self._guards(point):
             self.family.complain("extension-failed", f"it is a gate, so calls are refused: {why}")
             return Verdict(f"this gate is down ({why})")
         self.family.complain("extension-failed", f"it was skipped at {point.name}: {why}")
@@ -242,13 +200,16 @@ class Guest:
         found: Answer = kept
         return found
 
-    def _adopt(self, interest: Interest) -> None:
+    def _adopt(self, answer: Interest) -> None:
+        family = self.family
+        interest = Interest(tools=()) if answer.decline else self._heed(None, answer)
+        family.late_begins = 0
         about_calls = (point for point in _ABOUT_CALLS if point.name in interest.wants)
-        for point in () if self.family.member.plugin.servers else about_calls:
+        for point in () if family.member.plugin.servers else about_calls:
             if not self.powers.sees("", point) and "*" in interest.wants[point.name].tools:
-                self.family.point_out("gate" if point is table.BEFORE else "calls")
+                family.point_out("gate" if point is table.BEFORE else "calls")
         if interest != self._interest:
             self._interest = interest
             self.run.reconsider()
             if self.run.takes_part(self):  # Its client may have listed the tools already.
-                self.family.offers.ring("tools")
+                family.offers.ring("tools")

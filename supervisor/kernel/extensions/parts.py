@@ -48,7 +48,7 @@ class Part(Protocol):
 
 
 class Local:
-    """The host's own code. With `throws`, any failure of it ends the run."""
+    """The host's own code. While it `throws`, any failure of it ends the run."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class Local:
         priority: int,
         handlers: Mapping[str, Callable[[Any], Awaitable[Any]]],
         events: Events,
-        throws: bool = False,
+        throws: Callable[[], bool] = lambda: False,
     ) -> None:
         self.name = self.owner = name
         self.priority = priority
@@ -91,7 +91,7 @@ class Local:
                 answer = wire.structure(wire.unstructure(answer), point.answer)
         except Exception as fault:
             why = f"{self.name} failed at {point.name}: {fault!r}"
-            if self._throws or point in _VITAL:
+            if self._throws() or point in _VITAL:
                 raise ExtensionError(why) from fault
             self._events.emit("notice", self.name, "", why)
             is_gate = point is table.BEFORE and self.priority <= GATE

@@ -22,32 +22,38 @@ MAX_MEMBERS = 50_000
 
 class Passage:
     def __init__(self, run: Run, plan: Plan, call: Call, tool: Tool, is_bookkeeping: bool) -> None:
-        self._run, self._plan, self._call = run, plan, call
+        self._run, self._plan, self._call, self._tool = run, plan, call, tool
         self._began = time.perf_counter()
         self._shown = ToolCall(
             call.id or f"call-{next(run.calls_made)}",
-            call.tool,
+            tool.name,
             tool.plugin,
             Json(call.arguments),
             is_bookkeeping,
             bool(call.chain),
         )
         self._meta: dict[str, Any] = {}
+        self._asked: tuple[Part, ...] = ()
         self._ref = ""
         self._contexts: list[Message] = []
         self._terminates = False
         self._was_replaced = False
 
-    async def denial(self) -> tuple[str, str] | None:
-        """Who refuses the call, and why."""
-        for part in self._others(self._plan.before):
+    async def denial(self, plan: Plan) -> tuple[str, str] | None:
+        """Who refuses the call, and why. Those who have let it pass are not asked again."""
+        asked, self._asked, self._plan = self._asked, plan.before, plan
+        for part in (each for each in self._others(plan.before) if each not in asked):
             verdict = await part.ask(table.BEFORE, self._shown, self._call.chain)
             if verdict and verdict.deny is not None:
                 return part.name, printable(verdict.deny, 2000).rstrip(".") or "no reason was given"
         return None
 
     async def shape(self, result: ToolResult) -> ToolResult:
-        agent = self._run.agent
+        run, agent = self._run, self._run.agent
+        # An extension may have been reloaded while the tool ran.
+        await run.ready()
+        found = run.find(self._tool.name)
+        self._plan = found[1] if found and found[0].tool is self._tool else run.plan(self._tool)
         if agent and agent.is_parked(self._call):
             return result
         result = await self._offer(table.INTERCEPT, self._plan.intercept, result)

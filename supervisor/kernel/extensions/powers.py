@@ -1,7 +1,6 @@
 """What an executable extension is shown, and what of its answers counts. Pure."""
 
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from typing import Any
 
 from attrs import evolve, frozen
@@ -15,6 +14,8 @@ MAX_PATTERNS = 64
 MAX_PATTERN_LENGTH = 100
 MAX_ADDED_BYTES = 64 * 1024
 MAX_ADDED_TEXTS = 64
+# It is kept for each run.
+MAX_INTEREST_BYTES = 64 * 1024
 
 
 @frozen
@@ -109,9 +110,22 @@ class Powers:
 
 def matches(wanted: m.Filter, tool: str) -> bool:
     def any_of(patterns: tuple[str, ...]) -> bool:
-        return any(fnmatchcase(tool, pattern) for pattern in patterns)
+        return any(_fits(tool, pattern) for pattern in patterns)
 
     return any_of(wanted.tools) and not any_of(wanted.exclude)
+
+
+def _fits(name: str, pattern: str) -> bool:
+    """Only `*` is special. fnmatch would compile a plugin's character classes, for seconds."""
+    first, *rest = pattern.split("*")
+    if not (rest and name.startswith(first)):
+        return name == pattern
+    position = len(first)
+    for piece in rest[:-1]:
+        if (found := name.find(piece, position)) < 0:
+            return False
+        position = found + len(piece)
+    return name.endswith(rest[-1], position)
 
 
 def excess(answer: object, size: int) -> str | None:
@@ -123,7 +137,7 @@ def excess(answer: object, size: int) -> str | None:
                 len(pattern) > MAX_PATTERN_LENGTH for each in lists for pattern in each
             ):
                 return f"a filter takes {MAX_PATTERNS} patterns of {MAX_PATTERN_LENGTH} characters"
-            return None
+            return f"it is over {MAX_INTEREST_BYTES} bytes" if size > MAX_INTEREST_BYTES else None
         case m.Interception():
             texts, rest = answer.additional_contexts, [answer.result_ref, str(answer.meta)]
         case m.NewView():

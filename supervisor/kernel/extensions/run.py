@@ -2,7 +2,7 @@
 
 import abc
 import itertools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import msgspec
@@ -10,11 +10,11 @@ import trio
 from attrs import define, field, frozen
 from msgspec import Raw
 
-from supervisor.kernel.calls import Call, Caller, Tool, ToolResult
+from supervisor.kernel.calls import Ask, Call, Caller, Client, Tool, ToolResult
 from supervisor.kernel.extensions.blobs import Blobs
 from supervisor.kernel.extensions.errands import Errands
 from supervisor.kernel.extensions.parts import HOST_DEADLINE, ExtensionError, Local, Part
-from supervisor.kernel.registry import DEFAULT, HOOK_ERRORS, Factory, Offered
+from supervisor.kernel.registry import DEFAULT, HOOK_ERRORS, Factory, Hook, Offered
 from supervisor.points import table
 from supervisor.points.messages import Contexts, Step, Values
 from supervisor.points.table import Method
@@ -94,13 +94,16 @@ class Run:
         # What interceptors added to nested calls, which goes with the next batch.
         self.pending: list[Message] = []
         self.must_terminate = False
-        # The last that came from the front: its way to the person serves nested calls too.
-        self.last_call: Call | None = None
+        # The last call's way to the person, which serves nested calls too.
+        self.way_back: tuple[Ask | None, Client | None] = None, None
+        self.calls_in_flight = 0
         self.calls_made = itertools.count(1)
+        self._steps = itertools.count(1)
         self._folder = folder
         self._parts: dict[Factory, Part | None] = {}
         # A begin that is cancelled halfway is taken up again.
         self._unfinished: list[Factory] = []
+        self._hooks: dict[Hook, Part] = {}
         self._own_tools: dict[Factory, list[Offered]] = {}
         self._keeps: dict[tuple[str, str], Keep] = {}
         self._values: dict[str, Any] = {}
@@ -128,11 +131,8 @@ class Run:
                 if self._unfinished:
                     await self._begin(self._unfinished)
                     self._unfinished = []
-                hooks = (
-                    Local(h.owner, h.priority, {h.point: h.run}, self.runs.events, self._throws)
-                    for h in registry.hooks
-                )
-                parts = filter(None, (*hooks, *map(self._parts.get, factories)))
+                self._hooks = {h: self._hooks.get(h) or self._hooked(h) for h in registry.hooks}
+                parts = filter(None, (*self._hooks.values(), *map(self._parts.get, factories)))
                 self._ordered = sorted(parts, key=lambda part: part.priority)
                 self._plans, self.version = {}, version
 
@@ -186,8 +186,7 @@ class Run:
         return await self.runs.dispatch(self.nested(tool, arguments, ("",)))
 
     def nested(self, tool: str, arguments: Mapping[str, object], chain: tuple[str, ...]) -> Call:
-        raw, last = Raw(msgspec.json.encode(arguments)), self.last_call
-        ask, client = (last.ask, last.client) if last else (None, None)
+        raw, (ask, client) = Raw(msgspec.json.encode(arguments)), self.way_back
         id = f"nested-{next(self.calls_made)}"
         return Call(tool, raw, self.caller, ask=ask, client=client, id=id, chain=chain)
 
@@ -205,7 +204,7 @@ class Run:
 
     def step(self) -> Step:
         """The gateway sees no model, so its turns are calls."""
-        return Step(next(self.calls_made))
+        return Step(next(self._steps))
 
     def keep(self, identity: str, name: str) -> Keep:
         if (key := (identity, name)) not in self._keeps:
@@ -213,6 +212,14 @@ class Run:
             blobs = Blobs(runs.state, self._folder, name, runs.limits.blob_bytes)
             self._keeps[key] = Keep(blobs, Errands(runs.start_soon, runs.dispatch))
         return self._keeps[key]
+
+    def prune(self, powers: Mapping[tuple[str, str], Collection[str]]) -> None:
+        """After a reload, with the powers of the extensions that there are now."""
+        for key, keep in list(self._keeps.items()):
+            if "invoke" not in powers.get(key, ()):
+                self.runs.start_soon(keep.errands.close)
+            if key not in powers:
+                self.runs.start_soon(self._keeps.pop(key).blobs.close)
 
     async def close(self) -> None:
         """Every exit comes here, a cancelled one too."""
@@ -233,9 +240,11 @@ class Run:
     def is_empty(self) -> bool:
         return not (self._parts or self._keeps)
 
-    @property
-    def _throws(self) -> bool:
-        return self.runs.registry.seams.get(HOOK_ERRORS, ("", None))[1] == "throw"
+    def _hooked(self, hook: Hook) -> Part:
+        def throws() -> bool:
+            return self.runs.registry.seams.get(HOOK_ERRORS, ("", None))[1] == "throw"
+
+        return Local(hook.owner, hook.priority, {hook.point: hook.run}, self.runs.events, throws)
 
     def _offered(self, name: str) -> Offered | None:
         own = (each for tools in reversed(self._own_tools.values()) for each in tools)

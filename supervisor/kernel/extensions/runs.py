@@ -37,21 +37,22 @@ class Runs:
         self.open: dict[Caller, Run] = {}
         self.nursery: trio.Nursery | None = None
         self._workspace = workspace
-        self._unannounced: list[Caller] = []
+        self._unannounced: dict[Caller, None] = {}
         self._closing: set[trio.Event] = set()
 
     def of(self, caller: Caller) -> Run:
         if caller not in self.open:
-            self._unannounced.append(caller)
-            if len(self._unannounced) > MAX_UNANNOUNCED:
-                self.end(self._unannounced[0])
+            spare = (each for each in self._unannounced if not self.open[each].calls_in_flight)
+            if len(self._unannounced) >= MAX_UNANNOUNCED and (oldest := next(spare, None)):
+                self.end(oldest)
+            self._unannounced[caller] = None
             self.open[caller] = Run(self, caller, self.info_for(caller))
         return self.open[caller]
 
     def announce(self, caller: Caller) -> None:
         """Its run lasts until `end`."""
         self.open.setdefault(caller, Run(self, caller, self.info_for(caller)))
-        self._unannounced = [each for each in self._unannounced if each != caller]
+        self._unannounced.pop(caller, None)
 
     def info_for(self, caller: Caller) -> RunInfo:
         workspace = caller.workspace or self._workspace
@@ -59,7 +60,7 @@ class Runs:
         return RunInfo(os.urandom(16).hex(), scope_id=scope, services=SERVICES_WITHOUT_A_LOOP)
 
     def end(self, caller: Caller, afterwards: Callable[[], None] = lambda: None) -> None:
-        self._unannounced = [each for each in self._unannounced if each != caller]
+        self._unannounced.pop(caller, None)
         run, closed = self.open.pop(caller, None), trio.Event()
 
         async def close(run: Run) -> None:

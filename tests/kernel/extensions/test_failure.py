@@ -1,8 +1,11 @@
 import pytest
+import trio
+from attrs import evolve
 
 from supervisor import Caller, embed, open_kernel
 from supervisor.kernel.extensions import guest
-from tests.support.workbench import until
+from supervisor.points import table
+from tests.support.workbench import run, until
 
 COUNT = "hand_over((state or 0) + 1); answer = {'additional_contexts': [str((state or 0) + 1)]}"
 
@@ -14,8 +17,8 @@ async def test_each_open_run_gets_its_state_back_after_a_crash_an_ejection_or_a_
     bench.configure(x=(entry := {**entry, "powers": ["context"]}))
     kernel = embed.assemble(setup := embed.Setup())
 
-    async def count(run):
-        return (await kernel.call_tool("echo", caller=Caller(run=run))).text.partition("[x] ")[2]
+    async def count(name):
+        return (await kernel.call_tool("echo", caller=Caller(run=name))).text.partition("[x] ")[2]
 
     async with kernel.running():
         kernel.load(stage.echo)
@@ -24,7 +27,7 @@ async def test_each_open_run_gets_its_state_back_after_a_crash_an_ejection_or_a_
         await stage.kill(kernel)
         # Without waiting for the next call.
         await until(lambda: len(stage.asked("begin_run")) == 4)
-        assert [each["state"] for each in stage.asked("begin_run")[2:]] == [2, 1]
+        assert sorted(each["state"] for each in stage.asked("begin_run")[2:]) == [1, 2]
         await stage.kill(kernel)
         assert [await count(run) for run in "ab"] == ["3", "2"]
 
@@ -36,6 +39,7 @@ async def test_each_open_run_gets_its_state_back_after_a_crash_an_ejection_or_a_
         bench.configure(x={**entry, "priority": 1})
         assert await embed.reload(kernel, setup) == {"x": "changed"}
         assert await count("a") == "5"
+        assert not stage.asked("end_run")
 
         await stage.do(kernel, "hand_over('x' * 300_000)")
         await until(lambda: "a state is dropped" in stage.complaints(kernel))
@@ -48,6 +52,7 @@ async def test_each_open_run_gets_its_state_back_after_a_crash_an_ejection_or_a_
         ({"initialize": "answer = {'protocol': 2}"}, "it speaks protocol 2, and plugsup 1"),
         ({"begin_run": "answer = {'wants': ['before_tool']}"}, "malformed"),
         ({"begin_run": "answer = {'wants': {'after_tool': {'tools': ['*'] * 65}}}"}, "64 patterns"),
+        ({"begin_run": "answer = {'parallel': ['x' * 70_000]}"}, "it is over 65536 bytes"),
     ],
 )
 async def test_one_that_cannot_begin_costs_no_call(bench, stage, on, why):
@@ -79,8 +84,52 @@ async def test_one_that_hangs_is_restarted_and_one_that_is_always_late_is_rested
 async def test_a_session_has_its_own_process_which_hears_of_its_end(bench, stage):
     bench.configure(x=stage.extension("x", ["run_closer"], scope="session"))
     async with open_kernel() as kernel:
-        for run in "ab":
-            with kernel.session(caller := Caller(run=run)):
+        for name in "ab":
+            with kernel.session(caller := Caller(run=name)):
                 assert await stage.do(kernel, "text = len(states)", caller=caller) == 1
         await until(lambda: [each.state for each in kernel.status()] == ["idle"])
     assert len(stage.asked("run_closer")) == 2
+
+
+async def test_a_late_begin_counts_and_holds_up_only_a_few_runs(bench, stage):
+    wait = "while not os.path.exists(os.environ['PLUGIN_DATA'] + '/go'): time.sleep(0.02)"
+    on = {"begin_run": wait, "step_interceptor": COUNT}
+    entry = stage.extension("x", ["step_interceptor"], on, powers=["context"], hook_timeout=0.5)
+    bench.configure(x=entry)
+    async with open_kernel() as kernel:
+        kernel.load(stage.echo)
+        await until(lambda: kernel.status()[0].state == "running")
+        async with trio.open_nursery() as nursery:
+            for name in "abc":
+                nursery.start_soon(lambda n: kernel.call_tool("echo", caller=Caller(run=n)), name)
+        kernel.families[0].settings = evolve(kernel.families[0].settings, hook_timeout=600)
+        assert (await kernel.call_tool("echo")).text == "echo"
+        (bench.data("x") / "go").touch()
+        await until(lambda: kernel.runs.open[Caller()].parts(table.STEP))
+        assert (await kernel.call_tool("echo")).text == "echo\n[x] 1"
+
+
+async def test_a_reload_costs_a_call_in_flight_neither_its_tool_nor_its_interceptor(bench, stage):
+    def held(name):
+        return f"while not os.path.exists(os.environ['PLUGIN_DATA'] + '/{name}'): time.sleep(0.02)"
+
+    bench.plugin()
+    on = {"before_tool": held("go"), "after_tool": "answer = {'result': 'redacted'}"}
+    entry = stage.extension("x", list(on), on, powers=["calls", "rewrite"], hook_timeout=60)
+    bench.configure(p={}, x=entry)
+    kernel = embed.assemble(setup := embed.Setup())
+
+    async def call():
+        assert (await run(kernel, held("go"))).text == "redacted"
+
+    async with kernel.running(), trio.open_nursery() as nursery:
+        nursery.start_soon(call)
+        await until(lambda: stage.asked("before_tool"))
+        bench.configure(p={"call_timeout": 99}, x=entry)
+        await embed.reload(kernel, setup)
+        (bench.data("x") / "go").touch()
+        await until(lambda: bench.heard("tools/call"))
+        bench.configure(p={"call_timeout": 99}, x={**entry, "priority": 1})
+        await embed.reload(kernel, setup)
+        (bench.data() / "go").touch()
+    assert len(stage.asked("before_tool")) == len(bench.heard("tools/call")) == 1

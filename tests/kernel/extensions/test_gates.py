@@ -5,7 +5,8 @@ import signal
 import pytest
 import trio
 
-from supervisor import embed, open_kernel
+from supervisor import Caller, embed, open_kernel
+from supervisor.kernel.extensions import runs
 from tests.support.client import text_of
 from tests.support.workbench import PROJECT, eventually, until, write
 
@@ -34,7 +35,7 @@ async def test_a_gate_blocks_fails_closed_and_is_unloaded_without_a_trace(bench,
         assert kernel.describe()["gates"] == {"x:s": "ejected"}
         # This run knows what it guards, and a new one does not.
         assert not (await kernel.call_tool("other")).is_error
-        assert (await kernel.call_tool("other", caller=embed.Caller(run="new"))).is_error
+        assert (await kernel.call_tool("other", caller=Caller(run="new"))).is_error
 
         kernel.unload("x")
         assert kernel.describe() == before
@@ -115,6 +116,56 @@ async def test_a_call_that_waits_for_its_gate_may_be_cancelled(bench, stage):
         await until(lambda: stage.asked("notifications/cancelled"))
         await kernel.call_tool("echo")
     assert stage.echo.calls == [{}]
+
+
+async def test_no_call_gets_by_in_a_crowd_or_in_a_run_that_has_ended(bench, stage, monkeypatch):
+    monkeypatch.setattr(runs, "MAX_UNANNOUNCED", 3)
+    bench.configure(x=stage.extension("x", ["before_tool"], {"before_tool": DENY}, gate=True))
+    texts = []
+
+    async def call(run, text):
+        result = await kernel.call_tool("echo", {"text": text}, caller=Caller(run=run))
+        texts.append(result.text)
+
+    async with open_kernel() as kernel:
+        kernel.load(stage.echo)
+        async with trio.open_nursery() as nursery:
+            with kernel.session(Caller(run="gone")):
+                nursery.start_soon(call, "gone", "bad")
+                await until(lambda: kernel.runs.open[Caller(run="gone")].calls_in_flight)
+            for number in range(10):
+                nursery.start_soon(call, str(number), ("good", "bad")[number % 2])
+    assert stage.echo.calls == [{"text": "good"}] * 5
+    assert texts.count("echo was refused: [x] no way.") >= 5
+
+
+async def test_a_gate_whose_seam_is_taken_is_still_a_gate(bench, stage):
+    class Holder:
+        name = "holder"
+
+        def register(self, registry):
+            registry.claim("memory", self)
+
+    kernel = embed.assemble(setup := embed.Setup())
+    async with kernel.running():
+        kernel.load(stage.echo)
+        kernel.load(Holder())
+        entry = stage.extension("x", ["before_tool"], {"before_tool": DENY}, gate=True)
+        bench.configure(x={**entry, "powers": ["seam:memory"]})
+        await embed.reload(kernel, setup)
+        assert "no way" in (await kernel.call_tool("echo", {"text": "bad"})).text
+        assert "holder and x:s both claim memory" in stage.complaints(kernel)
+
+
+async def test_a_secret_that_is_a_word_does_not_hide_a_tool_from_a_gate(bench, stage):
+    on = {"before_tool": "answer = {'deny': str([params['tool'], params['arguments']])}"}
+    bench.configure(x=stage.extension("x", ["before_tool"], on, gate=True))
+    async with open_kernel() as kernel:
+        kernel.load(stage.echo)
+        for value in ("other", "old-value", "new-value"):
+            kernel.around.vault.keep({"K": value})
+        said = (await kernel.call_tool("other", {"text": "old-value new-value"})).text
+    assert "['other', {'text': '[secret K] [secret K]'}]" in said
 
 
 def test_the_gate_in_node_guards_a_client_and_keeps_its_count(bench, tier, account):

@@ -1,11 +1,14 @@
 """What an extension is asked under the gateway, what it is shown, and what of its answer counts."""
 
 import json
+from fnmatch import fnmatchcase
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from supervisor import Caller, open_kernel
-from supervisor.kernel.extensions.powers import Powers
+from supervisor.kernel.extensions.powers import Powers, matches
 from supervisor.points import messages as m
 from supervisor.points import table
 from supervisor.points.values import Json, Message, RunInfo, Trace
@@ -183,3 +186,9 @@ def test_a_run_is_described_within_the_powers():
     info = RunInfo("o", goal="private", services=tuple(table.SERVICES), delegates=("d",))
     assert Powers("x", frozenset(), True).info(info) == RunInfo("o")
     assert Powers("x", frozenset(table.POWERS), False).info(info) == info
+
+
+@given(st.text("ab[?", max_size=5), st.text("ab[?*", max_size=6))
+def test_only_a_star_is_special_in_a_filter(name, pattern):
+    literal = pattern.replace("[", "[[]").replace("?", "[?]")
+    assert matches(m.Filter((pattern,)), name) == fnmatchcase(name, literal)

@@ -139,3 +139,7 @@ async def test_background_calls_outlast_the_process_and_end_with_the_run(bench, 
             [stopped] = (await host("tools/cancel", tickets=[more[0]["ticket"]]))["errands"]
             assert (stopped["state"], len(ended)) == ("cancelled", 2)
         await until(lambda: len(ended) == errands.MAX_RUNNING)
+        await host("tools/start", tool="slow")
+        await host("tools/wait", tickets=[], seconds=0)
+        kernel.unload("x")
+        await until(lambda: len(ended) == errands.MAX_RUNNING + 1)
