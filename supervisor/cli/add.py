@@ -91,6 +91,8 @@ def _server(name: str, options: dict[str, Any]) -> tuple["Server", list["Grant"]
         raise click.UsageError("A URL takes no arguments, --cwd or --env.")
     if not url and (options["headers"] or options["transport"]):
         raise click.UsageError("--header and --transport are for a URL.")
+    if any(named_in_text(word) or "${WORKSPACE}" in word for word in words):
+        raise click.UsageError("Placeholders are filled in only in --env and --header.")
     grants = [switch("sandbox")] if options["sandbox"] else []
     for grant in grants_of(options):
         if grant.key == "env" and looks_secret(*grant[1:]) and not named_in_text(grant.value):
@@ -105,4 +107,5 @@ def _server(name: str, options: dict[str, Any]) -> tuple["Server", list["Grant"]
             headers[header] = value
     sse = options["transport"] and options["transport"] == "sse"
     argv = () if url else words
-    return Server(name, argv, url, sse, env, headers, options["cwd"], os.getcwd()), grants
+    server = Server(name, argv, url, sse, env, headers, cwd=options["cwd"], project=os.getcwd())
+    return server, grants

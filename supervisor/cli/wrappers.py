@@ -1,5 +1,6 @@
 """What `add` and `import` share: show a server that is to be wrapped, ask, and install it."""
 
+import json
 import shlex
 import sys
 from collections.abc import Sequence
@@ -111,8 +112,9 @@ def what_is_left(adoption: "Adoption", plugin: dict[str, Any]) -> list[str]:
     ]
     if words:
         commands.append(shlex.join(["plugsup", "grant", adoption.name, *words]))
-    if any(each.key == "headers" for each in left):
-        commands.append(f"this command again with --grant, for the headers of {adoption.name}")
+    for _, server, line in (each for each in left if each.key == "headers"):
+        header, value = map(json.dumps, line.split(": ", 1))
+        commands.append(f"in its entry of the config, headers.{server}.{header} = {value}")
     return commands
 
 

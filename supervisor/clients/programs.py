@@ -52,12 +52,13 @@ class Programs:
             raise UnfitError(f"its cwd, {cwd}, is no folder")
         folder = cwd or server.project
         command = self._command(server.argv[0], folder, notes)
-        server = evolve(server, argv=(command, *server.argv[1:]), notes=tuple(notes))
         is_uv_run = name == "uv" and "run" in server.argv
         # These are known by their names alone, when they are prepared or refused.
         is_known = describe(StdioServer("", name, server.argv[1:]))
         if (is_known or is_uv_run) and "/" in command:
             raise UnfitError(f"{name} is not on the PATH. Add {os.path.dirname(command)} to it")
+        notes += ["it does not start in its cwd"] * bool(cwd and is_known)
+        server = evolve(server, argv=(command, *server.argv[1:]), notes=tuple(notes))
         if is_known:
             return Program((_for_engine if is_engine(name) else _anchored)(server, folder))
         if is_uv_run:

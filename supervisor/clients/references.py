@@ -28,12 +28,14 @@ class References:
         self._pattern = re.compile(_BRACED + bare, re.A)
 
     def fill(self, text: str, notes: list[str], key: str = "", own: Mapping[str, str] = {}) -> str:
-        """`key` is the variable or header that has this text."""
+        """`key` is the variable or header that has this text; `own` are the server's variables."""
 
         def filled(found: re.Match[str]) -> str:
             inner = found[found.lastindex or 0]
             if inner in own:
-                return own[inner]
+                # A secret stays a name here. Unwrapping fills it in where that is safe.
+                is_secret = "\0" in own[inner] or looks_secret(inner, own[inner])
+                return f"${{{inner}}}" if is_secret else own[inner]
             if self._literal:
                 return found[0]
             # Gemini leaves what it cannot fill, as in the password `pa$word`.

@@ -78,7 +78,7 @@ def rewrite(changes: Sequence[tuple[Table, list[str], dict[str, Any]]]) -> str:
             raise UnfitError(f"{source.file} has changed meanwhile. Import it again")
         for name in names:
             del entries[name]
-        new = {} if _is_served(entries, source.file) else {NAME: entry}
+        new = {} if _is_served(entries, source) else {NAME: entry}
         entries |= new
         if source.client == "codex":
             text = _replace_in_toml(text, names, new, expected)
@@ -97,16 +97,18 @@ def rewrite(changes: Sequence[tuple[Table, list[str], dict[str, Any]]]) -> str:
     return backup
 
 
-def _is_served(entries: dict[str, Any], file: str) -> bool:
+def _is_served(entries: dict[str, Any], source: Source) -> bool:
     """Whether an entry that is there already offers the installed plugins."""
     for entry in entries.values():
         is_off = at(entry, "disabled") or at(entry, "enabled") is False
-        if not is_off and (words := own_arguments(entry)):
+        # In a stranger's project, anything may call itself ./plugsup.
+        is_doubtful = source.foreign and at(entry, "command") != NAME
+        if not (is_off or is_doubtful) and (words := own_arguments(entry)):
             options = re.sub(r" --[\w-]+[= ]\S+", "", " ".join(w.replace(" ", "") for w in words))
             if options in ("serve", "connect"):
                 return True
     if NAME in entries:
-        message = f"the entry {NAME} of {file} does not serve the installed plugins"
+        message = f"the entry {NAME} of {source.file} does not serve the installed plugins"
         raise UnfitError(f"{message}. Rename it, and import again")
     return False
 

@@ -53,7 +53,7 @@ class Survey:
             origin = {**where, "name": printable(name, 80)}
             try:
                 if own_arguments(table.entries[name]) is not None:
-                    raise UnfitError("it is plugsup itself")
+                    raise UnfitError("it is an entry for plugsup")
                 plugins[name] = self._plan(server)
             except UnfitError as unfit:
                 self.skipped.append({**origin, "reason": printable(str(unfit), 500)})

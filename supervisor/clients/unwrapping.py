@@ -18,6 +18,7 @@ MAX_LAYERS = 8
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.A | re.S)
 _SHELL_SYNTAX = re.compile(r"[|&;<>()`$*?#\n]")
+_REFERENCE = re.compile(r"\$\{(\w+)\}")
 _USERINFO = re.compile(r"(https?://)([^/?#]*)@(.*)", re.S)
 # Published servers that read from a variable what their instructions put in an argument.
 _ALSO_FROM = {
@@ -101,7 +102,7 @@ def _options(argv: tuple[str, ...], *names: str) -> Iterator[tuple[str, str]]:
 
 def _moving(server: Server, options: dict[str, str | None]) -> Server:
     """Move options' values to variables. Docker's -e takes a NAME alone from its own."""
-    argv, env = [], dict(server.env)
+    argv, env = [], {}
     for option, word in _options(server.argv, *options):
         if variable := options.get(option):
             env[variable] = word
@@ -110,7 +111,19 @@ def _moving(server: Server, options: dict[str, str | None]) -> Server:
             argv += [option, found[1]]
         else:
             argv += [option, word] if option else [word]
-    return evolve(server, argv=tuple(argv), env=env)
+    return _filled(evolve(server, argv=tuple(argv)), env)
+
+
+def _filled(server: Server, table: dict[str, str]) -> Server:
+    """With these headers if it has a URL, or else variables. They may name its own variables."""
+    filled, made = dict(table), list(server.confidential)
+    for name, text in table.items():
+        filled[name] = _REFERENCE.sub(lambda found: server.env.get(found[1], found[0]), text)
+        made += [name] * (filled[name] != text)
+    server = evolve(server, confidential=tuple(made))
+    if server.url:
+        return evolve(server, headers=filled, env={})
+    return evolve(server, env=server.env | filled)
 
 
 def _is_dockers(variable: str) -> bool:
@@ -133,11 +146,11 @@ def _bridged(server: Server) -> Server:
             url = word
         elif url and re.fullmatch("--[a-z-]+", word):
             notes.append(f"mcp-remote's {word} is not carried over")
-    if not url:
-        raise UnfitError("it runs mcp-remote without a URL")
+    if not url or "${" in url:
+        raise UnfitError("mcp-remote's URL is missing, or takes a secret")
     tools = evolve(server.tools, deny=(*server.tools.deny, *deny))
-    bare = evolve(server, argv=(), env={}, cwd=None, notes=(*server.notes, *notes))
-    return evolve(bare, url=url, sse=sse, headers=headers, tools=tools)
+    bare = evolve(server, argv=(), cwd=None, notes=(*server.notes, *notes))
+    return _filled(evolve(bare, url=url, sse=sse, tools=tools), headers)
 
 
 def _without_userinfo(server: Server) -> Server:

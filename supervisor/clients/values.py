@@ -31,6 +31,8 @@ class Server:
     sse: bool | None = None
     env: dict[str, str] = field(factory=dict, repr=False)
     headers: dict[str, str] = field(factory=dict, repr=False)
+    # The variables and headers that were made from a secret, whatever they look like.
+    confidential: tuple[str, ...] = ()
     cwd: str | None = None
     # Where its client would have started it, if that is known.
     project: str | None = None

@@ -81,7 +81,7 @@ class Wrapping:
         for name, value in (server.headers if server.url else server.env).items():
             if key == "env" and _REPLACED.fullmatch(name):
                 notes.append(f"its {name} is left out, since plugsup sets that")
-            elif template := _template(Slot(key, name), value, moved):
+            elif template := _template(Slot(key, name), value, moved, name in server.confidential):
                 templates[Slot(key, name)] = template
             else:
                 plain[name] = value
@@ -119,8 +119,10 @@ def _refuse_exposure(server: Server, public: bool) -> None:
         )
     if "\0" in (server.cwd or ""):
         raise UnfitError("its cwd names a variable that cannot be filled in")
+    secrets = {k: v for k, v in server.env.items() if "\0" in v or credentials.looks_secret(k, v)}
+    telling = {*(f"${name}" for name in secrets), *(() if public else secrets.values())}
     for position, word in enumerate(server.argv):
-        if "\0" in word:
+        if "\0" in word or telling & {word, *re.split(r"""[\s=:"'}]""", word.replace("${", "$"))}:
             raise UnfitError(
                 f"argument {position} takes a secret, an input or an unset variable, and any user"
                 " could read it in `ps`. Pass it in env if the server allows"
@@ -132,7 +134,7 @@ def _refuse_exposure(server: Server, public: bool) -> None:
         )
 
 
-def _template(slot: Slot, value: str, moved: dict[str, str]) -> str | None:
+def _template(slot: Slot, value: str, moved: dict[str, str], known: bool) -> str | None:
     """The value with holes, if it has a secret. A literal one is added to `moved`."""
     if "\0" in slot.name or credentials.in_arguments([slot.name]) is not None:
         raise UnfitError("the name of a variable or a header is itself like a credential")
@@ -143,7 +145,7 @@ def _template(slot: Slot, value: str, moved: dict[str, str]) -> str | None:
         if credentials.beside_holes(value):
             raise UnfitError(f"{slot.name} joins a credential to a reference. Use one or the other")
         template = value
-    elif credentials.looks_secret(slot.name, value):
+    elif known or credentials.looks_secret(slot.name, value):
         scheme = _SCHEME.match(value)
         start = scheme.end() if scheme else 0
         try:

@@ -112,6 +112,8 @@ def test_what_only_starts_a_server_is_left_out(user):
     wrapper = user.wrapped(**command(bridge, env={"A": f"Bearer {TOKEN}"}))
     assert wrapper.entry == {"type": "streamable-http", "url": URL}
     assert (wrapper.moved, wrapper.tools.deny) == ({"Authorization": TOKEN}, ("drop*",))
+    bridge = command(f"npx mcp-remote {URL} --header X-Team:${{A_KEY}}", env={"A_KEY": "short"})
+    assert user.wrapped(**bridge).moved == {"X-Team": "short"}
 
 
 def test_a_credential_leaves_the_arguments_and_the_url_or_the_server_is_skipped(user):
@@ -125,6 +127,8 @@ def test_a_credential_leaves_the_arguments_and_the_url_or_the_server_is_skipped(
         (command(f"npx notes --key {TOKEN}"), "argument 3 holds a credential"),
         (command(f"{TOKEN} x"), "argument 0 holds a credential"),
         (command("npx notes ${env:A_TOKEN}"), "argument 2 takes a secret"),
+        (command("npx notes -k=${A_KEY}", env={"A_KEY": "short"}), "argument 2 takes a secret"),
+        (command("npx notes -p short", env={"A_KEY": "short"}), "argument 3 takes a secret"),
         ({"url": f"{URL}?k={TOKEN}"}, "its URL holds a credential"),
         (command("npx notes", env={"A": f"{TOKEN}:${{B_TOKEN}}"}), "joins a credential"),
     ):
