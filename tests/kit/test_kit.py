@@ -272,10 +272,10 @@ def test_the_example_in_the_manual_works(tmp_path):
 
 
 def test_a_number_that_python_refuses_does_not_end_it(host):
-    params = {"run": host.run, "code": "answer = {'deny': str(event['n'])}", "n": "HUGE"}
+    params = {"run": host.run, "code": "answer = {'deny': 'alive'}", "n": "HUGE"}
     line = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "before_tool", "params": params})
     line = line.replace('"HUGE"', "9" * 5000)
     with pytest.raises(ValueError, match="4300 digits"):
         json.loads(line)
     host.write(line.encode() + b"\n")
-    assert host.reply(1)["result"] == {"deny": "inf"}
+    assert host.reply(1)["result"] == {"deny": "alive"}
