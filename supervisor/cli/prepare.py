@@ -53,9 +53,12 @@ def prepare(
     with expecting_faults():
         from supervisor.prepare.preparing import Outcome
         from supervisor.store import load_config
+        from supervisor.store.seal import Seal
 
         loaded, outcomes = load_config(config), list[Outcome]()
         for root in dict.fromkeys([root_of(each, loaded) for each in plugins] or loaded.by_path):
+            if root in loaded.installed:
+                Seal(loaded.installed[root]).verify()
             plugin = load_agent_plugin(DiskFileSystem(), root, limits=loaded.load_limits)
             if isinstance(plugin, Rejection):
                 name = loaded.names.get(root, root)

@@ -28,6 +28,7 @@ _UV_VARIABLE = re.compile(
 _UV_INDEXES = ("index", "index-url", "extra-index-url", "no-index")
 _UV_KEYS = {*_UV_INDEXES, "find-links", "index-strategy", "exclude-newer", "allow-insecure-host"}
 _UV_KEYS |= {"native-tls", "system-certs", "http-proxy", "https-proxy", "no-proxy"}
+_YES = ("1", "true", "yes", "on")
 _LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
 _CONFIDENTIAL = re.compile(r"auth|password|token", re.I)
 
@@ -61,8 +62,12 @@ class Mirrors:
         if "://" in place and not place.startswith("file://"):
             return place
         path = unquote(urlsplit(place).path) if "://" in place else self._expand(place)
-        self.readable.append(self._users_own(os.path.join(folder, path)))
-        return self.readable[-1]
+        path = os.path.normpath(os.path.join(folder, path))
+        # The pages of an index on disk link to files that lie beside it.
+        beside = ("files", "packages") if os.path.basename(path) == "simple" else ()
+        shown = [path, *(os.path.join(os.path.dirname(path), name) for name in beside)]
+        self.readable += map(self._users_own, shown)
+        return path
 
     def _expand(self, path: str) -> str:
         return self.shop.toolchains.home + path[1:] if path.startswith("~/") else path
@@ -154,7 +159,7 @@ def _uv_settings(mirrors: Mirrors) -> dict[str, Any]:
     files = [f"{user}/uv/uv.toml", *[each for each in files if os.path.isfile(each)][:1]]
     if named := environ.get("UV_CONFIG_FILE"):
         files = [os.path.abspath(named)]
-    elif environ.get("UV_NO_CONFIG", "").lower() in ("1", "true", "yes", "on"):
+    elif environ.get("UV_NO_CONFIG", "").lower() in _YES:
         files = []
     settings: dict[str, Any] = {}
     for file in files:
@@ -192,18 +197,13 @@ def _pip_settings(mirrors: Mirrors) -> dict[str, Any]:
     pairs = [pair for s in ("global", "install") if s in parser for pair in parser.items(s)]
     pairs += [(key[4:], value) for key, value in environ.items() if key.startswith("PIP_")]
     pip = {key.lower().replace("_", "-"): value.strip() for key, value in pairs if value.strip()}
-    settings: dict[str, Any] = {
-        key: list(map(mirrors.show, pip[key].split()))
-        for key in pip.keys() & {"extra-index-url", "find-links"}
-    }
-    # uv gives up at a folder that is missing, where pip goes on.
-    links = settings.pop("find-links", ())
-    settings["find-links"] = [each for each in links if "://" in each or os.path.exists(each)]
-    settings["allow-insecure-host"] = pip.get("trusted-host", "").split()
-    if "index-url" in pip:
+    settings: dict[str, Any] = {"allow-insecure-host": pip.get("trusted-host", "").split()}
+    lists = "extra-index-url"
+    if pip.get("no-index", "").lower() in _YES:
+        settings["no-index"], lists = True, "find-links"
+    elif "index-url" in pip:
         settings["index-url"] = mirrors.show(pip["index-url"])
-    if pip.get("no-index", "").lower() in ("1", "true", "yes", "on"):
-        settings["no-index"] = True
+    settings[lists] = list(map(mirrors.show, pip.get(lists, "").split()))
     for key, variable in (("cert", "SSL_CERT_FILE"), ("client-cert", "SSL_CLIENT_CERT")):
         if key in pip and not environ.get(variable):
             mirrors.env[variable] = mirrors.show(pip[key])

@@ -42,14 +42,14 @@ def install(request: Request, tree: str, shop: Workshop, consent: Consent) -> Re
     manifests = {path: read_manifest(f"{tree}/{path}/package.json") for path in installed}
     asked = [manifests.get(f"node_modules/{name}", {}) for name in wanted]
     program = request.program or _choose_program(asked[0], request.packages[0])
+    # As in `npx -p PACKAGE node -e ...`. Before any script, which could put a symlink in our way.
+    if program == "node" and not os.path.lexists(link := f"{tree}/node_modules/.bin/node"):
+        os.makedirs(os.path.dirname(link), exist_ok=True)
+        os.symlink(shop.toolchains.require("node"), link)
     hooks = {path: _hooks(each, f"{tree}/{path}") for path, each in manifests.items()}
     scripts = {_label(manifests[path]): text for path, text in hooks.items() if text}
     if ran := bool(scripts) and consent.allows([f"{k}: {text}" for k, text in scripts.items()]):
         _run_scripts(tree, shop, consent.online)
-    # As in `npx -p PACKAGE node -e ...`.
-    if program == "node" and not os.path.lexists(link := f"{tree}/node_modules/.bin/node"):
-        os.makedirs(os.path.dirname(link), exist_ok=True)
-        os.symlink(shop.toolchains.require("node"), link)
     return Record(
         program=f"node_modules/.bin/{program}",
         runtime="node",
@@ -81,7 +81,8 @@ def _check_origins(installed: dict[str, Any]) -> None:
         p.rpartition("node_modules/")[2] for p, e in installed.items() if not e.get("inBundle")
     }
     for path, entry in installed.items():
-        needs = [pair for kind in _KINDS for pair in dict(entry.get(kind) or {}).items()]
+        tables = [entry[kind] for kind in _KINDS if isinstance(entry.get(kind), dict)]
+        needs = [(name, str(spec)) for table in tables for name, spec in table.items()]
         strays = [name for name, spec in needs if name in fetched and not is_from_registry(spec)]
         if strays or entry.get("link") or not path.startswith("node_modules/"):
             name = strays[0] if strays else path

@@ -24,14 +24,14 @@ from supervisor.prepare.shelf import Shelf, copies_folder
 
 MANIFEST_BYTES = 1024 * 1024
 
-_OFFLINE = {"npm_config_offline": "true", "UV_OFFLINE": "1"}
+_OFFLINE = {"npm_config_offline": "true", "npm_config_update_notifier": "false", "UV_OFFLINE": "1"}
 _NOT_CACHED = re.compile(r"ENOTCACHED|network was disabled|Network connectivity is disabled")
 _UNWRITABLE = re.compile(r"EROFS|EACCES|read-only file system|permission denied", re.I)
-_PATH = re.compile(r"""(?<![\w.}])/[^'"`:\n]+""")
+_RELATIVE_PATH = re.compile(r"""\s['"`\u2018](?!E[A-Z]+\b)[\w.]""")
 
 
 class Outfitter:
-    """`handle` names the plugin to a command. `advise` is called by `overhear` and `report`."""
+    """`handle` names the plugin to a command. `advise` is called only by `report`."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class Outfitter:
             self._remedy = f"it can't be prepared: {fault}. It needs the network to download"
         # What the last launch did, and what was heard of it.
         self._is_unprepared = self._was_not_cached = False
-        self._advice: list[str] = []
+        self._advice: set[str] = set()
         self._given: set[str] = set()
 
     def equip(self, server: StdioServer, places: Places, until: ExitStack) -> Outfit:
@@ -85,7 +85,7 @@ class Outfitter:
             # so at once, rather than after minutes of trying to connect.
             server = evolve(server, env={**_OFFLINE, **server.env})
         elif request and not is_shipped:
-            self._advice.append(f"it downloads at launch, since {self._remedy}")
+            self._advice.add(f"it downloads at launch, since {self._remedy}")
         return Outfit(server, copy=copy)
 
     def report(self) -> None:
@@ -100,17 +100,17 @@ class Outfitter:
         if self._is_unprepared and not self._is_online and _NOT_CACHED.search(line):
             self._was_not_cached = True
         elif self._could_use_a_copy(line):
-            self._advice.append(
+            # For its next launch: a server that gets over this needs no advice.
+            self._advice.add(
                 "it seems to write to its own folder, which is read-only. "
                 f"To give it a copy: plugsup grant {self._handle} --private-copy"
             )
-            self.report()
 
     def _could_use_a_copy(self, line: str) -> bool:
         if self._wants_copy or self._terms.sandbox == "none" or not _UNWRITABLE.search(line):
             return False
         # A relative path is most likely in its folder, which is the usual cwd.
-        return self._plugin.root in line or not _PATH.search(line)
+        return self._plugin.root in line or bool(_RELATIVE_PATH.search(line))
 
 
 def ships(root: str, request: Request) -> bool:

@@ -99,8 +99,8 @@ class _Fetcher:
     def unpack(self, packages: Sequence[str], target: str) -> None:
         """Copy out the first source that uv wants built."""
         (notes := Path(self.home, "sources")).write_bytes(b"")
-        with self.shop.scratch() as venv:
-            result = self.install(venv, packages, "--no-build-isolation")
+        with self.shop.scratch() as scratch:
+            result = self.install(f"{scratch}/venv", packages, "--no-build-isolation")
         source = os.path.realpath(os.fsdecode(notes.read_bytes().partition(b"\0")[0] or b"/"))
         if not is_within(source, f"{self.home}/.cache"):
             if result.ok:
@@ -119,15 +119,16 @@ class _Fetcher:
 
 def _build(fetcher: _Fetcher, packages: Sequence[str], online: bool) -> None:
     shop = fetcher.shop
-    with shop.scratch() as home, shop.scratch() as venv:
-        fetcher.unpack(packages, source := f"{home}/source")
+    with shop.scratch() as home:
+        source, venv = f"{home}/source", f"{home}/venv"
+        fetcher.unpack(packages, source)
         if not (result := fetcher.install(venv, _build_tools(source), "--no-build")).ok:
             raise fetcher.failure(result)
         shop.tell(f"building from source, {'with' if online else 'without'} the network")
         shop.mend_modes(venv)
         options = ("--wheel", "--no-build-isolation", "--no-config", "--offline", "--no-sources")
         argv = ("uv", "build", *options, "-p", f"{venv}/bin/python", "-o", f"{home}/out", source)
-        job = Job(argv, _ALWAYS, (home, venv, home), (), (fetcher.python,))
+        job = Job(argv, _ALWAYS, (home,), (), (fetcher.python,))
         if not (result := shop.run(job, online=online)).ok:
             hint = "" if online else " (it had no network; --script-network gives it)"
             raise PreparationError(f"a build failed{hint}: {_gist(result.output)[-600:]}")

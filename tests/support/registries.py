@@ -1,0 +1,170 @@
+"""An npm registry and a Python index on loopback, which want a token and hold what a test makes.
+
+    with Registry(bench, monkeypatch) as registry:   # the bench's user now has it as their mirror
+        registry.npm("@demo/server")                 # npx -y @demo/server
+        registry.wheel("demo-server")                # uvx demo-server
+
+Each package's program is an MCP server with one tool, `run`, which answers with its name, or with
+`text` after running its argument `code`: JavaScript for npm, and Python as in puppet.py.
+"""
+
+import base64
+import hashlib
+import io
+import json
+import os
+import tarfile
+import threading
+import zipfile
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
+
+from supervisor.launch.spawn import PYTHON
+from tests.support.workbench import HERE, write
+
+TOKEN = "mirror-token-that-must-not-leak"
+LOGINS = f"Bearer {TOKEN}", "Basic " + base64.b64encode(f"me:{TOKEN}".encode()).decode()
+
+NODE_SERVER = """#!/usr/bin/env node
+const fs = require("fs");
+require("readline").createInterface({ input: process.stdin }).on("line", (line) => {
+  const { id, method, params } = JSON.parse(line);
+  const send = (more) => console.log(JSON.stringify({ jsonrpc: "2.0", id, ...more }));
+  if (method == "initialize") {
+    send({ result: { protocolVersion: params.protocolVersion, capabilities: { tools: {} } } });
+  } else if (method == "tools/list") {
+    send({ result: { tools: [{ name: "run", inputSchema: { type: "object" } }] } });
+  } else if (method == "tools/call") {
+    let text = params.name;
+    try { eval(params.arguments.code || ""); } catch (fault) { text = fault.code || fault; }
+    send({ result: { content: [{ type: "text", text: String(text) }] } });
+  } else if (id !== undefined) send({ error: { code: -32601, message: "no" } });
+});
+"""
+
+# A build backend that runs `build`, and then hands over the wheel that lies beside it.
+BACKEND = """import glob, os, shutil, subprocess
+def build_wheel(folder, *_, **__):
+    exec({build!r})
+    return os.path.basename(shutil.copy(glob.glob("*.whl")[0], folder))
+"""
+
+
+def tarball(top, files):
+    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as archive:
+        for path, content in files.items():
+            data = content if isinstance(content, bytes) else content.encode()
+            entry = tarfile.TarInfo(f"{top}/{path}")
+            entry.size = len(data)
+            archive.addfile(entry, io.BytesIO(data))
+    return packed.getvalue()
+
+
+def metadata(name, version, requires):
+    lines = ["Metadata-Version: 2.2", f"Name: {name}", f"Version: {version}"]
+    return "\n".join([*lines, *(f"Requires-Dist: {each}" for each in requires), ""])
+
+
+def wheel_of(name, version, files, requires):
+    module = name.replace("-", "_")
+    info, puppet = f"{module}-{version}.dist-info", (HERE / "puppet.py").read_text()
+    files = {
+        f"{module}.py": f"{puppet}\nVERSION = {version!r}\nmain = int",
+        f"{info}/METADATA": metadata(name, version, requires),
+        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        f"{info}/entry_points.txt": f"[console_scripts]\n{name} = {module}:main\n",
+        **dict(files),
+    }
+    files[f"{info}/RECORD"] = "".join(f"{path},,\n" for path in [*files, f"{info}/RECORD"])
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+        for path, text in files.items():
+            archive.writestr(path, text)
+    return f"{module}-{version}-py3-none-any.whl", packed.getvalue()
+
+
+class Registry:
+    """`requests` holds each path that was asked for, with the login that came with it."""
+
+    def __init__(self, bench, monkeypatch, tls=None):
+        self.requests, self.pages, self.wants_login = [], {}, True
+        self._packuments = {}
+        registry = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_GET(self):
+                path, login = unquote(self.path).partition("?")[0], self.headers["Authorization"]
+                registry.requests.append((path, login))
+                allowed = login in LOGINS or not registry.wants_login
+                body = registry.pages.get(path, b"") if allowed else b""
+                self.send_response(200 if body else 404 if allowed else 401)
+                self.send_header("Content-Type", "text/html" if "simple" in path else "text/plain")
+                self.send_header("Content-Length", str(len(body)))
+                self.end_headers()
+                self.wfile.write(body * (self.command == "GET"))
+
+            do_HEAD = do_GET
+
+            def log_message(self, *_):
+                pass
+
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
+        self.host = f"127.0.0.1:{self._server.server_port}"
+        self.url = f"{'https' if tls else 'http'}://{self.host}"
+        self.index = self.url.replace("://", f"://me:{TOKEN}@") + "/simple"
+        # So that no setting of this machine's leads anywhere else.
+        for name in [n for n in os.environ if n.upper().startswith(("NPM_", "PIP_", "UV_"))]:
+            monkeypatch.delenv(name)
+        monkeypatch.setenv("NPM_CONFIG_GLOBALCONFIG", str(bench.home / "no-npmrc"))
+        monkeypatch.setenv("UV_CONFIG_FILE", str(bench.home / "uv.toml"))
+        monkeypatch.setenv("UV_PYTHON", PYTHON)  # A search through pyenv's shims is slow.
+        monkeypatch.setenv("MIRROR_TOKEN", TOKEN)
+        npmrc = f"registry={self.url}/npm/\n//{self.host}/:_authToken=${{MIRROR_TOKEN}}\n"
+        self.npmrc = write(bench.home / ".npmrc", npmrc + "fetch-retries=0\n")
+        uv_toml = f'[[index]]\nurl = "{self.index}"\ndefault = true\n'
+        self.uv_toml = write(bench.home / "uv.toml", uv_toml)
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, args=[0.02], daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._server.shutdown()
+        self._server.server_close()
+
+    def npm(self, name, version="1.0.0", files=(), **manifest):
+        """Publish it as the latest, and return its tarball's URL."""
+        short = name.rpartition("/")[2]
+        manifest = {"name": name, "version": version, "bin": {short: "server.js"}, **manifest}
+        files = {"package.json": json.dumps(manifest), "server.js": NODE_SERVER, **dict(files)}
+        path = f"/npm/{name}/-/{short}-{version}.tgz"
+        self.pages[path] = packed = tarball("package", files)
+        # Some mirrors sign their URLs, which then stand in npm's lock files.
+        dist = {"tarball": f"{self.url}{path}?{TOKEN}", "shasum": hashlib.sha1(packed).hexdigest()}
+        versions = self._packuments.setdefault(name, {})
+        versions[version] = {**manifest, "dist": dist}
+        packument = {"name": name, "dist-tags": {"latest": version}, "versions": versions}
+        self.pages[f"/npm/{name}"] = json.dumps(packument).encode()
+        return self.url + path
+
+    def wheel(self, name, version="1.0", files=(), requires=()):
+        return self._offer(name, *wheel_of(name, version, files, requires))
+
+    def sdist(self, name, version="1.0", build="", tools=()):
+        """`build` is Python that its build runs, beside the file of the wheel to come."""
+        system = f'requires = {json.dumps(tools)}\nbuild-backend = "backend"\nbackend-path = ["."]'
+        files = {
+            "PKG-INFO": metadata(name, version, ()),
+            "pyproject.toml": f"[build-system]\n{system}\n",
+            "backend.py": BACKEND.format(build=build),
+            **dict([wheel_of(name, version, (), ())]),
+        }
+        top = f"{name.replace('-', '_')}-{version}"
+        return self._offer(name, f"{top}.tar.gz", tarball(top, files))
+
+    def _offer(self, name, file, content):
+        self.pages[f"/files/{file}"] = content
+        page = self.pages.get(f"/simple/{name}/", b"")
+        self.pages[f"/simple/{name}/"] = page + f'<a href="/files/{file}">{file}</a>'.encode()
+        return f"{self.url}/files/{file}"
