@@ -32,6 +32,7 @@ class Narrator:
         # What the model has said in this turn, and whether its last line is still open.
         self._said: list[str] = []
         self._is_mid_line = False
+        self._asked: Question | None = None
 
     def hear(self, event: "AgentEvent") -> None:
         if not event.depth:
@@ -76,17 +77,21 @@ class Narrator:
             say(f"{name}: {msgspec.json.encode(reply).decode()}", err=bool(self._turns))
         if result.failure:
             self._tell(f"plugsup: {printable(result.failure)}")
-        if result.stop_reason == "parked" and result.question:
+        if (
+            result.stop_reason == "parked"
+            and result.question
+            and result.question is not self._asked
+        ):
             self._show(result.question)
-        if self._turns:
+        if self._turns or self._usage.input_tokens:
             usage = self._usage
             self._tell(
-                f"plugsup: {result.stop_reason} after {self._turns} turn{'s' * (self._turns > 1)}; "
+                f"plugsup: {result.stop_reason} after {self._turns} turn{'s' * (self._turns != 1)}; "
                 f"{usage.input_tokens} tokens in ({usage.cached_tokens} cached), "
                 f"{usage.output_tokens} out{f'; run {result.id}' * bool(result.id)}"
             )
         elif not result.failure and result.stop_reason not in ("parked", "controlled"):
-            self._tell(f"plugsup: {result.stop_reason}; the model was not asked")
+            self._tell(f"plugsup: {result.stop_reason}, with no new turn")
         if again:
             self._tell(f"plugsup: {again}")
 
@@ -97,6 +102,7 @@ class Narrator:
 
     async def answer(self, question: "Question") -> str | None:
         """None if the person ends the input. Numbers stand for their options."""
+        self._asked = question
         self._show(question)
         while (line := await _typed("? ")) == "":
             pass

@@ -45,7 +45,7 @@ def calls(dice):
 async def test_200_turns_end_with_a_consistent_log_while_children_are_killed(bench):
     for name in "pq":
         bench.plugin(name)
-    bench.configure("[restart]\nmax_crashes = 1000\nmax_failed_starts = 1000", p={}, q={})
+    bench.configure("[restart]\nmax_crashes = 1000\nmax_backoff = 0.1", p={}, q={})
     dice, killed, turns, asked = random.Random(SEED), Counter(), 0, []
     fatal = dict.fromkeys(dice.sample(range(1, TURNS), KILLS))
 
