@@ -84,9 +84,9 @@ class Narrator:
         ):
             self._show(result.question)
         if self._turns or self._usage.input_tokens:
-            usage = self._usage
+            usage, turns = self._usage, self._turns
             self._tell(
-                f"plugsup: {result.stop_reason} after {self._turns} turn{'s' * (self._turns != 1)}; "
+                f"plugsup: {result.stop_reason} after {turns} turn{'s' * (turns != 1)}; "
                 f"{usage.input_tokens} tokens in ({usage.cached_tokens} cached), "
                 f"{usage.output_tokens} out{f'; run {result.id}' * bool(result.id)}"
             )
