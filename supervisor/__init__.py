@@ -13,10 +13,11 @@
     gateway   the kernel as one MCP server; `web` puts it on HTTP
     agent     the kernel under our own loop; models; flows
     daemon    one kernel for many agents; `bridge`, `service` and `telemetry` go with it
+    install   installed plugins; `prepare` fetches their packages; `clients` reads MCP configs
     cli       the `plugsup` command
 
-Only the names in `__all__` are public. They are imported on first use: the kernel needs Linux,
-the loader does not, and `plugsup connect` needs neither.
+Only the names in `__all__`, here and in `agent`, are public. They are imported on first use:
+the kernel needs Linux, the loader does not, and `plugsup connect` needs neither.
 """
 
 import importlib

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-import supervisor
+import supervisor.agent
 from tests.support.workbench import PROJECT
 
 
@@ -27,8 +27,9 @@ def test_the_embedding_example_sees_a_recovery(bench):
     assert re.search(r"kind='running'.*\nstill here", run_example("embed.py"))
 
 
-def test_every_public_name_exists_and_is_in_the_manual():
+@pytest.mark.parametrize("module", [supervisor, supervisor.agent])
+def test_every_public_name_exists_and_is_in_the_manual(module):
     manual = (PROJECT / "docs/python.md").read_text()
-    for name in supervisor.__all__:
-        assert getattr(supervisor, name).__name__ == name
+    for name in module.__all__:
+        assert getattr(module, name).__name__ == name
         assert f"`{name}" in manual

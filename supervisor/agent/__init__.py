@@ -5,8 +5,10 @@
     session     the history, as its `records` make it; `journal` keeps them on disk
     conductor   the loop's say in each call, and the services; `batch` runs one turn's calls
     children    forks and delegates
+    models      the providers, retry and fallback
+    flows       a plugin's flows, registered and run
 
-The names in `__all__` are imported on first use, since a flow needs none of them.
+The names in `__all__` are imported on first use, since a flow needs no loop.
 """
 
 import importlib
@@ -14,6 +16,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from supervisor.agent.agent import Agent
+    from supervisor.agent.flows import FlowError, FlowInfo, Flows, FlowTurn
     from supervisor.agent.models.providers import resolve_model
     from supervisor.agent.models.retry import Retry
     from supervisor.agent.models.scripted import ScriptedModel
@@ -24,6 +27,10 @@ if TYPE_CHECKING:
 __all__ = [
     "Agent",
     "AgentEvent",
+    "FlowError",
+    "FlowInfo",
+    "FlowTurn",
+    "Flows",
     "ModelError",
     "Result",
     "Retry",
@@ -35,6 +42,7 @@ __all__ = [
 _HOMES = {
     "Agent": "agent.agent",
     "AgentEvent": "agent.values",
+    **dict.fromkeys(("FlowError", "FlowInfo", "FlowTurn", "Flows"), "agent.flows"),
     "ModelError": "agent.models.seam",
     "Result": "agent.values",
     "Retry": "agent.models.retry",
