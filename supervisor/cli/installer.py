@@ -8,7 +8,7 @@ import click
 
 from supervisor.bundle import DiskFileSystem, Plugin, load_agent_plugin
 from supervisor.cli.choosing import record, require_consent
-from supervisor.cli.offer import offer, show
+from supervisor.cli.offer import offer, release_facts, show
 from supervisor.cli.prepare import prepare_plugin
 from supervisor.cli.printing import say, say_json
 from supervisor.install import InstallError, ledger
@@ -42,11 +42,11 @@ class Installer:
         if not size:
             raise click.UsageError("--max-size takes a size such as 500M or 2G.")
         self._budget = Budget(size, timeout, tell=lambda news: say(news, err=True))
+        ledger.tidy()
         self._config = open_config(config)
         self._yes, self._as_json, self._prepares = yes, as_json, not no_prepare
 
     def stage(self) -> AbstractContextManager[Stage]:
-        ledger.tidy()
         return open_stage(self._config, self._budget)
 
     def updatable(self) -> list[str]:
@@ -73,6 +73,7 @@ class Installer:
             "bytes": staged.size,
             "changes": differences(saved_listing(old.root), staged.files) if old else {},
             "left_out": staged.left_out,
+            "replaces": old and release_facts(old.release),
         }
         if old and is_intact and old.release.digest == new.release.digest:
             # The same files may stand under another ref, which later updates are to follow.
@@ -101,6 +102,7 @@ class Installer:
             if not (plugin := self._load(new)):
                 raise InstallError(f"the earlier release does not load: plugsup check {new.root}")
             facts = offer(plugin, new, self._settings(new), self._load(old))
+            facts["replaces"] = release_facts(old.release)
             return facts | self._switch(new, old, "rolled_back")
 
     def _switch(self, new: Installed, old: Installed | None, outcome: str) -> Facts:

@@ -67,6 +67,9 @@ def show(facts: dict[str, Any], old: Plugin | None, err: bool) -> None:
     tell("points to", [facts["fetched_from"]])
     tell("commit", [facts["commit"] and f"{facts['commit']} ({facts['ref'] or 'HEAD'})"])
     tell("content", [f"{facts['files']:,} files, {sized(facts['bytes'])}, {facts['digest']}"])
+    if was := facts["replaces"]:
+        parts = was["version"], was["fetched_from"], was["commit"] or was["digest"]
+        tell("replaces", [", ".join(filter(None, parts))])
     tell("file", (f"{how}: {path}" for path, how in facts["changes"].items()))
     tell("left out", (f"{why}: {path}" for path, why in facts["left_out"].items()), 5)
     tell("note", (f"{each['origin']}: {each['message']}" for each in facts["diagnostics"]), 5)

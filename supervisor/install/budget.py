@@ -19,6 +19,7 @@ class Budget:
     tell: Callable[[str], None] = lambda _: None
     _began: float = field(init=False, factory=time.monotonic)
     _told: float = field(init=False, factory=time.monotonic)
+    _reached: int = field(init=False, default=0)
 
     def restart(self) -> None:
         """The time that the user took to answer does not count."""
@@ -32,8 +33,9 @@ class Budget:
             raise InstallError(f"it has over {self.max_files:,} files. Name a part with --subdir")
         if (now := time.monotonic()) > self._began + self.seconds:
             raise InstallError(f"{doing.lower()} it took over {self.seconds:g} s. See --timeout")
-        if now >= self._told + PROGRESS_SECONDS:
-            self._told = now
+        # Silent while nothing moves: git may be asking for a password.
+        if now >= self._told + PROGRESS_SECONDS and size + files not in (0, self._reached):
+            self._told, self._reached = now, size + files
             self.tell(f"{doing}: " + f"{files:,} files, " * bool(files) + sized(size))
 
 

@@ -166,7 +166,7 @@ class _Git:
 
     def _size(self) -> int:
         size = 0
-        for folder, _, names in os.walk(self._folder):
+        for folder, _, names in os.walk(f"{self._folder}/objects"):
             for name in names:
                 with suppress(OSError):
                     size += Path(folder, name).lstat().st_size

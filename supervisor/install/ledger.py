@@ -74,14 +74,13 @@ def make_current(
     with _changing():
         check_free(new.name, new.source, config)
         record = read_record(new.name) or Record(new.name, new.source, new.source)
-        if (now := current_of(record)) != old and not (
-            now and now.release.digest == new.release.digest
-        ):
+        now = current_of(record)
+        is_same = now and now.release.digest == new.release.digest
+        if (now != old and not is_same) or not os.path.isdir(new.root):
             raise InstallError(f"another command changed {new.name} meanwhile. Try again")
         if first:
             first()
         # A repaired tree takes the place of the damaged one, which is nothing to go back to.
-        is_same = now and now.release.digest == new.release.digest
         previous = record.previous if is_same else record.current
         kept = tuple(each for each in record.kept if each != new.source)
         record = evolve(record, source=new.source, current=new.release, previous=previous)

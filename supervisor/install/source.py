@@ -65,7 +65,7 @@ class Source:
         text = _USERINFO.sub("", text)
         if self.private:
             parts = urlsplit(self.private)
-            for secret in filter(None, (parts.query, parts.password, parts.username)):
+            for secret in filter(None, (parts.query, parts.password or parts.username)):
                 text = text.replace(secret, "***").replace(unquote(secret), "***")
         return text
 

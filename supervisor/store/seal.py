@@ -2,9 +2,9 @@
 
 Beside the tree:
 
-    files.json   {"version": 1, "files": {path: kind and hash}}. Whoever uses the tree holds a
+    .files.json  {"version": 1, "files": {path: kind and hash}}. Whoever uses the tree holds a
                  shared lock on it, so that no update deletes a tree from under a daemon
-    stamp        "1 <hash>" of the digest and of every inode's facts, as they were when the files
+    .stamp       "1 <hash>" of the digest and of every inode's facts, as they were when the files
                  were last read and found right. It can be deleted
 
 Reading every file at each launch would make a restart slow. But any write, rename or chmod moves
@@ -14,6 +14,7 @@ an inode's ctime, which no program can set back: while the stamp holds, so does 
 import fcntl
 import hashlib
 import json
+import marshal
 import os
 import stat
 import time
@@ -26,7 +27,8 @@ from supervisor.durable import write_atomically
 from supervisor.launch import RefusedError
 from supervisor.store.installed import GENERATED, Installed, InstallError, read_record, real_state
 
-FILES = "files.json"
+# No plugin's name begins with a dot.
+FILES, STAMP = ".files.json", ".stamp"
 # A second write within one tick of the file system's clock would leave the ctime as it is.
 TICK_NS = 20_000_000
 COARSE_TICK_NS = 2_000_000_000
@@ -93,11 +95,11 @@ class Seal:
     def change(self) -> str | None:
         """How the tree differs from its digest, if it does."""
         root, digest = self._root, self._installed.release.digest
-        stamp_file, began = Path(root).with_name("stamp"), time.time_ns()
+        stamp_file, began = Path(root).with_name(STAMP), time.time_ns()
         try:
             inodes = _inodes(root)
             facts = [(p, s.st_ino, s.st_size, s.st_ctime_ns) for p, s in inodes.items()]
-            stamp = b"1 " + hashlib.sha256(ascii((digest, facts)).encode()).hexdigest().encode()
+            stamp = b"1 " + hashlib.sha256(marshal.dumps((digest, facts), 2)).hexdigest().encode()
             with suppress(OSError):
                 if stamp_file.read_bytes() == stamp:
                     return None
@@ -118,11 +120,15 @@ def _inodes(root: str) -> _Inodes:
     found, ahead = {}, [""]
     while ahead:
         prefix = ahead.pop()
-        with os.scandir(f"{root}/{prefix}") as entries:
-            for entry in entries:
-                found[prefix + entry.name] = facts = entry.stat(follow_symlinks=False)
+        # By descriptor, so that Linux does not walk the whole path for each file.
+        folder = os.open(f"{root}/{prefix}", os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            for name in os.listdir(folder):
+                found[prefix + name] = facts = os.lstat(name, dir_fd=folder)
                 if stat.S_ISDIR(facts.st_mode):
-                    ahead.append(f"{prefix}{entry.name}/")
+                    ahead.append(f"{prefix}{name}/")
+        finally:
+            os.close(folder)
     return found
 
 

@@ -72,6 +72,8 @@ def test_a_folder_gets_an_entry_of_its_own_in_any_layout(bench, layout, monkeypa
         "network": "host",
         "secrets": ["KEY"],
         "env": {},
+        "private_copy": False,
+        "variables": [],
         "sampling": True,
         "powers": [],
         "gate": False,

@@ -1,0 +1,136 @@
+"""Repositories and marketplaces."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from supervisor.install import InstallError
+from supervisor.install.source import listed_source, parse_source, recorded_source
+from tests.installing.sources import commit, files, git, install, listed, refusal
+from tests.support.workbench import write
+
+
+def test_a_ref_and_a_subfolder_are_recorded_and_followed(bench):
+    first = commit(repository := bench.plugin().parent)
+    git(repository, "tag", "-a", "v1", "-m", "m")
+    write(repository / "p/new", "")
+    second = commit(repository)
+    facts = install(bench, f"{repository.as_uri()}#v1:p")
+    assert (facts["commit"], facts["ref"], "new" in files(facts)) == (first, "v1", False)
+    assert "up to date" in bench.manage("update").stdout
+    for ref, reached in (("main", second), (first[:8], first)):
+        assert bench.manage("update", "p", "--ref", ref, "--yes").returncode == 0
+        assert (listed(bench)["p"]["commit"], listed(bench)["p"]["ref"]) == (reached, ref)
+    assert "remote ref none" in refusal(bench, repository, "--ref", "none")
+    assert "See --max-size" in refusal(bench, repository.as_uri(), "--max-size", "1K")
+
+
+def test_no_hook_filter_monitor_or_submodule_runs(bench, monkeypatch):
+    root, ran = bench.plugin(), bench.folder / "ran"
+    trap = write(bench.home / "hooks/reference-transaction", f"#!/bin/sh\n>{ran}\ncat", 0o755)
+    write(root / ".gitattributes", "* filter=f export-ignore")
+    write(root / ".gitmodules", f'[submodule "s"]\npath = s\nurl = ext::{trap}')
+    (root / "out").symlink_to(trap)
+    head = commit(root)
+    git(root, "update-index", "--add", "--cacheinfo", f"160000,{head},s")
+    git(root, "commit", "-m", "m")
+    config = f"[core]\nhooksPath = {trap.parent}\nfsmonitor = {trap}\n[protocol]\nallow = always\n"
+    config += f'[filter "f"]\nsmudge = {trap}\n[submodule]\nrecurse = true\n'
+    write(
+        bench.home / ".gitconfig", f'{config}[url "ext::{trap} "]\ninsteadOf = https://127.0.0.1/'
+    )
+    with (root / ".git/config").open("a") as file:
+        file.write(f"{config}[uploadpack]\npackObjectsHook = {trap}\n")
+    with monkeypatch.context() as patch:
+        patch.setenv("GIT_OBJECT_DIRECTORY", str(bench.folder / "none"))
+        facts = install(bench, root.as_uri())
+    assert facts["left_out"] == {"s": "a submodule", "out": "a symlink that leads outside"}
+    assert "transport 'ext' not allowed" in refusal(bench, "https://127.0.0.1/p")
+    assert ("puppet.py" in files(facts), ran.exists()) == (True, False)
+    clone = ["git", "clone", root, bench.folder / "unguarded"]
+    subprocess.run(clone, stdin=subprocess.DEVNULL, capture_output=True)
+    assert ran.exists()
+
+
+def test_a_commit_cannot_name_a_path_outside(bench):
+    commit(root := bench.plugin())
+    inner = git(root, "rev-parse", "HEAD^{tree}")
+    tree = git(root, "mktree", input=f"{git(root, 'ls-tree', inner)}\n040000 tree {inner}\t..\n")
+    git(root, "update-ref", "HEAD", git(root, "commit-tree", tree, "-m", "m"))
+    assert "leads outside" in refusal(bench, root.as_uri())
+
+
+def test_no_url_or_ref_is_taken_for_an_option_or_a_helper():
+    market = parse_source("https://example.com/m")
+    bad = "ext::sh -c x", "fd::3", "--upload-pack=x", "ssh://-oProxyCommand=x/a", "-o@h:p", "h:-p"
+    for url in (*bad, "ssh://-o@h/a", "git://h/a", "https://h/a\nb", "https://[/a"):
+        with pytest.raises(InstallError):
+            parse_source(url)
+    inner = "localhost", "10.0.0.1", "[::1]", "2130706433", "0x7f.1"
+    for url in (*bad, "/tmp", "file:///tmp", "./a", *(f"https://{host}/a" for host in inner)):
+        with pytest.raises(InstallError):
+            listed_source(url, None, "", market)
+    for ref, subdir in (("--upload-pack=x", ""), ("+a:b", ""), ("a..b", ""), ("a", "../b")):
+        with pytest.raises(InstallError):
+            listed_source("https://example.com/a", ref, subdir, market)
+    assert listed_source("git@example.com:a/b.git", "v1", "c", market).host == "example.com"
+    page = parse_source("https://Example.com/a/b%20/tree/v1/c/d")
+    assert (page.location, page.ref, page.subdir) == ("https://example.com/a/b%20", "v1", "c/d")
+    assert recorded_source(page.text, "v1") == page
+
+
+def test_the_users_credentials_work_and_are_neither_kept_nor_shown(bench, server):
+    commit(root := bench.plugin(folder=bench.folder / "r"))
+    server.wants = "Basic bWU6aHVudGVyMg=="
+    said = refusal(bench, server.url.replace("//", "//hunter3@") + "/r")
+    facts = install(bench, server.url.replace("//", "//me:hunter2@") + "/r")
+    stored = [each.read_text() for each in bench.state.rglob("*") if each.is_file()]
+    assert "hunter" not in str([said, facts, stored])
+    write(root / "new", "")
+    commit(root)
+    assert "cannot be fetched" in bench.manage("update", "--yes").stderr
+    write(bench.home / ".git-credentials", server.url.replace("//", "//me:hunter2@") + "\n")
+    write(bench.home / ".gitconfig", "[credential]\nhelper = store")
+    assert bench.manage("update", "--yes").returncode == 0
+    assert "new" in files(listed(bench)["p"])
+    assert "See --timeout" in refusal(bench, f"{server.url}/stall", "--timeout", "0.3")
+
+
+def test_the_users_proxy_is_used(bench, server):
+    bench.env["https_proxy"] = server.url.replace("//", "//me:hunter2@")
+    bench.env["GIT_PROXY_SSL_CAINFO"] = os.environ["GIT_SSL_CAINFO"]
+    said = [refusal(bench, f"{server.url}/{path}") for path in ("r", "r.zip")]
+    # Our server knows no CONNECT, and would have answered a direct request otherwise.
+    assert [("501" in each, "hunter" in each) for each in said] == [(True, False)] * 2
+
+
+def test_a_marketplace_lists_its_plugins_and_reaches_nothing_of_ours(bench, server):
+    market, private = bench.folder / "market", bench.plugin("private")
+    bench.plugin("near", folder=market / "near")
+    write(market / "bare/skills/s/SKILL.md", "---\nname: s\ndescription: d\n---\n")
+    (market / "way").symlink_to(private)
+    bench.plugin("far", folder=bench.folder / "far/in")
+    pinned = commit(bench.folder / "far")
+    far = {"source": "git-subdir", "url": f"{server.url}/far", "path": "in", "sha": pinned}
+    hostile = {"up": "../my plugïns/private", "link": "./way", "path": str(private)}
+    hostile |= {"file": {"source": "url", "url": private.as_uri()}}
+    sources = {"near": "./near", "bare": "./bare", "far": far, **hostile}
+    entries = [{"name": k, "source": v, "description": "\x1b[2J"} for k, v in sources.items()]
+    write(market / ".claude-plugin/marketplace.json", json.dumps({"name": "m", "plugins": entries}))
+    done = bench.manage("install", market, "--yes")
+    assert (done.returncode, "\x1b" in done.stdout) == (1, False)
+    assert ("1  near" in done.stdout, "--plugin NAME" in done.stderr) == (True, True)
+    for name in hostile:
+        assert "cannot be installed" in refusal(bench, market, "--plugin", name)
+    assert "private address" in refusal(bench, market, "--plugin", "far")
+    assert install(bench, market, "--plugin", "bare")["skills"] == ["s"]
+    commit(market)
+    facts = install(bench, f"{server.url}/market", "--plugin", "far")
+    assert (facts["source"], facts["commit"]) == (f"git:{server.url}/market#plugin=far", pinned)
+    assert facts["fetched_from"] == f"git:{server.url}/far#subdir=in"
+    write(market / "bare/new", "")
+    assert bench.manage("update", "bare", "--yes").returncode == 0
+    assert Path(listed(bench)["bare"]["path"], "new").exists()

@@ -1,0 +1,260 @@
+"""What an installed plugin has, keeps and loses."""
+
+import gc
+import json
+import os
+import pty
+import shutil
+from pathlib import Path
+
+import click.shell_completion
+import pytest
+import trio
+
+from supervisor import ConfigError, cli, open_kernel
+from supervisor.durable import digest
+from supervisor.embed import Setup, assemble, reload
+from supervisor.install import InstallError, install_generated
+from supervisor.store import load_config, seal
+from supervisor.store.editing import Grant
+from supervisor.store.logins import LoginStore
+from tests.installing.sources import install, listed, refusal
+from tests.support.crashing import kill
+from tests.support.registries import Registry
+from tests.support.workbench import eventually, run, until, write
+
+TOUCH = "import os\nfor d in 'PLUGIN_DATA', 'HOME': open(os.environ[d] + '/mark', 'w')\n"
+LOOK = "import os\ntext = str([os.path.exists(os.environ[d] + '/mark') for d in ('PLUGIN_DATA', 'HOME')])"  # noqa: E501
+
+
+def member(**options):
+    return assemble(Setup(**options)).members["p"]
+
+
+def belongings(bench):
+    found = member()
+    data = Path(listed(bench)["p"]["data"])
+    return found.settings.hosts, (data / "mark").exists(), found.logins.load("s")
+
+
+def endow(bench):
+    assert bench.manage("grant", "p", "--host", "example.com").returncode == 0
+    write(Path(listed(bench)["p"]["data"], "mark"), "")
+    member().logins.save("s", "token", in_file=True)
+    return belongings(bench)
+
+
+def test_it_is_shown_as_text_and_needs_consent_which_grants_nothing(bench):
+    root = bench.plugin(servers={"s": {"command": "sh", "args": ["\x1b[2J\n" + " " * 99 + "x"]}})
+    manifest = json.loads((root / "plugin.json").read_text())
+    asks = {"dev.plugsup": {"permissions": {"hosts": ["example.com"]}}}
+    manifest |= {"description": "a\nInstalled.\u202e", "version": "1\r", "extensions": asks}
+    write(root / "plugin.json", json.dumps(manifest))
+    done = bench.manage("install", root)
+    assert (done.returncode, listed(bench), "add --yes" in done.stderr) == (1, {}, True)
+    assert all(line.isprintable() and line[:2] == "  " for line in done.stdout.split("\n")[1:-1])
+    assert "runs sh '\\x1b[2J\\n x'" in done.stdout
+    assert "asks for   hosts example.com" in done.stdout
+    assert json.loads(bench.manage("install", root, "--json").stdout)["outcome"] == "declined"
+    assert "plugsup grant p --requested" in bench.manage("install", root, "--yes").stdout
+    assert (member().settings.hosts, member().settings.pin) == ((), True)
+    assert bench.audit("install")[0]["digest"] == listed(bench)["p"]["digest"]
+    assert json.loads(bench.manage("check", "--json").stdout)["name"] == "p"
+
+
+def test_a_terminal_is_asked_twice(bench):
+    ours, theirs = pty.openpty()
+    os.write(ours, b"y\ny\n")
+    done = bench.run("install", bench.plugin(asks={"hosts": ["example.com"]}), stdin=theirs)
+    for fd in (ours, theirs):
+        os.close(fd)
+    assert ("Install p?" in done.stderr, "Grant all of that?" in done.stderr) == (True, True)
+    assert member().settings.hosts == ("example.com",)
+
+
+def test_belongings_outlast_an_update_a_rollback_and_a_removal(bench):
+    first = install(bench, root := bench.plugin())
+    mine = endow(bench)
+    assert "no earlier release" in bench.manage("update", "p", "--rollback").stderr
+    bench.plugin(asks={"hosts": ["example.com", "example.org"]}, other=1)
+    done = bench.manage("update", "--yes")
+    for line in ("(new) hosts example.org", "changed: mcp.json", "(new) s: runs"):
+        assert line in done.stdout
+    assert (belongings(bench), listed(bench)["p"]["previous"]["digest"]) == (mine, first["digest"])
+    assert bench.manage("update", "p", "--rollback").returncode == 0
+    assert (belongings(bench), listed(bench)["p"]["path"]) == (mine, first["path"])
+    bench.plugin("q", folder=root)
+    assert "now calls itself q" in bench.manage("update", "--yes").stderr
+    gc.collect()  # The kernels that `member` made hold their trees.
+    assert bench.manage("remove", "p").returncode == 0
+    assert not list(bench.state.glob("installed/trees/*"))
+    assert not assemble(Setup()).diagnostics()
+    install(bench, bench.plugin())
+    assert belongings(bench) == mine == (("example.com",), True, "token")
+
+
+def test_nothing_passes_to_another_source_even_in_a_config_that_we_never_saw(bench):
+    other = write(bench.folder / "other.toml", "[plugins.p]\nhosts = ['example.net']")
+    install(bench, root := bench.plugin())
+    mine, identity = endow(bench), member().identity
+    assert member(config=other).settings.hosts == ("example.net",)
+    stranger = shutil.copytree(root, bench.folder / "stranger")
+    assert "plugsup remove p" in refusal(bench, stranger)
+    bench.manage("remove", "p")
+    install(bench, stranger)
+    assert (belongings(bench), member().identity == identity) == (((), False, None), False)
+    assert member(config=other).settings.hosts == ()
+    assert "is ignored" in assemble(Setup(config=other)).diagnostics()["p"][0].message
+    bench.manage("grant", "p", "--host", "example.org")
+    assert belongings(bench) == (("example.org",), False, None)
+    bench.manage("remove", "p", "--purge")
+    install(bench, root)
+    assert belongings(bench) == mine
+
+
+def test_a_purge_leaves_only_the_rest_of_the_config(bench):
+    install(bench, root := bench.plugin())
+    rest = "# About q\n[plugins.q]\npath = 'q'\n"
+    config = write(bench.state / "config.toml", f"[plugins.p]\n[plugins.p.env]\nA = 'b'\n\n{rest}")
+    endow(bench)
+    found = member()
+    found.pins.review("s", {})
+    write(
+        bench.state / f"homes/p-{digest(found.identity)}/f",
+        "",
+    )
+    bench.manage("remove", "p")
+    assert "add --purge" in bench.manage("remove", "p").stderr
+    assert bench.manage("remove", "p", "--purge").returncode == 0
+    assert config.read_text() == rest
+    assert not [
+        f for each in ("pins", "homes", "installed/data") for f in bench.state.glob(f"{each}/*")
+    ]
+    assert LoginStore(str(bench.state), found.identity).load("s") is None
+    install(bench, root)
+    assert belongings(bench) == ((), False, None)
+
+
+async def test_a_stale_entry_or_a_damaged_record_stops_nothing_but_a_gate_still_shuts(bench):
+    install(bench, bench.plugin(servers={}))
+    write(bench.state / "config.toml", "[plugins.typo]\n[plugins.door]\ngate = true")
+    write(bench.state / "installed/records/q.json", "{")
+    kernel = assemble(Setup())
+    assert (list(kernel.plugins), kernel.diagnostics().keys() - {"p"}) == (
+        ["p"],
+        {"typo", "door", "q"},
+    )
+    assert "door" in str(kernel.describe())
+    assert "is damaged" in refusal(bench, bench.plugin("q"))
+    bench.manage("grant", "p", "--gate")
+    assert "revoke p --gate" in bench.manage("remove", "p").stderr
+
+
+def test_any_change_is_found_and_an_unchanged_tree_is_not_read_again(bench, monkeypatch):
+    root = Path(install(bench, bench.plugin())["path"])
+    eventually(lambda: listed(bench) and root.with_name(".stamp").exists())
+    with monkeypatch.context() as patch:
+        patch.setattr(seal, "_entry", None)
+        member().verify()
+
+    def rewrite(file):
+        before = file.stat()
+        file.write_bytes(file.read_bytes().swapcase())
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    for change, name, how in (
+        (rewrite, "puppet.py", "changed"),
+        (lambda file: file.chmod(0o755), "plugin.json", "changed"),
+        (os.mkfifo, "new", "added"),
+        (Path.unlink, "mcp.json", "removed"),
+    ):
+        change(Path(listed(bench)["p"]["path"], name))
+        assert listed(bench)["p"]["changed"] == f"{name} was {how}"
+        assert "tree-changed" in str(assemble(Setup()).diagnostics())
+        assert bench.manage("update", "--yes").returncode == 0
+        assert (listed(bench)["p"]["changed"], listed(bench)["p"]["previous"]) == (None, None)
+
+
+async def test_it_runs_confined_and_a_restart_of_a_changed_tree_is_refused(bench, tier):
+    root = install(bench, bench.plugin())["path"]
+    async with open_kernel("p", sandbox=tier) as kernel:
+        assert not (await run(kernel, TOUCH)).is_error
+        for probe in (f"open('{root}/x', 'w')", f"os.listdir('{bench.state}/installed/records')"):
+            assert (await run(kernel, f"import os; {probe}")).is_error
+        write(Path(root, "x"), "")
+        os.kill(kernel.status()[0].pid, 9)
+        await until(lambda: kernel.status()[0].state == "ejected")
+        assert "x was added" in str(kernel.diagnostics())
+
+
+async def test_a_kernel_keeps_its_release_until_it_reloads_and_then_its_pins(bench):
+    def update(*more):
+        assert bench.manage("update", "p", "--yes", *more).returncode == 0
+
+    first = install(bench, bench.plugin())["path"]
+    async with assemble(setup := Setup()).running() as kernel:
+        await run(kernel, TOUCH)
+        for number in (1, 2):
+            write(bench.plugin(tools=["run", "new"]) / "number", str(number))
+            await trio.to_thread.run_sync(update)
+        await kill(kernel, "p")
+        assert (await run(kernel, "text = os.environ['PLUGIN_ROOT']")).text == first
+        spoiled = write(Path(listed(bench)["p"]["path"], "x"), "")
+        with pytest.raises(ConfigError, match="x was added"):
+            await reload(kernel, setup)
+        spoiled.unlink()
+        assert await reload(kernel, setup) == {"p": "changed"}
+        assert (await run(kernel, LOOK)).text == "[True, True]"
+        assert [each.name for each in await kernel.list_tools()] == ["p__run"]
+        assert "Tool 'new' of server 's' is new" in bench.manage("trust", "p").stdout
+    del kernel
+    gc.collect()
+    await trio.to_thread.run_sync(update)
+    assert not os.path.exists(first)
+
+
+def test_a_generated_plugin_gets_its_grants_and_has_nothing_to_update_from(bench):
+    grants = [
+        Grant("tools", "allow", "a"),
+        Grant("headers", "s", "A: b"),
+        Grant("call_timeout", "9"),
+    ]
+    install_generated(bench.plugin(), "label", None, [*grants, Grant("tools", "deny", "d")])
+    found = install_generated(bench.plugin(other=1), "label", None, [Grant("tools", "allow", "b")])
+    settings = load_config(None).settings_for(found.root)
+    assert (settings.tools.allow, settings.tools.deny) == (("b",), ("d",))
+    assert (settings.headers, settings.call_timeout) == ({"s": {"A": "b"}}, 9)
+    assert "no source to update from" in bench.manage("update", "p").stderr
+    with pytest.raises(InstallError, match="plugsup remove p"):
+        install_generated(bench.plugin(), "another", None)
+
+
+@pytest.mark.parametrize("shell", ["bash", "zsh", "fish"])
+def test_a_shell_completes_names(bench, shell):
+    install(bench, bench.plugin("installed"))
+    bench.configure(configured={})
+    kind = click.shell_completion.get_completion_class(shell)
+    completer = kind(cli.plugsup, {}, "plugsup", "_PLUGSUP_COMPLETE")
+
+    def offered(*words):
+        return [each.value for each in completer.get_completions(list(words), "")]
+
+    assert (offered("grant"), offered("remove")) == (["configured", "installed"], ["installed"])
+    bench.env["_PLUGSUP_COMPLETE"] = f"{shell}_source"
+    assert f"_PLUGSUP_COMPLETE={shell}_complete" in bench.manage().stdout
+
+
+def test_packages_are_prepared_and_an_update_that_lacks_them_changes_nothing(bench, monkeypatch):
+    def asking_for(package):
+        return bench.plugin(servers={"s": {"command": "uvx", "args": [package]}})
+
+    with Registry(bench, monkeypatch) as registry:
+        registry.wheel("demo")
+        first = install(bench, asking_for("demo"))
+        assert [each["state"] for each in first["prepared"]] == ["prepared"]
+        assert "add --no-prepare" in refusal(bench, asking_for("absent"))
+    assert install(bench, asking_for("absent"), "--no-prepare")["outcome"] == "updated"
+    assert "prepared already" in bench.manage("update", "p", "--rollback").stderr
+    assert list(bench.state.glob("packages/*/*"))
+    bench.manage("remove", "p")
+    assert not list(bench.state.glob("packages/*/*"))
