@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import attrs
 import click
 
-from supervisor.bundle import DiskFileSystem, Plugin, Rejection, StdioServer, load_agent_plugin
+from supervisor.bundle import Plugin, Rejection, StdioServer
 from supervisor.cli.choosing import config_option, expecting_faults, record, root_of
 from supervisor.cli.printing import complain, json_option, say, say_json
 from supervisor.text import printable
@@ -27,6 +27,9 @@ SHOWN_SCRIPTS = 20
 @click.argument("plugins", metavar="[PLUGIN]...", nargs=-1)
 @click.option("--update", is_flag=True, help="Fetch again, for newer versions.")
 @click.option("--scripts", is_flag=True, help="Run install scripts and builds, confined.")
+@click.option(
+    "--first-start", is_flag=True, help="Start each program once, confined, to settle in."
+)
 @click.option("--script-network", is_flag=True, help="Give those all of the network.")
 @click.option(
     "--sandbox",
@@ -39,6 +42,7 @@ def prepare(
     plugins: tuple[str, ...],
     update: bool,
     scripts: bool,
+    first_start: bool,
     script_network: bool,
     sandbox: "Sandbox | None",
     config: str | None,
@@ -48,18 +52,16 @@ def prepare(
 
     PLUGIN is a name or a folder. Without one, every configured plugin is prepared.
     """
-    if script_network and not scripts:
-        raise click.UsageError("--script-network goes with --scripts.")
+    if script_network and not (scripts or first_start):
+        raise click.UsageError("--script-network goes with --scripts or --first-start.")
     with expecting_faults():
+        from supervisor.embed import load_verified
         from supervisor.prepare.preparing import Outcome
         from supervisor.store import load_config
-        from supervisor.store.seal import Seal
 
         loaded, outcomes = load_config(config), list[Outcome]()
         for root in dict.fromkeys([root_of(each, loaded) for each in plugins] or loaded.by_path):
-            if root in loaded.installed:
-                Seal(loaded.installed[root]).verify()
-            plugin = load_agent_plugin(DiskFileSystem(), root, limits=loaded.load_limits)
+            plugin = load_verified(root, loaded)
             if isinstance(plugin, Rejection):
                 name = loaded.names.get(root, root)
                 outcomes.append(Outcome(name, "", "failed", message=plugin.message))
@@ -67,7 +69,8 @@ def prepare(
                 continue
             settings = loaded.settings_for(root)
             settings = attrs.evolve(settings, sandbox=sandbox or settings.sandbox)
-            outcomes += prepare_plugin(plugin, loaded, update, settings, scripts, script_network)
+            allowed = scripts, first_start, script_network
+            outcomes += prepare_plugin(plugin, loaded, update, settings, *allowed)
     if as_json:
         say_json({"servers": list(map(attrs.asdict, outcomes))})
     elif not outcomes:
@@ -83,6 +86,7 @@ def prepare_plugin(
     update: bool = False,
     settings: "PluginSettings | None" = None,
     scripts: bool = False,
+    first_start: bool = False,
     script_network: bool = False,
 ) -> list["Outcome"]:
     """Block, and report on stderr. A terminal is asked about scripts that are not yet allowed."""
@@ -102,7 +106,7 @@ def prepare_plugin(
         say(printable(f"{name}: {news}"), err=True)
 
     def allows(code: Sequence[str]) -> bool:
-        if allowed := scripts or _ask(name, code):
+        if allowed := scripts or _ask(name, code, script_network):
             record(config, "scripts", root, count=len(code), network=script_network)
         return allowed
 
@@ -110,7 +114,7 @@ def prepare_plugin(
         plugin,
         Shelf(places.state, places.identity(root)),
         functools.cache(lambda: Workshop(places, roots, terms, dict(os.environ), tell)),
-        Consent(allows, script_network),
+        Consent(allows, script_network, first_start),
         is_unconfined=terms.sandbox == "none",
         update=update,
         wants_scripts=scripts,
@@ -122,18 +126,20 @@ def prepare_plugin(
         outcomes.append(outcome)
         _report(outcome, handle_of(root, config))
         if outcome.state == "prepared":
-            record(config, "prepare", root, server=outcome.server, packages=outcome.packages)
+            how = {"first_start": first_start, "network": script_network}
+            record(config, "prepare", root, server=outcome.server, packages=outcome.packages, **how)
     return outcomes
 
 
-def _ask(name: str, code: Sequence[str]) -> bool:
+def _ask(name: str, code: Sequence[str], online: bool) -> bool:
     if not sys.stdin.isatty():
         return False
     say(f"{name}: its packages have code to run while they are installed:", err=True)
     for line in code[:SHOWN_SCRIPTS]:
         say(f"  {printable(line, 200)}", err=True)
     more = f", and {len(code) - SHOWN_SCRIPTS} more" * (len(code) > SHOWN_SCRIPTS)
-    return click.confirm(f"Run that{more}, confined and without the network?", err=True)
+    network = "with" if online else "without"
+    return click.confirm(f"Run that{more}, confined and {network} the network?", err=True)
 
 
 def _report(outcome: "Outcome", handle: str) -> None:

@@ -197,7 +197,7 @@ class Planner:
 
 
 def _follow_ours(reach: Reach, program: str) -> str:
-    """A name or a path that no plugin chose."""
+    """A name or a path that we chose. One in a folder that plugins control still adds nothing."""
     if "/" not in program:
         return reach.follow_name(program)
     reach.follow(program, trusted=True)

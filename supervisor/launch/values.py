@@ -43,7 +43,7 @@ class Outfit:
 
 @frozen
 class Job:
-    """A program of the user's, to be run once with nothing of any plugin's in sight."""
+    """A program to be run once, with nothing of any plugin's in sight but these folders."""
 
     argv: tuple[str, ...]
     env: Mapping[str, str] = field(repr=False)

@@ -9,5 +9,6 @@ from attrs import frozen
 class Consent:
     # Whether these install scripts or builds may run. It may ask, and block.
     allows: Callable[[Sequence[str]], bool]
-    # Whether they then have the network.
+    # Whether they, and a first start, have the network.
     online: bool = False
+    first_start: bool = False

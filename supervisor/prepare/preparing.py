@@ -4,10 +4,11 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
+import msgspec
 from attrs import evolve, frozen
 
 from supervisor.bundle import Plugin, StdioServer
-from supervisor.launch import RefusedError
+from supervisor.launch import Job, RefusedError
 from supervisor.prepare import npm, uv
 from supervisor.prepare.commands import (
     UNCONFINABLE,
@@ -20,6 +21,8 @@ from supervisor.prepare.consent import Consent
 from supervisor.prepare.outfitter import ships
 from supervisor.prepare.shelf import Record, Shelf
 from supervisor.prepare.workshop import PreparationError, Workshop
+
+FIRST_START_SECONDS = 300
 
 
 @frozen
@@ -74,7 +77,8 @@ class Preparation:
         outcome = Outcome(self.plugin.name, "", "current")
         try:
             record = self.shelf.find(request.key)
-            if not record or self.update or (self.wants_scripts and _skipped(record)):
+            is_due = self.update or self.consent.first_start
+            if not record or is_due or (self.wants_scripts and _skipped(record)):
                 record, outcome = self._install(request, record), evolve(outcome, state="prepared")
         except (PreparationError, RefusedError, OSError, RecursionError) as fault:
             return evolve(outcome, state="failed", message=str(fault))
@@ -87,13 +91,32 @@ class Preparation:
         record = install(request, tree, shop, self.consent)
         if earlier and earlier.scripts_ran and _skipped(record):
             raise PreparationError("its install scripts ran last time. To run them, add --scripts")
+        if earlier and earlier.was_started and not self.consent.first_start:
+            raise PreparationError("it had a first start last time. For one, add --first-start")
         shop.mend_modes(tree)
         if not os.path.isfile(os.path.join(tree, record.program)):
             remedy = ". Its install scripts may make it: add --scripts" * bool(_skipped(record))
             program = os.path.basename(record.program)[:80]
             raise PreparationError(f"{record.packages[0]} has no program {program!r}{remedy}")
+        if self.consent.first_start:
+            self._start_once(record, tree, shop)
+            record = msgspec.structs.replace(record, was_started=True)
         self.shelf.put(request.key, tree, record)
         return record
+
+    def _start_once(self, record: Record, tree: str, shop: Workshop) -> None:
+        """For a package that downloads the rest of itself, beside its code or into its home."""
+        online, program = self.consent.online, os.path.join(tree, record.program)
+        shop.tell(f"starting it once, {'with' if online else 'without'} the network")
+        with shop.scratch() as home:
+            job = Job((program,), {}, (home, tree), (), (record.runtime,))
+            # How it ends says nothing: it has none of the arguments and secrets that it wants.
+            shop.run(job, online=online, enough=FIRST_START_SECONDS)
+            for folder in (home, tree):
+                shop.mend_modes(folder)
+            # Confined, since both folders may hold symlinks of the plugin's making.
+            lasting = shop.home_of(self.plugin)
+            shop.run(Job(("cp", "-RPn", f"{home}/.", lasting), {}, (lasting,), (home,)))
 
 
 def _skipped(record: Record) -> tuple[str, ...]:

@@ -36,6 +36,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     # The packages with install scripts or builds, and whether those were run.
     scripts: tuple[str, ...] = ()
     scripts_ran: bool = False
+    was_started: bool = False
 
 
 class _Versioned(msgspec.Struct):

@@ -1,18 +1,20 @@
 """Run the steps of preparing, each in a sandbox of its own. Everything blocks."""
 
 import itertools
+import math
 import os
 import stat
 import subprocess
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import NamedTuple
 
 import trio
 from attrs import evolve
 
+from supervisor.bundle import Plugin
 from supervisor.launch import Job, Launcher, Places, Process, Refusal, Terms
-from supervisor.launch.folders import temp_folder
+from supervisor.launch.folders import open_home, temp_folder
 from supervisor.launch.launcher import STRONGEST_FIRST
 from supervisor.prepare.copies import walk
 from supervisor.quota import Quota
@@ -60,6 +62,10 @@ class Workshop:
     def scratch(self) -> AbstractContextManager[str]:
         return temp_folder(self._places)
 
+    def home_of(self, plugin: Plugin) -> str:
+        with ExitStack() as fds:
+            return open_home(self._places, plugin.name, plugin.root, fds).path
+
     def ask(self, program: str, *arguments: str) -> str | None:
         """What a program of the user's says of its own set-up, away from any plugin's folder."""
         try:
@@ -83,13 +89,14 @@ class Workshop:
                     if file.read(4).startswith((b"#!", b"\x7fELF")):
                         os.fchmod(file.fileno(), 0o755)
 
-    def run(self, job: Job, *, online: bool = False) -> Result:
+    def run(self, job: Job, *, online: bool = False, enough: float = math.inf) -> Result:
+        """After `enough` seconds it is ended, and that is no fault."""
         try:
-            return trio.run(self._run, job, online)
+            return trio.run(self._run, job, online, enough)
         except* KeyboardInterrupt:
             raise KeyboardInterrupt from None
 
-    async def _run(self, job: Job, online: bool) -> Result:
+    async def _run(self, job: Job, online: bool, enough: float) -> Result:
         terms = evolve(self._terms, network="host" if online else "none")
         # A server that may run unconfined need not be prepared so.
         for tier in STRONGEST_FIRST if terms.sandbox == "none" else ():
@@ -101,7 +108,9 @@ class Workshop:
             raise PreparationError(process.diagnostic.message)
         output = bytearray()
         try:
-            with trio.move_on_after(STEP_SECONDS) as deadline:
+            # Its input ends at once. The descriptor's number has to stay the process's own.
+            os.dup2(process.stdout, process.stdin, inheritable=False)
+            with trio.move_on_after(STEP_SECONDS) as deadline, trio.move_on_after(enough):
                 async with trio.open_nursery() as nursery:
                     for fd in (process.stdout, process.stderr):
                         nursery.start_soon(_drain, fd, output)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.authority import certify
 from tests.support.registries import NODE_SERVER, TOKEN, Registry
-from tests.support.workbench import need, write
+from tests.support.workbench import HERE, need, write
 
 # What package code can get at, as JSON. It looks for the token in all that it is given.
 SPY = """
@@ -50,67 +50,86 @@ def spy(bench, registry):
     return SPY.format(port=port, state=str(bench.state), known=list(map(str, known)))
 
 
-@pytest.mark.parametrize(
-    ("tier", "account"), [("namespace", "user"), ("landlock", "root")], indirect=True
-)
-def test_scripts_and_builds_see_nothing_and_the_servers_start_offline(
-    bench, registry, tier, account
-):
-    servers = {"n": command("npx -y @demo/js@latest 'a b'"), "u": command("uvx --with src py")}
-    bench.plugin(servers=servers)
-    code = spy(bench, registry)
+def spied_on(bench, registry, tier, line):
+    bench.plugin(servers={"s": command(line)})
     grants = {"read": [bench.folder / "docs"], "env": {"WORD": "granted-word"}}
     bench.configure(p={"sandbox": tier, **grants})
-    files = {"spy.py": code + "open('found', 'w').write(found)"}
-    registry.npm("@demo/js", files=files, scripts={"postinstall": "python3 spy.py"})
-    # uv's own compiling, or a second look at the venv, would run this beside the logins.
-    registry.wheel("py", files={"early.pth": "import os, sys; os.mkdir(sys.prefix + '/early')"})
-    registry.wheel("tool", files={"helps.py": ""})
-    into_wheel = (
-        "zipfile.ZipFile(glob.glob('*.whl')[0], 'a').writestr('src-1.0.dist-info/found', found)"
-    )
-    registry.sdist(
-        "src",
-        build=f"exec({code!r}, globals())\nimport helps, zipfile\n{into_wheel}",
-        tools=["tool"],
-    )
+    return spy(bench, registry)
 
-    outcomes = prepared(bench, "--scripts", run=bench.run)
-    assert [each["message"] for each in outcomes.values()] == ["", ""]
-    assert outcomes["n"]["packages"] == ["@demo/js@1.0.0"]
-    assert outcomes["u"]["packages"] == ["py==1.0", "src==1.0"]
-    reports = [json.loads(file.read_text()) for file in bench.state.glob("packages/**/found")]
-    assert reports == [NOTHING, NOTHING]
+
+def reports(bench):
     kept = [file for file in bench.state.rglob("*") if file.is_file() and not file.is_symlink()]
     assert not [file for file in kept if TOKEN.encode() in file.read_bytes()]
-    assert list(bench.state.glob("packages/**/__pycache__/py.*.pyc"))
-    assert not list(bench.state.glob("packages/**/early"))
+    return [json.loads(file.read_text()) for file in kept if file.name == "found"]
+
+
+# As root in this tier, npm can't make its programs executable.
+@pytest.mark.parametrize(("tier", "account"), [("landlock", "root")], indirect=True)
+def test_an_install_script_sees_nothing_and_the_server_starts_offline(
+    bench, registry, tier, account
+):
+    code = spied_on(bench, registry, tier, "npx -y @demo/js@latest 'a b'")
+    files = {"spy.py": code + "open('found', 'w').write(found)"}
+    registry.npm("@demo/js", files=files, scripts={"postinstall": "python3 spy.py"})
+    outcome = prepared(bench, "--scripts", run=bench.run)["s"]
+    assert (outcome["message"], outcome["packages"]) == ("", ["@demo/js@1.0.0"])
+    assert reports(bench) == [NOTHING]
 
     asked, client = len(registry.requests), bench.serve()
-    assert client.text("text = process.argv.slice(2)", "p__n__run") == "a b"
-    assert client.text("fs.writeFileSync(__filename, '')", "p__n__run") in ("EROFS", "EACCES")
-    found = client.text(f"exec({code!r}, names := {{}}); text = names['found']", "p__u__run")
-    assert json.loads(found) == [False, True, True, False]
+    assert client.text("text = process.argv.slice(2)") == "a b"
+    assert client.text("fs.writeFileSync(__filename, '')") in ("EROFS", "EACCES")
     assert len(registry.requests) == asked
     # The same look finds everything where nothing confines it.
     exec(code.replace('os.environ.get("TMPDIR", "."), ', ""), names := {})
     assert json.loads(names["found"]) == [True] * 4
 
 
-def test_package_code_runs_only_by_consent_and_has_the_network_by_another(bench, registry):
-    bench.plugin(servers={"n": command("npx node-one"), "u": command("uvx src")})
-    script = f"node -e \"fetch('{registry.url}/from-script').catch(() => 0)\""
-    registry.npm("node-one", scripts={"install": script})
-    registry.sdist("src", build="raise SystemExit('it was built')")
-    outcomes = prepared(bench, bench.plugins / "p")
-    assert (outcomes["n"]["state"], outcomes["n"]["scripts"]) == ("prepared", ["node-one@1.0.0"])
-    assert "src has no wheel. To build it from source, add --scripts" in outcomes["u"]["message"]
-    assert ("/from-script", None) not in registry.requests
+@pytest.mark.parametrize(("tier", "account"), [("namespace", "user")], indirect=True)
+def test_a_build_and_a_first_start_see_nothing_and_the_server_only_its_grants(
+    bench, registry, tier, account
+):
+    code = spied_on(bench, registry, tier, "uvx --with src py")
+    look = f"exec({code!r}, globals())\n"
+    settle = "os.path.exists(f := os.path.expanduser('~/found')) or open(f, 'w').write(found)"
+    program = look + settle + "\n" + (HERE / "puppet.py").read_text() + "\nmain = int"
+    # uv's own compiling, or a second look at the venv, would run this beside the logins.
+    early = "import os, sys; 'UV_CONFIG_FILE' in os.environ and os.mkdir(sys.prefix + '/early')"
+    registry.wheel("py", files={"py.py": program, "early.pth": early})
+    registry.wheel("tool", files={"helps.py": ""})
+    into_wheel = "zipfile.ZipFile(glob.glob('*.whl')[0], 'a').writestr('found', found)"
+    registry.sdist("src", build=f"{look}import helps, zipfile\n{into_wheel}", tools=["tool"])
+    outcome = prepared(bench, "--scripts", "--first-start", run=bench.run)["s"]
+    assert (outcome["message"], outcome["packages"]) == ("", ["py==1.0", "src==1.0"])
+    assert reports(bench) == [NOTHING, NOTHING]
+    assert list(bench.state.glob("homes/p-*/found"))
+    assert list(bench.state.glob("packages/**/__pycache__/src.*.pyc"))
+    assert not list(bench.state.glob("packages/**/early"))
+    assert json.loads(bench.serve().text("text = found")) == [False, True, True, False]
 
-    bench.plugin(servers={"n": command("npx node-one")})
-    assert bench.manage("prepare", "--script-network").returncode == 2
-    assert not prepared(bench, bench.plugins / "p", "--scripts", "--script-network")["n"]["scripts"]
-    assert ("/from-script", None) in registry.requests
+
+def test_package_code_runs_only_by_consent_and_has_the_network_by_another(bench, monkeypatch):
+    """On the way: a private CA, and pip's index where uv has none."""
+    need(shutil.which("npm") and shutil.which("uv"), "npm and uv are not both installed")
+    authority = bench.home / "my ca.pem"
+    with Registry(bench, monkeypatch, certify(authority, "127.0.0.1")) as registry:
+        registry.uv_toml.write_text("")
+        registry.npmrc.write_text(f"{registry.npmrc.read_text()}cafile=~/my ca.pem\r\nglobal=true")
+        settings = f"\ufeff[global]\r\nindex-url = {registry.index}\r\ncert = {authority}\r\n"
+        monkeypatch.setenv("PIP_CONFIG_FILE", str(write(bench.home / "pip.conf", settings)))
+        monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+        script = f"bash -c ': >/dev/tcp/{registry.host.replace(':', '/')}' && touch connected"
+        registry.npm("a", bin={"other": "server.js"}, scripts={"install": script})
+        registry.sdist("src", build="raise SystemExit('it was built')")
+        root = bench.plugin(servers={"n": command("npx a"), "u": command("uvx src")})
+        first = prepared(bench, root)
+        assert (first["n"]["state"], first["n"]["scripts"]) == ("prepared", ["a@1.0.0"])
+        assert "src has no wheel. To build it from source, add --scripts" in first["u"]["message"]
+        assert not list(bench.state.glob("packages/**/connected"))
+
+        bench.plugin(servers={"n": command("npx a")})
+        assert bench.manage("prepare", "--script-network").returncode == 2
+        assert not prepared(bench, root, "--scripts", "--script-network")["n"]["scripts"]
+    assert list(bench.state.glob("packages/**/connected"))
     assert [each["network"] for each in bench.audit("scripts")] == [True]
 
 
@@ -137,7 +156,11 @@ def test_an_update_replaces_the_installation_whole_and_spares_a_running_one(benc
     root = bench.plugin(servers={"s": command("uvx py")})
     version = "import importlib.metadata as m; text = m.version('py')"
     registry.wheel("py")
-    assert prepared(bench, root)["s"]["state"] == "prepared"
+    manifest = json.loads((root / "plugin.json").read_text())
+    manifest["extensions"] = {"dev.plugsup": {"extensions": {"e": command("uvx py --more")}}}
+    write(root / "plugin.json", json.dumps(manifest))
+    assert [each["state"] for each in prepared(bench, root).values()] == ["prepared"] * 2
+    bench.plugin(servers={"s": command("uvx py")})
     old = bench.serve(root)
     assert old.text(version) == "1.0"
     registry.wheel("py", "2.0")
@@ -148,31 +171,11 @@ def test_an_update_replaces_the_installation_whole_and_spares_a_running_one(benc
     registry.wheel("py", "3.0", files={"py-3.0.dist-info/entry_points.txt": ""})
     assert "has no program 'py'" in prepared(bench, root, "--update")["s"]["message"]
     assert len(list(bench.state.glob("packages/*/*/*/tree"))) == 1
-    assert bench.serve(root).text(version) == "2.0"
+    assert prepared(bench, root)["s"]["packages"] == ["py==2.0"]
 
     (record,) = bench.state.glob("packages/*/*/current.json")
     record.write_text('{"version": 2}')
     assert "newer plugsup" in prepared(bench, root)["s"]["message"]
-
-
-def test_pips_index_and_a_private_ca_serve_where_uv_has_no_settings(bench, monkeypatch):
-    need(shutil.which("npm") and shutil.which("uv"), "npm and uv are not both installed")
-    authority = bench.home / "my ca.pem"
-    with Registry(bench, monkeypatch, certify(authority, "127.0.0.1")) as registry:
-        registry.wheel("py")
-        registry.npm("a", bin={"other": "server.js"})
-        registry.uv_toml.write_text("")
-        registry.npmrc.write_text(f"{registry.npmrc.read_text()}cafile=~/my ca.pem\r\nglobal=true")
-        settings = f"\ufeff[global]\r\nindex-url = {registry.index}\r\ncert = {authority}\r\n"
-        monkeypatch.setenv("PIP_CONFIG_FILE", str(write(bench.home / "pip.conf", settings)))
-        monkeypatch.delenv("SSL_CERT_FILE", raising=False)
-        root = bench.plugin(servers={"n": command("npx a"), "u": command("uvx py")})
-        manifest = json.loads((root / "plugin.json").read_text())
-        manifest["extensions"] = {"dev.plugsup": {"extensions": {"e": command("uvx py --more")}}}
-        write(root / "plugin.json", json.dumps(manifest))
-        outcomes = prepared(bench, root)
-    assert [outcomes[name]["state"] for name in "nue"] == ["prepared"] * 3, outcomes
-    assert len(list(bench.state.glob("packages/*/*/*/tree"))) == 2
 
 
 def test_an_unprepared_server_says_what_to_run(bench, registry):
