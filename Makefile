@@ -7,7 +7,7 @@ SEED ?= 1
 # Hundreds of processes start in the tests, and each would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test pytest prepare lint soak bench guest test-systemd test-llama conformance clean
+.PHONY: run test pytest prepare lint soak bench guest test-systemd test-llama test-package conformance clean
 
 run: .venv/product
 	@$(BIN)/python examples/tour.py
@@ -38,6 +38,9 @@ guest: .venv/dev
 
 test-systemd: .venv/dev
 	@tests/systemd/run.sh
+
+test-package: .venv/dev
+	@tests/packaging/run.sh
 
 test-llama: .venv/dev
 	@tests/llama/run.sh
