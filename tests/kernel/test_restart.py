@@ -141,7 +141,9 @@ async def test_a_child_carries_out_the_table_on_the_clock(autojump_clock, nurser
     records = Records(lambda *_, **__: None, None)
     around = Surroundings(Refusing(), records, RestartPolicy(), Limits(), Events())
     server = StdioServer("s", "x")
-    plugin = SimpleNamespace(name="p", declared_servers=1, servers=[server], extensions=())
+    plugin = SimpleNamespace(
+        name="p", root="/p", declared_servers=1, servers=[server], extensions=()
+    )
     family = Family(Member(plugin, PluginSettings(), None, "p"), server, around, None, print)
     child = family.child_for(Caller())
     nursery.start_soon(child.run)
