@@ -51,7 +51,7 @@ for provider in openai anthropic; do
     export PLUGSUP_HOME="$scratch/$provider"
     echo "== $provider:smollm2"
     "$project/.venv/bin/plugsup" run "Add the note: buy milk" --model "$provider:smollm2" \
-        --plugin "$project/examples/notes"
+        --plugin "$project/examples/notes" --data-dir "$PLUGSUP_HOME-data"
     # Whether it calls the tool is the model's skill, so it is reported and not required.
-    echo "The plugin's notes: $(find "$PLUGSUP_HOME" -name notes.txt -exec cat {} +)"
+    echo "The plugin's notes: $(find "$PLUGSUP_HOME-data" -name notes.txt -exec cat {} +)"
 done
