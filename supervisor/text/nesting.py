@@ -23,8 +23,8 @@ class Nesting:
 
     def feed(self, piece: bytes) -> int:
         """Take the next piece, and return the greatest depth so far."""
-        if self._escaped and piece:
-            piece, self._escaped = piece[1:], False
+        if self._escaped:
+            piece = b"\\" + piece
         if b"\\" in piece:
             piece = piece.replace(b"\\\\", b"")
             self._escaped = piece.endswith(b"\\")

@@ -34,3 +34,8 @@ def test_any_text_becomes_printable(text):
 def test_controls_are_spelled_out_and_accents_kept():
     assert printable("é\x1b[2J\n\u202e\udcff") == r"é\x1b[2J\n\u202e\udcff"
     assert printable("abcdef", 3) == "abc..."
+
+
+def test_a_cut_after_a_backslash_hides_no_bracket():
+    cut = Nesting()
+    assert [cut.feed(piece) for piece in (b"[\\", b"", b"[")][-1] == Nesting().feed(b"[\\[")
