@@ -1,7 +1,6 @@
 """`plugsup run`."""
 
 import os
-import shlex
 import sys
 import time
 from collections.abc import Callable
@@ -9,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from supervisor.cli.conversing import command_again, is_terminal, models_named
 from supervisor.cli.printing import complain, json_option, require_linux, say, say_json
 from supervisor.cli.serving import Command, kernel_options, with_kernel
 
 if TYPE_CHECKING:
     from supervisor.agent import Result
-    from supervisor.agent.models.seam import Model
     from supervisor.kernel import Kernel
 
 MAX_PROMPT_BYTES = 4 * 1024 * 1024
@@ -120,8 +119,8 @@ def run(
     limits = RunLimits(**{name: n for name in _LIMITS if (n := options.pop(name))})
     if resume:
         resume, model = _stored(resume, model, options["workspace"])
-    first, *fallbacks = _models([model or "", *fallback], window)
-    narrator, has_person = Narrator(as_json, stream or sys.stdout.isatty()), sys.stdin.isatty()
+    first, *fallbacks = models_named([model or "", *fallback], window)
+    narrator, has_person = Narrator(as_json, stream or sys.stdout.isatty()), is_terminal()
     result: Result | None = None
 
     async def main(kernel: "Kernel") -> int:
@@ -155,13 +154,14 @@ def run(
     status = with_kernel(main, needs_plugins=False, **options)
     if result or status > 128:
         result = result or Result(narrator.id or resume or "", "interrupted")
-        narrator.conclude(result, _how_to_go_on(result, has_begun=bool(narrator.id)))
+        narrator.conclude(result, _how_to_go_on(result, bool(narrator.id), bool(prompt)))
     return status
 
 
 def _prompt(given: str | None, is_needed: bool) -> str | None:
-    if given == "-" or (given is None and is_needed and not sys.stdin.isatty()):
-        if len(data := sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1)) > MAX_PROMPT_BYTES:
+    if given == "-" or (given is None and is_needed and not is_terminal()):
+        data = sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1) if sys.stdin else b""
+        if len(data) > MAX_PROMPT_BYTES:
             raise click.ClickException(f"the prompt is over {MAX_PROMPT_BYTES} bytes. Shorten it")
         try:
             given = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
@@ -198,29 +198,14 @@ def _stored(id: str, model: str | None, workspace: str | None) -> tuple[str, str
     return id, model or own
 
 
-def _models(names: list[str], window: int | None) -> list["Model"]:
-    from supervisor.agent import ModelError, resolve_model
-    from supervisor.store import SecretStore
-    from supervisor.store.locations import state_path
-
-    find = SecretStore(state_path(), os.environ).find
-    try:
-        return [resolve_model(name, window=window, find_secret=find) for name in names]
-    except ModelError as fault:
-        raise click.ClickException(str(fault)) from None
-
-
-def _how_to_go_on(result: "Result", has_begun: bool) -> str:
-    context, words = click.get_current_context(), ["plugsup", "run", "--resume", result.id]
-    for option in context.command.params:
-        if option.name not in _ONCE and (value := context.params[option.name or ""]):
-            for each in value if isinstance(value, tuple) else [value]:
-                words += [option.opts[0]] if each is True else [option.opts[0], str(each)]
-    command, reason = shlex.join(words), result.stop_reason
+def _how_to_go_on(result: "Result", has_begun: bool, has_prompt: bool) -> str:
+    command, reason = command_again(["run", "--resume", result.id], _ONCE), result.stop_reason
     if reason == "parked":
         return f"to answer: {command} 'YOUR ANSWER'"
     if reason == "unknown_outcome":
-        return f"to go on without repeating it: {command} --accept-unknown"
+        # A resume that was refused has not logged its prompt.
+        prompt = " 'YOUR PROMPT'" * (has_prompt and not has_begun)
+        return f"to go on without repeating it: {command} --accept-unknown{prompt}"
     return f"to go on: {command}" if has_begun and reason not in _FINE else ""
 
 

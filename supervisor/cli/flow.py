@@ -1,11 +1,10 @@
 """`plugsup flow list` and `plugsup flow run`."""
 
-import shlex
-import sys
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from supervisor.cli.conversing import command_again, is_terminal, models_named, typed
 from supervisor.cli.printing import complain, json_option, say, say_json
 from supervisor.cli.serving import _json_object, kernel_options, with_kernel
 from supervisor.text import printable
@@ -101,8 +100,8 @@ def run(
         raise click.UsageError("--input is for a new run; a resumed one keeps its own.")
     if approve is not None and not resume:
         raise click.UsageError("--approve and --decline answer a paused run: add --resume ID.")
-    again, chosen, unsent = _command_to_resume(), _model(model), list(messages)
-    can_converse = sys.stdin.isatty() and not as_json
+    again, chosen, unsent = command_again(["flow", "run"], _ONCE), _model(model), list(messages)
+    can_converse = is_terminal() and not as_json
 
     async def begin(flows: "Flows") -> "FlowTurn":
         from supervisor.agent.flows import FlowError
@@ -162,26 +161,9 @@ def run(
 def _model(name: str | None) -> "Model | None":
     if name is None:
         return None
-    from supervisor.agent.models.providers import resolve_model
     from supervisor.agent.models.retry import Resilient
-    from supervisor.agent.models.seam import ModelError
 
-    try:
-        return Resilient([resolve_model(name)], on_notice=complain)
-    except ModelError as fault:
-        raise click.ClickException(str(fault)) from None
-
-
-def _command_to_resume() -> str:
-    import json
-
-    context, words = click.get_current_context(), ["plugsup", "flow", "run"]
-    for option in context.command.params:
-        if option.name not in _ONCE and (value := context.params[option.name or ""]):
-            for each in value if isinstance(value, tuple) else [value]:
-                text = json.dumps(each) if isinstance(each, dict) else str(each)
-                words += [option.opts[0]] if each is True else [option.opts[0], text]
-    return shlex.join(words)
+    return Resilient(models_named([name]), on_notice=complain)
 
 
 def _brief(text: str) -> str:
@@ -196,8 +178,6 @@ def _say_from(plugin: str, text: str) -> None:
 
 async def _prompt(turn: "FlowTurn", can_converse: bool) -> str | None:
     """Show what the run waits for, and return the person's line, if there is one."""
-    import trio
-
     if turn.status == "waiting" and not turn.said:
         _say_from(turn.plugin, turn.question)
     for choice in turn.choices:
@@ -206,18 +186,14 @@ async def _prompt(turn: "FlowTurn", can_converse: bool) -> str | None:
         _say_from(turn.plugin, "- " + printable("; ".join(filter(None, parts))))
     if turn.status == "approval":
         complain(f"a flow of the plugin {turn.plugin} needs your approval")
-        for line in turn.question.split("\n"):
-            say(line, err=True)
+        for each in turn.question.split("\n"):
+            say(each, err=True)
     elif turn.status == "escalated":
         _say_from(turn.plugin, printable(turn.question))
         complain("the flow has escalated to a person. Take it over?")
     while can_converse:
-        click.echo("> " if turn.status == "waiting" else "[y/N] ", nl=False, err=True)
-        await trio.lowlevel.wait_readable(sys.stdin)
-        if not (typed := sys.stdin.buffer.readline()):
-            click.echo(err=True)
-            break
-        if (line := typed.decode(errors="replace").strip()) or turn.status != "waiting":
+        line = await typed("> " if turn.status == "waiting" else "[y/N] ")
+        if line != "" or turn.status != "waiting":
             return line
     return None
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import click
 import msgspec
-import trio
 from attrs import asdict
 
+from supervisor.cli.conversing import typed
 from supervisor.cli.printing import say, say_json
 from supervisor.points.values import Usage
 from supervisor.text import printable
@@ -98,13 +98,13 @@ class Narrator:
     async def approve(self, question: str) -> bool:
         for line in question.split("\n"):
             self._tell(line)
-        return (await _typed("[y/N] ") or "").lower() in ("y", "yes")
+        return (await typed("[y/N] ") or "").lower() in ("y", "yes")
 
     async def answer(self, question: "Question") -> str | None:
         """None if the person ends the input. Numbers stand for their options."""
         self._asked = question
         self._show(question)
-        while (line := await _typed("? ")) == "":
+        while (line := await typed("? ")) == "":
             pass
         labels = {str(n): each.label for n, each in enumerate(question.options, 1)}
         picked = (line or "").replace(",", " ").split()
@@ -129,7 +129,8 @@ class Narrator:
 
     def _write(self, text: str) -> None:
         if text := _ACTIVE.sub(lambda found: printable(found[0]), text.replace("\r", "")):
-            click.echo(text, nl=False)
+            encoding = sys.stdout.encoding
+            click.echo(text.encode(encoding, "backslashreplace").decode(encoding), nl=False)
             self._is_mid_line = not text.endswith("\n")
 
     def _end_line(self) -> None:
@@ -144,11 +145,3 @@ class Narrator:
 
 def _brief(text: str, limit: int = SHOWN) -> str:
     return printable(" ".join(text[: 4 * limit].split()), limit)
-
-
-async def _typed(prompt: str) -> str | None:
-    click.echo(prompt, nl=False, err=True)
-    await trio.lowlevel.wait_readable(sys.stdin)
-    if not (line := sys.stdin.buffer.readline()):
-        click.echo(err=True)
-    return line.decode(errors="replace").strip() if line else None

@@ -3,6 +3,7 @@
 Importing the SDK costs each process a second, so only the one to be killed has its own.
 """
 
+import io
 import json
 import os
 import pty
@@ -96,6 +97,8 @@ def test_after_a_sigkill_in_a_call_a_resume_needs_a_flag_and_does_not_repeat_it(
         ran = bench.manage("run", "--resume", run["id"], *plugin)
         assert (run["stop_reason"], ran.returncode, len(endpoint.requests)) == ("interrupted", 1, 1)
         assert "unknown whether this took effect: p__run" in ran.stderr
+        refused = bench.manage("run", "More.", "--resume", run["id"], *plugin)
+        assert advised(refused.stderr)[-2:] == ["--accept-unknown", "YOUR PROMPT"]
         assert_goes_on(bench, endpoint, ran.stderr)
 
 
@@ -147,6 +150,18 @@ def test_on_a_terminal_the_person_approves_and_answers(bench, monkeypatch, capsy
     said = [each["content"] for each in endpoint.requests[-1]["messages"]]
     assert ("declined" in said[2], said[4], said[-1]) == (True, "run", "milk")
     assert (ended.value.code, capsys.readouterr().out) == (0, "Done.\n")
+
+
+def test_a_closed_stdin_and_a_stdout_that_lacks_a_character(bench, monkeypatch):
+    with serving(bench, ["é→"]) as endpoint:
+        for name, value in endpoint.env.items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setattr(sys, "stdin", None)
+        monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "latin-1"))
+        for prompt, status in ((["Go."], "0"), ([], "2")):
+            with pytest.raises(SystemExit, match=status):
+                cli.run(["run", *prompt, "--model", endpoint.model])
+    assert written.getvalue() == b"\xe9\\u2192\n"
 
 
 @pytest.mark.parametrize(

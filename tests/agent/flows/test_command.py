@@ -9,6 +9,7 @@ import pytest
 
 from supervisor import cli
 from tests.agent.flows.sketch import act, flow, gather, go, install, say
+from tests.support.endpoints import KEY, Endpoint
 from tests.support.workbench import PROJECT, eventually
 
 
@@ -74,6 +75,16 @@ def test_a_flows_text_stays_its_plugins_and_a_missing_model_is_named(bench):
     assert (listed.returncode, [each["name"] for each in found["flows"]]) == (1, ["f"])
     assert found["refused"][0]["origin"] == "flows/broken.flow.json"
     assert found["runs"][0]["status"] == "interrupted"
+
+
+def test_the_models_key_may_be_in_the_secret_store(bench):
+    with Endpoint("openai", ["Hello."]) as endpoint:
+        bench.env |= endpoint.env | {"OPENAI_API_KEY": ""}
+        bench.manage("secret", "set", "OPENAI_API_KEY", input=KEY)
+        reply = {"kind": "reply", "id": "r", "generate": True, "next": {"end": "done"}}
+        root = install(bench.plugin(servers={}), flow(reply))
+        ran = bench.manage("flow", "run", "f", "--plugin", root, "--model", endpoint.model)
+    assert (ran.returncode, ran.stdout) == (0, "[p] Hello.\n")
 
 
 def test_wrong_usage(bench):
