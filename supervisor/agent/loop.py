@@ -14,6 +14,7 @@ from supervisor.agent.checkpoint import Checkpoints, command
 from supervisor.agent.children import Children
 from supervisor.agent.conductor import Conductor
 from supervisor.agent.journal import InMemory
+from supervisor.agent.keys import mask_keys
 from supervisor.agent.models.seam import ModelError
 from supervisor.agent.prompt import Prefix
 from supervisor.agent.session import whole
@@ -37,8 +38,6 @@ from supervisor.points.values import Message, RunInfo
 
 # Unlike a client of the gateway, a run has nobody to tell that a server has come late.
 LIST_WAIT = 60
-# A shorter key is a placeholder for a local server, and masking it would garble other text.
-SHORTEST_KEY = 8
 _EXPECTED = RunError, ModelError, ExtensionError, OSError
 
 
@@ -115,9 +114,7 @@ class Loop:
             raise RunError("nothing has been asked in this run. Give it a prompt")
         if not state.accepts_unknown:
             batch.refuse_unknown(session, self._goes_on)
-        for model in models:
-            keys = getattr(model, "secrets", {}).items()
-            setup.kernel.around.vault.keep({n: k for n, k in keys if len(k) >= SHORTEST_KEY})
+        mask_keys(setup.kernel, *models)
         if not session.has_header:
             where, task = whole(setup.kernel.workspace or ""), whole(order.prompt or "")[:200]
             session.write(records.Header(records.VERSION, where, task))

@@ -18,6 +18,7 @@ from supervisor.agent.flows.store import RunStore
 from supervisor.agent.flows.values import FINISHED, FlowError, FlowInfo, FlowTurn
 from supervisor.agent.flows.walk import Walk
 from supervisor.agent.flows.world import KernelWorld
+from supervisor.agent.keys import mask_keys
 from supervisor.agent.models.seam import Model
 from supervisor.bundle import Diagnostic
 from supervisor.bundle.diagnostics import quote
@@ -39,6 +40,7 @@ class Flows:
         on_say: Callable[[str, str], None] | None = None,
     ) -> None:
         self._kernel, self._model, self._on_say = kernel, model, on_say
+        mask_keys(kernel, model)
         self._store = RunStore(kernel.state)
         self._entries: dict[str, Entry] = {}
         # A run keeps its thread through a long call, so it takes none that the kernel needs.

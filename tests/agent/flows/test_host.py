@@ -7,8 +7,10 @@ import pytest
 import trio
 
 from supervisor import open_kernel
+from supervisor.agent import ScriptedModel
 from supervisor.agent.flows import FlowError, Flows
 from tests.agent.flows.sketch import COLOURS, END, act, flow, gather, go, install, say
+from tests.agent.rig import marionette
 from tests.support.workbench import puppet, until
 
 TYPED = {
@@ -178,3 +180,16 @@ async def test_a_stored_run_resumes_only_as_it_was_and_where_it_was(bench):
     os.utime(file.with_stem(stale), (0, 0))
     await use("start", "f")
     assert (list(file.parent.glob(f"{stale}*")), file.exists()) == ([], True)
+
+
+async def test_no_extension_is_told_the_models_key(bench):
+    bench.configure(x=marionette(bench))
+    install(bench.plugins / "x", calling("f", "do", text="sk-0123456789"))
+    keyed = ScriptedModel([])
+    keyed.secrets = {"KEY": "sk-0123456789"}
+    async with open_kernel() as kernel:
+        for model in (None, keyed):
+            await (flows := Flows(kernel, model)).register()
+            await flows.start("f")
+    told = [line for line in bench.lines("heard", "x") if "tools/call" in line]
+    assert ["sk-0123456789" in line for line in told] == [True, False]

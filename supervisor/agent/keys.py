@@ -1,0 +1,13 @@
+"""The models' keys, which no extension is to be told."""
+
+from supervisor.agent.models.seam import Model
+from supervisor.kernel import Kernel
+
+# A shorter key is a placeholder for a local server, and masking it would garble other text.
+SHORTEST_KEY = 8
+
+
+def mask_keys(kernel: Kernel, *models: Model | None) -> None:
+    for model in models:
+        keys = getattr(model, "secrets", {}).items()
+        kernel.around.vault.keep({name: key for name, key in keys if len(key) >= SHORTEST_KEY})
