@@ -1,0 +1,129 @@
+"""protocol.md, with a sandboxed extension."""
+
+import json
+from contextlib import asynccontextmanager
+
+import trio
+
+from supervisor import open_kernel
+from supervisor.kernel.extensions.blobs import HEADER
+from tests.agent.rig import plugin, tool
+from tests.edges.edge import KIB, MIB, edge, padded
+from tests.kernel.extensions.conftest import Stage
+
+
+@asynccontextmanager
+async def hosting(bench, *arguments, **settings):
+    stage = Stage(bench)
+    bench.configure(x=stage.extension("x", *arguments, **settings))
+    async with open_kernel() as kernel:
+        yield stage, kernel
+
+
+async def complaints(bench, *arguments, **settings):
+    async with hosting(bench, *arguments, **settings) as (stage, kernel):
+        result = await kernel.call_tool("x__do")
+        return stage.complaints(kernel) or (result.text if result.is_error else None)
+
+
+def refusal(answer):
+    return answer if isinstance(answer, str) else None
+
+
+@edge(64 * KIB, "65536")
+async def test_answer_to_begin_run(bench, size):
+    begin = json.loads(padded(size, lambda x: {"wants": {}, "x": x}))
+    return await complaints(bench, begin=begin)
+
+
+@edge(64, "64 patterns")
+async def test_patterns(bench, size):
+    return await complaints(bench, {"before_tool": {"tools": [f"{n}*" for n in range(size)]}})
+
+
+@edge(100, "100 characters")
+async def test_pattern_length(bench, size):
+    return await complaints(bench, {"before_tool": {"tools": ["*" * size]}})
+
+
+@edge(64 * KIB, "65536")
+async def test_added_text(bench, size):
+    on = {"tool_interceptor": f"answer = {{'additional_contexts': ['x' * {size}]}}"}
+    return await complaints(bench, list(on), on, powers=["context", "calls"])
+
+
+@edge(64, "64 texts")
+async def test_added_texts(bench, size):
+    on = {"step_interceptor": f"answer = {{'additional_contexts': ['x'] * {size}}}"}
+    return await complaints(bench, list(on), on, powers=["context"])
+
+
+@edge(256 * KIB, "262144")
+async def test_state_bytes(bench, size):
+    async with hosting(bench) as (stage, kernel):
+        await stage.do(kernel, f"hand_over('x' * {size - 2})")
+        if said := stage.complaints(kernel):
+            return said
+        await stage.kill(kernel)
+        assert await stage.do(kernel, "text = len(state)") == size - 2
+    return None
+
+
+@edge(512 * MIB, "limits.blob_bytes")
+async def test_blob_bytes(bench, size):
+    async with hosting(bench, powers=["blobs"]) as (stage, kernel):
+        # The limit is on the file, with its header and a label of 16 bytes before each text.
+        for length in [16 * MIB - 16] * 31 + [size - 31 * 16 * MIB - len(HEADER)]:
+            code = f"text = host('blobs/save', text='x' * {length})"
+            if said := refusal(await stage.do(kernel, code)):
+                return said
+            (bench.data("x") / "heard").unlink()
+    return None
+
+
+@edge(MIB, "cut to 1048576")
+async def test_blob_page(bench, size):
+    code = f"saved = host('blobs/save', text='x' * {2 * MIB})\n"
+    code += f"text = host('blobs/read', locator=saved['locator'], limit={size})['end']"
+    async with hosting(bench, powers=["blobs"]) as (stage, kernel):
+        return None if (end := await stage.do(kernel, code)) == size else f"cut to {end}"
+
+
+@edge(16, "16")
+async def test_errands_running(bench, size):
+    code = f"text = [host('tools/start', tool='wait') for _ in range({size})][-1]"
+    async with hosting(bench, powers=["invoke"]) as (stage, kernel):
+        kernel.load(plugin(tools=[tool("wait", lambda *_: trio.Event().wait())]))
+        return refusal(await stage.do(kernel, code))
+
+
+@edge(256, "unknown")
+async def test_results_kept(bench, size):
+    code = f"for n in range({size}):\n ticket = host('tools/start', tool='echo')['ticket']\n"
+    code += " host('tools/wait', tickets=[ticket], seconds=9)\n first = first if n else ticket\n"
+    code += "text = host('tools/wait', tickets=[first])['errands'][0]['state']"
+    async with hosting(bench, powers=["invoke"]) as (stage, kernel):
+        kernel.load(stage.echo)
+        return None if (state := await stage.do(kernel, code)) == "done" else state
+
+
+def prioritised(bench, priority):
+    bench.plugin()
+    bench.configure(p={"priority": priority})
+    return bench.manage("grant", "p").stderr
+
+
+@edge(100, "100")
+def test_highest_priority(bench, size):
+    return prioritised(bench, size)
+
+
+@edge(99, "-99")
+def test_lowest_priority(bench, size):
+    return prioritised(bench, -size)
+
+
+@edge(9, "10 s", past=11)
+async def test_hook_seconds(bench, size):
+    on = {"step_interceptor": f"time.sleep({size})"}
+    return await complaints(bench, list(on), on, powers=["context"])

@@ -1,0 +1,121 @@
+"""install.md and import.md."""
+
+import io
+import json
+import os
+import shutil
+import tarfile
+import zipfile
+
+from tests.edges.edge import KIB, MIB, edge, padded
+from tests.support.workbench import SCHEMAS, write
+
+MANIFEST = json.dumps({"$schema": f"{SCHEMAS}/plugin.schema.json", "name": "p"})
+
+
+def refusal(done):
+    return done.stderr + done.stdout if done.returncode else None
+
+
+def install(bench, source):
+    """What is refused leaves nothing, and what is installed can be removed."""
+    said = refusal(bench.manage("install", source, "--yes"))
+    assert said or not refusal(bench.manage("remove", "p", "--purge"))
+    assert not list(bench.state.rglob("plugin.json"))
+    return said
+
+
+def zipped(bench, files, method=zipfile.ZIP_STORED):
+    with zipfile.ZipFile(path := bench.folder / "p.zip", "w", method) as archive:
+        for name, content in {"plugin.json": MANIFEST, **files}.items():
+            archive.writestr(name, content)
+    return path
+
+
+def survey(bench, path, content):
+    os.chdir(bench.folder)
+    write(path, content.decode() if isinstance(content, bytes) else json.dumps(content))
+    done = bench.manage("import", "claude-code", "--dry-run")
+    return None if "This entry replaces s0" in done.stdout else done.stdout + done.stderr
+
+
+def table(count=1, **more):
+    return {"mcpServers": {f"s{n}": {"command": "cat", **more} for n in range(count)}}
+
+
+@edge(1024 * MIB, "--max-size")
+def test_bytes(bench, size):
+    root = write(bench.folder / "p" / "plugin.json", MANIFEST).parent
+    with open(root / "large", "wb") as file:
+        file.truncate(size - len(MANIFEST))
+    try:
+        return install(bench, root)
+    finally:
+        shutil.rmtree(root)
+
+
+@edge(100_000, "100,000")
+def test_entries(bench, size):
+    return install(bench, zipped(bench, dict.fromkeys(map(str, range(size - 1)), "")))
+
+
+@edge(100, "too long or deep")
+def test_path_steps(bench, size):
+    return install(bench, zipped(bench, {"d/" * (size - 1) + "f": ""}))
+
+
+@edge(2000, "too long or deep")
+def test_path_bytes(bench, size):
+    return install(bench, zipped(bench, {(("é" * 99 + "/") * 10).ljust(size - 990, "f"): ""}))
+
+
+@edge(32 * MIB, "200 times")
+def test_growth_of_a_zip(bench, size):
+    files = {"zeros": bytes(size - len(MANIFEST))}
+    return install(bench, zipped(bench, files, zipfile.ZIP_DEFLATED))
+
+
+@edge(32 * MIB, "200 times")
+def test_growth_of_a_tar(bench, size):
+    # Its headers count: a block for each file, and one that holds the manifest.
+    files = {"plugin.json": MANIFEST.encode(), "zeros": bytes(size - 3 * tarfile.BLOCKSIZE)}
+    with tarfile.open(path := bench.folder / "p.tgz", "w:gz") as archive:
+        for name, content in files.items():
+            (member := tarfile.TarInfo(name)).size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return install(bench, path)
+
+
+@edge(MIB, "1 MiB")
+def test_project_file_bytes(bench, size):
+    return survey(bench, bench.folder / ".mcp.json", padded(size, lambda x: table() | {"x": x}))
+
+
+@edge(64 * MIB, "64 MiB")
+def test_own_file_bytes(bench, size):
+    # Many short strings, as in a real history.
+    history = [{"display": "a prompt", "pasted": {}}] * (size // 40)
+    content = padded(size, lambda x: table() | {"history": history, "x": x})
+    history.clear()
+    return survey(bench, bench.home / ".claude.json", content)
+
+
+@edge(200, "200")
+def test_servers_of_a_file(bench, size):
+    return survey(bench, bench.folder / ".mcp.json", table(size))
+
+
+@edge(128 * KIB, "128 KiB")
+def test_entry_bytes(bench, size):
+    words = ["x" * (size - len('["s0",{"command":"cat","args":[""]}]'))]
+    return survey(bench, bench.folder / ".mcp.json", table(args=words))
+
+
+@edge(256, "256")
+def test_words_of_an_entry(bench, size):
+    return survey(bench, bench.folder / ".mcp.json", table(args=["x"] * (size - 1)))
+
+
+@edge(40, "40")
+def test_added_name(bench, size):
+    return refusal(bench.manage("add", "x" * size, "--yes", "--", "cat"))

@@ -1,0 +1,160 @@
+"""daemon.md, http.md and the proxy's in network.md. Each server is the try's own."""
+
+import json
+import resource
+import time
+from contextlib import asynccontextmanager
+
+import h11
+import trio
+from trio.testing import memory_stream_pair
+
+from supervisor.bridge.address import PROTOCOL
+from supervisor.egress.wire import Wire
+from tests.daemon.conftest import Daemon
+from tests.edges.edge import KIB, MIB, edge, nested, padded
+from tests.support.client import text_of
+from tests.web.conftest import Visitor
+
+
+def started(bench, *arguments):
+    bench.plugin()
+    bench.configure(p={})
+    bench.env |= dict.fromkeys(("NOTIFY_SOCKET", "JOURNAL_STREAM", "WATCHDOG_USEC"), "")
+    return Daemon(bench).start(*arguments)
+
+
+def crowd(bench, size, **hello):
+    daemon, links = started(bench), []
+    for _ in range(size):
+        links.append(daemon.dial({"version": PROTOCOL, **hello}))
+        answer = json.loads(links[-1].makefile().readline())
+    assert daemon.json("status")["children"]
+    return answer.get("error")
+
+
+@asynccontextmanager
+async def visiting(bench):
+    token = bench.manage("token", "create", "t").stdout.strip()
+    daemon = started(bench, "--http", "0")
+    (url,) = {word for word in daemon.log.read_text().split() if word.startswith("http://")}
+    yield (web := Visitor(url, token))
+    assert await (await web.call("text = 7")).text() == "7"
+
+
+async def refusal(response):
+    body = await response.body()
+    return None if response.status == 200 else f"{response.status} {body}"
+
+
+@edge(256, "256 agents")
+def test_agents(bench, size):
+    return crowd(bench, size, command="connect")
+
+
+@edge(16, "16 log readers")
+def test_log_readers(bench, size):
+    return crowd(bench, size, command="logs", follow=True)
+
+
+@edge(32 * MIB, "limits.message_bytes")
+def test_request_bytes_through_the_bridge(bench, size):
+    client = started(bench).connect()
+    head = {"jsonrpc": "2.0", "id": 1, "method": "tools/call"}
+    line = padded(size, lambda x: head | {"params": {"name": "p__run", "arguments": {"x": x}}})
+    client.write(line + b"\n")
+    reply = client.reply(1)
+    assert client.text("text = 7") == "7"
+    return reply["error"]["message"] if "error" in reply else text_of(reply).removeprefix("run")
+
+
+@edge(32 * MIB, "413")
+async def test_body_bytes(bench, size):
+    async with visiting(bench) as web:
+        body, headers = web.compose("server/discover")
+        return await refusal(await web.fetch("POST", body.ljust(size), **headers))
+
+
+@edge(200, "400")
+async def test_body_nesting(bench, size):
+    async with visiting(bench) as web:
+        return await refusal(await web.ask(x=nested(size - 2)))
+
+
+@edge(256 * KIB, "413")
+async def test_initialize_bytes(bench, size):
+    hello = {"protocolVersion": "2025-11-25", "capabilities": {}}
+    async with visiting(bench) as web:
+        params = json.loads(padded(size, lambda x: hello | {"x": x}))
+        return await refusal(await web.post(id=0, method="initialize", params=params))
+
+
+@edge(256, "404")
+async def test_sessions(bench, size):
+    async with visiting(bench) as web:
+        first, *_ = [await web.session() for _ in range(size)]
+        return await refusal(await first.ask("ping"))
+
+
+@edge(1024, "limits.calls_in_flight")
+async def test_requests_of_a_token(bench, size):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (4096, 4096))
+    async with visiting(bench) as web:
+        for _ in range(size - 1):
+            await web.ask("subscriptions/listen", notifications={})
+        reply = await (await web.ask()).message()
+        for stream in web.streams:
+            await stream.aclose()
+        while "error" in await (await web.ask()).message():  # noqa: ASYNC110
+            await trio.sleep(0.1)
+        return reply.get("error", {}).get("message")
+
+
+@edge(512, "512")
+def test_token_length(bench, size):
+    done = bench.manage("token", "create", "t", "--stdin", input=("aB3" * size)[:size])
+    return done.stderr if done.returncode else None
+
+
+async def read_head(lines):
+    ours, theirs = memory_stream_pair()
+    await theirs.send_all(b"CONNECT a.example:443 HTTP/1.1\r\nHost: a\r\n%s\r\n" % lines)
+    try:
+        assert isinstance(await Wire(h11.SERVER, ours, trio.Lock()).receive(), h11.Request)
+    except h11.RemoteProtocolError as error:
+        return f"{error.error_status_hint} {error}"
+    return None
+
+
+# These two are looked at after each 2 KiB.
+@edge(32 * KIB, "431", past=34 * KIB + 1)
+async def test_proxy_head_bytes(bench, size):
+    return await read_head(b"A: %s\r\n" % (b"x" * (size - 48)))
+
+
+@edge(256, "431", past=256 + 2 * KIB // 4 + 1)
+async def test_proxy_head_lines(bench, size):
+    return await read_head(b"A:\r\n" * (size - 3))
+
+
+@edge(127, "431")
+async def test_proxy_blanks(bench, size):
+    return await read_head(b"A: b%sc\r\n" % (b" " * size))
+
+
+@edge(64, "64")
+def test_loopback_ports(bench, size):
+    grants = [word for n in range(size) for word in ("--host", f"127.0.0.1:{20_000 + n}")]
+    done = bench.manage("grant", bench.plugin(), *grants)
+    return done.stderr if done.returncode else None
+
+
+@edge(4, "closed", past=6)
+def test_seconds_to_say_hello(bench, size):
+    link = started(bench).dial()
+    time.sleep(size)
+    try:
+        link.sendall(json.dumps({"version": PROTOCOL, "command": "status"}).encode() + b"\n")
+    except BrokenPipeError:
+        return "closed"
+    return json.loads(link.makefile().readline()).get("error")

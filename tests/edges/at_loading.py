@@ -1,0 +1,243 @@
+"""plugins.md, vendors.md and the validation in flows.md."""
+
+import json
+
+from supervisor.bundle import Diagnostic, DiskFileSystem, load_agent_plugin
+from supervisor.bundle.marketplace import read_marketplace
+from tests.agent.flows.sketch import END, flow, say
+from tests.edges.edge import KIB, MIB, edge, nested, padded
+from tests.support.workbench import SCHEMAS
+
+MANIFEST = {"$schema": f"{SCHEMAS}/plugin.schema.json", "name": "p"}
+PROGRAM = {"command": "x"}
+CLAUDE, SKILL = ".claude-plugin/plugin.json", "skills/s/SKILL.md"
+
+
+def lay_out(bench, files):
+    root = bench.plugins / "p"
+    files = files if CLAUDE in files else {"plugin.json": MANIFEST} | files
+    for path, content in files.items():
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        data = json.dumps(content) if isinstance(content, dict) else content
+        (root / path).write_bytes(data.encode() if isinstance(data, str) else data)
+    return root
+
+
+def load(bench, files):
+    return load_agent_plugin(DiskFileSystem(), lay_out(bench, files))
+
+
+def faults(bench, files):
+    return "\n".join(each.message for each in load(bench, files).diagnostics)
+
+
+def ours(**members):
+    return {"plugin.json": MANIFEST | {"extensions": {"dev.plugsup": members}}}
+
+
+def servers(names):
+    table = {name: {"type": "stdio", **PROGRAM} for name in names}
+    return {"$schema": f"{SCHEMAS}/mcp.schema.json", "mcpServers": table}
+
+
+def skill(name="s", more="", body="", description="d"):
+    return f"---\nname: {name}\ndescription: {description}\n{more}---\n{body}"
+
+
+def routed(predicate):
+    return {"flows/f.flow.json": flow(say("a", ".", routes=[{"when": predicate, "to": END}]))}
+
+
+def message(outcome):
+    return outcome.message if isinstance(outcome, Diagnostic) else None
+
+
+@edge(MIB, "1,048,576")
+def test_manifest_bytes(bench, size):
+    return faults(bench, {"plugin.json": padded(size, lambda x: MANIFEST | {"description": x})})
+
+
+@edge(MIB, "1,048,576")
+def test_server_file_bytes(bench, size):
+    return faults(bench, {"mcp.json": json.dumps(servers("s")).ljust(size)})
+
+
+@edge(MIB, "1,048,576")
+def test_skill_bytes(bench, size):
+    return faults(bench, {SKILL: skill().ljust(size)})
+
+
+@edge(MIB, "1,048,576")
+def test_flow_bytes(bench, size):
+    return faults(bench, {"flows/f.flow.json": padded(size, lambda x: flow(say("a", "." + x)))})
+
+
+@edge(16 * MIB, "16,777,216")
+def test_resource_bytes(bench, size):
+    skills = load(bench, {SKILL: skill(), "skills/s/r": bytes(size)}).skills
+    return message(skills.load_resource("s", "r"))
+
+
+@edge(200, "200 levels")
+def test_json_nesting(bench, size):
+    return faults(
+        bench, {"plugin.json": MANIFEST | {"extensions": {"a.b": {"c": nested(size - 3)}}}}
+    )
+
+
+@edge(200, "200 levels")
+def test_yaml_nesting(bench, size):
+    return faults(bench, {SKILL: skill(more=f"metadata:\n  a: {nested(size - 2)}\n")})
+
+
+@edge(400, "too large")
+def test_integer_digits(bench, size):
+    return faults(bench, {"plugin.json": MANIFEST | {"extensions": {"a.b": {"c": 10**size - 1}}}})
+
+
+@edge(10_000, "10,000")
+def test_folder_entries(bench, size):
+    return faults(bench, {f"flows/{n}": "" for n in range(size)})
+
+
+@edge(10_000, "10,000")
+def test_entries_under_a_skill(bench, size):
+    files = {SKILL: skill()} | {f"skills/s/{n}": "" for n in range(size - 1)}
+    return message(load(bench, files).skills.list_resources("s"))
+
+
+@edge(2000, "2,000")
+def test_skills(bench, size):
+    return faults(bench, {f"skills/s{n}/SKILL.md": skill(f"s{n}") for n in range(size)})
+
+
+@edge(256, "256")
+def test_servers(bench, size):
+    return faults(bench, {"mcp.json": servers(map(str, range(size)))})
+
+
+@edge(64, "64")
+def test_extensions(bench, size):
+    return faults(bench, ours(extensions={f"e{n}": PROGRAM for n in range(size)}))
+
+
+@edge(256, "256")
+def test_flows(bench, size):
+    files = {f"flows/{n}.flow.json": flow(say("a", "."), name=str(n)) for n in range(size)}
+    return faults(bench, files)
+
+
+@edge(64 * KIB, "65,536")
+def test_frontmatter_size(bench, size):
+    # A mapping, three keys and three values; the stream's and the document's ends count too.
+    fixed = len("name: s\ndescription: d\nx: \n") + 32 * (7 + 4)
+    return faults(bench, {SKILL: skill(more=f"x: {'x' * (size - fixed)}\n")})
+
+
+@edge(64 * MIB, "67,108,864")
+def test_all_skill_bytes(bench, size):
+    sizes = [MIB] * 63 + [MIB // 2, size - 63 * MIB - MIB // 2]
+    files = {f"skills/s{n}/SKILL.md": skill(f"s{n}").ljust(each) for n, each in enumerate(sizes)}
+    return faults(bench, files)
+
+
+@edge(4 * MIB, "4,194,304")
+def test_all_flow_bytes(bench, size):
+    sizes, text = [MIB] * 3 + [MIB // 2, size - 3 * MIB - MIB // 2], json.dumps(flow(say("a", ".")))
+    return faults(bench, {f"flows/{n}.flow.json": text.ljust(s) for n, s in enumerate(sizes)})
+
+
+@edge(500, "1 more faults")
+def test_diagnostics(bench, size):
+    found = load(bench, {f"skills/s{n}/SKILL.md": "" for n in range(size)}).diagnostics
+    return "".join(each.message for each in found[500:])
+
+
+@edge(64, "64")
+def test_plugin_name(bench, size):
+    return faults(bench, {"plugin.json": MANIFEST | {"name": "x" * size}})
+
+
+@edge(256, "256")
+def test_server_name(bench, size):
+    return faults(bench, {"mcp.json": servers(["é" * size])})
+
+
+@edge(64, "64")
+def test_skill_name(bench, size):
+    return faults(bench, {f"skills/{'x' * size}/SKILL.md": skill("x" * size)})
+
+
+@edge(1024, "1,024")
+def test_skill_description(bench, size):
+    return faults(bench, {SKILL: skill(description="é" * size)})
+
+
+@edge(500, "500")
+def test_skill_compatibility(bench, size):
+    return faults(bench, {SKILL: skill(more=f"compatibility: {'é' * size}\n")})
+
+
+@edge(32, "32")
+def test_permissions(bench, size):
+    return faults(bench, ours(permissions={"read": [f"/{n}" for n in range(size)]}))
+
+
+@edge(300, "300")
+def test_permission_length(bench, size):
+    return faults(bench, ours(permissions={"read": ["/".ljust(size, "x")]}))
+
+
+@edge(64, "too many links or folders")
+def test_path_steps(bench, size):
+    path = "d/" * (size - 3) + "r"
+    skills = load(bench, {SKILL: skill(), f"skills/s/{path}": ""}).skills
+    return message(skills.load_resource("s", path))
+
+
+@edge(32, "32 deep")
+def test_predicate_depth(bench, size):
+    predicate = {"op": "exists", "path": "input"}
+    for _ in range(size - 1):
+        predicate = {"op": "not", "arg": predicate}
+    return faults(bench, routed(predicate))
+
+
+@edge(256, "256 predicates")
+def test_predicate_parts(bench, size):
+    parts = [{"op": "exists", "path": "input"}] * (size - 1)
+    return faults(bench, routed({"op": "or", "args": parts}))
+
+
+@edge(16, "16")
+def test_vendor_server_sources(bench, size):
+    return faults(bench, {CLAUDE: {"name": "p", "mcpServers": [{"s": PROGRAM}] * size}})
+
+
+@edge(256, "256")
+def test_vendor_references(bench, size):
+    server = PROGRAM | {"args": ["${A:-a}"] * size}
+    return faults(bench, {CLAUDE: {"name": "p", "mcpServers": {"s": server}}})
+
+
+@edge(4096, "asks for A")
+def test_vendor_default(bench, size):
+    options = {"A": {"type": "string", "default": "x" * size}}
+    server = PROGRAM | {"args": ["${user_config.A}"]}
+    plugin = load(
+        bench, {CLAUDE: {"name": "p", "userConfig": options, "mcpServers": {"s": server}}}
+    )
+    return "".join(f"asks for {name}" for name in plugin.permissions.env)
+
+
+@edge(8 * MIB, "8,388,608")
+def test_marketplace_bytes(bench, size):
+    root = lay_out(bench, {".claude-plugin/marketplace.json": '{"plugins": []}'.ljust(size)})
+    return message(read_marketplace(DiskFileSystem(), root))
+
+
+@edge(10_000, "10,000")
+def test_marketplace_entries(bench, size):
+    entries = [{"name": f"p{n}", "source": "./"} for n in range(size)]
+    root = lay_out(bench, {".claude-plugin/marketplace.json": {"plugins": entries}})
+    return message(read_marketplace(DiskFileSystem(), root))

@@ -1,0 +1,225 @@
+"""config.md, secrets.md and mcp.md, through `plugsup serve` and a sandboxed server."""
+
+import json
+import time
+
+from tests.edges.edge import KIB, MIB, edge, nested, padded
+from tests.support.client import MODERN, text_of
+
+ANSWER = "result = None\nline = json.dumps(dict(jsonrpc='2.0', id=id, result=%s))\n"
+ASK = {"method": "elicitation/create", "params": {"message": "?", "requestedSchema": {}}}
+AWAIT = "while f'q{id}' not in answers: time.sleep(0.5)\ntext = answers[f'q{id}']"
+
+
+def serve(bench, settings=None, version="2025-11-25", capabilities=None, **order):
+    bench.plugin(**order)
+    bench.configure(p=settings or {})
+    return bench.serve(version=version, capabilities=capabilities)
+
+
+def refusal(client, reply):
+    """Whatever became of it, the next call must work."""
+    assert client.text("text = 7") == "7"
+    if "error" in reply:
+        return reply["error"]["message"]
+    return text_of(reply) if reply["result"].get("isError") else None
+
+
+def listed(client, count):
+    if len(names := client.names()) == count:
+        return None
+    client.close()
+    return f"{len(names)} tools. {client.log.read_text()}"
+
+
+def request(method="ping", **params):
+    return {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+
+
+def call(**arguments):
+    return request("tools/call", name="p__run", arguments=arguments)
+
+
+@edge(32 * MIB, "limits.message_bytes")
+def test_request_bytes(bench, size):
+    (client := serve(bench)).write(padded(size, lambda x: call(x=x)) + b"\n")
+    return refusal(client, client.reply(1))
+
+
+@edge(32 * MIB, "limits.message_bytes")
+def test_result_bytes(bench, size):
+    code = ANSWER % "{'content': [{'type': 'text', 'text': '@'}]}"
+    code += f"write(line.replace('@', 'x' * ({size} + 1 - len(line))).encode() + b'\\n')"
+    return refusal(client := serve(bench), client.call(code))
+
+
+@edge(200, "limits.nesting")
+def test_request_nesting(bench, size):
+    (client := serve(bench)).write(json.dumps(call(x=nested(size - 3))).encode() + b"\n")
+    return refusal(client, client.reply(1))
+
+
+@edge(200, "limits.nesting")
+def test_result_nesting(bench, size):
+    code = f"result = {{'content': [], 'x': json.loads('{nested(size - 2)}')}}"
+    return refusal(client := serve(bench), client.call(code))
+
+
+@edge(500, "500")
+def test_the_most_nesting_that_can_be_set(bench, size):
+    schema = {"type": "object", "default": nested(size - 5)}
+    bench.plugin(tools=[{"name": "run", "inputSchema": schema}])
+    bench.configure(f"[limits]\nnesting = {size}", p={})
+    done = bench.run("call", "p__run", json.dumps({"x": nested(size - 3)}))
+    return done.stderr if done.returncode else None
+
+
+@edge(256 * KIB, "262144")
+def test_batch_bytes(bench, size):
+    client = serve(bench, version="2025-03-26")
+    client.write(padded(size, lambda x: [request(x=x)]) + b"\n")
+    return refusal(client, json.loads(client.read_line()))
+
+
+@edge(1024, "limits.calls_in_flight")
+def test_calls_in_flight(bench, size):
+    client = serve(bench, serial=True)
+    client.names()
+    for _ in range(size - 1):
+        client.begin("result = None")
+    return client.call().get("error", {}).get("message")
+
+
+@edge(2000, "limits.tools")
+def test_tools(bench, size):
+    return listed(serve(bench, {"token_budget": 10**9}, tools=[f"t{n}" for n in range(size)]), size)
+
+
+@edge(8 * MIB, "limits.tool_list_bytes")
+def test_tool_list_bytes(bench, size):
+    code = "result = {'tools': tools, 'x': ''}\n"
+    code += f"result['x'] = 'x' * ({size} - len(json.dumps(result)))"
+    return listed(serve(bench, on={"tools/list": code}), 1)
+
+
+@edge(MIB, "1048576")
+def test_tool_definition_bytes(bench, size):
+    code = "tool = dict(tools[0], description='')\nresult = {'tools': [tool]}\n"
+    code += f"tool['description'] = 'x' * ({size} - len(json.dumps(tool)))"
+    return listed(serve(bench, {"token_budget": 10**9}, on={"tools/list": code}), 1)
+
+
+@edge(MIB, "1048576")
+def test_handshake_bytes(bench, size):
+    code = "result = dict(protocolVersion='2025-11-25', capabilities=capabilities, x='')\n"
+    code += f"result['x'] = 'x' * ({size} - len(json.dumps(result)))"
+    return listed(serve(bench, on={"initialize": code}), 1)
+
+
+@edge(1000, "pages never end")
+def test_pages(bench, size):
+    code = "n = int(params.get('cursor', 1))\nresult = {'tools': [dict(tools[0], name=f't{n}')]}\n"
+    code += f"if n < {size}: result['nextCursor'] = str(n + 1)"
+    return listed(serve(bench, {"token_budget": 10**9}, on={"tools/list": code}), size)
+
+
+@edge(500_000, "500000 values")
+def test_page_values(bench, size):
+    # The page's own braces are not counted.
+    return listed(
+        serve(bench, on={"tools/list": f"result = dict(tools=tools, x=[0] * {size - 6})"}), 1
+    )
+
+
+@edge(50_000, "too many parts")
+def test_values_converted_for_an_older_client(bench, size):
+    code = f"result = dict(content=[], structuredContent=[0] * {size - 4})"
+    return refusal(client := serve(bench, era="modern"), client.call(code))
+
+
+@edge(64 * KIB, "dropped")
+def test_notification_bytes(bench, size):
+    code = "note = dict(progressToken=params['_meta']['progressToken'], progress=1, message='')\n"
+    code += f"progress(1, message='x' * ({size} - len(json.dumps(note))))"
+    (client := serve(bench)).call(code, _meta={"progressToken": 1})
+    return None if any("progress" in each["method"] for each in client.unclaimed) else "dropped"
+
+
+@edge(1000, "1000 passed")
+def test_notifications_a_second(bench, size):
+    client = serve(bench)
+    client.call(f"for n in range({size}): progress(n)", _meta={"progressToken": 1})
+    count = sum("progress" in each["method"] for each in client.unclaimed)
+    return None if count == size else f"{count} passed"
+
+
+@edge(100, "over 100 lines a second")
+def test_stderr_lines_a_second(bench, size):
+    (client := serve(bench)).call(f"os.write(2, b'line\\n' * {size})")
+    client.close()
+    log = client.log.read_text()
+    return None if log.count("line\n") == size else log[-200:]
+
+
+@edge(1000, "cut to 1000")
+def test_stderr_line_bytes(bench, size):
+    (client := serve(bench)).call(f"os.write(2, b'~' * {size} + b'\\n')")
+    client.close()
+    return None if (count := client.log.read_text().count("~")) == size else f"cut to {count}"
+
+
+@edge(32, "32")
+def test_rounds_of_questions(bench, size):
+    client = serve(bench, capabilities={"elicitation": {}}, era="modern")
+    code = f"if (n := int(params.get('requestState', 0))) < {size}: result = dict("
+    code += f"resultType='input_required', requestState=str(n + 1), inputRequests={{'q': {ASK}}})"
+    client.begin(code)
+    while "method" in (message := client.expect(lambda each: "id" in each)):
+        answer = {"jsonrpc": "2.0", "id": message["id"], "result": {"action": "decline"}}
+        client.write(json.dumps(answer).encode() + b"\n")
+    return refusal(client, message)
+
+
+@edge(128, "128")
+def test_secret_name(bench, size):
+    done = bench.manage("secret", "set", "x" * size, input="value")
+    return done.stderr if done.returncode else None
+
+
+@edge(64 * KIB, "65536")
+def test_secret_bytes(bench, size):
+    if (done := bench.manage("secret", "set", "S", input="x" * size + "\r\n")).returncode:
+        return done.stderr
+    client = serve(bench, {"secrets": ["S"]})
+    assert client.text("text = os.environ['S']") == "[secret S]"
+    return None
+
+
+@edge(100, "100")
+def test_placeholders(bench, size):
+    bench.manage("secret", "set", "S", input="a-secret-value")
+    return refusal(
+        client := serve(bench, {"secrets": ["S"]}), client.call("#" + "{{cred:S}}" * size)
+    )
+
+
+@edge(50_000, "withheld")
+def test_finds_of_a_secret(bench, size):
+    bench.manage("secret", "set", "S", input="a-secret-value")
+    client = serve(bench, {"secrets": ["S"]}, MODERN)
+    return refusal(client, client.call(f"text = (os.environ['S'] + ' ') * {size}"))
+
+
+@edge(64, "64")
+def test_parked_calls(bench, size):
+    client = serve(bench, version=MODERN, capabilities={"elicitation": {}})
+    replies = [client.call(f"send(id=f'q{{id}}', **{ASK})\n{AWAIT}") for _ in range(size)]
+    return None if "requestState" in replies[-1].get("result", {}) else str(replies[-1])
+
+
+@edge(59, "60 s", past=61)
+def test_call_seconds(bench, size):
+    client = serve(bench)
+    id = client.begin(f"time.sleep({size})")
+    time.sleep(30)  # The client is less patient than that.
+    return refusal(client, client.reply(id))

@@ -1,0 +1,76 @@
+"""Try a limit at its stated value and one past it, each in a process with caps of its own."""
+
+import inspect
+import json
+import os
+import resource
+import signal
+import traceback
+
+import pytest
+import trio
+
+KIB, MIB = 1024, 1024 * 1024
+# Each process that a try starts inherits the first two.
+MEMORY_BYTES, CPU_SECONDS, SECONDS = 1024 * MIB, 60, 100
+
+
+def edge(limit, refusal, past=None):
+    """Make a test of `attempt(bench, size)`, which returns what it was refused with, or None.
+
+    `limit` is written as the manual states it, not imported, so that the two can't drift apart.
+    `past` is for a limit that the manual gives roughly.
+    """
+
+    def make_test(attempt):
+        @pytest.mark.parametrize("size", [limit, past or limit + 1])
+        def test(bench, size, record_property):
+            said, usage = _apart(attempt, bench, size)
+            record_property("s of CPU", usage.ru_utime + usage.ru_stime)
+            record_property("MiB", usage.ru_maxrss / KIB)
+            if size == limit:
+                assert not said, said
+            else:
+                assert refusal in (said or ""), said or "it was let through"
+                assert "Traceback" not in said, said
+                assert len(said) < 2000, said[:2000]
+
+        return test
+
+    return make_test
+
+
+def padded(size, make):
+    """`make(padding)`, as JSON or as the text that it is, in exactly `size` bytes."""
+
+    def render(padding):
+        return (made if isinstance(made := make(padding), str) else json.dumps(made)).encode()
+
+    return render("x" * (size - len(render(""))))
+
+
+def nested(depth):
+    return json.loads("[" * depth + "]" * depth)
+
+
+def _apart(attempt, bench, size):
+    outcome = bench.folder / "outcome.json"
+    if not (pid := os.fork()):
+        try:
+            resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
+            resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            signal.alarm(SECONDS)
+            is_async = inspect.iscoroutinefunction(attempt)
+            said = trio.run(attempt, bench, size) if is_async else attempt(bench, size)
+            outcome.write_text(json.dumps(said))
+        except BaseException:
+            os.write(2, traceback.format_exc(-4)[-3000:].encode())
+        finally:
+            try:
+                bench.close()
+            finally:
+                os._exit(0)
+    _, status, usage = os.wait4(pid, 0)
+    assert outcome.exists(), f"the try failed, with wait status {status}"
+    return json.loads(outcome.read_text()), usage

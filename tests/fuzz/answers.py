@@ -1,0 +1,71 @@
+"""What an extension sends, read as each message of the protocol in turn."""
+
+import json
+import typing
+
+import attrs
+import msgspec
+
+from supervisor.points import table, wire
+from supervisor.points.values import Json
+
+KINDS = [table.INITIALIZE.answer, table.BEGIN_RUN.answer, table.HAND_OVER.asked]
+KINDS += [method.answer for method in table.POINTS.values()]
+KINDS += [method.asked for method in table.SERVICES.values()]
+KINDS = list(dict.fromkeys(KINDS))
+PLAIN = {str: "a", int: 1, float: 1.5, bool: True, Json: {"k": [1]}, typing.Any: 1}
+
+
+def _example(kind):
+    if kind in PLAIN:
+        return PLAIN[kind]
+    if attrs.has(kind):
+        return {name: _example(each) for name, each in typing.get_type_hints(kind).items()}
+    origin, inner = typing.get_origin(kind), typing.get_args(kind)
+    if origin is typing.Literal:
+        return inner[0]
+    if origin is tuple:
+        return [_example(inner[0])]
+    return {"k": _example(inner[1])} if inner[0] is str and origin is dict else _example(inner[0])
+
+
+SEEDS = [json.dumps(_example(kind)).encode() for kind in KINDS]
+WORDS = ["null", "[[[", "9" * 20]
+
+
+def check(data):
+    try:
+        members = wire.decode(msgspec.Raw(data))
+    except ValueError:
+        return False
+    except RecursionError:
+        assert data.count(b"[") + data.count(b"{") > 500  # The framer lets none so deep through.
+        return False
+    for kind in KINDS:
+        try:
+            message = wire.structure(members, kind)
+        except ValueError:
+            continue
+        assert _fits(message, kind)
+        again = wire.decode(msgspec.Raw(msgspec.json.encode(wire.unstructure(message))))
+        assert wire.structure(again, kind) == message
+    return True
+
+
+def _fits(value, kind):
+    """Whether it is what its annotation says, all the way down."""
+    if kind is typing.Any:
+        return True
+    if kind is not Json and attrs.has(kind):
+        fields = attrs.fields(attrs.resolve_types(kind))
+        return type(value) is kind and all(_fits(getattr(value, f.name), f.type) for f in fields)
+    origin, inner = typing.get_origin(kind), typing.get_args(kind)
+    if origin is None:
+        return type(value) is kind or (kind, type(value)) == (float, int)
+    if origin is typing.Literal:
+        return any(value == each and type(value) is type(each) for each in inner)
+    if origin is tuple:
+        return type(value) is tuple and all(_fits(each, inner[0]) for each in value)
+    if origin is dict:
+        return type(value) is dict and all(_fits(each, inner[1]) for each in value.values())
+    return any(_fits(value, each) for each in inner)
