@@ -276,3 +276,13 @@ def test_files_load_the_same_however_they_were_saved(disk, bench, manifest):
     for encoding in ("latin-1", "utf-16"):
         plugin, market, checked = saved(lambda text: text.encode(encoding))  # noqa: B023
         assert all("UTF-8" in said for said in (plugin.message, market.message, checked.stderr))
+
+
+def test_defaults_and_files_do_not_multiply_the_work(memory):
+    options = {"a": {"default": "x" * 4096}, "b": {"default": "x" * 4097, "required": True}}
+    servers = {"few": RUN | {"args": ["${a}", "${b}"]}, "many": RUN | {"args": ["${a}"] * 9}}
+    plugin = load(memory, userConfig=options, mcpServers=servers)
+    assert (names(plugin.servers), plugin.permissions.env) == (["few"], ("b",))
+    files = {f"{name}.json": {name: RUN | {"args": ["x" * 600]}} for name in "ab"}
+    plugin = load(memory, files, limits={"file_bytes": 1000}, mcpServers=list(files))
+    assert (names(plugin.servers), rules(plugin)) == (["a"], ["limit-exceeded"])

@@ -45,11 +45,11 @@ def declared_options(fields: dict[str, Any]) -> dict[str, Option]:
     for name, entry, is_needed in found[:MAX_OPTIONS]:
         if isinstance(name, str) and NAME.fullmatch(name) and isinstance(entry, dict):
             default = as_text(entry.get("default"))
-            if not (isinstance(default, str) and default.isprintable()):
+            if not (isinstance(default, str) and default.isprintable()) or default[MAX_DEFAULT:]:
                 default = None if entry.get("required", is_needed) else ""
             secret = entry.get("sensitive")
             options[name] = Option(
-                default and anchored(default[:MAX_DEFAULT]),
+                default and anchored(default),
                 None if secret is None else bool(secret),
             )
     return options

@@ -21,8 +21,8 @@ from supervisor.bundle.vendors.options import (
     variables_of,
 )
 
-# With the bound on a default, this bounds what an entry can grow to.
-MAX_REFERENCES = 256
+# These bound what an entry can grow to.
+MAX_REFERENCES, MAX_DEFAULTS = 256, 32_768
 
 _HTTP = ("http", "streamable-http", "streamable_http", "streamableHttp")
 _READ = {
@@ -51,7 +51,11 @@ def parse_server(
         return server
     if sum(text.count("${") for text in texts_of(server)) > MAX_REFERENCES:
         return EntryFault(f"it has over {MAX_REFERENCES} references to variables; remove some")
-    return attrs.evolve(server, variables=variables_of(server, options))
+    variables = variables_of(server, options)
+    used = (name for text in texts_of(server) for name in referenced(text))
+    if sum(len(variables.defaults.get(name, "")) for name in used) > MAX_DEFAULTS:
+        return EntryFault(f"its defaults come to over {MAX_DEFAULTS:,} characters; shorten them")
+    return attrs.evolve(server, variables=variables)
 
 
 def remarks(server: StdioServer | RemoteServer, entry: dict[str, Any]) -> dict[str, str]:

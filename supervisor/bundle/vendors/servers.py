@@ -59,6 +59,7 @@ def _sources(
     if not definition.replaces("mcpServers"):
         present = [path for path in definition.layout.mcp_files if is_present(folder, path)]
         sources = [path for path in present[:1] if path not in map(inner_path, sources)] + sources
+    left = limits.file_bytes  # For all files together, as the standard layout has one.
     for source in sources:
         if isinstance(source, dict):
             yield _table(definition.origin, source)
@@ -70,6 +71,9 @@ def _sources(
             yield definition.warning("component-not-run", message)
         elif isinstance(data := folder.read(path, limits.file_bytes), Refusal):
             yield data.diagnostic("7.2.2", "mcp-config-invalid", path)
+        elif (left := left - len(data)) < 0:
+            message = f"The files of servers pass {limits.file_bytes:,} bytes; shorten them."
+            yield Diagnostic(SECTION, LIMIT_RULE, path, message)
         else:
             yield _table(path, parse_json(data, limits.nesting))
 
