@@ -1,6 +1,6 @@
 """A client's file, as it was saved."""
 
-import codecs
+import json
 import os
 import stat
 import tomllib
@@ -15,7 +15,6 @@ from supervisor.clients.values import UnfitError
 MIB = 1024 * 1024
 # Claude Code keeps its history in the file that has its servers.
 OWN_BYTES = 64 * MIB
-_BOMS = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 
 
 @frozen
@@ -25,12 +24,7 @@ class Document:
 
     @property
     def text(self) -> str:
-        return self.content.decode(self.encoding).removeprefix("\ufeff")
-
-    def saved(self, text: str) -> bytes:
-        """Another text, with this one's encoding and BOM."""
-        bom = "\ufeff".encode(self.encoding)
-        return bom * self.content.startswith(bom) + text.encode(self.encoding)
+        return self.content.decode(self.encoding)
 
 
 def read(path: str, limit: int = MIB) -> Document:
@@ -42,7 +36,7 @@ def read(path: str, limit: int = MIB) -> Document:
             content = file.read(limit + 1)
         if len(content) > limit:
             raise UnfitError(f"{path} is larger than {limit // MIB} MiB")
-        content.decode(encoding := _BOMS.get(content[:2], "utf-8"))
+        content.decode(encoding := json.detect_encoding(content))
     except OSError as fault:
         raise UnfitError(f"{path} cannot be read: {fault.strerror}") from None
     except ValueError:

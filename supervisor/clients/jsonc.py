@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 # Both match even when they are never closed, which keeps the search linear.
 _STRING = r'"(?:[^"\\]++|\\.)*+"?'
-_COMMENT = re.compile(rf"{_STRING}|(//[^\r\n]*|/\*.*?(?:\*/|\Z))", re.S)
-_LAST_COMMA = re.compile(rf"{_STRING}|(,)(?=\s*+[}}\]])", re.S)
+# What stays is matched in long runs: a match for each string would take many times the file's size.
+_COMMENT = re.compile(rf"(?:{_STRING}|[^\"/]+){{1,999}}|(//[^\r\n]*|/\*.*?(?:\*/|\Z))", re.S)
+_LAST_COMMA = re.compile(rf"(?:{_STRING}|[^\",]+|,(?!\s*+[}}\]])){{1,999}}|(,)", re.S)
 _GAP = re.compile(r"[\s:]*")
 _REST_OF_LINE = re.compile(r"[ \t]*,?[ \t]*\r?\n")
 

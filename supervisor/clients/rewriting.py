@@ -91,7 +91,7 @@ def rewrite(changes: Sequence[tuple[Table, list[str], dict[str, Any]]]) -> str:
         backup = _back_up(source, before.content)
         if read_file(source) != before:
             raise UnfitError(f"{source.file} has changed meanwhile. Import it again")
-        write_atomically(real, before.saved(text), stat.S_IMODE(os.stat(real).st_mode))
+        write_atomically(real, text.encode(before.encoding), stat.S_IMODE(os.stat(real).st_mode))
     except OSError as fault:
         raise UnfitError(f"{source.file} was not rewritten: {fault.strerror or fault}") from None
     return backup
