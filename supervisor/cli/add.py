@@ -47,7 +47,8 @@ def add(plugin: str, config: str | None, as_json: bool, **options: Any) -> int:
         settings = open_config(config)
         server, given = _server(plugin, options)
         try:
-            wrapper = Wrapping(settings).wrap(server, public=options["public"])
+            plain = {g.entry: g.value for g in given if g.key == "env" and "{" not in g.value}
+            wrapper = Wrapping(settings).wrap(server, public=options["public"], granted=plain)
             adopter = Adopter(settings)
             adoption = adopter.plan_as(plugin, wrapper, given)
             check_name(plugin, adoption.label, config)
@@ -66,7 +67,7 @@ def add(plugin: str, config: str | None, as_json: bool, **options: Any) -> int:
         say_json(result)
     elif result["state"] == "installed":
         say(f"{plugin} is installed. {RESTART}")
-        for command in wrappers.what_is_left(adoption, result):
+        for command in wrappers.what_is_left(adoption, result, config):
             say(f"  It may need: {command}")
     if result["error"]:
         complain(f"{plugin}: {result['error']}")
@@ -76,7 +77,7 @@ def add(plugin: str, config: str | None, as_json: bool, **options: Any) -> int:
 def _server(name: str, options: dict[str, Any]) -> tuple["Server", list["Grant"]]:
     """The server, and the grants that the options spell out. A literal credential is neither's."""
     from supervisor.clients.adopting import SERVER
-    from supervisor.clients.credentials import looks_secret
+    from supervisor.clients.credentials import beside_holes, looks_secret
     from supervisor.clients.values import Server
     from supervisor.kernel.secrets import named_in_text
     from supervisor.store.editing import Grant, switch
@@ -105,6 +106,13 @@ def _server(name: str, options: dict[str, Any]) -> tuple["Server", list["Grant"]
             grants.append(Grant("headers", SERVER, f"{header}: {value}"))
         else:
             headers[header] = value
+    for grant in grants:
+        if named_in_text(grant.value) and beside_holes(
+            re.sub(r"\{\{cred:.*?\}\}", "\0", grant.value)
+        ):
+            raise click.UsageError(
+                "A credential beside {{cred:NAME}} would be stored in the clear."
+            )
     sse = options["transport"] and options["transport"] == "sse"
     argv = () if url else words
     server = Server(name, argv, url, sse, env, headers, cwd=options["cwd"], project=os.getcwd())

@@ -66,7 +66,7 @@ def import_(
         result = {"plugins": list(plugins.values()), "skipped": survey.skipped, "files": files}
         say_json({**result, "errors": survey.errors})
     else:
-        _conclude(survey, plugins, files, options["dry_run"])
+        _conclude(survey, plugins, files, config, options["dry_run"])
     for error in (*survey.errors, *errors):
         complain(error)
     return 1 if survey.errors or errors else 0
@@ -117,13 +117,17 @@ def _replace(
 
 
 def _conclude(
-    survey: "Survey", plugins: dict[str, dict[str, Any]], files: list[dict[str, Any]], dry: bool
+    survey: "Survey",
+    plugins: dict[str, dict[str, Any]],
+    files: list[dict[str, Any]],
+    config: str | None,
+    dry: bool,
 ) -> None:
     if installed := [name for name, each in plugins.items() if each["state"] == "installed"]:
         say(f"Installed {', '.join(installed)}.")
     for each in () if dry else survey.adopter.adoptions:
         if (plugin := plugins[each.name])["state"] != "failed":
-            for command in wrappers.what_is_left(each, plugin):
+            for command in wrappers.what_is_left(each, plugin, config):
                 say(f"  {each.name} may need: {command}")
     for file in files:
         names = ", ".join(file["replaces"])

@@ -99,7 +99,7 @@ def carry_out(
         plugin["error"] = f"it is installed, but not prepared. Run: plugsup prepare {loaded.name}"
 
 
-def what_is_left(adoption: "Adoption", plugin: dict[str, Any]) -> list[str]:
+def what_is_left(adoption: "Adoption", plugin: dict[str, Any], config: str | None) -> list[str]:
     """The commands that the server may still need."""
     options = {"read": "--read", "write": "--write", "hosts": "--host", "env": "--env"}
     left = [each for each in adoption.proposed if _pair(each) not in plugin["granted"]]
@@ -111,6 +111,7 @@ def what_is_left(adoption: "Adoption", plugin: dict[str, Any]) -> list[str]:
         for word in (options[key], f"{entry}={value}" if key == "env" else entry)
     ]
     if words:
+        words += ["--config", config] if config else []
         commands.append(shlex.join(["plugsup", "grant", adoption.name, *words]))
     for _, server, line in (each for each in left if each.key == "headers"):
         header, value = map(json.dumps, line.split(": ", 1))

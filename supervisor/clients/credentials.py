@@ -22,11 +22,14 @@ _ABOUT = re.compile(
     r"file|path|dir|url|uri|endpoint|host|port|id|name|user|username|type|mode|method|provider"
     r"|scopes?|env|var|limit|timeout|ttl|enabled|disabled|required"
 )
-# A switch, a path, a hole, or a variable that a shell is to fill in.
+# A switch or a hole.
+_BLANK = re.compile(r"(?i:|true|false|yes|no|on|off|none|[01]|bearer)|\0.*")
+# Also a path, or a variable that a shell is to fill in.
 _HARMLESS = re.compile(
-    r"(?i:|true|false|yes|no|on|off|none|[01]|bearer)|(?:~|\.\.?|/[a-z]+)/.+|\0.*"
-    r"""|["']?\$\{?[A-Z_][A-Z0-9_]*\}?["']?"""
+    _BLANK.pattern + r"""|(?:~|\.\.?|/[a-z]+)/.+|["']?\$\{?[A-Z_][A-Z0-9_]*\}?["']?"""
 )
+# Under such a name, what looks like a path or a variable is the credential itself.
+_OUTRIGHT = re.compile(r"(?i)(?:pass|passwd|password|secret|token|api_?key)$")
 _USERINFO = re.compile(r"://[^/\s:@]{0,200}+:[^\s@\0]{1,500}+@")
 _PAIR = re.compile(
     r"""(?<![\w-])([\w-]{1,64}+)["']?(?:=|: *+)["']?(?:Bearer )?(?=([^\s&;,"']{1,200}))"""
@@ -47,7 +50,8 @@ def is_secret_name(name: str) -> bool:
 
 def looks_secret(name: str, value: str) -> bool:
     """For the value of a variable or a header."""
-    named = is_secret_name(name) and not _HARMLESS.fullmatch(value)
+    harmless = _BLANK if _OUTRIGHT.search(name) else _HARMLESS
+    named = is_secret_name(name) and not harmless.fullmatch(value)
     is_path = value.startswith(("/", "~/"))
     return named or _holds_one(value) or (not is_path and _is_opaque(value))
 

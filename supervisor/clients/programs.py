@@ -15,7 +15,7 @@ from supervisor.bundle import StdioServer
 from supervisor.clients.unwrapping import FETCHERS, is_engine, package_of, program_of
 from supervisor.clients.values import Server, UnfitError
 from supervisor.launch import RefusedError
-from supervisor.launch.toolchain import Reach, Toolchains
+from supervisor.launch.toolchain import SHELLS, Reach, Toolchains
 from supervisor.launch.view import system_view
 from supervisor.prepare import describe
 
@@ -26,7 +26,6 @@ _AT_HOME = ("npm", "pnpm", "yarn", "bun", "deno", "go", "poetry", "sh", "bash", 
 _SCRIPT = re.compile(r".*\.([cm]?[jt]s|py|rb|php|sh|jar|dll)")
 _MARKERS = ("package.json", "pyproject.toml", "setup.py", "requirements.txt", "deno.json")
 _OPTION = re.compile(r"(--?[\w-]+=)?(.*)", re.S)
-_PYPI = ("pypi.org", "files.pythonhosted.org")
 
 
 @frozen
@@ -35,7 +34,6 @@ class Program:
     # What starts the server's argv, if that cannot be the command itself.
     starter: tuple[str, ...] = ()
     code: tuple[str, ...] = ()
-    hosts: tuple[str, ...] = ()
 
 
 class Programs:
@@ -72,7 +70,9 @@ class Programs:
         if "/" not in command and not cwd:
             return Program(server, code=tuple(code))
         program = command if "/" in command else self._toolchains.require(command)
-        code += [*self._installation(program), *filter(None, [cwd])]
+        # A launch shows a shell the runtimes on the PATH by itself.
+        code += [] if command in SHELLS else self._installation(program)
+        code += filter(None, [cwd])
         starter = ("sh", "-c", 'cd "$0" && exec "$@"', cwd or ".")
         return Program(evolve(server, argv=(program, *server.argv[1:])), starter, tuple(code))
 
@@ -138,9 +138,9 @@ class Programs:
                 return Program(server, code=(*code, *self._installation(python)))
         env = {"UV_PROJECT_ENVIRONMENT": "${PLUGIN_DATA}/venv", **server.env}
         env |= {"UV_FROZEN": "1"} if folder and os.path.exists(f"{folder}/uv.lock") else {}
-        note = "uv fetches its packages when it starts. With a synced .venv it would need no host"
+        note = "uv fetches its packages when it starts. Grant your index's hosts, or sync its .venv"
         server = evolve(server, env=env, notes=(*server.notes, note))
-        return Program(server, code=tuple(code), hosts=_PYPI)
+        return Program(server, code=tuple(code))
 
 
 def _absolute(path: str, folder: str | None, what: str) -> str:

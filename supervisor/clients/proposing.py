@@ -48,7 +48,7 @@ class Proposer:
         """What is proposed; and what is not, with the reason."""
         server = program.server
         wanted = [Grant("read", path) for path in program.code]
-        wanted += [*_paths(server), *_hosts(server), *(Grant("hosts", h) for h in program.hosts)]
+        wanted += [*_paths(server), *_hosts(server)]
         proposed, withheld = [], {}
         for grant in dict.fromkeys(wanted):
             if grant.key != "hosts":

@@ -14,7 +14,7 @@ from supervisor.clients.documents import MIB, OWN_BYTES, at
 from supervisor.clients.references import References
 from supervisor.clients.sources import Source
 from supervisor.clients.switches import Switches
-from supervisor.clients.values import Server, UnfitError
+from supervisor.clients.values import Server, UnfitError, counted
 from supervisor.kernel.policy import ToolRules
 from supervisor.launch.containment import is_within
 
@@ -25,7 +25,7 @@ _TABLES = {("mcpServers",): "", ("servers",): "vscode", ("mcp", "servers"): "vsc
 _TRANSPORTS = {"": None, "stdio": None, "sse": True, "http": False, "streamablehttp": False}
 _HARMLESS = {"description", "trust", "autoApprove", "alwaysAllow", "required", "gallery", "version"}
 _ASSIGNMENT = re.compile(
-    r"""(?:export +)?(\w+) *= *+(?:"([^"\\]*)"|'([^']*)'|([^"'#\s]*))(?:\s+#.*)?"""
+    r"""(?:export +)?(\w+) *= *+(?:"([^"\\]*)"|'([^']*)'|([^"'#]*[^"'#\s])?)(?:\s+#.*)?"""
 )
 
 Scalar = str | int | float | bool | None
@@ -40,7 +40,7 @@ class _Entry(Struct):
 
     type: str = ""
     command: str = ""
-    args: list[str | int] | None = None
+    args: list[str | int | float] | None = None
     env: dict[str, Scalar] | None = None
     envFile: str = ""
     env_vars: list[str | dict[str, str]] = []
@@ -120,7 +120,8 @@ def _server(name: str, raw: Any, source: Source, switches: Switches, refs: Refer
     try:
         if len(msgspec.json.encode([name, raw])) > MAX_ENTRY_BYTES:
             raise UnfitError(f"its entry is larger than {MAX_ENTRY_BYTES // 1024} KiB")
-        entry = msgspec.convert(raw, _Entry)
+        given = {k: v for k, v in raw.items() if v is not None} if isinstance(raw, dict) else raw
+        entry = msgspec.convert(given, _Entry)
     except msgspec.ValidationError as fault:
         raise UnfitError(f"its entry is malformed: {fault}") from None
     except (ValueError, OverflowError, RecursionError):
@@ -139,7 +140,7 @@ def _server(name: str, raw: Any, source: Source, switches: Switches, refs: Refer
         for key in raw
         if key not in _Entry.__struct_fields__ and key not in _HARMLESS
     ][:10]
-    env = dict(_env_file(refs.fill(entry.envFile, notes), source)) if entry.envFile else {}
+    env = dict(_env_file(refs.fill(entry.envFile, notes), source, refs)) if entry.envFile else {}
     for passed in entry.env_vars:
         key = passed if isinstance(passed, str) else passed.get("name", "")
         env |= {key: value} if (value := refs.variable(key, "", notes)) else {}
@@ -201,14 +202,15 @@ def _timeouts(entry: _Entry) -> dict[str, float]:
     }
 
 
-def _env_file(path: str, source: Source) -> Iterator[tuple[str, str]]:
+def _env_file(path: str, source: Source, refs: References) -> Iterator[tuple[str, str]]:
     if "\0" in path:
         raise UnfitError("its envFile is named by a secret")
     folder = source.project or os.path.dirname(source.file)
     path = os.path.realpath(os.path.join(folder, os.path.expanduser(path)))
     if source.foreign and not is_within(path, folder):
         raise UnfitError("its envFile lies outside the project")
-    for number, line in enumerate(map(str.strip, documents.read(path).text.splitlines()), 1):
+    text = counted(documents.read(path).text, refs.budget)
+    for number, line in enumerate(map(str.strip, text.splitlines()), 1):
         if "\0" not in line and (found := _ASSIGNMENT.fullmatch(line)):
             yield found[1], found[2] or found[3] or found[4] or ""
         elif line and not line.startswith("#"):

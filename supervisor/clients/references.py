@@ -4,10 +4,11 @@ import os
 import re
 from collections.abc import Mapping
 
+from supervisor.bundle.limits import Budget
 from supervisor.clients.credentials import is_secret_name, looks_secret
-from supervisor.clients.documents import at
+from supervisor.clients.documents import MIB, at
 from supervisor.clients.sources import Source
-from supervisor.clients.values import UnfitError, hole
+from supervisor.clients.values import UnfitError, counted, hole
 from supervisor.launch import RefusedError, find_workspace
 
 _BRACED = r"\$\{([^{}]{1,4096})\}"
@@ -21,6 +22,8 @@ class References:
     def __init__(self, source: Source, inputs: object, here: str) -> None:
         self._source = source
         self._here = here
+        # For all of the file's entries.
+        self.budget = Budget(MIB)
         self._inputs = {str(at(i, "id")): i for i in (inputs if isinstance(inputs, list) else ())}
         # Codex and Claude Desktop fill in nothing, so there a `${` may be part of a password.
         self._literal = source.client in ("codex", "claude-desktop")
@@ -34,14 +37,15 @@ class References:
             inner = found[found.lastindex or 0]
             if inner in own:
                 # A secret stays a name here. Unwrapping fills it in where that is safe.
-                is_secret = "\0" in own[inner] or looks_secret(inner, own[inner])
-                return f"${{{inner}}}" if is_secret else own[inner]
+                value = counted(own[inner], self.budget)
+                return f"${{{inner}}}" if "\0" in value or looks_secret(inner, value) else value
             if self._literal:
                 return found[0]
             # Gemini leaves what it cannot fill, as in the password `pa$word`.
             if found.lastindex == 2 and inner not in os.environ and not inner.isupper():
                 return found[0]
-            return self._reference(inner, notes, is_secret_name(key) and found[0] == text)
+            hide = is_secret_name(key) and found[0] == text
+            return counted(self._reference(inner, notes, hide), self.budget)
 
         if "\0" in text:
             raise UnfitError("its entry holds a NUL")

@@ -7,6 +7,10 @@ from typing import Any
 
 from supervisor.clients.documents import OWN_BYTES, at, load, strings
 from supervisor.clients.sources import Source, claude_file, claude_folder, gemini_folder
+from supervisor.clients.values import UnfitError
+
+# Each rule is compiled as a pattern, and tried on each server.
+MAX_RULES, MAX_RULE = 2000, 300
 
 
 class Switches:
@@ -24,7 +28,11 @@ class Switches:
             settings.append(at(own, "projects", project))
             self._off = strings(settings, "disabledMcpServers")
             self._off += strings(settings, "disabledMcpjsonServers") * (source.scope == "project")
-            self._rules = {key: strings(settings, "permissions", key) for key in self._rules}
+            for key, rules in self._rules.items():
+                rules += [r for r in strings(settings, "permissions", key) if r.startswith("mcp__")]
+                if len(rules) > MAX_RULES or any(len(rule) > MAX_RULE for rule in rules):
+                    message = f"the MCP rules in Claude Code's permissions.{key} are too many"
+                    raise UnfitError(f"{message} or too long. See {project}/.claude and your own")
         elif source.client == "gemini":
             settings = [document, load(os.path.join(gemini_folder(), "settings.json"))]
             self._off = strings(settings, "mcp", "excluded")
@@ -41,7 +49,7 @@ class Switches:
         """Claude Code's rules name the server, so they stop matching once plugsup serves it."""
         found = []
         for rule in self._rules[ruling]:
-            kind, server, tool = [*rule.split("__", 2), "", ""][:3]
-            if kind == "mcp" and fnmatchcase(re.sub(r"[^\w-]", "_", name, flags=re.A), server):
+            server, _, tool = rule.removeprefix("mcp__").partition("__")
+            if fnmatchcase(re.sub(r"[^\w-]", "_", name, flags=re.A), server):
                 found.append(tool or "*")
         return found

@@ -5,13 +5,15 @@ import ntpath
 import re
 import shlex
 from collections.abc import Iterator
+from contextlib import suppress
 from urllib.parse import unquote
 
 from attrs import evolve
 
 from supervisor.bundle import StdioServer
-from supervisor.clients.values import Server, UnfitError
-from supervisor.prepare.commands import is_container
+from supervisor.bundle.limits import KIB, Budget
+from supervisor.clients.values import Server, UnfitError, counted
+from supervisor.prepare.commands import UnpreparableError, is_container, read_command
 
 FETCHERS = ("npx", "uvx")
 MAX_LAYERS = 8
@@ -43,7 +45,11 @@ def package_of(argv: tuple[str, ...]) -> str:
     if (program := program_of(argv[0])) not in (*FETCHERS, "bunx"):
         return program
     word = next((each for each in argv[1:] if not each.startswith("-")), "")
-    return word[:1] + re.split("[@=<>~]", word[1:])[0]
+    # That word may be an option's value, as in `uvx --python 3.12`.
+    with suppress(UnpreparableError):
+        if request := read_command(StdioServer("", program, argv[1:])):
+            word = request.packages[0]
+    return word[:1] + re.split(r"[@=<>~!\[ ]", word[1:])[0]
 
 
 def unwrap(server: Server) -> Server:
@@ -117,8 +123,11 @@ def _moving(server: Server, options: dict[str, str | None]) -> Server:
 def _filled(server: Server, table: dict[str, str]) -> Server:
     """With these headers if it has a URL, or else variables. They may name its own variables."""
     filled, made = dict(table), list(server.confidential)
+    budget = Budget(64 * KIB)
     for name, text in table.items():
-        filled[name] = _REFERENCE.sub(lambda found: server.env.get(found[1], found[0]), text)
+        filled[name] = _REFERENCE.sub(
+            lambda at: counted(server.env.get(at[1], at[0]), budget), text
+        )
         made += [name] * (filled[name] != text)
     server = evolve(server, confidential=tuple(made))
     if server.url:

@@ -5,6 +5,7 @@ from typing import Literal
 
 from attrs import field, frozen
 
+from supervisor.bundle.limits import Budget, OverBudget
 from supervisor.kernel.policy import ToolRules
 
 # Stands in a text for a secret: `moved` into the store by us, `asked` of the user, or `shared`,
@@ -18,6 +19,15 @@ def hole(kind: Literal["moved", "asked", "shared"], key: str) -> str:
 
 class UnfitError(Exception):
     """A file or a server that is left as it is. The message says why."""
+
+
+def counted(text: str, budget: Budget) -> str:
+    """What a reference brings in. A small file could otherwise repeat a long value without end."""
+    try:
+        budget.spend(len(text))
+    except OverBudget:
+        raise UnfitError("its references and envFile bring in too much text") from None
+    return text
 
 
 @frozen

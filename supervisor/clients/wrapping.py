@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import shlex
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from attrs import evolve, field, frozen
@@ -69,8 +70,13 @@ class Wrapping:
     def __init__(self, config: Config) -> None:
         self._programs, self._proposer = Programs(), Proposer(config)
 
-    def wrap(self, server: Server, *, public: bool = False) -> Wrapper:
-        """With `public`, what looks like a credential in the command or the URL is none."""
+    def wrap(
+        self, server: Server, *, public: bool = False, granted: Mapping[str, str] = {}
+    ) -> Wrapper:
+        """With `public`, what looks like a credential in the command or the URL is none.
+
+        `granted` are plain variables that it gets from the config. They too lead to proposals.
+        """
         server = unwrap(server)
         if len(server.argv) + len(server.env) + len(server.headers) > MAX_WORDS:
             raise UnfitError(f"it has over {MAX_WORDS} arguments, variables and headers")
@@ -93,7 +99,9 @@ class Wrapping:
             entry, package = _stdio(program), package_of(program.server.argv)
         # A database's address is inside its credential. A credential is never shown as a path.
         urls = {name: value for name, value in moved.items() if re.match(r"[a-z+]+://", value)}
-        seen = evolve(program.server, env=urls | (program.server.env if server.argv else {}))
+        seen = evolve(
+            program.server, env={**urls, **(program.server.env if server.argv else {}), **granted}
+        )
         is_free = is_engine(entry.get("command", ""))
         grants = ([], {}) if is_free else self._proposer.propose(evolve(program, server=seen))
         return Wrapper(

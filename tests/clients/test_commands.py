@@ -178,6 +178,7 @@ def test_add_takes_a_url_and_refuses_what_it_cannot_do_safely(user):
         (["a", "--", "npx", "notes", "--token", TOKEN], 1, "`ps`"),
         (["a", "--", "docker", "run", "image"], 1, "--sandbox none"),
         (["a", "--write", user.home, "--", "npx", "notes"], 1, "home folder"),
+        (["a", URL, "--header", f"A: {{{{cred:B}}}} {TOKEN}"], 2, "in the clear"),
         (["memory", URL], 1, "memory"),
     ):
         assert (found := add(*words))[0] == status
@@ -196,3 +197,9 @@ def test_add_takes_a_url_and_refuses_what_it_cannot_do_safely(user):
         "X-Team": "{{cred:TEAM}}",
     }
     assert (plugins["box"].sandbox, stored(user)["box.A_TOKEN"]) == ("none", "b")
+
+
+def test_add_proposes_from_variables_and_names_the_config_in_its_advice(user):
+    words = ["--config", "a.toml", "--env", "API_HOST=a.example", "--", "node"]
+    shown = user.bench.manage("add", "a", "--yes", *words).stdout
+    assert "plugsup grant a --host a.example --config a.toml" in shown

@@ -153,7 +153,7 @@ def test_local_code_brings_its_folder_as_a_proposal(user):
     loose = write(user.home / "server.js", "")
     assert pairs(user.wrapped(**command("node ~/server.js")).proposed) == [("read", str(loose))]
     run = command(["uv", "--directory", code, "run", "x"])
-    assert ("hosts", "pypi.org") in pairs(user.wrapped(**run).proposed)
+    assert "Grant your index's hosts" in user.wrapped(**run).notes[0]
     write(code / ".venv/bin/python", "", 0o755)
     wrapper = user.wrapped(**run)
     assert pairs(wrapper.proposed) == [("read", str(code))]
@@ -243,3 +243,29 @@ def test_one_server_is_one_plugin_and_two_never_share_a_name(user):
     assert names(survey) == ["notes", "memory-2", "notes-2", "waiting-2"]
     assert survey.adopter.adoptions[0].wrapper.tools.deny == ("a", "b")
     assert [each["name"] for each in survey.origins["notes"]] == ["Notes", "mine"]
+
+
+def test_a_small_project_cannot_make_much_work(user):
+    write(user.project / "big.env", "#" * 600_000)
+    survey = user.survey(user.cloned(**dict.fromkeys("ab", command("npx a", envFile="big.env"))))
+    assert (names(survey), list(reasons(survey))) == (["a"], ["b"])
+    repeated = command(["npx", "a", "${A}" * 999], env={"A": "x " * 999})
+    assert "too much text" in only(user.survey(user.cloned(s=repeated)))
+    # This client fills in nothing, so the inner references reach the bridge.
+    env = {"A": "${B}" * 999, "B": "x " * 999}
+    user.has("claude-desktop", s=command(f"npx mcp-remote {URL} --header X:${{A}}", env=env))
+    assert "too much text" in only(user.survey("claude-desktop"))
+    user.saves(user.project / ".claude/settings.json", {"permissions": {"deny": ["mcp__[" * 99]}})
+    assert "too long" in user.survey(".mcp.json").errors[0]
+
+
+def test_entries_as_people_write_them(user):
+    git = user.wrapped(**command(["uvx", "--python", "3.12", "mcp-server-git", "-r", user.docs]))
+    assert (git.package, pairs(git.proposed)) == ("mcp-server-git", [("write", str(user.docs))])
+    file = write(user.home / "a.env", "A=two words # and a comment\nB=\n")
+    entry = user.wrapped(**command(["npx", "a", 1.5], envFile=file, disabled=None)).entry
+    assert (entry["args"], entry["env"]) == (["a", "1.5"], {"A": "two words", "B": ""})
+    shell = user.wrapped(**command(["sh", "-c", "a | b"], cwd=user.docs))
+    assert pairs(shell.proposed) == [("read", str(user.docs))]
+    odd = {"MYSQL_PASS": "/ab/cd9", "DB_PASSWORD": "$ECRET"}
+    assert user.wrapped(**command("npx a", env=odd)).moved == odd
