@@ -3,8 +3,10 @@
 import netrc
 import ssl
 from contextlib import suppress
+from typing import IO
 
 import httpx2
+import trio
 
 from supervisor.install.budget import Budget
 from supervisor.install.source import Source
@@ -16,30 +18,39 @@ SILENCE_SECONDS = 60
 
 def download(source: Source, path: str, budget: Budget) -> None:
     try:
-        with httpx2.Client(timeout=min(SILENCE_SECONDS, budget.seconds)) as client:
-            response = _answer(client, source, budget)
-            with open(path, "xb") as file:
-                # Raw, since nothing would bound what a Content-Encoding grows to.
-                for piece in response.iter_raw():
-                    budget.spend("Downloading", file.tell() + len(piece))
-                    file.write(piece)
+        with open(path, "xb") as file:
+            trio.run(_download, source, file, budget)
+    except trio.TooSlowError:
+        raise InstallError(
+            f"downloading it took over {budget.seconds:g} s. See --timeout"
+        ) from None
     except (httpx2.HTTPError, httpx2.InvalidURL, ssl.SSLError, ValueError, ImportError) as fault:
         why = source.masked(str(fault) or type(fault).__name__)
         raise InstallError(f"{source.location} cannot be fetched: {why}") from None
 
 
-def _answer(client: httpx2.Client, source: Source, budget: Budget) -> httpx2.Response:
+async def _download(source: Source, file: IO[bytes], budget: Budget) -> None:
+    # httpx's timeout is for one read, and a server can drip headers for ever.
+    with trio.fail_after(budget.seconds):
+        async with httpx2.AsyncClient(timeout=SILENCE_SECONDS) as client:
+            response = await _answer(client, source)
+            # Raw, since nothing would bound what a Content-Encoding grows to.
+            async for piece in response.aiter_raw():
+                budget.spend("Downloading", file.tell() + len(piece))
+                file.write(piece)
+
+
+async def _answer(client: httpx2.AsyncClient, source: Source) -> httpx2.Response:
     request = client.build_request("GET", source.url, headers={"Accept-Encoding": "identity"})
     first, auth = request.url, None
     with suppress(OSError, netrc.NetrcParseError):
         auth = None if first.userinfo else httpx2.NetRCAuth()
     for _ in range(MAX_REDIRECTS):
-        budget.spend("Downloading", 0)
         # httpx drops the credentials when a redirect leaves their origin.
-        response = client.send(request, stream=True, auth=auth or httpx2.USE_CLIENT_DEFAULT)
+        response = await client.send(request, stream=True, auth=auth or httpx2.USE_CLIENT_DEFAULT)
         if response.status_code == 200:
             return response
-        response.close()
+        await response.aclose()
         if response.next_request is None:
             raise ValueError(f"the server answers {response.status_code}")
         request, auth = response.next_request, None

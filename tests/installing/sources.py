@@ -7,7 +7,7 @@ import os
 import ssl
 import subprocess
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import trustme
@@ -63,6 +63,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
         server.seen.append((self.path, self.headers["Authorization"]))
         if path.startswith("/stall"):
             server.ended.wait()
+        elif path.startswith("/drip"):
+            with suppress(OSError):
+                while not server.ended.wait(0.05):
+                    self.wfile.write(b"HTTP/1.1 102 Processing\r\n\r\n")
         elif path in server.redirects:
             self.answer(302, b"", Location=server.redirects[path])
         elif server.wants not in (None, self.headers["Authorization"]):

@@ -101,7 +101,8 @@ def test_no_archive_writes_outside(bench):
     assert "a device" in refusal(bench, zipped(bench, ("d", "", stat.S_IFBLK)))
     assert [each.read_text() for each in bench.home.iterdir()] == ["mine"]
     with tarfile.open(tar(bench, link("a", bench.home), ("a/kept", b"x", {}))) as unguarded:
-        unguarded.extractall(bench.folder / "unguarded", filter="fully_trusted")
+        unguarded.extraction_filter = lambda member, _: member  # 3.11.2 has no `filter=`.
+        unguarded.extractall(bench.folder / "unguarded")
     assert outside.read_text() == "x"
 
 
@@ -135,8 +136,11 @@ def test_no_archive_balloons_or_passes_for_whole(bench, monkeypatch):
 
 def test_an_archive_comes_over_https_and_its_credentials_are_not_kept(bench, server):
     zipped(bench)
+    write(bench.folder / "big.zip", "x" * 2000)
     server.redirects = {"/a.zip": "/p.zip", "/b.zip": f"{server.url}/p.zip".replace("s:", ":")}
     assert "not https" in refusal(bench, f"{server.url}/b.zip")
+    assert "See --timeout" in refusal(bench, f"{server.url}/drip.zip", "--timeout", "0.3")
+    assert "See --max-size" in refusal(bench, f"{server.url}/big.zip", "--max-size", "1K")
     assert "Use https" in refusal(bench, "http://example.invalid/p.zip")
     private = server.url.replace("//", "//me:hunter2@")
     assert "hunter" not in (said := refusal(bench, f"{private}/none.zip?key=hunter3"))
