@@ -78,16 +78,13 @@ class Installer:
         if old and is_intact and old.release.digest == new.release.digest:
             # The same files may stand under another ref, which later updates are to follow.
             release = attrs.evolve(new.release, tree=old.release.tree, time=old.release.time)
+            if release.ref != old.release.ref:
+                self._ask(f"Follow {release.ref or 'HEAD'} from now on?", facts)
             if release != old.release:
                 ledger.make_current(attrs.evolve(old, release=release), old, self._config)
             return facts | {"outcome": "unchanged", "path": old.root, "prepared": []}
         show(facts, was, self._as_json)
-        try:
-            require_consent(f"{'Update' if old else 'Install'} {new.name}?", self._yes)
-        except click.ClickException:
-            if self._as_json:
-                say_json(facts | {"outcome": "declined", "path": None, "prepared": []})
-            raise
+        self._ask(f"{'Update' if old else 'Install'} {new.name}?", facts)
         with ledger.placed(staged):
             return facts | self._switch(new, old, "updated" if old else "installed")
 
@@ -104,6 +101,14 @@ class Installer:
             facts = offer(plugin, new, self._settings(new), self._load(old))
             facts["replaces"] = release_facts(old.release)
             return facts | self._switch(new, old, "rolled_back")
+
+    def _ask(self, question: str, facts: Facts) -> None:
+        try:
+            require_consent(question, self._yes)
+        except click.ClickException:
+            if self._as_json:
+                say_json(facts | {"outcome": "declined", "path": None, "prepared": []})
+            raise
 
     def _switch(self, new: Installed, old: Installed | None, outcome: str) -> Facts:
         """What works is not replaced by what cannot start. With nothing to lose, it goes in."""

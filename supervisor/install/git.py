@@ -112,7 +112,9 @@ class _Git:
             "GIT_ALLOC_LIMIT": str(max(budget.max_bytes, 64 * MIB)),
         }
         if source.is_listed:
-            self._env["GIT_TERMINAL_PROMPT"] = "0"  # The user did not choose who would be asking.
+            # The user did not choose who would be asking, and an askpass may answer just anyone.
+            self._env |= {"GIT_TERMINAL_PROMPT": "0", "GIT_ASKPASS": ""}
+            self._env["SSH_ASKPASS_REQUIRE"] = "never"
 
     def run(self, *words: str) -> bytes:
         with self._file() as output, self._file() as errors:
@@ -149,9 +151,9 @@ class _Git:
 
     @contextmanager
     def _started(self, words: tuple[str, ...], **pipes: Any) -> Iterator["subprocess.Popen[bytes]"]:
-        # In our own session, since git and ssh ask for passwords on its terminal.
-        command = [*self._command, *words]
-        with subprocess.Popen(command, cwd=self._folder, env=self._env, **pipes) as git:
+        # git and ssh ask for passwords on our session's terminal, if they are in that session.
+        options = {"env": self._env, "start_new_session": self._source.is_listed, **pipes}
+        with subprocess.Popen([*self._command, *words], cwd=self._folder, **options) as git:
             try:
                 yield git
             finally:

@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import re
+import socket
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
 from attrs import evolve, field, frozen
@@ -15,8 +16,12 @@ _ARCHIVE = re.compile(r"\.(zip|tgz|tbz2?|txz|tar(\.\w+)?)$", re.I)
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 # No part begins with a dash, which ssh would take for an option.
 _HOST = r"(?P<host>[A-Za-z0-9][A-Za-z0-9._-]*|\[[0-9A-Fa-f:.]+\])"
-_URL = re.compile(rf"(https?|ssh)://(\w[^/@]*@)?{_HOST}(:\d{{1,5}})?/[^-].*")
-_SCP = re.compile(rf"(\w[\w.-]*@)?{_HOST}:(?!//)[^-:].*")
+_URL = re.compile(rf"(https?|ssh)://(\w[^/@?#]*@)?{_HOST}(:\d{{1,5}})?/[^-].*")
+# Not USER:PASSWORD@HOST/PATH, which is a URL that lacks its scheme.
+_SCP = re.compile(rf"(\w[\w.-]*@)?{_HOST}:(?!//|[^/]*@)[^-:].*")
+# git decodes an ssh URL before it splits it, and looks for a host in brackets anywhere. What a
+# stranger writes is kept to what every parser reads alike.
+_PLAIN = re.compile(rf"(https://|(ssh://)?([\w.-]+@)?){_HOST}[:/][\w./~+:-]([\w./~+:-]|%20)*")
 _WEB_PAGE = re.compile(r"(https://[^/]+/[^/]+/[^/]+?)(?:/-)?/tree/([^/]+)/?(.*)")
 _REF = re.compile(r"\w[\w./@+-]{0,254}")
 _USERINFO = re.compile(r"(?<=://)[^/\s]*@")
@@ -101,7 +106,9 @@ def listed_source(url: str, ref: str | None, subdir: str, marketplace: Source) -
     source = _remote(url)
     if url.startswith("http://") or source.kind != "git":
         raise InstallError("a marketplace may only name git repositories, over https or ssh")
-    if _is_inner(source.host) and source.host != marketplace.host:
+    if not _PLAIN.fullmatch(url):
+        raise InstallError("the marketplace names a URL that is not plain. Ask its author")
+    if source.host != marketplace.host and _is_inner(source.host):
         message = f"the marketplace points to {source.host}, which is a private address"
         raise InstallError(f"{message}. If you mean that, install from there")
     return _with_ref(evolve(source, subdir=_subdir(subdir), is_listed=True), ref)
@@ -165,4 +172,10 @@ def _is_inner(host: str) -> bool:
     except ValueError:
         # Resolvers also read 2130706433 and 0x7f.1 as addresses.
         last = host.rstrip(".").rpartition(".")[2]
-        return last == "localhost" or last[:1].isdigit()
+        if last == "localhost" or last[:1].isdigit():
+            return True
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return False  # It may be a name that only the proxy, or ssh's config, knows.
+    return not all(is_public(ipaddress.ip_address(each[4][0])) for each in found)

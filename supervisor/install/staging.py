@@ -95,6 +95,8 @@ class Stage:
         root = holder / (fetched.name if FILE_NAME.fullmatch(fetched.name) else "plugin")
         copy_folder(fetched.folder, tree := TreeWriter(str(root), self._budget, "Copying"))
         if entry:
+            if (root / ENTRY_FILE).is_dir():
+                raise InstallError(f"it has a folder {ENTRY_FILE}, a name that plugsup needs")
             (root / ENTRY_FILE).unlink(missing_ok=True)
             (root / ENTRY_FILE).write_bytes(entry)
         name = self._require(str(root)).name
@@ -191,8 +193,10 @@ def open_stage(config: Config, budget: Budget) -> Iterator[Stage]:
 
 
 def _holds(top: str, subdir: str) -> bool:
+    """A clone's .git is no part of it: that is the user's, and can hold their credentials."""
     real = os.path.realpath(os.path.join(top, subdir))
-    return is_within(real, top) and os.path.isdir(real)
+    steps = os.path.relpath(real, top).lower().split("/")
+    return is_within(real, top) and os.path.isdir(real) and ".git" not in steps
 
 
 def _is_at_root(listed: Listed) -> bool:

@@ -2,13 +2,18 @@
 
 import json
 import os
+import socket
 import subprocess
 from pathlib import Path
 
 import pytest
+from attrs import evolve
 
 from supervisor.install import InstallError
+from supervisor.install.budget import Budget
 from supervisor.install.source import listed_source, parse_source, recorded_source
+from supervisor.install.staging import open_stage
+from supervisor.store import load_config
 from tests.installing.sources import commit, files, git, install, listed, refusal
 from tests.support.workbench import write
 
@@ -21,6 +26,8 @@ def test_a_ref_and_a_subfolder_are_recorded_and_followed(bench):
     facts = install(bench, f"{repository.as_uri()}#v1:p")
     assert (facts["commit"], facts["ref"], "new" in files(facts)) == (first, "v1", False)
     assert "up to date" in bench.manage("update").stdout
+    preview = json.loads(bench.manage("update", "p", "--ref", first, "--json").stdout)
+    assert (preview["outcome"], listed(bench)["p"]["ref"]) == ("declined", "v1")
     for ref, reached in (("main", second), (first[:8], first)):
         assert bench.manage("update", "p", "--ref", ref, "--yes").returncode == 0
         assert (listed(bench)["p"]["commit"], listed(bench)["p"]["ref"]) == (reached, ref)
@@ -63,13 +70,22 @@ def test_a_commit_cannot_name_a_path_outside(bench):
     assert "leads outside" in refusal(bench, root.as_uri())
 
 
-def test_no_url_or_ref_is_taken_for_an_option_or_a_helper():
+def test_no_url_or_ref_is_taken_for_an_option_or_a_helper(monkeypatch):
+    def resolve(host, *_, **__):
+        return [(0, 0, 0, "", ("10.0.0.1" if host == "inner.example" else "8.8.8.8", 0))]
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
     market = parse_source("https://example.com/m")
     bad = "ext::sh -c x", "fd::3", "--upload-pack=x", "ssh://-oProxyCommand=x/a", "-o@h:p", "h:-p"
     for url in (*bad, "ssh://-o@h/a", "git://h/a", "https://h/a\nb", "https://[/a"):
         with pytest.raises(InstallError):
             parse_source(url)
-    inner = "localhost", "10.0.0.1", "[::1]", "2130706433", "0x7f.1"
+    for url in ("me:hunter2@example.com/a", "https://me:hunter2?x@example.com/a"):
+        with pytest.raises(InstallError, match=r"^(?!.*hunter)"):
+            parse_source(url)
+    inner = "localhost", "10.0.0.1", "[::1]", "2130706433", "0x7f.1", "inner.example"
+    inner += "127.0.0.1#@example.com", "127.0.0.1?@example.com"
+    bad += "ssh://127.0.0.1%2f@example.com/a", "ssh://example.com/a@[127.0.0.1]/b"
     for url in (*bad, "/tmp", "file:///tmp", "./a", *(f"https://{host}/a" for host in inner)):
         with pytest.raises(InstallError):
             listed_source(url, None, "", market)
@@ -118,6 +134,7 @@ def test_a_marketplace_lists_its_plugins_and_reaches_nothing_of_ours(bench, serv
     hostile = {"up": "../my plugïns/private", "link": "./way", "path": str(private)}
     hostile |= {"file": {"source": "url", "url": private.as_uri()}}
     sources = {"near": "./near", "bare": "./bare", "far": far, **hostile}
+    sources |= {"clone": "./.git", "odd": "./odd"}
     entries = [{"name": k, "source": v, "description": "\x1b[2J"} for k, v in sources.items()]
     write(market / ".claude-plugin/marketplace.json", json.dumps({"name": "m", "plugins": entries}))
     done = bench.manage("install", market, "--yes")
@@ -128,9 +145,22 @@ def test_a_marketplace_lists_its_plugins_and_reaches_nothing_of_ours(bench, serv
     assert "private address" in refusal(bench, market, "--plugin", "far")
     assert install(bench, market, "--plugin", "bare")["skills"] == ["s"]
     commit(market)
+    assert "not inside" in refusal(bench, market, "--plugin", "clone")
+    write(market / "odd/.plugsup-entry.json/f", "")
+    assert "a name that plugsup needs" in refusal(bench, market, "--plugin", "odd")
     facts = install(bench, f"{server.url}/market", "--plugin", "far")
     assert (facts["source"], facts["commit"]) == (f"git:{server.url}/market#plugin=far", pinned)
     assert facts["fetched_from"] == f"git:{server.url}/far#subdir=in"
     write(market / "bare/new", "")
     assert bench.manage("update", "bare", "--yes").returncode == 0
     assert Path(listed(bench)["bare"]["path"], "new").exists()
+
+
+def test_no_askpass_answers_a_host_that_a_marketplace_chose(bench, server, monkeypatch):
+    monkeypatch.setenv("GIT_ASKPASS", str(write(bench.home / "ask", "#!/bin/sh\necho t", 0o755)))
+    server.wants = "what nobody has"
+    for is_listed in (True, False):
+        source = evolve(parse_source(f"{server.url}/r"), is_listed=is_listed)
+        with open_stage(load_config(None), Budget()) as stage, pytest.raises(InstallError):
+            stage.fetch(source)
+        assert any(sent for _, sent in server.seen) != is_listed
