@@ -51,7 +51,7 @@ from supervisor.store.bundled import bundled_root, expand
 from supervisor.store.cache import ListCache, fingerprint_of
 from supervisor.store.installed import real_state
 from supervisor.store.logins import LoginStore
-from supervisor.store.seal import Seal
+from supervisor.store.seal import Seal, SealedFiles
 
 __all__ = [
     "Caller",
@@ -101,7 +101,8 @@ def open_kernel(
     A plugin that does not load is left out, and listed by `Kernel.diagnostics` under its folder.
     """
     file, data, where = (p if p is None else os.fspath(p) for p in (config, data_dir, workspace))
-    folders = tuple(os.fspath(each) for each in plugins)
+    # A Path drops the "./" that tells a folder from an installed plugin's name.
+    folders = tuple(each if isinstance(each, str) else os.path.join(".", each) for each in plugins)
     setup = Setup(folders, file, data, sandbox, where, tuple(bundled), tuple(without))
     return assemble(setup).running()
 
@@ -137,9 +138,7 @@ def _read(setup: Setup) -> tuple[Lineup, Limits, dict[str, Diagnostic]]:
         tiers = ", ".join(get_args(Sandbox))
         raise ConfigError(f"sandbox must be one of {tiers}, not {setup.sandbox!r}")
     config = load_config(setup.config)
-    roots = {each.name: root for root, each in config.installed.items()}
-    folders = (each if os.path.isdir(each) else roots.get(each, each) for each in setup.folders)
-    setup = evolve(setup, folders=tuple(folders))
+    setup = evolve(setup, folders=tuple(map(config.folder_of, setup.folders)))
     places = find_places(config, setup.folders, setup.data_dir, setup.workspace)
     vital = (*places.vital, *setup.private)
     places = evolve(places, vital=vital, workspace=None if setup.lazy else places.workspace)
@@ -173,14 +172,16 @@ def _read(setup: Setup) -> tuple[Lineup, Limits, dict[str, Diagnostic]]:
 
 def load_verified(root: str, config: Config) -> Plugin | Rejection:
     """Skills and flows are served without a launch, so an installed tree is checked here too."""
+    files = DiskFileSystem()
     try:
-        if root in config.installed:
-            Seal(config.installed[root]).verify()
+        if installed := config.installed.get(root):
+            Seal(installed).verify()
+            files = SealedFiles(installed)
         elif Places(real_state()).identity(root) != root:
             raise RefusedError("it is not the release that is installed. See `plugsup list`")
     except RefusedError as refused:
         return Rejection("4.1", "tree-changed", os.path.basename(root), str(refused))
-    return load_agent_plugin(DiskFileSystem(), root, limits=config.load_limits)
+    return load_agent_plugin(files, root, limits=config.load_limits)
 
 
 def _stale(config: Config, only_gates: bool) -> Iterator[tuple[str, Diagnostic]]:

@@ -1,5 +1,7 @@
 """`plugsup check`."""
 
+import os
+import sys
 from typing import Any
 
 import attrs
@@ -25,15 +27,22 @@ COMPONENTS = ("skills", "servers", "flows", "extensions")
 @json_option
 def check(folders: tuple[str, ...], config: str | None, strict: bool, as_json: bool) -> int:
     """Load plugins and report what is wrong. Starts nothing."""
-    limits, failed = LoadLimits(), False
-    if config or not folders:
+    settings, failed = None, False
+    names = {each for each in folders if "/" not in each and not os.path.lexists(each)}
+    if config or not folders or (names and sys.platform == "linux"):
         require_linux()
         from supervisor.cli.running import chosen_plugins
 
         folders, settings = chosen_plugins(folders, config)
-        limits = settings.load_limits
     for folder in folders:
-        report = _report(load_agent_plugin(DiskFileSystem(), folder, limits=limits))
+        if settings and (folder in names or folder in settings.installed):
+            from supervisor.embed import load_verified
+
+            loaded = load_verified(settings.folder_of(folder), settings)
+        else:
+            limits = settings.load_limits if settings else LoadLimits()
+            loaded = load_agent_plugin(DiskFileSystem(), folder, limits=limits)
+        report = _report(loaded)
         failed |= not report["ok"] or (strict and bool(report["diagnostics"]))
         if as_json:
             say_json(report)

@@ -35,9 +35,8 @@ def root_of(plugin: str, config: "Config") -> str:
     """An entry of the config if it is named so, and else a folder."""
     if plugin in config.plugins and "/" not in plugin:
         return os.path.realpath(config.plugins[plugin].path or "")
-    for root, each in config.installed.items():
-        if each.name == plugin:
-            return root
+    if (root := config.folder_of(plugin)) != plugin:
+        return root
     if plugin in config.damaged:
         raise click.ClickException(config.damaged[plugin])
     if os.path.isdir(plugin) or os.path.realpath(plugin) in config.names:

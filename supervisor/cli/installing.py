@@ -126,7 +126,9 @@ def _conclude(facts: dict[str, Any], options: dict[str, Any]) -> int:
         try:
             with suppress(click.Abort):
                 context, config = click.get_current_context(), options["config"]
-                is_granted = not context.invoke(grant, plugin=name, config=config, requested=True)
+                # By its path, since its name may be the key of another plugin's entry.
+                root = facts["path"]
+                is_granted = not context.invoke(grant, plugin=root, config=config, requested=True)
         except click.ClickException as refusal:
             say(f"No grants: {refusal.message}.")
     if facts["requested"] and not is_granted:

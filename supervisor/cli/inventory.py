@@ -57,7 +57,7 @@ def remove(plugin: str, purge: bool, config: str | None, as_json: bool) -> int:
         from supervisor.store import load_config
 
         settings = load_config(config)
-        root = next((r for r, each in settings.installed.items() if each.name == plugin), plugin)
+        root = settings.folder_of(plugin)
         if root in settings.installed and settings.settings_for(root).gate:
             remedy = f"First run `plugsup revoke {handle_of(root, settings)} --gate`"
             raise click.ClickException(f"it is a gate: without it, every call is refused. {remedy}")

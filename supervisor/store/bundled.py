@@ -36,7 +36,7 @@ def bundled_entry(name: str, own: dict[str, Any]) -> dict[str, Any]:
     return entry
 
 
-def expand(names: Iterable[str], without: Iterable[str] = ()) -> list[str]:
+def expand(names: Iterable[str]) -> list[str]:
     """The bundled plugins that these names of plugins and presets mean. Raises ValueError."""
     presets, known, wanted = _preset().get("presets", {}), bundled_names(), set[str]()
     for name in names:
@@ -44,4 +44,4 @@ def expand(names: Iterable[str], without: Iterable[str] = ()) -> list[str]:
             choice = ", ".join([*presets, *known]) or "none"
             raise ValueError(f"{name!r} is no bundled plugin or preset. There are: {choice}")
         wanted.update(presets.get(name, [name]))
-    return [name for name in known if name in wanted - set(without)]
+    return [name for name in known if name in wanted]

@@ -62,6 +62,10 @@ class Config(_Tables):
     def by_path(self) -> dict[str, PluginSettings]:
         return {root: self.plugins[name] for root, name in self.names.items()}
 
+    def folder_of(self, word: str) -> str:
+        """An installed plugin's name means it, whatever lies in the folder that we are run in."""
+        return next((root for root, each in self.installed.items() if each.name == word), word)
+
     def settings_for(self, root: str) -> PluginSettings:
         """Those of its entry. Without one, a bundled plugin has the preset's."""
         name = os.path.basename(root)

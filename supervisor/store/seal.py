@@ -11,7 +11,9 @@ Reading every file at each launch would make a restart slow. But any write, rena
 an inode's ctime, which no program can set back: while the stamp holds, so does the digest.
 """
 
+import errno
 import fcntl
+import functools
 import hashlib
 import json
 import marshal
@@ -19,10 +21,14 @@ import os
 import stat
 import time
 import weakref
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TypeAlias
 
+from attrs import frozen
+
+from supervisor.bundle import DiskFileSystem
 from supervisor.durable import write_atomically
 from supervisor.launch import RefusedError
 from supervisor.store.installed import GENERATED, Installed, InstallError, read_record, real_state
@@ -50,7 +56,7 @@ def save_listing(root: str, files: Listing) -> None:
 
 
 def saved_listing(root: str) -> Listing:
-    """Only to name what differs. The digest in the record decides."""
+    """It may have been changed too. The digest in the record decides."""
     with suppress(OSError, ValueError, LookupError, TypeError):
         return dict(json.loads(Path(root).with_name(FILES).read_bytes())["files"])
     return {}
@@ -114,6 +120,29 @@ class Seal:
             with suppress(OSError):
                 write_atomically(str(stamp_file), stamp)
         return None
+
+
+@frozen
+class SealedFiles(DiskFileSystem):
+    """Skills are read when they are asked for, which may be long after the tree was checked."""
+
+    installed: Installed
+
+    def read(self, root: str, parts: Sequence[str], count: int) -> bytes:
+        content, path = super().read(root, parts, count), "/".join(parts)
+        if len(content) < count:
+            found = hashlib.sha256(content).hexdigest()
+        else:
+            found = _entry(f"{root}/{path}", stat.S_IFREG).removeprefix("file ")
+        if self._files.get(path) not in (f"file {found}", f"program {found}"):
+            raise OSError(errno.EIO, "it has been changed since it was installed")
+        return content
+
+    @functools.cached_property
+    def _files(self) -> Listing:
+        listings = (read(self.installed.root) for read in (saved_listing, list_tree))
+        digest = self.installed.release.digest
+        return next((each for each in listings if digest_of(each) == digest), {})
 
 
 def _inodes(root: str) -> _Inodes:

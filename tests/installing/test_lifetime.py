@@ -171,6 +171,7 @@ def test_any_change_is_found_and_an_unchanged_tree_is_not_read_again(bench, monk
         change(Path(listed(bench)["p"]["path"], name))
         assert listed(bench)["p"]["changed"] == f"{name} was {how}"
         assert "tree-changed" in str(assemble(Setup()).diagnostics())
+        assert all("tree-changed" in bench.manage("check", *p).stdout for p in ([], ["p"]))
         assert bench.manage("update", "--yes").returncode == 0
         assert (listed(bench)["p"]["changed"], listed(bench)["p"]["previous"]) == (None, None)
 
@@ -258,3 +259,19 @@ def test_packages_are_prepared_and_an_update_that_lacks_them_changes_nothing(ben
     assert list(bench.state.glob("packages/*/*"))
     bench.manage("remove", "p")
     assert not list(bench.state.glob("packages/*/*"))
+
+
+def test_a_skill_that_changes_after_loading_is_not_served(bench):
+    write(bench.plugin() / "skills/s/SKILL.md", text := "---\nname: s\ndescription: d\n---\nold")
+    root, skills = install(bench, bench.plugins / "p")["path"], member().plugin.skills
+    assert skills.load_body("s") == "old"
+    write(Path(root, "skills/s/SKILL.md"), text.replace("old", "new"))
+    write(Path(root, "skills/s/added"), "")
+    for found in (skills.load_body("s"), skills.load_resource("s", "added")):
+        assert "changed since it was installed" in found.message
+
+
+def test_a_folder_where_we_run_does_not_take_an_installed_name(bench, monkeypatch):
+    root = install(bench, folder := bench.plugin())["path"]
+    monkeypatch.chdir(folder.parent)
+    assert [member(folders=(each,)).plugin.root for each in ("p", "./p")] == [root, str(folder)]
