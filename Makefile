@@ -7,7 +7,7 @@ SEED ?= 1
 # Hundreds of processes start in the tests, and each would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test pytest prepare lint soak bench guest test-systemd test-llama test-package conformance clean
+.PHONY: run test pytest prepare lint soak bench fuzz test-limits guest test-systemd test-llama test-package conformance clean
 
 run: .venv/product
 	@$(BIN)/python examples/tour.py
@@ -32,6 +32,12 @@ soak: .venv/product
 
 bench: .venv/product
 	@$(BIN)/python -m bench.calls; calls=$$?; $(BIN)/python -m bench.extensions && exit $$calls
+
+fuzz: .venv/dev
+	$(BIN)/python -m tests.fuzz --seconds $(DURATION) --seed $(SEED)
+
+test-limits: .venv/dev
+	$(BIN)/python -m tests.edges
 
 guest: .venv/dev
 	@tests/guest/run.sh
