@@ -154,7 +154,7 @@ def unknown_effects(session: Session, goes_on: bool) -> dict[str, str]:
     for invocation, tool in session.in_flight.items():
         if not (call := calls.get(invocation)):
             found[invocation] = f"{tool} (called by an extension)"
-        elif not (goes_on and call.has_child):
+        elif not (goes_on and call.can_be_taken_up):
             found[invocation] = f"{tool} {printable(call.use.arguments, 200)} ({call.use.id})"
     return found
 
@@ -180,7 +180,7 @@ def close_open_calls(session: Session, goes_on: bool) -> list[str]:
 
 
 def _can_go_on(call: OpenCall) -> bool:
-    return call.outcome == "unsent" or (call.has_child and call.outcome != "unknown")
+    return call.outcome == "unsent" or (call.can_be_taken_up and call.outcome != "unknown")
 
 
 def _logged(trace: Trace) -> dict[str, object]:

@@ -62,9 +62,13 @@ class Children:
         if not (asked.task.strip() and 0 <= asked.round < MAX_ROUNDS):
             raise RunError(f"a fork needs a task, and a round below {MAX_ROUNDS}")
         memory = self._memories.setdefault(call.id, {}).setdefault(asked.agent, InMemory())
-        child = self._child(asked.agent, invocation, memory, can_park=not call.chain)
-        if child.id and not call.chain:
+        # A parked child is resumed by making its call again.
+        own = None if call.chain else self._state.session.open[call.id]
+        child = self._child(asked.agent, invocation, memory, bool(own and not own.has_acted))
+        if own and child.id and not own.has_forked:
             self._state.session.write(records.Forked(invocation))
+        elif own and not (child.id or own.has_acted):
+            self._state.session.write(records.Acted(invocation))
         self._busy.add(call.id)
         try:
             with child.journal as journal:

@@ -97,9 +97,8 @@ class Compactor:
         text = f"[{OURS}] The conversation so far, in summary:\n{summary}"
         asked = (at for at, m in enumerate(messages) if m.role == "user" and not m.source)
         if 0 <= (at := max(asked, default=-1)) < upto:
-            text += (
-                f"\n\nThe user's last message was:\n{cut(messages[at].text, room * BYTES_A_TOKEN)}"
-            )
+            last = cut(messages[at].text, room * BYTES_A_TOKEN)
+            text += f"\n\nThe user's last message was:\n{last}"
         session.write(records.Summary(Message("user", text, turn=session.turn, source=OURS), upto))
         self._state.note(f"compacted: a summary stands for the first {upto} messages")
         return True

@@ -1,6 +1,7 @@
 """The loop's say in each call of its run, nested ones included, and its services to extensions."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -31,6 +32,11 @@ KEY, ENV = "dev.plugsup/idempotency_key", "dev.plugsup/env"
 MAX_PAGE_BYTES = 1024 * 1024
 MAX_TEXT_BYTES = 64 * 1024
 MAX_ASIDE_TOKENS = 16_384
+# What a plugin has written to the log: in one request, and requests for each turn and call so far.
+MAX_REQUEST_BYTES = 1024 * 1024
+REQUESTS_A_STEP = 16
+# They use up no budget.
+MAX_NESTED_REFUSALS = 16
 
 
 @frozen
@@ -52,6 +58,10 @@ class Conductor:
         self._late: dict[str, str] = {}
         self._asker: str | None = None
         self._keys: dict[str, str] = {}
+        # The extensions, by the model's calls that they are working on.
+        self._serving: dict[str, str] = {}
+        self._requests: Counter[str] = Counter()
+        self._nested_refusals = 0
 
     @property
     def session(self) -> SessionView:
@@ -107,12 +117,18 @@ class Conductor:
             state.emit("call", bytes(call.arguments).decode(), call.tool, call.id)
         outcome: Literal["ok", "error", "cancelled"] = "cancelled"
         try:
+            for own in (session.open[id] for id, by in self._serving.items() if by in call.chain):
+                if not own.has_acted:
+                    session.write(records.Acted(own.invocation))
             session.write(records.Start(invocation, call.tool))
             try:
+                if not call.chain and offered.extension:
+                    self._serving[call.id] = offered.extension
                 await session.journal.sync()
                 result = await offered.invoke(replace(call, meta={**call.meta, **added}))
                 outcome = "error" if result.is_error else "ok"
             finally:
+                self._serving.pop(call.id, None)
                 if call.id not in self._children.suspended:
                     session.write(records.Done(invocation, outcome))
         except OSError as fault:  # A nested call has nobody above it who would end the run.
@@ -139,7 +155,9 @@ class Conductor:
         trace = evolve(trace, idempotency_key=self._keys.pop(call.id, ""))
         self._children.release(call)
         if call.chain:
-            self._state.traces.append(trace)
+            self._nested_refusals += not trace.allowed
+            if trace.allowed or self._nested_refusals <= MAX_NESTED_REFUSALS:
+                self._state.traces.append(trace)
         return trace
 
     async def serve(
@@ -150,7 +168,9 @@ class Conductor:
             match asked:
                 case r.LogRange():
                     return _page(session.messages, asked)
-                case r.Prompt() | r.Fork() if await self._state.is_exhausted():
+                case _ if why := self._excess(asked, plugin):
+                    return Error(INVALID_REQUEST, why)
+                case r.Prompt() | r.Fork() if await self._is_spent():
                     return Error(INVALID_REQUEST, "the run's budget is exhausted")
                 case r.Prompt():
                     most = min(max(asked.max_tokens, 1), MAX_ASIDE_TOKENS)
@@ -158,8 +178,6 @@ class Conductor:
                     return r.Completion(*await self._state.ask_aside(aside))
                 case r.Fork() if call:
                     return await self._children.serve(asked, call, self.invocation(call))
-                case r.Parking() | r.Revision() if len(records.encode(asked)) > MAX_TEXT_BYTES:
-                    return Error(INVALID_PARAMS, f"it is over {MAX_TEXT_BYTES} bytes")
                 case r.Parking() if call:
                     return self._park(asked, call)
                 case r.Revision() if not asked.goal.strip():
@@ -170,6 +188,21 @@ class Conductor:
         except (ModelError, RunError) as fault:
             return Error(INTERNAL_ERROR, str(fault))
         return Nothing()
+
+    async def _is_spent(self) -> bool:
+        """A child may finish beyond its root's budget, but begins no further work."""
+        return await self._state.is_exhausted() or await self._state.root.is_exhausted()
+
+    def _excess(self, asked: object, plugin: str) -> str:
+        """Why a request is too much for the log, if it is."""
+        most = MAX_REQUEST_BYTES if isinstance(asked, r.Prompt | r.Fork) else MAX_TEXT_BYTES
+        if len(records.encode(asked)) > most:
+            return f"it is over {most} bytes"
+        calls = self._state.setup.seams.limits.max_tool_calls - self.calls_left
+        if self._requests[plugin] >= REQUESTS_A_STEP * (1 + self._state.turns + calls):
+            return f"it has asked too often: over {REQUESTS_A_STEP} times for each turn and call"
+        self._requests[plugin] += 1
+        return ""
 
     def _park(self, asked: r.Parking, call: Call) -> Nothing | Error:
         if not asked.question.strip():

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from supervisor.agent import records
+from supervisor.agent.checkpoint import has_heard
 from supervisor.agent.results import clip
 from supervisor.agent.seams import consult
 from supervisor.agent.session import whole
@@ -35,8 +36,10 @@ class Prefix:
     def __init__(self, state: RunState, run: Run) -> None:
         self._state, self._run = state, run
         self._memories = state.session.system.memories
-        self._goal: str | None = None
+        self._goal = self._unclaimed = ""
+        # By extension: its text, and the goal that it was for.
         self._sections: dict[str, str] = {}
+        self._heard: dict[str, str] = {}
         self._shown: list[Tool] | None = None
         # Those that the policy lets the model know of, in full.
         self.tools: dict[str, Tool] = {}
@@ -69,18 +72,21 @@ class Prefix:
 
     async def _renew_system(self) -> None:
         session, run = self._state.session, self._run
-        if self._goal == session.goal:
-            return
-        self._goal = goal = session.goal
-        # One that is down keeps the text that it gave before.
-        for part in run.parts(table.PROMPT):
+        goal = session.goal
+        # One that is down keeps the text that it gave before, and is asked again in the next turn.
+        for part in (
+            each for each in run.parts(table.PROMPT) if self._heard.get(each.owner) != goal
+        ):
             if answer := await part.ask(table.PROMPT, Goal(goal)):
                 self._sections[part.owner] = "".join(m.text for m in said_by(part, (answer.text,)))
-        unclaimed = ""
-        if goal and not (run.parts(table.FINISH) and run.provider("goal")):
-            unclaimed = f"Your goal: {goal}"
-            self._state.note("the goal is in the prompt, but no plugin holds the model to it")
-        parts = session.begin.definition, self._memories, unclaimed, *self._sections.values()
+            if has_heard(part, answer):
+                self._heard[part.owner] = goal
+        if self._goal != goal:
+            self._goal, self._unclaimed = goal, ""
+            if goal and not (run.parts(table.FINISH) and run.provider("goal")):
+                self._unclaimed = f"Your goal: {goal}"
+                self._state.note("the goal is in the prompt, but no plugin holds the model to it")
+        parts = session.begin.definition, self._memories, self._unclaimed, *self._sections.values()
         system = records.System(whole("\n\n".join(filter(None, parts))), self._memories)
         if system != session.system:
             session.write(system)

@@ -97,6 +97,12 @@ class Forked(_Record, frozen=True):
     invocation: str
 
 
+class Acted(_Record, frozen=True):
+    """The call has also led to a nested call or a delegate, so it is never made again."""
+
+    invocation: str
+
+
 class Answered(_Record, frozen=True):
     """Results enter the history in the order of their calls, and `contexts` after them all."""
 
@@ -129,7 +135,7 @@ class End(_Record, frozen=True):
 
 
 Record: TypeAlias = (Header | Begin | System | Tools | Said | Request | Summary | Aside | Spent) | (
-    Start | Done | Forked | Answered | Parked | Revised | Saved | End
+    Start | Done | Forked | Acted | Answered | Parked | Revised | Saved | End
 )
 
 encode = msgspec.json.Encoder().encode

@@ -19,8 +19,14 @@ class OpenCall:
     use: ToolUse
     invocation: str
     outcome: Literal["unsent", "sent", "ok", "error", "cancelled", "unknown"] = "unsent"
-    has_child: bool = False
+    # Whether a child with a log has its work, and whether it has had any other effect.
+    has_forked: bool = False
+    has_acted: bool = False
     answer: r.Answered | None = None
+
+    @property
+    def can_be_taken_up(self) -> bool:
+        return self.has_forked and not self.has_acted
 
 
 class _Stamp(msgspec.Struct):
@@ -108,7 +114,7 @@ class Session:
                 self._hear(record)
             case r.Summary():
                 self.summary = record
-            case r.Start() | r.Done() | r.Forked():
+            case r.Start() | r.Done() | r.Forked() | r.Acted():
                 self._follow(record)
             case r.Answered():
                 self.open[record.message.call_id].answer = record
@@ -136,7 +142,7 @@ class Session:
             self.call_ids.add(use.id)
             self.open[use.id] = OpenCall(use, str(len(self.call_ids)))
 
-    def _follow(self, record: r.Start | r.Done | r.Forked) -> None:
+    def _follow(self, record: r.Start | r.Done | r.Forked | r.Acted) -> None:
         calls = (each for each in self.open.values() if each.invocation == record.invocation)
         call = next(calls, None) or OpenCall(ToolUse("", ""), "nested")
         if isinstance(record, r.Start):
@@ -144,8 +150,10 @@ class Session:
         elif isinstance(record, r.Done):
             del self.in_flight[record.invocation]
             call.outcome = record.outcome
+        elif isinstance(record, r.Forked):
+            call.has_forked = True
         else:
-            call.has_child = True
+            call.has_acted = True
 
     def _settle(self) -> None:
         for id, call in list(self.open.items()):

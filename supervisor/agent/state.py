@@ -37,6 +37,10 @@ class RunState:
     def depth(self) -> int:
         return self.parent.depth + 1 if self.parent else 0
 
+    @property
+    def root(self) -> "RunState":
+        return self.parent.root if self.parent else self
+
     def step(self) -> Step:
         model = self.model or self.setup.seams.model.name
         return Step(self.turns, self.bookkeeping_turns, model, self.usage)

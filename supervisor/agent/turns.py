@@ -71,11 +71,8 @@ class Turns:
         await self.add(())
         await self.tell(table.TURN_END, state.step())
         stopped = await self.settle(traces, terminates)
-        if (
-            reason := ceiling
-            or stopped
-            or ("max_tokens" if reply.is_cut_off and not traces else "")
-        ):
+        is_cut_off = reply.is_cut_off and not traces
+        if reason := ceiling or stopped or ("max_tokens" if is_cut_off else ""):
             return reason
         return "" if traces else await self.judge()
 

@@ -76,6 +76,14 @@ async def test_the_log_the_model_the_goal_and_parking(bench):
         spend = do("host('model/call', messages=[])")
         result, _ = await play(kernel, [spend, "Done."], token_budget=1)
         assert answers(result) == ["the run's budget is exhausted"]
+        steps = [
+            do("host('agent/fork', call=call, task='T')"),
+            ["x" * 8000, spend],
+            "One.",
+            "Done.",
+        ]
+        _, requests = await play(kernel, steps, token_budget=1000)
+        assert "budget is exhausted" in requests[2].messages[-1].text
 
 
 async def test_a_durable_child_is_taken_up_where_it_stood(bench):
@@ -145,3 +153,58 @@ else: answer = {'saved': state}
         order = {"resume": first, "commands": {"x": None}, "control_only": True}
         assert (await play(kernel, [], None, **order))[0].replies == {"x": 7}
     assert [each["state"] for each in records(log_of(bench, first.id), "saved")] == [7]
+
+
+async def test_a_call_that_did_more_than_fork_is_not_made_again(bench):
+    bench.configure(x=marionette(bench, powers=POWERS))
+    made = []
+    invoke, fork = "host('tools/invoke', tool='t')", "host('agent/fork', call=call, task='T')"
+    delegate = "host('agent/fork', call=call, task='T', agent='d')"
+
+    async def stop(*arguments):
+        scope.cancel()
+        await trio.sleep_forever()
+
+    async with hosting(plugin(tools=[tool("t", lambda *_: made.append(1) or "1")])) as kernel:
+        delegates = {"d": Agent(kernel, ScriptedModel([T, "Done.", T, "Done."]))}
+        for code, child in (
+            (f"{invoke}, {fork}", [stop]),
+            (f"{fork}, {invoke}, host('model/call', messages=[])", ["One.", stop]),
+            (f"{delegate}, {fork}", [stop]),
+        ):
+            made.clear()
+            with trio.CancelScope() as scope:
+                await play(kernel, [do(code), *child], delegates=delegates)
+            id = OnDisk(kernel.state).list()[0].id
+            result, _ = await play(kernel, lambda _: "Done.", None, resume=id, delegates=delegates)
+            assert (made, "outcome is unknown" in results(result)[0]) == ([1], True)
+            audit(log_of(bench, id))
+        steps = [do(f"{invoke}, {fork}"), PARK, "One.", "Done."]
+        result, requests = await play(kernel, steps, can_park=True)
+        assert "not available" in requests[2].messages[-1].text
+
+
+async def test_an_extension_cannot_fill_the_log_or_the_traces(bench):
+    bench.configure(x=marionette(bench, powers=POWERS))
+    steps = [
+        do("host('agent/fork', call=call, task='x' * 2**20)"),
+        do("[host('goal/revise', goal=str(n)) for n in range(200)][-1]"),
+        do("[host('tools/invoke', tool='t', arguments={'a': 1}) and 0 for _ in range(40)]"),
+        "Done.",
+    ]
+    async with hosting() as kernel:
+        result, _ = await play(kernel, steps)
+    large, many, _ = answers(result)
+    assert ("over 1048576 bytes" in large, "too often" in many) == (True, True)
+    assert 16 <= len(records(log_of(bench, result.id), "revised")) < 100
+    assert 3 < len(result.traces) < 30
+
+
+async def test_a_part_of_the_prompt_that_was_missed_is_asked_for_again(bench):
+    code = "hand_over((state or 0) + 1); answer = {'text': params['goal']} if state else 'bad'"
+    on = {"prompt_contributor": code}
+    bench.configure(x=marionette(bench, on, on, powers=POWERS))
+    async with hosting() as kernel:
+        _, requests = await play(kernel, [do("0"), do("0"), "Done."], goal="Win.")
+    assert requests[-1].system.endswith("[x] Win.")
+    assert len(bench.heard("prompt_contributor", "x")) == 2
