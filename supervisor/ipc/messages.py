@@ -96,7 +96,11 @@ def decode(line: bytes | Dropped) -> Iterator[Message]:
     # Between tokens a CR is legal, but many readers end a line there. Passed on, it would let
     # a result smuggle a whole forged message to them.
     line = line.replace(b"\r", b" ").removeprefix(b"\xef\xbb\xbf").strip()
-    if line.startswith(b"[") and len(line) <= MAX_BATCH_BYTES:
+    if line.startswith(b"["):
+        if len(line) > MAX_BATCH_BYTES:
+            why = f"a batch may have {MAX_BATCH_BYTES} bytes; send its members one by one"
+            yield Unreadable(Error(INVALID_REQUEST, why), line[:EDGE])
+            return
         batch = parse(line, list[Raw])
         if batch and not isinstance(batch, Error):
             yield from (_decode_one(bytes(member)) for member in batch)

@@ -117,6 +117,12 @@ def test_noise_names_no_request(line):
     assert (type(found), found.id) == (Unreadable, None)
 
 
+def test_a_batch_past_its_limit_is_told_so():
+    fits, refused = (next(decode(b'[{"method":"a"}'.ljust(n) + b"]")) for n in (262143, 262144))
+    assert type(fits) is Notification
+    assert "a batch may have 262144 bytes" in refused.error.message
+
+
 def test_a_batch_a_bom_and_null_parameters_are_read():
     batch = b'\xef\xbb\xbf[{"id":0,"method":"a","params":null},{"method":"b"},{"id":1,"result":1}]'
     found = list(decode(batch))
