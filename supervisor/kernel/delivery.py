@@ -43,16 +43,18 @@ async def deliver(
     """A modern child's questions go to a modern caller as they are, and are put to any other."""
     family.calls[ticket := object()] = call.caller
     try:
-        for _ in range(MAX_ROUNDS):
+        for repeats in range(MAX_ROUNDS + 1):
             result = await _send(family, method, params, call)
             if result.outline.result_type != "input_required":
                 return result
+            if repeats == MAX_ROUNDS:
+                break  # Nobody is asked a question whose answer would not be sent.
             outcome = await _settle_questions(family, result, call)
             if isinstance(outcome, ToolResult):
                 return outcome
             params = {**params, **outcome}
             params = {key: value for key, value in params.items() if value is not None}
-        return ToolResult.lost(f"{family.label}: it asked for input {MAX_ROUNDS} times over.")
+        return ToolResult.lost(f"{family.label}: it asked for input more than {MAX_ROUNDS} times.")
     finally:
         family.finish_call(ticket)
 

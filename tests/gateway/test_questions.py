@@ -143,3 +143,4 @@ def test_a_child_that_never_stops_asking_is_cut_off(bench):
     assert "32 times" in client.text(
         "result = {'resultType': 'input_required', 'requestState': 's'}"
     )
+    assert len(bench.heard("tools/call")) == 1 + 32
