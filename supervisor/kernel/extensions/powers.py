@@ -139,7 +139,7 @@ def excess(answer: object, size: int) -> str | None:
                 return f"a filter takes {MAX_PATTERNS} patterns of {MAX_PATTERN_LENGTH} characters"
             return f"it is over {MAX_INTEREST_BYTES} bytes" if size > MAX_INTEREST_BYTES else None
         case m.Interception():
-            texts, rest = answer.additional_contexts, [answer.result_ref, str(answer.meta)]
+            texts, rest = answer.additional_contexts, [answer.result_ref, str(answer.meta or "")]
         case m.NewView():
             texts, rest = answer.append, []
         case m.Contexts():

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from supervisor import Caller, open_kernel
-from supervisor.kernel.extensions.powers import Powers, matches
+from supervisor.kernel.extensions.powers import Powers, excess, matches
 from supervisor.points import messages as m
 from supervisor.points import table
 from supervisor.points.values import Json, Message, RunInfo, Trace
@@ -140,6 +140,11 @@ async def test_an_answer_past_its_limit_is_dropped(bench, stage):
         sizes = [len((await run(kernel, f"hand_over({n})", "x__do")).text) for n in (65536, 65537)]
         assert sizes == [len('""\n[x] ') + 65536, len('""')]
         assert "it adds over" in stage.complaints(kernel)
+
+
+def test_an_interceptor_may_add_as_much_as_any_other_point():
+    answers = (m.Interception(additional_contexts=("x" * n,)) for n in (65536, 65537))
+    assert [bool(excess(answer, 0)) for answer in answers] == [False, True]
 
 
 SAID = (Message("user", "private"),)
