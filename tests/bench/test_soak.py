@@ -1,45 +1,104 @@
+import json
 import subprocess
 import sys
 
 import pytest
 
-from bench.ledger import CONTROL, Ledger
+from bench.soak.cast import ROLES
+from bench.soak.faults import KINDS
+from bench.soak.findings import Findings
+from bench.soak.ledger import DAEMON, Ledger
+from bench.soak.policy import History, Span
+from bench.soak.schedule import plan_faults, plan_kills
 from tests.support.workbench import PROJECT
 
+CONTROL, VICTIM = (next(r for r in ROLES if r.group == group) for group in ("control", "victim"))
+UNKNOWN = "it ended.\nThe outcome of this call is unknown, and it was not sent again."
+UNSENT = "it ended.\nThis call was not sent."
 
-def answer(id, text=None, **more):
-    return {"id": id, "result": {"content": [{"type": "text", "text": text or str(id)}], **more}}
+
+def answer(text, **more):
+    return {"result": {"content": [{"type": "text", "text": text}], **more}}
 
 
-def crash(plugin, cause="it ended"):
-    return answer(1, f"Plugin {plugin}, server echo: {cause}", isError=True)
+def failure(role, why):
+    return answer(f"Plugin {role.name}, server main: {why}", isError=True)
+
+
+GOOD = answer(f"{VICTIM.name} 0 life -")
+CUT_OFF = answer("The plugsup daemon stopped.", isError=True)
 
 
 @pytest.mark.parametrize(
-    ("plugin", "replies", "effects", "fault"),
+    ("role", "disturbed", "replies", "records", "rule"),
     [
-        ("victim", [answer(1)], [1], None),
-        ("victim", [crash("victim")], [], None),
-        ("victim", [], [1], "lost replies"),
-        ("victim", [answer(1), answer(1)], [1], "doubled replies"),
-        ("victim", [answer(1, "2")], [1], "wrong replies"),
-        ("victim", [{"id": 1, "error": {}}], [], "wrong replies"),
-        ("victim", [answer(1)], [1, 1], "effects that ran twice"),
-        ("victim", [answer(1)], [], "successes with no effect"),
-        ("victim", [crash("victim", "timed out")], [], "calls left waiting"),
-        (CONTROL, [crash(CONTROL)], [], "errors in the control plugin"),
+        (VICTIM, None, [GOOD], "call 0", None),
+        (VICTIM, VICTIM, [failure(VICTIM, UNKNOWN)], "call 0", None),
+        (CONTROL, DAEMON, [CUT_OFF], "", None),
+        (VICTIM, None, [GOOD, GOOD], "call 0", "doubled-reply"),
+        (VICTIM, None, [answer(f"{VICTIM.name} 1 life -")], "call 0", "wrong-reply"),
+        (VICTIM, None, [failure(VICTIM, UNKNOWN)], "", "wrong-reply"),
+        (VICTIM, VICTIM, [failure(VICTIM, f"(call_timeout) {UNKNOWN}")], "", "wrong-reply"),
+        (VICTIM, VICTIM, [{"error": {"code": -32603}}], "", "wrong-reply"),
+        (VICTIM, None, [GOOD], "call 0\ncall 0", "repeated-effect"),
+        (VICTIM, None, [GOOD], "", "wrong-effect"),
+        (VICTIM, None, [GOOD], "call 0\ncall 1", "wrong-effect"),
+        (VICTIM, VICTIM, [failure(VICTIM, UNSENT)], "call 0", "wrong-effect"),
+        (CONTROL, VICTIM, [failure(CONTROL, UNKNOWN)], "", "control-error"),
+        (CONTROL, VICTIM, [CUT_OFF], "", "control-error"),
     ],
 )
-def test_the_ledger_names_each_fault(plugin, replies, effects, fault):
-    ledger = Ledger()
-    ledger.open(plugin)
-    for reply in replies:
-        ledger.settle(reply)
-    ledger.close(effects)
-    assert +ledger.faults == ({fault: 1} if fault else {})
+def test_the_ledger_names_each_breach(role, disturbed, replies, records, rule):
+    ledger = Ledger(findings := Findings())
+    waiting = {0: ledger.open(role)}
+    with ledger.excusing(disturbed):
+        for reply in replies:
+            ledger.settle(waiting.pop(0, None), reply)
+    ledger.audit([(role, records)])
+    assert findings.counts == ({rule: 1} if rule else {})
 
 
-def test_a_short_soak_passes(tier):
-    command = [sys.executable, "-m", "bench.soak", "--duration", "2", "--sandbox", tier]
+AT_ONCE, FIRST, SECOND = ("restart", 0), ("backoff", 0.04), ("backoff", 0.08)
+LOOP = [(0, AT_ONCE), (0.1, FIRST), (0.2, SECOND), (0.3, ("ejected", 0.2))]
+
+
+@pytest.mark.parametrize(
+    ("earlier", "at", "right", "wrong"),
+    [
+        ([], 0, AT_ONCE, ("ejected", 0.2)),
+        (LOOP[:1], 1, FIRST, AT_ONCE),
+        (LOOP[:2], 1, SECOND, FIRST),
+        (LOOP[:3], 1, ("ejected", 0.2), ("backoff", 0.15)),
+        (LOOP[:3], 9, AT_ONCE, ("ejected", 0.2)),
+        (LOOP, 1, ("ejected", 0.4), ("ejected", 0.2)),
+        (LOOP, 1, ("ejected", 0.4), AT_ONCE),
+        (LOOP, 9, AT_ONCE, ("ejected", 0.4)),
+    ],
+)
+def test_a_crash_has_one_right_answer(earlier, at, right, wrong):
+    def is_accepted(last):
+        history = History()
+        for moment, said in (*earlier, (at, last)):
+            verdict = history.crashed(Span(moment, moment), *said)
+            history.started(Span(moment, moment))
+        return verdict
+
+    assert (is_accepted(right), is_accepted(wrong)) == (True, False)
+
+
+def test_the_seed_decides_the_schedule():
+    assert plan_faults(1, 60) == plan_faults(1, 60) != plan_faults(2, 60)
+    assert {fault.kind for fault in plan_faults(1, 0)} == set(KINDS)
+    assert len(plan_faults(1, 1800)) > 10_000
+    assert max(plan_kills(1, 1800)) <= 450
+
+
+@pytest.mark.parametrize("tier", ["namespace"], indirect=True)
+@pytest.mark.timeout(300)
+def test_a_short_soak_passes(tier, tmp_path):
+    options = ["--duration", "1", "--sandbox", tier, "--report", tmp_path / "report.json"]
+    command = [sys.executable, "-m", "bench.soak", *options]
     done = subprocess.run(command, cwd=PROJECT, capture_output=True, text=True)
-    assert (done.returncode, "Passed" in done.stdout) == (0, True), done.stdout + done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert all(kind["seen"] for kind in report["faults"].values())

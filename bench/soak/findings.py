@@ -1,0 +1,47 @@
+"""The conditions of a pass, and the breaches of them that a run finds."""
+
+from collections import Counter
+
+import trio
+
+# How long anything may take before it counts as never. A loaded machine is no finding.
+PATIENCE = 60
+
+CONDITIONS = {
+    "Each request got one reply, the right one, and no effect ran twice": (
+        *("lost-reply", "doubled-reply", "wrong-reply", "repeated-effect", "wrong-effect"),
+    ),
+    "The control group saw no error": ("control-error",),
+    "Each crashed child came back or was ejected, by the policy": (
+        *("against-policy", "stayed-down", "unprovoked-exit", "escaped", "daemon-failed"),
+    ),
+    "No orphan, zombie or leaked descriptor, and flat memory": (
+        *("orphan", "zombie", "leaked-fd", "memory-growth"),
+    ),
+    "Each fault took effect": ("no-effect", "not-exercised"),
+}
+
+
+class BreachError(Exception):
+    """A rule and an example, after which a fault cannot be followed further."""
+
+
+class Findings:
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self.examples: list[str] = []
+        self.any = trio.Event()
+
+    def add(self, rule: str, example: str) -> None:
+        self.counts[rule] += 1
+        if self.counts[rule] <= 3:
+            self.examples.append(f"{rule}: {example[:600]}")
+        self.any.set()
+
+
+async def eventually(condition, seconds: float = PATIENCE) -> bool:
+    with trio.move_on_after(seconds):
+        while not condition():  # noqa: ASYNC110 - nothing signals a change in /proc
+            await trio.sleep(0.05)
+        return True
+    return bool(condition())

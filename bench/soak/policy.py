@@ -1,0 +1,88 @@
+"""The restart policy as docs/supervision.md states it, written apart from the kernel's. Pure.
+
+The kernel's clock can't be read from outside. So each moment is a span, from the provocation to
+the news of it, and an answer is right if it is right for some moment in the span.
+"""
+
+import math
+from typing import NamedTuple
+
+from attrs import frozen
+
+
+@frozen
+class Policy:
+    max_crashes: int = 4
+    window: float = 2.5
+    max_failed_starts: int = 3
+    first_backoff: float = 0.04
+    max_backoff: float = 0.15
+    cool_down: float = 0.2
+
+
+POLICY = Policy()
+
+
+class Span(NamedTuple):
+    earliest: float
+    latest: float
+
+
+class History:
+    """One child's. Each failure returns whether `answer`, with its `wait`, is the policy's.
+
+    An answer is "restart", "backoff" or "ejected".
+    """
+
+    def __init__(self) -> None:
+        self._crashes: list[Span] = []
+        self._failed_starts = self._ejections = 0
+        self._running = Span(0, 0)
+
+    def __str__(self) -> str:
+        return str(vars(self))
+
+    def started(self, at: Span) -> None:
+        self._running, self._failed_starts = at, 0
+
+    def crashed(self, at: Span, answer: str, wait: float) -> bool:
+        trials = {0} if at.latest - self._running.earliest >= POLICY.window else set()
+        if at.earliest - self._running.latest < POLICY.window:
+            trials.add(self._ejections)
+        is_right = self._failed(at, 1, trials, answer, wait)
+        self._crashes += [] if answer == "ejected" else [at]
+        return is_right
+
+    def failed_to_start(self, at: Span, answer: str, wait: float) -> bool:
+        self._failed_starts += 1
+        return self._failed(at, 0, {self._ejections}, answer, wait)
+
+    def was_refused(self, wait: float) -> bool:
+        return self._ejected({self._ejections}, wait)
+
+    def _failed(self, at: Span, new: int, trials: set[int], answer: str, wait: float) -> bool:
+        self._crashes = [old for old in self._crashes if at.earliest - old.latest < POLICY.window]
+        surely = sum(at.latest - old.earliest < POLICY.window for old in self._crashes)
+        counts = range(new + surely, new + len(self._crashes) + 1)
+        cannot_start = self._failed_starts >= POLICY.max_failed_starts
+        if answer == "ejected":
+            is_too_many = cannot_start or counts[-1] >= POLICY.max_crashes
+            return self._ejected(trials if is_too_many else trials - {0}, wait)
+        self._ejections = 0
+        failures = [count + self._failed_starts for count in counts if count < POLICY.max_crashes]
+        return 0 in trials and not cannot_start and any(_fits(n, answer, wait) for n in failures)
+
+    def _ejected(self, trials: set[int], wait: float) -> bool:
+        self._crashes, self._failed_starts = [], 0
+        for earlier in trials:
+            if math.isclose(wait, POLICY.cool_down * 2**earlier, rel_tol=0.01):
+                self._ejections = earlier + 1
+                return True
+        return False
+
+
+def _fits(failures: int, answer: str, wait: float) -> bool:
+    if failures <= 1:
+        return answer == "restart"
+    delay = min(POLICY.first_backoff * 2 ** (failures - 2), POLICY.max_backoff)
+    return answer == "backoff" and 0.74 * delay <= wait <= min(1.26 * delay, POLICY.max_backoff)
