@@ -6,6 +6,8 @@ A command imports what it needs when it runs, so that `check` works where the ke
 import atexit
 import gc
 import importlib
+import io
+import os
 import sys
 from typing import NoReturn
 
@@ -73,6 +75,9 @@ def main() -> None:
 
 
 def run(arguments: list[str]) -> NoReturn:
+    sys.stdin = sys.stdin or open(os.devnull)  # noqa: SIM115  It is None if it was closed.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(plugsup(arguments, prog_name="plugsup", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as usage:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from supervisor.cli.conversing import command_again, is_terminal, models_named
+from supervisor.cli.conversing import command_again, models_named
 from supervisor.cli.printing import complain, json_option, require_linux, say, say_json
 from supervisor.cli.serving import Command, kernel_options, with_kernel
 
@@ -120,7 +120,7 @@ def run(
     if resume:
         resume, model = _stored(resume, model, options["workspace"])
     first, *fallbacks = models_named([model or "", *fallback], window)
-    narrator, has_person = Narrator(as_json, stream or sys.stdout.isatty()), is_terminal()
+    narrator, has_person = Narrator(as_json, stream or sys.stdout.isatty()), sys.stdin.isatty()
     result: Result | None = None
 
     async def main(kernel: "Kernel") -> int:
@@ -159,8 +159,8 @@ def run(
 
 
 def _prompt(given: str | None, is_needed: bool) -> str | None:
-    if given == "-" or (given is None and is_needed and not is_terminal()):
-        data = sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1) if sys.stdin else b""
+    if given == "-" or (given is None and is_needed and not sys.stdin.isatty()):
+        data = sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1)
         if len(data) > MAX_PROMPT_BYTES:
             raise click.ClickException(f"the prompt is over {MAX_PROMPT_BYTES} bytes. Shorten it")
         try:

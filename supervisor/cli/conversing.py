@@ -25,11 +25,6 @@ def models_named(names: list[str], window: int | None = None) -> list["Model"]:
         raise click.ClickException(str(fault)) from None
 
 
-def is_terminal() -> bool:
-    """Of stdin, which is None if it was closed."""
-    return sys.stdin is not None and sys.stdin.isatty()
-
-
 async def typed(prompt: str) -> str | None:
     """None at the end of the input."""
     import trio

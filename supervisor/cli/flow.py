@@ -1,10 +1,11 @@
 """`plugsup flow list` and `plugsup flow run`."""
 
+import sys
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from supervisor.cli.conversing import command_again, is_terminal, models_named, typed
+from supervisor.cli.conversing import command_again, models_named, typed
 from supervisor.cli.printing import complain, json_option, say, say_json
 from supervisor.cli.serving import _json_object, kernel_options, with_kernel
 from supervisor.text import printable
@@ -101,7 +102,7 @@ def run(
     if approve is not None and not resume:
         raise click.UsageError("--approve and --decline answer a paused run: add --resume ID.")
     again, chosen, unsent = command_again(["flow", "run"], _ONCE), _model(model), list(messages)
-    can_converse = is_terminal() and not as_json
+    can_converse = sys.stdin.isatty() and not as_json
 
     async def begin(flows: "Flows") -> "FlowTurn":
         from supervisor.agent.flows import FlowError

@@ -129,8 +129,7 @@ class Narrator:
 
     def _write(self, text: str) -> None:
         if text := _ACTIVE.sub(lambda found: printable(found[0]), text.replace("\r", "")):
-            encoding = sys.stdout.encoding
-            click.echo(text.encode(encoding, "backslashreplace").decode(encoding), nl=False)
+            click.echo(text, nl=False)
             self._is_mid_line = not text.endswith("\n")
 
     def _end_line(self) -> None:

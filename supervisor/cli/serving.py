@@ -66,13 +66,11 @@ def _json_object(context: click.Context, _: click.Parameter, text: str) -> dict[
 
 
 async def _ask(question: str) -> bool:
-    import trio
+    from supervisor.cli.conversing import typed
 
     for line in question.split("\n"):
         say(line, err=True)
-    click.echo("[y/N] ", nl=False, err=True)
-    await trio.lowlevel.wait_readable(sys.stdin)
-    return sys.stdin.readline().strip().lower() in ("y", "yes")
+    return (await typed("[y/N] ") or "").lower() in ("y", "yes")
 
 
 @click.command()
