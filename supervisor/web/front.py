@@ -27,7 +27,7 @@ _PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class Metrics(Protocol):
-    def prometheus(self) -> bytes: ...
+    async def prometheus(self) -> bytes: ...
 
 
 class Front:
@@ -91,7 +91,7 @@ class Front:
             token = self._authenticate(exchange)
             exchange.request.scope["state"][VOUCH]()
             if path == "/metrics":
-                await exchange.respond(200, self._meter.prometheus(), _PROMETHEUS)
+                await exchange.respond(200, await self._meter.prometheus(), _PROMETHEUS)
             else:
                 await _serve_mcp(exchange, *await self._bearer_of(token))
 

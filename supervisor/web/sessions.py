@@ -1,7 +1,9 @@
 """Legacy sessions: begun by `initialize`, named in a header, and usable with one token only."""
 
 import itertools
-from contextlib import closing
+import math
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 
 import trio
 from attrs import frozen
@@ -11,6 +13,7 @@ from msgspec import Raw, Struct
 from supervisor.gateway import Session
 from supervisor.ipc import Error, Id, Lost, Notification, Request, parse
 from supervisor.ipc.messages import Reply, encode_request
+from supervisor.web.answering import check_accept, deliver
 from supervisor.web.bearer import Bearer
 from supervisor.web.exchange import Exchange, RefusalError
 from supervisor.web.outbox import Outbox
@@ -24,8 +27,11 @@ HELLO_BYTES = 256 * 1024
 # A client opens its standing stream soon after `initialize`, or never.
 STREAM_WAIT_SECONDS = 2.0
 UNFETCHED_BYTES = 16 * 1024
+# A reply that comes sooner needs no stream.
+JSON_SECONDS = 0.1
 
 _CANCELLED = "notifications/cancelled"
+_NO_SESSION = "There is no such session. Begin another with initialize"
 
 
 class _Cancellation(Struct, rename="camel"):
@@ -47,7 +53,7 @@ class _Channel:
 
 class _Legacy:
     def __init__(self, bearer: Bearer) -> None:
-        self.transport = Transport(IDLE_SECONDS)
+        self.transport = Transport()
         self.life = trio.CancelScope()
         self.exchanges = 0
         self._bearer = bearer
@@ -70,16 +76,24 @@ class _Legacy:
     async def serve(
         self, exchange: Exchange, message: Request | Notification | Reply | None
     ) -> None:
-        self.exchanges += 1
-        try:
+        with self.in_use():
             if isinstance(message, Request):
                 await self._serve_request(exchange, message)
             elif exchange.request.method == "GET":
                 await self._serve_standing(exchange)
             else:
                 await self.transport.carry(exchange, None, lambda: self._hear(message))
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        self.exchanges += 1
+        self.life.deadline = math.inf
+        try:
+            yield
         finally:
             self.exchanges -= 1
+            if not self.exchanges:
+                self.life.deadline = trio.current_time() + IDLE_SECONDS
 
     def is_worth_sending(self, outbox: Outbox, droppable: bool) -> bool:
         """Little is kept for a standing stream that is not open."""
@@ -105,23 +119,25 @@ class _Legacy:
     async def _serve_request(self, exchange: Exchange, request: Request) -> None:
         if request.id in self._calls:
             raise RefusalError(400, "A request with this id is in flight", request.id)
-
-        def begin() -> None:
-            # In this era a lost stream is no cancellation, so the session owns the task.
-            if not self._nursery.cancel_scope.cancel_called and not self.life.cancel_called:
-                scope = self._calls[request.id] = trio.CancelScope()
-                self._nursery.start_soon(self._answer, request, outbox, scope)
-
+        check_accept(exchange, request.id)
+        if self._nursery.cancel_scope.cancel_called or self.life.cancel_called:
+            raise RefusalError(404, _NO_SESSION)
+        exchange.headers[SESSION_HEADER] = self.transport.id
         with closing(self._bearer.new_outbox()) as outbox, outbox.on_overflow:
-            await self.transport.carry(exchange, outbox, begin)
+            # In this era a lost stream is no cancellation, so the session owns the task.
+            scope = self._calls[request.id] = trio.CancelScope()
+            self._nursery.start_soon(self._answer, request, outbox, scope)
+            await deliver(exchange, outbox, {}, JSON_SECONDS)
 
     async def _answer(self, request: Request, outbox: Outbox, scope: trio.CancelScope) -> None:
         # Only a reply ends a stream.
         outcome: object = Error(REQUEST_CANCELLED, "Request cancelled")
-        with scope:
-            outcome = await self._bearer.answer(self._session, request, _Channel(self, outbox))
-        self._calls.pop(request.id, None)
-        outbox.reply(request.id, outcome)
+        try:
+            with scope:
+                outcome = await self._bearer.answer(self._session, request, _Channel(self, outbox))
+        finally:
+            self._calls.pop(request.id, None)
+            outbox.reply(request.id, outcome)
 
     async def _serve_standing(self, exchange: Exchange) -> None:
         def begin() -> None:
@@ -172,7 +188,7 @@ class Sessions:
             self._open[id] = session
             await session.serve(exchange, message)
         else:
-            raise RefusalError(404, "There is no such session. Begin another with initialize")
+            raise RefusalError(404, _NO_SESSION)
 
     async def _begin(self, exchange: Exchange, request: Request) -> None:
         if len(self._open) >= SESSIONS_A_TOKEN:
@@ -182,13 +198,11 @@ class Sessions:
             self._end(unused)
         session = _Legacy(self._bearer)
         self._open[session.transport.id] = session
-        # Counted as in use, so that it does not give way before it has begun.
-        session.exchanges += 1
         try:
-            await self._nursery.start(self._run, session)
-            await session.serve(exchange, request)
+            with session.in_use():  # So that it does not give way before it has begun.
+                await self._nursery.start(self._run, session)
+                await session.serve(exchange, request)
         finally:
-            session.exchanges -= 1
             if exchange.status != 200:
                 self._end(session)
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import msgspec
 import trio
-from mcp.server.streamable_http import check_accept_headers
 from mcp.shared import inbound
 from mcp_types import HEADER_MISMATCH
 from msgspec import Raw, Struct, field
@@ -27,12 +26,10 @@ from supervisor.ipc import (
 from supervisor.ipc.messages import PARSE_ERROR, Reply
 from supervisor.kernel.protocol import CAPABILITIES_KEY, VERSION_KEY
 from supervisor.text import has_more_values
+from supervisor.web.answering import PING_SECONDS, check_accept, deliver
 from supervisor.web.bearer import Bearer
 from supervisor.web.exchange import Exchange, RefusalError
-from supervisor.web.outbox import Frame, Outbox
 
-# Silence for longer would make a proxy close the stream, which cancels the request.
-PING_SECONDS = 15.0
 # Comparing headers with arguments takes both apart, on the event loop.
 MAX_COMPARED_VALUES = 200_000
 
@@ -41,11 +38,6 @@ _STATUS = {
     code: status
     for code, status in inbound.ERROR_CODE_HTTP_STATUS.items()
     if code not in (PARSE_ERROR, INVALID_REQUEST, INVALID_PARAMS)
-}
-_STREAM = {
-    "content-type": "text/event-stream",
-    "cache-control": "no-cache, no-transform",
-    "x-accel-buffering": "no",
 }
 
 
@@ -84,8 +76,7 @@ async def serve_stateless(
             raise RefusalError(400, _as_error(rejection))
         await exchange.respond(202)
         return
-    if not all(check_accept_headers(exchange.request)):
-        raise RefusalError(406, "Accept application/json and text/event-stream", message.id)
+    check_accept(exchange, message.id)
     if error := await _fault(exchange, bearer, message):
         raise RefusalError(inbound.ERROR_CODE_HTTP_STATUS[error.code], error, message.id)
     with closing(bearer.new_outbox()) as outbox, outbox.on_overflow:
@@ -94,13 +85,8 @@ async def serve_stateless(
             async def answer() -> None:
                 outbox.reply(message.id, await bearer.answer(bearer.stateless, message, outbox))
 
-            async def cancel_when_gone() -> None:
-                await exchange.wait_until_gone()
-                nursery.cancel_scope.cancel()
-
             nursery.start_soon(answer)
-            nursery.start_soon(cancel_when_gone)
-            await _deliver(exchange, outbox)
+            await deliver(exchange, outbox, _STATUS, PING_SECONDS)
             nursery.cancel_scope.cancel()
 
 
@@ -146,27 +132,3 @@ async def _argument_fault(bearer: Bearer, params: _Params, headers: Headers) -> 
 def _as_error(rejection: inbound.InboundLadderRejection) -> Error:
     data = [Raw(msgspec.json.encode(rejection.data))] if rejection.data else []
     return Error(rejection.code, rejection.message, *data)
-
-
-async def _deliver(exchange: Exchange, outbox: Outbox) -> None:
-    frame = await _first_or_silence(outbox)
-    if frame and frame.is_reply:
-        await exchange.respond(_STATUS.get(frame.error_code or 0, 200), frame.line)
-        return
-    await exchange.begin(200, _STREAM)
-    while not (frame and frame.is_reply):
-        await exchange.write(_event(frame) if frame else b": ping\n\n", more=True)
-        if frame:
-            outbox.done()
-        frame = await _first_or_silence(outbox)
-    await exchange.write(_event(frame))
-
-
-async def _first_or_silence(outbox: Outbox) -> Frame | None:
-    with trio.move_on_after(PING_SECONDS):
-        return await outbox.first()
-    return None
-
-
-def _event(frame: Frame) -> bytes:
-    return b"event: message\ndata: %s\n" % frame.line

@@ -1,10 +1,10 @@
 """The SDK's transport of one legacy session, carrying messages that it does not take apart.
 
-It decides what is acceptable, frames the streams and counts the idle time. It is shown only an
+It serves the standing stream, notifications, answers and the session's end, and is shown only an
 outline of each message: its models would rewrite numbers, and cost many times a message's size.
+Requests go around it, since it would double the cost of each.
 """
 
-import itertools
 import uuid
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -13,32 +13,25 @@ from typing import Any
 import anyio
 import trio
 from mcp.server.streamable_http import StreamableHTTPServerTransport
-from mcp.shared.message import ServerMessageMetadata, SessionMessage
-from mcp_types import JSONRPCNotification, JSONRPCResponse
+from mcp.shared.message import SessionMessage
+from mcp_types import JSONRPCNotification
 from starlette.types import Message
 
-from supervisor.ipc.messages import encode_notification, encode_request
+from supervisor.ipc.messages import encode_notification
 from supervisor.web.exchange import Exchange
 from supervisor.web.outbox import Frame, Outbox
 
 
-class _Reply(JSONRPCResponse):
+class _Verbatim(JSONRPCNotification):
     def model_dump_json(self, **_: Any) -> str:
         # Taken out, because the transport keeps its last message for as long as it lives.
-        return str(self.result.pop("text"))
-
-
-class _Other(JSONRPCNotification):
-    def model_dump_json(self, **_: Any) -> str:
         return str((self.params or {}).pop("text"))
 
 
 class Transport:
-    def __init__(self, idle_seconds: float) -> None:
+    def __init__(self) -> None:
         self.id = uuid.uuid4().hex
-        self._sdk = StreamableHTTPServerTransport(self.id, idle_timeout=idle_seconds)
-        # The SDK would take a client's ids 1 and "1" for the same stream.
-        self._serials = itertools.count(1)
+        self._sdk = StreamableHTTPServerTransport(self.id)
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
@@ -46,8 +39,8 @@ class Transport:
             yield
 
     async def wait_closed(self) -> None:
-        """Return when the client has deleted the session, or has left it idle."""
-        with self._sdk.idle_scope or trio.CancelScope(), suppress(anyio.ClosedResourceError):
+        """Return when the client has deleted the session."""
+        with suppress(anyio.ClosedResourceError):
             async for _ in self._outlines:
                 pass
 
@@ -55,15 +48,10 @@ class Transport:
         self, exchange: Exchange, outbox: Outbox | None, on_accepted: Callable[[], None]
     ) -> None:
         """Serve an exchange. If it is accepted and has an `outbox`, that is its stream."""
-        is_call = outbox is not None and exchange.request.method == "POST"
-        serial = next(self._serials) if is_call else None
-        outline = encode_request(serial, "call", {}) if serial else encode_notification("note", {})
-        unread = [{"type": "http.request", "body": outline}]
+        unread = [{"type": "http.request", "body": encode_notification("note", {})}]
         written = trio.lowlevel.ParkingLot()
         # It resumes nothing, and would answer a client that asks for that with no response.
         pairs = [pair for pair in exchange.request.headers.raw if pair[0] != b"last-event-id"]
-        if "mcp-session-id" not in exchange.request.headers:
-            pairs.append((b"mcp-session-id", self.id.encode()))
 
         async def receive() -> Message:
             return unread.pop() if unread else await exchange.receive()
@@ -82,7 +70,7 @@ class Transport:
             # One at a time: a stream that filled the SDK's queue would stop the session's others.
             while True:
                 async with trio.open_nursery() as both:
-                    both.start_soon(self._put, await outbox.first(), serial)
+                    both.start_soon(self._put, await outbox.first())
                     await written.park()
                 outbox.done()
 
@@ -91,13 +79,7 @@ class Transport:
             await self._sdk.handle_request(scope, receive, send)
             nursery.cancel_scope.cancel()
 
-    async def _put(self, frame: Frame, serial: int | None) -> None:
-        text = {"text": frame.line.rstrip().decode()}
-        message: JSONRPCResponse | JSONRPCNotification
-        if frame.is_reply and serial:
-            message = _Reply(jsonrpc="2.0", id=serial, result=text)
-        else:
-            message = _Other(jsonrpc="2.0", method="", params=text)
-        metadata = ServerMessageMetadata(related_request_id=serial)
+    async def _put(self, frame: Frame) -> None:
+        message = _Verbatim(jsonrpc="2.0", method="", params={"text": frame.line.rstrip().decode()})
         with suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
-            await self._outgoing.send(SessionMessage(message, metadata))
+            await self._outgoing.send(SessionMessage(message))

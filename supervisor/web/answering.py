@@ -1,0 +1,63 @@
+"""Answer a POST from its outbox: in JSON or, if there is more to tell, as a stream."""
+
+from collections.abc import Mapping
+
+import trio
+from mcp.server.streamable_http import check_accept_headers
+
+from supervisor.ipc import Id
+from supervisor.web.exchange import Exchange, RefusalError
+from supervisor.web.outbox import Frame, Outbox
+
+# Silence for longer would make a proxy close the stream.
+PING_SECONDS = 15.0
+
+_STREAM = {
+    "content-type": "text/event-stream",
+    "cache-control": "no-cache, no-transform",
+    "x-accel-buffering": "no",
+}
+
+
+def check_accept(exchange: Exchange, id: Id) -> None:
+    if not all(check_accept_headers(exchange.request)):
+        raise RefusalError(406, "Accept application/json and text/event-stream", id)
+
+
+async def deliver(
+    exchange: Exchange, outbox: Outbox, statuses: Mapping[int, int], patience: float
+) -> None:
+    """Until the reply is out or the client gone. The stream begins after `patience` seconds."""
+    async with trio.open_nursery() as nursery:
+
+        async def cancel_when_gone() -> None:
+            await exchange.wait_until_gone()
+            nursery.cancel_scope.cancel()
+
+        nursery.start_soon(cancel_when_gone)
+        frame = await _first_or_silence(outbox, patience)
+        if frame and frame.is_reply:
+            await exchange.respond(statuses.get(frame.error_code or 0, 200), frame.line)
+        else:
+            await _stream(exchange, outbox, frame)
+        nursery.cancel_scope.cancel()
+
+
+async def _stream(exchange: Exchange, outbox: Outbox, frame: Frame | None) -> None:
+    await exchange.begin(200, _STREAM)
+    while not (frame and frame.is_reply):
+        await exchange.write(_event(frame) if frame else b": ping\n\n", more=True)
+        if frame:
+            outbox.done()
+        frame = await _first_or_silence(outbox, PING_SECONDS)
+    await exchange.write(_event(frame))
+
+
+async def _first_or_silence(outbox: Outbox, seconds: float) -> Frame | None:
+    with trio.move_on_after(seconds):
+        return await outbox.first()
+    return None
+
+
+def _event(frame: Frame) -> bytes:
+    return b"event: message\ndata: %s\n" % frame.line
