@@ -31,7 +31,8 @@ class Framer:
         self._dropped: Dropped | None = None
 
     def feed(self, chunk: bytes) -> Iterator[bytes | Dropped]:
-        *ends, rest = chunk.split(b"\n")
+        # Looking for a byte is many times quicker than splitting at it.
+        *ends, rest = chunk.split(b"\n") if b"\n" in chunk else (chunk,)
         for end in ends:
             if not (self._partial or self._dropped) and self._is_plainly_fine(end):
                 yield end

@@ -7,9 +7,11 @@ import trio
 from supervisor.ipc.messages import INTERNAL_ERROR, INVALID_REQUEST, Error, Id, Request
 from supervisor.ipc.pressure import OVER_BUDGET, Budget
 
+MAX_SPARES = 32
+
 
 class Serving:
-    """A task that has replied stays as the spare, and takes the next request.
+    """A task that has replied stays as a spare, and takes a later request.
 
     Starting a task and its cancel scope would otherwise be a fifth of the cost of a call.
     """
@@ -26,7 +28,7 @@ class Serving:
         self._in_flight = in_flight
         self._budget = budget
         self._scopes: dict[Id, trio.CancelScope] = {}
-        self._spare: tuple[trio.lowlevel.Task, trio.CancelScope] | None = None
+        self._spares: dict[trio.lowlevel.Task, trio.CancelScope] = {}
         self._handed: dict[trio.CancelScope, Request] = {}
         self._finishing = False
 
@@ -34,8 +36,8 @@ class Serving:
         if refusal := self._refusal(request):
             self._reply(request.id, refusal)
             return
-        if self._spare:
-            (task, scope), self._spare = self._spare, None
+        if self._spares:
+            task, scope = self._spares.popitem()
             trio.lowlevel.reschedule(task)
         else:
             scope = trio.CancelScope()
@@ -51,8 +53,8 @@ class Serving:
     def finish(self) -> None:
         """No more requests will come, so no task need wait for one."""
         self._finishing = True
-        if self._spare:
-            self._spare[1].cancel()
+        for scope in list(self._spares.values()):
+            scope.cancel()
 
     def _refusal(self, request: Request) -> Error | None:
         if request.id in self._scopes:
@@ -66,13 +68,18 @@ class Serving:
 
     async def _work(self, scope: trio.CancelScope) -> None:
         task = trio.lowlevel.current_task()
+
+        def dismiss(_: object) -> trio.lowlevel.Abort:
+            del self._spares[task]
+            return trio.lowlevel.Abort.SUCCEEDED
+
         with scope:
             while True:
                 await self._serve(self._handed.pop(scope), scope)
-                if self._spare or self._finishing or scope.cancel_called:
+                if len(self._spares) >= MAX_SPARES or self._finishing or scope.cancel_called:
                     return
-                self._spare = task, scope
-                await trio.lowlevel.wait_task_rescheduled(self._dismiss_spare)
+                self._spares[task] = scope
+                await trio.lowlevel.wait_task_rescheduled(dismiss)
 
     async def _serve(self, request: Request, scope: trio.CancelScope) -> None:
         try:
@@ -84,10 +91,6 @@ class Serving:
             self._budget.charge(-_weight(request))
             if not scope.cancel_called:
                 del self._scopes[request.id]
-
-    def _dismiss_spare(self, _: object) -> trio.lowlevel.Abort:
-        self._spare = None
-        return trio.lowlevel.Abort.SUCCEEDED
 
 
 def _weight(request: Request) -> int:

@@ -3,6 +3,8 @@
 from array import array
 from itertools import accumulate
 
+import msgspec
+
 # An opening bracket becomes the signed byte +1, a closing one -1; quotes stay; the rest goes.
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _IRRELEVANT = bytes(set(range(256)) - set(b'[{]}"'))
@@ -25,6 +27,9 @@ class Nesting:
         """Take the next piece, and return the greatest depth so far."""
         if self._escaped:
             piece = b"\\" + piece
+        if self._in_string and _lies_within_a_string(piece):
+            self._escaped = False
+            return self.deepest
         if b"\\" in piece:
             piece = piece.replace(b"\\\\", b"")
             self._escaped = piece.endswith(b"\\")
@@ -37,3 +42,12 @@ class Nesting:
         self.deepest = max(self.deepest, max(accumulate(steps, initial=self._depth)))
         self._depth += sum(steps)
         return self.deepest
+
+
+def _lies_within_a_string(piece: bytes) -> bool:
+    """As most of a large result does. This is several times quicker than removing escapes."""
+    try:
+        msgspec.json.decode(b'"%b"' % piece, type=msgspec.Raw)
+    except ValueError:
+        return False
+    return True
