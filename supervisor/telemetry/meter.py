@@ -5,6 +5,7 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 import psutil
+import trio
 from attrs import asdict
 
 from supervisor.kernel import ChildStatus, Kernel
@@ -35,6 +36,7 @@ class Meter:
         self._tallies: defaultdict[tuple[str, str], Tally] = defaultdict(Tally)
         self._restarts: dict[tuple[str, str, str], int] = {}
         self._paces: dict[int, _Pace] = {}
+        self._scraping = trio.Lock()
         kernel.tap(self._count)
 
     def rows(self) -> list[dict[str, Any]]:
@@ -62,13 +64,15 @@ class Meter:
             for child in children
         ]
 
-    def prometheus(self) -> bytes:
-        """In the text format, version 0.0.4."""
+    async def prometheus(self) -> bytes:
+        """In the text format, version 0.0.4. A thread writes it, as that is slow for many servers."""
         from supervisor.telemetry.exposition import expose
 
-        children = self._kernel.status()
-        self._count_restarts(children)
-        return expose(self._tallies, children)
+        async with self._scraping:
+            children = self._kernel.status()
+            self._count_restarts(children)
+            tallies = {key: tally.counts() for key, tally in self._tallies.items()}
+            return await trio.to_thread.run_sync(expose, tallies, children)
 
     def _count(self, record: dict[str, Any]) -> None:
         event, key = record["event"], (record["plugin"], record.get("server") or "")

@@ -24,6 +24,14 @@ class Tally:
         self.total_ms += ms
         self._latest.append((now, ms))
 
+    def counts(self) -> "Tally":
+        """A copy that later calls leave alone, without the latest calls."""
+        copy = Tally()
+        copy.outcomes, copy.buckets = self.outcomes.copy(), self.buckets.copy()
+        copy.refused_connections, copy.restarts = self.refused_connections, self.restarts
+        copy.total_ms = self.total_ms
+        return copy
+
     def figures(self, now: float) -> dict[str, float | None]:
         lately = sorted([ms for at, ms in self._latest if at > now - LATELY_SECONDS])
         # Under load the calls that are kept span less than the whole window.

@@ -44,8 +44,8 @@ async def test_calls_refusals_and_restarts_are_counted(bench, tier, monkeypatch)
         assert await until(lambda: counting.rows()[0]["cpu"])
         for tool in ("p__delete", "invented", "invented_too"):
             await run(kernel, tool=tool)
-        (row,), found = counting.rows(), samples(counting.prometheus())
-        assert samples(counting.prometheus())["restarts_total", "p", "s"] == 1
+        (row,), found = counting.rows(), samples(await counting.prometheus())
+        assert samples(await counting.prometheus())["restarts_total", "p", "s"] == 1
 
     assert (row["state"], row["calls"], row["errors"], row["refusals"]) == ("running", 4, 1, 2)
     assert row["p50_ms"] > 0
