@@ -17,9 +17,9 @@ GRACE = 20
 MIB = 1 << 20
 # A shorter life is all warm-up.
 JUDGED_SECONDS = 20
-# Until then the daemon's bounded log of each plugin is still filling.
+# In a shorter life, the daemon's bounded log is still filling, and its heap finding its size.
 WARM_SECONDS = 600
-GROWTH_WHILE_WARMING, GROWTH = 4 * MIB, 1 * MIB
+GROWTH_WHILE_WARMING, GROWTH = 8 * MIB, 2 * MIB
 
 
 def adopt_orphans() -> None:

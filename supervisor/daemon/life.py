@@ -1,5 +1,6 @@
 """The daemon's life: start, reload on SIGHUP, drain on SIGTERM."""
 
+import gc
 import os
 import signal
 import time
@@ -25,6 +26,8 @@ from supervisor.version import VERSION
 DRAIN_SECONDS, PARTING_SECONDS = 30, 10
 # A reply is on its way through the HTTP server for a moment after its call has ended.
 HTTP_PARTING_SECONDS = 0.2
+# Python's own. The command line starts with a far higher one, which suits a short life.
+COLLECT_AFTER = 700
 
 # Given the kernel and the meter, it serves until cancelled and reports its URL to `task_status`.
 HttpFront: TypeAlias = Callable[..., Awaitable[Any]]
@@ -36,7 +39,11 @@ def run_daemon(setup: Setup, path: str, group: str | None, http: HttpFront | Non
     with listening(path, group) as listener:
         # Whoever could replace the socket would hear all that the agents say.
         setup = evolve(setup, lazy=True, private=(listener.path, f"{listener.path}.lock"))
-        trio.run(_run, assemble(setup), setup, listener, notifier, http)
+        kernel = assemble(setup)
+        # What remains of an ended process or client is cyclic, and only the collector frees it.
+        gc.freeze()
+        gc.set_threshold(COLLECT_AFTER)
+        trio.run(_run, kernel, setup, listener, notifier, http)
 
 
 async def _run(
