@@ -65,7 +65,7 @@ class Meter:
         ]
 
     async def prometheus(self) -> bytes:
-        """In the text format, version 0.0.4. A thread writes it, as that is slow for many servers."""
+        """In the text format, version 0.0.4. A thread writes it, which can take long."""
         from supervisor.telemetry.exposition import expose
 
         async with self._scraping:
