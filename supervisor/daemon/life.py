@@ -13,6 +13,7 @@ from attrs import evolve
 
 from supervisor.daemon.control import Control, RefusalError
 from supervisor.daemon.door import Door
+from supervisor.daemon.heap import keep_small
 from supervisor.daemon.listener import Listener, listening
 from supervisor.daemon.logbook import Logbook, open_logbook, write_diagnostics
 from supervisor.daemon.systemd import Notifier
@@ -26,8 +27,6 @@ from supervisor.version import VERSION
 DRAIN_SECONDS, PARTING_SECONDS = 30, 10
 # A reply is on its way through the HTTP server for a moment after its call has ended.
 HTTP_PARTING_SECONDS = 0.2
-# Python's own. The command line starts with a far higher one, which suits a short life.
-COLLECT_AFTER = 700
 
 # Given the kernel and the meter, it serves until cancelled and reports its URL to `task_status`.
 HttpFront: TypeAlias = Callable[..., Awaitable[Any]]
@@ -40,9 +39,7 @@ def run_daemon(setup: Setup, path: str, group: str | None, http: HttpFront | Non
         # Whoever could replace the socket would hear all that the agents say.
         setup = evolve(setup, lazy=True, private=(listener.path, f"{listener.path}.lock"))
         kernel = assemble(setup)
-        # What remains of an ended process or client is cyclic, and only the collector frees it.
-        gc.freeze()
-        gc.set_threshold(COLLECT_AFTER)
+        gc.freeze()  # The modules stay for good, and would make each full collection slow.
         trio.run(_run, kernel, setup, listener, notifier, http)
 
 
@@ -53,6 +50,7 @@ async def _run(
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(notifier.feed_watchdog)
+            nursery.start_soon(keep_small)
             async with open_logbook(kernel) as logbook:
                 for event in found:
                     logbook.keep(event)

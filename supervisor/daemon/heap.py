@@ -1,0 +1,21 @@
+"""Keep a process that lives for months at the size that it needs."""
+
+import ctypes
+import gc
+
+import trio
+
+# Python's own. The command line starts with a far higher one, which suits a short life.
+COLLECT_AFTER = 700
+TRIM_SECONDS = 5
+
+
+async def keep_small() -> None:
+    """Until cancelled."""
+    # What remains of an ended process or client is cyclic, and only the collector frees it.
+    gc.set_threshold(COLLECT_AFTER)
+    # glibc keeps the freed buffers of large messages while anything lies above them in its heap.
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    while trim:
+        await trio.sleep(TRIM_SECONDS)
+        trim(0)
