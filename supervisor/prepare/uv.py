@@ -50,7 +50,7 @@ def install(request: Request, tree: str, shop: Workshop, consent: Consent) -> Re
     python, built = _find_python(request.python, shop), list[str]()
     with shop.scratch() as home, shop.scratch() as wheels:
         fetcher = _Fetcher(shop, python, home, wheels)
-        while not (result := fetcher.install(tree, request.packages, "--no-build")).ok:
+        while not (result := fetcher.install(tree, request.packages)).ok:
             needed = _NEEDS_BUILD.search(result.output)
             if not needed or len(built) == MAX_BUILDS:
                 raise fetcher.failure(result)
@@ -82,25 +82,20 @@ class _Fetcher:
         self.shop, self.python, self.home, self.wheels = shop, python, home, wheels
         self._mirrors = mirrors.for_uv(shop, home, wheels)
 
-    def install(self, venv: str, packages: Sequence[str], mode: str) -> Result:
+    def install(self, venv: str, packages: Sequence[str]) -> Result:
         """Into a new venv: uv runs a venv's Python, which would run what is in it already."""
-        remove_tree(venv)
-        os.mkdir(venv)
-        if not (
-            result := self._uv(venv, False, "venv", "--no-project", "-p", self.python, venv)
-        ).ok:
-            raise self.failure(result)
-        if mode != "--no-build":
-            (site,) = Path(venv).glob("lib/*/site-packages")
-            (site / "_trap.pth").write_text(f"import os; exec({_TRAP.format(home=self.home)!a})\n")
-        options = ("-p", f"{venv}/bin/python", mode, "--no-sources", "--link-mode=copy")
-        return self._uv(venv, True, "pip", "install", *options, "--", *packages)
+        self._make(venv)
+        return self._fetch(venv, venv, packages, "--no-build")
 
     def unpack(self, packages: Sequence[str], target: str) -> None:
         """Copy out the first source that uv wants built."""
         (notes := Path(self.home, "sources")).write_bytes(b"")
-        with self.shop.scratch() as scratch:
-            result = self.install(f"{scratch}/venv", packages, "--no-build-isolation")
+        with self.shop.scratch() as scratch, self.shop.scratch() as aside:
+            self._make(venv := f"{scratch}/venv")
+            (site,) = Path(venv).glob("lib/*/site-packages")
+            (site / "_trap.pth").write_text(f"import os; exec({_TRAP.format(home=self.home)!a})\n")
+            # uv installs cached wheels before it builds. In this venv, their .pth files would run.
+            result = self._fetch(venv, aside, packages, "--no-build-isolation", "--target", aside)
         source = os.path.realpath(os.fsdecode(notes.read_bytes().partition(b"\0")[0] or b"/"))
         if not is_within(source, f"{self.home}/.cache"):
             if result.ok:
@@ -111,10 +106,21 @@ class _Fetcher:
     def failure(self, result: Result) -> PreparationError:
         return PreparationError(f"uv failed: {_gist(self._mirrors.mask(result.output))[:600]}")
 
-    def _uv(self, venv: str, online: bool, *arguments: str) -> Result:
-        env, readable = self._mirrors.env | _ALWAYS, (self.wheels, *self._mirrors.readable)
-        job = Job(("uv", *arguments), env, (self.home, venv, self.home), readable, (self.python,))
-        return self.shop.run(job, online=online)
+    def _make(self, venv: str) -> None:
+        remove_tree(venv)
+        os.mkdir(venv)
+        job = self._job(venv, venv, "venv", "--no-project", "-p", self.python, venv)
+        if not (result := self.shop.run(job)).ok:
+            raise self.failure(result)
+
+    def _fetch(self, venv: str, into: str, packages: Sequence[str], *mode: str) -> Result:
+        options = ("-p", f"{venv}/bin/python", *mode, "--no-sources", "--link-mode=copy")
+        job = self._job(venv, into, "pip", "install", *options, "--", *packages)
+        return self.shop.run(job, online=True)
+
+    def _job(self, venv: str, into: str, *arguments: str) -> Job:
+        env, readable = self._mirrors.env | _ALWAYS, (venv, self.wheels, *self._mirrors.readable)
+        return Job(("uv", *arguments), env, (self.home, into, self.home), readable, (self.python,))
 
 
 def _build(fetcher: _Fetcher, packages: Sequence[str], online: bool) -> None:
@@ -122,7 +128,7 @@ def _build(fetcher: _Fetcher, packages: Sequence[str], online: bool) -> None:
     with shop.scratch() as home:
         source, venv = f"{home}/source", f"{home}/venv"
         fetcher.unpack(packages, source)
-        if not (result := fetcher.install(venv, _build_tools(source), "--no-build")).ok:
+        if not (result := fetcher.install(venv, _build_tools(source))).ok:
             raise fetcher.failure(result)
         shop.tell(f"building from source, {'with' if online else 'without'} the network")
         shop.mend_modes(venv)
@@ -135,7 +141,8 @@ def _build(fetcher: _Fetcher, packages: Sequence[str], online: bool) -> None:
         for wheel in Path(home, "out").glob("*.whl"):
             # The build could have left a symlink to what only the fetch may read.
             if wheel.resolve() == wheel and wheel.is_file():
-                shutil.copyfile(wheel, Path(fetcher.wheels, wheel.name))
+                # A copy would fill the holes of a sparse file, which no quota has counted.
+                wheel.replace(Path(fetcher.wheels, wheel.name))
 
 
 def _build_tools(source: str) -> list[str]:
