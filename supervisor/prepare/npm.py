@@ -15,6 +15,7 @@ from supervisor.prepare.shelf import Record
 from supervisor.prepare.workshop import PreparationError, Workshop
 
 LOCK_BYTES = 64 * 1024 * 1024
+UNKNOWN = "any script, since its package.json can't be read"
 
 _HOOKS = ("preinstall", "install", "postinstall")
 _KINDS = ("dependencies", "optionalDependencies", "peerDependencies")
@@ -46,15 +47,19 @@ def install(request: Request, tree: str, shop: Workshop, consent: Consent) -> Re
     if program == "node" and not os.path.lexists(link := f"{tree}/node_modules/.bin/node"):
         os.makedirs(os.path.dirname(link), exist_ok=True)
         os.symlink(shop.toolchains.require("node"), link)
-    hooks = {path: _hooks(each, f"{tree}/{path}") for path, each in manifests.items()}
-    scripts = {_label(manifests[path]): text for path, text in hooks.items() if text}
-    if ran := bool(scripts) and consent.allows([f"{k}: {text}" for k, text in scripts.items()]):
+    # No dict: a package may call itself by another's name.
+    scripts = [
+        (_label(manifest) if manifest else path[:200], text)
+        for path, manifest in manifests.items()
+        if (text := _hooks(manifest, f"{tree}/{path}") if manifest else UNKNOWN)
+    ]
+    if ran := bool(scripts) and consent.allows([f"{name}: {text}" for name, text in scripts]):
         _run_scripts(tree, shop, consent.online)
     return Record(
         program=f"node_modules/.bin/{program}",
         runtime="node",
         packages=tuple(map(_label, asked)),
-        scripts=tuple(scripts),
+        scripts=tuple(dict(scripts)),
         scripts_ran=ran,
     )
 
@@ -84,7 +89,9 @@ def _check_origins(installed: dict[str, Any]) -> None:
         tables = [entry[kind] for kind in _KINDS if isinstance(entry.get(kind), dict)]
         needs = [(name, str(spec)) for table in tables for name, spec in table.items()]
         strays = [name for name, spec in needs if name in fetched and not is_from_registry(spec)]
-        if strays or entry.get("link") or not path.startswith("node_modules/"):
+        # A package's shrinkwrap can name a file or a repository for what looks like a version.
+        is_download = str(entry.get("resolved", "http:")).startswith(("http:", "https:"))
+        if strays or not is_download or entry.get("link") or not path.startswith("node_modules/"):
             name = strays[0] if strays else path
             raise PreparationError(f"its dependency {name[:80]} does not come from a registry")
 
