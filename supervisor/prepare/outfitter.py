@@ -11,6 +11,7 @@ from attrs import evolve
 
 from supervisor.bundle import Plugin, StdioServer
 from supervisor.launch import Outfit, Places, RefusedError, Terms
+from supervisor.launch.containment import is_within
 from supervisor.prepare.commands import (
     UNCONFINABLE,
     Request,
@@ -117,11 +118,13 @@ def ships(root: str, request: Request) -> bool:
     """Whether npx would run the plugin's own packages, whose names may be strangers' elsewhere."""
     if request.manager != "npm":
         return False
-    modules = os.path.join(root, "node_modules")
+    if not is_within(modules := os.path.realpath(f"{root}/node_modules"), root):
+        return False
     if not request.program and os.path.lexists(f"{modules}/.bin/{request.packages[0]}"):
         return True
     for name, wanted in map(npm_dependency, request.packages):
-        version = read_manifest(os.path.join(modules, name, "package.json")).get("version")
+        file = os.path.realpath(os.path.join(modules, name, "package.json"))
+        version = is_within(file, root) and read_manifest(file).get("version")
         if not version or wanted not in ("*", version):
             return False
     return True
