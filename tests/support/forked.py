@@ -51,6 +51,7 @@ def become_plugsup(arguments, env, cwd, streams, proven, user_folders):
         os.dup2(fd, number)
         os.close(fd)
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
+    sys.stdout = open(1, "w", closefd=False)  # noqa: SIM115
     os.environ.clear()
     os.environ.update(env)
     Launcher._try = sparing(*proven)
