@@ -10,7 +10,7 @@ import trio
 
 from bench.soak.cast import Role
 from bench.soak.daemon import Daemon, Messages
-from bench.soak.findings import PATIENCE, Findings
+from bench.soak.findings import PATIENCE, BreachError
 from bench.soak.ledger import Ledger, Request
 
 HELLO = {"capabilities": {}, "clientInfo": {"name": "soak", "version": "1"}}
@@ -19,9 +19,9 @@ HELLO = {"capabilities": {}, "clientInfo": {"name": "soak", "version": "1"}}
 class Agent:
     """All agents count their ids from 0, so that the daemon has to keep them apart."""
 
-    def __init__(self, daemon: Daemon, ledger: Ledger, findings: Findings, id_type: type) -> None:
+    def __init__(self, daemon: Daemon, ledger: Ledger, id_type: type) -> None:
         self.waiting: dict[int | str, Request] = {}
-        self._daemon, self._ledger, self._findings = daemon, ledger, findings
+        self._daemon, self._ledger = daemon, ledger
         self._id_type, self._count = id_type, 0
         self._outbox, self._unsent = trio.open_memory_channel(math.inf)
 
@@ -34,7 +34,7 @@ class Agent:
             params = {"protocolVersion": "2025-11-25", **HELLO}
             self._send(id="hello", method="initialize", params=params)
             await self._read(bridge.stdout, task_status)
-            self._findings.add("lost-reply", "a `plugsup connect` ended by itself")
+            raise BreachError("lost-reply", "a `plugsup connect` ended by itself")
 
     def call(self, role: Role, **arguments: str) -> Request:
         request = self._ledger.open(role, arguments.get("order", ""))

@@ -11,7 +11,7 @@ from pathlib import Path
 import trio
 
 from bench.soak.cast import Stage
-from bench.soak.findings import PATIENCE, BreachError, Findings
+from bench.soak.findings import PATIENCE, BreachError
 
 PROJECT = Path(__file__).parents[2]
 
@@ -37,12 +37,11 @@ class Messages:
 
 
 class Daemon:
-    def __init__(self, stage: Stage, findings: Findings, sandbox: str, broken: str | None) -> None:
+    def __init__(self, stage: Stage, sandbox: str, broken: str | None) -> None:
         self.pid = 0
         # The processes that the soak started itself.
         self.started: set[int] = set()
         self.log = stage.folder / "daemon.log"
-        self._findings = findings
         self._socket = str(stage.folder / "daemon.sock")
         program = ["bench.soak.breaks", broken] if broken else ["supervisor"]
         options = ["--config", str(stage.config), "--sandbox", sandbox]
@@ -89,7 +88,7 @@ class Daemon:
                 async for line in Messages(stream):
                     for entry in line["result"]["entries"] if "result" in line else [line]:
                         hear(entry)
-            self._findings.add("daemon-failed", f"it ended by itself: {self.last_words()}")
+            raise BreachError("daemon-failed", f"it ended by itself: {self.last_words()}")
 
     async def command(self, command: str, **arguments: object) -> dict:
         answer = None

@@ -1,11 +1,13 @@
 """The conditions of a pass, and the breaches of them that a run finds."""
 
+import sys
 from collections import Counter
 
 import trio
 
 # How long anything may take before it counts as never. A loaded machine is no finding.
 PATIENCE = 60
+ENOUGH = 20
 
 CONDITIONS = {
     "Each request got one reply, the right one, and no effect ran twice": (
@@ -30,13 +32,16 @@ class Findings:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
         self.examples: list[str] = []
-        self.any = trio.Event()
+        self.enough = trio.Event()
 
-    def add(self, rule: str, example: str) -> None:
+    def add(self, rule: str, example: str, *, is_final: bool = False) -> None:
+        """After a final one, the run cannot go on."""
         self.counts[rule] += 1
         if self.counts[rule] <= 3:
             self.examples.append(f"{rule}: {example[:600]}")
-        self.any.set()
+            print(self.examples[-1], file=sys.stderr, flush=True)
+        if is_final or self.counts.total() >= ENOUGH:
+            self.enough.set()
 
 
 async def eventually(condition, seconds: float = PATIENCE) -> bool:

@@ -39,6 +39,7 @@ class Ledger:
         # By serial number.
         self._roles: list[Role] = []
         self._fates: list[str] = []
+        self._repeated: set[tuple[Role, str]] = set()
         self._disturbed_until: dict[Role | str, float] = defaultdict(float)
 
     @property
@@ -92,7 +93,8 @@ class Ledger:
         for role, text in records:
             for line, count in Counter(text.splitlines()).items():
                 what, serial = line.split()
-                if count > 1:
+                if count > 1 and (role, line) not in self._repeated:
+                    self._repeated.add((role, line))
                     self._findings.add("repeated-effect", f"{role.name} ran {line} {count} times")
                 if what == "hook":
                     self.hooks += 1

@@ -33,7 +33,7 @@ class Soak:
         self.stage, self.duration, self.seed = stage, duration, seed
         self.findings = Findings()
         self.ledger = Ledger(self.findings)
-        self.daemon = Daemon(stage, self.findings, sandbox, broken)
+        self.daemon = Daemon(stage, sandbox, broken)
         self.agents: list[Agent] = []
         self.members: dict[str, Member] = {}
         self.lives: list[leaks.Vitals] = []
@@ -56,16 +56,15 @@ class Soak:
         return max(0, time.monotonic() - self._began)
 
     def new_agent(self, id_type: type) -> Agent:
-        return Agent(self.daemon, self.ledger, self.findings, id_type)
+        return Agent(self.daemon, self.ledger, id_type)
 
     async def run(self) -> None:
-        """It ends at the first finding, after which little else could be trusted."""
         leaks.adopt_orphans()
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._live_all, nursery)
                 nursery.start_soon(self._watch)
-                await self.findings.any.wait()
+                await self.findings.enough.wait()
                 nursery.cancel_scope.cancel()
         except* BreachError as breaches:
             self._note(breaches)
@@ -78,16 +77,18 @@ class Soak:
             self.members = {role.name: Member(role, self) for role in ROLES}
             async with trio.open_nursery() as life:
                 await life.start(self.daemon.live, self._hear)
-                await self._open(nursery)
-                await self._live_until(end)
-                if end == math.inf:
-                    await self._settle()
-                else:
-                    life.start_soon(self._inject_until, math.inf)
-                    await trio.sleep(LAST_SECONDS)
+                try:
+                    await self._open(nursery)
+                    await self._live_until(end)
+                    if end == math.inf:
+                        await self._settle()
+                    else:
+                        life.start_soon(self._inject_until, math.inf)
+                        await trio.sleep(LAST_SECONDS)
+                finally:
+                    self._outage.enter_context(self.ledger.excusing(DAEMON))
                 tree = psutil.Process(self.daemon.pid).children(recursive=True)
                 self.injected[DAEMON_KILL] += 1
-                self._outage.enter_context(self.ledger.excusing(DAEMON))
                 life.cancel_scope.cancel()
             await leaks.await_end(tree + leaks.orphans(self.daemon.started))
             self.seen[DAEMON_KILL] += 1
@@ -210,4 +211,4 @@ class Soak:
             for each in breach.exceptions:
                 self._note(each, context)
         else:
-            self.findings.add(breach.args[0], context + breach.args[1])
+            self.findings.add(breach.args[0], context + breach.args[1], is_final=True)

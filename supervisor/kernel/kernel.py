@@ -278,6 +278,15 @@ class Kernel:
         return [family for family in self.families if family.is_waking]
 
     async def _await_tool(self, call: Call) -> Absent | None:
+        """One that has come back may be ejected again while the caller's run takes that in."""
+        while not (absent := await self._await_offer(call)) and call.tool in self.registry.tools:
+            if run := self.runs.open.get(call.caller):
+                await run.ready()
+            if call.tool in self.registry.tools:
+                break
+        return absent
+
+    async def _await_offer(self, call: Call) -> Absent | None:
         """A tool that is not offered may belong to a child that is starting, or is ejected."""
         name = call.tool
 
