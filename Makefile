@@ -31,7 +31,7 @@ soak: .venv/product
 	@$(BIN)/python -m bench.soak --duration $(DURATION) --seed $(SEED)
 
 bench: .venv/product
-	@$(BIN)/python -m bench.calls; calls=$$?; $(BIN)/python -m bench.extensions && exit $$calls
+	@$(BIN)/python -m bench
 
 fuzz: .venv/dev
 	$(BIN)/python -m tests.fuzz --seconds $(DURATION) --seed $(SEED)

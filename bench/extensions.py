@@ -1,16 +1,13 @@
-"""`make bench`: what an extension adds to a call, when its filter matches and when it doesn't."""
+"""What an extension adds to a call, when its filter matches and when it doesn't."""
 
-import argparse
-import json
 import statistics
-import sys
-import tempfile
-from pathlib import Path
+from contextlib import ExitStack
 
-from bench.calls import CONFIG, interleaved
-from bench.rig import ECHO_SERVER, SCHEMAS, Client, make_plugin
+from bench import ours
+from bench.calls import in_turns, latencies, medians
+from bench.clients import WrongReplyError
+from bench.rig import Ready, Stage
 
-MOST_UNMATCHED = 0.05
 WATCHER = """
 import sys
 from plugsup import Extension
@@ -32,57 +29,38 @@ def count(run):
 
 ext.serve()
 """
-ENTRY = '[plugins.watcher]\npath = "watcher"\npowers = ["calls", "rewrite", "context"]'
+ENTRY = '[plugins.watcher]\npath = "plugins/watcher"\npowers = ["calls", "rewrite", "context"]'
+FILTERS = {"unmatched": "git__*", "interceptor": "s0__*"}
 
 
-def gateway(scratch: Path, pattern: str | None) -> Client:
-    make_plugin(scratch / "bench")
-    (config := scratch / "bench.toml").write_text(CONFIG + ENTRY * bool(pattern))
-    program = {"command": "python3", "args": ["-c", WATCHER, pattern]}
-    manifest = {"$schema": f"{SCHEMAS}/plugin.schema.json", "name": "watcher"}
-    manifest["extensions"] = {"dev.plugsup": {"extensions": {"main": program}}}
-    (scratch / "watcher").mkdir()
-    (scratch / "watcher/plugin.json").write_text(json.dumps(manifest))
-    return Client.of_gateway(["--config", config], scratch)
+def measure_extensions(starts: int, rounds: int) -> dict[str, float]:
+    """Two processes that are alike differ by as much as the target, so all start several times."""
+    runs = [_once(rounds) for _ in range(starts)]
+    shares = [run["unmatched"] / run["none"] - 1 for run in runs]
+    hops = [(run["interceptor"] - run["none"]) / (run["none"] - run["direct"]) for run in runs]
+    times = medians({f"{name}_ms": [run[name] for run in runs] for name in runs[0]})
+    return times | {"unmatched": statistics.median(shares), "hops": statistics.median(hops)}
 
 
-def measure(rounds: int) -> list[float]:
-    """The p50 of each way, in ms."""
-    with tempfile.TemporaryDirectory() as folder:
-        ways = [(Client([sys.executable, ECHO_SERVER], Path(folder)), "echo")]
-        for name, pattern in {"none": None, "unmatched": "git__*", "matched": "bench__*"}.items():
-            ways.append((gateway(Path(folder, name), pattern), "bench__echo"))
-        interleaved(ways, "warm up", 1, 200)
-        times = interleaved(ways, "hello", rounds, 50)
-        counts = [each.ask("tools/call", {"name": "watcher__count"}) for each, _ in ways[2:]]
-        for client, _ in ways:
-            client.close()
+def _once(rounds: int) -> dict[str, float]:
+    with ExitStack() as stack:
+        ways = {"direct": ours.direct(stack.enter_context(Stage()), 1)}
+        ways["none"] = ours.serve(stack.enter_context(Stage()), 1)
+        for name, pattern in FILTERS.items():
+            ways[name] = _watched(stack.enter_context(Stage()), pattern)
+        in_turns(ways, 1, lambda way: latencies(way, 200))
+        times = in_turns(ways, rounds, lambda way: latencies(way, 50))
+        counts = [
+            ways[name].client.ask("tools/call", {"name": "watcher__count"}) for name in FILTERS
+        ]
     if [each["content"][0]["text"] for each in counts] != ["0", str(200 + rounds * 50)]:
-        sys.exit(f"the extensions were not asked as they should be: {counts}")
-    return [statistics.median(each) * 1e3 for each in times]
+        raise WrongReplyError(f"the extensions were not asked as they should be: {counts}")
+    return medians(times)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=30, help="of 50 calls each way")
-    # Two processes that are alike differ by a few percent, which is the size of the target.
-    parser.add_argument("--starts", type=int, default=7, help="of all the processes")
-    options = parser.parse_args()
-    runs = [measure(options.rounds) for _ in range(options.starts)]
-    names = "direct", "through plugsup", "with a filter that does not match", "with an interceptor"
-    print(f"\np50 of a call in ms, the median of {options.starts} starts")
-    for name, times in zip(names, zip(*runs, strict=True), strict=True):
-        print(f"{name:36}{statistics.median(times):9.3f}")
-    unmatched = statistics.median(run[2] / run[1] - 1 for run in runs)
-    hops = statistics.median((run[3] - run[1]) / (run[1] - run[0]) for run in runs)
-    verdicts = {True: "Met", False: "MISSED"}
-    print(
-        f"\nAn unmatched filter adds {unmatched:.1%}. Target: under {MOST_UNMATCHED:.0%}.", end=""
-    )
-    print(f" {verdicts[unmatched < MOST_UNMATCHED]}.")
-    print(f"An interceptor adds {hops:.2f} gateway hops. Target: at most 1. {verdicts[hops <= 1]}.")
-    return int(unmatched >= MOST_UNMATCHED or hops > 1)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+def _watched(stage: Stage, pattern: str) -> Ready:
+    ours.write_plugins(stage, 1)
+    program = {"command": "python3", "args": ["-c", WATCHER, pattern]}
+    declared = {"dev.plugsup": {"extensions": {"main": program}}}
+    ours.write_plugin(stage, "watcher", ENTRY, extensions=declared)
+    return ours.serve(stage, 1)

@@ -1,0 +1,134 @@
+"""The other gateways: how each is installed, at a fixed version, and how it is started."""
+
+import json
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import platformdirs
+from attrs import frozen
+
+from bench.clients import Http, Sse, Stdio
+from bench.rig import ECHO_SERVER, Ready, Stage, free_ports
+
+CACHE = platformdirs.user_cache_path("plugsup-bench")
+SERVER = ["python3", str(ECHO_SERVER)]
+# `fastmcp run` would start a config's servers anew for each call.
+MOUNTS = """
+import sys
+from fastmcp import FastMCP
+from fastmcp.client.transports import StdioTransport
+from fastmcp.server import create_proxy
+
+count, command, *args = sys.argv[1:]
+hub = FastMCP("hub")
+for number in range(int(count)):
+    hub.mount(create_proxy(StdioTransport(command, args)), namespace=f"s{number}")
+hub.run(show_banner=False, log_level="WARNING")
+"""
+
+
+@frozen
+class Peer:
+    name: str
+    installer: str
+    package: str
+    version: str
+    starter: Callable[[Path, Stage, int], Ready]
+    needs: tuple[str, ...] = ()
+
+    @property
+    def folder(self) -> Path:
+        return CACHE / f"{self.name}-{self.version}"
+
+    def install(self) -> str | None:
+        """Why it cannot be run, if it cannot."""
+        if missing := [each for each in self.needs if not shutil.which(each)]:
+            return f"it needs {', '.join(missing)}"
+        if (done := self.folder / "installed").exists():
+            return None
+        print(f"Installing {self.name} {self.version} in {self.folder}", file=sys.stderr)
+        for command in self._commands():
+            ended = subprocess.run(command, capture_output=True, text=True, check=False)
+            if ended.returncode:
+                lines = ended.stderr.strip().splitlines() or [""]
+                return f"{self.installer} could not install it: {lines[0][:200]!r}"
+        done.touch()
+        return None
+
+    def start(self, stage: Stage, count: int) -> Ready:
+        programs = "node_modules/.bin" if self.installer == "npm" else "bin"
+        return self.starter(self.folder / programs, stage, count)
+
+    def _commands(self) -> list[list]:
+        if self.installer == "npm":
+            options = "--no-package-lock", "--no-audit", "--no-fund", "--ignore-scripts"
+            package = f"{self.package}@{self.version}"
+            return [["npm", "install", "--prefix", self.folder, *options, package]]
+        return [
+            [sys.executable, "-m", "venv", self.folder],
+            [self.folder / "bin/pip", "install", f"{self.package}=={self.version}"],
+        ]
+
+
+def _config(stage: Stage, count: int) -> Path:
+    servers = {f"s{number}": {"command": SERVER[0], "args": SERVER[1:]} for number in range(count)}
+    (path := stage.folder / "servers.json").write_text(json.dumps({"mcpServers": servers}))
+    return path
+
+
+def _mcp_hub(programs: Path, stage: Stage, count: int) -> Ready:
+    # Its marketplace has no switch, but is not fetched while the cached one is fresh.
+    market = {"registry": {"servers": [{"id": "none"}]}, "lastFetchedAt": time.time() * 1000}
+    (cache := stage.folder / ".mcp-hub/cache").mkdir(parents=True, exist_ok=True)
+    (cache / "registry.json").write_text(json.dumps(market))
+    (port,), config = free_ports(1), _config(stage, count)
+    stage.spawn(programs / "mcp-hub", "--port", port, "--config", config, is_stdio=False)
+    client = stage.until(lambda: Sse(port, "/mcp").greet())
+    return stage.listed(client, count)
+
+
+def _mcp_proxy(programs: Path, stage: Stage, count: int) -> Ready:
+    (port,), config = free_ports(1), _config(stage, count)
+    options = "--host", "127.0.0.1", "--port", port, "--log-level", "WARNING"
+    stage.spawn(programs / "mcp-proxy", *options, "--named-server-config", config, is_stdio=False)
+    return _each_listed(stage, [(port, f"/servers/s{number}/mcp") for number in range(count)])
+
+
+def _supergateway(programs: Path, stage: Stage, count: int) -> Ready:
+    options = "--outputTransport", "streamableHttp", "--stateful", "--logLevel", "none"
+    for port in (ports := free_ports(count)):
+        server = "--stdio", shlex.join(SERVER), "--port", port
+        stage.spawn(programs / "supergateway", *server, *options, is_stdio=False)
+    return _each_listed(stage, [(port, "/mcp") for port in ports])
+
+
+def _each_listed(stage: Stage, addresses: list[tuple[int, str]]) -> Ready:
+    return Ready.of_each([stage.until(lambda at=at: Http(*at).greet()) for at in addresses])
+
+
+def _fastmcp(programs: Path, stage: Stage, count: int) -> Ready:
+    command = programs / "python", "-c", MOUNTS, count, *SERVER
+    client = Stdio(stage.spawn(*command, FASTMCP_CHECK_FOR_UPDATES="off")).greet()
+    return stage.listed(client, count)
+
+
+def _srt(programs: Path, stage: Stage, count: int) -> Ready:
+    processes = [stage.spawn(programs / "srt", *SERVER) for _ in range(count)]
+    return Ready.of_each([Stdio(each).greet() for each in processes])
+
+
+NODE = "node", "npm"
+GATEWAYS = (
+    Peer("mcp-hub", "npm", "mcp-hub", "4.2.1", _mcp_hub, NODE),
+    Peer("supergateway", "npm", "supergateway", "4.0.0", _supergateway, NODE),
+    Peer("mcp-proxy", "pip", "mcp-proxy", "0.13.0", _mcp_proxy),
+    Peer("fastmcp", "pip", "fastmcp", "4.2.10", _fastmcp),
+)
+# A sandbox only: it hands the client's pipes to the server, so its calls are direct ones.
+SRT = Peer("srt", "npm", "@anthropic-ai/sandbox-runtime", "0.0.78", _srt, (*NODE, "socat", "rg"))
+PEERS = (*GATEWAYS, SRT)

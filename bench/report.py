@@ -1,0 +1,82 @@
+"""A run's figures as Markdown tables, which also read well in a terminal, and as a chart. Pure."""
+
+from html import escape
+
+from attrs import astuple
+
+from bench.calls import IN_FLIGHT
+from bench.fleet import FEW
+from bench.targets import Verdict
+
+COLUMNS = {
+    "p50_ms": "p50, ms",
+    "p99_ms": "p99, ms",
+    "calls_a_second": "Calls a second",
+    "large_ms": "1 MiB, ms",
+    "start_s": "Start, s",
+    "own_mib": "Own MiB",
+    "all_mib": "All MiB",
+}
+PANELS = {
+    "p50_ms": "p50 of a call, ms (less is better)",
+    "calls_a_second": f"Calls a second, {IN_FLIGHT} in flight (more is better)",
+    "start_s": f"{FEW} servers to a full tool list, s (less is better)",
+    "own_mib": f"Own memory with {FEW} servers, MiB (less is better)",
+}
+WIDTH, HEIGHT, LABEL, BAR, ROW = 440, 250, 165, 205, 22
+OURS, THEIRS = "#0969da", "#8c959f"
+
+
+def tables(figures: dict, verdicts: list[Verdict]) -> str:
+    names = dict.fromkeys(name for key in COLUMNS for name in figures[key])
+    ways = [[name, *(_number(figures[key].get(name)) for key in COLUMNS)] for name in names]
+    return "\n\n".join(
+        [
+            _table(["", *COLUMNS.values()], ways),
+            *(f"{name} did not run: {why}." for name, why in figures["absent"].items()),
+            _table(["Measure", "Figure", "Target", ""], [astuple(each) for each in verdicts]),
+        ]
+    )
+
+
+def chart(figures: dict) -> str:
+    size = f'width="{2 * WIDTH}" height="{2 * HEIGHT + 30}"'
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">',
+        "<title>plugsup beside other MCP gateways</title>",
+        f'<rect {size} fill="white"/>',
+    ]
+    for number, (key, title) in enumerate(PANELS.items()):
+        parts.append(f'<g transform="translate({number % 2 * WIDTH} {number // 2 * HEIGHT})">')
+        parts += [*_panel(title, figures[key]), "</g>"]
+    note = f"plugsup with sandbox, policy and audit on. {figures['machine']}."
+    parts.append(f'<text x="15" y="{2 * HEIGHT + 15}" fill="#57606a">{escape(note)}</text>')
+    return "\n".join([*parts, "</svg>\n"])
+
+
+def _panel(title: str, row: dict[str, float]) -> list[str]:
+    """One bar that dwarfs the others is cut short, and shown to be."""
+    *_, second, most = sorted(row.values())
+    full = min(most, 2 * second)
+    parts = [f'<text x="15" y="25" font-weight="bold" font-size="13">{title}</text>']
+    for number, (name, value) in enumerate(sorted(row.items(), key=lambda each: each[1])):
+        y, length = 38 + number * ROW, max(1, round(BAR * min(value / full, 1)))
+        colour = OURS if name.startswith("plugsup") else THEIRS
+        parts += [
+            f'<text x="{LABEL - 6}" y="{y + 12}" text-anchor="end">{name}</text>',
+            f'<rect x="{LABEL}" y="{y}" width="{length}" height="16" fill="{colour}"/>',
+            f'<text x="{LABEL + length + 5}" y="{y + 12}">{_number(value)}</text>',
+        ]
+        if value > full:
+            parts.append(f'<path d="M{LABEL + BAR - 25} {y + 17}l8-18h5l-8 18z" fill="white"/>')
+    return parts
+
+
+def _table(head: list[str], rows: list) -> str:
+    widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]
+    lines = [head, ["-" * width for width in widths], *rows]
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"

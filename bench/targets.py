@@ -1,0 +1,70 @@
+"""The targets, and whether a run's figures meet them. Pure."""
+
+import operator
+from collections.abc import Callable
+
+from attrs import frozen
+
+from bench.fleet import CACHED, FEW, MANY
+from bench.peers import GATEWAYS
+
+SERVE, HUB = "plugsup serve", "mcp-hub"
+_TESTS = {"at most": operator.le, "under": operator.lt, "at least": operator.ge}
+
+
+@frozen
+class Verdict:
+    measure: str
+    figure: str
+    target: str
+    outcome: str
+
+
+def judge(figures: dict) -> list[Verdict]:
+    """A target that names a peer which did not run is neither met nor missed."""
+    p50, rates, start = figures["p50_ms"], figures["calls_a_second"], figures["start_s"]
+    crash, scale, added = figures["crash"], figures["scale"], figures["extensions"]
+
+    def ratio(key: str, ours: str, other: str) -> Callable[[], float]:
+        return lambda: figures[key][ours] / figures[key][other]
+
+    def peers(row: dict[str, float]) -> list[float]:
+        return [row[peer.name] for peer in GATEWAYS]
+
+    many = f"{MANY} children against {FEW}"
+    # fmt: off
+    rows = (
+        ("p50, serve", "at most", 6, "x direct", ratio("p50_ms", SERVE, "direct")),
+        ("p50, serve", "at least", 2.5, "x as fast as the fastest peer",
+         lambda: min(peers(p50)) / p50[SERVE]),
+        ("p50, connect", "at most", 9, "x direct", ratio("p50_ms", "plugsup connect", "direct")),
+        ("p50, HTTP", "at most", 1, "x mcp-proxy", ratio("p50_ms", "plugsup HTTP", "mcp-proxy")),
+        ("Calls a second", "at least", 3, "x the fastest peer",
+         lambda: rates[SERVE] / max(peers(rates))),
+        ("A 1 MiB result", "at most", 1.5, "x direct", ratio("large_ms", SERVE, "direct")),
+        ("Kernel memory", "at most", 0.5, "x mcp-hub", ratio("own_mib", SERVE, HUB)),
+        ("Cold start", "at most", 1.5, "x mcp-hub", ratio("start_s", SERVE, HUB)),
+        ("Start from the cache", "at least", 2, "x as fast as mcp-hub",
+         lambda: start[HUB] / start[CACHED]),
+        ("Crash to a good reply", "at most", 75, " ms over the server's own start",
+         lambda: crash["recovery_ms"] - crash["own_start_ms"]),
+        (f"p50, {many}", "at most", 1.2, "x", lambda: scale["many_ms"] / scale["few_ms"]),
+        (f"Idle CPU, {MANY} children", "under", 1, "% of a core", lambda: scale["idle_percent"]),
+        (f"Memory, {many}", "under", 0.25, " MiB more a child", lambda: scale["own_mib_a_child"]),
+        ("An unmatched filter", "under", 5, "% more", lambda: added["unmatched"] * 100),
+        ("An interceptor", "at most", 1, " gateway hops more", lambda: added["hops"]),
+    )
+    # fmt: on
+    return [_verdict(*row) for row in rows]
+
+
+def _verdict(
+    measure: str, test: str, bound: float, unit: str, find: Callable[[], float]
+) -> Verdict:
+    target = f"{test} {bound:g}"
+    try:
+        figure = find()
+    except KeyError as peer:
+        return Verdict(measure, f"{peer.args[0]} did not run", target, "not judged")
+    outcome = "met" if _TESTS[test](figure, bound) else "MISSED"
+    return Verdict(measure, f"{figure:.2f}{unit}", target, outcome)
