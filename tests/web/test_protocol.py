@@ -141,3 +141,13 @@ async def test_an_idle_session_ends_and_one_with_a_stream_does_not(front, mock_c
         mock_clock.jump(IDLE_SECONDS + 1)
         await wait_all_tasks_blocked(0.05)
         assert [(await each.ask("ping")).status for each in sessions] == [200, 404]
+
+
+async def test_a_call_is_answered_when_its_session_ends(front):
+    async with front() as web:
+        legacy = await web.session()
+        held = await legacy.call(HOLD)
+        assert held.headers["content-type"] == "text/event-stream"
+        assert await legacy.status("DELETE") == 200
+        assert await code_of(held) == (200, -32800)
+        assert (await legacy.ask("ping")).status == 404
