@@ -4,6 +4,7 @@ import os
 import tomllib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
 from attrs import evolve, field, frozen
@@ -53,12 +54,12 @@ class Config(_Tables):
     # What is wrong with the records that cannot be read, by name.
     damaged: dict[str, str] = field(factory=dict)
 
-    @property
+    @cached_property
     def names(self) -> dict[str, str]:
         """Entries by the real path. They belong to it, never to whichever folder claims a name."""
         return {os.path.realpath(each.path or ""): name for name, each in self.plugins.items()}
 
-    @property
+    @cached_property
     def by_path(self) -> dict[str, PluginSettings]:
         return {root: self.plugins[name] for root, name in self.names.items()}
 
