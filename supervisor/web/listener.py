@@ -5,10 +5,12 @@ end them all, and cannot be cancelled while a client does not read.
 """
 
 import logging
+import os
 import resource
 import socket
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NoReturn, cast
 
 import trio
@@ -55,6 +57,15 @@ class _Connection(TCPServer):
             await super().protocol_send(event)
             return
         data = memoryview(event.data)
+        # Nearly always the socket takes it all, and the lock and the timer would only cost time.
+        if data and not self.send_lock.locked():
+            with suppress(OSError):
+                data = data[os.write(cast(Any, self.stream).socket.fileno(), data) :]
+        if data:
+            await self._send_slowly(data)
+        await trio.lowlevel.checkpoint_if_cancelled()
+
+    async def _send_slowly(self, data: memoryview) -> None:
         try:
             async with self.send_lock:
                 while data:
@@ -66,7 +77,6 @@ class _Connection(TCPServer):
         finally:
             if data:  # Nothing can follow half a message.
                 self.life.cancel()
-        await trio.lowlevel.checkpoint_if_cancelled()
 
 
 class Connections:
