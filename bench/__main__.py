@@ -37,7 +37,10 @@ def main() -> int:
         absent = {peer.name: why for peer in PEERS if (why := peer.install())}
         again = sys.executable, "-m", "bench", *sys.argv[1:], "--absent", json.dumps(absent)
         os.execvp("bwrap", [*ISOLATED, *again])
-    figures = measure(options.absent, options.quick)
+    try:
+        figures = measure(options.absent, options.quick)
+    except (WrongReplyError, OSError) as fault:
+        sys.exit(f"bench: that step failed, so there are no figures: {fault}")
     verdicts = judge(figures)
     options.out.mkdir(parents=True, exist_ok=True)
     (options.out / "bench.json").write_text(json.dumps(figures, indent=1) + "\n")

@@ -13,7 +13,7 @@ from bench.rig import Ready, Stage
 FEW, MANY = 20, 200
 CACHED = "plugsup connect, cached"
 # A start that is slower is not repeated.
-LONG_SECONDS = 5
+LONG_SECONDS = 3
 SETTLE_SECONDS = 3
 NEVER_EJECT = "[restart]\nmax_crashes = 1000\nwindow = 0.1\n"
 
@@ -25,7 +25,7 @@ def measure_starts(starters: dict[str, Starter], rounds: int) -> dict[str, dict[
     seconds, own, whole = defaultdict(list), defaultdict(list), defaultdict(list)
     for _ in range(rounds):
         for name, start in starters.items():
-            if sum(seconds[name][:1]) > LONG_SECONDS:
+            if min(seconds[name], default=0) > LONG_SECONDS:
                 continue
             with Stage() as stage:
                 way = start(stage, FEW)
