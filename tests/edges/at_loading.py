@@ -222,12 +222,27 @@ def test_vendor_references(bench, size):
 
 @edge(4096, "asks for A")
 def test_vendor_default(bench, size):
-    options = {"A": {"type": "string", "default": "x" * size}}
+    options = {"A": {"type": "string", "required": True, "default": "x" * size}}
     server = PROGRAM | {"args": ["${user_config.A}"]}
     plugin = load(
         bench, {CLAUDE: {"name": "p", "userConfig": options, "mcpServers": {"s": server}}}
     )
     return "".join(f"asks for {name}" for name in plugin.permissions.env)
+
+
+@edge(32 * KIB, "32,768")
+def test_vendor_defaults_together(bench, size):
+    lengths = {f"A{n}": 4096 for n in range(7)} | {"B": 2048, "C": size - 7 * 4096 - 2048}
+    options = {name: {"default": "x" * length} for name, length in lengths.items()}
+    server = PROGRAM | {"args": [f"${{user_config.{name}}}" for name in options]}
+    manifest = {"name": "p", "userConfig": options, "mcpServers": {"s": server}}
+    return faults(bench, {CLAUDE: manifest})
+
+
+@edge(MIB, "1,048,576")
+def test_vendor_server_files_together(bench, size):
+    files = {"a.json": "{}".ljust(MIB // 2), "b.json": "{}".ljust(size - MIB // 2)}
+    return faults(bench, {CLAUDE: {"name": "p", "mcpServers": ["./a.json", "./b.json"]}, **files})
 
 
 @edge(8 * MIB, "8,388,608")

@@ -145,7 +145,8 @@ def test_notification_bytes(bench, size):
     return None if any("progress" in each["method"] for each in client.unclaimed) else "dropped"
 
 
-@edge(1000, "1000 passed")
+# They are counted by the seconds of the clock, and a burst may lie across two.
+@edge(1000, "passed", past=2001)
 def test_notifications_a_second(bench, size):
     client = serve(bench)
     client.call(f"for n in range({size}): progress(n)", _meta={"progressToken": 1})

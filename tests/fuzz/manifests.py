@@ -132,7 +132,9 @@ def _judge_program(server):
     assert all(name and "=" not in name for name in server.env)
     if not server.variables:
         assert not _leaves(server.command)
-        assert not _leaves((server.cwd or "").partition("/")[2].lstrip("/"))
+        anchor, _, below = (server.cwd or ".").partition("/")
+        assert anchor in (".", "${PLUGIN_ROOT}", "${PLUGIN_DATA}")
+        assert not _leaves(below.lstrip("/"))
 
 
 def _judge_remote(server):
