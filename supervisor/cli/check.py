@@ -36,7 +36,7 @@ def check(folders: tuple[str, ...], config: str | None, strict: bool, as_json: b
         folders, settings = chosen_plugins(folders, config)
     for folder in folders:
         if settings and (folder in names or folder in settings.installed):
-            from supervisor.embed import load_verified
+            from supervisor.store.lineup import load_verified
 
             loaded = load_verified(settings.folder_of(folder), settings)
         else:

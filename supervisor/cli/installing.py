@@ -106,7 +106,6 @@ def _choose(marketplace: "Marketplace", as_json: bool) -> str:
 
 def _conclude(facts: dict[str, Any], options: dict[str, Any]) -> int:
     """Say what is left to do, and on a terminal offer to."""
-    from supervisor.embed import handle_of
     from supervisor.store.config import open_config
 
     as_json, name = options["as_json"], facts["name"]
@@ -116,7 +115,7 @@ def _conclude(facts: dict[str, Any], options: dict[str, Any]) -> int:
         say(f"{name} is up to date.", err=as_json)
         return 0
     with expecting_faults():
-        handle = handle_of(facts["path"], open_config(options["config"]))
+        handle = open_config(options["config"]).handle_of(facts["path"])
     say(f"{name} is {facts['outcome'].replace('_', ' ')}.", err=as_json)
     if facts["outcome"] != "installed":
         advice = f"Tools that have changed are withheld until `plugsup trust {handle}`."

@@ -52,14 +52,13 @@ def list_(config: str | None, as_json: bool) -> int:
 def remove(plugin: str, purge: bool, config: str | None, as_json: bool) -> int:
     """Uninstall a plugin. Its data comes back if you install it from the same source."""
     with expecting_faults():
-        from supervisor.embed import handle_of
         from supervisor.install import ledger
         from supervisor.store import load_config
 
         settings = load_config(config)
         root = settings.folder_of(plugin)
         if root in settings.installed and settings.settings_for(root).gate:
-            remedy = f"First run `plugsup revoke {handle_of(root, settings)} --gate`"
+            remedy = f"First run `plugsup revoke {settings.handle_of(root)} --gate`"
             raise click.ClickException(f"it is a gate: without it, every call is refused. {remedy}")
         if root not in settings.installed and plugin in settings.plugins:
             remedy = f"Take [plugins.{plugin}] out of {settings.file}"

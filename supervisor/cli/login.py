@@ -26,7 +26,6 @@ class _Target:
     def __init__(self, target: str, server: str | None, config_file: str | None) -> None:
         from supervisor.bundle import DiskFileSystem, Rejection, RemoteServer, load_agent_plugin
         from supervisor.egress import Allowlist, Dialer
-        from supervisor.embed import handle_of
         from supervisor.kernel import PluginSettings
         from supervisor.kernel.masking import Mask
         from supervisor.kernel.refusals import Refusals
@@ -52,7 +51,7 @@ class _Target:
             raise click.ClickException(f"{target} has no remote server that loads")
         self.shelf = LoginStore(state_path(), config.as_written(self.root))
         self.record = functools.partial(record, config, root=self.root)
-        refusals = Refusals(handle_of(self.root, config), self.record, complain)
+        refusals = Refusals(config.handle_of(self.root), self.record, complain)
         self.dialer = Dialer(
             Allowlist(self.settings.hosts), os.environ, lambda each: refusals.tell(each, Mask({}))
         )

@@ -55,9 +55,9 @@ def prepare(
     if script_network and not (scripts or first_start):
         raise click.UsageError("--script-network goes with --scripts or --first-start.")
     with expecting_faults():
-        from supervisor.embed import load_verified
         from supervisor.prepare.preparing import Outcome
         from supervisor.store import load_config
+        from supervisor.store.lineup import load_verified
 
         loaded, outcomes = load_config(config), list[Outcome]()
         for root in dict.fromkeys([root_of(each, loaded) for each in plugins] or loaded.by_path):
@@ -90,7 +90,6 @@ def prepare_plugin(
     script_network: bool = False,
 ) -> list["Outcome"]:
     """Block, and report on stderr. A terminal is asked about scripts that are not yet allowed."""
-    from supervisor.embed import handle_of
     from supervisor.kernel.variables import foreseen
     from supervisor.prepare.consent import Consent
     from supervisor.prepare.preparing import Preparation
@@ -124,7 +123,7 @@ def prepare_plugin(
     outcomes = []
     for outcome in preparation.run(servers):
         outcomes.append(outcome)
-        _report(outcome, handle_of(root, config))
+        _report(outcome, config.handle_of(root))
         if outcome.state == "prepared":
             how = {"first_start": first_start, "network": script_network}
             record(config, "prepare", root, server=outcome.server, packages=outcome.packages, **how)

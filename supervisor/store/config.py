@@ -1,6 +1,7 @@
 """Read `config.toml` into settings."""
 
 import os
+import shlex
 import tomllib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -81,6 +82,14 @@ class Config(_Tables):
         if root in self.installed:
             return self.installed[root].identity
         return self.by_path.get(root, PluginSettings()).path or root
+
+    def handle_of(self, root: str) -> str:
+        """The words that name a plugin to `grant` and `trust`."""
+        name = self.names.get(root, os.path.basename(root) if is_bundled(root) else "")
+        if root in self.installed and self.installed[root].name not in self.plugins:
+            name = self.installed[root].name
+        words = [name if name[:1].isalnum() and "/" not in name else root]
+        return shlex.join(words + ["--config", self.file] * (self.file != default_config_path()))
 
     @property
     def load_limits(self) -> LoadLimits:
