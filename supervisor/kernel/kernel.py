@@ -10,15 +10,15 @@ import trio
 from attrs import evolve
 
 from supervisor.bundle import Diagnostic
+from supervisor.kernel.arrivals import Arrivals
 from supervisor.kernel.calls import Ask, Call, Caller, Client, Progress, Tool, ToolResult
 from supervisor.kernel.child import ChildStatus
-from supervisor.kernel.delivery import NOT_SENT, deliver, unavailable
-from supervisor.kernel.dispatch import Absent, Dispatch
+from supervisor.kernel.delivery import deliver
+from supervisor.kernel.dispatch import Dispatch
 from supervisor.kernel.events import Event, Events
 from supervisor.kernel.extensions.runs import Runs
 from supervisor.kernel.family import Family
 from supervisor.kernel.library import Library
-from supervisor.kernel.names import could_name
 from supervisor.kernel.offers import Offers
 from supervisor.kernel.records import Member, Records
 from supervisor.kernel.registry import Invoke, Registrant, RegistrationError, Registry
@@ -46,7 +46,6 @@ class Kernel:
         # Looked up for each call, since a front may wrap it.
         nested: Invoke = lambda call: self.dispatch(call)  # noqa: E731
         self.runs = Runs(self.registry, events, limits, self.state, self.workspace, nested)
-        self.dispatch: Invoke = Dispatch(self.runs, records.audit, self._await_tool)
         launcher = Launcher(
             lineup.places,
             lineup.roots,
@@ -58,6 +57,8 @@ class Kernel:
         )
         self.budget, self.intake = around.budget, around.intake
         self._roster = Roster(around, self.offers, self.registry)
+        arrivals = Arrivals(self._roster, self.registry, self.offers, self.runs, around.changed)
+        self.dispatch: Invoke = Dispatch(self.runs, records.audit, arrivals.await_tool)
         self.library = Library(lambda: self.families)
         self._nursery: trio.Nursery | None = None
         self.gateway, self.rejected = lineup.gateway, list(lineup.rejected)
@@ -276,40 +277,3 @@ class Kernel:
 
     def _waking(self) -> list[Family]:
         return [family for family in self.families if family.is_waking]
-
-    async def _await_tool(self, call: Call) -> Absent | None:
-        """One that has come back may be ejected again while the caller's run takes that in."""
-        while not (absent := await self._await_offer(call)) and call.tool in self.registry.tools:
-            if run := self.runs.open.get(call.caller):
-                await run.ready()
-            if call.tool in self.registry.tools:
-                break
-        return absent
-
-    async def _await_offer(self, call: Call) -> Absent | None:
-        """A tool that is not offered may belong to a child that is starting, or is ejected."""
-        name = call.tool
-
-        def unready() -> list[Family]:
-            likely = (each for each in self.families if could_name(each.prefix, name))
-            return [family for family in likely if not family.is_offered]
-
-        def is_coming(family: Family) -> bool:
-            child = None if family.is_waking else family.start_for(call.caller)
-            return family.is_waking or (
-                child is not None and child.state in ("starting", "backoff")
-            )
-
-        with trio.move_on_after(max((f.settings.call_timeout for f in unready()), default=0)):
-            while name not in self.registry.tools and any([*map(is_coming, unready())]):
-                await self.around.changed.wait()
-        if name in self.registry.tools:
-            return None
-        if absent := self.offers.why_not(name):
-            return absent
-        unlisted = (family for family in unready() if family.catalogue is None)
-        if family := self.offers.claimant(name) or next(unlisted, None):
-            child = family.child_for(call.caller)
-            failure = ToolResult.lost(f"{family.label} {family.why_no_child}.\n{NOT_SENT}")
-            return Absent(family.plugin, "unavailable", unavailable(child) if child else failure)
-        return None
