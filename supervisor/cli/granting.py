@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from supervisor.bundle import DiskFileSystem, Plugin, Rejection, load_agent_plugin
+from supervisor.bundle import Plugin, Rejection
 from supervisor.cli.choosing import (
     config_option,
     expecting_faults,
@@ -120,7 +120,7 @@ def revoke(plugin: str, config: str | None, everything: bool, as_json: bool, **o
 
 
 def _load(root: str, config: "Config") -> Plugin:
-    loaded = load_agent_plugin(DiskFileSystem(), root, limits=config.load_limits)
+    loaded = config.load_plugin(root)
     if isinstance(loaded, Rejection):
         raise click.ClickException(f"{root} is no usable plugin: {loaded.message}")
     return loaded

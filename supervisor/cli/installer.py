@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 import click
 
-from supervisor.bundle import DiskFileSystem, Plugin, load_agent_plugin
+from supervisor.bundle import Plugin
 from supervisor.cli.choosing import record, require_consent
 from supervisor.cli.offer import offer, release_facts, show
 from supervisor.cli.prepare import prepare_plugin
@@ -135,7 +135,7 @@ class Installer:
         return (self._config.plugins | self._config.dormant).get(key, PluginSettings())
 
     def _load(self, installed: Installed) -> Plugin | None:
-        found = load_agent_plugin(DiskFileSystem(), installed.root, limits=self._config.load_limits)
+        found = self._config.load_plugin(installed.root)
         return found if isinstance(found, Plugin) else None
 
 

@@ -38,7 +38,7 @@ class _Target:
         if head and tail and not server and not load_agent_plugin(DiskFileSystem(), target).ok:
             target, server = head, tail
         self.root = root_of(target, config)
-        plugin = load_agent_plugin(DiskFileSystem(), self.root, limits=config.load_limits)
+        plugin = config.load_plugin(self.root)
         servers = () if isinstance(plugin, Rejection) else plugin.servers
         self.settings = config.by_path.get(self.root, PluginSettings())
         remote = [foreseen(each, self.settings) for each in servers if type(each) is RemoteServer]

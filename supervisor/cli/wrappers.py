@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import click
 
-from supervisor.bundle import DiskFileSystem, Rejection, load_agent_plugin
+from supervisor.bundle import Rejection
 from supervisor.cli.printing import say
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ def carry_out(
     plugin["state"] = "present" if adoption.settings else "installed"
     plugin["granted"] = list(map(_pair, accepted))
     config = open_config(file)
-    loaded = load_agent_plugin(DiskFileSystem(), root, limits=config.load_limits)
+    loaded = config.load_plugin(root)
     if isinstance(loaded, Rejection):
         plugin["error"] = loaded.message
         return

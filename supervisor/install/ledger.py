@@ -12,7 +12,7 @@ from pathlib import Path
 
 from attrs import evolve
 
-from supervisor.bundle import DiskFileSystem, Plugin, load_agent_plugin
+from supervisor.bundle import Plugin
 from supervisor.durable import locked, state_folder
 from supervisor.install.staging import Staged
 from supervisor.launch.folders import DATA, INSTALLED, TREES, Places, remove_tree, temp_folder
@@ -48,7 +48,7 @@ def check_free(name: str, source: str, config: Config) -> None:
             raise InstallError(f"{message}. To replace it, run `plugsup remove {other.name}` first")
     for root, key in config.names.items():
         if root not in config.installed:
-            plugin = load_agent_plugin(DiskFileSystem(), root, limits=config.load_limits)
+            plugin = config.load_plugin(root)
             if key == name or (isinstance(plugin, Plugin) and plugin.name == name):
                 message = f"the plugin at {root} has the name {name}"
                 raise InstallError(f"{message}. Take [plugins.{key}] out of {config.file} first")

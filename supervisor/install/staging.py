@@ -11,7 +11,7 @@ from pathlib import Path
 
 from attrs import evolve, field, frozen
 
-from supervisor.bundle import Diagnostic, DiskFileSystem, Plugin, Rejection, load_agent_plugin
+from supervisor.bundle import Diagnostic, DiskFileSystem, Plugin, Rejection
 from supervisor.bundle.marketplace import ENTRY_FILE, Listed, Marketplace, read_marketplace
 from supervisor.install.budget import Budget
 from supervisor.install.folder import copy_folder
@@ -73,7 +73,7 @@ class Stage:
         """The plugins to choose from, unless it is just one plugin."""
         found = read_marketplace(DiskFileSystem(), fetched.folder, self._config.load_limits)
         if found and not fetched.source.plugin:
-            itself = self._load(fetched.folder)
+            itself = self._config.load_plugin(fetched.folder)
             is_listed = isinstance(found, Marketplace) and any(map(_is_at_root, found.plugins))
             if isinstance(itself, Plugin) and (itself.layout == "standard" or not is_listed):
                 return None
@@ -174,11 +174,8 @@ class Stage:
                 message = f"{folder} contains {inner}, which no plugin may read"
                 raise InstallError(f"{message}. Move the plugin into a folder of its own")
 
-    def _load(self, folder: str) -> Plugin | Rejection:
-        return load_agent_plugin(DiskFileSystem(), folder, limits=self._config.load_limits)
-
     def _require(self, folder: str) -> Plugin:
-        if isinstance(plugin := self._load(folder), Rejection):
+        if isinstance(plugin := self._config.load_plugin(folder), Rejection):
             hint = " If it is in a subfolder, add --subdir." * (plugin.rule == "manifest-missing")
             message = plugin.message.replace(folder, "the source")
             raise InstallError(f"that is no usable plugin: {message}{hint}")

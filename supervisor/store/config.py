@@ -10,7 +10,7 @@ from pathlib import Path
 
 from attrs import evolve, field, frozen
 
-from supervisor.bundle import LoadLimits
+from supervisor.bundle import DiskFileSystem, LoadLimits, Plugin, Rejection, load_agent_plugin
 from supervisor.kernel import Limits, PluginSettings, RestartPolicy
 from supervisor.kernel.settings import GatewaySettings
 from supervisor.launch import is_bundled
@@ -90,6 +90,10 @@ class Config(_Tables):
             name = self.installed[root].name
         words = [name if name[:1].isalnum() and "/" not in name else root]
         return shlex.join(words + ["--config", self.file] * (self.file != default_config_path()))
+
+    def load_plugin(self, root: str) -> Plugin | Rejection:
+        """Within the user's limits. An installed tree is not checked: see `load_verified`."""
+        return load_agent_plugin(DiskFileSystem(), root, limits=self.load_limits)
 
     @property
     def load_limits(self) -> LoadLimits:
