@@ -18,7 +18,6 @@ from supervisor.cli.choosing import (
 from supervisor.cli.printing import json_option, say, say_json
 
 if TYPE_CHECKING:
-    from supervisor.kernel import PluginSettings
     from supervisor.store import Config
     from supervisor.store.editing import Entry, Grant
 
@@ -168,13 +167,6 @@ def _applying(grants: list["Grant"], action: str) -> Callable[["Entry"], None]:
     return change
 
 
-def unset_variables(plugin: Plugin, settings: "PluginSettings") -> list[str]:
-    """Those that it needs. --requested cannot grant them, since only the user has a value."""
-    return [
-        name for name in plugin.permissions.env if name not in (*settings.env, *settings.secrets)
-    ]
-
-
 def worded(key: str, entry: str) -> str:
     from supervisor.points.table import POWERS
 
@@ -182,8 +174,8 @@ def worded(key: str, entry: str) -> str:
 
 
 def _show(root: str, config: "Config", plugin: Plugin | None, changed: bool, as_json: bool) -> None:
-    from supervisor.store import ungranted
     from supervisor.store.editing import held
+    from supervisor.store.requests import ungranted, unset_variables
 
     settings = config.settings_for(root)
     asked = ungranted(plugin, settings) if plugin else []

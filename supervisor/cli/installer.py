@@ -20,7 +20,7 @@ from supervisor.quota import parse_size
 from supervisor.store.config import open_config
 from supervisor.store.editing import key_of
 from supervisor.store.installed import GENERATED, Installed, current_of, read_record
-from supervisor.store.seal import Seal, differences, saved_listing
+from supervisor.store.seal import Seal, change_in, differences, saved_listing
 
 Facts = dict[str, Any]
 
@@ -38,9 +38,7 @@ class Installer:
         try:
             size = parse_size(max_size)
         except ValueError:
-            size = None
-        if not size:
-            raise click.UsageError("--max-size takes a size such as 500M or 2G.")
+            raise click.UsageError("--max-size takes a size such as 500M or 2G.") from None
         self._budget = Budget(size, timeout, tell=lambda news: say(news, err=True))
         ledger.tidy()
         self._config = open_config(config)
@@ -66,7 +64,7 @@ class Installer:
         new = staged.installed
         ledger.check_free(new.name, new.source, self._config)
         old = current_of(read_record(new.name))
-        is_intact = old is not None and _change(old) is None
+        is_intact = old is not None and change_in(old) is None
         was = self._load(old) if old and is_intact else None
         facts = offer(staged.plugin, new, self._settings(new), was) | {
             "files": sum(each != "folder" for each in staged.files.values()),
@@ -143,8 +141,3 @@ def _require(name: str) -> Installed:
     if found := current_of(read_record(name)):
         return found
     raise InstallError("it is not installed. `plugsup list` shows what is")
-
-
-def _change(installed: Installed) -> str | None:
-    with closing(Seal(installed)) as seal:
-        return seal.change()

@@ -1,6 +1,5 @@
 """`plugsup list` and `remove`."""
 
-from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -79,17 +78,15 @@ def remove(plugin: str, purge: bool, config: str | None, as_json: bool) -> int:
 def _facts(installed: "Installed", found: "Record", config: "Config") -> dict[str, Any]:
     from supervisor.cli.offer import release_facts
     from supervisor.store import find_places
-    from supervisor.store.seal import Seal
+    from supervisor.store.seal import change_in
 
-    with closing(Seal(installed)) as seal:
-        change = seal.change()
     return {
         "name": installed.name,
         "source": installed.source,
         **release_facts(installed.release),
         "path": installed.root,
         "data": find_places(config).data_path(installed.name, installed.root),
-        "changed": change,
+        "changed": change_in(installed),
         "previous": found.previous and release_facts(found.previous),
     }
 

@@ -7,14 +7,14 @@ from typing import Any
 import attrs
 
 from supervisor.bundle import Plugin, RemoteServer, StdioServer
-from supervisor.cli.granting import unset_variables, worded
+from supervisor.cli.granting import worded
 from supervisor.cli.printing import say
 from supervisor.install.budget import sized
 from supervisor.kernel import PluginSettings
 from supervisor.prepare import describe
-from supervisor.store import ungranted
 from supervisor.store.editing import held
 from supervisor.store.installed import Installed, Release
+from supervisor.store.requests import ungranted, unset_variables
 from supervisor.text import printable
 
 # Or a plugin could push what matters off the screen. --json has everything.

@@ -17,3 +17,10 @@ def ungranted(plugin: Plugin, settings: PluginSettings) -> list[tuple[str, str]]
                 # A host in its normal form, where a look-alike letter shows.
                 found.append((key, normal if key == "hosts" else entry))
     return found
+
+
+def unset_variables(plugin: Plugin, settings: PluginSettings) -> list[str]:
+    """Those that it needs. --requested cannot grant them, since only the user has a value."""
+    return [
+        name for name in plugin.permissions.env if name not in (*settings.env, *settings.secrets)
+    ]

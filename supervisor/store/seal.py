@@ -22,7 +22,7 @@ import stat
 import time
 import weakref
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import TypeAlias
 
@@ -120,6 +120,12 @@ class Seal:
             with suppress(OSError):
                 write_atomically(str(stamp_file), stamp)
         return None
+
+
+def change_in(installed: Installed) -> str | None:
+    """`Seal.change`, for a caller that need not keep the tree."""
+    with closing(Seal(installed)) as seal:
+        return seal.change()
 
 
 @frozen
