@@ -33,11 +33,9 @@ class Bell:
     """Wakes everyone who waits, each time it is rung."""
 
     def __init__(self) -> None:
-        self.rings = 0
         self._waiting = trio.lowlevel.ParkingLot()
 
     def ring(self) -> None:
-        self.rings += 1
         self._waiting.unpark_all()
 
     async def wait(self) -> None:

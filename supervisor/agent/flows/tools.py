@@ -64,7 +64,7 @@ def propose(kernel: Kernel, member: Member, written: str, arguments: Mapping[str
     return Proposal(tool.name, arguments, question(Call(tool.name, raw, Caller())), asks)
 
 
-def effect_of(tool: str, result: ToolResult) -> Effect:
+def effect_of(result: ToolResult) -> Effect:
     if len(result.raw) > MAX_RESULT_BYTES:
         return Effect("failed", f"the tool's result is over {MAX_RESULT_BYTES:,} bytes")
     text = result.text

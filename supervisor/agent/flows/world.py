@@ -47,7 +47,7 @@ class KernelWorld:
                 proposal.tool, proposal.arguments, caller=self.caller, ask=ask
             )
 
-        return effect_of(proposal.tool, trio.from_thread.run(call))
+        return effect_of(trio.from_thread.run(call))
 
     def say(self, text: str) -> None:
         if self.on_say:
