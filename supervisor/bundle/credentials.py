@@ -2,6 +2,7 @@
 
 import re
 
+# The launcher fills these in, whatever the layout.
 RESERVED_NAMES = ("PLUGIN_ROOT", "PLUGIN_DATA")
 
 _SECRET_ENDINGS = ("API_KEY", "TOKEN", "SECRET", "PASSWORD")

@@ -13,7 +13,7 @@ from supervisor.bundle.variables import Variables
 
 Transport = Literal["streamable-http", "sse"]
 
-_HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _HEADER_VALUE = re.compile(r"[\t\x20-\x7e\x80-\xff]*")
 _AUTHORITY = re.compile(r"(\[[0-9a-f:.]+\]|[a-z0-9_.-]{1,254})(?::([0-9]{0,5}))?", re.I | re.A)
 _NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
@@ -119,7 +119,7 @@ def is_public(address: ipaddress.IPv4Address | ipaddress.IPv6Address) -> bool:
 def _header_problem(headers: dict[str, str]) -> str | None:
     seen = set()
     for name, value in headers.items():
-        if not _HEADER_NAME.fullmatch(name):
+        if not HEADER_NAME.fullmatch(name):
             return f'{quote(name)} is no header name; use letters, digits and "-"'
         if not _HEADER_VALUE.fullmatch(value) or value != value.strip(" \t"):
             return f"the header {quote(name)} needs one line of ASCII with no space at its ends"

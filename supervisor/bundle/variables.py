@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Mapping
 
 import attrs
 
+from supervisor.bundle.credentials import RESERVED_NAMES
+
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,127}")
-# The launcher fills these in, as it does for the standard layout.
-ANCHORS = ("PLUGIN_ROOT", "PLUGIN_DATA")
 WORKSPACE = "WORKSPACE"
 
 # A default may hold references of its own, one level deep.
@@ -42,7 +42,7 @@ class Variables:
 
         def replace(found: re.Match[str]) -> str:
             name = _ALIASES.get(found[1], found[1])
-            if name in ANCHORS:
+            if name in RESERVED_NAMES:
                 return f"${{{name}}}"
             value = granted(name)
             if value or (value is not None and found[2] is None):
@@ -62,7 +62,7 @@ class Variables:
 def referenced(text: str) -> Iterator[str]:
     """The name in each reference, but for the anchors."""
     for found in _REFERENCE.finditer(text):
-        if (name := _ALIASES.get(found[1], found[1])) not in ANCHORS:
+        if (name := _ALIASES.get(found[1], found[1])) not in RESERVED_NAMES:
             yield name
             yield from referenced(found[2] or "")
 
@@ -72,6 +72,6 @@ def anchored(text: str) -> str:
 
     def replace(found: re.Match[str]) -> str:
         name = _ALIASES.get(found[1], found[1])
-        return f"${{{name}}}" if name in ANCHORS else found[0]
+        return f"${{{name}}}" if name in RESERVED_NAMES else found[0]
 
     return _REFERENCE.sub(replace, text.replace("${/}", "/").replace("${pathSeparator}", "/"))

@@ -19,6 +19,7 @@ from supervisor.clients.proposing import Proposer
 from supervisor.clients.unwrapping import is_engine, package_of, unwrap
 from supervisor.clients.values import HOLE, Server, UnfitError, hole
 from supervisor.kernel.policy import ToolRules
+from supervisor.kernel.secrets import MEANT_AS_PLACEHOLDER
 from supervisor.store import Config, SecretError
 from supervisor.store.editing import Grant
 from supervisor.store.secrets import checked
@@ -27,7 +28,6 @@ MAX_WORDS = 256
 
 # The sandbox has its own, and these would lead out of it to nothing.
 _REPLACED = re.compile(r"PATH|HOME|TMPDIR|PLUGIN_(ROOT|DATA)|(?i:(https?|all|no)_proxy)")
-_PLACEHOLDER = re.compile(r"\{\s*cred\s*:", re.I)
 _SCHEME = re.compile(r"(?i)(?:(?:bearer|basic|token) +)?")
 
 
@@ -148,7 +148,7 @@ def _template(slot: Slot, value: str, moved: dict[str, str], known: bool) -> str
         raise UnfitError("the name of a variable or a header is itself like a credential")
     if HOLE.search(value):
         # It would become a grant, and could name any secret of the user's.
-        if _PLACEHOLDER.search(HOLE.sub("{", value)) or "${" in value:
+        if MEANT_AS_PLACEHOLDER.search(HOLE.sub("{", value)) or "${" in value:
             raise UnfitError(f"{slot.name} holds a placeholder of plugsup's")
         if credentials.beside_holes(value):
             raise UnfitError(f"{slot.name} joins a credential to a reference. Use one or the other")
@@ -163,7 +163,7 @@ def _template(slot: Slot, value: str, moved: dict[str, str], known: bool) -> str
         template = value[:start] + hole("moved", slot.name)
     elif slot.key == "env" and is_credential(slot.name, value):
         # As USE_TOKEN=true: no secret, but an mcp.json may not hold it.
-        if _PLACEHOLDER.search(value):
+        if MEANT_AS_PLACEHOLDER.search(value):
             raise UnfitError(f"{slot.name} holds a placeholder of plugsup's")
         template = value
     else:

@@ -10,6 +10,8 @@ from supervisor.kernel.masking import Mask
 
 NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 MAX_PLACEHOLDERS = 100
+# A placeholder, or a near miss of one.
+MEANT_AS_PLACEHOLDER = re.compile(r"\{\s*cred\s*:", re.I)
 
 _IN_TEXT = re.compile(rf"\{{\{{cred:({NAME.pattern})\}}\}}")
 # In JSON these bytes can stand only inside a string, and never inside an escape.

@@ -6,6 +6,7 @@ from typing import TypeVar
 from attrs import evolve
 
 from supervisor.bundle import RemoteServer, StdioServer, variables
+from supervisor.bundle.credentials import RESERVED_NAMES
 from supervisor.bundle.diagnostics import EntryFault
 from supervisor.bundle.remote import parse_remote
 from supervisor.bundle.stdio import parse_program, standard_command
@@ -181,7 +182,7 @@ def _remote(server: RemoteServer, grants: _Grants) -> RemoteServer:
 
 
 def _has_anchor(text: str) -> bool:
-    return any(f"${{{anchor}}}" in text for anchor in variables.ANCHORS)
+    return any(f"${{{anchor}}}" in text for anchor in RESERVED_NAMES)
 
 
 def _refusal(message: str) -> RefusedError:

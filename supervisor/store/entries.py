@@ -7,15 +7,14 @@ from collections.abc import Callable, Iterable
 from attrs import evolve
 
 from supervisor.bundle.credentials import RESERVED_NAMES, is_credential
+from supervisor.bundle.remote import HEADER_NAME
 from supervisor.egress import Allowlist, check_host
 from supervisor.kernel import PluginSettings
-from supervisor.kernel.secrets import NAME, named_in_text
+from supervisor.kernel.secrets import MEANT_AS_PLACEHOLDER, NAME, named_in_text
 from supervisor.launch import WORKSPACE
 from supervisor.points.table import POWERS
 
 _PREFIX = re.compile(r"([A-Za-z0-9-]+(_[A-Za-z0-9-]+)*)?")
-_MEANT_AS_PLACEHOLDER = re.compile(r"\{\s*cred\s*:", re.I)
-_HEADER = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 
 
 def normal_entry(name: str, settings: PluginSettings, folder: str) -> PluginSettings:
@@ -34,7 +33,7 @@ def normal_entry(name: str, settings: PluginSettings, folder: str) -> PluginSett
     for key, text in (
         item for t in (settings.env, *settings.headers.values()) for item in t.items()
     ):
-        if len(_MEANT_AS_PLACEHOLDER.findall(text)) != len(named_in_text(text)):
+        if len(MEANT_AS_PLACEHOLDER.findall(text)) != len(named_in_text(text)):
             raise ValueError(
                 f"plugins.{name}: in {key}, write a secret exactly as {{{{cred:NAME}}}}"
             )
@@ -89,7 +88,7 @@ def _power(name: str) -> str:
 
 
 def _header(name: str) -> str:
-    if not _HEADER.fullmatch(name):
+    if not HEADER_NAME.fullmatch(name):
         raise ValueError(f"{name!r} is no header name")
     return name
 
