@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from supervisor.cli.choosing import Command
 from supervisor.cli.conversing import command_again, models_named
 from supervisor.cli.printing import complain, json_option, require_linux, say, say_json
-from supervisor.cli.serving import Command, kernel_options, with_kernel
+from supervisor.cli.serving import kernel_options, with_kernel
 
 if TYPE_CHECKING:
     from supervisor.agent import Result

@@ -1,10 +1,10 @@
-"""Which plugin a command means, and the user's consent."""
+"""What commands share: options, which plugin is meant, and the user's consent."""
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import click
 
@@ -12,6 +12,10 @@ from supervisor.cli.printing import complain, require_linux
 
 if TYPE_CHECKING:
     from supervisor.store import Config
+
+Command = TypeVar("Command", bound=Callable[..., int])
+
+TIERS = click.Choice(["auto", "namespace", "landlock", "none"])
 
 config_option = click.option("--config", metavar="FILE", help="Use this config file.")
 yes_option = click.option("--yes", is_flag=True, help="Accept what is shown without being asked.")

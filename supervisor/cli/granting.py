@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from supervisor.bundle import Plugin, Rejection
 from supervisor.cli.choosing import (
+    Command,
     config_option,
     expecting_faults,
     record,
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from supervisor.store import Config
     from supervisor.store.editing import Entry, Grant
 
-Command = TypeVar("Command", bound=Callable[..., int])
 
 RESTART = "A plugsup that is running keeps its old grants until it is restarted or reloaded."
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from supervisor.cli.choosing import config_option, expecting_faults, yes_option
-from supervisor.cli.granting import Command, grant
+from supervisor.cli.choosing import Command, config_option, expecting_faults, yes_option
+from supervisor.cli.granting import grant
 from supervisor.cli.printing import complain, json_option, say, say_json
 
 if TYPE_CHECKING:

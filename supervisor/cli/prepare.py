@@ -10,7 +10,7 @@ import attrs
 import click
 
 from supervisor.bundle import Plugin, Rejection, StdioServer
-from supervisor.cli.choosing import config_option, expecting_faults, record, root_of
+from supervisor.cli.choosing import TIERS, config_option, expecting_faults, record, root_of
 from supervisor.cli.printing import complain, json_option, say, say_json
 from supervisor.text import printable
 
@@ -31,11 +31,7 @@ SHOWN_SCRIPTS = 20
     "--first-start", is_flag=True, help="Start each program once, confined, to settle in."
 )
 @click.option("--script-network", is_flag=True, help="Give those all of the network.")
-@click.option(
-    "--sandbox",
-    type=click.Choice(["auto", "namespace", "landlock", "none"]),
-    help="The tier, in place of each plugin's own.",
-)
+@click.option("--sandbox", type=TIERS, help="The tier, in place of each plugin's own.")
 @config_option
 @json_option
 def prepare(

@@ -3,29 +3,27 @@
 import json
 import sys
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from supervisor.cli.choosing import config_option
+from supervisor.cli.choosing import TIERS, Command, config_option
 from supervisor.cli.printing import complain, json_option, require_linux, say, say_json, say_text
 
 if TYPE_CHECKING:
     from supervisor.kernel import Kernel, Progress
 
-Command = TypeVar("Command", bound=Callable[..., int])
 
 folders_argument = click.argument("folders", metavar="[DIR]...", nargs=-1)
 
 
 def kernel_options(command: Command) -> Command:
-    tiers = click.Choice(["auto", "namespace", "landlock", "none"])
     for option in (
         click.option("--without", metavar="NAME", multiple=True, help="Leave a bundled one out."),
         click.option(
             "--with", "bundled", metavar="NAME", multiple=True, help="A bundled plugin or preset."
         ),
-        click.option("--sandbox", type=tiers, help="The tier. auto is the strongest that works."),
+        click.option("--sandbox", type=TIERS, help="The tier. auto is the strongest that works."),
         click.option("--data-dir", metavar="DIR", help="Keep the plugins' data folders here."),
         click.option("--workspace", metavar="DIR", help="${WORKSPACE}; by default, this folder."),
         config_option,

@@ -9,10 +9,10 @@ from typing import Any
 
 from attrs import field, frozen
 
+from supervisor.bundle.limits import MIB
 from supervisor.clients import jsonc
 from supervisor.clients.values import UnfitError
 
-MIB = 1024 * 1024
 # Claude Code keeps its history in the file that has its servers.
 OWN_BYTES = 64 * MIB
 

@@ -9,8 +9,9 @@ import msgspec
 from attrs import evolve, field, frozen
 from msgspec import Struct
 
+from supervisor.bundle.limits import MIB
 from supervisor.clients import documents
-from supervisor.clients.documents import MIB, OWN_BYTES, at
+from supervisor.clients.documents import OWN_BYTES, at
 from supervisor.clients.references import References
 from supervisor.clients.sources import Source
 from supervisor.clients.switches import Switches

@@ -4,9 +4,9 @@ import os
 import re
 from collections.abc import Mapping
 
-from supervisor.bundle.limits import Budget
+from supervisor.bundle.limits import MIB, Budget
 from supervisor.clients.credentials import is_secret_name, looks_secret
-from supervisor.clients.documents import MIB, at
+from supervisor.clients.documents import at
 from supervisor.clients.sources import Source
 from supervisor.clients.values import UnfitError, counted, hole
 from supervisor.launch import RefusedError, find_workspace

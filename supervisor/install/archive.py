@@ -11,7 +11,8 @@ import zlib
 from collections.abc import Callable
 from typing import IO, Any
 
-from supervisor.install.budget import MIB, sized
+from supervisor.bundle.limits import MIB
+from supervisor.install.budget import sized
 from supervisor.install.tree import MAX_PATH, TreeWriter
 from supervisor.store.installed import InstallError
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from attrs import define, field
 
+from supervisor.bundle.limits import MIB
 from supervisor.store.installed import InstallError
 
-MIB = 1024 * 1024
 PROGRESS_SECONDS = 1.0
 
 

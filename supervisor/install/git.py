@@ -16,7 +16,8 @@ from typing import IO, Any
 
 import psutil
 
-from supervisor.install.budget import MIB, Budget
+from supervisor.bundle.limits import MIB
+from supervisor.install.budget import Budget
 from supervisor.install.source import Source
 from supervisor.install.tree import MAX_PATH, TreeWriter
 from supervisor.store.installed import InstallError

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO
 
-from supervisor.install.budget import MIB, Budget
+from supervisor.bundle.limits import MIB
+from supervisor.install.budget import Budget
 from supervisor.store.installed import InstallError
 
 MAX_PATH = 2000

@@ -4,10 +4,10 @@ from typing import Any, Literal, TypeAlias
 
 from attrs import field, frozen
 
+from supervisor.bundle.limits import MIB
 from supervisor.kernel.policy import ToolRules
 from supervisor.launch import Terms
 
-MIB = 1024 * 1024
 IDLE_TIMEOUT = 600
 
 Scope: TypeAlias = Literal["shared", "workspace", "session"]
