@@ -8,7 +8,7 @@ import click
 
 from supervisor.cli import wrappers
 from supervisor.cli.choosing import expecting_faults, yes_option
-from supervisor.cli.granting import RESTART, grant_options, grants_of, judge
+from supervisor.cli.granting import RESTART, grant_options, grants_of
 from supervisor.cli.printing import complain, json_option, say, say_json
 
 if TYPE_CHECKING:
@@ -41,6 +41,7 @@ def add(plugin: str, config: str | None, as_json: bool, **options: Any) -> int:
         from supervisor.clients.wrapping import Wrapping
         from supervisor.install import InstallError, check_name
         from supervisor.store.config import open_config
+        from supervisor.store.judging import judge
 
         if plugin != plugin_name(plugin):
             raise click.UsageError("The name comes first: up to 40 of a-z, 0-9 and inner -.")

@@ -72,6 +72,7 @@ def grant(
         from supervisor.store import ungranted
         from supervisor.store.config import open_config
         from supervisor.store.editing import Grant, edit_plugin
+        from supervisor.store.judging import judge
 
         settings, grants = open_config(config), grants_of(options)
         root = root_of(plugin, settings)
@@ -141,22 +142,6 @@ def grants_of(options: dict[str, Any]) -> list["Grant"]:
             grants[position] = each._replace(entry=normal)
     switches = "network", "sampling", "gate", "private_copy"
     return grants + [switch(key) for key in switches if options.get(key)]
-
-
-def judge(grants: list["Grant"], plugin: Plugin | None, config: "Config") -> None:
-    """Refuse now what every launch would. The workspace is not known until then."""
-    from supervisor.launch import WORKSPACE, Fence
-    from supervisor.store import find_places
-    from supervisor.store.entries import normal_grant
-
-    roots = {plugin.name: plugin.root} if plugin else {}
-    fence = Fence(find_places(config, roots.values()), roots)
-    judges = {"read": fence.judge_read, "write": fence.judge_write}
-    for key, entry, _ in grants:
-        if key in judges and not entry.startswith(WORKSPACE):
-            path = judges[key](normal_grant(key, entry, "/"))
-            if not os.path.exists(path):
-                raise click.ClickException(f"{path} does not exist. Create it first")
 
 
 def _applying(grants: list["Grant"], action: str) -> Callable[["Entry"], None]:
