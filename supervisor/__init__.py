@@ -1,5 +1,7 @@
 """plugsup: run untrusted Agent Plugins in sandboxed, supervised processes.
 
+    text      guards for foreign text
+    durable   atomic writes and locks
     bundle    a plugin folder -> frozen values and diagnostics
     ipc       JSON-RPC over pipes
     points    the extension protocol's messages; `kit` speaks it for an extension in Python
@@ -8,7 +10,7 @@
     launch    containment, environment, grants, sandbox, spawn, stop
     remote    servers over HTTP
     kernel    restart policy, children, registry, dispatch, policy, masking, extensions
-    store     the config, secrets, pins and the audit log
+    store     the config, secrets, pins and the audit log; from them, what a kernel is to run
     embed     all of the above, behind `open_kernel`
     gateway   the kernel as one MCP server; `web` puts it on HTTP
     agent     the kernel under our own loop; models; flows

@@ -1,9 +1,12 @@
 """The kernel under an agent loop of our own, and flows. It names no plugin.
 
     agent       the public face; `seams` settles its options against the plugins' claims
-    loop        the order of a run and of a turn
+    loop        the order of a run, and `turns` of a turn; `state` is what their parts share
+    prompt      each request's prefix; `compaction` shortens the rest
     session     the history, as its `records` make it; `journal` keeps them on disk
     conductor   the loop's say in each call, and the services; `batch` runs one turn's calls
+    arguments   a call's arguments against its schema; `results` is what the model sees of it
+    checkpoint  the extensions' saved states
     children    forks and delegates
     models      the providers, retry and fallback
     flows       a plugin's flows, registered and run

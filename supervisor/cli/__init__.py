@@ -1,5 +1,7 @@
 """The `plugsup` command: parse, call, print.
 
+MODULES says where each command is. They share `printing`, `choosing`, and `running` for a kernel.
+
 A command imports what it needs when it runs, so that `check` works where the kernel does not.
 """
 

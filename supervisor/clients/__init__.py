@@ -5,4 +5,7 @@ nothing, and no message of its own quotes a value: any of them may be a credenti
 
     sources > reading > references > unwrapping > wrapping > adopting > rewriting
                                                   (credentials, programs, proposing)
+
+`survey` takes every source that way. `documents` and `jsonc` read a file, and `switches` finds
+what a client says of a server outside its entry.
 """

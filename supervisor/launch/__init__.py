@@ -1,7 +1,8 @@
-"""From a declared command to a confined process, and its end.
+"""From a declared command to a confined process, and its end. It knows no JSON-RPC.
 
-Containment, environment, folders, grants, toolchains, both sandbox tiers, spawn and stop.
-It knows no JSON-RPC.
+`launcher` chooses a tier. `planner` makes a plan, with `containment`, `environment`, `folders`,
+`grants`, `toolchain` and `view`. `spawn` starts the `shim` under `bubblewrap`, `landlock` and
+`seccomp`, with `doors` to the network, and `process` stops it. `host` tells what can be enforced.
 """
 
 from supervisor.launch.doors import Egress

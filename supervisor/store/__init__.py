@@ -1,5 +1,14 @@
 """What the user has stored: config and grants, secrets, pins and the audit log.
 
+    config      reads the file, by `structure` and `entries`; `editing` and `arrays` change it
+    requests    what a plugin asks for and lacks; `judging` refuses a grant that can't be kept
+    installed   the records of installed plugins, whose trees `seal` checks
+    bundled     the plugins and presets that ship with plugsup
+    locations   our own folders; `places` is all that a launch must know of them
+    lineup      from all of these, the plugins that a kernel is to run
+
+`secrets`, `logins`, `tokens`, `pins`, `cache` and `audit` each keep one kind of file.
+
 It hands the kernel plain values, and the few ways to look up or record that the kernel names.
 """
 

@@ -1,9 +1,10 @@
 """Run the flows of a kernel's plugins.
 
 Pure: `scope` (paths, templates, mappings), `predicates`, `reading` (resolvers, yes or no) and
-`prompts`. `walk` takes a run from one wait to the next, with `collect`, `action` and `gates`. It is
-plain blocking code in a worker thread, and reaches tools, the model and the disk only through its
-`World`. `host` provides that, with `registration`, `tools` and `store`.
+`prompts`. `walk` takes a run from one wait to the next, with `nodes`, `collect` and `gates`, which
+work on a `stage`. It is plain blocking code in a worker thread, and reaches tools, the model and
+the disk only through its `world`. `host` provides that, with `registration`, `tools` and `store`,
+which keeps each run's `record`.
 """
 
 from supervisor.agent.flows.host import Flows
