@@ -96,7 +96,7 @@ def test_the_seed_decides_the_schedule():
 @pytest.mark.parametrize("tier", ["namespace"], indirect=True)
 @pytest.mark.timeout(300)
 def test_a_short_soak_passes(tier, tmp_path):
-    options = ["--duration", "1", "--sandbox", tier, "--report", tmp_path / "report.json"]
+    options = ["--duration", "3", "--sandbox", tier, "--report", tmp_path / "report.json"]
     command = [sys.executable, "-m", "bench.soak", *options]
     done = subprocess.run(command, cwd=PROJECT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
