@@ -127,7 +127,7 @@ class Agent:
             with trio.CancelScope() as running, journal as opened:
                 if not find_spec("jsonschema"):
                     raise RunError(
-                        "the loop needs its extra: pip install 'plugin-supervisor[agent]'"
+                        "the loop needs jsonschema. Install plugsup again, with its extra [agent]"
                     )
                 state = self._state(setup, Session(id, opened), report)
                 if resume is not None and not state.session.has_header:

@@ -8,7 +8,7 @@ import click
 
 from supervisor.cli import wrappers
 from supervisor.cli.choosing import expecting_faults, yes_option
-from supervisor.cli.granting import RESTART, grant_options, grants_of
+from supervisor.cli.granting import grant_options, grants_of
 from supervisor.cli.printing import complain, json_option, say, say_json
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def add(plugin: str, config: str | None, as_json: bool, **options: Any) -> int:
     if as_json:
         say_json(result)
     elif result["state"] == "installed":
-        say(f"{plugin} is installed. {RESTART}")
+        say(f"{plugin} is installed. A plugsup that is running needs a restart or a reload.")
         for command in wrappers.what_is_left(adoption, result, config):
             say(f"  It may need: {command}")
     if result["error"]:

@@ -40,7 +40,7 @@ def _begin(kernel: Kernel, stack: ExitStack) -> str | None:
 
         stack.enter_context(traced(kernel))
     except ImportError:
-        return "OpenTelemetry is not installed. Run pip install 'plugin-supervisor[otel]'"
+        return "OpenTelemetry is not installed. Install plugsup again, with its extra [otel]"
     except Exception as fault:  # Its text could quote a header, with a token in it.
         return f"OpenTelemetry refused its settings ({type(fault).__name__}). Check OTEL_*"
     return None

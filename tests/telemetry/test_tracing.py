@@ -119,7 +119,7 @@ async def test_a_collector_that_fails_or_hangs_holds_up_nothing(bench, collector
         ({}, None),
         ({"TRACES_EXPORTER": "otlp", "SDK_DISABLED": "TRUE"}, None),
         ({"TRACES_EXPORTER": "none", "EXPORTER_OTLP_ENDPOINT": "unused"}, None),
-        ({"EXPORTER_OTLP_TRACES_ENDPOINT": "unused"}, "pip install 'plugin-supervisor[otel]'"),
+        ({"EXPORTER_OTLP_TRACES_ENDPOINT": "unused"}, "with its extra [otel]"),
         ({"TRACES_EXPORTER": "console"}, "only OTLP"),
         ({"TRACES_EXPORTER": "otlp", "EXPORTER_OTLP_PROTOCOL": "grpc"}, "only over HTTP"),
     ],

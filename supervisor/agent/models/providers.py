@@ -53,7 +53,7 @@ def resolve_model(
         raise ModelError(f"{spec}: its window must be at least 1 token")
     if find_spec(name) is None:
         raise ModelError(
-            f"{spec} needs the {name} SDK. Run `pip install 'plugin-supervisor[agent]'`"
+            f"{spec} needs the {name} SDK. Install plugsup again, with its extra [agent]"
         )
     provider, prefix = _PROVIDERS[name], name.upper()
     url = _url(f"{prefix}_BASE_URL", environ, provider.url)

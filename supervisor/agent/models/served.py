@@ -82,7 +82,7 @@ def _load(package: str) -> ModuleType:
     try:
         return import_module(package)
     except ImportError as error:
-        raise ModelError(f"{error}. Run `pip install 'plugin-supervisor[agent]'`") from None
+        raise ModelError(f"{error}. Install plugsup again, with its extra [agent]") from None
     finally:
         if was_collecting:
             gc.enable()
