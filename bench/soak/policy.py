@@ -21,6 +21,7 @@ class Policy:
 
 
 POLICY = Policy()
+DAY = 24 * 3600
 
 
 class Span(NamedTuple):
@@ -75,7 +76,7 @@ class History:
     def _ejected(self, trials: set[int], wait: float) -> bool:
         self._crashes, self._failed_starts = [], 0
         for earlier in trials:
-            if math.isclose(wait, POLICY.cool_down * 2**earlier, rel_tol=0.01):
+            if math.isclose(wait, min(POLICY.cool_down * 2**earlier, DAY), rel_tol=0.01):
                 self._ejections = earlier + 1
                 return True
         return False

@@ -55,6 +55,11 @@ class Soak:
     def elapsed(self) -> float:
         return max(0, time.monotonic() - self._began)
 
+    @property
+    def _is_over(self) -> bool:
+        """A slow machine leaves faults out, but no kind of them."""
+        return self.elapsed >= self.duration and all(self.seen[kind] for kind in KINDS)
+
     def new_agent(self, id_type: type) -> Agent:
         return Agent(self.daemon, self.ledger, id_type)
 
@@ -111,7 +116,7 @@ class Soak:
             nursery.start_soon(self._keep_busy)
 
     async def _live_until(self, end: float) -> None:
-        while self.elapsed < end and any(self._queues.values()):
+        while self.elapsed < end and any(self._queues.values()) and not self._is_over:
             pause = self.elapsed + CENSUS_SECONDS
             await self._inject_until(min(end, pause if pause < self.duration else math.inf))
             await self._census()
@@ -120,7 +125,7 @@ class Soak:
         """Each child takes its faults in turn, and so late if it is still busy with the last."""
 
         async def work(member: Member, queue: deque[Fault]) -> None:
-            while queue and max(queue[0].due, self.elapsed) < end:
+            while queue and max(queue[0].due, self.elapsed) < end and not self._is_over:
                 await trio.sleep(max(0, queue[0].due - self.elapsed))
                 await self._inject(member, queue)
 

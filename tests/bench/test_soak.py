@@ -60,6 +60,7 @@ def test_the_ledger_names_each_breach(role, disturbed, replies, records, rule):
 
 AT_ONCE, FIRST, SECOND = ("restart", 0), ("backoff", 0.04), ("backoff", 0.08)
 LOOP = [(0, AT_ONCE), (0.1, FIRST), (0.2, SECOND), (0.3, ("ejected", 0.2))]
+TRIALS = [(1, ("ejected", 0.2 * 2**number)) for number in range(1, 19)]
 
 
 @pytest.mark.parametrize(
@@ -73,6 +74,7 @@ LOOP = [(0, AT_ONCE), (0.1, FIRST), (0.2, SECOND), (0.3, ("ejected", 0.2))]
         (LOOP, 1, ("ejected", 0.4), ("ejected", 0.2)),
         (LOOP, 1, ("ejected", 0.4), AT_ONCE),
         (LOOP, 9, AT_ONCE, ("ejected", 0.4)),
+        (LOOP + TRIALS, 1, ("ejected", 86_400), ("ejected", 0.2 * 2**19)),
     ],
 )
 def test_a_crash_has_one_right_answer(earlier, at, right, wrong):
