@@ -8,7 +8,7 @@ import trio
 from supervisor import open_kernel
 from supervisor.kernel.extensions.blobs import HEADER
 from tests.agent.rig import plugin, tool
-from tests.edges.edge import KIB, MIB, edge, padded
+from tests.edges.edge import KIB, MIB, edge, padded, skip
 from tests.kernel.extensions.conftest import Stage
 
 
@@ -107,6 +107,22 @@ async def test_results_kept(bench, size):
         return None if (state := await stage.do(kernel, code)) == "done" else state
 
 
+@edge(64 * MIB, "unknown")
+async def test_bytes_of_results_kept(bench, size):
+    around = len('{"content":[{"type":"text","text":""}]}')
+    lengths = [1] + [4 * MIB - around] * 15 + [size - 60 * MIB - 2 * around - 1]
+    code = "tickets = [host('tools/start', tool='fill')['ticket']]\n"
+    code += "for _ in range(16):\n host('tools/wait', tickets=tickets[-1:], seconds=9)\n"
+    code += " tickets.append(host('tools/start', tool='fill')['ticket'])\n"
+    code += "host('tools/wait', tickets=tickets[-1:], seconds=9)\n"
+    code += "text = host('tools/wait', tickets=tickets[:1])['errands'][0]['state']"
+    async with hosting(bench, powers=["invoke"]) as (stage, kernel):
+        kernel.load(plugin(tools=[tool("fill", lambda *_: "x" * lengths.pop(0))]))
+        state = await stage.do(kernel, code)
+    assert not lengths
+    return None if state == "done" else state
+
+
 def prioritised(bench, priority):
     bench.plugin()
     bench.configure(p={"priority": priority})
@@ -127,3 +143,17 @@ def test_lowest_priority(bench, size):
 async def test_hook_seconds(bench, size):
     on = {"step_interceptor": f"time.sleep({size})"}
     return await complaints(bench, list(on), on, powers=["context"])
+
+
+@edge(55, "asked again", past=61)
+async def test_seconds_of_rest(bench, size):
+    wants, on = {"before_tool": {"tools": ["echo"]}}, {"before_tool": "sys.exit()"}
+    async with hosting(bench, wants, on, powers=["calls"], hook_timeout=0.5) as (stage, kernel):
+        kernel.load(stage.echo)
+        await stage.begun(kernel)
+        for _ in range(3):
+            await kernel.call_tool("echo")
+        await trio.sleep(0.5)
+        await skip(size)
+        await kernel.call_tool("echo")
+        return None if len(stage.asked("before_tool")) == 3 else "asked again"

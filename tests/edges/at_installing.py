@@ -119,3 +119,14 @@ def test_words_of_an_entry(bench, size):
 @edge(40, "40")
 def test_added_name(bench, size):
     return refusal(bench.manage("add", "x" * size, "--yes", "--", "cat"))
+
+
+@edge(MIB, "too much text")
+def test_text_that_references_add(bench, size):
+    os.environ |= {"PART": "x " * (8 * KIB), "REST": ("x " * MIB)[: size - 63 * 16 * KIB]}
+    servers = table(64, args=["${PART}"])["mcpServers"] | table(args=["${REST}"])["mcpServers"]
+    os.chdir(bench.folder)
+    write(bench.home / ".claude.json", json.dumps({"mcpServers": servers}))
+    done = bench.manage("import", "claude-code", "--dry-run")
+    assert "This entry replaces" in done.stdout, done.stderr
+    return "".join(line for line in (done.stdout + done.stderr).splitlines() if "too much" in line)

@@ -9,19 +9,23 @@ import h11
 import trio
 from trio.testing import memory_stream_pair
 
+from supervisor import open_kernel
 from supervisor.bridge.address import PROTOCOL
 from supervisor.egress.wire import Wire
+from supervisor.telemetry import Meter
+from supervisor.web import HttpOptions, serve_http
 from tests.daemon.conftest import Daemon
-from tests.edges.edge import KIB, MIB, edge, nested, padded
+from tests.edges.edge import KIB, MIB, alter, edge, nested, padded, skip
 from tests.support.client import text_of
+from tests.support.workbench import eventually
 from tests.web.conftest import Visitor
 
 
-def started(bench, *arguments):
+def started(bench, *arguments, **options):
     bench.plugin()
     bench.configure(p={})
     bench.env |= dict.fromkeys(("NOTIFY_SOCKET", "JOURNAL_STREAM", "WATCHDOG_USEC"), "")
-    return Daemon(bench).start(*arguments)
+    return Daemon(bench).start(*arguments, **options)
 
 
 def crowd(bench, size, **hello):
@@ -158,3 +162,74 @@ def test_seconds_to_say_hello(bench, size):
     except BrokenPipeError:
         return "closed"
     return json.loads(link.makefile().readline()).get("error")
+
+
+def wordy(bench):
+    """A daemon whose answer to `describe` is more than a socket holds."""
+    alter(bench, "kernel", f"Kernel.describe = lambda self: 'x' * {MIB}")
+    return started(bench, cwd=bench.folder)
+
+
+@edge(32, "32 commands")
+def test_commands(bench, size):
+    daemon, links = wordy(bench), []
+    for _ in range(size):
+        links.append(daemon.dial({"version": PROTOCOL, "command": "describe"}))
+        head = links[-1].recv(200).decode()
+    assert daemon.connect().text("text = 7") == "7"
+    return head if "error" in head else None
+
+
+@edge(9, "cut", past=11)
+def test_seconds_to_read_an_answer(bench, size):
+    link = wordy(bench).dial({"version": PROTOCOL, "command": "describe"})
+    time.sleep(size)
+    return None if link.makefile().readline().endswith("\n") else "cut"
+
+
+# A call may also finish in the 10 s that follow, which are for reading the replies.
+@edge(28, "lost", past=42)
+def test_seconds_to_finish_when_the_daemon_stops(bench, size):
+    client = (daemon := started(bench)).connect()
+    id = client.begin(f"time.sleep({size})\ntext = 7")
+    eventually(lambda: bench.heard("tools/call"))
+    daemon.process.terminate()
+    time.sleep(20)  # The client is less patient than that.
+    reply = client.reply(id)
+    assert daemon.process.wait(15) == 0
+    return None if "result" in reply and text_of(reply) == "7" else f"lost: {reply}"
+
+
+async def is_closed(stream):
+    with trio.move_on_after(0.5):
+        return await stream.receive_some() == b""
+    return False
+
+
+@edge(4096, "closed")
+async def test_connections(bench, size):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (10_000, 10_000))
+    async with visiting(bench) as web:
+        first, *_ = [await web.dial() for _ in range(size - 1)]
+        assert (await web.ask()).status == 200
+        return "closed" if await is_closed(first) else None
+
+
+@edge(73, "closed", past=76)
+async def test_seconds_of_an_idle_connection(bench, size):
+    token = bench.manage("token", "create", "t").stdout.strip()
+    async with open_kernel() as kernel, trio.open_nursery() as nursery:
+        url = await nursery.start(serve_http, kernel, Meter(kernel), HttpOptions("0"))
+        await (response := await Visitor(url, token).ask()).body()
+        await skip(size)
+        closed = await is_closed(response.stream)
+        nursery.cancel_scope.cancel()
+    return "closed" if closed else None
+
+
+@edge(14, "event-stream", past=16)
+async def test_seconds_before_a_reply_is_a_stream(bench, size):
+    async with visiting(bench) as web:
+        response = await web.call(f"time.sleep({size})\ntext = 7")
+        assert await response.text() == "7"
+        return response.headers["content-type"].removeprefix("application/json")

@@ -1,11 +1,19 @@
 """remote.md, with a mock on the loopback."""
 
 import json
+import webbrowser
+from contextlib import asynccontextmanager, suppress
+from threading import Thread
 
+import httpx2
 import trio
 
-from tests.edges.edge import MIB, edge, nested, padded
+from supervisor import open_kernel
+from supervisor.remote import login
+from tests.edges.edge import KIB, MIB, edge, nested, padded, skip
 from tests.remote.conftest import Mock, linked
+from tests.remote.test_login import METADATA, Authority
+from tests.support.workbench import until
 
 
 async def call(answer):
@@ -60,3 +68,122 @@ async def test_notification_bytes(bench, size):
 @edge(64, "skipped")
 async def test_notification_nesting(bench, size):
     return await aside(json.dumps(note(nested(size - 2))).encode())
+
+
+@edge(100, "1 waited")
+async def test_connections(bench, size):
+    go, texts = trio.Event(), []
+
+    async def answer(exchange):
+        await go.wait()
+        await exchange.respond(200, exchange.text("done"))
+
+    async def use():
+        texts.append((await kernel.call_tool("p__echo", {})).text)
+
+    async with trio.open_nursery() as nursery:
+        server = await Mock(nursery, "modern", None).start()
+        server.on["tools/call"] = answer
+        bench.plugin(servers={"s": server.entry})
+        bench.configure(p={"hosts": [server.host]})
+        async with open_kernel() as kernel, trio.open_nursery() as calls:
+            # Listening for changes to the list takes one connection.
+            await until(lambda: server.standing)
+            for _ in range(size - 1):
+                calls.start_soon(use)
+            await until(lambda: len(server.all("tools/call")) >= 99)
+            await trio.sleep(1)
+            waiting = size - 1 - len(server.all("tools/call"))
+            go.set()
+        await server.stop()
+    assert texts == ["done"] * (size - 1)
+    return f"{waiting} waited" if waiting else None
+
+
+def visit(url):
+    with httpx2.Client(trust_env=False, follow_redirects=True) as client:
+        client.get(url)
+
+
+@asynccontextmanager
+async def guarded(bench):
+    webbrowser.open = visit
+    async with trio.open_nursery() as nursery:
+        server, mock = [await Mock(nursery, "modern", None).start() for _ in range(2)]
+        bench.plugin(servers={"s": server.entry})
+        bench.configure(p={"hosts": [server.host, mock.host]})
+        yield Authority(mock, server)
+        nursery.cancel_scope.cancel()
+
+
+async def log_in(bench):
+    done = await trio.to_thread.run_sync(bench.manage, "login", "p")
+    return done.stderr if done.returncode else None
+
+
+@edge(256 * KIB, "not logged in")
+async def test_oauth_response_bytes(bench, size):
+    async with guarded(bench) as authority:
+        body = json.dumps(authority.metadata).rjust(size).encode()
+        authority.mock.on[METADATA] = lambda e: e.respond(200, body)
+        return await log_in(bench)
+
+
+@edge(28, "not logged in", past=32)
+async def test_oauth_response_seconds(bench, size):
+    async def slowly(exchange):
+        await trio.sleep(size)
+        await authority.token(exchange)
+
+    async with guarded(bench) as authority:
+        authority.mock.on["/token"] = slowly
+        return await log_in(bench)
+
+
+@edge(13, "15 s", past=16)
+async def test_renewal_seconds(bench, size):
+    async def slowly(exchange):
+        authority.mock.on["/token"] = authority.token
+        await skip(size)
+        await authority.token(exchange)
+
+    async with guarded(bench) as authority:
+        assert not await log_in(bench)
+        async with open_kernel() as kernel:
+            await until(lambda: authority.server.standing)
+            authority.access, authority.mock.on["/token"] = "withdrawn", slowly
+            result = await kernel.call_tool("p__echo", {})
+            exits = "".join(each["reason"] for each in bench.audit("exit"))
+            return exits + (result.text if result.is_error else "")
+
+
+@edge(1, "timed out", past=3)
+async def test_seconds_to_log_in_lowered_to_2(bench, size):
+    async def slowly(exchange):
+        await trio.sleep(size)
+        await authority.authorize(exchange)
+
+    def visit_if_open(url):
+        with suppress(httpx2.ConnectError):
+            visit(url)
+
+    login.PATIENCE = 2
+    async with guarded(bench) as authority:
+        webbrowser.open = lambda url: Thread(target=visit_if_open, args=[url]).start()
+        authority.mock.on["/authorization"] = slowly
+        return await log_in(bench)
+
+
+@edge(13, "waiting no longer", past=16)
+async def test_tls_handshake_seconds(bench, size):
+    async with trio.open_nursery() as nursery:
+        [listener] = await trio.open_tcp_listeners(0, host="127.0.0.1")
+        (server := Mock(nursery, "modern", True)).port = listener.socket.getsockname()[1]
+        async with linked(server) as near, trio.open_nursery() as asking:
+            asking.start_soon(near.ask, "tools/list")
+            await (silent := await listener.accept()).receive_some()
+            await skip(size)
+            with trio.move_on_after(0.5) as still_open:
+                await silent.receive_some()
+            asking.cancel_scope.cancel()
+    return None if still_open.cancelled_caught else "waiting no longer"

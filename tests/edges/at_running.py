@@ -1,12 +1,18 @@
 """agent.md, and the running of flows in flows.md."""
 
 import json
+import os
+import time
+
+import trio
 
 from supervisor import open_kernel
-from supervisor.agent import Agent, FlowError, Flows, ScriptedModel
+from supervisor.agent import Agent, FlowError, Flows, ModelError, RunLimits, ScriptedModel
+from supervisor.points.messages import Interception
 from tests.agent import rig
 from tests.agent.flows import sketch
-from tests.edges.edge import KIB, MIB, edge, nested
+from tests.agent.test_services import POWERS
+from tests.edges.edge import KIB, MIB, edge, nested, skip
 
 CALL = "p__run", {}
 
@@ -128,3 +134,86 @@ async def test_runs_nested(bench, size):
         await rig.play(kernel, step)
     assert len(failures) == size
     return "".join(failures)
+
+
+@edge(16, "16 at once")
+async def test_parallel_calls(bench, size):
+    running, counts = set(), []
+
+    async def wait(arguments, meta):
+        running.add(arguments["n"])
+        await trio.sleep(1)
+        counts.append(len(running))
+        running.remove(arguments["n"])
+        return str(arguments["n"])
+
+    async with rig.hosting(rig.plugin(tools=[rig.tool("t", wait, parallel=True)])) as kernel:
+        result, _ = await rig.play(kernel, [[("t", {"n": n}) for n in range(size)], "Done."])
+    assert rig.results(result) == [str(n) for n in range(size)]
+    return None if max(counts) == size else f"{max(counts)} at once"
+
+
+@edge(3, "too long")
+async def test_compactions_of_a_refused_request(bench, size):
+    refusals = [ModelError("too long", is_too_long=True)] * size
+    steps = [*[("t", {})] * 20, *refusals, "Done."]
+    async with rig.hosting(rig.plugin(tools=[rig.tool("t", "x" * 8000)])) as kernel:
+        result, _ = await rig.play(kernel, lambda asked: steps.pop(0) if asked.tools else "Much.")
+    return result.failure
+
+
+@edge(58, "TooSlow", past=61)
+async def test_seconds_of_a_point_in_the_host(bench, size):
+    host = rig.plugin(step_interceptor=lambda message: skip(size))
+    async with rig.hosting(host) as kernel:
+        notices = []
+        kernel.events.emit = lambda kind, *details, **_: notices.extend(
+            details * (kind == "notice")
+        )
+        result, _ = await rig.play(kernel, ["Done."])
+    assert result.final == "Done."
+    return "".join(notices)
+
+
+@edge(30 * 24 * 60 - 1, "deleted", past=30 * 24 * 60 + 1)
+async def test_minutes_that_a_flow_run_is_kept(bench, size):
+    await walk(bench, [sketch.say("a", ".")])
+    (stored,) = (
+        path
+        for path in bench.state.rglob("*.json")
+        if path.with_suffix(".lock").exists() and len(path.stem) == 12
+    )
+    os.utime(stored, (time.time() - 60 * size,) * 2)
+    await walk(bench, [sketch.say("a", ".")])
+    return None if stored.exists() else "deleted"
+
+
+@edge(19_900, "summarised", past=20_001)
+async def test_tokens_kept_by_compaction(bench, size):
+    texts = ["x" * 160_000, "y" * 4 * size]
+    steps = [("t", {}), ("t", {}), "Done."]
+    limits = RunLimits(max_context_tokens=50_000, max_tool_result_len=MIB)
+    async with rig.hosting(rig.plugin(tools=[rig.tool("t", lambda *_: texts.pop(0))])) as kernel:
+        _, requests = await rig.play(
+            kernel, lambda asked: steps.pop(0) if asked.tools else "Much.", limits=limits
+        )
+    view = requests[-1].messages
+    assert "Much." in view[0].text
+    return None if view[-1].text == "y" * 4 * size else "summarised"
+
+
+@edge(64 * KIB - 100, "65536", past=64 * KIB + 1)
+async def test_bytes_of_a_revised_goal(bench, size):
+    bench.configure(x=rig.marionette(bench, powers=POWERS))
+    async with rig.hosting() as kernel:
+        code = f"text = str(host('goal/revise', goal='x' * {size}))[:200]"
+        result, _ = await rig.play(kernel, [("x__do", {"code": code}), "Done."])
+    return None if rig.records(rig.log_of(bench, result.id), "revised") else rig.results(result)[0]
+
+
+@edge(MIB, "bytes omitted")
+async def test_replacement_bytes(bench, size):
+    host = rig.plugin(tools=[rig.tool("t")], tool_interceptor=lambda _: Interception("x" * size))
+    async with rig.hosting(host) as kernel:
+        result, _ = await rig.play(kernel, [("t", {}), "Done."], window=10**6)
+    return rig.results(result)[0].strip("x")

@@ -3,7 +3,7 @@
 import json
 import time
 
-from tests.edges.edge import KIB, MIB, edge, nested, padded
+from tests.edges.edge import KIB, MIB, alter, edge, nested, padded
 from tests.support.client import MODERN, text_of
 
 ANSWER = "result = None\nline = json.dumps(dict(jsonrpc='2.0', id=id, result=%s))\n"
@@ -224,3 +224,35 @@ def test_call_seconds(bench, size):
     id = client.begin(f"time.sleep({size})")
     time.sleep(30)  # The client is less patient than that.
     return refusal(client, client.reply(id))
+
+
+@edge(1, "did not answer", past=3)
+def test_seconds_of_a_question_lowered_to_2(bench, size):
+    alter(bench, "kernel.liaison", "PATIENCE = 2")
+    client = serve(bench, capabilities={"elicitation": {}})
+    id = client.begin(f"send(id=f'q{{id}}', **{ASK})\n{AWAIT}")
+    question = client.notification("elicitation/create")
+    time.sleep(size)
+    answer = {"jsonrpc": "2.0", "id": question["id"], "result": {"action": "decline"}}
+    client.write(json.dumps(answer).encode() + b"\n")
+    return None if "decline" in (text := text_of(client.reply(id))) else text
+
+
+@edge(1, "requestState", past=3)
+def test_seconds_of_a_parked_call_lowered_to_2(bench, size):
+    alter(bench, "gateway.parking", "PATIENCE = 2")
+    client = serve(bench, version=MODERN, capabilities={"elicitation": {}})
+    parked = client.call(code := f"send(id=f'q{{id}}', **{ASK})\n{AWAIT}")["result"]
+    time.sleep(size)
+    answers = {key: {"action": "decline"} for key in parked["inputRequests"]}
+    reply = client.call(code, requestState=parked["requestState"], inputResponses=answers)
+    return refusal(client, reply)
+
+
+@edge(4, "lost", past=6)
+def test_seconds_to_finish_when_the_input_ends(bench, size):
+    (client := serve(bench)).call()
+    client.begin(f"time.sleep({size})\ntext = 'finished'")
+    client.process.stdin.close()
+    assert client.process.wait(15) == 0
+    return None if b"finished" in client.process.stdout.read() else "lost"

@@ -5,10 +5,12 @@ import json
 import os
 import resource
 import signal
+import sys
 import traceback
 
 import pytest
 import trio
+from trio.testing import MockClock, wait_all_tasks_blocked
 
 KIB, MIB = 1024, 1024 * 1024
 # Each process that a try starts inherits the first two.
@@ -53,6 +55,21 @@ def nested(depth):
     return json.loads("[" * depth + "]" * depth)
 
 
+def alter(bench, module, assignment):
+    """Make that assignment in that module of each plugsup that the try starts from now on."""
+    code = f"import supervisor.{module} as it, supervisor.__main__ as cli\n"
+    code += f"it.{assignment}\ncli.main()"
+    bench.may_fork = False
+    bench.command = lambda *words: bench.as_account(sys.executable, "-P", "-c", code, *words)
+
+
+async def skip(seconds):
+    """Move the try's own clock on, and let whatever was due happen."""
+    await wait_all_tasks_blocked(0.02)
+    trio.lowlevel.current_clock().jump(seconds)
+    await wait_all_tasks_blocked(0.02)
+
+
 def _apart(attempt, bench, size):
     outcome = bench.folder / "outcome.json"
     if not (pid := os.fork()):
@@ -61,8 +78,10 @@ def _apart(attempt, bench, size):
             resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
             signal.signal(signal.SIGALRM, signal.default_int_handler)
             signal.alarm(SECONDS)
-            is_async = inspect.iscoroutinefunction(attempt)
-            said = trio.run(attempt, bench, size) if is_async else attempt(bench, size)
+            if inspect.iscoroutinefunction(attempt):
+                said = trio.run(attempt, bench, size, clock=MockClock(rate=1))
+            else:
+                said = attempt(bench, size)
             outcome.write_text(json.dumps(said))
         except BaseException:
             os.write(2, traceback.format_exc(-4)[-3000:].encode())

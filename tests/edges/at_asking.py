@@ -1,0 +1,40 @@
+"""models.md, with an endpoint on the loopback."""
+
+import trio
+
+from supervisor.agent.models.providers import resolve_model
+from supervisor.agent.models.seam import ModelError, ModelRequest
+from supervisor.points.values import Message
+from tests.edges.edge import edge, skip
+from tests.support.endpoints import Broken, Endpoint
+
+
+async def stalled(seconds, **env):
+    """What a reply that stops half way has come to, that much later."""
+    begun, faults = trio.Event(), []
+
+    async def ask(model):
+        try:
+            request = ModelRequest("", (Message("user", "Hello"),))
+            await model.complete(request, lambda text: begun.set())
+        except ModelError as fault:
+            faults.append(str(fault))
+
+    with Endpoint("openai", [Broken("Half", "stall")]) as endpoint:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(ask, resolve_model(endpoint.model, endpoint.env | env))
+            await begun.wait()
+            await skip(seconds)
+            await trio.sleep(0.5)
+            nursery.cancel_scope.cancel()
+    return "".join(faults)
+
+
+@edge(3570, "3600 s", past=3601)
+async def test_reply_seconds(bench, size):
+    return await stalled(size, PLUGSUP_MODEL_TIMEOUT="3650")
+
+
+@edge(295, "silent for 300 s", past=301)
+async def test_silent_seconds(bench, size):
+    return await stalled(size)
