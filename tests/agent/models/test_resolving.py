@@ -61,5 +61,5 @@ def test_every_fallback_has_its_key_listed_for_masking():
 
 def test_a_missing_sdk_has_a_remedy(monkeypatch):
     monkeypatch.setitem(sys.modules, "openai", None)
-    with pytest.raises(ModelError, match=r"pip install 'plugin-supervisor\[agent\]'"):
+    with pytest.raises(ModelError, match=r"with its extra \[agent\]"):
         resolve_model("openai:m", LOCAL)
