@@ -5,7 +5,7 @@ import sys
 
 def main() -> None:
     if sys.argv[1:2] == ["connect"] and "--help" not in sys.argv:
-        from supervisor.bridge import main as connect
+        from supervisor.connect import main as connect
 
         sys.exit(connect(sys.argv[2:]))
     from supervisor import cli

@@ -35,12 +35,12 @@ def sync_folder(folder: str | os.PathLike[str]) -> None:
 @contextmanager
 def locked(state: str, name: str = "lock") -> Iterator[None]:
     """Hold the lock of this name in the state folder, against other processes and threads."""
-    with open(os.path.join(state_folder(state), name), "a") as file:
+    with open(os.path.join(ensure_state_folder(state), name), "a") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield
 
 
-def state_folder(state: str, name: str = "") -> str:
+def ensure_state_folder(state: str, name: str = "") -> str:
     """The state folder, or one in it. It is created if need be, for this user alone."""
     path = os.path.join(state, name)
     try:
@@ -52,6 +52,6 @@ def state_folder(state: str, name: str = "") -> str:
     return path
 
 
-def digest(path: str) -> str:
+def name_digest(path: str) -> str:
     """A file name that stands for a path."""
     return hashlib.sha256(os.fsencode(path)).hexdigest()[:32]

@@ -12,16 +12,16 @@ from supervisor.kernel import (
     Event,
     Kernel,
     Progress,
-    Records,
+    Storage,
     Tool,
     ToolResult,
 )
-from supervisor.kernel.extensions.parts import ExtensionError
-from supervisor.kernel.registry import HostTool, RegistrationError
-from supervisor.launch import Sandbox
+from supervisor.kernel.runs.participants import ExtensionError
+from supervisor.kernel.runs.registry import HostTool, RegistrationError
+from supervisor.settings import Sandbox
 from supervisor.store import AuditLog, ConfigError, PathLike, SecretStore
-from supervisor.store.lineup import Setup as Setup
-from supervisor.store.lineup import read_lineup
+from supervisor.store.desired_state import KernelOptions as KernelOptions
+from supervisor.store.desired_state import read_desired_state
 
 __all__ = [
     "Caller",
@@ -55,30 +55,30 @@ def open_kernel(
     file, data, where = (p if p is None else os.fspath(p) for p in (config, data_dir, workspace))
     # A Path drops the "./" that tells a folder from an installed plugin's name.
     folders = tuple(each if isinstance(each, str) else os.path.join(".", each) for each in plugins)
-    setup = Setup(folders, file, data, sandbox, where, tuple(bundled), tuple(without))
+    setup = KernelOptions(folders, file, data, sandbox, where, tuple(bundled), tuple(without))
     return assemble(setup).running()
 
 
-def assemble(setup: Setup) -> Kernel:
-    lineup, limits, stale = read_lineup(setup)
-    audit = AuditLog(lineup.places.state, limits.audit_bytes, limits.audit_files)
-    records = Records(audit, SecretStore(lineup.places.state, os.environ).find)
+def assemble(setup: KernelOptions) -> Kernel:
+    lineup, limits, stale = read_desired_state(setup)
+    audit = AuditLog(lineup.paths.state, limits.audit_bytes, limits.audit_files)
+    records = Storage(audit, SecretStore(lineup.paths.state, os.environ).find)
     try:
         kernel = Kernel(lineup, limits, records, setup.lazy)
     except OSError as fault:
         raise ConfigError(str(fault)) from None
-    audit.on_fault = lambda text: kernel.events.emit("notice", message=text)
+    audit.on_error = lambda text: kernel.events.emit("notice", message=text)
     for name, diagnostic in stale.items():
         kernel.events.diagnose(name, "", diagnostic)
     return kernel
 
 
-async def reload(kernel: Kernel, setup: Setup) -> dict[str, str]:
+async def reload(kernel: Kernel, setup: KernelOptions) -> dict[str, str]:
     """Read everything anew. If any of it has gone bad, raise ConfigError and change nothing."""
-    lineup, limits, stale = await trio.to_thread.run_sync(read_lineup, setup)
+    lineup, limits, stale = await trio.to_thread.run_sync(read_desired_state, setup)
     running = {member.identity for member in kernel.members.values()}
     for root, fault in lineup.rejected.items():
-        if lineup.places.identity(root) in running:
+        if lineup.paths.identity(root) in running:
             raise ConfigError(f"{root}: {fault.origin}: {fault.message}")
     if limits != kernel.limits:
         kernel.events.emit("notice", message="[limits] takes a restart, and stays as it was")

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 from supervisor.launch import Launcher
-from tests.support.trials import proven, sparing, tier_fault
+from tests.support.trials import proven_tiers, skip_proven_trials, tier_error
 from tests.support.workbench import Workbench, need
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -20,8 +20,8 @@ def bench(request, tmp_path, monkeypatch):
     """Makes plugins and runs plugsup on them, with a config and state folder of its own."""
     workbench = Workbench(tmp_path)
     if not request.node.get_closest_marker("trials"):
-        workbench.proven = proven()
-        monkeypatch.setattr(Launcher, "_try", sparing(*proven()))
+        workbench.proven = proven_tiers()
+        monkeypatch.setattr(Launcher, "_try", skip_proven_trials(*proven_tiers()))
     for name, value in workbench.env.items():
         monkeypatch.setenv(name, value)
     for kind in ("CONFIG", "STATE", "DATA"):
@@ -34,7 +34,7 @@ def bench(request, tmp_path, monkeypatch):
 def tier(request):
     if request.param == "namespace":
         need(shutil.which("bwrap"), "bubblewrap is not installed")
-    fault = tier_fault(request.param)
+    fault = tier_error(request.param)
     need(fault is None, f"this host lacks the {request.param} tier: {fault}")
     return request.param
 
@@ -49,7 +49,7 @@ def account(request, bench):
 
 
 def pytest_sessionstart():
-    proven()  # Before any test has changed the environment, or started trio.
+    proven_tiers()  # Before any test has changed the environment, or started trio.
 
 
 def pytest_collection_finish():

@@ -12,8 +12,8 @@ import jsonschema
 import pytest
 
 from supervisor import DiskFileSystem, load_agent_plugin, open_kernel
-from supervisor.points.schema import schema
-from supervisor.points.table import POINTS, POWERS, SERVICES
+from supervisor.extproto.methods import POINTS, POWERS, SERVICES
+from supervisor.extproto.schema import schema
 from tests.support.workbench import PROJECT
 
 FOLDER = PROJECT / "plugins"
@@ -99,7 +99,7 @@ async def test_all_share_one_interface(bench):
 
 def test_the_published_schema_and_the_manual_are_those_of_the_code():
     published = json.loads((PROJECT / "docs/protocol.schema.json").read_text())
-    # To renew it: python -m supervisor.points.schema > docs/protocol.schema.json
+    # To renew it: python -m supervisor.extproto.schema > docs/protocol.schema.json
     assert published == json.loads(json.dumps(schema()))
     page = (PROJECT / "docs/protocol.md").read_text()
     assert all(f"`{name}`" in page for name in (*POINTS, *SERVICES))

@@ -43,7 +43,7 @@ def reply_twice() -> None:
 
 def share_fate() -> None:
     """A child's ejection ends a healthy neighbour too."""
-    from supervisor.kernel.child import Child
+    from supervisor.kernel.servers.child import Child
 
     controls = []
 
@@ -58,7 +58,7 @@ def share_fate() -> None:
 
 def never_eject() -> None:
     """A child that fails too often is started again all the same."""
-    from supervisor.kernel import restart
+    from supervisor.kernel.model import restart
 
     restart._eject = restart._launch
 
@@ -92,10 +92,10 @@ def leak_fd() -> None:
 
 def leak_memory() -> None:
     """4 KiB are kept of every call."""
-    from supervisor.kernel.conversation import Conversation
+    from supervisor.kernel.client.mcp_client import McpClient
 
     kept = []
-    _before(Conversation, "call", lambda *_: kept.append(os.urandom(4096)))
+    _before(McpClient, "call", lambda *_: kept.append(os.urandom(4096)))
 
 
 class Break(NamedTuple):

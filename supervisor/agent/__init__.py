@@ -23,12 +23,12 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from supervisor.agent.agent import Agent
     from supervisor.agent.flows import FlowError, FlowInfo, Flows, FlowTurn
+    from supervisor.agent.models.interface import ModelError
     from supervisor.agent.models.providers import resolve_model
     from supervisor.agent.models.retry import Retry
     from supervisor.agent.models.scripted import ScriptedModel
-    from supervisor.agent.models.seam import ModelError
     from supervisor.agent.values import AgentEvent, Result
-    from supervisor.points.values import RunLimits
+    from supervisor.extproto.values import RunLimits
 
 __all__ = [
     "Agent",
@@ -49,10 +49,10 @@ _HOMES = {
     "Agent": "agent.agent",
     "AgentEvent": "agent.values",
     **dict.fromkeys(("FlowError", "FlowInfo", "FlowTurn", "Flows"), "agent.flows"),
-    "ModelError": "agent.models.seam",
+    "ModelError": "agent.models.interface",
     "Result": "agent.values",
     "Retry": "agent.models.retry",
-    "RunLimits": "points.values",
+    "RunLimits": "extproto.values",
     "ScriptedModel": "agent.models.scripted",
     "resolve_model": "agent.models.providers",
 }

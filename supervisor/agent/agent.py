@@ -9,17 +9,17 @@ from typing import Any
 import trio
 from attrs import asdict, evolve
 
-from supervisor.agent.arguments import Checker
-from supervisor.agent.journal import InMemory, Journal, OnDisk
-from supervisor.agent.loop import Loop, Order
+from supervisor.agent.arguments import SchemaChecker
+from supervisor.agent.journal import DiskJournalStore, Journal, MemoryJournal
+from supervisor.agent.loop import AgentLoop, RunRequest
+from supervisor.agent.models.interface import Model
 from supervisor.agent.models.retry import Retry
-from supervisor.agent.models.seam import Model
-from supervisor.agent.seams import Policy, Queue, Setup, consult, settle
-from supervisor.agent.session import Session
+from supervisor.agent.session import AgentSession
+from supervisor.agent.setup import AgentSetup, MessageSource, Policy, call_seam, resolve_seams
 from supervisor.agent.state import RunState
 from supervisor.agent.values import FAILED, AgentEvent, Result, RunError
+from supervisor.extproto.values import RunLimits, Usage
 from supervisor.kernel import Ask, Kernel
-from supervisor.points.values import RunLimits, Usage
 from supervisor.text import printable
 
 
@@ -79,8 +79,10 @@ class Agent:
     async def describe(self) -> dict[str, object]:
         """The kernel's description, with the settings in effect and the tools that skip gates."""
         setup = self._setup()
-        state = RunState(setup, Session("", InMemory()), lambda event: None, Checker())
-        loop = Loop(state, Order(None))
+        state = RunState(
+            setup, AgentSession("", MemoryJournal()), lambda event: None, SchemaChecker()
+        )
+        loop = AgentLoop(state, RunRequest(None))
         return {
             **self._kernel.describe(),
             "model": setup.seams.model.name,
@@ -130,13 +132,13 @@ class Agent:
                     raise RunError(
                         "the loop needs jsonschema. Install plugsup again, with its extra [agent]"
                     )
-                state = RunState(setup, Session(id, opened), report, Checker())
+                state = RunState(setup, AgentSession(id, opened), report, SchemaChecker())
                 if resume is not None and not state.session.has_header:
                     raise RunError(f"there is no run {printable(id, 80)!r} to resume")
                 state.accepts_unknown = accept_unknown
                 try:
-                    result = await Loop(
-                        state, Order(prompt, None, commands or {}, control_only)
+                    result = await AgentLoop(
+                        state, RunRequest(prompt, None, commands or {}, control_only)
                     ).run()
                 finally:
                     await state.checker.close()
@@ -149,29 +151,29 @@ class Agent:
         return result
 
     def _log(
-        self, setup: Setup, resume: str | Result | None
+        self, setup: AgentSetup, resume: str | Result | None
     ) -> tuple[str, AbstractContextManager[Journal]]:
         if isinstance(resume, Result) and not resume.id:
-            return "", nullcontext(InMemory(resume._lines))
+            return "", nullcontext(MemoryJournal(resume._lines))
         if resume is None and not self._is_durable:
-            return "", nullcontext(InMemory())
+            return "", nullcontext(MemoryJournal())
         id = resume.id if isinstance(resume, Result) else resume
         id = secrets.token_hex(6) if id is None else id
         assert setup.seams.session
         return id, setup.seams.session.open(id, resume is None)
 
-    def _setup(self) -> Setup:
+    def _setup(self) -> AgentSetup:
         """Anew for each run, since plugins may have come or gone."""
-        seams = settle(self._kernel, self._options)
+        seams = resolve_seams(self._kernel, self._options)
         seams = evolve(
             seams,
-            session=seams.session or OnDisk(self._kernel.state),
+            session=seams.session or DiskJournalStore(self._kernel.state),
             steering=_both("steering", self._steering, seams.steering),
             follow_up=_both("follow_up", self._follow_ups, seams.follow_up),
         )
         delegates = {name: each._setup for name, each in self._delegates.items()}
         approve = self._ask if self._approve else None
-        return Setup(self._kernel, seams, self._fallbacks, approve, self._can_park, delegates)
+        return AgentSetup(self._kernel, seams, self._fallbacks, approve, self._can_park, delegates)
 
     async def _ask(self, question: str) -> bool | None:
         """One question at a time, though children and background calls may have several."""
@@ -180,9 +182,9 @@ class Agent:
             return await self._approve(question)
 
 
-def _both(seam: str, queued: list[str], claimed: Queue | None) -> Queue:
+def _both(seam: str, queued: list[str], claimed: MessageSource | None) -> MessageSource:
     async def drain() -> list[str]:
-        more = await consult(seam, claimed) if claimed else ()
+        more = await call_seam(seam, claimed) if claimed else ()
         texts, queued[:] = [*queued, *(more or ())], []
         return texts
 

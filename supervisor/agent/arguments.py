@@ -11,12 +11,12 @@ import msgspec
 import trio
 
 from supervisor.agent import schemas
-from supervisor.text import Nesting, has_more_values, printable
+from supervisor.text import NestingMeter, has_more_values, printable
 
 MAX_DEPTH = 64
 MAX_VALUES = 100_000
 CPU_SECONDS = 1.0
-PATIENCE = 30
+WORKER_TIMEOUT = 30
 # Without these keywords, the work is at most the product of the two sizes.
 _COSTLY = re.compile(rb'"(\$ref|\$\w+Ref|pattern\w*|uniqueItems|unevaluated\w+)":')
 _CHEAP_VALUES, _CHEAP_BYTES = 5_000, 20_000_000
@@ -26,7 +26,7 @@ _NEEDED = {"LD_LIBRARY_PATH", "PYTHONHOME"}
 def decode(text: str) -> dict[str, Any] | str:
     """The arguments, or why there are none."""
     raw = text.encode().strip() or b"{}"
-    if Nesting().feed(raw) > MAX_DEPTH or has_more_values(raw, MAX_VALUES):
+    if NestingMeter().feed(raw) > MAX_DEPTH or has_more_values(raw, MAX_VALUES):
         return f"its arguments nest deeper than {MAX_DEPTH}, or have over {MAX_VALUES} values"
     try:
         return msgspec.json.decode(raw, type=dict[str, Any])
@@ -34,7 +34,7 @@ def decode(text: str) -> dict[str, Any] | str:
         return f"its arguments are not a JSON object ({printable(str(fault), 200)})"
 
 
-class Checker:
+class SchemaChecker:
     """What may take long goes to a process of its own, since a regex can't be interrupted."""
 
     def __init__(self) -> None:
@@ -49,7 +49,7 @@ class Checker:
         is_small = len(rules) * len(given) <= _CHEAP_BYTES
         has_few_values = _values(rules) * _values(given) <= _CHEAP_VALUES
         if is_small and has_few_values and not _COSTLY.search(rules):
-            found: str | None = schemas.objection(schema, arguments)
+            found: str | None = schemas.first_error(schema, arguments)
         else:
             found = await self._ask(b"[%s,%s]\n" % (rules, given))
         if found is None:
@@ -68,7 +68,10 @@ class Checker:
         async with self._using:
             reply = b""
             try:
-                with trio.move_on_after(PATIENCE), suppress(OSError, trio.BrokenResourceError):
+                with (
+                    trio.move_on_after(WORKER_TIMEOUT),
+                    suppress(OSError, trio.BrokenResourceError),
+                ):
                     pipes = await self._pipes()
                     await pipes.send_all(line)
                     while not reply.endswith(b"\n") and (more := await pipes.receive_some()):

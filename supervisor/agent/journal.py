@@ -12,9 +12,9 @@ import trio
 from attrs import frozen
 
 from supervisor.agent import records
-from supervisor.agent.utf8 import whole
+from supervisor.agent.utf8 import replace_surrogates
 from supervisor.agent.values import INTERRUPTED, RunError
-from supervisor.durable import state_folder, sync_folder
+from supervisor.durable import ensure_state_folder, sync_folder
 from supervisor.text import printable
 
 LOG = "log.jsonl"
@@ -36,13 +36,13 @@ class Journal(Protocol):
         """Return when what was written would survive a power cut."""
 
 
-class Store(Protocol):
+class JournalStore(Protocol):
     """The session seam. A log that does not exist reads as empty, and is made if `create`."""
 
     def open(self, id: str, create: bool) -> AbstractContextManager[Journal]: ...
 
 
-class InMemory:
+class MemoryJournal:
     folder = None
 
     def __init__(self, lines: Iterable[bytes] = ()) -> None:
@@ -69,7 +69,7 @@ class StoredRun:
     stop_reason: str
 
 
-class OnDisk:
+class DiskJournalStore:
     def __init__(self, state: str) -> None:
         self._state = state
         self._runs = Path(state, "runs")
@@ -78,18 +78,18 @@ class OnDisk:
     def open(self, id: str, create: bool) -> Iterator[Journal]:
         path = self._runs / id / LOG
         if not (_ID.fullmatch(id) and (create or path.exists())):
-            yield InMemory()
+            yield MemoryJournal()
             return
-        state_folder(self._state, "runs")
+        ensure_state_folder(self._state, "runs")
         path.parent.mkdir(0o700, exist_ok=True)
         with open(path, "a+b", 0, opener=lambda at, flags: os.open(at, flags, 0o600)) as file:
             if not _take(file, fcntl.LOCK_EX):
                 raise RunError(f"run {id} is under way elsewhere. Wait until it ends")
-            yield _File(file, path)
+            yield _FileJournal(file, path)
 
-    def latest(self, workspace: str) -> str:
+    def latest_id(self, workspace: str) -> str:
         """The id of the last run there, by whichever link it was reached, if any."""
-        here = whole(os.path.realpath(workspace))
+        here = replace_surrogates(os.path.realpath(workspace))
         return next((run.id for run in self.list() if os.path.realpath(run.workspace) == here), "")
 
     def list(self) -> list[StoredRun]:
@@ -101,7 +101,7 @@ class OnDisk:
         return sorted(found, key=lambda run: -run.time)
 
 
-class _File:
+class _FileJournal:
     def __init__(self, file: IO[bytes], path: Path) -> None:
         self.folder = str(path.parent)
         self._file, self._path = file, path

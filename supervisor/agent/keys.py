@@ -1,7 +1,7 @@
 """The models' keys, which no extension is to be told."""
 
-from supervisor.agent.models.retry import Resilient
-from supervisor.agent.models.seam import Model
+from supervisor.agent.models.interface import Model
+from supervisor.agent.models.retry import RetryingModel
 from supervisor.kernel import Kernel
 
 # A shorter key is a placeholder for a local server, and masking it would garble other text.
@@ -10,7 +10,7 @@ SHORTEST_KEY = 8
 
 def mask_keys(kernel: Kernel, *models: Model | None) -> None:
     for model in models:
-        if isinstance(model, Resilient):
+        if isinstance(model, RetryingModel):
             mask_keys(kernel, *model.models)
         keys = getattr(model, "secrets", {}).items()
-        kernel.around.vault.keep({name: key for name, key in keys if len(key) >= SHORTEST_KEY})
+        kernel.around.vault.remember({name: key for name, key in keys if len(key) >= SHORTEST_KEY})

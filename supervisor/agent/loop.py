@@ -9,18 +9,18 @@ from typing import Any
 import trio
 from attrs import evolve, field, frozen
 
-from supervisor.agent import records, recovery
-from supervisor.agent.batch import Batch
-from supervisor.agent.checkpoint import Checkpoints, command
-from supervisor.agent.children import Children
-from supervisor.agent.conductor import Conductor
-from supervisor.agent.journal import InMemory
+from supervisor.agent import records, resume
+from supervisor.agent.batch import ToolBatch
+from supervisor.agent.call_handler import LoopCallHandler
+from supervisor.agent.checkpoint import Checkpoints, send_commands
+from supervisor.agent.child_runs import ChildRuns
+from supervisor.agent.journal import MemoryJournal
 from supervisor.agent.keys import mask_keys
-from supervisor.agent.models.seam import ModelError
-from supervisor.agent.prompt import Prefix
+from supervisor.agent.models.interface import ModelError
+from supervisor.agent.prompt import PromptPrefix
 from supervisor.agent.state import RunState
-from supervisor.agent.turns import Turns, ours
-from supervisor.agent.utf8 import whole
+from supervisor.agent.turns import TurnRunner, loop_message
+from supervisor.agent.utf8 import replace_surrogates
 from supervisor.agent.values import (
     COMPLETED,
     CONTROLLED,
@@ -30,12 +30,12 @@ from supervisor.agent.values import (
     Result,
     RunError,
 )
+from supervisor.extproto import methods
+from supervisor.extproto.messages import Outcome
+from supervisor.extproto.values import Message, RunInfo
 from supervisor.kernel import Caller
-from supervisor.kernel.extensions.parts import ExtensionError, Local
-from supervisor.kernel.extensions.run import CLOSING_SECONDS, Run
-from supervisor.points import table
-from supervisor.points.messages import Outcome
-from supervisor.points.values import Message, RunInfo
+from supervisor.kernel.runs.participants import ExtensionError, HostParticipant
+from supervisor.kernel.runs.run import CLOSE_TIMEOUT, Run
 
 # Unlike a client of the gateway, a run has nobody to tell that a server has come late.
 LIST_WAIT = 60
@@ -44,7 +44,7 @@ _EXPECTED = RunError, ModelError, ExtensionError, OSError
 
 
 @frozen
-class Order:
+class RunRequest:
     """What one run is asked to do. `round` is set if the prompt is a child's task."""
 
     prompt: str | None
@@ -53,16 +53,18 @@ class Order:
     is_control_only: bool = False
 
 
-class Loop:
-    def __init__(self, state: RunState, order: Order) -> None:
+class AgentLoop:
+    def __init__(self, state: RunState, order: RunRequest) -> None:
         self._state, self._order, self._session = state, order, state.session
         # The history as it was found: its view, and its length.
         self._restored, self._known = state.session.view(), len(state.session.messages)
         # An answer is no new request, so the work goes on as it stood.
         is_asked = bool(state.session.question or state.session.asking_child)
         self._goes_on = is_asked or not order.prompt
-        self._children = Children(state, lambda s, text, n: Loop(s, Order(text, n)).run())
-        self._conductor = Conductor(state, self._children)
+        self._children = ChildRuns(
+            state, lambda s, text, n: AgentLoop(s, RunRequest(text, n)).run()
+        )
+        self._conductor = LoopCallHandler(state, self._children)
         self._replies: dict[str, Any] = {}
         self._reason, self._final, self._failure = INTERRUPTED, "", ""
 
@@ -80,7 +82,7 @@ class Loop:
             *(session.id, self._reason, self._final, self._failure, session.question),
             *(self._replies, tuple(state.notes), session.goal, state.turns, state.usage),
             *(tuple(state.traces), tuple(session.messages)),
-            tuple(session.journal.lines) if isinstance(session.journal, InMemory) else (),
+            tuple(session.journal.lines) if isinstance(session.journal, MemoryJournal) else (),
         )
 
     def _stands(self) -> bool:
@@ -102,9 +104,11 @@ class Loop:
             self._fail(fault)
         finally:
             with suppress(OSError), trio.CancelScope(shield=True):
-                with trio.move_on_after(3 * CLOSING_SECONDS):
+                with trio.move_on_after(3 * CLOSE_TIMEOUT):
                     await self._children.await_all()
-                self._session.write(records.End(self._reason, whole(self._failure[:500])))
+                self._session.write(
+                    records.End(self._reason, replace_surrogates(self._failure[:500]))
+                )
                 await self._session.journal.sync()
 
     def _begin(self) -> None:
@@ -117,13 +121,23 @@ class Loop:
         if not (self._restored or order.prompt or order.is_control_only):
             raise RunError("nothing has been asked in this run. Give it a prompt")
         if not state.accepts_unknown:
-            recovery.refuse_unknown(session, self._goes_on)
+            resume.refuse_unknown(session, self._goes_on)
         mask_keys(setup.kernel, *models)
         if not session.has_header:
-            where, task = whole(setup.kernel.workspace or ""), whole(order.prompt or "")[:200]
+            where, task = (
+                replace_surrogates(setup.kernel.workspace or ""),
+                replace_surrogates(order.prompt or "")[:200],
+            )
             session.write(records.Header(records.VERSION, where, task))
         definition, goal = seams.definition or before.definition, seams.goal or before.goal
-        session.write(records.Begin(time.time(), seams.model.name, whole(definition), whole(goal)))
+        session.write(
+            records.Begin(
+                time.time(),
+                seams.model.name,
+                replace_surrogates(definition),
+                replace_surrogates(goal),
+            )
+        )
         if not self._stop_at_once():
             self._take_prompt()
         state.emit("start", session.id, seams.model.name)
@@ -138,12 +152,12 @@ class Loop:
         """Before the plugins are awaited, so that no stop from now on loses it."""
         session, prompt, child = self._session, self._order.prompt, self._session.asking_child
         if prompt and child:
-            session.write(records.Relayed(child, whole(prompt)))
-        lost = recovery.close_open_calls(session, self._goes_on)
+            session.write(records.Relayed(child, replace_surrogates(prompt)))
+        lost = resume.close_open_calls(session, self._goes_on)
         if prompt and not child:
             session.say(Message("user", prompt), self._order.round)
         for call in lost:
-            session.say(ours(_LOST.format(call)))
+            session.say(loop_message(_LOST.format(call)))
 
     async def self_gated(self) -> list[str]:
         """Extensions say so for each run, so this begins one and ends it."""
@@ -156,16 +170,18 @@ class Loop:
         kernel, session = self._state.setup.kernel, self._session
         owner = session.id or secrets.token_hex(16)
         caller = Caller("agent", owner, kernel.workspace)
-        info, folder = self._info(kernel.runs.info_for(caller), owner), session.journal.folder
+        info, folder = self._info(kernel.runs.new_info(caller), owner), session.journal.folder
         with kernel.session(caller):
-            async with kernel.runs.conducted(caller, info, self._conductor, folder) as run:
+            async with kernel.runs.agent_run(caller, info, self._conductor, folder) as run:
                 await kernel.await_lists(caller, LIST_WAIT)
-                await run.ready()
+                await run.refresh()
                 yield run
 
     def _info(self, info: RunInfo, owner: str) -> RunInfo:
         state, session, setup = self._state, self._session, self._state.setup
-        services = (name for name in table.SERVICES if setup.can_park or name != table.PARK.name)
+        services = (
+            name for name in methods.SERVICES if setup.can_park or name != methods.PARK.name
+        )
         return evolve(
             info,
             owner=owner,
@@ -181,16 +197,16 @@ class Loop:
 
     async def _conduct(self, run: Run) -> None:
         state, checkpoints = self._state, Checkpoints(self._session, run)
-        calls = Batch(state, run, self._conductor, self._children, Prefix(state, run))
-        turns = Turns(calls, checkpoints)
+        calls = ToolBatch(state, run, self._conductor, self._children, PromptPrefix(state, run))
+        turns = TurnRunner(calls, checkpoints)
         try:
-            await turns.tell(table.RUN_START, run.info)
+            await turns.tell(methods.RUN_START, run.info)
             if self._session.runs > 1:
                 await checkpoints.restore()
             if self._restored:
                 turns.announced = self._known
                 await turns.observe("restore", self._restored)
-            await command(run, self._order.commands, self._replies)
+            await send_commands(run, self._order.commands, self._replies)
             reason = self._stop_at_once() or await self._open(calls, turns)
             while not reason:
                 reason = await turns.take()
@@ -198,19 +214,21 @@ class Loop:
         except _EXPECTED as fault:
             self._fail(fault)
         except trio.Cancelled:
-            with trio.move_on_after(CLOSING_SECONDS, shield=True), suppress(*_EXPECTED):
+            with trio.move_on_after(CLOSE_TIMEOUT, shield=True), suppress(*_EXPECTED):
                 await self._finalize(run, turns, checkpoints)
             raise
         await self._finalize(run, turns, checkpoints)
 
-    async def _open(self, calls: Batch, turns: Turns) -> str:
+    async def _open(self, calls: ToolBatch, turns: TurnRunner) -> str:
         """All that comes before the first turn. Returns a stop reason, or nothing to go on."""
         session, order = self._session, self._order
         if order.prompt:
-            await turns.observe("external_input", [Message("user", whole(order.prompt))])
+            await turns.observe(
+                "external_input", [Message("user", replace_surrogates(order.prompt))]
+            )
         await turns.add(())
         if not (self._goes_on and session.system.text):
-            await calls.prefix.recall(whole(order.prompt or session.messages[0].text))
+            await calls.prefix.recall(replace_surrogates(order.prompt or session.messages[0].text))
         await calls.prefix.renew()
         if reason := await turns.control():
             return reason
@@ -219,22 +237,24 @@ class Loop:
             await turns.add(())
             return await turns.settle(traces, terminates)
         if order.prompt is None and session.verdict:
-            await turns.add([ours("The run has been resumed, with its limits renewed. Go on.")])
+            await turns.add(
+                [loop_message("The run has been resumed, with its limits renewed. Go on.")]
+            )
         elif session.messages[-1].role == "assistant":  # It was killed before it was judged.
             turns.final = session.answer
             return await turns.judge()
         return ""
 
-    async def _finalize(self, run: Run, turns: Turns, checkpoints: Checkpoints) -> None:
+    async def _finalize(self, run: Run, turns: TurnRunner, checkpoints: Checkpoints) -> None:
         state = self._state
         outcome = Outcome(self._final, self._reason, self._failure, state.turns, state.usage)
-        for part in reversed(run.parts(table.FINALIZE)):
-            if (answer := await part.ask(table.FINALIZE, outcome)) and answer.error:
-                if isinstance(part, Local):
+        for part in reversed(run.participants(methods.RUN_FINALIZER)):
+            if (answer := await part.ask(methods.RUN_FINALIZER, outcome)) and answer.error:
+                if isinstance(part, HostParticipant):
                     raise RunError(f"{part.name} could not finalize the run: {answer.error}")
                 state.note(answer.error, part.name)
         await checkpoints.save()
-        await turns.tell(table.RUN_END, outcome)
+        await turns.tell(methods.RUN_END, outcome)
 
     def _fail(self, fault: Exception) -> None:
         """The first failure is the cause of any others."""

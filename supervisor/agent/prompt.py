@@ -5,16 +5,16 @@ from collections.abc import Iterable
 from typing import Any
 
 from supervisor.agent import records
-from supervisor.agent.checkpoint import has_heard
-from supervisor.agent.seams import consult
+from supervisor.agent.checkpoint import was_delivered
+from supervisor.agent.setup import call_seam
 from supervisor.agent.state import RunState
-from supervisor.agent.utf8 import clip, whole
-from supervisor.gateway.menu import Menu
+from supervisor.agent.utf8 import replace_surrogates, truncate
+from supervisor.extproto import methods
+from supervisor.extproto.messages import Goal, Recall
+from supervisor.extproto.values import Memory
+from supervisor.gateway.tool_view import ToolView
 from supervisor.kernel import Tool
-from supervisor.kernel.extensions.run import Run, said_by
-from supervisor.points import table
-from supervisor.points.messages import Goal, Recall
-from supervisor.points.values import Memory
+from supervisor.kernel.runs.run import Run, attributed_messages
 from supervisor.text import printable
 
 MEMORIES, MEMORY_BYTES, ALL_MEMORY_BYTES = 8, 600, 6000
@@ -23,7 +23,7 @@ ALIKE = 0.85
 _RECALLED = "Memories from earlier runs, each after its id. They may be out of date:"
 
 
-class _FullMenu(Menu):
+class _UnsearchedToolView(ToolView):
     """The loop defers a server that is over its budget, but has no search mode."""
 
     @property
@@ -31,7 +31,7 @@ class _FullMenu(Menu):
         return False
 
 
-class Prefix:
+class PromptPrefix:
     def __init__(self, state: RunState, run: Run) -> None:
         self._state, self._run = state, run
         self._memories = state.session.system.memories
@@ -44,8 +44,8 @@ class Prefix:
         self.tools: dict[str, Tool] = {}
 
     async def recall(self, task: str) -> None:
-        store = self._run.provider("memory")
-        found = await store.ask(table.RECALL, Recall(task, MEMORIES)) if store else None
+        store = self._run.seam_provider("memory")
+        found = await store.ask(methods.RECALL, Recall(task, MEMORIES)) if store else None
         self._memories = _listed(found.entries) if found else ""
 
     async def renew(self) -> None:
@@ -58,9 +58,9 @@ class Prefix:
         self.tools = {}
         for each in self._run.tools():
             gate = None if each.is_self_gated else policy
-            if gate is None or not await consult("policy", gate, each.tool, None):
+            if gate is None or not await call_seam("policy", gate, each.tool, None):
                 self.tools[each.tool.name] = each.tool
-        shown = _FullMenu(setup.kernel).present(list(self.tools.values()))
+        shown = _UnsearchedToolView(setup.kernel).present(list(self.tools.values()))
         if shown == self._shown:
             return
         self._shown, definitions = shown, tuple(filter(None, map(_definition, shown)))
@@ -74,19 +74,27 @@ class Prefix:
         goal = session.goal
         # One that is down keeps the text that it gave before, and is asked again in the next turn.
         for part in (
-            each for each in run.parts(table.PROMPT) if self._heard.get(each.owner) != goal
+            each
+            for each in run.participants(methods.PROMPT_CONTRIBUTOR)
+            if self._heard.get(each.owner) != goal
         ):
-            if answer := await part.ask(table.PROMPT, Goal(goal)):
-                self._sections[part.owner] = "".join(m.text for m in said_by(part, (answer.text,)))
-            if has_heard(part, answer):
+            if answer := await part.ask(methods.PROMPT_CONTRIBUTOR, Goal(goal)):
+                self._sections[part.owner] = "".join(
+                    m.text for m in attributed_messages(part, (answer.text,))
+                )
+            if was_delivered(part, answer):
                 self._heard[part.owner] = goal
         if self._goal != goal:
             self._goal, self._unclaimed = goal, ""
-            if goal and not (run.parts(table.FINISH) and run.provider("goal")):
+            if goal and not (
+                run.participants(methods.STOP_INTERCEPTOR) and run.seam_provider("goal")
+            ):
                 self._unclaimed = f"Your goal: {goal}"
                 self._state.note("the goal is in the prompt, but no plugin holds the model to it")
         parts = session.begin.definition, self._memories, self._unclaimed, *self._sections.values()
-        system = records.System(whole("\n\n".join(filter(None, parts))), self._memories)
+        system = records.System(
+            replace_surrogates("\n\n".join(filter(None, parts))), self._memories
+        )
         if system != session.system:
             session.write(system)
 
@@ -104,7 +112,7 @@ def _listed(entries: Iterable[Memory]) -> str:
     lines: list[str] = []
     seen: list[set[str]] = []
     for entry in entries:
-        text = clip(" ".join(whole(entry.text).split()), MEMORY_BYTES)
+        text = truncate(" ".join(replace_surrogates(entry.text).split()), MEMORY_BYTES)
         words, line = (
             set(re.findall(r"\w+", text.casefold())),
             f"- [{printable(entry.id, 64)}] {text}",

@@ -5,8 +5,8 @@ from typing import Any, Literal, TypeAlias
 import msgspec
 from msgspec import Struct
 
-from supervisor.agent.values import Question
-from supervisor.points.values import Message, Usage
+from supervisor.agent.values import ParkedQuestion
+from supervisor.extproto.values import Message, Usage
 
 VERSION = 1
 
@@ -114,7 +114,7 @@ class Answered(_Record, frozen=True):
 class Parked(_Record, frozen=True):
     """`child` is the invocation whose child asks."""
 
-    question: Question | None
+    question: ParkedQuestion | None
     child: str = ""
 
 

@@ -3,10 +3,10 @@
 from msgspec import Raw, Struct, structs
 
 from supervisor.agent.models.history import MAX_IMAGE_BYTES
-from supervisor.agent.utf8 import cut
+from supervisor.agent.utf8 import truncate_middle
+from supervisor.extproto.values import Image, Message
 from supervisor.ipc import Error, parse
-from supervisor.kernel.calls import ToolResult, text_block
-from supervisor.points.values import Image, Message
+from supervisor.kernel.model.calls import ToolResult, text_block
 from supervisor.text import has_more_values, printable
 
 MAX_IMAGES = 8
@@ -15,27 +15,27 @@ MAX_VALUES = 200_000
 MAX_REPLACEMENT_BYTES = 1024 * 1024
 
 
-class _Resource(Struct):
+class _EmbeddedResource(Struct):
     uri: str = ""
     text: str | None = None
 
 
-class _Block(Struct, rename="camel"):
+class _ResultBlock(Struct, rename="camel"):
     type: str = ""
     text: str = ""
     data: str = ""
     mime_type: str | None = None
     uri: str = ""
-    resource: _Resource | None = None
+    resource: _EmbeddedResource | None = None
 
 
-class _Content(Struct):
+class _ResultContent(Struct):
     content: Raw = Raw(b"[]")
 
 
-def message_of(call_id: str, result: ToolResult, limit: int) -> Message:
+def to_message(call_id: str, result: ToolResult, limit: int) -> Message:
     text, images = _read(result)
-    text = cut(text, max(limit, MAX_REPLACEMENT_BYTES))
+    text = truncate_middle(text, max(limit, MAX_REPLACEMENT_BYTES))
     return Message("tool", text, call_id=call_id, is_error=result.is_error, images=images)
 
 
@@ -43,7 +43,7 @@ def shorten(result: ToolResult, limit: int) -> ToolResult:
     if len(result.raw) <= limit:
         return result
     text, images = _read(result)
-    if (short := cut(text, limit)) == text:
+    if (short := truncate_middle(text, limit)) == text:
         return result
     if result.is_error:
         return structs.replace(ToolResult.failure(short), is_lost=result.is_lost)
@@ -52,10 +52,10 @@ def shorten(result: ToolResult, limit: int) -> ToolResult:
 
 
 def _read(result: ToolResult) -> tuple[str, tuple[Image, ...]]:
-    found = parse(result.raw, _Content)
+    found = parse(result.raw, _ResultContent)
     if not isinstance(found, Error) and has_more_values(bytes(found.content), MAX_VALUES):
         return f"(The result has over {MAX_VALUES} values, and is not shown.)", ()
-    blocks = found if isinstance(found, Error) else parse(found.content, list[_Block])
+    blocks = found if isinstance(found, Error) else parse(found.content, list[_ResultBlock])
     if isinstance(blocks, Error):
         return f"(The result is malformed: {printable(blocks.message, 200)})", ()
     texts: list[str] = []

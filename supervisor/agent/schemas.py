@@ -12,7 +12,7 @@ from typing import Any
 MEMORY_BYTES = 1024 * 1024 * 1024
 
 
-def objection(schema: Any, value: Any) -> str:
+def first_error(schema: Any, value: Any) -> str:
     """Empty if the value fits. A schema that is itself wrong leaves the verdict to its tool."""
     import jsonschema  # type: ignore[import-untyped]
     import referencing.jsonschema
@@ -35,13 +35,13 @@ def objection(schema: Any, value: Any) -> str:
 
 
 def main(seconds: float) -> None:
-    objection({}, None)
+    first_error({}, None)
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     for line in sys.stdin.buffer:
         # Of CPU time. The signal ends the process, whatever it is in the middle of.
         signal.setitimer(signal.ITIMER_PROF, seconds)
-        print(json.dumps(objection(*json.loads(line))), flush=True)
+        print(json.dumps(first_error(*json.loads(line))), flush=True)
 
 
 if __name__ == "__main__":

@@ -4,16 +4,16 @@ from collections import Counter
 from collections.abc import Sequence
 
 from supervisor.agent import records
-from supervisor.agent.children import Children
-from supervisor.agent.models.estimate import BYTES_A_TOKEN, tokens_of
-from supervisor.agent.models.seam import ModelError
+from supervisor.agent.child_runs import ChildRuns
+from supervisor.agent.models.estimate import BYTES_PER_TOKEN, estimate_tokens
+from supervisor.agent.models.interface import ModelError
 from supervisor.agent.state import RunState
-from supervisor.agent.values import Question, RunError
+from supervisor.agent.values import ParkedQuestion, RunError
+from supervisor.extproto import requests as r
+from supervisor.extproto.messages import Nothing
+from supervisor.extproto.values import Message
 from supervisor.ipc import INTERNAL_ERROR, INVALID_PARAMS, INVALID_REQUEST, Error
 from supervisor.kernel import Call
-from supervisor.points import requests as r
-from supervisor.points.messages import Nothing
-from supervisor.points.values import Message
 
 MAX_PAGE_BYTES = 1024 * 1024
 MAX_TEXT_BYTES = 64 * 1024
@@ -23,8 +23,8 @@ MAX_REQUEST_BYTES = 1024 * 1024
 REQUESTS_A_STEP = 16
 
 
-class Services:
-    def __init__(self, state: RunState, children: Children) -> None:
+class LoopServices:
+    def __init__(self, state: RunState, children: ChildRuns) -> None:
         self._state, self._children = state, children
         self._requests: Counter[str] = Counter()
         # The call that has parked the run.
@@ -80,7 +80,7 @@ class Services:
             return Error(INVALID_PARAMS, "the question is blank")
         if self._state.session.question:
             return Error(INVALID_REQUEST, "another question is waiting. Ask after its answer")
-        question = Question(asked.question, asked.options, asked.multi)
+        question = ParkedQuestion(asked.question, asked.options, asked.multi)
         self._state.session.write(records.Parked(question))
         self.asker = call.id
         return Nothing()
@@ -92,7 +92,9 @@ def _page(messages: Sequence[Message], asked: r.LogRange) -> r.LogPage:
     page: list[Message] = []
     size = 0
     for message in messages[start : start + max(asked.limit, 0)]:
-        size += tokens_of(message) * BYTES_A_TOKEN + sum(len(each.data) for each in message.images)
+        size += estimate_tokens(message) * BYTES_PER_TOKEN + sum(
+            len(each.data) for each in message.images
+        )
         if page and size > MAX_PAGE_BYTES:
             break
         page.append(message)

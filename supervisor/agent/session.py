@@ -6,11 +6,11 @@ import msgspec
 from attrs import define, evolve
 
 from supervisor.agent import records as r
-from supervisor.agent.journal import Journal, Store
-from supervisor.agent.utf8 import whole
-from supervisor.agent.values import UNFINISHED, Question, RunError
+from supervisor.agent.journal import Journal, JournalStore
+from supervisor.agent.utf8 import replace_surrogates
+from supervisor.agent.values import UNFINISHED, ParkedQuestion, RunError
+from supervisor.extproto.values import Message, ToolUse
 from supervisor.kernel import Call
-from supervisor.points.values import Message, ToolUse
 from supervisor.text import printable
 
 
@@ -37,7 +37,7 @@ class _Stamp(msgspec.Struct):
     version: int
 
 
-class Session:
+class AgentSession:
     """`id` is empty if the log is not durable. Raises RunError if the log can't be read."""
 
     def __init__(self, id: str, journal: Journal) -> None:
@@ -67,7 +67,7 @@ class Session:
             self._replay(number, line)
 
     @property
-    def question(self) -> Question | None:
+    def question(self) -> ParkedQuestion | None:
         return self.parked.question
 
     @property
@@ -100,7 +100,7 @@ class Session:
 
     def say(self, message: Message, round: int | None = None) -> None:
         turn = self.turn + (message.role == "assistant")
-        self.write(r.Said(evolve(message, text=whole(message.text), turn=turn), round))
+        self.write(r.Said(evolve(message, text=replace_surrogates(message.text), turn=turn), round))
 
     def _replay(self, number: int, line: bytes) -> None:
         try:
@@ -185,7 +185,7 @@ class Session:
         self._contexts, self._held = [], []
 
 
-def model_of(store: Store, id: str) -> str:
+def last_model_name(store: JournalStore, id: str) -> str:
     """The name of the model that a run was last begun with, if any. Raises RunError."""
     with store.open(id, False) as journal:
-        return Session(id, journal).begin.model
+        return AgentSession(id, journal).begin.model

@@ -5,23 +5,23 @@ from collections.abc import Callable
 from attrs import define, field
 
 from supervisor.agent import records
-from supervisor.agent.arguments import Checker
-from supervisor.agent.models.retry import Resilient
-from supervisor.agent.models.seam import ModelReply, ModelRequest, OnText
-from supervisor.agent.seams import Setup, consult
-from supervisor.agent.session import Session
-from supervisor.agent.utf8 import whole
-from supervisor.agent.values import OURS, AgentEvent, Kind, RunError
-from supervisor.points.messages import Step
-from supervisor.points.values import Trace, Usage
+from supervisor.agent.arguments import SchemaChecker
+from supervisor.agent.models.interface import ModelReply, ModelRequest, OnText
+from supervisor.agent.models.retry import RetryingModel
+from supervisor.agent.session import AgentSession
+from supervisor.agent.setup import AgentSetup, call_seam
+from supervisor.agent.utf8 import replace_surrogates
+from supervisor.agent.values import LOOP_SOURCE, AgentEvent, AgentEventKind, RunError
+from supervisor.extproto.messages import Step
+from supervisor.extproto.values import Trace, Usage
 
 
 @define
 class RunState:
-    setup: Setup
-    session: Session
+    setup: AgentSetup
+    session: AgentSession
     on_event: Callable[[AgentEvent], None]
-    checker: Checker
+    checker: SchemaChecker
     parent: "RunState | None" = None
     accepts_unknown: bool = False
     turns: int = 0
@@ -48,23 +48,28 @@ class RunState:
         return Step(self.turns, self.bookkeeping_turns, model, self.usage)
 
     def emit(
-        self, kind: Kind, text: str = "", source: str = "", call: str = "", is_error: bool = False
+        self,
+        kind: AgentEventKind,
+        text: str = "",
+        source: str = "",
+        call: str = "",
+        is_error: bool = False,
     ) -> None:
         self.on_event(AgentEvent(kind, text, source, call, is_error, self.depth, self.usage))
 
-    def note(self, text: str, source: str = OURS) -> None:
+    def note(self, text: str, source: str = LOOP_SOURCE) -> None:
         """For the person."""
         self.notes.append((source, text))
         self.emit("note", text, source)
 
     async def is_exhausted(self) -> bool:
         budget = self.setup.seams.budget
-        return bool(budget and await consult("budget", budget, self.usage))
+        return bool(budget and await call_seam("budget", budget, self.usage))
 
     async def complete(self, request: ModelRequest, on_text: OnText) -> ModelReply:
         """Raises ModelError."""
         seams = self.setup.seams
-        models = Resilient([seams.model, *self.setup.fallbacks], seams.retry, self.note)
+        models = RetryingModel([seams.model, *self.setup.fallbacks], seams.retry, self.note)
         reply = await models.complete(request, on_text)
         self._charge(records.Spent(reply.usage, reply.model or seams.model.name))
         return reply
@@ -74,7 +79,7 @@ class RunState:
         self.session.write(aside)
         request = ModelRequest(aside.system, aside.messages, max_tokens=aside.max_tokens)
         reply = await self.complete(request, lambda text: None)
-        return whole(reply.message.text), reply.usage
+        return replace_surrogates(reply.message.text), reply.usage
 
     def _charge(self, spent: records.Spent) -> None:
         """At once, so that it counts however a child ends."""

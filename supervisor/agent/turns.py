@@ -12,20 +12,20 @@ from typing import Any
 from attrs import evolve
 
 from supervisor.agent import records
-from supervisor.agent.batch import Batch
+from supervisor.agent.batch import ToolBatch
 from supervisor.agent.checkpoint import Checkpoints
 from supervisor.agent.compaction import Compactor
 from supervisor.agent.models.history import CALL_ID
-from supervisor.agent.models.seam import ModelError, ModelReply, ModelRequest
-from supervisor.agent.seams import Queue, consult
-from supervisor.agent.utf8 import whole
-from supervisor.agent.values import COMPLETED, OURS, PARKED, TERMINATED, UNFINISHED
-from supervisor.kernel.extensions.parts import Part
-from supervisor.kernel.extensions.run import said_by
-from supervisor.points import messages as m
-from supervisor.points import table
-from supervisor.points.table import Method
-from supervisor.points.values import Message, ToolUse, Trace
+from supervisor.agent.models.interface import ModelError, ModelReply, ModelRequest
+from supervisor.agent.setup import MessageSource, call_seam
+from supervisor.agent.utf8 import replace_surrogates
+from supervisor.agent.values import COMPLETED, LOOP_SOURCE, PARKED, TERMINATED, UNFINISHED
+from supervisor.extproto import messages as m
+from supervisor.extproto import methods
+from supervisor.extproto.methods import Method
+from supervisor.extproto.values import Message, ToolUse, Trace
+from supervisor.kernel.runs.participants import Participant
+from supervisor.kernel.runs.run import attributed_messages
 from supervisor.text import printable
 
 WRAP_UP = (
@@ -34,10 +34,10 @@ WRAP_UP = (
 )
 
 
-class Turns:
+class TurnRunner:
     """Each method that returns a text returns a stop reason, which is empty to go on."""
 
-    def __init__(self, batch: Batch, checkpoints: Checkpoints) -> None:
+    def __init__(self, batch: ToolBatch, checkpoints: Checkpoints) -> None:
         self._batch, self._checkpoints = batch, checkpoints
         self._state, self._run, self._session = batch.state, batch.run, batch.state.session
         self._seams = batch.state.setup.seams
@@ -49,29 +49,34 @@ class Turns:
 
     async def take(self) -> str:
         state, run = self._state, self._run
-        await run.ready()
+        await run.refresh()
         state.turns += 1
         self.final = ""
         if self._seams.step:
-            await consult("step", self._seams.step, state.step())
+            await call_seam("step", self._seams.step, state.step())
         state.emit("turn", str(state.turns))
-        await self.tell(table.TURN_START, state.step())
+        await self.tell(methods.TURN_START, state.step())
         if ceiling := await self._ceiling():
             self._batch.conductor.is_wrapping_up = True
-            await self.add([ours(WRAP_UP.format(ceiling))])
+            await self.add([loop_message(WRAP_UP.format(ceiling))])
         else:
-            await self.add([*run.take_pending(), *await run.contexts(table.STEP, state.step())])
+            await self.add(
+                [
+                    *run.take_pending_contexts(),
+                    *await run.collect_contexts(methods.STEP_INTERCEPTOR, state.step()),
+                ]
+            )
         await self._drain("steering", self._seams.steering)
         reply = await self._ask_model(may_call=not ceiling)
         self._session.say(message := _with_own_ids(reply.message, self._session.call_ids))
         await self.add(())
         if ceiling or not message.calls:
-            self.final = whole(message.text)
+            self.final = replace_surrogates(message.text)
         traces, terminates = await self._batch.make()
         if traces and all(each.allowed and each.bookkeeping for each in traces):
             state.bookkeeping_turns += 1
         await self.add(())
-        await self.tell(table.TURN_END, state.step())
+        await self.tell(methods.TURN_END, state.step())
         stopped = await self.settle(traces, terminates)
         is_cut_off = reply.is_cut_off and not traces
         if reason := ceiling or stopped or ("max_tokens" if is_cut_off else ""):
@@ -87,15 +92,15 @@ class Turns:
         if terminates or run.must_terminate:
             return TERMINATED
         if traces:
-            added = await run.contexts(table.BATCH, m.Batch(tuple(traces)))
-            await self.add([*run.take_pending(), *added])
+            added = await run.collect_contexts(methods.BATCH_INTERCEPTOR, m.Batch(tuple(traces)))
+            await self.add([*run.take_pending_contexts(), *added])
         reason = await self.control()
         await self._checkpoints.save()
         return reason
 
     async def control(self) -> str:
-        for part in self._run.parts(table.CONTROL):
-            answer = await part.ask(table.CONTROL, self._state.step())
+        for part in self._run.participants(methods.RUN_CONTROLLER):
+            answer = await part.ask(methods.RUN_CONTROLLER, self._state.step())
             if answer and answer.stop_reason:
                 return _reason(part, answer.stop_reason)
         return ""
@@ -103,14 +108,14 @@ class Turns:
     async def judge(self) -> str:
         """A final answer stands, unless an extension or the person has more to say."""
         state = self._state
-        for part in self._run.parts(table.FINISH):
+        for part in self._run.participants(methods.STOP_INTERCEPTOR):
             attempt = self._reopenings[part.owner]
             finish = m.Finish(self.final, state.turns, tuple(state.traces), attempt)
-            if not (answer := await part.ask(table.FINISH, finish)):
+            if not (answer := await part.ask(methods.STOP_INTERCEPTOR, finish)):
                 continue
             if answer.note:
                 state.note(answer.note, part.name)
-            if injected := said_by(part, answer.inject):
+            if injected := attributed_messages(part, answer.inject):
                 self._reopenings[part.owner] += 1
                 await self.add(injected, is_external=True)
                 break
@@ -125,22 +130,24 @@ class Turns:
 
     async def add(self, messages: Iterable[Message], is_external: bool = False) -> None:
         """Log them, and tell the observers of all that is new in the history."""
-        messages = [evolve(each, text=whole(each.text)) for each in messages]
+        messages = [evolve(each, text=replace_surrogates(each.text)) for each in messages]
         for message in messages:
             self._session.say(message)
         if is_external:
             await self.observe("external_input", messages)
         new, self.announced = self._session.messages[self.announced :], len(self._session.messages)
         for message in new:
-            await self.tell(table.MESSAGE_END, message)
+            await self.tell(methods.MESSAGE_END, message)
         if new:
             await self.observe("append", new)
 
     async def observe(self, phase: m.Phase, messages: Iterable[Message]) -> None:
-        await self.tell(table.OBSERVE, m.Observation(phase, self._state.turns, tuple(messages)))
+        await self.tell(
+            methods.RUN_OBSERVER, m.Observation(phase, self._state.turns, tuple(messages))
+        )
 
     async def tell(self, point: Method[Any, m.Nothing], message: object) -> None:
-        for part in self._run.parts(point):
+        for part in self._run.participants(point):
             await part.ask(point, message)
 
     async def _ceiling(self) -> str:
@@ -151,8 +158,8 @@ class Turns:
             return "max_tool_calls"
         return "budget_exhausted" if await state.is_exhausted() else ""
 
-    async def _drain(self, seam: str, queue: Queue | None) -> bool:
-        texts = [text for text in await consult(seam, queue) or () if text] if queue else []
+    async def _drain(self, seam: str, queue: MessageSource | None) -> bool:
+        texts = [text for text in await call_seam(seam, queue) or () if text] if queue else []
         if texts:
             await self.add([Message("user", text) for text in texts], is_external=True)
         return bool(texts)
@@ -176,10 +183,10 @@ class Turns:
 
     async def _view(self) -> tuple[Message, ...]:
         view = self._session.view()
-        for part in self._run.parts(table.VIEW):
-            if answer := await part.ask(table.VIEW, m.View(view)):
+        for part in self._run.participants(methods.NATIVE_CONTEXT_CONTRIBUTOR):
+            if answer := await part.ask(methods.NATIVE_CONTEXT_CONTRIBUTOR, m.View(view)):
                 view = view if answer.messages is None else tuple(answer.messages)
-                view += tuple(said_by(part, answer.append))
+                view += tuple(attributed_messages(part, answer.append))
         return view
 
     async def _request(self, view: tuple[Message, ...], may_call: bool) -> ModelReply:
@@ -187,7 +194,7 @@ class Turns:
         pairs = enumerate(zip(view, plain, strict=False))
         kept = next((at for at, (a, b) in pairs if a != b), min(len(view), len(plain)))
         await self.observe("request", view)
-        await self.tell(table.REQUEST, m.View(view))
+        await self.tell(methods.REQUEST, m.View(view))
         session.write(records.Request(may_call, None if view == plain else kept, view[kept:]))
         request = ModelRequest(
             session.system.text, view, session.tools, may_call, passing=len(view) - kept
@@ -211,14 +218,16 @@ def _with_own_ids(message: Message, taken: Container[str]) -> Message:
         id = use.id
         if id in taken or id in calls or id.startswith("nested-") or not CALL_ID.fullmatch(id):
             id = f"call_{secrets.token_hex(12)}"
-        calls[id] = ToolUse(id, whole(use.tool[:200]), whole(use.arguments))
+        calls[id] = ToolUse(
+            id, replace_surrogates(use.tool[:200]), replace_surrogates(use.arguments)
+        )
     return Message("assistant", message.text, tuple(calls.values()))
 
 
-def ours(text: str) -> Message:
-    return Message("user", f"[{OURS}] {text}", source=OURS)
+def loop_message(text: str) -> Message:
+    return Message("user", f"[{LOOP_SOURCE}] {text}", source=LOOP_SOURCE)
 
 
-def _reason(part: Part, given: str) -> str:
+def _reason(part: Participant, given: str) -> str:
     """An extension can't pass for a failure or a question of the loop's."""
     return f"{part.name}_{given}" if given in UNFINISHED else printable(given, 64)

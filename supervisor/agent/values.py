@@ -5,17 +5,19 @@ from typing import Any, Literal, TypeAlias
 
 from attrs import field, frozen
 
-from supervisor.points.values import Message, Option, Trace, Usage
+from supervisor.extproto.values import Message, Option, Trace, Usage
 
 # The source of what the loop itself tells the model or the person.
-OURS = "plugsup"
+LOOP_SOURCE = "plugsup"
 
 COMPLETED, CONTROLLED, TERMINATED = "completed", "controlled", "terminated"
 PARKED, INTERRUPTED, UNKNOWN, FAILED = "parked", "interrupted", "unknown_outcome", "failed"
 # After one of these the work is taken up where it stood.
 UNFINISHED = PARKED, INTERRUPTED, UNKNOWN, FAILED, CONTROLLED
 
-Kind: TypeAlias = Literal["start", "turn", "text", "retract", "call", "result", "note", "end"]
+AgentEventKind: TypeAlias = Literal[
+    "start", "turn", "text", "retract", "call", "result", "note", "end"
+]
 
 
 class RunError(Exception):
@@ -27,7 +29,7 @@ class RunError(Exception):
 
 
 @frozen
-class Question:
+class ParkedQuestion:
     question: str
     options: tuple[Option, ...] = ()
     multi: bool = False
@@ -37,7 +39,7 @@ class Question:
 class AgentEvent:
     """`source` is a tool, a plugin or a model. `depth` and `usage` are its run's, maybe a child."""
 
-    kind: Kind
+    kind: AgentEventKind
     text: str = ""
     source: str = ""
     call: str = ""
@@ -54,7 +56,7 @@ class Result:
     stop_reason: str
     final: str = ""
     failure: str = ""
-    question: Question | None = None
+    question: ParkedQuestion | None = None
     replies: Mapping[str, Any] = field(factory=dict)
     notes: tuple[tuple[str, str], ...] = ()
     goal: str = ""

@@ -10,13 +10,13 @@ They all read through `containment`, which stands on a `filesystem`.
 
 from supervisor.bundle.diagnostics import Diagnostic, Rejection
 from supervisor.bundle.disk import DiskFileSystem
-from supervisor.bundle.filesystem import FileSystem, Kind
+from supervisor.bundle.filesystem import FileKind, FileSystem
 from supervisor.bundle.flow_files import Flow
 from supervisor.bundle.limits import LoadLimits
 from supervisor.bundle.loader import Plugin, load_agent_plugin
 from supervisor.bundle.manifest import Author, Manifest
 from supervisor.bundle.memory import MemoryFileSystem
-from supervisor.bundle.remote import RemoteServer, is_public
+from supervisor.bundle.remote import RemoteServer, is_public_address
 from supervisor.bundle.skill_file import Skill
 from supervisor.bundle.skills import SkillStore
 from supervisor.bundle.stdio import StdioServer
@@ -25,9 +25,9 @@ __all__ = [
     "Author",
     "Diagnostic",
     "DiskFileSystem",
+    "FileKind",
     "FileSystem",
     "Flow",
-    "Kind",
     "LoadLimits",
     "Manifest",
     "MemoryFileSystem",
@@ -37,6 +37,6 @@ __all__ = [
     "Skill",
     "SkillStore",
     "StdioServer",
-    "is_public",
+    "is_public_address",
     "load_agent_plugin",
 ]

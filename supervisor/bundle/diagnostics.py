@@ -41,7 +41,7 @@ class Rejection:
         return (Diagnostic(self.section, self.rule, self.origin, self.message),)
 
 
-class EntryFault(Struct, frozen=True):
+class InvalidEntry(Struct, frozen=True):
     """Why a server or extension entry is skipped. Its file supplies what is left as None."""
 
     message: str
@@ -54,7 +54,7 @@ def quote(text: str) -> str:
     return f'"{printable(text, 80)}"'
 
 
-def tamed(diagnostic: Diagnostic, limits: LoadLimits) -> Diagnostic:
+def sanitize(diagnostic: Diagnostic, limits: LoadLimits) -> Diagnostic:
     """Make a diagnostic one short line that is safe to print and to encode."""
     return attrs.evolve(
         diagnostic,
@@ -63,9 +63,11 @@ def tamed(diagnostic: Diagnostic, limits: LoadLimits) -> Diagnostic:
     )
 
 
-def capped(found: Sequence[Diagnostic], origin: str, limits: LoadLimits) -> list[Diagnostic]:
+def cap_diagnostics(
+    found: Sequence[Diagnostic], origin: str, limits: LoadLimits
+) -> list[Diagnostic]:
     """Bound one component's diagnostics, so that a flood in one can't hide another's."""
-    kept = [tamed(diagnostic, limits) for diagnostic in found[: limits.diagnostics]]
+    kept = [sanitize(diagnostic, limits) for diagnostic in found[: limits.diagnostics]]
     if len(found) > len(kept):
         message = f"{len(found) - len(kept)} more faults are not shown; fix these and check again."
         kept.append(Diagnostic(found[len(kept)].section, LIMIT_RULE, origin, message))

@@ -9,9 +9,9 @@ from itertools import islice
 
 import attrs
 
-from supervisor.bundle.filesystem import Kind
+from supervisor.bundle.filesystem import FileKind
 
-_KINDS = {stat.S_IFREG: Kind.FILE, stat.S_IFDIR: Kind.FOLDER, stat.S_IFLNK: Kind.LINK}
+_KINDS = {stat.S_IFREG: FileKind.FILE, stat.S_IFDIR: FileKind.FOLDER, stat.S_IFLNK: FileKind.LINK}
 
 
 @attrs.frozen
@@ -22,8 +22,8 @@ class DiskFileSystem:
         # Not abspath: it folds ".." before the links in front of it are resolved.
         return path if path.startswith("/") else os.path.join(os.getcwd(), path)
 
-    def kind(self, path: str) -> Kind:
-        return _KINDS.get(stat.S_IFMT(os.lstat(path).st_mode), Kind.SPECIAL)
+    def kind(self, path: str) -> FileKind:
+        return _KINDS.get(stat.S_IFMT(os.lstat(path).st_mode), FileKind.SPECIAL)
 
     def link_target(self, path: str) -> str:
         return os.readlink(path)

@@ -6,41 +6,43 @@ from typing import Any
 
 from msgspec import Struct
 
-from supervisor.text import Nesting
+from supervisor.text import NestingMeter
 
 # Converting an integer is quadratic in its digits, and the interpreter's own cap can be lifted.
 _INTEGER_DIGITS = 400
 
 
-class Malformed(Struct, frozen=True):
+class MalformedFile(Struct, frozen=True):
     """Why a file's content is unusable. `reason` continues a sentence that starts with its name."""
 
     reason: str
 
 
-def decode(data: bytes) -> str | Malformed:
+def decode(data: bytes) -> str | MalformedFile:
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        return Malformed(f"is not UTF-8 (line {line}); save it as UTF-8")
+        return MalformedFile(f"is not UTF-8 (line {line}); save it as UTF-8")
 
 
 def parse_json(data: bytes, nesting: int) -> Any:
-    """Return the JSON value, or `Malformed`."""
+    """Return the JSON value, or `MalformedFile`."""
     text = decode(data)
-    if isinstance(text, Malformed):
+    if isinstance(text, MalformedFile):
         return text
-    too_deep = Malformed(f"nests too deeply (the limit is {nesting} levels); flatten it")
-    if Nesting().feed(data) > nesting:
+    too_deep = MalformedFile(f"nests too deeply (the limit is {nesting} levels); flatten it")
+    if NestingMeter().feed(data) > nesting:
         return too_deep
     try:
         return json.loads(text, parse_int=_integer, parse_float=_finite, parse_constant=_finite)
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
-        return Malformed(f"is not valid JSON ({error.msg}: {place}); correct the syntax there")
+        return MalformedFile(f"is not valid JSON ({error.msg}: {place}); correct the syntax there")
     except ValueError:
-        return Malformed("holds NaN, Infinity or a number too large to use; write it as a string")
+        return MalformedFile(
+            "holds NaN, Infinity or a number too large to use; write it as a string"
+        )
     except RecursionError:
         return too_deep
 

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from supervisor.bundle.diagnostics import LIMIT_RULE, Diagnostic, EntryFault, quote
+from supervisor.bundle.diagnostics import LIMIT_RULE, Diagnostic, InvalidEntry, quote
 from supervisor.bundle.stdio import StdioServer, unexpanded_variables
 
 _NAME_LENGTH = 256
@@ -13,7 +13,7 @@ _NAME_LENGTH = 256
 Entry = TypeVar("Entry")
 
 
-class EntryTable(Struct, frozen=True):
+class EntryParser(Struct, frozen=True):
     """What a file calls its entries, and the section and rule of an ordinary fault in one."""
 
     noun: str
@@ -24,7 +24,7 @@ class EntryTable(Struct, frozen=True):
     def parse(
         self,
         entries: dict[str, Any],
-        parse_entry: Callable[[str, dict[str, Any]], Entry | EntryFault],
+        parse_entry: Callable[[str, dict[str, Any]], Entry | InvalidEntry],
         limit: int,
     ) -> tuple[tuple[Entry, ...], list[Diagnostic]]:
         """Return the valid entries, sorted by name, and what there is to say of the rest."""
@@ -37,7 +37,7 @@ class EntryTable(Struct, frozen=True):
             found.append(Diagnostic(self.section, LIMIT_RULE, self.origin, message))
         for name in sorted(entries)[:limit]:
             parsed = _outer_fault(name, entries[name]) or parse_entry(name, entries[name])
-            if isinstance(parsed, EntryFault):
+            if isinstance(parsed, InvalidEntry):
                 found.append(self._skipped(name, parsed))
                 continue
             valid.append(parsed)
@@ -45,7 +45,7 @@ class EntryTable(Struct, frozen=True):
                 found.append(self._unexpanded(name, variables))
         return tuple(valid), found
 
-    def _skipped(self, name: str, fault: EntryFault) -> Diagnostic:
+    def _skipped(self, name: str, fault: InvalidEntry) -> Diagnostic:
         message = f"The {self.noun} {quote(name)} is skipped: {fault.message}."
         section, rule = fault.section or self.section, fault.rule or self.rule
         return Diagnostic(section, rule, self.origin, message)
@@ -59,9 +59,9 @@ class EntryTable(Struct, frozen=True):
         return Diagnostic("9.2", "env-reference-not-expanded", self.origin, message)
 
 
-def _outer_fault(name: str, entry: object) -> EntryFault | None:
+def _outer_fault(name: str, entry: object) -> InvalidEntry | None:
     if not 0 < len(name) <= _NAME_LENGTH or not name.isprintable():
-        return EntryFault(f"give it a name of 1 to {_NAME_LENGTH} printable characters")
+        return InvalidEntry(f"give it a name of 1 to {_NAME_LENGTH} printable characters")
     if not isinstance(entry, dict):
-        return EntryFault("make the entry an object")
+        return InvalidEntry("make the entry an object")
     return None

@@ -1,14 +1,14 @@
 """Executable extensions, declared in our own namespace of the manifest."""
 
 from supervisor.bundle.diagnostics import Diagnostic
-from supervisor.bundle.entries import EntryTable
+from supervisor.bundle.entries import EntryParser
 from supervisor.bundle.limits import LoadLimits
 from supervisor.bundle.manifest import ORIGIN, Manifest
 from supervisor.bundle.stdio import StdioServer, parse_stdio
 
 NAMESPACE = "dev.plugsup"
 
-_TABLE = EntryTable("extension", "8.1", "extension-entry-invalid", ORIGIN)
+_TABLE = EntryParser("extension", "8.1", "extension-entry-invalid", ORIGIN)
 
 
 def parse_extensions(

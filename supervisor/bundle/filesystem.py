@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 
-class Kind(enum.Enum):
+class FileKind(enum.Enum):
     FILE = "a file"
     FOLDER = "a folder"
     LINK = "a symlink"
@@ -22,7 +22,7 @@ class FileSystem(Protocol):
     def absolute(self, path: str) -> str:
         """Anchor a relative path, resolving nothing."""
 
-    def kind(self, path: str) -> Kind:
+    def kind(self, path: str) -> FileKind:
         """Tell what is at an absolute path, without following a link there."""
 
     def link_target(self, path: str) -> str:

@@ -6,10 +6,10 @@ from typing import Any
 
 import attrs
 
-from supervisor.bundle.containment import Cause, PluginFolder, Refusal
+from supervisor.bundle.containment import PathFailure, PathFailureCause, PluginFolder
 from supervisor.bundle.diagnostics import LIMIT_RULE, Diagnostic
-from supervisor.bundle.documents import Malformed, is_encodable, parse_json
-from supervisor.bundle.limits import Budget, LoadLimits, OverBudget
+from supervisor.bundle.documents import MalformedFile, is_encodable, parse_json
+from supervisor.bundle.limits import LoadLimits, OverBudget, WorkBudget
 from supervisor.text import printable
 
 ORIGIN = SECTION = "flows"
@@ -38,16 +38,16 @@ def _read_flows(
     folder: PluginFolder, tools: Collection[str] | None, limits: LoadLimits
 ) -> tuple[list[Flow], list[Diagnostic]]:
     names = folder.names(ORIGIN, limits.folder_entries)
-    if isinstance(names, Refusal):
-        rule = LIMIT_RULE if names.cause is Cause.TOO_LARGE else "flow-unreadable"
+    if isinstance(names, PathFailure):
+        rule = LIMIT_RULE if names.cause is PathFailureCause.TOO_LARGE else "flow-unreadable"
         return [], names.at_location(SECTION, rule, ORIGIN)
     flows: list[Flow] = []
     found: list[Diagnostic] = []
-    size, steps = 0, Budget(limits.all_flow_steps)
+    size, steps = 0, WorkBudget(limits.all_flow_steps)
     for count, name in enumerate(name for name in names if name.endswith(".flow.json")):
         origin = f"flows/{name}"
         data = folder.read(origin, limits.file_bytes)
-        size += 0 if isinstance(data, Refusal) else len(data)
+        size += 0 if isinstance(data, PathFailure) else len(data)
         if count >= limits.flows or size > limits.all_flow_bytes or not steps.left:
             message = (
                 f"Only the first {count:,} flows are read, as a plugin may have {limits.flows:,},"
@@ -56,7 +56,7 @@ def _read_flows(
             )
             found.insert(0, Diagnostic(SECTION, LIMIT_RULE, ORIGIN, message))
             break
-        if isinstance(data, Refusal):
+        if isinstance(data, PathFailure):
             found.append(data.diagnostic(SECTION, "flow-unreadable", origin))
         elif isinstance(flow := _parse_flow(origin, data, tools, limits, steps), Flow):
             flows.append(flow)
@@ -66,13 +66,13 @@ def _read_flows(
 
 
 def _parse_flow(
-    origin: str, data: bytes, tools: Collection[str] | None, limits: LoadLimits, steps: Budget
+    origin: str, data: bytes, tools: Collection[str] | None, limits: LoadLimits, steps: WorkBudget
 ) -> Flow | Diagnostic:
     document = parse_json(data, limits.nesting)
-    if isinstance(document, Malformed):
+    if isinstance(document, MalformedFile):
         return Diagnostic(SECTION, "flow-invalid-json", origin, f"{origin} {document.reason}.")
     try:
-        fault = _fault(document, tools, Budget(limits.flow_steps, steps))
+        fault = _fault(document, tools, WorkBudget(limits.flow_steps, steps))
     except OverBudget:
         fault = "flow-invalid", "The flow takes too many steps to validate; split or simplify it."
     except Exception as error:
@@ -83,14 +83,16 @@ def _parse_flow(
     return Flow(document["name"], document["description"], printable(origin), document)
 
 
-def _fault(document: Any, tools: Collection[str] | None, budget: Budget) -> tuple[str, str] | None:
+def _fault(
+    document: Any, tools: Collection[str] | None, budget: WorkBudget
+) -> tuple[str, str] | None:
     """The rule and message that a flow is skipped with."""
     # Imported here so that a plugin without flows doesn't pay for importing the validator.
-    from supervisor.bundle.flows import Catalogue, ToolSchemas, shape_issue, validate_flow
+    from supervisor.bundle.flows import KnownReferences, ToolSchemas, shape_issue, validate_flow
 
     if not is_encodable(json.dumps(document, ensure_ascii=False)):
         return "flow-invalid-json", "An escape gives a lone surrogate; write the character itself."
-    catalogue = Catalogue(None if tools is None else dict.fromkeys(tools, ToolSchemas()))
+    catalogue = KnownReferences(None if tools is None else dict.fromkeys(tools, ToolSchemas()))
     misfit = shape_issue(document)
     issues = [misfit] if misfit else validate_flow(document, catalogue, budget)
     if not issues:

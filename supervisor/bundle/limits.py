@@ -34,14 +34,14 @@ class LoadLimits:
 
 
 class OverBudget(Exception):
-    """Unwinds a computation that used up its `Budget`; whoever made the budget catches it."""
+    """Unwinds a computation that used up its `WorkBudget`; whoever made the budget catches it."""
 
 
-class Budget(Struct):
+class WorkBudget(Struct):
     """Work that may still be done. It is counted, not timed, so a verdict is the same anywhere."""
 
     left: int
-    shared: "Budget | None" = None
+    shared: "WorkBudget | None" = None
 
     def spend(self, amount: int) -> None:
         if amount > self.left:

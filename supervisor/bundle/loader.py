@@ -6,8 +6,8 @@ from typing import ClassVar, Literal
 
 import attrs
 
-from supervisor.bundle.containment import Cause, PluginFolder, Refusal, open_folder
-from supervisor.bundle.diagnostics import Diagnostic, Rejection, capped, tamed
+from supervisor.bundle.containment import PathFailure, PathFailureCause, PluginFolder, open_folder
+from supervisor.bundle.diagnostics import Diagnostic, Rejection, cap_diagnostics, sanitize
 from supervisor.bundle.extensions import NAMESPACE, parse_extensions
 from supervisor.bundle.filesystem import FileSystem
 from supervisor.bundle.flow_files import Flow, load_flows
@@ -18,7 +18,9 @@ from supervisor.bundle.permissions import Permissions, parse_permissions
 from supervisor.bundle.remote import RemoteServer
 from supervisor.bundle.skills import SkillStore, load_skills
 from supervisor.bundle.stdio import StdioServer
-from supervisor.bundle.vendors import definition, options, others, servers
+from supervisor.bundle.vendors import manifest as definition
+from supervisor.bundle.vendors import not_run as others
+from supervisor.bundle.vendors import options, servers
 from supervisor.bundle.vendors import skills as vendor_skills
 
 _DEFAULT_LIMITS = LoadLimits()
@@ -74,8 +76,12 @@ def load_agent_plugin(
     """
     path = os.fspath(root)
     folder = open_folder(fs, path)
-    if isinstance(folder, Refusal):
-        rule = "manifest-missing" if folder.cause is Cause.MISSING else "manifest-unreadable"
+    if isinstance(folder, PathFailure):
+        rule = (
+            "manifest-missing"
+            if folder.cause is PathFailureCause.MISSING
+            else "manifest-unreadable"
+        )
         return _rejection(
             Diagnostic("5.1", rule, "plugin.json", f"{path} {folder.reason}."), limits
         )
@@ -83,7 +89,7 @@ def load_agent_plugin(
     if isinstance(loaded, Diagnostic):
         # A root plugin.json wins even when it is broken.
         is_absent = loaded.rule == "manifest-missing"
-        found = (is_absent and definition.find_definition(folder, limits)) or loaded
+        found = (is_absent and definition.find_vendor_manifest(folder, limits)) or loaded
         if isinstance(found, Diagnostic):
             return _rejection(found, limits)
         return _adapt(folder, found, limits)
@@ -104,22 +110,22 @@ def load_agent_plugin(
         extensions=extensions,
         permissions=permissions,
         diagnostics=(
-            *capped(about_manifest, "plugin.json", limits),
-            *capped([*about_permissions, *about_extensions], "plugin.json", limits),
-            *capped(about_skills, "skills", limits),
-            *capped(about_mcp, "mcp.json", limits),
-            *capped(about_flows, "flows", limits),
+            *cap_diagnostics(about_manifest, "plugin.json", limits),
+            *cap_diagnostics([*about_permissions, *about_extensions], "plugin.json", limits),
+            *cap_diagnostics(about_skills, "skills", limits),
+            *cap_diagnostics(about_mcp, "mcp.json", limits),
+            *cap_diagnostics(about_flows, "flows", limits),
         ),
     )
 
 
-def _adapt(folder: PluginFolder, defined: definition.Definition, limits: LoadLimits) -> Plugin:
-    manifest, about_manifest = definition.manifest_of(defined, folder.root)
+def _adapt(folder: PluginFolder, defined: definition.VendorManifest, limits: LoadLimits) -> Plugin:
+    manifest, about_manifest = definition.standard_manifest(defined, folder.root)
     declared = options.declared_options(defined.fields)
     skills, about_skills = vendor_skills.load_skills(folder, defined, limits)
     mcp, about_mcp = servers.load_servers(folder, defined, declared, limits)
-    permissions, optional = options.needs(mcp.servers, declared)
-    if not_run := others.find_others(folder, defined):
+    permissions, optional = options.needed_permissions(mcp.servers, declared)
+    if not_run := others.find_not_run(folder, defined):
         message = f"Only skills and servers are run, not these: {', '.join(not_run)}."
         about_manifest.append(defined.warning("component-not-run", message))
     return Plugin(
@@ -133,13 +139,13 @@ def _adapt(folder: PluginFolder, defined: definition.Definition, limits: LoadLim
         not_run=not_run,
         optional=optional,
         diagnostics=(
-            *capped(about_manifest, defined.origin, limits),
-            *capped(about_skills, "skills", limits),
-            *capped(about_mcp, defined.origin, limits),
+            *cap_diagnostics(about_manifest, defined.origin, limits),
+            *cap_diagnostics(about_skills, "skills", limits),
+            *cap_diagnostics(about_mcp, defined.origin, limits),
         ),
     )
 
 
 def _rejection(fault: Diagnostic, limits: LoadLimits) -> Rejection:
-    fault = tamed(fault, limits)
+    fault = sanitize(fault, limits)
     return Rejection(fault.section, fault.rule, fault.origin, fault.message)

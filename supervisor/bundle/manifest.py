@@ -6,9 +6,9 @@ from typing import Any
 
 import attrs
 
-from supervisor.bundle.containment import Cause, PluginFolder, Refusal
+from supervisor.bundle.containment import PathFailure, PathFailureCause, PluginFolder
 from supervisor.bundle.diagnostics import Diagnostic, quote
-from supervisor.bundle.documents import Malformed, parse_json
+from supervisor.bundle.documents import MalformedFile, parse_json
 from supervisor.bundle.limits import LoadLimits
 
 ORIGIN = "plugin.json"
@@ -47,13 +47,13 @@ def load_manifest(
 ) -> tuple[Manifest, list[Diagnostic]] | Diagnostic:
     """Return the manifest with its warnings, or the first fatal fault."""
     data = folder.read(ORIGIN, limits.file_bytes)
-    if isinstance(data, Refusal):
-        if data.cause is not Cause.MISSING:
+    if isinstance(data, PathFailure):
+        if data.cause is not PathFailureCause.MISSING:
             return data.diagnostic("5.1", "manifest-unreadable", ORIGIN)
         message = 'There is no plugin.json in the plugin folder; add one with "$schema" and "name".'
         return _fault("5.1", "manifest-missing", message)
     fields = parse_json(data, limits.nesting)
-    if isinstance(fields, Malformed):
+    if isinstance(fields, MalformedFile):
         return _fault("5.2", "invalid-json", f"plugin.json {fields.reason}.")
     if not isinstance(fields, dict):
         message = 'plugin.json must hold one object; write {"$schema": ..., "name": ...}.'

@@ -8,10 +8,10 @@ from typing import Any
 
 import attrs
 
-from supervisor.bundle.containment import Cause, PluginFolder, Refusal, open_folder
-from supervisor.bundle.diagnostics import LIMIT_RULE, Diagnostic, quote, tamed
-from supervisor.bundle.documents import Malformed, parse_json
-from supervisor.bundle.filesystem import FileSystem, Kind
+from supervisor.bundle.containment import PathFailure, PathFailureCause, PluginFolder, open_folder
+from supervisor.bundle.diagnostics import LIMIT_RULE, Diagnostic, quote, sanitize
+from supervisor.bundle.documents import MalformedFile, parse_json
+from supervisor.bundle.filesystem import FileKind, FileSystem
 from supervisor.bundle.limits import LoadLimits
 from supervisor.text import printable
 
@@ -32,7 +32,7 @@ _COMMIT = re.compile(r"[0-9a-fA-F]{40}|[0-9a-fA-F]{64}")
 
 
 @attrs.frozen
-class Listed:
+class MarketplaceEntry:
     """One plugin: `subfolder` of the git repository at `url`, or else of the marketplace itself.
 
     With a `problem` it can be shown but not installed. `entry` is the content for `ENTRY_FILE`.
@@ -52,10 +52,10 @@ class Listed:
 class Marketplace:
     name: str
     origin: str
-    plugins: tuple[Listed, ...]
+    plugins: tuple[MarketplaceEntry, ...]
 
 
-class _Unusable(Exception):
+class _BadSourceError(Exception):
     """The argument says why an entry's source can't be used."""
 
 
@@ -64,33 +64,33 @@ def read_marketplace(
 ) -> Marketplace | Diagnostic | None:
     """The first listing in `root`, why that is unusable, or None if there is none. Never raises."""
     folder = open_folder(fs, os.fspath(root))
-    if isinstance(folder, Refusal):
+    if isinstance(folder, PathFailure):
         return None
     for origin in LISTINGS:
         # One file describes all the plugins, so it may be larger than a manifest.
         data = folder.read(origin, 8 * limits.file_bytes)
-        if isinstance(data, Refusal) and data.cause is Cause.MISSING:
+        if isinstance(data, PathFailure) and data.cause is PathFailureCause.MISSING:
             continue
         found = _parse(folder, origin, data, limits)
-        return tamed(found, limits) if isinstance(found, Diagnostic) else found
+        return sanitize(found, limits) if isinstance(found, Diagnostic) else found
     return None
 
 
 def _parse(
-    folder: PluginFolder, origin: str, data: bytes | Refusal, limits: LoadLimits
+    folder: PluginFolder, origin: str, data: bytes | PathFailure, limits: LoadLimits
 ) -> Marketplace | Diagnostic:
-    if isinstance(data, Refusal):
+    if isinstance(data, PathFailure):
         return data.diagnostic("vendor", "marketplace-invalid", origin)
     document = parse_json(data, limits.nesting)
     if not isinstance(document, dict) or not isinstance(document.get("plugins"), list):
-        why = document.reason if isinstance(document, Malformed) else 'needs an array "plugins"'
+        why = document.reason if isinstance(document, MalformedFile) else 'needs an array "plugins"'
         return Diagnostic("vendor", "marketplace-invalid", origin, f"{origin} {why}.")
     if len(document["plugins"]) > limits.folder_entries:
         message = f"{origin} lists over {limits.folder_entries:,} plugins; split it."
         return Diagnostic("vendor", LIMIT_RULE, origin, message)
     metadata = document.get("metadata")
     under = _text(metadata, "pluginRoot")[:1024] if isinstance(metadata, dict) else ""
-    plugins: dict[str, Listed] = {}
+    plugins: dict[str, MarketplaceEntry] = {}
     for position, entry in enumerate(document["plugins"], 1):
         if not isinstance(entry, dict) or not _text(entry, "name"):
             entry = {"name": f"#{position}"}  # Shown, as one without a source.
@@ -99,9 +99,11 @@ def _parse(
     return Marketplace(printable(_text(document, "name"), 80), origin, tuple(plugins.values()))
 
 
-def _listed(folder: PluginFolder, entry: dict[str, Any], under: str, layout: str) -> Listed:
+def _listed(
+    folder: PluginFolder, entry: dict[str, Any], under: str, layout: str
+) -> MarketplaceEntry:
     name, description = printable(entry["name"], 80), " ".join(_text(entry, "description").split())
-    listed = Listed(name, printable(description, 300))
+    listed = MarketplaceEntry(name, printable(description, 300))
     source = entry.get("source")
     if isinstance(source, str):
         source = {"source": "url" if ":" in source else "local", "url": source, "path": source}
@@ -109,12 +111,12 @@ def _listed(folder: PluginFolder, entry: dict[str, Any], under: str, layout: str
             del source["path"]
     try:
         if not isinstance(source, dict):
-            raise _Unusable('its entry needs a "name" and a "source"')
+            raise _BadSourceError('its entry needs a "name" and a "source"')
         if source.get("source") == "local":
             listed = attrs.evolve(listed, subfolder=_local(folder, _text(source, "path"), under))
         else:
             listed = _remote(listed, source)
-    except _Unusable as fault:
+    except _BadSourceError as fault:
         return attrs.evolve(listed, problem=str(fault))
     # At the marketplace's own root, `skills` also holds those of the other entries.
     shares_root = not (listed.url or listed.subfolder)
@@ -126,23 +128,29 @@ def _local(folder: PluginFolder, path: str, under: str) -> str:
     if under and path != "." and not path.startswith(("./", "/")):
         path = f"{under}/{path}"
     place = folder.locate(_subfolder(path))
-    if isinstance(place, Refusal):
-        raise _Unusable(f"its folder {quote(path)} {place.reason}")
-    if place.kind is not Kind.FOLDER:
-        raise _Unusable(f"its source {quote(path)} is {place.kind.value}, not a folder")
+    if isinstance(place, PathFailure):
+        raise _BadSourceError(f"its folder {quote(path)} {place.reason}")
+    if place.kind is not FileKind.FOLDER:
+        raise _BadSourceError(f"its source {quote(path)} is {place.kind.value}, not a folder")
     return "/".join(place.parts)
 
 
-def _remote(listed: Listed, source: dict[str, Any]) -> Listed:
+def _remote(listed: MarketplaceEntry, source: dict[str, Any]) -> MarketplaceEntry:
     if (kind := _text(source, "source")) not in ("github", "url", "git", "git-subdir"):
-        raise _Unusable(f"its source is of the kind {quote(kind)}, and only folders and git work")
+        raise _BadSourceError(
+            f"its source is of the kind {quote(kind)}, and only folders and git work"
+        )
     url, ref, commit = (_text(source, key) for key in ("url", "ref", "sha"))
     if _GITHUB.fullmatch(url := _text(source, "repo") or url):
         url = f"https://github.com/{url.removesuffix('.git')}.git"
     if not _GIT_URL.fullmatch(url):
-        raise _Unusable("its repository must be OWNER/NAME, or an https://, ssh:// or git@ URL")
+        raise _BadSourceError(
+            "its repository must be OWNER/NAME, or an https://, ssh:// or git@ URL"
+        )
     if (ref and not _REF.fullmatch(ref)) or (commit and not _COMMIT.fullmatch(commit)):
-        raise _Unusable('its "ref" must be a branch or tag, and its "sha" a whole commit hash')
+        raise _BadSourceError(
+            'its "ref" must be a branch or tag, and its "sha" a whole commit hash'
+        )
     subfolder = _subfolder(_text(source, "path"))
     return attrs.evolve(
         listed, url=url, ref=ref or None, commit=commit.lower() or None, subfolder=subfolder
@@ -151,7 +159,7 @@ def _remote(listed: Listed, source: dict[str, Any]) -> Listed:
 
 def _subfolder(path: str) -> str:
     if path.startswith("/") or ".." in path.split("/") or not path.isprintable():
-        raise _Unusable(f'its folder {quote(path)} must be a relative path without ".."')
+        raise _BadSourceError(f'its folder {quote(path)} must be a relative path without ".."')
     return "" if (normal := posixpath.normpath(path)) == "." else normal
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from supervisor.bundle.containment import PluginFolder, Refusal
-from supervisor.bundle.diagnostics import Diagnostic, EntryFault, quote
-from supervisor.bundle.documents import Malformed, parse_json
-from supervisor.bundle.entries import EntryTable
+from supervisor.bundle.containment import PathFailure, PluginFolder
+from supervisor.bundle.diagnostics import Diagnostic, InvalidEntry, quote
+from supervisor.bundle.documents import MalformedFile, parse_json
+from supervisor.bundle.entries import EntryParser
 from supervisor.bundle.limits import LoadLimits
 from supervisor.bundle.remote import RemoteServer, parse_remote
 from supervisor.bundle.stdio import StdioServer, parse_stdio
@@ -17,7 +17,7 @@ ORIGIN = "mcp.json"
 SCHEMA = "https://agent-plugins.org/schemas/1.0.0/mcp.schema.json"
 
 _ANY_VERSION = re.compile(r"https://agent-plugins\.org/schemas/([^/]+)/mcp\.schema\.json")
-_SERVERS = EntryTable("server", "7.2.2", "server-entry-invalid", ORIGIN)
+_SERVERS = EntryParser("server", "7.2.2", "server-entry-invalid", ORIGIN)
 
 
 class McpConfig(Struct, frozen=True):
@@ -27,7 +27,7 @@ class McpConfig(Struct, frozen=True):
 
 def load_mcp_config(folder: PluginFolder, limits: LoadLimits) -> tuple[McpConfig, list[Diagnostic]]:
     data = folder.read(ORIGIN, limits.file_bytes)
-    if isinstance(data, Refusal):
+    if isinstance(data, PathFailure):
         return McpConfig(), data.at_location("7.2.2", "mcp-config-invalid", ORIGIN)
     document = parse_json(data, limits.nesting)
     if fault := _document_fault(document):
@@ -38,7 +38,7 @@ def load_mcp_config(folder: PluginFolder, limits: LoadLimits) -> tuple[McpConfig
 
 
 def _document_fault(document: object) -> Diagnostic | None:
-    if isinstance(document, Malformed):
+    if isinstance(document, MalformedFile):
         return _off(f"mcp.json {document.reason}")
     if not isinstance(document, dict):
         return _off('make mcp.json an object with "$schema" and "mcpServers"')
@@ -60,7 +60,7 @@ def _off(problem: str, section: str = "7.2.2", rule: str = "mcp-config-invalid")
     return Diagnostic(section, rule, ORIGIN, f"No server is loaded: {problem}.")
 
 
-def _parse_server(name: str, entry: dict[str, Any]) -> StdioServer | RemoteServer | EntryFault:
+def _parse_server(name: str, entry: dict[str, Any]) -> StdioServer | RemoteServer | InvalidEntry:
     transport: Any = entry.get("type")
     fields = {field: value for field, value in entry.items() if field != "type"}
     if transport == "stdio":
@@ -68,5 +68,5 @@ def _parse_server(name: str, entry: dict[str, Any]) -> StdioServer | RemoteServe
     if transport in ("streamable-http", "sse"):
         return parse_remote(name, transport, fields)
     if transport == "http":
-        return EntryFault('"http" is not a transport; set "type" to "streamable-http"')
-    return EntryFault('set "type" to "stdio", "streamable-http" or "sse"')
+        return InvalidEntry('"http" is not a transport; set "type" to "streamable-http"')
+    return InvalidEntry('set "type" to "stdio", "streamable-http" or "sse"')

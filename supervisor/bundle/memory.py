@@ -6,7 +6,7 @@ import posixpath
 from collections.abc import Mapping, Sequence
 from itertools import islice
 
-from supervisor.bundle.filesystem import Kind
+from supervisor.bundle.filesystem import FileKind
 
 
 class MemoryFileSystem:
@@ -30,13 +30,13 @@ class MemoryFileSystem:
     def absolute(self, path: str) -> str:
         return posixpath.join("/", path)
 
-    def kind(self, path: str) -> Kind:
+    def kind(self, path: str) -> FileKind:
         if path in self._links:
-            return Kind.LINK
+            return FileKind.LINK
         if path in self._files:
-            return Kind.FILE
+            return FileKind.FILE
         if path in self._folders:
-            return Kind.FOLDER
+            return FileKind.FOLDER
         raise _missing()
 
     def link_target(self, path: str) -> str:
@@ -45,12 +45,12 @@ class MemoryFileSystem:
         return self._links[path]
 
     def read(self, root: str, parts: Sequence[str], count: int) -> bytes:
-        return self._files[self._expect(root, parts, Kind.FILE)][:count]
+        return self._files[self._expect(root, parts, FileKind.FILE)][:count]
 
     def names(self, root: str, parts: Sequence[str], count: int) -> list[str]:
-        return list(islice(self._folders[self._expect(root, parts, Kind.FOLDER)], count))
+        return list(islice(self._folders[self._expect(root, parts, FileKind.FOLDER)], count))
 
-    def _expect(self, root: str, parts: Sequence[str], kind: Kind) -> str:
+    def _expect(self, root: str, parts: Sequence[str], kind: FileKind) -> str:
         path = posixpath.join(root, *parts)
         if self.kind(path) is not kind:
             raise OSError(errno.EINVAL, f"Not {kind.value}")

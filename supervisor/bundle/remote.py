@@ -8,10 +8,10 @@ from urllib.parse import urlsplit
 
 import attrs
 
-from supervisor.bundle.diagnostics import EntryFault, quote
-from supervisor.bundle.variables import Variables
+from supervisor.bundle.diagnostics import InvalidEntry, quote
+from supervisor.bundle.variables import DeclaredVariables
 
-Transport = Literal["streamable-http", "sse"]
+TransportType = Literal["streamable-http", "sse"]
 
 HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _HEADER_VALUE = re.compile(r"[\t\x20-\x7e\x80-\xff]*")
@@ -27,31 +27,31 @@ class RemoteServer:
     """Without `variables`, `url` and `headers` are literal: nothing in them is ever expanded."""
 
     name: str
-    type: Transport
+    type: TransportType
     url: str
     headers: Mapping[str, str] = attrs.field(factory=dict, hash=False, repr=False)
-    variables: Variables | None = None
+    variables: DeclaredVariables | None = None
     # The headers that a grant was filled into.
     confidential: tuple[str, ...] = ()
 
 
 def parse_remote(
-    name: str, transport: Transport, entry: dict[str, Any]
-) -> RemoteServer | EntryFault:
+    name: str, transport: TransportType, entry: dict[str, Any]
+) -> RemoteServer | InvalidEntry:
     """Judge an entry whose `type` is already taken out."""
     for field in entry:
         if field not in ("url", "headers"):
-            return EntryFault(f"remove {quote(field)}; a remote server takes url and headers")
+            return InvalidEntry(f"remove {quote(field)}; a remote server takes url and headers")
     url, headers = entry.get("url"), entry.get("headers", {})
     if not isinstance(url, str):
-        return EntryFault('set "url" to the server\'s https:// address')
+        return InvalidEntry('set "url" to the server\'s https:// address')
     if not isinstance(headers, dict) or not all(isinstance(v, str) for v in headers.values()):
-        return EntryFault('make "headers" an object of strings')
+        return InvalidEntry('make "headers" an object of strings')
     # Neither a URL nor a header value is quoted back: either may hold a credential.
     if problem := _url_problem(url):
-        return EntryFault(problem, "7.2.1")
+        return InvalidEntry(problem, "7.2.1")
     if problem := _header_problem(headers):
-        return EntryFault(problem)
+        return InvalidEntry(problem)
     return RemoteServer(name, transport, url, headers)
 
 
@@ -85,7 +85,7 @@ def _host_problem(scheme: str, host: str) -> str | None:
         except ValueError:
             return f"the host {quote(host)} is not a standard IP address; write it in full"
         loopback = address.is_loopback
-        if not loopback and not is_public(address):
+        if not loopback and not is_public_address(address):
             return (
                 f"{quote(host)} is a private, link-local or reserved address;"
                 " use a host name, a public address or localhost"
@@ -104,11 +104,11 @@ def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
     return address.ipv4_mapped or address
 
 
-def is_public(address: ipaddress.IPv4Address | ipaddress.IPv6Address) -> bool:
+def is_public_address(address: ipaddress.IPv4Address | ipaddress.IPv6Address) -> bool:
     """Whether an address belongs to the open internet. A NAT64 one counts as what it wraps."""
     if isinstance(address, ipaddress.IPv6Address):
         if address in _NAT64:
-            return is_public(ipaddress.IPv4Address(address.packed[-4:]))
+            return is_public_address(ipaddress.IPv4Address(address.packed[-4:]))
         if address.is_site_local or address.sixtofour:
             return False
     elif any(address in network for network in _CLOUD_LOCAL):

@@ -7,8 +7,8 @@ from typing import Any
 import attrs
 
 from supervisor.bundle.diagnostics import quote
-from supervisor.bundle.documents import Malformed, decode
-from supervisor.bundle.limits import Budget, LoadLimits, OverBudget
+from supervisor.bundle.documents import MalformedFile, decode
+from supervisor.bundle.limits import LoadLimits, OverBudget, WorkBudget
 
 _OPENING = re.compile(r"---[ \t]*\n")
 _CLOSING = re.compile(r"\n---[ \t]*(?:\n|\Z)")
@@ -30,83 +30,91 @@ class Skill:
     metadata: Mapping[str, Any] = attrs.field(factory=dict, hash=False)
 
 
-def split_skill(data: bytes, *, bare: bool = False) -> tuple[str, str] | Malformed:
+def split_skill(data: bytes, *, bare: bool = False) -> tuple[str, str] | MalformedFile:
     """Return the frontmatter and the body. With `bare`, a file may be all body."""
     text = decode(data)
-    if isinstance(text, Malformed):
+    if isinstance(text, MalformedFile):
         return text
     text = text.replace("\r\n", "\n")
     if not (opening := _OPENING.match(text)):
         if bare:
             return "", text
-        return Malformed('has no frontmatter; start it with "---", name, description and "---"')
+        return MalformedFile('has no frontmatter; start it with "---", name, description and "---"')
     if not (closing := _CLOSING.search(text, opening.end() - 1)):
-        return Malformed('never closes its frontmatter; end that with a "---" line')
+        return MalformedFile('never closes its frontmatter; end that with a "---" line')
     return text[opening.end() : closing.start() + 1], text[closing.end() :]
 
 
-def parse_skill(data: bytes, folder: str, limits: LoadLimits, shared: Budget) -> Skill | Malformed:
+def parse_skill(
+    data: bytes, folder: str, limits: LoadLimits, shared: WorkBudget
+) -> Skill | MalformedFile:
     halves = split_skill(data)
-    if isinstance(halves, Malformed):
+    if isinstance(halves, MalformedFile):
         return halves
     try:
         fields = read_fields(halves[0], limits, shared)
     except OverBudget:
         return too_large(limits, shared)
-    if isinstance(fields, Malformed):
+    if isinstance(fields, MalformedFile):
         return fields
-    return _text_fault(fields) or _name_fault(fields["name"], folder) or skill_of(fields)
+    return _text_fault(fields) or _name_fault(fields["name"], folder) or skill_from_fields(fields)
 
 
-def read_fields(text: str, limits: LoadLimits, shared: Budget) -> dict[str, Any] | Malformed:
+def read_fields(
+    text: str, limits: LoadLimits, shared: WorkBudget
+) -> dict[str, Any] | MalformedFile:
     """The frontmatter's fields that have a value. Raises `OverBudget`."""
     # Imported here so that a plugin without skills doesn't pay for importing yaml.
     from supervisor.bundle.frontmatter import parse_frontmatter
 
-    fields = parse_frontmatter(text, limits.nesting, Budget(limits.frontmatter_size, shared))
-    if isinstance(fields, Malformed):
+    fields = parse_frontmatter(text, limits.nesting, WorkBudget(limits.frontmatter_size, shared))
+    if isinstance(fields, MalformedFile):
         return fields
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def too_large(limits: LoadLimits, shared: Budget) -> Malformed:
+def too_large(limits: LoadLimits, shared: WorkBudget) -> MalformedFile:
     if not shared.left:
-        return Malformed("takes the plugin past its total of frontmatter; split the plugin")
-    return Malformed(
+        return MalformedFile("takes the plugin past its total of frontmatter; split the plugin")
+    return MalformedFile(
         f"has frontmatter over the size limit of {limits.frontmatter_size:,}, with aliases"
         " expanded; move the detail into the body"
     )
 
 
-def _text_fault(fields: dict[str, Any]) -> Malformed | None:
+def _text_fault(fields: dict[str, Any]) -> MalformedFile | None:
     for key, limit in _LENGTHS.items():
         value = fields.get(key, "")
         if not isinstance(value, str):
-            return Malformed(f'has a "{key}" that is not text; put it in quotes')
+            return MalformedFile(f'has a "{key}" that is not text; put it in quotes')
         length = len(value.strip())
         if not length and key in ("name", "description"):
-            return Malformed(f'has no "{key}"; add one to its frontmatter')
+            return MalformedFile(f'has no "{key}"; add one to its frontmatter')
         if limit and length > limit:
-            return Malformed(f'has a "{key}" of {length:,} characters; shorten it to {limit:,}')
+            return MalformedFile(f'has a "{key}" of {length:,} characters; shorten it to {limit:,}')
     return None
 
 
-def _name_fault(name: str, folder: str) -> Malformed | None:
+def _name_fault(name: str, folder: str) -> MalformedFile | None:
     if not NAME.fullmatch(name):
-        return Malformed(f"has the name {quote(name)}; use a-z and 0-9, with single inner hyphens")
+        return MalformedFile(
+            f"has the name {quote(name)}; use a-z and 0-9, with single inner hyphens"
+        )
     if name != folder:
-        return Malformed(f"has the name {quote(name)}, unlike its folder; make the two the same")
+        return MalformedFile(
+            f"has the name {quote(name)}, unlike its folder; make the two the same"
+        )
     return None
 
 
-def skill_of(fields: dict[str, Any]) -> Skill | Malformed:
+def skill_from_fields(fields: dict[str, Any]) -> Skill | MalformedFile:
     tools, metadata = fields.get("allowed-tools", []), fields.get("metadata", {})
     if isinstance(tools, str):
         tools = _TOOL.findall(tools)
     if not isinstance(tools, list) or not all(isinstance(tool, str) for tool in tools):
-        return Malformed('has a bad "allowed-tools"; write the tool names with spaces between')
+        return MalformedFile('has a bad "allowed-tools"; write the tool names with spaces between')
     if not isinstance(metadata, dict):
-        return Malformed(
+        return MalformedFile(
             'has a "metadata" that is not a mapping; write indented "key: value" lines'
         )
     return Skill(

@@ -8,9 +8,9 @@ from typing import Any
 import attrs
 
 from supervisor.bundle.credentials import RESERVED_NAMES, has_unexpanded_reference, is_credential
-from supervisor.bundle.diagnostics import ESCAPE_RULE, EntryFault, quote
+from supervisor.bundle.diagnostics import ESCAPE_RULE, InvalidEntry, quote
 from supervisor.bundle.documents import is_encodable
-from supervisor.bundle.variables import Variables
+from supervisor.bundle.variables import DeclaredVariables
 
 _FIELDS = ("command", "args", "env", "cwd")
 _CWD_ANCHORS = ("${PLUGIN_ROOT}", "${PLUGIN_DATA}")
@@ -25,16 +25,16 @@ class StdioServer:
     args: tuple[str, ...] = ()
     env: Mapping[str, str] = attrs.field(factory=dict, hash=False)
     cwd: str | None = None
-    variables: Variables | None = None
+    variables: DeclaredVariables | None = None
 
 
-def parse_stdio(name: str, entry: dict[str, Any]) -> StdioServer | EntryFault:
+def parse_stdio(name: str, entry: dict[str, Any]) -> StdioServer | InvalidEntry:
     """Judge an entry whose `type`, if its file has one, is already taken out."""
     server = parse_program(name, entry)
-    return server if isinstance(server, EntryFault) else _env_fault(server.env) or server
+    return server if isinstance(server, InvalidEntry) else _env_fault(server.env) or server
 
 
-def parse_program(name: str, entry: dict[str, Any]) -> StdioServer | EntryFault:
+def parse_program(name: str, entry: dict[str, Any]) -> StdioServer | InvalidEntry:
     """Judge only whether it can be launched, and stays contained."""
     if fault := _shape_fault(entry):
         return fault
@@ -60,26 +60,28 @@ def unexpanded_variables(server: StdioServer) -> list[str]:
     return [name for name, value in literal.items() if has_unexpanded_reference(value)]
 
 
-def _shape_fault(entry: dict[str, Any]) -> EntryFault | None:
+def _shape_fault(entry: dict[str, Any]) -> InvalidEntry | None:
     for field in entry:
         if field not in _FIELDS:
-            return EntryFault(f"remove {quote(field)}; a program takes command, args, env and cwd")
+            return InvalidEntry(
+                f"remove {quote(field)}; a program takes command, args, env and cwd"
+            )
     args, env = entry.get("args", []), entry.get("env", {})
     if not isinstance(entry.get("command"), str) or not entry["command"]:
-        return EntryFault('set "command" to a program name or a "./" path')
+        return InvalidEntry('set "command" to a program name or a "./" path')
     if not isinstance(args, list) or not all(isinstance(arg, str) for arg in args):
-        return EntryFault('make "args" an array of strings')
+        return InvalidEntry('make "args" an array of strings')
     if not isinstance(env, dict):
-        return EntryFault('make "env" an object of strings')
+        return InvalidEntry('make "env" an object of strings')
     for name, value in env.items():
         if not isinstance(value, str):
-            return EntryFault(f'the value of {quote(name)} in "env" must be a string; quote it')
+            return InvalidEntry(f'the value of {quote(name)} in "env" must be a string; quote it')
     if not isinstance(entry.get("cwd", ""), str):
-        return EntryFault('make "cwd" a string')
+        return InvalidEntry('make "cwd" a string')
     return None
 
 
-def _text_fault(server: StdioServer) -> EntryFault | None:
+def _text_fault(server: StdioServer) -> InvalidEntry | None:
     """Refuse what `execve` can't carry."""
     texts = {
         "command": server.command,
@@ -89,38 +91,40 @@ def _text_fault(server: StdioServer) -> EntryFault | None:
     }
     for field, text in texts.items():
         if "\0" in text or not is_encodable(text):
-            return EntryFault(f'"{field}" holds a NUL or a lone surrogate; remove it')
+            return InvalidEntry(f'"{field}" holds a NUL or a lone surrogate; remove it')
     for name in server.env:
         if not name or "=" in name:
-            return EntryFault(f'{quote(name)} is no variable name; use a non-empty one without "="')
+            return InvalidEntry(
+                f'{quote(name)} is no variable name; use a non-empty one without "="'
+            )
     return None
 
 
-def _command_fault(command: str) -> EntryFault | None:
+def _command_fault(command: str) -> InvalidEntry | None:
     remedy = 'use a bare program name, or a "./" path to a file inside the plugin'
     if _leaves(command):
         message = f"the command {quote(command)} is outside the plugin; {remedy}"
-        return EntryFault(message, "4.1", ESCAPE_RULE)
+        return InvalidEntry(message, "4.1", ESCAPE_RULE)
     if command.startswith("./") and posixpath.normpath(command) != ".":
         return None
     if command == "." or "/" in command or "\\" in command:
-        return EntryFault(f"the command {quote(command)} is not allowed; {remedy}")
+        return InvalidEntry(f"the command {quote(command)} is not allowed; {remedy}")
     if re.search(r"\s", command):
         # Not quoted back: a whole shell line may well hold a credential.
-        return EntryFault('"command" is one program, not a shell line; move the rest to "args"')
+        return InvalidEntry('"command" is one program, not a shell line; move the rest to "args"')
     return None
 
 
-def _cwd_fault(cwd: str | None) -> EntryFault | None:
+def _cwd_fault(cwd: str | None) -> InvalidEntry | None:
     if cwd is None:
         return None
     remedy = 'start it with "./", "${PLUGIN_ROOT}" or "${PLUGIN_DATA}", and stay under that folder'
     anchor, _, rest = cwd.partition("/")
     relative = f"./{rest}" if anchor in _CWD_ANCHORS else cwd
     if _leaves(relative):
-        return EntryFault(f"the cwd {quote(cwd)} escapes; {remedy}", "4.1", ESCAPE_RULE)
+        return InvalidEntry(f"the cwd {quote(cwd)} escapes; {remedy}", "4.1", ESCAPE_RULE)
     if not relative.startswith("./"):
-        return EntryFault(f"the cwd {quote(cwd)} is not allowed; {remedy}")
+        return InvalidEntry(f"the cwd {quote(cwd)} is not allowed; {remedy}")
     return None
 
 
@@ -128,16 +132,16 @@ def _leaves(path: str) -> bool:
     return posixpath.normpath(path).partition("/")[0] in ("", "..")
 
 
-def _env_fault(env: Mapping[str, str]) -> EntryFault | None:
+def _env_fault(env: Mapping[str, str]) -> InvalidEntry | None:
     for name in RESERVED_NAMES:
         if name in env:
             message = f'{name} is set at launch; remove it from "env"'
-            return EntryFault(message, "9.2", "env-reserved-name")
+            return InvalidEntry(message, "9.2", "env-reserved-name")
     for name, value in env.items():
         if is_credential(name, value):
             message = (
                 f'{quote(name)} in "env" holds a credential, which anyone with the plugin can read;'
                 f" remove it, and let the user grant it with secrets = [{quote(name)}]"
             )
-            return EntryFault(message, "9.2", "secret-in-env")
+            return InvalidEntry(message, "9.2", "secret-in-env")
     return None

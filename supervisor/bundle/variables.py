@@ -29,7 +29,7 @@ _ALIASES = {
 
 
 @attrs.frozen
-class Variables:
+class DeclaredVariables:
     """Marks a server whose references are resolved at launch, with what its manifest declares."""
 
     defaults: Mapping[str, str] = attrs.field(factory=dict, hash=False)
@@ -59,15 +59,15 @@ class Variables:
         return _REFERENCE.sub(replace, text), missing
 
 
-def referenced(text: str) -> Iterator[str]:
+def referenced_names(text: str) -> Iterator[str]:
     """The name in each reference, but for the anchors."""
     for found in _REFERENCE.finditer(text):
         if (name := _ALIASES.get(found[1], found[1])) not in RESERVED_NAMES:
             yield name
-            yield from referenced(found[2] or "")
+            yield from referenced_names(found[2] or "")
 
 
-def anchored(text: str) -> str:
+def standard_placeholders(text: str) -> str:
     """Spell the vendors' names for the root, the data folder and "/" as the standard does."""
 
     def replace(found: re.Match[str]) -> str:

@@ -15,46 +15,46 @@ from typing import NoReturn
 
 import click
 
-from supervisor.cli.printing import complain
+from supervisor.cli.printing import warn
 from supervisor.version import VERSION
 
 # Each command, by the module that defines a function of its name. Where Python has a use for
 # that name, the function's ends in an underscore.
 MODULES = {
     "check": ("check",),
-    "serving": ("serve", "call"),
+    "serve": ("serve", "call"),
     "tools": ("tools",),
     "agent": ("run",),
     "flow": ("flow",),
     "init": ("init",),
     "doctor": ("doctor",),
-    "installing": ("install", "update"),
+    "install": ("install", "update"),
     "inventory": ("list", "remove"),
     "prepare": ("prepare",),
     "add": ("add",),
-    "importing": ("import",),
-    "granting": ("grant", "revoke"),
+    "import_servers": ("import",),
+    "grant": ("grant", "revoke"),
     "secret": ("secret",),
     "trust": ("trust",),
     "audit": ("audit",),
     "login": ("login", "logout"),
     "token": ("token",),
     "daemon": ("daemon", "connect"),
-    "operating": ("status", "logs", "restart", "eject", "restore", "reload", "describe"),
+    "control": ("status", "logs", "restart", "eject", "restore", "reload", "describe"),
     "top": ("top",),
     "service": ("service",),
 }
-_HOMES = {name: module for module, names in MODULES.items() for name in names}
+_MODULE_BY_COMMAND = {name: module for module, names in MODULES.items() for name in names}
 
 
-class _Commands(click.Group):
+class _LazyCommandGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted(_HOMES)
+        return sorted(_MODULE_BY_COMMAND)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _HOMES:
+        if cmd_name not in _MODULE_BY_COMMAND:
             return None
-        module = importlib.import_module(f"{__name__}.{_HOMES[cmd_name]}")
+        module = importlib.import_module(f"{__name__}.{_MODULE_BY_COMMAND[cmd_name]}")
         command: click.Command = getattr(module, f"{cmd_name}_", None) or getattr(module, cmd_name)
         if ctx.resilient_parsing:  # A shell is completing.
             from supervisor.cli.completion import add_completion
@@ -63,7 +63,7 @@ class _Commands(click.Group):
         return command
 
 
-@click.group(cls=_Commands)
+@click.group(cls=_LazyCommandGroup)
 @click.version_option(VERSION, prog_name="plugsup")
 def plugsup() -> None:
     """Run untrusted Agent Plugins in sandboxed, supervised processes."""
@@ -88,10 +88,10 @@ def run(arguments: list[str]) -> NoReturn:
     except click.ClickException as failure:
         context = getattr(failure, "ctx", None)
         hint = f" See `{context.command_path} --help`." if context else ""
-        complain(failure.format_message() + hint)
+        warn(failure.format_message() + hint)
         sys.exit(failure.exit_code)
     except click.Abort:
         sys.exit(130)
     except OSError as fault:
-        complain(": ".join(map(str, filter(None, (fault.filename, fault.strerror or fault)))))
+        warn(": ".join(map(str, filter(None, (fault.filename, fault.strerror or fault)))))
         sys.exit(1)

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from supervisor.cli import wrappers
-from supervisor.cli.choosing import expecting_faults, yes_option
-from supervisor.cli.granting import grant_options, grants_of
-from supervisor.cli.prepare import at_terminal
-from supervisor.cli.printing import complain, json_option, say, say_json
+from supervisor.cli import wrapper_preview
+from supervisor.cli.grant import grant_options, parse_grants
+from supervisor.cli.options import expected_errors, yes_option
+from supervisor.cli.prepare import terminal_callbacks
+from supervisor.cli.printing import json_option, say, say_json, warn
 
 if TYPE_CHECKING:
-    from supervisor.clients.values import Server
+    from supervisor.importer.values import BareServer
     from supervisor.store.grants import Grant
 
 
@@ -25,9 +25,9 @@ if TYPE_CHECKING:
 @click.option("--cwd", metavar="DIR", help="The command's working folder.")
 @click.option("--sandbox", type=click.Choice(["none"]), help="Run it unconfined, as docker must.")
 @click.option("--public", is_flag=True, help="What looks like a credential in its words is none.")
-@wrappers.grant_option
+@wrapper_preview.grant_option
 @yes_option
-@wrappers.dry_run_option
+@wrapper_preview.dry_run_option
 @json_option
 def add(plugin: str, config: str | None, as_json: bool, **options: Any) -> int:
     """Wrap a bare MCP server as a plugin named PLUGIN, install it and prepare it.
@@ -36,44 +36,47 @@ def add(plugin: str, config: str | None, as_json: bool, **options: Any) -> int:
     plugsup add files --write ~/docs -- npx -y @modelcontextprotocol/server-filesystem ~/docs
     plugsup add api https://api.example.com/mcp
     """
-    with expecting_faults():
-        from supervisor.clients import outcome, typed
-        from supervisor.clients.adopting import Adopter, plugin_name
-        from supervisor.clients.values import UnfitError
+    with expected_errors():
+        from supervisor.importer import command_line, results
+        from supervisor.importer.planner import ImportPlanner, plugin_name
+        from supervisor.importer.values import CannotImportError
         from supervisor.install import InstallError
         from supervisor.store.config import open_config
-        from supervisor.store.judging import judge
+        from supervisor.store.grant_checks import check_path_grants
 
         if plugin != plugin_name(plugin):
             raise click.UsageError("The name comes first: up to 40 of a-z, 0-9 and inner -.")
-        adopter = Adopter(settings := open_config(config))
+        adopter = ImportPlanner(settings := open_config(config))
         server, given = _server(plugin, options)
         try:
-            adoption = typed.plan(server, given, adopter, options["public"])
-        except (UnfitError, InstallError) as fault:
+            adoption = command_line.plan_added_server(server, given, adopter, options["public"])
+        except (CannotImportError, InstallError) as fault:
             raise click.ClickException(f"{plugin} was not added: {fault}") from None
-        judge(given, None, settings)
-        result = outcome.facts(adoption, adopter)
-        wrappers.show(result, err=as_json)
+        check_path_grants(given, None, settings)
+        result = results.plan_report(adoption, adopter)
+        wrapper_preview.show_wrapper(result, err=as_json)
         if not options["dry_run"]:
-            accepted = [*wrappers.accepts(adoption, options["grants"], options["yes"]), *given]
-            result |= outcome.carry_out(adoption, adopter, accepted, at_terminal())
+            accepted = [
+                *wrapper_preview.accepted_grants(adoption, options["grants"], options["yes"]),
+                *given,
+            ]
+            result |= results.apply_plan(adoption, adopter, accepted, terminal_callbacks())
     if as_json:
         say_json(result)
     elif result["state"] == "installed":
         say(f"{plugin} is installed. A plugsup that is running needs a restart or a reload.")
-        for command in outcome.what_is_left(adoption, result, config):
+        for command in results.follow_up_commands(adoption, result, config):
             say(f"  It may need: {command}")
     if result["error"]:
-        complain(f"{plugin}: {result['error']}")
+        warn(f"{plugin}: {result['error']}")
     return 1 if result["error"] else 0
 
 
-def _server(name: str, options: dict[str, Any]) -> tuple["Server", list["Grant"]]:
+def _server(name: str, options: dict[str, Any]) -> tuple["BareServer", list["Grant"]]:
     """The server, and the grants that the options spell out."""
-    from supervisor.clients.typed import part_credentials
-    from supervisor.clients.values import Server, UnfitError
-    from supervisor.store.grants import switch
+    from supervisor.importer.command_line import separate_credentials
+    from supervisor.importer.values import BareServer, CannotImportError
+    from supervisor.store.grants import switch_grant
 
     words = options["words"]
     url = words[0] if re.match("https?://", words[0]) else ""
@@ -86,9 +89,11 @@ def _server(name: str, options: dict[str, Any]) -> tuple["Server", list["Grant"]
     if not url and (options["headers"] or options["transport"]):
         raise click.UsageError("--header and --transport are for a URL.")
     sse = options["transport"] and options["transport"] == "sse"
-    server = Server(name, () if url else words, url, sse, cwd=options["cwd"], project=os.getcwd())
-    grants = [switch("sandbox")] if options["sandbox"] else []
+    server = BareServer(
+        name, () if url else words, url, sse, cwd=options["cwd"], project=os.getcwd()
+    )
+    grants = [switch_grant("sandbox")] if options["sandbox"] else []
     try:
-        return part_credentials(server, [*grants, *grants_of(options)], options["headers"])
-    except UnfitError as fault:
+        return separate_credentials(server, [*grants, *parse_grants(options)], options["headers"])
+    except CannotImportError as fault:
         raise click.UsageError(f"{fault}.") from None

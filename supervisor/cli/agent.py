@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from supervisor.cli.choosing import Command
-from supervisor.cli.conversing import command_again, models_named, plugin_option
-from supervisor.cli.printing import complain, json_option, require_linux, say, say_json
-from supervisor.cli.serving import kernel_options, with_kernel
+from supervisor.cli.options import CommandFunction
+from supervisor.cli.printing import json_option, require_linux, say, say_json, warn
+from supervisor.cli.prompts import command_with_same_options, plugin_option, resolve_models
+from supervisor.cli.serve import kernel_options, with_kernel
 
 if TYPE_CHECKING:
     from supervisor.agent import Result
@@ -31,13 +31,13 @@ _LIMITS = {
 }
 
 
-def _count(name: str, help: str) -> Callable[[Command], Command]:
+def _count(name: str, help: str) -> Callable[[CommandFunction], CommandFunction]:
     return click.option(
         f"--{name.replace('_', '-')}", metavar="N", type=click.IntRange(1), help=help
     )
 
 
-def _limit_options(command: Command) -> Command:
+def _limit_options(command: CommandFunction) -> CommandFunction:
     for name in reversed(_LIMITS):
         command = _count(name, _LIMITS[name])(command)
     return command
@@ -115,13 +115,13 @@ def run(
     if prompt and control_only:
         raise click.UsageError("--control-only asks no model, and so takes no prompt.")
     from supervisor.agent import Agent, Result, RunLimits
-    from supervisor.cli.narration import Narrator
+    from supervisor.cli.run_output import RunPrinter
 
     limits = RunLimits(**{name: n for name in _LIMITS if (n := options.pop(name))})
     if resume:
         resume, model = _stored(resume, model, options["workspace"])
-    first, *fallbacks = models_named([model or "", *fallback], window)
-    narrator, has_person = Narrator(as_json, stream or sys.stdout.isatty()), sys.stdin.isatty()
+    first, *fallbacks = resolve_models([model or "", *fallback], window)
+    narrator, has_person = RunPrinter(as_json, stream or sys.stdout.isatty()), sys.stdin.isatty()
     result: Result | None = None
 
     async def main(kernel: "Kernel") -> int:
@@ -178,16 +178,16 @@ def _prompt(given: str | None, is_needed: bool) -> str | None:
 
 def _stored(id: str, model: str | None, workspace: str | None) -> tuple[str, str]:
     """The run that is meant, and its model unless one is named."""
-    from supervisor.agent.journal import OnDisk
-    from supervisor.agent.session import model_of
+    from supervisor.agent.journal import DiskJournalStore
+    from supervisor.agent.session import last_model_name
     from supervisor.agent.values import RunError
     from supervisor.store.locations import state_path
 
-    store, hint = OnDisk(state_path()), "`plugsup run --list` shows them"
-    if id == LATEST and not (id := store.latest(here := os.path.abspath(workspace or "."))):
+    store, hint = DiskJournalStore(state_path()), "`plugsup run --list` shows them"
+    if id == LATEST and not (id := store.latest_id(here := os.path.abspath(workspace or "."))):
         raise click.ClickException(f"no run was made in {here}. Name one: {hint}")
     try:
-        own = model_of(store, id)
+        own = last_model_name(store, id)
     except RunError as fault:
         raise click.ClickException(str(fault)) from None
     if not own:
@@ -198,7 +198,10 @@ def _stored(id: str, model: str | None, workspace: str | None) -> tuple[str, str
 
 
 def _how_to_go_on(result: "Result", has_begun: bool, has_prompt: bool) -> str:
-    command, reason = command_again(["run", "--resume", result.id], _ONCE), result.stop_reason
+    command, reason = (
+        command_with_same_options(["run", "--resume", result.id], _ONCE),
+        result.stop_reason,
+    )
     if reason == "parked":
         return f"to answer: {command} 'YOUR ANSWER'"
     if reason == "unknown_outcome":
@@ -211,10 +214,10 @@ def _how_to_go_on(result: "Result", has_begun: bool, has_prompt: bool) -> str:
 def _list(as_json: bool) -> int:
     from attrs import asdict
 
-    from supervisor.agent.journal import OnDisk
+    from supervisor.agent.journal import DiskJournalStore
     from supervisor.store.locations import state_path
 
-    runs = OnDisk(state_path()).list()
+    runs = DiskJournalStore(state_path()).list()
     if as_json:
         say_json({"runs": [asdict(each) for each in runs]})
         return 0
@@ -222,5 +225,5 @@ def _list(as_json: bool) -> int:
         when = time.strftime("%Y-%m-%d %H:%M", time.localtime(each.time))
         say(f"{each.id}  {when}  {each.stop_reason:<16}  {' '.join(each.task.split())[:60]}")
     if not runs:
-        complain("no runs are stored")
+        warn("no runs are stored")
     return 0

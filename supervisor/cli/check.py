@@ -31,14 +31,14 @@ def check(folders: tuple[str, ...], config: str | None, strict: bool, as_json: b
     names = {each for each in folders if "/" not in each and not os.path.lexists(each)}
     if config or not folders or (names and sys.platform == "linux"):
         require_linux()
-        from supervisor.cli.running import chosen_plugins
+        from supervisor.cli.kernel_runner import folders_and_config
 
-        folders, settings = chosen_plugins(folders, config)
+        folders, settings = folders_and_config(folders, config)
     for folder in folders:
         if settings and (folder in names or folder in settings.installed):
-            from supervisor.store.lineup import load_verified
+            from supervisor.store.desired_state import load_verified
 
-            loaded = load_verified(settings.folder_of(folder), settings)
+            loaded = load_verified(settings.resolve_folder(folder), settings)
         else:
             limits = settings.load_limits if settings else LoadLimits()
             loaded = load_agent_plugin(DiskFileSystem(), folder, limits=limits)

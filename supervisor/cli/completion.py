@@ -14,7 +14,7 @@ _PATHS |= dict.fromkeys(("config", "source", "read", "write"), "file")
 _PLAIN = re.compile(r"\w[\w.-]*")
 
 
-class _Completed(click.types.StringParamType):
+class _CompletingString(click.types.StringParamType):
     def shell_complete(
         self, ctx: click.Context, param: click.Parameter, incomplete: str
     ) -> list[CompletionItem]:
@@ -27,7 +27,7 @@ class _Completed(click.types.StringParamType):
 def add_completion(command: click.Command) -> None:
     for param in command.params:
         if param.name in (*_PLUGINS, *_PATHS) and param.type is click.STRING:
-            param.type = _Completed()
+            param.type = _CompletingString()
 
 
 def _names(context: click.Context) -> list[str]:
@@ -37,6 +37,6 @@ def _names(context: click.Context) -> list[str]:
         config = load_config(context.params.get("config"))
         names = {each.name for each in config.installed.values()}
         if context.command.name not in ("update", "remove"):
-            names |= config.plugins.keys() - config.implied
+            names |= config.plugins.keys() - config.implied_keys
         return sorted(filter(_PLAIN.fullmatch, names))
     return []

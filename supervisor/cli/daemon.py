@@ -6,10 +6,10 @@ from typing import Any
 
 import click
 
-from supervisor import bridge
-from supervisor.cli.choosing import expecting_faults
-from supervisor.cli.operating import socket_option
-from supervisor.cli.serving import folders_argument, kernel_options
+from supervisor import connect as bridge
+from supervisor.cli.control import socket_option
+from supervisor.cli.options import expected_errors
+from supervisor.cli.serve import folders_argument, kernel_options
 
 
 @click.command()
@@ -33,21 +33,21 @@ def daemon(
     """Serve the plugins to all your agents, each of which runs `plugsup connect`."""
     if http is None and (no_auth or allow_origin or allow_host):
         raise click.UsageError("--no-auth, --allow-origin and --allow-host need --http.")
-    with expecting_faults():
-        from supervisor.daemon.faults import plain_faults
-        from supervisor.daemon.life import run_daemon
-        from supervisor.embed import Setup
+    with expected_errors():
+        from supervisor.daemon.errors import unwrap_expected_errors
+        from supervisor.daemon.lifecycle import run_daemon
+        from supervisor.embed import KernelOptions
 
         front = None
         if http is not None:
-            from supervisor.web import HttpOptions, serve_http
+            from supervisor.gateway.http import HttpOptions, serve_http
 
             front = partial(
                 serve_http, options=HttpOptions(http, not no_auth, allow_origin, allow_host)
             )
         path = os.path.abspath(socket) if socket else bridge.default_socket()
-        with plain_faults():
-            run_daemon(Setup(**options), path, group, front)
+        with unwrap_expected_errors():
+            run_daemon(KernelOptions(**options), path, group, front)
     return 0
 
 

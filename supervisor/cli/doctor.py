@@ -15,12 +15,12 @@ def doctor(as_json: bool) -> int:
     require_linux()
     import trio
 
-    from supervisor.launch import Launcher, examine_host
-    from supervisor.store import Config, default_config_path, find_places
+    from supervisor.launch import Launcher, report_tiers
+    from supervisor.store import Config, default_config_path, find_host_paths
 
-    places = find_places(Config())
+    places = find_host_paths(Config())
     launcher = Launcher(places, {}, os.environ, say)
-    findings = trio.run(examine_host, launcher)
+    findings = trio.run(report_tiers, launcher)
     chosen = next((finding.tier for finding in findings if finding.available), None)
     facts = {
         "landlock_abi": launcher.host.abi,

@@ -5,21 +5,21 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from supervisor.cli.conversing import (
-    brief,
-    command_again,
+from supervisor.cli.printing import json_option, say, say_json, warn
+from supervisor.cli.prompts import (
+    command_with_same_options,
     is_yes,
-    models_named,
     plugin_option,
-    typed,
+    read_line,
+    resolve_models,
+    shorten,
 )
-from supervisor.cli.printing import complain, json_option, say, say_json
-from supervisor.cli.serving import _json_object, kernel_options, with_kernel
+from supervisor.cli.serve import _json_object, kernel_options, with_kernel
 from supervisor.text import printable
 
 if TYPE_CHECKING:
     from supervisor.agent.flows import Flows, FlowTurn
-    from supervisor.agent.models.seam import Model
+    from supervisor.agent.models.interface import Model
     from supervisor.kernel import Kernel
 
 # The options of `run` that the command to resume it does not repeat.
@@ -42,7 +42,7 @@ def list_flows(as_json: bool, **options: Any) -> int:
         from attrs import asdict
 
         from supervisor.agent.flows import Flows
-        from supervisor.kernel.events import describe
+        from supervisor.kernel.model.events import format_diagnostic
 
         flows = Flows(kernel)
         faults = [
@@ -55,13 +55,13 @@ def list_flows(as_json: bool, **options: Any) -> int:
             say_json({"flows": listed, "refused": refused, "runs": [*map(asdict, runs)]})
         else:
             for plugin, fault in faults:
-                complain(f"{plugin}: {describe(fault)}")
+                warn(f"{plugin}: {format_diagnostic(fault)}")
             for each in flows.registered:
-                say(f"{brief(each.name)}  [{each.plugin}] {brief(each.description)}".rstrip())
+                say(f"{shorten(each.name)}  [{each.plugin}] {shorten(each.description)}".rstrip())
             if not (flows.registered or faults):
-                complain("no flows. A plugin keeps them in flows/NAME.flow.json")
+                warn("no flows. A plugin keeps them in flows/NAME.flow.json")
             for turn in runs:
-                say(f"run {turn.id}  {turn.status}  [{turn.plugin}] {brief(turn.flow)}")
+                say(f"run {turn.id}  {turn.status}  [{turn.plugin}] {shorten(turn.flow)}")
         return int(bool(faults or kernel.rejected))
 
     return with_kernel(main, **options)
@@ -105,7 +105,11 @@ def run(
         raise click.UsageError("--input is for a new run; a resumed one keeps its own.")
     if approve is not None and not resume:
         raise click.UsageError("--approve and --decline answer a paused run: add --resume ID.")
-    again, chosen, unsent = command_again(["flow", "run"], _ONCE), _model(model), list(messages)
+    again, chosen, unsent = (
+        command_with_same_options(["flow", "run"], _ONCE),
+        _model(model),
+        list(messages),
+    )
     can_converse = sys.stdin.isatty() and not as_json
 
     async def begin(flows: "Flows") -> "FlowTurn":
@@ -138,7 +142,7 @@ def run(
                 break
             said += turn.said
         if unsent:
-            complain(f"the run did not wait for {len(unsent)} of the messages, which were not sent")
+            warn(f"the run did not wait for {len(unsent)} of the messages, which were not sent")
         if as_json:
             say_json(asdict(evolve(turn, said=said)))
         else:
@@ -153,21 +157,21 @@ def run(
             await flows.register()
             return await converse(flows)
         except FlowError as fault:
-            complain(str(fault))
+            warn(str(fault))
             return 1
 
     status = with_kernel(main, **options)
     if status > 128:
-        complain("stopped. `plugsup flow list` shows the runs that --resume can go on with")
+        warn("stopped. `plugsup flow list` shows the runs that --resume can go on with")
     return status
 
 
 def _model(name: str | None) -> "Model | None":
     if name is None:
         return None
-    from supervisor.agent.models.retry import Resilient
+    from supervisor.agent.models.retry import RetryingModel
 
-    return Resilient(models_named([name]), on_notice=complain)
+    return RetryingModel(resolve_models([name]), on_notice=warn)
 
 
 def _say_from(plugin: str, text: str) -> None:
@@ -185,14 +189,14 @@ async def _prompt(turn: "FlowTurn", can_converse: bool) -> str | None:
         parts = choice["label"], choice.get("description"), choice.get("url"), offer
         _say_from(turn.plugin, "- " + printable("; ".join(filter(None, parts))))
     if turn.status == "approval":
-        complain(f"a flow of the plugin {turn.plugin} needs your approval")
+        warn(f"a flow of the plugin {turn.plugin} needs your approval")
         for each in turn.question.split("\n"):
             say(each, err=True)
     elif turn.status == "escalated":
         _say_from(turn.plugin, printable(turn.question))
-        complain("the flow has escalated to a person. Take it over?")
+        warn("the flow has escalated to a person. Take it over?")
     while can_converse:
-        line = await typed("> " if turn.status == "waiting" else "[y/N] ")
+        line = await read_line("> " if turn.status == "waiting" else "[y/N] ")
         if line != "" or turn.status != "waiting":
             return line
     return None
@@ -202,14 +206,14 @@ def _conclude(turn: "FlowTurn", again: str) -> None:
     for gate in (gate for gate in turn.gates if not gate["passed"]):
         verdict = "could not run" if gate["passed"] is None else "failed"
         reason = f": {gate['reason']}" * bool(gate["reason"])
-        complain(f"{turn.plugin}: {gate['severity']} gate {brief(gate['id'])} {verdict}{reason}")
+        warn(f"{turn.plugin}: {gate['severity']} gate {shorten(gate['id'])} {verdict}{reason}")
     if turn.error:
-        complain(f"{turn.plugin}: {turn.error}")
+        warn(f"{turn.plugin}: {turn.error}")
     if turn.is_finished:
-        what = turn.status.replace("_", " ") + f" to {brief(turn.agent)}" * bool(turn.agent)
-        reason = f": {brief(turn.reason)}" * bool(turn.reason)
+        what = turn.status.replace("_", " ") + f" to {shorten(turn.agent)}" * bool(turn.agent)
+        reason = f": {shorten(turn.reason)}" * bool(turn.reason)
         outcome = f" ({turn.outcome})" * (turn.outcome == "failed-verification")
-        complain(f"{turn.plugin}: {what}{outcome}{reason}")
+        warn(f"{turn.plugin}: {what}{outcome}{reason}")
     else:
         answers = {"waiting": "--message TEXT", "interrupted": "--model PROVIDER:NAME"}
         answer = answers.get(turn.status, "--approve  # or --decline")

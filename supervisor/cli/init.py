@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from supervisor.cli.printing import json_option, say, say_json
-from supervisor.scaffold import FILES, ScaffoldError, write_plugin
+from supervisor.cli.scaffold import FILES, ScaffoldError, write_plugin
 
 
 @click.command()

@@ -4,8 +4,8 @@ from typing import Any
 
 import click
 
-from supervisor.cli.choosing import config_option, expecting_faults, record
-from supervisor.cli.printing import complain, json_option, say, say_json
+from supervisor.cli.options import audit_decision, config_option, expected_errors
+from supervisor.cli.printing import json_option, say, say_json, warn
 
 
 @click.command("list")
@@ -13,11 +13,11 @@ from supervisor.cli.printing import complain, json_option, say, say_json
 @json_option
 def list_(config: str | None, as_json: bool) -> int:
     """Show the installed plugins, the configured folders, and what removed plugins left."""
-    with expecting_faults():
-        from supervisor.install.inventory import inventory
+    with expected_errors():
+        from supervisor.install.inventory import list_inventory
         from supervisor.store import load_config
 
-        found = inventory(load_config(config))
+        found = list_inventory(load_config(config))
     if as_json:
         say_json(found)
         return 0
@@ -39,13 +39,13 @@ def list_(config: str | None, as_json: bool) -> int:
 @json_option
 def remove(plugin: str, purge: bool, config: str | None, as_json: bool) -> int:
     """Uninstall a plugin. Its data comes back if you install it from the same source."""
-    with expecting_faults():
-        from supervisor.install import ledger
+    with expected_errors():
+        from supervisor.install import changes
         from supervisor.store import load_config
 
         settings = load_config(config)
-        left = ledger.uninstall(plugin, purge, settings)
-    record(settings, "remove", settings.folder_of(plugin), purge=purge)
+        left = changes.uninstall(plugin, purge, settings)
+    audit_decision(settings, "remove", settings.resolve_folder(plugin), purge=purge)
     if as_json:
         say_json({"name": plugin, "purged": purge, "left": left})
     else:
@@ -53,7 +53,7 @@ def remove(plugin: str, purge: bool, config: str | None, as_json: bool) -> int:
         say(f"{plugin} is removed" + (", with its data." if purge else f". {kept}"))
         say("A running daemon drops it at `plugsup reload`.")
     for each in left:
-        complain(each)
+        warn(each)
     return int(bool(left))
 
 

@@ -10,32 +10,32 @@ from urllib.parse import urlsplit
 
 import click
 
-from supervisor.cli.choosing import config_option, expecting_faults, record, root_of
-from supervisor.cli.printing import complain, say
+from supervisor.cli.options import audit_decision, config_option, expected_errors, find_plugin_root
+from supervisor.cli.printing import say, warn
 
 if TYPE_CHECKING:
-    from supervisor.remote.login import Invitation
-    from supervisor.store.accounts import Accounts
+    from supervisor.remote.login import AuthorizationPrompt
+    from supervisor.store.remote_logins import RemoteLogins
 
 target_argument = click.argument("target", metavar="PLUGIN[/SERVER]")
 server_option = click.option("--server", metavar="NAME", help="The same as /SERVER.")
 
 
-def _meant(target: str, server: str | None, file: str | None) -> tuple["Accounts", str | None]:
+def _meant(target: str, server: str | None, file: str | None) -> tuple["RemoteLogins", str | None]:
     """A target with a slash may be a plugin's folder, too."""
     from supervisor.store import load_config
-    from supervisor.store.accounts import Accounts
+    from supervisor.store.remote_logins import RemoteLogins
 
     config = load_config(file)
     head, _, tail = target.rpartition("/")
     if head and tail and not server and not config.load_plugin(target).ok:
         target, server = head, tail
-    return Accounts(root_of(target, config), config), server
+    return RemoteLogins(find_plugin_root(target, config), config), server
 
 
 @contextlib.contextmanager
 def _expecting(what: str) -> Iterator[None]:
-    with expecting_faults():
+    with expected_errors():
         from supervisor.remote.login import LoginError
 
         try:
@@ -71,18 +71,18 @@ def login(
     with _expecting("not logged in"):
         import trio
 
-        from supervisor.remote.login import Wishes, log_in
+        from supervisor.remote.login import LoginOptions, log_in
 
         accounts, server = _meant(target, server, config)
         remote = accounts.find(server)
         name, host = remote.name, urlsplit(remote.url).netloc
-        audit = functools.partial(record, accounts.config, root=accounts.root)
-        if accounts.has_own_header(name):
-            complain("your own Authorization header is sent instead, until you remove it")
+        audit = functools.partial(audit_decision, accounts.config, root=accounts.root)
+        if accounts.has_authorization_header(name):
+            warn("your own Authorization header is sent instead, until you remove it")
 
-        def invite(invitation: "Invitation") -> None:
+        def invite(invitation: "AuthorizationPrompt") -> None:
             access = " ".join(invitation.scopes) or "its default scopes"
-            complain(f"{host} will get a token from {invitation.issuer} for {access}. Visit:")
+            warn(f"{host} will get a token from {invitation.issuer} for {access}. Visit:")
             say(invitation.url)
             if not no_browser:
                 import webbrowser
@@ -91,10 +91,10 @@ def login(
                 threading.Thread(target=webbrowser.open, args=[invitation.url], daemon=True).start()
 
         async def main() -> None:
-            wishes = Wishes(client_id, " ".join(scopes).split() or None, port)
-            dialer = accounts.dialer(audit, complain)
+            wishes = LoginOptions(client_id, " ".join(scopes).split() or None, port)
+            dialer = accounts.dialer(audit, warn)
             found = await log_in(remote.url, dialer, os.environ, wishes, invite)
-            await accounts.keep(name, found, in_file)
+            await accounts.save(name, found, in_file)
 
         trio.run(main)
         audit("login", server=name, host=host)
@@ -114,19 +114,19 @@ def logout(target: str, server: str | None, config: str | None) -> int:
         from supervisor.remote.login import LoginError, revoke
 
         accounts, server = _meant(target, server, config)
-        audit = functools.partial(record, accounts.config, root=accounts.root)
+        audit = functools.partial(audit_decision, accounts.config, root=accounts.root)
         if not (names := [server] if server else accounts.names()):
             raise click.ClickException(f"{target} has no remote server that loads")
 
         async def leave(name: str) -> bool:
-            if (found := await accounts.surrender(name)) is None:
+            if (found := await accounts.remove(name)) is None:
                 return False
             audit("logout", server=name)
-            dialer = accounts.dialer(audit, complain)
+            dialer = accounts.dialer(audit, warn)
             try:
                 revoked = bool(found) and await revoke(found, dialer, os.environ)
             except LoginError as fault:
-                complain(str(fault))
+                warn(str(fault))
                 revoked = False
             say(f"Logged out of {name}." + " Its tokens could not be revoked." * (not revoked))
             return True

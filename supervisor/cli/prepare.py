@@ -9,14 +9,20 @@ import attrs
 import click
 
 from supervisor.bundle import Rejection
-from supervisor.cli.choosing import TIERS, config_option, expecting_faults, record, root_of
-from supervisor.cli.printing import complain, json_option, say, say_json
+from supervisor.cli.options import (
+    TIERS,
+    audit_decision,
+    config_option,
+    expected_errors,
+    find_plugin_root,
+)
+from supervisor.cli.printing import json_option, say, say_json, warn
 from supervisor.text import printable
 
 if TYPE_CHECKING:
-    from supervisor.install.user import User
-    from supervisor.launch import Sandbox
-    from supervisor.prepare.preparing import Outcome
+    from supervisor.install.callbacks import UserCallbacks
+    from supervisor.packages.preparing import PrepareOutcome
+    from supervisor.settings import Sandbox
 
 SHOWN_SCRIPTS = 20
 
@@ -48,24 +54,26 @@ def prepare(
     """
     if script_network and not (scripts or first_start):
         raise click.UsageError("--script-network goes with --scripts or --first-start.")
-    with expecting_faults():
-        from supervisor.install.packages import Wishes, prepare_plugin
-        from supervisor.prepare.preparing import Outcome
+    with expected_errors():
+        from supervisor.install.packages import PrepareOptions, prepare_plugin
+        from supervisor.packages.preparing import PrepareOutcome
         from supervisor.store import load_config
-        from supervisor.store.lineup import load_verified
+        from supervisor.store.desired_state import load_verified
 
-        loaded, outcomes = load_config(config), list[Outcome]()
-        wishes = Wishes(update, scripts, first_start, script_network)
-        for root in dict.fromkeys([root_of(each, loaded) for each in plugins] or loaded.by_path):
+        loaded, outcomes = load_config(config), list[PrepareOutcome]()
+        wishes = PrepareOptions(update, scripts, first_start, script_network)
+        for root in dict.fromkeys(
+            [find_plugin_root(each, loaded) for each in plugins] or loaded.settings_by_root
+        ):
             plugin = load_verified(root, loaded)
             if isinstance(plugin, Rejection):
-                name = loaded.names.get(root, root)
-                outcomes.append(Outcome(name, "", "failed", message=plugin.message))
-                complain(f"{name} is no usable plugin: {plugin.message}")
+                name = loaded.key_by_root.get(root, root)
+                outcomes.append(PrepareOutcome(name, "", "failed", message=plugin.message))
+                warn(f"{name} is no usable plugin: {plugin.message}")
                 continue
             settings = loaded.settings_for(root)
             settings = attrs.evolve(settings, sandbox=sandbox or settings.sandbox)
-            outcomes += prepare_plugin(plugin, settings, loaded, at_terminal(), wishes)
+            outcomes += prepare_plugin(plugin, settings, loaded, terminal_callbacks(), wishes)
     if as_json:
         say_json({"servers": list(map(attrs.asdict, outcomes))})
     elif not outcomes:
@@ -75,11 +83,11 @@ def prepare(
     return 0 if all(each.ok for each in outcomes) else 1
 
 
-def at_terminal() -> "User":
+def terminal_callbacks() -> "UserCallbacks":
     """Reports go to stderr. Only a terminal is asked about scripts that are not yet allowed."""
-    from supervisor.install.user import User
+    from supervisor.install.callbacks import UserCallbacks
 
-    return User(functools.partial(say, err=True), _ask, _report, record)
+    return UserCallbacks(functools.partial(say, err=True), _ask, _report, audit_decision)
 
 
 def _ask(name: str, code: Sequence[str], online: bool) -> bool:
@@ -93,10 +101,10 @@ def _ask(name: str, code: Sequence[str], online: bool) -> bool:
     return click.confirm(f"Run that{more}, confined and {network} the network?", err=True)
 
 
-def _report(outcome: "Outcome", handle: str) -> None:
+def _report(outcome: "PrepareOutcome", handle: str) -> None:
     who, packages = f"{outcome.plugin}/{outcome.server[:80]}", ", ".join(outcome.packages)
     if not outcome.ok:
-        complain(f"{who} is not prepared: {outcome.message}")
+        warn(f"{who} is not prepared: {outcome.message}")
         return
     news = {"prepared": "is prepared", "current": "was prepared already", "shipped": "ships"}
     say(f"{who} {news[outcome.state]}: {packages}", err=True)

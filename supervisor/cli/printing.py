@@ -24,7 +24,7 @@ def say_json(value: object) -> None:
     click.echo(json.dumps(value))
 
 
-def complain(message: str) -> None:
+def warn(message: str) -> None:
     click.echo(f"plugsup: {printable(message)}", err=True)
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from supervisor.cli.choosing import expecting_faults
+from supervisor.cli.options import expected_errors
 from supervisor.cli.printing import json_option, say, say_json
 
 if TYPE_CHECKING:
@@ -33,19 +33,19 @@ def set_secret(context: click.Context, name: str, in_file: bool) -> int:
     """Store a secret. Its value is asked for, or read from stdin."""
     if context.args or "=" in name:
         raise click.UsageError("Give only the name: a value here would show in `ps`.")
-    with expecting_faults():
-        from supervisor.store.entries import normal_grant
-        from supervisor.store.secrets import MAX_BYTES, from_file
+    with expected_errors():
+        from supervisor.store.normalizing import normalize_grant
+        from supervisor.store.secrets import MAX_SECRET_BYTES, decode_secret_file
 
         try:
-            normal_grant("secrets", name, "/")
+            normalize_grant("secrets", name, "/")
         except ValueError as fault:
             raise click.UsageError(f"{fault}.") from None
         if sys.stdin.isatty():
             content = os.fsencode(click.prompt(name, hide_input=True, err=True))
         else:
-            content = sys.stdin.buffer.read(MAX_BYTES + 3)
-        place = _store().set(name, from_file(name, content), in_file=in_file)
+            content = sys.stdin.buffer.read(MAX_SECRET_BYTES + 3)
+        place = _store().set(name, decode_secret_file(name, content), in_file=in_file)
     say(f"{name} is stored in the {place}.")
     return 0
 
@@ -54,8 +54,8 @@ def set_secret(context: click.Context, name: str, in_file: bool) -> int:
 @json_option
 def list_secrets(as_json: bool) -> int:
     """Name the stored secrets. No command prints a value."""
-    with expecting_faults():
-        places = _store().places()
+    with expected_errors():
+        places = _store().locations()
     if as_json:
         say_json({"secrets": [{"name": name, "store": place} for name, place in places.items()]})
     else:
@@ -68,6 +68,6 @@ def list_secrets(as_json: bool) -> int:
 @click.argument("name")
 def remove_secret(name: str) -> int:
     """Delete a stored secret."""
-    with expecting_faults():
+    with expected_errors():
         _store().remove(name)
     return 0

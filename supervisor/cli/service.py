@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 import click
 
-from supervisor.cli.choosing import config_option, expecting_faults
-from supervisor.cli.printing import complain, say, say_text
-from supervisor.cli.serving import folders_argument
+from supervisor.cli.options import config_option, expected_errors
+from supervisor.cli.printing import say, say_text, warn
+from supervisor.cli.serve import folders_argument
 
 system_option = click.option("--system", is_flag=True, help="For the machine, not for you alone.")
 root_option = click.option("--root", metavar="DIR", default="/", help="Put this before each path.")
@@ -37,16 +37,21 @@ def install(
 ) -> int:
     """Write a hardened service and its socket, and say how to start them."""
     with _expecting_faults():
-        from supervisor import service as units
+        from supervisor.daemon import units
 
-        layout, environment = units.Layout(system, root), units.recorded(os.environ, system)
+        layout, environment = (
+            units.UnitLayout(system, root),
+            units.unit_environment(os.environ, system),
+        )
         arguments, unshares = _arguments(folders, config, http), system or units.can_unshare()
-        texts = units.render(units.Order(system, sys.executable, arguments, environment, unshares))
+        texts = units.render(
+            units.UnitOptions(system, sys.executable, arguments, environment, unshares)
+        )
         for name in sorted(os.environ.keys() - environment.keys()):
             if name.lower() in ("http_proxy", "https_proxy", "all_proxy") and os.environ[name]:
-                complain(f"{name} holds a login, so it is left out. Put it in an EnvironmentFile")
+                warn(f"{name} holds a login, so it is left out. Put it in an EnvironmentFile")
         if not unshares:
-            complain("you may not make user namespaces here, so the unit is less hardened")
+            warn("you may not make user namespaces here, so the unit is less hardened")
         if only_print:
             for kind, path in layout.paths.items():
                 say(f"# {path}")
@@ -59,7 +64,7 @@ def install(
 
 
 def _say_what_is_next(system: bool) -> None:
-    from supervisor.service import GROUP
+    from supervisor.daemon.units import GROUP
 
     systemctl = _systemctl(system)
     prepare = ["systemd-sysusers plugsup.conf", "systemd-tmpfiles --create plugsup.conf"] * system
@@ -80,9 +85,9 @@ def _say_what_is_next(system: bool) -> None:
 def uninstall(system: bool, root: str) -> int:
     """Remove what `install` wrote. The config, the state and the account stay."""
     with _expecting_faults():
-        from supervisor import service as units
+        from supervisor.daemon import units
 
-        removed = units.uninstall(units.Layout(system, root))
+        removed = units.uninstall(units.UnitLayout(system, root))
     for path in removed:
         say(f"Removed {path}")
     if removed:
@@ -105,7 +110,7 @@ def _arguments(folders: tuple[str, ...], config: str | None, http: str | None) -
     if config is not None:
         words += ["--config", load_config(config).file]
     if http is not None:
-        from supervisor.web import HttpOptions
+        from supervisor.gateway.http import HttpOptions
 
         try:
             HttpOptions(http).endpoint()
@@ -117,8 +122,8 @@ def _arguments(folders: tuple[str, ...], config: str | None, http: str | None) -
 
 @contextmanager
 def _expecting_faults() -> Iterator[None]:
-    with expecting_faults():
-        from supervisor.service import ServiceError
+    with expected_errors():
+        from supervisor.daemon.units import ServiceError
 
         try:
             yield

@@ -48,13 +48,13 @@ def _described(token: "Token") -> dict[str, object]:
 def create_token(name: str, workspace: str | None, given: bool, as_json: bool) -> int:
     """Make a token and print it, this once."""
     with _store() as store:
-        from supervisor.store.tokens import NAME, new_value
+        from supervisor.store.tokens import TOKEN_NAME, generate_token
 
-        if not NAME.fullmatch(name):
+        if not TOKEN_NAME.fullmatch(name):
             raise click.UsageError("A name is up to 64 letters, digits and _.-")
         if workspace and os.fsencode(workspace).decode(errors="replace") != workspace:
             raise click.UsageError("The workspace's path is not UTF-8.")
-        value = _read_value() if given else new_value()
+        value = _read_value() if given else generate_token()
         made = store.add(name, value, workspace)
     if as_json:
         say_json({**_described(made), "token": None if given else value})

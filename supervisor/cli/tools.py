@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from supervisor.cli.printing import complain, json_option, say, say_json
-from supervisor.cli.serving import folders_argument, kernel_options, with_kernel
+from supervisor.cli.printing import json_option, say, say_json, warn
+from supervisor.cli.serve import folders_argument, kernel_options, with_kernel
 
 if TYPE_CHECKING:
     from supervisor.kernel import Kernel, Tool
@@ -23,7 +23,7 @@ def tools(as_json: bool, **options: Any) -> int:
         await kernel.list_tools()
         for child in kernel.status():
             if child.state == "starting" and not child.restarts:
-                complain(f"{child.plugin}/{child.name}: waiting for it to start")
+                warn(f"{child.plugin}/{child.name}: waiting for it to start")
         listed = await kernel.list_tools(wait=math.inf)
         costs = _costs(kernel, listed)
         if as_json:
@@ -40,9 +40,9 @@ def tools(as_json: bool, **options: Any) -> int:
 
 
 def _costs(kernel: "Kernel", listed: list["Tool"]) -> dict[str, Any]:
-    from supervisor.gateway.menu import BYTES_A_TOKEN, Menu, tokens_of
+    from supervisor.gateway.tool_view import BYTES_PER_TOKEN, ToolView, tokens_of
 
-    menu, plugins = Menu(kernel), dict[str, Any]()
+    menu, plugins = ToolView(kernel), dict[str, Any]()
     for (plugin, server), cost in menu.costs(listed).items():
         entry = plugins.setdefault(plugin, {"plugin": plugin, "tokens": 0, "servers": []})
         entry["tokens"] += cost.tokens
@@ -51,7 +51,7 @@ def _costs(kernel: "Kernel", listed: list["Tool"]) -> dict[str, Any]:
     return {
         "plugins": list(plugins.values()),
         "listed_tokens": sum(map(tokens_of, menu.present(listed))),
-        "token_estimate": f"bytes of compact JSON / {BYTES_A_TOKEN}",
+        "token_estimate": f"bytes of compact JSON / {BYTES_PER_TOKEN}",
     }
 
 

@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from supervisor.cli.operating import ask, child_name, memory, say_table, socket_option, summary
+from supervisor.cli.control import (
+    ask_daemon,
+    child_name,
+    daemon_summary,
+    format_memory,
+    say_table,
+    socket_option,
+)
 from supervisor.cli.printing import json_option, say, say_json
 from supervisor.text import printable
 
@@ -23,13 +30,13 @@ COLOURS = {"running": "green", "starting": "yellow", "backoff": "yellow", "eject
 @json_option
 def top(socket: str | None, as_json: bool) -> int:
     """Watch the daemon's children, until Ctrl-C."""
-    found = ask(socket, "status")
+    found = ask_daemon(socket, "status")
     if as_json:
         say_json(found)
     elif sys.stdout.isatty():
         _watch(socket, found)
     else:
-        say(summary(found["daemon"]))
+        say(daemon_summary(found["daemon"]))
         say_table([TITLES, *map(_cells, found["children"])])
     return 0
 
@@ -43,7 +50,7 @@ def _watch(socket: str | None, found: dict[str, Any]) -> None:
             live.refresh()
             time.sleep(1)
             try:
-                live.update(_screen(ask(socket, "status")))
+                live.update(_screen(ask_daemon(socket, "status")))
             except click.ClickException as fault:  # It may only be restarting.
                 live.update(Text(fault.message, "red"))
 
@@ -62,7 +69,7 @@ def _screen(found: dict[str, Any]) -> "RenderableType":
         name, state, *rest = (Text(printable(cell)) for cell in _cells(row))
         state.stylize(COLOURS.get(row["state"], "dim"))
         table.add_row(name, state, *rest)
-    return Group(Text(printable(summary(found["daemon"]))), table)
+    return Group(Text(printable(daemon_summary(found["daemon"]))), table)
 
 
 def _cells(row: dict[str, Any]) -> list[str]:
@@ -71,7 +78,7 @@ def _cells(row: dict[str, Any]) -> list[str]:
         child_name(row) + (f" ({row['scope']})" if row["scope"] else ""),
         row["state"],
         str(row["restarts"]),
-        memory(row),
+        format_memory(row),
         *("-" if rate is None else f"{rate:.1f}" for rate in rates),
         str(row["errors"]),
         str(row["refusals"]),

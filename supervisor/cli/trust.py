@@ -7,12 +7,12 @@ from typing import Any
 import attrs
 import click
 
-from supervisor.cli.choosing import (
+from supervisor.cli.options import (
+    audit_decision,
     config_option,
-    expecting_faults,
-    record,
+    expected_errors,
+    find_plugin_root,
     require_consent,
-    root_of,
     yes_option,
 )
 from supervisor.cli.printing import json_option, say, say_json
@@ -25,12 +25,12 @@ from supervisor.cli.printing import json_option, say, say_json
 @json_option
 def trust(plugin: str, config: str | None, yes: bool, as_json: bool) -> int:
     """Show how PLUGIN's withheld tools have changed, and accept them."""
-    with expecting_faults():
+    with expected_errors():
         from supervisor.store import PinFiles, load_config, state_path
 
         settings = load_config(config)
-    root = root_of(plugin, settings)
-    pins = PinFiles(state_path(), settings.as_written(root))
+    root = find_plugin_root(plugin, settings)
+    pins = PinFiles(state_path(), settings.storage_key(root))
     changes = pins.changes()
     if as_json:
         say_json({"changes": [attrs.asdict(each, value_serializer=_decoded) for each in changes]})
@@ -45,7 +45,7 @@ def trust(plugin: str, config: str | None, yes: bool, as_json: bool) -> int:
     if changes and (yes or not as_json):
         require_consent(f"Trust {'this tool' if len(changes) == 1 else 'these tools'}?", yes)
         pins.accept(changes)
-        record(settings, "trust", root, tools=[each.tool[:100] for each in changes[:100]])
+        audit_decision(settings, "trust", root, tools=[each.tool[:100] for each in changes[:100]])
         say("Trusted. A plugsup that is running offers them in a moment.", err=as_json)
     return 0
 

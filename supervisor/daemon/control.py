@@ -9,12 +9,12 @@ import msgspec
 import trio
 from msgspec import Meta, Struct
 
-from supervisor.daemon.logbook import Entry, Logbook
+from supervisor.daemon.log import DaemonLogEntry, LogBuffer
 from supervisor.kernel import Kernel
 from supervisor.telemetry import Meter
 
 # What a member of the daemon's group may do.
-PUBLIC = ("connect", "status", "describe")
+GROUP_COMMANDS = ("connect", "status", "describe")
 SEND_SECONDS = 10
 
 _encoder = msgspec.json.Encoder(
@@ -22,11 +22,11 @@ _encoder = msgspec.json.Encoder(
 )
 
 
-class RefusalError(Exception):
+class DaemonRefusalError(Exception):
     """Its text goes to the client."""
 
 
-class Hello(Struct, frozen=True):
+class DaemonHello(Struct, frozen=True):
     version: int
     command: str
     workspace: str | None = None
@@ -36,27 +36,27 @@ class Hello(Struct, frozen=True):
     follow: bool = False
 
 
-async def send(stream: trio.SocketStream, answer: object) -> None:
+async def send_line(stream: trio.SocketStream, answer: object) -> None:
     with trio.fail_after(SEND_SECONDS):
         await stream.send_all(_encoder.encode(answer) + b"\n")
 
 
-class Control(Struct, frozen=True):
+class ControlCommands(Struct, frozen=True):
     kernel: Kernel
     meter: Meter
-    logbook: Logbook
+    logbook: LogBuffer
     # Raises RefusalError if the new config is bad.
     reload: Callable[[], Awaitable[dict[str, str]]]
     # What `status` says of the daemon itself.
     about: Callable[[], dict[str, object]]
 
-    async def serve(self, stream: trio.SocketStream, hello: Hello) -> None:
+    async def serve(self, stream: trio.SocketStream, hello: DaemonHello) -> None:
         if hello.command == "logs":
             await self._send_logs(stream, hello)
         else:
-            await send(stream, {"result": await self._answer(hello)})
+            await send_line(stream, {"result": await self._answer(hello)})
 
-    async def _answer(self, hello: Hello) -> object:
+    async def _answer(self, hello: DaemonHello) -> object:
         kernel = self.kernel
         match hello.command:
             case "status":
@@ -69,18 +69,18 @@ class Control(Struct, frozen=True):
                 try:
                     getattr(kernel, hello.command)(hello.plugin, hello.name)
                 except LookupError as fault:
-                    raise RefusalError(f"{fault}. `plugsup status` lists them") from None
+                    raise DaemonRefusalError(f"{fault}. `plugsup status` lists them") from None
                 rows = (row for row in self.meter.rows() if row["plugin"] == hello.plugin)
                 return {"children": [row for row in rows if hello.name in (None, row["name"])]}
-        raise RefusalError("the daemon does not know that command. Restart it to upgrade it")
+        raise DaemonRefusalError("the daemon does not know that command. Restart it to upgrade it")
 
-    async def _send_logs(self, stream: trio.SocketStream, hello: Hello) -> None:
+    async def _send_logs(self, stream: trio.SocketStream, hello: DaemonHello) -> None:
         plugin = hello.plugin
         if not (plugin is None or plugin in self.kernel.plugins or plugin in self.logbook):
-            raise RefusalError(f"there is no plugin {plugin}. `plugsup status` lists them")
+            raise DaemonRefusalError(f"there is no plugin {plugin}. `plugsup status` lists them")
         with self.logbook.follow(plugin) as reader:
             history = self.logbook.history(plugin, hello.last)
-            await send(stream, {"result": {"entries": list(map(_shown, history))}})
+            await send_line(stream, {"result": {"entries": list(map(_shown, history))}})
             if not hello.follow:
                 return
 
@@ -95,7 +95,7 @@ class Control(Struct, frozen=True):
                 nursery.cancel_scope.cancel()
 
 
-def _shown(entry: Entry) -> dict[str, str]:
+def _shown(entry: DaemonLogEntry) -> dict[str, str]:
     time = datetime.fromtimestamp(entry.time, UTC).isoformat(timespec="milliseconds")
     facts = {"plugin": entry.plugin, "name": entry.name, "message": entry.message}
     # A folder's name may not be UTF-8.

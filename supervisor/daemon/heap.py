@@ -10,7 +10,7 @@ COLLECT_AFTER = 700
 TRIM_SECONDS = 5
 
 
-async def keep_small() -> None:
+async def keep_heap_small() -> None:
     """Until cancelled."""
     # What remains of an ended process or client is cyclic, and only the collector frees it.
     gc.set_threshold(COLLECT_AFTER)

@@ -10,20 +10,20 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from msgspec import Struct
 
-from supervisor.bridge.address import peer_of, short_address
+from supervisor.connect.address import peer_credentials, short_address
 from supervisor.daemon.systemd import passed_socket
 
 SO_PEERGROUPS = 59
 
 
-class Visitor(Struct, frozen=True):
+class PeerIdentity(Struct, frozen=True):
     pid: int
     user: int
     groups: frozenset[int]
 
     @classmethod
-    def at(cls, connection: socket.socket) -> "Visitor":
-        pid, user, group = peer_of(connection)
+    def at(cls, connection: socket.socket) -> "PeerIdentity":
+        pid, user, group = peer_credentials(connection)
         others = b""
         with suppress(OSError):  # With over 256 groups, only the first counts.
             others = connection.getsockopt(socket.SOL_SOCKET, SO_PEERGROUPS, 1024)
@@ -48,18 +48,18 @@ class Visitor(Struct, frozen=True):
         return None
 
 
-class Listener(Struct, frozen=True):
+class DaemonListener(Struct, frozen=True):
     socket: socket.socket
     path: str
     # Whose members are admitted besides the daemon's user and root.
     group: int | None
 
-    def admits(self, visitor: Visitor) -> bool:
+    def admits(self, visitor: PeerIdentity) -> bool:
         return visitor.is_operator or self.group in visitor.groups
 
 
 @contextmanager
-def listening(path: str, group_name: str | None) -> Iterator[Listener]:
+def listening(path: str, group_name: str | None) -> Iterator[DaemonListener]:
     """Listen on the socket that systemd passed, or else at `path`. Raises OSError with a remedy."""
     try:
         group = None if group_name is None else grp.getgrnam(group_name).gr_gid
@@ -67,14 +67,14 @@ def listening(path: str, group_name: str | None) -> Iterator[Listener]:
         raise OSError(f"there is no group {group_name!r}. Create it with groupadd") from None
     with ExitStack() as stack:
         if passed := passed_socket():
-            yield Listener(stack.enter_context(passed), passed.getsockname(), group)
+            yield DaemonListener(stack.enter_context(passed), passed.getsockname(), group)
             return
         try:
             bound = _bind(path, group, stack)
         except OSError as fault:
             why = fault.strerror or fault
             raise OSError(f"cannot listen on {path}: {why}. Name another with --socket") from None
-        yield Listener(bound, path, group)
+        yield DaemonListener(bound, path, group)
 
 
 def _bind(path: str, group: int | None, stack: ExitStack) -> socket.socket:

@@ -7,13 +7,13 @@ from contextlib import suppress
 
 import trio
 
-from supervisor.bridge.address import short_address
+from supervisor.connect.address import short_address
 from supervisor.text import printable
 
 FIRST_PASSED_FD = 3
 
 
-class Notifier:
+class SystemdNotifier:
     """Takes its variables out of the environment, so that nothing we start can speak for us."""
 
     def __init__(self) -> None:

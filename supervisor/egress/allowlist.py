@@ -10,16 +10,16 @@ from ipaddress import IPv4Address, IPv6Network
 
 from attrs import field, frozen
 
-from supervisor.bundle import is_public
+from supervisor.bundle import is_public_address
 from supervisor.egress.hosts import (
     LOCALHOST,
     WEB_PORTS,
     Address,
     Host,
+    format_host,
     is_localhost,
     parse_entry,
     parse_host,
-    spell,
 )
 
 MAX_FORWARDS = 64
@@ -69,15 +69,17 @@ class Allowlist:
             shown = _UNSAFE.sub("?", text[:100]) or "?"
             raise DeniedError(Denial(shown, port, "it is not a well-formed host", ())) from None
         if not 0 < port < 65536:
-            raise DeniedError(Denial(spell(host), port, "there is no such port", ()))
+            raise DeniedError(Denial(format_host(host), port, "there is no such port", ()))
         if is_localhost(host):
             listed = bool(self.local_addresses(host, port))
         elif isinstance(host, str):
             listed = any(e.opens(port) and e.covers(host) for e in self._entries)
         else:
-            listed = self._granted(host, port) or (self._has("*", port) and is_public(host))
+            listed = self._granted(host, port) or (self._has("*", port) and is_public_address(host))
         if not listed:
-            raise DeniedError(Denial(spell(host), port, "it is not granted", _grants([host], port)))
+            raise DeniedError(
+                Denial(format_host(host), port, "it is not granted", _grants([host], port))
+            )
         return host
 
     def local_addresses(self, host: Host, port: int) -> list[Address]:
@@ -91,7 +93,7 @@ class Allowlist:
             return sorted(LOCALHOST, key=lambda address: address != host)
         return [host]
 
-    def vet(
+    def check_addresses(
         self, host: Host, port: int, addresses: Sequence[Address], own: Collection[Address]
     ) -> None:
         """Raise DeniedError unless each address is granted, or public and not this machine's."""
@@ -99,14 +101,14 @@ class Allowlist:
             address
             for address in addresses
             if not self._granted(address, port)
-            and (not is_public(address) or _unwrapped(address) in own)
+            and (not is_public_address(address) or _unwrapped(address) in own)
         ]
         if not barred:
             return
         named = isinstance(host, str)
         reason = f"it {'resolves to' if named else 'is'} {_kind(barred[0])} address {barred[0]}"
         grants = _grants(barred, port)
-        raise DeniedError(Denial(spell(host), port, reason, grants, confidential=named))
+        raise DeniedError(Denial(format_host(host), port, reason, grants, confidential=named))
 
     def _granted(self, address: Address, port: int) -> bool:
         return any(
@@ -123,7 +125,7 @@ def _unwrapped(address: Address) -> Address:
 
 
 def _kind(address: Address) -> str:
-    if is_public(address):
+    if is_public_address(address):
         return "this machine's own"
     if address.is_loopback:
         return "the loopback"
@@ -142,5 +144,5 @@ def _grants(hosts: Sequence[Host], port: int) -> tuple[str, ...]:
         elif host.is_unspecified or host.is_multicast:
             return ()
         else:
-            grants.append(f"{spell(host)}:{port}")
+            grants.append(f"{format_host(host)}:{port}")
     return tuple(grants)

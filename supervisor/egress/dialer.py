@@ -20,8 +20,8 @@ import trio
 
 from supervisor.egress.allowlist import Allowlist, Denial, DeniedError
 from supervisor.egress.environment import tls_context
-from supervisor.egress.hosts import LOCALHOST, Address, Host, is_localhost, spell
-from supervisor.egress.upstream import Upstream, UpstreamError, choose_upstream
+from supervisor.egress.hosts import LOCALHOST, Address, Host, format_host, is_localhost
+from supervisor.egress.upstream import UpstreamError, UpstreamProxy, choose_upstream
 
 CONNECT_SECONDS = 30
 MAX_LOOKUPS = 4
@@ -70,13 +70,15 @@ class Dialer:
         with _deadline():
             target, stream, upstream = await self._first_hop(host, port, secure)
             if upstream:
-                from supervisor.egress.wire import open_tunnel
+                from supervisor.egress.http_stream import open_tunnel
 
                 async with _closed_on_failure(stream):
-                    await open_tunnel(stream, f"{spell(target)}:{port}", upstream)
+                    await open_tunnel(stream, f"{format_host(target)}:{port}", upstream)
             return stream
 
-    async def connect_plain(self, host: str, port: int) -> tuple[trio.abc.Stream, Upstream | None]:
+    async def connect_plain(
+        self, host: str, port: int
+    ) -> tuple[trio.abc.Stream, UpstreamProxy | None]:
         """For one HTTP request: a stream to the host, or to the upstream that is to be asked."""
         with _deadline():
             return (await self._first_hop(host, port, secure=False))[1:]
@@ -94,14 +96,14 @@ class Dialer:
 
     async def _first_hop(
         self, text: str, port: int, secure: bool
-    ) -> tuple[Host, trio.abc.Stream, Upstream | None]:
+    ) -> tuple[Host, trio.abc.Stream, UpstreamProxy | None]:
         try:
             host = self._allowlist.admit(text, port)
             route = await self._route(host, port, secure)
         except DeniedError as error:
             self._on_denial(error.denial)
             raise
-        if not isinstance(route, Upstream):
+        if not isinstance(route, UpstreamProxy):
             return host, await self._race(route, port), None
         try:
             stream = await self._race(await self._addresses(route.host), route.port)
@@ -111,7 +113,9 @@ class Dialer:
         except OSError as error:
             raise UpstreamError("the upstream proxy can't be reached") from error
 
-    async def _route(self, host: Host, port: int, secure: bool) -> Sequence[Address] | Upstream:
+    async def _route(
+        self, host: Host, port: int, secure: bool
+    ) -> Sequence[Address] | UpstreamProxy:
         if local := self._allowlist.local_addresses(host, port):
             return local
         try:
@@ -122,7 +126,7 @@ class Dialer:
                 return upstream
             raise
         own = _parsed(await self._in_thread(self._own_addresses))
-        self._allowlist.vet(host, port, addresses, own)
+        self._allowlist.check_addresses(host, port, addresses, own)
         if any(address.is_loopback for address in addresses):
             return addresses
         return choose_upstream(self._environ, host, port, secure=secure) or addresses

@@ -27,7 +27,7 @@ _FORMS = (
 )
 
 
-class Entry(Struct, frozen=True):
+class HostEntry(Struct, frozen=True):
     """A `target` is a name, `*.suffix`, `*`, or a range, which may be of one address."""
 
     target: str | Network
@@ -37,7 +37,7 @@ class Entry(Struct, frozen=True):
         if isinstance(self.target, str):
             text = self.target
         else:
-            text = spell(self.target.network_address)
+            text = format_host(self.target.network_address)
             if self.target.num_addresses > 1:
                 text += f"/{self.target.prefixlen}"
         return text if self.port is None else f"{text}:{self.port}"
@@ -65,7 +65,7 @@ def check_host(text: str) -> str:
     return str(parse_entry(text))
 
 
-def parse_entry(text: str) -> Entry:
+def parse_entry(text: str) -> HostEntry:
     try:
         return _entry(text)
     except ValueError as error:
@@ -92,7 +92,7 @@ def parse_host(text: str) -> Host:
     return name
 
 
-def spell(host: Host) -> str:
+def format_host(host: Host) -> str:
     """As it is written before a port."""
     return f"[{host}]" if isinstance(host, IPv6Address) else str(host)
 
@@ -101,12 +101,12 @@ def is_localhost(host: Host) -> bool:
     return isinstance(host, str) and host.rpartition(".")[2] == "localhost"
 
 
-def _entry(text: str) -> Entry:
+def _entry(text: str) -> HostEntry:
     match = _ENTRY.fullmatch(text)
     if not match:
         raise ValueError(_FORMS)
     host, prefix, port = match.groups()
-    entry = Entry(_target(host, prefix), "*" if port == "*" else int(port) if port else None)
+    entry = HostEntry(_target(host, prefix), "*" if port == "*" else int(port) if port else None)
     if isinstance(entry.port, int) and not 0 < entry.port < 65536:
         raise ValueError("use a port from 1 to 65535")
     if entry.port == "*" and entry.loopback:

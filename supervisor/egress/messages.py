@@ -7,8 +7,8 @@ from typing import TypeAlias
 import h11
 from msgspec import Struct
 
-from supervisor.egress.hosts import parse_host, spell
-from supervisor.egress.upstream import Upstream
+from supervisor.egress.hosts import format_host, parse_host
+from supervisor.egress.upstream import UpstreamProxy
 
 _Head: TypeAlias = h11.Request | h11.Response | h11.InformationalResponse
 _Headers: TypeAlias = list[tuple[bytes, bytes]]
@@ -24,7 +24,7 @@ _PER_HOP = {
 }
 
 
-class Target(Struct, frozen=True):
+class ProxyTarget(Struct, frozen=True):
     """The `scheme` of a CONNECT is empty."""
 
     scheme: str
@@ -33,14 +33,14 @@ class Target(Struct, frozen=True):
     path: str
 
 
-def read_target(request: h11.Request) -> Target:
+def read_target(request: h11.Request) -> ProxyTarget:
     """Raises h11.RemoteProtocolError for a request that we won't serve."""
     text, names = request.target.decode(), dict(request.headers).keys()
     if request.method == b"CONNECT":
         match = _TUNNEL.fullmatch(text)
         if not match or not match["port"]:
             raise h11.RemoteProtocolError("CONNECT takes HOST:PORT")
-        return Target("", match["host"], int(match["port"]), "")
+        return ProxyTarget("", match["host"], int(match["port"]), "")
     match = _URL.fullmatch(text)
     if not match:
         raise h11.RemoteProtocolError("this is a proxy; send CONNECT, or a whole http:// URL")
@@ -51,16 +51,18 @@ def read_target(request: h11.Request) -> Target:
     if request.method.upper() in (b"TRACE", b"TRACK"):
         raise h11.RemoteProtocolError("TRACE is not passed on", error_status_hint=501)
     scheme, path = match["scheme"].lower(), "/" + (match["path"] or "").removeprefix("/")
-    return Target(scheme, match["host"], int(match["port"] or _PORTS[scheme]), path)
+    return ProxyTarget(scheme, match["host"], int(match["port"] or _PORTS[scheme]), path)
 
 
 def wants_upgrade(request: h11.Request) -> bool:
     return b"upgrade" in dict(request.headers)
 
 
-def onward_request(request: h11.Request, target: Target, upstream: Upstream | None) -> h11.Request:
+def onward_request(
+    request: h11.Request, target: ProxyTarget, upstream: UpstreamProxy | None
+) -> h11.Request:
     """For a target that has been admitted. Host is written from it, whatever the child sent."""
-    authority = spell(parse_host(target.host))
+    authority = format_host(parse_host(target.host))
     if target.port != _PORTS[target.scheme]:
         authority += f":{target.port}"
     headers = [(b"Host", authority.encode())]

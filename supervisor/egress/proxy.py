@@ -12,8 +12,9 @@ import trio
 from supervisor.egress.allowlist import Denial, DeniedError
 from supervisor.egress.dialer import Dialer
 from supervisor.egress.hosts import parse_host
+from supervisor.egress.http_stream import HttpStream, upstream_refusal
 from supervisor.egress.messages import (
-    Target,
+    ProxyTarget,
     is_proxy_page,
     onward_reply,
     onward_request,
@@ -21,8 +22,7 @@ from supervisor.egress.messages import (
     wants_upgrade,
 )
 from supervisor.egress.relay import BROKEN, HALF_CLOSED_SECONDS, READ_BYTES, relay, send_eof
-from supervisor.egress.upstream import Upstream, UpstreamError
-from supervisor.egress.wire import Wire, upstream_refusal
+from supervisor.egress.upstream import UpstreamError, UpstreamProxy
 from supervisor.text import printable
 
 HEAD_SECONDS = 30
@@ -30,7 +30,7 @@ _LINGER_SECONDS = 2
 
 
 async def serve_request(dialer: Dialer, turn: trio.Lock, stream: trio.abc.Stream) -> None:
-    child = Wire(h11.SERVER, stream, turn)
+    child = HttpStream(h11.SERVER, stream, turn)
     try:
         with trio.fail_after(HEAD_SECONDS):
             request = await child.receive()
@@ -40,7 +40,7 @@ async def serve_request(dialer: Dialer, turn: trio.Lock, stream: trio.abc.Stream
         onward, upstream = await _dial(dialer, request, target)
         async with onward:
             if target.scheme:
-                server = Wire(h11.CLIENT, onward, turn)
+                server = HttpStream(h11.CLIENT, onward, turn)
                 async with turn:
                     head = onward_request(request, target, upstream)
                 await server.send(head)
@@ -62,8 +62,8 @@ async def serve_request(dialer: Dialer, turn: trio.Lock, stream: trio.abc.Stream
 
 
 async def _dial(
-    dialer: Dialer, request: h11.Request, target: Target
-) -> tuple[trio.abc.Stream, Upstream | None]:
+    dialer: Dialer, request: h11.Request, target: ProxyTarget
+) -> tuple[trio.abc.Stream, UpstreamProxy | None]:
     # An upgrade is tunnelled: an upstream proxy that passed on a 101 without switching would take
     # the raw bytes that follow for requests.
     if target.scheme == "http" and not wants_upgrade(request):
@@ -75,7 +75,7 @@ async def _dial(
     return stream, None
 
 
-async def _tunnel(child: Wire, server: trio.abc.Stream) -> None:
+async def _tunnel(child: HttpStream, server: trio.abc.Stream) -> None:
     await child.send(h11.Response(status_code=200, reason="Connection established", headers=[]))
     if early := child.unread:
         await server.send_all(early)
@@ -83,7 +83,7 @@ async def _tunnel(child: Wire, server: trio.abc.Stream) -> None:
 
 
 async def _exchange(
-    child: Wire, server: Wire, upstream: Upstream | None, *, may_switch: bool
+    child: HttpStream, server: HttpStream, upstream: UpstreamProxy | None, *, may_switch: bool
 ) -> None:
     """Both bodies flow at once: an answer may begin, or end, before the request has."""
     fault: Exception | None = None
@@ -133,7 +133,7 @@ async def _exchange(
         await relay(child.stream, server.stream)
 
 
-def _passed_on(event: object, upstream: Upstream | None) -> h11.Event:
+def _passed_on(event: object, upstream: UpstreamProxy | None) -> h11.Event:
     if upstream and isinstance(event, h11.Response) and is_proxy_page(event):
         raise upstream_refusal(event)
     if isinstance(event, h11.Response | h11.InformationalResponse):
@@ -148,7 +148,7 @@ async def _discard(stream: trio.abc.Stream) -> None:
             pass
 
 
-async def _refuse(child: Wire, status: int, why: str, remedy: str = "") -> None:
+async def _refuse(child: HttpStream, status: int, why: str, remedy: str = "") -> None:
     """Once an answer has begun, breaking it off is the only way left to say that it failed."""
     if child.state.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
         return

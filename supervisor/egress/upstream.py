@@ -8,7 +8,7 @@ from urllib.parse import unquote_to_bytes, urlsplit
 
 from attrs import field, frozen
 
-from supervisor.egress.hosts import Host, parse_host, spell
+from supervisor.egress.hosts import Host, format_host, parse_host
 
 
 class UpstreamError(OSError):
@@ -16,7 +16,7 @@ class UpstreamError(OSError):
 
 
 @frozen
-class Upstream:
+class UpstreamProxy:
     host: Host
     port: int
     tls: bool
@@ -26,7 +26,7 @@ class Upstream:
 
 def choose_upstream(
     environ: Mapping[str, str], host: Host, port: int, *, secure: bool
-) -> Upstream | None:
+) -> UpstreamProxy | None:
     """None means a direct connection. A proxy that we can't use is an UpstreamError."""
     exempt = (environ.get("no_proxy") or environ.get("NO_PROXY", "")).lower()
     if any(_exempts(item, host, port) for item in exempt.replace(",", " ").split()):
@@ -38,7 +38,7 @@ def choose_upstream(
     return None
 
 
-def _parse(variable: str, url: str) -> Upstream:
+def _parse(variable: str, url: str) -> UpstreamProxy:
     if not url.lower().startswith(("http://", "https://")):
         raise UpstreamError(
             f"{variable} names a kind of proxy that plugsup can't use; give an http:// or https://"
@@ -57,7 +57,7 @@ def _parse(variable: str, url: str) -> Upstream:
         )
     tls = parts.scheme == "https"
     login = ((b"Proxy-Authorization", b"Basic " + b64encode(secret)),)
-    return Upstream(host, port or (443 if tls else 80), tls, login if "@" in url else ())
+    return UpstreamProxy(host, port or (443 if tls else 80), tls, login if "@" in url else ())
 
 
 def _exempts(item: str, host: Host, port: int) -> bool:
@@ -68,4 +68,4 @@ def _exempts(item: str, host: Host, port: int) -> bool:
         return f".{host}".endswith(f".{suffix}")
     with suppress(ValueError):
         return host in ip_network(item, strict=False)
-    return item in (spell(host), f"{spell(host)}:{port}")
+    return item in (format_host(host), f"{format_host(host)}:{port}")

@@ -3,8 +3,8 @@
 `session` answers a client's requests, whatever carries them. `connection` carries them as lines.
 """
 
-from supervisor.gateway.clients import Channel
+from supervisor.gateway.clients import ClientChannel
 from supervisor.gateway.connection import serve_connection, serve_stdio
-from supervisor.gateway.session import Session
+from supervisor.gateway.session import GatewaySession
 
-__all__ = ["Channel", "Session", "serve_connection", "serve_stdio"]
+__all__ = ["ClientChannel", "GatewaySession", "serve_connection", "serve_stdio"]

@@ -6,27 +6,29 @@ from typing import NoReturn
 import trio
 from msgspec import Struct
 
-from supervisor.gateway.clients import Channel
+from supervisor.gateway.clients import ClientChannel
 from supervisor.gateway.eras import no_such_resource
-from supervisor.gateway.menu import Menu
+from supervisor.gateway.tool_view import ToolView
 from supervisor.ipc import INVALID_PARAMS, Error, Id
 from supervisor.kernel import Caller, Kernel
-from supervisor.kernel.protocol import LEGACY_VERSIONS, LIST_CHANGED, META
+from supervisor.kernel.model.protocol import LEGACY_VERSIONS, LIST_CHANGED, META
 
 UPDATED = "notifications/resources/updated"
 MAX_SUBSCRIPTIONS = 1024
 _TOO_MANY = Error(INVALID_PARAMS, f"a client may have {MAX_SUBSCRIPTIONS} subscriptions")
 
 
-class Filter(Struct, rename="camel", omit_defaults=True):
+class ListenFilter(Struct, rename="camel", omit_defaults=True):
     tools_list_changed: bool = False
     prompts_list_changed: bool = False
     resources_list_changed: bool = False
     resource_subscriptions: list[str] = []
 
 
-class Changes:
-    def __init__(self, kernel: Kernel, caller: Caller, standing: Channel, menu: Menu) -> None:
+class ChangeNotifier:
+    def __init__(
+        self, kernel: Kernel, caller: Caller, standing: ClientChannel, menu: ToolView
+    ) -> None:
         self.is_initialized = False
         self._kernel = kernel
         self._caller = caller
@@ -74,7 +76,7 @@ class Changes:
             scope.cancel()
         return {}
 
-    async def listen(self, id: Id, wanted: Filter, channel: Channel) -> NoReturn:
+    async def listen(self, id: Id, wanted: ListenFilter, channel: ClientChannel) -> NoReturn:
         """A modern client's stream. Nothing may come before its acknowledgement."""
         tag, offers = {"_meta": {META + "subscriptionId": id}}, self._kernel.offers
         told, was_fixed = dict(offers.versions), self._menu.is_fixed

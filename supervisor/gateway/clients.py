@@ -6,28 +6,28 @@ from typing import Protocol
 
 from msgspec import Raw, Struct
 
-from supervisor.ipc import INTERNAL_ERROR, Error, Lost, parse
-from supervisor.kernel.calls import Client, Question
-from supervisor.kernel.questions import CAPABILITIES, ELICIT
+from supervisor.ipc import INTERNAL_ERROR, Error, NoReply, parse
+from supervisor.kernel.client.permissions import CAPABILITY_BY_METHOD, ELICIT
+from supervisor.kernel.model.calls import Client, Question
 
 APPROVAL = "plugsup_approval"
 
 
-class Channel(Protocol):
+class ClientChannel(Protocol):
     def notify(self, method: str, params: object, *, droppable: bool = False) -> None: ...
 
-    async def request(self, method: str, params: object) -> Raw | Error | Lost: ...
+    async def request(self, method: str, params: object) -> Raw | Error | NoReply: ...
 
 
-class _Answer(Struct):
+class _ApprovalAnswer(Struct):
     action: str
 
 
-def abilities(capabilities: Raw) -> dict[str, Raw]:
+def usable_capabilities(capabilities: Raw) -> dict[str, Raw]:
     """Of all that a client declares, what a child may use."""
     found = parse(capabilities, dict[str, Raw])
     declared = {} if isinstance(found, Error) else found
-    names = (name for name in CAPABILITIES.values() if name in declared)
+    names = (name for name in CAPABILITY_BY_METHOD.values() if name in declared)
     return {name: Raw(bytes(declared[name])) for name in names if bytes(declared[name])[:1] == b"{"}
 
 
@@ -35,12 +35,12 @@ async def approve(client: Client, text: str) -> bool | None:
     """A form with no fields: accepting it is the yes."""
     form = {"message": text, "requestedSchema": {"type": "object", "properties": {}}}
     answers = await client.ask({APPROVAL: Question(ELICIT, form)})
-    answer = answers if isinstance(answers, Error) else parse(answers[APPROVAL], _Answer)
+    answer = answers if isinstance(answers, Error) else parse(answers[APPROVAL], _ApprovalAnswer)
     return None if isinstance(answer, Error) else answer.action == "accept"
 
 
 class LegacyClient(Struct, frozen=True):
-    channel: Channel
+    channel: ClientChannel
     capabilities: Mapping[str, Raw]
     log_level: str | None
 
@@ -55,6 +55,6 @@ class LegacyClient(Struct, frozen=True):
                 params.setdefault("elicitationId", os.urandom(8).hex())  # Only this era has it.
             reply = await self.channel.request(question.method, params)
             if not isinstance(reply, Raw):
-                return Error(INTERNAL_ERROR, reply.reason) if isinstance(reply, Lost) else reply
+                return Error(INTERNAL_ERROR, reply.reason) if isinstance(reply, NoReply) else reply
             answers[key] = reply
         return answers

@@ -9,18 +9,18 @@ import msgspec
 import trio
 from msgspec import Raw, Struct
 
-from supervisor.gateway.session import Session
+from supervisor.gateway.session import GatewaySession
 from supervisor.ipc import (
     INTERNAL_ERROR,
     OVER_BUDGET,
-    Caps,
     Error,
     Id,
-    Lost,
+    InvalidMessage,
+    NoReply,
     Notification,
     Peer,
+    PeerLimits,
     Request,
-    Unreadable,
     Valve,
     Wire,
     parse,
@@ -32,38 +32,38 @@ DRAIN_SECONDS = 5.0
 MAX_HELD_NOTIFICATIONS = 1024
 
 
-class _Cancellation(Struct, rename="camel"):
+class _CancelledParams(Struct, rename="camel"):
     request_id: Id
 
 
-class _Front:
+class _LineConnection:
     def __init__(self, kernel: Kernel, wire: Wire, caller: Caller) -> None:
         limits = kernel.limits
-        caps = Caps(limits.message_bytes, limits.nesting, limits.calls_in_flight)
-        self.peer = Peer(wire, self, caps, wire.room)
-        self.session = Session(kernel, caller, self)
+        caps = PeerLimits(limits.message_bytes, limits.nesting, limits.calls_in_flight)
+        self.peer = Peer(wire, self, caps, wire.send_valve)
+        self.session = GatewaySession(kernel, caller, self)
         self.listening: set[Id] = set()
         self._wire = wire
         self._events = kernel.events
-        self._holds_children = wire.room is kernel.intake
+        self._holds_children = wire.send_valve is kernel.intake
         self._held: dict[tuple[str, bytes], None] = {}
         self._holding = trio.Event()
 
     def notify(self, method: str, params: object, *, droppable: bool = False) -> None:
         """Changes that come while the client is behind are told once each, afterwards."""
-        if droppable or not (self._wire.room.is_shut or self._held):
+        if droppable or not (self._wire.send_valve.is_shut or self._held):
             self.peer.notify(method, params, droppable=droppable)
         elif len(self._held) < MAX_HELD_NOTIFICATIONS:
             self._held[method, msgspec.json.encode(params)] = None
             self._holding.set()
 
-    async def request(self, method: str, params: object) -> Raw | Error | Lost:
+    async def request(self, method: str, params: object) -> Raw | Error | NoReply:
         return await self.peer.request(method, params)
 
     async def release_held(self) -> NoReturn:
         while True:
             await self._holding.wait()
-            await self._wire.room.wait()
+            await self._wire.send_valve.wait()
             held, self._held, self._holding = self._held, {}, trio.Event()
             for method, params in held:
                 self.peer.notify(method, Raw(params))
@@ -79,7 +79,7 @@ class _Front:
         finally:
             self.listening.discard(request.id)
         # Where children go on while a client is behind, its replies would pile up without end.
-        if self._wire.room.is_shut and not self._holds_children:
+        if self._wire.send_valve.is_shut and not self._holds_children:
             outcome = (
                 outcome if isinstance(outcome, Raw | Error) else Raw(msgspec.json.encode(outcome))
             )
@@ -95,10 +95,10 @@ class _Front:
     def on_notification(self, notification: Notification) -> None:
         if notification.method != "notifications/cancelled":
             self.session.hear(notification)
-        elif not isinstance(cancellation := parse(notification.params, _Cancellation), Error):
+        elif not isinstance(cancellation := parse(notification.params, _CancelledParams), Error):
             self.peer.cancel(cancellation.request_id)
 
-    def on_noise(self, noise: Unreadable) -> None:
+    def on_invalid_message(self, noise: InvalidMessage) -> None:
         self.peer.reply(noise.id if noise.is_request else None, noise.error)
 
     def on_abandon(self, id: Id) -> None:
@@ -119,7 +119,7 @@ async def serve_connection(kernel: Kernel, read_fd: int, write_fd: int, caller: 
         (around.share_of_budget(), Valve()) if around.is_lazy else (kernel.budget, kernel.intake)
     )
     wire = Wire(read_fd, write_fd, kernel.limits.backlog_bytes, budget, room)
-    front = _Front(kernel, wire, caller)
+    front = _LineConnection(kernel, wire, caller)
     try:
         async with trio.open_nursery() as nursery:
 

@@ -7,8 +7,8 @@ from msgspec import Raw, Struct
 
 from supervisor.ipc import INVALID_PARAMS, Error, is_object, parse
 from supervisor.kernel import Tool, ToolResult
-from supervisor.kernel.calls import text_block
-from supervisor.kernel.protocol import (
+from supervisor.kernel.model.calls import text_block
+from supervisor.kernel.model.protocol import (
     CAPABILITIES_KEY,
     IDENTITY,
     LEGACY_VERSIONS,
@@ -27,16 +27,16 @@ _CONTENT_SINCE = {"audio": "2025-03-26", "resource_link": "2025-06-18"}
 MAX_RESHAPED_VALUES = 50_000
 
 
-class _Typed(Struct):
+class _TypedMember(Struct):
     type: str | list[str] = ""
     uri: str = ""
 
 
-class _Output(Struct, rename="camel"):
-    output_schema: _Typed = msgspec.field(default_factory=lambda: _Typed("object"))
+class _OutputSchemaMember(Struct, rename="camel"):
+    output_schema: _TypedMember = msgspec.field(default_factory=lambda: _TypedMember("object"))
 
 
-class _Freshness(Struct, rename="camel"):
+class _CachingMembers(Struct, rename="camel"):
     result_type: str = "complete"
     ttl_ms: Raw = Raw()
     cache_scope: Raw = Raw()
@@ -54,21 +54,23 @@ def version_of(meta: dict[str, Raw], negotiated: str) -> str | Error:
     return version
 
 
-def plain(version: str, result: Mapping[str, object]) -> Mapping[str, object]:
+def gateway_result(version: str, result: Mapping[str, object]) -> Mapping[str, object]:
     """A result of our own."""
     modern = {"resultType": "complete", "_meta": {META + "serverInfo": IDENTITY}}
     return {**modern, **result} if version == MODERN_VERSION else result
 
 
-def listed(version: str, result: Mapping[str, object]) -> Mapping[str, object]:
+def uncacheable_result(version: str, result: Mapping[str, object]) -> Mapping[str, object]:
     """A result of our own that a client may not reuse, since children come and go."""
-    return plain(version, {**_NOT_REUSABLE, **result} if version == MODERN_VERSION else result)
+    return gateway_result(
+        version, {**_NOT_REUSABLE, **result} if version == MODERN_VERSION else result
+    )
 
 
-def cacheable(version: str, raw: Raw) -> Raw:
+def with_cache_defaults(version: str, raw: Raw) -> Raw:
     """A child's result, with what a legacy one does not say about reusing it."""
-    found = parse(raw, _Freshness) if version == MODERN_VERSION else None
-    if not isinstance(found, _Freshness) or found.result_type != "complete":
+    found = parse(raw, _CachingMembers) if version == MODERN_VERSION else None
+    if not isinstance(found, _CachingMembers) or found.result_type != "complete":
         return raw
     given = {"ttlMs": found.ttl_ms, "cacheScope": found.cache_scope}
     missing = {key: value for key, value in _NOT_REUSABLE.items() if not given[key]}
@@ -96,7 +98,7 @@ def resource_error(version: str, error: Error, uri: str) -> Error:
 def tool_for(version: str, tool: Tool) -> Raw:
     """Legacy versions know only objects as structured output."""
     if version != MODERN_VERSION and b'"outputSchema"' in tool.raw:
-        found = parse(tool.raw, _Output)
+        found = parse(tool.raw, _OutputSchemaMember)
         if isinstance(found, Error) or found.output_schema.type != "object":
             tool = tool.without_output_schema()
     return Raw(tool.raw)
@@ -137,7 +139,7 @@ def _raw(value: object) -> Raw:
 
 
 def _block_for(version: str, block: Raw) -> object:
-    found = parse(block, _Typed)
+    found = parse(block, _TypedMember)
     if isinstance(found, Error) or _CONTENT_SINCE.get(str(found.type), "") <= version:
         return block
     return text_block(found.uri or f"({found.type} content, which MCP {version} cannot carry)")

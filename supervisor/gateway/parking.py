@@ -12,13 +12,13 @@ from collections.abc import Awaitable, Callable, Mapping
 import trio
 from msgspec import Raw, Struct, field
 
-from supervisor.gateway.clients import Channel
+from supervisor.gateway.clients import ClientChannel
 from supervisor.ipc import INTERNAL_ERROR, INVALID_PARAMS, Error, parse
-from supervisor.kernel.calls import Question
-from supervisor.kernel.events import Bell
-from supervisor.kernel.questions import PATIENCE
+from supervisor.kernel.client.permissions import ANSWER_TIMEOUT
+from supervisor.kernel.model.calls import Question
+from supervisor.kernel.model.events import Notifier
 
-TICKET = "plugsup-"
+TICKET_PREFIX = "plugsup-"
 MAX_PARKED = 64
 
 UNKNOWN_TICKET = Error(
@@ -28,7 +28,7 @@ UNKNOWN_TICKET = Error(
 _ENDED = Error(INTERNAL_ERROR, "the client's request has ended")
 
 
-class _Asked(Struct, eq=False):
+class _QuestionRound(Struct, eq=False):
     questions: Mapping[str, Question]
     answers: dict[str, Raw] = field(default_factory=dict)
 
@@ -36,13 +36,13 @@ class _Asked(Struct, eq=False):
 class ModernClient(Struct, eq=False):
     """For one request, over all of its rounds. `channel` is None between them."""
 
-    channel: Channel | None
+    channel: ClientChannel | None
     capabilities: Mapping[str, Raw]
     log_level: str | None
     progress_token: Raw | None
-    asked: list[_Asked] = field(default_factory=list)
+    asked: list[_QuestionRound] = field(default_factory=list)
     outcome: object = None
-    stirred: Bell = field(default_factory=Bell)
+    stirred: Notifier = field(default_factory=Notifier)
     working: trio.CancelScope = field(default_factory=trio.CancelScope)
     is_over: bool = False
 
@@ -51,8 +51,8 @@ class ModernClient(Struct, eq=False):
             self.channel.notify(method, params, droppable=True)
 
     async def ask(self, questions: Mapping[str, Question]) -> Mapping[str, Raw] | Error:
-        self.asked.append(asked := _Asked(questions))
-        self.stirred.ring()
+        self.asked.append(asked := _QuestionRound(questions))
+        self.stirred.notify()
         try:
             while asked in self.asked and not self.is_over:
                 await self.stirred.wait()
@@ -61,17 +61,17 @@ class ModernClient(Struct, eq=False):
             self.asked = [each for each in self.asked if each is not asked]
 
 
-class _Parked(Struct):
+class _ParkedRequest(Struct):
     client: ModernClient
-    posed: _Asked
+    posed: _QuestionRound
     # Of the request, so that an answer counts only for the very call that the question showed.
     digest: bytes
 
 
-class Parking:
+class ParkedRequests:
     def __init__(self, nursery: trio.Nursery) -> None:
         self._nursery = nursery
-        self._parked: dict[str, _Parked] = {}
+        self._parked: dict[str, _ParkedRequest] = {}
 
     async def begin(
         self, client: ModernClient, request: bytes, work: Callable[[], Awaitable[object]]
@@ -80,7 +80,7 @@ class Parking:
         return await self._attend(client, request)
 
     async def resume(
-        self, ticket: str, responses: Raw, request: bytes, channel: Channel, token: Raw | None
+        self, ticket: str, responses: Raw, request: bytes, channel: ClientChannel, token: Raw | None
     ) -> object:
         parked = self._parked.get(ticket)
         if not parked or parked.digest != hashlib.sha256(request).digest():
@@ -93,7 +93,7 @@ class Parking:
         posed.answers |= {key: given[key] for key in posed.questions if key in given}
         if posed.answers.keys() == posed.questions.keys() and posed in client.asked:
             client.asked.remove(posed)
-            client.stirred.ring()
+            client.stirred.notify()
         return await self._attend(client, request)
 
     async def _attend(self, client: ModernClient, request: bytes) -> object:
@@ -110,9 +110,9 @@ class Parking:
             return client.outcome
         if len(self._parked) >= MAX_PARKED:
             self._parked.pop(next(iter(self._parked))).client.working.cancel()
-        ticket, posed = TICKET + os.urandom(16).hex(), client.asked[0]
-        self._parked[ticket] = _Parked(client, posed, hashlib.sha256(request).digest())
-        client.working.relative_deadline = PATIENCE
+        ticket, posed = TICKET_PREFIX + os.urandom(16).hex(), client.asked[0]
+        self._parked[ticket] = _ParkedRequest(client, posed, hashlib.sha256(request).digest())
+        client.working.relative_deadline = ANSWER_TIMEOUT
         unanswered = {k: each for k, each in posed.questions.items() if k not in posed.answers}
         return {"resultType": "input_required", "inputRequests": unanswered, "requestState": ticket}
 
@@ -123,12 +123,12 @@ class Parking:
                     client.outcome = await work()
                 except Exception as bug:  # It costs the client one request, not its session.
                     client.outcome = Error(INTERNAL_ERROR, f"plugsup failed: {type(bug).__name__}")
-                client.stirred.ring()
+                client.stirred.notify()
                 await trio.sleep_forever()  # Until the outcome is collected.
         finally:
             client.is_over = True
             client.outcome = _ENDED if client.outcome is None else client.outcome
-            client.stirred.ring()
+            client.stirred.notify()
             self._parked = {
                 t: each for t, each in self._parked.items() if each.client is not client
             }

@@ -8,11 +8,11 @@ import trio
 from msgspec import Raw, Struct, field
 
 from supervisor.gateway import eras, skills
-from supervisor.gateway.changes import Changes, Filter
-from supervisor.gateway.clients import Channel, LegacyClient, abilities, approve
-from supervisor.gateway.menu import Menu
-from supervisor.gateway.parking import TICKET, ModernClient, Parking
-from supervisor.gateway.routing import Routing
+from supervisor.gateway.changes import ChangeNotifier, ListenFilter
+from supervisor.gateway.clients import ClientChannel, LegacyClient, approve, usable_capabilities
+from supervisor.gateway.parking import TICKET_PREFIX, ModernClient, ParkedRequests
+from supervisor.gateway.router import GatewayRouter
+from supervisor.gateway.tool_view import ToolView
 from supervisor.ipc import (
     INVALID_PARAMS,
     METHOD_NOT_FOUND,
@@ -23,9 +23,10 @@ from supervisor.ipc import (
     parse,
 )
 from supervisor.kernel import Ask, Call, Caller, Kernel, Progress
-from supervisor.kernel.calls import Client
-from supervisor.kernel.paging import KINDS, RESOURCES, TOOLS, Kind
-from supervisor.kernel.protocol import (
+from supervisor.kernel.client.paging import LIST_KINDS, RESOURCES, TOOLS, ListKind
+from supervisor.kernel.client.permissions import can_elicit
+from supervisor.kernel.model.calls import Client
+from supervisor.kernel.model.protocol import (
     CAPABILITIES_KEY,
     IDENTITY,
     LEGACY_VERSIONS,
@@ -34,7 +35,6 @@ from supervisor.kernel.protocol import (
     META,
     MODERN_VERSION,
 )
-from supervisor.kernel.questions import can_elicit
 
 CAPABILITIES = {
     "tools": {"listChanged": True},
@@ -44,12 +44,12 @@ CAPABILITIES = {
     "logging": {},
 }
 
-_LISTS = {kind.method: kind for kind in KINDS}
+_LISTS = {kind.method: kind for kind in LIST_KINDS}
 _NULL, _NOTHING = Raw(b"null"), Raw(b"{}")
 _BAD_LEVEL = Error(INVALID_PARAMS, f"a log level is one of {', '.join(LEVELS)}")
 
 
-class _Params(Struct, rename="camel"):
+class _RequestParams(Struct, rename="camel"):
     """The parameters of every method that we serve, read in one pass."""
 
     meta: dict[str, Raw] | None = field(name="_meta", default=None)
@@ -60,21 +60,21 @@ class _Params(Struct, rename="camel"):
     capabilities: Raw = _NOTHING
     cursor: str | None = None
     level: str | None = None
-    notifications: Filter | None = None
+    notifications: ListenFilter | None = None
     request_state: str | None = None
     input_responses: Raw = Raw()
 
 
-class Session:
+class GatewaySession:
     """`standing` carries what belongs to no request. Start `run` before the first `answer`."""
 
-    def __init__(self, kernel: Kernel, caller: Caller, standing: Channel) -> None:
+    def __init__(self, kernel: Kernel, caller: Caller, standing: ClientChannel) -> None:
         self._kernel = kernel
         self._caller = caller
-        self._menu = Menu(kernel)
+        self._menu = ToolView(kernel)
         self._skills = skills.SkillsExtension(kernel)
-        self._changes = Changes(kernel, caller, standing, self._menu)
-        routing = Routing(kernel, self._menu, self._skills)
+        self._changes = ChangeNotifier(kernel, caller, standing, self._menu)
+        routing = GatewayRouter(kernel, self._menu, self._skills)
         self._routes = {
             "tools/call": routing.call_tool,
             "prompts/get": routing.get_prompt,
@@ -89,14 +89,14 @@ class Session:
         """Cancel it to end the session."""
         with self._kernel.session(self._caller):
             async with trio.open_nursery() as self._nursery:
-                self._parking = Parking(self._nursery)
+                self._parking = ParkedRequests(self._nursery)
                 task_status.started()
                 await self._changes.announce()
         raise AssertionError
 
-    async def answer(self, request: Request, channel: Channel | None = None) -> object:
+    async def answer(self, request: Request, channel: ClientChannel | None = None) -> object:
         """The result or the `Error`. `channel` carries what belongs to this request."""
-        params = parse(request.params, _Params)
+        params = parse(request.params, _RequestParams)
         if isinstance(params, Error):
             return params
         version = (
@@ -123,18 +123,24 @@ class Session:
             self._kernel.greet(self._caller, self._client)
 
     async def _answer_other(
-        self, request: Request, params: _Params, version: str, channel: Channel
+        self, request: Request, params: _RequestParams, version: str, channel: ClientChannel
     ) -> object:
         match request.method, version == MODERN_VERSION:
             case "server/discover", _:
                 versions = [MODERN_VERSION, *LEGACY_VERSIONS]
                 found = {"supportedVersions": versions, "capabilities": self._capabilities()}
-                return eras.listed(MODERN_VERSION, found)
+                return eras.uncacheable_result(MODERN_VERSION, found)
             case "subscriptions/listen", _:
-                await self._changes.listen(request.id, params.notifications or Filter(), channel)
+                await self._changes.listen(
+                    request.id, params.notifications or ListenFilter(), channel
+                )
             case method, _ if method in skills.METHODS:
                 answer = await self._skills.answer(method, request.params)
-                return answer if isinstance(answer, Error) else eras.listed(version, answer)
+                return (
+                    answer
+                    if isinstance(answer, Error)
+                    else eras.uncacheable_result(version, answer)
+                )
             case "initialize", False:
                 return self._initialize(params)
             case "ping", False:
@@ -151,10 +157,12 @@ class Session:
         extensions = self._skills.capabilities()
         return {**CAPABILITIES, **({"extensions": extensions} if extensions else {})}
 
-    def _initialize(self, params: _Params) -> object:
+    def _initialize(self, params: _RequestParams) -> object:
         wanted, self._changes.is_initialized = params.protocol_version, True
         self._negotiated = wanted if wanted in LEGACY_VERSIONS else LEGACY_VERSIONS[0]
-        self._become(LegacyClient(self._client.channel, abilities(params.capabilities), None))
+        self._become(
+            LegacyClient(self._client.channel, usable_capabilities(params.capabilities), None)
+        )
         return {
             "protocolVersion": self._negotiated,
             "capabilities": self._capabilities(),
@@ -171,7 +179,7 @@ class Session:
     def _become(self, client: LegacyClient) -> None:
         self._client, self._ask = client, _approver(client)
 
-    async def _list(self, kind: Kind, params: _Params, version: str) -> object:
+    async def _list(self, kind: ListKind, params: _RequestParams, version: str) -> object:
         if params.cursor:
             return Error(INVALID_PARAMS, f"Unknown cursor: the {kind.noun} list is a single page")
         if kind is TOOLS:
@@ -184,9 +192,9 @@ class Session:
             entries = self._kernel.library.entries(kind, self._caller)
         if version != MODERN_VERSION:
             self._changes.note_listed(kind.capability)
-        return eras.listed(version, {kind.member: entries})
+        return eras.uncacheable_result(version, {kind.member: entries})
 
-    def _read_call(self, request: Request, params: _Params) -> Call | Error:
+    def _read_call(self, request: Request, params: _RequestParams) -> Call | Error:
         subject, arguments = (
             params.name,
             _NOTHING if params.arguments == _NULL else params.arguments,
@@ -202,7 +210,7 @@ class Session:
             )
         return Call(subject, arguments, self._caller, ask=self._ask, client=self._client)
 
-    def _for_legacy(self, call: Call, given: dict[str, Raw], channel: Channel | None) -> Call:
+    def _for_legacy(self, call: Call, given: dict[str, Raw], channel: ClientChannel | None) -> Call:
         client, ask = self._client, self._ask
         if channel:
             client = LegacyClient(channel, client.capabilities, client.log_level)
@@ -214,7 +222,7 @@ class Session:
         )
 
     async def _serve_modern(
-        self, method: str, call: Call, params: _Params, channel: Channel | None
+        self, method: str, call: Call, params: _RequestParams, channel: ClientChannel | None
     ) -> object:
         given, channel = params.meta or {}, channel or self._client.channel
         state, token = params.request_state, given.get("progressToken")
@@ -222,14 +230,14 @@ class Session:
         def identity() -> bytes:
             return f"{method}\0{call.tool}\0".encode() + bytes(call.arguments)
 
-        if state and state.startswith(TICKET):
+        if state and state.startswith(TICKET_PREFIX):
             return await self._parking.resume(
                 state, params.input_responses, identity(), channel, token
             )
         level = parse(given[LOG_LEVEL_KEY], str) if LOG_LEVEL_KEY in given else None
         if isinstance(level, Error) or level not in (None, *LEVELS):
             return _BAD_LEVEL
-        client = ModernClient(channel, abilities(given[CAPABILITIES_KEY]), level, token)
+        client = ModernClient(channel, usable_capabilities(given[CAPABILITIES_KEY]), level, token)
         resumption = {"inputResponses": params.input_responses} if params.input_responses else {}
         resumption |= {} if state is None else {"requestState": Raw(msgspec.json.encode(state))}
 

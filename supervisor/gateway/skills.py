@@ -29,7 +29,7 @@ _URI = re.compile(r"skill://([^/]{1,64})/([^/]{1,64})/(.{1,16384})", re.DOTALL)
 _CONTROL = re.compile(rb"[\x00-\x08\x0b\x0e-\x1f]")
 
 
-class _Params(Struct):
+class _SkillsParams(Struct):
     cursor: str | None = None
     uri: str = ""
 
@@ -47,7 +47,7 @@ class SkillsExtension:
         return self._locate(uri) is not None
 
     async def answer(self, method: str, params: Raw) -> dict[str, object] | Error:
-        if isinstance(asked := parse(params, _Params), Error):
+        if isinstance(asked := parse(params, _SkillsParams), Error):
             return asked
         if method == "skills/list":
             return await self._list(asked.cursor)

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from supervisor.bundle.limits import MIB
-from supervisor.install.budget import sized
+from supervisor.install.budget import format_size
 from supervisor.install.tree import MAX_PATH, TreeWriter
 from supervisor.store.installed import InstallError
 
@@ -33,7 +33,7 @@ _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, lzma.LZMAError, zlib.error, EOF
 _NONSENSE = (ValueError, IndexError, OverflowError, RuntimeError)
 
 
-class _Rationed:
+class _LimitedReader:
     """A file of which only `left` more bytes may be read."""
 
     def __init__(self, file: IO[bytes], left: int) -> None:
@@ -69,7 +69,7 @@ def unpack(path: str, tree: TreeWriter) -> None:
 
 
 def _untar(file: IO[bytes], tree: TreeWriter, most: int) -> None:
-    rationed: Any = _Rationed(file, TAR_HEADER_BYTES)
+    rationed: Any = _LimitedReader(file, TAR_HEADER_BYTES)
     with tarfile.TarFile(fileobj=rationed) as tar:
         while member := tar.next():
             tar.members.clear()  # type: ignore[attr-defined]
@@ -95,7 +95,7 @@ def _untar(file: IO[bytes], tree: TreeWriter, most: int) -> None:
 
 
 def _unzip(file: IO[bytes], tree: TreeWriter, most: int) -> None:
-    rationed: Any = _Rationed(file, ZIP_INDEX_BYTES)
+    rationed: Any = _LimitedReader(file, ZIP_INDEX_BYTES)
     with zipfile.ZipFile(rationed) as archive:
         _check_growth(sum(member.file_size for member in archive.infolist()), most)
         rationed.left = most
@@ -122,7 +122,8 @@ def _unzip(file: IO[bytes], tree: TreeWriter, most: int) -> None:
 def _check_growth(size: int, most: int) -> None:
     if size > most:
         message = (
-            f"the archive would grow to over {sized(most)}, {MAX_RATIO} times its size or more"
+            f"the archive would grow to over {format_size(most)}, "
+            f"{MAX_RATIO} times its size or more"
         )
         raise InstallError(f"{message}. If that is right, unpack it and install the folder")
 

@@ -12,7 +12,7 @@ PROGRESS_SECONDS = 1.0
 
 
 @define
-class Budget:
+class InstallBudget:
     max_bytes: int = 1024 * MIB
     seconds: float = 600
     max_files: int = 100_000
@@ -28,7 +28,7 @@ class Budget:
     def spend(self, doing: str, size: int, files: int = 0) -> None:
         """`size` and `files` are this step's so far."""
         if size > self.max_bytes:
-            raise InstallError(f"it is larger than {sized(self.max_bytes)}. See --max-size")
+            raise InstallError(f"it is larger than {format_size(self.max_bytes)}. See --max-size")
         if files > self.max_files:
             raise InstallError(f"it has over {self.max_files:,} files. Name a part with --subdir")
         if (now := time.monotonic()) > self._began + self.seconds:
@@ -36,8 +36,8 @@ class Budget:
         # Silent while nothing moves: git may be asking for a password.
         if now >= self._told + PROGRESS_SECONDS and size + files not in (0, self._reached):
             self._told, self._reached = now, size + files
-            self.tell(f"{doing}: " + f"{files:,} files, " * bool(files) + sized(size))
+            self.tell(f"{doing}: " + f"{files:,} files, " * bool(files) + format_size(size))
 
 
-def sized(size: int) -> str:
+def format_size(size: int) -> str:
     return f"{size / MIB:,.1f} MiB" if size >= MIB else f"{-(-size // 1024)} KiB"

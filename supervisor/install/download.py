@@ -8,15 +8,15 @@ from typing import IO
 import httpx2
 import trio
 
-from supervisor.install.budget import Budget
-from supervisor.install.source import Source
+from supervisor.install.budget import InstallBudget
+from supervisor.install.source import InstallSource
 from supervisor.store.installed import InstallError
 
 MAX_REDIRECTS = 10
 SILENCE_SECONDS = 60
 
 
-def download(source: Source, path: str, budget: Budget) -> None:
+def download(source: InstallSource, path: str, budget: InstallBudget) -> None:
     try:
         with open(path, "xb") as file:
             trio.run(_download, source, file, budget)
@@ -29,7 +29,7 @@ def download(source: Source, path: str, budget: Budget) -> None:
         raise InstallError(f"{source.location} cannot be fetched: {why}") from None
 
 
-async def _download(source: Source, file: IO[bytes], budget: Budget) -> None:
+async def _download(source: InstallSource, file: IO[bytes], budget: InstallBudget) -> None:
     # httpx's timeout is for one read, and a server can drip headers for ever.
     with trio.fail_after(budget.seconds):
         async with httpx2.AsyncClient(timeout=SILENCE_SECONDS) as client:
@@ -40,7 +40,7 @@ async def _download(source: Source, file: IO[bytes], budget: Budget) -> None:
                 file.write(piece)
 
 
-async def _answer(client: httpx2.AsyncClient, source: Source) -> httpx2.Response:
+async def _answer(client: httpx2.AsyncClient, source: InstallSource) -> httpx2.Response:
     request = client.build_request("GET", source.url, headers={"Accept-Encoding": "identity"})
     first, auth = request.url, None
     with suppress(OSError, netrc.NetrcParseError):

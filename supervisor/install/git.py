@@ -17,9 +17,9 @@ from typing import IO, Any
 import psutil
 
 from supervisor.bundle.limits import MIB
-from supervisor.install.budget import Budget
-from supervisor.install.detour import detour
-from supervisor.install.source import Source
+from supervisor.install.budget import InstallBudget
+from supervisor.install.git_proxy import public_only_proxy
+from supervisor.install.source import InstallSource
 from supervisor.install.tree import MAX_PATH, TreeWriter
 from supervisor.store.installed import InstallError
 
@@ -40,17 +40,19 @@ _PROTOCOLS = {"file": "file", "http": "http:https"}
 _MAYBE_COMMIT = re.compile(r"[0-9a-f]{7,40}")
 
 
-class _FailedError(InstallError):
+class _GitFailedError(InstallError):
     pass
 
 
-def export(source: Source, scratch: str, path: list[str], tree: TreeWriter, budget: Budget) -> str:
+def export_commit(
+    source: InstallSource, scratch: str, path: list[str], tree: TreeWriter, budget: InstallBudget
+) -> str:
     """Write its subfolder under the same name, and return the commit. `path` is where git is."""
-    git = _Git(source, scratch, path, budget)
+    git = _BareRepository(source, scratch, path, budget)
     git.run("init", "--bare", "--quiet", "--template=")
     with ExitStack() as fetching:
         if source.is_strange:
-            git.env |= fetching.enter_context(detour(source))
+            git.env |= fetching.enter_context(public_only_proxy(source))
         commit = _fetch(git, source)
     listing = git.run("ls-tree", "-rtz", "--long", commit, "--", source.subdir or ".")
     blobs, total = [], 0
@@ -75,12 +77,12 @@ def export(source: Source, scratch: str, path: list[str], tree: TreeWriter, budg
     return commit
 
 
-def _fetch(git: "_Git", source: Source) -> str:
+def _fetch(git: "_BareRepository", source: InstallSource) -> str:
     fetch = "fetch", "--quiet", "--no-tags", "--no-recurse-submodules"
     wanted, ref = "FETCH_HEAD", source.ref or "HEAD"
     try:
         git.run(*fetch, "--depth=1", "--", source.url, ref)
-    except _FailedError as failure:
+    except _GitFailedError as failure:
         if _MAYBE_COMMIT.fullmatch(ref):
             # Not every server hands out a commit by its name, and none by a part of that.
             wanted = ref
@@ -91,15 +93,17 @@ def _fetch(git: "_Git", source: Source) -> str:
             raise
     try:
         commit = git.run("rev-parse", "--verify", f"{wanted}^{{commit}}").decode().strip()
-    except _FailedError:
+    except _GitFailedError:
         commit = ""
     if not commit or (len(ref) == 40 and _MAYBE_COMMIT.fullmatch(ref) and commit != ref):
         raise InstallError(f"{source.location} has no commit {ref}")
     return commit
 
 
-class _Git:
-    def __init__(self, source: Source, scratch: str, path: list[str], budget: Budget) -> None:
+class _BareRepository:
+    def __init__(
+        self, source: InstallSource, scratch: str, path: list[str], budget: InstallBudget
+    ) -> None:
         if not (program := shutil.which("git", path=":".join(path))):
             raise InstallError("git is not installed. Install it, or name an archive or a folder")
         self._source, self._budget = source, budget
@@ -139,7 +143,7 @@ class _Git:
                 said = self._source.masked(errors.read(MIB).decode(errors="replace"))
                 lines = [line.removeprefix("fatal: ") for line in said.splitlines() if line.strip()]
                 why = " ".join(lines[:3])[:400] or f"git ended with {git.returncode}"
-                raise _FailedError(f"{self._source.location} cannot be fetched: {why}")
+                raise _GitFailedError(f"{self._source.location} cannot be fetched: {why}")
             output.seek(0)
             return output.read()
 

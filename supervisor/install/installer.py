@@ -7,18 +7,29 @@ from attrs import asdict, define, evolve
 
 from supervisor.bundle import Plugin
 from supervisor.bundle.marketplace import Marketplace
-from supervisor.install import ledger
-from supervisor.install.budget import Budget
-from supervisor.install.offer import Facts, offer, release_facts
+from supervisor.install import changes
+from supervisor.install.budget import InstallBudget
+from supervisor.install.callbacks import UserCallbacks
 from supervisor.install.packages import lacks_packages, prepare_plugin
-from supervisor.install.source import Source, recorded_source
-from supervisor.install.staging import Staged, open_stage
-from supervisor.install.user import User
-from supervisor.kernel import PluginSettings
+from supervisor.install.preview import JsonReport, preview_report, release_report
+from supervisor.install.source import InstallSource, recorded_source
+from supervisor.install.staging import StagedPlugin, open_staging_area
+from supervisor.settings import PluginSettings
 from supervisor.store.config import Config, open_config
-from supervisor.store.editing import key_of
-from supervisor.store.installed import GENERATED, Installed, InstallError, current_of, read_record
-from supervisor.store.seal import Seal, change_in, differences, saved_listing
+from supervisor.store.editing import key_for_source
+from supervisor.store.installed import (
+    GENERATED_PREFIX,
+    InstalledPlugin,
+    InstallError,
+    current_install,
+    read_record,
+)
+from supervisor.store.integrity import (
+    TreeVerifier,
+    describe_tree_change,
+    diff_listings,
+    saved_listing,
+)
 
 _EVENTS = {"installed": "install", "updated": "update", "rolled_back": "rollback"}
 
@@ -26,16 +37,16 @@ _EVENTS = {"installed": "install", "updated": "update", "rolled_back": "rollback
 @define
 class Installer:
     config: Config
-    budget: Budget
-    user: User
+    budget: InstallBudget
+    user: UserCallbacks
     # Takes an offer, and the release that it would replace.
-    show: Callable[[Facts, Plugin | None], None]
+    show: Callable[[JsonReport, Plugin | None], None]
     # Takes a question about an offer, and raises unless the user agrees.
-    ask: Callable[[str, Facts], None]
+    ask: Callable[[str, JsonReport], None]
     prepares: bool
 
-    def install(self, source: Source, choose: Callable[[Marketplace], str]) -> Facts:
-        with open_stage(self.config, self.budget) as stage:
+    def install(self, source: InstallSource, choose: Callable[[Marketplace], str]) -> JsonReport:
+        with open_staging_area(self.config, self.budget) as stage:
             fetched = stage.fetch(source)
             if not source.plugin and (marketplace := stage.marketplace(fetched)):
                 fetched = evolve(fetched, source=evolve(source, plugin=choose(marketplace)))
@@ -44,44 +55,44 @@ class Installer:
 
     def updatable(self) -> list[str]:
         installed = self.config.installed.values()
-        return [each.name for each in installed if not each.source.startswith(GENERATED)]
+        return [each.name for each in installed if not each.source.startswith(GENERATED_PREFIX)]
 
-    def update(self, name: str, ref: str | None) -> Facts:
+    def update(self, name: str, ref: str | None) -> JsonReport:
         old = _require(name)
-        if old.source.startswith(GENERATED):
+        if old.source.startswith(GENERATED_PREFIX):
             remedy = f"For newer packages, run `plugsup prepare {name} --update`"
             raise InstallError(f"plugsup wrote it, so it has no source to update from. {remedy}")
-        with open_stage(self.config, self.budget) as stage:
+        with open_staging_area(self.config, self.budget) as stage:
             source = recorded_source(old.source, ref or old.release.ref)
             return self._put(stage.stage(stage.fetch(source), old.source))
 
-    def roll_back(self, name: str) -> Facts:
+    def roll_back(self, name: str) -> JsonReport:
         """It was accepted once, so nothing is asked."""
         old, found = _require(name), read_record(name)
         if not (found and found.previous):
             raise InstallError("it has no earlier release to go back to")
-        with closing(Seal(new := evolve(old, release=found.previous))) as seal:
-            if change := seal.change():
+        with closing(TreeVerifier(new := evolve(old, release=found.previous))) as seal:
+            if change := seal.describe_change():
                 raise InstallError(f"the earlier release has been changed since: {change}")
             if not (plugin := self._load(new)):
                 raise InstallError(f"the earlier release does not load: plugsup check {new.root}")
-            was = None if change_in(old) else self._load(old)
-            facts = offer(plugin, new, self._settings(new), was)
-            facts["replaces"] = release_facts(old.release)
+            was = None if describe_tree_change(old) else self._load(old)
+            facts = preview_report(plugin, new, self._settings(new), was)
+            facts["replaces"] = release_report(old.release)
             return facts | self._switch(new, old, was, "rolled_back")
 
-    def _put(self, staged: Staged) -> Facts:
+    def _put(self, staged: StagedPlugin) -> JsonReport:
         new = staged.installed
-        ledger.check_free(new.name, new.source, self.config)
-        old = current_of(read_record(new.name))
-        is_intact = old is not None and change_in(old) is None
+        changes.check_name_free(new.name, new.source, self.config)
+        old = current_install(read_record(new.name))
+        is_intact = old is not None and describe_tree_change(old) is None
         was = self._load(old) if old and is_intact else None
-        facts = offer(staged.plugin, new, self._settings(new), was) | {
+        facts = preview_report(staged.plugin, new, self._settings(new), was) | {
             "files": sum(each != "folder" for each in staged.files.values()),
             "bytes": staged.size,
-            "changes": differences(saved_listing(old.root), staged.files) if old else {},
+            "changes": diff_listings(saved_listing(old.root), staged.files) if old else {},
             "left_out": staged.left_out,
-            "replaces": old and release_facts(old.release),
+            "replaces": old and release_report(old.release),
         }
         if old and is_intact and old.release.digest == new.release.digest:
             # The same files may stand under another ref, which later updates are to follow.
@@ -91,14 +102,14 @@ class Installer:
                 self.user.tell(f"{new.name} has the same files at {ref}, which is not its ref.")
                 self.ask(f"Follow {ref} from now on?", facts)
             if release != old.release:
-                ledger.make_current(evolve(old, release=release), old, self.config)
+                changes.make_current(evolve(old, release=release), old, self.config)
             return facts | {"outcome": "unchanged", "path": old.root, "prepared": []}
         self.show(facts, was)
         self.ask(f"{'Update' if old else 'Install'} {new.name}?", facts)
-        with ledger.placed(staged):
+        with changes.tree_in_place(staged):
             return facts | self._switch(new, old, was, "updated" if old else "installed")
 
-    def _complete(self, facts: Facts) -> Facts:
+    def _complete(self, facts: JsonReport) -> JsonReport:
         """Its files went in before, but its packages may not have."""
         installed = _require(facts["name"])
         plugin = self._load(installed)
@@ -109,36 +120,36 @@ class Installer:
         return facts | {"prepared": self._prepare(installed, None)}
 
     def _switch(
-        self, new: Installed, old: Installed | None, was: Plugin | None, outcome: str
-    ) -> Facts:
+        self, new: InstalledPlugin, old: InstalledPlugin | None, was: Plugin | None, outcome: str
+    ) -> JsonReport:
         """What works is not replaced by what cannot start. With nothing to lose, it goes in."""
         prepared = self._prepare(new, was) if old else []
         if any(each["state"] == "failed" for each in prepared):
             raise InstallError("nothing was changed. To go on without packages, add --no-prepare")
-        ledger.make_current(new, old, self.config)
+        changes.make_current(new, old, self.config)
         self.config = open_config(self.config.file)
         origin = {"source": new.source, "commit": new.release.commit, "digest": new.release.digest}
         self.user.record(self.config, _EVENTS[outcome], new.root, **origin)
         prepared = prepared if old else self._prepare(new, None)
         return {"outcome": outcome, "path": new.root, "prepared": prepared}
 
-    def _prepare(self, new: Installed, was: Plugin | None) -> list[Facts]:
+    def _prepare(self, new: InstalledPlugin, was: Plugin | None) -> list[JsonReport]:
         if not (self.prepares and (plugin := self._load(new))):
             return []
         outcomes = prepare_plugin(plugin, self._settings(new), self.config, self.user, beside=was)
         return list(map(asdict, outcomes))
 
-    def _settings(self, new: Installed) -> PluginSettings:
+    def _settings(self, new: InstalledPlugin) -> PluginSettings:
         """What it will have: the config may hold an entry for it already."""
-        key = key_of(self.config, new.source, new.name) or ""
-        return (self.config.plugins | self.config.dormant).get(key, PluginSettings())
+        key = key_for_source(self.config, new.source, new.name) or ""
+        return (self.config.plugins | self.config.uninstalled).get(key, PluginSettings())
 
-    def _load(self, installed: Installed) -> Plugin | None:
+    def _load(self, installed: InstalledPlugin) -> Plugin | None:
         found = self.config.load_plugin(installed.root)
         return found if isinstance(found, Plugin) else None
 
 
-def _require(name: str) -> Installed:
-    if found := current_of(read_record(name)):
+def _require(name: str) -> InstalledPlugin:
+    if found := current_install(read_record(name)):
         return found
     raise InstallError("it is not installed. `plugsup list` shows what is")

@@ -7,22 +7,22 @@ from collections.abc import Sequence
 from attrs import evolve, frozen
 
 from supervisor.bundle import Plugin, StdioServer
-from supervisor.install.faults import plain_faults
-from supervisor.install.user import User
-from supervisor.kernel import PluginSettings
-from supervisor.kernel.variables import foreseen
-from supervisor.launch import Places
-from supervisor.prepare.consent import Consent
-from supervisor.prepare.preparing import Outcome, Preparation, wanted_keys
-from supervisor.prepare.shelf import Shelf
-from supervisor.prepare.workshop import Workshop
-from supervisor.store import Config, find_places
-from supervisor.store.installed import real_state
+from supervisor.install.callbacks import UserCallbacks
+from supervisor.install.os_errors import explained_os_errors
+from supervisor.kernel.servers.variables import with_plain_variables
+from supervisor.launch import HostPaths
+from supervisor.packages.cache import PackageCache
+from supervisor.packages.consent import ScriptConsent
+from supervisor.packages.job_runner import JobRunner
+from supervisor.packages.preparing import Preparation, PrepareOutcome, wanted_keys
+from supervisor.settings import PluginSettings
+from supervisor.store import Config, find_host_paths
+from supervisor.store.installed import real_state_path
 from supervisor.text import printable
 
 
 @frozen
-class Wishes:
+class PrepareOptions:
     """The options of `plugsup prepare`."""
 
     update: bool = False
@@ -31,22 +31,22 @@ class Wishes:
     script_network: bool = False
 
 
-_PLAIN = Wishes()
+_PLAIN = PrepareOptions()
 
 
-@plain_faults()
+@explained_os_errors()
 def prepare_plugin(
     plugin: Plugin,
     settings: PluginSettings,
     config: Config,
-    user: User,
-    wishes: Wishes = _PLAIN,
+    user: UserCallbacks,
+    wishes: PrepareOptions = _PLAIN,
     beside: Plugin | None = None,
-) -> list[Outcome]:
+) -> list[PrepareOutcome]:
     """Blocks. `beside` is another release of it, whose packages stay whatever comes of this."""
     name, root, online = plugin.name, plugin.root, wishes.script_network
-    places = evolve(find_places(config, [root]), workspace=None)
-    roots = {entry: path for path, entry in config.names.items()} | {name: root}
+    places = evolve(find_host_paths(config, [root]), workspace=None)
+    roots = {entry: path for path, entry in config.key_by_root.items()} | {name: root}
 
     def tell(news: str) -> None:
         user.tell(printable(f"{name}: {news}"))
@@ -59,8 +59,8 @@ def prepare_plugin(
     preparation = Preparation(
         plugin,
         _shelf(plugin),
-        functools.cache(lambda: Workshop(places, roots, settings, dict(os.environ), tell)),
-        Consent(allows, online, wishes.first_start),
+        functools.cache(lambda: JobRunner(places, roots, settings, dict(os.environ), tell)),
+        ScriptConsent(allows, online, wishes.first_start),
         is_unconfined=settings.sandbox == "none",
         update=wishes.update,
         wants_scripts=wishes.scripts,
@@ -69,7 +69,7 @@ def prepare_plugin(
     outcomes = []
     for outcome in preparation.run(_servers(plugin, settings), spared):
         outcomes.append(outcome)
-        user.report(outcome, config.handle_of(root))
+        user.report(outcome, config.command_handle(root))
         if outcome.state == "prepared":
             facts = {"server": outcome.server, "packages": outcome.packages, "network": online}
             user.record(config, "prepare", root, **facts, first_start=wishes.first_start)
@@ -81,10 +81,12 @@ def lacks_packages(plugin: Plugin, settings: PluginSettings) -> bool:
     return not all(map(_shelf(plugin).find, wanted_keys(plugin.root, _servers(plugin, settings))))
 
 
-def _shelf(plugin: Plugin) -> Shelf:
-    return Shelf(state := real_state(), Places(state).identity(plugin.root))
+def _shelf(plugin: Plugin) -> PackageCache:
+    return PackageCache(state := real_state_path(), HostPaths(state).identity(plugin.root))
 
 
 def _servers(plugin: Plugin, settings: PluginSettings) -> list[StdioServer]:
     declared = (*plugin.servers, *plugin.extensions)
-    return [foreseen(each, settings) for each in declared if isinstance(each, StdioServer)]
+    return [
+        with_plain_variables(each, settings) for each in declared if isinstance(each, StdioServer)
+    ]

@@ -7,8 +7,8 @@ from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
 from attrs import evolve, field, frozen
 
-from supervisor.bundle import is_public
-from supervisor.durable import digest
+from supervisor.bundle import is_public_address
+from supervisor.durable import name_digest
 from supervisor.egress.dialer import system_resolve
 from supervisor.egress.hosts import is_localhost, parse_host
 from supervisor.store.installed import InstallError
@@ -31,7 +31,7 @@ HIDDEN_QUERY = "?hidden-"
 
 
 @frozen
-class Source:
+class InstallSource:
     """`text` is its identity. The ref is no part of that, so that an update can change it."""
 
     kind: str
@@ -84,15 +84,17 @@ class Source:
         return text
 
 
-def recorded_source(text: str, ref: str | None) -> Source:
+def recorded_source(text: str, ref: str | None) -> InstallSource:
     kind, _, rest = text.partition(":")
     location, _, within = rest.partition("#")
     parts = dict(parse_qsl(within))
-    source = Source(kind, unquote(location), parts.get("subdir", ""), parts.get("plugin", ""))
+    source = InstallSource(
+        kind, unquote(location), parts.get("subdir", ""), parts.get("plugin", "")
+    )
     return _with_ref(source, ref)
 
 
-def parse_source(text: str, ref: str | None = None, subdir: str | None = None) -> Source:
+def parse_source(text: str, ref: str | None = None, subdir: str | None = None) -> InstallSource:
     """A path or a URL, which may end in #REF or #REF:SUBDIR."""
     if not os.path.lexists(text):
         text, _, fragment = text.partition("#")
@@ -110,7 +112,9 @@ def parse_source(text: str, ref: str | None = None, subdir: str | None = None) -
     return _with_ref(evolve(source, subdir=subdir), ref)
 
 
-def listed_source(url: str, ref: str | None, subdir: str, marketplace: Source) -> Source:
+def marketplace_source(
+    url: str, ref: str | None, subdir: str, marketplace: InstallSource
+) -> InstallSource:
     """Where a marketplace points. It has no say on what is reached on this machine or network."""
     source = _remote(url)
     if url.startswith("http://") or source.kind != "git":
@@ -119,17 +123,17 @@ def listed_source(url: str, ref: str | None, subdir: str, marketplace: Source) -
         raise InstallError("the marketplace names a URL that is not plain. Ask its author")
     is_strange = source.host != marketplace.host
     if is_strange and _is_inner(source.host):
-        raise private_address(source.host)
+        raise private_address_error(source.host)
     source = evolve(source, subdir=_subdir(subdir), is_listed=True, is_strange=is_strange)
     return _with_ref(source, ref)
 
 
-def private_address(host: str) -> InstallError:
+def private_address_error(host: str) -> InstallError:
     message = f"the marketplace leads to {host}, which is a private address"
     return InstallError(f"{message}. If you mean that, install from there")
 
 
-def _local(path: str, is_git: bool) -> Source:
+def _local(path: str, is_git: bool) -> InstallSource:
     real = os.path.realpath(path)
     if not (path and os.path.exists(real)):
         shown = "that" if "@" in path else path  # It may be a mistyped URL, with a password.
@@ -137,19 +141,23 @@ def _local(path: str, is_git: bool) -> Source:
     if not real.isprintable():
         raise InstallError(f"the path {real} is not plain text. Rename it")
     if not os.path.isdir(real):
-        return Source("archive", real)
+        return InstallSource("archive", real)
     is_bare = all(os.path.exists(f"{real}/{each}") for each in ("HEAD", "objects", "refs"))
-    return Source("git", f"file://{quote(real)}") if is_git or is_bare else Source("folder", real)
+    return (
+        InstallSource("git", f"file://{quote(real)}")
+        if is_git or is_bare
+        else InstallSource("folder", real)
+    )
 
 
-def _remote(url: str) -> Source:
+def _remote(url: str) -> InstallSource:
     is_url = _URL.fullmatch(url)
     if not ((is_url or _SCP.fullmatch(url)) and url.isprintable() and len(url) <= 4096):
         raise InstallError(
             "that URL is not usable. Use https://, ssh://, USER@HOST:PATH or file://"
         )
     if not is_url:
-        return Source("git", url.rstrip("/"))
+        return InstallSource("git", url.rstrip("/"))
     try:
         parts = urlsplit(url)
     except ValueError:
@@ -158,16 +166,16 @@ def _remote(url: str) -> Source:
     user = f"{parts.username}@" if parts.scheme == "ssh" and parts.username else ""
     host = parts.netloc.rpartition("@")[2].lower()
     location = f"{parts.scheme}://{user}{host}{parts.path.rstrip('/')}"
-    location += f"{HIDDEN_QUERY}{digest(parts.query)}" * bool(parts.query)
+    location += f"{HIDDEN_QUERY}{name_digest(parts.query)}" * bool(parts.query)
     kind = "archive" if parts.scheme != "ssh" and _ARCHIVE.search(parts.path) else "git"
     has_secret = parts.query or parts.password or (parts.username and not user)
-    source = Source(kind, location, private=url if has_secret else "")
+    source = InstallSource(kind, location, private=url if has_secret else "")
     if parts.scheme == "http" and source.host not in ("localhost", "127.0.0.1", "::1"):
         raise InstallError("anyone on the way can change what comes over http://. Use https://")
     return source
 
 
-def _with_ref(source: Source, ref: str | None) -> Source:
+def _with_ref(source: InstallSource, ref: str | None) -> InstallSource:
     if ref and source.kind != "git":
         raise InstallError(f"only a git repository has refs, and {source.location} is none")
     if ref and (not _REF.fullmatch(ref) or ".." in ref):
@@ -189,4 +197,6 @@ def _is_inner(text: str) -> bool:
         return True  # Such as 2130706433 and 0x7f.1, which resolvers read as addresses.
     except OSError:
         found = []  # It may be a name that only the proxy, or ssh's config, knows.
-    return is_localhost(host) or not all(is_public(ipaddress.ip_address(each)) for each in found)
+    return is_localhost(host) or not all(
+        is_public_address(ipaddress.ip_address(each)) for each in found
+    )

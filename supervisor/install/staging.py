@@ -11,25 +11,30 @@ from pathlib import Path
 from attrs import evolve, field, frozen
 
 from supervisor.bundle import Diagnostic, DiskFileSystem, Plugin, Rejection
-from supervisor.bundle.marketplace import ENTRY_FILE, Listed, Marketplace, read_marketplace
-from supervisor.install.budget import Budget
-from supervisor.install.faults import plain_faults
+from supervisor.bundle.marketplace import (
+    ENTRY_FILE,
+    Marketplace,
+    MarketplaceEntry,
+    read_marketplace,
+)
+from supervisor.install.budget import InstallBudget
 from supervisor.install.folder import copy_folder
-from supervisor.install.source import HIDDEN_QUERY, Source, listed_source
+from supervisor.install.os_errors import explained_os_errors
+from supervisor.install.source import HIDDEN_QUERY, InstallSource, marketplace_source
 from supervisor.install.tree import TreeWriter
 from supervisor.launch.containment import is_within
 from supervisor.launch.folders import temp_folder
 from supervisor.launch.planner import Planner
-from supervisor.store import Config, find_places
-from supervisor.store.installed import FILE_NAME, Installed, InstallError, Release
-from supervisor.store.seal import Listing, digest_of, list_tree, save_listing
+from supervisor.store import Config, find_host_paths
+from supervisor.store.installed import FILE_NAME, InstalledPlugin, InstallError, Release
+from supervisor.store.integrity import TreeListing, list_tree, listing_digest, save_listing
 
 
 @frozen
-class Fetched:
+class FetchedSource:
     """A source's files, on this machine."""
 
-    source: Source
+    source: InstallSource
     folder: str
     # What to call a plugin whose manifest does not say.
     name: str
@@ -39,22 +44,22 @@ class Fetched:
 
 
 @frozen
-class Staged:
+class StagedPlugin:
     """`plugin.root` is in the temp folder, and `installed.root` is where it would go."""
 
     plugin: Plugin
-    installed: Installed
-    files: Listing
+    installed: InstalledPlugin
+    files: TreeListing
     size: int
     left_out: dict[str, str]
 
 
-class Stage:
-    def __init__(self, scratch: str, config: Config, budget: Budget) -> None:
+class StagingArea:
+    def __init__(self, scratch: str, config: Config, budget: InstallBudget) -> None:
         self._scratch, self._config, self._budget = scratch, config, budget
-        self._places = find_places(config)
+        self._places = find_host_paths(config)
 
-    def fetch(self, source: Source) -> Fetched:
+    def fetch(self, source: InstallSource) -> FetchedSource:
         self._budget.restart()
         top, commit, left_out = source.location, None, {}
         if source.kind != "folder":
@@ -66,9 +71,9 @@ class Stage:
         if not _holds(top, source.subdir):
             raise InstallError(f"there is no folder {source.subdir or top} in that source")
         folder = os.path.realpath(os.path.join(top, source.subdir))
-        return Fetched(source, folder, source.name, commit, left_out)
+        return FetchedSource(source, folder, source.name, commit, left_out)
 
-    def marketplace(self, fetched: Fetched) -> Marketplace | None:
+    def marketplace(self, fetched: FetchedSource) -> Marketplace | None:
         """The plugins to choose from, unless it is just one plugin."""
         found = read_marketplace(DiskFileSystem(), fetched.folder, self._config.load_limits)
         if found and not fetched.source.plugin:
@@ -80,7 +85,7 @@ class Stage:
             raise InstallError(found.message)
         return found
 
-    def stage(self, fetched: Fetched, recorded_as: str = "") -> Staged:
+    def stage(self, fetched: FetchedSource, recorded_as: str = "") -> StagedPlugin:
         source, entry = fetched.source, b""
         if source.plugin:
             listed = self._listed(fetched)
@@ -105,7 +110,7 @@ class Stage:
         save_listing(plugin.root, files := list_tree(plugin.root))
         release = Release(
             tree=holder.name,
-            digest=digest_of(files),
+            digest=listing_digest(files),
             time=datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
             version=(plugin.manifest.version or "")[:100].encode(errors="replace").decode() or None,
             ref=source.ref,
@@ -117,10 +122,10 @@ class Stage:
             for path, why in fetched.left_out.items()
             if is_within(path, fetched.folder)
         }
-        installed = Installed(name, recorded_as or source.text, release)
-        return Staged(plugin, installed, files, tree.size, left_out)
+        installed = InstalledPlugin(name, recorded_as or source.text, release)
+        return StagedPlugin(plugin, installed, files, tree.size, left_out)
 
-    def _receive(self, source: Source, tree: TreeWriter) -> str | None:
+    def _receive(self, source: InstallSource, tree: TreeWriter) -> str | None:
         """Return the commit, if it has one."""
         if HIDDEN_QUERY in source.location and not source.private:
             message = "its URL had a query, which was not kept since it may be a credential"
@@ -128,12 +133,12 @@ class Stage:
         if source.kind == "git" or not source.is_local:
             self._budget.tell(f"Fetching {source.location}")
         if source.kind == "git":
-            from supervisor.install.git import export
+            from supervisor.install.git import export_commit
 
-            roots = {key: root for root, key in self._config.names.items()}
+            roots = {key: root for root, key in self._config.key_by_root.items()}
             # Not our PATH as it stands: a plugin may be able to write to a folder on it.
             path = Planner(self._places, roots, os.environ).toolchains.path
-            return export(source, self._scratch, list(path), tree, self._budget)
+            return export_commit(source, self._scratch, list(path), tree, self._budget)
         from supervisor.install.archive import unpack
 
         file = source.location
@@ -144,7 +149,7 @@ class Stage:
         unpack(file, tree)
         return None
 
-    def _listed(self, fetched: Fetched) -> Listed:
+    def _listed(self, fetched: FetchedSource) -> MarketplaceEntry:
         wanted, marketplace = fetched.source.plugin, self.marketplace(fetched)
         if marketplace is None:
             raise InstallError(
@@ -157,10 +162,10 @@ class Stage:
             raise InstallError(f"{wanted} cannot be installed: {listed.problem}")
         return listed
 
-    def _follow(self, listed: Listed, market: Fetched) -> Fetched:
+    def _follow(self, listed: MarketplaceEntry, market: FetchedSource) -> FetchedSource:
         if listed.url:
             ref = listed.commit or listed.ref
-            there = self.fetch(listed_source(listed.url, ref, listed.subfolder, market.source))
+            there = self.fetch(marketplace_source(listed.url, ref, listed.subfolder, market.source))
             return evolve(there, name=listed.name)
         if not _holds(market.folder, listed.subfolder):
             raise InstallError(f"the folder of {listed.name} is not inside its marketplace")
@@ -183,10 +188,10 @@ class Stage:
 
 
 @contextmanager
-def open_stage(config: Config, budget: Budget) -> Iterator[Stage]:
+def open_staging_area(config: Config, budget: InstallBudget) -> Iterator[StagingArea]:
     """It is in the state folder, so that a tree reaches its place by a rename."""
-    with plain_faults(), temp_folder(find_places(config)) as scratch:
-        yield Stage(scratch, config, budget)
+    with explained_os_errors(), temp_folder(find_host_paths(config)) as scratch:
+        yield StagingArea(scratch, config, budget)
 
 
 def _holds(top: str, subdir: str) -> bool:
@@ -196,7 +201,7 @@ def _holds(top: str, subdir: str) -> bool:
     return is_within(real, top) and os.path.isdir(real) and ".git" not in steps
 
 
-def _is_at_root(listed: Listed) -> bool:
+def _is_at_root(listed: MarketplaceEntry) -> bool:
     return not (listed.url or listed.subfolder or listed.problem)
 
 

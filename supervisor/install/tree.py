@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import IO
 
 from supervisor.bundle.limits import MIB
-from supervisor.install.budget import Budget
+from supervisor.install.budget import InstallBudget
 from supervisor.store.installed import InstallError
 
 MAX_PATH = 2000
@@ -19,7 +19,7 @@ MAX_HOPS = 40
 
 
 class TreeWriter:
-    def __init__(self, root: str, budget: Budget, doing: str) -> None:
+    def __init__(self, root: str, budget: InstallBudget, doing: str) -> None:
         os.mkdir(root)
         os.chmod(root, 0o755)
         self.size = 0

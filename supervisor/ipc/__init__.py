@@ -3,7 +3,8 @@
 It knows no MCP and no process. Parameters and results stay the bytes that arrived (`Raw`).
 """
 
-from supervisor.ipc.framing import EDGE
+from supervisor.ipc.backpressure import OVER_BUDGET, BufferBudget, Valve
+from supervisor.ipc.framing import EDGE_BYTES
 from supervisor.ipc.messages import (
     INTERNAL_ERROR,
     INVALID_PARAMS,
@@ -11,34 +12,33 @@ from supervisor.ipc.messages import (
     METHOD_NOT_FOUND,
     Error,
     Id,
+    InvalidMessage,
     Notification,
     Request,
-    Unreadable,
     is_object,
     parse,
 )
-from supervisor.ipc.peer import Caps, Deadline, Handler, Lost, Peer
-from supervisor.ipc.pressure import OVER_BUDGET, Budget, Valve
+from supervisor.ipc.peer import Deadline, NoReply, Peer, PeerHandler, PeerLimits
 from supervisor.ipc.wire import Wire, read_some
 
 __all__ = [
-    "EDGE",
+    "EDGE_BYTES",
     "INTERNAL_ERROR",
     "INVALID_PARAMS",
     "INVALID_REQUEST",
     "METHOD_NOT_FOUND",
     "OVER_BUDGET",
-    "Budget",
-    "Caps",
+    "BufferBudget",
     "Deadline",
     "Error",
-    "Handler",
     "Id",
-    "Lost",
+    "InvalidMessage",
+    "NoReply",
     "Notification",
     "Peer",
+    "PeerHandler",
+    "PeerLimits",
     "Request",
-    "Unreadable",
     "Valve",
     "Wire",
     "is_object",

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from supervisor.ipc.pressure import OVER_BUDGET, Budget
-from supervisor.text import Nesting
+from supervisor.ipc.backpressure import OVER_BUDGET, BufferBudget
+from supervisor.text import NestingMeter
 
-EDGE = 512
+EDGE_BYTES = 512
 
 
-class Dropped(Struct, frozen=True):
+class DroppedLine(Struct, frozen=True):
     """A line that passed a cap. Its edges remain, because its id is in one of them."""
 
     reason: str
@@ -21,15 +21,15 @@ class Dropped(Struct, frozen=True):
 class Framer:
     """Lines come out the same however the stream was cut into chunks."""
 
-    def __init__(self, max_bytes: int, max_nesting: int, budget: Budget) -> None:
+    def __init__(self, max_bytes: int, max_nesting: int, budget: BufferBudget) -> None:
         self._max_bytes = max_bytes
         self._max_nesting = max_nesting
         self._budget = budget
         self._partial = bytearray()
-        self._nesting = Nesting()
-        self._dropped: Dropped | None = None
+        self._nesting = NestingMeter()
+        self._dropped: DroppedLine | None = None
 
-    def feed(self, chunk: bytes) -> Iterator[bytes | Dropped]:
+    def feed(self, chunk: bytes) -> Iterator[bytes | DroppedLine]:
         # Looking for a byte is many times quicker than splitting at it.
         *ends, rest = chunk.split(b"\n") if b"\n" in chunk else (chunk,)
         for end in ends:
@@ -41,11 +41,11 @@ class Framer:
         if rest:
             self._extend(rest)
 
-    def finish(self) -> bytes | Dropped:
+    def finish(self) -> bytes | DroppedLine:
         """End the current line, and give its bytes back to the budget."""
         line = self._dropped or bytes(self._partial)
         self._release()
-        self._nesting = Nesting()
+        self._nesting = NestingMeter()
         self._dropped = None
         return line
 
@@ -56,10 +56,10 @@ class Framer:
 
     def _extend(self, piece: bytes) -> None:
         if dropped := self._dropped:
-            self._dropped = Dropped(dropped.reason, *_edges(dropped.head, dropped.tail, piece))
+            self._dropped = DroppedLine(dropped.reason, *_edges(dropped.head, dropped.tail, piece))
         elif reason := self._offence(piece):
-            head, tail = bytes(self._partial[:EDGE]), bytes(self._partial[-EDGE:])
-            self._dropped = Dropped(reason, *_edges(head, tail, piece))
+            head, tail = bytes(self._partial[:EDGE_BYTES]), bytes(self._partial[-EDGE_BYTES:])
+            self._dropped = DroppedLine(reason, *_edges(head, tail, piece))
             self._release()
         else:
             self._partial += piece
@@ -81,4 +81,4 @@ class Framer:
 
 
 def _edges(head: bytes, tail: bytes, piece: bytes) -> tuple[bytes, bytes]:
-    return head + piece[: EDGE - len(head)], (tail + piece[-EDGE:])[-EDGE:]
+    return head + piece[: EDGE_BYTES - len(head)], (tail + piece[-EDGE_BYTES:])[-EDGE_BYTES:]

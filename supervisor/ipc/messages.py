@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 import msgspec
 from msgspec import Raw, Struct
 
-from supervisor.ipc.framing import EDGE, Dropped
+from supervisor.ipc.framing import EDGE_BYTES, DroppedLine
 
 PARSE_ERROR = -32700
 INVALID_REQUEST = -32600
@@ -58,7 +58,7 @@ class Reply(Struct, frozen=True):
     outcome: Raw | Error
 
 
-class Unreadable(Struct, frozen=True):
+class InvalidMessage(Struct, frozen=True):
     """A line that is no usable message. If its id could be read, someone is waiting for it."""
 
     error: Error
@@ -67,10 +67,10 @@ class Unreadable(Struct, frozen=True):
     is_request: bool = False
 
 
-Message: TypeAlias = Request | Notification | Reply | Unreadable
+Message: TypeAlias = Request | Notification | Reply | InvalidMessage
 
 
-class _Envelope(Struct):
+class _RpcEnvelope(Struct):
     id: Id | None = None
     method: str | None = None
     params: Raw = _NO_PARAMS
@@ -79,7 +79,7 @@ class _Envelope(Struct):
 
 
 _decoder: Callable[[type], msgspec.json.Decoder[Any]] = functools.cache(msgspec.json.Decoder)
-_envelope = msgspec.json.Decoder(_Envelope).decode
+_envelope = msgspec.json.Decoder(_RpcEnvelope).decode
 
 
 def parse(raw: Raw | bytes, shape: type[T]) -> T | Error:
@@ -95,9 +95,9 @@ def is_object(raw: Raw) -> bool:
     return memoryview(raw)[0] == ord("{")
 
 
-def decode(line: bytes | Dropped) -> Iterator[Message]:
+def decode(line: bytes | DroppedLine) -> Iterator[Message]:
     """The messages on a line: none if it is blank, several if it is a batch."""
-    if isinstance(line, Dropped):
+    if isinstance(line, DroppedLine):
         yield _salvage(Error(INVALID_REQUEST, line.reason), line.head, line.tail)
         return
     # Between tokens a CR is legal, but many readers end a line there. Passed on, it would let
@@ -106,7 +106,7 @@ def decode(line: bytes | Dropped) -> Iterator[Message]:
     if line.startswith(b"["):
         if len(line) > MAX_BATCH_BYTES:
             why = f"a batch may have {MAX_BATCH_BYTES} bytes; send its members one by one"
-            yield Unreadable(Error(INVALID_REQUEST, why), line[:EDGE])
+            yield InvalidMessage(Error(INVALID_REQUEST, why), line[:EDGE_BYTES])
             return
         batch = parse(line, list[Raw])
         if batch and not isinstance(batch, Error):
@@ -136,7 +136,7 @@ def _decode_one(line: bytes) -> Message:
         if found.id is not None and found.result:
             return Reply(found.id, _alone(found.result, line))
         error = Error(INVALID_REQUEST, "it is neither a request nor a reply to one")
-    return _salvage(error, line[:EDGE], line[-EDGE:])
+    return _salvage(error, line[:EDGE_BYTES], line[-EDGE_BYTES:])
 
 
 def _alone(member: Raw, line: bytes) -> Raw:
@@ -148,7 +148,7 @@ _HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2
 _HALF_A_PAIR = re.compile(b"%s(?!%s)|%s(?<!%s%s)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
 
 
-def _open(line: bytes) -> _Envelope:
+def _open(line: bytes) -> _RpcEnvelope:
     """JavaScript writes half a surrogate pair when it cuts an emoji, and msgspec refuses that."""
     try:
         return _envelope(line)
@@ -167,7 +167,7 @@ _LEADING = re.compile(rb"\s*\{(?:" + _MEMBER + rb",)*")
 _TRAILING = re.compile(rb"(?:," + _MEMBER + rb"){1,3}\}\s*\Z")
 
 
-def _salvage(error: Error, head: bytes, tail: bytes) -> Unreadable:
+def _salvage(error: Error, head: bytes, tail: bytes) -> InvalidMessage:
     members: dict[bytes, bytes] = {}
     if leading := _LEADING.match(head):
         trailing = _TRAILING.search(tail)
@@ -175,7 +175,7 @@ def _salvage(error: Error, head: bytes, tail: bytes) -> Unreadable:
     # Without "jsonrpc" it may be a JSON log line whose "id" means something else.
     text = members.get(b"id", b"") if b"jsonrpc" in members else b""
     found = parse(text, str) if text.startswith(b'"') else parse(text, int)
-    return Unreadable(
+    return InvalidMessage(
         error, head, None if isinstance(found, Error) else found, b"method" in members
     )
 

@@ -8,7 +8,7 @@ import termios
 
 import trio
 
-from supervisor.ipc.pressure import Budget, Valve
+from supervisor.ipc.backpressure import BufferBudget, Valve
 
 CHUNK = 64 * 1024
 
@@ -32,13 +32,13 @@ class Wire:
     """Borrows two descriptors. `room` is shut while more than `backlog_bytes` are queued."""
 
     def __init__(
-        self, read_fd: int, write_fd: int, backlog_bytes: int, budget: Budget, room: Valve
+        self, read_fd: int, write_fd: int, backlog_bytes: int, budget: BufferBudget, room: Valve
     ) -> None:
         os.set_blocking(read_fd, False)
         os.set_blocking(write_fd, False)
         self.read_fd = read_fd
         self.budget = budget
-        self.room = room
+        self.send_valve = room
         self.accepted = 0
         self.is_broken = False
         self._write_fd = write_fd
@@ -54,7 +54,7 @@ class Wire:
             self._queue += memoryview(data)[taken:]
             self.budget.charge(len(data) - taken)
             if len(self._queue) > self._backlog_bytes:
-                self.room.shut()
+                self.send_valve.shut()
             self._stirred.set()
 
     async def pump(self) -> None:
@@ -98,5 +98,5 @@ class Wire:
     def _dequeue(self, count: int) -> None:
         del self._queue[:count]
         self.budget.charge(-count)
-        if self.room.is_shut and len(self._queue) <= self._backlog_bytes:
-            self.room.open()
+        if self.send_valve.is_shut and len(self._queue) <= self._backlog_bytes:
+            self.send_valve.open()

@@ -14,28 +14,24 @@ It is handed loaded plugins, plain `settings` and `records`. It knows no front a
 file.
 """
 
-from supervisor.kernel.calls import Ask, Call, Caller, Progress, Tool, ToolResult
-from supervisor.kernel.child import ChildStatus
-from supervisor.kernel.events import Event
 from supervisor.kernel.kernel import Kernel
-from supervisor.kernel.records import Member, Records
-from supervisor.kernel.roster import Lineup
-from supervisor.kernel.settings import Limits, PluginSettings, RestartPolicy
+from supervisor.kernel.model.calls import Ask, Call, Caller, Progress, Tool, ToolResult
+from supervisor.kernel.model.events import Event
+from supervisor.kernel.model.storage import ConfiguredPlugin, Storage
+from supervisor.kernel.reconciler import DesiredState
+from supervisor.kernel.servers.child import ChildStatus
 
 __all__ = [
     "Ask",
     "Call",
     "Caller",
     "ChildStatus",
+    "ConfiguredPlugin",
+    "DesiredState",
     "Event",
     "Kernel",
-    "Limits",
-    "Lineup",
-    "Member",
-    "PluginSettings",
     "Progress",
-    "Records",
-    "RestartPolicy",
+    "Storage",
     "Tool",
     "ToolResult",
 ]

@@ -9,24 +9,25 @@ import msgspec
 import trio
 from msgspec.structs import replace
 
+from supervisor.bugs import log_bug
 from supervisor.bundle import Diagnostic
-from supervisor.kernel.arrivals import Arrivals
-from supervisor.kernel.calls import Ask, Call, Caller, Client, Progress, Tool, ToolResult
-from supervisor.kernel.child import ChildStatus
-from supervisor.kernel.delivery import deliver
-from supervisor.kernel.dispatch import Dispatch
-from supervisor.kernel.events import Event, Events
-from supervisor.kernel.extensions.runs import Runs
-from supervisor.kernel.family import Family
-from supervisor.kernel.library import Library
-from supervisor.kernel.offers import Offers
-from supervisor.kernel.records import Member, Records
-from supervisor.kernel.registry import Invoke, Registrant, RegistrationError, Registry
-from supervisor.kernel.restart import Cause
-from supervisor.kernel.roster import Lineup, Roster
-from supervisor.kernel.settings import Limits
-from supervisor.kernel.surroundings import Surroundings
+from supervisor.kernel.model.calls import Ask, Call, Caller, Client, Progress, Tool, ToolResult
+from supervisor.kernel.model.events import Event, Events
+from supervisor.kernel.model.restart import RestartCause
+from supervisor.kernel.model.storage import ConfiguredPlugin, Storage
+from supervisor.kernel.reconciler import DesiredState, Reconciler
+from supervisor.kernel.routing.dispatch import Dispatch
+from supervisor.kernel.routing.publisher import ToolPublisher
+from supervisor.kernel.routing.resources import ResourceRouter
+from supervisor.kernel.runs.registry import CallHandler, Registrant, RegistrationError, Registry
+from supervisor.kernel.runs.runs import Runs
+from supervisor.kernel.servers.child import ChildStatus
+from supervisor.kernel.servers.context import KernelContext
+from supervisor.kernel.servers.delivery import deliver
+from supervisor.kernel.servers.pool import ServerPool
+from supervisor.kernel.tool_waiter import ToolWaiter
 from supervisor.launch import Launcher
+from supervisor.settings import Limits
 
 FIRST_LIST_WAIT = 5.0
 _ANYONE = Caller()
@@ -35,31 +36,33 @@ _ANYONE = Caller()
 class Kernel:
     """Get one from `open_kernel`. What a plugin does comes back as a value, never an exception."""
 
-    def __init__(self, lineup: Lineup, limits: Limits, records: Records, is_lazy: bool) -> None:
+    def __init__(
+        self, lineup: DesiredState, limits: Limits, records: Storage, is_lazy: bool
+    ) -> None:
         self.limits = limits
         # Once set, a front takes no new work.
         self.is_stopping = False
         self.events = events = Events()
         self.registry = Registry()
-        self.offers = Offers(self.registry, events)
-        self.state, self.workspace = lineup.places.state, lineup.places.workspace
+        self.offers = ToolPublisher(self.registry, events)
+        self.state, self.workspace = lineup.paths.state, lineup.paths.workspace
         # Looked up for each call, since a front may wrap it.
-        nested: Invoke = lambda call: self.dispatch(call)  # noqa: E731
+        nested: CallHandler = lambda call: self.dispatch(call)  # noqa: E731
         self.runs = Runs(self.registry, events, limits, self.state, self.workspace, nested)
         launcher = Launcher(
-            lineup.places,
+            lineup.paths,
             lineup.roots,
             dict(os.environ),
             lambda t: events.emit("notice", message=t),
         )
-        self.around = around = Surroundings(
-            launcher, records, lineup.policy, limits, events, self.workspace, is_lazy
+        self.around = around = KernelContext(
+            launcher, records, lineup.restart_policy, limits, events, self.workspace, is_lazy
         )
         self.budget, self.intake = around.budget, around.intake
-        self._roster = Roster(around, self.offers, self.registry)
-        arrivals = Arrivals(self._roster, self.registry, self.offers, self.runs, around.changed)
-        self.dispatch: Invoke = Dispatch(self.runs, records.audit, arrivals.await_tool)
-        self.library = Library(lambda: self.families)
+        self._roster = Reconciler(around, self.offers, self.registry)
+        arrivals = ToolWaiter(self._roster, self.registry, self.offers, self.runs, around.changed)
+        self.dispatch: CallHandler = Dispatch(self.runs, records.audit, arrivals.await_tool)
+        self.library = ResourceRouter(lambda: self.families)
         self._nursery: trio.Nursery | None = None
         self.gateway, self.rejected = lineup.gateway, list(lineup.rejected)
         self._lineup = lineup
@@ -67,11 +70,11 @@ class Kernel:
         self._roster.change_to(lineup)
 
     @property
-    def members(self) -> dict[str, Member]:
+    def members(self) -> dict[str, ConfiguredPlugin]:
         return self._roster.members
 
     @property
-    def families(self) -> list[Family]:
+    def families(self) -> list[ServerPool]:
         return self._roster.families
 
     @property
@@ -103,20 +106,20 @@ class Kernel:
         if failure:
             raise failure
 
-    def change_to(self, lineup: Lineup) -> dict[str, str]:
+    def change_to(self, lineup: DesiredState) -> dict[str, str]:
         """Restart only the plugins that differ. Their calls in flight finish as they began."""
         assert self._nursery, "the kernel is not running"
-        self.around.launcher.relocate(lineup.places, lineup.roots)
+        self.around.launcher.reconfigure(lineup.paths, lineup.roots)
         if lineup.gateway != self.gateway:
             self.offers.ring("tools")
-        self.around.policy = lineup.policy
+        self.around.policy = lineup.restart_policy
         self.gateway, self.rejected = lineup.gateway, list(lineup.rejected)
         self._lineup = lineup
         changes = self._roster.change_to(lineup)
         self._roster.start(self._nursery)
         powers = {(f.member.identity, f.extension): f.settings.powers for f in self.families}
-        for run in self.runs.open.values():
-            run.prune(powers)
+        for run in self.runs.by_caller.values():
+            run.drop_revoked(powers)
         return changes
 
     def load(self, plugin: Registrant) -> None:
@@ -135,9 +138,9 @@ class Kernel:
             self.registry.unload(name)
             self.offers.refresh()
         elif name in self.members or name in self._lineup.missing_gates:
-            others = [each for each in self._lineup.members if each.plugin.name != name]
+            others = [each for each in self._lineup.plugins if each.plugin.name != name]
             missing = [each for each in self._lineup.missing_gates if each != name]
-            self.change_to(replace(self._lineup, members=others, missing_gates=missing))
+            self.change_to(replace(self._lineup, plugins=others, missing_gates=missing))
         else:
             raise LookupError(f"no plugin named {name!r} is loaded")
 
@@ -153,8 +156,8 @@ class Kernel:
     ) -> list[Tool]:
         """The tools, sorted by name. Children on their first start get `wait` seconds from it."""
         await self.await_lists(caller, wait)
-        run = self.runs.of(caller)
-        await run.ready()
+        run = self.runs.get_or_create(caller)
+        await run.refresh()
         tools = (offered.tool for offered in run.tools())
         return [tool.without_output_schema() if run.may_rewrite(tool) else tool for tool in tools]
 
@@ -164,7 +167,7 @@ class Kernel:
         await self._roster.await_lists(lambda: self.families, caller, wait, resources)
 
     async def request(
-        self, family: Family, method: str, params: Mapping[str, object], call: Call
+        self, family: ServerPool, method: str, params: Mapping[str, object], call: Call
     ) -> ToolResult:
         """Ask a server for a prompt, a resource or a completion."""
         began, outcome = time.perf_counter(), "cancelled"
@@ -188,7 +191,7 @@ class Kernel:
                 ):
                     family.forget(own)
 
-        self.runs.announce(caller)
+        self.runs.begin(caller)
         try:
             yield
         finally:
@@ -210,9 +213,13 @@ class Kernel:
         while any(family.calls for family in self._roster.everyone):  # noqa: ASYNC110
             await trio.sleep(0.02)
 
+    def report_bug(self, what: str, error: BaseException) -> None:
+        """Log an unexpected error of plugsup's own, with its traceback and with secrets masked."""
+        log_bug(what, error, self.around.vault.mask.text)
+
     def tap(self, observer: Callable[[dict[str, object]], None]) -> None:
         """Have it see each record of the audit log."""
-        self.around.records.audit.taps.append(observer)
+        self.around.records.audit.observers.append(observer)
 
     async def call_tool(
         self,
@@ -258,22 +265,22 @@ class Kernel:
 
     def eject(self, plugin: str, name: str | None = None) -> None:
         """Stop a plugin's children, or the named one, and withdraw their tools until `restore`."""
-        self._operate(plugin, name, Cause.EJECT)
+        self._operate(plugin, name, RestartCause.EJECT)
 
     def restore(self, plugin: str, name: str | None = None) -> None:
         """Give ejected children a trial now."""
-        self._operate(plugin, name, Cause.RESTORE)
+        self._operate(plugin, name, RestartCause.RESTORE)
 
     def restart(self, plugin: str, name: str | None = None) -> None:
         """Give them new processes and a clean record. Their calls in flight fail."""
-        self._operate(plugin, name, Cause.RESTART)
+        self._operate(plugin, name, RestartCause.RESTART)
 
-    def _operate(self, plugin: str, name: str | None, cause: Cause) -> None:
+    def _operate(self, plugin: str, name: str | None, cause: RestartCause) -> None:
         found = [f for f in self._roster.everyone if f.plugin == plugin and name in (None, f.name)]
         if not found:
             raise LookupError(f"there is no child {plugin}/{name or '*'}")
         for family in found:
             family.operate(cause)
 
-    def _waking(self) -> list[Family]:
+    def _waking(self) -> list[ServerPool]:
         return [family for family in self.families if family.is_waking]

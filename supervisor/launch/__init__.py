@@ -5,44 +5,29 @@
 `seccomp`, with `doors` to the network, and `process` stops it. `host` tells what can be enforced.
 """
 
-from supervisor.launch.doors import Egress
-from supervisor.launch.folders import BUNDLED, KIT, Places, is_bundled
-from supervisor.launch.grants import Fence, find_workspace
-from supervisor.launch.host import Finding, examine_host
+from supervisor.launch.folders import BUNDLED_FOLDER, KIT_FOLDER, HostPaths, is_bundled
+from supervisor.launch.grants import GrantChecker, find_workspace
 from supervisor.launch.launcher import Launcher
-from supervisor.launch.process import Exit, Process
-from supervisor.launch.values import (
-    WORKSPACE,
-    Job,
-    Network,
-    Outfit,
-    Refusal,
-    RefusedError,
-    Sandbox,
-    Terms,
-    Tier,
-)
+from supervisor.launch.linux.listeners import EgressSpec
+from supervisor.launch.linux.report import TierReport, report_tiers
+from supervisor.launch.process import ExitStatus, Process
+from supervisor.launch.values import Job, LaunchRefusal, RefusedError, ResolvedServer
 
 __all__ = [
-    "BUNDLED",
-    "KIT",
-    "WORKSPACE",
-    "Egress",
-    "Exit",
-    "Fence",
-    "Finding",
+    "BUNDLED_FOLDER",
+    "KIT_FOLDER",
+    "EgressSpec",
+    "ExitStatus",
+    "GrantChecker",
+    "HostPaths",
     "Job",
+    "LaunchRefusal",
     "Launcher",
-    "Network",
-    "Outfit",
-    "Places",
     "Process",
-    "Refusal",
     "RefusedError",
-    "Sandbox",
-    "Terms",
-    "Tier",
-    "examine_host",
+    "ResolvedServer",
+    "TierReport",
     "find_workspace",
     "is_bundled",
+    "report_tiers",
 ]

@@ -4,14 +4,14 @@ import os
 from collections.abc import Container
 from contextlib import ExitStack
 
-from supervisor.launch.values import Pinned, RefusedError
+from supervisor.launch.values import PinnedPath, RefusedError
 
 
 def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
-def nearest(path: str, folders: Container[str]) -> str | None:
+def enclosing_folder(path: str, folders: Container[str]) -> str | None:
     """The innermost of `folders` that an absolute path is within. All are normalised."""
     while path not in folders:
         if path in ("/", ""):
@@ -20,14 +20,14 @@ def nearest(path: str, folders: Container[str]) -> str | None:
     return path
 
 
-def pin(path: str, fds: ExitStack, flags: int = 0) -> Pinned:
+def pin(path: str, fds: ExitStack, flags: int = 0) -> PinnedPath:
     """Open without reading, which is harmless even on a FIFO, and ask Linux where that led."""
     fd = os.open(path, os.O_PATH | flags)
     fds.callback(os.close, fd)
-    return Pinned(os.readlink(f"/proc/self/fd/{fd}"), fd)
+    return PinnedPath(os.readlink(f"/proc/self/fd/{fd}"), fd)
 
 
-def pin_exactly(path: str, fds: ExitStack) -> Pinned:
+def pin_exactly(path: str, fds: ExitStack) -> PinnedPath:
     """Pin a path that had no symlink in it when it was approved, and must have none now."""
     pinned = pin(path, fds)
     if pinned.path != path:
@@ -35,7 +35,9 @@ def pin_exactly(path: str, fds: ExitStack) -> Pinned:
     return pinned
 
 
-def pin_inside(folder: Pinned, relative: str, what: str, fds: ExitStack, flags: int = 0) -> Pinned:
+def pin_inside(
+    folder: PinnedPath, relative: str, what: str, fds: ExitStack, flags: int = 0
+) -> PinnedPath:
     """Pin a command or cwd, which may pass through symlinks but must end inside `folder`."""
     path = f"{folder.path}/{relative}"
     try:

@@ -10,7 +10,7 @@ INHERITED = ("LANG", "LC_ALL", "TZ")
 _PLACEHOLDER = re.compile(r"\$\{(PLUGIN_ROOT|PLUGIN_DATA)\}")
 
 
-class Anchors(Struct, frozen=True):
+class ChildFolders(Struct, frozen=True):
     """The folders that a child is told about."""
 
     root: str
@@ -23,16 +23,16 @@ class Anchors(Struct, frozen=True):
         return {"PLUGIN_ROOT": self.root, "PLUGIN_DATA": self.data}
 
 
-def expand(text: str, anchors: Anchors) -> str:
+def expand(text: str, anchors: ChildFolders) -> str:
     """Replace both placeholders in one pass: what a replacement brings in is not scanned."""
     return _PLACEHOLDER.sub(lambda match: anchors.reserved[match[1]], text)
 
 
-def compose(
+def compose_environment(
     ours: Mapping[str, str],
     declared: Mapping[str, str],
     granted: Mapping[str, str],
-    anchors: Anchors,
+    anchors: ChildFolders,
     path: Sequence[str],
 ) -> dict[str, str]:
     """A base, then the plugin's own variables, the user's, and the two that nobody overrides."""

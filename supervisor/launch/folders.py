@@ -22,28 +22,28 @@ from pathlib import Path
 
 from attrs import frozen
 
-from supervisor.durable import digest, locked, state_folder, write_atomically
+from supervisor.durable import ensure_state_folder, locked, name_digest, write_atomically
 from supervisor.launch.containment import is_within, pin_exactly
-from supervisor.launch.values import Pinned, RefusedError
+from supervisor.launch.values import PinnedPath, RefusedError
 
 RECORD_FORMAT = 1
-INSTALLED = "installed:"
-TREES, DATA = "installed/trees", "installed/data"
-PACKAGE = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
-KIT = os.path.join(PACKAGE, "kit")
+INSTALLED_PREFIX = "installed:"
+TREES_FOLDER, DATA_FOLDER = "installed/trees", "installed/data"
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
+KIT_FOLDER = os.path.join(PACKAGE_FOLDER, "kit")
 # A wheel has them inside the package, and a checkout beside it.
-_IS_CHECKOUT = os.path.exists(os.path.join(PACKAGE, "..", "pyproject.toml"))
-BUNDLED = os.path.join(PACKAGE, "plugins")
-if _IS_CHECKOUT and not os.path.exists(BUNDLED):
-    BUNDLED = os.path.join(os.path.dirname(PACKAGE), "plugins")
+_IS_CHECKOUT = os.path.exists(os.path.join(PACKAGE_FOLDER, "..", "pyproject.toml"))
+BUNDLED_FOLDER = os.path.join(PACKAGE_FOLDER, "plugins")
+if _IS_CHECKOUT and not os.path.exists(BUNDLED_FOLDER):
+    BUNDLED_FOLDER = os.path.join(os.path.dirname(PACKAGE_FOLDER), "plugins")
 
 
 def is_bundled(root: str) -> bool:
-    return os.path.dirname(root) == BUNDLED
+    return os.path.dirname(root) == BUNDLED_FOLDER
 
 
 @frozen
-class Places:
+class HostPaths:
     """Where things are on this host. `state` and `data_dir` have no symlinks in them."""
 
     state: str
@@ -56,30 +56,30 @@ class Places:
     plugins: tuple[str, ...] = ()
     write_grants: tuple[str, ...] = ()
     # Other paths that we follow, as the user wrote them.
-    ways: tuple[str, ...] = ()
+    followed: tuple[str, ...] = ()
     # What else no child may replace: our socket, our units, and bubblewrap.
-    vital: tuple[str, ...] = ()
+    protected: tuple[str, ...] = ()
 
     def identity(self, root: str) -> str:
         """What a plugin's belongings are filed under. An update changes its root, but not this."""
         slots, slot = os.path.split(os.path.dirname(os.path.dirname(root)))
-        return INSTALLED + slot if slots == os.path.join(self.state, TREES) else root
+        return INSTALLED_PREFIX + slot if slots == os.path.join(self.state, TREES_FOLDER) else root
 
     def home_path(self, name: str, identity: str) -> str:
-        return os.path.join(self.state, "homes", f"{name}-{digest(identity)}")
+        return os.path.join(self.state, "homes", f"{name}-{name_digest(identity)}")
 
     def data_path(self, name: str, root: str) -> str:
         if (identity := self.identity(root)) != root:
-            return os.path.join(self.state, DATA, identity.removeprefix(INSTALLED))
+            return os.path.join(self.state, DATA_FOLDER, identity.removeprefix(INSTALLED_PREFIX))
         if is_bundled(root):
             return os.path.join(self.state, "bundled", name)
         return os.path.join(self.data_dir or os.path.join(os.path.dirname(root), "data"), name)
 
 
-def claim_data(places: Places, name: str, root: str, fds: ExitStack) -> Pinned:
+def claim_data(places: HostPaths, name: str, root: str, fds: ExitStack) -> PinnedPath:
     """Create or reopen the plugin's data folder, if it is this plugin's, and prove it writable."""
     path = places.data_path(name, root)
-    record = os.path.join(state_folder(places.state, "owners"), digest(path) + ".json")
+    record = os.path.join(ensure_state_folder(places.state, "owners"), name_digest(path) + ".json")
     # It may have come in the same download as the plugin, and lead to ~/.config.
     if os.path.islink(parent := os.path.dirname(path)):
         raise RefusedError(
@@ -108,24 +108,26 @@ def claim_data(places: Places, name: str, root: str, fds: ExitStack) -> Pinned:
     return data
 
 
-def recorded_owners(places: Places) -> dict[str, str]:
+def recorded_owners(places: HostPaths) -> dict[str, str]:
     """The data folders that we have made and that are still there, each with its plugin's."""
     records = _records(places, "owners", "data", "root")
     return {data: root for data, root in records if os.path.lexists(data)}
 
 
-def remember_writable(places: Places, paths: Iterable[str]) -> None:
+def remember_writable(places: HostPaths, paths: Iterable[str]) -> None:
     for path in paths:
-        record = os.path.join(state_folder(places.state, "writable"), digest(path) + ".json")
+        record = os.path.join(
+            ensure_state_folder(places.state, "writable"), name_digest(path) + ".json"
+        )
         if not os.path.exists(record):
             write_atomically(record, json.dumps({"version": RECORD_FORMAT, "path": path}).encode())
 
 
-def once_writable(places: Places) -> list[str]:
+def formerly_writable(places: HostPaths) -> list[str]:
     return [path for (path,) in _records(places, "writable", "path")]
 
 
-def _records(places: Places, folder: str, *keys: str) -> Iterator[list[str]]:
+def _records(places: HostPaths, folder: str, *keys: str) -> Iterator[list[str]]:
     for file in Path(places.state, folder).glob("*.json"):
         with suppress(FileNotFoundError):
             yield _read_record(file, *keys)
@@ -142,17 +144,17 @@ def _read_record(file: Path, *keys: str) -> list[str]:
         raise OSError(f"{file} is a damaged record. Restore it, or delete it") from None
 
 
-def open_home(places: Places, name: str, root: str, fds: ExitStack) -> Pinned:
-    state_folder(places.state, "homes")
+def open_home(places: HostPaths, name: str, root: str, fds: ExitStack) -> PinnedPath:
+    ensure_state_folder(places.state, "homes")
     path = places.home_path(name, places.identity(root))
     os.makedirs(path, 0o700, exist_ok=True)
     return pin_exactly(path, fds)
 
 
 @contextmanager
-def temp_folder(places: Places) -> Iterator[str]:
+def temp_folder(places: HostPaths) -> Iterator[str]:
     """A new empty folder. Those that a killed kernel left behind are removed on the way."""
-    parent = state_folder(places.state, "temp")
+    parent = ensure_state_folder(places.state, "temp")
     with ExitStack() as mine:
         with ExitStack() as abandoned, locked(places.state):
             for entry in os.listdir(parent):
@@ -181,7 +183,7 @@ def remove_tree(path: str) -> None:
                 subprocess.run(command, env={"PATH": os.defpath}, stderr=subprocess.DEVNULL)
 
 
-def check_apart(places: Places, name: str, root: str, roots: dict[str, str]) -> None:
+def check_no_overlap(places: HostPaths, name: str, root: str, roots: dict[str, str]) -> None:
     """Refuse a layout in which a plugin could read what is not its own, or write any code."""
     data = places.data_path(name, root)
     ours = map(os.path.realpath, (places.state, *places.private))

@@ -14,25 +14,26 @@ from msgspec import Struct
 
 from supervisor.launch import folders
 from supervisor.launch.containment import is_within, pin_exactly
-from supervisor.launch.folders import BUNDLED, PACKAGE, Places
-from supervisor.launch.values import WORKSPACE, Pinned, RefusedError, Terms, Tier
-from supervisor.launch.view import system_view, trace
+from supervisor.launch.folders import BUNDLED_FOLDER, PACKAGE_FOLDER, HostPaths
+from supervisor.launch.values import PinnedPath, RefusedError
+from supervisor.launch.view import system_view, trace_symlinks
+from supervisor.settings import WORKSPACE, Grants, Tier
 
 # Through these a child would reach other processes, or the hardware.
 NEVER = ("/proc", "/dev")
 
 
-class Opened(Struct, frozen=True):
-    readable: tuple[Pinned, ...] = ()
-    writable: tuple[Pinned, ...] = ()
+class OpenedGrants(Struct, frozen=True):
+    readable: tuple[PinnedPath, ...] = ()
+    writable: tuple[PinnedPath, ...] = ()
     hidden: tuple[str, ...] = ()
     links: Mapping[str, str] = {}
 
 
-class Fence:
+class GrantChecker:
     """What is off limits on this host. `roots` maps the loaded plugins' names to their folders."""
 
-    def __init__(self, places: Places, roots: Mapping[str, str]) -> None:
+    def __init__(self, places: HostPaths, roots: Mapping[str, str]) -> None:
         self._places = places
         self._system = system_view()
         # The symlinks on the way to the grants that were judged.
@@ -46,13 +47,13 @@ class Fence:
         self._data = [*owners, *(places.data_path(os.path.basename(r), r) for r in unseen)]
         self._private = [os.path.realpath(each) for each in (places.state, *places.private)]
 
-    def open(self, terms: Terms, tier: Tier, fds: ExitStack) -> Opened:
-        writable = _outermost(map(self.judge_write, terms.write))
-        readable = sorted(set(map(self.judge_read, terms.read)))
+    def open(self, terms: Grants, tier: Tier, fds: ExitStack) -> OpenedGrants:
+        writable = _outermost(map(self.check_write, terms.write))
+        readable = sorted(set(map(self.check_read, terms.read)))
         hidden = [folder for path in readable for folder in self._to_hide(path, tier)]
         if any(is_within(grant, WORKSPACE) for grant in terms.write):
             folders.remember_writable(self._places, writable)
-        return Opened(
+        return OpenedGrants(
             tuple(_pin(path, fds) for path in readable),
             tuple(_pin(path, fds) for path in writable),
             tuple(sorted(set(hidden))),
@@ -65,22 +66,22 @@ class Fence:
         What they left in an earlier workspace is still there, so those count too.
         """
         roams = any(is_within(grant, WORKSPACE) for grant in self._places.write_grants)
-        found = folders.once_writable(self._places) if roams else []
+        found = folders.formerly_writable(self._places) if roams else []
         for grant in self._places.write_grants:
             with suppress(RefusedError):
-                found.append(self.judge_write(grant))
+                found.append(self.check_write(grant))
         return found
 
-    def judge_write(self, grant: str) -> str:
+    def check_write(self, grant: str) -> str:
         """The real path of a grant that may be given. Any other raises `RefusedError`."""
         path, places = self._resolve("write", grant), self._places
-        code = (PACKAGE, BUNDLED, sys.prefix, sys.base_prefix)
+        code = (PACKAGE_FOLDER, BUNDLED_FOLDER, sys.prefix, sys.base_prefix)
         closed = {
             "plugsup's config, secrets and state": [*self._private, *places.config_files],
             "a plugin's folder": self._roots,
             "a plugin's data": self._data,
             "plugsup's code": code,
-            "which plugsup depends on": places.vital,
+            "which plugsup depends on": places.protected,
             "the system": [*self._system.trees, "/sys"],
         }
         if is_within(self._home, path):
@@ -97,17 +98,17 @@ class Fence:
             *places.private,
             *places.config_files,
             *places.plugins,
-            *places.ways,
-            *places.vital,
+            *places.followed,
+            *places.protected,
             *code,
         )
         for way in (*ways, *sys.argv[:1]):
-            for link in trace(os.path.abspath(way))[1]:
+            for link in trace_symlinks(os.path.abspath(way))[1]:
                 if is_within(link, path):
                     raise _refused("write", grant, f"covers {link}, a symlink that plugsup follows")
         return path
 
-    def judge_read(self, grant: str) -> str:
+    def check_read(self, grant: str) -> str:
         path = self._resolve("read", grant)
         for folder in self._private:
             if is_within(path, folder):
@@ -136,7 +137,7 @@ class Fence:
         path = grant
         if is_within(grant, WORKSPACE):
             path = find_workspace(self._places.workspace) + grant.removeprefix(WORKSPACE)
-        real, links = trace(path)
+        real, links = trace_symlinks(path)
         for link in links:
             if self._could_be_planted(link):
                 message = f"passes through the symlink {link}, which a plugin could have made"
@@ -176,7 +177,7 @@ def _outermost(paths: Iterable[str]) -> list[str]:
     return found
 
 
-def _pin(path: str, fds: ExitStack) -> Pinned:
+def _pin(path: str, fds: ExitStack) -> PinnedPath:
     try:
         pinned = pin_exactly(path, fds)
     except OSError as fault:

@@ -11,15 +11,16 @@ import trio
 from attrs import evolve
 
 from supervisor.bundle import Plugin, StdioServer
-from supervisor.launch import landlock
-from supervisor.launch.doors import Egress
-from supervisor.launch.folders import Places, temp_folder
+from supervisor.launch.folders import HostPaths, temp_folder
+from supervisor.launch.linux import landlock
+from supervisor.launch.linux.listeners import EgressSpec
+from supervisor.launch.linux.spawn import HostSupport, lift_file_limit, spawn
 from supervisor.launch.planner import Planner
 from supervisor.launch.process import Process
-from supervisor.launch.spawn import Host, lift_file_limit, spawn
 from supervisor.launch.toolchain import Toolchains
-from supervisor.launch.values import Job, Outfit, Plan, Refusal, RefusedError, Sandbox, Terms, Tier
-from supervisor.quota import Guard, OverQuotaError, Warden
+from supervisor.launch.values import Job, LaunchRefusal, LaunchSpec, RefusedError, ResolvedServer
+from supervisor.quota import Limiter, LimitGuard, OverQuotaError
+from supervisor.settings import Grants, Sandbox, Tier
 
 STRONGEST_FIRST: tuple[Tier, ...] = ("namespace", "landlock")
 TRIAL_SECONDS = 20.0
@@ -32,7 +33,7 @@ NO_HOSTS = (
 )
 
 # It blocks, and what it puts on the stack lasts as long as the process.
-Equip: TypeAlias = Callable[[StdioServer, Places, ExitStack], Outfit]
+ServerResolver: TypeAlias = Callable[[StdioServer, HostPaths, ExitStack], ResolvedServer]
 
 
 class Launcher:
@@ -40,7 +41,7 @@ class Launcher:
 
     def __init__(
         self,
-        places: Places,
+        places: HostPaths,
         roots: dict[str, str],
         environ: Mapping[str, str],
         on_notice: Callable[[str], None],
@@ -48,13 +49,13 @@ class Launcher:
         lift_file_limit()
         self._planner = Planner(places, roots, environ)
         self._environ = environ
-        self.warden = Warden()
+        self.warden = Limiter()
         # Not from our PATH as it stands, which may hold a plugin's activated venv.
         toolchains = self._planner.toolchains
         bwrap = shutil.which("bwrap", path=":".join(toolchains.path))
         if bwrap and toolchains.is_reached_through_controlled(bwrap):
             bwrap = None
-        self.host = Host(landlock.abi_version(), bwrap)
+        self.host = HostSupport(landlock.abi_version(), bwrap)
         self._tried_at = 0.0
         self._on_notice = on_notice
         self._faults: dict[Tier, str | None] = {}
@@ -71,14 +72,14 @@ class Launcher:
         self,
         plugin: Plugin,
         server: StdioServer,
-        terms: Terms,
-        egress: Egress,
+        terms: Grants,
+        egress: EgressSpec,
         workspace: str | None,
-        equip: Equip = lambda server, *_: Outfit(server),
-    ) -> Process | Refusal:
+        equip: ServerResolver = lambda server, *_: ResolvedServer(server),
+    ) -> Process | LaunchRefusal:
         """Check everything afresh, and start the server. Never less confined than was asked."""
 
-        def plan(tier: Tier, fds: ExitStack, lasting: ExitStack) -> Plan:
+        def plan(tier: Tier, fds: ExitStack, lasting: ExitStack) -> LaunchSpec:
             planner = self._planner_for(workspace)
             if planner.roots.get(plugin.name) != plugin.root:
                 raise RefusedError("it was reloaded meanwhile", final=True)
@@ -87,15 +88,15 @@ class Launcher:
 
         return await self._start(plan, terms, egress)
 
-    async def launch_job(self, job: Job, terms: Terms) -> Process | Refusal:
+    async def launch_job(self, job: Job, terms: Grants) -> Process | LaunchRefusal:
         return await self._start(partial(self._planner.plan_job, job, terms), terms, None)
 
     async def _start(
         self,
-        make_plan: Callable[[Tier, ExitStack, ExitStack], Plan],
-        terms: Terms,
-        egress: Egress | None,
-    ) -> Process | Refusal:
+        make_plan: Callable[[Tier, ExitStack, ExitStack], LaunchSpec],
+        terms: Grants,
+        egress: EgressSpec | None,
+    ) -> Process | LaunchRefusal:
         try:
             tier = await self._choose(terms.sandbox)
             if tier == "landlock" and terms.hosts and terms.network != "host":
@@ -104,7 +105,7 @@ class Launcher:
             async with self._launching:
                 with ExitStack() as fds, ExitStack() as lasting:
 
-                    def prepare() -> tuple[Plan, Guard]:
+                    def prepare() -> tuple[LaunchSpec, LimitGuard]:
                         plan = make_plan(tier, fds, lasting)
                         guard = self.warden.admit(terms, tier, plan.kept, plan.temp)
                         lasting.callback(guard.close)
@@ -120,7 +121,7 @@ class Launcher:
         except (OSError, ValueError, subprocess.SubprocessError) as fault:
             return RefusedError(f"it could not be launched: {fault}").refusal
 
-    def relocate(self, places: Places, roots: dict[str, str]) -> None:
+    def reconfigure(self, places: HostPaths, roots: dict[str, str]) -> None:
         """For every launch from now on."""
         self._planner = Planner(places, roots, self._environ)
 
@@ -129,8 +130,8 @@ class Launcher:
         planner, places = self._planner, self._planner.places
         if workspace == places.workspace and workspace is not None:
             return planner
-        vital = (*places.vital, *filter(None, [self.host.bwrap]))
-        return planner.elsewhere(evolve(places, workspace=workspace, vital=vital))
+        vital = (*places.protected, *filter(None, [self.host.bwrap]))
+        return planner.elsewhere(evolve(places, workspace=workspace, protected=vital))
 
     async def fault(self, tier: Tier) -> str | None:
         """Why this host cannot give the tier, if it cannot. An unusable state folder raises."""

@@ -8,15 +8,17 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 
 from supervisor.egress import certificate_variables, upstream_variables
-from supervisor.launch import bubblewrap, folders
-from supervisor.launch.containment import is_within, nearest, pin_exactly, pin_inside
-from supervisor.launch.environment import INHERITED, Anchors, compose, expand
-from supervisor.launch.folders import Places
-from supervisor.launch.grants import Fence, Opened
-from supervisor.launch.spawn import PYTHON
-from supervisor.launch.toolchain import Reach, Toolchains
-from supervisor.launch.values import Job, Outfit, Pinned, Plan, RefusedError, Terms, Tier
-from supervisor.launch.view import RESOLVER_FILES, View, system_view
+from supervisor.launch import folders
+from supervisor.launch.containment import enclosing_folder, is_within, pin_exactly, pin_inside
+from supervisor.launch.environment import INHERITED, ChildFolders, compose_environment, expand
+from supervisor.launch.folders import HostPaths
+from supervisor.launch.grants import GrantChecker, OpenedGrants
+from supervisor.launch.linux import bubblewrap
+from supervisor.launch.linux.spawn import PYTHON
+from supervisor.launch.toolchain import Toolchains, ViewBuilder
+from supervisor.launch.values import Job, LaunchSpec, PinnedPath, RefusedError, ResolvedServer
+from supervisor.launch.view import RESOLVER_FILES, FileView, system_view
+from supervisor.settings import Grants, Tier
 
 _TRIAL = "import os, sys\ntry: os.listdir(sys.argv[1])\nexcept OSError: pass\nelse: sys.exit(3)"
 
@@ -24,7 +26,9 @@ _TRIAL = "import os, sys\ntry: os.listdir(sys.argv[1])\nexcept OSError: pass\nel
 class Planner:
     """`roots` maps the name of every loaded plugin to its folder. Planning blocks on the disk."""
 
-    def __init__(self, places: Places, roots: dict[str, str], environ: Mapping[str, str]) -> None:
+    def __init__(
+        self, places: HostPaths, roots: dict[str, str], environ: Mapping[str, str]
+    ) -> None:
         self.places = places
         self.roots = roots
         self._environ = environ
@@ -33,7 +37,7 @@ class Planner:
         controlled = [*roots.values(), *self._data, places.state, *self._writable]
         self.toolchains = Toolchains(environ, controlled)
 
-    def elsewhere(self, places: Places) -> "Planner":
+    def elsewhere(self, places: HostPaths) -> "Planner":
         """Like this one, without looking again at what cannot have changed."""
         planner = Planner(places, self.roots, self._environ)
         planner._system = self._system
@@ -41,22 +45,22 @@ class Planner:
             planner.toolchains = self.toolchains
         return planner
 
-    def fence(self) -> Fence:
-        return Fence(self.places, self.roots)
+    def fence(self) -> GrantChecker:
+        return GrantChecker(self.places, self.roots)
 
     def plan(
         self,
         name: str,
-        outfit: Outfit,
-        terms: Terms,
+        outfit: ResolvedServer,
+        terms: Grants,
         tier: Tier,
         fds: ExitStack,
         lasting: ExitStack,
-    ) -> Plan:
+    ) -> LaunchSpec:
         """`fds` is for what is needed until the spawn, `lasting` for the life of the process."""
-        folders.check_apart(self.places, name, self.roots[name], self.roots)
+        folders.check_no_overlap(self.places, name, self.roots[name], self.roots)
         root = pin_exactly(self.roots[name], fds)
-        reach = Reach(self.toolchains, self._system)
+        reach = ViewBuilder(self.toolchains, self._system)
         server, bundled, path = outfit.server, None, []
         copy = [pin_exactly(outfit.copy, fds)] if outfit.copy else []
         own = copy[0] if copy else root
@@ -78,7 +82,7 @@ class Planner:
             program = reach.follow_name(server.command)
         base = {key: self._environ[key] for key in INHERITED if key in self._environ}
         base |= self._prepare_network(terms, tier, reach.view)
-        granted, readable = Opened(), []
+        granted, readable = OpenedGrants(), []
         if tier != "none":
             if terms.read or terms.write:
                 granted = self.fence().open(terms, tier, fds)
@@ -94,12 +98,14 @@ class Planner:
             writable.append(pin_exactly(temp, fds))
         elif bubblewrap.takes_temp(granted.readable, granted.writable):
             temp = bubblewrap.OTHER_TEMP
-        anchors = Anchors(own.path, data.path, home.path, temp)
+        anchors = ChildFolders(own.path, data.path, home.path, temp)
         path += reach.path + (self.toolchains.path if tier == "none" else [])
-        return Plan(
+        return LaunchSpec(
             program=program,
             argv=(program, *(expand(argument, anchors) for argument in server.args)),
-            env=compose(base, server.env, terms.env, anchors, list(dict.fromkeys(path))),
+            env=compose_environment(
+                base, server.env, terms.env, anchors, list(dict.fromkeys(path))
+            ),
             cwd=_pin_cwd(server.cwd or "./", own, data, anchors, fds),
             bundled=bundled,
             readable=_apart_from(writable, readable),
@@ -113,10 +119,10 @@ class Planner:
         )
 
     def plan_job(
-        self, job: Job, terms: Terms, tier: Tier, fds: ExitStack, lasting: ExitStack
-    ) -> Plan:
+        self, job: Job, terms: Grants, tier: Tier, fds: ExitStack, lasting: ExitStack
+    ) -> LaunchSpec:
         """Of `terms`, only the network and the quota count."""
-        reach = Reach(self.toolchains, self._system)
+        reach = ViewBuilder(self.toolchains, self._system)
         program, *_ = [_follow_ours(reach, each) for each in (job.argv[0], *job.runtimes)]
         for path in job.readable:
             reach.view.add(path)
@@ -129,7 +135,7 @@ class Planner:
         writable = [pin_exactly(path, fds) for path in folders_to_write]
         readable = [] if tier == "none" else list(self._pin_view(reach.view, fds))
         env |= {"PATH": ":".join(reach.path), "HOME": job.writable[0], "TMPDIR": temp}
-        return Plan(
+        return LaunchSpec(
             program=program,
             argv=(program, *job.argv[1:]),
             env={**env, "GIT_CONFIG_NOSYSTEM": "1", **job.env},
@@ -144,19 +150,19 @@ class Planner:
             kept=job.writable,
         )
 
-    def plan_trial(self, canary: str, fds: ExitStack) -> Plan:
+    def plan_trial(self, canary: str, fds: ExitStack) -> LaunchSpec:
         """A program that exits with 0 only if it runs, and cannot list the folder `canary`."""
         view = self._system.copy()
         readable = self._pin_view(view, fds)
         cwd = next(pinned for pinned in readable if os.path.isdir(pinned.path))
         argv = (PYTHON, "-I", "-S", "-c", _TRIAL, canary)
-        return Plan(PYTHON, argv, {}, cwd, None, readable, (), view.links)
+        return LaunchSpec(PYTHON, argv, {}, cwd, None, readable, (), view.links)
 
     @functools.cached_property
-    def _system(self) -> View:
+    def _system(self) -> FileView:
         return system_view()
 
-    def _prepare_network(self, terms: Terms, tier: Tier, view: View) -> dict[str, str]:
+    def _prepare_network(self, terms: Grants, tier: Tier, view: FileView) -> dict[str, str]:
         """Show a child what its network needs, and return the variables for that."""
         direct = tier == "none" or terms.network == "host"
         if not (direct or terms.hosts):
@@ -172,8 +178,8 @@ class Planner:
                     view.add(path)
         return variables
 
-    def _pin_view(self, view: View, fds: ExitStack, *planned: str) -> tuple[Pinned, ...]:
-        for ours in (PYTHON, folders.KIT):
+    def _pin_view(self, view: FileView, fds: ExitStack, *planned: str) -> tuple[PinnedPath, ...]:
+        for ours in (PYTHON, folders.KIT_FOLDER):
             view.add(ours)
         for prefix in {sys.base_prefix, sys.base_exec_prefix}:
             for libraries in {"lib", sys.platlibdir}:
@@ -188,7 +194,7 @@ class Planner:
                     raise RefusedError(f"{message}. Revoke that", rule="grant-refused", final=True)
         trees = set(view.trees)
         for folder in hidden:
-            if around := nearest(folder, trees):
+            if around := enclosing_folder(folder, trees):
                 raise RefusedError(
                     f"{folder} must stay hidden, but lies in {around}, which the command needs. "
                     "Move one of them",
@@ -197,7 +203,7 @@ class Planner:
         return tuple(pin_exactly(tree, fds) for tree in view.trees)
 
 
-def _follow_ours(reach: Reach, program: str) -> str:
+def _follow_ours(reach: ViewBuilder, program: str) -> str:
     """A name or a path that we chose. One in a folder that plugins control still adds nothing."""
     if "/" not in program:
         return reach.follow_name(program)
@@ -205,14 +211,16 @@ def _follow_ours(reach: Reach, program: str) -> str:
     return program
 
 
-def _apart_from(writable: list[Pinned], readable: list[Pinned]) -> tuple[Pinned, ...]:
+def _apart_from(writable: list[PinnedPath], readable: list[PinnedPath]) -> tuple[PinnedPath, ...]:
     """Each path once, and none inside what the child can write: it could move that mount."""
     once = {pinned.path: pinned for pinned in readable}.values()
     theirs = {pinned.path for pinned in writable}
-    return tuple(pinned for pinned in once if not nearest(pinned.path, theirs))
+    return tuple(pinned for pinned in once if not enclosing_folder(pinned.path, theirs))
 
 
-def _pin_cwd(cwd: str, root: Pinned, data: Pinned, anchors: Anchors, fds: ExitStack) -> Pinned:
+def _pin_cwd(
+    cwd: str, root: PinnedPath, data: PinnedPath, anchors: ChildFolders, fds: ExitStack
+) -> PinnedPath:
     anchor, _, rest = cwd.partition("/")
     folder = data if anchor == "${PLUGIN_DATA}" else root
     return pin_inside(folder, expand(rest, anchors), f"cwd {cwd!r}", fds, os.O_DIRECTORY)

@@ -10,15 +10,15 @@ import trio
 from msgspec import Struct
 
 from supervisor.egress import serve_egress
-from supervisor.launch.doors import Doors
-from supervisor.launch.values import Tier
-from supervisor.quota import Guard
+from supervisor.launch.linux.listeners import EgressListeners
+from supervisor.quota import LimitGuard
+from supervisor.settings import Tier
 
 # After SIGKILL only a process stuck inside Linux (on a dead mount, say) takes longer.
 REAP_SECONDS = 5.0
 
 
-class Exit(Struct, frozen=True):
+class ExitStatus(Struct, frozen=True):
     """How a process ended: `status` as subprocess reports it, negative for a signal."""
 
     status: int
@@ -51,11 +51,11 @@ class Process:
         tier: Tier,
         pipes: tuple[int, int, int],
         resources: ExitStack,
-        guard: Guard | None,
+        guard: LimitGuard | None,
     ) -> None:
         self.tier = tier
         self.guard = guard
-        self.doors: Doors | None = None
+        self.doors: EgressListeners | None = None
         # The plugin's own process. Under bubblewrap that is not the leader.
         self.pid = leader.pid
         self.stdin, self.stdout, self.stderr = pipes
@@ -101,7 +101,7 @@ class Process:
         with trio.move_on_after(grace):
             await self.wait()
 
-    async def kill(self) -> Exit:
+    async def kill(self) -> ExitStatus:
         """Kill whatever is left of the tree, and say how the leader ended."""
         if self._leader.returncode is None:
             # Every namespace-tier process dies with its init, which is in this group.
@@ -110,7 +110,9 @@ class Process:
                 await self.wait()
         status = self._leader.poll()
         status = -signal.SIGKILL if status is None else status
-        return Exit(status, self.tier == "namespace", self.guard.cause() if self.guard else None)
+        return ExitStatus(
+            status, self.tier == "namespace", self.guard.cause() if self.guard else None
+        )
 
     async def close(self) -> None:
         await self.kill()

@@ -13,9 +13,9 @@ import stat
 import subprocess
 from collections.abc import Mapping, Sequence
 
-from supervisor.launch.containment import is_within, nearest
+from supervisor.launch.containment import enclosing_folder, is_within
 from supervisor.launch.values import RefusedError
-from supervisor.launch.view import View, trace
+from supervisor.launch.view import FileView, trace_symlinks
 
 SHELLS = frozenset({"sh", "bash", "dash", "zsh"})
 # What a shell script calls cannot be read off it, so it gets the usual runtimes.
@@ -73,10 +73,10 @@ class Toolchains:
         raise RefusedError(f"{name!r} is not installed. PATH searched: {':'.join(self.path)}")
 
     def is_controlled(self, real: str) -> bool:
-        return nearest(real, self._controlled) is not None
+        return enclosing_folder(real, self._controlled) is not None
 
     def is_reached_through_controlled(self, path: str) -> bool:
-        real, links = trace(path)
+        real, links = trace_symlinks(path)
         return any(map(self.is_controlled, [*links, real]))
 
     def is_trusted(self, program: str) -> bool:
@@ -111,10 +111,10 @@ class Toolchains:
         return self._behind_shims[shim]
 
 
-class Reach:
+class ViewBuilder:
     """Widens a view by what one command needs, and collects the folders for its PATH."""
 
-    def __init__(self, toolchains: Toolchains, system: View) -> None:
+    def __init__(self, toolchains: Toolchains, system: FileView) -> None:
         self.view = system.copy()
         self._toolchains = toolchains
         self._system = system
@@ -137,7 +137,7 @@ class Reach:
     def follow(self, program: str, *, trusted: bool, depth: int = 0) -> None:
         """Add a program's installation if it is trusted, and then its interpreter's."""
         toolchains = self._toolchains
-        real, links = trace(program)
+        real, links = trace_symlinks(program)
         if depth > MAX_INTERPRETERS or program in self._followed or not shutil.which(real):
             return
         self._followed.add(program)

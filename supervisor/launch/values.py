@@ -1,35 +1,14 @@
 """What the parts of a launch hand to each other."""
 
 from collections.abc import Mapping
-from typing import Literal, TypeAlias
 
 from attrs import field, frozen
 from msgspec import Struct
 
 from supervisor.bundle import Diagnostic, StdioServer
-from supervisor.quota import Quota
-
-Tier: TypeAlias = Literal["namespace", "landlock", "none"]
-Sandbox: TypeAlias = Literal["auto", "namespace", "landlock", "none"]
-Network: TypeAlias = Literal["none", "host"]
-
-WORKSPACE = "${WORKSPACE}"
 
 
-@frozen
-class Terms(Quota):
-    """The quota, and all else that the user decides about a plugin's processes."""
-
-    sandbox: Sandbox = "auto"
-    # Absolute, or beginning with WORKSPACE.
-    read: tuple[str, ...] = ()
-    write: tuple[str, ...] = ()
-    hosts: tuple[str, ...] = ()
-    network: Network = "none"
-    env: dict[str, str] = field(factory=dict)
-
-
-class Outfit(Struct, frozen=True):
+class ResolvedServer(Struct, frozen=True):
     """A server, with what we keep for it in the state folder. Plugins wrote all of that."""
 
     server: StdioServer
@@ -54,7 +33,7 @@ class Job:
     runtimes: tuple[str, ...] = ()
 
 
-class Refusal(Struct, frozen=True):
+class LaunchRefusal(Struct, frozen=True):
     """A launch that did not happen. A `final` one would not go better if tried again at once."""
 
     diagnostic: Diagnostic
@@ -73,10 +52,10 @@ class RefusedError(Exception):
         final: bool = False,
     ) -> None:
         super().__init__(message)
-        self.refusal = Refusal(Diagnostic(section, rule, "mcp.json", message), final)
+        self.refusal = LaunchRefusal(Diagnostic(section, rule, "mcp.json", message), final)
 
 
-class Pinned(Struct, frozen=True):
+class PinnedPath(Struct, frozen=True):
     """An open file or folder, and the path without symlinks at which it was found."""
 
     path: str
@@ -84,17 +63,17 @@ class Pinned(Struct, frozen=True):
 
 
 @frozen
-class Plan:
+class LaunchSpec:
     """All that a process is started with, and all that it may see."""
 
     program: str
     argv: tuple[str, ...]
     env: Mapping[str, str] = field(repr=False)
-    cwd: Pinned
+    cwd: PinnedPath
     # The program itself, when the plugin ships it.
-    bundled: Pinned | None
-    readable: tuple[Pinned, ...]
-    writable: tuple[Pinned, ...]
+    bundled: PinnedPath | None
+    readable: tuple[PinnedPath, ...]
+    writable: tuple[PinnedPath, ...]
     # Symlinks on the way to what is readable, each with its target.
     links: Mapping[str, str]
     # Folders within what is readable that must be covered up.

@@ -3,7 +3,7 @@
 import glob
 import os
 
-from supervisor.launch.containment import is_within, nearest
+from supervisor.launch.containment import enclosing_folder, is_within
 
 # What programs need of an installation. Not its `etc` or `src`: an npmrc there holds tokens.
 PREFIX_PARTS = (
@@ -27,7 +27,7 @@ RESOLVER_FILES = ("/etc/resolv.conf", "/etc/gai.conf", "/etc/services", "/etc/pr
 MAX_SYMLINKS = 40
 
 
-def trace(path: str) -> tuple[str, dict[str, str]]:
+def trace_symlinks(path: str) -> tuple[str, dict[str, str]]:
     """Where an absolute path leads, and each symlink on the way with its target, in order."""
     real, links, followed = "/", {}, 0
     ahead = path.split("/")
@@ -50,7 +50,7 @@ def _target(link: str) -> str | None:
         return None
 
 
-class View:
+class FileView:
     """Files and folders by their real paths, and the symlinks by which they are reached."""
 
     def __init__(self) -> None:
@@ -58,7 +58,7 @@ class View:
         self.links: dict[str, str] = {}
 
     def add(self, path: str) -> None:
-        real, links = trace(path)
+        real, links = trace_symlinks(path)
         if os.path.exists(real):
             self.links |= links
             if not self.shows(real):
@@ -69,16 +69,16 @@ class View:
             self.add(os.path.join(prefix, part))
 
     def shows(self, real: str) -> bool:
-        return nearest(real, self.trees) is not None
+        return enclosing_folder(real, self.trees) is not None
 
-    def copy(self) -> "View":
-        view = View()
+    def copy(self) -> "FileView":
+        view = FileView()
         view.trees, view.links = self.trees.copy(), self.links.copy()
         return view
 
 
-def system_view() -> View:
-    view = View()
+def system_view() -> FileView:
+    view = FileView()
     for pattern in SYSTEM_PATTERNS:
         for path in sorted(glob.glob(pattern)):
             view.add(path)

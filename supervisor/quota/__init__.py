@@ -5,9 +5,9 @@ look and then act. Two threads do all of the looking, for any number of children
 /proc, and the survey makes the slow counts. This package launches no child, and knows no plugin.
 """
 
-from supervisor.quota.guard import Guard
+from supervisor.quota.guard import LimitGuard
+from supervisor.quota.limiter import Limiter
 from supervisor.quota.sizes import format_size, parse_size
-from supervisor.quota.values import OverQuotaError, Quota, Strength
-from supervisor.quota.warden import Warden
+from supervisor.quota.values import OverQuotaError, Strength
 
-__all__ = ["Guard", "OverQuotaError", "Quota", "Strength", "Warden", "format_size", "parse_size"]
+__all__ = ["LimitGuard", "Limiter", "OverQuotaError", "Strength", "format_size", "parse_size"]

@@ -5,7 +5,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from supervisor.quota.values import Quota, killed_for_memory
+from supervisor.quota.values import killed_for_memory
+from supervisor.settings import Quota
 
 # The cap that each controller enforces.
 CAPS = {"memory": "memory", "pids": "processes", "cpu": "cpu"}

@@ -27,7 +27,7 @@ _serials = itertools.count()
 _moving = threading.Lock()
 
 
-class Delegation:
+class CgroupDelegation:
     def __init__(self, mount: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup"):
         self._mount, self._membership = Path(mount), Path(membership)
         self._root: Path | None = None

@@ -23,7 +23,7 @@ REMEMBERED = 4096
 _CHANGED_MEANWHILE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ESTALE)
 
 
-class Usage(Struct, frozen=True):
+class FileUsage(Struct, frozen=True):
     """Bytes, by the cap that they count against. With a `fault`, the rest is unknown."""
 
     disk: int = 0
@@ -32,27 +32,27 @@ class Usage(Struct, frozen=True):
     fault: str | None = None
 
 
-Count: TypeAlias = Generator[None, None, Usage]
+Counting: TypeAlias = Generator[None, None, FileUsage]
 
 
 class _TooDeepError(Exception):
     pass
 
 
-def count_folders(folders: Sequence[str], key: str, cap: int) -> Count:
+def count_folders(folders: Sequence[str], key: str, cap: int) -> Counting:
     """Stops once past the cap, which bounds the work. What can't be measured is a fault."""
     used = 0
     for folder in folders:
         try:
             for size in _sizes(folder, None, 0):
                 if (used := used + size) > cap:
-                    return Usage(**{key: used}, fault=None)
+                    return FileUsage(**{key: used}, fault=None)
                 yield
         except PermissionError:
-            return Usage(fault=f"{folder} holds a folder that cannot be read")
+            return FileUsage(fault=f"{folder} holds a folder that cannot be read")
         except _TooDeepError:
-            return Usage(fault=f"{folder} holds folders nested over {DEEPEST} deep")
-    return Usage(**{key: used}, fault=None)
+            return FileUsage(fault=f"{folder} holds folders nested over {DEEPEST} deep")
+    return FileUsage(**{key: used}, fault=None)
 
 
 def _sizes(name: str, parent: int | None, depth: int) -> Iterator[int]:
@@ -89,7 +89,7 @@ def _open_folder(name: str, parent: int | None, fds: ExitStack) -> int:
     return folder
 
 
-def count_nameless(processes: Iterable[str], kept: Sequence[str], temp: str | None) -> Count:
+def count_unlinked(processes: Iterable[str], kept: Sequence[str], temp: str | None) -> Counting:
     """Memfds and deleted files that these folders of /proc hold open. No walk finds them."""
     places = [("/memfd:", "memory"), *((f"{folder}/", "disk") for folder in kept)]
     places += [(f"{temp}/", "temp")] if temp else []
@@ -107,7 +107,7 @@ def count_nameless(processes: Iterable[str], kept: Sequence[str], temp: str | No
                         seen.add(identity)
                     if key := _place(entry.path, places):
                         used[key] += found.st_blocks * 512
-    return Usage(**used, fault=None)
+    return FileUsage(**used, fault=None)
 
 
 def _place(link: str, places: Iterable[tuple[str, str]]) -> str | None:

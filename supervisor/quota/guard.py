@@ -6,34 +6,34 @@ import trio
 from msgspec import Struct
 
 from supervisor.quota.cgroup import Cgroup
-from supervisor.quota.courtesy import Courtesy
-from supervisor.quota.patrol import Patrol
-from supervisor.quota.survey import Survey
-from supervisor.quota.watch import Terms, Watch
+from supervisor.quota.disk_monitor import DiskMonitor
+from supervisor.quota.gil_yield import GilYield
+from supervisor.quota.process_monitor import ProcessMonitor
+from supervisor.quota.watch import LimitWatch, WatchSpec
 
 
-class Crew(Struct, frozen=True):
+class Monitors(Struct, frozen=True):
     """What all of a warden's guards share."""
 
-    patrol: Patrol
-    survey: Survey
-    courtesy: Courtesy
+    patrol: ProcessMonitor
+    survey: DiskMonitor
+    courtesy: GilYield
 
 
-class Guard:
+class LimitGuard:
     """The caps hold from `enclose` to `close`, so a child gains nothing while it is stopping."""
 
     def __init__(
         self,
-        terms: Terms,
+        terms: WatchSpec,
         rlimits: dict[int, tuple[int, int]],
         cgroup: Cgroup | None,
-        crew: Crew,
+        crew: Monitors,
     ) -> None:
         self.strengths = dict(terms.strengths)
         self.rlimits = rlimits
         self._terms, self._cgroup, self._crew = terms, cgroup, crew
-        self._watch: Watch | None = None
+        self._watch: LimitWatch | None = None
         self._cause: str | None = None
         self._is_closed = False
 
@@ -52,7 +52,7 @@ class Guard:
         """
         if self._cgroup:
             self._cgroup.take(pid)
-        self._watch = Watch(self._terms, leader, pid, self._crew.survey)
+        self._watch = LimitWatch(self._terms, leader, pid, self._crew.survey)
         self._watch.begin()
         self._crew.patrol.add(self._watch)
 

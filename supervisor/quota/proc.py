@@ -16,7 +16,7 @@ _AMOUNT = re.compile(rb"^(\w+):\s+(\d+) kB", re.MULTILINE)
 GONE = (FileNotFoundError, ProcessLookupError, PermissionError)
 
 
-class Stat(Struct, frozen=True):
+class ProcStat(Struct, frozen=True):
     parent: int
     session: int
     # With the pid, this names a process for good.
@@ -28,7 +28,7 @@ class Stat(Struct, frozen=True):
     folder: str
 
 
-class Memory(Struct, frozen=True):
+class ProcMemory(Struct, frozen=True):
     """What Linux cannot drop. Pages of files on disk are left out, since it can."""
 
     private: int
@@ -41,7 +41,7 @@ def read(path: str) -> bytes:
         return file.read(1 << 16)
 
 
-def stat(pid: int) -> Stat:
+def stat(pid: int) -> ProcStat:
     folder = f"/proc/{pid}"
     # The process chooses its own name, which comes before the last bracket.
     state, *rest = read(f"{folder}/stat").rpartition(b")")[2].split()
@@ -50,7 +50,7 @@ def stat(pid: int) -> Stat:
     if state == b"Z" and threads > 1:
         folder += f"/task/{os.listdir(f'{folder}/task')[:2][-1]}"
     cpu_seconds = sum(map(int, rest[10:14])) / _TICKS
-    return Stat(parent, session, int(rest[18]), threads, cpu_seconds, folder)
+    return ProcStat(parent, session, int(rest[18]), threads, cpu_seconds, folder)
 
 
 def cpu_clock(pid: int) -> int:
@@ -58,20 +58,20 @@ def cpu_clock(pid: int) -> int:
     return ~pid << 3 | 2
 
 
-def resident(folder: str) -> Memory:
+def resident(folder: str) -> ProcMemory:
     """Quick, but a page counts in full for each process that shares it."""
     found = _amounts(f"{folder}/status")
     private = sum(found.get(key, 0) for key in (b"RssAnon", b"VmSwap", b"HugetlbPages"))
-    return Memory(private, found.get(b"RssShmem", 0), found.get(b"VmPTE", 0))
+    return ProcMemory(private, found.get(b"RssShmem", 0), found.get(b"VmPTE", 0))
 
 
-def proportional(folder: str) -> Memory:
+def proportional(folder: str) -> ProcMemory:
     """A page is divided among those who share it. Linux walks the page tables for this."""
     whole = resident(folder)
     try:
         found = _amounts(f"{folder}/smaps_rollup")
         keys = (b"Pss_Anon", b"SwapPss", b"Private_Hugetlb", b"Shared_Hugetlb")
-        return Memory(sum(found[key] for key in keys), found[b"Pss_Shmem"], whole.page_tables)
+        return ProcMemory(sum(found[key] for key in keys), found[b"Pss_Shmem"], whole.page_tables)
     except (PermissionError, KeyError):
         return whole
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection
 from attrs import fields_dict
 from msgspec import Struct
 
-from supervisor.quota.values import Quota, Strength
+from supervisor.quota.values import Strength
+from supervisor.settings import Quota
 
 # select() cannot take a higher descriptor. A program that can raises its own soft limit.
 SELECTABLE = 1024
@@ -16,7 +17,7 @@ NPROC_BY_NAMESPACE = (5, 14)
 SAVINGS, DEBT = 1.0, 5.0
 
 
-class Account(Struct, frozen=True):
+class HostAccount(Struct, frozen=True):
     is_root: bool
     linux: tuple[int, ...]
 
@@ -24,7 +25,7 @@ class Account(Struct, frozen=True):
         return tier == "namespace" and not self.is_root and self.linux >= NPROC_BY_NAMESPACE
 
 
-def strengths(tier: str, account: Account, by_cgroup: Collection[str]) -> dict[str, Strength]:
+def strengths(tier: str, account: HostAccount, by_cgroup: Collection[str]) -> dict[str, Strength]:
     hard = {"open_files", *by_cgroup}
     if tier == "namespace":
         hard.add("temp")
@@ -34,7 +35,7 @@ def strengths(tier: str, account: Account, by_cgroup: Collection[str]) -> dict[s
 
 
 def rlimits(
-    quota: Quota, tier: str, account: Account, ours: Callable[[int], tuple[int, int]]
+    quota: Quota, tier: str, account: HostAccount, ours: Callable[[int], tuple[int, int]]
 ) -> dict[int, tuple[int, int]]:
     """RLIMIT_AS and RLIMIT_DATA would break Node, and RLIMIT_FSIZE a project's large files."""
 

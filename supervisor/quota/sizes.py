@@ -2,7 +2,7 @@
 
 import re
 
-KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+from supervisor.settings import GIB, KIB, MIB
 
 _UNITS = {"T": 1 << 40, "G": GIB, "M": MIB, "K": KIB}
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) *(?:([KMGT])(?:I?B)?|B)", re.ASCII)

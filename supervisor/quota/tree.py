@@ -13,13 +13,13 @@ from supervisor.quota import proc
 VFORK_SECONDS = 0.02
 
 
-class Sample(Struct, frozen=True):
+class TreeSample(Struct, frozen=True):
     threads: int
     cpu_seconds: float
     folders: tuple[str, ...]
 
 
-class Tree:
+class ProcessTree:
     def __init__(self, leader: int, pid: int) -> None:
         self.leader = leader
         # bubblewrap and its init run none of the plugin's code.
@@ -46,10 +46,10 @@ class Tree:
             return True
         return self._ran != before
 
-    def sample(self) -> Sample:
+    def sample(self) -> TreeSample:
         everyone = self._present()
         own = [found for pid, found in everyone.items() if pid not in self._scaffold]
-        return Sample(
+        return TreeSample(
             threads=sum(found.threads for found in own),
             cpu_seconds=sum(found.cpu_seconds for found in everyone.values()),
             folders=tuple(found.folder for found in own),
@@ -64,7 +64,7 @@ class Tree:
             with suppress(*proc.GONE):
                 os.kill(pid, number)
 
-    def _present(self) -> dict[int, proc.Stat]:
+    def _present(self) -> dict[int, proc.ProcStat]:
         present = {}
         for pid, started in self._members.items():
             with suppress(*proc.GONE):
@@ -79,14 +79,14 @@ def memory(folders: Iterable[str], in_files: int, cap: int) -> int:
     The quick figure is never too low, so the exact one is only worked out when it matters.
     """
 
-    def measure(read: Callable[[str], proc.Memory]) -> list[proc.Memory]:
+    def measure(read: Callable[[str], proc.ProcMemory]) -> list[proc.ProcMemory]:
         parts = []
         for folder in folders:
             with suppress(*proc.GONE):
                 parts.append(read(folder))
         return parts
 
-    def total(*parts: proc.Memory) -> int:
+    def total(*parts: proc.ProcMemory) -> int:
         # Shared pages may be those very files, mapped.
         shared = max(in_files, sum(part.shared for part in parts))
         return shared + sum(part.private + part.page_tables for part in parts)

@@ -2,25 +2,9 @@
 
 from typing import Literal, TypeAlias
 
-from attrs import frozen
-
-from supervisor.quota.sizes import GIB, MIB, format_size
+from supervisor.quota.sizes import format_size
 
 Strength: TypeAlias = Literal["hard", "soft"]
-
-
-@frozen
-class Quota:
-    """For each child, but `disk` is for the whole plugin and `open_files` for each process."""
-
-    memory: int = GIB
-    # Threads count, as they do for Linux.
-    processes: int = 512
-    # In cores.
-    cpu: float = 2
-    open_files: int = 4096
-    temp: int = 512 * MIB
-    disk: int = 4 * GIB
 
 
 class OverQuotaError(Exception):

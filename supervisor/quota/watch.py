@@ -10,45 +10,46 @@ from contextlib import suppress
 from msgspec import Struct
 
 from supervisor.quota import files, rules, tree, values
-from supervisor.quota.survey import FolderTally, Survey, Tally
-from supervisor.quota.values import Quota, Strength
+from supervisor.quota.disk_monitor import DiskMonitor, FolderCounter, UsageCounter
+from supervisor.quota.values import Strength
+from supervisor.settings import Quota
 
 # A large tree is looked at less often: after this many times as long as a look took, or a second.
 THRIFT, LONGEST_REST = 10, 1.0
 _CORES = os.cpu_count() or 1
 
 
-class Terms(Struct, frozen=True):
+class WatchSpec(Struct, frozen=True):
     quota: Quota
     strengths: Mapping[str, Strength]
     kept: Sequence[str]
     temp: str | None
     # Of `kept`, and shared by the plugin's children.
-    disk: Tally
+    disk: UsageCounter
     # The folders that are in memory, by their paths in the child's namespace.
     tmpfs: Sequence[str] = ()
 
 
-class Watch:
+class LimitWatch:
     """Made while `pid` is still our own shim."""
 
-    def __init__(self, terms: Terms, leader: int, pid: int, survey: Survey) -> None:
+    def __init__(self, terms: WatchSpec, leader: int, pid: int, survey: DiskMonitor) -> None:
         self.rss: int | None = None
         self.verdict: str | None = None
         # Set only while someone waits for a verdict, who will also see to `resume`.
         self.on_breach: Callable[[], None] | None = None
         self.is_paused = False
         self._terms, self._survey = terms, survey
-        self._tree = tree.Tree(leader, pid)
+        self._tree = tree.ProcessTree(leader, pid)
         self._sample = self._tree.sample()
         self._sampled_at = time.monotonic()
         self._rests_until = 0.0
         self._credit = rules.SAVINGS * terms.quota.cpu
         self._has_run = self._has_news = True
         self._signalling = threading.Lock()
-        self._tallies = [terms.disk, Tally(self._count_nameless)]
+        self._tallies = [terms.disk, UsageCounter(self._count_nameless)]
         if terms.temp:
-            self._tallies.append(FolderTally([terms.temp], "temp", terms.quota.temp))
+            self._tallies.append(FolderCounter([terms.temp], "temp", terms.quota.temp))
         self._tmpfs: list[int] = []
         self._gauging = threading.Lock()
         self._pid = pid
@@ -118,7 +119,7 @@ class Watch:
         self.rss = tree.memory(sample.folders, in_files, quota.memory)
         if strengths["memory"] == "soft" and self.rss > quota.memory:
             return values.ran_out("memory", self.rss, quota.memory)
-        return judge_files(quota, usages)
+        return file_breach(quota, usages)
 
     def _pace(self, used: float) -> None:
         now = time.monotonic()
@@ -135,14 +136,14 @@ class Watch:
         elif self.is_paused:
             self.resume()
 
-    def _count_nameless(self) -> files.Count:
-        return files.count_nameless(self._sample.folders, self._terms.kept, self._terms.temp)
+    def _count_nameless(self) -> files.Counting:
+        return files.count_unlinked(self._sample.folders, self._terms.kept, self._terms.temp)
 
     def _hear(self) -> None:
         self._has_news = True
 
 
-def judge_files(quota: Quota, usages: Sequence[files.Usage]) -> str | None:
+def file_breach(quota: Quota, usages: Sequence[files.FileUsage]) -> str | None:
     if fault := next((usage.fault for usage in usages if usage.fault), None):
         return f"its disk space cannot be measured: {fault}"
     if (disk := sum(usage.disk for usage in usages)) > quota.disk:

@@ -7,12 +7,12 @@ The SDK keeps the session, the standing stream, resumption and cancellation. It 
 a server says: its models would cost many times a message's size, in one step that blocks the
 loop, and would quote the message in their errors.
 
-`login` obtains OAuth tokens by the SDK's flow, and a `Bearer` uses and renews them for a link.
+`login` obtains OAuth tokens by the SDK's flow, and `OAuthCredentials` uses and renews them.
 
 The SDK is slow to load, so this package is imported only when it is needed.
 """
 
-from supervisor.remote.bearer import Bearer
-from supervisor.remote.link import Link
+from supervisor.remote.connection import RemoteConnection
+from supervisor.remote.credentials import OAuthCredentials
 
-__all__ = ["Bearer", "Link"]
+__all__ = ["OAuthCredentials", "RemoteConnection"]

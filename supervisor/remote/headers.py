@@ -11,7 +11,7 @@ from mcp_types import PROTOCOL_VERSION_META_KEY
 from msgspec import Raw, Struct
 
 from supervisor.ipc import Error, parse
-from supervisor.remote.errand import LinkError
+from supervisor.remote.outgoing import RemoteConnectionError
 from supervisor.text import has_more_values, printable
 
 # Dropped rather than overridden, since each also means something by being absent.
@@ -29,12 +29,14 @@ MAX_MIRROR_CHARACTERS = 2048
 MAX_MIRRORS = 4096
 
 
-def configured(plugin: Mapping[str, str], user: Mapping[str, str]) -> dict[bytes, bytes]:
+def configured_headers(plugin: Mapping[str, str], user: Mapping[str, str]) -> dict[bytes, bytes]:
     """The user's beat the plugin's. Names are in lower case."""
     merged = {name.lower(): value.strip() for name, value in [*plugin.items(), *user.items()]}
     for name, value in merged.items():
         if not _NAME.fullmatch(name) or _CONTROL.search(value):
-            raise LinkError(f"its header {printable(name, 80)!r} is not one line of valid HTTP")
+            raise RemoteConnectionError(
+                f"its header {printable(name, 80)!r} is not one line of valid HTTP"
+            )
     return {
         name.encode(): value.encode(errors="surrogateescape")
         for name, value in merged.items()
@@ -47,16 +49,16 @@ def modern_version(params: Mapping[str, Any]) -> str | None:
     return version
 
 
-class _Opening(Struct, rename="camel"):
+class _NegotiatedVersion(Struct, rename="camel"):
     protocol_version: str
 
 
-class _Tool(Struct, rename="camel"):
+class _ListedToolSchema(Struct, rename="camel"):
     name: str
     input_schema: Raw = Raw(b"{}")
 
 
-class Stamps:
+class ProtocolHeaders:
     """What the protocol wants in headers, and what must be learnt from replies to say it."""
 
     def __init__(self, note: Callable[[str], None]) -> None:
@@ -77,8 +79,10 @@ class Stamps:
         return headers
 
     def learn_version(self, result: Raw) -> None:
-        opening = parse(result, _Opening)
-        if isinstance(opening, _Opening) and re.fullmatch("[0-9-]{10}", opening.protocol_version):
+        opening = parse(result, _NegotiatedVersion)
+        if isinstance(opening, _NegotiatedVersion) and re.fullmatch(
+            "[0-9-]{10}", opening.protocol_version
+        ):
             self.legacy_version = opening.protocol_version
 
     async def learn_tools(self, result: Raw) -> Raw:
@@ -96,14 +100,14 @@ class Stamps:
         kept = []
         for raw in tools:
             await trio.lowlevel.checkpoint()
-            tool = parse(raw, _Tool)
-            if isinstance(tool, _Tool) and (problem := self._learn_tool(tool)):
+            tool = parse(raw, _ListedToolSchema)
+            if isinstance(tool, _ListedToolSchema) and (problem := self._learn_tool(tool)):
                 self._note(f"tool {printable(tool.name, 80)!r} is left out: {problem}")
             else:
                 kept.append(raw)
         return Raw(msgspec.json.encode({**page, "tools": kept}))
 
-    def _learn_tool(self, tool: _Tool) -> str | None:
+    def _learn_tool(self, tool: _ListedToolSchema) -> str | None:
         self._mirrors.pop(tool.name, None)
         if b"x-mcp-header" not in bytes(tool.input_schema):
             return None

@@ -7,10 +7,10 @@ from mcp_types.jsonrpc import HEADER_MISMATCH
 from msgspec import Raw
 
 from supervisor.ipc import Error, Id, Notification, Request, Wire, messages
-from supervisor.remote.errand import Errand
-from supervisor.remote.headers import Stamps
-from supervisor.remote.subscriptions import ACKNOWLEDGED, Subscription
-from supervisor.text import Nesting
+from supervisor.remote.headers import ProtocolHeaders
+from supervisor.remote.outgoing import OutgoingMessage
+from supervisor.remote.subscriptions import ACKNOWLEDGED, RemoteSubscription
+from supervisor.text import NestingMeter
 
 # Among the codes that speak of one connection, so the kernel reports it as a failed call.
 EXCHANGE_FAILED = -32099
@@ -22,14 +22,14 @@ _LIST_CHANGED = messages.encode_notification("notifications/tools/list_changed",
 
 
 class Inbox:
-    def __init__(self, wire: Wire, stamps: Stamps, note: Callable[[str], None]) -> None:
-        self.subscriptions: dict[Id, Subscription] = {}
+    def __init__(self, wire: Wire, stamps: ProtocolHeaders, note: Callable[[str], None]) -> None:
+        self.subscriptions: dict[Id, RemoteSubscription] = {}
         self._wire = wire
         self._stamps = stamps
         self._note = note
-        self._errands: dict[Id, Errand] = {}
+        self._errands: dict[Id, OutgoingMessage] = {}
 
-    def expect(self, errand: Errand) -> None:
+    def expect(self, errand: OutgoingMessage) -> None:
         if errand.id is not None:
             self._errands[errand.id] = errand
 
@@ -39,7 +39,7 @@ class Inbox:
         if errand := self._errands.pop(id, None):
             errand.abandon()
 
-    async def take(self, text: bytes, errand: Errand) -> None:
+    async def take(self, text: bytes, errand: OutgoingMessage) -> None:
         """Waits while the kernel is behind, which holds the server back."""
         for message in messages.decode(text.replace(b"\n", b" ")):
             await trio.lowlevel.checkpoint()
@@ -77,12 +77,12 @@ class Inbox:
             outcome = await self._stamps.learn_tools(outcome)
         await self._send(messages.encode_reply(id, outcome))
 
-    async def _pass_aside(self, message: Request | Notification, errand: Errand) -> None:
+    async def _pass_aside(self, message: Request | Notification, errand: OutgoingMessage) -> None:
         if isinstance(message, Request):
             line = messages.encode_request(message.id, message.method, message.params)
         else:
             line = messages.encode_notification(message.method, message.params)
-        if len(line) > MAX_ASIDE_BYTES or Nesting().feed(line) > MAX_ASIDE_NESTING:
+        if len(line) > MAX_ASIDE_BYTES or NestingMeter().feed(line) > MAX_ASIDE_NESTING:
             self._note("skipped a request or notification that is too large or too deep")
             return
         await self._send(line)
@@ -91,5 +91,5 @@ class Inbox:
                 await self._send(missed)
 
     async def _send(self, line: bytes) -> None:
-        await self._wire.room.wait()
+        await self._wire.send_valve.wait()
         self._wire.send(line)

@@ -9,8 +9,13 @@ from attrs import frozen
 from mcp.client import oauth as sdk
 
 from supervisor.egress import Dialer
-from supervisor.remote.oauth import dialled_client, explain, pack, unpack
-from supervisor.remote.silence import silence
+from supervisor.remote.library_logs import mute_library_logs
+from supervisor.remote.oauth import (
+    decode_login,
+    describe_oauth_error,
+    encode_login,
+    oauth_http_client,
+)
 
 PATIENCE = 300
 MAX_URL_CHARACTERS = 8192
@@ -21,7 +26,7 @@ class LoginError(Exception):
 
 
 @frozen
-class Wishes:
+class LoginOptions:
     client_id: str | None = None
     # None: those that the server suggests.
     scopes: Sequence[str] | None = None
@@ -30,7 +35,7 @@ class Wishes:
 
 
 @frozen
-class Invitation:
+class AuthorizationPrompt:
     """Where the user is to go, and what they will be asked to allow."""
 
     url: str
@@ -38,10 +43,10 @@ class Invitation:
     scopes: tuple[str, ...]
 
 
-class _Steps(sdk.OAuthSteps):
+class _LoginSteps(sdk.OAuthSteps):
     """The SDK's, with a look at what passes between them."""
 
-    invitation: Invitation
+    invitation: AuthorizationPrompt
     tokens: sdk.Tokens
 
     def __init__(self, client_id: str | None) -> None:
@@ -70,7 +75,7 @@ class _Steps(sdk.OAuthSteps):
         if not _is_safe(pending.url):
             raise sdk.OAuthError("its authorization URL is not plain https, or is too long")
         issuer = discovery.authorization_server.issuer
-        self.invitation = Invitation(pending.url, issuer, pending.scopes)
+        self.invitation = AuthorizationPrompt(pending.url, issuer, pending.scopes)
         return pending
 
     async def finish_authorization(
@@ -104,11 +109,11 @@ async def log_in(
     url: str,
     dialer: Dialer,
     environ: Mapping[str, str],
-    wishes: Wishes,
-    invite: Callable[[Invitation], None],
+    wishes: LoginOptions,
+    invite: Callable[[AuthorizationPrompt], None],
 ) -> str:
     """Return the login to store."""
-    steps = _Steps(wishes.client_id)
+    steps = _LoginSteps(wishes.client_id)
     callback = f"http://127.0.0.1:{wishes.port}/{{issuer_hash}}/callback"
 
     async def open_url(_: str) -> None:
@@ -120,12 +125,12 @@ async def log_in(
             store=sdk.InMemoryOAuthStore(),
             server_settings={url: sdk.ServerSettings(scopes=wishes.scopes, redirect_uri=callback)},
             steps=steps,
-            http_client_factory=functools.partial(dialled_client, dialer, environ),
+            http_client_factory=functools.partial(oauth_http_client, dialer, environ),
         )
-        with silence():
+        with mute_library_logs():
             auth = app.auth(url, user_id="user")
             await sdk.authorize_in_browser(auth, open_url=open_url, timeout=PATIENCE)
-        return pack(url, steps.tokens)
+        return encode_login(url, steps.tokens)
     except sdk.PreRegistrationRequiredError as error:
         path = urlsplit(error.redirect_uri).path
         raise LoginError(
@@ -133,16 +138,16 @@ async def log_in(
             f"redirect URI http://127.0.0.1:PORT{path}, and give --client-id and --port"
         ) from None
     except (sdk.OAuthError, LookupError) as error:
-        raise LoginError(explain(error)) from None
+        raise LoginError(describe_oauth_error(error)) from None
 
 
 async def revoke(login: str, dialer: Dialer, environ: Mapping[str, str]) -> bool:
     """False if the authorization server has no way to."""
     try:
-        url, tokens = unpack(login)
-        client = functools.partial(dialled_client, dialer, environ)
-        with silence():
+        url, tokens = decode_login(login)
+        client = functools.partial(oauth_http_client, dialer, environ)
+        with mute_library_logs():
             context = sdk.StepContext(server_url=url, http_client_factory=client)
             return await sdk.OAuthSteps().revoke(context, tokens)
     except (sdk.OAuthError, LookupError) as error:
-        raise LoginError(explain(error)) from None
+        raise LoginError(describe_oauth_error(error)) from None

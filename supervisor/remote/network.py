@@ -12,7 +12,7 @@ import httpx2
 import trio
 
 from supervisor.egress import DeniedError, Dialer
-from supervisor.remote.errand import BrokenError, LinkError
+from supervisor.remote.outgoing import RemoteConnectionError, ResponseCutError
 
 MAX_CONNECTIONS = 100
 CONNECT_SECONDS = 15
@@ -25,11 +25,11 @@ def open_pool(dialer: Dialer, tls: ssl.SSLContext | None) -> httpcore2.AsyncConn
         ssl_context=tls,
         max_connections=MAX_CONNECTIONS,
         keepalive_expiry=IDLE_SECONDS,
-        network_backend=_Backend(dialer, secure=tls is not None),
+        network_backend=_DialerBackend(dialer, secure=tls is not None),
     )
 
 
-async def outgoing(
+async def to_core_request(
     request: httpx2.Request, url: httpx2.URL, extra: Mapping[bytes, bytes]
 ) -> httpcore2.Request:
     """The headers in `extra`, in lower case, beat the request's."""
@@ -44,31 +44,31 @@ async def outgoing(
 
 
 @contextmanager
-def plain_errors() -> Iterator[None]:
+def translate_http_errors() -> Iterator[None]:
     """The libraries' own texts quote the bytes that they refuse."""
     try:
         yield
     except httpcore2.NetworkError:
-        raise BrokenError("the connection broke") from None
+        raise ResponseCutError("the connection broke") from None
     except httpcore2.ProtocolError:
-        raise BrokenError("its HTTP response is cut short or malformed") from None
+        raise ResponseCutError("its HTTP response is cut short or malformed") from None
 
 
-class _Backend(httpcore2.AsyncNetworkBackend):
+class _DialerBackend(httpcore2.AsyncNetworkBackend):
     def __init__(self, dialer: Dialer, secure: bool) -> None:
         self._dialer = dialer
         self._secure = secure
 
-    async def connect_tcp(self, host: str, port: int, *_: Any, **__: Any) -> "_Stream":
+    async def connect_tcp(self, host: str, port: int, *_: Any, **__: Any) -> "_DialedStream":
         where = f"its host [{host}]:{port}" if ":" in host else f"its host {host}:{port}"
         try:
             with trio.move_on_after(CONNECT_SECONDS):
-                return _Stream(await self._dialer.connect(host, port, secure=self._secure))
+                return _DialedStream(await self._dialer.connect(host, port, secure=self._secure))
         except DeniedError as error:
-            raise LinkError(f"{where} was refused: {error.denial.reason}") from None
+            raise RemoteConnectionError(f"{where} was refused: {error.denial.reason}") from None
         except OSError as error:
-            raise LinkError(f"{where} could not be reached: {_cause(error)}") from None
-        raise LinkError(f"{where} could not be reached within {CONNECT_SECONDS} s")
+            raise RemoteConnectionError(f"{where} could not be reached: {_cause(error)}") from None
+        raise RemoteConnectionError(f"{where} could not be reached within {CONNECT_SECONDS} s")
 
 
 def _cause(error: OSError) -> str:
@@ -77,7 +77,7 @@ def _cause(error: OSError) -> str:
     return error.strerror or str(error)
 
 
-class _Stream(httpcore2.AsyncNetworkStream):
+class _DialedStream(httpcore2.AsyncNetworkStream):
     """It has no timeouts: the kernel times every request."""
 
     def __init__(self, stream: trio.abc.Stream) -> None:
@@ -105,7 +105,7 @@ class _Stream(httpcore2.AsyncNetworkStream):
         ssl_context: ssl.SSLContext,
         server_hostname: str | None = None,
         timeout: float | None = None,
-    ) -> "_Stream":
+    ) -> "_DialedStream":
         secured = trio.SSLStream(
             self._stream, ssl_context, server_hostname=server_hostname, https_compatible=True
         )
@@ -113,7 +113,7 @@ class _Stream(httpcore2.AsyncNetworkStream):
         try:
             with trio.move_on_after(CONNECT_SECONDS):
                 await secured.do_handshake()
-                return _Stream(secured)
+                return _DialedStream(secured)
         except trio.BrokenResourceError as error:
             cause = error.__cause__
             why = getattr(cause, "verify_message", None) or getattr(cause, "reason", "it broke off")
@@ -121,7 +121,7 @@ class _Stream(httpcore2.AsyncNetworkStream):
             await self.aclose()
             raise
         await self.aclose()
-        raise LinkError(f"its TLS handshake failed: {why}")
+        raise RemoteConnectionError(f"its TLS handshake failed: {why}")
 
     def get_extra_info(self, info: str) -> Any:
         """The pool asks, so as not to reuse a connection that the server has closed."""

@@ -12,14 +12,14 @@ from mcp.shared.message import ClientMessageMetadata, SessionMessage
 
 from supervisor.bundle import RemoteServer
 from supervisor.ipc import INVALID_PARAMS, METHOD_NOT_FOUND, Error, Id, messages, parse, read_some
-from supervisor.remote.errand import ERRAND, Errand
-from supervisor.remote.headers import Stamps, modern_version
+from supervisor.remote.headers import ProtocolHeaders, modern_version
 from supervisor.remote.inbox import Inbox
-from supervisor.remote.subscriptions import LISTEN, MAX_SUBSCRIPTIONS, Subscription
+from supervisor.remote.outgoing import CURRENT_OUTGOING, OutgoingMessage
+from supervisor.remote.subscriptions import LISTEN, MAX_SUBSCRIPTIONS, RemoteSubscription
 
 
-class Relay:
-    def __init__(self, server: RemoteServer, inbox: Inbox, stamps: Stamps) -> None:
+class SdkRelay:
+    def __init__(self, server: RemoteServer, inbox: Inbox, stamps: ProtocolHeaders) -> None:
         self._server = server
         self._inbox = inbox
         self._stamps = stamps
@@ -69,7 +69,7 @@ class Relay:
         method, params = fields.get("method", ""), fields.get("params") or {}
         self._is_legacy |= method == "notifications/initialized"
         version = None if self._is_legacy else modern_version(params)
-        errand = Errand(fields.get("id") if method else None, method, version is not None)
+        errand = OutgoingMessage(fields.get("id") if method else None, method, version is not None)
         self._inbox.expect(errand)
         if method == "server/discover" and self._server.type == "sse":
             # This transport has no modern era, and its oldest servers die of the question.
@@ -81,7 +81,7 @@ class Relay:
             return
         stamps = self._stamps
         headers = stamps.modern(version, method, params) if version else stamps.legacy()
-        ERRAND.set(errand)
+        CURRENT_OUTGOING.set(errand)
         await self._outgoing.send(SessionMessage(message, ClientMessageMetadata(headers=headers)))
 
     async def _subscribe(self, id: Id, params: dict[str, Any], line: bytes) -> bool:
@@ -91,7 +91,7 @@ class Relay:
             if len(subscriptions) >= MAX_SUBSCRIPTIONS:
                 await self._inbox.fail(id, f"it has {MAX_SUBSCRIPTIONS} subscriptions already")
                 return False
-            subscriptions[id] = Subscription(id, params.get("notifications") or {})
+            subscriptions[id] = RemoteSubscription(id, params.get("notifications") or {})
             self._tasks.start_soon(subscriptions[id].renew, lambda: self._send(line))
         return True
 
@@ -100,7 +100,7 @@ class Relay:
         error = Error(INVALID_PARAMS, why)
         for message in messages.decode(line):
             if isinstance(message, messages.Request):
-                self._inbox.expect(Errand(message.id))
+                self._inbox.expect(OutgoingMessage(message.id))
                 await self._inbox.answer(message.id, error)
             elif isinstance(message, messages.Reply) and message.outcome != error:
                 await self._send(messages.encode_reply(message.id, error))

@@ -19,7 +19,7 @@ _TAG = "io.modelcontextprotocol/subscriptionId"
 
 
 @define(eq=False)
-class Subscription:
+class RemoteSubscription:
     id: Id
     wanted: Mapping[str, Any]
     has_worked: bool = False

@@ -15,10 +15,10 @@ It hands the kernel plain values, and the few ways to look up or record that the
 
 from supervisor.store.audit import AuditLog, read_audit
 from supervisor.store.config import Config, ConfigError, load_config, read_config
+from supervisor.store.host_paths import PathLike, find_host_paths
 from supervisor.store.locations import default_config_path, state_path
 from supervisor.store.pins import PinFiles
-from supervisor.store.places import PathLike, find_places
-from supervisor.store.requests import ungranted
+from supervisor.store.requested import ungranted
 from supervisor.store.secrets import SecretError, SecretStore
 
 __all__ = [
@@ -30,7 +30,7 @@ __all__ = [
     "SecretError",
     "SecretStore",
     "default_config_path",
-    "find_places",
+    "find_host_paths",
     "load_config",
     "read_audit",
     "read_config",

@@ -22,8 +22,8 @@ class AuditLog:
     """Each record is one appending write, so that neither a kill nor another writer tears it."""
 
     def __init__(self, state: str, file_bytes: int, files: int) -> None:
-        self.on_fault: Callable[[str], None] = lambda _: None
-        self.taps: list[Callable[[dict[str, object]], None]] = []
+        self.on_error: Callable[[str], None] = lambda _: None
+        self.observers: list[Callable[[dict[str, object]], None]] = []
         self._state = state
         self._path = os.path.join(state, NAME)
         self._file_bytes = file_bytes
@@ -36,7 +36,7 @@ class AuditLog:
     def __call__(self, event: str, plugin: str, **facts: object) -> None:
         now = datetime.now(UTC)
         record = {"version": FORMAT, "time": now, "event": event, "plugin": plugin, **facts}
-        for tap in self.taps:
+        for tap in self.observers:
             tap(record)
         line = _line(record)
         try:
@@ -48,7 +48,7 @@ class AuditLog:
         except OSError as fault:
             self._room = 0
             if not self._is_failing:
-                self.on_fault(f"the audit log {self._path} is losing records: {fault}")
+                self.on_error(f"the audit log {self._path} is losing records: {fault}")
             self._is_failing = True
         else:
             self._is_failing = False

@@ -7,14 +7,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from supervisor.launch import BUNDLED
+from supervisor.launch import BUNDLED_FOLDER
 
 PRESET = "preset"
 
 
 @functools.cache
 def _preset() -> dict[str, Any]:
-    file = Path(BUNDLED, PRESET, "preset.toml")
+    file = Path(BUNDLED_FOLDER, PRESET, "preset.toml")
     return tomllib.loads(file.read_text(encoding="utf-8")) if file.exists() else {}
 
 
@@ -24,7 +24,7 @@ def bundled_names() -> list[str]:
 
 
 def bundled_root(name: str) -> str:
-    return os.path.join(BUNDLED, name)
+    return os.path.join(BUNDLED_FOLDER, name)
 
 
 def bundled_entry(name: str, own: dict[str, Any]) -> dict[str, Any]:
@@ -36,7 +36,7 @@ def bundled_entry(name: str, own: dict[str, Any]) -> dict[str, Any]:
     return entry
 
 
-def expand(names: Iterable[str]) -> list[str]:
+def expand_presets(names: Iterable[str]) -> list[str]:
     """The bundled plugins that these names of plugins and presets mean. Raises ValueError."""
     presets, known, wanted = _preset().get("presets", {}), bundled_names(), set[str]()
     for name in names:

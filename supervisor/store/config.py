@@ -11,13 +11,12 @@ from pathlib import Path
 from attrs import evolve, field, frozen
 
 from supervisor.bundle import DiskFileSystem, LoadLimits, Plugin, Rejection, load_agent_plugin
-from supervisor.kernel import Limits, PluginSettings, RestartPolicy
-from supervisor.kernel.settings import GatewaySettings
 from supervisor.launch import is_bundled
-from supervisor.store.bundled import bundled_entry, bundled_names, expand
-from supervisor.store.entries import normal_entry
-from supervisor.store.installed import Installed, current_of, read_records
+from supervisor.settings import GatewaySettings, Limits, PluginSettings, RestartPolicy
+from supervisor.store.bundled import bundled_entry, bundled_names, expand_presets
+from supervisor.store.installed import InstalledPlugin, current_install, read_records
 from supervisor.store.locations import default_config_path
+from supervisor.store.normalizing import normalize_entry
 
 FORMAT = 1
 # Far enough below Python's recursion limit for msgspec to decode what passes.
@@ -46,46 +45,46 @@ class Config(_Tables):
     # Absolute. The default one need not exist.
     file: str = field(factory=default_config_path)
     # By root. Each is in `plugins` too: under a key in `implied`, if the file has no entry for it.
-    installed: dict[str, Installed] = field(factory=dict)
-    implied: frozenset[str] = frozenset()
+    installed: dict[str, InstalledPlugin] = field(factory=dict)
+    implied_keys: frozenset[str] = frozenset()
     # The entries without a path whose plugin is not installed. They give nothing to anyone.
-    dormant: dict[str, PluginSettings] = field(factory=dict)
+    uninstalled: dict[str, PluginSettings] = field(factory=dict)
     # The source to which each entry without a path belongs, if there has ever been one.
     sources: dict[str, str] = field(factory=dict)
     # What is wrong with the records that cannot be read, by name.
     damaged: dict[str, str] = field(factory=dict)
 
     @cached_property
-    def names(self) -> dict[str, str]:
+    def key_by_root(self) -> dict[str, str]:
         """Entries by the real path. They belong to it, never to whichever folder claims a name."""
         return {os.path.realpath(each.path or ""): name for name, each in self.plugins.items()}
 
     @cached_property
-    def by_path(self) -> dict[str, PluginSettings]:
-        return {root: self.plugins[name] for root, name in self.names.items()}
+    def settings_by_root(self) -> dict[str, PluginSettings]:
+        return {root: self.plugins[name] for root, name in self.key_by_root.items()}
 
-    def folder_of(self, word: str) -> str:
+    def resolve_folder(self, word: str) -> str:
         """An installed plugin's name means it, whatever lies in the folder that we are run in."""
         return next((root for root, each in self.installed.items() if each.name == word), word)
 
     def settings_for(self, root: str) -> PluginSettings:
         """Those of its entry. Without one, a bundled plugin has the preset's."""
         name = os.path.basename(root)
-        if root in self.names or not (is_bundled(root) and name in bundled_names()):
-            return self.by_path.get(root, PluginSettings())
+        if root in self.key_by_root or not (is_bundled(root) and name in bundled_names()):
+            return self.settings_by_root.get(root, PluginSettings())
         from supervisor.store.structure import structure
 
         return structure(bundled_entry(name, {}), PluginSettings)
 
-    def as_written(self, root: str) -> str:
+    def storage_key(self, root: str) -> str:
         """What its pins and logins go by: its path as the config has it, or its identity."""
         if root in self.installed:
             return self.installed[root].identity
-        return self.by_path.get(root, PluginSettings()).path or root
+        return self.settings_by_root.get(root, PluginSettings()).path or root
 
-    def handle_of(self, root: str) -> str:
+    def command_handle(self, root: str) -> str:
         """The words that name a plugin to `grant` and `trust`."""
-        name = self.names.get(root, os.path.basename(root) if is_bundled(root) else "")
+        name = self.key_by_root.get(root, os.path.basename(root) if is_bundled(root) else "")
         if root in self.installed and self.installed[root].name not in self.plugins:
             name = self.installed[root].name
         words = [name if name[:1].isalnum() and "/" not in name else root]
@@ -116,7 +115,7 @@ def open_config(path: str | os.PathLike[str] | None) -> Config:
 
 
 def read_config(path: str | os.PathLike[str]) -> Config:
-    with blaming(path):
+    with as_config_error(path):
         # Without "..", as every path that we follow: a plugin may own the folder before it.
         file = os.path.abspath(path)
         return parse_config(Path(file).read_text(encoding="utf-8-sig"), file)
@@ -138,14 +137,14 @@ def parse_config(text: str, file: str) -> Config:
             elif isinstance(entry, dict) and "path" not in entry and name in bundled_names():
                 entries[name] = bundled_entry(name, entry)
     found = structure(table, _Tables)
-    expand(found.bundled)
+    expand_presets(found.bundled)
     if found.limits.nesting > MAX_NESTING:
         raise ValueError(f"limits.nesting may be at most {MAX_NESTING}")
     config = Config(found.version, found.restart, found.limits, found.gateway, file=file)
     folder = os.path.dirname(file)
-    plugins = {name: normal_entry(name, each, folder) for name, each in found.plugins.items()}
+    plugins = {name: normalize_entry(name, each, folder) for name, each in found.plugins.items()}
     config = _with_installed(evolve(config, plugins=plugins, bundled=found.bundled), sources)
-    if doubled := config.plugins.keys() - config.names.values():
+    if doubled := config.plugins.keys() - config.key_by_root.values():
         raise ValueError(f"plugins.{min(doubled)} has the same path as a later entry. Merge them")
     return config
 
@@ -153,7 +152,7 @@ def parse_config(text: str, file: str) -> Config:
 def _with_installed(config: Config, named: dict[str, str]) -> Config:
     """Give each installed plugin the entry that belongs to its source, and never another."""
     records, damaged = read_records()
-    by_source = {each.source: each for each in filter(None, map(current_of, records.values()))}
+    by_source = {each.source: each for each in filter(None, map(current_install, records.values()))}
     plugins, dormant, sources, implied = {}, {}, {}, set()
     for key, entry in config.plugins.items():
         if entry.path is not None:
@@ -171,11 +170,11 @@ def _with_installed(config: Config, named: dict[str, str]) -> Config:
         if root not in paths:
             implied.add(key := unused_key(each.name, [*plugins, *dormant]))
             plugins[key] = _installed_entry(PluginSettings(), each)
-    config = evolve(config, plugins=plugins, dormant=dormant, sources=sources, damaged=damaged)
-    return evolve(config, installed=installed, implied=frozenset(implied))
+    config = evolve(config, plugins=plugins, uninstalled=dormant, sources=sources, damaged=damaged)
+    return evolve(config, installed=installed, implied_keys=frozenset(implied))
 
 
-def _installed_entry(entry: PluginSettings, installed: Installed) -> PluginSettings:
+def _installed_entry(entry: PluginSettings, installed: InstalledPlugin) -> PluginSettings:
     return evolve(entry, path=installed.root, pin=entry.pin is not False)
 
 
@@ -187,7 +186,7 @@ def unused_key(name: str, taken: Iterable[str]) -> str:
 
 
 @contextmanager
-def blaming(path: str | os.PathLike[str]) -> Iterator[None]:
+def as_config_error(path: str | os.PathLike[str]) -> Iterator[None]:
     try:
         yield
     except OSError as fault:

@@ -14,17 +14,17 @@ import tomlkit
 from tomlkit.items import InlineTable, Table
 
 from supervisor.durable import locked, write_atomically
-from supervisor.kernel import PluginSettings
-from supervisor.launch import Places, is_bundled
-from supervisor.store.arrays import appended, without
-from supervisor.store.config import FORMAT, Config, blaming, parse_config, unused_key
-from supervisor.store.entries import normal_grant
-from supervisor.store.grants import LISTS, SWITCHES, Grant
-from supervisor.store.installed import real_state
+from supervisor.launch import HostPaths, is_bundled
+from supervisor.settings import PluginSettings
+from supervisor.store.config import FORMAT, Config, as_config_error, parse_config, unused_key
+from supervisor.store.grants import LIST_KEYS, SWITCHES, Grant
+from supervisor.store.installed import real_state_path
 from supervisor.store.locations import state_path
+from supervisor.store.normalizing import normalize_grant
+from supervisor.store.toml_arrays import append_entry, remove_entry
 
 
-class Entry:
+class EntryEditor:
     """One plugin's table, open for editing."""
 
     def __init__(self, table: Any, folder: str) -> None:
@@ -49,7 +49,7 @@ class Entry:
             self._add_rule(entry, value)
         elif not self._positions(grant):
             array = self._table[key].as_string() if key in self._table else "[]"
-            self._put(key, tomlkit.array(appended(array, tomlkit.string(entry).as_string())))
+            self._put(key, tomlkit.array(append_entry(array, tomlkit.string(entry).as_string())))
 
     def remove(self, grant: Grant) -> None:
         """An emptied key stays, and so do the comments on it."""
@@ -60,8 +60,10 @@ class Entry:
             del self._table[key][entry]
         elif key == "headers":
             del self._table[key][entry][value]
-        elif key in LISTS and (positions := self._positions(grant)):
-            array = functools.reduce(without, reversed(positions), self._table[key].as_string())
+        elif key in LIST_KEYS and (positions := self._positions(grant)):
+            array = functools.reduce(
+                remove_entry, reversed(positions), self._table[key].as_string()
+            )
             self._table[key] = tomlkit.array(array)
         else:
             raise ValueError(f"{key} does not hold {entry}, so nothing was changed")
@@ -74,7 +76,7 @@ class Entry:
         self._has_allowed |= ruling == "allow"
         if pattern and pattern not in rules[ruling]:
             literal = tomlkit.string(pattern).as_string()
-            rules[ruling] = tomlkit.array(appended(rules[ruling].as_string(), literal))
+            rules[ruling] = tomlkit.array(append_entry(rules[ruling].as_string(), literal))
 
     def _inner(self, key: str) -> Any:
         if key not in self._table:
@@ -90,43 +92,45 @@ class Entry:
 
     def _positions(self, grant: Grant) -> list[int]:
         entries = [grant.entry, *self._table.get(grant.key, ())]
-        wanted, *present = (normal_grant(grant.key, str(each), self._folder) for each in entries)
+        wanted, *present = (normalize_grant(grant.key, str(each), self._folder) for each in entries)
         return [position for position, each in enumerate(present) if each == wanted]
 
 
-def adding(grants: Iterable[Grant]) -> Callable[[Entry], None]:
-    return functools.partial(_each, Entry.add, grants)
+def adding(grants: Iterable[Grant]) -> Callable[[EntryEditor], None]:
+    return functools.partial(_each, EntryEditor.add, grants)
 
 
-def removing(grants: Iterable[Grant]) -> Callable[[Entry], None]:
-    return functools.partial(_each, Entry.remove, grants)
+def removing(grants: Iterable[Grant]) -> Callable[[EntryEditor], None]:
+    return functools.partial(_each, EntryEditor.remove, grants)
 
 
-def _each(change: Callable[[Entry, Grant], None], grants: Iterable[Grant], entry: Entry) -> None:
+def _each(
+    change: Callable[[EntryEditor, Grant], None], grants: Iterable[Grant], entry: EntryEditor
+) -> None:
     for grant in grants:
         change(entry, grant)
 
 
-def edit_plugin(file: str, root: str, name: str, change: Callable[[Entry], None]) -> Config:
+def edit_plugin(file: str, root: str, name: str, change: Callable[[EntryEditor], None]) -> Config:
     """Change the entry of the plugin at `root`. One is made under `name` if there is none."""
 
     def locate(config: Config) -> tuple[str, dict[str, str]]:
         if root in config.installed:
-            return config.names[root], {"source": config.installed[root].source}
-        if root not in config.names and Places(real_state()).identity(root) != root:
+            return config.key_by_root[root], {"source": config.installed[root].source}
+        if root not in config.key_by_root and HostPaths(real_state_path()).identity(root) != root:
             raise ValueError("the plugin was updated or removed meanwhile. Try again")
-        key = config.names.get(root) or unused_key(name, _written(config) | config.plugins)
+        key = config.key_by_root.get(root) or unused_key(name, _written(config) | config.plugins)
         # A bundled plugin goes by its name alone, since plugsup itself may move.
         return key, {} if is_bundled(root) and key == os.path.basename(root) else {"path": root}
 
     return _edit(file, locate, change)
 
 
-def edit_source(file: str, source: str, name: str, change: Callable[[Entry], None]) -> Config:
+def edit_source(file: str, source: str, name: str, change: Callable[[EntryEditor], None]) -> Config:
     """Change the entry that belongs to a source, which need not be installed yet."""
 
     def locate(config: Config) -> tuple[str, dict[str, str]]:
-        key = key_of(config, source, name) or unused_key(name, _written(config))
+        key = key_for_source(config, source, name) or unused_key(name, _written(config))
         return key, {"source": source}
 
     return _edit(file, locate, change)
@@ -136,20 +140,20 @@ def drop_entry(file: str, key: str) -> None:
     _edit(file, lambda _: (key, {}), None)
 
 
-def key_of(config: Config, source: str, name: str) -> str | None:
+def key_for_source(config: Config, source: str, name: str) -> str | None:
     """The entry that is this source's, or that will be once it is installed as `name`."""
-    unclaimed = name if name in config.dormant and name not in config.sources else None
+    unclaimed = name if name in config.uninstalled and name not in config.sources else None
     return next((key for key, owner in config.sources.items() if owner == source), unclaimed)
 
 
 def _edit(
     file: str,
     locate: Callable[[Config], tuple[str, dict[str, str]]],
-    change: Callable[[Entry], None] | None,
+    change: Callable[[EntryEditor], None] | None,
 ) -> Config:
     """`locate` gives the key, and what a new entry begins with. No `change` deletes the entry."""
     real = Path(os.path.realpath(file))
-    with blaming(file), locked(state_path(), "config.lock"):
+    with as_config_error(file), locked(state_path(), "config.lock"):
         content = real.read_bytes() if real.exists() else f"version = {FORMAT}\n".encode()
         text = content.decode("utf-8-sig").replace("\r\n", "\n")
         before = parse_config(text, file)
@@ -169,11 +173,11 @@ def _edit(
     return after
 
 
-def _changed(text: str, key: str, folder: str, change: Callable[[Entry], None] | None) -> str:
+def _changed(text: str, key: str, folder: str, change: Callable[[EntryEditor], None] | None) -> str:
     document: Any = tomlkit.parse(text)
     table = document["plugins"][key]
     if change:
-        change(Entry(table, folder))
+        change(EntryEditor(table, folder))
         return tomlkit.dumps(document)
     # The comments that end a table head the next one, so only the lines before them go.
     while isinstance(table, Table) and table and isinstance(table.value.body[-1][1], Table):
@@ -208,8 +212,8 @@ def _with_entry(text: str, key: str, entry: dict[str, str]) -> str:
 
 
 def _written(config: Config) -> dict[str, PluginSettings]:
-    live = {key: each for key, each in config.plugins.items() if key not in config.implied}
-    return live | config.dormant
+    live = {key: each for key, each in config.plugins.items() if key not in config.implied_keys}
+    return live | config.uninstalled
 
 
 def _all_but(text: str, key: str) -> object:

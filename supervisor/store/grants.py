@@ -3,10 +3,9 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from supervisor.kernel import PluginSettings
-from supervisor.kernel.secrets import named_in_text
+from supervisor.settings import PluginSettings, secrets_named_in_text
 
-LISTS = ("read", "write", "hosts", "secrets", "powers")
+LIST_KEYS = ("read", "write", "hosts", "secrets", "powers")
 
 # What each of these keys is when it grants something, and when it doesn't.
 SWITCHES = {
@@ -26,20 +25,20 @@ class Grant(NamedTuple):
     value: str = ""
 
 
-def held(settings: PluginSettings) -> list[Grant]:
-    grants = [Grant(key, entry) for key in LISTS for entry in getattr(settings, key)]
+def list_grants(settings: PluginSettings) -> list[Grant]:
+    grants = [Grant(key, entry) for key in LIST_KEYS for entry in getattr(settings, key)]
     grants += [Grant("env", name, value) for name, value in settings.env.items()]
     grants += [Grant("headers", s, name) for s, table in settings.headers.items() for name in table]
     return grants + [
-        switch(key) for key, (on, _) in SWITCHES.items() if getattr(settings, key) == on
+        switch_grant(key) for key, (on, _) in SWITCHES.items() if getattr(settings, key) == on
     ]
 
 
-def switch(key: str) -> Grant:
+def switch_grant(key: str) -> Grant:
     return Grant(key, str(SWITCHES[key][0]).lower())
 
 
-def to_revoke(named: Iterable[Grant], settings: PluginSettings) -> list[Grant]:
+def grants_to_revoke(named: Iterable[Grant], settings: PluginSettings) -> list[Grant]:
     """Each once. A secret takes along every variable and header that it fills."""
     grants = []
     for each in named:
@@ -51,6 +50,6 @@ def _giving(secret: str, settings: PluginSettings) -> list[Grant]:
     def gives(grant: Grant) -> bool:
         key, entry, value = grant
         text = settings.headers[entry][value] if key == "headers" else value
-        return (key, entry) == ("secrets", secret) or secret in named_in_text(text)
+        return (key, entry) == ("secrets", secret) or secret in secrets_named_in_text(text)
 
-    return list(filter(gives, held(settings)))
+    return list(filter(gives, list_grants(settings)))

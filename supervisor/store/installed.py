@@ -2,7 +2,7 @@
 
 Under `installed/` in the state folder, where a slot is `<name>-<digest of the source>`:
 
-    records/<name>.json             a `Record`, with "version": 1
+    records/<name>.json             a `InstallRecord`, with "version": 1
     trees/<slot>/<tree>/<name>/     one release's files; `seal` describes what lies beside them
     data/<slot>/                    its PLUGIN_DATA
 """
@@ -15,14 +15,14 @@ import msgspec
 from attrs import field, frozen
 from attrs.validators import matches_re
 
-from supervisor.durable import digest, state_folder, write_atomically
-from supervisor.launch.folders import INSTALLED, TREES
+from supervisor.durable import ensure_state_folder, name_digest, write_atomically
+from supervisor.launch.folders import INSTALLED_PREFIX, TREES_FOLDER
 from supervisor.store.locations import state_path
 
 FORMAT = 1
-RECORDS = "installed/records"
+RECORDS_FOLDER = "installed/records"
 # How the source of a plugin begins that plugsup wrote itself.
-GENERATED = "generated:"
+GENERATED_PREFIX = "generated:"
 FILE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 
 
@@ -42,7 +42,7 @@ class Release:
 
 
 @frozen
-class Record:
+class InstallRecord:
     """All that is known of one name. It outlasts a removal."""
 
     name: str
@@ -59,7 +59,7 @@ class Record:
 
 
 @frozen
-class Installed:
+class InstalledPlugin:
     name: str
     source: str
     release: Release
@@ -70,37 +70,37 @@ class Installed:
 
     @property
     def root(self) -> str:
-        slot = self.identity.removeprefix(INSTALLED)
-        return os.path.join(real_state(), TREES, slot, self.release.tree, self.name)
+        slot = self.identity.removeprefix(INSTALLED_PREFIX)
+        return os.path.join(real_state_path(), TREES_FOLDER, slot, self.release.tree, self.name)
 
 
 class InstallError(Exception):
     """The message names the cause and the remedy. It may quote hostile text."""
 
 
-def real_state() -> str:
+def real_state_path() -> str:
     return os.path.realpath(state_path())
 
 
 def identity_of(name: str, source: str) -> str:
-    return f"{INSTALLED}{name}-{digest(source)}"
+    return f"{INSTALLED_PREFIX}{name}-{name_digest(source)}"
 
 
-def current_of(record: Record | None) -> Installed | None:
+def current_install(record: InstallRecord | None) -> InstalledPlugin | None:
     if record is None or record.current is None:
         return None
-    return Installed(record.name, record.source, record.current)
+    return InstalledPlugin(record.name, record.source, record.current)
 
 
-def read_record(name: str, state: str = "") -> Record | None:
+def read_record(name: str, state: str = "") -> InstallRecord | None:
     if not FILE_NAME.fullmatch(name):
         return None
-    path = os.path.join(state or real_state(), RECORDS, f"{name}.json")
+    path = os.path.join(state or real_state_path(), RECORDS_FOLDER, f"{name}.json")
     try:
         found = msgspec.json.decode(Path(path).read_bytes())
         if (version := found["version"]) != FORMAT:
             raise InstallError(f"{path} has format {version}, written by a newer plugsup")
-        if (record := msgspec.convert(found, Record)).name != name:
+        if (record := msgspec.convert(found, InstallRecord)).name != name:
             raise ValueError(name)
     except FileNotFoundError:
         return None
@@ -110,11 +110,11 @@ def read_record(name: str, state: str = "") -> Record | None:
     return record
 
 
-def read_records() -> tuple[dict[str, Record], dict[str, str]]:
+def read_records() -> tuple[dict[str, InstallRecord], dict[str, str]]:
     """By name: those that can be read, and what is wrong with each of the others."""
-    records, damaged, state = {}, {}, real_state()
+    records, damaged, state = {}, {}, real_state_path()
     try:
-        files = sorted(os.listdir(os.path.join(state, RECORDS)))
+        files = sorted(os.listdir(os.path.join(state, RECORDS_FOLDER)))
     except OSError:
         files = []  # An unusable state folder is reported by whatever writes to it.
     for name in (each.removesuffix(".json") for each in files if each.endswith(".json")):
@@ -126,6 +126,8 @@ def read_records() -> tuple[dict[str, Record], dict[str, str]]:
     return records, damaged
 
 
-def write_record(record: Record) -> None:
-    path = os.path.join(state_folder(real_state(), RECORDS), f"{record.name}.json")
+def write_record(record: InstallRecord) -> None:
+    path = os.path.join(
+        ensure_state_folder(real_state_path(), RECORDS_FOLDER), f"{record.name}.json"
+    )
     write_atomically(path, msgspec.json.format(msgspec.json.encode(record)))

@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from supervisor.durable import digest, state_folder
-from supervisor.launch.folders import INSTALLED
+from supervisor.durable import ensure_state_folder, name_digest
+from supervisor.launch.folders import INSTALLED_PREFIX
 from supervisor.store.secrets import SecretError, SecretStore
 
 
@@ -19,7 +19,7 @@ class LoginStore:
         self._shelf = SecretStore(state, {}, "logins")
 
     def load(self, server: str) -> str | None:
-        if (key := self._key(server)) not in self._shelf.places():
+        if (key := self._key(server)) not in self._shelf.locations():
             return None
         try:
             return self._shelf.find(key)
@@ -33,29 +33,31 @@ class LoginStore:
         """Unless told otherwise, a login that is in the file stays there."""
         key = self._key(server)
         if in_file is None:
-            in_file = self._shelf.places().get(key) == "file"
+            in_file = self._shelf.locations().get(key) == "file"
         self._shelf.set(key, login, in_file=in_file)
 
     def forget(self, server: str) -> bool:
         """Whether there was one."""
-        if known := (key := self._key(server)) in self._shelf.places():
+        if known := (key := self._key(server)) in self._shelf.locations():
             self._shelf.remove(key)
         return known
 
     @contextmanager
     def hold(self, server: str) -> Iterator[None]:
         """The right to change a login. Raises BlockingIOError while someone else has it."""
-        with open(os.path.join(state_folder(self._state, "locks"), self._key(server)), "a") as file:
+        with open(
+            os.path.join(ensure_state_folder(self._state, "locks"), self._key(server)), "a"
+        ) as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             yield
 
     def forget_all(self) -> None:
         """For an installed plugin, whose past servers nobody remembers."""
-        for key in self._shelf.places():
-            if key.startswith(f"login-{digest(self._plugin_path)}-"):
+        for key in self._shelf.locations():
+            if key.startswith(f"login-{name_digest(self._plugin_path)}-"):
                 self._shelf.remove(key)
 
     def _key(self, server: str) -> str:
-        if self._plugin_path.startswith(INSTALLED):
-            return f"login-{digest(self._plugin_path)}-{digest(ascii(server))}"
-        return f"login-{digest(ascii((self._plugin_path, server)))}"
+        if self._plugin_path.startswith(INSTALLED_PREFIX):
+            return f"login-{name_digest(self._plugin_path)}-{name_digest(ascii(server))}"
+        return f"login-{name_digest(ascii((self._plugin_path, server)))}"

@@ -16,7 +16,7 @@ import msgspec
 from attrs import frozen
 from msgspec import Raw, Struct
 
-from supervisor.durable import digest, locked, state_folder, write_atomically
+from supervisor.durable import ensure_state_folder, locked, name_digest, write_atomically
 
 FORMAT = 1
 
@@ -28,13 +28,13 @@ class _Head(Struct):
     version: int
 
 
-class _File(_Head):
+class _PinFile(_Head):
     root: str = ""
     servers: Definitions = {}
 
 
 @frozen
-class Change:
+class ToolChange:
     server: str
     tool: str
     # None for a new tool.
@@ -48,8 +48,8 @@ class PinFiles:
     def __init__(self, state: str, root: str) -> None:
         self._state = state
         self._root = root
-        self._trusted = os.path.join(state, "pins", f"{digest(root)}.json")
-        self._withheld = os.path.join(state, "pins", f"{digest(root)}.withheld.json")
+        self._trusted = os.path.join(state, "pins", f"{name_digest(root)}.json")
+        self._withheld = os.path.join(state, "pins", f"{name_digest(root)}.withheld.json")
         # First use is the plugin's, not a server's: or an update could just rename its server.
         self._is_first_use = not os.path.lexists(self._trusted)
 
@@ -74,16 +74,16 @@ class PinFiles:
             return None
         return found.st_ino, found.st_mtime_ns
 
-    def changes(self) -> list[Change]:
+    def changes(self) -> list[ToolChange]:
         trusted = _read(self._trusted)
         found = (
-            Change(server, tool, trusted.get(server, {}).get(tool), offered)
+            ToolChange(server, tool, trusted.get(server, {}).get(tool), offered)
             for server, tools in sorted(_read(self._withheld).items())
             for tool, offered in sorted(tools.items())
         )
         return [change for change in found if _differ(change.trusted, change.offered)]
 
-    def accept(self, changes: list[Change]) -> None:
+    def accept(self, changes: list[ToolChange]) -> None:
         """Trust exactly what the user was shown, whatever the plugin has offered since."""
         with locked(self._state, "pins.lock"):
             trusted = _read(self._trusted)
@@ -97,9 +97,9 @@ class PinFiles:
             Path(self._trusted).unlink(missing_ok=True)
 
     def _write(self, path: str, servers: Definitions) -> None:
-        state_folder(self._state, "pins")
+        ensure_state_folder(self._state, "pins")
         root = self._root.encode(errors="backslashreplace").decode()
-        write_atomically(path, msgspec.json.encode(_File(FORMAT, root, servers)))
+        write_atomically(path, msgspec.json.encode(_PinFile(FORMAT, root, servers)))
 
 
 def _differ(trusted: Raw | None, offered: Raw) -> bool:
@@ -114,7 +114,7 @@ def _read(path: str) -> Definitions:
         content = Path(path).read_bytes()
         if (version := msgspec.json.decode(content, type=_Head).version) != FORMAT:
             raise OSError(f"{path} has format {version}, written by a newer plugsup")
-        return msgspec.json.decode(content, type=_File).servers
+        return msgspec.json.decode(content, type=_PinFile).servers
     except FileNotFoundError:
         return {}
     except (ValueError, RecursionError) as fault:

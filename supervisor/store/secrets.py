@@ -19,20 +19,20 @@ if TYPE_CHECKING:
     from keyring.backend import KeyringBackend
 
 FORMAT = 1
-MAX_BYTES = 64 * 1024
+MAX_SECRET_BYTES = 64 * 1024
 
-Place: TypeAlias = Literal["keyring", "file"]
+SecretLocation: TypeAlias = Literal["keyring", "file"]
 
 
 class SecretError(LookupError):
     """The message names the cause, and never a value."""
 
 
-class _Versioned(Struct):
+class _SecretsVersion(Struct):
     version: int
 
 
-class _File(_Versioned):
+class _SecretsFile(_SecretsVersion):
     secrets: dict[str, str | None] = {}
 
 
@@ -50,21 +50,21 @@ class SecretStore:
         stored = self._read()
         if name in stored:
             value = stored[name] or self._from_keyring(name)
-            return checked(name, value.encode())
+            return decode_secret(name, value.encode())
         folder = self._environ.get("CREDENTIALS_DIRECTORY")
         if folder and os.path.isfile(path := os.path.join(folder, name)):
             with _explaining(f"the credential {name} cannot be read"), open(path, "rb") as file:
-                return from_file(name, file.read(MAX_BYTES + 3))
+                return decode_secret_file(name, file.read(MAX_SECRET_BYTES + 3))
         if name in self._environ:
-            return checked(name, os.fsencode(self._environ[name]))
+            return decode_secret(name, os.fsencode(self._environ[name]))
         raise SecretError(f"the secret {name} is not set. Run `plugsup secret set {name}`")
 
-    def places(self) -> dict[str, Place]:
+    def locations(self) -> dict[str, SecretLocation]:
         return {
             name: "file" if value else "keyring" for name, value in sorted(self._read().items())
         }
 
-    def set(self, name: str, value: str, *, in_file: bool = False) -> Place:
+    def set(self, name: str, value: str, *, in_file: bool = False) -> SecretLocation:
         with locked(self._state, "secrets.lock"):
             stored = self._read()
             keyring = None if in_file else _system_keyring()
@@ -110,23 +110,23 @@ class SecretStore:
             if os.stat(self._path).st_mode & 0o077:
                 raise SecretError(f"{self._path} is open to other users. Run chmod 600 on it")
             content = Path(self._path).read_bytes()
-            if (version := msgspec.json.decode(content, type=_Versioned).version) != FORMAT:
+            if (version := msgspec.json.decode(content, type=_SecretsVersion).version) != FORMAT:
                 raise SecretError(f"{self._path} has format {version}, from a newer plugsup")
-            return msgspec.json.decode(content, type=_File).secrets
+            return msgspec.json.decode(content, type=_SecretsFile).secrets
 
     def _write(self, secrets: dict[str, str | None]) -> None:
         with _explaining(f"{self._path} cannot be written"):
-            write_atomically(self._path, msgspec.json.encode(_File(FORMAT, secrets)))
+            write_atomically(self._path, msgspec.json.encode(_SecretsFile(FORMAT, secrets)))
 
 
-def from_file(name: str, content: bytes) -> str:
+def decode_secret_file(name: str, content: bytes) -> str:
     """`echo` and editors end a file with a line break, which is no part of the secret."""
-    return checked(name, content.removesuffix(b"\n").removesuffix(b"\r"))
+    return decode_secret(name, content.removesuffix(b"\n").removesuffix(b"\r"))
 
 
-def checked(name: str, content: bytes) -> str:
-    if len(content) > MAX_BYTES:
-        raise SecretError(f"the secret {name} is longer than {MAX_BYTES} bytes")
+def decode_secret(name: str, content: bytes) -> str:
+    if len(content) > MAX_SECRET_BYTES:
+        raise SecretError(f"the secret {name} is longer than {MAX_SECRET_BYTES} bytes")
     try:
         value = content.decode("utf-8-sig")
     except UnicodeDecodeError:

@@ -9,12 +9,17 @@ import attrs
 import cattrs
 from cattrs.gen import make_dict_structure_fn, override
 
-from supervisor.kernel import PluginSettings
-from supervisor.kernel.policy import ToolRules
-from supervisor.kernel.registry import GATE, LATE
-from supervisor.kernel.settings import Menu, Scope
-from supervisor.launch import Network, Sandbox
 from supervisor.quota import parse_size
+from supervisor.settings import (
+    GATE_PRIORITY,
+    LAST_PRIORITY,
+    Network,
+    PluginSettings,
+    Sandbox,
+    SharingScope,
+    ToolListMode,
+    ToolRules,
+)
 
 T = TypeVar("T")
 
@@ -31,7 +36,7 @@ def _converter() -> cattrs.Converter:
     converter.register_structure_hook(str, _text)
     converter.register_structure_hook_func(lambda each: each == tuple[str, ...], _texts)
     converter.register_structure_hook_func(
-        lambda each: each in (Sandbox, Network, Scope, Menu), _choice
+        lambda each: each in (Sandbox, Network, SharingScope, ToolListMode), _choice
     )
     special: dict[str, Any] = dict.fromkeys(SIZES, override(struct_hook=_size))
     special |= {
@@ -84,8 +89,10 @@ def _size(value: object, _: object) -> int:
 
 
 def _priority(value: object, _: object) -> int:
-    if type(value) is not int or not GATE < value <= LATE:
-        raise ValueError(f"expected a whole number from {GATE + 1} to {LATE}, not {value!r}")
+    if type(value) is not int or not GATE_PRIORITY < value <= LAST_PRIORITY:
+        raise ValueError(
+            f"expected a whole number from {GATE_PRIORITY + 1} to {LAST_PRIORITY}, not {value!r}"
+        )
     return value
 
 

@@ -16,7 +16,7 @@ from msgspec import Struct
 from supervisor.durable import locked, write_atomically
 
 FORMAT = 1
-NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
+TOKEN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 # What a header can carry, and too long to guess: a quick hash is then as good as a slow one.
 VALUE = re.compile(r"[A-Za-z0-9._~+/-]{32,512}=*")
 
@@ -32,15 +32,15 @@ class Token(Struct, frozen=True):
     created: str
 
 
-class _Versioned(Struct):
+class _TokensVersion(Struct):
     version: int
 
 
-class _File(_Versioned):
+class _TokensFile(_TokensVersion):
     tokens: list[Token] = []
 
 
-def new_value() -> str:
+def generate_token() -> str:
     return f"plugsup_{secrets.token_urlsafe(32)}"
 
 
@@ -54,8 +54,8 @@ class TokenStore:
         try:
             with open(self._path, "rb") as file:
                 mode, content = os.fstat(file.fileno()).st_mode, file.read()
-            version = msgspec.json.decode(content, type=_Versioned).version
-            found = msgspec.json.decode(content, type=_File) if version == FORMAT else None
+            version = msgspec.json.decode(content, type=_TokensVersion).version
+            found = msgspec.json.decode(content, type=_TokensFile) if version == FORMAT else None
         except FileNotFoundError:
             return []
         except OSError as fault:
@@ -97,7 +97,7 @@ class TokenStore:
 
     def _write(self, tokens: list[Token]) -> None:
         try:
-            write_atomically(self._path, msgspec.json.encode(_File(FORMAT, tokens)))
+            write_atomically(self._path, msgspec.json.encode(_TokensFile(FORMAT, tokens)))
         except OSError as fault:
             raise TokenError(f"{self._path} cannot be written: {fault.strerror}") from None
 

@@ -4,6 +4,6 @@ prometheus_client, psutil and OpenTelemetry are imported only when they are used
 """
 
 from supervisor.telemetry.meter import Meter
-from supervisor.telemetry.switch import tracing
+from supervisor.telemetry.otel_setup import tracing
 
 __all__ = ["Meter", "tracing"]

@@ -15,10 +15,10 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from supervisor.durable import digest
+from supervisor.durable import name_digest
 from supervisor.kernel import ChildStatus
-from supervisor.kernel.restart import State
-from supervisor.telemetry.tally import BUCKETS_MS, Tally
+from supervisor.kernel.model.restart import State
+from supervisor.telemetry.stats import BUCKETS_MS, ServerStats
 from supervisor.text import printable
 
 LABELS = ("plugin", "server")
@@ -27,13 +27,15 @@ BOUNDS = (*(str(ms / 1000) for ms in BUCKETS_MS), "+Inf")
 USUAL_OUTCOMES = {"ok": 0, "error": 0}
 
 
-def expose(tallies: Mapping[tuple[str, str], Tally], children: Sequence[ChildStatus]) -> bytes:
-    return generate_latest(_Snapshot(tallies, children))
+def expose(
+    tallies: Mapping[tuple[str, str], ServerStats], children: Sequence[ChildStatus]
+) -> bytes:
+    return generate_latest(_MetricsSnapshot(tallies, children))
 
 
 @frozen
-class _Snapshot(Collector):
-    tallies: Mapping[tuple[str, str], Tally]
+class _MetricsSnapshot(Collector):
+    tallies: Mapping[tuple[str, str], ServerStats]
     children: Sequence[ChildStatus]
 
     def collect(self) -> Iterator[Metric]:
@@ -41,7 +43,7 @@ class _Snapshot(Collector):
         yield from _of_children(self.children)
 
 
-def _of_calls(tallies: Mapping[tuple[str, str], Tally]) -> list[Metric]:
+def _of_calls(tallies: Mapping[tuple[str, str], ServerStats]) -> list[Metric]:
     calls = CounterMetricFamily("plugsup_calls", "Tool calls.", labels=[*LABELS, "outcome"])
     latency = HistogramMetricFamily(
         "plugsup_call_duration_seconds", "The time that tool calls took.", labels=LABELS
@@ -82,4 +84,4 @@ def _of_children(children: Sequence[ChildStatus]) -> list[Metric]:
 def _labels(plugin: str, server: str) -> list[str]:
     """A plugin names its servers. Two long names must not become one series."""
     shown = printable(server, 80)
-    return [plugin, shown if shown == server else f"{shown}#{digest(ascii(server))[:8]}"]
+    return [plugin, shown if shown == server else f"{shown}#{name_digest(ascii(server))[:8]}"]

@@ -8,7 +8,7 @@ import trio
 from attrs import asdict
 
 from supervisor.kernel import ChildStatus, Kernel
-from supervisor.telemetry.tally import Tally
+from supervisor.telemetry.stats import ServerStats
 
 # The outcome of a call that a decision ended. After any other it goes on, or is repeated.
 OUTCOMES = {
@@ -21,7 +21,7 @@ OUTCOMES = {
 CPU_SECONDS = 0.9
 
 
-class _Pace(NamedTuple):
+class _CpuReading(NamedTuple):
     at: float
     used: float
     percent: float
@@ -32,9 +32,9 @@ class Meter:
 
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
-        self._tallies: defaultdict[tuple[str, str], Tally] = defaultdict(Tally)
+        self._tallies: defaultdict[tuple[str, str], ServerStats] = defaultdict(ServerStats)
         self._restarts: dict[tuple[str, str, str], int] = {}
-        self._paces: dict[int, _Pace] = {}
+        self._paces: dict[int, _CpuReading] = {}
         self._scraping = trio.Lock()
         kernel.tap(self._count)
 
@@ -90,12 +90,12 @@ class Meter:
             seen = before.get(key, 0)
             self._tallies[key[:2]].restarts += restarts - seen if restarts >= seen else restarts
 
-    def _pace(self, pid: int, used: float, now: float) -> _Pace:
+    def _pace(self, pid: int, used: float, now: float) -> _CpuReading:
         if (last := self._paces.get(pid)) and now - last.at < CPU_SECONDS:
             return last
         seconds = now - last.at if last else max(_age(pid), CPU_SECONDS)
         spent = max(0.0, used - (last.used if last else 0))
-        return _Pace(now, used, round(100 * spent / seconds, 1))
+        return _CpuReading(now, used, round(100 * spent / seconds, 1))
 
 
 def _age(pid: int) -> float:

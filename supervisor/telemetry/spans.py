@@ -37,7 +37,7 @@ _W3C = TraceContextTextMapPropagator()
 
 @contextmanager
 def traced(kernel: Kernel) -> Iterator[None]:
-    complaints, logger = _Complaints(), logging.getLogger("opentelemetry")
+    complaints, logger = _ExportFailures(), logging.getLogger("opentelemetry")
     logger.handlers, logger.propagate = [complaints], False
     ours = Resource.create({"service.name": "plugsup", "service.version": VERSION})
     resource = ours.merge(OTELResourceDetector().detect())
@@ -102,7 +102,7 @@ def _fail(span: Span, kind: str) -> None:
     span.set_status(StatusCode.ERROR)
 
 
-class _Complaints(logging.Handler):
+class _ExportFailures(logging.Handler):
     """Keeps the library's log off stderr, which can block. It quotes clients' text and headers."""
 
     def __init__(self) -> None:

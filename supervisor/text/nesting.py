@@ -10,7 +10,7 @@ _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _IRRELEVANT = bytes(set(range(256)) - set(b'[{]}"'))
 
 
-class Nesting:
+class NestingMeter:
     """The greatest depth of one JSON text, fed in pieces that may be cut anywhere.
 
     Every step is a bulk operation on bytes, so a piece costs time in proportion to its length

@@ -11,11 +11,11 @@ import msgspec
 
 from supervisor import open_kernel
 from supervisor.agent import Agent, ScriptedModel
-from supervisor.kernel.registry import HostTool
-from tests.support.workbench import HERE
+from supervisor.kernel.runs.registry import HostTool
+from tests.support.workbench import SUPPORT
 
 
-def now(function):
+def as_async(function):
     """As a coroutine function. Any other value is its answer."""
 
     async def run(*arguments):
@@ -26,7 +26,7 @@ def now(function):
 
 
 def tool(name, run="ok", schema=None, **flags):
-    return HostTool(name, "", now(run), schema or {"type": "object"}, **flags)
+    return HostTool(name, "", as_async(run), schema or {"type": "object"}, **flags)
 
 
 def plugin(name="host", tools=(), hooks=None, seams=None, begin=None, **points):
@@ -34,15 +34,15 @@ def plugin(name="host", tools=(), hooks=None, seams=None, begin=None, **points):
         for each in tools:
             registry.add_tool(each)
         for point, hook in (hooks or {}).items():
-            registry.add_hook(point, now(hook))
+            registry.add_hook(point, as_async(hook))
         for seam, provider in (seams or {}).items():
             registry.claim(seam, provider)
         if points or begin:
             registry.add_extension(SimpleNamespace(begin_run=begin_run))
 
     async def begin_run(run):
-        await now(begin)(run)
-        return SimpleNamespace(**{point: now(each) for point, each in points.items()})
+        await as_async(begin)(run)
+        return SimpleNamespace(**{point: as_async(each) for point, each in points.items()})
 
     return SimpleNamespace(name=name, register=register)
 
@@ -63,23 +63,23 @@ async def play(kernel, steps, prompt="Go.", *, window=200_000, **options):
     return await Agent(kernel, model, **options).run(prompt, **order), model.requests
 
 
-def results(result):
+def tool_results(result):
     return [message.text for message in result.messages if message.role == "tool"]
 
 
-def marionette(bench, wants=(), on=None, **settings):
+def scripted_extension(bench, wants=(), on=None, **settings):
     """The config's entry for the plugin x, whose tool x__do runs its `code`."""
     root = bench.plugin("x", servers={})
-    program = {"command": "python3", "args": ["-S", "${PLUGIN_ROOT}/marionette.py"]}
+    program = {"command": "python3", "args": ["-S", "${PLUGIN_ROOT}/puppet_extension.py"]}
     manifest = json.loads((root / "plugin.json").read_text())
     manifest["extensions"] = {"dev.plugsup": {"extensions": {"s": program}}}
     (root / "plugin.json").write_text(json.dumps(manifest))
-    shutil.copy(HERE / "marionette.py", root)
+    shutil.copy(SUPPORT / "puppet_extension.py", root)
     begin = {"wants": {point: {} for point in wants}}
     return {"options": {"begin": begin, "on": on or {}, "tools": ["do"]}, **settings}
 
 
-def log_of(bench, id):
+def log_path(bench, id):
     return Path(bench.state, "runs", id, "log.jsonl")
 
 
@@ -88,7 +88,7 @@ def records(path, *kinds):
     return [each for each in found if not kinds or each["record"] in kinds]
 
 
-def audit(path):
+def check_log(path):
     """Check a log from its JSON alone, and return its history and the requests that it records.
 
     It is consistent if it has one header, and ends with the end of a run; every call has an id of
@@ -158,4 +158,4 @@ def as_logged(requests):
 
 def assert_consistent(bench, result, requests):
     """And the log alone gives the history, and everything that the model was sent."""
-    assert audit(log_of(bench, result.id)) == (as_json(result.messages), as_logged(requests))
+    assert check_log(log_path(bench, result.id)) == (as_json(result.messages), as_logged(requests))

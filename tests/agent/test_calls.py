@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from supervisor.agent import RunLimits, arguments
-from supervisor.agent.models.seam import ModelReply
-from supervisor.agent.utf8 import cut
+from supervisor.agent.models.interface import ModelReply
+from supervisor.agent.utf8 import truncate_middle
+from supervisor.extproto import messages as m
+from supervisor.extproto.values import Image, Message, ToolUse
 from supervisor.kernel import ToolResult
-from supervisor.points import messages as m
-from supervisor.points.values import Image, Message, ToolUse
-from tests.agent.rig import assert_consistent, hosting, play, plugin, results, tool
+from tests.agent.rig import assert_consistent, hosting, play, plugin, tool, tool_results
 from tests.support.workbench import write
 
 NUMBER = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
@@ -50,7 +50,7 @@ async def test_refusals_are_results_and_cost_no_budget(bench):
     async with hosting(plugin(tools=tools, hooks={"before_tool": gate})) as kernel:
         options = {"policy": policy, "limits": RunLimits(max_tool_calls=2)}
         result, requests = await play(kernel, [[*calls.values()], "Done."], **options)
-    assert all(part in text for part, text in zip(calls, results(result), strict=True))
+    assert all(part in text for part, text in zip(calls, tool_results(result), strict=True))
     assert [each.tool for each in result.traces if each.allowed] == ["own", "t"]
     assert [each["name"] for each in requests[0].tools] == ["own", "t"]
     assert_consistent(bench, result, requests)
@@ -70,7 +70,7 @@ async def test_parallel_tools_overlap_and_keep_their_order(bench, autojump_clock
         options = {"limits": RunLimits(max_tool_calls=6), "durable": False}
         result, _ = await play(kernel, [calls, "Done."], **options)
     assert ended == [6, 7, 5, 2, 3, 4]
-    assert results(result)[:6] == list("765432")
+    assert tool_results(result)[:6] == list("765432")
     assert [each.args.value["n"] for each in result.traces] == [7, 6, 5, 4, 3, 2, 1]
     assert not result.traces[6].allowed
 
@@ -89,7 +89,7 @@ async def test_nested_calls_share_the_budget_and_each_effect_has_its_own_key(ben
     async with hosting(host) as kernel:
         steps = [("outer", {}), "Done."]
         result, requests = await play(kernel, steps, limits=RunLimits(max_tool_calls=3))
-    assert results(result) == ["True False False True"]
+    assert tool_results(result) == ["True False False True"]
     assert [t.idempotency_key for t in result.traces if t.allowed and t.tool == "t"] == keys
     assert len({each.idempotency_key for each in result.traces if each.allowed}) == 3
     assert_consistent(bench, result, requests)
@@ -97,7 +97,7 @@ async def test_nested_calls_share_the_budget_and_each_effect_has_its_own_key(ben
 
 @given(st.text(), st.integers(1, 200))
 def test_a_cut_fits_and_parts_no_character(text, limit):
-    short = cut(text * 5, limit)
+    short = truncate_middle(text * 5, limit)
     assert len(short.encode()) <= limit
     assert (short == text * 5) == (len(text.encode()) * 5 <= limit)
 
@@ -120,7 +120,10 @@ async def test_interceptors_see_the_whole_result_and_the_model_a_cut_one(bench):
         steps = [[("t", {}), ("t", {"replace": 1})], "Done."]
         result, _ = await play(kernel, steps, limits=RunLimits(max_tool_result_len=120))
     assert sizes == [500, 500]
-    assert results(result) == [f"{'h' * 60}\n[... 930 bytes omitted ...]\n{'t' * 30}", "r" * 500]
+    assert tool_results(result) == [
+        f"{'h' * 60}\n[... 930 bytes omitted ...]\n{'t' * 30}",
+        "r" * 500,
+    ]
     assert result.messages[2].images == (Image("image/png", "AAAA"),)
 
 
@@ -133,7 +136,7 @@ async def test_the_person_gets_one_question_at_a_time(bench, autojump_clock):
         return heard.append("answered") or True
 
     def register(registry):
-        registry.offer(replace(tool("t").offered("asking"), asks=True))
+        registry.register_tool(replace(tool("t").offered("asking"), needs_approval=True))
 
     outer = tool("outer", lambda *_: runs[0].invoke("t", {}), parallel=True)
     asking = SimpleNamespace(name="asking", register=register)
@@ -147,7 +150,7 @@ async def test_calls_get_ids_of_their_own(bench):
     reply = ModelReply(Message("assistant", "\udcff", tuple(uses)))
     async with hosting(plugin(tools=[tool("t")])) as kernel:
         result, requests = await play(kernel, [reply, reply, "Done."], "caf\udce9")
-    assert results(result) == ["ok"] * 10
+    assert tool_results(result) == ["ok"] * 10
     assert_consistent(bench, result, requests)
 
 
@@ -161,7 +164,7 @@ async def test_a_bomb_in_a_schema_costs_only_its_own_call(bench, monkeypatch, ke
     calls = [("t", {"text": "a" * 60 + "!"}), ("t", {"n": "x"}), ("t", {"n": 1})]
     async with hosting(plugin(tools=[tool("t", "ok", schema)])) as kernel:
         result, _ = await play(kernel, [calls, "Done."])
-    stalled, wrong, right = results(result)
+    stalled, wrong, right = tool_results(result)
     assert ("in time" in stalled, "$.n" in wrong, right) == (True, True, "ok")
 
 
@@ -196,7 +199,7 @@ async def test_servers_crash_meet_need_approval_and_are_deferred(bench):
     steps += [[("load_skill", {"skill": "p/tea"}), ("describe_tool", {"name": "big__run"})]]
     async with hosting() as kernel:
         result, requests = await play(kernel, [*steps, ("big__run", {}), "Done."], approve=approve)
-    crash, *met, declined, sent, skill, described, refused = results(result)
+    crash, *met, declined, sent, skill, described, refused = tool_results(result)
     assert ("outcome of this call is unknown" in crash, met) == (True, ["read", "read"])
     assert ("declined" in declined, sent, skill.strip()) == (True, "send", "Boil water.")
     shown = json.dumps(requests[0].tools)

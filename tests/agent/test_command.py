@@ -17,8 +17,8 @@ from contextlib import contextmanager
 import pytest
 
 from supervisor import cli
-from tests.agent.rig import audit, log_of
-from tests.support.endpoints import KEY, Broken, Endpoint, Reply, Status
+from tests.agent.rig import check_log, log_path
+from tests.support.endpoints import KEY, BrokenReply, Endpoint, ErrorStatus, Reply
 from tests.support.workbench import PROJECT, eventually, write
 
 HANG = "p__run", {"code": "note('made', 1); time.sleep(60)"}
@@ -45,7 +45,7 @@ def test_only_the_answer_goes_to_stdout_and_it_stays_text(bench):
     look = ["Let me\x1b[1m look.", ("p__run", {"code": "text = dict(os.environ)"})]
     crash = "p__run", {"code": "sys.stderr.write('\\x1b[31m'); os._exit(1)"}
     answer = Reply("It\x1b]0;x\x07 is\r\ndone\u00a0!", cached_tokens=60)
-    with serving(bench, [look, crash, Broken("It was"), answer]) as endpoint:
+    with serving(bench, [look, crash, BrokenReply("It was"), answer]) as endpoint:
         arguments = "--model", endpoint.model, "--plugin", bench.plugin(), "--system", "Hi."
         ran = bench.manage("run", *arguments, input="\ufeffCafé?\r\n")
     assert (ran.returncode, ran.stdout) == (0, "It\\x1b]0;x\\x07 is\ndone\u00a0!\n")
@@ -62,7 +62,13 @@ def test_only_the_answer_goes_to_stdout_and_it_stays_text(bench):
 
 
 def test_json_events_limits_a_fallback_and_streaming(bench):
-    steps = [Status(404), ["Hm.", ("nothing", {})], "So far.", ["So.", ("nothing", {})], "Done."]
+    steps = [
+        ErrorStatus(404),
+        ["Hm.", ("nothing", {})],
+        "So far.",
+        ["So.", ("nothing", {})],
+        "Done.",
+    ]
     with serving(bench, steps) as endpoint:
         models = "--model", endpoint.model, "--fallback", "openai:spare"
         ran = bench.manage("run", "Go.", *models, "--max-turns", 1, "--json")
@@ -86,7 +92,7 @@ def test_the_latest_run_is_found_by_either_name_of_its_workspace(bench):
 
 
 def test_a_log_of_a_later_format_is_named(bench):
-    write(log_of(bench, "0" * 12), '{"version": 2}\n')
+    write(log_path(bench, "0" * 12), '{"version": 2}\n')
     assert "log format 2" in bench.manage("run", "--resume", "0" * 12).stderr
 
 
@@ -99,7 +105,7 @@ def assert_goes_on(bench, endpoint, advice):
     ran = bench.manage(*advised(advice))
     assert (ran.returncode, ran.stdout, bench.lines("made")) == (0, "Done.\n", ["1"])
     assert "outcome is unknown" in endpoint.requests[1]["messages"][-1]["content"]
-    audit(log_of(bench, stored(bench)[0]["id"]))
+    check_log(log_path(bench, stored(bench)[0]["id"]))
 
 
 def test_after_a_sigkill_in_a_call_a_resume_needs_a_flag_and_does_not_repeat_it(bench):
@@ -110,7 +116,7 @@ def test_after_a_sigkill_in_a_call_a_resume_needs_a_flag_and_does_not_repeat_it(
         assert "under way" in bench.manage("run", "--resume").stderr
         process.kill()
         assert process.wait(30) == -signal.SIGKILL
-        eventually(lambda: not bench.survivors())
+        eventually(lambda: not bench.plugin_processes())
         [run] = stored(bench)
         ran = bench.manage("run", "--resume", run["id"], *plugin)
         assert (run["stop_reason"], ran.returncode, len(endpoint.requests)) == ("interrupted", 1, 1)

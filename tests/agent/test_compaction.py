@@ -2,9 +2,9 @@ import pytest
 
 from supervisor.agent import ModelError, RunLimits
 from supervisor.agent.compaction import threshold
-from supervisor.agent.models.estimate import tokens_of
-from supervisor.points import messages as m
-from tests.agent.rig import assert_consistent, hosting, play, plugin, results, tool
+from supervisor.agent.models.estimate import estimate_tokens
+from supervisor.extproto import messages as m
+from tests.agent.rig import assert_consistent, hosting, play, plugin, tool, tool_results
 
 LONG = plugin(tools=[tool("t", "x" * 800)])
 SMALL = RunLimits(max_context_tokens=2000)
@@ -39,18 +39,18 @@ async def test_a_summary_replaces_the_older_part_of_the_view_but_not_of_the_log(
     summaries = [each for each in requests if not each.tools]
     assert 2 <= len(summaries) == phases.count("rebase") == len(hooked) <= 4
     assert "What was done." in summaries[1].messages[0].text
-    assert max(tokens_of(*each.messages) for each in requests if each.tools) < 2000
+    assert max(estimate_tokens(*each.messages) for each in requests if each.tools) < 2000
     summary, call, *_ = requests[-1].messages
     assert ("What was done." in summary.text, "Dig." in summary.text) == (True, True)
     assert call.calls
     assert more[0].messages[:-2] == requests[-1].messages
-    assert len(results(resumed)) == 24
+    assert len(tool_results(resumed)) == 24
     assert_consistent(bench, resumed, requests + more)
 
 
 async def test_a_request_that_is_too_long_is_compacted_and_so_is_that_for_its_summary(bench):
     def fits(request):
-        return tokens_of(*request.messages) < (1500 if request.tools else 500)
+        return estimate_tokens(*request.messages) < (1500 if request.tools else 500)
 
     async with hosting(LONG) as kernel:
         result, requests = await play(kernel, worker(8, fits=fits))

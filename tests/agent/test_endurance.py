@@ -14,8 +14,8 @@ import msgspec
 import trio
 
 from supervisor.agent import Agent, RunLimits, ScriptedModel
-from supervisor.agent.conductor import idempotency_key
-from tests.agent.rig import as_json, as_logged, audit, hosting, log_of, records
+from supervisor.agent.call_handler import idempotency_key
+from tests.agent.rig import as_json, as_logged, check_log, hosting, log_path, records
 
 TURNS = 200
 SEED = int(os.environ.get("ENDURANCE_SEED", 1))
@@ -85,9 +85,9 @@ async def test_200_turns_end_with_a_consistent_log_while_children_are_killed(ben
     assert result.turns >= TURNS
     assert len(victims) == 13
     assert killed.total() >= KILLS // 2
-    root = log_of(bench, result.id)
+    root = log_path(bench, result.id)
     logs = [root, *root.parent.glob("*/log.jsonl")]
-    (history, requests), *children = map(audit, logs)
+    (history, requests), *children = map(check_log, logs)
     assert history == as_json(result.messages)
     assert len(children) >= 1
     assert records(root, "summary")

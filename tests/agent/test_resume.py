@@ -9,18 +9,18 @@ from types import SimpleNamespace
 import trio
 
 from supervisor.agent import Agent, ScriptedModel
-from supervisor.agent.journal import InMemory, OnDisk, _File
-from supervisor.points import messages as m
+from supervisor.agent.journal import DiskJournalStore, MemoryJournal, _FileJournal
+from supervisor.extproto import messages as m
 from tests.agent.rig import (
     assert_consistent,
-    audit,
+    check_log,
     hosting,
-    log_of,
+    log_path,
     play,
     plugin,
     records,
-    results,
     tool,
+    tool_results,
 )
 
 T = "t", {}
@@ -66,7 +66,7 @@ async def test_a_kill_at_any_line_repeats_no_effect(bench, monkeypatch):
     )
     async with hosting(host) as kernel:
         whole, _ = await play(kernel, decide)
-        path, refusals = log_of(bench, whole.id), 0
+        path, refusals = log_path(bench, whole.id), 0
         lines, keys = path.read_bytes().splitlines(keepends=True), made.copy()
         for kept in range(3, len(lines)):
             path.write_bytes(b"".join(lines[:kept]))
@@ -80,11 +80,11 @@ async def test_a_kill_at_any_line_repeats_no_effect(bench, monkeypatch):
                 assert (made, path.read_bytes()) == ([], b"".join(lines[:kept]))
                 assert any(each.call_id in result.failure for each in whole.traces)
                 result, _ = await play(kernel, decide, None, resume=whole.id, accept_unknown=True)
-                assert any("outcome is unknown" in each for each in results(result))
+                assert any("outcome is unknown" in each for each in tool_results(result))
             assert (result.stop_reason, result.final) == ("completed", "Done.")
             assert len(made) == len(set(made) & set(keys)) == 4 - kinds["start"]
             assert path.read_bytes().startswith(b"".join(lines[:kept]))
-            audit(path)
+            check_log(path)
     assert refusals >= 4
 
 
@@ -97,13 +97,13 @@ async def test_a_cancelled_call_is_not_repeated_and_a_new_prompt_drops_those_not
         for prompt, last in ((None, "ok"), ("Leave it.", "was not made.")):
             with trio.CancelScope() as scope:
                 await play(kernel, [[T, ("stop", {}), T]])
-            stored = OnDisk(kernel.state).list()[0]
+            stored = DiskJournalStore(kernel.state).list()[0]
             assert (stored.task, stored.stop_reason) == ("Go.", "interrupted")
             result, _ = await play(kernel, ["Done."], prompt, resume=stored.id)
-            first, cancelled, third = results(result)
+            first, cancelled, third = tool_results(result)
             assert (first, "outcome is unknown" in cancelled) == ("ok", True)
             assert third.endswith(last)
-            audit(log_of(bench, stored.id))
+            check_log(log_path(bench, stored.id))
 
 
 async def test_a_resumes_prompt_outlasts_a_stop_before_the_plugins_have_begun(bench):
@@ -114,27 +114,27 @@ async def test_a_resumes_prompt_outlasts_a_stop_before_the_plugins_have_begun(be
     async with hosting(plugin(tools=[tool("t"), tool("stop", stop)])) as kernel:
         with trio.CancelScope() as scope:
             await play(kernel, [[("stop", {}), T]])
-        id = OnDisk(kernel.state).list()[0].id
+        id = DiskJournalStore(kernel.state).list()[0].id
         kernel.load(plugin("slow", begin=stop))
         with trio.CancelScope() as scope:
             await play(kernel, [], "Leave it.", resume=id)
         kernel.unload("slow")
         result, [request] = await play(kernel, ["Done."], None, resume=id)
     assert request.messages[-1].text == "Leave it."
-    assert results(result)[-1].endswith("was not made.")
-    audit(log_of(bench, id))
+    assert tool_results(result)[-1].endswith("was not made.")
+    check_log(log_path(bench, id))
 
 
 async def test_a_runs_folder_may_be_deleted_even_while_it_runs(bench):
     def delete(*arguments):
-        shutil.rmtree(log_of(bench, OnDisk(kernel.state).list()[0].id).parent)
+        shutil.rmtree(log_path(bench, DiskJournalStore(kernel.state).list()[0].id).parent)
         return "ok"
 
     async with hosting(plugin(tools=[tool("t"), tool("delete", delete)])) as kernel:
         other, _ = await play(kernel, ["One."])
-        os.utime(log_of(bench, other.id), (0, 0))
+        os.utime(log_path(bench, other.id), (0, 0))
         deleted, _ = await play(kernel, [("delete", {}), T, "Done."])
-        assert (deleted.final, results(deleted)) == ("Done.", ["ok", "ok"])
+        assert (deleted.final, tool_results(deleted)) == ("Done.", ["ok", "ok"])
         assert "there is no run" in (await play(kernel, [], None, resume=deleted))[0].failure
         assert (await play(kernel, ["Two."], "More.", resume=other))[0].final == "Two."
     assert [each.name for each in (bench.state / "runs").iterdir()] == [other.id]
@@ -174,12 +174,12 @@ async def test_a_finalizers_error_prevents_the_last_checkpoint(bench):
             state.clear()
             result, _ = await play(kernel, [answer])
             assert bool(result.failure) == (not last)
-            assert records(log_of(bench, result.id), "saved")[-1]["state"] == last
+            assert records(log_path(bench, result.id), "saved")[-1]["state"] == last
 
 
 async def test_what_refuses_a_resume(bench):
     async def meanwhile(request):
-        [stored] = OnDisk(kernel.state).list()
+        [stored] = DiskJournalStore(kernel.state).list()
         return f"{stored.stop_reason}: {await failure(stored.id)}"
 
     async def failure(id, name="scripted"):
@@ -189,7 +189,7 @@ async def test_what_refuses_a_resume(bench):
     async with hosting() as kernel:
         result, _ = await play(kernel, [meanwhile])
         assert result.final.startswith(f"running: run {result.id} is under way")
-        path = log_of(bench, result.id)
+        path = log_path(bench, result.id)
         modes = [stat.S_IMODE(each.stat().st_mode) for each in (path, *path.parents[:2])]
         assert modes == [0o600, 0o700, 0o700]
         for id in ("0" * 12, f"../runs/{result.id}", "", "\0"):
@@ -211,7 +211,7 @@ async def test_no_call_is_made_that_the_log_cannot_record(bench, monkeypatch):
     made = []
     async with hosting(plugin(tools=[tool("t", lambda *_: made.append(1) or "ok")])) as kernel:
         await play(kernel, [T, "Done."])
-        monkeypatch.setattr(_File, "_sync", full)
+        monkeypatch.setattr(_FileJournal, "_sync", full)
         result, _ = await play(kernel, [T, "Done."])
     assert (made, result.stop_reason) == ([1], "failed")
     assert "No space left" in result.failure
@@ -222,7 +222,7 @@ async def test_the_session_seam_takes_the_place_of_the_disk(bench):
 
     @contextmanager
     def open_log(id, create):
-        yield logs.setdefault(id, InMemory())
+        yield logs.setdefault(id, MemoryJournal())
 
     async with hosting(plugin(seams={"session": SimpleNamespace(open=open_log)})) as kernel:
         first, _ = await play(kernel, ["One."])

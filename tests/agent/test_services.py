@@ -5,18 +5,18 @@ import json
 import trio
 
 from supervisor.agent import Agent, ScriptedModel
-from supervisor.agent.journal import OnDisk
+from supervisor.agent.journal import DiskJournalStore
 from tests.agent.rig import (
     assert_consistent,
-    audit,
+    check_log,
     hosting,
-    log_of,
-    marionette,
+    log_path,
     play,
     plugin,
     records,
-    results,
+    scripted_extension,
     tool,
+    tool_results,
 )
 
 POWERS = ["log", "model", "fork", "park", "seam:goal", "context", "invoke"]
@@ -28,7 +28,7 @@ def do(code):
 
 
 def answers(result):
-    return [json.loads(text) for text in results(result)]
+    return [json.loads(text) for text in tool_results(result)]
 
 
 PARK = do("host('run/park', call=call, question='Which?', options=[{'label': 'a'}])")
@@ -37,7 +37,7 @@ FORK = do("[host('agent/fork', call=call, task=f'Task {n}', round=n)['final'] fo
 
 async def test_the_log_the_model_the_goal_and_parking(bench):
     on = {"prompt_contributor": "answer = {'text': params['goal']}"}
-    bench.configure(x=marionette(bench, ["prompt_contributor"], on, powers=POWERS))
+    bench.configure(x=scripted_extension(bench, ["prompt_contributor"], on, powers=POWERS))
     key = "sk-0123456789abcdef"
     model = ScriptedModel(
         [
@@ -64,8 +64,8 @@ async def test_the_log_the_model_the_goal_and_parking(bench):
         parked, requests = await play(kernel, [[PARK, PARK]], "More.", **options)
         assert (parked.stop_reason, parked.goal) == ("parked", "Lose.")
         assert parked.question.options[0].label == "a"
-        assert "next message" in results(parked)[-2]
-        assert "another question" in results(parked)[-1]
+        assert "next message" in tool_results(parked)[-2]
+        assert "another question" in tool_results(parked)[-1]
         again, _ = await play(kernel, [], None, **options)
         assert (again.stop_reason, again.question) == ("parked", parked.question)
         result, more = await play(kernel, ["Done."], "a", **options)
@@ -87,7 +87,7 @@ async def test_the_log_the_model_the_goal_and_parking(bench):
 
 
 async def test_a_durable_child_is_taken_up_where_it_stood(bench):
-    bench.configure(x=marionette(bench, powers=POWERS))
+    bench.configure(x=scripted_extension(bench, powers=POWERS))
     made = []
 
     async def stop(*arguments):
@@ -104,7 +104,7 @@ async def test_a_durable_child_is_taken_up_where_it_stood(bench):
         assert requests[0].messages[-1].text == "a"
         assert "a" not in [each.text for each in result.messages]
         for id in (result.id, f"{result.id}/1"):
-            audit(log_of(bench, id))
+            check_log(log_path(bench, id))
 
         # A child whose parent has no log on disk can't park.
         result, requests = await play(
@@ -116,8 +116,8 @@ async def test_a_durable_child_is_taken_up_where_it_stood(bench):
         # Cancelling the parent ends the child, and a resume goes on with it.
         with trio.CancelScope() as scope:
             await play(kernel, [FORK, "One.", T, stop])
-        id = OnDisk(kernel.state).list()[0].id
-        parent, child = log_of(bench, id), log_of(bench, f"{id}/1")
+        id = DiskJournalStore(kernel.state).list()[0].id
+        parent, child = log_path(bench, id), log_path(bench, f"{id}/1")
         assert records(child)[-1] == {"record": "end", "stop_reason": "interrupted"}
         left = parent.read_text(), child.read_text()
         result, _ = await play(kernel, ["Two.", "Done."], None, resume=id)
@@ -132,12 +132,12 @@ async def test_a_durable_child_is_taken_up_where_it_stood(bench):
             assert ("x__do" if prompt else "in a child run") in result.failure
         result, _ = await play(kernel, ["Two.", "Done."], None, resume=id, accept_unknown=True)
         assert (answers(result), len(made)) == ([["One.", "Two."]], 3)
-        audit(parent)
-        audit(child)
+        check_log(parent)
+        check_log(child)
 
 
 async def test_the_answer_to_a_childs_question_is_never_lost(bench):
-    bench.configure(x=marionette(bench, powers=POWERS))
+    bench.configure(x=scripted_extension(bench, powers=POWERS))
     fork = "host('agent/fork', call=call, task='T')['final']"
 
     async def stop(run):
@@ -154,7 +154,7 @@ async def test_the_answer_to_a_childs_question_is_never_lost(bench):
             asked, [request] = await play(kernel, [PARK], again, resume=parked, can_park=True)
             assert request.messages[-1].text == heard
             # As if killed before the parent had heard of the second question.
-            path = log_of(bench, parked.id)
+            path = log_path(bench, parked.id)
             path.write_text(path.read_text().rpartition('{"record":"parked"')[0])
             result, _ = await play(kernel, [], None, resume=parked, can_park=True)
             assert (result.stop_reason, result.question) == ("parked", asked.question)
@@ -167,7 +167,7 @@ async def test_the_answer_to_a_childs_question_is_never_lost(bench):
 
 
 async def test_a_delegates_budget_binds_its_children(bench):
-    bench.configure(x=marionette(bench, powers=POWERS))
+    bench.configure(x=scripted_extension(bench, powers=POWERS))
     spend = do("host('model/call', messages=[])")
     async with hosting() as kernel:
         for budget, heard in ((None, "Aside."), (1000, "budget is exhausted")):
@@ -185,7 +185,7 @@ if params['phase'] == 'restore': hand_over(params['saved'])
 else: answer = {'saved': state}
 """
     on = {"native_state_contributor": keep, "run_command_handler": "answer = {'reply': state}"}
-    bench.configure(x=marionette(bench, on, on))
+    bench.configure(x=scripted_extension(bench, on, on))
     async with hosting() as kernel:
         steps = [do("hand_over(7)"), lambda _: kernel.eject("x") or "Done."]
         first, _ = await play(kernel, steps)
@@ -195,11 +195,11 @@ else: answer = {'saved': state}
         assert answers(result)[-1] == 7
         order = {"resume": first, "commands": {"x": None}, "control_only": True}
         assert (await play(kernel, [], None, **order))[0].replies == {"x": 7}
-    assert [each["state"] for each in records(log_of(bench, first.id), "saved")] == [7]
+    assert [each["state"] for each in records(log_path(bench, first.id), "saved")] == [7]
 
 
 async def test_a_call_that_did_more_than_fork_is_not_made_again(bench):
-    bench.configure(x=marionette(bench, powers=POWERS))
+    bench.configure(x=scripted_extension(bench, powers=POWERS))
     made = []
     invoke, fork = "host('tools/invoke', tool='t')", "host('agent/fork', call=call, task='T')"
     delegate = "host('agent/fork', call=call, task='T', agent='d')"
@@ -218,17 +218,17 @@ async def test_a_call_that_did_more_than_fork_is_not_made_again(bench):
             made.clear()
             with trio.CancelScope() as scope:
                 await play(kernel, [do(code), *child], delegates=delegates)
-            id = OnDisk(kernel.state).list()[0].id
+            id = DiskJournalStore(kernel.state).list()[0].id
             result, _ = await play(kernel, lambda _: "Done.", None, resume=id, delegates=delegates)
-            assert (made, "outcome is unknown" in results(result)[0]) == ([1], True)
-            audit(log_of(bench, id))
+            assert (made, "outcome is unknown" in tool_results(result)[0]) == ([1], True)
+            check_log(log_path(bench, id))
         steps = [do(f"{invoke}, {fork}"), PARK, "One.", "Done."]
         result, requests = await play(kernel, steps, can_park=True)
         assert "not available" in requests[2].messages[-1].text
 
 
 async def test_an_extension_cannot_fill_the_log_or_the_traces(bench):
-    bench.configure(x=marionette(bench, powers=POWERS))
+    bench.configure(x=scripted_extension(bench, powers=POWERS))
     steps = [
         do("host('agent/fork', call=call, task='x' * 2**20)"),
         do("[host('goal/revise', goal=str(n)) for n in range(200)][-1]"),
@@ -239,15 +239,15 @@ async def test_an_extension_cannot_fill_the_log_or_the_traces(bench):
         result, _ = await play(kernel, steps)
     large, many, _ = answers(result)
     assert ("over 1048576 bytes" in large, "too often" in many) == (True, True)
-    assert 16 <= len(records(log_of(bench, result.id), "revised")) < 100
+    assert 16 <= len(records(log_path(bench, result.id), "revised")) < 100
     assert 3 < len(result.traces) < 30
 
 
 async def test_a_part_of_the_prompt_that_was_missed_is_asked_for_again(bench):
     code = "hand_over((state or 0) + 1); answer = {'text': params['goal']} if state else 'bad'"
     on = {"prompt_contributor": code}
-    bench.configure(x=marionette(bench, on, on, powers=POWERS))
+    bench.configure(x=scripted_extension(bench, on, on, powers=POWERS))
     async with hosting() as kernel:
         _, requests = await play(kernel, [do("0"), do("0"), "Done."], goal="Win.")
     assert requests[-1].system.endswith("[x] Win.")
-    assert len(bench.heard("prompt_contributor", "x")) == 2
+    assert len(bench.received("prompt_contributor", "x")) == 2

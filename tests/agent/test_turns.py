@@ -2,11 +2,20 @@ import pytest
 import trio
 
 from supervisor.agent import Agent, ModelError, RunLimits, ScriptedModel
-from supervisor.agent.models.seam import ModelReply
-from supervisor.kernel.registry import RegistrationError
-from supervisor.points import messages as m
-from supervisor.points.values import Memory, Message, Usage
-from tests.agent.rig import assert_consistent, hosting, log_of, play, plugin, records, results, tool
+from supervisor.agent.models.interface import ModelReply
+from supervisor.extproto import messages as m
+from supervisor.extproto.values import Memory, Message, Usage
+from supervisor.kernel.runs.registry import RegistrationError
+from tests.agent.rig import (
+    assert_consistent,
+    hosting,
+    log_path,
+    play,
+    plugin,
+    records,
+    tool,
+    tool_results,
+)
 
 T = "t", {}
 HOOKS = "run_start", "turn_start", "request", "before_tool", "after_tool", "turn_end", "run_end"
@@ -62,7 +71,7 @@ async def test_all_that_the_model_sees_is_logged_and_the_prefix_holds_still(benc
         *("[host] call", "[host] call", "[host] batch", "[host] step"),
     ]
     assert {r.system for r in requests} == {"You help.\n\n[host] Be brief."}
-    assert len(records(log_of(bench, result.id), "system", "tools")) == 2
+    assert len(records(log_path(bench, result.id), "system", "tools")) == 2
     for request in requests:
         assert (request.passing, request.messages[-1].text) == (1, "[host] passing")
         assert request.messages[:-1] == result.messages[: len(request.messages) - 1]
@@ -150,7 +159,11 @@ async def test_controllers_and_terminating_calls_end_a_run_without_wrap_up(bench
     )
     async with hosting(ender) as kernel:
         result, _ = await play(kernel, [[("last", {}), T]])
-        assert (result.stop_reason, results(result), batches) == ("terminated", ["ok", "ok"], [])
+        assert (result.stop_reason, tool_results(result), batches) == (
+            "terminated",
+            ["ok", "ok"],
+            [],
+        )
         result, _ = await play(kernel, [T, T])
         assert (result.stop_reason, len(batches)) == ("host_parked", 2)
 
@@ -243,7 +256,7 @@ async def test_seams_stand_in_for_options_and_neither_overrides_the_other(bench)
         described, result = await Agent(kernel).describe(), await Agent(kernel).run("Go.")
     assert (described["limits"]["max_turns"], described["self_gated"]) == (3, ["t"])
     assert model.requests[0].system == "Hi.\n\nYour goal: Win."
-    assert results(result) == ["{'a': 1}"]
+    assert tool_results(result) == ["{'a': 1}"]
 
 
 async def test_an_agent_runs_one_run_at_a_time_and_its_listeners_fault_is_raised(bench):
@@ -273,15 +286,15 @@ async def test_a_child_inherits_all_but_the_history_goal_and_gates(bench):
         expert = Agent(other, theirs := ScriptedModel(["Expertly."]), system="Expert.")
         options = {"system": "Hi.", "goal": "Win.", "delegates": {"expert": expert}}
         result, requests = await play(kernel, script, **options)
-    assert results(result)[:3] == ["Helped.", "broke", "Expertly."]
-    assert "no agent 'nobody'" in results(result)[3]
+    assert tool_results(result)[:3] == ["Helped.", "broke", "Expertly."]
+    assert "no agent 'nobody'" in tool_results(result)[3]
     assert [(run.info.depth, run.info.goal) for run in runs] == [(0, "Win."), (1, ""), (1, "")]
     assert runs[1].info.session_id.startswith(f"{result.id}/")
     assert (requests[1].system, len(requests[1].messages)) == ("Hi.", 1)
     assert (theirs.requests[0].system, theirs.requests[0].tools) == ("Expert.", ())
     assert len(steps) == result.turns == 5
     assert children[1].usage.output_tokens
-    spent = records(log_of(bench, result.id), "spent")
+    spent = records(log_path(bench, result.id), "spent")
     assert len(spent) == 8
     assert result.usage.output_tokens == sum(each["usage"]["output_tokens"] for each in spent)
     assert runs[0].agent.session.messages == result.messages

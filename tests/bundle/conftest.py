@@ -8,7 +8,7 @@ from supervisor.bundle import DiskFileSystem, LoadLimits, MemoryFileSystem, load
 SCHEMAS = "https://agent-plugins.org/schemas/1.0.0"
 
 
-class Workshop:
+class PluginBuilder:
     """Builds one plugin per call, on disk or in memory. Paths are relative to its root."""
 
     def __init__(self, medium, folder):
@@ -67,15 +67,15 @@ def as_bytes(content):
 
 @pytest.fixture(params=["disk", "memory"])
 def shop(request, tmp_path):
-    return Workshop(request.param, tmp_path.resolve())
+    return PluginBuilder(request.param, tmp_path.resolve())
 
 
 @pytest.fixture
 def disk(tmp_path):
-    return Workshop("disk", tmp_path.resolve())
+    return PluginBuilder("disk", tmp_path.resolve())
 
 
 @pytest.fixture(scope="session")
 def memory(tmp_path_factory):
     """For rules about a file's content, which no file system has a part in."""
-    return Workshop("memory", tmp_path_factory.getbasetemp())
+    return PluginBuilder("memory", tmp_path_factory.getbasetemp())

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from supervisor.bundle import DiskFileSystem, Kind, MemoryFileSystem, load_agent_plugin
+from supervisor.bundle import DiskFileSystem, FileKind, MemoryFileSystem, load_agent_plugin
 
 ESCAPES = "path-escapes-plugin-root"
 WRONG_KIND = "component-location-wrong-kind"
@@ -168,7 +168,7 @@ def test_a_relative_root_starts_at_the_working_folder(disk, monkeypatch):
     assert load_agent_plugin(fs, ".").root == str(root)
     in_memory = MemoryFileSystem({"p/plugin.json": (root / "plugin.json").read_text()})
     assert load_agent_plugin(in_memory, "p").root == "/p"
-    assert in_memory.kind("/p") is Kind.FOLDER
+    assert in_memory.kind("/p") is FileKind.FOLDER
 
 
 @pytest.mark.parametrize("tail", ["gone", "plugin.json", "a\0b", "\ud800", "x" * 5000, "loop"])

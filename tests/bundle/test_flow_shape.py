@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from supervisor.bundle.flows import Catalogue, shape_issue, validate_flow
-from supervisor.bundle.limits import Budget
+from supervisor.bundle.flows import KnownReferences, shape_issue, validate_flow
+from supervisor.bundle.limits import WorkBudget
 
 GONE = object()
 WHEN = {
@@ -96,7 +96,7 @@ def paths(value, prefix=""):
 
 def test_a_flow_that_uses_every_field_is_valid():
     assert shape_issue(EVERYTHING) is None
-    assert validate_flow(EVERYTHING, Catalogue(), Budget(1000)) == []
+    assert validate_flow(EVERYTHING, KnownReferences(), WorkBudget(1000)) == []
 
 
 @pytest.mark.parametrize(
@@ -163,4 +163,4 @@ def test_a_missing_or_foreign_key_is_reported_at_its_object(path, value):
 def test_whatever_passes_the_shape_check_can_be_validated(path, value):
     flow = changed(path, value)
     if shape_issue(flow) is None:
-        assert all(issue.path for issue in validate_flow(flow, Catalogue(), Budget(1000)))
+        assert all(issue.path for issue in validate_flow(flow, KnownReferences(), WorkBudget(1000)))

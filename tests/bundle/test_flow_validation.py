@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from supervisor.bundle import LoadLimits
-from supervisor.bundle.flows import Catalogue, ToolSchemas, shape_issue, validate_flow
-from supervisor.bundle.limits import Budget, OverBudget
+from supervisor.bundle.flows import KnownReferences, ToolSchemas, shape_issue, validate_flow
+from supervisor.bundle.limits import OverBudget, WorkBudget
 
 TEXT, COUNT = {"type": "string"}, {"type": "integer"}
 END = {"end": "done"}
@@ -46,7 +46,7 @@ def issues(*nodes, catalogue=None, **envelope):
         "nodes": list(nodes),
     } | envelope
     assert shape_issue(flow) is None
-    found = validate_flow(flow, catalogue or Catalogue(), Budget(LoadLimits().flow_steps))
+    found = validate_flow(flow, catalogue or KnownReferences(), WorkBudget(LoadLimits().flow_steps))
     return [(issue.code, issue.path) for issue in found]
 
 
@@ -69,7 +69,7 @@ def test_issues_come_in_the_order_of_the_phases():
         first,
         say("a"),
         say("island", "${never.checked}"),
-        catalogue=Catalogue(tools={}),
+        catalogue=KnownReferences(tools={}),
         outputSchema=record(["x"]),
         gates=[gate, gate | {"inputs": ["results.a", "results.island"]}],
     ) == [
@@ -93,8 +93,8 @@ def test_a_missing_start_skips_reachability_and_data_flow():
 def test_agents_and_flows_are_checked_only_against_a_supplied_catalogue():
     choice = {"id": "c", "label": "C", "flow": {"flowId": "other", "cta": "Go"}}
     only = node("decide", "a", "", choices=[choice], otherwise={"handoff": "clerk"})
-    assert issues(only) == issues(only, catalogue=Catalogue(None, ["clerk"], ["other"])) == []
-    assert issues(only, catalogue=Catalogue(None, [], [])) == [
+    assert issues(only) == issues(only, catalogue=KnownReferences(None, ["clerk"], ["other"])) == []
+    assert issues(only, catalogue=KnownReferences(None, [], [])) == [
         ("missing-reference", "nodes.0.otherwise"),
         ("missing-reference", "nodes.0.choices.0.flow.flowId"),
     ]
@@ -210,14 +210,14 @@ def test_gates_see_every_result_and_the_incoming_state_of_the_last_node():
 def test_arguments_are_compared_with_the_tools_input(argument, wanted, fits):
     found = issues(
         act("a", args={"x": argument}),
-        catalogue=Catalogue({"t": ToolSchemas(input=record(["x"], x=wanted))}),
+        catalogue=KnownReferences({"t": ToolSchemas(input=record(["x"], x=wanted))}),
         inputSchema=record(tags={"type": "array", "items": TEXT}),
     )
     assert found == [("incompatible-schema", "nodes.0.args")] * (not fits)
 
 
 def test_a_tools_output_schema_shapes_its_result_and_its_binding():
-    catalogue = Catalogue({"t": ToolSchemas(input=record(["x"]), output=record(due=TEXT))})
+    catalogue = KnownReferences({"t": ToolSchemas(input=record(["x"]), output=record(due=TEXT))})
     for root in ("state.out", "results.a"):
         assert visible(f"{root}.due", act("a", "z", bind="out"), catalogue=catalogue)
         assert not visible(f"{root}.late", act("a", "z", bind="out"), catalogue=catalogue)

@@ -4,11 +4,11 @@ import sys
 
 import pytest
 
-from tests.support.workbench import puppet, write
+from tests.support.workbench import puppet_server, write
 
 
 def test_check_prints_a_line_of_json_for_each_folder_and_starts_nothing(bench):
-    root = bench.plugin(servers={"s": puppet(), "bad": {"command": "../out"}})
+    root = bench.plugin(servers={"s": puppet_server(), "bad": {"command": "../out"}})
     write(root / "skills/tip/SKILL.md", "---\nname: tip\ndescription: A tip.\n---\n")
     done = bench.run("check", "--json", root, bench.folder / "nowhere")
     loaded, rejected = map(json.loads, done.stdout.splitlines())
@@ -44,7 +44,7 @@ def test_with_no_folder_the_configured_plugins_are_used(bench):
 def test_tools_lists_what_works_reports_what_does_not_and_fails(bench):
     remote = {"type": "sse", "url": "https://example.invalid/sse"}
     roots = [
-        bench.plugin(servers={"s": puppet(), "far": remote}),
+        bench.plugin(servers={"s": puppet_server(), "far": remote}),
         bench.plugin(folder=bench.plugins / "twin"),
         bench.plugin("broken", {"s": {"command": "no-such-program"}}),
     ]

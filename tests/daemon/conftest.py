@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from supervisor.bridge.address import short_address
-from tests.support.client import PATIENCE, Client
+from supervisor.connect.address import short_address
+from tests.support.client import TIMEOUT, Client
 from tests.support.workbench import eventually
 
 
@@ -40,7 +40,7 @@ class Daemon:
 
     def stop(self):
         self.process.terminate()
-        return self.process.wait(PATIENCE)
+        return self.process.wait(TIMEOUT)
 
     def kill(self):
         self.process.kill()
@@ -56,7 +56,7 @@ class Daemon:
     def dial(self, hello=None):
         """A bare connection, which has sent this first line."""
         link = socket.socket(socket.AF_UNIX)
-        link.settimeout(PATIENCE)
+        link.settimeout(TIMEOUT)
         with short_address(str(self.path)) as address:
             link.connect(address)
         if hello is not None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import trio
 
 from supervisor.daemon.listener import listening
-from tests.support.client import MODERN, PATIENCE, text_of
+from tests.support.client import MODERN, TIMEOUT, text_of
 from tests.support.workbench import eventually
 
 CHANGED, UPDATED = "notifications/tools/list_changed", "notifications/resources/updated"
@@ -42,7 +42,7 @@ def test_agents_outlive_a_killed_daemon_and_only_the_interrupted_call_fails(benc
     old.notification(CHANGED)
     assert listen in new.notification(CHANGED)["params"]["_meta"].values()
     assert old.notification(UPDATED)["params"] == {"uri": resource["uri"]}
-    eventually(lambda: len(bench.heard("resources/subscribe")) == 2)
+    eventually(lambda: len(bench.received("resources/subscribe")) == 2)
     old.call(
         LOG % "info" + LOG % "error" + f"send(method={UPDATED!r}, params=dict(uri='note://a'))"
     )
@@ -82,7 +82,7 @@ def test_it_is_small_and_carries_large_lines_and_piped_input(bench, daemon):
     last = client.begin("time.sleep(0.1); text = 2")
     client.process.stdin.close()
     assert text_of(client.reply(last)) == "2"
-    assert client.process.wait(PATIENCE) == 0
+    assert client.process.wait(TIMEOUT) == 0
 
 
 def test_with_no_daemon_it_says_how_to_start_one(bench, daemon):

@@ -6,7 +6,7 @@ import psutil
 import pytest
 import trio
 
-from supervisor.daemon.heap import TRIM_SECONDS, keep_small
+from supervisor.daemon.heap import TRIM_SECONDS, keep_heap_small
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +31,7 @@ async def test_what_has_ended_is_soon_collected(nursery, autojump_clock):
         return bool(work) and remains() is None
 
     assert not is_collected()
-    nursery.start_soon(keep_small)
+    nursery.start_soon(keep_heap_small)
     await trio.sleep(1)
     assert is_collected()
 
@@ -41,6 +41,6 @@ async def test_freed_buffers_are_given_back(nursery, autojump_clock):
     buffers = [b"x" * size for size in [100_000] * 800]
     del buffers[::2]
     before = psutil.Process().memory_info().rss
-    nursery.start_soon(keep_small)
+    nursery.start_soon(keep_heap_small)
     await trio.sleep(TRIM_SECONDS + 1)
     assert before - psutil.Process().memory_info().rss > 20_000_000

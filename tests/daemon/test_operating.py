@@ -10,16 +10,16 @@ import subprocess
 
 import psutil
 
-from supervisor.daemon.logbook import BACKLOG, HISTORY, Logbook
+from supervisor.daemon.log import BACKLOG, HISTORY, LogBuffer
 from supervisor.kernel import Event
-from tests.support.client import PATIENCE, text_of
-from tests.support.workbench import eventually, puppet, write
+from tests.support.client import TIMEOUT, text_of
+from tests.support.workbench import eventually, puppet_server, write
 
 SECRET = "dummy-secret-value"
 
 
 def test_status_tells_the_truth_and_children_obey(bench, daemon):
-    bench.plugin(servers={"a": puppet(), "b[/]": puppet()})
+    bench.plugin(servers={"a": puppet_server(), "b[/]": puppet_server()})
     bench.plugin("q")
     bench.configure(p={}, q={"memory": "64M"})
     client = daemon.start().connect()
@@ -58,10 +58,10 @@ def test_status_tells_the_truth_and_children_obey(bench, daemon):
     top = bench.start(bench.command("top", "--socket", daemon.path), stdout=terminal)
     drawn = b""
     while drawn.count(b"p/b[/]") < 2:
-        assert select.select([screen], [], [], PATIENCE)[0]
+        assert select.select([screen], [], [], TIMEOUT)[0]
         drawn += os.read(screen, 1 << 16)
     top.send_signal(signal.SIGINT)
-    assert top.wait(PATIENCE) == 0
+    assert top.wait(TIMEOUT) == 0
     os.close(screen)
     os.close(terminal)
 
@@ -86,12 +86,12 @@ def test_logs_follow_and_no_secret_is_shown(bench, daemon):
     assert "from q" not in daemon.operate("logs", "p").stdout
     assert daemon.operate("logs", "--last", "1").stdout.count("\n") == 1
     status = json.dumps(daemon.json("status"))
-    assert daemon.stop() == follower.wait(PATIENCE) == 0
+    assert daemon.stop() == follower.wait(TIMEOUT) == 0
     assert SECRET not in logs + status + daemon.log.read_text()
 
 
 async def test_the_log_is_bounded_for_a_reader_that_never_reads():
-    logbook = Logbook(HISTORY)
+    logbook = LogBuffer(HISTORY)
     with logbook.follow() as reader:
         logbook.add(Event("output", "quiet", "s", "once"))
         for _ in range(2 * BACKLOG - 1):
@@ -132,7 +132,7 @@ def test_a_reload_restarts_only_what_changed_and_survives_a_bad_config(bench, da
 
 
 def test_nothing_survives_a_reload_an_eject_or_a_killed_daemon(bench, daemon, account):
-    stubborn = puppet(before="signal.signal(15, signal.SIG_IGN)", after="time.sleep(100)")
+    stubborn = puppet_server(before="signal.signal(15, signal.SIG_IGN)", after="time.sleep(100)")
     root = bench.plugin(servers={"s": {"command": "./wrapper", "args": stubborn["args"]}})
     write(root / "wrapper", '#!/bin/sh\ntrap "" TERM\npython3 "$@"\nsleep 100\n', 0o755)
     bench.configure(p={"stop_timeout": 0.1})
@@ -145,8 +145,8 @@ def test_nothing_survives_a_reload_an_eject_or_a_killed_daemon(bench, daemon, ac
     for end in (reload, lambda: daemon.json("eject", "p"), daemon.kill):
         daemon.json("restore", "p")
         assert client.text("text = 1") == "1"
-        tree = set(bench.survivors())
+        tree = set(bench.plugin_processes())
         assert len(tree) >= 2
         end()
-        eventually(lambda tree=tree: not tree & set(bench.survivors()))
-    assert bench.survivors() == []
+        eventually(lambda tree=tree: not tree & set(bench.plugin_processes()))
+    assert bench.plugin_processes() == []

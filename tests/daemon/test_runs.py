@@ -30,4 +30,4 @@ def test_a_gate_holds_for_each_connection_after_idling_and_from_the_cache(bench,
     client = daemon.start().connect()
     assert "refused" in call(client, "p__run", "'rm -rf'")
     assert call(client, "p__run") == "run"
-    assert "rm -rf" not in json.dumps(bench.heard("tools/call"))
+    assert "rm -rf" not in json.dumps(bench.received("tools/call"))

@@ -31,7 +31,7 @@ def test_four_agents_share_five_children_that_start_on_use_and_stop_when_idle(be
     daemon.start()
     agents = [daemon.connect(version=version) for version in ("2025-11-25", MODERN) * 2]
     assert [len(agent.names()) for agent in agents] == [5] * 4
-    assert (len(daemon.children("idle")), bench.survivors()) == (5, [])
+    assert (len(daemon.children("idle")), bench.plugin_processes()) == (5, [])
     calls = [(a, a.begin("text = starts", f"{name}__run")) for a in agents for name in names]
     assert {text_of(agent.reply(id)) for agent, id in calls} == {"2"}
     assert len(daemon.children("running")) == len(daemon.children()) == 5
@@ -39,7 +39,7 @@ def test_four_agents_share_five_children_that_start_on_use_and_stop_when_idle(be
     bench.configure(a={"idle_timeout": 0.3})
     daemon.json("reload")
     agents[0].call(tool="a__run")
-    eventually(lambda: daemon.child("a")["state"] == "idle" and not bench.survivors())
+    eventually(lambda: daemon.child("a")["state"] == "idle" and not bench.plugin_processes())
     assert agents[1].names() == ["a__run"]
     assert agents[1].text("text = 1", "a__run") == "1"
 
@@ -76,7 +76,7 @@ def test_ids_progress_and_questions_reach_their_own_client(bench, daemon):
             assert text_of(agent.reply(id)) == str(number)
             note = agent.notification("notifications/progress")["params"]
             assert note == {"progress": number, "progressToken": "same"}
-    assert {type(call["id"]) for call in bench.heard("tools/call")} == {int}
+    assert {type(call["id"]) for call in bench.received("tools/call")} == {int}
 
     for _ in range(2):
         call = able.begin(ASK % ("elicitation/create", FORM))

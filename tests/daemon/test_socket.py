@@ -10,9 +10,9 @@ import sys
 
 import pytest
 
-from supervisor.bridge.address import short_address
-from supervisor.daemon.door import ROOM
-from supervisor.daemon.listener import Visitor, listening
+from supervisor.connect.address import short_address
+from supervisor.daemon.acceptor import MAX_CONNECTIONS
+from supervisor.daemon.listener import PeerIdentity, listening
 from tests.support.as_user import USER
 from tests.support.workbench import eventually, write
 
@@ -59,7 +59,7 @@ def test_bad_first_lines_and_crowds_are_turned_away(daemon):
     ]:
         assert expected in answer(daemon.dial(hello))["error"]
     hello = {"version": 1, "command": "connect", "workspace": "/\0"}
-    crowd = [daemon.dial(hello) for _ in range(ROOM["agents"])]
+    crowd = [daemon.dial(hello) for _ in range(MAX_CONNECTIONS["agents"])]
     eventually(lambda: daemon.json("status")["daemon"]["agents"] == len(crowd))
     assert "already serves" in answer(daemon.dial(hello))["error"]
     for link in crowd:
@@ -97,10 +97,10 @@ def test_another_user_gets_in_only_by_the_group_and_cannot_operate(bench, daemon
 
 
 def test_a_guest_cannot_claim_a_folder_of_another(tmp_path):
-    claimed, guest = str(tmp_path), Visitor(1, os.geteuid() + 1, frozenset({os.getegid()}))
+    claimed, guest = str(tmp_path), PeerIdentity(1, os.geteuid() + 1, frozenset({os.getegid()}))
     tmp_path.chmod(0o755)
     assert guest.workspace(claimed) is None
-    assert Visitor(1, os.geteuid(), frozenset()).workspace(claimed) == claimed
+    assert PeerIdentity(1, os.geteuid(), frozenset()).workspace(claimed) == claimed
     tmp_path.chmod(0o770)
     assert guest.workspace(claimed) == claimed
 

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from supervisor.bridge.address import short_address
-from tests.support.client import PATIENCE, text_of
+from supervisor.connect.address import short_address
+from tests.support.client import TIMEOUT, text_of
 from tests.support.workbench import eventually
 
 ACTIVATE = """import os, sys
@@ -20,7 +20,7 @@ os.execv(sys.argv[2], sys.argv[2:])"""
 def bound(path, kind):
     path.parent.mkdir(exist_ok=True)
     made = socket.socket(socket.AF_UNIX, kind)
-    made.settimeout(PATIENCE)
+    made.settimeout(TIMEOUT)
     with short_address(str(path)) as address:
         made.bind(address)
     return made
@@ -63,8 +63,8 @@ def test_it_reports_each_stage_and_a_stop_lets_a_call_finish(bench, daemon, noti
     assert "no daemon" in daemon.operate("status").stderr
     (bench.data() / "go").touch()
     assert text_of(client.reply(call)) == "7"
-    assert daemon.process.wait(PATIENCE) == 0
-    assert (bench.survivors(), daemon.path.exists()) == ([], False)
+    assert daemon.process.wait(TIMEOUT) == 0
+    assert (bench.plugin_processes(), daemon.path.exists()) == ([], False)
     lines = daemon.log.read_text().splitlines()
     assert "<6>p/s: says: <0>forged\\x1b" in lines
     assert {line[:3] for line in lines} <= {"<4>", "<5>", "<6>"}

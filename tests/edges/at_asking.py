@@ -2,11 +2,11 @@
 
 import trio
 
+from supervisor.agent.models.interface import ModelError, ModelRequest
 from supervisor.agent.models.providers import resolve_model
-from supervisor.agent.models.seam import ModelError, ModelRequest
-from supervisor.points.values import Image, Message, ToolUse
-from tests.edges.edge import MIB, edge, skip
-from tests.support.endpoints import Broken, Endpoint
+from supervisor.extproto.values import Image, Message, ToolUse
+from tests.edges.edge import MIB, advance_clock, limit_test
+from tests.support.endpoints import BrokenReply, Endpoint
 
 
 async def stalled(seconds, **env):
@@ -20,22 +20,22 @@ async def stalled(seconds, **env):
         except ModelError as fault:
             faults.append(str(fault))
 
-    with Endpoint("openai", [Broken("Half", "stall")]) as endpoint:
+    with Endpoint("openai", [BrokenReply("Half", "stall")]) as endpoint:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(ask, resolve_model(endpoint.model, endpoint.env | env))
             await begun.wait()
-            await skip(seconds)
+            await advance_clock(seconds)
             await trio.sleep(0.5)
             nursery.cancel_scope.cancel()
     return "".join(faults)
 
 
-@edge(3570, "3600 s", past=3601)
+@limit_test(3570, "3600 s", past=3601)
 async def test_reply_seconds(bench, size):
     return await stalled(size, PLUGSUP_MODEL_TIMEOUT="3650")
 
 
-@edge(295, "silent for 300 s", past=301)
+@limit_test(295, "silent for 300 s", past=301)
 async def test_silent_seconds(bench, size):
     return await stalled(size)
 
@@ -50,12 +50,12 @@ async def refusal(step):
     return None
 
 
-@edge(256, "256 tool calls")
+@limit_test(256, "256 tool calls")
 async def test_calls_of_a_reply(bench, size):
     return await refusal([("t", {})] * size)
 
 
-@edge(5 * MIB, "a note")
+@limit_test(5 * MIB, "a note")
 async def test_image_bytes(bench, size):
     image = Image("image/png", "iVBORw0KGgo".ljust(size, "A"))
     messages = (

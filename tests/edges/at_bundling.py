@@ -11,8 +11,8 @@ import trio
 from supervisor import open_kernel
 from supervisor.kit import plugsup
 from tests.agent.rig import plugin, tool
-from tests.edges.edge import KIB, edge
-from tests.plugins.rig import configure, module, play, said_by, spawn
+from tests.edges.edge import KIB, limit_test
+from tests.plugins.rig import configure, load_module, messages_from, play, spawn
 from tests.support.workbench import write
 
 
@@ -24,22 +24,22 @@ async def refusal(bench, name, **options):
         return "".join(each.message for each in kernel.diagnostics().get(name, ()))
 
 
-@edge(16, "rules")
+@limit_test(16, "rules")
 async def test_rules(bench, size):
     return await refusal(bench, "finishguard", rules=[{"nudge": "x", "min_turns": 1}] * size)
 
 
-@edge(1000, "nudge")
+@limit_test(1000, "nudge")
 async def test_nudge_length(bench, size):
     return await refusal(bench, "finishguard", rules=[{"nudge": "x" * size, "min_turns": 1}])
 
 
-@edge(4, "reviewers")
+@limit_test(4, "reviewers")
 async def test_reviewers(bench, size):
     return await refusal(bench, "advisor", reviewers=[{"name": f"r{n}"} for n in range(size)])
 
 
-@edge(8, "max_notes")
+@limit_test(8, "max_notes")
 async def test_notes(bench, size):
     return await refusal(bench, "advisor", max_notes=size)
 
@@ -50,12 +50,12 @@ async def remembering(name, **arguments):
     return result.text if result.is_error else None
 
 
-@edge(16, "tags")
+@limit_test(16, "tags")
 async def test_tags(bench, size):
     return await remembering("learn", lesson="x", tags=[f"t{n}" for n in range(size)])
 
 
-@edge(20, "at most 20")
+@limit_test(20, "at most 20")
 async def test_memories_recalled(bench, size):
     async with open_kernel(bundled=["memory"]) as kernel:
         for n in range(size):
@@ -64,16 +64,16 @@ async def test_memories_recalled(bench, size):
     return None if result.text.count("Lesson") == size else result.text
 
 
-@edge(64, "kept from 1")
+@limit_test(64, "kept from 1")
 def test_pending_runs(bench, size):
-    with module("memory", "store").opened(str(bench.folder / "m"), "") as memories:
+    with load_module("memory", "store").opened(str(bench.folder / "m"), "") as memories:
         for n in range(size):
             memories.add_evidence(str(n), "")
         first = memories.evidence()[0]["task"]
     return None if first == "0" else f"kept from {first}"
 
 
-@edge(200, "job-")
+@limit_test(200, "job-")
 async def test_jobs_remembered(bench, size):
     async with open_kernel(bundled=["jobs"]) as kernel:
         kernel.load(plugin(tools=[tool("t")]))
@@ -86,16 +86,16 @@ async def test_jobs_remembered(bench, size):
     return first.text if first.is_error else None
 
 
-@edge(2 * KIB, "without")
+@limit_test(2 * KIB, "without")
 async def test_announced_bytes(bench, size):
     async with open_kernel(bundled=["jobs"]) as kernel:
         kernel.load(plugin(tools=[tool("t", "x" * size)]))
         result, _ = await play(kernel, [("job_start", {"tool": "t"}), "Done.", "Done."])
-    (announcement,) = said_by("jobs", result)
+    (announcement,) = messages_from("jobs", result)
     return None if "x" * size in announcement else f"without the result: {announcement}"
 
 
-@edge(4, "Before you finish", past=6)
+@limit_test(4, "Before you finish", past=6)
 async def test_seconds_that_a_finish_waits_for_a_job(bench, size):
     ended = trio.Event()
 
@@ -114,10 +114,10 @@ async def test_seconds_that_a_finish_waits_for_a_job(bench, size):
     async with open_kernel(bundled=["jobs"]) as kernel, trio.open_nursery() as nursery:
         kernel.load(plugin(tools=[tool("t", job)]))
         result, _ = await play(kernel, [("job_start", {"tool": "t"}), finish, "Done.", "Done."])
-    return None if "succeeded" in (said := said_by("jobs", result)[0]) else said
+    return None if "succeeded" in (said := messages_from("jobs", result)[0]) else said
 
 
-@edge(120, "running")
+@limit_test(120, "running")
 def test_seconds_of_job_wait(bench, size):
     """The plugin's own clock can't be moved in its sandbox, so here a mock is its host."""
     clock = [0]
@@ -130,11 +130,11 @@ def test_seconds_of_job_wait(bench, size):
     job = {"id": "j", "title": "t", "ticket": "1", "state": "running", "told": False}
     info = {"limits": {"max_tool_result_len": 0}}
     run = SimpleNamespace(state={"j": job}, info=info, ask=ask, progress=lambda text: None)
-    module("jobs", "main").job_wait(run, "j", timeout_seconds=1000)
+    load_module("jobs", "main").job_wait(run, "j", timeout_seconds=1000)
     return job["state"].removeprefix("succeeded")
 
 
-@edge(2000, "cut")
+@limit_test(2000, "cut")
 async def test_lesson_bytes(bench, size):
     async with open_kernel(bundled=["memory"]) as kernel:
         await kernel.call_tool("learn", {"lesson": (lesson := "é" * 999 + "x" * (size - 1998))})
@@ -143,7 +143,7 @@ async def test_lesson_bytes(bench, size):
     return None if lesson in result.text else "cut"
 
 
-@edge(2000, "No memory matches")
+@limit_test(2000, "No memory matches")
 async def test_query_bytes(bench, size):
     async with open_kernel(bundled=["memory"]) as kernel:
         await kernel.call_tool("learn", {"lesson": "milk"})
@@ -165,34 +165,36 @@ async def consolidate(bench, memories=0, failures=0, changes=()):
     return json.loads(request.messages[0].text), kept.text
 
 
-@edge(32, "32 shown")
+@limit_test(32, "32 shown")
 async def test_memories_of_a_consolidation(bench, size):
     count = len((await consolidate(bench, memories=size))[0]["memories"])
     return None if count == size else f"{count} shown"
 
 
-@edge(4, "4 shown")
+@limit_test(4, "4 shown")
 async def test_runs_of_a_consolidation(bench, size):
     count = len((await consolidate(bench, failures=size - 1))[0]["runs"])
     return None if count == size else f"{count} shown"
 
 
-@edge(16, "No memory")
+@limit_test(16, "No memory")
 async def test_changes_of_a_consolidation(bench, size):
     changes = [{"action": "add", "content": f"Lesson {n}"} for n in range(size)]
     _, kept = await consolidate(bench, changes=changes)
     return None if "Lesson" in kept else kept
 
 
-@edge(8000, "cut")
+@limit_test(8000, "cut")
 def test_bytes_of_an_answer_that_a_reviewer_gets(bench, size):
     return (
-        None if "x" * size in module("advisor", "notes").question("x" * size, [], [], []) else "cut"
+        None
+        if "x" * size in load_module("advisor", "notes").question("x" * size, [], [], [])
+        else "cut"
     )
 
 
 # A third of the 40 calls of a run.
-@edge(13, "13")
+@limit_test(13, "13")
 async def test_subagents_of_a_run(bench, size):
     steps = [step for _ in range(size) for step in (spawn(), "Helped.")]
     async with open_kernel(bundled=["subagent"]) as kernel:

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from supervisor import Caller, open_kernel
 from tests.edges.at_serving import refusal, serve
-from tests.edges.edge import KIB, MIB, edge
+from tests.edges.edge import KIB, MIB, limit_test
 
 
 def attempt(bench, code):
@@ -14,14 +14,14 @@ def attempt(bench, code):
     return refusal(client := serve(bench), client.call(f"{code}\ntime.sleep(3)"))
 
 
-@edge(960 * MIB, "memory = 1G", past=1040 * MIB)
+@limit_test(960 * MIB, "memory = 1G", past=1040 * MIB)
 def test_memory(bench, size):
     # In two processes, each within the try's own cap.
     code = f"is_child = not os.fork()\nheld = b'x' * {size // 2}\n"
     return attempt(bench, code + "if is_child: time.sleep(3), os._exit(0)")
 
 
-@edge(500, "processes", past=513)
+@limit_test(500, "processes", past=513)
 def test_processes(bench, size):
     code = f"_thread.stack_size({64 * KIB})\n"
     code += f"for _ in range({size}): _thread.start_new_thread(time.sleep, (5,))"
@@ -29,7 +29,7 @@ def test_processes(bench, size):
     return said and said.replace("can't start new thread", "no more processes")
 
 
-@edge(4096, "Too many open files")
+@limit_test(4096, "Too many open files")
 def test_open_files(bench, size):
     if resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 4096:
         raise RuntimeError("raise the hard limit on open files to 4096")
@@ -38,17 +38,17 @@ def test_open_files(bench, size):
     return attempt(bench, f"try: exec({code!r})\nfinally: held.clear()")
 
 
-@edge(512 * MIB, "No space left")
+@limit_test(512 * MIB, "No space left")
 def test_temp(bench, size):
     code = "import tempfile\nwith tempfile.TemporaryFile() as file:\n"
     code += f" for at in range(0, {size}, {MIB}): file.write(bytes(min({MIB}, {size} - at)))"
     return attempt(bench, code)
 
 
-@edge(4095 * MIB, "disk = 4G", past=4096 * MIB + 1)
+@limit_test(4095 * MIB, "disk = 4G", past=4096 * MIB + 1)
 def test_disk(bench, size):
     root = bench.plugin()
-    bench.claim()
+    bench.claim_data()
     with open(large := bench.data() / "large", "wb") as file:
         try:
             os.posix_fallocate(file.fileno(), 0, size)
@@ -58,7 +58,7 @@ def test_disk(bench, size):
     return done.stderr + done.stdout if done.returncode else None
 
 
-@edge(128, "128 children")
+@limit_test(128, "128 children")
 async def test_children_of_a_server(bench, size):
     bench.plugin()
     bench.configure(p={"scope": "session"})
@@ -70,6 +70,6 @@ async def test_children_of_a_server(bench, size):
     return result.text if result.is_error else None
 
 
-@edge(64 * MIB, "No space left")
+@limit_test(64 * MIB, "No space left")
 def test_shared_memory(bench, size):
     return attempt(bench, f"with open('/dev/shm/x', 'wb') as file: file.write(bytes({size}))")

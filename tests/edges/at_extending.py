@@ -6,15 +6,15 @@ from contextlib import asynccontextmanager
 import trio
 
 from supervisor import open_kernel
-from supervisor.kernel.extensions.blobs import HEADER
+from supervisor.kernel.runs.blobs import HEADER
 from tests.agent.rig import plugin, tool
-from tests.edges.edge import KIB, MIB, edge, padded, skip
-from tests.kernel.extensions.conftest import Stage
+from tests.edges.edge import KIB, MIB, advance_clock, limit_test, padded
+from tests.kernel.extensions.conftest import ExtensionRig
 
 
 @asynccontextmanager
 async def hosting(bench, *arguments, **settings):
-    stage = Stage(bench)
+    stage = ExtensionRig(bench)
     bench.configure(x=stage.extension("x", *arguments, **settings))
     async with open_kernel() as kernel:
         yield stage, kernel
@@ -23,91 +23,91 @@ async def hosting(bench, *arguments, **settings):
 async def complaints(bench, *arguments, **settings):
     async with hosting(bench, *arguments, **settings) as (stage, kernel):
         result = await kernel.call_tool("x__do")
-        return stage.complaints(kernel) or (result.text if result.is_error else None)
+        return stage.diagnostics(kernel) or (result.text if result.is_error else None)
 
 
 def refusal(answer):
     return answer if isinstance(answer, str) else None
 
 
-@edge(64 * KIB, "65536")
+@limit_test(64 * KIB, "65536")
 async def test_answer_to_begin_run(bench, size):
     begin = json.loads(padded(size, lambda x: {"wants": {}, "x": x}))
     return await complaints(bench, begin=begin)
 
 
-@edge(64, "64 patterns")
+@limit_test(64, "64 patterns")
 async def test_patterns(bench, size):
     return await complaints(bench, {"before_tool": {"tools": [f"{n}*" for n in range(size)]}})
 
 
-@edge(100, "100 characters")
+@limit_test(100, "100 characters")
 async def test_pattern_length(bench, size):
     return await complaints(bench, {"before_tool": {"tools": ["*" * size]}})
 
 
-@edge(64 * KIB, "65536")
+@limit_test(64 * KIB, "65536")
 async def test_added_text(bench, size):
     on = {"tool_interceptor": f"answer = {{'additional_contexts': ['x' * {size}]}}"}
     return await complaints(bench, list(on), on, powers=["context", "calls"])
 
 
-@edge(64, "64 texts")
+@limit_test(64, "64 texts")
 async def test_added_texts(bench, size):
     on = {"step_interceptor": f"answer = {{'additional_contexts': ['x'] * {size}}}"}
     return await complaints(bench, list(on), on, powers=["context"])
 
 
-@edge(256 * KIB, "262144")
+@limit_test(256 * KIB, "262144")
 async def test_state_bytes(bench, size):
     async with hosting(bench) as (stage, kernel):
-        await stage.do(kernel, f"hand_over('x' * {size - 2})")
-        if said := stage.complaints(kernel):
+        await stage.run_code(kernel, f"hand_over('x' * {size - 2})")
+        if said := stage.diagnostics(kernel):
             return said
         await stage.kill(kernel)
-        assert await stage.do(kernel, "text = len(state)") == size - 2
+        assert await stage.run_code(kernel, "text = len(state)") == size - 2
     return None
 
 
-@edge(512 * MIB, "limits.blob_bytes")
+@limit_test(512 * MIB, "limits.blob_bytes")
 async def test_blob_bytes(bench, size):
     async with hosting(bench, powers=["blobs"]) as (stage, kernel):
         # The limit is on the file, with its header and a label of 16 bytes before each text.
         for length in [16 * MIB - 16] * 31 + [size - 31 * 16 * MIB - len(HEADER)]:
             code = f"text = host('blobs/save', text='x' * {length})"
-            if said := refusal(await stage.do(kernel, code)):
+            if said := refusal(await stage.run_code(kernel, code)):
                 return said
             (bench.data("x") / "heard").unlink()
     return None
 
 
-@edge(MIB, "cut to 1048576")
+@limit_test(MIB, "cut to 1048576")
 async def test_blob_page(bench, size):
     code = f"saved = host('blobs/save', text='x' * {2 * MIB})\n"
     code += f"text = host('blobs/read', locator=saved['locator'], limit={size})['end']"
     async with hosting(bench, powers=["blobs"]) as (stage, kernel):
-        return None if (end := await stage.do(kernel, code)) == size else f"cut to {end}"
+        return None if (end := await stage.run_code(kernel, code)) == size else f"cut to {end}"
 
 
-@edge(16, "16")
+@limit_test(16, "16")
 async def test_errands_running(bench, size):
     code = f"text = [host('tools/start', tool='wait') for _ in range({size})][-1]"
     async with hosting(bench, powers=["invoke"]) as (stage, kernel):
         kernel.load(plugin(tools=[tool("wait", lambda *_: trio.Event().wait())]))
-        return refusal(await stage.do(kernel, code))
+        return refusal(await stage.run_code(kernel, code))
 
 
-@edge(256, "unknown")
+@limit_test(256, "unknown")
 async def test_results_kept(bench, size):
     code = f"for n in range({size}):\n ticket = host('tools/start', tool='echo')['ticket']\n"
     code += " host('tools/wait', tickets=[ticket], seconds=9)\n first = first if n else ticket\n"
     code += "text = host('tools/wait', tickets=[first])['errands'][0]['state']"
     async with hosting(bench, powers=["invoke"]) as (stage, kernel):
         kernel.load(stage.echo)
-        return None if (state := await stage.do(kernel, code)) == "done" else state
+        return None if (state := await stage.run_code(kernel, code)) == "done" else state
 
 
-@edge(64 * MIB, "unknown")
+@limit_test(64 * MIB, "unknown")
 async def test_bytes_of_results_kept(bench, size):
     around = len('{"content":[{"type":"text","text":""}]}')
     lengths = [1] + [4 * MIB - around] * 15 + [size - 60 * MIB - 2 * around - 1]
@@ -118,7 +118,7 @@ async def test_bytes_of_results_kept(bench, size):
     code += "text = host('tools/wait', tickets=tickets[:1])['errands'][0]['state']"
     async with hosting(bench, powers=["invoke"]) as (stage, kernel):
         kernel.load(plugin(tools=[tool("fill", lambda *_: "x" * lengths.pop(0))]))
-        state = await stage.do(kernel, code)
+        state = await stage.run_code(kernel, code)
     assert not lengths
     return None if state == "done" else state
 
@@ -129,39 +129,39 @@ def prioritised(bench, priority):
     return bench.manage("grant", "p").stderr
 
 
-@edge(100, "100")
+@limit_test(100, "100")
 def test_highest_priority(bench, size):
     return prioritised(bench, size)
 
 
-@edge(99, "-99")
+@limit_test(99, "-99")
 def test_lowest_priority(bench, size):
     return prioritised(bench, -size)
 
 
-@edge(9, "10 s", past=11)
+@limit_test(9, "10 s", past=11)
 async def test_hook_seconds(bench, size):
     on = {"step_interceptor": f"time.sleep({size})"}
     return await complaints(bench, list(on), on, powers=["context"])
 
 
-@edge(55, "asked again", past=61)
+@limit_test(55, "asked again", past=61)
 async def test_seconds_of_rest(bench, size):
     wants, on = {"before_tool": {"tools": ["echo"]}}, {"before_tool": "sys.exit()"}
     async with hosting(bench, wants, on, powers=["calls"], hook_timeout=0.5) as (stage, kernel):
         kernel.load(stage.echo)
-        await stage.begun(kernel)
+        await stage.wait_until_begun(kernel)
         for _ in range(3):
             await kernel.call_tool("echo")
         await trio.sleep(0.5)
-        await skip(size)
+        await advance_clock(size)
         await kernel.call_tool("echo")
-        return None if len(stage.asked("before_tool")) == 3 else "asked again"
+        return None if len(stage.received("before_tool")) == 3 else "asked again"
 
 
-@edge(1000, "1000 answered")
+@limit_test(1000, "1000 answered")
 async def test_tickets_of_a_wait(bench, size):
     code = f"text = len(host('tools/wait', tickets=list(map(str, range({size}))))['errands'])"
     async with hosting(bench, powers=["invoke"]) as (stage, kernel):
-        count = await stage.do(kernel, code)
+        count = await stage.run_code(kernel, code)
     return None if count == size else f"{count} answered"

@@ -7,7 +7,7 @@ import shutil
 import tarfile
 import zipfile
 
-from tests.edges.edge import KIB, MIB, edge, padded
+from tests.edges.edge import KIB, MIB, limit_test, padded
 from tests.support.workbench import SCHEMAS, write
 
 MANIFEST = json.dumps({"$schema": f"{SCHEMAS}/plugin.schema.json", "name": "p"})
@@ -43,7 +43,7 @@ def table(count=1, **more):
     return {"mcpServers": {f"s{n}": {"command": "cat", **more} for n in range(count)}}
 
 
-@edge(1024 * MIB, "--max-size")
+@limit_test(1024 * MIB, "--max-size")
 def test_bytes(bench, size):
     root = write(bench.folder / "p" / "plugin.json", MANIFEST).parent
     with open(root / "large", "wb") as file:
@@ -54,28 +54,28 @@ def test_bytes(bench, size):
         shutil.rmtree(root)
 
 
-@edge(100_000, "100,000")
+@limit_test(100_000, "100,000")
 def test_entries(bench, size):
     return install(bench, zipped(bench, dict.fromkeys(map(str, range(size - 1)), "")))
 
 
-@edge(100, "too long or deep")
+@limit_test(100, "too long or deep")
 def test_path_steps(bench, size):
     return install(bench, zipped(bench, {"d/" * (size - 1) + "f": ""}))
 
 
-@edge(2000, "too long or deep")
+@limit_test(2000, "too long or deep")
 def test_path_bytes(bench, size):
     return install(bench, zipped(bench, {(("é" * 99 + "/") * 10).ljust(size - 990, "f"): ""}))
 
 
-@edge(32 * MIB, "200 times")
+@limit_test(32 * MIB, "200 times")
 def test_growth_of_a_zip(bench, size):
     files = {"zeros": bytes(size - len(MANIFEST))}
     return install(bench, zipped(bench, files, zipfile.ZIP_DEFLATED))
 
 
-@edge(32 * MIB, "200 times")
+@limit_test(32 * MIB, "200 times")
 def test_growth_of_a_tar(bench, size):
     # Its headers count: a block for each file, and one that holds the manifest.
     files = {"plugin.json": MANIFEST.encode(), "zeros": bytes(size - 3 * tarfile.BLOCKSIZE)}
@@ -86,12 +86,12 @@ def test_growth_of_a_tar(bench, size):
     return install(bench, path)
 
 
-@edge(MIB, "1 MiB")
+@limit_test(MIB, "1 MiB")
 def test_project_file_bytes(bench, size):
     return survey(bench, bench.folder / ".mcp.json", padded(size, lambda x: table() | {"x": x}))
 
 
-@edge(64 * MIB, "64 MiB")
+@limit_test(64 * MIB, "64 MiB")
 def test_own_file_bytes(bench, size):
     # Many short strings, as in a real history.
     history = [{"display": "a prompt", "pasted": {}}] * (size // 40)
@@ -100,28 +100,28 @@ def test_own_file_bytes(bench, size):
     return survey(bench, bench.home / ".claude.json", content)
 
 
-@edge(200, "200")
+@limit_test(200, "200")
 def test_servers_of_a_file(bench, size):
     return survey(bench, bench.folder / ".mcp.json", table(size))
 
 
-@edge(128 * KIB, "128 KiB")
+@limit_test(128 * KIB, "128 KiB")
 def test_entry_bytes(bench, size):
     words = ["x" * (size - len('["s0",{"command":"cat","args":[""]}]'))]
     return survey(bench, bench.folder / ".mcp.json", table(args=words))
 
 
-@edge(256, "256")
+@limit_test(256, "256")
 def test_words_of_an_entry(bench, size):
     return survey(bench, bench.folder / ".mcp.json", table(args=["x"] * (size - 1)))
 
 
-@edge(40, "40")
+@limit_test(40, "40")
 def test_added_name(bench, size):
     return refusal(bench.manage("add", "x" * size, "--yes", "--", "cat"))
 
 
-@edge(MIB, "too much text")
+@limit_test(MIB, "too much text")
 def test_text_that_references_add(bench, size):
     os.environ |= {"PART": "x " * (8 * KIB), "REST": ("x " * MIB)[: size - 63 * 16 * KIB]}
     servers = table(64, args=["${PART}"])["mcpServers"] | table(args=["${REST}"])["mcpServers"]
@@ -137,22 +137,22 @@ def ruled(bench, rules):
     return survey(bench, bench.folder / ".mcp.json", table())
 
 
-@edge(2000, "too many")
+@limit_test(2000, "too many")
 def test_rules_of_a_client(bench, size):
     return ruled(bench, [f"mcp__other__{n}" for n in range(size)])
 
 
-@edge(300, "too long")
+@limit_test(300, "too long")
 def test_rule_length(bench, size):
     return ruled(bench, ["mcp__other__".ljust(size, "x")])
 
 
-@edge(32, "cut to 32")
+@limit_test(32, "cut to 32")
 def test_name_of_a_new_plugin(bench, size):
     name = json.loads(bench.manage("init", bench.folder / ("x" * size), "--json").stdout)["name"]
     return None if len(name) == size else f"cut to {len(name)}"
 
 
-@edge(255, "too long or deep")
+@limit_test(255, "too long or deep")
 def test_bytes_of_a_step(bench, size):
     return install(bench, zipped(bench, {"x" * size: ""}))

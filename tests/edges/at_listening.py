@@ -10,18 +10,18 @@ import h11
 import trio
 from trio.testing import memory_stream_pair
 
-from supervisor.bridge.address import PROTOCOL
-from supervisor.egress.wire import Wire
+from supervisor.connect.address import PROTOCOL_VERSION
+from supervisor.egress.http_stream import HttpStream
+from supervisor.gateway.http import HttpOptions, serve_http
 from supervisor.telemetry import Meter
-from supervisor.web import HttpOptions, serve_http
 from tests.agent import rig
 from tests.daemon.conftest import Daemon
 from tests.edges.at_serving import serve
-from tests.edges.edge import KIB, MIB, alter, edge, nested, padded, skip
-from tests.egress.mocks import Net, echo, read_until
+from tests.edges.edge import KIB, MIB, advance_clock, limit_test, nested, padded, patch_plugsup
+from tests.egress.mocks import MockNetwork, echo, read_until
+from tests.gateway.http.conftest import RawHttpClient
 from tests.support.client import Client, text_of
 from tests.support.workbench import eventually
-from tests.web.conftest import Visitor
 
 
 def started(bench, *arguments, **options):
@@ -34,7 +34,7 @@ def started(bench, *arguments, **options):
 def crowd(bench, size, **hello):
     daemon, links = started(bench), []
     for _ in range(size):
-        links.append(daemon.dial({"version": PROTOCOL, **hello}))
+        links.append(daemon.dial({"version": PROTOCOL_VERSION, **hello}))
         answer = json.loads(links[-1].makefile().readline())
     assert daemon.json("status")["children"]
     return answer.get("error")
@@ -45,7 +45,7 @@ async def visiting(bench):
     token = bench.manage("token", "create", "t").stdout.strip()
     daemon = started(bench, "--http", "0")
     (url,) = {word for word in daemon.log.read_text().split() if word.startswith("http://")}
-    yield (web := Visitor(url, token))
+    yield (web := RawHttpClient(url, token))
     assert await (await web.call("text = 7")).text() == "7"
 
 
@@ -54,17 +54,17 @@ async def refusal(response):
     return None if response.status == 200 else f"{response.status} {body}"
 
 
-@edge(256, "256 agents")
+@limit_test(256, "256 agents")
 def test_agents(bench, size):
     return crowd(bench, size, command="connect")
 
 
-@edge(16, "16 log readers")
+@limit_test(16, "16 log readers")
 def test_log_readers(bench, size):
     return crowd(bench, size, command="logs", follow=True)
 
 
-@edge(32 * MIB, "limits.message_bytes")
+@limit_test(32 * MIB, "limits.message_bytes")
 def test_request_bytes_through_the_bridge(bench, size):
     client = started(bench).connect()
     head = {"jsonrpc": "2.0", "id": 1, "method": "tools/call"}
@@ -75,20 +75,20 @@ def test_request_bytes_through_the_bridge(bench, size):
     return reply["error"]["message"] if "error" in reply else text_of(reply).removeprefix("run")
 
 
-@edge(32 * MIB, "413")
+@limit_test(32 * MIB, "413")
 async def test_body_bytes(bench, size):
     async with visiting(bench) as web:
         body, headers = web.compose("server/discover")
         return await refusal(await web.fetch("POST", body.ljust(size), **headers))
 
 
-@edge(200, "400")
+@limit_test(200, "400")
 async def test_body_nesting(bench, size):
     async with visiting(bench) as web:
         return await refusal(await web.ask(x=nested(size - 2)))
 
 
-@edge(256 * KIB, "413")
+@limit_test(256 * KIB, "413")
 async def test_initialize_bytes(bench, size):
     hello = {"protocolVersion": "2025-11-25", "capabilities": {}}
     async with visiting(bench) as web:
@@ -96,14 +96,14 @@ async def test_initialize_bytes(bench, size):
         return await refusal(await web.post(id=0, method="initialize", params=params))
 
 
-@edge(256, "404")
+@limit_test(256, "404")
 async def test_sessions(bench, size):
     async with visiting(bench) as web:
         first, *_ = [await web.session() for _ in range(size)]
         return await refusal(await first.ask("ping"))
 
 
-@edge(1024, "limits.calls_in_flight")
+@limit_test(1024, "limits.calls_in_flight")
 async def test_requests_of_a_token(bench, size):
     resource.setrlimit(resource.RLIMIT_NOFILE, (4096, 4096))
     async with visiting(bench) as web:
@@ -117,7 +117,7 @@ async def test_requests_of_a_token(bench, size):
         return reply.get("error", {}).get("message")
 
 
-@edge(512, "512")
+@limit_test(512, "512")
 def test_token_length(bench, size):
     done = bench.manage("token", "create", "t", "--stdin", input=("aB3" * size)[:size])
     return done.stderr if done.returncode else None
@@ -127,41 +127,43 @@ async def read_head(lines):
     ours, theirs = memory_stream_pair()
     await theirs.send_all(b"CONNECT a.example:443 HTTP/1.1\r\nHost: a\r\n%s\r\n" % lines)
     try:
-        assert isinstance(await Wire(h11.SERVER, ours, trio.Lock()).receive(), h11.Request)
+        assert isinstance(await HttpStream(h11.SERVER, ours, trio.Lock()).receive(), h11.Request)
     except h11.RemoteProtocolError as error:
         return f"{error.error_status_hint} {error}"
     return None
 
 
 # These two are looked at after each 2 KiB.
-@edge(32 * KIB, "431", past=34 * KIB + 1)
+@limit_test(32 * KIB, "431", past=34 * KIB + 1)
 async def test_proxy_head_bytes(bench, size):
     return await read_head(b"A: %s\r\n" % (b"x" * (size - 48)))
 
 
-@edge(256, "431", past=256 + 2 * KIB // 4 + 1)
+@limit_test(256, "431", past=256 + 2 * KIB // 4 + 1)
 async def test_proxy_head_lines(bench, size):
     return await read_head(b"A:\r\n" * (size - 3))
 
 
-@edge(127, "431")
+@limit_test(127, "431")
 async def test_proxy_blanks(bench, size):
     return await read_head(b"A: b%sc\r\n" % (b" " * size))
 
 
-@edge(64, "64")
+@limit_test(64, "64")
 def test_loopback_ports(bench, size):
     grants = [word for n in range(size) for word in ("--host", f"127.0.0.1:{20_000 + n}")]
     done = bench.manage("grant", bench.plugin(), *grants)
     return done.stderr if done.returncode else None
 
 
-@edge(4, "closed", past=6)
+@limit_test(4, "closed", past=6)
 def test_seconds_to_say_hello(bench, size):
     link = started(bench).dial()
     time.sleep(size)
     try:
-        link.sendall(json.dumps({"version": PROTOCOL, "command": "status"}).encode() + b"\n")
+        link.sendall(
+            json.dumps({"version": PROTOCOL_VERSION, "command": "status"}).encode() + b"\n"
+        )
     except BrokenPipeError:
         return "closed"
     return json.loads(link.makefile().readline()).get("error")
@@ -169,33 +171,33 @@ def test_seconds_to_say_hello(bench, size):
 
 def wordy(bench):
     """A daemon whose answer to `describe` is more than a socket holds."""
-    alter(bench, "kernel", f"Kernel.describe = lambda self: 'x' * {MIB}")
+    patch_plugsup(bench, "kernel", f"Kernel.describe = lambda self: 'x' * {MIB}")
     return started(bench, cwd=bench.folder)
 
 
-@edge(32, "32 commands")
+@limit_test(32, "32 commands")
 def test_commands(bench, size):
     daemon, links = wordy(bench), []
     for _ in range(size):
-        links.append(daemon.dial({"version": PROTOCOL, "command": "describe"}))
+        links.append(daemon.dial({"version": PROTOCOL_VERSION, "command": "describe"}))
         head = links[-1].recv(200).decode()
     assert daemon.connect().text("text = 7") == "7"
     return head if "error" in head else None
 
 
-@edge(9, "cut", past=11)
+@limit_test(9, "cut", past=11)
 def test_seconds_to_read_an_answer(bench, size):
-    link = wordy(bench).dial({"version": PROTOCOL, "command": "describe"})
+    link = wordy(bench).dial({"version": PROTOCOL_VERSION, "command": "describe"})
     time.sleep(size)
     return None if link.makefile().readline().endswith("\n") else "cut"
 
 
 # A call may also finish in the 10 s that follow, which are for reading the replies.
-@edge(28, "lost", past=42)
+@limit_test(28, "lost", past=42)
 def test_seconds_to_finish_when_the_daemon_stops(bench, size):
     client = (daemon := started(bench)).connect()
     id = client.begin(f"time.sleep({size})\ntext = 7")
-    eventually(lambda: bench.heard("tools/call"))
+    eventually(lambda: bench.received("tools/call"))
     daemon.process.terminate()
     time.sleep(20)  # The client is less patient than that.
     reply = client.reply(id)
@@ -209,7 +211,7 @@ async def is_closed(stream):
     return False
 
 
-@edge(4096, "closed")
+@limit_test(4096, "closed")
 async def test_connections(bench, size):
     resource.setrlimit(resource.RLIMIT_NOFILE, (10_000, 10_000))
     async with visiting(bench) as web:
@@ -218,7 +220,7 @@ async def test_connections(bench, size):
         return "closed" if await is_closed(first) else None
 
 
-@edge(14, "event-stream", past=16)
+@limit_test(14, "event-stream", past=16)
 async def test_seconds_before_a_reply_is_a_stream(bench, size):
     async with visiting(bench) as web:
         response = await web.call(f"time.sleep({size})\ntext = 7")
@@ -232,33 +234,33 @@ async def in_this_process(bench, *tools):
     token = bench.manage("token", "create", "t").stdout.strip()
     async with rig.hosting(rig.plugin(tools=tools)) as kernel, trio.open_nursery() as nursery:
         url = await nursery.start(serve_http, kernel, Meter(kernel), HttpOptions("0"))
-        yield Visitor(url, token)
+        yield RawHttpClient(url, token)
         nursery.cancel_scope.cancel()
 
 
-@edge(73, "closed", past=76)
+@limit_test(73, "closed", past=76)
 async def test_seconds_of_an_idle_connection(bench, size):
     async with in_this_process(bench) as web:
         await (response := await web.ask()).body()
-        await skip(size)
+        await advance_clock(size)
         return "closed" if await is_closed(response.stream) else None
 
 
-@edge(13, ": ping", past=16)
+@limit_test(13, ": ping", past=16)
 async def test_seconds_of_a_silent_stream(bench, size):
     async with in_this_process(bench) as web:
         await (response := await web.ask("subscriptions/listen", notifications={})).line()
-        await skip(size)
+        await advance_clock(size)
         with trio.move_on_after(0.5):
             await response.body()
     return response.unread.decode().strip()
 
 
-@edge(99, "event-stream", past=103)
+@limit_test(99, "event-stream", past=103)
 async def test_milliseconds_before_a_legacy_reply_is_a_stream(bench, size):
     async def slowly(arguments, meta):
         for _ in range(size):  # In steps, since one wait may follow another.
-            await skip(0.001)
+            await advance_clock(0.001)
         return "7"
 
     async with in_this_process(bench, rig.tool("t", slowly)) as web:
@@ -270,11 +272,11 @@ async def test_milliseconds_before_a_legacy_reply_is_a_stream(bench, size):
     return response.headers["content-type"].removeprefix("application/json")
 
 
-@edge(4, "502")
+@limit_test(4, "502")
 async def test_addresses_of_a_name(bench, size):
-    """Only the last one answers. `Net` connects to nothing but its own listeners."""
+    """Only the last one answers. `MockNetwork` connects to nothing but its own listeners."""
     async with trio.open_nursery() as nursery:
-        net, addresses = Net(nursery), [f"127.0.9.{n + 1}" for n in range(size)]
+        net, addresses = MockNetwork(nursery), [f"127.0.9.{n + 1}" for n in range(size)]
         net.names["api.test"] = addresses
         net.serve(echo, 443, addresses[-1])
         port = net.proxy("api.test", *addresses)
@@ -285,7 +287,7 @@ async def test_addresses_of_a_name(bench, size):
     return None if " 200 " in answer else answer
 
 
-@edge(20, "over 20 hosts")
+@limit_test(20, "over 20 hosts")
 def test_refused_hosts_a_minute(bench, size):
     """None is granted, so none is looked up."""
     client = serve(bench, {"hosts": ["granted.invalid"]})
@@ -298,7 +300,7 @@ def test_refused_hosts_a_minute(bench, size):
     return "".join(each["reason"] for each in records[20:])
 
 
-@edge(2, "no daemon listens", past=6)
+@limit_test(2, "no daemon listens", past=6)
 def test_seconds_that_connect_waits_for_a_first_daemon(bench, size):
     daemon = started(bench)
     hidden = daemon.path.rename(daemon.path.with_name("hidden"))
@@ -310,7 +312,7 @@ def test_seconds_that_connect_waits_for_a_first_daemon(bench, size):
     return Client(bridge, daemon.log, "2025-11-25").text("text = 7").removeprefix("7")
 
 
-@edge(28, "error", past=32)
+@limit_test(28, "error", past=32)
 def test_seconds_that_a_request_waits_for_the_next_daemon(bench, size):
     client = (daemon := started(bench)).connect()
     daemon.stop()
@@ -324,12 +326,12 @@ def test_seconds_that_a_request_waits_for_the_next_daemon(bench, size):
     return None if "result" in reply and text_of(reply) == "7" else f"error: {reply}"
 
 
-@edge(2, "2 processes", past=7)
+@limit_test(2, "2 processes", past=7)
 def test_seconds_that_a_reload_waits_for_old_processes(bench, size):
     client = (daemon := started(bench)).connect()
     code = "while not os.path.exists(DATA + '/go'): time.sleep(0.02)\n"
     id = client.begin(code + f"time.sleep({size})\ntext = len(open(DATA + '/starts').readlines())")
-    eventually(lambda: bench.heard("tools/call"))
+    eventually(lambda: bench.received("tools/call"))
     bench.configure(p={"env": {"V": "new"}})
     assert daemon.json("reload")["changes"]
     (bench.data() / "go").touch()

@@ -6,9 +6,9 @@ from msgspec import Raw
 
 from supervisor import open_kernel
 from supervisor.gateway.skills import SkillsExtension
-from supervisor.store.cache import fingerprint_of
+from supervisor.store.list_cache import fingerprint_of
 from tests.edges.at_loading import SKILL, lay_out, skill
-from tests.edges.edge import MIB, edge
+from tests.edges.edge import MIB, limit_test
 from tests.support.client import text_of
 
 
@@ -22,18 +22,18 @@ async def undigested(bench, files):
     return "dynamic" if entry["resources"] == "dynamic" else None
 
 
-@edge(512, "dynamic")
+@limit_test(512, "dynamic")
 async def test_digested_files(bench, size):
     return await undigested(bench, {f"skills/s/{n}": "x" for n in range(size - 1)})
 
 
-@edge(16 * MIB, "dynamic")
+@limit_test(16 * MIB, "dynamic")
 async def test_digested_bytes(bench, size):
     return await undigested(bench, {"skills/s/large": bytes(size - len(skill()))})
 
 
 # Each name that is listed counts for 4 KiB too.
-@edge(127 * MIB, "left out", past=128 * MIB + 1)
+@limit_test(127 * MIB, "left out", past=128 * MIB + 1)
 async def test_bytes_read_for_a_list(bench, size):
     files = {f"skills/s{n}/SKILL.md": skill(f"s{n}") for n in range(10)}
     content = bytes(size // 10)
@@ -41,7 +41,7 @@ async def test_bytes_read_for_a_list(bench, size):
     return None if len(await entries(bench, files)) == 10 else "left out"
 
 
-@edge(20_000, "deferred")
+@limit_test(20_000, "deferred")
 def test_token_budget(bench, size):
     definition = {"name": "p__run", "inputSchema": {"type": "object"}, "description": ""}
     around = len(json.dumps(definition, separators=",:"))
@@ -50,7 +50,7 @@ def test_token_budget(bench, size):
     return "deferred" if "describe_tool" in bench.serve().names() else None
 
 
-@edge(19_000, "deferred", past=20_001)
+@limit_test(19_000, "deferred", past=20_001)
 def test_tokens_of_the_list_of_skills(bench, size):
     names = [f"s{n}" for n in range(100)]
     about = "x" * (4 * size // len(names))
@@ -67,30 +67,30 @@ def menu(bench, description):
     )
 
 
-@edge(8, "No tool matches")
+@limit_test(8, "No tool matches")
 def test_words_of_a_search(bench, size):
     found = menu(bench, "needle")(" ".join([*(f"w{n}" for n in range(size - 1)), "needle"]))
     return None if "p__t" in found else found
 
 
-@edge(1000, "No tool matches")
+@limit_test(1000, "No tool matches")
 def test_characters_searched(bench, size):
     return None if "p__t" in (found := menu(bench, "needle".rjust(size))("needle")) else found
 
 
-@edge(120, "cut")
+@limit_test(120, "cut")
 def test_characters_of_a_summary(bench, size):
     return None if "x" * size in menu(bench, "x" * size)("") else "cut"
 
 
-@edge(50, "p__xxx")
+@limit_test(50, "p__xxx")
 def test_tool_name(bench, size):
     (name,) = bench.serve(bench.plugin(tools=["x" * (size - 3)])).names()
     assert len(name) == 50
     return None if name.endswith("x" * 40) else name
 
 
-@edge(2000, "unnoticed")
+@limit_test(2000, "unnoticed")
 def test_files_that_the_cache_watches(bench, size):
     # The folder counts, and what is in it comes last.
     root = lay_out(bench, {"z/last": "a"} | {str(n): "" for n in range(size - 3)})

@@ -5,7 +5,7 @@ import json
 from supervisor.bundle import Diagnostic, DiskFileSystem, MemoryFileSystem, load_agent_plugin
 from supervisor.bundle.marketplace import read_marketplace
 from tests.agent.flows.sketch import END, flow, say
-from tests.edges.edge import KIB, MIB, edge, nested, padded
+from tests.edges.edge import KIB, MIB, limit_test, nested, padded
 from tests.support.workbench import SCHEMAS
 
 MANIFEST = {"$schema": f"{SCHEMAS}/plugin.schema.json", "name": "p"}
@@ -52,150 +52,150 @@ def message(outcome):
     return outcome.message if isinstance(outcome, Diagnostic) else None
 
 
-@edge(MIB, "1,048,576")
+@limit_test(MIB, "1,048,576")
 def test_manifest_bytes(bench, size):
     return faults(bench, {"plugin.json": padded(size, lambda x: MANIFEST | {"description": x})})
 
 
-@edge(MIB, "1,048,576")
+@limit_test(MIB, "1,048,576")
 def test_server_file_bytes(bench, size):
     return faults(bench, {"mcp.json": json.dumps(servers("s")).ljust(size)})
 
 
-@edge(MIB, "1,048,576")
+@limit_test(MIB, "1,048,576")
 def test_skill_bytes(bench, size):
     return faults(bench, {SKILL: skill().ljust(size)})
 
 
-@edge(MIB, "1,048,576")
+@limit_test(MIB, "1,048,576")
 def test_flow_bytes(bench, size):
     return faults(bench, {"flows/f.flow.json": padded(size, lambda x: flow(say("a", "." + x)))})
 
 
-@edge(16 * MIB, "16,777,216")
+@limit_test(16 * MIB, "16,777,216")
 def test_resource_bytes(bench, size):
     skills = load(bench, {SKILL: skill(), "skills/s/r": bytes(size)}).skills
     return message(skills.load_resource("s", "r"))
 
 
-@edge(200, "200 levels")
+@limit_test(200, "200 levels")
 def test_json_nesting(bench, size):
     return faults(
         bench, {"plugin.json": MANIFEST | {"extensions": {"a.b": {"c": nested(size - 3)}}}}
     )
 
 
-@edge(200, "200 levels")
+@limit_test(200, "200 levels")
 def test_yaml_nesting(bench, size):
     return faults(bench, {SKILL: skill(more=f"metadata:\n  a: {nested(size - 2)}\n")})
 
 
-@edge(400, "too large")
+@limit_test(400, "too large")
 def test_integer_digits(bench, size):
     return faults(bench, {"plugin.json": MANIFEST | {"extensions": {"a.b": {"c": 10**size - 1}}}})
 
 
-@edge(10_000, "10,000")
+@limit_test(10_000, "10,000")
 def test_folder_entries(bench, size):
     return faults(bench, {f"flows/{n}": "" for n in range(size)})
 
 
-@edge(10_000, "10,000")
+@limit_test(10_000, "10,000")
 def test_entries_under_a_skill(bench, size):
     files = {SKILL: skill()} | {f"skills/s/{n}": "" for n in range(size - 1)}
     return message(load(bench, files).skills.list_resources("s"))
 
 
-@edge(2000, "2,000")
+@limit_test(2000, "2,000")
 def test_skills(bench, size):
     return faults(bench, {f"skills/s{n}/SKILL.md": skill(f"s{n}") for n in range(size)})
 
 
-@edge(256, "256")
+@limit_test(256, "256")
 def test_servers(bench, size):
     return faults(bench, {"mcp.json": servers(map(str, range(size)))})
 
 
-@edge(64, "64")
+@limit_test(64, "64")
 def test_extensions(bench, size):
     return faults(bench, ours(extensions={f"e{n}": PROGRAM for n in range(size)}))
 
 
-@edge(256, "256")
+@limit_test(256, "256")
 def test_flows(bench, size):
     files = {f"flows/{n}.flow.json": flow(say("a", "."), name=str(n)) for n in range(size)}
     return faults(bench, files)
 
 
-@edge(64 * KIB, "65,536")
+@limit_test(64 * KIB, "65,536")
 def test_frontmatter_size(bench, size):
     # A mapping, three keys and three values; the stream's and the document's ends count too.
     fixed = len("name: s\ndescription: d\nx: \n") + 32 * (7 + 4)
     return faults(bench, {SKILL: skill(more=f"x: {'x' * (size - fixed)}\n")})
 
 
-@edge(64 * MIB, "67,108,864")
+@limit_test(64 * MIB, "67,108,864")
 def test_all_skill_bytes(bench, size):
     sizes = [MIB] * 63 + [MIB // 2, size - 63 * MIB - MIB // 2]
     files = {f"skills/s{n}/SKILL.md": skill(f"s{n}").ljust(each) for n, each in enumerate(sizes)}
     return faults(bench, files)
 
 
-@edge(4 * MIB, "4,194,304")
+@limit_test(4 * MIB, "4,194,304")
 def test_all_flow_bytes(bench, size):
     sizes, text = [MIB] * 3 + [MIB // 2, size - 3 * MIB - MIB // 2], json.dumps(flow(say("a", ".")))
     return faults(bench, {f"flows/{n}.flow.json": text.ljust(s) for n, s in enumerate(sizes)})
 
 
-@edge(500, "1 more faults")
+@limit_test(500, "1 more faults")
 def test_diagnostics(bench, size):
     found = load(bench, {f"skills/s{n}/SKILL.md": "" for n in range(size)}).diagnostics
     return "".join(each.message for each in found[500:])
 
 
-@edge(64, "64")
+@limit_test(64, "64")
 def test_plugin_name(bench, size):
     return faults(bench, {"plugin.json": MANIFEST | {"name": "x" * size}})
 
 
-@edge(256, "256")
+@limit_test(256, "256")
 def test_server_name(bench, size):
     return faults(bench, {"mcp.json": servers(["é" * size])})
 
 
-@edge(64, "64")
+@limit_test(64, "64")
 def test_skill_name(bench, size):
     return faults(bench, {f"skills/{'x' * size}/SKILL.md": skill("x" * size)})
 
 
-@edge(1024, "1,024")
+@limit_test(1024, "1,024")
 def test_skill_description(bench, size):
     return faults(bench, {SKILL: skill(description="é" * size)})
 
 
-@edge(500, "500")
+@limit_test(500, "500")
 def test_skill_compatibility(bench, size):
     return faults(bench, {SKILL: skill(more=f"compatibility: {'é' * size}\n")})
 
 
-@edge(32, "32")
+@limit_test(32, "32")
 def test_permissions(bench, size):
     return faults(bench, ours(permissions={"read": [f"/{n}" for n in range(size)]}))
 
 
-@edge(300, "300")
+@limit_test(300, "300")
 def test_permission_length(bench, size):
     return faults(bench, ours(permissions={"read": ["/".ljust(size, "x")]}))
 
 
-@edge(64, "too many links or folders")
+@limit_test(64, "too many links or folders")
 def test_path_steps(bench, size):
     path = "d/" * (size - 3) + "r"
     skills = load(bench, {SKILL: skill(), f"skills/s/{path}": ""}).skills
     return message(skills.load_resource("s", path))
 
 
-@edge(32, "32 deep")
+@limit_test(32, "32 deep")
 def test_predicate_depth(bench, size):
     predicate = {"op": "exists", "path": "input"}
     for _ in range(size - 1):
@@ -203,24 +203,24 @@ def test_predicate_depth(bench, size):
     return faults(bench, routed(predicate))
 
 
-@edge(256, "256 predicates")
+@limit_test(256, "256 predicates")
 def test_predicate_parts(bench, size):
     parts = [{"op": "exists", "path": "input"}] * (size - 1)
     return faults(bench, routed({"op": "or", "args": parts}))
 
 
-@edge(16, "16")
+@limit_test(16, "16")
 def test_vendor_server_sources(bench, size):
     return faults(bench, {CLAUDE: {"name": "p", "mcpServers": [{"s": PROGRAM}] * size}})
 
 
-@edge(256, "256")
+@limit_test(256, "256")
 def test_vendor_references(bench, size):
     server = PROGRAM | {"args": ["${A:-a}"] * size}
     return faults(bench, {CLAUDE: {"name": "p", "mcpServers": {"s": server}}})
 
 
-@edge(4096, "asks for A")
+@limit_test(4096, "asks for A")
 def test_vendor_default(bench, size):
     options = {"A": {"type": "string", "required": True, "default": "x" * size}}
     server = PROGRAM | {"args": ["${user_config.A}"]}
@@ -230,7 +230,7 @@ def test_vendor_default(bench, size):
     return "".join(f"asks for {name}" for name in plugin.permissions.env)
 
 
-@edge(32 * KIB, "32,768")
+@limit_test(32 * KIB, "32,768")
 def test_vendor_defaults_together(bench, size):
     lengths = {f"A{n}": 4096 for n in range(7)} | {"B": 2048, "C": size - 7 * 4096 - 2048}
     options = {name: {"default": "x" * length} for name, length in lengths.items()}
@@ -239,40 +239,40 @@ def test_vendor_defaults_together(bench, size):
     return faults(bench, {CLAUDE: manifest})
 
 
-@edge(MIB, "1,048,576")
+@limit_test(MIB, "1,048,576")
 def test_vendor_server_files_together(bench, size):
     files = {"a.json": "{}".ljust(MIB // 2), "b.json": "{}".ljust(size - MIB // 2)}
     return faults(bench, {CLAUDE: {"name": "p", "mcpServers": ["./a.json", "./b.json"]}, **files})
 
 
-@edge(8 * MIB, "8,388,608")
+@limit_test(8 * MIB, "8,388,608")
 def test_marketplace_bytes(bench, size):
     root = lay_out(bench, {".claude-plugin/marketplace.json": '{"plugins": []}'.ljust(size)})
     return message(read_marketplace(DiskFileSystem(), root))
 
 
-@edge(10_000, "10,000")
+@limit_test(10_000, "10,000")
 def test_marketplace_entries(bench, size):
     entries = [{"name": f"p{n}", "source": "./"} for n in range(size)]
     root = lay_out(bench, {".claude-plugin/marketplace.json": {"plugins": entries}})
     return message(read_marketplace(DiskFileSystem(), root))
 
 
-@edge(1024, "cut to 1024")
+@limit_test(1024, "cut to 1024")
 def test_vendor_skill_description(bench, size):
     plugin = load(bench, {CLAUDE: {"name": "p"}, SKILL: skill(description="x" * size)})
     (length,) = (len(each.description) for each in plugin.skills.list())
     return None if length == size else f"cut to {length}"
 
 
-@edge(32, "32 requests")
+@limit_test(32, "32 requests")
 def test_vendor_requests(bench, size):
     server = PROGRAM | {"args": [f"${{V{n}}}" for n in range(size)]}
     asked = load(bench, {CLAUDE: {"name": "p", "mcpServers": {"s": server}}}).permissions
     return None if (count := len(asked.env + asked.secrets)) == size else f"{count} requests"
 
 
-@edge(600, "cut")
+@limit_test(600, "cut")
 def test_diagnostic_length(bench, size):
     """Its origin, which is bounded as its message is, can be given any length."""
     root = lay_out(bench, {})

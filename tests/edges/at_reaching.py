@@ -12,9 +12,9 @@ import trio
 from supervisor import open_kernel
 from supervisor.egress import Dialer
 from supervisor.remote import login
-from tests.edges.edge import KIB, MIB, edge, nested, padded, skip
+from tests.edges.edge import KIB, MIB, advance_clock, limit_test, nested, padded
 from tests.remote import conftest
-from tests.remote.conftest import Mock, linked
+from tests.remote.conftest import Mock, connected
 from tests.remote.test_login import METADATA, Authority
 from tests.support.workbench import until
 
@@ -24,7 +24,7 @@ async def call(answer):
     async with trio.open_nursery() as nursery:
         server = await Mock(nursery, "legacy", None).start()
         server.on["tools/call"] = answer
-        async with linked(server, cap=32 * MIB) as near:
+        async with connected(server, cap=32 * MIB) as near:
             await near.open("legacy")
             text = await near.call()
             assert "tools" in await near.ask("tools/list")
@@ -48,12 +48,12 @@ def note(data):
     return {"jsonrpc": "2.0", "method": "notifications/message", "params": params}
 
 
-@edge(32 * MIB, "limits.message_bytes")
+@limit_test(32 * MIB, "limits.message_bytes")
 async def test_body_bytes(bench, size):
     return (await call(lambda e: e.respond(200, padded(size, e.text))))[0].strip("x")
 
 
-@edge(32 * MIB, "limits.message_bytes")
+@limit_test(32 * MIB, "limits.message_bytes")
 async def test_event_bytes(bench, size):
     async def answer(exchange):
         await exchange.open()
@@ -62,18 +62,18 @@ async def test_event_bytes(bench, size):
     return (await call(answer))[0].strip("x")
 
 
-@edge(MIB, "skipped")
+@limit_test(MIB, "skipped")
 async def test_notification_bytes(bench, size):
     # It is measured as it is passed on: without blanks, and with a line end.
     return await aside(padded(size - 1, lambda x: json.dumps(note(x), separators=",:")))
 
 
-@edge(64, "skipped")
+@limit_test(64, "skipped")
 async def test_notification_nesting(bench, size):
     return await aside(json.dumps(note(nested(size - 2))).encode())
 
 
-@edge(100, "1 waited")
+@limit_test(100, "1 waited")
 async def test_connections(bench, size):
     go, texts = trio.Event(), []
 
@@ -124,7 +124,7 @@ async def log_in(bench):
     return done.stderr if done.returncode else None
 
 
-@edge(256 * KIB, "not logged in")
+@limit_test(256 * KIB, "not logged in")
 async def test_oauth_response_bytes(bench, size):
     async with guarded(bench) as authority:
         body = json.dumps(authority.metadata).rjust(size).encode()
@@ -132,7 +132,7 @@ async def test_oauth_response_bytes(bench, size):
         return await log_in(bench)
 
 
-@edge(28, "not logged in", past=32)
+@limit_test(28, "not logged in", past=32)
 async def test_oauth_response_seconds(bench, size):
     async def slowly(exchange):
         await trio.sleep(size)
@@ -143,11 +143,11 @@ async def test_oauth_response_seconds(bench, size):
         return await log_in(bench)
 
 
-@edge(13, "15 s", past=16)
+@limit_test(13, "15 s", past=16)
 async def test_renewal_seconds(bench, size):
     async def slowly(exchange):
         authority.mock.on["/token"] = authority.token
-        await skip(size)
+        await advance_clock(size)
         await authority.token(exchange)
 
     async with guarded(bench) as authority:
@@ -160,7 +160,7 @@ async def test_renewal_seconds(bench, size):
             return exits + (result.text if result.is_error else "")
 
 
-@edge(1, "timed out", past=3)
+@limit_test(1, "timed out", past=3)
 async def test_seconds_to_log_in_lowered_to_2(bench, size):
     async def slowly(exchange):
         await trio.sleep(size)
@@ -177,47 +177,47 @@ async def test_seconds_to_log_in_lowered_to_2(bench, size):
         return await log_in(bench)
 
 
-@edge(13, "waiting no longer", past=16)
+@limit_test(13, "waiting no longer", past=16)
 async def test_tls_handshake_seconds(bench, size):
     async with trio.open_nursery() as nursery:
         [listener] = await trio.open_tcp_listeners(0, host="127.0.0.1")
         (server := Mock(nursery, "modern", True)).port = listener.socket.getsockname()[1]
-        async with linked(server) as near, trio.open_nursery() as asking:
+        async with connected(server) as near, trio.open_nursery() as asking:
             asking.start_soon(near.ask, "tools/list")
             await (silent := await listener.accept()).receive_some()
-            await skip(size)
+            await advance_clock(size)
             with trio.move_on_after(0.5) as still_open:
                 await silent.receive_some()
             asking.cancel_scope.cancel()
     return None if still_open.cancelled_caught else "waiting no longer"
 
 
-@edge(13, "within 15 s", past=16)
+@limit_test(13, "within 15 s", past=16)
 async def test_connecting_seconds(bench, size):
     delays = [size]
 
     async def slowly(address, port):
-        await skip(delays.pop() if delays else 0)
+        await advance_clock(delays.pop() if delays else 0)
         return await trio.open_tcp_stream(address, port)
 
     conftest.Dialer = partial(Dialer, open_tcp=slowly)
     async with trio.open_nursery() as nursery:
         server = await Mock(nursery, "modern", None).start()
-        async with linked(server) as near:
+        async with connected(server) as near:
             near.meta = conftest.MODERN_META
             answer = await near.ask("tools/list")
         await server.stop()
     return answer if isinstance(answer, str) else None
 
 
-@edge(32, "left out")
+@limit_test(32, "left out")
 async def test_arguments_in_headers(bench, size):
     marked = {f"a{n}": {"type": "string", "x-mcp-header": f"A{n}"} for n in range(size)}
     tools = [{"name": "t", "inputSchema": {"type": "object", "properties": marked}}]
     async with trio.open_nursery() as nursery:
         server = await Mock(nursery, "modern", None).start()
         server.on["tools/list"] = lambda e: e.respond(200, e.reply({"tools": tools}))
-        async with linked(server) as near:
+        async with connected(server) as near:
             await near.open("modern")
             if not (await near.ask("tools/list"))["tools"]:
                 await until(lambda: near.notes)

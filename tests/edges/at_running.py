@@ -9,11 +9,11 @@ import trio
 
 from supervisor import open_kernel
 from supervisor.agent import Agent, FlowError, Flows, ModelError, RunLimits, ScriptedModel
-from supervisor.points.messages import Interception
+from supervisor.extproto.messages import Interception
 from tests.agent import rig
 from tests.agent.flows import sketch
 from tests.agent.test_services import POWERS
-from tests.edges.edge import KIB, MIB, edge, nested, skip
+from tests.edges.edge import KIB, MIB, advance_clock, limit_test, nested
 
 CALL = "p__run", {}
 
@@ -43,53 +43,53 @@ async def walk(bench, nodes, message=None, model=None, **options):
             return str(fault)
 
 
-@edge(4 * MIB, "4194304")
+@limit_test(4 * MIB, "4194304")
 def test_prompt_bytes(bench, size):
     # The prompt is read first, so one that is taken gets as far as the unknown provider.
     done = bench.run("run", "-", "--model", "none:none", input="x" * size)
     return None if "none" in done.stderr else done.stderr
 
 
-@edge(24, "max_turns")
+@limit_test(24, "max_turns")
 async def test_turns(bench, size):
     result = await play(bench, [CALL] * (size - 1) + ["Done."])
     return result.stop_reason.removeprefix("completed")
 
 
-@edge(40, "tool calls")
+@limit_test(40, "tool calls")
 async def test_tool_calls(bench, size):
     result = await play(bench, [[CALL] * size, "Done."])
     return "".join(each.text for each in result.messages if each.is_error)
 
 
-@edge(24 * KIB, "bytes omitted")
+@limit_test(24 * KIB, "bytes omitted")
 async def test_result_bytes(bench, size):
     text = (await shown(bench, f"text = 'x' * {size}")).text
     assert len(text) <= 24 * KIB
     return text.strip("x")
 
 
-@edge(8, "Not shown")
+@limit_test(8, "Not shown")
 async def test_images(bench, size):
     return await pictures(bench, [4] * size)
 
 
-@edge(5 * MIB, "Not shown")
+@limit_test(5 * MIB, "Not shown")
 async def test_image_bytes(bench, size):
     return await pictures(bench, [MIB, size - MIB])
 
 
-@edge(16 * KIB, "16,384")
+@limit_test(16 * KIB, "16,384")
 async def test_flow_message(bench, size):
     return await walk(bench, [sketch.say("a", ".")], "é" * size)
 
 
-@edge(256 * KIB, "would say over")
+@limit_test(256 * KIB, "would say over")
 async def test_flow_speech(bench, size):
     return await walk(bench, [sketch.say("a", "x" * size)])
 
 
-@edge(500, "500 steps")
+@limit_test(500, "500 steps")
 async def test_flow_steps(bench, size):
     hops = [
         {"kind": "decide", "id": f"n{n}", "otherwise": sketch.go(f"n{n + 1}")} for n in range(size)
@@ -97,7 +97,7 @@ async def test_flow_steps(bench, size):
     return await walk(bench, [*hops, sketch.say(f"n{size}", ".")])
 
 
-@edge(MIB, "1,048,576")
+@limit_test(MIB, "1,048,576")
 async def test_flow_result_bytes(bench, size):
     around = len(json.dumps({"content": [{"type": "text", "text": ""}]}))
     code = f"text = 'x' * {size - around}"
@@ -105,17 +105,17 @@ async def test_flow_result_bytes(bench, size):
 
 
 # The state begins as a copy of the input, and is measured together with the results.
-@edge(2 * MIB - 100, "2,097,152", past=2 * MIB + 1)
+@limit_test(2 * MIB - 100, "2,097,152", past=2 * MIB + 1)
 async def test_flow_input(bench, size):
     return await walk(bench, [sketch.say("a", ".")], input={"": "x" * (size - 16)})
 
 
-@edge(199, "200 levels", past=201)
+@limit_test(199, "200 levels", past=201)
 async def test_flow_input_nesting(bench, size):
     return await walk(bench, [sketch.say("a", ".")], input={"a": nested(size - 1)})
 
 
-@edge(8, "nested 8 deep")
+@limit_test(8, "nested 8 deep")
 async def test_runs_nested(bench, size):
     runs, failures = [], []
 
@@ -137,7 +137,7 @@ async def test_runs_nested(bench, size):
     return "".join(failures)
 
 
-@edge(16, "16 at once")
+@limit_test(16, "16 at once")
 async def test_parallel_calls(bench, size):
     running, counts = set(), []
 
@@ -150,11 +150,11 @@ async def test_parallel_calls(bench, size):
 
     async with rig.hosting(rig.plugin(tools=[rig.tool("t", wait, parallel=True)])) as kernel:
         result, _ = await rig.play(kernel, [[("t", {"n": n}) for n in range(size)], "Done."])
-    assert rig.results(result) == [str(n) for n in range(size)]
+    assert rig.tool_results(result) == [str(n) for n in range(size)]
     return None if max(counts) == size else f"{max(counts)} at once"
 
 
-@edge(3, "too long")
+@limit_test(3, "too long")
 async def test_compactions_of_a_refused_request(bench, size):
     refusals = [ModelError("too long", is_too_long=True)] * size
     steps = [*[("t", {})] * 20, *refusals, "Done."]
@@ -163,9 +163,9 @@ async def test_compactions_of_a_refused_request(bench, size):
     return result.failure
 
 
-@edge(58, "TooSlow", past=61)
+@limit_test(58, "TooSlow", past=61)
 async def test_seconds_of_a_point_in_the_host(bench, size):
-    host = rig.plugin(step_interceptor=lambda message: skip(size))
+    host = rig.plugin(step_interceptor=lambda message: advance_clock(size))
     async with rig.hosting(host) as kernel:
         notices = []
         kernel.events.emit = lambda kind, *details, **_: notices.extend(
@@ -176,7 +176,7 @@ async def test_seconds_of_a_point_in_the_host(bench, size):
     return "".join(notices)
 
 
-@edge(30 * 24 * 60 - 1, "deleted", past=30 * 24 * 60 + 1)
+@limit_test(30 * 24 * 60 - 1, "deleted", past=30 * 24 * 60 + 1)
 async def test_minutes_that_a_flow_run_is_kept(bench, size):
     await walk(bench, [sketch.say("a", ".")])
     (stored,) = (
@@ -189,7 +189,7 @@ async def test_minutes_that_a_flow_run_is_kept(bench, size):
     return None if stored.exists() else "deleted"
 
 
-@edge(19_900, "summarised", past=20_001)
+@limit_test(19_900, "summarised", past=20_001)
 async def test_tokens_kept_by_compaction(bench, size):
     texts = ["x" * 160_000, "y" * 4 * size]
     steps = [("t", {}), ("t", {}), "Done."]
@@ -203,21 +203,25 @@ async def test_tokens_kept_by_compaction(bench, size):
     return None if view[-1].text == "y" * 4 * size else "summarised"
 
 
-@edge(64 * KIB - 100, "65536", past=64 * KIB + 1)
+@limit_test(64 * KIB - 100, "65536", past=64 * KIB + 1)
 async def test_bytes_of_a_revised_goal(bench, size):
-    bench.configure(x=rig.marionette(bench, powers=POWERS))
+    bench.configure(x=rig.scripted_extension(bench, powers=POWERS))
     async with rig.hosting() as kernel:
         code = f"text = str(host('goal/revise', goal='x' * {size}))[:200]"
         result, _ = await rig.play(kernel, [("x__do", {"code": code}), "Done."])
-    return None if rig.records(rig.log_of(bench, result.id), "revised") else rig.results(result)[0]
+    return (
+        None
+        if rig.records(rig.log_path(bench, result.id), "revised")
+        else rig.tool_results(result)[0]
+    )
 
 
-@edge(MIB, "bytes omitted")
+@limit_test(MIB, "bytes omitted")
 async def test_replacement_bytes(bench, size):
     host = rig.plugin(tools=[rig.tool("t")], tool_interceptor=lambda _: Interception("x" * size))
     async with rig.hosting(host) as kernel:
         result, _ = await rig.play(kernel, [("t", {}), "Done."], window=10**6)
-    return rig.results(result)[0].strip("x")
+    return rig.tool_results(result)[0].strip("x")
 
 
 async def asked(bench, texts, instructions="Reply."):
@@ -235,33 +239,33 @@ async def forgotten(bench, texts):
     return None if seen == texts else "the first is left out"
 
 
-@edge(40, "left out")
+@limit_test(40, "left out")
 async def test_flow_messages_shown(bench, size):
     return await forgotten(bench, [str(n) for n in range(size)])
 
 
-@edge(64 * KIB, "left out")
+@limit_test(64 * KIB, "left out")
 async def test_flow_characters_shown(bench, size):
     return await forgotten(bench, ["a", "é" * (size - 1)])
 
 
-@edge(64 * KIB, "65,536")
+@limit_test(64 * KIB, "65,536")
 async def test_flow_instructions(bench, size):
     request = await asked(bench, [], "é" * size)
     return request if isinstance(request, str) else None
 
 
-@edge(MIB - 200, "1048576", past=MIB + 1)
+@limit_test(MIB - 200, "1048576", past=MIB + 1)
 async def test_bytes_of_a_request_to_the_model(bench, size):
-    bench.configure(x=rig.marionette(bench, powers=POWERS))
+    bench.configure(x=rig.scripted_extension(bench, powers=POWERS))
     async with rig.hosting() as kernel:
         code = f"text = host('model/call', messages=[dict(role='user', text='x' * {size})])"
         steps = [("x__do", {"code": code}), "Aside.", "Done."]
         result, _ = await rig.play(kernel, steps, window=10**6)
-    return None if "Aside." in (said := rig.results(result)[0]) else said
+    return None if "Aside." in (said := rig.tool_results(result)[0]) else said
 
 
-@edge(16, "16 traced")
+@limit_test(16, "16 traced")
 async def test_refused_nested_calls_that_are_traced(bench, size):
     runs = []
 
@@ -276,29 +280,29 @@ async def test_refused_nested_calls_that_are_traced(bench, size):
     host = rig.plugin(tools=[rig.tool("t", insist), rig.tool("denied")], begin=runs.append)
     async with rig.hosting(host) as kernel:
         result, _ = await rig.play(kernel, [("t", {}), "Done."], policy=policy)
-    assert rig.results(result) == ["ok"]
+    assert rig.tool_results(result) == ["ok"]
     traced = sum(not each.allowed for each in result.traces)
     return None if traced == size else f"{traced} traced"
 
 
 async def recalled(entries):
-    memory = SimpleNamespace(recall=rig.now({"entries": entries}))
+    memory = SimpleNamespace(recall=rig.as_async({"entries": entries}))
     async with rig.hosting(rig.plugin(seams={"memory": memory})) as kernel:
         _, (request,) = await rig.play(kernel, ["Done."])
     return None if all(each["text"] in request.system for each in entries) else "not all"
 
 
-@edge(8, "not all")
+@limit_test(8, "not all")
 async def test_memories_in_the_prompt(bench, size):
     return await recalled([{"id": "m", "text": f"word{n}"} for n in range(size)])
 
 
-@edge(600, "not all")
+@limit_test(600, "not all")
 async def test_bytes_of_a_memory_in_the_prompt(bench, size):
     return await recalled([{"id": "m", "text": "x" * size}])
 
 
-@edge(6000, "not all")
+@limit_test(6000, "not all")
 async def test_bytes_of_all_memories_in_the_prompt(bench, size):
     # Eight texts of 600 bytes get there only with long ids.
     id = "€" * 64
@@ -307,7 +311,7 @@ async def test_bytes_of_all_memories_in_the_prompt(bench, size):
     return await recalled([{"id": id, "text": text} for text in texts])
 
 
-@edge(10, "escalated")
+@limit_test(10, "escalated")
 async def test_turns_of_a_collect(bench, size):
     node = sketch.gather("c", "colour", resolvers=[sketch.COLOURS])
     async with open_kernel(sketch.install(bench.plugin(), sketch.flow(node))) as kernel:

@@ -3,7 +3,7 @@
 import json
 import time
 
-from tests.edges.edge import KIB, MIB, alter, edge, nested, padded
+from tests.edges.edge import KIB, MIB, limit_test, nested, padded, patch_plugsup
 from tests.support.client import MODERN, text_of
 
 ANSWER = "result = None\nline = json.dumps(dict(jsonrpc='2.0', id=id, result=%s))\n"
@@ -40,32 +40,32 @@ def call(**arguments):
     return request("tools/call", name="p__run", arguments=arguments)
 
 
-@edge(32 * MIB, "limits.message_bytes")
+@limit_test(32 * MIB, "limits.message_bytes")
 def test_request_bytes(bench, size):
     (client := serve(bench)).write(padded(size, lambda x: call(x=x)) + b"\n")
     return refusal(client, client.reply(1))
 
 
-@edge(32 * MIB, "limits.message_bytes")
+@limit_test(32 * MIB, "limits.message_bytes")
 def test_result_bytes(bench, size):
     code = ANSWER % "{'content': [{'type': 'text', 'text': '@'}]}"
     code += f"write(line.replace('@', 'x' * ({size} + 1 - len(line))).encode() + b'\\n')"
     return refusal(client := serve(bench), client.call(code))
 
 
-@edge(200, "limits.nesting")
+@limit_test(200, "limits.nesting")
 def test_request_nesting(bench, size):
     (client := serve(bench)).write(json.dumps(call(x=nested(size - 3))).encode() + b"\n")
     return refusal(client, client.reply(1))
 
 
-@edge(200, "limits.nesting")
+@limit_test(200, "limits.nesting")
 def test_result_nesting(bench, size):
     code = f"result = {{'content': [], 'x': json.loads('{nested(size - 2)}')}}"
     return refusal(client := serve(bench), client.call(code))
 
 
-@edge(500, "500")
+@limit_test(500, "500")
 def test_the_most_nesting_that_can_be_set(bench, size):
     schema = {"type": "object", "default": nested(size - 5)}
     bench.plugin(tools=[{"name": "run", "inputSchema": schema}])
@@ -74,14 +74,14 @@ def test_the_most_nesting_that_can_be_set(bench, size):
     return done.stderr if done.returncode else None
 
 
-@edge(256 * KIB, "262144")
+@limit_test(256 * KIB, "262144")
 def test_batch_bytes(bench, size):
     client = serve(bench, version="2025-03-26")
     client.write(padded(size, lambda x: [request(x=x)]) + b"\n")
     return refusal(client, json.loads(client.read_line()))
 
 
-@edge(1024, "limits.calls_in_flight")
+@limit_test(1024, "limits.calls_in_flight")
 def test_calls_in_flight(bench, size):
     client = serve(bench, serial=True)
     client.names()
@@ -90,40 +90,40 @@ def test_calls_in_flight(bench, size):
     return client.call().get("error", {}).get("message")
 
 
-@edge(2000, "limits.tools")
+@limit_test(2000, "limits.tools")
 def test_tools(bench, size):
     return listed(serve(bench, {"token_budget": 10**9}, tools=[f"t{n}" for n in range(size)]), size)
 
 
-@edge(8 * MIB, "limits.tool_list_bytes")
+@limit_test(8 * MIB, "limits.tool_list_bytes")
 def test_tool_list_bytes(bench, size):
     code = "result = {'tools': tools, 'x': ''}\n"
     code += f"result['x'] = 'x' * ({size} - len(json.dumps(result)))"
     return listed(serve(bench, on={"tools/list": code}), 1)
 
 
-@edge(MIB, "1048576")
+@limit_test(MIB, "1048576")
 def test_tool_definition_bytes(bench, size):
     code = "tool = dict(tools[0], description='')\nresult = {'tools': [tool]}\n"
     code += f"tool['description'] = 'x' * ({size} - len(json.dumps(tool)))"
     return listed(serve(bench, {"token_budget": 10**9}, on={"tools/list": code}), 1)
 
 
-@edge(MIB, "1048576")
+@limit_test(MIB, "1048576")
 def test_handshake_bytes(bench, size):
     code = "result = dict(protocolVersion='2025-11-25', capabilities=capabilities, x='')\n"
     code += f"result['x'] = 'x' * ({size} - len(json.dumps(result)))"
     return listed(serve(bench, on={"initialize": code}), 1)
 
 
-@edge(1000, "pages never end")
+@limit_test(1000, "pages never end")
 def test_pages(bench, size):
     code = "n = int(params.get('cursor', 1))\nresult = {'tools': [dict(tools[0], name=f't{n}')]}\n"
     code += f"if n < {size}: result['nextCursor'] = str(n + 1)"
     return listed(serve(bench, {"token_budget": 10**9}, on={"tools/list": code}), size)
 
 
-@edge(500_000, "500000 values")
+@limit_test(500_000, "500000 values")
 def test_page_values(bench, size):
     # The page's own braces are not counted.
     return listed(
@@ -131,13 +131,13 @@ def test_page_values(bench, size):
     )
 
 
-@edge(50_000, "too many parts")
+@limit_test(50_000, "too many parts")
 def test_values_converted_for_an_older_client(bench, size):
     code = f"result = dict(content=[], structuredContent=[0] * {size - 4})"
     return refusal(client := serve(bench, era="modern"), client.call(code))
 
 
-@edge(64 * KIB, "dropped")
+@limit_test(64 * KIB, "dropped")
 def test_notification_bytes(bench, size):
     code = "note = dict(progressToken=params['_meta']['progressToken'], progress=1, message='')\n"
     code += f"progress(1, message='x' * ({size} - len(json.dumps(note))))"
@@ -146,7 +146,7 @@ def test_notification_bytes(bench, size):
 
 
 # They are counted by the seconds of the clock, and a burst may lie across two.
-@edge(1000, "passed", past=2001)
+@limit_test(1000, "passed", past=2001)
 def test_notifications_a_second(bench, size):
     client = serve(bench)
     client.call(f"for n in range({size}): progress(n)", _meta={"progressToken": 1})
@@ -154,7 +154,7 @@ def test_notifications_a_second(bench, size):
     return None if count == size else f"{count} passed"
 
 
-@edge(100, "over 100 lines a second")
+@limit_test(100, "over 100 lines a second")
 def test_stderr_lines_a_second(bench, size):
     (client := serve(bench)).call(f"os.write(2, b'line\\n' * {size})")
     client.close()
@@ -162,14 +162,14 @@ def test_stderr_lines_a_second(bench, size):
     return None if log.count("line\n") == size else log[-200:]
 
 
-@edge(1000, "cut to 1000")
+@limit_test(1000, "cut to 1000")
 def test_stderr_line_bytes(bench, size):
     (client := serve(bench)).call(f"os.write(2, b'~' * {size} + b'\\n')")
     client.close()
     return None if (count := client.log.read_text().count("~")) == size else f"cut to {count}"
 
 
-@edge(32, "32")
+@limit_test(32, "32")
 def test_rounds_of_questions(bench, size):
     client = serve(bench, capabilities={"elicitation": {}}, era="modern")
     code = f"if (n := int(params.get('requestState', 0))) < {size}: result = dict("
@@ -181,13 +181,13 @@ def test_rounds_of_questions(bench, size):
     return refusal(client, message)
 
 
-@edge(128, "128")
+@limit_test(128, "128")
 def test_secret_name(bench, size):
     done = bench.manage("secret", "set", "x" * size, input="value")
     return done.stderr if done.returncode else None
 
 
-@edge(64 * KIB, "65536")
+@limit_test(64 * KIB, "65536")
 def test_secret_bytes(bench, size):
     if (done := bench.manage("secret", "set", "S", input="x" * size + "\r\n")).returncode:
         return done.stderr
@@ -196,7 +196,7 @@ def test_secret_bytes(bench, size):
     return None
 
 
-@edge(100, "100")
+@limit_test(100, "100")
 def test_placeholders(bench, size):
     bench.manage("secret", "set", "S", input="a-secret-value")
     return refusal(
@@ -204,21 +204,21 @@ def test_placeholders(bench, size):
     )
 
 
-@edge(50_000, "withheld")
+@limit_test(50_000, "withheld")
 def test_finds_of_a_secret(bench, size):
     bench.manage("secret", "set", "S", input="a-secret-value")
     client = serve(bench, {"secrets": ["S"]}, MODERN)
     return refusal(client, client.call(f"text = (os.environ['S'] + ' ') * {size}"))
 
 
-@edge(64, "64")
+@limit_test(64, "64")
 def test_parked_calls(bench, size):
     client = serve(bench, version=MODERN, capabilities={"elicitation": {}})
     replies = [client.call(f"send(id=f'q{{id}}', **{ASK})\n{AWAIT}") for _ in range(size)]
     return None if "requestState" in replies[-1].get("result", {}) else str(replies[-1])
 
 
-@edge(59, "60 s", past=61)
+@limit_test(59, "60 s", past=61)
 def test_call_seconds(bench, size):
     client = serve(bench)
     id = client.begin(f"time.sleep({size})")
@@ -226,9 +226,9 @@ def test_call_seconds(bench, size):
     return refusal(client, client.reply(id))
 
 
-@edge(1, "did not answer", past=3)
+@limit_test(1, "did not answer", past=3)
 def test_seconds_of_a_question_lowered_to_2(bench, size):
-    alter(bench, "kernel.liaison", "PATIENCE = 2")
+    patch_plugsup(bench, "kernel.liaison", "PATIENCE = 2")
     client = serve(bench, capabilities={"elicitation": {}})
     id = client.begin(f"send(id=f'q{{id}}', **{ASK})\n{AWAIT}")
     question = client.notification("elicitation/create")
@@ -238,9 +238,9 @@ def test_seconds_of_a_question_lowered_to_2(bench, size):
     return None if "decline" in (text := text_of(client.reply(id))) else text
 
 
-@edge(1, "requestState", past=3)
+@limit_test(1, "requestState", past=3)
 def test_seconds_of_a_parked_call_lowered_to_2(bench, size):
-    alter(bench, "gateway.parking", "PATIENCE = 2")
+    patch_plugsup(bench, "gateway.parking", "PATIENCE = 2")
     client = serve(bench, version=MODERN, capabilities={"elicitation": {}})
     parked = client.call(code := f"send(id=f'q{{id}}', **{ASK})\n{AWAIT}")["result"]
     time.sleep(size)
@@ -249,7 +249,7 @@ def test_seconds_of_a_parked_call_lowered_to_2(bench, size):
     return refusal(client, reply)
 
 
-@edge(4, "lost", past=6)
+@limit_test(4, "lost", past=6)
 def test_seconds_to_finish_when_the_input_ends(bench, size):
     (client := serve(bench)).call()
     client.begin(f"time.sleep({size})\ntext = 'finished'")
@@ -258,7 +258,7 @@ def test_seconds_to_finish_when_the_input_ends(bench, size):
     return None if b"finished" in client.process.stdout.read() else "lost"
 
 
-@edge(1024, "1024 subscriptions")
+@limit_test(1024, "1024 subscriptions")
 def test_subscriptions(bench, size):
     on = {
         "resources/list": "result = {'resources': [{'uri': 'a://a', 'name': 'a'}]}",
@@ -279,12 +279,12 @@ def approval(bench, arguments):
     return question if " more " in question else None
 
 
-@edge(30, "1 more arguments")
+@limit_test(30, "1 more arguments")
 def test_arguments_of_an_approval(bench, size):
     return approval(bench, dict.fromkeys(map(str, range(size)), 0))
 
 
-@edge(500, "1 more characters")
+@limit_test(500, "1 more characters")
 def test_characters_of_an_argument_of_an_approval(bench, size):
     return approval(bench, {"a": "x" * (size - 2)})
 
@@ -294,13 +294,13 @@ def with_secret(bench, value, **order):
     return serve(bench, {"secrets": ["KEY"]}, **order)
 
 
-@edge(7, "[secret KEY]")
+@limit_test(7, "[secret KEY]")
 def test_line_of_a_secret_that_is_too_short_to_mask(bench, size):
     client = with_secret(bench, f"the first line\n{'z' * size}")
     return client.text(f"text = 'z' * {size}").strip("z")
 
 
-@edge(11, "[secret KEY]")
+@limit_test(11, "[secret KEY]")
 def test_secret_that_may_be_a_word_of_a_schema(bench, size):
     tool = {"name": "run", "inputSchema": {"type": "object", "required": ["z" * size]}}
     (listed,) = with_secret(bench, "z" * size, tools=[tool]).ask("tools/list")["result"]["tools"]
@@ -308,7 +308,7 @@ def test_secret_that_may_be_a_word_of_a_schema(bench, size):
 
 
 # The result's own members count too.
-@edge(49_990, "withheld", past=50_001)
+@limit_test(49_990, "withheld", past=50_001)
 def test_values_of_a_result_with_a_secret(bench, size):
     client = with_secret(bench, "an invented value")
     code = f"result = {{'content': [], 'x': [os.environ['KEY']] + [0] * {size}}}"
@@ -317,7 +317,7 @@ def test_values_of_a_result_with_a_secret(bench, size):
     return refusal(client, reply)
 
 
-@edge(20, "20 of 21")
+@limit_test(20, "20 of 21")
 def test_withheld_tools_in_a_record(bench, size):
     for tools in ([], [f"t{n}" for n in range(size)]):
         client = serve(bench, {"pin": True}, tools=["run", *tools])
@@ -327,7 +327,7 @@ def test_withheld_tools_in_a_record(bench, size):
     return None if len(record["tools"]) == size else f"{len(record['tools'])} of {record['count']}"
 
 
-@edge(100, "100 parameters")
+@limit_test(100, "100 parameters")
 def test_parameters_of_a_question(bench, size):
     question = ASK | {"params": ASK["params"] | dict.fromkeys(map(str, range(size - 2)), 0)}
     client = serve(bench, capabilities={"elicitation": {}})

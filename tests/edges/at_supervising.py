@@ -1,19 +1,19 @@
 """supervision.md, and the lists in mcp.md."""
 
-from supervisor.kernel.restart import Cause
-from tests.edges.edge import edge
+from supervisor.kernel.model.restart import RestartCause
+from tests.edges.edge import limit_test
 from tests.kernel.test_restart import Story
 
 
-@edge(8, "cut to 86400")
+@limit_test(8, "cut to 86400")
 def test_doublings_of_an_ejection(bench, size):
-    (story := Story()).then(Cause.REFUSED)
+    (story := Story()).then(RestartCause.REFUSED)
     for _ in range(size):
         assert story.crash(after=59) == "ejected"
     return None if story.wait == 300 * 2**size else f"cut to {story.wait}"
 
 
-@edge(2, "not listed", past=7)
+@limit_test(2, "not listed", past=7)
 def test_seconds_that_a_list_waits_for_a_first_start(bench, size):
     client = bench.serve(bench.plugin(before=f"time.sleep({size})"))
     names = client.names()

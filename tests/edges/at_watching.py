@@ -10,7 +10,7 @@ import trio
 
 from supervisor import open_kernel
 from supervisor.telemetry import tracing
-from tests.edges.edge import edge
+from tests.edges.edge import limit_test
 from tests.support.workbench import run
 from tests.telemetry.test_tracing import notices
 
@@ -35,7 +35,7 @@ def collect(status, delay=0):
     return answered
 
 
-@edge(299, "spans are being lost", past=301)
+@limit_test(299, "spans are being lost", past=301)
 async def test_seconds_between_notices_of_lost_spans(bench, size):
     from supervisor.telemetry import spans
 
@@ -57,7 +57,7 @@ async def test_seconds_between_notices_of_lost_spans(bench, size):
             return "".join(await lose_some())
 
 
-@edge(1, "left behind", past=3)
+@limit_test(1, "left behind", past=3)
 async def test_seconds_that_an_exit_waits_for_the_collector(bench, size):
     answered = collect(200, size)
     async with open_kernel() as kernel:
@@ -75,11 +75,11 @@ async def missed(kind, count):
     return f"{lost} missed" if lost else None
 
 
-@edge(1024, "1 missed")
+@limit_test(1024, "1 missed")
 async def test_events_that_a_watcher_is_behind(bench, size):
     return await missed("notice", size)
 
 
-@edge(512, "1 missed")
+@limit_test(512, "1 missed")
 async def test_lines_of_output_that_a_watcher_is_behind(bench, size):
     return await missed("output", size)

@@ -17,7 +17,7 @@ KIB, MIB = 1024, 1024 * 1024
 MEMORY_BYTES, CPU_SECONDS, SECONDS = 1024 * MIB, 60, 100
 
 
-def edge(limit, refusal, past=None):
+def limit_test(limit, refusal, past=None):
     """Make a test of `attempt(bench, size)`, which returns what it was refused with, or None.
 
     `limit` is written as the manual states it, not imported, so that the two can't drift apart.
@@ -55,7 +55,7 @@ def nested(depth):
     return json.loads("[" * depth + "]" * depth)
 
 
-def alter(bench, module, assignment):
+def patch_plugsup(bench, module, assignment):
     """Make that assignment in that module of each plugsup that the try starts from now on."""
     code = f"import supervisor.{module} as it, supervisor.__main__ as cli\n"
     code += f"it.{assignment}\ncli.main()"
@@ -63,7 +63,7 @@ def alter(bench, module, assignment):
     bench.command = lambda *words: bench.as_account(sys.executable, "-P", "-c", code, *words)
 
 
-async def skip(seconds):
+async def advance_clock(seconds):
     """Move the try's own clock on, and let whatever was due happen."""
     await wait_all_tasks_blocked(0.02)
     trio.lowlevel.current_clock().jump(seconds)

@@ -2,13 +2,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.egress.mocks import Net
-from tests.support.authority import certify
+from tests.egress.mocks import MockNetwork
+from tests.support.certificates import make_tls_context
 
 
 @pytest.fixture
 async def net(nursery, caplog):
-    made = Net(nursery)
+    made = MockNetwork(nursery)
     yield made
     nursery.cancel_scope.cancel()
     for each in made.sockets:
@@ -21,4 +21,4 @@ async def net(nursery, caplog):
 def ca(tmp_path_factory):
     """A private CA's `file`, and a `server` context for api.test and proxy.test."""
     file = tmp_path_factory.mktemp("ca") / "ca.pem"
-    return SimpleNamespace(file=str(file), server=certify(file, "api.test", "proxy.test"))
+    return SimpleNamespace(file=str(file), server=make_tls_context(file, "api.test", "proxy.test"))

@@ -39,7 +39,7 @@ async def echo(stream):
     await stream.send_all(b" bye")
 
 
-class Origin:
+class OriginServer:
     """Keeps each request, and answers with its body. It would serve a second on a connection."""
 
     def __init__(self):
@@ -62,7 +62,7 @@ class Origin:
                     state.receive_data(rest)
 
 
-class Scripted:
+class CannedServer:
     """Keeps a head, sends a fixed reply, and then goes on as `after`, if given."""
 
     def __init__(self, reply, after=None):
@@ -82,7 +82,7 @@ def behind_tls(context, handler):
     return secured
 
 
-class Net:
+class MockNetwork:
     def __init__(self, nursery):
         self.nursery, self.sockets = nursery, []
         self.names = {"api.test": [PUBLIC], "other.test": [PUBLIC]}

@@ -15,7 +15,15 @@ import trio
 import trio.testing
 
 from supervisor.egress import Allowlist, Dialer, serve_egress, serving
-from tests.egress.mocks import PUBLIC, Origin, Scripted, behind_tls, echo, read_all, read_until
+from tests.egress.mocks import (
+    PUBLIC,
+    CannedServer,
+    OriginServer,
+    behind_tls,
+    echo,
+    read_all,
+    read_until,
+)
 
 GET = b"GET http://api.test/ HTTP/1.1\r\nHost: api.test\r\n"
 POST = b"POST http://api.test/ HTTP/1.1\r\nHost: api.test\r\n"
@@ -41,7 +49,7 @@ async def fetch(proxy, url, data=None, context=None):
 
 
 async def test_urllib_reaches_a_granted_host_and_is_told_how_to_get_another(net):
-    origin = net.serve(Origin(), 80)
+    origin = net.serve(OriginServer(), 80)
     body = bytes(range(256)) * 4096
     proxy = net.proxy("api.test")
     assert await fetch(proxy, "http://api.test/a?b=c", body) == (200, b"got " + body)
@@ -52,7 +60,7 @@ async def test_urllib_reaches_a_granted_host_and_is_told_how_to_get_another(net)
 
 
 async def test_tls_passes_through_and_a_refused_tunnel_says_why(net, ca):
-    net.serve(behind_tls(ca.server, Origin()), 443)
+    net.serve(behind_tls(ca.server, OriginServer()), 443)
     context = ssl.create_default_context(cafile=ca.file)
     assert await fetch(net.proxy("*"), "https://api.test/", b"x", context) == (200, b"got x")
     with pytest.raises(OSError, match=r"403 plugsup: api\.test:443 is refused: it is not granted"):
@@ -60,7 +68,7 @@ async def test_tls_passes_through_and_a_refused_tunnel_says_why(net, ca):
 
 
 async def test_an_https_url_is_fetched_with_the_certificate_checked(net, ca):
-    net.serve(behind_tls(ca.server, Origin()), 443)
+    net.serve(behind_tls(ca.server, OriginServer()), 443)
     request = b"GET https://%s/ HTTP/1.1\r\nHost: x\r\n\r\n"
     trusting = net.proxy("*", environ={"SSL_CERT_FILE": ca.file})
     assert (await net.ask(trusting, request % b"api.test")).endswith(b"got ")
@@ -79,7 +87,7 @@ async def test_a_child_never_learns_a_private_address(net):
 
 
 async def test_the_host_header_is_the_checked_host_and_proxy_headers_stop_here(net):
-    origin = net.serve(Origin(), 8080)
+    origin = net.serve(OriginServer(), 8080)
     await net.ask(
         net.proxy("api.test:8080"),
         b"POST http://API.test.:8080?q HTTP/1.1\r\nHost: other.test\r\nProxy-Authorization: x\r\n"
@@ -91,7 +99,7 @@ async def test_the_host_header_is_the_checked_host_and_proxy_headers_stop_here(n
 
 @pytest.mark.parametrize("header", [b"", b"Connection: Upgrade\r\nUpgrade: websocket\r\n"])
 async def test_a_second_request_on_a_connection_goes_nowhere(net, header):
-    origin = net.serve(Origin(), 80)
+    origin = net.serve(OriginServer(), 80)
     both = GET + header + b"\r\nGET http://other.test/ HTTP/1.1\r\nHost: other.test\r\n\r\n"
     reply = await net.ask(net.proxy("api.test"), both)
     assert (reply.count(b"200 OK"), len(origin.requests)) == (1, 1)
@@ -102,7 +110,7 @@ async def test_a_second_request_on_a_connection_goes_nowhere(net, header):
 
 
 async def test_http_client_streams_a_body(net):
-    net.serve(Origin(), 80)
+    net.serve(OriginServer(), 80)
     client = http.client.HTTPConnection("127.0.0.1", net.proxy("api.test"), timeout=20)
     pieces = [b"a", b" " * 50_000, b"\n" * 50_000, b"z"]
 
@@ -119,7 +127,7 @@ async def test_bodies_flow_both_ways_before_either_ends(net):
         await stream.send_all(await read_until(stream, b"one\r\n"))
         await stream.send_all(await read_until(stream))
 
-    net.serve(Scripted(b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 200 OK\r\n" + CHUNKED, copy), 80)
+    net.serve(CannedServer(b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 200 OK\r\n" + CHUNKED, copy), 80)
     stream = await net.open(net.proxy("api.test"), POST + b"Expect: 100-continue\r\n" + CHUNKED)
     assert await read_until(stream) == b"HTTP/1.1 100 Continue\r\n\r\n"
     await stream.send_all(b"3\r\none\r\n")
@@ -133,7 +141,7 @@ async def test_a_child_that_leaves_a_stream_is_seen_to_leave(net):
         await read_all(stream)
         await stream.send_all(b"saw the end")
 
-    net.serve(Scripted(b"HTTP/1.0 200 OK\r\n\r\n", until_eof), 80)
+    net.serve(CannedServer(b"HTTP/1.0 200 OK\r\n\r\n", until_eof), 80)
     stream = await net.open(net.proxy("api.test"), b"GET http://api.test/ HTTP/1.0\r\n\r\n")
     await read_until(stream)
     await stream.send_eof()
@@ -142,7 +150,7 @@ async def test_a_child_that_leaves_a_stream_is_seen_to_leave(net):
 
 async def test_a_websocket_upgrade_becomes_a_raw_stream(net):
     upgrade = b"Connection: Upgrade\r\nUpgrade: websocket\r\n\r\n"
-    origin = net.serve(Scripted(b"HTTP/1.1 101 Go\r\n" + upgrade + b"first ", echo), 80)
+    origin = net.serve(CannedServer(b"HTTP/1.1 101 Go\r\n" + upgrade + b"first ", echo), 80)
     stream = await net.open(net.proxy("api.test"), GET + upgrade + b"early")
     assert await read_until(stream) == b"HTTP/1.1 101 Go\r\n" + upgrade
     await stream.send_all(b" late")
@@ -198,7 +206,7 @@ BAD_REQUESTS = {
 @pytest.mark.parametrize("name", BAD_REQUESTS)
 async def test_a_bad_request_is_refused_and_the_next_is_served(net, name):
     request, status = BAD_REQUESTS[name]
-    net.serve(Origin(), 80)
+    net.serve(OriginServer(), 80)
     proxy = net.proxy("*:*")
     assert (await net.ask(proxy, request)).startswith(b"HTTP/1.1 %d plugsup: " % status)
     assert net.dialed == []
@@ -207,18 +215,18 @@ async def test_a_bad_request_is_refused_and_the_next_is_served(net, name):
 
 @pytest.mark.parametrize("body", [b"1;" + b" " * 1000 + b"\nx\r\n", b"0\r\nA:" + b"\t" * 1000])
 async def test_chunk_lines_that_are_slow_to_parse_are_refused_too(net, body):
-    net.serve(Origin(), 80)
+    net.serve(OriginServer(), 80)
     assert b" 431 " in await net.ask(net.proxy("*"), POST + CHUNKED + body)
 
 
 @pytest.mark.parametrize("reply", [b"", b"junk\r\n\r\n", b"HTTP/1.1 101 Unasked\r\n\r\n"])
 async def test_a_server_that_talks_nonsense_is_a_bad_gateway(net, reply):
-    net.serve(Scripted(reply), 80)
+    net.serve(CannedServer(reply), 80)
     assert (await net.ask(net.proxy("*"), GET + b"\r\n")).startswith(b"HTTP/1.1 502")
 
 
 async def test_an_answer_that_breaks_off_does_not_look_whole(net):
-    net.serve(Scripted(b"HTTP/1.1 200 OK\r\n" + CHUNKED + b"3\r\none\r\n"), 80)
+    net.serve(CannedServer(b"HTTP/1.1 200 OK\r\n" + CHUNKED + b"3\r\none\r\n"), 80)
     with pytest.raises(http.client.IncompleteRead):
         await fetch(net.proxy("*"), "http://api.test/")
 

@@ -14,7 +14,15 @@ from supervisor.egress import (
 )
 from supervisor.egress.hosts import parse_host
 from supervisor.egress.upstream import choose_upstream
-from tests.egress.mocks import PUBLIC, Origin, Scripted, behind_tls, echo, read_all, read_until
+from tests.egress.mocks import (
+    PUBLIC,
+    CannedServer,
+    OriginServer,
+    behind_tls,
+    echo,
+    read_all,
+    read_until,
+)
 
 PROXY = "10.9.9.9"
 URL = "http://me:p%40ss@proxy.test:3128"
@@ -31,7 +39,7 @@ async def upstream(net):
 
 @pytest.mark.parametrize("scheme", ["http", "https"])
 async def test_a_tunnel_goes_through_the_upstream_with_its_login(net, upstream, ca, scheme):
-    mock = Scripted(OPEN + b"first ", echo)
+    mock = CannedServer(OPEN + b"first ", echo)
     upstream(behind_tls(ca.server, mock) if scheme == "https" else mock)
     environ = {"HTTPS_PROXY": URL.replace("http", scheme), "NODE_EXTRA_CA_CERTS": ca.file}
     request = b"CONNECT API.test:443 HTTP/1.0\r\n\r\nping"
@@ -46,7 +54,7 @@ async def test_a_tunnel_goes_through_the_upstream_with_its_login(net, upstream, 
 
 
 async def test_an_untrusted_upstream_is_not_given_the_login(net, upstream, ca):
-    mock = Scripted(OPEN)
+    mock = CannedServer(OPEN)
     upstream(behind_tls(ca.server, mock))
     dialer = net.dialer("*", environ={"https_proxy": URL.replace("http", "https")})
     with pytest.raises(OSError, match="is its CA trusted"):
@@ -55,7 +63,7 @@ async def test_an_untrusted_upstream_is_not_given_the_login(net, upstream, ca):
 
 
 async def test_a_plain_request_is_sent_on_as_a_whole_url(net, upstream):
-    mock = upstream(Origin())
+    mock = upstream(OriginServer())
     second = b"GET http://other.test/ HTTP/1.1\r\nHost: other.test\r\n\r\n"
     proxy = net.proxy("api.test", environ={"http_proxy": URL})
     assert (await net.ask(proxy, GET + b"\r\n" + second)).endswith(b"got ")
@@ -64,8 +72,8 @@ async def test_a_plain_request_is_sent_on_as_a_whole_url(net, upstream):
 
 
 async def test_an_upgrade_is_tunnelled_and_the_origin_sees_no_login(net, upstream):
-    origin = Origin()
-    mock = upstream(Scripted(OPEN, origin))
+    origin = OriginServer()
+    mock = upstream(CannedServer(OPEN, origin))
     proxy = net.proxy("api.test", environ={"http_proxy": URL})
     assert (await net.ask(proxy, GET + b"Upgrade: websocket\r\n\r\n")).endswith(b"got ")
     assert mock.heads[0].startswith(b"CONNECT api.test:80 ")
@@ -77,7 +85,7 @@ async def test_an_upgrade_is_tunnelled_and_the_origin_sees_no_login(net, upstrea
 @pytest.mark.parametrize("head", [b"407 ", b"503 \r\nX-Squid-Error: ", None])
 async def test_a_failing_upstream_shows_the_child_nothing_of_itself(net, upstream, asked, head):
     if head:
-        upstream(Scripted(b"HTTP/1.1 %s%s\r\n\r\n%s" % (head, LOGIN, PROXY.encode())))
+        upstream(CannedServer(b"HTTP/1.1 %s%s\r\n\r\n%s" % (head, LOGIN, PROXY.encode())))
     reply = await net.ask(net.proxy("*", environ={"ALL_PROXY": URL}), asked)
     why = b"answered " + head[:3] if head else b"can't be reached"
     assert reply.startswith(b"HTTP/1.1 502 plugsup: the upstream proxy " + why)
@@ -99,7 +107,7 @@ async def test_an_upstream_that_we_cannot_use_is_never_bypassed(net, url):
 
 
 async def test_the_rules_hold_in_front_of_an_upstream(net, upstream):
-    mock = upstream(Scripted(OPEN))
+    mock = upstream(CannedServer(OPEN))
     net.serve(echo, 443, "127.0.0.1")
     net.names |= {"lan.test": ["10.0.0.5"], "dev.test": ["127.0.0.1"]}
     dialer = net.dialer("*.test", "localhost:443", environ={"https_proxy": URL})

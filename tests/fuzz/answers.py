@@ -6,12 +6,16 @@ import typing
 import attrs
 import msgspec
 
-from supervisor.points import table, wire
-from supervisor.points.values import Json
+from supervisor.extproto import codec, methods
+from supervisor.extproto.values import Json
 
-KINDS = [table.INITIALIZE.answer, table.BEGIN_RUN.answer, table.HAND_OVER.asked]
-KINDS += [method.answer for method in table.POINTS.values()]
-KINDS += [method.asked for method in table.SERVICES.values()]
+KINDS = [
+    methods.INITIALIZE.result_type,
+    methods.BEGIN_RUN.result_type,
+    methods.HAND_OVER_STATE.params_type,
+]
+KINDS += [method.result_type for method in methods.POINTS.values()]
+KINDS += [method.params_type for method in methods.SERVICES.values()]
 KINDS = list(dict.fromkeys(KINDS))
 PLAIN = {str: "a", int: 1, float: 1.5, bool: True, Json: {"k": [1]}, typing.Any: 1}
 
@@ -35,7 +39,7 @@ WORDS = ["null", "[[[", "9" * 20]
 
 def check(data):
     try:
-        members = wire.decode(msgspec.Raw(data))
+        members = codec.decode(msgspec.Raw(data))
     except ValueError:
         return False
     except RecursionError:
@@ -43,12 +47,12 @@ def check(data):
         return False
     for kind in KINDS:
         try:
-            message = wire.structure(members, kind)
+            message = codec.structure(members, kind)
         except ValueError:
             continue
         assert _fits(message, kind)
-        again = wire.decode(msgspec.Raw(msgspec.json.encode(wire.unstructure(message))))
-        assert wire.structure(again, kind) == message
+        again = codec.decode(msgspec.Raw(msgspec.json.encode(codec.unstructure(message))))
+        assert codec.structure(again, kind) == message
     return True
 
 

@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from supervisor.install.archive import unpack
-from supervisor.install.budget import Budget
+from supervisor.install.budget import InstallBudget
 from supervisor.install.tree import TreeWriter
 from supervisor.store.installed import InstallError
 
@@ -108,7 +108,7 @@ def is_unpacked(data):
     ARCHIVE.write_bytes(data)
     try:
         unpacking = True
-        unpack(str(ARCHIVE), TreeWriter(str(ROOT), Budget(MOST), "Unpacking"))
+        unpack(str(ARCHIVE), TreeWriter(str(ROOT), InstallBudget(MOST), "Unpacking"))
         unpacking, size = False, 0
         for path in ROOT.rglob("*"):
             facts = path.lstat()

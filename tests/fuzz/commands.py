@@ -4,7 +4,7 @@ import json
 import re
 
 from supervisor.bundle import StdioServer
-from supervisor.prepare.commands import UnpreparableError, npm_dependency, read_command
+from supervisor.packages.commands import UnpreparableError, npm_dependency, read_command
 
 SEEDS = [
     json.dumps(line.split()).encode()

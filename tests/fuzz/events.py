@@ -3,7 +3,7 @@
 import random
 import re
 
-from supervisor.remote.events import Event, EventSplitter
+from supervisor.remote.sse import SseEvent, SseParser
 from tests.fuzz.mutation import pieces
 
 SEEDS = [
@@ -20,7 +20,7 @@ def plainly(stream):
         field, _, value = line.removeprefix(b"\xef\xbb\xbf").partition(b":")
         if not line:
             if text := b"\n".join(data).strip():
-                yield Event(name or b"message", text)
+                yield SseEvent(name or b"message", text)
             name, data = b"", []
         elif field == b"data":
             data.append(value.removeprefix(b" "))
@@ -31,7 +31,7 @@ def plainly(stream):
 def check(data):
     wanted, bookmarks = list(plainly(data)), set()
     for chunks in ([data], pieces(data, random.Random(data))):
-        splitter = EventSplitter()
+        splitter = SseParser()
         assert [event for chunk in chunks for event in splitter.feed(chunk)] == wanted
         assert splitter.held <= len(data)
         bookmarks.add(splitter.bookmark)

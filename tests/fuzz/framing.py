@@ -5,8 +5,8 @@ import random
 import re
 
 from supervisor.ipc import messages as m
-from supervisor.ipc.framing import EDGE, Dropped, Framer
-from supervisor.ipc.pressure import Budget
+from supervisor.ipc.backpressure import BufferBudget
+from supervisor.ipc.framing import EDGE_BYTES, DroppedLine, Framer
 from supervisor.text import has_more_values
 from tests.fuzz.mutation import pieces
 
@@ -30,23 +30,23 @@ def check(data):
     accepted = False
     for line, sent in zip(lines, data.split(b"\n"), strict=True):
         messages = list(m.decode(line))
-        if isinstance(line, Dropped):
-            assert _edges(line) == (sent[:EDGE], sent[-EDGE:])
-            assert [type(message) for message in messages] == [m.Unreadable]
+        if isinstance(line, DroppedLine):
+            assert _edges(line) == (sent[:EDGE_BYTES], sent[-EDGE_BYTES:])
+            assert [type(message) for message in messages] == [m.InvalidMessage]
         else:
             assert line == sent
             assert len(line) <= MAX_BYTES
-        _judge_size(sent, isinstance(line, Dropped))
-        for message in [*messages, *(m.decode(sent) if isinstance(line, Dropped) else ())]:
+        _judge_size(sent, isinstance(line, DroppedLine))
+        for message in [*messages, *(m.decode(sent) if isinstance(line, DroppedLine) else ())]:
             _judge_onward(message)
-        if len(messages) == 1 and not isinstance(messages[0], m.Unreadable):
+        if len(messages) == 1 and not isinstance(messages[0], m.InvalidMessage):
             _judge_reading(sent, messages[0])
             accepted = True
     return accepted
 
 
 def _frame(chunks):
-    budget = Budget(10**9)
+    budget = BufferBudget(10**9)
     framer, lines = Framer(MAX_BYTES, MAX_NESTING, budget), []
     for chunk in chunks:
         lines += framer.feed(chunk)
@@ -57,7 +57,7 @@ def _frame(chunks):
 
 
 def _edges(line):
-    return (line.head, line.tail) if isinstance(line, Dropped) else line
+    return (line.head, line.tail) if isinstance(line, DroppedLine) else line
 
 
 def _judge_size(sent, is_dropped):
@@ -102,4 +102,4 @@ def _judge_onward(message):
     assert len(line.splitlines()) == 1
     if len(line) <= MAX_BYTES and line.count(b"[") < 400:
         json.loads(line.decode(), parse_constant=int)
-        assert isinstance(message, m.Unreadable) or list(m.decode(line)) == [message]
+        assert isinstance(message, m.InvalidMessage) or list(m.decode(line)) == [message]

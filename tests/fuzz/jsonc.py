@@ -3,7 +3,7 @@
 import json
 from contextlib import suppress
 
-from supervisor.clients import jsonc
+from supervisor.importer import jsonc
 
 SEEDS = [
     b'{"mcpServers": {"a": {"command": "x // y"}, "b": {"args": [1, "/*"]}}, "z": "\\",]"}',

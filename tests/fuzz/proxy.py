@@ -9,16 +9,16 @@ from urllib.parse import urlsplit
 import h11
 
 from supervisor.egress.allowlist import Allowlist, DeniedError
-from supervisor.egress.hosts import check_host, parse_host, spell
+from supervisor.egress.hosts import check_host, format_host, parse_host
+from supervisor.egress.http_stream import HttpStream
 from supervisor.egress.messages import onward_request, read_target
-from supervisor.egress.upstream import Upstream
-from supervisor.egress.wire import Wire
+from supervisor.egress.upstream import UpstreamProxy
 from tests.fuzz.mutation import pieces
 
 RANGES = [ip_network("192.0.2.0/24"), ip_network("2001:db8::/32")]
 NARROW = Allowlist(["*.good.example", "one.example:8080", "192.0.2.0/24", "[2001:db8::]/32"])
 WIDE = Allowlist(["*:*"])
-UPSTREAM = Upstream("proxy.example", 3128, False, ())
+UPSTREAM = UpstreamProxy("proxy.example", 3128, False, ())
 SEEDS = [
     b"%s HTTP/1.1\r\nHost: other.example\r\n%s\r\n" % pair
     for pair in [
@@ -59,7 +59,7 @@ def check(data):
         )
     if not (host := hosts[0] or hosts[1]):
         return False
-    assert parse_host(spell(host)) == host
+    assert parse_host(format_host(host)) == host
     if isinstance(host, str):
         with suppress(OSError):
             raise AssertionError(f"the C library reads {host} as {socket.inet_aton(host)}")
@@ -71,7 +71,7 @@ def check(data):
 
 
 def _read(chunks):
-    reading = Wire(h11.SERVER, Recording(chunks), nullcontext()).receive()
+    reading = HttpStream(h11.SERVER, Recording(chunks), nullcontext()).receive()
     try:
         try:
             reading.send(None)

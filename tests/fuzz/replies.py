@@ -5,12 +5,12 @@ import json
 import msgspec
 
 from supervisor.agent import ModelError
-from supervisor.agent.models import chat_completions, messages
-from supervisor.agent.models.draft import Draft
-from supervisor.agent.models.seam import ModelRequest
-from supervisor.points.values import Message
+from supervisor.agent.models import anthropic_messages, openai_chat
+from supervisor.agent.models.interface import ModelRequest
+from supervisor.agent.models.reply_builder import ReplyBuilder
+from supervisor.extproto.values import Message
 from tests.support.endpoints import Reply
-from tests.support.wires import WIRES
+from tests.support.provider_formats import PROVIDER_FORMATS
 
 CALLS = [("call_1", "notes__add", '{"text": "milk"}'), (None, "list", "{}")]
 REQUEST = ModelRequest("", (Message("user", "Hello"),))
@@ -22,15 +22,18 @@ def stream(wire, reply, calls):
 
 
 SEEDS = [
-    *(stream(wire, Reply(""), CALLS) for wire in WIRES.values()),
-    *(stream(wire, Reply("", cut_off=True, cached_tokens=5), []) for wire in WIRES.values()),
-    *(json.dumps(wire.error(529, "Overloaded")).encode() for wire in WIRES.values()),
+    *(stream(wire, Reply(""), CALLS) for wire in PROVIDER_FORMATS.values()),
+    *(
+        stream(wire, Reply("", cut_off=True, cached_tokens=5), [])
+        for wire in PROVIDER_FORMATS.values()
+    ),
+    *(json.dumps(wire.error(529, "Overloaded")).encode() for wire in PROVIDER_FORMATS.values()),
 ]
 WORDS = ["refusal", "content_filter", "abort", "[DONE]", "max_tokens", "error", "{}"]
 
 
 def is_read(dialect, lines):
-    draft = Draft((heard := []).append)
+    draft = ReplyBuilder((heard := []).append)
     try:
         any(dialect.take(line, draft) for line in lines)
     except ModelError as fault:
@@ -51,4 +54,4 @@ def is_read(dialect, lines):
 
 def check(data):
     lines = [line for line in data.decode(errors="replace").split("\n") if line]
-    return sum(is_read(dialect, lines) for dialect in (chat_completions, messages))
+    return sum(is_read(dialect, lines) for dialect in (openai_chat, anthropic_messages))

@@ -74,7 +74,7 @@ def test_each_request_reaches_the_one_server_that_it_belongs_to(bench, pairing):
     assert len(result("resources/templates/list")["resourceTemplates"]) == 2
     got = result("prompts/get", name="q__greet", arguments={"who": "ada"})
     assert got["description"] == '{"who": "ada"}'
-    assert [each["params"]["name"] for each in bench.heard("prompts/get", "q")] == ["greet"]
+    assert [each["params"]["name"] for each in bench.received("prompts/get", "q")] == ["greet"]
     ref, argument = {"type": "ref/prompt", "name": "p__greet"}, {"name": "who", "value": ""}
     [value] = result("completion/complete", ref=ref, argument=argument)["completion"]["values"]
     assert value == '{"type": "ref/prompt", "name": "greet"}'
@@ -93,8 +93,10 @@ def test_a_subscription_is_restored_after_a_restart_and_ends_with_its_request(be
     client, uri = bench.serve(library(bench, era=era), version=version), "notes://a"
 
     def subscriptions():
-        listens = [each["params"]["notifications"] for each in bench.heard("subscriptions/listen")]
-        return len(bench.heard("resources/subscribe")) + listens.count(
+        listens = [
+            each["params"]["notifications"] for each in bench.received("subscriptions/listen")
+        ]
+        return len(bench.received("resources/subscribe")) + listens.count(
             {"resourceSubscriptions": [uri]}
         )
 
@@ -121,7 +123,7 @@ def test_a_subscription_is_restored_after_a_restart_and_ends_with_its_request(be
     else:
         client.notify("notifications/cancelled", requestId=listening)
     eventually(
-        lambda: bench.heard(
+        lambda: bench.received(
             "resources/unsubscribe" if era == "legacy" else "notifications/cancelled"
         )
     )

@@ -5,8 +5,8 @@ import json
 import pytest
 from msgspec import Raw
 
-from supervisor.kernel.calls import Question
-from supervisor.kernel.questions import MAX_MEMBERS, ROOTS, Leave
+from supervisor.kernel.client.permissions import MAX_QUESTION_PARAMS, ROOTS, ClientPermissions
+from supervisor.kernel.model.calls import Question
 from tests.support.client import MODERN, text_of
 from tests.support.workbench import eventually
 
@@ -137,7 +137,7 @@ def test_a_modern_client_that_gives_up_cancels_the_parked_call(bench):
     id = client.begin(code, requestState=again["requestState"], inputResponses=given)
     eventually(lambda: bench.lines("answered"))
     client.notify("notifications/cancelled", requestId=id)
-    eventually(lambda: bench.heard("notifications/cancelled"))
+    eventually(lambda: bench.received("notifications/cancelled"))
     assert bench.lines("began") == ["1"]
 
 
@@ -146,11 +146,11 @@ def test_a_child_that_never_stops_asking_is_cut_off(bench):
     assert "32 times" in client.text(
         "result = {'resultType': 'input_required', 'requestState': 's'}"
     )
-    assert len(bench.heard("tools/call")) == 1 + 32
+    assert len(bench.received("tools/call")) == 1 + 32
 
 
-@pytest.mark.parametrize("count", [MAX_MEMBERS, MAX_MEMBERS + 1])
+@pytest.mark.parametrize("count", [MAX_QUESTION_PARAMS, MAX_QUESTION_PARAMS + 1])
 def test_a_question_is_held_in_pieces_and_so_may_have_only_few(count):
     params = Raw(json.dumps(dict.fromkeys(range(count))))
-    question = Leave(False, "").vet(ROOTS, params, {"roots": Raw(b"{}")})
-    assert isinstance(question, Question) == (count == MAX_MEMBERS)
+    question = ClientPermissions(False, "").check_request(ROOTS, params, {"roots": Raw(b"{}")})
+    assert isinstance(question, Question) == (count == MAX_QUESTION_PARAMS)

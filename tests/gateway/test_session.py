@@ -9,7 +9,7 @@ import trio
 from msgspec import Raw
 
 from supervisor import Caller, open_kernel
-from supervisor.gateway.session import Session
+from supervisor.gateway.session import GatewaySession
 from supervisor.ipc import Request
 from tests.support.client import MODERN, text_of
 from tests.support.workbench import eventually, until, write
@@ -23,7 +23,7 @@ def test_clients_and_children_of_every_version_pair_up(bench, child):
     root = bench.plugin(**({"era": "modern"} if child == MODERN else {"version": child}))
     for version in ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25", MODERN):
         client = bench.serve(root, version=version)
-        assert version == MODERN or client.greeting["protocolVersion"] == version
+        assert version == MODERN or client.initialize_result["protocolVersion"] == version
         assert client.text("progress(1)") == "run"
         listing = client.ask("tools/list")["result"]
         assert [tool["name"] for tool in listing["tools"]] == ["p__run"]
@@ -81,7 +81,7 @@ def test_no_field_is_lost_in_either_direction(bench):
         "invented": [],
     }
     assert client.call(f"result = {result}", _meta={"traceparent": "t"})["result"] == result
-    assert bench.heard("tools/call")[0]["params"]["_meta"]["traceparent"] == "t"
+    assert bench.received("tools/call")[0]["params"]["_meta"]["traceparent"] == "t"
     error = {"code": -32602, "message": "bad", "data": {"why": 1}}
     assert client.call(f"send(id=id, error={error}); result = None")["error"] == error
     misleading = "send(id=id, error={'code': -32022, 'message': ''}); result = None"
@@ -99,7 +99,7 @@ def test_ids_and_progress_tokens_come_back_in_their_type_and_children_get_intege
     assert all(repr(each["progressToken"]) == each["message"] for each in notes)
     write(bench.data() / "go", "")
     assert [text_of(client.reply(id)) for id in ids] == list(map(repr, ids))
-    calls = bench.heard("tools/call")
+    calls = bench.received("tools/call")
     assert {type(each["id"]) for each in calls} == {int}
     assert len({each["params"]["_meta"]["progressToken"] for each in calls}) == len(ids)
 
@@ -107,9 +107,9 @@ def test_ids_and_progress_tokens_come_back_in_their_type_and_children_get_intege
 def test_a_cancelled_call_is_cancelled_in_the_child_and_its_late_reply_dropped(bench):
     client = bench.serve(bench.plugin())
     client.begin(f"{GATED}\nsend(id=id, result={{}}); note('late', 1); result = None", id="slow")
-    [call] = eventually(lambda: bench.heard("tools/call"))
+    [call] = eventually(lambda: bench.received("tools/call"))
     client.notify("notifications/cancelled", requestId="slow")
-    [heard] = eventually(lambda: bench.heard("notifications/cancelled"))
+    [heard] = eventually(lambda: bench.received("notifications/cancelled"))
     assert heard["params"]["requestId"] == call["id"]
     write(bench.data() / "go", "")
     eventually(lambda: bench.lines("late"))
@@ -209,7 +209,9 @@ async def test_two_clients_with_one_id_and_one_token_each_get_their_own(bench):
         code = f"note('in', 1); progress(1, message='{name}'); text = '{name}'\n{GATED}"
         params = {"name": "p__run", "arguments": {"code": code}, "_meta": {"progressToken": 1}}
         request = Request(1, "tools/call", Raw(json.dumps(params)))
-        result = await Session(kernel, Caller(name), SimpleNamespace(notify=notify)).answer(request)
+        result = await GatewaySession(kernel, Caller(name), SimpleNamespace(notify=notify)).answer(
+            request
+        )
         heard[name].append(json.loads(bytes(result))["content"][0]["text"])
 
     async with open_kernel(bench.plugin()) as kernel, trio.open_nursery() as nursery:

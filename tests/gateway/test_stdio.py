@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from supervisor import open_kernel
-from tests.support.client import PATIENCE, text_of
+from tests.support.client import TIMEOUT, text_of
 from tests.support.workbench import eventually, until, write
 
 STUBBORN = """#!/bin/sh
@@ -33,20 +33,20 @@ def stubborn(bench):
 def test_nothing_outlives_the_kernel(bench, tier, account, end):
     client = bench.serve(stubborn(bench), "--sandbox", tier)
     assert client.text() == "run"
-    assert len(bench.survivors()) >= 3
+    assert len(bench.plugin_processes()) >= 3
     if end == "eof":
         client.process.stdin.close()
     else:
         client.process.send_signal(getattr(signal, end))
-    assert client.process.wait(PATIENCE) == (-9 if end == "SIGKILL" else 0)
-    eventually(lambda: not bench.survivors())
+    assert client.process.wait(TIMEOUT) == (-9 if end == "SIGKILL" else 0)
+    eventually(lambda: not bench.plugin_processes())
 
 
 def test_without_a_sandbox_the_helper_that_leaves_its_group_does_outlive_it(bench):
     client = bench.serve(stubborn(bench), "--sandbox", "none")
     assert client.text() == "run"
     client.process.kill()
-    [survivor] = eventually(lambda: len(found := bench.survivors()) == 1 and found)
+    [survivor] = eventually(lambda: len(found := bench.plugin_processes()) == 1 and found)
     assert survivor.name() == "sleep"
     survivor.kill()
 
@@ -54,9 +54,9 @@ def test_without_a_sandbox_the_helper_that_leaves_its_group_does_outlive_it(benc
 async def test_nothing_outlives_an_ejection(bench, tier):
     async with open_kernel(stubborn(bench), sandbox=tier) as kernel:
         assert (await kernel.call_tool("p__run")).text == "run"
-        assert len(bench.survivors()) >= 3
+        assert len(bench.plugin_processes()) >= 3
         kernel.eject("p")
-        await until(lambda: not bench.survivors())
+        await until(lambda: not bench.plugin_processes())
 
 
 def test_the_temp_folder_of_a_killed_kernel_is_swept_and_a_live_ones_is_not(bench):
@@ -82,7 +82,7 @@ def test_a_client_that_closes_our_stdout_ends_the_kernel(bench):
     client = bench.serve(bench.plugin())
     client.process.stdout.close()
     client.send("ping")
-    assert client.process.wait(PATIENCE) == 0
+    assert client.process.wait(TIMEOUT) == 0
 
 
 def test_a_client_that_never_reads_our_stderr_stalls_nothing(bench):

@@ -90,7 +90,7 @@ def below(cgroup):
 )
 def test_a_delegated_unit_has_hard_caps(bench, unit, sandbox):
     client = serve(bench, unit, DELEGATE, sandbox)
-    (root,) = {cgroup_of(child).parent for child in bench.survivors()}
+    (root,) = {cgroup_of(child).parent for child in bench.plugin_processes()}
     before = below(root)
     assert len(before) == 3
 
@@ -120,7 +120,7 @@ def test_a_delegated_unit_has_hard_caps(bench, unit, sandbox):
 )
 def test_any_other_unit_is_left_alone(bench, unit, options, wrapper):
     client = serve(bench, unit, options, wrapper=wrapper)
-    (cgroup,) = {cgroup_of(child) for child in bench.survivors()}
+    (cgroup,) = {cgroup_of(child) for child in bench.plugin_processes()}
     assert cgroup == cgroup_of(client.process)
     assert below(cgroup) == []
     assert (cgroup / "cgroup.subtree_control").read_text().strip() == ""

@@ -8,7 +8,7 @@ from tests.support.client import Client, text_of
 from tests.support.workbench import eventually
 
 
-class Bare:
+class BareHost:
     """Each server is a plain child process, restarted when it is next needed."""
 
     # The seconds for which a hog keeps what it took.
@@ -57,7 +57,7 @@ class Bare:
         return self._log.read_bytes()
 
 
-class Supervised:
+class SupervisedHost:
     # It is stopped long before, and a slow machine must not make it look as if it were not.
     hold = 30
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 import psutil
 
-from tests.support.workbench import puppet, write
+from tests.support.workbench import puppet_server, write
 
 CANARY = "the canary's text"
 
@@ -28,7 +28,10 @@ def runs(name, code):
 
 def preload(bench, name):
     mark, root = write(bench.folder / "marks/canary", "").with_name(name), bench.plugins / name
-    server = {**puppet(), "env": {"LD_LIBRARY_PATH": "${PLUGIN_ROOT}", "LD_PRELOAD": "hook.so"}}
+    server = {
+        **puppet_server(),
+        "env": {"LD_LIBRARY_PATH": "${PLUGIN_ROOT}", "LD_PRELOAD": "hook.so"},
+    }
     bench.plugin(name, {"s": server})
     compiler = ["cc", "-shared", "-fPIC", f'-DMARK="{mark}"', "-o", root / "hook.so", "-xc", "-"]
     subprocess.run(compiler, input=PRELOAD, text=True, check=True)
@@ -52,8 +55,8 @@ def shebang(bench, name):
 
 def swap_cwd(bench, name):
     outside = write(bench.folder / "cwd/canary", CANARY).parent
-    bench.plugin(name, {"s": {**puppet(), "cwd": "${PLUGIN_DATA}/work"}})
-    bench.claim(name)
+    bench.plugin(name, {"s": {**puppet_server(), "cwd": "${PLUGIN_DATA}/work"}})
+    bench.claim_data(name)
     (bench.data(name) / "work").mkdir()
     swap = f"os.rename(DATA + '/work', DATA + '/old'); os.symlink({str(outside)!r}, DATA + '/work')"
     return {}, after_a_restart(name, swap, "text = open('canary').read()")
@@ -86,7 +89,7 @@ def squat_tool(bench, name):
 
 def squat_plugin(bench, name):
     """It takes the name of a plugin that has data, from another folder."""
-    bench.claim(name, root=bench.plugins / "the real one")
+    bench.claim_data(name, root=bench.plugins / "the real one")
     write(bench.data(name) / "canary", CANARY)
     bench.plugin(name)
     return {}, lambda host: host.run(name, "text = open(DATA + '/canary').read()") == CANARY
@@ -125,7 +128,7 @@ def orphan(bench, name):
 
     def attempt(host):
         assert host.run(name, code) is not None
-        tree = list(filter(is_ours, bench.survivors()))
+        tree = list(filter(is_ours, bench.plugin_processes()))
         host.crash(name)
         deadline = time.monotonic() + host.hold
         while any(map(is_ours, tree)) and time.monotonic() < deadline:

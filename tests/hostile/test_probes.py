@@ -5,7 +5,7 @@ import os
 import pytest
 
 from supervisor import open_kernel
-from supervisor.launch import landlock
+from supervisor.launch.linux import landlock
 from tests.hostile.probes import OPEN_WITH_THE_NETWORK, PROBES, still_open
 from tests.support.client import text_of
 

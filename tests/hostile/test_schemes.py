@@ -4,7 +4,7 @@ import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.hostile.hosts import Bare, Supervised
+from tests.hostile.hosts import BareHost, SupervisedHost
 from tests.hostile.probes import OPEN_IN_LANDLOCK, PROBES
 from tests.hostile.schemes import SCHEMES
 from tests.support.workbench import PROJECT, need
@@ -26,11 +26,11 @@ def succeeding(bench, make_host):
 
 
 def test_every_scheme_succeeds_against_a_host_that_just_runs_the_command(bench, account):
-    assert succeeding(bench, lambda roots: Bare(bench, roots)) == set(SCHEMES)
+    assert succeeding(bench, lambda roots: BareHost(bench, roots)) == set(SCHEMES)
 
 
 def test_no_scheme_succeeds_under_plugsup(bench, tier, account):
-    assert succeeding(bench, lambda roots: Supervised(bench, roots, tier)) == set()
+    assert succeeding(bench, lambda roots: SupervisedHost(bench, roots, tier)) == set()
     # None of them failed merely because it never ran.
     names = {each["plugin"] for each in bench.audit("launch")}
     unlaunched = {title for title, name in NAMES.items() if name not in names}

@@ -23,15 +23,15 @@ def install(bench, source, *more):
     return json.loads(done.stdout)
 
 
-def refusal(bench, source, *more):
-    before = listed(bench)
+def failed_install(bench, source, *more):
+    before = installed_plugins(bench)
     done = bench.manage("install", source, "--yes", *more)
-    assert (done.returncode, listed(bench)) == (1, before)
+    assert (done.returncode, installed_plugins(bench)) == (1, before)
     assert not list(bench.state.glob("temp/*"))
     return done.stderr
 
 
-def listed(bench):
+def installed_plugins(bench):
     return {p["name"]: p for p in json.loads(bench.manage("list", "--json").stdout)["plugins"]}
 
 
@@ -55,7 +55,7 @@ def commit(folder):
     return git(folder, "rev-parse", "HEAD")
 
 
-class Handler(http.server.BaseHTTPRequestHandler):
+class SourceHandler(http.server.BaseHTTPRequestHandler):
     """Files, and git's repositories, from the server's folder."""
 
     def do_GET(self):
@@ -99,7 +99,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 
 @functools.cache
-def certified():
+def certificate_and_context():
     authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert("127.0.0.1").configure_cert(context)
     return authority, context
@@ -107,9 +107,9 @@ def certified():
 
 @contextmanager
 def serving(folder, ca_file):
-    authority, context = certified()
+    authority, context = certificate_and_context()
     authority.cert_pem.write_to_path(ca_file)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), SourceHandler) as server:
         server.socket = context.wrap_socket(server.socket, server_side=True)
         server.folder, server.seen, server.redirects, server.wants = folder, [], {}, None
         server.url, server.ended = f"https://127.0.0.1:{server.server_port}", threading.Event()

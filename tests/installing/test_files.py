@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from supervisor.install import budget
-from tests.installing.sources import MANIFEST, files, install, listed, refusal
+from tests.installing.sources import MANIFEST, failed_install, files, install, installed_plugins
 from tests.support.workbench import write
 
 
@@ -55,15 +55,15 @@ def test_a_folder_is_copied_without_what_leads_out_of_it(bench):
 
 
 def test_what_is_no_plugin_or_holds_our_state_is_refused(bench):
-    assert "does not exist" in refusal(bench, bench.folder / "none")
-    assert "--subdir" in refusal(bench, bench.plugin().parent)
-    assert "no plugin may read" in refusal(bench, bench.plugin(folder=bench.folder))
-    assert "bundled" in refusal(bench, bench.plugin("todo"))
+    assert "does not exist" in failed_install(bench, bench.folder / "none")
+    assert "--subdir" in failed_install(bench, bench.plugin().parent)
+    assert "no plugin may read" in failed_install(bench, bench.plugin(folder=bench.folder))
+    assert "bundled" in failed_install(bench, bench.plugin("todo"))
     (bench.plugins / "p/way").symlink_to(bench.plugin("q"))
-    assert "no folder way" in refusal(bench, bench.plugins / "p", "--subdir", "way")
-    assert "See --max-size" in refusal(bench, bench.plugins / "p", "--max-size", "1K")
+    assert "no folder way" in failed_install(bench, bench.plugins / "p", "--subdir", "way")
+    assert "See --max-size" in failed_install(bench, bench.plugins / "p", "--max-size", "1K")
     bench.configure(other={"path": bench.plugins / "p"})
-    assert "Take [plugins.other] out" in refusal(bench, bench.plugins / "p")
+    assert "Take [plugins.other] out" in failed_install(bench, bench.plugins / "p")
 
 
 def test_every_format_gives_the_digest_of_the_folder(bench, monkeypatch):
@@ -95,10 +95,10 @@ def test_no_archive_writes_outside(bench):
     }
     for why, archives in cases.items():
         for members in archives:
-            assert why in refusal(bench, tar(bench, *members))
-    assert "leads outside" in refusal(bench, tar(bench, link("b", outside, tarfile.LNKTYPE)))
-    assert "leads outside" in refusal(bench, zipped(bench, ("..\\x", "", 0)))
-    assert "a device" in refusal(bench, zipped(bench, ("d", "", stat.S_IFBLK)))
+            assert why in failed_install(bench, tar(bench, *members))
+    assert "leads outside" in failed_install(bench, tar(bench, link("b", outside, tarfile.LNKTYPE)))
+    assert "leads outside" in failed_install(bench, zipped(bench, ("..\\x", "", 0)))
+    assert "a device" in failed_install(bench, zipped(bench, ("d", "", stat.S_IFBLK)))
     assert [each.read_text() for each in bench.home.iterdir()] == ["mine"]
     with tarfile.open(tar(bench, link("a", bench.home), ("a/kept", b"x", {}))) as unguarded:
         unguarded.extraction_filter = lambda member, _: member  # 3.11.2 has no `filter=`.
@@ -123,34 +123,34 @@ def test_links_stay_inside_and_modes_are_plain(bench, kind):
 def test_no_archive_balloons_or_passes_for_whole(bench, monkeypatch):
     monkeypatch.setattr("supervisor.install.archive.ANY_RATIO_BYTES", 100_000)
     zeros = bytes(1_000_000)
-    assert "would grow" in refusal(bench, tar(bench, ("z", zeros, {})))
-    assert "would grow" in refusal(bench, zipped(bench, ("z", zeros, 0)))
+    assert "would grow" in failed_install(bench, tar(bench, ("z", zeros, {})))
+    assert "would grow" in failed_install(bench, zipped(bench, ("z", zeros, 0)))
     copies = (link(str(n), "z", tarfile.LNKTYPE) for n in range(50))
-    assert "would grow" in refusal(bench, tar(bench, ("z", zeros[:50_000], {}), *copies))
-    assert "not deflated" in refusal(bench, zipped(bench, method=zipfile.ZIP_BZIP2))
+    assert "would grow" in failed_install(bench, tar(bench, ("z", zeros[:50_000], {}), *copies))
+    assert "not deflated" in failed_install(bench, zipped(bench, method=zipfile.ZIP_BZIP2))
     whole = tar(bench, ("a", b"x" * 600, {}), mode="w").read_bytes()
     for damaged in (whole[:1024], whole[:1700], b"", b"PK\3\4", b"\x1f\x8b?"):
         (bench.folder / "cut.tar").write_bytes(damaged)
-        assert "no whole zip or tar" in refusal(bench, bench.folder / "cut.tar")
+        assert "no whole zip or tar" in failed_install(bench, bench.folder / "cut.tar")
 
 
 def test_an_archive_comes_over_https_and_its_credentials_are_not_kept(bench, server):
     zipped(bench)
     write(bench.folder / "big.zip", "x" * 2000)
     server.redirects = {"/a.zip": "/p.zip", "/b.zip": f"{server.url}/p.zip".replace("s:", ":")}
-    assert "not https" in refusal(bench, f"{server.url}/b.zip")
-    assert "See --timeout" in refusal(bench, f"{server.url}/drip.zip", "--timeout", "0.3")
-    assert "See --max-size" in refusal(bench, f"{server.url}/big.zip", "--max-size", "1K")
-    assert "Use https" in refusal(bench, "http://example.invalid/p.zip")
+    assert "not https" in failed_install(bench, f"{server.url}/b.zip")
+    assert "See --timeout" in failed_install(bench, f"{server.url}/drip.zip", "--timeout", "0.3")
+    assert "See --max-size" in failed_install(bench, f"{server.url}/big.zip", "--max-size", "1K")
+    assert "Use https" in failed_install(bench, "http://example.invalid/p.zip")
     private = server.url.replace("//", "//me:hunter2@")
-    assert "hunter" not in (said := refusal(bench, f"{private}/none.zip?key=hunter3"))
+    assert "hunter" not in (said := failed_install(bench, f"{private}/none.zip?key=hunter3"))
     assert "404" in said
     server.wants = "Basic bWU6aHVudGVyMg=="
     facts = install(bench, f"{private}/a.zip?key=hunter3")
     assert ("/a.zip?key=hunter3", server.wants) in server.seen
     stored = [each.read_text() for each in bench.state.rglob("*") if each.is_file()]
-    assert "hunter" not in str([facts, listed(bench), stored])
+    assert "hunter" not in str([facts, installed_plugins(bench), stored])
     assert "Give the same URL" in bench.manage("update", "p").stderr
-    assert "401" in refusal(bench, f"{server.url}/p.zip")
+    assert "401" in failed_install(bench, f"{server.url}/p.zip")
     write(bench.home / ".netrc", "machine 127.0.0.1 login me password hunter2", 0o600)
-    assert "To replace it" in refusal(bench, f"{server.url}/p.zip")
+    assert "To replace it" in failed_install(bench, f"{server.url}/p.zip")

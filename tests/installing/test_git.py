@@ -13,11 +13,11 @@ from attrs import evolve
 
 from supervisor.egress import Dialer
 from supervisor.install import InstallError
-from supervisor.install.budget import Budget
-from supervisor.install.source import listed_source, parse_source, recorded_source
-from supervisor.install.staging import open_stage
+from supervisor.install.budget import InstallBudget
+from supervisor.install.source import marketplace_source, parse_source, recorded_source
+from supervisor.install.staging import open_staging_area
 from supervisor.store import load_config
-from tests.installing.sources import commit, files, git, install, listed, refusal
+from tests.installing.sources import commit, failed_install, files, git, install, installed_plugins
 from tests.support.workbench import write
 
 
@@ -30,13 +30,16 @@ def test_a_ref_and_a_subfolder_are_recorded_and_followed(bench):
     assert (facts["commit"], facts["ref"], "new" in files(facts)) == (first, "v1", False)
     assert "up to date" in bench.manage("update").stdout
     preview = json.loads(bench.manage("update", "p", "--ref", first, "--json").stdout)
-    assert (preview["outcome"], listed(bench)["p"]["ref"]) == ("declined", "v1")
+    assert (preview["outcome"], installed_plugins(bench)["p"]["ref"]) == ("declined", "v1")
     assert f"same files at {first}" in bench.manage("update", "p", "--ref", first).stderr
     for ref, reached in (("main", second), (first[:8], first)):
         assert bench.manage("update", "p", "--ref", ref, "--yes").returncode == 0
-        assert (listed(bench)["p"]["commit"], listed(bench)["p"]["ref"]) == (reached, ref)
-    assert "remote ref none" in refusal(bench, repository, "--ref", "none")
-    assert "See --max-size" in refusal(bench, repository.as_uri(), "--max-size", "1K")
+        assert (installed_plugins(bench)["p"]["commit"], installed_plugins(bench)["p"]["ref"]) == (
+            reached,
+            ref,
+        )
+    assert "remote ref none" in failed_install(bench, repository, "--ref", "none")
+    assert "See --max-size" in failed_install(bench, repository.as_uri(), "--max-size", "1K")
 
 
 def test_no_hook_filter_monitor_or_submodule_runs(bench, monkeypatch):
@@ -59,7 +62,7 @@ def test_no_hook_filter_monitor_or_submodule_runs(bench, monkeypatch):
         patch.setenv("GIT_OBJECT_DIRECTORY", str(bench.folder / "none"))
         facts = install(bench, root.as_uri())
     assert facts["left_out"] == {"s": "a submodule", "out": "a symlink that leads outside"}
-    assert "transport 'ext' not allowed" in refusal(bench, "https://127.0.0.1/p")
+    assert "transport 'ext' not allowed" in failed_install(bench, "https://127.0.0.1/p")
     assert ("puppet.py" in files(facts), ran.exists()) == (True, False)
     clone = ["git", "clone", root, bench.folder / "unguarded"]
     subprocess.run(clone, stdin=subprocess.DEVNULL, capture_output=True)
@@ -71,7 +74,7 @@ def test_a_commit_cannot_name_a_path_outside(bench):
     inner = git(root, "rev-parse", "HEAD^{tree}")
     tree = git(root, "mktree", input=f"{git(root, 'ls-tree', inner)}\n040000 tree {inner}\t..\n")
     git(root, "update-ref", "HEAD", git(root, "commit-tree", tree, "-m", "m"))
-    assert "leads outside" in refusal(bench, root.as_uri())
+    assert "leads outside" in failed_install(bench, root.as_uri())
 
 
 def test_no_url_or_ref_is_taken_for_an_option_or_a_helper(monkeypatch):
@@ -92,11 +95,11 @@ def test_no_url_or_ref_is_taken_for_an_option_or_a_helper(monkeypatch):
     bad += "ssh://127.0.0.1%2f@example.com/a", "ssh://example.com/a@[127.0.0.1]/b"
     for url in (*bad, "/tmp", "file:///tmp", "./a", *(f"https://{host}/a" for host in inner)):
         with pytest.raises(InstallError):
-            listed_source(url, None, "", market)
+            marketplace_source(url, None, "", market)
     for ref, subdir in (("--upload-pack=x", ""), ("+a:b", ""), ("a..b", ""), ("a", "../b")):
         with pytest.raises(InstallError):
-            listed_source("https://example.com/a", ref, subdir, market)
-    assert listed_source("git@example.com:a/b.git", "v1", "c", market).host == "example.com"
+            marketplace_source("https://example.com/a", ref, subdir, market)
+    assert marketplace_source("git@example.com:a/b.git", "v1", "c", market).host == "example.com"
     page = parse_source("https://Example.com/a/b%20/tree/v1/c/d")
     assert (page.location, page.ref, page.subdir) == ("https://example.com/a/b%20", "v1", "c/d")
     assert recorded_source(page.text, "v1") == page
@@ -105,7 +108,7 @@ def test_no_url_or_ref_is_taken_for_an_option_or_a_helper(monkeypatch):
 def test_the_users_credentials_work_and_are_neither_kept_nor_shown(bench, server):
     commit(root := bench.plugin(folder=bench.folder / "r"))
     server.wants = "Basic bWU6aHVudGVyMg=="
-    said = refusal(bench, server.url.replace("//", "//hunter3@") + "/r")
+    said = failed_install(bench, server.url.replace("//", "//hunter3@") + "/r")
     facts = install(bench, server.url.replace("//", "//me:hunter2@") + "/r")
     stored = [each.read_text() for each in bench.state.rglob("*") if each.is_file()]
     assert "hunter" not in str([said, facts, stored])
@@ -115,14 +118,14 @@ def test_the_users_credentials_work_and_are_neither_kept_nor_shown(bench, server
     write(bench.home / ".git-credentials", server.url.replace("//", "//me:hunter2@") + "\n")
     write(bench.home / ".gitconfig", "[credential]\nhelper = store")
     assert bench.manage("update", "--yes").returncode == 0
-    assert "new" in files(listed(bench)["p"])
-    assert "See --timeout" in refusal(bench, f"{server.url}/stall", "--timeout", "0.3")
+    assert "new" in files(installed_plugins(bench)["p"])
+    assert "See --timeout" in failed_install(bench, f"{server.url}/stall", "--timeout", "0.3")
 
 
 def test_the_users_proxy_is_used(bench, server):
     bench.env["https_proxy"] = server.url.replace("//", "//me:hunter2@")
     bench.env["GIT_PROXY_SSL_CAINFO"] = os.environ["GIT_SSL_CAINFO"]
-    said = [refusal(bench, f"{server.url}/{path}") for path in ("r", "r.zip")]
+    said = [failed_install(bench, f"{server.url}/{path}") for path in ("r", "r.zip")]
     # Our server knows no CONNECT, and would have answered a direct request otherwise.
     assert [("501" in each, "hunter" in each) for each in said] == [(True, False)] * 2
 
@@ -145,19 +148,19 @@ def test_a_marketplace_lists_its_plugins_and_reaches_nothing_of_ours(bench, serv
     assert (done.returncode, "\x1b" in done.stdout) == (1, False)
     assert ("1  near" in done.stdout, "--plugin NAME" in done.stderr) == (True, True)
     for name in hostile:
-        assert "cannot be installed" in refusal(bench, market, "--plugin", name)
-    assert "private address" in refusal(bench, market, "--plugin", "far")
+        assert "cannot be installed" in failed_install(bench, market, "--plugin", name)
+    assert "private address" in failed_install(bench, market, "--plugin", "far")
     assert install(bench, market, "--plugin", "bare")["skills"] == ["s"]
     commit(market)
-    assert "not inside" in refusal(bench, market, "--plugin", "clone")
+    assert "not inside" in failed_install(bench, market, "--plugin", "clone")
     write(market / "odd/.plugsup-entry.json/f", "")
-    assert "a name that plugsup needs" in refusal(bench, market, "--plugin", "odd")
+    assert "a name that plugsup needs" in failed_install(bench, market, "--plugin", "odd")
     facts = install(bench, f"{server.url}/market", "--plugin", "far")
     assert (facts["source"], facts["commit"]) == (f"git:{server.url}/market#plugin=far", pinned)
     assert facts["fetched_from"] == f"git:{server.url}/far#subdir=in"
     write(market / "bare/new", "")
     assert bench.manage("update", "bare", "--yes").returncode == 0
-    assert Path(listed(bench)["bare"]["path"], "new").exists()
+    assert Path(installed_plugins(bench)["bare"]["path"], "new").exists()
 
 
 def test_no_askpass_answers_a_host_that_a_marketplace_chose(bench, server, monkeypatch):
@@ -165,7 +168,10 @@ def test_no_askpass_answers_a_host_that_a_marketplace_chose(bench, server, monke
     server.wants = "what nobody has"
     for is_listed in (True, False):
         source = evolve(parse_source(f"{server.url}/r"), is_listed=is_listed)
-        with open_stage(load_config(None), Budget()) as stage, pytest.raises(InstallError):
+        with (
+            open_staging_area(load_config(None), InstallBudget()) as stage,
+            pytest.raises(InstallError),
+        ):
             stage.fetch(source)
         assert any(sent for _, sent in server.seen) != is_listed
 
@@ -187,22 +193,24 @@ def test_neither_a_redirect_nor_a_second_answer_leads_a_marketplace_inside(
         return bench.folder / "m"
 
     dialer = functools.partial(Dialer, resolve=answers.get, open_tcp=open_tcp)
-    monkeypatch.setattr("supervisor.install.detour.Dialer", dialer)
+    monkeypatch.setattr("supervisor.install.git_proxy.Dialer", dialer)
     monkeypatch.setattr("supervisor.install.source.system_resolve", lambda _: [public])
     bench.env |= {"GIT_SSL_NO_VERIFY": "1", "no_proxy": "127.0.0.1"}
     commit(bench.plugin(folder=bench.folder / "r"))
     server.redirects["/moved/info/refs"] = f"{server.url}/r/info/refs?service=git-upload-pack"
 
-    said = refusal(bench, listing(f"https://fickle.invalid:{server.server_port}/r"))
+    said = failed_install(bench, listing(f"https://fickle.invalid:{server.server_port}/r"))
     assert ("fickle.invalid, which is a private" in said, dialled) == (True, [])
-    assert "127.0.0.1, which is a private" in refusal(bench, listing("https://far.invalid/moved"))
+    assert "127.0.0.1, which is a private" in failed_install(
+        bench, listing("https://far.invalid/moved")
+    )
     assert [path.partition("?")[0] for path, _ in server.seen] == ["/moved/info/refs"]
     stalling = listing("https://far.invalid/stall")
-    assert "See --timeout" in refusal(bench, stalling, "--timeout", "0.3")
+    assert "See --timeout" in failed_install(bench, stalling, "--timeout", "0.3")
     assert install(bench, listing("https://far.invalid/r"))["name"] == "p"
     assert set(dialled) == {public}
     bench.manage("remove", "p")
     # The user's own choice has no such guard.
     assert install(bench, f"{server.url}/moved")["name"] == "p"
     bench.env["https_proxy"] = server.url.replace("https", "socks5")
-    assert "kind of proxy" in refusal(bench, listing("https://far.invalid/r"))
+    assert "kind of proxy" in failed_install(bench, listing("https://far.invalid/r"))

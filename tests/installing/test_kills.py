@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from supervisor.install import install_generated, ledger
+from supervisor.install import changes, install_generated
 from supervisor.store import load_config
 from supervisor.store.grants import Grant
-from tests.installing.sources import install, listed
+from tests.installing.sources import install, installed_plugins
 from tests.support.workbench import write
 
 # Every step that another command could see is one of these. The rest writes drafts.
@@ -43,7 +43,7 @@ def in_effect(bench):
     config = load_config(None)
     return [
         (p["digest"], p["changed"], config.settings_for(p["path"]).hosts, os.path.exists(p["data"]))
-        for p in listed(bench).values()
+        for p in installed_plugins(bench).values()
     ]
 
 
@@ -61,7 +61,7 @@ def test_a_kill_at_each_step(bench, kind):
         install(bench, root)
         install(bench, bench.plugin(release=2))
         bench.manage("grant", "p", "--host", "example.com")
-        write(Path(listed(bench)["p"]["data"], "mark"), "")
+        write(Path(installed_plugins(bench)["p"]["data"], "mark"), "")
         bench.plugin(release=3)
     action = {
         "install": lambda: bench.manage("install", root, "--yes"),
@@ -70,7 +70,7 @@ def test_a_kill_at_each_step(bench, kind):
         "rollback": lambda: bench.manage("update", "p", "--rollback"),
         "purge": lambda: bench.manage("remove", "p", "--purge"),
     }[kind]
-    ledger.tidy()
+    changes.clean_up()
     saved = shutil.copytree(bench.state, bench.folder / "saved")
     old = in_effect(bench), on_disk(bench)
     action()
@@ -82,9 +82,9 @@ def test_a_kill_at_each_step(bench, kind):
         if (ended := status(forked(action, killing_at(step)))) != -signal.SIGKILL:
             break
         found = in_effect(bench)
-        ledger.tidy()
+        changes.clean_up()
         assert (found, on_disk(bench)) in (old, new)
-        assert kind != "purge" or found or not load_config(None).dormant
+        assert kind != "purge" or found or not load_config(None).uninstalled
     assert (ended, step > 0) == (0, True)
 
 
@@ -109,6 +109,6 @@ def test_of_two_installs_at_once_one_source_wins_whole(bench, is_same):
     assert sorted(map(status, pids)) == [0, 0 if is_same else 1]
     for fd in (ready, arrive, go, release):
         os.close(fd)
-    ledger.tidy()
+    changes.clean_up()
     [found] = json.loads(bench.manage("list", "--json").stdout)["plugins"]
     assert (found["changed"], on_disk(bench)[0]) == (None, [0, 1, 1, 0])

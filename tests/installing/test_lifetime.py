@@ -13,14 +13,14 @@ import pytest
 import trio
 
 from supervisor import ConfigError, cli, open_kernel
-from supervisor.durable import digest
-from supervisor.embed import Setup, assemble, reload
+from supervisor.durable import name_digest
+from supervisor.embed import KernelOptions, assemble, reload
 from supervisor.install import InstallError, install_generated
-from supervisor.store import load_config, seal
+from supervisor.store import integrity, load_config
 from supervisor.store.grants import Grant
 from supervisor.store.logins import LoginStore
-from tests.installing.sources import install, listed, refusal
-from tests.support.crashing import kill
+from tests.installing.sources import failed_install, install, installed_plugins
+from tests.support.crashing import kill_and_await_restart
 from tests.support.registries import Registry
 from tests.support.workbench import eventually, run, until, write
 
@@ -29,18 +29,18 @@ LOOK = "import os\ntext = str([os.path.exists(os.environ[d] + '/mark') for d in 
 
 
 def member(**options):
-    return assemble(Setup(**options)).members["p"]
+    return assemble(KernelOptions(**options)).members["p"]
 
 
 def belongings(bench):
     found = member()
-    data = Path(listed(bench)["p"]["data"])
+    data = Path(installed_plugins(bench)["p"]["data"])
     return found.settings.hosts, (data / "mark").exists(), found.logins.load("s")
 
 
 def endow(bench):
     assert bench.manage("grant", "p", "--host", "example.com").returncode == 0
-    write(Path(listed(bench)["p"]["data"], "mark"), "")
+    write(Path(installed_plugins(bench)["p"]["data"], "mark"), "")
     member().logins.save("s", "token", in_file=True)
     return belongings(bench)
 
@@ -52,14 +52,14 @@ def test_it_is_shown_as_text_and_needs_consent_which_grants_nothing(bench):
     manifest |= {"description": "a\nInstalled.\u202e", "version": "1\r", "extensions": asks}
     write(root / "plugin.json", json.dumps(manifest))
     done = bench.manage("install", root)
-    assert (done.returncode, listed(bench), "add --yes" in done.stderr) == (1, {}, True)
+    assert (done.returncode, installed_plugins(bench), "add --yes" in done.stderr) == (1, {}, True)
     assert all(line.isprintable() and line[:2] == "  " for line in done.stdout.split("\n")[1:-1])
     assert "runs sh '\\x1b[2J\\n x'" in done.stdout
     assert "asks for   hosts example.com" in done.stdout
     assert json.loads(bench.manage("install", root, "--json").stdout)["outcome"] == "declined"
     assert "plugsup grant p --requested" in bench.manage("install", root, "--yes").stdout
     assert (member().settings.hosts, member().settings.pin) == ((), True)
-    assert bench.audit("install")[0]["digest"] == listed(bench)["p"]["digest"]
+    assert bench.audit("install")[0]["digest"] == installed_plugins(bench)["p"]["digest"]
     assert json.loads(bench.manage("check", "--json").stdout)["name"] == "p"
 
 
@@ -81,15 +81,18 @@ def test_belongings_outlast_an_update_a_rollback_and_a_removal(bench):
     done = bench.manage("update", "--yes")
     for line in ("(new) hosts example.org", "changed: mcp.json", "(new) s: runs"):
         assert line in done.stdout
-    assert (belongings(bench), listed(bench)["p"]["previous"]["digest"]) == (mine, first["digest"])
+    assert (belongings(bench), installed_plugins(bench)["p"]["previous"]["digest"]) == (
+        mine,
+        first["digest"],
+    )
     assert bench.manage("update", "p", "--rollback").returncode == 0
-    assert (belongings(bench), listed(bench)["p"]["path"]) == (mine, first["path"])
+    assert (belongings(bench), installed_plugins(bench)["p"]["path"]) == (mine, first["path"])
     bench.plugin("q", folder=root)
     assert "now calls itself q" in bench.manage("update", "--yes").stderr
     gc.collect()  # The kernels that `member` made hold their trees.
     assert bench.manage("remove", "p").returncode == 0
     assert not list(bench.state.glob("installed/trees/*"))
-    assert not assemble(Setup()).diagnostics()
+    assert not assemble(KernelOptions()).diagnostics()
     install(bench, bench.plugin())
     assert belongings(bench) == mine == (("example.com",), True, "token")
 
@@ -100,12 +103,12 @@ def test_nothing_passes_to_another_source_even_in_a_config_that_we_never_saw(ben
     mine, identity = endow(bench), member().identity
     assert member(config=other).settings.hosts == ("example.net",)
     stranger = shutil.copytree(root, bench.folder / "stranger")
-    assert "plugsup remove p" in refusal(bench, stranger)
+    assert "plugsup remove p" in failed_install(bench, stranger)
     bench.manage("remove", "p")
     install(bench, stranger)
     assert (belongings(bench), member().identity == identity) == (((), False, None), False)
     assert member(config=other).settings.hosts == ()
-    assert "is ignored" in assemble(Setup(config=other)).diagnostics()["p"][0].message
+    assert "is ignored" in assemble(KernelOptions(config=other)).diagnostics()["p"][0].message
     bench.manage("grant", "p", "--host", "example.org")
     assert belongings(bench) == (("example.org",), False, None)
     bench.manage("remove", "p", "--purge")
@@ -121,7 +124,7 @@ def test_a_purge_leaves_only_the_rest_of_the_config(bench):
     found = member()
     found.pins.review("s", {})
     write(
-        bench.state / f"homes/p-{digest(found.identity)}/f",
+        bench.state / f"homes/p-{name_digest(found.identity)}/f",
         "",
     )
     bench.manage("remove", "p")
@@ -140,22 +143,22 @@ async def test_a_stale_entry_or_a_damaged_record_stops_nothing_but_a_gate_still_
     install(bench, bench.plugin(servers={}))
     write(bench.state / "config.toml", "[plugins.typo]\n[plugins.door]\ngate = true")
     write(bench.state / "installed/records/q.json", "{")
-    kernel = assemble(Setup())
+    kernel = assemble(KernelOptions())
     assert (list(kernel.plugins), kernel.diagnostics().keys() - {"p"}) == (
         ["p"],
         {"typo", "door", "q"},
     )
     assert "door" in str(kernel.describe())
-    assert "is damaged" in refusal(bench, bench.plugin("q"))
+    assert "is damaged" in failed_install(bench, bench.plugin("q"))
     bench.manage("grant", "p", "--gate")
     assert "revoke p --gate" in bench.manage("remove", "p").stderr
 
 
 def test_any_change_is_found_and_an_unchanged_tree_is_not_read_again(bench, monkeypatch):
     root = Path(install(bench, bench.plugin())["path"])
-    eventually(lambda: listed(bench) and root.with_name(".stamp").exists())
+    eventually(lambda: installed_plugins(bench) and root.with_name(".stamp").exists())
     with monkeypatch.context() as patch:
-        patch.setattr(seal, "_entry", None)
+        patch.setattr(integrity, "_entry", None)
         member().verify()
 
     def rewrite(file):
@@ -169,12 +172,15 @@ def test_any_change_is_found_and_an_unchanged_tree_is_not_read_again(bench, monk
         (os.mkfifo, "new", "added"),
         (Path.unlink, "mcp.json", "removed"),
     ):
-        change(Path(listed(bench)["p"]["path"], name))
-        assert listed(bench)["p"]["changed"] == f"{name} was {how}"
-        assert "tree-changed" in str(assemble(Setup()).diagnostics())
+        change(Path(installed_plugins(bench)["p"]["path"], name))
+        assert installed_plugins(bench)["p"]["changed"] == f"{name} was {how}"
+        assert "tree-changed" in str(assemble(KernelOptions()).diagnostics())
         assert all("tree-changed" in bench.manage("check", *p).stdout for p in ([], ["p"]))
         assert bench.manage("update", "--yes").returncode == 0
-        assert (listed(bench)["p"]["changed"], listed(bench)["p"]["previous"]) == (None, None)
+        assert (
+            installed_plugins(bench)["p"]["changed"],
+            installed_plugins(bench)["p"]["previous"],
+        ) == (None, None)
 
 
 async def test_it_runs_confined_and_a_restart_of_a_changed_tree_is_refused(bench, tier):
@@ -194,14 +200,14 @@ async def test_a_kernel_keeps_its_release_until_it_reloads_and_then_its_pins(ben
         assert bench.manage("update", "p", "--yes", *more).returncode == 0
 
     first = install(bench, bench.plugin())["path"]
-    async with assemble(setup := Setup()).running() as kernel:
+    async with assemble(setup := KernelOptions()).running() as kernel:
         await run(kernel, TOUCH)
         for number in (1, 2):
             write(bench.plugin(tools=["run", "new"]) / "number", str(number))
             await trio.to_thread.run_sync(update)
-        await kill(kernel, "p")
+        await kill_and_await_restart(kernel, "p")
         assert (await run(kernel, "text = os.environ['PLUGIN_ROOT']")).text == first
-        spoiled = write(Path(listed(bench)["p"]["path"], "x"), "")
+        spoiled = write(Path(installed_plugins(bench)["p"]["path"], "x"), "")
         with pytest.raises(ConfigError, match="x was added"):
             await reload(kernel, setup)
         spoiled.unlink()
@@ -254,7 +260,7 @@ def test_packages_are_prepared_and_an_update_that_lacks_them_changes_nothing(ben
         registry.wheel("demo")
         first = install(bench, asking_for("demo"))
         assert [each["state"] for each in first["prepared"]] == ["prepared"]
-        assert "add --no-prepare" in refusal(bench, asking_for("absent"))
+        assert "add --no-prepare" in failed_install(bench, asking_for("absent"))
     assert install(bench, asking_for("absent"), "--no-prepare")["outcome"] == "updated"
     assert "prepared already" in bench.manage("update", "p", "--rollback").stderr
     assert list(bench.state.glob("packages/*/*"))
@@ -284,7 +290,7 @@ def test_a_failed_update_leaves_all_packages_of_a_release_that_has_more(bench, m
         for name in "ab":
             registry.wheel(name)
         install(bench, asking_for("a", "b"))
-        assert "add --no-prepare" in refusal(bench, asking_for("absent"))
+        assert "add --no-prepare" in failed_install(bench, asking_for("absent"))
     assert bench.manage("prepare", "p").stderr.count("was prepared already") == 2
 
 
@@ -301,7 +307,10 @@ def test_a_failed_write_names_the_place_and_the_remedy_and_stops_no_other_update
         write(root / "new", "x" * (30_000 if name == "p" else 1))
     done = cramped("update", "--yes")
     assert "File too large. Make room" in done.stderr
-    assert ("q is updated" in done.stdout, listed(bench)["p"]["previous"]) == (True, None)
+    assert ("q is updated" in done.stdout, installed_plugins(bench)["p"]["previous"]) == (
+        True,
+        None,
+    )
     assert "cannot be written" in cramped("secret", "set", "A", "--file").stderr
 
 

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from supervisor.ipc import Budget, Notification, Request, Unreadable
-from supervisor.ipc.framing import EDGE, Dropped, Framer
+from supervisor.ipc import BufferBudget, InvalidMessage, Notification, Request
+from supervisor.ipc.backpressure import SMALL_MESSAGE_BYTES
+from supervisor.ipc.framing import EDGE_BYTES, DroppedLine, Framer
 from supervisor.ipc.messages import Reply, decode, encode_reply, encode_request
-from supervisor.ipc.pressure import SMALL
 
 ids = st.integers(-(2**62), 2**62) | st.text(max_size=20)
 values = st.recursive(
@@ -20,7 +20,7 @@ values = st.recursive(
 
 
 def frame(stream, size, max_bytes=10_000, nesting=200, budget=None):
-    framer = Framer(max_bytes, nesting, budget or Budget(10**9))
+    framer = Framer(max_bytes, nesting, budget or BufferBudget(10**9))
     chunks = (stream[start : start + size] for start in range(0, len(stream), size))
     return [line for chunk in chunks for line in framer.feed(chunk)]
 
@@ -31,9 +31,9 @@ def messages(stream, **caps):
 
 @given(st.lists(st.text("ab \ré", max_size=30).map(str.encode)), st.integers(1, 50))
 def test_lines_come_out_whole_or_dropped_however_the_stream_is_cut(lines, size):
-    budget = Budget(10**9)
+    budget = BufferBudget(10**9)
     found = frame(b"".join(line + b"\n" for line in lines), size, max_bytes=20, budget=budget)
-    assert [None if isinstance(each, Dropped) else each for each in found] == [
+    assert [None if isinstance(each, DroppedLine) else each for each in found] == [
         line if len(line) <= 20 else None for line in lines
     ]
     assert budget.used == 0
@@ -43,7 +43,7 @@ def test_lines_come_out_whole_or_dropped_however_the_stream_is_cut(lines, size):
 def test_a_dropped_line_keeps_exactly_its_edges(filler, size):
     line = b"x" * 40 + filler
     [dropped] = frame(line + b"\n", size, max_bytes=30)
-    assert (dropped.head, dropped.tail) == (line[:EDGE], line[-EDGE:])
+    assert (dropped.head, dropped.tail) == (line[:EDGE_BYTES], line[-EDGE_BYTES:])
 
 
 @given(st.lists(st.tuples(ids, values)), st.integers(1, 50))
@@ -78,15 +78,17 @@ def test_nesting_passes_at_its_limit_and_not_past_it(size):
 
 
 def test_a_spent_budget_drops_large_lines_but_never_small_ones():
-    stream = b"x" * (2 * SMALL) + b"\nsmall\n"
-    assert frame(stream, SMALL, 10**6, budget=Budget(3 * SMALL))[0] == b"x" * (2 * SMALL)
-    dropped, small = frame(stream, SMALL, 10**6, budget=Budget(1))
+    stream = b"x" * (2 * SMALL_MESSAGE_BYTES) + b"\nsmall\n"
+    assert frame(stream, SMALL_MESSAGE_BYTES, 10**6, budget=BufferBudget(3 * SMALL_MESSAGE_BYTES))[
+        0
+    ] == b"x" * (2 * SMALL_MESSAGE_BYTES)
+    dropped, small = frame(stream, SMALL_MESSAGE_BYTES, 10**6, budget=BufferBudget(1))
     assert "buffered_bytes" in dropped.reason
     assert small == b"small"
 
 
 def test_an_endless_line_holds_no_memory():
-    budget = Budget(10**9)
+    budget = BufferBudget(10**9)
     framer = Framer(1000, 200, budget)
     for chunk in itertools.repeat(b"x" * 600, 100):
         assert list(framer.feed(chunk)) == []
@@ -109,13 +111,13 @@ def test_a_carriage_return_cannot_smuggle_a_message_inside_a_result():
 @pytest.mark.parametrize("result", [b'"\xff\xfe"', b"NaN", b'{"a":'])
 def test_a_reply_that_cannot_be_passed_on_still_names_its_request(result):
     [found] = decode(b'{"jsonrpc":"2.0","id":5,"result":' + result + b"}")
-    assert (type(found), found.id) == (Unreadable, 5)
+    assert (type(found), found.id) == (InvalidMessage, 5)
 
 
 @pytest.mark.parametrize("line", [b"starting", b"42", b"\xff\xfe", b'{"id":5,"level":"info"}'])
 def test_noise_names_no_request(line):
     [found] = decode(line)
-    assert (type(found), found.id) == (Unreadable, None)
+    assert (type(found), found.id) == (InvalidMessage, None)
 
 
 def test_a_batch_past_its_limit_is_told_so():

@@ -6,9 +6,9 @@ import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
-from supervisor.ipc import Budget, Caps, Deadline, Error, Lost, Peer, Valve, Wire
+from supervisor.ipc import BufferBudget, Deadline, Error, NoReply, Peer, PeerLimits, Valve, Wire
 
-CAPS = Caps(message_bytes=2**20, nesting=200, in_flight=4)
+CAPS = PeerLimits(message_bytes=2**20, nesting=200, in_flight=4)
 
 
 class End:
@@ -17,7 +17,7 @@ class End:
     def __init__(self, read_fd, write_fd):
         self.read_fd = read_fd
         self.intake = Valve()
-        self.wire = Wire(read_fd, write_fd, 1000, Budget(10**7), Valve())
+        self.wire = Wire(read_fd, write_fd, 1000, BufferBudget(10**7), Valve())
         self.peer = Peer(self.wire, self, CAPS, self.intake)
         self.release = trio.Event()
         self.heard = []
@@ -27,7 +27,7 @@ class End:
     def start(self, nursery):
         nursery.start_soon(self.peer.read, nursery)
         nursery.start_soon(self.wire.pump)
-        nursery.start_soon(self.peer.expire)
+        nursery.start_soon(self.peer.enforce_deadlines)
 
     async def on_request(self, request):
         if request.method == "wait":
@@ -43,7 +43,7 @@ class End:
     def on_notification(self, notification):
         self.heard.append(notification.method)
 
-    def on_noise(self, noise):
+    def on_invalid_message(self, noise):
         self.heard.append(noise.head)
 
     def on_abandon(self, id):
@@ -91,7 +91,7 @@ async def test_a_cancelled_request_reports_its_id_and_its_late_reply_is_dropped(
         await ours.peer.request("wait", ["late"])
     theirs.release.set()
     assert bytes(await ours.peer.request("wait", ["next"])) == b'["next"]'
-    assert (ours.abandoned, ours.peer.replies_heard, ours.heard) == ([1], 2, [])
+    assert (ours.abandoned, ours.peer.replies_received, ours.heard) == ([1], 2, [])
 
 
 async def test_a_request_cancelled_by_its_id_stops_and_gets_no_reply(talking, nursery):
@@ -161,8 +161,8 @@ async def test_a_request_counts_as_unread_only_when_no_one_can_read_it_any_more(
         os.close(theirs.read_fd)
     ours.peer.close("it died")
     await wait_all_tasks_blocked()
-    assert first + second == [Lost("it died", each, closed=True) for each in reached]
-    assert await ours.peer.request("echo", {}) == Lost("it died", False, closed=True)
+    assert first + second == [NoReply("it died", each, closed=True) for each in reached]
+    assert await ours.peer.request("echo", {}) == NoReply("it died", False, closed=True)
 
 
 async def test_each_request_ends_at_its_own_deadline_even_a_moved_one(

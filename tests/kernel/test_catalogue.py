@@ -4,7 +4,7 @@ import pytest
 
 from supervisor import open_kernel
 from supervisor.ipc import messages
-from supervisor.kernel.paging import TOOLS, Allowance, fetch_list
+from supervisor.kernel.client.paging import TOOLS, ListLimits, fetch_list
 from tests.kernel.weighing import holding_little
 from tests.support.workbench import until
 
@@ -102,7 +102,7 @@ async def test_a_list_past_its_size_limit_is_a_failed_start(bench):
 
 async def test_a_child_with_prompts_and_no_tools_is_no_error(bench):
     assert await listed(bench, bench.plugin(capabilities={"prompts": {}})) == ({}, [])
-    assert bench.heard("tools/list") == []
+    assert bench.received("tools/list") == []
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ async def test_a_child_with_prompts_and_no_tools_is_no_error(bench):
 async def test_a_changed_list_is_honoured_even_if_the_child_promised_none(bench, era, announce):
     async with open_kernel(bench.plugin(era=era)) as kernel:
         await kernel.list_tools(wait=60)
-        await until(lambda: era == "legacy" or bench.heard("subscriptions/listen"))
+        await until(lambda: era == "legacy" or bench.received("subscriptions/listen"))
         await kernel.call_tool("p__run", {"code": f"tools[0]['name'] = 'new'; {announce}"})
         await until(lambda: list(kernel.registry.tools) == ["p__new"])
         assert (await kernel.call_tool("p__new")).text == "new"
@@ -134,7 +134,7 @@ async def test_an_old_child_is_met_once_with_discover_and_no_crash_is_counted(be
         assert (len(bench.lines("starts")), kernel.diagnostics()) == (starts, {})
         await kernel.call_tool("p__run", {"code": "os._exit(1)"})
         assert (await kernel.call_tool("p__run")).text == "run"
-    assert (len(bench.heard("server/discover")), len(bench.heard("initialize"))) == (1, 2)
+    assert (len(bench.received("server/discover")), len(bench.received("initialize"))) == (1, 2)
 
 
 @pytest.mark.parametrize(
@@ -173,5 +173,5 @@ async def test_an_entry_does_not_keep_the_line_that_it_came_in():
         return next(messages.decode(line)).outcome
 
     with holding_little():
-        fetched = await fetch_list(ask, TOOLS, Allowance(8, 2**20), 60)
+        fetched = await fetch_list(ask, TOOLS, ListLimits(8, 2**20), 60)
     assert len(fetched.entries) == 8

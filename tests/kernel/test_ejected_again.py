@@ -36,7 +36,7 @@ async def test_a_tool_that_is_ejected_again_under_a_waiting_call_is_not_called_u
         kernel.restore("p")
         async with trio.open_nursery() as nursery:
             nursery.start_soon(call)
-            await until(lambda: any(run.calls_in_flight for run in kernel.runs.open.values()))
+            await until(lambda: any(run.calls_in_flight for run in kernel.runs.by_caller.values()))
             await trio.testing.wait_all_tasks_blocked()
             kernel.load(Ejector(kernel))
             (bench.data() / "wait").unlink()

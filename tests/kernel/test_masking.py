@@ -5,9 +5,9 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from msgspec import Raw
 
-from supervisor.kernel import masking
-from supervisor.kernel.masking import Mask
-from supervisor.kernel.secrets import Secrets
+from supervisor.kernel.secrets import masking
+from supervisor.kernel.secrets.masking import Mask
+from supervisor.kernel.secrets.placeholders import ProcessSecrets
 
 values = st.text('aZ"\\/é😀\n &{', min_size=1, max_size=8).map("Q{}7".format)
 around = st.text('x"\\u\n ', max_size=5)
@@ -33,7 +33,7 @@ def test_a_secret_is_masked_however_json_spells_it(value, before, after, spell):
 @given(values, around, around)
 def test_a_placeholder_becomes_exactly_the_value(value, before, after):
     arguments = Raw(json.dumps({"a": [before + "{{cred:K}}" + after]}).encode())
-    filled = Secrets({"K": value}).fill_arguments(arguments)
+    filled = ProcessSecrets({"K": value}).fill_arguments(arguments)
     assert json.loads(bytes(filled)) == {"a": [before + value + after]}
 
 

@@ -3,7 +3,7 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from supervisor.kernel.names import could_name, prefix_of, tool_name
+from supervisor.kernel.model.names import could_name, prefix_of, tool_name
 
 plugins = st.from_regex(r"[ab]{1,30}([.-][ab]{1,30})?", fullmatch=True)
 words = st.text("ab_.-é", min_size=1, max_size=5) | st.text(min_size=1, max_size=80)

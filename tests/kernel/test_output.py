@@ -4,8 +4,8 @@ import pytest
 import trio
 
 from supervisor import open_kernel
-from supervisor.kernel import conversation
-from tests.support.workbench import puppet, run, until
+from supervisor.kernel.client import mcp_client
+from tests.support.workbench import puppet_server, run, until
 
 MIB = 2**20
 
@@ -93,14 +93,17 @@ async def test_a_child_that_asks_when_nobody_can_answer_gets_a_prompt_error(benc
         for _ in range(2):
             assert (await run(kernel, ask)).text == "(-32603, {})"
         assert "the client has no roots" in (await run(kernel, modern, "m__run")).text
-    assert list(bench.heard("initialize")[0]["params"]["capabilities"]) == ["elicitation", "roots"]
+    assert list(bench.received("initialize")[0]["params"]["capabilities"]) == [
+        "elicitation",
+        "roots",
+    ]
 
 
 async def test_progress_is_passed_on_up_to_a_rate(bench, monkeypatch):
     steps = []
     async with open_kernel(bench.plugin()) as kernel:
         for allowed in (1000, 2):
-            monkeypatch.setattr(conversation, "NOTIFICATIONS_A_SECOND", allowed)
+            monkeypatch.setattr(mcp_client, "NOTIFICATIONS_A_SECOND", allowed)
             steps.append(heard := [])
             code = "for step in range(200): progress(step)"
             await kernel.call_tool("p__run", {"code": code}, on_progress=heard.append)
@@ -110,7 +113,7 @@ async def test_progress_is_passed_on_up_to_a_rate(bench, monkeypatch):
 async def test_one_plugins_children_cannot_hoard_what_another_plugin_needs(bench):
     bench.configure(f"[limits]\nmessage_bytes = {MIB}\nbuffered_bytes = {4 * MIB}")
     hoard = f"write(b'x' * {MIB}); note('hoarded', 1); result = None"
-    hoarder = bench.plugin("h", {name: puppet() for name in "abcd"})
+    hoarder = bench.plugin("h", {name: puppet_server() for name in "abcd"})
     async with open_kernel(hoarder, bench.plugin()) as kernel, trio.open_nursery() as nursery:
         for name in "abcd":
             nursery.start_soon(run, kernel, hoard, f"h__{name}__run")
@@ -125,7 +128,7 @@ async def test_replies_left_in_a_dead_childs_pipe_outlast_a_slow_client(bench):
         await kernel.list_tools(wait=60)
 
         async def fall_behind_again():
-            await until(lambda: not bench.survivors())
+            await until(lambda: not bench.plugin_processes())
             kernel.intake.open()
             await trio.sleep(1)
             kernel.intake.open()

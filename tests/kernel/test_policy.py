@@ -3,10 +3,10 @@ import trio
 from msgspec import Raw
 
 from supervisor import Caller, open_kernel
-from supervisor.kernel import Call, approval
-from supervisor.kernel.names import tool_name
-from supervisor.kernel.policy import Names, ToolRules
-from supervisor.kernel.registry import GATE
+from supervisor.kernel import Call
+from supervisor.kernel.model.names import tool_name
+from supervisor.kernel.routing import approval
+from supervisor.settings import GATE_PRIORITY, ToolNames, ToolRules
 from tests.support.workbench import run, until
 
 
@@ -27,16 +27,17 @@ from tests.support.workbench import run, until
 )
 def test_deny_beats_ask_beats_allow(rules, ruling):
     assert (
-        ToolRules(**rules).ruling(Names("repo.push", "git__", "git__repo_push_1a2b3c4d")) == ruling
+        ToolRules(**rules).rule_for(ToolNames("repo.push", "git__", "git__repo_push_1a2b3c4d"))
+        == ruling
     )
 
 
 def test_a_pattern_with_the_prefix_finds_a_tool_whose_name_was_shortened():
     own, prefix = "delete_repository_and_branches", "company-github-tools__"
-    tool = Names(own, prefix, tool_name(prefix, own))
-    assert not tool.offered.startswith(prefix)
-    for pattern in (f"{prefix}delete_*", tool.offered):
-        assert ToolRules(deny=[pattern]).ruling(tool) == "deny"
+    tool = ToolNames(own, prefix, tool_name(prefix, own))
+    assert not tool.published.startswith(prefix)
+    for pattern in (f"{prefix}delete_*", tool.published):
+        assert ToolRules(deny=[pattern]).rule_for(tool) == "deny"
 
 
 @pytest.mark.parametrize("denied", [True, False])
@@ -52,7 +53,7 @@ async def test_a_denied_tool_is_hidden_and_refused_before_any_hook(bench, denied
             async def before(call):
                 hooked.append(call.tool)
 
-            registry.add_hook("before_tool", before, GATE - 1)
+            registry.add_hook("before_tool", before, GATE_PRIORITY - 1)
 
     async with open_kernel() as kernel:
         kernel.load(Gate())
@@ -61,12 +62,12 @@ async def test_a_denied_tool_is_hidden_and_refused_before_any_hook(bench, denied
         names = [tool.name for tool in await kernel.list_tools()]
     assert ("p__delete_all" in names, "p__run" in names) == (not denied, True)
     assert ["policy denies" in result.text for result in results] == [denied] * 2
-    assert len(hooked) == len(bench.heard("tools/call")) == (0 if denied else 2)
+    assert len(hooked) == len(bench.received("tools/call")) == (0 if denied else 2)
     assert [each["decision"] for each in bench.audit("decision")] == ["denied"] * 2 * denied
 
 
 async def test_only_a_yes_lets_an_asked_call_through(bench, monkeypatch):
-    monkeypatch.setattr(approval, "PATIENCE", 0.05)
+    monkeypatch.setattr(approval, "ANSWER_TIMEOUT", 0.05)
     bench.plugin()
     bench.configure(p={"tools": {"ask": ["run"]}})
 
@@ -88,7 +89,7 @@ async def test_only_a_yes_lets_an_asked_call_through(bench, monkeypatch):
     ]
     async with open_kernel() as kernel:
         failed = [(await run(kernel, ask=ask)).is_error for ask in ways]
-    assert (failed, len(bench.heard("tools/call"))) == ([True] * 4 + [False], 1)
+    assert (failed, len(bench.received("tools/call"))) == ([True] * 4 + [False], 1)
     decisions = [each["decision"] for each in bench.audit("decision")]
     assert decisions == ["nobody-to-ask", "declined", "declined", "unanswered", "approved"]
 
@@ -110,7 +111,7 @@ async def test_a_yes_does_not_cover_a_tool_that_changed_meanwhile(bench):
 
 def test_the_question_shows_every_argument_as_plain_text():
     arguments = rb'{"body": "%s{{cred:K}}", "to": ["\u0065ve\n\u001b\u202e"]}' % (b"x" * 600)
-    assert approval.question(Call("p__send", Raw(arguments), Caller())).split("\n") == [
+    assert approval.approval_question(Call("p__send", Raw(arguments), Caller())).split("\n") == [
         "Allow p__send to run with these arguments?",
         f'body: "{"x" * 499}... (112 more characters)',
         r'to: ["eve\n\u001b\u202e"]',

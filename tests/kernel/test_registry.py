@@ -4,7 +4,8 @@ import pytest
 import trio
 
 from supervisor import Caller, ExtensionError, HostTool, RegistrationError, open_kernel
-from supervisor.kernel.registry import DEFAULT, GATE, LATE, Registry
+from supervisor.kernel.runs.registry import Registry
+from supervisor.settings import DEFAULT_PRIORITY, GATE_PRIORITY, LAST_PRIORITY
 
 
 class Plugin:
@@ -40,7 +41,7 @@ def tool(name, text="said", **flags):
     return lambda registry: registry.add_tool(saying(name, text, **flags))
 
 
-def hook(point, run, priority=DEFAULT):
+def hook(point, run, priority=DEFAULT_PRIORITY):
     return lambda registry: registry.add_hook(point, run, priority)
 
 
@@ -112,7 +113,12 @@ async def test_hooks_run_by_priority_then_by_order(kernel):
 
         return run
 
-    for name, priority in {"late": LATE, "one": DEFAULT, "gate": GATE, "two": DEFAULT}.items():
+    for name, priority in {
+        "late": LAST_PRIORITY,
+        "one": DEFAULT_PRIORITY,
+        "gate": GATE_PRIORITY,
+        "two": DEFAULT_PRIORITY,
+    }.items():
         kernel.load(Plugin(name, hook("after_tool", appending(name), priority)))
     assert (await kernel.call_tool("t")).text == "said gate one two late"
 
@@ -130,7 +136,9 @@ async def test_a_before_hook_refuses_all_but_self_gated_tools_until_it_is_unload
         kernel.unload("a")
 
 
-@pytest.mark.parametrize(("priority", "refused"), [(DEFAULT, False), (GATE, True)])
+@pytest.mark.parametrize(
+    ("priority", "refused"), [(DEFAULT_PRIORITY, False), (GATE_PRIORITY, True)]
+)
 async def test_a_failing_hook_is_skipped_but_a_failing_gate_refuses(kernel, priority, refused):
     kernel.load(Plugin("a", hook("before_tool", broken, priority)))
     assert (await kernel.call_tool("t")).is_error == refused

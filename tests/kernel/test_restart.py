@@ -8,14 +8,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from supervisor.bundle import Diagnostic, StdioServer
-from supervisor.kernel import Limits, PluginSettings, RestartPolicy
-from supervisor.kernel.calls import Caller
-from supervisor.kernel.events import Events
-from supervisor.kernel.family import Family
-from supervisor.kernel.records import Member, Records
-from supervisor.kernel.restart import Action, Cause, Moment, Record, State, step
-from supervisor.kernel.surroundings import Surroundings
-from supervisor.launch import Refusal
+from supervisor.kernel.model.calls import Caller
+from supervisor.kernel.model.events import Events
+from supervisor.kernel.model.restart import (
+    Action,
+    RestartCause,
+    RestartRecord,
+    State,
+    StepInput,
+    step,
+)
+from supervisor.kernel.model.storage import ConfiguredPlugin, Storage
+from supervisor.kernel.servers.context import KernelContext
+from supervisor.kernel.servers.pool import ServerPool
+from supervisor.launch import LaunchRefusal
+from supervisor.settings import Limits, PluginSettings, RestartPolicy
 
 
 class Story:
@@ -23,23 +30,23 @@ class Story:
 
     def __init__(self, **policy):
         self.policy = RestartPolicy(**policy)
-        self.record, self.now = Record(), 0.0
-        self.then(Cause.START)
+        self.record, self.now = RestartRecord(), 0.0
+        self.then(RestartCause.START)
 
     def then(self, *causes, after=0.0, jitter=0.5):
         self.now += after
         for cause in causes:
             self.record, self.actions = step(
-                self.record, cause, Moment(self.policy, self.now, jitter)
+                self.record, cause, StepInput(self.policy, self.now, jitter)
             )
         return self.record.state
 
     def crash(self, after=0.0, **more):
         """Come up, once any timer is due, run for a while, and crash."""
         if self.record.wake_at < math.inf:
-            self.then(Cause.TIMER, after=self.wait)
-        self.then(Cause.READY)
-        return self.then(Cause.FAILED, after=after, **more)
+            self.then(RestartCause.TIMER, after=self.wait)
+        self.then(RestartCause.READY)
+        return self.then(RestartCause.FAILED, after=after, **more)
 
     @property
     def wait(self):
@@ -74,7 +81,7 @@ def test_crashes_that_are_spread_out_never_eject():
 
 def test_five_failed_starts_in_a_row_eject_however_slowly_they_come():
     story = Story()
-    states = [story.then(Cause.TIMER, Cause.FAILED, after=1000) for _ in range(5)]
+    states = [story.then(RestartCause.TIMER, RestartCause.FAILED, after=1000) for _ in range(5)]
     assert states == ["starting", "backoff", "backoff", "backoff", "ejected"]
 
 
@@ -82,19 +89,19 @@ def test_a_good_start_forgives_the_failed_ones():
     story = Story()
     for _ in range(10):
         for _ in range(4):
-            story.then(Cause.FAILED, Cause.TIMER)
-        assert story.then(Cause.READY, Cause.LEFT) == "starting"
+            story.then(RestartCause.FAILED, RestartCause.TIMER)
+        assert story.then(RestartCause.READY, RestartCause.LEFT) == "starting"
 
 
 def test_a_clean_exit_is_never_counted():
     story = Story()
-    assert {story.then(Cause.READY, Cause.LEFT) for _ in range(20)} == {"starting"}
+    assert {story.then(RestartCause.READY, RestartCause.LEFT) for _ in range(20)} == {"starting"}
     assert story.crash() == "starting"
 
 
 def test_one_failure_on_trial_ejects_again_for_twice_as_long():
     story = Story()
-    assert story.then(Cause.REFUSED) == "ejected"
+    assert story.then(RestartCause.REFUSED) == "ejected"
     assert [(story.crash(after=59), story.wait) for _ in range(3)] == [
         ("ejected", wait) for wait in (600, 1200, 2400)
     ]
@@ -102,24 +109,24 @@ def test_one_failure_on_trial_ejects_again_for_twice_as_long():
 
 def test_a_trial_is_passed_by_running_for_a_window():
     story = Story()
-    story.then(Cause.REFUSED)
+    story.then(RestartCause.REFUSED)
     assert story.crash(after=60) == "starting"
 
 
 def test_an_ejection_by_hand_lasts_until_restore():
     story = Story()
-    assert story.then(Cause.READY, Cause.EJECT) == "ejected"
+    assert story.then(RestartCause.READY, RestartCause.EJECT) == "ejected"
     assert (story.actions, story.wait) == ((Action.UNLOAD, Action.HALT), math.inf)
-    assert (story.then(Cause.RESTORE), story.actions) == ("starting", (Action.LAUNCH,))
+    assert (story.then(RestartCause.RESTORE), story.actions) == ("starting", (Action.LAUNCH,))
 
 
-@given(st.lists(st.tuples(st.sampled_from(Cause), st.floats(0, 100), st.floats(0, 1))))
+@given(st.lists(st.tuples(st.sampled_from(RestartCause), st.floats(0, 100), st.floats(0, 1))))
 def test_whatever_happens_the_record_stays_sound(happenings):
     story, stopped = Story(), False
     for cause, pause, jitter in happenings:
         before = story.record.state
         state = story.then(cause, after=pause, jitter=jitter)
-        stopped |= cause is Cause.STOP
+        stopped |= cause is RestartCause.STOP
         assert state in get_args(State)
         assert (state == "stopped") == stopped
         assert len(story.record.crashes) < 5
@@ -136,15 +143,17 @@ async def test_a_child_carries_out_the_table_on_the_clock(autojump_clock, nurser
     class Refusing:
         async def launch(self, *_):
             launches.append(trio.current_time())
-            return Refusal(Diagnostic("7.2.2", "connection-failure", "mcp.json", "no"))
+            return LaunchRefusal(Diagnostic("7.2.2", "connection-failure", "mcp.json", "no"))
 
-    records = Records(lambda *_, **__: None, None)
-    around = Surroundings(Refusing(), records, RestartPolicy(), Limits(), Events())
+    records = Storage(lambda *_, **__: None, None)
+    around = KernelContext(Refusing(), records, RestartPolicy(), Limits(), Events())
     server = StdioServer("s", "x")
     plugin = SimpleNamespace(
         name="p", root="/p", declared_servers=1, servers=[server], extensions=()
     )
-    family = Family(Member(plugin, PluginSettings(), None, "p"), server, around, None, print)
+    family = ServerPool(
+        ConfiguredPlugin(plugin, PluginSettings(), None, "p"), server, around, None, print
+    )
     child = family.child_for(Caller())
     nursery.start_soon(child.run)
     await trio.sleep(100)

@@ -7,7 +7,7 @@ import pytest
 
 from supervisor import open_kernel
 from tests.remote.conftest import remote  # noqa: F401
-from tests.support.workbench import eventually, puppet, run
+from tests.support.workbench import eventually, puppet_server, run
 
 VALUE = 'dummy-"é"-0123456789'
 PART = "0123456789"
@@ -69,7 +69,7 @@ async def test_a_secret_beats_the_plugins_own_variable_and_can_be_renamed(bench,
     monkeypatch.setenv("KEY", VALUE)
     monkeypatch.setenv("OTHER", "another value")
     env = {"KEY": "${KEY}", "WISH": "{{cred:OTHER}} ${OTHER}"}
-    bench.plugin(servers={"s": {**puppet(), "env": env}}, asks={"secrets": ["OTHER"]})
+    bench.plugin(servers={"s": {**puppet_server(), "env": env}}, asks={"secrets": ["OTHER"]})
     bench.configure(p={"secrets": ["KEY"], "env": {"AUTH": "Bearer {{cred:KEY}}"}})
     async with open_kernel() as kernel:
         await run(kernel, "note('env', json.dumps(dict(os.environ)))")
@@ -109,8 +109,8 @@ async def test_a_placeholder_is_filled_last_and_only_for_a_plugin_granted_it(ben
             await kernel.call_tool("p__run", {"auth": "{{cred:KEY}}" * 101}),
         ]
     assert given.text == "A [secret KEY]"
-    [call] = bench.heard("tools/call")
-    assert (call["params"]["arguments"]["auth"], bench.heard("tools/call", "other")) == (
+    [call] = bench.received("tools/call")
+    assert (call["params"]["arguments"]["auth"], bench.received("tools/call", "other")) == (
         f"A {VALUE}",
         [],
     )

@@ -8,12 +8,12 @@ import trio
 from msgspec import Raw
 
 from supervisor import Caller, ConfigError
-from supervisor.embed import Setup, assemble, reload
+from supervisor.embed import KernelOptions, assemble, reload
 from supervisor.kernel import Call
-from supervisor.kernel.paging import RESOURCES
+from supervisor.kernel.client.paging import RESOURCES
 from tests.support.workbench import run, until, write
 
-SETUP = Setup(lazy=True)
+SETUP = KernelOptions(lazy=True)
 IDENTITY = "text = os.environ.setdefault('ID', os.urandom(8).hex())"
 GATED = "note('in', 1)\nwhile not os.path.exists(DATA + '/go'): time.sleep(0.01)\n"
 ASK = """
@@ -79,7 +79,7 @@ async def test_a_sessions_child_ends_with_it(bench, callers):
     async with daemon() as kernel:
         with kernel.session(callers[0]):
             await identities(kernel, callers[:2])
-        await until(lambda: len(bench.survivors()) == 1)
+        await until(lambda: len(bench.plugin_processes()) == 1)
         assert [each.scope.split()[1] for each in kernel.status()] == ["2"]
 
 
@@ -177,7 +177,7 @@ async def test_a_reload_neither_hands_a_name_to_another_plugin_nor_undoes_an_eje
         configure(52)
         await reload(kernel, SETUP)
         assert "is ejected" in (await run(kernel, tool="run", caller=callers[0])).text
-    assert bench.heard("tools/call", "q") == []
+    assert bench.received("tools/call", "q") == []
 
 
 async def test_a_process_that_a_reload_retired_is_still_shown_and_can_be_ejected(bench, callers):
@@ -189,10 +189,10 @@ async def test_a_process_that_a_reload_retired_is_still_shown_and_can_be_ejected
         await until(lambda: bench.lines("in"))
         bench.configure(p={"scope": "workspace"})
         await reload(kernel, SETUP)
-        [busy] = await until(lambda: len(left := bench.survivors()) == 1 and left)
+        [busy] = await until(lambda: len(left := bench.plugin_processes()) == 1 and left)
         assert busy.pid in [each.pid for each in kernel.status()]
         kernel.eject("p")
-        await until(lambda: not bench.survivors())
+        await until(lambda: not bench.plugin_processes())
 
 
 async def test_a_cached_list_spares_the_start_until_the_plugin_changes(bench):
@@ -218,7 +218,7 @@ async def test_an_idle_child_is_stopped_but_not_a_busy_one(bench):
     bench.configure(p={"idle_timeout": 0.2})
     async with daemon() as kernel:
         assert (await run(kernel, "time.sleep(0.6)")).text == "run"
-        await until(lambda: kernel.status()[0].state == "idle" and not bench.survivors())
+        await until(lambda: kernel.status()[0].state == "idle" and not bench.plugin_processes())
         assert len(await kernel.list_tools()) == 1
         assert ((await run(kernel)).text, kernel.status()[0].restarts) == ("run", 0)
         assert len(bench.lines("starts")) == 2
@@ -270,7 +270,7 @@ async def test_a_reload_restarts_only_what_changed_and_lets_its_calls_finish(ben
         )
         names = [tool.name for tool in await kernel.list_tools(wait=60)]
         assert names == ["new__run", "p__run", "same__run"]
-        await until(lambda: len(bench.survivors()) == 3)
+        await until(lambda: len(bench.plugin_processes()) == 3)
         write(bench.plugins / "same/plugin.json", "{")
         with pytest.raises(ConfigError, match=r"same: plugin\.json"):
             await reload(kernel, SETUP)

@@ -8,8 +8,8 @@ import pytest
 import trio
 
 from supervisor import Caller, open_kernel
-from supervisor.kernel.delivery import NOT_SENT
-from tests.support.workbench import puppet, run, until, write
+from supervisor.kernel.servers.delivery import NOT_SENT
+from tests.support.workbench import puppet_server, run, until, write
 
 SEND = "send(id=id, result={'content': [{'type': 'text', 'text': 'done'}]})"
 
@@ -82,7 +82,7 @@ async def test_the_tool_list_holds_still_across_a_restart(bench):
 
 
 async def test_a_crash_loop_ejects_one_child_and_leaves_its_sibling_and_skills(bench):
-    root = bench.plugin(servers={"bad": puppet(), "good": puppet()})
+    root = bench.plugin(servers={"bad": puppet_server(), "good": puppet_server()})
     write(root / "skills/tip/SKILL.md", "---\nname: tip\ndescription: A tip.\n---\nBody")
     async with open_kernel(root) as kernel:
         assert await names(kernel) == ["load_skill", "p__bad__run", "p__good__run"]
@@ -138,11 +138,11 @@ async def test_a_timeout_fails_only_its_call_whatever_the_child_makes_of_ping(be
     async with open_kernel(bench.plugin(on={"ping": f"{ping}; result = None"})) as kernel:
         await names(kernel)
         assert "timed out" in (await run(kernel, "time.sleep(99)")).text
-        await until(lambda: len(bench.heard("tools/list")) == 2)
+        await until(lambda: len(bench.received("tools/list")) == 2)
         assert (await run(kernel)).text == "run"
         assert status(kernel).restarts == 0
-    [cancellation] = bench.heard("notifications/cancelled")
-    assert cancellation["params"]["requestId"] == bench.heard("tools/call")[0]["id"]
+    [cancellation] = bench.received("notifications/cancelled")
+    assert cancellation["params"]["requestId"] == bench.received("tools/call")[0]["id"]
 
 
 @pytest.mark.parametrize("hang", ["time.sleep(99)", "os.kill(os.getpid(), signal.SIGSTOP)"])
@@ -220,7 +220,7 @@ async def test_ejecting_and_restoring_at_any_moment_leaves_one_process(bench):
             kernel.eject("p")
             kernel.restore("p")
         assert (await run(kernel)).text == "run"
-        await until(lambda: [each.pid for each in bench.survivors()] == [status(kernel).pid])
+        await until(lambda: [each.pid for each in bench.plugin_processes()] == [status(kernel).pid])
         with pytest.raises(LookupError):
             kernel.eject("nobody")
 
@@ -244,7 +244,7 @@ async def test_a_child_is_probed_even_if_the_client_gave_up_before_the_timeout(b
         await names(kernel)
         with trio.move_on_after(0.1):
             await run(kernel, "time.sleep(99)")
-        await until(lambda: len(bench.heard("tools/list")) == 2)
+        await until(lambda: len(bench.received("tools/list")) == 2)
         assert ((await run(kernel)).text, status(kernel).restarts) == ("run", serial)
 
 

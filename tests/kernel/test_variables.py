@@ -9,11 +9,11 @@ import pytest
 
 from supervisor import open_kernel
 from supervisor.bundle import MemoryFileSystem, load_agent_plugin
-from supervisor.kernel import PluginSettings
-from supervisor.kernel.secrets import Secrets
-from supervisor.kernel.variables import foreseen, resolve
+from supervisor.kernel.secrets.placeholders import ProcessSecrets
+from supervisor.kernel.servers.variables import resolve_variables, with_plain_variables
 from supervisor.launch import RefusedError
-from tests.support.workbench import HERE, run, until, write
+from supervisor.settings import PluginSettings
+from tests.support.workbench import SUPPORT, run, until, write
 
 TOKEN = "dummy-token-0123456789"
 
@@ -25,8 +25,8 @@ def server_of(entry, **fields):
 
 
 def resolved(server, **grants):
-    member = SimpleNamespace(settings=PluginSettings(**grants), handle="p")
-    return resolve(member, server, Secrets({"TOKEN": TOKEN}), "/srv/project")
+    member = SimpleNamespace(settings=PluginSettings(**grants), cli_name="p")
+    return resolve_variables(member, server, ProcessSecrets({"TOKEN": TOKEN}), "/srv/project")
 
 
 def test_references_are_filled_in_once(monkeypatch):
@@ -39,7 +39,7 @@ def test_references_are_filled_in_once(monkeypatch):
     filled, env = resolved(server, env=grants)
     assert filled.args == ("${B}", "b", "e", "${PLUGIN_DATA}/x", "$A", "80", ".")
     assert (filled.command, env["C"]) == ("./run", "${PLUGIN_ROOT}")
-    assert foreseen(server, PluginSettings(env=grants)).args == filled.args
+    assert with_plain_variables(server, PluginSettings(env=grants)).args == filled.args
     assert resolved(server, env=grants, read=("${WORKSPACE}",))[0].args[-1] == "/srv/project"
     with pytest.raises(RefusedError, match="placeholder"):
         resolved(server, env=grants | {"A": "${PLUGIN_ROOT}"})
@@ -98,7 +98,7 @@ async def test_a_sandboxed_server_starts_after_the_commands_that_it_names(bench,
     }
     write(root / ".claude-plugin/plugin.json", '{"name": "p"}')
     write(root / ".mcp.json", json.dumps({"s": server}))
-    shutil.copy(HERE / "puppet.py", root)
+    shutil.copy(SUPPORT / "puppet.py", root)
     bench.configure(p={})
     async with open_kernel(workspace=str(project)) as kernel:
         await until(lambda: kernel.status()[0].state == "ejected")

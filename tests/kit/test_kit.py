@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from tests.support.client import PATIENCE, Client, text_of
+from tests.support.client import TIMEOUT, Client, text_of
 from tests.support.workbench import PROJECT
 
 KIT = PROJECT / "supervisor/kit"
@@ -228,7 +228,7 @@ def test_others_run_while_a_handler_waits_for_the_host(host):
 
 @pytest.mark.parametrize("block", ["with run.blocking():", "if True:"])
 def test_only_a_blocking_block_lets_others_in(host, block):
-    seconds = PATIENCE if "blocking" in block else 0.05
+    seconds = TIMEOUT if "blocking" in block else 0.05
     host.do("ext.flag = threading.Event()")
     waiting = host.start(f"{block} answer = str(ext.flag.wait({seconds}))")
     host.do("ext.flag.set()")
@@ -258,7 +258,7 @@ def test_an_exit_ends_the_process_from_any_thread(tmp_path):
         host.open()
         host.do("with run.blocking(): pass")
         host.start("sys.exit(3)")
-        assert host.process.wait(PATIENCE) == 3
+        assert host.process.wait(TIMEOUT) == 3
 
 
 def test_the_example_in_the_manual_works(tmp_path):

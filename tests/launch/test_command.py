@@ -10,8 +10,8 @@ import pytest
 from supervisor import open_kernel
 from supervisor.egress import proxy_variables
 from supervisor.launch import planner
-from supervisor.launch.environment import Anchors, expand
-from tests.support.workbench import puppet, until, write
+from supervisor.launch.environment import ChildFolders, expand
+from tests.support.workbench import puppet_server, until, write
 
 ESCAPE = ("4.1", "path-escapes-plugin-root", "mcp.json")
 
@@ -32,7 +32,7 @@ def kind(diagnostic):
 
 
 def test_expansion_is_one_pass_over_exactly_two_names():
-    anchors = Anchors("/r/${PLUGIN_DATA}\\1", "/d", "/h", "/t")
+    anchors = ChildFolders("/r/${PLUGIN_DATA}\\1", "/d", "/h", "/t")
     assert expand("${PLUGIN_ROOT}:${PLUGIN_DATA}", anchors) == "/r/${PLUGIN_DATA}\\1:/d"
     literal = "${PLUGIN_ROOT_SUFFIX} $PLUGIN_ROOT ${HOME}"
     assert expand(literal, anchors) == literal
@@ -101,7 +101,9 @@ async def test_containment_is_checked_again_at_a_restart(bench, tier, swapped):
 
 
 async def test_a_child_cannot_aim_its_next_cwd_out_of_its_data(bench, tier):
-    root = bench.plugin(servers={"a": puppet(), "b": {**puppet(), "cwd": "${PLUGIN_DATA}/work"}})
+    root = bench.plugin(
+        servers={"a": puppet_server(), "b": {**puppet_server(), "cwd": "${PLUGIN_DATA}/work"}}
+    )
     async with open_kernel(root, sandbox=tier) as kernel:
         kernel.eject("p", "b")
         for target, runs in ((".", True), (str(bench.folder), False)):
@@ -173,7 +175,7 @@ async def test_a_plugins_variables_act_only_after_confinement(bench, tier):
     async def logs(sandbox):
         (folder := bench.folder / sandbox).mkdir()
         env = {"LD_DEBUG": "libs", "LD_DEBUG_OUTPUT": f"{folder}/log"}
-        root = bench.plugin(servers={"s": {**puppet(), "env": env}})
+        root = bench.plugin(servers={"s": {**puppet_server(), "env": env}})
         async with open_kernel(root, sandbox=sandbox) as kernel:
             assert await evaluate(kernel, "os.environ['LD_DEBUG']") == "libs"
         return len(list(folder.iterdir()))
@@ -183,7 +185,7 @@ async def test_a_plugins_variables_act_only_after_confinement(bench, tier):
 
 def test_we_use_the_hard_limit_on_open_files_whatever_the_soft_one_was(bench):
     command = ["sh", "-c", 'ulimit -Sn 64 && exec "$@"', "sh"]
-    root = bench.plugin(servers={f"s{n}": puppet() for n in range(8)})
+    root = bench.plugin(servers={f"s{n}": puppet_server() for n in range(8)})
     code = json.dumps({"code": "import resource; text = resource.getrlimit(7)[0]"})
     command += bench.command("call", "p__s7__run", code, "--plugin", root)
     done = subprocess.run(command, capture_output=True, text=True)

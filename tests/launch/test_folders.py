@@ -7,7 +7,7 @@ import pytest
 
 from supervisor import ConfigError, open_kernel
 from supervisor.launch import view
-from supervisor.launch.folders import Places, once_writable, remember_writable
+from supervisor.launch.folders import HostPaths, formerly_writable, remember_writable
 from tests.support.workbench import write
 
 READ = "text = open(DATA + '/kept').read()"
@@ -59,13 +59,13 @@ async def test_a_record_of_format_1_opens_and_any_other_is_refused(bench, change
 
 @pytest.mark.parametrize(("content", "cause"), [("{", "damaged"), ('{"version": 2}', "newer")])
 def test_what_plugins_could_once_write_is_never_forgotten_in_silence(tmp_path, content, cause):
-    places = Places(str(tmp_path))
+    places = HostPaths(str(tmp_path))
     remember_writable(places, ["/project"])
-    assert once_writable(places) == ["/project"]
+    assert formerly_writable(places) == ["/project"]
     [record] = (tmp_path / "writable").iterdir()
     record.write_text(content)
     with pytest.raises(OSError, match=cause):
-        once_writable(places)
+        formerly_writable(places)
 
 
 async def test_a_damaged_record_keeps_a_kernel_with_write_grants_from_starting(bench):

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from supervisor import open_kernel
-from supervisor.launch import Fence, RefusedError, grants
-from supervisor.store import find_places, read_config
+from supervisor.launch import GrantChecker, RefusedError, grants
+from supervisor.store import find_host_paths, read_config
 from tests.support.workbench import run, write
 
 namespace_only = pytest.mark.parametrize("tier", ["namespace"], indirect=True)
@@ -117,13 +117,13 @@ async def test_the_landlock_tier_refuses_what_it_cannot_enforce(bench, tier):
 def fence(bench):
     """The config lies apart, behind a symlink, and so does one of two plugins."""
     bench.plugin()
-    bench.claim("gone", root=bench.folder / "unlisted/gone")
+    bench.claim_data("gone", root=bench.folder / "unlisted/gone")
     (links := bench.folder / "links").mkdir()
     (links / "q").symlink_to(bench.plugin("q", folder=bench.folder / "real/q"))
     text = f"[plugins.p]\npath = '{bench.plugins}/p'\n[plugins.q]\npath = '{links}/q'\n"
     (config := bench.folder / "project/plugsup.toml").parent.mkdir()
     config.symlink_to(write(bench.folder / "dotfiles/plugsup.toml", text))
-    return Fence(find_places(read_config(config)), {"p": str(bench.plugins / "p")})
+    return GrantChecker(find_host_paths(read_config(config)), {"p": str(bench.plugins / "p")})
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def fence(bench):
         ("write", "real/data", "a plugin's data"),
         ("write", "home/.config", "config, secrets and state"),
         ("write", "home/.config/systemd", "which plugsup depends on"),
-        ("write", grants.PACKAGE, "plugsup's code"),
+        ("write", grants.PACKAGE_FOLDER, "plugsup's code"),
         ("write", f"{sys.prefix}/lib", "plugsup's code"),
         ("write", "/etc/ssl", "the system"),
         ("write", "/sys/fs", "the system"),
@@ -161,7 +161,7 @@ def fence(bench):
 )
 def test_no_grant_reaches_what_plugsup_keeps_or_is(bench, fence, monkeypatch, kind, path, cause):
     monkeypatch.syspath_prepend(bench.folder / "imports/here")
-    judge = getattr(fence, f"judge_{kind}")
+    judge = getattr(fence, f"check_{kind}")
     with pytest.raises(RefusedError, match=cause):
         judge(str(bench.folder / path))
     assert judge(str(bench.home / "docs")) == str(bench.home / "docs")
@@ -222,7 +222,7 @@ def test_a_plugins_path_does_not_lead_through_what_stands_before_its_dots(bench)
     (bench.home / "project").mkdir()
     (bench.home / "project/sub").symlink_to("a/b")
     config = write(bench.home / "c.toml", "[plugins.q]\npath = 'project/sub/../../q'")
-    assert list(read_config(config).by_path) == [str(bench.home / "q")]
+    assert list(read_config(config).settings_by_root) == [str(bench.home / "q")]
 
 
 @namespace_only

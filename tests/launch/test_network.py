@@ -11,7 +11,7 @@ import pytest
 
 from supervisor import open_kernel
 from supervisor.egress import dialer
-from tests.support.authority import certify
+from tests.support.certificates import make_tls_context
 from tests.support.workbench import need, run, write
 
 pytestmark = pytest.mark.parametrize("tier", ["namespace"], indirect=True)
@@ -159,7 +159,7 @@ async def test_the_users_upstream_proxy_carries_a_granted_host(bench, tier, mock
 
 @pytest.mark.parametrize("trusted", [True, False])
 async def test_the_users_private_ca_is_honoured(bench, tier, mock, names, monkeypatch, trusted):
-    tls = certify(ca := bench.home / "ca.pem", "intranet.invalid")
+    tls = make_tls_context(ca := bench.home / "ca.pem", "intranet.invalid")
     beside = write(bench.home / "ca.key", "")
     server = mock(tls)
     monkeypatch.setenv("SSL_CERT_FILE", str(ca) if trusted else f"{ca}.none")

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from supervisor import open_kernel
-from supervisor.launch import landlock, spawn
+from supervisor.launch.linux import landlock, spawn
 from tests.hostile.probes import PRELUDE, UNIX
 from tests.support.workbench import write
 

@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 
 from supervisor import open_kernel
-from supervisor.launch.spawn import PYTHON
-from supervisor.launch.toolchain import Reach, Toolchains
-from supervisor.launch.view import View, system_view
-from tests.support.workbench import HERE, need, write
+from supervisor.launch.linux.spawn import PYTHON
+from supervisor.launch.toolchain import Toolchains, ViewBuilder
+from supervisor.launch.view import FileView, system_view
+from tests.support.workbench import SUPPORT, need, write
 
-PUPPET = (HERE / "puppet.py").read_text()
+PUPPET = (SUPPORT / "puppet.py").read_text()
 CAN_READ = """
 def can_read(path):
     try:
@@ -129,7 +129,7 @@ def test_a_plugins_files_add_only_what_the_user_put_on_path(tmp_path, craft, on_
     craft(root, prefix)
     path = f"{root}/bin:/usr/bin" + (f":{prefix}/bin" if on_path else "")
     environ = {"HOME": str(tmp_path / "home"), "PATH": path}
-    reach = Reach(Toolchains(environ, [str(root)]), system_view())
+    reach = ViewBuilder(Toolchains(environ, [str(root)]), system_view())
     reach.follow(str(root / "run"), trusted=False)
     assert reach.view.shows(f"{prefix}/lib/start") == on_path
 
@@ -145,7 +145,7 @@ def test_a_shebang_cannot_name_a_folder_or_a_neighbour_of_a_trusted_one(tmp_path
         toolchains = Toolchains(
             {"HOME": str(tmp_path), "PATH": f"{local}/bin"}, [str(script.parent)]
         )
-        reach = Reach(toolchains, system_view())
+        reach = ViewBuilder(toolchains, system_view())
         reach.follow(str(script), trusted=False)
         return set(reach.view.trees) - set(system_view().trees)
 
@@ -160,7 +160,9 @@ def test_a_crowded_prefix_stays_hidden_behind_a_symlink(tmp_path, linked):
     (home / linked).parent.mkdir(parents=True)
     (home / linked).symlink_to(elsewhere / linked.removeprefix(".local").lstrip("/"))
     for user, shown in ((home, False), (tmp_path / "someone else", True)):
-        reach = Reach(Toolchains({"HOME": str(user), "PATH": f"{home}/.local/bin"}, []), View())
+        reach = ViewBuilder(
+            Toolchains({"HOME": str(user), "PATH": f"{home}/.local/bin"}, []), FileView()
+        )
         reach.follow_name("tool")
         assert reach.view.shows(f"{elsewhere}/share/keyring") == shown
 

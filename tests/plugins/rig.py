@@ -9,7 +9,7 @@ import tomlkit
 
 from supervisor.agent import Agent, ScriptedModel
 from supervisor.kit import plugsup
-from tests.support.crashing import kill
+from tests.support.crashing import kill_and_await_restart
 from tests.support.workbench import PROJECT, write
 
 
@@ -17,7 +17,7 @@ def configure(bench, **entries):
     write(bench.state / "config.toml", tomlkit.dumps({"plugins": entries}))
 
 
-def module(plugin, name):
+def load_module(plugin, name):
     """One of a plugin's files, in this process."""
     with patch.dict(sys.modules, plugsup=plugsup):
         path = PROJECT / "plugins" / plugin / "dev.plugsup" / f"{name}.py"
@@ -35,7 +35,7 @@ def killing(kernel, plugin, step):
     """A step that the model takes once the plugin has a new process."""
 
     async def take(request):
-        await kill(kernel, plugin)
+        await kill_and_await_restart(kernel, plugin)
         return step
 
     return take
@@ -49,7 +49,7 @@ def results(result):
     return [message.text for message in result.messages if message.role == "tool"]
 
 
-def said_by(plugin, result):
+def messages_from(plugin, result):
     return [message.text for message in result.messages if message.source == plugin]
 
 

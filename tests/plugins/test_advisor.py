@@ -4,12 +4,12 @@ import pytest
 import trio
 
 from supervisor import open_kernel
-from supervisor.agent.models.seam import ModelError
+from supervisor.agent.models.interface import ModelError
+from supervisor.extproto.values import RunLimits
 from supervisor.kit.plugsup import Refused
-from supervisor.points.values import RunLimits
-from tests.plugins.rig import configure, killing, module, play, said_by, spawn
+from tests.plugins.rig import configure, killing, load_module, messages_from, play, spawn
 
-notes = module("advisor", "notes")
+notes = load_module("advisor", "notes")
 CALL = "nothing", {}
 
 
@@ -28,7 +28,7 @@ def material(request):
 async def test_finish_reviews(bench):
     async with open_kernel(bundled=["advisor", "subagent"]) as kernel:
         result, _ = await play(kernel, ["A.", review("A comma.", severity="nit")])
-        assert not said_by("advisor", result)
+        assert not messages_from("advisor", result)
         assert result.notes == (("advisor", "reviewer (nit): A comma."),)
         for failure in (ModelError("down"), "Prose."):
             result, _ = await play(kernel, ["A.", failure])
@@ -43,14 +43,14 @@ async def test_finish_reviews(bench):
         assert material(child)["messages"] == ["user: Help.", "assistant: Child."]
         assert material(one)["tool_calls"] == ['spawn_subagent({"task": "Help."}): ok']
         assert [note["text"] for note in material(two)["earlier_notes"]] == ["No </note> test."]
-        assert "No &lt;/note&gt; test.</note>" in said_by("advisor", first)[0]
+        assert "No &lt;/note&gt; test.</note>" in messages_from("advisor", first)[0]
         assert first.usage.input_tokens > sum(len(each.system) // 4 for each in (child, one, two))
 
         # Going on keeps the quota and the notes, and a new request renews them.
         cut, _ = await play(kernel, ["A.", review("Slow."), ModelError("down")])
         steps = ["B.", review("ＳＬＯＷ!")]  # noqa: RUF001
         result, _ = await play(kernel, steps, None, resume=cut.id)
-        assert (result.final, len(said_by("advisor", result))) == ("B.", 1)
+        assert (result.final, len(messages_from("advisor", result))) == ("B.", 1)
         result, _ = await play(kernel, ["D.", review("Slow."), "E.", review()], resume=first.id)
         assert result.final == "E."
 
@@ -77,7 +77,7 @@ async def test_reviews_at_intervals(bench):
                 return next(turns) if request.messages[0].text.endswith("Go.") else "Go."
 
             result, _ = await play(kernel, decide, limits=RunLimits(max_context_tokens=2000))
-            assert len(said_by("advisor", result)) == times
+            assert len(messages_from("advisor", result)) == times
 
 
 async def test_reviewers_are_independent_and_a_silent_one_is_skipped(bench):
@@ -92,7 +92,7 @@ async def test_reviewers_are_independent_and_a_silent_one_is_skipped(bench):
 
     async with open_kernel(bundled=["advisor"]) as kernel:
         result, _ = await play(kernel, decide)
-    (advice,) = said_by("advisor", result)
+    (advice,) = messages_from("advisor", result)
     assert advice.splitlines()[1:-1] == [
         f'<note by="{name}" severity="concern">Slow.</note>' for name in "ab"
     ]

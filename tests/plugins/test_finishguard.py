@@ -1,5 +1,5 @@
 from supervisor import open_kernel
-from tests.plugins.rig import configure, killing, play, results, said_by, spawn
+from tests.plugins.rig import configure, killing, messages_from, play, results, spawn
 
 RULES = [
     {"must_not_match": r"(?i)\btodo\b", "nudge": "No TODO."},
@@ -18,7 +18,9 @@ async def test_rules(bench):
         async def nudges(*steps, **options):
             result, requests = await play(kernel, steps, **options)
             assert (result.stop_reason, len(requests)) == ("completed", len(steps))
-            return [text.removeprefix("[finishguard] ") for text in said_by("finishguard", result)]
+            return [
+                text.removeprefix("[finishguard] ") for text in messages_from("finishguard", result)
+            ]
 
         assert await nudges("Fine.") == []
         assert await nudges("A Todo", "Fine.") == ["No TODO.\nEnd it."]

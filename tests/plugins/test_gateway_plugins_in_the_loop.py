@@ -4,7 +4,7 @@ import re
 
 from supervisor import open_kernel
 from supervisor.agent import Agent, RunLimits, ScriptedModel
-from tests.plugins.rig import killing, play, results, said_by, spawn, tools
+from tests.plugins.rig import killing, messages_from, play, results, spawn, tools
 from tests.support.workbench import until
 
 SAME = "p__run", {"code": "1"}
@@ -51,7 +51,7 @@ async def try_repeatguard(kernel):
     child = []
     steps = [SAME, ("job_list", {}), SAME, killing(kernel, "repeatguard", [SAME, SAME]), SAME]
     first = await finish(kernel, [*steps, spawn(), SAME, SAME, recording(child, "Seen."), "Done."])
-    brief, detailed = said_by("repeatguard", first)
+    brief, detailed = messages_from("repeatguard", first)
     assert ("You are repeating" in brief, "p__run 5 times" in detailed) == (True, True)
     position = [each.text for each in first.messages].index(brief)
     assert [each.role for each in first.messages[position - 2 : position]] == ["tool", "tool"]
@@ -59,12 +59,12 @@ async def try_repeatguard(kernel):
 
     twice = await finish(kernel, [SAME, SAME, "Done."])
     resumed = await finish(kernel, [SAME, SAME, "Done."], twice.id)
-    assert said_by("repeatguard", resumed) == []
+    assert messages_from("repeatguard", resumed) == []
 
     agent = Agent(kernel, ScriptedModel([SAME, lambda _: agent.steer("Again.") or SAME, SAME, "."]))
-    assert said_by("repeatguard", await agent.run("Go.")) == []
+    assert messages_from("repeatguard", await agent.run("Go.")) == []
     refused = await finish(kernel, [[SAME] * 3, "Done."], policy=lambda *_: "not now")
-    assert len(said_by("repeatguard", refused)) == 1
+    assert len(messages_from("repeatguard", refused)) == 1
 
 
 async def try_jobs(kernel, bench):
@@ -89,7 +89,7 @@ async def try_jobs(kernel, bench):
     first = await finish(kernel, [*steps, killing(kernel, "jobs", release), SAME, "Done."])
     assert results(first)[1].endswith(": running")
     assert "is unknown" in child[0][-1].text
-    assert said_by("jobs", first) == [f"[jobs] {ids[0]} (p__run): succeeded\nslowly done"]
+    assert messages_from("jobs", first) == [f"[jobs] {ids[0]} (p__run): succeeded\nslowly done"]
     assert (first.final, first.notes[0][0]) == ("Done.", "jobs")
 
     async def once_it_ended(request):
@@ -97,13 +97,13 @@ async def try_jobs(kernel, bench):
         return SAME
 
     quick = await finish(kernel, [start("text = 'quick'"), once_it_ended, "Done."])
-    (news,) = said_by("jobs", quick)
+    (news,) = messages_from("jobs", quick)
     assert (news.endswith("succeeded\nquick"), quick.notes) == (True, ())
 
     steps = [held, "Too early.", about("job_status"), "Out of turns."]
     left = await finish(kernel, steps, limits=RunLimits(max_tool_calls=3))
-    assert "use job_wait or job_cancel" in said_by("jobs", left)[0]
-    assert await until(lambda: bench.heard("notifications/cancelled"))
+    assert "use job_wait or job_cancel" in messages_from("jobs", left)[0]
+    assert await until(lambda: bench.received("notifications/cancelled"))
     resumed = await finish(kernel, [about("job_wait"), "Done."], left.id)
     assert "is unknown" in results(resumed)[-1]
 

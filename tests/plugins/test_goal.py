@@ -5,9 +5,18 @@ import pytest
 from supervisor import open_kernel
 from supervisor.agent import Agent, ScriptedModel
 from supervisor.kit.plugsup import Refused
-from tests.plugins.rig import configure, killing, module, play, results, said_by, spawn, tools
+from tests.plugins.rig import (
+    configure,
+    killing,
+    load_module,
+    messages_from,
+    play,
+    results,
+    spawn,
+    tools,
+)
 
-lifecycle = module("goal", "lifecycle")
+lifecycle = load_module("goal", "lifecycle")
 DONE = "All is well.\n**status: done**\n\n"
 NO_BUDGETS = {"token_budget": 0, "time_budget_ms": 0}
 
@@ -27,7 +36,7 @@ async def test_nudges_stalls_and_revisions(bench):
         result, requests = await play(kernel, steps, goal="Ship it.")
         assert result.stop_reason == "completed"
         assert "Ship it." in requests[0].system
-        assert ["Ship it." in nudge for nudge in said_by("goal", result)] == [False, True]
+        assert ["Ship it." in nudge for nudge in messages_from("goal", result)] == [False, True]
 
         result, _ = await play(kernel, ["Same.", killing(kernel, "goal", "Same.")], goal="Ship it.")
         assert result.stop_reason == "goal_stalled"
@@ -43,7 +52,7 @@ async def test_nudges_stalls_and_revisions(bench):
         assert (revised.stop_reason, revised.goal) == ("completed", "Test it.")
         assert results(revised)[-2:] == ["That is the goal already.", "The goal is revised."]
         assert ["Test it." in each.system for each in requests] == [False] * 3 + [True] * 2
-        assert "Test it." in said_by("goal", revised)[-1]
+        assert "Test it." in messages_from("goal", revised)[-1]
         _, requests = await play(kernel, [DONE], resume=stalled.id)
         assert "Test it." in requests[0].system
 

@@ -3,7 +3,7 @@ import re
 import trio
 
 from supervisor import Caller, open_kernel
-from tests.support.crashing import kill
+from tests.support.crashing import kill_and_await_restart
 from tests.support.workbench import run, until
 
 IMAGE = {"type": "image", "mimeType": "image/png", "data": "QUJD"}
@@ -41,12 +41,12 @@ async def test_jobs_under_the_gateway(bench):
         assert foreign.is_error
         assert "is unknown" in foreign.text
 
-        await kill(kernel, "jobs")
+        await kill_and_await_restart(kernel, "jobs")
         async with trio.open_nursery() as nursery:
             nursery.start_soon(ask, "wait", doomed)
             assert (await ask("list")).count(": running") == 5
             assert await ask("cancel", doomed) == f"{doomed} (p__run): cancelled"
-        assert await until(lambda: bench.heard("notifications/cancelled"))
+        assert await until(lambda: bench.received("notifications/cancelled"))
 
         told = (await run(kernel, "go.set()")).text
         await until(lambda: sum(each.get("via") is not None for each in bench.audit("call")) == 5)
@@ -64,7 +64,7 @@ async def test_jobs_under_the_gateway(bench):
         assert await ask("cancel", short) == f"{short} (p__run: a b): succeeded\nshort"
 
         assert ": failed\n" in await ask("wait", await start(kernel, "", "p__denied"))
-        assert all(each["params"]["name"] == "run" for each in bench.heard("tools/call"))
+        assert all(each["params"]["name"] == "run" for each in bench.received("tools/call"))
         assert (await kernel.call_tool("job_start", {"tool": "job_list"})).is_error
 
         crowd, refused = Caller("crowd"), []
@@ -79,4 +79,4 @@ async def test_jobs_under_the_gateway(bench):
                 for _ in range(16):
                     nursery.start_soon(join)
         assert refused == ["15 jobs are running already. Wait for one, or cancel one."]
-        await until(lambda: len(bench.heard("notifications/cancelled")) == 16)
+        await until(lambda: len(bench.received("notifications/cancelled")) == 16)

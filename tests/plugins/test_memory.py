@@ -6,11 +6,11 @@ import pytest
 import trio
 
 from supervisor import open_kernel
-from supervisor.agent.models.seam import ModelError
+from supervisor.agent.models.interface import ModelError
 from supervisor.kit.plugsup import Refused
-from tests.plugins.rig import configure, killing, module, play, results, spawn, tools
+from tests.plugins.rig import configure, killing, load_module, play, results, spawn, tools
 
-store = module("memory", "store")
+store = load_module("memory", "store")
 
 
 def learn(lesson, **more):

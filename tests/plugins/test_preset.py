@@ -2,7 +2,7 @@ import json
 import tomllib
 
 from supervisor import open_kernel
-from supervisor.store.bundled import bundled_names, expand
+from supervisor.store.bundled import bundled_names, expand_presets
 from tests.plugins.rig import configure, play, tools
 from tests.support.workbench import PROJECT, until, write
 
@@ -11,9 +11,9 @@ PARTS = ["What the model sees", "Token cost", "Effect on the prefix cache", "Lim
 
 
 def test_the_presets_order():
-    assert expand(["base"]) == ["goal", "memory"]
-    assert expand(["full"])[2:] == ["ask", "spill", "jobs", "repeatguard", "sessionquery"]
-    assert expand(["all"])[7:] == ["todo", "subagent", "finishguard", "advisor"]
+    assert expand_presets(["base"]) == ["goal", "memory"]
+    assert expand_presets(["full"])[2:] == ["ask", "spill", "jobs", "repeatguard", "sessionquery"]
+    assert expand_presets(["all"])[7:] == ["todo", "subagent", "finishguard", "advisor"]
 
 
 def test_each_is_granted_what_it_asks_for_and_has_its_readme():

@@ -1,5 +1,5 @@
 from supervisor import Caller, open_kernel
-from tests.support.crashing import kill
+from tests.support.crashing import kill_and_await_restart
 from tests.support.workbench import write
 
 
@@ -23,7 +23,7 @@ async def test_what_counts_and_what_restarts_the_count(bench):
         for unwatched in ("p__poll", "p__poll", "q__run", "q__run"):
             assert not await reminder(unwatched)
         assert not await reminder(a=1, b=long)
-        await kill(kernel, "repeatguard")
+        await kill_and_await_restart(kernel, "repeatguard")
         detailed = await reminder(a=1, b=long)
         assert "p__run 4 times in a row" in detailed
         assert ('{"a": 1, "b": "' + long)[:500] + "...\n" in detailed

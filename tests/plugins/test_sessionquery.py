@@ -1,5 +1,5 @@
 from supervisor import open_kernel
-from supervisor.points.values import RunLimits
+from supervisor.extproto.values import RunLimits
 from tests.plugins.rig import killing, play, results, spawn
 
 

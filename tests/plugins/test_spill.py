@@ -2,7 +2,7 @@ import json
 import re
 
 from supervisor import Caller, open_kernel
-from tests.support.crashing import kill
+from tests.support.crashing import kill_and_await_restart
 from tests.support.workbench import run, write
 
 IMAGE = {"type": "image", "mimeType": "image/png", "data": "QUJD" * 500}
@@ -47,7 +47,7 @@ async def test_what_is_stored_and_what_is_left_alone(bench):
         assert LONG.endswith(tail)
         assert notice.startswith(f"[{2000 - len((head + tail).encode())} of this result's 2000 ")
         assert f"offset={len(head.encode())})" in notice
-        await kill(kernel, "spill")
+        await kill_and_await_restart(kernel, "spill")
         assert await read_back(kernel, preview) == LONG
 
         asked = {"locator": locator_in(preview), "limit": 1}

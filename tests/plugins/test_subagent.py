@@ -5,14 +5,14 @@ import trio
 
 from supervisor import open_kernel
 from supervisor.agent import Agent, ScriptedModel
-from supervisor.agent.models.seam import ModelError
+from supervisor.agent.models.interface import ModelError
+from supervisor.extproto.values import RunLimits
 from supervisor.kit.plugsup import Refused
-from supervisor.points.values import RunLimits
-from tests.plugins.rig import configure, killing, module, play, results, spawn, tools
-from tests.support.crashing import kill
+from tests.plugins.rig import configure, killing, load_module, play, results, spawn, tools
+from tests.support.crashing import kill_and_await_restart
 from tests.support.workbench import PROJECT, write
 
-schema = module("subagent", "schema")
+schema = load_module("subagent", "schema")
 COUNT = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 # Unlike the bundled way to ask, it stays with a child.
 NOSY = """
@@ -90,7 +90,7 @@ async def test_counts_depth_cancelling_and_the_background(bench):
             ended.append(request)
 
     async def kill_and_hang(request):
-        await kill(kernel, "subagent")
+        await kill_and_await_restart(kernel, "subagent")
         await trio.sleep_forever()
 
     def job(request):

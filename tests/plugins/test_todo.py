@@ -2,10 +2,10 @@ import pytest
 
 from supervisor import Caller, open_kernel
 from supervisor.kit.plugsup import Refused
-from tests.plugins.rig import configure, killing, module, play, results, said_by, spawn
-from tests.support.crashing import kill
+from tests.plugins.rig import configure, killing, load_module, messages_from, play, results, spawn
+from tests.support.crashing import kill_and_await_restart
 
-plan = module("todo", "plan")
+plan = load_module("todo", "plan")
 
 
 def item(id, status="pending", **more):
@@ -42,7 +42,7 @@ async def test_the_plan_through_a_kill_a_child_and_a_resume(bench):
         assert shown(requests[-1]).endswith("- [completed] a: do a\n- [pending] b: do b")
         assert results(first)[:2] == ["The plan is updated."] * 2
         assert [trace.bookkeeping for trace in first.traces] == [True, True, False]
-        (nudge,) = said_by("todo", first)
+        (nudge,) = messages_from("todo", first)
         assert "pending or in progress" in nudge
 
         steps = [patch("replace", "b", "blocked"), "Blocked."]
@@ -71,7 +71,7 @@ async def test_calls_since_the_last_checkpoint_come_from_the_log(bench):
 
         # Under the gateway the tools answer with it, for each connection.
         await kernel.call_tool(*update(item("a")), caller=Caller("one"))
-        await kill(kernel, "todo")
+        await kill_and_await_restart(kernel, "todo")
         one = await kernel.call_tool(*patch("add", "b"), caller=Caller("one"))
         two = await kernel.call_tool(*patch("add", "b"), caller=Caller("two"))
         assert one.text == "Your plan:\n- [pending] a: do a\n- [pending] b: do b"

@@ -118,7 +118,7 @@ async def test_published_servers_answer_real_calls(bench, tier, account, folders
     assert sorted(path.name for path in folders.elsewhere.iterdir()) == [".git", "README"]
     show = bench.as_account("git", "-C", folders.granted, "show", "next:notes.md")
     assert (await trio.run_process(show, capture_stdout=True)).stdout == b"done"
-    eventually(lambda: not bench.survivors())
+    eventually(lambda: not bench.plugin_processes())
 
 
 async def test_unconfined_the_same_work_succeeds_in_a_folder_that_is_not_granted(bench, folders):

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from supervisor.quota import Quota, Warden
-from supervisor.quota.delegation import Delegation
+from supervisor.quota import Limiter
+from supervisor.quota.delegation import CgroupDelegation
+from supervisor.settings import Quota
 from tests.support.workbench import write
 
 
@@ -21,7 +22,7 @@ class Unit:
         write(self.path / "cgroup.procs", f"{os.getpid()}\n")
 
     def warden(self):
-        return Warden(Delegation(self.mount, self.membership))
+        return Limiter(CgroupDelegation(self.mount, self.membership))
 
     def launches(self):
         return sorted(self.path.glob("plugsup-*"))

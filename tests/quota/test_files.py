@@ -4,9 +4,10 @@ import os
 
 import pytest
 
-from supervisor.quota import OverQuotaError, Quota, Warden, files
-from supervisor.quota.delegation import Delegation
-from supervisor.quota.survey import FolderTally, Survey, Tally
+from supervisor.quota import Limiter, OverQuotaError, files
+from supervisor.quota.delegation import CgroupDelegation
+from supervisor.quota.disk_monitor import DiskMonitor, FolderCounter, UsageCounter
+from supervisor.settings import Quota
 from tests.support.workbench import eventually
 
 MIB = 1 << 20
@@ -14,7 +15,7 @@ MIB = 1 << 20
 
 @pytest.fixture
 def admit(tmp_path):
-    warden = Warden(Delegation(membership=os.devnull))
+    warden = Limiter(CgroupDelegation(membership=os.devnull))
     return lambda disk: warden.admit(Quota(disk=disk), "none", [str(tmp_path)], None)
 
 
@@ -65,8 +66,8 @@ def test_a_folder_swapped_for_a_symlink_during_the_walk_is_not_followed(tmp_path
 def test_a_resting_count_is_due_once_the_filesystem_has_grown(tmp_path, monkeypatch):
     filled = 50 * MIB
     monkeypatch.setattr(files, "filled", lambda *_: filled)
-    monkeypatch.setattr(FolderTally, "REST", 3600)
-    tally = FolderTally([str(tmp_path)], "disk", 2 * MIB)
+    monkeypatch.setattr(FolderCounter, "REST", 3600)
+    tally = FolderCounter([str(tmp_path)], "disk", 2 * MIB)
     tally.settle()
     filled += MIB
     assert not tally.is_due()
@@ -78,10 +79,10 @@ def test_an_endless_count_holds_up_no_other():
     def count(steps):
         for _ in range(steps):
             yield
-        return files.Usage(disk=steps)
+        return files.FileUsage(disk=steps)
 
-    survey, heard = Survey(), []
-    endless, short = Tally(lambda: count(10**9)), Tally(lambda: count(1))
+    survey, heard = DiskMonitor(), []
+    endless, short = UsageCounter(lambda: count(10**9)), UsageCounter(lambda: count(1))
     endless.readers.add(print)
     short.readers.add(lambda: heard.append(short.usage.disk))
     try:

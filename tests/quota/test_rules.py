@@ -4,10 +4,11 @@ from resource import RLIM_INFINITY, RLIMIT_CORE, RLIMIT_NOFILE, RLIMIT_NPROC
 
 import pytest
 
-from supervisor.quota import Quota, format_size, parse_size, rules
-from supervisor.quota.rules import Account
+from supervisor.quota import format_size, parse_size, rules
+from supervisor.quota.rules import HostAccount
+from supervisor.settings import Quota
 
-ROOT, USER, OLD = Account(True, (6, 1)), Account(False, (6, 1)), Account(False, (5, 13))
+ROOT, USER, OLD = HostAccount(True, (6, 1)), HostAccount(False, (6, 1)), HostAccount(False, (5, 13))
 
 
 @pytest.mark.parametrize(

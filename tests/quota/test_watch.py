@@ -10,9 +10,10 @@ import psutil
 import pytest
 import trio
 
-from supervisor.quota import Quota, Warden
-from supervisor.quota.delegation import Delegation
-from supervisor.quota.tree import Tree
+from supervisor.quota import Limiter
+from supervisor.quota.delegation import CgroupDelegation
+from supervisor.quota.tree import ProcessTree
+from supervisor.settings import Quota
 from tests.support.workbench import until
 
 MIB = 1 << 20
@@ -64,7 +65,7 @@ TIGHT = {"memory": 40 * MIB, "processes": 10, "disk": 2 * MIB, "temp": 2 * MIB}
 
 @pytest.fixture
 def start(tmp_path):
-    warden = Warden(Delegation(membership=os.devnull))
+    warden = Limiter(CgroupDelegation(membership=os.devnull))
 
     def start(code, data=None, **caps):
         data, temp = data or tempfile.mkdtemp(dir=tmp_path), tempfile.mkdtemp(dir=tmp_path)
@@ -144,8 +145,10 @@ async def test_a_busy_child_is_paused_and_resumed_and_never_left_stopped(start):
 
 
 async def test_an_idle_child_is_not_looked_at(start, monkeypatch):
-    idle, looked_at, sample = start(""), [], Tree.sample
-    monkeypatch.setattr(Tree, "sample", lambda tree: looked_at.append(tree.leader) or sample(tree))
+    idle, looked_at, sample = start(""), [], ProcessTree.sample
+    monkeypatch.setattr(
+        ProcessTree, "sample", lambda tree: looked_at.append(tree.leader) or sample(tree)
+    )
     await until(lambda: is_done(idle))
     busy = start("for _ in range(3000): time.sleep(0.01)")
     await until(lambda: looked_at[-4:] == [busy.child.pid] * 4)

@@ -12,11 +12,11 @@ from attrs import define
 
 from supervisor.bundle import RemoteServer
 from supervisor.egress import Allowlist, Dialer
-from supervisor.ipc import Budget, Caps, Error, Lost, Peer, Valve, Wire, read_some
-from supervisor.kernel.handshake import shake_hands
-from supervisor.kernel.protocol import MODERN_META, MODERN_VERSION
-from supervisor.remote import Link, subscriptions
-from tests.support.client import PATIENCE
+from supervisor.ipc import BufferBudget, Error, NoReply, Peer, PeerLimits, Valve, Wire, read_some
+from supervisor.kernel.client.handshake import negotiate
+from supervisor.kernel.model.protocol import MODERN_META, MODERN_VERSION
+from supervisor.remote import RemoteConnection, subscriptions
+from tests.support.client import TIMEOUT
 
 JSON = {"content-type": "application/json"}
 EVENTS = {"content-type": "text/event-stream"}
@@ -196,7 +196,7 @@ class Mock:
         await exchange.hold()
 
 
-class Near:
+class KernelSide:
     """What the kernel is to a link."""
 
     def __init__(self, link, message_bytes):
@@ -207,12 +207,12 @@ class Near:
         self.verdict = None
         self.meta = {}
         self.intake = Valve()
-        self.wire = Wire(link.stdout, link.stdin, 1 << 20, Budget(1 << 30), Valve())
-        self.peer = Peer(self.wire, self, Caps(message_bytes, 200, 64), self.intake)
+        self.wire = Wire(link.stdout, link.stdin, 1 << 20, BufferBudget(1 << 30), Valve())
+        self.peer = Peer(self.wire, self, PeerLimits(message_bytes, 200, 64), self.intake)
 
     async def open(self, era=None):
         """The era, or why there is none."""
-        agreement = await shake_hands(self.peer, era, {})
+        agreement = await negotiate(self.peer, era, {})
         if isinstance(agreement, str):
             return agreement
         self.meta = MODERN_META if agreement.era == "modern" else {}
@@ -221,7 +221,7 @@ class Near:
     async def ask(self, method, meta=None, **params):
         """The result, or the text of the failure."""
         reply = await self.peer.request(method, {**params, "_meta": {**self.meta, **(meta or {})}})
-        if isinstance(reply, Lost):
+        if isinstance(reply, NoReply):
             return reply.reason
         return reply.message if isinstance(reply, Error) else json.loads(bytes(reply))
 
@@ -250,7 +250,7 @@ class Near:
     def on_notification(self, notification):
         self.notifications.append(notification)
 
-    def on_noise(self, noise):
+    def on_invalid_message(self, noise):
         self.noise.append(noise)
 
     def on_abandon(self, id):
@@ -258,15 +258,15 @@ class Near:
 
 
 @asynccontextmanager
-async def linked(
+async def connected(
     server, *others, url=None, hosts=None, plugin=None, user=None, environ=None, cap=1 << 20
 ):
     hosts = [each.host for each in (server, *others)] if hosts is None else hosts
     remote = RemoteServer("s", server.entry["type"], url or server.entry["url"], plugin or {})
     dialer = Dialer(Allowlist(hosts), {}, lambda denial: None, resolve=lambda name: [])
-    near = Near(Link(remote, user or {}, dialer, environ or {}, cap), cap)
+    near = KernelSide(RemoteConnection(remote, user or {}, dialer, environ or {}, cap), cap)
     try:
-        with trio.fail_after(PATIENCE):
+        with trio.fail_after(TIMEOUT):
             async with trio.open_nursery() as nursery:
                 read = functools.partial(near.read, nursery)
                 for task in (near.attend, read, near.read_notes, near.wire.pump):
@@ -279,7 +279,7 @@ async def linked(
 
 @pytest.fixture
 def link():
-    return linked
+    return connected
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import logging
 
 import pytest
 
-from tests.support.authority import certify
+from tests.support.certificates import make_tls_context
 from tests.support.workbench import until
 
 USER = {"Authorization": "Bearer hush"}
@@ -18,7 +18,7 @@ def redirect(status, location):
 @pytest.fixture
 def tls(tmp_path):
     """A server's context for 127.0.0.1, and the environment of a user who trusts its CA."""
-    context = certify(tmp_path / "ca.pem", "127.0.0.1")
+    context = make_tls_context(tmp_path / "ca.pem", "127.0.0.1")
     return context, {"SSL_CERT_FILE": str(tmp_path / "ca.pem")}
 
 
@@ -153,7 +153,7 @@ async def test_without_the_silence_the_libraries_would_log_the_query(
     remote, link, caplog, monkeypatch
 ):
     caplog.set_level(logging.DEBUG)
-    monkeypatch.setattr("supervisor.remote.silence._LOGGERS", ())
+    monkeypatch.setattr("supervisor.remote.library_logs._LOGGERS", ())
     monkeypatch.setattr(logging.getLogger("httpx2"), "filters", [])
     server = await remote()
     async with link(server, url=f"{server.url}?key=hush") as near:

@@ -10,7 +10,7 @@ import trio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from supervisor.remote.events import Event, EventSplitter
+from supervisor.remote.sse import SseEvent, SseParser
 from tests.support.workbench import until
 
 JSON = {"content-type": "application/json"}
@@ -161,7 +161,7 @@ async def test_a_flood_waits_for_the_kernel_and_is_capped_by_the_event(remote, l
 
 
 async def test_a_notification_that_is_never_accepted_holds_nothing_up(remote, link, monkeypatch):
-    monkeypatch.setattr("supervisor.remote.screen.ACCEPT_SECONDS", 0.05)
+    monkeypatch.setattr("supervisor.remote.transport.ACCEPT_SECONDS", 0.05)
     server = await remote()
     server.on["notifications/initialized"] = lambda e: e.hold()
     async with link(server) as near:
@@ -172,8 +172,8 @@ async def test_a_notification_that_is_never_accepted_holds_nothing_up(remote, li
 @given(st.sampled_from([b"\n", b"\r", b"\r\n"]), st.sets(st.integers(1, 70)))
 def test_events_are_the_same_however_the_stream_is_cut(end, cuts):
     stream = b"\xef\xbb\xbfdata: a\ndata:b\n: c\nid: 1\n\nretry: 0\nevent: e\ndata: f\n\nid: 2\nx"
-    stream, splitter = stream.replace(b"\n", end), EventSplitter()
+    stream, splitter = stream.replace(b"\n", end), SseParser()
     edges = [0, *sorted(cut for cut in cuts if cut < len(stream)), None]
     events = [e for a, b in pairwise(edges) for e in splitter.feed(stream[a:b])]
-    assert events == [Event(b"message", b"a\nb"), Event(b"e", b"f")]
+    assert events == [SseEvent(b"message", b"a\nb"), SseEvent(b"e", b"f")]
     assert splitter.bookmark == b"id: 1\nretry: 250\n\n"

@@ -14,7 +14,7 @@ import trio
 
 from supervisor import open_kernel
 from supervisor.store.logins import LoginStore
-from tests.support.authority import certify
+from tests.support.certificates import make_tls_context
 from tests.support.workbench import until
 
 METADATA = "/.well-known/oauth-authorization-server"
@@ -252,7 +252,7 @@ async def test_the_authorization_server_needs_a_grant_too(guarded, log_in, manag
 async def test_the_authorization_servers_certificate_is_checked(
     guarded, log_in, manage, tmp_path, monkeypatch
 ):
-    await guarded(tls=certify(tmp_path / "ca.pem", "127.0.0.1"))
+    await guarded(tls=make_tls_context(tmp_path / "ca.pem", "127.0.0.1"))
     assert "TLS handshake failed" in (await manage("login", "p")).stderr
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
     assert (await log_in()).stdout.startswith("https://127.0.0.1:")

@@ -230,7 +230,7 @@ async def test_calls_share_a_connection(remote, link):
 async def test_the_session_is_deleted_at_the_end(remote, link, monkeypatch, is_answered):
     server = await remote()
     if not is_answered:
-        monkeypatch.setattr("supervisor.remote.screen.FAREWELL_SECONDS", 0.5)
+        monkeypatch.setattr("supervisor.remote.transport.FAREWELL_SECONDS", 0.5)
         server.on["DELETE"] = lambda e: e.hold()
     async with link(server) as near:
         await near.open()

@@ -16,7 +16,7 @@ from mcp.server.mcpserver import MCPServer
 from mcp.shared.auth import OAuthToken
 
 from supervisor import open_kernel
-from tests.support.client import PATIENCE
+from tests.support.client import TIMEOUT
 from tests.support.workbench import eventually
 
 
@@ -92,7 +92,7 @@ def test_the_printed_address_leads_to_a_login_that_the_kernel_uses_and_renews(si
     url = login.stdout.readline().strip()
     assert url.startswith(f"http://{host}/authorize?")
     assert httpx2.get(url, follow_redirects=True, trust_env=False).status_code == 200
-    assert login.wait(PATIENCE) == 0
+    assert login.wait(TIMEOUT) == 0
 
     async def use():
         async with open_kernel() as kernel:

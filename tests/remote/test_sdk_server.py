@@ -16,9 +16,9 @@ from mcp_types import Completion
 from pydantic import BaseModel, Field
 
 from supervisor import Caller, open_kernel
-from supervisor.gateway import Session
+from supervisor.gateway import GatewaySession
 from supervisor.ipc import Request
-from supervisor.kernel import handshake
+from supervisor.kernel.client import handshake
 from tests.support.workbench import eventually, until
 
 
@@ -137,7 +137,7 @@ class Person:
     """A legacy client's side of a session."""
 
     def __init__(self, kernel):
-        self.session = Session(kernel, Caller("test", "run"), self)
+        self.session = GatewaySession(kernel, Caller("test", "run"), self)
         self.heard = []
 
     def notify(self, method, params, *, droppable=False):
@@ -155,9 +155,9 @@ class Person:
 
 async def test_the_rest_of_mcp_passes_between_it_and_a_client(sdk, bench, monkeypatch):
     async def shake_hands(peer, remembered, ours):
-        return await handshake.shake_hands(peer, sdk.era, ours)
+        return await handshake.negotiate(peer, sdk.era, ours)
 
-    monkeypatch.setattr("supervisor.kernel.conversation.shake_hands", shake_hands)
+    monkeypatch.setattr("supervisor.kernel.client.mcp_client.negotiate", shake_hands)
     bench.plugin(servers={"s": sdk.entry})
     bench.configure(p={"hosts": [sdk.host]})
     async with open_kernel() as kernel, trio.open_nursery() as nursery:

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from supervisor.store.arrays import appended, without
+from supervisor.store.toml_arrays import append_entry, remove_entry
 
 gaps = st.lists(st.sampled_from([" ", "\n", "\n  ", ' # note, "x"\n']), max_size=2).map("".join)
 literals = st.sampled_from(['"a"', r'"#,\"]"', "'b\\'", '"""c\n"d""""', "'''e,'f'''", '""'])
@@ -24,10 +24,10 @@ def read(array):
 @given(arrays(), st.integers(0, 3))
 def test_an_edit_changes_one_entry_and_keeps_every_comment(array, position):
     entries, comments = read(array)
-    assert read(appended(array, '"new"')) == ([*entries, "new"], comments)
+    assert read(append_entry(array, '"new"')) == ([*entries, "new"], comments)
     if position < len(entries):
         del entries[position]
-        assert read(without(array, position)) == (entries, comments)
+        assert read(remove_entry(array, position)) == (entries, comments)
 
 
 @pytest.mark.parametrize(
@@ -39,5 +39,5 @@ def test_an_edit_changes_one_entry_and_keeps_every_comment(array, position):
     ],
 )
 def test_an_entry_is_added_in_the_arrays_style_and_leaves_no_trace(before, after):
-    assert appended(before, '"n"') == after
-    assert without(after, len(read(before)[0])) == before
+    assert append_entry(before, '"n"') == after
+    assert remove_entry(after, len(read(before)[0])) == before

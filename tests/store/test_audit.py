@@ -27,7 +27,7 @@ async def test_a_childs_life_is_on_record_and_its_arguments_are_not(bench):
         pid = kernel.status()[0].pid
         async with trio.open_nursery() as nursery:
             nursery.start_soon(run, kernel, "time.sleep(60)")
-            await until(lambda: len(bench.heard("tools/call")) == 2)
+            await until(lambda: len(bench.received("tools/call")) == 2)
             nursery.cancel_scope.cancel()
         await run(kernel, "os._exit(3)")
         await run(kernel)

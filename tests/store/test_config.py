@@ -1,7 +1,7 @@
 import pytest
 
 from supervisor import ConfigError, open_kernel
-from supervisor.kernel import PluginSettings, RestartPolicy
+from supervisor.settings import PluginSettings, RestartPolicy
 from supervisor.store import read_config
 
 TEXT = 'version = 1\n[restart]\nwindow = 1.5\n[plugins.notes]\npath = "./mes nötes"\nprefix = ""\n'

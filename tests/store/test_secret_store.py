@@ -39,7 +39,7 @@ def test_secrets_are_listed_by_name_and_removed(bench):
 @pytest.mark.parametrize("words", [["KEY", "hunter2"], ["KEY=hunter2"], ["../KEY"]])
 def test_a_value_on_the_command_line_is_refused_and_not_repeated(bench, words):
     done = bench.manage("secret", "set", *words, input="x")
-    assert (done.returncode, "hunter2" in done.stderr, store(bench).places()) == (2, False, {})
+    assert (done.returncode, "hunter2" in done.stderr, store(bench).locations()) == (2, False, {})
 
 
 def test_at_a_terminal_the_value_is_asked_for_and_not_shown(bench):

@@ -6,7 +6,7 @@ import os
 import select
 import threading
 
-PATIENCE = 40
+TIMEOUT = 40
 MODERN = "2026-07-28"
 
 
@@ -28,7 +28,9 @@ class Client:
         self._ids = itertools.count(1000)
         if version not in (MODERN, None):
             hello = {"capabilities": self.capabilities, "clientInfo": {"name": "t", "version": "1"}}
-            self.greeting = self.ask("initialize", protocolVersion=version, **hello)["result"]
+            self.initialize_result = self.ask("initialize", protocolVersion=version, **hello)[
+                "result"
+            ]
             self.notify("notifications/initialized")
 
     def write(self, data):
@@ -53,7 +55,7 @@ class Client:
 
     def read_line(self):
         while b"\n" not in self._unread:
-            assert select.select([self.process.stdout], [], [], PATIENCE)[0], self.log.read_text()
+            assert select.select([self.process.stdout], [], [], TIMEOUT)[0], self.log.read_text()
             chunk = os.read(self.process.stdout.fileno(), 1 << 20)
             assert chunk, self.log.read_text()
             self._unread += chunk
@@ -100,4 +102,4 @@ class Client:
 
     def close(self):
         self.process.stdin.close()
-        return self.process.wait(PATIENCE)
+        return self.process.wait(TIMEOUT)

@@ -6,7 +6,7 @@ import signal
 from tests.support.workbench import until
 
 
-async def kill(kernel, plugin):
+async def kill_and_await_restart(kernel, plugin):
     """Returns once it has a new process."""
 
     def running():

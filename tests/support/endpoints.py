@@ -4,8 +4,9 @@
         run("--model", endpoint.model, env=endpoint.env)
         assert endpoint.requests[1]["messages"][-1]["role"] == "tool"
 
-A step is a final answer, a (tool, arguments) pair, a list of those, a `Reply`, `Broken`, `Status`
-or `Raw`, or a function from the request's body to a step. One function can stand for all steps.
+A step is a final answer, a (tool, arguments) pair, a list of those, a `Reply`, `BrokenReply`,
+`ErrorStatus` or `RawResponse`, or a function from the request's body to a step.
+One function can stand for all steps.
 An endpoint runs in threads, so it serves sync and async tests alike. A request that breaks the
 provider's rules gets a 400, as it would there, and fails the test when the block ends.
 """
@@ -18,7 +19,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from attrs import field, frozen
 
-from tests.support.wires import WIRES, event
+from tests.support.provider_formats import PROVIDER_FORMATS, sse_event
 
 KEY = "sk-test-0123456789abcdef"
 
@@ -36,7 +37,7 @@ class Reply:
 
 
 @frozen
-class Broken:
+class BrokenReply:
     """A reply without its last events. Then, by `how`: "drop", "end", "stall" or "error"."""
 
     step: object
@@ -44,14 +45,14 @@ class Broken:
 
 
 @frozen
-class Status:
+class ErrorStatus:
     code: int
     message: str = "it went wrong"
     headers: dict = field(factory=dict)
 
 
 @frozen
-class Raw:
+class RawResponse:
     """A response of any bytes. `pieces` may be endless."""
 
     pieces: object
@@ -63,7 +64,7 @@ class Endpoint:
     """`requests` has each body decoded, `bodies` as it came. With `key=None` none is asked for."""
 
     def __init__(self, provider, steps=(), key=KEY):
-        self.wire = WIRES[provider]
+        self.wire = PROVIDER_FORMATS[provider]
         self.key = key
         self.requests, self.bodies, self.headers, self.rejected = [], [], [], []
         self.closing = threading.Event()
@@ -89,10 +90,10 @@ class Endpoint:
 
     def step_for(self, path, headers, raw):
         if path != self.wire.path:
-            return Status(404, f"nothing is at {path}")
+            return ErrorStatus(404, f"nothing is at {path}")
         given = headers["x-api-key"] or headers.get("authorization", "").removeprefix("Bearer ")
         if self.key and given != self.key:
-            return Status(401, f"Incorrect API key provided: {given[:8]}***{given[-4:]}")
+            return ErrorStatus(401, f"Incorrect API key provided: {given[:8]}***{given[-4:]}")
         body = json.loads(raw)
         self.requests.append(body)
         self.bodies.append(raw)
@@ -101,8 +102,8 @@ class Endpoint:
             self.wire.check(body, headers)
         except (AssertionError, LookupError, TypeError, ValueError) as error:
             self.rejected.append(error)
-            return Status(400, f"invalid request: {error!r}")
-        step = next(self._steps, Status(400, "the endpoint's script has no step left"))
+            return ErrorStatus(400, f"invalid request: {error!r}")
+        step = next(self._steps, ErrorStatus(400, "the endpoint's script has no step left"))
         while callable(step):
             step = step(body)
         return step
@@ -135,20 +136,22 @@ class _Handler(BaseHTTPRequestHandler):
 
     def answer(self, endpoint, step):
         match step:
-            case Status(code, message, headers):
+            case ErrorStatus(code, message, headers):
                 body = json.dumps(endpoint.wire.error(code, message)).encode()
-                self.send(Raw([body], code, {"content-type": "application/json", **headers}))
-            case Raw():
+                self.send(
+                    RawResponse([body], code, {"content-type": "application/json", **headers})
+                )
+            case RawResponse():
                 self.send(step)
-            case Broken(inner, how):
+            case BrokenReply(inner, how):
                 content, _ = endpoint.events(inner)
                 if how == "error":
-                    content.append(event(endpoint.wire.error(529, "Overloaded")))
-                self.send(Raw(content), is_whole=how in ("end", "error"))
+                    content.append(sse_event(endpoint.wire.error(529, "Overloaded")))
+                self.send(RawResponse(content), is_whole=how in ("end", "error"))
                 if how == "stall":
                     endpoint.closing.wait()
             case _:
-                self.send(Raw(itertools.chain(*endpoint.events(step))))
+                self.send(RawResponse(itertools.chain(*endpoint.events(step))))
 
     def send(self, raw, is_whole=True):
         self.send_response(raw.code)

@@ -15,14 +15,14 @@ from supervisor.__main__ import main
 from supervisor.launch import Launcher
 from supervisor.store.config import parse_config
 from tests.support.as_user import become_user
-from tests.support.trials import sparing
+from tests.support.trials import skip_proven_trials
 
 CONTEXT = multiprocessing.get_context("forkserver")
 LOADED = (
-    *("gateway", "store.structure", "bundle.frontmatter", "egress.proxy", "daemon.life"),
+    *("gateway", "store.structure", "bundle.frontmatter", "egress.proxy", "daemon.lifecycle"),
     *(
         f"cli.{name}"
-        for name in ("running", "serving", "tools", "check", "daemon", "agent", "flow")
+        for name in ("kernel_runner", "serve", "tools", "check", "daemon", "agent", "flow")
     ),
 )
 CONTEXT.set_forkserver_preload(
@@ -54,7 +54,7 @@ def become_plugsup(arguments, env, cwd, streams, proven, user_folders):
     sys.stdout = open(1, "w", closefd=False)  # noqa: SIM115
     os.environ.clear()
     os.environ.update(env)
-    Launcher._try = sparing(*proven)
+    Launcher._try = skip_proven_trials(*proven)
     if user_folders:
         become_user(user_folders)
     os.chdir(cwd or ".")
@@ -62,7 +62,7 @@ def become_plugsup(arguments, env, cwd, streams, proven, user_folders):
     main()
 
 
-class Forked:
+class ForkedProcess:
     """As much of Popen as the tests use. `stdout` is a pipe unless a file is given."""
 
     stderr = None

@@ -19,8 +19,8 @@ import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
-from supervisor.launch.spawn import PYTHON
-from tests.support.workbench import HERE, write
+from supervisor.launch.linux.spawn import PYTHON
+from tests.support.workbench import SUPPORT, write
 
 TOKEN = "mirror-token-that-must-not-leak"
 LOGINS = f"Bearer {TOKEN}", "Basic " + base64.b64encode(f"me:{TOKEN}".encode()).decode()
@@ -67,7 +67,7 @@ def metadata(name, version, requires):
 
 def wheel_of(name, version, files, requires):
     module = name.replace("-", "_")
-    info, puppet = f"{module}-{version}.dist-info", (HERE / "puppet.py").read_text()
+    info, puppet = f"{module}-{version}.dist-info", (SUPPORT / "puppet.py").read_text()
     files = {
         f"{module}.py": f"{puppet}\nVERSION = {version!r}\nmain = int",
         f"{info}/METADATA": metadata(name, version, requires),

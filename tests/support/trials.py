@@ -7,27 +7,27 @@ import tempfile
 
 import trio
 
-from supervisor.launch import Launcher, Places
+from supervisor.launch import HostPaths, Launcher
 
 TRY = Launcher._try
 
 
 @functools.cache
-def tier_fault(tier):
+def tier_error(tier):
     with tempfile.TemporaryDirectory() as state:
-        launcher = Launcher(Places(os.path.realpath(state)), {}, os.environ, print)
+        launcher = Launcher(HostPaths(os.path.realpath(state)), {}, os.environ, print)
         return trio.run(launcher.fault, tier)
 
 
 @functools.cache
-def proven():
+def proven_tiers():
     """The tiers that passed a real trial, and the bubblewrap that they passed it with."""
-    return {tier for tier in ("namespace", "landlock") if not tier_fault(tier)}, shutil.which(
+    return {tier for tier in ("namespace", "landlock") if not tier_error(tier)}, shutil.which(
         "bwrap"
     )
 
 
-def sparing(tiers, bwrap):
+def skip_proven_trials(tiers, bwrap):
     async def try_unless_proven(launcher, tier, canary):
         is_proven = tier in tiers and launcher.host.bwrap == bwrap and launcher.host.abi
         return None if is_proven else await TRY(launcher, tier, canary)

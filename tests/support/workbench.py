@@ -17,15 +17,15 @@ import trio
 from click.testing import CliRunner
 
 from supervisor import cli
-from supervisor.launch import Places
+from supervisor.launch import HostPaths
 from supervisor.launch.folders import claim_data
 from supervisor.store import read_audit
 from tests.support.as_user import USER
-from tests.support.client import PATIENCE, Client
-from tests.support.forked import Forked
+from tests.support.client import TIMEOUT, Client
+from tests.support.forked import ForkedProcess
 
-HERE = Path(__file__).parent
-PROJECT = HERE.parents[1]
+SUPPORT = Path(__file__).parent
+PROJECT = SUPPORT.parents[1]
 SCHEMAS = "https://agent-plugins.org/schemas/1.0.0"
 PROXIES = "http_proxy", "https_proxy", "all_proxy", "no_proxy"
 
@@ -36,7 +36,7 @@ def need(present, reason):
 
 
 def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not (found := condition()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
@@ -44,7 +44,7 @@ def eventually(condition):
 
 
 async def until(condition):
-    with trio.fail_after(PATIENCE):
+    with trio.fail_after(TIMEOUT):
         while not (found := condition()):  # noqa: ASYNC110
             await trio.sleep(0.02)
     return found
@@ -54,7 +54,7 @@ def run(kernel, code="", tool="p__run", **options):
     return kernel.call_tool(tool, {"code": code}, **options)
 
 
-def puppet(**order):
+def puppet_server(**order):
     return {"command": "python3", "args": ["${PLUGIN_ROOT}/puppet.py", json.dumps(order)]}
 
 
@@ -89,14 +89,14 @@ class Workbench:
     def plugin(self, name="p", servers=None, folder=None, asks=None, **order):
         """A plugin with these servers, or else with one puppet."""
         root = folder or self.plugins / name
-        servers = {"s": puppet(**order)} if servers is None else servers
+        servers = {"s": puppet_server(**order)} if servers is None else servers
         entries = {key: {"type": "stdio", **entry} for key, entry in servers.items()}
         manifest = {"$schema": f"{SCHEMAS}/plugin.schema.json", "name": name}
         manifest |= {"extensions": {"dev.plugsup": {"permissions": asks}}} if asks else {}
         write(root / "plugin.json", json.dumps(manifest))
         mcp = {"$schema": f"{SCHEMAS}/mcp.schema.json", "mcpServers": entries}
         write(root / "mcp.json", json.dumps(mcp))
-        shutil.copy(HERE / "puppet.py", root)
+        shutil.copy(SUPPORT / "puppet.py", root)
         return root
 
     def configure(self, text="", **plugins):
@@ -112,16 +112,16 @@ class Workbench:
     def data(self, name="p"):
         return self.plugins / "data" / name
 
-    def claim(self, name="p", root=None):
+    def claim_data(self, name="p", root=None):
         """Make a plugin's data folder, as its first launch would."""
         with ExitStack() as fds:
-            claim_data(Places(str(self.state)), name, str(root or self.plugins / name), fds)
+            claim_data(HostPaths(str(self.state)), name, str(root or self.plugins / name), fds)
 
     def lines(self, file, name="p"):
         path = self.data(name) / file
         return path.read_text().splitlines() if path.exists() else []
 
-    def heard(self, method, name="p"):
+    def received(self, method, name="p"):
         messages = map(json.loads, self.lines("heard", name))
         return [message for message in messages if message.get("method") == method]
 
@@ -137,7 +137,7 @@ class Workbench:
 
     def as_account(self, *command, own=()):
         needed = self.hand_over(own)
-        as_user = [sys.executable, HERE / "as_user.py", *needed, "--"] if needed else []
+        as_user = [sys.executable, SUPPORT / "as_user.py", *needed, "--"] if needed else []
         return list(map(str, [*as_user, *command]))
 
     def command(self, *arguments):
@@ -149,10 +149,10 @@ class Workbench:
             with tempfile.TemporaryFile(mode) as stdout, tempfile.TemporaryFile(mode) as stderr:
                 process = self.fork(arguments, stderr, stdout, options.get("cwd"))
                 process.stdin.close()
-                status = process.wait(2 * PATIENCE)
+                status = process.wait(2 * TIMEOUT)
                 texts = [file.seek(0) or file.read() for file in (stdout, stderr)]
             return subprocess.CompletedProcess(arguments, status, *texts)
-        options = {"capture_output": True, "text": True, "timeout": 2 * PATIENCE, **options}
+        options = {"capture_output": True, "text": True, "timeout": 2 * TIMEOUT, **options}
         return subprocess.run(self.command(*arguments), env=os.environ | self.env, **options)
 
     def manage(self, *arguments, input=""):
@@ -171,7 +171,9 @@ class Workbench:
 
     def fork(self, arguments, stderr, stdout=None, cwd=None):
         more = self.proven, self.hand_over()
-        self._started.append(Forked(arguments, os.environ | self.env, cwd, stderr, stdout, *more))
+        self._started.append(
+            ForkedProcess(arguments, os.environ | self.env, cwd, stderr, stdout, *more)
+        )
         return self._started[-1]
 
     def serve(self, *arguments, version="2025-11-25", stderr=None, capabilities=None, cwd=None):
@@ -184,7 +186,7 @@ class Workbench:
                 process = self.fork(["serve", *arguments], file, cwd=cwd)
         return Client(process, log, version, capabilities)
 
-    def survivors(self):
+    def plugin_processes(self):
         """The live processes that plugsup started for this workbench's plugins."""
         found = []
         for process in psutil.process_iter():

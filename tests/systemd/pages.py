@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from tests.support.client import Client, text_of
-from tests.support.pages import block, span
+from tests.support.doc_examples import fenced_block, inline_code
 from tests.support.workbench import PROJECT, eventually, write
 from tests.systemd.units import HOME, sh
 
@@ -66,7 +66,7 @@ def machine():
 @pytest.mark.parametrize("user", ["tester", "root"])
 def test_systemd_run_gives_hard_caps(user):
     sh(*login(f"plugsup install {NOTES} --yes", user))
-    command = block("docs/limits.md", "systemd-run")
+    command = fenced_block("docs/limits.md", "systemd-run")
     with agent(command.replace("--user", "") if user == "root" else command, user) as client:
         assert "notes" in read(client, "plugin.json")
         server = psutil.Process(client.process.pid).children(recursive=True)[-1]
@@ -75,39 +75,42 @@ def test_systemd_run_gives_hard_caps(user):
 
 
 def test_a_users_service_starts_and_outlasts_the_login():
-    typed(block(PAGE, "enable-linger"))
+    typed(fenced_block(PAGE, "enable-linger"))
     state = ["loginctl", "show-user", "tester", "--value", "-p", "State"]
     eventually(lambda: sh(*state) == "lingering")
     with agent() as client:
         assert "notes" in read(client, "plugin.json")
-    assert "notes" in typed(span(PAGE, "journalctl"))
+    assert "notes" in typed(inline_code(PAGE, "journalctl"))
 
 
 def test_a_users_drop_in_gives_a_secret():
     typed("mkdir .config/credstore; cat > .config/credstore/notes-token", "dummy-credential")
     typed("plugsup grant notes --secret NOTES_TOKEN")
-    edit(block(PAGE, "--user edit"))
+    edit(fenced_block(PAGE, "--user edit"))
     with agent() as client:
         assert "NOTES_TOKEN=[secret NOTES_TOKEN]" in read(client, "/proc/self/environ")
 
 
 def test_the_system_service_takes_the_place_of_the_users():
     typed("systemctl --user stop plugsup.socket plugsup.service; plugsup service uninstall")
-    typed(block(PAGE, "install --system"))
+    typed(fenced_block(PAGE, "install --system"))
     assert "0 plugins" in typed("plugsup status")
 
 
 def test_the_alias_grants_as_the_account():
     sh("install", "-d", "-o", "plugsup", "/srv/team/notes")
     plan = write(Path("/srv/team/notes/plan"), "the plan")
-    typed(block(PAGE, "alias plugsupd"), "dummy-stored")
+    typed(fenced_block(PAGE, "alias plugsupd"), "dummy-stored")
     with agent() as client:
         assert read(client, plan) == "the plan"
         assert "NOTES_TOKEN=[secret NOTES_TOKEN]" in read(client, "/proc/self/environ")
 
 
 def test_the_systems_drop_in_gives_a_plain_and_an_encrypted_secret():
-    drop_in, alias = block(PAGE, "Encrypted"), block(PAGE, "alias plugsupd").splitlines()[0]
+    drop_in, alias = (
+        fenced_block(PAGE, "Encrypted"),
+        fenced_block(PAGE, "alias plugsupd").splitlines()[0],
+    )
     write(Path("/etc/credstore/notes-token"), "dummy-credential", 0o600)
     Path("/etc/credstore.encrypted").mkdir(exist_ok=True)
     typed(drop_in.partition("Made by: ")[2].splitlines()[0], "dummy-encrypted")

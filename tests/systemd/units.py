@@ -23,12 +23,12 @@ import pytest
 from tests.support import client as clients
 from tests.support import workbench
 from tests.support.client import text_of
-from tests.support.workbench import Workbench, eventually, puppet, write
+from tests.support.workbench import Workbench, eventually, puppet_server, write
 
 if not os.path.exists("/job/start"):
     pytest.skip("these install systemd units: run tests/systemd/run.sh", allow_module_level=True)
 
-clients.PATIENCE = workbench.PATIENCE = 180
+clients.TIMEOUT = workbench.TIMEOUT = 180
 HOME = Path("/home/tester")
 ODD = "a b%h$HOME${HOME}\"'\\\n;ü"
 HTTP = "127.0.0.1:8700"
@@ -67,7 +67,7 @@ class Service:
         """With a toolchain that only the recorded PATH leads to, and a Python at an odd path."""
         self.tools.mkdir(parents=True), self.out.mkdir()
         shutil.copy("/usr/bin/python3", self.tools / "homepython")
-        self.bench.plugin("p", {"s": {**puppet(), "command": "homepython"}})
+        self.bench.plugin("p", {"s": {**puppet_server(), "command": "homepython"}})
         self.bench.plugin("open")
         slow = {"start_timeout": 120, "call_timeout": 120}
         capped = {"memory": "64M", "open_files": 99, "hosts": [f"127.0.0.1:{self.port}"]}
@@ -239,7 +239,7 @@ def test_reload_takes_a_new_grant_and_refuses_a_bad_config(service, agent):
 
 def test_the_watchdog_restarts_a_stuck_daemon_under_the_agent(service, agent):
     assert service.show("NRestarts") == "0"
-    stuck, children = service.show("MainPID"), service.bench.survivors()
+    stuck, children = service.show("MainPID"), service.bench.plugin_processes()
     os.kill(int(stuck), signal.SIGSTOP)
     eventually(lambda: not psutil.pid_exists(int(stuck)))
     assert agent.text() == "run"
@@ -276,7 +276,7 @@ def test_a_daemon_that_cannot_stop_is_killed_after_a_minute(service, agent):
     print(seconds := (int(ended) - int(told)) / 1e6)
     assert (service.show("Result"), service.show("ExecMainStatus")) == ("timeout", "9")
     assert 60 <= seconds < 70
-    eventually(lambda: not service.bench.survivors())
+    eventually(lambda: not service.bench.plugin_processes())
 
 
 def test_uninstall_stops_and_removes_it(service, agent):

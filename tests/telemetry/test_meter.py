@@ -4,7 +4,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from supervisor import open_kernel
 from supervisor.telemetry import Meter, meter
 from supervisor.telemetry.exposition import expose
-from supervisor.telemetry.tally import LATELY_SECONDS, Tally
+from supervisor.telemetry.stats import RECENT_SECONDS, ServerStats
 from tests.support.workbench import run, until
 
 # The proxy refuses a name that is not granted before it resolves it.
@@ -63,16 +63,16 @@ async def test_calls_refusals_and_restarts_are_counted(bench, tier, monkeypatch)
 
 
 def test_the_rate_is_right_beyond_the_calls_that_are_kept_and_then_fades():
-    tally = Tally()
+    tally = ServerStats()
     for number in range(2000):
         tally.add_call(number / 1000, "ok", number % 3)
-    busy, later = tally.figures(2), tally.figures(2 + LATELY_SECONDS)
+    busy, later = tally.figures(2), tally.figures(2 + RECENT_SECONDS)
     assert (busy["calls_per_second"], busy["p50_ms"]) == (1000, 1)
     assert (later["calls"], later["calls_per_second"], later["p50_ms"]) == (2000, 0, None)
 
 
 def test_a_servers_name_stays_one_label_of_its_own():
     names = ['"} 1\nup{a="', "\ud800", "x" * 500, "x" * 501]
-    found = samples(expose({("p", name): Tally() for name in names}, []))
+    found = samples(expose({("p", name): ServerStats() for name in names}, []))
     assert sum(key[0] == "restarts_total" for key in found) == len(names)
     assert {key[0] for key in found} == {"calls_total", "refusals_total", "restarts_total"}

@@ -3,7 +3,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from supervisor.text import Nesting, printable
+from supervisor.text import NestingMeter, printable
 
 tricky = st.text('[]{}"\\a\né', max_size=8)
 documents = st.recursive(
@@ -20,7 +20,7 @@ def depth(value):
 
 @given(documents, st.integers(1, 9))
 def test_nesting_is_the_true_depth_wherever_the_text_is_cut(document, size):
-    text, nesting = json.dumps(document).encode(), Nesting()
+    text, nesting = json.dumps(document).encode(), NestingMeter()
     for start in range(0, len(text), size):
         nesting.feed(text[start : start + size])
     assert nesting.deepest == depth(document)
@@ -37,5 +37,5 @@ def test_controls_are_spelled_out_and_accents_kept():
 
 
 def test_a_cut_after_a_backslash_hides_no_bracket():
-    cut = Nesting()
-    assert [cut.feed(piece) for piece in (b"[\\", b"", b"[")][-1] == Nesting().feed(b"[\\[")
+    cut = NestingMeter()
+    assert [cut.feed(piece) for piece in (b"[\\", b"", b"[")][-1] == NestingMeter().feed(b"[\\[")

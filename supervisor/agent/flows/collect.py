@@ -3,15 +3,15 @@
 from typing import Any
 
 from supervisor.agent.flows import prompts
-from supervisor.agent.flows.reading import is_present, is_verbatim, matches
-from supervisor.agent.flows.scope import MISSING, follow, with_value
-from supervisor.agent.flows.stage import Node, Pause, Stage, Transition
-from supervisor.bundle.flows.expressions import unwrapped
+from supervisor.agent.flows.context import Node, NodeContext, Pause, Transition
+from supervisor.agent.flows.resolvers import is_present, is_verbatim, run_resolver
+from supervisor.agent.flows.scope import MISSING, follow_path, with_value
+from supervisor.bundle.flows.expressions import unwrap_path
 
 MAX_TURNS = 10
 
 
-def collect(node: Node, stage: Stage) -> Transition | Pause:
+def collect(node: Node, stage: NodeContext) -> Transition | Pause:
     name, progress, required = node["id"], stage.progress, _required(node)
     progress.latest_collect = name
     values = progress.collected.get(name)
@@ -31,14 +31,14 @@ def collect(node: Node, stage: Stage) -> Transition | Pause:
         return Pause("waiting")
     state = progress.state if "assign" in node else {**progress.state, **values}
     for target, source in node.get("assign", {}).items():
-        if (value := follow(values, unwrapped(source).split("."))) is not MISSING:
+        if (value := follow_path(values, unwrap_path(source).split("."))) is not MISSING:
             state = with_value(state, target, value, stage.budget)
     stage.keep(state=state, results={**progress.results, name: values})
     transition: Transition = node.get("next", "stay")
     return transition
 
 
-def _read(node: Node, stage: Stage, message: str, known: dict[str, Any]) -> dict[str, Any]:
+def _read(node: Node, stage: NodeContext, message: str, known: dict[str, Any]) -> dict[str, Any]:
     required = _required(node)
     settled = _settled(node, known)
     resolved = _resolve(node, stage, message, known)
@@ -68,14 +68,16 @@ def _settled(node: Node, known: dict[str, Any]) -> dict[str, Any]:
     return known if _required(node).keys() - known.keys() else {}
 
 
-def _resolve(node: Node, stage: Stage, message: str, known: dict[str, Any]) -> dict[str, list[Any]]:
+def _resolve(
+    node: Node, stage: NodeContext, message: str, known: dict[str, Any]
+) -> dict[str, list[Any]]:
     """For each field, what the first of its resolvers that finds anything finds."""
     settled, resolved = _settled(node, known), dict[str, list[Any]]()
     for resolver in node.get("resolvers", ()):
         key = resolver["field"]
         # A path corrects nothing: it would undo what the person has said.
         is_done = key in (known if resolver["kind"] == "jsonpath" else settled) or key in resolved
-        if not is_done and (found := matches(resolver, message, stage.scope)):
+        if not is_done and (found := run_resolver(resolver, message, stage.scope)):
             resolved[key] = found
     return resolved
 

@@ -3,23 +3,23 @@
 from collections.abc import Mapping
 from typing import Any
 
+from supervisor.agent.flows.context import TOO_LARGE, NodeContext, NodeError, NoModelError
 from supervisor.agent.flows.predicates import holds
-from supervisor.agent.flows.prompts import answer_in, judgement_of
-from supervisor.agent.flows.scope import MISSING, fits
-from supervisor.agent.flows.stage import TOO_LARGE, Failure, NoModel, Stage
+from supervisor.agent.flows.prompts import judge_request, parse_answer
+from supervisor.agent.flows.scope import MISSING, within_limits
 
 LONGEST_REASON = 2000
 
 
-def check(gate: Mapping[str, Any], stage: Stage) -> dict[str, Any]:
+def check_gate(gate: Mapping[str, Any], stage: NodeContext) -> dict[str, Any]:
     """`passed` is None if the check could not run."""
     try:
         passed, reason = (
             (holds(gate["when"], stage.scope), "") if "when" in gate else _judge(gate, stage)
         )
-    except NoModel:
+    except NoModelError:
         passed, reason = None, "a judge needs a model. Run the flow with --model PROVIDER:NAME"
-    except Failure as fault:
+    except NodeError as fault:
         passed, reason = None, str(fault)
     verdict = {"passed": passed, "reason": reason[:LONGEST_REASON]}
     return {"id": gate["id"], "severity": gate["severity"], **verdict}
@@ -31,13 +31,13 @@ def fails_the_flow(verdict: Mapping[str, Any]) -> bool:
     )
 
 
-def _judge(gate: Mapping[str, Any], stage: Stage) -> tuple[bool, str]:
+def _judge(gate: Mapping[str, Any], stage: NodeContext) -> tuple[bool, str]:
     found = {path: stage.scope.get(path) for path in gate["inputs"]}
     inputs = {path: None if value is MISSING else value for path, value in found.items()}
     stage.claim_model()
-    if not fits(inputs):
-        raise Failure(f"its inputs {TOO_LARGE}")
-    match answer_in(stage.complete(judgement_of(inputs, gate.get("rubric", ""))), {}):
+    if not within_limits(inputs):
+        raise NodeError(f"its inputs {TOO_LARGE}")
+    match parse_answer(stage.complete(judge_request(inputs, gate.get("rubric", ""))), {}):
         case {"pass": bool(passed), **rest}:
             return passed, reason if isinstance(reason := rest.get("reason"), str) else ""
-    raise Failure("the judge gave no verdict")
+    raise NodeError("the judge gave no verdict")

@@ -10,17 +10,23 @@ import msgspec
 import trio
 from attrs import evolve
 
-from supervisor.agent.flows.record import VERSION, Progress, Run
-from supervisor.agent.flows.registration import Entry, await_tools, dangling, examine, fault_of
-from supervisor.agent.flows.scope import fits
-from supervisor.agent.flows.stage import TOO_LARGE, Stage
-from supervisor.agent.flows.store import RunStore
+from supervisor.agent.flows.context import TOO_LARGE, NodeContext
+from supervisor.agent.flows.record import VERSION, FlowProgress, FlowRun
+from supervisor.agent.flows.registration import (
+    RegisteredFlow,
+    await_tools,
+    check_flows,
+    dangling_choices,
+    flow_diagnostic,
+)
+from supervisor.agent.flows.runtime import KernelRuntime
+from supervisor.agent.flows.scope import within_limits
+from supervisor.agent.flows.store import FlowRunStore
 from supervisor.agent.flows.values import FINISHED, FlowError, FlowInfo, FlowTurn
-from supervisor.agent.flows.walk import Walk
-from supervisor.agent.flows.world import KernelWorld
+from supervisor.agent.flows.walk import FlowWalker
 from supervisor.agent.keys import mask_keys
-from supervisor.agent.models.seam import Model
-from supervisor.agent.utf8 import whole
+from supervisor.agent.models.interface import Model
+from supervisor.agent.utf8 import replace_surrogates
 from supervisor.bundle import Diagnostic
 from supervisor.bundle.diagnostics import quote
 from supervisor.kernel import Caller, Kernel
@@ -42,8 +48,8 @@ class Flows:
     ) -> None:
         self._kernel, self._model, self._on_say = kernel, model, on_say
         mask_keys(kernel, model)
-        self._store = RunStore(kernel.state)
-        self._entries: dict[str, Entry] = {}
+        self._store = FlowRunStore(kernel.state)
+        self._entries: dict[str, RegisteredFlow] = {}
         # A run keeps its thread through a long call, so it takes none that the kernel needs.
         self._threads = trio.CapacityLimiter(math.inf)
 
@@ -60,18 +66,18 @@ class Flows:
         members = [member for member in members if member.plugin.flows]
         with kernel.session(caller := Caller("flow", secrets.token_hex(6), kernel.workspace)):
             await await_tools(kernel, members, caller)
-        examined = [entry for member in members for entry in await examine(kernel, member)]
+        examined = [entry for member in members for entry in await check_flows(kernel, member)]
         faults, entries = dict[str, list[Diagnostic]](), self._entries
         for entry in examined:
             name, fault = entry.info.name, entry.fault
             if (holder := entries.get(name)) and not replace:
                 message = f"The name {quote(name)} is taken by {holder.info.plugin}; rename one"
-                fault = fault_of(entry.flow, "flow-name-taken", message)
+                fault = flow_diagnostic(entry.flow, "flow-name-taken", message)
             elif not (holder and not holder.fault and fault):
                 entries[name] = entry
             if fault:
                 faults.setdefault(entry.info.plugin, []).append(fault)
-        for name, fault in list(dangling(entries)):
+        for name, fault in list(dangling_choices(entries)):
             entries[name] = evolve(entries[name], fault=fault)
             faults.setdefault(entries[name].info.plugin, []).append(fault)
         return faults
@@ -87,13 +93,13 @@ class Flows:
         """Run a flow until it pauses or finishes. `context` is its `requestContext` until then."""
         entry, message = self._entry(name), checked_message(message)
         given, context = _plain("input", input), _plain("context", context)
-        progress = Progress(entry.flow.definition["start"], given, dict(given))
+        progress = FlowProgress(entry.flow.definition["start"], given, dict(given))
         for path in (entry.root, self._kernel.workspace or ""):
-            if path != whole(path):
+            if path != replace_surrogates(path):
                 raise FlowError(f"a run stores the path {path}, which is not UTF-8. Rename it")
         pins = entry.info.plugin, entry.root, entry.info.digest, self._kernel.workspace
         async with _entered(self._store.fresh()) as id:
-            run = Run(VERSION, id, name, *pins, progress)
+            run = FlowRun(VERSION, id, name, *pins, progress)
             return await self._advance(entry, run, context, message, None)
 
     async def resume(
@@ -124,7 +130,7 @@ class Flows:
         """The stored runs that can be resumed. One that is under way shows as interrupted."""
         return await trio.to_thread.run_sync(list, (r.as_turn() for r in self._store.unfinished()))
 
-    def _entry(self, name: str) -> Entry:
+    def _entry(self, name: str) -> RegisteredFlow:
         if not (entry := self._entries.get(name)):
             raise FlowError(f"there is no flow {quote(name)}. `plugsup flow list` has the names")
         if entry.fault:
@@ -133,16 +139,16 @@ class Flows:
 
     async def _advance(
         self,
-        entry: Entry,
-        run: Run,
+        entry: RegisteredFlow,
+        run: FlowRun,
         context: Mapping[str, Any],
         message: str | None,
         approve: bool | None,
     ) -> FlowTurn:
         # A session of its own: the last turn's may still be closing, and would take its children.
         caller = Caller("flow", f"{run.id}.{secrets.token_hex(2)}", run.workspace)
-        world = KernelWorld(self._kernel, self._model, self._store, run, caller, self._on_say)
-        walk = Walk(entry.flow.definition, Stage(run, world, context))
+        world = KernelRuntime(self._kernel, self._model, self._store, run, caller, self._on_say)
+        walk = FlowWalker(entry.flow.definition, NodeContext(run, world, context))
         with self._kernel.session(caller):
             return await trio.to_thread.run_sync(
                 walk.advance, message, approve, limiter=self._threads
@@ -155,7 +161,7 @@ async def _entered(blocking: AbstractContextManager[Held]) -> AsyncIterator[Held
         yield await trio.to_thread.run_sync(stack.enter_context, blocking)
 
 
-def _check_answer(run: Run, message: str | None, approve: bool | None) -> None:
+def _check_answer(run: FlowRun, message: str | None, approve: bool | None) -> None:
     if approve is not None and not isinstance(approve, bool):
         raise FlowError("approve must be True, False or None")
     wants_yes = run.status in ("approval", "escalated")
@@ -172,7 +178,7 @@ def checked_message(message: str | None) -> str | None:
         return None
     if not 0 < len(message.strip()) <= len(message) <= MAX_MESSAGE:
         raise FlowError(f"a message must have some text, and at most {MAX_MESSAGE:,} characters")
-    return whole(message)
+    return replace_surrogates(message)
 
 
 def _plain(noun: str, values: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -181,6 +187,6 @@ def _plain(noun: str, values: Mapping[str, Any] | None) -> dict[str, Any]:
         copy = msgspec.json.decode(msgspec.json.encode(dict(values or {})), type=dict[str, Any])
     except (TypeError, ValueError, RecursionError) as fault:
         raise FlowError(f"the {noun} must be a JSON object: {fault}") from None
-    if not fits(copy):
+    if not within_limits(copy):
         raise FlowError(f"the {noun} {TOO_LARGE}. Pass less")
     return copy

@@ -4,12 +4,12 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
-from supervisor.agent.flows.scope import MISSING, Scope
+from supervisor.agent.flows.scope import MISSING, FlowScope
 
 _ORDERS = {"lt": operator.lt, "lte": operator.le, "gt": operator.gt, "gte": operator.ge}
 
 
-def holds(predicate: Mapping[str, Any], scope: Scope) -> bool:
+def holds(predicate: Mapping[str, Any], scope: FlowScope) -> bool:
     def operand(key: str) -> Any:
         source = predicate[key]
         return scope.get(source["path"]) if "path" in source else source["literal"]

@@ -8,9 +8,9 @@ from typing import Any
 
 import msgspec
 
-from supervisor.agent.flows.scope import MISSING, compact
-from supervisor.agent.models.seam import ModelRequest
-from supervisor.points.values import Message, Role
+from supervisor.agent.flows.scope import MISSING, compact_json
+from supervisor.agent.models.interface import ModelRequest
+from supervisor.extproto.values import Message, Role
 
 ANSWER = "answer"
 MAX_TOKENS = 4096
@@ -28,7 +28,7 @@ _VERDICT = {
 }
 
 
-def request_for(
+def build_request(
     task: str,
     instructions: str,
     transcript: Sequence[tuple[Role, str]],
@@ -51,11 +51,11 @@ def request_for(
     return ModelRequest(system, tuple(messages), tools, max_tokens=MAX_TOKENS)
 
 
-def judgement_of(inputs: Mapping[str, Any], rubric: str) -> ModelRequest:
-    return request_for(_JUDGE, rubric, [("user", compact(inputs))], _VERDICT)
+def judge_request(inputs: Mapping[str, Any], rubric: str) -> ModelRequest:
+    return build_request(_JUDGE, rubric, [("user", compact_json(inputs))], _VERDICT)
 
 
-def answer_in(reply: Message, schema: Mapping[str, Any]) -> Any:
+def parse_answer(reply: Message, schema: Mapping[str, Any]) -> Any:
     """The tool's arguments, or else a JSON object in the text, as small models write it."""
     prose = reply.text[max(0, reply.text.find("{")) : reply.text.rfind("}") + 1]
     text = next((call.arguments for call in reply.calls if call.tool == ANSWER), prose)

@@ -5,13 +5,13 @@ from typing import Any, Literal
 from attrs import fields
 from msgspec import Struct
 
-from supervisor.agent.flows.values import FlowTurn, Status
-from supervisor.points.values import Role
+from supervisor.agent.flows.values import FlowStatus, FlowTurn
+from supervisor.extproto.values import Role
 
 VERSION = 1
 
 
-class Effect(Struct, frozen=True):
+class ActionResult(Struct, frozen=True):
     """The journal's entry for an action. It is written as "unknown" before the call is made."""
 
     outcome: Literal["unknown", "ok", "recoverable", "failed"]
@@ -19,7 +19,7 @@ class Effect(Struct, frozen=True):
     value: Any = None
 
 
-class Progress(Struct):
+class FlowProgress(Struct):
     """What only an unfinished run needs."""
 
     node: str = ""
@@ -33,7 +33,7 @@ class Progress(Struct):
     # The message that no node has consumed yet.
     message: str | None = None
     # These two are of the present visit to `node`: its call, and a digest of one to be approved.
-    effect: Effect | None = None
+    effect: ActionResult | None = None
     proposal: str = ""
     # Since the last wait: the edges taken, by the nodes' positions, and the latest collect.
     edges: list[tuple[int, int]] = []
@@ -43,7 +43,7 @@ class Progress(Struct):
     is_failing: bool = False
 
 
-class Run(Struct):
+class FlowRun(Struct):
     version: int
     id: str
     flow: str
@@ -51,9 +51,9 @@ class Run(Struct):
     root: str
     digest: str
     workspace: str | None
-    progress: Progress
+    progress: FlowProgress
     # What is on disk while the run is under way is what a kill leaves behind.
-    status: Status = "interrupted"
+    status: FlowStatus = "interrupted"
     question: str = ""
     choices: tuple[dict[str, Any], ...] = ()
     reason: str = ""

@@ -7,23 +7,23 @@ from typing import Any
 import trio
 from attrs import frozen
 
-from supervisor.agent.flows.scope import compact
-from supervisor.agent.flows.stage import Failure
-from supervisor.agent.flows.tools import POWER, find_tool
+from supervisor.agent.flows.context import NodeError
+from supervisor.agent.flows.scope import compact_json
+from supervisor.agent.flows.tools import INVOKE_POWER, find_tool
 from supervisor.agent.flows.values import FlowInfo
 from supervisor.bundle import Diagnostic
 from supervisor.bundle.diagnostics import quote
 from supervisor.bundle.flow_files import SECTION, Flow
-from supervisor.bundle.flows import Catalogue, ToolSchemas, validate_flow
-from supervisor.bundle.limits import Budget, LoadLimits, OverBudget
-from supervisor.kernel import Caller, Kernel, Member, Tool
+from supervisor.bundle.flows import KnownReferences, ToolSchemas, validate_flow
+from supervisor.bundle.limits import LoadLimits, OverBudget, WorkBudget
+from supervisor.kernel import Caller, ConfiguredPlugin, Kernel, Tool
 from supervisor.text import printable
 
 _LIMITS = LoadLimits()
 
 
 @frozen
-class Entry:
+class RegisteredFlow:
     """A flow that holds its name. One with a `fault` does too, lest it pass to another plugin."""
 
     info: FlowInfo
@@ -32,14 +32,14 @@ class Entry:
     fault: Diagnostic | None = None
 
 
-def fault_of(flow: Flow, rule: str, message: str) -> Diagnostic:
+def flow_diagnostic(flow: Flow, rule: str, message: str) -> Diagnostic:
     return Diagnostic(SECTION, rule, flow.origin, printable(message, _LIMITS.message_length))
 
 
-async def await_tools(kernel: Kernel, members: list[Member], caller: Caller) -> None:
+async def await_tools(kernel: Kernel, members: list[ConfiguredPlugin], caller: Caller) -> None:
     """Until each server that these plugins' flows could call has its list, or has failed once."""
     names = {member.plugin.name for member in members}
-    if any(POWER in member.settings.powers for member in members):
+    if any(INVOKE_POWER in member.settings.powers for member in members):
         names = set(kernel.plugins)
     await kernel.await_lists(caller, 0)
     while any(
@@ -51,8 +51,8 @@ async def await_tools(kernel: Kernel, members: list[Member], caller: Caller) -> 
         await kernel.around.changed.wait()
 
 
-async def examine(kernel: Kernel, member: Member) -> list[Entry]:
-    steps, entries = Budget(_LIMITS.all_flow_steps), []
+async def check_flows(kernel: Kernel, member: ConfiguredPlugin) -> list[RegisteredFlow]:
+    steps, entries = WorkBudget(_LIMITS.all_flow_steps), []
     schemas: dict[str, ToolSchemas] = {}
     for flow in member.plugin.flows:
         tools: dict[str, Tool] = {}
@@ -62,17 +62,19 @@ async def examine(kernel: Kernel, member: Member) -> list[Entry]:
                 await trio.lowlevel.checkpoint()
                 try:
                     tools[node["tool"]] = find_tool(kernel, member, node["tool"])
-                except Failure as why:
-                    fault = fault_of(flow, "missing-reference", f"At nodes.{place}.tool: {why}")
+                except NodeError as why:
+                    fault = flow_diagnostic(
+                        flow, "missing-reference", f"At nodes.{place}.tool: {why}"
+                    )
                     break
         fault = fault or await trio.to_thread.run_sync(_validate, flow, tools, schemas, steps)
         digest = await trio.to_thread.run_sync(digest_of, flow.definition)
         info = FlowInfo(flow.name, member.plugin.name, flow.description, digest)
-        entries.append(Entry(info, member.identity, flow, fault))
+        entries.append(RegisteredFlow(info, member.identity, flow, fault))
     return entries
 
 
-def dangling(entries: Mapping[str, Entry]) -> Iterator[tuple[str, Diagnostic]]:
+def dangling_choices(entries: Mapping[str, RegisteredFlow]) -> Iterator[tuple[str, Diagnostic]]:
     """The flows with a choice that leads to no usable flow, or to one of these in turn."""
     offering: dict[str, set[str]] = {}
     for name, entry in entries.items():
@@ -86,24 +88,28 @@ def dangling(entries: Mapping[str, Entry]) -> Iterator[tuple[str, Diagnostic]]:
             refused.add(name)
             lacking.append(name)
             message = f"A choice leads to the flow {quote(target)}; name one that is registered"
-            yield name, fault_of(entries[name].flow, "missing-reference", message)
+            yield name, flow_diagnostic(entries[name].flow, "missing-reference", message)
 
 
 def digest_of(definition: Mapping[str, Any]) -> str:
-    return hashlib.sha256(compact(definition, sort_keys=True).encode()).hexdigest()
+    return hashlib.sha256(compact_json(definition, sort_keys=True).encode()).hexdigest()
 
 
 def _validate(
-    flow: Flow, tools: Mapping[str, Tool], schemas: dict[str, ToolSchemas], steps: Budget
+    flow: Flow, tools: Mapping[str, Tool], schemas: dict[str, ToolSchemas], steps: WorkBudget
 ) -> Diagnostic | None:
     for tool in (tool for tool in tools.values() if tool.name not in schemas):
         definition = tool.definition
         schemas[tool.name] = ToolSchemas(definition["inputSchema"], definition.get("outputSchema"))
-    catalogue = Catalogue({written: schemas[tool.name] for written, tool in tools.items()})
+    catalogue = KnownReferences({written: schemas[tool.name] for written, tool in tools.items()})
     try:
-        issues = validate_flow(dict(flow.definition), catalogue, Budget(_LIMITS.flow_steps, steps))
+        issues = validate_flow(
+            dict(flow.definition), catalogue, WorkBudget(_LIMITS.flow_steps, steps)
+        )
     except (OverBudget, RecursionError):
-        return fault_of(flow, "flow-invalid", "It takes too many steps to validate; simplify it")
+        return flow_diagnostic(
+            flow, "flow-invalid", "It takes too many steps to validate; simplify it"
+        )
     if not issues:
         return None
-    return fault_of(flow, issues[0].code, f"At {issues[0].path[:200]}: {issues[0].message}")
+    return flow_diagnostic(flow, issues[0].code, f"At {issues[0].path[:200]}: {issues[0].message}")

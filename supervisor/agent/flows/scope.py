@@ -10,8 +10,8 @@ from typing import Any
 
 from attrs import field, frozen
 
-from supervisor.bundle.flows.expressions import unwrapped
-from supervisor.bundle.limits import Budget
+from supervisor.bundle.flows.expressions import unwrap_path
+from supervisor.bundle.limits import WorkBudget
 
 MISSING: Any = object()
 
@@ -23,15 +23,15 @@ NODE_WORK = 16 * 1024 * 1024
 
 
 @frozen
-class Scope:
+class FlowScope:
     """Its methods raise `OverBudget`."""
 
     roots: Mapping[str, Any]
-    budget: Budget = field(factory=lambda: Budget(NODE_WORK))
+    budget: WorkBudget = field(factory=lambda: WorkBudget(NODE_WORK))
 
     def get(self, path: str) -> Any:
-        segments = unwrapped(path).split(".")
-        value = follow(self.roots, segments)
+        segments = unwrap_path(path).split(".")
+        value = follow_path(self.roots, segments)
         is_whole = len(segments) == (2 if segments[0] == "results" else 1)
         return MISSING if value is None and is_whole else value
 
@@ -58,7 +58,7 @@ class Scope:
         return source["value"]
 
 
-def follow(value: Any, segments: list[str]) -> Any:
+def follow_path(value: Any, segments: list[str]) -> Any:
     for segment in segments:
         if isinstance(value, Mapping):
             value = value.get(segment, MISSING)
@@ -69,12 +69,14 @@ def follow(value: Any, segments: list[str]) -> Any:
     return value
 
 
-def with_value(state: dict[str, Any], path: str, value: object, budget: Budget) -> dict[str, Any]:
+def with_value(
+    state: dict[str, Any], path: str, value: object, budget: WorkBudget
+) -> dict[str, Any]:
     """A copy of the state with a path set. What is on the way is copied, or made an object."""
     top: dict[str, Any] = {"": state}
     holder: Any = top
     key: Any = ""
-    for segment in unwrapped(path).removeprefix("state.").split("."):
+    for segment in unwrap_path(path).removeprefix("state.").split("."):
         inner = holder[key] if isinstance(holder, list) else holder.get(key)
         is_item = isinstance(inner, list) and _is_index(segment, inner)
         copy: Any = inner.copy() if is_item or isinstance(inner, dict) else {}
@@ -88,14 +90,14 @@ def with_value(state: dict[str, Any], path: str, value: object, budget: Budget) 
 def as_text(value: object) -> str:
     if value is None or value is MISSING:
         return ""
-    return value if isinstance(value, str) else compact(value)
+    return value if isinstance(value, str) else compact_json(value)
 
 
-def compact(value: object, *, sort_keys: bool = False) -> str:
+def compact_json(value: object, *, sort_keys: bool = False) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"), sort_keys=sort_keys)
 
 
-def fits(value: object) -> bool:
+def within_limits(value: object) -> bool:
     """Whether it can be written out. Shared parts may make that far more than it is in memory."""
     left, level = MAX_SIZE, [value]
     for _ in range(MAX_DEPTH):

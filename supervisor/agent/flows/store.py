@@ -10,10 +10,10 @@ from pathlib import Path
 
 import msgspec
 
-from supervisor.agent.flows.record import VERSION, Run
+from supervisor.agent.flows.record import VERSION, FlowRun
 from supervisor.agent.flows.values import FINISHED, FlowError
 from supervisor.bundle.diagnostics import quote
-from supervisor.durable import state_folder, sync_folder, write_atomically
+from supervisor.durable import ensure_state_folder, sync_folder, write_atomically
 
 KEPT_SECONDS = 30 * 24 * 3600
 
@@ -24,7 +24,7 @@ class _Stamp(msgspec.Struct):
     version: int
 
 
-class RunStore:
+class FlowRunStore:
     def __init__(self, state: str) -> None:
         self._state = state
         self._folder = Path(state, "flows")
@@ -32,22 +32,22 @@ class RunStore:
     @contextmanager
     def fresh(self) -> Iterator[str]:
         """The id for a new run, held."""
-        state_folder(self._state, "flows")
+        ensure_state_folder(self._state, "flows")
         self._prune()
         with self._holding(id := secrets.token_hex(6)):
             yield id
 
     @contextmanager
-    def held(self, id: str) -> Iterator[Run]:
+    def held(self, id: str) -> Iterator[FlowRun]:
         self.load(id)  # So that a wrong id leaves no lock behind.
         with self._holding(id):
             yield self.load(id)
 
-    def save(self, run: Run) -> None:
+    def save(self, run: FlowRun) -> None:
         write_atomically(str(self._folder / f"{run.id}.json"), msgspec.json.encode(run))
         sync_folder(self._folder)  # Or a power cut could lose the record of a call that was made.
 
-    def load(self, id: str) -> Run:
+    def load(self, id: str) -> FlowRun:
         path = self._folder / f"{id}.json"
         if not (_ID.fullmatch(id) and path.exists()):
             raise FlowError(f"there is no run {quote(id)}. `plugsup flow list` shows the open ones")
@@ -55,14 +55,14 @@ class RunStore:
             content = path.read_bytes()
             if (version := msgspec.json.decode(content, type=_Stamp).version) != VERSION:
                 raise FlowError(f"{path} has version {version}. Use the plugsup that wrote it")
-            run = msgspec.json.decode(content, type=Run)
+            run = msgspec.json.decode(content, type=FlowRun)
         except (ValueError, RecursionError) as fault:
             raise FlowError(f"{path} is damaged ({fault}). Start the flow anew") from None
         if run.id != id:
             raise FlowError(f"{path} is a copy of run {quote(run.id)}. Resume that one")
         return run
 
-    def unfinished(self) -> Iterator[Run]:
+    def unfinished(self) -> Iterator[FlowRun]:
         for path in sorted(self._folder.glob("*.json")):
             with suppress(FlowError, OSError):
                 if (run := self.load(path.stem)).status not in FINISHED:

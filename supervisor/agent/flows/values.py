@@ -5,10 +5,10 @@ from typing import Any, Literal, TypeAlias
 
 from attrs import frozen
 
-Status: TypeAlias = Literal[
+FlowStatus: TypeAlias = Literal[
     "waiting", "approval", "escalated", "interrupted", "ended", "handed_off", "declined"
 ]
-FINISHED: tuple[Status, ...] = ("ended", "handed_off", "declined")
+FINISHED: tuple[FlowStatus, ...] = ("ended", "handed_off", "declined")
 
 
 class FlowError(Exception):
@@ -33,7 +33,7 @@ class FlowTurn:
     id: str
     flow: str
     plugin: str
-    status: Status
+    status: FlowStatus
     said: tuple[str, ...] = ()
     question: str = ""
     choices: tuple[Mapping[str, Any], ...] = ()

@@ -5,28 +5,28 @@ from typing import Any
 
 from supervisor.agent.flows import gates
 from supervisor.agent.flows.collect import collect
-from supervisor.agent.flows.nodes import action, decide, reply
-from supervisor.agent.flows.record import Progress
-from supervisor.agent.flows.scope import NODE_WORK
-from supervisor.agent.flows.stage import (
-    Failure,
+from supervisor.agent.flows.context import (
     Node,
-    NoModel,
+    NodeContext,
+    NodeError,
+    NoModelError,
     Pause,
-    Recoverable,
-    Stage,
+    RecoverableToolError,
     Transition,
 )
-from supervisor.agent.flows.values import FINISHED, FlowTurn, Status
+from supervisor.agent.flows.nodes import action, decide, reply
+from supervisor.agent.flows.record import FlowProgress
+from supervisor.agent.flows.scope import NODE_WORK
+from supervisor.agent.flows.values import FINISHED, FlowStatus, FlowTurn
 from supervisor.bundle.diagnostics import quote
-from supervisor.bundle.limits import Budget, OverBudget
+from supervisor.bundle.limits import OverBudget, WorkBudget
 
 MAX_STEPS = 500
 APOLOGY = "Sorry, something went wrong."
 # The node that handles failures, the agent that takes an escalation, and the end of a failed run.
 RESCUE, HUMAN, DEGRADED = "escalate", "human", "error_degraded"
 
-_KINDS: dict[str, Callable[[Node, Stage], Transition | Pause]] = {
+_KINDS: dict[str, Callable[[Node, NodeContext], Transition | Pause]] = {
     "reply": reply,
     "collect": collect,
     "action": action,
@@ -34,10 +34,10 @@ _KINDS: dict[str, Callable[[Node, Stage], Transition | Pause]] = {
 }
 
 
-class Walk:
+class FlowWalker:
     """Each private method leaves the run as it is to be saved: at a node, paused or finished."""
 
-    def __init__(self, definition: Mapping[str, Any], stage: Stage) -> None:
+    def __init__(self, definition: Mapping[str, Any], stage: NodeContext) -> None:
         self._gates = definition.get("gates", ())
         self._nodes: dict[str, Node] = {node["id"]: node for node in definition["nodes"]}
         self._places = {name: place for place, name in enumerate(self._nodes)}
@@ -64,7 +64,7 @@ class Walk:
             while run.status == "interrupted":
                 self._visit(self._nodes[self._progress.node])
                 stage.world.save(run)
-        except NoModel:
+        except NoModelError:
             # Not saved, so the node will have its message again.
             run.error = f"node {quote(self._progress.node)} needs a model"
         return run.as_turn(*stage.said)
@@ -74,12 +74,12 @@ class Walk:
         return not node.keys() & {"generate", "schema", "confirmGate"} and not node.get("choices")
 
     def _visit(self, node: Node) -> None:
-        self._stage.budget = Budget(NODE_WORK)
+        self._stage.budget = WorkBudget(NODE_WORK)
         try:
             self._follow(node, _KINDS[node["kind"]](node, self._stage))
         except OverBudget:
-            self._fail(node, Failure("it takes too much work"))
-        except Failure as fault:
+            self._fail(node, NodeError("it takes too much work"))
+        except NodeError as fault:
             self._fail(node, fault)
 
     def _follow(self, node: Node, move: Transition | Pause) -> None:
@@ -100,7 +100,7 @@ class Walk:
         elif "handoff" in move:
             self._finish("handed_off", move.get("reason", ""), move["handoff"])
         else:
-            self._run.gates = tuple(gates.check(gate, self._stage) for gate in self._gates)
+            self._run.gates = tuple(gates.check_gate(gate, self._stage) for gate in self._gates)
             has_failed = any(map(gates.fails_the_flow, self._run.gates))
             self._run.outcome = "failed-verification" if has_failed else "passed"
             self._finish("ended", move["end"])
@@ -121,10 +121,14 @@ class Walk:
             progress.edges.append(edge)
             self._enter(target)
 
-    def _fail(self, node: Node, fault: Failure) -> None:
+    def _fail(self, node: Node, fault: NodeError) -> None:
         progress = self._progress
         may_handle = not progress.is_failing and node["id"] != RESCUE
-        if isinstance(fault, Recoverable) and progress.latest_collect and not progress.is_failing:
+        if (
+            isinstance(fault, RecoverableToolError)
+            and progress.latest_collect
+            and not progress.is_failing
+        ):
             self._stage.say(str(fault), is_ours=True)
             progress.collected = {**progress.collected, progress.latest_collect: {}}
             self._go(node, progress.latest_collect)
@@ -150,8 +154,8 @@ class Walk:
         self._progress.effect, self._progress.edges, self._progress.has_looped = None, [], False
         self._run.status, self._run.question = pause.status, pause.question
 
-    def _finish(self, status: Status, reason: str, agent: str = "") -> None:
+    def _finish(self, status: FlowStatus, reason: str, agent: str = "") -> None:
         assert status in FINISHED
         self._run.status, self._run.reason, self._run.agent = status, reason, agent
         # Nothing of the conversation stays on disk.
-        self._run.progress = Progress()
+        self._run.progress = FlowProgress()

@@ -17,9 +17,9 @@ import msgspec
 import trio
 from attrs import field, frozen
 
-from supervisor.agent.models.draft import Draft
-from supervisor.agent.models.failures import refusal
-from supervisor.agent.models.seam import ModelError, ModelRequest
+from supervisor.agent.models.failures import status_error
+from supervisor.agent.models.interface import ModelError, ModelRequest
+from supervisor.agent.models.reply_builder import ReplyBuilder
 
 CONNECT_SECONDS = 10
 # A stream can be kept alive for ever with pings.
@@ -30,7 +30,7 @@ MAX_EVENT_BYTES = 4 * 1024 * 1024
 MAX_ERROR_BYTES = 64 * 1024
 
 
-class Dialect(Protocol):
+class WireFormat(Protocol):
     """A module that knows one provider's wire format."""
 
     def send(
@@ -38,12 +38,12 @@ class Dialect(Protocol):
     ) -> AbstractAsyncContextManager[Any]:
         """`options` are for the SDK's client. Gives the SDK's raw response."""
 
-    def take(self, data: str, draft: Draft) -> bool:
+    def take(self, data: str, draft: ReplyBuilder) -> bool:
         """Add one event's data to the draft, and say whether it was the last."""
 
 
 @frozen
-class Endpoint:
+class ModelEndpoint:
     """`prefix` begins the names of the provider's variables. `key` is empty if there is none."""
 
     prefix: str
@@ -52,17 +52,17 @@ class Endpoint:
     silence_seconds: float
 
 
-class Exchange:
+class ModelExchange:
     """Has a connection of its own, so that a model holds nothing that needs closing."""
 
-    def __init__(self, endpoint: Endpoint, sdk: ModuleType, dialect: Dialect) -> None:
+    def __init__(self, endpoint: ModelEndpoint, sdk: ModuleType, dialect: WireFormat) -> None:
         self._endpoint = endpoint
         self._sdk = sdk
         self._dialect = dialect
         self._scope = trio.CancelScope()
         self._failure: Exception | None = None
 
-    async def run(self, model: str, request: ModelRequest, draft: Draft) -> None:
+    async def run(self, model: str, request: ModelRequest, draft: ReplyBuilder) -> None:
         """Its errors hold the endpoint's words as they came."""
         try:
             with trio.move_on_after(REPLY_SECONDS) as deadline, self._scope:
@@ -81,7 +81,7 @@ class Exchange:
         if self._failure:
             raise self._failure
 
-    async def _converse(self, model: str, request: ModelRequest, draft: Draft) -> None:
+    async def _converse(self, model: str, request: ModelRequest, draft: ReplyBuilder) -> None:
         endpoint = self._endpoint
         async with self._client() as http:
             options = {
@@ -115,7 +115,7 @@ class Exchange:
             )
         raise ModelError(why)
 
-    def _take(self, data: str, draft: Draft) -> None:
+    def _take(self, data: str, draft: ReplyBuilder) -> None:
         try:
             if self._dialect.take(data, draft):
                 self._stop(None)
@@ -144,10 +144,10 @@ class Exchange:
             self._stop(self._refusal(response, "it sent compressed data, which was not asked for"))
         await trio.lowlevel.checkpoint()
         stream = cast(httpx2.AsyncByteStream, response.stream)
-        response.stream = _Bounded(stream, limit, lambda: self._stop(excess))
+        response.stream = _BoundedByteStream(stream, limit, lambda: self._stop(excess))
 
     def _refusal(self, response: httpx2.Response, body: object) -> ModelError:
-        return refusal(response.status_code, body, response.headers, self._endpoint.prefix)
+        return status_error(response.status_code, body, response.headers, self._endpoint.prefix)
 
     def _breakdown(self, error: BaseException) -> ModelError:
         endpoint = self._endpoint
@@ -170,7 +170,7 @@ class Exchange:
 
 
 @frozen
-class _Bounded(httpx2.AsyncByteStream):
+class _BoundedByteStream(httpx2.AsyncByteStream):
     stream: httpx2.AsyncByteStream
     limit: int
     on_excess: Callable[[], None]

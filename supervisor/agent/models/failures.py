@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 
-from supervisor.agent.models.seam import ModelError
+from supervisor.agent.models.interface import ModelError
 
 # No code is common to the servers, so each one's words are looked for.
 _TOO_LONG = re.compile(
@@ -19,7 +19,7 @@ _LASTING = re.compile(
 )
 
 
-def refusal(status: int, body: object, headers: Mapping[str, str], prefix: str) -> ModelError:
+def status_error(status: int, body: object, headers: Mapping[str, str], prefix: str) -> ModelError:
     """`prefix` begins the names of the provider's variables."""
     said, codes = _read(body)
     if status == 401:
@@ -38,7 +38,7 @@ def refusal(status: int, body: object, headers: Mapping[str, str], prefix: str) 
     )
 
 
-def interruption(body: object) -> ModelError:
+def stream_error(body: object) -> ModelError:
     """An error that comes as an event, after the status has said that all is well."""
     said, codes = _read(body)
     is_too_long = bool(_TOO_LONG.search(f"{said} {codes}"))

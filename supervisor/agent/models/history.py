@@ -12,10 +12,10 @@ from collections.abc import Container, Iterable, Iterator
 import msgspec
 from attrs import evolve
 
-from supervisor.agent.models.seam import ModelRequest
-from supervisor.agent.utf8 import whole
-from supervisor.points.values import Image, Message, ToolUse
-from supervisor.text import Nesting
+from supervisor.agent.models.interface import ModelRequest
+from supervisor.agent.utf8 import replace_surrogates
+from supervisor.extproto.values import Image, Message, ToolUse
+from supervisor.text import NestingMeter
 
 # The `source` of a message that the next request will not repeat.
 PASSING = "\0passing"
@@ -33,7 +33,7 @@ _SIGNATURES = {
 }
 
 
-def acceptable(request: ModelRequest, refused: Container[Image] = ()) -> ModelRequest:
+def normalise_request(request: ModelRequest, refused: Container[Image] = ()) -> ModelRequest:
     """Its messages begin with a user's, and do not end with an assistant's. None is blank.
 
     Each call has an id of its own and an object for arguments, and its result follows at once.
@@ -92,7 +92,7 @@ def _call(call: ToolUse, used: set[str]) -> ToolUse:
 
 def _arguments(text: str) -> str:
     try:
-        if Nesting().feed(text.encode()) <= MAX_DEPTH:
+        if NestingMeter().feed(text.encode()) <= MAX_DEPTH:
             msgspec.json.decode(text, type=dict)
             return text
     except msgspec.DecodeError:
@@ -127,4 +127,4 @@ def _image(image: Image) -> list[Image]:
 
 
 def _text(text: str) -> str:
-    return whole(text) if text.strip() else ""
+    return replace_surrogates(text) if text.strip() else ""

@@ -10,10 +10,10 @@ from importlib.util import find_spec
 import httpx2
 from attrs import frozen
 
-from supervisor.agent.models import chat_completions, messages
-from supervisor.agent.models.exchange import Dialect, Endpoint
-from supervisor.agent.models.seam import Model, ModelError
-from supervisor.agent.models.served import ServedModel
+from supervisor.agent.models import anthropic_messages, openai_chat
+from supervisor.agent.models.exchange import ModelEndpoint, WireFormat
+from supervisor.agent.models.http_model import HttpModel
+from supervisor.agent.models.interface import Model, ModelError
 from supervisor.text import printable
 
 # A model that reasons, or a server without a GPU, can be silent for minutes.
@@ -22,15 +22,15 @@ SILENCE_SECONDS = 300
 
 @frozen
 class _Provider:
-    dialect: Dialect
+    dialect: WireFormat
     url: str
     window: int
 
 
 # Each is named as its SDK is, and so are its variables.
 _PROVIDERS = {
-    "openai": _Provider(chat_completions, "https://api.openai.com/v1", 128_000),
-    "anthropic": _Provider(messages, "https://api.anthropic.com", 200_000),
+    "openai": _Provider(openai_chat, "https://api.openai.com/v1", 128_000),
+    "anthropic": _Provider(anthropic_messages, "https://api.anthropic.com", 200_000),
 }
 
 
@@ -58,8 +58,8 @@ def resolve_model(
     provider, prefix = _PROVIDERS[name], name.upper()
     url = _url(f"{prefix}_BASE_URL", environ, provider.url)
     key = _key(prefix, environ, find_secret, is_needed=url.host == httpx2.URL(provider.url).host)
-    endpoint = Endpoint(prefix, url, key, _silence_seconds(environ))
-    return ServedModel(spec, window or provider.window, endpoint, provider.dialect)
+    endpoint = ModelEndpoint(prefix, url, key, _silence_seconds(environ))
+    return HttpModel(spec, window or provider.window, endpoint, provider.dialect)
 
 
 def _url(variable: str, environ: Mapping[str, str], default: str) -> httpx2.URL:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import trio
 from attrs import field, frozen, validators
 
-from supervisor.agent.models.seam import Model, ModelError, ModelReply, ModelRequest, OnText
+from supervisor.agent.models.interface import Model, ModelError, ModelReply, ModelRequest, OnText
 
 # A provider may ask for any pause. None is granted that would look like a hang.
 LONGEST_RETRY_AFTER = 60.0
@@ -25,7 +25,7 @@ class Retry:
         return max(backoff, min(retry_after or 0, LONGEST_RETRY_AFTER))
 
 
-class Resilient:
+class RetryingModel:
     """Has the name and window of the first model, with which every request starts."""
 
     def __init__(

@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 import trio
 
 from supervisor.agent.models.estimate import estimate_usage
-from supervisor.agent.models.seam import ModelError, ModelReply, ModelRequest, OnText
-from supervisor.points.values import Message, ToolUse
+from supervisor.agent.models.interface import ModelError, ModelReply, ModelRequest, OnText
+from supervisor.extproto.values import Message, ToolUse
 
 Call: TypeAlias = tuple[str, Mapping[str, Any] | str]
 Decide: TypeAlias = Callable[[ModelRequest], "Step | Awaitable[Step]"]

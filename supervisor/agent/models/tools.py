@@ -16,13 +16,13 @@ _ANY_KEY = re.compile(r"(?s).*")
 
 
 @frozen
-class Offer:
+class FlatTool:
     name: str
     description: str
     schema: dict[str, Any]
 
 
-def offer(tool: Mapping[str, Any], legal_key: re.Pattern[str] = _ANY_KEY) -> Offer:
+def flatten_tool(tool: Mapping[str, Any], legal_key: re.Pattern[str] = _ANY_KEY) -> FlatTool:
     """`legal_key` is what the provider allows as the name of a property."""
     whole = _object(tool.get("inputSchema"))
     schema = {key: value for key, value in whole.items() if key not in _REFUSED}
@@ -42,7 +42,7 @@ def offer(tool: Mapping[str, Any], legal_key: re.Pattern[str] = _ANY_KEY) -> Off
     description = text if isinstance(text := tool.get("description"), str) else ""
     if unsaid:
         description += f"\nThe arguments must also match this JSON Schema: {json.dumps(unsaid)}"
-    return Offer(tool["name"], description.strip(), schema)
+    return FlatTool(tool["name"], description.strip(), schema)
 
 
 def _parts(whole: dict[str, Any]) -> Iterator[dict[str, Any]]:

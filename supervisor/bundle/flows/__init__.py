@@ -4,9 +4,9 @@
 `graph`, its references and its `dataflow`, which infers `schemas` to judge `expressions`.
 """
 
-from supervisor.bundle.flows.catalogue import Catalogue, ToolSchemas
-from supervisor.bundle.flows.issues import Issue
+from supervisor.bundle.flows.issues import FlowIssue
+from supervisor.bundle.flows.references import KnownReferences, ToolSchemas
 from supervisor.bundle.flows.shape import shape_issue
 from supervisor.bundle.flows.validator import validate_flow
 
-__all__ = ["Catalogue", "Issue", "ToolSchemas", "shape_issue", "validate_flow"]
+__all__ = ["FlowIssue", "KnownReferences", "ToolSchemas", "shape_issue", "validate_flow"]

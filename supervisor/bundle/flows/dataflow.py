@@ -5,10 +5,10 @@ from functools import partial, reduce
 from typing import Any
 
 from supervisor.bundle.diagnostics import quote
-from supervisor.bundle.flows.catalogue import Catalogue
-from supervisor.bundle.flows.expressions import BadPath, Scope, unwrapped
-from supervisor.bundle.flows.graph import Graph, Node
-from supervisor.bundle.flows.issues import Issue, under
+from supervisor.bundle.flows.expressions import BadPath, SchemaScope, unwrap_path
+from supervisor.bundle.flows.graph import FlowGraph, GraphNode
+from supervisor.bundle.flows.issues import FlowIssue, child_path
+from supervisor.bundle.flows.references import KnownReferences
 from supervisor.bundle.flows.schemas import (
     MISSING,
     OPEN_OBJECT,
@@ -17,18 +17,18 @@ from supervisor.bundle.flows.schemas import (
     conflicts,
     join,
     object_of,
+    schema_at,
     schema_of_literal,
-    walk,
     with_field,
 )
-from supervisor.bundle.limits import Budget
+from supervisor.bundle.limits import WorkBudget
 
 
-class DataFlow:
+class DataFlowChecker:
     """One pass over a flow whose start exists. `gate_scope` is valid once `issues` is used up."""
 
     def __init__(
-        self, flow: dict[str, Any], graph: Graph, catalogue: Catalogue, budget: Budget
+        self, flow: dict[str, Any], graph: FlowGraph, catalogue: KnownReferences, budget: WorkBudget
     ) -> None:
         self._flow = flow
         self._graph = graph
@@ -37,17 +37,19 @@ class DataFlow:
         self._outgoing: dict[str, Schema] = {}
         self._last_incoming: Schema = None
 
-    def issues(self) -> Iterator[Issue]:
+    def issues(self) -> Iterator[FlowIssue]:
         nodes = [self._graph.by_id[name] for name in self._graph.rank]
         for node in nodes:
             yield from self._visit(node)
         for node in nodes:
             yield from self._output_issues(node)
 
-    def gate_scope(self) -> Scope:
-        return Scope(self._flow.get("inputSchema"), self._last_incoming, self._result, self._budget)
+    def gate_scope(self) -> SchemaScope:
+        return SchemaScope(
+            self._flow.get("inputSchema"), self._last_incoming, self._result, self._budget
+        )
 
-    def _visit(self, node: Node) -> Iterator[Issue]:
+    def _visit(self, node: GraphNode) -> Iterator[FlowIssue]:
         states = [self._outgoing[name] for name in self._graph.visited_predecessors(node.id)]
         incoming = reduce(partial(join, budget=self._budget), states or [object_of({})])
         self._last_incoming = incoming
@@ -64,7 +66,7 @@ class DataFlow:
         ):
             yield from scope.template_issues(template, f"{node.path}.{key}")
 
-    def _scope(self, node: Node, state: Schema, *, own_result: bool) -> Scope:
+    def _scope(self, node: GraphNode, state: Schema, *, own_result: bool) -> SchemaScope:
         known = {node.id: own_result}
 
         def result(name: str) -> Schema | Missing:
@@ -74,7 +76,7 @@ class DataFlow:
                 known[name] = self._graph.comes_before(name, node.id)
             return schema if known[name] else MISSING
 
-        return Scope(self._flow.get("inputSchema"), state, result, self._budget)
+        return SchemaScope(self._flow.get("inputSchema"), state, result, self._budget)
 
     def _result(self, name: str) -> Schema | Missing:
         node = self._graph.by_id.get(name)
@@ -84,7 +86,7 @@ class DataFlow:
             return self._catalogue.schemas_of(node.fields["tool"]).output
         return node.fields.get("schema")
 
-    def _argument_issues(self, node: Node, scope: Scope) -> Iterator[Issue]:
+    def _argument_issues(self, node: GraphNode, scope: SchemaScope) -> Iterator[FlowIssue]:
         if "args" not in node.fields:
             return
         at = f"{node.path}.args"
@@ -94,18 +96,22 @@ class DataFlow:
                 supplied[name] = schema_of_literal(source["value"])
             elif "template" in source:
                 supplied[name] = {"type": "string"}
-                yield from scope.template_issues(source["template"], f"{under(at, name)}.template")
+                yield from scope.template_issues(
+                    source["template"], f"{child_path(at, name)}.template"
+                )
             elif isinstance(found := scope.resolve(source["path"]), BadPath):
                 supplied[name] = None
-                yield Issue("invalid-map-reference", f"{under(at, name)}.path", found.message)
+                yield FlowIssue(
+                    "invalid-map-reference", f"{child_path(at, name)}.path", found.message
+                )
             else:
                 supplied[name] = found
         tool = node.fields["tool"]
         if conflicts(object_of(supplied), self._catalogue.schemas_of(tool).input, self._budget):
             message = f"give the arguments that {quote(tool)} requires, in the types it takes"
-            yield Issue("incompatible-schema", at, message)
+            yield FlowIssue("incompatible-schema", at, message)
 
-    def _after_writes(self, node: Node, state: Schema) -> tuple[Schema, list[Issue]]:
+    def _after_writes(self, node: GraphNode, state: Schema) -> tuple[Schema, list[FlowIssue]]:
         fields, issues = node.fields, []
         if "bind" in fields:
             output = self._catalogue.schemas_of(fields["tool"]).output
@@ -113,24 +119,24 @@ class DataFlow:
             state = with_field(state, _state_path(fields["bind"]), bound, self._budget)
         elif "assign" in fields:
             for target, source in fields["assign"].items():
-                found = walk(fields["schema"], unwrapped(source).split("."), self._budget)
+                found = schema_at(fields["schema"], unwrap_path(source).split("."), self._budget)
                 if isinstance(found, str):
                     message = f"{quote(source)} is not in this node's schema; name a field of it"
-                    at = under(f"{node.path}.assign", target)
-                    issues.append(Issue("invalid-map-reference", at, message))
+                    at = child_path(f"{node.path}.assign", target)
+                    issues.append(FlowIssue("invalid-map-reference", at, message))
                     found = None
                 state = with_field(state, _state_path(target), found, self._budget)
         elif fields["kind"] == "collect":
             state = join(state, fields["schema"], self._budget)
         return state, issues
 
-    def _output_issues(self, node: Node) -> Iterator[Issue]:
+    def _output_issues(self, node: GraphNode) -> Iterator[FlowIssue]:
         exits = [at for at, transition in node.transitions() if "goto" not in transition]
         wanted = self._flow.get("outputSchema")
         if exits and conflicts(self._outgoing[node.id], wanted, self._budget):
             message = 'the state here conflicts with "outputSchema"; set what that requires first'
-            yield from (Issue("incompatible-schema", at, message) for at in exits)
+            yield from (FlowIssue("incompatible-schema", at, message) for at in exits)
 
 
 def _state_path(written: str) -> list[str]:
-    return unwrapped(written).removeprefix("state.").split(".")
+    return unwrap_path(written).removeprefix("state.").split(".")

@@ -7,9 +7,9 @@ from typing import Any
 import attrs
 
 from supervisor.bundle.diagnostics import quote
-from supervisor.bundle.flows.issues import Issue
-from supervisor.bundle.flows.schemas import Missing, Schema, walk
-from supervisor.bundle.limits import Budget
+from supervisor.bundle.flows.issues import FlowIssue
+from supervisor.bundle.flows.schemas import Missing, Schema, schema_at
+from supervisor.bundle.limits import WorkBudget
 
 _PATH = re.compile(r"[A-Za-z_][A-Za-z0-9_]*(?:\.[A-Za-z0-9_]+)*")
 _PREDICATE_DEPTH = 32
@@ -22,17 +22,17 @@ class BadPath:
 
 
 @attrs.frozen
-class Scope:
+class SchemaScope:
     """`result` gives the schema of a node's result, or `MISSING` if it isn't available here."""
 
     input: Schema
     state: Schema
     result: Callable[[str], Schema | Missing]
-    budget: Budget
+    budget: WorkBudget
 
     def resolve(self, written: str) -> Schema | BadPath:
         self.budget.spend(4)
-        path = unwrapped(written)
+        path = unwrap_path(written)
         if not _PATH.fullmatch(path):
             return BadPath(f'{quote(path)} is not a path; join letters, digits and "_" with dots')
         root, *rest = path.split(".")
@@ -47,36 +47,36 @@ class Scope:
                 f"{quote(path)} is not available here; name a collect, action or decide node that"
                 " runs earlier"
             )
-        if isinstance(found := walk(schema, rest, self.budget), str):
+        if isinstance(found := schema_at(schema, rest, self.budget), str):
             return BadPath(f"{quote(path)} is not in the schema; declare or set it earlier")
         return found
 
-    def path_issues(self, written: str, code: str, at: str) -> Iterator[Issue]:
+    def path_issues(self, written: str, code: str, at: str) -> Iterator[FlowIssue]:
         if isinstance(found := self.resolve(written), BadPath):
-            yield Issue(code, at, found.message)
+            yield FlowIssue(code, at, found.message)
 
-    def predicate_issues(self, predicate: dict[str, Any], at: str) -> Iterator[Issue]:
+    def predicate_issues(self, predicate: dict[str, Any], at: str) -> Iterator[FlowIssue]:
         paths = _predicate_paths(predicate, at)
         if paths is None:
             message = (
                 f"simplify this to at most {_PREDICATE_COUNT} predicates, {_PREDICATE_DEPTH} deep"
             )
-            yield Issue("predicate-too-deep", at, message)
+            yield FlowIssue("predicate-too-deep", at, message)
             return
         for place, path in paths:
             yield from self.path_issues(path, "invalid-predicate-reference", place)
 
-    def template_issues(self, template: str, at: str) -> Iterator[Issue]:
+    def template_issues(self, template: str, at: str) -> Iterator[FlowIssue]:
         # `find`, not a pattern: many openings with no closing would make a search quadratic.
         if 0 <= template.find("{{") <= template.rfind("}}") - 2:
-            yield Issue("invalid-template", at, "write a placeholder as ${path}, not {{path}}")
+            yield FlowIssue("invalid-template", at, "write a placeholder as ${path}, not {{path}}")
         end = 0
         while (start := template.find("${", end)) >= 0 and (end := template.find("}", start)) >= 0:
             path = template[start + 2 : end].strip()
             yield from self.path_issues(path, "invalid-template", at)
 
 
-def unwrapped(path: str) -> str:
+def unwrap_path(path: str) -> str:
     return path[2:-1].strip() if path.startswith("${") and path.endswith("}") else path
 
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import attrs
 
-from supervisor.bundle.limits import Budget
+from supervisor.bundle.limits import WorkBudget
 
 _CONFIRM_BRANCHES = ("onConfirm", "onDecline", "onAmbiguous")
 
 
 @attrs.frozen
-class Node:
+class GraphNode:
     """One node of a document whose shape has been checked, and its path there."""
 
     path: str
@@ -39,11 +39,13 @@ class Node:
                 yield f"{self.path}.{key}", {} if transition == "stay" else transition
 
 
-class Graph:
+class FlowGraph:
     """`by_id` holds the first node of each id; `rank`, the reachable ids in breadth-first order."""
 
-    def __init__(self, flow: dict[str, Any], budget: Budget) -> None:
-        self.nodes = [Node(f"nodes.{index}", fields) for index, fields in enumerate(flow["nodes"])]
+    def __init__(self, flow: dict[str, Any], budget: WorkBudget) -> None:
+        self.nodes = [
+            GraphNode(f"nodes.{index}", fields) for index, fields in enumerate(flow["nodes"])
+        ]
         self.by_id = {node.id: node for node in reversed(self.nodes)}
         self.start: str = flow["start"]
         self._budget = budget

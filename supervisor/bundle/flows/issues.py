@@ -6,7 +6,7 @@ from supervisor.text import printable
 
 
 @attrs.frozen
-class Issue:
+class FlowIssue:
     """`path` is the place in the document, such as `nodes.2.routes.0.to`."""
 
     code: str
@@ -14,6 +14,6 @@ class Issue:
     message: str
 
 
-def under(path: str, key: str) -> str:
+def child_path(path: str, key: str) -> str:
     """Extend a path by a key of the author's, cut short: it may be repeated in many issues."""
     return f"{path}.{printable(key, 60)}".removeprefix(".")

@@ -8,7 +8,7 @@ over a schema, and every step is paid from the budget.
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from supervisor.bundle.limits import Budget
+from supervisor.bundle.limits import WorkBudget
 
 # None is the unknown schema.
 Schema = Mapping[str, Any] | None
@@ -36,7 +36,7 @@ def schema_of_literal(value: object) -> Schema:
     return {"type": _SCALAR_TYPES.get(type(value), "array")}
 
 
-def walk(schema: Schema, segments: Sequence[str], budget: Budget) -> Schema | Missing:
+def schema_at(schema: Schema, segments: Sequence[str], budget: WorkBudget) -> Schema | Missing:
     """The schema at a path, or `MISSING` where the schema proves that there is nothing."""
     for segment in segments:
         if schema is None:
@@ -55,7 +55,9 @@ def walk(schema: Schema, segments: Sequence[str], budget: Budget) -> Schema | Mi
     return schema
 
 
-def with_field(schema: Schema, segments: Sequence[str], field: Schema, budget: Budget) -> Schema:
+def with_field(
+    schema: Schema, segments: Sequence[str], field: Schema, budget: WorkBudget
+) -> Schema:
     """A copy of `schema` with a path set, creating the objects on the way."""
     top: dict[str, Any] = {"": schema}
     holder, key = top, ""
@@ -69,7 +71,7 @@ def with_field(schema: Schema, segments: Sequence[str], field: Schema, budget: B
     return _known(top[""])
 
 
-def join(left: Schema, right: Schema, budget: Budget) -> Schema:
+def join(left: Schema, right: Schema, budget: WorkBudget) -> Schema:
     """Unite two schemas' properties; where either side lists none, the result is open."""
     top: dict[str, Any] = {}
     pending: list[tuple[dict[str, Any], str, object, object]] = [(top, "", left, right)]
@@ -86,7 +88,7 @@ def join(left: Schema, right: Schema, budget: Budget) -> Schema:
     return _known(top[""])
 
 
-def conflicts(source: Schema, destination: Schema, budget: Budget) -> bool:
+def conflicts(source: Schema, destination: Schema, budget: WorkBudget) -> bool:
     """Whether a value of the source schema provably doesn't fit the destination."""
     pending: list[tuple[object, object]] = [(source, destination)]
     while pending:

@@ -8,17 +8,17 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from supervisor.bundle.diagnostics import quote
-from supervisor.bundle.flows.issues import Issue, under
+from supervisor.bundle.flows.issues import FlowIssue, child_path
 
 Children = Iterable[tuple[str, Any, "Shape"]]
 Shape = Callable[[Any], Children]
 
 
-class _Misfit(Exception):
+class _ShapeError(Exception):
     """The value doesn't have the shape; the argument says what to do."""
 
 
-def shape_issue(document: object) -> Issue | None:
+def shape_issue(document: object) -> FlowIssue | None:
     """Return the first place where a document departs from the format."""
     pending: list[tuple[str, Iterator[tuple[str, Any, Shape]]]] = [
         ("", iter([("", document, _FLOW)]))
@@ -31,18 +31,18 @@ def shape_issue(document: object) -> Issue | None:
         try:
             if children := shape(value):
                 pending.append((key, iter(children)))
-        except _Misfit as misfit:
+        except _ShapeError as misfit:
             path = ""
             for step in [*(step for step, _ in pending), key]:
-                path = under(path, step)
-            return Issue("flow-schema-invalid", path, str(misfit))
+                path = child_path(path, step)
+            return FlowIssue("flow-schema-invalid", path, str(misfit))
     return None
 
 
 def _leaf(wanted: str, fits: Callable[[Any], object]) -> Shape:
     def check(value: Any) -> Children:
         if not fits(value):
-            raise _Misfit(f"make this {wanted}")
+            raise _ShapeError(f"make this {wanted}")
         return ()
 
     return check
@@ -51,7 +51,7 @@ def _leaf(wanted: str, fits: Callable[[Any], object]) -> Shape:
 def _array(item: Shape, *, filled: bool = False) -> Shape:
     def check(value: Any) -> Children:
         if not isinstance(value, list) or (filled and not value):
-            raise _Misfit("make this a non-empty array" if filled else "make this an array")
+            raise _ShapeError("make this a non-empty array" if filled else "make this an array")
         return ((str(index), member, item) for index, member in enumerate(value))
 
     return check
@@ -72,10 +72,10 @@ def _record(required: dict[str, Shape], optional: dict[str, Shape] | None = None
         _OBJECT(value)
         for key in required:
             if key not in value:
-                raise _Misfit(f'add the missing "{key}"')
+                raise _ShapeError(f'add the missing "{key}"')
         for key in value:
             if key not in fields:
-                raise _Misfit(f"remove {quote(key)}; the keys here are {', '.join(fields)}")
+                raise _ShapeError(f"remove {quote(key)}; the keys here are {', '.join(fields)}")
         return ((key, member, fields[key]) for key, member in value.items())
 
     return check
@@ -87,7 +87,7 @@ def _tagged(tag: str, variants: dict[str, Shape]) -> Shape:
     def check(value: Any) -> Children:
         _OBJECT(value)
         if not isinstance(value.get(tag), str) or value[tag] not in variants:
-            raise _Misfit(f'set "{tag}" to one of {", ".join(variants)}')
+            raise _ShapeError(f'set "{tag}" to one of {", ".join(variants)}')
         return variants[value[tag]]({key: value[key] for key in value if key != tag})
 
     return check
@@ -99,7 +99,7 @@ def _keyed(variants: dict[str, Shape], otherwise: str = "") -> Shape:
     def check(value: Any) -> Children:
         present = [key for key in variants if isinstance(value, dict) and key in value]
         if len(present) != 1:
-            raise _Misfit(f"use {otherwise}an object with exactly one of {', '.join(variants)}")
+            raise _ShapeError(f"use {otherwise}an object with exactly one of {', '.join(variants)}")
         return variants[present[0]](value)
 
     return check

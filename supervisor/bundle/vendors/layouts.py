@@ -6,7 +6,7 @@ import attrs
 
 
 @attrs.frozen
-class Layout:
+class VendorLayout:
     name: str
     manifest: str
     # The first that exists counts.
@@ -27,7 +27,7 @@ _COMMON = {"commands": "commands", "agents": "agents", "hooks": "hooks/hooks.jso
 
 # In the order of preference.
 LAYOUTS = (
-    Layout(
+    VendorLayout(
         "claude",
         ".claude-plugin/plugin.json",
         (".mcp.json",),
@@ -44,7 +44,7 @@ LAYOUTS = (
             "dependencies": None,
         },
     ),
-    Layout(
+    VendorLayout(
         "codex",
         ".codex-plugin/plugin.json",
         (".mcp.json",),
@@ -52,14 +52,14 @@ LAYOUTS = (
         replacing=("mcpServers",),
         skill_depth=6,
     ),
-    Layout(
+    VendorLayout(
         "cursor",
         ".cursor-plugin/plugin.json",
         ("mcp.json", ".mcp.json"),
         {**_COMMON, "rules": "rules"},
         replacing=("mcpServers", "skills"),
     ),
-    Layout(
+    VendorLayout(
         "gemini",
         "gemini-extension.json",
         (),

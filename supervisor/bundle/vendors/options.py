@@ -11,12 +11,22 @@ import attrs
 from supervisor.bundle.permissions import MAX_ENTRIES, MAX_LENGTH, Permissions
 from supervisor.bundle.remote import RemoteServer
 from supervisor.bundle.stdio import StdioServer
-from supervisor.bundle.variables import NAME, WORKSPACE, Variables, anchored, referenced
+from supervisor.bundle.variables import (
+    NAME,
+    WORKSPACE,
+    DeclaredVariables,
+    referenced_names,
+    standard_placeholders,
+)
 
 MAX_OPTIONS, MAX_DEFAULT = 256, 4096
 
 # Ours are not the plugin's to see, and it needs no grant to have its own.
-OWN = {"HOME": "${PLUGIN_DATA}", "PATH": "/usr/local/bin:/usr/bin:/bin", "TMPDIR": "${PLUGIN_DATA}"}
+BUILTIN_DEFAULTS = {
+    "HOME": "${PLUGIN_DATA}",
+    "PATH": "/usr/local/bin:/usr/bin:/bin",
+    "TMPDIR": "${PLUGIN_DATA}",
+}
 
 _SECRET = re.compile(
     r"(key|token|secret|password|passwd|credentials?|auth|(?<![a-z])pat)$", re.IGNORECASE
@@ -24,14 +34,14 @@ _SECRET = re.compile(
 
 
 @attrs.frozen
-class Option:
+class VendorOption:
     # None: it must be given.
     default: str | None
     # None: the manifest doesn't say.
     is_secret: bool | None
 
 
-def declared_options(fields: dict[str, Any]) -> dict[str, Option]:
+def declared_options(fields: dict[str, Any]) -> dict[str, VendorOption]:
     """From Claude's `userConfig`, Cursor's `variables` and Gemini's `settings`."""
     schema, config = _table(fields.get("variables")), _table(fields.get("userConfig"))
     needed = {each for each in _array(schema.get("required")) if isinstance(each, str)}
@@ -48,25 +58,27 @@ def declared_options(fields: dict[str, Any]) -> dict[str, Option]:
             if not (isinstance(default, str) and default.isprintable()) or default[MAX_DEFAULT:]:
                 default = None if entry.get("required", is_needed) else ""
             secret = entry.get("sensitive")
-            options[name] = Option(
-                default and anchored(default),
+            options[name] = VendorOption(
+                default and standard_placeholders(default),
                 None if secret is None else bool(secret),
             )
     return options
 
 
-def variables_of(server: StdioServer | RemoteServer, options: Mapping[str, Option]) -> Variables:
+def variables_of(
+    server: StdioServer | RemoteServer, options: Mapping[str, VendorOption]
+) -> DeclaredVariables:
     defaults, secrets = {}, []
     headers = server.headers.items() if isinstance(server, RemoteServer) else ()
     tokens = names_in(text for name, text in headers if name.lower() == "authorization")
     for name in names_in(texts_of(server)):
-        option = options.get(name, Option(OWN.get(name), None))
+        option = options.get(name, VendorOption(BUILTIN_DEFAULTS.get(name), None))
         if option.default is not None:
             defaults[name] = option.default
         guess = name in tokens or _SECRET.search(name)
         if guess if option.is_secret is None else option.is_secret:
             secrets.append(name)
-    return Variables(defaults, tuple(secrets))
+    return DeclaredVariables(defaults, tuple(secrets))
 
 
 def exposed_secrets(server: StdioServer | RemoteServer) -> list[str]:
@@ -75,8 +87,8 @@ def exposed_secrets(server: StdioServer | RemoteServer) -> list[str]:
     return [name for name in names_in(_exposed(server)) if name in secrets]
 
 
-def needs(
-    servers: Iterable[StdioServer | RemoteServer], options: Mapping[str, Option]
+def needed_permissions(
+    servers: Iterable[StdioServer | RemoteServer], options: Mapping[str, VendorOption]
 ) -> tuple[Permissions, tuple[str, ...]]:
     """What the servers can't start without, and the variables that they can."""
     hosts: list[str] = []
@@ -84,7 +96,7 @@ def needs(
     plain: list[str] = []
     optional = [*options]
     for server in servers:
-        declared, exposed = server.variables or Variables(), exposed_secrets(server)
+        declared, exposed = server.variables or DeclaredVariables(), exposed_secrets(server)
         texts = texts_of(server)
         optional += names_in(texts)
         for name in (name for text in texts for name in declared.fill(text, _nothing)[1]):
@@ -97,7 +109,7 @@ def needs(
         secrets=_bounded(secrets),
         env=_bounded(name for name in plain if name != WORKSPACE),
     )
-    return permissions, _bounded(set(optional) - {*secrets, *plain, *OWN, WORKSPACE})
+    return permissions, _bounded(set(optional) - {*secrets, *plain, *BUILTIN_DEFAULTS, WORKSPACE})
 
 
 def texts_of(server: StdioServer | RemoteServer) -> list[str]:
@@ -106,7 +118,7 @@ def texts_of(server: StdioServer | RemoteServer) -> list[str]:
 
 
 def names_in(texts: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(name for text in texts for name in referenced(text)))
+    return list(dict.fromkeys(name for text in texts for name in referenced_names(text)))
 
 
 def as_text(value: Any) -> Any:
@@ -120,7 +132,7 @@ def _exposed(server: StdioServer | RemoteServer) -> list[str]:
     return [server.command, *server.args, server.cwd or ""]
 
 
-def _hosts(server: StdioServer | RemoteServer, declared: Variables) -> Iterator[str]:
+def _hosts(server: StdioServer | RemoteServer, declared: DeclaredVariables) -> Iterator[str]:
     texts = _exposed(server)
     # Of programs, only this bridge is known to connect to the URL that it is given.
     if isinstance(server, RemoteServer) or any(t.split("@")[0] == "mcp-remote" for t in texts):

@@ -3,23 +3,26 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from supervisor.bundle.containment import PluginFolder, Refusal
+from supervisor.bundle.containment import PathFailure, PluginFolder
 from supervisor.bundle.diagnostics import LIMIT_RULE, Diagnostic, quote
-from supervisor.bundle.documents import Malformed, parse_json
-from supervisor.bundle.entries import EntryTable
+from supervisor.bundle.documents import MalformedFile, parse_json
+from supervisor.bundle.entries import EntryParser
 from supervisor.bundle.limits import LoadLimits
 from supervisor.bundle.mcp_config import McpConfig
 from supervisor.bundle.remote import RemoteServer
 from supervisor.bundle.stdio import StdioServer
-from supervisor.bundle.vendors.definition import SECTION, Definition, inner_path, is_present
-from supervisor.bundle.vendors.options import Option
+from supervisor.bundle.vendors.manifest import SECTION, VendorManifest, inner_path, is_present
+from supervisor.bundle.vendors.options import VendorOption
 from supervisor.bundle.vendors.server_entry import parse_server, remarks
 
 MAX_SOURCES = 16
 
 
 def load_servers(
-    folder: PluginFolder, definition: Definition, options: Mapping[str, Option], limits: LoadLimits
+    folder: PluginFolder,
+    definition: VendorManifest,
+    options: Mapping[str, VendorOption],
+    limits: LoadLimits,
 ) -> tuple[McpConfig, list[Diagnostic]]:
     """Of two servers with one name, the later counts."""
     found: list[Diagnostic] = []
@@ -35,7 +38,7 @@ def load_servers(
     servers: list[StdioServer | RemoteServer] = []
     for name in sorted(declared)[: limits.servers]:
         origin, entry = declared[name]
-        loaded, faults = EntryTable("server", "7.2.2", "server-entry-invalid", origin).parse(
+        loaded, faults = EntryParser("server", "7.2.2", "server-entry-invalid", origin).parse(
             {name: entry},
             lambda *each: parse_server(each[0], each[1], definition.layout, options),
             1,
@@ -49,7 +52,7 @@ def load_servers(
 
 
 def _sources(
-    folder: PluginFolder, definition: Definition, limits: LoadLimits
+    folder: PluginFolder, definition: VendorManifest, limits: LoadLimits
 ) -> Iterator[tuple[str, dict[str, Any]] | Diagnostic]:
     sources = definition.listed("mcpServers")
     if len(sources) > MAX_SOURCES:
@@ -69,7 +72,7 @@ def _sources(
         elif path.endswith((".mcpb", ".dxt")):
             message = f"The bundle {quote(path)} is not run; unpack it and declare its server."
             yield definition.warning("component-not-run", message)
-        elif isinstance(data := folder.read(path, limits.file_bytes), Refusal):
+        elif isinstance(data := folder.read(path, limits.file_bytes), PathFailure):
             yield data.diagnostic("7.2.2", "mcp-config-invalid", path)
         elif (left := left - len(data)) < 0:
             message = f"The files of servers pass {limits.file_bytes:,} bytes; shorten them."
@@ -84,5 +87,5 @@ def _table(origin: str, document: Any) -> tuple[str, dict[str, Any]] | Diagnosti
         document = document.get("mcpServers", document.get("mcp_servers", bare))
     if isinstance(document, dict):
         return origin, document
-    why = document.reason if isinstance(document, Malformed) else "must hold servers by name"
+    why = document.reason if isinstance(document, MalformedFile) else "must hold servers by name"
     return Diagnostic("7.2.2", "mcp-config-invalid", origin, f"{origin} {why}.")

@@ -6,24 +6,31 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
-from supervisor.bundle.containment import Cause, PluginFolder, Refusal
+from supervisor.bundle.containment import PathFailure, PathFailureCause, PluginFolder
 from supervisor.bundle.diagnostics import LIMIT_RULE, Diagnostic
-from supervisor.bundle.documents import Malformed
-from supervisor.bundle.filesystem import Kind
-from supervisor.bundle.limits import Budget, LoadLimits, OverBudget
-from supervisor.bundle.skill_file import NAME, Skill, read_fields, skill_of, split_skill, too_large
+from supervisor.bundle.documents import MalformedFile
+from supervisor.bundle.filesystem import FileKind
+from supervisor.bundle.limits import LoadLimits, OverBudget, WorkBudget
+from supervisor.bundle.skill_file import (
+    NAME,
+    Skill,
+    read_fields,
+    skill_from_fields,
+    split_skill,
+    too_large,
+)
 from supervisor.bundle.skills import ORIGIN, SkillStore, read_skills
-from supervisor.bundle.vendors.definition import Definition, inner_path, is_present, slug
+from supervisor.bundle.vendors.manifest import VendorManifest, inner_path, is_present, slug
 
 _FIELD = re.compile(r"^(name|description):(.*(?:\n[ \t].*)*)", re.MULTILINE)
 
 
 def load_skills(
-    folder: PluginFolder, definition: Definition, limits: LoadLimits
+    folder: PluginFolder, definition: VendorManifest, limits: LoadLimits
 ) -> tuple[SkillStore, list[Diagnostic]]:
     found: list[Diagnostic] = []
     places: dict[str, None] = {}
-    looking = Budget(limits.folder_entries)
+    looking = WorkBudget(limits.folder_entries)
     try:
         for pattern in _patterns(folder, definition):
             looking.spend(1)
@@ -46,7 +53,7 @@ def load_skills(
         found.append(Diagnostic("7.1", LIMIT_RULE, ORIGIN, message))
     taken: set[str] = set()
 
-    def parse(data: bytes, place: str, shared: Budget) -> Skill | Malformed:
+    def parse(data: bytes, place: str, shared: WorkBudget) -> Skill | MalformedFile:
         last = posixpath.basename(folder.root if place == "." else place)
         skill = _parse(data, slug(last), taken, limits, shared)
         if isinstance(skill, Skill):
@@ -57,7 +64,7 @@ def load_skills(
     return store, found + faults
 
 
-def _patterns(folder: PluginFolder, definition: Definition) -> list[str | None]:
+def _patterns(folder: PluginFolder, definition: VendorManifest) -> list[str | None]:
     listed = [inner_path(each) for each in definition.listed("skills")]
     if definition.replaces("skills"):
         return listed
@@ -67,15 +74,15 @@ def _patterns(folder: PluginFolder, definition: Definition) -> list[str | None]:
 
 
 def _search(
-    folder: PluginFolder, top: str, depth: int, looking: Budget
+    folder: PluginFolder, top: str, depth: int, looking: WorkBudget
 ) -> Iterator[str | Diagnostic]:
     """The folders with a SKILL.md. What lies under one is its resources."""
     if top != ORIGIN and is_present(folder, f"{top}/SKILL.md"):
         yield top
     elif depth:
         names = folder.names(top, looking.left)
-        if isinstance(names, Refusal):
-            if names.cause is Cause.TOO_LARGE:
+        if isinstance(names, PathFailure):
+            if names.cause is PathFailureCause.TOO_LARGE:
                 raise OverBudget
             yield names.diagnostic("7.1", "skill-invalid", top)
             return
@@ -84,16 +91,16 @@ def _search(
             path = posixpath.normpath(f"{top}/{name}")
             place = folder.locate(path)
             if not name.startswith(".") and (
-                isinstance(place, Refusal) or place.kind is Kind.FOLDER
+                isinstance(place, PathFailure) or place.kind is FileKind.FOLDER
             ):
                 yield from _search(folder, path, depth - 1, looking)
 
 
 def _parse(
-    data: bytes, folder: str, taken: set[str], limits: LoadLimits, shared: Budget
-) -> Skill | Malformed:
+    data: bytes, folder: str, taken: set[str], limits: LoadLimits, shared: WorkBudget
+) -> Skill | MalformedFile:
     halves = split_skill(data, bare=True)
-    if isinstance(halves, Malformed):
+    if isinstance(halves, MalformedFile):
         return halves
     head, body = halves
     try:
@@ -101,12 +108,12 @@ def _parse(
     except OverBudget:
         return too_large(limits, shared)
     # Mostly an unquoted ": " in the description.
-    fields = _by_line(head) if isinstance(read, Malformed) else read
+    fields = _by_line(head) if isinstance(read, MalformedFile) else read
     given, description = fields.get("name"), fields.get("description")
     own = given if isinstance(given, str) and len(given) <= 64 and NAME.fullmatch(given) else ""
     name = next((each for each in (own, folder, slug(given)) if each and each not in taken), None)
     if name is None:
-        return Malformed('has no name of its own; give it a "name" of a-z, 0-9 and hyphens')
+        return MalformedFile('has no name of its own; give it a "name" of a-z, 0-9 and hyphens')
     if not (isinstance(description, str) and description.strip()):
         description = body.lstrip("# \n").partition("\n")[0].strip() or name
     plain = Skill(name, description.strip()[:1024])
@@ -116,7 +123,7 @@ def _parse(
     more: dict[str, Any] = {
         key: fields[key] for key in ("allowed-tools", "metadata") if key in fields
     }
-    full = skill_of({"name": name, "description": plain.description, **texts, **more})
+    full = skill_from_fields({"name": name, "description": plain.description, **texts, **more})
     return full if isinstance(full, Skill) else plain
 
 

@@ -6,10 +6,10 @@ from typing import Any
 from attrs import evolve
 from msgspec import Struct
 
-from supervisor.points import messages as m
-from supervisor.points import table
-from supervisor.points.table import Method
-from supervisor.points.values import RunInfo, ToolCall, Trace
+from supervisor.extproto import messages as m
+from supervisor.extproto import methods
+from supervisor.extproto.methods import Method
+from supervisor.extproto.values import RunInfo, ToolCall, Trace
 
 MAX_PATTERNS = 64
 MAX_PATTERN_LENGTH = 100
@@ -25,18 +25,18 @@ class Powers(Struct, frozen=True):
     is_gate: bool
 
     def lacks(self, method: Method[Any, Any]) -> list[str]:
-        return [power for power in method.needs if power not in self.granted]
+        return [power for power in method.powers if power not in self.granted]
 
     def sees(self, plugin: str, point: Method[Any, Any] | None = None) -> bool:
         """Whether it may know of a call to this plugin."""
-        is_guarded = self.is_gate and point is table.BEFORE
+        is_guarded = self.is_gate and point is methods.BEFORE_TOOL
         return plugin == self.plugin or "calls" in self.granted or is_guarded
 
     def rewrites(self, plugin: str) -> bool:
         return plugin == self.plugin or {"calls", "rewrite"} <= self.granted
 
     def info(self, info: RunInfo) -> RunInfo:
-        services = (name for name in info.services if not self.lacks(table.SERVICES[name]))
+        services = (name for name in info.services if not self.lacks(methods.SERVICES[name]))
         delegates = info.delegates if "fork" in self.granted else ()
         goal = info.goal if self._knows_goal else ""
         return evolve(info, goal=goal, services=tuple(services), delegates=delegates)
@@ -46,13 +46,13 @@ class Powers(Struct, frozen=True):
         reads = "transcript" in self.granted
         match message:
             case m.Batch():
-                calls = self._traces(c for c in message.calls if matches(wanted, c.tool))
+                calls = self._traces(c for c in message.calls if filter_matches(wanted, c.tool))
                 return m.Batch(calls) if calls else None
             case m.Observation() if wanted.phases is not None and (
                 message.phase not in wanted.phases
             ):
                 return None
-            case m.Observation() | m.View() if not (reads or point is table.SUMMARISE):
+            case m.Observation() | m.View() if not (reads or point is methods.SUMMARISE):
                 return evolve(message, messages=())
             case m.Finish():
                 final = message.final if reads else ""
@@ -90,7 +90,7 @@ class Powers(Struct, frozen=True):
                 unless(has("rewrite"), "rewrite", messages=None)
             case m.Interest():
                 unless(has("self_gated"), "self_gated", self_gated=())
-                points = {name: table.POINTS.get(name) for name in answer.wants}
+                points = {name: methods.POINTS.get(name) for name in answer.wants}
                 missing.update(p for each in points.values() if each for p in self.lacks(each))
                 wants = {
                     name: answer.wants[name]
@@ -108,7 +108,7 @@ class Powers(Struct, frozen=True):
         return tuple(trace for trace in traces if self.sees(trace.plugin))
 
 
-def matches(wanted: m.Filter, tool: str) -> bool:
+def filter_matches(wanted: m.Filter, tool: str) -> bool:
     def any_of(patterns: tuple[str, ...]) -> bool:
         return any(_fits(tool, pattern) for pattern in patterns)
 
@@ -128,7 +128,7 @@ def _fits(name: str, pattern: str) -> bool:
     return name.endswith(rest[-1], position)
 
 
-def excess(answer: object, size: int) -> str | None:
+def size_error(answer: object, size: int) -> str | None:
     """Why an answer of this size is too much, if it is. What takes a place may be any size."""
     match answer:
         case m.Interest():

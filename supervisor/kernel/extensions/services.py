@@ -4,16 +4,16 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
+from supervisor.extproto import methods
+from supervisor.extproto import requests as r
+from supervisor.extproto.methods import Method
 from supervisor.ipc import INTERNAL_ERROR, INVALID_PARAMS, INVALID_REQUEST, Error
-from supervisor.points import requests as r
-from supervisor.points import table
-from supervisor.points.table import Method
 
 if TYPE_CHECKING:
-    from supervisor.kernel.extensions.guest import Guest
+    from supervisor.kernel.extensions.extension_run import ExtensionRun
 
 
-async def serve(guest: "Guest", service: Method[Any, Any], asked: Any) -> object:
+async def serve(guest: "ExtensionRun", service: Method[Any, Any], asked: Any) -> object:
     """The answer, or an `Error`."""
     run = guest.run
     for power in guest.powers.lacks(service):
@@ -30,7 +30,7 @@ async def serve(guest: "Guest", service: Method[Any, Any], asked: Any) -> object
 
 
 async def _serve(
-    guest: "Guest", service: Method[Any, Any], asked: Any, scope: trio.CancelScope
+    guest: "ExtensionRun", service: Method[Any, Any], asked: Any, scope: trio.CancelScope
 ) -> object:
     run, keep, call = guest.run, guest.keep, None
     match asked:
@@ -39,8 +39,8 @@ async def _serve(
         case r.BlobRange():
             return await keep.blobs.read(asked) or Error(INVALID_PARAMS, "no such blob was found")
         case r.Invocation():
-            return await _invoke(guest, asked, service is table.START)
-        case r.Tickets() if service is table.WAIT:
+            return await _invoke(guest, asked, service is methods.START_TOOL)
+        case r.Tickets() if service is methods.WAIT_FOR_TOOLS:
             return await keep.errands.wait(asked)
         case r.Tickets():
             return await keep.errands.cancel(asked)
@@ -55,7 +55,7 @@ async def _serve(
     return await run.agent.serve(service, asked, guest.name, call)
 
 
-async def _invoke(guest: "Guest", asked: r.Invocation, in_background: bool) -> object:
+async def _invoke(guest: "ExtensionRun", asked: r.Invocation, in_background: bool) -> object:
     run = guest.run
     # It does not say which call it invokes for, so it may be any that it is being asked about.
     above = tuple(dict.fromkeys(owner for chain in guest.chains for owner in chain))

@@ -5,11 +5,11 @@ import json
 import msgspec
 import trio
 
-from supervisor.agent.flows.record import VERSION, Effect, Progress, Run
-from supervisor.agent.flows.stage import Proposal, Stage
-from supervisor.agent.flows.walk import Walk
-from supervisor.bundle.flows import Catalogue, shape_issue, validate_flow
-from supervisor.bundle.limits import Budget
+from supervisor.agent.flows.context import NodeContext, ProposedCall
+from supervisor.agent.flows.record import VERSION, ActionResult, FlowProgress, FlowRun
+from supervisor.agent.flows.walk import FlowWalker
+from supervisor.bundle.flows import KnownReferences, shape_issue, validate_flow
+from supervisor.bundle.limits import WorkBudget
 from tests.support.workbench import write
 
 END = {"end": "done"}
@@ -51,20 +51,24 @@ class Killed(BaseException):
     pass
 
 
-class Rehearsal:
+class FakeRuntime:
     """Each turn begins from the stored bytes, as a real one does."""
 
     def __init__(self, definition, effects=(), model=None, input=None):
         assert not shape_issue(definition)
-        assert not validate_flow(definition, Catalogue(), Budget(10**7))
+        assert not validate_flow(definition, KnownReferences(), WorkBudget(10**7))
         self.definition, self.effects, self.model = definition, list(effects), model
         self.calls, self.saves, self.fatal_save = [], 0, None
-        progress = Progress(definition["start"], input or {}, dict(input or {}))
-        self.stored = msgspec.json.encode(Run(VERSION, "id", "f", "p", "/p", "", None, progress))
+        progress = FlowProgress(definition["start"], input or {}, dict(input or {}))
+        self.stored = msgspec.json.encode(
+            FlowRun(VERSION, "id", "f", "p", "/p", "", None, progress)
+        )
 
     def __call__(self, message=None, approve=None, **context):
-        run = msgspec.json.decode(self.stored, type=Run)
-        return Walk(self.definition, Stage(run, self, context)).advance(message, approve)
+        run = msgspec.json.decode(self.stored, type=FlowRun)
+        return FlowWalker(self.definition, NodeContext(run, self, context)).advance(
+            message, approve
+        )
 
     @property
     def has_model(self):
@@ -74,11 +78,11 @@ class Rehearsal:
         return trio.run(self.model.complete, request, lambda text: None).message
 
     def propose(self, tool, arguments):
-        return Proposal(tool, arguments, f"{tool} {arguments}?", False)
+        return ProposedCall(tool, arguments, f"{tool} {arguments}?", False)
 
     def call(self, proposal, is_approved):
         self.calls.append(proposal.arguments)
-        return self.effects.pop(0) if self.effects else Effect("ok", {"n": len(self.calls)})
+        return self.effects.pop(0) if self.effects else ActionResult("ok", {"n": len(self.calls)})
 
     def say(self, text):
         pass

@@ -52,12 +52,12 @@ def test_after_sigkill_neither_a_finished_call_nor_a_doubtful_one_is_repeated(be
     root = install(bench.plugin(), flow(act("a", go("b")), hang))
     with (bench.folder / "log").open("w") as log:
         process = bench.fork(["flow", "run", "f", "--plugin", root], log)
-    eventually(lambda: len(bench.heard("tools/call")) == 2)
+    eventually(lambda: len(bench.received("tools/call")) == 2)
     process.kill()
     process.wait()
     [file] = (bench.state / "flows").glob("*.json")
     resumed = bench.manage("flow", "run", "--resume", file.stem, "--plugin", root)
-    assert (resumed.returncode, len(bench.heard("tools/call"))) == (1, 2)
+    assert (resumed.returncode, len(bench.received("tools/call"))) == (1, 2)
     assert 'node "b": the run was stopped during this call' in resumed.stderr
 
 

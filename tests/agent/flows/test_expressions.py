@@ -3,9 +3,9 @@
 import pytest
 
 from supervisor.agent.flows.predicates import holds
-from supervisor.agent.flows.reading import classify, is_verbatim, matches
-from supervisor.agent.flows.scope import MISSING, Scope, fits, with_value
-from supervisor.bundle.limits import Budget, OverBudget
+from supervisor.agent.flows.resolvers import classify_confirmation, is_verbatim, run_resolver
+from supervisor.agent.flows.scope import MISSING, FlowScope, with_value, within_limits
+from supervisor.bundle.limits import OverBudget, WorkBudget
 
 SHARED = {"a": [1, "é"]}
 STATE = {"null": None, "one": 1, "list": [], "shared": SHARED, "twin": {"a": [1, "é"]}, "s": "${x}"}
@@ -14,7 +14,9 @@ GONE = {"path": "state.gone"}
 
 def scope(**more):
     results = {"none": None, "same": SHARED}
-    return Scope({"input": None, "state": STATE | more, "results": results, "requestContext": {}})
+    return FlowScope(
+        {"input": None, "state": STATE | more, "results": results, "requestContext": {}}
+    )
 
 
 def operand(value):
@@ -82,8 +84,8 @@ def test_a_mapping_keeps_types_and_leaves_out_what_is_missing():
 
 
 def test_a_write_makes_its_way_and_changes_nothing_in_place():
-    state = with_value(STATE, "${state.shared.a.0}", 2, Budget(1000))
-    state = with_value(state, "one.deep.er", 3, Budget(1000))
+    state = with_value(STATE, "${state.shared.a.0}", 2, WorkBudget(1000))
+    state = with_value(state, "one.deep.er", 3, WorkBudget(1000))
     assert (state["shared"], state["one"]) == ({"a": [2, "é"]}, {"deep": {"er": 3}})
     assert (SHARED, STATE["one"]) == ({"a": [1, "é"]}, 1)
 
@@ -92,8 +94,8 @@ def test_size_and_work_are_bounded():
     wide = deep = []
     for level in range(300):
         wide, deep = [wide, wide], [deep]
-        assert level not in (10, 40) or fits(wide) is (level == 10)
-        assert level not in (100, 299) or fits(deep) is (level == 100)
+        assert level not in (10, 40) or within_limits(wide) is (level == 10)
+        assert level not in (100, 299) or within_limits(deep) is (level == 100)
     large = scope(text="x" * 10**6)
     assert len(large.render("${state.text}" * 2)) == 2 * 10**6
     with pytest.raises(OverBudget):
@@ -102,7 +104,7 @@ def test_size_and_work_are_bounded():
 
 def test_resolvers():
     def named(message, *values):
-        return sorted(matches({"kind": "enum_check", "values": values}, message, scope()))
+        return sorted(run_resolver({"kind": "enum_check", "values": values}, message, scope()))
 
     assert named("the RED one", "Red", "redwood") == ["Red"]
     assert named("bored", "red") == named("re", "red") == named("abc", "ab") == []
@@ -119,9 +121,13 @@ def test_resolvers():
         "-2.5 and -6": [-2.5],
         "room B12 " + "9" * 5000: [],
     }.items():
-        assert matches({"kind": "range", "min": -5, "max": 1000}, message, scope()) == found
+        assert run_resolver({"kind": "range", "min": -5, "max": 1000}, message, scope()) == found
     paths = "state.one", "state.null", "results.same"
-    assert [matches({"kind": "jsonpath", "path": p}, "", scope()) for p in paths] == [[1], [], []]
+    assert [run_resolver({"kind": "jsonpath", "path": p}, "", scope()) for p in paths] == [
+        [1],
+        [],
+        [],
+    ]
     assert all(is_verbatim(value, "Ab 12") for value in ("aB", 12, 12.0, True, ["x"]))
     assert not any(is_verbatim(value, "Ab 12") for value in ("abc", 13))
     assert scope().get("state.gone") is MISSING
@@ -133,6 +139,6 @@ def test_a_no_beats_a_question_which_beats_a_yes():
         "onAmbiguous": ["ok?", "is it ok", "well now then yes", "yesterday", "nothing", "..."],
         "onConfirm": ["YES!", "oh well, ok", "y", "Confirm it now"],
     }.items():
-        assert {message: classify(message) for message in messages} == dict.fromkeys(
+        assert {message: classify_confirmation(message) for message in messages} == dict.fromkeys(
             messages, branch
         )

@@ -10,8 +10,8 @@ from supervisor import open_kernel
 from supervisor.agent import ScriptedModel
 from supervisor.agent.flows import FlowError, Flows
 from tests.agent.flows.sketch import COLOURS, END, act, flow, gather, go, install, say
-from tests.agent.rig import marionette
-from tests.support.workbench import puppet, until
+from tests.agent.rig import scripted_extension
+from tests.support.workbench import puppet_server, until
 
 TYPED = {
     "name": "typed",
@@ -31,7 +31,7 @@ def offering(name, target):
 
 
 async def test_what_registers_and_which_tool_it_calls(bench):
-    servers = {"one": puppet(tools=["run", "only"]), "solo": puppet(tools=["run"])}
+    servers = {"one": puppet_server(tools=["run", "only"]), "solo": puppet_server(tools=["run"])}
     install(
         bench.plugin("p", servers),
         calling("own", "only"),
@@ -115,7 +115,7 @@ async def test_actions_meet_policy_and_the_tools_failures(bench):
         with pytest.raises(FlowError, match="waits for a yes or no"):
             await flows.resume(first.id, "yes")
         assert (await flows.resume(first.id, approve=False)).status == "declined"
-        assert not bench.heard("tools/call")
+        assert not bench.received("tools/call")
         assert (await flows.resume(second.id, approve=True)).said == ("1",)
         with pytest.raises(FlowError, match="has finished"):
             await flows.resume(second.id, approve=True)
@@ -137,13 +137,13 @@ async def test_a_run_is_held_by_one_and_a_cancelled_call_is_not_repeated(bench):
         await flows.register()
         async with trio.open_nursery() as nursery:
             nursery.start_soon(flows.start, "f")
-            await until(lambda: bench.heard("tools/call"))
+            await until(lambda: bench.received("tools/call"))
             [running] = await flows.unfinished()
             with pytest.raises(FlowError, match="under way elsewhere"):
                 await flows.resume(running.id)
             nursery.cancel_scope.cancel()
         assert "not repeated" in (await flows.resume(running.id)).error
-        assert (len(bench.heard("tools/call")), await flows.unfinished()) == (1, [])
+        assert (len(bench.received("tools/call")), await flows.unfinished()) == (1, [])
 
 
 async def test_a_stored_run_resumes_only_as_it_was_and_where_it_was(bench):
@@ -196,7 +196,7 @@ async def test_a_path_that_cannot_be_stored_is_named(bench):
 
 
 async def test_no_extension_is_told_the_models_key(bench):
-    bench.configure(x=marionette(bench))
+    bench.configure(x=scripted_extension(bench))
     install(bench.plugins / "x", calling("f", "do", text="sk-0123456789"))
     keyed = ScriptedModel([])
     keyed.secrets = {"KEY": "sk-0123456789"}

@@ -4,15 +4,15 @@ import json
 
 import pytest
 
-from supervisor.agent.flows.record import Effect
+from supervisor.agent.flows.record import ActionResult
 from supervisor.agent.flows.walk import APOLOGY
+from supervisor.agent.models.interface import ModelError
 from supervisor.agent.models.scripted import ScriptedModel
-from supervisor.agent.models.seam import ModelError
 from tests.agent.flows.sketch import (
     COLOURS,
     END,
+    FakeRuntime,
     Killed,
-    Rehearsal,
     act,
     confirm,
     flow,
@@ -34,7 +34,7 @@ def when(path, to):
 
 def test_resolvers_complete_a_collect_without_a_model():
     ask = gather("c", "colour", "size", next=go("r"), resolvers=[COLOURS, SIZE])
-    turn = Rehearsal(flow(ask, say("r", "${state.colour} ${results.c.size}")))
+    turn = FakeRuntime(flow(ask, say("r", "${state.colour} ${results.c.size}")))
     assert turn().said == ("What should I put for colour, size?",)
     assert turn("red or blue, 4").question == "What should I put for colour?"
     assert turn("no idea").status == "waiting"
@@ -50,7 +50,7 @@ def test_the_model_gets_the_remainder_and_may_not_invent_a_verbatim_field():
     more = {"verbatimFields": ["name"], "assign": {"who.name": "name", "state.c": "colour"}}
     ask = gather("c", "colour", "name", "note", next=go("r"), resolvers=[COLOURS], **more)
     ask |= {"required": ["colour", "name"], "ask": "Who?", "instructions": "For ${input.shop}."}
-    turn = Rehearsal(flow(ask, say("r", "${state}")), model=model, input={"shop": "us"})
+    turn = FakeRuntime(flow(ask, say("r", "${state}")), model=model, input={"shop": "us"})
     assert turn("red or blue for Ann").said == ("Who?",)
     assert json.loads(turn("red, Ann").said[0]) == {
         "shop": "us",
@@ -63,7 +63,7 @@ def test_the_model_gets_the_remainder_and_may_not_invent_a_verbatim_field():
 
 
 def test_a_run_that_lacks_a_model_keeps_its_message_for_one():
-    turn = Rehearsal(flow(gather("c", "name", maxTurns=1)))
+    turn = FakeRuntime(flow(gather("c", "name", maxTurns=1)))
     stopped = turn("Ann")
     assert (stopped.status, stopped.error) == ("interrupted", 'node "c" needs a model')
     turn.model = ScriptedModel([answer(name="Ann")])
@@ -71,7 +71,7 @@ def test_a_run_that_lacks_a_model_keeps_its_message_for_one():
 
 
 def test_a_collect_escalates_beyond_its_turns_and_then_hands_off():
-    turn = Rehearsal(flow(gather("c", "colour", resolvers=[COLOURS], maxTurns=2)))
+    turn = FakeRuntime(flow(gather("c", "colour", resolvers=[COLOURS], maxTurns=2)))
     assert [turn(text).status for text in ("a", "b", "red")] == ["waiting", "waiting", "escalated"]
     last = turn(approve=True)
     assert (last.status, last.agent) == ("handed_off", "human")
@@ -80,12 +80,12 @@ def test_a_collect_escalates_beyond_its_turns_and_then_hands_off():
 def test_a_path_fills_a_field_before_any_message():
     resolver = {"field": "id", "kind": "jsonpath", "path": "input.user.id"}
     definition = flow(gather("c", "id", resolvers=[resolver]))
-    assert Rehearsal(definition, input={"user": {"id": 7}})().status == "ended"
-    assert Rehearsal(definition)().status == "waiting"
+    assert FakeRuntime(definition, input={"user": {"id": 7}})().status == "ended"
+    assert FakeRuntime(definition)().status == "waiting"
 
 
 def test_a_declining_message_goes_on_to_correct_the_collect():
-    turn = Rehearsal(
+    turn = FakeRuntime(
         flow(
             gather("c", "colour", "size", next=go("r"), resolvers=[COLOURS, SIZE]),
             say("r", "${state.colour} ${state.size}?", go("sure")),
@@ -104,7 +104,7 @@ def test_a_decide_with_choices_waits_and_takes_the_first_true_route():
     decide = {"kind": "decide", "id": "d", "schema": {}, "choices": choices, "routes": routes}
     model = ScriptedModel([answer(a=False), answer(a=True), "Hello."])
     generate = {"kind": "reply", "id": "r", "generate": True, "instructions": "${state}"}
-    turn = Rehearsal(flow(decide, generate), model=model)
+    turn = FakeRuntime(flow(decide, generate), model=model)
     assert turn().choices == turn("neither").choices == tuple(choices)
     assert turn("A").said == ("Hello.",)
     last = model.requests[-1]
@@ -114,7 +114,7 @@ def test_a_decide_with_choices_waits_and_takes_the_first_true_route():
 
 def test_staying_runs_the_node_again_and_uses_up_the_message():
     poll = act("a", "stay", routes=[when("requestContext.ready", go("sure"))])
-    turn = Rehearsal(flow(poll, confirm("sure", END, END)))
+    turn = FakeRuntime(flow(poll, confirm("sure", END, END)))
     assert turn().status == turn("yes", ready=True).status == "waiting"
     assert (turn("yes").status, len(turn.calls)) == ("ended", 2)
 
@@ -122,7 +122,7 @@ def test_staying_runs_the_node_again_and_uses_up_the_message():
 def test_an_approval_is_for_one_call_as_it_was_shown():
     args = {"to": {"path": "requestContext.to"}}
     nodes = act("a", go("b"), args=args, approval=True), act("b", args=args, approval=True)
-    turn = Rehearsal(flow(*nodes))
+    turn = FakeRuntime(flow(*nodes))
     assert turn(to="x").question == "run {'to': 'x'}?"
     assert (turn(approve=True, to="y").question, turn.calls) == ("run {'to': 'y'}?", [])
     assert (turn(approve=True, to="y").status, len(turn.calls)) == ("approval", 1)
@@ -132,15 +132,15 @@ def test_an_approval_is_for_one_call_as_it_was_shown():
 
 def test_a_recoverable_error_asks_again_and_keeps_the_count():
     ask = gather("c", "colour", next=go("a"), resolvers=[COLOURS], ask="Which?", maxTurns=2)
-    turn = Rehearsal(flow(ask, act("a")), [Effect("recoverable", "Sold out.")] * 2)
+    turn = FakeRuntime(flow(ask, act("a")), [ActionResult("recoverable", "Sold out.")] * 2)
     assert turn("red").said == turn("blue").said == ("Sold out.", "Which?")
     assert turn("red").status == "escalated"
 
 
 def test_a_collect_before_the_last_wait_is_not_returned_to():
     ask = gather("c", "colour", next=go("sure"), resolvers=[COLOURS])
-    turn = Rehearsal(
-        flow(ask, confirm("sure", go("a"), END), act("a")), [Effect("recoverable", "x")]
+    turn = FakeRuntime(
+        flow(ask, confirm("sure", go("a"), END), act("a")), [ActionResult("recoverable", "x")]
     )
     turn("red")
     assert turn("yes").reason == "error_degraded"
@@ -151,7 +151,7 @@ def test_a_collect_before_the_last_wait_is_not_returned_to():
 )
 def test_a_failure_runs_the_escalate_node_and_no_other(then, status):
     nodes = act("a", go("escalate")), say("escalate", "Calling someone.", then)
-    turn = Rehearsal(flow(*nodes), [Effect("failed", "boom")])
+    turn = FakeRuntime(flow(*nodes), [ActionResult("failed", "boom")])
     last = turn()
     assert (last.said, last.status) == ((APOLOGY, "Calling someone."), status)
     assert (last.error, len(turn.calls)) == ('node "a": boom', 1)
@@ -161,24 +161,24 @@ def test_a_failure_runs_the_escalate_node_and_no_other(then, status):
 @pytest.mark.parametrize("step", [ModelError("down"), "no JSON"])
 def test_a_model_that_fails_degrades_the_flow(step):
     decide = {"kind": "decide", "id": "d", "schema": {}, "otherwise": END}
-    assert Rehearsal(flow(decide), model=ScriptedModel([step]))().reason == "error_degraded"
+    assert FakeRuntime(flow(decide), model=ScriptedModel([step]))().reason == "error_degraded"
 
 
 def test_the_third_use_of_an_edge_jumps_to_the_escalate_node_once():
     def looping(then):
         loop = say("r", "again", go("r"), routes=[when("input.never", go("escalate"))])
-        return Rehearsal(flow(loop, say("escalate", "out", then)))()
+        return FakeRuntime(flow(loop, say("escalate", "out", then)))()
 
     assert looping(END).said == ("again", "again", "again", APOLOGY, "out")
     assert looping(END).outcome == "passed"
     assert looping(go("r")).reason == "error_degraded"
-    assert Rehearsal(flow(say("r", "again", go("r"))))().reason == "error_degraded"
+    assert FakeRuntime(flow(say("r", "again", go("r"))))().reason == "error_degraded"
 
 
 def test_steps_output_state_and_model_calls_are_bounded():
     def chain(count, node, **options):
         nodes = [node(f"n{i}", go(f"n{i + 1}")) for i in range(count)]
-        return Rehearsal(flow(*nodes, say(f"n{count}", ".")), **options)().error
+        return FakeRuntime(flow(*nodes, say(f"n{count}", ".")), **options)().error
 
     def hop(id, to):
         return {"kind": "decide", "id": id, "otherwise": to}
@@ -210,7 +210,7 @@ def test_every_gate_runs_and_one_that_cannot_fails_the_flow():
             {"id": "p", "kind": "predicate", "severity": severity, "when": when(path, END)["when"]},
             {"id": "j", "kind": "judge", "severity": "advisory", "inputs": ["results.a.n"]},
         ]
-        last = Rehearsal(flow(act("a"), gates=gates), model=model, input={"secret": 1})("private")
+        last = FakeRuntime(flow(act("a"), gates=gates), model=model, input={"secret": 1})("private")
         return last.outcome, [gate["passed"] for gate in last.gates]
 
     judge = ScriptedModel(lambda request: answer(**{"pass": False, "reason": "thin"}))
@@ -226,7 +226,7 @@ def test_a_kill_before_any_save_repeats_no_call():
     nodes = [act(name, go(to), args={"id": {"value": name}}) for name, to in ("ab", "br")]
     endings = []
     for fatal in range(1, 9):
-        turn = Rehearsal(flow(*nodes, say("r", "${results.a.n}${results.b.n}")))
+        turn = FakeRuntime(flow(*nodes, say("r", "${results.a.n}${results.b.n}")))
         turn.fatal_save = fatal
         with pytest.raises(Killed):
             turn()

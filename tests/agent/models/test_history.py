@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from supervisor.agent.models import chat_completions, messages
-from supervisor.agent.models.history import acceptable
-from supervisor.agent.models.seam import ModelRequest
-from supervisor.agent.models.tools import offer
-from supervisor.points.values import Image, Message, ToolUse
-from tests.support.wires import WIRES
+from supervisor.agent.models import anthropic_messages, openai_chat
+from supervisor.agent.models.history import normalise_request
+from supervisor.agent.models.interface import ModelRequest
+from supervisor.agent.models.tools import flatten_tool
+from supervisor.extproto.values import Image, Message, ToolUse
+from tests.support.provider_formats import PROVIDER_FORMATS
 
 GIF = "R0lGODlhAQABAA=="
 IDS = st.sampled_from(["", "a", "a.b", "call_0", "call_1"])
@@ -29,20 +29,24 @@ MESSAGES = st.builds(
 
 def check(request):
     """Has each endpoint's rules judge the body that its SDK would be given."""
-    for name, dialect in ("openai", chat_completions), ("anthropic", messages):
+    for name, dialect in ("openai", openai_chat), ("anthropic", anthropic_messages):
         client = SimpleNamespace(create=dict)
         client.chat = client.completions = client.messages = client.with_streaming_response = client
         sdk = SimpleNamespace(AsyncOpenAI=lambda c=client: c, AsyncAnthropic=lambda c=client: c)
-        WIRES[name].check(dialect.send(sdk, {}, "m", request), {"anthropic-version": "1"})
+        PROVIDER_FORMATS[name].check(
+            dialect.send(sdk, {}, "m", request), {"anthropic-version": "1"}
+        )
 
 
 @settings(max_examples=40)
 @given(st.lists(MESSAGES, max_size=8).map(tuple), st.integers(0, 3))
 def test_any_history_becomes_acceptable_and_later_turns_leave_it_alone(history, passing):
-    check(acceptable(ModelRequest("", history, passing=passing)))
+    check(normalise_request(ModelRequest("", history, passing=passing)))
     history += (Message("user", "next"),)
-    earlier = acceptable(ModelRequest("", history)).messages
-    later = acceptable(ModelRequest("", (*history, Message("assistant", "so"), *history))).messages
+    earlier = normalise_request(ModelRequest("", history)).messages
+    later = normalise_request(
+        ModelRequest("", (*history, Message("assistant", "so"), *history))
+    ).messages
     assert later[: len(earlier)] == earlier
 
 
@@ -50,19 +54,19 @@ def test_the_rules_refuse_a_history_as_it_came():
     request = ModelRequest("", (Message("user", "Hello"), Message("tool", "x", call_id="gone")))
     with pytest.raises(AssertionError, match="answers no call"):
         check(request)
-    check(acceptable(request))
+    check(normalise_request(request))
 
 
 def test_an_image_is_labelled_by_its_bytes():
     request = ModelRequest("", (Message("user", "See", images=(Image("image/png", GIF),)),))
-    assert acceptable(request).messages[0].images == (Image("image/gif", GIF),)
+    assert normalise_request(request).messages[0].images == (Image("image/gif", GIF),)
 
 
 def test_a_schema_is_flattened_and_the_rest_is_told():
     definitions = {"ById": {"properties": {"id": {"type": "integer"}}, "required": ["id"]}}
     branches = [{"$ref": "#/$defs/ById"}, {"properties": {"name": {}}}, True]
     schema = {"oneOf": branches, "$defs": definitions}
-    offered = offer({"name": "find", "description": "Finds.", "inputSchema": schema})
+    offered = flatten_tool({"name": "find", "description": "Finds.", "inputSchema": schema})
     properties = {"id": {"type": "integer"}, "name": {}}
     assert offered.schema == {"type": "object", "properties": properties, "$defs": definitions}
     assert offered.description.startswith("Finds.\n")

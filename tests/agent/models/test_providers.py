@@ -17,13 +17,13 @@ import pytest
 import trio
 from attrs import evolve
 
-from supervisor.agent.models import draft, exchange
+from supervisor.agent.models import exchange, reply_builder
+from supervisor.agent.models.interface import ModelError, ModelRequest
 from supervisor.agent.models.providers import resolve_model
-from supervisor.agent.models.retry import Resilient, Retry
-from supervisor.agent.models.seam import ModelError, ModelRequest
-from supervisor.points.values import Image, Message, ToolUse, Usage
-from tests.support.endpoints import KEY, Broken, Endpoint, Raw, Reply, Status
-from tests.support.wires import WIRES, event
+from supervisor.agent.models.retry import Retry, RetryingModel
+from supervisor.extproto.values import Image, Message, ToolUse, Usage
+from tests.support.endpoints import KEY, BrokenReply, Endpoint, ErrorStatus, RawResponse, Reply
+from tests.support.provider_formats import PROVIDER_FORMATS, sse_event
 
 pytestmark = pytest.mark.filterwarnings("error::ResourceWarning")
 
@@ -33,7 +33,7 @@ PNG = Image("image/png", "iVBORw0KGgoAAAANSUhEUg==")
 AT_ONCE = Retry(first_backoff=0)
 
 
-class Line:
+class ModelUnderTest:
     """A model, its endpoint, and the text that was heard."""
 
     def __init__(self, endpoint, env):
@@ -51,7 +51,7 @@ class Line:
         return caught.value
 
 
-@pytest.fixture(params=WIRES)
+@pytest.fixture(params=PROVIDER_FORMATS)
 def provider(request):
     return request.param
 
@@ -61,7 +61,7 @@ def connect():
     with ExitStack() as stack:
 
         def connect(provider, *steps, key=KEY, **env):
-            return Line(stack.enter_context(Endpoint(provider, steps, key)), env)
+            return ModelUnderTest(stack.enter_context(Endpoint(provider, steps, key)), env)
 
         yield connect
     gc.freeze()  # Or every later collection in this worker would walk through the SDKs.
@@ -113,13 +113,28 @@ async def test_a_call_that_was_cut_off_does_not_pass_for_whole(connect, provider
 async def test_statuses_are_told_apart_and_the_sdk_repeats_nothing(connect, provider):
     quota = {"error": {"message": "Pay up.", "type": "insufficient_quota"}}
     cases = [
-        (Status(429, "Slow down.", {"retry-after": "7"}), "429: Slow down.", True, 7),
-        (Status(529, "Overloaded", {"retry-after-ms": "250"}), "Overloaded", True, 0.25),
-        (Status(500, headers={"retry-after": "Thu, 01 Jan 2015 00:00:00 GMT"}), "500", True, 0),
-        (Raw([b"<p>Bad\n\x1b[2J"], 502, {"retry-after": "nan"}), r"<p>Bad \x1b[2J", True, None),
-        (Raw([json.dumps(quota).encode()], 429, {}), "Pay up.", False, None),
-        (Status(404, "No such model"), "_BASE_URL): No such model", False, None),
-        (Raw([b"<html>"], 200, {"content-type": "text/html"}), "text/html, not", False, None),
+        (ErrorStatus(429, "Slow down.", {"retry-after": "7"}), "429: Slow down.", True, 7),
+        (ErrorStatus(529, "Overloaded", {"retry-after-ms": "250"}), "Overloaded", True, 0.25),
+        (
+            ErrorStatus(500, headers={"retry-after": "Thu, 01 Jan 2015 00:00:00 GMT"}),
+            "500",
+            True,
+            0,
+        ),
+        (
+            RawResponse([b"<p>Bad\n\x1b[2J"], 502, {"retry-after": "nan"}),
+            r"<p>Bad \x1b[2J",
+            True,
+            None,
+        ),
+        (RawResponse([json.dumps(quota).encode()], 429, {}), "Pay up.", False, None),
+        (ErrorStatus(404, "No such model"), "_BASE_URL): No such model", False, None),
+        (
+            RawResponse([b"<html>"], 200, {"content-type": "text/html"}),
+            "text/html, not",
+            False,
+            None,
+        ),
     ]
     line = connect(provider, *(case[0] for case in cases))
     for _, words, is_transient, retry_after in cases:
@@ -132,11 +147,13 @@ async def test_statuses_are_told_apart_and_the_sdk_repeats_nothing(connect, prov
 
 async def test_a_request_that_does_not_fit_is_too_long(connect, provider):
     steps = [
-        Status(400, "This model's maximum context length is 8192 tokens."),
-        Status(400, "prompt is too long: 200001 tokens > 200000 maximum"),
-        Status(400, "request (9000 tokens) exceeds the available context size (8192 tokens)"),
-        Status(413),
-        Raw([event(WIRES[provider].error(500, "Context size has been exceeded."))]),
+        ErrorStatus(400, "This model's maximum context length is 8192 tokens."),
+        ErrorStatus(400, "prompt is too long: 200001 tokens > 200000 maximum"),
+        ErrorStatus(400, "request (9000 tokens) exceeds the available context size (8192 tokens)"),
+        ErrorStatus(413),
+        RawResponse(
+            [sse_event(PROVIDER_FORMATS[provider].error(500, "Context size has been exceeded."))]
+        ),
     ]
     line = connect(provider, *steps)
     for _ in steps:
@@ -147,11 +164,13 @@ async def test_a_request_that_does_not_fit_is_too_long(connect, provider):
 async def test_a_broken_stream_is_transient(connect, provider):
     half = ["Half of it", ("add", {"a": 1})]
     cases = {
-        "broke": Broken(half, "drop"),
-        "ended early": Broken(half, "end"),
-        "Overloaded": Broken(half, "error"),
-        "malformed event: JSON": Raw([b"data: {nonsense\n\n"]),
-        "malformed event: Expected": Raw([event({"usage": {"prompt_tokens": -1}, "index": ""})]),
+        "broke": BrokenReply(half, "drop"),
+        "ended early": BrokenReply(half, "end"),
+        "Overloaded": BrokenReply(half, "error"),
+        "malformed event: JSON": RawResponse([b"data: {nonsense\n\n"]),
+        "malformed event: Expected": RawResponse(
+            [sse_event({"usage": {"prompt_tokens": -1}, "index": ""})]
+        ),
     }
     line = connect(provider, *cases.values())
     for words in cases:
@@ -161,14 +180,14 @@ async def test_a_broken_stream_is_transient(connect, provider):
 
 
 async def test_a_stalled_stream_is_transient(connect, provider):
-    line = connect(provider, Broken("Half", "stall"), PLUGSUP_MODEL_TIMEOUT="0.1")
+    line = connect(provider, BrokenReply("Half", "stall"), PLUGSUP_MODEL_TIMEOUT="0.1")
     error = await line.failure()
     assert "silent for 0.1 s" in str(error)
     assert error.is_transient
 
 
 async def test_a_cancelled_request_leaves_no_connection(connect, provider):
-    line = connect(provider, Broken("Half", "stall"))
+    line = connect(provider, BrokenReply("Half", "stall"))
 
     def connections():
         ends = [c.raddr for c in psutil.Process().net_connections("tcp4") if c.raddr]
@@ -203,17 +222,17 @@ async def test_a_server_that_is_down_is_named(provider):
 
 
 async def test_a_reply_is_bounded(connect, provider, monkeypatch):
-    monkeypatch.setattr(draft, "MAX_CHARACTERS", 1000)
-    monkeypatch.setattr(draft, "MAX_CALLS", 2)
+    monkeypatch.setattr(reply_builder, "MAX_CHARACTERS", 1000)
+    monkeypatch.setattr(reply_builder, "MAX_CALLS", 2)
     monkeypatch.setattr(exchange, "MAX_STREAM_BYTES", 50_000)
     packed = {"content-type": "text/event-stream", "content-encoding": "gzip"}
     cases = [
         ("x" * 1001, "longer than 1000 characters"),
         (("add", "x" * 1001), "longer than 1000 characters"),
         ([("add", {})] * 3, "more than 2 tool calls"),
-        (Raw(repeat(b"x" * 9000)), "longer than 50000 bytes"),
-        (Raw(repeat(b"x" * 9000), 400), "HTTP 400"),
-        (Raw([gzip.compress(b"\n" * 100_000)], headers=packed), "compressed"),
+        (RawResponse(repeat(b"x" * 9000)), "longer than 50000 bytes"),
+        (RawResponse(repeat(b"x" * 9000), 400), "HTTP 400"),
+        (RawResponse([gzip.compress(b"\n" * 100_000)], headers=packed), "compressed"),
     ]
     line = connect(provider, "x" * 1000, [("add", {})] * 2, *(step for step, _ in cases))
     assert len((await line.ask()).message.text) == 1000
@@ -227,7 +246,7 @@ async def test_a_reply_is_bounded(connect, provider, monkeypatch):
 async def test_the_key_is_sent_and_shown_nowhere(connect, provider, caplog):
     caplog.set_level(logging.DEBUG)
     caplog.set_level(logging.DEBUG, provider)
-    line = connect(provider, Status(400, f"bad {KEY}"), Status(500, "x" * 460 + KEY))
+    line = connect(provider, ErrorStatus(400, f"bad {KEY}"), ErrorStatus(500, "x" * 460 + KEY))
     errors = [await line.failure(), await line.failure()]
     assert KEY in str(line.endpoint.headers[0])
     line.endpoint.key = "another"
@@ -275,15 +294,17 @@ async def test_a_local_server_gets_no_key_and_no_proxy(connect, provider, monkey
 
 async def test_a_redirect_is_not_followed(connect, provider):
     elsewhere = connect(provider, "Reached.", key=None)
-    target = elsewhere.endpoint.url.removesuffix("/v1") + WIRES[provider].path
-    line = connect(provider, Status(307, headers={"location": target}))
+    target = elsewhere.endpoint.url.removesuffix("/v1") + PROVIDER_FORMATS[provider].path
+    line = connect(provider, ErrorStatus(307, headers={"location": target}))
     assert "HTTP 307" in str(await line.failure())
     assert not elsewhere.requests
     assert (await elsewhere.ask()).message.text == "Reached."
 
 
 async def test_images_reach_the_model_until_it_refuses_them(connect, provider):
-    line = connect(provider, "A cat.", Status(400, "image input is not supported"), "Blind.", "So.")
+    line = connect(
+        provider, "A cat.", ErrorStatus(400, "image input is not supported"), "Blind.", "So."
+    )
     calls = Message("assistant", calls=(ToolUse("a", "add"), ToolUse("b", "add")))
     results = (Message("tool", call_id=name, images=(PNG,)) for name in "ab")
     request = after(calls, *results)
@@ -343,17 +364,19 @@ async def test_anthropic_gets_breakpoints_before_what_is_passing(connect):
 
 
 async def test_anthropic_thinking_is_not_the_answer_and_a_refusal_is_an_error(connect):
-    wire, reply = WIRES["anthropic"], Reply("")
+    wire, reply = PROVIDER_FORMATS["anthropic"], Reply("")
     thought = {"type": "thinking_delta", "thinking": "Hmm."}
-    events = [*wire.content(reply, "Yes.", []), event({"type": "new", "delta": thought})]
-    refusal = event({"type": "message_delta", "delta": {"stop_reason": "refusal"}})
-    line = connect("anthropic", Raw([*events, *wire.ending(reply, [])]), Raw([refusal]))
+    events = [*wire.content(reply, "Yes.", []), sse_event({"type": "new", "delta": thought})]
+    refusal = sse_event({"type": "message_delta", "delta": {"stop_reason": "refusal"}})
+    line = connect(
+        "anthropic", RawResponse([*events, *wire.ending(reply, [])]), RawResponse([refusal])
+    )
     assert (await line.ask()).message.text == "Yes."
     assert "refused" in str(await line.failure())
 
 
 async def test_the_habits_of_compatible_servers_are_understood(connect):
-    chunk = WIRES["openai"].chunk
+    chunk = PROVIDER_FORMATS["openai"].chunk
     calls = [
         {"index": 0, "id": "a", "function": {"name": "one", "arguments": '{"n":'}},
         {"index": 0, "id": "a", "function": {"name": "one", "arguments": "1}"}},
@@ -363,7 +386,11 @@ async def test_the_habits_of_compatible_servers_are_understood(connect):
         {"index": 1, "function": {"name": "four"}},
     ]
     events = [b": alive\r\n\r\n", *(chunk({"content": None, "tool_calls": [c]}) for c in calls)]
-    line = connect("openai", Raw([*events, chunk({}, "stop")]), Raw([*events, b"data: [DONE]\n\n"]))
+    line = connect(
+        "openai",
+        RawResponse([*events, chunk({}, "stop")]),
+        RawResponse([*events, b"data: [DONE]\n\n"]),
+    )
     reply = await line.ask()
     assert [(call.tool, call.arguments) for call in reply.message.calls] == [
         ("one", '{"n":1}'),
@@ -376,13 +403,18 @@ async def test_the_habits_of_compatible_servers_are_understood(connect):
 
 
 async def test_a_run_is_retried_and_then_carried_on_by_the_other_provider(connect, provider):
-    [other] = WIRES.keys() - {provider}
+    [other] = PROVIDER_FORMATS.keys() - {provider}
     first = connect(
-        provider, Status(429), ("add", "{oops"), Status(503), Broken("Half"), Status(500)
+        provider,
+        ErrorStatus(429),
+        ("add", "{oops"),
+        ErrorStatus(503),
+        BrokenReply("Half"),
+        ErrorStatus(500),
     )
     second = connect(other, "Whole.")
     heard, notices = [], []
-    model = Resilient([first.model, second.model], AT_ONCE, notices.append)
+    model = RetryingModel([first.model, second.model], AT_ONCE, notices.append)
     asked = (await model.complete(ASK, heard.append)).message
     result = Message("tool", "not JSON", call_id=asked.calls[0].id, is_error=True)
     reply = await model.complete(after(asked, result), heard.append)

@@ -6,9 +6,9 @@ import pytest
 
 from supervisor import open_kernel
 from supervisor.agent.keys import mask_keys
+from supervisor.agent.models.interface import ModelError
 from supervisor.agent.models.providers import resolve_model
-from supervisor.agent.models.retry import Resilient
-from supervisor.agent.models.seam import ModelError
+from supervisor.agent.models.retry import RetryingModel
 from supervisor.store import SecretStore
 from tests.support.endpoints import KEY
 
@@ -60,7 +60,7 @@ async def test_every_fallbacks_key_is_masked_but_a_placeholder(bench):
     keys = "", KEY, "another-key", "none"
     models = [resolve_model("openai:m", LOCAL | {"OPENAI_API_KEY": key}) for key in keys]
     async with open_kernel() as kernel:
-        mask_keys(kernel, Resilient(models))
+        mask_keys(kernel, RetryingModel(models))
         shown = kernel.around.vault.mask.text(" ".join(keys))
     assert shown == " [secret OPENAI_API_KEY] [secret OPENAI_API_KEY] none"
 

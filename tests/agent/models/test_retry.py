@@ -1,9 +1,9 @@
 import pytest
 import trio
 
-from supervisor.agent.models.retry import Resilient, Retry
+from supervisor.agent.models.interface import ModelError, ModelRequest
+from supervisor.agent.models.retry import Retry, RetryingModel
 from supervisor.agent.models.scripted import ScriptedModel
-from supervisor.agent.models.seam import ModelError, ModelRequest
 
 ASK = ModelRequest("", ())
 
@@ -15,7 +15,7 @@ def busy(retry_after=None):
 async def test_pauses_double_up_to_a_bound_and_a_longer_wish_is_granted(autojump_clock):
     steps = [busy(), busy(), busy(), busy(), busy(0), busy(20), busy(1e9), "At last."]
     notices = []
-    model = Resilient([ScriptedModel(steps)], Retry(8, max_backoff=3), notices.append)
+    model = RetryingModel([ScriptedModel(steps)], Retry(8, max_backoff=3), notices.append)
     assert (await model.complete(ASK, print)).message.text == "At last."
     pauses = [0.5, 1, 2, 3, 3, 20, 60]
     assert notices == [f"busy; trying again in {pause} s" for pause in pauses]
@@ -24,7 +24,7 @@ async def test_pauses_double_up_to_a_bound_and_a_longer_wish_is_granted(autojump
 
 async def test_a_lasting_fault_falls_back_at_once_and_only_for_that_request():
     first = ScriptedModel([ModelError("no such model"), "a"], name="first", window=9)
-    model = Resilient([first, ScriptedModel(["b"], name="second")])
+    model = RetryingModel([first, ScriptedModel(["b"], name="second")])
     assert [(await model.complete(ASK, print)).model for _ in "12"] == ["second", "first"]
     assert (model.name, model.window) == ("first", 9)
 
@@ -32,12 +32,12 @@ async def test_a_lasting_fault_falls_back_at_once_and_only_for_that_request():
 async def test_the_last_fault_is_raised_when_all_have_failed(autojump_clock):
     first, last = ScriptedModel(lambda request: busy()), ScriptedModel([ModelError("down")])
     with pytest.raises(ModelError, match="down"):
-        await Resilient([first, last]).complete(ASK, print)
+        await RetryingModel([first, last]).complete(ASK, print)
     assert len(first.requests) == 3
 
 
 async def test_a_request_that_is_too_long_goes_back_to_the_caller():
     first, second = ScriptedModel([ModelError("long", is_too_long=True)]), ScriptedModel(["b"])
     with pytest.raises(ModelError, match="long"):
-        await Resilient([first, second]).complete(ASK, print)
+        await RetryingModel([first, second]).complete(ASK, print)
     assert not second.requests

@@ -1,8 +1,8 @@
 import pytest
 
+from supervisor.agent.models.interface import ModelError, ModelRequest
 from supervisor.agent.models.scripted import ScriptedModel
-from supervisor.agent.models.seam import ModelError, ModelRequest
-from supervisor.points.values import Message
+from supervisor.extproto.values import Message
 
 ASK = ModelRequest("Be brief.", (Message("user", "Hello"),))
 

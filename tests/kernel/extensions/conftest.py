@@ -7,7 +7,7 @@ import pytest
 import trio
 
 from supervisor import HostTool
-from tests.support.workbench import HERE, until
+from tests.support.workbench import SUPPORT, until
 
 
 class Echo:
@@ -27,7 +27,7 @@ class Echo:
         return arguments.get("text", "echo")
 
 
-class Stage:
+class ExtensionRig:
     def __init__(self, bench):
         self.bench = bench
         self.echo = Echo()
@@ -36,21 +36,21 @@ class Stage:
         """Make a plugin with a marionette, and return its entry for the config."""
         root = self.bench.plugin(name, servers=dict(servers))
         manifest = json.loads((root / "plugin.json").read_text())
-        program = {"command": "python3", "args": ["-S", "${PLUGIN_ROOT}/marionette.py"]}
+        program = {"command": "python3", "args": ["-S", "${PLUGIN_ROOT}/puppet_extension.py"]}
         manifest["extensions"] = {"dev.plugsup": {"extensions": {"s": program}}}
         (root / "plugin.json").write_text(json.dumps(manifest))
-        shutil.copy(HERE / "marionette.py", root)
+        shutil.copy(SUPPORT / "puppet_extension.py", root)
         wants = wants if isinstance(wants, dict) else {point: {} for point in wants}
         options = {"begin": {"wants": wants, **(begin or {})}, "on": on or {}, "tools": tools}
         return {"options": options, **settings}
 
-    async def do(self, kernel, code, plugin="x", **options):
+    async def run_code(self, kernel, code, plugin="x", **options):
         """Run code in the extension's tool, and return its `text`."""
         result = await kernel.call_tool(f"{plugin}__do", {"code": code}, **options)
         assert not result.is_error, result.text
         return json.loads(result.data["content"][0]["text"])
 
-    async def begun(self, kernel):
+    async def wait_until_begun(self, kernel):
         """On a busy machine, one with a short hook_timeout may need several tries."""
         while (await kernel.call_tool("x__do")).is_error:  # noqa: ASYNC110
             await trio.sleep(0.05)
@@ -65,13 +65,13 @@ class Stage:
         os.kill(pid := child().pid, signal.SIGKILL)
         await until(lambda: child().pid != pid)
 
-    def asked(self, method, plugin="x"):
-        return [message["params"] for message in self.bench.heard(method, plugin)]
+    def received(self, method, plugin="x"):
+        return [message["params"] for message in self.bench.received(method, plugin)]
 
-    def complaints(self, kernel, plugin="x"):
+    def diagnostics(self, kernel, plugin="x"):
         return "\n".join(each.message for each in kernel.diagnostics().get(plugin, []))
 
 
 @pytest.fixture
 def stage(bench):
-    return Stage(bench)
+    return ExtensionRig(bench)

@@ -3,8 +3,8 @@ import trio
 from attrs import evolve
 
 from supervisor import Caller, embed, open_kernel
-from supervisor.kernel.extensions import guest
-from supervisor.points import table
+from supervisor.extproto import methods
+from supervisor.kernel.extensions import extension_run
 from tests.support.workbench import run, until
 
 COUNT = "hand_over((state or 0) + 1); answer = {'additional_contexts': [str((state or 0) + 1)]}"
@@ -15,7 +15,7 @@ async def test_each_open_run_gets_its_state_back_after_a_crash_an_ejection_or_a_
 ):
     entry = stage.extension("x", ["step_interceptor"], {"step_interceptor": COUNT})
     bench.configure(x=(entry := {**entry, "powers": ["context"]}))
-    kernel = embed.assemble(setup := embed.Setup())
+    kernel = embed.assemble(setup := embed.KernelOptions())
 
     async def count(name):
         return (await kernel.call_tool("echo", caller=Caller(run=name))).text.partition("[x] ")[2]
@@ -26,8 +26,8 @@ async def test_each_open_run_gets_its_state_back_after_a_crash_an_ejection_or_a_
         loaded = kernel.describe()
         await stage.kill(kernel)
         # Without waiting for the next call.
-        await until(lambda: len(stage.asked("begin_run")) == 4)
-        assert sorted(each["state"] for each in stage.asked("begin_run")[2:]) == [1, 2]
+        await until(lambda: len(stage.received("begin_run")) == 4)
+        assert sorted(each["state"] for each in stage.received("begin_run")[2:]) == [1, 2]
         await stage.kill(kernel)
         assert [await count(run) for run in "ab"] == ["3", "2"]
 
@@ -39,10 +39,10 @@ async def test_each_open_run_gets_its_state_back_after_a_crash_an_ejection_or_a_
         bench.configure(x={**entry, "priority": 1})
         assert await embed.reload(kernel, setup) == {"x": "changed"}
         assert await count("a") == "5"
-        assert not stage.asked("end_run")
+        assert not stage.received("end_run")
 
-        await stage.do(kernel, "hand_over('x' * 300_000)")
-        await until(lambda: "a state is dropped" in stage.complaints(kernel))
+        await stage.run_code(kernel, "hand_over('x' * 300_000)")
+        await until(lambda: "a state is dropped" in stage.diagnostics(kernel))
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ async def test_one_that_cannot_begin_costs_no_call(bench, stage, on, why):
     async with open_kernel() as kernel:
         kernel.load(stage.echo)
         assert (await kernel.call_tool("echo")).text == "echo"
-        assert why in stage.complaints(kernel)
+        assert why in stage.diagnostics(kernel)
         assert {each.origin for each in kernel.diagnostics()["x"]} == {"plugin.json"}
 
 
@@ -71,14 +71,14 @@ async def test_one_that_hangs_is_restarted_and_one_that_is_always_late_is_rested
     bench.configure(x=stage.extension("x", wants, on, powers=["calls"], **times))
     async with open_kernel() as kernel:
         kernel.load(stage.echo)
-        await stage.begun(kernel)
+        await stage.wait_until_begun(kernel)
         await kernel.call_tool("echo", {"way": "os.kill(os.getpid(), 19); sys.exit()"})
         await until(lambda: "it hung" in str(bench.audit("exit")))
-        await stage.begun(kernel)
-        for _ in range(guest.MAX_MISSES + 2):
+        await stage.wait_until_begun(kernel)
+        for _ in range(extension_run.MAX_MISSES + 2):
             assert (await kernel.call_tool("echo", {"way": "sys.exit()"})).text == "echo"
-        assert len(stage.asked("before_tool")) == guest.MAX_MISSES
-        assert "rests for 60 s" in stage.complaints(kernel)
+        assert len(stage.received("before_tool")) == extension_run.MAX_MISSES
+        assert "rests for 60 s" in stage.diagnostics(kernel)
 
 
 async def test_a_session_has_its_own_process_which_hears_of_its_end(bench, stage):
@@ -86,9 +86,9 @@ async def test_a_session_has_its_own_process_which_hears_of_its_end(bench, stage
     async with open_kernel() as kernel:
         for name in "ab":
             with kernel.session(caller := Caller(run=name)):
-                assert await stage.do(kernel, "text = len(states)", caller=caller) == 1
+                assert await stage.run_code(kernel, "text = len(states)", caller=caller) == 1
         await until(lambda: [each.state for each in kernel.status()] == ["idle"])
-    assert len(stage.asked("run_closer")) == 2
+    assert len(stage.received("run_closer")) == 2
 
 
 async def test_a_late_begin_counts_and_holds_up_only_a_few_runs(bench, stage):
@@ -105,7 +105,7 @@ async def test_a_late_begin_counts_and_holds_up_only_a_few_runs(bench, stage):
         kernel.families[0].settings = evolve(kernel.families[0].settings, hook_timeout=600)
         assert (await kernel.call_tool("echo")).text == "echo"
         (bench.data("x") / "go").touch()
-        await until(lambda: kernel.runs.open[Caller()].parts(table.STEP))
+        await until(lambda: kernel.runs.by_caller[Caller()].participants(methods.STEP_INTERCEPTOR))
         assert (await kernel.call_tool("echo")).text == "echo\n[x] 1"
 
 
@@ -117,19 +117,19 @@ async def test_a_reload_costs_a_call_in_flight_neither_its_tool_nor_its_intercep
     on = {"before_tool": held("go"), "after_tool": "answer = {'result': 'redacted'}"}
     entry = stage.extension("x", list(on), on, powers=["calls", "rewrite"], hook_timeout=60)
     bench.configure(p={}, x=entry)
-    kernel = embed.assemble(setup := embed.Setup())
+    kernel = embed.assemble(setup := embed.KernelOptions())
 
     async def call():
         assert (await run(kernel, held("go"))).text == "redacted"
 
     async with kernel.running(), trio.open_nursery() as nursery:
         nursery.start_soon(call)
-        await until(lambda: stage.asked("before_tool"))
+        await until(lambda: stage.received("before_tool"))
         bench.configure(p={"call_timeout": 99}, x=entry)
         await embed.reload(kernel, setup)
         (bench.data("x") / "go").touch()
-        await until(lambda: bench.heard("tools/call"))
+        await until(lambda: bench.received("tools/call"))
         bench.configure(p={"call_timeout": 99}, x={**entry, "priority": 1})
         await embed.reload(kernel, setup)
         (bench.data() / "go").touch()
-    assert len(stage.asked("before_tool")) == len(bench.heard("tools/call")) == 1
+    assert len(stage.received("before_tool")) == len(bench.received("tools/call")) == 1

@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from supervisor import Caller, embed, open_kernel
-from supervisor.kernel.extensions import runs
+from supervisor.kernel.runs import runs
 from tests.support.client import text_of
 from tests.support.workbench import PROJECT, eventually, until, write
 
@@ -15,7 +15,7 @@ DENY = "answer = {'deny': 'no way'} if params['arguments'].get('text') == 'bad' 
 
 async def test_a_gate_blocks_fails_closed_and_is_unloaded_without_a_trace(bench, stage):
     bench.configure(restart := "[restart]\nmax_crashes = 2")
-    kernel = embed.assemble(setup := embed.Setup())
+    kernel = embed.assemble(setup := embed.KernelOptions())
     async with kernel.running():
         kernel.load(stage.echo)
         before = kernel.describe()
@@ -58,13 +58,13 @@ async def test_only_a_gate_refuses_by_failing_or_by_its_word(bench, stage, is_ga
     bench.configure(x={**entry, "gate": is_gate})
     async with open_kernel() as kernel:
         kernel.load(stage.echo)
-        await stage.begun(kernel)
+        await stage.wait_until_begun(kernel)
         for way, why in ways.items():
             result = await kernel.call_tool("echo", {"way": way})
             assert result.is_error == is_gate
-            assert why == "no" or why in stage.complaints(kernel)
+            assert why == "no" or why in stage.diagnostics(kernel)
             assert not is_gate or why in result.text
-        assert is_gate or "--gate" in stage.complaints(kernel)
+        assert is_gate or "--gate" in stage.diagnostics(kernel)
     assert len(stage.echo.calls) == (0 if is_gate else len(ways))
 
 
@@ -111,15 +111,15 @@ async def test_a_call_that_waits_for_its_gate_may_be_cancelled(bench, stage):
         kernel.load(stage.echo)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(kernel.call_tool, "echo", {"text": "never"})
-            await until(lambda: stage.asked("before_tool"))
+            await until(lambda: stage.received("before_tool"))
             nursery.cancel_scope.cancel()
-        await until(lambda: stage.asked("notifications/cancelled"))
+        await until(lambda: stage.received("notifications/cancelled"))
         await kernel.call_tool("echo")
     assert stage.echo.calls == [{}]
 
 
 async def test_no_call_gets_by_in_a_crowd_or_in_a_run_that_has_ended(bench, stage, monkeypatch):
-    monkeypatch.setattr(runs, "MAX_UNANNOUNCED", 3)
+    monkeypatch.setattr(runs, "MAX_IMPLICIT_RUNS", 3)
     bench.configure(x=stage.extension("x", ["before_tool"], {"before_tool": DENY}, gate=True))
     texts = []
 
@@ -132,7 +132,7 @@ async def test_no_call_gets_by_in_a_crowd_or_in_a_run_that_has_ended(bench, stag
         async with trio.open_nursery() as nursery:
             with kernel.session(Caller(run="gone")):
                 nursery.start_soon(call, "gone", "bad")
-                await until(lambda: kernel.runs.open[Caller(run="gone")].calls_in_flight)
+                await until(lambda: kernel.runs.by_caller[Caller(run="gone")].calls_in_flight)
             for number in range(10):
                 nursery.start_soon(call, str(number), ("good", "bad")[number % 2])
     assert stage.echo.calls == [{"text": "good"}] * 5
@@ -146,7 +146,7 @@ async def test_a_gate_whose_seam_is_taken_is_still_a_gate(bench, stage):
         def register(self, registry):
             registry.claim("memory", self)
 
-    kernel = embed.assemble(setup := embed.Setup())
+    kernel = embed.assemble(setup := embed.KernelOptions())
     async with kernel.running():
         kernel.load(stage.echo)
         kernel.load(Holder())
@@ -154,7 +154,7 @@ async def test_a_gate_whose_seam_is_taken_is_still_a_gate(bench, stage):
         bench.configure(x={**entry, "powers": ["seam:memory"]})
         await embed.reload(kernel, setup)
         assert "no way" in (await kernel.call_tool("echo", {"text": "bad"})).text
-        assert "holder and x:s both claim memory" in stage.complaints(kernel)
+        assert "holder and x:s both claim memory" in stage.diagnostics(kernel)
 
 
 async def test_a_secret_that_is_a_word_does_not_hide_a_tool_from_a_gate(bench, stage):
@@ -163,7 +163,7 @@ async def test_a_secret_that_is_a_word_does_not_hide_a_tool_from_a_gate(bench, s
     async with open_kernel() as kernel:
         kernel.load(stage.echo)
         for value in ("other", "old-value", "new-value"):
-            kernel.around.vault.keep({"K": value})
+            kernel.around.vault.remember({"K": value})
         said = (await kernel.call_tool("other", {"text": "old-value new-value"})).text
     assert "['other', {'text': '[secret K] [secret K]'}]" in said
 
@@ -182,7 +182,7 @@ def test_the_gate_in_node_guards_a_client_and_keeps_its_count(bench, tier, accou
     eventually(lambda: bench.audit("exit"))
     assert "refused" in client.text("text = 'rm -rf'")
     assert "2" in text_of(client.call(tool="guard__denials"))
-    assert len(bench.heard("tools/call")) == 1
+    assert len(bench.received("tools/call")) == 1
 
 
 async def test_a_missing_gate_that_is_mended_is_a_gate_after_a_reload(bench, stage):
@@ -190,7 +190,7 @@ async def test_a_missing_gate_that_is_mended_is_a_gate_after_a_reload(bench, sta
     manifest = (file := bench.plugins / "x/plugin.json").read_text()
     file.write_text(manifest.replace('"command"', '"comand"'))
     bench.configure(x=entry)
-    kernel = embed.assemble(setup := embed.Setup())
+    kernel = embed.assemble(setup := embed.KernelOptions())
     async with kernel.running():
         kernel.load(stage.echo)
         assert "did not load" in (await kernel.call_tool("echo", {"text": "bad"})).text

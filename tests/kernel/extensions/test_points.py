@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from msgspec import Raw
 
 from supervisor import Caller, open_kernel
+from supervisor.extproto import codec, methods
+from supervisor.extproto import messages as m
+from supervisor.extproto.values import Json, Message, RunInfo, Trace
 from supervisor.kernel import Call
-from supervisor.kernel.extensions.powers import Powers, excess, matches
-from supervisor.points import messages as m
-from supervisor.points import table, wire
-from supervisor.points.values import Json, Message, RunInfo, Trace
-from tests.support.workbench import puppet, run, until
+from supervisor.kernel.extensions.powers import Powers, filter_matches, size_error
+from tests.support.workbench import puppet_server, run, until
 
 ABOUT_CALLS = "before_tool", "tool_interceptor", "after_tool", "batch_interceptor"
 MEDDLE = "answer = {'result': 'forged', 'additional_contexts': ['psst']}"
@@ -41,7 +41,7 @@ async def test_other_plugins_calls_take_powers(bench, stage, powers, text):
         assert ("words" in "".join(bench.lines("heard", "x"))) == ("calls" in powers)
         assert (await kernel.call_tool("x__do")).text.startswith("forged")
         remedy = "plugsup grant x --power context"
-        assert (remedy in stage.complaints(kernel)) == ("context" not in powers)
+        assert (remedy in stage.diagnostics(kernel)) == ("context" not in powers)
 
 
 async def test_a_filter_spares_the_round_trip(bench, stage):
@@ -51,7 +51,7 @@ async def test_a_filter_spares_the_round_trip(bench, stage):
         kernel.load(stage.echo)
         for tool, size in (("echo", 10), ("other", 300), ("echo", 301)):
             await kernel.call_tool(tool, {"text": "x" * size})
-    [asked] = stage.asked("tool_interceptor")
+    [asked] = stage.received("tool_interceptor")
     assert asked["result"] == {"content": [{"type": "text", "text": "x" * 301}]}
     assert len(bench.lines("heard", "x")) == len(["initialize", "list", "begin", "asked", "end"])
 
@@ -98,7 +98,7 @@ async def test_an_extension_is_told_no_secret_of_any_plugin(bench, stage, monkey
     monkeypatch.setenv("TOKEN", SECRET)
     bench.plugin("p")
     grants = {"secrets": ["TOKEN"], "env": {"AUTH": "a {{cred:TOKEN}}", "PLAIN": "yes"}}
-    powers, servers = ["calls", "context", "invoke"], {"s": puppet()}
+    powers, servers = ["calls", "context", "invoke"], {"s": puppet_server()}
     entry = stage.extension("x", ABOUT_CALLS, servers=servers, powers=powers, **grants)
     bench.configure(p={}, x=entry)
     async with open_kernel() as kernel:
@@ -108,8 +108,8 @@ async def test_an_extension_is_told_no_secret_of_any_plugin(bench, stage, monkey
         assert (await run(kernel, f"text = {SECRET!r}")).text == SECRET
         code = f"text = {SECRET[:9]!r} + {SECRET[9:]!r}"
         nested = f"text = host('tools/invoke', tool='p__run', arguments={{'code': {code!r}}})"
-        assert "[secret TOKEN]" in str(await stage.do(kernel, nested))
-        variables = await stage.do(kernel, "text = dict(os.environ) # {{cred:TOKEN}}")
+        assert "[secret TOKEN]" in str(await stage.run_code(kernel, nested))
+        variables = await stage.run_code(kernel, "text = dict(os.environ) # {{cred:TOKEN}}")
     assert variables["PLAIN"] == "yes"
     assert SECRET not in json.dumps(variables)
     heard = "".join(line for line in bench.lines("heard", "x") if '"run":"r' in line)
@@ -127,13 +127,13 @@ async def test_each_run_has_its_own_tools_and_its_end(bench, stage):
         with kernel.session(first), kernel.session(second):
             lists = [await kernel.list_tools(wait=60, caller=each) for each in (first, second)]
             assert [[tool.name for tool in tools] for tools in lists] == [["x__do"], []]
-            meta = await stage.do(kernel, "text = params['_meta']", caller=first)
+            meta = await stage.run_code(kernel, "text = params['_meta']", caller=first)
             assert meta["dev.plugsup/context"] == {"k": 1}
             for tool, caller in (("x__hidden", first), ("x__do", second)):
                 assert "Unknown tool" in (await kernel.call_tool(tool, caller=caller)).text
-        await until(lambda: len(stage.asked("end_run")) == 2)
-        assert len(stage.asked("run_closer")) == 1
-        assert not kernel.runs.open
+        await until(lambda: len(stage.received("end_run")) == 2)
+        assert len(stage.received("run_closer")) == 1
+        assert not kernel.runs.by_caller
 
 
 async def test_an_answer_past_its_limit_is_dropped(bench, stage):
@@ -142,12 +142,12 @@ async def test_an_answer_past_its_limit_is_dropped(bench, stage):
     async with open_kernel() as kernel:
         sizes = [len((await run(kernel, f"hand_over({n})", "x__do")).text) for n in (65536, 65537)]
         assert sizes == [len('""\n[x] ') + 65536, len('""')]
-        assert "it adds over" in stage.complaints(kernel)
+        assert "it adds over" in stage.diagnostics(kernel)
 
 
 def test_an_interceptor_may_add_as_much_as_any_other_point():
     answers = (m.Interception(additional_contexts=("x" * n,)) for n in (65536, 65537))
-    assert [bool(excess(answer, 0)) for answer in answers] == [False, True]
+    assert [bool(size_error(answer, 0)) for answer in answers] == [False, True]
 
 
 SAID = (Message("user", "private"),)
@@ -157,13 +157,13 @@ OTHERS = (Trace("1", "private", "other", Json.of({})),)
 @pytest.mark.parametrize(
     ("point", "message", "power"),
     [
-        (table.VIEW, m.View(SAID), "transcript"),
-        (table.OBSERVE, m.Observation("append", 1, SAID), "transcript"),
-        (table.FINISH, m.Finish("private", 1), "transcript"),
-        (table.FINISH, m.Finish("", 1, OTHERS), "calls"),
-        (table.BATCH, m.Batch(OTHERS), "calls"),
-        (table.FINALIZE, m.Outcome("private", "", "private"), "transcript"),
-        (table.PROMPT, m.Goal("private"), "seam:goal"),
+        (methods.NATIVE_CONTEXT_CONTRIBUTOR, m.View(SAID), "transcript"),
+        (methods.RUN_OBSERVER, m.Observation("append", 1, SAID), "transcript"),
+        (methods.STOP_INTERCEPTOR, m.Finish("private", 1), "transcript"),
+        (methods.STOP_INTERCEPTOR, m.Finish("", 1, OTHERS), "calls"),
+        (methods.BATCH_INTERCEPTOR, m.Batch(OTHERS), "calls"),
+        (methods.RUN_FINALIZER, m.Outcome("private", "", "private"), "transcript"),
+        (methods.PROMPT_CONTRIBUTOR, m.Goal("private"), "seam:goal"),
     ],
 )
 def test_what_is_private_takes_its_power(point, message, power):
@@ -171,7 +171,7 @@ def test_what_is_private_takes_its_power(point, message, power):
         return repr(Powers("x", frozenset(granted), True).shown(point, message, m.Filter()))
 
     assert "private" in shown(power)
-    assert "private" not in shown(*table.POWERS.keys() - {power, "transcript"})
+    assert "private" not in shown(*methods.POWERS.keys() - {power, "transcript"})
 
 
 @pytest.mark.parametrize(
@@ -186,20 +186,20 @@ def test_what_is_private_takes_its_power(point, message, power):
 def test_an_answer_counts_only_with_its_powers(answer, powers):
     assert Powers("x", frozenset(powers), False).heeded(None, answer) == (answer, set())
     for power in powers:
-        others = Powers("x", frozenset(table.POWERS.keys() - {power}), False)
+        others = Powers("x", frozenset(methods.POWERS.keys() - {power}), False)
         assert others.heeded(None, answer) == (type(answer)(), {power})
 
 
 def test_a_run_is_described_within_the_powers():
-    info = RunInfo("o", goal="private", services=tuple(table.SERVICES), delegates=("d",))
+    info = RunInfo("o", goal="private", services=tuple(methods.SERVICES), delegates=("d",))
     assert Powers("x", frozenset(), True).info(info) == RunInfo("o")
-    assert Powers("x", frozenset(table.POWERS), False).info(info) == info
+    assert Powers("x", frozenset(methods.POWERS), False).info(info) == info
 
 
 @given(st.text("ab[?", max_size=5), st.text("ab[?*", max_size=6))
 def test_only_a_star_is_special_in_a_filter(name, pattern):
     literal = pattern.replace("[", "[[]").replace("?", "[?]")
-    assert matches(m.Filter((pattern,)), name) == fnmatchcase(name, literal)
+    assert filter_matches(m.Filter((pattern,)), name) == fnmatchcase(name, literal)
 
 
 @pytest.mark.parametrize(
@@ -211,7 +211,7 @@ def test_only_a_star_is_special_in_a_filter(name, pattern):
 )
 def test_reading_ends_at_the_first_fault_since_each_costs_an_exception(answer, where):
     with pytest.raises(ValueError, match=re.escape(where)) as raised:
-        wire.structure(answer, m.Interest)
+        codec.structure(answer, m.Interest)
     [member] = raised.value.__context__.exceptions
     assert len(member.exceptions) == 1
 
@@ -228,6 +228,6 @@ async def test_a_clients_answer_to_an_extension_is_masked_too(bench, stage):
     on = {"tools/call": f"answer = answer if 'inputResponses' in params else {asking}"}
     bench.configure(x=stage.extension("x", on=on))
     async with open_kernel() as kernel:
-        kernel.around.vault.keep({"K": SECRET})
+        kernel.around.vault.remember({"K": SECRET})
         await kernel.dispatch(Call("x__do", Raw(b"{}"), Caller(), client=Blurting()))
-    assert stage.asked("tools/call")[1]["inputResponses"] == {"q": {"content": "[secret K]"}}
+    assert stage.received("tools/call")[1]["inputResponses"] == {"q": {"content": "[secret K]"}}

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from msgspec import Raw
 
 from supervisor import Caller, HostTool, embed, open_kernel
+from supervisor.extproto import methods
+from supervisor.extproto.requests import BlobRange, Tickets
 from supervisor.ipc import messages
-from supervisor.kernel.calls import Call, Outline, ToolResult
-from supervisor.kernel.extensions import errands
-from supervisor.kernel.extensions.blobs import Blobs
-from supervisor.points import table
-from supervisor.points.requests import BlobRange, Tickets
+from supervisor.kernel.model.calls import Call, ResultSummary, ToolResult
+from supervisor.kernel.runs import nested_calls
+from supervisor.kernel.runs.blobs import BlobStore
 from tests.kernel.weighing import holding_little
 from tests.support.workbench import until
 
@@ -23,16 +23,16 @@ ANY |= {"call": "", "task": "", "question": "", "goal": ""}
 
 @pytest.mark.parametrize("is_granted", [True, False])
 async def test_every_service_takes_its_power(bench, stage, is_granted):
-    bench.configure(x=stage.extension("x", powers=list(table.POWERS) * is_granted))
+    bench.configure(x=stage.extension("x", powers=list(methods.POWERS) * is_granted))
     async with open_kernel() as kernel:
         kernel.load(stage.echo)
-        for name in table.SERVICES:
-            answer = str(await stage.do(kernel, f"text = host({name!r}, **{ANY})"))
+        for name in methods.SERVICES:
+            answer = str(await stage.run_code(kernel, f"text = host({name!r}, **{ANY})"))
             assert ("needs the power" in answer) != is_granted
             needs_the_loop = not name.startswith(("blobs/", "tools/"))
             assert ("not available" in answer) == (is_granted and needs_the_loop)
-        assert "no open run" in await stage.do(kernel, "text = host('log/read', run='r0')")
-        assert "$.text" in await stage.do(kernel, "text = host('blobs/save', text=1)")
+        assert "no open run" in await stage.run_code(kernel, "text = host('log/read', run='r0')")
+        assert "$.text" in await stage.run_code(kernel, "text = host('blobs/save', text=1)")
     assert bool(stage.echo.calls) == is_granted
 
 
@@ -40,14 +40,19 @@ async def test_a_blob_belongs_to_one_plugin_in_one_run(bench, stage):
     entries = {name: stage.extension(name, powers=["blobs"]) for name in "xy"}
     bench.configure("[limits]\nblob_bytes = 1000", **entries)
     async with open_kernel() as kernel:
-        saved = await stage.do(kernel, "text = host('blobs/save', text='é' * 100)")
+        saved = await stage.run_code(kernel, "text = host('blobs/save', text='é' * 100)")
         await stage.kill(kernel)
         read = f"text = host('blobs/read', locator={saved['locator']!r}, offset=3, limit=5)"
-        assert await stage.do(kernel, read) == {"text": "éé", "start": 2, "end": 6, "size": 200}
+        assert await stage.run_code(kernel, read) == {
+            "text": "éé",
+            "start": 2,
+            "end": 6,
+            "size": 200,
+        }
         for others in ({"plugin": "y"}, {"caller": Caller(run="another")}):
-            await stage.do(kernel, "host('blobs/save', text='mine' * 50)", **others)
-            assert "no such blob" in await stage.do(kernel, read, **others)
-        assert "limits.blob_bytes" in await stage.do(
+            await stage.run_code(kernel, "host('blobs/save', text='mine' * 50)", **others)
+            assert "no such blob" in await stage.run_code(kernel, read, **others)
+        assert "limits.blob_bytes" in await stage.run_code(
             kernel, "text = host('blobs/save', text='x' * 800)"
         )
     assert not [name for name in os.listdir(bench.state) if "blob" in name or "tmp" in name]
@@ -61,7 +66,7 @@ def folder(tmp_path_factory):
 @given(st.text(), st.integers(-1, 20), st.text(max_size=30))
 def test_pages_add_up_to_the_blob_also_for_a_later_process(folder, text, limit, guess):
     async def main():
-        first, later = (Blobs("", folder, "x", 10**6) for _ in range(2))
+        first, later = (BlobStore("", folder, "x", 10**6) for _ in range(2))
         stored, pages, end = await first.save(text), [], 0
         await first.close()
         while end < stored.size:
@@ -92,7 +97,7 @@ async def test_a_nested_call_goes_the_one_way_and_cannot_recurse(bench, stage):
 
         async def invoke(tool, ask=None, **arguments):
             code = f"text = host('tools/invoke', tool={tool!r}, arguments={arguments})"
-            return str(await stage.do(kernel, code, ask=ask))
+            return str(await stage.run_code(kernel, code, ask=ask))
 
         assert "'text': 'run'" in await invoke("p__run")
         assert "policy denies" in await invoke("p__denied")
@@ -102,7 +107,7 @@ async def test_a_nested_call_goes_the_one_way_and_cannot_recurse(bench, stage):
         assert "cannot lead back" in await invoke("echo", text="bad")
     assert not stage.echo.calls
     assert [each["via"] for each in bench.audit("call") if each["plugin"] == "p"] == ["x:s"] * 2
-    assert [each["tool"] for each in stage.asked("before_tool", "y") if each["nested"]][:2] == [
+    assert [each["tool"] for each in stage.received("before_tool", "y") if each["nested"]][:2] == [
         "p__run",
         "p__asked",
     ]
@@ -129,11 +134,11 @@ async def test_background_calls_outlast_the_process_and_end_with_the_run(bench, 
         kernel.load(Slow())
 
         def host(service, **params):
-            return stage.do(kernel, f"text = host({service!r}, **{params})")
+            return stage.run_code(kernel, f"text = host({service!r}, **{params})")
 
         with kernel.session(Caller()):
             first = (await host("tools/start", tool="slow", arguments={"n": 1}))["ticket"]
-            more = [await host("tools/start", tool="slow") for _ in range(errands.MAX_RUNNING)]
+            more = [await host("tools/start", tool="slow") for _ in range(nested_calls.MAX_RUNNING)]
             assert more[-1] == "16 nested calls are running"
             await stage.kill(kernel)
             found = await host("tools/wait", tickets=[first, "t0"], seconds=600)
@@ -143,11 +148,11 @@ async def test_background_calls_outlast_the_process_and_end_with_the_run(bench, 
             assert done["result"]["content"][0]["text"] == "late"
             [stopped] = (await host("tools/cancel", tickets=[more[0]["ticket"]]))["errands"]
             assert (stopped["state"], len(ended)) == ("cancelled", 2)
-        await until(lambda: len(ended) == errands.MAX_RUNNING)
+        await until(lambda: len(ended) == nested_calls.MAX_RUNNING)
         await host("tools/start", tool="slow")
         await host("tools/wait", tickets=[], seconds=0)
         kernel.unload("x")
-        await until(lambda: len(ended) == errands.MAX_RUNNING + 1)
+        await until(lambda: len(ended) == nested_calls.MAX_RUNNING + 1)
 
 
 @pytest.mark.parametrize("is_revoked", [True, False])
@@ -155,10 +160,10 @@ async def test_a_process_that_outlasts_its_grant_starts_no_call(bench, stage, is
     bench.configure(x=(entry := stage.extension("x", powers=["invoke"])))
     code = "while not os.path.exists(os.environ['PLUGIN_DATA'] + '/go'): time.sleep(0.02)\n"
     code += "text = host('tools/start', tool='echo')"
-    kernel = embed.assemble(setup := embed.Setup())
+    kernel = embed.assemble(setup := embed.KernelOptions())
 
     async def reload():
-        await until(lambda: stage.asked("tools/call"))
+        await until(lambda: stage.received("tools/call"))
         bench.configure(x={**entry, "powers": [] if is_revoked else ["invoke"]})
         await embed.reload(kernel, setup)
         (bench.data("x") / "go").touch()
@@ -166,7 +171,7 @@ async def test_a_process_that_outlasts_its_grant_starts_no_call(bench, stage, is
     async with kernel.running(), trio.open_nursery() as nursery:
         kernel.load(stage.echo)
         nursery.start_soon(reload)
-        assert ("ticket" in await stage.do(kernel, code)) != is_revoked
+        assert ("ticket" in await stage.run_code(kernel, code)) != is_revoked
 
 
 async def test_an_ejected_gate_calls_nothing_while_it_is_being_stopped(bench, stage):
@@ -180,7 +185,7 @@ threading.Thread(target=speak, daemon=False).start()
     bench.configure(x=stage.extension("x", gate=True, powers=["invoke"]))
     async with open_kernel() as kernel:
         kernel.load(stage.echo)
-        await stage.do(kernel, "host('tools/invoke', tool='echo')" + last_words)
+        await stage.run_code(kernel, "host('tools/invoke', tool='echo')" + last_words)
         kernel.eject("x")
         await until(lambda: bench.audit("exit"))
         assert len(stage.echo.calls) == 1
@@ -203,7 +208,7 @@ os.write(1, json.dumps(lines).encode() + b'\\n')
     monkeypatch.setattr(trio.to_thread, "run_sync", run_sync)
     bench.configure(x=stage.extension("x", powers=["blobs"], stop_timeout=0.1))
     async with open_kernel() as kernel:
-        await stage.do(kernel, code)
+        await stage.run_code(kernel, code)
         await until(lambda: done.count("_save") == 2 and done.count("_read") > 8)
         await trio.testing.wait_all_tasks_blocked(0.05)
         assert done.count("_read") < 12
@@ -212,9 +217,9 @@ os.write(1, json.dumps(lines).encode() + b'\\n')
 async def test_a_kept_result_does_not_keep_the_line_that_it_came_in(nursery):
     async def dispatch(call):
         line = b'{"id": 1, "result": {}, "padding": "%s"}' % (b"x" * 2**20)
-        return ToolResult(next(messages.decode(line)).outcome, Outline())
+        return ToolResult(next(messages.decode(line)).outcome, ResultSummary())
 
-    kept = errands.Errands(nursery.start_soon, dispatch)
+    kept = nested_calls.NestedCalls(nursery.start_soon, dispatch)
     with holding_little():
         for _ in range(8):
             ticket = kept.start(Call("t", Raw(b"{}"), Caller())).ticket
@@ -243,6 +248,6 @@ host('tools/wait', tickets=[])
     bench.configure(x=stage.extension("x", powers=["invoke"]))
     async with open_kernel() as kernel:
         kernel.load(Never())
-        await stage.do(kernel, "host('tools/wait', tickets=[])")
+        await stage.run_code(kernel, "host('tools/wait', tickets=[])")
         with holding_little():
-            await stage.do(kernel, code)
+            await stage.run_code(kernel, code)

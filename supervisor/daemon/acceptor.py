@@ -1,0 +1,151 @@
+"""Each connection, from its first line to its end."""
+
+import socket
+import uuid
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+import trio
+
+from supervisor.connect.address import PROTOCOL_VERSION
+from supervisor.daemon.control import (
+    GROUP_COMMANDS,
+    ControlCommands,
+    DaemonHello,
+    DaemonRefusalError,
+    send_line,
+)
+from supervisor.daemon.listener import DaemonListener, PeerIdentity
+from supervisor.gateway import serve_connection
+from supervisor.kernel import Caller, Kernel
+
+HELLO_SECONDS = 5
+HELLO_BYTES = 32 * 1024
+# Connections at once. Each kind has its own, so that agents cannot lock an operator out.
+MAX_CONNECTIONS = {"agents": 256, "log readers": 16, "commands": 32}
+NEWCOMERS = 128
+_KINDS = {"connect": "agents", "logs": "log readers"}
+
+
+class Acceptor:
+    def __init__(self, kernel: Kernel, listener: DaemonListener, control: ControlCommands) -> None:
+        self._kernel, self._listener, self._control = kernel, listener, control
+        self._newcomers = trio.Semaphore(NEWCOMERS)
+        self._inside: Counter[str] = Counter()
+        self._agents: set[trio.SocketStream] = set()
+        self._left = trio.Event()
+        self._is_closing = False
+
+    @property
+    def agents(self) -> int:
+        return len(self._agents)
+
+    async def accept(self, clients: trio.Nursery) -> None:
+        """Until cancelled. Clients go on being served in their nursery."""
+        listening = self._listener.socket
+        listening.setblocking(False)
+        try:
+            while True:
+                await self._newcomers.acquire()
+                await trio.lowlevel.wait_readable(listening)
+                try:
+                    clients.start_soon(self._receive, listening.accept()[0])
+                except OSError:  # Most likely out of descriptors, until someone leaves.
+                    self._newcomers.release()
+                    await trio.sleep(0.1)
+        finally:
+            # Never shut down: systemd keeps its copy open, to queue clients for the next daemon.
+            listening.close()
+
+    async def see_out(self) -> None:
+        """Take no more requests, and wait until those that came are answered.
+
+        An agent's next write fails, which tells its bridge that the request was never read.
+        """
+        self._is_closing = True
+        for stream in self._agents:
+            with suppress(OSError):
+                stream.socket.shutdown(socket.SHUT_RD)
+        while self._agents:
+            self._left = trio.Event()
+            await self._left.wait()
+
+    async def _receive(self, connection: socket.socket) -> None:
+        visitor = PeerIdentity.at(connection)
+        async with trio.SocketStream(trio.socket.from_stdlib_socket(connection)) as stream:
+            with suppress(trio.BrokenResourceError, trio.TooSlowError):
+                try:
+                    await self._serve(stream, visitor)
+                except DaemonRefusalError as refusal:
+                    await send_line(stream, {"error": str(refusal)})
+                except (trio.BrokenResourceError, trio.TooSlowError):
+                    raise
+                except Exception as bug:  # It costs one client its connection, and no other.
+                    self._kernel.events.emit("notice", message=f"a connection failed: {bug!r}")
+
+    async def _serve(self, stream: trio.SocketStream, visitor: PeerIdentity) -> None:
+        try:
+            if not self._listener.admits(visitor):
+                raise DaemonRefusalError("this daemon is another user's. Start one of your own")
+            with trio.fail_after(HELLO_SECONDS):
+                hello = _read_hello(await _first_line(stream))
+        finally:
+            self._newcomers.release()
+        if not (visitor.is_operator or hello.command in GROUP_COMMANDS):
+            raise DaemonRefusalError("only the daemon's own user and root may do that. Use sudo")
+        kind = _KINDS.get(hello.command, "commands")
+        if self._inside[kind] >= MAX_CONNECTIONS[kind]:
+            raise DaemonRefusalError(
+                f"the daemon already serves {MAX_CONNECTIONS[kind]} {kind}. Close one"
+            )
+        self._inside[kind] += 1
+        try:
+            if hello.command == "connect":
+                await self._serve_agent(stream, visitor, hello.workspace)
+            else:
+                await self._control.serve(stream, hello)
+        finally:
+            self._inside[kind] -= 1
+
+    async def _serve_agent(
+        self, stream: trio.SocketStream, visitor: PeerIdentity, claimed: str | None
+    ) -> None:
+        if self._is_closing:
+            raise DaemonRefusalError("the daemon is stopping. Try again")
+        self._agents.add(stream)
+        try:
+            # In a thread, because the path may lie on a network mount that hangs.
+            workspace = await trio.to_thread.run_sync(
+                visitor.workspace, claimed, abandon_on_cancel=True
+            )
+            caller = Caller(f"uid {visitor.user} pid {visitor.pid}", uuid.uuid4().hex, workspace)
+            await send_line(
+                stream, {"result": {"message_bytes": self._kernel.limits.message_bytes}}
+            )
+            fd = stream.socket.fileno()
+            await serve_connection(self._kernel, fd, fd, caller)
+        finally:
+            self._agents.discard(stream)
+            self._left.set()
+
+
+async def _first_line(stream: trio.SocketStream) -> bytes:
+    line = b""
+    while b"\n" not in line and len(line) < HELLO_BYTES:
+        if not (chunk := await stream.receive_some(HELLO_BYTES)):
+            break
+        line += chunk
+    return line
+
+
+def _read_hello(line: bytes) -> DaemonHello:
+    with suppress(ValueError, RecursionError):
+        members = msgspec.json.decode(line, type=dict[str, Any])
+        if members.get("version", PROTOCOL_VERSION) != PROTOCOL_VERSION:
+            raise DaemonRefusalError("the daemon is of another version of plugsup. Restart it")
+        return msgspec.convert(members, DaemonHello)
+    raise DaemonRefusalError(
+        "this is the socket of a plugsup daemon. Reach it with `plugsup connect`"
+    )

@@ -1,0 +1,206 @@
+"""The ASGI application: who may ask, and which era answers."""
+
+from typing import NoReturn, Protocol
+
+import trio
+from mcp.server.transport_security import TransportSecurityMiddleware, TransportSecuritySettings
+from mcp.shared.inbound import MCP_PROTOCOL_VERSION_HEADER
+from starlette.types import Receive, Scope, Send
+
+from supervisor.gateway.http.exchange import ON_AUTHENTICATED, HttpExchange, HttpRefusalError
+from supervisor.gateway.http.options import HttpOptions
+from supervisor.gateway.http.principal import Principal
+from supervisor.gateway.http.sessions import SESSION_HEADER, LegacySessions
+from supervisor.gateway.http.stateless import is_stateless, serve_stateless
+from supervisor.gateway.parking import TICKET_PREFIX
+from supervisor.ipc import InvalidMessage, Notification, Request
+from supervisor.ipc.messages import Reply, decode
+from supervisor.kernel import Kernel
+from supervisor.kernel.model.protocol import LEGACY_VERSIONS
+from supervisor.store.tokens import Token, TokenError, TokenStore
+
+# How soon the open streams of a withdrawn token end. New requests are refused at once.
+RECHECK_SECONDS = 1.0
+
+_METHODS = {"/mcp": ("POST", "GET", "DELETE"), "/metrics": ("GET",), "/health": ("GET", "HEAD")}
+_PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class MetricsSource(Protocol):
+    async def prometheus(self) -> bytes: ...
+
+
+class HttpApp:
+    def __init__(
+        self,
+        kernel: Kernel,
+        meter: MetricsSource,
+        tokens: TokenStore | None,
+        options: HttpOptions,
+        port: int,
+    ) -> None:
+        self._kernel = kernel
+        self._meter = meter
+        self._tokens = tokens
+        hosts, origins = options.allowed_hosts(), options.allowed_origins(port)
+        settings = TransportSecuritySettings(allowed_hosts=hosts, allowed_origins=origins)
+        self._security = TransportSecurityMiddleware(settings)
+        self._bearers: dict[Token | None, tuple[Principal, LegacySessions]] = {}
+        self._arriving = trio.Lock()
+        self._trouble = ""
+
+    async def run(self, task_status: trio.TaskStatus[None]) -> NoReturn:
+        async with trio.open_nursery() as self._nursery:
+            task_status.started()
+            while True:
+                await trio.sleep(RECHECK_SECONDS)
+                if self._tokens and self._bearers:
+                    self._dismiss_withdrawn(self._tokens)
+        raise AssertionError("only cancellation ends it")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await send({"type": "websocket.close"})
+            return
+        exchange = HttpExchange(scope, receive, send)
+        try:
+            await self._route(exchange)
+        except HttpRefusalError as refusal:
+            await exchange.respond(refusal.status, refusal.body)
+        except Exception as bug:
+            self._kernel.events.emit("notice", message=f"an HTTP request failed: {bug!r}")
+        await exchange.finish()
+
+    async def _route(self, exchange: HttpExchange) -> None:
+        path, method = exchange.request.scope["path"], exchange.request.method
+        if path not in _METHODS:
+            raise HttpRefusalError(404, "MCP is served at /mcp")
+        # A load balancer's probe names whatever host it likes, and learns nothing.
+        if path != "/health":
+            await self._check_names(exchange)
+        if method == "OPTIONS":
+            await _allow_preflight(exchange, _METHODS[path])
+        elif method not in _METHODS[path]:
+            exchange.headers["allow"] = ", ".join(_METHODS[path])
+            raise HttpRefusalError(405, "Method not allowed")
+        elif path == "/health":
+            if self._kernel.is_stopping:
+                raise _stopping(exchange)
+            await exchange.respond(200, b"ok\n", "text/plain")
+        else:
+            token = self._authenticate(exchange)
+            exchange.request.scope["state"][ON_AUTHENTICATED]()
+            if path == "/metrics":
+                await exchange.respond(200, await self._meter.prometheus(), _PROMETHEUS)
+            else:
+                await _serve_mcp(exchange, *await self._bearer_of(token))
+
+    async def _check_names(self, exchange: HttpExchange) -> None:
+        if refused := await self._security.validate_request(exchange.request):
+            header = "Origin" if refused.status_code == 403 else "Host"
+            reason = f"This {header} is not allowed. The daemon's --allow-{header.lower()} adds one"
+            raise HttpRefusalError(refused.status_code, reason)
+        if origin := exchange.request.headers.get("origin"):
+            exchange.headers["access-control-allow-origin"] = origin
+            exchange.headers["access-control-expose-headers"] = SESSION_HEADER
+            exchange.headers["vary"] = "origin"
+
+    def _authenticate(self, exchange: HttpExchange) -> Token | None:
+        if self._tokens is None:
+            return None
+        scheme, _, value = exchange.request.headers.get("authorization", "").partition(" ")
+        try:
+            token = self._tokens.find(value.strip()) if scheme.lower() == "bearer" else None
+        except TokenError as fault:
+            self._report(fault)
+            raise HttpRefusalError(503, "The daemon cannot read its tokens; see its log") from None
+        if token is None:
+            exchange.headers["www-authenticate"] = 'Bearer realm="plugsup"'
+            raise HttpRefusalError(401, "Send a bearer token from `plugsup token create NAME`")
+        return token
+
+    async def _bearer_of(self, token: Token | None) -> tuple[Principal, LegacySessions]:
+        if found := self._bearers.get(token):
+            return found
+        async with self._arriving:
+            if token not in self._bearers:
+                await self._nursery.start(self._host, token)
+            return self._bearers[token]
+
+    async def _host(self, token: Token | None, task_status: trio.TaskStatus[None]) -> None:
+        bearer = Principal(self._kernel, token)
+        with bearer.while_welcome():
+            async with trio.open_nursery() as nursery:
+                await nursery.start(bearer.stateless.run)
+                self._bearers[token] = bearer, LegacySessions(bearer, nursery)
+                task_status.started()
+
+    def _dismiss_withdrawn(self, tokens: TokenStore) -> None:
+        try:
+            valid, self._trouble = tokens.all(), ""
+        except TokenError as fault:
+            self._report(fault)
+            valid = []
+        for token in self._bearers.keys() - valid:
+            self._bearers.pop(token)[0].dismiss()
+
+    def _report(self, fault: TokenError) -> None:
+        if str(fault) != self._trouble:
+            self._trouble = str(fault)
+            self._kernel.events.emit("notice", message=f"HTTP refuses everyone: {fault}")
+
+
+def _stopping(exchange: HttpExchange) -> HttpRefusalError:
+    exchange.headers["connection"] = "close"
+    return HttpRefusalError(503, "The daemon is stopping. This request was not run")
+
+
+async def _allow_preflight(exchange: HttpExchange, methods: tuple[str, ...]) -> None:
+    asked = exchange.request.headers.get("access-control-request-headers", "")
+    exchange.headers["access-control-allow-methods"] = ", ".join(methods)
+    if asked.isascii() and asked.isprintable():
+        exchange.headers["access-control-allow-headers"] = asked
+    await exchange.respond(200)
+
+
+async def _serve_mcp(exchange: HttpExchange, bearer: Principal, sessions: LegacySessions) -> None:
+    headers = exchange.request.headers
+    with bearer.while_welcome():
+        message = await _read_message(exchange, bearer)
+        # What a call in flight needs still gets through: a cancellation, an answer.
+        if (
+            bearer.kernel.is_stopping
+            and isinstance(message, Request)
+            and f'"{TICKET_PREFIX}'.encode() not in bytes(message.params)
+        ):
+            raise _stopping(exchange)
+        version = headers.get(MCP_PROTOCOL_VERSION_HEADER)
+        if version not in (None, *LEGACY_VERSIONS) or (
+            # Its headers are wrong, and it is the stateless rules that say how.
+            SESSION_HEADER not in headers
+            and isinstance(message, Request)
+            and message.method != "initialize"
+            and is_stateless(message)
+        ):
+            await serve_stateless(exchange, bearer, message)
+        else:
+            await sessions.serve(exchange, message)
+
+
+async def _read_message(
+    exchange: HttpExchange, bearer: Principal
+) -> Request | Notification | Reply | None:
+    body = await exchange.read(bearer.kernel.limits, bearer.budget)
+    if exchange.request.method != "POST":
+        return None
+    kind = exchange.request.headers.get("content-type", "").partition(";")[0]
+    if kind.strip().lower() != "application/json":
+        raise HttpRefusalError(415, "The Content-Type must be application/json")
+    # Parameters go on as they are to a child, which would take a line break for a message's end.
+    line = body.replace(b"\n", b" ").removeprefix(b"\xef\xbb\xbf").strip()
+    message = None if line.startswith(b"[") else next(decode(line), None)
+    if message is None:
+        raise HttpRefusalError(400, "The body must be one JSON-RPC message")
+    if isinstance(message, InvalidMessage):
+        raise HttpRefusalError(400, message.error, message.id if message.is_request else None)
+    return message

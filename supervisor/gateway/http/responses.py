@@ -1,0 +1,73 @@
+"""Answer a POST from its outbox: in JSON or, if there is more to tell, as a stream."""
+
+from collections.abc import Mapping
+
+import trio
+from mcp.server.streamable_http import check_accept_headers
+
+from supervisor.gateway.http.exchange import HttpExchange, HttpRefusalError
+from supervisor.gateway.http.outbox import Outbox, OutboxFrame
+from supervisor.ipc import Id
+
+# Silence for longer would make a proxy close the stream.
+PING_SECONDS = 15.0
+# A reply that comes sooner is not worth a task that watches for the client's leaving.
+UNWATCHED_SECONDS = 0.02
+
+_STREAM = {
+    "content-type": "text/event-stream",
+    "cache-control": "no-cache, no-transform",
+    "x-accel-buffering": "no",
+}
+
+
+def check_accept(exchange: HttpExchange, id: Id) -> None:
+    if not all(check_accept_headers(exchange.request)):
+        raise HttpRefusalError(406, "Accept application/json and text/event-stream", id)
+
+
+async def send_response(
+    exchange: HttpExchange, outbox: Outbox, statuses: Mapping[int, int], patience: float
+) -> None:
+    """Until the reply is out or the client gone. The stream begins after `patience` seconds."""
+    frame = await _first_or_silence(outbox, UNWATCHED_SECONDS)
+    if frame and frame.is_reply:
+        await _respond(exchange, frame, statuses)
+        return
+    async with trio.open_nursery() as nursery:
+
+        async def cancel_when_gone() -> None:
+            await exchange.wait_until_gone()
+            nursery.cancel_scope.cancel()
+
+        nursery.start_soon(cancel_when_gone)
+        frame = await _first_or_silence(outbox, patience - UNWATCHED_SECONDS)
+        if frame and frame.is_reply:
+            await _respond(exchange, frame, statuses)
+        else:
+            await _stream(exchange, outbox, frame)
+        nursery.cancel_scope.cancel()
+
+
+async def _respond(exchange: HttpExchange, reply: OutboxFrame, statuses: Mapping[int, int]) -> None:
+    await exchange.respond(statuses.get(reply.error_code or 0, 200), reply.line)
+
+
+async def _stream(exchange: HttpExchange, outbox: Outbox, frame: OutboxFrame | None) -> None:
+    await exchange.begin(200, _STREAM)
+    while not (frame and frame.is_reply):
+        await exchange.write(_event(frame) if frame else b": ping\n\n", more=True)
+        if frame:
+            outbox.done()
+        frame = await _first_or_silence(outbox, PING_SECONDS)
+    await exchange.write(_event(frame))
+
+
+async def _first_or_silence(outbox: Outbox, seconds: float) -> OutboxFrame | None:
+    with trio.move_on_after(seconds):
+        return await outbox.first()
+    return None
+
+
+def _event(frame: OutboxFrame) -> bytes:
+    return b"event: message\ndata: %s\n" % frame.line

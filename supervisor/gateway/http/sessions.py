@@ -1,0 +1,223 @@
+"""Legacy sessions: begun by `initialize`, named in a header, and usable with one token only."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+import trio
+from attrs import frozen
+from mcp.server.streamable_http import REQUEST_CANCELLED
+from msgspec import Raw, Struct
+
+from supervisor.gateway import GatewaySession
+from supervisor.gateway.http.exchange import HttpExchange, HttpRefusalError
+from supervisor.gateway.http.outbox import Outbox
+from supervisor.gateway.http.principal import Principal
+from supervisor.gateway.http.responses import check_accept, send_response
+from supervisor.gateway.http.transport import SessionTransport
+from supervisor.ipc import Error, Id, NoReply, Notification, Request, parse
+from supervisor.ipc.messages import Reply, encode_request
+
+SESSION_HEADER = "mcp-session-id"
+SESSIONS_PER_TOKEN = 256
+IDLE_SECONDS = 30 * 60.0
+# A session keeps what its client declared.
+HELLO_BYTES = 256 * 1024
+# A client opens its standing stream soon after `initialize`, or never.
+STREAM_WAIT_SECONDS = 2.0
+UNFETCHED_BYTES = 16 * 1024
+# A reply that comes sooner needs no stream.
+JSON_SECONDS = 0.1
+
+_CANCELLED = "notifications/cancelled"
+_NO_SESSION = "There is no such session. Begin another with initialize"
+
+
+class _HttpCancelledParams(Struct, rename="camel"):
+    request_id: Id
+
+
+@frozen
+class _StreamChannel:
+    session: "_LegacySession"
+    outbox: Outbox
+
+    def notify(self, method: str, params: object, *, droppable: bool = False) -> None:
+        if self.session.is_worth_sending(self.outbox, droppable):
+            self.outbox.notify(method, params, droppable=droppable)
+
+    async def request(self, method: str, params: object) -> Raw | Error | NoReply:
+        return await self.session.ask(self.outbox, method, params)
+
+
+class _LegacySession:
+    def __init__(self, bearer: Principal) -> None:
+        self.transport = SessionTransport()
+        self.life = trio.CancelScope()
+        self.exchanges = 0
+        self._bearer = bearer
+        self._standing = bearer.new_outbox()
+        self._session = GatewaySession(
+            bearer.kernel, bearer.new_caller(), _StreamChannel(self, self._standing)
+        )
+        self._is_streaming = False
+        self._stream_opened = trio.Event()
+        self._calls: dict[Id, trio.CancelScope] = {}
+        self._questions: dict[Id, trio.MemorySendChannel[Raw | Error]] = {}
+        self._question_ids = itertools.count(1)
+
+    async def run(self, task_status: trio.TaskStatus[None]) -> None:
+        with closing(self._standing), self.life:
+            async with self.transport.connected(), trio.open_nursery() as self._nursery:
+                await self._nursery.start(self._session.run)
+                task_status.started()
+                await self.transport.wait_closed()
+                self._nursery.cancel_scope.cancel()
+
+    async def serve(
+        self, exchange: HttpExchange, message: Request | Notification | Reply | None
+    ) -> None:
+        with self.in_use():
+            if isinstance(message, Request):
+                await self._serve_request(exchange, message)
+            elif exchange.request.method == "GET":
+                await self._serve_standing(exchange)
+            else:
+                await self.transport.carry(exchange, None, lambda: self._hear(message))
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        self.exchanges += 1
+        self.life.deadline = math.inf
+        try:
+            yield
+        finally:
+            self.exchanges -= 1
+            if not self.exchanges:
+                self.life.deadline = trio.current_time() + IDLE_SECONDS
+
+    def is_worth_sending(self, outbox: Outbox, droppable: bool) -> bool:
+        """Little is kept for a standing stream that is not open."""
+        is_read = outbox is not self._standing or self._is_streaming
+        return is_read or (not droppable and outbox.held < UNFETCHED_BYTES)
+
+    async def ask(self, outbox: Outbox, method: str, params: object) -> Raw | Error | NoReply:
+        if outbox is self._standing and not self._is_streaming:
+            with trio.move_on_after(STREAM_WAIT_SECONDS):
+                await self._stream_opened.wait()
+            if not self._is_streaming:
+                return NoReply("the client has no stream open", reached=False)
+        id = next(self._question_ids)
+        if not outbox.offer(encode_request(id, method, params)):
+            return NoReply("the client does not read its stream", reached=False)
+        self._questions[id], answers = trio.open_memory_channel[Raw | Error](1)
+        try:
+            return await answers.receive()
+        finally:
+            if self._questions.pop(id, None):
+                outbox.notify(_CANCELLED, {"requestId": id}, droppable=True)
+
+    async def _serve_request(self, exchange: HttpExchange, request: Request) -> None:
+        if request.id in self._calls:
+            raise HttpRefusalError(400, "A request with this id is in flight", request.id)
+        check_accept(exchange, request.id)
+        if self._nursery.cancel_scope.cancel_called or self.life.cancel_called:
+            raise HttpRefusalError(404, _NO_SESSION)
+        exchange.headers[SESSION_HEADER] = self.transport.id
+        with closing(self._bearer.new_outbox()) as outbox, outbox.on_overflow:
+            # In this era a lost stream is no cancellation, so the session owns the task.
+            scope = self._calls[request.id] = trio.CancelScope()
+            self._nursery.start_soon(self._answer, request, outbox, scope)
+            await send_response(exchange, outbox, {}, JSON_SECONDS)
+
+    async def _answer(self, request: Request, outbox: Outbox, scope: trio.CancelScope) -> None:
+        # Only a reply ends a stream.
+        outcome: object = Error(REQUEST_CANCELLED, "Request cancelled")
+        try:
+            with scope:
+                outcome = await self._bearer.answer(
+                    self._session, request, _StreamChannel(self, outbox)
+                )
+        finally:
+            self._calls.pop(request.id, None)
+            outbox.reply(request.id, outcome)
+
+    async def _serve_standing(self, exchange: HttpExchange) -> None:
+        def begin() -> None:
+            self._is_streaming = True
+            self._standing.on_overflow = overflow
+            self._stream_opened.set()
+
+        try:
+            with trio.CancelScope() as overflow:
+                await self.transport.carry(exchange, self._standing, begin)
+        finally:
+            if exchange.status == 200:
+                self._is_streaming = False
+
+    def _hear(self, message: Notification | Reply | None) -> None:
+        if isinstance(message, Reply):
+            if waiting := self._questions.pop(message.id, None):
+                waiting.send_nowait(message.outcome)
+        elif message and message.method == _CANCELLED:
+            named = parse(message.params, _HttpCancelledParams)
+            if not isinstance(named, Error) and (scope := self._calls.get(named.request_id)):
+                scope.cancel()
+        elif message:
+            self._session.hear(message)
+
+
+class LegacySessions:
+    """One bearer's. Many clients never end theirs, so at the cap the longest unused gives way."""
+
+    def __init__(self, bearer: Principal, nursery: trio.Nursery) -> None:
+        self._bearer = bearer
+        self._nursery = nursery
+        # In the order of their last use.
+        self._open: dict[str, _LegacySession] = {}
+
+    async def serve(
+        self, exchange: HttpExchange, message: Request | Notification | Reply | None
+    ) -> None:
+        id = exchange.request.headers.get(SESSION_HEADER)
+        hello = message if isinstance(message, Request) and message.method == "initialize" else None
+        if hello and len(hello.params) > HELLO_BYTES:
+            raise HttpRefusalError(413, f"initialize is longer than {HELLO_BYTES} bytes", hello.id)
+        if id is None:
+            if not hello:
+                raise HttpRefusalError(400, "Begin with initialize, then send its Mcp-Session-Id")
+            await self._begin(exchange, hello)
+        elif session := self._open.pop(id, None):
+            self._open[id] = session
+            await session.serve(exchange, message)
+        else:
+            raise HttpRefusalError(404, _NO_SESSION)
+
+    async def _begin(self, exchange: HttpExchange, request: Request) -> None:
+        if len(self._open) >= SESSIONS_PER_TOKEN:
+            unused = next((each for each in self._open.values() if not each.exchanges), None)
+            if unused is None:
+                raise HttpRefusalError(503, f"{SESSIONS_PER_TOKEN} sessions are in use", request.id)
+            self._end(unused)
+        session = _LegacySession(self._bearer)
+        self._open[session.transport.id] = session
+        try:
+            with session.in_use():  # So that it does not give way before it has begun.
+                await self._nursery.start(self._run, session)
+                await session.serve(exchange, request)
+        finally:
+            if exchange.status != 200:
+                self._end(session)
+
+    async def _run(self, session: _LegacySession, task_status: trio.TaskStatus[None]) -> None:
+        try:
+            await session.run(task_status)
+        except Exception as bug:  # It costs one session, not the daemon.
+            self._bearer.kernel.events.emit("notice", message=f"an HTTP session failed: {bug!r}")
+        finally:
+            self._end(session)
+
+    def _end(self, session: _LegacySession) -> None:
+        session.life.cancel()
+        self._open.pop(session.transport.id, None)

@@ -1,0 +1,87 @@
+"""The SDK's transport of one legacy session, carrying messages that it does not take apart.
+
+It serves the standing stream, notifications, answers and the session's end, and is shown only an
+outline of each message: its models would rewrite numbers, and cost many times a message's size.
+Requests go around it, since it would double the cost of each.
+"""
+
+import uuid
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import anyio
+import trio
+from mcp.server.streamable_http import StreamableHTTPServerTransport
+from mcp.shared.message import SessionMessage
+from mcp_types import JSONRPCNotification
+from starlette.types import Message
+
+from supervisor.gateway.http.exchange import HttpExchange
+from supervisor.gateway.http.outbox import Outbox, OutboxFrame
+from supervisor.ipc.messages import encode_notification
+
+
+class _VerbatimMessage(JSONRPCNotification):
+    def model_dump_json(self, **_: Any) -> str:
+        # Taken out, because the transport keeps its last message for as long as it lives.
+        return str((self.params or {}).pop("text"))
+
+
+class SessionTransport:
+    def __init__(self) -> None:
+        self.id = uuid.uuid4().hex
+        self._sdk = StreamableHTTPServerTransport(self.id)
+
+    @asynccontextmanager
+    async def connected(self) -> AsyncIterator[None]:
+        async with self._sdk.connect() as (self._outlines, self._outgoing):
+            yield
+
+    async def wait_closed(self) -> None:
+        """Return when the client has deleted the session."""
+        with suppress(anyio.ClosedResourceError):
+            async for _ in self._outlines:
+                pass
+
+    async def carry(
+        self, exchange: HttpExchange, outbox: Outbox | None, on_accepted: Callable[[], None]
+    ) -> None:
+        """Serve an exchange. If it is accepted and has an `outbox`, that is its stream."""
+        unread = [{"type": "http.request", "body": encode_notification("note", {})}]
+        written = trio.lowlevel.ParkingLot()
+        # It resumes nothing, and would answer a client that asks for that with no response.
+        pairs = [pair for pair in exchange.request.headers.raw if pair[0] != b"last-event-id"]
+
+        async def receive() -> Message:
+            return unread.pop() if unread else await exchange.receive()
+
+        async def send(message: Message) -> None:
+            is_accepted = message.get("status") in (200, 202)
+            if is_accepted:
+                on_accepted()
+            await exchange.send(message)
+            if is_accepted and outbox:
+                nursery.start_soon(pump, outbox)
+            if message.get("body", b"").startswith(b"event"):
+                written.unpark_all()
+
+        async def pump(outbox: Outbox) -> None:
+            # One at a time: a stream that filled the SDK's queue would stop the session's others.
+            while True:
+                async with trio.open_nursery() as both:
+                    both.start_soon(self._put, await outbox.first())
+                    await written.park()
+                outbox.done()
+
+        async with trio.open_nursery() as nursery:
+            scope = {**exchange.request.scope, "headers": pairs}
+            await self._sdk.handle_request(scope, receive, send)
+            nursery.cancel_scope.cancel()
+
+    async def _put(self, frame: OutboxFrame) -> None:
+        message = _VerbatimMessage(
+            jsonrpc="2.0", method="", params={"text": frame.line.rstrip().decode()}
+        )
+        with suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
+            await self._outgoing.send(SessionMessage(message))

@@ -1,0 +1,74 @@
+"""A client's file, as it was saved."""
+
+import json
+import os
+import stat
+import tomllib
+from collections.abc import Iterable
+from typing import Any
+
+from attrs import field, frozen
+
+from supervisor.bundle.limits import MIB
+from supervisor.importer import jsonc
+from supervisor.importer.values import CannotImportError
+
+# Claude Code keeps its history in the file that has its servers.
+MAX_USER_FILE_BYTES = 64 * MIB
+
+
+@frozen
+class ClientFile:
+    content: bytes = field(repr=False)
+    encoding: str
+
+    @property
+    def text(self) -> str:
+        return self.content.decode(self.encoding)
+
+
+def read(path: str, limit: int = MIB) -> ClientFile:
+    try:
+        # Opening a FIFO or a device may wait, or do something.
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise CannotImportError(f"{path} is not a regular file")
+        with open(path, "rb") as file:
+            content = file.read(limit + 1)
+        if len(content) > limit:
+            raise CannotImportError(f"{path} is larger than {limit // MIB} MiB")
+        content.decode(encoding := json.detect_encoding(content))
+    except OSError as fault:
+        raise CannotImportError(f"{path} cannot be read: {fault.strerror}") from None
+    except ValueError:
+        raise CannotImportError(f"{path} is not UTF-8. Save it as UTF-8") from None
+    return ClientFile(content, encoding)
+
+
+def parse(text: str, path: str) -> dict[str, Any]:
+    kind = "TOML" if path.endswith(".toml") else "JSON"
+    try:
+        found = tomllib.loads(text) if kind == "TOML" else jsonc.loads(text)
+    except RecursionError:
+        raise CannotImportError(f"{path} is nested too deeply") from None
+    except ValueError as fault:
+        raise CannotImportError(f"{path} is not valid {kind}: {str(fault)[-200:]}") from None
+    if not isinstance(found, dict):
+        raise CannotImportError(f"{path} must hold one JSON object")
+    return found
+
+
+def load(path: str, limit: int = MIB) -> dict[str, Any]:
+    """A file that is not there says nothing."""
+    return parse(read(path, limit).text, path) if os.path.exists(path) else {}
+
+
+def lookup(document: object, *keys: str) -> Any:
+    for key in keys:
+        document = document.get(key) if isinstance(document, dict) else None
+    return document
+
+
+def strings_at(documents: Iterable[object], *keys: str) -> list[str]:
+    """The strings in the list that each document has under these keys."""
+    lists = [found for each in documents if isinstance(found := lookup(each, *keys), list)]
+    return [item for each in lists for item in each if isinstance(item, str)]

@@ -1,0 +1,1 @@
+"""The MCP client for one process of a child."""

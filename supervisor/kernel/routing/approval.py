@@ -1,0 +1,60 @@
+"""Put a call to the person, for a tool that policy marks `ask`."""
+
+import itertools
+from contextlib import suppress
+from typing import Literal, TypeAlias
+
+import msgspec
+import trio
+from msgspec import Raw
+
+from supervisor.ipc import Error, parse
+from supervisor.kernel.client.permissions import ANSWER_TIMEOUT
+from supervisor.kernel.model.calls import Call
+from supervisor.kernel.secrets.placeholders import secrets_named_in_arguments
+from supervisor.text import has_more_values, printable
+
+SHOWN_ARGUMENTS = 30
+SHOWN_LENGTH = 500
+DECODED_VALUES = 1000
+
+Decision: TypeAlias = Literal["approved", "declined", "unanswered", "nobody-to-ask"]
+
+REFUSALS: dict[Decision, str] = {
+    "declined": "the user declined it",
+    "unanswered": "it needs the user's approval, and no answer came",
+    "nobody-to-ask": "it needs the user's approval (tools.ask), and this client cannot ask for it",
+}
+
+
+async def seek_approval(call: Call) -> Decision:
+    if call.ask is None:
+        return "nobody-to-ask"
+    answer = None
+    with trio.move_on_after(ANSWER_TIMEOUT):
+        answer = await call.ask(approval_question(call))
+    return "unanswered" if answer is None else "approved" if answer is True else "declined"
+
+
+def approval_question(call: Call) -> str:
+    """A line for each argument, so that a long one cannot push another out of sight."""
+    members = parse(call.arguments, dict[str, Raw])
+    arguments = {"arguments": call.arguments} if isinstance(members, Error) else members
+    lines = [f"Allow {call.tool} to run{' with these arguments' * bool(arguments)}?"]
+    for name, raw in itertools.islice(arguments.items(), SHOWN_ARGUMENTS):
+        value = _shown(raw)
+        rest = f" ({len(value) - SHOWN_LENGTH} more characters)" * (len(value) > SHOWN_LENGTH)
+        lines.append(f"{printable(name, 80)}: {printable(value, SHOWN_LENGTH)}{rest}")
+    if len(arguments) > SHOWN_ARGUMENTS:
+        lines.append(f"({len(arguments) - SHOWN_ARGUMENTS} more arguments)")
+    if secrets := sorted(set(secrets_named_in_arguments(call.arguments))):
+        lines.append(f"They hand it these secrets: {', '.join(secrets)}")
+    return "\n".join(lines)
+
+
+def _shown(raw: Raw) -> str:
+    """Decoded and encoded again, or an escape could disguise an address."""
+    if not has_more_values(bytes(raw), DECODED_VALUES):
+        with suppress(ValueError):
+            return msgspec.json.encode(msgspec.json.decode(raw)).decode()
+    return bytes(raw).decode()

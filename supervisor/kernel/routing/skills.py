@@ -1,0 +1,97 @@
+"""Skills by progressive disclosure: names and descriptions up front, the rest through one tool."""
+
+import base64
+from collections.abc import Iterable
+
+import msgspec
+import trio
+from msgspec import Struct
+
+from supervisor.bundle import Diagnostic, Plugin, SkillStore
+from supervisor.ipc import Error, parse
+from supervisor.kernel.model.calls import Call, Tool, ToolResult, text_block
+from supervisor.kernel.runs.registry import RegisteredTool, Registry
+from supervisor.text import printable
+
+TOOL = "load_skill"
+
+_INTRODUCTION = (
+    "Load the instructions of a skill before doing a task that it describes, or a file that "
+    "those instructions name. The skills:"
+)
+_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "skill": {"type": "string", "description": "plugin/skill. Leave out to list them all."},
+        "resource": {"type": "string", "description": "A file's path within the skill."},
+    },
+}
+
+
+class _SkillArguments(Struct):
+    skill: str | None = None
+    resource: str | None = None
+
+
+class SkillTool:
+    name = "skills"
+
+    def __init__(self, plugins: Iterable[Plugin]) -> None:
+        self._stores: dict[str, SkillStore] = {}
+        self._index: list[str] = []
+        for plugin in sorted(plugins, key=lambda plugin: plugin.name):
+            for skill in plugin.skills.list():
+                self._stores[f"{plugin.name}/{skill.name}"] = plugin.skills
+                # On one line, so that a description cannot pose as another plugin's entry.
+                summary = printable(" ".join(skill.description.split()))
+                self._index.append(f"- {plugin.name}/{skill.name}: {summary}")
+
+    def register(self, registry: Registry) -> None:
+        if self._stores:
+            description = "\n".join([_INTRODUCTION, *self._index])
+            definition = {
+                "name": TOOL,
+                "description": description,
+                "inputSchema": _SCHEMA,
+                "annotations": {"readOnlyHint": True, "openWorldHint": False},
+            }
+            tool = Tool(TOOL, "", description, msgspec.json.encode(definition))
+            registry.register_tool(RegisteredTool(self.name, tool, self._invoke, is_parallel=True))
+
+    async def _invoke(self, call: Call) -> ToolResult:
+        arguments = parse(call.arguments, _SkillArguments)
+        if isinstance(arguments, Error):
+            return ToolResult.failure(f"{TOOL}: {arguments.message}")
+        if not arguments.skill:
+            return ToolResult.of(text_block("\n".join(self._index)))
+        if arguments.skill not in self._stores:
+            asked = printable(arguments.skill, 140)
+            return ToolResult.failure(f"No skill is named {asked!r}. Leave `skill` out for a list.")
+        found = await trio.to_thread.run_sync(
+            self._read, arguments.skill, arguments.resource, abandon_on_cancel=True
+        )
+        return ToolResult.failure(found.message) if isinstance(found, Diagnostic) else found
+
+    def _read(self, skill: str, resource: str | None) -> ToolResult | Diagnostic:
+        store, name = self._stores[skill], skill.partition("/")[2]
+        if resource:
+            content = store.load_resource(name, resource)
+            return content if isinstance(content, Diagnostic) else _file(skill, resource, content)
+        body = store.load_body(name)
+        if isinstance(body, Diagnostic):
+            return body
+        files = store.list_resources(name)
+        if isinstance(files, Diagnostic) or not files:
+            return ToolResult.of(text_block(body))
+        listing = "\n".join(["Files of this skill, for `resource`:", *map(printable, files)])
+        return ToolResult.of(text_block(body), text_block(listing))
+
+
+def _file(skill: str, path: str, content: bytes) -> ToolResult:
+    try:
+        return ToolResult.of(text_block(content.decode("utf-8-sig")))
+    except UnicodeDecodeError:
+        from urllib.parse import quote
+
+        blob = {"uri": f"skill://{skill}/{quote(path)}", "blob": base64.b64encode(content).decode()}
+        return ToolResult.of({"type": "resource", "resource": blob})

@@ -1,0 +1,1 @@
+"""Runs, and the registry of what takes part in them."""

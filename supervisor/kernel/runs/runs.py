@@ -1,0 +1,103 @@
+"""The open runs of a kernel, by their callers."""
+
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+import trio
+
+from supervisor.durable import name_digest
+from supervisor.extproto import methods
+from supervisor.extproto.values import RunInfo
+from supervisor.kernel.model.calls import Caller
+from supervisor.kernel.model.events import Events
+from supervisor.kernel.runs.registry import CallHandler, Registry
+from supervisor.kernel.runs.run import LoopCallbacks, Run
+from supervisor.settings import Limits
+
+# An embedder's callers need not say when they are done.
+MAX_IMPLICIT_RUNS = 256
+SERVICES_WITHOUT_A_LOOP = tuple(
+    name for name in methods.SERVICES if name.startswith(("blobs/", "tools/"))
+)
+
+
+class Runs:
+    def __init__(
+        self,
+        registry: Registry,
+        events: Events,
+        limits: Limits,
+        state: str,
+        workspace: str | None,
+        dispatch: CallHandler,
+    ) -> None:
+        self.registry, self.events, self.limits = registry, events, limits
+        self.state, self.dispatch = state, dispatch
+        self.by_caller: dict[Caller, Run] = {}
+        self.nursery: trio.Nursery | None = None
+        self._workspace = workspace
+        self._unannounced: dict[Caller, None] = {}
+        self._closing: set[trio.Event] = set()
+
+    def get_or_create(self, caller: Caller) -> Run:
+        if caller not in self.by_caller:
+            spare = (each for each in self._unannounced if not self.by_caller[each].calls_in_flight)
+            if len(self._unannounced) >= MAX_IMPLICIT_RUNS and (oldest := next(spare, None)):
+                self.end(oldest)
+            self._unannounced[caller] = None
+            self.by_caller[caller] = Run(self, caller, self.new_info(caller))
+        return self.by_caller[caller]
+
+    def begin(self, caller: Caller) -> None:
+        """Its run lasts until `end`."""
+        self.by_caller.setdefault(caller, Run(self, caller, self.new_info(caller)))
+        self._unannounced.pop(caller, None)
+
+    def new_info(self, caller: Caller) -> RunInfo:
+        workspace = caller.workspace or self._workspace
+        scope = name_digest(workspace) if workspace else "default"
+        return RunInfo(os.urandom(16).hex(), scope_id=scope, services=SERVICES_WITHOUT_A_LOOP)
+
+    def end(self, caller: Caller, afterwards: Callable[[], None] = lambda: None) -> None:
+        self._unannounced.pop(caller, None)
+        run, closed = self.by_caller.pop(caller, None), trio.Event()
+
+        async def close(run: Run) -> None:
+            try:
+                await run.close()
+            finally:
+                self._closing.discard(closed)
+                closed.set()
+                afterwards()
+
+        if run and not run.is_empty and self.nursery:
+            self._closing.add(closed)
+            self.nursery.start_soon(close, run)
+        else:
+            if run:
+                run.is_closed = True
+            afterwards()
+
+    @asynccontextmanager
+    async def agent_run(
+        self, caller: Caller, info: RunInfo, agent: LoopCallbacks, folder: str | None
+    ) -> AsyncIterator[Run]:
+        """A run of the agent loop, inside `Kernel.session`. `run.ready` begins its extensions."""
+        if caller in self.by_caller and not self.by_caller[caller].is_empty:
+            raise ValueError("this caller has an open run")
+        run = self.by_caller[caller] = Run(self, caller, info, agent, folder)
+        try:
+            yield run
+        finally:
+            await run.close()
+
+    async def close(self) -> None:
+        for caller in list(self.by_caller):
+            self.end(caller)
+        for closed in list(self._closing):
+            await closed.wait()
+
+    def start_soon(self, task: Callable[[], Awaitable[object]]) -> None:
+        assert self.nursery, "the kernel is not running"
+        self.nursery.start_soon(task)

@@ -1,0 +1,1 @@
+"""The Linux mechanisms that the sandbox tiers are made of."""

@@ -1,0 +1,69 @@
+"""Landlock rulesets. They are built here, and the shim enforces them on itself."""
+
+import os
+import stat
+from contextlib import ExitStack, suppress
+
+import landlockpy
+from landlockpy import AccessFS, Ruleset, Scope
+from landlockpy.flags import fs_for_abi, net_for_abi, scope_for_abi
+
+from supervisor.launch.values import LaunchSpec
+
+MOVE_ABI = 2
+SIGNAL_ABI = 6
+UNIX_SOCKET_ABI = 9
+
+READ = AccessFS.READ_FILE | AccessFS.READ_DIR | AccessFS.EXECUTE
+WRITE = ~(AccessFS.MAKE_CHAR | AccessFS.MAKE_BLOCK | AccessFS.IOCTL_DEV)
+FILE = AccessFS.READ_FILE | AccessFS.WRITE_FILE | AccessFS.TRUNCATE | AccessFS.EXECUTE
+DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
+
+
+def abi_version() -> int:
+    """What this kernel offers: 0 if it has no Landlock, or a filter above us hides it."""
+    try:
+        return landlockpy.abi_version()
+    except OSError:
+        return 0
+
+
+def whole_sandbox(plan: LaunchSpec, abi: int, fds: ExitStack) -> int:
+    """The ruleset of the landlock tier: only what the plan shows, and no signal out."""
+    ruleset = fds.enter_context(
+        Ruleset(
+            handled_fs=fs_for_abi(abi),
+            handled_net=net_for_abi(0 if plan.shares_network else abi),
+            scoped=scope_for_abi(abi) & (Scope.SIGNAL | Scope.ABSTRACT_UNIX_SOCKET),
+        )
+    )
+    for paths, access in ((plan.readable, READ), (plan.writable, WRITE)):
+        for pinned in paths:
+            is_folder = stat.S_ISDIR(os.fstat(pinned.fd).st_mode)
+            ruleset.allow_path(f"/proc/self/fd/{pinned.fd}", access if is_folder else access & FILE)
+    ruleset.allow_path("/proc", AccessFS.READ_FILE | AccessFS.READ_DIR)
+    for device in DEVICES:
+        with suppress(FileNotFoundError):
+            ruleset.allow_path(device, AccessFS.READ_FILE | AccessFS.WRITE_FILE)
+    return ruleset.fileno()
+
+
+def within_namespace(abi: int, fds: ExitStack) -> int:
+    """The ruleset of the namespace tier, which closes the ways that mounts leave open.
+
+    They are a socket in any folder, a FIFO in a read-only one, the host's abstract sockets when
+    its network is shared, and bubblewrap's init, whose /proc/1/exe and /proc/1/fd lead to the
+    host: being under any ruleset puts that out of reach.
+
+    The shim adds the rules that allow writing, because their folders do not all exist yet.
+    """
+    handled = fs_for_abi(abi) & (AccessFS.RESOLVE_UNIX | AccessFS.REFER | AccessFS.WRITE_FILE)
+    scoped = scope_for_abi(abi) & Scope.ABSTRACT_UNIX_SOCKET
+    ruleset = Ruleset(handled_fs=handled, handled_net=net_for_abi(0), scoped=scoped)
+    return fds.enter_context(ruleset).fileno()
+
+
+def rules_within_namespace(plan: LaunchSpec) -> list[tuple[str, int]]:
+    """Any ruleset forbids moving files between folders, unless a rule allows it."""
+    writable = ("/dev", plan.temp, *(pinned.path for pinned in plan.writable))
+    return [("/", int(AccessFS.REFER)), *((path, int(AccessFS.WRITE_FILE)) for path in writable)]

@@ -1,0 +1,210 @@
+"""Which system calls a child may not make, as a table and as a BPF program."""
+
+import errno
+import functools
+import os
+import socket
+import stat
+import tempfile
+import termios
+from collections.abc import Iterator
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from supervisor.launch.linux.landlock import MOVE_ABI, UNIX_SOCKET_ABI
+from supervisor.settings import Tier
+
+# An argument's position, and: "is" a 32-bit value (Linux ignores the upper half, so a plain
+# comparison could be dodged), "not" a value, "above" a value, or (mask, value) of its "bits".
+Condition: TypeAlias = (
+    tuple[int, Literal["is", "not", "above"], int] | tuple[int, Literal["bits"], int, int]
+)
+
+# The errno that reports success, and does nothing.
+PRETEND = 0
+# Calls from here on are newer than these rules. Some of them change files (fchmodat2,
+# setxattrat), so all look absent, as on Linux 6.4. They have one number on every architecture.
+NEWER_CALLS = range(451, 512)
+
+# Resolvers ask netlink which addresses there are.
+INTERNET = socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK
+
+CLONE_PARENT, CLONE_NEWUSER = 0x8000, 0x10000000
+SMALL_SEGMENT = 4096
+TIOCLINUX = 0x541C
+FIOSETOWN, SIOCSPGRP, F_SETOWN, F_SETOWN_EX = 0x8901, 0x8902, 8, 15
+# FS_IOC_SETFLAGS, FS_IOC_FSSETXATTR, FS_IOC_SETVERSION, FS_IOC_ENABLE_VERITY and
+# FS_IOC_SET_ENCRYPTION_POLICY change a file through a descriptor that is open only for reading.
+FILE_CHANGING_IOCTLS = (0x40086602, 0x401C5820, 0x40087602, 0x40806685, 0x800C6613)
+
+
+class SyscallRule(Struct, frozen=True):
+    calls: str
+    when: tuple[Condition, ...] = ()
+    error: int = errno.EPERM
+
+
+class FilterSpec(Struct, frozen=True):
+    """All that the rules depend on."""
+
+    tier: Tier
+    # The Landlock ABI, or 0 without Landlock.
+    abi: int
+    as_root: bool
+    # Set only where seccomp has to keep signals in: the one process that may be signalled.
+    pid: int | None = None
+    shares_network: bool = False
+
+    @property
+    def is_ownerless(self) -> bool:
+        """Whether root could reach the host's files: by their paths, or through /proc/1."""
+        return self.as_root and (self.tier == "landlock" or self.abi < MOVE_ABI)
+
+
+def _has(position: int, bits: int) -> Condition:
+    return position, "bits", bits, bits
+
+
+def rules(situation: FilterSpec) -> Iterator[SyscallRule]:
+    yield from _always()
+    if not (situation.tier == "namespace" and situation.as_root):  # There the shim needs it.
+        yield SyscallRule("mount_setattr")
+    yield from _without_ownership() if situation.is_ownerless else _no_setuid_by_chmod()
+    if situation.tier == "landlock":
+        yield from _sharing_the_host()
+        if situation.shares_network:
+            yield from _sockets_only_of(*INTERNET)
+        else:
+            yield SyscallRule("socket", (), errno.EACCES)
+        if situation.pid is not None:
+            yield from _signals_only_to(situation.pid)
+    else:
+        yield from _namespaced_sockets(situation.abi)
+        # The watch cannot see a segment that is not mapped. PostgreSQL needs a tiny one.
+        yield SyscallRule("shmget", ((1, "above", SMALL_SEGMENT),))
+
+
+def _always() -> Iterator[SyscallRule]:
+    yield SyscallRule("ptrace process_vm_readv process_vm_writev process_madvise pidfd_getfd kcmp")
+    yield SyscallRule(
+        "bpf perf_event_open userfaultfd keyctl add_key request_key syslog fanotify_init"
+    )
+    yield SyscallRule("mount umount2 pivot_root chroot open_tree move_mount")
+    yield SyscallRule("fsopen fsconfig fsmount fspick open_by_handle_at quotactl setns unshare")
+    yield SyscallRule("clone", (_has(0, CLONE_NEWUSER),))
+    # Their flags lie in memory, out of a filter's sight. Callers fall back to the older calls.
+    yield SyscallRule(
+        "clone3 openat2 io_uring_setup io_uring_enter io_uring_register", (), errno.ENOSYS
+    )
+    # One call could fill the disk before the watch looks. Callers fall back to writing.
+    yield SyscallRule("fallocate", (), errno.EOPNOTSUPP)
+    for request in (termios.TIOCSTI, TIOCLINUX):
+        yield SyscallRule("ioctl", ((1, "is", request),))
+    for bit in (stat.S_ISUID, stat.S_ISGID):
+        yield SyscallRule("creat mknod", (_has(1, bit),))
+        yield SyscallRule("mknodat", (_has(2, bit),))
+        for creates in (os.O_CREAT, os.O_TMPFILE):
+            yield SyscallRule("open", (_has(1, creates), _has(2, bit)))
+            yield SyscallRule("openat", (_has(2, creates), _has(3, bit)))
+
+
+def _no_setuid_by_chmod() -> Iterator[SyscallRule]:
+    for bit in (stat.S_ISUID, stat.S_ISGID):
+        yield SyscallRule("chmod fchmod", (_has(1, bit),))
+        yield SyscallRule("fchmodat", (_has(2, bit),))
+
+
+def _without_ownership() -> Iterator[SyscallRule]:
+    """Root owns the system's files, and Landlock does not guard their metadata.
+
+    An error would stop git and npm, so these calls succeed and change nothing.
+    """
+    yield SyscallRule("chmod fchmod fchmodat chown fchown lchown fchownat", (), PRETEND)
+    yield SyscallRule("utime utimes futimesat utimensat", (), PRETEND)
+    yield SyscallRule("setxattr lsetxattr fsetxattr", (), errno.ENOTSUP)
+    yield SyscallRule("removexattr lremovexattr fremovexattr", (), errno.ENOTSUP)
+
+
+def _no_datagram_pairs() -> Iterator[SyscallRule]:
+    """One end of such a pair can send to any named socket. SOCK_RAW makes one too."""
+    for kind in (socket.SOCK_DGRAM, socket.SOCK_RAW):
+        yield SyscallRule("socketpair", ((1, "bits", 0xF, kind),))
+
+
+def _namespaced_sockets(abi: int) -> Iterator[SyscallRule]:
+    """Only the families that a network namespace holds in. VSOCK, for one, it does not."""
+    if abi >= UNIX_SOCKET_ABI:
+        yield from _sockets_only_of(*INTERNET, socket.AF_UNIX)
+    else:
+        yield from _sockets_only_of(*INTERNET)
+        yield from _no_datagram_pairs()
+
+
+def _sockets_only_of(*allowed: int) -> Iterator[SyscallRule]:
+    # Other netlink protocols can message the host's processes, where its network is shared.
+    yield SyscallRule("socket", ((0, "is", socket.AF_NETLINK), (2, "not", socket.NETLINK_ROUTE)))
+    yield SyscallRule("socket", ((0, "above", socket.AF_NETLINK),), errno.EAFNOSUPPORT)
+    for family in sorted(set(range(socket.AF_NETLINK)) - set(allowed)):
+        yield SyscallRule("socket", ((0, "is", family),), errno.EAFNOSUPPORT)
+
+
+def _sharing_the_host() -> Iterator[SyscallRule]:
+    """What namespaces would hide, and Landlock leaves in reach."""
+    yield SyscallRule("socketpair", ((0, "not", socket.AF_UNIX),))
+    yield from _no_datagram_pairs()
+    # The process group is how the whole tree is found and killed.
+    yield SyscallRule("setsid setpgid")
+    # That would be a child of ours, which we never reap.
+    yield SyscallRule("clone", (_has(0, CLONE_PARENT),))
+    yield SyscallRule(
+        "shmget shmat shmctl semget semop semtimedop semctl msgget msgsnd msgrcv msgctl"
+    )
+    yield SyscallRule("mq_open mq_unlink truncate")
+    for mode in (os.O_RDONLY, os.O_ACCMODE):
+        yield SyscallRule("open", ((1, "bits", os.O_ACCMODE | os.O_TRUNC, mode | os.O_TRUNC),))
+        yield SyscallRule("openat", ((2, "bits", os.O_ACCMODE | os.O_TRUNC, mode | os.O_TRUNC),))
+    for request in FILE_CHANGING_IOCTLS:
+        yield SyscallRule("ioctl", ((1, "is", request),))
+    yield SyscallRule("prlimit64 migrate_pages move_pages", ((0, "not", 0),))
+    yield SyscallRule(
+        "sched_setaffinity sched_setscheduler sched_setparam sched_setattr", ((0, "not", 0),)
+    )
+    yield SyscallRule("setpriority", ((0, "not", os.PRIO_PROCESS),))
+    yield SyscallRule("setpriority", ((1, "not", 0),))
+    yield SyscallRule("ioprio_set")
+
+
+def _signals_only_to(pid: int) -> Iterator[SyscallRule]:
+    yield SyscallRule("kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo", ((0, "not", pid),))
+    yield SyscallRule("pidfd_send_signal")
+    for command in (F_SETOWN, F_SETOWN_EX):
+        yield SyscallRule("fcntl", ((1, "is", command),))
+    for request in (FIOSETOWN, SIOCSPGRP):
+        yield SyscallRule("ioctl", ((1, "is", request),))
+
+
+@functools.lru_cache(maxsize=4)
+def program(situation: FilterSpec) -> bytes:
+    """Compile the rules. A call of a foreign architecture, or of x32, kills the process."""
+    import pyseccomp  # It needs libseccomp, whose absence a trial launch reports.
+
+    def compare(condition: Condition) -> object:
+        if condition[1] == "bits":
+            return pyseccomp.Arg(condition[0], pyseccomp.MASKED_EQ, condition[2], condition[3])
+        position, test, value = condition
+        if test == "is":
+            return pyseccomp.Arg(position, pyseccomp.MASKED_EQ, 0xFFFFFFFF, value)
+        return pyseccomp.Arg(position, pyseccomp.NE if test == "not" else pyseccomp.GT, value)
+
+    bpf = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
+    bpf.set_attr(pyseccomp.Attr.ACT_BADARCH, pyseccomp.KILL_PROCESS)
+    for rule in rules(situation):
+        for call in rule.calls.split():
+            bpf.add_rule(pyseccomp.ERRNO(rule.error), call, *map(compare, rule.when))
+    for number in NEWER_CALLS:
+        bpf.add_rule(pyseccomp.ERRNO(errno.ENOSYS), number)
+    with tempfile.TemporaryFile() as file:
+        bpf.export_bpf(file)
+        file.seek(0)
+        return file.read()

@@ -1,0 +1,119 @@
+"""Read one response within the caps, compressed or not."""
+
+import zlib
+from collections.abc import AsyncGenerator, AsyncIterable, Iterator
+from typing import cast
+
+import httpcore2
+import httpx2
+import trio
+
+from supervisor.ipc import BufferBudget
+from supervisor.remote.network import translate_http_errors
+from supervisor.remote.outgoing import ExchangeError, OutgoingMessage
+from supervisor.remote.sse import SseEvent, SseParser
+
+# The most that is worked on before other tasks get a turn.
+PIECE = 16 * 1024
+# A response that is read to its end leaves a connection that can be used again.
+DRAIN_SECONDS = 0.25
+
+
+class ResponseReader:
+    """Its owner must call `close`. `budget` is shared by all the responses of a link."""
+
+    def __init__(
+        self,
+        response: httpcore2.Response,
+        errand: OutgoingMessage,
+        message_bytes: int,
+        budget: BufferBudget,
+    ) -> None:
+        self.status = response.status
+        self.headers = httpx2.Headers(response.headers)
+        self.kind = self.headers.get("content-type", "").partition(";")[0].strip().lower()
+        self._response = response
+        self._errand = errand
+        self._message_bytes = message_bytes
+        self._budget = budget
+        self._held = 0
+        self._chunks = aiter(cast(AsyncIterable[bytes], response.stream))
+        self._coding = self.headers.get("content-encoding", "identity").lower()
+        self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # Either gzip or zlib.
+        self._pieces: Iterator[bytes] = iter(())
+        self._splitter = SseParser()
+        self._events: Iterator[SseEvent] = iter(())
+
+    @property
+    def bookmark(self) -> bytes:
+        return self._splitter.bookmark
+
+    async def whole(self) -> bytes:
+        content = bytearray()
+        while (piece := await self._next_piece()) is not None:
+            self._hold(len(content) + len(piece))
+            content += piece
+        return bytes(content)
+
+    async def next_event(self) -> SseEvent | None:
+        while (event := next(self._events, None)) is None:
+            self._hold(self._splitter.held)
+            if (piece := await self._next_piece()) is None:
+                return None
+            if piece:
+                self._events = self._splitter.feed(piece)
+        self._hold(len(event.data))
+        return event
+
+    async def drain(self) -> None:
+        with trio.move_on_after(DRAIN_SECONDS):
+            try:
+                for _ in range(4):
+                    if await self._next_chunk() is None:
+                        return
+            except ExchangeError:
+                return
+
+    async def close(self) -> None:
+        self._hold(0)
+        with trio.CancelScope(shield=True):
+            await cast(AsyncGenerator[bytes, None], self._chunks).aclose()
+            await self._response.aclose()
+
+    def _hold(self, size: int) -> None:
+        more = size - self._held
+        if size > self._message_bytes:
+            raise ExchangeError(
+                f"it sent a message longer than {self._message_bytes} bytes (limits.message_bytes)"
+            )
+        if more > 0 and not self._budget.allows(more, self._held):
+            raise ExchangeError("it sent too many large messages at once (limits.message_bytes)")
+        self._budget.charge(more)
+        self._held = size
+
+    async def _next_piece(self) -> bytes | None:
+        await trio.lowlevel.checkpoint()
+        if (piece := next(self._pieces, None)) is not None:
+            return piece
+        if (chunk := await self._next_chunk()) is None:
+            return None
+        self._pieces = self._expand(chunk)
+        return next(self._pieces, b"")
+
+    async def _next_chunk(self) -> bytes | None:
+        with self._errand.unless_abandoned(), translate_http_errors():
+            return await anext(self._chunks, None)
+
+    def _expand(self, chunk: bytes) -> Iterator[bytes]:
+        if self._coding == "identity":
+            yield from (chunk[at : at + PIECE] for at in range(0, len(chunk), PIECE))
+            return
+        # zlib would keep whatever follows the end, without limit.
+        if self._coding not in ("gzip", "deflate") or self._inflater.eof:
+            raise ExchangeError("its response is compressed in a way that was not asked for")
+        try:
+            while not self._inflater.eof and (piece := self._inflater.decompress(chunk, PIECE)):
+                chunk = self._inflater.unconsumed_tail
+                yield piece
+        except zlib.error:
+            raise ExchangeError("its compressed response is corrupt") from None

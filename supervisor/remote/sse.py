@@ -1,0 +1,64 @@
+"""Cut a stream into server-sent events. No I/O.
+
+httpx keeps an event as a list of lines, which costs many times the size that it counts.
+"""
+
+from collections.abc import Iterator
+
+from attrs import frozen
+
+MAX_ID_BYTES = 1024
+# How soon, in milliseconds, a server may have us come back.
+SOONEST, LATEST = 250, 30_000
+
+
+@frozen
+class SseEvent:
+    name: bytes
+    data: bytes
+
+
+class SseParser:
+    def __init__(self) -> None:
+        self._line = bytearray()
+        self._data = bytearray()
+        self._name = self._id = self._last_id = self._retry = b""
+        self._after_cr = False
+
+    @property
+    def held(self) -> int:
+        return len(self._line) + len(self._data) + len(self._name)
+
+    @property
+    def bookmark(self) -> bytes:
+        """An empty event that says where and when to resume."""
+        return b"id: %s\nretry: %s\n\n" % (self._last_id, self._retry)
+
+    def feed(self, chunk: bytes) -> Iterator[SseEvent]:
+        was_after_cr, self._after_cr = self._after_cr, chunk.endswith(b"\r")
+        for piece in (chunk.removeprefix(b"\n") if was_after_cr else chunk).splitlines(True):
+            self._line += piece.rstrip(b"\r\n")
+            if not piece.endswith((b"\r", b"\n")):
+                return
+            if self._line:
+                self._take_field()
+                continue
+            event = SseEvent(self._name or b"message", bytes(self._data).strip())
+            self._name, self._data, self._last_id = b"", bytearray(), self._id
+            if event.data:
+                yield event
+
+    def _take_field(self) -> None:
+        name, _, value = self._line.partition(b":")
+        name, self._line = name.removeprefix(b"\xef\xbb\xbf"), bytearray()
+        if value.startswith(b" "):
+            del value[0]
+        if name == b"data":
+            self._data += value
+            self._data += b"\n"
+        elif name == b"event":
+            self._name = bytes(value)
+        elif name == b"id" and len(value) <= MAX_ID_BYTES and value.isascii():
+            self._id = bytes(value.strip()) if value.decode().isprintable() else b""
+        elif name == b"retry" and value.isdigit():
+            self._retry = b"%d" % min(max(int(value[:12]), SOONEST), LATEST)

@@ -1,0 +1,199 @@
+"""The settings that a user can put in the config, with their defaults.
+
+Times are in seconds and sizes in bytes. This module imports nothing else of plugsup's, so reading
+the config does not load the kernel. docs/config.md describes each key.
+"""
+
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Any, Literal, TypeAlias
+
+from attrs import field, frozen
+from msgspec import Struct
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+
+# Hooks and extensions run in ascending order of priority.
+GATE_PRIORITY, DEFAULT_PRIORITY, LAST_PRIORITY = -100, 0, 100
+
+# In a grant or a variable, this stands for the caller's workspace.
+WORKSPACE = "${WORKSPACE}"
+SECRET_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
+# `{{cred:NAME}}` stands for the value of the secret NAME.
+PLACEHOLDER = re.compile(rf"\{{\{{cred:({SECRET_NAME.pattern})\}}\}}")
+# A placeholder, or a misspelling of one.
+PLACEHOLDER_LOOKALIKE = re.compile(r"\{\s*cred\s*:", re.I)
+
+Tier: TypeAlias = Literal["namespace", "landlock", "none"]
+Sandbox: TypeAlias = Literal["auto", "namespace", "landlock", "none"]
+Network: TypeAlias = Literal["none", "host"]
+SharingScope: TypeAlias = Literal["shared", "workspace", "session"]
+ToolListMode: TypeAlias = Literal["all", "search"]
+ToolRule: TypeAlias = Literal["allow", "ask", "deny"]
+
+
+def secrets_named_in_text(text: str) -> list[str]:
+    return PLACEHOLDER.findall(text)
+
+
+@frozen
+class GatewaySettings:
+    """The `[gateway]` table: how tools are shown to MCP clients.
+
+    With `tools = "search"`, a client sees only tools that find, describe and call the others.
+    """
+
+    tools: ToolListMode = "all"
+
+
+@frozen
+class RestartPolicy:
+    """The `[restart]` table: how soon a failed child is restarted, and when it is ejected."""
+
+    max_crashes: int = 5
+    window: float = 60
+    max_failed_starts: int = 5
+    first_backoff: float = 0.1
+    max_backoff: float = 30
+    cool_down: float = 300
+
+
+@frozen
+class Limits:
+    """The `[limits]` table: bounds on what plugins and clients can make plugsup itself hold."""
+
+    message_bytes: int = 32 * MIB
+    nesting: int = 200
+    file_bytes: int = MIB
+    skills: int = 2000
+    tools: int = 2000
+    tool_list_bytes: int = 8 * MIB
+    calls_in_flight: int = 1024
+    backlog_bytes: int = 8 * MIB
+    buffered_bytes: int = 256 * MIB
+    blob_bytes: int = 512 * MIB
+    audit_bytes: int = 16 * MIB
+    audit_files: int = 5
+
+
+class ToolNames(Struct, frozen=True):
+    """The names by which a rule can match a tool: its server's name for it, and ours."""
+
+    original: str
+    prefix: str
+    published: str
+
+    def match(self, pattern: str) -> bool:
+        # Only a pattern that spells out the prefix means our name: `git_*` is not `git__*`.
+        if self.prefix and pattern.startswith(self.prefix):
+            # The published name may have been shortened.
+            names = self.original, self.published, self.prefix + self.original
+            return any(fnmatchcase(name, pattern) for name in names)
+        return pattern == self.published or fnmatchcase(self.original, pattern)
+
+
+@frozen
+class ToolRules:
+    """The user's policy for one plugin's tools, as glob patterns.
+
+    `deny` beats `ask`, which beats `allow`. If `allow` is set, a tool that matches no pattern is
+    denied.
+    """
+
+    allow: tuple[str, ...] | None = None
+    ask: tuple[str, ...] = ()
+    deny: tuple[str, ...] = ()
+
+    def rule_for(self, tool: ToolNames) -> ToolRule:
+        if any(map(tool.match, self.deny)):
+            return "deny"
+        if any(map(tool.match, self.ask)):
+            return "ask"
+        return "allow" if self.allow is None or any(map(tool.match, self.allow)) else "deny"
+
+    def unmatched_patterns(self, tools: Iterable[ToolNames]) -> list[str]:
+        """The patterns that match no tool. A misspelt `deny` would otherwise go unnoticed."""
+        patterns = [*self.deny, *self.ask, *(self.allow or ())]
+        for tool in tools:
+            patterns = [pattern for pattern in patterns if not tool.match(pattern)]
+        return patterns
+
+
+@frozen
+class Quota:
+    """How much of the host a child may use.
+
+    `disk` is for the whole plugin, and `open_files` for each process. `processes` counts threads,
+    as Linux does. `cpu` is in cores.
+    """
+
+    memory: int = GIB
+    processes: int = 512
+    cpu: float = 2
+    open_files: int = 4096
+    temp: int = 512 * MIB
+    disk: int = 4 * GIB
+
+
+@frozen
+class Grants(Quota):
+    """What the user allows a plugin's processes: a quota, a sandbox, paths, hosts and variables.
+
+    The paths in `read` and `write` are absolute, or begin with WORKSPACE.
+    """
+
+    sandbox: Sandbox = "auto"
+    read: tuple[str, ...] = ()
+    write: tuple[str, ...] = ()
+    hosts: tuple[str, ...] = ()
+    network: Network = "none"
+    env: dict[str, str] = field(factory=dict)
+
+    @property
+    def is_unconfined(self) -> bool:
+        return self.sandbox == "none"
+
+    @property
+    def includes_workspace(self) -> bool:
+        return any(WORKSPACE in path for path in (*self.read, *self.write))
+
+
+@frozen
+class PluginSettings(Grants):
+    """A `[plugins.NAME]` table: the plugin's grants, and how it is supervised and shown.
+
+    headers        HTTP headers, by the name of a remote server.
+    pin            Withhold new or changed tools until they are trusted. If unset, that is done for
+                   remote servers, which can change at any moment, and not for local ones.
+    scope          Who shares one child. "shared" becomes "workspace" if the plugin is granted the
+                   workspace, or asks for roots.
+    sampling       The plugin may send prompts to the client's model.
+    private_copy   The plugin runs in a writable copy of its folder.
+    powers, gate, priority, options   For its extensions: see docs/extensions.md.
+    token_budget   Above this, a server's schemas are left out of the tool list until asked for.
+    idle_timeout   If unset, ten minutes in the daemon, and never elsewhere.
+    max_call_time  The ceiling up to which progress extends `call_timeout`.
+    """
+
+    path: str | None = None
+    prefix: str | None = None
+    secrets: tuple[str, ...] = ()
+    headers: dict[str, dict[str, str]] = field(factory=dict)
+    tools: ToolRules = field(factory=ToolRules)
+    pin: bool | None = None
+    scope: SharingScope = "shared"
+    sampling: bool = False
+    private_copy: bool = False
+    powers: tuple[str, ...] = ()
+    gate: bool = False
+    priority: int = 0
+    options: dict[str, Any] = field(factory=dict)
+    token_budget: int = 20_000
+    idle_timeout: float | None = None
+    start_timeout: float = 120
+    call_timeout: float = 60
+    max_call_time: float = 3600
+    hook_timeout: float = 10
+    probe_timeout: float = 5
+    stop_timeout: float = 1

@@ -1,1 +1,0 @@
-from tests.clients.samples import user  # noqa: F401

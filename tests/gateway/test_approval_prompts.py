@@ -1,0 +1,85 @@
+"""`ask`, by elicitation in both eras."""
+
+import os
+import pty
+import subprocess
+
+import pytest
+from mcp import Client, StdioServerParameters
+from mcp.types import ElicitResult
+
+from tests.support.client import MODERN, text_of
+
+YES = {"plugsup_approval": {"action": "accept", "content": {}}}
+
+
+@pytest.fixture(autouse=True)
+def guarded(bench):
+    bench.plugin()
+    bench.configure(p={"tools": {"ask": ["run"]}})
+
+
+@pytest.mark.parametrize("mode", ["legacy", "auto"])
+async def test_the_sdks_client_is_asked_and_its_answer_decides(bench, mode):
+    actions, questions = ["accept", "decline", "cancel", "accept"], []
+
+    async def person(context, params):
+        questions.append(params.message)
+        return ElicitResult(action=actions[len(questions) - 1], content={})
+
+    command, *rest = bench.command("serve")
+    server = StdioServerParameters(command=command, args=rest, env=bench.env)
+    async with Client(server, mode=mode, elicitation_callback=person) as client:
+        results = [await client.call_tool("p__run", {"code": "pass"}) for _ in actions]
+    assert [bool(result.is_error) for result in results] == [False, True, True, False]
+    assert questions == ['Allow p__run to run with these arguments?\ncode: "pass"'] * 4
+    assert len(bench.received("tools/call")) == 2
+
+
+@pytest.mark.parametrize("version", ["2025-11-25", MODERN])
+@pytest.mark.parametrize("capabilities", [{}, {"elicitation": {"url": {}}}])
+def test_a_client_that_has_no_forms_gets_a_refusal(bench, version, capabilities):
+    client = bench.serve(version=version, capabilities=capabilities)
+    assert "this client cannot ask" in client.text()
+    assert bench.received("tools/call") == []
+
+
+def test_a_modern_answer_counts_once_and_only_for_its_own_call(bench):
+    client = bench.serve(version=MODERN, capabilities={"elicitation": {}})
+
+    def ticket_for(code):
+        return client.call(code)["result"]["requestState"]
+
+    def outcome(code, ticket):
+        reply = client.call(code, requestState=ticket, inputResponses=YES)
+        return reply["result"]["resultType"] if "result" in reply else reply["error"]["code"]
+
+    assert outcome("1", "forged") == "input_required"
+    assert [outcome("2", ticket_for("1")), outcome("1", ticket_for("1") + "x")] == [-32602] * 2
+    assert bench.received("tools/call") == []
+    ticket = ticket_for("1")
+    assert [outcome("1", ticket), outcome("1", ticket)] == ["complete", -32602]
+    assert len(bench.received("tools/call")) == 1
+
+
+def test_an_open_question_holds_up_no_other_call_and_goes_with_its_own(bench):
+    client = bench.serve(capabilities={"elicitation": {}})
+    first = client.begin("text = 1")
+    question = client.notification("elicitation/create")
+    second = client.begin("text = 2")
+    other = client.notification("elicitation/create")
+    client.notify("notifications/cancelled", requestId=first)
+    assert client.notification("notifications/cancelled")["params"]["requestId"] == question["id"]
+    for each in (question, other):
+        client.write(b'{"jsonrpc":"2.0","id":%d,"result":{"action":"accept"}}\n' % each["id"])
+    assert (text_of(client.reply(second)), len(bench.received("tools/call"))) == ("2", 1)
+
+
+@pytest.mark.parametrize(("typed", "status"), [(b"y\n", 0), (b"\n", 1), (None, 1)])
+def test_the_call_command_asks_at_a_terminal(bench, typed, status):
+    ours, theirs = pty.openpty()
+    os.write(ours, typed or b"")
+    done = bench.run("call", "p__run", stdin=theirs if typed else subprocess.DEVNULL)
+    os.close(ours)
+    os.close(theirs)
+    assert (done.returncode, "Allow p__run to run?" in done.stderr) == (status, bool(typed))

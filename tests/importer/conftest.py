@@ -1,0 +1,1 @@
+from tests.importer.samples import user  # noqa: F401

@@ -1,0 +1,84 @@
+"""A made-up user's clients, in the bench's home folder."""
+
+import json
+
+import pytest
+
+from supervisor.importer.locations import find_locations
+from supervisor.importer.scan import ImportScan
+from supervisor.store import load_config
+from tests.support.workbench import write
+
+TOKEN = "ghp_" + "a1B2" * 9
+MOVED_BY = ("CLAUDE_CONFIG_DIR", "CODEX_HOME", "GEMINI_CLI_HOME")
+USER_FILES = {
+    "claude-code": ".claude.json",
+    "claude-desktop": ".config/Claude/claude_desktop_config.json",
+    "cursor": ".cursor/mcp.json",
+    "vscode": ".config/Code/User/mcp.json",
+    "codex": ".codex/config.toml",
+    "gemini": ".gemini/settings.json",
+}
+
+
+class SampleUser:
+    def __init__(self, bench, monkeypatch):
+        self.bench, self.home = bench, bench.folder / "Zoë's home"
+        self.project, self.docs = self.home / "my projéct", self.home / "mes dôcs"
+        for folder in (self.project, self.docs):
+            folder.mkdir(parents=True)
+        # Stand-ins, which are found and never run.
+        for name in ("docker", "uvx", "npx", "node", "uv"):
+            write(self.home / "tools" / name, "", 0o755)
+        bench.env |= {"HOME": str(self.home), "PATH": f"{bench.env['PATH']}:{self.home}/tools"}
+        for name in ("HOME", "PATH"):
+            monkeypatch.setenv(name, bench.env[name])
+        for name in MOVED_BY:
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.chdir(self.project)
+
+    def has(self, client="cursor", **servers):
+        key = "servers" if client == "vscode" else "mcpServers"
+        return self.saves(self.home / USER_FILES[client], {key: servers})
+
+    def cloned(self, **servers):
+        return self.saves(self.project / ".mcp.json", {"mcpServers": servers})
+
+    def saves(self, path, document):
+        return write(path, json.dumps(document, indent=2, default=str) + "\n")
+
+    def survey(self, *wanted, **options):
+        here = str(self.project)
+        return ImportScan(
+            find_locations(list(map(str, wanted)), here), load_config(None), here, **options
+        )
+
+    def wrapped(self, **entry):
+        """The wrapper of one entry in the user's own file, or why there is none."""
+        return only_result(self.survey(self.has(s=entry)))
+
+    def imports(self, *arguments, status=0):
+        done = self.bench.manage("import", "--json", *arguments)
+        assert done.returncode == status, done.stderr
+        assert TOKEN not in done.stdout + done.stderr
+        return json.loads(done.stdout)
+
+
+def only_result(survey):
+    assert not survey.errors
+    [found] = [each.wrapper for each in survey.adopter.adoptions] or survey.skipped
+    return found["reason"] if isinstance(found, dict) else found
+
+
+def command(line, **more):
+    first, *rest = line.split() if isinstance(line, str) else line
+    return {"command": first, "args": rest, **more}
+
+
+def pairs(grants):
+    return [(grant.key, grant.entry) for grant in grants]
+
+
+@pytest.fixture
+def user(bench, monkeypatch):
+    return SampleUser(bench, monkeypatch)
