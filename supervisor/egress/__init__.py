@@ -6,8 +6,10 @@ through the user's `upstream` proxy. `serving` accepts a child's connections, an
 It knows no sandbox, process or plugin.
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from supervisor.egress.allowlist import Allowlist, Denial, DeniedError
-from supervisor.egress.dialer import Dialer
 from supervisor.egress.environment import (
     certificate_variables,
     proxy_variables,
@@ -15,7 +17,17 @@ from supervisor.egress.environment import (
     upstream_variables,
 )
 from supervisor.egress.hosts import check_host
-from supervisor.egress.serving import serve_egress
+
+if TYPE_CHECKING:
+    from supervisor.egress.dialer import Dialer
+    from supervisor.egress.serving import serve_egress
+else:
+
+    def __getattr__(name):
+        if module := {"Dialer": "dialer", "serve_egress": "serving"}.get(name):
+            return getattr(import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(name)
+
 
 __all__ = [
     "Allowlist",

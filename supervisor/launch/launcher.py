@@ -19,7 +19,9 @@ from supervisor.launch.planner import Planner
 from supervisor.launch.process import Process
 from supervisor.launch.toolchain import Toolchains
 from supervisor.launch.values import Job, LaunchRefusal, LaunchSpec, RefusedError, ResolvedServer
-from supervisor.quota import Limiter, LimitGuard, OverQuotaError
+from supervisor.quota.guard import LimitGuard
+from supervisor.quota.limiter import Limiter
+from supervisor.quota.values import OverQuotaError
 from supervisor.settings import Grants, Sandbox, Tier
 
 STRONGEST_FIRST: tuple[Tier, ...] = ("namespace", "landlock")

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from supervisor.egress import serve_egress
 from supervisor.launch.linux.listeners import EgressListeners
-from supervisor.quota import LimitGuard
+from supervisor.quota.guard import LimitGuard
 from supervisor.settings import Tier
 
 # After SIGKILL only a process stuck inside Linux (on a dead mount, say) takes longer.

@@ -1,13 +1,16 @@
-"""What a child may use of the host, and holding it to that.
+"""Resource limits for children: memory, processes, CPU, open files, temp space and disk space.
 
-A cap is hard where Linux enforces it (a cgroup, an rlimit, a sized tmpfs), and soft where we
-look and then act. Two threads do all of the looking, for any number of children: the patrol reads
-/proc, and the survey makes the slow counts. This package launches no child, and knows no plugin.
+A cap is hard where Linux enforces it, by a cgroup, an rlimit or a sized tmpfs. It is soft where
+plugsup measures the child, and kills or pauses it afterwards. docs/limits.md says which is which.
+
+A kernel has one `Limiter`, which gives each launch a `LimitGuard`. The guard sets the hard caps,
+and makes a `LimitWatch` for the soft ones. Two threads serve the watches of any number of
+children: the `ProcessMonitor` reads /proc, and the `DiskMonitor` counts files, which is slow.
+
+This package launches no child, and knows no plugin. Only the size functions are exported here, so
+that reading the config does not load trio.
 """
 
-from supervisor.quota.guard import LimitGuard
-from supervisor.quota.limiter import Limiter
 from supervisor.quota.sizes import format_size, parse_size
-from supervisor.quota.values import OverQuotaError, Strength
 
-__all__ = ["LimitGuard", "Limiter", "OverQuotaError", "Strength", "format_size", "parse_size"]
+__all__ = ["format_size", "parse_size"]

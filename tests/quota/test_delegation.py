@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from supervisor.quota import Limiter
 from supervisor.quota.delegation import CgroupDelegation
+from supervisor.quota.limiter import Limiter
 from supervisor.settings import Quota
 from tests.support.workbench import write
 

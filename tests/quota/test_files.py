@@ -4,9 +4,11 @@ import os
 
 import pytest
 
-from supervisor.quota import Limiter, OverQuotaError, files
+from supervisor.quota import files
 from supervisor.quota.delegation import CgroupDelegation
 from supervisor.quota.disk_monitor import DiskMonitor, FolderCounter, UsageCounter
+from supervisor.quota.limiter import Limiter
+from supervisor.quota.values import OverQuotaError
 from supervisor.settings import Quota
 from tests.support.workbench import eventually
 

@@ -10,8 +10,8 @@ import psutil
 import pytest
 import trio
 
-from supervisor.quota import Limiter
 from supervisor.quota.delegation import CgroupDelegation
+from supervisor.quota.limiter import Limiter
 from supervisor.quota.tree import ProcessTree
 from supervisor.settings import Quota
 from tests.support.workbench import until

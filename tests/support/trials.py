@@ -33,3 +33,8 @@ def skip_proven_trials(tiers, bwrap):
         return None if is_proven else await TRY(launcher, tier, canary)
 
     return try_unless_proven
+
+
+def patch_trials(proven, patch=setattr):
+    """Skip the trial launch of the tiers in `proven`, a result of `proven_tiers`."""
+    patch(Launcher, "_try", skip_proven_trials(*proven))

@@ -19,7 +19,7 @@ from supervisor.launch.linux import bubblewrap, landlock, seccomp
 from supervisor.launch.linux.listeners import EgressSpec, bind_listeners
 from supervisor.launch.process import Process
 from supervisor.launch.values import LaunchSpec, PinnedPath, RefusedError
-from supervisor.quota import LimitGuard
+from supervisor.quota.guard import LimitGuard
 from supervisor.settings import Tier
 
 # Outside any venv: the shim needs only the standard library.
