@@ -5,13 +5,13 @@
 `seccomp`, with `doors` to the network, and `process` stops it. `host` tells what can be enforced.
 """
 
-from supervisor.launch.folders import BUNDLED_FOLDER, KIT_FOLDER, HostPaths, is_bundled
 from supervisor.launch.grants import GrantChecker, find_workspace
 from supervisor.launch.launcher import Launcher
 from supervisor.launch.linux.listeners import EgressSpec
 from supervisor.launch.linux.report import TierReport, report_tiers
 from supervisor.launch.process import ExitStatus, Process
 from supervisor.launch.values import Job, LaunchRefusal, RefusedError, ResolvedServer
+from supervisor.layout import BUNDLED_FOLDER, KIT_FOLDER, HostPaths, is_bundled
 
 __all__ = [
     "BUNDLED_FOLDER",

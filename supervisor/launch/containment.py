@@ -1,4 +1,8 @@
-"""Check where a path leads by opening it, so that what was checked is what gets used."""
+"""Check where a path leads by opening it, so that the file that was checked is the one used.
+
+To "pin" a path is to open it with O_PATH. The descriptor keeps naming the same file, whatever is
+renamed or replaced afterwards.
+"""
 
 import os
 from collections.abc import Container
@@ -11,8 +15,12 @@ def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
+def overlaps(one: str, other: str) -> bool:
+    return is_within(one, other) or is_within(other, one)
+
+
 def enclosing_folder(path: str, folders: Container[str]) -> str | None:
-    """The innermost of `folders` that an absolute path is within. All are normalised."""
+    """The innermost of `folders` that contains `path`. All must be absolute and normalised."""
     while path not in folders:
         if path in ("/", ""):
             return None
@@ -20,7 +28,7 @@ def enclosing_folder(path: str, folders: Container[str]) -> str | None:
     return path
 
 
-def pin(path: str, fds: ExitStack, flags: int = 0) -> PinnedPath:
+def _pin(path: str, fds: ExitStack, flags: int = 0) -> PinnedPath:
     """Open without reading, which is harmless even on a FIFO, and ask Linux where that led."""
     fd = os.open(path, os.O_PATH | flags)
     fds.callback(os.close, fd)
@@ -29,7 +37,7 @@ def pin(path: str, fds: ExitStack, flags: int = 0) -> PinnedPath:
 
 def pin_exactly(path: str, fds: ExitStack) -> PinnedPath:
     """Pin a path that had no symlink in it when it was approved, and must have none now."""
-    pinned = pin(path, fds)
+    pinned = _pin(path, fds)
     if pinned.path != path:
         raise _escape(f"{path} now leads to {pinned.path}. Remove the symlink")
     return pinned
@@ -39,12 +47,11 @@ def pin_inside(
     folder: PinnedPath, relative: str, what: str, fds: ExitStack, flags: int = 0
 ) -> PinnedPath:
     """Pin a command or cwd, which may pass through symlinks but must end inside `folder`."""
-    path = f"{folder.path}/{relative}"
     try:
-        pinned = pin(f"/proc/self/fd/{folder.fd}/{relative}", fds, flags)
-    except OSError as fault:
-        if is_within(os.path.realpath(path), folder.path):
-            raise RefusedError(f"{what} cannot be opened: {fault.strerror}") from None
+        pinned = _pin(f"/proc/self/fd/{folder.fd}/{relative}", fds, flags)
+    except OSError as error:
+        if is_within(os.path.realpath(f"{folder.path}/{relative}"), folder.path):
+            raise RefusedError(f"{what} cannot be opened: {error.strerror}") from None
     else:
         if is_within(pinned.path, folder.path):
             return pinned

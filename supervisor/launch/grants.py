@@ -14,9 +14,9 @@ from msgspec import Struct
 
 from supervisor.launch import folders
 from supervisor.launch.containment import is_within, pin_exactly
-from supervisor.launch.folders import BUNDLED_FOLDER, PACKAGE_FOLDER, HostPaths
-from supervisor.launch.values import PinnedPath, RefusedError
+from supervisor.launch.values import PinnedPath, RefusedError, config_refusal
 from supervisor.launch.view import system_view, trace_symlinks
+from supervisor.layout import BUNDLED_FOLDER, PACKAGE_FOLDER, HostPaths
 from supervisor.settings import WORKSPACE, Grants, Tier
 
 # Through these a child would reach other processes, or the hardware.
@@ -195,4 +195,4 @@ def _refused(
 
 
 def _refused_with(message: str) -> RefusedError:
-    return RefusedError(message, rule="grant-refused", final=True)
+    return config_refusal(message)

@@ -11,13 +11,13 @@ from supervisor.egress import certificate_variables, upstream_variables
 from supervisor.launch import folders
 from supervisor.launch.containment import enclosing_folder, is_within, pin_exactly, pin_inside
 from supervisor.launch.environment import INHERITED, ChildFolders, compose_environment, expand
-from supervisor.launch.folders import HostPaths
 from supervisor.launch.grants import GrantChecker, OpenedGrants
 from supervisor.launch.linux import bubblewrap
 from supervisor.launch.linux.spawn import PYTHON
 from supervisor.launch.toolchain import Toolchains, ViewBuilder
 from supervisor.launch.values import Job, LaunchSpec, PinnedPath, RefusedError, ResolvedServer
 from supervisor.launch.view import RESOLVER_FILES, FileView, system_view
+from supervisor.layout import KIT_FOLDER, HostPaths, is_bundled
 from supervisor.settings import Grants, Tier
 
 _TRIAL = "import os, sys\ntry: os.listdir(sys.argv[1])\nexcept OSError: pass\nelse: sys.exit(3)"
@@ -76,7 +76,7 @@ class Planner:
                 raise RefusedError(f"command {server.command!r} is not a regular file")
             program = own.path + server.command[1:]
             reach.follow(bundled.path, trusted=False)
-        elif server.command == "python3" and folders.is_bundled(root.path):
+        elif server.command == "python3" and is_bundled(root.path):
             program = PYTHON  # The one that is sure to be there, and new enough.
         else:
             program = reach.follow_name(server.command)
@@ -179,7 +179,7 @@ class Planner:
         return variables
 
     def _pin_view(self, view: FileView, fds: ExitStack, *planned: str) -> tuple[PinnedPath, ...]:
-        for ours in (PYTHON, folders.KIT_FOLDER):
+        for ours in (PYTHON, KIT_FOLDER):
             view.add(ours)
         for prefix in {sys.base_prefix, sys.base_exec_prefix}:
             for libraries in {"lib", sys.platlibdir}:

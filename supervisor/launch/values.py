@@ -49,10 +49,16 @@ class RefusedError(Exception):
         *,
         section: str = "7.2.2",
         rule: str = "connection-failure",
+        origin: str = "mcp.json",
         final: bool = False,
     ) -> None:
         super().__init__(message)
-        self.refusal = LaunchRefusal(Diagnostic(section, rule, "mcp.json", message), final)
+        self.refusal = LaunchRefusal(Diagnostic(section, rule, origin, message), final)
+
+
+def config_refusal(message: str, rule: str = "grant-refused") -> RefusedError:
+    """A final refusal whose cause is in the user's settings, and not in the plugin."""
+    return RefusedError(message, rule=rule, origin="config.toml", final=True)
 
 
 class PinnedPath(Struct, frozen=True):

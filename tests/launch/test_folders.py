@@ -7,7 +7,8 @@ import pytest
 
 from supervisor import ConfigError, open_kernel
 from supervisor.launch import view
-from supervisor.launch.folders import HostPaths, formerly_writable, remember_writable
+from supervisor.launch.folders import formerly_writable, remember_writable
+from supervisor.layout import HostPaths
 from tests.support.workbench import write
 
 READ = "text = open(DATA + '/kept').read()"
@@ -45,7 +46,7 @@ async def test_a_folder_that_we_did_not_create_is_neither_adopted_nor_changed(be
 
 @pytest.mark.parametrize(
     ("change", "outcome"),
-    [({}, "1\n"), ({"version": 2}, "newer plugsup"), (None, "damaged record")],
+    [({}, "1\n"), ({"version": 2}, "newer plugsup"), (None, "is damaged")],
 )
 async def test_a_record_of_format_1_opens_and_any_other_is_refused(bench, change, outcome):
     root = bench.plugin()
@@ -75,7 +76,7 @@ async def test_a_damaged_record_keeps_a_kernel_with_write_grants_from_starting(b
     assert await run(root) == "run"
     [record] = (bench.folder / "state/owners").iterdir()
     record.write_text("{")
-    with pytest.raises(ConfigError, match="damaged record"):
+    with pytest.raises(ConfigError, match="is damaged"):
         open_kernel(config=config)
 
 

@@ -1,0 +1,71 @@
+"""Where plugsup's code, its state and each plugin's folders are on this host.
+
+This module only computes paths. launch/folders.py creates the folders, and describes them.
+"""
+
+import os
+
+from attrs import evolve, frozen
+
+from supervisor.durable import name_digest
+
+# The identity of an installed plugin is this prefix, and the name of its slot in TREES_FOLDER.
+INSTALLED_PREFIX = "installed:"
+# Relative to the state folder.
+TREES_FOLDER, DATA_FOLDER = "installed/trees", "installed/data"
+
+PACKAGE_FOLDER = os.path.dirname(os.path.realpath(__file__))
+KIT_FOLDER = os.path.join(PACKAGE_FOLDER, "kit")
+# A wheel has the bundled plugins inside the package, and a checkout has them beside it.
+_IS_CHECKOUT = os.path.exists(os.path.join(PACKAGE_FOLDER, "..", "pyproject.toml"))
+BUNDLED_FOLDER = os.path.join(PACKAGE_FOLDER, "plugins")
+if _IS_CHECKOUT and not os.path.exists(BUNDLED_FOLDER):
+    BUNDLED_FOLDER = os.path.join(os.path.dirname(PACKAGE_FOLDER), "plugins")
+
+
+def is_bundled(root: str) -> bool:
+    return os.path.dirname(root) == BUNDLED_FOLDER
+
+
+@frozen
+class HostPaths:
+    """The paths on this host that a launch uses, or must protect from children.
+
+    state         plugsup's state folder, with no symlink in its path.
+    private       Other folders that no child may see.
+    data_dir      The parent of plugins' data folders, if the user chose one. It has no symlink.
+    workspace     What `${WORKSPACE}` stands for.
+    plugins       The folder of every plugin that is configured or named, loaded or not.
+    write_grants  The write grants of all those plugins.
+    followed      Other paths that plugsup follows, as the user wrote them.
+    protected     What else no child may replace: plugsup's socket, its units, and bubblewrap.
+    """
+
+    state: str
+    private: tuple[str, ...] = ()
+    data_dir: str | None = None
+    workspace: str | None = None
+    config_files: tuple[str, ...] = ()
+    plugins: tuple[str, ...] = ()
+    write_grants: tuple[str, ...] = ()
+    followed: tuple[str, ...] = ()
+    protected: tuple[str, ...] = ()
+
+    def for_workspace(self, workspace: str | None, *protected: str) -> "HostPaths":
+        """A copy with another workspace, in which the paths in `protected` are protected too."""
+        return evolve(self, workspace=workspace, protected=(*self.protected, *protected))
+
+    def identity(self, root: str) -> str:
+        """The key of a plugin's home, data and packages: its root, unless updates move that."""
+        slots, slot = os.path.split(os.path.dirname(os.path.dirname(root)))
+        return INSTALLED_PREFIX + slot if slots == os.path.join(self.state, TREES_FOLDER) else root
+
+    def home_path(self, name: str, identity: str) -> str:
+        return os.path.join(self.state, "homes", f"{name}-{name_digest(identity)}")
+
+    def data_path(self, name: str, root: str) -> str:
+        if (identity := self.identity(root)) != root:
+            return os.path.join(self.state, DATA_FOLDER, identity.removeprefix(INSTALLED_PREFIX))
+        if is_bundled(root):
+            return os.path.join(self.state, "bundled", name)
+        return os.path.join(self.data_dir or os.path.join(os.path.dirname(root), "data"), name)
