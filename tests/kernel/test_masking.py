@@ -1,4 +1,7 @@
+import base64
 import json
+import random
+import re
 
 import pytest
 from hypothesis import assume, given
@@ -10,12 +13,12 @@ from supervisor.kernel.secrets.masking import Mask
 from supervisor.kernel.secrets.placeholders import ProcessSecrets
 
 values = st.text('aZ"\\/é😀\n &{', min_size=1, max_size=8).map("Q{}7".format)
-around = st.text('x"\\u\n ', max_size=5)
+surrounding_text = st.text('x"\\u\n ', max_size=5)
 
 
 def masked(mask, text):
-    found = mask.json(Raw(text.encode()))
-    return found and bytes(found).decode()
+    shown = mask.json(Raw(text.encode()))
+    return shown and bytes(shown).decode()
 
 
 def all_escaped(text):
@@ -23,14 +26,14 @@ def all_escaped(text):
     return '"' + "".join(f"\\u{units[at : at + 4]}" for at in range(0, len(units), 4)) + '"'
 
 
-@given(values, around, around, st.sampled_from([json.dumps, all_escaped]))
+@given(values, surrounding_text, surrounding_text, st.sampled_from([json.dumps, all_escaped]))
 def test_a_secret_is_masked_however_json_spells_it(value, before, after, spell):
     text = spell(before + value + after)
-    found = json.loads(masked(Mask({"K": value}), f"{{{text}: [{text}]}}"))
-    assert found == {f"{before}[secret K]{after}": [f"{before}[secret K]{after}"]}
+    shown = json.loads(masked(Mask({"K": value}), f"{{{text}: [{text}]}}"))
+    assert shown == {f"{before}[secret K]{after}": [f"{before}[secret K]{after}"]}
 
 
-@given(values, around, around)
+@given(values, surrounding_text, surrounding_text)
 def test_a_placeholder_becomes_exactly_the_value(value, before, after):
     arguments = Raw(json.dumps({"a": [before + "{{cred:K}}" + after]}).encode())
     filled = ProcessSecrets({"K": value}).fill_arguments(arguments)
@@ -48,7 +51,7 @@ def test_a_stream_may_be_cut_anywhere(value, cut):
 def test_a_result_without_a_secret_keeps_its_bytes_and_one_with_keeps_its_numbers():
     mask, rest = Mask({"K": "hunter2", "PIN": "90210"}), f'"n":[1.10,1e400,{10**30}]'
     assert masked(mask, f'{{ "a": "\\u00e9", {rest}}}') == f'{{ "a": "\\u00e9", {rest}}}'
-    assert masked(mask, f'{{"a":90210,{rest}}}') == f'{{"a":"[secret PIN]",{rest}}}'
+    assert masked(mask, f'{{"a":"90210",{rest}}}') == f'{{"a":"[secret PIN]",{rest}}}'
 
 
 def test_a_secret_is_found_in_a_url_in_quoted_json_and_line_by_line():
@@ -62,11 +65,11 @@ def test_a_secret_is_found_in_a_url_in_quoted_json_and_line_by_line():
 
 def test_a_secret_that_is_a_common_word_breaks_neither_a_result_nor_a_tool():
     result = {"content": [{"type": "text", "text": "some text"}]}
-    found = json.loads(masked(Mask({"K": "text"}), json.dumps(result)))
-    assert found == {"content": [{"type": "text", "text": "some [secret K]"}]}
+    shown = json.loads(masked(Mask({"K": "text"}), json.dumps(result)))
+    assert shown == {"content": [{"type": "text", "text": "some [secret K]"}]}
     tool = {"name": "postgres_query", "description": "As postgres", "enum": ["postgres", "x" * 12]}
-    found = Mask({"K": "postgres", "L": "x" * 12}).definition(Raw(json.dumps(tool).encode()))
-    assert json.loads(bytes(found)) == {
+    shown = Mask({"K": "postgres", "L": "x" * 12}).json(Raw(json.dumps(tool)), is_prose=False)
+    assert json.loads(bytes(shown)) == {
         "name": "postgres_query",
         "description": "As [secret K]",
         "enum": ["postgres", "[secret L]"],
@@ -76,7 +79,7 @@ def test_a_secret_that_is_a_common_word_breaks_neither_a_result_nor_a_tool():
 @pytest.mark.parametrize(
     "costly",
     [
-        ["hunter2" * (masking.MAX_FINDS + 1)],
+        ["hunter2" * (masking.MAX_MATCHES + 1)],
         ["hunter2", *[[[{"a": {}}]]] * (masking.MAX_VALUES // 4)],
     ],
 )
@@ -91,3 +94,95 @@ def test_a_long_text_is_one_value_whatever_is_in_it():
         table,
         "[secret K]",
     ]
+
+
+def masked_value(mask, value):
+    return json.loads(masked(mask, json.dumps(value)))
+
+
+@pytest.mark.parametrize("password", ["secret", "TOKEN", "API", "e", "]", "t A", "login"])
+def test_a_label_is_never_masked_even_a_second_time(password):
+    mask = Mask({"DB_PASSWORD": password, "API_TOKEN": "0123456789"})
+    text, shown = f"0123456789,{password}", "[secret API_TOKEN],[secret DB_PASSWORD]"
+    assert mask.text(text) == mask.text(shown) == mask.host(shown) == shown
+    assert masked_value(mask, [text, shown]) == [shown, shown]
+    assert mask.stream(f"{text}\n".encode()) == (f"{shown}\n".encode(), b"")
+    assert mask.text("[secret login]") == "[secret login]"
+
+
+def test_what_only_looks_like_a_label_hides_no_secret():
+    mask = Mask({"WORD": "secret", "K": "hunter2"})
+    assert mask.text("[secret OF_ANOTHER_PLUGIN]") == "[secret OF_ANOTHER_PLUGIN]"
+    assert Mask({"K": "hunter2"}).text("[secret hunter2]") == "[secret [secret K]]"
+    assert mask.text("[secret a b]") == "[[secret WORD] a b]"
+    assert Mask({"K": "a[secret K]b"}).text("a[secret K]b") == "[secret K]"
+
+
+def test_a_stream_is_not_cut_within_a_label():
+    mask, shown, held_back = Mask({"WORD": "secret", "K": "0123456789"}), b"", b""
+    for byte in b"a 0123456789 and a secret, and so on":
+        piece, held_back = mask.stream(held_back + bytes([byte]))
+        shown += piece
+    assert shown + held_back == b"a [secret K] and a [secret WORD], and so on"
+
+
+def binary_blocks(data):
+    return [
+        {"type": "image", "data": data, "mimeType": "image/png"},
+        {"type": "audio", "data": data, "mimeType": "audio/wav"},
+        {"type": "resource", "resource": {"uri": "file:///a", "blob": data}},
+    ]
+
+
+def test_a_short_secret_is_masked_in_text_but_not_in_numbers_or_base64():
+    def result(port):
+        numbers = {"port": 5432, "others": [154321, 0.5432, -5432]}
+        binary = [*binary_blocks("AAAA5432AAA="), *binary_blocks("5432\nAA==\n")]
+        return {"content": [{"type": "text", "text": port}, *binary], "structuredContent": numbers}
+
+    assert masked_value(Mask({"PORT": "5432"}), result("5432")) == result("[secret PORT]")
+
+
+@pytest.mark.parametrize(
+    ("secret", "value"),
+    [
+        ("5432", binary_blocks("pin: 5432!!!")),
+        ("5432", binary_blocks("pin5432")),
+        ("5432", binary_blocks(["5432"])),
+        ("5432", [{"type": "text", "data": "5432"}, {"blob": "5432"}, {"5432": 1}]),
+        ("hunter22", binary_blocks("hunter22")),
+        ("longPassword", binary_blocks("AAAAlongPasswordAAAA")),
+        ("87654321", [87654321]),
+        ("411111111111", [4111111111110, 0.411111111111]),
+    ],
+)
+def test_a_secret_that_is_no_accident_is_masked_in_numbers_and_data_too(secret, value):
+    assert secret in masked(Mask({}), json.dumps(value))
+    assert secret not in masked(Mask({"K": secret}), json.dumps(value))
+
+
+def test_a_secret_under_a_repeated_key_does_not_get_by():
+    assert masked(Mask({"K": "5432"}), '{"a": "5432", "a": 5432}') == '{"a":5432}'
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_masking_hides_all_text_keeps_all_data_and_is_idempotent(seed):
+    chance = random.Random(seed)
+    words = ["secret", "sec", "ret", "KEY", "K", "_", "e", "5432", "54", "7", "xyz", "é", " ", "/"]
+    for _ in range(200):
+        secrets = {
+            name: "".join(chance.choices(words, k=chance.randint(1, 2)))[:7]
+            for name in ("K", "KEY_7", "secret")
+        }
+        mask, labels = Mask(secrets), [f"[secret {name}]" for name in secrets]
+        text = "".join(chance.choices([*words, *secrets.values(), *labels], k=12))
+        shown = mask.text(text)
+        between_labels = re.split("|".join(map(re.escape, labels)), shown)
+        assert not any(value in piece for value in secrets.values() for piece in between_labels)
+        assert not {"[", "]"} & set("".join(between_labels))
+        assert mask.text(shown) == shown
+
+        data = base64.b64encode(chance.randbytes(30)).decode() + "5432sec7"
+        numbers = [chance.randrange(10**9), chance.random(), 5432, 7]
+        blocks = [{"type": "image", "data": data}, {"uri": "", "blob": data}]
+        assert masked_value(mask, [text, numbers, blocks]) == [shown, numbers, blocks]

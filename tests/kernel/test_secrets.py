@@ -145,3 +145,22 @@ async def test_a_secret_in_a_redirect_is_masked_too(bench, remote, monkeypatch):
         text = (await kernel.call_tool("p__echo")).text
     assert "another origin, [secret TOKEN]://" in text
     assert PART not in str(bench.audit("exit"))
+
+
+async def test_secrets_that_are_common_words_spoil_no_label_number_or_image(bench, monkeypatch):
+    secrets = {"DB_PASSWORD": "secret", "API_TOKEN": VALUE, "PORT": "5432"}
+    for name, value in secrets.items():
+        monkeypatch.setenv(name, value)
+    bench.plugin()
+    bench.configure(p={"secrets": list(secrets)})
+
+    def result(text):
+        image = {"type": "image", "data": "AAAA5432", "mimeType": "image/png"}
+        return {
+            "content": [{"type": "text", "text": text}, image],
+            "structuredContent": {"n": 5432},
+        }
+
+    async with open_kernel() as kernel:
+        shown = await run(kernel, f"result = {result(f'{VALUE} secret 5432')}")
+    assert shown.data == result("[secret API_TOKEN] [secret DB_PASSWORD] [secret PORT]")

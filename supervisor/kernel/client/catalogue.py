@@ -116,7 +116,7 @@ class ServerCatalogue:
         if len(raw) > MAX_TOOL_BYTES:
             self.add_problem(f"a {kind.noun} of over {MAX_TOOL_BYTES} bytes is withheld")
             return
-        masked = mask.definition(raw) if mask else raw
+        masked = mask.json(raw, is_prose=False)
         if masked is None:
             self.add_problem(f"a {kind.noun} is withheld: the secrets in it could not be masked")
             return

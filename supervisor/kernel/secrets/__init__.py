@@ -1,1 +1,4 @@
-"""Secrets' placeholders, and the masking of their values."""
+"""How secrets get into a child, and how they are kept out of what it says.
+
+`placeholders` fills in `{{cred:NAME}}`. `masking` replaces a secret's value with a label.
+"""

@@ -1,141 +1,218 @@
-"""Take secrets' values out of what a child says. Pure.
+"""Replace the values of secrets with labels, such as `[secret NAME]`, in what a child says. Pure.
 
 This guards against accidents, such as a token in an error message. A plugin that means to give
 away its own secret can always encode it.
+
+A *spelling* is one way in which a value may be written: as it is, escaped for JSON, quoted for a
+URL. Text loses every spelling of every secret. Labels are left whole, so text can be masked twice,
+as it is on its way from a server to an extension. A short secret such as `5432` also turns up by
+chance in numbers, in base64 data and in a tool's schema, where masking it would break the message.
 """
 
 import json
+import re
+import string
 from collections.abc import Mapping
-from typing import Any, AnyStr
+from typing import Any
 from urllib.parse import quote, quote_plus
 
 import msgspec
 from msgspec import Raw
 
+from supervisor.settings import SECRET_NAME
 from supervisor.text import has_more_values
 
-# Masking takes a message apart, which costs time and memory for each value and each find.
+# The name in the label of an OAuth token.
+LOGIN = "login"
+# Masking takes a message apart, which costs time and memory for each value and each match.
 MAX_VALUES = 50_000
-MAX_FINDS = 50_000
-# A shorter secret, such as "postgres", may also be an ordinary word in a tool's name or schema.
-UNMISTAKABLE = 12
-SHORTEST_LINE = 8
+MAX_MATCHES = 50_000
+# A shorter secret, such as "postgres", may by chance be part of a name, a number or base64 data.
+UNMISTAKABLE_LENGTH = 12
+# From this length, a line of a secret counts as a secret, and so does a number that equals one.
+DISTINCTIVE_LENGTH = 8
 # Tokens are renewed for ever, and old ones are worthless.
 MAX_ADDED = 9
 
-_PROSE = frozenset({"description", "title", "default", "examples"})
+_PROSE_KEYS = frozenset({"description", "title", "default", "examples"})
 # A secret that occurs in one of these words must not cost a result its shape.
-_PROTOCOL = frozenset(
+_PROTOCOL_WORDS = frozenset(
     {
         *("content", "structuredContent", "isError", "resultType", "complete", "_meta", "type"),
         *("text", "image", "audio", "resource", "resource_link", "data", "blob", "mimeType"),
         *("uri", "name", "annotations"),
     }
 )
-_AS_PHP_AND_GO = {ord("/"): "\\/"}, {ord(c): f"\\u{ord(c):04x}" for c in "<>&"}
-# What Python and JavaScript leave as it is in a URL.
-_UNQUOTED = "", "/", "*", "!'()*"
-_BLANKED = bytes.maketrans(b'"\t\r\n', b"    ")
+_PHP_AND_GO_ESCAPES = {ord("/"): "\\/"}, {ord(c): f"\\u{ord(c):04x}" for c in "<>&"}
+# The characters that Python's and JavaScript's encoders leave as they are in a URL.
+_URL_SAFE_SETS = "", "/", "*", "!'()*"
+_BASE64_ALPHABET = f"{string.ascii_letters}{string.digits}+/=".encode()
+_BLANKING = bytes.maketrans(b'"\t\r\n', b"    ")
+_ANY_LABEL = re.compile(rb"\[secret %b\]" % SECRET_NAME.pattern.encode())
 # Floats stay as they were written.
 _DECODER = msgspec.json.Decoder(float_hook=Raw)
 
 
+class _Replacer:
+    """Replaces spellings with their labels, the longest first, and leaves labels whole.
+
+    A spelling that is itself part of a label, as the password `secret` is, goes last, and is
+    replaced only between labels. In the label of a name that is not known here, only the opening
+    `[secret ` is spared, or `[secret hunter2]` would be a way out for `hunter2`.
+    """
+
+    def __init__(self, labels: Mapping[str, str], names: set[str]) -> None:
+        known_labels = [_label(name) for name in names]
+        self._ordinary: dict[str, str] = {}
+        self._inside_labels: dict[str, str] = {}
+        for spelling in sorted(labels, key=len, reverse=True):
+            if any(spelling in label for label in known_labels):
+                self._inside_labels[spelling] = labels[spelling]
+            else:
+                self._ordinary[spelling] = labels[spelling]
+        known_names = "|".join(map(re.escape, sorted(names)))
+        self._label_pattern = rf"(\[secret (?:(?:{known_names})\]|(?={SECRET_NAME.pattern}\])))"
+
+    def __call__(self, text: str) -> str:
+        for spelling, label in self._ordinary.items():
+            text = text.replace(spelling, label)
+        for spelling, label in self._inside_labels.items():
+            if spelling in text:
+                pieces = re.split(self._label_pattern, text)  # The odd pieces are the labels.
+                pieces[::2] = [piece.replace(spelling, label) for piece in pieces[::2]]
+                text = "".join(pieces)
+        return text
+
+
 class Mask:
-    """False when there is nothing to mask."""
+    """Masks one set of secrets in text, streams and JSON. It is false if the set is empty.
+
+    `more` are (name, value) pairs, for names that have several values.
+    """
 
     def __init__(self, secrets: Mapping[str, str], *more: tuple[str, str]) -> None:
         self._given = [*secrets.items(), *more]
         self._added: list[tuple[str, str]] = []
-        self._spell()
-
-    def add(self, name: str, value: str) -> None:
-        """Mask one more from now on. Only the latest few that were added are kept."""
-        self._added = [each for each in self._added if each != (name, value)][1 - MAX_ADDED :]
-        self._added.append((name, value))
-        self._spell()
-
-    def _spell(self) -> None:
-        labels = {
-            spelling: f"[secret {name}]"
-            for name, value in (*self._added, *self._given)
-            for spelling in _spellings(value)
-        }
-        self._all = dict(sorted(labels.items(), key=lambda item: -len(item[0])))
-        self._long = {key: label for key, label in self._all.items() if len(key) >= UNMISTAKABLE}
-        self._encoded = {key.encode(): label.encode() for key, label in self._all.items()}
-        self._longest = max(map(len, self._encoded), default=1)
+        self._compile()
 
     def __bool__(self) -> bool:
-        return bool(self._all)
+        return bool(self._labels)
+
+    def add(self, name: str, value: str) -> None:
+        """Mask one more secret from now on. Only the latest MAX_ADDED such secrets are kept."""
+        others = [secret for secret in self._added if secret != (name, value)]
+        self._added = [*others, (name, value)][-MAX_ADDED:]
+        self._compile()
 
     def text(self, text: str) -> str:
-        if self._finds(text) > MAX_FINDS:
+        if self._count_matches(text) > MAX_MATCHES:
             return "[too many secrets to mask]"
-        return _replace(text, self._all)
+        return self._replace_all(text)
 
     def host(self, name: str) -> str:
-        """A host's name has lost its case."""
-        return _replace(name, {key.lower(): label for key, label in self._all.items()})
+        """Mask a host name, which has been put in lower case."""
+        labels = {spelling.lower(): label for spelling, label in self._labels.items()}
+        return _Replacer(labels, self._names)(name)
 
     def stream(self, data: bytes) -> tuple[bytes, bytes]:
-        """What can be shown, and an end that may be the beginning of a secret."""
-        data = _replace(data, self._encoded)
-        cut = max(data.rfind(b"\n") + 1, len(data) - self._longest + 1)
+        """Mask a piece of a stream. Return what can be shown, and an end to be held back.
+
+        That end may be the beginning of a secret, so it must be passed in again before the next
+        piece. It never begins within a label.
+        """
+        if not self:
+            return data, b""
+        text = self._replace_all(data.decode(errors="surrogateescape"))
+        data = text.encode(errors="surrogateescape")
+        cut = max(data.rfind(b"\n") + 1, len(data) - self._longest_bytes + 1)
+        label = _ANY_LABEL.match(data, max(data.rfind(b"[", 0, cut), 0))
+        if label and label.start() < cut < label.end():
+            cut = label.start()
         return data[:cut], data[cut:]
 
-    def json(self, raw: Raw) -> Raw | None:
-        """The same bytes unless a secret is in them. None if they can't be masked."""
+    def json(self, raw: Raw, *, is_prose: bool = True) -> Raw | None:
+        """Mask a JSON text. Return `raw` itself if it holds no secret, or None if masking fails.
+
+        With `is_prose=False`, for the definition of a tool, prompt or resource, a short secret is
+        masked only in descriptions, titles, defaults and examples.
+        """
         try:
-            if not (finds := self._finds(_unescaped(text := bytes(raw)))):
+            if not (self and (matches := self._count_matches(_unescape(text := bytes(raw))))):
                 return raw
-            if finds > MAX_FINDS or has_more_values(text, MAX_VALUES):
+            if matches > MAX_MATCHES or has_more_values(text, MAX_VALUES):
                 return None
-            return Raw(msgspec.json.encode(self._walk(_DECODER.decode(raw), prose=True)))
+            return Raw(msgspec.json.encode(self._mask_value(_DECODER.decode(raw), is_prose)))
         except (ValueError, RecursionError):
             return None
 
-    def definition(self, tool: Raw) -> Raw | None:
-        """Like `json`, but a short secret is masked only in the prose of a tool's definition."""
-        masked = self.json(tool)
-        if masked is None or masked is tool:
-            return masked
-        return Raw(msgspec.json.encode(self._walk(_DECODER.decode(tool), prose=False)))
+    def _compile(self) -> None:
+        secrets = [*self._added, *self._given]
+        self._names = {LOGIN, *(name for name, _ in secrets)}
+        self._labels = labels = {
+            spelling: _label(name) for name, value in secrets for spelling in _spellings(value)
+        }
+        long = {key: label for key, label in labels.items() if len(key) >= UNMISTAKABLE_LENGTH}
+        self._replace_all = _Replacer(labels, self._names)
+        self._replace_long = _Replacer(long, self._names)
+        self._longest_bytes = max((len(spelling.encode()) for spelling in labels), default=1)
 
-    def _finds(self, text: str) -> int:
-        return sum(map(text.count, self._all))
+    def _count_matches(self, text: str) -> int:
+        return sum(map(text.count, self._labels))
 
-    def _walk(self, value: Any, prose: bool) -> Any:
-        if isinstance(value, dict):
-            return {
-                self._walk(key, prose): self._walk(member, prose or key in _PROSE)
-                for key, member in value.items()
-            }
+    def _mask_value(self, value: Any, is_prose: bool) -> Any:
+        if isinstance(value, str):
+            if value in _PROTOCOL_WORDS:
+                return value
+            return self._replace_all(value) if is_prose else self._replace_long(value)
         if isinstance(value, list):
-            return [self._walk(member, prose) for member in value]
+            return [self._mask_value(member, is_prose) for member in value]
+        if isinstance(value, dict):
+            masked = {}
+            for key, member in value.items():
+                if key in ("data", "blob") and _is_base64_content(value, key):
+                    member = self._mask_data(member, member)
+                else:
+                    member = self._mask_value(member, is_prose or key in _PROSE_KEYS)
+                masked[self._mask_value(key, is_prose)] = member
+            return masked
         if value is None or isinstance(value, bool):
             return value
-        text = bytes(value).decode() if isinstance(value, Raw) else str(value)
-        masked = text if text in _PROTOCOL else _replace(text, self._all if prose else self._long)
+        digits = bytes(value).decode() if isinstance(value, Raw) else str(value)
+        return self._mask_data(value, digits)
+
+    def _mask_data(self, value: object, text: str) -> object:
+        """Mask a number or base64 data, written as `text`, only where a match is no accident."""
+        if len(text) < DISTINCTIVE_LENGTH:
+            return value
+        masked = self._labels.get(text) or self._replace_long(text)
         return value if masked == text else masked
 
 
+def _label(name: str) -> str:
+    return f"[secret {name}]"
+
+
 def _spellings(value: str) -> set[str]:
-    """As it is, inside JSON or a URL, and line by line, which is how a log shows a key file."""
-    lines = {line.strip() for line in value.splitlines() if len(line.strip()) >= SHORTEST_LINE}
+    """The value as it is, inside JSON or a URL, and line by line, as a log shows a key file."""
+    lines = {line for line in map(str.strip, value.splitlines()) if len(line) >= DISTINCTIVE_LENGTH}
     in_json = {json.dumps(value, ensure_ascii=escaping)[1:-1] for escaping in (True, False)}
-    in_json |= {each.translate(table) for each in in_json for table in _AS_PHP_AND_GO}
-    in_url = {encode(value, safe) for encode in (quote, quote_plus) for safe in _UNQUOTED}
+    in_json |= {text.translate(escapes) for text in in_json for escapes in _PHP_AND_GO_ESCAPES}
+    in_url = {encode(value, safe) for encode in (quote, quote_plus) for safe in _URL_SAFE_SETS}
     return {value, repr(value)[1:-1], *lines, *in_json, *in_url}
 
 
-def _replace(text: AnyStr, labels: Mapping[AnyStr, AnyStr]) -> AnyStr:
-    for spelling, label in labels.items():
-        text = text.replace(spelling, label)
-    return text
+def _is_base64_content(block: dict[str, Any], key: str) -> bool:
+    """Whether `block[key]` is the data of an image, audio or blob, and really is base64."""
+    is_content = "uri" in block if key == "blob" else block.get("type") in ("image", "audio")
+    if not (is_content and isinstance(block[key], str)):
+        return False
+    data = block[key].encode()
+    foreign = data.translate(None, _BASE64_ALPHABET)
+    return not foreign.strip(b"\r\n") and (len(data) - len(foreign)) % 4 == 0
 
 
-def _unescaped(text: bytes) -> str:
-    """A whole JSON text, read as if it were one string: every step is a bulk operation."""
-    text = text.replace(b"\\\\", b"\0").replace(b'\\"', b"\1").translate(_BLANKED)
+def _unescape(text: bytes) -> str:
+    """Read a whole JSON text as if it were one string, in bulk operations alone."""
+    text = text.replace(b"\\\\", b"\0").replace(b'\\"', b"\1").translate(_BLANKING)
     text = text.replace(b"\1", b'\\"').replace(b"\0", b"\\\\")
     return msgspec.json.decode(b'"%s"' % text, type=str)

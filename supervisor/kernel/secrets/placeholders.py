@@ -1,4 +1,4 @@
-"""`{{cred:NAME}}`, and the secrets that one process of a child was started with. Pure."""
+"""Find `{{cred:NAME}}` placeholders, and fill them with the values of secrets. Pure."""
 
 import re
 from collections.abc import Mapping
@@ -11,20 +11,22 @@ from supervisor.settings import PLACEHOLDER
 
 MAX_PLACEHOLDERS = 100
 # In JSON these bytes can stand only inside a string, and never inside an escape.
-_IN_JSON = re.compile(PLACEHOLDER.pattern.encode())
+_PLACEHOLDER_IN_JSON = re.compile(PLACEHOLDER.pattern.encode())
 
 
 def secrets_named_in_arguments(arguments: Raw) -> list[str]:
-    """One for each placeholder, up to one past the limit."""
+    """The name in each placeholder. The search stops one past MAX_PLACEHOLDERS."""
     names: list[str] = []
-    found = _IN_JSON.search(arguments)
-    while found and len(names) <= MAX_PLACEHOLDERS:
-        names.append(found[1].decode())
-        found = _IN_JSON.search(arguments, found.end())
+    match = _PLACEHOLDER_IN_JSON.search(arguments)
+    while match and len(names) <= MAX_PLACEHOLDERS:
+        names.append(match[1].decode())
+        match = _PLACEHOLDER_IN_JSON.search(arguments, match.end())
     return names
 
 
 class ProcessSecrets:
+    """The secrets that one process was started with, and the mask for that process's output."""
+
     def __init__(self, values: Mapping[str, str]) -> None:
         self._values = values
         self.mask = Mask(values)
@@ -33,22 +35,23 @@ class ProcessSecrets:
         return self._values[name]
 
     def fill_text(self, text: str) -> str:
-        return PLACEHOLDER.sub(lambda found: self[found[1]], text)
+        return PLACEHOLDER.sub(lambda match: self[match[1]], text)
 
     def fill_arguments(self, arguments: Raw) -> Raw:
-        """Dispatch has made sure that every name is granted."""
-        return Raw(
-            _IN_JSON.sub(
-                lambda found: msgspec.json.encode(self[found[1].decode()])[1:-1], arguments
-            )
-        )
+        """Fill the placeholders in JSON. `Dispatch` has checked that every name is granted."""
+        return Raw(_PLACEHOLDER_IN_JSON.sub(self._escaped_value, arguments))
+
+    def _escaped_value(self, placeholder: re.Match[bytes]) -> bytes:
+        return msgspec.json.encode(self[placeholder[1].decode()])[1:-1]
 
 
 class KnownSecrets:
-    """Every secret that has been put to use, so that no extension is told one."""
+    """Every secret that the kernel has used. Its mask is applied to all that extensions are sent.
+
+    Old values are kept, since a process may outlive a change of its secret.
+    """
 
     def __init__(self) -> None:
-        # A name has several values while an old process outlives a change of it.
         self._known: dict[tuple[str, str], None] = {}
         self.mask = Mask({})
 
