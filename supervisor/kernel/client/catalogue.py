@@ -1,14 +1,15 @@
-"""Vet a child's lists. Pure.
+"""Check the entries of a server's lists, and keep those that are fit to publish. Pure.
 
-Clients reject a whole list for one malformed entry, so each entry is repaired or withheld.
+Clients reject a whole list for one malformed entry, so each entry is repaired or withheld. The
+private structs below describe the fields whose types clients check. Any other field is passed on.
 """
 
+import functools
 import re
 from typing import Any, Literal
 
 import msgspec
-from attrs import define, field
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, field
 
 from supervisor.ipc import Error, parse
 from supervisor.kernel.client.paging import PROMPTS, RESOURCES, TOOLS, ListKind
@@ -25,6 +26,8 @@ _URI = re.compile(r"[A-Za-z{][^:]{0,100}:|\{")
 
 
 class _ToolAnnotations(Struct, rename="camel"):
+    """A tool's `annotations`."""
+
     title: str = ""
     read_only_hint: bool = False
     destructive_hint: bool = False
@@ -33,6 +36,8 @@ class _ToolAnnotations(Struct, rename="camel"):
 
 
 class _Icon(Struct, rename="camel"):
+    """One of an entry's `icons`."""
+
     src: str
     mime_type: str = ""
     sizes: list[str] = []
@@ -40,18 +45,22 @@ class _Icon(Struct, rename="camel"):
 
 
 class _Execution(Struct, rename="camel"):
+    """A tool's `execution`."""
+
     task_support: Literal["forbidden", "optional", "required"] = "forbidden"
 
 
 class _Schema(Struct):
+    """The top level of a tool's input or output schema."""
+
     type: str | list[str] = "object"
-    dialect: str = msgspec.field(name="$schema", default="")
+    dialect: str = field(name="$schema", default="")
     properties: dict[str, dict[str, Any] | bool] = {}
     required: list[str] = []
 
 
 class _ToolDefinition(Struct, rename="camel"):
-    """The fields whose types clients check. Any other is passed on as it is."""
+    """A tool."""
 
     name: str
     input_schema: _Schema
@@ -61,10 +70,12 @@ class _ToolDefinition(Struct, rename="camel"):
     annotations: _ToolAnnotations | None = None
     icons: list[_Icon] = []
     execution: _Execution | None = None
-    meta: dict[str, Any] = msgspec.field(name="_meta", default_factory=dict)
+    meta: dict[str, Any] = field(name="_meta", default_factory=dict)
 
 
 class _PromptArgument(Struct):
+    """One of a prompt's `arguments`."""
+
     name: str
     title: str = ""
     description: str = ""
@@ -72,11 +83,15 @@ class _PromptArgument(Struct):
 
 
 class _ToolSummary(Struct):
+    """The little that is read of a cached tool, which was checked before it was cached."""
+
     name: str
     description: str = ""
 
 
 class _ResourceAnnotations(Struct, rename="camel"):
+    """The `annotations` of a resource or a template."""
+
     audience: list[Literal["user", "assistant"]] = []
     priority: float = 0
     last_modified: str = ""
@@ -95,130 +110,120 @@ class _NonToolEntry(Struct, rename="camel"):
     arguments: list[_PromptArgument] = []
     annotations: _ResourceAnnotations | None = None
     icons: list[_Icon] = []
-    meta: dict[str, Any] = msgspec.field(name="_meta", default_factory=dict)
+    meta: dict[str, Any] = field(name="_meta", default_factory=dict)
 
 
-@define
-class ServerCatalogue:
-    """A server's lists. A tool or prompt is under its offered name, with the server's own."""
+_TOOL_SHAPES = _ToolDefinition, _ToolAnnotations, _Schema
+_OTHER_SHAPES = _NonToolEntry, _PromptArgument, _ResourceAnnotations
+_CHECKED_FIELDS = {
+    name for shape in (*_TOOL_SHAPES, *_OTHER_SHAPES) for name in shape.__struct_encode_fields__
+}
+
+
+class ServerCatalogue(Struct, dict=True):
+    """One server's checked lists. Two catalogues are equal if they would publish the same.
+
+    `tools` and `prompts` map each published name to the entry and the server's own name for it.
+    `resources` and `templates` map URIs to entries.
+    """
 
     plugin: str
     server: str
     prefix: str
     capabilities: frozenset[str] = frozenset()
-    tools: dict[str, tuple[Tool, str]] = field(factory=dict)
-    prompts: dict[str, tuple[Raw, str]] = field(factory=dict)
-    resources: dict[str, Raw] = field(factory=dict)
-    templates: dict[str, Raw] = field(factory=dict)
-    problems: list[str] = field(factory=list, eq=False)
+    tools: dict[str, tuple[Tool, str]] = {}
+    prompts: dict[str, tuple[Raw, str]] = {}
+    resources: dict[str, Raw] = {}
+    templates: dict[str, Raw] = {}
+
+    @functools.cached_property
+    def problems(self) -> list[str]:
+        """What was repaired or withheld. It is no field, so that it does not count in equality."""
+        return []
 
     def add(self, kind: ListKind, raw: Raw, mask: Mask) -> None:
+        """Mask and check an entry as the server listed it, and keep it or note a problem."""
         if len(raw) > MAX_TOOL_BYTES:
             self.add_problem(f"a {kind.noun} of over {MAX_TOOL_BYTES} bytes is withheld")
-            return
-        masked = mask.json(raw, is_prose=False)
-        if masked is None:
+        elif (masked := mask.json(raw, is_prose=False)) is None:
             self.add_problem(f"a {kind.noun} is withheld: the secrets in it could not be masked")
-            return
-        entry = parse(masked, dict[str, Any])
-        if isinstance(entry, Error):
+        elif isinstance(entry := parse(masked, dict[str, Any]), Error):
             self.add_problem(f"a {kind.noun} is withheld: {entry.message}")
-            return
-        entry = _without_nulls(entry, "annotations", "inputSchema", "outputSchema", "arguments")
-        label = repr(printable(str(entry.get("name")), 80))
-        if kind is TOOLS:
-            self._add_tool(entry, label)
-        elif fault := self._add_other(kind, entry):
-            self.add_problem(f"{kind.noun} {label} is withheld: {fault}")
+        else:
+            _drop_nulls(entry, "annotations", "inputSchema", "outputSchema", "arguments")
+            label = f"{kind.noun} {printable(str(entry.get('name')), 80)!r}"
+            try:
+                if kind is TOOLS:
+                    self._add_tool(entry, label)
+                else:
+                    self._add_non_tool(kind, entry)
+            except msgspec.ValidationError as error:
+                self.add_problem(f"{label} is withheld: {error}")
 
     def restore_tool(self, raw: Raw, own_name: str) -> None:
-        """Take back a tool that was vetted before."""
-        if not isinstance(found := parse(raw, _ToolSummary), Error):
-            tool = Tool(found.name, self.plugin, found.description, bytes(raw), self.server)
+        """Add a tool from the cache, where it is as it was published."""
+        if not isinstance(cached := parse(raw, _ToolSummary), Error):
+            tool = Tool(cached.name, self.plugin, cached.description, bytes(raw), self.server)
             self.tools[tool.name] = tool, own_name
 
-    def _add_other(self, kind: ListKind, entry: dict[str, Any]) -> str | None:
-        try:
-            found = msgspec.convert(entry, _NonToolEntry)
-        except msgspec.ValidationError as fault:
-            return str(fault)
-        uri = found.uri if kind is RESOURCES else found.uri_template
-        if kind is PROMPTS:
-            name = tool_name(self.prefix, found.name)
-            raw = Raw(msgspec.json.encode({**entry, "name": name}))
-            self.prompts.setdefault(name, (raw, found.name))
-        elif not _URI.match(uri):
-            return "it needs a URI that begins with a scheme"
-        else:
-            known = self.resources if kind is RESOURCES else self.templates
-            known.setdefault(uri, Raw(msgspec.json.encode(entry)))
-        return None
-
-    def _add_tool(self, entry: dict[str, Any], label: str) -> None:
-        untyped = isinstance(schema := entry.setdefault("inputSchema", {}), dict) and (
-            "type" not in schema
-        )
-        try:
-            definition = msgspec.convert(entry, _ToolDefinition)
-        except msgspec.ValidationError as fault:
-            self.add_problem(f"tool {label} is withheld: {fault}")
-            return
-        name = tool_name(self.prefix, definition.name)
-        if definition.input_schema.type != "object":
-            self.add_problem(f'tool {label} is withheld: its inputSchema needs "type": "object"')
-        elif not definition.name or name in self.tools:
-            self.add_problem(f"tool {label} is withheld: its name is empty or is used twice")
-        else:
-            if untyped:
-                schema["type"] = "object"
-                self.add_problem(
-                    f'tool {label} is repaired: its inputSchema lacked "type": "object"'
-                )
-            _spell_out_booleans(schema)
-            _spell_out_booleans(entry.get("outputSchema", {}))
-            raw_tool = msgspec.json.encode({**entry, "name": name})
-            tool = Tool(name, self.plugin, definition.description, raw_tool, self.server)
-            self.tools[name] = tool, definition.name
-
-    def policy_names(self, offered: str) -> ToolNames:
-        return ToolNames(self.tools[offered][1], self.prefix, offered)
+    def policy_names(self, published: str) -> ToolNames:
+        """The names by which the user's rules may refer to a tool."""
+        _, own_name = self.tools[published]
+        return ToolNames(own_name, self.prefix, published)
 
     def add_problem(self, problem: str) -> None:
         if len(self.problems) < MAX_PROBLEMS:
             self.problems.append(problem)
 
+    def _add_non_tool(self, kind: ListKind, entry: dict[str, Any]) -> None:
+        """Raises ValidationError if the entry is to be withheld."""
+        checked = msgspec.convert(entry, _NonToolEntry)
+        uri = checked.uri if kind is RESOURCES else checked.uri_template
+        if kind is PROMPTS:
+            name = tool_name(self.prefix, checked.name)
+            raw = Raw(msgspec.json.encode({**entry, "name": name}))
+            self.prompts.setdefault(name, (raw, checked.name))
+        elif _URI.match(uri):
+            by_uri = self.resources if kind is RESOURCES else self.templates
+            by_uri.setdefault(uri, Raw(msgspec.json.encode(entry)))
+        else:
+            raise msgspec.ValidationError("it needs a URI that begins with a scheme")
 
-def _without_nulls(entry: dict[str, Any], *nested: str) -> dict[str, Any]:
-    """Some servers write null for "absent", which strict clients refuse."""
-    return {
-        key: _cleaned(value) if key in nested else value
-        for key, value in entry.items()
-        if value is not None or key not in _NULLABLE
-    }
+    def _add_tool(self, entry: dict[str, Any], label: str) -> None:
+        """Raises ValidationError if the entry is to be withheld."""
+        schema = entry.setdefault("inputSchema", {})
+        definition = msgspec.convert(entry, _ToolDefinition)
+        name = tool_name(self.prefix, definition.name)
+        if definition.input_schema.type != "object":
+            raise msgspec.ValidationError('its inputSchema needs "type": "object"')
+        if not definition.name or name in self.tools:
+            raise msgspec.ValidationError("its name is empty or is used twice")
+        if "type" not in schema:
+            schema["type"] = "object"
+            self.add_problem(f'{label} is repaired: its inputSchema lacked "type": "object"')
+        _expand_boolean_schemas(schema)
+        _expand_boolean_schemas(entry.get("outputSchema", {}))
+        raw = msgspec.json.encode({**entry, "name": name})
+        tool = Tool(name, self.plugin, definition.description, raw, self.server)
+        self.tools[name] = tool, definition.name
 
 
-def _cleaned(value: object) -> object:
-    if isinstance(value, list):
-        return [_without_nulls(each) if isinstance(each, dict) else each for each in value]
-    return _without_nulls(value) if isinstance(value, dict) else value
+def _drop_nulls(entry: dict[str, Any], *nested_keys: str) -> None:
+    """Remove checked fields that are null, also from the objects under `nested_keys`.
+
+    Some servers write null for "absent", which strict clients refuse.
+    """
+    for key in entry.keys() & _CHECKED_FIELDS:
+        if entry[key] is None:
+            del entry[key]
+    for value in map(entry.get, nested_keys):
+        for nested in value if isinstance(value, list) else [value]:
+            if isinstance(nested, dict):
+                _drop_nulls(nested)
 
 
-_NULLABLE = {
-    found.encode_name
-    for shape in (
-        _ToolDefinition,
-        _ToolAnnotations,
-        _Schema,
-        _NonToolEntry,
-        _PromptArgument,
-        _ResourceAnnotations,
-    )
-    for found in msgspec.structs.fields(shape)
-}
-
-
-def _spell_out_booleans(schema: dict[str, Any]) -> None:
-    """`true` and `false` are schemas, but legacy clients want an object for each property."""
+def _expand_boolean_schemas(schema: dict[str, Any]) -> None:
+    """Rewrite the properties whose schema is `true` or `false`: legacy clients want objects."""
     for name, value in (properties := schema.get("properties", {})).items():
         if isinstance(value, bool):
             properties[name] = {} if value else {"not": {}}

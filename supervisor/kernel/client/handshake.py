@@ -1,4 +1,8 @@
-"""Find out which era a child speaks, and open the conversation in it."""
+"""Find out which era of MCP a child speaks, and open the connection in that era.
+
+A modern child answers `server/discover`, and a legacy child `initialize`. Nothing says beforehand
+which a child is, and a legacy one may meet `server/discover` with an error, nonsense or silence.
+"""
 
 import math
 from typing import Literal, Protocol, TypeAlias
@@ -21,21 +25,29 @@ Era: TypeAlias = Literal["legacy", "modern"]
 
 # How long silence may follow `server/discover` before `initialize` is sent as well.
 DISCOVER_TIMEOUT = 0.5
-MAX_OPENING_BYTES = 1024 * 1024
+# Once one of the two requests has ended, how long the other may still take.
+SECOND_REPLY_TIMEOUT = 4 * DISCOVER_TIMEOUT
+MAX_HANDSHAKE_BYTES = 1024 * 1024
 
 
 class HandshakePeer(Protocol):
+    """The part of a client that the handshake uses."""
+
     async def request(self, method: str, params: object) -> Raw | Error | NoReply: ...
 
     def notify(self, method: str, params: object) -> None: ...
 
 
 class _Capability(Struct, rename="camel"):
+    """The options of one capability of a server."""
+
     list_changed: bool | None = None
     subscribe: bool | None = None
 
 
 class _Capabilities(Struct):
+    """The capabilities of a server that plugsup uses."""
+
     tools: _Capability | None = None
     prompts: _Capability | None = None
     resources: _Capability | None = None
@@ -44,88 +56,98 @@ class _Capabilities(Struct):
 
 
 class _HandshakeResult(Struct, rename="camel"):
+    """The result of `initialize` or of `server/discover`."""
+
     capabilities: _Capabilities | None = None
     protocol_version: str = ""
     supported_versions: tuple[str, ...] = ()
 
 
 class Negotiated(Struct, frozen=True):
+    """The outcome of a handshake.
+
+    `capabilities` are the child's, by their names in MCP, with "subscribe" for subscriptions to
+    resources. `changing_lists` are the lists whose changes the child announces.
+    """
+
     era: Era
-    # By their names in MCP, and "subscribe" for that of resources.
     capabilities: frozenset[str]
-    # The lists whose changes it announces.
-    announces: tuple[str, ...]
+    changing_lists: tuple[str, ...] = ()
 
 
-async def negotiate(peer: HandshakePeer, remembered: Era | None, ours: object) -> Negotiated | str:
-    """The agreement, or why there is none. The era that worked last time is tried first.
+async def negotiate(
+    peer: HandshakePeer, remembered: Era | None, capabilities: object
+) -> Negotiated | str:
+    """Do the handshake, and return its outcome or why it failed.
 
-    `ours` are the capabilities that a legacy child is told of.
+    The `remembered` era, which worked last time, is tried first. `capabilities` are plugsup's,
+    as a legacy child is told them.
     """
     if remembered == "legacy":
-        outcome = await _initialize(peer, ours)
-        if isinstance(outcome, str) and not isinstance(other := await _discover(peer), str):
-            return other
+        outcome = await _initialize(peer, capabilities)
+        if isinstance(outcome, str) and isinstance(modern := await _discover(peer), Negotiated):
+            return modern
         return outcome
-    # Silence may mean an old child or a slow one, so the probe stays open beside `initialize`.
-    probed: list[Negotiated | str] = []
-    probe_ended, waiting = trio.Event(), trio.CancelScope()
+    discovered: Negotiated | None = None
+    discovery_ended, initializing = trio.Event(), trio.CancelScope()
 
-    async def probe() -> None:
-        probed.append(await _discover(peer))
-        probe_ended.set()
-        if isinstance(probed[0], Negotiated):
-            waiting.relative_deadline = 4 * DISCOVER_TIMEOUT
+    async def discover() -> None:
+        nonlocal discovered
+        if isinstance(modern := await _discover(peer), Negotiated):
+            discovered, initializing.relative_deadline = modern, SECOND_REPLY_TIMEOUT
+        discovery_ended.set()
 
+    # Silence may mean an old child or a slow one, so discovery stays open beside `initialize`.
     async with trio.open_nursery() as nursery:
-        nursery.start_soon(probe)
+        nursery.start_soon(discover)
         with trio.move_on_after(math.inf if remembered else DISCOVER_TIMEOUT):
-            await probe_ended.wait()
-        outcome = probed[0] if probed else ""
+            await discovery_ended.wait()
+        outcome = discovered or ""
         if isinstance(outcome, str):
             # A child that accepts `initialize` is legacy from then on, whatever else it said.
-            with waiting:
-                outcome = await _initialize(peer, ours)
+            with initializing:
+                outcome = await _initialize(peer, capabilities)
         if isinstance(outcome, str):
-            with trio.move_on_after(4 * DISCOVER_TIMEOUT):
-                await probe_ended.wait()
-            outcome = next((each for each in probed if isinstance(each, Negotiated)), outcome)
+            with trio.move_on_after(SECOND_REPLY_TIMEOUT):
+                await discovery_ended.wait()
+            outcome = discovered or outcome
         nursery.cancel_scope.cancel()
     return outcome
 
 
 async def _discover(peer: HandshakePeer) -> Negotiated | str:
-    opening = _read(await peer.request("server/discover", {"_meta": MODERN_META}))
-    if isinstance(opening, str):
-        return opening
-    if MODERN_VERSION not in opening.supported_versions:
+    result = _parse_reply(await peer.request("server/discover", {"_meta": MODERN_META}))
+    if isinstance(result, str):
+        return result
+    if MODERN_VERSION not in result.supported_versions:
         return f"it does not speak MCP {MODERN_VERSION}"
-    return _agree("modern", opening)
+    return _negotiated("modern", result)
 
 
-async def _initialize(peer: HandshakePeer, ours: object) -> Negotiated | str:
-    offer = {"protocolVersion": LEGACY_VERSIONS[0], "capabilities": ours, "clientInfo": IDENTITY}
-    opening = _read(await peer.request("initialize", offer))
-    if isinstance(opening, str):
-        return f"its handshake failed: {opening}"
-    if opening.protocol_version not in LEGACY_VERSIONS:
-        return f"it speaks an unknown MCP version, {printable(opening.protocol_version, 40)!r}"
+async def _initialize(peer: HandshakePeer, capabilities: object) -> Negotiated | str:
+    params = {"protocolVersion": LEGACY_VERSIONS[0], "capabilities": capabilities}
+    result = _parse_reply(await peer.request("initialize", {**params, "clientInfo": IDENTITY}))
+    if isinstance(result, str):
+        return f"its handshake failed: {result}"
+    if result.protocol_version not in LEGACY_VERSIONS:
+        return f"it speaks an unknown MCP version, {printable(result.protocol_version, 40)!r}"
     peer.notify("notifications/initialized", {})
-    return _agree("legacy", opening)
+    return _negotiated("legacy", result)
 
 
-def _read(reply: Raw | Error | NoReply) -> _HandshakeResult | str:
+def _parse_reply(reply: Raw | Error | NoReply) -> _HandshakeResult | str:
     if isinstance(reply, NoReply):
         return reply.reason
-    if isinstance(reply, Raw) and len(reply) > MAX_OPENING_BYTES:
-        return f"its reply is longer than {MAX_OPENING_BYTES} bytes"
-    opening = reply if isinstance(reply, Error) else parse(reply, _HandshakeResult)
-    return printable(opening.message, 300) if isinstance(opening, Error) else opening
+    if isinstance(reply, Raw) and len(reply) > MAX_HANDSHAKE_BYTES:
+        return f"its reply is longer than {MAX_HANDSHAKE_BYTES} bytes"
+    result = reply if isinstance(reply, Error) else parse(reply, _HandshakeResult)
+    return printable(result.message, 300) if isinstance(result, Error) else result
 
 
-def _agree(era: Era, opening: _HandshakeResult) -> Negotiated:
-    declared = msgspec.structs.asdict(opening.capabilities or _Capabilities())
-    found = {name: each for name, each in declared.items() if each is not None}
-    subscribe = ["subscribe"] * bool("resources" in found and found["resources"].subscribe)
-    announces = tuple(name for name in LIST_CHANGED if name in found and found[name].list_changed)
-    return Negotiated(era, frozenset([*found, *subscribe]), announces)
+def _negotiated(era: Era, result: _HandshakeResult) -> Negotiated:
+    declared = msgspec.structs.asdict(result.capabilities or _Capabilities())
+    names = {name for name, capability in declared.items() if capability is not None}
+    if "resources" in names and declared["resources"].subscribe:
+        names.add("subscribe")
+    changing = tuple(name for name in LIST_CHANGED if name in names and declared[name].list_changed)
+    return Negotiated(era, frozenset(names), changing)

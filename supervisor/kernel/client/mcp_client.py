@@ -1,4 +1,18 @@
-"""The MCP client for one process: requests, and what the child says meanwhile."""
+"""The MCP client for one process of a child.
+
+An `McpClient` lives as long as its process. Its owner runs `peer`, which reads and writes JSON-RPC
+and calls the `on_*` methods with whatever is not a reply. `open` does the handshake, which settles
+the *era*: a legacy child is told our version and capabilities once, and a modern child with every
+request. After that, `call` sends callers' requests, and `query` sends plugsup's own.
+
+Secrets cross here and nowhere else in a call: `call` fills in placeholders on the way out, and
+masks the reply on the way back.
+
+A request that gets no reply may mean a slow tool or a hung process. To tell them apart, the client
+counts *activity*: replies, and progress on a pending call. If the deadline of an unanswered request
+passes with no activity, `wait_for_silence` returns. The owner then calls `probe`, and ends the
+process if that too brings no activity.
+"""
 
 import math
 from collections.abc import Awaitable, Callable, Mapping
@@ -42,27 +56,33 @@ from supervisor.kernel.secrets.placeholders import ProcessSecrets
 MAX_NOTIFICATION_BYTES = 64 * 1024
 NOTIFICATIONS_A_SECOND = 1000
 
-# A deadline, and the signs of life counted when it was set.
-_NO_DOUBT = math.inf, -1
-_UNMASKABLE = NoReply("its reply is withheld: it holds a secret, and is too large to mask.", True)
+_UNMASKABLE = NoReply(
+    "its reply is withheld: it holds a secret, and is too large to mask.", reached=True
+)
 
 
 class _ProgressParams(Progress, frozen=True):
+    """The parameters of `notifications/progress`."""
+
     token: int = field(name="progressToken", default=0)
 
 
 class _AcknowledgedFilter(Struct, rename="camel"):
+    """What a modern child says that it will send notifications about."""
+
     resource_subscriptions: list[str] = []
 
 
 class _NotificationParams(Struct, rename="camel"):
+    """The parameters that we read of a resource update, an acknowledgement or a cancellation."""
+
     uri: str = ""
     request_id: Id | None = None
     notifications: _AcknowledgedFilter = field(default_factory=_AcknowledgedFilter)
 
 
 class ChildConnection(Struct, frozen=True):
-    """What joins us to one process."""
+    """All that a client needs of one process: its pipes, their limits, and its secrets."""
 
     wire: Wire
     caps: PeerLimits
@@ -72,46 +92,56 @@ class ChildConnection(Struct, frozen=True):
 
 
 class McpClient:
-    def __init__(self, line: ChildConnection, post: ClientDirectory) -> None:
-        secrets = line.secrets
-        self.peer = Peer(line.wire, self, line.caps, line.intake)
+    """Sends requests to one process, and handles the requests and notifications that it sends.
+
+    `lists_changed` is set when the child says that one of its lists has changed. Whoever waits
+    for that event replaces it.
+    """
+
+    def __init__(self, connection: ChildConnection, clients: ClientDirectory) -> None:
+        self.peer = Peer(connection.wire, self, connection.caps, connection.intake)
+        self.secrets = connection.secrets
         self.negotiated: Negotiated | None = None
         self.is_modern = False
         self.has_answered_a_call = False
-        # Set when the child says that one of its lists changed.
         self.lists_changed = trio.Event()
         self.subscriptions = ResourceSubscriptions(self.query)
-        self.secrets = secrets
-        self._post = post
-        self._output = line.output
-        self._send: Callable[[str, object, Deadline], Awaitable[Raw | Error | NoReply]]
-        self._send = self.peer.request
-        self._flights: dict[int, PendingCall] = {}
-        self._liaison = ServerRequestRouter(
-            post, self._flights, secrets.mask, self.peer.recheck_deadlines
-        )
-        self._doubt = _NO_DOUBT
-        self._doubted = Notifier()
+        self._clients = clients
+        self._output = connection.output
+        # A subclass may replace this. A method would cost every call another coroutine.
+        self._send_call: Callable[[str, object, Deadline], Awaitable[Raw | Error | NoReply]]
+        self._send_call = self.peer.request
+        self._calls_by_token: dict[int, PendingCall] = {}
         self._last_token = 0
-        self._signs_heard = 0
-        self._rate = RateCounter()
+        self._router = ServerRequestRouter(
+            clients, self._calls_by_token, self.secrets.mask, self.peer.recheck_deadlines
+        )
+        self._notification_rate = RateCounter()
+        self._progress_received = 0
+        self._silence_deadline = math.inf
+        self._activity_at_deadline_set = 0
+        self._deadline_changed = Notifier()
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._flights or self.subscriptions)
+        return bool(self._calls_by_token or self.subscriptions)
 
     async def open(self, remembered: Era | None) -> Negotiated | str:
-        outcome = await negotiate(self, remembered, self._post.leave.declared)
+        """Do the handshake, in the `remembered` era first. Return its outcome, or why it failed."""
+        outcome = await negotiate(self, remembered, self._clients.leave.legacy_capabilities)
         if isinstance(outcome, str):
             return self.secrets.mask.text(outcome)
         self.negotiated, self.is_modern = outcome, outcome.era == "modern"
         return outcome
 
     async def after_handshake(self) -> None:
-        """Have the child say all that it has to say. What a client wants is picked out here."""
+        """Subscribe to a modern child's list changes, or set a legacy child's log level to debug.
+
+        Each of plugsup's clients has a log level of its own, so messages are filtered on our side.
+        """
         assert self.negotiated
-        if self.is_modern and self.negotiated.announces:
-            wanted = {f"{kind}ListChanged": True for kind in self.negotiated.announces}
+        if self.is_modern and self.negotiated.changing_lists:
+            wanted = {f"{kind}ListChanged": True for kind in self.negotiated.changing_lists}
             # A server may end the stream in good order, and its lists go on changing.
             while isinstance(await self.query("subscriptions/listen", notifications=wanted), Raw):
                 await trio.sleep(RELISTEN_SECONDS)
@@ -120,10 +150,10 @@ class McpClient:
             await self.query("logging/setLevel", level="debug")
 
     async def call(
-        self, method: str, params: Mapping[str, object], flight: PendingCall
+        self, method: str, params: Mapping[str, object], pending: PendingCall
     ) -> Raw | Error | NoReply:
-        """A request on a caller's behalf. The result is masked."""
-        call, mask = flight.call, self.secrets.mask
+        """Send a request on a caller's behalf, and return the reply with its secrets masked."""
+        call, mask = pending.call, self.secrets.mask
         # A token even if the caller wants no progress, since progress extends the timeout.
         token = self._last_token = self._last_token + 1
         meta: dict[str, object] = {**call.meta, "progressToken": token}
@@ -132,63 +162,69 @@ class McpClient:
             meta |= MODERN_META
             params |= call.resumption or {}
             if client := call.client:
-                meta[CAPABILITIES_KEY] = self._post.leave.passed_on(client.capabilities)
-                meta |= {LOG_LEVEL_KEY: client.log_level} if client.log_level else {}
+                meta[CAPABILITIES_KEY] = self._clients.leave.permitted(client.capabilities)
+                if client.log_level:
+                    meta[LOG_LEVEL_KEY] = client.log_level
         if mask and method == "tools/call":
             params["arguments"] = self.secrets.fill_arguments(call.arguments)
-        self._flights[token] = flight
+        self._calls_by_token[token] = pending
         try:
-            reply = await self._send(method, params, flight.deadline)
+            reply = await self._send_call(method, params, pending.deadline)
         finally:
-            del self._flights[token]
+            del self._calls_by_token[token]
         if isinstance(reply, Raw):
             self.has_answered_a_call = True
             return (mask.json(reply) or _UNMASKABLE) if mask else reply
-        return self._masked(reply)
+        return self._mask_failure(reply)
 
     async def query(self, method: str, **params: object) -> Raw | Error | NoReply:
-        """A request of our own, in the child's era."""
-        return await self.request(
-            method, params | ({"_meta": MODERN_META} if self.is_modern else {})
-        )
+        """Send a request of plugsup's own, in the form that the child's era takes."""
+        if self.is_modern:
+            params["_meta"] = MODERN_META
+        return await self.request(method, params)
 
     async def request(self, method: str, params: object) -> Raw | Error | NoReply:
-        """An error is masked here, a result by whoever reads it."""
+        """Send a request as it is. An error is masked here; a result's reader must mask it."""
         reply = await self.peer.request(method, params)
-        return reply if isinstance(reply, Raw) else self._masked(reply)
+        return reply if isinstance(reply, Raw) else self._mask_failure(reply)
 
     def notify(self, method: str, params: object) -> None:
         self.peer.notify(method, params, droppable=True)
 
-    def note_unanswered(self, flight: PendingCall) -> None:
-        """Note a call that ended unanswered. One that was cancelled has its deadline ahead."""
-        self._liaison.note_abandoned(flight)
-        self.expect_activity_by(flight.deadline.at)
+    def note_unanswered(self, pending: PendingCall) -> None:
+        """Note a call that timed out, or was cancelled, in which case its deadline is yet ahead."""
+        self._router.note_abandoned(pending)
+        self.expect_activity_by(pending.deadline.at)
 
     def expect_activity_by(self, deadline: float) -> None:
-        earlier, signs = self._doubt
-        self._doubt = min(deadline, earlier) if signs == self._signs else deadline, self._signs
-        self._doubted.notify()
+        """Have `wait_for_silence` return at `deadline`, unless there is activity before."""
+        if self._activity == self._activity_at_deadline_set:
+            deadline = min(deadline, self._silence_deadline)
+        self._silence_deadline, self._activity_at_deadline_set = deadline, self._activity
+        self._deadline_changed.notify()
 
     async def wait_for_silence(self) -> None:
-        """Return when such a call's deadline has passed, with nothing heard since it ended."""
+        """Return once a deadline from `expect_activity_by` has passed with no activity."""
         while True:
-            with trio.move_on_at(self._doubt[0]):
-                await self._doubted.wait()
+            with trio.move_on_at(self._silence_deadline):
+                await self._deadline_changed.wait()
                 continue
-            (_, signs), self._doubt = self._doubt, _NO_DOUBT
-            if signs == self._signs:
+            self._silence_deadline = math.inf
+            if self._activity == self._activity_at_deadline_set:
                 return
 
     async def probe(self, seconds: float) -> bool:
-        """Probe with `tools/list`: unlike `ping`, both eras have it and no server ignores it."""
-        before = self._signs
+        """Send `tools/list`, and return whether there was any activity within `seconds`.
+
+        Unlike `ping`, both eras have that method, and no server ignores it.
+        """
+        before = self._activity
         with trio.move_on_after(seconds):
             await self.query("tools/list")
-        return self._signs != before
+        return self._activity != before
 
     async def on_request(self, request: Request) -> object:
-        return {} if request.method == "ping" else await self._liaison.answer(request)
+        return {} if request.method == "ping" else await self._router.answer(request)
 
     def on_notification(self, notification: Notification) -> None:
         method, params = notification.method, notification.params
@@ -198,41 +234,41 @@ class McpClient:
             return
         elif method == "notifications/progress":
             self._on_progress(params)
-        elif self._rate.count() > NOTIFICATIONS_A_SECOND:
+        elif self._notification_rate.count() > NOTIFICATIONS_A_SECOND:
             return
         elif method in ("notifications/message", "notifications/elicitation/complete"):
-            if not self._liaison.pass_on(method, params):
-                self._output.add_log(self.secrets.mask.json(params))
-        elif isinstance(note := parse(params, _NotificationParams), Error):
+            if not self._router.forward(method, params):
+                self._output.add_log_message(self.secrets.mask.json(params))
+        elif isinstance(parsed := parse(params, _NotificationParams), Error):
             return
         elif method == "notifications/resources/updated":
-            self.subscriptions.updated(self.secrets.mask.text(note.uri))
+            self.subscriptions.on_updated(self.secrets.mask.text(parsed.uri))
         elif method == "notifications/subscriptions/acknowledged":
-            self.subscriptions.acknowledged(note.notifications.resource_subscriptions)
-        elif method == "notifications/cancelled" and note.request_id is not None:
-            self.peer.cancel(note.request_id)
+            self.subscriptions.on_acknowledged(parsed.notifications.resource_subscriptions)
+        elif method == "notifications/cancelled" and parsed.request_id is not None:
+            self.peer.cancel(parsed.request_id)
 
-    def on_invalid_message(self, noise: InvalidMessage) -> None:
-        self._output.add_noise(noise.head)
+    def on_invalid_message(self, message: InvalidMessage) -> None:
+        self._output.add_skipped_stdout(message.head)
 
     def on_abandon(self, id: Id) -> None:
         if self.negotiated:  # A handshake may not be cancelled.
             self.peer.notify("notifications/cancelled", {"requestId": id})
 
     def _on_progress(self, params: Raw) -> None:
-        note = parse(params, _ProgressParams)
-        if not isinstance(note, Error) and (flight := self._flights.get(note.token)):
-            self._signs_heard += 1
-            if self._rate.count() <= NOTIFICATIONS_A_SECOND:
-                message = note.message and self.secrets.mask.text(note.message)
-                flight.report(Progress(note.progress, note.total, message))
+        update = parse(params, _ProgressParams)
+        if not isinstance(update, Error) and (pending := self._calls_by_token.get(update.token)):
+            self._progress_received += 1
+            if self._notification_rate.count() <= NOTIFICATIONS_A_SECOND:
+                message = update.message and self.secrets.mask.text(update.message)
+                pending.report(Progress(update.progress, update.total, message))
 
-    def _masked(self, failure: Error | NoReply) -> Error | NoReply:
-        if isinstance(failure, NoReply) or not (mask := self.secrets.mask):
+    def _mask_failure(self, failure: Error | NoReply) -> Error | NoReply:
+        if isinstance(failure, NoReply):
             return failure
-        data = mask.json(failure.data) if failure.data else None
-        return Error(failure.code, mask.text(failure.message), data or Raw())
+        mask = self.secrets.mask
+        return Error(failure.code, mask.text(failure.message), mask.json(failure.data) or Raw())
 
     @property
-    def _signs(self) -> int:
-        return self.peer.replies_received + self._signs_heard
+    def _activity(self) -> int:
+        return self.peer.replies_received + self._progress_received

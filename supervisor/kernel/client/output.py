@@ -1,4 +1,4 @@
-"""What a child writes besides messages: its stderr, and noise on its stdout."""
+"""What a child writes besides messages: its stderr, and stray lines on its stdout."""
 
 from collections.abc import Callable
 
@@ -10,50 +10,61 @@ from supervisor.kernel.model.rate import RateCounter
 from supervisor.kernel.secrets.masking import Mask
 from supervisor.text import printable
 
-LINE_BYTES = 1000
-KEPT_BYTES = 4096
+MAX_LINE_BYTES = 1000
+TAIL_BYTES = 4096
 LAST_LINES = 5
 LINES_A_SECOND = 100
 
 
 class ChildOutput:
-    """Keeps the last few lines for a crash report, and passes a limited number on as they come."""
+    """Masks a process's log output, and passes it to `on_line` at a limited rate.
+
+    The end of its stderr is kept for a crash report.
+    """
 
     def __init__(self, on_line: Callable[[str], None], mask: Mask) -> None:
         self._mask = mask
         self._on_line = on_line
-        self._tail = self._unfinished = b""
+        self._tail = self._unfinished_line = b""
         self._rate = RateCounter()
 
     async def drain(self, fd: int) -> None:
-        held = b""
+        """Read stderr to its end."""
+        held_back = b""
         while chunk := await read_some(fd):
             # Masked before anything is cut, or a part of a secret would get by.
-            masked, held = self._mask.stream(held + chunk)
-            self._take(masked)
-            if len(chunk) > KEPT_BYTES:
+            masked, held_back = self._mask.stream(held_back + chunk)
+            self._add_stderr(masked)
+            if len(chunk) > TAIL_BYTES:
                 await trio.sleep(0.001)  # A flood waits for us, and does not keep us busy.
-        self._take(held + b"\n")
+        self._add_stderr(held_back + b"\n")
 
-    def add_noise(self, head: bytes) -> None:
-        masked, held = self._mask.stream(head)
-        self._add(b"skipped on stdout: " + masked + held * (len(head) < EDGE_BYTES))
+    def add_skipped_stdout(self, head: bytes) -> None:
+        """Log the first EDGE_BYTES of a line on stdout that is no JSON-RPC message."""
+        masked, held_back = self._mask.stream(head)
+        if len(head) < EDGE_BYTES:  # The line is whole, so it does not end in a part of a secret.
+            masked += held_back
+        self._add_line(b"skipped on stdout: " + masked)
 
-    def add_log(self, masked: Raw | None) -> None:
-        """A log message that no client wanted."""
-        self._add(bytes(masked or b""))
+    def add_log_message(self, masked: Raw | None) -> None:
+        """Log an MCP log message that no client wanted."""
+        self._add_line(bytes(masked or b""))
 
-    def _take(self, chunk: bytes) -> None:
-        self._tail = (self._tail + chunk[-KEPT_BYTES:])[-KEPT_BYTES:]
-        finished, _, unfinished = (self._unfinished + chunk).rpartition(b"\n")
-        self._unfinished = unfinished[:LINE_BYTES]
+    def last_lines(self) -> list[str]:
+        lines = filter(str.strip, self._tail.decode(errors="replace").split("\n"))
+        return [printable(line.rstrip(), 300) for line in list(lines)[-LAST_LINES:]]
+
+    def _add_stderr(self, chunk: bytes) -> None:
+        self._tail = (self._tail + chunk[-TAIL_BYTES:])[-TAIL_BYTES:]
+        finished, _, unfinished = (self._unfinished_line + chunk).rpartition(b"\n")
+        self._unfinished_line = unfinished[:MAX_LINE_BYTES]
         for line in finished.split(b"\n", LINES_A_SECOND):
-            if not self._add(line):
+            if not self._add_line(line):
                 break
 
-    def _add(self, line: bytes) -> bool:
-        """Pass a line on, or return false if this second has had its share."""
-        if not (text := line[:LINE_BYTES].rstrip()):
+    def _add_line(self, line: bytes) -> bool:
+        """Pass a line on. Return false if this second has had its share of lines."""
+        if not (text := line[:MAX_LINE_BYTES].rstrip()):
             return True
         count = self._rate.count()
         if count <= LINES_A_SECOND:
@@ -61,7 +72,3 @@ class ChildOutput:
         elif count == LINES_A_SECOND + 1:
             self._on_line(f"(over {LINES_A_SECOND} lines a second: the rest is not shown)")
         return count <= LINES_A_SECOND
-
-    def last_lines(self) -> list[str]:
-        lines = filter(str.strip, self._tail.decode(errors="replace").split("\n"))
-        return [printable(line.rstrip(), 300) for line in list(lines)[-LAST_LINES:]]

@@ -1,4 +1,4 @@
-"""Fetch one of a child's lists, however it pages."""
+"""Fetch all pages of one of a child's lists, within limits on their number and size."""
 
 from collections.abc import Awaitable, Callable
 
@@ -13,9 +13,10 @@ MAX_PAGE_VALUES = 500_000
 
 
 class ListKind(Struct, frozen=True):
+    """One of MCP's four lists. A page holds it under `member`; its servers declare `capability`."""
+
     noun: str
     method: str
-    # The member of a page, and the capability of a server that has such a list.
     member: str
     capability: str
 
@@ -35,6 +36,8 @@ class ListLimits(Struct, frozen=True):
 
 
 class _ListPage(Struct, rename="camel"):
+    """One page of any kind of list."""
+
     tools: list[Raw] | None = None
     prompts: list[Raw] | None = None
     resources: list[Raw] | None = None
@@ -43,53 +46,54 @@ class _ListPage(Struct, rename="camel"):
 
 
 class FetchedList(Struct, frozen=True):
+    """A list's entries. `error` says why it is incomplete, and `failed` that no page came."""
+
     entries: list[Raw]
-    # Why there are no more. If there are none at all, `failed` tells that from an empty list.
     error: str | None = None
     failed: bool = False
 
 
 async def fetch_list(
-    ask: Callable[..., Awaitable[Raw | Error | NoReply]],
+    query: Callable[..., Awaitable[Raw | Error | NoReply]],
     kind: ListKind,
-    allowance: ListLimits,
-    patience: float,
+    limits: ListLimits,
+    timeout: float,
 ) -> FetchedList:
+    """Fetch page after page, with `timeout` seconds for each."""
     entries: list[Raw] = []
-    cursors: set[str | None] = set()
+    seen_cursors: set[str | None] = set()
     cursor: str | None = None
-    room = allowance.size
-    while cursor not in cursors and len(cursors) < MAX_PAGES:
-        cursors.add(cursor)
-        reply: Raw | Error | NoReply = NoReply(f"no reply within {patience:g} s", reached=True)
-        with trio.move_on_after(patience):
-            reply = await ask(kind.method, **({"cursor": cursor} if cursor else {}))
-        page = _read(reply, kind, room)
+    bytes_left, its_list = limits.size, f"its {kind.noun} list"
+    while cursor not in seen_cursors and len(seen_cursors) < MAX_PAGES:
+        seen_cursors.add(cursor)
+        reply: Raw | Error | NoReply = NoReply(f"no reply within {timeout:g} s", reached=True)
+        with trio.move_on_after(timeout):
+            reply = await query(kind.method, **({"cursor": cursor} if cursor else {}))
+        page = _parse_page(reply, kind, bytes_left)
         if isinstance(page, str):
             if cursor is None:
                 return FetchedList([], f"its {kind.noun}s could not be listed: {page}", failed=True)
-            return FetchedList(entries, f"its {kind.noun} list is cut short: {page}")
-        # Each would otherwise keep the whole line that it came in, whatever else is on that.
-        entries += (entry.copy() for entry in page[0])
-        cursor, room = page[1], room - (len(reply) if isinstance(reply, Raw) else 0)
-        if len(entries) > (most := allowance.entries):
-            return FetchedList(
-                entries[:most], f"its {kind.noun} list is cut at {most} (limits.tools)"
-            )
+            return FetchedList(entries, f"{its_list} is cut short: {page}")
+        page_entries, cursor = page
+        # Without a copy, an entry would keep alive the whole line that it came in.
+        entries += (entry.copy() for entry in page_entries)
+        bytes_left -= len(reply) if isinstance(reply, Raw) else 0
+        if len(entries) > (most := limits.entries):
+            return FetchedList(entries[:most], f"{its_list} is cut at {most} (limits.tools)")
         if not cursor:
             return FetchedList(entries)
-    return FetchedList(entries, f"its {kind.noun} list is cut short: the pages never end")
+    return FetchedList(entries, f"{its_list} is cut short: the pages never end")
 
 
-def _read(
-    reply: Raw | Error | NoReply, kind: ListKind, room: int
+def _parse_page(
+    reply: Raw | Error | NoReply, kind: ListKind, bytes_left: int
 ) -> tuple[list[Raw], str | None] | str:
-    """The entries and the next cursor, or why there are none."""
+    """Return a page's entries and the next cursor, or why the reply is no usable page."""
     if isinstance(reply, NoReply):
         return reply.reason
     if isinstance(reply, Error):
         return ([], None) if reply.code == METHOD_NOT_FOUND else printable(reply.message, 300)
-    if len(reply) > room:
+    if len(reply) > bytes_left:
         return "it is too large (limits.tool_list_bytes)"
     if has_more_values(bytes(reply), MAX_PAGE_VALUES):
         return f"a page holds more than {MAX_PAGE_VALUES} values"

@@ -12,13 +12,15 @@ from supervisor.text import has_more_values, printable
 ELICIT, SAMPLE, ROOTS = "elicitation/create", "sampling/createMessage", "roots/list"
 CAPABILITY_BY_METHOD = {ELICIT: "elicitation", SAMPLE: "sampling", ROOTS: "roots"}
 MAX_QUESTION_VALUES = 50_000
-# Its members are held apart for as long as the person takes, at many times their size.
+# Parameters are held apart, at many times their size, for as long as the person takes.
 MAX_QUESTION_PARAMS = 100
-# How long a person may take.
+# The seconds that a person may take to answer.
 ANSWER_TIMEOUT = 600
 
 
 class _ElicitationModes(Struct):
+    """A client's `elicitation` capability. One that names no mode has forms."""
+
     form: Raw = Raw()
     url: Raw = Raw()
 
@@ -31,24 +33,28 @@ def can_elicit(capabilities: Mapping[str, Raw], mode: str = "form") -> bool:
 
 
 class ClientPermissions(Struct, frozen=True):
-    """What the user lets one plugin ask. `label` goes before what it says to the person."""
+    """What the user lets one plugin ask of clients.
+
+    `label` is put before the message of each elicitation, so that the person knows who is asking.
+    """
 
     sampling: bool
     label: str
 
     @property
-    def declared(self) -> dict[str, object]:
-        """For a legacy child, which is told once, before it is known who will call."""
+    def legacy_capabilities(self) -> dict[str, object]:
+        """What a legacy child is told in the handshake, before it is known who will call."""
         always = {"elicitation": {"form": {}, "url": {}}, "roots": {"listChanged": True}}
         return always | ({"sampling": {}} if self.sampling else {})
 
-    def passed_on(self, capabilities: Mapping[str, Raw]) -> Mapping[str, Raw]:
-        """For a modern child, which is told with each request."""
+    def permitted(self, capabilities: Mapping[str, Raw]) -> Mapping[str, Raw]:
+        """Those of a client's capabilities that a modern child is told of, with each request."""
         return {key: raw for key, raw in capabilities.items() if key != "sampling" or self.sampling}
 
     def check_request(
         self, method: str, params: Raw, capabilities: Mapping[str, Raw]
     ) -> Question | Error:
+        """Turn a child's request into a question for a client with `capabilities`, or refuse it."""
         if method not in CAPABILITY_BY_METHOD:
             return Error(METHOD_NOT_FOUND, f"plugsup does not pass on {printable(method, 80)}")
         if method == SAMPLE and not self.sampling:
@@ -56,24 +62,24 @@ class ClientPermissions(Struct, frozen=True):
         if CAPABILITY_BY_METHOD[method] not in capabilities:
             return Error(METHOD_NOT_FOUND, f"the client has no {CAPABILITY_BY_METHOD[method]}")
         if has_more_values(bytes(params), MAX_QUESTION_VALUES):
-            return Error(
-                INVALID_PARAMS, f"the request holds more than {MAX_QUESTION_VALUES} values"
-            )
+            return _invalid(f"the request holds more than {MAX_QUESTION_VALUES} values")
         members = parse(params, dict[str, Raw])
         if isinstance(members, Error):
             return members
         if len(members) > MAX_QUESTION_PARAMS:
-            return Error(
-                INVALID_PARAMS, f"the request has more than {MAX_QUESTION_PARAMS} parameters"
-            )
-        # It would let one plugin read what the client's model has seen of the others.
+            return _invalid(f"the request has more than {MAX_QUESTION_PARAMS} parameters")
+        # `includeContext` would let one plugin read what the client's model has seen of the others.
         members.pop("includeContext", None)
         if method == ELICIT:
             mode = parse(members.get("mode", b'"form"'), str)
             message = parse(members.get("message", b""), str)
             if isinstance(message, Error) or mode not in ("form", "url"):
-                return Error(INVALID_PARAMS, "an elicitation needs a message, and a known mode")
+                return _invalid("an elicitation needs a message, and a known mode")
             if not can_elicit(capabilities, str(mode)):
-                return Error(INVALID_PARAMS, f"the client has no elicitation by {mode}")
+                return _invalid(f"the client has no elicitation by {mode}")
             members["message"] = Raw(msgspec.json.encode(self.label + message))
         return Question(method, members)
+
+
+def _invalid(reason: str) -> Error:
+    return Error(INVALID_PARAMS, reason)

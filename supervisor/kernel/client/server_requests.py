@@ -1,4 +1,8 @@
-"""Find the client that a child's question or log message is meant for."""
+"""Take a child's requests and log messages to the MCP client that they are meant for.
+
+"Client" here means one of plugsup's own clients. A *question* is a request from a child to a
+client: an elicitation, a sampling or `roots/list`.
+"""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -13,23 +17,25 @@ from supervisor.kernel.model.calls import Call, Caller, Client, Progress, Questi
 from supervisor.kernel.model.protocol import LEVELS
 from supervisor.kernel.secrets.masking import Mask
 
-AMBIGUOUS = Error(INTERNAL_ERROR, "several clients are calling, so it is not known whom to ask")
-UNASKED = Error(INTERNAL_ERROR, "no client is calling that could be asked")
-UNANSWERED = Error(INTERNAL_ERROR, f"the client did not answer within {ANSWER_TIMEOUT} s")
+_AMBIGUOUS = Error(INTERNAL_ERROR, "several clients are calling, so it is not known whom to ask")
+_NO_CLIENT = Error(INTERNAL_ERROR, "no client is calling that could be asked")
+_UNANSWERED = Error(INTERNAL_ERROR, f"the client did not answer within {ANSWER_TIMEOUT} s")
 
 
 class PendingCall(Struct):
-    """A request that a child is working on."""
+    """A caller's request that a child is working on.
+
+    Progress and questions move its `deadline` to `timeout` seconds ahead, but never past `ceiling`.
+    """
 
     call: Call
     deadline: Deadline
     timeout: float
-    # Neither progress nor questions extend it beyond this.
     ceiling: float
     open_questions: int = 0
 
     def extend(self) -> None:
-        seconds = self.timeout + ANSWER_TIMEOUT * bool(self.open_questions)
+        seconds = self.timeout + (ANSWER_TIMEOUT if self.open_questions else 0)
         self.deadline.at = min(trio.current_time() + seconds, self.ceiling)
 
     def report(self, progress: Progress) -> None:
@@ -39,111 +45,126 @@ class PendingCall(Struct):
 
 
 class ClientDirectory(Protocol):
-    """A child's place among the clients."""
+    """Knows which clients a child serves, and what the child may ask them."""
 
     @property
     def leave(self) -> ClientPermissions: ...
 
     def audience(self) -> dict[Caller, Client]:
-        """The clients that it serves, of those that can be reached between their requests."""
+        """The child's clients that can be reached between their requests, the latest last."""
 
     def asked_for_roots(self, caller: Caller | None) -> str | None:
-        """Keep it to one workspace from now on. Return that, if it is granted."""
+        """Keep the child to one workspace from now on. Return its path, if that is granted."""
 
 
 class _LogParams(Struct):
+    """The part of a log message that decides which clients get it."""
+
     level: str
 
 
 class ServerRequestRouter:
-    """A legacy child does not say which call it speaks of, so that is told from who is calling."""
+    """Picks the client for a legacy child's question or notification.
+
+    A legacy child does not say which call it speaks of, so that is inferred from who is calling.
+    If the child may be working for several callers, none of them is asked or told.
+    """
 
     def __init__(
         self,
-        post: ClientDirectory,
-        flights: dict[int, PendingCall],
+        clients: ClientDirectory,
+        pending_calls: dict[int, PendingCall],
         mask: Mask,
-        rearm: Callable[[], None],
+        recheck_deadlines: Callable[[], None],
     ) -> None:
-        self._post = post
-        self._flights = flights
+        self._clients = clients
+        self._pending_calls = pending_calls
         self._mask = mask
-        self._rearm = rearm
-        # The child may go on with a call that was given up, and speak of it, until these times.
-        self._abandoned: dict[Caller, float] = {}
+        self._recheck_deadlines = recheck_deadlines
+        self._abandoned_until: dict[Caller, float] = {}
 
-    def note_abandoned(self, flight: PendingCall) -> None:
-        self._abandoned[flight.call.caller] = trio.current_time() + flight.timeout
-        self._suspects()
-
-    def _suspects(self) -> set[Caller]:
-        """Everyone whom the child may be working for."""
-        now = trio.current_time()
-        self._abandoned = {
-            caller: until for caller, until in self._abandoned.items() if until > now
-        }
-        return {*self._abandoned, *(flight.call.caller for flight in self._flights.values())}
+    def note_abandoned(self, pending: PendingCall) -> None:
+        """Count a call's caller for one more timeout, since the child may go on with the call."""
+        self._forget_expired()
+        self._abandoned_until[pending.call.caller] = trio.current_time() + pending.timeout
 
     async def answer(self, request: Request) -> object:
-        flights = list(self._flights.values())
-        is_ambiguous = len(self._suspects()) > 1
-        call = flights[-1].call if flights and not is_ambiguous else None
+        """Put the child's question to a client. Return the answer, or an `Error`."""
+        pending_calls = list(self._pending_calls.values())
+        is_ambiguous = len(self._possible_callers()) > 1
+        call = pending_calls[-1].call if pending_calls and not is_ambiguous else None
         client = call.client if call else None
         if request.method == ROOTS:
-            workspace = self._post.asked_for_roots(call.caller if call else None)
+            workspace = self._clients.asked_for_roots(call.caller if call else None)
             # Clients of one workspace may differ in their roots, but hardly do.
             if not (is_ambiguous or (client and "roots" in client.capabilities)):
-                able = [c for c in self._post.audience().values() if "roots" in c.capabilities]
-                if not able:
+                reachable = self._clients.audience().values()
+                with_roots = [other for other in reachable if "roots" in other.capabilities]
+                if not with_roots:
                     return {"roots": [{"uri": Path(workspace).as_uri()}] if workspace else []}
-                client = able[-1]
+                client = with_roots[-1]
         if not client:
-            return AMBIGUOUS if is_ambiguous else UNASKED
-        params = self._mask.json(request.params) if self._mask else request.params
-        question = self._post.leave.check_request(
-            request.method, params or Raw(b"0"), client.capabilities
-        )
+            return _AMBIGUOUS if is_ambiguous else _NO_CLIENT
+        # What cannot be masked becomes a number, which `check_request` refuses.
+        params = self._mask.json(request.params) or Raw(b"0")
+        question = self._clients.leave.check_request(request.method, params, client.capabilities)
         if isinstance(question, Error):
             return question
         try:
-            self._hold(flights, 1)
+            self._count_question(pending_calls, 1)
             answers = await ask_client(client, {"question": question})
         finally:
-            self._hold(flights, -1)
+            self._count_question(pending_calls, -1)
         return answers if isinstance(answers, Error) else answers["question"]
 
-    def pass_on(self, method: str, params: Raw) -> bool:
-        """Send a notification to whom it concerns, and say whether anyone took it."""
-        suspects, clients = self._suspects(), list[Client | None]()
-        if len(suspects) == 1 and self._flights:
-            clients = [next(reversed(self._flights.values())).call.client]
-        elif not suspects:
-            # It speaks of no call. That is still not for the clients of several workspaces.
-            audience = self._post.audience()
-            is_private = len({caller.workspace for caller in audience}) == 1
-            clients = [*audience.values()] if is_private else []
+    def forward(self, method: str, params: Raw) -> bool:
+        """Send a notification to the clients that it concerns. Return whether there were any."""
+        clients = self._concerned_clients()
         if method == "notifications/message":
             log = parse(params, _LogParams)
             if isinstance(log, Error) or log.level not in LEVELS:
                 return False
-            wanted = LEVELS[: LEVELS.index(log.level) + 1]
-            clients = [each for each in clients if each and each.log_level in wanted]
-        if masked := self._mask.json(params) if self._mask else params:
-            for client in filter(None, clients):
+            levels = LEVELS[: LEVELS.index(log.level) + 1]
+            clients = [client for client in clients if client.log_level in levels]
+        if masked := self._mask.json(params):
+            for client in clients:
                 client.notify(method, masked)
-        return any(clients)
+        return bool(clients)
 
-    def _hold(self, flights: list[PendingCall], change: int) -> None:
-        """The time that a person takes does not count against a call."""
-        for flight in flights:
-            flight.open_questions += change
-            flight.extend()
-        self._rearm()
+    def _concerned_clients(self) -> list[Client]:
+        callers = self._possible_callers()
+        if len(callers) == 1 and self._pending_calls:
+            latest = next(reversed(self._pending_calls.values()))
+            return [latest.call.client] if latest.call.client else []
+        if callers:
+            return []
+        # The child speaks of no call. That is still not for the clients of several workspaces.
+        reachable = self._clients.audience()
+        workspaces = {caller.workspace for caller in reachable}
+        return list(reachable.values()) if len(workspaces) == 1 else []
+
+    def _possible_callers(self) -> set[Caller]:
+        """Everyone whom the child may be working for."""
+        self._forget_expired()
+        calling = (pending.call.caller for pending in self._pending_calls.values())
+        return {*self._abandoned_until, *calling}
+
+    def _forget_expired(self) -> None:
+        now, abandoned = trio.current_time(), self._abandoned_until.items()
+        self._abandoned_until = {caller: until for caller, until in abandoned if until > now}
+
+    def _count_question(self, pending_calls: list[PendingCall], change: int) -> None:
+        """Move the calls' deadlines, so that the time a person takes does not count."""
+        for pending in pending_calls:
+            pending.open_questions += change
+            pending.extend()
+        self._recheck_deadlines()
 
 
 async def ask_client(
     client: Client, questions: Mapping[str, Question]
 ) -> Mapping[str, Raw] | Error:
+    """Put questions to a client, and wait up to ANSWER_TIMEOUT for an answer to each key."""
     with trio.move_on_after(ANSWER_TIMEOUT):
         return await client.ask(questions)
-    return UNANSWERED
+    return _UNANSWERED

@@ -66,7 +66,7 @@ class ExtensionClient(McpClient):
         self.child = child
         self._family = family
         self._wire = line.wire
-        self._send = self._send_masked
+        self._send_call = self._send_masked
         self._unanswered = 0
         # A few bytes ask for a whole page, so the next is read only once there is room for it.
         self._paging = trio.Lock()
