@@ -1,3 +1,8 @@
+"""The fixtures that all tests share."""
+
+from tests.support.isolation import isolated_home  # noqa: F401
+
+# isort: split
 import gc
 import os
 import shutil
@@ -17,15 +22,13 @@ gc.set_threshold(20_000)
 
 @pytest.fixture
 def bench(request, tmp_path, monkeypatch):
-    """Makes plugins and runs plugsup on them, with a config and state folder of its own."""
+    """A `Workbench`, whose home and state folder this process uses too."""
     workbench = Workbench(tmp_path)
     if not request.node.get_closest_marker("trials"):
         workbench.proven = proven_tiers()
         monkeypatch.setattr(Launcher, "_try", skip_proven_trials(*proven_tiers()))
     for name, value in workbench.env.items():
         monkeypatch.setenv(name, value)
-    for kind in ("CONFIG", "STATE", "DATA"):
-        monkeypatch.delenv(f"XDG_{kind}_HOME", raising=False)
     yield workbench
     workbench.close()
 
@@ -41,7 +44,7 @@ def tier(request):
 
 @pytest.fixture(params=["root", "user"])
 def account(request, bench):
-    """Who runs the `plugsup` command."""
+    """Run the test twice: with `plugsup` run by root, and by an ordinary user."""
     if request.param == "root" and os.geteuid() != 0:
         pytest.skip("the tests are not run by root")
     bench.drop_root = request.param == "user" and os.geteuid() == 0
