@@ -7,7 +7,7 @@ SEED ?= 1
 # Hundreds of processes start in the tests, and each would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test pytest prepare lint soak bench fuzz test-limits guest test-systemd test-llama test-package conformance clean
+.PHONY: run test pytest prepare lint soak bench fuzz test-limits guest test-systemd test-llama test-package test-lowest conformance clean
 
 run: .venv/product
 	@$(BIN)/python examples/tour.py
@@ -47,6 +47,10 @@ test-systemd: .venv/dev
 
 test-package: .venv/dev
 	@tests/packaging/run.sh
+
+test-lowest: prepare
+	$(PYTHON) tests/install.py --lowest
+	.venv/lowest/bin/pytest --numprocesses 3 --dist worksteal --quiet $(TESTS)
 
 test-llama: .venv/dev
 	@tests/llama/run.sh

@@ -1,16 +1,26 @@
-"""Fill .venv for development. uv takes a fifth of pip's time, so pip installs uv, and uv the rest.
+"""Fill .venv for development, with the versions in constraints.txt.
 
-uv reads none of pip's settings. Those that it has too are passed on; any other leaves it to pip.
+With --lowest, fill .venv/lowest instead, with each dependency at its floor in pyproject.toml.
+
+uv takes a fifth of pip's time, so pip installs uv, and uv the rest. uv reads none of pip's
+settings. Those that uv has too are passed on; if there is any other, pip does all the work.
 """
 
 import ast
 import os
+import re
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
-PYTHON = ".venv/bin/python"
-INSTALL = "install", "--quiet", "--constraint", "constraints.txt"
-PROJECT = "--editable", ".[dev]"
+IS_LOWEST = "--lowest" in sys.argv
+VENV = ".venv/lowest" if IS_LOWEST else ".venv"
+PYTHON = f"{VENV}/bin/python"
+CONSTRAINTS = f"{VENV}/floors.txt" if IS_LOWEST else "constraints.txt"
+INSTALL = "install", "--quiet", "--constraint", CONSTRAINTS
+# The linters need newer versions of some of our dependencies than we do.
+PROJECT = "--editable", ".[test]" if IS_LOWEST else ".[dev]"
 # An index's address may hold a password, which a command line would show to other users.
 VARIABLES = {"index-url": "UV_INDEX_URL", "extra-index-url": "UV_EXTRA_INDEX_URL"}
 LISTS = {"find-links", "constraint"}
@@ -26,36 +36,47 @@ def succeeds(*command):
     return subprocess.run(command).returncode == 0
 
 
-def settings_of(pip):
-    """None if there is no such pip."""
+def pinned_floors():
+    """Constraints that turn each `>=` into `==`, so that a floor that can't be installed fails."""
+    project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
+    groups = project["dependencies"], *project["optional-dependencies"].values()
+    floors = (re.match(r"([\w-]+)>=([\d.]+)", line) for group in groups for line in group)
+    return "".join(floor.expand(r"\1==\2\n") for floor in floors if floor)
+
+
+def pip_settings(pip):
+    """The settings of the command `pip`, or None if it does not run."""
     listed = subprocess.run([*pip, "config", "list"], capture_output=True, text=True)
     if listed.returncode:
         return None
     return {
         key.removeprefix(section): ast.literal_eval(value)
-        for section in ("global.", "install.", ":env:.")  # The last has the last word.
+        for section in ("global.", "install.", ":env:.")  # A later section overrides.
         for key, _, value in (line.partition("=") for line in listed.stdout.splitlines())
         if key.startswith(section)
     }
 
 
-def with_uv(pip, settings):
+def install_with_uv(pip, settings):
+    """Return False if uv failed, or could not follow pip's settings."""
     if settings is None or settings.keys() - {*VARIABLES, *LISTS, "cert", *HARMLESS}:
         return False
     os.environ.update({VARIABLES[key]: settings[key] for key in settings.keys() & VARIABLES})
     options = [f"--cert={settings['cert']}"] if "cert" in settings else []
-    options += [f"--{key}={each}" for key in LISTS for each in settings.get(key, "").split()]
-    uv = ".venv/bin/uv", "pip", *INSTALL, "--python", PYTHON, *LIKE_PIP, *options
+    options += [f"--{key}={value}" for key in LISTS for value in settings.get(key, "").split()]
+    uv = f"{VENV}/bin/uv", "pip", *INSTALL, "--python", PYTHON, *LIKE_PIP, *options
     # A link into uv's cache would share its file with every other environment.
     return succeeds(*pip, *INSTALL, "uv") and succeeds(*uv, "--link-mode=copy", *PROJECT, "pip")
 
 
 if not os.path.exists(PYTHON):  # Made again by another Python, it would be a mixture of the two.
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", ".venv"], check=True)
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", VENV], check=True)
+if IS_LOWEST:
+    Path(CONSTRAINTS).write_text(pinned_floors())
 # To give the environment its own pip takes several seconds. From 22.3 it can work from outside.
 pip = sys.executable, "-m", "pip", "--python", PYTHON
-if (settings := settings_of(pip)) is None:
+if (settings := pip_settings(pip)) is None:
     subprocess.run([PYTHON, "-m", "ensurepip"], check=True)
-    settings = settings_of(pip := (PYTHON, "-m", "pip"))
-if not with_uv(pip, settings):
+    settings = pip_settings(pip := (PYTHON, "-m", "pip"))
+if not install_with_uv(pip, settings):
     sys.exit(not succeeds(*pip, *INSTALL, "--no-compile", *PROJECT, "pip"))
