@@ -1,13 +1,18 @@
-"""Text as whole UTF-8 characters, within a size in bytes. Pure."""
+"""Make text valid UTF-8, and shorten it to a size in bytes without splitting a character."""
 
 
 def replace_surrogates(text: str) -> str:
-    """A command line that is not UTF-8 leaves lone surrogates, which JSON cannot carry."""
+    """Put "?" for the lone surrogates of a non-UTF-8 command line, which JSON cannot carry."""
     return text.encode(errors="replace").decode()
 
 
+def truncate(text: str, limit: int) -> str:
+    """The beginning of the text, in at most `limit` bytes."""
+    return text[:limit].encode()[:limit].decode(errors="ignore")
+
+
 def truncate_middle(text: str, limit: int) -> str:
-    """At most `limit` bytes: two thirds from the head, a marker, and a third from the tail."""
+    """The text in at most `limit` bytes: two thirds from its head, a marker, then its tail."""
     if len(data := text.encode()) <= limit:
         return text
     marker = "\n[... {} bytes omitted ...]\n"
@@ -15,7 +20,3 @@ def truncate_middle(text: str, limit: int) -> str:
         return truncate(text, limit)
     head, tail = truncate(text, room - room // 3), data[-(room // 3) :].decode(errors="ignore")
     return head + marker.format(len(data) - len((head + tail).encode())) + tail
-
-
-def truncate(text: str, limit: int) -> str:
-    return text[:limit].encode()[:limit].decode(errors="ignore")

@@ -1,10 +1,13 @@
-"""Run the flows of a kernel's plugins.
+"""Run flows: conversations that a plugin ships as a JSON graph of nodes (docs/flows.md).
 
-Pure: `scope` (paths, templates, mappings), `predicates`, `reading` (resolvers, yes or no) and
-`prompts`. `walk` takes a run from one wait to the next, with `nodes`, `collect` and `gates`, which
-work on a `stage`. It is plain blocking code in a worker thread, and reaches tools, the model and
-the disk only through its `world`. `host` provides that, with `registration`, `tools` and `store`,
-which keeps each run's `record`.
+host            `Flows`, the public class; `values` has what it returns
+registration    checks each flow against the kernel's tools; `tools` finds those tools
+walk            moves a run from node to node. Start reading here
+nodes, collect  the four kinds of node; `gates` has the checks at a flow's end
+context         what a node may use; `runtime` connects that to the kernel, model and disk
+record          a run as it is stored; `store` has the files
+scope, predicates, resolvers, prompts
+                pure functions: expressions, reading a message, requests to the model
 """
 
 from supervisor.agent.flows.host import Flows

@@ -1,9 +1,13 @@
-"""What a node has to work with: the run's values, the person and the model, each within bounds."""
+"""What a flow's node works with: the run's values, the person and the model, each within limits.
+
+MAX_SAID and MAX_MODEL_CALLS hold between two pauses. The other limits bound what the model is
+sent. Sizes are in characters.
+"""
 
 from collections.abc import Mapping
 from typing import Any, Protocol, TypeAlias
 
-from attrs import define, field, frozen
+from msgspec import Struct
 
 from supervisor.agent.flows.prompts import build_request, parse_answer
 from supervisor.agent.flows.record import ActionResult, FlowProgress, FlowRun
@@ -13,10 +17,8 @@ from supervisor.agent.models.interface import ModelError, ModelRequest
 from supervisor.bundle.limits import WorkBudget
 from supervisor.extproto.values import Message, Role
 
-# Between two waits.
 MAX_SAID = 256 * 1024
 MAX_MODEL_CALLS = 50
-# In characters, as the model sees them.
 MAX_TRANSCRIPT = 64 * 1024
 MAX_INSTRUCTIONS = 64 * 1024
 MAX_MESSAGES = 40
@@ -27,48 +29,50 @@ Node: TypeAlias = Mapping[str, Any]
 Transition: TypeAlias = Mapping[str, Any] | str
 
 
-@frozen
-class Pause:
-    """A node's wish to be run again after a person has answered."""
+class Pause(Struct, frozen=True):
+    """What a node returns to wait for a person. The node runs again when they have answered."""
 
     status: FlowStatus
     question: str = ""
 
 
 class NodeError(Exception):
-    """A node cannot do its work. The flow's own handling of failures takes over."""
+    """A node cannot do its work. The flow's own handling of errors takes over."""
 
 
 class RecoverableToolError(NodeError):
-    """A tool said no, and other values might please it."""
+    """A tool returned an error, and might succeed with other arguments."""
 
 
 class NoModelError(Exception):
-    """The run stays where it is, to be resumed with one."""
+    """A node needs a model, and there is none. The run can be resumed at that node with one."""
 
 
-@frozen
-class ProposedCall:
-    """A call that a flow may make, under the tool's offered name."""
+class ProposedCall(Struct, frozen=True):
+    """A tool call that an action node is about to make.
+
+    tool: the name under which the kernel offers the tool.
+    question: what the person is asked, if the call has to be approved.
+    needs_approval: whether the user's policy demands that approval.
+    """
 
     tool: str
     arguments: Mapping[str, Any]
     question: str
-    # Whether the user's policy wants a yes for it.
-    asks: bool
+    needs_approval: bool
 
 
 class FlowRuntime(Protocol):
-    """All that a run touches. Every method blocks."""
+    """Everything outside a run that the run can touch. Every method blocks."""
 
     @property
     def has_model(self) -> bool: ...
 
     def complete(self, request: ModelRequest) -> Message:
-        """Raises `ModelError`."""
+        """Ask the model. Raises `ModelError`."""
 
     def propose(self, tool: str, arguments: Mapping[str, Any]) -> ProposedCall:
-        """Raises `NodeError`."""
+        """Find the tool that the flow names, and check that it may call it. Raises `NodeError`."""
 
     def call(self, proposal: ProposedCall, is_approved: bool) -> ActionResult: ...
 
@@ -77,18 +81,22 @@ class FlowRuntime(Protocol):
     def save(self, run: FlowRun) -> None: ...
 
 
-@define
 class NodeContext:
-    """It lasts from one wait to the next."""
+    """What every node is given. One context lasts from one pause of the run to the next.
 
-    run: FlowRun
-    world: FlowRuntime
-    context: Mapping[str, Any]
-    # The digest of the call that the person has just approved.
-    approval: str = ""
-    said: list[str] = field(factory=list)
-    budget: WorkBudget = field(factory=lambda: WorkBudget(NODE_WORK))
-    model_calls: int = 0
+    approved_digest: the digest of the call that the person has just approved.
+    said: all that the flow has said since the last pause.
+    budget: the work that is left for the current visit to a node.
+    """
+
+    def __init__(
+        self, run: FlowRun, runtime: FlowRuntime, request_context: Mapping[str, Any]
+    ) -> None:
+        self.run, self.runtime, self._request_context = run, runtime, request_context
+        self.approved_digest = ""
+        self.said: list[str] = []
+        self.budget = WorkBudget(NODE_WORK)
+        self._model_calls = 0
 
     @property
     def progress(self) -> FlowProgress:
@@ -96,62 +104,64 @@ class NodeContext:
 
     @property
     def scope(self) -> FlowScope:
-        now = self.progress
-        roots = {"input": now.input, "state": now.state, "results": now.results}
-        return FlowScope({**roots, "requestContext": self.context}, self.budget)
+        progress = self.progress
+        roots = {"input": progress.input, "state": progress.state, "results": progress.results}
+        return FlowScope({**roots, "requestContext": self._request_context}, self.budget)
 
-    def hear(self, message: str) -> None:
+    def receive_message(self, message: str) -> None:
         self.progress.message = message
-        self._note("user", message)
+        self._add_to_transcript("user", message)
 
-    def consume(self) -> str | None:
+    def consume_message(self) -> str | None:
+        """Take the person's message, if there is one, so that no later node reads it."""
         message, self.progress.message = self.progress.message, None
         return message
 
-    def say(self, text: str, *, is_ours: bool = False) -> None:
-        if not is_ours and len(text) + sum(map(len, self.said)) > MAX_SAID:
+    def say(self, text: str, *, force: bool = False) -> None:
+        """Say a text to the person. `force` skips the limit, for plugsup's own error messages."""
+        if not force and len(text) + sum(map(len, self.said)) > MAX_SAID:
             raise NodeError(f"the flow would say over {MAX_SAID:,} characters without waiting")
         if text.strip():
             self.said.append(text)
-            self._note("assistant", text[:MAX_TRANSCRIPT])
-            self.world.say(text)
+            self._add_to_transcript("assistant", text[:MAX_TRANSCRIPT])
+            self.runtime.say(text)
 
-    def keep(self, **values: Mapping[str, Any]) -> None:
-        """Replace any of `state`, `results` and `collected`, if the run stays small enough."""
-        kept = ("state", "results", "collected")
-        if not within_limits([values.get(name, getattr(self.progress, name)) for name in kept]):
+    def update(self, **changes: Mapping[str, Any]) -> None:
+        """Replace any of `state`, `results` and `collected`, unless together they grow too big."""
+        names = ("state", "results", "collected")
+        if not within_limits([changes.get(name, getattr(self.progress, name)) for name in names]):
             raise NodeError(f"the run's values {TOO_LARGE}")
-        for name, value in values.items():
+        for name, value in changes.items():
             setattr(self.progress, name, value)
 
-    def record(self, node: Node, result: object) -> None:
-        self.keep(results={**self.progress.results, node["id"]: result})
+    def set_result(self, node: Node, result: object) -> None:
+        self.update(results={**self.progress.results, node["id"]: result})
 
-    def consult(self, task: str, node: Node, schema: Mapping[str, Any] | None = None) -> Any:
-        """The model's text, or with a schema its answer, which may be `MISSING`."""
-        self.claim_model()
+    def ask_model(self, task: str, node: Node, schema: Mapping[str, Any] | None = None) -> Any:
+        """The model's text or, with a schema, its structured answer, which may be `MISSING`."""
+        self.reserve_model_call()
         instructions = self.scope.render(node.get("instructions", ""))
         if len(instructions) > MAX_INSTRUCTIONS:
             raise NodeError(f"its instructions pass {MAX_INSTRUCTIONS:,} characters")
         reply = self.complete(build_request(task, instructions, self.progress.transcript, schema))
         return reply.text if schema is None else parse_answer(reply, schema)
 
-    def claim_model(self) -> None:
-        """Comes before `complete`, and before the work of making its request."""
-        if not self.world.has_model:
+    def reserve_model_call(self) -> None:
+        """Count a call of `complete`, or raise. Do this before the work of building a request."""
+        if not self.runtime.has_model:
             raise NoModelError
-        if self.model_calls >= MAX_MODEL_CALLS:
+        if self._model_calls >= MAX_MODEL_CALLS:
             raise NodeError(f"the flow has asked the model {MAX_MODEL_CALLS} times without waiting")
-        self.model_calls += 1
+        self._model_calls += 1
 
     def complete(self, request: ModelRequest) -> Message:
         try:
-            return self.world.complete(request)
-        except ModelError as fault:
-            raise NodeError(str(fault)) from None
+            return self.runtime.complete(request)
+        except ModelError as error:
+            raise NodeError(str(error)) from None
 
-    def _note(self, role: Role, text: str) -> None:
+    def _add_to_transcript(self, role: Role, text: str) -> None:
         lines = self.progress.transcript
         lines.append((role, text))
-        while len(lines) > MAX_MESSAGES or sum(len(each) for _, each in lines) > MAX_TRANSCRIPT:
+        while len(lines) > MAX_MESSAGES or sum(len(line) for _, line in lines) > MAX_TRANSCRIPT:
             del lines[0]

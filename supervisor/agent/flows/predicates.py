@@ -1,4 +1,4 @@
-"""Whether a predicate holds. Pure. Validation has bounded its depth."""
+"""Evaluate a flow's predicates. Validation has already bounded how deep they nest."""
 
 import operator
 from collections.abc import Mapping
@@ -6,17 +6,21 @@ from typing import Any
 
 from supervisor.agent.flows.scope import MISSING, FlowScope
 
-_ORDERS = {"lt": operator.lt, "lte": operator.le, "gt": operator.gt, "gte": operator.ge}
+_COMPARISONS = {"lt": operator.lt, "lte": operator.le, "gt": operator.gt, "gte": operator.ge}
 
 
 def holds(predicate: Mapping[str, Any], scope: FlowScope) -> bool:
+    """Whether the predicate is true. No value is coerced to another type."""
+
     def operand(key: str) -> Any:
         source = predicate[key]
         return scope.get(source["path"]) if "path" in source else source["literal"]
 
     match op := predicate["op"]:
-        case "and" | "or":
-            return (all if op == "and" else any)(holds(each, scope) for each in predicate["args"])
+        case "and":
+            return all(holds(argument, scope) for argument in predicate["args"])
+        case "or":
+            return any(holds(argument, scope) for argument in predicate["args"])
         case "not":
             return not holds(predicate["arg"], scope)
         case "exists" | "notExists":
@@ -27,20 +31,23 @@ def holds(predicate: Mapping[str, Any], scope: FlowScope) -> bool:
             return bool(is_truthy == (op == "truthy"))
         case "in" | "notIn":
             value = operand("value")
-            return bool(any(_equal(value, each) for each in predicate["set"]) == (op == "in"))
+            return bool(any(_equal(value, member) for member in predicate["set"]) == (op == "in"))
     left, right = operand("left"), operand("right")
     if left is MISSING or right is MISSING:
         return False
-    if op in _ORDERS:
-        return _kind(left) is _kind(right) in (float, str) and bool(_ORDERS[op](left, right))
+    if op in _COMPARISONS:
+        is_ordered = {_json_type(left), _json_type(right)} in ({float}, {str})
+        return is_ordered and bool(_COMPARISONS[op](left, right))
     return bool(_equal(left, right) == (op == "eq"))
 
 
 def _equal(left: object, right: object) -> bool:
+    """Scalars are equal by type and value, and containers only if they are the same object."""
     if isinstance(left, list | dict):
         return left is right
-    return _kind(left) is _kind(right) and left == right
+    return _json_type(left) is _json_type(right) and left == right
 
 
-def _kind(value: object) -> type:
+def _json_type(value: object) -> type:
+    """The value's JSON type: integers and floats are both numbers, and booleans are not."""
     return float if type(value) is int else type(value)

@@ -1,8 +1,8 @@
-"""A run, as it is stored."""
+"""A flow's run as it is stored. The field names are the file format."""
 
 from typing import Any, Literal
 
-from attrs import fields
+from attrs import fields_dict
 from msgspec import Struct
 
 from supervisor.agent.flows.values import FlowStatus, FlowTurn
@@ -12,38 +12,53 @@ VERSION = 1
 
 
 class ActionResult(Struct, frozen=True):
-    """The journal's entry for an action. It is written as "unknown" before the call is made."""
+    """How an action node's tool call went. `value` is the result, or the text of the error.
+
+    It is stored as "unknown" before the call is made, so that a resume never repeats the call.
+    """
 
     outcome: Literal["unknown", "ok", "recoverable", "failed"]
-    # The result, or the error's text.
     value: Any = None
 
 
 class FlowProgress(Struct):
-    """What only an unfinished run needs."""
+    """The working state of a run, which is dropped when the run finishes.
+
+    node: the id of the current node.
+    input, state, results: the values that the flow's expressions see.
+    collected, turns: for each collect node, its fields so far and how many messages it has read.
+    message: the person's latest message, until a node consumes it.
+    effect: the result of the call that the current visit to `node` has made.
+    proposal: the digest of the call that waits for approval.
+    edges: the edges taken since the last pause, as pairs of node positions.
+    latest_collect: the last collect node visited since the last wait for a message.
+    has_looped: a loop was already broken by a jump to the error handler, since the last pause.
+    is_failing: a node has failed, so `node` is the error handler and the last to run.
+    """
 
     node: str = ""
     input: dict[str, Any] = {}
     state: dict[str, Any] = {}
     results: dict[str, Any] = {}
-    # By collect node: its values so far, and the messages that it has taken.
     collected: dict[str, dict[str, Any]] = {}
     turns: dict[str, int] = {}
     transcript: list[tuple[Role, str]] = []
-    # The message that no node has consumed yet.
     message: str | None = None
-    # These two are of the present visit to `node`: its call, and a digest of one to be approved.
     effect: ActionResult | None = None
     proposal: str = ""
-    # Since the last wait: the edges taken, by the nodes' positions, and the latest collect.
     edges: list[tuple[int, int]] = []
     latest_collect: str = ""
     has_looped: bool = False
-    # Whether `node` is the last to run, after a failure.
     is_failing: bool = False
 
 
 class FlowRun(Struct):
+    """One run of a flow. It resumes only with the same `plugin`, `root` folder and `digest`.
+
+    The fields from `status` on are those of `FlowTurn`. The status is "interrupted" while the run
+    is under way, since that is what a kill should leave on disk.
+    """
+
     version: int
     id: str
     flow: str
@@ -52,7 +67,6 @@ class FlowRun(Struct):
     digest: str
     workspace: str | None
     progress: FlowProgress
-    # What is on disk while the run is under way is what a kill leaves behind.
     status: FlowStatus = "interrupted"
     question: str = ""
     choices: tuple[dict[str, Any], ...] = ()
@@ -63,5 +77,5 @@ class FlowRun(Struct):
     error: str = ""
 
     def as_turn(self, *said: str) -> FlowTurn:
-        shown = (each.name for each in fields(FlowTurn) if each.name != "said")
-        return FlowTurn(said=said, **{name: getattr(self, name) for name in shown})
+        shared = fields_dict(FlowTurn).keys() - {"said"}
+        return FlowTurn(said=said, **{name: getattr(self, name) for name in shared})

@@ -1,4 +1,4 @@
-"""Stored runs: `flows/ID.json` in the state folder. Everything here blocks."""
+"""Keep flow runs on disk, as `flows/ID.json` in the state folder. All of this blocks."""
 
 import fcntl
 import re
@@ -14,33 +14,33 @@ from supervisor.agent.flows.record import VERSION, FlowRun
 from supervisor.agent.flows.values import FINISHED, FlowError
 from supervisor.bundle.diagnostics import quote
 from supervisor.durable import ensure_state_folder, sync_folder, write_atomically
+from supervisor.versioned import FormatError, read_versioned
 
-KEPT_SECONDS = 30 * 24 * 3600
+RETENTION_SECONDS = 30 * 24 * 3600
 
 _ID = re.compile(r"[0-9a-f]{12}")
 
 
-class _Stamp(msgspec.Struct):
-    version: int
-
-
 class FlowRunStore:
+    """The stored runs. A process locks a run, by `ID.lock`, while it advances the run."""
+
     def __init__(self, state: str) -> None:
         self._state = state
         self._folder = Path(state, "flows")
 
     @contextmanager
     def fresh(self) -> Iterator[str]:
-        """The id for a new run, held."""
+        """Choose the id of a new run, and lock it."""
         ensure_state_folder(self._state, "flows")
         self._prune()
-        with self._holding(id := secrets.token_hex(6)):
+        with self._lock(id := secrets.token_hex(6)):
             yield id
 
     @contextmanager
     def held(self, id: str) -> Iterator[FlowRun]:
+        """Lock a stored run, and load it."""
         self.load(id)  # So that a wrong id leaves no lock behind.
-        with self._holding(id):
+        with self._lock(id):
             yield self.load(id)
 
     def save(self, run: FlowRun) -> None:
@@ -52,12 +52,9 @@ class FlowRunStore:
         if not (_ID.fullmatch(id) and path.exists()):
             raise FlowError(f"there is no run {quote(id)}. `plugsup flow list` shows the open ones")
         try:
-            content = path.read_bytes()
-            if (version := msgspec.json.decode(content, type=_Stamp).version) != VERSION:
-                raise FlowError(f"{path} has version {version}. Use the plugsup that wrote it")
-            run = msgspec.json.decode(content, type=FlowRun)
-        except (ValueError, RecursionError) as fault:
-            raise FlowError(f"{path} is damaged ({fault}). Start the flow anew") from None
+            run = read_versioned(path, FlowRun, VERSION, remedy="Start the flow anew")
+        except FormatError as error:
+            raise FlowError(str(error)) from None
         if run.id != id:
             raise FlowError(f"{path} is a copy of run {quote(run.id)}. Resume that one")
         return run
@@ -69,8 +66,8 @@ class FlowRunStore:
                     yield run
 
     @contextmanager
-    def _holding(self, id: str) -> Iterator[None]:
-        # A lock on the run's own file would go with it, each time that it is replaced.
+    def _lock(self, id: str) -> Iterator[None]:
+        """Lock a run, by a separate file: each save replaces the JSON, and would drop its lock."""
         with (self._folder / f"{id}.lock").open("a") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -79,10 +76,10 @@ class FlowRunStore:
             yield
 
     def _prune(self) -> None:
-        """Only finished runs, which hold nothing that the person has said."""
+        """Delete old runs, but only finished ones, which hold nothing that the person said."""
         for path in self._folder.glob("*.json"):
             with suppress(FlowError, OSError):
-                is_old = path.stat().st_mtime < time.time() - KEPT_SECONDS
+                is_old = path.stat().st_mtime < time.time() - RETENTION_SECONDS
                 if is_old and self.load(path.stem).status in FINISHED:
                     path.unlink()
                     path.with_suffix(".lock").unlink()

@@ -1,4 +1,4 @@
-"""What a host sees of flows."""
+"""The public values of flows: what `Flows` returns and raises."""
 
 from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
@@ -12,11 +12,13 @@ FINISHED: tuple[FlowStatus, ...] = ("ended", "handed_off", "declined")
 
 
 class FlowError(Exception):
-    """A run can't be started or resumed, and nothing was done. The text has the remedy."""
+    """A run can't be started or resumed, and nothing was done. The message gives the remedy."""
 
 
 @frozen
 class FlowInfo:
+    """A registered flow. `digest` is the SHA-256 of its definition."""
+
     name: str
     plugin: str
     description: str
@@ -25,9 +27,10 @@ class FlowInfo:
 
 @frozen
 class FlowTurn:
-    """Where a run stands, and what it `said` on the way there. All text is its plugin's.
+    """The state of a flow's run when it pauses or finishes, and what it `said` on the way.
 
-    `question` is what the run has paused for; that of an approval is plugsup's own.
+    `question` is what the run has paused for. plugsup writes the question of an approval; all
+    other text comes from the flow's plugin, and is not escaped.
     """
 
     id: str

@@ -1,10 +1,13 @@
-"""The model seam: what the loop asks of a model, and the models that there are.
+"""Language models: the interface that the loop and flows use, and its implementations.
 
-    seam        the contract; `providers` makes a model from its name, `retry` one from several
-    served      a model over HTTP, in the dialect of `chat_completions` or of `messages`
-    exchange    one request, its reply as a `draft`, and its `failures`
-    scripted    a model for tests
-
-`history` and `tools` put a request in a form that every provider accepts, and `estimate` counts
-its tokens.
+interface           the `Model` protocol, with its request, reply and error
+providers           makes a model from PROVIDER:NAME and the environment
+retry               wraps several models as one that retries and falls back
+scripted            a model for tests
+http_model          a model behind an HTTP endpoint
+exchange            one HTTP request of such a model; `failures` classifies its errors
+openai_chat         OpenAI's wire format; `anthropic_messages` is Anthropic's
+reply_builder       collects a streamed reply
+history, tools      put messages and tool schemas in a form that every provider accepts
+estimate            estimates tokens
 """

@@ -1,8 +1,7 @@
-"""Anthropic's messages."""
+"""The `WireFormat` of Anthropic's Messages API."""
 
 import re
 from collections.abc import Iterator
-from contextlib import AbstractAsyncContextManager
 from types import ModuleType
 from typing import Any
 
@@ -13,61 +12,63 @@ from msgspec import Struct, field
 from supervisor.agent.models.failures import stream_error
 from supervisor.agent.models.interface import ModelError, ModelRequest
 from supervisor.agent.models.reply_builder import PartialCall, ReplyBuilder, TokenCount
-from supervisor.agent.models.tools import flatten_tool
-from supervisor.extproto.values import Message
+from supervisor.agent.models.tools import FlatTool, flatten_tool
+from supervisor.extproto.values import Message, Usage
 
 # The API demands a limit. This is the room that compaction leaves in the window.
 MAX_TOKENS = 32_000
 
-_PROPERTY = re.compile(r"[A-Za-z0-9_.-]{1,64}")
-_BREAKPOINT = {"cache_control": {"type": "ephemeral"}}
+_PROPERTY_NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
+_CACHE_BREAKPOINT = {"cache_control": {"type": "ephemeral"}}
 
 
-def send(
-    sdk: ModuleType, options: dict[str, Any], model: str, request: ModelRequest
-) -> AbstractAsyncContextManager[Any]:
-    body: dict[str, Any] = {"messages": _turns(request)}
+def send(sdk: ModuleType, options: dict[str, Any], model: str, request: ModelRequest) -> Any:
+    body: dict[str, Any] = {"messages": _encode_turns(request)}
     if request.system:
-        body["system"] = [{"type": "text", "text": request.system, **_BREAKPOINT}]
+        body["system"] = [{"type": "text", "text": request.system, **_CACHE_BREAKPOINT}]
     if request.tools:
-        offers = (flatten_tool(tool, _PROPERTY) for tool in request.tools)
-        body["tools"] = [
-            {"name": o.name, "description": o.description, "input_schema": o.schema} for o in offers
-        ]
-        body["tools"][-1] |= _BREAKPOINT
+        body["tools"] = [_encode_tool(flatten_tool(tool, _PROPERTY_NAME)) for tool in request.tools]
+        body["tools"][-1] |= _CACHE_BREAKPOINT
         if not request.may_call:
             body["tool_choice"] = {"type": "none"}
     messages = sdk.AsyncAnthropic(**options).messages.with_streaming_response
-    response: AbstractAsyncContextManager[Any] = messages.create(
+    return messages.create(
         model=model, stream=True, max_tokens=request.max_tokens or MAX_TOKENS, **body
     )
-    return response
 
 
-def _turns(request: ModelRequest) -> list[dict[str, Any]]:
+def _encode_tool(tool: FlatTool) -> dict[str, Any]:
+    return {"name": tool.name, "description": tool.description, "input_schema": tool.schema}
+
+
+def _encode_turns(request: ModelRequest) -> list[dict[str, Any]]:
+    """Encode the messages as alternating turns, with two cache breakpoints.
+
+    One follows the last message that will be sent again. The cache is searched only some 20
+    blocks back from a breakpoint, and one batch of calls can be longer. So the other marks the
+    end of the previous request, just before the model's latest answer.
+    """
     kept = request.messages[: len(request.messages) - request.passing]
-    # The cache is searched only some 20 blocks back from a breakpoint, and one batch of calls can
-    # be longer. So the end of the previous request is marked too.
-    answers = [at for at, message in enumerate(kept) if message.role == "assistant"]
-    marked = {len(kept) - 1, *(at - 1 for at in answers[-1:])}
+    answers = (index for index, message in enumerate(kept) if message.role == "assistant")
+    marked = {len(kept) - 1, max(answers, default=0) - 1}
     turns: list[dict[str, Any]] = []
-    for at, message in enumerate(request.messages):
+    for index, message in enumerate(request.messages):
         role = "assistant" if message.role == "assistant" else "user"
         if not turns or turns[-1]["role"] != role:
             turns.append({"role": role, "content": []})
-        turns[-1]["content"] += _blocks(message)
-        if at in marked:
-            turns[-1]["content"][-1] |= _BREAKPOINT
+        turns[-1]["content"] += _encode_blocks(message)
+        if index in marked:
+            turns[-1]["content"][-1] |= _CACHE_BREAKPOINT
     return turns
 
 
-def _blocks(message: Message) -> Iterator[dict[str, Any]]:
+def _encode_blocks(message: Message) -> Iterator[dict[str, Any]]:
     if message.role == "tool":
         yield {
             "type": "tool_result",
             "tool_use_id": message.call_id,
             "is_error": message.is_error,
-            "content": list(_blocks(evolve(message, role="user"))),
+            "content": list(_encode_blocks(evolve(message, role="user"))),
         }
         return
     if message.text:
@@ -81,6 +82,8 @@ def _blocks(message: Message) -> Iterator[dict[str, Any]]:
 
 
 class _AnthropicUsage(Struct):
+    """Token counts so far. `input_tokens` leaves out what the cache read or wrote."""
+
     input_tokens: TokenCount | None = None
     cache_creation_input_tokens: TokenCount | None = None
     cache_read_input_tokens: TokenCount | None = None
@@ -88,11 +91,13 @@ class _AnthropicUsage(Struct):
 
 
 class _AnthropicMessage(Struct):
+    """The message that a `message_start` event opens."""
+
     usage: _AnthropicUsage | None = None
 
 
 class _AnthropicPart(Struct):
-    """A content block, or a change to one or to the message."""
+    """A content block, or a delta to a content block or to the message."""
 
     type: str = ""
     text: str = ""
@@ -104,6 +109,8 @@ class _AnthropicPart(Struct):
 
 
 class _AnthropicEvent(Struct):
+    """The data of one streamed event, of any type."""
+
     type: str = ""
     index: int = 0
     message: _AnthropicMessage = field(default_factory=_AnthropicMessage)
@@ -113,32 +120,31 @@ class _AnthropicEvent(Struct):
     error: Any = None
 
 
-def take(data: str, draft: ReplyBuilder) -> bool:
+def read_event(data: str, reply: ReplyBuilder) -> bool:
     event = msgspec.json.decode(data, type=_AnthropicEvent)
     if event.error:
         raise stream_error(event.error)
     if usage := event.usage or event.message.usage:
-        _take_usage(usage, draft)
+        _read_usage(usage, reply)
     block, delta = event.content_block, event.delta
-    draft.say(block.text or delta.text)
+    reply.add_text(block.text or delta.text)
     if block.type == "tool_use":
-        given = msgspec.json.encode(block.input or {}).decode()
-        draft.begin(event.index, PartialCall(block.id or "", block.name, otherwise=given))
-    draft.extend(event.index, delta.partial_json)
+        arguments = msgspec.json.encode(block.input or {}).decode()
+        reply.begin_call(event.index, PartialCall(block.id or "", block.name, default=arguments))
+    reply.add_arguments(event.index, delta.partial_json)
     if delta.stop_reason == "refusal":
         raise ModelError("it refused to answer")
-    draft.is_cut_off |= delta.stop_reason in ("max_tokens", "model_context_window_exceeded")
-    draft.is_whole = event.type == "message_stop"
-    return draft.is_whole
+    reply.is_cut_off |= delta.stop_reason in ("max_tokens", "model_context_window_exceeded")
+    reply.is_complete = event.type == "message_stop"
+    return reply.is_complete
 
 
-def _take_usage(usage: _AnthropicUsage, draft: ReplyBuilder) -> None:
-    """Each count is a total so far. `input_tokens` leaves out what the cache read or wrote."""
-    cached = max(usage.cache_read_input_tokens or 0, draft.usage.cached_tokens)
-    whole = (usage.input_tokens or 0) + (usage.cache_creation_input_tokens or 0) + cached
-    draft.usage = evolve(
-        draft.usage,
-        input_tokens=max(whole, draft.usage.input_tokens),
-        output_tokens=max(usage.output_tokens or 0, draft.usage.output_tokens),
-        cached_tokens=cached,
-    )
+def _read_usage(usage: _AnthropicUsage, reply: ReplyBuilder) -> None:
+    """Update the reply's usage. Each reported count is a running total, not an increment."""
+    cached = max(usage.cache_read_input_tokens or 0, reply.usage.cached_tokens)
+    total_input = (usage.input_tokens or 0) + (usage.cache_creation_input_tokens or 0) + cached
+    output = max(usage.output_tokens or 0, reply.usage.output_tokens)
+    reply.usage = Usage(max(total_input, reply.usage.input_tokens), output, cached)
+
+
+take = read_event

@@ -1,7 +1,7 @@
-"""One request to an endpoint, through its SDK, and the reading of the response within bounds.
+"""Send one request to a model's endpoint, and read the streamed response within limits.
 
-The SDKs read a stream without any bound and build its events unchecked, so the events are taken
-from the raw response.
+The provider's SDK sends the request. The events are read from the raw HTTP response, since the
+SDKs read a stream without any limit and do not validate its events.
 """
 
 import ssl
@@ -10,24 +10,22 @@ from contextlib import AbstractAsyncContextManager
 from functools import cache
 from ipaddress import ip_address
 from types import ModuleType
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 import httpx2
 import msgspec
 import trio
-from attrs import field, frozen
 
 from supervisor.agent.models.failures import status_error
 from supervisor.agent.models.interface import ModelError, ModelRequest
 from supervisor.agent.models.reply_builder import ReplyBuilder
+from supervisor.settings import KIB, MIB
 
-CONNECT_SECONDS = 10
-# A stream can be kept alive for ever with pings.
-REPLY_SECONDS = 3600
-# An event of some 300 bytes may hold one token.
-MAX_STREAM_BYTES = 64 * 1024 * 1024
-MAX_EVENT_BYTES = 4 * 1024 * 1024
-MAX_ERROR_BYTES = 64 * 1024
+CONNECT_TIMEOUT = 10
+REPLY_TIMEOUT = 3600  # Or a server could keep a stream alive for ever with pings.
+MAX_STREAM_BYTES = 64 * MIB  # An event of some 300 bytes may hold a single token.
+MAX_EVENT_BYTES = 4 * MIB
+MAX_ERROR_BYTES = 64 * KIB
 
 
 class WireFormat(Protocol):
@@ -36,52 +34,63 @@ class WireFormat(Protocol):
     def send(
         self, sdk: ModuleType, options: dict[str, Any], model: str, request: ModelRequest
     ) -> AbstractAsyncContextManager[Any]:
-        """`options` are for the SDK's client. Gives the SDK's raw response."""
+        """Make the SDK's client with `options`, and send. Entering gives the raw response."""
 
-    def take(self, data: str, draft: ReplyBuilder) -> bool:
-        """Add one event's data to the draft, and say whether it was the last."""
+    def read_event(self, data: str, reply: ReplyBuilder) -> bool:
+        """Add one event's data to the reply. Returns whether that was the last event."""
 
 
-@frozen
-class ModelEndpoint:
-    """`prefix` begins the names of the provider's variables. `key` is empty if there is none."""
+class ModelEndpoint(msgspec.Struct, frozen=True):
+    """Where a model is served.
+
+    prefix: the beginning of the provider's environment variables, such as OPENAI.
+    key: the API key, or "" if there is none. The repr leaves it out.
+    read_timeout: the seconds for which the server may be silent.
+    """
 
     prefix: str
     url: httpx2.URL
-    key: str = field(repr=False)
-    silence_seconds: float
+    key: str
+    read_timeout: float
+
+    def __repr__(self) -> str:
+        return f"<endpoint {self.url}>"
 
 
 class ModelExchange:
-    """Has a connection of its own, so that a model holds nothing that needs closing."""
+    """One request and its response, which is read into `reply`.
 
-    def __init__(self, endpoint: ModelEndpoint, sdk: ModuleType, dialect: WireFormat) -> None:
-        self._endpoint = endpoint
-        self._sdk = sdk
-        self._dialect = dialect
+    Each exchange has its own connection, so that a model holds nothing that needs closing.
+    """
+
+    def __init__(
+        self, endpoint: ModelEndpoint, sdk: ModuleType, wire_format: WireFormat, reply: ReplyBuilder
+    ) -> None:
+        self._endpoint, self._sdk, self._wire_format = endpoint, sdk, wire_format
+        self._reply = reply
         self._scope = trio.CancelScope()
-        self._failure: Exception | None = None
+        self._error: Exception | None = None
 
-    async def run(self, model: str, request: ModelRequest, draft: ReplyBuilder) -> None:
-        """Its errors hold the endpoint's words as they came."""
+    async def run(self, model: str, request: ModelRequest) -> None:
+        """Raises `ModelError`, which quotes the endpoint unmasked and unescaped."""
         try:
-            with trio.move_on_after(REPLY_SECONDS) as deadline, self._scope:
-                await self._converse(model, request, draft)
+            with trio.move_on_after(REPLY_TIMEOUT) as deadline, self._scope:
+                await self._stream_reply(model, request)
         except self._sdk.APIStatusError as error:
-            raise self._refusal(error.response, error.body) from None
+            raise self._status_error(error.response, error.body) from None
         except UnicodeEncodeError:  # The SDKs make headers of variables that we do not read.
             variables = f"{self._endpoint.prefix}_ variables"
             raise ModelError(f"a header is not ASCII. Check the {variables}") from None
         except (self._sdk.APIError, httpx2.HTTPError, OSError) as error:
-            # All that may be missing after the reason for stopping is the usage.
-            if not draft.is_whole:
-                raise self._breakdown(error) from None
+            # Once the server has said why it stops, only the usage can be missing.
+            if not self._reply.is_complete:
+                raise self._connection_error(error) from None
         if deadline.cancelled_caught:
-            raise ModelError(f"its reply took more than {REPLY_SECONDS} s")
-        if self._failure:
-            raise self._failure
+            raise ModelError(f"its reply took more than {REPLY_TIMEOUT} s")
+        if self._error:
+            raise self._error
 
-    async def _converse(self, model: str, request: ModelRequest, draft: ReplyBuilder) -> None:
+    async def _stream_reply(self, model: str, request: ModelRequest) -> None:
         endpoint = self._endpoint
         async with self._client() as http:
             options = {
@@ -89,14 +98,14 @@ class ModelExchange:
                 "api_key": endpoint.key or "none",
                 "base_url": endpoint.url,
                 "default_headers": {"Accept-Encoding": "identity"},
-                "timeout": httpx2.Timeout(endpoint.silence_seconds, connect=CONNECT_SECONDS),
+                "timeout": httpx2.Timeout(endpoint.read_timeout, connect=CONNECT_TIMEOUT),
                 "max_retries": 0,
                 "http_client": http,
             }
-            async with self._dialect.send(self._sdk, options, model, request) as raw:
+            async with self._wire_format.send(self._sdk, options, model, request) as raw:
                 async for event in httpx2.EventSource(raw.http_response, MAX_EVENT_BYTES):
                     if event.data and not self._scope.cancel_called:
-                        self._take(event.data, draft)
+                        self._read_event(event.data)
 
     def _client(self) -> httpx2.AsyncClient:
         try:
@@ -104,52 +113,52 @@ class ModelExchange:
                 verify=_tls(),
                 trust_env=not _is_loopback(self._endpoint.url.host),
                 follow_redirects=False,
-                event_hooks={"response": [self._bound]},
+                event_hooks={"response": [self._check_response]},
             )
-        except OSError as fault:
-            why = f"the certificates cannot be loaded ({fault.strerror}). Check SSL_CERT_FILE"
-        except (ValueError, ImportError, httpx2.InvalidURL):  # Their words may hold a password.
-            why = (
+        except OSError as error:
+            reason = f"the certificates cannot be loaded ({error.strerror}). Check SSL_CERT_FILE"
+        except (ValueError, ImportError, httpx2.InvalidURL):  # Its text may hold a password.
+            reason = (
                 "a proxy variable is unusable. HTTPS_PROXY, HTTP_PROXY and ALL_PROXY take "
                 "http://HOST:PORT, and NO_PROXY a list of hosts"
             )
-        raise ModelError(why)
+        raise ModelError(reason)
 
-    def _take(self, data: str, draft: ReplyBuilder) -> None:
+    def _read_event(self, data: str) -> None:
         try:
-            if self._dialect.take(data, draft):
-                self._stop(None)
+            if self._wire_format.read_event(data, self._reply):
+                self._stop()
         except (msgspec.DecodeError, RecursionError) as error:
             self._stop(ModelError(f"it sent a malformed event: {error}", is_transient=True))
         except Exception as error:
-            # What the listener raises, such as a broken pipe, is no fault of the connection.
+            # Raised again by `run`. The listener's broken pipe must not pass for the server's.
             self._stop(error)
 
-    def _stop(self, failure: Exception | None) -> None:
-        """Cancelling unwinds the nested generators of a response; `break` would abandon them."""
+    def _stop(self, error: Exception | None = None) -> None:
+        """Stop reading, by a cancel: `break` would abandon the response's nested generators."""
         if not self._scope.cancel_called:
-            self._failure = failure
+            self._error = error
             self._scope.cancel()
 
-    async def _bound(self, response: httpx2.Response) -> None:
-        limit, excess = MAX_ERROR_BYTES, self._refusal(response, "")
-        if response.is_success:
-            kind = response.headers.get("content-type", "").partition(";")[0].strip().lower()
-            if kind == "text/event-stream":
-                limit = MAX_STREAM_BYTES
-                excess = ModelError(f"its reply is longer than {limit} bytes")
-            else:
-                self._stop(self._refusal(response, f"it sent {kind or 'something'}, not events"))
+    async def _check_response(self, response: httpx2.Response) -> None:
+        """Before a response's body is read: check its headers, and limit its size."""
+        limit, too_large = MAX_ERROR_BYTES, self._status_error(response, body="")
+        kind = response.headers.get("content-type", "").partition(";")[0].strip().lower()
+        if response.is_success and kind == "text/event-stream":
+            limit = MAX_STREAM_BYTES
+            too_large = ModelError(f"its reply is longer than {limit} bytes")
+        elif response.is_success:
+            self._stop(self._status_error(response, f"it sent {kind or 'something'}, not events"))
         if response.headers.get("content-encoding", "identity").lower() != "identity":
-            self._stop(self._refusal(response, "it sent compressed data, which was not asked for"))
+            detail = "it sent compressed data, which was not asked for"
+            self._stop(self._status_error(response, detail))
         await trio.lowlevel.checkpoint()
-        stream = cast(httpx2.AsyncByteStream, response.stream)
-        response.stream = _BoundedByteStream(stream, limit, lambda: self._stop(excess))
+        response.stream = _BoundedByteStream(response.stream, limit, lambda: self._stop(too_large))
 
-    def _refusal(self, response: httpx2.Response, body: object) -> ModelError:
+    def _status_error(self, response: httpx2.Response, body: object) -> ModelError:
         return status_error(response.status_code, body, response.headers, self._endpoint.prefix)
 
-    def _breakdown(self, error: BaseException) -> ModelError:
+    def _connection_error(self, error: BaseException) -> ModelError:
         endpoint = self._endpoint
         if isinstance(error, self._sdk.APIError):
             error = error.__cause__ or error
@@ -161,31 +170,29 @@ class ModelExchange:
                 cause = str(error) or "no answer"
                 message = f"cannot connect to {host} ({cause}). Check {endpoint.prefix}_BASE_URL"
             case httpx2.TimeoutException():
-                message = (
-                    f"it was silent for {endpoint.silence_seconds:g} s (PLUGSUP_MODEL_TIMEOUT)"
-                )
+                message = f"it was silent for {endpoint.read_timeout:g} s (PLUGSUP_MODEL_TIMEOUT)"
             case _:
                 message = f"the connection to {host} broke: {str(error) or type(error).__name__}"
         return ModelError(message, is_transient=True)
 
 
-@frozen
 class _BoundedByteStream(httpx2.AsyncByteStream):
-    stream: httpx2.AsyncByteStream
-    limit: int
-    on_excess: Callable[[], None]
+    """A response's body that calls `on_excess`, and yields no more, once it passes `limit`."""
+
+    def __init__(self, stream: Any, limit: int, on_excess: Callable[[], None]) -> None:
+        self._stream, self._limit, self._on_excess = stream, limit, on_excess
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         size = 0
-        async for piece in self.stream:
+        async for piece in self._stream:
             size += len(piece)
-            if size > self.limit:
-                self.on_excess()
+            if size > self._limit:
+                self._on_excess()
             else:
                 yield piece
 
     async def aclose(self) -> None:
-        await self.stream.aclose()
+        await self._stream.aclose()
 
 
 @cache
@@ -194,7 +201,7 @@ def _tls() -> ssl.SSLContext:
 
 
 def _is_loopback(host: str) -> bool:
-    """A proxy from the environment would reach its own loopback, not ours."""
+    """Whether the host is this machine. A proxy would reach its own loopback instead."""
     try:
         return ip_address(host).is_loopback
     except ValueError:

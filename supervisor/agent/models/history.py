@@ -1,13 +1,17 @@
-"""Put any history into the form that every provider accepts. Pure.
+"""Rewrite any conversation history into a form that every provider accepts.
 
 One malformed message would get every later request refused, and a history holds what other
-providers, a confused model and plugins wrote. What becomes of a message never depends on later
-turns, so the prefix of the request stays the same.
+providers, a confused model and plugins wrote. How a message is rewritten never depends on later
+turns, so the prefix of the request stays the same and the provider's cache keeps hitting.
+
+`CALL_ID` is the id that both providers allow: Anthropic's alphabet, and OpenAI's length.
 """
 
 import base64
 import re
 from collections.abc import Container, Iterable, Iterator
+from contextlib import suppress
+from itertools import dropwhile
 
 import msgspec
 from attrs import evolve
@@ -15,16 +19,15 @@ from attrs import evolve
 from supervisor.agent.models.interface import ModelRequest
 from supervisor.agent.utf8 import replace_surrogates
 from supervisor.extproto.values import Image, Message, ToolUse
+from supervisor.settings import MIB
 from supervisor.text import NestingMeter
 
-# The `source` of a message that the next request will not repeat.
-PASSING = "\0passing"
-# Anthropic's alphabet, and OpenAI's length.
 CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
-MAX_IMAGE_BYTES = 5 * 1024 * 1024
-# The SDKs walk a request by recursion.
-MAX_DEPTH = 64
+MAX_IMAGE_BYTES = 5 * MIB
+MAX_DEPTH = 64  # Of arguments, since the SDKs walk a request by recursion.
 
+# The `source` that marks a message which the next request will not repeat.
+_PASSING = "\0passing"
 _SIGNATURES = {
     "image/png": rb"\x89PNG\r\n\x1a\n",
     "image/jpeg": rb"\xff\xd8\xff",
@@ -34,97 +37,104 @@ _SIGNATURES = {
 
 
 def normalise_request(request: ModelRequest, refused: Container[Image] = ()) -> ModelRequest:
-    """Its messages begin with a user's, and do not end with an assistant's. None is blank.
+    """The request in a form that keeps to the providers' rules, without the `refused` images.
 
-    Each call has an id of its own and an object for arguments, and its result follows at once.
+    The first message is a user's, the last is not an assistant's, and none is blank. Each call
+    has a unique id and an object for arguments, and its result follows at once.
     """
     kept = len(request.messages) - request.passing
     messages = [
-        _cleaned(message, refused, PASSING if at >= kept else "")
-        for at, message in enumerate(request.messages)
+        _clean_message(message, refused, source=_PASSING if index >= kept else "")
+        for index, message in enumerate(request.messages)
     ]
-    messages = [message for message in _paired(messages) if message.text or message.calls]
+    messages = [message for message in _pair_calls(messages) if message.text or message.calls]
     if not messages or messages[0].role != "user":
         messages.insert(0, Message("user", "(The conversation begins.)"))
     if messages[-1].role == "assistant":
-        messages.append(Message("user", "(Go on.)", source=PASSING))
-    kept = next((at for at, m in enumerate(messages) if m.source == PASSING), len(messages))
-    system = _text(request.system)
-    return evolve(request, system=system, messages=tuple(messages), passing=len(messages) - kept)
+        messages.append(Message("user", "(Go on.)", source=_PASSING))
+    passing = len(list(dropwhile(lambda message: message.source != _PASSING, messages)))
+    system = _clean_text(request.system)
+    return evolve(request, system=system, messages=tuple(messages), passing=passing)
 
 
-def _paired(messages: Iterable[Message]) -> Iterator[Message]:
-    used: set[str] = set()
-    waiting: list[tuple[str, ToolUse]] = []
-    held: list[Message] = []
+def _pair_calls(messages: Iterable[Message]) -> Iterator[Message]:
+    """Put exactly one result after each call, and any user's messages after those results."""
+    used_ids: set[str] = set()
+    unanswered: list[tuple[str, ToolUse]] = []  # Each call's original id, and its cleaned form.
+    deferred: list[Message] = []
 
-    def settle() -> Iterator[Message]:
-        for _, call in waiting:
+    def end_turn() -> Iterator[Message]:
+        for _, call in unanswered:
             yield Message("tool", "(This call has no result.)", call_id=call.id, is_error=True)
-        yield from held
-        waiting.clear()
-        held.clear()
+        yield from deferred
+        unanswered.clear()
+        deferred.clear()
 
     for message in messages:
+        original_ids = [id for id, _ in unanswered]
         if message.role == "assistant":
-            yield from settle()
-            waiting += [(call.id, _call(call, used)) for call in message.calls]
-            yield evolve(message, calls=tuple(call for _, call in waiting))
+            yield from end_turn()
+            unanswered += [(call.id, _clean_call(call, used_ids)) for call in message.calls]
+            yield evolve(message, calls=tuple(call for _, call in unanswered))
         elif message.role == "user":
-            held.append(message)
-        elif pair := next((pair for pair in waiting if pair[0] == message.call_id), None):
-            waiting.remove(pair)
-            yield evolve(message, call_id=pair[1].id)
+            deferred.append(message)
+        elif message.call_id in original_ids:
+            _, call = unanswered.pop(original_ids.index(message.call_id))
+            yield evolve(message, call_id=call.id)
         else:
-            held.append(evolve(message, role="user", text=f"(A tool's result:)\n{message.text}"))
-    yield from settle()
+            text = f"(A tool's result:)\n{message.text}"
+            deferred.append(evolve(message, role="user", text=text))
+    yield from end_turn()
 
 
-def _call(call: ToolUse, used: set[str]) -> ToolUse:
-    call_id = call.id if CALL_ID.fullmatch(call.id) else f"call_{len(used)}"
-    number = len(used)
-    while call_id in used:
+def _clean_call(call: ToolUse, used_ids: set[str]) -> ToolUse:
+    """The call with a legal tool name, and with a legal id that is then added to `used_ids`."""
+    call_id, number = call.id, len(used_ids)
+    while call_id in used_ids or not CALL_ID.fullmatch(call_id):
         call_id, number = f"call_{number}", number + 1
-    used.add(call_id)
+    used_ids.add(call_id)
     tool = re.sub(r"[^A-Za-z0-9_-]", "_", call.tool[:64]) or "_"
-    return ToolUse(call_id, tool, _arguments(_text(call.arguments) or "{}"))
+    return ToolUse(call_id, tool, _clean_arguments(_clean_text(call.arguments) or "{}"))
 
 
-def _arguments(text: str) -> str:
-    try:
+def _clean_arguments(text: str) -> str:
+    """The text if it is a JSON object, or else an object that quotes it."""
+    with suppress(msgspec.DecodeError):
         if NestingMeter().feed(text.encode()) <= MAX_DEPTH:
             msgspec.json.decode(text, type=dict)
             return text
-    except msgspec.DecodeError:
-        pass
     return msgspec.json.encode({"invalid_arguments": text}).decode()
 
 
-def _cleaned(message: Message, refused: Container[Image], source: str) -> Message:
+def _clean_message(message: Message, refused: Container[Image], source: str) -> Message:
+    """The message with a note in place of the images that can't be sent."""
+    images: tuple[Image, ...] = ()
     # Neither provider takes an image from the assistant, and Anthropic takes none in an error.
-    may_show = message.role != "assistant" and not message.is_error
-    images = [shown for i in message.images if may_show and i not in refused for shown in _image(i)]
-    text = _text(message.text)
+    if message.role != "assistant" and not message.is_error:
+        allowed = (image for image in message.images if image not in refused)
+        images = tuple(filter(None, map(_clean_image, allowed)))
+    text = _clean_text(message.text)
     if left_out := len(message.images) - len(images):
         text = f"{text}\n({left_out} image(s) could not be shown.)".lstrip()
     if not text and (images or message.role == "tool"):
         text = "(See the image.)" if images else "(No output.)"
     calls = message.calls if message.role == "assistant" else ()
-    return evolve(message, text=text, calls=calls, images=tuple(images), source=source)
+    return evolve(message, text=text, calls=calls, images=images, source=source)
 
 
-def _image(image: Image) -> list[Image]:
-    """Under the type that its bytes have, since a wrong label is refused."""
-    if len(image.data) > MAX_IMAGE_BYTES:
-        return []
-    try:
-        content = base64.b64decode(image.data, validate=True)
-    except ValueError:
-        return []
-    return [
-        Image(kind, image.data) for kind, start in _SIGNATURES.items() if re.match(start, content)
-    ]
+def _clean_image(image: Image) -> Image | None:
+    """The image under the type that its bytes have, since providers refuse a wrong label.
+
+    Returns None if the image is too large, is not base64 or is of an unsupported type.
+    """
+    with suppress(ValueError):
+        if len(image.data) <= MAX_IMAGE_BYTES:
+            content = base64.b64decode(image.data, validate=True)
+            for mime_type, signature in _SIGNATURES.items():
+                if re.match(signature, content):
+                    return Image(mime_type, image.data)
+    return None
 
 
-def _text(text: str) -> str:
+def _clean_text(text: str) -> str:
     return replace_surrogates(text) if text.strip() else ""

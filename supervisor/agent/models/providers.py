@@ -1,4 +1,4 @@
-"""From PROVIDER:NAME and the environment to a model."""
+"""Make a model from its name, PROVIDER:NAME, and the provider's environment variables."""
 
 import math
 import os
@@ -8,7 +8,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 
 import httpx2
-from attrs import frozen
+from msgspec import Struct
 
 from supervisor.agent.models import anthropic_messages, openai_chat
 from supervisor.agent.models.exchange import ModelEndpoint, WireFormat
@@ -17,17 +17,20 @@ from supervisor.agent.models.interface import Model, ModelError
 from supervisor.text import printable
 
 # A model that reasons, or a server without a GPU, can be silent for minutes.
-SILENCE_SECONDS = 300
+READ_TIMEOUT = 300
+
+FindSecret = Callable[[str], str]
 
 
-@frozen
-class _Provider:
-    dialect: WireFormat
+class _Provider(Struct, frozen=True):
+    """A provider's wire format, its own address, and the context window that we assume."""
+
+    wire_format: WireFormat
     url: str
     window: int
 
 
-# Each is named as its SDK is, and so are its variables.
+# A provider's name is also its SDK's package, and in capitals the prefix of its variables.
 _PROVIDERS = {
     "openai": _Provider(openai_chat, "https://api.openai.com/v1", 128_000),
     "anthropic": _Provider(anthropic_messages, "https://api.anthropic.com", 200_000),
@@ -39,11 +42,12 @@ def resolve_model(
     environ: Mapping[str, str] = os.environ,
     *,
     window: int | None = None,
-    find_secret: Callable[[str], str] | None = None,
+    find_secret: FindSecret | None = None,
 ) -> Model:
-    """Raises `ModelError`. Contacts nobody, and blocks only while `find_secret` does.
+    """The model that `spec` names, as PROVIDER:NAME. Raises `ModelError`.
 
-    `find_secret` is asked for a key that `environ` lacks, and raises `LookupError`.
+    This contacts no server, and blocks only while `find_secret` does. `find_secret` is asked for
+    an API key that `environ` lacks, and raises `LookupError` if it has none.
     """
     name, _, model = spec.partition(":")
     if name not in _PROVIDERS or not model.strip() or not model.isprintable():
@@ -56,13 +60,14 @@ def resolve_model(
             f"{spec} needs the {name} SDK. Install plugsup again, with its extra [agent]"
         )
     provider, prefix = _PROVIDERS[name], name.upper()
-    url = _url(f"{prefix}_BASE_URL", environ, provider.url)
-    key = _key(prefix, environ, find_secret, is_needed=url.host == httpx2.URL(provider.url).host)
-    endpoint = ModelEndpoint(prefix, url, key, _silence_seconds(environ))
-    return HttpModel(spec, window or provider.window, endpoint, provider.dialect)
+    url = _base_url(f"{prefix}_BASE_URL", environ, provider.url)
+    needs_key = url.host == httpx2.URL(provider.url).host
+    key = _api_key(prefix, environ, find_secret, needs_key)
+    endpoint = ModelEndpoint(prefix, url, key, _read_timeout(environ))
+    return HttpModel(spec, window or provider.window, endpoint, provider.wire_format)
 
 
-def _url(variable: str, environ: Mapping[str, str], default: str) -> httpx2.URL:
+def _base_url(variable: str, environ: Mapping[str, str], default: str) -> httpx2.URL:
     with suppress(httpx2.InvalidURL, ValueError):
         url = httpx2.URL(environ.get(variable, "").strip() or default)
         # The HTTP client logs its URLs, password and all.
@@ -73,31 +78,28 @@ def _url(variable: str, environ: Mapping[str, str], default: str) -> httpx2.URL:
     raise ModelError(f"{variable} is not a URL. Write http://HOST:PORT/PATH, or https://")
 
 
-def _key(
-    prefix: str,
-    environ: Mapping[str, str],
-    find_secret: Callable[[str], str] | None,
-    is_needed: bool,
+def _api_key(
+    prefix: str, environ: Mapping[str, str], find_secret: FindSecret | None, is_needed: bool
 ) -> str:
     variable = f"{prefix}_API_KEY"
-    key, lack = environ.get(variable, "").strip(), f"{variable} is not set"
+    key, problem = environ.get(variable, "").strip(), f"{variable} is not set"
     if not key and find_secret:
         try:
             key = find_secret(variable).strip()
         except LookupError as error:
             if not isinstance(error, KeyError):
-                lack = printable(str(error)) or lack
+                problem = printable(str(error)) or problem
     if not key and is_needed:
-        raise ModelError(f"{lack}. A server that needs no key is named in {prefix}_BASE_URL")
-    # The HTTP client would refuse it, and quote it.
+        raise ModelError(f"{problem}. A server that needs no key is named in {prefix}_BASE_URL")
+    # The HTTP client would refuse such a key, and quote it in its error.
     if not re.fullmatch(r"[!-~]*", key):
         raise ModelError(f"{variable} holds a space, or a character that no key has. Set it again")
     return key
 
 
-def _silence_seconds(environ: Mapping[str, str]) -> float:
+def _read_timeout(environ: Mapping[str, str]) -> float:
     with suppress(ValueError):
-        seconds = float(environ.get("PLUGSUP_MODEL_TIMEOUT") or SILENCE_SECONDS)
+        seconds = float(environ.get("PLUGSUP_MODEL_TIMEOUT") or READ_TIMEOUT)
         if 0 < seconds < math.inf:
             return seconds
     raise ModelError("PLUGSUP_MODEL_TIMEOUT must be a number of seconds, above 0")

@@ -1,19 +1,20 @@
-"""Several models as one: each is asked again while its faults may pass, and then the next."""
+"""Retry a model's transient errors with backoff, and then fall back to other models."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import trio
 from attrs import field, frozen, validators
 
 from supervisor.agent.models.interface import Model, ModelError, ModelReply, ModelRequest, OnText
 
-# A provider may ask for any pause. None is granted that would look like a hang.
-LONGEST_RETRY_AFTER = 60.0
+# A provider may ask for any pause, but a longer one than this would look like a hang.
+MAX_RETRY_AFTER = 60.0
 
 
 @frozen
 class Retry:
-    """How often one model is asked, and the seconds between: they double each time."""
+    """How often one model is tried, and the seconds between attempts, which double each time."""
 
     attempts: int = field(default=3, validator=validators.ge(1))
     first_backoff: float = field(default=0.5, validator=validators.ge(0))
@@ -22,11 +23,15 @@ class Retry:
     def pause(self, attempt: int, retry_after: float | None = None) -> float:
         """The seconds to wait after `attempt`, which counts from 1, has failed."""
         backoff = min(self.first_backoff * 2.0 ** min(attempt - 1, 64), self.max_backoff)
-        return max(backoff, min(retry_after or 0, LONGEST_RETRY_AFTER))
+        return max(backoff, min(retry_after or 0, MAX_RETRY_AFTER))
 
 
 class RetryingModel:
-    """Has the name and window of the first model, with which every request starts."""
+    """Several models as one. Each is retried while its errors are transient, and then the next.
+
+    Every request starts with the first model, whose name and window this one has. `on_notice` is
+    told of each retry and fallback.
+    """
 
     def __init__(
         self,
@@ -37,29 +42,22 @@ class RetryingModel:
         if not models:
             raise ValueError("at least one model is needed")
         self.models = tuple(models)
+        self.name, self.window = models[0].name, models[0].window
         self._retry = retry
         self._on_notice = on_notice
 
-    @property
-    def name(self) -> str:
-        return self.models[0].name
-
-    @property
-    def window(self) -> int:
-        return self.models[0].window
-
     async def complete(self, request: ModelRequest, on_text: OnText) -> ModelReply:
-        for model, following in zip(self.models, self.models[1:], strict=False):
+        for model, fallback in pairwise(self.models):
             try:
-                return await self._persist(model, request, on_text)
+                return await self._retrying(model, request, on_text)
             except ModelError as error:
                 # The caller can shorten the request, and so keep the model that was chosen.
                 if error.is_too_long:
                     raise
-                self._on_notice(f"{error}; falling back to {following.name}")
-        return await self._persist(self.models[-1], request, on_text)
+                self._on_notice(f"{error}; falling back to {fallback.name}")
+        return await self._retrying(self.models[-1], request, on_text)
 
-    async def _persist(self, model: Model, request: ModelRequest, on_text: OnText) -> ModelReply:
+    async def _retrying(self, model: Model, request: ModelRequest, on_text: OnText) -> ModelReply:
         for attempt in range(1, self._retry.attempts):
             try:
                 return await _attempt(model, request, on_text)
@@ -73,16 +71,17 @@ class RetryingModel:
 
 
 async def _attempt(model: Model, request: ModelRequest, on_text: OnText) -> ModelReply:
-    has_spoken = False
+    """Make one request. If it fails, retract the text that it has streamed."""
+    has_streamed = False
 
-    def hear(text: str | None) -> None:
-        nonlocal has_spoken
-        has_spoken = text is not None
+    def forward(text: str | None) -> None:
+        nonlocal has_streamed
+        has_streamed = text is not None
         on_text(text)
 
     try:
-        return await model.complete(request, hear)
+        return await model.complete(request, forward)
     except ModelError:
-        if has_spoken:
+        if has_streamed:
             on_text(None)
         raise

@@ -1,4 +1,4 @@
-"""A model that says what it is told to, for testing agents and plugins without a provider."""
+"""A model that follows a script, for testing agents and plugins without a provider."""
 
 import inspect
 import json
@@ -14,22 +14,27 @@ from supervisor.agent.models.estimate import estimate_usage
 from supervisor.agent.models.interface import ModelError, ModelReply, ModelRequest, OnText
 from supervisor.extproto.values import Message, ToolUse
 
-Call: TypeAlias = tuple[str, Mapping[str, Any] | str]
-Decide: TypeAlias = Callable[[ModelRequest], "Step | Awaitable[Step]"]
-Step: TypeAlias = str | Call | list[str | Call] | ModelReply | BaseException | Decide
+CallStep: TypeAlias = tuple[str, Mapping[str, Any] | str]
+StepFunction: TypeAlias = Callable[[ModelRequest], "ScriptStep | Awaitable[ScriptStep]"]
+ScriptStep: TypeAlias = (
+    str | CallStep | list[str | CallStep] | ModelReply | BaseException | StepFunction
+)
 
 
 class ScriptedModel:
-    """Answers each request with the next of `steps`, or with what one function makes of it.
+    """A model that answers each request with the next of `steps`, or by calling one function.
 
     A step is a final answer; a `(tool, arguments)` pair; a list of pairs and texts, which make one
     reply; an exception to raise; or a function, sync or async, from the request to a step.
-    Arguments that are a string are sent as they stand, JSON or not. `requests` keeps what was
-    asked.
+    Arguments that are a string are sent as they stand, JSON or not. `requests` keeps every
+    request that the model got.
     """
 
     def __init__(
-        self, steps: Iterable[Step] | Decide, name: str = "scripted", window: int = 200_000
+        self,
+        steps: Iterable[ScriptStep] | StepFunction,
+        name: str = "scripted",
+        window: int = 200_000,
     ) -> None:
         if isinstance(steps, str):
             steps = [steps]
@@ -58,18 +63,16 @@ class ScriptedModel:
 
     def _reply(self, request: ModelRequest, step: object) -> ModelReply:
         parts = step if isinstance(step, list) else [step]
-        message = Message(
-            "assistant",
-            "".join(part for part in parts if isinstance(part, str)),
-            tuple(_call(part) for part in parts if not isinstance(part, str)),
-        )
+        text = "".join(part for part in parts if isinstance(part, str))
+        calls = tuple(_tool_use(part) for part in parts if not isinstance(part, str))
+        message = Message("assistant", text, calls)
         return ModelReply(message, estimate_usage(request, message), model=self.name)
 
 
-def _call(part: object) -> ToolUse:
+def _tool_use(part: object) -> ToolUse:
     match part:
         case (str(tool), Mapping() | str() as arguments):
             text = arguments if isinstance(arguments, str) else json.dumps(arguments, default=dict)
-            # Not counted, since a resumed run has the ids of another process in its log.
+            # The id is random, since a counter would repeat the ids in the log of a resumed run.
             return ToolUse(f"call_{secrets.token_hex(12)}", tool, text)
     raise TypeError(f"a step is a text, a (tool, arguments) pair or a list of those, not {part!r}")

@@ -4,7 +4,7 @@ import pytest
 
 from supervisor.agent.flows.predicates import holds
 from supervisor.agent.flows.resolvers import classify_confirmation, is_verbatim, run_resolver
-from supervisor.agent.flows.scope import MISSING, FlowScope, with_value, within_limits
+from supervisor.agent.flows.scope import MISSING, NODE_WORK, FlowScope, with_value, within_limits
 from supervisor.bundle.limits import OverBudget, WorkBudget
 
 SHARED = {"a": [1, "é"]}
@@ -14,9 +14,8 @@ GONE = {"path": "state.gone"}
 
 def scope(**more):
     results = {"none": None, "same": SHARED}
-    return FlowScope(
-        {"input": None, "state": STATE | more, "results": results, "requestContext": {}}
-    )
+    roots = {"input": None, "state": STATE | more, "results": results, "requestContext": {}}
+    return FlowScope(roots, WorkBudget(NODE_WORK))
 
 
 def operand(value):

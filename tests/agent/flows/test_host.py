@@ -169,7 +169,7 @@ async def test_a_stored_run_resumes_only_as_it_was_and_where_it_was(bench):
     await refused("JSON object", "start", "f", input={"a": object()})
     twin = install(bench.plugin(servers={}, folder=bench.folder / "twin"), definition)
     await refused("belongs to the plugin at", "resume", id, "red", folder=twin)
-    for content, why in {stored[:40]: "damaged", '{"version": 2}': "version 2"}.items():
+    for content, why in {stored[:40]: "damaged", '{"version": 2}': "format 2"}.items():
         file.write_text(content)
         await refused(why, "resume", id, "red")
     file.write_text(stored)
