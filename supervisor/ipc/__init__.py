@@ -1,6 +1,14 @@
-"""JSON-RPC over pipes: framing, caps, back-pressure and one two-way peer.
+"""JSON-RPC over pipes, with a bound on every buffer.
 
-It knows no MCP and no process. Parameters and results stay the bytes that arrived (`Raw`).
+    peer           one end of a conversation: sends requests, and matches their replies
+    workers        the tasks that serve the other end's requests
+    messages       JSON-RPC messages, to and from lines
+    framing        cuts a byte stream into lines
+    wire           reads and writes a pair of file descriptors
+    backpressure   the budget and the valve that bound the buffers
+
+It knows nothing of MCP or of processes.
+Parameters and results stay the bytes that arrived (`Raw`).
 """
 
 from supervisor.ipc.backpressure import OVER_BUDGET, BufferBudget, Valve
@@ -15,6 +23,7 @@ from supervisor.ipc.messages import (
     InvalidMessage,
     Notification,
     Request,
+    as_sent_id,
     is_object,
     parse,
 )
@@ -41,6 +50,7 @@ __all__ = [
     "Request",
     "Valve",
     "Wire",
+    "as_sent_id",
     "is_object",
     "parse",
     "read_some",

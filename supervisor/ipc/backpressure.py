@@ -1,38 +1,38 @@
-"""The two things that keep buffers bounded: a budget that refuses and a valve that delays."""
+"""Back-pressure: a budget that refuses large messages, and a valve that delays producers."""
 
 import trio
 
-# Always allowed, so that peers who hoard the budget cannot starve ordinary messages.
+# A message this small is always allowed, so that peers who hoard the budget cannot starve others.
 SMALL_MESSAGE_BYTES = 64 * 1024
 OVER_BUDGET = "too many bytes are buffered (limits.buffered_bytes)"
 
 
 class BufferBudget:
-    """The bytes that peers may hold in half-read, unanswered or unsent messages.
+    """A limit on the bytes that peers may hold in half-read, unanswered or unsent messages.
 
-    One that is a share `of` another counts against both.
+    A budget may be a share `of` a larger one. Bytes then count against both.
     """
 
     def __init__(self, limit: int, of: "BufferBudget | None" = None) -> None:
         self.limit = limit
         self.used = 0
-        self._whole = of
+        self._parent = of
 
     def allows(self, more: int, held: int = 0) -> bool:
         """Whether a message of which `held` bytes are counted already may grow by `more`."""
         return held + more <= SMALL_MESSAGE_BYTES or (
-            self.used + more <= self.limit and (not self._whole or self._whole.allows(more, held))
+            self.used + more <= self.limit and (not self._parent or self._parent.allows(more, held))
         )
 
     def charge(self, count: int) -> None:
-        """A negative count gives bytes back."""
+        """Count bytes as used. A negative count gives bytes back."""
         self.used += count
-        if self._whole:
-            self._whole.charge(count)
+        if self._parent:
+            self._parent.charge(count)
 
 
 class Valve:
-    """Shut while a consumer is behind. Its producers wait here."""
+    """A barrier that a consumer shuts while it is behind, and at which its producers then wait."""
 
     def __init__(self) -> None:
         self.is_shut = False
@@ -48,5 +48,6 @@ class Valve:
         self._waiting.unpark_all()
 
     async def wait(self) -> None:
+        """Return once the valve is open."""
         while self.is_shut:
             await self._waiting.park()

@@ -1,4 +1,4 @@
-"""Cut a byte stream into lines, keeping none that passes a cap. No I/O."""
+"""Cut a byte stream into lines, and drop each line that exceeds a limit. No I/O."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,7 @@ EDGE_BYTES = 512
 
 
 class DroppedLine(Struct, frozen=True):
-    """A line that passed a cap. Its edges remain, because its id is in one of them."""
+    """A line that exceeded a limit. Its first and last bytes are kept, since they hold its id."""
 
     reason: str
     head: bytes
@@ -19,7 +19,7 @@ class DroppedLine(Struct, frozen=True):
 
 
 class Framer:
-    """Lines come out the same however the stream was cut into chunks."""
+    """Splits chunks into lines, which come out the same however the stream was cut into chunks."""
 
     def __init__(self, max_bytes: int, max_nesting: int, budget: BufferBudget) -> None:
         self._max_bytes = max_bytes
@@ -31,12 +31,12 @@ class Framer:
 
     def feed(self, chunk: bytes) -> Iterator[bytes | DroppedLine]:
         # Looking for a byte is many times quicker than splitting at it.
-        *ends, rest = chunk.split(b"\n") if b"\n" in chunk else (chunk,)
-        for end in ends:
-            if not (self._partial or self._dropped) and self._is_plainly_fine(end):
-                yield end
+        *line_ends, rest = chunk.split(b"\n") if b"\n" in chunk else (chunk,)
+        for line_end in line_ends:
+            if not (self._partial or self._dropped) and self._is_surely_allowed(line_end):
+                yield line_end
             else:
-                self._extend(end)
+                self._extend(line_end)
                 yield self.finish()
         if rest:
             self._extend(rest)
@@ -49,23 +49,24 @@ class Framer:
         self._dropped = None
         return line
 
-    def _is_plainly_fine(self, line: bytes) -> bool:
+    def _is_surely_allowed(self, line: bytes) -> bool:
+        """A quick test for a whole line, which cannot nest deeper than it has brackets."""
         return len(line) <= self._max_bytes and (
             line.count(b"{") + line.count(b"[") <= self._max_nesting
         )
 
     def _extend(self, piece: bytes) -> None:
         if dropped := self._dropped:
-            self._dropped = DroppedLine(dropped.reason, *_edges(dropped.head, dropped.tail, piece))
-        elif reason := self._offence(piece):
+            self._drop(dropped.reason, dropped.head, dropped.tail, piece)
+        elif reason := self._reason_to_drop(piece):
             head, tail = bytes(self._partial[:EDGE_BYTES]), bytes(self._partial[-EDGE_BYTES:])
-            self._dropped = DroppedLine(reason, *_edges(head, tail, piece))
+            self._drop(reason, head, tail, piece)
             self._release()
         else:
             self._partial += piece
             self._budget.charge(len(piece))
 
-    def _offence(self, piece: bytes) -> str | None:
+    def _reason_to_drop(self, piece: bytes) -> str | None:
         held = len(self._partial)
         if held + len(piece) > self._max_bytes:
             return f"it is longer than {self._max_bytes} bytes (limits.message_bytes)"
@@ -75,10 +76,11 @@ class Framer:
             return OVER_BUDGET
         return None
 
+    def _drop(self, reason: str, head: bytes, tail: bytes, piece: bytes) -> None:
+        """Keep only the edges of the line so far, which has just grown by `piece`."""
+        head += piece[: EDGE_BYTES - len(head)]
+        self._dropped = DroppedLine(reason, head, (tail + piece[-EDGE_BYTES:])[-EDGE_BYTES:])
+
     def _release(self) -> None:
         self._budget.charge(-len(self._partial))
         self._partial.clear()
-
-
-def _edges(head: bytes, tail: bytes, piece: bytes) -> tuple[bytes, bytes]:
-    return head + piece[: EDGE_BYTES - len(head)], (tail + piece[-EDGE_BYTES:])[-EDGE_BYTES:]

@@ -19,7 +19,6 @@ INTERNAL_ERROR = -32603
 # A batch is split all at once, at a cost many times its size.
 MAX_BATCH_BYTES = 256 * 1024
 MAX_MENDED_BYTES = 8 * 1024 * 1024
-# Of a line, besides the one member that is kept of it.
 MAX_KEPT_ENVELOPE = 1024
 
 Id: TypeAlias = int | str
@@ -32,34 +31,42 @@ _encode = msgspec.json.Encoder().encode
 
 
 class Error(Struct, frozen=True, omit_defaults=True):
+    """A JSON-RPC error. Functions return one as a value; it is never raised."""
+
     code: int
     message: str
     data: Raw = _ABSENT
 
 
 class Request(Struct, frozen=True):
+    """A message that expects a `Reply` with the same id."""
+
     id: Id
     method: str
     params: Raw
 
     @property
     def weight(self) -> int:
-        """What it counts for against a budget."""
+        """The bytes that the request counts for against a budget."""
         return len(self.params) + len(self.method) + (len(self.id) if type(self.id) is str else 0)
 
 
 class Notification(Struct, frozen=True):
+    """A message that gets no reply."""
+
     method: str
     params: Raw
 
 
 class Reply(Struct, frozen=True):
+    """The result of a request, or its error."""
+
     id: Id
     outcome: Raw | Error
 
 
 class InvalidMessage(Struct, frozen=True):
-    """A line that is no usable message. If its id could be read, someone is waiting for it."""
+    """A line that is no usable message. `id` is set if it could be read, as someone may wait."""
 
     error: Error
     head: bytes
@@ -71,6 +78,8 @@ Message: TypeAlias = Request | Notification | Reply | InvalidMessage
 
 
 class _RpcEnvelope(Struct):
+    """The members of any kind of message, decoded in one pass."""
+
     id: Id | None = None
     method: str | None = None
     params: Raw = _NO_PARAMS
@@ -79,16 +88,25 @@ class _RpcEnvelope(Struct):
 
 
 _decoder: Callable[[type], msgspec.json.Decoder[Any]] = functools.cache(msgspec.json.Decoder)
-_envelope = msgspec.json.Decoder(_RpcEnvelope).decode
+_decode_strictly = msgspec.json.Decoder(_RpcEnvelope).decode
 
 
 def parse(raw: Raw | bytes, shape: type[T]) -> T | Error:
-    """Read `raw` as `shape`, or say why it is not one."""
+    """Decode `raw` as `shape`, or return an `Error` that says why it does not fit."""
     try:
-        found: T = _decoder(shape).decode(raw)
-    except (ValueError, RecursionError) as fault:
-        return Error(INVALID_PARAMS, str(fault))
-    return found
+        value: T = _decoder(shape).decode(raw)
+    except (ValueError, RecursionError) as error:
+        return Error(INVALID_PARAMS, str(error))
+    return value
+
+
+def as_sent_id(id: Id) -> Id:
+    """Turn an echoed id or progress token back into the integer that we sent.
+
+    We send only integers, and some peers echo 5 as "5". Never use this on an id that the other end
+    chose, for which 5 and "5" are different.
+    """
+    return int(id) if isinstance(id, str) and re.fullmatch("[0-9]{1,19}", id) else id
 
 
 def is_object(raw: Raw) -> bool:
@@ -105,8 +123,8 @@ def decode(line: bytes | DroppedLine) -> Iterator[Message]:
     line = line.replace(b"\r", b" ").removeprefix(b"\xef\xbb\xbf").strip()
     if line.startswith(b"["):
         if len(line) > MAX_BATCH_BYTES:
-            why = f"a batch may have {MAX_BATCH_BYTES} bytes; send its members one by one"
-            yield InvalidMessage(Error(INVALID_REQUEST, why), line[:EDGE_BYTES])
+            reason = f"a batch may have {MAX_BATCH_BYTES} bytes; send its members one by one"
+            yield InvalidMessage(Error(INVALID_REQUEST, reason), line[:EDGE_BYTES])
             return
         batch = parse(line, list[Raw])
         if batch and not isinstance(batch, Error):
@@ -120,64 +138,79 @@ def _decode_one(line: bytes) -> Message:
     try:
         if not line.isascii():
             line.decode()  # msgspec does not check the UTF-8 of what it keeps raw.
-        found = _open(line)
-    except msgspec.ValidationError as fault:
-        error = Error(INVALID_REQUEST, str(fault))
-    except (ValueError, RecursionError) as fault:
-        error = Error(PARSE_ERROR, str(fault))
+        envelope = _decode_envelope(line)
+    except msgspec.ValidationError as invalid:
+        error = Error(INVALID_REQUEST, str(invalid))
+    except (ValueError, RecursionError) as malformed:
+        error = Error(PARSE_ERROR, str(malformed))
     else:
-        if found.method is not None:
-            params = _NO_PARAMS if found.params == _NULL else _alone(found.params, line)
-            if found.id is None:
-                return Notification(found.method, params)
-            return Request(found.id, found.method, params)
-        if found.id is not None and (failure := found.error):
-            return Reply(found.id, Error(failure.code, failure.message, _alone(failure.data, line)))
-        if found.id is not None and found.result:
-            return Reply(found.id, _alone(found.result, line))
+        id = envelope.id
+        if envelope.method is not None:
+            params = _NO_PARAMS if envelope.params == _NULL else _detach(envelope.params, line)
+            if id is None:
+                return Notification(envelope.method, params)
+            return Request(id, envelope.method, params)
+        if id is not None and (failure := envelope.error):
+            return Reply(id, Error(failure.code, failure.message, _detach(failure.data, line)))
+        if id is not None and envelope.result:
+            return Reply(id, _detach(envelope.result, line))
         error = Error(INVALID_REQUEST, "it is neither a request nor a reply to one")
     return _salvage(error, line[:EDGE_BYTES], line[-EDGE_BYTES:])
 
 
-def _alone(member: Raw, line: bytes) -> Raw:
-    """A Raw keeps its whole line alive, and the caps count only the member."""
+def _detach(member: Raw, line: bytes) -> Raw:
+    """Copy a member out of a much longer line.
+
+    A Raw keeps its whole line in memory, while the budgets count only the member.
+    """
     return member.copy() if member and len(line) - len(member) > MAX_KEPT_ENVELOPE else member
 
 
 _HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
-_HALF_A_PAIR = re.compile(b"%s(?!%s)|%s(?<!%s%s)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
+_LONE_SURROGATE = re.compile(b"%s(?!%s)|%s(?<!%s%s)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
 
 
-def _open(line: bytes) -> _RpcEnvelope:
-    """JavaScript writes half a surrogate pair when it cuts an emoji, and msgspec refuses that."""
+def _decode_envelope(line: bytes) -> _RpcEnvelope:
+    """Decode a line, and forgive two common mistakes that msgspec refuses.
+
+    A language whose only numbers are floats may answer id 5 as 5.0. JavaScript writes half a
+    surrogate pair when it cuts an emoji, which becomes U+FFFD here.
+    """
     try:
-        return _envelope(line)
+        return _decode_strictly(line)
+    except msgspec.ValidationError:
+        envelope = msgspec.json.decode(line, type=_RpcEnvelope, strict=False)
+        if envelope.method is not None:
+            raise
+        return envelope
     except msgspec.DecodeError:
         if b"\0" in line or len(line) > MAX_MENDED_BYTES:
             raise
-    # Escaped backslashes step aside meanwhile, so that each one left begins an escape.
-    mended = _HALF_A_PAIR.sub(rb"\\ufffd", line.replace(b"\\\\", b"\0"), count=10_000)
-    return _envelope(mended.replace(b"\0", b"\\\\"))
+    # NUL stands in for each escaped backslash meanwhile, so that every backslash begins an escape.
+    mended = _LONE_SURROGATE.sub(rb"\\ufffd", line.replace(b"\\\\", b"\0"), count=10_000)
+    return _decode_strictly(mended.replace(b"\0", b"\\\\"))
 
 
-# A message has one member that can be large or broken. The others are scalars, and lie in an
-# unbroken run from its opening brace or up to its closing one.
 _MEMBER = rb'\s*"(\w+)"\s*:\s*("(?:[^"\\]|\\.)*"|-?\d+|null)\s*'
 _LEADING = re.compile(rb"\s*\{(?:" + _MEMBER + rb",)*")
 _TRAILING = re.compile(rb"(?:," + _MEMBER + rb"){1,3}\}\s*\Z")
 
 
 def _salvage(error: Error, head: bytes, tail: bytes) -> InvalidMessage:
+    """Find the id of a message that cannot be decoded, so that whoever waits gets the error.
+
+    A message has one member that can be large or broken. The others are scalars, and lie in an
+    unbroken run from its opening brace or up to its closing one.
+    """
     members: dict[bytes, bytes] = {}
     if leading := _LEADING.match(head):
         trailing = _TRAILING.search(tail)
         members = dict(re.findall(_MEMBER, leading[0] + (trailing[0] if trailing else b"")))
     # Without "jsonrpc" it may be a JSON log line whose "id" means something else.
     text = members.get(b"id", b"") if b"jsonrpc" in members else b""
-    found = parse(text, str) if text.startswith(b'"') else parse(text, int)
-    return InvalidMessage(
-        error, head, None if isinstance(found, Error) else found, b"method" in members
-    )
+    parsed = parse(text, str) if text.startswith(b'"') else parse(text, int)
+    id = None if isinstance(parsed, Error) else parsed
+    return InvalidMessage(error, head, id, is_request=b"method" in members)
 
 
 def encode_request(id: Id, method: str, params: object) -> bytes:

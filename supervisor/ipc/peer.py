@@ -1,4 +1,9 @@
-"""One end of a JSON-RPC conversation, in which either side may ask."""
+"""One end of a JSON-RPC conversation, in which either side may send requests.
+
+The owner runs `Peer.read` and `Wire.pump` as tasks, and `Peer.enforce_deadlines` too if it sets
+deadlines. `request` writes a line and suspends its task, until `read` sees the reply, the deadline
+passes or `close` is called. Everything else that `read` sees goes to the `PeerHandler`.
+"""
 
 import math
 from typing import Protocol
@@ -9,15 +14,7 @@ from msgspec import Raw, Struct
 from supervisor.ipc import messages
 from supervisor.ipc.backpressure import OVER_BUDGET, Valve
 from supervisor.ipc.framing import DroppedLine, Framer
-from supervisor.ipc.messages import (
-    Error,
-    Id,
-    InvalidMessage,
-    Message,
-    Notification,
-    Reply,
-    Request,
-)
+from supervisor.ipc.messages import Error, Id, InvalidMessage, Notification, Reply, Request
 from supervisor.ipc.wire import Wire, read_some
 from supervisor.ipc.workers import RequestWorkers
 
@@ -26,13 +23,18 @@ LINES_PER_TURN = 32
 
 
 class PeerLimits(Struct, frozen=True):
+    """How long and deep an incoming message may be, and how many requests are served at once."""
+
     message_bytes: int
     nesting: int
     in_flight: int
 
 
 class NoReply(Struct, frozen=True):
-    """No usable reply will come. `reached` is false only if the other end never saw the request."""
+    """The outcome of a request to which no usable reply will come.
+
+    `reached` is false only if the other end certainly never saw the request.
+    """
 
     reason: str
     reached: bool
@@ -43,28 +45,31 @@ class NoReply(Struct, frozen=True):
 class Deadline(Struct):
     """When a request is given up, on trio's clock. Its owner may move it later meanwhile.
 
-    A cancel scope for each request would do the same, for a tenth of the cost of a call.
+    A cancel scope for each request would do the same, but add a tenth to the cost of a call.
     """
 
     at: float
 
 
 class PeerHandler(Protocol):
+    """What a `Peer` calls for each message other than a reply."""
+
     async def on_request(self, request: Request) -> object:
         """Return an `Error`, or anything that encodes as the result."""
 
     def on_notification(self, notification: Notification) -> None: ...
 
-    def on_invalid_message(self, noise: InvalidMessage) -> None:
-        """Hear of a line that is no message and that nobody waits for."""
+    def on_invalid_message(self, message: InvalidMessage) -> None:
+        """Called for a line that is no valid message, unless it answers a request of ours."""
 
     def on_abandon(self, id: Id) -> None:
-        """Hear that a request of ours was cancelled or timed out. A late reply will be dropped."""
+        """Called when a request of ours is cancelled or times out. A late reply is dropped."""
 
 
 class _AwaitedReply(Struct):
+    """A request of ours in flight. `offset` is where it begins in the stream that we write."""
+
     task: trio.lowlevel.Task
-    # Where the request begins in the stream.
     offset: int
     deadline: Deadline
     outcome: Raw | Error | NoReply | None = None
@@ -74,20 +79,22 @@ _NEVER = Deadline(math.inf)
 
 
 class Peer:
-    """Every request that comes in gets one reply unless cancelled; every one sent, one outcome.
+    """Sends and serves JSON-RPC requests over a `Wire`.
 
-    Reading pauses while `intake` is shut, which is how a slow consumer holds back a producer.
+    Each request that we send has exactly one outcome, and each that we serve gets one reply unless
+    it is cancelled. Reading pauses while `intake` is shut, which lets a slow consumer hold back
+    the other end.
     """
 
-    def __init__(self, wire: Wire, handler: PeerHandler, caps: PeerLimits, intake: Valve) -> None:
+    def __init__(self, wire: Wire, handler: PeerHandler, limits: PeerLimits, intake: Valve) -> None:
         self.replies_received = 0
         self._wire = wire
         self._handler = handler
         self._intake = intake
-        self._framer = Framer(caps.message_bytes, caps.nesting, wire.budget)
+        self._framer = Framer(limits.message_bytes, limits.nesting, wire.budget)
         self._last_id = 0
         self._waiting: dict[Id, _AwaitedReply] = {}
-        self._serving = RequestWorkers(handler.on_request, self.reply, caps.in_flight, wire.budget)
+        self._pool = RequestWorkers(handler.on_request, self.reply, limits.in_flight, wire.budget)
         self._closed: NoReply | None = None
         self._alarm = trio.CancelScope()
         self._alarm_at = math.inf
@@ -99,28 +106,29 @@ class Peer:
             for line in self._framer.feed(chunk):
                 handled = await self._receive_line(line, handlers, handled + 1)
         await self._receive_line(self._framer.finish(), handlers, 0)
-        self._serving.finish()
+        self._pool.finish()
 
     async def enforce_deadlines(self) -> None:
-        """Run beside `read`, if requests are given deadlines."""
+        """Time out each request whose deadline has passed. Runs until it is cancelled."""
         while True:
             with self._alarm:
                 await trio.sleep_forever()
             now = trio.current_time()
-            for id in [id for id, each in self._waiting.items() if each.deadline.at <= now]:
+            for id in [id for id, reply in self._waiting.items() if reply.deadline.at <= now]:
                 self._resolve(id, NoReply("it timed out", reached=True, timed_out=True))
                 self._handler.on_abandon(id)
-            ahead = (waiting.deadline.at for waiting in self._waiting.values())
-            self._alarm_at = min(ahead, default=math.inf)
+            deadlines = (waiting.deadline.at for waiting in self._waiting.values())
+            self._alarm_at = min(deadlines, default=math.inf)
             self._alarm = trio.CancelScope(deadline=self._alarm_at)
 
     def recheck_deadlines(self) -> None:
-        """After a deadline was moved earlier."""
+        """Call this after moving a deadline earlier."""
         self._alarm.cancel()
 
     async def request(
         self, method: str, params: object, deadline: Deadline = _NEVER
     ) -> Raw | Error | NoReply:
+        """Send a request and wait for its outcome. First wait while the send queue is full."""
         wire = self._wire
         if wire.send_valve.is_shut:
             with trio.move_on_at(deadline.at):
@@ -133,11 +141,10 @@ class Peer:
         line = messages.encode_request(id, method, params)
         if not wire.budget.allows(len(line)):
             return NoReply(OVER_BUDGET, reached=False)
-        waiting = self._waiting[id] = _AwaitedReply(
-            trio.lowlevel.current_task(), wire.accepted, deadline
-        )
+        task = trio.lowlevel.current_task()
+        waiting = self._waiting[id] = _AwaitedReply(task, wire.bytes_accepted, deadline)
         wire.send(line)
-        del line
+        del line  # It may be large, and the wait long.
         if deadline.at < self._alarm_at:
             self._alarm.deadline = self._alarm_at = deadline.at
 
@@ -163,7 +170,7 @@ class Peer:
 
     def cancel(self, id: Id) -> None:
         """Stop serving a request of the other end. It gets no reply."""
-        self._serving.cancel(id)
+        self._pool.cancel(id)
 
     def close(self, reason: str) -> None:
         """Give up on every request that waits, and release the buffers."""
@@ -177,6 +184,7 @@ class Peer:
     async def _receive_line(
         self, line: bytes | DroppedLine, handlers: trio.Nursery, handled: int
     ) -> int:
+        """Handle a line's messages. `handled` counts the work since other tasks had a turn."""
         for message in messages.decode(line):
             if self._intake.is_shut:
                 await self._intake.wait()
@@ -187,7 +195,7 @@ class Peer:
                 await trio.lowlevel.checkpoint()
         return handled
 
-    def _receive(self, message: Message, handlers: trio.Nursery) -> None:
+    def _receive(self, message: messages.Message, handlers: trio.Nursery) -> None:
         if isinstance(message, Reply):
             self.replies_received += 1
             self._resolve(message.id, message.outcome)
@@ -196,16 +204,18 @@ class Peer:
         elif isinstance(message, Request):
             # An end that asks without reading the answers gets none: they would pile up.
             if not self._wire.send_valve.is_shut:
-                self._serving.admit(message, handlers)
-        elif message.id in self._waiting and not message.is_request:
-            self.replies_received += 1
-            self._resolve(
-                message.id, NoReply(f"its reply was refused: {message.error.message}", True)
-            )
+                self._pool.submit(message, handlers)
         else:
-            self._handler.on_invalid_message(message)
+            refused = NoReply(f"its reply was refused: {message.error.message}", reached=True)
+            if message.id is None or message.is_request or not self._resolve(message.id, refused):
+                self._handler.on_invalid_message(message)
+            else:
+                self.replies_received += 1
 
-    def _resolve(self, id: Id, outcome: Raw | Error | NoReply) -> None:
-        if waiting := self._waiting.pop(id, None):
+    def _resolve(self, id: Id, outcome: Raw | Error | NoReply) -> bool:
+        """Wake the task that waits for this request. Return whether there was one."""
+        waiting = self._waiting.pop(id, None) or self._waiting.pop(messages.as_sent_id(id), None)
+        if waiting:
             waiting.outcome = outcome
             trio.lowlevel.reschedule(waiting.task)
+        return waiting is not None

@@ -1,4 +1,4 @@
-"""The tasks that serve incoming requests, each of which can be cancelled by its id."""
+"""The tasks that serve a peer's incoming requests."""
 
 from collections.abc import Awaitable, Callable
 
@@ -7,60 +7,63 @@ import trio
 from supervisor.ipc.backpressure import OVER_BUDGET, BufferBudget
 from supervisor.ipc.messages import INTERNAL_ERROR, INVALID_REQUEST, Error, Id, Request
 
-MAX_SPARES = 32
+MAX_IDLE_WORKERS = 32
 
 
 class RequestWorkers:
-    """A task that has replied stays as a spare, and takes a later request.
+    """A pool of tasks, each serving one request at a time, which can be cancelled by its id.
 
-    Starting a task and its cancel scope would otherwise be a fifth of the cost of a call.
+    A worker that has replied stays idle and takes a later request, because starting a task and its
+    cancel scope would be a fifth of the cost of a call. A worker is known by its cancel scope, so
+    cancelling a request also ends its worker.
     """
 
     def __init__(
         self,
         answer: Callable[[Request], Awaitable[object]],
         reply: Callable[[Id, object], None],
-        in_flight: int,
+        max_in_flight: int,
         budget: BufferBudget,
     ) -> None:
         self._answer = answer
         self._reply = reply
-        self._in_flight = in_flight
+        self._max_in_flight = max_in_flight
         self._budget = budget
-        self._scopes: dict[Id, trio.CancelScope] = {}
-        self._spares: dict[trio.lowlevel.Task, trio.CancelScope] = {}
-        self._handed: dict[trio.CancelScope, Request] = {}
-        self._finishing = False
+        self._busy: dict[Id, trio.CancelScope] = {}
+        self._idle: dict[trio.lowlevel.Task, trio.CancelScope] = {}
+        self._next_request: dict[trio.CancelScope, Request] = {}
+        self._is_finishing = False
 
-    def admit(self, request: Request, nursery: trio.Nursery) -> None:
+    def submit(self, request: Request, nursery: trio.Nursery) -> None:
+        """Give the request to an idle or a new worker, or refuse it at once."""
         if refusal := self._refusal(request):
             self._reply(request.id, refusal)
             return
-        if self._spares:
-            task, scope = self._spares.popitem()
+        if self._idle:
+            task, scope = self._idle.popitem()
             trio.lowlevel.reschedule(task)
         else:
             scope = trio.CancelScope()
             nursery.start_soon(self._work, scope, name="request")
-        self._handed[scope] = request
-        self._scopes[request.id] = scope
+        self._next_request[scope] = request
+        self._busy[request.id] = scope
         self._budget.charge(request.weight)
 
     def cancel(self, id: Id) -> None:
-        if scope := self._scopes.pop(id, None):
+        if scope := self._busy.pop(id, None):
             scope.cancel()
 
     def finish(self) -> None:
-        """No more requests will come, so no task need wait for one."""
-        self._finishing = True
-        for scope in list(self._spares.values()):
+        """End the idle workers now, and the busy ones when they have replied."""
+        self._is_finishing = True
+        for scope in list(self._idle.values()):
             scope.cancel()
 
     def _refusal(self, request: Request) -> Error | None:
-        if request.id in self._scopes:
+        if request.id in self._busy:
             return Error(INVALID_REQUEST, "a request with this id is in flight")
-        if len(self._scopes) >= self._in_flight:
-            reason = f"{self._in_flight} requests are in flight (limits.calls_in_flight)"
+        if len(self._busy) >= self._max_in_flight:
+            reason = f"{self._max_in_flight} requests are in flight (limits.calls_in_flight)"
             return Error(INTERNAL_ERROR, reason)
         if not self._budget.allows(request.weight):
             return Error(INTERNAL_ERROR, OVER_BUDGET)
@@ -69,17 +72,17 @@ class RequestWorkers:
     async def _work(self, scope: trio.CancelScope) -> None:
         task = trio.lowlevel.current_task()
 
-        def dismiss(_: object) -> trio.lowlevel.Abort:
-            del self._spares[task]
+        def abort_idling(_: object) -> trio.lowlevel.Abort:
+            del self._idle[task]
             return trio.lowlevel.Abort.SUCCEEDED
 
         with scope:
             while True:
-                await self._serve(self._handed.pop(scope), scope)
-                if len(self._spares) >= MAX_SPARES or self._finishing or scope.cancel_called:
+                await self._serve(self._next_request.pop(scope), scope)
+                if len(self._idle) >= MAX_IDLE_WORKERS or self._is_finishing or scope.cancel_called:
                     return
-                self._spares[task] = scope
-                await trio.lowlevel.wait_task_rescheduled(dismiss)
+                self._idle[task] = scope
+                await trio.lowlevel.wait_task_rescheduled(abort_idling)
 
     async def _serve(self, request: Request, scope: trio.CancelScope) -> None:
         try:
@@ -90,4 +93,4 @@ class RequestWorkers:
         finally:
             self._budget.charge(-request.weight)
             if not scope.cancel_called:
-                del self._scopes[request.id]
+                del self._busy[request.id]

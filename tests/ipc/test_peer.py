@@ -4,23 +4,25 @@ from contextlib import suppress
 
 import pytest
 import trio
+from msgspec import Raw
 from trio.testing import wait_all_tasks_blocked
 
 from supervisor.ipc import BufferBudget, Deadline, Error, NoReply, Peer, PeerLimits, Valve, Wire
 
-CAPS = PeerLimits(message_bytes=2**20, nesting=200, in_flight=4)
+LIMITS = PeerLimits(message_bytes=2**20, nesting=200, in_flight=4)
+NOT_A_REPLY = "it is neither a request nor a reply to one"
 
 
-class End:
+class EchoPeer:
     """A peer on real pipes. It echoes, waits, or asks back, as the method says."""
 
     def __init__(self, read_fd, write_fd):
         self.read_fd = read_fd
         self.intake = Valve()
         self.wire = Wire(read_fd, write_fd, 1000, BufferBudget(10**7), Valve())
-        self.peer = Peer(self.wire, self, CAPS, self.intake)
+        self.peer = Peer(self.wire, self, LIMITS, self.intake)
         self.release = trio.Event()
-        self.heard = []
+        self.received = []
         self.cancelled = 0
         self.abandoned = []
 
@@ -41,10 +43,10 @@ class End:
         return Error(7, "no") if request.method == "fail" else request.params
 
     def on_notification(self, notification):
-        self.heard.append(notification.method)
+        self.received.append(notification.method)
 
-    def on_invalid_message(self, noise):
-        self.heard.append(noise.head)
+    def on_invalid_message(self, message):
+        self.received.append(message.head)
 
     def on_abandon(self, id):
         self.abandoned.append(id)
@@ -53,7 +55,7 @@ class End:
 @pytest.fixture
 def ends():
     there, back = os.pipe(), os.pipe()
-    yield End(back[0], there[1]), End(there[0], back[1])
+    yield EchoPeer(back[0], there[1]), EchoPeer(there[0], back[1])
     for fd in (*there, *back):
         with suppress(OSError):
             os.close(fd)
@@ -79,6 +81,28 @@ async def test_either_end_may_ask_even_while_it_is_being_asked(talking):
         assert await end.peer.request("fail", {}) == Error(7, "no")
 
 
+@pytest.mark.parametrize(
+    ("members", "outcome"),
+    [
+        (b'"id":"1","result":7', Raw(b"7")),
+        (b'"id":1.0,"result":7', Raw(b"7")),
+        (b'"id":"1","error":{"code":7,"message":"no"}', Error(7, "no")),
+        (b'"id":"1"', NoReply("its reply was refused: " + NOT_A_REPLY, reached=True)),
+    ],
+)
+async def test_a_reply_counts_though_its_id_has_changed_type(ends, nursery, members, outcome):
+    ours, theirs = ends
+    ours.start(nursery)
+    outcomes = []
+    ask_later(nursery, ours.peer, outcomes, "echo", {})
+    await wait_all_tasks_blocked()
+    for other_id in (b'"2"', b'"one"', b"1.5", b"true", b'"%s"' % (b"1" * 5000)):
+        theirs.wire.send(b'{"jsonrpc":"2.0","id":%s,"result":0}\n' % other_id)
+    theirs.wire.send(b'{"jsonrpc":"2.0",%s}\n' % members)
+    await wait_all_tasks_blocked()
+    assert outcomes == [outcome]
+
+
 async def test_a_message_larger_than_the_pipe_arrives_and_leaves_no_bytes_counted(talking):
     text = "é" * 300_000
     assert json.loads(bytes(await talking[0].peer.request("echo", [text]))) == [text]
@@ -91,7 +115,7 @@ async def test_a_cancelled_request_reports_its_id_and_its_late_reply_is_dropped(
         await ours.peer.request("wait", ["late"])
     theirs.release.set()
     assert bytes(await ours.peer.request("wait", ["next"])) == b'["next"]'
-    assert (ours.abandoned, ours.peer.replies_received, ours.heard) == ([1], 2, [])
+    assert (ours.abandoned, ours.peer.replies_received, ours.received) == ([1], 2, [])
 
 
 async def test_a_request_cancelled_by_its_id_stops_and_gets_no_reply(talking, nursery):
@@ -108,13 +132,13 @@ async def test_a_request_cancelled_by_its_id_stops_and_gets_no_reply(talking, nu
 async def test_one_request_past_the_limit_in_flight_is_refused_at_once(talking, nursery):
     ours, theirs = talking
     outcomes = []
-    for _ in range(CAPS.in_flight + 1):
+    for _ in range(LIMITS.in_flight + 1):
         ask_later(nursery, ours.peer, outcomes, "wait", {})
     await wait_all_tasks_blocked()
     assert ["calls_in_flight" in outcome.message for outcome in outcomes] == [True]
     theirs.release.set()
     await wait_all_tasks_blocked()
-    assert list(map(bytes, outcomes[1:])) == [b"{}"] * CAPS.in_flight
+    assert list(map(bytes, outcomes[1:])) == [b"{}"] * LIMITS.in_flight
 
 
 async def test_requests_wait_while_the_other_end_does_not_read(ends, nursery):
@@ -124,13 +148,13 @@ async def test_requests_wait_while_the_other_end_does_not_read(ends, nursery):
     for _ in range(3):
         ask_later(nursery, ours.peer, outcomes, "echo", ["x" * 200_000])
     await wait_all_tasks_blocked()
-    assert ours.wire.accepted < 201_000
+    assert ours.wire.bytes_accepted < 201_000
     ours.peer.notify("progress", {}, droppable=True)
     ours.peer.notify("cancelled", {})
     theirs.wire._backlog_bytes = 10**6
     theirs.start(nursery)
     await wait_all_tasks_blocked()
-    assert (len(outcomes), theirs.heard) == (3, ["cancelled"])
+    assert (len(outcomes), theirs.received) == (3, ["cancelled"])
 
 
 async def test_a_shut_intake_holds_messages_back_until_it_opens(talking):
@@ -138,10 +162,10 @@ async def test_a_shut_intake_holds_messages_back_until_it_opens(talking):
     theirs.intake.shut()
     ours.peer.notify("a", {})
     await wait_all_tasks_blocked()
-    assert theirs.heard == []
+    assert theirs.received == []
     theirs.intake.open()
     await wait_all_tasks_blocked()
-    assert theirs.heard == ["a"]
+    assert theirs.received == ["a"]
 
 
 @pytest.mark.parametrize(
@@ -173,8 +197,8 @@ async def test_each_request_ends_at_its_own_deadline_even_a_moved_one(
     ended = {}
 
     async def ask(name, deadline, size=1):
-        lost = await ours.peer.request("echo", ["x" * size], deadline)
-        ended[name] = trio.current_time(), lost.timed_out, lost.reached
+        outcome = await ours.peer.request("echo", ["x" * size], deadline)
+        ended[name] = trio.current_time(), outcome.timed_out, outcome.reached
 
     moved = Deadline(10)
     for request in (("moved", moved), ("early", Deadline(5)), ("big", Deadline(20), 10**5)):
