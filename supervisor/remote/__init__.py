@@ -1,11 +1,11 @@
-"""A server reached over HTTP, made to look like a process. It knows no kernel and no config.
+"""An MCP server reached over HTTP, made to look like a process. It knows no kernel and no config.
 
-    kernel -> pipe -> Relay -> the SDK's transport -> Screen -> Dialer -> server
-    kernel <- pipe <- Inbox <------------------------ Screen <----------- server
+    kernel -> pipe -> SdkRelay -> the SDK's transport -> GuardedTransport -> Dialer -> server
+    kernel <- pipe <- Inbox <--------------------------- GuardedTransport <----------- server
 
-The SDK keeps the session, the standing stream, resumption and cancellation. It never sees what
-a server says: its models would cost many times a message's size, in one step that blocks the
-loop, and would quote the message in their errors.
+`RemoteConnection` owns the pipes and runs all of these. The SDK keeps the session, the standing
+stream, resumption and cancellation. It never sees what a server says: its models would cost many
+times a message's size, in one step that blocks the loop, and would quote the message in errors.
 
 `login` obtains OAuth tokens by the SDK's flow, and `OAuthCredentials` uses and renews them.
 

@@ -1,4 +1,4 @@
-"""One connection to a remote server, with the pipes and the ending of a process."""
+"""One connection to a remote server, which the kernel supervises as it would a process."""
 
 import os
 import sys
@@ -7,8 +7,9 @@ from contextlib import suppress
 
 import trio
 
+from supervisor.bugs import log_bug
 from supervisor.bundle import RemoteServer
-from supervisor.egress import Dialer, tls_context
+from supervisor.egress import Dialer
 from supervisor.ipc import BufferBudget, Valve, Wire
 from supervisor.launch import ExitStatus
 from supervisor.remote.credentials import OAuthCredentials
@@ -26,7 +27,10 @@ FLUSH_SECONDS = 0.5
 
 
 class RemoteConnection:
-    """`headers` are the user's, with secrets filled in. Its owner must call `close`."""
+    """Stands in for a process: it has `stdin`, `stdout` and `stderr`, and can be stopped or killed.
+
+    `headers` are the user's, with secrets filled in. The owner calls `run`, and finally `close`.
+    """
 
     def __init__(
         self,
@@ -35,108 +39,107 @@ class RemoteConnection:
         dialer: Dialer,
         environ: Mapping[str, str],
         message_bytes: int,
-        bearer: OAuthCredentials | None = None,
+        credentials: OAuthCredentials | None = None,
     ) -> None:
-        self._bearer = bearer
-        self._server = server
-        self._headers = headers
-        self._dialer = dialer
-        self._environ = environ
+        self._server, self._headers, self._credentials = server, headers, credentials
+        self._dialer, self._environ = dialer, environ
         self._message_bytes = message_bytes
-        self._verdict: str | None = None
+        self._end_reason: str | None = None
         self._relaying = trio.CancelScope()
-        self._is_attended = False
+        self._has_started = False
         self._ended = trio.Event()
-        lines, self.stdin, self.stdout, replies, self.stderr, self._notes = _three_pipes()
-        self._our_ends = [lines, replies, self._notes]
-        self._kernel_ends = [self.stdin, self.stdout, self.stderr]
+        read_fd, self.stdin, self.stdout, write_fd, self.stderr, self._log_fd = _three_pipes()
+        self._our_fds = [read_fd, write_fd, self._log_fd]
+        self._kernel_fds = [self.stdin, self.stdout, self.stderr]
         # The valve bounds this queue, so the budget need not.
-        self._wire = Wire(lines, replies, BACKLOG_BYTES, BufferBudget(sys.maxsize), Valve())
+        self._wire = Wire(read_fd, write_fd, BACKLOG_BYTES, BufferBudget(sys.maxsize), Valve())
 
-    async def attend(self) -> str:
-        """Relay until the connection is of no more use, and say why."""
-        self._is_attended = True
+    async def run(self) -> str:
+        """Relay messages until the connection is of no more use, and return the reason."""
+        self._has_started = True
         try:
             try:
                 with self._relaying, mute_library_logs():
                     await self._relay()
             except RemoteConnectionError as error:
                 self._end(str(error))
-            except Exception as error:  # Its text might quote a header or a body.
-                self._end(f"its connection failed ({_kind(error)})")
-            if self._our_ends:
+            except Exception as error:
+                # Once the transport has ended the connection, the SDK may raise as it unwinds.
+                if not self._end_reason:
+                    # With no mask the error's text is left out, which might quote a header.
+                    log_bug("a connection to a remote server", error)
+                    self._end("plugsup failed on this connection; see its log")
+            if self._our_fds:
                 with trio.move_on_after(FLUSH_SECONDS):
                     await self._wire.flush()
-            return self._verdict or "its connection was closed"
+            return self._end_reason or "its connection was closed"
         finally:
-            # No checkpoint follows, so the caller has the verdict before `wait` returns.
+            # No checkpoint follows, so the caller has the reason before `wait` returns.
             self._ended.set()
+
+    attend = run
 
     async def wait(self) -> None:
         await self._ended.wait()
 
     async def stop(self, grace: float) -> None:
-        """The session is ended as `attend` unwinds, whether this or its caller cancels it."""
+        """Cancel `run`, and give it `grace` seconds to end the server's session as it unwinds."""
         self._relaying.cancel()
-        if self._is_attended:
+        if self._has_started:
             with trio.move_on_after(grace):
                 await self.wait()
 
     async def kill(self) -> ExitStatus:
+        """Cancel `run`, wait for it, and close our ends of the pipes."""
         self._relaying.cancel()
-        if self._is_attended:
+        if self._has_started:
             with trio.CancelScope(shield=True):
                 await self.wait()
         self._ended.set()
-        _close_all(self._our_ends)
-        return ExitStatus(1 if self._verdict else 0)
+        _close_all(self._our_fds)
+        return ExitStatus(1 if self._end_reason else 0)
 
     async def close(self) -> None:
         await self.kill()
-        _close_all(self._kernel_ends)
+        _close_all(self._kernel_fds)
 
     async def _relay(self) -> None:
         await trio.lowlevel.checkpoint()
-        server, tls = self._server, None
+        server = self._server
         headers = configured_headers(server.headers, self._headers)
-        if server.url.lower().startswith("https:"):
-            tls = await trio.to_thread.run_sync(tls_context, self._environ)
-        stamps = ProtocolHeaders(self._note)
-        inbox = Inbox(self._wire, stamps, self._note)
-        async with open_pool(self._dialer, tls) as pool, trio.open_nursery() as tasks:
+        protocol_headers = ProtocolHeaders(self._log)
+        inbox = Inbox(self._wire, protocol_headers, self._log)
+        pool = await open_pool(server.url, self._dialer, self._environ)
+        async with pool, trio.open_nursery() as tasks:
             tasks.start_soon(self._wire.pump)
-            screen = GuardedTransport(
-                server, headers, self._bearer, pool, inbox, self._message_bytes, self._end
+            transport = GuardedTransport(
+                server, headers, self._credentials, pool, inbox, self._message_bytes, self._end
             )
-            await SdkRelay(server, inbox, stamps).run(screen, self._wire.read_fd)
+            await SdkRelay(server, inbox, protocol_headers).run(transport, self._wire.read_fd)
             tasks.cancel_scope.cancel()
 
-    def _end(self, verdict: str) -> None:
-        self._verdict = self._verdict or verdict
+    def _end(self, reason: str) -> None:
+        self._end_reason = self._end_reason or reason
         self._relaying.cancel()
 
-    def _note(self, text: str) -> None:
-        with suppress(OSError):  # A full pipe loses the note.
-            os.write(self._notes, f"{text}\n".encode())
+    def _log(self, text: str) -> None:
+        """Write a line to `stderr`, which the kernel logs as this child's output."""
+        with suppress(OSError):  # A full pipe loses the line.
+            os.write(self._log_fd, f"{text}\n".encode())
 
 
 def _three_pipes() -> list[int]:
-    ends: list[int] = []
+    """Each pipe's read end and then its write end."""
+    fds: list[int] = []
     try:
         for _ in range(3):
-            ends += os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+            fds += os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     except OSError:
-        _close_all(ends)
+        _close_all(fds)
         raise
-    return ends
+    return fds
 
 
-def _close_all(ends: list[int]) -> None:
-    while ends:
-        os.close(ends.pop())
-
-
-def _kind(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return type(error).__name__
+def _close_all(fds: list[int]) -> None:
+    while fds:
+        os.close(fds.pop())

@@ -19,98 +19,106 @@ from supervisor.remote.oauth import (
 )
 
 RENEW_SECONDS = 15
-# After a failure, so that an authorization server's outage does not delay every call.
+# The pause after a failure, so that an authorization server's outage won't delay every call.
 RETRY_SECONDS = 30
 
 
 class OAuthCredentials:
-    """`command` is how the user logs in. `conceal` is given each token before its first use."""
+    """One server's OAuth tokens, as a connection uses them.
+
+    Errors tell the user to run `login_command`. `mask_secret` is given each token before its use.
+    """
 
     def __init__(
         self,
         server: RemoteServer,
-        shelf: LoginStorage,
+        storage: LoginStorage,
         dialer: Dialer,
         environ: Mapping[str, str],
-        command: str,
-        conceal: Callable[[str], None],
+        login_command: str,
+        mask_secret: Callable[[str], None],
     ) -> None:
-        self.command = command
+        self.login_command = login_command
         self.tokens: Tokens | None = None
         self._server = server
-        self._shelf = shelf
-        self._conceal = conceal
+        self._storage = storage
+        self._mask_secret = mask_secret
         client = functools.partial(oauth_http_client, dialer, environ)
         self._context = StepContext(server_url=server.url, http_client_factory=client)
         self._renewing = trio.Lock()
         self._stored: str | None = None
-        self._trouble = ""
+        self._last_error = ""
         self._failed_at = -math.inf
 
-    @property
-    def remedy(self) -> str:
-        """To follow the news of a 401."""
-        return f"{', and ' * bool(self._trouble)}{self._trouble}. Run `{self.command}`"
+    def with_remedy(self, reason: str) -> str:
+        """Add to the report of a 401 what is wrong with the login, and how to log in."""
+        if self._last_error:
+            reason += f", and {self._last_error}"
+        return f"{reason}. Run `{self.login_command}`"
 
     async def load(self) -> None:
         try:
-            await self._take_stored()
-        except (LookupError, OSError) as fault:  # The server may need no login.
-            self._trouble = describe_oauth_error(fault)
+            await self._reload()
+        except (LookupError, OSError) as error:  # The server may need no login.
+            self._last_error = describe_oauth_error(error)
 
-    async def current(self) -> Tokens | None:
+    async def fresh_tokens(self) -> Tokens | None:
+        """The tokens, renewed first if they are about to expire."""
         tokens = self.tokens
         if tokens and tokens.expires_soon and tokens.refresh_token and not self._has_just_failed():
             await self.renew(tokens, rejected=False)
         return self.tokens
 
     async def renew(self, old: Tokens | None, *, rejected: bool = True) -> bool:
-        """Whether there are now other tokens than `old`."""
+        """Replace the `old` tokens, and return whether there are others now.
+
+        `rejected` says that the server refused them, so a recent failure is no reason to wait.
+        """
         async with self._renewing:
             if self.tokens is old and (rejected or not self._has_just_failed()):
                 try:
                     # A refresh token may work only once, so all who share it take turns.
-                    async with lock_login(self._shelf, self._server.name):
-                        await self._take_stored()
-                        now = self.tokens
-                        if now and (now is old or now.expires_soon):
-                            await self._refresh(now)
-                except (OAuthError, LookupError, OSError) as fault:
-                    self._trouble = f"its login was not renewed: {describe_oauth_error(fault)}"
+                    async with lock_login(self._storage, self._server.name):
+                        await self._reload()
+                        stored = self.tokens
+                        if stored and (stored is old or stored.expires_soon):
+                            await self._refresh(stored)
+                except (OAuthError, LookupError, OSError) as error:
+                    self._last_error = f"its login was not renewed: {describe_oauth_error(error)}"
                     self._failed_at = trio.current_time()
         return self.tokens is not old and self.tokens is not None
 
     def _has_just_failed(self) -> bool:
         return trio.current_time() < self._failed_at + RETRY_SECONDS
 
-    async def _take_stored(self) -> None:
-        """Unless it is unchanged: ours may be newer, if it could not be saved."""
+    async def _reload(self) -> None:
+        """Adopt the stored login if that has changed. If not, ours may be newer but unsaved."""
         name = self._server.name
-        stored = await trio.to_thread.run_sync(self._shelf.load, name, abandon_on_cancel=True)
+        stored = await trio.to_thread.run_sync(self._storage.load, name, abandon_on_cancel=True)
         if stored != self._stored:
-            self._stored, self.tokens, self._trouble = stored, None, ""
+            self._stored, self.tokens, self._last_error = stored, None, ""
             if stored:
                 url, tokens = decode_login(stored)
                 if url == self._server.url:
                     self._adopt(tokens)
                 else:
-                    self._trouble = "its URL has changed since you logged in"
+                    self._last_error = "its URL has changed since you logged in"
 
     async def _refresh(self, tokens: Tokens) -> None:
         # Once the request has left, to be cancelled is to lose the login.
         with trio.move_on_after(RENEW_SECONDS, shield=True):
             fresh = await OAuthSteps().refresh(self._context, tokens)
-            packed = encode_login(self._server.url, fresh)
+            encoded = encode_login(self._server.url, fresh)
             self._adopt(fresh)
             with trio.move_on_after(RENEW_SECONDS, shield=True):
-                save = functools.partial(self._shelf.save, self._server.name, packed)
+                save = functools.partial(self._storage.save, self._server.name, encoded)
                 await trio.to_thread.run_sync(save, abandon_on_cancel=True)
-                self._stored = packed
+                self._stored = encoded
             return
         raise LookupError(f"it took more than {RENEW_SECONDS} s")
 
     def _adopt(self, tokens: Tokens) -> None:
         client_secret = tokens.client.client_secret if tokens.client else None
         for secret in filter(None, (client_secret, tokens.refresh_token, tokens.access_token)):
-            self._conceal(secret)
-        self.tokens, self._trouble = tokens, ""
+            self._mask_secret(secret)
+        self.tokens, self._last_error = tokens, ""

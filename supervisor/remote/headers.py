@@ -1,4 +1,4 @@
-"""The headers of a request: those that were configured, and those that mirror its body."""
+"""The HTTP headers of a request: those that are configured, and those that MCP demands."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -7,15 +7,14 @@ from typing import Any
 import msgspec
 import trio
 from mcp.shared import inbound
-from mcp_types import PROTOCOL_VERSION_META_KEY
 from msgspec import Raw, Struct
 
 from supervisor.ipc import Error, parse
 from supervisor.remote.outgoing import RemoteConnectionError
 from supervisor.text import has_more_values, printable
 
-# Dropped rather than overridden, since each also means something by being absent.
-_OURS = re.compile(
+# A configured one of these is dropped, not overridden: each also means something by being absent.
+_RESERVED = re.compile(
     r"accept(-encoding)?|connection|content-(encoding|length|type)|expect|host|last-event-id"
     r"|mcp-(method|name|param-.*|protocol-version|session-id)|te|trailer|transfer-encoding|upgrade"
 )
@@ -24,13 +23,13 @@ _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 
 MAX_PAGE_VALUES = 500_000
 MAX_TOOL_BYTES = 256 * 1024
-MAX_MIRRORED = 32
+MAX_MARKS = 32
 MAX_MIRROR_CHARACTERS = 2048
-MAX_MIRRORS = 4096
+MAX_MARKED_TOOLS = 4096
 
 
 def configured_headers(plugin: Mapping[str, str], user: Mapping[str, str]) -> dict[bytes, bytes]:
-    """The user's beat the plugin's. Names are in lower case."""
+    """Merge the plugin's headers with the user's, which win. Names come out in lower case."""
     merged = {name.lower(): value.strip() for name, value in [*plugin.items(), *user.items()]}
     for name, value in merged.items():
         if not _NAME.fullmatch(name) or _CONTROL.search(value):
@@ -40,37 +39,40 @@ def configured_headers(plugin: Mapping[str, str], user: Mapping[str, str]) -> di
     return {
         name.encode(): value.encode(errors="surrogateescape")
         for name, value in merged.items()
-        if not _OURS.fullmatch(name)
+        if not _RESERVED.fullmatch(name)
     }
 
 
-def modern_version(params: Mapping[str, Any]) -> str | None:
-    version: str | None = params.get("_meta", {}).get(PROTOCOL_VERSION_META_KEY)
-    return version
-
-
 class _NegotiatedVersion(Struct, rename="camel"):
+    """What is needed of the result of `initialize`."""
+
     protocol_version: str
 
 
 class _ListedToolSchema(Struct, rename="camel"):
+    """What is needed of a tool in the result of `tools/list`."""
+
     name: str
     input_schema: Raw = Raw(b"{}")
 
 
 class ProtocolHeaders:
-    """What the protocol wants in headers, and what must be learnt from replies to say it."""
+    """The headers that MCP demands, and what must be learnt from replies in order to send them.
 
-    def __init__(self, note: Callable[[str], None]) -> None:
-        self.legacy_version: str | None = None
-        self._note = note
+    A legacy request names the negotiated version. A modern one also names its method and subject,
+    and *mirrors* in a header each argument that the tool's schema marks with `x-mcp-header`.
+    """
+
+    def __init__(self, log: Callable[[str], None]) -> None:
+        self._legacy: dict[str, str] = {}
+        self._log = log
+        # By tool: the path of each marked argument, and its header's name.
         self._mirrors: dict[str, dict[tuple[str, ...], str]] = {}
 
-    def legacy(self) -> dict[str, str]:
-        version = self.legacy_version
-        return {inbound.MCP_PROTOCOL_VERSION_HEADER: version} if version else {}
-
-    def modern(self, version: str, method: str, params: Mapping[str, Any]) -> dict[str, str]:
+    def for_message(self, version: str | None, method: str, params: Any) -> dict[str, str]:
+        """`version` is the one that a modern message names, and None for a legacy message."""
+        if not version:
+            return self._legacy.copy()
         headers = {inbound.MCP_PROTOCOL_VERSION_HEADER: version, inbound.MCP_METHOD_HEADER: method}
         if isinstance(name := params.get(inbound.NAME_BEARING_METHODS.get(method, "")), str):
             headers[inbound.MCP_NAME_HEADER] = inbound.encode_header_value(name)
@@ -79,14 +81,12 @@ class ProtocolHeaders:
         return headers
 
     def learn_version(self, result: Raw) -> None:
-        opening = parse(result, _NegotiatedVersion)
-        if isinstance(opening, _NegotiatedVersion) and re.fullmatch(
-            "[0-9-]{10}", opening.protocol_version
-        ):
-            self.legacy_version = opening.protocol_version
+        agreed = parse(result, _NegotiatedVersion)
+        if not isinstance(agreed, Error) and re.fullmatch("[0-9-]{10}", agreed.protocol_version):
+            self._legacy = {inbound.MCP_PROTOCOL_VERSION_HEADER: agreed.protocol_version}
 
     async def learn_tools(self, result: Raw) -> Raw:
-        """The page, without the tools whose `x-mcp-header` is invalid, as MCP demands."""
+        """Note what a page of tools mirrors. Drop the tools with invalid marks, as MCP demands."""
         text = bytes(result)
         # The kernel refuses a page of more values.
         if not (self._mirrors or b"x-mcp-header" in text) or has_more_values(text, MAX_PAGE_VALUES):
@@ -102,12 +102,13 @@ class ProtocolHeaders:
             await trio.lowlevel.checkpoint()
             tool = parse(raw, _ListedToolSchema)
             if isinstance(tool, _ListedToolSchema) and (problem := self._learn_tool(tool)):
-                self._note(f"tool {printable(tool.name, 80)!r} is left out: {problem}")
+                self._log(f"tool {printable(tool.name, 80)!r} is left out: {problem}")
             else:
                 kept.append(raw)
         return Raw(msgspec.json.encode({**page, "tools": kept}))
 
     def _learn_tool(self, tool: _ListedToolSchema) -> str | None:
+        """Note what a tool mirrors, or return why it must be left out."""
         self._mirrors.pop(tool.name, None)
         if b"x-mcp-header" not in bytes(tool.input_schema):
             return None
@@ -117,9 +118,9 @@ class ProtocolHeaders:
         if isinstance(schema, Error) or inbound.find_invalid_x_mcp_header(schema):
             return "its x-mcp-header is invalid"
         mirror = inbound.x_mcp_header_map(schema)
-        if len(mirror) > MAX_MIRRORED or len(f"{tool.name}{mirror}") > MAX_MIRROR_CHARACTERS:
+        if len(mirror) > MAX_MARKS or len(f"{tool.name}{mirror}") > MAX_MIRROR_CHARACTERS:
             return "its x-mcp-header asks for too much"
         self._mirrors[tool.name] = mirror
-        if len(self._mirrors) > MAX_MIRRORS:
+        if len(self._mirrors) > MAX_MARKED_TOOLS:
             del self._mirrors[next(iter(self._mirrors))]
         return None

@@ -1,4 +1,4 @@
-"""Pass what a server says to the kernel, and give each request exactly one outcome."""
+"""Pass a server's messages to the kernel, and give each request exactly one outcome."""
 
 from collections.abc import Callable
 
@@ -6,88 +6,96 @@ import trio
 from mcp_types.jsonrpc import HEADER_MISMATCH
 from msgspec import Raw
 
-from supervisor.ipc import Error, Id, Notification, Request, Wire, messages
+from supervisor.ipc import Error, Id, Notification, Request, Wire, as_sent_id, messages
 from supervisor.remote.headers import ProtocolHeaders
 from supervisor.remote.outgoing import OutgoingMessage
 from supervisor.remote.subscriptions import ACKNOWLEDGED, RemoteSubscription
 from supervisor.text import NestingMeter
 
-# Among the codes that speak of one connection, so the kernel reports it as a failed call.
+# In the range of codes that the kernel passes on to no caller, and reports as a failed call.
 EXCHANGE_FAILED = -32099
 # For all but replies. The kernel would quote in its log a message that it finds too deep.
-MAX_ASIDE_BYTES = 1024 * 1024
-MAX_ASIDE_NESTING = 64
+MAX_UNSOLICITED_BYTES = 1024 * 1024
+MAX_UNSOLICITED_NESTING = 64
 
 _LIST_CHANGED = messages.encode_notification("notifications/tools/list_changed", {})
 
 
 class Inbox:
-    def __init__(self, wire: Wire, stamps: ProtocolHeaders, note: Callable[[str], None]) -> None:
+    """Writes to the kernel's pipe, and knows which of the kernel's requests are unanswered.
+
+    Every method that writes waits while the kernel is behind, which holds the server back.
+    """
+
+    def __init__(self, wire: Wire, headers: ProtocolHeaders, log: Callable[[str], None]) -> None:
         self.subscriptions: dict[Id, RemoteSubscription] = {}
         self._wire = wire
-        self._stamps = stamps
-        self._note = note
-        self._errands: dict[Id, OutgoingMessage] = {}
+        self._headers = headers
+        self._log = log
+        self._pending: dict[Id, OutgoingMessage] = {}
 
-    def expect(self, errand: OutgoingMessage) -> None:
-        if errand.id is not None:
-            self._errands[errand.id] = errand
+    def expect_reply(self, outgoing: OutgoingMessage) -> None:
+        if outgoing.id is not None:
+            self._pending[outgoing.id] = outgoing
 
     def abandon(self, id: Id) -> None:
+        """Stop waiting for a request's reply, and stop renewing it if it is a subscription."""
         if subscription := self.subscriptions.pop(id, None):
-            subscription.renewing.cancel()
-        if errand := self._errands.pop(id, None):
-            errand.abandon()
+            subscription.renewal.cancel()
+        if request := self._pending.pop(id, None):
+            request.abandon()
 
-    async def take(self, text: bytes, errand: OutgoingMessage) -> None:
-        """Waits while the kernel is behind, which holds the server back."""
+    async def receive(self, text: bytes, outgoing: OutgoingMessage) -> None:
+        """Handle a body or an event that came in the HTTP response to `outgoing`."""
         for message in messages.decode(text.replace(b"\n", b" ")):
             await trio.lowlevel.checkpoint()
-            if isinstance(message, messages.Reply):
-                await self.answer(message.id, message.outcome)
-            elif isinstance(message, Request | Notification):
-                await self._pass_aside(message, errand)
-            elif message.id in self._errands and not message.is_request:
-                await self.fail(message.id, "its reply is not valid JSON-RPC, or nests too deeply")
+            if isinstance(message, Request | Notification):
+                await self._forward(message, outgoing)
+            elif isinstance(message, messages.Reply):
+                await self.answer(as_sent_id(message.id), message.outcome)
+            elif not message.is_request and (id := as_sent_id(message.id or "")) in self._pending:
+                await self.fail(id, "its reply is not valid JSON-RPC, or nests too deeply")
             else:
-                self._note("skipped something that is no JSON-RPC message")
+                self._log("skipped something that is no JSON-RPC message")
 
     async def fail(self, id: Id | None, reason: str) -> None:
-        if errand := self._errands.get(id) if id is not None else None:
-            if errand.method == "tools/call":
+        """Answer a request with an error, unless it has had its outcome."""
+        if id is not None and (request := self._pending.get(id)):
+            if request.method == "tools/call":
                 reason += ". The outcome of this call is unknown, and it was not sent again."
-            assert id is not None
             await self.answer(id, Error(EXCHANGE_FAILED, reason))
 
     async def answer(self, id: Id, outcome: Raw | Error) -> None:
-        if not (errand := self._errands.pop(id, None)):
+        """Give the kernel a request's outcome, and learn from it what later headers must say."""
+        if not (request := self._pending.pop(id, None)):
             return
-        errand.is_over = True
+        request.is_over = True
         if subscription := self.subscriptions.get(id):
-            if subscription.has_worked:
+            if subscription.has_worked:  # It is renewed, and the kernel never hears of the gap.
                 subscription.lapsed.set()
                 return
             self.abandon(id)
         if isinstance(outcome, Error):
-            if outcome.code == HEADER_MISMATCH and errand.method == "tools/call":
+            # The tool's schema has changed, so have the kernel list the tools again.
+            if outcome.code == HEADER_MISMATCH and request.method == "tools/call":
                 await self._send(_LIST_CHANGED)
-        elif errand.method == "initialize":
-            self._stamps.learn_version(outcome)
-        elif errand.method == "tools/list" and errand.is_modern:
-            outcome = await self._stamps.learn_tools(outcome)
+        elif request.method == "initialize":
+            self._headers.learn_version(outcome)
+        elif request.method == "tools/list" and request.is_modern:
+            outcome = await self._headers.learn_tools(outcome)
         await self._send(messages.encode_reply(id, outcome))
 
-    async def _pass_aside(self, message: Request | Notification, errand: OutgoingMessage) -> None:
+    async def _forward(self, message: Request | Notification, outgoing: OutgoingMessage) -> None:
         if isinstance(message, Request):
             line = messages.encode_request(message.id, message.method, message.params)
         else:
             line = messages.encode_notification(message.method, message.params)
-        if len(line) > MAX_ASIDE_BYTES or NestingMeter().feed(line) > MAX_ASIDE_NESTING:
-            self._note("skipped a request or notification that is too large or too deep")
+        if len(line) > MAX_UNSOLICITED_BYTES or NestingMeter().feed(line) > MAX_UNSOLICITED_NESTING:
+            self._log("skipped a request or notification that is too large or too deep")
             return
         await self._send(line)
-        if message.method == ACKNOWLEDGED and errand.id in self.subscriptions:
-            for missed in self.subscriptions[errand.id].acknowledge():
+        if message.method == ACKNOWLEDGED and outgoing.id in self.subscriptions:
+            for missed in self.subscriptions[outgoing.id].acknowledge():
                 await self._send(missed)
 
     async def _send(self, line: bytes) -> None:

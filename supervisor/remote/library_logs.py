@@ -1,4 +1,4 @@
-"""Keep the libraries' log records, which quote URLs and headers, from being made for a link."""
+"""Mute the logs of the SDK and of httpx while they work for us: those quote URLs and headers."""
 
 import logging
 from collections.abc import Iterator
@@ -14,19 +14,19 @@ _LOGGERS = (
     "httpcore2.http11",
 )
 # By context, since a program that embeds us may use the same libraries and want their logs.
-_SILENT = ContextVar("silent", default=False)
+_MUTED = ContextVar("muted", default=False)
 
 
-def _may_speak(_: logging.LogRecord) -> bool:
-    return not _SILENT.get()
+def _is_unmuted(_: logging.LogRecord) -> bool:
+    return not _MUTED.get()
 
 
 @contextmanager
 def mute_library_logs() -> Iterator[None]:
     for name in _LOGGERS:
-        logging.getLogger(name).addFilter(_may_speak)
-    token = _SILENT.set(True)
+        logging.getLogger(name).addFilter(_is_unmuted)
+    token = _MUTED.set(True)
     try:
         yield
     finally:
-        _SILENT.reset(token)
+        _MUTED.reset(token)

@@ -5,8 +5,8 @@ import ipaddress
 from collections.abc import Callable, Mapping, Sequence
 from urllib.parse import urlsplit
 
-from attrs import frozen
 from mcp.client import oauth as sdk
+from msgspec import Struct
 
 from supervisor.egress import Dialer
 from supervisor.remote.library_logs import mute_library_logs
@@ -17,25 +17,27 @@ from supervisor.remote.oauth import (
     oauth_http_client,
 )
 
-PATIENCE = 300
+LOGIN_SECONDS = 300
 MAX_URL_CHARACTERS = 8192
 
 
 class LoginError(Exception):
-    """Its text is one line that is safe to print."""
+    """Logging in or out failed. The text is one line that is safe to print."""
 
 
-@frozen
-class LoginOptions:
+class LoginOptions(Struct, frozen=True):
+    """The user's choices for a login.
+
+    By default plugsup registers itself as a client, asks for the scopes that the server suggests,
+    and waits for the browser's callback on any free port.
+    """
+
     client_id: str | None = None
-    # None: those that the server suggests.
     scopes: Sequence[str] | None = None
-    # Of the callback. 0 is any that is free.
     port: int = 0
 
 
-@frozen
-class AuthorizationPrompt:
+class AuthorizationPrompt(Struct, frozen=True):
     """Where the user is to go, and what they will be asked to allow."""
 
     url: str
@@ -44,9 +46,9 @@ class AuthorizationPrompt:
 
 
 class _LoginSteps(sdk.OAuthSteps):
-    """The SDK's, with a look at what passes between them."""
+    """The SDK's steps of a login, extended to check the URL and to keep the prompt and tokens."""
 
-    invitation: AuthorizationPrompt
+    prompt: AuthorizationPrompt
     tokens: sdk.Tokens
 
     def __init__(self, client_id: str | None) -> None:
@@ -75,7 +77,7 @@ class _LoginSteps(sdk.OAuthSteps):
         if not _is_safe(pending.url):
             raise sdk.OAuthError("its authorization URL is not plain https, or is too long")
         issuer = discovery.authorization_server.issuer
-        self.invitation = AuthorizationPrompt(pending.url, issuer, pending.scopes)
+        self.prompt = AuthorizationPrompt(pending.url, issuer, pending.scopes)
         return pending
 
     async def finish_authorization(
@@ -91,7 +93,7 @@ class _LoginSteps(sdk.OAuthSteps):
 
 
 def _is_safe(url: str) -> bool:
-    """A browser hands other schemes to other programs."""
+    """Whether a URL is https, or http on loopback. A browser hands other schemes to programs."""
     if len(url) > MAX_URL_CHARACTERS or not (url.isascii() and url.isprintable()):
         return False
     try:
@@ -109,27 +111,27 @@ async def log_in(
     url: str,
     dialer: Dialer,
     environ: Mapping[str, str],
-    wishes: LoginOptions,
-    invite: Callable[[AuthorizationPrompt], None],
+    options: LoginOptions,
+    show_prompt: Callable[[AuthorizationPrompt], None],
 ) -> str:
-    """Return the login to store."""
-    steps = _LoginSteps(wishes.client_id)
-    callback = f"http://127.0.0.1:{wishes.port}/{{issuer_hash}}/callback"
+    """Have the user authorize us in a browser, and return the login to store."""
+    steps = _LoginSteps(options.client_id)
+    callback = f"http://127.0.0.1:{options.port}/{{issuer_hash}}/callback"
 
     async def open_url(_: str) -> None:
-        invite(steps.invitation)
+        show_prompt(steps.prompt)
 
     try:
         app = sdk.OAuthApp(
             "plugsup",
             store=sdk.InMemoryOAuthStore(),
-            server_settings={url: sdk.ServerSettings(scopes=wishes.scopes, redirect_uri=callback)},
+            server_settings={url: sdk.ServerSettings(scopes=options.scopes, redirect_uri=callback)},
             steps=steps,
             http_client_factory=functools.partial(oauth_http_client, dialer, environ),
         )
         with mute_library_logs():
             auth = app.auth(url, user_id="user")
-            await sdk.authorize_in_browser(auth, open_url=open_url, timeout=PATIENCE)
+            await sdk.authorize_in_browser(auth, open_url=open_url, timeout=LOGIN_SECONDS)
         return encode_login(url, steps.tokens)
     except sdk.PreRegistrationRequiredError as error:
         path = urlsplit(error.redirect_uri).path
@@ -142,7 +144,7 @@ async def log_in(
 
 
 async def revoke(login: str, dialer: Dialer, environ: Mapping[str, str]) -> bool:
-    """False if the authorization server has no way to."""
+    """Revoke a login's tokens. Return False if the authorization server has no way to."""
     try:
         url, tokens = decode_login(login)
         client = functools.partial(oauth_http_client, dialer, environ)

@@ -1,4 +1,4 @@
-"""A pool of HTTP connections, every one of them made by the dialer."""
+"""A pool of HTTP connections, each made by the egress dialer, which holds the host rules."""
 
 import os
 import socket
@@ -11,7 +11,7 @@ import httpcore2
 import httpx2
 import trio
 
-from supervisor.egress import DeniedError, Dialer
+from supervisor.egress import DeniedError, Dialer, tls_context
 from supervisor.remote.outgoing import RemoteConnectionError, ResponseCutError
 
 MAX_CONNECTIONS = 100
@@ -20,19 +20,24 @@ CONNECT_SECONDS = 15
 IDLE_SECONDS = 4
 
 
-def open_pool(dialer: Dialer, tls: ssl.SSLContext | None) -> httpcore2.AsyncConnectionPool:
+async def open_pool(
+    url: str, dialer: Dialer, environ: Mapping[str, str]
+) -> httpcore2.AsyncConnectionPool:
+    """A pool for the origin of `url`. For https, `environ` may name the certificates to trust."""
+    is_https = url.lower().startswith("https:")
+    tls = await trio.to_thread.run_sync(tls_context, environ) if is_https else None
     return httpcore2.AsyncConnectionPool(
         ssl_context=tls,
         max_connections=MAX_CONNECTIONS,
         keepalive_expiry=IDLE_SECONDS,
-        network_backend=_DialerBackend(dialer, secure=tls is not None),
+        network_backend=_DialerBackend(dialer, secure=is_https),
     )
 
 
 async def to_core_request(
     request: httpx2.Request, url: httpx2.URL, extra: Mapping[bytes, bytes]
 ) -> httpcore2.Request:
-    """The headers in `extra`, in lower case, beat the request's."""
+    """Convert a request for the pool. The `extra` headers, in lower case, replace its own."""
     headers = {name.lower(): value for name, value in request.headers.raw}
     headers |= {**extra, b"accept-encoding": b"identity"}
     target = httpcore2.URL(
@@ -45,7 +50,7 @@ async def to_core_request(
 
 @contextmanager
 def translate_http_errors() -> Iterator[None]:
-    """The libraries' own texts quote the bytes that they refuse."""
+    """Replace httpcore's errors with ours, since their texts quote the bytes that they refuse."""
     try:
         yield
     except httpcore2.NetworkError:
@@ -55,20 +60,24 @@ def translate_http_errors() -> Iterator[None]:
 
 
 class _DialerBackend(httpcore2.AsyncNetworkBackend):
+    """Has httpcore connect through the dialer."""
+
     def __init__(self, dialer: Dialer, secure: bool) -> None:
         self._dialer = dialer
         self._secure = secure
 
     async def connect_tcp(self, host: str, port: int, *_: Any, **__: Any) -> "_DialedStream":
-        where = f"its host [{host}]:{port}" if ":" in host else f"its host {host}:{port}"
+        subject = f"its host [{host}]:{port}" if ":" in host else f"its host {host}:{port}"
         try:
             with trio.move_on_after(CONNECT_SECONDS):
                 return _DialedStream(await self._dialer.connect(host, port, secure=self._secure))
         except DeniedError as error:
-            raise RemoteConnectionError(f"{where} was refused: {error.denial.reason}") from None
+            raise RemoteConnectionError(f"{subject} was refused: {error.denial.reason}") from None
         except OSError as error:
-            raise RemoteConnectionError(f"{where} could not be reached: {_cause(error)}") from None
-        raise RemoteConnectionError(f"{where} could not be reached within {CONNECT_SECONDS} s")
+            raise RemoteConnectionError(
+                f"{subject} could not be reached: {_cause(error)}"
+            ) from None
+        raise RemoteConnectionError(f"{subject} could not be reached within {CONNECT_SECONDS} s")
 
 
 def _cause(error: OSError) -> str:
@@ -78,7 +87,7 @@ def _cause(error: OSError) -> str:
 
 
 class _DialedStream(httpcore2.AsyncNetworkStream):
-    """It has no timeouts: the kernel times every request."""
+    """A trio stream as httpcore wants it. It has no timeouts: the kernel times every request."""
 
     def __init__(self, stream: trio.abc.Stream) -> None:
         self._stream = stream
@@ -109,22 +118,24 @@ class _DialedStream(httpcore2.AsyncNetworkStream):
         secured = trio.SSLStream(
             self._stream, ssl_context, server_hostname=server_hostname, https_compatible=True
         )
-        why = f"it took more than {CONNECT_SECONDS} s"
+        reason = f"it took more than {CONNECT_SECONDS} s"
         try:
             with trio.move_on_after(CONNECT_SECONDS):
                 await secured.do_handshake()
                 return _DialedStream(secured)
         except trio.BrokenResourceError as error:
             cause = error.__cause__
-            why = getattr(cause, "verify_message", None) or getattr(cause, "reason", "it broke off")
+            reason = getattr(cause, "verify_message", None) or getattr(
+                cause, "reason", "it broke off"
+            )
         except BaseException:
             await self.aclose()
             raise
         await self.aclose()
-        raise RemoteConnectionError(f"its TLS handshake failed: {why}")
+        raise RemoteConnectionError(f"its TLS handshake failed: {reason}")
 
     def get_extra_info(self, info: str) -> Any:
-        """The pool asks, so as not to reuse a connection that the server has closed."""
+        """Tell the pool whether the socket is readable, so as not to reuse a closed one."""
         if info != "is_readable":
             return None
         stream: object = self._stream

@@ -1,17 +1,16 @@
-"""One message on its way to the server, and what can go wrong with it."""
+"""The state of one message on its way to the server, and the errors that can befall it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
 import trio
-from attrs import define, field
 
 from supervisor.ipc import Id
 
 
 class ExchangeError(Exception):
-    """Fails one errand. Its text is ours: never a header's value, a query or a body."""
+    """One HTTP exchange failed. The text never quotes a header's value, a query or a body."""
 
 
 class ResponseCutError(ExchangeError):
@@ -19,19 +18,20 @@ class ResponseCutError(ExchangeError):
 
 
 class RemoteConnectionError(ExchangeError):
-    """Ends the link."""
+    """A failure that ends the whole connection, as a crash ends a process."""
 
 
-@define(eq=False)
 class OutgoingMessage:
-    # Only a request has one.
-    id: Id | None = None
-    method: str = ""
-    is_modern: bool = False
-    redirects: int = 0
-    # Answered, failed or cancelled.
-    is_over: bool = False
-    _waiting: trio.CancelScope = field(factory=trio.CancelScope)
+    """One message for the server, over all its redirects and resumptions.
+
+    Only a request has an `id`. It `is_over` once it is answered, has failed or is cancelled.
+    """
+
+    def __init__(self, id: Id | None = None, method: str = "", *, is_modern: bool = False) -> None:
+        self.id, self.method, self.is_modern = id, method, is_modern
+        self.redirects = 0
+        self.is_over = False
+        self._waiting = trio.CancelScope()
 
     def abandon(self) -> None:
         self.is_over = True
@@ -39,7 +39,10 @@ class OutgoingMessage:
 
     @contextmanager
     def unless_abandoned(self) -> Iterator[None]:
-        """A legacy server leaves a cancelled call's response open, and so would the SDK."""
+        """Cut the block short with an `ExchangeError` if the message is abandoned.
+
+        A legacy server leaves a cancelled call's response open, and so would the SDK.
+        """
         if not self._waiting.cancel_called:
             with trio.CancelScope() as self._waiting:
                 yield
@@ -47,5 +50,6 @@ class OutgoingMessage:
         raise ExchangeError("it was cancelled")
 
 
-# The SDK does all the work for a message in the context of the task that sent it.
-CURRENT_OUTGOING: ContextVar[OutgoingMessage | None] = ContextVar("errand", default=None)
+# How the transport learns which message an HTTP request carries: the SDK does all the work for a
+# message in the context of the task that sent it.
+CURRENT_OUTGOING: ContextVar[OutgoingMessage | None] = ContextVar("outgoing", default=None)

@@ -1,7 +1,8 @@
-"""Read one response within the caps, compressed or not."""
+"""Read one HTTP response within the limits on size, whether it is compressed or not."""
 
 import zlib
 from collections.abc import AsyncGenerator, AsyncIterable, Iterator
+from contextlib import suppress
 from typing import cast
 
 import httpcore2
@@ -13,27 +14,29 @@ from supervisor.remote.network import translate_http_errors
 from supervisor.remote.outgoing import ExchangeError, OutgoingMessage
 from supervisor.remote.sse import SseEvent, SseParser
 
-# The most that is worked on before other tasks get a turn.
-PIECE = 16 * 1024
-# A response that is read to its end leaves a connection that can be used again.
+# The most that is decompressed or parsed before other tasks get a turn.
+PIECE_BYTES = 16 * 1024
 DRAIN_SECONDS = 0.25
 
 
 class ResponseReader:
-    """Its owner must call `close`. `budget` is shared by all the responses of a link."""
+    """A response's body, whole or as server-sent events. Its owner must call `close`.
+
+    `type` is the bare content type. `budget` is shared by all the responses of a connection.
+    """
 
     def __init__(
         self,
         response: httpcore2.Response,
-        errand: OutgoingMessage,
+        message: OutgoingMessage,
         message_bytes: int,
         budget: BufferBudget,
     ) -> None:
         self.status = response.status
         self.headers = httpx2.Headers(response.headers)
-        self.kind = self.headers.get("content-type", "").partition(";")[0].strip().lower()
+        self.type = self.headers.get("content-type", "").partition(";")[0].strip().lower()
         self._response = response
-        self._errand = errand
+        self._message = message
         self._message_bytes = message_bytes
         self._budget = budget
         self._held = 0
@@ -41,14 +44,10 @@ class ResponseReader:
         self._coding = self.headers.get("content-encoding", "identity").lower()
         self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # Either gzip or zlib.
         self._pieces: Iterator[bytes] = iter(())
-        self._splitter = SseParser()
+        self.sse = SseParser()
         self._events: Iterator[SseEvent] = iter(())
 
-    @property
-    def bookmark(self) -> bytes:
-        return self._splitter.bookmark
-
-    async def whole(self) -> bytes:
+    async def read_all(self) -> bytes:
         content = bytearray()
         while (piece := await self._next_piece()) is not None:
             self._hold(len(content) + len(piece))
@@ -56,23 +55,22 @@ class ResponseReader:
         return bytes(content)
 
     async def next_event(self) -> SseEvent | None:
+        """The next event, or None at the end of the stream."""
         while (event := next(self._events, None)) is None:
-            self._hold(self._splitter.held)
+            self._hold(self.sse.held)
             if (piece := await self._next_piece()) is None:
                 return None
             if piece:
-                self._events = self._splitter.feed(piece)
+                self._events = self.sse.feed(piece)
         self._hold(len(event.data))
         return event
 
     async def drain(self) -> None:
-        with trio.move_on_after(DRAIN_SECONDS):
-            try:
-                for _ in range(4):
-                    if await self._next_chunk() is None:
-                        return
-            except ExchangeError:
-                return
+        """Read to the end, if that is near, so that the HTTP connection can be used again."""
+        with trio.move_on_after(DRAIN_SECONDS), suppress(ExchangeError):
+            for _ in range(4):
+                if await self._next_chunk() is None:
+                    return
 
     async def close(self) -> None:
         self._hold(0)
@@ -81,6 +79,7 @@ class ResponseReader:
             await self._response.aclose()
 
     def _hold(self, size: int) -> None:
+        """Count `size` bytes as held by this response, or raise if that is too many."""
         more = size - self._held
         if size > self._message_bytes:
             raise ExchangeError(
@@ -92,28 +91,30 @@ class ResponseReader:
         self._held = size
 
     async def _next_piece(self) -> bytes | None:
+        """The next decompressed piece of the body, or None at its end."""
         await trio.lowlevel.checkpoint()
         if (piece := next(self._pieces, None)) is not None:
             return piece
         if (chunk := await self._next_chunk()) is None:
             return None
-        self._pieces = self._expand(chunk)
+        self._pieces = self._decompress(chunk)
         return next(self._pieces, b"")
 
     async def _next_chunk(self) -> bytes | None:
-        with self._errand.unless_abandoned(), translate_http_errors():
+        with self._message.unless_abandoned(), translate_http_errors():
             return await anext(self._chunks, None)
 
-    def _expand(self, chunk: bytes) -> Iterator[bytes]:
+    def _decompress(self, chunk: bytes) -> Iterator[bytes]:
         if self._coding == "identity":
-            yield from (chunk[at : at + PIECE] for at in range(0, len(chunk), PIECE))
+            yield from (chunk[at : at + PIECE_BYTES] for at in range(0, len(chunk), PIECE_BYTES))
             return
+        inflater = self._inflater
         # zlib would keep whatever follows the end, without limit.
-        if self._coding not in ("gzip", "deflate") or self._inflater.eof:
+        if self._coding not in ("gzip", "deflate") or inflater.eof:
             raise ExchangeError("its response is compressed in a way that was not asked for")
         try:
-            while not self._inflater.eof and (piece := self._inflater.decompress(chunk, PIECE)):
-                chunk = self._inflater.unconsumed_tail
+            while not inflater.eof and (piece := inflater.decompress(chunk, PIECE_BYTES)):
+                chunk = inflater.unconsumed_tail
                 yield piece
         except zlib.error:
             raise ExchangeError("its compressed response is corrupt") from None

@@ -1,24 +1,28 @@
 """Cut a stream into server-sent events. No I/O.
 
-httpx keeps an event as a list of lines, which costs many times the size that it counts.
+httpx's own parser is not used. It keeps an event as a list of lines, which costs many times the
+size that it counts.
 """
 
 from collections.abc import Iterator
 
-from attrs import frozen
+from msgspec import Struct
 
 MAX_ID_BYTES = 1024
-# How soon, in milliseconds, a server may have us come back.
-SOONEST, LATEST = 250, 30_000
+# The bounds on how soon a server may ask us to reconnect.
+MIN_RETRY_MS, MAX_RETRY_MS = 250, 30_000
 
 
-@frozen
-class SseEvent:
+class SseEvent(Struct, frozen=True):
+    """One event. Its name is "message" unless the server gave another."""
+
     name: bytes
     data: bytes
 
 
 class SseParser:
+    """Turns chunks into events, and remembers the last id and delay, for resuming the stream."""
+
     def __init__(self) -> None:
         self._line = bytearray()
         self._data = bytearray()
@@ -27,6 +31,7 @@ class SseParser:
 
     @property
     def held(self) -> int:
+        """The bytes of the unfinished event."""
         return len(self._line) + len(self._data) + len(self._name)
 
     @property
@@ -35,8 +40,10 @@ class SseParser:
         return b"id: %s\nretry: %s\n\n" % (self._last_id, self._retry)
 
     def feed(self, chunk: bytes) -> Iterator[SseEvent]:
-        was_after_cr, self._after_cr = self._after_cr, chunk.endswith(b"\r")
-        for piece in (chunk.removeprefix(b"\n") if was_after_cr else chunk).splitlines(True):
+        # A CR LF may be cut between two chunks.
+        text = chunk.removeprefix(b"\n") if self._after_cr else chunk
+        self._after_cr = chunk.endswith(b"\r")
+        for piece in text.splitlines(keepends=True):
             self._line += piece.rstrip(b"\r\n")
             if not piece.endswith((b"\r", b"\n")):
                 return
@@ -61,4 +68,4 @@ class SseParser:
         elif name == b"id" and len(value) <= MAX_ID_BYTES and value.isascii():
             self._id = bytes(value.strip()) if value.decode().isprintable() else b""
         elif name == b"retry" and value.isdigit():
-            self._retry = b"%d" % min(max(int(value[:12]), SOONEST), LATEST)
+            self._retry = b"%d" % min(max(int(value[:12]), MIN_RETRY_MS), MAX_RETRY_MS)

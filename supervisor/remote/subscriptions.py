@@ -4,53 +4,53 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any
 
 import trio
-from attrs import define, field
 
-from supervisor.ipc import Id, messages
+from supervisor.ipc import Id
+from supervisor.ipc.messages import encode_notification
 
 LISTEN = "subscriptions/listen"
 ACKNOWLEDGED = "notifications/subscriptions/acknowledged"
-# Each holds one of the link's connections, and calls need the rest.
+# Each holds an HTTP connection of the pool, and calls need the rest.
 MAX_SUBSCRIPTIONS = 64
-# Seconds before one that has lapsed is asked for again.
+# Seconds before a lapsed subscription is requested again.
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 30.0
 
-_TAG = "io.modelcontextprotocol/subscriptionId"
 
-
-@define(eq=False)
 class RemoteSubscription:
-    id: Id
-    wanted: Mapping[str, Any]
-    has_worked: bool = False
-    # Whether the present attempt was acknowledged.
-    is_live: bool = False
-    lapsed: trio.Event = field(factory=trio.Event)
-    renewing: trio.CancelScope = field(factory=trio.CancelScope)
+    """One `subscriptions/listen` request, which is sent again whenever its stream ends.
+
+    `wanted` is its filter. It `has_worked` once the server has acknowledged any attempt.
+    """
+
+    def __init__(self, id: Id, wanted: Mapping[str, Any]) -> None:
+        self.has_worked = False
+        self.lapsed = trio.Event()
+        self.renewal = trio.CancelScope()
+        self._id, self._wanted = id, wanted
+        self._is_acknowledged = False
 
     def acknowledge(self) -> list[bytes]:
-        """What may have been missed while nobody listened."""
-        missed = list(self._all_news()) if self.has_worked and not self.is_live else []
-        self.has_worked = self.is_live = True
-        return missed
+        """Note an acknowledgement. After a lapse, return the notifications that may be missing."""
+        is_renewed = self.has_worked and not self._is_acknowledged
+        self.has_worked = self._is_acknowledged = True
+        return list(self._every_change()) if is_renewed else []
 
-    async def renew(self, ask: Callable[[], Awaitable[None]]) -> None:
-        """Call `ask` after each lapse, until `renewing` is cancelled."""
+    async def keep_renewing(self, resend: Callable[[], Awaitable[None]]) -> None:
+        """Call `resend` after each lapse, until `renewal` is cancelled."""
         pause = FIRST_PAUSE
-        with self.renewing:
+        with self.renewal:
             while True:
                 await self.lapsed.wait()
-                pause = FIRST_PAUSE if self.is_live else min(2 * pause, LONGEST_PAUSE)
-                self.lapsed, self.is_live = trio.Event(), False
+                pause = FIRST_PAUSE if self._is_acknowledged else min(2 * pause, LONGEST_PAUSE)
+                self.lapsed, self._is_acknowledged = trio.Event(), False
                 await trio.sleep(pause)
-                await ask()
+                await resend()
 
-    def _all_news(self) -> Iterator[bytes]:
-        tag = {"_meta": {_TAG: self.id}}
+    def _every_change(self) -> Iterator[bytes]:
+        """Notifications which say that everything in the filter has changed."""
+        tag = {"_meta": {"io.modelcontextprotocol/subscriptionId": self._id}}
         for kind in ("tools", "prompts", "resources"):
-            if self.wanted.get(f"{kind}ListChanged"):
-                yield messages.encode_notification(f"notifications/{kind}/list_changed", tag)
-        for uri in self.wanted.get("resourceSubscriptions") or ():
-            yield messages.encode_notification(
-                "notifications/resources/updated", {**tag, "uri": uri}
-            )
+            if self._wanted.get(f"{kind}ListChanged"):
+                yield encode_notification(f"notifications/{kind}/list_changed", tag)
+        for uri in self._wanted.get("resourceSubscriptions") or ():
+            yield encode_notification("notifications/resources/updated", {**tag, "uri": uri})

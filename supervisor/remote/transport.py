@@ -1,4 +1,12 @@
-"""The HTTP layer under the SDK: it guards what leaves, and takes the messages out of what comes."""
+"""The HTTP transport under the SDK, which guards each request and takes over each response.
+
+The SDK hands every HTTP request to `GuardedTransport`, which adds the headers and the login, and
+refuses any URL outside the server's origin. The messages of the response go straight to the
+`Inbox`. The SDK gets a made-up response, with only what it needs to go on: the session's id, a
+redirect, the endpoint of an `sse` server, or where to resume a stream.
+
+An `ExchangeError` fails the one request. A `RemoteConnectionError` ends the connection.
+"""
 
 import math
 import re
@@ -31,196 +39,214 @@ MAX_REDIRECTS = 5
 MAX_URL_BYTES = 8192
 # The SDK sends nothing else until a notification has been accepted.
 ACCEPT_SECONDS = 10
-FAREWELL_SECONDS = 1
+DELETE_SECONDS = 1
 
 JSON, EVENTS = "application/json", "text/event-stream"
 
-# The methods whose errors are the caller's. The kernel quotes the others' in its verdicts.
-_FOR_A_CALLER = re.compile(
+# An HTTP error's body is read only for these methods, whose errors go to the caller. The kernel
+# would quote another method's error in its log.
+_CALLER_METHODS = re.compile(
     r"tools/call|prompts/get|resources/(read|subscribe|unsubscribe)|completion/complete"
 )
 _SCOPES = re.compile(r'\bscope="([ -!#-~]{1,200})"')
 
 
 class GuardedTransport(httpx2.AsyncBaseTransport):
+    """The httpx transport of one connection. It calls `end_connection` with the reason to end it.
+
+    The standing stream is the GET on which the server sends what belongs to no request. An `sse`
+    server sends every reply there too.
+    """
+
     def __init__(
         self,
         server: RemoteServer,
         headers: Mapping[bytes, bytes],
-        bearer: OAuthCredentials | None,
+        credentials: OAuthCredentials | None,
         pool: httpcore2.AsyncConnectionPool,
         inbox: Inbox,
         message_bytes: int,
-        end: Callable[[str], None],
+        end_connection: Callable[[str], None],
     ) -> None:
         self._url = httpx2.URL(server.url)
-        # In the old transport every reply comes on the one standing stream.
         self._is_sse = server.type == "sse"
         self._headers = headers
-        self._bearer = bearer
+        self._credentials = credentials
         self._pool = pool
         self._inbox = inbox
         self._message_bytes = message_bytes
         self._budget = BufferBudget(2 * message_bytes)
-        self._end = end
-        self._has_stood = False
+        self._end_connection = end_connection
+        self._had_standing_stream = False
         self._has_ended = False
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
-        errand = CURRENT_OUTGOING.get()
-        if errand is None or (request.method == "GET" and errand.id is None):
-            errand = OutgoingMessage()  # The standing stream, or the farewell.
-        patience = {"DELETE": FAREWELL_SECONDS, "POST": ACCEPT_SECONDS}.get(request.method)
+        message = CURRENT_OUTGOING.get()
+        if message is None or (request.method == "GET" and message.id is None):
+            message = OutgoingMessage()  # The standing stream, or the DELETE that ends the session.
+        timeouts = {"DELETE": DELETE_SECONDS, "POST": ACCEPT_SECONDS} if message.id is None else {}
         try:
-            with trio.move_on_after(patience if patience and errand.id is None else math.inf):
-                return await self._exchange(request, errand)
+            with trio.move_on_after(timeouts.get(request.method, math.inf)):
+                return await self._exchange(request, message)
         except ExchangeError as error:
-            await self._report(error, request, errand)
-        # Any other answer to a POST would stop the SDK's old transport from sending, silently.
+            await self._report(error, request, message)
+        # Any other answer to a POST would stop the SDK's `sse` transport from sending, silently.
         return httpx2.Response(503 if request.method == "GET" else 202)
 
-    async def _exchange(self, request: httpx2.Request, errand: OutgoingMessage) -> httpx2.Response:
-        body = await self._send_logged_in(request, errand)
+    async def _exchange(self, request: httpx2.Request, message: OutgoingMessage) -> httpx2.Response:
+        """Send the request, and return the response that the SDK is to see."""
+        response = await self._send_with_login(request, message)
         try:
-            if body.status < 300 and self._awaits_messages(request, errand):
-                if body.kind != EVENTS and (body.kind != JSON or request.method == "GET"):
-                    raise ExchangeError(f"it answered HTTP {body.status} with no MCP message")
-                self._has_stood |= errand.id is None
-                errand.redirects = 0
+            if response.status < 300 and self._expects_messages(request, message):
+                if response.type not in ((EVENTS,) if request.method == "GET" else (EVENTS, JSON)):
+                    raise ExchangeError(f"it answered HTTP {response.status} with no MCP message")
+                if message.id is None:
+                    self._had_standing_stream = True
+                message.redirects = 0
                 # Read only when the SDK asks: by then it has noted the session's id.
-                stream = _SdkStream(body, self._read(body, request, errand))
-                shown = [pair for pair in body.headers.raw if pair[0].lower() == b"mcp-session-id"]
-                shown.append((b"content-type", EVENTS.encode()))
-                return httpx2.Response(200, headers=shown, stream=stream)
-            response = await self._judge(body, request, errand)
-            await body.drain()
+                stream = _SdkStream(response, self._read(response, request, message))
+                headers = [(b"content-type", EVENTS.encode())]
+                headers += [
+                    (k, v) for k, v in response.headers.raw if k.lower() == b"mcp-session-id"
+                ]
+                return httpx2.Response(200, headers=headers, stream=stream)
+            for_sdk = await self._handle_status(response, request, message)
+            await response.drain()
         except BaseException:
-            await body.close()
+            await response.close()
             raise
-        await body.close()
+        await response.close()
+        return for_sdk
+
+    def _expects_messages(self, request: httpx2.Request, message: OutgoingMessage) -> bool:
+        return request.method == "GET" or (message.id is not None and not self._is_sse)
+
+    async def _send_with_login(
+        self, request: httpx2.Request, message: OutgoingMessage
+    ) -> ResponseReader:
+        """Send the request, and once more with renewed tokens after a 401: then it did not run."""
+        credentials = self._credentials
+        if not credentials or request.method == "DELETE":
+            return await self._send(request, message, credentials.tokens if credentials else None)
+        tokens = await credentials.fresh_tokens()
+        response = await self._send(request, message, tokens)
+        if response.status == 401:
+            await response.close()
+            if await credentials.renew(tokens):
+                return await self._send(request, message, credentials.tokens)
         return response
 
-    def _awaits_messages(self, request: httpx2.Request, errand: OutgoingMessage) -> bool:
-        return request.method == "GET" or (errand.id is not None and not self._is_sse)
-
-    async def _send_logged_in(
-        self, request: httpx2.Request, errand: OutgoingMessage
-    ) -> ResponseReader:
-        """A 401 says that the request did not run, so it alone is followed by a second try."""
-        bearer = self._bearer
-        if not bearer or request.method == "DELETE":
-            return await self._send(request, errand, bearer.tokens if bearer else None)
-        tokens = await bearer.current()
-        body = await self._send(request, errand, tokens)
-        if body.status == 401:
-            await body.close()
-            if await bearer.renew(tokens):
-                return await self._send(request, errand, bearer.tokens)
-        return body
-
     async def _send(
-        self, request: httpx2.Request, errand: OutgoingMessage, tokens: Tokens | None
+        self, request: httpx2.Request, message: OutgoingMessage, tokens: Tokens | None
     ) -> ResponseReader:
-        url = self._within_origin(request.url, "", "it led")
-        if errand.is_over or self._has_ended:
-            raise ExchangeError("it is over")
+        url = self._resolve_in_origin(request.url, "", "it led")
+        if message.is_over or self._has_ended:
+            raise ExchangeError("its connection has ended")
         login = {b"authorization": f"Bearer {tokens.access_token}".encode()} if tokens else {}
         prepared = await to_core_request(request, url, {**self._headers, **login})
-        with errand.unless_abandoned(), translate_http_errors():
+        with message.unless_abandoned(), translate_http_errors():
             response = await self._pool.handle_async_request(prepared)
-        return ResponseReader(response, errand, self._message_bytes, self._budget)
+        return ResponseReader(response, message, self._message_bytes, self._budget)
 
-    async def _judge(
-        self, body: ResponseReader, request: httpx2.Request, errand: OutgoingMessage
+    async def _handle_status(
+        self, response: ResponseReader, request: httpx2.Request, message: OutgoingMessage
     ) -> httpx2.Response:
-        """Deal with a response that is no success, or that only accepts a message."""
-        status, said = body.status, f"it answered HTTP {body.status}"
+        """Handle a response that only accepts a message, redirects, or is an error."""
+        status, reason = response.status, f"it answered HTTP {response.status}"
+        is_get, credentials = request.method == "GET", self._credentials
         if status < 300:
             return httpx2.Response(202)
-        if status in (307, 308) or (status in (301, 302, 303) and request.method == "GET"):
-            location = body.headers.get("location", "")
-            url = self._within_origin(request.url, location, "it redirected")
-            errand.redirects += 1
-            if errand.redirects > MAX_REDIRECTS:
+        if status in (307, 308) or (status in (301, 302, 303) and is_get):
+            location = response.headers.get("location", "")
+            url = self._resolve_in_origin(request.url, location, "it redirected")
+            message.redirects += 1
+            if message.redirects > MAX_REDIRECTS:
                 raise ExchangeError("it redirected too often")
             return httpx2.Response(status, headers={"location": str(url)})
-        if request.method == "GET" and errand.id is None and not (self._has_stood or self._is_sse):
+        if is_get and message.id is None and not (self._had_standing_stream or self._is_sse):
             # Servers that have no standing stream say so with all sorts of statuses.
             return httpx2.Response(405 if status < 500 else 503)
-        # A legacy server may refuse the probe in any way.
-        if status == 401 and errand.method != "server/discover":
-            raise RemoteConnectionError(said + (self._bearer.remedy if self._bearer else ""))
-        challenge = body.headers.get("www-authenticate", "")
-        if status == 403 and self._bearer and "insufficient_scope" in challenge:
-            held = self._bearer.tokens.scopes if self._bearer.tokens else ()
-            wanted = found[1].split() if (found := _SCOPES.search(challenge)) else ["SCOPE"]
+        # A legacy server may refuse `server/discover` in any way.
+        if status == 401 and message.method != "server/discover":
+            raise RemoteConnectionError(credentials.with_remedy(reason) if credentials else reason)
+        challenge = response.headers.get("www-authenticate", "")
+        if status == 403 and credentials and "insufficient_scope" in challenge:
+            held = credentials.tokens.scopes if credentials.tokens else ()
+            wanted = match[1].split() if (match := _SCOPES.search(challenge)) else ["SCOPE"]
             scopes = shlex.quote(printable(" ".join(dict.fromkeys([*held, *wanted])), 500))
-            command = f"{self._bearer.command} --scope {scopes}"
-            raise ExchangeError(f"{said}, and wants more scopes. To give them, run `{command}`")
-        in_session = MCP_SESSION_ID in request.headers and not errand.is_modern
+            command = f"{credentials.login_command} --scope {scopes}"
+            raise ExchangeError(f"{reason}, and wants more scopes. To give them, run `{command}`")
+        in_session = MCP_SESSION_ID in request.headers and not message.is_modern
         if status == 404 and (in_session or (self._is_sse and request.method == "POST")):
-            raise RemoteConnectionError(f"its session has ended: {said}")
-        if _FOR_A_CALLER.fullmatch(errand.method) and body.kind == JSON:
+            raise RemoteConnectionError(f"its session has ended: {reason}")
+        if _CALLER_METHODS.fullmatch(message.method) and response.type == JSON:
             with suppress(ExchangeError):
-                await self._inbox.take(await body.whole(), errand)
+                await self._inbox.receive(await response.read_all(), message)
         # Many servers say 400 for a session that they don't know.
-        asks = self._awaits_messages(request, errand)
-        if status == 400 and in_session and asks and not errand.is_over:
-            raise RemoteConnectionError(f"its session has ended: {said}")
-        raise ExchangeError(said)
+        is_unanswered = self._expects_messages(request, message) and not message.is_over
+        if status == 400 and in_session and is_unanswered:
+            raise RemoteConnectionError(f"its session has ended: {reason}")
+        raise ExchangeError(reason)
 
     async def _read(
-        self, body: ResponseReader, request: httpx2.Request, errand: OutgoingMessage
+        self, response: ResponseReader, request: httpx2.Request, message: OutgoingMessage
     ) -> AsyncGenerator[bytes, None]:
-        """Give the messages to the inbox. Yield the rest: an endpoint, or where to resume."""
+        """Give the messages to the inbox. Yield for the SDK an endpoint, or where to resume."""
         try:
-            if body.kind == JSON:
-                await self._inbox.take(await body.whole(), errand)
+            if response.type == JSON:
+                await self._inbox.receive(await response.read_all(), message)
+                # The inbox ignores this failure if the body has answered the request.
                 raise ExchangeError("its response holds no reply")
-            while not errand.is_over and (event := await body.next_event()):
+            while not message.is_over and (event := await response.next_event()):
                 if event.name == b"message":
-                    await self._inbox.take(event.data, errand)
+                    await self._inbox.receive(event.data, message)
                 elif event.name == b"endpoint" and self._is_sse:
                     endpoint = event.data.decode(errors="replace")
-                    url = self._within_origin(request.url, endpoint, "its endpoint event led")
+                    url = self._resolve_in_origin(request.url, endpoint, "its endpoint event led")
                     yield f"event: endpoint\ndata: {url}\n\n".encode()
                 del event  # It must not outlast its share of the budget.
-            if not errand.is_over:
+            if not message.is_over:
                 raise ResponseCutError("its event stream ended")
-            await body.drain()
+            await response.drain()
         except ExchangeError as error:
-            resumable = body.kind == EVENTS and not (errand.is_modern or self._is_sse)
-            if isinstance(error, ResponseCutError) and resumable and not errand.is_over:
-                yield body.bookmark
+            is_resumable = response.type == EVENTS and not (message.is_modern or self._is_sse)
+            if isinstance(error, ResponseCutError) and is_resumable and not message.is_over:
+                yield response.sse.bookmark
                 return
-            await self._report(error, request, errand)
+            await self._report(error, request, message)
 
     async def _report(
-        self, error: ExchangeError, request: httpx2.Request, errand: OutgoingMessage
+        self, error: ExchangeError, request: httpx2.Request, message: OutgoingMessage
     ) -> None:
+        """Fail the one request, or end the connection if it is of no more use."""
         if isinstance(error, RemoteConnectionError) or (self._is_sse and request.method == "GET"):
             self._has_ended = True
-            self._end(str(error))
+            self._end_connection(str(error))
         else:
-            await self._inbox.fail(errand.id, str(error))
+            await self._inbox.fail(message.id, str(error))
 
-    def _within_origin(self, base: httpx2.URL, reference: str, how: str) -> httpx2.URL:
-        """Headers and arguments were meant for one origin, so nothing goes to any other."""
+    def _resolve_in_origin(self, base: httpx2.URL, reference: str, action: str) -> httpx2.URL:
+        """Resolve a URL, and refuse it outside the origin that headers and arguments are meant for.
+
+        `action`, such as "it redirected", begins the error's text.
+        """
         try:
             if len(reference) > MAX_URL_BYTES:
                 raise ValueError
-            url, ours = base.join(reference) if reference else base, self._url
-            if (url.scheme, url.netloc, url.userinfo) == (ours.scheme, ours.netloc, b""):
+            url = base.join(reference) if reference else base
+            if (url.scheme, url.netloc, url.userinfo) == (self._url.scheme, self._url.netloc, b""):
                 return url
             origin = printable(f"{url.scheme}://{url.netloc.decode()}", 100)
         except (httpx2.InvalidURL, ValueError):
-            raise RemoteConnectionError(f"{how} to a malformed address") from None
-        raise RemoteConnectionError(f"{how} to another origin, {origin}, which is not followed")
+            raise RemoteConnectionError(f"{action} to a malformed address") from None
+        raise RemoteConnectionError(f"{action} to another origin, {origin}, which is not followed")
 
 
 class _SdkStream(httpx2.AsyncByteStream):
-    def __init__(self, body: ResponseReader, chunks: AsyncGenerator[bytes, None]) -> None:
-        self._body = body
+    """The body that the SDK reads. Closing it closes the server's real response."""
+
+    def __init__(self, response: ResponseReader, chunks: AsyncGenerator[bytes, None]) -> None:
+        self._response = response
         self._chunks = chunks
 
     def __aiter__(self) -> AsyncIterator[bytes]:
@@ -228,4 +254,4 @@ class _SdkStream(httpx2.AsyncByteStream):
 
     async def aclose(self) -> None:
         await self._chunks.aclose()
-        await self._body.close()
+        await self._response.close()

@@ -233,7 +233,7 @@ class KernelSide:
         return [each for each in self.notifications if each.method == f"notifications/{method}"]
 
     async def attend(self):
-        self.verdict = await self.link.attend()
+        self.verdict = await self.link.run()
         await self.link.kill()
 
     async def read(self, handlers):

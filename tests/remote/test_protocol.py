@@ -53,6 +53,41 @@ async def test_tools_with_an_invalid_mirror_are_left_out(remote, link):
         await until(lambda: "'bad' is left out" in near.notes)
 
 
+@pytest.mark.parametrize("retype", [str, float])
+async def test_a_reply_counts_though_its_id_has_changed_type(any_server, link, retype):
+    async def answer(exchange):
+        reply = exchange.text("heard") | {"id": retype(exchange.message["id"])}
+        if any_server.kind == "sse":
+            await exchange.respond(202)
+            await any_server.standing.event(reply)
+        else:
+            await exchange.respond(200, reply)
+
+    any_server.on["tools/call"] = answer
+    async with link(any_server) as near:
+        await near.open()
+        assert await near.call() == "heard"
+
+
+async def test_a_bug_of_ours_leaves_a_traceback_without_its_text(remote, link, monkeypatch, caplog):
+    def buggy(*_):
+        raise KeyError("a header's value")
+
+    monkeypatch.setattr("supervisor.remote.headers.ProtocolHeaders.for_message", buggy)
+    async with link(await remote()) as near:
+        assert "plugsup failed" in await near.open()
+    assert "in buggy" in caplog.text
+    assert "a header's value" not in caplog.text
+
+
+async def test_a_server_that_refuses_its_stream_is_no_bug_of_ours(remote, link, caplog):
+    server = await remote("sse")
+    server.on["GET"] = lambda e: e.respond(500)
+    async with link(server) as near:
+        assert "HTTP 500" in await near.open()
+    assert "unexpected" not in caplog.text
+
+
 async def test_a_result_keeps_its_bytes(remote, link):
     server = await remote()
     result = b'{"invented":[1.10,1e999,123456789012345678901234567890],"_meta":{"a":null}}'
@@ -230,7 +265,7 @@ async def test_calls_share_a_connection(remote, link):
 async def test_the_session_is_deleted_at_the_end(remote, link, monkeypatch, is_answered):
     server = await remote()
     if not is_answered:
-        monkeypatch.setattr("supervisor.remote.transport.FAREWELL_SECONDS", 0.5)
+        monkeypatch.setattr("supervisor.remote.transport.DELETE_SECONDS", 0.5)
         server.on["DELETE"] = lambda e: e.hold()
     async with link(server) as near:
         await near.open()
