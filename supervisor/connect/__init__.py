@@ -1,11 +1,11 @@
-"""`plugsup connect`, and how any client reaches the daemon.
+"""`plugsup connect`, the bridge from an agent's stdio to the daemon's socket.
 
-    address   where the socket is, whose it may be, and the first line each way
-    lines     cut a stream into lines, and read as little of each as will do
-    relay     what is remembered of a conversation, so that it outlives a daemon. No I/O
-    pump      the loop that moves the bytes
+    address   finds the socket and opens a connection, for any client of the daemon
+    lines     cuts a stream into lines, and reads as little of each as will do
+    session   remembers the agent's session, so that it outlives a daemon. No I/O
+    loop      moves the bytes, and reconnects
 
-One runs for each agent, so it imports only the standard library.
+A bridge runs for each agent, so to stay small it imports only the standard library.
 """
 
 import argparse
@@ -18,14 +18,15 @@ from supervisor.connect.loop import BridgeLoop
 
 __all__ = ["default_socket", "main"]
 
-WAIT = 30.0
+DEFAULT_WAIT_SECONDS = 30.0
 
 
 def main(argv: list[str]) -> int:
+    """Run the bridge with these command-line arguments, and return the exit status."""
     parser = argparse.ArgumentParser("plugsup connect", "%(prog)s --help", allow_abbrev=False)
     parser.add_argument("--socket")
     parser.add_argument("--workspace")
-    parser.add_argument("--wait", type=float, default=WAIT)
+    parser.add_argument("--wait", type=float, default=DEFAULT_WAIT_SECONDS)
     options = parser.parse_args(argv)
     if options.workspace is not None and not os.path.isdir(options.workspace):
         parser.error(f"--workspace {options.workspace!r} is not a folder")
@@ -42,8 +43,8 @@ def main(argv: list[str]) -> int:
             BridgeLoop(options.socket, workspace, options.wait).run()
     except (BrokenPipeError, ConnectionResetError):  # The agent has gone.
         return 0
-    except (DaemonError, OSError) as fault:
-        print(f"plugsup: {fault}", file=sys.stderr)
+    except (DaemonError, OSError) as error:
+        print(f"plugsup: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

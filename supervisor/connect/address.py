@@ -1,4 +1,4 @@
-"""Where the daemon listens, whose daemon we talk to, and how a conversation opens.
+"""Where the daemon listens, which daemons a client trusts, and how a connection opens.
 
 A client sends one line, `{"version": 1, "command": ...}`, and sends no more until it has the
 answer, `{"result": ...}` or `{"error": "..."}`. After `connect`, the rest is MCP.
@@ -19,7 +19,7 @@ MAX_ADDRESS_BYTES = 107
 
 
 class DaemonError(Exception):
-    """Its text is one printable line, with the remedy."""
+    """The daemon is out of reach, or has refused. The text is a printable line with the remedy."""
 
     def __init__(self, message: str) -> None:
         super().__init__("".join(c if c.isprintable() else ascii(c)[1:-1] for c in message))
@@ -32,13 +32,9 @@ def default_socket() -> str:
     if home := os.environ.get("PLUGSUP_HOME"):
         return os.path.abspath(os.path.join(home, "daemon.sock"))
     # Agents often start their servers without XDG_RUNTIME_DIR.
-    usual = f"/run/user/{os.geteuid()}"
-    folder = (
-        os.environ.get("XDG_RUNTIME_DIR")
-        or (usual if os.path.isdir(usual) else None)
-        or os.environ.get("XDG_STATE_HOME")
-        or os.path.expanduser("~/.local/state")
-    )
+    runtime = f"/run/user/{os.geteuid()}"
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    folder = os.environ.get("XDG_RUNTIME_DIR") or (runtime if os.path.isdir(runtime) else state)
     return os.path.abspath(os.path.join(folder, "plugsup", "daemon.sock"))
 
 
@@ -46,8 +42,8 @@ def find_socket(named: str | None) -> str:
     """The socket for a client: the one named, else this user's, else the system service's."""
     if named or os.environ.get("PLUGSUP_SOCKET"):
         return os.path.abspath(named or default_socket())
-    own = default_socket()
-    return SYSTEM_SOCKET if not os.path.exists(own) and os.path.exists(SYSTEM_SOCKET) else own
+    path = default_socket()
+    return SYSTEM_SOCKET if not os.path.exists(path) and os.path.exists(SYSTEM_SOCKET) else path
 
 
 @contextmanager
@@ -69,35 +65,36 @@ def peer_credentials(fd: socket.socket) -> tuple[int, int, int]:
 
 
 def dial(path: str, command: str, **arguments: object) -> socket.socket:
-    """Connect, see who is there, and only then say what we want."""
+    """Connect to the daemon, check whose it is, and only then send the first line."""
     if sys.platform != "linux":
         raise DaemonError("this needs Linux; only `plugsup check DIR` works here")
     with ExitStack() as on_failure:
-        link = on_failure.enter_context(socket.socket(socket.AF_UNIX))
-        link.settimeout(1)
+        connection = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+        connection.settimeout(1)
         try:
             with short_address(path) as address:
-                link.connect(address)
-            if not _is_trusted(user := peer_credentials(link)[1], path):
+                connection.connect(address)
+            _, user, _ = peer_credentials(connection)
+            if not _is_trusted(user, path):
                 raise DaemonError(f"{path} is served by another user ({user}). Name your own")
             hello = {"version": PROTOCOL_VERSION, "command": command, **arguments}
-            link.sendall(json.dumps(hello).encode() + b"\n")
+            connection.sendall(json.dumps(hello).encode() + b"\n")
         except BrokenPipeError:
-            pass  # We were turned away at the door, and the reason is there to be read.
+            pass  # The daemon has refused us already, and its reason is there to be read.
         except (FileNotFoundError, ConnectionRefusedError):
             remedy = "Start one with `plugsup daemon`, or see `plugsup service install`"
             raise DaemonError(f"no daemon listens on {path}. {remedy}") from None
         except PermissionError:
             remedy = "Be the daemon's user, or a member of its --group"
             raise DaemonError(f"{path} is closed to you. {remedy}") from None
-        except OSError as fault:
-            raise DaemonError(f"{path} cannot be reached: {fault.strerror or fault}") from None
+        except OSError as error:
+            raise DaemonError(f"{path} cannot be reached: {error.strerror or error}") from None
         on_failure.pop_all()
-    return link
+    return connection
 
 
 def read_answer(line: bytes | bytearray) -> dict[str, Any]:
-    """The result in the daemon's first line. Its refusal is raised."""
+    """Return the result in the daemon's first line, or raise its refusal as a DaemonError."""
     try:
         answer = json.loads(line)
     except (ValueError, RecursionError):
@@ -111,13 +108,13 @@ def read_answer(line: bytes | bytearray) -> dict[str, Any]:
 
 
 def _is_trusted(user: int, path: str) -> bool:
-    """Ourselves, root, or the user to whom root gave the folder that the path leads to."""
+    """Whether a daemon's user is ourselves, root, or the one to whom root gave its folder."""
     if user in (0, os.geteuid()):
         return True
     folder = os.path.dirname(path)
     if os.path.realpath(path) != path or os.stat(folder).st_uid != user:
         return False
     # Anyone can make a folder in /tmp, so the first one above theirs must be closed to them.
-    while (found := os.stat(folder)).st_uid == user and not found.st_mode & 0o002 and folder != "/":
+    while (info := os.stat(folder)).st_uid == user and not info.st_mode & 0o002 and folder != "/":
         folder = os.path.dirname(folder)
-    return found.st_uid == 0 and not found.st_mode & 0o022
+    return info.st_uid == 0 and not info.st_mode & 0o022

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 Line: TypeAlias = bytes | bytearray
 Id: TypeAlias = int | str
 
-EDGE = 512
+EDGE_BYTES = 512
 LARGE_LINE_BYTES = 64 * 1024
 
 _SCALAR = rb'\s*(?:"(?:[^"\\]|\\.)*"|-?\d+)\s*'
@@ -21,34 +21,37 @@ _decode = json.JSONDecoder().raw_decode
 
 
 class LineSplitter:
-    """Gives only whole lines, each with its newline."""
+    """Turns chunks into whole lines, each with its newline.
+
+    A line longer than `limit` loses its middle. It is still too long, so the daemon refuses it,
+    and its edges still hold its id.
+    """
 
     def __init__(self) -> None:
-        # A longer line loses its middle. It is still too long, and its edges still hold its id.
         self.limit = sys.maxsize
         self._partial = bytearray()
 
     def feed(self, chunk: bytes) -> list[Line]:
-        if not self._partial and chunk.find(b"\n") == len(chunk) - 1 >= 0:
+        if chunk and not self._partial and chunk.find(b"\n") == len(chunk) - 1:
             return [chunk]
-        found: list[Line] = []
+        lines: list[Line] = []
         start = 0
         while end := chunk.find(b"\n", start) + 1:
             if self._partial:
                 self._partial += chunk[:end]
-                found.append(self._partial)
+                lines.append(self._partial)
                 self._partial = bytearray()
             else:
-                found.append(chunk[start:end])
+                lines.append(chunk[start:end])
             start = end
         if start < len(chunk):
             self._partial += chunk[start:]
-            del self._partial[self.limit : -EDGE]
-        return found
+            del self._partial[self.limit : -EDGE_BYTES]
+        return lines
 
 
 def decode(line: Line) -> Any:
-    """None if it does not begin with JSON."""
+    """The JSON value that a line begins with, or None."""
     try:
         return _decode(line.decode(errors="replace").lstrip("\ufeff \t\r"))[0]
     except (ValueError, RecursionError):
@@ -56,9 +59,9 @@ def decode(line: Line) -> Any:
 
 
 def skim(line: Line) -> Any:
-    """Like `decode`, but a large tool call is known by its edges, and comes without parameters."""
+    """Like `decode`, but of a large tool call read only the edges, and leave out the parameters."""
     if len(line) > LARGE_LINE_BYTES:
-        head, tail = _LEADING.match(line[:EDGE]), _TRAILING.search(line[-EDGE:])
+        head, tail = _LEADING.match(line[:EDGE_BYTES]), _TRAILING.search(line[-EDGE_BYTES:])
         edges = decode(head[0] + b'"":0' + tail[0]) if head and tail else None
         if edges and "id" in edges and edges.get("method") == "tools/call":
             return edges
@@ -70,11 +73,13 @@ def id_and_method(line: Line) -> tuple[Id | None, str | None]:
 
     The rest may be a child's, and is never decoded or written anew.
     """
-    if not (found := _HEAD.match(line)):
+    if not (match := _HEAD.match(line)):
         return None, None
-    id, method = found.groups()
-    value = None if id is None else int(id) if id.isdigit() else decode(id)
-    return value, None if method is None else method.decode()
+    id, method = match.groups()
+    name = None if method is None else method.decode()
+    if id is None:
+        return None, name
+    return int(id) if id.isdigit() else decode(id), name
 
 
 def encode(**members: object) -> bytes:

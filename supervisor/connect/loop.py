@@ -1,4 +1,4 @@
-"""Move lines between our stdio and the daemon's socket, and dial again when it goes."""
+"""The bridge's event loop: it moves lines between stdio and the daemon, and reconnects."""
 
 import functools
 import os
@@ -13,7 +13,7 @@ from supervisor.connect.lines import Line, LineSplitter
 from supervisor.connect.session import ResumableSession
 
 # Below the size at which malloc maps fresh pages for each read.
-CHUNK = 64 * 1024
+CHUNK_BYTES = 64 * 1024
 # A side is not read while this much waits for the other.
 BACKLOG_BYTES, BACKLOG_LINES = 1024 * 1024, 256
 # What keeping a line costs besides its bytes.
@@ -25,164 +25,179 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 class DaemonConnection:
-    """One connection. It is open for MCP from the daemon's welcome until a write is refused."""
+    """One connection to a daemon.
 
-    def __init__(self, connection: socket.socket, path: str) -> None:
-        connection.setblocking(False)
-        self.socket, self.fd, self.path = connection, connection.fileno(), path
+    It `is_accepted` once the daemon has answered our first line. It `is_open` for MCP messages from
+    then until a write is refused. `unwritten` is the rest of a line that is partly sent.
+    """
+
+    def __init__(self, path: str, workspace: str | None) -> None:
+        self.socket = dial(path, "connect", workspace=workspace)
+        self.socket.setblocking(False)
+        self.fd, self.path = self.socket.fileno(), path
         self.lines = LineSplitter()
-        self.is_welcome = self.is_open = False
+        self.is_accepted = self.is_open = False
         self.unwritten: memoryview | None = None
 
 
 class BridgeLoop:
-    """Never blocks on a write: an agent may well finish a long request before it reads."""
+    """A `select` loop over stdin, stdout and the daemon's socket.
+
+    It never blocks on a write: an agent may well finish writing a long request before it reads.
+    A request waits `wait` seconds for a daemon.
+    """
 
     def __init__(self, path: str | None, workspace: str | None, wait: float) -> None:
         self._path, self._workspace, self._wait = path, workspace, wait
-        self._relay = ResumableSession(self._tell)
+        self._session = ResumableSession(self._write_agent)
         self._input = LineSplitter()
         self._output: deque[memoryview] = deque()
-        self._link: DaemonConnection | None = None
+        self._daemon: DaemonConnection | None = None
         self._has_input = True
         self._has_connected = False
-        self._ended_at = 0.0
-        self._began = self._lost_at = self._dial_at = time.monotonic()
-        self._fault = DaemonError("the daemon does not answer. See its log")
+        self._input_ended_at = 0.0
+        self._started_at = self._lost_at = self._dial_at = time.monotonic()
+        self._last_error = DaemonError("the daemon does not answer. See its log")
 
     def run(self) -> None:
-        """Until the agent's input has ended and its requests are answered."""
-        relay, output = self._relay, self._output
+        """Run until the agent's input has ended and its requests are answered."""
+        session, output = self._session, self._output
         while True:
-            link = self._link
-            if link and link.is_open and self._has_input:
-                self._run_while_calm(link)
-            link = self._link
-            pause = None if link and link.is_open and not relay.barrier else self._recover()
-            link = self._link
-            if not (self._has_input or output or self._has_business()):
+            if self._daemon and self._daemon.is_open and self._has_input:
+                self._run_fast(self._daemon)
+            can_send = self._daemon and self._daemon.is_open and not session.barrier
+            pause = None if can_send else self._recover()
+            daemon = self._daemon
+            if not (self._has_input or output or self._must_go_on()):
                 return
             readers, writers = [], [1] if output else []
             if self._has_input and not (self._is_backed_up() or len(output) > BACKLOG_LINES):
                 readers.append(0)
-            if link and not output:
-                readers.append(link.fd)
-            if link and link.is_open and (link.unwritten or (relay.queue and not relay.barrier)):
-                writers.append(link.fd)
+            if daemon and not output:
+                readers.append(daemon.fd)
+            if daemon and daemon.is_open and self._has_data_for(daemon):
+                writers.append(daemon.fd)
             readable, writable, _ = select.select(readers, writers, (), pause)
             if 1 in writable:
                 self._flush()
-            if link and link.fd in readable:
-                self._read_daemon(link)
+            if daemon and daemon.fd in readable:
+                self._read_daemon(daemon)
             if 0 in readable:
                 self._read_agent()
-            if self._link and self._link.is_open:
-                self._write_daemon(self._link)
+            if self._daemon and self._daemon.is_open:
+                self._write_daemon(self._daemon)
 
-    def _run_while_calm(self, link: DaemonConnection) -> None:
-        """The loop of `run` for as long as nothing waits to be written, which is nearly always."""
-        relay, both = self._relay, (0, link.fd)
-        while link.is_open and not (self._output or link.unwritten or relay.queue or relay.barrier):
+    def _run_fast(self, daemon: DaemonConnection) -> None:
+        """A quicker form of `run`'s loop, for as long as nothing waits to be written."""
+        session, output, both = self._session, self._output, (0, daemon.fd)
+        while not (output or daemon.unwritten or session.queue or session.barrier):
+            if not daemon.is_open:
+                return
             readable = select.select(both, (), ())[0]
-            if link.fd in readable:
-                self._read_daemon(link)
+            if daemon.fd in readable:
+                self._read_daemon(daemon)
             if 0 in readable:
                 self._read_agent()
-                if link.is_open:
-                    self._write_daemon(link)
+                if daemon.is_open:
+                    self._write_daemon(daemon)
 
-    def _has_business(self) -> bool:
-        self._ended_at = self._ended_at or time.monotonic()
-        is_served = self._link is not None and self._link.is_welcome
-        is_patient = time.monotonic() - self._ended_at < LAST_WAIT
-        return (is_served and is_patient) or self._relay.is_awaited or not self._has_connected
+    def _has_data_for(self, daemon: DaemonConnection) -> bool:
+        return bool(daemon.unwritten or (self._session.queue and not self._session.barrier))
+
+    def _must_go_on(self) -> bool:
+        """Whether there is still something to wait for, now that the agent's input has ended."""
+        self._input_ended_at = self._input_ended_at or time.monotonic()
+        is_served = self._daemon is not None and self._daemon.is_accepted
+        is_in_time = time.monotonic() - self._input_ended_at < LAST_WAIT
+        return (is_served and is_in_time) or self._session.is_awaited or not self._has_connected
 
     def _is_backed_up(self) -> bool:
-        queue = self._relay.queue
-        return bool(queue) and sum(len(each.line) + LINE_COST for each in queue) > BACKLOG_BYTES
+        queue = self._session.queue
+        return bool(queue) and sum(len(m.line) + LINE_COST for m in queue) > BACKLOG_BYTES
 
     def _recover(self) -> float:
-        """Do what is due while no daemon takes our lines. Returns when to look again."""
+        """While no daemon takes our lines, time out and dial. Return the seconds to wait then."""
         now = time.monotonic()
         if not self._has_connected:
             # A socket that accepts has a daemon on its way, which is worth the longer wait.
-            if now - self._began > (self._wait if self._link else min(self._wait, FIRST_WAIT)):
-                raise self._fault
+            if now - self._started_at > (
+                self._wait if self._daemon else min(self._wait, FIRST_WAIT)
+            ):
+                raise self._last_error
         else:
-            self._relay.expire(now - self._wait)
+            self._session.expire(now - self._wait)
         pause = min(max((now - self._lost_at) / 10, SHORTEST_PAUSE), LONGEST_PAUSE)
-        if not self._link and now >= self._dial_at:
+        if not self._daemon and now >= self._dial_at:
             self._dial_at = now + pause
             path = find_socket(self._path)
             try:
-                self._link = DaemonConnection(
-                    dial(path, "connect", workspace=self._workspace), path
-                )
-            except DaemonError as fault:
-                self._fault = fault
+                self._daemon = DaemonConnection(path, self._workspace)
+            except DaemonError as error:
+                self._last_error = error
         return pause
 
     def _read_agent(self) -> None:
         try:
-            chunk = os.read(0, CHUNK)
+            chunk = os.read(0, CHUNK_BYTES)
         except BlockingIOError:
             return
         self._has_input = bool(chunk)
-        if len(chunk) == CHUNK:
+        if len(chunk) == CHUNK_BYTES:
             _give_back_large_blocks()
         for line in self._input.feed(chunk or b"\n"):
-            self._relay.from_agent(line)
+            self._session.from_agent(line)
 
-    def _read_daemon(self, link: DaemonConnection) -> None:
+    def _read_daemon(self, daemon: DaemonConnection) -> None:
         try:
-            chunk = link.socket.recv(CHUNK)
+            chunk = daemon.socket.recv(CHUNK_BYTES)
         except OSError:
             chunk = b""
-        if len(chunk) == CHUNK:
+        if len(chunk) == CHUNK_BYTES:
             _give_back_large_blocks()
-        for line in link.lines.feed(chunk):
-            if link.is_welcome:
-                self._relay.from_daemon(line)
-            elif not self._enter(link, line):
+        for line in daemon.lines.feed(chunk):
+            if daemon.is_accepted:
+                self._session.from_daemon(line)
+            elif not self._on_first_line(daemon, line):
                 chunk = b""
                 break
-        if not chunk:  # Half a line goes with its link.
-            link.socket.close()
-            self._link, link.is_open = None, False
-            if link.is_welcome:
+        if not chunk:  # Half a line is dropped with the connection.
+            daemon.socket.close()
+            self._daemon, daemon.is_open = None, False
+            if daemon.is_accepted:
                 self._lost_at = time.monotonic()
-                self._relay.lose_daemon()
+                self._session.lose_daemon()
 
-    def _enter(self, link: DaemonConnection, welcome: Line) -> bool:
+    def _on_first_line(self, daemon: DaemonConnection, answer: Line) -> bool:
+        """Handle the daemon's first line, and return whether it accepts us."""
         try:
-            self._input.limit = read_answer(welcome).get("message_bytes", self._input.limit)
+            self._input.limit = read_answer(answer).get("message_bytes", self._input.limit)
         except DaemonError:
             if not self._has_connected:
                 raise
             return False
-        # From now on no other will do: the system service must not stand in for the user's.
-        self._path = link.path
-        link.is_welcome = link.is_open = self._has_connected = True
+        # From now on only this socket will do: the system service must not stand in for it.
+        self._path = daemon.path
+        daemon.is_accepted = daemon.is_open = self._has_connected = True
         return True
 
-    def _write_daemon(self, link: DaemonConnection) -> None:
-        relay = self._relay
+    def _write_daemon(self, daemon: DaemonConnection) -> None:
+        session = self._session
         try:
-            while link.unwritten or (relay.queue and not relay.barrier):
-                data = link.unwritten or relay.queue[0].line
-                taken = link.socket.send(data)
-                if not link.unwritten:
-                    relay.sending()
-                link.unwritten = memoryview(data)[taken:] if taken < len(data) else None
-            if not (self._has_input or relay.queue):
-                link.is_open = False
-                link.socket.shutdown(socket.SHUT_WR)
+            while self._has_data_for(daemon):
+                data = daemon.unwritten or session.queue[0].line
+                taken = daemon.socket.send(data)
+                if not daemon.unwritten:
+                    session.mark_sent()
+                daemon.unwritten = memoryview(data)[taken:] if taken < len(data) else None
+            if not (self._has_input or session.queue):
+                daemon.is_open = False
+                daemon.socket.shutdown(socket.SHUT_WR)
         except BlockingIOError:
             pass
-        except OSError:  # It is stopping. Its last replies are still to be read.
-            link.is_open = False
+        except OSError:  # The daemon is stopping. Its last replies are still to be read.
+            daemon.is_open = False
 
-    def _tell(self, line: Line) -> None:
+    def _write_agent(self, line: Line) -> None:
         self._output.append(memoryview(line))
         if len(self._output) == 1:
             self._flush()
@@ -201,7 +216,10 @@ class BridgeLoop:
 
 @functools.cache
 def _give_back_large_blocks() -> None:
-    """glibc raises its thresholds to the largest block freed, and would keep a long line's room."""
+    """Fix glibc's thresholds, so that it returns a long line's memory to the system.
+
+    Left alone, it raises them to the size of the largest block freed.
+    """
     with suppress(ImportError, AttributeError):
         import ctypes
 

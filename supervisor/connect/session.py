@@ -1,7 +1,12 @@
-"""One agent's conversation, kept so that it can go on with the next daemon. No I/O.
+"""An agent's MCP session, remembered so that it can go on with the next daemon. No I/O.
 
 A request is in `queue` until its first byte is written, and in `_pending` from then to its reply.
-When a daemon is lost, what is queued goes to the next one, and what is pending fails.
+When the daemon is lost:
+
+- What the agent had set up (the handshake, the log level, subscriptions) is *replayed* to the next
+  daemon, under ids of our own. The agent sees none of the replies.
+- A pending request is sent again if it is idempotent, and fails otherwise.
+- A queued message simply goes to the next daemon.
 """
 
 import itertools
@@ -18,12 +23,11 @@ INITIALIZE, INITIALIZED = "initialize", "notifications/initialized"
 SET_LEVEL, LISTEN = "logging/setLevel", "subscriptions/listen"
 SUBSCRIBE, UNSUBSCRIBE = "resources/subscribe", "resources/unsubscribe"
 CANCELLED, ACKNOWLEDGED = "notifications/cancelled", "notifications/subscriptions/acknowledged"
-UPDATED = "notifications/resources/updated"
 SUBSCRIPTION_ID = "io.modelcontextprotocol/subscriptionId"
 LISTS = ("tools", "prompts", "resources")
-# These do nothing that would matter if it were done twice.
-HARMLESS = {INITIALIZE, SET_LEVEL, SUBSCRIBE, UNSUBSCRIBE, LISTEN, "ping", "server/discover"}
-HARMLESS |= {f"{kind}/list" for kind in (*LISTS, "resources/templates")}
+SETUP = {INITIALIZE, SET_LEVEL, SUBSCRIBE, UNSUBSCRIBE}
+IDEMPOTENT = SETUP | {LISTEN, "ping", "server/discover"}
+IDEMPOTENT |= {f"{kind}/list" for kind in (*LISTS, "resources/templates")}
 
 INTERRUPTED = (
     "The plugsup daemon stopped. The outcome of this call is unknown, and it was not sent again."
@@ -32,140 +36,147 @@ UNSENT = "The plugsup daemon is not available, so this call was not made. See `p
 
 
 class QueuedMessage:
-    """One for the daemon. Only a request has an `id`, and only an answer has no `method`."""
+    """A message for the daemon.
+
+    Only a request has an `id`. The `method` is None for an answer to one of the daemon's requests,
+    and empty for a line that is no valid message. `queued_at` is infinite if it never expires.
+    """
 
     is_replay = is_repeated = is_acknowledged = False
 
-    def __init__(self, line: Line, id: Id | None, method: str | None, params: Any = None) -> None:
-        self.line, self.id, self.method, self.params = line, id, method, params
-        self.since = time.monotonic()
+    def __init__(self, line: Line, method: str | None, id: Id | None = None, params: Any = None):
+        self.line, self.method, self.id, self.params = line, method, id, params
+        self.queued_at = time.monotonic()
 
 
 class ResumableSession:
-    def __init__(self, tell: Callable[[Line], None]) -> None:
+    """Is shown every line in both directions, and decides what each side is sent.
+
+    Lines for the agent go to `to_agent`, and those for the daemon wait in `queue`. Nothing more may
+    be sent while `barrier` is unanswered, because the daemon serves requests side by side.
+    """
+
+    def __init__(self, to_agent: Callable[[Line], None]) -> None:
         self.queue: deque[QueuedMessage] = deque()
-        # The daemon serves requests side by side, so nothing is sent until this one is answered.
         self.barrier: QueuedMessage | None = None
-        self._tell = tell
+        self._to_agent = to_agent
         self._pending: dict[Id, QueuedMessage] = {}
         self._ids = itertools.count(1)
-        # Every daemon numbers its own requests from 1, so the agent is given our numbers.
-        self._questions: dict[Id, Id] = {}
+        # Every daemon numbers its requests from 1, so the agent gets our numbers: ours -> theirs.
+        self._daemon_requests: dict[Id, Id] = {}
         # What the agent has set up, in the order to do it again: method and URI -> parameters.
-        self._settings: dict[tuple[str, str], Any] = {}
+        self._setup: dict[tuple[str, str], Any] = {}
         self._capabilities: dict[str, Any] = {}
 
     def from_agent(self, line: Line) -> None:
         message = skim(line)
         if isinstance(message, dict):
-            self._accept(line, message)
+            self._enqueue(line, message)
         elif message and isinstance(message, list) and all(type(m) is dict for m in message):
             for member in message:
-                self._accept(encode(**member), member)
-        elif not line.isspace():
-            self.queue.append(
-                QueuedMessage(line, None, "")
-            )  # The daemon says what is wrong with it.
+                self._enqueue(encode(**member), member)
+        elif not line.isspace():  # The daemon says what is wrong with it.
+            self.queue.append(QueuedMessage(line, method=""))
 
-    def sending(self) -> None:
-        """The first of the queue has begun to go out."""
+    def mark_sent(self) -> None:
+        """Note that the first message of the queue has begun to go out."""
         message = self.queue.popleft()
-        if message.method not in HARMLESS:
-            message.line = b""
+        if message.method not in IDEMPOTENT:
+            message.line = b""  # It is never sent again, and may be large.
         if message.id is not None:
             self._pending.setdefault(message.id, message)
             if message.is_replay and message.method != SUBSCRIBE:
                 self.barrier = message
         elif message.method == INITIALIZED:
-            self._settings[INITIALIZED, ""] = {}
+            self._setup[INITIALIZED, ""] = {}
 
     def from_daemon(self, line: Line) -> None:
         id, method = id_and_method(line)
         if method is not None:
-            self._hear(line, id, method)
+            self._forward(line, id, method)
             return
         request = None if id is None else self._pending.pop(id, None)
-        if request and request.method in HARMLESS:
-            self._learn(request, line)
+        if request and request.method in SETUP:
+            self._on_setup_reply(request, line)
         if not (request and request.is_replay):
-            self._tell(line)
+            self._to_agent(line)
 
     def lose_daemon(self) -> None:
-        """Settle with the agent, and line up what the next daemon must hear first."""
-        for id in self._questions:
+        """Tell the agent what is lost, and queue what the next daemon must be sent first."""
+        for id in self._daemon_requests:
             self._notify(CANCELLED, requestId=id, reason="The plugsup daemon stopped.")
-        again = [self._replay(method, params) for (method, _), params in self._settings.items()]
+        first = [self._replay(method, params) for (method, _), params in self._setup.items()]
         for request in self._pending.values():
             if request.is_replay:
                 continue
             # Only once, in case it is what brought the daemon down.
-            if request.method in HARMLESS and (request.is_acknowledged or not request.is_repeated):
+            may_repeat = request.is_acknowledged or not request.is_repeated
+            if request.method in IDEMPOTENT and may_repeat:
                 request.is_repeated = True
-                request.since = math.inf if request.is_acknowledged else time.monotonic()
-                again.append(request)
+                request.queued_at = math.inf if request.is_acknowledged else time.monotonic()
+                first.append(request)
             else:
                 self._fail(request, INTERRUPTED)
-        waiting = [each for each in self.queue if each.method is not None and not each.is_replay]
-        self.queue = deque(again + waiting)
-        self._pending, self._questions, self.barrier = {}, {}, None
+        unsent = [m for m in self.queue if m.method is not None and not m.is_replay]
+        self.queue = deque(first + unsent)
+        self._pending, self._daemon_requests, self.barrier = {}, {}, None
 
     def expire(self, before: float) -> None:
-        """Give up on what has been queued since then."""
+        """Give up on the messages that were queued before this time."""
         queued, self.queue = self.queue, deque()
         for message in queued:
-            if message.since >= before:
-                self.queue.append(message)
-            elif message.id is not None:
+            if message.queued_at < before and message.id is not None:
                 self._fail(message, UNSENT)
-            elif message.method == INITIALIZED:
+            elif message.queued_at >= before or message.method == INITIALIZED:
                 self.queue.append(message)
 
     @property
     def is_awaited(self) -> bool:
         """Whether the agent waits for the reply to something queued."""
-        return any(each.id is not None and each.since < math.inf for each in self.queue)
+        return any(m.id is not None and m.queued_at < math.inf for m in self.queue)
 
-    def _accept(self, line: Line, message: dict[str, Any]) -> None:
-        id, method, params = _id(message.get("id")), message.get("method"), message.get("params")
-        if not isinstance(method, str):
-            if "result" not in message and "error" not in message:
-                self.queue.append(QueuedMessage(line, None, ""))
-            elif id is not None and id in self._questions:
-                answer = encode(**message | {"id": self._questions.pop(id)})
-                self.queue.append(QueuedMessage(answer, None, None))
-            return
-        if method == CANCELLED and isinstance(params, dict):
-            target = _id(params.get("requestId"))
-            if target is not None and not self._pending.pop(target, None):
-                self.queue = deque(each for each in self.queue if each.id != target)
-        self.queue.append(QueuedMessage(line, id, method, params if method in HARMLESS else None))
+    def _enqueue(self, line: Line, message: dict[str, Any]) -> None:
+        id, method, params = message.get("id"), message.get("method"), message.get("params")
+        if isinstance(method, str):
+            if method == CANCELLED and isinstance(params, dict):
+                target = _valid_id(params.get("requestId"))
+                if target is not None and not self._pending.pop(target, None):
+                    self.queue = deque(queued for queued in self.queue if queued.id != target)
+            kept_params = params if method in SETUP else None
+            self.queue.append(QueuedMessage(line, method, _valid_id(id), kept_params))
+        elif "result" not in message and "error" not in message:
+            self.queue.append(QueuedMessage(line, method=""))
+        # An agent may answer id 5 as "5" or as 5.0.
+        elif ours := next((n for n in self._daemon_requests if id in (n, str(n))), None):
+            answer = encode(**message | {"id": self._daemon_requests.pop(ours)})
+            self.queue.append(QueuedMessage(answer, method=None))
 
-    def _hear(self, line: Line, id: Id | None, method: str) -> None:
+    def _forward(self, line: Line, id: Id | None, method: str) -> None:
+        """Pass on a request or notification of the daemon's, with our numbers for its requests."""
         if id is not None:
-            self._questions[number := next(self._ids)] = id
-            line = encode(id=number)[:-2] + line[line.index(b',"method":') :]
+            self._daemon_requests[ours := next(self._ids)] = id
+            line = encode(id=ours).removesuffix(b"}\n") + line[line.index(b',"method":') :]
         elif method == CANCELLED:
             params = decode(line)["params"]
-            for ours, theirs in list(self._questions.items()):
+            for number, theirs in list(self._daemon_requests.items()):
                 if theirs == params["requestId"]:
-                    del self._questions[ours]
-                    self._notify(CANCELLED, **params | {"requestId": ours})
+                    del self._daemon_requests[number]
+                    self._notify(CANCELLED, **params | {"requestId": number})
             return
         elif method == ACKNOWLEDGED:
             params = decode(line)["params"]
             if listen := self._pending.get(params["_meta"][SUBSCRIPTION_ID]):
-                if listen.is_acknowledged:
+                if listen.is_acknowledged:  # By an earlier daemon.
                     self._catch_up(params["notifications"], _meta={SUBSCRIPTION_ID: listen.id})
                     return
                 listen.is_acknowledged = True
-        self._tell(line)
+        self._to_agent(line)
 
-    def _learn(self, request: QueuedMessage, line: Line) -> None:
+    def _on_setup_reply(self, request: QueuedMessage, line: Line) -> None:
+        """Remember what the agent has set up, or after a replay tell it what may have changed."""
         if request is self.barrier:
             self.barrier = None
-        method = request.method
-        if method not in (INITIALIZE, SET_LEVEL, SUBSCRIBE, UNSUBSCRIBE):
-            return
+        method = request.method or ""
         if (result := decode(line).get("result")) is None:
             return
         uri = request.params["uri"] if method in (SUBSCRIBE, UNSUBSCRIBE) else ""
@@ -174,37 +185,37 @@ class ResumableSession:
         elif request.is_replay:
             self._catch_up({"resourceSubscriptions": [uri] if uri else []})
         elif method == UNSUBSCRIBE:
-            self._settings.pop((SUBSCRIBE, uri), None)
+            self._setup.pop((SUBSCRIBE, uri), None)
         else:
-            self._settings[method, uri] = request.params
+            self._setup[method, uri] = request.params
             self._capabilities = result.get("capabilities", self._capabilities)
 
     def _catch_up(self, wanted: dict[str, Any], **tag: object) -> None:
-        """Anything may have changed while no daemon was there to say so."""
+        """Report a change of everything in the filter `wanted`, since any may have been missed."""
         for kind in LISTS:
             if wanted.get(f"{kind}ListChanged"):
                 self._notify(f"notifications/{kind}/list_changed", **tag)
         for uri in wanted.get("resourceSubscriptions") or ():
-            self._notify(UPDATED, uri=uri, **tag)
+            self._notify("notifications/resources/updated", uri=uri, **tag)
 
     def _replay(self, method: str, params: Any) -> QueuedMessage:
         id = None if method == INITIALIZED else f"plugsup-{os.urandom(8).hex()}"
         line = encode(method=method, params=params, **({"id": id} if id else {}))
-        message = QueuedMessage(line, id, method, params)
-        message.is_replay, message.since = True, math.inf
+        message = QueuedMessage(line, method, id, params)
+        message.is_replay, message.queued_at = True, math.inf
         return message
 
-    def _fail(self, request: QueuedMessage, why: str) -> None:
+    def _fail(self, request: QueuedMessage, reason: str) -> None:
         if request.method == "tools/call":  # As a result, so that the model reads it.
-            content = [{"type": "text", "text": why}]
+            content = [{"type": "text", "text": reason}]
             result = {"content": content, "isError": True, "resultType": "complete"}
-            self._tell(encode(id=request.id, result=result))
+            self._to_agent(encode(id=request.id, result=result))
         else:
-            self._tell(encode(id=request.id, error={"code": -32603, "message": why}))
+            self._to_agent(encode(id=request.id, error={"code": -32603, "message": reason}))
 
     def _notify(self, method: str, /, **params: object) -> None:
-        self._tell(encode(method=method, params=params))
+        self._to_agent(encode(method=method, params=params))
 
 
-def _id(value: Any) -> Id | None:
+def _valid_id(value: Any) -> Id | None:
     return value if type(value) in (int, str) else None

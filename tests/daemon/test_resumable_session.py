@@ -13,40 +13,40 @@ from supervisor.connect.session import SUBSCRIPTION_ID, ResumableSession
 from supervisor.ipc.messages import encode_reply
 
 
-class Ends:
+class BothEnds:
     """Plays the agent and the daemon."""
 
     def __init__(self):
-        self._told = []
-        self.relay = ResumableSession(lambda line: self._told.append(json.loads(line)))
+        self._received = []
+        self.session = ResumableSession(lambda line: self._received.append(json.loads(line)))
 
     def agent(self, **message):
-        self.relay.from_agent(encode(**message))
+        self.session.from_agent(encode(**message))
 
     def daemon(self, **message):
-        self.relay.from_daemon(encode(**message))
+        self.session.from_daemon(encode(**message))
 
     def sent(self):
         lines = []
-        while self.relay.queue and not self.relay.barrier:
-            lines.append(json.loads(self.relay.queue[0].line))
-            self.relay.sending()
+        while self.session.queue and not self.session.barrier:
+            lines.append(json.loads(self.session.queue[0].line))
+            self.session.mark_sent()
         return lines
 
-    def told(self):
-        told, self._told = self._told, []
-        return told
+    def received(self):
+        received, self._received = self._received, []
+        return received
 
     def exchange(self, method, result=None, **params):
         self.agent(id=1, method=method, params=params)
         self.sent()
         self.daemon(id=1, result=result or {})
-        self.told()
+        self.received()
 
 
 @pytest.fixture
 def ends():
-    return Ends()
+    return BothEnds()
 
 
 def test_a_session_is_set_up_again_in_order_and_unseen(ends):
@@ -58,7 +58,7 @@ def test_a_session_is_set_up_again_in_order_and_unseen(ends):
         ends.exchange("resources/subscribe", uri=uri)
     ends.exchange("resources/unsubscribe", uri="a:")
     for _ in range(2):
-        ends.relay.lose_daemon()
+        ends.session.lose_daemon()
         ends.agent(id=5, method="tools/call", params={})
         (hello,) = ends.sent()
         assert hello["params"] == {"protocolVersion": "v"}
@@ -73,7 +73,7 @@ def test_a_session_is_set_up_again_in_order_and_unseen(ends):
         assert (subscribe["params"], call["id"]) == ({"uri": "b:"}, 5)
         ends.daemon(id=subscribe["id"], result={})
         ends.daemon(id=5, result={})
-        assert [each.get("method") for each in ends.told()] == [
+        assert [each.get("method") for each in ends.received()] == [
             "notifications/tools/list_changed",
             "notifications/resources/updated",
             None,
@@ -87,25 +87,25 @@ def test_a_listen_is_opened_again_with_one_acknowledgement(ends):
         assert [each["id"] for each in ends.sent()] == ["l"]
         ack = {"_meta": tag, "notifications": wanted}
         ends.daemon(method="notifications/subscriptions/acknowledged", params=ack)
-        (note,) = ends.told()
+        (note,) = ends.received()
         assert (note["method"], note["params"]["_meta"]) == (f"notifications/{expected}", tag)
-        ends.relay.lose_daemon()
-        ends.relay.expire(1e18)
+        ends.session.lose_daemon()
+        ends.session.expire(1e18)
     ends.agent(method="notifications/cancelled", params={"requestId": "l"})
     assert [each["method"] for each in ends.sent()] == ["notifications/cancelled"]
 
 
 def test_only_a_harmless_request_is_sent_again_and_only_once(ends):
     batch = [{"id": 0, "method": "tools/call"}, {"id": "0", "method": "prompts/get"}]
-    ends.relay.from_agent(json.dumps([*batch, {"id": 2, "method": "tools/list"}]).encode())
+    ends.session.from_agent(json.dumps([*batch, {"id": 2, "method": "tools/list"}]).encode())
     ends.sent()
-    ends.relay.lose_daemon()
-    call, prompt = ends.told()
+    ends.session.lose_daemon()
+    call, prompt = ends.received()
     assert (call["id"], call["result"]["isError"], prompt["id"]) == (0, True, "0")
     assert "unknown" in prompt["error"]["message"]
     assert [each["id"] for each in ends.sent()] == [2]
-    ends.relay.lose_daemon()
-    assert ([each["id"] for each in ends.told()], ends.sent()) == ([2], [])
+    ends.session.lose_daemon()
+    assert ([each["id"] for each in ends.received()], ends.sent()) == ([2], [])
 
 
 def test_a_cancelled_call_is_neither_made_nor_answered(ends):
@@ -114,21 +114,29 @@ def test_a_cancelled_call_is_neither_made_nor_answered(ends):
         if id == 1:
             ends.sent()
         ends.agent(method="notifications/cancelled", params={"requestId": id})
-    ends.relay.lose_daemon()
+    ends.session.lose_daemon()
     assert {each["method"] for each in ends.sent()} == {"notifications/cancelled"}
-    ends.relay.expire(math.inf)
-    assert ends.told() == []
+    ends.session.expire(math.inf)
+    assert ends.received() == []
 
 
 def test_the_answer_to_one_daemon_never_reaches_the_next(ends):
     ends.daemon(id=1, method="elicitation/create", params={})
-    ends.relay.lose_daemon()
+    ends.session.lose_daemon()
     ends.daemon(id=1, method="elicitation/create", params={})
-    old, withdrawn, new = ends.told()
+    old, withdrawn, new = ends.received()
     assert withdrawn["params"]["requestId"] == old["id"] != new["id"]
     ends.agent(id=old["id"], result={"action": "accept"})
     ends.agent(id=new["id"], result={"action": "decline"})
     assert ends.sent() == [{"jsonrpc": "2.0", "id": 1, "result": {"action": "decline"}}]
+
+
+@pytest.mark.parametrize("retype", [str, float])
+def test_an_answer_counts_though_its_id_has_changed_type(ends, retype):
+    ends.daemon(id=7, method="elicitation/create", params={})
+    (question,) = ends.received()
+    ends.agent(id=retype(question["id"]), result={})
+    assert ends.sent() == [{"jsonrpc": "2.0", "id": 7, "result": {}}]
 
 
 @pytest.mark.parametrize(
@@ -137,8 +145,8 @@ def test_the_answer_to_one_daemon_never_reaches_the_next(ends):
     ids=range(7),
 )
 def test_nonsense_is_left_for_the_daemon_to_refuse(ends, line):
-    ends.relay.from_agent(line)
-    assert [each.line for each in ends.relay.queue] == [line]
+    ends.session.from_agent(line)
+    assert [each.line for each in ends.session.queue] == [line]
 
 
 @settings(max_examples=30)

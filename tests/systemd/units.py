@@ -36,7 +36,7 @@ EXPOSURE = {"system": 3.2, "user": 3.8}
 TESTER = ["setpriv", "--reuid=tester", "--regid=tester", "--init-groups"]
 TESTER += ["env", f"HOME={HOME}", "XDG_RUNTIME_DIR=/run/user/1000"]
 ACCOUNT = ["runuser", "-u", "plugsup", "--"]
-ACCOUNT += ["env", "XDG_CONFIG_HOME=/etc", "XDG_STATE_HOME=/var/lib"]
+ACCOUNT += ["env", "-u", "XDG_RUNTIME_DIR", "XDG_CONFIG_HOME=/etc", "XDG_STATE_HOME=/var/lib"]
 
 FETCH = """
 import urllib.request as web

@@ -1,4 +1,4 @@
-"""The files that have systemd run the daemon. It writes them, and never runs systemctl."""
+"""The systemd units that run the daemon. This package writes files, and never runs systemctl."""
 
 from supervisor.daemon.units.files import install, uninstall
 from supervisor.daemon.units.hardening import can_unshare

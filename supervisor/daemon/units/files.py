@@ -1,4 +1,4 @@
-"""Write and remove our files, and no one else's."""
+"""Write and remove the unit files, and never touch one that plugsup did not write."""
 
 import os
 import re
@@ -12,10 +12,10 @@ from supervisor.durable import write_atomically
 
 
 def install(layout: UnitLayout, texts: Mapping[str, str]) -> list[str]:
-    """Return the paths written."""
+    """Write the texts that `render` made, and return their paths."""
     paths = layout.paths
-    with _explaining(layout):
-        _ours(paths.values())
+    with _as_service_error(layout):
+        _check_ours(paths.values())
         for kind, path in paths.items():
             os.makedirs(os.path.dirname(path), exist_ok=True)
             write_atomically(path, texts[kind].encode(), 0o644)
@@ -23,28 +23,30 @@ def install(layout: UnitLayout, texts: Mapping[str, str]) -> list[str]:
 
 
 def uninstall(layout: UnitLayout) -> list[str]:
-    """Return the paths removed, with the links that `systemctl enable` made to them."""
-    with _explaining(layout):
-        found = _ours(layout.paths.values())
-        found += [link for path in found for link in _links_to(path)]
-        for path in found:
+    """Remove the files and the links that `systemctl enable` made, and return their paths."""
+    with _as_service_error(layout):
+        paths = _check_ours(layout.paths.values())
+        paths += [link for path in paths for link in _links_to(path)]
+        for path in paths:
             os.unlink(path)
-    return found
+    return paths
 
 
-def _ours(paths: Iterable[str]) -> list[str]:
-    """Those that exist. A symlink is a masked unit, or one that some other tool manages."""
+def _check_ours(paths: Iterable[str]) -> list[str]:
+    """Return the paths that exist. Raise ServiceError if any is not ours to change.
+
+    A symlink never is: it is a masked unit, or one that some other tool manages.
+    """
     present = list(filter(os.path.lexists, paths))
     for path in present:
         heading = ""
         if os.path.isfile(path) and not os.path.islink(path):
             with open(path, errors="replace") as file:
                 heading = file.readline(200)
-        if not (ours := re.match(rf"{re.escape(MARK)}(\d+)", heading)):
-            raise ServiceError(
-                f"plugsup did not write {path}, so nothing was changed. Move it away"
-            )
-        if int(ours[1]) > FORMAT:
+        if not (mark := re.match(rf"{re.escape(MARK)}(?P<format>\d+)", heading)):
+            message = f"plugsup did not write {path}, so nothing was changed. Move it away"
+            raise ServiceError(message)
+        if int(mark["format"]) > FORMAT:
             raise ServiceError(f"{path} was written by a newer plugsup. Upgrade, or move it away")
     return present
 
@@ -59,9 +61,10 @@ def _links_to(path: str) -> Iterator[str]:
 
 
 @contextmanager
-def _explaining(layout: UnitLayout) -> Iterator[None]:
+def _as_service_error(layout: UnitLayout) -> Iterator[None]:
     try:
         yield
-    except OSError as fault:
-        remedy = ". Run this as root" * (layout.system and isinstance(fault, PermissionError))
-        raise ServiceError(f"{fault.filename or 'a unit'}: {fault.strerror}{remedy}") from None
+    except OSError as error:
+        needs_root = layout.system and isinstance(error, PermissionError)
+        remedy = ". Run this as root" if needs_root else ""
+        raise ServiceError(f"{error.filename or 'a unit'}: {error.strerror}{remedy}") from None

@@ -1,5 +1,6 @@
-"""What the service gives up. Children inherit all of it, and must still be put in a sandbox.
+"""The directives that restrict the service.
 
+Children inherit all of them, so they must leave the daemon able to build sandboxes.
 docs/service.md gives the reason for each directive that is left out.
 """
 

@@ -1,8 +1,8 @@
-"""Where the files go, and who the system service is."""
+"""The paths of the unit files, and the account and group of the system service."""
 
 import os
 
-from attrs import frozen
+from msgspec import Struct
 
 from supervisor.store.locations import unit_folders
 
@@ -11,15 +11,18 @@ USER = "plugsup"
 GROUP = "plugsup-clients"
 
 
-@frozen
-class UnitLayout:
+class UnitLayout(Struct, frozen=True):
+    """Where the files of the system service, or of a user's, go.
+
+    `root` is put before every path, to stage a package or an image.
+    """
+
     system: bool
-    # Put before every path, to stage a package or an image.
     root: str = "/"
 
     @property
     def paths(self) -> dict[str, str]:
-        """By the kind of file."""
+        """Each file's path by its kind, such as "service" or "socket"."""
         user, system = unit_folders()
         units = system if self.system else user
         paths = {kind: f"{units}/plugsup.{kind}" for kind in ("service", "socket")}

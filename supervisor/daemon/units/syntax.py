@@ -1,4 +1,4 @@
-"""Words of a unit file that stay text, by systemd.syntax(7). Pure."""
+"""Quote values for a unit file by systemd.syntax(7), so that systemd expands nothing in them."""
 
 import os
 import re
@@ -10,7 +10,7 @@ _UNRUNNABLE = re.compile(r"""[\x00-\x1f\x7f"'\\]""")
 
 
 class ServiceError(Exception):
-    """The message names the cause and the remedy."""
+    """The units cannot be written or removed. The message names the cause and the remedy."""
 
 
 def quote(word: str) -> str:
@@ -24,13 +24,14 @@ def _escape(character: str) -> str:
 
 
 def command(words: Sequence[str]) -> str:
-    """The colon turns the expansion of `$` off."""
+    """A command line for ExecStart= and its like. The leading colon stops the expansion of `$`."""
     if _UNRUNNABLE.search(words[0]):
         words = ["/bin/sh", "-c", 'exec "$0" "$@"', *words]
     return ":" + " ".join(map(quote, words))
 
 
 def assignment(name: str, value: str) -> str:
+    """A variable for Environment=."""
     try:
         value.encode()
     except UnicodeEncodeError:

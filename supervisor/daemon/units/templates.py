@@ -1,9 +1,9 @@
-"""The text of each file. Pure."""
+"""The text of each unit file. No I/O."""
 
 import os
 from collections.abc import Mapping
 
-from attrs import frozen
+from msgspec import Struct
 
 from supervisor.daemon.units import hardening
 from supervisor.daemon.units.layout import GROUP, USER
@@ -62,6 +62,8 @@ RemoveOnStop=yes
 [Install]
 WantedBy=sockets.target
 """
+_SYSTEM_ACCESS = f"SocketMode=0660\nSocketUser={USER}\nSocketGroup={GROUP}"
+_USER_ACCESS = "SocketMode=0600\nDirectoryMode=0700"
 
 _ACCOUNT = f"""\
 User={USER}
@@ -81,53 +83,51 @@ d /var/lib/plugsup 0700 {USER} {USER}
 """
 
 
-@frozen
-class UnitOptions:
+class UnitOptions(Struct, frozen=True):
+    """What varies between services. `arguments` are passed to `plugsup daemon`."""
+
     system: bool
     python: str
-    # For `plugsup daemon`.
     arguments: tuple[str, ...]
     environment: Mapping[str, str]
     can_unshare: bool
 
 
 def unit_environment(environ: Mapping[str, str], system: bool) -> dict[str, str]:
-    """A service has none of the shell's variables. Anyone can read a unit, so no login goes in."""
+    """The shell's variables that the unit must record, since a service inherits none.
+
+    Anyone can read a unit, so a proxy variable that holds a login is left out.
+    """
     path = filter(os.path.isabs, environ.get("PATH", "").split(":"))
-    own = {name: os.path.abspath(environ[name]) for name in FOLDERS if environ.get(name)}
-    own |= {name: environ[name] for name in XDG_FOLDERS if os.path.isabs(environ.get(name, ""))}
+    folders = {name: os.path.abspath(environ[name]) for name in FOLDERS if environ.get(name)}
+    folders |= {name: environ[name] for name in XDG_FOLDERS if os.path.isabs(environ.get(name, ""))}
     return {
         "PATH": ":".join(dict.fromkeys(path)) or os.defpath,
-        **(SYSTEM_FOLDERS if system else own),
+        **(SYSTEM_FOLDERS if system else folders),
         **{name: value for name, value in upstream_variables(environ).items() if value},
         **certificate_variables(environ),
     }
 
 
-def render(order: UnitOptions) -> dict[str, str]:
-    """By the kinds of `Layout.paths`."""
-    plugsup, system = (order.python, "-P", "-m", "supervisor"), order.system
+def render(options: UnitOptions) -> dict[str, str]:
+    """Each file's text, by the kinds of `UnitLayout.paths`."""
+    plugsup, system = (options.python, "-P", "-m", "supervisor"), options.system
     path = f"{'/run' if system else '%t'}/plugsup/daemon.sock"
-    # A plugin's data would lie beside it, where the account cannot write.
-    ours = ("--group", GROUP, "--data-dir", "/var/lib/plugsup-data") if system else ()
-    more = hardening.SYSTEM if system else hardening.UNSHARED_USER * order.can_unshare
-    variables = (assignment(name, value) for name, value in order.environment.items())
-    files = {
-        "service": _SERVICE.format(
-            after=" network.target" * system,
-            start=f"{command([*plugsup, 'daemon', *ours, *order.arguments])} --socket {path}",
-            reload=f"{command([*plugsup, 'reload'])} --socket {path}",
-            environment="".join(f"Environment={each}\n" for each in variables),
-            account=_ACCOUNT * system,
-            hardening=hardening.ALWAYS + more,
-            target="multi-user.target" if system else "default.target",
-        ),
-        "socket": _SOCKET.format(
-            path=path,
-            access=f"SocketMode=0660\nSocketUser={USER}\nSocketGroup={GROUP}"
-            if system
-            else "SocketMode=0600\nDirectoryMode=0700",
-        ),
-    }
-    files |= {"sysusers": _SYSUSERS, "tmpfiles": _TMPFILES} if system else {}
+    # A plugin's data would lie beside the plugin, where the account cannot write.
+    extra = ("--group", GROUP, "--data-dir", "/var/lib/plugsup-data") if system else ()
+    user_hardening = hardening.UNSHARED_USER if options.can_unshare else ""
+    variables = (assignment(name, value) for name, value in options.environment.items())
+    service = _SERVICE.format(
+        after=" network.target" if system else "",
+        start=f"{command([*plugsup, 'daemon', *extra, *options.arguments])} --socket {path}",
+        reload=f"{command([*plugsup, 'reload'])} --socket {path}",
+        environment="".join(f"Environment={variable}\n" for variable in variables),
+        account=_ACCOUNT if system else "",
+        hardening=hardening.ALWAYS + (hardening.SYSTEM if system else user_hardening),
+        target="multi-user.target" if system else "default.target",
+    )
+    socket = _SOCKET.format(path=path, access=_SYSTEM_ACCESS if system else _USER_ACCESS)
+    files = {"service": service, "socket": socket}
+    if system:
+        files |= {"sysusers": _SYSUSERS, "tmpfiles": _TMPFILES}
     return {kind: HEADING + text for kind, text in files.items()}
