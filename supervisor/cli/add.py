@@ -40,9 +40,9 @@ def add(plugin: str, config: str | None, as_json: bool, **options: Any) -> int:
         from supervisor.importer import command_line, results
         from supervisor.importer.planner import ImportPlanner, plugin_name
         from supervisor.importer.values import CannotImportError
-        from supervisor.install import InstallError
         from supervisor.store.config import open_config
         from supervisor.store.grant_checks import check_path_grants
+        from supervisor.store.installed import InstallError
 
         if plugin != plugin_name(plugin):
             raise click.UsageError("The name comes first: up to 40 of a-z, 0-9 and inner -.")

@@ -50,19 +50,19 @@ def import_(
             survey = ImportScan(find_locations(wanted, here), settings, here, only, unconfined)
         except CannotImportError as fault:
             raise click.UsageError(f"{fault}.") from None
-        adoptions, plugins = survey.adopter.adoptions, _show(survey, as_json)
-        if adoptions and not options["dry_run"]:
-            if options["rewrite"] or any(not each.settings or each.given for each in adoptions):
+        plans, plugins = survey.planner.plans, _show(survey, as_json)
+        if plans and not options["dry_run"]:
+            if options["rewrite"] or any(not each.settings or each.given for each in plans):
                 also = ", and rewrite the clients' files" * options["rewrite"]
                 require_consent(f"Install all of that{also}?", options["yes"])
-            for each in adoptions:
+            for each in plans:
                 accepted = wrapper_preview.accepted_grants(each, options["grants"], options["yes"])
                 plugins[each.name] |= apply_plan(
-                    each, survey.adopter, accepted, terminal_callbacks()
+                    each, survey.planner, accepted, terminal_callbacks()
                 )
         working = {name for name, each in plugins.items() if not each["error"]}
         rewrites = options["rewrite"] and not options["dry_run"]
-        files = survey.hand_over(working, options["connect"], config, rewrites)
+        files = survey.replace_entries(working, options["connect"], config, rewrite=rewrites)
     errors = [f"{name}: {each['error']}" for name, each in plugins.items() if each["error"]]
     if as_json:
         result = {"plugins": list(plugins.values()), "skipped": survey.skipped, "files": files}
@@ -75,7 +75,7 @@ def import_(
 
 
 def _show(survey: "ImportScan", err: bool) -> dict[str, dict[str, Any]]:
-    plugins = {each.name: survey.facts(each) for each in survey.adopter.adoptions}
+    plugins = {each.name: survey.report(each) for each in survey.planner.plans}
     for plugin in plugins.values():
         wrapper_preview.show_wrapper(plugin, err)
     for skipped in survey.skipped:
@@ -94,7 +94,7 @@ def _conclude(
 
     if installed := [name for name, each in plugins.items() if each["state"] == "installed"]:
         say(f"Installed {', '.join(installed)}.")
-    for each in () if dry else survey.adopter.adoptions:
+    for each in () if dry else survey.planner.plans:
         if (plugin := plugins[each.name])["state"] != "failed":
             for command in follow_up_commands(each, plugin, config):
                 say(f"  {each.name} may need: {command}")

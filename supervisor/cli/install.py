@@ -52,12 +52,12 @@ def install(
     --yes accepts the install. It grants nothing.
     """
     with expected_errors():
-        from attrs import evolve
+        from msgspec.structs import replace
 
         from supervisor.install.source import parse_source
 
         installer = _installer(**options)
-        wanted = evolve(parse_source(source, ref, subdir), plugin=entry or "")
+        wanted = replace(parse_source(source, ref, subdir), plugin=entry or "")
         facts = installer.install(wanted, functools.partial(_choose, as_json=options["as_json"]))
     return _conclude(facts, options)
 
@@ -72,7 +72,7 @@ def update(plugins: tuple[str, ...], rollback: bool, ref: str | None, **options:
         raise click.UsageError("--rollback and --ref each take one NAME, and not each other.")
     with expected_errors():
         installer, status = _installer(**options), 0
-    if not (names := plugins or installer.updatable()):
+    if not (names := plugins or installer.updatable_names()):
         say("Nothing is installed that has a source to update from.", err=options["as_json"])
     for name in names:
         try:
@@ -106,7 +106,7 @@ def _installer(
 
     user, showing = terminal_callbacks(), functools.partial(show_preview, err=as_json)
     try:
-        budget = InstallBudget(parse_size(max_size), timeout, tell=user.tell)
+        budget = InstallBudget(parse_size(max_size), timeout, on_progress=user.on_progress)
     except ValueError:
         raise click.UsageError("--max-size takes a size such as 500M or 2G.") from None
     changes.clean_up()

@@ -7,7 +7,7 @@ from supervisor.bundle import Plugin
 from supervisor.cli.grant import describe_grant
 from supervisor.cli.printing import say
 from supervisor.install.budget import format_size
-from supervisor.install.preview import describe_server
+from supervisor.install.reports import describe_server
 from supervisor.text import printable
 
 # Or a plugin could push what matters off the screen. --json has everything.

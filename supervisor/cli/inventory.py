@@ -14,7 +14,7 @@ from supervisor.cli.printing import json_option, say, say_json, warn
 def list_(config: str | None, as_json: bool) -> int:
     """Show the installed plugins, the configured folders, and what removed plugins left."""
     with expected_errors():
-        from supervisor.install.inventory import list_inventory
+        from supervisor.install.reports import list_inventory
         from supervisor.store import load_config
 
         found = list_inventory(load_config(config))

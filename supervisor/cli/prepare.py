@@ -20,7 +20,7 @@ from supervisor.cli.printing import json_option, say, say_json, warn
 from supervisor.text import printable
 
 if TYPE_CHECKING:
-    from supervisor.install.callbacks import UserCallbacks
+    from supervisor.install.packages import UserCallbacks
     from supervisor.packages.preparing import PrepareOutcome
     from supervisor.settings import Sandbox
 
@@ -85,7 +85,7 @@ def prepare(
 
 def terminal_callbacks() -> "UserCallbacks":
     """Reports go to stderr. Only a terminal is asked about scripts that are not yet allowed."""
-    from supervisor.install.callbacks import UserCallbacks
+    from supervisor.install.packages import UserCallbacks
 
     return UserCallbacks(functools.partial(say, err=True), _ask, _report, audit_decision)
 

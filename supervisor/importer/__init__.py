@@ -1,13 +1,16 @@
-"""Bare MCP servers, from other clients' configs or a command line, as generated plugins.
+"""Wrap bare MCP servers as generated plugins, for `plugsup import` and `plugsup add`.
 
-This package owns those clients' locations and formats. It starts no server and reads and writes no
-terminal, and no message of its own quotes a value: any of them may be a credential.
+A bare server is a command or a URL with no plugin around it. `scan` takes each server in the
+clients' config files through these steps. One from `command_line` joins at `launchers`.
 
-    sources > reading   > unwrapping > wrapping     > adopting > outcome > rewriting
-              documents                credentials    adoption             own_entry
-              env_file                 programs                            jsonc
-              references               proposing                           codex_toml
-              switches
+    locations       find the clients' files
+    server_tables   read each entry as a `BareServer` (with documents, references, client_rules)
+    launchers       strip what only starts the server, such as `sh -c` or mcp-remote
+    wrapper         make its mcp.json entry (with credentials, commands, proposals)
+    planner         name the plugin and its secrets, as a `plugin_plan`
+    results         install and prepare the plugin
+    rewrite         put plugsup in the client's file (with plugsup_entry, jsonc, codex_toml)
 
-`survey` takes every source that way. A server that was `typed` joins at `unwrapping`.
+This package starts no server and never uses the terminal. None of its messages quotes a value from
+a client's file, since any value may be a credential.
 """

@@ -1,11 +1,11 @@
-"""A server as the user typed it, for `plugsup add`."""
+"""Plan the plugin for a server that the user typed, for `plugsup add`."""
 
 import re
 from collections.abc import Iterable, Sequence
 
-from attrs import evolve
+from msgspec.structs import replace
 
-from supervisor.importer.credentials import has_credential_beside_holes, looks_secret
+from supervisor.importer.credentials import has_credential_beside_markers, looks_secret
 from supervisor.importer.planner import ImportPlanner
 from supervisor.importer.plugin_plan import SERVER_NAME, PluginPlan
 from supervisor.importer.values import BareServer, CannotImportError
@@ -17,46 +17,48 @@ from supervisor.store.installed import GENERATED_PREFIX
 
 
 def separate_credentials(
-    server: BareServer, spelled: Iterable[Grant], lines: Iterable[str]
+    server: BareServer, given: Iterable[Grant], header_lines: Iterable[str]
 ) -> tuple[BareServer, list[Grant]]:
-    """A literal credential goes with the server, which moves it to the store, and is no grant."""
-    if any(
-        secrets_named_in_text(word) or "${WORKSPACE}" in word for word in (*server.argv, server.url)
-    ):
-        raise CannotImportError("Placeholders are filled in only in --env and --header")
+    """Divide the user's variables and headers between the server and the grants.
+
+    A literal credential goes with the server, from which it is moved to the secret store. As a
+    grant, it would be written to the config.
+    """
+    for word in (*server.argv, server.url):
+        if secrets_named_in_text(word) or "${WORKSPACE}" in word:
+            raise CannotImportError("Placeholders are filled in only in --env and --header")
     env, headers, grants = {}, {}, []
-    for grant in spelled:
-        if (
-            grant.key == "env"
-            and looks_secret(*grant[1:])
-            and not secrets_named_in_text(grant.value)
-        ):
+    for grant in given:
+        is_literal = grant.key == "env" and not secrets_named_in_text(grant.value)
+        if is_literal and looks_secret(grant.entry, grant.value):
             env[grant.entry] = grant.value
         else:
             grants.append(grant)
-    for line in lines:
+    for line in header_lines:
         header, value = map(str.strip, line.split(":", 1))
         if secrets_named_in_text(value):
             grants.append(Grant("headers", SERVER_NAME, f"{header}: {value}"))
         else:
             headers[header] = value
-    templates = [grant.value for grant in grants if secrets_named_in_text(grant.value)]
-    if any(
-        has_credential_beside_holes(re.sub(r"\{\{cred:.*?\}\}", "\0", each)) for each in templates
-    ):
-        raise CannotImportError("A credential beside {{cred:NAME}} would be stored in the clear")
-    return evolve(server, env=env, headers=headers), grants
+    for grant in grants:
+        marked = re.sub(r"\{\{cred:.*?\}\}", "\0", grant.value)
+        if secrets_named_in_text(grant.value) and has_credential_beside_markers(marked):
+            raise CannotImportError("A credential beside {{cred:NAME}} would be stored unprotected")
+    return replace(server, env=env, headers=headers), grants
 
 
 def plan_added_server(
-    server: BareServer, given: Sequence[Grant], adopter: ImportPlanner, public: bool
+    server: BareServer, given: Sequence[Grant], planner: ImportPlanner, public: bool
 ) -> PluginPlan:
-    """Raises UnfitError, or InstallError if its name is taken."""
+    """Plan the plugin. Raises CannotImportError, or InstallError if its name is taken.
+
+    `given` are the grants on the command line. `public` is as for `WrapperBuilder.wrap`.
+    """
     plain = {g.entry: g.value for g in given if g.key == "env" and "{" not in g.value}
-    wrapper = WrapperBuilder(adopter.config).wrap(server, public=public, granted=plain)
-    adoption = adopter.plan_as(server.name, wrapper, given)
-    check_name_free(server.name, GENERATED_PREFIX + adoption.label, adopter.config)
+    wrapper = WrapperBuilder(planner.config).wrap(server, public=public, granted=plain)
+    plan = planner.plan_as(server.name, wrapper, given)
+    check_name_free(server.name, GENERATED_PREFIX + plan.label, planner.config)
     if wrapper.is_container and switch_grant("sandbox") not in given:
         message = f"{wrapper.package} cannot be confined, since it can do all that you can"
         raise CannotImportError(f"{message}. To accept that, add --sandbox none")
-    return adoption
+    return plan

@@ -1,7 +1,7 @@
 """Put a command in a form that an `mcp.json` allows, and find the folders that it runs from.
 
-Such a file names a program on the PATH, and no working folder but the plugin's. Any other is
-started by `sh` inside the sandbox, where it sees only what the user then grants.
+An `mcp.json` may only name a program on the PATH, and no working folder but the plugin's. Any other
+command is started by `sh` inside the sandbox, where it sees only what the user then grants.
 """
 
 import os
@@ -9,204 +9,212 @@ import re
 from itertools import pairwise
 from pathlib import Path
 
-from attrs import evolve, frozen
+from msgspec import Struct
+from msgspec.structs import replace
 
 from supervisor.bundle import StdioServer
-from supervisor.importer.launchers import (
-    PACKAGE_RUNNERS,
-    is_container_engine,
-    package_of,
-    program_of,
-)
+from supervisor.importer.launchers import RUNNERS, is_container_engine, package_of, program_of
 from supervisor.importer.values import BareServer, CannotImportError
 from supervisor.launch import RefusedError
 from supervisor.launch.toolchain import SHELLS, Toolchains, ViewBuilder
 from supervisor.launch.view import system_view
 from supervisor.packages import describe_preparation
 
-# Any copy of these does the same. A Python has packages of its own.
-_INTERCHANGEABLE = (*PACKAGE_RUNNERS, "docker", "node", "uv")
+# Any copy of these programs does the same. Not so a Python, which has packages of its own.
+_INTERCHANGEABLE = (*RUNNERS, "docker", "node", "uv")
 # These look for their work in the current folder.
-_AT_HOME = ("npm", "pnpm", "yarn", "bun", "deno", "go", "poetry", "sh", "bash", "zsh")
+_NEEDS_CWD = ("npm", "pnpm", "yarn", "bun", "deno", "go", "poetry", "sh", "bash", "zsh")
 _SCRIPT = re.compile(r".*\.([cm]?[jt]s|py|rb|php|sh|jar|dll)")
-_MARKERS = ("package.json", "pyproject.toml", "setup.py", "requirements.txt", "deno.json")
-_OPTION = re.compile(r"(--?[\w-]+=)?(.*)", re.S)
+_PROJECT_FILES = ("package.json", "pyproject.toml", "setup.py", "requirements.txt", "deno.json")
+_OPTION_PREFIX = re.compile(r"--?[\w-]+=")
 
 
-@frozen
-class ResolvedCommand:
+class ResolvedCommand(Struct, frozen=True):
+    """A server whose command can run in the sandbox.
+
+    `starter` goes before its argv, if that cannot be the command itself. `code_paths` hold the code
+    that it runs, which it must be able to read.
+    """
+
     server: BareServer
-    # What starts the server's argv, if that cannot be the command itself.
     starter: tuple[str, ...] = ()
-    code: tuple[str, ...] = ()
+    code_paths: tuple[str, ...] = ()
 
 
 class CommandResolver:
+    """Resolves servers' commands against this machine's PATH and files."""
+
     def __init__(self) -> None:
         self._toolchains = Toolchains(os.environ, [])
         self._system = system_view()
 
-    def place(self, server: BareServer) -> ResolvedCommand:
+    def resolve(self, server: BareServer) -> ResolvedCommand:
         name, notes = program_of(server.argv[0]), list(server.notes)
         if any(re.match(r"(--?[\w-]+=)?[A-Za-z]:[\\/]", word) for word in server.argv[1:]):
             raise CannotImportError("it has a Windows path among its arguments")
-        cwd = server.cwd and _real(_absolute(server.cwd, server.project, "its cwd"))
+        cwd = server.cwd and _real_if_present(_absolute(server.cwd, server.project, "its cwd"))
         if cwd and not os.path.isdir(cwd):
-            raise CannotImportError(f"its cwd, {cwd}, is no folder")
+            raise CannotImportError(f"its cwd, {cwd}, is not a folder")
         folder = cwd or server.project
-        command = self._command(server.argv[0], folder, notes)
+        command = self._find_program(server.argv[0], folder, notes)
         is_uv_run = name == "uv" and "run" in server.argv
-        # These are known by their names alone, when they are prepared or refused.
-        is_known = describe_preparation(StdioServer("", name, server.argv[1:]))
-        if (is_known or is_uv_run) and "/" in command:
-            raise CannotImportError(
-                f"{name} is not on the PATH. Add {os.path.dirname(command)} to it"
-            )
-        notes += ["it does not start in its cwd"] * bool(cwd and is_known)
-        server = evolve(server, argv=(command, *server.argv[1:]), notes=tuple(notes))
-        if is_known:
-            return ResolvedCommand(
-                (_for_engine if is_container_engine(name) else _anchored)(server, folder)
-            )
+        # npx, uvx and docker are recognised by their bare names, to be prepared or refused.
+        is_special = describe_preparation(StdioServer("", name, server.argv[1:]))
+        if (is_special or is_uv_run) and "/" in command:
+            missing = os.path.dirname(command)
+            raise CannotImportError(f"{name} is not on the PATH. Add {missing} to it")
+        if cwd and is_special:
+            notes.append("it does not start in its cwd")
+        server = replace(server, argv=(command, *server.argv[1:]), notes=tuple(notes))
+        if is_special:
+            fix_paths = _with_absolute_mounts if is_container_engine(name) else _with_absolute_paths
+            return ResolvedCommand(fix_paths(server, folder))
         if is_uv_run:
-            return self._uv(server, folder)
-        if folder and (name in _AT_HOME or _has_module(server.argv, folder)):
+            return self._resolve_uv_run(server, folder)
+        if folder and (name in _NEEDS_CWD or _has_module(server.argv, folder)):
             cwd = folder
-        server = _anchored(server, folder)
-        scripts = [each for each in server.argv[1:] if _SCRIPT.fullmatch(each) and each[0] == "/"]
-        code = [_around(os.path.realpath(each)) for each in scripts[:1] if os.path.isfile(each)]
-        code += _folders(server.env.get("PYTHONPATH", "").split(":"))
+        server = _with_absolute_paths(server, folder)
+        scripts = _scripts(server.argv[1:])[:1]
+        code = [_project_of(os.path.realpath(path)) for path in scripts if os.path.isfile(path)]
+        python_path = server.env.get("PYTHONPATH", "").split(":")
+        code += [path for path in python_path if path.startswith("/") and os.path.isdir(path)]
         if "/" not in command and not cwd:
-            return ResolvedCommand(server, code=tuple(code))
+            return ResolvedCommand(server, code_paths=tuple(code))
         program = command if "/" in command else self._toolchains.require(command)
-        # A launch shows a shell the runtimes on the PATH by itself.
-        code += [] if command in SHELLS else self._installation(program)
-        code += filter(None, [cwd])
+        if command not in SHELLS:  # A launch shows a shell the runtimes on the PATH by itself.
+            code += self._installation_paths(program)
+        if cwd:
+            code.append(cwd)
+        server = replace(server, argv=(program, *server.argv[1:]))
         starter = ("sh", "-c", 'cd "$0" && exec "$@"', cwd or ".")
-        return ResolvedCommand(
-            evolve(server, argv=(program, *server.argv[1:])), starter, tuple(code)
-        )
+        return ResolvedCommand(server, starter, tuple(code))
 
-    def _command(self, word: str, folder: str | None, notes: list[str]) -> str:
-        """A bare name if that means the same program, and else a path without needless links."""
+    def _find_program(self, word: str, folder: str | None, notes: list[str]) -> str:
+        """Return a bare name if that means the same program, or else a path with few links."""
         name = program_of(word)
-        found = self._toolchains.find(name)
+        on_path = self._toolchains.find(name)
         if "/" not in word or re.match("[A-Za-z]:", word):
-            if found or (name == "python" and self._toolchains.find(name := "python3")):
+            if on_path or (name == "python" and self._toolchains.find(name := "python3")):
                 return name
             shown = name if re.fullmatch(r"[\w.+-]{1,40}", name) else "its command"
             raise CannotImportError(f"{shown} is not on the PATH")
         path = _absolute(word, folder, "its command")
-        # A venv's python is a symlink, and is found out by the folder that holds it.
+        # Only the folder is resolved: a venv's python is a symlink, and finds its venv by its path.
         path = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
-        if found and os.path.realpath(os.path.dirname(found)) == os.path.dirname(path):
+        if on_path and os.path.realpath(os.path.dirname(on_path)) == os.path.dirname(path):
             return name
-        if found and name in _INTERCHANGEABLE:
+        if on_path and name in _INTERCHANGEABLE:
             notes.append(f"it runs the {name} on the PATH in place of {path}")
             return name
         if not (os.path.isfile(path) and os.access(path, os.X_OK)):
             raise CannotImportError(f"its command, {path}, is missing or not executable")
         return path if _venv_of(path) else os.path.realpath(path)
 
-    def _installation(self, program: str) -> list[str]:
-        """What a launch would show of this program if it were on the PATH."""
-        reach = ViewBuilder(self._toolchains, self._system)
+    def _installation_paths(self, program: str) -> list[str]:
+        """The folders that a launch would show of this program if it were on the PATH."""
+        builder = ViewBuilder(self._toolchains, self._system)
         try:
-            reach.follow(program, trusted=True)
-        except RefusedError as refused:
-            raise CannotImportError(str(refused)) from None
-        trees = [tree for tree in reach.view.trees if not self._system.shows(tree)]
+            builder.follow(program, trusted=True)
+        except RefusedError as error:
+            raise CannotImportError(str(error)) from None
+        trees = [tree for tree in builder.view.trees if not self._system.shows(tree)]
         # A grant shows no symlink that lies outside it, such as uv's from 3.12 to 3.12.8.
-        links = [link for link in reach.view.links if link not in self._system.links]
-        trees += [os.path.dirname(link) for link in links if not reach.view.shows(link)]
+        links = [link for link in builder.view.links if link not in self._system.links]
+        trees += [os.path.dirname(link) for link in links if not builder.view.shows(link)]
         if venv := _venv_of(program):
             # An editable install has its code beside the venv.
-            return [*trees, venv, _around(venv, venv)]
+            return [*trees, venv, _project_of(venv, default=venv)]
         is_script = not self._system.shows(program) and _SCRIPT.fullmatch(program)
-        return [*trees, _around(program)] if is_script else trees
+        return [*trees, _project_of(program)] if is_script else trees
 
-    def _uv(self, server: BareServer, folder: str | None) -> ResolvedCommand:
-        """`uv run` would change the project's venv, which the sandbox keeps read-only."""
-        argv = [
-            part
-            for word in server.argv
-            for part in (word.split("=", 1) if word.startswith("--directory=") else [word])
-        ]
+    def _resolve_uv_run(self, server: BareServer, folder: str | None) -> ResolvedCommand:
+        """Keep `uv run` from changing the project's venv, which the sandbox keeps read-only.
+
+        It uses that venv unsynced if it can, and otherwise builds one in the plugin's data folder.
+        """
+        argv: list[str] = []
+        for word in server.argv:
+            argv += word.split("=", 1) if word.startswith("--directory=") else [word]
         if "--directory" in argv[:-1]:
             position = argv.index("--directory")
             folder = _absolute(argv[position + 1], folder, "its --directory")
             del argv[position : position + 2]
-        server = _anchored(evolve(server, argv=tuple(argv)), folder)
-        code = [_around(each) for each in server.argv if _SCRIPT.fullmatch(each) and each[0] == "/"]
+        server = _with_absolute_paths(replace(server, argv=tuple(argv)), folder)
+        code_paths = [_project_of(script) for script in _scripts(server.argv)]
         if folder:
             if not os.path.isdir(folder := os.path.realpath(folder)):
                 raise CannotImportError(f"its folder, {folder}, does not exist")
-            server = evolve(server, argv=("uv", "--directory", folder, *server.argv[1:]))
-            code.append(folder)
+            server = replace(server, argv=("uv", "--directory", folder, *server.argv[1:]))
+            code_paths.append(folder)
             python = f"{folder}/.venv/bin/python"
-            if os.path.exists(python) and not any(each.startswith("--with") for each in argv):
-                server = evolve(server, env={"UV_NO_SYNC": "1", **server.env})
-                return ResolvedCommand(server, code=(*code, *self._installation(python)))
+            if os.path.exists(python) and not any(word.startswith("--with") for word in argv):
+                server = replace(server, env={"UV_NO_SYNC": "1", **server.env})
+                code_paths += self._installation_paths(python)
+                return ResolvedCommand(server, code_paths=tuple(code_paths))
         env = {"UV_PROJECT_ENVIRONMENT": "${PLUGIN_DATA}/venv", **server.env}
-        env |= {"UV_FROZEN": "1"} if folder and os.path.exists(f"{folder}/uv.lock") else {}
+        if folder and os.path.exists(f"{folder}/uv.lock"):
+            env["UV_FROZEN"] = "1"
         note = "uv fetches its packages when it starts. Grant your index's hosts, or sync its .venv"
-        server = evolve(server, env=env, notes=(*server.notes, note))
-        return ResolvedCommand(server, code=tuple(code))
+        server = replace(server, env=env, notes=(*server.notes, note))
+        return ResolvedCommand(server, code_paths=tuple(code_paths))
 
 
 def _absolute(path: str, folder: str | None, what: str) -> str:
     path = os.path.expanduser(path) if path.partition("/")[0] == "~" else path
     path = os.path.join(folder or "", path.removeprefix("./"))
     if not path.startswith("/"):
-        raise CannotImportError(f"{what} is relative, and nothing says to what. Make it absolute")
+        raise CannotImportError(f"{what} is relative to an unknown folder. Make it absolute")
     return path
 
 
-def _anchored(server: BareServer, folder: str | None) -> BareServer:
-    """With real paths, since the child has another working folder and HOME, and few symlinks."""
+def _with_absolute_paths(server: BareServer, folder: str | None) -> BareServer:
+    """Make the paths in the arguments and variables absolute and real.
+
+    The child will have another working folder and HOME, and will see few symlinks.
+    """
     takes_folders = "server-filesystem" in package_of(server.argv)
     argv = [server.argv[0]]
     for word in server.argv[1:]:
-        option, value = found.groups("") if (found := _OPTION.fullmatch(word)) else ("", word)
-        is_script = len(argv) == 1 and argv[0] not in PACKAGE_RUNNERS and _SCRIPT.fullmatch(value)
-        # Any other word is a path only if it looks like one, and is there.
-        may_be = folder and value and (takes_folders or re.search("[./]", value))
-        is_there = may_be and os.path.exists(os.path.join(folder or "", value))
-        if is_there or is_script or re.match(r"/|(~|\.\.?)(/|$)", value):
-            value = _real(_absolute(value, folder, "a path among its arguments"))
+        option = match[0] if (match := _OPTION_PREFIX.match(word)) else ""
+        value = word.removeprefix(option)
+        is_script = len(argv) == 1 and argv[0] not in RUNNERS and _SCRIPT.fullmatch(value)
+        # Any other word is a path only if it looks like one, and exists.
+        may_be_path = value and (takes_folders or re.search("[./]", value))
+        exists = may_be_path and folder and os.path.exists(os.path.join(folder, value))
+        if exists or is_script or re.match(r"/|(~|\.\.?)(/|$)", value):
+            value = _real_if_present(_absolute(value, folder, "a path among its arguments"))
         argv.append(option + value)
-    env = {
-        key: _real(_absolute(value, folder, key))
-        if re.match(r"/|~/|\.\.?/" if folder else "/|~/", value)
-        else value
-        for key, value in server.env.items()
-    }
-    return evolve(server, argv=tuple(argv), env=env)
+    env = dict(server.env)
+    for name, value in env.items():
+        if re.match(r"/|~/|\.\.?/" if folder else "/|~/", value):
+            env[name] = _real_if_present(_absolute(value, folder, name))
+    return replace(server, argv=tuple(argv), env=env)
 
 
-def _real(path: str) -> str:
-    """What is not there may be no path at all, such as a pattern or a route."""
+def _real_if_present(path: str) -> str:
+    """Resolve symlinks. What does not exist may be no path at all, such as a pattern or a route."""
     return os.path.realpath(path) if os.path.exists(path) and not _venv_of(path) else path
 
 
-def _for_engine(server: BareServer, folder: str | None) -> BareServer:
-    """Most paths here are the container's, so only a volume and an --env-file are ours."""
+def _with_absolute_mounts(server: BareServer, folder: str | None) -> BareServer:
+    """Make docker's volumes and --env-file absolute. Its other paths are the container's."""
     argv = [server.argv[0]]
     for before, word in pairwise(server.argv):
-        is_ours = before == "--env-file" or (before in ("-v", "--volume") and word[:1] in ".~")
-        argv.append(_absolute(word, folder, "a path of its") if is_ours else word)
-    return evolve(server, argv=tuple(argv))
+        is_on_host = before == "--env-file" or (before in ("-v", "--volume") and word[:1] in ".~")
+        argv.append(_absolute(word, folder, "a mounted path") if is_on_host else word)
+    return replace(server, argv=tuple(argv))
 
 
 def _has_module(argv: tuple[str, ...], folder: str) -> bool:
+    """Whether the command is `python -m MODULE`, for a module in `folder`."""
     if "-m" not in argv[:-1]:
         return False
     path = os.path.join(folder, argv[argv.index("-m") + 1].partition(".")[0])
     return os.path.isdir(path) or os.path.isfile(f"{path}.py")
 
 
-def _folders(paths: list[str]) -> list[str]:
-    return [each for each in paths if each.startswith("/") and os.path.isdir(each)]
+def _scripts(words: tuple[str, ...]) -> list[str]:
+    return [word for word in words if _SCRIPT.fullmatch(word) and word.startswith("/")]
 
 
 def _venv_of(program: str) -> str | None:
@@ -214,15 +222,18 @@ def _venv_of(program: str) -> str | None:
     return venv if os.path.isfile(f"{venv}/pyvenv.cfg") else None
 
 
-def _around(script: str, otherwise: str | None = None) -> str:
-    """The project that a script belongs to, but no folder in which people keep everything."""
+def _project_of(script: str, default: str | None = None) -> str:
+    """The project folder of a script, but never a general one such as the home or Downloads.
+
+    Without one: `default`, or else the script's folder, or else the script alone.
+    """
     if "/node_modules/" in script:
         return script.partition("/node_modules/")[0] + "/node_modules"
     home = Path(os.path.realpath(os.path.expanduser("~")))
-    crowded = {home, *home.parents, Path("/tmp")}
-    crowded |= {home / name for name in ("Desktop", "Documents", "Downloads", "bin", ".local/bin")}
-    folders = [folder for folder in Path(script).parents[:3] if folder not in crowded]
+    general = {home, *home.parents, Path("/tmp")}
+    general |= {home / name for name in ("Desktop", "Documents", "Downloads", "bin", ".local/bin")}
+    folders = [folder for folder in Path(script).parents[:3] if folder not in general]
     for folder in folders:
-        if any(os.path.exists(folder / marker) for marker in _MARKERS):
+        if any(os.path.exists(folder / marker) for marker in _PROJECT_FILES):
             return str(folder)
-    return otherwise or (os.path.dirname(script) if Path(script).parent in folders else script)
+    return default or (os.path.dirname(script) if Path(script).parent in folders else script)

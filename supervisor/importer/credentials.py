@@ -1,7 +1,8 @@
-"""Find credentials. Pure.
+"""Tell credentials from other words in variables, headers, arguments and URLs. No I/O.
 
-A variable or a header that is mistaken for one only ends up in the store, so there the net is
-wide. An argument or a URL that is mistaken for one costs the server, so there it is finer.
+A variable or a header that is mistaken for a credential only ends up in the secret store, so those
+tests are generous. The same mistake in an argument or a URL skips the server, so those are
+stricter.
 """
 
 import re
@@ -10,63 +11,67 @@ from itertools import pairwise
 from urllib.parse import unquote
 
 from supervisor.bundle.credentials import is_credential
-from supervisor.importer.values import HOLE
+from supervisor.importer.values import SECRET_MARKER
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_SECRET = re.compile(
+_SECRET_WORD = re.compile(
     r"\w*(?:token|secret|password|passwd|passphrase|passcode|(?:api|access|secret|private)key)"
     r"|key|pat|pass|pwd?|auth|authorization|bearer|cookie|cred(?:ential)?s?|jwt|dsn|sig|signature"
 )
-# What follows in TOKEN_FILE or --auth-mode says that it is about a secret, and is none.
-_ABOUT = re.compile(
+# A name that ends in one of these, as TOKEN_FILE or --auth-mode, is about a secret but is not one.
+_ABOUT_SECRET = re.compile(
     r"file|path|dir|url|uri|endpoint|host|port|id|name|user|username|type|mode|method|provider"
     r"|scopes?|env|var|limit|timeout|ttl|enabled|disabled|required"
 )
-# A switch or a hole.
+# Values that are no credential: an on/off setting, or a secret's marker.
 _BLANK = re.compile(r"(?i:|true|false|yes|no|on|off|none|[01]|bearer)|\0.*")
 # Also a path, or a variable that a shell is to fill in.
 _HARMLESS = re.compile(
     _BLANK.pattern + r"""|(?:~|\.\.?|/[a-z]+)/.+|["']?\$\{?[A-Z_][A-Z0-9_]*\}?["']?"""
 )
 # Under such a name, what looks like a path or a variable is the credential itself.
-_OUTRIGHT = re.compile(r"(?i)(?:pass|passwd|password|secret|token|api_?key)$")
+_SURE_SECRET_NAME = re.compile(r"(?i)(?:pass|passwd|password|secret|token|api_?key)$")
 _USERINFO = re.compile(r"://[^/\s:@]{0,200}+:[^\s@\0]{1,500}+@")
 _PAIR = re.compile(
     r"""(?<![\w-])([\w-]{1,64}+)["']?(?:=|: *+)["']?(?:Bearer )?(?=([^\s&;,"']{1,200}))"""
 )
 _HOST = re.compile(r"(?:(?<=//)|@)[\w.:-]++(?!@)")
-_RUN = re.compile(r"[A-Za-z0-9_-]{16,}")
+_LONG_WORD = re.compile(r"[A-Za-z0-9_-]{16,}")
 _HEX = re.compile(r"[0-9a-f]{32}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.I)
-# A digest or a commit says which code is to run.
+# A digest or a commit looks random, but only says which code is to run.
 _PIN = re.compile(r"(?:@|#|sha\d{3}[:=])[0-9a-f]{40,}")
 # One letter does not say what an option is for. These often stand for password, key and token.
-_TERSE = re.compile(r"-[pPkKt]")
+_SHORT_OPTION = re.compile(r"-[pPkKt]")
 _SETTING = re.compile(r"--.*|[\d.:]+|stdio|sse|(?:streamable-?)?http|python[\d.]*")
 _LOGIN = re.compile(r"(?:-u|--user) [^:\s]+:(?!\d*$)\S+")
 
 
 def is_secret_name(name: str) -> bool:
     words = [word.lower() for word in _WORD.findall(name[:200])]
-    if not words or words[0] in ("no", "max", "disable", "skip") or _ABOUT.fullmatch(words[-1]):
+    if (
+        not words
+        or words[0] in ("no", "max", "disable", "skip")
+        or _ABOUT_SECRET.fullmatch(words[-1])
+    ):
         return False
-    return any(map(_SECRET.fullmatch, words))
+    return any(map(_SECRET_WORD.fullmatch, words))
 
 
 def looks_secret(name: str, value: str) -> bool:
-    """For the value of a variable or a header."""
-    harmless = _BLANK if _OUTRIGHT.search(name) else _HARMLESS
-    named = is_secret_name(name) and not harmless.fullmatch(value)
+    """Whether the value of a variable or a header is, or holds, a credential."""
+    harmless = _BLANK if _SURE_SECRET_NAME.search(name) else _HARMLESS
+    by_name = is_secret_name(name) and not harmless.fullmatch(value)
     is_path = value.startswith(("/", "~/"))
-    return named or _holds_one(value) or (not is_path and _is_opaque(value))
+    return by_name or _has_credential(value) or (not is_path and _is_opaque(value))
 
 
-def has_credential_beside_holes(template: str) -> bool:
-    return _holds_one(template) or _is_opaque(HOLE.sub(" ", template))
+def has_credential_beside_markers(template: str) -> bool:
+    return _has_credential(template) or _is_opaque(SECRET_MARKER.sub(" ", template))
 
 
 def url_has_credential(url: str) -> bool:
-    """Some services put the key in the path, or under a name of their own in the query."""
-    return _holds_one(unquote(url)) or _is_opaque(_HOST.sub(" ", url))
+    """Whether a URL holds a credential, even in its path or under an unknown name in its query."""
+    return _has_credential(unquote(url)) or _is_opaque(_HOST.sub(" ", url))
 
 
 def find_credential_argument(argv: Sequence[str]) -> int | None:
@@ -74,46 +79,52 @@ def find_credential_argument(argv: Sequence[str]) -> int | None:
     for position, word in enumerate(argv):
         # A shell line, or a header, is several words in one.
         words = [argv[position - 1] if position else "", *word.split()]
-        for before, each in pairwise(words):
+        for before, part in pairwise(words):
             is_flag = re.fullmatch(r"--?[\w-]+", before) and is_secret_name(before)
-            if (is_flag or before.endswith("Bearer")) and not (
-                each.startswith("--") or _HARMLESS.fullmatch(each)
-            ):
+            is_harmless = part.startswith("--") or _HARMLESS.fullmatch(part)
+            if (is_flag or before.endswith("Bearer")) and not is_harmless:
                 return position
-            if each.startswith("http") and url_has_credential(_PIN.sub("", each)):
+            if part.startswith("http") and url_has_credential(_PIN.sub("", part)):
                 return position
-            if "/" not in each and _is_opaque(_PIN.sub("", each)):
+            if "/" not in part and _is_opaque(_PIN.sub("", part)):
                 return position
-        if _holds_one(word):
+        if _has_credential(word):
             return position
     return None
 
 
 def find_short_option_credential(argv: Sequence[str], start: int) -> int | None:
-    """From `start` on, the first word that may be a credential for all that its option tells."""
+    """The position, after `start`, of the first value of -p, -k, -t or -u that may be secret."""
     for position, (before, word) in enumerate(pairwise(argv[start:]), start + 1):
         is_plain = _SETTING.fullmatch(word) or _HARMLESS.fullmatch(word) or word == "."
-        if (_TERSE.fullmatch(before) and not is_plain) or _LOGIN.fullmatch(f"{before} {word}"):
+        if (_SHORT_OPTION.fullmatch(before) and not is_plain) or _LOGIN.fullmatch(
+            f"{before} {word}"
+        ):
             return position
     return None
 
 
-def _holds_one(text: str) -> bool:
-    text = HOLE.sub("\0", text)
+def _has_credential(text: str) -> bool:
+    """Whether text has a password in a URL, a private key, a known token, or NAME=secret."""
+    text = SECRET_MARKER.sub("\0", text)
     pairs = _PAIR.findall(text)
     return bool(
         _USERINFO.search(text)
         or "PRIVATE KEY-----" in text
-        or any(is_credential("", run) and re.search(r"\d|[A-Z]", run) for run in _RUN.findall(text))
+        or any(
+            is_credential("", run) and re.search(r"\d|[A-Z]", run)
+            for run in _LONG_WORD.findall(text)
+        )
         or any(is_secret_name(key) and not _HARMLESS.fullmatch(value) for key, value in pairs)
     )
 
 
 def _is_opaque(text: str) -> bool:
-    return bool(_HEX.search(text)) or any(map(_is_random, _RUN.findall(text)))
+    """Whether text has a UUID, a long hex number or a random word."""
+    return bool(_HEX.search(text)) or any(map(_is_random, _LONG_WORD.findall(text)))
 
 
 def _is_random(run: str) -> bool:
-    """Names change between letters and digits a few times at most, and random text often."""
+    """Whether a word switches between letters and digits often. Names do so a few times at most."""
     pieces = re.findall(r"[0-9]+|[A-Z]?[a-z]+|[A-Z]+", longest := max(run.split("-"), key=len))
     return len(longest) >= 20 and len(pieces) * 3 > len(longest) and any(map(str.isdigit, pieces))

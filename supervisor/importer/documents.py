@@ -1,4 +1,4 @@
-"""A client's file, as it was saved."""
+"""Read a client's JSON or TOML file, and look up values in what may have any shape."""
 
 import json
 import os
@@ -7,19 +7,18 @@ import tomllib
 from collections.abc import Iterable
 from typing import Any
 
-from attrs import field, frozen
-
-from supervisor.bundle.limits import MIB
 from supervisor.importer import jsonc
-from supervisor.importer.values import CannotImportError
+from supervisor.importer.values import CannotImportError, RedactedStruct
+from supervisor.settings import MIB
 
 # Claude Code keeps its history in the file that has its servers.
 MAX_USER_FILE_BYTES = 64 * MIB
 
 
-@frozen
-class ClientFile:
-    content: bytes = field(repr=False)
+class ClientFile(RedactedStruct, frozen=True):
+    """A client's file as it was saved, so that a rewrite can keep its encoding."""
+
+    content: bytes
     encoding: str
 
     @property
@@ -37,8 +36,8 @@ def read(path: str, limit: int = MIB) -> ClientFile:
         if len(content) > limit:
             raise CannotImportError(f"{path} is larger than {limit // MIB} MiB")
         content.decode(encoding := json.detect_encoding(content))
-    except OSError as fault:
-        raise CannotImportError(f"{path} cannot be read: {fault.strerror}") from None
+    except OSError as error:
+        raise CannotImportError(f"{path} cannot be read: {error.strerror}") from None
     except ValueError:
         raise CannotImportError(f"{path} is not UTF-8. Save it as UTF-8") from None
     return ClientFile(content, encoding)
@@ -47,22 +46,23 @@ def read(path: str, limit: int = MIB) -> ClientFile:
 def parse(text: str, path: str) -> dict[str, Any]:
     kind = "TOML" if path.endswith(".toml") else "JSON"
     try:
-        found = tomllib.loads(text) if kind == "TOML" else jsonc.loads(text)
+        document = tomllib.loads(text) if kind == "TOML" else jsonc.loads(text)
     except RecursionError:
         raise CannotImportError(f"{path} is nested too deeply") from None
-    except ValueError as fault:
-        raise CannotImportError(f"{path} is not valid {kind}: {str(fault)[-200:]}") from None
-    if not isinstance(found, dict):
+    except ValueError as error:
+        raise CannotImportError(f"{path} is not valid {kind}: {str(error)[-200:]}") from None
+    if not isinstance(document, dict):
         raise CannotImportError(f"{path} must hold one JSON object")
-    return found
+    return document
 
 
 def load(path: str, limit: int = MIB) -> dict[str, Any]:
-    """A file that is not there says nothing."""
+    """Read and parse a file. A missing file is an empty document."""
     return parse(read(path, limit).text, path) if os.path.exists(path) else {}
 
 
 def lookup(document: object, *keys: str) -> Any:
+    """The value under these nested keys, or None if there is none."""
     for key in keys:
         document = document.get(key) if isinstance(document, dict) else None
     return document
@@ -70,5 +70,5 @@ def lookup(document: object, *keys: str) -> Any:
 
 def strings_at(documents: Iterable[object], *keys: str) -> list[str]:
     """The strings in the list that each document has under these keys."""
-    lists = [found for each in documents if isinstance(found := lookup(each, *keys), list)]
-    return [item for each in lists for item in each if isinstance(item, str)]
+    lists = [value for doc in documents if isinstance(value := lookup(doc, *keys), list)]
+    return [item for items in lists for item in items if isinstance(item, str)]

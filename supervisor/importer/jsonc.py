@@ -1,23 +1,28 @@
-"""JSON with comments and trailing commas, and edits that keep every other character. Pure.
+"""Read JSON with comments and trailing commas, and edit it keeping every other character. No I/O.
 
-What JSON lacks is blanked out in place, so the standard parser's offsets hold in the original.
+Comments and trailing commas are overwritten with spaces. The standard parser can read the result,
+and its offsets hold in the original text.
 """
 
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-# Both match even when they are never closed, which keeps the search linear.
+from msgspec import Struct
+
+# A string and a comment match even when they are never closed, which keeps the search linear.
 _STRING = r'"(?:[^"\\]++|\\.)*+"?'
 # What stays is matched in long runs: a match for each string would take many times the file's size.
 _COMMENT = re.compile(rf"(?:{_STRING}|[^\"/]+){{1,999}}|(//[^\r\n]*|/\*.*?(?:\*/|\Z))", re.S)
-_LAST_COMMA = re.compile(rf"(?:{_STRING}|[^\",]+|,(?!\s*+[}}\]])){{1,999}}|(,)", re.S)
+_TRAILING_COMMA = re.compile(rf"(?:{_STRING}|[^\",]+|,(?!\s*+[}}\]])){{1,999}}|(,)", re.S)
 _GAP = re.compile(r"[\s:]*")
 _REST_OF_LINE = re.compile(r"[ \t]*,?[ \t]*\r?\n")
 
 
-class _MemberSpan(NamedTuple):
+class _MemberSpan(Struct, frozen=True):
+    """The offsets of one member of an object: its start, its value, its end and any comma after."""
+
     key: str
     start: int
     value: int
@@ -26,26 +31,28 @@ class _MemberSpan(NamedTuple):
 
 
 def loads(text: str) -> Any:
-    """Raises ValueError, which names a place and quotes nothing."""
-    plain = _blank(_LAST_COMMA, _blank(_COMMENT, text))
-    return json.loads(plain) if plain.strip() else {}
+    """Parse the text. Raises ValueError, which names a place and quotes nothing."""
+    strict = _blank(_TRAILING_COMMA, _blank(_COMMENT, text))
+    return json.loads(strict) if strict.strip() else {}
 
 
 def replace(text: str, path: Sequence[str], gone: Collection[str], new: Mapping[str, Any]) -> str:
     """In the object at `path`, take out the members that are `gone`, and put the `new` first."""
-    bare = _blank(_COMMENT, text)
-    plain = _blank(_LAST_COMMA, bare)
-    opening = _skip(plain, 0)
+    uncommented = _blank(_COMMENT, text)
+    strict = _blank(_TRAILING_COMMA, uncommented)
+    opening = _skip_gap(strict, 0)
     for key in path:
-        opening = {each.key: each.value for each in _members(bare, plain, opening)}[key]
-    members = list(_members(bare, plain, opening))
-    kept = [each for each in members if each.key not in gone]
+        opening = {member.key: member.value for member in _members(uncommented, strict, opening)}[
+            key
+        ]
+    members = list(_members(uncommented, strict, opening))
+    kept = [member for member in members if member.key not in gone]
     margin = text[text.rfind("\n", 0, members[0].start) + 1 : members[0].start]
     lead = ("\r\n" if "\r\n" in text else "\n") + margin if not margin.strip() else " "
     cut: set[int | None] = set()
-    for each in members:
-        if each.key in gone:
-            cut |= {*_lines(text, each), each.comma}
+    for member in members:
+        if member.key in gone:
+            cut |= {*_span_to_cut(text, member), member.comma}
     if kept and members[-1].comma is None:
         cut.add(kept[-1].comma)
     added = [f"{lead}{_dump(key)}: {_dump(value)}" for key, value in new.items()]
@@ -53,7 +60,8 @@ def replace(text: str, path: Sequence[str], gone: Collection[str], new: Mapping[
     tail = _REST_OF_LINE.match(text, last - 1)
     last = max(last, tail.end() if tail else 0)
     body = "".join(text[at] for at in range(opening + 1, last) if at not in cut)
-    return text[: opening + 1] + ",".join(added + [""] * bool(kept)) + body + text[last:]
+    separator = "," if added and kept else ""
+    return text[: opening + 1] + ",".join(added) + separator + body + text[last:]
 
 
 def _dump(value: object) -> str:
@@ -61,27 +69,29 @@ def _dump(value: object) -> str:
 
 
 def _blank(pattern: re.Pattern[str], text: str) -> str:
-    return pattern.sub(lambda found: re.sub(".", " ", found[1]) if found[1] else found[0], text)
+    """Overwrite the first group of each match with spaces, keeping its line breaks."""
+    return pattern.sub(lambda match: re.sub(".", " ", match[1]) if match[1] else match[0], text)
 
 
-def _skip(text: str, at: int) -> int:
+def _skip_gap(text: str, at: int) -> int:
     gap = _GAP.match(text, at)
     return gap.end() if gap else at
 
 
-def _members(bare: str, plain: str, opening: int) -> Iterator[_MemberSpan]:
-    decode, start = json.JSONDecoder().raw_decode, _skip(plain, opening + 1)
-    while plain[start] != "}":
-        key, end = decode(plain, start)
-        end = decode(plain, value := _skip(plain, end))[1]
-        after = _skip(bare, end)
-        comma = after if bare[after] == "," else None
+def _members(uncommented: str, strict: str, opening: int) -> Iterator[_MemberSpan]:
+    """Locate the members of the object whose brace is at `opening`."""
+    decode, start = json.JSONDecoder().raw_decode, _skip_gap(strict, opening + 1)
+    while strict[start] != "}":
+        key, end = decode(strict, start)
+        _, end = decode(strict, value := _skip_gap(strict, end))
+        after = _skip_gap(uncommented, end)
+        comma = after if uncommented[after] == "," else None
         yield _MemberSpan(key, start, value, end, comma)
-        start = after if comma is None else _skip(plain, comma + 1)
+        start = after if comma is None else _skip_gap(strict, comma + 1)
 
 
-def _lines(text: str, member: _MemberSpan) -> range:
-    """The member, and its lines too if nothing else is on them."""
+def _span_to_cut(text: str, member: _MemberSpan) -> range:
+    """The member's characters, and its whole lines if nothing else is on them."""
     line = text.rfind("\n", 0, member.start) + 1
     rest = _REST_OF_LINE.match(text, member.end)
     if rest and not text[line : member.start].strip():

@@ -1,14 +1,14 @@
-"""Where each client keeps its servers."""
+"""Find the files in which MCP clients keep their servers."""
 
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from attrs import evolve, frozen
+from msgspec import Struct
 
 from supervisor.importer.values import CannotImportError
 
-# Within a project. Claude Desktop knows none.
+# Each client's file within a project. Claude Desktop has no projects.
 PROJECT_FILES = {
     "claude-code": ".mcp.json",
     "claude-desktop": None,
@@ -18,12 +18,18 @@ PROJECT_FILES = {
     "gemini": ".gemini/settings.json",
 }
 CLIENTS = tuple(PROJECT_FILES)
-_HINTS = {"claude_desktop_config.json": "claude-desktop", ".claude.json": "claude-code"}
+_CLIENT_BY_FILE_NAME = {
+    "claude_desktop_config.json": "claude-desktop",
+    ".claude.json": "claude-code",
+}
 
 
-@frozen
-class ConfigLocation:
-    """One table of servers. A `client` of "" is told by the file's contents."""
+class ConfigLocation(Struct, frozen=True):
+    """Where one table of servers is.
+
+    `client` is "" if only the file's contents can tell. `scope` is "user", "project", "local" (one
+    project's part of Claude Code's user file) or "file" (any other that the user named).
+    """
 
     client: str
     scope: str
@@ -31,8 +37,8 @@ class ConfigLocation:
     project: str | None = None
 
     @property
-    def foreign(self) -> bool:
-        """Whether it may have come with someone else's repository."""
+    def is_untrusted(self) -> bool:
+        """Whether the file may have come with someone else's repository."""
         return self.scope == "project" and self.project != _home()
 
 
@@ -49,24 +55,24 @@ def gemini_folder() -> str:
 
 
 def find_locations(wanted: Sequence[str], here: str) -> list[ConfigLocation]:
-    """Those of these clients and files, or of every client. The user's own come first."""
-    found: list[ConfigLocation] = []
-    for each in wanted or CLIENTS:
-        if each in CLIENTS:
-            found += [source for source in _of(each, here) if os.path.lexists(source.file)]
-        elif os.path.lexists(each):
-            found += _in(os.path.abspath(each), here)
+    """Locate these clients and files, or else every client. The user's own files come first."""
+    locations: list[ConfigLocation] = []
+    for name in wanted or CLIENTS:
+        if name in CLIENTS:
+            locations += [loc for loc in _client_locations(name, here) if os.path.lexists(loc.file)]
+        elif os.path.lexists(name):
+            locations += _file_locations(os.path.abspath(name), here)
         else:
-            raise CannotImportError(f"{each} is neither a file nor one of {', '.join(CLIENTS)}")
-    once: dict[tuple[str, bool], ConfigLocation] = {}
+            raise CannotImportError(f"{name} is neither a file nor one of {', '.join(CLIENTS)}")
+    unique: dict[tuple[str, bool], ConfigLocation] = {}
     # In the home folder, a client's project file is its user's file.
-    for source in sorted(found, key=lambda each: each.scope == "project"):
-        file = source.file if source.foreign else os.path.realpath(source.file)
-        once.setdefault((file, source.scope == "local"), source)
-    return list(once.values())
+    for location in sorted(locations, key=lambda location: location.scope == "project"):
+        file = location.file if location.is_untrusted else os.path.realpath(location.file)
+        unique.setdefault((file, location.scope == "local"), location)
+    return list(unique.values())
 
 
-def _of(client: str, here: str) -> Iterator[ConfigLocation]:
+def _client_locations(client: str, here: str) -> Iterator[ConfigLocation]:
     config = _folder("XDG_CONFIG_HOME", ".config")
     editors = [f"{config}/{name}/User" for name in ("Code", "Code - Insiders", "VSCodium")]
     editors.append(f"{_home()}/.vscode-server/data/User")
@@ -74,7 +80,7 @@ def _of(client: str, here: str) -> Iterator[ConfigLocation]:
         "claude-code": [claude_file()],
         "claude-desktop": [f"{config}/Claude/claude_desktop_config.json"],
         "cursor": [f"{_home()}/.cursor/mcp.json"],
-        "vscode": [f"{each}/{name}.json" for each in editors for name in ("mcp", "settings")],
+        "vscode": [f"{user}/{name}.json" for user in editors for name in ("mcp", "settings")],
         "codex": [_folder("CODEX_HOME", ".codex") + "/config.toml"],
         "gemini": [f"{gemini_folder()}/settings.json"],
     }
@@ -85,20 +91,20 @@ def _of(client: str, here: str) -> Iterator[ConfigLocation]:
         yield ConfigLocation(client, "project", os.path.join(here, name), here)
 
 
-def _in(file: str, here: str) -> list[ConfigLocation]:
-    everyone = [source for client in CLIENTS for source in _of(client, here)]
-    if own := [each for each in everyone if each.file == file and each.scope != "project"]:
-        return own
+def _file_locations(file: str, here: str) -> list[ConfigLocation]:
+    """Tell a named file's client and scope from its path. In a git work tree it is a project's."""
+    known = [location for client in CLIENTS for location in _client_locations(client, here)]
+    if matches := [loc for loc in known if loc.file == file and loc.scope != "project"]:
+        return matches
     for client, name in PROJECT_FILES.items():
         if name and file.endswith(f"/{name}"):
-            return [
-                ConfigLocation(client, "project", file, os.path.realpath(file.removesuffix(name)))
-            ]
-    source = ConfigLocation(_HINTS.get(os.path.basename(file), ""), "file", file)
+            project = os.path.realpath(file.removesuffix(name))
+            return [ConfigLocation(client, "project", file, project)]
+    client = _CLIENT_BY_FILE_NAME.get(os.path.basename(file), "")
     for folder in map(os.path.realpath, Path(file).parents):
         if folder != _home() and os.path.lexists(f"{folder}/.git"):
-            return [evolve(source, scope="project", project=folder)]
-    return [source]
+            return [ConfigLocation(client, "project", file, folder)]
+    return [ConfigLocation(client, "file", file)]
 
 
 def _home() -> str:

@@ -1,8 +1,10 @@
-"""One plugin that wraps a server, and the grants that come with it. Pure."""
+"""The plan for one generated plugin, and the grants that come with it. No I/O."""
 
-from attrs import define, field
+import re
 
-from supervisor.importer.values import HOLE
+from msgspec import Struct
+
+from supervisor.importer.values import SECRET_MARKER
 from supervisor.importer.wrapper import ServerWrapper
 from supervisor.settings import PluginSettings, ToolRules
 from supervisor.store.grants import Grant, list_grants
@@ -12,36 +14,38 @@ SERVER_NAME = "server"
 MAX_TIMEOUT = 3600
 
 
-@define
-class PluginPlan:
-    """One plugin that is to be, or that already is. Several clients' entries may come to it."""
+class PluginPlan(Struct):
+    """A plugin that is to be installed, or already is. Several clients' entries may lead to it.
+
+    label     stands for its source, to which its grants and data belong
+    settings  its present settings, if it is installed
+    secrets   the store's name for each marker, by the marker's kind and key
+    """
 
     name: str
     label: str
     wrapper: ServerWrapper
-    # Its present settings, if it is installed.
     settings: PluginSettings | None
-    # The store's name for each hole.
-    secrets: dict[tuple[str, str], str] = field(factory=dict)
+    secrets: dict[tuple[str, str], str] = {}
 
-    def secrets_of(self, kind: str) -> list[str]:
-        return [name for (each, _), name in self.secrets.items() if each == kind]
+    def secrets_of(self, wanted_kind: str) -> list[str]:
+        return [name for (kind, _), name in self.secrets.items() if kind == wanted_kind]
 
     @property
     def proposed(self) -> list[Grant]:
-        """What it lacks. A secret that the user already has is no part of the server."""
-        grants = [*self.wrapper.proposed, *self._filled(shared=True)]
-        return [each for each in grants if not self._holds(each)]
+        """The grants that it lacks and that need consent, among them the user's own secrets."""
+        grants = [*self.wrapper.proposed, *self._secret_grants(shared=True)]
+        return [grant for grant in grants if not self._holds(grant)]
 
     @property
     def given(self) -> list[Grant]:
-        """What comes with the server: its own secrets, its time limits and its restrictions."""
+        """The grants that need no consent: its own secrets, its time limits and its tool rules."""
         before = self.settings or PluginSettings()
         tools = strictest_rules(before.tools, self.wrapper.tools)
-        grants = [] if self.settings else self._filled(shared=False)
+        grants = [] if self.settings else self._secret_grants(shared=False)
         for key in ("allow", "ask", "deny"):
             if (patterns := getattr(tools, key)) != getattr(before.tools, key):
-                grants += [Grant("tools", key, each) for each in patterns or [""]]
+                grants += [Grant("tools", key, pattern) for pattern in patterns or [""]]
         for key, seconds in self.wrapper.timeouts.items():
             if not self.settings and seconds > getattr(before, key):
                 grants.append(Grant(key, str(round(min(seconds, MAX_TIMEOUT)))))
@@ -49,22 +53,28 @@ class PluginPlan:
 
     def _holds(self, grant: Grant) -> bool:
         if grant.key == "headers":
-            grant = grant._replace(value=grant.value.partition(":")[0])
+            grant = Grant(grant.key, grant.entry, grant.value.partition(":")[0])
         return grant in list_grants(self.settings or PluginSettings())
 
-    def _filled(self, *, shared: bool) -> list[Grant]:
+    def _secret_grants(self, *, shared: bool) -> list[Grant]:
+        """The variables and headers with a shared secret, or those without, as grants."""
+
+        def placeholder(marker: re.Match[str]) -> str:
+            kind, key = marker.groups()
+            return "{{cred:" + self.secrets[kind, key] + "}}"
+
         grants = []
-        for (key, name), template in self.wrapper.templates.items():
+        for slot, template in self.wrapper.templates.items():
             if ("\0shared:" in template) == shared:
-                text = HOLE.sub(lambda at: f"{{{{cred:{self.secrets[at[1], at[2]]}}}}}", template)
-                header = Grant(key, SERVER_NAME, f"{name}: {text}")
-                grants.append(Grant(key, name, text) if key == "env" else header)
+                text = SECRET_MARKER.sub(placeholder, template)
+                header = Grant("headers", SERVER_NAME, f"{slot.name}: {text}")
+                grants.append(Grant("env", slot.name, text) if slot.key == "env" else header)
         return grants
 
 
 def strictest_rules(one: ToolRules, other: ToolRules) -> ToolRules:
     allow = other.allow if one.allow is None or one.allow == ("*",) else one.allow
     if allow is not None and other.allow is not None and "*" not in other.allow:
-        allow = tuple(each for each in allow if each in other.allow)
+        allow = tuple(pattern for pattern in allow if pattern in other.allow)
     ask, deny = dict.fromkeys(one.ask + other.ask), dict.fromkeys(one.deny + other.deny)
-    return ToolRules(allow, tuple(ask), tuple(deny))
+    return ToolRules(allow=allow, ask=tuple(ask), deny=tuple(deny))

@@ -1,40 +1,41 @@
-"""Carry out an adoption, and keep the account of it that the user gets."""
+"""Carry out a `PluginPlan`, and report on it: before, after, and what is left to do."""
 
 import json
 import shlex
 from collections.abc import Sequence
 
-from attrs import asdict
+from msgspec import to_builtins
 
 from supervisor.bundle import Rejection
 from supervisor.importer.planner import ImportPlanner
 from supervisor.importer.plugin_plan import PluginPlan
 from supervisor.importer.values import CannotImportError
-from supervisor.install import InstallError
-from supervisor.install.callbacks import UserCallbacks
-from supervisor.install.packages import prepare_plugin
-from supervisor.install.preview import JsonReport
+from supervisor.install.packages import UserCallbacks, prepare_plugin
+from supervisor.install.reports import JsonReport
 from supervisor.settings import secrets_named_in_text
 from supervisor.store import ConfigError, SecretError
 from supervisor.store.config import open_config
 from supervisor.store.grants import Grant, switch_grant
+from supervisor.store.installed import InstallError
 
 
-def plan_report(adoption: PluginPlan, adopter: ImportPlanner) -> JsonReport:
+def plan_report(plan: PluginPlan, planner: ImportPlanner) -> JsonReport:
     """The plugin's part of `--json`. Values of variables and headers are never in it."""
-    wrapper = adoption.wrapper
-    wanted = [*adoption.secrets_of("asked"), *adoption.secrets_of("shared")]
+    wrapper = plan.wrapper
+    wanted = [*plan.secrets_of("asked"), *plan.secrets_of("shared")]
     return {
-        "name": adoption.name,
-        "state": "present" if adoption.settings else "planned",
+        "name": plan.name,
+        "state": "present" if plan.settings else "planned",
         "runs": wrapper.runs,
         "variables": list(wrapper.entry.get("env", ())),
-        "secrets": adoption.secrets_of("moved"),
-        "unset": [name for name in wanted if not adopter.is_set(name)],
-        "tools": asdict(wrapper.tools),
-        "proposed": list(map(_pair, adoption.proposed)),
+        "secrets": plan.secrets_of("moved"),
+        "unset": [name for name in wanted if not planner.is_set(name)],
+        "tools": to_builtins(wrapper.tools),
+        "proposed": list(map(_describe_grant, plan.proposed)),
         "granted": [],
-        "withheld": [[*_pair(grant), why] for grant, why in wrapper.withheld.items()],
+        "withheld": [
+            [grant.key, grant.entry, reason] for grant, reason in wrapper.withheld.items()
+        ],
         "notes": list(wrapper.notes),
         "prepared": [],
         "error": None,
@@ -42,54 +43,57 @@ def plan_report(adoption: PluginPlan, adopter: ImportPlanner) -> JsonReport:
 
 
 def apply_plan(
-    adoption: PluginPlan, adopter: ImportPlanner, accepted: Sequence[Grant], user: UserCallbacks
+    plan: PluginPlan, planner: ImportPlanner, accepted: Sequence[Grant], user: UserCallbacks
 ) -> JsonReport:
-    """Install and prepare it. Return the facts that this changes."""
-    if adoption.wrapper.is_container and not adoption.settings:
+    """Install and prepare the plugin. Return the keys of its `plan_report` that this changes."""
+    if plan.wrapper.is_container and not plan.settings:
         # It is planned only where the user has said that it may run unconfined.
         accepted = list(dict.fromkeys([*accepted, switch_grant("sandbox")]))
     try:
-        installed = adopter.install(adoption, accepted)
-    except (CannotImportError, InstallError, ConfigError, SecretError) as fault:
-        return {"state": "failed", "error": str(fault)}
-    config, root = open_config(adopter.config.file), installed.root
-    if root not in adopter.config.installed:
+        installed = planner.install(plan, accepted)
+    except (CannotImportError, InstallError, ConfigError, SecretError) as error:
+        return {"state": "failed", "error": str(error)}
+    config, root = open_config(planner.config.file), installed.root
+    if root not in planner.config.installed:
         origin = {"source": installed.source, "commit": None, "digest": installed.release.digest}
-        user.record(config, "install", root, **origin)
+        user.audit(config, "install", root, **origin)
     if accepted:
-        user.record(config, "grant", root, grants=[each[:2] for each in accepted])
-    done: JsonReport = {"state": "present" if adoption.settings else "installed"}
-    done["granted"] = list(map(_pair, accepted))
+        user.audit(config, "grant", root, grants=[(grant.key, grant.entry) for grant in accepted])
+    changes: JsonReport = {"state": "present" if plan.settings else "installed"}
+    changes["granted"] = list(map(_describe_grant, accepted))
     if isinstance(plugin := config.load_plugin(root), Rejection):
-        return done | {"error": plugin.message}
+        return changes | {"error": plugin.message}
     outcomes = prepare_plugin(plugin, config.settings_for(root), config, user)
-    if not all(each.ok for each in outcomes):
+    if not all(outcome.ok for outcome in outcomes):
         remedy = f"Run: plugsup prepare {config.command_handle(root)}"
-        done["error"] = f"it is installed, but not prepared. {remedy}"
-    return done | {"prepared": list(map(asdict, outcomes))}
+        changes["error"] = f"it is installed, but not prepared. {remedy}"
+    return changes | {"prepared": list(map(to_builtins, outcomes))}
 
 
-def follow_up_commands(adoption: PluginPlan, plugin: JsonReport, config: str | None) -> list[str]:
-    """The commands that the server may still need."""
-    options = {"read": "--read", "write": "--write", "hosts": "--host", "env": "--env"}
-    left = [each for each in adoption.proposed if _pair(each) not in plugin["granted"]]
-    commands = [f"plugsup secret set {name}" for name in plugin["unset"]]
-    words = [
-        word
-        for key, entry, value in left
-        if key in options
-        for word in (options[key], f"{entry}={value}" if key == "env" else entry)
-    ]
+def follow_up_commands(plan: PluginPlan, report: JsonReport, config: str | None) -> list[str]:
+    """What the user may still have to do: set secrets, and give the grants that they declined."""
+    options = {"read": "--read", "write": "--write", "hosts": "--host"}
+    commands = [f"plugsup secret set {name}" for name in report["unset"]]
+    words, config_edits = [], []
+    for grant in plan.proposed:
+        if _describe_grant(grant) in report["granted"]:
+            continue
+        if grant.key == "headers":
+            header, value = map(json.dumps, grant.value.split(": ", 1))
+            setting = f"headers.{grant.entry}.{header} = {value}"
+            config_edits.append(f"in its entry of the config, {setting}")
+        elif grant.key == "env":
+            words += ["--env", f"{grant.entry}={grant.value}"]
+        else:
+            words += [options[grant.key], grant.entry]
     if words:
-        words += ["--config", config] if config else []
-        commands.append(shlex.join(["plugsup", "grant", adoption.name, *words]))
-    for _, server, line in (each for each in left if each.key == "headers"):
-        header, value = map(json.dumps, line.split(": ", 1))
-        commands.append(f"in its entry of the config, headers.{server}.{header} = {value}")
-    return commands
+        config_option = ["--config", config] if config else []
+        commands.append(shlex.join(["plugsup", "grant", plan.name, *words, *config_option]))
+    return commands + config_edits
 
 
-def _pair(grant: Grant) -> list[str]:
+def _describe_grant(grant: Grant) -> list[str]:
+    """A grant as [key, entry], without the value of a variable or a header."""
     if secrets := secrets_named_in_text(grant.value):
         name = grant.entry if grant.key == "env" else grant.value.partition(":")[0]
         return [grant.key, f"{name} from the secret {', '.join(secrets)}"]

@@ -7,6 +7,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec import Struct
+
 from supervisor.durable import ensure_state_folder, write_atomically
 from supervisor.importer import codex_toml, documents, jsonc
 from supervisor.importer.documents import lookup
@@ -16,50 +18,57 @@ from supervisor.importer.server_tables import ServerTable, read_file
 from supervisor.importer.values import CannotImportError
 from supervisor.store import state_path
 
-BACKUPS = "backups"
+BACKUPS_FOLDER = "backups"
 
 
-def rewrite_file(changes: Sequence[tuple[ServerTable, list[str], dict[str, Any]]]) -> str:
-    """In tables of one file, replace these names by this entry. Return the backup's path."""
-    source = changes[0][0].source
-    # Again: the client may have written to it while packages were fetched.
-    before = read_file(source)
+class TableEdit(Struct, frozen=True):
+    """Replace the servers `names` of a table by plugsup's `entry`."""
+
+    table: ServerTable
+    names: list[str]
+    entry: dict[str, Any]
+
+
+def rewrite_file(edits: Sequence[TableEdit]) -> str:
+    """Apply the edits, which are all of one file, and return the path of its backup."""
+    location = edits[0].table.location
+    changed = CannotImportError(f"{location.file} has changed meanwhile. Import it again")
+    # Read again: the client may have written to it while packages were fetched.
+    before = read_file(location)
     text = before.text
-    expected = documents.parse(text, source.file)
-    for table, names, entry in changes:
+    expected = documents.parse(text, location.file)
+    for edit in edits:
+        table, names = edit.table, edit.names
         entries = lookup(expected, *table.path)
         if any(lookup(entries, name) != table.entries[name] for name in names):
-            raise CannotImportError(f"{source.file} has changed meanwhile. Import it again")
+            raise changed
         for name in names:
             del entries[name]
-        new = {} if has_serving_entry(entries, source) else {ENTRY_NAME: entry}
+        new = {} if has_serving_entry(entries, location) else {ENTRY_NAME: edit.entry}
         entries |= new
-        if source.client == "codex":
-            text = codex_toml.replace(text, names, new, expected)
+        if location.client == "codex":
+            text = codex_toml.replace_servers(text, names, new, expected)
         else:
             text = jsonc.replace(text, table.path, names, new)
-    if documents.parse(text, source.file) != expected:
-        raise CannotImportError(
-            f"the layout of {source.file} cannot be edited safely. Edit it by hand"
-        )
-    real = os.path.realpath(source.file)
+    if documents.parse(text, location.file) != expected:
+        raise CannotImportError(f"{location.file} cannot be edited safely. Edit it by hand")
+    real = os.path.realpath(location.file)
     try:
-        backup = _back_up(source, before.content)
-        if read_file(source) != before:
-            raise CannotImportError(f"{source.file} has changed meanwhile. Import it again")
+        backup = _back_up(location, before.content)
+        if read_file(location) != before:
+            raise changed
         write_atomically(real, text.encode(before.encoding), stat.S_IMODE(os.stat(real).st_mode))
-    except OSError as fault:
-        raise CannotImportError(
-            f"{source.file} was not rewritten: {fault.strerror or fault}"
-        ) from None
+    except OSError as error:
+        reason = error.strerror or error
+        raise CannotImportError(f"{location.file} was not rewritten: {reason}") from None
     return backup
 
 
-def _back_up(source: ConfigLocation, content: bytes) -> str:
-    """It has the credentials, so it goes where neither git nor a plugin finds it."""
-    prefix = f"{source.client or 'file'}-{time.strftime('%Y%m%d-%H%M%S')}-"
-    suffix = "-" + os.path.basename(source.file)[-100:].lstrip(".")
-    fd, path = tempfile.mkstemp(suffix, prefix, ensure_state_folder(state_path(), BACKUPS))
+def _back_up(location: ConfigLocation, content: bytes) -> str:
+    """Save the old file where neither git nor a plugin finds it, since it has the credentials."""
+    prefix = f"{location.client or 'file'}-{time.strftime('%Y%m%d-%H%M%S')}-"
+    suffix = "-" + os.path.basename(location.file)[-100:].lstrip(".")
+    fd, path = tempfile.mkstemp(suffix, prefix, ensure_state_folder(state_path(), BACKUPS_FOLDER))
     with open(fd, "wb") as file:
         file.write(content)
         file.flush()

@@ -1,40 +1,48 @@
-"""A source's table of servers, and each entry of it as a `BareServer`."""
+"""Read a client's table of servers, and each of its entries as a `BareServer`."""
 
 import os
 import re
 from typing import Any
 
 import msgspec
-from attrs import evolve, field, frozen
 from msgspec import Struct
+from msgspec.structs import replace
 
-from supervisor.bundle.limits import MIB
 from supervisor.importer import documents
 from supervisor.importer.client_rules import ClientRules
 from supervisor.importer.documents import MAX_USER_FILE_BYTES, lookup
-from supervisor.importer.env_file import read_env_file
 from supervisor.importer.locations import ConfigLocation
 from supervisor.importer.references import ReferenceExpander
-from supervisor.importer.values import BareServer, CannotImportError
+from supervisor.importer.values import BareServer, CannotImportError, RedactedStruct
 from supervisor.launch.containment import is_within
-from supervisor.settings import ToolRules
+from supervisor.settings import MIB, ToolRules
 
 MAX_SERVERS = 200
 MAX_ENTRY_BYTES = 128 * 1024
 
-_TABLES = {("mcpServers",): "", ("servers",): "vscode", ("mcp", "servers"): "vscode"}
-_TRANSPORTS = {"": None, "stdio": None, "sse": True, "http": False, "streamablehttp": False}
-_HARMLESS = {"description", "trust", "autoApprove", "alwaysAllow", "required", "gallery", "version"}
+_CLIENT_BY_TABLE_PATH = {("mcpServers",): "", ("servers",): "vscode", ("mcp", "servers"): "vscode"}
+_IS_SSE = {"": None, "stdio": None, "sse": True, "http": False, "streamablehttp": False}
+_IGNORED_KEYS = {
+    "description",
+    "trust",
+    "autoApprove",
+    "alwaysAllow",
+    "required",
+    "gallery",
+    "version",
+}
 
 Scalar = str | int | float | bool | None
 
 
 class _CodexToolSettings(Struct):
+    """What Codex's file says about one tool."""
+
     approval_mode: str = ""
 
 
 class _ClientEntry(Struct):
-    """The keys of all the clients, which do not clash."""
+    """One server's entry, with the keys of all the clients, which do not clash."""
 
     type: str = ""
     command: str = ""
@@ -66,96 +74,92 @@ class _ClientEntry(Struct):
     startup_timeout_ms: float = 0
 
 
-@frozen
-class ServerTable:
-    source: ConfigLocation
-    # The keys that lead to it in its file.
+class ServerTable(RedactedStruct, frozen=True):
+    """One table of servers in a client's file.
+
+    path       the keys that lead to the table in its file
+    entries    its entries as they were written
+    servers    for each entry, the server or the reason why it cannot be imported
+    elsewhere  the name and project of each server that the file has for another project
+    """
+
+    location: ConfigLocation
     path: tuple[str, ...]
-    entries: dict[str, Any] = field(repr=False)
-    # For each entry, the server or the reason why it is none.
-    servers: dict[str, BareServer | str] = field(factory=dict)
-    # The names and projects of the servers that the file has for other projects.
-    elsewhere: list[tuple[str, str]] = field(factory=list)
+    entries: dict[str, Any]
+    servers: dict[str, BareServer | str]
+    elsewhere: list[tuple[str, str]]
 
 
-def read_file(source: ConfigLocation) -> documents.ClientFile:
-    if source.foreign and not is_within(os.path.realpath(source.file), source.project or ""):
-        raise CannotImportError(f"{source.file} is a symlink that leads out of its project")
-    return documents.read(source.file, MIB if source.foreign else MAX_USER_FILE_BYTES)
+def read_file(location: ConfigLocation) -> documents.ClientFile:
+    if location.is_untrusted and not is_within(
+        os.path.realpath(location.file), location.project or ""
+    ):
+        raise CannotImportError(f"{location.file} is a symlink that leads out of its project")
+    return documents.read(location.file, MIB if location.is_untrusted else MAX_USER_FILE_BYTES)
 
 
-def read_table(source: ConfigLocation, here: str) -> ServerTable:
-    """Raises `CannotImportError` for a fault of the whole file."""
-    document = documents.parse(read_file(source).text, source.file)
-    if source.file.endswith(".toml"):
+def read_table(location: ConfigLocation, here: str) -> ServerTable:
+    """Read a location's table. Raises `CannotImportError` only if the whole file is unusable."""
+    document = documents.parse(read_file(location).text, location.file)
+    if location.file.endswith(".toml"):
         path: tuple[str, ...] = ("mcp_servers",)
-        source = evolve(source, client="codex")
-    elif source.scope == "local":
-        path = ("projects", source.project or "", "mcpServers")
+        location = replace(location, client="codex")
+    elif location.scope == "local":
+        path = ("projects", location.project or "", "mcpServers")
     else:
-        path = next((keys for keys in _TABLES if lookup(document, *keys)), ("mcpServers",))
-        source = evolve(source, client=source.client or _TABLES[path])
+        present = (keys for keys in _CLIENT_BY_TABLE_PATH if lookup(document, *keys))
+        path = next(present, ("mcpServers",))
+        location = replace(location, client=location.client or _CLIENT_BY_TABLE_PATH[path])
     entries = lookup(document, *path) or {}
     if not isinstance(entries, dict) or len(entries) > MAX_SERVERS:
-        raise CannotImportError(
-            f"{source.file}: {path[-1]} must map up to {MAX_SERVERS} names to servers"
-        )
-    table = ServerTable(source, path, entries)
-    if source.scope == "local" and isinstance(projects := document.get("projects"), dict):
-        for project in sorted(projects.keys() - {source.project}):
+        problem = f"{path[-1]} must map up to {MAX_SERVERS} names to servers"
+        raise CannotImportError(f"{location.file}: {problem}")
+    table = ServerTable(location, path, entries, servers={}, elsewhere=[])
+    if location.scope == "local" and isinstance(projects := document.get("projects"), dict):
+        for project in sorted(projects.keys() - {location.project}):
             if isinstance(names := lookup(projects, project, "mcpServers"), dict):
                 table.elsewhere.extend((name, project) for name in names)
     if entries:
-        switches = ClientRules(source, document, here)
-        references = ReferenceExpander(source, lookup(document, *path[:-1], "inputs"), here)
+        rules = ClientRules(location, document, here)
+        references = ReferenceExpander(location, lookup(document, *path[:-1], "inputs"), here)
         for name, entry in entries.items():
             try:
-                table.servers[name] = _server(name, entry, source, switches, references)
-            except CannotImportError as unfit:
-                table.servers[name] = str(unfit)
+                table.servers[name] = _read_server(name, entry, location, rules, references)
+            except CannotImportError as error:
+                table.servers[name] = str(error)
     return table
 
 
-def _server(
-    name: str, raw: Any, source: ConfigLocation, switches: ClientRules, refs: ReferenceExpander
+def _read_server(
+    name: str, raw: Any, location: ConfigLocation, rules: ClientRules, refs: ReferenceExpander
 ) -> BareServer:
     try:
         if len(msgspec.json.encode([name, raw])) > MAX_ENTRY_BYTES:
             raise CannotImportError(f"its entry is larger than {MAX_ENTRY_BYTES // 1024} KiB")
         given = {k: v for k, v in raw.items() if v is not None} if isinstance(raw, dict) else raw
         entry = msgspec.convert(given, _ClientEntry)
-    except msgspec.ValidationError as fault:
-        raise CannotImportError(f"its entry is malformed: {fault}") from None
+    except msgspec.ValidationError as error:
+        raise CannotImportError(f"its entry is malformed: {error}") from None
     except (ValueError, OverflowError, RecursionError):
         raise CannotImportError("its entry is nested too deeply, or is not valid Unicode") from None
-    if entry.disabled or not entry.enabled or switches.is_off(name):
+    if entry.disabled or not entry.enabled or rules.is_disabled(name):
         raise CannotImportError("it is disabled")
     transport = re.sub("[-_]", "", entry.type.lower())
-    if transport not in _TRANSPORTS:
+    if transport not in _IS_SSE:
         raise CannotImportError("its type is none of stdio, http and sse")
     if bool(entry.command) == bool(url := entry.httpUrl or entry.url):
         raise CannotImportError("it needs a command or a URL, and not both")
     if entry.headersHelper:
         raise CannotImportError("its headersHelper would have to run outside the sandbox")
-    notes = [
-        f"its key {key[:40]} is not carried over"
-        for key in raw
-        if key not in _ClientEntry.__struct_fields__ and key not in _HARMLESS
-    ][:10]
-    env_file = refs.fill(entry.envFile, notes)
-    env = read_env_file(env_file, source, refs.budget) if entry.envFile else {}
-    for passed in entry.env_vars:
-        key = passed if isinstance(passed, str) else passed.get("name", "")
-        env |= {key: value} if (value := refs.variable(key, "", notes)) else {}
-    for key, scalar in (entry.env or {}).items():
-        if scalar is not None:
-            text = scalar if isinstance(scalar, str) else str(scalar).lower()
-            env[key] = refs.fill(text, notes, key)
+    unknown = [key for key in raw if key not in (*entry.__struct_fields__, *_IGNORED_KEYS)]
+    notes = [f"its key {key[:40]} is not carried over" for key in unknown[:10]]
+    env = _env(entry, refs, notes)
     argv = [entry.command, *map(str, entry.args or ())] if entry.command else []
     # mcp-remote fills its arguments from its own variables, and so does a shell.
-    argv = [refs.fill(word, notes, own=env) for word in argv]
-    url, sse = refs.fill(url, notes), False if entry.httpUrl else _TRANSPORTS[transport]
-    if sse is None and source.client == "gemini" and "/mcp" not in url.partition("//")[2]:
+    argv = [refs.fill(word, notes, env=env) for word in argv]
+    url = refs.fill(url, notes)
+    sse = False if entry.httpUrl else _IS_SSE[transport]
+    if sse is None and location.client == "gemini" and "/mcp" not in url.partition("//")[2]:
         sse = True
     return BareServer(
         name=name,
@@ -165,12 +169,28 @@ def _server(
         env=env,
         headers=_headers(entry, refs, notes),
         cwd=refs.fill(entry.cwd or "", notes) or None,
-        project=source.project,
-        foreign=source.foreign,
-        tools=_tools(name, entry, switches),
-        timeouts=_timeouts(entry),
+        project=location.project,
+        is_untrusted=location.is_untrusted,
+        tools=_tool_rules(name, entry, rules),
+        timeouts={
+            "call_timeout": entry.tool_timeout_sec or entry.timeout / 1000,
+            "start_timeout": entry.startup_timeout_sec or entry.startup_timeout_ms / 1000,
+        },
         notes=tuple(notes),
     )
+
+
+def _env(entry: _ClientEntry, refs: ReferenceExpander, notes: list[str]) -> dict[str, str]:
+    env = refs.read_env_file(refs.fill(entry.envFile, notes)) if entry.envFile else {}
+    for passed in entry.env_vars:
+        key = passed if isinstance(passed, str) else passed.get("name", "")
+        if value := refs.variable(key, default="", notes=notes):
+            env[key] = value
+    for key, scalar in (entry.env or {}).items():
+        if scalar is not None:
+            text = scalar if isinstance(scalar, str) else str(scalar).lower()
+            env[key] = refs.fill(text, notes, key)
+    return env
 
 
 def _headers(entry: _ClientEntry, refs: ReferenceExpander, notes: list[str]) -> dict[str, str]:
@@ -185,21 +205,14 @@ def _headers(entry: _ClientEntry, refs: ReferenceExpander, notes: list[str]) -> 
     return headers
 
 
-def _tools(name: str, entry: _ClientEntry, switches: ClientRules) -> ToolRules:
+def _tool_rules(name: str, entry: _ClientEntry, rules: ClientRules) -> ToolRules:
     modes = {"*": entry.default_tools_approval_mode}
     lists = [entry.includeTools, entry.enabled_tools]
     if isinstance(entry.tools, dict):
-        modes |= {tool: each.approval_mode for tool, each in entry.tools.items()}
+        modes |= {tool: settings.approval_mode for tool, settings in entry.tools.items()}
     else:
         lists.append(entry.tools)
-    allow = next((tuple(each) for each in lists if each is not None), None)
-    ask = [tool for tool, mode in modes.items() if mode == "prompt"] + switches.tools("ask", name)
+    allow = next((tuple(names) for names in lists if names is not None), None)
+    ask = [tool for tool, mode in modes.items() if mode == "prompt"] + rules.tools("ask", name)
     deny = [*entry.excludeTools, *entry.disabled_tools, *entry.disabledTools]
-    return ToolRules(allow, tuple(ask), (*deny, *switches.tools("deny", name)))
-
-
-def _timeouts(entry: _ClientEntry) -> dict[str, float]:
-    return {
-        "call_timeout": entry.tool_timeout_sec or entry.timeout / 1000,
-        "start_timeout": entry.startup_timeout_sec or entry.startup_timeout_ms / 1000,
-    }
+    return ToolRules(allow=allow, ask=tuple(ask), deny=(*deny, *rules.tools("deny", name)))

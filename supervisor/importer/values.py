@@ -1,28 +1,37 @@
-"""What the steps of an import hand to each other."""
+"""The values that the steps of an import share.
+
+Until a secret has its name in the store, a marker stands for it in a variable's or header's text.
+No input can forge a marker, since no input may hold a NUL. There are three kinds:
+
+    moved    a literal credential, which the import moves into the store
+    asked    a new secret, which the user must set
+    shared   a secret that the user already has, which the plugin gets only by a grant
+"""
 
 import re
 from typing import Literal
 
-from attrs import field, frozen
+from msgspec import Struct
 
 from supervisor.bundle.limits import OverBudget, WorkBudget
 from supervisor.settings import ToolRules
 
-# Stands in a text for a secret: `moved` into the store by us, `asked` of the user, or `shared`,
-# which is one that the user already has. No input can forge it, since none may hold a NUL.
-HOLE = re.compile("\0(moved|asked|shared):([^\0]*)\0")
+SECRET_MARKER = re.compile("\0(moved|asked|shared):([^\0]*)\0")
 
 
-def hole(kind: Literal["moved", "asked", "shared"], key: str) -> str:
+def secret_marker(kind: Literal["moved", "asked", "shared"], key: str) -> str:
     return f"\0{kind}:{key}\0"
 
 
 class CannotImportError(Exception):
-    """A file or a server that is left as it is. The message says why."""
+    """A file or a server cannot be imported, and is left as it is. The message says why."""
 
 
 def charge_text(text: str, budget: WorkBudget) -> str:
-    """What a reference brings in. A small file could otherwise repeat a long value without end."""
+    """Count the text that a reference brings in against `budget`, and return it.
+
+    A small file could otherwise repeat a long value without end.
+    """
     try:
         budget.spend(len(text))
     except OverBudget:
@@ -30,24 +39,33 @@ def charge_text(text: str, budget: WorkBudget) -> str:
     return text
 
 
-@frozen
-class BareServer:
-    """One server, in no client's dialect. It has `argv` or a `url`."""
+class RedactedStruct(Struct, frozen=True):
+    """A value that may hold credentials, and so shows no field in its repr."""
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}>"
+
+
+class BareServer(RedactedStruct, frozen=True):
+    """One MCP server, in a form that is the same for every client. It has `argv` or a `url`.
+
+    sse           whether the transport is SSE; None leaves that to the URL
+    confidential  the variables and headers that were made from a secret, whatever they look like
+    project       the folder in which its client would have started it, if that is known
+    is_untrusted  whether someone other than the user may have written it
+    notes         what the user should know about how it was carried over
+    """
 
     name: str
-    argv: tuple[str, ...] = field(default=(), repr=False)
-    url: str = field(default="", repr=False)
-    # None leaves it to the URL.
+    argv: tuple[str, ...] = ()
+    url: str = ""
     sse: bool | None = None
-    env: dict[str, str] = field(factory=dict, repr=False)
-    headers: dict[str, str] = field(factory=dict, repr=False)
-    # The variables and headers that were made from a secret, whatever they look like.
+    env: dict[str, str] = {}
+    headers: dict[str, str] = {}
     confidential: tuple[str, ...] = ()
     cwd: str | None = None
-    # Where its client would have started it, if that is known.
     project: str | None = None
-    # Whether someone else may have written it.
-    foreign: bool = False
-    tools: ToolRules = field(factory=ToolRules)
-    timeouts: dict[str, float] = field(factory=dict)
+    is_untrusted: bool = False
+    tools: ToolRules = ToolRules()
+    timeouts: dict[str, float] = {}
     notes: tuple[str, ...] = ()

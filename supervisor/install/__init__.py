@@ -1,16 +1,16 @@
-"""Bring a plugin from a source into the state folder, and take it out again.
+"""Install plugins into the state folder, update them, and remove them.
 
-This package starts no plugin, and reads and writes no terminal: it reaches the `user` by callbacks.
+An install takes these steps, which `installer` drives:
 
-    source > staging > offer > packages > ledger
+    source     parse what the user named: a folder, an archive or a git URL
+    staging    fetch its files into a temp folder, and load the plugin there
+    reports    describe the plugin, for the user to accept
+    changes    move the files into place, and replace the plugin's record
+    packages   fetch the npm and Python packages that its servers run
 
-`installer` takes a release that way, and `generated` a folder that plugsup wrote. `staging` reads
-through `git` (with its `detour`), `download`, `archive` or `folder`, which all write through
-`tree`. `budget` bounds it all, `faults` words what the system refuses, and `inventory` lists what
-is there. The records, and the check at each launch, are the store's.
+`staging` reads through `git` (with `git_proxy`), `download`, `archive` or `folder`. Every file that
+they extract is written by `tree`, and `budget` limits its size and time. The records, and the check
+of the files at each launch, belong to `supervisor.store`.
+
+This package starts no plugin and never uses the terminal: it reaches the user through callbacks.
 """
-
-from supervisor.install.generated import install_generated
-from supervisor.store.installed import InstallError
-
-__all__ = ["InstallError", "install_generated"]

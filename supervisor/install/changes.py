@@ -1,7 +1,8 @@
-"""Every change to what is installed.
+"""Change what is installed, in a way that survives a kill or a second command.
 
-A change is one atomic write of a record. What comes before it (a tree put in place) and after it
-(trees and data deleted) is seen by no command, and `tidy` finishes or undoes it after any kill.
+A change takes effect by one atomic write of the plugin's record. No command sees the work before
+that write (a tree moved into place) or after it (old trees and data deleted). Every change holds
+the install lock and begins with `_sweep`, which finishes or undoes what a killed command left.
 """
 
 import fcntl
@@ -49,11 +50,13 @@ def check_name_free(name: str, source: str, config: Config) -> None:
     """Raise unless this source may be installed under this name."""
     if name in bundled_names():
         raise InstallError(f"{name} is the name of a bundled plugin, which no other may take")
-    read_record(name)  # A damaged one is not written over: it may be a newer plugsup's.
-    for other in filter(None, map(current_install, read_records()[0].values())):
+    read_record(name)  # Raises for a damaged record, which may be a newer plugsup's.
+    records, _ = read_records()
+    for other in filter(None, map(current_install, records.values())):
         if (other.name == name) != (other.source == source):
             message = f"{other.name} is installed from {other.source}"
-            message += f", which now calls itself {name}" * (other.name != name)
+            if other.name != name:
+                message += f", which now calls itself {name}"
             raise InstallError(f"{message}. To replace it, run `plugsup remove {other.name}` first")
     for root, key in config.key_by_root.items():
         if root not in config.installed:
@@ -65,13 +68,13 @@ def check_name_free(name: str, source: str, config: Config) -> None:
 
 @contextmanager
 def tree_in_place(staged: StagedPlugin) -> Iterator[None]:
-    """Move its tree to where it would run. Unless it is made current meanwhile, it is deleted."""
-    holder = Path(staged.installed.root).parent
+    """Move a staged tree to where it would run. On exit it is deleted, unless it is current."""
+    release_folder = Path(staged.installed.root).parent
     with ExitStack() as stack:
         stack.callback(clean_up)
-        with _changing():
-            ensure_state_folder(real_state_path(), str(holder.parent))
-            Path(staged.plugin.root).parent.rename(holder)
+        with _install_lock():
+            ensure_state_folder(real_state_path(), str(release_folder.parent))
+            Path(staged.plugin.root).parent.rename(release_folder)
             stack.enter_context(closing(TreeVerifier(staged.installed)))
         yield
 
@@ -80,66 +83,80 @@ def make_current(
     new: InstalledPlugin,
     old: InstalledPlugin | None,
     config: Config,
-    first: Callable[[], None] | None = None,
+    before_commit: Callable[[], None] | None = None,
 ) -> None:
-    """`old` is what the user was shown as current. `first` runs once nothing can be in the way."""
-    with _changing():
+    """Record `new` as the plugin's current release.
+
+    `old` is the release that the user was shown as current: if another command has replaced it with
+    other files, this raises InstallError. `before_commit` runs under the lock, once every check has
+    passed.
+    """
+    with _install_lock():
         check_name_free(new.name, new.source, config)
         record = read_record(new.name) or InstallRecord(new.name, new.source, new.source)
-        now = current_install(record)
-        is_same = now and now.release.digest == new.release.digest
-        if (now != old and not is_same) or not os.path.isdir(new.root):
+        current = current_install(record)
+        is_same = current and current.release.digest == new.release.digest
+        if (current != old and not is_same) or not os.path.isdir(new.root):
             raise InstallError(f"another command changed {new.name} meanwhile. Try again")
-        if first:
-            first()
+        if before_commit:
+            before_commit()
         # A repaired tree takes the place of the damaged one, which is nothing to go back to.
         previous = record.previous if is_same else record.current
-        kept = tuple(each for each in record.kept if each != new.source)
+        kept = tuple(source for source in record.kept if source != new.source)
         record = evolve(record, source=new.source, current=new.release, previous=previous)
         write_record(evolve(record, kept=kept))
 
 
 def uninstall(name: str, purge: bool, config: Config) -> list[str]:
-    """Return what a purge could not delete."""
+    """Remove a plugin, and with `purge` its data too. Return what could not be deleted."""
     root = config.resolve_folder(name)
     if root in config.installed and config.settings_for(root).gate:
         remedy = f"First run `plugsup revoke {config.command_handle(root)} --gate`"
-        raise InstallError(f"it is a gate: without it, every call is refused. {remedy}")
+        raise InstallError(f"{name} is a gate: without it, every call is refused. {remedy}")
     if root not in config.installed and name in config.plugins:
         remedy = f"Take [plugins.{name}] out of {config.file}"
         raise InstallError(f"{name} is configured, and not installed. {remedy}")
-    with _changing():
+    with _install_lock():
         record = read_record(name)
         if not record or not (record.current or (purge and record.kept)):
-            hint = "`plugsup list` shows what is"
-            hint = "To delete its data, add --purge" if record and record.kept else hint
+            has_data = record and record.kept
+            hint = "To delete its data, add --purge" if has_data else "See `plugsup list`"
             raise InstallError(f"{name} is not installed. {hint}")
-        sources = (record.source,) if record.current else record.kept
-        kept = tuple(each for each in record.kept if each not in sources) + sources * (not purge)
-        purging = dict.fromkeys(sources * purge, config.file)
+        removed = (record.source,) if record.current else record.kept
+        kept = tuple(source for source in record.kept if source not in removed)
+        if purge:
+            purging = dict.fromkeys(removed, config.file)
+        else:
+            kept, purging = kept + removed, {}
         write_record(evolve(record, current=None, previous=None, kept=kept, purging=purging))
         return _sweep()
 
 
 def clean_up() -> None:
-    with _changing(), temp_folder(HostPaths(real_state_path())):
+    """Delete what killed commands left. Taking the lock and a temp folder each does a part."""
+    with _install_lock(), temp_folder(HostPaths(real_state_path())):
         pass
 
 
 @contextmanager
-def _changing() -> Iterator[None]:
+def _install_lock() -> Iterator[None]:
     with explained_os_errors(), locked(real_state_path(), "install.lock"):
         _sweep()
         yield
 
 
 def _sweep() -> list[str]:
-    state, (records, damaged), faults, needed = real_state_path(), read_records(), [], set()
+    """Finish pending purges, and delete draft records and the trees that no record names.
+
+    Returns what a purge could not delete. The trees of a damaged record are left alone.
+    """
+    state, errors, needed = real_state_path(), [], set()
+    records, damaged = read_records()
     for draft in Path(state, RECORDS_FOLDER).glob(".*"):
         draft.unlink()
     for record in records.values():
         for source, file in record.purging.items():
-            faults += _purge(record.name, source, file)
+            errors += _purge(record.name, source, file)
         if record.purging:
             write_record(evolve(record, purging={}))
         for release in filter(None, (record.current, record.previous)):
@@ -147,38 +164,41 @@ def _sweep() -> list[str]:
     for slot in Path(state, TREES_FOLDER).glob("*/"):
         if slot.name.rpartition("-")[0] in damaged:
             continue
-        for holder in set(slot.iterdir()) - needed:
-            _remove_unless_in_use(holder)
+        for release_folder in set(slot.iterdir()) - needed:
+            _remove_unless_in_use(release_folder)
         if not any(slot.iterdir()):
             delete_packages(state, INSTALLED_PREFIX + slot.name)
             slot.rmdir()
-    return faults
+    return errors
 
 
-def _remove_unless_in_use(holder: Path) -> None:
+def _remove_unless_in_use(release_folder: Path) -> None:
+    """Delete a release, unless a `TreeVerifier` of some process holds its lock."""
     with suppress(BlockingIOError), ExitStack() as stack:
         with suppress(FileNotFoundError):
-            lock = stack.enter_context((holder / LISTING_FILE).open("rb"))
+            lock = stack.enter_context((release_folder / LISTING_FILE).open("rb"))
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        remove_tree(str(holder))
+        remove_tree(str(release_folder))
 
 
-def _purge(name: str, source: str, file: str) -> list[str]:
-    state, identity, faults = real_state_path(), identity_of(name, source), []
+def _purge(name: str, source: str, config_file: str) -> list[str]:
+    """Delete a source's config entry, logins, pins, data and home. Return what is left."""
+    state, identity, errors = real_state_path(), identity_of(name, source), []
     try:
-        config = open_config(file)
+        config = open_config(config_file)
         for key in config.uninstalled:
             if config.sources.get(key) == source:
-                drop_entry(file, key)
-    except ConfigError as fault:
-        faults.append(f"its entry in the config is left: {fault}")
+                drop_entry(config_file, key)
+    except ConfigError as error:
+        errors.append(f"its entry in the config is left: {error}")
     try:
         LoginStore(state, identity).forget_all()
-    except SecretError as fault:
-        faults.append(f"a login of it may be left: {fault}")
+    except SecretError as error:
+        errors.append(f"one of its logins may be left: {error}")
     PinFiles(state, identity).forget()
     data = os.path.join(state, DATA_FOLDER, identity.removeprefix(INSTALLED_PREFIX))
     for folder in (data, HostPaths(state).home_path(name, identity)):
         remove_tree(folder)
-        faults += [f"{folder} is left"] * os.path.lexists(folder)
-    return faults
+        if os.path.lexists(folder):
+            errors.append(f"{folder} is left")
+    return errors

@@ -13,7 +13,7 @@ from supervisor.install.source import InstallSource
 from supervisor.store.installed import InstallError
 
 MAX_REDIRECTS = 10
-SILENCE_SECONDS = 60
+READ_TIMEOUT = 60
 
 
 def download(source: InstallSource, path: str, budget: InstallBudget) -> None:
@@ -21,26 +21,26 @@ def download(source: InstallSource, path: str, budget: InstallBudget) -> None:
         with open(path, "xb") as file:
             trio.run(_download, source, file, budget)
     except trio.TooSlowError:
-        raise InstallError(
-            f"downloading it took over {budget.seconds:g} s. See --timeout"
-        ) from None
-    except (httpx2.HTTPError, httpx2.InvalidURL, ssl.SSLError, ValueError, ImportError) as fault:
-        why = source.masked(str(fault) or type(fault).__name__)
-        raise InstallError(f"{source.location} cannot be fetched: {why}") from None
+        message = f"downloading it took over {budget.timeout:g} s. See --timeout"
+        raise InstallError(message) from None
+    except (httpx2.HTTPError, httpx2.InvalidURL, ssl.SSLError, ValueError, ImportError) as error:
+        reason = source.masked(str(error) or type(error).__name__)
+        raise InstallError(f"{source.location} cannot be fetched: {reason}") from None
 
 
 async def _download(source: InstallSource, file: IO[bytes], budget: InstallBudget) -> None:
     # httpx's timeout is for one read, and a server can drip headers for ever.
-    with trio.fail_after(budget.seconds):
-        async with httpx2.AsyncClient(timeout=SILENCE_SECONDS) as client:
-            response = await _answer(client, source)
+    with trio.fail_after(budget.timeout):
+        async with httpx2.AsyncClient(timeout=READ_TIMEOUT) as client:
+            response = await _follow_redirects(client, source)
             # Raw, since nothing would bound what a Content-Encoding grows to.
-            async for piece in response.aiter_raw():
-                budget.spend("Downloading", file.tell() + len(piece))
-                file.write(piece)
+            async for chunk in response.aiter_raw():
+                budget.check("Downloading", file.tell() + len(chunk))
+                file.write(chunk)
 
 
-async def _answer(client: httpx2.AsyncClient, source: InstallSource) -> httpx2.Response:
+async def _follow_redirects(client: httpx2.AsyncClient, source: InstallSource) -> httpx2.Response:
+    """Return the first 200 response, unread. Redirects must be https or stay on the origin."""
     request = client.build_request("GET", source.url, headers={"Accept-Encoding": "identity"})
     first, auth = request.url, None
     with suppress(OSError, netrc.NetrcParseError):
@@ -54,7 +54,7 @@ async def _answer(client: httpx2.AsyncClient, source: InstallSource) -> httpx2.R
         if response.next_request is None:
             raise ValueError(f"the server answers {response.status_code}")
         request, auth = response.next_request, None
-        is_same = (request.url.scheme, request.url.netloc) == (first.scheme, first.netloc)
-        if request.url.scheme != "https" and not is_same:
+        is_same_origin = (request.url.scheme, request.url.netloc) == (first.scheme, first.netloc)
+        if request.url.scheme != "https" and not is_same_origin:
             raise ValueError("it redirects to a URL that is not https")
     raise ValueError(f"it redirects over {MAX_REDIRECTS} times")

@@ -10,31 +10,32 @@ _FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 
 
 def copy_folder(folder: str, tree: TreeWriter) -> None:
-    _copy(os.open(folder, _FLAGS | os.O_DIRECTORY), "", tree)
+    _copy_contents(os.open(folder, _FLAGS | os.O_DIRECTORY), "", tree)
     tree.finish()
 
 
-def _copy(folder: int, prefix: str, tree: TreeWriter) -> None:
+def _copy_contents(folder_fd: int, prefix: str, tree: TreeWriter) -> None:
+    """Copy an open folder, without `.git`, and close it. `prefix` is its path in the tree."""
     try:
-        for name in sorted(os.listdir(folder)):
+        for name in sorted(os.listdir(folder_fd)):
             try:
                 if name != ".git":
-                    _copy_entry(folder, name, prefix + name, tree)
+                    _copy_entry(folder_fd, name, prefix + name, tree)
             except PermissionError:
-                raise InstallError(f"you may not read its {prefix}{name}") from None
+                raise InstallError(f"you may not read {prefix}{name} in the source") from None
     finally:
-        os.close(folder)
+        os.close(folder_fd)
 
 
-def _copy_entry(folder: int, name: str, path: str, tree: TreeWriter) -> None:
-    mode = os.lstat(name, dir_fd=folder).st_mode
+def _copy_entry(folder_fd: int, name: str, path: str, tree: TreeWriter) -> None:
+    mode = os.lstat(name, dir_fd=folder_fd).st_mode
     if stat.S_ISLNK(mode):
-        tree.link(path, os.readlink(name, dir_fd=folder))
+        tree.add_symlink(path, os.readlink(name, dir_fd=folder_fd))
     elif stat.S_ISDIR(mode):
-        tree.folder(path)
-        _copy(os.open(name, _FLAGS | os.O_DIRECTORY, dir_fd=folder), f"{path}/", tree)
+        tree.add_folder(path)
+        _copy_contents(os.open(name, _FLAGS | os.O_DIRECTORY, dir_fd=folder_fd), f"{path}/", tree)
     elif stat.S_ISREG(mode):
-        with open(os.open(name, _FLAGS, dir_fd=folder), "rb") as content:
-            tree.file(path, content, os.fstat(content.fileno()).st_size, mode)
+        with open(os.open(name, _FLAGS, dir_fd=folder_fd), "rb") as content:
+            tree.add_file(path, content, os.fstat(content.fileno()).st_size, mode)
     else:
         tree.left_out[path] = "a socket, pipe or device"

@@ -16,78 +16,89 @@ from typing import IO, Any
 
 import psutil
 
-from supervisor.bundle.limits import MIB
 from supervisor.install.budget import InstallBudget
 from supervisor.install.git_proxy import public_only_proxy
 from supervisor.install.source import InstallSource
 from supervisor.install.tree import MAX_PATH, TreeWriter
+from supervisor.settings import MIB
 from supervisor.store.installed import InstallError
 
 POLL_SECONDS = 0.05
-OUTPUT_BYTES = 32 * MIB
+MAX_OUTPUT_BYTES = 32 * MIB
 
-# These beat the user's config, which otherwise holds.
-_SETTINGS = (
+# These override the user's git config, the rest of which applies.
+_FORCED_SETTINGS = (
     *("core.hooksPath=/dev/null", "core.fsmonitor=false", "gc.auto=0", "maintenance.auto=false"),
     *("fetch.unpackLimit=1", "fetch.writeCommitGraph=false", "transfer.bundleURI=false"),
     # A git that outlives a killed plugsup must not wait for ever.
     *("http.lowSpeedLimit=1", "http.lowSpeedTime=60"),
 )
-# Of git's variables, those for reaching a server. The others choose a repository, or trace.
-_KEPT = re.compile(r"(?!GIT_)|GIT_(SSH|SSL|PROXY|HTTP|ASKPASS|TERMINAL|CONFIG_|EXEC_PATH)")
+# Of the GIT_ variables, only those for reaching a server. The others choose a repository, or trace.
+_INHERITED_VARIABLE = re.compile(
+    r"(?!GIT_)|GIT_(SSH|SSL|PROXY|HTTP|ASKPASS|TERMINAL|CONFIG_|EXEC_PATH)"
+)
 # A user's `insteadOf` may turn one of https and ssh into the other.
 _PROTOCOLS = {"file": "file", "http": "http:https"}
 _MAYBE_COMMIT = re.compile(r"[0-9a-f]{7,40}")
 
 
 class _GitFailedError(InstallError):
-    pass
+    """git exited with a failure. Unlike a spent budget, this may be worth another kind of fetch."""
 
 
 def export_commit(
-    source: InstallSource, scratch: str, path: list[str], tree: TreeWriter, budget: InstallBudget
+    source: InstallSource,
+    scratch: str,
+    search_path: list[str],
+    tree: TreeWriter,
+    budget: InstallBudget,
 ) -> str:
-    """Write its subfolder under the same name, and return the commit. `path` is where git is."""
-    git = _BareRepository(source, scratch, path, budget)
+    """Write the source's subfolder into `tree` under the same name, and return the commit id.
+
+    `search_path` holds the folders in which to look for git.
+    """
+    git = _BareRepository(source, scratch, search_path, budget)
     git.run("init", "--bare", "--quiet", "--template=")
     with ExitStack() as fetching:
-        if source.is_strange:
+        if source.needs_public_address:
             git.env |= fetching.enter_context(public_only_proxy(source))
         commit = _fetch(git, source)
     listing = git.run("ls-tree", "-rtz", "--long", commit, "--", source.subdir or ".")
     blobs, total = [], 0
     for count, line in enumerate(listing.split(b"\0")[:-1], 1):
-        facts, _, raw_name = line.partition(b"\t")
-        (mode, kind, blob, size), name = facts.decode().split(), os.fsdecode(raw_name)
+        header, _, raw_name = line.partition(b"\t")
+        mode, kind, blob, size = header.decode().split()
+        name = os.fsdecode(raw_name)
         if kind == "blob" and size.isdigit():
             blobs.append((blob, name, int(mode, 8), int(size)))
             total += int(size)
         elif kind != "tree":
             tree.left_out[name] = "a submodule"
-        budget.spend("Reading", total, count)
-    with git.reading([blob for blob, *_ in blobs]) as content:
+        budget.check("Reading", total, count)
+    with git.read_blobs([blob for blob, *_ in blobs]) as content:
         for _, name, bits, length in blobs:
             content.readline()
             if bits == 0o120000:
-                tree.link(name, os.fsdecode(content.read(min(length, 4 * MAX_PATH + 1))))
+                tree.add_symlink(name, os.fsdecode(content.read(min(length, 4 * MAX_PATH + 1))))
             else:
-                tree.file(name, content, length, bits)
+                tree.add_file(name, content, length, bits)
             content.read(1)
     tree.finish()
     return commit
 
 
 def _fetch(git: "_BareRepository", source: InstallSource) -> str:
+    """Fetch the source's ref, shallowly if the server can, and return its commit id."""
     fetch = "fetch", "--quiet", "--no-tags", "--no-recurse-submodules"
     wanted, ref = "FETCH_HEAD", source.ref or "HEAD"
     try:
         git.run(*fetch, "--depth=1", "--", source.url, ref)
-    except _GitFailedError as failure:
+    except _GitFailedError as error:
         if _MAYBE_COMMIT.fullmatch(ref):
-            # Not every server hands out a commit by its name, and none by a part of that.
+            # Not every server hands out a commit by its id, and none by an abbreviated id.
             wanted = ref
             git.run(*fetch, "--", source.url, "refs/heads/*:refs/b/h/*", "refs/tags/*:refs/b/t/*")
-        elif "shallow" in str(failure):
+        elif "shallow" in str(error):
             git.run(*fetch, "--", source.url, ref)
         else:
             raise
@@ -101,16 +112,23 @@ def _fetch(git: "_BareRepository", source: InstallSource) -> str:
 
 
 class _BareRepository:
+    """An empty folder in `scratch`, and the means to run git on it within the budget."""
+
     def __init__(
-        self, source: InstallSource, scratch: str, path: list[str], budget: InstallBudget
+        self, source: InstallSource, scratch: str, search_path: list[str], budget: InstallBudget
     ) -> None:
-        if not (program := shutil.which("git", path=":".join(path))):
+        if not (program := shutil.which("git", path=":".join(search_path))):
             raise InstallError("git is not installed. Install it, or name an archive or a folder")
         self._source, self._budget = source, budget
         self._folder = tempfile.mkdtemp(dir=scratch)
-        self._command = [program, *(word for each in _SETTINGS for word in ("-c", each))]
-        self.env = {name: value for name, value in os.environ.items() if _KEPT.match(name)} | {
-            "PATH": ":".join(path),
+        self._command = [
+            program,
+            *(word for setting in _FORCED_SETTINGS for word in ("-c", setting)),
+        ]
+        self.env = {
+            name: value for name, value in os.environ.items() if _INHERITED_VARIABLE.match(name)
+        } | {
+            "PATH": ":".join(search_path),
             "LC_ALL": "C",
             "GIT_DIR": self._folder,
             "GIT_ALLOW_PROTOCOL": _PROTOCOLS.get(source.location.partition("://")[0], "https:ssh"),
@@ -120,48 +138,49 @@ class _BareRepository:
             # A small delta can stand for a huge object.
             "GIT_ALLOC_LIMIT": str(max(budget.max_bytes, 64 * MIB)),
         }
-        if source.is_listed:
+        if source.from_marketplace:
             # The user did not choose who would be asking, and an askpass may answer just anyone.
             self.env |= {"GIT_TERMINAL_PROMPT": "0", "GIT_ASKPASS": ""}
             self.env["SSH_ASKPASS_REQUIRE"] = "never"
 
     def run(self, *words: str) -> bytes:
-        with self._file() as output, self._file() as errors:
-            with self._started(
-                words, stdin=subprocess.DEVNULL, stdout=output, stderr=errors
-            ) as git:
-                while True:
+        """Run a git command to its end, and return its stdout."""
+        with self._temp_file() as output, self._temp_file() as errors:
+            with self._start(words, stdin=subprocess.DEVNULL, stdout=output, stderr=errors) as git:
+                while git.returncode is None:
                     with suppress(subprocess.TimeoutExpired):
                         git.wait(POLL_SECONDS)
-                    self._budget.spend("Fetching", self._size())
-                    if output.tell() + errors.tell() > OUTPUT_BYTES:
-                        raise InstallError("the repository lists or says too much. See --subdir")
-                    if git.returncode is not None:
-                        break
+                    self._budget.check("Fetching", self._objects_size())
+                    if output.tell() + errors.tell() > MAX_OUTPUT_BYTES:
+                        raise InstallError("git printed too much. Name a part with --subdir")
             if git.returncode:
                 errors.seek(0)
-                said = self._source.masked(errors.read(MIB).decode(errors="replace"))
-                lines = [line.removeprefix("fatal: ") for line in said.splitlines() if line.strip()]
-                why = " ".join(lines[:3])[:400] or f"git ended with {git.returncode}"
-                raise _GitFailedError(f"{self._source.location} cannot be fetched: {why}")
+                text = self._source.masked(errors.read(MIB).decode(errors="replace"))
+                lines = [line.removeprefix("fatal: ") for line in text.splitlines() if line.strip()]
+                reason = " ".join(lines[:3])[:400] or f"git ended with {git.returncode}"
+                raise _GitFailedError(f"{self._source.location} cannot be fetched: {reason}")
             output.seek(0)
             return output.read()
 
     @contextmanager
-    def reading(self, blobs: list[str]) -> Iterator[IO[bytes]]:
-        """Each as a line, its content, and a line break."""
-        with self._file() as order:
-            order.write("".join(f"{blob}\n" for blob in blobs).encode())
-            order.seek(0)
-            pipes = {"stdin": order, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-            with self._started(("cat-file", "--batch", "--buffer"), **pipes) as git:
+    def read_blobs(self, blobs: list[str]) -> Iterator[IO[bytes]]:
+        """Yield a stream that has, for each blob, a header line, the content and a line break."""
+        with self._temp_file() as requests:
+            requests.write("".join(f"{blob}\n" for blob in blobs).encode())
+            requests.seek(0)
+            pipes = {"stdin": requests, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+            with self._start(("cat-file", "--batch", "--buffer"), **pipes) as git:
                 assert git.stdout
                 yield git.stdout
 
     @contextmanager
-    def _started(self, words: tuple[str, ...], **pipes: Any) -> Iterator["subprocess.Popen[bytes]"]:
-        # git and ssh ask for passwords on our session's terminal, if they are in that session.
-        options = {"env": self.env, "start_new_session": self._source.is_listed, **pipes}
+    def _start(self, words: tuple[str, ...], **pipes: Any) -> Iterator["subprocess.Popen[bytes]"]:
+        """Start git, and kill it with its helpers if it still runs on exit.
+
+        For a marketplace's URL it gets a new session, in which neither git nor ssh can ask for a
+        password on our terminal.
+        """
+        options = {"env": self.env, "start_new_session": self._source.from_marketplace, **pipes}
         with subprocess.Popen([*self._command, *words], cwd=self._folder, **options) as git:
             try:
                 yield git
@@ -172,10 +191,10 @@ class _BareRepository:
                             process.kill()
                     git.kill()
 
-    def _file(self) -> IO[bytes]:
+    def _temp_file(self) -> IO[bytes]:
         return tempfile.TemporaryFile(dir=self._folder)
 
-    def _size(self) -> int:
+    def _objects_size(self) -> int:
         size = 0
         for folder, _, names in os.walk(f"{self._folder}/objects"):
             for name in names:

@@ -1,6 +1,6 @@
 """Send git's https through a proxy of ours, which connects to public addresses only.
 
-git follows redirects and resolves names by itself, so a look at its URL beforehand binds nothing.
+git follows redirects and resolves names by itself, so checking its URL beforehand is not enough.
 """
 
 import os
@@ -18,19 +18,25 @@ from supervisor.store.installed import InstallError
 
 @contextmanager
 def public_only_proxy(source: InstallSource) -> Iterator[dict[str, str]]:
-    """Yield the variables for git. The user's own proxy is still used, behind ours."""
+    """Run the proxy, and yield the variables that point git to it.
+
+    The user's own proxy is still used, behind ours. It is checked first, because git would show no
+    more of that error than a status code.
+    """
     try:
-        # git would show no more of this than a status code.
         if source.location.startswith("https://"):
             choose_upstream(os.environ, source.host, 443, secure=True)
-    except UpstreamError as fault:
-        raise InstallError(f"{fault}. Or install from {source.location} itself") from None
+    except UpstreamError as error:
+        raise InstallError(f"{error}. Or install from {source.location} itself") from None
     denials: list[Denial] = []
     dialer = Dialer(Allowlist(["*:*"]), os.environ, denials.append)
-    with socket.create_server(("127.0.0.1", 0)) as door, start_blocking_portal("trio") as portal:
-        serving = portal.start_task_soon(serve_egress, dialer, door, {})
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        start_blocking_portal("trio") as portal,
+    ):
+        serving = portal.start_task_soon(serve_egress, dialer, listener, {})
         try:
-            yield proxy_variables(door.getsockname()[1]) | {"no_proxy": "", "NO_PROXY": ""}
+            yield proxy_variables(listener.getsockname()[1]) | {"no_proxy": "", "NO_PROXY": ""}
         except InstallError:
             if denials:
                 raise private_address_error(denials[0].host) from None

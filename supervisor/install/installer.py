@@ -1,22 +1,26 @@
-"""The way of one release: show it, get consent, prepare it, make it current."""
+"""Install, update or roll back one plugin: show it, get consent, prepare it, make it current."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from contextlib import closing
 
-from attrs import asdict, define, evolve
+from attrs import evolve
+from msgspec import to_builtins
+from msgspec.structs import replace
 
 from supervisor.bundle import Plugin
 from supervisor.bundle.marketplace import Marketplace
 from supervisor.install import changes
 from supervisor.install.budget import InstallBudget
-from supervisor.install.callbacks import UserCallbacks
-from supervisor.install.packages import lacks_packages, prepare_plugin
-from supervisor.install.preview import JsonReport, preview_report, release_report
+from supervisor.install.packages import UserCallbacks, lacks_packages, prepare_plugin
+from supervisor.install.reports import JsonReport, preview_report, release_report
 from supervisor.install.source import InstallSource, recorded_source
 from supervisor.install.staging import StagedPlugin, open_staging_area
 from supervisor.settings import PluginSettings
+from supervisor.store import PathLike
 from supervisor.store.config import Config, open_config
-from supervisor.store.editing import key_for_source
+from supervisor.store.editing import adding, edit_source, key_for_source
+from supervisor.store.grants import Grant
 from supervisor.store.installed import (
     GENERATED_PREFIX,
     InstalledPlugin,
@@ -31,125 +35,175 @@ from supervisor.store.integrity import (
     saved_listing,
 )
 
-_EVENTS = {"installed": "install", "updated": "update", "rolled_back": "rollback"}
+_AUDIT_EVENTS = {"installed": "install", "updated": "update", "rolled_back": "rollback"}
 
 
-@define
 class Installer:
-    config: Config
-    budget: InstallBudget
-    user: UserCallbacks
-    # Takes an offer, and the release that it would replace.
-    show: Callable[[JsonReport, Plugin | None], None]
-    # Takes a question about an offer, and raises unless the user agrees.
-    ask: Callable[[str, JsonReport], None]
-    prepares: bool
+    """Carries out `plugsup install` and `update`. Each method returns the plugin's JSON report.
+
+    `show` takes a report and the release that it would replace. `ask` takes a question and a
+    report, and raises unless the user agrees. `prepares` says whether to fetch packages.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        budget: InstallBudget,
+        user: UserCallbacks,
+        show: Callable[[JsonReport, Plugin | None], None],
+        ask: Callable[[str, JsonReport], None],
+        prepares: bool,
+    ) -> None:
+        self._config, self._budget, self._prepares = config, budget, prepares
+        self._user, self._show, self._ask = user, show, ask
 
     def install(self, source: InstallSource, choose: Callable[[Marketplace], str]) -> JsonReport:
-        with open_staging_area(self.config, self.budget) as stage:
-            fetched = stage.fetch(source)
-            if not source.plugin and (marketplace := stage.marketplace(fetched)):
-                fetched = evolve(fetched, source=evolve(source, plugin=choose(marketplace)))
-            facts = self._put(stage.stage(fetched))
-        return self._complete(facts) if facts["outcome"] == "unchanged" else facts
+        """Install from a source. If it is a marketplace, `choose` names one of its plugins."""
+        with open_staging_area(self._config, self._budget) as area:
+            fetched = area.fetch(source)
+            if not source.plugin and (marketplace := area.marketplace(fetched)):
+                fetched = replace(fetched, source=replace(source, plugin=choose(marketplace)))
+            report = self._install_staged(area.stage(fetched))
+        return self._fetch_missing_packages(report) if report["outcome"] == "unchanged" else report
 
-    def updatable(self) -> list[str]:
-        installed = self.config.installed.values()
-        return [each.name for each in installed if not each.source.startswith(GENERATED_PREFIX)]
+    def updatable_names(self) -> list[str]:
+        installed = self._config.installed.values()
+        return [
+            plugin.name for plugin in installed if not plugin.source.startswith(GENERATED_PREFIX)
+        ]
 
     def update(self, name: str, ref: str | None) -> JsonReport:
-        old = _require(name)
+        """Fetch a plugin again from its recorded source, at `ref` or else its recorded ref."""
+        old = _require_installed(name)
         if old.source.startswith(GENERATED_PREFIX):
             remedy = f"For newer packages, run `plugsup prepare {name} --update`"
             raise InstallError(f"plugsup wrote it, so it has no source to update from. {remedy}")
-        with open_staging_area(self.config, self.budget) as stage:
-            source = recorded_source(old.source, ref or old.release.ref)
-            return self._put(stage.stage(stage.fetch(source), old.source))
+        with open_staging_area(self._config, self._budget) as area:
+            fetched = area.fetch(recorded_source(old.source, ref or old.release.ref))
+            return self._install_staged(area.stage(fetched, recorded_as=old.source))
 
     def roll_back(self, name: str) -> JsonReport:
-        """It was accepted once, so nothing is asked."""
-        old, found = _require(name), read_record(name)
-        if not (found and found.previous):
+        """Go back to the previous release. The user accepted it once, so nothing is asked."""
+        old, record = _require_installed(name), read_record(name)
+        if not (record and record.previous):
             raise InstallError("it has no earlier release to go back to")
-        with closing(TreeVerifier(new := evolve(old, release=found.previous))) as seal:
-            if change := seal.describe_change():
+        with closing(TreeVerifier(new := evolve(old, release=record.previous))) as verifier:
+            if change := verifier.describe_change():
                 raise InstallError(f"the earlier release has been changed since: {change}")
             if not (plugin := self._load(new)):
                 raise InstallError(f"the earlier release does not load: plugsup check {new.root}")
-            was = None if describe_tree_change(old) else self._load(old)
-            facts = preview_report(plugin, new, self._settings(new), was)
-            facts["replaces"] = release_report(old.release)
-            return facts | self._switch(new, old, was, "rolled_back")
+            old_plugin = None if describe_tree_change(old) else self._load(old)
+            report = preview_report(plugin, new, self._settings(new), old_plugin)
+            report["replaces"] = release_report(old.release)
+            return report | self._activate(new, old, old_plugin, "rolled_back")
 
-    def _put(self, staged: StagedPlugin) -> JsonReport:
+    def _install_staged(self, staged: StagedPlugin) -> JsonReport:
+        """Show a staged plugin, and install it if the user agrees and its files are new."""
         new = staged.installed
-        changes.check_name_free(new.name, new.source, self.config)
+        changes.check_name_free(new.name, new.source, self._config)
         old = current_install(read_record(new.name))
         is_intact = old is not None and describe_tree_change(old) is None
-        was = self._load(old) if old and is_intact else None
-        facts = preview_report(staged.plugin, new, self._settings(new), was) | {
-            "files": sum(each != "folder" for each in staged.files.values()),
+        old_plugin = self._load(old) if old and is_intact else None
+        report = preview_report(staged.plugin, new, self._settings(new), old_plugin) | {
+            "files": len([kind for kind in staged.files.values() if kind != "folder"]),
             "bytes": staged.size,
             "changes": diff_listings(saved_listing(old.root), staged.files) if old else {},
             "left_out": staged.left_out,
-            "replaces": old and release_report(old.release),
+            "replaces": release_report(old.release) if old else None,
         }
         if old and is_intact and old.release.digest == new.release.digest:
             # The same files may stand under another ref, which later updates are to follow.
             release = evolve(new.release, tree=old.release.tree, time=old.release.time)
             if release.ref != old.release.ref:
                 ref = release.ref or "HEAD"
-                self.user.tell(f"{new.name} has the same files at {ref}, which is not its ref.")
-                self.ask(f"Follow {ref} from now on?", facts)
+                self._user.on_progress(
+                    f"{new.name} has the same files at {ref}, which is not its ref."
+                )
+                self._ask(f"Follow {ref} from now on?", report)
             if release != old.release:
-                changes.make_current(evolve(old, release=release), old, self.config)
-            return facts | {"outcome": "unchanged", "path": old.root, "prepared": []}
-        self.show(facts, was)
-        self.ask(f"{'Update' if old else 'Install'} {new.name}?", facts)
+                changes.make_current(evolve(old, release=release), old, self._config)
+            return report | {"outcome": "unchanged", "path": old.root, "prepared": []}
+        self._show(report, old_plugin)
+        self._ask(f"{'Update' if old else 'Install'} {new.name}?", report)
         with changes.tree_in_place(staged):
-            return facts | self._switch(new, old, was, "updated" if old else "installed")
+            return report | self._activate(new, old, old_plugin, "updated" if old else "installed")
 
-    def _complete(self, facts: JsonReport) -> JsonReport:
-        """Its files went in before, but its packages may not have."""
-        installed = _require(facts["name"])
+    def _fetch_missing_packages(self, report: JsonReport) -> JsonReport:
+        """Offer to fetch the packages that an earlier install of the same files did not."""
+        installed = _require_installed(report["name"])
         plugin = self._load(installed)
-        if not (self.prepares and plugin and lacks_packages(plugin, self._settings(installed))):
-            return facts
-        self.user.tell(f"{installed.name} is installed, and its packages are yet to be fetched.")
-        self.ask("Fetch them?", facts)
-        return facts | {"prepared": self._prepare(installed, None)}
+        if not (self._prepares and plugin and lacks_packages(plugin, self._settings(installed))):
+            return report
+        self._user.on_progress(
+            f"{installed.name} is installed, and its packages are yet to be fetched."
+        )
+        self._ask("Fetch them?", report)
+        return report | {"prepared": self._prepare(installed)}
 
-    def _switch(
-        self, new: InstalledPlugin, old: InstalledPlugin | None, was: Plugin | None, outcome: str
+    def _activate(
+        self,
+        new: InstalledPlugin,
+        old: InstalledPlugin | None,
+        old_plugin: Plugin | None,
+        outcome: str,
     ) -> JsonReport:
-        """What works is not replaced by what cannot start. With nothing to lose, it goes in."""
-        prepared = self._prepare(new, was) if old else []
-        if any(each["state"] == "failed" for each in prepared):
+        """Make `new` current, and prepare its packages.
+
+        An update is prepared first, so that a release that works is not replaced by one that cannot
+        start. A first install has nothing to lose, and goes in even if its packages fail.
+        """
+        prepared = self._prepare(new, old_plugin) if old else []
+        if any(server["state"] == "failed" for server in prepared):
             raise InstallError("nothing was changed. To go on without packages, add --no-prepare")
-        changes.make_current(new, old, self.config)
-        self.config = open_config(self.config.file)
+        changes.make_current(new, old, self._config)
+        self._config = open_config(self._config.file)
         origin = {"source": new.source, "commit": new.release.commit, "digest": new.release.digest}
-        self.user.record(self.config, _EVENTS[outcome], new.root, **origin)
-        prepared = prepared if old else self._prepare(new, None)
+        self._user.audit(self._config, _AUDIT_EVENTS[outcome], new.root, **origin)
+        if not old:
+            prepared = self._prepare(new)
         return {"outcome": outcome, "path": new.root, "prepared": prepared}
 
-    def _prepare(self, new: InstalledPlugin, was: Plugin | None) -> list[JsonReport]:
-        if not (self.prepares and (plugin := self._load(new))):
+    def _prepare(self, new: InstalledPlugin, old: Plugin | None = None) -> list[JsonReport]:
+        if not (self._prepares and (plugin := self._load(new))):
             return []
-        outcomes = prepare_plugin(plugin, self._settings(new), self.config, self.user, beside=was)
-        return list(map(asdict, outcomes))
+        settings = self._settings(new)
+        outcomes = prepare_plugin(plugin, settings, self._config, self._user, other_release=old)
+        return list(map(to_builtins, outcomes))
 
     def _settings(self, new: InstalledPlugin) -> PluginSettings:
-        """What it will have: the config may hold an entry for it already."""
-        key = key_for_source(self.config, new.source, new.name) or ""
-        return (self.config.plugins | self.config.uninstalled).get(key, PluginSettings())
+        """The settings that the plugin will have. The config may hold its entry already."""
+        key = key_for_source(self._config, new.source, new.name) or ""
+        return (self._config.plugins | self._config.uninstalled).get(key, PluginSettings())
 
     def _load(self, installed: InstalledPlugin) -> Plugin | None:
-        found = self.config.load_plugin(installed.root)
-        return found if isinstance(found, Plugin) else None
+        loaded = self._config.load_plugin(installed.root)
+        return loaded if isinstance(loaded, Plugin) else None
 
 
-def _require(name: str) -> InstalledPlugin:
-    if found := current_install(read_record(name)):
-        return found
-    raise InstallError("it is not installed. `plugsup list` shows what is")
+def install_generated(
+    folder: PathLike, label: str, config_file: PathLike | None, grants: Sequence[Grant] = ()
+) -> InstalledPlugin:
+    """Install a folder that plugsup wrote itself, with these grants and without asking.
+
+    `label` stands in for its source, so there is nothing to update it from. The grants are written
+    first: until the plugin is current, they give nothing to anyone.
+    """
+    config = open_config(config_file)
+
+    def write_grants() -> None:
+        if grants:
+            edit_source(config.file, new.source, new.name, adding(grants))
+
+    with open_staging_area(config, InstallBudget()) as area:
+        fetched = area.fetch(InstallSource("folder", os.path.realpath(folder)))
+        staged = area.stage(fetched, recorded_as=GENERATED_PREFIX + label)
+        new = staged.installed
+        with changes.tree_in_place(staged):
+            changes.make_current(new, current_install(read_record(new.name)), config, write_grants)
+    return new
+
+
+def _require_installed(name: str) -> InstalledPlugin:
+    if installed := current_install(read_record(name)):
+        return installed
+    raise InstallError("it is not installed. See `plugsup list`")

@@ -1,4 +1,4 @@
-"""Say what the system refused, and what to do about it."""
+"""Turn an OSError during an install into an InstallError with a place and a remedy."""
 
 import errno
 from collections.abc import Iterator
@@ -13,11 +13,11 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 def explained_os_errors() -> Iterator[None]:
     try:
         yield
-    except OSError as fault:
-        # The first has words of ours already, and the second is our reader's doing.
-        if fault.errno in (None, errno.EPIPE):
+    except OSError as error:
+        # With no errno the message is ours already. EPIPE means that our output's reader has left.
+        if error.errno in (None, errno.EPIPE):
             raise
         # A write to an open file fails without a name.
-        where = str(fault.filename or f"a file in {real_state_path()}")[:400]
-        remedy = "Make room" if fault.errno in _NO_ROOM else "Mend that"
-        raise InstallError(f"{where}: {fault.strerror}. {remedy}, and try again") from None
+        where = str(error.filename or f"a file in {real_state_path()}")[:400]
+        remedy = "Make room" if error.errno in _NO_ROOM else "Fix that"
+        raise InstallError(f"{where}: {error.strerror}. {remedy}, and try again") from None

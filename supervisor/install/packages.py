@@ -1,13 +1,13 @@
-"""Prepare a plugin's packages, on the terms that the config has for it."""
+"""Fetch the packages of a plugin's npx and uvx servers, within the plugin's settings."""
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from attrs import evolve, frozen
+from attrs import evolve
+from msgspec import Struct
 
 from supervisor.bundle import Plugin, StdioServer
-from supervisor.install.callbacks import UserCallbacks
 from supervisor.install.os_errors import explained_os_errors
 from supervisor.kernel.servers.variables import with_plain_variables
 from supervisor.launch import HostPaths
@@ -21,8 +21,23 @@ from supervisor.store.installed import real_state_path
 from supervisor.text import printable
 
 
-@frozen
-class PrepareOptions:
+class UserCallbacks(Struct, frozen=True):
+    """How an install reaches the user.
+
+    on_progress     takes a line to show
+    allows_scripts  takes a plugin's name, its install scripts or builds, and whether they would
+                    have the network; returns whether they may run
+    on_prepared     takes one server's outcome, and the words that name its plugin to a command
+    audit           takes the config, an event, the plugin's root and further fields to log
+    """
+
+    on_progress: Callable[[str], None]
+    allows_scripts: Callable[[str, Sequence[str], bool], bool]
+    on_prepared: Callable[[PrepareOutcome, str], None]
+    audit: Callable[..., None]
+
+
+class PrepareOptions(Struct, frozen=True):
     """The options of `plugsup prepare`."""
 
     update: bool = False
@@ -31,7 +46,7 @@ class PrepareOptions:
     script_network: bool = False
 
 
-_PLAIN = PrepareOptions()
+_DEFAULT_OPTIONS = PrepareOptions()
 
 
 @explained_os_errors()
@@ -40,53 +55,59 @@ def prepare_plugin(
     settings: PluginSettings,
     config: Config,
     user: UserCallbacks,
-    wishes: PrepareOptions = _PLAIN,
-    beside: Plugin | None = None,
+    options: PrepareOptions = _DEFAULT_OPTIONS,
+    other_release: Plugin | None = None,
 ) -> list[PrepareOutcome]:
-    """Blocks. `beside` is another release of it, whose packages stay whatever comes of this."""
-    name, root, online = plugin.name, plugin.root, wishes.script_network
-    places = evolve(find_host_paths(config, [root]), workspace=None)
+    """Fetch the plugin's packages, blocking, and return each server's outcome.
+
+    The packages of `other_release`, a release of the same plugin, stay whatever the outcome.
+    """
+    name, root, online = plugin.name, plugin.root, options.script_network
+    paths = evolve(find_host_paths(config, [root]), workspace=None)
     roots = {entry: path for path, entry in config.key_by_root.items()} | {name: root}
 
-    def tell(news: str) -> None:
-        user.tell(printable(f"{name}: {news}"))
+    def on_progress(line: str) -> None:
+        user.on_progress(printable(f"{name}: {line}"))
 
     def allows(code: Sequence[str]) -> bool:
-        if allowed := wishes.scripts or user.allows(name, code, online):
-            user.record(config, "scripts", root, count=len(code), network=online)
+        if allowed := options.scripts or user.allows_scripts(name, code, online):
+            user.audit(config, "scripts", root, count=len(code), network=online)
         return allowed
 
     preparation = Preparation(
         plugin,
-        _shelf(plugin),
-        functools.cache(lambda: JobRunner(places, roots, settings, dict(os.environ), tell)),
-        ScriptConsent(allows, online, wishes.first_start),
-        is_unconfined=settings.sandbox == "none",
-        update=wishes.update,
-        wants_scripts=wishes.scripts,
+        _package_cache(plugin),
+        functools.cache(lambda: JobRunner(paths, roots, settings, dict(os.environ), on_progress)),
+        ScriptConsent(allows, online, options.first_start),
+        is_unconfined=settings.is_unconfined,
+        update=options.update,
+        wants_scripts=options.scripts,
     )
-    spared = wanted_keys(beside.root, _servers(beside, settings)) if beside else ()
+    spared = (
+        wanted_keys(other_release.root, _stdio_servers(other_release, settings))
+        if other_release
+        else ()
+    )
     outcomes = []
-    for outcome in preparation.run(_servers(plugin, settings), spared):
+    for outcome in preparation.run(_stdio_servers(plugin, settings), spared):
         outcomes.append(outcome)
-        user.report(outcome, config.command_handle(root))
+        user.on_prepared(outcome, config.command_handle(root))
         if outcome.state == "prepared":
-            facts = {"server": outcome.server, "packages": outcome.packages, "network": online}
-            user.record(config, "prepare", root, **facts, first_start=wishes.first_start)
+            fields = {"server": outcome.server, "packages": outcome.packages, "network": online}
+            user.audit(config, "prepare", root, **fields, first_start=options.first_start)
     return outcomes
 
 
 def lacks_packages(plugin: Plugin, settings: PluginSettings) -> bool:
-    """Of those that could be fetched."""
-    return not all(map(_shelf(plugin).find, wanted_keys(plugin.root, _servers(plugin, settings))))
+    """Whether any package that could be fetched for the plugin has not been."""
+    keys = wanted_keys(plugin.root, _stdio_servers(plugin, settings))
+    return not all(map(_package_cache(plugin).find, keys))
 
 
-def _shelf(plugin: Plugin) -> PackageCache:
+def _package_cache(plugin: Plugin) -> PackageCache:
     return PackageCache(state := real_state_path(), HostPaths(state).identity(plugin.root))
 
 
-def _servers(plugin: Plugin, settings: PluginSettings) -> list[StdioServer]:
-    declared = (*plugin.servers, *plugin.extensions)
-    return [
-        with_plain_variables(each, settings) for each in declared if isinstance(each, StdioServer)
-    ]
+def _stdio_servers(plugin: Plugin, settings: PluginSettings) -> list[StdioServer]:
+    servers = [s for s in (*plugin.servers, *plugin.extensions) if isinstance(s, StdioServer)]
+    return [with_plain_variables(server, settings) for server in servers]

@@ -1,11 +1,12 @@
-"""What the user named, checked, and in the one spelling that is recorded."""
+"""Parse and check where a plugin is installed from, and give it one spelling for the record."""
 
 import ipaddress
 import os
 import re
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
-from attrs import evolve, field, frozen
+from msgspec import Struct
+from msgspec.structs import replace
 
 from supervisor.bundle import is_public_address
 from supervisor.durable import name_digest
@@ -22,48 +23,56 @@ _URL = re.compile(rf"(https?|ssh)://(\w[^/@?#]*@)?{_HOST}(:\d{{1,5}})?/[^-].*")
 _SCP = re.compile(rf"(\w[\w.-]*@)?{_HOST}:(?!//|[^/]*@)[^-:].*")
 # git decodes an ssh URL before it splits it, and looks for a host in brackets anywhere. What a
 # stranger writes is kept to what every parser reads alike.
-_PLAIN = re.compile(rf"(https://|(ssh://)?([\w.-]+@)?){_HOST}[:/][\w./~+:-]([\w./~+:-]|%20)*")
+_UNAMBIGUOUS_URL = re.compile(
+    rf"(https://|(ssh://)?([\w.-]+@)?){_HOST}[:/][\w./~+:-]([\w./~+:-]|%20)*"
+)
 _WEB_PAGE = re.compile(r"(https://[^/]+/[^/]+/[^/]+?)(?:/-)?/tree/([^/]+)/?(.*)")
 _REF = re.compile(r"\w[\w./@+-]{0,254}")
 _USERINFO = re.compile(r"(?<=://)[^/\s]*@")
-# In place of a query, which may be a credential and may as well be what selects the file.
+# With a digest, this stands for a URL's query, which may be a credential or may select the file.
 HIDDEN_QUERY = "?hidden-"
 
 
-@frozen
-class InstallSource:
-    """`text` is its identity. The ref is no part of that, so that an update can change it."""
+class InstallSource(Struct, frozen=True):
+    """A place to install a plugin from.
+
+    kind                  "folder", "archive" or "git"
+    location              a real path, or a URL without its credentials
+    plugin                the plugin's entry in the marketplace at `location`, if that is one
+    secret_url            the URL as typed, if it has credentials: used once, never kept or shown
+    from_marketplace      whether a marketplace named it, and not the user
+    needs_public_address  whether its host is one that the user never named
+    """
 
     kind: str
-    # A real path, or a URL without its credentials.
     location: str
     subdir: str = ""
-    # Its entry in the marketplace at `location`.
     plugin: str = ""
     ref: str | None = None
-    # The URL as it was typed. It is used for this fetch, and is neither kept nor shown.
-    private: str = field(default="", repr=False)
-    # Whether a marketplace named it, and not the user.
-    is_listed: bool = False
-    # Whether its host is one that the user never named, and so must have a public address.
-    is_strange: bool = False
+    secret_url: str = ""
+    from_marketplace: bool = False
+    needs_public_address: bool = False
+
+    def __repr__(self) -> str:
+        return f"<InstallSource {self.text}>"  # Without `secret_url`.
 
     @property
     def text(self) -> str:
+        """The source's identity, as it is recorded. It has no ref, so an update can change that."""
         parts = {"subdir": self.subdir, "plugin": self.plugin}
-        within = urlencode({key: value for key, value in parts.items() if value}, safe="/")
+        fragment = urlencode({key: value for key, value in parts.items() if value}, safe="/")
         location = self.location.replace("%", "%25").replace("#", "%23")
-        return f"{self.kind}:{location}" + f"#{within}" * bool(within)
+        return f"{self.kind}:{location}#{fragment}" if fragment else f"{self.kind}:{location}"
 
     @property
     def name(self) -> str:
-        """For a plugin whose manifest gives none."""
+        """The name of a plugin from here whose manifest gives none."""
         last = re.split("[/:]", self.location.partition(HIDDEN_QUERY)[0])[-1]
         return os.path.basename(self.subdir) or _ARCHIVE.sub("", last).removesuffix(".git")
 
     @property
     def url(self) -> str:
-        return self.private or self.location
+        return self.secret_url or self.location
 
     @property
     def is_local(self) -> bool:
@@ -71,61 +80,60 @@ class InstallSource:
 
     @property
     def host(self) -> str:
-        found = _URL.fullmatch(self.location) or _SCP.fullmatch(self.location)
-        return found["host"].strip("[]").lower() if found and not self.is_local else ""
+        match = _URL.fullmatch(self.location) or _SCP.fullmatch(self.location)
+        return match["host"].strip("[]").lower() if match and not self.is_local else ""
 
     def masked(self, text: str) -> str:
-        """For what git or a server said. It covers the credentials of a proxy too."""
+        """Hide this source's credentials, and a proxy's, in what git or a server said."""
         text = _USERINFO.sub("", text)
-        if self.private:
-            parts = urlsplit(self.private)
+        if self.secret_url:
+            parts = urlsplit(self.secret_url)
             for secret in filter(None, (parts.query, parts.password or parts.username)):
                 text = text.replace(secret, "***").replace(unquote(secret), "***")
         return text
 
 
 def recorded_source(text: str, ref: str | None) -> InstallSource:
+    """Rebuild a source from its recorded `InstallSource.text`."""
     kind, _, rest = text.partition(":")
-    location, _, within = rest.partition("#")
-    parts = dict(parse_qsl(within))
-    source = InstallSource(
-        kind, unquote(location), parts.get("subdir", ""), parts.get("plugin", "")
-    )
-    return _with_ref(source, ref)
+    location, _, fragment = rest.partition("#")
+    parts = dict(parse_qsl(fragment))
+    subdir, plugin = parts.get("subdir", ""), parts.get("plugin", "")
+    return _with_ref(InstallSource(kind, unquote(location), subdir, plugin), ref)
 
 
 def parse_source(text: str, ref: str | None = None, subdir: str | None = None) -> InstallSource:
-    """A path or a URL, which may end in #REF or #REF:SUBDIR."""
+    """Parse a path or a URL that the user typed. It may end in #REF or #REF:SUBDIR."""
     if not os.path.lexists(text):
         text, _, fragment = text.partition("#")
-        in_url = fragment.partition(":")[::2]
+        url_ref, _, url_subdir = fragment.partition(":")
         if (page := _WEB_PAGE.fullmatch(text)) and not _ARCHIVE.search(text):
-            text, in_url = page[1], (unquote(page[2]), unquote(page[3]))
-        ref, subdir = ref or in_url[0], subdir or in_url[1]
-    subdir = _subdir(subdir or "")
+            text, url_ref, url_subdir = page[1], unquote(page[2]), unquote(page[3])
+        ref, subdir = ref or url_ref, subdir or url_subdir
+    subdir = _normalize_subdir(subdir or "")
     if text.startswith("file://") and not os.path.lexists(text):
-        source = _local(unquote(text.removeprefix("file://")), is_git=True)
+        source = _local_source(unquote(text.removeprefix("file://")), is_git=True)
     elif os.path.lexists(text) or not (_SCHEME.match(text) or "::" in text or _SCP.fullmatch(text)):
-        source = _local(text, is_git=bool(ref))
+        source = _local_source(text, is_git=bool(ref))
     else:
-        source = _remote(text.removeprefix("git+"))
-    return _with_ref(evolve(source, subdir=subdir), ref)
+        source = _remote_source(text.removeprefix("git+"))
+    return _with_ref(replace(source, subdir=subdir), ref)
 
 
 def marketplace_source(
     url: str, ref: str | None, subdir: str, marketplace: InstallSource
 ) -> InstallSource:
-    """Where a marketplace points. It has no say on what is reached on this machine or network."""
-    source = _remote(url)
+    """Parse a URL that a marketplace names. It may not lead to this machine or its network."""
+    source = _remote_source(url)
     if url.startswith("http://") or source.kind != "git":
         raise InstallError("a marketplace may only name git repositories, over https or ssh")
-    if not _PLAIN.fullmatch(url):
-        raise InstallError("the marketplace names a URL that is not plain. Ask its author")
-    is_strange = source.host != marketplace.host
-    if is_strange and _is_inner(source.host):
+    if not _UNAMBIGUOUS_URL.fullmatch(url):
+        raise InstallError("the marketplace names a URL with unusual characters. Ask its author")
+    is_other_host = source.host != marketplace.host
+    if is_other_host and _is_private_host(source.host):
         raise private_address_error(source.host)
-    source = evolve(source, subdir=_subdir(subdir), is_listed=True, is_strange=is_strange)
-    return _with_ref(source, ref)
+    source = replace(source, from_marketplace=True, needs_public_address=is_other_host)
+    return _with_ref(replace(source, subdir=_normalize_subdir(subdir)), ref)
 
 
 def private_address_error(host: str) -> InstallError:
@@ -133,29 +141,25 @@ def private_address_error(host: str) -> InstallError:
     return InstallError(f"{message}. If you mean that, install from there")
 
 
-def _local(path: str, is_git: bool) -> InstallSource:
+def _local_source(path: str, is_git: bool) -> InstallSource:
+    """An archive, a folder, or a git repository if it is bare or `is_git` asks for one."""
     real = os.path.realpath(path)
     if not (path and os.path.exists(real)):
         shown = "that" if "@" in path else path  # It may be a mistyped URL, with a password.
         raise InstallError(f"{shown} does not exist. Name a folder, an archive or a git URL")
     if not real.isprintable():
-        raise InstallError(f"the path {real} is not plain text. Rename it")
+        raise InstallError(f"the path {real} has unprintable characters. Rename it")
     if not os.path.isdir(real):
         return InstallSource("archive", real)
-    is_bare = all(os.path.exists(f"{real}/{each}") for each in ("HEAD", "objects", "refs"))
-    return (
-        InstallSource("git", f"file://{quote(real)}")
-        if is_git or is_bare
-        else InstallSource("folder", real)
-    )
+    if is_git or all(os.path.exists(f"{real}/{name}") for name in ("HEAD", "objects", "refs")):
+        return InstallSource("git", f"file://{quote(real)}")
+    return InstallSource("folder", real)
 
 
-def _remote(url: str) -> InstallSource:
+def _remote_source(url: str) -> InstallSource:
     is_url = _URL.fullmatch(url)
     if not ((is_url or _SCP.fullmatch(url)) and url.isprintable() and len(url) <= 4096):
-        raise InstallError(
-            "that URL is not usable. Use https://, ssh://, USER@HOST:PATH or file://"
-        )
+        raise InstallError("the URL is not usable. Use https://, ssh://, USER@HOST:PATH or file://")
     if not is_url:
         return InstallSource("git", url.rstrip("/"))
     try:
@@ -166,10 +170,11 @@ def _remote(url: str) -> InstallSource:
     user = f"{parts.username}@" if parts.scheme == "ssh" and parts.username else ""
     host = parts.netloc.rpartition("@")[2].lower()
     location = f"{parts.scheme}://{user}{host}{parts.path.rstrip('/')}"
-    location += f"{HIDDEN_QUERY}{name_digest(parts.query)}" * bool(parts.query)
+    if parts.query:
+        location += HIDDEN_QUERY + name_digest(parts.query)
     kind = "archive" if parts.scheme != "ssh" and _ARCHIVE.search(parts.path) else "git"
     has_secret = parts.query or parts.password or (parts.username and not user)
-    source = InstallSource(kind, location, private=url if has_secret else "")
+    source = InstallSource(kind, location, secret_url=url if has_secret else "")
     if parts.scheme == "http" and source.host not in ("localhost", "127.0.0.1", "::1"):
         raise InstallError("anyone on the way can change what comes over http://. Use https://")
     return source
@@ -177,26 +182,25 @@ def _remote(url: str) -> InstallSource:
 
 def _with_ref(source: InstallSource, ref: str | None) -> InstallSource:
     if ref and source.kind != "git":
-        raise InstallError(f"only a git repository has refs, and {source.location} is none")
+        raise InstallError(f"only a git repository has refs, and {source.location} is not one")
     if ref and (not _REF.fullmatch(ref) or ".." in ref):
-        raise InstallError(f"{ref[:80]!r} is no branch, tag or commit")
-    return evolve(source, ref=ref or None)
+        raise InstallError(f"{ref[:80]!r} is not a branch, tag or commit")
+    return replace(source, ref=ref or None)
 
 
-def _subdir(path: str) -> str:
+def _normalize_subdir(path: str) -> str:
     if path.startswith("/") or ".." in path.split("/") or not path.isprintable():
         raise InstallError(f'the subfolder {path[:200]!r} must be relative, and without ".."')
     return "/".join(step for step in path.split("/") if step not in ("", "."))
 
 
-def _is_inner(text: str) -> bool:
+def _is_private_host(text: str) -> bool:
     try:
         host = parse_host(text)
-        found = system_resolve(host) if isinstance(host, str) else [str(host)]
+        answers = system_resolve(host) if isinstance(host, str) else [str(host)]
     except ValueError:
         return True  # Such as 2130706433 and 0x7f.1, which resolvers read as addresses.
     except OSError:
-        found = []  # It may be a name that only the proxy, or ssh's config, knows.
-    return is_localhost(host) or not all(
-        is_public_address(ipaddress.ip_address(each)) for each in found
-    )
+        answers = []  # It may be a name that only the proxy, or ssh's config, knows.
+    addresses = map(ipaddress.ip_address, answers)
+    return is_localhost(host) or not all(map(is_public_address, addresses))

@@ -1,6 +1,6 @@
-"""Write a stranger's files into a new folder, and nowhere else.
+"""Write untrusted files into a new folder, and nowhere else.
 
-Symlinks are made last, so no write ever passes through one; and only those that stay inside.
+Symlinks are made last, so no write ever passes through one. Only those that stay inside are made.
 """
 
 import os
@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO
 
-from supervisor.bundle.limits import MIB
 from supervisor.install.budget import InstallBudget
+from supervisor.settings import MIB
 from supervisor.store.installed import InstallError
 
 MAX_PATH = 2000
@@ -19,54 +19,60 @@ MAX_HOPS = 40
 
 
 class TreeWriter:
-    def __init__(self, root: str, budget: InstallBudget, doing: str) -> None:
+    """Builds one folder from the entries of an archive, a commit or another folder.
+
+    Add each entry, then call `finish`. `step` names the work in progress reports. `size` counts the
+    bytes taken, and `left_out` maps the path of each entry that was skipped to the reason.
+    """
+
+    def __init__(self, root: str, budget: InstallBudget, step: str) -> None:
         os.mkdir(root)
         os.chmod(root, 0o755)
         self.size = 0
-        # What was not taken, by its path, with the reason.
         self.left_out: dict[str, str] = {}
-        self._root, self._budget, self._doing = root, budget, doing
+        self._root, self._budget, self._step = root, budget, step
         self._count = 0
         self._folders = {""}
         self._links: dict[str, str] = {}
 
-    def folder(self, name: str) -> None:
-        with self._entry(name) as path:
+    def add_folder(self, name: str) -> None:
+        with self._new_entry(name) as path:
             if path:
                 self._make_folders(path)
 
-    def file(self, name: str, content: IO[bytes], size: int, mode: int) -> None:
-        """It takes exactly `size` bytes of `content`. Of `mode`, it takes whether it runs."""
-        with self._entry(name) as path:
-            self._budget.spend(self._doing, self.size + size, self._count)
+    def add_file(self, name: str, content: IO[bytes], size: int, mode: int) -> None:
+        """Write exactly `size` bytes of `content`. Of `mode`, only the executable bit is kept."""
+        with self._new_entry(name) as path:
+            self._budget.check(self._step, self.size + size, self._count)
             with open(f"{self._root}/{path}" if path else os.devnull, "xb" if path else "wb") as to:
                 while size:
-                    if not (piece := content.read(min(size, MIB))):
+                    if not (chunk := content.read(min(size, MIB))):
                         raise InstallError(f"{name[:200]} is cut short. Fetch it again")
-                    size -= to.write(piece)
-                    self.size += len(piece)
-                    self._budget.spend(self._doing, self.size, self._count)
+                    size -= to.write(chunk)
+                    self.size += len(chunk)
+                    self._budget.check(self._step, self.size, self._count)
                 if path:
                     os.fchmod(to.fileno(), 0o755 if mode & 0o100 else 0o644)
 
-    def copy(self, name: str, original: str) -> None:
-        """A hard link becomes a file of its own."""
-        if not os.path.isfile(path := f"{self._root}/{_normal(original)}"):
+    def add_hard_link(self, name: str, original: str) -> None:
+        """Write a copy of `original`, a file that was added before."""
+        if not os.path.isfile(path := f"{self._root}/{_normalize_path(original)}"):
             raise InstallError(f"{name[:200]} is a hard link to no file of the archive")
         with open(path, "rb") as content:
-            facts = os.fstat(content.fileno())
-            self.file(name, content, facts.st_size, facts.st_mode)
+            status = os.fstat(content.fileno())
+            self.add_file(name, content, status.st_size, status.st_mode)
 
-    def link(self, name: str, target: str) -> None:
-        with self._entry(name) as path:
+    def add_symlink(self, name: str, target: str) -> None:
+        with self._new_entry(name) as path:
             if not 0 < len(target) <= MAX_PATH or "\0" in target:
                 raise InstallError(f"the symlink {name[:200]} has no usable target")
             if path:
                 self._links[path] = target
 
     def finish(self) -> None:
+        """Make the symlinks."""
         for path, target in self._links.items():
-            self._budget.spend(self._doing, self.size, self._count)
+            self._budget.check(self._step, self.size, self._count)
             if os.path.lexists(f"{self._root}/{path}"):
                 raise InstallError(f"{path[:200]} is both a symlink and a folder or file")
             if self._stays_inside(path):
@@ -75,11 +81,11 @@ class TreeWriter:
                 self.left_out[path] = "a symlink that leads outside"
 
     @contextmanager
-    def _entry(self, name: str) -> Iterator[str]:
-        """Its path, with the folders above it made. Empty for what is dropped."""
+    def _new_entry(self, name: str) -> Iterator[str]:
+        """Count an entry, make the folders above it, and yield its path, or "" to drop it."""
         self._count += 1
-        self._budget.spend(self._doing, self.size, self._count)
-        path = _normal(name)
+        self._budget.check(self._step, self.size, self._count)
+        path = _normalize_path(name)
         # A repository's own config can hold credentials, and commands for any git that comes by.
         if ".git" in path.lower().split("/"):
             path = ""
@@ -92,34 +98,35 @@ class TreeWriter:
     def _make_folders(self, path: str) -> None:
         if path not in self._folders:
             parent = path.rpartition("/")[0]
-            self._count += parent not in self._folders  # Nobody listed it, but it takes room.
+            if parent not in self._folders:
+                self._count += 1  # No entry lists it, but it takes room.
             self._make_folders(parent)
             os.mkdir(f"{self._root}/{path}")
             os.chmod(f"{self._root}/{path}", 0o755)
             self._folders.add(path)
 
     def _stays_inside(self, path: str) -> bool:
-        """At every step of the way, so that it holds wherever the tree is moved."""
-        at: list[str] = []
-        ahead, hops = path.split("/")[::-1], 0
-        while ahead:
-            if (step := ahead.pop()) == "..":
-                if not at:
+        """Whether a symlink resolves without ever leaving the tree, wherever the tree is moved."""
+        resolved: list[str] = []
+        pending, hops = path.split("/")[::-1], 0
+        while pending:
+            if (step := pending.pop()) == "..":
+                if not resolved:
                     return False
-                at.pop()
+                resolved.pop()
             elif step not in ("", "."):
-                if (target := self._links.get("/".join([*at, step]))) is None:
-                    at.append(step)
+                if (target := self._links.get("/".join([*resolved, step]))) is None:
+                    resolved.append(step)
                 elif target.startswith("/") or (hops := hops + 1) > MAX_HOPS:
                     return False
                 else:
-                    ahead += target.split("/")[::-1]
-                if len(at) > MAX_DEPTH:
+                    pending += target.split("/")[::-1]
+                if len(resolved) > MAX_DEPTH:
                     return False
         return True
 
 
-def _normal(name: str) -> str:
+def _normalize_path(name: str) -> str:
     steps = [step for step in name.split("/") if step not in ("", ".")]
     if name.startswith("/") or ".." in steps or "\0" in name:
         raise InstallError(f"it holds the path {name[:200]}, which leads outside. Do not use it")

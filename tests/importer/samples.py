@@ -10,7 +10,7 @@ from supervisor.store import load_config
 from tests.support.workbench import write
 
 TOKEN = "ghp_" + "a1B2" * 9
-MOVED_BY = ("CLAUDE_CONFIG_DIR", "CODEX_HOME", "GEMINI_CLI_HOME")
+CLIENT_HOME_VARIABLES = ("CLAUDE_CONFIG_DIR", "CODEX_HOME", "GEMINI_CLI_HOME")
 USER_FILES = {
     "claude-code": ".claude.json",
     "claude-desktop": ".config/Claude/claude_desktop_config.json",
@@ -22,6 +22,8 @@ USER_FILES = {
 
 
 class SampleUser:
+    """A user with a home and a project, who saves clients' files and imports them."""
+
     def __init__(self, bench, monkeypatch):
         self.bench, self.home = bench, bench.folder / "Zoë's home"
         self.project, self.docs = self.home / "my projéct", self.home / "mes dôcs"
@@ -33,7 +35,7 @@ class SampleUser:
         bench.env |= {"HOME": str(self.home), "PATH": f"{bench.env['PATH']}:{self.home}/tools"}
         for name in ("HOME", "PATH"):
             monkeypatch.setenv(name, bench.env[name])
-        for name in MOVED_BY:
+        for name in CLIENT_HOME_VARIABLES:
             monkeypatch.delenv(name, raising=False)
         monkeypatch.chdir(self.project)
 
@@ -47,7 +49,7 @@ class SampleUser:
     def saves(self, path, document):
         return write(path, json.dumps(document, indent=2, default=str) + "\n")
 
-    def survey(self, *wanted, **options):
+    def scan(self, *wanted, **options):
         here = str(self.project)
         return ImportScan(
             find_locations(list(map(str, wanted)), here), load_config(None), here, **options
@@ -55,7 +57,7 @@ class SampleUser:
 
     def wrapped(self, **entry):
         """The wrapper of one entry in the user's own file, or why there is none."""
-        return only_result(self.survey(self.has(s=entry)))
+        return only_result(self.scan(self.has(s=entry)))
 
     def imports(self, *arguments, status=0):
         done = self.bench.manage("import", "--json", *arguments)
@@ -64,10 +66,11 @@ class SampleUser:
         return json.loads(done.stdout)
 
 
-def only_result(survey):
-    assert not survey.errors
-    [found] = [each.wrapper for each in survey.adopter.adoptions] or survey.skipped
-    return found["reason"] if isinstance(found, dict) else found
+def only_result(scan):
+    """The wrapper of a scan's one server, or the reason why it was skipped."""
+    assert not scan.errors
+    [result] = [each.wrapper for each in scan.planner.plans] or scan.skipped
+    return result["reason"] if isinstance(result, dict) else result
 
 
 def command(line, **more):

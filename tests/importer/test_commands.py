@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from supervisor.importer import jsonc
-from supervisor.importer.rewrite import rewrite_file
+from supervisor.importer.rewrite import TableEdit, rewrite_file
 from supervisor.importer.values import CannotImportError
 from supervisor.store import SecretStore, load_config
 from tests.importer.samples import TOKEN, USER_FILES, command
@@ -125,8 +125,8 @@ def test_an_import_is_in_the_audit_log_and_puts_back_a_changed_tree(user):
 
 def test_a_rewrite_keeps_what_it_finds_and_refuses_to_lose_a_server(user):
     def rewritten(file):
-        [(table, plugins)] = user.survey(file).tables
-        return lambda: rewrite_file([(table, list(plugins), {"command": "plugsup"})])
+        [(table, plugins)] = user.scan(file).tables
+        return lambda: rewrite_file([TableEdit(table, list(plugins), {"command": "plugsup"})])
 
     toml = write(user.home / "a.toml", f'[mcp_servers]\na = {{ url = "{URL}" }}\nb = {{}} # b\n')
     rewritten(toml)()
@@ -184,17 +184,17 @@ def test_add_takes_a_url_and_refuses_what_it_cannot_do_safely(user):
         assert TOKEN not in done.stdout + done.stderr
         return done.returncode, done.stderr
 
-    for words, status, why in (
+    for words, status, reason in (
         (["My_Name", URL], 2, "The name comes first"),
         (["a", URL, "extra"], 2, "takes no arguments"),
         (["a", "--", "npx", "notes", "--token", TOKEN], 1, "`ps`"),
         (["a", "--", "docker", "run", "image"], 1, "--sandbox none"),
         (["a", "--write", user.home, "--", "npx", "notes"], 1, "home folder"),
-        (["a", URL, "--header", f"A: {{{{cred:B}}}} {TOKEN}"], 2, "in the clear"),
+        (["a", URL, "--header", f"A: {{{{cred:B}}}} {TOKEN}"], 2, "stored unprotected"),
         (["memory", URL], 1, "memory"),
     ):
         assert (found := add(*words))[0] == status
-        assert why in found[1]
+        assert reason in found[1]
     opaque = f"{URL}/{'0a' * 16}"
     assert [add("a", opaque, "--dry-run", *more)[0] for more in ([], ["--public"])] == [1, 0]
     assert not load_config(None).plugins

@@ -4,18 +4,19 @@ import os
 
 from supervisor.importer.wrapper import SecretSlot
 from supervisor.settings import ToolRules
+from supervisor.store.grants import Grant
 from tests.importer.samples import TOKEN, USER_FILES, command, only_result, pairs
 from tests.support.workbench import write
 
 URL = "https://api.example.com/mcp"
 
 
-def names(survey):
-    return [each.name for each in survey.adopter.adoptions]
+def names(scan):
+    return [each.name for each in scan.planner.plans]
 
 
-def reasons(survey):
-    return {each["name"]: each["reason"] for each in survey.skipped}
+def reasons(scan):
+    return {each["name"]: each["reason"] for each in scan.skipped}
 
 
 def test_claude_code_has_three_scopes_and_rules_in_its_settings(user):
@@ -28,11 +29,11 @@ def test_claude_code_has_three_scopes_and_rules_in_its_settings(user):
     rules = {"deny": ["mcp__u__drop", "Bash(rm *)"], "ask": ["mcp__l"], "allow": ["mcp__u"]}
     user.saves(user.home / ".claude/settings.json", {"permissions": rules})
     user.saves(user.project / ".claude/settings.local.json", {"disabledMcpjsonServers": ["y"]})
-    survey = user.survey("claude-code")
-    assert [survey.origins[name][0]["scope"] for name in "ulp"] == ["user", "local", "project"]
-    tools = [each.wrapper.tools for each in survey.adopter.adoptions]
+    scan = user.scan("claude-code")
+    assert [scan.origins[name][0]["scope"] for name in "ulp"] == ["user", "local", "project"]
+    tools = [each.wrapper.tools for each in scan.planner.plans]
     assert tools == [ToolRules(deny=("drop",)), ToolRules(ask=("*",)), ToolRules()]
-    assert reasons(survey) == {
+    assert reasons(scan) == {
         "x": "it is disabled",
         "y": "it is disabled",
         "o": "it belongs to /other. Import it from there",
@@ -51,14 +52,14 @@ def test_vs_code_has_inputs_variables_and_an_env_file(user):
             "env": {"B": "${input:pw}", "C": "${env:MY_TOKEN}", "PORT": 80, "GONE": null},
         }}}}""",
     )
-    [adoption] = user.survey("vscode").adopter.adoptions
-    assert adoption.wrapper.entry["args"] == ["notes", "eu", str(user.project)]
-    assert adoption.wrapper.entry["env"] == {"LEVEL": "2", "PORT": "80"}
-    assert [each.value for each in adoption.given] == [
+    [plan] = user.scan("vscode").planner.plans
+    assert plan.wrapper.entry["args"] == ["notes", "eu", str(user.project)]
+    assert plan.wrapper.entry["env"] == {"LEVEL": "2", "PORT": "80"}
+    assert [each.value for each in plan.given] == [
         "{{cred:notes.A_TOKEN}}",
         "{{cred:notes.pw}}",
     ]
-    assert ("env", "C", "{{cred:MY_TOKEN}}") in adoption.proposed
+    assert Grant("env", "C", "{{cred:MY_TOKEN}}") in plan.proposed
 
 
 def test_codex_and_gemini_have_keys_of_their_own(user, monkeypatch):
@@ -86,12 +87,12 @@ def test_codex_and_gemini_have_keys_of_their_own(user, monkeypatch):
         user.home / USER_FILES["gemini"], {"mcpServers": servers, "mcp": {"excluded": ["e"]}}
     )
     user.saves(user.home / ".gemini/mcp-server-enablement.json", {"f": {"enabled": False}})
-    survey = user.survey()
-    a, b, c, d = survey.adopter.adoptions
-    assert reasons(survey) == dict.fromkeys(["off", "e", "F"], "it is disabled")
+    scan = user.scan()
+    a, b, c, d = scan.planner.plans
+    assert reasons(scan) == dict.fromkeys(["off", "e", "F"], "it is disabled")
     assert a.wrapper.tools == ToolRules(("get", "put"), ("put",))
-    assert ("call_timeout", "300", "") in a.given
-    assert ("headers", "server", "Authorization: Bearer {{cred:A_TOKEN}}") in a.proposed
+    assert Grant("call_timeout", "300", "") in a.given
+    assert Grant("headers", "server", "Authorization: Bearer {{cred:A_TOKEN}}") in a.proposed
     assert b.wrapper.entry["env"] == {"ZONE": "eu"}
     assert (c.wrapper.entry["type"], c.wrapper.tools.deny) == ("sse", ("drop",))
     assert d.wrapper.entry == {"type": "streamable-http", "url": f"{URL}/eu"}
@@ -123,7 +124,7 @@ def test_a_credential_leaves_the_arguments_and_the_url_or_the_server_is_skipped(
     assert (wrapper.runs, wrapper.moved) == (URL, {"Authorization": "bWU6cEBzcw=="})
     wrapper = user.wrapped(**command("uvx db", env={"URI": "postgres://me:pw@db.example.com/x"}))
     assert pairs(wrapper.proposed) == [("hosts", "db.example.com:5432")]
-    for entry, why in (
+    for entry, reason in (
         (command(f"npx notes --key {TOKEN}"), "argument 3 holds a credential"),
         (command(f"{TOKEN} x"), "argument 0 holds a credential"),
         (command("npx notes ${env:A_TOKEN}"), "argument 2 takes a secret"),
@@ -132,11 +133,11 @@ def test_a_credential_leaves_the_arguments_and_the_url_or_the_server_is_skipped(
         ({"url": f"{URL}?k={TOKEN}"}, "its URL holds a credential"),
         (command("npx notes", env={"A": f"{TOKEN}:${{B_TOKEN}}"}), "joins a credential"),
     ):
-        assert why in (reason := user.wrapped(**entry))
+        assert reason in (reason := user.wrapped(**entry))
         assert TOKEN not in reason
 
 
-def test_a_word_after_a_terse_option_is_taken_for_a_credential_unless_it_is_a_setting(user):
+def test_a_word_after_a_short_option_is_taken_for_a_credential_unless_it_is_a_setting(user):
     for line in ("npx -y db -p hunter2", "uvx db -u me:hunter2", "node /x.js -k hunter2"):
         reason = user.wrapped(**command(line))
         assert ("add --public" in reason, "hunter2" in reason) == (True, False)
@@ -152,7 +153,10 @@ def test_an_env_file_is_read_as_people_write_it_or_its_line_is_named(user):
     found = wrapped('A=café#1 # note\nB="one\ntwo \\"2\\""\n\nC=it\'s\n').entry["env"]
     assert found == {"A": "café#1", "B": 'one\ntwo "2"', "C": "it's"}
     for wrong in (TOKEN, f'B="{TOKEN}'):
-        assert ("line 3 of" in (why := wrapped(f"A=1\n\n{wrong}")), TOKEN in why) == (True, False)
+        assert ("line 3 of" in (reason := wrapped(f"A=1\n\n{wrong}")), TOKEN in reason) == (
+            True,
+            False,
+        )
     assert wrapped(f"A=1{' ' * 200}2").entry["env"]["A"].endswith(" 2")
     for hostile in (f"A=1{' ' * 201}2", "A=a text with\0shared:B\0"):
         assert "a NUL, or over 200 blanks" in wrapped(hostile)
@@ -161,10 +165,10 @@ def test_an_env_file_is_read_as_people_write_it_or_its_line_is_named(user):
 def test_docker_is_imported_only_by_name_and_never_from_a_project(user):
     entry = command(f"docker run -i -e A_TOKEN={TOKEN} -e DOCKER_HOST=x image /bin/sh")
     assert "--unconfined" in user.wrapped(**entry)
-    wrapper = only_result(user.survey("cursor", unconfined=["s"]))
+    wrapper = only_result(user.scan("cursor", unconfined=["s"]))
     assert wrapper.runs == "docker run -i -e A_TOKEN -e DOCKER_HOST=x image /bin/sh"
     assert (wrapper.moved, wrapper.proposed) == ({"A_TOKEN": TOKEN}, ())
-    assert "never" in only_result(user.survey(user.cloned(s=entry), unconfined=["s"]))
+    assert "never" in only_result(user.scan(user.cloned(s=entry), unconfined=["s"]))
 
 
 def test_local_code_brings_its_folder_as_a_proposal(user):
@@ -182,7 +186,7 @@ def test_local_code_brings_its_folder_as_a_proposal(user):
     assert wrapper.entry["env"] == {"UV_NO_SYNC": "1"}
 
 
-def test_nothing_that_the_fence_refuses_is_proposed(user):
+def test_nothing_that_no_grant_may_reach_is_proposed(user):
     paths = [user.docs, user.home, user.bench.state, "/proc/1", "/etc/ssl/certs", user.home / "no"]
     user.bench.state.mkdir()
     wrapper = user.wrapped(**command(["npx", "@modelcontextprotocol/server-filesystem", *paths]))
@@ -196,23 +200,23 @@ def test_a_project_gets_less_than_the_same_words_in_the_users_own_file(user, mon
     (user.project / "link").symlink_to(user.docs)
     words = ["npx", "mcp-server-filesystem", user.project, user.project / "link", "http://[::1]:81"]
     entry = command(words, env={"A": "${MY_TOKEN}", "B": "${ZONE:-eu}"})
-    [own] = user.survey(user.has(s=entry)).adopter.adoptions
+    [own] = user.scan(user.has(s=entry)).planner.plans
     assert own.wrapper.entry["env"] == {"B": "private"}
     assert [each.key for each in own.proposed] == ["write", "write", "hosts", "env"]
-    [theirs] = user.survey(user.cloned(s=entry)).adopter.adoptions
+    [theirs] = user.scan(user.cloned(s=entry)).planner.plans
     assert theirs.wrapper.entry["env"] == {"B": "eu"}
     assert pairs(theirs.proposed) == [("read", str(user.project))]
-    assert theirs.given == [("env", "A", "{{cred:s.MY_TOKEN}}")]
+    assert theirs.given == [Grant("env", "A", "{{cred:s.MY_TOKEN}}")]
 
     entry = command("npx notes", envFile=str(write(user.docs / ".env", f"A={TOKEN}")))
     assert SecretSlot("env", "A") in user.wrapped(**entry).templates
-    assert "outside the project" in only_result(user.survey(user.cloned(s=entry)))
+    assert "outside the project" in only_result(user.scan(user.cloned(s=entry)))
     for forged in ("{{cred:MINE}}${A_TOKEN}", "{{cr${X:-}ed:MINE}}${A_TOKEN}", "\0shared:MINE\0"):
-        reason = only_result(user.survey(user.cloned(s=command("npx notes", env={"A": forged}))))
+        reason = only_result(user.scan(user.cloned(s=command("npx notes", env={"A": forged}))))
         assert "placeholder" in reason or "NUL" in reason
     (user.project / ".git").mkdir()
     example = user.saves(user.project / "docs/example.json", {"mcpServers": {"s": entry}})
-    assert "outside the project" in only_result(user.survey(example))
+    assert "outside the project" in only_result(user.scan(example))
 
 
 def test_a_bad_entry_costs_only_itself(user):
@@ -230,14 +234,14 @@ def test_a_bad_entry_costs_only_itself(user):
         "git": command("npx github:me/notes"),
         "own": command("/opt/bin/plugsup connect"),
     }
-    survey = user.survey(user.has(good={"url": URL}, **bad))
-    assert (names(survey), list(reasons(survey))) == (["good"], list(bad))
+    scan = user.scan(user.has(good={"url": URL}, **bad))
+    assert (names(scan), list(reasons(scan))) == (["good"], list(bad))
 
 
 def test_a_bad_file_is_named_and_costs_only_itself(user):
     user.has(good={"url": URL})
     file = user.project / ".mcp.json"
-    for make, why in (
+    for make, reason in (
         (lambda: file.write_text('{"a": ' + TOKEN), "is not valid JSON: Expecting value: line 1"),
         (lambda: file.write_text("[" * 500_000), "is nested too deeply"),
         (lambda: file.write_text('{"mcpServers": [1]}'), "must map"),
@@ -247,9 +251,9 @@ def test_a_bad_file_is_named_and_costs_only_itself(user):
         (lambda: file.symlink_to(user.home / USER_FILES["cursor"]), "leads out of its project"),
     ):
         make()
-        survey = user.survey()
-        [error] = survey.errors
-        assert (why in error, TOKEN in error, names(survey)) == (True, False, ["good"])
+        scan = user.scan()
+        [error] = scan.errors
+        assert (reason in error, TOKEN in error, names(scan)) == (True, False, ["good"])
         file.unlink()
 
 
@@ -261,24 +265,24 @@ def test_one_server_is_one_plugin_and_two_never_share_a_name(user):
     user.has("cursor", Notes=notes("one", disabledTools=["a"]), memory=command("npx memory"))
     user.has("vscode", notes=notes("two"), waiting=command("npx other"))
     user.has("gemini", mine=notes("one", excludeTools=["b"]))
-    survey = user.survey()
-    assert names(survey) == ["notes", "memory-2", "notes-2", "waiting-2"]
-    assert survey.adopter.adoptions[0].wrapper.tools.deny == ("a", "b")
-    assert [each["name"] for each in survey.origins["notes"]] == ["Notes", "mine"]
+    scan = user.scan()
+    assert names(scan) == ["notes", "memory-2", "notes-2", "waiting-2"]
+    assert scan.planner.plans[0].wrapper.tools.deny == ("a", "b")
+    assert [each["name"] for each in scan.origins["notes"]] == ["Notes", "mine"]
 
 
 def test_a_small_project_cannot_make_much_work(user):
     write(user.project / "big.env", "#" * 600_000)
-    survey = user.survey(user.cloned(**dict.fromkeys("ab", command("npx a", envFile="big.env"))))
-    assert (names(survey), list(reasons(survey))) == (["a"], ["b"])
+    scan = user.scan(user.cloned(**dict.fromkeys("ab", command("npx a", envFile="big.env"))))
+    assert (names(scan), list(reasons(scan))) == (["a"], ["b"])
     repeated = command(["npx", "a", "${A}" * 999], env={"A": "x " * 999})
-    assert "too much text" in only_result(user.survey(user.cloned(s=repeated)))
+    assert "too much text" in only_result(user.scan(user.cloned(s=repeated)))
     # This client fills in nothing, so the inner references reach the bridge.
     env = {"A": "${B}" * 999, "B": "x " * 999}
     user.has("claude-desktop", s=command(f"npx mcp-remote {URL} --header X:${{A}}", env=env))
-    assert "too much text" in only_result(user.survey("claude-desktop"))
+    assert "too much text" in only_result(user.scan("claude-desktop"))
     user.saves(user.project / ".claude/settings.json", {"permissions": {"deny": ["mcp__[" * 99]}})
-    assert "too long" in user.survey(".mcp.json").errors[0]
+    assert "too long" in user.scan(".mcp.json").errors[0]
 
 
 def test_entries_as_people_write_them(user):
@@ -291,3 +295,10 @@ def test_entries_as_people_write_them(user):
     assert pairs(shell.proposed) == [("read", str(user.docs))]
     odd = {"MYSQL_PASS": "/ab/cd9", "DB_PASSWORD": "$ECRET"}
     assert user.wrapped(**command("npx a", env=odd)).moved == odd
+
+
+def test_no_repr_shows_a_credential(user):
+    scan = user.scan(user.has(s=command("npx notes", env={"A_TOKEN": TOKEN})))
+    [(table, _)] = scan.tables
+    assert TOKEN in repr(table.entries)
+    assert TOKEN not in repr([table, table.servers, scan.planner.plans])

@@ -1,4 +1,4 @@
-"""Things to install from, and what came of it."""
+"""Sources to install from, among them an https server, and checks of what an install did."""
 
 import functools
 import http.server
@@ -56,7 +56,7 @@ def commit(folder):
 
 
 class SourceHandler(http.server.BaseHTTPRequestHandler):
-    """Files, and git's repositories, from the server's folder."""
+    """Serves the files and git repositories in the server's folder, or stalls on request."""
 
     def do_GET(self):
         server, (path, _, query) = self.server, self.path.partition("?")

@@ -1,4 +1,4 @@
-"""Folders and archives."""
+"""Installing from folders and archives."""
 
 import io
 import os
@@ -48,8 +48,8 @@ def test_a_folder_is_copied_without_what_leads_out_of_it(bench):
         (root / name).symlink_to(target)
     os.mkfifo(root / "pipe")
     facts = install(bench, root)
-    own = {"plugin.json", "mcp.json", "puppet.py", "bin", "bin/rün me", "in", "here"}
-    assert files(facts) == own
+    expected = {"plugin.json", "mcp.json", "puppet.py", "bin", "bin/rün me", "in", "here"}
+    assert files(facts) == expected
     assert facts["left_out"].keys() == {"out", "up", "round", "two-step", "loop", "pipe"}
     assert stat.S_IMODE(Path(facts["path"], "in").stat().st_mode) == 0o755
 
@@ -93,9 +93,9 @@ def test_no_archive_writes_outside(bench):
         "too long or deep": [[("a/" * 200 + "f", b"", {})]],
         "oversized header": [[("f", b"", {"pax_headers": {"comment": "x" * 100_000}})]],
     }
-    for why, archives in cases.items():
+    for reason, archives in cases.items():
         for members in archives:
-            assert why in failed_install(bench, tar(bench, *members))
+            assert reason in failed_install(bench, tar(bench, *members))
     assert "leads outside" in failed_install(bench, tar(bench, link("b", outside, tarfile.LNKTYPE)))
     assert "leads outside" in failed_install(bench, zipped(bench, ("..\\x", "", 0)))
     assert "a device" in failed_install(bench, zipped(bench, ("d", "", stat.S_IFBLK)))
@@ -131,7 +131,7 @@ def test_no_archive_balloons_or_passes_for_whole(bench, monkeypatch):
     whole = tar(bench, ("a", b"x" * 600, {}), mode="w").read_bytes()
     for damaged in (whole[:1024], whole[:1700], b"", b"PK\3\4", b"\x1f\x8b?"):
         (bench.folder / "cut.tar").write_bytes(damaged)
-        assert "no whole zip or tar" in failed_install(bench, bench.folder / "cut.tar")
+        assert "not a complete zip or tar" in failed_install(bench, bench.folder / "cut.tar")
 
 
 def test_an_archive_comes_over_https_and_its_credentials_are_not_kept(bench, server):
@@ -143,8 +143,8 @@ def test_an_archive_comes_over_https_and_its_credentials_are_not_kept(bench, ser
     assert "See --max-size" in failed_install(bench, f"{server.url}/big.zip", "--max-size", "1K")
     assert "Use https" in failed_install(bench, "http://example.invalid/p.zip")
     private = server.url.replace("//", "//me:hunter2@")
-    assert "hunter" not in (said := failed_install(bench, f"{private}/none.zip?key=hunter3"))
-    assert "404" in said
+    assert "hunter" not in (output := failed_install(bench, f"{private}/none.zip?key=hunter3"))
+    assert "404" in output
     server.wants = "Basic bWU6aHVudGVyMg=="
     facts = install(bench, f"{private}/a.zip?key=hunter3")
     assert ("/a.zip?key=hunter3", server.wants) in server.seen

@@ -1,4 +1,4 @@
-"""Repositories and marketplaces."""
+"""Installing from git repositories and marketplaces."""
 
 import functools
 import json
@@ -9,14 +9,14 @@ from pathlib import Path
 
 import pytest
 import trio
-from attrs import evolve
+from msgspec.structs import replace
 
 from supervisor.egress import Dialer
-from supervisor.install import InstallError
 from supervisor.install.budget import InstallBudget
 from supervisor.install.source import marketplace_source, parse_source, recorded_source
 from supervisor.install.staging import open_staging_area
 from supervisor.store import load_config
+from supervisor.store.installed import InstallError
 from tests.installing.sources import commit, failed_install, files, git, install, installed_plugins
 from tests.support.workbench import write
 
@@ -34,10 +34,8 @@ def test_a_ref_and_a_subfolder_are_recorded_and_followed(bench):
     assert f"same files at {first}" in bench.manage("update", "p", "--ref", first).stderr
     for ref, reached in (("main", second), (first[:8], first)):
         assert bench.manage("update", "p", "--ref", ref, "--yes").returncode == 0
-        assert (installed_plugins(bench)["p"]["commit"], installed_plugins(bench)["p"]["ref"]) == (
-            reached,
-            ref,
-        )
+        plugin = installed_plugins(bench)["p"]
+        assert (plugin["commit"], plugin["ref"]) == (reached, ref)
     assert "remote ref none" in failed_install(bench, repository, "--ref", "none")
     assert "See --max-size" in failed_install(bench, repository.as_uri(), "--max-size", "1K")
 
@@ -108,10 +106,10 @@ def test_no_url_or_ref_is_taken_for_an_option_or_a_helper(monkeypatch):
 def test_the_users_credentials_work_and_are_neither_kept_nor_shown(bench, server):
     commit(root := bench.plugin(folder=bench.folder / "r"))
     server.wants = "Basic bWU6aHVudGVyMg=="
-    said = failed_install(bench, server.url.replace("//", "//hunter3@") + "/r")
+    output = failed_install(bench, server.url.replace("//", "//hunter3@") + "/r")
     facts = install(bench, server.url.replace("//", "//me:hunter2@") + "/r")
     stored = [each.read_text() for each in bench.state.rglob("*") if each.is_file()]
-    assert "hunter" not in str([said, facts, stored])
+    assert "hunter" not in str([output, facts, stored])
     write(root / "new", "")
     commit(root)
     assert "cannot be fetched" in bench.manage("update", "--yes").stderr
@@ -125,9 +123,9 @@ def test_the_users_credentials_work_and_are_neither_kept_nor_shown(bench, server
 def test_the_users_proxy_is_used(bench, server):
     bench.env["https_proxy"] = server.url.replace("//", "//me:hunter2@")
     bench.env["GIT_PROXY_SSL_CAINFO"] = os.environ["GIT_SSL_CAINFO"]
-    said = [failed_install(bench, f"{server.url}/{path}") for path in ("r", "r.zip")]
+    output = [failed_install(bench, f"{server.url}/{path}") for path in ("r", "r.zip")]
     # Our server knows no CONNECT, and would have answered a direct request otherwise.
-    assert [("501" in each, "hunter" in each) for each in said] == [(True, False)] * 2
+    assert [("501" in each, "hunter" in each) for each in output] == [(True, False)] * 2
 
 
 def test_a_marketplace_lists_its_plugins_and_reaches_nothing_of_ours(bench, server):
@@ -166,14 +164,14 @@ def test_a_marketplace_lists_its_plugins_and_reaches_nothing_of_ours(bench, serv
 def test_no_askpass_answers_a_host_that_a_marketplace_chose(bench, server, monkeypatch):
     monkeypatch.setenv("GIT_ASKPASS", str(write(bench.home / "ask", "#!/bin/sh\necho t", 0o755)))
     server.wants = "what nobody has"
-    for is_listed in (True, False):
-        source = evolve(parse_source(f"{server.url}/r"), is_listed=is_listed)
+    for from_marketplace in (True, False):
+        source = replace(parse_source(f"{server.url}/r"), from_marketplace=from_marketplace)
         with (
             open_staging_area(load_config(None), InstallBudget()) as stage,
             pytest.raises(InstallError),
         ):
             stage.fetch(source)
-        assert any(sent for _, sent in server.seen) != is_listed
+        assert any(sent for _, sent in server.seen) != from_marketplace
 
 
 def test_neither_a_redirect_nor_a_second_answer_leads_a_marketplace_inside(
@@ -199,8 +197,8 @@ def test_neither_a_redirect_nor_a_second_answer_leads_a_marketplace_inside(
     commit(bench.plugin(folder=bench.folder / "r"))
     server.redirects["/moved/info/refs"] = f"{server.url}/r/info/refs?service=git-upload-pack"
 
-    said = failed_install(bench, listing(f"https://fickle.invalid:{server.server_port}/r"))
-    assert ("fickle.invalid, which is a private" in said, dialled) == (True, [])
+    output = failed_install(bench, listing(f"https://fickle.invalid:{server.server_port}/r"))
+    assert ("fickle.invalid, which is a private" in output, dialled) == (True, [])
     assert "127.0.0.1, which is a private" in failed_install(
         bench, listing("https://far.invalid/moved")
     )

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from supervisor.install import changes, install_generated
+from supervisor.install import changes
+from supervisor.install.installer import install_generated
 from supervisor.store import load_config
 from supervisor.store.grants import Grant
 from tests.installing.sources import install, installed_plugins
@@ -20,7 +21,7 @@ from tests.support.workbench import write
 STEPS = ("os.rename", "os.rmdir")
 
 
-def forked(action, hook):
+def fork_with_hook(action, hook):
     if pid := os.fork():
         return pid
     try:
@@ -30,11 +31,11 @@ def forked(action, hook):
         os._exit(9)
 
 
-def status(pid):
+def exit_status(pid):
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-def killing_at(step):
+def kill_at_step(step):
     count = itertools.count()
     return lambda event, _: event in STEPS and next(count) == step and os.kill(os.getpid(), 9)
 
@@ -79,7 +80,7 @@ def test_a_kill_at_each_step(bench, kind):
     for step in itertools.count():
         shutil.rmtree(bench.state)
         shutil.copytree(saved, bench.state)
-        if (ended := status(forked(action, killing_at(step)))) != -signal.SIGKILL:
+        if (ended := exit_status(fork_with_hook(action, kill_at_step(step)))) != -signal.SIGKILL:
             break
         found = in_effect(bench)
         changes.clean_up()
@@ -91,22 +92,25 @@ def test_a_kill_at_each_step(bench, kind):
 @pytest.mark.parametrize("is_same", [True, False])
 def test_of_two_installs_at_once_one_source_wins_whole(bench, is_same):
     roots = [bench.plugin(), bench.plugin(folder=None if is_same else bench.folder / "other")]
-    (ready, arrive), (go, release), once = os.pipe(), os.pipe(), iter([True])
+    (ready, arrive), (go, release), once, staged = os.pipe(), os.pipe(), iter([True]), []
 
     def meet(event, arguments):
-        """Both have been shown that the name is free, and have staged their trees."""
+        """Wait at the first lock after staging, when both have been shown that the name is free.
+
+        It looks at no folder: the other process may be deleting its own, and an error here would
+        fail the install.
+        """
         is_lock = event == "open" and str(arguments[0]).endswith("install.lock")
-        if is_lock and [*bench.state.glob("temp/*/*")] and staged and next(once, False):
+        if is_lock and staged and next(once, False):
             os.write(arrive, b".")
             os.read(go, 1)
-        if event == "os.rename":
+        if event == "os.rename" and "/temp/" in str(arguments[0]):
             staged.append(True)
 
-    staged = []
-    pids = [forked(lambda r=r: bench.manage("install", r, "--yes"), meet) for r in roots]
+    pids = [fork_with_hook(lambda r=r: bench.manage("install", r, "--yes"), meet) for r in roots]
     assert os.read(ready, 1) + os.read(ready, 1) == b".."
     os.write(release, b"..")
-    assert sorted(map(status, pids)) == [0, 0 if is_same else 1]
+    assert sorted(map(exit_status, pids)) == [0, 0 if is_same else 1]
     for fd in (ready, arrive, go, release):
         os.close(fd)
     changes.clean_up()

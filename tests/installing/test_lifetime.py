@@ -1,4 +1,4 @@
-"""What an installed plugin has, keeps and loses."""
+"""What an installed plugin keeps and loses through updates, rollbacks and removals."""
 
 import gc
 import json
@@ -15,33 +15,35 @@ import trio
 from supervisor import ConfigError, cli, open_kernel
 from supervisor.durable import name_digest
 from supervisor.embed import KernelOptions, assemble, reload
-from supervisor.install import InstallError, install_generated
+from supervisor.install.installer import install_generated
 from supervisor.store import integrity, load_config
 from supervisor.store.grants import Grant
+from supervisor.store.installed import InstallError
 from supervisor.store.logins import LoginStore
 from tests.installing.sources import failed_install, install, installed_plugins
 from tests.support.crashing import kill_and_await_restart
 from tests.support.registries import Registry
 from tests.support.workbench import eventually, run, until, write
 
-TOUCH = "import os\nfor d in 'PLUGIN_DATA', 'HOME': open(os.environ[d] + '/mark', 'w')\n"
-LOOK = "import os\ntext = str([os.path.exists(os.environ[d] + '/mark') for d in ('PLUGIN_DATA', 'HOME')])"  # noqa: E501
+WRITE_MARKS = "import os\nfor d in 'PLUGIN_DATA', 'HOME': open(os.environ[d] + '/mark', 'w')\n"
+FIND_MARKS = "import os\ntext = str([os.path.exists(os.environ[d] + '/mark') for d in ('PLUGIN_DATA', 'HOME')])"  # noqa: E501
 
 
-def member(**options):
+def configured_plugin(**options):
     return assemble(KernelOptions(**options)).members["p"]
 
 
 def belongings(bench):
-    found = member()
+    """The plugin's granted hosts, whether its data is there, and its login."""
+    found = configured_plugin()
     data = Path(installed_plugins(bench)["p"]["data"])
     return found.settings.hosts, (data / "mark").exists(), found.logins.load("s")
 
 
-def endow(bench):
+def give_belongings(bench):
     assert bench.manage("grant", "p", "--host", "example.com").returncode == 0
     write(Path(installed_plugins(bench)["p"]["data"], "mark"), "")
-    member().logins.save("s", "token", in_file=True)
+    configured_plugin().logins.save("s", "token", in_file=True)
     return belongings(bench)
 
 
@@ -58,7 +60,7 @@ def test_it_is_shown_as_text_and_needs_consent_which_grants_nothing(bench):
     assert "asks for   hosts example.com" in done.stdout
     assert json.loads(bench.manage("install", root, "--json").stdout)["outcome"] == "declined"
     assert "plugsup grant p --requested" in bench.manage("install", root, "--yes").stdout
-    assert (member().settings.hosts, member().settings.pin) == ((), True)
+    assert (configured_plugin().settings.hosts, configured_plugin().settings.pin) == ((), True)
     assert bench.audit("install")[0]["digest"] == installed_plugins(bench)["p"]["digest"]
     assert json.loads(bench.manage("check", "--json").stdout)["name"] == "p"
 
@@ -70,58 +72,61 @@ def test_a_terminal_is_asked_twice(bench):
     for fd in (ours, theirs):
         os.close(fd)
     assert ("Install p?" in done.stderr, "Grant all of that?" in done.stderr) == (True, True)
-    assert member().settings.hosts == ("example.com",)
+    assert configured_plugin().settings.hosts == ("example.com",)
 
 
 def test_belongings_outlast_an_update_a_rollback_and_a_removal(bench):
     first = install(bench, root := bench.plugin())
-    mine = endow(bench)
+    before = give_belongings(bench)
     assert "no earlier release" in bench.manage("update", "p", "--rollback").stderr
     bench.plugin(asks={"hosts": ["example.com", "example.org"]}, other=1)
     done = bench.manage("update", "--yes")
     for line in ("(new) hosts example.org", "changed: mcp.json", "(new) s: runs"):
         assert line in done.stdout
     assert (belongings(bench), installed_plugins(bench)["p"]["previous"]["digest"]) == (
-        mine,
+        before,
         first["digest"],
     )
     assert bench.manage("update", "p", "--rollback").returncode == 0
-    assert (belongings(bench), installed_plugins(bench)["p"]["path"]) == (mine, first["path"])
+    assert (belongings(bench), installed_plugins(bench)["p"]["path"]) == (before, first["path"])
     bench.plugin("q", folder=root)
     assert "now calls itself q" in bench.manage("update", "--yes").stderr
-    gc.collect()  # The kernels that `member` made hold their trees.
+    gc.collect()  # The kernels that `configured_plugin` made hold their trees.
     assert bench.manage("remove", "p").returncode == 0
     assert not list(bench.state.glob("installed/trees/*"))
     assert not assemble(KernelOptions()).diagnostics()
     install(bench, bench.plugin())
-    assert belongings(bench) == mine == (("example.com",), True, "token")
+    assert belongings(bench) == before == (("example.com",), True, "token")
 
 
 def test_nothing_passes_to_another_source_even_in_a_config_that_we_never_saw(bench):
     other = write(bench.folder / "other.toml", "[plugins.p]\nhosts = ['example.net']")
     install(bench, root := bench.plugin())
-    mine, identity = endow(bench), member().identity
-    assert member(config=other).settings.hosts == ("example.net",)
+    before, identity = give_belongings(bench), configured_plugin().identity
+    assert configured_plugin(config=other).settings.hosts == ("example.net",)
     stranger = shutil.copytree(root, bench.folder / "stranger")
     assert "plugsup remove p" in failed_install(bench, stranger)
     bench.manage("remove", "p")
     install(bench, stranger)
-    assert (belongings(bench), member().identity == identity) == (((), False, None), False)
-    assert member(config=other).settings.hosts == ()
+    assert (belongings(bench), configured_plugin().identity == identity) == (
+        ((), False, None),
+        False,
+    )
+    assert configured_plugin(config=other).settings.hosts == ()
     assert "is ignored" in assemble(KernelOptions(config=other)).diagnostics()["p"][0].message
     bench.manage("grant", "p", "--host", "example.org")
     assert belongings(bench) == (("example.org",), False, None)
     bench.manage("remove", "p", "--purge")
     install(bench, root)
-    assert belongings(bench) == mine
+    assert belongings(bench) == before
 
 
 def test_a_purge_leaves_only_the_rest_of_the_config(bench):
     install(bench, root := bench.plugin())
     rest = "# About q\n[plugins.q]\npath = 'q'\n"
     config = write(bench.state / "config.toml", f"[plugins.p]\n[plugins.p.env]\nA = 'b'\n\n{rest}")
-    endow(bench)
-    found = member()
+    give_belongings(bench)
+    found = configured_plugin()
     found.pins.review("s", {})
     write(
         bench.state / f"homes/p-{name_digest(found.identity)}/f",
@@ -159,7 +164,7 @@ def test_any_change_is_found_and_an_unchanged_tree_is_not_read_again(bench, monk
     eventually(lambda: installed_plugins(bench) and root.with_name(".stamp").exists())
     with monkeypatch.context() as patch:
         patch.setattr(integrity, "_entry", None)
-        member().verify()
+        configured_plugin().verify()
 
     def rewrite(file):
         before = file.stat()
@@ -186,7 +191,7 @@ def test_any_change_is_found_and_an_unchanged_tree_is_not_read_again(bench, monk
 async def test_it_runs_confined_and_a_restart_of_a_changed_tree_is_refused(bench, tier):
     root = install(bench, bench.plugin())["path"]
     async with open_kernel("p", sandbox=tier) as kernel:
-        assert not (await run(kernel, TOUCH)).is_error
+        assert not (await run(kernel, WRITE_MARKS)).is_error
         for probe in (f"open('{root}/x', 'w')", f"os.listdir('{bench.state}/installed/records')"):
             assert (await run(kernel, f"import os; {probe}")).is_error
         write(Path(root, "x"), "")
@@ -201,7 +206,7 @@ async def test_a_kernel_keeps_its_release_until_it_reloads_and_then_its_pins(ben
 
     first = install(bench, bench.plugin())["path"]
     async with assemble(setup := KernelOptions()).running() as kernel:
-        await run(kernel, TOUCH)
+        await run(kernel, WRITE_MARKS)
         for number in (1, 2):
             write(bench.plugin(tools=["run", "new"]) / "number", str(number))
             await trio.to_thread.run_sync(update)
@@ -212,7 +217,7 @@ async def test_a_kernel_keeps_its_release_until_it_reloads_and_then_its_pins(ben
             await reload(kernel, setup)
         spoiled.unlink()
         assert await reload(kernel, setup) == {"p": "changed"}
-        assert (await run(kernel, LOOK)).text == "[True, True]"
+        assert (await run(kernel, FIND_MARKS)).text == "[True, True]"
         assert [each.name for each in await kernel.list_tools()] == ["p__run"]
         assert "Tool 'new' of server 's' is new" in bench.manage("trust", "p").stdout
     del kernel
@@ -295,7 +300,7 @@ def test_a_failed_update_leaves_all_packages_of_a_release_that_has_more(bench, m
 
 
 def test_a_failed_write_names_the_place_and_the_remedy_and_stops_no_other_update(bench):
-    def cramped(*words):
+    def run_with_small_files(*words):
         limit = resource.RLIMIT_FSIZE, (20_000, 20_000)
         done = bench.run(*words, input="x" * 30_000, preexec_fn=lambda: resource.setrlimit(*limit))
         assert (done.returncode, "Errno" in done.stderr) == (1, False), done.stderr
@@ -305,19 +310,19 @@ def test_a_failed_write_names_the_place_and_the_remedy_and_stops_no_other_update
     for name in "pq":
         install(bench, root := bench.plugin(name))
         write(root / "new", "x" * (30_000 if name == "p" else 1))
-    done = cramped("update", "--yes")
+    done = run_with_small_files("update", "--yes")
     assert "File too large. Make room" in done.stderr
     assert ("q is updated" in done.stdout, installed_plugins(bench)["p"]["previous"]) == (
         True,
         None,
     )
-    assert "cannot be written" in cramped("secret", "set", "A", "--file").stderr
+    assert "cannot be written" in run_with_small_files("secret", "set", "A", "--file").stderr
 
 
 def test_a_changed_tree_chooses_no_grant_and_no_place_to_log_in(bench):
     remote = {"s": {"type": "streamable-http", "url": "https://a.example/mcp"}}
     root = Path(install(bench, bench.plugin(servers=remote))["path"])
-    member().logins.save("s", "token", in_file=True)
+    configured_plugin().logins.save("s", "token", in_file=True)
     bench.plugin(servers=remote, folder=root, asks={"hosts": ["b.example"]})
     for words in (["grant", "p", "--requested", "--yes"], ["login", "p", "--no-browser"]):
         done = bench.manage(*words)
@@ -329,7 +334,7 @@ def test_a_changed_tree_chooses_no_grant_and_no_place_to_log_in(bench):
 
 def test_a_skill_that_changes_after_loading_is_not_served(bench):
     write(bench.plugin() / "skills/s/SKILL.md", text := "---\nname: s\ndescription: d\n---\nold")
-    root, skills = install(bench, bench.plugins / "p")["path"], member().plugin.skills
+    root, skills = install(bench, bench.plugins / "p")["path"], configured_plugin().plugin.skills
     assert skills.load_body("s") == "old"
     write(Path(root, "skills/s/SKILL.md"), text.replace("old", "new"))
     write(Path(root, "skills/s/added"), "")
@@ -340,4 +345,7 @@ def test_a_skill_that_changes_after_loading_is_not_served(bench):
 def test_a_folder_where_we_run_does_not_take_an_installed_name(bench, monkeypatch):
     root = install(bench, folder := bench.plugin())["path"]
     monkeypatch.chdir(folder.parent)
-    assert [member(folders=(each,)).plugin.root for each in ("p", "./p")] == [root, str(folder)]
+    assert [configured_plugin(folders=(each,)).plugin.root for each in ("p", "./p")] == [
+        root,
+        str(folder),
+    ]
