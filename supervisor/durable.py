@@ -1,4 +1,4 @@
-"""Write files so that a kill at any moment, or a second writer, loses nothing."""
+"""Write stored files so that neither a kill at any moment nor a second writer loses anything."""
 
 import fcntl
 import hashlib
@@ -9,22 +9,23 @@ from contextlib import contextmanager, suppress
 
 
 def write_atomically(path: str, content: bytes, mode: int = 0o600) -> None:
+    """Replace the file in one step, so that a reader sees all of the old content or of the new."""
     folder, name = os.path.split(path)
-    fd, draft = tempfile.mkstemp(dir=folder, prefix=f".{name[:100]}.")
+    fd, temporary = tempfile.mkstemp(dir=folder, prefix=f".{name[:100]}.")
     try:
         with open(fd, "wb") as file:
             file.write(content)
             file.flush()
             os.fchmod(fd, mode)
             os.fsync(fd)
-        os.replace(draft, path)
+        os.replace(temporary, path)
     finally:
         with suppress(FileNotFoundError):
-            os.unlink(draft)
+            os.unlink(temporary)
 
 
 def sync_folder(folder: str | os.PathLike[str]) -> None:
-    """Make a creation or renaming in it outlast a power cut."""
+    """Flush a folder to disk, so that a file created or renamed in it survives a power cut."""
     fd = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(fd)
@@ -34,24 +35,24 @@ def sync_folder(folder: str | os.PathLike[str]) -> None:
 
 @contextmanager
 def locked(state: str, name: str = "lock") -> Iterator[None]:
-    """Hold the lock of this name in the state folder, against other processes and threads."""
+    """Hold the lock file `name` in the state folder, against other processes and threads."""
     with open(os.path.join(ensure_state_folder(state), name), "a") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield
 
 
 def ensure_state_folder(state: str, name: str = "") -> str:
-    """The state folder, or one in it. It is created if need be, for this user alone."""
+    """Return the state folder, or its subfolder `name`. If missing, it is made with mode 0700."""
     path = os.path.join(state, name)
     try:
         os.makedirs(state, 0o700, exist_ok=True)
         os.makedirs(path, 0o700, exist_ok=True)
-    except OSError as fault:
-        message = f"the state folder {state} is unusable: {fault.strerror}"
+    except OSError as error:
+        message = f"the state folder {state} is unusable: {error.strerror}"
         raise OSError(f"{message}. Choose another with PLUGSUP_HOME") from None
     return path
 
 
-def name_digest(path: str) -> str:
-    """A file name that stands for a path."""
-    return hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
+def name_digest(text: str) -> str:
+    """A hash of a path or other text, for use in a file name."""
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:32]

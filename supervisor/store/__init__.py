@@ -1,16 +1,22 @@
-"""What the user has stored: config and grants, secrets, pins and the audit log.
+"""What plugsup keeps on disk for its user: the config, secrets, pins, logs and install records.
 
-    config      reads the file, by `structure` and `entries`; `editing` and `arrays` change it
-    grants      a plugin's rights, one by one; `accounts` has its remote servers, for a login
-    requests    what a plugin asks for and lacks; `judging` refuses a grant that can't be kept
-    installed   the records of installed plugins, whose trees `seal` checks
-    bundled     the plugins and presets that ship with plugsup
-    locations   our own folders; `places` is all that a launch must know of them
-    lineup      from all of these, the plugins that a kernel is to run
+The kernel knows no file. This package reads them, and hands the kernel plain values and small
+objects that look things up or record them.
 
-`secrets`, `logins`, `tokens`, `pins`, `cache` and `audit` each keep one kind of file.
+    config          reads config.toml, with `structure` (types) and `normalizing` (paths and hosts)
+    editing         changes one entry of that file, with `toml_arrays`
+    grants          a plugin's settings as a list of single grants
+    grant_checks    refuses a new grant that no launch would accept
+    requested       the permissions that a plugin asks for and lacks
+    installed       the records of installed plugins, whose files `integrity` checks
+    bundled         the plugins and presets that ship with plugsup
+    locations       plugsup's own folders; `host_paths` collects the paths that a launch needs
+    desired_state   from all of these, the plugins that a kernel is to run
+    remote_logins   what `plugsup login` and `logout` need
 
-It hands the kernel plain values, and the few ways to look up or record that the kernel names.
+`secrets`, `logins`, `tokens`, `pins`, `list_cache` and `audit` each keep one kind of file.
+
+Reading the config must stay quick, so nothing that is imported here loads trio or the kernel.
 """
 
 from supervisor.store.audit import AuditLog, read_audit

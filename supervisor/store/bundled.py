@@ -1,4 +1,7 @@
-"""The plugins that ship with plugsup, and the presets that list them. Both are data."""
+"""The plugins that ship with plugsup, and the presets that name groups of them.
+
+Both are listed in plugins/preset/preset.toml, so that no code has to name a bundled plugin.
+"""
 
 import functools
 import os
@@ -9,39 +12,41 @@ from typing import Any
 
 from supervisor.launch import BUNDLED_FOLDER
 
-PRESET = "preset"
-
 
 @functools.cache
-def _preset() -> dict[str, Any]:
-    file = Path(BUNDLED_FOLDER, PRESET, "preset.toml")
+def _preset_file() -> dict[str, Any]:
+    file = Path(BUNDLED_FOLDER, "preset", "preset.toml")
     return tomllib.loads(file.read_text(encoding="utf-8")) if file.exists() else {}
 
 
 def bundled_names() -> list[str]:
-    """In the preset's order. One whose folder was deleted is not there."""
-    return [name for name in _preset().get("plugins", {}) if os.path.isdir(bundled_root(name))]
+    """The bundled plugins, in the order of preset.toml, without any whose folder was deleted."""
+    return [name for name in _preset_file().get("plugins", {}) if os.path.isdir(bundled_root(name))]
 
 
 def bundled_root(name: str) -> str:
     return os.path.join(BUNDLED_FOLDER, name)
 
 
-def bundled_entry(name: str, own: dict[str, Any]) -> dict[str, Any]:
-    """Its entry for the config, with the user's `own` on top. Their powers add to the preset's."""
-    given = _preset()["plugins"][name]
-    entry = {"prefix": "", **given, **own, "path": bundled_root(name)}
-    if isinstance(own.get("powers"), list):
-        entry["powers"] = [*given.get("powers", ()), *own["powers"]]
+def bundled_entry(name: str, overrides: dict[str, Any]) -> dict[str, Any]:
+    """A bundled plugin's config entry: the defaults in preset.toml, under the user's `overrides`.
+
+    The user's powers are added to the default ones, and do not replace them.
+    """
+    defaults = _preset_file()["plugins"][name]
+    entry = {"prefix": "", **defaults, **overrides, "path": bundled_root(name)}
+    if isinstance(overrides.get("powers"), list):
+        entry["powers"] = [*defaults.get("powers", ()), *overrides["powers"]]
     return entry
 
 
 def expand_presets(names: Iterable[str]) -> list[str]:
-    """The bundled plugins that these names of plugins and presets mean. Raises ValueError."""
-    presets, known, wanted = _preset().get("presets", {}), bundled_names(), set[str]()
+    """Turn names of bundled plugins and of presets into names of plugins. Raises ValueError."""
+    presets, known = _preset_file().get("presets", {}), bundled_names()
+    wanted: set[str] = set()
     for name in names:
         if name not in presets and name not in known:
-            choice = ", ".join([*presets, *known]) or "none"
-            raise ValueError(f"{name!r} is no bundled plugin or preset. There are: {choice}")
+            choices = ", ".join([*presets, *known]) or "none"
+            raise ValueError(f"{name!r} is no bundled plugin or preset. There are: {choices}")
         wanted.update(presets.get(name, [name]))
     return [name for name in known if name in wanted]

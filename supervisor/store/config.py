@@ -1,14 +1,20 @@
-"""Read `config.toml` into settings."""
+"""Read `config.toml` into a `Config`, and match its entries with the installed plugins.
 
+An entry is a `[plugins.KEY]` table. Its settings belong to a path, or to the source of an installed
+plugin, and never to a name: otherwise any folder could gain another plugin's grants by taking its
+name. A plugin's "root" is the real path of its folder.
+"""
+
+import itertools
 import os
 import shlex
 import tomllib
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
-from attrs import evolve, field, frozen
+from attrs import asdict, evolve, field, frozen
 
 from supervisor.bundle import DiskFileSystem, LoadLimits, Plugin, Rejection, load_agent_plugin
 from supervisor.launch import is_bundled
@@ -28,70 +34,85 @@ class ConfigError(Exception):
 
 
 @frozen
-class _Tables:
+class _ConfigFile:
+    """The keys that config.toml may have.
+
+    `bundled` names the bundled plugins and presets that are on, whatever folders a command names.
+    """
+
     version: int = FORMAT
     restart: RestartPolicy = field(factory=RestartPolicy)
     limits: Limits = field(factory=Limits)
     gateway: GatewaySettings = field(factory=GatewaySettings)
     plugins: dict[str, PluginSettings] = field(factory=dict)
-    # The bundled plugins and presets that are on, whatever folders a command names.
     bundled: tuple[str, ...] = ()
 
 
 @frozen
-class Config(_Tables):
-    """Plugins' paths are absolute, and otherwise as they were written."""
+class Config(_ConfigFile):
+    """The user's config, together with the plugins that are installed.
 
-    # Absolute. The default one need not exist.
+    plugins       The entries, by key. Their paths are absolute, with symlinks left as they are.
+    file          The absolute path of the config file, which need not exist.
+    installed     The installed plugins, by root. Each has an entry in `plugins` too.
+    implied_keys  The keys of the entries that were made up for installed plugins without one.
+    uninstalled   The entries without a path whose plugin is not installed. They grant nothing.
+    sources       The source to which each entry without a path belongs, if it ever had one.
+    damaged       The error of each install record that cannot be read, by the plugin's name.
+    """
+
     file: str = field(factory=default_config_path)
-    # By root. Each is in `plugins` too: under a key in `implied`, if the file has no entry for it.
     installed: dict[str, InstalledPlugin] = field(factory=dict)
     implied_keys: frozenset[str] = frozenset()
-    # The entries without a path whose plugin is not installed. They give nothing to anyone.
     uninstalled: dict[str, PluginSettings] = field(factory=dict)
-    # The source to which each entry without a path belongs, if there has ever been one.
     sources: dict[str, str] = field(factory=dict)
-    # What is wrong with the records that cannot be read, by name.
     damaged: dict[str, str] = field(factory=dict)
 
     @cached_property
     def key_by_root(self) -> dict[str, str]:
-        """Entries by the real path. They belong to it, never to whichever folder claims a name."""
-        return {os.path.realpath(each.path or ""): name for name, each in self.plugins.items()}
+        return {os.path.realpath(entry.path or ""): key for key, entry in self.plugins.items()}
 
     @cached_property
     def settings_by_root(self) -> dict[str, PluginSettings]:
-        return {root: self.plugins[name] for root, name in self.key_by_root.items()}
+        return {root: self.plugins[key] for root, key in self.key_by_root.items()}
 
     def resolve_folder(self, word: str) -> str:
-        """An installed plugin's name means it, whatever lies in the folder that we are run in."""
-        return next((root for root, each in self.installed.items() if each.name == word), word)
+        """The root of the installed plugin named `word`, or else `word` itself, as a path.
+
+        The installed plugin wins even if the current folder has a subfolder of that name.
+        """
+        return next((root for root, plugin in self.installed.items() if plugin.name == word), word)
 
     def settings_for(self, root: str) -> PluginSettings:
-        """Those of its entry. Without one, a bundled plugin has the preset's."""
+        """The plugin's entry, or else the defaults. A bundled plugin's are in preset.toml."""
         name = os.path.basename(root)
         if root in self.key_by_root or not (is_bundled(root) and name in bundled_names()):
             return self.settings_by_root.get(root, PluginSettings())
-        from supervisor.store.structure import structure
+        from supervisor.store.structure import structure  # cattrs is slow to import.
 
         return structure(bundled_entry(name, {}), PluginSettings)
 
     def storage_key(self, root: str) -> str:
-        """What its pins and logins go by: its path as the config has it, or its identity."""
+        """What a plugin's pins and logins are filed under.
+
+        That is its identity if it is installed, and otherwise its path as the config has it.
+        """
         if root in self.installed:
             return self.installed[root].identity
         return self.settings_by_root.get(root, PluginSettings()).path or root
 
     def command_handle(self, root: str) -> str:
-        """The words that name a plugin to `grant` and `trust`."""
+        """The arguments that name a plugin to `grant` and `trust`, quoted for a shell."""
         name = self.key_by_root.get(root, os.path.basename(root) if is_bundled(root) else "")
         if root in self.installed and self.installed[root].name not in self.plugins:
             name = self.installed[root].name
         words = [name if name[:1].isalnum() and "/" not in name else root]
-        return shlex.join(words + ["--config", self.file] * (self.file != default_config_path()))
+        if self.file != default_config_path():
+            words += ["--config", self.file]
+        return shlex.join(words)
 
     def load_plugin(self, root: str) -> Plugin | Rejection:
-        """Within the user's limits. An installed tree is not checked: see `load_verified`."""
+        """Load a plugin within the user's limits. Unlike `load_verified`, this checks no digest."""
         return load_agent_plugin(DiskFileSystem(), root, limits=self.load_limits)
 
     @property
@@ -103,25 +124,26 @@ class Config(_Tables):
 
 
 def load_config(path: str | os.PathLike[str] | None) -> Config:
-    if path is not None:
-        return read_config(path)
-    return open_config(None)
+    """Read the named config file, which must exist, or else the default one, which need not."""
+    return open_config(None) if path is None else read_config(path)
 
 
 def open_config(path: str | os.PathLike[str] | None) -> Config:
-    """Like `load_config`, but a file that is named and missing is about to be made."""
+    """Like `load_config`, but a named file may be missing too: the command will create it."""
     file = os.path.abspath(default_config_path() if path is None else path)
     return read_config(file) if os.path.lexists(file) else _with_installed(Config(file=file), {})
 
 
 def read_config(path: str | os.PathLike[str]) -> Config:
+    """Read a config file that must exist. Raises ConfigError."""
     with as_config_error(path):
-        # Without "..", as every path that we follow: a plugin may own the folder before it.
+        # abspath folds "..", as for every path that we follow: a plugin may own the folder before.
         file = os.path.abspath(path)
         return parse_config(Path(file).read_text(encoding="utf-8-sig"), file)
 
 
 def parse_config(text: str, file: str) -> Config:
+    """Parse and check the text of the config at the absolute path `file`. Raises ValueError."""
     from supervisor.store.structure import structure  # cattrs is slow to import.
 
     table = tomllib.loads(text)
@@ -129,69 +151,76 @@ def parse_config(text: str, file: str) -> Config:
         raise ValueError(f"its version is not {FORMAT}. A newer plugsup may read it")
     sources = {}
     if isinstance(entries := table.get("plugins"), dict):
-        for name, entry in entries.items():
+        for key, entry in entries.items():
             if isinstance(entry, dict) and "source" in entry:
-                sources[name] = entry.pop("source")
-                if "path" in entry or not isinstance(sources[name], str):
-                    raise ValueError(f"plugins.{name}.source takes a string, in place of a path")
-            elif isinstance(entry, dict) and "path" not in entry and name in bundled_names():
-                entries[name] = bundled_entry(name, entry)
-    found = structure(table, _Tables)
-    expand_presets(found.bundled)
-    if found.limits.nesting > MAX_NESTING:
+                sources[key] = entry.pop("source")
+                if "path" in entry or not isinstance(sources[key], str):
+                    raise ValueError(f"plugins.{key}.source takes a string, in place of a path")
+            elif isinstance(entry, dict) and "path" not in entry and key in bundled_names():
+                entries[key] = bundled_entry(key, entry)
+    parsed = structure(table, _ConfigFile)
+    expand_presets(parsed.bundled)  # This refuses an unknown name.
+    if parsed.limits.nesting > MAX_NESTING:
         raise ValueError(f"limits.nesting may be at most {MAX_NESTING}")
-    config = Config(found.version, found.restart, found.limits, found.gateway, file=file)
     folder = os.path.dirname(file)
-    plugins = {name: normalize_entry(name, each, folder) for name, each in found.plugins.items()}
-    config = _with_installed(evolve(config, plugins=plugins, bundled=found.bundled), sources)
-    if doubled := config.plugins.keys() - config.key_by_root.values():
-        raise ValueError(f"plugins.{min(doubled)} has the same path as a later entry. Merge them")
+    plugins = {key: normalize_entry(key, entry, folder) for key, entry in parsed.plugins.items()}
+    config = Config(**asdict(evolve(parsed, plugins=plugins), recurse=False), file=file)
+    config = _with_installed(config, sources)
+    if shadowed := config.plugins.keys() - config.key_by_root.values():
+        raise ValueError(f"plugins.{min(shadowed)} has the same path as a later entry. Merge them")
     return config
 
 
-def _with_installed(config: Config, named: dict[str, str]) -> Config:
-    """Give each installed plugin the entry that belongs to its source, and never another."""
+def _with_installed(config: Config, written_sources: dict[str, str]) -> Config:
+    """Give each installed plugin the entry that belongs to its source, or else a default one.
+
+    `written_sources` has the `source` of each entry that names one. Any other entry without a path
+    belongs to the first source that was installed under the entry's key.
+    """
     records, damaged = read_records()
-    by_source = {each.source: each for each in filter(None, map(current_install, records.values()))}
-    plugins, dormant, sources, implied = {}, {}, {}, set()
+    by_source = {p.source: p for p in map(current_install, records.values()) if p}
+    plugins, uninstalled, sources, implied = {}, {}, {}, set()
     for key, entry in config.plugins.items():
         if entry.path is not None:
             plugins[key] = entry
             continue
-        if key in named or key in records:
-            sources[key] = named[key] if key in named else records[key].first_source
+        if key in written_sources:
+            sources[key] = written_sources[key]
+        elif key in records:
+            sources[key] = records[key].first_source
         if owner := by_source.get(sources.get(key, "")):
             plugins[key] = _installed_entry(entry, owner)
         else:
-            dormant[key] = entry
-    installed = {each.root: each for each in by_source.values()}
-    paths = {os.path.realpath(each.path or "") for each in plugins.values()}
-    for root, each in installed.items():
-        if root not in paths:
-            implied.add(key := unused_key(each.name, [*plugins, *dormant]))
-            plugins[key] = _installed_entry(PluginSettings(), each)
-    config = evolve(config, plugins=plugins, uninstalled=dormant, sources=sources, damaged=damaged)
-    return evolve(config, installed=installed, implied_keys=frozenset(implied))
+            uninstalled[key] = entry
+    installed = {plugin.root: plugin for plugin in by_source.values()}
+    roots_with_entry = {os.path.realpath(entry.path or "") for entry in plugins.values()}
+    for root, plugin in installed.items():
+        if root not in roots_with_entry:
+            implied.add(key := unused_key(plugin.name, {*plugins, *uninstalled}))
+            plugins[key] = _installed_entry(PluginSettings(), plugin)
+    config = evolve(config, plugins=plugins, uninstalled=uninstalled, sources=sources)
+    return evolve(config, installed=installed, implied_keys=frozenset(implied), damaged=damaged)
 
 
 def _installed_entry(entry: PluginSettings, installed: InstalledPlugin) -> PluginSettings:
+    """An installed plugin's tools are pinned, unless its entry says `pin = false`."""
     return evolve(entry, path=installed.root, pin=entry.pin is not False)
 
 
-def unused_key(name: str, taken: Iterable[str]) -> str:
-    """Another plugin may have an entry under this name, whose grants must stay its own."""
-    taken = set(taken)
-    candidates = [name, *(f"{name}-{number}" for number in range(2, len(taken) + 3))]
-    return next(each for each in candidates if each not in taken)
+def unused_key(name: str, taken: Container[str]) -> str:
+    """The first free key of `name`, `name-2` and so on, so that no other entry is taken over."""
+    numbered = (f"{name}-{number}" for number in itertools.count(2))
+    return next(key for key in itertools.chain([name], numbered) if key not in taken)
 
 
 @contextmanager
 def as_config_error(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Turn the errors of reading, parsing or writing a config into a ConfigError that names it."""
     try:
         yield
-    except OSError as fault:
-        raise ConfigError(f"{path}: {fault.strerror or fault}") from None
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror or error}") from None
     except UnicodeDecodeError:
         raise ConfigError(f"{path}: it is not UTF-8. Save it as UTF-8") from None
-    except (ValueError, RecursionError) as fault:
-        raise ConfigError(f"{path}: {fault}") from None
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{path}: {error}") from None

@@ -1,4 +1,4 @@
-"""Judge grants as they are given, against the disk as it is now."""
+"""Check new grants against the disk as it is now, so that a bad one is refused at once."""
 
 import os
 from collections.abc import Iterable
@@ -13,12 +13,15 @@ from supervisor.store.normalizing import normalize_grant
 
 
 def check_path_grants(grants: Iterable[Grant], plugin: Plugin | None, config: Config) -> None:
-    """Raise the RefusedError that every launch would. The workspace is not known until then."""
+    """Raise RefusedError for a `read` or `write` grant that every launch would refuse.
+
+    Grants within the workspace are skipped, since the workspace is not known until a launch.
+    """
     roots = {plugin.name: plugin.root} if plugin else {}
-    fence = GrantChecker(find_host_paths(config, roots.values()), roots)
-    judges = {"read": fence.check_read, "write": fence.check_write}
-    for key, entry, _ in grants:
-        if key in judges and not entry.startswith(WORKSPACE):
-            path = judges[key](normalize_grant(key, entry, "/"))
+    checker = GrantChecker(find_host_paths(config, roots.values()), roots)
+    checks = {"read": checker.check_read, "write": checker.check_write}
+    for grant in grants:
+        if grant.key in checks and not grant.entry.startswith(WORKSPACE):
+            path = checks[grant.key](normalize_grant(grant.key, grant.entry, "/"))
             if not os.path.exists(path):
                 raise RefusedError(f"{path} does not exist. Create it first")

@@ -1,24 +1,41 @@
-"""A plugin's rights one by one, as the commands give, show and take them. Pure."""
+"""A plugin's settings as a list of single grants, which commands add, show and revoke."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from supervisor.settings import PluginSettings, secrets_named_in_text
 
-LIST_KEYS = ("read", "write", "hosts", "secrets", "powers")
 
-# What each of these keys is when it grants something, and when it doesn't.
+class Switch(Struct, frozen=True):
+    """The two values of a config key that is either granted or not."""
+
+    on: str | bool = True
+    off: str | bool = False
+
+
+LIST_KEYS = ("read", "write", "hosts", "secrets", "powers")
 SWITCHES = {
-    "network": ("host", "none"),
-    "sampling": (True, False),
-    "gate": (True, False),
-    "private_copy": (True, False),
-    "sandbox": ("none", "auto"),
+    "network": Switch(on="host", off="none"),
+    "sampling": Switch(),
+    "gate": Switch(),
+    "private_copy": Switch(),
+    "sandbox": Switch(on="none", off="auto"),
 }
 
 
 class Grant(NamedTuple):
-    """An entry of a list; a switch; a variable and its value; a server and its header."""
+    """One thing that a plugin's entry in the config gives it.
+
+    key               entry                      value
+    one of LIST_KEYS  an item of that list
+    one of SWITCHES   its `on` value, as text
+    "env"             the variable's name        its value
+    "headers"         the remote server's name   the header's name; to add one, "NAME: VALUE"
+    "tools"           "allow", "ask" or "deny"   a pattern
+    a timeout         the seconds
+    """
 
     key: str
     entry: str
@@ -26,30 +43,33 @@ class Grant(NamedTuple):
 
 
 def list_grants(settings: PluginSettings) -> list[Grant]:
+    """The grants in `settings`, without tool rules and timeouts."""
     grants = [Grant(key, entry) for key in LIST_KEYS for entry in getattr(settings, key)]
     grants += [Grant("env", name, value) for name, value in settings.env.items()]
-    grants += [Grant("headers", s, name) for s, table in settings.headers.items() for name in table]
-    return grants + [
-        switch_grant(key) for key, (on, _) in SWITCHES.items() if getattr(settings, key) == on
-    ]
+    for server, headers in settings.headers.items():
+        grants += [Grant("headers", server, name) for name in headers]
+    grants += [switch_grant(key) for key in SWITCHES if getattr(settings, key) == SWITCHES[key].on]
+    return grants
 
 
 def switch_grant(key: str) -> Grant:
-    return Grant(key, str(SWITCHES[key][0]).lower())
+    return Grant(key, str(SWITCHES[key].on).lower())
 
 
 def grants_to_revoke(named: Iterable[Grant], settings: PluginSettings) -> list[Grant]:
-    """Each once. A secret takes along every variable and header that it fills."""
+    """The named grants, each once. A secret takes along every variable and header that it fills."""
     grants = []
-    for each in named:
-        grants += (each.key == "secrets" and _giving(each.entry, settings)) or [each]
-    return list({each[:2] if each.key == "env" else each: each for each in grants}.values())
+    for grant in named:
+        uses = _uses_of_secret(grant.entry, settings) if grant.key == "secrets" else []
+        grants += uses or [grant]
+    # A variable is the same grant whatever its value.
+    unique = {Grant("env", grant.entry) if grant.key == "env" else grant: grant for grant in grants}
+    return list(unique.values())
 
 
-def _giving(secret: str, settings: PluginSettings) -> list[Grant]:
-    def gives(grant: Grant) -> bool:
-        key, entry, value = grant
-        text = settings.headers[entry][value] if key == "headers" else value
-        return (key, entry) == ("secrets", secret) or secret in secrets_named_in_text(text)
+def _uses_of_secret(secret: str, settings: PluginSettings) -> list[Grant]:
+    def is_use(grant: Grant) -> bool:
+        text = settings.headers[grant.entry][grant.value] if grant.key == "headers" else grant.value
+        return grant == Grant("secrets", secret) or secret in secrets_named_in_text(text)
 
-    return list(filter(gives, list_grants(settings)))
+    return list(filter(is_use, list_grants(settings)))

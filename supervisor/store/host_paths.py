@@ -1,8 +1,7 @@
-"""All that a launch must know of this host's layout, from the config and the options."""
+"""Collect the paths of this host that a launch must know, from the config and the options."""
 
 import os
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import TypeAlias
 
 from supervisor.connect.address import default_socket
@@ -24,20 +23,24 @@ def find_host_paths(
     data_dir: PathLike | None = None,
     workspace: PathLike | None = None,
 ) -> HostPaths:
-    """`named` are plugin folders besides the configured ones."""
-    entries, where = config.plugins.values(), None
-    dormant = config.uninstalled.values()  # What a removed plugin wrote is still there.
-    with suppress(FileNotFoundError):  # Our own folder may have been deleted.
-        where = os.path.abspath(workspace or ".")
+    """Collect the paths. `named` are plugin folders besides those in the config."""
+    configured = [entry.path for entry in config.plugins.values() if entry.path]
+    # What a removed plugin wrote is still there, so its write grants count too.
+    entries = *config.plugins.values(), *config.uninstalled.values()
+    data_dir = None if data_dir is None else os.path.abspath(data_dir)
+    try:
+        workspace = os.path.abspath(workspace or ".")
+    except FileNotFoundError:  # The current folder has been deleted.
+        workspace = None
     return HostPaths(
         state=os.path.realpath(state_path()),
         private=private_folders(),
-        data_dir=None if data_dir is None else os.path.realpath(os.path.abspath(data_dir)),
-        workspace=where,
+        data_dir=os.path.realpath(data_dir) if data_dir else None,
+        workspace=workspace,
         config_files=(config.file, default_config_path()),
-        plugins=(*(each.path for each in entries if each.path), *map(os.path.abspath, named)),
-        write_grants=tuple(grant for each in (*entries, *dormant) for grant in each.write),
+        plugins=(*configured, *map(os.path.abspath, named)),
+        write_grants=tuple(path for entry in entries for path in entry.write),
         # Agents trust whatever listens on the daemon's socket, also while there is no daemon.
         protected=(default_socket(), *unit_folders()),
-        followed=(state_path(), *([] if data_dir is None else [os.path.abspath(data_dir)])),
+        followed=(state_path(), data_dir) if data_dir else (state_path(),),
     )

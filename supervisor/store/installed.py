@@ -1,15 +1,14 @@
-"""The records of installed plugins. Replacing one is the single step that changes what runs.
+"""The records of installed plugins. Replacing a record is the one step that changes what runs.
 
-Under `installed/` in the state folder, where a slot is `<name>-<digest of the source>`:
+These are under `installed/` in the state folder. A slot is `<name>-<digest of the source>`.
 
-    records/<name>.json             a `InstallRecord`, with "version": 1
-    trees/<slot>/<tree>/<name>/     one release's files; `seal` describes what lies beside them
-    data/<slot>/                    its PLUGIN_DATA
+    records/<name>.json           an `InstallRecord`, with "version": 1
+    trees/<slot>/<tree>/<name>/   one release's files; `integrity` describes the files beside them
+    data/<slot>/                  the plugin's PLUGIN_DATA
 """
 
 import os
 import re
-from pathlib import Path
 
 import msgspec
 from attrs import field, frozen
@@ -18,48 +17,59 @@ from attrs.validators import matches_re
 from supervisor.durable import ensure_state_folder, name_digest, write_atomically
 from supervisor.launch.folders import INSTALLED_PREFIX, TREES_FOLDER
 from supervisor.store.locations import state_path
+from supervisor.versioned import FormatError, read_versioned
 
 FORMAT = 1
 RECORDS_FOLDER = "installed/records"
-# How the source of a plugin begins that plugsup wrote itself.
+# The source of a plugin that plugsup wrote itself, for `add` or `import`, begins with this.
 GENERATED_PREFIX = "generated:"
 FILE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 
 
 @frozen
 class Release:
-    """One copy of a plugin's files."""
+    """One installed copy of a plugin's files.
+
+    tree          The name of its folder in the slot.
+    digest        The hash of its files, which `integrity` checks.
+    ref, commit   The branch, tag or commit that was asked for, and the commit that it resolved to.
+    fetched_from  Where the files came from, if a marketplace pointed outside itself.
+    """
 
     tree: str = field(validator=matches_re(FILE_NAME))
     digest: str
     time: str
     version: str | None = None
-    # The branch, tag or commit that was asked for, and what it came to.
     ref: str | None = None
     commit: str | None = None
-    # Where a marketplace sent us, if that was outside itself.
     fetched_from: str | None = None
 
 
 @frozen
 class InstallRecord:
-    """All that is known of one name. It outlasts a removal."""
+    """What is, or once was, installed under one name. The record stays after a removal.
+
+    first_source  The first source that had this name. A config entry that names no source
+                  belongs to that one.
+    kept          Removed sources whose data is still there.
+    purging       Removed sources whose data is yet to be deleted, each with the config file from
+                  which to delete its entry.
+    """
 
     name: str
-    # A config entry that names no source belongs to the first that had the name.
     first_source: str
     source: str
     current: Release | None = None
     previous: Release | None = None
-    # Removed sources whose data is still there.
     kept: tuple[str, ...] = ()
-    # Removed sources whose data is yet to be deleted, each with the config file to take it from.
     purging: dict[str, str] = field(factory=dict)
     version: int = FORMAT
 
 
 @frozen
 class InstalledPlugin:
+    """One release of an installed plugin, with the name and source that decide where it lies."""
+
     name: str
     source: str
     release: Release
@@ -75,7 +85,7 @@ class InstalledPlugin:
 
 
 class InstallError(Exception):
-    """The message names the cause and the remedy. It may quote hostile text."""
+    """An install, update or removal failed. The message may quote hostile text."""
 
 
 def real_state_path() -> str:
@@ -83,6 +93,7 @@ def real_state_path() -> str:
 
 
 def identity_of(name: str, source: str) -> str:
+    """What an installed plugin's data, pins and logins are filed under, across its updates."""
     return f"{INSTALLED_PREFIX}{name}-{name_digest(source)}"
 
 
@@ -93,41 +104,41 @@ def current_install(record: InstallRecord | None) -> InstalledPlugin | None:
 
 
 def read_record(name: str, state: str = "") -> InstallRecord | None:
+    """The record of this name, if there is one. Raises InstallError if it can't be read."""
     if not FILE_NAME.fullmatch(name):
         return None
     path = os.path.join(state or real_state_path(), RECORDS_FOLDER, f"{name}.json")
+    remedy = f"Delete it, and install {name} again"
     try:
-        found = msgspec.json.decode(Path(path).read_bytes())
-        if (version := found["version"]) != FORMAT:
-            raise InstallError(f"{path} has format {version}, written by a newer plugsup")
-        if (record := msgspec.convert(found, InstallRecord)).name != name:
-            raise ValueError(name)
+        record = read_versioned(path, InstallRecord, FORMAT, remedy=remedy)
     except FileNotFoundError:
         return None
-    except (ValueError, LookupError, TypeError, PermissionError, IsADirectoryError):
-        message = f"{path} is damaged. Delete it, and install {name} again"
-        raise InstallError(message) from None
+    except (PermissionError, IsADirectoryError) as error:
+        raise InstallError(f"{path} is damaged ({error.strerror}). {remedy}") from None
+    except FormatError as error:
+        raise InstallError(str(error)) from None
+    if record.name != name:
+        raise InstallError(f"{path} is damaged (it names another plugin). {remedy}")
     return record
 
 
 def read_records() -> tuple[dict[str, InstallRecord], dict[str, str]]:
-    """By name: those that can be read, and what is wrong with each of the others."""
+    """Return the readable records, and the error of each unreadable one, both by name."""
     records, damaged, state = {}, {}, real_state_path()
     try:
         files = sorted(os.listdir(os.path.join(state, RECORDS_FOLDER)))
     except OSError:
         files = []  # An unusable state folder is reported by whatever writes to it.
-    for name in (each.removesuffix(".json") for each in files if each.endswith(".json")):
+    for name in (file.removesuffix(".json") for file in files if file.endswith(".json")):
         try:
             if record := read_record(name, state):
                 records[name] = record
-        except InstallError as fault:
-            damaged[name] = str(fault)
+        except InstallError as error:
+            damaged[name] = str(error)
     return records, damaged
 
 
 def write_record(record: InstallRecord) -> None:
-    path = os.path.join(
-        ensure_state_folder(real_state_path(), RECORDS_FOLDER), f"{record.name}.json"
-    )
-    write_atomically(path, msgspec.json.format(msgspec.json.encode(record)))
+    folder = ensure_state_folder(real_state_path(), RECORDS_FOLDER)
+    content = msgspec.json.format(msgspec.json.encode(record))
+    write_atomically(os.path.join(folder, f"{record.name}.json"), content)

@@ -1,14 +1,15 @@
-"""Tell whether an installed tree still is what the user accepted.
+"""Check that an installed plugin's files are still those that the user accepted.
 
-Beside the tree:
+An install record holds the digest of a listing of the tree: each path, with its kind and hash.
+Hashing every file at each launch would make a restart slow. But any write, rename or chmod moves an
+inode's ctime, which no program can set back. So a full check leaves a stamp, which is a hash of the
+digest and of each inode's number, size and ctime. While the stamp matches, so does the digest.
 
-    .files.json  {"version": 1, "files": {path: kind and hash}}. Whoever uses the tree holds a
-                 shared lock on it, so that no update deletes a tree from under a daemon
-    .stamp       "1 <hash>" of the digest and of every inode's facts, as they were when the files
-                 were last read and found right. It can be deleted
+Two files lie beside the tree:
 
-Reading every file at each launch would make a restart slow. But any write, rename or chmod moves
-an inode's ctime, which no program can set back: while the stamp holds, so does the digest.
+    .files.json  {"version": 1, "files": the listing}. Whoever uses the tree holds a shared lock on
+                 this file, so that no update deletes a tree from under a daemon
+    .stamp       "1 <hash>". It can be deleted
 """
 
 import errno
@@ -27,6 +28,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from attrs import frozen
+from msgspec import Struct
 
 from supervisor.bundle import DiskFileSystem
 from supervisor.durable import write_atomically
@@ -38,19 +40,28 @@ from supervisor.store.installed import (
     read_record,
     real_state_path,
 )
+from supervisor.versioned import FormatError, read_versioned
 
-# No plugin's name begins with a dot.
-LISTING_FILE, STAMP = ".files.json", ".stamp"
+FORMAT = 1
+# No plugin's name begins with a dot, so these can't clash with the tree beside them.
+LISTING_FILE, STAMP_FILE = ".files.json", ".stamp"
 # A second write within one tick of the file system's clock would leave the ctime as it is.
 TICK_NS = 20_000_000
 COARSE_TICK_NS = 2_000_000_000
 
+# By relative path: "file <hash>", "program <hash>", "link <target>", "folder" or "special".
 TreeListing: TypeAlias = dict[str, str]
 _Inodes: TypeAlias = dict[str, os.stat_result]
 
 
+class _ListingFile(Struct):
+    """The content of .files.json."""
+
+    files: TreeListing
+
+
 def list_tree(root: str) -> TreeListing:
-    return _listing(root, _inodes(root))
+    return _list_inodes(root, _stat_tree(root))
 
 
 def listing_digest(files: TreeListing) -> str:
@@ -58,125 +69,132 @@ def listing_digest(files: TreeListing) -> str:
 
 
 def save_listing(root: str, files: TreeListing) -> None:
-    Path(root).with_name(LISTING_FILE).write_text(json.dumps({"version": 1, "files": files}))
+    Path(root).with_name(LISTING_FILE).write_text(json.dumps({"version": FORMAT, "files": files}))
 
 
 def saved_listing(root: str) -> TreeListing:
-    """It may have been changed too. The digest in the record decides."""
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        return dict(json.loads(Path(root).with_name(LISTING_FILE).read_bytes())["files"])
+    """The listing in .files.json, or {}. It may be forged: only the record's digest is trusted."""
+    with suppress(OSError, FormatError):
+        path = Path(root).with_name(LISTING_FILE)
+        return read_versioned(path, _ListingFile, FORMAT, surrogates=True).files
     return {}
 
 
 def diff_listings(old: TreeListing, new: TreeListing) -> dict[str, str]:
-    return {
-        path: "added" if path not in old else "changed" if path in new else "removed"
-        for path in sorted(old.keys() | new.keys())
-        if old.get(path) != new.get(path)
-    }
+    """Each path that differs, in order, with "added", "removed" or "changed"."""
+    changes = {path: "changed" for path in old.keys() & new.keys() if old[path] != new[path]}
+    changes |= dict.fromkeys(new.keys() - old.keys(), "added")
+    changes |= dict.fromkeys(old.keys() - new.keys(), "removed")
+    return dict(sorted(changes.items()))
 
 
 class TreeVerifier:
-    """The tree is not deleted for as long as this object lives, or until it is closed."""
+    """Checks one installed tree, and keeps it from being deleted until closed or collected."""
 
     def __init__(self, installed: InstalledPlugin) -> None:
         self._installed = installed
         self._state, self._root = real_state_path(), installed.root
-        held = ExitStack()
-        self.close = weakref.finalize(self, held.close)
+        lock = ExitStack()
+        self.close = weakref.finalize(self, lock.close)
         with suppress(OSError):
             fd = os.open(Path(self._root).with_name(LISTING_FILE), os.O_RDONLY)
-            held.callback(os.close, fd)
+            lock.callback(os.close, fd)
             fcntl.flock(fd, fcntl.LOCK_SH)
 
     def verify(self) -> None:
-        """Before a launch. It blocks, and raises `RefusedError`."""
+        """Raise RefusedError if the plugin has been removed or its files changed. This blocks."""
         name, source = self._installed.name, self._installed.source
         try:
             record = read_record(name, self._state)
-        except (InstallError, OSError) as fault:
-            raise RefusedError(str(fault), final=True) from None
+        except (InstallError, OSError) as error:
+            raise RefusedError(str(error), final=True) from None
         if not (record and record.current and record.source == source):
             raise RefusedError("it has been removed. Reload or restart plugsup", final=True)
         if change := self.describe_change():
-            again = "add` or `import" if source.startswith(GENERATED_PREFIX) else f"update {name}"
+            command = "add` or `import" if source.startswith(GENERATED_PREFIX) else f"update {name}"
             message = f"its files are not those that were installed: {change}"
-            message += f". Put them back with `plugsup {again}`"
+            message += f". Put them back with `plugsup {command}`"
             raise RefusedError(message, rule="tree-changed", final=True)
 
     def describe_change(self) -> str | None:
-        """How the tree differs from its digest, if it does."""
+        """Say how the tree differs from what was installed, or return None if it does not."""
         root, digest = self._root, self._installed.release.digest
-        stamp_file, began = Path(root).with_name(STAMP), time.time_ns()
+        stamp_file, began = Path(root).with_name(STAMP_FILE), time.time_ns()
         try:
-            inodes = _inodes(root)
-            facts = [(p, s.st_ino, s.st_size, s.st_ctime_ns) for p, s in inodes.items()]
+            inodes = _stat_tree(root)
+            facts = [(path, s.st_ino, s.st_size, s.st_ctime_ns) for path, s in inodes.items()]
             stamp = b"1 " + hashlib.sha256(marshal.dumps((digest, facts), 2)).hexdigest().encode()
             with suppress(OSError):
                 if stamp_file.read_bytes() == stamp:
                     return None
-            files = _listing(root, inodes)
-        except OSError as fault:
-            return f"{fault.filename} cannot be read ({fault.strerror})"
+            files = _list_inodes(root, inodes)
+        except OSError as error:
+            return f"{error.filename} cannot be read ({error.strerror})"
         if listing_digest(files) != digest:
-            found = [
-                f"{p} was {how}" for p, how in diff_listings(saved_listing(root), files).items()
-            ]
-            return ", ".join(found[:3]) + ", ..." * (len(found) > 3) or "their digest differs"
-        newest = max((each.st_ctime_ns for each in inodes.values()), default=0)
-        if newest + (TICK_NS if newest % 1_000_000_000 else COARSE_TICK_NS) < began:
+            changes = diff_listings(saved_listing(root), files)
+            shown = [f"{path} was {how}" for path, how in changes.items()]
+            if len(shown) > 3:
+                shown[3:] = ["..."]
+            return ", ".join(shown) or "their digest differs"
+        newest = max((inode.st_ctime_ns for inode in inodes.values()), default=0)
+        # A ctime of whole seconds suggests a file system with a coarse clock.
+        tick = TICK_NS if newest % 1_000_000_000 else COARSE_TICK_NS
+        if newest + tick < began:
             with suppress(OSError):
                 write_atomically(str(stamp_file), stamp)
         return None
 
 
 def describe_tree_change(installed: InstalledPlugin) -> str | None:
-    """`TreeVerifier.change`, for a caller that need not keep the tree."""
-    with closing(TreeVerifier(installed)) as seal:
-        return seal.describe_change()
+    """`TreeVerifier.describe_change`, for a caller that does not go on to use the tree."""
+    with closing(TreeVerifier(installed)) as verifier:
+        return verifier.describe_change()
 
 
 @frozen
 class VerifiedFileSystem(DiskFileSystem):
-    """Skills are read when they are asked for, which may be long after the tree was checked."""
+    """The disk, with each file of an installed tree checked against its hash as it is read.
+
+    Skills are read when they are asked for, which may be long after the tree was checked.
+    """
 
     installed: InstalledPlugin
 
     def read(self, root: str, parts: Sequence[str], count: int) -> bytes:
         content, path = super().read(root, parts, count), "/".join(parts)
-        if len(content) < count:
-            found = hashlib.sha256(content).hexdigest()
-        else:
-            found = _entry(f"{root}/{path}", stat.S_IFREG).removeprefix("file ")
-        if self._files.get(path) not in (f"file {found}", f"program {found}"):
+        is_whole_file = len(content) < count
+        sha256 = hashlib.sha256(content).hexdigest() if is_whole_file else _hash(f"{root}/{path}")
+        if self._trusted_listing.get(path) not in (f"file {sha256}", f"program {sha256}"):
             raise OSError(errno.EIO, "it has been changed since it was installed")
         return content
 
     @functools.cached_property
-    def _files(self) -> TreeListing:
+    def _trusted_listing(self) -> TreeListing:
+        """The saved listing, or else a fresh one, whichever has the record's digest; or {}."""
         listings = (read(self.installed.root) for read in (saved_listing, list_tree))
         digest = self.installed.release.digest
-        return next((each for each in listings if listing_digest(each) == digest), {})
+        return next((listing for listing in listings if listing_digest(listing) == digest), {})
 
 
-def _inodes(root: str) -> _Inodes:
-    found, ahead = {}, [""]
-    while ahead:
-        prefix = ahead.pop()
+def _stat_tree(root: str) -> _Inodes:
+    """The lstat of everything under `root`, by relative path."""
+    inodes, prefixes = {}, [""]
+    while prefixes:
+        prefix = prefixes.pop()
         # By descriptor, so that Linux does not walk the whole path for each file.
         folder = os.open(f"{root}/{prefix}", os.O_RDONLY | os.O_DIRECTORY)
         try:
             for name in os.listdir(folder):
-                found[prefix + name] = facts = os.lstat(name, dir_fd=folder)
-                if stat.S_ISDIR(facts.st_mode):
-                    ahead.append(f"{prefix}{name}/")
+                inodes[prefix + name] = inode = os.lstat(name, dir_fd=folder)
+                if stat.S_ISDIR(inode.st_mode):
+                    prefixes.append(f"{prefix}{name}/")
         finally:
             os.close(folder)
-    return found
+    return inodes
 
 
-def _listing(root: str, inodes: _Inodes) -> TreeListing:
-    return {path: _entry(f"{root}/{path}", facts.st_mode) for path, facts in inodes.items()}
+def _list_inodes(root: str, inodes: _Inodes) -> TreeListing:
+    return {path: _entry(f"{root}/{path}", inode.st_mode) for path, inode in inodes.items()}
 
 
 def _entry(path: str, mode: int) -> str:
@@ -184,6 +202,9 @@ def _entry(path: str, mode: int) -> str:
         return f"link {os.readlink(path)}"
     if not stat.S_ISREG(mode):
         return "folder" if stat.S_ISDIR(mode) else "special"
+    return f"{'program' if mode & stat.S_IXUSR else 'file'} {_hash(path)}"
+
+
+def _hash(path: str) -> str:
     with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", 0) as file:
-        hashed = hashlib.file_digest(file, "sha256")
-    return f"{'program' if mode & 0o100 else 'file'} {hashed.hexdigest()}"
+        return hashlib.file_digest(file, "sha256").hexdigest()

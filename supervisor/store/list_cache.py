@@ -1,7 +1,7 @@
-"""What servers listed when they last ran, so that the daemon need not start them to know.
+"""A cache of each server's lists, so that the daemon can show its tools without starting it.
 
-Under the state folder, `lists/<digest of the root and server>.json` is {"version": 1,
-"fingerprint": ..., "lists": ...}. It can be deleted at any time.
+In the state folder, `lists/<digest of the plugin's identity and the server>.json` holds
+{"version": 1, "fingerprint": ..., "lists": ...}. These files can be deleted at any time.
 """
 
 import hashlib
@@ -10,36 +10,41 @@ import os
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 
 import msgspec
 from msgspec import Raw, Struct
 
 from supervisor.durable import ensure_state_folder, name_digest, write_atomically
 from supervisor.version import VERSION
+from supervisor.versioned import FormatError, read_versioned
 
 FORMAT = 1
-# The top of a plugin is looked at first, and its node_modules need not all be.
+# A fingerprint covers this many files. The shallowest come first, and node_modules may be cut off.
 MAX_FILES = 2000
 
 
 class _CacheFile(Struct):
+    """The content of one file of the cache."""
+
     version: int
     fingerprint: str
     lists: Raw
 
 
 class ListCache:
-    def __init__(self, state: str, root: str, fingerprint: str) -> None:
+    """The cached lists of one plugin's servers. They are valid while `fingerprint` is the same."""
+
+    def __init__(self, state: str, identity: str, fingerprint: str) -> None:
         self._state = state
-        self._root = root
+        self._identity = identity
         self._fingerprint = fingerprint
 
     def load(self, server: str) -> bytes:
-        with suppress(OSError, ValueError, RecursionError):
-            found = msgspec.json.decode(Path(self._path(server)).read_bytes(), type=_CacheFile)
-            if (found.version, found.fingerprint) == (FORMAT, self._fingerprint):
-                return bytes(found.lists)
+        """The saved lists, or b"" if they are missing, unreadable or out of date."""
+        with suppress(OSError, FormatError):
+            file = read_versioned(self._path(server), _CacheFile, FORMAT)
+            if file.fingerprint == self._fingerprint:
+                return bytes(file.lists)
         return b""
 
     def save(self, server: str, content: bytes) -> None:
@@ -48,16 +53,18 @@ class ListCache:
         write_atomically(self._path(server), msgspec.json.encode(file))
 
     def _path(self, server: str) -> str:
-        return os.path.join(self._state, "lists", name_digest(f"{self._root}/{server}") + ".json")
+        name = name_digest(f"{self._identity}/{server}")
+        return os.path.join(self._state, "lists", f"{name}.json")
 
 
 def fingerprint_of(root: str, settings: object) -> str:
-    """It changes when the plugin's files, its settings or plugsup itself do."""
-    files = sorted(itertools.islice(_files(root), MAX_FILES))
+    """A hash that changes with the plugin's files, its settings and plugsup's version."""
+    files = sorted(itertools.islice(_walk(root), MAX_FILES))
     return hashlib.sha256(ascii((VERSION, settings, files)).encode()).hexdigest()
 
 
-def _files(root: str) -> Iterator[tuple[str, int, int]]:
+def _walk(root: str) -> Iterator[tuple[str, int, int]]:
+    """Yield the path, size and modification time of each file, breadth first."""
     folders = deque([root])
     while folders:
         with suppress(OSError), os.scandir(folders.popleft()) as entries:
@@ -68,5 +75,5 @@ def _files(root: str) -> Iterator[tuple[str, int, int]]:
                     folders.append(entry.path)
                     yield entry.path, 0, 0
                 else:
-                    found = entry.stat(follow_symlinks=False)
-                    yield entry.path, found.st_size, found.st_mtime_ns
+                    status = entry.stat(follow_symlinks=False)
+                    yield entry.path, status.st_size, status.st_mtime_ns

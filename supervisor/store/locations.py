@@ -1,4 +1,4 @@
-"""Where config and state live: the XDG folders, or all in PLUGSUP_HOME."""
+"""Where plugsup's config and state live: in the XDG folders, or both in PLUGSUP_HOME."""
 
 import os
 
@@ -19,13 +19,17 @@ def state_path() -> str:
 
 
 def private_folders() -> tuple[str, ...]:
-    """Ours, also those that PLUGSUP_HOME stands in for, and where others keep secrets for us."""
-    usual = platformdirs.user_config_dir("plugsup"), platformdirs.user_state_dir("plugsup")
+    """The folders that no child may see.
+
+    These are our config and state folders (the XDG ones even if PLUGSUP_HOME replaces them), and
+    those in which systemd and the keyrings keep secrets for us.
+    """
+    xdg = platformdirs.user_config_dir("plugsup"), platformdirs.user_state_dir("plugsup")
     keyrings = [platformdirs.user_data_dir(name) for name in ("keyrings", "kwalletd")]
     others = filter(os.path.isdir, [os.environ.get("CREDENTIALS_DIRECTORY", ""), *keyrings])
-    return tuple(dict.fromkeys(map(os.path.abspath, (config_folder(), *usual, *others))))
+    return tuple(dict.fromkeys(map(os.path.abspath, (config_folder(), *xdg, *others))))
 
 
 def unit_folders() -> tuple[str, str]:
-    """Where `service install` writes, for a user and for the system."""
+    """Where `service install` writes systemd units: for a user, and for the system."""
     return os.path.abspath(platformdirs.user_config_dir("systemd/user")), "/etc/systemd/system"

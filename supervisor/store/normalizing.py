@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from attrs import evolve
 
@@ -11,96 +12,87 @@ from supervisor.bundle.remote import HEADER_NAME
 from supervisor.egress import Allowlist, check_host
 from supervisor.extproto.methods import POWERS
 from supervisor.settings import (
+    PLACEHOLDER,
     PLACEHOLDER_LOOKALIKE,
     SECRET_NAME,
     WORKSPACE,
     PluginSettings,
-    secrets_named_in_text,
 )
+from supervisor.store.grants import LIST_KEYS
 
 _PREFIX = re.compile(r"([A-Za-z0-9-]+(_[A-Za-z0-9-]+)*)?")
 
 
 def normalize_entry(name: str, settings: PluginSettings, folder: str) -> PluginSettings:
-    """`folder` is the config file's. Raises ValueError."""
+    """Return the entry in normal form, or raise ValueError. Paths are relative to `folder`."""
 
-    def each(key: str, entries: Iterable[str]) -> tuple[str, ...]:
+    def normalize(key: str, entries: Iterable[str]) -> tuple[str, ...]:
         try:
-            return tuple(dict.fromkeys(normalize_grant(key, entry, folder) for entry in entries))
-        except ValueError as fault:
-            raise ValueError(f"plugins.{name}.{key}: {fault}") from None
+            normal = tuple(dict.fromkeys(normalize_grant(key, entry, folder) for entry in entries))
+            if key == "hosts":
+                Allowlist(normal)  # This checks the list as a whole.
+        except ValueError as error:
+            raise ValueError(f"plugins.{name}.{key}: {error}") from None
+        return normal
 
     if not _PREFIX.fullmatch(settings.prefix or ""):
         raise ValueError(f"plugins.{name}.prefix may hold letters, digits, - and single inner _")
-    each("env", settings.env)
-    each("headers", (header for table in settings.headers.values() for header in table))
-    for key, text in (
-        item for t in (settings.env, *settings.headers.values()) for item in t.items()
-    ):
-        if len(PLACEHOLDER_LOOKALIKE.findall(text)) != len(secrets_named_in_text(text)):
-            raise ValueError(
-                f"plugins.{name}: in {key}, write a secret exactly as {{{{cred:NAME}}}}"
-            )
-    hosts = each("hosts", settings.hosts)
-    try:
-        Allowlist(hosts)
-    except ValueError as fault:
-        raise ValueError(f"plugins.{name}.hosts: {fault}") from None
+    normalize("env", settings.env)
+    normalize("headers", (header for table in settings.headers.values() for header in table))
+    for table in (settings.env, *settings.headers.values()):
+        for key, text in table.items():
+            if len(PLACEHOLDER_LOOKALIKE.findall(text)) != len(PLACEHOLDER.findall(text)):
+                remedy = "write a secret exactly as {{cred:NAME}}"
+                raise ValueError(f"plugins.{name}: in {key}, {remedy}")
     if (path := settings.path) is not None:
         path = os.path.normpath(os.path.join(folder, os.path.expanduser(path)))
-    return evolve(
-        settings,
-        path=path,
-        read=each("read", settings.read),
-        write=each("write", settings.write),
-        hosts=hosts,
-        secrets=each("secrets", settings.secrets),
-        powers=each("powers", settings.powers),
-    )
+    lists: dict[str, Any] = {key: normalize(key, getattr(settings, key)) for key in LIST_KEYS}
+    return evolve(settings, path=path, **lists)
 
 
 def normalize_grant(key: str, entry: str, folder: str) -> str:
-    """The form in which two spellings of one grant are equal. Raises ValueError."""
-    return _path(entry, folder) if key in ("read", "write") else _CHECKS[key](entry)
+    """Return the form in which two spellings of one grant are equal. Raises ValueError."""
+    return _normalize_path(entry, folder) if key in ("read", "write") else _CHECKS[key](entry)
 
 
-def _path(entry: str, folder: str) -> str:
+def _normalize_path(entry: str, folder: str) -> str:
     first, _, rest = entry.partition("/")
     if first == WORKSPACE and "${" not in rest and ".." not in rest.split("/"):
         return os.path.normpath(entry)
     if not entry or "${" in entry or first == "$HOME":
-        raise ValueError(f'{entry!r} is no path. It may begin with ~ or {WORKSPACE}, without ".."')
+        rule = f'A path may begin with ~, or with {WORKSPACE} if it has no ".."'
+        raise ValueError(f"{entry!r} is not a valid path. {rule}")
     # normpath would keep two leading slashes.
     return "/" + os.path.normpath(os.path.join(folder, os.path.expanduser(entry))).lstrip("/")
 
 
-def _variable(name: str) -> str:
+def _check_variable_name(name: str) -> str:
     if "=" in name or is_credential("", name):
         raise ValueError("give a name here, and its value to `plugsup secret set`")
     if not SECRET_NAME.fullmatch(name) or name in (".", ".."):
-        raise ValueError(f"{name!r} is no name. Use up to 128 letters, digits, _, . and -")
+        raise ValueError(f"{name!r} is not a name. Use up to 128 letters, digits, _, . and -")
     if name in RESERVED_NAMES:
         raise ValueError(f"{name} is set at each launch, and cannot be granted")
     return name
 
 
-def _power(name: str) -> str:
+def _check_power(name: str) -> str:
     if name not in POWERS:
         hint = "A gate is made with gate = true" if name == "gate" else f"Use {', '.join(POWERS)}"
-        raise ValueError(f"{name!r} is no power. {hint}")
+        raise ValueError(f"{name!r} is not a power. {hint}")
     return name
 
 
-def _header(name: str) -> str:
+def _check_header_name(name: str) -> str:
     if not HEADER_NAME.fullmatch(name):
-        raise ValueError(f"{name!r} is no header name")
+        raise ValueError(f"{name!r} is not a valid header name")
     return name
 
 
 _CHECKS: dict[str, Callable[[str], str]] = {
     "hosts": check_host,
-    "secrets": _variable,
-    "env": _variable,
-    "headers": _header,
-    "powers": _power,
+    "secrets": _check_variable_name,
+    "env": _check_variable_name,
+    "headers": _check_header_name,
+    "powers": _check_power,
 }

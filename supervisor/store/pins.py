@@ -1,10 +1,10 @@
-"""The tool definitions that the user trusts, and those that wait for it.
+"""Pinned tools: the definitions that the user trusts, and those withheld until they are trusted.
 
-Under the state folder, for each plugin, both as {"version": 1, "root": ..., "servers": {server:
-{tool: definition}}}:
+Each plugin has two files in the state folder. Both hold
+{"version": 1, "root": ..., "servers": {server: {tool: definition}}}.
 
-    pins/<digest of its path>.json            what is trusted
-    pins/<digest of its path>.withheld.json   what differed from it when last seen
+    pins/<digest of its storage key>.json            the trusted definitions
+    pins/<digest of its storage key>.withheld.json   those that differed when they were last listed
 """
 
 import os
@@ -17,71 +17,79 @@ from attrs import frozen
 from msgspec import Raw, Struct
 
 from supervisor.durable import ensure_state_folder, locked, name_digest, write_atomically
+from supervisor.versioned import FormatError, read_versioned
 
 FORMAT = 1
 
-# Kept as text: as objects, a hostile list would take a hundred times the memory.
+# By server and tool. Decoded into objects, a hostile list would take a hundred times the memory.
 Definitions: TypeAlias = dict[str, dict[str, Raw]]
 
 
-class _Head(Struct):
+class _PinFile(Struct):
+    """The content of either file. `root` is only there for a person who reads it."""
+
     version: int
-
-
-class _PinFile(_Head):
     root: str = ""
     servers: Definitions = {}
 
 
 @frozen
 class ToolChange:
+    """A tool whose offered definition differs from the trusted one, which is None if it is new."""
+
     server: str
     tool: str
-    # None for a new tool.
     trusted: Raw | None
     offered: Raw
 
 
 class PinFiles:
-    """`root` is as the config has it: grants outlast a symlink's new target, and so must pins."""
+    """The pins of one plugin, filed under its `Config.storage_key`.
 
-    def __init__(self, state: str, root: str) -> None:
+    That key is the path as the config has it: if a symlink gets a new target the grants still
+    apply, and so must the pins.
+    """
+
+    def __init__(self, state: str, storage_key: str) -> None:
         self._state = state
-        self._root = root
-        self._trusted = os.path.join(state, "pins", f"{name_digest(root)}.json")
-        self._withheld = os.path.join(state, "pins", f"{name_digest(root)}.withheld.json")
-        # First use is the plugin's, not a server's: or an update could just rename its server.
+        self._storage_key = storage_key
+        stem = os.path.join(state, "pins", name_digest(storage_key))
+        self._trusted, self._withheld = f"{stem}.json", f"{stem}.withheld.json"
+        # Trust on first use is per plugin. Per server, an update could just rename its server.
         self._is_first_use = not os.path.lexists(self._trusted)
 
     def review(self, server: str, definitions: Mapping[str, Raw]) -> frozenset[str]:
+        """Record and return the names of the new or changed tools. On first use, trust all."""
         with locked(self._state, "pins.lock"):
             trusted, withheld = _read(self._trusted), _read(self._withheld)
             if self._is_first_use and server not in trusted:
                 trusted[server] = dict(definitions)
                 self._write(self._trusted, trusted)
-            known = trusted.get(server, {})
-            others = {
-                name: raw for name, raw in definitions.items() if _differ(known.get(name), raw)
+            pinned = trusted.get(server, {})
+            changed = {
+                name: raw for name, raw in definitions.items() if _differ(pinned.get(name), raw)
             }
-            if others != withheld.get(server, {}):
-                self._write(self._withheld, {**withheld, server: others})
-        return frozenset(others)
+            if changed != withheld.get(server, {}):
+                self._write(self._withheld, {**withheld, server: changed})
+        return frozenset(changed)
 
     def version(self) -> object:
+        """A value that changes whenever the trusted definitions do."""
         try:
-            found = os.stat(self._trusted)
+            status = os.stat(self._trusted)
         except OSError:
             return None
-        return found.st_ino, found.st_mtime_ns
+        return status.st_ino, status.st_mtime_ns
 
     def changes(self) -> list[ToolChange]:
+        """The withheld tools that still differ from what is trusted."""
         trusted = _read(self._trusted)
-        found = (
+        withheld = (
             ToolChange(server, tool, trusted.get(server, {}).get(tool), offered)
             for server, tools in sorted(_read(self._withheld).items())
             for tool, offered in sorted(tools.items())
         )
-        return [change for change in found if _differ(change.trusted, change.offered)]
+        return [change for change in withheld if _differ(change.trusted, change.offered)]
 
     def accept(self, changes: list[ToolChange]) -> None:
         """Trust exactly what the user was shown, whatever the plugin has offered since."""
@@ -98,12 +106,12 @@ class PinFiles:
 
     def _write(self, path: str, servers: Definitions) -> None:
         ensure_state_folder(self._state, "pins")
-        root = self._root.encode(errors="backslashreplace").decode()
+        root = self._storage_key.encode(errors="backslashreplace").decode()
         write_atomically(path, msgspec.json.encode(_PinFile(FORMAT, root, servers)))
 
 
 def _differ(trusted: Raw | None, offered: Raw) -> bool:
-    """The order of keys is no difference."""
+    """Whether two definitions differ in more than the order of their keys."""
     if trusted is None:
         return True
     return trusted != offered and msgspec.json.decode(trusted) != msgspec.json.decode(offered)
@@ -111,11 +119,8 @@ def _differ(trusted: Raw | None, offered: Raw) -> bool:
 
 def _read(path: str) -> Definitions:
     try:
-        content = Path(path).read_bytes()
-        if (version := msgspec.json.decode(content, type=_Head).version) != FORMAT:
-            raise OSError(f"{path} has format {version}, written by a newer plugsup")
-        return msgspec.json.decode(content, type=_PinFile).servers
+        return read_versioned(path, _PinFile, FORMAT, remedy="Delete it to begin afresh").servers
     except FileNotFoundError:
         return {}
-    except (ValueError, RecursionError) as fault:
-        raise OSError(f"{path} is damaged ({fault}). Delete it to begin afresh") from None
+    except FormatError as error:
+        raise OSError(str(error)) from None

@@ -1,4 +1,4 @@
-"""What a plugin's manifest asks for, beside what the user has granted."""
+"""Compare the permissions that a plugin's manifest asks for with those that it was granted."""
 
 from contextlib import suppress
 
@@ -8,19 +8,21 @@ from supervisor.store.normalizing import normalize_grant
 
 
 def ungranted(plugin: Plugin, settings: PluginSettings) -> list[tuple[str, str]]:
-    """Each as its config key and its entry. What no config could hold is left out."""
-    found = []
+    """The permissions that are lacking, as (config key, entry). Invalid requests are left out."""
+    lacking = []
     for key, entry in dict.fromkeys(plugin.permissions):
         with suppress(ValueError):
             normal = normalize_grant(key, entry, "/")
             if normal not in getattr(settings, key):
-                # A host in its normal form, where a look-alike letter shows.
-                found.append((key, normal if key == "hosts" else entry))
-    return found
+                # A host is shown in its normal form, which exposes a look-alike letter.
+                lacking.append((key, normal if key == "hosts" else entry))
+    return lacking
 
 
 def unset_variables(plugin: Plugin, settings: PluginSettings) -> list[str]:
-    """Those that it needs. --requested cannot grant them, since only the user has a value."""
-    return [
-        name for name in plugin.permissions.env if name not in (*settings.env, *settings.secrets)
-    ]
+    """The variables that the plugin needs and lacks.
+
+    `grant --requested` cannot set these, since only the user knows their values.
+    """
+    granted = {*settings.env, *settings.secrets}
+    return [name for name in plugin.permissions.env if name not in granted]

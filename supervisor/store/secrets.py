@@ -1,79 +1,90 @@
-"""Where secrets' values are: our store, then systemd's credentials, then our environment.
+"""Store and look up the values of secrets.
 
-`secrets.json` in the state folder is {"version": 1, "secrets": {NAME: value or null}}. Null means
-that the value is in the system keyring, which cannot be asked for a list.
+A value is looked for in our store, then in systemd's credentials, then in our environment.
+
+The store is `secrets.json` in the state folder: {"version": 1, "secrets": {NAME: value or null}}.
+Null means that the value is in the system keyring, which cannot be asked for a list of names.
 """
 
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import msgspec
 from msgspec import Struct
 
 from supervisor.durable import locked, write_atomically
+from supervisor.versioned import FormatError, read_versioned
 
 if TYPE_CHECKING:
     from keyring.backend import KeyringBackend
 
 FORMAT = 1
 MAX_SECRET_BYTES = 64 * 1024
+# D-Bus and the keyring's libraries raise many kinds of exception, which have no common base.
+_ANY_KEYRING_ERROR = Exception
 
 SecretLocation: TypeAlias = Literal["keyring", "file"]
 
 
 class SecretError(LookupError):
-    """The message names the cause, and never a value."""
+    """A secret is missing or unusable. The message never holds a value."""
 
 
-class _SecretsVersion(Struct):
+class _SecretsFile(Struct):
+    """The content of secrets.json."""
+
     version: int
-
-
-class _SecretsFile(_SecretsVersion):
     secrets: dict[str, str | None] = {}
 
 
 class SecretStore:
-    """Another `shelf` is a file and a part of the keyring of its own, which no grant can name."""
+    """Reads and changes the stored secrets. Every method blocks, and may raise SecretError.
 
-    def __init__(self, state: str, environ: Mapping[str, str], shelf: str = "secrets") -> None:
+    Another `collection`, such as the logins, has its own file and its own part of the keyring, so
+    that no grant of a secret can name its values.
+    """
+
+    def __init__(self, state: str, environ: Mapping[str, str], collection: str = "secrets") -> None:
         self._state = state
-        self._path = os.path.join(state, f"{shelf}.json")
+        self._path = os.path.join(state, f"{collection}.json")
         self._environ = environ
-        # Each state folder has secrets of its own, in the one keyring.
-        self._service = f"plugsup {state}" if shelf == "secrets" else f"plugsup-{shelf} {state}"
+        # All state folders share one keyring, so the service's name keeps their secrets apart.
+        prefix = "plugsup" if collection == "secrets" else f"plugsup-{collection}"
+        self._service = f"{prefix} {state}"
 
     def find(self, name: str) -> str:
         stored = self._read()
         if name in stored:
-            value = stored[name] or self._from_keyring(name)
+            value = stored[name] or self._read_keyring(name)
             return decode_secret(name, value.encode())
         folder = self._environ.get("CREDENTIALS_DIRECTORY")
         if folder and os.path.isfile(path := os.path.join(folder, name)):
-            with _explaining(f"the credential {name} cannot be read"), open(path, "rb") as file:
+            message = f"the credential {name} cannot be read"
+            with _as_secret_error(message, OSError), open(path, "rb") as file:
                 return decode_secret_file(name, file.read(MAX_SECRET_BYTES + 3))
         if name in self._environ:
             return decode_secret(name, os.fsencode(self._environ[name]))
         raise SecretError(f"the secret {name} is not set. Run `plugsup secret set {name}`")
 
     def locations(self) -> dict[str, SecretLocation]:
-        return {
-            name: "file" if value else "keyring" for name, value in sorted(self._read().items())
-        }
+        """Where the value of each stored secret is, by its name."""
+        stored = self._read()
+        return {name: "file" if stored[name] else "keyring" for name in sorted(stored)}
 
     def set(self, name: str, value: str, *, in_file: bool = False) -> SecretLocation:
+        """Store a value in the keyring, or in the file if `in_file` or if there is no keyring."""
         with locked(self._state, "secrets.lock"):
             stored = self._read()
             keyring = None if in_file else _system_keyring()
             if keyring:
-                with _explaining("the keyring refused it. Unlock it, or use --file"):
+                message = "the keyring refused the secret. Unlock the keyring, or use --file"
+                with _as_secret_error(message, _ANY_KEYRING_ERROR):
                     keyring.set_password(self._service, name, value)
             self._write({**stored, name: None if keyring else value})
-            if not keyring and stored.get(name, "") is None:
-                self._forget(name)
+            if not keyring and name in stored and stored[name] is None:
+                self._delete_from_keyring(name)
         return "keyring" if keyring else "file"
 
     def remove(self, name: str) -> None:
@@ -84,47 +95,49 @@ class SecretStore:
             value = stored.pop(name)
             self._write(stored)
             if value is None:
-                self._forget(name)
+                self._delete_from_keyring(name)
 
-    def _from_keyring(self, name: str) -> str:
-        trouble = f"the secret {name} is in the keyring, which does not give it"
-        remedy = f"Unlock the keyring, or run `plugsup secret set {name} --file`"
-        with _explaining(f"{trouble}. {remedy}"):
+    def _read_keyring(self, name: str) -> str:
+        message = f"the secret {name} is in the keyring, which does not give it. "
+        message += f"Unlock the keyring, or run `plugsup secret set {name} --file`"
+        with _as_secret_error(message, _ANY_KEYRING_ERROR):
             keyring = _system_keyring()
             if keyring and (value := keyring.get_password(self._service, name)):
                 return value
-        raise SecretError(f"{trouble}. {remedy}")
+        raise SecretError(message)
 
-    def _forget(self, name: str) -> None:
-        left = f"that is done, but an old value of {name} may remain in the keyring"
-        with _explaining(left):
-            if not (keyring := _system_keyring()):
-                raise SecretError(f"{left}, which is out of reach")
-            if keyring.get_password(self._service, name) is not None:
+    def _delete_from_keyring(self, name: str) -> None:
+        message = f"the change is saved, but an old value of {name} may remain in the keyring"
+        with _as_secret_error(message, _ANY_KEYRING_ERROR):
+            keyring = _system_keyring()
+            if keyring and keyring.get_password(self._service, name) is not None:
                 keyring.delete_password(self._service, name)
+        if not keyring:
+            raise SecretError(f"{message}, which is out of reach")
 
     def _read(self) -> dict[str, str | None]:
         if not os.path.lexists(self._path):
             return {}
-        with _explaining(f"{self._path} cannot be read"):
+        with _as_secret_error(f"{self._path} cannot be read", OSError):
             if os.stat(self._path).st_mode & 0o077:
                 raise SecretError(f"{self._path} is open to other users. Run chmod 600 on it")
-            content = Path(self._path).read_bytes()
-            if (version := msgspec.json.decode(content, type=_SecretsVersion).version) != FORMAT:
-                raise SecretError(f"{self._path} has format {version}, from a newer plugsup")
-            return msgspec.json.decode(content, type=_SecretsFile).secrets
+            try:
+                return read_versioned(self._path, _SecretsFile, FORMAT).secrets
+            except FormatError as error:
+                raise SecretError(str(error)) from None
 
     def _write(self, secrets: dict[str, str | None]) -> None:
-        with _explaining(f"{self._path} cannot be written"):
+        with _as_secret_error(f"{self._path} cannot be written", OSError, UnicodeEncodeError):
             write_atomically(self._path, msgspec.json.encode(_SecretsFile(FORMAT, secrets)))
 
 
 def decode_secret_file(name: str, content: bytes) -> str:
-    """`echo` and editors end a file with a line break, which is no part of the secret."""
+    """Like `decode_secret`, without the line break with which `echo` and editors end a file."""
     return decode_secret(name, content.removesuffix(b"\n").removesuffix(b"\r"))
 
 
 def decode_secret(name: str, content: bytes) -> str:
+    """Return `content` as text, or raise SecretError if it can't be a variable's value."""
     if len(content) > MAX_SECRET_BYTES:
         raise SecretError(f"the secret {name} is longer than {MAX_SECRET_BYTES} bytes")
     try:
@@ -137,18 +150,16 @@ def decode_secret(name: str, content: bytes) -> str:
 
 
 def _system_keyring() -> "KeyringBackend | None":
-    """The desktop's Secret Service. Named outright, because other backends run foreign code."""
+    """The desktop's Secret Service, if any. Searching for other backends would run foreign code."""
     from keyring.backends.SecretService import Keyring
 
     return Keyring() if Keyring.viable else None  # type: ignore[no-untyped-call]
 
 
 @contextmanager
-def _explaining(what: str) -> Iterator[None]:
-    """D-Bus and the keyring's libraries raise many kinds, which have no common base."""
+def _as_secret_error(message: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turn exceptions of these kinds into a SecretError, with their cause after `message`."""
     try:
         yield
-    except SecretError:
-        raise
-    except Exception as fault:
-        raise SecretError(f"{what} ({getattr(fault, 'strerror', None) or fault})") from None
+    except kinds as error:
+        raise SecretError(f"{message} ({getattr(error, 'strerror', None) or error})") from None

@@ -1,98 +1,88 @@
-"""Turn TOML's tables into attrs classes, strictly, with errors that name the key."""
+"""Turn the tables that tomllib reads into settings classes, with errors that name the key.
+
+cattrs would convert a value of the wrong type, so each type has a strict check here instead.
+"""
 
 import difflib
 import functools
 import re
-from typing import Any, TypeVar, get_args
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import attrs
 import cattrs
 from cattrs.gen import make_dict_structure_fn, override
 
 from supervisor.quota import parse_size
-from supervisor.settings import (
-    GATE_PRIORITY,
-    LAST_PRIORITY,
-    Network,
-    PluginSettings,
-    Sandbox,
-    SharingScope,
-    ToolListMode,
-    ToolRules,
-)
+from supervisor.settings import GATE_PRIORITY, LAST_PRIORITY, MIB, PluginSettings, ToolRules
 
 T = TypeVar("T")
 
-SIZES = ("memory", "temp", "disk")
-SMALLEST_SIZE = 1024 * 1024
+# A valid key is suggested only if it is this similar, from 0 to 1, to the unknown one.
+MIN_SIMILARITY = 0.6
+
+
+def structure(table: dict[str, Any], kind: type[T]) -> T:
+    """Build a `kind` from `table`, or raise ValueError.
+
+    An unknown key is an error, since it may be a misspelt rule that would otherwise not be kept.
+    """
+    try:
+        return _converter().structure(table, kind)
+    except cattrs.BaseValidationError as errors:
+        # Each message reads "cause @ $.plugins['a'].key".
+        messages = cattrs.transform_error(errors, format_exception=_describe)
+        # An unknown key is reported first, as it may be the cause of the other errors.
+        unknown_keys = (message for message in messages if message.startswith("unknown key"))
+        cause, _, where = next(unknown_keys, messages[0]).rpartition(" @ $")
+        where = re.sub(r"\['(.*?)'\]", r".\1", where).removeprefix(".")
+        raise ValueError(f"{where}: {cause}" if where else cause) from None
 
 
 @functools.cache
 def _converter() -> cattrs.Converter:
     converter = cattrs.Converter(forbid_extra_keys=True)
-    converter.register_structure_hook(int, _number)
-    converter.register_structure_hook(float, _number)
-    converter.register_structure_hook(bool, _flag)
-    converter.register_structure_hook(str, _text)
-    converter.register_structure_hook_func(lambda each: each == tuple[str, ...], _texts)
-    converter.register_structure_hook_func(
-        lambda each: each in (Sandbox, Network, SharingScope, ToolListMode), _choice
-    )
-    special: dict[str, Any] = dict.fromkeys(SIZES, override(struct_hook=_size))
-    special |= {
-        "priority": override(struct_hook=_priority),
-        "options": override(struct_hook=_table),
-    }
-    converter.register_structure_hook(
-        PluginSettings, make_dict_structure_fn(PluginSettings, converter, **special)
-    )
+    for kind, hook in {int: _number, float: _number, bool: _flag, str: _text}.items():
+        converter.register_structure_hook(kind, hook)
+    converter.register_structure_hook_func(lambda kind: kind == tuple[str, ...], _texts)
+    converter.register_structure_hook_func(_is_literal, _choice)
+    hooks: dict[str, Any] = {"memory": _size, "temp": _size, "disk": _size}
+    hooks |= {"priority": _priority, "options": _table}
+    overrides: dict[str, Any] = {key: override(struct_hook=hook) for key, hook in hooks.items()}
+    structure_entry = make_dict_structure_fn(PluginSettings, converter, **overrides)
+    converter.register_structure_hook(PluginSettings, structure_entry)
     return converter
 
 
-def structure(table: dict[str, Any], kind: type[T]) -> T:
-    """Raises ValueError. An unknown key is an error: it may be a rule left unkept."""
-    try:
-        return _converter().structure(table, kind)
-    except cattrs.BaseValidationError as faults:
-        # A typo first: it may be the cause of the others.
-        found = sorted(
-            cattrs.transform_error(faults, format_exception=_explain),
-            key=lambda each: not each.startswith("unknown key"),
-        )
-        what, _, where = found[0].rpartition(" @ $")
-        where = re.sub(r"\['(.*?)'\]", r".\1", where).removeprefix(".")
-        raise ValueError(f"{where}: {what}" if where else what) from None
-
-
-def _explain(fault: BaseException, _: type | None) -> str:
-    if isinstance(fault, cattrs.ForbiddenExtraKeysError):
-        key = min(fault.extra_fields)
-        keys = {name: name for name in attrs.fields_dict(fault.cl)}
-        if fault.cl is PluginSettings:
-            keys |= {name: f"tools.{name}" for name in attrs.fields_dict(ToolRules)}
-        [nearest] = difflib.get_close_matches(key.lower(), keys, 1, 0)
-        return f"unknown key {key}. The nearest valid one is {keys[nearest]}"
-    return str(fault) if isinstance(fault, ValueError) else "expected a table"
+def _describe(error: BaseException, _: type | None) -> str:
+    if not isinstance(error, cattrs.ForbiddenExtraKeysError):
+        return str(error) if isinstance(error, ValueError) else "expected a table"
+    key, valid = min(error.extra_fields), attrs.fields_dict(error.cl)
+    suggestions = {name: name for name in valid}
+    if error.cl is PluginSettings:
+        suggestions |= {name: f"tools.{name}" for name in attrs.fields_dict(ToolRules)}
+    if similar := difflib.get_close_matches(key.lower(), suggestions, n=1, cutoff=MIN_SIMILARITY):
+        return f"unknown key {key}. The nearest valid one is {suggestions[similar[0]]}"
+    return f"unknown key {key}. The valid ones are {', '.join(sorted(valid))}"
 
 
 def _number(value: Any, kind: type) -> Any:
     if type(value) not in (int, kind) or not 0 < value < 2**63:
-        raise ValueError(f"expected a {'whole ' * (kind is int)}number above 0, not {value!r}")
+        noun = "whole number" if kind is int else "number"
+        raise ValueError(f"expected a {noun} above 0, not {value!r}")
     return value
 
 
 def _size(value: object, _: object) -> int:
     size = parse_size(value) if isinstance(value, str) else value
-    if type(size) is not int or not SMALLEST_SIZE <= size < 2**63:
+    if type(size) is not int or not MIB <= size < 2**63:
         raise ValueError(f'expected a size of 1M or more, such as "512M" or "2G", not {value!r}')
     return size
 
 
 def _priority(value: object, _: object) -> int:
     if type(value) is not int or not GATE_PRIORITY < value <= LAST_PRIORITY:
-        raise ValueError(
-            f"expected a whole number from {GATE_PRIORITY + 1} to {LAST_PRIORITY}, not {value!r}"
-        )
+        bounds = f"from {GATE_PRIORITY + 1} to {LAST_PRIORITY}"
+        raise ValueError(f"expected a whole number {bounds}, not {value!r}")
     return value
 
 
@@ -110,7 +100,7 @@ def _flag(value: object, _: type) -> bool:
 
 def _text(value: object, _: type) -> str:
     if not isinstance(value, str):
-        raise ValueError("expected a string, in quotes")  # The value may be a secret.
+        raise ValueError("expected a string, in quotes")  # Not shown: it may be a secret.
     if "\0" in value:
         raise ValueError("a string may not hold a NUL")
     return value
@@ -119,7 +109,11 @@ def _text(value: object, _: type) -> str:
 def _texts(value: object, _: type) -> tuple[str, ...]:
     if not isinstance(value, list):
         raise ValueError("expected a list of strings, in [brackets]")
-    return tuple(_text(each, str) for each in value)
+    return tuple(_text(entry, str) for entry in value)
+
+
+def _is_literal(kind: object) -> bool:
+    return get_origin(kind) is Literal
 
 
 def _choice(value: object, kind: type) -> object:

@@ -1,29 +1,34 @@
-"""Edit the text of a TOML array of strings. Pure.
+"""Add and remove entries in the text of a TOML array of strings, keeping its comments and layout.
 
-tomlkit drops the comment beside an entry that it removes, and breaks an array that ends in one.
+tomlkit can't be used for this: it drops the comment beside an entry that it removes, and breaks an
+array that ends in a comment.
 """
 
 import re
 
+# A string of any of the four kinds, a comment, or a comma.
 _TOKEN = re.compile(
     r'''"""(?:\\.|[^\\])*?"{3,5}|"(?:\\.|[^"\\])*"|'{3}.*?'{3,5}|'[^']*'|#[^\n]*|,''', re.S
 )
 
 
 def append_entry(array: str, literal: str) -> str:
+    """Add a quoted string at the end: on a line of its own, if the closing bracket has one."""
     tokens = _tokens(array)
     if tokens and tokens[-1][0] != ",":
         array = f"{array[: tokens[-1].end()]},{array[tokens[-1].end() :]}"
     body, _, last_line = array.rpartition("\n")
     if not body or last_line.strip() != "]":
-        return f"{array[:-1].rstrip()}{' ' * bool(tokens)}{literal}]"
+        space = " " if tokens else ""
+        return f"{array[:-1].rstrip()}{space}{literal}]"
     indents = re.findall(r"\n([ \t]*)\S", body) or ["    "]
     return f"{body}\n{indents[-1]}{literal},\n{last_line}"
 
 
 def remove_entry(array: str, position: int) -> str:
+    """Remove the entry at `position` with its comma, and its line if that is left blank."""
     tokens = _tokens(array)
-    # Entries and commas take turns. The last entry may have none after it.
+    # Entries and commas alternate. The last entry may have no comma after it.
     entry, *comma = tokens[2 * position : 2 * position + 2]
     if not comma and position and "\n" not in array[tokens[-2].start() : entry.start()]:
         return array[: tokens[-2].start()] + array[entry.end() :]
@@ -36,4 +41,5 @@ def remove_entry(array: str, position: int) -> str:
 
 
 def _tokens(array: str) -> list[re.Match[str]]:
-    return [token for token in _TOKEN.finditer(array) if token[0][0] != "#"]
+    """The entries and the commas, without the comments."""
+    return [token for token in _TOKEN.finditer(array) if not token[0].startswith("#")]

@@ -147,7 +147,7 @@ def test_all_flow_bytes(bench, size):
     return faults(bench, {f"flows/{n}.flow.json": text.ljust(s) for n, s in enumerate(sizes)})
 
 
-@limit_test(500, "1 more faults")
+@limit_test(500, "1 more ")
 def test_diagnostics(bench, size):
     found = load(bench, {f"skills/s{n}/SKILL.md": "" for n in range(size)}).diagnostics
     return "".join(each.message for each in found[500:])

@@ -40,16 +40,19 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, saved):
         (A + b"tools = {denny = []}", f"plugins.a.tools: unknown key denny{NEAREST}deny"),
         (A + b"read = '~/docs'", "plugins.a.read: expected a list of strings"),
         (A + b"tools = {allow = 'x'}", "plugins.a.tools.allow: expected a list of strings"),
-        (A + b"read = ['${HOME}/docs']", "plugins.a.read: '${HOME}/docs' is no path"),
-        (A + b"write = ['${WORKSPACE}/..']", "plugins.a.write: '${WORKSPACE}/..' is no path"),
-        (A + b"write = ['']", "is no path"),
+        (A + b"read = ['${HOME}/docs']", "plugins.a.read: '${HOME}/docs' is not a valid path"),
+        (
+            A + b"write = ['${WORKSPACE}/..']",
+            "plugins.a.write: '${WORKSPACE}/..' is not a valid",
+        ),
+        (A + b"write = ['']", "is not a valid path"),
         (A + b'read = ["a\\u0000"]', "may not hold a NUL"),
         (A + b"hosts = ['https://example.com/']", "plugins.a.hosts: "),
         (A + b"network = 'all'", "expected one of none, host"),
-        (A + b"secrets = ['../x']", "plugins.a.secrets: '../x' is no name"),
+        (A + b"secrets = ['../x']", "plugins.a.secrets: '../x' is not a name"),
         (A + b"env = {PLUGIN_DATA = '/'}", "PLUGIN_DATA is set at each launch"),
         (A + b"env = {N = 1}", "plugins.a.env.N: expected a string"),
-        (A + b"headers.s = {'a b' = ''}", "is no header name"),
+        (A + b"headers.s = {'a b' = ''}", "is not a valid header name"),
         (A + b"memory = 512", "plugins.a.memory: expected a size of 1M or more"),
         (A + b"disk = 'lots'", "plugins.a.disk: "),
         (A + b"deny = []", f"{NEAREST}tools.deny"),
@@ -79,6 +82,14 @@ def test_a_bad_config_names_the_file_and_the_cause(tmp_path, content, message):
         read_config(path)
     assert str(raised.value).startswith(f"{path}: ")
     assert (message in str(raised.value), "hunter2" in str(raised.value)) == (True, False)
+
+
+@pytest.mark.parametrize("key", ["verbose", "debug", "command", "enabled", "url", "x"])
+@pytest.mark.parametrize(("table", "valid"), [("plugins.a", "call_timeout"), ("gateway", "tools")])
+def test_a_key_that_resembles_none_gets_the_valid_keys_and_no_guess(tmp_path, table, valid, key):
+    (path := tmp_path / "config.toml").write_text(f"[{table}]\n{key} = true")
+    with pytest.raises(ConfigError, match=f"unknown key {key}. The valid ones are {valid}"):
+        read_config(path)
 
 
 async def test_settings_belong_to_a_path_and_not_to_whoever_claims_its_name(bench):

@@ -80,7 +80,7 @@ def test_an_unusable_value_is_refused(bench, value, cause):
 @pytest.mark.parametrize(
     ("content", "mode", "cause"),
     [
-        ('{"version": 1, "secrets": {"KEY": "hunter2', 0o600, "cannot be read"),
+        ('{"version": 1, "secrets": {"KEY": "hunter2', 0o600, "is damaged"),
         ('{"version": 2}', 0o600, "newer plugsup"),
         ('{"version": 1}', 0o644, "chmod 600"),
     ],
@@ -90,6 +90,13 @@ def test_a_store_that_is_not_right_is_neither_used_nor_overwritten(bench, conten
     done = bench.manage("secret", "set", "KEY", input="x")
     assert (cause in done.stderr, "hunter2" in done.stderr) == (True, False)
     assert (done.returncode, file.read_text()) == (1, content)
+
+
+def test_a_bug_of_ours_is_not_reported_as_an_unreadable_store(bench, monkeypatch):
+    store(bench).set("KEY", "hunter2", in_file=True)
+    monkeypatch.setattr("supervisor.store.secrets.read_versioned", lambda *_: {}["bug"])
+    with pytest.raises(KeyError, match="bug"):
+        store(bench).find("KEY")
 
 
 def test_with_a_real_keyring_the_value_is_kept_there(bench):
