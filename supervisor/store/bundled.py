@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from supervisor.launch import BUNDLED_FOLDER
+from supervisor.layout import BUNDLED_FOLDER
 
 
 @functools.cache

@@ -17,7 +17,7 @@ from pathlib import Path
 from attrs import asdict, evolve, field, frozen
 
 from supervisor.bundle import DiskFileSystem, LoadLimits, Plugin, Rejection, load_agent_plugin
-from supervisor.launch import is_bundled
+from supervisor.layout import is_bundled
 from supervisor.settings import GatewaySettings, Limits, PluginSettings, RestartPolicy
 from supervisor.store.bundled import bundled_entry, bundled_names, expand_presets
 from supervisor.store.installed import InstalledPlugin, current_install, read_records

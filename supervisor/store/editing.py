@@ -20,7 +20,7 @@ import tomlkit
 from tomlkit.items import Array, InlineTable, Table
 
 from supervisor.durable import locked, write_atomically
-from supervisor.launch import HostPaths, is_bundled
+from supervisor.layout import HostPaths, is_bundled
 from supervisor.store.config import FORMAT, Config, as_config_error, parse_config, unused_key
 from supervisor.store.grants import LIST_KEYS, SWITCHES, Grant
 from supervisor.store.installed import real_state_path

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import TypeAlias
 
 from supervisor.connect.address import default_socket
-from supervisor.launch import HostPaths
+from supervisor.layout import HostPaths
 from supervisor.store.config import Config
 from supervisor.store.locations import (
     default_config_path,

@@ -15,7 +15,7 @@ from attrs import field, frozen
 from attrs.validators import matches_re
 
 from supervisor.durable import ensure_state_folder, name_digest, write_atomically
-from supervisor.launch.folders import INSTALLED_PREFIX, TREES_FOLDER
+from supervisor.layout import INSTALLED_PREFIX, TREES_FOLDER
 from supervisor.store.locations import state_path
 from supervisor.versioned import FormatError, read_versioned
 

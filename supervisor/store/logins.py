@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from supervisor.durable import ensure_state_folder, name_digest
-from supervisor.launch.folders import INSTALLED_PREFIX
+from supervisor.layout import INSTALLED_PREFIX
 from supervisor.store.secrets import SecretError, SecretStore
 
 

@@ -30,7 +30,7 @@ def normalize_entry(name: str, settings: PluginSettings, folder: str) -> PluginS
         try:
             normal = tuple(dict.fromkeys(normalize_grant(key, entry, folder) for entry in entries))
             if key == "hosts":
-                Allowlist(normal)  # This checks the list as a whole.
+                Allowlist(normal)  # This refuses too many loopback ports in all.
         except ValueError as error:
             raise ValueError(f"plugins.{name}.{key}: {error}") from None
         return normal

@@ -6,7 +6,8 @@ from contextlib import suppress
 
 from supervisor.bundle import Plugin, Rejection, RemoteServer
 from supervisor.bundle.remote import parse_remote
-from supervisor.egress import Allowlist, Dialer
+from supervisor.egress import Allowlist
+from supervisor.egress.dialer import Dialer
 from supervisor.kernel.secrets.masking import Mask
 from supervisor.kernel.servers.refusals import RefusalLog
 from supervisor.kernel.servers.variables import with_plain_variables

@@ -10,7 +10,7 @@ import httpx2
 import trio
 
 from supervisor import open_kernel
-from supervisor.egress import Dialer
+from supervisor.egress.dialer import Dialer
 from supervisor.remote import login
 from tests.edges.edge import KIB, MIB, advance_clock, limit_test, nested, padded
 from tests.remote import conftest
@@ -170,7 +170,7 @@ async def test_seconds_to_log_in_lowered_to_2(bench, size):
         with suppress(httpx2.ConnectError):
             visit(url)
 
-    login.PATIENCE = 2
+    login.LOGIN_SECONDS = 2
     async with guarded(bench) as authority:
         webbrowser.open = lambda url: Thread(target=visit_if_open, args=[url]).start()
         authority.mock.on["/authorization"] = slowly

@@ -35,7 +35,7 @@ WORDS = ["refusal", "content_filter", "abort", "[DONE]", "max_tokens", "error", 
 def is_read(dialect, lines):
     draft = ReplyBuilder((heard := []).append)
     try:
-        any(dialect.take(line, draft) for line in lines)
+        any(dialect.read_event(line, draft) for line in lines)
     except ModelError as fault:
         str(fault).encode()
         return False

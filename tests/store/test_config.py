@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from supervisor import ConfigError, open_kernel
@@ -106,3 +109,18 @@ async def test_settings_belong_to_a_path_and_not_to_whoever_claims_its_name(benc
 def test_a_misspelt_sandbox_is_refused_rather_than_guessed(bench):
     with pytest.raises(ConfigError, match="sandbox must be one of"):
         open_kernel(bench.plugin(), sandbox="off")
+
+
+def heavy_modules_after(code):
+    code += "; import sys; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    return {"trio", "landlockpy", "supervisor.kernel", "supervisor.launch"} & set(loaded)
+
+
+def test_reading_a_config_loads_neither_trio_nor_the_sandbox_nor_the_kernel(bench):
+    assert bench.manage("install", bench.plugin("installed"), "--yes").returncode == 0
+    entry = {"hosts": ["example.com"], "memory": "1G", "powers": ["calls"], "secrets": ["KEY"]}
+    bench.configure('bundled = ["all"]', p=entry)
+    read = "import supervisor.store.config as c; assert len(c.load_config(None).plugins) == 2"
+    assert heavy_modules_after(read) == set()
+    assert "trio" in heavy_modules_after("import supervisor.kernel.kernel")

@@ -17,8 +17,8 @@ import trio
 from click.testing import CliRunner
 
 from supervisor import cli
-from supervisor.launch import HostPaths
 from supervisor.launch.folders import claim_data
+from supervisor.layout import HostPaths
 from supervisor.store import read_audit
 from tests.support.as_user import USER
 from tests.support.client import TIMEOUT, Client
