@@ -110,6 +110,16 @@ async def test_progress_is_passed_on_up_to_a_rate(bench, monkeypatch):
     assert len(steps[1]) < len(steps[0]) == 200
 
 
+@pytest.mark.parametrize("spelling", ["int", "str", "float"])
+async def test_progress_counts_however_the_child_echoes_its_token(bench, spelling):
+    token = f"{spelling}(params['_meta']['progressToken'])"
+    code = f"send(method='notifications/progress', params=dict(progressToken={token}, progress=7))"
+    updates = []
+    async with open_kernel(bench.plugin()) as kernel:
+        await kernel.call_tool("p__run", {"code": code}, on_progress=updates.append)
+    assert [update.progress for update in updates] == [7]
+
+
 async def test_one_plugins_children_cannot_hoard_what_another_plugin_needs(bench):
     bench.configure(f"[limits]\nmessage_bytes = {MIB}\nbuffered_bytes = {4 * MIB}")
     hoard = f"write(b'x' * {MIB}); note('hoarded', 1); result = None"

@@ -32,6 +32,7 @@ from supervisor.ipc import (
     Request,
     Valve,
     Wire,
+    as_sent_id,
     parse,
 )
 from supervisor.kernel.client.handshake import Era, Negotiated, negotiate
@@ -64,7 +65,7 @@ _UNMASKABLE = NoReply(
 class _ProgressParams(Progress, frozen=True):
     """The parameters of `notifications/progress`."""
 
-    token: int = field(name="progressToken", default=0)
+    token: Id | float = field(name="progressToken", default=0)
 
 
 class _AcknowledgedFilter(Struct, rename="camel"):
@@ -111,7 +112,7 @@ class McpClient:
         # A subclass may replace this. A method would cost every call another coroutine.
         self._send_call: Callable[[str, object, Deadline], Awaitable[Raw | Error | NoReply]]
         self._send_call = self.peer.request
-        self._calls_by_token: dict[int, PendingCall] = {}
+        self._calls_by_token: dict[Id | float, PendingCall] = {}
         self._last_token = 0
         self._router = ServerRequestRouter(
             clients, self._calls_by_token, self.secrets.mask, self.peer.recheck_deadlines
@@ -257,7 +258,10 @@ class McpClient:
 
     def _on_progress(self, params: Raw) -> None:
         update = parse(params, _ProgressParams)
-        if not isinstance(update, Error) and (pending := self._calls_by_token.get(update.token)):
+        if isinstance(update, Error):
+            return
+        token = as_sent_id(update.token) if isinstance(update.token, str) else update.token
+        if pending := self._calls_by_token.get(token):
             self._progress_received += 1
             if self._notification_rate.count() <= NOTIFICATIONS_A_SECOND:
                 message = update.message and self.secrets.mask.text(update.message)

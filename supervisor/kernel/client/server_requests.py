@@ -11,7 +11,7 @@ from typing import Protocol
 import trio
 from msgspec import Raw, Struct
 
-from supervisor.ipc import INTERNAL_ERROR, Deadline, Error, Request, parse
+from supervisor.ipc import INTERNAL_ERROR, Deadline, Error, Id, Request, parse
 from supervisor.kernel.client.permissions import ANSWER_TIMEOUT, ROOTS, ClientPermissions
 from supervisor.kernel.model.calls import Call, Caller, Client, Progress, Question
 from supervisor.kernel.model.protocol import LEVELS
@@ -73,7 +73,7 @@ class ServerRequestRouter:
     def __init__(
         self,
         clients: ClientDirectory,
-        pending_calls: dict[int, PendingCall],
+        pending_calls: dict[Id | float, PendingCall],
         mask: Mask,
         recheck_deadlines: Callable[[], None],
     ) -> None:
