@@ -9,7 +9,7 @@ import trio
 
 from supervisor.bugs import log_bug
 from supervisor.bundle import RemoteServer
-from supervisor.egress import Dialer
+from supervisor.egress.dialer import Dialer
 from supervisor.ipc import BufferBudget, Valve, Wire
 from supervisor.launch import ExitStatus
 from supervisor.remote.credentials import OAuthCredentials
@@ -29,7 +29,7 @@ FLUSH_SECONDS = 0.5
 class RemoteConnection:
     """Stands in for a process: it has `stdin`, `stdout` and `stderr`, and can be stopped or killed.
 
-    `headers` are the user's, with secrets filled in. The owner calls `run`, and finally `close`.
+    `headers` are the user's, with secrets filled in. The owner runs it, and finally calls `close`.
     """
 
     def __init__(
@@ -54,7 +54,7 @@ class RemoteConnection:
         # The valve bounds this queue, so the budget need not.
         self._wire = Wire(read_fd, write_fd, BACKLOG_BYTES, BufferBudget(sys.maxsize), Valve())
 
-    async def run(self) -> str:
+    async def attend(self) -> str:
         """Relay messages until the connection is of no more use, and return the reason."""
         self._has_started = True
         try:
@@ -77,20 +77,18 @@ class RemoteConnection:
             # No checkpoint follows, so the caller has the reason before `wait` returns.
             self._ended.set()
 
-    attend = run
-
     async def wait(self) -> None:
         await self._ended.wait()
 
     async def stop(self, grace: float) -> None:
-        """Cancel `run`, and give it `grace` seconds to end the server's session as it unwinds."""
+        """Stop relaying, and allow `grace` seconds for ending the server's session."""
         self._relaying.cancel()
         if self._has_started:
             with trio.move_on_after(grace):
                 await self.wait()
 
     async def kill(self) -> ExitStatus:
-        """Cancel `run`, wait for it, and close our ends of the pipes."""
+        """Stop relaying, wait for that, and close our ends of the pipes."""
         self._relaying.cancel()
         if self._has_started:
             with trio.CancelScope(shield=True):

@@ -8,7 +8,7 @@ import trio
 from mcp.client.oauth import OAuthError, OAuthSteps, StepContext, Tokens
 
 from supervisor.bundle import RemoteServer
-from supervisor.egress import Dialer
+from supervisor.egress.dialer import Dialer
 from supervisor.remote.oauth import (
     LoginStorage,
     decode_login,

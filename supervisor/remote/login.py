@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from mcp.client import oauth as sdk
 from msgspec import Struct
 
-from supervisor.egress import Dialer
+from supervisor.egress.dialer import Dialer
 from supervisor.remote.library_logs import mute_library_logs
 from supervisor.remote.oauth import (
     decode_login,

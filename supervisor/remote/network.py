@@ -11,7 +11,8 @@ import httpcore2
 import httpx2
 import trio
 
-from supervisor.egress import DeniedError, Dialer, tls_context
+from supervisor.egress import DeniedError, tls_context
+from supervisor.egress.dialer import Dialer
 from supervisor.remote.outgoing import RemoteConnectionError, ResponseCutError
 
 MAX_CONNECTIONS = 100

@@ -11,7 +11,7 @@ import trio
 from mcp.client.oauth import OAuthError, OAuthUnavailableError, Tokens
 from msgspec import Raw, Struct
 
-from supervisor.egress import Dialer
+from supervisor.egress.dialer import Dialer
 from supervisor.remote.network import open_pool, to_core_request, translate_http_errors
 from supervisor.remote.outgoing import ExchangeError
 from supervisor.text import printable

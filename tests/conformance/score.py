@@ -24,7 +24,7 @@ EXCUSED = tomlkit.loads((HERE / "excused.toml").read_text())
 
 @contextmanager
 def daemon(era, log):
-    """Yields its URL. The suite can send no token."""
+    """Run a daemon and yield its URL. It asks for no token, since the suite can send none."""
     with tempfile.TemporaryDirectory() as folder:
         root = shutil.copytree(HERE / "fixture", f"{folder}/plugins/fixture")
         entry = {"path": root, "prefix": "", "sampling": True, "env": {"ERA": era}}
@@ -49,8 +49,8 @@ def daemon(era, log):
                 process.terminate()
 
 
-def faults_of(results, scenario):
-    """A warning counts, and so does a scenario that left no record."""
+def failures_of(results, scenario):
+    """A scenario's failed checks. A warning counts, and so does leaving no record."""
     files = list(results.glob(f"server-{scenario}-20[0-9][0-9]-*/checks.json"))
     checks = json.loads(files[0].read_text()) if files else []
     bad = [each for each in checks if each["status"] in ("FAILURE", "WARNING")]
@@ -68,7 +68,7 @@ def score(suite, results, run):
         command = ["node", suite / "dist/index.js", "server", *options]
         subprocess.run(command, stdout=log, stderr=log, timeout=900)
     required = yaml.safe_load((suite / f"requirements/{revision}.yaml").read_text())["server"]
-    failed = {name: faults for name in required if (faults := faults_of(results, name))}
+    failed = {name: faults for name in required if (faults := failures_of(results, name))}
     excused = EXCUSED.get(run, {})
     print(f"{revision}, {era} plugin: {len(required) - len(failed)} of {len(required)} pass")
     for name, faults in failed.items():

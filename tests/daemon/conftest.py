@@ -1,3 +1,5 @@
+"""Real daemons and bridges for the tests."""
+
 import json
 import socket
 import subprocess
@@ -55,13 +57,15 @@ class Daemon:
 
     def dial(self, hello=None):
         """A bare connection, which has sent this first line."""
-        link = socket.socket(socket.AF_UNIX)
-        link.settimeout(TIMEOUT)
+        connection = socket.socket(socket.AF_UNIX)
+        connection.settimeout(TIMEOUT)
         with short_address(str(self.path)) as address:
-            link.connect(address)
+            connection.connect(address)
         if hello is not None:
-            link.sendall(hello if isinstance(hello, bytes) else json.dumps(hello).encode() + b"\n")
-        return link
+            connection.sendall(
+                hello if isinstance(hello, bytes) else json.dumps(hello).encode() + b"\n"
+            )
+        return connection
 
     def operate(self, *arguments):
         return self.bench.manage(*arguments, "--socket", self.path)
@@ -87,6 +91,6 @@ def daemon(bench):
 
 
 @pytest.fixture
-def held():
+def blocking_code():
     """Code for a call that goes on until the file `go` appears in its plugin's data folder."""
     return "note('calls', id)\nwhile not os.path.exists(DATA + '/go'): time.sleep(0.02)\ntext = 7"

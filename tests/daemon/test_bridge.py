@@ -15,7 +15,9 @@ CHANGED, UPDATED = "notifications/tools/list_changed", "notifications/resources/
 LOG = "send(method='notifications/message', params=dict(level=%r, data=1))\n"
 
 
-def test_agents_outlive_a_killed_daemon_and_only_the_interrupted_call_fails(bench, daemon, held):
+def test_agents_outlive_a_killed_daemon_and_only_the_interrupted_call_fails(
+    bench, daemon, blocking_code
+):
     on = {
         "resources/list": "result = {'resources': [{'uri': 'note://a', 'name': 'a'}]}",
         "resources/subscribe": "result = {}",
@@ -29,7 +31,7 @@ def test_agents_outlive_a_killed_daemon_and_only_the_interrupted_call_fails(benc
     (resource,) = old.ask("resources/list")["result"]["resources"]
     assert old.ask("resources/subscribe", uri=resource["uri"])["result"] == {}
     assert old.ask("logging/setLevel", level="error")["result"] == {}
-    call = old.begin(held)
+    call = old.begin(blocking_code)
     eventually(lambda: bench.lines("calls"))
 
     daemon.kill()
@@ -60,11 +62,11 @@ def test_half_a_reply_is_not_passed_on(daemon):
         daemon.log.touch()
         client = daemon.connect(version=None)
         call = client.begin()
-        with listener.socket.accept()[0] as link, link.makefile("rb") as lines:
+        with listener.socket.accept()[0] as connection, connection.makefile("rb") as lines:
             assert json.loads(lines.readline())["command"] == "connect"
-            link.sendall(b'{"result":{}}\n')
+            connection.sendall(b'{"result":{}}\n')
             lines.readline()
-            link.sendall(b'{"jsonrpc":"2.0","id":%d,"result":{"content":[' % call)
+            connection.sendall(b'{"jsonrpc":"2.0","id":%d,"result":{"content":[' % call)
         assert json.loads(client.read_line())["result"]["isError"]
 
 

@@ -1,3 +1,5 @@
+"""A long-lived process gives memory back."""
+
 import gc
 import platform
 import weakref

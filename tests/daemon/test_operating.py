@@ -102,7 +102,9 @@ async def test_the_log_is_bounded_for_a_reader_that_never_reads():
     assert (first.message, len(rest)) == ("once", HISTORY)
 
 
-def test_a_reload_restarts_only_what_changed_and_survives_a_bad_config(bench, daemon, held):
+def test_a_reload_restarts_only_what_changed_and_survives_a_bad_config(
+    bench, daemon, blocking_code
+):
     for name in ("p", "same", "gone", "new"):
         bench.plugin(name)
     bench.configure(p={}, same={}, gone={})
@@ -110,7 +112,7 @@ def test_a_reload_restarts_only_what_changed_and_survives_a_bad_config(bench, da
     assert len(client.names()) == 3
     client.call(tool="same__run")
     same = daemon.child("same")["pid"]
-    call = client.begin(held)
+    call = client.begin(blocking_code)
     eventually(lambda: bench.lines("calls"))
 
     bench.configure(p={"env": {"NEW": "yes"}}, same={}, new={})

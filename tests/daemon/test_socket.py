@@ -1,4 +1,4 @@
-"""Who may come in, and what cannot be made the daemon's socket."""
+"""Who may connect to the daemon, and which paths it refuses for its socket."""
 
 import grp
 import json
@@ -19,8 +19,8 @@ from tests.support.workbench import eventually, write
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="it takes root to be two users")
 
 
-def answer(link):
-    with link, link.makefile() as lines:
+def answer(connection):
+    with connection, connection.makefile() as lines:
         return json.loads(lines.readline())
 
 
@@ -62,8 +62,8 @@ def test_bad_first_lines_and_crowds_are_turned_away(daemon):
     crowd = [daemon.dial(hello) for _ in range(MAX_CONNECTIONS["agents"])]
     eventually(lambda: daemon.json("status")["daemon"]["agents"] == len(crowd))
     assert "already serves" in answer(daemon.dial(hello))["error"]
-    for link in crowd:
-        link.close()
+    for connection in crowd:
+        connection.close()
     eventually(lambda: daemon.json("status")["daemon"]["agents"] == 0)
     assert "result" in answer(daemon.dial(hello))
     with silent:

@@ -41,7 +41,9 @@ def notified(bench, daemon):
         yield wait
 
 
-def test_it_reports_each_stage_and_a_stop_lets_a_call_finish(bench, daemon, notified, held):
+def test_it_reports_each_stage_and_a_stop_lets_a_call_finish(
+    bench, daemon, notified, blocking_code
+):
     bench.plugin(before="print('<0>forged\\x1b', file=sys.stderr)")
     bench.configure(p={})
     daemon.log.touch()
@@ -49,7 +51,7 @@ def test_it_reports_each_stage_and_a_stop_lets_a_call_finish(bench, daemon, noti
     daemon.launch()
     assert notified("READY")["STATUS"] == "Serving 1 plugin"
     client = daemon.connect()
-    call = client.begin(held)
+    call = client.begin(blocking_code)
     assert notified("WATCHDOG") == {"WATCHDOG": "1"}
 
     bench.configure("nonsense")
@@ -70,7 +72,7 @@ def test_it_reports_each_stage_and_a_stop_lets_a_call_finish(bench, daemon, noti
     assert {line[:3] for line in lines} <= {"<4>", "<5>", "<6>"}
 
 
-def test_an_activated_socket_outlasts_its_daemons(bench, daemon, held, tmp_path_factory):
+def test_an_activated_socket_outlasts_its_daemons(bench, daemon, blocking_code, tmp_path_factory):
     daemon.path = tmp_path_factory.mktemp("s") / "s"
     root = bench.plugin()
     with bound(daemon.path, socket.SOCK_STREAM) as listener:
@@ -78,7 +80,7 @@ def test_an_activated_socket_outlasts_its_daemons(bench, daemon, held, tmp_path_
         fd = os.dup(listener.fileno())
         options = {"wrapper": [sys.executable, "-Sc", ACTIVATE, str(fd)], "pass_fds": [fd]}
         client = daemon.connect(version=None)
-        call = client.begin(held)
+        call = client.begin(blocking_code)
         daemon.start(root, **options)
         eventually(lambda: bench.lines("calls"))
         daemon.process.terminate()

@@ -1,4 +1,4 @@
-"""`ask`, by elicitation in both eras."""
+"""A policy's `ask` reaches the client as an elicitation, in both eras."""
 
 import os
 import pty

@@ -1,3 +1,5 @@
+"""Cutting a stream into lines, and decoding the lines as messages."""
+
 import itertools
 import json
 import sys

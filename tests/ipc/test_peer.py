@@ -1,3 +1,5 @@
+"""Two JSON-RPC peers on real pipes."""
+
 import json
 import os
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""A remote server that misbehaves to order, and the kernel's side of a link, both on loopback."""
+"""A remote server that misbehaves to order, and the kernel's side of a connection."""
 
 import functools
 import itertools
@@ -11,7 +11,8 @@ import trio
 from attrs import define
 
 from supervisor.bundle import RemoteServer
-from supervisor.egress import Allowlist, Dialer
+from supervisor.egress import Allowlist
+from supervisor.egress.dialer import Dialer
 from supervisor.ipc import BufferBudget, Error, NoReply, Peer, PeerLimits, Valve, Wire, read_some
 from supervisor.kernel.client.handshake import negotiate
 from supervisor.kernel.model.protocol import MODERN_META, MODERN_VERSION
@@ -28,7 +29,7 @@ def encoded(message):
 
 
 @define
-class Exchange:
+class MockExchange:
     """A request that the mock heard, and the ways to answer it."""
 
     verb: str
@@ -80,7 +81,9 @@ class Exchange:
 
 
 class Mock:
-    """`kind` is "legacy", "modern" or "sse". `on` maps a path, a method or a verb to a handler.
+    """An MCP server on loopback.
+
+    `kind` is "legacy", "modern" or "sse". `on` maps a path, a method or a verb to a handler.
 
     Left to itself it has one tool, `echo`, which answers with the request's headers.
     """
@@ -133,10 +136,10 @@ class Mock:
 
     async def _serve(self, listener):
         with self._serving:
-            await trio.serve_listeners(self._converse, [listener])
+            await trio.serve_listeners(self._serve_connection, [listener])
         self._stopped.set()
 
-    async def _converse(self, stream):
+    async def _serve_connection(self, stream):
         self.connections += 1
         if self._tls:
             stream = trio.SSLStream(stream, self._tls, server_side=True, https_compatible=True)
@@ -158,7 +161,7 @@ class Mock:
             else:
                 return None
         pairs = [(name.decode(), value.decode()) for name, value in head.headers]
-        return Exchange(head.method.decode(), head.target.decode(), pairs, body, stream)
+        return MockExchange(head.method.decode(), head.target.decode(), pairs, body, stream)
 
     async def behave(self, exchange):
         method, headers = exchange.method, JSON
@@ -168,7 +171,7 @@ class Mock:
         elif self.kind == "legacy" and exchange.headers.get("mcp-session-id", "") != self.session:
             return await exchange.respond(404 if "mcp-session-id" in exchange.headers else 400)
         if method in ("GET", "subscriptions/listen"):
-            return await self._stand(exchange)
+            return await self._serve_standing_stream(exchange)
         if "id" not in exchange.message or "method" not in exchange.message:
             return await exchange.respond(202)
         if self.kind == "modern" and method == "initialize":
@@ -185,7 +188,7 @@ class Mock:
         await exchange.respond(202)
         return await self.standing.event(reply)
 
-    async def _stand(self, exchange):
+    async def _serve_standing_stream(self, exchange):
         await exchange.open()
         if self.kind == "sse":
             await exchange.event(self.endpoint.encode(), "event: endpoint\n")
@@ -197,17 +200,19 @@ class Mock:
 
 
 class KernelSide:
-    """What the kernel is to a link."""
+    """Stands in for the kernel, at the pipes of a RemoteConnection."""
 
-    def __init__(self, link, message_bytes):
-        self.link = link
+    def __init__(self, connection, message_bytes):
+        self.connection = connection
         self.notifications = []
-        self.noise = []
+        self.invalid_messages = []
         self.notes = ""
-        self.verdict = None
+        self.end_reason = None
         self.meta = {}
         self.intake = Valve()
-        self.wire = Wire(link.stdout, link.stdin, 1 << 20, BufferBudget(1 << 30), Valve())
+        self.wire = Wire(
+            connection.stdout, connection.stdin, 1 << 20, BufferBudget(1 << 30), Valve()
+        )
         self.peer = Peer(self.wire, self, PeerLimits(message_bytes, 200, 64), self.intake)
 
     async def open(self, era=None):
@@ -232,16 +237,16 @@ class KernelSide:
     def heard(self, method):
         return [each for each in self.notifications if each.method == f"notifications/{method}"]
 
-    async def attend(self):
-        self.verdict = await self.link.run()
-        await self.link.kill()
+    async def run(self):
+        self.end_reason = await self.connection.attend()
+        await self.connection.kill()
 
     async def read(self, handlers):
         await self.peer.read(handlers)
-        self.peer.close(self.verdict)
+        self.peer.close(self.end_reason)
 
     async def read_notes(self):
-        while chunk := await read_some(self.link.stderr):
+        while chunk := await read_some(self.connection.stderr):
             self.notes += chunk.decode()
 
     async def on_request(self, request):
@@ -250,8 +255,8 @@ class KernelSide:
     def on_notification(self, notification):
         self.notifications.append(notification)
 
-    def on_invalid_message(self, noise):
-        self.noise.append(noise)
+    def on_invalid_message(self, message):
+        self.invalid_messages.append(message)
 
     def on_abandon(self, id):
         self.peer.notify("notifications/cancelled", {"requestId": id})
@@ -264,21 +269,22 @@ async def connected(
     hosts = [each.host for each in (server, *others)] if hosts is None else hosts
     remote = RemoteServer("s", server.entry["type"], url or server.entry["url"], plugin or {})
     dialer = Dialer(Allowlist(hosts), {}, lambda denial: None, resolve=lambda name: [])
-    near = KernelSide(RemoteConnection(remote, user or {}, dialer, environ or {}, cap), cap)
+    client = KernelSide(RemoteConnection(remote, user or {}, dialer, environ or {}, cap), cap)
     try:
         with trio.fail_after(TIMEOUT):
             async with trio.open_nursery() as nursery:
-                read = functools.partial(near.read, nursery)
-                for task in (near.attend, read, near.read_notes, near.wire.pump):
+                read = functools.partial(client.read, nursery)
+                for task in (client.run, read, client.read_notes, client.wire.pump):
                     nursery.start_soon(task)
-                yield near
+                yield client
                 nursery.cancel_scope.cancel()
     finally:
-        await near.link.close()
+        await client.connection.close()
 
 
 @pytest.fixture
-def link():
+def connect():
+    """`async with connect(server) as client` gives the `KernelSide` of a connection."""
     return connected
 
 

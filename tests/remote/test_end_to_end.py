@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from supervisor import open_kernel
-from supervisor.egress import Dialer
+from supervisor.egress.dialer import Dialer
 from tests.support.workbench import until, write
 
 TOKEN = "dummy-token-0123456789"

@@ -1,4 +1,4 @@
-"""Where a link's requests may go, and what they may carry."""
+"""Where a remote connection's requests may go, and what they may carry."""
 
 import json
 import logging
@@ -22,29 +22,31 @@ def tls(tmp_path):
     return context, {"SSL_CERT_FILE": str(tmp_path / "ca.pem")}
 
 
-async def test_only_a_granted_host_is_connected_to(any_server, link):
-    async with link(any_server, hosts=[]) as near:
-        await near.open()
-        assert near.verdict.startswith(f"its host {any_server.host} was refused: ")
+async def test_only_a_granted_host_is_connected_to(any_server, connect):
+    async with connect(any_server, hosts=[]) as client:
+        await client.open()
+        assert client.end_reason.startswith(f"its host {any_server.host} was refused: ")
     assert any_server.connections == 0
-    async with link(any_server) as near:
-        assert await near.open() in ("legacy", "modern")
+    async with connect(any_server) as client:
+        assert await client.open() in ("legacy", "modern")
 
 
-async def test_a_host_that_is_down_is_named(any_server, link):
+async def test_a_host_that_is_down_is_named(any_server, connect):
     await any_server.stop()
-    async with link(any_server) as near:
-        await near.open()
-    assert near.verdict == f"its host {any_server.host} could not be reached: Connection refused"
+    async with connect(any_server) as client:
+        await client.open()
+    assert (
+        client.end_reason == f"its host {any_server.host} could not be reached: Connection refused"
+    )
 
 
-async def test_the_protocol_beats_the_user_who_beats_the_plugin(remote, link):
+async def test_the_protocol_beats_the_user_who_beats_the_plugin(remote, connect):
     server = await remote()
     plugin = {"X-Own": "plugin", "X-Both": "plugin", "HOST": "a", "Mcp-Param-A": "b"}
     user = {"x-bOTH": "user", "MCP-Session-ID": "c", "Accept": "d", "Content-Length": "0"}
-    async with link(server, plugin=plugin, user=user) as near:
-        await near.open()
-        headers = json.loads(await near.call())
+    async with connect(server, plugin=plugin, user=user) as client:
+        await client.open()
+        headers = json.loads(await client.call())
     assert (headers["x-own"], headers["x-both"], headers["host"]) == ("plugin", "user", server.host)
     assert (headers["mcp-session-id"], "mcp-param-a" in headers) == ("session-1", False)
     assert "application/json" in headers["accept"]
@@ -52,27 +54,27 @@ async def test_the_protocol_beats_the_user_who_beats_the_plugin(remote, link):
     assert all(len(each.pairs) == len(each.headers) for each in server.heard)
 
 
-async def test_a_header_of_two_lines_is_refused_unquoted(remote, link):
+async def test_a_header_of_two_lines_is_refused_unquoted(remote, connect):
     server = await remote()
-    async with link(server, user={"X-Key": "hush\r\nX-More: 1"}) as near:
-        await near.open()
-    assert near.verdict == "its header 'x-key' is not one line of valid HTTP"
+    async with connect(server, user={"X-Key": "hush\r\nX-More: 1"}) as client:
+        await client.open()
+    assert client.end_reason == "its header 'x-key' is not one line of valid HTTP"
     assert server.connections == 0
 
 
-async def test_the_process_environment_has_no_say(remote, link, monkeypatch, tmp_path):
+async def test_the_process_environment_has_no_say(remote, connect, monkeypatch, tmp_path):
     server, proxy = await remote(), await remote()
     (tmp_path / "netrc").write_text("default login me password dummy")
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
     monkeypatch.setenv("http_proxy", f"http://{proxy.host}")
     monkeypatch.setenv("no_proxy", "")
-    async with link(server) as near:
-        await near.open()
-        assert "authorization" not in json.loads(await near.call())
+    async with connect(server) as client:
+        await client.open()
+        assert "authorization" not in json.loads(await client.call())
     assert proxy.connections == 0
 
 
-async def test_a_redirect_is_followed_only_within_the_origin(any_server, remote, link):
+async def test_a_redirect_is_followed_only_within_the_origin(any_server, remote, connect):
     server, other = any_server, await remote()
 
     async def move(exchange):
@@ -80,15 +82,15 @@ async def test_a_redirect_is_followed_only_within_the_origin(any_server, remote,
         await handler(exchange)
 
     server.on["tools/call"] = move
-    async with link(server, other, user=USER) as near:
-        await near.open()
-        assert json.loads(await near.call())["authorization"] == "Bearer hush"
+    async with connect(server, other, user=USER) as client:
+        await client.open()
+        assert json.loads(await client.call())["authorization"] == "Bearer hush"
         server.on["tools/call"] = redirect(307, "/again")
-        assert "it redirected too often" in await near.call()
+        assert "it redirected too often" in await client.call()
         server.on["tools/call"] = redirect(302, "/moved")
-        assert "HTTP 302" in await near.call()
+        assert "HTTP 302" in await client.call()
         server.on["tools/call"] = redirect(307, f"{other.url}?hush")
-        assert await near.call() == (
+        assert await client.call() == (
             f"it redirected to another origin, http://{other.host}, which is not followed"
         )
     assert other.connections == 0
@@ -97,33 +99,37 @@ async def test_a_redirect_is_followed_only_within_the_origin(any_server, remote,
 @pytest.mark.parametrize(
     "endpoint", ["http://{other}/m", "//{other}/m", "http://me:pw@{own}/m", "http://[", "x:y"]
 )
-async def test_an_endpoint_event_stays_within_the_origin(remote, link, endpoint):
+async def test_an_endpoint_event_stays_within_the_origin(remote, connect, endpoint):
     server, other = await remote("sse"), await remote()
     server.endpoint = endpoint.format(own=server.host, other=other.host)
-    async with link(server, other, user=USER) as near:
-        await near.open()
-        assert near.verdict.startswith("its endpoint event led to ")
+    async with connect(server, other, user=USER) as client:
+        await client.open()
+        assert client.end_reason.startswith("its endpoint event led to ")
     assert (other.connections, len(server.heard)) == (0, 1)
     server.endpoint = f"http://{server.host}/m"
-    async with link(server) as near:
-        assert await near.open() == "legacy"
+    async with connect(server) as client:
+        assert await client.open() == "legacy"
 
 
-async def test_tls_is_verified_and_never_given_up(remote, link, tls):
+async def test_tls_is_verified_and_never_given_up(remote, connect, tls):
     context, trusting = tls
     server = await remote("legacy", context)
-    async with link(server) as near:
-        await near.open()
-        assert near.verdict == "its TLS handshake failed: unable to get local issuer certificate"
+    async with connect(server) as client:
+        await client.open()
+        assert (
+            client.end_reason == "its TLS handshake failed: unable to get local issuer certificate"
+        )
     misnamed = f"localhost:{server.port}"
-    async with link(server, url=f"https://{misnamed}", hosts=[misnamed], environ=trusting) as near:
-        await near.open()
-        assert "mismatch" in near.verdict
+    async with connect(
+        server, url=f"https://{misnamed}", hosts=[misnamed], environ=trusting
+    ) as client:
+        await client.open()
+        assert "mismatch" in client.end_reason
     assert not server.heard
     server.on["tools/call"] = redirect(308, f"http://{server.host}/mcp")
-    async with link(server, environ=trusting) as near:
-        assert await near.open() == "legacy"
-        assert "another origin" in await near.call()
+    async with connect(server, environ=trusting) as client:
+        assert await client.open() == "legacy"
+        assert "another origin" in await client.call()
 
 
 @pytest.mark.parametrize(
@@ -136,26 +142,26 @@ async def test_tls_is_verified_and_never_given_up(remote, link, tls):
         lambda e: e.stream.send_all(b"hush hush\r\n\r\n"),
     ],
 )
-async def test_nothing_of_an_exchange_is_quoted_or_logged(remote, link, caplog, answer):
+async def test_nothing_of_an_exchange_is_quoted_or_logged(remote, connect, caplog, answer):
     caplog.set_level(logging.DEBUG)
     server = await remote()
     server.on["initialize"] = answer
-    async with link(server, url=f"{server.url}?key=hush", user=USER) as near:
-        failure = await near.open()
+    async with connect(server, url=f"{server.url}?key=hush", user=USER) as client:
+        failure = await client.open()
         assert failure.startswith("its handshake failed: it")
-        assert "hush" not in f"{failure}{near.verdict}{near.notes}{near.noise}"
+        assert "hush" not in f"{failure}{client.end_reason}{client.notes}{client.invalid_messages}"
         assert not caplog.records
         logging.getLogger("httpx2").info("someone else's")
         assert caplog.messages == ["someone else's"]
 
 
-async def test_without_the_silence_the_libraries_would_log_the_query(
-    remote, link, caplog, monkeypatch
+async def test_without_muting_the_libraries_would_log_the_query(
+    remote, connect, caplog, monkeypatch
 ):
     caplog.set_level(logging.DEBUG)
     monkeypatch.setattr("supervisor.remote.library_logs._LOGGERS", ())
     monkeypatch.setattr(logging.getLogger("httpx2"), "filters", [])
     server = await remote()
-    async with link(server, url=f"{server.url}?key=hush") as near:
-        await near.open()
+    async with connect(server, url=f"{server.url}?key=hush") as client:
+        await client.open()
         await until(lambda: "hush" in caplog.text)

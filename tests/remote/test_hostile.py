@@ -51,39 +51,39 @@ FAILURES = [
 
 
 @pytest.mark.parametrize("kind", ["legacy", "modern"])
-async def test_a_bad_answer_fails_only_its_call_which_is_sent_once(remote, link, kind):
+async def test_a_bad_answer_fails_only_its_call_which_is_sent_once(remote, connect, kind):
     server = await remote(kind)
-    async with link(server) as near:
-        await near.open(kind)
+    async with connect(server) as client:
+        await client.open(kind)
         for answer, expected in FAILURES:
             server.on["tools/call"] = answer
-            assert expected in await near.call()
-            assert "tools" in await near.ask("tools/list")
-        assert not near.noise
+            assert expected in await client.call()
+            assert "tools" in await client.ask("tools/list")
+        assert not client.invalid_messages
     assert len(server.all("tools/call")) == len(FAILURES)
 
 
-async def test_the_old_transport_outlives_a_refused_call_but_not_its_stream(remote, link):
+async def test_the_old_transport_outlives_a_refused_call_but_not_its_stream(remote, connect):
     server = await remote("sse")
-    async with link(server) as near:
-        await near.open()
+    async with connect(server) as client:
+        await client.open()
         server.on["tools/call"] = lambda e: e.respond(500)
-        assert "HTTP 500" in await near.call()
-        assert "tools" in await near.ask("tools/list")
+        assert "HTTP 500" in await client.call()
+        assert "tools" in await client.ask("tools/list")
         server.on["tools/call"] = lambda e: server.standing.hang_up()
-        assert await near.call() == "its event stream ended"
+        assert await client.call() == "its event stream ended"
 
 
-async def test_a_401_ends_the_link(any_server, link):
+async def test_a_401_ends_the_link(any_server, connect):
     any_server.on["tools/call"] = lambda e: e.respond(401)
-    async with link(any_server) as near:
-        await near.open()
-        assert await near.call() == near.verdict == "it answered HTTP 401"
+    async with connect(any_server) as client:
+        await client.open()
+        assert await client.call() == client.end_reason == "it answered HTTP 401"
 
 
 @pytest.mark.parametrize("kind", ["application/json", "text/event-stream"])
 @pytest.mark.parametrize("coding", ["identity", "gzip"])
-async def test_a_message_is_capped(remote, link, kind, coding):
+async def test_a_message_is_capped(remote, connect, kind, coding):
     async def answer(exchange):
         body = json.dumps(exchange.text("x" * 200_000)).encode()
         body = body if "json" in kind else b"data: %s\r\n\r\n" % body
@@ -93,47 +93,47 @@ async def test_a_message_is_capped(remote, link, kind, coding):
     server = await remote()
     server.on["tools/call"] = answer
     for cap, expected in [(199_000, "it sent a message longer than 199000"), (201_000, "xxx")]:
-        async with link(server, cap=cap) as near:
-            await near.open()
-            assert (await near.call()).startswith(expected)
+        async with connect(server, cap=cap) as client:
+            await client.open()
+            assert (await client.call()).startswith(expected)
 
 
-async def test_a_bomb_is_never_unpacked(remote, link):
+async def test_a_bomb_is_never_unpacked(remote, connect):
     bomb = gzip.compress(bytes(32 << 20), 6)
     server = await remote()
     server.on["tools/call"] = lambda e: e.respond(200, bomb, {**JSON, "content-encoding": "gzip"})
-    async with link(server) as near:
-        await near.open()
+    async with connect(server) as client:
+        await client.open()
         tracemalloc.start()
         try:
-            assert "limits.message_bytes" in await near.call()
+            assert "limits.message_bytes" in await client.call()
             assert tracemalloc.get_traced_memory()[1] < 8 << 20
         finally:
             tracemalloc.stop()
 
 
-async def test_unfinished_responses_share_a_budget(remote, link):
+async def test_unfinished_responses_share_a_budget(remote, connect):
     async def hoard(exchange):
         await exchange.open(JSON)
         await exchange.stream.send_all(bytes(900_000))
         await exchange.hold()
 
     async def call():
-        outcomes.append(await near.call())
+        outcomes.append(await client.call())
 
     server, outcomes = await remote(), []
     server.on["tools/call"] = hoard
-    async with link(server) as near, trio.open_nursery() as nursery:
-        await near.open()
+    async with connect(server) as client, trio.open_nursery() as nursery:
+        await client.open()
         for _ in range(5):
             nursery.start_soon(call)
         await until(lambda: len(outcomes) >= 3)
         assert all("too many large messages" in outcome for outcome in outcomes)
-        assert "tools" in await near.ask("tools/list")
+        assert "tools" in await client.ask("tools/list")
         nursery.cancel_scope.cancel()
 
 
-async def test_a_flood_waits_for_the_kernel_and_is_capped_by_the_event(remote, link):
+async def test_a_flood_waits_for_the_kernel_and_is_capped_by_the_event(remote, connect):
     note = {"jsonrpc": "2.0", "method": "notifications/message", "params": {"a": "x" * 100_000}}
     sent = []
 
@@ -148,25 +148,25 @@ async def test_a_flood_waits_for_the_kernel_and_is_capped_by_the_event(remote, l
         await until(lambda: sent)
         await trio.testing.wait_all_tasks_blocked(0.05)
         assert len(sent) < 400
-        near.intake.open()
+        client.intake.open()
 
     server = await remote()
     server.on["tools/call"] = flood
-    async with link(server) as near, trio.open_nursery() as nursery:
-        await near.open()
-        near.intake.shut()
+    async with connect(server) as client, trio.open_nursery() as nursery:
+        await client.open()
+        client.intake.shut()
         nursery.start_soon(resume)
-        assert await near.call() == "done"
-        assert len(near.notifications) == 400
+        assert await client.call() == "done"
+        assert len(client.notifications) == 400
 
 
-async def test_a_notification_that_is_never_accepted_holds_nothing_up(remote, link, monkeypatch):
+async def test_a_notification_that_is_never_accepted_holds_nothing_up(remote, connect, monkeypatch):
     monkeypatch.setattr("supervisor.remote.transport.ACCEPT_SECONDS", 0.05)
     server = await remote()
     server.on["notifications/initialized"] = lambda e: e.hold()
-    async with link(server) as near:
-        await near.open()
-        assert "tools" in await near.ask("tools/list")
+    async with connect(server) as client:
+        await client.open()
+        assert "tools" in await client.ask("tools/list")
 
 
 @given(st.sampled_from([b"\n", b"\r", b"\r\n"]), st.sets(st.integers(1, 70)))

@@ -125,7 +125,7 @@ async def echo(kernel):
     return (await kernel.call_tool("p__echo", {})).text
 
 
-async def why_it_fails():
+async def failure_reason():
     async with open_kernel() as kernel:
         await until(lambda: kernel.status()[0].state == "ejected")
         return await echo(kernel) + str(kernel.diagnostics())
@@ -137,7 +137,7 @@ async def test_a_login_is_asked_for_used_masked_renewed_and_forgotten(
 ):
     site = await guarded(kind)
     authority = site.authority
-    assert "Run `plugsup login p`" in await why_it_fails()
+    assert "Run `plugsup login p`" in await failure_reason()
     assert not browser
     assert not authority.mock.connections
     done = await log_in()
@@ -211,11 +211,11 @@ async def test_a_login_goes_to_no_other_url_plugin_or_grant(guarded, log_in, ben
     [key] = json.loads((bench.state / "logins.json").read_text())["secrets"]
     before = len(site.server.heard)
     site.install({**site.server.entry, "url": f"http://{site.server.host}/other"})
-    assert "its URL has changed" in await why_it_fails()
+    assert "its URL has changed" in await failure_reason()
     site.install(secrets=[key])
-    assert f"{key} is not set" in await why_it_fails()
+    assert f"{key} is not set" in await failure_reason()
     site.install(path=bench.plugin(servers={"s": site.server.entry}, folder=bench.folder / "x/p"))
-    assert "plugsup login p" in await why_it_fails()
+    assert "plugsup login p" in await failure_reason()
     assert not any("authorization" in each.headers for each in site.server.heard[before:])
     site.install()
     async with open_kernel() as kernel:
@@ -226,7 +226,7 @@ async def test_the_users_header_beats_a_login_which_beats_the_plugins(guarded, l
     site = await guarded()
     await log_in()
     site.install(headers={"s": {"AUTHORIZATION": "Bearer mine"}})
-    assert "plugsup login" not in await why_it_fails()
+    assert "plugsup login" not in await failure_reason()
     assert site.server.heard[-1].headers["authorization"] == "Bearer mine"
     site.install({**site.server.entry, "headers": {"Authorization": "none"}})
     async with open_kernel() as kernel:
@@ -244,7 +244,7 @@ async def test_the_authorization_server_needs_a_grant_too(guarded, log_in, manag
     await log_in()
     site.install(hosts=[site.server.host])
     site.authority.access, before = "withdrawn", mock.connections
-    assert f"{mock.host} was refused" in await why_it_fails()
+    assert f"{mock.host} was refused" in await failure_reason()
     assert mock.connections == before
     assert bench.audit("connection_refused")[-1]["grant"].endswith(mock.host)
 

@@ -1,4 +1,4 @@
-"""Both eras over HTTP, and the life of a link."""
+"""Both eras over HTTP, and how a remote connection begins and ends."""
 
 import json
 import os
@@ -12,49 +12,49 @@ from tests.support.workbench import until
 
 
 @pytest.mark.parametrize("status", [400, 401, 403, 404, 405, 500, 202, None])
-async def test_any_refusal_of_the_probe_leads_to_initialize(remote, link, status):
+async def test_any_refusal_of_the_probe_leads_to_initialize(remote, connect, status):
     server = await remote()
     server.on["server/discover"] = lambda e: e.respond(status, b"no") if status else e.hang_up()
-    async with link(server) as near:
-        assert await near.open() == "legacy"
-        headers = json.loads(await near.call())
+    async with connect(server) as client:
+        assert await client.open() == "legacy"
+        headers = json.loads(await client.call())
     assert "mcp-protocol-version" not in server.all("initialize")[0].headers
     assert headers["mcp-protocol-version"] == "2025-06-18"
     assert headers["mcp-session-id"] == "session-1"
     assert "mcp-method" not in headers
 
 
-async def test_a_server_that_has_become_modern_is_found_out(remote, link):
-    async with link(await remote("modern")) as near:
-        assert await near.open("legacy") == "modern"
-        headers = json.loads(await near.call("écho"))
+async def test_a_server_that_has_become_modern_is_found_out(remote, connect):
+    async with connect(await remote("modern")) as client:
+        assert await client.open("legacy") == "modern"
+        headers = json.loads(await client.call("écho"))
     assert headers["mcp-protocol-version"] == "2026-07-28"
     assert (headers["mcp-method"], headers["mcp-name"]) == ("tools/call", "=?base64?w6ljaG8=?=")
 
 
-async def test_the_old_transport_is_spared_the_probe(remote, link):
+async def test_the_old_transport_is_spared_the_probe(remote, connect):
     server = await remote("sse")
-    async with link(server) as near:
-        assert await near.open() == "legacy"
+    async with connect(server) as client:
+        assert await client.open() == "legacy"
     assert not server.all("server/discover")
 
 
-async def test_tools_with_an_invalid_mirror_are_left_out(remote, link):
+async def test_tools_with_an_invalid_mirror_are_left_out(remote, connect):
     def tool(name, *headers):
         properties = {f"p{n}": {"type": "string", "x-mcp-header": h} for n, h in enumerate(headers)}
         return {"name": name, "inputSchema": {"properties": properties}, "invented": 1}
 
     server = await remote("modern")
     server.tools = [tool("good", "A"), tool("bad", "a\r\nb"), tool("greedy", "a" * 3000)]
-    async with link(server) as near:
-        await near.open()
-        assert await near.ask("tools/list") == {"tools": server.tools[:1]}
-        assert json.loads(await near.call("good", p0="x"))["mcp-param-a"] == "x"
-        await until(lambda: "'bad' is left out" in near.notes)
+    async with connect(server) as client:
+        await client.open()
+        assert await client.ask("tools/list") == {"tools": server.tools[:1]}
+        assert json.loads(await client.call("good", p0="x"))["mcp-param-a"] == "x"
+        await until(lambda: "'bad' is left out" in client.notes)
 
 
 @pytest.mark.parametrize("retype", [str, float])
-async def test_a_reply_counts_though_its_id_has_changed_type(any_server, link, retype):
+async def test_a_reply_counts_though_its_id_has_changed_type(any_server, connect, retype):
     async def answer(exchange):
         reply = exchange.text("heard") | {"id": retype(exchange.message["id"])}
         if any_server.kind == "sse":
@@ -64,47 +64,49 @@ async def test_a_reply_counts_though_its_id_has_changed_type(any_server, link, r
             await exchange.respond(200, reply)
 
     any_server.on["tools/call"] = answer
-    async with link(any_server) as near:
-        await near.open()
-        assert await near.call() == "heard"
+    async with connect(any_server) as client:
+        await client.open()
+        assert await client.call() == "heard"
 
 
-async def test_a_bug_of_ours_leaves_a_traceback_without_its_text(remote, link, monkeypatch, caplog):
+async def test_a_bug_of_ours_leaves_a_traceback_without_its_text(
+    remote, connect, monkeypatch, caplog
+):
     def buggy(*_):
         raise KeyError("a header's value")
 
     monkeypatch.setattr("supervisor.remote.headers.ProtocolHeaders.for_message", buggy)
-    async with link(await remote()) as near:
-        assert "plugsup failed" in await near.open()
+    async with connect(await remote()) as client:
+        assert "plugsup failed" in await client.open()
     assert "in buggy" in caplog.text
     assert "a header's value" not in caplog.text
 
 
-async def test_a_server_that_refuses_its_stream_is_no_bug_of_ours(remote, link, caplog):
+async def test_a_server_that_refuses_its_stream_is_no_bug_of_ours(remote, connect, caplog):
     server = await remote("sse")
     server.on["GET"] = lambda e: e.respond(500)
-    async with link(server) as near:
-        assert "HTTP 500" in await near.open()
+    async with connect(server) as client:
+        assert "HTTP 500" in await client.open()
     assert "unexpected" not in caplog.text
 
 
-async def test_a_result_keeps_its_bytes(remote, link):
+async def test_a_result_keeps_its_bytes(remote, connect):
     server = await remote()
     result = b'{"invented":[1.10,1e999,123456789012345678901234567890],"_meta":{"a":null}}'
     reply = b'{"jsonrpc":"2.0",\n"id":%d,"result":%s}'
     server.on["tools/call"] = lambda e: e.respond(200, reply % (e.message["id"], result))
     params = {"name": "echo", "invented": {"a": None}, "_meta": {"b": 1}}
-    async with link(server) as near:
-        await near.open()
-        assert bytes(await near.peer.request("tools/call", params)) == result
-        refused = await near.peer.request("tools/call", {"arguments": Raw(b'{"a":1e999}')})
+    async with connect(server) as client:
+        await client.open()
+        assert bytes(await client.peer.request("tools/call", params)) == result
+        refused = await client.peer.request("tools/call", {"arguments": Raw(b'{"a":1e999}')})
         assert refused.code == INVALID_PARAMS
     assert [call.message["params"] for call in server.all("tools/call")] == [params]
 
 
 @pytest.mark.parametrize("kind", ["legacy", "modern"])
 @pytest.mark.parametrize("has_begun", [False, True])
-async def test_a_cancelled_call_gives_up_its_connection(remote, link, kind, has_begun):
+async def test_a_cancelled_call_gives_up_its_connection(remote, connect, kind, has_begun):
     async def linger(exchange):
         if has_begun:
             await exchange.open()
@@ -113,20 +115,20 @@ async def test_a_cancelled_call_gives_up_its_connection(remote, link, kind, has_
 
     server = await remote(kind)
     server.on["tools/call"] = linger
-    async with link(server) as near:
-        await near.open(kind)
+    async with connect(server) as client:
+        await client.open(kind)
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(near.call)
+            nursery.start_soon(client.call)
             [call] = await until(lambda: server.all("tools/call"))
             await trio.testing.wait_all_tasks_blocked()
             nursery.cancel_scope.cancel()
         await until(lambda: call.has_hung_up)
-        assert "tools" in await near.ask("tools/list")
+        assert "tools" in await client.ask("tools/list")
     told = [each.message["params"]["requestId"] for each in server.all("notifications/cancelled")]
     assert told == ([call.message["id"]] if kind == "legacy" else [])
 
 
-async def test_a_legacy_stream_is_resumed_without_sending_the_call_again(remote, link):
+async def test_a_legacy_stream_is_resumed_without_sending_the_call_again(remote, connect):
     async def break_off(exchange):
         await exchange.open()
         await exchange.event(b"", "id: mark\n")
@@ -140,44 +142,46 @@ async def test_a_legacy_stream_is_resumed_without_sending_the_call_again(remote,
 
     server = await remote()
     server.on = {"tools/call": break_off, "GET": resume}
-    async with link(server) as near:
-        await near.open()
-        assert await near.call() == "resumed"
+    async with connect(server) as client:
+        await client.open()
+        assert await client.call() == "resumed"
         server.on["GET"] = lambda e: e.respond(500)
-        assert "HTTP 500" in await near.call()
+        assert "HTTP 500" in await client.call()
     assert len(server.all("tools/call")) == 2
 
 
 @pytest.mark.parametrize("status", [400, 404])
-async def test_an_expired_session_ends_the_link(remote, link, status):
+async def test_an_expired_session_ends_the_link(remote, connect, status):
     server = await remote()
     # The same status for the standing stream only says that there is none.
     server.on["GET"] = lambda e: e.respond(status)
-    async with link(server) as near:
-        await near.open()
+    async with connect(server) as client:
+        await client.open()
         await until(lambda: server.all("GET"))
-        assert "tools" in await near.ask("tools/list")
+        assert "tools" in await client.ask("tools/list")
         server.on["tools/call"] = server.on["GET"]
-        assert await near.call() == f"its session has ended: it answered HTTP {status}"
+        assert await client.call() == f"its session has ended: it answered HTTP {status}"
 
 
-async def test_a_subscription_that_is_cut_is_renewed_and_the_list_doubted(remote, link):
+async def test_a_subscription_that_is_cut_is_renewed_and_the_list_doubted(remote, connect):
     server = await remote("modern")
-    async with link(server) as near, trio.open_nursery() as nursery:
-        await near.open("modern")
+    async with connect(server) as client, trio.open_nursery() as nursery:
+        await client.open("modern")
         wanted = {"toolsListChanged": True}
-        nursery.start_soon(lambda: near.ask("subscriptions/listen", notifications=wanted))
-        await until(lambda: near.heard("subscriptions/acknowledged"))
-        assert not near.heard("tools/list_changed")
+        nursery.start_soon(lambda: client.ask("subscriptions/listen", notifications=wanted))
+        await until(lambda: client.heard("subscriptions/acknowledged"))
+        assert not client.heard("tools/list_changed")
         server.on["subscriptions/listen"] = lambda e: e.respond(502)
         await server.standing.hang_up()
         await until(lambda: len(server.all("subscriptions/listen")) > 1)
         server.on.clear()
-        await until(lambda: near.heard("tools/list_changed"))
+        await until(lambda: client.heard("tools/list_changed"))
         nursery.cancel_scope.cancel()
 
 
-async def test_each_subscription_is_renewed_with_its_own_news_until_it_is_cancelled(remote, link):
+async def test_each_subscription_is_renewed_with_its_own_news_until_it_is_cancelled(
+    remote, connect
+):
     server = await remote("modern")
     lists = {"promptsListChanged": True, "resourcesListChanged": True}
     filters = [lists, {"resourceSubscriptions": ["a://1"]}, {"resourceSubscriptions": ["a://2"]}]
@@ -185,102 +189,102 @@ async def test_each_subscription_is_renewed_with_its_own_news_until_it_is_cancel
 
     async def listen(wanted, scope):
         with scope:
-            await near.ask("subscriptions/listen", notifications=wanted)
+            await client.ask("subscriptions/listen", notifications=wanted)
 
-    async with link(server) as near, trio.open_nursery() as nursery:
-        await near.open("modern")
+    async with connect(server) as client, trio.open_nursery() as nursery:
+        await client.open("modern")
         for count, arguments in enumerate(zip(filters, scopes, strict=True), 1):
             nursery.start_soon(listen, *arguments)
-            await until(lambda n=count: len(near.heard("subscriptions/acknowledged")) == n)
-        assert len(near.notifications) == 3
+            await until(lambda n=count: len(client.heard("subscriptions/acknowledged")) == n)
+        assert len(client.notifications) == 3
         first, second, third = server.all("subscriptions/listen")
         scopes[2].cancel()
         await until(lambda: third.has_hung_up)
         await second.hang_up()
-        [updated] = await until(lambda: near.heard("resources/updated"))
+        [updated] = await until(lambda: client.heard("resources/updated"))
         tag = {"io.modelcontextprotocol/subscriptionId": second.message["id"]}
         assert json.loads(bytes(updated.params)) == {"uri": "a://1", "_meta": tag}
-        assert not near.heard("prompts/list_changed")
+        assert not client.heard("prompts/list_changed")
         await first.hang_up()
-        await until(lambda: near.heard("resources/list_changed"))
-        assert near.heard("prompts/list_changed")
-        assert not near.heard("tools/list_changed")
+        await until(lambda: client.heard("resources/list_changed"))
+        assert client.heard("prompts/list_changed")
+        assert not client.heard("tools/list_changed")
         assert len(server.all("subscriptions/listen")) == 5
         nursery.cancel_scope.cancel()
 
 
-async def test_subscriptions_leave_connections_for_calls(remote, link, monkeypatch):
+async def test_subscriptions_leave_connections_for_calls(remote, connect, monkeypatch):
     monkeypatch.setattr("supervisor.remote.relay.MAX_SUBSCRIPTIONS", 1)
     server = await remote("modern")
-    async with link(server) as near, trio.open_nursery() as nursery:
-        await near.open("modern")
-        nursery.start_soon(near.ask, "subscriptions/listen")
+    async with connect(server) as client, trio.open_nursery() as nursery:
+        await client.open("modern")
+        nursery.start_soon(client.ask, "subscriptions/listen")
         await until(lambda: server.standing)
-        assert "1 subscriptions already" in await near.ask("subscriptions/listen")
+        assert "1 subscriptions already" in await client.ask("subscriptions/listen")
         nursery.cancel_scope.cancel()
 
 
 @pytest.mark.parametrize(("method", "key"), [("prompts/get", "name"), ("resources/read", "uri")])
 async def test_a_name_is_mirrored_and_an_error_under_http_400_is_passed_on(
-    remote, link, method, key
+    remote, connect, method, key
 ):
     server, error = await remote("modern"), {"code": -32602, "message": "no such thing"}
     server.on[method] = lambda e: e.respond(400, {"id": e.message["id"], "error": error})
-    async with link(server) as near:
-        await near.open("modern")
-        assert await near.ask(method, **{key: "a://b"}) == "no such thing"
+    async with connect(server) as client:
+        await client.open("modern")
+        assert await client.ask(method, **{key: "a://b"}) == "no such thing"
     assert server.all(method)[0].headers["mcp-name"] == "a://b"
 
 
-async def test_a_reply_that_is_no_object_becomes_an_error(remote, link):
+async def test_a_reply_that_is_no_object_becomes_an_error(remote, connect):
     server = await remote()
-    async with link(server) as near:
-        await near.open()
-        near.peer.reply("q", [1])
+    async with connect(server) as client:
+        await client.open()
+        client.peer.reply("q", [1])
         [answer] = await until(lambda: server.all("POST"))
         assert answer.message["error"]["code"] == -32602
-        assert "mcp-session-id" in await near.call()
+        assert "mcp-session-id" in await client.call()
 
 
-async def test_a_request_of_the_server_is_answered(remote, link):
+async def test_a_request_of_the_server_is_answered(remote, connect):
     server = await remote()
-    async with link(server) as near:
-        await near.open()
+    async with connect(server) as client:
+        await client.open()
         standing = await until(lambda: server.standing)
         await standing.event({"jsonrpc": "2.0", "id": "q", "method": "ping"})
         [answer] = await until(lambda: server.all("POST"))
     assert answer.message == {"jsonrpc": "2.0", "id": "q", "result": {}}
 
 
-async def test_calls_share_a_connection(remote, link):
+async def test_calls_share_a_connection(remote, connect):
     server = await remote("modern")
-    async with link(server) as near:
-        await near.open("modern")
+    async with connect(server) as client:
+        await client.open("modern")
         for _ in range(20):
-            await near.call()
+            await client.call()
     assert server.connections < 10
 
 
 @pytest.mark.parametrize("is_answered", [True, False])
-async def test_the_session_is_deleted_at_the_end(remote, link, monkeypatch, is_answered):
+async def test_the_session_is_deleted_at_the_end(remote, connect, monkeypatch, is_answered):
     server = await remote()
     if not is_answered:
         monkeypatch.setattr("supervisor.remote.transport.DELETE_SECONDS", 0.5)
         server.on["DELETE"] = lambda e: e.hold()
-    async with link(server) as near:
-        await near.open()
+    async with connect(server) as client:
+        await client.open()
     [farewell] = await until(lambda: server.all("DELETE"))
     assert farewell.headers["mcp-session-id"] == "session-1"
 
 
-async def test_a_link_ends_like_a_process_and_leaves_nothing_open(any_server, link):
+async def test_a_connection_ends_like_a_process_and_leaves_nothing_open(any_server, connect):
     before = len(os.listdir("/proc/self/fd"))
-    async with link(any_server) as near:
-        await near.open()
-        await near.call()
-        await near.link.stop(30)
-        await near.link.wait()
-        assert near.verdict == "its connection was closed"
-        assert await near.link.kill() == await near.link.kill()
-        assert await near.call() == near.verdict
+    async with connect(any_server) as client:
+        await client.open()
+        await client.call()
+        await client.connection.stop(30)
+        await client.connection.wait()
+        assert client.end_reason == "its connection was closed"
+        assert await client.connection.kill() == await client.connect.kill()
+        assert await client.call() == client.end_reason
     await until(lambda: len(os.listdir("/proc/self/fd")) <= before)

@@ -20,7 +20,7 @@ from tests.support.client import TIMEOUT
 from tests.support.workbench import eventually
 
 
-class Records:
+class AuthorizationStorage:
     """The storage behind the SDK's endpoints. Its user allows everything."""
 
     def __init__(self):
@@ -62,7 +62,7 @@ class Records:
 @pytest.fixture
 def site():
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        host, records = f"127.0.0.1:{listener.getsockname()[1]}", Records()
+        host, records = f"127.0.0.1:{listener.getsockname()[1]}", AuthorizationStorage()
         auth = AuthSettings(
             issuer_url=f"http://{host}",
             resource_server_url=f"http://{host}/mcp",

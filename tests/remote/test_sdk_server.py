@@ -1,4 +1,4 @@
-"""A link against an independent server: the SDK's own, over each transport."""
+"""A remote connection to an independent server: the SDK's own, over each transport."""
 
 import json
 import socket
@@ -97,43 +97,43 @@ def sdk(request):
         thread.join()
 
 
-async def test_a_call_brings_its_progress_and_its_result(sdk, link):
-    async with link(sdk) as near:
-        assert await near.open(sdk.era) == sdk.era
-        listed = await near.ask("tools/list")
+async def test_a_call_brings_its_progress_and_its_result(sdk, connect):
+    async with connect(sdk) as client:
+        assert await client.open(sdk.era) == sdk.era
+        listed = await client.ask("tools/list")
         assert [tool["name"] for tool in listed["tools"]] == ["greet", "linger", "change", "paint"]
-        assert await near.call("greet", name=" Zoë") == "hello  Zoë"
-        assert len(near.heard("progress")) == 1
+        assert await client.call("greet", name=" Zoë") == "hello  Zoë"
+        assert len(client.heard("progress")) == 1
         if sdk.era == "modern":
-            async with link(sdk) as unlisted:
+            async with connect(sdk) as unlisted:
                 await unlisted.open("modern")
                 assert "Mcp-Param-Name" in await unlisted.call("greet", name="x")
                 assert unlisted.heard("tools/list_changed")
 
 
-async def test_a_cancelled_call_stops_and_the_link_goes_on(sdk, link):
-    async with link(sdk) as near:
-        await near.open(sdk.era)
+async def test_a_cancelled_call_stops_and_the_link_goes_on(sdk, connect):
+    async with connect(sdk) as client:
+        await client.open(sdk.era)
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(near.call, "linger")
+            nursery.start_soon(client.call, "linger")
             await until(lambda: "began" in sdk.happened)
             nursery.cancel_scope.cancel()
         await until(lambda: "ended" in sdk.happened)
-        assert await near.call("change") == "changed"
+        assert await client.call("change") == "changed"
 
 
-async def test_a_change_of_the_list_is_heard(sdk, link):
-    async with link(sdk) as near, trio.open_nursery() as nursery:
-        await near.open(sdk.era)
+async def test_a_change_of_the_list_is_heard(sdk, connect):
+    async with connect(sdk) as client, trio.open_nursery() as nursery:
+        await client.open(sdk.era)
         if sdk.era == "modern":
             wanted = {"toolsListChanged": True}
-            nursery.start_soon(lambda: near.ask("subscriptions/listen", notifications=wanted))
-        while not near.heard("tools/list_changed"):  # The stream for it may not be open yet.
-            assert await near.call("change") == "changed"
+            nursery.start_soon(lambda: client.ask("subscriptions/listen", notifications=wanted))
+        while not client.heard("tools/list_changed"):  # The stream for it may not be open yet.
+            assert await client.call("change") == "changed"
         nursery.cancel_scope.cancel()
 
 
-class Person:
+class AnsweringChannel:
     """A legacy client's side of a session."""
 
     def __init__(self, kernel):
@@ -162,7 +162,7 @@ async def test_the_rest_of_mcp_passes_between_it_and_a_client(sdk, bench, monkey
     bench.configure(p={"hosts": [sdk.host]})
     async with open_kernel() as kernel, trio.open_nursery() as nursery:
         await kernel.list_tools(wait=60)
-        person = Person(kernel)
+        person = AnsweringChannel(kernel)
         ask = person.ask
         await nursery.start(person.session.run)
         await ask("initialize", protocolVersion="2025-11-25", capabilities={"elicitation": {}})

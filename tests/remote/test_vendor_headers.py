@@ -3,7 +3,7 @@
 import json
 
 from supervisor import open_kernel
-from supervisor.egress import Dialer
+from supervisor.egress.dialer import Dialer
 from tests.support.workbench import until, write
 
 TOKEN = "dummy-token-0123456789"

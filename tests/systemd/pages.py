@@ -21,7 +21,7 @@ NOTES = Path("/opt/plugins/notes")
 
 
 def login(script, user="tester"):
-    """In a session of its own, which ends with the script."""
+    """Run a script in a login session of its own, which ends with the script."""
     script = f"set -e; shopt -s expand_aliases\n{script}"
     return ["runuser", "--login", user, "--shell", "/bin/bash", "-c", script]
 
@@ -44,7 +44,7 @@ def read(client, path):
 
 
 def edit(drop_in):
-    """Its first line is the command, which wants a terminal and an editor."""
+    """Apply a drop-in. Its first line is the command, which wants a terminal and an editor."""
     file, command = write(Path("/tmp/drop-in"), drop_in), drop_in.splitlines()[0][2:]
     typed(f"SYSTEMD_EDITOR='cp {file}' script -qec '{command}' /dev/null")
     typed(command.replace("edit", "restart"))
@@ -52,7 +52,7 @@ def edit(drop_in):
 
 @pytest.fixture(scope="module", autouse=True)
 def machine():
-    """As the page wants it, with a user who has sudo and a private home folder."""
+    """Set the machine up as the page assumes, with a user who has sudo and a private home."""
     sh("systemctl", "stop", "user@1000")
     Path("/usr/local/bin/plugsup").symlink_to(shutil.which("plugsup"))
     rules = "Defaults env_keep += SYSTEMD_EDITOR\ntester ALL=(ALL) NOPASSWD: ALL\n"

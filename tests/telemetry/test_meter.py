@@ -1,3 +1,5 @@
+"""The figures of `plugsup top`, and the Prometheus metrics."""
+
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 

@@ -1,3 +1,5 @@
+"""OpenTelemetry spans, as a collector on loopback receives them."""
+
 import json
 import os
 import sys

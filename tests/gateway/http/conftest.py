@@ -1,3 +1,5 @@
+"""The HTTP front in this process, and a client that can send it anything."""
+
 import json
 import os
 from contextlib import asynccontextmanager
@@ -16,7 +18,7 @@ META = "io.modelcontextprotocol/"
 
 
 class Response:
-    """Read only as far as a test asks."""
+    """An HTTP response, which is read only as far as a test asks."""
 
     def __init__(self, stream):
         self.stream = stream
@@ -79,9 +81,9 @@ class RawHttpClient:
         self.url, self.token, self.is_legacy, self.streams = url, token, False, []
 
     def other(self, token=None):
-        visitor = RawHttpClient(self.url, token or self.token)
-        visitor.streams = self.streams
-        return visitor
+        client = RawHttpClient(self.url, token or self.token)
+        client.streams = self.streams
+        return client
 
     async def dial(self):
         self.streams.append(await trio.open_tcp_stream("127.0.0.1", self.port))
@@ -134,7 +136,7 @@ class RawHttpClient:
         return await (await self.begin(code, **params)).begun()
 
     async def session(self, **capabilities):
-        """Another visitor, in a legacy session."""
+        """Another client, in a legacy session."""
         legacy = self.other()
         legacy.is_legacy = True
         hello = {"protocolVersion": "2025-11-25", "capabilities": capabilities}
@@ -148,16 +150,16 @@ class RawHttpClient:
 
 
 @pytest.fixture
-def visit():
-    """Makes visitors, and closes what they leave open."""
+def http_client():
+    """Makes clients, and closes what they leave open."""
     made = []
 
-    def visit(url, token=None):
+    def http_client(url, token=None):
         made.append(RawHttpClient(url, token))
         return made[-1]
 
-    yield visit
-    for stream in (each for visitor in made for each in visitor.streams):
+    yield http_client
+    for stream in (each for client in made for each in client.streams):
         if stream.socket.fileno() >= 0:
             os.close(stream.socket.detach())
 
@@ -168,8 +170,8 @@ def token(bench):
 
 
 @pytest.fixture
-def front(bench, visit, token):
-    """The front in this process, on a real kernel. Yields a visitor with a token, and `.kernel`."""
+def front(bench, http_client, token):
+    """The front in this process, on a real kernel. Yields a client with a token, and `.kernel`."""
 
     @asynccontextmanager
     async def front(config="", plugin=None, **options):
@@ -181,9 +183,9 @@ def front(bench, visit, token):
             url = await nursery.start(
                 serve_http, kernel, Meter(kernel), HttpOptions("0", **options)
             )
-            visitor = visit(url, value)
-            visitor.kernel = kernel
-            yield visitor
+            client = http_client(url, value)
+            client.kernel = kernel
+            yield client
             nursery.cancel_scope.cancel()
 
     return front

@@ -1,4 +1,4 @@
-"""Who gets in."""
+"""Which requests the HTTP front admits: tokens, hosts, origins and connections."""
 
 import socket
 
@@ -85,8 +85,8 @@ async def test_run_and_workspace_belong_to_the_token(bench, front, token):
         callers, dispatch = [], web.kernel.dispatch
         web.kernel.dispatch = lambda call: callers.append(call.caller) or dispatch(call)
         second = web.other(token("second", "--workspace", bench.home))
-        for visitor in web, web, second, await second.session():
-            assert await (await visitor.call("text = 7")).text() == "7"
+        for client in web, web, second, await second.session():
+            assert await (await client.call("text = 7")).text() == "7"
     assert callers[0] == callers[1]
     assert len({each.run for each in callers}) == 3
     assert [(each.client, each.workspace) for each in callers[1:]] == [

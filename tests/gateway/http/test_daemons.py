@@ -58,9 +58,9 @@ async def take_turns(visitors):
     assert [await each.status("DELETE", **session) for each in visitors[::-1]] == [404, 200]
 
 
-def test_daemons_share_stateless_calls_and_serve_the_typescript_sdk(machines, visit):
+def test_daemons_share_stateless_calls_and_serve_the_typescript_sdk(machines, http_client):
     urls = [url_of(each) for each in machines]
-    trio.run(take_turns, [visit(url, TOKEN) for url in urls])
+    trio.run(take_turns, [http_client(url, TOKEN) for url in urls])
 
     need(shutil.which("node") and NODE_MODULES.exists(), "no TypeScript SDK: run tests/prepare.sh")
     bench = machines[0]

@@ -12,8 +12,8 @@ MIB = 1024 * 1024
 
 async def test_a_body_is_capped_and_nonsense_is_refused(front):
     async with front("[limits]\nmessage_bytes = 100000\nnesting = 20") as web:
-        for visitor in web, await web.session():
-            body, headers = visitor.compose("server/discover", extra="X")
+        for client in web, await web.session():
+            body, headers = client.compose("server/discover", extra="X")
             chunked = {"content_length": None, "transfer_encoding": "chunked"}
             for given, more, status in [
                 (body + b" " * 90_000, {}, 200),
@@ -24,7 +24,7 @@ async def test_a_body_is_capped_and_nonsense_is_refused(front):
                 (body.replace(b'"X"', b'"\xff"'), {}, 400),
                 *[(each, {}, 400) for each in (b"", b"{", b"7", b"{}", b"[%s]" % body, body * 2)],
             ]:
-                response = await visitor.fetch("POST", given, **headers, **more)
+                response = await client.fetch("POST", given, **headers, **more)
                 assert response.status == status, given[:300]
                 await response.body()
         for garbage in (
@@ -98,8 +98,8 @@ async def test_a_client_that_does_not_read_holds_up_nobody_and_is_dropped(bench,
         budget, legacy = web.kernel.budget, await web.session()
         deaf = [await each.begin(flood, _meta={"progressToken": 1}) for each in (web, legacy)]
         await until(lambda: len(bench.audit("call")) == 2 and budget.used > 12_000_000)
-        for visitor in web, legacy:
-            assert await (await visitor.call("text = 7", id=2)).text() == "7"
+        for client in web, legacy:
+            assert await (await client.call("text = 7", id=2)).text() == "7"
         mute = await web.start("POST", b"{", whole=False, content_length="100")
         await wait_all_tasks_blocked(0.05)
         mock_clock.jump(STALL_SECONDS + 1)

@@ -1,4 +1,4 @@
-"""What passes, in each era."""
+"""MCP over the HTTP front, in each era."""
 
 import json
 
@@ -23,17 +23,17 @@ async def test_bytes_pass_untouched_and_progress_comes_first(bench, front):
     answer = f"""progress(1); result = None
 write(b'{{"jsonrpc":"2.0","id":%d,"result":%s}}\\n' % (id, {ODD!r}))"""
     async with front() as web:
-        for visitor in web, await web.session():
-            response = await visitor.call(answer, id="1", _meta={"progressToken": 0})
+        for client in web, await web.session():
+            response = await client.call(answer, id="1", _meta={"progressToken": 0})
             assert (await response.message())["params"] == {"progress": 1, "progressToken": 0}
             line = await response.line()
             assert ODD[:-1] in line
             assert json.loads(line)["id"] == "1"
             assert not await response.is_cut()
             # A line break in a body is no end of a message for the child.
-            body, headers = visitor.compose("tools/call", name="p__run", arguments={"n": "N"})
+            body, headers = client.compose("tools/call", name="p__run", arguments={"n": "N"})
             body = body.replace(b'"N"', b"[\n1.10\r\n]")
-            assert await (await visitor.fetch("POST", body, **headers)).text() == "run"
+            assert await (await client.fetch("POST", body, **headers)).text() == "run"
             assert "[ 1.10  ]" in bench.lines("heard")[-1]
 
 

@@ -1,3 +1,5 @@
+"""`plugsup token`, and the file that it keeps."""
+
 import json
 
 import pytest
