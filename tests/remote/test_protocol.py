@@ -285,6 +285,6 @@ async def test_a_connection_ends_like_a_process_and_leaves_nothing_open(any_serv
         await client.connection.stop(30)
         await client.connection.wait()
         assert client.end_reason == "its connection was closed"
-        assert await client.connection.kill() == await client.connect.kill()
+        assert await client.connection.kill() == await client.connection.kill()
         assert await client.call() == client.end_reason
     await until(lambda: len(os.listdir("/proc/self/fd")) <= before)
