@@ -1,4 +1,4 @@
-"""What the host says at each point, and what an extension may answer."""
+"""The parameters that the host sends at each point, and the results that an extension returns."""
 
 from typing import Any, Literal, TypeAlias
 
@@ -11,12 +11,16 @@ Phase: TypeAlias = Literal["restore", "external_input", "append", "rebase", "req
 
 @frozen
 class Nothing:
-    pass
+    """Empty parameters, or an empty result."""
 
 
 @frozen
 class Hello:
-    """`protocols` are the versions that the host speaks. `options` are the user's."""
+    """The parameters of `initialize`.
+
+    `protocols` are the versions that the host speaks, and `name` is the extension's name within its
+    `plugin`. `powers` and `options` are those that the user gave the plugin.
+    """
 
     protocols: tuple[int, ...]
     plugin: str
@@ -27,12 +31,17 @@ class Hello:
 
 @frozen
 class Welcome:
+    """The result of `initialize`: the protocol version that the extension chose."""
+
     protocol: int
 
 
 @frozen
 class Beginning:
-    """`state` is the last that an earlier process handed over for this run."""
+    """The parameters of `begin_run`.
+
+    `state` is the last state that an earlier process of this extension handed over for this run.
+    """
 
     info: RunInfo
     state: Any = None
@@ -40,7 +49,10 @@ class Beginning:
 
 @frozen
 class Filter:
-    """Which occasions of a point are wanted. `tools` and `exclude` take `*` wildcards."""
+    """Narrows when an extension is called at a point.
+
+    `tools` and `exclude` are tool names, with `*` wildcards. `phases` is for `run_observer`.
+    """
 
     tools: tuple[str, ...] = ("*",)
     exclude: tuple[str, ...] = ()
@@ -50,7 +62,12 @@ class Filter:
 
 @frozen
 class Interest:
-    """The answer to `begin_run`. Tools go by the extension's own names; null offers them all."""
+    """The result of `begin_run`: the points that the extension wants in this run, and its tools.
+
+    Tools go by the extension's own names for them. If `tools` is null, all are offered.
+    `self_gated` tools skip the gates, `bookkeeping` tools use up no turn, and `parallel` tools may
+    run beside others.
+    """
 
     decline: bool = False
     wants: dict[str, Filter] = field(factory=dict)
@@ -62,50 +79,70 @@ class Interest:
 
 @frozen
 class Handover:
+    """The parameters of `state`: a run's state, which the host keeps in case the process dies."""
+
     state: Any = None
 
 
 @frozen
 class Values:
-    """They reach every tool, as `_meta["dev.plugsup/context"]`."""
+    """The parameters and the result of `context_contributor`.
+
+    Every tool call gets the `values`, as `_meta["dev.plugsup/context"]`.
+    """
 
     values: dict[str, Any] = field(factory=dict)
 
 
 @frozen
 class Goal:
+    """The parameters of `prompt_contributor`: the run's goal, if it has one."""
+
     goal: str = ""
 
 
 @frozen
 class Text:
+    """The result of `prompt_contributor`, a part of the system prompt, or of `summarise`."""
+
     text: str = ""
 
 
 @frozen
 class Saving:
+    """The parameters of `native_state_contributor`: save state for a checkpoint, or restore it."""
+
     phase: Literal["restore", "save"]
     saved: Any = None
 
 
 @frozen
 class Saved:
+    """The result of `native_state_contributor`: the state to store in the checkpoint."""
+
     saved: Any = None
 
 
 @frozen
 class Command:
+    """The parameters of `run_command_handler`: a command from the application to this plugin."""
+
     command: Any = None
 
 
 @frozen
 class CommandReply:
+    """The result of `run_command_handler`."""
+
     reply: Any = None
 
 
 @frozen
 class Step:
-    """`usage` includes that of child runs."""
+    """The parameters of `run_controller` and `step_interceptor`: how far the run has got.
+
+    `usage` includes that of child runs.
+    """
 
     turn: int
     bookkeeping_turns: int = 0
@@ -115,22 +152,31 @@ class Step:
 
 @frozen
 class Stop:
+    """The result of `run_controller`. A `stop_reason` that is not empty ends the run."""
+
     stop_reason: str = ""
 
 
 @frozen
 class Contexts:
+    """The result of `step_interceptor` and `batch_interceptor`: texts for the model to read."""
+
     additional_contexts: tuple[str, ...] = ()
 
 
 @frozen
 class View:
+    """The parameters of `native_context_contributor` and `summarise`: the model's messages."""
+
     messages: tuple[Message, ...] = ()
 
 
 @frozen
 class NewView:
-    """For this request alone: other `messages`, and texts to `append` after them."""
+    """The result of `native_context_contributor`, which changes one model request only.
+
+    `messages` replace the request's messages, and the texts of `append` are added after them.
+    """
 
     messages: tuple[Message, ...] | None = None
     append: tuple[str, ...] = ()
@@ -138,14 +184,17 @@ class NewView:
 
 @frozen
 class Verdict:
-    """`deny` refuses the call, with this reason."""
+    """The result of `before_tool`. If `deny` is set, the call is refused with that reason."""
 
     deny: str | None = None
 
 
 @frozen
 class Executed:
-    """`result` is the MCP tool result, with its secrets masked."""
+    """The parameters of `tool_interceptor` and `after_tool`: a call that has run.
+
+    `result` is its MCP tool result, with secrets masked.
+    """
 
     call: ToolCall
     result: Json
@@ -154,7 +203,11 @@ class Executed:
 
 @frozen
 class Interception:
-    """`result` is a text to take the place of the whole result."""
+    """The result of `tool_interceptor` and `after_tool`.
+
+    `result` is a text that replaces the whole tool result. `meta` and `result_ref` go into the
+    call's trace. `terminate` ends the run.
+    """
 
     result: str | None = None
     meta: dict[str, Any] = field(factory=dict)
@@ -165,12 +218,17 @@ class Interception:
 
 @frozen
 class Batch:
+    """The parameters of `batch_interceptor`: the traces of one turn's tool calls."""
+
     calls: tuple[Trace, ...]
 
 
 @frozen
 class Finish:
-    """`attempt` is how often this extension has reopened the run."""
+    """The parameters of `stop_interceptor`: the model's final answer, before it is accepted.
+
+    `attempt` is how often this extension has already reopened the run.
+    """
 
     final: str
     turns: int
@@ -180,7 +238,11 @@ class Finish:
 
 @frozen
 class Reopening:
-    """`inject` continues the run with these messages. `note` is for the person."""
+    """The result of `stop_interceptor`. If it is empty, the final answer is accepted.
+
+    `inject` continues the run with these messages, or `stop_reason` ends it with that reason.
+    `note` is shown to the user.
+    """
 
     inject: tuple[str, ...] = ()
     note: str = ""
@@ -189,6 +251,8 @@ class Reopening:
 
 @frozen
 class Observation:
+    """The parameters of `run_observer`: a change to the conversation, or a model request."""
+
     phase: Phase
     turn: int
     messages: tuple[Message, ...] = ()
@@ -196,7 +260,7 @@ class Observation:
 
 @frozen
 class Outcome:
-    """`failure` is empty unless the run failed."""
+    """The parameters of `run_finalizer`: how the run ended. `failure` is empty unless it failed."""
 
     final: str
     stop_reason: str
@@ -207,15 +271,21 @@ class Outcome:
 
 @frozen
 class Objection:
+    """The result of `run_finalizer`. An `error` that is not empty is reported."""
+
     error: str = ""
 
 
 @frozen
 class Recall:
+    """The parameters of `recall`: the task to find memories for, and how many at most."""
+
     task: str
     limit: int = 8
 
 
 @frozen
 class Memories:
+    """The result of `recall`: the memories to put in the prompt."""
+
     entries: tuple[Memory, ...] = ()

@@ -1,12 +1,11 @@
-"""The protocol's JSON Schema. `python -m supervisor.extproto.schema` prints it."""
+"""Generate the protocol's JSON Schema. `python -m supervisor.extproto.schema` prints it."""
 
 import json
 from typing import Any
 
 import msgspec
 
-from supervisor.extproto import methods as table
-from supervisor.extproto.methods import POINTS, PROTOCOL_VERSION, SERVICES
+from supervisor.extproto import methods
 
 DESCRIPTION = (
     "The messages of plugsup's extension protocol. `methods` names the parameters and the result "
@@ -16,30 +15,25 @@ DESCRIPTION = (
 
 
 def schema() -> dict[str, Any]:
-    hosts = table.INITIALIZE, table.BEGIN_RUN, table.END_RUN, *POINTS.values()
-    senders: dict[Any, str] = dict.fromkeys(hosts, "host")
-    senders |= dict.fromkeys((table.HAND_OVER_STATE, *SERVICES.values()), "extension")
-    kinds = list(
-        dict.fromkeys(kind for each in senders for kind in (each.params_type, each.result_type))
-    )
+    from_host = methods.INITIALIZE, methods.BEGIN_RUN, methods.END_RUN, *methods.POINTS.values()
+    senders: dict[Any, str] = dict.fromkeys(from_host, "host")
+    senders |= dict.fromkeys((methods.HAND_OVER_STATE, *methods.SERVICES.values()), "extension")
+    types = [cls for method in senders for cls in (method.params_type, method.result_type)]
     references, definitions = msgspec.json.schema_components(
-        kinds, schema_hook=lambda _: {"description": "Any JSON."}
+        types, schema_hook=lambda _: {"description": "Any JSON."}
     )
-    named = dict(zip(kinds, references, strict=True))
-    methods = {
-        method.name: {
-            "sender": sender,
-            "powers": list(method.powers),
-            "params": named[method.params_type],
-            **({} if method.is_notification else {"result": named[method.result_type]}),
-        }
-        for method, sender in senders.items()
-    }
+    reference_to = dict(zip(types, references, strict=True))
+    described = {}
+    for method, sender in senders.items():
+        params = reference_to[method.params_type]
+        described[method.name] = {"sender": sender, "powers": list(method.powers), "params": params}
+        if not method.is_notification:
+            described[method.name]["result"] = reference_to[method.result_type]
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
-        "title": f"plugsup extension protocol {PROTOCOL_VERSION}",
+        "title": f"plugsup extension protocol {methods.PROTOCOL_VERSION}",
         "description": DESCRIPTION,
-        "methods": methods,
+        "methods": described,
         "$defs": definitions,
     }
 

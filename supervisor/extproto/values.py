@@ -1,4 +1,4 @@
-"""What the messages of the extension protocol are made of. Sizes are UTF-8 bytes."""
+"""The values that several messages of the extension protocol share. Sizes are UTF-8 bytes."""
 
 from typing import Any, Literal, TypeAlias
 
@@ -10,7 +10,7 @@ Role: TypeAlias = Literal["user", "assistant", "tool"]
 
 
 class Json:
-    """JSON that is passed on as it came, and decoded only for whoever reads `value`."""
+    """Encoded JSON that is passed on unchanged, and decoded only when `value` is read."""
 
     __slots__ = ("raw",)
 
@@ -34,7 +34,7 @@ class Json:
 
 @frozen
 class Usage:
-    """Tokens. `input_tokens` includes the `cached_tokens`."""
+    """The tokens that model requests have used. `input_tokens` includes the `cached_tokens`."""
 
     input_tokens: int = 0
     output_tokens: int = 0
@@ -42,15 +42,15 @@ class Usage:
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(
-            self.input_tokens + other.input_tokens,
-            self.output_tokens + other.output_tokens,
-            self.cached_tokens + other.cached_tokens,
+            input_tokens=self.input_tokens + other.input_tokens,
+            output_tokens=self.output_tokens + other.output_tokens,
+            cached_tokens=self.cached_tokens + other.cached_tokens,
         )
 
 
 @frozen
 class ToolUse:
-    """A model's wish to call a tool. `arguments` is the text that it wrote, JSON or not."""
+    """A model's request to call a tool. `arguments` is the text that it wrote, JSON or not."""
 
     id: str
     tool: str
@@ -59,7 +59,7 @@ class ToolUse:
 
 @frozen
 class Image:
-    """`data` is base64."""
+    """An image in a message. `data` is base64."""
 
     mime_type: str
     data: str
@@ -67,10 +67,10 @@ class Image:
 
 @frozen
 class Message:
-    """One message, in the same form for every provider.
+    """One message of a conversation, in the same form for every model provider.
 
-    `calls` are an assistant's; `call_id` and `is_error` a tool's. `source` is empty for what the
-    person or the model said, and otherwise names who added it.
+    Only an assistant message has `calls`, and only a tool message has `call_id` and `is_error`.
+    `source` is empty for what the user or the model said, and otherwise names who added it.
     """
 
     role: Role
@@ -85,7 +85,7 @@ class Message:
 
 @frozen
 class RunLimits:
-    """The loop enforces these. Under the gateway they are only advice."""
+    """The limits of one run. The agent loop enforces them; under the gateway they are advice."""
 
     max_turns: int = 24
     max_tool_calls: int = 40
@@ -95,10 +95,12 @@ class RunLimits:
 
 @frozen
 class RunInfo:
-    """A run: one MCP client's connection ("gateway"), or one run of our own loop ("agent").
+    """The facts of a run: an MCP client's connection ("gateway"), or a run of the loop ("agent").
 
-    `owner` is the `session_id`, or a unique token if there is no log. `scope_id` stands for the
-    workspace. `services` are the host services that will answer.
+    `owner` is the `session_id`, or a unique token if the run has no log. `scope_id` stands for the
+    workspace. `depth` is 0 unless the run is a child agent's. A `durable` run can be resumed.
+    `services` are the host's services that will answer, and `delegates` the agents that
+    `agent/fork` can start.
     """
 
     owner: str
@@ -115,7 +117,10 @@ class RunInfo:
 
 @frozen
 class ToolCall:
-    """A call on its way. Its `arguments` keep any `{{cred:NAME}}`."""
+    """A tool call, as extensions see it. A `nested` call is one that an extension made.
+
+    No secret is filled in: `arguments` still hold any `{{cred:NAME}}`.
+    """
 
     id: str
     tool: str
@@ -127,7 +132,7 @@ class ToolCall:
 
 @frozen
 class Trace:
-    """How a call went. If it was not `allowed`, `reason` says why."""
+    """The record of a finished tool call. If the call was not `allowed`, `reason` says why."""
 
     call_id: str
     tool: str
@@ -145,11 +150,15 @@ class Trace:
 
 @frozen
 class Memory:
+    """One remembered text, from the provider of the memory seam."""
+
     id: str
     text: str
 
 
 @frozen
 class Option:
+    """One of the answers that the user is offered when a run is parked on a question."""
+
     label: str
     description: str = ""
