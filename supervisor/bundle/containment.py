@@ -1,11 +1,17 @@
-"""The only way to a plugin's files: resolve, check against the root, then read without links."""
+"""Read a plugin's files without ever leaving its folder. This is the loader's only way to them.
+
+A path is first resolved one name at a time, symlinks included, and must end under the plugin's
+root. The resolved path is then opened without following any link, so a link that is swapped in
+between the check and the read fails the read.
+"""
 
 import enum
 
 import attrs
 from msgspec import Struct
 
-from supervisor.bundle.diagnostics import ESCAPE_RULE, WRONG_KIND_RULE, Diagnostic
+from supervisor.bugs import log_bug
+from supervisor.bundle.diagnostics import ESCAPE_RULE, Diagnostic
 from supervisor.bundle.filesystem import FileKind, FileSystem
 
 # Names looked up for one path, links included. Counting names, not links, also bounds a chain of
@@ -16,7 +22,9 @@ _ROOT_STEPS = 2048
 PathParts = tuple[str, ...]
 
 
-class PathFailureCause(enum.Enum):
+class PathCause(enum.Enum):
+    """The kinds of `PathFailure`."""
+
     MISSING = enum.auto()
     ESCAPES = enum.auto()
     WRONG_KIND = enum.auto()
@@ -27,40 +35,40 @@ class PathFailureCause(enum.Enum):
 class PathFailure(Struct, frozen=True):
     """Why a path was not read. `reason` continues a sentence that starts with the path."""
 
-    cause: PathFailureCause
+    cause: PathCause
     reason: str
 
     def diagnostic(self, section: str, rule: str, origin: str) -> Diagnostic:
         """Report under the given rule, unless this is an escape, which has a rule of its own."""
-        if self.cause is PathFailureCause.ESCAPES:
+        if self.cause is PathCause.ESCAPES:
             section, rule = "4.1", ESCAPE_RULE
         return Diagnostic(section, rule, origin, f"{origin} {self.reason}.")
 
-    def at_location(self, section: str, rule: str, origin: str) -> list[Diagnostic]:
-        """Report for a component's fixed location, which is allowed to be absent."""
-        if self.cause is PathFailureCause.MISSING:
+    def component_diagnostics(self, section: str, rule: str, origin: str) -> list[Diagnostic]:
+        """Report on the fixed path of a component, such as `mcp.json`, which may well be absent."""
+        if self.cause is PathCause.MISSING:
             return []
-        if self.cause is PathFailureCause.WRONG_KIND:
-            section, rule = "6.2", WRONG_KIND_RULE
+        if self.cause is PathCause.WRONG_KIND:
+            section, rule = "6.2", "component-location-wrong-kind"
         return [self.diagnostic(section, rule, origin)]
 
 
-_MISSING = PathFailure(PathFailureCause.MISSING, "does not exist; check the path")
+_MISSING = PathFailure(PathCause.MISSING, "does not exist; check the path")
 _ESCAPES = PathFailure(
-    PathFailureCause.ESCAPES,
+    PathCause.ESCAPES,
     "resolves outside the plugin folder; replace the symlink with a copy inside it",
 )
 _DANGLING = PathFailure(
-    PathFailureCause.WRONG_KIND, "goes through a symlink to nothing; repair or remove it"
+    PathCause.WRONG_KIND, "goes through a symlink to nothing; repair or remove it"
 )
 _LOOP = PathFailure(
-    PathFailureCause.WRONG_KIND,
+    PathCause.WRONG_KIND,
     "goes through a symlink loop, or too many links or folders; give it a direct path",
 )
 
 
 class ResolvedPath(Struct, frozen=True):
-    """Where a path really is: its link-free names, and what is there."""
+    """Where a path really leads: its names from the root on, free of links, and what is there."""
 
     parts: PathParts
     kind: FileKind
@@ -68,24 +76,32 @@ class ResolvedPath(Struct, frozen=True):
 
 @attrs.frozen
 class PluginFolder:
-    """A resolved plugin root. Each call checks its path afresh, and none raises."""
+    """A plugin's folder, through which all its files are read. `root` has its links resolved.
+
+    Each call checks its path afresh, and none raises. Two folders with one root are equal, so that
+    two loads of one plugin are.
+    """
 
     fs: FileSystem = attrs.field(eq=False, repr=False)
     root: str
 
     def locate(self, path: str) -> ResolvedPath | PathFailure:
-        """Resolve a path under the root. The parts of the answer are relative to the root."""
+        """Resolve a path under the root.
+
+        An escape is reported before any other failure, so no diagnostic tells what exists outside.
+        """
         root = tuple(filter(None, self.root.split("/")))
-        reached, found = _follow(self.fs, root, path, _PATH_STEPS)
-        # Judged before `found`, so that a diagnostic never tells what exists outside.
+        reached, kind = _resolve(self.fs, root, path, _PATH_STEPS)
         if reached[: len(root)] != root:
             return _ESCAPES
-        return (
-            found if isinstance(found, PathFailure) else ResolvedPath(reached[len(root) :], found)
-        )
+        return kind if isinstance(kind, PathFailure) else ResolvedPath(reached[len(root) :], kind)
+
+    def has(self, path: str) -> bool:
+        """Whether anything is at the path. A broken link counts: reading it says what is wrong."""
+        return not is_missing(self.locate(path))
 
     def read(self, path: str, limit: int) -> bytes | PathFailure:
-        parts = self._expect(path, FileKind.FILE)
+        parts = self._require(path, FileKind.FILE)
         if isinstance(parts, PathFailure):
             return parts
         try:
@@ -94,13 +110,13 @@ class PluginFolder:
             return _unreadable(error)
         if len(data) > limit:
             return PathFailure(
-                PathFailureCause.TOO_LARGE, f"is over the limit of {limit:,} bytes; shorten it"
+                PathCause.TOO_LARGE, f"is over the limit of {limit:,} bytes; shorten it"
             )
         return data
 
     def names(self, path: str, limit: int) -> list[str] | PathFailure:
-        """List a folder, sorted. One past the limit is refused whole: a part would be arbitrary."""
-        parts = self._expect(path, FileKind.FOLDER)
+        """List a folder, sorted. Over the limit nothing is listed, as a part would be arbitrary."""
+        parts = self._require(path, FileKind.FOLDER)
         if isinstance(parts, PathFailure):
             return parts
         try:
@@ -108,20 +124,17 @@ class PluginFolder:
         except Exception as error:
             return _unreadable(error)
         if len(names) > limit:
-            return PathFailure(
-                PathFailureCause.TOO_LARGE, f"has more than {limit:,} entries; remove some"
-            )
+            return PathFailure(PathCause.TOO_LARGE, f"has more than {limit:,} entries; remove some")
         return sorted(names)
 
-    def _expect(self, path: str, kind: FileKind) -> PathParts | PathFailure:
-        place = self.locate(path)
-        if isinstance(place, PathFailure):
-            return place
-        if place.kind is not kind:
-            return PathFailure(
-                PathFailureCause.WRONG_KIND, f"is {place.kind.value}; make it {kind.value}"
-            )
-        return place.parts
+    def _require(self, path: str, kind: FileKind) -> PathParts | PathFailure:
+        """Resolve a path that must lead to a `kind`."""
+        target = self.locate(path)
+        if isinstance(target, PathFailure):
+            return target
+        if target.kind is kind:
+            return target.parts
+        return PathFailure(PathCause.WRONG_KIND, f"is {target.kind.value}; make it {kind.value}")
 
 
 def open_folder(fs: FileSystem, root: str) -> PluginFolder | PathFailure:
@@ -130,29 +143,36 @@ def open_folder(fs: FileSystem, root: str) -> PluginFolder | PathFailure:
         path = fs.absolute(root)
     except Exception as error:
         return _unreadable(error)
-    reached, found = _follow(fs, (), path, _ROOT_STEPS)
-    if isinstance(found, PathFailure):
-        return found
-    if found is not FileKind.FOLDER:
-        return PathFailure(
-            PathFailureCause.MISSING, f"is {found.value}; name the folder that holds plugin.json"
-        )
-    return PluginFolder(fs, "/" + "/".join(reached))
+    reached, kind = _resolve(fs, (), path, _ROOT_STEPS)
+    if isinstance(kind, PathFailure):
+        return kind
+    if kind is FileKind.FOLDER:
+        return PluginFolder(fs, "/" + "/".join(reached))
+    reason = f"is {kind.value}; name the folder that holds plugin.json"
+    return PathFailure(PathCause.MISSING, reason)
 
 
-def _follow(
+def is_missing(result: object) -> bool:
+    """Whether the result of a read or a look-up says that nothing is at the path."""
+    return isinstance(result, PathFailure) and result.cause is PathCause.MISSING
+
+
+def _resolve(
     fs: FileSystem, start: PathParts, path: str, steps: int
 ) -> tuple[PathParts, FileKind | PathFailure]:
-    """Walk as the OS would; return how far the walk got, and what it found there."""
+    """Walk a path as the OS would, in at most `steps` names.
+
+    Returns how far the walk got, and either what is there or why it got no further.
+    """
     here, kind = list(start), FileKind.FOLDER
-    pending = [(name, False) for name in reversed(path.split("/", steps))]
+    # A stack of names, each with the failure to report if it is absent.
+    pending = [(name, _MISSING) for name in reversed(path.split("/", steps))]
     while pending:
-        name, from_link = pending.pop()
-        absent = _DANGLING if from_link else _MISSING
+        name, if_absent = pending.pop()
         if (steps := steps - 1) < 0:
             return tuple(here), _LOOP
         if kind is not FileKind.FOLDER:
-            return tuple(here), absent
+            return tuple(here), if_absent
         if name == "..":
             del here[-1:]
         elif name not in ("", "."):
@@ -161,22 +181,28 @@ def _follow(
                 kind = fs.kind(candidate)
                 target = fs.link_target(candidate) if kind is FileKind.LINK else None
             except (FileNotFoundError, NotADirectoryError):
-                return tuple(here), absent
+                return tuple(here), if_absent
             except Exception as error:
                 return tuple(here), _unreadable(error)
             if target is None:
                 here.append(name)
                 continue
-            here, kind = [] if target.startswith("/") else here, FileKind.FOLDER
+            kind = FileKind.FOLDER
+            if target.startswith("/"):
+                here.clear()
             # What `split` leaves unsplit lies beyond the last step, so it is never looked up.
-            pending += [(name, True) for name in reversed(target.split("/", steps))]
+            pending += [(name, _DANGLING) for name in reversed(target.split("/", steps))]
     return tuple(here), kind
 
 
 def _unreadable(error: Exception) -> PathFailure:
-    # Any exception counts: `os` raises ValueError for a NUL, and embedders bring file systems.
-    why = error.strerror if isinstance(error, OSError) else None
-    return PathFailure(
-        PathFailureCause.UNREADABLE,
-        f"can't be read ({why or type(error).__name__}); check its name and permissions",
-    )
+    """Turn any exception of a file system into a failure, since loading never raises.
+
+    `os` raises OSError, or ValueError for a NUL in a path. Anything else is a bug, in plugsup or in
+    a file system that an embedder brought, and is logged.
+    """
+    if not isinstance(error, OSError | ValueError):
+        log_bug("reading a plugin's file", error)
+    detail = getattr(error, "strerror", None) or type(error).__name__
+    reason = f"can't be read ({detail}); check its name and permissions"
+    return PathFailure(PathCause.UNREADABLE, reason)

@@ -1,8 +1,8 @@
-"""Tell a credential written into `env` from a reference to one."""
+"""Recognise the values in a server's `env` that are credentials, or references to variables."""
 
 import re
 
-# The launcher fills these in, whatever the layout.
+# The variables that the launcher sets for every program, whatever the plugin's layout.
 RESERVED_NAMES = ("PLUGIN_ROOT", "PLUGIN_DATA")
 
 _SECRET_ENDINGS = ("API_KEY", "TOKEN", "SECRET", "PASSWORD")
@@ -14,11 +14,12 @@ _REFERENCE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)(?::-)?\}")
 
 
 def is_credential(name: str, value: str) -> bool:
+    """Whether the value starts like a known token, or is a literal under a secret's name."""
     if _TOKEN.match(value):
         return True
     return bool(value) and name.upper().endswith(_SECRET_ENDINGS) and not _REFERENCE.search(value)
 
 
 def has_unexpanded_reference(value: str) -> bool:
-    """Whether the value holds a `${NAME}` that will reach the child as those very characters."""
+    """Whether the value holds a `${NAME}` that the standard layout does not expand."""
     return any(name not in RESERVED_NAMES for name in _REFERENCE.findall(value))

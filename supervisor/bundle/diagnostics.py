@@ -1,4 +1,4 @@
-"""What the loader says about a plugin's faults."""
+"""Diagnostics: the values in which plugsup reports what is wrong with a plugin."""
 
 from collections.abc import Sequence
 from typing import ClassVar, Literal
@@ -10,13 +10,16 @@ from supervisor.bundle.limits import LoadLimits
 from supervisor.text import printable
 
 ESCAPE_RULE = "path-escapes-plugin-root"
-WRONG_KIND_RULE = "component-location-wrong-kind"
 LIMIT_RULE = "limit-exceeded"
 
 
 @attrs.frozen
 class Diagnostic:
-    """One fault: the specification's section, a stable rule, the file, and how to fix it."""
+    """One problem with a plugin.
+
+    `section` is of the Agent Plugins specification, and `rule` is a stable name for the kind of
+    problem. `origin` is the file that has it. `message` says what is wrong and how to fix it.
+    """
 
     section: str
     rule: str
@@ -26,7 +29,7 @@ class Diagnostic:
 
 @attrs.frozen
 class Rejection:
-    """The fault that kept a whole plugin from loading."""
+    """The problem that kept a whole plugin from loading, with the fields of a `Diagnostic`."""
 
     ok: ClassVar[Literal[False]] = False
 
@@ -37,12 +40,15 @@ class Rejection:
 
     @property
     def diagnostics(self) -> tuple[Diagnostic, ...]:
-        """The same facts, for callers that report loaded and rejected plugins alike."""
+        """The problem as a diagnostic, so that loaded and rejected plugins are reported alike."""
         return (Diagnostic(self.section, self.rule, self.origin, self.message),)
 
 
 class InvalidEntry(Struct, frozen=True):
-    """Why a server or extension entry is skipped. Its file supplies what is left as None."""
+    """Why the entry of one server or extension is skipped.
+
+    A `section` or `rule` of None stands for the usual one of the file that holds the entry.
+    """
 
     message: str
     section: str | None = None
@@ -50,25 +56,29 @@ class InvalidEntry(Struct, frozen=True):
 
 
 def quote(text: str) -> str:
-    """Show a plugin's own words, cut short so that the remedy after them always fits."""
+    """Quote a plugin's own text for a message, cut short so that the remedy after it still fits."""
     return f'"{printable(text, 80)}"'
+
+
+def quote_some(texts: Sequence[str], limit: int) -> str:
+    """Quote the first `limit` texts, with "..." in place of any others."""
+    quoted = ", ".join(map(quote, texts[:limit]))
+    return f"{quoted}, ..." if len(texts) > limit else quoted
 
 
 def sanitize(diagnostic: Diagnostic, limits: LoadLimits) -> Diagnostic:
     """Make a diagnostic one short line that is safe to print and to encode."""
-    return attrs.evolve(
-        diagnostic,
-        origin=printable(diagnostic.origin, limits.message_length),
-        message=printable(diagnostic.message, limits.message_length),
-    )
+    origin = printable(diagnostic.origin, limits.message_length)
+    message = printable(diagnostic.message, limits.message_length)
+    return attrs.evolve(diagnostic, origin=origin, message=message)
 
 
 def cap_diagnostics(
-    found: Sequence[Diagnostic], origin: str, limits: LoadLimits
+    diagnostics: Sequence[Diagnostic], origin: str, limits: LoadLimits
 ) -> list[Diagnostic]:
-    """Bound one component's diagnostics, so that a flood in one can't hide another's."""
-    kept = [sanitize(diagnostic, limits) for diagnostic in found[: limits.diagnostics]]
-    if len(found) > len(kept):
-        message = f"{len(found) - len(kept)} more faults are not shown; fix these and check again."
-        kept.append(Diagnostic(found[len(kept)].section, LIMIT_RULE, origin, message))
+    """Sanitize and limit one component's diagnostics, so that a flood can't hide another's."""
+    kept = [sanitize(diagnostic, limits) for diagnostic in diagnostics[: limits.diagnostics]]
+    if dropped := diagnostics[limits.diagnostics :]:
+        message = f"{len(dropped)} more problems are not shown; fix these and check again."
+        kept.append(Diagnostic(dropped[0].section, LIMIT_RULE, origin, message))
     return kept

@@ -1,4 +1,4 @@
-"""Bytes to text, and text to JSON values that are safe to hold and walk."""
+"""Decode a plugin's files as UTF-8 text, and as JSON that is safe to hold and to walk."""
 
 import json
 import math
@@ -8,8 +8,7 @@ from msgspec import Struct
 
 from supervisor.text import NestingMeter
 
-# Converting an integer is quadratic in its digits, and the interpreter's own cap can be lifted.
-_INTEGER_DIGITS = 400
+_MAX_INTEGER_DIGITS = 400
 
 
 class MalformedFile(Struct, frozen=True):
@@ -27,7 +26,7 @@ def decode(data: bytes) -> str | MalformedFile:
 
 
 def parse_json(data: bytes, nesting: int) -> Any:
-    """Return the JSON value, or `MalformedFile`."""
+    """Return the JSON value, or a `MalformedFile`, as for one deeper than `nesting` levels."""
     text = decode(data)
     if isinstance(text, MalformedFile):
         return text
@@ -40,15 +39,14 @@ def parse_json(data: bytes, nesting: int) -> Any:
         place = f"line {error.lineno}, column {error.colno}"
         return MalformedFile(f"is not valid JSON ({error.msg}: {place}); correct the syntax there")
     except ValueError:
-        return MalformedFile(
-            "holds NaN, Infinity or a number too large to use; write it as a string"
-        )
+        reason = "holds NaN, Infinity or a number too large to use; write it as a string"
+        return MalformedFile(reason)
     except RecursionError:
         return too_deep
 
 
 def is_encodable(text: str) -> bool:
-    """False for a lone surrogate, as left by a JSON escape or a file name that isn't UTF-8."""
+    """Whether the text has no lone surrogate, as a JSON escape or a non-UTF-8 file name leaves."""
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -57,7 +55,8 @@ def is_encodable(text: str) -> bool:
 
 
 def _integer(digits: str) -> int:
-    if len(digits) > _INTEGER_DIGITS:
+    """Refuse a long integer: converting one takes quadratic time, and Python's cap can be off."""
+    if len(digits) > _MAX_INTEGER_DIGITS:
         raise ValueError
     return int(digits)
 

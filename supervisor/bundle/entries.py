@@ -1,20 +1,24 @@
-"""A table of named entries, each of which loads or is skipped on its own."""
+"""Parse a table of servers or extensions by name, in which a bad entry is skipped on its own."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from supervisor.bundle.diagnostics import LIMIT_RULE, Diagnostic, InvalidEntry, quote
-from supervisor.bundle.stdio import StdioServer, unexpanded_variables
+from supervisor.bundle.credentials import has_unexpanded_reference
+from supervisor.bundle.diagnostics import LIMIT_RULE, Diagnostic, InvalidEntry, quote, quote_some
+from supervisor.bundle.stdio import StdioServer
 
-_NAME_LENGTH = 256
+_MAX_NAME_LENGTH = 256
 
-Entry = TypeVar("Entry")
+EntryT = TypeVar("EntryT")
 
 
 class EntryParser(Struct, frozen=True):
-    """What a file calls its entries, and the section and rule of an ordinary fault in one."""
+    """Parses the named entries of the file `origin`, and reports on those that are skipped.
+
+    `noun` is what messages call an entry. `section` and `rule` are for an ordinary invalid entry.
+    """
 
     noun: str
     section: str
@@ -24,44 +28,45 @@ class EntryParser(Struct, frozen=True):
     def parse(
         self,
         entries: dict[str, Any],
-        parse_entry: Callable[[str, dict[str, Any]], Entry | InvalidEntry],
+        parse_entry: Callable[[str, dict[str, Any]], EntryT | InvalidEntry],
         limit: int,
-    ) -> tuple[tuple[Entry, ...], list[Diagnostic]]:
-        """Return the valid entries, sorted by name, and what there is to say of the rest."""
-        valid, found = [], []
+    ) -> tuple[tuple[EntryT, ...], list[Diagnostic]]:
+        """Parse the first `limit` entries by name. Return the valid ones, and the diagnostics."""
+        valid, diagnostics = [], []
         if len(entries) > limit:
             message = (
                 f"There are {len(entries):,} {self.noun}s, and only the first {limit:,} by name"
                 " are read; split the plugin."
             )
-            found.append(Diagnostic(self.section, LIMIT_RULE, self.origin, message))
+            diagnostics.append(Diagnostic(self.section, LIMIT_RULE, self.origin, message))
         for name in sorted(entries)[:limit]:
-            parsed = _outer_fault(name, entries[name]) or parse_entry(name, entries[name])
+            parsed = _name_or_type_error(name, entries[name]) or parse_entry(name, entries[name])
             if isinstance(parsed, InvalidEntry):
-                found.append(self._skipped(name, parsed))
+                message = f"The {self.noun} {quote(name)} is skipped: {parsed.message}."
+                section, rule = parsed.section or self.section, parsed.rule or self.rule
+                diagnostics.append(Diagnostic(section, rule, self.origin, message))
                 continue
             valid.append(parsed)
-            if isinstance(parsed, StdioServer) and (variables := unexpanded_variables(parsed)):
-                found.append(self._unexpanded(name, variables))
-        return tuple(valid), found
+            if isinstance(parsed, StdioServer) and (warning := self._env_warning(parsed)):
+                diagnostics.append(warning)
+        return tuple(valid), diagnostics
 
-    def _skipped(self, name: str, fault: InvalidEntry) -> Diagnostic:
-        message = f"The {self.noun} {quote(name)} is skipped: {fault.message}."
-        section, rule = fault.section or self.section, fault.rule or self.rule
-        return Diagnostic(section, rule, self.origin, message)
-
-    def _unexpanded(self, name: str, variables: list[str]) -> Diagnostic:
-        listed = ", ".join(map(quote, variables[:8])) + ", ..." * (len(variables) > 8)
+    def _env_warning(self, server: StdioServer) -> Diagnostic | None:
+        """Warn of `env` values that expect an expansion which only the vendors' layouts have."""
+        names = [name for name, value in server.env.items() if has_unexpanded_reference(value)]
+        if server.variables or not names:
+            return None
         message = (
-            f'The {self.noun} {quote(name)} loads, but ${{NAME}} in its "env" stays literal;'
-            f" grant the real values in the plugin's config with secrets = [{listed}], or env."
+            f'The {self.noun} {quote(server.name)} loads, but ${{NAME}} in its "env" stays literal;'
+            " grant the real values in the plugin's config with"
+            f" secrets = [{quote_some(names, 8)}], or env."
         )
         return Diagnostic("9.2", "env-reference-not-expanded", self.origin, message)
 
 
-def _outer_fault(name: str, entry: object) -> InvalidEntry | None:
-    if not 0 < len(name) <= _NAME_LENGTH or not name.isprintable():
-        return InvalidEntry(f"give it a name of 1 to {_NAME_LENGTH} printable characters")
+def _name_or_type_error(name: str, entry: object) -> InvalidEntry | None:
+    if not 0 < len(name) <= _MAX_NAME_LENGTH or not name.isprintable():
+        return InvalidEntry(f"give it a name of 1 to {_MAX_NAME_LENGTH} printable characters")
     if not isinstance(entry, dict):
         return InvalidEntry("make the entry an object")
     return None

@@ -1,18 +1,17 @@
-"""How much a plugin may make the loader read, keep and compute."""
+"""Limits on how much a plugin may make the loader read, keep and compute."""
 
 import attrs
-from msgspec import Struct
 
-KIB = 1024
-MIB = 1024 * KIB
+from supervisor.settings import KIB as KIB
+from supervisor.settings import MIB as MIB
 
 
 @attrs.frozen(kw_only=True)
 class LoadLimits:
-    """The bounds of one load.
+    """The limits on loading one plugin. docs/plugins.md describes each.
 
     Links let a tiny plugin present one costly file thousands of times, so skills and flows are
-    bounded in total (`all_...`) as well as one by one.
+    limited in total (`all_...`) as well as one by one.
     """
 
     file_bytes: int = MIB
@@ -33,15 +32,23 @@ class LoadLimits:
     message_length: int = 600
 
 
+DEFAULT_LIMITS = LoadLimits()
+
+
 class OverBudget(Exception):
-    """Unwinds a computation that used up its `WorkBudget`; whoever made the budget catches it."""
+    """A computation has used up its `WorkBudget`. The code that made the budget catches this."""
 
 
-class WorkBudget(Struct):
-    """Work that may still be done. It is counted, not timed, so a verdict is the same anywhere."""
+class WorkBudget:
+    """An amount of work that may still be done on untrusted input.
 
-    left: int
-    shared: "WorkBudget | None" = None
+    Work is counted, not timed, so the same input passes or fails on every machine. Whatever is
+    spent is also spent from `shared`, such as the budget of a whole plugin.
+    """
+
+    def __init__(self, left: int, shared: "WorkBudget | None" = None) -> None:
+        self.left = left
+        self.shared = shared
 
     def spend(self, amount: int) -> None:
         if amount > self.left:

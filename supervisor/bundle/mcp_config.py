@@ -1,4 +1,4 @@
-"""`mcp.json`: a fault at its top level turns MCP off, a fault in an entry skips that server."""
+"""Load `mcp.json`. An error at its top level skips all servers, one in an entry only that one."""
 
 import re
 from typing import Any
@@ -17,50 +17,54 @@ ORIGIN = "mcp.json"
 SCHEMA = "https://agent-plugins.org/schemas/1.0.0/mcp.schema.json"
 
 _ANY_VERSION = re.compile(r"https://agent-plugins\.org/schemas/([^/]+)/mcp\.schema\.json")
-_SERVERS = EntryParser("server", "7.2.2", "server-entry-invalid", ORIGIN)
+
+ServerEntry = StdioServer | RemoteServer
 
 
 class McpConfig(Struct, frozen=True):
-    servers: tuple[StdioServer | RemoteServer, ...] = ()
+    """A plugin's valid servers, with diagnostics. `declared` also counts the invalid entries."""
+
+    diagnostics: list[Diagnostic]
+    servers: tuple[ServerEntry, ...] = ()
     declared: int = 0
 
 
-def load_mcp_config(folder: PluginFolder, limits: LoadLimits) -> tuple[McpConfig, list[Diagnostic]]:
+def load_mcp_config(folder: PluginFolder, limits: LoadLimits) -> McpConfig:
     data = folder.read(ORIGIN, limits.file_bytes)
     if isinstance(data, PathFailure):
-        return McpConfig(), data.at_location("7.2.2", "mcp-config-invalid", ORIGIN)
+        return McpConfig(data.component_diagnostics("7.2.2", "mcp-config-invalid", ORIGIN))
     document = parse_json(data, limits.nesting)
-    if fault := _document_fault(document):
-        return McpConfig(), [fault]
-    entries = document["mcpServers"]
-    servers, found = _SERVERS.parse(entries, _parse_server, limits.servers)
-    return McpConfig(servers, len(entries)), found
+    if error := _top_level_error(document):
+        return McpConfig([error])
+    parser = EntryParser("server", "7.2.2", "server-entry-invalid", ORIGIN)
+    servers, diagnostics = parser.parse(document["mcpServers"], _parse_server, limits.servers)
+    return McpConfig(diagnostics, servers, declared=len(document["mcpServers"]))
 
 
-def _document_fault(document: object) -> Diagnostic | None:
+def _top_level_error(document: object) -> Diagnostic | None:
     if isinstance(document, MalformedFile):
-        return _off(f"mcp.json {document.reason}")
+        return _skip_all(f"mcp.json {document.reason}")
     if not isinstance(document, dict):
-        return _off('make mcp.json an object with "$schema" and "mcpServers"')
+        return _skip_all('make mcp.json an object with "$schema" and "mcpServers"')
     if (schema := document.get("$schema")) != SCHEMA:
         remedy = f'set "$schema" to "{SCHEMA}"'
-        if isinstance(schema, str) and (other := _ANY_VERSION.fullmatch(schema)):
-            problem = f"mcp.json is for version {quote(other[1])}, plugin.json for 1.0.0; {remedy}"
-            return _off(problem, "10.1", "mcp-config-version-mismatch")
-        return _off(remedy)
+        if isinstance(schema, str) and (version := _ANY_VERSION.fullmatch(schema)):
+            reason = f"mcp.json is for version {quote(version[1])}, plugin.json for 1.0.0; {remedy}"
+            return _skip_all(reason, "10.1", "mcp-config-version-mismatch")
+        return _skip_all(remedy)
     if not isinstance(document.get("mcpServers"), dict):
-        return _off('put the servers in an object named "mcpServers"')
+        return _skip_all('put the servers in an object named "mcpServers"')
     for field in document:
         if field not in ("$schema", "mcpServers"):
-            return _off(f'remove {quote(field)}; only "$schema" and "mcpServers" are allowed')
+            return _skip_all(f'remove {quote(field)}; only "$schema" and "mcpServers" are allowed')
     return None
 
 
-def _off(problem: str, section: str = "7.2.2", rule: str = "mcp-config-invalid") -> Diagnostic:
-    return Diagnostic(section, rule, ORIGIN, f"No server is loaded: {problem}.")
+def _skip_all(reason: str, section: str = "7.2.2", rule: str = "mcp-config-invalid") -> Diagnostic:
+    return Diagnostic(section, rule, ORIGIN, f"No server is loaded: {reason}.")
 
 
-def _parse_server(name: str, entry: dict[str, Any]) -> StdioServer | RemoteServer | InvalidEntry:
+def _parse_server(name: str, entry: dict[str, Any]) -> ServerEntry | InvalidEntry:
     transport: Any = entry.get("type")
     fields = {field: value for field, value in entry.items() if field != "type"}
     if transport == "stdio":

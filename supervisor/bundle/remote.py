@@ -1,4 +1,4 @@
-"""An entry that names an MCP server reached over HTTP."""
+"""Parse the entry of an MCP server that is reached over HTTP, and check its URL and headers."""
 
 import ipaddress
 import re
@@ -15,30 +15,37 @@ TransportType = Literal["streamable-http", "sse"]
 
 HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _HEADER_VALUE = re.compile(r"[\t\x20-\x7e\x80-\xff]*")
-_AUTHORITY = re.compile(r"(\[[0-9a-f:.]+\]|[a-z0-9_.-]{1,254})(?::([0-9]{0,5}))?", re.I | re.A)
+_HOST_AND_PORT = re.compile(r"(\[[0-9a-f:.]+\]|[a-z0-9_.-]{1,254})(?::([0-9]{0,5}))?", re.I | re.A)
 _NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
 _NAT64 = ipaddress.IPv6Network("64:ff9b::/96")
-# Clouds serve their own machines from these, and some or all Pythons call them global.
+# Clouds offer internal services at these addresses, which some or all Pythons call global.
 _CLOUD_LOCAL = (ipaddress.IPv4Network("192.0.0.0/24"), ipaddress.IPv4Network("168.63.129.16/32"))
 
 
 @attrs.frozen
 class RemoteServer:
-    """Without `variables`, `url` and `headers` are literal: nothing in them is ever expanded."""
+    """An MCP server that is reached over HTTP.
+
+    Only a server from a vendor's layout has `variables`. Without them, `url` and `headers` are
+    literal, and nothing in them is ever expanded. Once variables have been filled in,
+    `confidential` names the headers that hold a granted value.
+    """
 
     name: str
     type: TransportType
     url: str
     headers: Mapping[str, str] = attrs.field(factory=dict, hash=False, repr=False)
     variables: DeclaredVariables | None = None
-    # The headers that a grant was filled into.
     confidential: tuple[str, ...] = ()
 
 
 def parse_remote(
     name: str, transport: TransportType, entry: dict[str, Any]
 ) -> RemoteServer | InvalidEntry:
-    """Judge an entry whose `type` is already taken out."""
+    """Parse an entry from which `type` has been removed.
+
+    No message quotes the URL or a header's value, since either may hold a credential.
+    """
     for field in entry:
         if field not in ("url", "headers"):
             return InvalidEntry(f"remove {quote(field)}; a remote server takes url and headers")
@@ -47,15 +54,14 @@ def parse_remote(
         return InvalidEntry('set "url" to the server\'s https:// address')
     if not isinstance(headers, dict) or not all(isinstance(v, str) for v in headers.values()):
         return InvalidEntry('make "headers" an object of strings')
-    # Neither a URL nor a header value is quoted back: either may hold a credential.
-    if problem := _url_problem(url):
-        return InvalidEntry(problem, "7.2.1")
-    if problem := _header_problem(headers):
-        return InvalidEntry(problem)
+    if error := _url_error(url):
+        return InvalidEntry(error, section="7.2.1")
+    if error := _header_error(headers):
+        return InvalidEntry(error)
     return RemoteServer(name, transport, url, headers)
 
 
-def _url_problem(url: str) -> str | None:
+def _url_error(url: str) -> str | None:
     malformed = "the URL is malformed; write https://HOST[:PORT]/PATH, with an ASCII host"
     # URL parsers disagree about these characters, so the host checked might not be the one used.
     if not url.isprintable() or " " in url or "\\" in url:
@@ -68,36 +74,38 @@ def _url_problem(url: str) -> str | None:
         return malformed
     if "@" in parts.netloc:
         return 'the URL holds user information; remove the "@" and what precedes it'
-    authority = _AUTHORITY.fullmatch(parts.netloc)
+    authority = _HOST_AND_PORT.fullmatch(parts.netloc)
     if parts.scheme not in ("http", "https") or not authority:
         return malformed
-    if not 0 < int(authority[2] or 1) < 65536:
+    host, port = authority.groups()
+    if not 0 < int(port or 1) < 65536:
         return "the URL's port is out of range; use 1 to 65535"
-    return _host_problem(parts.scheme, authority[1].lower())
+    return _host_error(parts.scheme, host.lower())
 
 
-def _host_problem(scheme: str, host: str) -> str | None:
-    loopback = host == "localhost"
+def _host_error(scheme: str, host: str) -> str | None:
+    """Refuse a literal address that is neither public nor loopback, and remote plain HTTP."""
+    is_loopback = host == "localhost"
     # Resolvers read 0x7f.1 and 2130706433 as addresses, so what ends in a number must be one.
     if host.startswith("[") or _NUMBER.fullmatch(host.rstrip(".").rpartition(".")[2]):
         try:
-            address = _address(host)
+            address = _parse_address(host)
         except ValueError:
             return f"the host {quote(host)} is not a standard IP address; write it in full"
-        loopback = address.is_loopback
-        if not loopback and not is_public_address(address):
+        is_loopback = address.is_loopback
+        if not is_loopback and not is_public_address(address):
             return (
                 f"{quote(host)} is a private, link-local or reserved address;"
                 " use a host name, a public address or localhost"
             )
     elif "" in host.removesuffix(".").split("."):
         return f"the host {quote(host)} has an empty label; remove the extra dot"
-    if scheme == "http" and not loopback:
+    if scheme == "http" and not is_loopback:
         return "plain HTTP is only allowed to localhost or a loopback address; use https://"
     return None
 
 
-def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+def _parse_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
     if not host.startswith("["):
         return ipaddress.IPv4Address(host)
     address = ipaddress.IPv6Address(host[1:-1])
@@ -105,7 +113,7 @@ def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
 
 
 def is_public_address(address: ipaddress.IPv4Address | ipaddress.IPv6Address) -> bool:
-    """Whether an address belongs to the open internet. A NAT64 one counts as what it wraps."""
+    """Whether an address is on the open internet. A NAT64 address counts as the one it wraps."""
     if isinstance(address, ipaddress.IPv6Address):
         if address in _NAT64:
             return is_public_address(ipaddress.IPv4Address(address.packed[-4:]))
@@ -116,7 +124,7 @@ def is_public_address(address: ipaddress.IPv4Address | ipaddress.IPv6Address) ->
     return address.is_global and not address.is_multicast and not address.is_reserved
 
 
-def _header_problem(headers: dict[str, str]) -> str | None:
+def _header_error(headers: dict[str, str]) -> str | None:
     seen = set()
     for name, value in headers.items():
         if not HEADER_NAME.fullmatch(name):

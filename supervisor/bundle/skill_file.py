@@ -1,10 +1,11 @@
-"""The `SKILL.md` format."""
+"""Parse one `SKILL.md`: YAML frontmatter between two "---" lines, and then a Markdown body."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
 import attrs
+from msgspec import Struct
 
 from supervisor.bundle.diagnostics import quote
 from supervisor.bundle.documents import MalformedFile, decode
@@ -15,12 +16,12 @@ _CLOSING = re.compile(r"\n---[ \t]*(?:\n|\Z)")
 NAME = re.compile(r"[a-z0-9]+(?:-[a-z0-9]+)*")
 # One tool, such as `Read` or `Bash(git add:*)`: a space inside parentheses doesn't end it.
 _TOOL = re.compile(r"(?:\([^()]*\)|[^\s,])+")
-_LENGTHS = {"name": 64, "description": 1024, "compatibility": 500, "license": None}
+_MAX_LENGTHS = {"name": 64, "description": 1024, "compatibility": 500, "license": None}
 
 
 @attrs.frozen
 class Skill:
-    """A skill's frontmatter. The scalars in `metadata` are strings, or None."""
+    """A skill, as its frontmatter describes it. The scalars in `metadata` are strings, or None."""
 
     name: str
     description: str
@@ -30,51 +31,60 @@ class Skill:
     metadata: Mapping[str, Any] = attrs.field(factory=dict, hash=False)
 
 
-def split_skill(data: bytes, *, bare: bool = False) -> tuple[str, str] | MalformedFile:
-    """Return the frontmatter and the body. With `bare`, a file may be all body."""
+class SkillText(Struct, frozen=True):
+    """The two parts of a SKILL.md, with LF line ends and without the "---" lines."""
+
+    frontmatter: str
+    body: str
+
+
+def split_skill(data: bytes, *, lenient: bool = False) -> SkillText | MalformedFile:
+    """Split a SKILL.md into frontmatter and body. If `lenient`, the file may be all body."""
     text = decode(data)
     if isinstance(text, MalformedFile):
         return text
     text = text.replace("\r\n", "\n")
     if not (opening := _OPENING.match(text)):
-        if bare:
-            return "", text
+        if lenient:
+            return SkillText(frontmatter="", body=text)
         return MalformedFile('has no frontmatter; start it with "---", name, description and "---"')
     if not (closing := _CLOSING.search(text, opening.end() - 1)):
         return MalformedFile('never closes its frontmatter; end that with a "---" line')
-    return text[opening.end() : closing.start() + 1], text[closing.end() :]
+    return SkillText(text[opening.end() : closing.start() + 1], body=text[closing.end() :])
 
 
 def parse_skill(
-    data: bytes, folder: str, limits: LoadLimits, shared: WorkBudget
+    text: SkillText, folder_name: str, limits: LoadLimits, budget: WorkBudget
 ) -> Skill | MalformedFile:
-    halves = split_skill(data)
-    if isinstance(halves, MalformedFile):
-        return halves
+    """Parse a skill strictly, by the standard. `budget` is for all of the plugin's frontmatter."""
     try:
-        fields = read_fields(halves[0], limits, shared)
+        fields = read_fields(text.frontmatter, limits, budget)
     except OverBudget:
-        return too_large(limits, shared)
+        return frontmatter_too_large(limits, budget)
     if isinstance(fields, MalformedFile):
         return fields
-    return _text_fault(fields) or _name_fault(fields["name"], folder) or skill_from_fields(fields)
+    reason = _text_error(fields) or _name_error(fields["name"], folder_name)
+    return MalformedFile(reason) if reason else skill_from_fields(fields)
 
 
 def read_fields(
-    text: str, limits: LoadLimits, shared: WorkBudget
+    text: str, limits: LoadLimits, budget: WorkBudget
 ) -> dict[str, Any] | MalformedFile:
-    """The frontmatter's fields that have a value. Raises `OverBudget`."""
-    # Imported here so that a plugin without skills doesn't pay for importing yaml.
+    """Return the frontmatter's fields that have a value. Raises `OverBudget`.
+
+    The parser is imported only here, so that a plugin without skills doesn't pay for yaml.
+    """
     from supervisor.bundle.frontmatter import parse_frontmatter
 
-    fields = parse_frontmatter(text, limits.nesting, WorkBudget(limits.frontmatter_size, shared))
+    fields = parse_frontmatter(text, limits.nesting, WorkBudget(limits.frontmatter_size, budget))
     if isinstance(fields, MalformedFile):
         return fields
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def too_large(limits: LoadLimits, shared: WorkBudget) -> MalformedFile:
-    if not shared.left:
+def frontmatter_too_large(limits: LoadLimits, budget: WorkBudget) -> MalformedFile:
+    """Explain an `OverBudget` from `read_fields`: the plugin's limit was hit, or the skill's."""
+    if not budget.left:
         return MalformedFile("takes the plugin past its total of frontmatter; split the plugin")
     return MalformedFile(
         f"has frontmatter over the size limit of {limits.frontmatter_size:,}, with aliases"
@@ -82,41 +92,37 @@ def too_large(limits: LoadLimits, shared: WorkBudget) -> MalformedFile:
     )
 
 
-def _text_fault(fields: dict[str, Any]) -> MalformedFile | None:
-    for key, limit in _LENGTHS.items():
+def _text_error(fields: dict[str, Any]) -> str | None:
+    for key, limit in _MAX_LENGTHS.items():
         value = fields.get(key, "")
         if not isinstance(value, str):
-            return MalformedFile(f'has a "{key}" that is not text; put it in quotes')
+            return f'has a "{key}" that is not text; put it in quotes'
         length = len(value.strip())
         if not length and key in ("name", "description"):
-            return MalformedFile(f'has no "{key}"; add one to its frontmatter')
+            return f'has no "{key}"; add one to its frontmatter'
         if limit and length > limit:
-            return MalformedFile(f'has a "{key}" of {length:,} characters; shorten it to {limit:,}')
+            return f'has a "{key}" of {length:,} characters; shorten it to {limit:,}'
     return None
 
 
-def _name_fault(name: str, folder: str) -> MalformedFile | None:
+def _name_error(name: str, folder_name: str) -> str | None:
     if not NAME.fullmatch(name):
-        return MalformedFile(
-            f"has the name {quote(name)}; use a-z and 0-9, with single inner hyphens"
-        )
-    if name != folder:
-        return MalformedFile(
-            f"has the name {quote(name)}, unlike its folder; make the two the same"
-        )
+        return f"has the name {quote(name)}; use a-z and 0-9, with single inner hyphens"
+    if name != folder_name:
+        return f"has the name {quote(name)}, unlike its folder; make the two the same"
     return None
 
 
 def skill_from_fields(fields: dict[str, Any]) -> Skill | MalformedFile:
+    """Build a skill from frontmatter whose text fields have been checked."""
     tools, metadata = fields.get("allowed-tools", []), fields.get("metadata", {})
     if isinstance(tools, str):
         tools = _TOOL.findall(tools)
     if not isinstance(tools, list) or not all(isinstance(tool, str) for tool in tools):
         return MalformedFile('has a bad "allowed-tools"; write the tool names with spaces between')
     if not isinstance(metadata, dict):
-        return MalformedFile(
-            'has a "metadata" that is not a mapping; write indented "key: value" lines'
-        )
+        reason = 'has a "metadata" that is not a mapping; write indented "key: value" lines'
+        return MalformedFile(reason)
     return Skill(
         name=fields["name"],
         description=fields["description"].strip(),

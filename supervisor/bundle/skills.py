@@ -6,25 +6,28 @@ from contextlib import suppress
 from typing import Any
 
 import attrs
+from msgspec import Struct
 
-from supervisor.bundle.containment import PathFailure, PathFailureCause, PathParts, PluginFolder
+from supervisor.bundle.containment import PathCause, PathFailure, PluginFolder, is_missing
 from supervisor.bundle.diagnostics import ESCAPE_RULE, LIMIT_RULE, Diagnostic, quote, sanitize
 from supervisor.bundle.documents import MalformedFile, is_encodable
 from supervisor.bundle.filesystem import FileKind
-from supervisor.bundle.limits import KIB, MIB, LoadLimits, OverBudget, WorkBudget
-from supervisor.bundle.skill_file import Skill, parse_skill, split_skill
+from supervisor.bundle.limits import LoadLimits, OverBudget, WorkBudget
+from supervisor.bundle.skill_file import Skill, SkillText, parse_skill, split_skill
+from supervisor.settings import KIB, MIB
 
 ORIGIN = "skills"
 
-# The most that MCP's skills extension expects of one skill.
+# The most files and bytes that MCP's skills extension expects one skill to have.
 MAX_DIGESTED_FILES, MAX_DIGESTED_BYTES = 512, 16 * MIB
-# Links let a tiny plugin show one large tree in every skill. Looking at a name counts as a read.
 INVENTORY_BYTES, NAME_BYTES = 128 * MIB, 4 * KIB
 
 
-@attrs.frozen
-class SkillInventory:
-    """A skill as it is on disk now. `files` has each size and SHA-256, unless they are too many."""
+class SkillInventory(Struct, frozen=True):
+    """A skill as it is on disk now, for MCP's `skills/list`.
+
+    `files` has the size and SHA-256 of each file by its path, or is None if they are too many.
+    """
 
     name: str
     frontmatter: dict[str, Any]
@@ -33,15 +36,17 @@ class SkillInventory:
 
 @attrs.frozen
 class SkillStore:
-    """Holds only frontmatter. Every other read goes to the folder and is contained afresh."""
+    """A plugin's skills. Only frontmatter is held: all else is read, and contained, on each call.
+
+    `_paths` has each skill's folder, which only the standard layout is sure to name after the
+    skill. With `_lenient`, a SKILL.md may lack frontmatter.
+    """
 
     _folder: PluginFolder
     _limits: LoadLimits
     _skills: tuple[Skill, ...] = ()
-    # Each skill's folder. Only in the standard layout is that sure to bear its name.
-    _places: Mapping[str, str] = attrs.field(factory=dict, hash=False)
-    # Whether a SKILL.md may lack frontmatter.
-    _bare: bool = False
+    _paths: Mapping[str, str] = attrs.field(factory=dict, hash=False)
+    _lenient: bool = False
 
     def list(self) -> tuple[Skill, ...]:
         """The valid skills, sorted by name."""
@@ -49,30 +54,28 @@ class SkillStore:
 
     def load_body(self, name: str) -> str | Diagnostic:
         """The Markdown after the frontmatter, with LF line ends."""
-        if unknown := self._unknown(name):
-            return unknown
-        origin = f"{self._places[name]}/SKILL.md"
-        data = self._folder.read(origin, self._limits.file_bytes)
-        halves = data if isinstance(data, PathFailure) else split_skill(data, bare=self._bare)
-        if isinstance(halves, PathFailure | MalformedFile):
-            return sanitize(_invalid(origin, halves), self._limits)
-        return halves[1]
+        if name not in self._paths:
+            return _not_found(name)
+        origin = f"{self._paths[name]}/SKILL.md"
+        text = _split(self._folder.read(origin, self._limits.file_bytes), lenient=self._lenient)
+        if isinstance(text, SkillText):
+            return text.body
+        return sanitize(_invalid(origin, text), self._limits)
 
     def list_resources(self, name: str) -> tuple[str, ...] | Diagnostic:
         """The skill's other files, sorted, leaving out any that lie outside the plugin."""
-        if unknown := self._unknown(name):
-            return unknown
-        origin = self._places[name]
-        files = _files_under(self._folder, origin, self._limits.folder_entries)
+        if name not in self._paths:
+            return _not_found(name)
+        files = _files_under(self._folder, self._paths[name], self._limits.folder_entries)
         if isinstance(files, PathFailure):
-            return self._unreadable(origin, files)
+            return self._unreadable(self._paths[name], files)
         return tuple(sorted(path for path in files if path != "SKILL.md"))
 
     def load_resource(self, name: str, path: str) -> bytes | Diagnostic:
-        """One file, by its path relative to the skill's folder."""
-        if unknown := self._unknown(name):
-            return unknown
-        origin = f"{self._places[name]}/{path}"
+        """The content of one file, by its path relative to the skill's folder."""
+        if name not in self._paths:
+            return _not_found(name)
+        origin = f"{self._paths[name]}/{path}"
         if path.startswith("/") or ".." in path.split("/"):
             message = f'{quote(path)} is refused; give a path within the skill, without "..".'
             return sanitize(Diagnostic("4.1", ESCAPE_RULE, origin, message), self._limits)
@@ -80,141 +83,148 @@ class SkillStore:
         return self._unreadable(origin, data) if isinstance(data, PathFailure) else data
 
     def inventories(self, names: Iterable[str]) -> Iterator[SkillInventory]:
-        """For names from `list`. Skips what the standard calls invalid; stops at a budget."""
-        from supervisor.bundle.frontmatter_types import typed_frontmatter
+        """Take stock of the named skills from `list`, leaving out those that break the standard.
+
+        Links let a tiny plugin show one large tree in every skill, so this stops once it has read
+        INVENTORY_BYTES, where looking at a file's name counts as NAME_BYTES.
+        """
+        from supervisor.bundle.frontmatter import typed_frontmatter
 
         limits = self._limits
         reading, parsing = WorkBudget(INVENTORY_BYTES), WorkBudget(limits.all_frontmatter_size)
         with suppress(OverBudget):
             for name in names:
-                data = self._folder.read(f"{self._places[name]}/SKILL.md", limits.file_bytes)
+                data = self._folder.read(f"{self._paths[name]}/SKILL.md", limits.file_bytes)
                 reading.spend(limits.file_bytes if isinstance(data, PathFailure) else len(data))
-                if (
-                    not isinstance(data, PathFailure)
-                    and isinstance(parse_skill(data, name, limits, parsing), Skill)
-                    and not isinstance(halves := split_skill(data), MalformedFile)
-                ):
-                    yield SkillInventory(
-                        name, typed_frontmatter(halves[0]), self._sums(name, reading)
-                    )
+                if not isinstance(text := _split(data, lenient=False), SkillText):
+                    continue
+                if isinstance(parse_skill(text, name, limits, parsing), Skill):
+                    files = self._digests(self._paths[name], reading)
+                    yield SkillInventory(name, typed_frontmatter(text.frontmatter), files)
 
-    def _sums(self, name: str, reading: WorkBudget) -> dict[str, tuple[int, str]] | None:
-        # Twice as many names, since folders count too.
-        paths = _files_under(self._folder, self._places[name], 2 * MAX_DIGESTED_FILES, reading)
+    def _digests(self, top: str, budget: WorkBudget) -> dict[str, tuple[int, str]] | None:
+        """Digest the files under `top`. The walk allows twice as many names, as folders count."""
+        paths = _files_under(self._folder, top, 2 * MAX_DIGESTED_FILES, budget)
         if isinstance(paths, PathFailure) or len(paths) > MAX_DIGESTED_FILES:
             return None
-        files, left = {}, MAX_DIGESTED_BYTES
+        files, bytes_left = {}, MAX_DIGESTED_BYTES
         for path in sorted(paths):
-            data = self._folder.read(f"{self._places[name]}/{path}", left)
+            data = self._folder.read(f"{top}/{path}", bytes_left)
             if not isinstance(data, PathFailure):
-                reading.spend(len(data))
-                left -= len(data)
+                budget.spend(len(data))
+                bytes_left -= len(data)
                 files[path] = len(data), hashlib.sha256(data).hexdigest()
-            elif data.cause is PathFailureCause.TOO_LARGE:
-                reading.spend(left)
+            elif data.cause is PathCause.TOO_LARGE:
+                budget.spend(bytes_left)
                 return None
         return files if "SKILL.md" in files else None
 
-    def _unknown(self, name: str) -> Diagnostic | None:
-        if any(skill.name == name for skill in self._skills):
-            return None
-        message = f"There is no skill named {quote(name)}; use a name from the list of skills."
-        return Diagnostic("7.1", "skill-not-found", ORIGIN, message)
-
-    def _unreadable(self, origin: str, refusal: PathFailure) -> Diagnostic:
-        return sanitize(refusal.diagnostic("7.1", "resource-unreadable", origin), self._limits)
+    def _unreadable(self, origin: str, failure: PathFailure) -> Diagnostic:
+        return sanitize(failure.diagnostic("7.1", "resource-unreadable", origin), self._limits)
 
 
 def load_skills(folder: PluginFolder, limits: LoadLimits) -> tuple[SkillStore, list[Diagnostic]]:
+    """Load the skills of the standard layout: each `skills/NAME/SKILL.md`."""
     names = folder.names(ORIGIN, limits.folder_entries)
     if isinstance(names, PathFailure):
-        rule = LIMIT_RULE if names.cause is PathFailureCause.TOO_LARGE else "skill-invalid"
-        return SkillStore(folder, limits), names.at_location("7.1", rule, ORIGIN)
+        rule = LIMIT_RULE if names.cause is PathCause.TOO_LARGE else "skill-invalid"
+        return SkillStore(folder, limits), names.component_diagnostics("7.1", rule, ORIGIN)
 
-    def parse(data: bytes, place: str, shared: WorkBudget) -> Skill | MalformedFile:
-        return parse_skill(data, place.removeprefix("skills/"), limits, shared)
+    def parse(text: SkillText, path: str, budget: WorkBudget) -> Skill | MalformedFile:
+        return parse_skill(text, path.removeprefix("skills/"), limits, budget)
 
-    return read_skills(folder, [f"skills/{name}" for name in names], parse, limits)
+    return read_skills(folder, [f"skills/{name}" for name in names], parse, limits, lenient=False)
 
 
 def read_skills(
     folder: PluginFolder,
-    places: Iterable[str],
-    parse: Callable[[bytes, str, WorkBudget], Skill | MalformedFile],
+    paths: Iterable[str],
+    parse: Callable[[SkillText, str, WorkBudget], Skill | MalformedFile],
     limits: LoadLimits,
-    *,
-    bare: bool = False,
+    lenient: bool,
 ) -> tuple[SkillStore, list[Diagnostic]]:
-    """Read the SKILL.md in each of these folders, within the limits for a whole plugin."""
-    where: dict[str, str] = {}
+    """Read the SKILL.md in each of the folders `paths`, within the limits for a whole plugin.
+
+    Invalid skills count towards the limits too, since they cost as much to read.
+    """
+    path_by_name: dict[str, str] = {}
     skills: list[Skill] = []
-    found: list[Diagnostic] = []
-    size, shared = 0, WorkBudget(limits.all_frontmatter_size)
-    for place in places:
-        origin = f"{place}/SKILL.md"
+    diagnostics: list[Diagnostic] = []
+    total_bytes, budget = 0, WorkBudget(limits.all_frontmatter_size)
+    for path in paths:
+        origin = f"{path}/SKILL.md"
         data = folder.read(origin, limits.file_bytes)
-        if isinstance(data, PathFailure) and data.cause is PathFailureCause.MISSING:
+        if is_missing(data):
             continue
-        # Invalid skills count too: they cost as much to read.
-        count = len(skills) + len(found)
-        size += 0 if isinstance(data, PathFailure) else len(data)
-        if count >= limits.skills or size > limits.all_skill_bytes or not shared.left:
+        count = len(skills) + len(diagnostics)
+        total_bytes += 0 if isinstance(data, PathFailure) else len(data)
+        if count >= limits.skills or total_bytes > limits.all_skill_bytes or not budget.left:
             message = (
                 f"Only the first {count:,} skills are read, as a plugin may have {limits.skills:,},"
                 f" with {limits.all_skill_bytes:,} bytes and a frontmatter size of"
                 f" {limits.all_frontmatter_size:,} in all; split the plugin."
             )
-            found.insert(0, Diagnostic("7.1", LIMIT_RULE, ORIGIN, message))
+            diagnostics.insert(0, Diagnostic("7.1", LIMIT_RULE, ORIGIN, message))
             break
-        skill = data if isinstance(data, PathFailure) else parse(data, place, shared)
+        text = _split(data, lenient)
+        skill = parse(text, path, budget) if isinstance(text, SkillText) else text
         if isinstance(skill, Skill):
             skills.append(skill)
-            where[skill.name] = place
+            path_by_name[skill.name] = path
         else:
-            found.append(_invalid(origin, skill))
+            diagnostics.append(_invalid(origin, skill))
     skills.sort(key=lambda skill: skill.name)
-    return SkillStore(folder, limits, tuple(skills), where, bare), found
+    return SkillStore(folder, limits, tuple(skills), path_by_name, lenient), diagnostics
 
 
-def _invalid(origin: str, why: PathFailure | MalformedFile) -> Diagnostic:
-    if isinstance(why, PathFailure):
-        return why.diagnostic("7.1", "skill-invalid", origin)
-    return Diagnostic("7.1", "skill-invalid", origin, f"{origin} {why.reason}.")
+def _split(data: bytes | PathFailure, lenient: bool) -> SkillText | PathFailure | MalformedFile:
+    return data if isinstance(data, PathFailure) else split_skill(data, lenient=lenient)
+
+
+def _not_found(name: str) -> Diagnostic:
+    message = f"There is no skill named {quote(name)}; use a name from the list of skills."
+    return Diagnostic("7.1", "skill-not-found", ORIGIN, message)
+
+
+def _invalid(origin: str, error: PathFailure | MalformedFile) -> Diagnostic:
+    if isinstance(error, PathFailure):
+        return error.diagnostic("7.1", "skill-invalid", origin)
+    return Diagnostic("7.1", "skill-invalid", origin, f"{origin} {error.reason}.")
 
 
 def _files_under(
     folder: PluginFolder, top: str, limit: int, budget: WorkBudget | None = None
 ) -> list[str] | PathFailure:
-    """Walk `top`, following links that stay in the plugin, over at most `limit` entries."""
+    """List the files under `top`, looking at no more than `limit` entries.
+
+    A link is followed if it stays in the plugin, and doesn't lead back to or above a folder that
+    the walk went through to reach it.
+    """
     start = folder.locate(top)
     if isinstance(start, PathFailure):
         return start
-    files, left = [], limit
-    pending: list[tuple[str, tuple[PathParts, ...]]] = [("", (start.parts,))]
+    files, entries_left = [], limit
+    pending = [("", [start.parts])]
     while pending:
-        prefix, trail = pending.pop()
-        names = folder.names(f"{top}/{prefix}", left)
+        prefix, ancestors = pending.pop()
+        names = folder.names(f"{top}/{prefix}", entries_left)
         if isinstance(names, PathFailure):
-            if names.cause is PathFailureCause.TOO_LARGE:
-                return PathFailure(
-                    PathFailureCause.TOO_LARGE, f"holds over {limit:,} entries; remove some"
-                )
+            if names.cause is PathCause.TOO_LARGE:
+                return PathFailure(names.cause, f"holds over {limit:,} entries; remove some")
             if not prefix:
                 return names
             continue
-        left -= len(names)
+        entries_left -= len(names)
         if budget:
             budget.spend(len(names) * NAME_BYTES)
         for name in filter(is_encodable, names):
-            place = folder.locate(f"{top}/{prefix}{name}")
-            if isinstance(place, PathFailure):
+            target = folder.locate(f"{top}/{prefix}{name}")
+            if isinstance(target, PathFailure):
                 continue
-            if place.kind is FileKind.FILE:
+            if target.kind is FileKind.FILE:
                 files.append(prefix + name)
-            elif place.kind is FileKind.FOLDER and not _leads_back(place.parts, trail):
-                pending.append((f"{prefix}{name}/", (*trail, place.parts)))
+            elif target.kind is FileKind.FOLDER:
+                is_loop = any(parts[: len(target.parts)] == target.parts for parts in ancestors)
+                if not is_loop:
+                    pending.append((f"{prefix}{name}/", [*ancestors, target.parts]))
     return files
-
-
-def _leads_back(parts: PathParts, trail: tuple[PathParts, ...]) -> bool:
-    return any(walked[: len(parts)] == parts for walked in trail)

@@ -1,4 +1,4 @@
-"""An entry that names a program to launch: a stdio server or an executable extension."""
+"""Parse the entry of a program to launch: a stdio MCP server, or an executable extension."""
 
 import posixpath
 import re
@@ -7,18 +7,19 @@ from typing import Any
 
 import attrs
 
-from supervisor.bundle.credentials import RESERVED_NAMES, has_unexpanded_reference, is_credential
+from supervisor.bundle.credentials import RESERVED_NAMES, is_credential
 from supervisor.bundle.diagnostics import ESCAPE_RULE, InvalidEntry, quote
 from supervisor.bundle.documents import is_encodable
 from supervisor.bundle.variables import DeclaredVariables
 
-_FIELDS = ("command", "args", "env", "cwd")
-_CWD_ANCHORS = ("${PLUGIN_ROOT}", "${PLUGIN_DATA}")
-
 
 @attrs.frozen
 class StdioServer:
-    """Placeholders are not expanded, and symlinks in `command` and `cwd` are not yet checked."""
+    """A program that speaks JSON-RPC on stdin and stdout: an MCP server, or an extension.
+
+    Placeholders are not yet expanded, and symlinks in `command` and `cwd` not yet checked: both
+    happen at launch. Only a server from a vendor's layout has `variables`.
+    """
 
     name: str
     command: str
@@ -29,23 +30,25 @@ class StdioServer:
 
 
 def parse_stdio(name: str, entry: dict[str, Any]) -> StdioServer | InvalidEntry:
-    """Judge an entry whose `type`, if its file has one, is already taken out."""
+    """Parse an entry by all the standard's rules. Any `type` must have been removed from it."""
     server = parse_program(name, entry)
-    return server if isinstance(server, InvalidEntry) else _env_fault(server.env) or server
+    if isinstance(server, InvalidEntry):
+        return server
+    return _env_error(server.env) or server
 
 
 def parse_program(name: str, entry: dict[str, Any]) -> StdioServer | InvalidEntry:
-    """Judge only whether it can be launched, and stays contained."""
-    if fault := _shape_fault(entry):
-        return fault
-    server = StdioServer(
-        name, entry["command"], tuple(entry.get("args", ())), entry.get("env", {}), entry.get("cwd")
-    )
-    return _text_fault(server) or _command_fault(server.command) or _cwd_fault(server.cwd) or server
+    """Parse an entry, checking only that it can be launched and stays inside the plugin."""
+    if reason := _shape_error(entry) or _text_error(entry):
+        return InvalidEntry(reason)
+    command, args, cwd = entry["command"], tuple(entry.get("args", ())), entry.get("cwd")
+    if error := _command_error(command) or _cwd_error(cwd):
+        return error
+    return StdioServer(name, command, args, env=entry.get("env", {}), cwd=cwd)
 
 
 def standard_command(command: str) -> str:
-    """A command as the vendors allow it, in the standard's spelling if it has one."""
+    """Respell a command that the vendors allow as the standard does, if it has a spelling there."""
     folder, slash, program = command.rpartition("/")
     if command.startswith("${PLUGIN_ROOT}/"):
         return "." + command.removeprefix("${PLUGIN_ROOT}")
@@ -54,55 +57,51 @@ def standard_command(command: str) -> str:
     return f"./{command}" if slash and not command.startswith(("/", "./", "$", "~")) else command
 
 
-def unexpanded_variables(server: StdioServer) -> list[str]:
-    """The `env` names whose values expect an expansion that the format doesn't have."""
-    literal = {} if server.variables else server.env
-    return [name for name, value in literal.items() if has_unexpanded_reference(value)]
+def leaves_folder(path: str) -> bool:
+    """Whether a path is absolute, or climbs out of the folder that it starts in. Reads no link."""
+    return posixpath.normpath(path).partition("/")[0] in ("", "..")
 
 
-def _shape_fault(entry: dict[str, Any]) -> InvalidEntry | None:
+def _shape_error(entry: dict[str, Any]) -> str | None:
     for field in entry:
-        if field not in _FIELDS:
-            return InvalidEntry(
-                f"remove {quote(field)}; a program takes command, args, env and cwd"
-            )
+        if field not in ("command", "args", "env", "cwd"):
+            return f"remove {quote(field)}; a program takes command, args, env and cwd"
     args, env = entry.get("args", []), entry.get("env", {})
     if not isinstance(entry.get("command"), str) or not entry["command"]:
-        return InvalidEntry('set "command" to a program name or a "./" path')
+        return 'set "command" to a program name or a "./" path'
     if not isinstance(args, list) or not all(isinstance(arg, str) for arg in args):
-        return InvalidEntry('make "args" an array of strings')
+        return 'make "args" an array of strings'
     if not isinstance(env, dict):
-        return InvalidEntry('make "env" an object of strings')
+        return 'make "env" an object of strings'
     for name, value in env.items():
         if not isinstance(value, str):
-            return InvalidEntry(f'the value of {quote(name)} in "env" must be a string; quote it')
+            return f'the value of {quote(name)} in "env" must be a string; quote it'
     if not isinstance(entry.get("cwd", ""), str):
-        return InvalidEntry('make "cwd" a string')
+        return 'make "cwd" a string'
     return None
 
 
-def _text_fault(server: StdioServer) -> InvalidEntry | None:
-    """Refuse what `execve` can't carry."""
+def _text_error(entry: dict[str, Any]) -> str | None:
+    """Refuse the strings that `execve` can't carry."""
+    env = entry.get("env", {})
     texts = {
-        "command": server.command,
-        "args": "".join(server.args),
-        "env": "".join([*server.env, *server.env.values()]),
-        "cwd": server.cwd or "",
+        "command": entry["command"],
+        "args": "".join(entry.get("args", ())),
+        "env": "".join([*env, *env.values()]),
+        "cwd": entry.get("cwd", ""),
     }
     for field, text in texts.items():
         if "\0" in text or not is_encodable(text):
-            return InvalidEntry(f'"{field}" holds a NUL or a lone surrogate; remove it')
-    for name in server.env:
+            return f'"{field}" holds a NUL or a lone surrogate; remove it'
+    for name in env:
         if not name or "=" in name:
-            return InvalidEntry(
-                f'{quote(name)} is no variable name; use a non-empty one without "="'
-            )
+            return f'{quote(name)} is no variable name; use a non-empty one without "="'
     return None
 
 
-def _command_fault(command: str) -> InvalidEntry | None:
+def _command_error(command: str) -> InvalidEntry | None:
     remedy = 'use a bare program name, or a "./" path to a file inside the plugin'
-    if _leaves(command):
+    if leaves_folder(command):
         message = f"the command {quote(command)} is outside the plugin; {remedy}"
         return InvalidEntry(message, "4.1", ESCAPE_RULE)
     if command.startswith("./") and posixpath.normpath(command) != ".":
@@ -110,29 +109,25 @@ def _command_fault(command: str) -> InvalidEntry | None:
     if command == "." or "/" in command or "\\" in command:
         return InvalidEntry(f"the command {quote(command)} is not allowed; {remedy}")
     if re.search(r"\s", command):
-        # Not quoted back: a whole shell line may well hold a credential.
+        # The command is not quoted, since a whole shell line may well hold a credential.
         return InvalidEntry('"command" is one program, not a shell line; move the rest to "args"')
     return None
 
 
-def _cwd_fault(cwd: str | None) -> InvalidEntry | None:
+def _cwd_error(cwd: str | None) -> InvalidEntry | None:
     if cwd is None:
         return None
     remedy = 'start it with "./", "${PLUGIN_ROOT}" or "${PLUGIN_DATA}", and stay under that folder'
-    anchor, _, rest = cwd.partition("/")
-    relative = f"./{rest}" if anchor in _CWD_ANCHORS else cwd
-    if _leaves(relative):
+    first, _, rest = cwd.partition("/")
+    relative = f"./{rest}" if first in ("${PLUGIN_ROOT}", "${PLUGIN_DATA}") else cwd
+    if leaves_folder(relative):
         return InvalidEntry(f"the cwd {quote(cwd)} escapes; {remedy}", "4.1", ESCAPE_RULE)
     if not relative.startswith("./"):
         return InvalidEntry(f"the cwd {quote(cwd)} is not allowed; {remedy}")
     return None
 
 
-def _leaves(path: str) -> bool:
-    return posixpath.normpath(path).partition("/")[0] in ("", "..")
-
-
-def _env_fault(env: Mapping[str, str]) -> InvalidEntry | None:
+def _env_error(env: Mapping[str, str]) -> InvalidEntry | None:
     for name in RESERVED_NAMES:
         if name in env:
             message = f'{name} is set at launch; remove it from "env"'

@@ -1,4 +1,4 @@
-"""The references to variables that the vendors' layouts allow in a server's entry. Pure."""
+"""Find and fill in references such as `${NAME}`, which vendors' layouts allow in a server."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -10,9 +10,10 @@ from supervisor.bundle.credentials import RESERVED_NAMES
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,127}")
 WORKSPACE = "WORKSPACE"
 
-# A default may hold references of its own, one level deep.
+# A fallback may hold references of its own, one level deep.
 _REFERENCE = re.compile(
-    rf"\$\{{(?:env:|user_config\.)?({NAME.pattern})(?::-((?:[^{{}}]++|\{{[^{{}}]*+\}})*+))?\}}"
+    rf"\$\{{(?:env:|user_config\.)?(?P<name>{NAME.pattern})"
+    r"(?::-(?P<fallback>(?:[^{}]++|\{[^{}]*+\})*+))?\}"
 )
 _ALIASES = {
     "CLAUDE_PLUGIN_ROOT": "PLUGIN_ROOT",
@@ -30,48 +31,59 @@ _ALIASES = {
 
 @attrs.frozen
 class DeclaredVariables:
-    """Marks a server whose references are resolved at launch, with what its manifest declares."""
+    """What a vendor's manifest says about the variables that one of its servers refers to.
+
+    Only a server that has this gets its references filled in at launch. `secrets` are the variables
+    to ask the user for as secrets, and not as plain values.
+    """
 
     defaults: Mapping[str, str] = attrs.field(factory=dict, hash=False)
-    # Those to ask for as secrets, not as plain values.
     secrets: tuple[str, ...] = ()
 
     def fill(self, text: str, granted: Callable[[str], str | None]) -> tuple[str, list[str]]:
-        """Replace references in one pass. Those without a value stay, and are listed."""
+        """Replace the references in one pass. Return the text, and the names without a value.
+
+        The first that applies counts: the value that is `granted`, the manifest's default, and the
+        fallback in `${NAME:-fallback}`. A reference with none of these stays as it is.
+        """
         missing = []
 
-        def replace(found: re.Match[str]) -> str:
-            name = _ALIASES.get(found[1], found[1])
+        def replace(reference: re.Match[str]) -> str:
+            name, fallback = _standard_name(reference), reference["fallback"]
             if name in RESERVED_NAMES:
                 return f"${{{name}}}"
             value = granted(name)
-            if value or (value is not None and found[2] is None):
+            if value or (value is not None and fallback is None):
                 return value
             if default := self.defaults.get(name):
                 return default
-            if found[2] is not None:
-                return _REFERENCE.sub(replace, found[2])
+            if fallback is not None:
+                return _REFERENCE.sub(replace, fallback)
             if default is None:
                 missing.append(name)
-                return found[0]
+                return reference.group()
             return ""
 
         return _REFERENCE.sub(replace, text), missing
 
 
 def referenced_names(text: str) -> Iterator[str]:
-    """The name in each reference, but for the anchors."""
-    for found in _REFERENCE.finditer(text):
-        if (name := _ALIASES.get(found[1], found[1])) not in RESERVED_NAMES:
+    """The name in each reference, fallbacks included, except PLUGIN_ROOT and PLUGIN_DATA."""
+    for reference in _REFERENCE.finditer(text):
+        if (name := _standard_name(reference)) not in RESERVED_NAMES:
             yield name
-            yield from referenced_names(found[2] or "")
+            yield from referenced_names(reference["fallback"] or "")
 
 
 def standard_placeholders(text: str) -> str:
-    """Spell the vendors' names for the root, the data folder and "/" as the standard does."""
+    """Respell the vendors' names for the root, the data folder and "/" as the standard does."""
 
-    def replace(found: re.Match[str]) -> str:
-        name = _ALIASES.get(found[1], found[1])
-        return f"${{{name}}}" if name in RESERVED_NAMES else found[0]
+    def replace(reference: re.Match[str]) -> str:
+        name = _standard_name(reference)
+        return f"${{{name}}}" if name in RESERVED_NAMES else reference.group()
 
     return _REFERENCE.sub(replace, text.replace("${/}", "/").replace("${pathSeparator}", "/"))
+
+
+def _standard_name(reference: re.Match[str]) -> str:
+    return _ALIASES.get(reference["name"], reference["name"])

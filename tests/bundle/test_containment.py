@@ -2,7 +2,8 @@ import os
 
 import pytest
 
-from supervisor.bundle import DiskFileSystem, FileKind, MemoryFileSystem, load_agent_plugin
+from supervisor.bundle import DiskFileSystem, MemoryFileSystem, load_agent_plugin
+from supervisor.bundle.filesystem import FileKind
 
 ESCAPES = "path-escapes-plugin-root"
 WRONG_KIND = "component-location-wrong-kind"

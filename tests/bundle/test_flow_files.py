@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from supervisor.bundle import Flow
+from supervisor.bundle.flow_files import Flow
 
 PATH = "flows/a.flow.json"
 
@@ -78,9 +78,13 @@ def test_a_flow_that_is_too_costly_to_validate_is_skipped_alone(memory):
     assert (len(plugin.flows), rules(plugin)) == (1, ["flow-invalid"])
 
 
-def test_a_failure_of_the_validator_costs_only_the_flow(memory, monkeypatch):
+def test_a_bug_in_the_validator_costs_only_the_flow_and_is_logged(memory, monkeypatch, caplog):
     monkeypatch.setattr("supervisor.bundle.flows.validate_flow", lambda *_: 1 / 0)
-    assert rules(memory.load({PATH: memory.flow()})) == ["flow-invalid"]
+    plugin = memory.load({PATH: memory.flow()})
+    assert rules(plugin) == ["flow-invalid"]
+    assert "a bug in plugsup" in plugin.diagnostics[0].message
+    assert "ZeroDivisionError" in caplog.text
+    assert "flow_files.py" in caplog.text
 
 
 @pytest.mark.parametrize("limit", [{"flows": 2}, {"all_flow_bytes": 280}, {"all_flow_steps": 4}])

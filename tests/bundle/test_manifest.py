@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from supervisor.bundle import Author, Diagnostic, Manifest, StdioServer
+from supervisor.bundle import Diagnostic, StdioServer
+from supervisor.bundle.manifest import Author, Manifest
 
 
 def test_a_full_manifest_keeps_every_field(shop):

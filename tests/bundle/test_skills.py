@@ -1,7 +1,8 @@
 import pytest
 import yaml
 
-from supervisor.bundle import Skill, frontmatter
+from supervisor.bundle import frontmatter
+from supervisor.bundle.skill_file import Skill
 
 PATH = "skills/a/SKILL.md"
 

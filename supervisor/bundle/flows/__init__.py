@@ -1,12 +1,15 @@
-"""The flow validator: parsed JSON in, issues out. Pure; it reads no file and runs no flow.
+"""Validate a flow: parsed JSON in, issues out. Nothing here reads a file or runs a flow.
 
-`shape` checks a document against the format. `validator` takes one that passed and checks its
-`graph`, its references and its `dataflow`, which infers `schemas` to judge `expressions`.
+A flow is a graph of nodes, which docs/flows.md describes. `shape` checks a document against that
+format. `validator` takes one that passed, and checks its `graph`, its references and its
+`dataflow`, which infers `schemas` for the state in order to check the `expressions` that read it.
+
+Two kinds of path occur. A place in the document, such as `nodes.2.next`, is called `at`. A data
+path, such as `state.room`, is what a flow's expressions read.
 """
 
-from supervisor.bundle.flows.issues import FlowIssue
-from supervisor.bundle.flows.references import KnownReferences, ToolSchemas
 from supervisor.bundle.flows.shape import shape_issue
 from supervisor.bundle.flows.validator import validate_flow
+from supervisor.bundle.flows.values import KnownReferences, ToolSchemas
 
-__all__ = ["FlowIssue", "KnownReferences", "ToolSchemas", "shape_issue", "validate_flow"]
+__all__ = ["KnownReferences", "ToolSchemas", "shape_issue", "validate_flow"]

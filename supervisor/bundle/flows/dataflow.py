@@ -1,40 +1,35 @@
-"""Infer what each node can see, visiting the reachable ones once, and check what it refers to."""
+"""Check that each node of a flow reads only data that exists by the time it runs.
+
+The reachable nodes are visited once each, in breadth-first order. The schema of the state that
+enters a node is the union of the states that leave its predecessors, as far as those have been
+visited: an edge back to an earlier node adds nothing. The node's own writes then extend it.
+"""
 
 from collections.abc import Iterator
 from functools import partial, reduce
 from typing import Any
 
 from supervisor.bundle.diagnostics import quote
+from supervisor.bundle.flows import schemas
 from supervisor.bundle.flows.expressions import BadPath, SchemaScope, unwrap_path
 from supervisor.bundle.flows.graph import FlowGraph, GraphNode
-from supervisor.bundle.flows.issues import FlowIssue, child_path
-from supervisor.bundle.flows.references import KnownReferences
-from supervisor.bundle.flows.schemas import (
-    MISSING,
-    OPEN_OBJECT,
-    Missing,
-    Schema,
-    conflicts,
-    join,
-    object_of,
-    schema_at,
-    schema_of_literal,
-    with_field,
-)
+from supervisor.bundle.flows.schemas import Missing, Schema, conflicts, object_of, with_field
+from supervisor.bundle.flows.values import FlowIssue, KnownReferences, child_path
 from supervisor.bundle.limits import WorkBudget
 
 
 class DataFlowChecker:
-    """One pass over a flow whose start exists. `gate_scope` is valid once `issues` is used up."""
+    """One pass over a flow whose start node exists."""
 
     def __init__(
-        self, flow: dict[str, Any], graph: FlowGraph, catalogue: KnownReferences, budget: WorkBudget
+        self, flow: dict[str, Any], graph: FlowGraph, known: KnownReferences, budget: WorkBudget
     ) -> None:
-        self._flow = flow
+        self._input_schema = flow.get("inputSchema")
+        self._output_schema = flow.get("outputSchema")
         self._graph = graph
-        self._catalogue = catalogue
+        self._known = known
         self._budget = budget
-        self._outgoing: dict[str, Schema] = {}
+        self._state_after: dict[str, Schema] = {}
         self._last_incoming: Schema = None
 
     def issues(self) -> Iterator[FlowIssue]:
@@ -45,95 +40,90 @@ class DataFlowChecker:
             yield from self._output_issues(node)
 
     def gate_scope(self) -> SchemaScope:
-        return SchemaScope(
-            self._flow.get("inputSchema"), self._last_incoming, self._result, self._budget
-        )
+        """What the flow's "gates" may read. This is only valid once `issues` is exhausted."""
+        return SchemaScope(self._input_schema, self._last_incoming, self._result_of, self._budget)
 
     def _visit(self, node: GraphNode) -> Iterator[FlowIssue]:
-        states = [self._outgoing[name] for name in self._graph.visited_predecessors(node.id)]
-        incoming = reduce(partial(join, budget=self._budget), states or [object_of({})])
+        states = [self._state_after[name] for name in self._graph.visited_predecessors(node.id)]
+        incoming = reduce(partial(schemas.join, budget=self._budget), states or [object_of({})])
         self._last_incoming = incoming
-        yield from self._argument_issues(node, self._scope(node, incoming, own_result=False))
-        self._outgoing[node.id], assignment_issues = self._after_writes(node, incoming)
+        if "args" in node.fields:
+            yield from self._argument_issues(node, self._scope(node, incoming, has_run=False))
+        self._state_after[node.id], assignment_issues = self._apply_writes(node, incoming)
         yield from assignment_issues
-        scope = self._scope(node, self._outgoing[node.id], own_result=True)
+        scope = self._scope(node, self._state_after[node.id], has_run=True)
         for index, route in enumerate(node.fields.get("routes", ())):
             yield from scope.predicate_issues(route["when"], f"{node.path}.routes.{index}.when")
-        for key, template in (
-            ("response.template", node.fields.get("response", {}).get("template", "")),
-            ("instructions", node.fields.get("instructions", "")),
-            ("ask", node.fields.get("ask", "")),
-        ):
-            yield from scope.template_issues(template, f"{node.path}.{key}")
+        response = node.fields.get("response", {}).get("template", "")
+        yield from scope.template_issues(response, f"{node.path}.response.template")
+        for key in ("instructions", "ask"):
+            yield from scope.template_issues(node.fields.get(key, ""), f"{node.path}.{key}")
 
-    def _scope(self, node: GraphNode, state: Schema, *, own_result: bool) -> SchemaScope:
-        known = {node.id: own_result}
+    def _scope(self, node: GraphNode, state: Schema, *, has_run: bool) -> SchemaScope:
+        """What `node` may read: the results of earlier nodes, and its own once it has run."""
+        is_available = {node.id: has_run}
 
-        def result(name: str) -> Schema | Missing:
-            if isinstance(schema := self._result(name), str):
-                return MISSING
-            if name not in known:
-                known[name] = self._graph.comes_before(name, node.id)
-            return schema if known[name] else MISSING
+        def result_of(name: str) -> Schema | Missing:
+            schema = self._result_of(name)
+            if isinstance(schema, Missing):
+                return schema
+            if name not in is_available:
+                is_available[name] = self._graph.comes_before(name, node.id)
+            return schema if is_available[name] else Missing()
 
-        return SchemaScope(self._flow.get("inputSchema"), state, result, self._budget)
+        return SchemaScope(self._input_schema, state, result_of, self._budget)
 
-    def _result(self, name: str) -> Schema | Missing:
+    def _result_of(self, name: str) -> Schema | Missing:
         node = self._graph.by_id.get(name)
-        if node is None or not node.has_result:
-            return MISSING
+        if node is None or node.fields["kind"] == "reply":
+            return Missing()
         if "tool" in node.fields:
-            return self._catalogue.schemas_of(node.fields["tool"]).output
+            return self._known.schemas_of(node.fields["tool"]).output
         return node.fields.get("schema")
 
     def _argument_issues(self, node: GraphNode, scope: SchemaScope) -> Iterator[FlowIssue]:
-        if "args" not in node.fields:
-            return
-        at = f"{node.path}.args"
         supplied: dict[str, Schema] = {}
         for name, source in node.fields["args"].items():
+            at = child_path(f"{node.path}.args", name)
             if "value" in source:
-                supplied[name] = schema_of_literal(source["value"])
+                supplied[name] = schemas.schema_of_literal(source["value"])
             elif "template" in source:
                 supplied[name] = {"type": "string"}
-                yield from scope.template_issues(
-                    source["template"], f"{child_path(at, name)}.template"
-                )
-            elif isinstance(found := scope.resolve(source["path"]), BadPath):
+                yield from scope.template_issues(source["template"], f"{at}.template")
+            elif isinstance(resolved := scope.resolve(source["path"]), BadPath):
                 supplied[name] = None
-                yield FlowIssue(
-                    "invalid-map-reference", f"{child_path(at, name)}.path", found.message
-                )
+                yield FlowIssue("invalid-map-reference", f"{at}.path", resolved.message)
             else:
-                supplied[name] = found
+                supplied[name] = resolved
         tool = node.fields["tool"]
-        if conflicts(object_of(supplied), self._catalogue.schemas_of(tool).input, self._budget):
+        if conflicts(object_of(supplied), self._known.schemas_of(tool).input, self._budget):
             message = f"give the arguments that {quote(tool)} requires, in the types it takes"
-            yield FlowIssue("incompatible-schema", at, message)
+            yield FlowIssue("incompatible-schema", f"{node.path}.args", message)
 
-    def _after_writes(self, node: GraphNode, state: Schema) -> tuple[Schema, list[FlowIssue]]:
+    def _apply_writes(self, node: GraphNode, state: Schema) -> tuple[Schema, list[FlowIssue]]:
+        """Return the state's schema after the node has written to it, and any bad assignments."""
         fields, issues = node.fields, []
         if "bind" in fields:
-            output = self._catalogue.schemas_of(fields["tool"]).output
-            bound = OPEN_OBJECT if output is None else output
+            output = self._known.schemas_of(fields["tool"]).output
+            bound = schemas.OPEN_OBJECT if output is None else output
             state = with_field(state, _state_path(fields["bind"]), bound, self._budget)
         elif "assign" in fields:
             for target, source in fields["assign"].items():
-                found = schema_at(fields["schema"], unwrap_path(source).split("."), self._budget)
-                if isinstance(found, str):
+                segments = unwrap_path(source).split(".")
+                assigned = schemas.schema_at(fields["schema"], segments, self._budget)
+                if isinstance(assigned, Missing):
                     message = f"{quote(source)} is not in this node's schema; name a field of it"
                     at = child_path(f"{node.path}.assign", target)
                     issues.append(FlowIssue("invalid-map-reference", at, message))
-                    found = None
-                state = with_field(state, _state_path(target), found, self._budget)
+                    assigned = None
+                state = with_field(state, _state_path(target), assigned, self._budget)
         elif fields["kind"] == "collect":
-            state = join(state, fields["schema"], self._budget)
+            state = schemas.join(state, fields["schema"], self._budget)
         return state, issues
 
     def _output_issues(self, node: GraphNode) -> Iterator[FlowIssue]:
         exits = [at for at, transition in node.transitions() if "goto" not in transition]
-        wanted = self._flow.get("outputSchema")
-        if exits and conflicts(self._outgoing[node.id], wanted, self._budget):
+        if exits and conflicts(self._state_after[node.id], self._output_schema, self._budget):
             message = 'the state here conflicts with "outputSchema"; set what that requires first'
             yield from (FlowIssue("incompatible-schema", at, message) for at in exits)
 

@@ -1,18 +1,15 @@
-"""A flow's nodes and `goto` edges."""
+"""A flow as a graph, which answers which nodes can be reached, and which run before which."""
 
 from collections.abc import Iterator, Set
 from typing import Any
 
-import attrs
+from msgspec import Struct
 
 from supervisor.bundle.limits import WorkBudget
 
-_CONFIRM_BRANCHES = ("onConfirm", "onDecline", "onAmbiguous")
 
-
-@attrs.frozen
-class GraphNode:
-    """One node of a document whose shape has been checked, and its path there."""
+class GraphNode(Struct, frozen=True):
+    """One node of a flow whose shape has been checked. `path` is its place in the document."""
 
     path: str
     fields: dict[str, Any]
@@ -21,72 +18,70 @@ class GraphNode:
     def id(self) -> str:
         return str(self.fields["id"])
 
-    @property
-    def has_result(self) -> bool:
-        return bool(self.fields["kind"] != "reply")
-
     def transitions(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        """Each written transition with its path, in edge order. "stay" is an empty dict."""
-        gate = self.fields.get("confirmGate", {})
-        routes = enumerate(self.fields.get("routes", ()))
-        for key, transition in (
-            ("next", self.fields.get("next")),
-            *((f"routes.{index}.to", route["to"]) for index, route in routes),
-            ("otherwise", self.fields.get("otherwise")),
-            *((f"confirmGate.{on}", gate.get(on)) for on in _CONFIRM_BRANCHES),
-        ):
+        """Yield each of the node's transitions with its place, in order. "stay" becomes {}."""
+        written = {"next": self.fields.get("next")}
+        for index, route in enumerate(self.fields.get("routes", ())):
+            written[f"routes.{index}.to"] = route["to"]
+        written["otherwise"] = self.fields.get("otherwise")
+        for branch in ("onConfirm", "onDecline", "onAmbiguous"):
+            written[f"confirmGate.{branch}"] = self.fields.get("confirmGate", {}).get(branch)
+        for key, transition in written.items():
             if transition is not None:
                 yield f"{self.path}.{key}", {} if transition == "stay" else transition
 
 
 class FlowGraph:
-    """`by_id` holds the first node of each id; `rank`, the reachable ids in breadth-first order."""
+    """A flow's nodes, and the "goto" edges between them.
+
+    `by_id` has the first node with each id. `rank` numbers the ids that can be reached from the
+    start, in breadth-first order.
+
+    `_upstream` has for each node a bit set, by rank, of the nodes that reach it along edges which
+    only go up in rank. Such a path has no cycle, which settles nearly every `comes_before` at once.
+    """
 
     def __init__(self, flow: dict[str, Any], budget: WorkBudget) -> None:
-        self.nodes = [
-            GraphNode(f"nodes.{index}", fields) for index, fields in enumerate(flow["nodes"])
-        ]
+        self.nodes = [GraphNode(f"nodes.{i}", fields) for i, fields in enumerate(flow["nodes"])]
         self.by_id = {node.id: node for node in reversed(self.nodes)}
         self.start: str = flow["start"]
         self._budget = budget
         self._successors: dict[str, list[str]] = {}
         self._predecessors: dict[str, list[str]] = {name: [] for name in self.by_id}
-        order = [self.start] if self.start in self.by_id else []
-        self.rank = dict.fromkeys(order, 0)
-        for name in order:
-            targets = dict.fromkeys(
-                move.get("goto", "") for _, move in self.by_id[name].transitions()
-            )
-            self._successors[name] = [target for target in targets if target in self.by_id]
+        queue = [self.start] if self.start in self.by_id else []
+        self.rank = dict.fromkeys(queue, 0)
+        for name in queue:
+            gotos = [transition.get("goto", "") for _, transition in self.by_id[name].transitions()]
+            self._successors[name] = [goto for goto in dict.fromkeys(gotos) if goto in self.by_id]
             for target in self._successors[name]:
                 self._predecessors[target].append(name)
                 if target not in self.rank:
-                    self.rank[target] = len(order)
-                    order.append(target)
-        # For each node, a bit for every node that reaches it along edges that only go forward in
-        # rank. Such a path has no cycle, which settles nearly every `comes_before` at once.
-        self._upstream: dict[str, int] = {}
-        for name in order:
-            bits = 0
+                    self.rank[target] = len(queue)
+                    queue.append(target)
+        self._upstream = {name: 1 << rank for name, rank in self.rank.items()}
+        for name in self.rank:
             for earlier in self.visited_predecessors(name):
-                bits |= self._upstream[earlier]
-            self._upstream[name] = bits | 1 << self.rank[name]
+                self._upstream[name] |= self._upstream[earlier]
 
     def visited_predecessors(self, name: str) -> list[str]:
+        """The nodes with an edge to `name` that come before it in breadth-first order."""
         return [other for other in self._predecessors[name] if self.rank[other] < self.rank[name]]
 
     def comes_before(self, earlier: str, here: str) -> bool:
         """Whether `earlier` is visited first and lies on a cycle-free path from start to `here`."""
         if self.rank.get(earlier, len(self.rank)) >= self.rank[here]:
             return False
-        return bool(self._upstream[here] >> self.rank[earlier] & 1) or self._search(earlier, here)
+        is_upstream = self._upstream[here] & (1 << self.rank[earlier]) != 0
+        return is_upstream or self._has_path_through(earlier, here)
 
-    def _search(self, middle: str, here: str) -> bool:
-        """Grow a path back from `middle` to the start while a disjoint one on to `here` remains.
+    def _has_path_through(self, middle: str, here: str) -> bool:
+        """Whether a cycle-free path leads from the start through `middle` to `here`.
 
-        The question is NP-hard in general, so this is exact only as far as the budget lasts.
+        This grows a path backwards from `middle` towards the start, and backtracks whenever no path
+        from `middle` on to `here` is left that avoids it. The question is NP-hard in general, so
+        the search may run out of budget.
         """
-        onward = self._route(middle, here, {self.start})
+        onward = self._shortest_path(middle, here, {self.start})
         if onward is None:
             return False
         taken = {self.start, middle}
@@ -101,15 +96,15 @@ class FlowGraph:
                 return True
             elif candidate != here and candidate not in taken:
                 taken.add(candidate)
-                detour = self._route(middle, here, taken) if candidate in onward else onward
+                detour = self._shortest_path(middle, here, taken) if candidate in onward else onward
                 if detour is None:
                     taken.remove(candidate)
                 else:
                     trail.append((candidate, iter(self._predecessors[candidate]), detour))
         return False
 
-    def _route(self, source: str, goal: str, avoided: Set[str]) -> set[str] | None:
-        """The nodes of a shortest path, after `source`."""
+    def _shortest_path(self, source: str, goal: str, avoided: Set[str]) -> set[str] | None:
+        """The nodes after `source` on a shortest path to `goal` that keeps off `avoided`."""
         came_from, queue = {source: source}, [source]
         for name in queue:
             if name == goal:

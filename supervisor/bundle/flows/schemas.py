@@ -1,22 +1,21 @@
-"""The little of JSON Schema that inference reads: type, properties, required and items.
+"""Infer and compare JSON Schemas, of which only type, properties, required and items are read.
 
-Schemas come unchecked from the plugin, so anything unexpected counts as unknown. They are shared
-and never changed. A long state path makes one deeper than any document, so nothing here recurses
-over a schema, and every step is paid from the budget.
+None is the unknown schema, which allows anything. Schemas come unchecked from the plugin, so
+anything unexpected in one counts as unknown. They are shared, and never changed. A long state path
+makes a schema deeper than any document, so nothing here recurses over a schema, and every step is
+paid from the budget.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 from supervisor.bundle.limits import WorkBudget
 
-# None is the unknown schema.
 Schema = Mapping[str, Any] | None
-Missing = Literal["missing"]
 
-MISSING: Missing = "missing"
 OPEN_OBJECT: Schema = {"type": "object"}
 
+_NUMBERS = {"integer", "number"}
 _SCALAR_TYPES = {
     type(None): "null",
     bool: "boolean",
@@ -24,6 +23,10 @@ _SCALAR_TYPES = {
     float: "number",
     str: "string",
 }
+
+
+class Missing:
+    """Stands in place of a schema where it is certain that no value exists."""
 
 
 def object_of(properties: dict[str, Any]) -> dict[str, Any]:
@@ -37,7 +40,7 @@ def schema_of_literal(value: object) -> Schema:
 
 
 def schema_at(schema: Schema, segments: Sequence[str], budget: WorkBudget) -> Schema | Missing:
-    """The schema at a path, or `MISSING` where the schema proves that there is nothing."""
+    """Return the schema of the value at a path, or `Missing` if the schema rules one out."""
     for segment in segments:
         if schema is None:
             return None
@@ -46,60 +49,59 @@ def schema_at(schema: Schema, segments: Sequence[str], budget: WorkBudget) -> Sc
         if isinstance(types, list):
             budget.spend(len(types))
             if "object" not in types:
-                return MISSING
+                return Missing()
         if (properties := _properties(schema)) is None:
             return None
         if segment not in properties:
-            return MISSING
-        schema = _known(properties[segment])
+            return Missing()
+        schema = _as_schema(properties[segment])
     return schema
 
 
 def with_field(
     schema: Schema, segments: Sequence[str], field: Schema, budget: WorkBudget
 ) -> Schema:
-    """A copy of `schema` with a path set, creating the objects on the way."""
+    """Return a copy of `schema` in which a path has the schema `field`, with objects on the way."""
     top: dict[str, Any] = {"": schema}
-    holder, key = top, ""
+    parent, key = top, ""
     for segment in segments:
-        existing = _properties(holder.get(key)) or {}
+        existing = _properties(parent.get(key)) or {}
         budget.spend(2 + len(existing) // 4)
         copy = dict(existing)
-        holder[key] = object_of(copy)
-        holder, key = copy, segment
-    holder[key] = field
-    return _known(top[""])
+        parent[key] = object_of(copy)
+        parent, key = copy, segment
+    parent[key] = field
+    return _as_schema(top[""])
 
 
 def join(left: Schema, right: Schema, budget: WorkBudget) -> Schema:
-    """Unite two schemas' properties; where either side lists none, the result is open."""
+    """Unite the properties of two schemas. Where either lists none, the result is open."""
     top: dict[str, Any] = {}
     pending: list[tuple[dict[str, Any], str, object, object]] = [(top, "", left, right)]
     while pending:
-        holder, key, one, other = pending.pop()
+        parent, key, one, other = pending.pop()
         ours, theirs = _properties(one), _properties(other)
         if ours is None or theirs is None:
-            holder[key] = OPEN_OBJECT
+            parent[key] = OPEN_OBJECT
             continue
         budget.spend(2 + len(ours) // 4 + len(theirs))
         united = {**ours, **theirs}
-        holder[key] = object_of(united)
+        parent[key] = object_of(united)
         pending += [(united, name, ours[name], theirs[name]) for name in theirs if name in ours]
-    return _known(top[""])
+    return _as_schema(top[""])
 
 
 def conflicts(source: Schema, destination: Schema, budget: WorkBudget) -> bool:
-    """Whether a value of the source schema provably doesn't fit the destination."""
+    """Whether a value of the `source` schema is certain not to fit the `destination`."""
     pending: list[tuple[object, object]] = [(source, destination)]
     while pending:
-        given, wanted = map(_known, pending.pop())
+        given, wanted = map(_as_schema, pending.pop())
         if given is None or wanted is None:
             continue
-        types = (given.get("type"), wanted.get("type"))
-        if all(isinstance(name, str) for name in types):
-            one, other = ("number" if name == "integer" else name for name in types)
-            if one != other:
-                return True
+        given_type, wanted_type = given.get("type"), wanted.get("type")
+        both_named = isinstance(given_type, str) and isinstance(wanted_type, str)
+        if both_named and given_type != wanted_type and {given_type, wanted_type} != _NUMBERS:
+            return True
         have, want = _properties(given) or {}, _properties(wanted) or {}
         required = wanted.get("required")
         required = required if isinstance(required, list) else []
@@ -111,9 +113,9 @@ def conflicts(source: Schema, destination: Schema, budget: WorkBudget) -> bool:
     return False
 
 
-def _known(schema: object) -> Schema:
+def _as_schema(schema: object) -> Schema:
     return schema if isinstance(schema, Mapping) else None
 
 
 def _properties(schema: object) -> Mapping[str, Any] | None:
-    return _known(schema.get("properties")) if isinstance(schema, Mapping) else None
+    return _as_schema(schema.get("properties")) if isinstance(schema, Mapping) else None

@@ -1,45 +1,47 @@
-"""The flow format as a table of shapes.
+"""Check that a document has the shape of a flow. The format is the table at the end of this file.
 
-A shape looks at one value and yields the children still to be checked, so a deep document costs
-no stack.
+A *shape* is a function that checks one value, and returns its children that are still to be
+checked, each as (key, value, shape). `shape_issue` walks them in a loop, so a deep document cannot
+overflow the stack.
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import reduce
 from typing import Any
 
 from supervisor.bundle.diagnostics import quote
-from supervisor.bundle.flows.issues import FlowIssue, child_path
+from supervisor.bundle.flows.values import FlowIssue, child_path
 
-Children = Iterable[tuple[str, Any, "Shape"]]
+Child = tuple[str, Any, "Shape"]
+Children = Iterable[Child]
 Shape = Callable[[Any], Children]
 
 
 class _ShapeError(Exception):
-    """The value doesn't have the shape; the argument says what to do."""
+    """A value doesn't have the wanted shape. The argument says how to fix it."""
 
 
 def shape_issue(document: object) -> FlowIssue | None:
     """Return the first place where a document departs from the format."""
-    pending: list[tuple[str, Iterator[tuple[str, Any, Shape]]]] = [
-        ("", iter([("", document, _FLOW)]))
-    ]
-    while pending:
-        if (child := next(pending[-1][1], None)) is None:
-            pending.pop()
+    stack: list[tuple[str, Iterator[Child]]] = [("", iter([("", document, _FLOW)]))]
+    while stack:
+        _, unchecked = stack[-1]
+        if (child := next(unchecked, None)) is None:
+            stack.pop()
             continue
         key, value, shape = child
         try:
             if children := shape(value):
-                pending.append((key, iter(children)))
-        except _ShapeError as misfit:
-            path = ""
-            for step in [*(step for step, _ in pending), key]:
-                path = child_path(path, step)
-            return FlowIssue("flow-schema-invalid", path, str(misfit))
+                stack.append((key, iter(children)))
+        except _ShapeError as error:
+            keys = [ancestor for ancestor, _ in stack] + [key]
+            return FlowIssue("flow-schema-invalid", reduce(child_path, keys, ""), str(error))
     return None
 
 
 def _leaf(wanted: str, fits: Callable[[Any], object]) -> Shape:
+    """A value with no children to check. `wanted` describes what `fits` accepts."""
+
     def check(value: Any) -> Children:
         if not fits(value):
             raise _ShapeError(f"make this {wanted}")
@@ -48,16 +50,18 @@ def _leaf(wanted: str, fits: Callable[[Any], object]) -> Shape:
     return check
 
 
-def _array(item: Shape, *, filled: bool = False) -> Shape:
+def _array(item: Shape, *, non_empty: bool = False) -> Shape:
     def check(value: Any) -> Children:
-        if not isinstance(value, list) or (filled and not value):
-            raise _ShapeError("make this a non-empty array" if filled else "make this an array")
+        if not isinstance(value, list) or (non_empty and not value):
+            raise _ShapeError("make this a non-empty array" if non_empty else "make this an array")
         return ((str(index), member, item) for index, member in enumerate(value))
 
     return check
 
 
 def _map(item: Shape) -> Shape:
+    """An object with any keys, whose values all have one shape."""
+
     def check(value: Any) -> Children:
         _OBJECT(value)
         return ((key, member, item) for key, member in value.items())
@@ -66,6 +70,7 @@ def _map(item: Shape) -> Shape:
 
 
 def _record(required: dict[str, Shape], optional: dict[str, Shape] | None = None) -> Shape:
+    """An object with these keys and no others."""
     fields = required | (optional or {})
 
     def check(value: Any) -> Children:
@@ -81,8 +86,8 @@ def _record(required: dict[str, Shape], optional: dict[str, Shape] | None = None
     return check
 
 
-def _tagged(tag: str, variants: dict[str, Shape]) -> Shape:
-    """A union told apart by the value of one key."""
+def _union_by_tag(tag: str, variants: dict[str, Shape]) -> Shape:
+    """One of several objects, told apart by the value of the key `tag`."""
 
     def check(value: Any) -> Children:
         _OBJECT(value)
@@ -93,8 +98,8 @@ def _tagged(tag: str, variants: dict[str, Shape]) -> Shape:
     return check
 
 
-def _keyed(variants: dict[str, Shape], otherwise: str = "") -> Shape:
-    """A union told apart by which one of some keys is present."""
+def _union_by_key(variants: dict[str, Shape], otherwise: str = "") -> Shape:
+    """One of several objects, told apart by which of the variants' keys is present."""
 
     def check(value: Any) -> Children:
         present = [key for key in variants if isinstance(value, dict) and key in value]
@@ -105,8 +110,9 @@ def _keyed(variants: dict[str, Shape], otherwise: str = "") -> Shape:
     return check
 
 
-def _single(**shapes: Shape) -> Shape:
-    return _keyed({key: _record({key: shape}) for key, shape in shapes.items()})
+def _one_key_of(**shapes: Shape) -> Shape:
+    """An object with exactly one key, which is one of these."""
+    return _union_by_key({key: _record({key: shape}) for key, shape in shapes.items()})
 
 
 def _is_number(value: Any) -> bool:
@@ -114,10 +120,11 @@ def _is_number(value: Any) -> bool:
 
 
 def _transition(value: Any) -> Children:
-    return () if value == "stay" else _MOVE(value)
+    return () if value == "stay" else _TRANSITION(value)
 
 
 def _predicate(value: Any) -> Children:
+    """Refer to _PREDICATE late, since predicates nest."""
     return _PREDICATE(value)
 
 
@@ -127,15 +134,11 @@ _TEXT = _leaf("a string", lambda value: isinstance(value, str))
 _WORD = _leaf("a non-empty string", lambda value: isinstance(value, str) and value)
 _TRUE = _leaf("true, or leave it out", lambda value: value is True)
 _NUMBER = _leaf("a number", _is_number)
-_COUNT = _leaf(
-    "a positive integer", lambda value: _is_number(value) and value > 0 and not value % 1
-)
-_LITERAL = _leaf(
-    "a string, number, boolean or null", lambda value: not isinstance(value, list | dict)
-)
+_COUNT = _leaf("a positive integer", lambda n: _is_number(n) and n > 0 and n % 1 == 0)
+_LITERAL = _leaf("a string, number, boolean or null", lambda v: not isinstance(v, list | dict))
 _SEVERITY = _leaf('"blocking" or "advisory"', lambda value: value in ("blocking", "advisory"))
 
-_MOVE = _keyed(
+_TRANSITION = _union_by_key(
     {
         "goto": _record({"goto": _WORD}, {"data": _OBJECT}),
         "handoff": _record({"handoff": _WORD}, {"reason": _TEXT}),
@@ -144,17 +147,17 @@ _MOVE = _keyed(
     },
     otherwise='"stay", or ',
 )
-_OPERAND = _single(path=_WORD, literal=_LITERAL)
-_PREDICATE = _tagged(
+_OPERAND = _one_key_of(path=_WORD, literal=_LITERAL)
+_PREDICATE = _union_by_tag(
     "op",
     {
         op: shape
         for ops, shape in {
             "eq ne lt lte gt gte": _record({"left": _OPERAND, "right": _OPERAND}),
-            "in notIn": _record({"value": _OPERAND, "set": _array(_LITERAL, filled=True)}),
+            "in notIn": _record({"value": _OPERAND, "set": _array(_LITERAL, non_empty=True)}),
             "exists notExists": _record({"path": _WORD}),
             "truthy falsy": _record({"value": _OPERAND}),
-            "and or": _record({"args": _array(_predicate, filled=True)}),
+            "and or": _record({"args": _array(_predicate, non_empty=True)}),
             "not": _record({"arg": _predicate}),
         }.items()
         for op in ops.split()
@@ -167,16 +170,16 @@ _CHOICES = _array(
         {"description": _TEXT, "url": _TEXT, "flow": _record({"flowId": _WORD, "cta": _WORD})},
     )
 )
-_RESOLVER = _tagged(
+_RESOLVER = _union_by_tag(
     "kind",
     {
-        "enum_check": _record({"field": _WORD, "values": _array(_WORD, filled=True)}),
+        "enum_check": _record({"field": _WORD, "values": _array(_WORD, non_empty=True)}),
         "range": _record({"field": _WORD}, {"min": _NUMBER, "max": _NUMBER}),
         "jsonpath": _record({"field": _WORD, "path": _WORD}),
     },
 )
 _REPLY_OPTIONS: dict[str, Shape] = {"instructions": _TEXT, "routes": _ROUTES, "next": _transition}
-_REPLY = _keyed(
+_REPLY = _union_by_key(
     {
         "generate": _record({"id": _WORD, "generate": _TRUE}, _REPLY_OPTIONS),
         "response": _record(
@@ -201,7 +204,7 @@ _COLLECT = _record(
 _ACTION = _record(
     {"id": _WORD, "tool": _WORD},
     {
-        "args": _map(_single(value=_ANY, template=_WORD, path=_WORD)),
+        "args": _map(_one_key_of(value=_ANY, template=_WORD, path=_WORD)),
         "bind": _WORD,
         "approval": _TRUE,
         "routes": _ROUTES,
@@ -221,17 +224,17 @@ _DECIDE = _record(
         ),
     },
 )
-_GATE = _tagged(
+_GATE = _union_by_tag(
     "kind",
     {
         "predicate": _record({"id": _WORD, "severity": _SEVERITY, "when": _predicate}),
         "judge": _record(
-            {"id": _WORD, "severity": _SEVERITY, "inputs": _array(_WORD, filled=True)},
+            {"id": _WORD, "severity": _SEVERITY, "inputs": _array(_WORD, non_empty=True)},
             {"rubric": _WORD},
         ),
     },
 )
-_NODE = _tagged(
+_NODE = _union_by_tag(
     "kind", {"reply": _REPLY, "collect": _COLLECT, "action": _ACTION, "decide": _DECIDE}
 )
 _FLOW = _record(

@@ -1,4 +1,4 @@
-"""The phases of validation, in the order that their issues are reported."""
+"""Validate a flow of the right shape: its structure, references, data flow and gates, in order."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,23 +6,22 @@ from typing import Any
 from supervisor.bundle.diagnostics import quote
 from supervisor.bundle.flows.dataflow import DataFlowChecker
 from supervisor.bundle.flows.expressions import SchemaScope
-from supervisor.bundle.flows.graph import FlowGraph
-from supervisor.bundle.flows.issues import FlowIssue
-from supervisor.bundle.flows.references import KnownReferences
+from supervisor.bundle.flows.graph import FlowGraph, GraphNode
+from supervisor.bundle.flows.values import FlowIssue, KnownReferences
 from supervisor.bundle.limits import WorkBudget
 
 
 def validate_flow(
-    flow: dict[str, Any], catalogue: KnownReferences, budget: WorkBudget
+    flow: dict[str, Any], known: KnownReferences, budget: WorkBudget
 ) -> list[FlowIssue]:
     """Return every issue of a document that passed `shape_issue`. Raises `OverBudget`."""
     graph = FlowGraph(flow, budget)
-    issues = [*_structure_issues(graph), *_reference_issues(graph, catalogue)]
+    issues = [*_structure_issues(graph), *_reference_issues(graph, known)]
     scope = None
     if graph.rank:
-        data = DataFlowChecker(flow, graph, catalogue, budget)
-        issues += data.issues()
-        scope = data.gate_scope()
+        checker = DataFlowChecker(flow, graph, known, budget)
+        issues += checker.issues()
+        scope = checker.gate_scope()
     return [*issues, *_gate_issues(flow.get("gates", []), scope)]
 
 
@@ -32,9 +31,8 @@ def _structure_issues(graph: FlowGraph) -> Iterator[FlowIssue]:
             message = f"the id {quote(node.id)} is taken; give each node its own"
             yield FlowIssue("duplicate-node-id", f"{node.path}.id", message)
     if not graph.rank:
-        yield FlowIssue(
-            "missing-start", "start", f"{quote(graph.start)} is no node; use a node's id"
-        )
+        message = f"{quote(graph.start)} is no node; use a node's id"
+        yield FlowIssue("missing-start", "start", message)
     for node in graph.nodes:
         for at, transition in node.transitions():
             if "goto" in transition and transition["goto"] not in graph.by_id:
@@ -46,25 +44,29 @@ def _structure_issues(graph: FlowGraph) -> Iterator[FlowIssue]:
             yield FlowIssue("unreachable-node", node.path, message)
 
 
-def _reference_issues(graph: FlowGraph, catalogue: KnownReferences) -> Iterator[FlowIssue]:
-    known = {"tool": catalogue.tools, "agent": catalogue.agents, "flow": catalogue.flows}
+def _reference_issues(graph: FlowGraph, known: KnownReferences) -> Iterator[FlowIssue]:
+    known_names = {"tool": known.tools, "agent": known.agents, "flow": known.flows}
     for node in graph.nodes:
-        choices = enumerate(node.fields.get("choices", ()))
-        for noun, at, name in (
-            ("tool", f"{node.path}.tool", node.fields.get("tool")),
-            *(("agent", at, move.get("handoff")) for at, move in node.transitions()),
-            *(
-                ("flow", f"{node.path}.choices.{index}.flow.flowId", choice["flow"]["flowId"])
-                for index, choice in choices
-                if "flow" in choice
-            ),
-        ):
-            if name is not None and (names := known[noun]) is not None and name not in names:
-                message = f"there is no {noun} {quote(name)}; name one that the host provides"
+        for kind, name, at in _references(node):
+            if (names := known_names[kind]) is not None and name not in names:
+                message = f"there is no {kind} {quote(name)}; name one that the host provides"
                 yield FlowIssue("missing-reference", at, message)
 
 
+def _references(node: GraphNode) -> Iterator[tuple[str, str, str]]:
+    """Yield the kind, name and place of each tool, agent and other flow that a node refers to."""
+    if "tool" in node.fields:
+        yield "tool", node.fields["tool"], f"{node.path}.tool"
+    for at, transition in node.transitions():
+        if "handoff" in transition:
+            yield "agent", transition["handoff"], at
+    for index, choice in enumerate(node.fields.get("choices", ())):
+        if "flow" in choice:
+            yield "flow", choice["flow"]["flowId"], f"{node.path}.choices.{index}.flow.flowId"
+
+
 def _gate_issues(gates: list[dict[str, Any]], scope: SchemaScope | None) -> Iterator[FlowIssue]:
+    """Check the flow's "gates": its checks on its own outcome, unrelated to gate extensions."""
     seen = set()
     for index, gate in enumerate(gates):
         at = f"gates.{index}"
@@ -76,7 +78,6 @@ def _gate_issues(gates: list[dict[str, Any]], scope: SchemaScope | None) -> Iter
             continue
         if "when" in gate:
             yield from scope.predicate_issues(gate["when"], f"{at}.when")
-        for place, path in enumerate(gate.get("inputs", ())):
-            yield from scope.path_issues(
-                path, "invalid-predicate-reference", f"{at}.inputs.{place}"
-            )
+        for number, path in enumerate(gate.get("inputs", ())):
+            place = f"{at}.inputs.{number}"
+            yield from scope.path_issues(path, "invalid-predicate-reference", place)

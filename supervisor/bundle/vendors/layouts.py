@@ -1,25 +1,28 @@
-"""What differs between the vendors' layouts."""
+"""The table of what differs between the vendors' plugin layouts."""
 
 from collections.abc import Mapping
 
-import attrs
+from msgspec import Struct
 
 
-@attrs.frozen
-class VendorLayout:
+class VendorLayout(Struct, frozen=True):
+    """Where one vendor's client looks for the parts of a plugin, and how it reads them.
+
+    mcp_files        The default files of servers. The first that exists counts.
+    not_run          The manifest fields of what plugsup doesn't run, each with its default path.
+    replacing        The manifest fields that replace their default path. Others add to it.
+    skill_depth      How many folders deep a skill may lie.
+    bare_references  Whether `$NAME` is a reference, like `${NAME}`.
+    exports_options  Whether a server gets every declared option as a variable, without naming it.
+    """
+
     name: str
     manifest: str
-    # The first that exists counts.
     mcp_files: tuple[str, ...]
-    # What plugsup doesn't run: each manifest field, with the place where it is found unasked.
-    others: Mapping[str, str | None]
-    # The manifest fields that replace the default place, where the others add to it.
+    not_run: Mapping[str, str | None]
     replacing: tuple[str, ...] = ()
-    # How many folders deep a skill may lie.
     skill_depth: int = 1
-    # Whether $NAME is a reference too.
     bare_references: bool = False
-    # Whether a server gets every declared option as a variable, without naming it.
     exports_options: bool = False
 
 
@@ -28,10 +31,10 @@ _COMMON = {"commands": "commands", "agents": "agents", "hooks": "hooks/hooks.jso
 # In the order of preference.
 LAYOUTS = (
     VendorLayout(
-        "claude",
-        ".claude-plugin/plugin.json",
-        (".mcp.json",),
-        {
+        name="claude",
+        manifest=".claude-plugin/plugin.json",
+        mcp_files=(".mcp.json",),
+        not_run={
             **_COMMON,
             "lspServers": ".lsp.json",
             "outputStyles": "output-styles",
@@ -45,25 +48,25 @@ LAYOUTS = (
         },
     ),
     VendorLayout(
-        "codex",
-        ".codex-plugin/plugin.json",
-        (".mcp.json",),
-        {**_COMMON, "apps": ".app.json"},
+        name="codex",
+        manifest=".codex-plugin/plugin.json",
+        mcp_files=(".mcp.json",),
+        not_run={**_COMMON, "apps": ".app.json"},
         replacing=("mcpServers",),
         skill_depth=6,
     ),
     VendorLayout(
-        "cursor",
-        ".cursor-plugin/plugin.json",
-        ("mcp.json", ".mcp.json"),
-        {**_COMMON, "rules": "rules"},
+        name="cursor",
+        manifest=".cursor-plugin/plugin.json",
+        mcp_files=("mcp.json", ".mcp.json"),
+        not_run={**_COMMON, "rules": "rules"},
         replacing=("mcpServers", "skills"),
     ),
     VendorLayout(
-        "gemini",
-        "gemini-extension.json",
-        (),
-        {
+        name="gemini",
+        manifest="gemini-extension.json",
+        mcp_files=(),
+        not_run={
             **_COMMON,
             "contextFileName": "GEMINI.md",
             "policies": "policies",

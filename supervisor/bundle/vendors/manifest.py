@@ -1,126 +1,124 @@
-"""Find a vendor's manifest, join a marketplace's entry to it, and take its metadata."""
+"""Find a vendor's manifest, and merge into it the marketplace entry that it was installed from."""
 
 import posixpath
 import re
 import unicodedata
-from typing import Any
+from typing import Any, Literal
 
-import attrs
+from msgspec import Struct
+from msgspec.structs import replace
 
-from supervisor.bundle.containment import PathFailure, PathFailureCause, PluginFolder
+from supervisor.bundle.containment import PathFailure, PluginFolder
 from supervisor.bundle.diagnostics import Diagnostic, quote
-from supervisor.bundle.documents import MalformedFile, parse_json
 from supervisor.bundle.limits import LoadLimits
-from supervisor.bundle.manifest import Manifest, lenient_manifest, newer_version
+from supervisor.bundle.manifest import Manifest, build_manifest, parse_manifest_fields
 from supervisor.bundle.marketplace import ENTRY_FILE, ENTRY_VERSION, LISTINGS
+from supervisor.bundle.stdio import leaves_folder
 from supervisor.bundle.vendors.layouts import LAYOUTS, VendorLayout
+from supervisor.versioned import FormatError, decode_versioned
 
 SECTION = "vendor"
 
 
-@attrs.frozen
-class VendorManifest:
-    """`origin` is the file that `fields` are from."""
+class VendorManifest(Struct, frozen=True):
+    """A manifest in a vendor's layout: the unchecked JSON `fields` of the file `origin`."""
 
     layout: VendorLayout
     origin: str
     fields: dict[str, Any]
 
-    def listed(self, field: str) -> list[Any]:
-        """A field that takes one item or several."""
-        return _several(self.fields.get(field))
+    def items(self, field: str) -> list[Any]:
+        """The value of a field that takes one item or a list of them, always as a list."""
+        value = self.fields.get(field) or []
+        return value if isinstance(value, list) else [value]
 
-    def replaces(self, field: str) -> bool:
-        return field in self.layout.replacing and bool(self.listed(field))
+    def replaces_default(self, field: str) -> bool:
+        """Whether the field is set, and in this layout takes the place of its default path."""
+        return field in self.layout.replacing and bool(self.items(field))
 
     def warning(self, rule: str, message: str) -> Diagnostic:
         return Diagnostic(SECTION, rule, self.origin, message)
+
+    def to_standard(self, root: str) -> tuple[Manifest, list[Diagnostic]]:
+        """Return the standard manifest, with a warning if the plugin had to be named anew."""
+        given = self.fields.get("name")
+        name = slug(given, keep=".") or slug(posixpath.basename(root), keep=".") or "plugin"
+        manifest = build_manifest(name, self.fields)
+        if name == given:
+            return manifest, []
+        reason = "The plugin has no name"
+        if isinstance(given, str):
+            reason = f"{quote(given)} is not a standard name"
+        return manifest, [self.warning("name-changed", f"{reason}, so it is named {quote(name)}.")]
+
+
+class _EntryFile(Struct, frozen=True):
+    """The content of ENTRY_FILE. `shares_root` is set for a plugin at its marketplace's root."""
+
+    layout: Literal["claude", "codex", "cursor", "gemini"]
+    entry: dict[str, Any]
+    shares_root: bool = False
 
 
 def find_vendor_manifest(
     folder: PluginFolder, limits: LoadLimits
 ) -> VendorManifest | Diagnostic | None:
-    """None if the folder is in no vendor's layout; a diagnostic rejects it."""
-    own = None
-    for layout in LAYOUTS:
-        if isinstance(fields := _read(folder, layout.manifest, limits), Diagnostic):
+    """Return the manifest, or why the plugin is rejected, or None if it has no vendor's layout."""
+    manifest = None
+    if layout := next((layout for layout in LAYOUTS if folder.has(layout.manifest)), None):
+        data = folder.read(layout.manifest, limits.file_bytes)
+        if isinstance(fields := parse_manifest_fields(data, layout.manifest, limits), Diagnostic):
             return fields
-        if fields is not None:
-            own = VendorManifest(layout, layout.manifest, fields)
-            break
-    kept = _read(folder, ENTRY_FILE, limits)
-    if kept is not None:
-        return kept if isinstance(kept, Diagnostic) else _joined(own, kept)
-    if own is None and any(is_present(folder, listing) for listing in LISTINGS):
+        manifest = VendorManifest(layout, layout.manifest, fields)
+    if folder.has(ENTRY_FILE):
+        stored = _read_entry_file(folder, limits)
+        return stored if isinstance(stored, Diagnostic) else _merge(manifest, stored)
+    if manifest is None and any(map(folder.has, LISTINGS)):
         message = "This is a marketplace, not a plugin; `plugsup install` lists what it offers."
         return Diagnostic("5.1", "manifest-missing", "plugin.json", message)
-    return own
+    return manifest
 
 
-def standard_manifest(definition: VendorManifest, root: str) -> tuple[Manifest, list[Diagnostic]]:
-    given = definition.fields.get("name")
-    name = slug(given, ".") or slug(posixpath.basename(root), ".") or "plugin"
-    found = []
-    if name != given:
-        why = f"{quote(given)} is not a standard name" if isinstance(given, str) else "It has none"
-        found.append(definition.warning("name-changed", f"{why}, so it is named {quote(name)}."))
-    return lenient_manifest(name, definition.fields), found
-
-
-def slug(text: object, also: str = "") -> str:
-    """The nearest standard name, which may be empty."""
+def slug(text: object, keep: str = "") -> str:
+    """The standard name nearest to `text`, which may be empty. `keep` allows more characters."""
     if not isinstance(text, str):
         return ""
     plain = unicodedata.normalize("NFKD", text[:256]).encode("ascii", "ignore").decode().lower()
-    return re.sub(r"[.-]{2,}", "-", re.sub(f"[^a-z0-9{also}]", "-", plain))[:64].strip(".-")
-
-
-def is_present(folder: PluginFolder, path: str) -> bool:
-    """A broken link counts: whoever reads it will say what is wrong."""
-    place = folder.locate(path)
-    return not (isinstance(place, PathFailure) and place.cause is PathFailureCause.MISSING)
+    return re.sub(r"[.-]{2,}", "-", re.sub(f"[^a-z0-9{keep}]", "-", plain))[:64].strip(".-")
 
 
 def inner_path(path: object) -> str | None:
-    """A manifest's path in normal form, or None for what is no path inside the plugin."""
+    """Normalize a path from a manifest, or return None if it is not a path inside the plugin."""
     if not isinstance(path, str) or not 0 < len(path) <= 1024:
         return None
     normal = posixpath.normpath(re.sub(r"^\$\{(\w*PLUGIN_ROOT|extensionPath)\}", ".", path))
-    return None if normal.partition("/")[0] in ("", "..") else normal
+    return None if leaves_folder(normal) else normal
 
 
-def _read(
-    folder: PluginFolder, origin: str, limits: LoadLimits
-) -> dict[str, Any] | Diagnostic | None:
-    data = folder.read(origin, limits.file_bytes)
-    if isinstance(data, PathFailure):
-        missing = data.cause is PathFailureCause.MISSING
-        return None if missing else data.diagnostic("5.1", "manifest-unreadable", origin)
-    fields = parse_json(data, limits.nesting)
-    if isinstance(fields, MalformedFile):
-        return Diagnostic("5.2", "invalid-json", origin, f"{origin} {fields.reason}.")
-    if not isinstance(fields, dict):
-        message = f'{origin} must hold one object; write {{"name": ...}}.'
-        return Diagnostic("5.2", "manifest-not-an-object", origin, message)
-    return newer_version(fields, origin) or fields
-
-
-def _joined(own: VendorManifest | None, kept: dict[str, Any]) -> VendorManifest | Diagnostic:
-    entry = kept.get("entry")
-    layout = next((each for each in LAYOUTS if each.name == kept.get("layout")), None)
-    if kept.get("version") != ENTRY_VERSION or not isinstance(entry, dict) or not layout:
+def _read_entry_file(folder: PluginFolder, limits: LoadLimits) -> _EntryFile | Diagnostic:
+    """Read ENTRY_FILE. A plugin could have shipped its own, so it must first pass as a manifest."""
+    data = folder.read(ENTRY_FILE, limits.file_bytes)
+    if isinstance(error := parse_manifest_fields(data, ENTRY_FILE, limits), Diagnostic):
+        return error
+    assert not isinstance(data, PathFailure)
+    try:
+        return decode_versioned(data, _EntryFile, ENTRY_VERSION, name=ENTRY_FILE, surrogates=True)
+    except FormatError:
         message = f"{ENTRY_FILE} is damaged or from a newer plugsup; upgrade, or install it again."
         return Diagnostic("5.2", "unsupported-schema-version", ENTRY_FILE, message)
-    if own is None or entry.get("strict") is False:
-        joined = VendorManifest(layout, ENTRY_FILE, entry)
-    else:
-        both = {key: own.listed(key) + _several(entry.get(key)) for key in ("skills", "mcpServers")}
-        joined = attrs.evolve(own, fields=entry | own.fields | both)
-    if kept.get("shares_root") and entry.get("skills"):
-        layout = attrs.evolve(joined.layout, replacing=(*joined.layout.replacing, "skills"))
-        return attrs.evolve(joined, layout=layout)
-    return joined
 
 
-def _several(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value] if value else []
+def _merge(manifest: VendorManifest | None, stored: _EntryFile) -> VendorManifest:
+    """Add the entry's skills and servers to the manifest's; in other fields the manifest wins.
+
+    With no manifest, or with `"strict": false` in the entry, the entry is the manifest.
+    """
+    layout = next(layout for layout in LAYOUTS if layout.name == stored.layout)
+    merged = entry = VendorManifest(layout, ENTRY_FILE, stored.entry)
+    if manifest and stored.entry.get("strict") is not False:
+        joined = {key: manifest.items(key) + entry.items(key) for key in ("skills", "mcpServers")}
+        merged = replace(manifest, fields=entry.fields | manifest.fields | joined)
+    if stored.shares_root and entry.items("skills"):
+        layout = replace(merged.layout, replacing=(*merged.layout.replacing, "skills"))
+        return replace(merged, layout=layout)
+    return merged

@@ -1,16 +1,21 @@
-"""The values that a vendor's plugin wants from its user, and the grants that it therefore needs."""
+"""Work out which values a vendor's plugin wants from its user, and which grants it needs for them.
+
+An *option* is a variable that the manifest declares. A server may also refer to variables that
+nothing declares. Either way the value comes from a grant, as a secret or as a plain variable.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 from urllib.parse import urlsplit
 
-import attrs
+from msgspec import Struct
 
-from supervisor.bundle.permissions import MAX_ENTRIES, MAX_LENGTH, Permissions
+from supervisor.bundle.extensions import MAX_PERMISSION_LENGTH, MAX_PERMISSIONS, Permissions
+from supervisor.bundle.mcp_config import ServerEntry
 from supervisor.bundle.remote import RemoteServer
-from supervisor.bundle.stdio import StdioServer
 from supervisor.bundle.variables import (
     NAME,
     WORKSPACE,
@@ -19,142 +24,161 @@ from supervisor.bundle.variables import (
     standard_placeholders,
 )
 
-MAX_OPTIONS, MAX_DEFAULT = 256, 4096
+MAX_OPTIONS, MAX_DEFAULT_LENGTH = 256, 4096
 
-# Ours are not the plugin's to see, and it needs no grant to have its own.
+# A plugin may not see the user's values of these variables, and needs no grant to get its own.
 BUILTIN_DEFAULTS = {
     "HOME": "${PLUGIN_DATA}",
     "PATH": "/usr/local/bin:/usr/bin:/bin",
     "TMPDIR": "${PLUGIN_DATA}",
 }
 
-_SECRET = re.compile(
-    r"(key|token|secret|password|passwd|credentials?|auth|(?<![a-z])pat)$", re.IGNORECASE
+_SECRET_NAME = re.compile(
+    r"(?i)(key|token|secret|password|passwd|credentials?|auth|(?<![a-z])pat)$"
 )
 
 
-@attrs.frozen
-class VendorOption:
-    # None: it must be given.
+class VendorOption(Struct, frozen=True):
+    """A variable that a vendor's manifest declares.
+
+    With a `default` of None it must be granted. `is_secret` is None if the manifest doesn't say.
+    """
+
     default: str | None
-    # None: the manifest doesn't say.
-    is_secret: bool | None
+    is_secret: bool | None = None
 
 
-def declared_options(fields: dict[str, Any]) -> dict[str, VendorOption]:
-    """From Claude's `userConfig`, Cursor's `variables` and Gemini's `settings`."""
-    schema, config = _table(fields.get("variables")), _table(fields.get("userConfig"))
-    needed = {each for each in _array(schema.get("required")) if isinstance(each, str)}
-    found: list[tuple[Any, Any, bool]] = [
-        *((name, each, False) for name, each in config.items()),
-        *((name, each, name in needed) for name, each in _table(schema.get("properties")).items()),
-        # Gemini asks for every one of them.
-        *((_table(each).get("envVar"), each, True) for each in _array(fields.get("settings"))),
-    ]
+VendorOptions = Mapping[str, VendorOption]
+
+
+def declared_options(fields: dict[str, Any]) -> VendorOptions:
+    """Read the options in Claude's `userConfig`, Cursor's `variables` and Gemini's `settings`."""
     options = {}
-    for name, entry, is_needed in found[:MAX_OPTIONS]:
-        if isinstance(name, str) and NAME.fullmatch(name) and isinstance(entry, dict):
-            default = as_text(entry.get("default"))
-            if not (isinstance(default, str) and default.isprintable()) or default[MAX_DEFAULT:]:
-                default = None if entry.get("required", is_needed) else ""
-            secret = entry.get("sensitive")
-            options[name] = VendorOption(
-                default and standard_placeholders(default),
-                None if secret is None else bool(secret),
-            )
+    for name, entry, is_required in islice(_declarations(fields), MAX_OPTIONS):
+        if not (isinstance(name, str) and NAME.fullmatch(name) and isinstance(entry, dict)):
+            continue
+        default = as_text(entry.get("default"))
+        if (
+            isinstance(default, str)
+            and default.isprintable()
+            and len(default) <= MAX_DEFAULT_LENGTH
+        ):
+            default = standard_placeholders(default)
+        else:
+            default = None if entry.get("required", is_required) else ""
+        sensitive = entry.get("sensitive")
+        options[name] = VendorOption(default, None if sensitive is None else bool(sensitive))
     return options
 
 
-def variables_of(
-    server: StdioServer | RemoteServer, options: Mapping[str, VendorOption]
-) -> DeclaredVariables:
+def _declarations(fields: dict[str, Any]) -> Iterator[tuple[object, object, bool]]:
+    """Yield each option's name, its entry, and whether it is required unless the entry says."""
+    for name, entry in _as_dict(fields.get("userConfig")).items():
+        yield name, entry, False
+    schema = _as_dict(fields.get("variables"))
+    required = {name for name in _as_list(schema.get("required")) if isinstance(name, str)}
+    for name, entry in _as_dict(schema.get("properties")).items():
+        yield name, entry, name in required
+    for entry in _as_list(fields.get("settings")):
+        yield _as_dict(entry).get("envVar"), entry, True  # Gemini asks for every setting.
+
+
+def variables_of(server: ServerEntry, options: VendorOptions) -> DeclaredVariables:
+    """Collect the defaults of the variables that a server refers to, and which ones are secret.
+
+    Unless the manifest says, a secret is known by its name, or by its use in `Authorization`.
+    """
     defaults, secrets = {}, []
     headers = server.headers.items() if isinstance(server, RemoteServer) else ()
-    tokens = names_in(text for name, text in headers if name.lower() == "authorization")
-    for name in names_in(texts_of(server)):
-        option = options.get(name, VendorOption(BUILTIN_DEFAULTS.get(name), None))
+    tokens = _names_in(text for name, text in headers if name.lower() == "authorization")
+    for name in _names_in(texts_of(server)):
+        option = options.get(name, VendorOption(BUILTIN_DEFAULTS.get(name)))
         if option.default is not None:
             defaults[name] = option.default
-        guess = name in tokens or _SECRET.search(name)
-        if guess if option.is_secret is None else option.is_secret:
+        looks_secret = name in tokens or _SECRET_NAME.search(name)
+        if option.is_secret or (option.is_secret is None and looks_secret):
             secrets.append(name)
     return DeclaredVariables(defaults, tuple(secrets))
 
 
-def exposed_secrets(server: StdioServer | RemoteServer) -> list[str]:
-    """The secrets that it wants in a place where none is put."""
+def exposed_secrets(server: ServerEntry) -> list[str]:
+    """The secrets that a server wants in its command line or URL, where plugsup puts none."""
     secrets = server.variables.secrets if server.variables else ()
-    return [name for name in names_in(_exposed(server)) if name in secrets]
+    return [name for name in _names_in(_exposed_texts(server)) if name in secrets]
 
 
 def needed_permissions(
-    servers: Iterable[StdioServer | RemoteServer], options: Mapping[str, VendorOption]
+    servers: Iterable[ServerEntry], options: VendorOptions
 ) -> tuple[Permissions, tuple[str, ...]]:
-    """What the servers can't start without, and the variables that they can."""
-    hosts: list[str] = []
-    secrets: list[str] = []
-    plain: list[str] = []
-    optional = [*options]
+    """Return the grants that the servers need to start, and the variables that are optional."""
+    hosts, secrets, plain, mentioned = set[str](), set[str](), set[str](), set(options)
     for server in servers:
-        declared, exposed = server.variables or DeclaredVariables(), exposed_secrets(server)
-        texts = texts_of(server)
-        optional += names_in(texts)
-        for name in (name for text in texts for name in declared.fill(text, _nothing)[1]):
-            is_secret = name in declared.secrets and name not in exposed
-            (secrets if is_secret else plain).append(name)
-        hosts += _hosts(server, declared)
+        variables, texts = server.variables or DeclaredVariables(), texts_of(server)
+        mentioned.update(_names_in(texts))
+        hosts.update(_hosts(server, variables))
+        grantable_as_secret = set(variables.secrets).difference(exposed_secrets(server))
+        for text in texts:
+            _, missing = variables.fill(text, granted=lambda name: None)
+            secrets.update(grantable_as_secret.intersection(missing))
+            plain.update(set(missing) - grantable_as_secret)
     permissions = Permissions(
-        read=(f"${{{WORKSPACE}}}",) * (WORKSPACE in plain),
-        hosts=_bounded(hosts),
-        secrets=_bounded(secrets),
-        env=_bounded(name for name in plain if name != WORKSPACE),
+        read=(f"${{{WORKSPACE}}}",) if WORKSPACE in plain else (),
+        hosts=_within_limits(hosts),
+        secrets=_within_limits(secrets),
+        env=_within_limits(plain - {WORKSPACE}),
     )
-    return permissions, _bounded(set(optional) - {*secrets, *plain, *BUILTIN_DEFAULTS, WORKSPACE})
+    return permissions, _within_limits(mentioned - {*secrets, *plain, *BUILTIN_DEFAULTS, WORKSPACE})
 
 
-def texts_of(server: StdioServer | RemoteServer) -> list[str]:
+def texts_of(server: ServerEntry) -> list[str]:
+    """All of a server's strings that may hold references."""
     table = server.headers if isinstance(server, RemoteServer) else server.env
-    return [*_exposed(server), *table.values()]
-
-
-def names_in(texts: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(name for text in texts for name in referenced_names(text)))
+    return [*_exposed_texts(server), *table.values()]
 
 
 def as_text(value: Any) -> Any:
-    """A number or a switch as the clients would pass it on; anything else as it is."""
+    """Spell a number or a boolean as the vendors' clients pass it on. Leave anything else."""
     return str(value).lower() if isinstance(value, int | float) else value
 
 
-def _exposed(server: StdioServer | RemoteServer) -> list[str]:
+def _exposed_texts(server: ServerEntry) -> list[str]:
+    """The strings that may show in a process listing or a log: the command line, or the URL."""
     if isinstance(server, RemoteServer):
         return [server.url]
     return [server.command, *server.args, server.cwd or ""]
 
 
-def _hosts(server: StdioServer | RemoteServer, declared: DeclaredVariables) -> Iterator[str]:
-    texts = _exposed(server)
-    # Of programs, only this bridge is known to connect to the URL that it is given.
-    if isinstance(server, RemoteServer) or any(t.split("@")[0] == "mcp-remote" for t in texts):
-        for text in texts:
-            with suppress(ValueError):
-                url = urlsplit(declared.fill(text, _nothing)[0])
-                if url.scheme in ("http", "https") and re.fullmatch(r"[\w.:\[\]-]+", url.netloc):
-                    is_local = url.scheme == "http" and url.port is None
-                    yield url.netloc.lower() + ":80" * is_local
+def _names_in(texts: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(name for text in texts for name in referenced_names(text)))
 
 
-def _bounded(entries: Iterable[str]) -> tuple[str, ...]:
-    return tuple(sorted({each for each in entries if len(each) <= MAX_LENGTH})[:MAX_ENTRIES])
+def _hosts(server: ServerEntry, variables: DeclaredVariables) -> Iterator[str]:
+    """Yield the hosts that a server is known to connect to, as a grant would name them.
+
+    Of programs, only the bridge `mcp-remote` is known to connect to a URL among its arguments.
+    """
+    texts = _exposed_texts(server)
+    is_bridge = any(text.partition("@")[0] == "mcp-remote" for text in texts)
+    if not (isinstance(server, RemoteServer) or is_bridge):
+        return
+    for text in texts:
+        filled, _ = variables.fill(text, granted=lambda name: None)
+        with suppress(ValueError):
+            url = urlsplit(filled)
+            if url.scheme in ("http", "https") and re.fullmatch(r"[\w.:\[\]-]+", url.netloc):
+                port = ":80" if url.scheme == "http" and url.port is None else ""
+                yield url.netloc.lower() + port
 
 
-def _table(value: Any) -> dict[str, Any]:
+def _within_limits(entries: set[str]) -> tuple[str, ...]:
+    """Sort the entries, and keep only as many, and as long, as a manifest may ask for."""
+    short = sorted(entry for entry in entries if len(entry) <= MAX_PERMISSION_LENGTH)
+    return tuple(short[:MAX_PERMISSIONS])
+
+
+def _as_dict(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _array(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
-
-
-def _nothing(name: str) -> None:
-    return None

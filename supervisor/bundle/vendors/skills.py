@@ -1,4 +1,4 @@
-"""Find a vendor's skills, and read them as forgivingly as its client does."""
+"""Find a vendor's skills, and read them as forgivingly as the vendor's client does."""
 
 import posixpath
 import re
@@ -6,127 +6,124 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
-from supervisor.bundle.containment import PathFailure, PathFailureCause, PluginFolder
+from supervisor.bundle import skill_file
+from supervisor.bundle.containment import PathCause, PathFailure, PluginFolder
 from supervisor.bundle.diagnostics import LIMIT_RULE, Diagnostic
 from supervisor.bundle.documents import MalformedFile
 from supervisor.bundle.filesystem import FileKind
 from supervisor.bundle.limits import LoadLimits, OverBudget, WorkBudget
-from supervisor.bundle.skill_file import (
-    NAME,
-    Skill,
-    read_fields,
-    skill_from_fields,
-    split_skill,
-    too_large,
-)
+from supervisor.bundle.skill_file import NAME, Skill, SkillText
 from supervisor.bundle.skills import ORIGIN, SkillStore, read_skills
-from supervisor.bundle.vendors.manifest import VendorManifest, inner_path, is_present, slug
+from supervisor.bundle.vendors.manifest import VendorManifest, inner_path, slug
 
 _FIELD = re.compile(r"^(name|description):(.*(?:\n[ \t].*)*)", re.MULTILINE)
 
 
-def load_skills(
-    folder: PluginFolder, definition: VendorManifest, limits: LoadLimits
+def load_vendor_skills(
+    folder: PluginFolder, manifest: VendorManifest, limits: LoadLimits
 ) -> tuple[SkillStore, list[Diagnostic]]:
-    found: list[Diagnostic] = []
-    places: dict[str, None] = {}
-    looking = WorkBudget(limits.folder_entries)
-    try:
-        for pattern in _patterns(folder, definition):
-            looking.spend(1)
-            if pattern is None:
-                message = '"skills" takes the paths of folders inside the plugin.'
-                found.append(definition.warning("path-invalid", message))
-                continue
-            # Cursor allows wildcards, and the path of the file itself.
-            pattern = posixpath.dirname(pattern) if pattern.endswith("SKILL.md") else pattern
-            top, *wild = re.split(r"(?:^|/)[^/*]*\*", pattern, maxsplit=1)
-            looking.spend(len(pattern) if wild else 0)  # Compiling it is the dear part.
-            depth = 6 if wild else definition.layout.skill_depth
-            for place in _search(folder, top or ".", depth, looking):
-                if isinstance(place, Diagnostic):
-                    found.append(place)
-                elif not wild or fnmatchcase(place, pattern.replace("**/", "*")):
-                    places[place] = None
-    except OverBudget:
-        message = f"The search for skills ends after {limits.folder_entries:,} names; remove some."
-        found.append(Diagnostic("7.1", LIMIT_RULE, ORIGIN, message))
-    taken: set[str] = set()
+    results = list(_find_skills(folder, manifest, limits))
+    paths = dict.fromkeys(result for result in results if isinstance(result, str))
+    taken_names: set[str] = set()
 
-    def parse(data: bytes, place: str, shared: WorkBudget) -> Skill | MalformedFile:
-        last = posixpath.basename(folder.root if place == "." else place)
-        skill = _parse(data, slug(last), taken, limits, shared)
+    def parse(text: SkillText, path: str, budget: WorkBudget) -> Skill | MalformedFile:
+        folder_name = posixpath.basename(folder.root if path == "." else path)
+        skill = _parse_leniently(text, folder_name, taken_names, limits, budget)
         if isinstance(skill, Skill):
-            taken.add(skill.name)
+            taken_names.add(skill.name)
         return skill
 
-    store, faults = read_skills(folder, places, parse, limits, bare=True)
-    return store, found + faults
+    store, diagnostics = read_skills(folder, paths, parse, limits, lenient=True)
+    return store, [result for result in results if isinstance(result, Diagnostic)] + diagnostics
 
 
-def _patterns(folder: PluginFolder, definition: VendorManifest) -> list[str | None]:
-    listed = [inner_path(each) for each in definition.listed("skills")]
-    if definition.replaces("skills"):
+def _find_skills(
+    folder: PluginFolder, manifest: VendorManifest, limits: LoadLimits
+) -> Iterator[str | Diagnostic]:
+    """Yield the folder of each skill, and a diagnostic for each path that can't be searched.
+
+    Cursor allows wildcards in a path, and the path of a SKILL.md in place of its folder's.
+    """
+    budget = WorkBudget(limits.folder_entries)
+    try:
+        for pattern in _patterns(folder, manifest):
+            budget.spend(1)
+            if pattern is None:
+                message = '"skills" takes the paths of folders inside the plugin.'
+                yield manifest.warning("path-invalid", message)
+                continue
+            pattern = posixpath.dirname(pattern) if pattern.endswith("SKILL.md") else pattern
+            top, *wildcard = re.split(r"(?:^|/)[^/*]*\*", pattern, maxsplit=1)
+            budget.spend(len(pattern) if wildcard else 0)  # Compiling a pattern is the costly part.
+            depth = 6 if wildcard else manifest.layout.skill_depth
+            glob = pattern.replace("**/", "*")
+            for result in _search(folder, top or ".", depth, budget):
+                if isinstance(result, Diagnostic) or not wildcard or fnmatchcase(result, glob):
+                    yield result
+    except OverBudget:
+        message = f"The search for skills ends after {limits.folder_entries:,} names; remove some."
+        yield Diagnostic("7.1", LIMIT_RULE, ORIGIN, message)
+
+
+def _patterns(folder: PluginFolder, manifest: VendorManifest) -> list[str | None]:
+    """The paths to search for skills, with None for each invalid one that the manifest lists."""
+    listed = [inner_path(item) for item in manifest.items("skills")]
+    if manifest.replaces_default("skills"):
         return listed
-    if is_present(folder, ORIGIN):
+    if folder.has(ORIGIN):
         return list(dict.fromkeys([ORIGIN, *listed]))
-    return listed or (["."] if is_present(folder, "SKILL.md") else [])
+    return ["."] if not listed and folder.has("SKILL.md") else listed
 
 
 def _search(
-    folder: PluginFolder, top: str, depth: int, looking: WorkBudget
+    folder: PluginFolder, top: str, depth: int, budget: WorkBudget
 ) -> Iterator[str | Diagnostic]:
-    """The folders with a SKILL.md. What lies under one is its resources."""
-    if top != ORIGIN and is_present(folder, f"{top}/SKILL.md"):
+    """Yield the folders with a SKILL.md. What lies under one is its resources, not more skills."""
+    if top != ORIGIN and folder.has(f"{top}/SKILL.md"):
         yield top
     elif depth:
-        names = folder.names(top, looking.left)
+        names = folder.names(top, budget.left)
         if isinstance(names, PathFailure):
-            if names.cause is PathFailureCause.TOO_LARGE:
+            if names.cause is PathCause.TOO_LARGE:
                 raise OverBudget
             yield names.diagnostic("7.1", "skill-invalid", top)
             return
-        looking.spend(len(names))
-        for name in names:
+        budget.spend(len(names))
+        for name in (name for name in names if not name.startswith(".")):
             path = posixpath.normpath(f"{top}/{name}")
-            place = folder.locate(path)
-            if not name.startswith(".") and (
-                isinstance(place, PathFailure) or place.kind is FileKind.FOLDER
-            ):
-                yield from _search(folder, path, depth - 1, looking)
+            target = folder.locate(path)
+            if isinstance(target, PathFailure) or target.kind is FileKind.FOLDER:
+                yield from _search(folder, path, depth - 1, budget)
 
 
-def _parse(
-    data: bytes, folder: str, taken: set[str], limits: LoadLimits, shared: WorkBudget
+def _parse_leniently(
+    text: SkillText, folder_name: str, taken_names: set[str], limits: LoadLimits, budget: WorkBudget
 ) -> Skill | MalformedFile:
-    halves = split_skill(data, bare=True)
-    if isinstance(halves, MalformedFile):
-        return halves
-    head, body = halves
+    """Parse a skill, making up for a missing name or description, and dropping bad extra fields."""
     try:
-        read = read_fields(head, limits, shared)
+        fields = skill_file.read_fields(text.frontmatter, limits, budget)
     except OverBudget:
-        return too_large(limits, shared)
-    # Mostly an unquoted ": " in the description.
-    fields = _by_line(head) if isinstance(read, MalformedFile) else read
+        return skill_file.frontmatter_too_large(limits, budget)
+    if isinstance(fields, MalformedFile):
+        fields = _read_by_line(text.frontmatter)
     given, description = fields.get("name"), fields.get("description")
-    own = given if isinstance(given, str) and len(given) <= 64 and NAME.fullmatch(given) else ""
-    name = next((each for each in (own, folder, slug(given)) if each and each not in taken), None)
+    candidates = [slug(folder_name), slug(given)]
+    if isinstance(given, str) and len(given) <= 64 and NAME.fullmatch(given):
+        candidates.insert(0, given)
+    name = next((name for name in candidates if name and name not in taken_names), None)
     if name is None:
         return MalformedFile('has no name of its own; give it a "name" of a-z, 0-9 and hyphens')
     if not (isinstance(description, str) and description.strip()):
-        description = body.lstrip("# \n").partition("\n")[0].strip() or name
-    plain = Skill(name, description.strip()[:1024])
-    texts = {
-        key: fields[key] for key in ("license", "compatibility") if type(fields.get(key)) is str
-    }
-    more: dict[str, Any] = {
-        key: fields[key] for key in ("allowed-tools", "metadata") if key in fields
-    }
-    full = skill_from_fields({"name": name, "description": plain.description, **texts, **more})
-    return full if isinstance(full, Skill) else plain
+        description = text.body.lstrip("# \n").partition("\n")[0].strip() or name
+    description = description.strip()[:1024]
+    for key in ("license", "compatibility"):
+        if not isinstance(fields.get(key), str):
+            fields.pop(key, None)
+    skill = skill_file.skill_from_fields(fields | {"name": name, "description": description})
+    return skill if isinstance(skill, Skill) else Skill(name, description)
 
 
-def _by_line(head: str) -> dict[str, Any]:
-    found = _FIELD.findall(head)
-    return {key: " ".join(text.split()).lstrip(">|- ").strip("\"'") for key, text in found}
+def _read_by_line(frontmatter: str) -> dict[str, Any]:
+    """Get name and description from invalid YAML, which mostly has an unquoted ": " in a value."""
+    matches = _FIELD.findall(frontmatter)
+    return {key: " ".join(text.split()).lstrip(">|- ").strip("\"'") for key, text in matches}
