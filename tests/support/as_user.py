@@ -1,7 +1,7 @@
-"""as_user.py FOLDER... -- COMMAND...: root runs a command as an ordinary user.
+"""as_user.py FOLDER... -- COMMAND...: as root, run a command as an ordinary user.
 
-Python and the checkout often lie under root's closed home folder. So, in a mount namespace of
-its own, each closed folder above a FOLDER is covered by an open one that holds just the FOLDER.
+Python and the checkout often lie under root's home, which others may not enter. So, in a new mount
+namespace, word such folder above a FOLDER is covered by an open one that holds just the FOLDER.
 """
 
 import ctypes
@@ -16,17 +16,17 @@ CLONE_NEWNS, MS_BIND, MS_REC, MS_PRIVATE = 0x20000, 0x1000, 0x4000, 0x40000
 libc = ctypes.CDLL(None, use_errno=True)
 
 
-def must(status):
+def check(status):
     if status:
         sys.exit(f"as_user: {os.strerror(ctypes.get_errno())}")
 
 
 def mount(source, target, kind, flags, options=None):
-    must(libc.mount(source, os.fsencode(target), kind, ctypes.c_ulong(flags), options))
+    check(libc.mount(source, os.fsencode(target), kind, ctypes.c_ulong(flags), options))
 
 
 def become_user(folders):
-    must(libc.unshare(CLONE_NEWNS))
+    check(libc.unshare(CLONE_NEWNS))
     mount(None, "/", None, MS_REC | MS_PRIVATE)
     os.umask(0o022)
     for folder, fd in [(folder, os.open(folder, os.O_PATH)) for folder in sorted(folders)]:
@@ -40,10 +40,10 @@ def become_user(folders):
     os.setgroups([])
     os.setgid(USER)
     os.setuid(USER)
-    must(libc.prctl(PR_SET_DUMPABLE, 1, 0, 0, 0))  # As an exec would.
+    check(libc.prctl(PR_SET_DUMPABLE, 1, 0, 0, 0))  # As an exec would.
 
 
 if __name__ == "__main__":
     split = sys.argv.index("--")
-    become_user([Path(each).resolve() for each in sys.argv[1:split]])
+    become_user([Path(word).resolve() for word in sys.argv[1:split]])
     os.execvp(sys.argv[split + 1], sys.argv[split + 1 :])

@@ -1,10 +1,12 @@
+"""Certificates for the TLS servers that tests run."""
+
 import ssl
 
 import trustme
 
 
 def make_tls_context(file, *names):
-    """Make a private CA, with its certificate in `file`, and a server's context for `names`."""
+    """A server's context for `names`, signed by a new CA whose certificate goes to `file`."""
     authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.cert_pem.write_to_path(file)
     authority.issue_cert(*names).configure_cert(context)

@@ -7,12 +7,12 @@ from tests.support.workbench import until
 
 
 async def kill_and_await_restart(kernel, plugin):
-    """Returns once it has a new process."""
+    """Kill the plugin's child with SIGKILL, and return once a new process is running_pid."""
 
-    def running():
-        found = (c.pid for c in kernel.status() if (c.plugin, c.state) == (plugin, "running"))
-        return next(found, None)
+    def running_pid():
+        pids = (c.pid for c in kernel.status() if (c.plugin, c.state) == (plugin, "running"))
+        return next(pids, None)
 
-    pid = await until(running)
+    pid = await until(running_pid)
     os.kill(pid, signal.SIGKILL)
-    await until(lambda: running() not in (None, pid))
+    await until(lambda: running_pid() not in (None, pid))

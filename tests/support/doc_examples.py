@@ -1,4 +1,4 @@
-"""The manual's examples, so that a test runs what the reader reads."""
+"""Extract examples from the docs, so that a test runs exactly what the reader sees."""
 
 import re
 
@@ -6,12 +6,12 @@ from tests.support.workbench import PROJECT
 
 
 def fenced_block(page, words):
-    """The one fenced block of that page that holds these words."""
+    """The one fenced block of `page` that contains `words`."""
     blocks = re.findall(r"(?ms)^```\w*\n(.*?)^```", (PROJECT / page).read_text())
-    [found] = [each for each in blocks if words in each]
-    return found
+    [block] = [text for text in blocks if words in text]
+    return block
 
 
 def inline_code(page, words):
-    """The first piece of inline code that begins with these words."""
+    """The first piece of inline code of `page` that begins with `words`."""
     return re.search(rf"`({re.escape(words)}[^`]*)`", (PROJECT / page).read_text())[1]

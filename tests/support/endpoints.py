@@ -1,12 +1,13 @@
-"""Model endpoints on loopback, which speak the providers' wire formats and need no SDK.
+"""Fake model endpoints on loopback, which speak the providers' wire formats and need no SDK.
 
     with Endpoint("openai", [("notes__add", {"text": "milk"}), "Done."]) as endpoint:
         run("--model", endpoint.model, env=endpoint.env)
         assert endpoint.requests[1]["messages"][-1]["role"] == "tool"
 
-A step is a final answer, a (tool, arguments) pair, a list of those, a `Reply`, `BrokenReply`,
-`ErrorStatus` or `RawResponse`, or a function from the request's body to a step.
-One function can stand for all steps.
+An endpoint answers each request with its next step. A step is a final answer, a (tool, arguments)
+pair, a list of those, a `Reply`, `BrokenReply`, `ErrorStatus` or `RawResponse`, or a function from
+the request's body to a step. One function can stand for all steps.
+
 An endpoint runs in threads, so it serves sync and async tests alike. A request that breaks the
 provider's rules gets a 400, as it would there, and fails the test when the block ends.
 """
@@ -26,7 +27,10 @@ KEY = "sk-test-0123456789abcdef"
 
 @frozen
 class Reply:
-    """Arguments that are a string go out as they are. An id of None is left out."""
+    """A complete reply of text and tool calls, with its usage.
+
+    Arguments that are a string are sent as they are. An id of None in `ids` is left out.
+    """
 
     parts: object
     cut_off: bool = False
@@ -38,7 +42,7 @@ class Reply:
 
 @frozen
 class BrokenReply:
-    """A reply without its last events. Then, by `how`: "drop", "end", "stall" or "error"."""
+    """A reply that lacks its last events. `how` it ends is "drop", "end", "stall" or "error"."""
 
     step: object
     how: str = "drop"
@@ -46,6 +50,8 @@ class BrokenReply:
 
 @frozen
 class ErrorStatus:
+    """An HTTP error, with a body in the provider's format."""
+
     code: int
     message: str = "it went wrong"
     headers: dict = field(factory=dict)
@@ -61,10 +67,13 @@ class RawResponse:
 
 
 class Endpoint:
-    """`requests` has each body decoded, `bodies` as it came. With `key=None` none is asked for."""
+    """One provider's endpoint, which answers with `steps`. With `key=None` it asks for no key.
+
+    `requests` has each request's body decoded, and `bodies` has it as bytes.
+    """
 
     def __init__(self, provider, steps=(), key=KEY):
-        self.wire = PROVIDER_FORMATS[provider]
+        self.format = PROVIDER_FORMATS[provider]
         self.key = key
         self.requests, self.bodies, self.headers, self.rejected = [], [], [], []
         self.closing = threading.Event()
@@ -72,7 +81,7 @@ class Endpoint:
         self._numbers = itertools.count(1)
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.endpoint = self
-        self.url = f"http://127.0.0.1:{self._server.server_port}{self.wire.root}"
+        self.url = f"http://127.0.0.1:{self._server.server_port}{self.format.root}"
         self.model = f"{provider}:test-model"
         self.env = {f"{provider.upper()}_BASE_URL": self.url}
         if key:
@@ -89,7 +98,8 @@ class Endpoint:
         assert not self.rejected
 
     def step_for(self, path, headers, raw):
-        if path != self.wire.path:
+        """Check and record a request, and return the step that answers it."""
+        if path != self.format.path:
             return ErrorStatus(404, f"nothing is at {path}")
         given = headers["x-api-key"] or headers.get("authorization", "").removeprefix("Bearer ")
         if self.key and given != self.key:
@@ -99,7 +109,7 @@ class Endpoint:
         self.bodies.append(raw)
         self.headers.append(headers)
         try:
-            self.wire.check(body, headers)
+            self.format.check(body, headers)
         except (AssertionError, LookupError, TypeError, ValueError) as error:
             self.rejected.append(error)
             return ErrorStatus(400, f"invalid request: {error!r}")
@@ -109,19 +119,21 @@ class Endpoint:
         return step
 
     def events(self, step):
-        """The events of a reply's content, and those that end it."""
+        """Return the events of a reply's content, and the events that end it."""
         reply = step if isinstance(step, Reply) else Reply(step)
         parts = reply.parts if isinstance(reply.parts, list) else [reply.parts]
-        ids = itertools.chain(reply.ids, (f"{self.wire.id_prefix}{n}" for n in self._numbers))
+        ids = itertools.chain(reply.ids, (f"{self.format.id_prefix}{n}" for n in self._numbers))
         calls = [
             (next(ids), tool, arguments if isinstance(arguments, str) else json.dumps(arguments))
             for tool, arguments in (part for part in parts if not isinstance(part, str))
         ]
         text = "".join(part for part in parts if isinstance(part, str))
-        return list(self.wire.content(reply, text, calls)), list(self.wire.ending(reply, calls))
+        return list(self.format.content(reply, text, calls)), list(self.format.ending(reply, calls))
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """Serves one connection to an `Endpoint`."""
+
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
@@ -137,7 +149,7 @@ class _Handler(BaseHTTPRequestHandler):
     def answer(self, endpoint, step):
         match step:
             case ErrorStatus(code, message, headers):
-                body = json.dumps(endpoint.wire.error(code, message)).encode()
+                body = json.dumps(endpoint.format.error(code, message)).encode()
                 self.send(
                     RawResponse([body], code, {"content-type": "application/json", **headers})
                 )
@@ -146,18 +158,19 @@ class _Handler(BaseHTTPRequestHandler):
             case BrokenReply(inner, how):
                 content, _ = endpoint.events(inner)
                 if how == "error":
-                    content.append(sse_event(endpoint.wire.error(529, "Overloaded")))
-                self.send(RawResponse(content), is_whole=how in ("end", "error"))
+                    content.append(sse_event(endpoint.format.error(529, "Overloaded")))
+                self.send(RawResponse(content), is_complete=how in ("end", "error"))
                 if how == "stall":
                     endpoint.closing.wait()
             case _:
                 self.send(RawResponse(itertools.chain(*endpoint.events(step))))
 
-    def send(self, raw, is_whole=True):
+    def send(self, raw, is_complete=True):
         self.send_response(raw.code)
         framing = {"transfer-encoding": "chunked", "connection": "close"}
         for name, value in (raw.headers | framing).items():
             self.send_header(name, value)
         self.end_headers()
-        for piece in itertools.chain(raw.pieces, [b""] * is_whole):
+        last_chunk = [b""] if is_complete else []
+        for piece in itertools.chain(raw.pieces, last_chunk):
             self.wfile.write(b"%x\r\n%s\r\n" % (len(piece), piece))

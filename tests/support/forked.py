@@ -1,6 +1,6 @@
 """Run `plugsup` in a process that is forked with its modules loaded.
 
-Loading them is most of what a short run costs, and the tests make hundreds of runs.
+Loading the modules is most of what a short run costs, and the tests make hundreds of runs.
 """
 
 import gc
@@ -18,7 +18,7 @@ from tests.support.as_user import become_user
 from tests.support.trials import skip_proven_trials
 
 CONTEXT = multiprocessing.get_context("forkserver")
-LOADED = (
+PRELOADED = (
     *("gateway", "store.structure", "bundle.frontmatter", "egress.proxy", "daemon.lifecycle"),
     *(
         f"cli.{name}"
@@ -26,22 +26,22 @@ LOADED = (
     ),
 )
 CONTEXT.set_forkserver_preload(
-    [__name__, "psutil", "pyseccomp", *(f"supervisor.{name}" for name in LOADED)]
+    [__name__, "psutil", "pyseccomp", *(f"supervisor.{name}" for name in PRELOADED)]
 )
 parse_config("", "/config.toml")  # The first use generates code, which the forks then inherit.
 
 
-class Handed:
-    """A descriptor on its way to the new process."""
+class PassedFd:
+    """A descriptor that, pickled for the new process, arrives there as an open descriptor."""
 
     def __init__(self, fd):
         self._fd = fd
 
     def __reduce__(self):
-        return received, (DupFd(self._fd),)
+        return _receive_fd, (DupFd(self._fd),)
 
 
-def received(duplicate):
+def _receive_fd(duplicate):
     return duplicate.detach()
 
 
@@ -63,7 +63,7 @@ def become_plugsup(arguments, env, cwd, streams, proven, user_folders):
 
 
 class ForkedProcess:
-    """As much of Popen as the tests use. `stdout` is a pipe unless a file is given."""
+    """A forked plugsup, with as much of Popen as the tests use. `stdout` is a file or a pipe."""
 
     stderr = None
 
@@ -71,7 +71,7 @@ class ForkedProcess:
         (their_stdin, stdin), (ours, their_stdout) = os.pipe(), os.pipe()
         self.stdin, self.stdout = open(stdin, "wb"), open(ours, "rb")  # noqa: SIM115
         fds = their_stdin, stdout.fileno() if stdout else their_stdout, stderr.fileno()
-        order = list(map(str, arguments)), env, cwd, list(map(Handed, fds)), proven, user_folders
+        order = list(map(str, arguments)), env, cwd, list(map(PassedFd, fds)), proven, user_folders
         self._process = CONTEXT.Process(target=become_plugsup, args=order)
         self._process.start()
         self.pid = self._process.pid

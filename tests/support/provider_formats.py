@@ -1,4 +1,4 @@
-"""Each provider's wire format for `endpoints.py`: what it refuses, and the events it sends."""
+"""Each provider's wire format, for endpoints.py: what it refuses, and the events it sends."""
 
 import base64
 import json
@@ -14,12 +14,13 @@ def sse_event(data):
 
 
 def pieces(text):
+    """Cut text into the pieces in which it is streamed."""
     size = max(5, len(text) // 8)
     return [text[at : at + size] for at in range(0, len(text), size)]
 
 
 def check_tools(body, tools, refused):
-    """`tools` are pairs of a name and a schema."""
+    """Check `tools`, as (name, schema) pairs. No schema may have a `refused` key at its top."""
     assert body.get("tools") != [], "tools may not be empty"
     assert tools or "tool_choice" not in body, "tool_choice needs tools"
     assert len(dict(tools)) == len(tools), "tool names must be unique"
@@ -35,7 +36,7 @@ def check_image(mime_type, data):
 
 
 class OpenAI:
-    """With the stricter rules of compatible servers, whose chat templates read the history."""
+    """Chat Completions, with the stricter rules of compatible servers that use chat templates."""
 
     root = "/v1"
     path = "/v1/chat/completions"
@@ -104,7 +105,8 @@ class OpenAI:
                 yield self.chunk({"tool_calls": [{"index": index, **part}]})
 
     def ending(self, reply, calls):
-        yield self.chunk({}, "length" if reply.cut_off else "tool_calls" if calls else "stop")
+        reason = "tool_calls" if calls else "stop"
+        yield self.chunk({}, "length" if reply.cut_off else reason)
         usage = {
             "prompt_tokens": reply.input_tokens,
             "completion_tokens": reply.output_tokens,
@@ -116,6 +118,8 @@ class OpenAI:
 
 
 class Anthropic:
+    """The Messages API."""
+
     root = ""
     path = "/v1/messages"
     id_prefix = "toolu_"
@@ -189,16 +193,16 @@ class Anthropic:
             block |= {"id": call_id} if call_id is not None else {}
             written = "" if arguments == "{}" else arguments
             blocks.append((block, "input_json_delta", "partial_json", written))
-        for index, (block, kind, key, whole) in enumerate(blocks):
+        for index, (block, kind, key, full_text) in enumerate(blocks):
             yield sse_event({"type": "content_block_start", "index": index, "content_block": block})
-            for piece in pieces(whole) or [""]:
+            for piece in pieces(full_text) or [""]:
                 delta = {"type": kind, key: piece}
                 yield sse_event({"type": "content_block_delta", "index": index, "delta": delta})
             yield sse_event({"type": "content_block_stop", "index": index})
 
     def ending(self, reply, calls):
-        reason = "max_tokens" if reply.cut_off else "tool_use" if calls else "end_turn"
-        delta = {"stop_reason": reason, "stop_sequence": None}
+        reason = "tool_use" if calls else "end_turn"
+        delta = {"stop_reason": "max_tokens" if reply.cut_off else reason, "stop_sequence": None}
         usage = {"output_tokens": reply.output_tokens}
         yield sse_event({"type": "message_delta", "delta": delta, "usage": usage})
         yield sse_event({"type": "message_stop"})

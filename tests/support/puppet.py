@@ -1,16 +1,22 @@
 #!/usr/bin/env python3
-"""An MCP server that misbehaves to order. Its one argument is a JSON object:
+"""A fake MCP server that behaves, or misbehaves, as a test says.
 
-before     Python to run before reading anything
-era        "legacy" (the default), "modern" or "both"
-version    the legacy version that it answers with
-tools      its tool definitions, or their names
-on         Python to run in place of a method, by the method's name
-serial     true to serve calls one at a time
+Its one argument is a JSON object, with any of:
 
-Every tool runs its `code` argument, if it has one, and answers with the variable `text`, or
-with `result`, or not at all if that is set to None. All that it reads goes to PLUGIN_DATA/heard.
-Code may use json, os, signal, sys, threading and time without importing them.
+    before, after   Python to run before reading anything, and after stdin is closed
+    era             "legacy" (the default), "modern" or "both"
+    version         the legacy version that it answers with
+    capabilities    the capabilities that it declares
+    tools           its tool definitions, or their names
+    on              Python to run in place of a method, by the method's name
+    serial          true to serve calls one at a time
+
+Every tool runs its `code` argument, if it has one. It answers with the variable `text`, or with
+`result`, or not at all if `result` is set to None. Code may use this module's names, and json,
+signal and threading without importing them.
+
+Each message that it receives is appended to PLUGIN_DATA/heard, and tool start to
+PLUGIN_DATA/starts.
 """
 
 # It starts a thousand times in the tests, and json, signal and threading would double the cost.
@@ -21,13 +27,13 @@ import sys
 import time  # noqa: F401
 
 
-class _Plain:
+class _DecoderOptions:
     strict, object_hook, object_pairs_hook = True, None, None
     parse_int, parse_float, parse_constant = int, float, float
 
 
 def _loads(text):
-    return _json.make_scanner(_Plain)(text.strip(), 0)[0]
+    return _json.make_scanner(_DecoderOptions)(text.strip(), 0)[0]
 
 
 def _dumps(value):
@@ -40,13 +46,14 @@ def _execute(code, names):
     exec(code, names)
 
 
-order = _loads(sys.argv[1]) if sys.argv[1:] else {}
-era = order.get("era", "legacy")
+behaviour = _loads(sys.argv[1]) if sys.argv[1:] else {}
+order = behaviour  # Its former name, which a test still uses.
+era = behaviour.get("era", "legacy")
 tools = [
-    {"name": each, "inputSchema": {"type": "object"}} if isinstance(each, str) else each
-    for each in order.get("tools", ["run"])
+    {"name": tool, "inputSchema": {"type": "object"}} if isinstance(tool, str) else tool
+    for tool in behaviour.get("tools", ["run"])
 ]
-capabilities = order.get("capabilities", {"tools": {"listChanged": era != "legacy"}})
+capabilities = behaviour.get("capabilities", {"tools": {"listChanged": era != "legacy"}})
 DATA = os.environ["PLUGIN_DATA"]
 lock = _thread.allocate_lock()
 answers = {}
@@ -80,8 +87,8 @@ def run(code, request):
     try:
         _execute(code, names)
         result = names.get("result", {"content": [{"type": "text", "text": str(names["text"])}]})
-    except Exception as fault:
-        result = {"content": [{"type": "text", "text": repr(fault)}], "isError": True}
+    except Exception as error:
+        result = {"content": [{"type": "text", "text": repr(error)}], "isError": True}
     if result is not None:
         reply(request, result)
 
@@ -98,14 +105,14 @@ def is_modern(request):
 
 def serve(request):
     method = request["method"]
-    if method in order.get("on", {}):
-        run(order["on"][method], request)
+    if method in behaviour.get("on", {}):
+        run(behaviour["on"][method], request)
     elif era == ("legacy" if is_modern(request) else "modern"):
         send(id=request["id"], error={"code": -32601, "message": "wrong era"})
     elif method == "server/discover":
         reply(request, {"supportedVersions": ["2026-07-28"], "capabilities": capabilities})
     elif method == "initialize":
-        version = order.get("version", "2025-11-25")
+        version = behaviour.get("version", "2025-11-25")
         reply(request, {"protocolVersion": version, "capabilities": capabilities})
     elif method == "tools/list":
         reply(request, {"tools": tools})
@@ -113,7 +120,7 @@ def serve(request):
         listeners.append(request["id"])
     elif method == "tools/call":
         arguments = (request["params"]["arguments"].get("code", ""), request)
-        if order.get("serial"):
+        if behaviour.get("serial"):
             run(*arguments)
         else:
             _thread.start_new_thread(run, arguments)
@@ -123,7 +130,7 @@ def serve(request):
 
 note("starts", "start")
 starts = len(open(f"{DATA}/starts").readlines())  # noqa: SIM115
-_execute(order.get("before", ""), globals())
+_execute(behaviour.get("before", ""), globals())
 for line in sys.stdin.buffer:
     message = _loads(line.decode())
     note("heard", line.decode().strip() if len(line) < 10_000 else "{}")
@@ -131,4 +138,4 @@ for line in sys.stdin.buffer:
         answers[message["id"]] = message
     elif "id" in message:
         serve(message)
-_execute(order.get("after", ""), globals())
+_execute(behaviour.get("after", ""), globals())

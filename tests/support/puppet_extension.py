@@ -1,11 +1,13 @@
-"""An extension that does as its `options` say, with no kit, so that it can break any rule.
+"""A fake extension that behaves as its `options` say. It uses no kit, so it can break any rule.
 
-begin   its answer to begin_run
-tools   the names of its tools, each of which runs its `code` argument
-on      Python to run for a method, by the method's name
+    begin   its answer to begin_run
+    tools   the names of its tools, each of which runs its `code` argument
+    on      Python to run for a method, by the method's name
 
-That code has `params`, `state`, `host(service, **params)` and `hand_over(state)`, and answers
-with the variable `answer`; a tool's with `text`. All that it reads goes to PLUGIN_DATA/heard.
+That code may use `params`, `state`, `host(service, **params)` and `hand_over(state)`. It answers a
+method with the variable `answer`, and a tool call with `text`.
+
+Each message that it receives is appended to PLUGIN_DATA/heard.
 """
 
 import itertools
@@ -16,7 +18,7 @@ import sys
 import threading
 import time  # noqa: F401
 
-lock, ids, replies, states, order = threading.Lock(), itertools.count(), {}, {}, {}
+lock, ids, replies, states, behaviour = threading.Lock(), itertools.count(), {}, {}, {}
 
 
 def send(**message):
@@ -28,9 +30,9 @@ def serve(request):
     method, params = request["method"], request["params"]
     run = params.get("run")
 
-    def host(service, **asked):
+    def host(service, **arguments):
         replies[id := next(ids)] = queue.SimpleQueue()
-        send(id=id, method=service, params={"run": run, **asked})
+        send(id=id, method=service, params={"run": run, **arguments})
         reply = replies[id].get()
         return reply["error"]["message"] if "error" in reply else reply["result"]
 
@@ -39,18 +41,20 @@ def serve(request):
         send(method="state", params={"run": run, "state": state})
 
     if method == "initialize":
-        order.update(params["options"])
+        behaviour.update(params["options"])
     if method == "begin_run":
         states[run] = params["state"]
-    tools = [{"name": name, "inputSchema": {"type": "object"}} for name in order.get("tools", [])]
+    tools = [
+        {"name": name, "inputSchema": {"type": "object"}} for name in behaviour.get("tools", [])
+    ]
     answers = {"initialize": {"protocol": 1}, "tools/list": {"tools": tools}}
     names = {**globals(), "params": params, "host": host, "hand_over": hand_over, "text": ""}
     names |= {"state": states.get(run), "id": request.get("id")}
-    names["answer"] = order.get("begin") if method == "begin_run" else answers.get(method)
+    names["answer"] = behaviour.get("begin") if method == "begin_run" else answers.get(method)
     if method == "tools/call":
         exec(params["arguments"].get("code", ""), names)
         names["answer"] = {"content": [{"type": "text", "text": json.dumps(names["text"])}]}
-    exec(order.get("on", {}).get(method, ""), names)
+    exec(behaviour.get("on", {}).get(method, ""), names)
     if "id" in request:
         send(id=request["id"], result=names["answer"])
 

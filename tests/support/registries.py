@@ -1,4 +1,4 @@
-"""An npm registry and a Python index on loopback, which want a token and hold what a test makes.
+"""An npm registry and a Python index on loopback, which require a token and serve test packages.
 
     with Registry(bench, monkeypatch) as registry:   # the bench's user now has it as their mirror
         registry.npm("@demo/server")                 # npx -y @demo/server
@@ -36,7 +36,7 @@ require("readline").createInterface({ input: process.stdin }).on("line", (line) 
     send({ result: { tools: [{ name: "run", inputSchema: { type: "object" } }] } });
   } else if (method == "tools/call") {
     let text = params.name;
-    try { eval(params.arguments.code || ""); } catch (fault) { text = fault.code || fault; }
+    try { eval(params.arguments.code || ""); } catch (error) { text = error.code || error; }
     send({ result: { content: [{ type: "text", text: String(text) }] } });
   } else if (id !== undefined) send({ error: { code: -32601, message: "no" } });
 });
@@ -62,7 +62,7 @@ def tarball(top, files):
 
 def metadata(name, version, requires):
     lines = ["Metadata-Version: 2.2", f"Name: {name}", f"Version: {version}"]
-    return "\n".join([*lines, *(f"Requires-Dist: {each}" for each in requires), ""])
+    return "\n".join([*lines, *(f"Requires-Dist: {other}" for other in requires), ""])
 
 
 def wheel_of(name, version, files, requires):
@@ -83,7 +83,10 @@ def wheel_of(name, version, files, requires):
 
 
 class Registry:
-    """`requests` holds each path that was asked for, with the login that came with it."""
+    """The server for both, which is made the mirror in the bench's npm and uv settings.
+
+    `requests` holds each path that was asked for, with the login that came with it.
+    """
 
     def __init__(self, bench, monkeypatch, tls=None):
         self.requests, self.pages, self.wants_login = [], {}, True
@@ -96,11 +99,13 @@ class Registry:
                 registry.requests.append((path, login))
                 allowed = login in LOGINS or not registry.wants_login
                 body = registry.pages.get(path, b"") if allowed else b""
-                self.send_response(200 if body else 404 if allowed else 401)
+                refusal = 404 if allowed else 401
+                self.send_response(200 if body else refusal)
                 self.send_header("Content-Type", "text/html" if "simple" in path else "text/plain")
                 self.send_header("Content-Length", str(len(body)))
                 self.end_headers()
-                self.wfile.write(body * (self.command == "GET"))
+                if self.command == "GET":
+                    self.wfile.write(body)
 
             do_HEAD = do_GET
 
@@ -134,7 +139,7 @@ class Registry:
         self._server.server_close()
 
     def npm(self, name, version="1.0.0", files=(), **manifest):
-        """Publish it as the latest, and return its tarball's URL."""
+        """Publish a package as the latest version, and return its tarball's URL."""
         short = name.rpartition("/")[2]
         manifest = {"name": name, "version": version, "bin": {short: "server.js"}, **manifest}
         files = {"package.json": json.dumps(manifest), "server.js": NODE_SERVER, **dict(files)}
@@ -149,10 +154,10 @@ class Registry:
         return self.url + path
 
     def wheel(self, name, version="1.0", files=(), requires=()):
-        return self._offer(name, *wheel_of(name, version, files, requires))
+        return self._publish_file(name, *wheel_of(name, version, files, requires))
 
     def sdist(self, name, version="1.0", build="", tools=()):
-        """`build` is Python that its build runs, beside the file of the wheel to come."""
+        """Publish a source package. Its build runs the Python `build`, beside the wheel-to-be."""
         system = f'requires = {json.dumps(tools)}\nbuild-backend = "backend"\nbackend-path = ["."]'
         files = {
             "PKG-INFO": metadata(name, version, ()),
@@ -161,9 +166,9 @@ class Registry:
             **dict([wheel_of(name, version, (), ())]),
         }
         top = f"{name.replace('-', '_')}-{version}"
-        return self._offer(name, f"{top}.tar.gz", tarball(top, files))
+        return self._publish_file(name, f"{top}.tar.gz", tarball(top, files))
 
-    def _offer(self, name, file, content):
+    def _publish_file(self, name, file, content):
         self.pages[f"/files/{file}"] = content
         page = self.pages.get(f"/simple/{name}/", b"")
         self.pages[f"/simple/{name}/"] = page + f'<a href="/files/{file}">{file}</a>'.encode()
