@@ -1,9 +1,13 @@
 """Noise, floods, and big or odd replies."""
 
+import json
+
 import pytest
 import trio
+from msgspec import Raw
 
-from supervisor import open_kernel
+from supervisor import Caller, open_kernel
+from supervisor.kernel import Call
 from supervisor.kernel.client import mcp_client
 from tests.support.workbench import puppet_server, run, until
 
@@ -154,3 +158,27 @@ async def test_valid_json_that_python_refuses_is_an_error_and_no_exception(bench
     code = r"""write(b'{"id":%d,"result":{"n":%s}}\n' % (id, b'9' * 5000)); result = None"""
     async with open_kernel(bench.plugin()) as kernel:
         assert (await run(kernel, code)).data["isError"]
+
+
+async def test_a_notification_is_not_held_to_the_parameters_of_another_kind(bench):
+    code = """
+send(id='q', method='elicitation/create', params={'message': '?'})
+while not os.path.exists(os.environ['PLUGIN_DATA'] + '/asked'): time.sleep(0.01)
+send(method='notifications/cancelled', params={'requestId': 'q', 'uri': 3})
+"""
+    is_cancelled = trio.Event()
+
+    class SilentClient:
+        capabilities, log_level = {"elicitation": Raw(b"{}")}, None
+
+        async def ask(self, questions):
+            (bench.data() / "asked").touch()
+            try:
+                await trio.sleep_forever()
+            finally:
+                is_cancelled.set()
+
+    async with open_kernel(bench.plugin()) as kernel:
+        arguments = Raw(json.dumps({"code": code}))
+        await kernel.dispatch(Call("p__run", arguments, Caller(), client=SilentClient()))
+        await until(is_cancelled.is_set)

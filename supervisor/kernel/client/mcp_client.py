@@ -74,12 +74,22 @@ class _AcknowledgedFilter(Struct, rename="camel"):
     resource_subscriptions: list[str] = []
 
 
-class _NotificationParams(Struct, rename="camel"):
-    """The parameters that we read of a resource update, an acknowledgement or a cancellation."""
+class _AcknowledgedParams(Struct):
+    """The parameters of `notifications/subscriptions/acknowledged`."""
 
-    uri: str = ""
-    request_id: Id | None = None
-    notifications: _AcknowledgedFilter = field(default_factory=_AcknowledgedFilter)
+    notifications: _AcknowledgedFilter
+
+
+class _UpdatedParams(Struct):
+    """The parameters of `notifications/resources/updated`."""
+
+    uri: str
+
+
+class _ChildCancellation(Struct, rename="camel"):
+    """The parameters of `notifications/cancelled`."""
+
+    request_id: Id
 
 
 class ChildConnection(Struct, frozen=True):
@@ -240,14 +250,15 @@ class McpClient:
         elif method in ("notifications/message", "notifications/elicitation/complete"):
             if not self._router.forward(method, params):
                 self._output.add_log_message(self.secrets.mask.json(params))
-        elif isinstance(parsed := parse(params, _NotificationParams), Error):
-            return
         elif method == "notifications/resources/updated":
-            self.subscriptions.on_updated(self.secrets.mask.text(parsed.uri))
+            if not isinstance(updated := parse(params, _UpdatedParams), Error):
+                self.subscriptions.on_updated(self.secrets.mask.text(updated.uri))
         elif method == "notifications/subscriptions/acknowledged":
-            self.subscriptions.on_acknowledged(parsed.notifications.resource_subscriptions)
-        elif method == "notifications/cancelled" and parsed.request_id is not None:
-            self.peer.cancel(parsed.request_id)
+            if not isinstance(accepted := parse(params, _AcknowledgedParams), Error):
+                self.subscriptions.on_acknowledged(accepted.notifications.resource_subscriptions)
+        elif method == "notifications/cancelled":  # noqa: SIM102
+            if not isinstance(cancelled := parse(params, _ChildCancellation), Error):
+                self.peer.cancel(cancelled.request_id)
 
     def on_invalid_message(self, message: InvalidMessage) -> None:
         self._output.add_skipped_stdout(message.head)
