@@ -71,4 +71,5 @@ with tempfile.TemporaryDirectory() as scratch:
             tour(server, secret)
         finally:
             print("\nThe start of plugsup's log:")
-            print(textwrap.indent("".join(Path(log.name).read_text().splitlines(True)[:7]), "   "))
+            lines = Path(log.name).read_text().splitlines(keepends=True)
+            print(textwrap.indent("".join(lines[:7]), "   "))

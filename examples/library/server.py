@@ -25,8 +25,8 @@ def book(room, hour):
 
 def answer(method, params):
     if method == "initialize":
-        hello = {"capabilities": {"tools": {}}, "serverInfo": {"name": "desk", "version": "1"}}
-        return {"result": {"protocolVersion": "2025-11-25", **hello}}
+        info = {"capabilities": {"tools": {}}, "serverInfo": {"name": "desk", "version": "1"}}
+        return {"result": {"protocolVersion": "2025-11-25", **info}}
     if method == "tools/list":
         return {"result": {"tools": [BOOK]}}
     if method == "tools/call":

@@ -1,4 +1,4 @@
-"""A small MCP server with no dependency. `read_file` and `crash` are there to be tried."""
+"""A small MCP server with no dependency. `read_file` and `crash` try the sandbox and restarts."""
 
 import json
 import os
@@ -32,22 +32,23 @@ TOOLS = {"add": (add, ["text"]), "read_file": (read_file, ["path"]), "crash": (c
 
 def define(name):
     tool, required = TOOLS[name]
-    properties = {each: {"type": "string"} for each in required}
+    properties = {argument: {"type": "string"} for argument in required}
     schema = {"type": "object", "properties": properties, "required": required}
     return {"name": name, "description": tool.__doc__, "inputSchema": schema}
 
 
 def call(name, arguments):
+    tool, _ = TOOLS[name]
     try:
-        return {"content": [{"type": "text", "text": TOOLS[name][0](**arguments)}]}
-    except (OSError, TypeError, ValueError) as fault:
-        return {"content": [{"type": "text", "text": str(fault)}], "isError": True}
+        return {"content": [{"type": "text", "text": tool(**arguments)}]}
+    except (OSError, TypeError, ValueError) as error:
+        return {"content": [{"type": "text", "text": str(error)}], "isError": True}
 
 
 def answer(method, params):
     if method == "initialize":
-        hello = {"capabilities": {"tools": {}}, "serverInfo": {"name": "notes", "version": "1"}}
-        return {"result": {"protocolVersion": "2025-11-25", **hello}}
+        info = {"capabilities": {"tools": {}}, "serverInfo": {"name": "notes", "version": "1"}}
+        return {"result": {"protocolVersion": "2025-11-25", **info}}
     if method == "tools/list":
         return {"result": {"tools": [define(name) for name in TOOLS]}}
     if method == "tools/call":

@@ -1,1 +1,4 @@
-"""The folder that is on every extension's PYTHONPATH. plugsup itself imports none of it."""
+"""The folder that is put on every extension's PYTHONPATH, so that `import plugsup` works there.
+
+plugsup itself imports none of it.
+"""

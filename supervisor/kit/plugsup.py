@@ -1,8 +1,14 @@
-"""The kit for plugsup's extensions: see docs/kit.md. Python 3.9 or later, and nothing else.
+"""The kit for writing a plugsup extension in Python. It needs Python 3.9 or later, and no more.
 
-One thread reads the host's messages and runs each handler itself, holding the turn. A handler
-that has to wait gives up the turn and leaves the reading to another thread. So handlers never
-overlap except where they wait, and one that never waits costs no thread.
+An extension is a program that plugsup, the *host*, calls during a *run*: one MCP client's
+connection, or one run of the agent loop. It can add tools, and handle *points*, which are hooks
+such as `before_tool`. It can ask the host for *services*. What it may see and do depends on the
+*powers* that the user has granted it. docs/kit.md is the manual, and docs/protocol.md lists the
+points and services.
+
+Handlers run one at a time, under one lock. The thread that reads the host's messages runs each
+handler itself. A handler that has to wait releases the lock, and leaves the reading to another
+thread. So handlers overlap only where they wait, and a handler that never waits costs no thread.
 """
 
 from __future__ import annotations
@@ -25,7 +31,9 @@ __all__ = ["Cancelled", "Extension", "Refused", "Run"]
 
 _PROTOCOL = 1
 _MAX_STATE_BYTES = 256 * 1024
-_FLAGS = ("self_gated", "bookkeeping", "parallel")
+_TOOL_FLAGS = ("self_gated", "bookkeeping", "parallel")
+_BUILTIN_METHODS = frozenset(("initialize", "tools/list", "begin_run", "tools/call"))
+_STATE_NOTIFICATION = b'{"jsonrpc":"2.0","method":"state","params":{"run":%b,"state":%b}}\n'
 
 
 class Refused(Exception):
@@ -33,40 +41,46 @@ class Refused(Exception):
 
 
 class Cancelled(BaseException):
-    """Nobody waits for this handler's answer any more. It is raised once, where it waits."""
+    """The host no longer wants this handler's answer. Raised once, where the handler waits."""
 
 
 class Extension:
-    """`options` has a JSON Schema for each option that the user may set. None takes any."""
+    """An extension: register its handlers with the decorators, and then call `serve`.
+
+    `options` has a JSON Schema for each option that the user may set. With None, any are accepted.
+    """
 
     def __init__(self, options: dict[str, Object] | None = None) -> None:
         self.options: Object = {}
         self.powers: list[str] = []
         self._option_schemas = options
-        self._setup: Callable[[Object], object] = lambda options: None
-        self._begin: Callable[[Run], object] = lambda run: None
-        self._points: dict[str, Callable[[Run, Object], Object | None]] = {}
+        self._setup_handler: Callable[[Object], object] = lambda options: None
+        self._begin_handler: Callable[[Run], object] = lambda run: None
+        self._point_handlers: dict[str, Callable[[Run, Object], Object | None]] = {}
         self._filters: dict[str, Object] = {}
         self._tools: dict[str, tuple[Callable[..., Any], Object]] = {}
-        self._flagged: dict[str, set[str]] = {flag: set() for flag in _FLAGS}
+        self._flagged_tools: dict[str, set[str]] = {flag: set() for flag in _TOOL_FLAGS}
 
     def setup(self, handler: Handler) -> Handler:
-        """`handler(options)` runs once in each process. It may add tools and points."""
-        self._setup = handler
+        """Register `handler(options)`, which runs once per process and may add tools and points."""
+        self._setup_handler = handler
         return handler
 
     def begin_run(self, handler: Handler) -> Handler:
-        """`handler(run)` runs as a run begins, and again in the next process after a crash."""
-        self._begin = handler
+        """Register `handler(run)`, which runs as each run begins, and again after a crash."""
+        self._begin_handler = handler
         return handler
 
     def on(self, point: str, **only: Any) -> Callable[[Handler], Handler]:
-        """`handler(run, event)` answers at `point`, with a dict or None. `only` is the filter."""
+        """Register `handler(run, event)` for a point. It returns its answer as a dict, or None.
+
+        `only` is the filter that narrows when the host calls it, such as `tools=["git__*"]`.
+        """
 
         def add(handler: Handler) -> Handler:
-            if point in self._points:
+            if point in self._point_handlers:
                 raise ValueError(f"{point} has a handler already")
-            self._points[point], self._filters[point] = handler, only
+            self._point_handlers[point], self._filters[point] = handler, only
             return handler
 
         return add
@@ -81,14 +95,16 @@ class Extension:
         parallel: bool = False,
         **definition: Any,
     ) -> Callable[[Handler], Handler]:
-        """`handler(run, **arguments)` is a tool, and returns a text or a whole MCP result.
+        """Register `handler(run, **arguments)` as a tool. It returns a text or an MCP result.
 
-        `arguments` has a JSON Schema for each. `definition` adds to the MCP tool definition.
+        `arguments` has a JSON Schema for each argument. `definition` adds to the MCP tool
+        definition. A `self_gated` tool skips the gates, which are the extensions that may deny
+        calls. A `bookkeeping` tool uses up no turn, and a `parallel` one may run beside others.
         """
 
         def add(handler: Handler) -> Handler:
-            schema = _closed(arguments or {})
-            if required := _required(handler, schema["properties"]):
+            schema = _object_schema(arguments or {})
+            if required := _required_arguments(handler, schema["properties"]):
                 schema["required"] = required
             tool: Object = {"name": handler.__name__, "description": description}
             tool.update({"inputSchema": schema, **definition})
@@ -97,36 +113,37 @@ class Extension:
             self._tools[tool["name"]] = handler, tool
             flags = {"self_gated": self_gated, "bookkeeping": bookkeeping, "parallel": parallel}
             for flag in filter(flags.get, flags):
-                self._flagged[flag].add(tool["name"])
+                self._flagged_tools[flag].add(tool["name"])
             return handler
 
         return add
 
     def serve(self) -> None:
-        """Answers the host until it closes stdin."""
-        _Link(self).serve()
+        """Answer the host until it closes stdin."""
+        _Connection(self).serve()
 
-    def _initialize(self, hello: Object) -> Object:
-        if _PROTOCOL not in hello["protocols"]:
+    def _initialize(self, params: Object) -> Object:
+        if _PROTOCOL not in params["protocols"]:
             raise Refused(f"this kit speaks only protocol {_PROTOCOL}")
-        self.powers, self.options = hello.get("powers", []), hello.get("options", {})
+        self.powers, self.options = params.get("powers", []), params.get("options", {})
         if self._option_schemas is not None:
-            self.options = _checked(self.options, _closed(self._option_schemas), "options")
-        self._setup(self.options)
+            self.options = _validate(self.options, _object_schema(self._option_schemas), "options")
+        self._setup_handler(self.options)
         return {"protocol": _PROTOCOL}
 
-    def _interest(self, run: Run) -> Object:
-        self._begin(run)
+    def _begin_run(self, run: Run) -> Object:
+        """Run the author's handler, and return what the extension wants of this run."""
+        self._begin_handler(run)
         if run._declined:
             return {"decline": True}
-        flags = {flag: sorted(self._flagged[flag].intersection(run.tools)) for flag in _FLAGS}
+        flags = {flag: sorted(self._flagged_tools[flag] & set(run.tools)) for flag in _TOOL_FLAGS}
         return {"wants": run.wants, "tools": run.tools, **flags}
 
-    def _call(self, run: Run, call: Object) -> Object:
+    def _call_tool(self, run: Run, call: Object) -> Object:
         if call["name"] not in run.tools:
             raise Refused(f"there is no tool {call['name']}")
         handler, tool = self._tools[call["name"]]
-        arguments = _checked(call.get("arguments") or {}, tool["inputSchema"], "arguments")
+        arguments = _validate(call.get("arguments") or {}, tool["inputSchema"], "arguments")
         answer = handler(run, **arguments)
         if isinstance(answer, dict) and "content" in answer:
             return answer
@@ -136,110 +153,125 @@ class Extension:
 
 
 class Run:
-    """One run, as a handler gets it. `wants` and `tools` may be changed in `begin_run`."""
+    """One run, which every handler gets as its first argument.
 
-    def __init__(self, link: _Link, beginning: Object) -> None:
-        extension = link.extension
-        self.id: str = beginning["run"]
-        self.info: Object = beginning["info"]
+    `state` is any JSON. The host keeps a copy, and gives it to the next process after a crash.
+    `wants`, the filters by point, and `tools` may be changed in `begin_run`.
+    """
+
+    def __init__(self, connection: _Connection, params: Object) -> None:
+        extension = connection.extension
+        self.id: str = params["run"]
+        self.info: Object = params["info"]
         self.options: Object = extension.options
-        self.state: Any = {} if beginning.get("state") is None else beginning["state"]
-        self.wants: dict[str, Object] = {p: dict(f) for p, f in extension._filters.items()}
+        self.state: Any = {} if params.get("state") is None else params["state"]
+        self.wants: Object = {point: dict(only) for point, only in extension._filters.items()}
         self.tools: list[str] = list(extension._tools)
-        self._link = link
+        self._connection = connection
         self._declined = False
-        self._handed_over = _encode(self.state)
+        self._last_sent_state = _encode(self.state)
 
     @property
     def call(self) -> str:
-        """In a tool: the id of its call."""
-        return str(self._link.task().params.get("call", ""))
+        """The id of the tool call that is being handled."""
+        return str(self._connection.task().params.get("call", ""))
 
     @property
     def meta(self) -> Object:
-        """In a tool: the `_meta` of its call."""
-        return self._link.task().params.get("_meta") or {}
+        """The `_meta` of the tool call that is being handled."""
+        return self._connection.task().params.get("_meta") or {}
 
     def decline(self) -> None:
-        """In `begin_run`: sit this run out."""
+        """Take no part in this run. Call this in `begin_run`."""
         self._declined = True
 
     def ask(self, service: str, /, **params: Any) -> Object:
-        """Asks for a host service, and lets other handlers run meanwhile. Raises Refused."""
+        """Call a service of the host, and let other handlers run meanwhile. Raises Refused."""
         with self.blocking():
-            return self._link.ask(service, {**params, "run": self.id})
+            return self._connection.ask(service, {**params, "run": self.id})
 
     def progress(self, message: str = "") -> None:
-        """In a tool: says that it is still at work, which extends the call's timeout."""
-        token, task = self.meta.get("progressToken"), self._link.task()
+        """Tell the host that the current tool call is still at work, which extends its timeout."""
+        token, task = self.meta.get("progressToken"), self._connection.task()
         if token is not None:
             task.progress += 1
-            news = {"progressToken": token, "progress": task.progress, "message": message}
-            self._link.send({"method": "notifications/progress", "params": news})
+            params = {"progressToken": token, "progress": task.progress, "message": message}
+            self._connection.send({"method": "notifications/progress", "params": params})
 
     @contextmanager
     def blocking(self) -> Iterator[None]:
-        """Lets other handlers run during slow work, which must leave `state` alone."""
-        task = self._link.task()
-        if not task.has_turn:
+        """Let other handlers run during slow work, which must not touch `state`."""
+        task = self._connection.task()
+        if not task.holds_handler_lock:
             yield
             return
-        self._hand_over()
-        self._link.give_up_turn(task)
+        self._hand_over_state()
+        self._connection.release_for_wait(task)
         try:
             yield
         finally:
-            self._link.take_turn(task)
-        task.heed_cancel()
+            self._connection.acquire_handler_lock(task)
+        task.raise_if_cancelled()
 
-    def _hand_over(self) -> None:
+    def _hand_over_state(self) -> None:
+        """Send `state` to the host if it has changed.
+
+        A state that can't be sent is put back as it was, or every later handler would fail too.
+        """
         try:
             state = _encode(self.state)
             if len(state) > _MAX_STATE_BYTES:
                 raise ValueError(f"it is over {_MAX_STATE_BYTES} bytes")
-        except (TypeError, ValueError) as fault:
-            # Or every later handler of this run would fail too.
-            self.state = json.loads(self._handed_over)
-            raise Refused(f"run.state can't be handed over, and was put back: {fault}") from None
-        if state != self._handed_over:
-            self._handed_over = state
-            self._link.write(_STATE % (_encode(self.id), state))
-
-
-_STATE = b'{"jsonrpc":"2.0","method":"state","params":{"run":%b,"state":%b}}\n'
+        except (TypeError, ValueError) as error:
+            self.state = json.loads(self._last_sent_state)
+            raise Refused(f"run.state can't be handed over, and was put back: {error}") from None
+        if state != self._last_sent_state:
+            self._last_sent_state = state
+            self._connection.write(_STATE_NOTIFICATION % (_encode(self.id), state))
 
 
 class _Task:
-    """One message of the host's, while it is being handled."""
+    """The handling of one message from the host.
+
+    `is_reader` is true as long as its thread is still the one that reads the host's messages.
+    """
 
     def __init__(self, params: Object) -> None:
         self.params = params
-        self.has_turn = self.reads = self.cancelled = self._heeded = False
+        self.holds_handler_lock = self.is_reader = False
+        self.cancelled = self._cancel_raised = False
         self.progress = 0
 
-    def must_stop(self) -> bool:
-        return self.cancelled and not self._heeded
+    def has_pending_cancel(self) -> bool:
+        return self.cancelled and not self._cancel_raised
 
-    def heed_cancel(self) -> None:
-        if self.must_stop():
-            self._heeded = True  # So that a `finally` can still ask for services.
+    def raise_if_cancelled(self) -> None:
+        """Raise Cancelled only once, so that a `finally` block can still ask for services."""
+        if self.has_pending_cancel():
+            self._cancel_raised = True
             raise Cancelled
 
 
-class _Link:
+class _Connection:
+    """The JSON-RPC connection to the host, and the threads that serve it.
+
+    The thread that reads holds `_reader_lock`, and `_spare_threads` others wait for that lock. A
+    running handler holds `_handler_lock`. `_changed` is notified of each reply and cancellation,
+    and at the end of input.
+    """
+
     def __init__(self, extension: Extension) -> None:
+        """Take over stdin and stdout, so that no `print` or subprocess can touch the protocol."""
         self.extension = extension
-        # Neither print nor a subprocess may touch the protocol's pipes.
         self._input, self._output = os.fdopen(os.dup(0), "rb"), os.dup(1)
-        with open(os.devnull) as nothing:
-            os.dup2(nothing.fileno(), 0)
+        with open(os.devnull) as devnull:
+            os.dup2(devnull.fileno(), 0)
         os.dup2(2, 1)
         sys.stdout.flush()
         sys.stdout = sys.stderr
-        self._turn, self._writing = threading.Lock(), threading.Lock()
-        # Held by the thread that reads. The spare ones wait for it.
-        self._reading, self._spares = threading.Lock(), 0
-        self._news = threading.Condition()
+        self._handler_lock, self._write_lock = threading.Lock(), threading.Lock()
+        self._reader_lock, self._spare_threads = threading.Lock(), 0
+        self._changed = threading.Condition()
         self._local = threading.local()
         self._runs: dict[str, Run] = {}
         self._tasks: dict[object, _Task] = {}
@@ -249,33 +281,34 @@ class _Link:
 
     def serve(self) -> None:
         while not self._ended:
-            self._reading.acquire()
+            self._reader_lock.acquire()
             self._read()
 
     def task(self) -> _Task:
-        """A thread of the author's own has none, and gets one that nothing cancels."""
+        """This thread's task. A thread that the author started gets one that nothing cancels."""
         return getattr(self._local, "task", None) or _Task({})
 
-    def take_turn(self, task: _Task) -> None:
-        self._turn.acquire()
-        task.has_turn = True
+    def acquire_handler_lock(self, task: _Task) -> None:
+        self._handler_lock.acquire()
+        task.holds_handler_lock = True
 
-    def give_up_turn(self, task: _Task) -> None:
-        if task.reads:
-            if self._spares:
-                self._spares -= 1
+    def release_for_wait(self, task: _Task) -> None:
+        """Let other handlers run, and have another thread read if this one was the reader."""
+        if task.is_reader:
+            if self._spare_threads:
+                self._spare_threads -= 1
             else:
                 threading.Thread(target=self.serve, daemon=True).start()
-            self._reading.release()
-        task.reads = task.has_turn = False
-        self._turn.release()
+            self._reader_lock.release()
+        task.is_reader = task.holds_handler_lock = False
+        self._handler_lock.release()
 
     def send(self, message: Object) -> None:
         self.write(_encode({"jsonrpc": "2.0", **message}) + b"\n")
 
     def write(self, line: bytes) -> None:
         rest = memoryview(line)
-        with self._writing:
+        with self._write_lock:
             try:
                 while rest:
                     rest = rest[os.write(self._output, rest) :]
@@ -283,87 +316,91 @@ class _Link:
                 pass  # The host is gone, so stdin is about to end.
 
     def ask(self, service: str, params: Object) -> Object:
+        """Send a request and wait for its reply. If the task is cancelled, withdraw the request."""
         task = self.task()
-        task.heed_cancel()
-        with self._news:
-            number = self._last_id = self._last_id + 1
-            self._replies[number] = None
+        task.raise_if_cancelled()
+        with self._changed:
+            request_id = self._last_id = self._last_id + 1
+            self._replies[request_id] = None
         try:
-            self.send({"id": number, "method": service, "params": params})
-            with self._news:
-                self._news.wait_for(
-                    lambda: self._replies[number] or task.must_stop() or self._ended
+            self.send({"id": request_id, "method": service, "params": params})
+            with self._changed:
+                self._changed.wait_for(
+                    lambda: self._replies[request_id] or task.has_pending_cancel() or self._ended
                 )
         finally:
-            with self._news:
-                reply = self._replies.pop(number)
+            with self._changed:
+                reply = self._replies.pop(request_id)
         if reply is None:
-            self.send({"method": "notifications/cancelled", "params": {"requestId": number}})
-            task.heed_cancel()
+            self.send({"method": "notifications/cancelled", "params": {"requestId": request_id}})
+            task.raise_if_cancelled()
             raise Cancelled
         if "error" in reply:
             raise Refused(reply["error"].get("message", "refused"))
         return reply.get("result") or {}
 
     def _read(self) -> None:
-        still_reading = True
+        """Handle messages until the input ends, or another thread takes over the reading."""
+        is_reader = True
         try:
-            while still_reading and not self._ended and (line := self._input.readline()):
-                still_reading = self._receive(_decode(line.decode()))
+            while is_reader and not self._ended and (line := self._input.readline()):
+                is_reader = self._receive(_decode(line.decode()))
         finally:
-            if still_reading:
-                with self._news:
+            if is_reader:
+                with self._changed:
                     self._ended = True
-                    self._news.notify_all()
-                self._reading.release()
+                    self._changed.notify_all()
+                self._reader_lock.release()
 
     def _receive(self, message: Object) -> bool:
-        """Whether this thread is still the one that reads."""
+        """Act on one message, and return whether this thread is still the reader."""
         method, params = message.get("method"), message.get("params") or {}
         if method == "end_run":
             self._runs.pop(params["run"], None)
         elif method is None or method == "notifications/cancelled":
-            with self._news:
+            with self._changed:
                 if method is None and message.get("id") in self._replies:
                     self._replies[message["id"]] = message
                 elif task := self._tasks.get(params.get("requestId")):
                     task.cancelled = True
-                self._news.notify_all()
-        elif method in _METHODS or method in self.extension._points:
+                self._changed.notify_all()
+        elif method in _BUILTIN_METHODS or method in self.extension._point_handlers:
             return self._handle(message.get("id"), method, _Task(params))
         elif "id" in message:
             self.send({"id": message["id"], "error": {"code": -32601, "message": "unknown method"}})
         return True
 
-    def _handle(self, number: object, method: str, task: _Task) -> bool:
-        self._local.task, task.reads = task, True
-        if number is not None:
-            self._tasks[number] = task
-        self.take_turn(task)
+    def _handle(self, request_id: object, method: str, task: _Task) -> bool:
+        """Run a message's handler and reply. Return whether this thread is still the reader."""
+
+        def reply(body: Object) -> None:
+            if request_id is not None and not task.cancelled:
+                self.send({"id": request_id, **body})
+
+        self._local.task, task.is_reader = task, True
+        if request_id is not None:
+            self._tasks[request_id] = task
+        self.acquire_handler_lock(task)
         try:
-            try:
-                result = self._answer(method, task.params)
-                if number is not None and not task.cancelled:
-                    self.send({"id": number, "result": result})
-            except Exception as fault:
-                failure = _failure(method, fault)
-                if number is not None and not task.cancelled:
-                    self.send({"id": number, **failure})
+            reply({"result": self._dispatch(method, task.params)})
+        except Exception as error:
+            reply(_error_reply(method, error))
         except Cancelled:
             pass
-        except SystemExit as leaving:
-            # On any thread but the first it would end only that thread, and leave a call open.
-            if not isinstance(leaving.code, (int, type(None))):
-                print(leaving.code, flush=True)
+        except SystemExit as exit_request:
+            # Off the main thread, SystemExit would end only this thread, and leave the call open.
+            if not isinstance(exit_request.code, (int, type(None))):
+                print(exit_request.code, flush=True)
                 os._exit(1)
-            os._exit(leaving.code or 0)
+            os._exit(exit_request.code or 0)
         finally:
-            self._tasks.pop(number, None)
-            self._spares += not task.reads
-            self._turn.release()
-        return task.reads
+            self._tasks.pop(request_id, None)
+            if not task.is_reader:
+                self._spare_threads += 1
+            self._handler_lock.release()
+        return task.is_reader
 
-    def _answer(self, method: str, params: Object) -> Object | None:
+    def _dispatch(self, method: str, params: Object) -> Object | None:
         extension = self.extension
         if method == "initialize":
             return extension._initialize(params)
@@ -376,55 +413,55 @@ class _Link:
             raise Refused("that run has ended")
         try:
             if method == "begin_run":
-                return extension._interest(run)
+                return extension._begin_run(run)
             if method == "tools/call":
-                return extension._call(run, params)
-            return extension._points[method](run, params)
+                return extension._call_tool(run, params)
+            return extension._point_handlers[method](run, params)
         finally:
             if run._declined:
                 self._runs.pop(run.id, None)
             elif run.id in self._runs:
-                run._hand_over()
+                run._hand_over_state()
 
 
-_METHODS = frozenset(("initialize", "tools/list", "begin_run", "tools/call"))
-_dumps = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
-
-
-def _integer(digits: str) -> float:
-    """Python refuses a long one, and anyone's arguments or result may hold that."""
+def _parse_int(digits: str) -> float:
+    """Read a very long integer as a float: `int` refuses it, and any tool's data may hold one."""
     return int(digits) if len(digits) <= 640 else float(digits)
 
 
-_decode = json.JSONDecoder(parse_int=_integer).decode
+_decode = json.JSONDecoder(parse_int=_parse_int).decode
+_dumps = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
 
 def _encode(value: object) -> bytes:
-    return _dumps(value).encode("utf-8", "replace")  # Half a surrogate pair is not UTF-8.
+    """Encode JSON as UTF-8, with "?" for a lone surrogate, which UTF-8 can't hold."""
+    return _dumps(value).encode("utf-8", "replace")
 
 
-def _failure(method: str, fault: Exception) -> Object:
-    message = str(fault)
-    if not isinstance(fault, Refused):
-        sys.excepthook(type(fault), fault, fault.__traceback__)
-        message = f"{type(fault).__name__}: {fault}"
+def _error_reply(method: str, error: Exception) -> Object:
+    """Turn a handler's exception into a reply. Log its traceback, unless it is a Refused."""
+    message = str(error)
+    if not isinstance(error, Refused):
+        sys.excepthook(type(error), error, error.__traceback__)
+        message = f"{type(error).__name__}: {error}"
     if method == "tools/call":
         return {"result": {"content": [{"type": "text", "text": message}], "isError": True}}
     return {"error": {"code": -32603, "message": message}}
 
 
-def _closed(properties: dict[str, Object]) -> Object:
+def _object_schema(properties: dict[str, Object]) -> Object:
+    """The schema of an object with these properties and no others."""
     return {"type": "object", "properties": properties, "additionalProperties": False}
 
 
-def _required(handler: Callable[..., Any], properties: dict[str, Object]) -> list[str]:
+def _required_arguments(handler: Callable[..., Any], properties: dict[str, Object]) -> list[str]:
     """The arguments that have a default neither in Python nor in their schema."""
     handler = getattr(handler, "__wrapped__", handler)
     code = handler.__code__
     names = code.co_varnames[: code.co_argcount - len(handler.__defaults__ or ())]
     names += code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
-    bare = set(names).difference(handler.__kwdefaults__ or ())
-    return [name for name, schema in properties.items() if name in bare and "default" not in schema]
+    no_default = set(names).difference(handler.__kwdefaults__ or ())
+    return [name for name in properties if name in no_default and "default" not in properties[name]]
 
 
 _TYPES: dict[str, tuple[str, tuple[type, ...]]] = {
@@ -444,47 +481,50 @@ _BOUNDS = {
 }
 
 
-def _checked(value: Any, schema: object, where: str) -> Any:
-    """`value`, with its defaults. Raises Refused if it breaks a simple part of the schema."""
+def _validate(value: Any, schema: object, where: str) -> Any:
+    """Return `value` with its defaults filled in, or raise Refused if it breaks the schema.
+
+    Only the simple keywords of JSON Schema are checked. `where` names the value in messages.
+    """
     if not isinstance(schema, dict):
         return value
     types = schema.get("type", ())
     types = [types] if isinstance(types, str) else types
     if "integer" in types and type(value) is float and value.is_integer():
         value = int(value)
-    if types and not any(type(value) in _TYPES[name][1] for name in types):
-        raise Refused(f"{where} must be {' or '.join(_TYPES[name][0] for name in types)}")
+    allowed = [_TYPES[name] for name in types]
+    if allowed and not any(type(value) in classes for _, classes in allowed):
+        raise Refused(f"{where} must be {' or '.join(wording for wording, _ in allowed)}")
     if "enum" in schema and value not in schema["enum"]:
         raise Refused(f"{where} must be one of {', '.join(map(_dumps, schema['enum']))}")
     if type(value) in _BOUNDS:
-        least, most, demand = _BOUNDS[type(value)]
+        min_keyword, max_keyword, demand = _BOUNDS[type(value)]
         size = len(value) if isinstance(value, (str, list)) else value
-        if size < schema.get(least, size):
-            raise Refused(f"{where} must {demand.format(f'at least {schema[least]}')}")
-        if size > schema.get(most, size):
-            raise Refused(f"{where} must {demand.format(f'at most {schema[most]}')}")
+        if size < schema.get(min_keyword, size):
+            raise Refused(f"{where} must " + demand.format(f"at least {schema[min_keyword]}"))
+        if size > schema.get(max_keyword, size):
+            raise Refused(f"{where} must " + demand.format(f"at most {schema[max_keyword]}"))
     if isinstance(value, list) and "items" in schema:
-        return [_checked(item, schema["items"], f"{where}[{i}]") for i, item in enumerate(value)]
-    return _members(value, schema, where) if isinstance(value, dict) else value
+        return [_validate(item, schema["items"], f"{where}[{i}]") for i, item in enumerate(value)]
+    return _validate_object(value, schema, where) if isinstance(value, dict) else value
 
 
-def _members(value: Object, schema: Object, where: str) -> Object:
+def _validate_object(value: Object, schema: Object, where: str) -> Object:
     known, required = schema.get("properties", {}), schema.get("required", ())
     others = schema.get("additionalProperties")
-    found = {
-        name: json.loads(_dumps(each["default"]))  # A copy, which the handler may change.
-        for name, each in known.items()
-        if isinstance(each, dict) and "default" in each
+    members = {
+        name: json.loads(_dumps(member_schema["default"]))  # A copy, which the handler may change.
+        for name, member_schema in known.items()
+        if isinstance(member_schema, dict) and "default" in member_schema
     }
     for name, member in value.items():
+        place = f"{where}.{name[:80]}"
         if name not in known and others is False:
-            raise Refused(
-                f"{where}.{name[:80]} is unknown; known are: {', '.join(known) or 'none'}"
-            )
+            raise Refused(f"{place} is unknown; known are: {', '.join(known) or 'none'}")
         # Some models write null for what they mean to leave out.
         if member is not None or name in required or name not in known:
-            found[name] = _checked(member, known.get(name, others), f"{where}.{name[:80]}")
+            members[name] = _validate(member, known.get(name, others), place)
     for name in required:
-        if name not in found:
+        if name not in members:
             raise Refused(f"{where}.{name} is missing")
-    return found
+    return members

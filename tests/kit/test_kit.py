@@ -54,7 +54,9 @@ ext.serve()
 """
 
 
-class Host(Client):
+class FakeHost(Client):
+    """Runs an extension's script in a process, and speaks the host's side of the protocol to it."""
+
     def __init__(self, folder, script=SCRIPT):
         log, pipe = folder / "log", subprocess.PIPE
         with log.open("wb") as file:
@@ -75,7 +77,7 @@ class Host(Client):
         self.process.kill()
         self.process.__exit__(None, None, None)
 
-    def hello(self, **options):
+    def initialize(self, **options):
         return self.ask("initialize", protocols=[1, 2], powers=[], options=options)
 
     def open(self, state=None, **info):
@@ -94,8 +96,8 @@ class Host(Client):
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
-    with Host(tmp_path_factory.mktemp("kit")) as host:
-        assert host.hello(extra=True)["result"] == {"protocol": 1}
+    with FakeHost(tmp_path_factory.mktemp("kit")) as host:
+        assert host.initialize(extra=True)["result"] == {"protocol": 1}
         yield host
 
 
@@ -113,17 +115,17 @@ def test_it_is_python_3_9_and_imports_nothing_heavy(host):
 
 
 def test_options_are_checked_by_name_and_decide_the_tools(tmp_path):
-    with Host(tmp_path) as host:
-        assert host.hello(extra=1)["error"]["message"] == "options.extra must be true or false"
-        assert "options.extar is unknown" in host.hello(extar=True)["error"]["message"]
+    with FakeHost(tmp_path) as host:
+        assert host.initialize(extra=1)["error"]["message"] == "options.extra must be true or false"
+        assert "options.extar is unknown" in host.initialize(extar=True)["error"]["message"]
         assert "protocol 1" in host.ask("initialize", protocols=[2])["error"]["message"]
-        host.hello()
+        host.initialize()
         assert host.names() == ["do", "typed"]
 
 
 def test_threads_start_only_for_a_wait_and_none_holds_up_the_exit(tmp_path):
-    with Host(tmp_path) as host:
-        host.hello()
+    with FakeHost(tmp_path) as host:
+        host.initialize()
         host.open()
         count = "answer = {'deny': threading.active_count()}"
         assert host.ask("before_tool", run=host.run, code=count)["result"] == {"deny": 1}
@@ -181,8 +183,8 @@ def test_a_tool_is_defined_by_its_function(host):
     assert (typed["title"], typed["inputSchema"]["required"]) == ("Typed", ["n"])
     assert host.do("answer = run.call + run.meta['k']", call="c1", _meta={"k": "v"}) == "c1v"
     host.do("run.progress('busy')", _meta={"progressToken": 7})
-    news = host.notification("notifications/progress")["params"]
-    assert news == {"progressToken": 7, "progress": 1, "message": "busy"}
+    params = host.notification("notifications/progress")["params"]
+    assert params == {"progressToken": 7, "progress": 1, "message": "busy"}
 
 
 def test_state_is_handed_over_when_it_changed_and_before_the_reply(host):
@@ -198,7 +200,7 @@ def test_state_is_handed_over_when_it_changed_and_before_the_reply(host):
     assert (host.do("answer = str(run.state)"), host.unclaimed) == ("3", [])
 
 
-def test_a_fault_is_an_answer_and_stray_output_is_logged(host):
+def test_an_exception_is_an_answer_and_stray_output_is_logged(host):
     assert host.do("1 / 0") == "ZeroDivisionError: division by zero"
     assert host.do("raise Refused('no thanks')") == "no thanks"
     assert "a tool returns a text" in host.do("answer = 3")
@@ -253,8 +255,8 @@ def test_a_cancelled_call_withdraws_its_request_and_may_clean_up(host):
 
 
 def test_an_exit_ends_the_process_from_any_thread(tmp_path):
-    with Host(tmp_path) as host:
-        host.hello()
+    with FakeHost(tmp_path) as host:
+        host.initialize()
         host.open()
         host.do("with run.blocking(): pass")
         host.start("sys.exit(3)")
@@ -263,8 +265,8 @@ def test_an_exit_ends_the_process_from_any_thread(tmp_path):
 
 def test_the_example_in_the_manual_works(tmp_path):
     script = re.search(r"(?s)```python\n(.*?)```", (PROJECT / "docs/kit.md").read_text())[1]
-    with Host(tmp_path, script) as host:
-        host.hello(every=2)
+    with FakeHost(tmp_path, script) as host:
+        host.initialize(every=2)
         host.open()
         answers = [host.ask("tool_interceptor", run=host.run, is_error=True) for _ in range(2)]
         assert [bool(each["result"]) for each in answers] == [False, True]

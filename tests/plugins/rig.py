@@ -18,21 +18,21 @@ def configure(bench, **entries):
 
 
 def load_module(plugin, name):
-    """One of a plugin's files, in this process."""
+    """Run one of a plugin's files in this process, and return its globals as attributes."""
     with patch.dict(sys.modules, plugsup=plugsup):
         path = PROJECT / "plugins" / plugin / "dev.plugsup" / f"{name}.py"
         return SimpleNamespace(**runpy.run_path(str(path)))
 
 
 async def play(kernel, steps, prompt="Go.", *, resume=None, commands=None, **options):
-    """The run's result, and the requests that the model got."""
+    """Run an agent on a scripted model. Return the result, and the requests that the model got."""
     model = ScriptedModel(steps)
     result = await Agent(kernel, model, **options).run(prompt, resume=resume, commands=commands)
     return result, model.requests
 
 
 def killing(kernel, plugin, step):
-    """A step that the model takes once the plugin has a new process."""
+    """A script step that first kills the plugin's process, and waits for the next one."""
 
     async def take(request):
         await kill_and_await_restart(kernel, plugin)

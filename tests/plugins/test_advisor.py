@@ -102,7 +102,10 @@ def test_which_notes_count():
     history = []
 
     def sift(answer):
-        return [tuple(each.values()) for each in notes.sift(notes.notes_in(answer), history, 3, 20)]
+        return [
+            tuple(each.values())
+            for each in notes.accept_notes(notes.parse_notes(answer), history, 3, 20)
+        ]
 
     assert sift(review("LGTM!", " ", "Looks good to me. No issues found.")) == []
     assert sift('So [1]:\n```json\n[{"text": "It isn\'t ok"}]\n```') == [("It isn't ok", "nit")]
@@ -113,7 +116,7 @@ def test_which_notes_count():
     assert sift(json.dumps(many)) == [("é" * 20, "concern"), ("a", "nit"), ("b", "nit")]
     for answer in ("", '{"notes": 3}', '{"notes": [{"text": 3}]}', '{"notes": ["a"]}'):
         with pytest.raises(Refused):
-            notes.notes_in(answer)
+            notes.parse_notes(answer)
 
 
 def test_what_is_sent_is_bounded():
@@ -126,4 +129,4 @@ def test_what_is_sent_is_bounded():
     assert 31_900 < len("".join(sent["messages"]).encode()) <= 32_000
     assert sent["final_answer"] == "é" * 4000
     worst = [{"by": '"' * 32, "severity": "blocker", "text": "&" * 2000}] * 32
-    assert len(notes.advice(worst).encode()) < 64 * 1024 - 200
+    assert len(notes.as_advice(worst).encode()) < 64 * 1024 - 200

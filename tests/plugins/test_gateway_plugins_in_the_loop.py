@@ -7,11 +7,11 @@ from supervisor.agent import Agent, RunLimits, ScriptedModel
 from tests.plugins.rig import killing, messages_from, play, results, spawn, tools
 from tests.support.workbench import until
 
-SAME = "p__run", {"code": "1"}
+REPEATED_CALL = "p__run", {"code": "1"}
 
 
-def recording(heard, step):
-    return lambda request: heard.append(request.messages) or step
+def recording(requests, step):
+    return lambda request: requests.append(request.messages) or step
 
 
 async def finish(kernel, steps, resume=None, **options):
@@ -49,21 +49,34 @@ async def try_spill(kernel):
 
 async def try_repeatguard(kernel):
     child = []
-    steps = [SAME, ("job_list", {}), SAME, killing(kernel, "repeatguard", [SAME, SAME]), SAME]
-    first = await finish(kernel, [*steps, spawn(), SAME, SAME, recording(child, "Seen."), "Done."])
+    steps = [
+        REPEATED_CALL,
+        ("job_list", {}),
+        REPEATED_CALL,
+        killing(kernel, "repeatguard", [REPEATED_CALL, REPEATED_CALL]),
+        REPEATED_CALL,
+    ]
+    first = await finish(
+        kernel, [*steps, spawn(), REPEATED_CALL, REPEATED_CALL, recording(child, "Seen."), "Done."]
+    )
     brief, detailed = messages_from("repeatguard", first)
     assert ("You are repeating" in brief, "p__run 5 times" in detailed) == (True, True)
     position = [each.text for each in first.messages].index(brief)
     assert [each.role for each in first.messages[position - 2 : position]] == ["tool", "tool"]
     assert "repeatguard" not in [each.source for each in child[0]]
 
-    twice = await finish(kernel, [SAME, SAME, "Done."])
-    resumed = await finish(kernel, [SAME, SAME, "Done."], twice.id)
+    twice = await finish(kernel, [REPEATED_CALL, REPEATED_CALL, "Done."])
+    resumed = await finish(kernel, [REPEATED_CALL, REPEATED_CALL, "Done."], twice.id)
     assert messages_from("repeatguard", resumed) == []
 
-    agent = Agent(kernel, ScriptedModel([SAME, lambda _: agent.steer("Again.") or SAME, SAME, "."]))
+    agent = Agent(
+        kernel,
+        ScriptedModel(
+            [REPEATED_CALL, lambda _: agent.steer("Again.") or REPEATED_CALL, REPEATED_CALL, "."]
+        ),
+    )
     assert messages_from("repeatguard", await agent.run("Go.")) == []
-    refused = await finish(kernel, [[SAME] * 3, "Done."], policy=lambda *_: "not now")
+    refused = await finish(kernel, [[REPEATED_CALL] * 3, "Done."], policy=lambda *_: "not now")
     assert len(messages_from("repeatguard", refused)) == 1
 
 
@@ -86,7 +99,7 @@ async def try_jobs(kernel, bench):
 
     held = start("go.acquire(); time.sleep(0.1); text = 'slowly done'")
     steps = [held, about("job_status"), spawn(), about("job_status"), recording(child, "Seen.")]
-    first = await finish(kernel, [*steps, killing(kernel, "jobs", release), SAME, "Done."])
+    first = await finish(kernel, [*steps, killing(kernel, "jobs", release), REPEATED_CALL, "Done."])
     assert results(first)[1].endswith(": running")
     assert "is unknown" in child[0][-1].text
     assert messages_from("jobs", first) == [f"[jobs] {ids[0]} (p__run): succeeded\nslowly done"]
@@ -94,7 +107,7 @@ async def try_jobs(kernel, bench):
 
     async def once_it_ended(request):
         await until(lambda: sum("via" in each for each in bench.audit("call")) == 2)
-        return SAME
+        return REPEATED_CALL
 
     quick = await finish(kernel, [start("text = 'quick'"), once_it_ended, "Done."])
     (news,) = messages_from("jobs", quick)

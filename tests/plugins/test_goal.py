@@ -111,16 +111,16 @@ async def test_the_lifecycle(bench):
     ],
 )
 def test_a_refused_command_changes_nothing(state, command, why):
-    life = {**lifecycle.fresh(NO_BUDGETS), "state": state, "time_used_ms": 5}
-    before = dict(life)
+    record = {**lifecycle.new_record(NO_BUDGETS), "state": state, "time_used_ms": 5}
+    before = dict(record)
     with pytest.raises(Refused, match=why):
-        lifecycle.obey(life, command, NO_BUDGETS)
-    assert life == before
+        lifecycle.apply_command(record, command, NO_BUDGETS)
+    assert record == before
 
 
 def test_time_counts_only_while_active():
-    life = lifecycle.fresh({**NO_BUDGETS, "time_budget_ms": 10})
+    record = lifecycle.new_record({**NO_BUDGETS, "time_budget_ms": 10})
     for action, is_spent in (("pause", False), ("resume", True)):
-        lifecycle.obey(life, {"action": action}, NO_BUDGETS)
-        lifecycle.charge(life, 0, 10)
-        assert lifecycle.is_spent(life) is is_spent
+        lifecycle.apply_command(record, {"action": action}, NO_BUDGETS)
+        lifecycle.charge(record, 0, 10)
+        assert lifecycle.is_spent(record) is is_spent

@@ -15,7 +15,7 @@ from tests.support.workbench import PROJECT, write
 schema = load_module("subagent", "schema")
 COUNT = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 # Unlike the bundled way to ask, it stays with a child.
-NOSY = """
+ASKING_EXTENSION = """
 from plugsup import Extension
 ext = Extension()
 @ext.tool("Ask.")
@@ -131,7 +131,7 @@ async def test_a_durable_child_parks_its_parent_and_is_taken_up_again(bench):
     root = bench.plugins / "nosy"
     manifest = (PROJECT / "plugins/subagent/plugin.json").read_text()
     write(root / "plugin.json", manifest.replace('"subagent"', '"nosy"'))
-    write(root / "dev.plugsup/main.py", NOSY)
+    write(root / "dev.plugsup/main.py", ASKING_EXTENSION)
     bench.configure(nosy={"powers": ["park"]})
     question = "nosy__question", {}
     async with open_kernel(root, bundled=["subagent"]) as kernel:
@@ -159,9 +159,9 @@ async def test_a_durable_child_parks_its_parent_and_is_taken_up_again(bench):
     ids=range(8),
 )
 def test_the_schema_subset(wanted, good, bad):
-    schema.vet(wanted)
-    assert schema.check(good, wanted) == (good, None)
-    assert schema.check(bad, wanted)[1]
+    schema.check_schema(wanted)
+    assert schema.check_answer(good, wanted) == (good, None)
+    assert schema.check_answer(bad, wanted)[1]
 
 
 @pytest.mark.parametrize(
@@ -170,4 +170,4 @@ def test_the_schema_subset(wanted, good, bad):
 )
 def test_a_malformed_schema_is_refused(wanted):
     with pytest.raises(Refused, match="output_schema"):
-        schema.vet(wanted)
+        schema.check_schema(wanted)

@@ -91,31 +91,31 @@ async def test_calls_since_the_last_checkpoint_come_from_the_log(bench):
     ],
 )
 def test_a_patch_is_all_or_nothing(operation, why):
-    before = plan.replaced([item("a", "in_progress"), item("b")])
+    before = plan.from_items([item("a", "in_progress"), item("b")])
     good = {"action": "remove", "id": "b"}
     with pytest.raises(Refused, match=why):
-        plan.patched(before, [good, operation])
+        plan.apply_operations(before, [good, operation])
     assert len(before["items"]) == 2
-    assert len(plan.patched(before, [good])["items"]) == 1
+    assert len(plan.apply_operations(before, [good])["items"]) == 1
 
 
 def test_old_completed_items_become_a_count():
-    current = plan.replaced([item(str(n), "completed") for n in range(7)])
-    current = plan.patched(current, patch("add", "7", "completed")[1]["operations"])
+    current = plan.from_items([item(str(n), "completed") for n in range(7)])
+    current = plan.apply_operations(current, patch("add", "7", "completed")[1]["operations"])
     assert [each["id"] for each in current["items"]] == list("34567")
-    assert "(3 completed earlier)" in plan.shown(current)
+    assert "(3 completed earlier)" in plan.render(current)
 
 
 def test_a_full_plan_is_bounded_and_shows_the_active_item():
     items = [item(str(n), content="€" * 99, phase="x\n" * 200) for n in range(128)]
     items[-1]["status"] = "in_progress"
-    full = plan.replaced(items)
+    full = plan.from_items(items)
     assert full["items"][0]["content"] == "€" * 53
-    text = plan.shown(full)
+    text = plan.render(full)
     assert len(text.encode()) <= 2000
     assert text.splitlines()[-2].startswith("- [in_progress] 127: ")
     assert text.endswith("(123 more not shown)")
     with pytest.raises(Refused, match="128 items"):
-        plan.patched(full, patch("add", "more")[1]["operations"])
+        plan.apply_operations(full, patch("add", "more")[1]["operations"])
     with pytest.raises(Refused, match="twice"):
-        plan.replaced([item("a"), item("a")])
+        plan.from_items([item("a"), item("a")])

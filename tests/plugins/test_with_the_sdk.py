@@ -9,7 +9,7 @@ from mcp import Client, StdioServerParameters
 
 from tests.support.workbench import until
 
-FIVE = "spill", "repeatguard", "jobs", "todo", "memory"
+GATEWAY_PLUGINS = "spill", "repeatguard", "jobs", "todo", "memory"
 LINES = "''.join(f'{n:01021}é\\n' for n in range(5 * 1024))"
 SHAPE = {"type": "object", "properties": {"result": {"type": "string"}}, "required": ["result"]}
 TYPED = {"name": "typed", "inputSchema": {"type": "object"}, "outputSchema": SHAPE}
@@ -35,7 +35,9 @@ def has_ended(process):
 
 async def test_previews_reminders_and_jobs_outlive_a_kill_of_each_extension(bench):
     root = bench.plugin(tools=["run", TYPED], before="go = threading.Semaphore(0)")
-    program, *arguments = bench.command("serve", root, *(f"--with={name}" for name in FIVE))
+    program, *arguments = bench.command(
+        "serve", root, *(f"--with={name}" for name in GATEWAY_PLUGINS)
+    )
     server = StdioServerParameters(command=program, args=arguments, env=bench.env)
     async with Client(server) as client:
 

@@ -1,4 +1,7 @@
-"""Parks the run on a question. The host keeps the question, so there is no state here."""
+"""Gives the model a tool that parks the run: pauses it until the user answers a question.
+
+The host keeps the question, so this plugin has no state.
+"""
 
 from plugsup import Extension, Refused
 
@@ -45,6 +48,7 @@ def ask(run, question, options=(), multi=False):
 
 
 def clip(text, size):
+    """Strip a text and cut it to `size` bytes of UTF-8, without splitting a character."""
     return text.strip().encode()[:size].decode(errors="ignore")
 
 

@@ -1,4 +1,7 @@
-"""Checks a final answer against the user's rules. The host counts the nudges."""
+"""Checks a final answer against the user's rules, and sends the model back if it breaks one.
+
+The host counts these nudges, as `attempt`. It does so for each run, so a child agent starts afresh.
+"""
 
 import re
 from fnmatch import fnmatchcase
@@ -31,47 +34,47 @@ ext = Extension(
 
 @ext.setup
 def setup(options):
-    for at, rule in enumerate(options["rules"]):
+    for index, rule in enumerate(options["rules"]):
         if not any(check in rule for check in CHECKS):
-            raise Refused(f"options.rules[{at}] needs one of {', '.join(CHECKS)}")
+            raise Refused(f"options.rules[{index}] needs one of {', '.join(CHECKS)}")
         for check in ("must_match", "must_not_match"):
             try:
                 re.compile(rule.get(check, ""))
-            except re.error as fault:
-                where = f"options.rules[{at}].{check}"
-                raise Refused(f"{where} is not a regular expression: {fault}") from None
+            except re.error as error:
+                where = f"options.rules[{index}].{check}"
+                raise Refused(f"{where} is not a regular expression: {error}") from None
 
 
 @ext.begin_run
 def begin(run):
-    # A child's count starts afresh, since `attempt` is each run's own.
     if run.info["front"] != "agent" or not run.options["rules"]:
         run.decline()
 
 
 @ext.on("stop_interceptor")
-def judge(run, finish):
+def check_answer(run, finish):
     if finish["attempt"] >= run.options["max_nudges"]:
         return None
-    nudges = [rule["nudge"] for rule in run.options["rules"] if not holds(rule, finish)]
+    nudges = [rule["nudge"] for rule in run.options["rules"] if not is_satisfied(rule, finish)]
     return {"inject": ["\n".join(nudges)], "note": "the answer broke a rule"} if nudges else None
 
 
-def holds(rule, finish):
+def is_satisfied(rule, finish):
     final = finish["final"]
-    done = [trace["tool"] for trace in finish["tools"] if trace["allowed"] and not trace["error"]]
+    called = [trace["tool"] for trace in finish["tools"] if trace["allowed"] and not trace["error"]]
     if "if_called" in rule:
-        causes = [at for at, tool in enumerate(done) if fnmatchcase(tool, rule["if_called"])]
-        if not causes:
+        triggers = [i for i, tool in enumerate(called) if fnmatchcase(tool, rule["if_called"])]
+        if not triggers:
             return True
-        # Tests that ran before the last edit say nothing about it.
-        done = done[causes[-1] + 1 :]
-    return (
-        ("must_match" not in rule or re.search(rule["must_match"], final))
-        and ("must_not_match" not in rule or not re.search(rule["must_not_match"], final))
-        and ("must_call" not in rule or any(fnmatchcase(tool, rule["must_call"]) for tool in done))
-        and finish["turns"] >= rule.get("min_turns", 0)
-    )
+        # Only later calls count: tests that ran before the last edit say nothing about it.
+        called = called[triggers[-1] + 1 :]
+    if "must_match" in rule and not re.search(rule["must_match"], final):
+        return False
+    if "must_not_match" in rule and re.search(rule["must_not_match"], final):
+        return False
+    if "must_call" in rule and not any(fnmatchcase(tool, rule["must_call"]) for tool in called):
+        return False
+    return finish["turns"] >= rule.get("min_turns", 0)
 
 
 ext.serve()

@@ -1,10 +1,13 @@
-"""A goal's state and budgets, as a dict that is changed in place. Zero is no limit."""
+"""A goal's record: a dict, changed in place, of its state, its budgets and their use.
+
+A budget of zero is no limit.
+"""
 
 from plugsup import Refused
 
 BUDGETS = {"token_budget": "tokens_used", "time_budget_ms": "time_used_ms"}
 # Each command's new state, and the states that it may be given in.
-MOVES = {
+TRANSITIONS = {
     "pause": ("paused", ("active", "paused", "budget_limited")),
     "resume": ("active", ("active", "paused", "budget_limited")),
     "drop": ("dropped", ("active", "paused", "budget_limited", "dropped")),
@@ -12,25 +15,28 @@ MOVES = {
 }
 
 
-def fresh(options):
+def new_record(options):
     budgets = {budget: options[budget] for budget in BUDGETS}
     return {"state": "active", "reason": "", **budgets, **dict.fromkeys(BUDGETS.values(), 0)}
 
 
-def is_spent(life):
-    return any(0 < life[budget] <= life[used] for budget, used in BUDGETS.items())
+def is_spent(record):
+    """Whether any budget is used up."""
+    return any(0 < record[budget] <= record[used] for budget, used in BUDGETS.items())
 
 
-def charge(life, tokens, milliseconds):
-    life["tokens_used"] += tokens
-    if life["state"] == "active":
-        life["time_used_ms"] += milliseconds
+def charge(record, tokens, milliseconds):
+    """Add to what the goal has used. Time only counts while the goal is active."""
+    record["tokens_used"] += tokens
+    if record["state"] == "active":
+        record["time_used_ms"] += milliseconds
 
 
-def obey(life, command, options):
+def apply_command(record, command, options):
+    """Carry out a command such as `{"action": "pause"}`, or raise Refused and change nothing."""
     action = command.get("action") if isinstance(command, dict) else None
-    if action not in ("get", *MOVES):
-        raise Refused(f"a command needs an action: get, {', '.join(MOVES)}")
+    if action not in ("get", *TRANSITIONS):
+        raise Refused(f"a command needs an action: get, {', '.join(TRANSITIONS)}")
     for name, value in command.items():
         if name in BUDGETS and action in ("resume", "create"):
             if type(value) is not int or value < 0:
@@ -41,14 +47,15 @@ def obey(life, command, options):
             raise Refused("reason must be a string")
     if action == "get":
         return
-    state, origins = MOVES[action]
-    if life["state"] not in origins:
-        raise Refused(f"the goal is {life['state']}, and {action} needs {' or '.join(origins)}")
-    new = {**(fresh(options) if action == "create" else life), "state": state}
-    new.update({name: command[name] for name in BUDGETS if name in command})
-    if state == "active" and is_spent(new):
+    state, from_states = TRANSITIONS[action]
+    if record["state"] not in from_states:
+        needed = " or ".join(from_states)
+        raise Refused(f"the goal is {record['state']}, and {action} needs {needed}")
+    updated = {**(new_record(options) if action == "create" else record), "state": state}
+    updated.update({name: command[name] for name in BUDGETS if name in command})
+    if state == "active" and is_spent(updated):
         raise Refused("the goal's budget is spent. Resume it with a larger one")
-    life.update(new, reason=clip(command.get("reason", "")))
+    record.update(updated, reason=clip(command.get("reason", "")))
 
 
 def clip(text):

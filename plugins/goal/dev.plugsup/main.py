@@ -1,4 +1,8 @@
-"""Holds the model to a goal: a final answer must end by saying that it is done, or blocked."""
+"""Holds the model to a goal: a final answer must end by saying that it is done, or blocked.
+
+In the run's state, "nudged" describes the last answer that was sent back, and "life" is the goal's
+record (see lifecycle.py). "tokens" and "clock" are the readings at which that was last charged.
+"""
 
 import hashlib
 import json
@@ -40,10 +44,10 @@ def setup(options):
             bookkeeping=True,
             annotations={"readOnlyHint": True},
         )(get_goal)
-        ext.on("run_controller")(control)
-        ext.on("run_command_handler")(command)
-        ext.on("run_finalizer")(conclude)
-        ext.on("native_state_contributor")(keep)
+        ext.on("run_controller")(stop_unless_active)
+        ext.on("run_command_handler")(handle_command)
+        ext.on("run_finalizer")(complete_if_done)
+        ext.on("native_state_contributor")(save_or_restore)
     elif any(options[budget] for budget in lifecycle.BUDGETS):
         raise Refused("a budget needs options.lifecycle = true")
 
@@ -54,26 +58,27 @@ def begin(run):
     if not goal or run.info["front"] != "agent" or run.info["depth"]:
         run.decline()
     elif not run.state:
-        life = lifecycle.fresh(run.options)
-        run.state = {"goal": goal, "nudged": None, "life": life, "tokens": 0, "clock": now()}
+        record = lifecycle.new_record(run.options)
+        run.state = {"goal": goal, "nudged": None, "life": record, "tokens": 0, "clock": now_ms()}
 
 
 @ext.on("prompt_contributor")
-def prompt(run, event):
+def state_the_goal(run, event):
     run.state["goal"] = event["goal"].strip() or run.state["goal"]
     return {"text": f"Your goal:\n{run.state['goal']}\n\nWork until it is met. {HOW_TO_END}"}
 
 
 @ext.on("stop_interceptor")
-def judge(run, finish):
-    last, run.state["nudged"] = run.state["nudged"], None
-    run.state["status"] = status(finish["final"])
+def check_answer(run, finish):
+    """Send back an answer with no status line, or stop the run if nudging gets nowhere."""
+    last_nudge, run.state["nudged"] = run.state["nudged"], None
+    run.state["status"] = reported_status(finish["final"])
     if run.state["status"]:
         return None
     answer = hashlib.sha256(finish["final"].encode()).hexdigest()
     calls = [len(finish["tools"]), [trace["call_id"] for trace in finish["tools"][-1:]]]
-    idle = last["idle"] + 1 if last and last["calls"] == calls else 0
-    if last and last["answer"] == answer:
+    idle = last_nudge["idle"] + 1 if last_nudge and last_nudge["calls"] == calls else 0
+    if last_nudge and last_nudge["answer"] == answer:
         return {"stop_reason": "goal_stalled", "note": "the model repeated its answer"}
     if idle >= MAX_IDLE_NUDGES:
         return {"stop_reason": "goal_stalled", "note": f"{idle} nudges led to no tool call"}
@@ -89,9 +94,9 @@ def judge(run, finish):
     return {"inject": [nudge], "note": "the goal is not reported as done or blocked"}
 
 
-def status(final):
+def reported_status(final):
+    """The "BLOCKED" or "DONE" in an answer's last line, or None. With both, it is blocked."""
     line = "".join(final.strip().splitlines()[-1:]).upper()
-    # A line with both must not complete the goal.
     return next((word for word in ("BLOCKED", "DONE") if f"STATUS: {word}" in line), None)
 
 
@@ -105,14 +110,14 @@ def update_goal(run, goal, reason):
     return "The goal is revised."
 
 
-def now():
-    """The same clock in the next process, if this one is killed."""
+def now_ms():
+    """Read a clock that goes on in the next process, if this one is killed."""
     return time.clock_gettime_ns(time.CLOCK_MONOTONIC) // 1_000_000
 
 
-def account(run, usage=None):
-    """The lifecycle, with what was used since the last time."""
-    state, clock = run.state, now()
+def current_record(run, usage=None):
+    """Charge the goal with the tokens and time used since the last call, and return its record."""
+    state, clock = run.state, now_ms()
     tokens = usage["input_tokens"] + usage["output_tokens"] if usage else state["tokens"]
     lifecycle.charge(state["life"], tokens - state["tokens"], clock - state["clock"])
     state.update(tokens=tokens, clock=clock)
@@ -120,35 +125,36 @@ def account(run, usage=None):
 
 
 def get_goal(run):
-    return json.dumps({"goal": run.state["goal"], **account(run)}, ensure_ascii=False)
+    return json.dumps({"goal": run.state["goal"], **current_record(run)}, ensure_ascii=False)
 
 
-def control(run, step):
-    life = account(run, step["usage"])
-    if life["state"] == "active" and lifecycle.is_spent(life):
-        life.update(state="budget_limited", reason="")
-    return None if life["state"] == "active" else {"stop_reason": f"goal_{life['state']}"}
+def stop_unless_active(run, step):
+    record = current_record(run, step["usage"])
+    if record["state"] == "active" and lifecycle.is_spent(record):
+        record.update(state="budget_limited", reason="")
+    return None if record["state"] == "active" else {"stop_reason": f"goal_{record['state']}"}
 
 
-def command(run, event):
-    lifecycle.obey(life := account(run), event["command"], run.options)
-    return {"reply": {"goal": run.state["goal"], **life}}
+def handle_command(run, event):
+    record = current_record(run)
+    lifecycle.apply_command(record, event["command"], run.options)
+    return {"reply": {"goal": run.state["goal"], **record}}
 
 
-def conclude(run, outcome):
-    """Only here is a finish known to be accepted: a later extension may have reopened it."""
-    life = account(run, outcome["usage"])
+def complete_if_done(run, outcome):
+    """Mark the goal complete. `check_answer` can't: a later extension may still reopen the run."""
+    record = current_record(run, outcome["usage"])
     if outcome["stop_reason"] == "completed" and run.state.get("status") == "DONE":
-        life.update(state="complete", reason="")
+        record.update(state="complete", reason="")
 
 
-def keep(run, event):
+def save_or_restore(run, event):
     if event["phase"] == "save":
-        return {"saved": {"format": FORMAT, "life": account(run)}}
+        return {"saved": {"format": FORMAT, "life": current_record(run)}}
     if saved := event.get("saved"):
         if saved["format"] != FORMAT:
             raise Refused("the saved goal is in another format. Update plugsup")
-        run.state.update(life=saved["life"], clock=now())
+        run.state.update(life=saved["life"], clock=now_ms())
     return None
 
 

@@ -1,4 +1,4 @@
-"""Lessons that outlast a run: tools to keep and find them, and recall into the prompt."""
+"""Keeps lessons from one run to the next: tools to store and find them, and recall at the start."""
 
 import json
 import os
@@ -38,13 +38,13 @@ def begin(run):
     try:
         with memories_of(run):
             pass
-    except Refused as refusal:
-        print(refusal)
+    except Refused as error:
+        print(error)
         run.decline()
     if not run.options["editable"]:
         run.tools.remove("memory_edit")
-    is_root_of_a_loop = run.info["depth"] == 0 and "model/call" in run.info["services"]
-    if not (run.options["consolidate"] and is_root_of_a_loop):
+    is_top_level_agent = run.info["depth"] == 0 and "model/call" in run.info["services"]
+    if not (run.options["consolidate"] and is_top_level_agent):
         del run.wants["run_finalizer"], run.wants["native_state_contributor"]
 
 
@@ -68,11 +68,11 @@ def learn(run, lesson, tags=()):
 )
 def memory_recall(run, query, limit):
     with memories_of(run) as memories:
-        found = memories.search(query, limit) if query.strip() else memories.latest(limit)
-    return "\n".join(map(line, found)) or "No memory matches."
+        rows = memories.search(query, limit) if query.strip() else memories.latest(limit)
+    return "\n".join(map(describe, rows)) or "No memory matches."
 
 
-def line(row):
+def describe(row):
     tags = ", ".join(json.loads(row["tags"]))
     about = f"confidence {row['confidence']:g}" + (f"; tags: {tags}" if tags else "")
     return f"m{row['id']} ({about}): {row['content']}"
@@ -82,7 +82,7 @@ def line(row):
     "Change a memory: update its content, forget it, or invalidate it because it proved wrong.",
     {
         "id": {"type": "string"},
-        "action": {"type": "string", "enum": list(store.STATES)},
+        "action": {"type": "string", "enum": list(store.STATE_AFTER)},
         "content": {"type": "string", "description": "Needed for update."},
         "tags": TAGS,
     },
@@ -90,24 +90,24 @@ def line(row):
 def memory_edit(run, id, action, content=None, tags=None):
     with memories_of(run) as memories:
         memories.edit(id, action, content, tags)
-    return f"{id} is {'updated' if action == 'update' else store.STATES[action]}."
+    return f"{id} is {'updated' if action == 'update' else store.STATE_AFTER[action]}."
 
 
 @ext.on("recall")
 def recall(run, event):
-    """The loop cuts the entries, and drops those that are nearly alike."""
+    """Return the memories that match the task. The loop cuts them, and drops near duplicates."""
     run.state["task"] = store.clip(event["task"])
     with memories_of(run) as memories:
-        found = memories.search(event["task"], event["limit"])
-    return {"entries": [{"id": f"m{row['id']}", "text": row["content"]} for row in found]}
+        rows = memories.search(event["task"], event["limit"])
+    return {"entries": [{"id": f"m{row['id']}", "text": row["content"]} for row in rows]}
 
 
 @ext.on("native_state_contributor")
-def keep_the_task(run, event):
-    """A resume that only goes on has no recall to tell it."""
+def save_or_restore(run, event):
+    """Keep the task for `consolidate`: a resume without a new prompt doesn't call `recall`."""
     if event["phase"] == "save":
         return {"saved": {"format": FORMAT, "task": run.state.get("task", "")}}
-    if isinstance(saved := event.get("saved") or "", str):  # As it was before it had a format.
+    if isinstance(saved := event.get("saved") or "", str):  # The first format was a bare string.
         saved = {"format": FORMAT, "task": saved}
     if saved["format"] != FORMAT:
         raise Refused("the saved task is in another format. Update plugsup")
@@ -117,22 +117,22 @@ def keep_the_task(run, event):
 
 @ext.on("run_finalizer")
 def consolidate(run, outcome):
-    # With no turn, it is a finished run that was only asked for its answer again.
+    # A run with no turns had finished before, and was only resumed to give its answer again.
     if outcome["stop_reason"] != "completed" or not outcome["turns"]:
         return
     task = run.state.get("task", "")
     try:
         with memories_of(run) as memories:
             memories.add_evidence(task, store.clip(outcome["final"], ANSWER_BYTES))
-            runs, known = consolidation.gather(memories)
-        asked = [{"role": "user", "text": consolidation.question(runs, known)}]
-        answer = run.ask("model/call", system=consolidation.SYSTEM, messages=asked, max_tokens=4096)
-        changes = consolidation.changes_in(answer["text"])
+            runs, shown = consolidation.gather(memories)
+        prompt = [{"role": "user", "text": consolidation.question(runs, shown)}]
+        reply = run.ask("model/call", system=consolidation.SYSTEM, messages=prompt, max_tokens=4096)
+        changes = consolidation.parse_changes(reply["text"])
         with memories_of(run) as memories:
-            consolidation.apply(memories, runs, known, changes, run.options["editable"])
-    except Refused as refusal:
+            consolidation.apply(memories, runs, shown, changes, run.options["editable"])
+    except Refused as error:
         # Not an `error`, which would be held against a run that went well.
-        print(f"nothing was consolidated: {refusal}")
+        print(f"nothing was consolidated: {error}")
 
 
 ext.serve()

@@ -1,4 +1,7 @@
-"""The memories in SQLite. No version is ever changed or deleted: an edit adds the next one."""
+"""Stores memories in SQLite. No version of a memory is changed or deleted: an edit adds the next.
+
+The table `evidence` holds the task and answer of finished runs, until they are consolidated.
+"""
 
 import json
 import re
@@ -16,7 +19,7 @@ MAX_QUERY_WORDS = 64
 MAX_EVIDENCE = 64
 CONFIDENCE = 0.7
 BUSY_SECONDS = 4
-STATES = {"update": "active", "forget": "forgotten", "invalidate": "invalid"}
+STATE_AFTER = {"update": "active", "forget": "forgotten", "invalidate": "invalid"}
 
 SCHEMA = (
     """CREATE TABLE versions (
@@ -34,20 +37,24 @@ ACTIVE = "SELECT versions.* FROM active JOIN versions ON number = active.rowid W
 
 @contextmanager
 def opened(path, scope):
-    """One transaction. It takes the write lock first, so two processes queue and never deadlock."""
+    """Open the memories of a scope, for one transaction.
+
+    The write lock is taken first, so two processes queue and never deadlock.
+    """
     try:
         with closing(sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None)) as db:
             db.row_factory = sqlite3.Row
             db.execute("BEGIN IMMEDIATE")
-            (found,) = db.execute("PRAGMA user_version").fetchone()
-            if found not in (0, FORMAT):
-                raise Refused(f"{path} has format {found}, not {FORMAT}. Update plugsup.")
-            for statement in () if found else SCHEMA:
-                db.execute(statement)
+            (version,) = db.execute("PRAGMA user_version").fetchone()
+            if version not in (0, FORMAT):
+                raise Refused(f"{path} has format {version}, not {FORMAT}. Update plugsup.")
+            if version == 0:
+                for statement in SCHEMA:
+                    db.execute(statement)
             yield Memories(db, scope)
             db.execute("COMMIT")
-    except sqlite3.Error as fault:
-        raise Refused(f"The memory store {path} can't be used: {fault}") from None
+    except sqlite3.Error as error:
+        raise Refused(f"The memory store {path} can't be used: {error}") from None
 
 
 def clip(text, size=TEXT_BYTES):
@@ -59,19 +66,19 @@ def words(text):
 
 
 class Memories:
-    """Those of one scope."""
+    """The memories of one scope, which stands for a workspace."""
 
     def __init__(self, db, scope):
         self._db, self._scope = db, scope
 
     def search(self, query, limit):
-        """Those with any of its words, the best match first."""
-        wanted = list(dict.fromkeys(words(clip(query))))[:MAX_QUERY_WORDS]
-        if not wanted:
+        """Return the memories that have any word of the query, the best match first."""
+        query_words = list(dict.fromkeys(words(clip(query))))[:MAX_QUERY_WORDS]
+        if not query_words:
             return []
         # bm25 is negative, and lower for a better match.
         sql = f"{ACTIVE} AND active MATCH ? ORDER BY bm25(active) * confidence, number DESC LIMIT ?"
-        any_word = " OR ".join(f'"{word}"' for word in wanted)
+        any_word = " OR ".join(f'"{word}"' for word in query_words)
         return self._db.execute(sql, (self._scope, any_word, limit)).fetchall()
 
     def latest(self, limit):
@@ -79,17 +86,18 @@ class Memories:
         return self._db.execute(sql, (self._scope, limit)).fetchall()
 
     def get(self, id):
+        """Return the latest version of a memory, by an id such as "m12", or raise Refused."""
         sql = "SELECT * FROM versions WHERE id = ? AND scope = ? ORDER BY number DESC"
         number = int(id[1:]) if re.fullmatch(r"m[0-9]{1,15}", id) else 0
-        found = self._db.execute(sql, (number, self._scope)).fetchone()
-        if found is None or found["state"] == "forgotten":
+        row = self._db.execute(sql, (number, self._scope)).fetchone()
+        if row is None or row["state"] == "forgotten":
             raise Refused(f"There is no memory {clip(id, TAG_BYTES)!r}.")
-        return found
+        return row
 
     def add(self, content, tags):
-        """Its id, which is an older one's if that says exactly the same."""
-        content = tidy(content)
-        for same in self._db.execute(f"{ACTIVE} AND content = ?", (self._scope, content)):
+        """Add a memory and return its id, or return the id of one that has the same content."""
+        content = clean_content(content)
+        if same := self._db.execute(f"{ACTIVE} AND content = ?", (self._scope, content)).fetchone():
             return f"m{same['id']}"
         (id,) = self._db.execute("SELECT coalesce(max(id), 0) + 1 FROM versions").fetchone()
         self._write(id, content, tags, CONFIDENCE, "active")
@@ -99,9 +107,10 @@ class Memories:
         old = self.get(id)
         if action != "update":
             content, tags = old["content"], None
-        content, tags = tidy(content or ""), json.loads(old["tags"]) if tags is None else tags
+        content = clean_content(content or "")
+        tags = json.loads(old["tags"]) if tags is None else tags
         self._db.execute("DELETE FROM active WHERE rowid = ?", (old["number"],))
-        self._write(old["id"], content, tags, old["confidence"], STATES[action])
+        self._write(old["id"], content, tags, old["confidence"], STATE_AFTER[action])
 
     def add_evidence(self, task, answer):
         sql = "INSERT INTO evidence (scope, task, answer) VALUES (?, ?, ?)"
@@ -109,12 +118,12 @@ class Memories:
         self.drop_evidence(self.evidence()[:-MAX_EVIDENCE])
 
     def evidence(self):
-        """The runs that have yet to be consolidated, oldest first."""
+        """Return the finished runs that have yet to be consolidated, oldest first."""
         sql = "SELECT * FROM evidence WHERE scope = ? ORDER BY number"
         return self._db.execute(sql, (self._scope,)).fetchall()
 
     def drop_evidence(self, rows):
-        """Whether they were all still there."""
+        """Delete these runs, and return whether all of them were still there."""
         sql, numbers = "DELETE FROM evidence WHERE number = ?", [(row["number"],) for row in rows]
         return self._db.executemany(sql, numbers).rowcount == len(rows)
 
@@ -127,8 +136,8 @@ class Memories:
             self._db.execute(sql, (added.lastrowid, " ".join([content, *tags])))
 
 
-def tidy(content):
-    """On one line, so that no memory can pass for two."""
+def clean_content(content):
+    """Put a memory's content on one line, so that no memory can pass for two, and cut it."""
     if not (content := clip(" ".join(content.split()))):
         raise Refused("A memory needs content.")
     return content

@@ -32,10 +32,10 @@ def setup(options):
     if len(set(options["thresholds"])) < len(options["thresholds"]):
         raise Refused("options.thresholds must all differ")
     only = {"tools": options["include"] or ["*"], "exclude": options["exclude"]}
-    ext.on("batch_interceptor", **only)(count)
+    ext.on("batch_interceptor", **only)(count_repeats)
 
 
-def count(run, batch):
+def count_repeats(run, batch):
     reminders = []
     for call in batch["calls"]:
         if call["bookkeeping"]:
@@ -53,9 +53,10 @@ def count(run, batch):
 def reminder(tool, arguments, times):
     if times == min(ext.options["thresholds"]):
         return "You are repeating the same call. Check its last result before you make it again."
-    shown = arguments[:SHOWN_CHARACTERS] + "..." * (len(arguments) > SHOWN_CHARACTERS)
+    if len(arguments) > SHOWN_CHARACTERS:
+        arguments = arguments[:SHOWN_CHARACTERS] + "..."
     return (
-        f"You have called {tool} {times} times in a row with these arguments: {shown}\n"
+        f"You have called {tool} {times} times in a row with these arguments: {arguments}\n"
         "Once more is unlikely to help. Change the arguments, try another way, or say what is "
         "stopping you."
     )

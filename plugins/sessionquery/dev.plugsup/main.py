@@ -1,4 +1,7 @@
-"""Searches the run's own log, a page at a time. It keeps nothing."""
+"""Gives the model a tool that searches the run's own log.
+
+It reads the log a page at a time, and keeps no state.
+"""
 
 import heapq
 import unicodedata
@@ -7,7 +10,7 @@ from plugsup import Extension
 
 MAX_HITS = 50
 EXCERPT_BYTES = 600
-# Before the first match. At four bytes each, they leave room for it.
+# Characters shown before the first match. Even at four bytes each, they leave room for the match.
 LEAD_CHARACTERS = 100
 OWN_TOOL = "session_query"
 
@@ -33,12 +36,12 @@ def begin(run):
 )
 def session_query(run, query="", limit=10):
     words = set(fold(query).split())
-    hits = heapq.nlargest(min(limit, MAX_HITS), scored(searchable(log(run)), words))
+    hits = heapq.nlargest(min(limit, MAX_HITS), scored(searchable(read_log(run)), words))
     texts = [f"[turn {turn}, {role}] {excerpt(text, words)}" for _, _, turn, role, text in hits]
     return "\n".join(texts) or "No message matches."
 
 
-def log(run):
+def read_log(run):
     offset = 0
     while page := run.ask("log/read", offset=offset)["messages"]:
         yield from page
@@ -46,20 +49,24 @@ def log(run):
 
 
 def searchable(messages):
-    """Each with its text and calls. Searches are left out, or each would find itself."""
-    searches = set()
+    """Yield each message with its text and calls, leaving out searches: each would find itself."""
+    search_ids = set()
     for message in messages:
         if message["role"] == "assistant":
-            searches = {c["id"] for c in message["calls"] if c["tool"].split("__")[-1] == OWN_TOOL}
-        calls = [
-            f"{c['tool']}({c['arguments']})" for c in message["calls"] if c["id"] not in searches
-        ]
-        text = " ".join(" ".join([message["text"], *calls]).split())
-        if text and message["call_id"] not in searches:
+            search_ids = {call["id"] for call in message["calls"] if is_search(call)}
+        calls = [call for call in message["calls"] if call["id"] not in search_ids]
+        parts = [message["text"], *(f"{call['tool']}({call['arguments']})" for call in calls)]
+        text = " ".join(" ".join(parts).split())
+        if text and message["call_id"] not in search_ids:
             yield message, text
 
 
+def is_search(call):
+    return call["tool"].split("__")[-1] == OWN_TOOL
+
+
 def scored(messages, words):
+    """Yield (score, position, turn, role, text) for each message that has all the words."""
     for position, (message, text) in enumerate(messages):
         folded = fold(text) if words else ""
         counts = [folded.count(word) for word in words]
@@ -70,23 +77,26 @@ def scored(messages, words):
 
 
 def fold(text):
+    """Drop case and accents, for matching."""
     if text.isascii():
         return text.lower()
     plain = unicodedata.normalize("NFKD", text).casefold()
-    return "".join(each for each in plain if not unicodedata.combining(each))
+    return "".join(char for char in plain if not unicodedata.combining(char))
 
 
 def excerpt(text, words):
+    """Cut a long text to the part around its first match."""
     if len(text.encode()) <= EXCERPT_BYTES:
         return text
     folded = fold(text)
-    left, start = min((folded.find(word) for word in words), default=0), 0
+    to_skip, start = min((folded.find(word) for word in words), default=0), 0
     # Folding changes lengths, so the match's place in the original has to be counted out.
-    while left > 0:
-        left -= len(fold(text[start]))
+    while to_skip > 0:
+        to_skip -= len(fold(text[start]))
         start += 1
-    start = max(0, start - LEAD_CHARACTERS)
-    rest = ("..." * (start > 0) + text[start:]).encode()
+    if start > LEAD_CHARACTERS:
+        text = "..." + text[start - LEAD_CHARACTERS :]
+    rest = text.encode()
     if len(rest) > EXCERPT_BYTES:
         rest = rest[: EXCERPT_BYTES - 3] + b"..."
     return rest.decode(errors="ignore")

@@ -1,4 +1,7 @@
-"""Hands a task to a child agent. The host runs the child, and this only counts and checks."""
+"""Gives the model a tool that hands a task to a child agent.
+
+The host runs the child. This plugin only limits how many there are, and checks their answers.
+"""
 
 import json
 
@@ -6,7 +9,7 @@ import schema
 from plugsup import Extension, Refused
 
 ANSWER_BYTES = 48 * 1024
-CUT = "\n[The answer is cut here.]"
+CUT_NOTICE = "\n[The answer is cut here.]"
 
 ext = Extension(
     options={
@@ -25,12 +28,12 @@ def begin(run):
 
 
 @ext.on("prompt_contributor")
-def name_the_delegates(run, event):
-    """They can't be in the tool's definition, which is the same for every run."""
-    return {"text": f"spawn_subagent's `agent` may be: {agents(run)}."}
+def list_agents(run, event):
+    """Name the agents in the prompt, since the tool's definition is the same for every run."""
+    return {"text": f"spawn_subagent's `agent` may be: {agent_names(run)}."}
 
 
-def agents(run):
+def agent_names(run):
     return ", ".join(["self", *run.info["delegates"]])
 
 
@@ -50,30 +53,30 @@ def spawn_subagent(run, task, context="", output_schema=None, agent=""):
         raise Refused("The task is blank.")
     agent = "" if agent == "self" else agent
     if agent and agent not in run.info["delegates"]:
-        raise Refused(f"There is no agent {agent[:80]!r}. There are: {agents(run)}.")
+        raise Refused(f"There is no agent {agent[:80]!r}. There are: {agent_names(run)}.")
     if context.strip():
         task += f"\n\nContext:\n{context}"
     if output_schema is not None:
-        schema.vet(output_schema)
-        wanted = json.dumps(output_schema, ensure_ascii=False)
-        task += f"\n\nYour final answer must be JSON alone, and fit this JSON Schema:\n{wanted}"
-    most = run.options.get("max_per_run", max(8, run.info["limits"]["max_tool_calls"] // 3))
-    if run.state.get("spawned", 0) >= most:
-        raise Refused(f"This run has had its {most} child agents. Do the rest yourself.")
+        schema.check_schema(output_schema)
+        as_json = json.dumps(output_schema, ensure_ascii=False)
+        task += f"\n\nYour final answer must be JSON alone, and fit this JSON Schema:\n{as_json}"
+    max_children = run.options.get("max_per_run", max(8, run.info["limits"]["max_tool_calls"] // 3))
+    if run.state.get("spawned", 0) >= max_children:
+        raise Refused(f"This run has had its {max_children} child agents. Do the rest yourself.")
     run.state["spawned"] = run.state.get("spawned", 0) + 1
 
-    for round in (0, 1):
+    for round in (0, 1):  # The second round lets the same child correct its answer.
         child = run.ask("agent/fork", call=run.call, task=task, agent=agent, round=round)
         if child["stop_reason"] == "parked":
             return "The child agent is waiting for the person's answer."
         answer = answer_of(child)
         if output_schema is None:
             return clip(answer)
-        bare, fault = schema.check(answer, output_schema)
-        if not fault:
-            return clip(bare)
-        task = f"Your answer does not fit the schema: {fault}. Give it again, as JSON alone."
-    return clip(f"[invalid: this answer does not fit output_schema: {fault}]\n{answer}")
+        unfenced, error = schema.check_answer(answer, output_schema)
+        if not error:
+            return clip(unfenced)
+        task = f"Your answer does not fit the schema: {error}. Give it again, as JSON alone."
+    return clip(f"[invalid: this answer does not fit output_schema: {error}]\n{answer}")
 
 
 def answer_of(child):
@@ -87,7 +90,7 @@ def answer_of(child):
 def clip(text):
     if len(data := text.encode(errors="replace")) <= ANSWER_BYTES:
         return text
-    return data[: ANSWER_BYTES - len(CUT)].decode(errors="ignore") + CUT
+    return data[: ANSWER_BYTES - len(CUT_NOTICE)].decode(errors="ignore") + CUT_NOTICE
 
 
 ext.serve()

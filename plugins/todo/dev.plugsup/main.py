@@ -7,7 +7,7 @@ import plan
 from plugsup import Extension, Refused
 
 FORMAT = 1
-FIRST = {"items": [], "earlier": 0, "logged": 0}
+EMPTY_PLAN = {"items": [], "earlier": 0, "logged": 0}
 ITEM = {
     "type": "object",
     "properties": {
@@ -38,7 +38,7 @@ ext = Extension(
 
 @ext.begin_run
 def begin(run):
-    run.state = run.state or FIRST
+    run.state = run.state or EMPTY_PLAN
     if not run.options["check_completion"]:
         del run.wants["stop_interceptor"]
 
@@ -50,8 +50,8 @@ def begin(run):
     bookkeeping=True,
 )
 def update_plan(run, items):
-    run.state = plan.replaced(items)
-    return receipt(run)
+    run.state = plan.from_items(items)
+    return confirmation(run)
 
 
 @ext.tool(
@@ -60,25 +60,25 @@ def update_plan(run, items):
     bookkeeping=True,
 )
 def patch_plan(run, operations):
-    run.state = plan.patched(run.state, operations)
-    return receipt(run)
+    run.state = plan.apply_operations(run.state, operations)
+    return confirmation(run)
 
 
-def receipt(run):
-    # Under the gateway a result is the only way to the model.
-    return plan.shown(run.state) if run.info["front"] == "gateway" else "The plan is updated."
+def confirmation(run):
+    """The result of a change. It shows the plan under the gateway, where nothing else can."""
+    return plan.render(run.state) if run.info["front"] == "gateway" else "The plan is updated."
 
 
 @ext.on("native_context_contributor")
-def show(run, view):
-    return {"append": [plan.shown(run.state)]} if run.state["items"] else None
+def show_plan(run, view):
+    return {"append": [plan.render(run.state)]} if run.state["items"] else None
 
 
 @ext.on("stop_interceptor")
 def check_completion(run, finish):
-    if not (left := plan.unfinished(run.state)):
+    if not (unfinished := plan.count_unfinished(run.state)):
         return None
-    note = f"unfinished items in the plan: {left}"
+    note = f"unfinished items in the plan: {unfinished}"
     if finish["attempt"] >= run.options.get("max_completion_nudges", float("inf")):
         return {"stop_reason": "todo_incomplete", "note": note}
     nudge = (
@@ -89,29 +89,32 @@ def check_completion(run, finish):
 
 
 @ext.on("native_state_contributor")
-def keep(run, event):
-    """A saved plan says how long the log then was, since after a crash the log reaches further."""
+def save_or_restore(run, event):
+    """Save the plan with the length of the log, as "logged", or restore it.
+
+    After a crash the log reaches further than the last checkpoint, so its later calls are replayed.
+    """
     if event["phase"] == "save":
-        # A changed plan lacks the mark. An unchanged one is saved as it was, and costs no record.
+        # Only a changed plan lacks "logged". An unchanged one is saved as is, and adds no record.
         if "logged" not in run.state:
             logged = run.ask("log/read", limit=0)["total"]
             run.state = {**run.state, "logged": logged}
         return {"saved": {"format": FORMAT, "plan": run.state}}
-    saved = event.get("saved") or {"format": FORMAT, "plan": FIRST}
+    saved = event.get("saved") or {"format": FORMAT, "plan": EMPTY_PLAN}
     if saved["format"] != FORMAT:
         raise Refused("the saved plan is in another format. Update plugsup")
-    run.state = replayed(saved["plan"], messages(run, saved["plan"]["logged"]))
+    run.state = replay(saved["plan"], read_log(run, saved["plan"]["logged"]))
     return None
 
 
-def messages(run, offset):
+def read_log(run, offset):
     while page := run.ask("log/read", offset=offset)["messages"]:
         yield from page
         offset += len(page)
 
 
-def replayed(current, log):
-    """The plan after the log's successful calls."""
+def replay(current, log):
+    """Return the plan after applying the successful calls in `log`."""
     calls = {}
     for message in log:
         if message["role"] == "assistant":
@@ -120,9 +123,10 @@ def replayed(current, log):
             # The log has the arguments as the model wrote them, before any check.
             with suppress(Refused, ValueError, LookupError, TypeError, AttributeError):
                 if call["tool"] == "update_plan":
-                    current = plan.replaced(json.loads(call["arguments"])["items"])
+                    current = plan.from_items(json.loads(call["arguments"])["items"])
                 elif call["tool"] == "patch_plan":
-                    current = plan.patched(current, json.loads(call["arguments"])["operations"])
+                    operations = json.loads(call["arguments"])["operations"]
+                    current = plan.apply_operations(current, operations)
     return current
 
 
