@@ -70,7 +70,7 @@ def test_a_plugin_is_an_ordinary_one_and_documents_itself(name):
 
 
 async def test_all_share_one_interface(bench):
-    class Own:
+    class InProcessPlugin:
         name = "own"
 
         def register(self, registry):
@@ -81,7 +81,7 @@ async def test_all_share_one_interface(bench):
 
     assert sorted(PRESET["plugins"]) == sorted(PRESET["presets"]["all"]) == NAMES
     async with open_kernel(bundled=["all"]) as kernel:
-        kernel.load(Own())
+        kernel.load(InProcessPlugin())
         await kernel.list_tools(wait=60)
         assert not kernel.diagnostics()
         factories = kernel.registry.extensions

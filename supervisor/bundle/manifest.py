@@ -22,7 +22,7 @@ _AUTHOR_FIELDS = ("name", "email", "url")
 
 @attrs.frozen
 class Author:
-    """A plugin's author, as its manifest gives them."""
+    """A plugin's author, from its manifest."""
 
     name: str | None = None
     email: str | None = None
@@ -112,7 +112,7 @@ def build_manifest(name: str, fields: dict[str, Any]) -> Manifest:
 
 
 def _texts(table: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
-    """Those of `keys` that have a string in `table`, with their strings."""
+    """Pick the given keys from a table, leaving out those whose value is not a string."""
     return {key: _replace_surrogates(table[key]) for key in keys if isinstance(table.get(key), str)}
 
 

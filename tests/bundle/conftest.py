@@ -1,3 +1,5 @@
+"""Fixtures that build a plugin, on disk or in memory, and load it."""
+
 import json
 import os
 
@@ -55,7 +57,7 @@ class PluginBuilder:
     def load(self, files=None, links=None, host_tools=None, **limits):
         return load_agent_plugin(*self.build(files, links), host_tools, limits=LoadLimits(**limits))
 
-    def faults(self, result):
+    def problems(self, result):
         return [(d.section, d.rule, d.origin) for d in result.diagnostics]
 
 
@@ -66,7 +68,7 @@ def as_bytes(content):
 
 
 @pytest.fixture(params=["disk", "memory"])
-def shop(request, tmp_path):
+def builder(request, tmp_path):
     return PluginBuilder(request.param, tmp_path.resolve())
 
 

@@ -1,3 +1,5 @@
+"""How a plugin's flow files are found, skipped and limited."""
+
 import json
 
 import pytest
@@ -11,18 +13,18 @@ def rules(plugin):
     return [diagnostic.rule for diagnostic in plugin.diagnostics]
 
 
-def test_flow_files_directly_under_flows_load_in_file_order(shop):
-    plugin = shop.load(
+def test_flow_files_directly_under_flows_load_in_file_order(builder):
+    plugin = builder.load(
         {
-            "flows/b é.flow.json": "\ufeff" + json.dumps(shop.flow("alpha")) + "\r\n",
-            PATH: shop.flow("omega"),
+            "flows/b é.flow.json": "\ufeff" + json.dumps(builder.flow("alpha")) + "\r\n",
+            PATH: builder.flow("omega"),
             "flows/notes.json": "{",
             "flows/deeper/c.flow.json": "{",
         }
     )
     assert plugin.flows == (
-        Flow("omega", "", PATH, shop.flow("omega")),
-        Flow("alpha", "", "flows/b é.flow.json", shop.flow("alpha")),
+        Flow("omega", "", PATH, builder.flow("omega")),
+        Flow("alpha", "", "flows/b é.flow.json", builder.flow("alpha")),
     )
     assert plugin.diagnostics == ()
 
@@ -36,10 +38,12 @@ def test_flow_files_directly_under_flows_load_in_file_order(shop):
         ({"start": "b"}, "missing-start"),
     ],
 )
-def test_a_bad_flow_is_skipped_alone(shop, change, rule):
-    plugin = shop.load({PATH: shop.flow() | change, "flows/b.flow.json": shop.flow("good")})
+def test_a_bad_flow_is_skipped_alone(builder, change, rule):
+    plugin = builder.load(
+        {PATH: builder.flow() | change, "flows/b.flow.json": builder.flow("good")}
+    )
     assert [flow.name for flow in plugin.flows] == ["good"]
-    assert shop.faults(plugin) == [("flows", rule, PATH)]
+    assert builder.problems(plugin) == [("flows", rule, PATH)]
 
 
 @pytest.mark.parametrize(
@@ -93,4 +97,7 @@ def test_flows_are_bounded_across_a_plugin(memory, limit):
     files = {f"flows/{name}.flow.json": flow for name in "abcd"}
     assert len(memory.load(files).flows) == 4
     plugin = memory.load(files, **limit)
-    assert (len(plugin.flows), memory.faults(plugin)) == (2, [("flows", "limit-exceeded", "flows")])
+    assert (len(plugin.flows), memory.problems(plugin)) == (
+        2,
+        [("flows", "limit-exceeded", "flows")],
+    )

@@ -1,3 +1,5 @@
+"""The format of a flow's JSON."""
+
 import copy
 
 import pytest
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 from supervisor.bundle.flows import KnownReferences, shape_issue, validate_flow
 from supervisor.bundle.limits import WorkBudget
 
-GONE = object()
+REMOVED = object()
 WHEN = {
     "op": "or",
     "args": [
@@ -52,7 +54,7 @@ EVERYTHING = {
         {
             "kind": "action",
             "id": "buy",
-            "tool": "shop",
+            "tool": "builder",
             "args": {"a": {"value": None}, "b": {"template": "t"}, "c": {"path": "state.size"}},
             "bind": "state.order",
             "approval": True,
@@ -80,7 +82,7 @@ def changed(path, value):
     *parents, last = (int(key) if key.isdigit() else key for key in path.split("."))
     for key in parents:
         holder = holder[key]
-    if value is GONE:
+    if value is REMOVED:
         del holder[last]
     else:
         holder[last] = value
@@ -127,7 +129,7 @@ def test_a_flow_that_uses_every_field_is_valid():
         ("gates.1.inputs", []),
     ],
 )
-def test_a_misfit_is_reported_where_it_is(path, value):
+def test_a_wrong_shape_is_reported_where_it_is(path, value):
     issue = shape_issue(changed(path, value))
     assert (issue.code, issue.path) == ("flow-schema-invalid", path)
 
@@ -135,16 +137,16 @@ def test_a_misfit_is_reported_where_it_is(path, value):
 @pytest.mark.parametrize(
     ("path", "value"),
     [
-        ("description", GONE),
+        ("description", REMOVED),
         ("extra", 1),
         ("nodes.0.kind", "wait"),
         ("nodes.0.routes", []),
         ("nodes.0.resolvers.1.values", ["a"]),
         ("nodes.1.routes.0.when.op", "xor"),
         ("nodes.2.next", "stay"),
-        ("nodes.2.confirmGate.onDecline", GONE),
+        ("nodes.2.confirmGate.onDecline", REMOVED),
         ("nodes.3.generate", True),
-        ("nodes.3.response", GONE),
+        ("nodes.3.response", REMOVED),
         ("gates.0.rubric", "r"),
     ],
 )
@@ -158,7 +160,9 @@ def test_a_missing_or_foreign_key_is_reported_at_its_object(path, value):
 @settings(max_examples=500)
 @given(
     st.sampled_from(list(paths(EVERYTHING))),
-    st.sampled_from([GONE, None, True, 0, 10**300, "", "stay", "missing", [], [{}], {}, {"a": []}]),
+    st.sampled_from(
+        [REMOVED, None, True, 0, 10**300, "", "stay", "missing", [], [{}], {}, {"a": []}]
+    ),
 )
 def test_whatever_passes_the_shape_check_can_be_validated(path, value):
     flow = changed(path, value)

@@ -1,3 +1,5 @@
+"""The checks on a flow's graph, references and data flow."""
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -38,7 +40,7 @@ def collect(name, schema, to, **fields):
     return node("collect", name, to, schema=schema, **fields)
 
 
-def issues(*nodes, catalogue=None, **envelope):
+def issues(*nodes, known=None, **envelope):
     flow = {
         "name": "f",
         "description": "",
@@ -46,7 +48,7 @@ def issues(*nodes, catalogue=None, **envelope):
         "nodes": list(nodes),
     } | envelope
     assert shape_issue(flow) is None
-    found = validate_flow(flow, catalogue or KnownReferences(), WorkBudget(LoadLimits().flow_steps))
+    found = validate_flow(flow, known or KnownReferences(), WorkBudget(LoadLimits().flow_steps))
     return [(issue.code, issue.path) for issue in found]
 
 
@@ -69,7 +71,7 @@ def test_issues_come_in_the_order_of_the_phases():
         first,
         say("a"),
         say("island", "${never.checked}"),
-        catalogue=KnownReferences(tools={}),
+        known=KnownReferences(tools={}),
         outputSchema=record(["x"]),
         gates=[gate, gate | {"inputs": ["results.a", "results.island"]}],
     ) == [
@@ -90,11 +92,11 @@ def test_a_missing_start_skips_reachability_and_data_flow():
     assert issues(say("a", "${bad}"), start="b") == [("missing-start", "start")]
 
 
-def test_agents_and_flows_are_checked_only_against_a_supplied_catalogue():
+def test_agents_and_flows_are_checked_only_against_known_references():
     choice = {"id": "c", "label": "C", "flow": {"flowId": "other", "cta": "Go"}}
     only = node("decide", "a", "", choices=[choice], otherwise={"handoff": "clerk"})
-    assert issues(only) == issues(only, catalogue=KnownReferences(None, ["clerk"], ["other"])) == []
-    assert issues(only, catalogue=KnownReferences(None, [], [])) == [
+    assert issues(only) == issues(only, known=KnownReferences(None, ["clerk"], ["other"])) == []
+    assert issues(only, known=KnownReferences(None, [], [])) == [
         ("missing-reference", "nodes.0.otherwise"),
         ("missing-reference", "nodes.0.choices.0.flow.flowId"),
     ]
@@ -210,17 +212,17 @@ def test_gates_see_every_result_and_the_incoming_state_of_the_last_node():
 def test_arguments_are_compared_with_the_tools_input(argument, wanted, fits):
     found = issues(
         act("a", args={"x": argument}),
-        catalogue=KnownReferences({"t": ToolSchemas(input=record(["x"], x=wanted))}),
+        known=KnownReferences({"t": ToolSchemas(input=record(["x"], x=wanted))}),
         inputSchema=record(tags={"type": "array", "items": TEXT}),
     )
     assert found == [("incompatible-schema", "nodes.0.args")] * (not fits)
 
 
 def test_a_tools_output_schema_shapes_its_result_and_its_binding():
-    catalogue = KnownReferences({"t": ToolSchemas(input=record(["x"]), output=record(due=TEXT))})
+    known = KnownReferences({"t": ToolSchemas(input=record(["x"]), output=record(due=TEXT))})
     for root in ("state.out", "results.a"):
-        assert visible(f"{root}.due", act("a", "z", bind="out"), catalogue=catalogue)
-        assert not visible(f"{root}.late", act("a", "z", bind="out"), catalogue=catalogue)
+        assert visible(f"{root}.due", act("a", "z", bind="out"), known=known)
+        assert not visible(f"{root}.late", act("a", "z", bind="out"), known=known)
 
 
 def test_state_must_fit_the_output_schema_wherever_the_flow_does_not_go_on():

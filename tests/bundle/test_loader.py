@@ -1,3 +1,5 @@
+"""Loading a whole plugin."""
+
 import subprocess
 import sys
 
@@ -37,18 +39,18 @@ def test_a_long_name_with_escapes_is_shown_safely_with_its_remedy(memory):
     assert "remove it" in plugin.diagnostics[0].message
 
 
-def test_file_names_that_are_not_utf8_never_leave_the_loader(shop):
-    if shop.medium == "disk" and sys.platform == "darwin":
+def test_file_names_that_are_not_utf8_never_leave_the_loader(builder):
+    if builder.medium == "disk" and sys.platform == "darwin":
         pytest.skip("APFS refuses such names")
-    plugin = shop.load(
+    plugin = builder.load(
         {
-            "skills/\udcff/SKILL.md": shop.skill("a"),
-            "skills/b/SKILL.md": shop.skill("b"),
+            "skills/\udcff/SKILL.md": builder.skill("a"),
+            "skills/b/SKILL.md": builder.skill("b"),
             "skills/b/\udcff": "",
-            "flows/\udcff.flow.json": shop.flow(),
+            "flows/\udcff.flow.json": builder.flow(),
         }
     )
-    assert shop.faults(plugin) == [("7.1", "skill-invalid", "skills/\\udcff/SKILL.md")]
+    assert builder.problems(plugin) == [("7.1", "skill-invalid", "skills/\\udcff/SKILL.md")]
     assert plugin.skills.list_resources("b") == ()
     assert plugin.flows[0].origin == "flows/\\udcff.flow.json"
 

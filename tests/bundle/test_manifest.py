@@ -1,3 +1,5 @@
+"""The rules of plugin.json."""
+
 import json
 
 import pytest
@@ -6,7 +8,7 @@ from supervisor.bundle import Diagnostic, StdioServer
 from supervisor.bundle.manifest import Author, Manifest
 
 
-def test_a_full_manifest_keeps_every_field(shop):
+def test_a_full_manifest_keeps_every_field(builder):
     fields = {
         "version": "not semver",
         "description": "Café notes",
@@ -15,15 +17,15 @@ def test_a_full_manifest_keeps_every_field(shop):
         "license": "mine",
         "extensions": {"org.other": {"extensions": 5}},
     }
-    written = shop.manifest(author={"name": "Ada"}, keywords=["a", "b"], **fields)
-    plugin = shop.load({"plugin.json": written})
+    written = builder.manifest(author={"name": "Ada"}, keywords=["a", "b"], **fields)
+    plugin = builder.load({"plugin.json": written})
     assert plugin.manifest == Manifest("demo", author=Author("Ada"), keywords=("a", "b"), **fields)
     assert (plugin.ok, plugin.name, plugin.diagnostics) == (True, "demo", ())
     assert plugin.skills.list() == plugin.servers == plugin.flows == plugin.extensions == ()
 
 
-def test_a_rejection_repeats_itself_as_its_only_diagnostic(shop):
-    rejection = shop.load({"plugin.json": None, "mcp.json": "{"})
+def test_a_rejection_repeats_itself_as_its_only_diagnostic(builder):
+    rejection = builder.load({"plugin.json": None, "mcp.json": "{"})
     assert not rejection.ok
     assert rejection.diagnostics == (
         Diagnostic("5.1", "manifest-missing", "plugin.json", rejection.message),
@@ -55,7 +57,7 @@ def test_a_rejection_repeats_itself_as_its_only_diagnostic(shop):
 )
 def test_a_bad_field_rejects_the_plugin(memory, fields, section, rule):
     result = memory.load({"plugin.json": memory.manifest(**fields)})
-    assert (result.ok, memory.faults(result)) == (False, [(section, rule, "plugin.json")])
+    assert (result.ok, memory.problems(result)) == (False, [(section, rule, "plugin.json")])
 
 
 @pytest.mark.parametrize("name", ["a", "7", "a" * 64, "a.-b"])
@@ -86,8 +88,8 @@ def test_a_missing_required_field_is_named(memory, field):
         ("{}".encode("utf-16"), "invalid-json", "not UTF-8"),
     ],
 )
-def test_unusable_json_is_rejected_with_its_cause(shop, content, rule, cause):
-    result = shop.load({"plugin.json": content})
+def test_unusable_json_is_rejected_with_its_cause(builder, content, rule, cause):
+    result = builder.load({"plugin.json": content})
     assert (result.section, result.rule) == ("5.2", rule)
     assert cause in result.message
 
@@ -101,9 +103,9 @@ def test_nesting_is_allowed_up_to_the_limit(memory):
     assert nested(201).rule == "invalid-json"
 
 
-def test_a_bom_and_crlf_change_nothing(shop):
-    text = json.dumps(shop.manifest(description="é"), indent=1, ensure_ascii=False)
-    plugin = shop.load({"plugin.json": "\ufeff" + text.replace("\n", "\r\n")})
+def test_a_bom_and_crlf_change_nothing(builder):
+    text = json.dumps(builder.manifest(description="é"), indent=1, ensure_ascii=False)
+    plugin = builder.load({"plugin.json": "\ufeff" + text.replace("\n", "\r\n")})
     assert (plugin.manifest, plugin.diagnostics) == (Manifest("demo", description="é"), ())
 
 
@@ -112,18 +114,18 @@ def test_a_lone_surrogate_in_metadata_is_replaced(memory):
     assert plugin.manifest.description == "a\ufffd"
 
 
-def test_unknown_fields_and_a_non_object_extensions_only_warn(shop):
-    plugin = shop.load({"plugin.json": shop.manifest(hooks=1, mcpServers={}, extensions=[])})
+def test_unknown_fields_and_a_non_object_extensions_only_warn(builder):
+    plugin = builder.load({"plugin.json": builder.manifest(hooks=1, mcpServers={}, extensions=[])})
     assert plugin.manifest == Manifest("demo")
-    assert shop.faults(plugin) == [
+    assert builder.problems(plugin) == [
         ("8.1", "extensions-not-an-object", "plugin.json"),
         *[("5.2", "unknown-top-level-field", "plugin.json")] * 2,
     ]
 
 
-def with_extensions(shop, entries, **limits):
+def with_extensions(builder, entries, **limits):
     ours = {"dev.plugsup": {"extensions": entries, "later": "not ours to judge"}}
-    return shop.load({"plugin.json": shop.manifest(extensions=ours)}, **limits)
+    return builder.load({"plugin.json": builder.manifest(extensions=ours)}, **limits)
 
 
 @pytest.mark.parametrize(
@@ -135,22 +137,22 @@ def with_extensions(shop, entries, **limits):
         ({"command": "run", "env": {"PLUGIN_DATA": "x"}}, "9.2", "env-reserved-name"),
     ],
 )
-def test_a_bad_extension_is_skipped_alone(shop, entry, section, rule):
-    plugin = with_extensions(shop, {"bad": entry, "good": {"command": "./run", "args": ["-v"]}})
+def test_a_bad_extension_is_skipped_alone(builder, entry, section, rule):
+    plugin = with_extensions(builder, {"bad": entry, "good": {"command": "./run", "args": ["-v"]}})
     assert plugin.extensions == (StdioServer("good", "./run", ("-v",)),)
-    assert shop.faults(plugin) == [(section, rule, "plugin.json")]
+    assert builder.problems(plugin) == [(section, rule, "plugin.json")]
 
 
 def test_extensions_must_be_a_bounded_table(memory):
     listed = with_extensions(memory, [{"command": "run"}])
-    assert memory.faults(listed) == [("8.1", "extension-entry-invalid", "plugin.json")]
+    assert memory.problems(listed) == [("8.1", "extension-entry-invalid", "plugin.json")]
     many = with_extensions(memory, {name: {"command": "run"} for name in "ba"}, extensions=1)
     assert many.extensions == (StdioServer("a", "run"),)
-    assert memory.faults(many) == [("8.1", "limit-exceeded", "plugin.json")]
+    assert memory.problems(many) == [("8.1", "limit-exceeded", "plugin.json")]
 
 
 @pytest.mark.parametrize(
-    ("permissions", "fault"),
+    ("permissions", "error"),
     [
         ({"read": ["~/docs", "${WORKSPACE}"], "hosts": ["*"]}, None),
         ("all", "make it an object"),
@@ -162,8 +164,8 @@ def test_extensions_must_be_a_bounded_table(memory):
         ({"write": ["cache"]}, "begin"),
     ],
 )
-def test_a_manifests_requests_are_read_whole_or_not_at_all(memory, permissions, fault):
+def test_a_manifests_requests_are_read_whole_or_not_at_all(memory, permissions, error):
     ours = {"dev.plugsup": {"permissions": permissions}}
     plugin = memory.load({"plugin.json": memory.manifest(extensions=ours)})
-    assert [fault in each.message for each in plugin.diagnostics] == [True] * bool(fault)
-    assert len(list(plugin.permissions)) == (0 if fault else 3)
+    assert [error in each.message for each in plugin.diagnostics] == [True] * bool(error)
+    assert len(list(plugin.permissions)) == (0 if error else 3)

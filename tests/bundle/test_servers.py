@@ -1,3 +1,5 @@
+"""The rules of mcp.json and of its servers."""
+
 import pytest
 
 from supervisor.bundle import RemoteServer, StdioServer
@@ -14,27 +16,27 @@ def remote(url="https://example.org/mcp", **fields):
     return {"type": "streamable-http", "url": url, **fields}
 
 
-def verdict(shop, entry):
+def skip_reason(builder, entry):
     """None if the entry loads silently, else why it is skipped. Its sibling always loads."""
-    plugin = shop.load({"mcp.json": shop.mcp(probe=entry, sibling=stdio())})
+    plugin = builder.load({"mcp.json": builder.mcp(probe=entry, sibling=stdio())})
     names = [server.name for server in plugin.servers]
     assert plugin.declared_servers == 2
     if not plugin.diagnostics:
         assert names == ["probe", "sibling"]
         return None
-    [(section, rule, origin)] = shop.faults(plugin)
+    [(section, rule, origin)] = builder.problems(plugin)
     assert (names, origin) == (["sibling"], "mcp.json")
     return section, rule
 
 
-def test_three_transports_load_sorted_and_unexpanded(shop):
+def test_three_transports_load_sorted_and_unexpanded(builder):
     args, env = ["", "$HOME", "${PLUGIN_ROOT}/x"], {"DIR": "${PLUGIN_DATA}/db"}
-    config = shop.mcp(
+    config = builder.mcp(
         c=stdio(command="./bin/my tool", args=args, env=env, cwd="${PLUGIN_DATA}"),
         b=remote("https://example.org/${X}", headers={"X-Key": "${X}"}),
         a=remote(type="sse"),
     )
-    plugin = shop.load({"mcp.json": config, ".mcp.json": "ignored"})
+    plugin = builder.load({"mcp.json": config, ".mcp.json": "ignored"})
     assert plugin.diagnostics == ()
     assert plugin.servers == (
         RemoteServer("a", "sse", "https://example.org/mcp", {}),
@@ -44,7 +46,7 @@ def test_three_transports_load_sorted_and_unexpanded(shop):
 
 
 @pytest.mark.parametrize(
-    ("change", "fault"),
+    ("change", "error"),
     [
         ({"$schema": None}, ("7.2.2", "mcp-config-invalid")),
         ({"$schema": "https://example.org/mcp.json"}, ("7.2.2", "mcp-config-invalid")),
@@ -56,17 +58,17 @@ def test_three_transports_load_sorted_and_unexpanded(shop):
         ),
     ],
 )
-def test_a_top_level_fault_turns_off_only_mcp(shop, change, fault):
-    files = {"skills/a/SKILL.md": shop.skill("a"), "flows/a.flow.json": shop.flow()}
-    plugin = shop.load({"mcp.json": shop.mcp(a=stdio()) | change, **files})
-    assert shop.faults(plugin) == [(*fault, "mcp.json")]
+def test_a_top_level_error_turns_off_only_mcp(builder, change, error):
+    files = {"skills/a/SKILL.md": builder.skill("a"), "flows/a.flow.json": builder.flow()}
+    plugin = builder.load({"mcp.json": builder.mcp(a=stdio()) | change, **files})
+    assert builder.problems(plugin) == [(*error, "mcp.json")]
     assert (plugin.servers, len(plugin.skills.list()), len(plugin.flows)) == ((), 1, 1)
 
 
 @pytest.mark.parametrize("content", ["{", "[]", "null"])
 def test_mcp_json_must_be_a_json_object(memory, content):
     plugin = memory.load({"mcp.json": content})
-    assert memory.faults(plugin) == [("7.2.2", "mcp-config-invalid", "mcp.json")]
+    assert memory.problems(plugin) == [("7.2.2", "mcp-config-invalid", "mcp.json")]
 
 
 @pytest.mark.parametrize(
@@ -99,14 +101,14 @@ def test_mcp_json_must_be_a_json_object(memory, content):
     ],
 )
 def test_a_malformed_entry_is_skipped_alone(memory, entry):
-    assert verdict(memory, entry) == INVALID
+    assert skip_reason(memory, entry) == INVALID
 
 
 @pytest.mark.parametrize("name", ["", "a\nb", "\ud800", "a" * 257])
 def test_a_server_needs_a_printable_name(memory, name):
     plugin = memory.load({"mcp.json": memory.mcp(**{name: stdio(), "é / 1": stdio()})})
     assert [server.name for server in plugin.servers] == ["é / 1"]
-    assert memory.faults(plugin) == [(*INVALID, "mcp.json")]
+    assert memory.problems(plugin) == [(*INVALID, "mcp.json")]
 
 
 @pytest.mark.parametrize(
@@ -121,7 +123,7 @@ def test_a_server_needs_a_printable_name(memory, name):
     ],
 )
 def test_command_and_cwd_stay_under_their_root(memory, field, value, expected):
-    assert verdict(memory, stdio(**{field: value})) == expected
+    assert skip_reason(memory, stdio(**{field: value})) == expected
 
 
 @pytest.mark.parametrize(
@@ -139,13 +141,13 @@ def test_command_and_cwd_stay_under_their_root(memory, field, value, expected):
     ],
 )
 def test_env_holds_no_reserved_name_or_credential(memory, env, rule):
-    assert verdict(memory, stdio(env=env)) == (rule and ("9.2", rule))
+    assert skip_reason(memory, stdio(env=env)) == (rule and ("9.2", rule))
 
 
 def test_a_reference_loads_literally_with_advice_on_granting_it(memory):
     plugin = memory.load({"mcp.json": memory.mcp(a=stdio(env={"A_TOKEN": "${A_TOKEN}"}))})
     assert plugin.servers[0].env == {"A_TOKEN": "${A_TOKEN}"}
-    assert memory.faults(plugin) == [("9.2", "env-reference-not-expanded", "mcp.json")]
+    assert memory.problems(plugin) == [("9.2", "env-reference-not-expanded", "mcp.json")]
     assert 'secrets = ["A_TOKEN"]' in plugin.diagnostics[0].message
 
 
@@ -171,7 +173,7 @@ def test_a_diagnostic_never_repeats_a_credential(memory):
     ],
 )
 def test_https_and_loopback_urls_load(memory, url):
-    assert verdict(memory, remote(url)) is None
+    assert skip_reason(memory, remote(url)) is None
 
 
 @pytest.mark.parametrize(
@@ -188,7 +190,7 @@ def test_https_and_loopback_urls_load(memory, url):
     ],
 )
 def test_any_other_url_skips_its_server(memory, url):
-    assert verdict(memory, remote(url)) == ("7.2.1", "server-entry-invalid")
+    assert skip_reason(memory, remote(url)) == ("7.2.1", "server-entry-invalid")
 
 
 def test_servers_past_the_limit_are_counted_but_not_read(memory):
@@ -196,4 +198,4 @@ def test_servers_past_the_limit_are_counted_but_not_read(memory):
     assert memory.load(files, servers=3).diagnostics == ()
     plugin = memory.load(files, servers=2)
     assert ([server.name for server in plugin.servers], plugin.declared_servers) == (["a", "b"], 3)
-    assert memory.faults(plugin) == [("7.2.2", "limit-exceeded", "mcp.json")]
+    assert memory.problems(plugin) == [("7.2.2", "limit-exceeded", "mcp.json")]

@@ -1,3 +1,5 @@
+"""The rules of SKILL.md, and reading skills on demand."""
+
 import pytest
 import yaml
 
@@ -17,13 +19,13 @@ def names(plugin):
     return [skill.name for skill in plugin.skills.list()]
 
 
-def test_only_direct_children_with_a_skill_file_are_skills(shop):
-    plugin = shop.load(
+def test_only_direct_children_with_a_skill_file_are_skills(builder):
+    plugin = builder.load(
         {
-            "skills/b/SKILL.md": shop.skill("b"),
-            PATH: shop.skill("a"),
-            "skills/a/c/SKILL.md": shop.skill("c"),
-            "skills/group/d/SKILL.md": shop.skill("d"),
+            "skills/b/SKILL.md": builder.skill("b"),
+            PATH: builder.skill("a"),
+            "skills/a/c/SKILL.md": builder.skill("c"),
+            "skills/group/d/SKILL.md": builder.skill("d"),
             "skills/README.md": "",
         }
     )
@@ -50,9 +52,9 @@ def test_a_name_is_taken_as_written(memory, name):
     assert names(memory.load({f"skills/{name}/SKILL.md": memory.skill(name)})) == [name]
 
 
-def test_a_bom_and_crlf_change_nothing(shop):
-    text = shop.skill("a", body="Café\n---\nmore\n")
-    plugin = shop.load({PATH: "\ufeff" + text.replace("\n", "\r\n")})
+def test_a_bom_and_crlf_change_nothing(builder):
+    text = builder.skill("a", body="Café\n---\nmore\n")
+    plugin = builder.load({PATH: "\ufeff" + text.replace("\n", "\r\n")})
     assert (plugin.skills.list(), plugin.diagnostics) == ((Skill("a", "About a."),), ())
     assert plugin.skills.load_body("a") == "Café\n---\nmore\n"
 
@@ -87,7 +89,7 @@ def test_a_bom_and_crlf_change_nothing(shop):
 )
 def test_bad_frontmatter_skips_one_skill_and_names_the_cause(memory, lines, cause):
     plugin = memory.load({PATH: f"---\n{lines}\n---\n", "skills/b/SKILL.md": memory.skill("b")})
-    assert (names(plugin), memory.faults(plugin)) == (["b"], [("7.1", "skill-invalid", PATH)])
+    assert (names(plugin), memory.problems(plugin)) == (["b"], [("7.1", "skill-invalid", PATH)])
     assert cause in plugin.diagnostics[0].message
 
 
@@ -95,8 +97,8 @@ def test_bad_frontmatter_skips_one_skill_and_names_the_cause(memory, lines, caus
     ("content", "cause"),
     [("# Title", "no frontmatter"), ("---\nname: a\n", "never closes"), (b"---\n\xe9", "UTF-8")],
 )
-def test_a_file_without_readable_frontmatter_is_skipped(shop, content, cause):
-    [diagnostic] = shop.load({PATH: content}).diagnostics
+def test_a_file_without_readable_frontmatter_is_skipped(builder, content, cause):
+    [diagnostic] = builder.load({PATH: content}).diagnostics
     assert diagnostic.rule == "skill-invalid"
     assert cause in diagnostic.message
 
@@ -104,7 +106,7 @@ def test_a_file_without_readable_frontmatter_is_skipped(shop, content, cause):
 @pytest.mark.parametrize("name", ["A", "-a", "a-", "a--b", "a_b", "é", "a" * 65])
 def test_a_bad_name_is_skipped_even_if_its_folder_agrees(memory, name):
     plugin = memory.load({f"skills/{name}/SKILL.md": memory.skill(name)})
-    assert memory.faults(plugin) == [("7.1", "skill-invalid", f"skills/{name}/SKILL.md")]
+    assert memory.problems(plugin) == [("7.1", "skill-invalid", f"skills/{name}/SKILL.md")]
 
 
 def test_a_description_is_measured_in_characters(memory):
@@ -130,21 +132,21 @@ def test_an_alias_counts_towards_nesting(memory):
     assert names(memory.load(files, nesting=3)) == []
 
 
-def test_skills_past_the_limit_are_left_with_one_diagnostic(shop):
-    files = {f"skills/{name}/SKILL.md": shop.skill(name) for name in "abcd"}
-    assert shop.load(files, skills=4).diagnostics == ()
-    plugin = shop.load(files, skills=2)
-    assert (names(plugin), shop.faults(plugin)) == (
+def test_skills_past_the_limit_are_left_with_one_diagnostic(builder):
+    files = {f"skills/{name}/SKILL.md": builder.skill(name) for name in "abcd"}
+    assert builder.load(files, skills=4).diagnostics == ()
+    plugin = builder.load(files, skills=2)
+    assert (names(plugin), builder.problems(plugin)) == (
         ["a", "b"],
         [("7.1", "limit-exceeded", "skills")],
     )
 
 
-def test_one_large_file_behind_many_links_is_not_read_for_ever(shop):
-    files = {"one/SKILL.md": shop.skill("a", body="x" * 1000)}
+def test_one_large_file_behind_many_links_is_not_read_for_ever(builder):
+    files = {"one/SKILL.md": builder.skill("a", body="x" * 1000)}
     links = {f"skills/{name}": "../one" for name in "abcd"}
-    assert [d.rule for d in shop.load(files, links).diagnostics] == ["skill-invalid"] * 3
-    plugin = shop.load(files, links, all_skill_bytes=2000)
+    assert [d.rule for d in builder.load(files, links).diagnostics] == ["skill-invalid"] * 3
+    plugin = builder.load(files, links, all_skill_bytes=2000)
     assert (names(plugin), [d.rule for d in plugin.diagnostics]) == (["a"], ["limit-exceeded"])
 
 
@@ -162,9 +164,14 @@ def test_the_default_limits_leave_room_for_the_most_skills_allowed(memory):
     assert (len(names(plugin)), plugin.diagnostics) == (2000, ())
 
 
-def test_resources_are_listed_and_read_relative_to_the_skill(shop):
-    store = shop.load(
-        {PATH: shop.skill("a"), "skills/a/é x/b.bin": b"\xff\r\n", "common/c.md": "c", "../o": "o"},
+def test_resources_are_listed_and_read_relative_to_the_skill(builder):
+    store = builder.load(
+        {
+            PATH: builder.skill("a"),
+            "skills/a/é x/b.bin": b"\xff\r\n",
+            "common/c.md": "c",
+            "../o": "o",
+        },
         {
             "skills/a/shared": "../../common",
             "skills/a/again": ".",
@@ -187,28 +194,30 @@ def test_resources_are_listed_and_read_relative_to_the_skill(shop):
         *[(path, "resource-unreadable") for path in ["", "gone", "a\0", "\ud800", "SKILL.md/x"]],
     ],
 )
-def test_a_bad_resource_path_is_a_diagnostic(shop, path, rule):
-    assert shop.load({PATH: shop.skill("a")}).skills.load_resource("a", path).rule == rule
+def test_a_bad_resource_path_is_a_diagnostic(builder, path, rule):
+    assert builder.load({PATH: builder.skill("a")}).skills.load_resource("a", path).rule == rule
 
 
-def test_resources_are_bounded_in_size_and_number(shop):
-    files = {PATH: shop.skill("a"), "skills/a/d/one": "12345", "skills/a/d/two": "123456"}
-    store = shop.load(files, resource_bytes=5, folder_entries=4).skills
+def test_resources_are_bounded_in_size_and_number(builder):
+    files = {PATH: builder.skill("a"), "skills/a/d/one": "12345", "skills/a/d/two": "123456"}
+    store = builder.load(files, resource_bytes=5, folder_entries=4).skills
     assert store.load_resource("a", "d/one") == b"12345"
     assert store.load_resource("a", "d/two").rule == "resource-unreadable"
     assert store.list_resources("a") == ("d/one", "d/two")
-    assert "over 3 entries" in shop.load(files, folder_entries=3).skills.list_resources("a").message
+    assert (
+        "over 3 entries" in builder.load(files, folder_entries=3).skills.list_resources("a").message
+    )
 
 
-def test_links_that_multiply_paths_cannot_stall_a_listing(shop):
+def test_links_that_multiply_paths_cannot_stall_a_listing(builder):
     links = {f"d{n}/{side}": f"../d{n + 1}" for n in range(18) for side in "lr"}
     links["skills/a/d"] = "../../d0"
-    store = shop.load({PATH: shop.skill("a"), "d18/f": ""}, links, folder_entries=300).skills
+    store = builder.load({PATH: builder.skill("a"), "d18/f": ""}, links, folder_entries=300).skills
     assert store.list_resources("a").rule == "resource-unreadable"
 
 
-def test_only_listed_skills_can_be_read(shop):
-    store = shop.load({PATH: shop.skill("other"), "skills/a/x": ""}).skills
+def test_only_listed_skills_can_be_read(builder):
+    store = builder.load({PATH: builder.skill("other"), "skills/a/x": ""}).skills
     answers = [store.load_body("a"), store.list_resources(".."), store.load_resource("a", "x")]
     assert [answer.rule for answer in answers] == ["skill-not-found"] * 3
 

@@ -13,9 +13,9 @@ CURSOR, GEMINI = ".cursor-plugin/plugin.json", "gemini-extension.json"
 RUN = {"command": "node"}
 
 
-def load(shop, files=None, links=None, manifest=CLAUDE, limits=None, **fields):
+def load(builder, files=None, links=None, manifest=CLAUDE, limits=None, **fields):
     files = {"plugin.json": None, manifest: {"name": "demo", **fields}, **(files or {})}
-    return shop.load(files, links, **(limits or {}))
+    return builder.load(files, links, **(limits or {}))
 
 
 def names(items):
@@ -45,14 +45,14 @@ def test_declared_places_add_or_replace_by_layout(memory, manifest, layout, serv
     assert names(plugin.skills.list()) == skills
 
 
-def test_a_root_manifest_wins_and_stays_strict_even_when_broken(shop):
+def test_a_root_manifest_wins_and_stays_strict_even_when_broken(builder):
     files = {CLAUDE: {"name": "other"}, ".mcp.json": {"s": RUN}}
-    plugin = shop.load(files)
+    plugin = builder.load(files)
     assert (plugin.name, plugin.layout, plugin.servers) == ("demo", "standard", ())
-    assert shop.load({**files, "plugin.json": {"name": "demo"}}).rule == "required-field-missing"
-    assert shop.load(files, {"plugin.json": "nothing"}).rule == "manifest-unreadable"
-    assert shop.load({**files, "plugin.json": None}).name == "other"
-    broken = load(shop, {CLAUDE: "{", GEMINI: {"name": "g"}})
+    assert builder.load({**files, "plugin.json": {"name": "demo"}}).rule == "required-field-missing"
+    assert builder.load(files, {"plugin.json": "nothing"}).rule == "manifest-unreadable"
+    assert builder.load({**files, "plugin.json": None}).name == "other"
+    broken = load(builder, {CLAUDE: "{", GEMINI: {"name": "g"}})
     assert (broken.rule, broken.origin) == ("invalid-json", CLAUDE)
 
 
@@ -114,15 +114,15 @@ def test_what_servers_need_is_what_the_plugin_asks_for(memory):
     assert (plugin.optional, rules(plugin)) == (("B", "hint", "site"), ["secret-exposed"])
 
 
-def test_skills_load_as_their_clients_would_have_them(shop):
+def test_skills_load_as_their_clients_would_have_them(builder):
     files = {
         "skills/colon/SKILL.md": "---\nname: colon\ndescription: Use when: planning\n---\nBody",
-        "skills/folder/SKILL.md": shop.skill("own-name", "metadata: 3\n"),
+        "skills/folder/SKILL.md": builder.skill("own-name", "metadata: 3\n"),
         "skills/folder/notes.txt": "Notes",
         "skills/No Head/SKILL.md": "# Tidy up\nSteps",
-        "skills/twin/SKILL.md": shop.skill("colon"),
+        "skills/twin/SKILL.md": builder.skill("colon"),
     }
-    store = load(shop, files).skills
+    store = load(builder, files).skills
     assert [(each.name, each.description) for each in store.list()] == [
         ("colon", "Use when: planning"),
         ("no-head", "Tidy up"),
@@ -131,26 +131,26 @@ def test_skills_load_as_their_clients_would_have_them(shop):
     ]
     assert store.load_body("no-head") == "# Tidy up\nSteps"
     assert store.load_resource("own-name", "notes.txt") == b"Notes"
-    assert load(shop, {"SKILL.md": shop.skill("only")}).skills.load_body("only") == "Body.\n"
-    wild = load(shop, files, manifest=CURSOR, skills="skills/[ct]*/SKILL.md")
+    assert load(builder, {"SKILL.md": builder.skill("only")}).skills.load_body("only") == "Body.\n"
+    wild = load(builder, files, manifest=CURSOR, skills="skills/[ct]*/SKILL.md")
     assert names(wild.skills.list()) == ["colon", "twin"]
 
 
 @pytest.mark.parametrize(("to", "inside"), [("real", True), ("../outside", False)])
-def test_nothing_is_read_or_run_from_outside_the_plugin(shop, to, inside):
+def test_nothing_is_read_or_run_from_outside_the_plugin(builder, to, inside):
     files = {
         f"{to}/m.json": {"s": RUN},
-        f"{to}/skills/a/SKILL.md": shop.skill("a"),
+        f"{to}/skills/a/SKILL.md": builder.skill("a"),
         f"{to}/plugin.json": {"name": "linked"},
     }
     for path in ("./link", f"./{to}"):
         declared = {"mcpServers": f"{path}/m.json", "skills": f"{path}/skills"}
-        plugin = load(shop, files, {"link": to}, **declared)
+        plugin = load(builder, files, {"link": to}, **declared)
         assert len(plugin.servers) == len(plugin.skills.list()) == inside
         assert len(plugin.diagnostics) == (0 if inside else 2)
     program = {"command": f"${{CLAUDE_PLUGIN_ROOT}}/{to}/run"}
-    assert len(load(shop, mcpServers={"s": program}).servers) == inside
-    assert shop.load({**files, "plugin.json": None}, {".claude-plugin": to}).ok == inside
+    assert len(load(builder, mcpServers={"s": program}).servers) == inside
+    assert builder.load({**files, "plugin.json": None}, {".claude-plugin": to}).ok == inside
 
 
 def test_the_limits_hold(memory):

@@ -1,3 +1,5 @@
+"""The guards for untrusted text."""
+
 import json
 
 from hypothesis import given

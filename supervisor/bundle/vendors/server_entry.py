@@ -63,7 +63,7 @@ def parse_server(
 
 
 def server_warnings(server: ServerEntry, entry: dict[str, Any]) -> dict[str, str]:
-    """Say, by rule, how a server that loads will run otherwise than under its vendor's client."""
+    """Return, by rule, how a server that loads will behave differently than in its own client."""
     warnings = {}
     if ignored := quote_some([field for field in entry if field not in _KNOWN_FIELDS], 4):
         remedy = "set tool rules, timeouts and headers in the config"
