@@ -109,9 +109,8 @@ class PluginFolder:
         except Exception as error:
             return _unreadable(error)
         if len(data) > limit:
-            return PathFailure(
-                PathCause.TOO_LARGE, f"is over the limit of {limit:,} bytes; shorten it"
-            )
+            reason = f"is over the limit of {limit:,} bytes; shorten it"
+            return PathFailure(PathCause.TOO_LARGE, reason)
         return data
 
     def names(self, path: str, limit: int) -> list[str] | PathFailure:

@@ -2,8 +2,7 @@
 
 import attrs
 
-from supervisor.settings import KIB as KIB
-from supervisor.settings import MIB as MIB
+from supervisor.settings import KIB, MIB
 
 
 @attrs.frozen(kw_only=True)

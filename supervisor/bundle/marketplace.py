@@ -85,10 +85,8 @@ def _read_listing(
         return data.diagnostic("vendor", "marketplace-invalid", origin)
     listing = parse_json(data, limits.nesting)
     if not isinstance(listing, dict) or not isinstance(listing.get("plugins"), list):
-        reason = (
-            listing.reason if isinstance(listing, MalformedFile) else 'needs an array "plugins"'
-        )
-        return Diagnostic("vendor", "marketplace-invalid", origin, f"{origin} {reason}.")
+        error = listing.reason if isinstance(listing, MalformedFile) else 'needs an array "plugins"'
+        return Diagnostic("vendor", "marketplace-invalid", origin, f"{origin} {error}.")
     if len(listing["plugins"]) > limits.folder_entries:
         message = f"{origin} lists over {limits.folder_entries:,} plugins; split it."
         return Diagnostic("vendor", LIMIT_RULE, origin, message)

@@ -58,11 +58,8 @@ def declared_options(fields: dict[str, Any]) -> VendorOptions:
         if not (isinstance(name, str) and NAME.fullmatch(name) and isinstance(entry, dict)):
             continue
         default = as_text(entry.get("default"))
-        if (
-            isinstance(default, str)
-            and default.isprintable()
-            and len(default) <= MAX_DEFAULT_LENGTH
-        ):
+        is_text = isinstance(default, str) and default.isprintable()
+        if is_text and len(default) <= MAX_DEFAULT_LENGTH:
             default = standard_placeholders(default)
         else:
             default = None if entry.get("required", is_required) else ""
