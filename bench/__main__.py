@@ -10,18 +10,18 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from bench import ours
+from bench import fronts
 from bench.calls import latencies, measure_calls
 from bench.clients import WrongReplyError
 from bench.extensions import measure_extensions
-from bench.fleet import Starter, measure_crash, measure_scale, measure_starts
 from bench.peers import PEERS, SRT
 from bench.report import chart, tables
-from bench.rig import Stage
-from bench.targets import judge
+from bench.servers import measure_crash, measure_scale, measure_starts
+from bench.targets import check_targets
+from bench.testbed import Testbed
 
 DOCS = Path(__file__).parents[1] / "docs"
-# Some peers listen on every interface, so the run has a network of its own, with only loopback.
+# Some peers listen on every interface, so the run gets a private network, with only loopback.
 ISOLATED = "bwrap", "--dev-bind", "/", "/", "--unshare-net", "--die-with-parent"
 
 
@@ -34,22 +34,23 @@ def main() -> int:
     if options.absent is None:
         if not shutil.which("bwrap"):
             sys.exit("bench: install bubblewrap, which keeps the peers off the network")
-        absent = {peer.name: why for peer in PEERS if (why := peer.install())}
+        absent = {peer.name: reason for peer in PEERS if (reason := peer.install())}
         again = sys.executable, "-m", "bench", *sys.argv[1:], "--absent", json.dumps(absent)
         os.execvp("bwrap", [*ISOLATED, *again])
     try:
         figures = measure(options.absent, options.quick)
-    except (WrongReplyError, OSError) as fault:
-        sys.exit(f"bench: that step failed, so there are no figures: {fault}")
-    verdicts = judge(figures)
+    except (WrongReplyError, OSError) as error:
+        sys.exit(f"bench: that step failed, so there are no figures: {error}")
+    results = check_targets(figures)
     options.out.mkdir(parents=True, exist_ok=True)
     (options.out / "bench.json").write_text(json.dumps(figures, indent=1) + "\n")
     (options.out / "bench.svg").write_text(chart(figures))
-    print(f"\n{tables(figures, verdicts)}\n\nThe chart is {options.out / 'bench.svg'}.")
-    return int(any(each.outcome != "met" for each in verdicts))
+    print(f"\n{tables(figures, results)}\n\nThe chart is {options.out / 'bench.svg'}.")
+    return int(any(result.outcome != "met" for result in results))
 
 
 def measure(absent: dict[str, str], is_quick: bool) -> dict:
+    """Take every figure. `absent` has the peers that cannot run, each with the reason."""
     began = time.monotonic()
 
     def step(what: str) -> None:
@@ -59,19 +60,21 @@ def measure(absent: dict[str, str], is_quick: bool) -> dict:
     peers = {peer.name: peer.start for peer in PEERS if peer.name not in absent}
     with ExitStack() as stack:
         step("calls")
-        ways = {name: start(stack.enter_context(Stage()), 1) for name, start in ours.WAYS.items()}
+        routes = {
+            name: start(stack.enter_context(Testbed()), 1) for name, start in fronts.ROUTES.items()
+        }
         for name, start in list(peers.items()):
             try:
-                latencies(way := start(stack.enter_context(Stage()), 1), 1)
-                ways[name] = way
-            except (WrongReplyError, OSError) as fault:
-                absent[name] = str(fault)
+                latencies(route := start(stack.enter_context(Testbed()), 1), 1)
+                routes[name] = route
+            except (WrongReplyError, OSError) as error:
+                absent[name] = str(error)
                 del peers[name]
-        ways.pop(SRT.name, None)
-        figures = measure_calls(ways, rounds)
+        routes.pop(SRT.name, None)
+        figures = measure_calls(routes, rounds)
     step("starts and memory")
-    fronts: dict[str, Starter] = {"plugsup serve": ours.serve, "plugsup connect": ours.connect}
-    figures |= measure_starts({"direct": ours.direct, **fronts, **peers}, starts)
+    ours = {name: fronts.ROUTES[name] for name in ("direct", "plugsup serve", "plugsup connect")}
+    figures |= measure_starts(ours | peers, starts)
     del figures["own_mib"]["direct"], figures["all_mib"]["direct"]
     step("crashes")
     figures["crash"] = measure_crash(3 * starts)

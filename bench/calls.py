@@ -1,11 +1,14 @@
-"""Time calls. The ways take turns, so that a drift of the machine's speed hits them alike."""
+"""Measure the latency and the rate of calls.
+
+The routes take turns, so that a drift in the machine's speed affects them all alike.
+"""
 
 import statistics
 import time
 from collections.abc import Callable
 
 from bench.clients import WrongReplyError
-from bench.rig import Ready
+from bench.testbed import Route
 
 IN_FLIGHT = 32
 SMALL = {"text": "hello", "times": 1}
@@ -16,54 +19,59 @@ LARGE = {
 }
 
 
-def latencies(way: Ready, count: int, arguments: dict = SMALL) -> list[float]:
-    """In ms. The calls go to each of its tools in turn."""
+def latencies(route: Route, count: int, arguments: dict = SMALL) -> list[float]:
+    """Make `count` calls, to each of the route's tools in turn. Return their times in ms."""
     times, expected = [], arguments["text"] * arguments["times"]
     for number in range(count):
-        params = {"name": way.tools[number % len(way.tools)], "arguments": arguments}
+        params = {"name": route.tools[number % len(route.tools)], "arguments": arguments}
         began = time.perf_counter()
-        result = way.client.ask("tools/call", params)
+        result = route.client.ask("tools/call", params)
         times.append((time.perf_counter() - began) * 1e3)
         _check(result, expected)
     return times
 
 
-def rate(way: Ready, seconds: float) -> float:
+def rate(route: Route, seconds: float) -> float:
     """Calls a second, with `IN_FLIGHT` of them kept in flight."""
-    params, done = {"name": way.tools[0], "arguments": SMALL}, 0
+    params, done = {"name": route.tools[0], "arguments": SMALL}, 0
     began = time.perf_counter()
     for _ in range(IN_FLIGHT):
-        way.client.send("tools/call", params)
+        route.client.send("tools/call", params)
     while time.perf_counter() - began < seconds:
-        _check(way.client.receive(), SMALL["text"])
-        way.client.send("tools/call", params)
+        _check(route.client.receive(), SMALL["text"])
+        route.client.send("tools/call", params)
         done += 1
     for _ in range(IN_FLIGHT):
-        _check(way.client.receive(), SMALL["text"])
+        _check(route.client.receive(), SMALL["text"])
     return (done + IN_FLIGHT) / (time.perf_counter() - began)
 
 
-def in_turns(ways: dict, rounds: int, take: Callable[[Ready], list[float]]) -> dict[str, list]:
-    samples = {name: [] for name in ways}
+def in_turns(routes: dict, rounds: int, sample: Callable[[Route], list[float]]) -> dict[str, list]:
+    """Call `sample` on each route in turn, `rounds` times, and return the samples by name."""
+    samples = {name: [] for name in routes}
     for _ in range(rounds):
-        for name, way in ways.items():
-            samples[name] += take(way)
+        for name, route in routes.items():
+            samples[name] += sample(route)
     return samples
 
 
 def medians(samples: dict[str, list[float]]) -> dict[str, float]:
-    return {name: statistics.median(each) for name, each in samples.items()}
+    return {name: statistics.median(values) for name, values in samples.items()}
 
 
-def measure_calls(ways: dict[str, Ready], rounds: int) -> dict[str, dict[str, float]]:
+def measure_calls(routes: dict[str, Route], rounds: int) -> dict[str, dict[str, float]]:
     # Node compiles a function only once it has run many times.
-    in_turns(ways, 1, lambda way: [*latencies(way, 200), rate(way, 0.5)])
-    small = in_turns(ways, rounds, lambda way: latencies(way, 50))
+    in_turns(routes, 1, lambda route: [*latencies(route, 200), rate(route, 0.5)])
+    small = in_turns(routes, rounds, lambda route: latencies(route, 50))
     return {
         "p50_ms": medians(small),
-        "p99_ms": {name: statistics.quantiles(each, n=100)[98] for name, each in small.items()},
-        "calls_a_second": medians(in_turns(ways, rounds // 8 + 1, lambda way: [rate(way, 0.4)])),
-        "large_ms": medians(in_turns(ways, rounds // 2, lambda way: latencies(way, 2, LARGE))),
+        "p99_ms": {name: statistics.quantiles(times, n=100)[98] for name, times in small.items()},
+        "calls_a_second": medians(
+            in_turns(routes, rounds // 8 + 1, lambda route: [rate(route, 0.4)])
+        ),
+        "large_ms": medians(
+            in_turns(routes, rounds // 2, lambda route: latencies(route, 2, LARGE))
+        ),
     }
 
 

@@ -1,4 +1,4 @@
-"""A thin MCP client for each transport, so that little of a figure is the client's."""
+"""A thin MCP client for each transport, which adds as little as possible to the figures."""
 
 import itertools
 import json
@@ -10,22 +10,22 @@ from collections.abc import Iterator
 
 VERSION = "2025-06-18"
 STATELESS_VERSION = "2026-07-28"
-PATIENCE = 60
+TIMEOUT = 60
 # Some servers close a connection after five idle seconds.
 KEEP_SECONDS = 2
 
 
 class WrongReplyError(Exception):
-    pass
+    """A gateway or server did not answer as it should."""
 
 
 class Client:
-    """A transport adds `write`, and `read`, which gives the next message."""
+    """An MCP client. A subclass is the transport, with `write` and `read` for one message."""
 
     def __init__(self) -> None:
         self._ids = itertools.count(1)
 
-    def greet(self) -> "Client":
+    def initialize(self) -> "Client":
         hello = {"capabilities": {}, "clientInfo": {"name": "bench", "version": "1"}}
         self.ask("initialize", {"protocolVersion": VERSION, **hello})
         self.write({"jsonrpc": "2.0", "method": "notifications/initialized"})
@@ -45,21 +45,23 @@ class Client:
         self.send(method, params)
         return self.receive()
 
-    def echoes(self) -> list[str]:
-        """The name of each server's `echo`."""
+    def echo_tools(self) -> list[str]:
+        """The listed name of each server's `echo` tool."""
         names, params = [], {}
         while params is not None:
             page = self.ask("tools/list", params)
             names += [tool["name"] for tool in page["tools"]]
             params = {"cursor": page["nextCursor"]} if page.get("nextCursor") else None
-        return sorted(name for name in names if name.endswith("echo") and not _is_ruled(name))
+        return sorted(name for name in names if name.endswith("echo") and not _is_policy_tool(name))
 
 
-def _is_ruled(name: str) -> bool:
+def _is_policy_tool(name: str) -> bool:
     return name.endswith(("send_echo", "delete_echo"))
 
 
 class Stdio(Client):
+    """MCP over a process's stdin and stdout."""
+
     def __init__(self, process: subprocess.Popen) -> None:
         super().__init__()
         self._input, self._output = process.stdin, process.stdout
@@ -75,10 +77,10 @@ class Stdio(Client):
 
 
 class _Connection:
-    """HTTP/1.1 by hand: `http.client` takes longer over a response than a direct call does."""
+    """A bare HTTP/1.1 connection. `http.client` would take longer than the measured call."""
 
     def __init__(self, port: int) -> None:
-        self._socket = socket.create_connection(("127.0.0.1", port), PATIENCE)
+        self._socket = socket.create_connection(("127.0.0.1", port), TIMEOUT)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._file = self._socket.makefile("rb", 65536)
         self._host = f"127.0.0.1:{port}"
@@ -92,7 +94,7 @@ class _Connection:
         self.used_at = time.monotonic()
 
     def response(self) -> Iterator[bytes]:
-        """The pieces of its body."""
+        """Read a response's head, and yield the pieces of its body."""
         status, self.headers = self._file.readline(), {}
         while line := self._file.readline().strip():
             name, _, value = line.partition(b":")
@@ -110,9 +112,9 @@ class _Connection:
 
 def _events(pieces: Iterator[bytes]) -> Iterator[bytes]:
     """The data of each server-sent event."""
-    held = b""
+    partial = b""
     for piece in pieces:
-        *lines, held = (held + piece).split(b"\n")
+        *lines, partial = (partial + piece).split(b"\n")
         yield from (data for line in lines if line[:5] == b"data:" and (data := line[5:].strip()))
 
 
@@ -149,7 +151,9 @@ class Http(Client):
 
 
 class StatelessHttp(Http):
-    def greet(self) -> Client:
+    """Streamable HTTP in the modern era, which has no handshake and no session."""
+
+    def initialize(self) -> Client:
         return self
 
     def send(self, method: str, params: dict) -> None:

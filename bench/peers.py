@@ -13,7 +13,7 @@ import platformdirs
 from attrs import frozen
 
 from bench.clients import Http, Sse, Stdio
-from bench.rig import ECHO_SERVER, Ready, Stage, free_ports
+from bench.testbed import ECHO_SERVER, Route, Testbed, free_ports
 
 CACHE = platformdirs.user_cache_path("plugsup-bench")
 SERVER = ["python3", str(ECHO_SERVER)]
@@ -34,11 +34,13 @@ hub.run(show_banner=False, log_level="WARNING")
 
 @frozen
 class Peer:
+    """Another gateway to compare with. `needs` are the programs that it requires."""
+
     name: str
     installer: str
     package: str
     version: str
-    starter: Callable[[Path, Stage, int], Ready]
+    starter: Callable[[Path, Testbed, int], Route]
     needs: tuple[str, ...] = ()
 
     @property
@@ -46,23 +48,23 @@ class Peer:
         return CACHE / f"{self.name}-{self.version}"
 
     def install(self) -> str | None:
-        """Why it cannot be run, if it cannot."""
-        if missing := [each for each in self.needs if not shutil.which(each)]:
+        """Install it unless that is done. Return the reason why it cannot run, or None."""
+        if missing := [program for program in self.needs if not shutil.which(program)]:
             return f"it needs {', '.join(missing)}"
         if (done := self.folder / "installed").exists():
             return None
         print(f"Installing {self.name} {self.version} in {self.folder}", file=sys.stderr)
         for command in self._commands():
-            ended = subprocess.run(command, capture_output=True, text=True, check=False)
-            if ended.returncode:
-                lines = ended.stderr.strip().splitlines() or [""]
+            process = subprocess.run(command, capture_output=True, text=True, check=False)
+            if process.returncode:
+                lines = process.stderr.strip().splitlines() or [""]
                 return f"{self.installer} could not install it: {lines[0][:200]!r}"
         done.touch()
         return None
 
-    def start(self, stage: Stage, count: int) -> Ready:
+    def start(self, testbed: Testbed, count: int) -> Route:
         programs = "node_modules/.bin" if self.installer == "npm" else "bin"
-        return self.starter(self.folder / programs, stage, count)
+        return self.starter(self.folder / programs, testbed, count)
 
     def _commands(self) -> list[list]:
         if self.installer == "npm":
@@ -75,51 +77,51 @@ class Peer:
         ]
 
 
-def _config(stage: Stage, count: int) -> Path:
+def _config(testbed: Testbed, count: int) -> Path:
     servers = {f"s{number}": {"command": SERVER[0], "args": SERVER[1:]} for number in range(count)}
-    (path := stage.folder / "servers.json").write_text(json.dumps({"mcpServers": servers}))
+    (path := testbed.folder / "servers.json").write_text(json.dumps({"mcpServers": servers}))
     return path
 
 
-def _mcp_hub(programs: Path, stage: Stage, count: int) -> Ready:
+def _mcp_hub(programs: Path, testbed: Testbed, count: int) -> Route:
     # Its marketplace has no switch, but is not fetched while the cached one is fresh.
     market = {"registry": {"servers": [{"id": "none"}]}, "lastFetchedAt": time.time() * 1000}
-    (cache := stage.folder / ".mcp-hub/cache").mkdir(parents=True, exist_ok=True)
+    (cache := testbed.folder / ".mcp-hub/cache").mkdir(parents=True, exist_ok=True)
     (cache / "registry.json").write_text(json.dumps(market))
-    (port,), config = free_ports(1), _config(stage, count)
-    stage.spawn(programs / "mcp-hub", "--port", port, "--config", config, is_stdio=False)
-    client = stage.until(lambda: Sse(port, "/mcp").greet())
-    return stage.listed(client, count)
+    (port,), config = free_ports(1), _config(testbed, count)
+    testbed.spawn(programs / "mcp-hub", "--port", port, "--config", config, is_stdio=False)
+    client = testbed.until(lambda: Sse(port, "/mcp").initialize())
+    return testbed.await_tools(client, count)
 
 
-def _mcp_proxy(programs: Path, stage: Stage, count: int) -> Ready:
-    (port,), config = free_ports(1), _config(stage, count)
+def _mcp_proxy(programs: Path, testbed: Testbed, count: int) -> Route:
+    (port,), config = free_ports(1), _config(testbed, count)
     options = "--host", "127.0.0.1", "--port", port, "--log-level", "WARNING"
-    stage.spawn(programs / "mcp-proxy", *options, "--named-server-config", config, is_stdio=False)
-    return _each_listed(stage, [(port, f"/servers/s{number}/mcp") for number in range(count)])
+    testbed.spawn(programs / "mcp-proxy", *options, "--named-server-config", config, is_stdio=False)
+    return _connect_to_all(testbed, [(port, f"/servers/s{number}/mcp") for number in range(count)])
 
 
-def _supergateway(programs: Path, stage: Stage, count: int) -> Ready:
+def _supergateway(programs: Path, testbed: Testbed, count: int) -> Route:
     options = "--outputTransport", "streamableHttp", "--stateful", "--logLevel", "none"
     for port in (ports := free_ports(count)):
         server = "--stdio", shlex.join(SERVER), "--port", port
-        stage.spawn(programs / "supergateway", *server, *options, is_stdio=False)
-    return _each_listed(stage, [(port, "/mcp") for port in ports])
+        testbed.spawn(programs / "supergateway", *server, *options, is_stdio=False)
+    return _connect_to_all(testbed, [(port, "/mcp") for port in ports])
 
 
-def _each_listed(stage: Stage, addresses: list[tuple[int, str]]) -> Ready:
-    return Ready.of_each([stage.until(lambda at=at: Http(*at).greet()) for at in addresses])
+def _connect_to_all(testbed: Testbed, addresses: list[tuple[int, str]]) -> Route:
+    return Route.to_first([testbed.until(lambda at=at: Http(*at).initialize()) for at in addresses])
 
 
-def _fastmcp(programs: Path, stage: Stage, count: int) -> Ready:
+def _fastmcp(programs: Path, testbed: Testbed, count: int) -> Route:
     command = programs / "python", "-c", MOUNTS, count, *SERVER
-    client = Stdio(stage.spawn(*command, FASTMCP_CHECK_FOR_UPDATES="off")).greet()
-    return stage.listed(client, count)
+    client = Stdio(testbed.spawn(*command, FASTMCP_CHECK_FOR_UPDATES="off")).initialize()
+    return testbed.await_tools(client, count)
 
 
-def _srt(programs: Path, stage: Stage, count: int) -> Ready:
-    processes = [stage.spawn(programs / "srt", *SERVER) for _ in range(count)]
-    return Ready.of_each([Stdio(each).greet() for each in processes])
+def _srt(programs: Path, testbed: Testbed, count: int) -> Route:
+    processes = [testbed.spawn(programs / "srt", *SERVER) for _ in range(count)]
+    return Route.to_first([Stdio(process).initialize() for process in processes])
 
 
 NODE = "node", "npm"

@@ -5,8 +5,8 @@ from html import escape
 from attrs import astuple
 
 from bench.calls import IN_FLIGHT
-from bench.fleet import FEW
-from bench.targets import Verdict
+from bench.servers import FEW
+from bench.targets import TargetResult
 
 COLUMNS = {
     "p50_ms": "p50, ms",
@@ -27,14 +27,14 @@ WIDTH, HEIGHT, LABEL, BAR, ROW = 440, 250, 165, 205, 22
 OURS, THEIRS = "#0969da", "#8c959f"
 
 
-def tables(figures: dict, verdicts: list[Verdict]) -> str:
+def tables(figures: dict, results: list[TargetResult]) -> str:
     names = dict.fromkeys(name for key in COLUMNS for name in figures[key])
-    ways = [[name, *(_number(figures[key].get(name)) for key in COLUMNS)] for name in names]
+    routes = [[name, *(_number(figures[key].get(name)) for key in COLUMNS)] for name in names]
     return "\n\n".join(
         [
-            _table(["", *COLUMNS.values()], ways),
-            *(f"{name} did not run: {why}." for name, why in figures["absent"].items()),
-            _table(["Measure", "Figure", "Target", ""], [astuple(each) for each in verdicts]),
+            _table(["", *COLUMNS.values()], routes),
+            *(f"{name} did not run: {reason}." for name, reason in figures["absent"].items()),
+            _table(["Measure", "Figure", "Target", ""], [astuple(result) for result in results]),
         ]
     )
 
@@ -55,11 +55,11 @@ def chart(figures: dict) -> str:
 
 
 def _panel(title: str, row: dict[str, float]) -> list[str]:
-    """One bar that dwarfs the others is cut short, and shown to be."""
+    """One bar chart. A bar that dwarfs the others is cut short, with a visible break."""
     *_, second, most = sorted(row.values())
     full = min(most, 2 * second)
     parts = [f'<text x="15" y="25" font-weight="bold" font-size="13">{title}</text>']
-    for number, (name, value) in enumerate(sorted(row.items(), key=lambda each: each[1])):
+    for number, (name, value) in enumerate(sorted(row.items(), key=lambda pair: pair[1])):
         y, length = 38 + number * ROW, max(1, round(BAR * min(value / full, 1)))
         colour = OURS if name.startswith("plugsup") else THEIRS
         parts += [
@@ -79,4 +79,6 @@ def _table(head: list[str], rows: list) -> str:
 
 
 def _number(value: float | None) -> str:
-    return "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
+    if value is None:
+        return ""
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"

@@ -5,23 +5,25 @@ from collections.abc import Callable
 
 from attrs import frozen
 
-from bench.fleet import CACHED, FEW, MANY
 from bench.peers import GATEWAYS
+from bench.servers import CACHED, FEW, MANY
 
 SERVE, HUB = "plugsup serve", "mcp-hub"
 _TESTS = {"at most": operator.le, "under": operator.lt, "at least": operator.ge}
 
 
 @frozen
-class Verdict:
+class TargetResult:
+    """One row of the table of targets. `outcome` is "met", "MISSED" or "not judged"."""
+
     measure: str
     figure: str
     target: str
     outcome: str
 
 
-def judge(figures: dict) -> list[Verdict]:
-    """A target that names a peer which did not run is neither met nor missed."""
+def check_targets(figures: dict) -> list[TargetResult]:
+    """Compare the figures with each target. One that needs an absent peer is not judged."""
     p50, rates, start = figures["p50_ms"], figures["calls_a_second"], figures["start_s"]
     crash, scale, added = figures["crash"], figures["scale"], figures["extensions"]
 
@@ -55,16 +57,16 @@ def judge(figures: dict) -> list[Verdict]:
         ("An interceptor", "at most", 1, " gateway hops more", lambda: added["hops"]),
     )
     # fmt: on
-    return [_verdict(*row) for row in rows]
+    return [_check_target(*row) for row in rows]
 
 
-def _verdict(
+def _check_target(
     measure: str, test: str, bound: float, unit: str, find: Callable[[], float]
-) -> Verdict:
+) -> TargetResult:
     target = f"{test} {bound:g}"
     try:
         figure = find()
     except KeyError as peer:
-        return Verdict(measure, f"{peer.args[0]} did not run", target, "not judged")
+        return TargetResult(measure, f"{peer.args[0]} did not run", target, "not judged")
     outcome = "met" if _TESTS[test](figure, bound) else "MISSED"
-    return Verdict(measure, f"{figure:.2f}{unit}", target, outcome)
+    return TargetResult(measure, f"{figure:.2f}{unit}", target, outcome)

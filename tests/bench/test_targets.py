@@ -1,8 +1,10 @@
+"""The benchmark's chart and targets, on the figures recorded in docs/bench.json."""
+
 import json
 from pathlib import Path
 
 from bench.report import chart
-from bench.targets import judge
+from bench.targets import check_targets
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -11,8 +13,8 @@ def figures():
     return json.loads((DOCS / "bench.json").read_text())
 
 
-def outcomes(found, measure):
-    return [each.outcome for each in judge(found) if each.measure == measure]
+def outcomes(recorded, measure):
+    return [result.outcome for result in check_targets(recorded) if result.measure == measure]
 
 
 def test_the_chart_is_that_of_the_recorded_run():
@@ -20,10 +22,10 @@ def test_the_chart_is_that_of_the_recorded_run():
 
 
 def test_a_target_is_met_or_missed_and_not_judged_without_its_peer():
-    found = figures()
-    times = found["p50_ms"] = dict.fromkeys(found["p50_ms"], 20) | {"direct": 1}
-    assert outcomes(found, "p50, serve") == ["MISSED", "MISSED"]
+    recorded = figures()
+    times = recorded["p50_ms"] = dict.fromkeys(recorded["p50_ms"], 20) | {"direct": 1}
+    assert outcomes(recorded, "p50, serve") == ["MISSED", "MISSED"]
     times["plugsup serve"] = 6
-    assert outcomes(found, "p50, serve") == ["met", "met"]
+    assert outcomes(recorded, "p50, serve") == ["met", "met"]
     del times["mcp-hub"]
-    assert outcomes(found, "p50, serve") == ["met", "not judged"]
+    assert outcomes(recorded, "p50, serve") == ["met", "not judged"]

@@ -1,4 +1,7 @@
-"""Try every file here. Arguments go to pytest. Their names keep them out of `make test`."""
+"""Run the limit tests, which are in the files at_*.py. Arguments go to pytest.
+
+pytest does not collect those names by itself, which keeps these slow tests out of `make test`.
+"""
 
 import sys
 from pathlib import Path

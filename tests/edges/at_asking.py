@@ -1,4 +1,4 @@
-"""models.md, with an endpoint on the loopback."""
+"""The limits in models.md, tried with a fake endpoint on loopback."""
 
 import trio
 
@@ -9,16 +9,16 @@ from tests.edges.edge import MIB, advance_clock, limit_test
 from tests.support.endpoints import BrokenReply, Endpoint
 
 
-async def stalled(seconds, **env):
-    """What a reply that stops half way has come to, that much later."""
-    begun, faults = trio.Event(), []
+async def error_after_stall(seconds, **env):
+    """The error, if any, `seconds` after a reply has stopped half way."""
+    begun, errors = trio.Event(), []
 
     async def ask(model):
         try:
             request = ModelRequest("", (Message("user", "Hello"),))
             await model.complete(request, lambda text: begun.set())
-        except ModelError as fault:
-            faults.append(str(fault))
+        except ModelError as error:
+            errors.append(str(error))
 
     with Endpoint("openai", [BrokenReply("Half", "stall")]) as endpoint:
         async with trio.open_nursery() as nursery:
@@ -27,17 +27,17 @@ async def stalled(seconds, **env):
             await advance_clock(seconds)
             await trio.sleep(0.5)
             nursery.cancel_scope.cancel()
-    return "".join(faults)
+    return "".join(errors)
 
 
 @limit_test(3570, "3600 s", past=3601)
 async def test_reply_seconds(bench, size):
-    return await stalled(size, PLUGSUP_MODEL_TIMEOUT="3650")
+    return await error_after_stall(size, PLUGSUP_MODEL_TIMEOUT="3650")
 
 
 @limit_test(295, "silent for 300 s", past=301)
 async def test_silent_seconds(bench, size):
-    return await stalled(size)
+    return await error_after_stall(size)
 
 
 async def refusal(step):
@@ -45,8 +45,8 @@ async def refusal(step):
         try:
             request = ModelRequest("", (Message("user", "Hello"),))
             await resolve_model(endpoint.model, endpoint.env).complete(request, lambda text: None)
-        except ModelError as fault:
-            return str(fault)
+        except ModelError as error:
+            return str(error)
     return None
 
 

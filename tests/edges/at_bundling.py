@@ -1,4 +1,4 @@
-"""The bundled plugins' READMEs, where their own tests stop short."""
+"""The limits in the bundled plugins' READMEs that their own tests do not reach."""
 
 import json
 import re
@@ -21,7 +21,7 @@ async def refusal(bench, name, **options):
     write(bench.state / "config.toml", tomlkit.dumps(config))
     async with open_kernel(bundled=[name]) as kernel:
         await play(kernel, lambda request: "Done.")
-        return "".join(each.message for each in kernel.diagnostics().get(name, ()))
+        return "".join(diagnostic.message for diagnostic in kernel.diagnostics().get(name, ()))
 
 
 @limit_test(16, "rules")
@@ -44,7 +44,7 @@ async def test_notes(bench, size):
     return await refusal(bench, "advisor", max_notes=size)
 
 
-async def remembering(name, **arguments):
+async def call_memory(name, **arguments):
     async with open_kernel(bundled=["memory"]) as kernel:
         result = await kernel.call_tool(name, arguments)
     return result.text if result.is_error else None
@@ -52,7 +52,7 @@ async def remembering(name, **arguments):
 
 @limit_test(16, "tags")
 async def test_tags(bench, size):
-    return await remembering("learn", lesson="x", tags=[f"t{n}" for n in range(size)])
+    return await call_memory("learn", lesson="x", tags=[f"t{n}" for n in range(size)])
 
 
 @limit_test(20, "at most 20")
@@ -114,12 +114,12 @@ async def test_seconds_that_a_finish_waits_for_a_job(bench, size):
     async with open_kernel(bundled=["jobs"]) as kernel, trio.open_nursery() as nursery:
         kernel.load(plugin(tools=[tool("t", job)]))
         result, _ = await play(kernel, [("job_start", {"tool": "t"}), finish, "Done.", "Done."])
-    return None if "succeeded" in (said := messages_from("jobs", result)[0]) else said
+    return None if "succeeded" in (text := messages_from("jobs", result)[0]) else text
 
 
 @limit_test(120, "running")
 def test_seconds_of_job_wait(bench, size):
-    """The plugin's own clock can't be moved in its sandbox, so here a mock is its host."""
+    """A sandboxed plugin's clock can't be moved, so here the plugin runs under a mock host."""
     clock = [0]
 
     def ask(service, tickets, seconds):
@@ -152,7 +152,7 @@ async def test_query_bytes(bench, size):
 
 
 async def consolidate(bench, memories=0, failures=0, changes=()):
-    """What the model is shown after that many failures, and the memories afterwards."""
+    """Return what the model is shown after that many failures, and the memories afterwards."""
     settings = {"options": {"consolidate": True}, "powers": ["model", "transcript"]}
     configure(bench, memory=settings)
     async with open_kernel(bundled=["memory"]) as kernel:
@@ -199,4 +199,4 @@ async def test_subagents_of_a_run(bench, size):
     steps = [step for _ in range(size) for step in (spawn(), "Helped.")]
     async with open_kernel(bundled=["subagent"]) as kernel:
         result, _ = await play(kernel, [*steps, "Done."])
-    return "".join(each.text for each in result.messages if each.is_error)
+    return "".join(message.text for message in result.messages if message.is_error)

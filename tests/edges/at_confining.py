@@ -1,4 +1,4 @@
-"""limits.md and sharing.md. What is past a cap is little past it, so a miss costs little too."""
+"""The limits in limits.md and sharing.md. A try goes barely past a cap, in case the cap fails."""
 
 import os
 import resource
@@ -10,7 +10,7 @@ from tests.edges.edge import KIB, MIB, limit_test
 
 
 def attempt(bench, code):
-    """The pause gives a soft cap the time to act."""
+    """Run `code` in a child, and pause so that a soft cap has the time to act."""
     return refusal(client := serve(bench), client.call(f"{code}\ntime.sleep(3)"))
 
 
@@ -25,8 +25,8 @@ def test_memory(bench, size):
 def test_processes(bench, size):
     code = f"_thread.stack_size({64 * KIB})\n"
     code += f"for _ in range({size}): _thread.start_new_thread(time.sleep, (5,))"
-    said = attempt(bench, code)
-    return said and said.replace("can't start new thread", "no more processes")
+    error = attempt(bench, code)
+    return error and error.replace("can't start new thread", "no more processes")
 
 
 @limit_test(4096, "Too many open files")

@@ -1,4 +1,4 @@
-"""install.md and import.md."""
+"""The limits in install.md and import.md."""
 
 import io
 import json
@@ -18,11 +18,11 @@ def refusal(done):
 
 
 def install(bench, source):
-    """What is refused leaves nothing, and what is installed can be removed."""
-    said = refusal(bench.manage("install", source, "--yes"))
-    assert said or not refusal(bench.manage("remove", "p", "--purge"))
+    """Return the refusal, if any. A refusal must leave nothing, and an install be removable."""
+    error = refusal(bench.manage("install", source, "--yes"))
+    assert error or not refusal(bench.manage("remove", "p", "--purge"))
     assert not list(bench.state.rglob("plugin.json"))
-    return said
+    return error
 
 
 def zipped(bench, files, method=zipfile.ZIP_STORED):
@@ -32,14 +32,14 @@ def zipped(bench, files, method=zipfile.ZIP_STORED):
     return path
 
 
-def survey(bench, path, content):
+def import_error(bench, path, content):
     os.chdir(bench.folder)
     write(path, content.decode() if isinstance(content, bytes) else json.dumps(content))
     done = bench.manage("import", "claude-code", "--dry-run")
     return None if "This entry replaces s0" in done.stdout else done.stdout + done.stderr
 
 
-def table(count=1, **more):
+def server_table(count=1, **more):
     return {"mcpServers": {f"s{n}": {"command": "cat", **more} for n in range(count)}}
 
 
@@ -88,32 +88,34 @@ def test_growth_of_a_tar(bench, size):
 
 @limit_test(MIB, "1 MiB")
 def test_project_file_bytes(bench, size):
-    return survey(bench, bench.folder / ".mcp.json", padded(size, lambda x: table() | {"x": x}))
+    return import_error(
+        bench, bench.folder / ".mcp.json", padded(size, lambda x: server_table() | {"x": x})
+    )
 
 
 @limit_test(64 * MIB, "64 MiB")
 def test_own_file_bytes(bench, size):
     # Many short strings, as in a real history.
     history = [{"display": "a prompt", "pasted": {}}] * (size // 40)
-    content = padded(size, lambda x: table() | {"history": history, "x": x})
+    content = padded(size, lambda x: server_table() | {"history": history, "x": x})
     history.clear()
-    return survey(bench, bench.home / ".claude.json", content)
+    return import_error(bench, bench.home / ".claude.json", content)
 
 
 @limit_test(200, "200")
 def test_servers_of_a_file(bench, size):
-    return survey(bench, bench.folder / ".mcp.json", table(size))
+    return import_error(bench, bench.folder / ".mcp.json", server_table(size))
 
 
 @limit_test(128 * KIB, "128 KiB")
 def test_entry_bytes(bench, size):
     words = ["x" * (size - len('["s0",{"command":"cat","args":[""]}]'))]
-    return survey(bench, bench.folder / ".mcp.json", table(args=words))
+    return import_error(bench, bench.folder / ".mcp.json", server_table(args=words))
 
 
 @limit_test(256, "256")
 def test_words_of_an_entry(bench, size):
-    return survey(bench, bench.folder / ".mcp.json", table(args=["x"] * (size - 1)))
+    return import_error(bench, bench.folder / ".mcp.json", server_table(args=["x"] * (size - 1)))
 
 
 @limit_test(40, "40")
@@ -124,7 +126,10 @@ def test_added_name(bench, size):
 @limit_test(MIB, "too much text")
 def test_text_that_references_add(bench, size):
     os.environ |= {"PART": "x " * (8 * KIB), "REST": ("x " * MIB)[: size - 63 * 16 * KIB]}
-    servers = table(64, args=["${PART}"])["mcpServers"] | table(args=["${REST}"])["mcpServers"]
+    servers = (
+        server_table(64, args=["${PART}"])["mcpServers"]
+        | server_table(args=["${REST}"])["mcpServers"]
+    )
     os.chdir(bench.folder)
     write(bench.home / ".claude.json", json.dumps({"mcpServers": servers}))
     done = bench.manage("import", "claude-code", "--dry-run")
@@ -132,19 +137,19 @@ def test_text_that_references_add(bench, size):
     return "".join(line for line in (done.stdout + done.stderr).splitlines() if "too much" in line)
 
 
-def ruled(bench, rules):
+def import_with_rules(bench, rules):
     write(bench.folder / ".claude/settings.json", json.dumps({"permissions": {"deny": rules}}))
-    return survey(bench, bench.folder / ".mcp.json", table())
+    return import_error(bench, bench.folder / ".mcp.json", server_table())
 
 
 @limit_test(2000, "too many")
 def test_rules_of_a_client(bench, size):
-    return ruled(bench, [f"mcp__other__{n}" for n in range(size)])
+    return import_with_rules(bench, [f"mcp__other__{n}" for n in range(size)])
 
 
 @limit_test(300, "too long")
 def test_rule_length(bench, size):
-    return ruled(bench, ["mcp__other__".ljust(size, "x")])
+    return import_with_rules(bench, ["mcp__other__".ljust(size, "x")])
 
 
 @limit_test(32, "cut to 32")

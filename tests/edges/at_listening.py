@@ -1,4 +1,4 @@
-"""daemon.md, http.md and the proxy's in network.md. Each server is the try's own."""
+"""The limits in daemon.md and http.md, and of the proxy in network.md. Each try runs its server."""
 
 import json
 import resource
@@ -24,15 +24,15 @@ from tests.support.client import Client, text_of
 from tests.support.workbench import eventually
 
 
-def started(bench, *arguments, **options):
+def start_daemon(bench, *arguments, **options):
     bench.plugin()
     bench.configure(p={})
     bench.env |= dict.fromkeys(("NOTIFY_SOCKET", "JOURNAL_STREAM", "WATCHDOG_USEC"), "")
     return Daemon(bench).start(*arguments, **options)
 
 
-def crowd(bench, size, **hello):
-    daemon, links = started(bench), []
+def open_connections(bench, size, **hello):
+    daemon, links = start_daemon(bench), []
     for _ in range(size):
         links.append(daemon.dial({"version": PROTOCOL_VERSION, **hello}))
         answer = json.loads(links[-1].makefile().readline())
@@ -41,9 +41,9 @@ def crowd(bench, size, **hello):
 
 
 @asynccontextmanager
-async def visiting(bench):
+async def http_client(bench):
     token = bench.manage("token", "create", "t").stdout.strip()
-    daemon = started(bench, "--http", "0")
+    daemon = start_daemon(bench, "--http", "0")
     (url,) = {word for word in daemon.log.read_text().split() if word.startswith("http://")}
     yield (web := RawHttpClient(url, token))
     assert await (await web.call("text = 7")).text() == "7"
@@ -56,17 +56,17 @@ async def refusal(response):
 
 @limit_test(256, "256 agents")
 def test_agents(bench, size):
-    return crowd(bench, size, command="connect")
+    return open_connections(bench, size, command="connect")
 
 
 @limit_test(16, "16 log readers")
 def test_log_readers(bench, size):
-    return crowd(bench, size, command="logs", follow=True)
+    return open_connections(bench, size, command="logs", follow=True)
 
 
 @limit_test(32 * MIB, "limits.message_bytes")
 def test_request_bytes_through_the_bridge(bench, size):
-    client = started(bench).connect()
+    client = start_daemon(bench).connect()
     head = {"jsonrpc": "2.0", "id": 1, "method": "tools/call"}
     line = padded(size, lambda x: head | {"params": {"name": "p__run", "arguments": {"x": x}}})
     client.write(line + b"\n")
@@ -77,28 +77,28 @@ def test_request_bytes_through_the_bridge(bench, size):
 
 @limit_test(32 * MIB, "413")
 async def test_body_bytes(bench, size):
-    async with visiting(bench) as web:
+    async with http_client(bench) as web:
         body, headers = web.compose("server/discover")
         return await refusal(await web.fetch("POST", body.ljust(size), **headers))
 
 
 @limit_test(200, "400")
 async def test_body_nesting(bench, size):
-    async with visiting(bench) as web:
+    async with http_client(bench) as web:
         return await refusal(await web.ask(x=nested(size - 2)))
 
 
 @limit_test(256 * KIB, "413")
 async def test_initialize_bytes(bench, size):
     hello = {"protocolVersion": "2025-11-25", "capabilities": {}}
-    async with visiting(bench) as web:
+    async with http_client(bench) as web:
         params = json.loads(padded(size, lambda x: hello | {"x": x}))
         return await refusal(await web.post(id=0, method="initialize", params=params))
 
 
 @limit_test(256, "404")
 async def test_sessions(bench, size):
-    async with visiting(bench) as web:
+    async with http_client(bench) as web:
         first, *_ = [await web.session() for _ in range(size)]
         return await refusal(await first.ask("ping"))
 
@@ -106,7 +106,7 @@ async def test_sessions(bench, size):
 @limit_test(1024, "limits.calls_in_flight")
 async def test_requests_of_a_token(bench, size):
     resource.setrlimit(resource.RLIMIT_NOFILE, (4096, 4096))
-    async with visiting(bench) as web:
+    async with http_client(bench) as web:
         for _ in range(size - 1):
             await web.ask("subscriptions/listen", notifications={})
         reply = await (await web.ask()).message()
@@ -133,7 +133,7 @@ async def read_head(lines):
     return None
 
 
-# These two are looked at after each 2 KiB.
+# These two limits are checked after each 2 KiB.
 @limit_test(32 * KIB, "431", past=34 * KIB + 1)
 async def test_proxy_head_bytes(bench, size):
     return await read_head(b"A: %s\r\n" % (b"x" * (size - 48)))
@@ -158,7 +158,7 @@ def test_loopback_ports(bench, size):
 
 @limit_test(4, "closed", past=6)
 def test_seconds_to_say_hello(bench, size):
-    link = started(bench).dial()
+    link = start_daemon(bench).dial()
     time.sleep(size)
     try:
         link.sendall(
@@ -169,15 +169,15 @@ def test_seconds_to_say_hello(bench, size):
     return json.loads(link.makefile().readline()).get("error")
 
 
-def wordy(bench):
-    """A daemon whose answer to `describe` is more than a socket holds."""
+def start_wordy_daemon(bench):
+    """Start a daemon whose answer to `describe` is more than a socket holds."""
     patch_plugsup(bench, "kernel", f"Kernel.describe = lambda self: 'x' * {MIB}")
-    return started(bench, cwd=bench.folder)
+    return start_daemon(bench, cwd=bench.folder)
 
 
 @limit_test(32, "32 commands")
 def test_commands(bench, size):
-    daemon, links = wordy(bench), []
+    daemon, links = start_wordy_daemon(bench), []
     for _ in range(size):
         links.append(daemon.dial({"version": PROTOCOL_VERSION, "command": "describe"}))
         head = links[-1].recv(200).decode()
@@ -187,7 +187,7 @@ def test_commands(bench, size):
 
 @limit_test(9, "cut", past=11)
 def test_seconds_to_read_an_answer(bench, size):
-    link = wordy(bench).dial({"version": PROTOCOL_VERSION, "command": "describe"})
+    link = start_wordy_daemon(bench).dial({"version": PROTOCOL_VERSION, "command": "describe"})
     time.sleep(size)
     return None if link.makefile().readline().endswith("\n") else "cut"
 
@@ -195,11 +195,11 @@ def test_seconds_to_read_an_answer(bench, size):
 # A call may also finish in the 10 s that follow, which are for reading the replies.
 @limit_test(28, "lost", past=42)
 def test_seconds_to_finish_when_the_daemon_stops(bench, size):
-    client = (daemon := started(bench)).connect()
+    client = (daemon := start_daemon(bench)).connect()
     id = client.begin(f"time.sleep({size})\ntext = 7")
     eventually(lambda: bench.received("tools/call"))
     daemon.process.terminate()
-    time.sleep(20)  # The client is less patient than that.
+    time.sleep(20)  # Longer than the client's own timeout.
     reply = client.reply(id)
     assert daemon.process.wait(15) == 0
     return None if "result" in reply and text_of(reply) == "7" else f"lost: {reply}"
@@ -214,7 +214,7 @@ async def is_closed(stream):
 @limit_test(4096, "closed")
 async def test_connections(bench, size):
     resource.setrlimit(resource.RLIMIT_NOFILE, (10_000, 10_000))
-    async with visiting(bench) as web:
+    async with http_client(bench) as web:
         first, *_ = [await web.dial() for _ in range(size - 1)]
         assert (await web.ask()).status == 200
         return "closed" if await is_closed(first) else None
@@ -222,15 +222,15 @@ async def test_connections(bench, size):
 
 @limit_test(14, "event-stream", past=16)
 async def test_seconds_before_a_reply_is_a_stream(bench, size):
-    async with visiting(bench) as web:
+    async with http_client(bench) as web:
         response = await web.call(f"time.sleep({size})\ntext = 7")
         assert await response.text() == "7"
         return response.headers["content-type"].removeprefix("application/json")
 
 
 @asynccontextmanager
-async def in_this_process(bench, *tools):
-    """The HTTP front, on the try's own clock."""
+async def http_front_in_process(bench, *tools):
+    """Run the HTTP front in this process, so that it follows the try's mock clock."""
     token = bench.manage("token", "create", "t").stdout.strip()
     async with rig.hosting(rig.plugin(tools=tools)) as kernel, trio.open_nursery() as nursery:
         url = await nursery.start(serve_http, kernel, Meter(kernel), HttpOptions("0"))
@@ -240,7 +240,7 @@ async def in_this_process(bench, *tools):
 
 @limit_test(73, "closed", past=76)
 async def test_seconds_of_an_idle_connection(bench, size):
-    async with in_this_process(bench) as web:
+    async with http_front_in_process(bench) as web:
         await (response := await web.ask()).body()
         await advance_clock(size)
         return "closed" if await is_closed(response.stream) else None
@@ -248,7 +248,7 @@ async def test_seconds_of_an_idle_connection(bench, size):
 
 @limit_test(13, ": ping", past=16)
 async def test_seconds_of_a_silent_stream(bench, size):
-    async with in_this_process(bench) as web:
+    async with http_front_in_process(bench) as web:
         await (response := await web.ask("subscriptions/listen", notifications={})).line()
         await advance_clock(size)
         with trio.move_on_after(0.5):
@@ -263,7 +263,7 @@ async def test_milliseconds_before_a_legacy_reply_is_a_stream(bench, size):
             await advance_clock(0.001)
         return "7"
 
-    async with in_this_process(bench, rig.tool("t", slowly)) as web:
+    async with http_front_in_process(bench, rig.tool("t", slowly)) as web:
         session = await web.session()
         trio.lowlevel.current_clock().rate = 0
         response = await session.ask("tools/call", name="t")
@@ -274,7 +274,7 @@ async def test_milliseconds_before_a_legacy_reply_is_a_stream(bench, size):
 
 @limit_test(4, "502")
 async def test_addresses_of_a_name(bench, size):
-    """Only the last one answers. `MockNetwork` connects to nothing but its own listeners."""
+    """Only the last address answers. `MockNetwork` connects to nothing but its own listeners."""
     async with trio.open_nursery() as nursery:
         net, addresses = MockNetwork(nursery), [f"127.0.9.{n + 1}" for n in range(size)]
         net.names["api.test"] = addresses
@@ -289,20 +289,20 @@ async def test_addresses_of_a_name(bench, size):
 
 @limit_test(20, "over 20 hosts")
 def test_refused_hosts_a_minute(bench, size):
-    """None is granted, so none is looked up."""
+    """No host is granted, so none is looked up."""
     client = serve(bench, {"hosts": ["granted.invalid"]})
     code = f"import contextlib, urllib.request\nfor n in range({size}):\n"
     code += " with contextlib.suppress(OSError): urllib.request.urlopen(f'http://{n}.invalid')"
     client.text(code)
     client.close()
     records = bench.audit("connection_refused")
-    assert sum(bool(each["host"]) for each in records) == 20
-    return "".join(each["reason"] for each in records[20:])
+    assert sum(bool(record["host"]) for record in records) == 20
+    return "".join(record["reason"] for record in records[20:])
 
 
 @limit_test(2, "no daemon listens", past=6)
 def test_seconds_that_connect_waits_for_a_first_daemon(bench, size):
-    daemon = started(bench)
+    daemon = start_daemon(bench)
     hidden = daemon.path.rename(daemon.path.with_name("hidden"))
     bridge = daemon.bridge(stderr=subprocess.PIPE)
     with suppress(subprocess.TimeoutExpired):
@@ -314,7 +314,7 @@ def test_seconds_that_connect_waits_for_a_first_daemon(bench, size):
 
 @limit_test(28, "error", past=32)
 def test_seconds_that_a_request_waits_for_the_next_daemon(bench, size):
-    client = (daemon := started(bench)).connect()
+    client = (daemon := start_daemon(bench)).connect()
     daemon.stop()
     id, began = client.begin("text = 7"), time.monotonic()
     # The next one is started elsewhere, so that the time that it takes doesn't count.
@@ -328,7 +328,7 @@ def test_seconds_that_a_request_waits_for_the_next_daemon(bench, size):
 
 @limit_test(2, "2 processes", past=7)
 def test_seconds_that_a_reload_waits_for_old_processes(bench, size):
-    client = (daemon := started(bench)).connect()
+    client = (daemon := start_daemon(bench)).connect()
     code = "while not os.path.exists(DATA + '/go'): time.sleep(0.02)\n"
     id = client.begin(code + f"time.sleep({size})\ntext = len(open(DATA + '/starts').readlines())")
     eventually(lambda: bench.received("tools/call"))

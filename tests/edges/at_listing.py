@@ -1,4 +1,4 @@
-"""context.md, the digests of skills in mcp.md, and the names and cache of tools."""
+"""The limits in context.md, of skill digests in mcp.md, and of the names and the cache of tools."""
 
 import json
 
@@ -7,29 +7,29 @@ from msgspec import Raw
 from supervisor import open_kernel
 from supervisor.gateway.skills import SkillsExtension
 from supervisor.store.list_cache import fingerprint_of
-from tests.edges.at_loading import SKILL, lay_out, skill
+from tests.edges.at_loading import SKILL, skill, write_plugin
 from tests.edges.edge import MIB, limit_test
 from tests.support.client import text_of
 
 
 async def entries(bench, files):
-    async with open_kernel(lay_out(bench, files)) as kernel:
+    async with open_kernel(write_plugin(bench, files)) as kernel:
         return (await SkillsExtension(kernel).answer("skills/list", Raw(b"{}")))["skills"]
 
 
-async def undigested(bench, files):
+async def lacks_digest(bench, files):
     (entry,) = await entries(bench, {SKILL: skill(), **files})
     return "dynamic" if entry["resources"] == "dynamic" else None
 
 
 @limit_test(512, "dynamic")
 async def test_digested_files(bench, size):
-    return await undigested(bench, {f"skills/s/{n}": "x" for n in range(size - 1)})
+    return await lacks_digest(bench, {f"skills/s/{n}": "x" for n in range(size - 1)})
 
 
 @limit_test(16 * MIB, "dynamic")
 async def test_digested_bytes(bench, size):
-    return await undigested(bench, {"skills/s/large": bytes(size - len(skill()))})
+    return await lacks_digest(bench, {"skills/s/large": bytes(size - len(skill()))})
 
 
 # Each name that is listed counts for 4 KiB too.
@@ -55,10 +55,12 @@ def test_tokens_of_the_list_of_skills(bench, size):
     names = [f"s{n}" for n in range(100)]
     about = "x" * (4 * size // len(names))
     files = {f"skills/{name}/SKILL.md": skill(name, description=about) for name in names}
-    return "deferred" if "describe_tool" in bench.serve(lay_out(bench, files)).names() else None
+    return (
+        "deferred" if "describe_tool" in bench.serve(write_plugin(bench, files)).names() else None
+    )
 
 
-def menu(bench, description):
+def tool_search(bench, description):
     bench.plugin(tools=[{"name": "t", "inputSchema": {}, "description": description}])
     bench.configure('[gateway]\ntools = "search"', p={})
     client = bench.serve()
@@ -69,18 +71,18 @@ def menu(bench, description):
 
 @limit_test(8, "No tool matches")
 def test_words_of_a_search(bench, size):
-    found = menu(bench, "needle")(" ".join([*(f"w{n}" for n in range(size - 1)), "needle"]))
-    return None if "p__t" in found else found
+    text = tool_search(bench, "needle")(" ".join([*(f"w{n}" for n in range(size - 1)), "needle"]))
+    return None if "p__t" in text else text
 
 
 @limit_test(1000, "No tool matches")
 def test_characters_searched(bench, size):
-    return None if "p__t" in (found := menu(bench, "needle".rjust(size))("needle")) else found
+    return None if "p__t" in (text := tool_search(bench, "needle".rjust(size))("needle")) else text
 
 
 @limit_test(120, "cut")
 def test_characters_of_a_summary(bench, size):
-    return None if "x" * size in menu(bench, "x" * size)("") else "cut"
+    return None if "x" * size in tool_search(bench, "x" * size)("") else "cut"
 
 
 @limit_test(50, "p__xxx")
@@ -93,7 +95,7 @@ def test_tool_name(bench, size):
 @limit_test(2000, "unnoticed")
 def test_files_that_the_cache_watches(bench, size):
     # The folder counts, and what is in it comes last.
-    root = lay_out(bench, {"z/last": "a"} | {str(n): "" for n in range(size - 3)})
+    root = write_plugin(bench, {"z/last": "a"} | {str(n): "" for n in range(size - 3)})
     before = fingerprint_of(str(root), None)
     (root / "z/last").write_text("changed")
     return "unnoticed" if fingerprint_of(str(root), None) == before else None

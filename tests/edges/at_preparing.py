@@ -1,4 +1,4 @@
-"""packages.md: the caps of a step, each with a small program in place of a package manager."""
+"""The limits of a job in packages.md, tried with small programs in place of a package manager."""
 
 import math
 import os

@@ -1,4 +1,4 @@
-"""remote.md, with a mock on the loopback."""
+"""The limits in remote.md, tried with a mock server on loopback."""
 
 import json
 import webbrowser
@@ -20,7 +20,7 @@ from tests.support.workbench import until
 
 
 async def call(answer):
-    """The call's text, and the notifications that came."""
+    """Make a call that `answer` serves. Return its text, and the notifications that came."""
     async with trio.open_nursery() as nursery:
         server = await Mock(nursery, "legacy", None).start()
         server.on["tools/call"] = answer
@@ -32,18 +32,18 @@ async def call(answer):
     return text, near.heard("message")
 
 
-async def aside(line):
+async def send_before_result(line):
     async def answer(exchange):
         await exchange.open()
         await exchange.event(line)
         await exchange.event(exchange.text("done"))
 
-    text, heard = await call(answer)
+    text, notifications = await call(answer)
     assert text == "done"
-    return None if heard else "skipped"
+    return None if notifications else "skipped"
 
 
-def note(data):
+def log_notification(data):
     params = {"level": "info", "data": data}
     return {"jsonrpc": "2.0", "method": "notifications/message", "params": params}
 
@@ -65,12 +65,14 @@ async def test_event_bytes(bench, size):
 @limit_test(MIB, "skipped")
 async def test_notification_bytes(bench, size):
     # It is measured as it is passed on: without blanks, and with a line end.
-    return await aside(padded(size - 1, lambda x: json.dumps(note(x), separators=",:")))
+    return await send_before_result(
+        padded(size - 1, lambda x: json.dumps(log_notification(x), separators=",:"))
+    )
 
 
 @limit_test(64, "skipped")
 async def test_notification_nesting(bench, size):
-    return await aside(json.dumps(note(nested(size - 2))).encode())
+    return await send_before_result(json.dumps(log_notification(nested(size - 2))).encode())
 
 
 @limit_test(100, "1 waited")
@@ -109,7 +111,7 @@ def visit(url):
 
 
 @asynccontextmanager
-async def guarded(bench):
+async def server_with_oauth(bench):
     webbrowser.open = visit
     async with trio.open_nursery() as nursery:
         server, mock = [await Mock(nursery, "modern", None).start() for _ in range(2)]
@@ -126,7 +128,7 @@ async def log_in(bench):
 
 @limit_test(256 * KIB, "not logged in")
 async def test_oauth_response_bytes(bench, size):
-    async with guarded(bench) as authority:
+    async with server_with_oauth(bench) as authority:
         body = json.dumps(authority.metadata).rjust(size).encode()
         authority.mock.on[METADATA] = lambda e: e.respond(200, body)
         return await log_in(bench)
@@ -138,7 +140,7 @@ async def test_oauth_response_seconds(bench, size):
         await trio.sleep(size)
         await authority.token(exchange)
 
-    async with guarded(bench) as authority:
+    async with server_with_oauth(bench) as authority:
         authority.mock.on["/token"] = slowly
         return await log_in(bench)
 
@@ -150,13 +152,13 @@ async def test_renewal_seconds(bench, size):
         await advance_clock(size)
         await authority.token(exchange)
 
-    async with guarded(bench) as authority:
+    async with server_with_oauth(bench) as authority:
         assert not await log_in(bench)
         async with open_kernel() as kernel:
             await until(lambda: authority.server.standing)
             authority.access, authority.mock.on["/token"] = "withdrawn", slowly
             result = await kernel.call_tool("p__echo", {})
-            exits = "".join(each["reason"] for each in bench.audit("exit"))
+            exits = "".join(record["reason"] for record in bench.audit("exit"))
             return exits + (result.text if result.is_error else "")
 
 
@@ -171,7 +173,7 @@ async def test_seconds_to_log_in_lowered_to_2(bench, size):
             visit(url)
 
     login.LOGIN_SECONDS = 2
-    async with guarded(bench) as authority:
+    async with server_with_oauth(bench) as authority:
         webbrowser.open = lambda url: Thread(target=visit_if_open, args=[url]).start()
         authority.mock.on["/authorization"] = slowly
         return await log_in(bench)

@@ -1,4 +1,4 @@
-"""config.md, secrets.md and mcp.md, through `plugsup serve` and a sandboxed server."""
+"""The limits in config.md, secrets.md and mcp.md, tried with `plugsup serve` and a real sandbox."""
 
 import json
 import time
@@ -11,21 +11,21 @@ ASK = {"method": "elicitation/create", "params": {"message": "?", "requestedSche
 AWAIT = "while f'q{id}' not in answers: time.sleep(0.5)\ntext = answers[f'q{id}']"
 
 
-def serve(bench, settings=None, version="2025-11-25", capabilities=None, **order):
-    bench.plugin(**order)
+def serve(bench, settings=None, version="2025-11-25", capabilities=None, **behaviour):
+    bench.plugin(**behaviour)
     bench.configure(p=settings or {})
     return bench.serve(version=version, capabilities=capabilities)
 
 
 def refusal(client, reply):
-    """Whatever became of it, the next call must work."""
+    """The reply's error, if any. In either case the next call must work."""
     assert client.text("text = 7") == "7"
     if "error" in reply:
         return reply["error"]["message"]
     return text_of(reply) if reply["result"].get("isError") else None
 
 
-def listed(client, count):
+def missing_tools(client, count):
     if len(names := client.names()) == count:
         return None
     client.close()
@@ -92,41 +92,43 @@ def test_calls_in_flight(bench, size):
 
 @limit_test(2000, "limits.tools")
 def test_tools(bench, size):
-    return listed(serve(bench, {"token_budget": 10**9}, tools=[f"t{n}" for n in range(size)]), size)
+    return missing_tools(
+        serve(bench, {"token_budget": 10**9}, tools=[f"t{n}" for n in range(size)]), size
+    )
 
 
 @limit_test(8 * MIB, "limits.tool_list_bytes")
 def test_tool_list_bytes(bench, size):
     code = "result = {'tools': tools, 'x': ''}\n"
     code += f"result['x'] = 'x' * ({size} - len(json.dumps(result)))"
-    return listed(serve(bench, on={"tools/list": code}), 1)
+    return missing_tools(serve(bench, on={"tools/list": code}), 1)
 
 
 @limit_test(MIB, "1048576")
 def test_tool_definition_bytes(bench, size):
     code = "tool = dict(tools[0], description='')\nresult = {'tools': [tool]}\n"
     code += f"tool['description'] = 'x' * ({size} - len(json.dumps(tool)))"
-    return listed(serve(bench, {"token_budget": 10**9}, on={"tools/list": code}), 1)
+    return missing_tools(serve(bench, {"token_budget": 10**9}, on={"tools/list": code}), 1)
 
 
 @limit_test(MIB, "1048576")
 def test_handshake_bytes(bench, size):
     code = "result = dict(protocolVersion='2025-11-25', capabilities=capabilities, x='')\n"
     code += f"result['x'] = 'x' * ({size} - len(json.dumps(result)))"
-    return listed(serve(bench, on={"initialize": code}), 1)
+    return missing_tools(serve(bench, on={"initialize": code}), 1)
 
 
 @limit_test(1000, "pages never end")
 def test_pages(bench, size):
     code = "n = int(params.get('cursor', 1))\nresult = {'tools': [dict(tools[0], name=f't{n}')]}\n"
     code += f"if n < {size}: result['nextCursor'] = str(n + 1)"
-    return listed(serve(bench, {"token_budget": 10**9}, on={"tools/list": code}), size)
+    return missing_tools(serve(bench, {"token_budget": 10**9}, on={"tools/list": code}), size)
 
 
 @limit_test(500_000, "500000 values")
 def test_page_values(bench, size):
     # The page's own braces are not counted.
-    return listed(
+    return missing_tools(
         serve(bench, on={"tools/list": f"result = dict(tools=tools, x=[0] * {size - 6})"}), 1
     )
 
@@ -142,7 +144,9 @@ def test_notification_bytes(bench, size):
     code = "note = dict(progressToken=params['_meta']['progressToken'], progress=1, message='')\n"
     code += f"progress(1, message='x' * ({size} - len(json.dumps(note))))"
     (client := serve(bench)).call(code, _meta={"progressToken": 1})
-    return None if any("progress" in each["method"] for each in client.unclaimed) else "dropped"
+    return (
+        None if any("progress" in message["method"] for message in client.unclaimed) else "dropped"
+    )
 
 
 # They are counted by the seconds of the clock, and a burst may lie across two.
@@ -150,7 +154,7 @@ def test_notification_bytes(bench, size):
 def test_notifications_a_second(bench, size):
     client = serve(bench)
     client.call(f"for n in range({size}): progress(n)", _meta={"progressToken": 1})
-    count = sum("progress" in each["method"] for each in client.unclaimed)
+    count = sum("progress" in message["method"] for message in client.unclaimed)
     return None if count == size else f"{count} passed"
 
 
@@ -175,7 +179,7 @@ def test_rounds_of_questions(bench, size):
     code = f"if (n := int(params.get('requestState', 0))) < {size}: result = dict("
     code += f"resultType='input_required', requestState=str(n + 1), inputRequests={{'q': {ASK}}})"
     client.begin(code)
-    while "method" in (message := client.expect(lambda each: "id" in each)):
+    while "method" in (message := client.expect(lambda message: "id" in message)):
         answer = {"jsonrpc": "2.0", "id": message["id"], "result": {"action": "decline"}}
         client.write(json.dumps(answer).encode() + b"\n")
     return refusal(client, message)
@@ -222,7 +226,7 @@ def test_parked_calls(bench, size):
 def test_call_seconds(bench, size):
     client = serve(bench)
     id = client.begin(f"time.sleep({size})")
-    time.sleep(30)  # The client is less patient than that.
+    time.sleep(30)  # Longer than the client's own timeout.
     return refusal(client, client.reply(id))
 
 
@@ -268,7 +272,7 @@ def test_subscriptions(bench, size):
     bench.plugin(capabilities={"tools": {}, "resources": {"subscribe": True}}, on=on)
     client = bench.serve(bench.plugins / "p")
     *others, last = [client.ask("resources/subscribe", uri=f"a://{n}") for n in range(size)]
-    assert all("result" in each for each in others), others[0]
+    assert all("result" in message for message in others), others[0]
     return refusal(client, last)
 
 
@@ -289,9 +293,9 @@ def test_characters_of_an_argument_of_an_approval(bench, size):
     return approval(bench, {"a": "x" * (size - 2)})
 
 
-def with_secret(bench, value, **order):
+def with_secret(bench, value, **behaviour):
     bench.env["KEY"] = value
-    return serve(bench, {"secrets": ["KEY"]}, **order)
+    return serve(bench, {"secrets": ["KEY"]}, **behaviour)
 
 
 @limit_test(7, "[secret KEY]")
@@ -303,8 +307,10 @@ def test_line_of_a_secret_that_is_too_short_to_mask(bench, size):
 @limit_test(11, "[secret KEY]")
 def test_secret_that_may_be_a_word_of_a_schema(bench, size):
     tool = {"name": "run", "inputSchema": {"type": "object", "required": ["z" * size]}}
-    (listed,) = with_secret(bench, "z" * size, tools=[tool]).ask("tools/list")["result"]["tools"]
-    return listed["inputSchema"]["required"][0].strip("z")
+    (missing_tools,) = with_secret(bench, "z" * size, tools=[tool]).ask("tools/list")["result"][
+        "tools"
+    ]
+    return missing_tools["inputSchema"]["required"][0].strip("z")
 
 
 # The result's own members count too.

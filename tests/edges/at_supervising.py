@@ -1,4 +1,4 @@
-"""supervision.md, and the lists in mcp.md."""
+"""The limits in supervision.md, and of the lists in mcp.md."""
 
 from supervisor.kernel.model.restart import RestartCause
 from tests.edges.edge import limit_test

@@ -1,7 +1,9 @@
+"""Ends a run of the limit tests with a list of the costliest tries."""
+
+
 def pytest_terminal_summary(terminalreporter):
-    """The costliest tries, if any were made."""
     reports = terminalreporter.stats.get("passed", [])
-    costs = [(dict(r.user_properties), r.nodeid) for r in reports if "/edges/at_" in r.nodeid]
+    costs = {r.nodeid: dict(r.user_properties) for r in reports if "/edges/at_" in r.nodeid}
     for unit in ("s of CPU", "MiB"):
-        for cost, name in sorted(costs, key=lambda each: -each[0][unit])[:5]:
-            terminalreporter.write_line(f"{cost[unit]:7.1f} {unit}: {name}")
+        for name in sorted(costs, key=lambda name: -costs[name][unit])[:5]:
+            terminalreporter.write_line(f"{costs[name][unit]:7.1f} {unit}: {name}")

@@ -1,4 +1,4 @@
-"""Try a limit at its stated value and one past it, each in a process with caps of its own."""
+"""Test a limit at its stated value and one past it. Each such "try" runs in a capped process."""
 
 import inspect
 import json
@@ -13,29 +13,30 @@ import trio
 from trio.testing import MockClock, wait_all_tasks_blocked
 
 KIB, MIB = 1024, 1024 * 1024
-# Each process that a try starts inherits the first two.
+# The caps of a try. Each process that it starts inherits those on memory and CPU.
 MEMORY_BYTES, CPU_SECONDS, SECONDS = 1024 * MIB, 60, 100
 
 
 def limit_test(limit, refusal, past=None):
-    """Make a test of `attempt(bench, size)`, which returns what it was refused with, or None.
+    """Make a test of `attempt(bench, size)`, which returns its error message, or None.
 
+    At `limit` there must be no error. One past it, the error must contain `refusal`.
     `limit` is written as the manual states it, not imported, so that the two can't drift apart.
-    `past` is for a limit that the manual gives roughly.
+    `past` replaces "one past it" for a limit that the manual gives roughly.
     """
 
     def make_test(attempt):
         @pytest.mark.parametrize("size", [limit, past or limit + 1])
         def test(bench, size, record_property):
-            said, usage = _apart(attempt, bench, size)
+            error, usage = _run_in_capped_process(attempt, bench, size)
             record_property("s of CPU", usage.ru_utime + usage.ru_stime)
             record_property("MiB", usage.ru_maxrss / KIB)
             if size == limit:
-                assert not said, said
+                assert not error, error
             else:
-                assert refusal in (said or ""), said or "it was let through"
-                assert "Traceback" not in said, said
-                assert len(said) < 2000, said[:2000]
+                assert refusal in (error or ""), error or "it was let through"
+                assert "Traceback" not in error, error
+                assert len(error) < 2000, error[:2000]
 
         return test
 
@@ -43,7 +44,7 @@ def limit_test(limit, refusal, past=None):
 
 
 def padded(size, make):
-    """`make(padding)`, as JSON or as the text that it is, in exactly `size` bytes."""
+    """`make(padding)` as text or JSON, padded to exactly `size` bytes."""
 
     def render(padding):
         return (made if isinstance(made := make(padding), str) else json.dumps(made)).encode()
@@ -56,21 +57,23 @@ def nested(depth):
 
 
 def patch_plugsup(bench, module, assignment):
-    """Make that assignment in that module of each plugsup that the try starts from now on."""
+    """Run `assignment`, such as "LIMIT = 2", in `module` of each plugsup started from now on."""
     code = f"import supervisor.{module} as it, supervisor.__main__ as cli\n"
-    code += f"it.{assignment}\ncli.main()"
+    name = assignment.partition("=")[0]
+    # Reading it first fails if it has been renamed, where assigning would do nothing.
+    code += f"it.{name}\nit.{assignment}\ncli.main()"
     bench.may_fork = False
     bench.command = lambda *words: bench.as_account(sys.executable, "-P", "-c", code, *words)
 
 
 async def advance_clock(seconds):
-    """Move the try's own clock on, and let whatever was due happen."""
+    """Move the try's mock clock on, and let whatever was due happen."""
     await wait_all_tasks_blocked(0.02)
     trio.lowlevel.current_clock().jump(seconds)
     await wait_all_tasks_blocked(0.02)
 
 
-def _apart(attempt, bench, size):
+def _run_in_capped_process(attempt, bench, size):
     outcome = bench.folder / "outcome.json"
     if not (pid := os.fork()):
         try:
@@ -79,10 +82,10 @@ def _apart(attempt, bench, size):
             signal.signal(signal.SIGALRM, signal.default_int_handler)
             signal.alarm(SECONDS)
             if inspect.iscoroutinefunction(attempt):
-                said = trio.run(attempt, bench, size, clock=MockClock(rate=1))
+                error = trio.run(attempt, bench, size, clock=MockClock(rate=1))
             else:
-                said = attempt(bench, size)
-            outcome.write_text(json.dumps(said))
+                error = attempt(bench, size)
+            outcome.write_text(json.dumps(error))
         except BaseException:
             os.write(2, traceback.format_exc(-4)[-3000:].encode())
         finally:

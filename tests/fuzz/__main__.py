@@ -1,7 +1,7 @@
-"""Feed our parsers damaged input, and judge what they make of it. See docs/testing.md.
+"""Feed our parsers damaged input, and check what they make of it. See docs/testing.md.
 
-A target is a module with `SEEDS`, `WORDS` and `check(data)`, which raises if the parser is wrong
-about `data`, and otherwise returns whether the parser accepted it.
+A target is a module with `SEEDS` (valid inputs), `WORDS` (text worth inserting) and `check(data)`.
+`check` raises if the parser is wrong about `data`, and otherwise returns whether it was accepted.
 """
 
 import argparse
@@ -37,11 +37,14 @@ MEMORY_BYTES = 2 * 1024**3
 
 
 class TooSlow(BaseException):
-    """Not an Exception, which a parser might catch."""
+    """One input took too long. This is not an Exception, which a parser might catch."""
 
 
 class Campaign:
-    """It goes on after a finding, and keeps the shortest input for each place that raised."""
+    """Runs one target until its time is up, and counts the inputs and findings.
+
+    It goes on after a finding, and keeps the shortest input for each line of code that raised.
+    """
 
     def __init__(self, name, target, seconds):
         self._name, self._target, self._seconds = name, target, seconds
@@ -56,22 +59,22 @@ class Campaign:
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
         try:
             accepted = bool(self._target.check(data))
-        except (Exception, TooSlow) as fault:
-            self._note(data, fault)
+        except (Exception, TooSlow) as error:
+            self._record_finding(data, error)
         signal.setitimer(signal.ITIMER_PROF, 0)
         self._inputs += 1
         self._accepted += accepted
         self._slowest = max(self._slowest, time.thread_time() - began)
         return accepted
 
-    def _note(self, data, fault):
-        frame = traceback.extract_tb(fault.__traceback__)[-1]
-        place = (type(fault), frame.filename, frame.lineno)
+    def _record_finding(self, data, error):
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = (type(error), frame.filename, frame.lineno)
         if place not in self._findings:
             handle, path = tempfile.mkstemp(prefix=f"fuzz-{self._name}-")
             os.close(handle)
             self._findings[place] = Path(path)
-            print("".join(traceback.format_exception(fault, limit=-3))[-2000:], end="")
+            print("".join(traceback.format_exception(error, limit=-3))[-2000:], end="")
             print(f"Again: python -m tests.fuzz {self._name} --replay {path}", flush=True)
         elif len(data) >= self._findings[place].stat().st_size:
             return
@@ -87,36 +90,43 @@ class Campaign:
         os._exit(bool(self._findings))  # libFuzzer takes any other way out for a crash.
 
 
-def blind(name, seconds, seed, most):
-    """Accepted inputs join the pool, so that the damage adds up."""
+def fuzz_randomly(name, seconds, seed, max_bytes):
+    """Mutate inputs at random. Accepted ones join the pool, so that the damage adds up."""
     target = importlib.import_module(f"tests.fuzz.{name}")
-    campaign, mutate = Campaign(name, target, seconds), Mutator(target.SEEDS, target.WORDS, most)
-    chance, pool = random.Random(seed), list(target.SEEDS) * 20
+    campaign, mutate = (
+        Campaign(name, target, seconds),
+        Mutator(target.SEEDS, target.WORDS, max_bytes),
+    )
+    rng, pool = random.Random(seed), list(target.SEEDS) * 20
     while True:
-        data = mutate(chance.choice(chance.choice((pool, target.SEEDS))), chance)
+        data = mutate(rng.choice(rng.choice((pool, target.SEEDS))), rng)
         if campaign.attempt(data):
-            pool[chance.randrange(len(pool))] = data
+            pool[rng.randrange(len(pool))] = data
 
 
-def guided(name, seconds, seed, most):
+def fuzz_with_coverage(name, seconds, seed, max_bytes):
+    """Let atheris choose the inputs that reach new code."""
     import atheris
 
     with atheris.instrument_imports(include=["supervisor"]):
         target = importlib.import_module(f"tests.fuzz.{name}")
-    campaign, mutate = Campaign(name, target, seconds), Mutator(target.SEEDS, target.WORDS, most)
+    campaign, mutate = (
+        Campaign(name, target, seconds),
+        Mutator(target.SEEDS, target.WORDS, max_bytes),
+    )
 
-    def next_input(data, most, seed):
-        chance = random.Random(seed)
-        if not data or chance.random() < 0.2:
-            data = chance.choice(target.SEEDS)
-        if chance.random() < 0.2:
-            return atheris.Mutate(data, most)
-        return mutate(data, chance)[:most]
+    def next_input(data, max_bytes, seed):
+        rng = random.Random(seed)
+        if not data or rng.random() < 0.2:
+            data = rng.choice(target.SEEDS)
+        if rng.random() < 0.2:
+            return atheris.Mutate(data, max_bytes)
+        return mutate(data, rng)[:max_bytes]
 
     def attempt(data):
         campaign.attempt(data)
 
-    options = [f"-seed={seed}", f"-max_len={most}", "-len_control=0", "-verbosity=0"]
+    options = [f"-seed={seed}", f"-max_len={max_bytes}", "-len_control=0", "-verbosity=0"]
     atheris.Setup([name, *options], attempt, custom_mutator=next_input)
     atheris.Fuzz()
 
@@ -132,19 +142,19 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--bytes", type=int, default=48 * 1024, help="the longest input")
     parser.add_argument("--replay", type=Path, metavar="FILE", help="try one saved input")
-    asked = parser.parse_args()
-    if not asked.target:
-        if asked.replay:
+    options = parser.parse_args()
+    if not options.target:
+        if options.replay:
             parser.error("--replay needs a target")
         command = [sys.executable, "-m", "tests.fuzz", *sys.argv[1:]]
         sys.exit(max(abs(subprocess.call([*command, name])) for name in TARGETS))
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
     signal.signal(signal.SIGPROF, interrupt)
-    if asked.replay:
-        importlib.import_module(f"tests.fuzz.{asked.target}").check(asked.replay.read_bytes())
+    if options.replay:
+        importlib.import_module(f"tests.fuzz.{options.target}").check(options.replay.read_bytes())
     else:
-        engine = guided if importlib.util.find_spec("atheris") else blind
-        engine(asked.target, asked.seconds, asked.seed, asked.bytes)
+        engine = fuzz_with_coverage if importlib.util.find_spec("atheris") else fuzz_randomly
+        engine(options.target, options.seconds, options.seed, options.bytes)
 
 
 main()

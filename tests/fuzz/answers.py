@@ -1,4 +1,4 @@
-"""What an extension sends, read as each message of the protocol in turn."""
+"""Fuzz the extension protocol: read what an extension sends as each kind of message in turn."""
 
 import json
 import typing
@@ -17,14 +17,14 @@ KINDS = [
 KINDS += [method.result_type for method in methods.POINTS.values()]
 KINDS += [method.params_type for method in methods.SERVICES.values()]
 KINDS = list(dict.fromkeys(KINDS))
-PLAIN = {str: "a", int: 1, float: 1.5, bool: True, Json: {"k": [1]}, typing.Any: 1}
+EXAMPLES = {str: "a", int: 1, float: 1.5, bool: True, Json: {"k": [1]}, typing.Any: 1}
 
 
 def _example(kind):
-    if kind in PLAIN:
-        return PLAIN[kind]
+    if kind in EXAMPLES:
+        return EXAMPLES[kind]
     if attrs.has(kind):
-        return {name: _example(each) for name, each in typing.get_type_hints(kind).items()}
+        return {name: _example(hint) for name, hint in typing.get_type_hints(kind).items()}
     origin, inner = typing.get_origin(kind), typing.get_args(kind)
     if origin is typing.Literal:
         return inner[0]
@@ -50,26 +50,28 @@ def check(data):
             message = codec.structure(members, kind)
         except ValueError:
             continue
-        assert _fits(message, kind)
+        assert _has_type(message, kind)
         again = codec.decode(msgspec.Raw(msgspec.json.encode(codec.unstructure(message))))
         assert codec.structure(again, kind) == message
     return True
 
 
-def _fits(value, kind):
-    """Whether it is what its annotation says, all the way down."""
+def _has_type(value, kind):
+    """Whether `value` has the annotated type `kind`, all the way down."""
     if kind is typing.Any:
         return True
     if kind is not Json and attrs.has(kind):
         fields = attrs.fields(attrs.resolve_types(kind))
-        return type(value) is kind and all(_fits(getattr(value, f.name), f.type) for f in fields)
+        return type(value) is kind and all(
+            _has_type(getattr(value, f.name), f.type) for f in fields
+        )
     origin, inner = typing.get_origin(kind), typing.get_args(kind)
     if origin is None:
         return type(value) is kind or (kind, type(value)) == (float, int)
     if origin is typing.Literal:
-        return any(value == each and type(value) is type(each) for each in inner)
+        return any(value == choice and type(value) is type(choice) for choice in inner)
     if origin is tuple:
-        return type(value) is tuple and all(_fits(each, inner[0]) for each in value)
+        return type(value) is tuple and all(_has_type(element, inner[0]) for element in value)
     if origin is dict:
-        return type(value) is dict and all(_fits(each, inner[1]) for each in value.values())
-    return any(_fits(value, each) for each in inner)
+        return type(value) is dict and all(_has_type(member, inner[1]) for member in value.values())
+    return any(_has_type(value, option) for option in inner)

@@ -1,4 +1,7 @@
-"""A zip or a tar: its bytes, or a JSON array of `[kind, name, text]` that is packed as both."""
+"""Fuzz the unpacking of zip and tar files.
+
+An input is an archive's bytes, or a JSON array of `[kind, name, text]` that is packed both ways.
+"""
 
 import gzip
 import io
@@ -49,7 +52,7 @@ WORDS = [
     "GNU.sparse.",
     "7" * 11,
 ]
-MOST = 1 << 20
+MAX_BYTES = 1 << 20
 SCRATCH = Path(tempfile.mkdtemp(prefix="fuzz-archives-")).resolve()
 ROOT, ARCHIVE = SCRATCH / "tree", SCRATCH / "archive"
 warnings.filterwarnings("ignore", "Duplicate name")
@@ -83,15 +86,15 @@ SEEDS = [
 
 
 def with_checksums(data):
-    """Or hardly any damage to a tar's header would be read."""
+    """Repair a tar's header checksums, without which hardly any damaged header would be read."""
     blocks = [bytearray(data[at : at + 512]) for at in range(0, len(data), 512)]
-    for block in (each for each in blocks if each[257:262] == b"ustar"):
+    for block in (block for block in blocks if block[257:262] == b"ustar"):
         block[148:156] = b"%06o\0 " % (256 + sum(block[:148]) + sum(block[156:]))
     return b"".join(blocks)
 
 
-def confine(event, arguments):
-    """Runs before the system call, so that a faulty unpacker is found without doing harm."""
+def refuse_outside_paths(event, arguments):
+    """An audit hook. It runs before the system call, so that a faulty unpacker does no harm."""
     if unpacking and event in ("open", "os.mkdir", "os.symlink", "os.chmod"):
         path = arguments[event == "os.symlink"]
         is_code = event == "open" and str(path).endswith((".py", ".pyc")) and arguments[1] == "r"
@@ -99,7 +102,7 @@ def confine(event, arguments):
             assert Path(os.path.realpath(path)).is_relative_to(ROOT), f"{event} {path!r}"
 
 
-sys.addaudithook(confine)
+sys.addaudithook(refuse_outside_paths)
 
 
 def is_unpacked(data):
@@ -108,15 +111,15 @@ def is_unpacked(data):
     ARCHIVE.write_bytes(data)
     try:
         unpacking = True
-        unpack(str(ARCHIVE), TreeWriter(str(ROOT), InstallBudget(MOST), "Unpacking"))
+        unpack(str(ARCHIVE), TreeWriter(str(ROOT), InstallBudget(MAX_BYTES), "Unpacking"))
         unpacking, size = False, 0
         for path in ROOT.rglob("*"):
-            facts = path.lstat()
+            status = path.lstat()
             assert path.name.lower() != ".git"
             assert Path(os.path.realpath(path)).is_relative_to(ROOT)
-            assert path.is_symlink() or facts.st_mode in (0o100644, 0o100755, 0o40755)
-            size += facts.st_size * stat.S_ISREG(facts.st_mode)
-        assert size <= MOST
+            assert path.is_symlink() or status.st_mode in (0o100644, 0o100755, 0o40755)
+            size += status.st_size * stat.S_ISREG(status.st_mode)
+        assert size <= MAX_BYTES
     except InstallError:
         return False
     finally:

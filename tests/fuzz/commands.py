@@ -1,4 +1,4 @@
-"""The words of an `npx` or `uvx` command, as a JSON array. Nothing is run."""
+"""Fuzz the parser of `npx` and `uvx` commands. An input is a JSON array. Nothing is run."""
 
 import json
 import re

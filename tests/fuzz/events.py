@@ -1,4 +1,4 @@
-"""A remote server's stream of events."""
+"""Fuzz the reader of a remote server's stream of server-sent events."""
 
 import random
 import re
@@ -13,8 +13,8 @@ SEEDS = [
 WORDS = ["data:", "id: ", "retry: ", "event:", "\n\n", "\r\r", "9" * 13]
 
 
-def plainly(stream):
-    """The events by the HTML standard, but that we trim their data, and a BOM on any line."""
+def reference_events(stream):
+    """Events by the HTML standard, except that their data, and a BOM on any line, are trimmed."""
     name, data = b"", []
     for line in re.split(rb"\r\n|\r|\n", stream)[:-1]:
         field, _, value = line.removeprefix(b"\xef\xbb\xbf").partition(b":")
@@ -29,7 +29,7 @@ def plainly(stream):
 
 
 def check(data):
-    wanted, bookmarks = list(plainly(data)), set()
+    wanted, bookmarks = list(reference_events(data)), set()
     for chunks in ([data], pieces(data, random.Random(data))):
         splitter = SseParser()
         assert [event for chunk in chunks for event in splitter.feed(chunk)] == wanted
@@ -37,6 +37,6 @@ def check(data):
         bookmarks.add(splitter.bookmark)
     # Its id goes back in a header, and its pause must be one that we can live with.
     (bookmark,) = bookmarks
-    found = re.fullmatch(rb"id: [ -~]{0,1024}\nretry: (\d*)\n\n", bookmark)
-    assert 250 <= int(found[1] or 250) <= 30_000
+    match = re.fullmatch(rb"id: [ -~]{0,1024}\nretry: (\d*)\n\n", bookmark)
+    assert 250 <= int(match[1] or 250) <= 30_000
     return bool(wanted)

@@ -1,11 +1,11 @@
-"""A flow's file, through the loader."""
+"""Fuzz the loading and validation of a flow's file."""
 
 import json
 from pathlib import Path
 
 import supervisor.bundle.flows  # noqa: F401 (imported now, so that its coverage is followed)
 from supervisor.bundle import MemoryFileSystem, load_agent_plugin
-from tests.fuzz.manifests import STANDARD, judge_diagnostic
+from tests.fuzz.manifests import STANDARD, check_diagnostic
 
 EXAMPLE = Path(__file__).parents[2] / "examples/library/flows/book-room.flow.json"
 SCHEMA = {"type": "object", "properties": {"n": {"type": "number"}, "o": {"items": {}}}}
@@ -74,7 +74,7 @@ def _load(data):
     plugin = load_agent_plugin(MemoryFileSystem(files), "/p")
     assert len(plugin.flows) + len(plugin.diagnostics) == 1
     for diagnostic in plugin.diagnostics:
-        judge_diagnostic(diagnostic)
+        check_diagnostic(diagnostic)
         # The loader's word for an exception that it caught.
         assert not diagnostic.message.startswith("Validation failed")
     return plugin.flows[0] if plugin.flows else None

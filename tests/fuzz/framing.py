@@ -1,4 +1,4 @@
-"""Bytes to lines, and lines to messages. The standard library's `json` is the second opinion."""
+"""Fuzz the cutting of bytes into lines, and their decoding. `json` is the reference."""
 
 import json
 import random
@@ -36,11 +36,11 @@ def check(data):
         else:
             assert line == sent
             assert len(line) <= MAX_BYTES
-        _judge_size(sent, isinstance(line, DroppedLine))
+        _check_size(sent, isinstance(line, DroppedLine))
         for message in [*messages, *(m.decode(sent) if isinstance(line, DroppedLine) else ())]:
-            _judge_onward(message)
+            _check_onward(message)
         if len(messages) == 1 and not isinstance(messages[0], m.InvalidMessage):
-            _judge_reading(sent, messages[0])
+            _check_reading(sent, messages[0])
             accepted = True
     return accepted
 
@@ -60,7 +60,7 @@ def _edges(line):
     return (line.head, line.tail) if isinstance(line, DroppedLine) else line
 
 
-def _judge_size(sent, is_dropped):
+def _check_size(sent, is_dropped):
     try:
         value = json.loads(sent.decode(), object_pairs_hook=lambda pairs: [v for _, v in pairs])
         depth, count = _measure(value)
@@ -74,11 +74,11 @@ def _judge_size(sent, is_dropped):
 def _measure(value):
     if not isinstance(value, list):
         return 0, 1
-    inner = [_measure(each) for each in value]
+    inner = [_measure(element) for element in value]
     return 1 + max((d for d, _ in inner), default=0), 1 + sum(count for _, count in inner)
 
 
-def _judge_reading(sent, message):
+def _check_reading(sent, message):
     theirs = json.loads(sent.replace(b"\r", b" ").removeprefix(b"\xef\xbb\xbf").strip())
     theirs = theirs[0] if isinstance(theirs, list) else theirs
     for name in ("id", "method"):
@@ -88,7 +88,7 @@ def _judge_reading(sent, message):
         assert getattr(message, name, None) == wanted
 
 
-def _judge_onward(message):
+def _check_onward(message):
     """What we pass on is one line of JSON to any reader, and the same message to us."""
     match message:
         case m.Request():

@@ -1,4 +1,4 @@
-"""A client's config, with comments: reading it, and replacing its servers."""
+"""Fuzz the reading of a client's config with comments, and the replacing of its servers."""
 
 import json
 from contextlib import suppress

@@ -1,4 +1,7 @@
-"""A plugin's folder, in any layout. In an input, `@PATH` begins a file and `@PATH>TO` is a link."""
+"""Fuzz the loader with a plugin's folder, in any layout.
+
+In an input, a line `@PATH` begins a file, and `@PATH>TO` is a symlink.
+"""
 
 import json
 import posixpath
@@ -84,11 +87,14 @@ def check(data):
         head, _, content = part.partition(b"\n")
         path, is_link, to = head.decode(errors="surrogateescape").partition(">")
         if len(path) < 255 and "\0" not in path + to and ".." not in path and path.strip("./"):
-            (links if is_link else files)[f"/p/{path}"] = to or "." if is_link else content
+            if is_link:
+                links[f"/p/{path}"] = to or "."
+            else:
+                files[f"/p/{path}"] = content
     fs = MemoryFileSystem(files, links)
     listing = read_marketplace(fs, "/p")
     if isinstance(listing, Diagnostic):
-        judge_diagnostic(listing)
+        check_diagnostic(listing)
     for listed in listing.plugins[:6] if isinstance(listing, Marketplace) else ():
         assert (listed.name + listed.description + (listed.problem or "")).isprintable()
         assert not _leaves(listed.subfolder)
@@ -98,7 +104,7 @@ def check(data):
     return _load(fs) or isinstance(listing, Marketplace)
 
 
-def judge_diagnostic(diagnostic):
+def check_diagnostic(diagnostic):
     assert (diagnostic.origin + diagnostic.message).isprintable()
     assert 0 < len(diagnostic.message) <= 10 * LoadLimits().message_length
 
@@ -106,7 +112,7 @@ def judge_diagnostic(diagnostic):
 def _load(fs):
     plugin = load_agent_plugin(fs, "/p")
     for diagnostic in plugin.diagnostics:
-        judge_diagnostic(diagnostic)
+        check_diagnostic(diagnostic)
     if not plugin.ok:
         return False
     assert 0 < len(plugin.name) <= 64
@@ -116,7 +122,8 @@ def _load(fs):
     assert "".join(asked).isprintable()
     for server in (*plugin.servers, *plugin.extensions):
         assert server.name.isprintable()
-        (_judge_remote if isinstance(server, RemoteServer) else _judge_program)(server)
+        check_server = _check_remote if isinstance(server, RemoteServer) else _check_program
+        check_server(server)
     for skill in plugin.skills.list():
         body = plugin.skills.load_body(skill.name)
         assert isinstance(body, str)
@@ -125,8 +132,8 @@ def _load(fs):
     return True
 
 
-def _judge_program(server):
-    """It can be handed to execve, and stays in its folder."""
+def _check_program(server):
+    """The command must be fit for execve, and stay in its folder."""
     words = [server.command, *server.args, *server.env, *server.env.values(), server.cwd or ""]
     assert b"\0" not in "".join(words).encode()
     assert all(name and "=" not in name for name in server.env)
@@ -137,7 +144,7 @@ def _judge_program(server):
         assert not _leaves(below.lstrip("/"))
 
 
-def _judge_remote(server):
+def _check_remote(server):
     assert not set("".join([*server.headers, *server.headers.values()])) & set("\0\r\n")
     if not server.variables:
         parts = urlsplit(server.url)

@@ -1,4 +1,4 @@
-"""A request's head, up to the verdict on its host. Nothing is looked up or connected to."""
+"""Fuzz the egress proxy, from a request's head to its decision on the host. It connects nowhere."""
 
 import random
 import socket
@@ -34,7 +34,9 @@ WORDS = ["@bad.example", ".bad.example", "good.example", "0x", "0", "%2e", "::",
 WORDS += ["localhost", "//", "\\@", "3221225991", "%25x", "ffff:", "HTTP/1.0", "TRACE"]
 
 
-class Recording:
+class ReplayedStream:
+    """A stream from which these chunks are received."""
+
     def __init__(self, chunks):
         self._chunks = iter(chunks)
 
@@ -43,19 +45,19 @@ class Recording:
 
 
 def check(data):
-    _judge_entry(data)
-    whole, cut = _read([data]), _read(pieces(data, random.Random(data)))
+    _check_entry(data)
+    at_once, cut = _read([data]), _read(pieces(data, random.Random(data)))
     # The caps are looked at between reads, so a head a little past one may get either answer.
-    assert whole == cut or 431 in (whole, cut)
-    if not isinstance(whole, tuple):
+    assert at_once == cut or 431 in (at_once, cut)
+    if not isinstance(at_once, tuple):
         return False
-    request, target = whole
+    request, target = at_once
     hosts = [_admit(allowlist, target) for allowlist in (NARROW, WIDE)]
     if host := hosts[0]:
         assert (
             (str(host), target.port) == ("one.example", 8080)
             or (target.port in (80, 443) and str(host).endswith(".good.example"))
-            or (target.port in (80, 443) and any(ip_address(host) in each for each in RANGES))
+            or (target.port in (80, 443) and any(ip_address(host) in network for network in RANGES))
         )
     if not (host := hosts[0] or hosts[1]):
         return False
@@ -64,14 +66,14 @@ def check(data):
         with suppress(OSError):
             raise AssertionError(f"the C library reads {host} as {socket.inet_aton(host)}")
     url = request.target.decode() if target.scheme else "//" + request.target.decode()
-    assert _place(url) == (host, target.port)
+    assert _host_and_port(url) == (host, target.port)
     for upstream in (None, UPSTREAM) if target.scheme else ():
-        _judge_onward(onward_request(request, target, upstream), target, host)
+        _check_onward(onward_request(request, target, upstream), target, host)
     return True
 
 
 def _read(chunks):
-    reading = HttpStream(h11.SERVER, Recording(chunks), nullcontext()).receive()
+    reading = HttpStream(h11.SERVER, ReplayedStream(chunks), nullcontext()).receive()
     try:
         try:
             reading.send(None)
@@ -94,25 +96,25 @@ def _admit(allowlist, target):
     return None
 
 
-def _place(url):
+def _host_and_port(url):
     parts = urlsplit(url)
     assert parts.username is None
     return parse_host(parts.hostname), parts.port or {"http": 80, "https": 443}[parts.scheme]
 
 
-def _judge_onward(onward, target, host):
+def _check_onward(onward, target, host):
     reader = h11.Connection(h11.SERVER, max_incomplete_event_size=10**6)
     reader.receive_data(h11.Connection(h11.CLIENT).send(onward))
-    heard = reader.next_event()
+    request = reader.next_event()
     assert reader.trailing_data[0] == b""
-    (named,) = [value.decode() for name, value in heard.headers if name == b"host"]
-    assert _place(f"{target.scheme}://{named}") == (host, target.port)
-    assert heard.target.startswith((b"/", f"http://{named}/".encode()))
-    assert b"proxy-authorization" not in dict(heard.headers)
+    (named,) = [value.decode() for name, value in request.headers if name == b"host"]
+    assert _host_and_port(f"{target.scheme}://{named}") == (host, target.port)
+    assert request.target.startswith((b"/", f"http://{named}/".encode()))
+    assert b"proxy-authorization" not in dict(request.headers)
 
 
-def _judge_entry(data):
-    """The same text as a `hosts` entry, where it need not be ASCII."""
+def _check_entry(data):
+    """Read the same text as a `hosts` entry, where it need not be ASCII."""
     text = [*data.split(b" "), b""][1].decode(errors="replace")
     try:
         normal = check_host(text)

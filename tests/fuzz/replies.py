@@ -1,4 +1,4 @@
-"""A model's streamed reply, with an event's data on each line, read as each provider's."""
+"""Fuzz each provider's reader of streamed replies. Each line of an input is one event's data."""
 
 import json
 
@@ -33,11 +33,11 @@ WORDS = ["refusal", "content_filter", "abort", "[DONE]", "max_tokens", "error", 
 
 
 def is_read(dialect, lines):
-    draft = ReplyBuilder((heard := []).append)
+    draft = ReplyBuilder((streamed := []).append)
     try:
         any(dialect.read_event(line, draft) for line in lines)
-    except ModelError as fault:
-        str(fault).encode()
+    except ModelError as error:
+        str(error).encode()
         return False
     except (msgspec.DecodeError, RecursionError):  # The exchange calls these a malformed event.
         return False
@@ -45,7 +45,7 @@ def is_read(dialect, lines):
         reply = draft.finish(REQUEST, "m")
     except ModelError:
         return False
-    assert reply.message.text == "".join(heard)
+    assert reply.message.text == "".join(streamed)
     assert len(reply.message.calls) <= 256
     assert min(msgspec.to_builtins(reply.usage).values()) >= 0
     msgspec.json.encode(reply.message)  # It goes into the log.

@@ -1,3 +1,5 @@
+"""The audit log: what it records, its rotation, and several writers at once."""
+
 import json
 import subprocess
 import sys

@@ -1,3 +1,5 @@
+"""Reading config.toml: normal forms, errors, and to whom an entry belongs."""
+
 import subprocess
 import sys
 
@@ -19,9 +21,9 @@ def test_grants_and_sizes_come_to_their_normal_form(bench):
     memory = "1.5G"
     """
     (path := bench.folder / "config.toml").write_bytes(A + text.encode())
-    found = read_config(path).plugins["a"]
-    assert found.read == (f"{bench.home}/docs", f"{bench.folder}/notes", "${WORKSPACE}/a", "/srv")
-    assert (found.hosts, found.memory) == (("api.example.com",), 3 * 2**29)
+    entry = read_config(path).plugins["a"]
+    assert entry.read == (f"{bench.home}/docs", f"{bench.folder}/notes", "${WORKSPACE}/a", "/srv")
+    assert (entry.hosts, entry.memory) == (("api.example.com",), 3 * 2**29)
 
 
 @pytest.mark.parametrize("saved", [TEXT, "\ufeff" + TEXT, TEXT.replace("\n", "\r\n")])

@@ -1,3 +1,5 @@
+"""Storing secrets in the file or the keyring, and the order in which they are looked up."""
+
 import json
 import os
 import pty
@@ -60,11 +62,11 @@ def test_the_store_comes_before_systemds_credentials_and_those_before_the_enviro
     credential = write(bench.folder / "credentials/KEY", "systemd's\n")
     secrets = store(bench, KEY="ambient", CREDENTIALS_DIRECTORY=str(credential.parent))
     secrets.set("KEY", "stored", in_file=True)
-    found = [secrets.find("KEY")]
+    values = [secrets.find("KEY")]
     for remove in (lambda: secrets.remove("KEY"), credential.unlink):
         remove()
-        found.append(secrets.find("KEY"))
-    assert found == ["stored", "systemd's", "ambient"]
+        values.append(secrets.find("KEY"))
+    assert values == ["stored", "systemd's", "ambient"]
 
 
 @pytest.mark.parametrize(

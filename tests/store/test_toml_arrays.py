@@ -1,3 +1,5 @@
+"""Editing a TOML array's text changes one entry, and keeps the comments."""
+
 import re
 import tomllib
 
@@ -13,7 +15,7 @@ literals = st.sampled_from(['"a"', r'"#,\"]"', "'b\\'", '"""c\n"d""""', "'''e,'f
 
 @st.composite
 def arrays(draw):
-    entries = [draw(gaps) + each + draw(gaps) for each in draw(st.lists(literals, max_size=4))]
+    entries = [draw(gaps) + text + draw(gaps) for text in draw(st.lists(literals, max_size=4))]
     return f"[{','.join(entries)}{',' * (bool(entries) and draw(st.booleans()))}{draw(gaps)}]"
 
 

@@ -1,4 +1,4 @@
-"""A scratch folder with the processes that were started in it, and a gateway that is ready."""
+"""A scratch folder in which to start a gateway, and the route by which to call its servers."""
 
 import os
 import shutil
@@ -15,7 +15,7 @@ from typing import TypeVar
 import psutil
 from attrs import frozen
 
-from bench.clients import PATIENCE, Client, WrongReplyError
+from bench.clients import TIMEOUT, Client, WrongReplyError
 
 ECHO_SERVER = Path(__file__).with_name("echo_server.py")
 # Our own Python first, so that every gateway's `python3` is the same.
@@ -25,28 +25,28 @@ T = TypeVar("T")
 
 
 @frozen
-class Ready:
-    """It has listed every server's tools. `tools` has the echoes that `client` reaches."""
+class Route:
+    """A way to call the echo servers: a client that is ready, and the echo tools that it sees."""
 
     client: Client
     tools: list[str]
 
     @classmethod
-    def of_each(cls, clients: list[Client]) -> "Ready":
-        """With a client for each server, all list their tools and the first is kept."""
-        lists = [each.echoes() for each in clients]
+    def to_first(cls, clients: list[Client]) -> "Route":
+        """List the tools of all the clients, and return the route to the first."""
+        lists = [client.echo_tools() for client in clients]
         return cls(clients[0], lists[0])
 
 
-class Stage:
-    """Its processes get a home of their own, and none of our environment."""
+class Testbed:
+    """A scratch folder and the processes started in it, which get none of our environment."""
 
     def __init__(self) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="bench-"))
         self.processes: list[subprocess.Popen] = []
         self.began = 0.0
 
-    def __enter__(self) -> "Stage":
+    def __enter__(self) -> "Testbed":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -54,7 +54,7 @@ class Stage:
         shutil.rmtree(self.folder)
 
     def spawn(self, *command: object, is_stdio: bool = True, **env: str) -> subprocess.Popen:
-        """The first one starts the clock, so that writing a config is not timed."""
+        """Start a process. The first starts the clock, so that writing a config is not timed."""
         if not self.processes:
             self.began = time.perf_counter()
         with (self.folder / "log").open("ab") as log:
@@ -71,48 +71,56 @@ class Stage:
         return process
 
     def until(self, attempt: Callable[[], T | None]) -> T:
-        """Try again and again, as a server does not say when it is ready."""
-        while time.perf_counter() - self.began < PATIENCE:
+        """Repeat `attempt` until it has a result, as a server does not say when it is ready."""
+        while time.perf_counter() - self.began < TIMEOUT:
             with suppress(ConnectionError, FileNotFoundError, WrongReplyError):
-                if found := attempt():
-                    return found
-            if any(each.poll() is not None for each in self.processes):
+                if result := attempt():
+                    return result
+            if any(process.poll() is not None for process in self.processes):
                 break
             time.sleep(0.01)
         last = (self.folder / "log").read_text(errors="replace").strip().rpartition("\n")[2]
         raise WrongReplyError(f"it did not get ready: {last[:200]!r}")
 
-    def listed(self, client: Client, count: int) -> Ready:
-        return Ready(client, self.until(lambda: len(found := client.echoes()) == count and found))
+    def await_tools(self, client: Client, count: int) -> Route:
+        """Wait until `count` servers' tools are listed."""
 
-    def family(self) -> list[psutil.Process]:
-        roots = [psutil.Process(each.pid) for each in self.processes if each.poll() is None]
+        def all_tools() -> list[str] | None:
+            tools = client.echo_tools()
+            return tools if len(tools) == count else None
+
+        return Route(client, self.until(all_tools))
+
+    def process_tree(self) -> list[psutil.Process]:
+        roots = [
+            psutil.Process(process.pid) for process in self.processes if process.poll() is None
+        ]
         return [*roots, *(child for root in roots for child in root.children(recursive=True))]
 
     def servers(self) -> list[psutil.Process]:
-        return [each for each in self.family() if _is_server(each)]
+        return [process for process in self.process_tree() if _is_server(process)]
 
     def memory(self) -> tuple[float, float]:
         """PSS in MiB: of the processes that we started, and of all but the servers."""
-        ours = {each.pid for each in self.processes}
+        started = {process.pid for process in self.processes}
         sizes = {
-            each.pid: each.memory_full_info().pss / 2**20
-            for each in self.family()
-            if not _is_server(each)
+            process.pid: process.memory_full_info().pss / 2**20
+            for process in self.process_tree()
+            if not _is_server(process)
         }
-        return sum(size for pid, size in sizes.items() if pid in ours), sum(sizes.values())
+        return sum(size for pid, size in sizes.items() if pid in started), sum(sizes.values())
 
     def stop(self) -> None:
-        """Some peers leave their children behind."""
-        family = self.family()
+        """Stop the processes, and kill their descendants, which some peers leave behind."""
+        tree = self.process_tree()
         for process in self.processes:
             process.terminate()
         for process in self.processes:
             with suppress(subprocess.TimeoutExpired, BrokenPipeError):
                 process.communicate(timeout=5)
-        for each in family:
+        for process in tree:
             with suppress(psutil.NoSuchProcess):
-                each.kill()
+                process.kill()
         self.processes.clear()
 
 
@@ -124,8 +132,8 @@ def _is_server(process: psutil.Process) -> bool:
 
 
 def free_ports(count: int) -> list[int]:
-    held = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [each.getsockname()[1] for each in held]
-    for each in held:
-        each.close()
+    listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [listener.getsockname()[1] for listener in listeners]
+    for listener in listeners:
+        listener.close()
     return ports
