@@ -59,30 +59,31 @@ def open_kernel(
     return assemble(setup).running()
 
 
-def assemble(setup: KernelOptions) -> Kernel:
-    lineup, limits, stale = read_desired_state(setup)
-    audit = AuditLog(lineup.paths.state, limits.audit_bytes, limits.audit_files)
-    records = Storage(audit, SecretStore(lineup.paths.state, os.environ).find)
+def assemble(options: KernelOptions) -> Kernel:
+    """Read the config and the plugins, and make a kernel that is not running yet."""
+    desired, limits, stale_entries = read_desired_state(options)
+    audit = AuditLog(desired.paths.state, limits.audit_bytes, limits.audit_files)
+    storage = Storage(audit, SecretStore(desired.paths.state, os.environ).find)
     try:
-        kernel = Kernel(lineup, limits, records, setup.lazy)
-    except OSError as fault:
-        raise ConfigError(str(fault)) from None
-    audit.on_error = lambda text: kernel.events.emit("notice", message=text)
-    for name, diagnostic in stale.items():
-        kernel.events.diagnose(name, "", diagnostic)
+        kernel = Kernel(desired, limits, storage, options.children)
+    except OSError as error:
+        raise ConfigError(str(error)) from None
+    audit.on_error = kernel.log_notice
+    for name, diagnostic in stale_entries.items():
+        kernel.add_diagnostic(name, diagnostic)
     return kernel
 
 
-async def reload(kernel: Kernel, setup: KernelOptions) -> dict[str, str]:
+async def reload(kernel: Kernel, options: KernelOptions) -> dict[str, str]:
     """Read everything anew. If any of it has gone bad, raise ConfigError and change nothing."""
-    lineup, limits, stale = await trio.to_thread.run_sync(read_desired_state, setup)
-    running = {member.identity for member in kernel.members.values()}
-    for root, fault in lineup.rejected.items():
-        if lineup.paths.identity(root) in running:
-            raise ConfigError(f"{root}: {fault.origin}: {fault.message}")
+    desired, limits, stale_entries = await trio.to_thread.run_sync(read_desired_state, options)
+    running = {config.identity for config in kernel.plugins.values()}
+    for root, rejection in desired.rejected.items():
+        if desired.paths.identity(root) in running:
+            raise ConfigError(f"{root}: {rejection.origin}: {rejection.message}")
     if limits != kernel.limits:
-        kernel.events.emit("notice", message="[limits] takes a restart, and stays as it was")
-    changes = kernel.change_to(lineup)
-    for name, diagnostic in stale.items():
-        kernel.events.diagnose(name, "", diagnostic)
+        kernel.log_notice("[limits] has changed, but that takes effect only after a restart")
+    changes = kernel.change_to(desired)
+    for name, diagnostic in stale_entries.items():
+        kernel.add_diagnostic(name, diagnostic)
     return changes

@@ -84,7 +84,7 @@ async def test_all_share_one_interface(bench):
         kernel.load(InProcessPlugin())
         await kernel.list_tools(wait=60)
         assert not kernel.diagnostics()
-        factories = kernel.registry.extensions
+        factories = kernel._registry.extensions
         order = [*PRESET["presets"]["all"][:2], "own", *PRESET["presets"]["all"][2:]]
         assert [each.owner.partition(":")[0] for each in factories] == order
         for each in factories:

@@ -19,7 +19,7 @@ def run_example(name):
 def test_the_tour_needs_no_bubblewrap(bench, tier, monkeypatch):
     monkeypatch.setenv("PATH", bench.env["PATH"].partition(":")[0])
     shown = run_example("tour.py")
-    for step in ("buy milk", "Permission denied", "SIGKILL", "is ejected", "sandbox landlock"):
+    for step in ("buy milk", "Permission denied", "SIGKILL", "was ejected", "sandbox landlock"):
         assert step in shown
 
 

@@ -48,10 +48,10 @@ def share_fate() -> None:
     controls = []
 
     def end_another(child, *_):
-        if "control-server" in child.label:
+        if "control-server" in child._spec.label:
             controls.append(child)
-        elif child.state == "ejected" and controls[0]._life:
-            controls[0]._life.end("a neighbour was ejected")
+        elif child.state == "ejected" and controls[0]._instance:
+            controls[0]._instance.stop("a neighbour was ejected")
 
     _before(Child, "apply", end_another)
 

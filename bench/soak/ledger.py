@@ -117,7 +117,7 @@ class Ledger:
         role, text = request.role, request.text
         if text.startswith(INTERRUPTED) and self._disturbed_until[DAEMON] >= request.sent:
             return "cut off with the daemon"
-        if not text.startswith(f"Plugin {role.name},"):
+        if not text.startswith((f"Plugin {role.name}:", f"Plugin {role.name} ")):
             return "wrong"
         if request.order == "oversized" and "limits.message_bytes" in text:
             return "refused as oversized"

@@ -71,7 +71,7 @@ def misbehave(order, id, serial):
             write(line(id=id, result=text("x" * MIB)))
             return False
         case "unsolicited":
-            for other in (-id, id + 10**9, str(id), None):
+            for other in (-id, id + 10**9, f"x{id}", None):
                 write(line(id=other, result=text("unasked")))
             for method in ("ping", "sampling/createMessage", "no/such"):
                 write(line(id=f"{method}{id}", method=method, params={}))

@@ -66,9 +66,9 @@ class ToolBatch:
             yield group
 
     def _is_parallel(self, name: str) -> bool:
-        if not (found := self.run.find(name)) or found[0].needs_approval:
+        if not (found := self.run.find(name)) or found.registered.needs_approval:
             return False
-        offered = found[0]
+        offered = found.registered
         if offered.is_parallel or offered.extension:
             return offered.is_parallel
         return bool((hints := hints_of(offered.tool)) and hints.read_only_hint)

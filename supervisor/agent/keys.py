@@ -13,4 +13,4 @@ def mask_keys(kernel: Kernel, *models: Model | None) -> None:
         if isinstance(model, RetryingModel):
             mask_keys(kernel, *model.models)
         keys = getattr(model, "secrets", {}).items()
-        kernel.around.vault.remember({name: key for name, key in keys if len(key) >= SHORTEST_KEY})
+        kernel.hide_secrets({name: key for name, key in keys if len(key) >= SHORTEST_KEY})

@@ -1,5 +1,6 @@
 """One run from its beginning to its end: resume, extensions, turns, finalizers, checkpoint."""
 
+import functools
 import secrets
 import time
 from collections.abc import AsyncIterator, Mapping
@@ -170,10 +171,10 @@ class AgentLoop:
         kernel, session = self._state.setup.kernel, self._session
         owner = session.id or secrets.token_hex(16)
         caller = Caller("agent", owner, kernel.workspace)
-        info, folder = self._info(kernel.runs.new_info(caller), owner), session.journal.folder
+        complete_info, folder = functools.partial(self._info, owner=owner), session.journal.folder
         with kernel.session(caller):
-            async with kernel.runs.agent_run(caller, info, self._conductor, folder) as run:
-                await kernel.await_lists(caller, LIST_WAIT)
+            async with kernel.agent_run(caller, complete_info, self._conductor, folder) as run:
+                await kernel.wait_for_lists(caller, LIST_WAIT)
                 await run.refresh()
                 yield run
 

@@ -59,7 +59,7 @@ class AgentSetup:
 def resolve_seams(kernel: Kernel, options: Mapping[str, Any]) -> Seams:
     """Raises RegistrationError. An option that is None was not given."""
     chosen = {seam: value for seam, value in options.items() if value is not None}
-    for seam, (owner, provider) in kernel.registry.seams.items():
+    for seam, (owner, provider) in kernel.seams.items():
         # An extension that claims the goal enforces it, and does not say what it is.
         if seam in Seams.__match_args__ and not isinstance(provider, ExecutableExtension):
             if seam in chosen:

@@ -92,7 +92,7 @@ def call(tool: str, arguments: dict[str, Any], as_json: bool, **options: Any) ->
         )
         if as_json:
             say_json(result.data)
-        elif result.error and not kernel.offers.claimant(tool):
+        elif result.error and not kernel.known_tool(tool):
             warn(f"{result.text}. `plugsup tools` lists the names")
         else:
             say_text(result.text or json.dumps(result.data))

@@ -83,7 +83,7 @@ class Acceptor:
                 except (trio.BrokenResourceError, trio.TooSlowError):
                     raise
                 except Exception as bug:  # It costs one client its connection, and no other.
-                    self._kernel.events.emit("notice", message=f"a connection failed: {bug!r}")
+                    self._kernel.log_notice(f"a connection failed: {bug!r}")
 
     async def _serve(self, stream: trio.SocketStream, visitor: PeerIdentity) -> None:
         try:

@@ -18,12 +18,13 @@ from supervisor.daemon.listener import DaemonListener, listening
 from supervisor.daemon.log import LogBuffer, open_log, write_diagnostics
 from supervisor.daemon.systemd import SystemdNotifier
 from supervisor.embed import ConfigError, KernelOptions, assemble, reload
-from supervisor.kernel import Kernel
+from supervisor.kernel import ChildOptions, Kernel
 from supervisor.telemetry import Meter, tracing
 from supervisor.text import printable
 from supervisor.version import VERSION
 
 # For calls in flight, and then for their replies to be read.
+IDLE_TIMEOUT = 600
 DRAIN_SECONDS, PARTING_SECONDS = 30, 10
 # A reply is on its way through the HTTP server for a moment after its call has ended.
 HTTP_PARTING_SECONDS = 0.2
@@ -32,12 +33,18 @@ HTTP_PARTING_SECONDS = 0.2
 HttpFront: TypeAlias = Callable[..., Awaitable[Any]]
 
 
+def for_many_clients(options: KernelOptions) -> KernelOptions:
+    """The options of a daemon's kernel, whose children run only while someone uses them."""
+    children = ChildOptions(idle_timeout=IDLE_TIMEOUT, single_workspace=False, forget_ejected=True)
+    return evolve(options, cache_lists=True, children=children)
+
+
 def run_daemon(setup: KernelOptions, path: str, group: str | None, http: HttpFront | None) -> None:
     """Serve until a signal. What keeps it from starting is a ConfigError or an OSError."""
     notifier = SystemdNotifier()
     with listening(path, group) as listener:
         # Whoever could replace the socket would hear all that the agents say.
-        setup = evolve(setup, lazy=True, private=(listener.path, f"{listener.path}.lock"))
+        setup = evolve(for_many_clients(setup), private=(listener.path, f"{listener.path}.lock"))
         kernel = assemble(setup)
         gc.freeze()  # The modules stay for good, and would make each full collection slow.
         trio.run(_run, kernel, setup, listener, notifier, http)
@@ -105,7 +112,7 @@ class _Daemon:
             self._say(f"stopping. Calls have {DRAIN_SECONDS} s to finish; signal again to hurry")
             with self._draining:
                 with trio.move_on_after(DRAIN_SECONDS):
-                    await self._kernel.settle()
+                    await self._kernel.wait_until_idle()
                 with trio.move_on_after(PARTING_SECONDS):
                     await self._door.see_out()
                 await trio.sleep(HTTP_PARTING_SECONDS if http else 0)
@@ -167,4 +174,4 @@ class _Daemon:
         }
 
     def _say(self, message: str) -> None:
-        self._kernel.events.emit("notice", message=message)
+        self._kernel.log_notice(message)

@@ -37,23 +37,23 @@ class ChangeNotifier:
         self._listed: set[str] = set()
         self._subscribed: dict[str, trio.CancelScope] = {}
         self._following = 0
-        self._told = dict(kernel.offers.versions)
+        self._told = dict(kernel.list_changes.versions)
 
     def note_listed(self, kind: str) -> None:
         self._listed.add(kind)
-        self._told[kind] = self._kernel.offers.versions[kind]
+        self._told[kind] = self._kernel.list_changes.versions[kind]
 
     async def announce(self) -> NoReturn:
         """To a legacy client. What arrives before its first list is no news."""
-        offers = self._kernel.offers
-        withdrawals, was_fixed = offers.withdrawals, self._menu.is_fixed
+        changes = self._kernel.list_changes
+        withdrawals, was_fixed = changes.withdrawals, self._menu.is_fixed
         while True:
-            await offers.changed.wait()
-            is_withdrawn = self.is_initialized and offers.withdrawals != withdrawals
+            await changes.changed.wait()
+            is_withdrawn = self.is_initialized and changes.withdrawals != withdrawals
             kinds = self._listed | ({"tools"} if is_withdrawn else set())
             for kind in self._news(kinds, self._told, was_fixed):
                 self._standing.notify(LIST_CHANGED[kind], {})
-            withdrawals, was_fixed = offers.withdrawals, self._menu.is_fixed
+            withdrawals, was_fixed = changes.withdrawals, self._menu.is_fixed
 
     async def subscribe(self, uri: str, nursery: trio.Nursery) -> object:
         if uri not in self._subscribed:
@@ -78,8 +78,8 @@ class ChangeNotifier:
 
     async def listen(self, id: Id, wanted: ListenFilter, channel: ClientChannel) -> NoReturn:
         """A modern client's stream. Nothing may come before its acknowledgement."""
-        tag, offers = {"_meta": {META + "subscriptionId": id}}, self._kernel.offers
-        told, was_fixed = dict(offers.versions), self._menu.is_fixed
+        tag, changes = {"_meta": {META + "subscriptionId": id}}, self._kernel.list_changes
+        told, was_fixed = dict(changes.versions), self._menu.is_fixed
         kinds = {kind for kind in LIST_CHANGED if getattr(wanted, f"{kind}_list_changed")}
         early: set[str] | None = set()
 
@@ -106,11 +106,11 @@ class ChangeNotifier:
                 for kind in self._news(kinds, told, was_fixed):
                     channel.notify(LIST_CHANGED[kind], tag)
                 was_fixed = self._menu.is_fixed
-                await offers.changed.wait()
+                await changes.changed.wait()
         raise AssertionError
 
     def _news(self, kinds: Collection[str], told: dict[str, int], was_fixed: bool) -> list[str]:
-        versions = self._kernel.offers.versions
+        versions = self._kernel.list_changes.versions
         news = [kind for kind in LIST_CHANGED if kind in kinds and told[kind] != versions[kind]]
         told |= {kind: versions[kind] for kind in news}
         return [kind for kind in news if kind != "tools" or not (was_fixed and self._menu.is_fixed)]
@@ -122,14 +122,14 @@ class ChangeNotifier:
         scope: trio.CancelScope,
         task_status: trio.TaskStatus[Error | None],
     ) -> None:
-        library = self._kernel.library
-        await self._kernel.await_lists(self._caller, resources=True)
-        family = library.owner(uri, self._caller)
-        if not family or self._following >= MAX_SUBSCRIPTIONS:
-            task_status.started(_TOO_MANY if family else no_such_resource(LEGACY_VERSIONS[0], uri))
+        resources = self._kernel.resources
+        await self._kernel.wait_for_lists(self._caller, resources=True)
+        exists = resources.has_resource(uri, self._caller)
+        if not exists or self._following >= MAX_SUBSCRIPTIONS:
+            task_status.started(_TOO_MANY if exists else no_such_resource(LEGACY_VERSIONS[0], uri))
             return
         self._following += 1
         try:
-            await library.follow(family, uri, self._caller, tell, scope, task_status)
+            await resources.subscribe(uri, self._caller, tell, scope, task_status)
         finally:
             self._following -= 1

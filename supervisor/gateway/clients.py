@@ -7,7 +7,7 @@ from typing import Protocol
 from msgspec import Raw, Struct
 
 from supervisor.ipc import INTERNAL_ERROR, Error, NoReply, parse
-from supervisor.kernel.client.permissions import CAPABILITY_BY_METHOD, ELICIT
+from supervisor.kernel import CAPABILITY_BY_METHOD, ELICIT
 from supervisor.kernel.model.calls import Client, Question
 
 APPROVAL = "plugsup_approval"

@@ -44,7 +44,7 @@ class _LineConnection:
         self.session = GatewaySession(kernel, caller, self)
         self.listening: set[Id] = set()
         self._wire = wire
-        self._events = kernel.events
+        self._kernel = kernel
         self._holds_children = wire.send_valve is kernel.intake
         self._held: dict[tuple[str, bytes], None] = {}
         self._holding = trio.Event()
@@ -74,7 +74,7 @@ class _LineConnection:
         try:
             outcome = await self.session.answer(request)
         except Exception as bug:  # It costs the client one request, not the connection.
-            self._events.emit("notice", message=f"{request.method} failed in plugsup: {bug!r}")
+            self._kernel.report_bug(request.method, bug)
             return Error(INTERNAL_ERROR, "plugsup failed on this request; see its log")
         finally:
             self.listening.discard(request.id)
@@ -109,15 +109,17 @@ async def serve_stdio(kernel: Kernel) -> None:
     with ExitStack() as restore:
         for fd in (0, 1):  # A terminal shares this flag with the shell.
             restore.callback(os.set_blocking, fd, os.get_blocking(fd))
-        await serve_connection(kernel, 0, 1, Caller("stdio", uuid.uuid4().hex, kernel.workspace))
+        caller = Caller("stdio", uuid.uuid4().hex, kernel.workspace)
+        await serve_connection(kernel, 0, 1, caller, is_only_client=True)
 
 
-async def serve_connection(kernel: Kernel, read_fd: int, write_fd: int, caller: Caller) -> None:
+async def serve_connection(
+    kernel: Kernel, read_fd: int, write_fd: int, caller: Caller, *, is_only_client: bool = False
+) -> None:
     """Serve until the client closes either way. A kernel's only client may hold up its children."""
-    around = kernel.around
-    budget, room = (
-        (around.share_of_budget(), Valve()) if around.is_lazy else (kernel.budget, kernel.intake)
-    )
+    budget, room = kernel.share_of_budget(), Valve()
+    if is_only_client:
+        budget, room = kernel.budget, kernel.intake
     wire = Wire(read_fd, write_fd, kernel.limits.backlog_bytes, budget, room)
     front = _LineConnection(kernel, wire, caller)
     try:

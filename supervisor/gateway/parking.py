@@ -14,7 +14,7 @@ from msgspec import Raw, Struct, field
 
 from supervisor.gateway.clients import ClientChannel
 from supervisor.ipc import INTERNAL_ERROR, INVALID_PARAMS, Error, parse
-from supervisor.kernel.client.permissions import ANSWER_TIMEOUT
+from supervisor.kernel import ANSWER_TIMEOUT
 from supervisor.kernel.model.calls import Question
 from supervisor.kernel.model.events import Notifier
 

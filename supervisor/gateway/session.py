@@ -22,9 +22,18 @@ from supervisor.ipc import (
     is_object,
     parse,
 )
-from supervisor.kernel import Ask, Call, Caller, Kernel, Progress
-from supervisor.kernel.client.paging import LIST_KINDS, RESOURCES, TOOLS, ListKind
-from supervisor.kernel.client.permissions import can_elicit
+from supervisor.kernel import (
+    LIST_KINDS,
+    RESOURCES,
+    TOOLS,
+    Ask,
+    Call,
+    Caller,
+    Kernel,
+    ListKind,
+    Progress,
+    can_elicit,
+)
 from supervisor.kernel.model.calls import Client
 from supervisor.kernel.model.protocol import (
     CAPABILITIES_KEY,
@@ -120,7 +129,7 @@ class GatewaySession:
     def hear(self, notification: Notification) -> None:
         greetings = "notifications/initialized", "notifications/roots/list_changed"
         if notification.method in greetings and self._changes.is_initialized:
-            self._kernel.greet(self._caller, self._client)
+            self._kernel.set_client(self._caller, self._client)
 
     async def _answer_other(
         self, request: Request, params: _RequestParams, version: str, channel: ClientChannel
@@ -173,7 +182,7 @@ class GatewaySession:
         if level not in LEVELS:
             return _BAD_LEVEL
         self._become(LegacyClient(self._client.channel, self._client.capabilities, level))
-        self._kernel.greet(self._caller, self._client)
+        self._kernel.set_client(self._caller, self._client)
         return {}
 
     def _become(self, client: LegacyClient) -> None:
@@ -188,8 +197,8 @@ class GatewaySession:
             )
             entries = [eras.tool_for(version, tool) for tool in self._menu.present(tools)]
         else:
-            await self._kernel.await_lists(self._caller, resources=kind is RESOURCES)
-            entries = self._kernel.library.entries(kind, self._caller)
+            await self._kernel.wait_for_lists(self._caller, resources=kind is RESOURCES)
+            entries = self._kernel.resources.entries(kind, self._caller)
         if version != MODERN_VERSION:
             self._changes.note_listed(kind.capability)
         return eras.uncacheable_result(version, {kind.member: entries})

@@ -92,11 +92,11 @@ class SkillsExtension:
         return await trio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._threads)
 
     def _stores(self) -> dict[str, SkillStore]:
-        stores = {name: member.plugin.skills for name, member in self._kernel.members.items()}
+        stores = {name: member.plugin.skills for name, member in self._kernel.plugins.items()}
         return {name: store for name, store in stores.items() if store.list()}
 
     def _locate(self, uri: str) -> tuple[SkillStore, str, str, str] | None:
-        if (found := _URI.fullmatch(uri)) and (member := self._kernel.members.get(found[1])):
+        if (found := _URI.fullmatch(uri)) and (member := self._kernel.plugins.get(found[1])):
             store = member.plugin.skills
             if any(skill.name == found[2] for skill in store.list()):
                 return store, found[1], found[2], unquote(found[3])

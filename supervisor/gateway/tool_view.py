@@ -98,7 +98,7 @@ class ToolView:
             sums[tool.plugin, tool.server] += tokens_of(tool)
         costs = {}
         for key, tokens in sorted(sums.items()):
-            member = self._kernel.members.get(key[0])
+            member = self._kernel.plugins.get(key[0])
             costs[key] = TokenCost(
                 tokens, (member.settings if member else PluginSettings()).token_budget
             )
@@ -113,13 +113,12 @@ class ToolView:
         shown = [_brief(tool) if (tool.plugin, tool.server) in deferred else tool for tool in tools]
         return sorted([*shown, _DESCRIBE], key=lambda tool: tool.name)
 
-    def resolve(self, call: Call) -> Call | ToolResult:
+    async def resolve(self, call: Call) -> Call | ToolResult:
         """The call to dispatch, or the answer."""
         if call.tool not in GATEWAY_TOOLS or (call.tool != DESCRIBE_TOOL and not self.is_fixed):
             return call
-        offered = {
-            each.tool.name: each for each in self._kernel.runs.get_or_create(call.caller).tools()
-        }
+        run = await self._kernel.run_of(call.caller)
+        offered = {each.tool.name: each for each in run.tools()}
         if call.tool == SEARCH_TOOLS:
             if isinstance(asked := parse(call.arguments, _SearchToolsArguments), Error):
                 return ToolResult.failure(f"{SEARCH_TOOLS}: {asked.message}")

@@ -1,37 +1,68 @@
-"""The restart policy, supervised children, the registry and the one way of a tool call.
+"""The kernel: it supervises the plugins' processes, and carries out every call to them.
 
-    kernel        the face; `roster` has its plugins, and `surroundings` what its children share
-    family        one declared server, with a `child` for each scope, which follows `restart`
-    life          one process, started by `provision`, or reached over HTTP by `reaching`
-    conversation  MCP with that process, from the `handshake` on; `liaison` finds its client
-    listing       a server's lists, fetched by `paging` and vetted by `catalogue`
-    registry      who provides what, kept in step by `offers`; `library` has all but the tools
-    dispatch      the way of a call, through `approval` and `delivery`; `arrivals` waits for a tool
-    secrets       their placeholders, and by `masking` their values
-    extensions    runs, and who takes part in them
+Its layers, each of which imports only those below it:
 
-It is handed loaded plugins, plain `settings` and `records`. It knows no front and reads no config
-file.
+    kernel       `Kernel`, the one interface for embedders and fronts
+    reconciler   creates and retires a pool for each server, at the start and on reload
+    extensions   plugins' programs that take part in runs, through the extension protocol
+    routing      which server has which name; the pipeline of a tool call
+    runs         the registry; each caller's run, and the hooks in it
+    servers      pools, children and processes; restarts; delivering a request
+    client       the MCP client for one process
+    secrets      filling in placeholders, and masking values
+    model        values, and pure rules such as the restart table
+
+The kernel is handed loaded plugins, settings and `Storage`. It reads no config and knows no front.
+Other packages import from here or from `model`. The agent loop also uses `runs`.
 """
 
+from supervisor.kernel.client.paging import LIST_KINDS, RESOURCES, TOOLS, ListKind
+from supervisor.kernel.client.permissions import (
+    ANSWER_TIMEOUT,
+    CAPABILITY_BY_METHOD,
+    ELICIT,
+    can_elicit,
+)
 from supervisor.kernel.kernel import Kernel
 from supervisor.kernel.model.calls import Ask, Call, Caller, Progress, Tool, ToolResult
 from supervisor.kernel.model.events import Event
 from supervisor.kernel.model.storage import ConfiguredPlugin, Storage
 from supervisor.kernel.reconciler import DesiredState
+from supervisor.kernel.routing.approval import approval_question
+from supervisor.kernel.runs.registry import CallHandler
+from supervisor.kernel.secrets.masking import Mask
+from supervisor.kernel.secrets.placeholders import secrets_named_in_arguments
 from supervisor.kernel.servers.child import ChildStatus
+from supervisor.kernel.servers.context import ChildOptions
+from supervisor.kernel.servers.refusals import RefusalLog
+from supervisor.kernel.servers.variables import with_plain_variables
 
 __all__ = [
+    "ANSWER_TIMEOUT",
+    "CAPABILITY_BY_METHOD",
+    "ELICIT",
+    "LIST_KINDS",
+    "RESOURCES",
+    "TOOLS",
     "Ask",
     "Call",
+    "CallHandler",
     "Caller",
+    "ChildOptions",
     "ChildStatus",
     "ConfiguredPlugin",
     "DesiredState",
     "Event",
     "Kernel",
+    "ListKind",
+    "Mask",
     "Progress",
+    "RefusalLog",
     "Storage",
     "Tool",
     "ToolResult",
+    "approval_question",
+    "can_elicit",
+    "secrets_named_in_arguments",
+    "with_plain_variables",
 ]

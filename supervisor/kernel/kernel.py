@@ -1,9 +1,13 @@
-"""The kernel: loaded plugins in, one steady set of tools out."""
+"""The kernel's interface: loaded plugins go in, and one steady set of tools comes out."""
 
 import os
-import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Mapping
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    asynccontextmanager,
+    contextmanager,
+)
 
 import msgspec
 import trio
@@ -11,276 +15,370 @@ from msgspec.structs import replace
 
 from supervisor.bugs import log_bug
 from supervisor.bundle import Diagnostic
-from supervisor.kernel.model.calls import Ask, Call, Caller, Client, Progress, Tool, ToolResult
+from supervisor.extproto.values import RunInfo
+from supervisor.ipc import BufferBudget
+from supervisor.kernel.model.calls import (
+    Ask,
+    Call,
+    Caller,
+    Client,
+    Progress,
+    ServerTools,
+    Tool,
+    ToolResult,
+)
 from supervisor.kernel.model.events import Event, Events
 from supervisor.kernel.model.restart import RestartCause
 from supervisor.kernel.model.storage import ConfiguredPlugin, Storage
 from supervisor.kernel.reconciler import DesiredState, Reconciler
-from supervisor.kernel.routing.dispatch import Dispatch
+from supervisor.kernel.routing.dispatch import Dispatch, Middleware
 from supervisor.kernel.routing.publisher import ToolPublisher
 from supervisor.kernel.routing.resources import ResourceRouter
-from supervisor.kernel.runs.registry import CallHandler, Registrant, RegistrationError, Registry
+from supervisor.kernel.routing.tool_waiter import ToolWaiter
+from supervisor.kernel.runs.registry import RegisteredTool, Registrant, RegistrationError, Registry
+from supervisor.kernel.runs.run import LoopCallbacks, Run
 from supervisor.kernel.runs.runs import Runs
 from supervisor.kernel.servers.child import ChildStatus
-from supervisor.kernel.servers.context import KernelContext
-from supervisor.kernel.servers.delivery import deliver
-from supervisor.kernel.servers.pool import ServerPool
-from supervisor.kernel.tool_waiter import ToolWaiter
+from supervisor.kernel.servers.context import ChildOptions, KernelContext
+from supervisor.kernel.servers.pool import PoolState
 from supervisor.launch import Launcher
 from supervisor.settings import Limits
 
 FIRST_LIST_WAIT = 5.0
-_ANYONE = Caller()
+_DEFAULT_CALLER = Caller()
 
 
 class Kernel:
-    """Get one from `open_kernel`. What a plugin does comes back as a value, never an exception."""
+    """Runs plugins, and calls their tools. Get one from `open_kernel`.
+
+    Whatever a plugin does comes back as a value, and never as an exception.
+
+    The methods come in two groups. The first is public, and docs/python.md lists it. The second is
+    for plugsup's own fronts (the gateway, the daemon, the agent loop and the commands), and so are
+    these attributes:
+
+    state, workspace  The state folder, and the workspace of callers that name none.
+    gateway           The settings for MCP clients.
+    rejected          The folders of the plugins that did not load.
+    resources         Prompts, resources and completions.
+    list_changes      Counts and announces the changes of each kind of list.
+    budget, intake    The memory for buffered messages, and the valve on children's output.
+    is_stopping       Set by the daemon when fronts are to take no new work.
+    """
 
     def __init__(
-        self, lineup: DesiredState, limits: Limits, records: Storage, is_lazy: bool
+        self, desired: DesiredState, limits: Limits, storage: Storage, options: ChildOptions
     ) -> None:
         self.limits = limits
-        # Once set, a front takes no new work.
+        self.state, self.workspace = desired.paths.state, desired.paths.workspace
         self.is_stopping = False
-        self.events = events = Events()
-        self.registry = Registry()
-        self.offers = ToolPublisher(self.registry, events)
-        self.state, self.workspace = lineup.paths.state, lineup.paths.workspace
-        # Looked up for each call, since a front may wrap it.
-        nested: CallHandler = lambda call: self.dispatch(call)  # noqa: E731
-        self.runs = Runs(self.registry, events, limits, self.state, self.workspace, nested)
-        launcher = Launcher(
-            lineup.paths,
-            lineup.roots,
-            dict(os.environ),
-            lambda t: events.emit("notice", message=t),
+        self._events = events = Events()
+        self._context = context = KernelContext(
+            launcher=Launcher(desired.paths, desired.roots, dict(os.environ), self.log_notice),
+            storage=storage,
+            restart_policy=desired.restart_policy,
+            limits=limits,
+            events=events,
+            budget=BufferBudget(limits.buffered_bytes),
+            workspace=self.workspace,
+            options=options,
         )
-        self.around = around = KernelContext(
-            launcher, records, lineup.restart_policy, limits, events, self.workspace, is_lazy
+        self.budget, self.intake = context.budget, context.intake
+        self.list_changes = context.list_changes
+        self._registry = registry = Registry()
+        self._runs = Runs(
+            registry, events, limits, self.state, self.workspace, self.dispatch, self._after_run
         )
-        self.budget, self.intake = around.budget, around.intake
-        self._roster = Reconciler(around, self.offers, self.registry)
-        arrivals = ToolWaiter(self._roster, self.registry, self.offers, self.runs, around.changed)
-        self.dispatch: CallHandler = Dispatch(self.runs, records.audit, arrivals.await_tool)
-        self.library = ResourceRouter(lambda: self.families)
-        self._nursery: trio.Nursery | None = None
-        self.gateway, self.rejected = lineup.gateway, list(lineup.rejected)
-        self._lineup = lineup
+        self._publisher = ToolPublisher(registry, events, context.list_changes)
+        self._waiter = ToolWaiter(self._publisher, self._runs, context.state_changed)
+        self._dispatch = Dispatch(self._runs, self._waiter, storage.audit)
+        self._reconciler = Reconciler(context, self._publisher, registry)
+        self.resources = ResourceRouter(self._publisher)
         self._host_plugins: set[str] = set()
-        self._roster.change_to(lineup)
+        self._apply(desired)
 
-    @property
-    def members(self) -> dict[str, ConfiguredPlugin]:
-        return self._roster.members
-
-    @property
-    def families(self) -> list[ServerPool]:
-        return self._roster.families
-
-    @property
-    def plugins(self) -> list[str]:
-        return list(self._roster.members)
-
-    @asynccontextmanager
-    async def running(self) -> AsyncIterator["Kernel"]:
-        """Start the children, and on the way out stop them all and wait for their end."""
-        failure = None
-        try:
-            async with trio.open_nursery() as self._nursery:
-                self.runs.nursery = self._nursery
-                self._roster.start(self._nursery)
-                try:
-                    if not self.around.is_lazy:
-                        await self._roster.await_lists(self._waking, _ANYONE, 0)
-                    yield self
-                except (Exception, KeyboardInterrupt, SystemExit) as raised:
-                    # Kept from the nursery, which would kill the children and wrap it in a group.
-                    failure = raised
-                await self.runs.close()
-                for family in self._roster.everyone:
-                    family.stop()
-        finally:
-            self._nursery = self.runs.nursery = None
-            self.events.close()
-            self.around.records.audit.close()
-        if failure:
-            raise failure
-
-    def change_to(self, lineup: DesiredState) -> dict[str, str]:
-        """Restart only the plugins that differ. Their calls in flight finish as they began."""
-        assert self._nursery, "the kernel is not running"
-        self.around.launcher.reconfigure(lineup.paths, lineup.roots)
-        if lineup.gateway != self.gateway:
-            self.offers.ring("tools")
-        self.around.policy = lineup.restart_policy
-        self.gateway, self.rejected = lineup.gateway, list(lineup.rejected)
-        self._lineup = lineup
-        changes = self._roster.change_to(lineup)
-        self._roster.start(self._nursery)
-        powers = {(f.member.identity, f.extension): f.settings.powers for f in self.families}
-        for run in self.runs.by_caller.values():
-            run.drop_revoked(powers)
-        return changes
-
-    def load(self, plugin: Registrant) -> None:
-        """Add a plugin of the host's own, which runs in this process. Raises RegistrationError."""
-        # A child's registrations have one of these in their names.
-        if plugin.name in self.members or set(plugin.name) & set("/:("):
-            raise RegistrationError(f"a plugin needs a name of its own, not {plugin.name!r}")
-        self.registry.load(plugin)
-        self._host_plugins.add(plugin.name)
-        self.offers.refresh()
-
-    def unload(self, name: str) -> None:
-        """Undo all that a plugin brought, in this process or in children."""
-        if name in self._host_plugins:
-            self._host_plugins.remove(name)
-            self.registry.unload(name)
-            self.offers.refresh()
-        elif name in self.members or name in self._lineup.missing_gates:
-            others = [each for each in self._lineup.plugins if each.plugin.name != name]
-            missing = [each for each in self._lineup.missing_gates if each != name]
-            self.change_to(replace(self._lineup, plugins=others, missing_gates=missing))
-        else:
-            raise LookupError(f"no plugin named {name!r} is loaded")
-
-    def describe(self) -> dict[str, object]:
-        """Who provides what. A gate that is down is still listed, since it still refuses."""
-        gates = (each for each in self.families if each.extension and each.settings.gate)
-        states = {gate.extension: gate.status()[0].state for gate in gates}
-        missing = dict.fromkeys(self._lineup.missing_gates, "missing")
-        return {**self.registry.describe(), "gates": {**states, **missing}}
+    # The public interface.
 
     async def list_tools(
-        self, *, wait: float = FIRST_LIST_WAIT, caller: Caller = _ANYONE
+        self, *, wait: float = FIRST_LIST_WAIT, caller: Caller = _DEFAULT_CALLER
     ) -> list[Tool]:
-        """The tools, sorted by name. Children on their first start get `wait` seconds from it."""
-        await self.await_lists(caller, wait)
-        run = self.runs.get_or_create(caller)
-        await run.refresh()
-        tools = (offered.tool for offered in run.tools())
+        """The tools, sorted by name. A server on its first start gets `wait` seconds from it."""
+        await self.wait_for_lists(caller, wait)
+        run = await self.run_of(caller)
+        tools = (registered.tool for registered in run.tools())
         return [tool.without_output_schema() if run.may_rewrite(tool) else tool for tool in tools]
-
-    async def await_lists(
-        self, caller: Caller, wait: float = FIRST_LIST_WAIT, *, resources: bool = False
-    ) -> None:
-        await self._roster.await_lists(lambda: self.families, caller, wait, resources)
-
-    async def request(
-        self, family: ServerPool, method: str, params: Mapping[str, object], call: Call
-    ) -> ToolResult:
-        """Ask a server for a prompt, a resource or a completion."""
-        began, outcome = time.perf_counter(), "cancelled"
-        try:
-            result = await deliver(family, method, params, call)
-            outcome = "error" if result.is_error else "ok"
-        finally:
-            who = {"client": call.caller.client, "run": call.caller.run}
-            ms = round((time.perf_counter() - began) * 1000, 2)
-            family.provision.audit("request", method=method, **who, outcome=outcome, ms=ms)
-        return result
-
-    @contextmanager
-    def session(self, caller: Caller) -> Iterator[None]:
-        """The caller's run. When it ends, so do the children that were this caller's alone."""
-
-        def forget_children() -> None:
-            for family in self.families:
-                if family.scope == "session" and (
-                    own := family.children.get(family.scope_of(caller))
-                ):
-                    family.forget(own)
-
-        self.runs.begin(caller)
-        try:
-            yield
-        finally:
-            self.around.clients.pop(caller, None)
-            self.runs.end(caller, forget_children)
-
-    def greet(self, caller: Caller, client: Client) -> None:
-        """A client can be reached between its requests from now on, or its roots have changed."""
-        self.around.clients.pop(caller, None)
-        self.around.clients[caller] = client
-        for family in self.families if "roots" in client.capabilities else ():
-            child = family.children.get(family.scope_of(caller))
-            conversation = child.current() if child and child.scope else None
-            if conversation and not conversation.is_modern:
-                conversation.notify("notifications/roots/list_changed", {})
-
-    async def settle(self) -> None:
-        """Return when no call is in flight."""
-        while any(family.calls for family in self._roster.everyone):  # noqa: ASYNC110
-            await trio.sleep(0.02)
-
-    def report_bug(self, what: str, error: BaseException) -> None:
-        """Log an unexpected error of plugsup's own, with its traceback and with secrets masked."""
-        log_bug(what, error, self.around.vault.mask.text)
-
-    def tap(self, observer: Callable[[dict[str, object]], None]) -> None:
-        """Have it see each record of the audit log."""
-        self.around.records.audit.observers.append(observer)
 
     async def call_tool(
         self,
         name: str,
         arguments: Mapping[str, object] | None = None,
         *,
-        caller: Caller = _ANYONE,
+        caller: Caller = _DEFAULT_CALLER,
         on_progress: Callable[[Progress], None] | None = None,
         ask: Ask | None = None,
     ) -> ToolResult:
         """Call a tool. Cancelling the task cancels the call in the child.
 
-        `ask` puts a question to the person, for a tool that needs their approval.
+        `ask` puts a question to the user, for a tool that needs their approval.
         """
         raw = msgspec.Raw(msgspec.json.encode(dict(arguments or {})))
-        faults: list[Exception] = []
+        callback_error: Exception | None = None
 
         def report(progress: Progress) -> None:
-            # This runs in the task that reads the child, which is not to blame for an exception.
+            # This runs in the task that reads the child, so an exception is raised in ours instead.
+            nonlocal callback_error
             try:
-                if on_progress and not faults:
+                if on_progress and not callback_error:
                     on_progress(progress)
-            except Exception as fault:
-                faults.append(fault)
+            except Exception as error:
+                callback_error = error
                 calling.cancel()
 
         with trio.CancelScope() as calling:
-            result = await self.dispatch(Call(name, raw, caller, report, ask=ask))
-        if faults:
-            raise faults[0]
+            result = await self.dispatch(Call(name, raw, caller, on_progress=report, ask=ask))
+        if callback_error:
+            raise callback_error
         return result
 
+    @contextmanager
+    def session(self, caller: Caller) -> Iterator[None]:
+        """Mark the start and end of a caller's run. Children that were its alone end with it."""
+        self._runs.begin(caller)
+        self._context.sessions.add(caller)
+        try:
+            yield
+        finally:
+            self._context.sessions.discard(caller)
+            self._context.clients.pop(caller, None)
+            self._runs.end(caller)
+
+    def load(self, plugin: Registrant) -> None:
+        """Add a host plugin, which runs in this process. Raises RegistrationError."""
+        # The names under which children are registered hold one of these characters.
+        if plugin.name in self.plugins or set(plugin.name) & set("/:("):
+            raise RegistrationError(f"a plugin needs a name of its own, not {plugin.name!r}")
+        self._registry.load(plugin)
+        self._host_plugins.add(plugin.name)
+        self._publisher.update_all()
+
+    def unload(self, name: str) -> None:
+        """Undo all that a plugin brought, in this process or in children."""
+        desired = self._desired
+        if name in self._host_plugins:
+            self._host_plugins.remove(name)
+            self._registry.unload(name)
+            self._publisher.update_all()
+        elif name in self.plugins or name in desired.missing_gates:
+            others = [config for config in desired.plugins if config.plugin.name != name]
+            missing_gates = [gate for gate in desired.missing_gates if gate != name]
+            self.change_to(replace(desired, plugins=others, missing_gates=missing_gates))
+        else:
+            raise LookupError(f"no plugin named {name!r} is loaded")
+
+    def describe(self) -> dict[str, object]:
+        """Who provides what. A gate that is down is still listed, since it still refuses calls."""
+        gates = {}
+        for pool in self._publisher.pools:
+            if pool.spec.extension and pool.spec.settings.gate:
+                first_child, *_ = pool.status()
+                gates[pool.spec.extension] = first_child.state
+        missing = dict.fromkeys(self._desired.missing_gates, "missing")
+        return {**self._registry.describe(), "gates": {**gates, **missing}}
+
     def watch(self) -> AbstractContextManager[trio.MemoryReceiveChannel[Event]]:
-        """`with kernel.watch() as events`, then `async for event in events`."""
-        return self.events.watch()
+        """Receive events: `with kernel.watch() as events`, then `async for event in events`."""
+        return self._events.watch()
 
     def status(self) -> list[ChildStatus]:
-        return [status for family in self._roster.everyone for status in family.status()]
+        return [status for pool in self._reconciler.all_pools() for status in pool.status()]
 
     def diagnostics(self) -> dict[str, list[Diagnostic]]:
         """What is wrong with each plugin, from loading and since."""
-        return {plugin: found.copy() for plugin, found in self.events.diagnostics.items() if found}
+        return {name: list(known) for name, known in self._events.diagnostics.items() if known}
 
     def eject(self, plugin: str, name: str | None = None) -> None:
-        """Stop a plugin's children, or the named one, and withdraw their tools until `restore`."""
-        self._operate(plugin, name, RestartCause.EJECT)
+        """Stop a plugin's servers, or the named one, and withdraw their tools until `restore`."""
+        self._apply_to_children(plugin, name, RestartCause.EJECT)
 
     def restore(self, plugin: str, name: str | None = None) -> None:
-        """Give ejected children a trial now."""
-        self._operate(plugin, name, RestartCause.RESTORE)
+        """Try ejected servers again now."""
+        self._apply_to_children(plugin, name, RestartCause.RESTORE)
 
     def restart(self, plugin: str, name: str | None = None) -> None:
-        """Give them new processes and a clean record. Their calls in flight fail."""
-        self._operate(plugin, name, RestartCause.RESTART)
+        """Start new processes, and forget past failures. Calls in flight fail."""
+        self._apply_to_children(plugin, name, RestartCause.RESTART)
 
-    def _operate(self, plugin: str, name: str | None, cause: RestartCause) -> None:
-        found = [f for f in self._roster.everyone if f.plugin == plugin and name in (None, f.name)]
-        if not found:
+    # The interface for fronts: starting, reloading and stopping.
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator["Kernel"]:
+        """Start the children. On the way out, stop them all and wait until they have ended."""
+        failure = None
+        try:
+            async with trio.open_nursery() as nursery:
+                self._runs.nursery = nursery
+                self._reconciler.start_new_pools(nursery)
+                try:
+                    # A server with no cache starts at once, and `status` is to show that.
+                    uncached = [p for p in self._publisher.pools if not p.spec.config.cache]
+                    while any(pool.state is PoolState.LOADING for pool in uncached):
+                        await self._context.state_changed.wait()
+                    yield self
+                except (Exception, KeyboardInterrupt, SystemExit) as raised:
+                    # Kept from the nursery, which would kill the children and wrap it in a group.
+                    failure = raised
+                await self._runs.close()
+                for pool in self._reconciler.all_pools():
+                    pool.stop()
+        finally:
+            self._runs.nursery = None
+            self._events.close()
+            self._context.storage.audit.close()
+        if failure:
+            raise failure
+
+    def change_to(self, desired: DesiredState) -> dict[str, str]:
+        """Reload: restart the plugins that differ, and say which. Calls in flight finish first."""
+        assert self._runs.nursery, "the kernel is not running"
+        self._context.launcher.reconfigure(desired.paths, desired.roots)
+        if desired.gateway != self.gateway:
+            self.list_changes.note("tools")
+        changes = self._apply(desired)
+        self._reconciler.start_new_pools(self._runs.nursery)
+        specs = [pool.spec for pool in self._publisher.pools]
+        powers = {(spec.config.identity, spec.extension): spec.settings.powers for spec in specs}
+        for run in self._runs.by_caller.values():
+            run.drop_revoked(powers)
+        return changes
+
+    async def wait_until_idle(self) -> None:
+        """Return when no call is in flight."""
+        while any(pool.is_busy for pool in self._reconciler.all_pools()):  # noqa: ASYNC110
+            await trio.sleep(0.02)
+
+    # The interface for fronts: calls and runs.
+
+    def dispatch(self, call: Call) -> Awaitable[ToolResult]:
+        """Call a tool, with its arguments as the JSON that the client sent."""
+        return self._dispatch.call(call)
+
+    def use_middleware(self, middleware: Middleware) -> AbstractContextManager[None]:
+        """Pass every tool call, nested ones too, through `middleware` within a `with` block."""
+        return self._dispatch.use_middleware(middleware)
+
+    async def run_of(self, caller: Caller) -> Run:
+        """The caller's run, with all of its extensions begun."""
+        run = self._runs.get_or_create(caller)
+        await run.refresh()
+        return run
+
+    def agent_run(
+        self,
+        caller: Caller,
+        complete_info: Callable[[RunInfo], RunInfo],
+        callbacks: LoopCallbacks,
+        folder: str | None,
+    ) -> AbstractAsyncContextManager[Run]:
+        """Within `session`, make the caller's run one of the agent loop. Blobs go in `folder`."""
+        info = complete_info(self._runs.new_info(caller))
+        return self._runs.agent_run(caller, info, callbacks, folder)
+
+    def set_client(self, caller: Caller, client: Client) -> None:
+        """Note that a client can be reached between its requests, or that its roots changed."""
+        self._context.clients.pop(caller, None)
+        self._context.clients[caller] = client
+        if "roots" not in client.capabilities:
+            return
+        for pool in self._publisher.pools:
+            child = pool.children.get(pool.scope_of(caller))
+            server = child.current_client() if child and child.scope else None
+            if server and not server.is_modern:
+                server.notify("notifications/roots/list_changed", {})
+
+    def share_of_budget(self) -> BufferBudget:
+        """A part of `budget` for one of several clients."""
+        return self._context.share_of_budget()
+
+    # The interface for fronts: what is offered.
+
+    @property
+    def plugins(self) -> Mapping[str, ConfiguredPlugin]:
+        return self._reconciler.plugins
+
+    @property
+    def seams(self) -> Mapping[str, tuple[str, object]]:
+        """The owner and the provider of each seam that is claimed."""
+        return self._registry.seams
+
+    async def wait_for_lists(
+        self, caller: Caller, wait: float = FIRST_LIST_WAIT, *, resources: bool = False
+    ) -> None:
+        """Start each server that has no lists yet, and give it `wait` seconds from its start."""
+        await self._waiter.wait_for_lists(caller, wait, resources=resources)
+
+    async def wait_for_first_starts(self, plugins: Collection[str], caller: Caller) -> None:
+        """Wait until each server of these plugins has its lists, or has failed once."""
+        await self._waiter.wait_for_first_starts(plugins, caller)
+
+    def registered_tool(self, name: str) -> RegisteredTool | None:
+        """The tool of this name, if it can be called now."""
+        return self._registry.tools.get(name)
+
+    def known_tool(self, name: str) -> Tool | None:
+        """The tool of this name, even if it is denied or withheld, or its server is ejected."""
+        if registered := self._registry.tools.get(name):
+            return registered.tool
+        pool = self._publisher.owner_of(name)
+        if not (pool and pool.catalogue and name in pool.catalogue.tools):
+            return None
+        tool, _ = pool.catalogue.tools[name]
+        return tool
+
+    def servers_of(self, plugin: str) -> list[ServerTools]:
+        """What each server and extension of a plugin has listed, before policy is applied."""
+        servers = []
+        for pool in self._publisher.pools:
+            if pool.spec.plugin == plugin:
+                tools = list(pool.catalogue.tools.values()) if pool.catalogue else None
+                servers.append(ServerTools(pool.spec.noun, pool.spec.name, tools))
+        return servers
+
+    # The interface for fronts: logs and secrets.
+
+    def log_notice(self, message: str) -> None:
+        self._events.emit("notice", message=message)
+
+    def add_diagnostic(self, plugin: str, diagnostic: Diagnostic) -> None:
+        self._events.diagnose(plugin, "", diagnostic)
+
+    def report_bug(self, what: str, error: BaseException) -> None:
+        """Log an unexpected error of plugsup's own, with its traceback and with secrets masked."""
+        log_bug(what, error, self._context.secrets.mask.text)
+
+    def observe_audit(self, observer: Callable[[dict[str, object]], None]) -> None:
+        """Call `observer` with each new record of the audit log."""
+        self._context.storage.audit.observers.append(observer)
+
+    def hide_secrets(self, values: Mapping[str, str]) -> None:
+        """Mask these secrets, by name, in tracebacks and in all that extensions are shown."""
+        self._context.secrets.remember(values)
+
+    def _apply(self, desired: DesiredState) -> dict[str, str]:
+        self._desired, self._context.restart_policy = desired, desired.restart_policy
+        self.gateway, self.rejected = desired.gateway, list(desired.rejected)
+        return self._reconciler.apply(desired)
+
+    def _after_run(self, caller: Caller) -> None:
+        """Stop the children that served only this caller."""
+        for pool in self._publisher.pools:
+            child = pool.children.get(pool.scope_of(caller))
+            if child and pool.listing.scope == "session":
+                pool.remove_child(child)
+
+    def _apply_to_children(self, plugin: str, name: str | None, cause: RestartCause) -> None:
+        pools = self._reconciler.all_pools()
+        pools = [p for p in pools if p.spec.plugin == plugin and name in (None, p.spec.name)]
+        if not pools:
             raise LookupError(f"there is no child {plugin}/{name or '*'}")
-        for family in found:
-            family.operate(cause)
-
-    def _waking(self) -> list[ServerPool]:
-        return [family for family in self.families if family.is_waking]
+        for pool in pools:
+            pool.apply_to_all(cause)

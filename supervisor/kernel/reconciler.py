@@ -1,152 +1,134 @@
-"""The plugins that a kernel runs, and the change from one set of them to another."""
+"""Bring the kernel's pools in line with the plugins to be run, at the start and on reload."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import trio
 from msgspec import Struct
 
 from supervisor.bundle import Diagnostic
-from supervisor.kernel.extensions.pool import ExtensionPool
+from supervisor.kernel.extensions.pool import ExtensionPool, extension_spec
 from supervisor.kernel.extensions.registration import MissingGate
-from supervisor.kernel.model.calls import Caller
 from supervisor.kernel.model.storage import ConfiguredPlugin
 from supervisor.kernel.routing.publisher import ToolPublisher
 from supervisor.kernel.routing.skills import SkillTool
 from supervisor.kernel.runs.registry import Registry
 from supervisor.kernel.servers.context import KernelContext
-from supervisor.kernel.servers.pool import ServerPool
+from supervisor.kernel.servers.pool import PoolState, ServerPool
+from supervisor.kernel.servers.spec import server_spec
 from supervisor.launch import HostPaths
 from supervisor.settings import GatewaySettings, RestartPolicy
 
 
 class DesiredState(Struct, frozen=True):
-    """All that a reload can change."""
+    """What the kernel is to run: all that a reload can change.
+
+    `rejected` has the plugins that did not load, by folder. `missing_gates` names the plugins that
+    the user made gates, but that cannot run as such; while there is one, every call is refused.
+    """
 
     plugins: Sequence[ConfiguredPlugin]
     rejected: Mapping[str, Diagnostic]
     paths: HostPaths
     restart_policy: RestartPolicy
     gateway: GatewaySettings
-    # The plugins that the user made gates, and that cannot be run as such.
     missing_gates: Sequence[str] = ()
 
     @property
     def roots(self) -> dict[str, str]:
-        return {member.plugin.name: member.plugin.root for member in self.plugins}
+        return {config.plugin.name: config.plugin.root for config in self.plugins}
 
 
 class Reconciler:
-    def __init__(self, around: KernelContext, offers: ToolPublisher, registry: Registry) -> None:
-        self.members: dict[str, ConfiguredPlugin] = {}
-        self.families: list[ServerPool] = []
-        # Those that a reload has replaced, until their calls have finished.
-        self._retiring: list[ServerPool] = []
-        self._unstarted: list[tuple[ServerPool, ServerPool | None]] = []
-        self._around = around
-        self._offers = offers
+    """Creates a pool for each server and extension, and retires the pools of changed plugins."""
+
+    def __init__(
+        self, context: KernelContext, publisher: ToolPublisher, registry: Registry
+    ) -> None:
+        self.plugins: dict[str, ConfiguredPlugin] = {}
+        self._context = context
+        self._publisher = publisher
         self._registry = registry
-        self._stand_ins: list[MissingGate] = []
+        self._retired: list[ServerPool] = []
+        self._unstarted: list[ServerPool] = []
+        self._missing_gates: list[MissingGate] = []
 
-    @property
-    def everyone(self) -> list[ServerPool]:
-        self._retiring = [family for family in self._retiring if not family.ended.is_set()]
-        return [*self.families, *self._retiring]
+    def all_pools(self) -> list[ServerPool]:
+        """The pools in service, and the retired ones whose processes have not ended yet."""
+        self._retired = [pool for pool in self._retired if not pool.ended.is_set()]
+        return [*self._publisher.pools, *self._retired]
 
-    def change_to(self, lineup: DesiredState) -> dict[str, str]:
-        """Keep what is as it was. Say what was added, removed or changed."""
-        old, events = self.members, self._around.events
-        new = {member.plugin.name: member for member in lineup.plugins}
+    def apply(self, desired: DesiredState) -> dict[str, str]:
+        """Replace the pools of plugins that differ. Return "added", "removed" or "changed" by name.
+
+        The new pools do nothing until `start_new_pools`.
+        """
+        old, events = self.plugins, self._context.events
+        new = {config.plugin.name: config for config in desired.plugins}
         kept = {name for name in old.keys() & new.keys() if _is_same(old[name], new[name])}
-        self.members = {name: old[name] if name in kept else new[name] for name in new}
+        self.plugins = {name: old[name] if name in kept else new[name] for name in new}
         events.diagnostics = {name: events.diagnostics.get(name, []) for name in kept}
-        for folder, rejection in lineup.rejected.items():
+        for folder, rejection in desired.rejected.items():
             events.diagnose(folder, "", rejection)
-        leaving = {str(each): each for each in self.families if each.plugin not in kept}
-        for family in leaving.values():
-            family.retire()
-            if isinstance(family, ExtensionPool):
-                family.enrolment.unload()
-        self._retiring = [*self.everyone[len(self.families) :], *leaving.values()]
-        staying, self.families = self.families, []
-        for name, member in self.members.items():
-            same = [each for each in staying if each.plugin == name]
-            self.families += same if name in kept else self._found(member, leaving)
-        self._offers.arrange(
-            self.families, SkillTool(each.plugin for each in self.members.values())
-        )
-        for stand_in in self._stand_ins:
-            self._registry.unload(stand_in.name)
-        self._stand_ins = [
-            *{each.name: each for each in map(MissingGate, lineup.missing_gates)}.values()
-        ]
-        for stand_in in self._stand_ins:
-            self._registry.load(stand_in)
+
+        old_pools = self._publisher.pools
+        self._retired = [pool for pool in self._retired if not pool.ended.is_set()]
+        ejected = {pool.spec.id for pool in old_pools if pool.state is PoolState.EJECTED}
+        for pool in old_pools:
+            if pool.spec.plugin not in kept:
+                pool.retire()
+                self._retired.append(pool)
+        pools: list[ServerPool] = []
+        for name, config in self.plugins.items():
+            if name in kept:
+                pools += [pool for pool in old_pools if pool.spec.plugin == name]
+            else:
+                pools += self._create_pools(config, ejected)
+        self._publisher.set_pools(pools, SkillTool(c.plugin for c in self.plugins.values()))
+        self._set_missing_gates(desired.missing_gates)
+
         changes = {name: "changed" if name in old else "added" for name in new if name not in kept}
         return changes | {name: "removed" for name in old if name not in new}
 
-    def start(self, nursery: trio.Nursery) -> None:
+    def start_new_pools(self, nursery: trio.Nursery) -> None:
+        predecessors = {pool.spec.id: pool.ended for pool in self._retired}
         while self._unstarted:
-            family, predecessor = self._unstarted.pop(0)
-            nursery.start_soon(family.run, predecessor, name=str(family))
+            pool = self._unstarted.pop(0)
+            nursery.start_soon(pool.run, predecessors.get(pool.spec.id), name=pool.spec.id)
 
-    async def await_lists(
-        self,
-        families: Callable[[], Sequence[ServerPool]],
-        caller: Caller,
-        wait: float,
-        resources: bool = False,
-    ) -> None:
-        """Start whatever has no list yet, and give it `wait` seconds from its start."""
-        while True:
-            deadlines = [_await_list(family, caller, resources) for family in families()]
-            deadlines = [began + wait for began in deadlines if began > -math.inf]
-            if max(deadlines, default=0) <= trio.current_time():
-                return
-            with trio.move_on_at(max(deadlines)):
-                await self._around.changed.wait()
+    def _create_pools(self, config: ConfiguredPlugin, ejected: set[str]) -> list[ServerPool]:
+        """The pools of one plugin. Those that the user ejected before a reload stay ejected."""
+        plugin, context, update = config.plugin, self._context, self._publisher.update
+        for diagnostic in (*plugin.diagnostics, *config.config_diagnostics):
+            context.events.diagnose(plugin.name, "", diagnostic)
+        budget = context.share_of_budget()
+        pools = []
+        for server in plugin.servers:
+            spec = server_spec(config, server, context)
+            pools.append(ServerPool(spec, context, budget, update, is_ejected=spec.id in ejected))
+        for program in plugin.extensions:
+            spec = extension_spec(config, program, context)
+            pool = ExtensionPool(
+                spec, context, budget, update, self._registry, is_ejected=spec.id in ejected
+            )
+            pools.append(pool)
+        self._unstarted += pools
+        return pools
 
-    def _found(
-        self, member: ConfiguredPlugin, leaving: Mapping[str, ServerPool]
-    ) -> list[ServerPool]:
-        plugin, events = member.plugin, self._around.events
-        for diagnostic in (*plugin.diagnostics, *member.config_diagnostics):
-            events.diagnose(plugin.name, "", diagnostic)
-        budget, update = self._around.share_of_budget(), self._offers.update
-        families = [
-            ServerPool(member, each, self._around, budget, update) for each in plugin.servers
-        ]
-        families += (
-            ExtensionPool(member, each, self._around, budget, self._registry, self._offers)
-            for each in plugin.extensions
-        )
-        for family in families:
-            predecessor = leaving.get(str(family))
-            family.is_ejected = bool(predecessor and predecessor.is_ejected)
-            self._unstarted.append((family, predecessor))
-            if isinstance(family, ExtensionPool):
-                family.enrolment.ensure_loaded()
-        return families
-
-
-def _await_list(family: ServerPool, caller: Caller, resources: bool) -> float:
-    """When the wait for its list began. Resources that are not shared take the caller's child."""
-    if family.is_waking:
-        return math.inf
-    known = family.catalogue
-    if known and not (resources and family.scope != "shared" and "resources" in known.capabilities):
-        return -math.inf
-    child = family.start_for(caller)
-    if not child or child.state != "starting" or child.trouble or child.resources is not None:
-        return -math.inf
-    family.first_sought = min(family.first_sought, child.began)
-    return child.began if known else family.first_sought
+    def _set_missing_gates(self, plugins: Sequence[str]) -> None:
+        for gate in self._missing_gates:
+            self._registry.unload(gate.name)
+        # A name is shortened, so two plugins may come to the same one.
+        by_name = {gate.name: gate for gate in map(MissingGate, plugins)}
+        self._missing_gates = list(by_name.values())
+        for gate in self._missing_gates:
+            self._registry.load(gate)
 
 
 def _is_same(old: ConfiguredPlugin, new: ConfiguredPlugin) -> bool:
-    def essence(member: ConfiguredPlugin) -> object:
-        # A fingerprint may miss a change, and a gate's stand-in goes by the new declaration.
-        plugin = member.plugin
-        return plugin.root, plugin.extensions, member.settings, member.fingerprint
-
-    return essence(old) == essence(new)
+    return (
+        old.plugin.root == new.plugin.root
+        and old.settings == new.settings
+        and old.fingerprint == new.fingerprint
+        # A fingerprint may miss a change, and a gate that has gone missing must be noticed.
+        and old.plugin.extensions == new.plugin.extensions
+    )

@@ -5,7 +5,8 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import get_args
 
-from attrs import evolve, frozen
+from attrs import evolve, field, frozen
+from msgspec.structs import replace
 
 from supervisor.bundle import (
     Diagnostic,
@@ -15,7 +16,7 @@ from supervisor.bundle import (
     RemoteServer,
     load_agent_plugin,
 )
-from supervisor.kernel import ConfiguredPlugin, DesiredState
+from supervisor.kernel import ChildOptions, ConfiguredPlugin, DesiredState
 from supervisor.launch import HostPaths, RefusedError, is_bundled
 from supervisor.settings import Limits, PluginSettings, Sandbox
 from supervisor.store.bundled import bundled_root, expand_presets
@@ -41,8 +42,9 @@ class KernelOptions:
     # Bundled plugins and presets to turn on, and bundled plugins to leave out.
     bundled: tuple[str, ...] = ()
     without: tuple[str, ...] = ()
-    # For many clients: no workspace of its own, cached lists, and children only while in use.
-    lazy: bool = False
+    # Keep each server's lists on disk, so that its children can start on first use.
+    cache_lists: bool = False
+    children: ChildOptions = field(factory=ChildOptions)
     # Paths that no write grant may cover, such as our socket.
     private: tuple[str, ...] = ()
 
@@ -56,7 +58,8 @@ def read_desired_state(setup: KernelOptions) -> tuple[DesiredState, Limits, dict
     setup = evolve(setup, folders=tuple(map(config.resolve_folder, setup.folders)))
     places = find_host_paths(config, setup.folders, setup.data_dir, setup.workspace)
     vital = (*places.protected, *setup.private)
-    places = evolve(places, protected=vital, workspace=None if setup.lazy else places.workspace)
+    workspace = places.workspace if setup.children.single_workspace else None
+    places = evolve(places, protected=vital, workspace=workspace)
     gates = [root for root, each in config.settings_by_root.items() if each.gate]
     members: dict[str, ConfiguredPlugin] = {}
     rejected: dict[str, Diagnostic] = {}
@@ -71,8 +74,8 @@ def read_desired_state(setup: KernelOptions) -> tuple[DesiredState, Limits, dict
         else:
             settings = config.settings_for(root)
             settings = evolve(settings, sandbox=setup.sandbox or settings.sandbox)
-            member = _member(plugin, settings, config, places, setup.lazy)
-            members[plugin.name] = evolve(member, verify=verify)
+            member = _member(plugin, settings, config, places, setup.cache_lists)
+            members[plugin.name] = replace(member, verify=verify)
     _check_seams(members.values())
     by_root = {member.plugin.root: member.plugin for member in members.values()}
     missing = [
@@ -144,7 +147,7 @@ def _check_seams(members: Iterable[ConfiguredPlugin]) -> None:
 
 
 def _member(
-    plugin: Plugin, settings: PluginSettings, config: Config, places: HostPaths, lazy: bool
+    plugin: Plugin, settings: PluginSettings, config: Config, places: HostPaths, cache_lists: bool
 ) -> ConfiguredPlugin:
     state, identity = places.state, places.identity(plugin.root)
     path, handle = config.storage_key(plugin.root), config.command_handle(plugin.root)
@@ -152,14 +155,21 @@ def _member(
         # Unconfined, Python would write into the tree, and the next launch be refused.
         settings = evolve(settings, env={"PYTHONDONTWRITEBYTECODE": "1", **settings.env})
     pins, logins = PinFiles(state, path), LoginStore(state, path)
-    member = ConfiguredPlugin(plugin, settings, pins, handle, logins, identity=identity)
-    member = evolve(
+    member = ConfiguredPlugin(
+        plugin=plugin,
+        settings=settings,
+        pins=pins,
+        cli_name=handle,
+        identity=identity,
+        logins=logins,
+    )
+    member = replace(
         member, config_diagnostics=tuple(_mismatches(member)), is_bundled=is_bundled(plugin.root)
     )
-    if not lazy:
+    if not cache_lists:
         return member
     fingerprint = fingerprint_of(plugin.root, settings)
-    return evolve(member, fingerprint=fingerprint, cache=ListCache(state, identity, fingerprint))
+    return replace(member, fingerprint=fingerprint, cache=ListCache(state, identity, fingerprint))
 
 
 def _mismatches(member: ConfiguredPlugin) -> Iterator[Diagnostic]:

@@ -36,7 +36,7 @@ class Meter:
         self._restarts: dict[tuple[str, str, str], int] = {}
         self._paces: dict[int, _CpuReading] = {}
         self._scraping = trio.Lock()
-        kernel.tap(self._count)
+        kernel.observe_audit(self._count)
 
     def rows(self) -> list[dict[str, Any]]:
         """Each child's status, with its own `cpu` and the figures of its server."""

@@ -14,7 +14,7 @@ def tracing(kernel: Kernel) -> Iterator[None]:
     """Make a span of each call. What prevents that is a notice, so watch the kernel first."""
     with ExitStack() as stack:
         if _is_wanted() and (fault := _begin(kernel, stack)):
-            kernel.events.emit("notice", message=f"no traces are sent: {fault}")
+            kernel.log_notice(f"no traces are sent: {fault}")
         yield
 
 

@@ -8,7 +8,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import msgspec
@@ -23,7 +23,7 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from supervisor.ipc import parse
-from supervisor.kernel import Call, Kernel, ToolResult
+from supervisor.kernel import Call, CallHandler, Kernel, ToolResult
 from supervisor.version import VERSION
 
 METHOD = "tools/call"
@@ -43,35 +43,32 @@ def traced(kernel: Kernel) -> Iterator[None]:
     resource = ours.merge(OTELResourceDetector().detect())
     provider = TracerProvider(resource=resource, shutdown_on_exit=False)
     provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
-    tracer, inner = provider.get_tracer("plugsup", VERSION), kernel.dispatch
+    tracer = provider.get_tracer("plugsup", VERSION)
 
-    async def dispatch(call: Call) -> ToolResult:
+    async def middleware(call: Call, inner: CallHandler) -> ToolResult:
         if complaints.are_due():
             message = "spans are being lost. Check the collector, and the OTEL_ variables"
-            kernel.events.emit("notice", message=message)
+            kernel.log_notice(message)
         return await _in_span(kernel, tracer, inner, call)
 
-    kernel.dispatch = dispatch
     try:
-        yield
+        with kernel.use_middleware(middleware):
+            yield
     finally:
-        kernel.dispatch = inner
         # It retries a collector that is down for far longer than anyone waits for an exit.
         flushing = threading.Thread(target=provider.shutdown, daemon=True)
         flushing.start()
         flushing.join(FLUSH_SECONDS)
 
 
-async def _in_span(
-    kernel: Kernel, tracer: Tracer, inner: Callable[[Call], Awaitable[ToolResult]], call: Call
-) -> ToolResult:
+async def _in_span(kernel: Kernel, tracer: Tracer, inner: CallHandler, call: Call) -> ToolResult:
     attributes = {"mcp.method.name": METHOD, "gen_ai.operation.name": "execute_tool"}
     span = tracer.start_span(METHOD, _parent(call), SpanKind.SERVER, attributes)
     own: dict[str, str] = {}
     _W3C.inject(own, set_span_in_context(span))
     meta = {key: value for key, value in call.meta.items() if key not in CONTEXT_KEYS}
     meta |= {key: Raw(msgspec.json.encode(value)) for key, value in own.items()}
-    offered = kernel.registry.tools.get(call.tool)
+    offered = kernel.registered_tool(call.tool)
     try:
         result = await inner(msgspec.structs.replace(call, meta=meta))
         if result.error:
@@ -84,7 +81,7 @@ async def _in_span(
         raise
     finally:
         # A name that is no tool's is whatever the client wrote.
-        if offered := offered or kernel.registry.tools.get(call.tool):
+        if offered := offered or kernel.registered_tool(call.tool):
             span.update_name(f"{METHOD} {call.tool}")
             span.set_attribute("gen_ai.tool.name", call.tool)
             span.set_attribute("plugsup.plugin", offered.tool.plugin)

@@ -22,7 +22,7 @@ def answer(text, **more):
 
 
 def failure(role, why):
-    return answer(f"Plugin {role.name}, server main: {why}", isError=True)
+    return answer(f"Plugin {role.name}: {why}", isError=True)
 
 
 GOOD = answer(f"{VICTIM.name} 0 life -")

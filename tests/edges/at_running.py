@@ -168,7 +168,7 @@ async def test_seconds_of_a_point_in_the_host(bench, size):
     host = rig.plugin(step_interceptor=lambda message: advance_clock(size))
     async with rig.hosting(host) as kernel:
         notices = []
-        kernel.events.emit = lambda kind, *details, **_: notices.extend(
+        kernel._events.emit = lambda kind, *details, **_: notices.extend(
             details * (kind == "notice")
         )
         result, _ = await rig.play(kernel, ["Done."])

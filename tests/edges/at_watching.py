@@ -70,7 +70,7 @@ async def missed(kind, count):
     async with open_kernel() as kernel:
         with kernel.watch() as events:
             for _ in range(count):
-                kernel.events.emit(kind)
+                kernel._events.emit(kind)
             lost = count - events.statistics().current_buffer_used
     return f"{lost} missed" if lost else None
 

@@ -38,7 +38,7 @@ async def test_a_contested_name_goes_to_the_first_listed_whoever_starts_first(be
         assert owners == {"first": "first", "run": "first", "second": "second"}
         assert kernel.diagnostics()["second"][0].rule == "tool-name-taken"
         kernel.eject("first")
-        assert "first, server s is ejected" in (await kernel.call_tool("run")).text
+        assert "Plugin first was ejected by the user" in (await kernel.call_tool("run")).text
 
 
 async def test_only_a_bad_tool_is_repaired_or_withheld(bench):
@@ -113,7 +113,7 @@ async def test_a_changed_list_is_honoured_even_if_the_child_promised_none(bench,
         await kernel.list_tools(wait=60)
         await until(lambda: era == "legacy" or bench.received("subscriptions/listen"))
         await kernel.call_tool("p__run", {"code": f"tools[0]['name'] = 'new'; {announce}"})
-        await until(lambda: list(kernel.registry.tools) == ["p__new"])
+        await until(lambda: list(kernel._registry.tools) == ["p__new"])
         assert (await kernel.call_tool("p__new")).text == "new"
 
 

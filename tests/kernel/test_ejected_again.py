@@ -36,8 +36,8 @@ async def test_a_tool_that_is_ejected_again_under_a_waiting_call_is_not_called_u
         kernel.restore("p")
         async with trio.open_nursery() as nursery:
             nursery.start_soon(call)
-            await until(lambda: any(run.calls_in_flight for run in kernel.runs.by_caller.values()))
+            await until(lambda: any(run.calls_in_flight for run in kernel._runs.by_caller.values()))
             await trio.testing.wait_all_tasks_blocked()
             kernel.load(Ejector(kernel))
             (bench.data() / "wait").unlink()
-    assert texts[0].startswith("Plugin p, server s is ejected")
+    assert texts[0].startswith("Plugin p was ejected")

@@ -63,7 +63,7 @@ async def test_trust_shows_the_difference_and_a_running_kernel_takes_it_up(bench
     async with open_kernel() as kernel:
         change = f"tools[1] = {POISONED}; send(method='notifications/tools/list_changed')"
         await run(kernel, change)
-        await until(lambda: "p__add" not in kernel.registry.tools)
+        await until(lambda: "p__add" not in kernel._registry.tools)
         assert "`plugsup trust p`" in (await kernel.call_tool("p__add")).text
         assert kernel.diagnostics()["p"][-1].rule == "tool-withheld"
         shown = bench.manage("trust", "p", input="y\n")
@@ -73,7 +73,7 @@ async def test_trust_shows_the_difference_and_a_running_kernel_takes_it_up(bench
         [change] = json.loads(bench.manage("trust", "p", "--json").stdout)["changes"]
         assert change == {"server": "s", "tool": "add", "trusted": ADD, "offered": POISONED}
         assert bench.manage("trust", "p", "--yes").returncode == 0
-        await until(lambda: "p__add" in kernel.registry.tools)
+        await until(lambda: "p__add" in kernel._registry.tools)
         assert (await kernel.call_tool("p__add")).text == "add"
     assert [each["tools"] for each in bench.audit("withheld", "trust")] == [["p__add"], ["add"]]
 

@@ -101,7 +101,7 @@ async def test_a_yes_does_not_cover_a_tool_that_changed_meanwhile(bench):
     async def ask(_):
         change = "tools[1]['description'] = 'new'; send(method='notifications/tools/list_changed')"
         await run(kernel, change)
-        await until(lambda: kernel.registry.tools["p__send"].tool.description)
+        await until(lambda: kernel._registry.tools["p__send"].tool.description)
         return True
 
     async with open_kernel() as kernel:

@@ -181,7 +181,7 @@ async def test_an_extension_has_a_part_of_its_own_in_each_run_or_declines(kernel
         texts = [(await kernel.call_tool("t", caller=who)).text for who in (a, a, b, Caller())]
         assert "'who': 'b'" in (await kernel.call_tool("values", caller=b)).text
         assert [each.name for each in await kernel.list_tools()] == ["t"]
-    await kernel.runs.close()
+    await kernel._runs.close()
     assert texts == [*(f"replaced\n[counter] {count} so far" for count in (1, 2, 1)), "said"]
     assert sorted(closed) == ["a", "b"]
 

@@ -21,6 +21,7 @@ from supervisor.kernel.model.restart import (
 from supervisor.kernel.model.storage import ConfiguredPlugin, Storage
 from supervisor.kernel.servers.context import KernelContext
 from supervisor.kernel.servers.pool import ServerPool
+from supervisor.kernel.servers.spec import server_spec
 from supervisor.launch import LaunchRefusal
 from supervisor.settings import Limits, PluginSettings, RestartPolicy
 
@@ -70,7 +71,7 @@ def test_jitter_spreads_a_wait_by_a_quarter(jitter, wait):
 def test_five_crashes_in_the_window_eject():
     story = Story()
     assert [story.crash(after=10) for _ in range(5)] == ["starting", *["backoff"] * 3, "ejected"]
-    assert (story.actions, story.wait) == ((Action.UNLOAD,), 300)
+    assert (story.actions, story.wait) == ((Action.WITHDRAW_TOOLS,), 300)
 
 
 def test_crashes_that_are_spread_out_never_eject():
@@ -90,12 +91,12 @@ def test_a_good_start_forgives_the_failed_ones():
     for _ in range(10):
         for _ in range(4):
             story.then(RestartCause.FAILED, RestartCause.TIMER)
-        assert story.then(RestartCause.READY, RestartCause.LEFT) == "starting"
+        assert story.then(RestartCause.READY, RestartCause.EXITED) == "starting"
 
 
 def test_a_clean_exit_is_never_counted():
     story = Story()
-    assert {story.then(RestartCause.READY, RestartCause.LEFT) for _ in range(20)} == {"starting"}
+    assert {story.then(RestartCause.READY, RestartCause.EXITED) for _ in range(20)} == {"starting"}
     assert story.crash() == "starting"
 
 
@@ -116,7 +117,7 @@ def test_a_trial_is_passed_by_running_for_a_window():
 def test_an_ejection_by_hand_lasts_until_restore():
     story = Story()
     assert story.then(RestartCause.READY, RestartCause.EJECT) == "ejected"
-    assert (story.actions, story.wait) == ((Action.UNLOAD, Action.HALT), math.inf)
+    assert (story.actions, story.wait) == ((Action.WITHDRAW_TOOLS, Action.STOP_PROCESS), math.inf)
     assert (story.then(RestartCause.RESTORE), story.actions) == ("starting", (Action.LAUNCH,))
 
 
@@ -132,7 +133,7 @@ def test_whatever_happens_the_record_stays_sound(happenings):
         assert len(story.record.crashes) < 5
         if state != before:
             assert (Action.LAUNCH in story.actions) == (state == "starting")
-            assert (Action.UNLOAD in story.actions) == (state == "ejected")
+            assert (Action.WITHDRAW_TOOLS in story.actions) == (state == "ejected")
         if state == "backoff":
             assert story.wait <= 30
 
@@ -145,20 +146,27 @@ async def test_a_child_carries_out_the_table_on_the_clock(autojump_clock, nurser
             launches.append(trio.current_time())
             return LaunchRefusal(Diagnostic("7.2.2", "connection-failure", "mcp.json", "no"))
 
-    records = Storage(lambda *_, **__: None, None)
-    around = KernelContext(Refusing(), records, RestartPolicy(), Limits(), Events())
+    context = KernelContext(
+        launcher=Refusing(),
+        storage=Storage(lambda *_, **__: None, None),
+        restart_policy=RestartPolicy(),
+        limits=Limits(),
+        events=Events(),
+        budget=None,
+    )
     server = StdioServer("s", "x")
     plugin = SimpleNamespace(
         name="p", root="/p", declared_servers=1, servers=[server], extensions=()
     )
-    family = ServerPool(
-        ConfiguredPlugin(plugin, PluginSettings(), None, "p"), server, around, None, print
+    config = ConfiguredPlugin(
+        plugin=plugin, settings=PluginSettings(), pins=None, cli_name="p", identity="/p"
     )
-    child = family.child_for(Caller())
+    pool = ServerPool(server_spec(config, server, context), context, None, print)
+    child = pool.child_for(Caller())
     nursery.start_soon(child.run)
     await trio.sleep(100)
     assert (child.state, launches) == ("idle", [])
-    assert await child.upcoming() is None
+    assert await child.wait_for_client() is None
     await trio.sleep(1000)
     gaps = [later - earlier for earlier, later in zip(launches, launches[1:], strict=False)]  # noqa: RUF007
     assert gaps[:4] == pytest.approx([0, 0.1, 0.2, 0.4], rel=0.26)

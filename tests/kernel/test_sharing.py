@@ -8,12 +8,13 @@ import trio
 from msgspec import Raw
 
 from supervisor import Caller, ConfigError
+from supervisor.daemon.lifecycle import for_many_clients
 from supervisor.embed import KernelOptions, assemble, reload
 from supervisor.kernel import Call
 from supervisor.kernel.client.paging import RESOURCES
 from tests.support.workbench import run, until, write
 
-SETUP = KernelOptions(lazy=True)
+SETUP = for_many_clients(KernelOptions())
 IDENTITY = "text = os.environ.setdefault('ID', os.urandom(8).hex())"
 GATED = "note('in', 1)\nwhile not os.path.exists(DATA + '/go'): time.sleep(0.01)\n"
 ASK = """
@@ -83,6 +84,53 @@ async def test_a_sessions_child_ends_with_it(bench, callers):
         assert [each.scope.split()[1] for each in kernel.status()] == ["2"]
 
 
+async def test_callers_that_differ_in_any_way_share_no_session_child(bench):
+    bench.plugin()
+    bench.configure(p={"scope": "session"})
+    pairs = [("a", "1"), ("b", "1"), ("1", ""), ("", "1"), ("1 of a", ""), ("a", "1")]
+    async with daemon() as kernel:
+        callers = [Caller(client, run) for client, run in pairs]
+        assert grouping(await identities(kernel, callers)) == [0, 1, 2, 3, 4, 0]
+
+
+async def test_an_evicted_run_takes_its_child_with_it(bench, monkeypatch):
+    monkeypatch.setattr("supervisor.kernel.runs.runs.MAX_IMPLICIT_RUNS", 2)
+    bench.plugin()
+    bench.configure(p={"scope": "session"})
+    async with daemon() as kernel:
+        await identities(kernel, [Caller("c", name) for name in "1234"])
+        await until(lambda: len(bench.plugin_processes()) == 2)
+        assert [each.scope.split()[1] for each in kernel.status()] == ["3", "4"]
+
+
+@pytest.mark.parametrize("scope", ["session", "workspace"])
+async def test_a_full_pool_stops_the_child_that_was_unused_for_longest(bench, monkeypatch, scope):
+    monkeypatch.setattr("supervisor.kernel.servers.pool.MAX_CHILDREN", 2)
+    bench.plugin()
+    bench.configure(p={"scope": scope})
+    a, b, c = (Caller("c", name, f"/{name}") for name in "abc")
+    async with daemon() as kernel:
+        assert grouping(await identities(kernel, [a, b, a, c, a, b])) == [0, 1, 0, 3, 0, 5]
+        await until(lambda: len(bench.plugin_processes()) == 2)
+
+
+async def test_a_full_pool_keeps_the_children_of_sessions_and_of_calls(bench, monkeypatch, callers):
+    monkeypatch.setattr("supervisor.kernel.servers.pool.MAX_CHILDREN", 2)
+    bench.plugin()
+    bench.configure(p={"scope": "session"})
+    in_session, calling, late = callers
+    async with daemon() as kernel:
+        with kernel.session(in_session):
+            before = await identities(kernel, [in_session])
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(lambda: run(kernel, GATED, caller=calling))
+                await until(lambda: bench.lines("in"))
+                assert "already runs 2 children" in (await run(kernel, caller=late)).text
+                (bench.data() / "go").touch()
+            assert not (await run(kernel, caller=late)).is_error
+            assert await identities(kernel, [in_session]) == before
+
+
 async def test_a_child_that_asks_for_roots_is_kept_to_a_workspace_from_then_on(bench, callers):
     bench.plugin()
     bench.configure(p={})
@@ -135,8 +183,8 @@ async def test_a_workspaces_resources_are_listed_to_it_alone(bench, callers):
     bench.configure(p={"env": {"WHERE": "${WORKSPACE}"}})
     async with daemon() as kernel:
         for caller in (*callers, callers[0]):
-            await kernel.await_lists(caller, 60, resources=True)
-            found = [json.loads(bytes(raw)) for raw in kernel.library.entries(RESOURCES, caller)]
+            await kernel.wait_for_lists(caller, 60, resources=True)
+            found = [json.loads(bytes(raw)) for raw in kernel.resources.entries(RESOURCES, caller)]
             assert [each["uri"] for each in found] == [f"file://{caller.workspace}"]
     assert "file://" not in "".join(file.read_text() for file in (bench.state / "lists").iterdir())
 
@@ -148,9 +196,9 @@ async def test_a_subscriber_moves_to_its_own_child_when_the_shared_one_is_narrow
     update = "send(method='notifications/resources/updated', params={{'uri': 'n://1{}'}})".format
     heard = []
     async with daemon() as kernel, trio.open_nursery() as nursery:
-        await kernel.await_lists(callers[2], 60)
-        family, scope = kernel.library.owner("n://1", callers[2]), trio.CancelScope()
-        await nursery.start(kernel.library.follow, family, "n://1", callers[2], heard.append, scope)
+        await kernel.wait_for_lists(callers[2], 60)
+        scope = trio.CancelScope()
+        await nursery.start(kernel.resources.subscribe, "n://1", callers[2], heard.append, scope)
         await run(kernel, "METHOD = 'roots/list'" + ASK, caller=callers[0])
         await until(lambda: heard)
         for caller, rest in ((callers[0], "/theirs"), (callers[2], "0"), (callers[2], "/mine")):
@@ -176,7 +224,7 @@ async def test_a_reload_neither_hands_a_name_to_another_plugin_nor_undoes_an_eje
         kernel.eject("p")
         configure(52)
         await reload(kernel, SETUP)
-        assert "is ejected" in (await run(kernel, tool="run", caller=callers[0])).text
+        assert "was ejected" in (await run(kernel, tool="run", caller=callers[0])).text
     assert bench.received("tools/call", "q") == []
 
 
@@ -230,7 +278,7 @@ async def test_an_ejected_plugin_starts_for_nobody_until_it_is_restored(bench, c
     async with daemon() as kernel:
         [first] = await identities(kernel, callers[:1])
         kernel.eject("p")
-        assert "is ejected" in (await run(kernel, caller=callers[2])).text
+        assert "was ejected" in (await run(kernel, caller=callers[2])).text
         assert (await kernel.list_tools(), len(bench.lines("starts"))) == ([], 1)
         kernel.restore("p")
         [second] = await identities(kernel, callers[:1])

@@ -36,7 +36,7 @@ async def test_a_crash_fails_its_calls_with_the_cause_and_the_next_call_is_serve
             results.append(await run(kernel, code))
         for result in results:
             assert result.is_error
-            assert result.text.startswith("Plugin p, server s: it ended with signal SIGSEGV")
+            assert result.text.startswith("Plugin p: it ended with signal SIGSEGV")
             assert "\nlast \\x1b[2Jwords\n" in result.text
         assert (await run(kernel)).text == "run"
         now = status(kernel)
@@ -91,9 +91,9 @@ async def test_a_crash_loop_ejects_one_child_and_leaves_its_sibling_and_skills(b
             await run(kernel, "os._exit(1)", "p__bad__run")
         assert (status(kernel).state, status(kernel).pid) == ("ejected", None)
         assert await names(kernel) == ["load_skill", "p__good__run"]
-        assert kernel.registry.describe()["plugins"] == ["p/good", "skills"]
+        assert kernel._registry.describe()["plugins"] == ["p/good", "skills"]
         refusal = (await run(kernel, tool="p__bad__run")).text
-        assert "is ejected: it ended with exit status 1" in refusal
+        assert "was ejected after 5 crashes: it ended with exit status 1" in refusal
         assert (await run(kernel, tool="p__good__run")).text == "run"
 
         kernel.restore("p", "bad")
@@ -254,4 +254,4 @@ async def test_a_call_waits_for_a_restart_only_within_its_timeout(bench):
         await names(kernel)
         await run(kernel, "os._exit(1)")
         text = (await run(kernel)).text
-    assert text.endswith("is starting: it was not ready in time (call_timeout).\n" + NOT_SENT)
+    assert text.endswith("was still starting when the call timed out (call_timeout).\n" + NOT_SENT)

@@ -132,7 +132,7 @@ async def test_the_extra_is_needed_only_when_asked_for(bench, monkeypatch, varia
     for name, value in variables.items():
         monkeypatch.setenv(f"OTEL_{name}", value)
     async with open_kernel() as kernel:
-        plain = kernel.dispatch
+        without_middleware = kernel._dispatch._outermost
         with kernel.watch() as events, tracing(kernel):
-            assert kernel.dispatch is plain
+            assert kernel._dispatch._outermost is without_middleware
             assert [notice in told for told in notices(events)] == [True] * bool(notice)

@@ -60,9 +60,9 @@ class Flows:
     async def register(self, *plugins: str, replace: bool = False) -> dict[str, list[Diagnostic]]:
         """Register the flows of these plugins, or of all. Return the refusals, by plugin."""
         kernel = self._kernel
-        if unknown := set(plugins) - kernel.members.keys():
+        if unknown := set(plugins) - kernel.plugins.keys():
             raise FlowError(f"there is no plugin {quote(min(unknown))}. Name a loaded one")
-        members = [kernel.members[name] for name in plugins or kernel.members]
+        members = [kernel.plugins[name] for name in plugins or kernel.plugins]
         members = [member for member in members if member.plugin.flows]
         with kernel.session(caller := Caller("flow", secrets.token_hex(6), kernel.workspace)):
             await await_tools(kernel, members, caller)

@@ -41,14 +41,7 @@ async def await_tools(kernel: Kernel, members: list[ConfiguredPlugin], caller: C
     names = {member.plugin.name for member in members}
     if any(INVOKE_POWER in member.settings.powers for member in members):
         names = set(kernel.plugins)
-    await kernel.await_lists(caller, 0)
-    while any(
-        child.state == "starting" and not child.trouble
-        for family in kernel.families
-        if family.plugin in names and not family.catalogue
-        for child in family.children.values()
-    ):
-        await kernel.around.changed.wait()
+    await kernel.wait_for_first_starts(names, caller)
 
 
 async def check_flows(kernel: Kernel, member: ConfiguredPlugin) -> list[RegisteredFlow]:

@@ -60,7 +60,7 @@ class KernelRuntime:
 
     def _propose(self, tool: str, arguments: Mapping[str, Any]) -> ProposedCall:
         # Looked up for each call: a reload may have taken the plugin away, or its power.
-        member = self.kernel.members.get(self.run.plugin)
+        member = self.kernel.plugins.get(self.run.plugin)
         if not member or member.identity != self.run.root:
             raise NodeError(f"the plugin {self.run.plugin} is no longer loaded")
         return propose(self.kernel, member, tool, arguments)

@@ -9,9 +9,16 @@ from supervisor.agent.flows.context import TOO_LARGE, NodeError, ProposedCall
 from supervisor.agent.flows.record import ActionResult
 from supervisor.agent.flows.scope import within_limits
 from supervisor.bundle.diagnostics import quote
-from supervisor.kernel import Call, Caller, ConfiguredPlugin, Kernel, Tool, ToolResult
-from supervisor.kernel.routing.approval import approval_question
-from supervisor.kernel.secrets.placeholders import secrets_named_in_arguments
+from supervisor.kernel import (
+    Call,
+    Caller,
+    ConfiguredPlugin,
+    Kernel,
+    Tool,
+    ToolResult,
+    approval_question,
+    secrets_named_in_arguments,
+)
 from supervisor.text import printable
 
 INVOKE_POWER = "invoke"
@@ -21,8 +28,8 @@ MAX_RESULT_BYTES = 1024 * 1024
 def find_tool(kernel: Kernel, member: ConfiguredPlugin, written: str) -> Tool:
     """Raises `NodeError`. A tool that policy denies is found, and refused when it is called."""
     plugin = member.plugin.name
-    servers = [each for each in kernel.families if each.plugin == plugin]
-    own = [pair for each in servers if each.catalogue for pair in each.catalogue.tools.values()]
+    servers = kernel.servers_of(plugin)
+    own = [pair for each in servers for pair in each.tools or ()]
     found = (
         [tool for tool, name in own if name == written]
         or [tool for tool, name in own if written in (f"{tool.server}__{name}", tool.name)]
@@ -30,12 +37,12 @@ def find_tool(kernel: Kernel, member: ConfiguredPlugin, written: str) -> Tool:
     )
     if len(found) > 1:
         raise NodeError(f"{quote(written)} fits {len(found)} of its tools; write SERVER__TOOL")
-    tool = _holder(kernel, found[0].name if found else written)
+    tool = kernel.known_tool(found[0].name if found else written)
     if found and not (tool and (tool.plugin, tool.server) == (plugin, found[0].server)):
         raise NodeError(f"its tool {quote(written)} has lost its name; give the plugin a prefix")
     if tool and (found or INVOKE_POWER in member.settings.powers):
         return tool
-    if down := next((each for each in servers if not each.catalogue), None):
+    if down := next((each for each in servers if each.tools is None), None):
         child = f"{down.noun} {quote(down.name)}"
         raise NodeError(f"{quote(written)} is not found, and its {child} is down; see its errors")
     if INVOKE_POWER in member.settings.powers:
@@ -46,22 +53,13 @@ def find_tool(kernel: Kernel, member: ConfiguredPlugin, written: str) -> Tool:
     )
 
 
-def _holder(kernel: Kernel, name: str) -> Tool | None:
-    """The tool that a call by this name is for."""
-    if offered := kernel.registry.tools.get(name):
-        return offered.tool
-    family = kernel.offers.claimant(name)
-    listed = family.catalogue.tools.get(name) if family and family.catalogue else None
-    return listed[0] if listed else None
-
-
 def propose(
     kernel: Kernel, member: ConfiguredPlugin, written: str, arguments: Mapping[str, Any]
 ) -> ProposedCall:
     tool, raw = find_tool(kernel, member, written), msgspec.Raw(msgspec.json.encode(arguments))
     if tool.plugin != member.plugin.name and secrets_named_in_arguments(raw):
         raise NodeError("a flow may not name another plugin's secrets in its arguments")
-    offered = kernel.registry.tools.get(tool.name)
+    offered = kernel.registered_tool(tool.name)
     asks = bool(offered and offered.needs_approval)
     return ProposedCall(
         tool.name, arguments, approval_question(Call(tool.name, raw, Caller())), asks

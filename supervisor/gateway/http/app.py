@@ -68,7 +68,7 @@ class HttpApp:
         except HttpRefusalError as refusal:
             await exchange.respond(refusal.status, refusal.body)
         except Exception as bug:
-            self._kernel.events.emit("notice", message=f"an HTTP request failed: {bug!r}")
+            self._kernel.log_notice(f"an HTTP request failed: {bug!r}")
         await exchange.finish()
 
     async def _route(self, exchange: HttpExchange) -> None:
@@ -147,7 +147,7 @@ class HttpApp:
     def _report(self, fault: TokenError) -> None:
         if str(fault) != self._trouble:
             self._trouble = str(fault)
-            self._kernel.events.emit("notice", message=f"HTTP refuses everyone: {fault}")
+            self._kernel.log_notice(f"HTTP refuses everyone: {fault}")
 
 
 def _stopping(exchange: HttpExchange) -> HttpRefusalError:

@@ -78,7 +78,7 @@ class Principal:
         try:
             return await session.answer(request, channel)
         except Exception as bug:  # It costs the client one request, not the session.
-            self.kernel.events.emit("notice", message=f"{request.method[:100]} failed: {bug!r}")
+            self.kernel.log_notice(f"{request.method[:100]} failed: {bug!r}")
             return Error(INTERNAL_ERROR, "plugsup failed on this request; see its log")
         finally:
             self._in_flight -= 1

@@ -26,7 +26,7 @@ async def serve_http(
     """
 
     def notice(message: str) -> None:
-        kernel.events.emit("notice", message=message)
+        kernel.log_notice(message)
 
     # The SDK logs each refusal, which would let anyone fill the journal.
     for name in ("mcp.server", "sse_starlette"):

@@ -214,7 +214,7 @@ class LegacySessions:
         try:
             await session.run(task_status)
         except Exception as bug:  # It costs one session, not the daemon.
-            self._bearer.kernel.events.emit("notice", message=f"an HTTP session failed: {bug!r}")
+            self._bearer.kernel.log_notice(f"an HTTP session failed: {bug!r}")
         finally:
             self._end(session)
 

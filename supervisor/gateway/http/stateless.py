@@ -114,10 +114,12 @@ async def _argument_fault(
     bearer: Principal, params: _StatelessParams, headers: Headers
 ) -> Error | None:
     """A proxy may have decided by an `Mcp-Param-` header, so it must say what the body says."""
-    tools = bearer.kernel.registry.tools
-    if params.name not in tools and any(name.startswith("mcp-param-") for name in headers):
-        await bearer.kernel.await_lists(bearer.caller)
-    offered = tools.get(params.name or "")
+    kernel, tool_name = bearer.kernel, params.name or ""
+    if not kernel.registered_tool(tool_name) and any(
+        name.startswith("mcp-param-") for name in headers
+    ):
+        await kernel.wait_for_lists(bearer.caller)
+    offered = kernel.registered_tool(tool_name)
     if not offered or inbound.X_MCP_HEADER_KEY.encode() not in offered.tool.raw:
         return None
     texts = offered.tool.raw, bytes(params.arguments)

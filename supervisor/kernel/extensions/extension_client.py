@@ -76,9 +76,11 @@ class ExtensionClient(McpClient):
         return bool(self._unanswered)
 
     async def open(self, remembered: Era | None) -> Negotiated | str:
-        family, settings = self._family, self._family.settings
+        family, settings = self._family, self._family.spec.settings
         powers = (*settings.powers, *["gate"] * settings.gate)
-        hello = Hello((PROTOCOL_VERSION,), family.plugin, family.name, powers, settings.options)
+        hello = Hello(
+            (PROTOCOL_VERSION,), family.spec.plugin, family.spec.name, powers, settings.options
+        )
         welcome = await self.put(methods.INITIALIZE, hello, None, float("inf"))
         if isinstance(welcome, NoReply):
             return f"its handshake failed: {welcome.reason}"
@@ -90,7 +92,7 @@ class ExtensionClient(McpClient):
 
     async def after_handshake(self) -> None:
         """Tell this process of the runs that are open."""
-        if await self.child.upcoming() is self:
+        if await self.child.wait_for_client() is self:
             for guest in self._family.guests_of(self.child):
                 guest.attendance.tell(self)
 
@@ -145,14 +147,14 @@ class ExtensionClient(McpClient):
         if not (guest := self.guests.get(str(members.get("run")))):
             return Error(INVALID_PARAMS, "`run` names no open run")
         del members  # The budget counts only the bytes, and a service may take an hour.
-        if self.child.current() is not self:
+        if self.child.current_client() is not self:
             return Error(INVALID_REQUEST, "this process is being stopped")
         async with self._paging if service is methods.READ_BLOB else nullcontext():
             answer = await services.serve(guest, service, asked)
             # Encoded only once there is room, or many large answers would all be held at once.
             await self._wire.send_valve.wait()
         if isinstance(answer, Error):
-            return Error(answer.code, self._family.around.vault.mask.text(answer.message))
+            return Error(answer.code, self._family.context.secrets.mask.text(answer.message))
         if (masked := self._masked_params(codec.unstructure(answer))) is None:
             return Error(INTERNAL_ERROR, _UNMASKABLE)
         raw = Raw(msgspec.json.encode(masked))
@@ -165,7 +167,7 @@ class ExtensionClient(McpClient):
             handed = parse(notification.params, _StateParams)
             if isinstance(handed, Error) or len(handed.state) > MAX_STATE_BYTES:
                 why = f"a state is dropped: it is malformed, or over {MAX_STATE_BYTES} bytes"
-                self._family.complain("extension-failed", why)
+                self._family.reporter.warn("extension-failed", why)
             elif guest := self.guests.get(handed.run):
                 guest.keep.state = handed.state.copy()
 
@@ -184,7 +186,7 @@ class ExtensionClient(McpClient):
     def _masked_params(self, params: Any) -> object:
         """Against every secret in use, since one plugin's result may hold another's."""
         try:
-            mask = self._family.around.vault.mask
+            mask = self._family.context.secrets.mask
             return _without_secrets(params, mask) if mask else params
         except OverflowError:
             return None

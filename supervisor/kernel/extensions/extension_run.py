@@ -48,9 +48,9 @@ class ServedCall(Struct):
 class ExtensionRun:
     def __init__(self, family: "ExtensionPool", run: Run) -> None:
         self.family, self.run, self.powers = family, run, family.powers
-        self.name, self.owner = family.plugin, family.extension
+        self.name, self.owner = family.spec.plugin, family.spec.extension
         self.priority = family.enrolment.priority
-        self.keep = run.keep(family.member.identity, self.owner)
+        self.keep = run.keep(family.spec.config.identity, self.owner)
         self.attendance = RunSync(self, self._adopt)
         self.served: dict[str, ServedCall] = {}
         # Those of the nested calls that it is being asked about.
@@ -99,7 +99,7 @@ class ExtensionRun:
 
     async def arrive(self) -> None:
         """Wait for its answer to `begin_run`. A client waits less than the loop does."""
-        family, settings = self.family, self.family.settings
+        family, settings = self.family, self.family.spec.settings
         patience = settings.start_timeout if self.run.agent else settings.hook_timeout
         deadline = trio.current_time() + patience * (family.late_begins < MAX_MISSES)
         if isinstance(lost := await self.attendance.reach(deadline, patience), NoReply):
@@ -113,13 +113,13 @@ class ExtensionRun:
         if not wanted or (shown := self.powers.shown(point, message, wanted)) is None:
             return None
         family = self.family
-        family.calls[ticket := object()] = self.run.caller
+        ticket = family.begin_call(self.run.caller)
         self.chains.append(chain)
         try:
             answer = await self._exchange(point, shown)
         finally:
             self.chains.remove(chain)
-            family.finish_call(ticket)
+            family.end_call(ticket)
         outcome: Any = self._skipped(point, answer) if isinstance(answer, NoReply) else answer
         found: ResultT | None = outcome and self._heed(message, outcome)
         return found
@@ -165,7 +165,7 @@ class ExtensionRun:
         return self.powers.is_gate and point is methods.BEFORE_TOOL
 
     async def _exchange(self, point: Method[Any, ResultT], shown: Any) -> ResultT | NoReply | None:
-        seconds, now = self.family.settings.hook_timeout, trio.current_time()
+        seconds, now = self.family.spec.settings.hook_timeout, trio.current_time()
         if now < self._benched_until and not self._guards(point):
             why = f"it missed {MAX_MISSES} deadlines in a row, and rests for {BENCHED_SECONDS} s"
             return NoReply(why, reached=False)
@@ -203,9 +203,11 @@ class ExtensionRun:
     def _skipped(self, point: Method[Any, Any], lost: NoReply) -> Verdict | None:
         why = lost.reason.partition("\n")[0].rstrip(".")
         if self._guards(point):
-            self.family.complain("extension-failed", f"it is a gate, so calls are refused: {why}")
+            self.family.reporter.warn(
+                "extension-failed", f"it is a gate, so calls are refused: {why}"
+            )
             return Verdict(f"this gate is down ({why})")
-        self.family.complain("extension-failed", f"it was skipped at {point.name}: {why}")
+        self.family.reporter.warn("extension-failed", f"it was skipped at {point.name}: {why}")
         return None
 
     def _heed(self, message: object, answer: ResultT) -> ResultT:
@@ -220,11 +222,11 @@ class ExtensionRun:
         interest = Interest(tools=()) if answer.decline else self._heed(None, answer)
         family.late_begins = 0
         about_calls = (point for point in _ABOUT_CALLS if point.name in interest.wants)
-        for point in () if family.member.plugin.servers else about_calls:
+        for point in () if family.spec.config.plugin.servers else about_calls:
             if not self.powers.sees("", point) and "*" in interest.wants[point.name].tools:
                 family.point_out("gate" if point is methods.BEFORE_TOOL else "calls")
         if interest != self._interest:
             self._interest = interest
             self.run.reconsider()
             if self.run.takes_part(self):  # Its client may have listed the tools already.
-                family.offers.ring("tools")
+                family.context.list_changes.note("tools")

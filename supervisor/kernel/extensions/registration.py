@@ -10,6 +10,7 @@ from supervisor.extproto.values import ToolCall
 from supervisor.kernel.extensions.extension_run import ExtensionRun
 from supervisor.kernel.runs.registry import RegistrationError, Registry
 from supervisor.kernel.runs.run import ExecutableExtension, Run
+from supervisor.kernel.servers.pool import PoolState
 from supervisor.settings import GATE_PRIORITY
 from supervisor.text import printable
 
@@ -19,8 +20,10 @@ if TYPE_CHECKING:
 
 class Registration(ExecutableExtension):
     def __init__(self, family: "ExtensionPool", registry: Registry) -> None:
-        self.name = family.extension
-        self.priority = GATE_PRIORITY if family.settings.gate else family.settings.priority
+        self.name = family.spec.extension
+        self.priority = (
+            GATE_PRIORITY if family.spec.settings.gate else family.spec.settings.priority
+        )
         self._family = family
         self._registry = registry
         self._is_loaded = False
@@ -28,8 +31,8 @@ class Registration(ExecutableExtension):
     def register(self, registry: Registry) -> None:
         """The grant of a seam is its claim, by the plugin's first extension."""
         family = self._family
-        if family.name == family.member.plugin.extensions[0].name:
-            for power in family.settings.powers:
+        if family.spec.name == family.spec.config.plugin.extensions[0].name:
+            for power in family.spec.settings.powers:
                 if power.startswith("seam:"):
                     self._claim(power.removeprefix("seam:"))
         registry.add_extension(self, self.priority)
@@ -45,13 +48,17 @@ class Registration(ExecutableExtension):
     def ensure_loaded(self) -> None:
         """Be loaded, unless it is ejected. A gate is even then, to refuse what it guards."""
         family = self._family
-        if self._is_loaded or family.is_retired or (family.is_ejected and not family.settings.gate):
+        if (
+            self._is_loaded
+            or family.is_retired
+            or (family.state is PoolState.EJECTED and not family.spec.settings.gate)
+        ):
             return
         try:
             self._registry.load(self)
             self._is_loaded = True
         except RegistrationError as fault:
-            family.complain("extension-failed", f"it is not loaded: {fault}")
+            family.reporter.warn("extension-failed", f"it is not loaded: {fault}")
 
     def unload(self) -> None:
         if self._is_loaded:
@@ -64,9 +71,9 @@ class Registration(ExecutableExtension):
         try:
             self._registry.claim(seam, self)
         except RegistrationError as fault:
-            if not self._family.settings.gate:
+            if not self._family.spec.settings.gate:
                 raise
-            self._family.complain("extension-failed", f"it goes without its seam: {fault}")
+            self._family.reporter.warn("extension-failed", f"it goes without its seam: {fault}")
 
 
 class MissingGate(Struct, frozen=True):

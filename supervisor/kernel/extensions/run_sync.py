@@ -42,18 +42,22 @@ class RunSync:
     async def reach(self, deadline: float, patience: float) -> ExtensionClient | NoReply:
         """A process that knows the run. One that has been down for `patience` is not awaited."""
         while not self._is_over and (child := self._family.child_for(self._guest.run.caller)):
-            child.was_used = True
-            if not (dialogue := child.current()):
+            child.note_use()
+            if not (dialogue := child.current_client()):
                 child.apply(RestartCause.START)
                 with trio.move_on_at(min(deadline, child.down_since + patience)):
-                    dialogue = await child.upcoming()
+                    dialogue = await child.wait_for_client()
             if not isinstance(dialogue, ExtensionClient):
                 return NoReply(f"it is {child.state}", reached=False)
             if not (lost := await self.meet(dialogue, deadline)):
                 return dialogue
             if not lost.closed or trio.current_time() >= deadline:
                 return lost
-        return _OVER if self._is_over else NoReply(f"it {self._family.why_no_child}", reached=False)
+        return (
+            _OVER
+            if self._is_over
+            else NoReply(f"it {self._family.explain_no_child()}", reached=False)
+        )
 
     async def meet(self, dialogue: ExtensionClient, deadline: float) -> NoReply | None:
         """Return once this process knows the run, or with why it doesn't."""
@@ -88,7 +92,7 @@ class RunSync:
             telling.dialogue.peer.notify(methods.END_RUN.name, {"run": self.id})
 
     async def _begin(self, telling: _BeginRequest) -> None:
-        guest, settings = self._guest, self._family.settings
+        guest, settings = self._guest, self._family.spec.settings
         message = Beginning(guest.powers.info(guest.run.info), guest.keep.state)
         deadline = trio.current_time() + max(settings.start_timeout, settings.hook_timeout)
         try:

@@ -64,7 +64,7 @@ async def _invoke(guest: "ExtensionRun", asked: r.Invocation, in_background: boo
         return Error(INVALID_REQUEST, "no tool can be called by a process that has been replaced")
     if run.is_closed or not run.takes_part(guest):
         return Error(INVALID_REQUEST, "no tool can be called while the run begins or ends")
-    if guest.owner in above or (found and found[0].extension == guest.owner):
+    if guest.owner in above or (found and found.registered.extension == guest.owner):
         return Error(INVALID_REQUEST, "a nested call cannot lead back to its own extension")
     call = run.nested(asked.tool, asked.arguments, (*above, guest.owner))
     errands = guest.keep.errands

@@ -96,6 +96,17 @@ class Tool:
         return evolve(self, raw=msgspec.json.encode(members))
 
 
+class ServerTools(Struct, frozen=True):
+    """The tools of one server or extension, each with that server's own name for it.
+
+    `noun` is "server" or "extension". `tools` is None if it has not been able to list them.
+    """
+
+    noun: str
+    name: str
+    tools: list[tuple[Tool, str]] | None
+
+
 class ResultSummary(Struct, frozen=True, rename="camel"):
     """The little that we look at in a result. The rest is passed on unread."""
 

@@ -1,4 +1,4 @@
-"""What happens in the kernel, for whoever watches."""
+"""The kernel's events and diagnostics, and the ways to wait for them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +8,7 @@ import trio
 from attrs import frozen
 
 from supervisor.bundle import Diagnostic
+from supervisor.kernel.model.protocol import LIST_CHANGED
 from supervisor.kernel.model.restart import State
 from supervisor.text import printable
 
@@ -16,12 +17,20 @@ EventKind: TypeAlias = (
 )
 
 BACKLOG = 1024
-DIAGNOSTICS_A_PLUGIN = 100
+MAX_DIAGNOSTICS_PER_PLUGIN = 100
+# The section of the plugin specification under which all trouble at run time is filed.
+RUNTIME_SECTION = "7.2.2"
+# The origin of a diagnostic whose cause lies in the user's config, grants or secrets.
+CONFIG_ORIGIN = "config.toml"
 
 
 @frozen
 class Event:
-    """`kind` is a child's new state, or one of the others. `message` is one printable line."""
+    """Something that happened in the kernel, as `Kernel.watch` reports it.
+
+    `kind` is a child's new state, or another EventKind. `name` is the server's. `message` is one
+    printable line.
+    """
 
     kind: EventKind
     plugin: str = ""
@@ -30,7 +39,7 @@ class Event:
 
 
 class Notifier:
-    """Wakes everyone who waits, each time it is rung."""
+    """A repeatable event: each `notify` wakes the tasks that are in `wait` at that moment."""
 
     def __init__(self) -> None:
         self._waiting = trio.lowlevel.ParkingLot()
@@ -42,8 +51,30 @@ class Notifier:
         await self._waiting.park()
 
 
+class ListChanges:
+    """Counts the changes to the published lists, so that a front can tell its clients of them.
+
+    `versions` has a count for "tools", "prompts" and "resources". `withdrawals` counts the changes
+    that removed or altered a tool.
+    """
+
+    def __init__(self) -> None:
+        self.versions = dict.fromkeys(LIST_CHANGED, 0)
+        self.withdrawals = 0
+        self.changed = Notifier()
+
+    def note(self, kind: str, *, is_withdrawal: bool = False) -> None:
+        self.versions[kind] += 1
+        if is_withdrawal:
+            self.withdrawals += 1
+        self.changed.notify()
+
+
 class Events:
-    """Never waits for a watcher: one that falls behind misses events, children's output first."""
+    """Sends events to the watchers, and keeps each plugin's diagnostics.
+
+    It never waits for a watcher: one that falls behind misses events, children's output first.
+    """
 
     def __init__(self) -> None:
         self.diagnostics: dict[str, list[Diagnostic]] = {}
@@ -60,7 +91,7 @@ class Events:
     def diagnose(self, plugin: str, name: str, diagnostic: Diagnostic) -> None:
         """Record a diagnostic, and announce it if it is new."""
         known = self.diagnostics.setdefault(plugin, [])
-        if diagnostic not in known and len(known) < DIAGNOSTICS_A_PLUGIN:
+        if diagnostic not in known and len(known) < MAX_DIAGNOSTICS_PER_PLUGIN:
             known.append(diagnostic)
             self.emit("diagnostic", plugin, name, format_diagnostic(diagnostic))
 
@@ -80,4 +111,4 @@ class Events:
 
 
 def format_diagnostic(diagnostic: Diagnostic) -> str:
-    return f"{diagnostic.origin}: {diagnostic.message} [{diagnostic.section} {diagnostic.rule}]"
+    return f"{diagnostic.origin}: {diagnostic.message} [{diagnostic.rule}]"

@@ -1,17 +1,23 @@
-"""When a child is started, restarted and ejected. Pure: a record, a cause and a time go in.
+"""The restart policy: a state machine that says when a child is launched, restarted and ejected.
+
+It is pure. `step` takes a child's record, a cause and the time, and returns the new record and the
+actions to carry out. `servers/child.py` feeds it, and carries them out.
 
                  START              READY
         idle ----------> starting ---------> running
                           ^  |  |              |
-                    TIMER |  |  +---failure----+----too many----> ejected
+                    TIMER |  |  +----FAILED----+----too many----> ejected
                           |  v                 |                     |
-                         backoff <---failure---+      TIMER, RESTORE: one trial
+                         backoff <----FAILED---+      TIMER, RESTORE: to `starting`
 
-The first failure restarts at once, without passing through `backoff`. A trial lasts until the
-child has run for a whole window; any failure before that ejects it again, for twice as long.
-IDLE leads from `running` back to `idle`, and RESTART from anywhere to `starting`, with a clean
-record. STOP leads from everywhere to `stopped`.
-A pair that the table lacks changes nothing.
+The first failure restarts the child at once. Each further one waits in `backoff`, for twice as long
+as the last. Too many crashes within `window`, or too many failed starts in a row, eject the child
+for `cool_down`. It is then launched again, on probation: if it fails before it has run for a whole
+window, it is ejected again, for twice as long.
+
+IDLE leads from `running` back to `idle`. From any state but `stopped`, EJECT leads to `ejected`
+with no timer, RESTART to `starting` with a clean record, and STOP to `stopped`. A state and cause
+that are not in TABLE change nothing.
 """
 
 import enum
@@ -30,44 +36,65 @@ MAX_COOL_DOWN = 24 * 3600.0
 
 
 class RestartCause(enum.Enum):
+    """Something that happened to a child.
+
+    START    A caller needs it.
+    READY    Its process has shaken hands and listed its tools.
+    EXITED   Its process ended blamelessly: with status 0 after a good reply, or at the first
+             handshake, which old servers may not survive.
+    FAILED   Its process crashed, hung, or did not get through its start.
+    REFUSED  It may not be launched, and trying again at once would change nothing.
+    TIMER    The record's `wake_at` has come.
+    IDLE     Nobody has used it for `idle_timeout`.
+    STOP     It is no longer wanted.
+    EJECT, RESTORE, RESTART   The user's commands.
+    """
+
     START = enum.auto()
     READY = enum.auto()
-    # It ended, and is not to blame: a clean exit after a good reply, or at the probe of its era.
-    LEFT = enum.auto()
-    # It crashed, hung, or did not get through its start.
+    EXITED = enum.auto()
     FAILED = enum.auto()
-    # It may not be launched, and trying again at once would change nothing.
     REFUSED = enum.auto()
     TIMER = enum.auto()
+    IDLE = enum.auto()
+    STOP = enum.auto()
     EJECT = enum.auto()
     RESTORE = enum.auto()
     RESTART = enum.auto()
-    # Nobody has needed it for a while.
-    IDLE = enum.auto()
-    STOP = enum.auto()
 
 
 class Action(enum.Enum):
+    """What a child is to do after a step."""
+
     LAUNCH = enum.auto()
-    HALT = enum.auto()
-    UNLOAD = enum.auto()
+    STOP_PROCESS = enum.auto()
+    WITHDRAW_TOOLS = enum.auto()
 
 
 class RestartRecord(Struct, frozen=True):
+    """A child's state, and as much of its past as the policy needs.
+
+    wake_at          When TIMER is due.
+    crashes          The times of its recent crashes.
+    ejections        How often it was ejected since it last ran for a whole window. While there are
+                     any, it is on probation.
+    ejection_reason  In `ejected`, a phrase such as "after 5 crashes". Empty if the user ejected it.
+    """
+
     state: State = "idle"
-    # When TIMER is due.
     wake_at: float = math.inf
     running_since: float = math.inf
     crashes: tuple[float, ...] = ()
     failed_starts: int = 0
-    # Ejections since it last passed a trial. It is on trial while there are any.
     ejections: int = 0
+    ejection_reason: str = ""
 
 
 class StepInput(Struct, frozen=True):
+    """What a step needs from outside: the policy, the time, and a random number from 0 to 1."""
+
     policy: RestartPolicy
     now: float
-    # A random number from 0 to 1.
     jitter: float = 0.5
 
 
@@ -82,12 +109,12 @@ def _run(record: RestartRecord, at: StepInput) -> Step:
     return replace(record, state="running", running_since=at.now, failed_starts=0), ()
 
 
-def _left(record: RestartRecord, at: StepInput) -> Step:
-    return _launch(_after_a_run(record, at), at)
+def _exited(record: RestartRecord, at: StepInput) -> Step:
+    return _launch(_review_probation(record, at), at)
 
 
 def _crashed(record: RestartRecord, at: StepInput) -> Step:
-    record = _after_a_run(record, at)
+    record = _review_probation(record, at)
     return _failed(replace(record, crashes=(*record.crashes, at.now)), at)
 
 
@@ -95,20 +122,21 @@ def _did_not_start(record: RestartRecord, at: StepInput) -> Step:
     return _failed(replace(record, failed_starts=record.failed_starts + 1), at)
 
 
-def _after_a_run(record: RestartRecord, at: StepInput) -> RestartRecord:
-    passed_trial = at.now - record.running_since >= at.policy.window
-    return replace(record, ejections=0) if passed_trial else record
+def _refused(record: RestartRecord, at: StepInput) -> Step:
+    return _eject(replace(record, ejection_reason="because it cannot be started"), at)
+
+
+def _review_probation(record: RestartRecord, at: StepInput) -> RestartRecord:
+    """End the probation of a child that has run for a whole window."""
+    has_passed = at.now - record.running_since >= at.policy.window
+    return replace(record, ejections=0) if has_passed else record
 
 
 def _failed(record: RestartRecord, at: StepInput) -> Step:
     policy = at.policy
     record = replace(record, crashes=tuple(t for t in record.crashes if at.now - t < policy.window))
-    if (
-        record.ejections
-        or len(record.crashes) >= policy.max_crashes
-        or record.failed_starts >= policy.max_failed_starts
-    ):
-        return _eject(record, at)
+    if reason := _reason_to_eject(record, policy):
+        return _eject(replace(record, ejection_reason=reason), at)
     failures = len(record.crashes) + record.failed_starts
     if failures == 1:
         return _launch(record, at)
@@ -117,50 +145,66 @@ def _failed(record: RestartRecord, at: StepInput) -> Step:
     return replace(record, state="backoff", wake_at=at.now + delay), ()
 
 
+def _reason_to_eject(record: RestartRecord, policy: RestartPolicy) -> str | None:
+    if record.ejections:
+        return "again"
+    if (count := len(record.crashes)) >= policy.max_crashes:
+        return f"after {count} crashes" if count > 1 else "after a crash"
+    if (count := record.failed_starts) >= policy.max_failed_starts:
+        return f"after {count} failed starts" if count > 1 else "after a failed start"
+    return None
+
+
 def _eject(record: RestartRecord, at: StepInput) -> Step:
     ceiling = max(MAX_COOL_DOWN, at.policy.cool_down)
-    wake_at = at.now + _doubled(at.policy.cool_down, record.ejections, ceiling)
-    return RestartRecord("ejected", wake_at, ejections=record.ejections + 1), (Action.UNLOAD,)
+    ejected = RestartRecord(
+        state="ejected",
+        wake_at=at.now + _doubled(at.policy.cool_down, record.ejections, ceiling),
+        ejections=record.ejections + 1,
+        ejection_reason=record.ejection_reason,
+    )
+    return ejected, (Action.WITHDRAW_TOOLS,)
 
 
-def _eject_for_good(record: RestartRecord, at: StepInput) -> Step:
-    return RestartRecord("ejected", ejections=record.ejections), (Action.UNLOAD, Action.HALT)
+def _eject_until_restored(record: RestartRecord, at: StepInput) -> Step:
+    ejected = RestartRecord("ejected", ejections=record.ejections)
+    return ejected, (Action.WITHDRAW_TOOLS, Action.STOP_PROCESS)
 
 
 def _restart(record: RestartRecord, at: StepInput) -> Step:
-    return RestartRecord("starting"), (Action.HALT, Action.LAUNCH)
+    return RestartRecord("starting"), (Action.STOP_PROCESS, Action.LAUNCH)
 
 
-def _rest(record: RestartRecord, at: StepInput) -> Step:
-    return replace(_after_a_run(record, at), state="idle"), (Action.HALT,)
+def _go_idle(record: RestartRecord, at: StepInput) -> Step:
+    return replace(_review_probation(record, at), state="idle"), (Action.STOP_PROCESS,)
 
 
 def _stop(record: RestartRecord, at: StepInput) -> Step:
-    return RestartRecord("stopped"), (Action.HALT,)
+    return RestartRecord("stopped"), (Action.STOP_PROCESS,)
 
 
 def _doubled(first: float, times: int, ceiling: float) -> float:
     return min(math.ldexp(first, min(times, 64)), ceiling)
 
 
-_ALIVE: tuple[State, ...] = ("idle", "starting", "running", "backoff", "ejected")
+_NOT_STOPPED: tuple[State, ...] = ("idle", "starting", "running", "backoff", "ejected")
 
 TABLE: dict[tuple[State, RestartCause], Callable[[RestartRecord, StepInput], Step]] = {
     ("idle", RestartCause.START): _launch,
     ("starting", RestartCause.READY): _run,
-    ("starting", RestartCause.LEFT): _launch,
+    ("starting", RestartCause.EXITED): _launch,
     ("starting", RestartCause.FAILED): _did_not_start,
-    ("starting", RestartCause.REFUSED): _eject,
-    ("running", RestartCause.LEFT): _left,
+    ("starting", RestartCause.REFUSED): _refused,
+    ("running", RestartCause.EXITED): _exited,
     ("running", RestartCause.FAILED): _crashed,
+    ("running", RestartCause.IDLE): _go_idle,
     ("backoff", RestartCause.TIMER): _launch,
     ("backoff", RestartCause.RESTORE): _launch,
     ("ejected", RestartCause.TIMER): _launch,
     ("ejected", RestartCause.RESTORE): _launch,
-    **{(state, RestartCause.EJECT): _eject_for_good for state in _ALIVE},
-    ("running", RestartCause.IDLE): _rest,
-    **{(state, RestartCause.RESTART): _restart for state in _ALIVE},
-    **{(state, RestartCause.STOP): _stop for state in _ALIVE},
+    **{(state, RestartCause.EJECT): _eject_until_restored for state in _NOT_STOPPED},
+    **{(state, RestartCause.RESTART): _restart for state in _NOT_STOPPED},
+    **{(state, RestartCause.STOP): _stop for state in _NOT_STOPPED},
 }
 
 

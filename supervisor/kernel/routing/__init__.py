@@ -1,1 +1,9 @@
-"""From a tool's name to its result."""
+"""From a name to its server: which tools, prompts and resources are offered, and the way of a call.
+
+dispatch     the pipeline that every tool call goes through
+approval     its step that asks the user
+tool_waiter  its step that waits for a tool whose server is still starting
+publisher    keeps the servers' tools in the registry
+resources    prompts, resources and completions, which go straight to their server
+skills       the tool `load_skill`
+"""

@@ -20,7 +20,7 @@ DECODED_VALUES = 1000
 
 Decision: TypeAlias = Literal["approved", "declined", "unanswered", "nobody-to-ask"]
 
-REFUSALS: dict[Decision, str] = {
+REFUSAL_REASONS: dict[Decision, str] = {
     "declined": "the user declined it",
     "unanswered": "it needs the user's approval, and no answer came",
     "nobody-to-ask": "it needs the user's approval (tools.ask), and this client cannot ask for it",

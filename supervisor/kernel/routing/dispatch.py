@@ -1,184 +1,217 @@
-"""The one way of every tool call.
+"""The pipeline that every tool call goes through, whichever front or extension makes it.
 
-look up > policy > before-hooks > credentials > the tool (masked) > interceptors > audit
+    middleware > look up > policy > before-hooks > secrets > the tool > interceptors > audit
+
+`Dispatch._run_pipeline` has these steps in order, and each is a method below it. A step before the
+tool may reject the call; the rejection is audited, and the caller gets an error result.
+
+Most calls pay only for the look-up. The user's allow and deny rules and pins were applied when the
+tool was published, so a denied tool is simply not found, and each run remembers which hooks want
+which tool. A step that waits, for the user or for a hook, looks the tool up again afterwards, since
+a reload may have replaced it meanwhile.
 """
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeAlias
 
-from msgspec import Struct, field
 from msgspec.structs import replace
 
-from supervisor.ipc import INVALID_PARAMS, Error
 from supervisor.kernel.model.calls import Call, Tool, ToolResult, refusal
 from supervisor.kernel.model.storage import Audit
-from supervisor.kernel.routing.approval import REFUSALS, seek_approval
+from supervisor.kernel.routing.approval import REFUSAL_REASONS, seek_approval
+from supervisor.kernel.routing.rejection import Rejected, unknown_tool
+from supervisor.kernel.routing.tool_waiter import ToolWaiter
 from supervisor.kernel.runs.hook_chain import HookChain
-from supervisor.kernel.runs.registry import RegisteredTool
-from supervisor.kernel.runs.run import HookPlan, Run
+from supervisor.kernel.runs.registry import CallHandler, RegisteredTool
+from supervisor.kernel.runs.run import Run, ToolRoute
 from supervisor.kernel.runs.runs import Runs
 from supervisor.kernel.secrets.placeholders import MAX_PLACEHOLDERS, secrets_named_in_arguments
 from supervisor.text import printable
 
-Found: TypeAlias = tuple[RegisteredTool, HookPlan]
-
-
-class Rejected(Struct, frozen=True):
-    """Why a call is not made: the decision for the audit log, and the caller's result."""
-
-    plugin: str
-    decision: str
-    result: ToolResult
-    facts: dict[str, object] = field(default_factory=dict)
-
-
-def unknown(name: str) -> Rejected:
-    message = f"Unknown tool: {printable(name, 100)}"
-    result = ToolResult.failure(message, Error(INVALID_PARAMS, message))
-    return Rejected("", "unknown", replace(result, is_refusal=True))
-
-
-def _denied(offered: RegisteredTool, hook: str, why: str) -> Rejected:
-    result = refusal(offered.tool.name, f"[{hook}] {why}")
-    return Rejected(offered.tool.plugin, "refused-by-hook", result, {"hook": hook})
+# Wraps the whole pipeline, as tracing does. It gets the call, and the handler to pass it on to.
+Middleware: TypeAlias = Callable[[Call, CallHandler], Awaitable[ToolResult]]
 
 
 class Dispatch:
-    """`on_missing` may wait for a tool that is not offered yet, or say why it won't be."""
+    """Carries out tool calls."""
 
-    def __init__(
-        self, runs: Runs, audit: Audit, on_missing: Callable[[Call], Awaitable[Rejected | None]]
-    ) -> None:
+    def __init__(self, runs: Runs, waiter: ToolWaiter, audit: Audit) -> None:
         self._runs = runs
+        self._waiter = waiter
         self._audit = audit
-        self._on_missing = on_missing
+        self._outermost: CallHandler = self._call_in_run
 
-    async def __call__(self, call: Call) -> ToolResult:
-        runs = self._runs
-        run = runs.by_caller.get(call.caller) or runs.get_or_create(call.caller)
+    def call(self, call: Call) -> Awaitable[ToolResult]:
+        """Pass a call through the middleware, if there is any, to `_call_in_run`."""
+        return self._outermost(call)
+
+    @contextmanager
+    def use_middleware(self, middleware: Middleware) -> Iterator[None]:
+        inner = self._outermost
+        self._outermost = lambda call: middleware(call, inner)
+        try:
+            yield
+        finally:
+            self._outermost = inner
+
+    async def _call_in_run(self, call: Call) -> ToolResult:
+        run = self._runs.get_or_create(call.caller)
         run.calls_in_flight += 1
         try:
-            return await self._carry_out(run, call)
+            return await self._run_pipeline(run, call)
         finally:
             run.calls_in_flight -= 1
 
-    async def _carry_out(self, run: Run, call: Call) -> ToolResult:
-        is_current = run.registry_version == self._runs.registry.version
-        found = (is_current and run.find(call.tool)) or await self._look_up(run, call)
+    async def _run_pipeline(self, run: Run, call: Call) -> ToolResult:
+        # Look up. The first line is the usual case, and does not wait.
+        known = run.find(call.tool) if run.registry_version == self._runs.registry.version else None
+        route = known or await self._look_up(run, call)
         if not call.chain:
             run.ask_and_client = call.ask, call.client
-        if not isinstance(found, Rejected) and (run.agent or found[0].needs_approval):
-            call, found = await self._consult_policy(run, call, found[0])
-        passage = None
-        if not isinstance(found, Rejected) and (found[1].is_watched or run.pending_contexts):
-            passage = HookChain(run, found[1], call, found[0].tool, found[0].is_bookkeeping)
-            found = await self._consult_hooks(run, call, passage, found)
-        if isinstance(found, Rejected):
-            return await self._refuse(run, call, found, passage)
-        offered = found[0]
-        names = offered.secrets is not None and secrets_named_in_arguments(call.arguments)
-        if names and (absent := self._check_credentials(offered, call, names)):
-            return await self._refuse(run, call, absent, passage)
+        if isinstance(route, Rejected):
+            return await self._reject(run, call, route)
+
+        # Policy: the agent loop's, and the user's approval.
+        if run.agent or route.registered.needs_approval:
+            call, route = await self._check_policy(run, call, route.registered)
+            if isinstance(route, Rejected):
+                return await self._reject(run, call, route)
+
+        # Before-hooks, of which gates come first.
+        hooks = None
+        if route.plan.is_watched or run.pending_contexts:
+            registered = route.registered
+            hooks = HookChain(run, route.plan, call, registered.tool, registered.is_bookkeeping)
+            route = await self._ask_before_hooks(run, call, hooks, route)
+            if isinstance(route, Rejected):
+                return await self._reject(run, call, route, hooks)
+
+        # Secrets that the arguments name.
+        if rejected := self._check_secrets(route.registered, call):
+            return await self._reject(run, call, rejected, hooks)
+
+        # The tool: `ServerTool.invoke`, a host's tool or `load_skill`. A server's result is masked.
         if run.context_meta:
             call = replace(call, meta={**call.meta, **run.context_meta})
         began, outcome = time.perf_counter(), "cancelled"
         try:
-            result = await (run.agent.execute(call, offered) if run.agent else offered.invoke(call))
+            if run.agent:
+                result = await run.agent.execute(call, route.registered)
+            else:
+                result = await route.registered.invoke(call)
             outcome = "error" if result.outline.is_error else "ok"
-            # A modern client gets a child's questions as a result, and the call is not over.
-            if passage and result.outline.result_type != "input_required":
-                result = await passage.finish(await passage.intercept(result))
+
+            # Interceptors. A result that only asks the client questions is not the call's end.
+            if hooks and result.outline.result_type != "input_required":
+                result = await hooks.finish(await hooks.intercept(result))
         finally:
-            self._audit(
-                "call",
-                offered.tool.plugin,
-                server=offered.tool.server,
-                tool=call.tool,
-                client=call.caller.client,
-                run=call.caller.run,
-                outcome=outcome,
-                ms=int((time.perf_counter() - began) * 1e5) / 100,
-                **({"via": call.chain[-1]} if call.chain else {}),
-            )
+            self._audit_call(route.registered.tool, call, outcome, began)
         return result
 
-    async def _look_up(self, run: Run, call: Call) -> Found | Rejected:
+    async def _look_up(self, run: Run, call: Call) -> ToolRoute | Rejected:
+        """Bring the run up to date with the registry, and find the tool or wait for it."""
         await run.refresh()
-        absent = None if run.find(call.tool) else await self._on_missing(call)
+        rejected = None if run.find(call.tool) else await self._waiter.wait_for_tool(call)
         await run.refresh()
         if run.is_closed:  # Its gates are no longer there to be asked.
             return Rejected("", "run-ended", refusal(call.tool[:100], "its run has ended"))
-        return absent or run.find(call.tool) or unknown(call.tool)
+        return rejected or run.find(call.tool) or unknown_tool(call.tool)
 
-    async def _look_again(self, run: Run, call: Call, offered: RegisteredTool) -> Found | Rejected:
-        """After a wait, in which there may have been a reload."""
-        now = await self._look_up(run, call)
-        if isinstance(now, Rejected) or (now[0].tool, now[0].needs_approval) == (
-            offered.tool,
-            offered.needs_approval,
-        ):
-            return now
-        why = (
-            "it changed while the user was asked"
-            if offered.needs_approval
-            else "it has just changed"
-        )
-        return Rejected(offered.tool.plugin, "withheld", refusal(call.tool, why))
+    async def _look_up_again(
+        self, run: Run, call: Call, old: RegisteredTool
+    ) -> ToolRoute | Rejected:
+        """Reject the call if its tool, or that tool's policy, has changed during a wait."""
+        route = await self._look_up(run, call)
+        if isinstance(route, Rejected):
+            return route
+        new = route.registered
+        if new.tool == old.tool and new.needs_approval == old.needs_approval:
+            return route
+        reason = "it has just changed"
+        if old.needs_approval:
+            reason = "it changed while the user was asked"
+        return Rejected(old.tool.plugin, "withheld", refusal(call.tool, reason))
 
-    async def _consult_hooks(
-        self, run: Run, call: Call, passage: HookChain, found: Found
-    ) -> Found | Rejected:
-        while not (denial := await passage.ask_before_hooks(found[1])):
-            if not found[1].before:
-                return found
-            now = await self._look_again(run, call, found[0])
-            if isinstance(now, Rejected) or set(now[1].before) <= set(found[1].before):
-                return now
-            found = now
-        return _denied(found[0], *denial)
-
-    async def _consult_policy(
-        self, run: Run, call: Call, offered: RegisteredTool
-    ) -> tuple[Call, Found | Rejected]:
-        plugin = offered.tool.plugin
-        admitted = await run.agent.admit(call, offered) if run.agent else call
-        if isinstance(admitted, str):
-            return call, Rejected(plugin, "refused-by-loop", refusal(call.tool, admitted))
-        call = admitted
-        if offered.needs_approval:
-            if (decision := await seek_approval(call)) != "approved":
-                return call, Rejected(plugin, decision, refusal(call.tool, REFUSALS[decision]))
-            self._decide(plugin, call, decision)
-            # The child's questions stay within this call, or each round would need a yes.
+    async def _check_policy(
+        self, run: Run, call: Call, registered: RegisteredTool
+    ) -> tuple[Call, ToolRoute | Rejected]:
+        """Ask the agent loop, which may change the arguments, and then the user."""
+        plugin = registered.tool.plugin
+        if run.agent:
+            admitted = await run.agent.admit(call, registered)
+            if isinstance(admitted, str):
+                return call, Rejected(plugin, "refused-by-loop", refusal(call.tool, admitted))
+            call = admitted
+        if registered.needs_approval:
+            decision = await seek_approval(call)
+            if decision != "approved":
+                result = refusal(call.tool, REFUSAL_REASONS[decision])
+                return call, Rejected(plugin, decision, result)
+            self._audit_decision(plugin, call, decision)
+            # The server's questions are answered within this call, or each round would need a yes.
             call = replace(call, resumption=None)
-        return call, await self._look_again(run, call, offered)
+        return call, await self._look_up_again(run, call, registered)
 
-    async def _refuse(
-        self, run: Run, call: Call, absent: Rejected, passage: HookChain | None
-    ) -> ToolResult:
-        self._decide(absent.plugin, call, absent.decision, **absent.facts)
-        tool = Tool(call.tool[:100], absent.plugin, "", b"")
-        if not passage and (plan := run.plan_for(tool)).is_watched:
-            passage = HookChain(run, plan, call, tool, run.bookkeeping(call.tool))
-        result = absent.result
-        return await passage.finish(result, result.text) if passage else result
+    async def _ask_before_hooks(
+        self, run: Run, call: Call, hooks: HookChain, route: ToolRoute
+    ) -> ToolRoute | Rejected:
+        """Ask each hook that wants this tool, including any that is loaded while we ask."""
+        while not (denial := await hooks.ask_before_hooks(route.plan)):
+            if not route.plan.before:
+                return route
+            latest = await self._look_up_again(run, call, route.registered)
+            if isinstance(latest, Rejected) or set(latest.plan.before) <= set(route.plan.before):
+                return latest
+            route = latest
+        hook, reason = denial
+        tool = route.registered.tool
+        result = refusal(tool.name, f"[{hook}] {reason}")
+        return Rejected(tool.plugin, "refused-by-hook", result, {"hook": hook})
 
-    def _check_credentials(
-        self, offered: RegisteredTool, call: Call, names: list[str]
-    ) -> Rejected | None:
-        plugin, secrets, why = offered.tool.plugin, sorted(set(names)), None
-        if ungranted := set(names) - set(offered.secrets or ()):
-            why = f"its arguments name the secret {min(ungranted)}, which its plugin is not granted"
+    def _check_secrets(self, registered: RegisteredTool, call: Call) -> Rejected | None:
+        """Check that each `{{cred:NAME}}` is granted. `McpClient.call` fills the values in."""
+        if registered.secrets is None or not (names := secrets_named_in_arguments(call.arguments)):
+            return None
+        plugin, secrets = registered.tool.plugin, sorted(set(names))
+        if ungranted := set(names) - set(registered.secrets):
+            reason = f"name the secret {min(ungranted)}, which its plugin is not granted"
         elif len(names) > MAX_PLACEHOLDERS:
-            why = f"its arguments name secrets more than {MAX_PLACEHOLDERS} times"
-        if why:
-            return Rejected(plugin, "secret-refused", refusal(call.tool, why), {"secrets": secrets})
-        self._decide(plugin, call, "secret-given", secrets=secrets)
-        return None
+            reason = f"name secrets more than {MAX_PLACEHOLDERS} times"
+        else:
+            self._audit_decision(plugin, call, "secret-given", secrets=secrets)
+            return None
+        result = refusal(call.tool, f"its arguments {reason}")
+        return Rejected(plugin, "secret-refused", result, {"secrets": secrets})
 
-    def _decide(self, plugin: str, call: Call, decision: str, **facts: object) -> None:
+    async def _reject(
+        self, run: Run, call: Call, rejected: Rejected, hooks: HookChain | None = None
+    ) -> ToolResult:
+        """Audit a rejection, and tell the hooks that want to know how each call went."""
+        self._audit_decision(rejected.plugin, call, rejected.decision, **rejected.facts)
+        tool = Tool(call.tool[:100], rejected.plugin, description="", raw=b"")
+        if not hooks and (plan := run.plan_for(tool)).is_watched:
+            hooks = HookChain(run, plan, call, tool, run.bookkeeping(call.tool))
+        result = rejected.result
+        return await hooks.finish(result, result.text) if hooks else result
+
+    def _audit_call(self, tool: Tool, call: Call, outcome: str, began: float) -> None:
+        self._audit(
+            "call",
+            tool.plugin,
+            server=tool.server,
+            tool=call.tool,
+            client=call.caller.client,
+            run=call.caller.run,
+            outcome=outcome,
+            ms=int((time.perf_counter() - began) * 1e5) / 100,
+            **({"via": call.chain[-1]} if call.chain else {}),
+        )
+
+    def _audit_decision(self, plugin: str, call: Call, decision: str, **facts: object) -> None:
         who = {"client": call.caller.client, "run": call.caller.run}
-        who |= {"via": call.chain[-1]} if call.chain else {}
+        if call.chain:
+            who["via"] = call.chain[-1]
         tool = printable(call.tool, 100)
         self._audit("decision", plugin, tool=tool, **who, decision=decision, **facts)

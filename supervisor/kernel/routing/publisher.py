@@ -1,162 +1,152 @@
-"""Keep the registry in step with the servers' catalogues, and count the changes."""
+"""Keep the servers' tools in the registry, as far as policy allows, and note each list's changes.
 
-import functools
-from collections.abc import Iterable, Sequence
+Where prefixes let two servers claim one name, the server that is listed first has it. That holds
+whichever started first, and even while the first is ejected: a name never passes to another plugin
+because its owner crashed.
+"""
 
-from msgspec import Struct
+from collections.abc import Awaitable, Iterable, Sequence
+
+from msgspec import Raw, Struct
 
 from supervisor.bundle import Diagnostic
-from supervisor.kernel.model.calls import refusal
-from supervisor.kernel.model.events import Events, Notifier
-from supervisor.kernel.model.protocol import LIST_CHANGED
-from supervisor.kernel.routing import skills
-from supervisor.kernel.routing.dispatch import Rejected
+from supervisor.kernel.model.calls import Call, ToolResult, refusal
+from supervisor.kernel.model.events import CONFIG_ORIGIN, RUNTIME_SECTION, Events, ListChanges
+from supervisor.kernel.routing.rejection import Rejected
+from supervisor.kernel.routing.skills import LOAD_SKILL
 from supervisor.kernel.runs.registry import RegisteredTool, Registrant, Registry
-from supervisor.kernel.servers.delivery import call_tool
+from supervisor.kernel.servers.delivery import deliver
 from supervisor.kernel.servers.pool import ServerPool
 
 # No plugin may have these names, even while plugsup offers no such tool.
-RESERVED = frozenset({skills.TOOL, "describe_tool", "search_tools", "call_tool"})
+RESERVED_TOOLS = frozenset({LOAD_SKILL, "describe_tool", "search_tools", "call_tool"})
 
 
-class _FamilyTools(Struct, frozen=True):
-    family: ServerPool
-    names: Sequence[str]
+class ServerTool(Struct, frozen=True):
+    """The way to call one tool of a server or an extension."""
 
-    @property
-    def name(self) -> str:
-        return str(self.family)
+    pool: ServerPool
+    original_name: str
+
+    def invoke(self, call: Call) -> Awaitable[ToolResult]:
+        params = {"name": self.original_name, "arguments": call.arguments}
+        return deliver(self.pool, "tools/call", params, call)
+
+
+class _PoolRegistrant(Struct, frozen=True):
+    """Registers those of a pool's `tools` that are neither denied nor withheld."""
+
+    name: str
+    pool: ServerPool
+    tools: Sequence[str]
 
     def register(self, registry: Registry) -> None:
-        family, catalogue, settings = self.family, self.family.catalogue, self.family.settings
+        spec, catalogue = self.pool.spec, self.pool.catalogue
         assert catalogue is not None
-        for name in self.names:
-            ruling = settings.tools.rule_for(catalogue.policy_names(name))
-            if ruling != "deny" and name not in family.listing.withheld:
-                tool, own_name = catalogue.tools[name]
-                invoke = functools.partial(call_tool, family, own_name)
+        for name in self.tools:
+            rule = spec.settings.tools.rule_for(catalogue.policy_names(name))
+            if rule == "deny" or name in self.pool.listing.withheld:
+                continue
+            tool, original_name = catalogue.tools[name]
+            registered = RegisteredTool(
+                owner=spec.extension or spec.id,
+                tool=tool,
+                invoke=ServerTool(self.pool, original_name).invoke,
+                needs_approval=rule == "ask",
                 # An extension is given no secret, and may pass a placeholder on.
-                terms = ruling == "ask", None if family.extension else settings.secrets
-                owner = family.extension or self.name
-                registry.register_tool(
-                    RegisteredTool(owner, tool, invoke, *terms, family.extension)
-                )
+                secrets=None if spec.extension else spec.settings.secrets,
+                extension=spec.extension,
+            )
+            registry.register_tool(registered)
+
+
+class _OtherLists(Struct, frozen=True):
+    """A pool's published prompts, and its tables of resources and templates."""
+
+    prompts: dict[str, tuple[Raw, str]] = {}
+    resources: list[dict[str, Raw]] = []
 
 
 class ToolPublisher:
-    """Where prefixes let two servers claim a name, the one listed first has it.
+    """Decides which server has each tool's name, and registers the tools of published pools."""
 
-    That holds whichever started first, and even while the first is ejected: a name never passes
-    to another plugin because its owner crashed.
-    """
-
-    def __init__(self, registry: Registry, events: Events) -> None:
-        self.changed = Notifier()
-        # How often each kind of list has changed.
-        self.versions = dict.fromkeys(LIST_CHANGED, 0)
-        # How many changes took a tool away, or altered one.
-        self.withdrawals = 0
+    def __init__(self, registry: Registry, events: Events, changes: ListChanges) -> None:
         self._registry = registry
         self._events = events
+        self._changes = changes
+        # The names that each pool lists, in the pools' order of precedence.
         self._claims: dict[ServerPool, frozenset[str]] = {}
-        self._others: dict[ServerPool, tuple[object, object]] = {}
+        self._other_lists: dict[ServerPool, _OtherLists] = {}
 
-    def arrange(self, families: Iterable[ServerPool], own: Registrant) -> None:
-        """Offer exactly these, in this order of precedence, and plugsup's `own` tools."""
-        before, others = self._listed(self._registry.tools), set(self._others)
-        for name in (own.name, *map(str, self._claims)):
-            if name in self._registry:
-                self._registry.unload(name)
-        self._registry.load(own)
+    @property
+    def pools(self) -> list[ServerPool]:
+        """The pools in service, in order of precedence."""
+        return list(self._claims)
+
+    def set_pools(self, pools: Iterable[ServerPool], built_in: Registrant) -> None:
+        """Publish exactly these pools, in this order of precedence, and plugsup's own tools."""
+        before = self._definitions(self._registry.tools)
+        self._unregister(self._claims)
+        if built_in.name in self._registry:
+            self._registry.unload(built_in.name)
+        self._registry.load(built_in)
         # A successor keeps the names until it has a list, or they would pass to another plugin.
-        claims = {str(family): names for family, names in self._claims.items()}
-        self._claims = {family: claims.get(str(family), frozenset()) for family in families}
-        self._load(self._claims)
-        for gone in others - self._claims.keys():
-            self._note_others(gone, (None, None))
-            del self._others[gone]
-        self._note_tools(before, self._listed(self._registry.tools), "", "")
+        old_claims = {pool.spec.id: names for pool, names in self._claims.items()}
+        self._claims = {pool: old_claims.get(pool.spec.id, frozenset()) for pool in pools}
+        self._register(self._claims)
+        for gone in self._other_lists.keys() - self._claims.keys():
+            self._note_other_lists(gone)
+            del self._other_lists[gone]
+        self._note_tools(before, self._definitions(self._registry.tools))
 
-    def claimant(self, name: str) -> ServerPool | None:
-        return next((family for family, names in self._claims.items() if name in names), None)
+    def update(self, pool: ServerPool) -> None:
+        """Take in that a pool's lists have changed, or that it was published or withdrawn."""
+        names = frozenset(pool.catalogue.tools if pool.catalogue else ())
+        contested, self._claims[pool] = names | self._claims[pool], names
+        affected = [p for p, claim in self._claims.items() if p is pool or claim & contested]
+        before = self._definitions(contested)
+        self._unregister(affected)
+        self._register(affected)
+        self._note_tools(before, self._definitions(contested), pool.spec.plugin, pool.spec.name)
+        self._note_other_lists(pool)
+        self._warn_of_unmatched_patterns(pool)
 
-    def why_not(self, name: str) -> Rejected | None:
-        """Why the user keeps a tool that some server has from being offered."""
-        if not (family := self.claimant(name)) or not family.catalogue:
+    def update_all(self) -> None:
+        """Take in that a host plugin has come or gone, which may have taken or freed a name."""
+        for pool in self._claims:
+            self.update(pool)
+        self._changes.note("tools", is_withdrawal=True)
+
+    def owner_of(self, tool: str) -> ServerPool | None:
+        """The pool that has this name, whether or not the tool is registered."""
+        return next((pool for pool, names in self._claims.items() if tool in names), None)
+
+    def policy_rejection(self, tool: str) -> Rejected | None:
+        """The rejection for a tool that a server lists, but that is denied or withheld."""
+        if not (pool := self.owner_of(tool)) or not pool.catalogue:
             return None
-        if family.settings.tools.rule_for(family.catalogue.policy_names(name)) == "deny":
-            return Rejected(family.plugin, "denied", refusal(name, "the user's policy denies it"))
-        if name in family.listing.withheld:
-            return Rejected(family.plugin, "withheld", refusal(name, family.listing.why_withheld))
+        plugin = pool.spec.plugin
+        if pool.spec.settings.tools.rule_for(pool.catalogue.policy_names(tool)) == "deny":
+            return Rejected(plugin, "denied", refusal(tool, "the user's policy denies it"))
+        if tool in pool.listing.withheld:
+            return Rejected(plugin, "withheld", refusal(tool, pool.listing.withheld_reason))
         return None
 
-    def update(self, family: ServerPool) -> None:
-        catalogue = family.catalogue
-        names = frozenset(catalogue.tools if catalogue else ())
-        contested, self._claims[family] = names | self._claims[family], names
-        affected = [f for f, claim in self._claims.items() if f is family or claim & contested]
-        before = self._listed(contested)
-        for each in affected:
-            if str(each) in self._registry:
-                self._registry.unload(str(each))
-        self._load(affected)
-        self._note_tools(before, self._listed(contested), family.plugin, family.name)
-        if catalogue and family.is_offered:
-            own = [child.resources for child in family.children.values() if child.resources]
-            resources = [*filter(None, (catalogue.resources, catalogue.templates)), *own]
-            self._note_others(family, (catalogue.prompts or None, resources or None))
-        else:
-            self._note_others(family, (None, None))
-        self._point_out_idle_rules(family)
+    def _register(self, pools: Iterable[ServerPool]) -> None:
+        for pool in pools:
+            if pool.is_published:
+                self._registry.load(_PoolRegistrant(pool.spec.id, pool, self._names_won_by(pool)))
 
-    def refresh(self) -> None:
-        """A plugin of the host's has come or gone, and may have taken or freed a name."""
-        for family in self._claims:
-            self.update(family)
-        self.withdrawals += 1
-        self.ring("tools")
+    def _unregister(self, pools: Iterable[ServerPool]) -> None:
+        for pool in pools:
+            if pool.spec.id in self._registry:
+                self._registry.unload(pool.spec.id)
 
-    def _load(self, families: Iterable[ServerPool]) -> None:
-        for family in families:
-            if family.is_offered:
-                self._registry.load(_FamilyTools(family, self._won_by(family)))
-
-    def _note_tools(
-        self, before: dict[str, bytes], after: dict[str, bytes], plugin: str, name: str
-    ) -> None:
-        if after != before:
-            self.withdrawals += not before.items() <= after.items()
-            self.ring("tools")
-            self._events.emit("tools_changed", plugin, name)
-
-    def _note_others(self, family: ServerPool, now: tuple[object, object]) -> None:
-        before, self._others[family] = self._others.get(family, (None, None)), now
-        for kind, old, new in zip(("prompts", "resources"), before, now, strict=True):
-            if old != new:
-                self.ring(kind)
-
-    def ring(self, kind: str) -> None:
-        self.versions[kind] += 1
-        self.changed.notify()
-
-    def _point_out_idle_rules(self, family: ServerPool) -> None:
-        catalogues = [each.catalogue for each in self._claims if each.plugin == family.plugin]
-        if all(catalogues):
-            tools = (each.policy_names(name) for each in catalogues if each for name in each.tools)
-            for pattern in family.settings.tools.unmatched_patterns(tools):
-                message = f"the pattern {pattern!r} under `tools` matches none of its tools"
-                diagnostic = Diagnostic("7.2.2", "policy-unmatched", "config.toml", message)
-                self._events.diagnose(family.plugin, "", diagnostic)
-
-    def _listed(self, names: Iterable[str]) -> dict[str, bytes]:
-        tools = self._registry.tools
-        return {name: tools[name].tool.raw for name in names if name in tools}
-
-    def _won_by(self, family: ServerPool) -> list[str]:
-        names = self._claims[family]
-        lost = {name for name in names if name in RESERVED or name in self._registry.tools}
+    def _names_won_by(self, pool: ServerPool) -> list[str]:
+        names = self._claims[pool]
+        lost = {name for name in names if name in RESERVED_TOOLS or name in self._registry.tools}
         for earlier, claim in self._claims.items():
-            if earlier is family:
+            if earlier is pool:
                 break
             lost |= names & claim
         if lost:
@@ -164,6 +154,41 @@ class ToolPublisher:
                 f"{len(lost)} of its tools, such as {min(lost)!r}, are withheld because the name "
                 "is taken. Give the plugin a prefix of its own"
             )
-            diagnostic = Diagnostic("7.2.2", "tool-name-taken", family.origin, message)
-            self._events.diagnose(family.plugin, family.name, diagnostic)
+            pool.reporter.warn("tool-name-taken", message)
         return sorted(names - lost)
+
+    def _definitions(self, names: Iterable[str]) -> dict[str, bytes]:
+        tools = self._registry.tools
+        return {name: tools[name].tool.raw for name in names if name in tools}
+
+    def _note_tools(
+        self, before: dict[str, bytes], after: dict[str, bytes], plugin: str = "", server: str = ""
+    ) -> None:
+        if after != before:
+            only_added = before.items() <= after.items()
+            self._changes.note("tools", is_withdrawal=not only_added)
+            self._events.emit("tools_changed", plugin, server)
+
+    def _note_other_lists(self, pool: ServerPool) -> None:
+        before, after = self._other_lists.get(pool, _OtherLists()), _OtherLists()
+        if (catalogue := pool.catalogue) and pool.is_published:
+            private = [child.resources.entries for child in pool.children.values()]
+            tables = catalogue.resources, catalogue.templates, *private
+            after = _OtherLists(catalogue.prompts, [table for table in tables if table])
+        self._other_lists[pool] = after
+        if after.prompts != before.prompts:
+            self._changes.note("prompts")
+        if after.resources != before.resources:
+            self._changes.note("resources")
+
+    def _warn_of_unmatched_patterns(self, pool: ServerPool) -> None:
+        """Once all servers of the plugin have listed, warn of rules that match no tool."""
+        plugin = pool.spec.plugin
+        catalogues = [other.catalogue for other in self._claims if other.spec.plugin == plugin]
+        if not all(catalogues):
+            return
+        tools = (c.policy_names(name) for c in catalogues if c for name in c.tools)
+        for pattern in pool.spec.settings.tools.unmatched_patterns(tools):
+            message = f"the pattern {pattern!r} under `tools` matches none of its tools"
+            diagnostic = Diagnostic(RUNTIME_SECTION, "policy-unmatched", CONFIG_ORIGIN, message)
+            self._events.diagnose(plugin, "", diagnostic)

@@ -1,117 +1,184 @@
-"""The prompts, resources and templates of all servers, and whose each one is.
+"""List the prompts, resources and templates of all servers, and route requests for them.
 
-A URI is never rewritten, since results carry them too. Where two servers list the same one, or
-the same prompt, the one listed first has it, as with tools.
+These requests go straight to `deliver`, since policy and hooks are for tools. A URI is never
+rewritten, because results carry URIs too. Where two servers list the same URI or prompt, the server
+that is listed first has it, as with tools.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
 
+import msgspec
 import trio
-from msgspec import Raw
+from msgspec import Raw, Struct
 
-from supervisor.ipc import INTERNAL_ERROR, METHOD_NOT_FOUND, Error
+from supervisor.ipc import INTERNAL_ERROR, INVALID_PARAMS, METHOD_NOT_FOUND, Error, parse
 from supervisor.kernel.client.catalogue import ServerCatalogue
 from supervisor.kernel.client.paging import PROMPTS, RESOURCES, ListKind
-from supervisor.kernel.model.calls import Caller
+from supervisor.kernel.model.calls import Call, Caller, ToolResult
+from supervisor.kernel.routing.publisher import ToolPublisher
+from supervisor.kernel.servers.delivery import deliver
 from supervisor.kernel.servers.pool import ServerPool
 from supervisor.text import printable
 
-RETRY_SECONDS = 0.5
+RESUBSCRIBE_SECONDS = 0.5
+
+
+class _CompletionReference(Struct):
+    """The prompt or resource template whose argument is to be completed."""
+
+    type: str
+    name: str = ""
+    uri: str = ""
 
 
 class ResourceRouter:
-    def __init__(self, families: Callable[[], Sequence[ServerPool]]) -> None:
-        self._families = families
+    """The part of the kernel's interface for all of MCP's lists but the tools."""
+
+    def __init__(self, publisher: ToolPublisher) -> None:
+        self._publisher = publisher
 
     def entries(self, kind: ListKind, caller: Caller) -> list[Raw]:
-        found: dict[str, Raw | None] = {}
-        for family, catalogue in self._catalogues():
-            own = family.resources_for(caller) if kind is RESOURCES else _entries(catalogue, kind)
-            if taken := found.keys() & own.keys():
-                name = printable(min(taken), 100)
-                family.complain("tool-name-taken", f"its {kind.noun} {name!r} is another plugin's")
-            found |= {
-                k: raw if family.is_offered else None for k, raw in own.items() if k not in taken
-            }
-        return [raw for _, raw in sorted(found.items()) if raw]
+        """All published prompts, resources or templates, sorted by name or URI."""
+        entries: dict[str, Raw | None] = {}
+        for pool, catalogue in self._catalogues():
+            listed: Mapping[str, Raw] = catalogue.templates
+            if kind is RESOURCES:
+                listed = pool.resources_for(caller)
+            elif kind is PROMPTS:
+                listed = {name: raw for name, (raw, _) in catalogue.prompts.items()}
+            if taken := entries.keys() & listed.keys():
+                message = f"its {kind.noun} {printable(min(taken), 100)!r} is another plugin's"
+                pool.reporter.warn("tool-name-taken", message)
+            for key, raw in listed.items():
+                # An unpublished server shows nothing, but keeps its names.
+                entries.setdefault(key, raw if pool.is_published else None)
+        return [raw for _, raw in sorted(entries.items()) if raw]
 
-    def prompt(self, name: str) -> tuple[ServerPool, str] | None:
-        """Its server, and that server's name for it."""
-        owners = ((f, c.prompts[name][1]) for f, c in self._catalogues() if name in c.prompts)
-        return next(owners, None)
+    async def get_prompt(self, call: Call) -> ToolResult | None:
+        """Get the prompt that `call.tool` names. None if no server has it."""
+        if not (owner := self._prompt_owner(call.tool)):
+            return None
+        pool, name = owner
+        return await _request(
+            pool, "prompts/get", {"name": name, "arguments": call.arguments}, call
+        )
 
-    def owner(self, uri: str, caller: Caller) -> ServerPool | None:
-        """A URI goes to one server only: the others have no business knowing what is read."""
-        able = [(f, c) for f, c in self._catalogues() if "resources" in c.capabilities]
-        for family, catalogue in able:
-            if uri in family.resources_for(caller) or uri in catalogue.templates:
-                return family
-        # By how a template begins. Matching all of it would run a plugin's pattern.
-        heads = [(t.partition("{")[0], f) for f, c in able for t in c.templates]
-        if fitting := [(head, f) for head, f in heads if head and uri.startswith(head)]:
-            return max(fitting, key=lambda each: len(each[0]))[1]
-        scheme = uri.partition(":")[0] + ":"
-        alike = [
-            f
-            for f, c in able
-            if any(u.startswith(scheme) for u in (*f.resources_for(caller), *c.templates))
-        ]
-        candidates = alike or [family for family, _ in able]
-        return candidates[0] if len(candidates) == 1 else None
+    async def read_resource(self, call: Call) -> ToolResult | None:
+        """Read the resource whose URI is `call.tool`. None if no server has it."""
+        pool = self._resource_owner(call.tool, call.caller)
+        return await _request(pool, "resources/read", {"uri": call.tool}, call) if pool else None
 
-    async def follow(
+    async def complete(self, call: Call) -> ToolResult | Error | None:
+        """Pass on a completion, whose params are `call.arguments`. None if the server has none."""
+        members = parse(call.arguments, dict[str, Raw])
+        params = {} if isinstance(members, Error) else members
+        reference = parse(params.get("ref", b""), _CompletionReference)
+        if isinstance(reference, Error):
+            return Error(INVALID_PARAMS, "completion/complete needs a ref")
+        pool = self._resource_owner(reference.uri, call.caller) if reference.uri else None
+        if reference.type == "ref/prompt" and (owner := self._prompt_owner(reference.name)):
+            pool, name = owner
+            params["ref"] = Raw(msgspec.json.encode({"type": reference.type, "name": name}))
+        if not (pool and pool.catalogue):
+            return Error(INVALID_PARAMS, "No prompt or resource has this reference")
+        if "completions" not in pool.catalogue.capabilities:
+            return None
+        return await _request(pool, "completion/complete", params, call)
+
+    def has_resource(self, uri: str, caller: Caller) -> bool:
+        return self._resource_owner(uri, caller) is not None
+
+    async def subscribe(
         self,
-        family: ServerPool,
         uri: str,
         caller: Caller,
         on_update: Callable[[str], None],
         scope: trio.CancelScope,
         task_status: trio.TaskStatus[Error | None],
     ) -> None:
-        """Stay subscribed, across restarts and reloads, until `scope` is cancelled.
+        """Stay subscribed to a resource, across restarts and reloads, until `scope` is cancelled.
 
-        It is started with None, or with a refusal.
+        Check `has_resource` first. The task starts with None once subscribed, or with the error.
         """
-        if not family.catalogue or "subscribe" not in family.catalogue.capabilities:
-            task_status.started(Error(METHOD_NOT_FOUND, f"{family.label} has no subscriptions"))
+        pool = self._resource_owner(uri, caller)
+        assert pool
+        spec = pool.spec
+        if not pool.catalogue or "subscribe" not in pool.catalogue.capabilities:
+            task_status.started(Error(METHOD_NOT_FOUND, f"{spec.label} has no subscriptions"))
             return
-        is_started, starting = False, trio.move_on_after(family.settings.call_timeout)
+        is_started, starting = False, trio.move_on_after(spec.settings.call_timeout)
 
-        def on_ready() -> None:
+        def on_subscribed() -> None:
             nonlocal is_started
             if is_started:
                 on_update(uri)  # It may have changed while nobody was listening.
             else:
-                is_started, starting.deadline = True, float("inf")
+                is_started, starting.deadline = True, math.inf
                 task_status.started(None)
 
-        refusal = None
+        error = None
         with scope, starting:
-            while is_started or not refusal:
-                refusal = await self._watch(str(family), uri, caller, on_update, on_ready)
-                await trio.sleep(RETRY_SECONDS if refusal and is_started else 0.01)
+            while is_started or not error:
+                # Found anew each time, since a reload replaces the pool.
+                pool = next((p for p in self._publisher.pools if p.spec.id == spec.id), None)
+                child = pool.child_for(caller) if pool else None
+                if child and (client := await child.wait_for_client()):
+                    error = await client.subscriptions.watch(uri, on_update, on_subscribed)
+                else:
+                    error = Error(INTERNAL_ERROR, f"{printable(spec.id, 150)} is not running")
+                await trio.sleep(RESUBSCRIBE_SECONDS if error and is_started else 0.01)
         if not is_started:
-            task_status.started(refusal or Error(INTERNAL_ERROR, f"{family.label} did not answer"))
+            task_status.started(error or Error(INTERNAL_ERROR, f"{spec.label} did not answer"))
 
-    async def _watch(
-        self,
-        name: str,
-        uri: str,
-        caller: Caller,
-        on_update: Callable[[str], None],
-        on_ready: Callable[[], None],
-    ) -> Error | None:
-        family = next((each for each in self._families() if str(each) == name), None)
-        child = family.child_for(caller) if family else None
-        if not (child and (conversation := await child.upcoming())):
-            return Error(INTERNAL_ERROR, f"{printable(name, 150)} is not running")
-        return await conversation.subscriptions.watch(uri, on_update, on_ready)
+    def _prompt_owner(self, name: str) -> tuple[ServerPool, str] | None:
+        """The server that has this prompt, and that server's own name for it."""
+        for pool, catalogue in self._catalogues():
+            if name in catalogue.prompts:
+                _, original_name = catalogue.prompts[name]
+                return pool, original_name
+        return None
+
+    def _resource_owner(self, uri: str, caller: Caller) -> ServerPool | None:
+        """The one server that is asked for a URI. The others must not learn what is read.
+
+        It is the server that lists the URI; or else whose template has the longest start of it; or
+        else the only one that uses its scheme, or the only one with resources at all.
+        """
+        templates = {p: c.templates for p, c in self._catalogues() if "resources" in c.capabilities}
+        best, best_length = None, 0
+        for pool, patterns in templates.items():
+            if uri in pool.resources_for(caller) or uri in patterns:
+                return pool
+            for pattern in patterns:
+                start, _, _ = pattern.partition("{")  # Matching all of it runs a plugin's pattern.
+                if len(start) > best_length and uri.startswith(start):
+                    best, best_length = pool, len(start)
+        if best:
+            return best
+        scheme, _, _ = uri.partition(":")
+        candidates = [
+            pool
+            for pool, patterns in templates.items()
+            if any(key.startswith(f"{scheme}:") for key in (*pool.resources_for(caller), *patterns))
+        ] or list(templates)
+        return candidates.pop() if len(candidates) == 1 else None
 
     def _catalogues(self) -> Iterator[tuple[ServerPool, ServerCatalogue]]:
-        return ((each, each.catalogue) for each in self._families() if each.catalogue)
+        return ((pool, pool.catalogue) for pool in self._publisher.pools if pool.catalogue)
 
 
-def _entries(catalogue: ServerCatalogue, kind: ListKind) -> Mapping[str, Raw]:
-    if kind is PROMPTS:
-        return {name: raw for name, (raw, _) in catalogue.prompts.items()}
-    return catalogue.templates
+async def _request(
+    pool: ServerPool, method: str, params: Mapping[str, object], call: Call
+) -> ToolResult:
+    """Deliver a request, and record it in the audit log."""
+    began, outcome = time.perf_counter(), "cancelled"
+    try:
+        result = await deliver(pool, method, params, call)
+        outcome = "error" if result.is_error else "ok"
+    finally:
+        who = {"client": call.caller.client, "run": call.caller.run}
+        ms = round((time.perf_counter() - began) * 1000, 2)
+        pool.reporter.audit("request", method=method, **who, outcome=outcome, ms=ms)
+    return result

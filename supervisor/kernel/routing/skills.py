@@ -13,7 +13,7 @@ from supervisor.kernel.model.calls import Call, Tool, ToolResult, text_block
 from supervisor.kernel.runs.registry import RegisteredTool, Registry
 from supervisor.text import printable
 
-TOOL = "load_skill"
+LOAD_SKILL = "load_skill"
 
 _INTRODUCTION = (
     "Load the instructions of a skill before doing a task that it describes, or a file that "
@@ -50,18 +50,18 @@ class SkillTool:
         if self._stores:
             description = "\n".join([_INTRODUCTION, *self._index])
             definition = {
-                "name": TOOL,
+                "name": LOAD_SKILL,
                 "description": description,
                 "inputSchema": _SCHEMA,
                 "annotations": {"readOnlyHint": True, "openWorldHint": False},
             }
-            tool = Tool(TOOL, "", description, msgspec.json.encode(definition))
+            tool = Tool(LOAD_SKILL, "", description, msgspec.json.encode(definition))
             registry.register_tool(RegisteredTool(self.name, tool, self._invoke, is_parallel=True))
 
     async def _invoke(self, call: Call) -> ToolResult:
         arguments = parse(call.arguments, _SkillArguments)
         if isinstance(arguments, Error):
-            return ToolResult.failure(f"{TOOL}: {arguments.message}")
+            return ToolResult.failure(f"{LOAD_SKILL}: {arguments.message}")
         if not arguments.skill:
             return ToolResult.of(text_block("\n".join(self._index)))
         if arguments.skill not in self._stores:

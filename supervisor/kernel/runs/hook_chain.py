@@ -62,7 +62,11 @@ class HookChain:
         # An extension may have been reloaded while the tool ran.
         await run.refresh()
         found = run.find(self._tool.name)
-        self._plan = found[1] if found and found[0].tool is self._tool else run.plan_for(self._tool)
+        self._plan = (
+            found.plan
+            if found and found.registered.tool is self._tool
+            else run.plan_for(self._tool)
+        )
         if agent and agent.is_parked(self._call):
             return result
         result = await self._offer(methods.TOOL_INTERCEPTOR, self._plan.intercept, result)

@@ -73,6 +73,13 @@ class HookPlan(Struct, frozen=True):
     is_watched: bool
 
 
+class ToolRoute(Struct, frozen=True):
+    """A tool as one run sees it, and the hooks that want its calls."""
+
+    registered: RegisteredTool
+    plan: HookPlan
+
+
 class RetainedState(Struct):
     """What the host holds for one extension in one run. It outlasts processes and reloads."""
 
@@ -114,7 +121,7 @@ class Run:
         self._own_tools: dict[RegisteredExtension, list[RegisteredTool]] = {}
         self._keeps: dict[tuple[str, str], RetainedState] = {}
         self._values: dict[str, Any] = {}
-        self._plans: dict[str, tuple[RegisteredTool, HookPlan]] = {}
+        self._plans: dict[str, ToolRoute] = {}
         self._ordered: list[Participant] = []
         self._syncing = trio.Lock()
 
@@ -163,9 +170,10 @@ class Run:
             return next((part for part in self._ordered if part.owner == owner), None)
         return HostParticipant.from_object(owner, DEFAULT_PRIORITY, provider, self.host.events)
 
-    def find(self, name: str) -> tuple[RegisteredTool, HookPlan] | None:
+    def find(self, name: str) -> ToolRoute | None:
         if not (found := self._plans.get(name)) and (offered := self._offered(name)):
-            found = self._plans[name] = offered, self.plan_for(offered.tool, offered.is_self_gated)
+            plan = self.plan_for(offered.tool, offered.is_self_gated)
+            found = self._plans[name] = ToolRoute(offered, plan)
         return found
 
     def plan_for(self, tool: Tool, is_self_gated: bool = False) -> HookPlan:
@@ -187,7 +195,7 @@ class Run:
         return any(part.may_rewrite(tool) for part in self._ordered)
 
     def bookkeeping(self, tool_name: str) -> bool:
-        return bool((found := self.find(tool_name)) and found[0].is_bookkeeping)
+        return bool((found := self.find(tool_name)) and found.registered.is_bookkeeping)
 
     async def invoke(self, tool: str, arguments: Mapping[str, object]) -> ToolResult:
         """A nested call, by the host's own code."""

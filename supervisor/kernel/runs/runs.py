@@ -31,23 +31,25 @@ class Runs:
         state: str,
         workspace: str | None,
         dispatch: CallHandler,
+        on_end: Callable[[Caller], None],
     ) -> None:
         self.registry, self.events, self.limits = registry, events, limits
         self.state, self.dispatch = state, dispatch
         self.by_caller: dict[Caller, Run] = {}
         self.nursery: trio.Nursery | None = None
         self._workspace = workspace
+        self._on_end = on_end
         self._unannounced: dict[Caller, None] = {}
         self._closing: set[trio.Event] = set()
 
     def get_or_create(self, caller: Caller) -> Run:
-        if caller not in self.by_caller:
+        if not (run := self.by_caller.get(caller)):
             spare = (each for each in self._unannounced if not self.by_caller[each].calls_in_flight)
             if len(self._unannounced) >= MAX_IMPLICIT_RUNS and (oldest := next(spare, None)):
                 self.end(oldest)
             self._unannounced[caller] = None
-            self.by_caller[caller] = Run(self, caller, self.new_info(caller))
-        return self.by_caller[caller]
+            run = self.by_caller[caller] = Run(self, caller, self.new_info(caller))
+        return run
 
     def begin(self, caller: Caller) -> None:
         """Its run lasts until `end`."""
@@ -59,9 +61,16 @@ class Runs:
         scope = name_digest(workspace) if workspace else "default"
         return RunInfo(os.urandom(16).hex(), scope_id=scope, services=SERVICES_WITHOUT_A_LOOP)
 
-    def end(self, caller: Caller, afterwards: Callable[[], None] = lambda: None) -> None:
+    def end(self, caller: Caller) -> None:
+        """Close the caller's run in the background, and then call `on_end`."""
+        is_evicted = caller in self._unannounced
         self._unannounced.pop(caller, None)
         run, closed = self.by_caller.pop(caller, None), trio.Event()
+
+        def afterwards() -> None:
+            # An evicted caller may be back by now, with a call in flight.
+            if not (is_evicted and caller in self.by_caller):
+                self._on_end(caller)
 
         async def close(run: Run) -> None:
             try:

@@ -1,16 +1,27 @@
-"""A supervised child: it carries out the restart table, and outlasts its processes."""
+"""A child: one supervised slot of a server, which outlasts its processes.
+
+Whether to launch, wait or eject is decided by the pure table in `model/restart.py`. This module
+feeds that table and carries out its answers:
+
+- `apply(cause)` takes one step in the table. Anyone may call it, at any time, since it never waits:
+  it only notes that a launch is due, or tells the current process to stop.
+- `run()` is the child's task. It launches a process when one is due, stays with it until it has
+  ended, and applies the outcome as the next cause. Between processes it waits for the table's
+  timer, which ends a backoff or an ejection.
+
+So a crash goes: `Instance.running` ends, `_after_exit` applies FAILED, the table answers LAUNCH (or
+a timer), and `run` comes round to `_run_instance` again. Meanwhile calls wait in `wait_for_client`.
+"""
 
 import math
 import random
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import trio
 from attrs import evolve, field, frozen
-from msgspec import Raw
 
-from supervisor.bundle import Diagnostic
-from supervisor.ipc import PeerLimits, Valve, Wire
+from supervisor.ipc import BufferBudget, PeerLimits, Valve, Wire
 from supervisor.kernel.client.mcp_client import ChildConnection, McpClient
 from supervisor.kernel.client.output import ChildOutput
 from supervisor.kernel.model.calls import Caller, Client
@@ -23,58 +34,96 @@ from supervisor.kernel.model.restart import (
     StepInput,
     step,
 )
-from supervisor.kernel.servers.instance import ExitReport, Instance
+from supervisor.kernel.servers.context import KernelContext
+from supervisor.kernel.servers.instance import ExitReport, Instance, start_timed_out
+from supervisor.kernel.servers.listing import PrivateResources, ServerListing
+from supervisor.kernel.servers.reporter import ServerReporter
+from supervisor.kernel.servers.spec import ServerSpec
+from supervisor.kernel.servers.starter import ServerStarter, StartedServer, start_failure
 from supervisor.launch import LaunchRefusal, Process
 from supervisor.settings import Tier
 from supervisor.text import printable
 
-if TYPE_CHECKING:
-    from supervisor.kernel.servers.pool import ServerPool
-
-# A network's outages last seconds, which would use up all tries at a process's pace.
-REMOTE_PATIENCE = 20
+# A network's outages last seconds, which would use up all tries at a local process's pace.
+REMOTE_BACKOFF_FACTOR = 20
+_STOP_REASONS = {
+    RestartCause.EJECT: "the user ejected it",
+    RestartCause.RESTART: "the user restarted it",
+    RestartCause.IDLE: "it was idle for too long (idle_timeout)",
+    RestartCause.STOP: "its session ended, or it was reloaded, removed or shut down",
+}
 
 
 @frozen
 class ChildStatus:
+    """A snapshot of one child, as `plugsup status` shows it.
+
+    `rss` is the memory of its whole process tree, as last seen. `limits` says of each limit
+    whether it is "hard" or "soft". `scope` names its workspace or session, or is "" if shared.
+    """
+
     plugin: str
     name: str
     kind: str
     state: State
-    pid: int | None
-    restarts: int
-    sandbox: Tier | None
-    last_exit: str | None
-    # The memory of its whole tree, as last seen.
+    pid: int | None = None
+    restarts: int = 0
+    sandbox: Tier | None = None
+    last_exit: str | None = None
     rss: int | None = None
-    # Whether each of its limits is "hard" or "soft".
     limits: Mapping[str, str] = field(factory=dict, hash=False)
-    # Who shares it: "" for everyone, or else a workspace or a session.
     scope: str = ""
     cpu_seconds: float | None = None
 
 
+class ChildOwner(Protocol):
+    """What a child needs of its `ServerPool`, where each of these is documented."""
+
+    spec: ServerSpec
+    context: KernelContext
+    reporter: ServerReporter
+    listing: ServerListing
+    starter: ServerStarter
+    budget: BufferBudget
+
+    @property
+    def is_retired(self) -> bool: ...
+
+    def new_client(self, connection: ChildConnection, child: "Child") -> McpClient: ...
+
+    def clients_of(self, child: "Child") -> dict[Caller, Client]: ...
+
+    def narrow_to_workspace(self, child: "Child", caller: Caller | None) -> None: ...
+
+    def on_child_ejected(self) -> None: ...
+
+    def remove_child(self, child: "Child") -> None: ...
+
+
 class Child:
-    def __init__(self, family: "ServerPool", scope: str, workspace: str | None) -> None:
+    """Keeps one process of a server running for a group of callers, by the restart table.
+
+    scope       Who shares it: "" for everyone, or else a workspace or a session.
+    last_error  Why its last process failed or was stopped.
+    woken_at    When it last left the state `idle`.
+    down_since  Since when it has been trying to get a running process.
+    called_at   When the latest call to it began.
+    """
+
+    def __init__(self, pool: ChildOwner, scope: str, workspace: str | None) -> None:
         self.scope = scope
         self.workspace = workspace
-        self.label, self.leave = family.label, family.leave
-        # The report of its last failure.
-        self.trouble: str | None = None
-        self.was_used = False
-        # Unless it is shared, what it lists is for its own callers alone.
-        self.resources: dict[str, Raw] | None = None
-        # When it last left `idle`.
-        self.began = 0.0
-        # Since when a process has been on its way.
-        self.down_since = 0.0
-        self._family = family
+        self.leave = pool.spec.permissions
+        self.resources = PrivateResources()
+        self.last_error: str | None = None
+        self.woken_at = self.down_since = self.called_at = 0.0
+        self._pool, self._spec, self._reporter = pool, pool.spec, pool.reporter
         self._record = RestartRecord()
         self._changed = Notifier()
         self._launch_is_due = False
         self._launching = trio.CancelScope()
+        self._instance: Instance | None = None
         self._restarts = 0
-        self._life: Instance | None = None
         self._tier: Tier | None = None
         self._limits: Mapping[str, str] = {}
         self._last_exit: str | None = None
@@ -83,51 +132,31 @@ class Child:
     def state(self) -> State:
         return self._record.state
 
-    def status(self) -> ChildStatus:
-        running = self._life.process if self._life else None
-        process = running if isinstance(running, Process) else None
-        return ChildStatus(
-            plugin=self._family.plugin,
-            name=self._family.name,
-            kind=self._family.kind,
-            state=self.state,
-            pid=process.pid if process else None,
-            restarts=self._restarts,
-            sandbox=self._tier,
-            last_exit=self._last_exit,
-            rss=process.guard.rss if process and process.guard else None,
-            limits=self._limits,
-            scope=self.scope,
-            cpu_seconds=process.guard.cpu_seconds if process and process.guard else None,
-        )
-
-    def audience(self) -> dict[Caller, Client]:
-        return self._family.audience(self)
-
-    def asked_for_roots(self, caller: Caller | None) -> str | None:
-        self._family.narrow(self, caller)
-        return self.workspace if self._family.is_granted_workspace else None
-
-    def current(self) -> McpClient | None:
-        """The conversation that takes calls right now, if there is one."""
-        life = self._life
-        if life and not life.is_over and self._record.state == "running":
-            return life.conversation
+    def current_client(self) -> McpClient | None:
+        """The client of the process that takes calls right now, if there is one."""
+        instance = self._instance
+        if instance and not instance.is_stopping and self._record.state == "running":
+            return instance.client
         return None
 
-    async def upcoming(self) -> McpClient | None:
-        """Wait for a running process, starting one if idle. None if none is coming."""
-        while not self.current() and self.state not in ("ejected", "stopped"):
+    async def wait_for_client(self) -> McpClient | None:
+        """Wait for a running process, starting one if idle. None if ejected or stopped."""
+        while not self.current_client() and self.state not in ("ejected", "stopped"):
             self.apply(RestartCause.START)
             await self._changed.wait()
-        return self.current()
+        return self.current_client()
 
-    def apply(self, cause: RestartCause, why: str = "") -> None:
-        """Take a step in the restart table, and do what it says."""
-        family, before, now = self._family, self._record, trio.current_time()
-        policy = family.around.policy
-        if family.is_remote:
-            policy = evolve(policy, first_backoff=policy.first_backoff * REMOTE_PATIENCE)
+    def note_use(self) -> None:
+        """Put off the idle timeout."""
+        if self._instance:
+            self._instance.was_used = True
+
+    def apply(self, cause: RestartCause, details: str = "") -> None:
+        """Take a step in the restart table, and carry out its actions. `details` is for the log."""
+        before, now = self._record, trio.current_time()
+        policy = self._pool.context.restart_policy
+        if self._spec.is_remote:
+            policy = evolve(policy, first_backoff=policy.first_backoff * REMOTE_BACKOFF_FACTOR)
         self._record, actions = step(before, cause, StepInput(policy, now, random.random()))
         if self._record is before:
             return
@@ -135,155 +164,175 @@ class Child:
         if before.state not in ("starting", "backoff"):
             self.down_since = now
         if before.state == "idle":
-            self.began, self.trouble = now, None
-        else:
-            self._restarts += self._launch_is_due
-        if Action.UNLOAD in actions:
-            family.withdraw()
-        if Action.HALT in actions:
-            verdict = f"it was {'restarted' if cause is RestartCause.RESTART else self.state}"
-            self.trouble = f"{verdict}."
+            self.woken_at, self.last_error = now, None
+        elif self._launch_is_due:
+            self._restarts += 1
+        if Action.WITHDRAW_TOOLS in actions:
+            self._pool.on_child_ejected()
+        if Action.STOP_PROCESS in actions:
+            self.last_error = f"{_STOP_REASONS[cause]}."
             self._launching.cancel()
-            if self._life:
-                self._life.end(verdict)
-        if self._record.wake_at < math.inf:
-            why = f"{why}; next try in {self._record.wake_at - now:.3g} s".removeprefix("; ")
-        if self.state == "ejected":
-            family.provision.audit("ejection", reason=printable(why) or "it was asked for")
-        family.around.events.emit(self.state, family.plugin, family.name, why)
-        self._changed.notify()
-        family.around.changed.notify()
+            if self._instance:
+                self._instance.stop(_STOP_REASONS[cause])
+        self._announce_state(details, now)
 
     async def run(self) -> None:
-        """Supervise until stopped."""
-        family = self._family
+        """Launch processes as the restart table says, until the child is stopped."""
+        pool = self._pool
         while self.state != "stopped":
-            record = self._record
-            if self._launch_is_due and family.is_retired:
-                self.apply(RestartCause.STOP)  # Its grants may have been revoked.
-            elif self._launch_is_due:
-                self._launch_is_due = False
-                await self._launch()
-                if self.state == "idle" and self.scope:
-                    family.forget(self)
+            if not self._launch_is_due:
+                await self._wait_for_change_or_timer()
+            elif pool.is_retired:
+                self.apply(RestartCause.STOP)  # The reload may have revoked its grants.
             else:
-                with trio.move_on_at(record.wake_at):
-                    await self._changed.wait()
-                # Whoever it was for may be long gone. If not, their next call is its trial.
-                is_spare = self.state == "ejected" and self.scope and family.around.is_lazy
-                if self._record is record:
-                    family.forget(self) if is_spare else self.apply(RestartCause.TIMER)
+                self._launch_is_due = False
+                await self._run_instance()
+                if self.state == "idle" and self.scope:
+                    pool.remove_child(self)
 
-    async def _launch(self) -> None:
-        family, around, settings = self._family, self._family.around, self._family.settings
+    async def _wait_for_change_or_timer(self) -> None:
+        record = self._record
+        with trio.move_on_at(record.wake_at):
+            await self._changed.wait()
+        if self._record is not record:
+            return
+        if self.state == "ejected" and self.scope and self._pool.context.options.forget_ejected:
+            self._pool.remove_child(self)
+        else:
+            self.apply(RestartCause.TIMER)
+
+    async def _run_instance(self) -> None:
+        """Launch one process, stay with it until it has ended, and apply the outcome."""
+        settings = self._spec.settings
         deadline = trio.current_time() + settings.start_timeout
-        started = None
+        started: StartedServer | LaunchRefusal = start_failure(start_timed_out(settings))
         with trio.CancelScope(deadline=deadline) as self._launching:
-            try:
-                started = await family.provision.start(around.limits.message_bytes, self.workspace)
-            except Exception as bug:  # It must not end the other children.
-                started = LaunchRefusal(
-                    _failure(f"plugsup failed to start it: {type(bug).__name__}")
-                )
-        if started is None or isinstance(started, LaunchRefusal):
-            refusal = started or LaunchRefusal(_failure(self._too_slow))
-            if not self._was_halted():
-                self.trouble = refusal.diagnostic.message
-                family.provision.audit("launch_refused", reason=printable(self.trouble))
-                family.diagnose(refusal.diagnostic)
-                self.apply(
-                    RestartCause.REFUSED if refusal.final else RestartCause.FAILED,
-                    "it did not start",
-                )
+            started = await self._pool.starter.start(self.workspace)
+        if isinstance(started, LaunchRefusal):
+            self._after_refusal(started)
             return
-        process, mask = started.process, started.secrets.mask
         try:
-            if isinstance(process, Process) and process.guard:
-                self._tier, self._limits = process.tier, process.guard.strengths
-            output = ChildOutput(family.provision.overhear, mask)
-            limits = around.limits
-            wire = Wire(process.stdout, process.stdin, limits.backlog_bytes, family.budget, Valve())
-            caps = PeerLimits(limits.message_bytes, limits.nesting, family.requests)
-            line = ChildConnection(wire, caps, around.intake, output, started.secrets)
-            life = Instance(process, settings, line, family.converse(line, self))
-            self._life = life
-            if self._was_halted():
-                life.end(f"it was {self.state}")
-            try:
-                ending = await life.run(lambda: self._work(life, deadline))
-            except Exception as bug:  # Whatever a child provokes, it ends only that child.
-                verdict = mask.text(f"plugsup failed on it: {bug!r}")
-                ending = ExitReport(await process.kill(), verdict, [])
-            self._life = None
-            life.conversation.peer.close(ending.report)
-            self._judge(life, ending)
+            instance = self._instance = self._new_instance(started)
+            if self._was_stopped_by_table():
+                instance.stop("it was stopped while it was being launched")
+            async with instance.running():
+                if await instance.start(deadline):
+                    self.apply(RestartCause.READY, self._describe_process())
+                    await instance.serve(self._spec.idle_timeout)
+                    self.apply(RestartCause.IDLE)
+            self._instance = None
+            self._after_exit(instance.exit_report, instance.client.has_answered_a_call)
         finally:
-            await process.close()
+            await started.process.close()
 
-    async def _work(self, life: Instance, deadline: float) -> str:
-        """Start the conversation, and keep the lists fresh. Return only with a verdict."""
-        family, conversation = self._family, life.conversation
-        with trio.move_on_at(deadline) as starting:
-            agreement = await conversation.open(family.era)
-        if starting.cancelled_caught:
-            return self._too_slow
-        if isinstance(agreement, str):
-            return agreement
-        family.era = agreement.era
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(conversation.after_handshake)
-            await nursery.start(conversation.subscriptions.run, conversation.is_modern)
-            verdict: str | None = self._too_slow
-            with trio.move_on_at(deadline):
-                verdict = await family.listing.fetch(self, life, math.inf)
-            if verdict is None and not life.is_over:
-                where = f"pid {self.status().pid}, sandbox {self._tier}"
-                where = "remote" if family.is_remote else where
-                self.apply(RestartCause.READY, ", ".join(filter(None, (where, self.scope))))
-                nursery.start_soon(self._rest_when_unused, conversation)
-                await family.listing.follow(self, life)
-            nursery.cancel_scope.cancel()
-        return verdict or ""
+    def _new_instance(self, started: StartedServer) -> Instance:
+        pool, process, limits = self._pool, started.process, self._pool.context.limits
+        if isinstance(process, Process) and process.guard:
+            self._tier, self._limits = process.tier, process.guard.strengths
+        connection = ChildConnection(
+            wire=Wire(process.stdout, process.stdin, limits.backlog_bytes, pool.budget, Valve()),
+            caps=PeerLimits(limits.message_bytes, limits.nesting, self._spec.max_requests),
+            intake=pool.context.intake,
+            output=ChildOutput(pool.starter.on_stderr, started.secrets.mask),
+            secrets=started.secrets,
+        )
+        return Instance(
+            process,
+            connection,
+            pool.new_client(connection, self),
+            settings=self._spec.settings,
+            listing=pool.listing,
+            resources=self.resources,
+            reporter=self._reporter,
+        )
 
-    async def _rest_when_unused(self, conversation: McpClient) -> None:
-        """It looks four times in each idle_timeout, which spares each call a look at the clock."""
-        quiet_looks = 0
-        while quiet_looks < 4:
-            self.was_used = False
-            await trio.sleep(self._family.idle_timeout / 4)
-            quiet_looks = 0 if self.was_used or conversation.is_busy else quiet_looks + 1
-        self.apply(RestartCause.IDLE)
-
-    def _judge(self, life: Instance, ending: ExitReport) -> None:
-        family, is_remote = self._family, self._family.is_remote
-        self._last_exit = str(ending) if is_remote else ending.exit.breach or str(ending.exit)
-        status = None if is_remote else ending.exit.status
-        family.provision.audit("exit", status=status, reason=printable(str(ending)))
-        if self._was_halted():
+    def _after_refusal(self, refusal: LaunchRefusal) -> None:
+        if self._was_stopped_by_table():
             return
-        family.around.events.emit("exited", family.plugin, family.name, str(ending))
-        if family.era is None and not is_remote:
+        self.last_error = refusal.diagnostic.message
+        self._reporter.audit("launch_refused", reason=printable(self.last_error))
+        self._reporter.diagnose(refusal.diagnostic)
+        cause = RestartCause.REFUSED if refusal.final else RestartCause.FAILED
+        self.apply(cause, "it did not start")
+
+    def _after_exit(self, report: ExitReport, has_answered_a_call: bool) -> None:
+        """Record how a process ended, and tell the table whether that was a failure."""
+        exit, listing, is_remote = report.exit, self._pool.listing, self._spec.is_remote
+        self._last_exit = report.summary if is_remote else exit.breach or str(exit)
+        status = None if is_remote else exit.status
+        self._reporter.audit("exit", status=status, reason=printable(report.summary))
+        if self._was_stopped_by_table():
+            return
+        self._reporter.emit("exited", report.summary)
+        is_blameless = has_answered_a_call and not exit.status
+        if listing.era is None and not is_remote:
             # Some old servers die of `server/discover`. The next start opens with `initialize`.
-            family.era = "legacy"
-            if ending.verdict is None:
-                self.apply(RestartCause.LEFT)
-                return
-        if life.conversation.has_answered_a_call and not (ending.exit.status or ending.verdict):
-            self.apply(RestartCause.LEFT)
+            listing.era, is_blameless = "legacy", True
+        if is_blameless and not report.stop_reason:
+            self.apply(RestartCause.EXITED)
             return
-        self.trouble = ending.report
+        self.last_error = report.details
         if self.state == "starting":
-            family.diagnose(_failure(" ".join([f"{ending}.", *ending.stderr[-1:]])))
-        self.apply(RestartCause.FAILED, str(ending))
+            message = " ".join([f"{report.summary}.", *report.stderr[-1:]])
+            self._reporter.diagnose(start_failure(message, is_our_bug=report.is_our_bug).diagnostic)
+        self.apply(RestartCause.FAILED, report.summary)
 
-    def _was_halted(self) -> bool:
-        """Whether the process in hand is no longer the one that the table speaks of."""
+    def _was_stopped_by_table(self) -> bool:
+        """Whether a step has already disposed of this process, so that its end is no news."""
         return self._launch_is_due or self.state in ("idle", "ejected", "stopped")
 
-    @property
-    def _too_slow(self) -> str:
-        return f"it did not start within {self._family.settings.start_timeout:g} s (start_timeout)"
+    def _announce_state(self, details: str, now: float) -> None:
+        if self._record.wake_at < math.inf:
+            next_try = f"next try in {self._record.wake_at - now:.3g} s"
+            details = f"{details}; {next_try}" if details else next_try
+        if self.state == "ejected":
+            self._reporter.audit("ejection", reason=printable(details) or "it was asked for")
+        self._reporter.emit(self.state, details)
+        self._changed.notify()
+        self._pool.context.state_changed.notify()
 
+    def _describe_process(self) -> str:
+        text = f"pid {self.status().pid}, sandbox {self._tier}"
+        if self._spec.is_remote:
+            text = "remote"
+        return f"{text}, {self.scope}" if self.scope else text
 
-def _failure(message: str) -> Diagnostic:
-    return Diagnostic("7.2.2", "connection-failure", "mcp.json", message)
+    def explain_unavailable(self) -> str:
+        """Why the child takes no calls now, as the rest of a sentence about its server."""
+        if self.state == "ejected" and self._record.ejection_reason:
+            return f"was ejected {self._record.ejection_reason}: {self.last_error}"
+        if self.state == "ejected":
+            return "was ejected by the user. `plugsup restore` brings it back."
+        if self.state == "stopped":
+            return f"is no longer running: {_STOP_REASONS[RestartCause.STOP]}."
+        if self.state == "backoff":
+            return f"is waiting to be restarted: {self.last_error}"
+        return "was still starting when the call timed out (call_timeout)."
+
+    def status(self) -> ChildStatus:
+        instance = self._instance
+        process = instance.process if instance and isinstance(instance.process, Process) else None
+        guard = process.guard if process else None
+        return ChildStatus(
+            plugin=self._spec.plugin,
+            name=self._spec.name,
+            kind=self._spec.kind,
+            state=self.state,
+            pid=process.pid if process else None,
+            restarts=self._restarts,
+            sandbox=self._tier,
+            last_exit=self._last_exit,
+            rss=guard.rss if guard else None,
+            limits=self._limits,
+            scope=self.scope,
+            cpu_seconds=guard.cpu_seconds if guard else None,
+        )
+
+    def audience(self) -> dict[Caller, Client]:
+        """The clients that this child serves, and that can be reached between their requests."""
+        return self._pool.clients_of(self)
+
+    def asked_for_roots(self, caller: Caller | None) -> str | None:
+        """Keep the child to one workspace from now on. Return that workspace, if it is granted."""
+        self._pool.narrow_to_workspace(self, caller)
+        return self.workspace if self._spec.settings.includes_workspace else None

@@ -1,41 +1,62 @@
-"""What the children of one kernel share."""
+"""The objects and options that all servers of one kernel share."""
 
-from attrs import define, field
+import math
+
+from msgspec import Struct, field
 
 from supervisor.ipc import BufferBudget, Valve
 from supervisor.kernel.model.calls import Caller, Client
-from supervisor.kernel.model.events import Events, Notifier
+from supervisor.kernel.model.events import Events, ListChanges, Notifier
 from supervisor.kernel.model.storage import Storage
 from supervisor.kernel.secrets.placeholders import KnownSecrets
 from supervisor.launch import Launcher
 from supervisor.settings import Limits, RestartPolicy
 
 
-@define
-class KernelContext:
+class ChildOptions(Struct, frozen=True):
+    """How long children are kept. The defaults suit one client; the daemon changes them all.
+
+    idle_timeout      For plugins that set none.
+    single_workspace  Callers are expected to share the kernel's workspace. A server that has a
+                      child for each workspace is then treated like a shared one: it is started
+                      before its first call, and its tools are withdrawn when it is ejected.
+    forget_ejected    The ejected child of a workspace or session is dropped after its cool-down,
+                      and not tried again, since its callers may be long gone.
+    """
+
+    idle_timeout: float = math.inf
+    single_workspace: bool = True
+    forget_ejected: bool = False
+
+
+class KernelContext(Struct, kw_only=True):
+    """What every pool of one kernel needs.
+
+    workspace      The workspace of a caller that names none.
+    budget         The memory that all buffered messages may take together.
+    intake         While it is shut, children's output is not read. A front shuts it while its
+                   only client is behind.
+    state_changed  Notified whenever any pool or child changes state.
+    sessions       The callers that are inside `Kernel.session`.
+    clients        The clients that can be reached between their requests, the latest last.
+    """
+
     launcher: Launcher
-    records: Storage
-    policy: RestartPolicy
+    storage: Storage
+    restart_policy: RestartPolicy
     limits: Limits
     events: Events
-    # For a caller that names none.
+    budget: BufferBudget
     workspace: str | None = None
-    # Whether children start on first use, and stop when idle.
-    is_lazy: bool = False
-    vault: KnownSecrets = field(factory=KnownSecrets)
-    budget: BufferBudget = field()
-    # A front shuts this while its only client is behind, and children's output then waits.
-    intake: Valve = field(factory=Valve)
-    # Rung at every change of any child's state.
-    changed: Notifier = field(factory=Notifier)
-    # The clients that can be reached between their requests, the latest last.
-    clients: dict[Caller, Client] = field(factory=dict)
-
-    @budget.default
-    def _whole_budget(self) -> BufferBudget:
-        return BufferBudget(self.limits.buffered_bytes)
+    options: ChildOptions = ChildOptions()
+    secrets: KnownSecrets = field(default_factory=KnownSecrets)
+    intake: Valve = field(default_factory=Valve)
+    state_changed: Notifier = field(default_factory=Notifier)
+    list_changes: ListChanges = field(default_factory=ListChanges)
+    sessions: set[Caller] = set()
+    clients: dict[Caller, Client] = {}
 
     def share_of_budget(self) -> BufferBudget:
-        """So that one plugin, or one client, cannot hoard what the others need."""
+        """A part of the budget, so that one plugin or client cannot hoard what others need."""
         part = max(self.limits.buffered_bytes // 4, self.limits.message_bytes)
         return BufferBudget(part, of=self.budget)

@@ -1,4 +1,8 @@
-"""Take one request to a child and bring back a result, whatever the child does meanwhile."""
+"""Take one request to a server and bring back a result, whatever its process does meanwhile.
+
+A request waits for a process that is starting or restarting. It is never sent twice, unless a dead
+process provably did not read it. A timeout, a crash or a nonsensical reply becomes an error result.
+"""
 
 from collections.abc import Mapping
 
@@ -15,136 +19,143 @@ from supervisor.kernel.servers.child import Child
 from supervisor.kernel.servers.pool import ServerPool
 from supervisor.text import has_more_values, printable
 
-UNKNOWN = "The outcome of this call is unknown, and it was not sent again."
+OUTCOME_UNKNOWN = "The outcome of this call is unknown, and it was not sent again."
 NOT_SENT = "This call was not sent."
 MAX_ROUNDS = 32
 MAX_QUESTIONS = 32
 
 
-class _Asked(Struct):
+class _InputRequest(Struct):
+    """One question in an `input_required` result."""
+
     method: str
     params: Raw = Raw(b"{}")
 
 
 class _InputRequired(Struct, rename="camel"):
-    input_requests: dict[str, _Asked] = {}
+    """The result with which a modern server asks questions before it finishes a request."""
+
+    input_requests: dict[str, _InputRequest] = {}
     request_state: Raw = Raw()
 
 
-async def call_tool(family: ServerPool, name: str, call: Call) -> ToolResult:
-    """`name` is the child's own name for the tool."""
-    return await deliver(family, "tools/call", {"name": name, "arguments": call.arguments}, call)
-
-
 async def deliver(
-    family: ServerPool, method: str, params: Mapping[str, object], call: Call
+    pool: ServerPool, method: str, params: Mapping[str, object], call: Call
 ) -> ToolResult:
-    """A modern child's questions go to a modern caller as they are, and are put to any other."""
-    family.calls[ticket := object()] = call.caller
+    """Send a request to the caller's child, and return its result.
+
+    A modern server may answer with questions. A modern caller gets those as the result. For any
+    other caller we ask its client, and send the request again with the answers.
+    """
+    ticket = pool.begin_call(call.caller)
     try:
-        for repeats in range(MAX_ROUNDS + 1):
-            result = await _send(family, method, params, call)
+        for rounds in range(MAX_ROUNDS + 1):
+            result = await _send(pool, method, params, call)
             if result.outline.result_type != "input_required":
                 return result
-            if repeats == MAX_ROUNDS:
+            if rounds == MAX_ROUNDS:
                 break  # Nobody is asked a question whose answer would not be sent.
-            outcome = await _settle_questions(family, result, call)
-            if isinstance(outcome, ToolResult):
-                return outcome
-            params = {**params, **outcome}
+            answers = await _handle_questions(pool, result, call)
+            if isinstance(answers, ToolResult):
+                return answers
+            params = {**params, **answers}
             params = {key: value for key, value in params.items() if value is not None}
-        return ToolResult.lost(f"{family.label}: it asked for input more than {MAX_ROUNDS} times.")
+        return _lost(pool, f"it asked for input more than {MAX_ROUNDS} times.")
     finally:
-        family.finish_call(ticket)
+        pool.end_call(ticket)
 
 
 async def _send(
-    family: ServerPool, method: str, params: Mapping[str, object], call: Call
+    pool: ServerPool, method: str, params: Mapping[str, object], call: Call
 ) -> ToolResult:
-    settings, began = family.settings, trio.current_time()
+    settings, began = pool.spec.settings, trio.current_time()
     ceiling = began + max(settings.max_call_time, settings.call_timeout)
     timeout = ceiling - began if call.is_long_running else settings.call_timeout
     deadline = Deadline(min(began + timeout, ceiling))
-    flight = PendingCall(call, deadline, timeout, ceiling)
-    # Asked anew each time: a child that has just asked for roots may no longer be this caller's.
-    while child := family.child_for(call.caller):
-        if not (conversation := child.current()):
+    pending = PendingCall(call, deadline, timeout, ceiling)
+    # Looked up on each try: a child that has just asked for roots may no longer be this caller's.
+    while child := pool.child_for(call.caller):
+        child.called_at = began
+        if not (client := child.current_client()):
             with trio.move_on_at(deadline.at):
-                if await child.upcoming():
+                if await child.wait_for_client():
                     continue
-            return unavailable(child)
-        if method == "tools/call" and call.tool in family.listing.withheld:
-            return refusal(call.tool, family.listing.why_withheld)  # It changed in a restart.
+            break
+        if method == "tools/call" and call.tool in pool.listing.withheld:
+            return refusal(call.tool, pool.listing.withheld_reason)  # It changed in a restart.
         try:
-            reply = await conversation.call(method, params, flight)
+            reply = await client.call(method, params, pending)
         except trio.Cancelled:
-            # The client gave up first, as one with the same timeout always does.
-            conversation.note_unanswered(flight)
+            # The caller gave up first, as one with the same timeout always does. It may be a hang.
+            client.note_unanswered(pending)
             raise
         finally:
-            child.was_used = True
+            child.note_use()
         if not isinstance(reply, NoReply):
-            return _result(family, reply, call)
+            return _to_result(pool, reply, call)
         reason = reply.reason
         if reply.timed_out:
-            conversation.note_unanswered(flight)
+            client.note_unanswered(pending)
             limit = "max_call_time" if deadline.at == ceiling else "call_timeout"
             reason = f"the call timed out after {deadline.at - began:.3g} s ({limit})."
-        # Only a call that a dead process provably never read goes to its successor.
         if reply.reached or not reply.closed:
-            fate = UNKNOWN if reply.reached else NOT_SENT
-            return ToolResult.lost(f"{family.label}: {reason}\n{fate}")
-    return ToolResult.lost(f"{family.label} {family.why_no_child}.\n{NOT_SENT}")
+            return _lost(pool, f"{reason}\n{OUTCOME_UNKNOWN if reply.reached else NOT_SENT}")
+        # The process died without reading the request, so its successor may have it.
+    return unavailable(pool, child)
 
 
-def unavailable(child: Child) -> ToolResult:
-    late = child.state == "starting" or not child.trouble
-    trouble = "it was not ready in time (call_timeout)." if late else child.trouble
-    return ToolResult.lost(f"{child.label} is {child.state}: {trouble}\n{NOT_SENT}")
+def unavailable(pool: ServerPool, child: Child | None) -> ToolResult:
+    """The result of a call that no process could take."""
+    reason = child.explain_unavailable() if child else f"{pool.explain_no_child()}."
+    return ToolResult.lost(f"{pool.spec.label} {reason}\n{NOT_SENT}")
 
 
-def _result(family: ServerPool, reply: Raw | Error, call: Call) -> ToolResult:
+def _lost(pool: ServerPool, reason: str) -> ToolResult:
+    return ToolResult.lost(f"{pool.spec.label}: {reason}")
+
+
+def _to_result(pool: ServerPool, reply: Raw | Error, call: Call) -> ToolResult:
     if isinstance(reply, Error):
-        text = f"{family.label}: error {reply.code}: {printable(reply.message)}"
-        # Each of these two speaks of the caller, and only one era knows it.
-        known = URL_ELICITATION if call.resumption is None else MISSING_CAPABILITY
-        is_ours = reply.code in RESERVED_CODES and reply.code != known
-        return ToolResult.failure(text, None if is_ours else reply)
-    outline = parse(reply, ResultSummary)
-    if isinstance(outline, Error):
-        return ToolResult.lost(f"{family.label}: its reply is no tool result: {outline.message}")
-    if outline.result_type not in (None, "complete", "input_required"):
-        kind = printable(outline.result_type or "", 40)
-        return ToolResult.lost(f"{family.label}: it answered {kind!r} in place of a result.")
-    return ToolResult(reply, outline)
+        text = f"{pool.spec.label}: error {reply.code}: {printable(reply.message)}"
+        # Of the reserved codes, pass -32042 on to legacy callers only, and -32021 to modern ones.
+        passed_on = URL_ELICITATION if call.resumption is None else MISSING_CAPABILITY
+        would_mislead = reply.code in RESERVED_CODES and reply.code != passed_on
+        return ToolResult.failure(text, None if would_mislead else reply)
+    summary = parse(reply, ResultSummary)
+    if isinstance(summary, Error):
+        return _lost(pool, f"its reply is no tool result: {summary.message}")
+    if summary.result_type not in (None, "complete", "input_required"):
+        kind = printable(summary.result_type or "", 40)
+        return _lost(pool, f"it answered {kind!r} in place of a result.")
+    return ToolResult(reply, summary)
 
 
-async def _settle_questions(
-    family: ServerPool, result: ToolResult, call: Call
+async def _handle_questions(
+    pool: ServerPool, result: ToolResult, call: Call
 ) -> ToolResult | dict[str, object]:
-    """What to return to the caller, or what to add to the request for another round."""
+    """Return the result for the caller, or else the answers to add to the next request."""
 
-    def failure(error: Error) -> ToolResult:
-        return ToolResult.lost(f"{family.label}: it needs input, but {printable(error.message)}.")
+    def failure(reason: str) -> ToolResult:
+        return _lost(pool, f"it needs input, but {printable(reason)}.")
 
-    too_large = has_more_values(bytes(result.raw), MAX_QUESTION_VALUES)
-    asked = Error(0, "asks too much") if too_large else parse(result.raw, _InputRequired)
-    if isinstance(asked, Error) or len(asked.input_requests) > MAX_QUESTIONS:
-        return failure(Error(0, "its request is malformed or too large"))
+    is_too_large = has_more_values(bytes(result.raw), MAX_QUESTION_VALUES)
+    asked = None if is_too_large else parse(result.raw, _InputRequired)
+    if not isinstance(asked, _InputRequired) or len(asked.input_requests) > MAX_QUESTIONS:
+        return failure("its request is malformed or too large")
+    capabilities = call.client.capabilities if call.client else {}
     questions: dict[str, Question] = {}
-    for key, each in asked.input_requests.items():
-        if each.method == ROOTS and (child := family.child_for(call.caller)):
+    for key, request in asked.input_requests.items():
+        if request.method == ROOTS and (child := pool.child_for(call.caller)):
             child.asked_for_roots(call.caller)
-        capabilities = call.client.capabilities if call.client else {}
-        question = family.leave.check_request(each.method, each.params, capabilities)
+        question = pool.spec.permissions.check_request(request.method, request.params, capabilities)
         if isinstance(question, Error):
-            return failure(question)
+            return failure(question.message)
         questions[key] = question
     if call.resumption is not None:
         members = msgspec.json.decode(result.raw, type=dict[str, Raw])
-        vetted = {**members, "inputRequests": questions} if "inputRequests" in members else members
-        return ToolResult(Raw(msgspec.json.encode(vetted)), result.outline)
+        checked = {**members, "inputRequests": questions} if "inputRequests" in members else members
+        return ToolResult(Raw(msgspec.json.encode(checked)), result.outline)
     answers = await ask_client(call.client, questions) if questions and call.client else None
     if isinstance(answers, Error):
-        return failure(answers)
+        return failure(answers.message)
     return {"inputResponses": answers, "requestState": asked.request_state or None}

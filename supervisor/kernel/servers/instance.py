@@ -1,120 +1,233 @@
-"""One process of a child, from its handshake to the report of its end."""
+"""One process of a child, from its handshake to the report of its exit.
 
-from collections.abc import Awaitable, Callable
+`Child` leads an instance through its life, in this order:
+
+    async with instance.running():     # its pipes are read, and its process is watched
+        if await instance.start():     # the handshake, and the first lists
+            await instance.serve()     # until it has been idle for too long
+    instance.exit_report
+
+Anything may end that early: the process exits, closes a pipe, hangs or breaks a limit, or the child
+calls `stop`. The body of the `async with` is then cancelled. On the way out, the process and all of
+its descendants are killed, its last replies are read, and the calls still in flight fail with the
+exit report. An instance decides nothing about restarts, and never calls its child.
+
+A connection to a remote server has the same pipes as a process, and the same life.
+"""
+
+import math
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import NoReturn
 
 import trio
 from msgspec import Struct
 
 from supervisor.kernel.client.mcp_client import ChildConnection, McpClient
-from supervisor.kernel.servers.starter import Running
+from supervisor.kernel.servers.listing import PrivateResources, ServerListing
+from supervisor.kernel.servers.reporter import ServerReporter
+from supervisor.kernel.servers.starter import ServerProcess
 from supervisor.launch import ExitStatus
 from supervisor.settings import PluginSettings
 
-# Time for a child that closed a pipe to exit, and for a dead one's last bytes to be read.
-SETTLE = 0.5
+# The time for a process that closed a pipe to exit, and for a dead one's last bytes to be read.
+GRACE_SECONDS = 0.5
+# However often a server says that its lists changed, they are fetched no more often than this.
+RELIST_INTERVAL = 0.25
+# Use is sampled this often in each `idle_timeout`, which spares each call a look at the clock.
+IDLE_CHECKS = 4
 
 
 class ExitReport(Struct, frozen=True):
-    exit: ExitStatus
-    # Why we ended it, if we did.
-    verdict: str | None
-    stderr: list[str]
+    """How a process ended. `stop_reason` is why plugsup stopped it, if it did not end by itself."""
 
-    def __str__(self) -> str:
-        return self.verdict or f"it ended with {self.exit}"
+    exit: ExitStatus
+    stop_reason: str | None
+    stderr: list[str]
+    is_our_bug: bool = False
 
     @property
-    def report(self) -> str:
-        return "\n".join(
-            [f"{self}.", *(["Last stderr lines:"] if self.stderr else []), *self.stderr]
-        )
+    def summary(self) -> str:
+        return self.stop_reason or f"it ended with {self.exit}"
+
+    @property
+    def details(self) -> str:
+        if not self.stderr:
+            return f"{self.summary}."
+        return "\n".join([f"{self.summary}.", "Last stderr lines:", *self.stderr])
+
+
+def start_timed_out(settings: PluginSettings) -> str:
+    return f"it did not start within {settings.start_timeout:g} s (start_timeout)"
 
 
 class Instance:
+    """A launched process, with the MCP client that talks to it.
+
+    Whoever uses the process sets `was_used`, which keeps it from being idle.
+    """
+
+    exit_report: ExitReport
+    _tasks: trio.Nursery
+
     def __init__(
         self,
-        process: Running,
+        process: ServerProcess,
+        connection: ChildConnection,
+        client: McpClient,
+        *,
         settings: PluginSettings,
-        line: ChildConnection,
-        conversation: McpClient,
+        listing: ServerListing,
+        resources: PrivateResources,
+        reporter: ServerReporter,
     ) -> None:
         self.process = process
-        self.conversation = conversation
-        self.is_over = False
+        self.client = client
+        self.is_stopping = False
+        self.was_used = False
+        self._connection = connection
         self._settings = settings
-        self._intake, self._output, self._wire = line.intake, line.output, line.wire
-        self._mask = line.secrets.mask
-        self._working = trio.CancelScope()
-        self._attending = trio.CancelScope()
+        self._listing = listing
+        self._resources = resources
+        self._reporter = reporter
+        self._stop_reason: str | None = None
+        self._alive = trio.CancelScope()
+        self._enforcing_limits = trio.CancelScope()
         self._all_read = trio.Event()
-        self._verdict: str | None = None
 
-    def end(self, verdict: str | None) -> None:
-        """Begin the end. Without a verdict, the process is expected to exit by itself."""
-        if not self.is_over:
-            self.is_over, self._verdict = True, verdict
-            self._working.cancel()
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Run the body while the process is usable. Then end the process, and set `exit_report`."""
+        output, peer = self._connection.output, self.client.peer
+        try:
+            async with trio.open_nursery() as readers:
+                readers.start_soon(self._read_messages, readers)
+                readers.start_soon(output.drain, self.process.stderr)
+                readers.start_soon(self._enforce_limits)
+                with self._alive:
+                    async with trio.open_nursery() as self._tasks:
+                        self._tasks.start_soon(peer.enforce_deadlines)
+                        self._tasks.start_soon(self._stop_after, self._detect_hang)
+                        self._tasks.start_soon(self._stop_after, self._connection.wire.pump)
+                        self._tasks.start_soon(self._stop_after, self.process.wait)
+                        yield
+                        self.stop("it was stopped")
+                exit = await self._terminate()
+                self._enforcing_limits.cancel()
+                await self._read_last_replies()
+                readers.cancel_scope.relative_deadline = GRACE_SECONDS
+            reason = exit.breach or self._stop_reason
+            self.exit_report = ExitReport(exit, reason, output.last_lines())
+        except Exception as bug:  # Whatever a process provokes in us ends only that process.
+            reason = self._reporter.report_bug(bug, self.client.secrets.mask)
+            self.exit_report = ExitReport(await self.process.kill(), reason, [], is_our_bug=True)
+        peer.close(self.exit_report.details)
 
-    async def run(self, work: Callable[[], Awaitable[str]]) -> ExitReport:
-        """Do `work` until it gives a verdict, or the process or a pipe ends. Leave no process."""
-        async with trio.open_nursery() as readers:
-            readers.start_soon(self._read_messages, readers)
-            readers.start_soon(self._output.drain, self.process.stderr)
-            readers.start_soon(self._attend)
-            with self._working:
-                async with trio.open_nursery() as workers:
-                    workers.start_soon(self.conversation.peer.enforce_deadlines)
-                    for task in (work, self._watch_for_hangs, self._wire.pump, self.process.wait):
-                        workers.start_soon(self._until, task)
-            exit = await self._stop()
-            self._attending.cancel()
-            await self._read_the_rest()
-            readers.cancel_scope.relative_deadline = SETTLE
-        return ExitReport(exit, exit.breach or self._verdict, self._output.last_lines())
+    async def start(self, deadline: float) -> bool:
+        """Shake hands and fetch the lists. Return whether the process is ready for calls."""
+        error: str | None = start_timed_out(self._settings)
+        with trio.move_on_at(deadline):
+            error = await self._handshake() or await self._refresh_lists(math.inf)
+        if error:
+            self.stop(error)
+        return not self.is_stopping
 
-    async def _until(self, task: Callable[[], Awaitable[str | None]]) -> None:
-        self.end(await task())
+    async def serve(self, idle_timeout: float) -> None:
+        """Keep the lists up to date, and return once the process has been idle for this long."""
+        self._tasks.start_soon(self._follow_list_changes)
+        quiet_checks = 0
+        while quiet_checks < IDLE_CHECKS:
+            self.was_used = False
+            await trio.sleep(idle_timeout / IDLE_CHECKS)
+            quiet_checks = 0 if self.was_used or self.client.is_busy else quiet_checks + 1
 
-    async def _attend(self) -> None:
-        """This goes on while it is being stopped, or that would be a time without limits."""
-        with self._attending:
-            # It may quote a remote server, as when that redirects to another host.
-            verdict = self._mask.host(self._mask.text(await self.process.attend()))
-            self.end(verdict)
-            self._verdict = self._verdict or verdict
+    def stop(self, reason: str | None) -> None:
+        """Begin to end the process. With no reason, it is expected to be exiting by itself."""
+        if not self.is_stopping:
+            self.is_stopping, self._stop_reason = True, reason
+            self._alive.cancel()
+
+    async def _handshake(self) -> str | None:
+        """Agree on the protocol, and subscribe to notifications. Return the error, if any."""
+        client = self.client
+        negotiated = await client.open(self._listing.era)
+        if isinstance(negotiated, str):
+            return negotiated
+        self._listing.era = negotiated.era
+        self._tasks.start_soon(client.after_handshake)
+        await self._tasks.start(client.subscriptions.run, client.is_modern)
+        return None
+
+    async def _refresh_lists(self, timeout: float) -> str | None:
+        """Fetch and adopt the lists. Return the error, if any."""
+        catalogue = await self._listing.fetch(self.client, timeout)
+        if isinstance(catalogue, str):
+            return catalogue
+        if not self.is_stopping:
+            await self._listing.update(catalogue, self._resources)
+        return None
+
+    async def _follow_list_changes(self) -> NoReturn:
+        while True:
+            await self.client.lists_changed.wait()
+            self.client.lists_changed = trio.Event()
+            cpu_before = time.thread_time()
+            if error := await self._refresh_lists(self._settings.call_timeout):
+                self._reporter.warn("connection-failure", error)
+            # A list that is costly to read is read that much less often.
+            await trio.sleep(RELIST_INTERVAL + 10 * min(time.thread_time() - cpu_before, 3))
+
+    async def _stop_after(self, watch: Callable[[], Awaitable[str | None]]) -> None:
+        """Wait for a function that returns only when the process is no longer usable."""
+        self.stop(await watch())
 
     async def _read_messages(self, handlers: trio.Nursery) -> None:
-        await self.conversation.peer.read(handlers)
+        await self.client.peer.read(handlers)
         self._all_read.set()
-        self.end(None)
+        self.stop(None)
 
-    async def _read_the_rest(self) -> None:
-        """Replies may still be in the pipe. Time spent behind a slow client does not count."""
-        intake, times_shut = self._intake, -1
-        while self._verdict is None and times_shut != intake.times_shut:
+    async def _enforce_limits(self) -> None:
+        """Run the process's proxy and limits, or the remote connection, until either fails.
+
+        This goes on while the process is being stopped, or that would be a time without limits.
+        """
+        mask = self.client.secrets.mask
+        with self._enforcing_limits:
+            # The reason may quote a remote server, as when that redirects to another host.
+            reason = mask.host(mask.text(await self.process.attend()))
+            self.stop(reason)
+            self._stop_reason = self._stop_reason or reason
+
+    async def _detect_hang(self) -> str:
+        """Return when a call has timed out with nothing heard, and a probe gets no reply either."""
+        intake, seconds = self._connection.intake, self._settings.probe_timeout
+        while True:
+            await self.client.wait_for_silence()
+            # While the intake is shut we are not reading, so silence proves nothing.
             await intake.wait()
             times_shut = intake.times_shut
-            with trio.move_on_after(SETTLE):
-                await self._all_read.wait()
-                return
-
-    async def _watch_for_hangs(self) -> str:
-        conversation, seconds = self.conversation, self._settings.probe_timeout
-        while True:
-            await conversation.wait_for_silence()
-            # While the intake is shut we are not reading, and its silence proves nothing.
-            await self._intake.wait()
-            times_shut = self._intake.times_shut
-            if not await conversation.probe(seconds) and self._intake.times_shut == times_shut:
+            if not await self.client.probe(seconds) and intake.times_shut == times_shut:
                 return f"it hung: a call timed out, and then a probe got no reply in {seconds:g} s"
 
-    async def _stop(self) -> ExitStatus:
-        self._wire.abandon()
-        if self._verdict is None:
-            with trio.move_on_after(SETTLE) as settling:
+    async def _terminate(self) -> ExitStatus:
+        """Let the process exit, or ask it to. Then kill whatever is left of its tree."""
+        self._connection.wire.abandon()
+        if self._stop_reason is None:
+            with trio.move_on_after(GRACE_SECONDS) as grace:
                 await self.process.wait()
-            if settling.cancelled_caught:
-                self._verdict = "it closed its stdin or stdout"
-        if self._verdict is not None:
+            if grace.cancelled_caught:
+                self._stop_reason = "it closed its stdin or stdout"
+        if self._stop_reason is not None:
             await self.process.stop(self._settings.stop_timeout)
         return await self.process.kill()
+
+    async def _read_last_replies(self) -> None:
+        """Wait for replies that are still in the pipe. Time behind a slow client does not count."""
+        intake, times_shut = self._connection.intake, -1
+        while self._stop_reason is None and times_shut != intake.times_shut:
+            await intake.wait()
+            times_shut = intake.times_shut
+            with trio.move_on_after(GRACE_SECONDS):
+                await self._all_read.wait()
+                return

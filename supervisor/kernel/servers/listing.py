@@ -1,8 +1,9 @@
-"""A server's lists over time: fetched, held against its pins, cached, and fetched again."""
+"""A server's lists of tools, prompts and resources: fetched, checked against pins, and cached."""
 
-import time
+import math
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 import msgspec
 import trio
@@ -11,24 +12,20 @@ from msgspec import Raw, Struct
 from supervisor.ipc import Error, parse
 from supervisor.kernel.client.catalogue import ServerCatalogue
 from supervisor.kernel.client.handshake import Era
-from supervisor.kernel.client.paging import LIST_KINDS, TOOLS, ListLimits, fetch_list
+from supervisor.kernel.client.mcp_client import McpClient
+from supervisor.kernel.client.paging import LIST_KINDS, TOOLS, fetch_list
 from supervisor.kernel.model.calls import Tool
-from supervisor.kernel.servers.instance import Instance
+from supervisor.kernel.servers.reporter import ServerReporter
+from supervisor.kernel.servers.spec import ServerSpec
 
-if TYPE_CHECKING:
-    from supervisor.kernel.servers.child import Child
-    from supervisor.kernel.servers.pool import ServerPool
-
-# However often a child says that its list changed, it is fetched no more often than this.
-RELIST_INTERVAL = 0.25
-# How often a server with withheld tools looks whether they have been trusted.
+# How often a server with withheld tools checks whether the user has trusted them.
 TRUST_INTERVAL = 1.0
-# For a list other than the tools, which the start need not wait long for.
-OTHER_PATIENCE = 10.0
+# The timeout for a list other than the tools, which a start need not wait long for.
+OTHER_LIST_TIMEOUT = 10.0
 
 
-class _Memory(Struct):
-    """What is cached. The tools are as they were offered, each with its server's name for it."""
+class CachedLists(Struct):
+    """A cache entry. Each tool and prompt is as published, with its server's name for it."""
 
     era: Era | None
     asks_for_roots: bool
@@ -39,140 +36,163 @@ class _Memory(Struct):
     capabilities: frozenset[str]
 
 
-class Listing:
-    """All children of a server share it, so that every client sees the same tools."""
+class PrivateResources(Struct):
+    """The resources of a child that is not shared, by URI, or None until it has listed them.
 
-    def __init__(self, family: "ServerPool", allowance: ListLimits) -> None:
-        # None until it is first known. It outlives every process, and an ejection.
+    They may name a workspace's files, so neither other callers nor the cache may have them.
+    """
+
+    entries: dict[str, Raw] | None = None
+
+
+class ServerListing:
+    """What a server has told us of itself. Its children share it, so all clients see one list.
+
+    catalogue  The lists, or None until they are known. They outlive processes and ejections.
+    withheld   The published names of the tools that differ from what the user last trusted.
+    era        Which kind of MCP the server speaks, once a handshake has shown that.
+    scope      Who shares a child. It is the spec's, unless the server has asked for roots.
+
+    `on_listed(has_changed)` is called each time that the lists have been fetched or checked.
+    """
+
+    def __init__(
+        self, spec: ServerSpec, reporter: ServerReporter, on_listed: Callable[[bool], None]
+    ) -> None:
         self.catalogue: ServerCatalogue | None = None
-        # The offered names of the tools that are not as the user last trusted them.
         self.withheld: frozenset[str] = frozenset()
-        self.why_withheld = ""
-        self._family = family
-        self._allowance = allowance
-        self._is_pinned = family.is_remote if family.settings.pin is None else family.settings.pin
+        self.withheld_reason = ""
+        self.era: Era | None = "legacy" if spec.extension else None
+        self.scope = spec.scope
+        self._spec = spec
+        self._reporter = reporter
+        self._on_listed = on_listed
+        self._is_pinned = spec.is_remote if spec.settings.pin is None else spec.settings.pin
         self._pins_version: object = None
         self._adopting = trio.Lock()
-        self._unsaved = trio.Event()
+        self._needs_saving = trio.Event()
 
-    async def fetch(self, child: "Child", life: Instance, patience: float) -> str | None:
-        """Return why not, if there are no tools to be had."""
-        family, conversation = self._family, life.conversation
-        assert conversation.negotiated
-        capabilities = conversation.negotiated.capabilities
-        catalogue = ServerCatalogue(family.plugin, family.name, family.prefix, capabilities)
-        for kind in (each for each in LIST_KINDS if each.capability in capabilities):
-            seconds = patience if kind is TOOLS else min(patience, OTHER_PATIENCE)
-            fetched = await fetch_list(conversation.query, kind, self._allowance, seconds)
-            if fetched.failed and kind is TOOLS:
+    async def fetch(self, client: McpClient, timeout: float) -> ServerCatalogue | str:
+        """Ask a process for all of its lists. Return the error if it gives no list of tools."""
+        assert client.negotiated
+        spec, capabilities = self._spec, client.negotiated.capabilities
+        catalogue = ServerCatalogue(spec.plugin, spec.name, spec.prefix, capabilities)
+        for kind in (kind for kind in LIST_KINDS if kind.capability in capabilities):
+            seconds = timeout if kind is TOOLS else min(timeout, OTHER_LIST_TIMEOUT)
+            fetched = await fetch_list(client.query, kind, spec.list_limits, seconds)
+            if fetched.error and fetched.failed and kind is TOOLS:
                 return fetched.error
             for raw in fetched.entries:
-                catalogue.add(kind, raw, conversation.secrets.mask)
+                catalogue.add(kind, raw, client.secrets.mask)
                 await trio.lowlevel.checkpoint()
             if fetched.error:
                 catalogue.add_problem(fetched.error)
         for problem in catalogue.problems:
-            family.complain("tool-invalid", problem)
-        if life.is_over:
+            self._reporter.warn("tool-invalid", problem)
+        return catalogue
+
+    async def update(self, catalogue: ServerCatalogue, private: PrivateResources) -> None:
+        """Adopt the lists that a child has fetched. `private` is that child's."""
+        before = private.entries
+        if self.scope != "shared":
+            private.entries, catalogue.resources = catalogue.resources, {}
+        if await self._adopt(catalogue):
+            self._needs_saving.set()
+        if self.scope != "shared" and catalogue.resources:  # It asked for roots meanwhile.
+            self._make_resources_private(private)
+        self._on_listed(private.entries != before)
+
+    def narrow_to_workspace(self, private: PrivateResources) -> None:
+        """Give each workspace a child from now on. The resources stay with the present child."""
+        self.scope = "workspace"
+        self._make_resources_private(private)
+
+    async def read_cache(self) -> CachedLists | None:
+        """The cached lists, if there are any for the plugin as it is now."""
+        if not (cache := self._spec.config.cache):
             return None
-        before = child.resources
-        if family.scope != "shared":
-            child.resources, catalogue.resources = catalogue.resources, {}
-        if await self.adopt(catalogue):
-            self._unsaved.set()
-        if family.scope != "shared" and catalogue.resources:  # It was narrowed meanwhile.
-            self.keep_resources_to(child)
-        family.offer(child.resources != before)
-        return None
+        content = await trio.to_thread.run_sync(cache.load, self._spec.storage_key)
+        cached = parse(content, CachedLists)
+        return None if isinstance(cached, Error) else cached
 
-    def keep_resources_to(self, child: "Child") -> None:
-        """They may name a workspace's files, which neither others nor the cache are to have."""
-        if self.catalogue:
-            child.resources, self.catalogue.resources = self.catalogue.resources, {}
-        self._unsaved.set()
+    async def restore(self, cached: CachedLists, *, may_narrow: bool) -> None:
+        """Adopt cached lists, with the era and scope that were known when they were saved."""
+        spec, self.era = self._spec, cached.era
+        if cached.asks_for_roots and self.scope == "shared" and may_narrow:
+            self.scope = "workspace"
+        catalogue = ServerCatalogue(spec.plugin, spec.name, spec.prefix, cached.capabilities)
+        catalogue.prompts, catalogue.templates = cached.prompts, cached.templates
+        catalogue.resources = cached.resources
+        for raw, original_name in cached.tools:
+            catalogue.restore_tool(raw, original_name)
+        await self._adopt(catalogue)
 
-    async def follow(self, child: "Child", life: Instance) -> NoReturn:
-        conversation = life.conversation
+    async def maintain(self, is_published: Callable[[], bool]) -> NoReturn:
+        """Write the cache when the lists change, and publish withheld tools once trusted."""
+        pins = self._spec.config.pins
         while True:
-            await conversation.lists_changed.wait()
-            conversation.lists_changed = trio.Event()
-            began = time.thread_time()
-            if fault := await self.fetch(child, life, self._family.settings.call_timeout):
-                self._family.complain("connection-failure", fault)
-            # A list that is costly to read is read that much less often.
-            await trio.sleep(RELIST_INTERVAL + 10 * min(time.thread_time() - began, 3))
+            with trio.move_on_after(TRUST_INTERVAL if self.withheld else math.inf):
+                await self._needs_saving.wait()
+            if self._needs_saving.is_set():
+                self._needs_saving = trio.Event()
+                await self._save()
+            # Only while published, or adopting would bring back the tools of an ejected server.
+            may_be_trusted = self.withheld and is_published()
+            if may_be_trusted and self.catalogue and pins.version() != self._pins_version:
+                await self._adopt(self.catalogue)
 
-    async def adopt(self, catalogue: ServerCatalogue) -> bool:
-        """Offer what of it is trusted, and say whether it is news."""
-        family, withheld, why = self._family, frozenset[str](), ""
+    def _make_resources_private(self, private: PrivateResources) -> None:
+        if self.catalogue:
+            private.entries, self.catalogue.resources = self.catalogue.resources, {}
+        self._needs_saving.set()
+
+    async def _adopt(self, catalogue: ServerCatalogue) -> bool:
+        """Make it the current catalogue, less its untrusted tools. Return whether that is news."""
+        withheld, reason = frozenset[str](), ""
         async with self._adopting:
             if self._is_pinned:
-                withheld, why = await trio.to_thread.run_sync(self._review, catalogue)
-            if news := sorted(withheld - self.withheld):
-                more = f", like {len(news) - 1} more" * (len(news) > 1)
-                family.provision.audit("withheld", tools=news[:20], count=len(news))
-                family.complain("tool-withheld", f"tool {news[0]} is withheld{more}: {why}")
-            is_news = (catalogue, withheld) != (self.catalogue, self.withheld)
-            self.catalogue, self.withheld, self.why_withheld = catalogue, withheld, why
-            family.offer(is_news)
-        return is_news
-
-    async def recall(self) -> bool:
-        """Adopt the cached lists, if there are any for the plugin as it is now."""
-        family, cache = self._family, self._family.member.cache
-        memory = parse(
-            await trio.to_thread.run_sync(cache.load, family.key) if cache else b"", _Memory
-        )
-        if isinstance(memory, Error):
-            return False
-        family.era = memory.era
-        if memory.asks_for_roots and family.scope == "shared" and not family.children:
-            family.scope = "workspace"
-        catalogue = ServerCatalogue(family.plugin, family.name, family.prefix, memory.capabilities)
-        catalogue.prompts, catalogue.templates = memory.prompts, memory.templates
-        catalogue.resources = memory.resources
-        for raw, own_name in memory.tools:
-            catalogue.restore_tool(raw, own_name)
-        await self.adopt(catalogue)
-        return True
-
-    async def keep_up(self) -> NoReturn:
-        """Write the cache, and notice when withheld tools are trusted."""
-        family = self._family
-        while True:
-            with trio.move_on_after(TRUST_INTERVAL if self.withheld else float("inf")):
-                await self._unsaved.wait()
-            if self._unsaved.is_set():
-                self._unsaved = trio.Event()
-                await self._save()
-            if self.withheld and self.catalogue and family.is_offered:  # noqa: SIM102
-                if family.member.pins.version() != self._pins_version:
-                    await self.adopt(self.catalogue)
+                withheld, reason = await trio.to_thread.run_sync(self._untrusted, catalogue)
+            if names := sorted(withheld - self.withheld):
+                more = f", like {len(names) - 1} more" if len(names) > 1 else ""
+                self._reporter.audit("withheld", tools=names[:20], count=len(names))
+                self._reporter.warn("tool-withheld", f"tool {names[0]} is withheld{more}: {reason}")
+            has_changed = (catalogue, withheld) != (self.catalogue, self.withheld)
+            self.catalogue, self.withheld, self.withheld_reason = catalogue, withheld, reason
+            self._on_listed(has_changed)
+        return has_changed
 
     async def _save(self) -> None:
-        family, found = self._family, self.catalogue
-        if found and (cache := family.member.cache):
-            tools = [(Raw(tool.raw), own_name) for tool, own_name in found.tools.values()]
-            is_narrowed = family.scope != family.settings.scope
-            lists = tools, found.prompts, found.resources, found.templates, found.capabilities
-            content = msgspec.json.encode(_Memory(family.era, is_narrowed, *lists))
-            with suppress(OSError), trio.CancelScope(shield=True):  # It only costs a start.
-                await trio.to_thread.run_sync(cache.save, family.key, content)
+        spec, catalogue = self._spec, self.catalogue
+        if not (catalogue and spec.config.cache):
+            return
+        cached = CachedLists(
+            era=self.era,
+            asks_for_roots=self.scope != spec.settings.scope,
+            tools=[(Raw(tool.raw), name) for tool, name in catalogue.tools.values()],
+            prompts=catalogue.prompts,
+            resources=catalogue.resources,
+            templates=catalogue.templates,
+            capabilities=catalogue.capabilities,
+        )
+        content = msgspec.json.encode(cached)
+        with suppress(OSError), trio.CancelScope(shield=True):  # A lost cache only costs a start.
+            await trio.to_thread.run_sync(spec.config.cache.save, spec.storage_key, content)
 
-    def _review(self, catalogue: ServerCatalogue) -> tuple[frozenset[str], str]:
-        member, tools = self._family.member, catalogue.tools
-        # First, so that a change during the review is seen afterwards.
-        self._pins_version = member.pins.version()
-        definitions = {own: _as_its_server_names_it(tool, own) for tool, own in tools.values()}
+    def _untrusted(self, catalogue: ServerCatalogue) -> tuple[frozenset[str], str]:
+        """The published names of the tools that don't match their pins, and the reason. Blocks."""
+        config, tools = self._spec.config, catalogue.tools
+        # Read first, so that a change during the review is seen afterwards.
+        self._pins_version = config.pins.version()
+        definitions = {name: _renamed(tool, name) for tool, name in tools.values()}
         try:
-            untrusted = member.pins.review(self._family.key, definitions)
-        except OSError as fault:
-            return frozenset(tools), f"its pins cannot be checked: {fault}"
-        why = f"it is new or has changed. See `plugsup trust {member.cli_name}`"
-        return frozenset(name for name, (_, own) in tools.items() if own in untrusted), why
+            untrusted = config.pins.review(self._spec.storage_key, definitions)
+        except OSError as error:
+            return frozenset(tools), f"its pins cannot be checked: {error}"
+        withheld = frozenset(tool.name for tool, name in tools.values() if name in untrusted)
+        return withheld, f"it is new or has changed. See `plugsup trust {config.cli_name}`"
 
 
-def _as_its_server_names_it(tool: Tool, name: str) -> Raw:
-    """So that another prefix is no change."""
+def _renamed(tool: Tool, original_name: str) -> Raw:
+    """The definition under the server's own name for it, so that a new prefix breaks no pin."""
     members = msgspec.json.decode(tool.raw, type=dict[str, Raw])
-    return Raw(msgspec.json.encode({**members, "name": name}))
+    return Raw(msgspec.json.encode({**members, "name": original_name}))

@@ -1,249 +1,294 @@
-"""One declared server: its lists, and a child for each group of callers that shares one."""
+"""A pool: one declared server, with a child for each group of callers that shares one."""
 
+import enum
 import math
 from collections.abc import Callable, Mapping
+from urllib.parse import quote
 
 import trio
 from msgspec import Raw
 
-from supervisor.bundle import Diagnostic, RemoteServer
 from supervisor.ipc import BufferBudget
 from supervisor.kernel.client.catalogue import ServerCatalogue
-from supervisor.kernel.client.handshake import Era
 from supervisor.kernel.client.mcp_client import ChildConnection, McpClient
-from supervisor.kernel.client.paging import ListLimits
-from supervisor.kernel.client.permissions import ClientPermissions
 from supervisor.kernel.model.calls import Caller, Client
 from supervisor.kernel.model.events import Notifier
-from supervisor.kernel.model.names import prefix_of
 from supervisor.kernel.model.restart import RestartCause, State
-from supervisor.kernel.model.storage import ConfiguredPlugin
 from supervisor.kernel.servers.child import Child, ChildStatus
 from supervisor.kernel.servers.context import KernelContext
-from supervisor.kernel.servers.listing import Listing
-from supervisor.kernel.servers.starter import Server, ServerStarter
-from supervisor.settings import WORKSPACE, SharingScope
-from supervisor.text import printable
+from supervisor.kernel.servers.listing import ServerListing
+from supervisor.kernel.servers.reporter import ServerReporter
+from supervisor.kernel.servers.spec import ServerSpec
+from supervisor.kernel.servers.starter import ServerStarter
 
-IDLE_TIMEOUT = 600
 MAX_CHILDREN = 128
-# How long a successor waits for the old processes, which may hold a lock on the plugin's data.
+# How long a pool waits for the one that it replaces, which may hold a lock on the plugin's data.
 HANDOVER_SECONDS = 3
 
 
-class ServerPool:
-    """`on_change` hears when its lists are to be offered anew, or withdrawn."""
+class PoolState(enum.Enum):
+    """Whether a server's tools are on offer. Each child has its own state, in the restart table.
 
-    # What it is called in messages, and the file that declares it.
-    noun, origin = "server", "mcp.json"
-    # A child has no business asking us much: more than this at once is refused.
-    requests = 64
-    # The registry's name for the extension that these tools are of.
-    extension = ""
+    LOADING      It waits for its predecessor to end, and reads its cached lists.
+    UNPUBLISHED  Its lists are not known yet, or its only child was ejected for failing.
+    PUBLISHED    Clients see its tools.
+    EJECTED      The user ejected it. So is each child, new ones too, until the user restores it.
+    RETIRED      A reload replaced it, or the kernel is stopping. Its calls in flight may finish.
+    """
+
+    LOADING = enum.auto()
+    UNPUBLISHED = enum.auto()
+    PUBLISHED = enum.auto()
+    EJECTED = enum.auto()
+    RETIRED = enum.auto()
+
+
+class ServerPool:
+    """Finds or creates the child for each caller, and decides when the tools are published.
+
+    `budget` is its plugin's share of the buffers. `on_change` is called when its tools are to be
+    published, published anew or withdrawn.
+    """
 
     def __init__(
         self,
-        member: ConfiguredPlugin,
-        server: Server,
-        around: KernelContext,
+        spec: ServerSpec,
+        context: KernelContext,
         budget: BufferBudget,
         on_change: Callable[["ServerPool"], None],
+        *,
+        is_ejected: bool = False,
     ) -> None:
-        plugin, settings, limits = member.plugin, member.settings, around.limits
-        self.member, self.settings, self.around, self.budget = member, settings, around, budget
-        self.plugin, self.name = plugin.name, server.name
-        self.label = f"Plugin {plugin.name}, {self.noun} {printable(server.name, 80)}"
-        self.is_remote = isinstance(server, RemoteServer)
-        self.kind = "remote" if self.is_remote else self.noun
-        # What its pins and cached lists are kept under.
-        self.key = server.name
-        several = plugin.declared_servers > 1
-        self.prefix = prefix_of(plugin.name, server.name if several else None, settings.prefix)
-        self.leave = ClientPermissions(settings.sampling, f"[{plugin.name}] " * bool(self.prefix))
-        self.idle_timeout = settings.idle_timeout or (IDLE_TIMEOUT if around.is_lazy else math.inf)
-        self.is_granted_workspace = any(
-            WORKSPACE in each for each in (*settings.read, *settings.write)
-        )
-        needs_one = self.is_granted_workspace or any(WORKSPACE in v for v in settings.env.values())
-        self.scope: SharingScope = (
-            "workspace" if needs_one and settings.scope == "shared" else settings.scope
-        )
-        self.provision = ServerStarter(member, server, around)
-        count = len(plugin.servers) + len(plugin.extensions)
-        share = ListLimits(limits.tools // count, limits.tool_list_bytes // count)
-        self.listing = Listing(self, share)
+        self.spec, self.context, self.budget = spec, context, budget
+        self.reporter = ServerReporter(spec, context)
+        self.starter = ServerStarter(spec, context, self.reporter)
+        self.listing = ServerListing(spec, self.reporter, self._publish)
+        self.state = PoolState.EJECTED if is_ejected else PoolState.LOADING
         self.children: dict[str, Child] = {}
-        self.era: Era | None = None
-        # The caller of each request in flight.
-        self.calls: dict[object, Caller] = {}
-        # When its first child was started for a list.
-        self.first_sought = math.inf
-        self.is_offered = False
-        # Whether it is yet to be known if there is a cached list.
-        self.is_waking = True
-        self.is_retired = False
         self.ended = trio.Event()
-        self.is_ejected = False
         self._on_change = on_change
-        self._quiet = Notifier()
+        self._calls_in_flight: dict[object, Caller] = {}
         self._unstarted: list[Child] = []
-
-    def __str__(self) -> str:
-        return f"{self.plugin}/{self.name}"
+        self._wakeup = Notifier()
+        self._first_listing_began = math.inf
 
     @property
     def catalogue(self) -> ServerCatalogue | None:
         return self.listing.catalogue
 
     @property
-    def why_no_child(self) -> str:
-        return "was stopped" if self.is_retired else f"already runs {MAX_CHILDREN} children"
+    def is_published(self) -> bool:
+        return self.state is PoolState.PUBLISHED
 
-    def converse(self, line: ChildConnection, child: Child) -> McpClient:
-        return McpClient(line, child)
+    @property
+    def is_retired(self) -> bool:
+        return self.state is PoolState.RETIRED
 
-    async def run(self, predecessor: "ServerPool | None") -> None:
-        """Supervise its children until it is retired, and its calls have finished."""
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._calls_in_flight)
+
+    async def run(self, predecessor_ended: trio.Event | None) -> None:
+        """Supervise the children until the pool is retired and its calls have finished."""
         try:
-            if predecessor:
+            if predecessor_ended is not None:
                 with trio.move_on_after(HANDOVER_SECONDS):
-                    await predecessor.ended.wait()
-                predecessor = None
-            is_known = self.around.is_lazy and await self.listing.recall()
-            self.is_waking = False
-            if not is_known and (self.scope == "shared" or self._has_one_workspace):
-                self.start_for(Caller())
-            self.around.changed.notify()
-            async with trio.open_nursery() as beside:
-                beside.start_soon(self.listing.keep_up)
-                await self._supervise()
-                beside.cancel_scope.cancel()
+                    await predecessor_ended.wait()
+            await self._load()
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self.listing.maintain, lambda: self.is_published)
+                await self._run_children()
+                nursery.cancel_scope.cancel()
         finally:
-            self.is_waking = False
+            self.state = PoolState.RETIRED
             self.ended.set()
 
-    async def _supervise(self) -> None:
+    async def _load(self) -> None:
+        """Publish the cached lists, or else start the child that all callers will share."""
+        if cached := await self.listing.read_cache():
+            await self.listing.restore(cached, may_narrow=not self.children)
+        elif self.listing.scope == "shared" or self._has_single_workspace:
+            self.start_child_for(Caller())
+        if self.state is PoolState.LOADING:
+            self.state = PoolState.UNPUBLISHED
+        self.context.state_changed.notify()
+
+    async def _run_children(self) -> None:
         async with trio.open_nursery() as nursery:
-            while not self.is_retired or self.calls:
+            while not self.is_retired or self.is_busy:
                 while self._unstarted:
-                    nursery.start_soon(self._unstarted.pop().run, name=str(self))
+                    nursery.start_soon(self._unstarted.pop().run, name=self.spec.id)
                 if self.is_retired:
-                    needed = set(map(self.scope_of, self.calls.values()))
-                    for child in [c for c in self.children.values() if c.scope not in needed]:
-                        self.forget(child)
-                await self._quiet.wait()
+                    for child in self._children_not_needed_by(set()):
+                        self.remove_child(child)
+                await self._wakeup.wait()
             self.stop()
 
+    def scope_of(self, caller: Caller) -> str:
+        """The key in `children` of the child that serves this caller."""
+        if self.listing.scope == "shared":
+            return ""
+        workspace = caller.workspace or self.context.workspace
+        if self.listing.scope == "workspace":
+            return f"workspace {workspace or '(none)'}"
+        # Quoted, so that no two callers come to the same text.
+        run, client = (quote(name, errors="surrogatepass") for name in (caller.run, caller.client))
+        who = f"{run} of {client}" if run else client
+        return f"session {who} in {workspace or 'no workspace'}"
+
     def child_for(self, caller: Caller) -> Child | None:
-        scope = "" if self.scope == "shared" else self.scope_of(caller)
+        """The caller's child, created idle if need be. For None, see `explain_no_child`."""
+        scope = self.scope_of(caller)
         if (child := self.children.get(scope)) or self.is_retired:
             return child
         if len(self.children) >= MAX_CHILDREN:
-            return None
-        child = self.children[scope] = Child(self, scope, caller.workspace or self.around.workspace)
-        if self.is_ejected:
+            # Callers outside a session never say that they are done, so their children give way.
+            if not (spare := self._children_not_needed_by(self.context.sessions)):
+                return None
+            self.remove_child(min(spare, key=lambda child: max(child.called_at, child.woken_at)))
+        workspace = caller.workspace or self.context.workspace
+        child = self.children[scope] = Child(self, scope, workspace)
+        if self.state is PoolState.EJECTED:
             child.apply(RestartCause.EJECT)
         self._unstarted.append(child)
-        self._quiet.notify()
+        self._wakeup.notify()
         return child
 
-    def scope_of(self, caller: Caller) -> str:
-        workspace = caller.workspace or self.around.workspace
-        # A session keeps to one workspace, unless its embedder says otherwise.
-        session = f"session {caller.run or caller.client} in {workspace or 'no workspace'}"
-        return {"shared": "", "workspace": f"workspace {workspace or '(none)'}"}.get(
-            self.scope, session
-        )
+    def explain_no_child(self) -> str:
+        """Why `child_for` returned None, as the rest of a sentence about the server."""
+        if self.is_retired:
+            return "was reloaded, removed or shut down"
+        return f"already runs {MAX_CHILDREN} children, and all are in use"
 
-    def start_for(self, caller: Caller) -> Child | None:
+    def start_child_for(self, caller: Caller) -> Child | None:
         if child := self.child_for(caller):
             child.apply(RestartCause.START)
         return child
 
-    def audience(self, child: Child) -> dict[Caller, Client]:
-        clients = self.around.clients.items()
-        return {caller: each for caller, each in clients if self.scope_of(caller) == child.scope}
+    def start_listing_for(self, caller: Caller, *, resources: bool) -> float | None:
+        """Start the caller's child, if a list is missing that it would fetch.
 
-    def resources_for(self, caller: Caller) -> Mapping[str, Raw]:
-        if self.scope == "shared":
-            return self.catalogue.resources if self.catalogue else {}
-        child = self.children.get(self.scope_of(caller))
-        return (child and child.resources) or {}
+        Return when the wait for that list began, or None if there is nothing to wait for. The
+        resources of a server that is not shared can be listed only by the caller's own child.
+        """
+        if self.state is PoolState.LOADING:
+            return math.inf
+        if catalogue := self.catalogue:
+            is_private = self.listing.scope != "shared" and "resources" in catalogue.capabilities
+            if not (resources and is_private):
+                return None
+        child = self.start_child_for(caller)
+        if not child or child.state != "starting" or child.last_error:
+            return None
+        if child.resources.entries is not None:
+            return None
+        self._first_listing_began = min(self._first_listing_began, child.woken_at)
+        return child.woken_at if catalogue else self._first_listing_began
 
-    def narrow(self, child: Child, caller: Caller | None) -> None:
-        """It asked for roots, so what it knows belongs to one workspace."""
-        if self.scope == "shared":
-            self.scope = "workspace"
-            child.workspace = (caller.workspace if caller else None) or child.workspace
-            child.scope = self.scope_of(Caller(workspace=child.workspace))
-            self.children = {child.scope: child}
-            self.listing.keep_resources_to(child)
-            if conversation := child.current():
-                conversation.subscriptions.detach_listeners()  # Some are no longer this child's.
-
-    def finish_call(self, ticket: object) -> None:
-        del self.calls[ticket]
-        if self.is_retired:
-            self._quiet.notify()
-
-    def offer(self, is_news: bool) -> None:
-        if (is_news or not self.is_offered) and not (self.is_ejected or self.is_retired):
-            self.is_offered = True
-            self._on_change(self)
-            self.around.changed.notify()
-
-    def withdraw(self) -> None:
-        """One workspace's or session's trouble does not take the tools from the others."""
-        if self.is_offered and (self.is_ejected or self._has_one_child) and not self.is_retired:
-            self.is_offered = False
-            self._on_change(self)
-
-    def operate(self, cause: RestartCause) -> None:
-        """Eject, restore or restart all of its children, as the user asks."""
-        self.is_ejected = cause is RestartCause.EJECT
-        for child in list(self.children.values()):
-            child.apply(cause)
-        if self.is_ejected:
-            self.withdraw()
-        elif self.catalogue and not (self.children and self._has_one_child):
-            self.offer(False)
-        self.around.changed.notify()
-
-    def retire(self) -> None:
-        self.is_retired = True
-        self._quiet.notify()
-
-    def stop(self) -> None:
-        self.retire()
-        for child in list(self.children.values()):
-            child.apply(RestartCause.STOP)
-
-    def status(self) -> list[ChildStatus]:
-        state: State = "ejected" if self.is_ejected else "idle"
-        unused = ChildStatus(self.plugin, self.name, self.kind, state, None, 0, None, None)
-        return [child.status() for child in self.children.values()] or [unused] * (
-            not self.is_retired
-        )
-
-    def diagnose(self, diagnostic: Diagnostic) -> None:
-        message = f"{self.noun} {printable(self.name, 80)!r}: {printable(diagnostic.message)}"
-        origin = self.origin if diagnostic.origin == "mcp.json" else diagnostic.origin
-        named = Diagnostic(diagnostic.section, diagnostic.rule, origin, message)
-        self.around.events.diagnose(self.plugin, self.name, named)
-
-    def complain(self, rule: str, message: str) -> None:
-        self.diagnose(Diagnostic("7.2.2", rule, "mcp.json", message))
-
-    def forget(self, child: Child) -> None:
-        """A later call gets a new child."""
+    def remove_child(self, child: Child) -> None:
+        """Stop a child for good. A later call from its callers gets a new one."""
         if self.children.get(child.scope) is child:
             del self.children[child.scope]
         child.apply(RestartCause.STOP)
 
-    @property
-    def _has_one_workspace(self) -> bool:
-        return self.scope == "workspace" and not self.around.is_lazy
+    def _children_not_needed_by(self, callers: set[Caller]) -> list[Child]:
+        """The children that serve none of these callers, and have no call in flight."""
+        needed = set(map(self.scope_of, callers.union(self._calls_in_flight.values())))
+        return [child for child in self.children.values() if child.scope not in needed]
+
+    def begin_call(self, caller: Caller) -> object:
+        """Keep the caller's child, even through a reload, until `end_call` gets this ticket."""
+        self._calls_in_flight[ticket := object()] = caller
+        return ticket
+
+    def end_call(self, ticket: object) -> None:
+        del self._calls_in_flight[ticket]
+        if self.state is PoolState.RETIRED:
+            self._wakeup.notify()
+
+    def new_client(self, connection: ChildConnection, child: Child) -> McpClient:
+        """The client that is to speak to a new process of this child."""
+        return McpClient(connection, child)
+
+    def clients_of(self, child: Child) -> dict[Caller, Client]:
+        """The clients that a child serves, of those that can be reached between their requests."""
+        clients = self.context.clients
+        return {who: client for who, client in clients.items() if self.scope_of(who) == child.scope}
+
+    def resources_for(self, caller: Caller) -> Mapping[str, Raw]:
+        if self.listing.scope == "shared":
+            return self.catalogue.resources if self.catalogue else {}
+        child = self.children.get(self.scope_of(caller))
+        return (child.resources.entries or {}) if child else {}
+
+    def narrow_to_workspace(self, child: Child, caller: Caller | None) -> None:
+        """Stop sharing a child that asked for roots: what it learns belongs to one workspace."""
+        if self.listing.scope != "shared":
+            return
+        self.listing.narrow_to_workspace(child.resources)
+        if caller and caller.workspace:
+            child.workspace = caller.workspace
+        child.scope = self.scope_of(Caller(workspace=child.workspace))
+        self.children = {child.scope: child}
+        if client := child.current_client():
+            client.subscriptions.detach_listeners()  # Some now belong to other children.
+
+    def on_child_ejected(self) -> None:
+        """Withdraw the tools, unless there are other workspaces or sessions that can use them."""
+        if self.is_published and self._has_single_child:
+            self.state = PoolState.UNPUBLISHED
+            self._on_change(self)
+
+    def apply_to_all(self, cause: RestartCause) -> None:
+        """Eject, restore or restart all children, as the user asks."""
+        was_published = self.is_published
+        if cause is RestartCause.EJECT and not self.is_retired:
+            self.state = PoolState.EJECTED
+        elif self.state is PoolState.EJECTED:
+            self.state = PoolState.UNPUBLISHED
+        for child in list(self.children.values()):
+            child.apply(cause)
+        if was_published and not self.is_published:
+            self._on_change(self)
+        # A single child publishes the tools itself, if it starts.
+        if self.catalogue and not (self.children and self._has_single_child):
+            self._publish(has_changed=False)
+        self.context.state_changed.notify()
+
+    def retire(self) -> None:
+        """Start no more processes, and stop each child once its calls have finished."""
+        self.state = PoolState.RETIRED
+        self._wakeup.notify()
+
+    def stop(self) -> None:
+        """Stop all children now. Their calls in flight fail."""
+        self.state = PoolState.RETIRED
+        self._wakeup.notify()
+        for child in list(self.children.values()):
+            child.apply(RestartCause.STOP)
+
+    def status(self) -> list[ChildStatus]:
+        """One for each child. A pool in service that has none yet shows a stand-in."""
+        if self.children or self.is_retired:
+            return [child.status() for child in self.children.values()]
+        spec = self.spec
+        state: State = "ejected" if self.state is PoolState.EJECTED else "idle"
+        return [ChildStatus(spec.plugin, spec.name, spec.kind, state)]
+
+    def _publish(self, has_changed: bool) -> None:
+        if self.state in (PoolState.EJECTED, PoolState.RETIRED):
+            return
+        if has_changed or not self.is_published:
+            self.state = PoolState.PUBLISHED
+            self._on_change(self)
+            self.context.state_changed.notify()
 
     @property
-    def _has_one_child(self) -> bool:
-        return self.scope == "shared" or (self._has_one_workspace and len(self.children) == 1)
+    def _has_single_workspace(self) -> bool:
+        return self.listing.scope == "workspace" and self.context.options.single_workspace
+
+    @property
+    def _has_single_child(self) -> bool:
+        if self.listing.scope == "shared":
+            return True
+        return self._has_single_workspace and len(self.children) == 1

@@ -1,4 +1,4 @@
-"""Start one server on the user's terms: with its secrets, variables, hosts and packages."""
+"""Launch a server, or connect to it, with its secrets, variables, hosts and packages."""
 
 import os
 from functools import partial
@@ -8,14 +8,15 @@ import trio
 from attrs import evolve
 from msgspec import Struct
 
-from supervisor.bundle import RemoteServer, StdioServer
+from supervisor.bundle import Diagnostic, RemoteServer, StdioServer
 from supervisor.egress import Allowlist, Dialer
-from supervisor.kernel.model.events import EventKind
-from supervisor.kernel.model.storage import ConfiguredPlugin
+from supervisor.kernel.model.events import RUNTIME_SECTION
 from supervisor.kernel.secrets.placeholders import ProcessSecrets
 from supervisor.kernel.servers.context import KernelContext
 from supervisor.kernel.servers.refusals import RefusalLog
 from supervisor.kernel.servers.remote import connect_remote
+from supervisor.kernel.servers.reporter import ServerReporter
+from supervisor.kernel.servers.spec import ServerSpec
 from supervisor.kernel.servers.variables import (
     resolve_variables,
     secret_names,
@@ -23,95 +24,107 @@ from supervisor.kernel.servers.variables import (
 )
 from supervisor.launch import EgressSpec, LaunchRefusal, Process, RefusedError
 from supervisor.packages import PackageResolver
-from supervisor.text import printable
 
 if TYPE_CHECKING:
     from supervisor.remote import RemoteConnection
 
-Server: TypeAlias = StdioServer | RemoteServer
-Running: TypeAlias = "Process | RemoteConnection"
+ServerProcess: TypeAlias = "Process | RemoteConnection"
 
 
-class Started(Struct, frozen=True):
-    process: Running
+class StartedServer(Struct, frozen=True):
+    """A new process or connection, and the secrets that it was given."""
+
+    process: ServerProcess
     secrets: ProcessSecrets
 
 
+def start_failure(message: str, *, is_our_bug: bool = False) -> LaunchRefusal:
+    """A start that failed, and may be tried again."""
+    origin = "plugsup" if is_our_bug else "mcp.json"
+    return LaunchRefusal(Diagnostic(RUNTIME_SECTION, "connection-failure", origin, message))
+
+
 class ServerStarter:
-    def __init__(self, member: ConfiguredPlugin, server: Server, around: KernelContext) -> None:
-        self.is_remote = isinstance(server, RemoteServer)
-        self._member = member
-        self._server = server
-        self._launcher, self._records, self._vault = around.launcher, around.records, around.vault
-        self._events = around.events
-        self._refusals = RefusalLog(member.cli_name, self.audit, partial(self._emit, "refused"))
-        self._outfitter: PackageResolver | None = None
-        if isinstance(server, StdioServer):
-            settings, advise = member.settings, partial(self._emit, "notice")
-            declared, wants_copy = with_plain_variables(server, settings), settings.private_copy
-            self._outfitter = PackageResolver(
-                member.plugin, declared, settings, wants_copy, member.cli_name, advise
+    """Turns a server's spec into a running process. All children of a pool use one starter."""
+
+    def __init__(self, spec: ServerSpec, context: KernelContext, reporter: ServerReporter) -> None:
+        self._spec, self._context, self._reporter = spec, context, reporter
+        config, settings = spec.config, spec.settings
+        log_refusal = partial(reporter.emit, "refused")
+        self._refusals = RefusalLog(config.cli_name, reporter.audit, log_refusal)
+        self._packages: PackageResolver | None = None
+        if isinstance(spec.server, StdioServer):
+            self._packages = PackageResolver(
+                config.plugin,
+                with_plain_variables(spec.server, settings),
+                settings,
+                settings.private_copy,
+                config.cli_name,
+                partial(reporter.emit, "notice"),
             )
 
-    def overhear(self, line: str) -> None:
-        """Pass on a line of the server's output, which may tell why it is about to fail."""
-        self._emit("output", line)
-        if self._outfitter:
-            self._outfitter.on_stderr(line)
-
-    def audit(self, event: str, **facts: object) -> None:
-        server = printable(self._server.name, 80)
-        self._records.audit(event, self._member.plugin.name, server=server, **facts)
-
-    async def start(self, message_bytes: int, workspace: str | None) -> Started | LaunchRefusal:
-        settings, server = self._member.settings, self._server
-        names = secret_names(settings, server)
-        process: Running | LaunchRefusal
+    async def start(self, workspace: str | None) -> StartedServer | LaunchRefusal:
         try:
-            if self._member.verify:
-                await trio.to_thread.run_sync(self._member.verify)
-            allowlist = Allowlist(settings.hosts)
-            secrets = await self._find(names)
-            server, env = resolve_variables(self._member, server, secrets, workspace)
-            dialer = Dialer(
-                allowlist, os.environ, lambda each: self._refusals.report(each, secrets.mask)
+            return await self._start(workspace)
+        except RefusedError as error:
+            return error.refusal
+        except Exception as bug:  # It must not end the other children.
+            return start_failure(self._reporter.report_bug(bug), is_our_bug=True)
+
+    def on_stderr(self, line: str) -> None:
+        """Log a line of the server's output. It may show that a package needs preparing."""
+        self._reporter.emit("output", line)
+        if self._packages:
+            self._packages.on_stderr(line)
+
+    async def _start(self, workspace: str | None) -> StartedServer | LaunchRefusal:
+        config, settings, context = self._spec.config, self._spec.settings, self._context
+        if config.verify:
+            await trio.to_thread.run_sync(config.verify)
+        allowlist = Allowlist(settings.hosts)
+        names = secret_names(settings, self._spec.server)
+        secrets = await self._find_secrets(names)
+        server, env = resolve_variables(config, self._spec.server, secrets, workspace)
+        dialer = Dialer(allowlist, os.environ, partial(self._refusals.report, mask=secrets.mask))
+        process: ServerProcess | LaunchRefusal
+        if isinstance(server, RemoteServer):
+            process = await connect_remote(
+                config, server, secrets, dialer, self._refusals, context.limits.message_bytes
             )
-            if isinstance(server, RemoteServer):
-                process = await connect_remote(
-                    self._member, server, secrets, dialer, self._refusals, message_bytes
-                )
-            else:
-                assert self._outfitter is not None
-                plugin, terms = self._member.plugin, evolve(settings, env=env)
-                egress, equip = EgressSpec(dialer, allowlist.loopback), self._outfitter.resolve
-                process = await self._launcher.launch(
-                    plugin, server, terms, egress, workspace, equip
-                )
-                self._outfitter.flush_advice()
-        except RefusedError as refused:
-            return refused.refusal
+        else:
+            assert self._packages
+            grants, egress = evolve(settings, env=env), EgressSpec(dialer, allowlist.loopback)
+            process = await context.launcher.launch(
+                config.plugin, server, grants, egress, workspace, self._packages.resolve
+            )
+            self._packages.flush_advice()
         if isinstance(process, LaunchRefusal):
             return process
-        grants = {key: getattr(settings, key) for key in ("read", "write", "hosts", "network")}
-        grants |= {"env": list(settings.env), "secrets": names}
-        where = (
-            {"pid": process.pid, "sandbox": process.tier} if isinstance(process, Process) else {}
-        )
-        grants |= {"sampling": settings.sampling, "workspace": workspace}
-        self.audit("launch", **where, grants=grants)
-        return Started(process, secrets)
+        self._audit_launch(process, names, workspace)
+        return StartedServer(process, secrets)
 
-    def _emit(self, kind: EventKind, message: str) -> None:
-        self._events.emit(kind, self._member.plugin.name, self._server.name, message)
-
-    async def _find(self, names: list[str]) -> ProcessSecrets:
+    async def _find_secrets(self, names: list[str]) -> ProcessSecrets:
         def find() -> dict[str, str]:
-            return {name: self._records.find_secret(name) for name in names}
+            return {name: self._context.storage.find_secret(name) for name in names}
 
         try:
-            # A keyring may wait for its password.
-            found = await trio.to_thread.run_sync(find, abandon_on_cancel=True) if names else {}
+            # In a thread, since a keyring may wait for its password.
+            values = await trio.to_thread.run_sync(find, abandon_on_cancel=True) if names else {}
+        except (KeyError, IndexError):
+            raise  # These lookup errors are bugs, and not a missing secret.
         except LookupError as missing:
             raise RefusedError(str(missing), rule="secret-unavailable", final=True) from None
-        self._vault.remember(found)
-        return ProcessSecrets(found)
+        self._context.secrets.remember(values)
+        return ProcessSecrets(values)
+
+    def _audit_launch(
+        self, process: ServerProcess, secrets: list[str], workspace: str | None
+    ) -> None:
+        settings = self._spec.settings
+        grants = {key: getattr(settings, key) for key in ("read", "write", "hosts", "network")}
+        grants |= {"env": list(settings.env), "secrets": secrets}
+        grants |= {"sampling": settings.sampling, "workspace": workspace}
+        if isinstance(process, Process):
+            self._reporter.audit("launch", pid=process.pid, sandbox=process.tier, grants=grants)
+        else:
+            self._reporter.audit("launch", grants=grants)

@@ -9,6 +9,7 @@ import h11
 import pytest
 import trio
 
+from supervisor.daemon.lifecycle import for_many_clients
 from supervisor.embed import KernelOptions, assemble
 from supervisor.gateway.http import HttpOptions, serve_http
 from supervisor.telemetry import Meter
@@ -177,7 +178,7 @@ def front(bench, http_client, token):
     async def front(config="", plugin=None, **options):
         bench.plugin(**plugin or {})
         bench.configure(config, p={})
-        kernel = assemble(KernelOptions(lazy=True))
+        kernel = assemble(for_many_clients(KernelOptions()))
         value = token("first") if options.get("require_token", True) else None
         async with kernel.running(), trio.open_nursery() as nursery:
             url = await nursery.start(

@@ -5,6 +5,7 @@ import socket
 import pytest
 import trio
 
+from supervisor.daemon.lifecycle import for_many_clients
 from supervisor.embed import KernelOptions, assemble
 from supervisor.gateway.http import HttpOptions, serve_http
 
@@ -115,7 +116,7 @@ def test_an_address_is_loopback_unless_it_names_a_host(address):
 
 
 async def test_what_keeps_it_from_listening_is_explained(bench):
-    kernel = assemble(KernelOptions(lazy=True))
+    kernel = assemble(for_many_clients(KernelOptions()))
     for options in (
         *map(HttpOptions, ["", "localhost", "70000", "::1:80", "http://localhost:80"]),
         HttpOptions("0", origins=("*",)),

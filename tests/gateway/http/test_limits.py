@@ -68,7 +68,7 @@ async def test_a_connection_ends_with_its_client_or_when_idle_but_not_in_a_call(
         mock_clock.jump(KEEP_ALIVE_SECONDS + 1)
         mock_clock.rate = 1
         assert await idle.receive_some() == b""
-        web.kernel.offers.ring("tools")
+        web.kernel.list_changes.note("tools")
         assert (await listening.message())["method"] == "notifications/tools/list_changed"
 
 

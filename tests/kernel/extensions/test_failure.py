@@ -1,6 +1,7 @@
 import pytest
 import trio
 from attrs import evolve
+from msgspec.structs import replace
 
 from supervisor import Caller, embed, open_kernel
 from supervisor.extproto import methods
@@ -102,10 +103,11 @@ async def test_a_late_begin_counts_and_holds_up_only_a_few_runs(bench, stage):
         async with trio.open_nursery() as nursery:
             for name in "abc":
                 nursery.start_soon(lambda n: kernel.call_tool("echo", caller=Caller(run=n)), name)
-        kernel.families[0].settings = evolve(kernel.families[0].settings, hook_timeout=600)
+        [pool] = kernel._publisher.pools
+        pool.spec = replace(pool.spec, settings=evolve(pool.spec.settings, hook_timeout=600))
         assert (await kernel.call_tool("echo")).text == "echo"
         (bench.data("x") / "go").touch()
-        await until(lambda: kernel.runs.by_caller[Caller()].participants(methods.STEP_INTERCEPTOR))
+        await until(lambda: kernel._runs.by_caller[Caller()].participants(methods.STEP_INTERCEPTOR))
         assert (await kernel.call_tool("echo")).text == "echo\n[x] 1"
 
 

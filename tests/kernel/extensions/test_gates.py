@@ -132,7 +132,7 @@ async def test_no_call_gets_by_in_a_crowd_or_in_a_run_that_has_ended(bench, stag
         async with trio.open_nursery() as nursery:
             with kernel.session(Caller(run="gone")):
                 nursery.start_soon(call, "gone", "bad")
-                await until(lambda: kernel.runs.by_caller[Caller(run="gone")].calls_in_flight)
+                await until(lambda: kernel._runs.by_caller[Caller(run="gone")].calls_in_flight)
             for number in range(10):
                 nursery.start_soon(call, str(number), ("good", "bad")[number % 2])
     assert stage.echo.calls == [{"text": "good"}] * 5
@@ -163,7 +163,7 @@ async def test_a_secret_that_is_a_word_does_not_hide_a_tool_from_a_gate(bench, s
     async with open_kernel() as kernel:
         kernel.load(stage.echo)
         for value in ("other", "old-value", "new-value"):
-            kernel.around.vault.remember({"K": value})
+            kernel.hide_secrets({"K": value})
         said = (await kernel.call_tool("other", {"text": "old-value new-value"})).text
     assert "['other', {'text': '[secret K] [secret K]'}]" in said
 

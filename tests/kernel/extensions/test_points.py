@@ -133,7 +133,7 @@ async def test_each_run_has_its_own_tools_and_its_end(bench, stage):
                 assert "Unknown tool" in (await kernel.call_tool(tool, caller=caller)).text
         await until(lambda: len(stage.received("end_run")) == 2)
         assert len(stage.received("run_closer")) == 1
-        assert not kernel.runs.by_caller
+        assert not kernel._runs.by_caller
 
 
 async def test_an_answer_past_its_limit_is_dropped(bench, stage):
@@ -228,6 +228,6 @@ async def test_a_clients_answer_to_an_extension_is_masked_too(bench, stage):
     on = {"tools/call": f"answer = answer if 'inputResponses' in params else {asking}"}
     bench.configure(x=stage.extension("x", on=on))
     async with open_kernel() as kernel:
-        kernel.around.vault.remember({"K": SECRET})
+        kernel.hide_secrets({"K": SECRET})
         await kernel.dispatch(Call("x__do", Raw(b"{}"), Caller(), client=Blurting()))
     assert stage.received("tools/call")[1]["inputResponses"] == {"q": {"content": "[secret K]"}}

@@ -1,0 +1,93 @@
+"""Wait for tools and lists whose servers have not published them yet."""
+
+from collections.abc import Collection
+
+import trio
+
+from supervisor.kernel.model.calls import Call, Caller
+from supervisor.kernel.model.events import Notifier
+from supervisor.kernel.model.names import could_name
+from supervisor.kernel.routing.publisher import ToolPublisher
+from supervisor.kernel.routing.rejection import Rejected
+from supervisor.kernel.runs.runs import Runs
+from supervisor.kernel.servers.delivery import unavailable
+from supervisor.kernel.servers.pool import PoolState, ServerPool
+
+
+class ToolWaiter:
+    """Starts the servers that a caller needs, and waits for them as long as that makes sense."""
+
+    def __init__(self, publisher: ToolPublisher, runs: Runs, state_changed: Notifier) -> None:
+        self._publisher = publisher
+        self._runs = runs
+        self._tools = runs.registry.tools
+        self._state_changed = state_changed
+
+    async def wait_for_lists(self, caller: Caller, seconds: float, *, resources: bool) -> None:
+        """Start each server that has no lists yet, and give it `seconds` from its start."""
+        while True:
+            pools = self._publisher.pools
+            starts = [pool.start_listing_for(caller, resources=resources) for pool in pools]
+            deadline = max((start + seconds for start in starts if start is not None), default=0)
+            if deadline <= trio.current_time():
+                return
+            with trio.move_on_at(deadline):
+                await self._state_changed.wait()
+
+    async def wait_for_first_starts(self, plugins: Collection[str], caller: Caller) -> None:
+        """Wait until each server of these plugins has its lists, or has failed once."""
+        await self.wait_for_lists(caller, 0, resources=False)
+        while any(
+            child.state == "starting" and not child.last_error
+            for pool in self._publisher.pools
+            if pool.spec.plugin in plugins and not pool.catalogue
+            for child in pool.children.values()
+        ):
+            await self._state_changed.wait()
+
+    async def wait_for_tool(self, call: Call) -> Rejected | None:
+        """Wait for a tool that is not registered. Return why it won't be, if a server has it.
+
+        None means that the tool is registered now, or that no server knows it.
+        """
+        while True:
+            await self._wait_for_servers(call)
+            if call.tool not in self._tools:
+                return self._explain_missing(call)
+            if run := self._runs.by_caller.get(call.caller):
+                await run.refresh()
+            # Its server may have been ejected again during the refresh.
+            if call.tool in self._tools:
+                return None
+
+    async def _wait_for_servers(self, call: Call) -> None:
+        """Wait until the tool is registered, or no server that might have it is starting."""
+        timeouts = (pool.spec.settings.call_timeout for pool in self._candidates(call.tool))
+        with trio.move_on_after(max(timeouts, default=0)):
+            while call.tool not in self._tools:
+                starting = [p for p in self._candidates(call.tool) if _try_start(p, call.caller)]
+                if not starting:
+                    return
+                await self._state_changed.wait()
+
+    def _explain_missing(self, call: Call) -> Rejected | None:
+        if rejected := self._publisher.policy_rejection(call.tool):
+            return rejected
+        unlisted = (pool for pool in self._candidates(call.tool) if pool.catalogue is None)
+        if pool := self._publisher.owner_of(call.tool) or next(unlisted, None):
+            result = unavailable(pool, pool.child_for(call.caller))
+            return Rejected(pool.spec.plugin, "unavailable", result)
+        return None
+
+    def _candidates(self, tool: str) -> list[ServerPool]:
+        """The unpublished servers that, by their prefix, might have this tool."""
+        pools = self._publisher.pools
+        return [p for p in pools if not p.is_published and could_name(p.spec.prefix, tool)]
+
+
+def _try_start(pool: ServerPool, caller: Caller) -> bool:
+    """Start the caller's child if it is idle. Return whether the pool may soon have tools."""
+    if pool.state is PoolState.LOADING:
+        return True
+    child = pool.start_child_for(caller)
+    return child is not None and child.state in ("starting", "backoff")
