@@ -8,9 +8,7 @@ from supervisor.bundle import Plugin, Rejection, RemoteServer
 from supervisor.bundle.remote import parse_remote
 from supervisor.egress import Allowlist
 from supervisor.egress.dialer import Dialer
-from supervisor.kernel.secrets.masking import Mask
-from supervisor.kernel.servers.refusals import RefusalLog
-from supervisor.kernel.servers.variables import with_plain_variables
+from supervisor.kernel import Mask, RefusalLog, with_plain_variables
 from supervisor.remote.oauth import lock_login
 from supervisor.store.config import Config
 from supervisor.store.desired_state import load_verified
