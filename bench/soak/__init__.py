@@ -1,13 +1,19 @@
 """`make soak`: a real daemon under load and under faults. docs/soak.md has the method.
 
-cast, subject      the plugins and their config; the program that they all run
-daemon, agent      the daemon under test; a `plugsup connect` client
-schedule, faults   what goes wrong when; how each fault is brought about and seen
-member             one child, followed through the daemon's log
-ledger, policy     the judges of requests and effects; of restarts and ejections
-leaks              the judge of processes, descriptors and memory
-run, report        the whole run; its table and JSON
-breaks             deliberate faults in the kernel, which the soak must catch
+    plugins        the soak's plugins and their config; they all run `faulty_child`
+    daemon, agent  the daemon under test; a client that uses `plugsup connect`
+    schedule       which fault hits which child, and when
+    faults         how each kind of fault is injected, and seen to take effect
+    tracker        follows one child through the daemon's log
+    ledger         checks each request's reply and effect
+    policy         checks each restart and ejection
+    leaks          checks processes, descriptors and memory
+    findings       the rules that the checks found broken
+    run, report    the whole run; its table and JSON
+    breaks         deliberate bugs in the kernel, which the soak must catch
 
-It judges from outside: only `breaks` imports the product.
+A "life" is one process of the daemon, from its start to the SIGKILL that ends it. An "order" is an
+argument of a call that tells a child to misbehave.
+
+The soak checks from outside: only `breaks` imports the product.
 """

@@ -11,7 +11,7 @@ from pathlib import Path
 import trio
 
 from bench.soak.breaks import BREAKS
-from bench.soak.cast import Stage
+from bench.soak.plugins import Scratch
 from bench.soak.report import conclude, show
 from bench.soak.run import Soak
 
@@ -25,10 +25,10 @@ def main() -> int:
     parser.add_argument("--report", type=Path, help="default: a new file in the temp folder")
     options = parser.parse_args()
     broken = BREAKS.get(options.broken)
-    sandbox = (broken and broken.sandbox) or options.sandbox
+    sandbox = broken.sandbox if broken and broken.sandbox else options.sandbox
 
     folder = Path(tempfile.mkdtemp(prefix="soak-")).resolve()
-    soak = Soak(Stage(folder), options.duration, options.seed, sandbox, options.broken)
+    soak = Soak(Scratch(folder), options.duration, options.seed, sandbox, options.broken)
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: signal.raise_signal(signal.SIGINT))
     try:

@@ -8,16 +8,16 @@ from contextlib import suppress
 
 import trio
 
-from bench.soak.cast import Role
 from bench.soak.daemon import Daemon, Messages
-from bench.soak.findings import PATIENCE, BreachError
+from bench.soak.findings import TIMEOUT, BreachError
 from bench.soak.ledger import Ledger, Request
+from bench.soak.plugins import Role
 
 HELLO = {"capabilities": {}, "clientInfo": {"name": "soak", "version": "1"}}
 
 
 class Agent:
-    """All agents count their ids from 0, so that the daemon has to keep them apart."""
+    """One MCP client. All agents count their ids from 0, so the daemon has to keep them apart."""
 
     def __init__(self, daemon: Daemon, ledger: Ledger, id_type: type) -> None:
         self.waiting: dict[int | str, Request] = {}
@@ -26,8 +26,8 @@ class Agent:
         self._outbox, self._unsent = trio.open_memory_channel(math.inf)
 
     async def run(self, task_status=trio.TASK_STATUS_IGNORED) -> None:
-        """Until cancelled, which kills the bridge."""
-        command = [sys.executable, "-m", "supervisor", "connect", "--wait", str(2 * PATIENCE)]
+        """Run `plugsup connect` until cancelled, which kills it."""
+        command = [sys.executable, "-m", "supervisor", "connect", "--wait", str(2 * TIMEOUT)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         async with self._daemon.process(command, **pipes) as bridge, trio.open_nursery() as nursery:
             nursery.start_soon(self._write, bridge.stdin)
@@ -48,6 +48,7 @@ class Agent:
         return request
 
     def abandon(self) -> None:
+        """Give up on the requests in flight, as this client has been killed."""
         while self.waiting:
             self._ledger.close(self.waiting.popitem()[1], "left by its client")
 
@@ -60,10 +61,10 @@ class Agent:
                 await stdin.send_all(line)
 
     async def _read(self, stdout: trio.abc.ReceiveStream, task_status) -> None:
-        is_greeted = False
+        is_initialized = False
         async for message in Messages(stdout):
-            if message.get("id") == "hello" and not is_greeted:
-                is_greeted = True
+            if message.get("id") == "hello" and not is_initialized:
+                is_initialized = True
                 self._send(method="notifications/initialized")
                 task_status.started()
             elif "id" in message:

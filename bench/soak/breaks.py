@@ -1,4 +1,4 @@
-"""Faults put into the kernel on purpose, to show that the soak can fail.
+"""Bugs that are put into the kernel on purpose, to show that the soak can fail.
 
 `python -m bench.soak.breaks NAME ARGUMENTS` is `plugsup ARGUMENTS` with one of them patched in.
 """
@@ -10,11 +10,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 
-def _before(owner: type, name: str, deed: Callable) -> None:
+def _run_before(owner: type, name: str, action: Callable) -> None:
     original = getattr(owner, name)
 
     def patched(*arguments, **options):
-        deed(*arguments)
+        action(*arguments)
         return original(*arguments, **options)
 
     setattr(owner, name, patched)
@@ -53,7 +53,7 @@ def share_fate() -> None:
         elif child.state == "ejected" and controls[0]._instance:
             controls[0]._instance.stop("a neighbour was ejected")
 
-    _before(Child, "apply", end_another)
+    _run_before(Child, "apply", end_another)
 
 
 def never_eject() -> None:
@@ -87,7 +87,7 @@ def leak_fd() -> None:
     """A descriptor stays open for each process that has ended."""
     from supervisor.launch import Process
 
-    _before(Process, "close", lambda process: os.dup(process.stderr))
+    _run_before(Process, "close", lambda process: os.dup(process.stderr))
 
 
 def leak_memory() -> None:
@@ -95,12 +95,13 @@ def leak_memory() -> None:
     from supervisor.kernel.client.mcp_client import McpClient
 
     kept = []
-    _before(McpClient, "call", lambda *_: kept.append(os.urandom(4096)))
+    _run_before(McpClient, "call", lambda *_: kept.append(os.urandom(4096)))
 
 
 class Break(NamedTuple):
+    """A bug to patch in, the rule that must catch it, and the sandbox tier in which it shows."""
+
     apply: Callable[[], None]
-    # The rule that is to catch it.
     rule: str
     sandbox: str | None = None
 

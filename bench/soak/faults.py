@@ -1,4 +1,4 @@
-"""Each kind of fault. One returns only when it was seen to take effect, and the child serves."""
+"""Each kind of fault, as a function that returns once it took effect and the child serves again."""
 
 import signal
 import time
@@ -10,176 +10,190 @@ from attrs import frozen
 
 from bench.soak import leaks
 from bench.soak.findings import BreachError, eventually
-from bench.soak.member import CLOSED, Member
 from bench.soak.policy import POLICY
+from bench.soak.tracker import CLOSED, ChildTracker
 
 EXITED = "exit status 3"
 
 
 @frozen
-class Kind:
-    inject: Callable[[Member], Awaitable[object]]
-    # Its cards in each deck of the schedule.
+class FaultKind:
+    """How to inject a kind of fault, and into which group of children.
+
+    `weight` is how often it is drawn, relative to the others. `is_fatal` says whether calls to that
+    child may fail meanwhile.
+    """
+
+    inject: Callable[[ChildTracker], Awaitable[object]]
     weight: int = 2
-    # Whether calls to that child may fail meanwhile.
     is_fatal: bool = True
     group: str = "victim"
 
 
-async def kill(number: signal.Signals, member: Member) -> None:
-    held = member.send("hold")
-    await member.obey("nothing")
-    member.signal(number)
-    await member.recover(number.name)
-    await member.reply_to(held)
+async def kill(number: signal.Signals, child: ChildTracker) -> None:
+    held = child.send("hold")
+    await child.carry_out("nothing")
+    child.signal(number)
+    await child.recover(number.name)
+    await child.reply_to(held)
 
 
-async def suspend(member: Member) -> None:
-    member.signal(signal.SIGSTOP)
-    member.send()
-    await member.recover("it hung")
+async def suspend(child: ChildTracker) -> None:
+    child.signal(signal.SIGSTOP)
+    child.send()
+    await child.recover("it hung")
 
 
-async def die(order: str, cause: str, member: Member) -> None:
-    request = member.send(order)
-    await member.recover(cause)
-    await member.reply_to(request)
+async def die(order: str, cause: str, child: ChildTracker) -> None:
+    """Order the child to end, and check that this call fails with an unknown outcome."""
+    request = child.send(order)
+    await child.recover(cause)
+    await child.reply_to(request)
     if request.fate != "failed, outcome unknown":
         raise BreachError("wrong-reply", f"it died of this call, which got {request.text!r}")
 
 
-async def fail_handshakes(count: int, member: Member) -> None:
-    dooms = [member.data / f"doom-{number}" for number in range(count)]
+async def fail_handshakes(count: int, child: ChildTracker) -> None:
+    markers = [child.data / f"doom-{number}" for number in range(count)]
     try:
-        for doom in dooms:
-            doom.touch()
-        member.send("exit")
-        await member.recover(EXITED, dooms=count)
+        for marker in markers:
+            marker.touch()
+        child.send("exit")
+        await child.recover(EXITED, failed_handshakes=count)
     finally:
-        for doom in dooms:
-            doom.unlink(missing_ok=True)
+        for marker in markers:
+            marker.unlink(missing_ok=True)
 
 
-async def crash_in_a_loop(member: Member) -> None:
-    """On a slow machine the crashes may not fit in the window, and no ejection is due."""
+async def crash_in_a_loop(child: ChildTracker) -> None:
+    """Crash the child until it is ejected. On a slow machine the window may pass first."""
     for _ in range(POLICY.max_crashes + 1):
-        member.provoked = time.monotonic()
-        member.send("exit")
-        if await member.recover(EXITED):
+        child.provoked_at = time.monotonic()
+        child.send("exit")
+        if await child.recover(EXITED):
             return
 
 
-async def close_stdin(member: Member) -> None:
-    member.send("close-stdin")
-    member.send()
+async def close_stdin(child: ChildTracker) -> None:
+    child.send("close-stdin")
+    child.send()
     async with trio.open_nursery() as nursery:
-        nursery.start_soon(_keep_writing, member)
-        await member.recover(CLOSED)
+        nursery.start_soon(_keep_writing, child)
+        await child.recover(CLOSED)
         nursery.cancel_scope.cancel()
 
 
-async def _keep_writing(member: Member) -> None:
+async def _keep_writing(child: ChildTracker) -> None:
     while True:
         await trio.sleep(0.2)
-        await member.send().done.wait()
+        await child.send().done.wait()
 
 
-async def stop_reading(member: Member) -> None:
-    member.send("stop-reading")
+async def stop_reading(child: ChildTracker) -> None:
+    child.send("stop-reading")
     for _ in range(3):  # More than the pipe and the daemon's backlog take.
-        member.send(padding="x" * 200_000)
-    await member.recover("it hung")
+        child.send(padding="x" * 200_000)
+    await child.recover("it hung")
 
 
-async def oversize(member: Member) -> None:
-    text = await member.reply_to(request := member.send("oversized"))
+async def oversize(child: ChildTracker) -> None:
+    text = await child.reply_to(request := child.send("oversized"))
     if request.fate != "refused as oversized":
         raise BreachError("no-effect", f"an oversized reply came as {text[:200]!r}")
-    await member.obey("nothing")
+    await child.carry_out("nothing")
 
 
-async def misbehave(order: str, member: Member) -> None:
-    await member.obey(order)
-    await member.obey("nothing")
+async def misbehave(order: str, child: ChildTracker) -> None:
+    await child.carry_out(order)
+    await child.carry_out("nothing")
 
 
-async def escape(member: Member) -> None:
-    mark, found = f".{(await member.obey('escape')).serial}", []
-    if not await eventually(lambda: found.extend(leaks.sleepers(mark)) or found):
+async def escape(child: ChildTracker) -> None:
+    """Have the child leave a grandchild behind, which must end when the child crashes."""
+    request = await child.carry_out("escape")
+    grandchildren = []
+
+    def has_grandchild() -> bool:
+        grandchildren.extend(leaks.find_sleep_processes(f".{request.serial}"))
+        return bool(grandchildren)
+
+    if not await eventually(has_grandchild):
         raise BreachError("no-effect", "no grandchild appeared")
-    await die("exit", EXITED, member)
-    await leaks.await_end(found)
+    await die("exit", EXITED, child)
+    await leaks.await_end(grandchildren)
 
 
-async def swap_symlink(name: str, member: Member) -> None:
-    stage = member.soak.stage
-    async with member.soak.editing:
-        stage.swap(member.role, name)
+async def swap_symlink(name: str, child: ChildTracker) -> None:
+    scratch = child.soak.scratch
+    async with child.soak.editing:
+        scratch.swap(child.role, name)
     try:
-        member.provoked = time.monotonic()
-        member.send("exit")
-        await member.recover(EXITED, mend=partial(stage.mend, member.role))
+        child.provoked_at = time.monotonic()
+        child.send("exit")
+        await child.recover(EXITED, repair=partial(scratch.repair, child.role))
     finally:
-        stage.mend(member.role)
+        scratch.repair(child.role)
 
 
-async def reload(member: Member) -> None:
-    stage = member.soak.stage
-    async with member.soak.editing:
+async def reload(child: ChildTracker) -> None:
+    scratch = child.soak.scratch
+    async with child.soak.editing:
         # A plugin whose symlink is swapped would be reloaded too.
-        await eventually(lambda: not stage.swapped)
-        stage.reconfigure(member.role)
-        member.send()
-        changes = (await member.soak.daemon.command("reload"))["changes"]
-    if changes != {member.role.name: "changed"}:
+        await eventually(lambda: not scratch.swapped)
+        scratch.reconfigure(child.role)
+        child.send()
+        changes = (await child.soak.daemon.command("reload"))["changes"]
+    if changes != {child.role.name: "changed"}:
         raise BreachError("no-effect", f"the reload reports {changes}")
-    await member.start()
+    await child.start()
 
 
-async def vanish(member: Member) -> None:
-    """A client is killed with calls in flight. The child must hear that they are cancelled."""
-    soak = member.soak
+async def vanish(child: ChildTracker) -> None:
+    """Kill a client with calls in flight. The child must hear that they are cancelled."""
+    soak = child.soak
     agent = soak.new_agent(int)
     try:
         async with trio.open_nursery() as nursery:
             await nursery.start(agent.run)
-            held = agent.call(member.role, order="hold", life=member.life)
+            held = agent.call(child.role, order="hold", instance=child.instance)
             # Two round trips, by which time the first call has surely arrived.
             for _ in range(2):
-                await member.reply_to(agent.call(member.role))
-            for other in soak.members.values():
+                await child.reply_to(agent.call(child.role))
+            for other in soak.children.values():
                 agent.call(other.role)
             await trio.sleep(0.002)
             nursery.cancel_scope.cancel()
     finally:
         agent.abandon()
-    if not await eventually((note := member.data / f"cancelled-{held.serial}").exists):
+    if not await eventually((note := child.data / f"cancelled-{held.serial}").exists):
         raise BreachError("no-effect", "the call of a client that vanished was not cancelled")
     note.unlink()
 
 
 KINDS = {
-    "SIGKILL": Kind(partial(kill, signal.SIGKILL), 3),
-    "SIGSEGV": Kind(partial(kill, signal.SIGSEGV), 3),
-    "SIGSTOP": Kind(suspend, group="sleeper"),
-    "exit in the handshake": Kind(partial(fail_handshakes, 1), 1),
-    "exit mid-reply": Kind(partial(die, "exit-mid-reply", "exit status 4")),
-    "closed stdout": Kind(partial(die, "close-stdout", CLOSED)),
-    "closed stdin": Kind(close_stdin),
-    "unread pipe": Kind(stop_reading, group="sleeper"),
-    "garbage": Kind(partial(misbehave, "garbage"), 4, is_fatal=False),
-    "oversized message": Kind(oversize, 4, is_fatal=False),
-    "unsolicited messages": Kind(partial(misbehave, "unsolicited"), 4, is_fatal=False),
-    "stderr flood": Kind(partial(misbehave, "flood"), 4, is_fatal=False),
-    "memory hog": Kind(partial(die, "hog-memory", "out of memory"), 1),
+    "SIGKILL": FaultKind(partial(kill, signal.SIGKILL), weight=3),
+    "SIGSEGV": FaultKind(partial(kill, signal.SIGSEGV), weight=3),
+    "SIGSTOP": FaultKind(suspend, group="sleeper"),
+    "exit in the handshake": FaultKind(partial(fail_handshakes, 1), weight=1),
+    "exit mid-reply": FaultKind(partial(die, "exit-mid-reply", "exit status 4")),
+    "closed stdout": FaultKind(partial(die, "close-stdout", CLOSED)),
+    "closed stdin": FaultKind(close_stdin),
+    "unread pipe": FaultKind(stop_reading, group="sleeper"),
+    "garbage": FaultKind(partial(misbehave, "garbage"), weight=4, is_fatal=False),
+    "oversized message": FaultKind(oversize, weight=4, is_fatal=False),
+    "unsolicited messages": FaultKind(partial(misbehave, "unsolicited"), weight=4, is_fatal=False),
+    "stderr flood": FaultKind(partial(misbehave, "flood"), weight=4, is_fatal=False),
+    "memory hog": FaultKind(partial(die, "hog-memory", "out of memory"), weight=1),
     # Under a hard cap the fork fails, and it exits.
-    "fork hog": Kind(partial(die, "hog-processes", "processes|exit status 11"), 1),
-    "escaping grandchild": Kind(escape),
-    "symlink for the command": Kind(partial(swap_symlink, "run"), 1),
-    "symlink for the cwd": Kind(partial(swap_symlink, "work"), 1),
-    "crash loop": Kind(crash_in_a_loop, 1),
-    "crash loop at the start": Kind(partial(fail_handshakes, POLICY.max_failed_starts), 1),
-    "reload": Kind(reload, is_fatal=False),
-    "vanishing client": Kind(vanish, is_fatal=False),
+    "fork hog": FaultKind(partial(die, "hog-processes", "processes|exit status 11"), weight=1),
+    "escaping grandchild": FaultKind(escape),
+    "symlink for the command": FaultKind(partial(swap_symlink, "run"), weight=1),
+    "symlink for the cwd": FaultKind(partial(swap_symlink, "work"), weight=1),
+    "crash loop": FaultKind(crash_in_a_loop, weight=1),
+    "crash loop at the start": FaultKind(
+        partial(fail_handshakes, POLICY.max_failed_starts), weight=1
+    ),
+    "reload": FaultKind(reload, is_fatal=False),
+    "vanishing client": FaultKind(vanish, is_fatal=False),
 }
 DAEMON_KILL = "SIGKILL of the daemon"

@@ -1,4 +1,4 @@
-"""The program of every plugin in the soak: a server or an extension that misbehaves to order.
+"""The program of every plugin in the soak: a server or an extension that misbehaves when told to.
 
 It records each effect in PLUGIN_DATA before anything else. Whatever it hogs is bounded, and
 whatever it leaves behind ends by itself.
@@ -12,7 +12,7 @@ import time
 NAME, KIND, WANTS = sys.argv[1:]
 DATA = os.environ["PLUGIN_DATA"]
 # An order names the process that it is for, so that one which reaches a successor is harmless.
-LIFE = os.urandom(6).hex()
+INSTANCE = os.urandom(6).hex()
 LINGER = 90
 MIB = 1 << 20
 
@@ -44,7 +44,7 @@ def linger():
 
 
 def misbehave(order, id, serial):
-    """Returns whether the call is still to be answered."""
+    """Carry out an order, and return whether the call is still to be answered."""
     match order:
         case "hold":
             held[id] = serial
@@ -59,7 +59,7 @@ def misbehave(order, id, serial):
             linger()
         case "close-stdin":
             os.close(0)
-            write(line(id=id, result=text(f"{NAME} {serial} {LIFE} {order}")))
+            write(line(id=id, result=text(f"{NAME} {serial} {INSTANCE} {order}")))
             linger()
         case "stop-reading":
             linger()
@@ -78,7 +78,7 @@ def misbehave(order, id, serial):
             for method in ("progress", "cancelled", "tools/list_changed", "no/such"):
                 params = {"progressToken": -1, "progress": 1, "requestId": id}
                 write(line(method=f"notifications/{method}", params=params))
-            write(line(id=id, result=text(f"{NAME} {serial} {LIFE} {order}")))
+            write(line(id=id, result=text(f"{NAME} {serial} {INSTANCE} {order}")))
             write(line(id=id, result=text("once more")))
             return False
         case "flood":
@@ -145,8 +145,8 @@ def answer(id, method, params):
         case "tools/call":
             arguments = params["arguments"]
             record("call", serial := arguments["serial"])
-            order = arguments["order"] if arguments.get("life") == LIFE else "-"
-            return misbehave(order, id, serial) and text(f"{NAME} {serial} {LIFE} {order}")
+            order = arguments["order"] if arguments.get("instance") == INSTANCE else "-"
+            return misbehave(order, id, serial) and text(f"{NAME} {serial} {INSTANCE} {order}")
     write(line(id=id, error={"code": -32601, "message": "no such method"}))
     return False
 

@@ -6,8 +6,8 @@ from collections import Counter
 import trio
 
 # How long anything may take before it counts as never. A loaded machine is no finding.
-PATIENCE = 60
-ENOUGH = 20
+TIMEOUT = 60
+MAX_FINDINGS = 20
 
 CONDITIONS = {
     "Each request got one reply, the right one, and no effect ran twice": (
@@ -25,26 +25,28 @@ CONDITIONS = {
 
 
 class BreachError(Exception):
-    """A rule and an example, after which a fault cannot be followed further."""
+    """A broken rule and an example, after which a fault cannot be followed any further."""
 
 
 class Findings:
+    """Counts the breaches of each rule, and prints the first few examples."""
+
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
         self.examples: list[str] = []
-        self.enough = trio.Event()
+        self.should_stop = trio.Event()
 
     def add(self, rule: str, example: str, *, is_final: bool = False) -> None:
-        """After a final one, the run cannot go on."""
+        """Record a breach. With `is_final`, the run cannot go on."""
         self.counts[rule] += 1
         if self.counts[rule] <= 3:
             self.examples.append(f"{rule}: {example[:600]}")
             print(self.examples[-1], file=sys.stderr, flush=True)
-        if is_final or self.counts.total() >= ENOUGH:
-            self.enough.set()
+        if is_final or self.counts.total() >= MAX_FINDINGS:
+            self.should_stop.set()
 
 
-async def eventually(condition, seconds: float = PATIENCE) -> bool:
+async def eventually(condition, seconds: float = TIMEOUT) -> bool:
     with trio.move_on_after(seconds):
         while not condition():  # noqa: ASYNC110 - nothing signals a change in /proc
             await trio.sleep(0.05)

@@ -1,4 +1,4 @@
-"""What must not pile up: processes, zombies, descriptors and memory."""
+"""Check that no processes, zombies, descriptors or memory pile up."""
 
 import ctypes
 import os
@@ -12,7 +12,7 @@ import psutil
 from bench.soak.findings import BreachError, eventually
 
 PR_SET_CHILD_SUBREAPER = 36
-# Well below the time after which a subject's leftovers end by themselves.
+# Well below the time after which a faulty child's leftovers end by themselves.
 GRACE = 20
 MIB = 1 << 20
 # A shorter life is all warm-up.
@@ -23,48 +23,52 @@ GROWTH_WHILE_WARMING, GROWTH = 8 * MIB, 2 * MIB
 
 
 def adopt_orphans() -> None:
-    """Whatever loses its parent becomes our child, so nothing can leave our sight."""
+    """Become a subreaper, so that a process that loses its parent stays in our sight."""
     if ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         raise OSError("the soak cannot become a subreaper")
 
 
 def orphans(started: Collection[int]) -> list[psutil.Process]:
-    """Those that are dead are reaped, as init would."""
-    found = []
+    """The live orphans that we have adopted. Dead ones are reaped, as init would."""
+    alive = []
     for child in psutil.Process().children():
         with suppress(psutil.Error, ChildProcessError):
             # A process of our own is ours a moment before we know its pid.
-            if child.pid in started or " -m supervisor " in _line(child):
+            if child.pid in started or " -m supervisor " in _command_line(child):
                 continue
             if os.waitpid(child.pid, os.WNOHANG)[0] == 0:
-                found.append(child)
-    return found
+                alive.append(child)
+    return alive
 
 
-def sleepers(mark: str) -> list[psutil.Process]:
-    family = psutil.Process().children(recursive=True)
+def find_sleep_processes(mark: str) -> list[psutil.Process]:
+    descendants = psutil.Process().children(recursive=True)
     return [
-        each for each in family if (line := _line(each))[:6] == "sleep " and line.endswith(mark)
+        process
+        for process in descendants
+        if (line := _command_line(process))[:6] == "sleep " and line.endswith(mark)
     ]
 
 
 async def await_end(processes: list[psutil.Process]) -> None:
     def alive() -> list[str]:
-        return [f"{each.pid} {_line(each)}" for each in processes if _is_alive(each)]
+        return [
+            f"{process.pid} {_command_line(process)}" for process in processes if _is_alive(process)
+        ]
 
     if not await eventually(lambda: not alive(), GRACE):
         raise BreachError("orphan", f"these outlived their owner: {alive()}")
 
 
 def end_all() -> None:
-    """All are the soak's own descendants, and psutil refuses a pid that has been reused."""
-    for each in psutil.Process().children(recursive=True):
+    """Kill the soak's own descendants. psutil refuses a pid that has been reused."""
+    for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
-            each.kill()
+            process.kill()
 
 
-class Vitals:
-    """Of one life of the daemon."""
+class LeakMonitor:
+    """Watches the processes, descriptors and memory of one life of the daemon."""
 
     def __init__(self, pid: int) -> None:
         self.process = psutil.Process(pid)
@@ -82,11 +86,11 @@ class Vitals:
             memory = self.process.memory_info()
             self._memory.append((time.monotonic() - self._began, memory.rss - memory.shared))
 
-    async def census(self, children: int, started: Collection[int]) -> None:
-        """With every child running and no fault under way, all must be as it was at first."""
+    async def check(self, children: int, started: Collection[int]) -> None:
+        """Compare with the first check. Call it with all children running and no fault active."""
         daemon = self.process
         if not await eventually(lambda: not orphans(started), GRACE):
-            raise BreachError("orphan", str(list(map(_line, orphans(started)))))
+            raise BreachError("orphan", str(list(map(_command_line, orphans(started)))))
         if not await eventually(lambda: not self._zombies(), GRACE):
             raise BreachError("zombie", f"the daemon has not reaped {self._zombies()}")
         if not await eventually(lambda: len(daemon.children()) == children, GRACE):
@@ -94,9 +98,11 @@ class Vitals:
                 "orphan", f"{len(daemon.children())} processes for {children} children"
             )
         self._processes = self._processes or len(daemon.children(recursive=True))
-        if not await eventually(lambda: len(daemon.children(True)) <= self._processes, GRACE):
+        if not await eventually(
+            lambda: len(daemon.children(recursive=True)) <= self._processes, GRACE
+        ):
             raise BreachError("orphan", f"its tree has grown from {self._processes} processes")
-        # The least of several looks, since the daemon's watch opens files for a moment.
+        # The least of several counts, since the daemon's monitor opens files for a moment.
         counts: list[int] = []
 
         def is_level() -> bool:
@@ -109,20 +115,22 @@ class Vitals:
             raise BreachError("leaked-fd", f"{self.fds[-1]} descriptors, from {self.fds[0]}")
 
     def summary(self) -> dict:
-        """Memory is compared between the two ends of the last two thirds of the life."""
+        """This life's figures. Memory is compared between the ends of its last two thirds."""
         seconds = self._memory[-1][0] if self._memory else 0
-        found = {"seconds": round(seconds), "descriptors": self.fds, "memory": None}
+        summary = {"seconds": round(seconds), "descriptors": self.fds, "memory": None}
         if seconds >= JUDGED_SECONDS:
             settled = [size for at, size in self._memory if at >= seconds / 3]
             part = max(1, len(settled) // 4)
             early, late = map(statistics.median_low, (settled[:part], settled[-part:]))
             allowed = GROWTH if seconds >= WARM_SECONDS else GROWTH_WHILE_WARMING
             series = [size for _, size in self._memory[::10]]
-            found["memory"] = {"early": early, "late": late, "allowed": allowed, "series": series}
-        return found
+            summary["memory"] = {"early": early, "late": late, "allowed": allowed, "series": series}
+        return summary
 
     def _zombies(self) -> list[int]:
-        return [each.pid for each in self.process.children(recursive=True) if not _is_alive(each)]
+        return [
+            child.pid for child in self.process.children(recursive=True) if not _is_alive(child)
+        ]
 
 
 def _is_alive(process: psutil.Process) -> bool:
@@ -131,7 +139,7 @@ def _is_alive(process: psutil.Process) -> bool:
     return False
 
 
-def _line(process: psutil.Process) -> str:
+def _command_line(process: psutil.Process) -> str:
     with suppress(psutil.Error):
         return " ".join(process.cmdline())
     return ""

@@ -1,4 +1,4 @@
-"""The account of every request: its one reply, and its effect in its plugin's own records."""
+"""Check that each request gets one right reply, and has the effect that its reply implies."""
 
 import math
 import time
@@ -9,8 +9,8 @@ from contextlib import contextmanager
 import trio
 from attrs import define, field
 
-from bench.soak.cast import Role
 from bench.soak.findings import Findings
+from bench.soak.plugins import Role
 
 DAEMON = "the daemon"
 INTERRUPTED = "The plugsup daemon stopped."
@@ -22,6 +22,8 @@ EFFECTS |= dict.fromkeys(("left by its client", "wrong", "pending"), frozenset({
 
 @define
 class Request:
+    """One call to a child. `fate` is a key of EFFECTS."""
+
     serial: int
     role: Role
     order: str
@@ -32,6 +34,8 @@ class Request:
 
 
 class Ledger:
+    """The record of every request and its fate."""
+
     def __init__(self, findings: Findings) -> None:
         self.pending: dict[int, Request] = {}
         self.control_answers = self.hooks = 0
@@ -51,13 +55,13 @@ class Ledger:
         return Counter(self._fates)
 
     @contextmanager
-    def excusing(self, whom: Role | str) -> Iterator[None]:
-        """Only a request that overlaps a fault may fail."""
-        self._disturbed_until[whom] = math.inf
+    def allowing_failures(self, target: Role | str) -> Iterator[None]:
+        """Let requests to `target` fail if they overlap this block. No others may."""
+        self._disturbed_until[target] = math.inf
         try:
             yield
         finally:
-            self._disturbed_until[whom] = time.monotonic()
+            self._disturbed_until[target] = time.monotonic()
 
     def open(self, role: Role, order: str = "") -> Request:
         request = self.pending[self.sent] = Request(self.sent, role, order)
@@ -66,7 +70,7 @@ class Ledger:
         return request
 
     def settle(self, request: Request | None, reply: dict) -> None:
-        """`request` is the one that waited under the reply's id, at the client that got it."""
+        """Check a reply. `request` is the one that waited under its id, at that client."""
         if request is None:
             self._findings.add("doubled-reply", f"no request waits for {reply}")
             return
@@ -88,7 +92,7 @@ class Ledger:
         request.done.set()
 
     def audit(self, records: Iterable[tuple[Role, str]]) -> None:
-        """Compare with all that the plugins have recorded so far."""
+        """Compare the fates with the effects that the plugins have recorded so far."""
         effects, self.hooks = bytearray(self.sent), 0
         for role, text in records:
             for line, count in Counter(text.splitlines()).items():

@@ -8,7 +8,7 @@ from pathlib import Path
 import tomlkit
 from attrs import asdict, frozen
 
-from bench.soak.findings import PATIENCE
+from bench.soak.findings import TIMEOUT
 from bench.soak.policy import POLICY
 
 SCHEMAS = "https://agent-plugins.org/schemas/1.0.0"
@@ -17,8 +17,12 @@ LAUNCHER = '#!/bin/sh\nexec python3 -I -S "$@"\n'
 
 @frozen
 class Role:
-    # "control" is left in peace. A "sleeper" is made to hang, and so has short timeouts.
-    # A "victim" gets all other faults, and has timeouts that no honest call reaches.
+    """One of the soak's children: a "server" or an "extension", in one of three groups.
+
+    "control" is left alone. A "sleeper" is made to hang, and so has short timeouts. A "victim" gets
+    all other faults, and has timeouts that no honest call reaches.
+    """
+
     group: str
     kind: str
     number: int
@@ -41,14 +45,14 @@ ROLES = [
 ]
 
 
-class Stage:
-    """The scratch folder."""
+class Scratch:
+    """The scratch folder with the plugins and their config, which some faults change."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.config = folder / "soak.toml"
         self.swapped: dict[Role, Path] = {}
-        self._editions: Counter[Role] = Counter()
+        self._revisions: Counter[Role] = Counter()
         for role in ROLES:
             self._build(role)
         # What a swapped symlink leads to. It would pass for the real thing.
@@ -63,16 +67,18 @@ class Stage:
         return self.folder / "plugins" / "data" / role.name
 
     def reconfigure(self, role: Role) -> None:
-        self._editions[role] += 1
+        self._revisions[role] += 1
         self._entries[role] = self._entry(role)
         self._write_config()
 
     def swap(self, role: Role, name: str) -> None:
+        """Replace a plugin's file with a symlink that leads outside the plugin."""
         path = self.swapped[role] = self.root(role) / name
         path.rename(self.folder / role.name)
         path.symlink_to(self._outside / name)
 
-    def mend(self, role: Role) -> None:
+    def repair(self, role: Role) -> None:
+        """Undo `swap`."""
         if path := self.swapped.pop(role, None):
             path.unlink()
             (self.folder / role.name).rename(path)
@@ -80,13 +86,13 @@ class Stage:
     def _build(self, role: Role) -> None:
         root = self.root(role)
         (root / "work").mkdir(parents=True)
-        shutil.copy(Path(__file__).with_name("subject.py"), root)
+        shutil.copy(Path(__file__).with_name("faulty_child.py"), root)
         (root / "run").write_text(LAUNCHER)
         (root / "run").chmod(0o755)
-        # The gate is asked about every call. The failing extensions stand in a control's way.
+        # The gate is asked about every call. The failing extensions hook a control's calls.
         watched = {"after_tool": {"tools": [f"{ROLES[0].name}__*"]}}
         wants = json.dumps({"before_tool": {}} if role.is_gate else watched)
-        args = ["${PLUGIN_ROOT}/subject.py", role.name, role.kind, wants]
+        args = ["${PLUGIN_ROOT}/faulty_child.py", role.name, role.kind, wants]
         program = {"command": "./run", "args": args, "cwd": "./work"}
         manifest = {"$schema": f"{SCHEMAS}/plugin.schema.json", "name": role.name}
         if role.kind == "extension":
@@ -98,8 +104,8 @@ class Stage:
         (root / "plugin.json").write_text(json.dumps(manifest))
 
     def _entry(self, role: Role) -> str:
-        timeout = 1 if role.group == "sleeper" else 2 * PATIENCE
-        entry = {"path": str(self.root(role)), "env": {"EDITION": str(self._editions[role])}}
+        timeout = 1 if role.group == "sleeper" else 2 * TIMEOUT
+        entry = {"path": str(self.root(role)), "env": {"EDITION": str(self._revisions[role])}}
         entry |= dict.fromkeys(("call_timeout", "hook_timeout", "probe_timeout"), timeout)
         entry |= {"stop_timeout": 0.1, "memory": "48M", "processes": 12}
         if role.kind == "extension":

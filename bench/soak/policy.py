@@ -1,7 +1,8 @@
-"""The restart policy as docs/supervision.md states it, written apart from the kernel's. Pure.
+"""A model of the restart policy in docs/supervision.md, written apart from the kernel's.
 
-The kernel's clock can't be read from outside. So each moment is a span, from the provocation to
-the news of it, and an answer is right if it is right for some moment in the span.
+The kernel's clock can't be read from outside. So each moment is known only as a span, from when the
+soak caused it to when the soak saw it in the log. The kernel's answer to a failure is accepted if
+it is right for some moment in that span.
 """
 
 import math
@@ -12,6 +13,8 @@ from attrs import frozen
 
 @frozen
 class Policy:
+    """The soak's `[restart]` table."""
+
     max_crashes: int = 4
     window: float = 2.5
     max_failed_starts: int = 3
@@ -25,14 +28,17 @@ DAY = 24 * 3600
 
 
 class Span(NamedTuple):
+    """The times between which something happened."""
+
     earliest: float
     latest: float
 
 
-class History:
-    """One child's. Each failure returns whether `answer`, with its `wait`, is the policy's.
+class RestartModel:
+    """One child's failures, and the answers to them that the policy allows.
 
-    An answer is "restart", "backoff" or "ejected".
+    Each method for a failure returns whether the kernel's `answer` and its `wait` are allowed. An
+    answer is "restart", "backoff" or "ejected".
     """
 
     def __init__(self) -> None:
@@ -51,7 +57,8 @@ class History:
         if at.earliest - self._running.latest < POLICY.window:
             trials.add(self._ejections)
         is_right = self._failed(at, 1, trials, answer, wait)
-        self._crashes += [] if answer == "ejected" else [at]
+        if answer != "ejected":
+            self._crashes.append(at)
         return is_right
 
     def failed_to_start(self, at: Span, answer: str, wait: float) -> bool:
@@ -62,6 +69,10 @@ class History:
         return self._ejected({self._ejections}, wait)
 
     def _failed(self, at: Span, new: int, trials: set[int], answer: str, wait: float) -> bool:
+        """Check an answer. `new` is 1 for a crash, and 0 for a failed start.
+
+        `trials` has each number of ejections in a row that may lie behind this process.
+        """
         self._crashes = [old for old in self._crashes if at.earliest - old.latest < POLICY.window]
         surely = sum(at.latest - old.earliest < POLICY.window for old in self._crashes)
         counts = range(new + surely, new + len(self._crashes) + 1)
@@ -71,7 +82,11 @@ class History:
             return self._ejected(trials if is_too_many else trials - {0}, wait)
         self._ejections = 0
         failures = [count + self._failed_starts for count in counts if count < POLICY.max_crashes]
-        return 0 in trials and not cannot_start and any(_fits(n, answer, wait) for n in failures)
+        return (
+            0 in trials
+            and not cannot_start
+            and any(_is_right_delay(n, answer, wait) for n in failures)
+        )
 
     def _ejected(self, trials: set[int], wait: float) -> bool:
         self._crashes, self._failed_starts = [], 0
@@ -82,7 +97,7 @@ class History:
         return False
 
 
-def _fits(failures: int, answer: str, wait: float) -> bool:
+def _is_right_delay(failures: int, answer: str, wait: float) -> bool:
     if failures <= 1:
         return answer == "restart"
     delay = min(POLICY.first_backoff * 2 ** (failures - 2), POLICY.max_backoff)

@@ -1,11 +1,11 @@
-"""The end of a run: the last judgements, the JSON report, and the table."""
+"""The end of a run: the last checks, the JSON report, and the table."""
 
 from collections import Counter
 
-from bench.soak.cast import ROLES
 from bench.soak.faults import DAEMON_KILL, KINDS
 from bench.soak.findings import CONDITIONS
 from bench.soak.leaks import MIB
+from bench.soak.plugins import ROLES
 from bench.soak.run import Soak
 
 # A run of this length must have a life that is long enough to judge its memory.
@@ -49,9 +49,9 @@ def conclude(soak: Soak) -> dict:
 
 
 def _missing(soak: Soak, lives: list[dict]) -> list[str]:
-    """A pass must not rest on something that never happened."""
+    """What should have happened in this run and never did. A pass must not rest on that."""
     due = {kind: soak.seen[kind] for kind in (*KINDS, DAEMON_KILL)}
-    due |= {each: soak.outcomes[each] for each in ("recovered", "ejected for failing")}
+    due |= {name: soak.outcomes[name] for name in ("recovered", "ejected for failing")}
     due |= {"answer from the control group": soak.ledger.control_answers, "hook": soak.ledger.hooks}
     if soak.duration >= MEMORY_DUE_SECONDS:
         due["life long enough to judge its memory"] = any(life["memory"] for life in lives)
@@ -61,9 +61,9 @@ def _missing(soak: Soak, lives: list[dict]) -> list[str]:
 def show(report: dict) -> None:
     faults = report["faults"]
     print(f"\n{'Fault':<34}{'Injected':>10}{'Seen':>10}")
-    total = {key: sum(each[key] for each in faults.values()) for key in ("injected", "seen")}
-    for kind, each in (faults | {"All": total}).items():
-        print(f"{kind:<34}{each['injected']:>10,}{each['seen']:>10,}")
+    total = {key: sum(counts[key] for counts in faults.values()) for key in ("injected", "seen")}
+    for kind, counts in (faults | {"All": total}).items():
+        print(f"{kind:<34}{counts['injected']:>10,}{counts['seen']:>10,}")
     requests = report["requests"] | {"All": sum(report["requests"].values())}
     for title, counts in (("Requests", requests), ("Failed children", report["outcomes"])):
         print(f"\n{title}", *(f"{what:<34}{n:>10,}" for what, n in counts.items()), sep="\n")
@@ -74,7 +74,8 @@ def show(report: dict) -> None:
     print()
     for condition, rules in CONDITIONS.items():
         broken = [rule for rule in rules if rule in report["findings"]]
-        print("FAILED" if broken else "ok    " if report["passed"] else "-     ", condition)
+        unbroken = "ok" if report["passed"] else "-"
+        print(f"{'FAILED' if broken else unbroken:<6}", condition)
     if not report["passed"]:
         print("\nThe schedule, up to the failure:", *report["schedule"][-LAST_FAULTS:], sep="\n  ")
         print("\nFound:", *report["examples"], sep="\n  ")

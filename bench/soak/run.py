@@ -12,31 +12,35 @@ import trio
 
 from bench.soak import leaks
 from bench.soak.agent import Agent
-from bench.soak.cast import ROLES, Role, Stage
 from bench.soak.daemon import Daemon
 from bench.soak.faults import DAEMON_KILL, KINDS
 from bench.soak.findings import BreachError, Findings, eventually
 from bench.soak.ledger import DAEMON, Ledger
-from bench.soak.member import Member
+from bench.soak.plugins import ROLES, Role, Scratch
 from bench.soak.schedule import Fault, plan_faults, plan_kills
+from bench.soak.tracker import ChildTracker
 
 ID_TYPES = (int, int, str, str)
 # Each agent sends a burst of calls this often, unless too many are in flight.
 BURST, BURST_SECONDS, IN_FLIGHT = 4, 0.1, 64
-CENSUS_SECONDS, PROGRESS_SECONDS = 60, 10
-# From a life's last census to its kill, so that the kill meets faults under way.
+CHECK_SECONDS, PROGRESS_SECONDS = 60, 10
+# From a life's last check to its kill, so that the kill meets faults under way.
 LAST_SECONDS = 0.5
 
 
 class Soak:
-    def __init__(self, stage: Stage, duration: float, seed: int, sandbox: str, broken: str | None):
-        self.stage, self.duration, self.seed = stage, duration, seed
+    """Runs the soak, and holds the counts that its report is made from."""
+
+    def __init__(
+        self, scratch: Scratch, duration: float, seed: int, sandbox: str, break_name: str | None
+    ):
+        self.scratch, self.duration, self.seed = scratch, duration, seed
         self.findings = Findings()
         self.ledger = Ledger(self.findings)
-        self.daemon = Daemon(stage, sandbox, broken)
+        self.daemon = Daemon(scratch, sandbox, break_name)
         self.agents: list[Agent] = []
-        self.members: dict[str, Member] = {}
-        self.lives: list[leaks.Vitals] = []
+        self.children: dict[str, ChildTracker] = {}
+        self.lives: list[leaks.LeakMonitor] = []
         self.tiers: set[str] = set()
         self.begun: list[Fault] = []
         self.injected: Counter[str] = Counter()
@@ -67,31 +71,31 @@ class Soak:
         leaks.adopt_orphans()
         try:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._live_all, nursery)
+                nursery.start_soon(self._run_all_lives, nursery)
                 nursery.start_soon(self._watch)
-                await self.findings.enough.wait()
+                await self.findings.should_stop.wait()
                 nursery.cancel_scope.cancel()
         except* BreachError as breaches:
-            self._note(breaches)
+            self._record_breach(breaches)
         finally:
             leaks.end_all()
         self._audit()
 
-    async def _live_all(self, nursery: trio.Nursery) -> None:
+    async def _run_all_lives(self, nursery: trio.Nursery) -> None:
         for end in (*plan_kills(self.seed, self.duration), math.inf):
-            self.members = {role.name: Member(role, self) for role in ROLES}
+            self.children = {role.name: ChildTracker(role, self) for role in ROLES}
             async with trio.open_nursery() as life:
-                await life.start(self.daemon.live, self._hear)
+                await life.start(self.daemon.live, self._on_log_entry)
                 try:
-                    await self._open(nursery)
-                    await self._live_until(end)
+                    await self._begin_life(nursery)
+                    await self._inject_and_check_until(end)
                     if end == math.inf:
-                        await self._settle()
+                        await self._await_replies()
                     else:
                         life.start_soon(self._inject_until, math.inf)
                         await trio.sleep(LAST_SECONDS)
                 finally:
-                    self._outage.enter_context(self.ledger.excusing(DAEMON))
+                    self._outage.enter_context(self.ledger.allowing_failures(DAEMON))
                 tree = psutil.Process(self.daemon.pid).children(recursive=True)
                 self.injected[DAEMON_KILL] += 1
                 life.cancel_scope.cancel()
@@ -99,83 +103,86 @@ class Soak:
             self.seen[DAEMON_KILL] += 1
         nursery.cancel_scope.cancel()
 
-    async def _open(self, nursery: trio.Nursery) -> None:
-        """The agents of the first life stay through all the others."""
-        self.lives.append(leaks.Vitals(self.daemon.pid))
+    async def _begin_life(self, nursery: trio.Nursery) -> None:
+        """Start every child. The agents are started in the first life, and stay for all."""
+        self.lives.append(leaks.LeakMonitor(self.daemon.pid))
         is_first = not self.agents
-        for id_type in ID_TYPES * is_first:
-            self.agents.append(self.new_agent(id_type))
-            await nursery.start(self.agents[-1].run)
+        if is_first:
+            self.agents = [self.new_agent(id_type) for id_type in ID_TYPES]
+            for agent in self.agents:
+                await nursery.start(agent.run)
         async with trio.open_nursery() as starts:
-            for member in self.members.values():
-                starts.start_soon(member.start)
+            for child in self.children.values():
+                starts.start_soon(child.start)
         self._outage.close()
-        await self._census()
+        await self._check_all_is_well()
         if is_first:
             self._began = time.monotonic()
-            nursery.start_soon(self._keep_busy)
+            nursery.start_soon(self._send_traffic)
 
-    async def _live_until(self, end: float) -> None:
+    async def _inject_and_check_until(self, end: float) -> None:
         while self.elapsed < end and any(self._queues.values()) and not self._is_over:
-            pause = self.elapsed + CENSUS_SECONDS
+            pause = self.elapsed + CHECK_SECONDS
             await self._inject_until(min(end, pause if pause < self.duration else math.inf))
-            await self._census()
+            await self._check_all_is_well()
 
     async def _inject_until(self, end: float) -> None:
-        """Each child takes its faults in turn, and so late if it is still busy with the last."""
+        """Each child takes its faults in turn, late if it is still busy with the last one."""
 
-        async def work(member: Member, queue: deque[Fault]) -> None:
+        async def work(child: ChildTracker, queue: deque[Fault]) -> None:
             while queue and max(queue[0].due, self.elapsed) < end and not self._is_over:
                 await trio.sleep(max(0, queue[0].due - self.elapsed))
-                await self._inject(member, queue)
+                await self._inject(child, queue)
 
         async with trio.open_nursery() as nursery:
-            for member in self.members.values():
-                nursery.start_soon(work, member, self._queues[member.role])
+            for child in self.children.values():
+                nursery.start_soon(work, child, self._queues[child.role])
             if end < math.inf:
                 await trio.sleep(max(0, end - self.elapsed))
 
-    async def _inject(self, member: Member, queue: deque[Fault]) -> None:
-        """One that the daemon's kill cuts short stays in the queue, for the next life."""
+    async def _inject(self, child: ChildTracker, queue: deque[Fault]) -> None:
+        """Inject a child's next fault. If the daemon's kill cuts it short, it stays queued."""
         fault = queue[0]
         kind = KINDS[fault.kind]
-        member.check_peace()
+        child.check_undisturbed()
         self.begun.append(fault)
         self.injected[fault.kind] += 1
-        began = member.provoked = time.monotonic()
-        excuse = self.ledger.excusing(member.role) if kind.is_fatal else nullcontext()
+        began = child.provoked_at = time.monotonic()
+        excuse = self.ledger.allowing_failures(child.role) if kind.is_fatal else nullcontext()
         try:
             with excuse:
-                await kind.inject(member)
+                await kind.inject(child)
         except* BreachError as breaches:
-            self._note(breaches, f"{fault.kind} of {member.role.name} at {fault.due:.2f} s: ")
+            self._record_breach(
+                breaches, f"{fault.kind} of {child.role.name} at {fault.due:.2f} s: "
+            )
         else:
             self.seen[queue.popleft().kind] += 1
             self.seconds[fault.kind] += time.monotonic() - began
             return
         await trio.sleep_forever()
 
-    async def _census(self) -> None:
-        await self.lives[-1].census(len(ROLES), self.daemon.started)
+    async def _check_all_is_well(self) -> None:
+        await self.lives[-1].check(len(ROLES), self.daemon.started)
         status = await self.daemon.command("status")
-        for member in self.members.values():
-            member.check_peace()
+        for child in self.children.values():
+            child.check_undisturbed()
         if [child["state"] for child in status["children"]] != ["running"] * len(ROLES):
             raise BreachError("stayed-down", f"the status is {status['children']}")
         self._audit()
 
-    async def _settle(self) -> None:
+    async def _await_replies(self) -> None:
         self._traffic.cancel()
         if not await eventually(lambda: not self.ledger.pending):
             raise BreachError("lost-reply", f"unanswered: {list(self.ledger.pending.values())}")
 
-    async def _keep_busy(self) -> None:
-        chance = random.Random(self.seed)
+    async def _send_traffic(self) -> None:
+        rng = random.Random(self.seed)
         weights = [3 if role.group == "control" else 1 for role in ROLES]
         with self._traffic:
             while True:
-                agent = chance.choice(self.agents)
-                for role in chance.choices(ROLES, weights, k=BURST):
+                agent = rng.choice(self.agents)
+                for role in rng.choices(ROLES, weights, k=BURST):
                     if len(agent.waiting) < IN_FLIGHT:
                         agent.call(role)
                 await trio.sleep(BURST_SECONDS / len(self.agents))
@@ -197,23 +204,23 @@ class Soak:
             f"daemon {len(self.lives)} has {self.lives[-1].memory / leaks.MIB:.1f} MiB"
         )
 
-    def _hear(self, entry: dict) -> None:
+    def _on_log_entry(self, entry: dict) -> None:
         kind, message = entry["kind"], entry["message"]
         if kind in ("running", "exited", "backoff", "ejected", "idle"):
-            self.members[entry["plugin"]].hear(kind, message)
+            self.children[entry["plugin"]].on_log_entry(kind, message)
         elif kind == "notice" and message.startswith("a connection failed"):
             self.findings.add("daemon-failed", message)
 
     def _audit(self) -> None:
         def records(role: Role) -> str:
-            path = self.stage.data(role) / "records"
+            path = self.scratch.data(role) / "records"
             return path.read_text().rpartition("\n")[0] if path.exists() else ""
 
         self.ledger.audit((role, records(role)) for role in ROLES)
 
-    def _note(self, breach: BaseException, context: str = "") -> None:
+    def _record_breach(self, breach: BaseException, context: str = "") -> None:
         if isinstance(breach, BaseExceptionGroup):
-            for each in breach.exceptions:
-                self._note(each, context)
+            for inner in breach.exceptions:
+                self._record_breach(inner, context)
         else:
             self.findings.add(breach.args[0], context + breach.args[1], is_final=True)

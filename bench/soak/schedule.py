@@ -1,19 +1,21 @@
-"""What goes wrong, when, and to whom. The seed and the duration decide all of it."""
+"""Which fault hits which child, and when. The seed and the duration decide all of it."""
 
 import random
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from bench.soak.cast import ROLES, Role
 from bench.soak.faults import KINDS
+from bench.soak.plugins import ROLES, Role
 
 FAULTS_A_SECOND = 7
 # The daemon is killed only in this first part of the run, so that its last life is long.
-UNSETTLED = 0.25
+KILLING_SHARE = 0.25
 SECONDS_A_KILL = 150
 
 
 class Fault(NamedTuple):
+    """One planned fault, due that many seconds into the run."""
+
     due: float
     kind: str
     role: Role
@@ -24,14 +26,14 @@ class Fault(NamedTuple):
 
 def plan_faults(seed: int, duration: float) -> list[Fault]:
     """Kinds and children are dealt from shuffled decks. The first round has each kind once."""
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     count = max(len(KINDS), round(duration * FAULTS_A_SECOND))
-    deck = _deal([name for name, kind in KINDS.items() for _ in range(kind.weight)], chance)
-    kinds = chance.sample(list(KINDS), len(KINDS))
+    deck = _deal([name for name, kind in KINDS.items() for _ in range(kind.weight)], rng)
+    kinds = rng.sample(list(KINDS), len(KINDS))
     kinds += (next(deck) for _ in range(count - len(kinds)))
     groups = dict.fromkeys(kind.group for kind in KINDS.values())
-    roles = {group: _deal([r for r in ROLES if r.group == group], chance) for group in groups}
-    times = sorted(chance.uniform(0, duration) for _ in kinds)
+    roles = {group: _deal([r for r in ROLES if r.group == group], rng) for group in groups}
+    times = sorted(rng.uniform(0, duration) for _ in kinds)
     return [
         Fault(due, kind, next(roles[KINDS[kind].group]))
         for due, kind in zip(times, kinds, strict=True)
@@ -39,11 +41,12 @@ def plan_faults(seed: int, duration: float) -> list[Fault]:
 
 
 def plan_kills(seed: int, duration: float) -> list[float]:
-    chance, count = random.Random(seed), max(1, round(duration / SECONDS_A_KILL))
-    gap = duration * UNSETTLED / count
-    return [gap * (number + chance.uniform(0.7, 1)) for number in range(count)]
+    """The times at which the daemon is killed."""
+    rng, count = random.Random(seed), max(1, round(duration / SECONDS_A_KILL))
+    gap = duration * KILLING_SHARE / count
+    return [gap * (number + rng.uniform(0.7, 1)) for number in range(count)]
 
 
-def _deal(cards: Sequence, chance: random.Random) -> Iterator:
+def _deal(cards: Sequence, rng: random.Random) -> Iterator:
     while True:
-        yield from chance.sample(cards, len(cards))
+        yield from rng.sample(cards, len(cards))

@@ -1,4 +1,4 @@
-"""One child in one life of the daemon. Each line that the log has of it must be expected."""
+"""Follow one child through one life of the daemon. Each log entry about it must be expected."""
 
 import math
 import os
@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import psutil
 import trio
 
-from bench.soak.cast import Role
-from bench.soak.findings import PATIENCE, BreachError
+from bench.soak.findings import TIMEOUT, BreachError
 from bench.soak.ledger import Request
-from bench.soak.policy import History, Span
+from bench.soak.plugins import Role
+from bench.soak.policy import RestartModel, Span
 
 if TYPE_CHECKING:
     from bench.soak.run import Soak
@@ -28,55 +28,59 @@ REFUSED = "it did not start"
 LONGEST_WAIT = 0.5
 
 
-class News(NamedTuple):
+class LogEntry(NamedTuple):
+    """An entry of the daemon's log about one child, and when the soak saw it."""
+
     kind: str
     message: str
-    heard: float
+    seen_at: float
 
     @property
     def wait(self) -> float:
-        found = re.search(r"next try in (\S+) s", self.message)
-        return float(found[1]) if found else math.inf
+        match = re.search(r"next try in (\S+) s", self.message)
+        return float(match[1]) if match else math.inf
 
 
-class Member:
+class ChildTracker:
+    """Sends orders to one child, and checks what the daemon logs about it."""
+
     def __init__(self, role: Role, soak: "Soak") -> None:
         self.role, self.soak = role, soak
-        self.data = soak.stage.data(role)
-        self.history = History()
-        self.provoked = time.monotonic()
-        # The process's own name for itself, and the daemon's.
-        self.life, self._pid = "", 0
-        self._news: deque[News] = deque()
-        self._stirred = trio.Event()
+        self.data = soak.scratch.data(role)
+        self.model = RestartModel()
+        self.provoked_at = time.monotonic()
+        # The random name that the current process gave itself, and its pid.
+        self.instance, self._pid = "", 0
+        self._entries: deque[LogEntry] = deque()
+        self._arrived = trio.Event()
 
-    def hear(self, kind: str, message: str) -> None:
+    def on_log_entry(self, kind: str, message: str) -> None:
         if self.role.group == "control" and (kind != "running" or self._pid):
             self.soak.findings.add("control-error", f"{self.role.name} {kind}: {message}")
-        self._news.append(News(kind, message, time.monotonic()))
-        self._stirred.set()
+        self._entries.append(LogEntry(kind, message, time.monotonic()))
+        self._arrived.set()
 
     def send(self, order: str = "", **arguments: str) -> Request:
         agent = self.soak.agents[self.role.number % len(self.soak.agents)]
-        order_for_it = {"order": order, "life": self.life} if order else {}
-        return agent.call(self.role, **order_for_it, **arguments)
+        extra = {"order": order, "instance": self.instance} if order else {}
+        return agent.call(self.role, **extra, **arguments)
 
     async def reply_to(self, request: Request) -> str:
-        with trio.move_on_after(PATIENCE):
+        with trio.move_on_after(TIMEOUT):
             await request.done.wait()
             return request.text
         raise BreachError("lost-reply", f"request {request.serial} is unanswered")
 
-    async def obey(self, order: str) -> Request:
-        """Have the present process carry out an order, and say that it has."""
+    async def carry_out(self, order: str) -> Request:
+        """Send an order to the current process, and wait for it to confirm."""
         text = await self.reply_to(request := self.send(order))
-        if not text.endswith(f" {self.life} {order}"):
+        if not text.endswith(f" {self.instance} {order}"):
             raise BreachError("no-effect", f"the order was answered with {text!r}")
         return request
 
     def signal(self, number: signal.Signals) -> None:
-        """The descriptor pins the process first, so that what is checked is what is signalled."""
-        program = str(self.soak.stage.root(self.role) / "subject.py")
+        """Signal the child. A pidfd pins the process, so that the one checked is signalled."""
+        program = str(self.soak.scratch.root(self.role) / "faulty_child.py")
         with suppress(ProcessLookupError, psutil.Error), ExitStack() as fds:
             fds.callback(os.close, pinned := os.pidfd_open(self._pid))
             if program in psutil.Process(self._pid).cmdline():
@@ -85,90 +89,99 @@ class Member:
         raise BreachError("unprovoked-exit", f"process {self._pid} is said to run, and is gone")
 
     async def start(self) -> None:
-        """Its first process, or the first after a reload."""
-        self.history = History()
+        """Wait for the first process, or the first after a reload."""
+        self.model = RestartModel()
         self.send()
-        await self._greet(await self._take("stayed-down"))
+        await self._expect_new_process(await self._take("stayed-down"))
 
-    def check_peace(self) -> None:
-        if self._news:
-            raise BreachError("unprovoked-exit", f"{self.role.name}: {self._news[0]}")
+    def check_undisturbed(self) -> None:
+        if self._entries:
+            raise BreachError("unprovoked-exit", f"{self.role.name}: {self._entries[0]}")
 
-    async def recover(self, cause: str, dooms: int = 0, mend: Callable[[], None] | None = None):
-        """Follow it from a crash to its next good reply. Returns whether it was ejected.
+    async def recover(
+        self, cause: str, failed_handshakes: int = 0, repair: Callable[[], None] | None = None
+    ):
+        """Follow the child from a crash to its next good reply, and return whether it was ejected.
 
-        `dooms` handshakes are to fail on the way. With `mend`, launches are to be refused until
-        that is called.
+        `cause` is a pattern for the exit's message. That many `failed_handshakes` are expected on
+        the way. With `repair`, launches are expected to be refused until that is called.
         """
-        tally, ejections = self.soak.outcomes, []
-        news = await self._take("no-effect")
-        ejections.append(await self._judge(news, cause, self.history.crashed))
-        is_mended = mend is None
-        while (news := await self._take("stayed-down")).kind != "running":
-            if mend and news.kind == "ejected" and news.message.startswith(REFUSED):
-                if not self.history.was_refused(news.wait):
-                    raise BreachError("against-policy", f"{news} after {self.history}")
-                tally["ejected for a refused launch"] += 1
-                mend()
-                is_mended = True
-                await self._hasten(news)
-            elif (dooms := dooms - 1) >= 0:
-                failed = self.history.failed_to_start
-                ejections.append(await self._judge(news, "exit status 7", failed))
+        outcomes, ejections = self.soak.outcomes, []
+        entry = await self._take("no-effect")
+        ejections.append(await self._check_failure(entry, cause, self.model.crashed))
+        is_repaired = repair is None
+        while (entry := await self._take("stayed-down")).kind != "running":
+            if repair and entry.kind == "ejected" and entry.message.startswith(REFUSED):
+                if not self.model.was_refused(entry.wait):
+                    raise BreachError("against-policy", f"{entry} after {self.model}")
+                outcomes["ejected for a refused launch"] += 1
+                repair()
+                is_repaired = True
+                await self._skip_cool_down(entry)
+            elif (failed_handshakes := failed_handshakes - 1) >= 0:
+                failed = self.model.failed_to_start
+                ejections.append(await self._check_failure(entry, "exit status 7", failed))
             else:
-                raise BreachError("unprovoked-exit", str(news))
-        if not is_mended:
+                raise BreachError("unprovoked-exit", str(entry))
+        if not is_repaired:
             raise BreachError("escaped", "it was launched through a symlink that leads outside")
-        if dooms:
-            raise BreachError("no-effect", f"it runs, with {dooms} handshakes yet to fail")
-        await self._greet(news)
-        was_ejected = bool(mend) or any(ejections)
-        tally["came back after an ejection" if was_ejected else "recovered"] += 1
+        if failed_handshakes:
+            raise BreachError(
+                "no-effect", f"it runs, with {failed_handshakes} handshakes yet to fail"
+            )
+        await self._expect_new_process(entry)
+        was_ejected = bool(repair) or any(ejections)
+        outcomes["came back after an ejection" if was_ejected else "recovered"] += 1
         return was_ejected
 
-    async def _judge(self, exit: News, cause: str, failure: Callable[..., bool]) -> bool:
+    async def _check_failure(
+        self, exit: LogEntry, cause: str, failure: Callable[..., bool]
+    ) -> bool:
+        """Check an exit and the kernel's answer to it. Return whether that was an ejection."""
         if exit.kind != "exited" or not re.search(f"{cause}|{CLOSED}", exit.message):
             raise BreachError("no-effect", f"expected an exit for {cause!r}, and heard {exit}")
         # An immediate restart has no line of its own.
-        news = await self._peek("stayed-down")
-        is_answer = news.kind in ("backoff", "ejected") and not news.message.startswith(REFUSED)
-        answer = self._news.popleft().kind if is_answer else "restart"
-        before, at = str(self.history), Span(self.provoked, exit.heard)
-        if not failure(at, answer, news.wait):
-            raise BreachError("against-policy", f"{answer} ({news.message}) at {at} after {before}")
+        entry = await self._peek("stayed-down")
+        is_answer = entry.kind in ("backoff", "ejected") and not entry.message.startswith(REFUSED)
+        answer = self._entries.popleft().kind if is_answer else "restart"
+        before, at = str(self.model), Span(self.provoked_at, exit.seen_at)
+        if not failure(at, answer, entry.wait):
+            raise BreachError(
+                "against-policy", f"{answer} ({entry.message}) at {at} after {before}"
+            )
         self.soak.outcomes[_OUTCOMES[answer]] += 1
         if answer == "ejected":
-            await self._hasten(news)
+            await self._skip_cool_down(entry)
         return answer == "ejected"
 
-    async def _hasten(self, ejection: News) -> None:
+    async def _skip_cool_down(self, ejection: LogEntry) -> None:
         if ejection.wait > LONGEST_WAIT:
             await self.soak.daemon.command("restore", plugin=self.role.name)
 
-    async def _greet(self, news: News) -> None:
-        if not (found := re.match(r"pid (\d+), sandbox (\w+)", news.message)):
-            raise BreachError("unprovoked-exit", f"{self.role.name}: {news}")
-        self._pid = int(found[1])
-        self.soak.tiers.add(found[2])
-        self.history.started(Span(self.provoked, news.heard))
-        for _ in range(PATIENCE if self.role.group == "sleeper" else 1):
+    async def _expect_new_process(self, entry: LogEntry) -> None:
+        if not (match := re.match(r"pid (\d+), sandbox (\w+)", entry.message)):
+            raise BreachError("unprovoked-exit", f"{self.role.name}: {entry}")
+        self._pid = int(match[1])
+        self.soak.tiers.add(match[2])
+        self.model.started(Span(self.provoked_at, entry.seen_at))
+        for _ in range(TIMEOUT if self.role.group == "sleeper" else 1):
             text = await self.reply_to(request := self.send())
-            if request.fate == "answered" and text.split()[2] != self.life:
-                self.life = text.split()[2]
+            if request.fate == "answered" and text.split()[2] != self.instance:
+                self.instance = text.split()[2]
                 return
         raise BreachError("stayed-down", f"{self.role.name} is said to run anew, and says {text!r}")
 
-    async def _peek(self, rule: str) -> News:
-        with trio.move_on_after(PATIENCE):
-            while not self._news:
-                self._stirred = trio.Event()
-                await self._stirred.wait()
-            return self._news[0]
-        raise BreachError(rule, f"nothing was heard of {self.role.name} for {PATIENCE} s")
+    async def _peek(self, rule: str) -> LogEntry:
+        with trio.move_on_after(TIMEOUT):
+            while not self._entries:
+                self._arrived = trio.Event()
+                await self._arrived.wait()
+            return self._entries[0]
+        raise BreachError(rule, f"nothing was heard of {self.role.name} for {TIMEOUT} s")
 
-    async def _take(self, rule: str) -> News:
+    async def _take(self, rule: str) -> LogEntry:
         await self._peek(rule)
-        return self._news.popleft()
+        return self._entries.popleft()
 
 
 _OUTCOMES = {

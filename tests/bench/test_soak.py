@@ -1,14 +1,16 @@
+"""The soak's own checks catch what they should, and a short soak passes."""
+
 import json
 import subprocess
 import sys
 
 import pytest
 
-from bench.soak.cast import ROLES
 from bench.soak.faults import KINDS
 from bench.soak.findings import Findings
 from bench.soak.ledger import DAEMON, Ledger
-from bench.soak.policy import History, Span
+from bench.soak.plugins import ROLES
+from bench.soak.policy import RestartModel, Span
 from bench.soak.schedule import plan_faults, plan_kills
 from tests.support.workbench import PROJECT
 
@@ -21,8 +23,8 @@ def answer(text, **more):
     return {"result": {"content": [{"type": "text", "text": text}], **more}}
 
 
-def failure(role, why):
-    return answer(f"Plugin {role.name}: {why}", isError=True)
+def failure(role, reason):
+    return answer(f"Plugin {role.name}: {reason}", isError=True)
 
 
 GOOD = answer(f"{VICTIM.name} 0 life -")
@@ -51,7 +53,7 @@ CUT_OFF = answer("The plugsup daemon stopped.", isError=True)
 def test_the_ledger_names_each_breach(role, disturbed, replies, records, rule):
     ledger = Ledger(findings := Findings())
     waiting = {0: ledger.open(role)}
-    with ledger.excusing(disturbed):
+    with ledger.allowing_failures(disturbed):
         for reply in replies:
             ledger.settle(waiting.pop(0, None), reply)
     ledger.audit([(role, records)])
@@ -79,11 +81,11 @@ TRIALS = [(1, ("ejected", 0.2 * 2**number)) for number in range(1, 19)]
 )
 def test_a_crash_has_one_right_answer(earlier, at, right, wrong):
     def is_accepted(last):
-        history = History()
-        for moment, said in (*earlier, (at, last)):
-            verdict = history.crashed(Span(moment, moment), *said)
-            history.started(Span(moment, moment))
-        return verdict
+        model = RestartModel()
+        for moment, response in (*earlier, (at, last)):
+            is_right = model.crashed(Span(moment, moment), *response)
+            model.started(Span(moment, moment))
+        return is_right
 
     assert (is_accepted(right), is_accepted(wrong)) == (True, False)
 

@@ -1,4 +1,4 @@
-"""agent.md, and the running of flows in flows.md."""
+"""The limits of the agent loop (agent.md) and of running flows (flows.md)."""
 
 import json
 import os
@@ -23,24 +23,24 @@ async def play(bench, steps):
         return await Agent(kernel, ScriptedModel(steps)).run("Go")
 
 
-async def shown(bench, code):
+async def tool_message(bench, code):
     result = await play(bench, [("p__run", {"code": code}), "Done."])
-    return next(each for each in result.messages if each.role == "tool")
+    return next(message for message in result.messages if message.role == "tool")
 
 
-async def pictures(bench, sizes):
+async def send_images(bench, sizes):
     image = "{'type': 'image', 'mimeType': 'image/png', 'data': 'A' * n}"
-    message = await shown(bench, f"result = {{'content': [{image} for n in {sizes}]}}")
+    message = await tool_message(bench, f"result = {{'content': [{image} for n in {sizes}]}}")
     return None if len(message.images) == len(sizes) else message.text
 
 
-async def walk(bench, nodes, message=None, model=None, **options):
+async def run_flow(bench, nodes, message=None, model=None, **options):
     async with open_kernel(sketch.install(bench.plugin(), sketch.flow(*nodes))) as kernel:
         await (flows := Flows(kernel, model)).register()
         try:
             return (await flows.start("f", message, **options)).error
-        except FlowError as fault:
-            return str(fault)
+        except FlowError as error:
+            return str(error)
 
 
 @limit_test(4 * MIB, "4194304")
@@ -59,34 +59,34 @@ async def test_turns(bench, size):
 @limit_test(40, "tool calls")
 async def test_tool_calls(bench, size):
     result = await play(bench, [[CALL] * size, "Done."])
-    return "".join(each.text for each in result.messages if each.is_error)
+    return "".join(message.text for message in result.messages if message.is_error)
 
 
 @limit_test(24 * KIB, "bytes omitted")
 async def test_result_bytes(bench, size):
-    text = (await shown(bench, f"text = 'x' * {size}")).text
+    text = (await tool_message(bench, f"text = 'x' * {size}")).text
     assert len(text) <= 24 * KIB
     return text.strip("x")
 
 
 @limit_test(8, "Not shown")
 async def test_images(bench, size):
-    return await pictures(bench, [4] * size)
+    return await send_images(bench, [4] * size)
 
 
 @limit_test(5 * MIB, "Not shown")
 async def test_image_bytes(bench, size):
-    return await pictures(bench, [MIB, size - MIB])
+    return await send_images(bench, [MIB, size - MIB])
 
 
 @limit_test(16 * KIB, "16,384")
 async def test_flow_message(bench, size):
-    return await walk(bench, [sketch.say("a", ".")], "é" * size)
+    return await run_flow(bench, [sketch.say("a", ".")], "é" * size)
 
 
 @limit_test(256 * KIB, "would say over")
 async def test_flow_speech(bench, size):
-    return await walk(bench, [sketch.say("a", "x" * size)])
+    return await run_flow(bench, [sketch.say("a", "x" * size)])
 
 
 @limit_test(500, "500 steps")
@@ -94,25 +94,25 @@ async def test_flow_steps(bench, size):
     hops = [
         {"kind": "decide", "id": f"n{n}", "otherwise": sketch.go(f"n{n + 1}")} for n in range(size)
     ]
-    return await walk(bench, [*hops, sketch.say(f"n{size}", ".")])
+    return await run_flow(bench, [*hops, sketch.say(f"n{size}", ".")])
 
 
 @limit_test(MIB, "1,048,576")
 async def test_flow_result_bytes(bench, size):
     around = len(json.dumps({"content": [{"type": "text", "text": ""}]}))
     code = f"text = 'x' * {size - around}"
-    return await walk(bench, [sketch.act("a", args={"code": {"value": code}})])
+    return await run_flow(bench, [sketch.act("a", args={"code": {"value": code}})])
 
 
 # The state begins as a copy of the input, and is measured together with the results.
 @limit_test(2 * MIB - 100, "2,097,152", past=2 * MIB + 1)
 async def test_flow_input(bench, size):
-    return await walk(bench, [sketch.say("a", ".")], input={"": "x" * (size - 16)})
+    return await run_flow(bench, [sketch.say("a", ".")], input={"": "x" * (size - 16)})
 
 
 @limit_test(199, "200 levels", past=201)
 async def test_flow_input_nesting(bench, size):
-    return await walk(bench, [sketch.say("a", ".")], input={"a": nested(size - 1)})
+    return await run_flow(bench, [sketch.say("a", ".")], input={"a": nested(size - 1)})
 
 
 @limit_test(8, "nested 8 deep")
@@ -123,8 +123,8 @@ async def test_runs_nested(bench, size):
         if len(runs) <= size:
             try:
                 failures.append((await runs[-1].agent.fork("Go")).failure or "")
-            except Exception as fault:
-                failures.append(str(fault))
+            except Exception as error:
+                failures.append(str(error))
         return "ok"
 
     def step(request):
@@ -159,7 +159,9 @@ async def test_compactions_of_a_refused_request(bench, size):
     refusals = [ModelError("too long", is_too_long=True)] * size
     steps = [*[("t", {})] * 20, *refusals, "Done."]
     async with rig.hosting(rig.plugin(tools=[rig.tool("t", "x" * 8000)])) as kernel:
-        result, _ = await rig.play(kernel, lambda asked: steps.pop(0) if asked.tools else "Much.")
+        result, _ = await rig.play(
+            kernel, lambda model_request: steps.pop(0) if model_request.tools else "Much."
+        )
     return result.failure
 
 
@@ -178,14 +180,14 @@ async def test_seconds_of_a_point_in_the_host(bench, size):
 
 @limit_test(30 * 24 * 60 - 1, "deleted", past=30 * 24 * 60 + 1)
 async def test_minutes_that_a_flow_run_is_kept(bench, size):
-    await walk(bench, [sketch.say("a", ".")])
+    await run_flow(bench, [sketch.say("a", ".")])
     (stored,) = (
         path
         for path in bench.state.rglob("*.json")
         if path.with_suffix(".lock").exists() and len(path.stem) == 12
     )
     os.utime(stored, (time.time() - 60 * size,) * 2)
-    await walk(bench, [sketch.say("a", ".")])
+    await run_flow(bench, [sketch.say("a", ".")])
     return None if stored.exists() else "deleted"
 
 
@@ -196,7 +198,9 @@ async def test_tokens_kept_by_compaction(bench, size):
     limits = RunLimits(max_context_tokens=50_000, max_tool_result_len=MIB)
     async with rig.hosting(rig.plugin(tools=[rig.tool("t", lambda *_: texts.pop(0))])) as kernel:
         _, requests = await rig.play(
-            kernel, lambda asked: steps.pop(0) if asked.tools else "Much.", limits=limits
+            kernel,
+            lambda model_request: steps.pop(0) if model_request.tools else "Much.",
+            limits=limits,
         )
     view = requests[-1].messages
     assert "Much." in view[0].text
@@ -224,34 +228,38 @@ async def test_replacement_bytes(bench, size):
     return rig.tool_results(result)[0].strip("x")
 
 
-async def asked(bench, texts, instructions="Reply."):
-    """What the model is asked after a flow has said these, or else the flow's error."""
+async def model_request(bench, texts, instructions="Reply."):
+    """The request that the model gets after a flow has said `texts`, or else the flow's error."""
     nodes = [sketch.say(f"n{n}", text, sketch.go(f"n{n + 1}")) for n, text in enumerate(texts)]
     last = {"kind": "reply", "id": f"n{len(texts)}", "generate": True, "next": sketch.END}
     model = ScriptedModel(["Done."])
-    error = await walk(bench, [*nodes, last | {"instructions": instructions}], model=model)
+    error = await run_flow(bench, [*nodes, last | {"instructions": instructions}], model=model)
     return error or model.requests[0]
 
 
-async def forgotten(bench, texts):
-    seen = [each.text for each in (await asked(bench, texts)).messages if each.role == "assistant"]
+async def dropped_texts(bench, texts):
+    seen = [
+        message.text
+        for message in (await model_request(bench, texts)).messages
+        if message.role == "assistant"
+    ]
     assert seen in (texts, texts[1:])
     return None if seen == texts else "the first is left out"
 
 
 @limit_test(40, "left out")
 async def test_flow_messages_shown(bench, size):
-    return await forgotten(bench, [str(n) for n in range(size)])
+    return await dropped_texts(bench, [str(n) for n in range(size)])
 
 
 @limit_test(64 * KIB, "left out")
 async def test_flow_characters_shown(bench, size):
-    return await forgotten(bench, ["a", "é" * (size - 1)])
+    return await dropped_texts(bench, ["a", "é" * (size - 1)])
 
 
 @limit_test(64 * KIB, "65,536")
 async def test_flow_instructions(bench, size):
-    request = await asked(bench, [], "é" * size)
+    request = await model_request(bench, [], "é" * size)
     return request if isinstance(request, str) else None
 
 
@@ -262,7 +270,7 @@ async def test_bytes_of_a_request_to_the_model(bench, size):
         code = f"text = host('model/call', messages=[dict(role='user', text='x' * {size})])"
         steps = [("x__do", {"code": code}), "Aside.", "Done."]
         result, _ = await rig.play(kernel, steps, window=10**6)
-    return None if "Aside." in (said := rig.tool_results(result)[0]) else said
+    return None if "Aside." in (text := rig.tool_results(result)[0]) else text
 
 
 @limit_test(16, "16 traced")
@@ -281,25 +289,25 @@ async def test_refused_nested_calls_that_are_traced(bench, size):
     async with rig.hosting(host) as kernel:
         result, _ = await rig.play(kernel, [("t", {}), "Done."], policy=policy)
     assert rig.tool_results(result) == ["ok"]
-    traced = sum(not each.allowed for each in result.traces)
+    traced = sum(not trace.allowed for trace in result.traces)
     return None if traced == size else f"{traced} traced"
 
 
-async def recalled(entries):
+async def dropped_memories(entries):
     memory = SimpleNamespace(recall=rig.as_async({"entries": entries}))
     async with rig.hosting(rig.plugin(seams={"memory": memory})) as kernel:
         _, (request,) = await rig.play(kernel, ["Done."])
-    return None if all(each["text"] in request.system for each in entries) else "not all"
+    return None if all(entry["text"] in request.system for entry in entries) else "not all"
 
 
 @limit_test(8, "not all")
 async def test_memories_in_the_prompt(bench, size):
-    return await recalled([{"id": "m", "text": f"word{n}"} for n in range(size)])
+    return await dropped_memories([{"id": "m", "text": f"word{n}"} for n in range(size)])
 
 
 @limit_test(600, "not all")
 async def test_bytes_of_a_memory_in_the_prompt(bench, size):
-    return await recalled([{"id": "m", "text": "x" * size}])
+    return await dropped_memories([{"id": "m", "text": "x" * size}])
 
 
 @limit_test(6000, "not all")
@@ -308,7 +316,7 @@ async def test_bytes_of_all_memories_in_the_prompt(bench, size):
     id = "€" * 64
     room = size - 8 * len(f"- [{id}] \n".encode()) + 1
     texts = [str(n) * ((room + n) // 8) for n in range(8)]
-    return await recalled([{"id": id, "text": text} for text in texts])
+    return await dropped_memories([{"id": id, "text": text} for text in texts])
 
 
 @limit_test(10, "escalated")

@@ -232,7 +232,7 @@ def test_call_seconds(bench, size):
 
 @limit_test(1, "did not answer", past=3)
 def test_seconds_of_a_question_lowered_to_2(bench, size):
-    patch_plugsup(bench, "kernel.liaison", "PATIENCE = 2")
+    patch_plugsup(bench, "kernel.client.server_requests", "ANSWER_TIMEOUT = 2")
     client = serve(bench, capabilities={"elicitation": {}})
     id = client.begin(f"send(id=f'q{{id}}', **{ASK})\n{AWAIT}")
     question = client.notification("elicitation/create")
@@ -244,7 +244,7 @@ def test_seconds_of_a_question_lowered_to_2(bench, size):
 
 @limit_test(1, "requestState", past=3)
 def test_seconds_of_a_parked_call_lowered_to_2(bench, size):
-    patch_plugsup(bench, "gateway.parking", "PATIENCE = 2")
+    patch_plugsup(bench, "gateway.parking", "ANSWER_TIMEOUT = 2")
     client = serve(bench, version=MODERN, capabilities={"elicitation": {}})
     parked = client.call(code := f"send(id=f'q{{id}}', **{ASK})\n{AWAIT}")["result"]
     time.sleep(size)

@@ -1,4 +1,4 @@
-"""monitoring.md and the watchers of python.md. The collector is the try's own."""
+"""The limits in monitoring.md, and of the watchers in python.md. Each try runs a collector."""
 
 import os
 import threading
@@ -15,8 +15,8 @@ from tests.support.workbench import run
 from tests.telemetry.test_tracing import notices
 
 
-def collect(status, delay=0):
-    """Start a collector. The list grows as it answers."""
+def start_collector(status, delay=0):
+    """Start a trace collector, and return a list that grows with each of its answers."""
     answered = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -39,7 +39,7 @@ def collect(status, delay=0):
 async def test_seconds_between_notices_of_lost_spans(bench, size):
     from supervisor.telemetry import spans
 
-    answered, now = collect(400), 0
+    answered, now = start_collector(400), 0
     os.environ["OTEL_BSP_SCHEDULE_DELAY"] = "10"
     spans.time = SimpleNamespace(monotonic=lambda: now)
 
@@ -59,14 +59,14 @@ async def test_seconds_between_notices_of_lost_spans(bench, size):
 
 @limit_test(1, "left behind", past=3)
 async def test_seconds_that_an_exit_waits_for_the_collector(bench, size):
-    answered = collect(200, size)
+    answered = start_collector(200, size)
     async with open_kernel() as kernel:
         with tracing(kernel):
             await run(kernel)
     return None if answered else "left behind"
 
 
-async def missed(kind, count):
+async def missed_events(kind, count):
     async with open_kernel() as kernel:
         with kernel.watch() as events:
             for _ in range(count):
@@ -77,9 +77,9 @@ async def missed(kind, count):
 
 @limit_test(1024, "1 missed")
 async def test_events_that_a_watcher_is_behind(bench, size):
-    return await missed("notice", size)
+    return await missed_events("notice", size)
 
 
 @limit_test(512, "1 missed")
 async def test_lines_of_output_that_a_watcher_is_behind(bench, size):
-    return await missed("output", size)
+    return await missed_events("output", size)
