@@ -10,7 +10,6 @@ import shutil
 import pytest
 from hypothesis import settings
 
-from supervisor.launch import Launcher
 from tests.support.trials import proven_tiers, skip_proven_trials, tier_error
 from tests.support.workbench import Workbench, need
 
@@ -26,7 +25,7 @@ def bench(request, tmp_path, monkeypatch):
     workbench = Workbench(tmp_path)
     if not request.node.get_closest_marker("trials"):
         workbench.proven = proven_tiers()
-        monkeypatch.setattr(Launcher, "_try", skip_proven_trials(*proven_tiers()))
+        skip_proven_trials(proven_tiers(), monkeypatch.setattr)
     for name, value in workbench.env.items():
         monkeypatch.setenv(name, value)
     yield workbench

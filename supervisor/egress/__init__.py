@@ -1,9 +1,12 @@
-"""A plugin's only way to the network: the hosts it may reach, and the proxy that holds it to them.
+"""A plugin's only way to the network: the hosts that it may reach, and a proxy to those.
 
-`hosts` and `allowlist` are the rules, and are pure. `dialer` applies them and connects, directly or
-through the user's `upstream` proxy. `serving` accepts a child's connections, and hands each to
-`relay` as plain TCP or to `proxy`, which reads HTTP through `wire` and rewrites it by `messages`.
-It knows no sandbox, process or plugin.
+hosts.py and allowlist.py hold the rules. The `Dialer` applies them and connects, directly or
+through the user's own proxy (upstream.py). serving.py accepts a child's connections. One to a
+forwarded loopback port is relayed as it is (relay.py). One to the HTTP proxy (proxy.py) is parsed
+(http_stream.py) and rewritten (messages.py).
+
+This package knows no sandbox, process or plugin. What needs trio is not exported here, so that
+reading the config does not load it.
 """
 
 from importlib import import_module

@@ -1,14 +1,14 @@
-"""What one plugin may connect to. Pure.
+"""Decide what one plugin may connect to.
 
-A host is judged twice: as it was asked for, before any look-up, since a DNS query can carry data
-out; then by the addresses that it stands for.
+A host is checked twice. `admit` checks it as it was asked for, before any look-up, since a DNS
+query can carry data out. `check_addresses` then checks the addresses that it resolves to.
 """
 
 import re
 from collections.abc import Collection, Iterable, Sequence
 from ipaddress import IPv4Address, IPv6Network
 
-from attrs import field, frozen
+from msgspec import Struct
 
 from supervisor.bundle import is_public_address
 from supervisor.egress.hosts import (
@@ -28,25 +28,35 @@ _NAT64 = IPv6Network("64:ff9b::/96")
 _UNSAFE = re.compile(r"^-|[^A-Za-z0-9._:%\[\]-]")
 
 
-@frozen
-class Denial:
-    """A connection that was refused, and the `hosts` entries that together would allow it."""
+class Denial(Struct, frozen=True):
+    """A refused connection, and the `hosts` entries that together would allow it.
+
+    If it is `confidential`, the reason and the grants hold what a DNS look-up found, which the
+    plugin must not learn.
+    """
 
     host: str
     port: int
     reason: str
-    grants: tuple[str, ...]
-    # The reason and the grants hold what a look-up found, which the plugin must not learn.
-    confidential: bool = field(default=False, eq=False, kw_only=True)
+    grants: tuple[str, ...] = ()
+    confidential: bool = False
 
 
 class DeniedError(Exception):
+    """Carries a `Denial` to the code that asked for the connection."""
+
     def __init__(self, denial: Denial) -> None:
         super().__init__(f"{denial.host}:{denial.port} is refused: {denial.reason}")
         self.denial = denial
 
 
 class Allowlist:
+    """A plugin's `hosts` grants. Raises ValueError for a bad one.
+
+    `loopback` lists the granted loopback addresses with their ports, which are forwarded to a
+    child.
+    """
+
     def __init__(self, hosts: Iterable[str]) -> None:
         self._entries = tuple(map(parse_entry, hosts))
         forwards = {
@@ -56,9 +66,8 @@ class Allowlist:
             for port in ((entry.port,) if isinstance(entry.port, int) else WEB_PORTS)
         }
         if len(forwards) > MAX_FORWARDS:
-            raise ValueError(
-                f"grant at most {MAX_FORWARDS} loopback ports; one of localhost counts as two"
-            )
+            message = f"grant at most {MAX_FORWARDS} loopback ports"
+            raise ValueError(f"{message}; a port of localhost counts as two")
         self.loopback: tuple[tuple[str, int], ...] = tuple(sorted(forwards))
 
     def admit(self, text: str, port: int) -> Host:
@@ -67,64 +76,65 @@ class Allowlist:
             host = parse_host(text)
         except ValueError:
             shown = _UNSAFE.sub("?", text[:100]) or "?"
-            raise DeniedError(Denial(shown, port, "it is not a well-formed host", ())) from None
+            raise DeniedError(Denial(shown, port, "it is not a well-formed host")) from None
         if not 0 < port < 65536:
-            raise DeniedError(Denial(format_host(host), port, "there is no such port", ()))
+            raise DeniedError(Denial(format_host(host), port, "there is no such port"))
         if is_localhost(host):
-            listed = bool(self.local_addresses(host, port))
+            is_listed = bool(self.local_addresses(host, port))
         elif isinstance(host, str):
-            listed = any(e.opens(port) and e.covers(host) for e in self._entries)
+            is_listed = any(entry.opens(port) and entry.covers(host) for entry in self._entries)
         else:
-            listed = self._granted(host, port) or (self._has("*", port) and is_public_address(host))
-        if not listed:
-            raise DeniedError(
-                Denial(format_host(host), port, "it is not granted", _grants([host], port))
-            )
+            by_wildcard = self._has_entry("*", port) and is_public_address(host)
+            is_listed = by_wildcard or self._is_granted(host, port)
+        if not is_listed:
+            grants = _entries_to_allow([host], port)
+            raise DeniedError(Denial(format_host(host), port, "it is not granted", grants))
         return host
 
     def local_addresses(self, host: Host, port: int) -> list[Address]:
         """The granted addresses to try for a loopback host; none for any other."""
         if is_localhost(host):
-            return [address for address in LOCALHOST if self._granted(address, port)]
-        if isinstance(host, str) or not host.is_loopback or not self._granted(host, port):
+            return [address for address in LOCALHOST if self._is_granted(address, port)]
+        if isinstance(host, str) or not host.is_loopback or not self._is_granted(host, port):
             return []
-        # A forward has already accepted, so its client won't go on to localhost's other address.
-        if host in LOCALHOST and self._has("localhost", port):
+        # A forwarded port has accepted already, so the child won't try localhost's other address.
+        if host in LOCALHOST and self._has_entry("localhost", port):
             return sorted(LOCALHOST, key=lambda address: address != host)
         return [host]
 
     def check_addresses(
-        self, host: Host, port: int, addresses: Sequence[Address], own: Collection[Address]
+        self, host: Host, port: int, addresses: Sequence[Address], ours: Collection[Address]
     ) -> None:
         """Raise DeniedError unless each address is granted, or public and not this machine's."""
-        barred = [
+        refused = [
             address
             for address in addresses
-            if not self._granted(address, port)
-            and (not is_public_address(address) or _unwrapped(address) in own)
+            if not self._is_granted(address, port)
+            and (not is_public_address(address) or _without_nat64(address) in ours)
         ]
-        if not barred:
+        if not refused:
             return
-        named = isinstance(host, str)
-        reason = f"it {'resolves to' if named else 'is'} {_kind(barred[0])} address {barred[0]}"
-        grants = _grants(barred, port)
-        raise DeniedError(Denial(format_host(host), port, reason, grants, confidential=named))
+        is_name = isinstance(host, str)
+        verb = "resolves to" if is_name else "is"
+        reason = f"it {verb} {_describe_address(refused[0])} address {refused[0]}"
+        grants = _entries_to_allow(refused, port)
+        raise DeniedError(Denial(format_host(host), port, reason, grants, confidential=is_name))
 
-    def _granted(self, address: Address, port: int) -> bool:
+    def _is_granted(self, address: Address, port: int) -> bool:
         return any(
             entry.opens(port) and (entry.covers(address) or address in entry.loopback)
             for entry in self._entries
         )
 
-    def _has(self, target: str, port: int) -> bool:
+    def _has_entry(self, target: str, port: int) -> bool:
         return any(entry.target == target and entry.opens(port) for entry in self._entries)
 
 
-def _unwrapped(address: Address) -> Address:
+def _without_nat64(address: Address) -> Address:
     return IPv4Address(address.packed[-4:]) if address in _NAT64 else address
 
 
-def _kind(address: Address) -> str:
+def _describe_address(address: Address) -> str:
     if is_public_address(address):
         return "this machine's own"
     if address.is_loopback:
@@ -134,7 +144,8 @@ def _kind(address: Address) -> str:
     return "the reserved" if address.is_unspecified or address.is_multicast else "the private"
 
 
-def _grants(hosts: Sequence[Host], port: int) -> tuple[str, ...]:
+def _entries_to_allow(hosts: Sequence[Host], port: int) -> tuple[str, ...]:
+    """The `hosts` entries that would allow these hosts. Empty if no entry could."""
     grants = []
     for host in hosts:
         if is_localhost(host):

@@ -2,17 +2,9 @@
 
 import socket
 import ssl
-from collections.abc import (
-    AsyncIterator,
-    Awaitable,
-    Callable,
-    Iterable,
-    Iterator,
-    Mapping,
-    Sequence,
-)
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
-from ipaddress import IPv6Address, ip_address
+from ipaddress import ip_address
 from itertools import chain, zip_longest
 from typing import TypeVar
 
@@ -20,30 +12,35 @@ import trio
 
 from supervisor.egress.allowlist import Allowlist, Denial, DeniedError
 from supervisor.egress.environment import tls_context
-from supervisor.egress.hosts import LOCALHOST, Address, Host, format_host, is_localhost
+from supervisor.egress.hosts import LOCALHOST, Address, Host, format_host, is_localhost, unmapped
 from supervisor.egress.upstream import UpstreamError, UpstreamProxy, choose_upstream
 
 CONNECT_SECONDS = 30
 MAX_LOOKUPS = 4
 MAX_ATTEMPTS = 4
-_HEAD_START = 0.25
+_HEAD_START_SECONDS = 0.25
 
 _T = TypeVar("_T")
 
 
 def system_resolve(name: str) -> list[str]:
-    return [str(found[4][0]) for found in socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)]
+    results = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
+    return [str(address) for *_, (address, *_) in results]
 
 
 def interface_addresses() -> list[str]:
     import psutil
 
-    found = chain.from_iterable(psutil.net_if_addrs().values())
-    return [each.address for each in found if each.family in (socket.AF_INET, socket.AF_INET6)]
+    entries = chain.from_iterable(psutil.net_if_addrs().values())
+    return [entry.address for entry in entries if entry.family in (socket.AF_INET, socket.AF_INET6)]
 
 
 class Dialer:
-    """`resolve` and `own_addresses` block, and run in threads. `open_tcp` is given no name."""
+    """Connects to the hosts on one allowlist, directly or through the user's proxy in `environ`.
+
+    `on_denial` hears of each refusal. The keyword arguments are for tests. `resolve` and
+    `own_addresses` block, and run in threads. `open_tcp` is given an address, never a name.
+    """
 
     def __init__(
         self,
@@ -66,7 +63,11 @@ class Dialer:
         self._tls: ssl.SSLContext | None = None
 
     async def connect(self, host: str, port: int, *, secure: bool = True) -> trio.abc.Stream:
-        """Return a byte stream to the host. Raises DeniedError, or OSError for any other fault."""
+        """Return a byte stream to the host. Raises DeniedError, or OSError for any other failure.
+
+        `secure` says whether https_proxy or http_proxy applies. This call itself starts no TLS to
+        the host.
+        """
         with _deadline():
             target, stream, upstream = await self._first_hop(host, port, secure)
             if upstream:
@@ -79,9 +80,10 @@ class Dialer:
     async def connect_plain(
         self, host: str, port: int
     ) -> tuple[trio.abc.Stream, UpstreamProxy | None]:
-        """For one HTTP request: a stream to the host, or to the upstream that is to be asked."""
+        """Connect for one plain HTTP request: to the host, or to the upstream proxy returned."""
         with _deadline():
-            return (await self._first_hop(host, port, secure=False))[1:]
+            _, stream, upstream = await self._first_hop(host, port, secure=False)
+            return stream, upstream
 
     async def start_tls(self, stream: trio.abc.Stream, host: Host) -> trio.abc.Stream:
         """Shake hands and verify the host, or close the stream and raise OSError."""
@@ -97,6 +99,7 @@ class Dialer:
     async def _first_hop(
         self, text: str, port: int, secure: bool
     ) -> tuple[Host, trio.abc.Stream, UpstreamProxy | None]:
+        """Check the host, and connect to it or to the upstream proxy that leads to it."""
         try:
             host = self._allowlist.admit(text, port)
             route = await self._route(host, port, secure)
@@ -104,18 +107,19 @@ class Dialer:
             self._on_denial(error.denial)
             raise
         if not isinstance(route, UpstreamProxy):
-            return host, await self._race(route, port), None
+            return host, await self._connect_to_any(route, port), None
         try:
-            stream = await self._race(await self._addresses(route.host), route.port)
-            return host, await self.start_tls(stream, route.host) if route.tls else stream, route
+            stream = await self._connect_to_any(await self._addresses(route.host), route.port)
+            if route.tls:
+                stream = await self.start_tls(stream, route.host)
+            return host, stream, route
         except ssl.SSLError as error:
             raise UpstreamError("TLS to the upstream proxy failed; is its CA trusted?") from error
         except OSError as error:
             raise UpstreamError("the upstream proxy can't be reached") from error
 
-    async def _route(
-        self, host: Host, port: int, secure: bool
-    ) -> Sequence[Address] | UpstreamProxy:
+    async def _route(self, host: Host, port: int, secure: bool) -> list[Address] | UpstreamProxy:
+        """The checked addresses to connect to, or the upstream proxy to go through."""
         if local := self._allowlist.local_addresses(host, port):
             return local
         try:
@@ -125,27 +129,27 @@ class Dialer:
             if upstream := choose_upstream(self._environ, host, port, secure=secure):
                 return upstream
             raise
-        own = _parsed(await self._in_thread(self._own_addresses))
-        self._allowlist.check_addresses(host, port, addresses, own)
+        ours = _parse_addresses(await self._in_thread(self._own_addresses))
+        self._allowlist.check_addresses(host, port, addresses, ours)
         if any(address.is_loopback for address in addresses):
             return addresses
         return choose_upstream(self._environ, host, port, secure=secure) or addresses
 
-    async def _addresses(self, host: Host) -> Sequence[Address]:
+    async def _addresses(self, host: Host) -> list[Address]:
         if not isinstance(host, str):
             return [host]
         if is_localhost(host):
-            return LOCALHOST
-        if found := _parsed(await self._in_thread(lambda: self._resolve(host))):
-            return found
+            return list(LOCALHOST)
+        if addresses := _parse_addresses(await self._in_thread(lambda: self._resolve(host))):
+            return addresses
         raise socket.gaierror(socket.EAI_NONAME, "the name has no address")
 
     async def _in_thread(self, work: Callable[[], _T]) -> _T:
         # An abandoned thread keeps its place in the limiter until it ends.
         return await trio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._threads)
 
-    async def _race(self, addresses: Sequence[Address], port: int) -> trio.abc.Stream:
-        """Happy Eyeballs. trio's own takes a name, and would resolve it a second time."""
+    async def _connect_to_any(self, addresses: list[Address], port: int) -> trio.abc.Stream:
+        """Race the addresses, as Happy Eyeballs does. trio's own way would resolve a name again."""
         streams: list[trio.abc.Stream] = []
         errors: list[OSError] = []
 
@@ -162,10 +166,10 @@ class Dialer:
                 for address in _alternating(addresses)[:MAX_ATTEMPTS]:
                     failed = trio.Event()
                     nursery.start_soon(attempt, address, failed)
-                    with trio.move_on_after(_HEAD_START):
+                    with trio.move_on_after(_HEAD_START_SECONDS):
                         await failed.wait()
             if not streams:
-                raise _plain(errors[0])
+                raise _underlying_error(errors[0])
             return streams.pop(0)
         finally:
             for stream in streams:
@@ -174,7 +178,7 @@ class Dialer:
 
 @contextmanager
 def _deadline() -> Iterator[None]:
-    """Also turns trio's own failures into the OSError that callers are promised."""
+    """Allow CONNECT_SECONDS, and turn trio's own errors into the OSError that callers expect."""
     try:
         with trio.fail_after(CONNECT_SECONDS):
             yield
@@ -194,19 +198,19 @@ async def _closed_on_failure(stream: trio.abc.Stream) -> AsyncIterator[None]:
         raise
 
 
-def _plain(error: OSError) -> OSError:
-    """trio reports "all attempts failed", even of one; the reason is in the cause."""
+def _underlying_error(error: OSError) -> OSError:
+    """The real reason for trio's "all attempts failed", which it reports even of one attempt."""
     cause = error.__cause__
     first = cause.exceptions[0] if isinstance(cause, ExceptionGroup) else cause
     return first if isinstance(first, OSError) else error
 
 
-def _parsed(texts: Iterable[str]) -> list[Address]:
-    found = (ip_address(text.partition("%")[0]) for text in texts)
-    return list(dict.fromkeys((isinstance(a, IPv6Address) and a.ipv4_mapped) or a for a in found))
+def _parse_addresses(texts: Iterable[str]) -> list[Address]:
+    """Parse addresses, without zones or duplicates."""
+    return list(dict.fromkeys(unmapped(ip_address(text.partition("%")[0])) for text in texts))
 
 
-def _alternating(addresses: Sequence[Address]) -> list[Address]:
+def _alternating(addresses: list[Address]) -> list[Address]:
     """Take the two families in turns, so that a dead one can't use up every attempt."""
     first = [address for address in addresses if address.version == addresses[0].version]
     other = [address for address in addresses if address.version != addresses[0].version]

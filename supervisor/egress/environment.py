@@ -1,4 +1,4 @@
-"""The variables by which programs are told of a proxy and of a private CA."""
+"""The variables that tell programs of a proxy and of a private CA."""
 
 import os
 import ssl
@@ -17,7 +17,7 @@ _CERTIFICATES = (
 
 
 def proxy_variables(port: int) -> dict[str, str]:
-    """For a child whose way out is our proxy, at this port of its own loopback."""
+    """The variables for a child that must use our proxy, at this port of its own loopback."""
     lower = dict.fromkeys(_PROXIES, f"http://127.0.0.1:{port}")
     lower["no_proxy"] = "localhost,127.0.0.1,::1"
     upper = {name.upper(): value for name, value in lower.items()}
@@ -25,8 +25,8 @@ def proxy_variables(port: int) -> dict[str, str]:
 
 
 def upstream_variables(environ: Mapping[str, str]) -> dict[str, str]:
-    """For a child that has the host's network: the user's proxies, but for those with a login."""
-    names = [spelled for name in (*_PROXIES, "no_proxy") for spelled in (name, name.upper())]
+    """The user's proxy variables, for a child with the host's network. None holds a login."""
+    names = [variant for name in (*_PROXIES, "no_proxy") for variant in (name, name.upper())]
     # A user name with no password is left out too: it is usually a token.
     return {name: environ[name] for name in names if name in environ and "@" not in environ[name]}
 
@@ -36,7 +36,7 @@ def certificate_variables(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def tls_context(environ: Mapping[str, str]) -> ssl.SSLContext:
-    """Trust the system's roots and the user's own. Reads files, for some tens of milliseconds."""
+    """Trust the system's CAs and the user's own. Reads files, for some tens of milliseconds."""
     # Not create_default_context, in which SSL_CERT_FILE takes the place of the system's roots.
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     system = ssl.get_default_verify_paths()

@@ -1,4 +1,4 @@
-"""Hosts and `hosts` entries, each with one spelling, so that what is checked is what is used."""
+"""Parse hosts and `hosts` entries into one spelling each, so that what is checked is used."""
 
 import re
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_network
@@ -10,7 +10,7 @@ from msgspec import Struct
 from supervisor.text import printable
 
 Address: TypeAlias = IPv4Address | IPv6Address
-Network: TypeAlias = IPv4Network | IPv6Network
+AddressRange: TypeAlias = IPv4Network | IPv6Network
 Host: TypeAlias = str | Address
 
 WEB_PORTS = (80, 443)
@@ -21,16 +21,20 @@ _NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
 _ENTRY = re.compile(r"(\[[^]]*\]|[^]:/[]+)(?:/([0-9]{1,3}))?(?::([0-9]{1,5}|\*))?")
 # Linux takes a connection to the unspecified address for one to loopback.
 _LOOPBACK = tuple(map(ip_network, ("127.0.0.0/8", "0.0.0.0/32", "::/127")))
-_FORMS = (
+_HOW_TO_WRITE = (
     "write a name, *.suffix, *, an IPv4 or [IPv6] address or a range such as 10.0.0.0/8,"
     " then :PORT or :* if need be, with no scheme or path"
 )
 
 
 class HostEntry(Struct, frozen=True):
-    """A `target` is a name, `*.suffix`, `*`, or a range, which may be of one address."""
+    """One entry of a `hosts` grant.
 
-    target: str | Network
+    `target` is a name, `*.suffix`, `*`, or a range, which may be of one address. Without a `port`,
+    the entry opens WEB_PORTS.
+    """
+
+    target: str | AddressRange
     port: int | Literal["*"] | None
 
     def __str__(self) -> str:
@@ -44,6 +48,7 @@ class HostEntry(Struct, frozen=True):
 
     @property
     def loopback(self) -> tuple[Address, ...]:
+        """The loopback addresses that this entry names."""
         if isinstance(self.target, str):
             return LOCALHOST if self.target == "localhost" else ()
         return (self.target.network_address,) if self.target.is_loopback else ()
@@ -52,7 +57,7 @@ class HostEntry(Struct, frozen=True):
         return port in WEB_PORTS if self.port is None else self.port in (port, "*")
 
     def covers(self, host: Host) -> bool:
-        """A name is covered by names and an address by ranges; `*` is for names here."""
+        """Whether the entry matches the host. Names and `*` match names, and ranges addresses."""
         if not isinstance(self.target, str):
             return not isinstance(host, str) and host in self.target
         if not isinstance(host, str):
@@ -67,9 +72,9 @@ def check_host(text: str) -> str:
 
 def parse_entry(text: str) -> HostEntry:
     try:
-        return _entry(text)
+        return _parse_entry(text)
     except ValueError as error:
-        raise ValueError(f'"{printable(text, 100)}" is no host entry; {error}') from None
+        raise ValueError(f'"{printable(text, 100)}" is not a host entry; {error}') from None
 
 
 def parse_host(text: str) -> Host:
@@ -77,8 +82,7 @@ def parse_host(text: str) -> Host:
     if len(text) > 254 or "%" in text:
         raise ValueError("too long, or with a zone")
     if ":" in text:
-        address = IPv6Address(text[1:-1] if text[0] + text[-1] == "[]" else text)
-        return address.ipv4_mapped or address
+        return unmapped(IPv6Address(text[1:-1] if text[0] + text[-1] == "[]" else text))
     if not text.isascii():
         # Not the standard library's codec, whose older rules turn some names into other names.
         text = idna.encode(text, uts46=True).decode()
@@ -92,8 +96,13 @@ def parse_host(text: str) -> Host:
     return name
 
 
+def unmapped(address: Address) -> Address:
+    """The IPv4 address that ::ffff:a.b.c.d stands for. Any other address is returned as it is."""
+    return getattr(address, "ipv4_mapped", None) or address
+
+
 def format_host(host: Host) -> str:
-    """As it is written before a port."""
+    """The host as it is written before a port: an IPv6 address in brackets."""
     return f"[{host}]" if isinstance(host, IPv6Address) else str(host)
 
 
@@ -101,37 +110,39 @@ def is_localhost(host: Host) -> bool:
     return isinstance(host, str) and host.rpartition(".")[2] == "localhost"
 
 
-def _entry(text: str) -> HostEntry:
+def _parse_entry(text: str) -> HostEntry:
     match = _ENTRY.fullmatch(text)
     if not match:
-        raise ValueError(_FORMS)
+        raise ValueError(_HOW_TO_WRITE)
     host, prefix, port = match.groups()
-    entry = HostEntry(_target(host, prefix), "*" if port == "*" else int(port) if port else None)
-    if isinstance(entry.port, int) and not 0 < entry.port < 65536:
-        raise ValueError("use a port from 1 to 65535")
-    if entry.port == "*" and entry.loopback:
+    target = _parse_target(host, prefix)
+    if port != "*":
+        if port and not 0 < int(port) < 65536:
+            raise ValueError("use a port from 1 to 65535")
+        return HostEntry(target, int(port) if port else None)
+    if (entry := HostEntry(target, "*")).loopback:
         raise ValueError("grant loopback port by port, as in localhost:5432")
     return entry
 
 
-def _target(text: str, prefix: str | None) -> str | Network:
+def _parse_target(text: str, prefix: str | None) -> str | AddressRange:
     if text == "*" and prefix is None:
         return text
     wildcard = "*." if text.startswith("*.") else ""
     try:
         host = parse_host(text.removeprefix(wildcard))
     except ValueError:
-        raise ValueError(_FORMS) from None
-    if prefix if isinstance(host, str) else wildcard:
-        raise ValueError(_FORMS)
-    if not isinstance(host, str):
-        return _range(host, prefix)
+        raise ValueError(_HOW_TO_WRITE) from None
+    if not isinstance(host, str) and not wildcard:
+        return _parse_range(host, prefix)
+    if not isinstance(host, str) or prefix:
+        raise ValueError(_HOW_TO_WRITE)
     if is_localhost(host) and wildcard + host != "localhost":
         raise ValueError("write localhost:PORT, which covers the names below it")
     return wildcard + host
 
 
-def _range(first: Address, prefix: str | None) -> Network:
+def _parse_range(first: Address, prefix: str | None) -> AddressRange:
     try:
         network = ip_network((first, int(prefix or first.max_prefixlen)))
     except ValueError:
@@ -139,5 +150,5 @@ def _range(first: Address, prefix: str | None) -> Network:
     if network.num_addresses > 1 and any(map(network.overlaps, _LOOPBACK)):
         raise ValueError("a range can't hold loopback; write localhost:PORT, or * for public hosts")
     if first.is_unspecified or first.is_multicast:
-        raise ValueError("that is no machine's address; for this one write localhost:PORT")
+        raise ValueError("that address names no machine; for this machine write localhost:PORT")
     return network

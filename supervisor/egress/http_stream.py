@@ -1,4 +1,4 @@
-"""HTTP/1.1 events on a stream, by h11, from a peer that may be hostile."""
+"""Read and write HTTP/1.1 on a stream, with h11, where the peer may be hostile."""
 
 import re
 
@@ -18,20 +18,26 @@ _PIECE_BYTES = 2048
 
 
 class HttpStream:
-    """Wires that share a `turn` parse one at a time, so the event loop runs between them."""
+    """A stream of h11's events.
+
+    Streams that share a `parse_lock` parse one at a time, so that the event loop runs between them.
+    """
 
     def __init__(
-        self, role: type[h11.CLIENT] | type[h11.SERVER], stream: trio.abc.Stream, turn: trio.Lock
+        self,
+        role: type[h11.CLIENT] | type[h11.SERVER],
+        stream: trio.abc.Stream,
+        parse_lock: trio.Lock,
     ) -> None:
         self.stream = stream
         self.state = h11.Connection(role, max_incomplete_event_size=MAX_HEAD_BYTES)
-        self._turn = turn
+        self._parse_lock = parse_lock
         self._unfed = b""
-        self._lines_ahead = True
+        self._expects_lines = True
 
     @property
     def unread(self) -> bytes:
-        """What arrived after the last event."""
+        """The bytes that arrived after the last event."""
         return self.state.trailing_data[0] + self._unfed
 
     async def send(self, event: h11.Event) -> None:
@@ -41,19 +47,21 @@ class HttpStream:
     async def receive(self, read_bytes: int = READ_BYTES) -> object:
         """Return h11's next event. Raises h11.RemoteProtocolError."""
         while True:
-            async with self._turn:
+            async with self._parse_lock:
                 event = self.state.next_event()
             if isinstance(event, h11.Request | h11.Response):
-                self._lines_ahead = b"transfer-encoding" in dict(event.headers)
+                self._expects_lines = b"transfer-encoding" in dict(event.headers)
             if event is not h11.NEED_DATA:
                 return event
             # h11 holds on to nothing but an unfinished head, chunk size or trailer.
-            held = self.state.trailing_data[0]
-            if held.count(b"\n") > MAX_HEAD_LINES or _BLANKS.search(held[-2 * _PIECE_BYTES :]):
+            buffered = self.state.trailing_data[0]
+            if buffered.count(b"\n") > MAX_HEAD_LINES or _BLANKS.search(
+                buffered[-2 * _PIECE_BYTES :]
+            ):
                 raise h11.RemoteProtocolError("too many lines or blanks", error_status_hint=431)
             data = self._unfed or bytes(await self.stream.receive_some(read_bytes))
             end = len(data)
-            if self._lines_ahead:
+            if self._expects_lines:
                 blanks = _BLANKS.search(data, 0, _PIECE_BYTES)
                 end = blanks.end() if blanks else _PIECE_BYTES
             self.state.receive_data(data[:end])
@@ -61,14 +69,14 @@ class HttpStream:
 
 
 async def open_tunnel(stream: trio.abc.Stream, authority: str, upstream: UpstreamProxy) -> None:
-    """Ask the upstream proxy at the end of `stream` to carry it on. Raises UpstreamError."""
-    wire = HttpStream(h11.CLIENT, stream, trio.Lock())
+    """Ask the upstream proxy on `stream` for a tunnel to `authority`. Raises UpstreamError."""
+    proxy = HttpStream(h11.CLIENT, stream, trio.Lock())
     headers = [(b"Host", authority.encode()), *upstream.login]
     try:
-        await wire.send(h11.Request(method="CONNECT", target=authority, headers=headers))
-        await wire.send(h11.EndOfMessage())
+        await proxy.send(h11.Request(method="CONNECT", target=authority, headers=headers))
+        await proxy.send(h11.EndOfMessage())
         # A byte at a time, so that the greeting of a server that speaks first stays in the stream.
-        while isinstance(reply := await wire.receive(1), h11.InformationalResponse):
+        while isinstance(reply := await proxy.receive(1), h11.InformationalResponse):
             pass
     except (h11.RemoteProtocolError, trio.BrokenResourceError):
         reply = None
@@ -79,5 +87,5 @@ async def open_tunnel(stream: trio.abc.Stream, authority: str, upstream: Upstrea
 
 
 def upstream_refusal(reply: h11.Response) -> UpstreamError:
-    # Only the number: the proxy's own words may quote its address or our login.
+    # Only the number: the proxy's own text may quote its address or our login.
     return UpstreamError(f"the upstream proxy answered {reply.status_code}")

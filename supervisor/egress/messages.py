@@ -1,4 +1,4 @@
-"""What a child's request asks for, and the messages that go on in place of the originals. Pure."""
+"""Read what a child's HTTP request asks for, and rewrite the messages that the proxy passes on."""
 
 import re
 from collections.abc import Iterable
@@ -18,40 +18,40 @@ _TUNNEL = re.compile(_AUTHORITY)
 _URL = re.compile(rf"(?P<scheme>(?i:https?))://{_AUTHORITY}(?P<path>[/?][^#]*)?")
 _PORTS = {"http": 80, "https": 443}
 _FRAMING = {b"content-length", b"transfer-encoding"}
-_PER_HOP = {
+_HOP_BY_HOP = {
     *(b"connection", b"keep-alive", b"te", b"trailer", b"upgrade"),
     *(b"proxy-authenticate", b"proxy-authorization", b"proxy-connection"),
 }
 
 
 class ProxyTarget(Struct, frozen=True):
-    """The `scheme` of a CONNECT is empty."""
+    """Where a request is to go. A CONNECT has no `scheme` or `path`."""
 
-    scheme: str
     host: str
     port: int
-    path: str
+    scheme: str = ""
+    path: str = ""
 
 
 def read_target(request: h11.Request) -> ProxyTarget:
-    """Raises h11.RemoteProtocolError for a request that we won't serve."""
+    """Return a request's target, or raise h11.RemoteProtocolError if we won't serve it."""
     text, names = request.target.decode(), dict(request.headers).keys()
     if request.method == b"CONNECT":
         match = _TUNNEL.fullmatch(text)
         if not match or not match["port"]:
             raise h11.RemoteProtocolError("CONNECT takes HOST:PORT")
-        return ProxyTarget("", match["host"], int(match["port"]), "")
+        return ProxyTarget(match["host"], int(match["port"]))
     match = _URL.fullmatch(text)
     if not match:
         raise h11.RemoteProtocolError("this is a proxy; send CONNECT, or a whole http:// URL")
     # An upstream proxy that ended the body elsewhere than we do would read on, unchecked.
     if names >= _FRAMING:
         raise h11.RemoteProtocolError("send Content-Length or Transfer-Encoding, not both")
-    # An upstream proxy may answer it with the request as we sent it, login and all.
+    # An upstream proxy may answer TRACE with the request as we sent it, its login included.
     if request.method.upper() in (b"TRACE", b"TRACK"):
         raise h11.RemoteProtocolError("TRACE is not passed on", error_status_hint=501)
     scheme, path = match["scheme"].lower(), "/" + (match["path"] or "").removeprefix("/")
-    return ProxyTarget(scheme, match["host"], int(match["port"] or _PORTS[scheme]), path)
+    return ProxyTarget(match["host"], int(match["port"] or _PORTS[scheme]), scheme, path)
 
 
 def wants_upgrade(request: h11.Request) -> bool:
@@ -61,12 +61,12 @@ def wants_upgrade(request: h11.Request) -> bool:
 def onward_request(
     request: h11.Request, target: ProxyTarget, upstream: UpstreamProxy | None
 ) -> h11.Request:
-    """For a target that has been admitted. Host is written from it, whatever the child sent."""
+    """The request to pass on. Host is written from the admitted target, whatever the child sent."""
     authority = format_host(parse_host(target.host))
     if target.port != _PORTS[target.scheme]:
         authority += f":{target.port}"
     headers = [(b"Host", authority.encode())]
-    headers += [pair for pair in _end_to_end(request) if pair[0].lower() != b"host"]
+    headers += [(name, value) for name, value in _end_to_end(request) if name.lower() != b"host"]
     headers += _upgrade(request) if wants_upgrade(request) else [(b"Connection", b"close")]
     if upstream is None:
         return h11.Request(method=request.method, target=target.path, headers=headers)
@@ -75,6 +75,7 @@ def onward_request(
 
 
 def onward_reply(reply: h11.Response | h11.InformationalResponse) -> h11.Event:
+    """The head of the reply to pass back to the child."""
     headers = _end_to_end(reply)
     if reply.status_code == 101:
         headers += _upgrade(reply)
@@ -85,19 +86,21 @@ def onward_reply(reply: h11.Response | h11.InformationalResponse) -> h11.Event:
 
 
 def is_proxy_page(reply: h11.Response) -> bool:
-    """Whether an upstream proxy wrote this itself, as far as one can tell."""
+    """Whether an upstream proxy wrote this reply itself, as far as can be told."""
     return reply.status_code == 407 or b"x-squid-error" in dict(reply.headers)
 
 
 def _end_to_end(message: _Head) -> _Headers:
-    named = {token.strip().lower() for token in b",".join(_all(message, b"connection")).split(b",")}
-    dropped = _PER_HOP | (named - _FRAMING)
-    return [pair for pair in message.headers.raw_items() if pair[0].lower() not in dropped]
+    """A message's headers, without those that are meant for one hop only."""
+    tokens = b",".join(_values(message, b"connection")).split(b",")
+    named = {token.strip().lower() for token in tokens}
+    dropped = _HOP_BY_HOP | (named - _FRAMING)
+    return [(name, v) for name, v in message.headers.raw_items() if name.lower() not in dropped]
 
 
 def _upgrade(message: _Head) -> _Headers:
-    return [(b"Connection", b"Upgrade"), *((b"Upgrade", v) for v in _all(message, b"upgrade"))]
+    return [(b"Connection", b"Upgrade"), *((b"Upgrade", v) for v in _values(message, b"upgrade"))]
 
 
-def _all(message: _Head, wanted: bytes) -> Iterable[bytes]:
+def _values(message: _Head, wanted: bytes) -> Iterable[bytes]:
     return (value for name, value in message.headers if name == wanted)

@@ -1,4 +1,4 @@
-"""One connection to the HTTP proxy: a tunnel, or a single request, or the reason why not."""
+"""Serve one connection to the HTTP proxy: a tunnel, a single request, or a refusal."""
 
 import os
 import shlex
@@ -29,8 +29,9 @@ HEAD_SECONDS = 30
 _LINGER_SECONDS = 2
 
 
-async def serve_request(dialer: Dialer, turn: trio.Lock, stream: trio.abc.Stream) -> None:
-    child = HttpStream(h11.SERVER, stream, turn)
+async def serve_request(dialer: Dialer, parse_lock: trio.Lock, stream: trio.abc.Stream) -> None:
+    """Read one request from a child, and carry it out if `dialer` allows its host."""
+    child = HttpStream(h11.SERVER, stream, parse_lock)
     try:
         with trio.fail_after(HEAD_SECONDS):
             request = await child.receive()
@@ -40,8 +41,8 @@ async def serve_request(dialer: Dialer, turn: trio.Lock, stream: trio.abc.Stream
         onward, upstream = await _dial(dialer, request, target)
         async with onward:
             if target.scheme:
-                server = HttpStream(h11.CLIENT, onward, turn)
-                async with turn:
+                server = HttpStream(h11.CLIENT, onward, parse_lock)
+                async with parse_lock:
                     head = onward_request(request, target, upstream)
                 await server.send(head)
                 await _exchange(child, server, upstream, may_switch=wants_upgrade(request))
@@ -52,9 +53,12 @@ async def serve_request(dialer: Dialer, turn: trio.Lock, stream: trio.abc.Stream
     except h11.RemoteProtocolError as error:
         await _refuse(child, error.error_status_hint, str(error))
     except DeniedError as error:
-        await _refuse(child, 403, *_explain(error.denial))
+        message, remedy = _explain_denial(error.denial)
+        await _refuse(child, 403, message, remedy)
     except (OSError, trio.BrokenResourceError) as error:
-        await _refuse(child, 504 if isinstance(error, TimeoutError) else 502, _describe(error))
+        await _refuse(
+            child, 504 if isinstance(error, TimeoutError) else 502, _describe_error(error)
+        )
     # Closing with bytes unread sends a reset, which can overtake the answer.
     await send_eof(stream)
     with trio.move_on_after(_LINGER_SECONDS):
@@ -64,6 +68,7 @@ async def serve_request(dialer: Dialer, turn: trio.Lock, stream: trio.abc.Stream
 async def _dial(
     dialer: Dialer, request: h11.Request, target: ProxyTarget
 ) -> tuple[trio.abc.Stream, UpstreamProxy | None]:
+    """Connect for a request. Also returns the upstream proxy, if the request must be put to it."""
     # An upgrade is tunnelled: an upstream proxy that passed on a 101 without switching would take
     # the raw bytes that follow for requests.
     if target.scheme == "http" and not wants_upgrade(request):
@@ -85,16 +90,19 @@ async def _tunnel(child: HttpStream, server: trio.abc.Stream) -> None:
 async def _exchange(
     child: HttpStream, server: HttpStream, upstream: UpstreamProxy | None, *, may_switch: bool
 ) -> None:
-    """Both bodies flow at once: an answer may begin, or end, before the request has."""
-    fault: Exception | None = None
+    """Pass the request's body on and the reply back, and then relay an upgraded connection.
+
+    Both bodies flow at once: a reply may begin, or end, before the request has.
+    """
+    failure: Exception | None = None
     sent, half_closed = trio.Event(), False
 
-    def renew() -> None:
+    def renew_deadline() -> None:
         if half_closed:
             nursery.cancel_scope.relative_deadline = HALF_CLOSED_SECONDS
 
     async def upload() -> None:
-        nonlocal fault, half_closed
+        nonlocal failure, half_closed
         try:
             # A server that stops reading may still have answered.
             with suppress(trio.BrokenResourceError):
@@ -105,27 +113,27 @@ async def _exchange(
                     await _discard(child.stream)
                     await send_eof(server.stream)
             half_closed = True
-            renew()
+            renew_deadline()
             sent.set()
         except h11.RemoteProtocolError as error:
-            fault = error
+            failure = error
             nursery.cancel_scope.cancel()
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(upload)
         try:
             while child.state.our_state in (h11.SEND_RESPONSE, h11.SEND_BODY):
-                await child.send(_passed_on(await server.receive(), upstream))
-                renew()
+                await child.send(_event_to_pass_on(await server.receive(), upstream))
+                renew_deadline()
             if child.state.our_state is h11.SWITCHED_PROTOCOL:
                 await sent.wait()
         except (h11.ProtocolError, *BROKEN):
-            fault = ConnectionError()
+            failure = ConnectionError()
         except UpstreamError as error:
-            fault = error
+            failure = error
         nursery.cancel_scope.cancel()
-    if fault:
-        raise fault
+    if failure:
+        raise failure
     if child.state.their_state is h11.SWITCHED_PROTOCOL:
         for source, sink in ((child, server), (server, child)):
             if early := source.unread:
@@ -133,7 +141,7 @@ async def _exchange(
         await relay(child.stream, server.stream)
 
 
-def _passed_on(event: object, upstream: UpstreamProxy | None) -> h11.Event:
+def _event_to_pass_on(event: object, upstream: UpstreamProxy | None) -> h11.Event:
     if upstream and isinstance(event, h11.Response) and is_proxy_page(event):
         raise upstream_refusal(event)
     if isinstance(event, h11.Response | h11.InformationalResponse):
@@ -148,12 +156,12 @@ async def _discard(stream: trio.abc.Stream) -> None:
             pass
 
 
-async def _refuse(child: HttpStream, status: int, why: str, remedy: str = "") -> None:
-    """Once an answer has begun, breaking it off is the only way left to say that it failed."""
+async def _refuse(child: HttpStream, status: int, message: str, remedy: str = "") -> None:
+    """Answer with an error. If a reply has begun already, the child sees it break off."""
     if child.state.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
         return
     # Many clients show nothing of a failed CONNECT but its reason phrase.
-    reason = f"plugsup: {printable(why, 400)}".encode("ascii", "replace")
+    reason = f"plugsup: {printable(message, 400)}".encode("ascii", "replace")
     body = reason + b"\n" + remedy.encode()
     headers = [
         ("Content-Type", "text/plain"),
@@ -166,7 +174,8 @@ async def _refuse(child: HttpStream, status: int, why: str, remedy: str = "") ->
         await child.send(h11.Data(body))
 
 
-def _explain(denial: Denial) -> tuple[str, str]:
+def _explain_denial(denial: Denial) -> tuple[str, str]:
+    """The reason and the remedy that a child may read."""
     refused = f"{denial.host}:{denial.port} is refused"
     if denial.confidential:
         return f"{refused}: it resolves to an address that is not public and not granted", ""
@@ -175,8 +184,8 @@ def _explain(denial: Denial) -> tuple[str, str]:
     return f"{refused}: {denial.reason}", remedy
 
 
-def _describe(error: Exception) -> str:
-    """Not the error's own words, which may hold an address."""
+def _describe_error(error: Exception) -> str:
+    """Describe an error to the child. The error's own message may hold an address."""
     if isinstance(error, UpstreamError):
         return str(error)
     if isinstance(error, TimeoutError):

@@ -1,4 +1,4 @@
-"""Bytes from one stream to another and back, with no more than one read in hand each way."""
+"""Copy bytes between two streams in both directions, buffering at most one read each way."""
 
 from contextlib import suppress
 
@@ -6,7 +6,7 @@ import trio
 
 READ_BYTES = 64 * 1024
 HALF_CLOSED_SECONDS = 300
-# TLS may have to write in order to read, which after `send_eof` is an error of the second kind.
+# TLS may have to write in order to read, which after `send_eof` raises ClosedResourceError.
 BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError)
 
 
@@ -14,7 +14,7 @@ async def relay(one: trio.abc.Stream, other: trio.abc.Stream) -> None:
     """Return when both directions have ended. The caller closes the streams."""
     half_closed = False
 
-    def renew() -> None:
+    def renew_deadline() -> None:
         # A peer that has gone looks like one that has only stopped sending: silence must end it.
         if half_closed:
             nursery.cancel_scope.relative_deadline = HALF_CLOSED_SECONDS
@@ -24,9 +24,9 @@ async def relay(one: trio.abc.Stream, other: trio.abc.Stream) -> None:
         with suppress(*BROKEN):
             while data := await source.receive_some(READ_BYTES):
                 await sink.send_all(data)
-                renew()
+                renew_deadline()
         half_closed = True
-        renew()
+        renew_deadline()
         await send_eof(sink)
 
     async with trio.open_nursery() as nursery:

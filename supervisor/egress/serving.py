@@ -1,6 +1,5 @@
-"""Accept one child's connections, a bounded number at a time, and let nothing out of them raise."""
+"""Accept one child's connections, a bounded number at a time. An error ends only its connection."""
 
-import logging
 import socket
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
@@ -9,6 +8,7 @@ from typing import NoReturn, TypeAlias
 
 import trio
 
+from supervisor.bugs import log_bug
 from supervisor.egress.allowlist import DeniedError
 from supervisor.egress.dialer import Dialer
 from supervisor.egress.relay import relay
@@ -23,30 +23,31 @@ async def serve_egress(
     dialer: Dialer, proxy: socket.socket, forwards: Mapping[tuple[str, int], socket.socket]
 ) -> NoReturn:
     """Serve until cancelled. The sockets are listening already, and stay the caller's to close."""
-    places = trio.Semaphore(MAX_CONNECTIONS)
+    slots = trio.Semaphore(MAX_CONNECTIONS)
 
     async def listen(listener: socket.socket, handler: _Handler) -> None:
         listener.setblocking(False)
         while True:
             await trio.lowlevel.wait_readable(listener)
             # Past the limit, connections wait in the listener's backlog and cost us nothing.
-            await places.acquire()
+            await slots.acquire()
             try:
-                nursery.start_soon(attend, listener.accept()[0], handler)
+                accepted, _ = listener.accept()
+                nursery.start_soon(serve_connection, accepted, handler)
             except OSError:
                 # Out of descriptors, most likely. The listener stays readable, so don't spin.
-                places.release()
+                slots.release()
                 await trio.sleep(_RETRY_SECONDS)
 
-    async def attend(accepted: socket.socket, handler: _Handler) -> None:
+    async def serve_connection(accepted: socket.socket, handler: _Handler) -> None:
         try:
             with accepted, suppress(OSError, DeniedError, trio.BrokenResourceError):
                 async with trio.SocketStream(trio.socket.from_stdlib_socket(accepted)) as child:
                     await handler(child)
-        except Exception:
-            logging.getLogger(__name__).exception("a plugin's connection failed unexpectedly")
+        except Exception as error:
+            log_bug("the egress proxy", error)
         finally:
-            places.release()
+            slots.release()
 
     async with trio.open_nursery() as nursery:
         for (address, port), listener in forwards.items():
@@ -60,8 +61,8 @@ async def _forward(dialer: Dialer, address: str, port: int, child: trio.SocketSt
         await relay(child, server)
 
 
-async def _proxy(dialer: Dialer, turn: trio.Lock, child: trio.SocketStream) -> None:
+async def _proxy(dialer: Dialer, parse_lock: trio.Lock, child: trio.SocketStream) -> None:
     # Most children never connect, and shouldn't pay for h11.
     from supervisor.egress.proxy import serve_request
 
-    await serve_request(dialer, turn, child)
+    await serve_request(dialer, parse_lock, child)

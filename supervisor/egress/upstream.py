@@ -1,4 +1,4 @@
-"""The user's own proxy: which one serves a host, by the usual variables. Pure."""
+"""Choose the user's own proxy for a host, by the usual variables."""
 
 from base64 import b64encode
 from collections.abc import Mapping
@@ -6,28 +6,33 @@ from contextlib import suppress
 from ipaddress import ip_network
 from urllib.parse import unquote_to_bytes, urlsplit
 
-from attrs import field, frozen
+from msgspec import Struct
 
 from supervisor.egress.hosts import Host, format_host, parse_host
 
 
 class UpstreamError(OSError):
-    """Its message holds neither the proxy's address nor its login, so a child may read it."""
+    """The user's proxy cannot be used.
+
+    The message holds neither the proxy's address nor its login, so a child may read it.
+    """
 
 
-@frozen
-class UpstreamProxy:
+class UpstreamProxy(Struct, frozen=True):
+    """A proxy of the user's. `login` holds the headers that log in to it, if any."""
+
     host: Host
     port: int
     tls: bool
-    # The headers that log in, if any.
-    login: tuple[tuple[bytes, bytes], ...] = field(repr=False)
+    login: tuple[tuple[bytes, bytes], ...]
+
+    __repr__ = object.__repr__  # `login` holds a password.
 
 
 def choose_upstream(
     environ: Mapping[str, str], host: Host, port: int, *, secure: bool
 ) -> UpstreamProxy | None:
-    """None means a direct connection. A proxy that we can't use is an UpstreamError."""
+    """The proxy to use, or None for a direct connection. Raises UpstreamError for a bad one."""
     exempt = (environ.get("no_proxy") or environ.get("NO_PROXY", "")).lower()
     if any(_exempts(item, host, port) for item in exempt.replace(",", " ").split()):
         return None
@@ -61,6 +66,7 @@ def _parse(variable: str, url: str) -> UpstreamProxy:
 
 
 def _exempts(item: str, host: Host, port: int) -> bool:
+    """Whether one item of no_proxy matches the host."""
     if item == "*":
         return True
     if isinstance(host, str):

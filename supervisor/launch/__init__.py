@@ -1,15 +1,33 @@
-"""From a declared command to a confined process, and its end. It knows no JSON-RPC.
+"""Start a plugin's command in a sandbox, and stop it. This package knows no JSON-RPC.
 
-`launcher` chooses a tier. `planner` makes a plan, with `containment`, `environment`, `folders`,
-`grants`, `toolchain` and `view`. `spawn` starts the `shim` under `bubblewrap`, `landlock` and
-`seccomp`, with `doors` to the network, and `process` stops it. `host` tells what can be enforced.
+`Launcher` has two entry points: `launch` starts a server, and `run` runs a command to its end.
+Both take the same steps, afresh for every process, since the disk may have changed:
+
+1. Choose a tier (tiers.py). Each tier is a `Backend` (backend.py), and is used only once a trial
+   launch has shown that it works. All other code asks for a backend's `Features`, never its name.
+2. Plan (planner.py), in a worker thread. The planner checks the grants (grants.py), works out what
+   the command must see (toolchain.py, view.py), and makes the child's folders (folders.py). It
+   opens each path as it checks it (containment.py), and puts the descriptors in a `LaunchSpec`. The
+   sandbox is built from those, so replacing a path after its check gains nothing.
+3. Admit. The `Limiter` of quota/ refuses a plugin that is over its disk cap, or sets up its limits.
+4. Start (linux/backends.py, linux/spawn.py). The backend starts our own small program, the shim,
+   under bubblewrap or alone. It does so from the event loop's thread, because bubblewrap's
+   --die-with-parent follows the thread, and trio's worker threads expire.
+5. Confine and exec (linux/shim.py). The shim reports its pid, and sends the sockets on which the
+   egress proxy is to listen inside its network namespace. Once the limits are in force, it receives
+   the command and its environment, secrets included, confines itself and execs. If plugsup died
+   meanwhile, it receives nothing and exits.
+
+The result is a `Process` (process.py), which its owner monitors and closes. A step that cannot be
+done safely raises `RefusedError`, which the launcher returns as a `LaunchRefusal`. A child is never
+less confined than was asked.
 """
 
+from supervisor.launch.audit import LaunchAudit
 from supervisor.launch.grants import GrantChecker, find_workspace
-from supervisor.launch.launcher import Launcher
+from supervisor.launch.launcher import Launcher, PluginJob, report_tiers
 from supervisor.launch.linux.listeners import EgressSpec
-from supervisor.launch.linux.report import TierReport, report_tiers
-from supervisor.launch.process import ExitStatus, Process
+from supervisor.launch.process import ExitStatus, JobResult, Process
 from supervisor.launch.values import Job, LaunchRefusal, RefusedError, ResolvedServer
 from supervisor.layout import BUNDLED_FOLDER, KIT_FOLDER, HostPaths, is_bundled
 
@@ -21,12 +39,14 @@ __all__ = [
     "GrantChecker",
     "HostPaths",
     "Job",
+    "JobResult",
+    "LaunchAudit",
     "LaunchRefusal",
     "Launcher",
+    "PluginJob",
     "Process",
     "RefusedError",
     "ResolvedServer",
-    "TierReport",
     "find_workspace",
     "is_bundled",
     "report_tiers",

@@ -1,49 +1,27 @@
-"""Placeholders and variables, as Agent Plugins 1.0.0 section 9 has them. Pure."""
+"""A child's basic variables, and the placeholders of Agent Plugins 1.0.0, section 9."""
 
 import re
 from collections.abc import Mapping, Sequence
-
-from msgspec import Struct
 
 INHERITED = ("LANG", "LC_ALL", "TZ")
 
 _PLACEHOLDER = re.compile(r"\$\{(PLUGIN_ROOT|PLUGIN_DATA)\}")
 
 
-class ChildFolders(Struct, frozen=True):
-    """The folders that a child is told about."""
+def expand(text: str, reserved: Mapping[str, str]) -> str:
+    """Replace ${PLUGIN_ROOT} and ${PLUGIN_DATA} with their values in `reserved`.
 
-    root: str
-    data: str
-    home: str
-    temp: str
-
-    @property
-    def reserved(self) -> dict[str, str]:
-        return {"PLUGIN_ROOT": self.root, "PLUGIN_DATA": self.data}
+    It takes one pass, so a placeholder that a value brings in is not replaced.
+    """
+    return _PLACEHOLDER.sub(lambda match: reserved[match[1]], text)
 
 
-def expand(text: str, anchors: ChildFolders) -> str:
-    """Replace both placeholders in one pass: what a replacement brings in is not scanned."""
-    return _PLACEHOLDER.sub(lambda match: anchors.reserved[match[1]], text)
-
-
-def compose_environment(
-    ours: Mapping[str, str],
-    declared: Mapping[str, str],
-    granted: Mapping[str, str],
-    anchors: ChildFolders,
-    path: Sequence[str],
-) -> dict[str, str]:
-    """A base, then the plugin's own variables, the user's, and the two that nobody overrides."""
+def basic_variables(search_path: Sequence[str], home: str, temp: str) -> dict[str, str]:
+    """The variables that every sandboxed process gets."""
     return {
-        **ours,
-        "PATH": ":".join(path),
-        "HOME": anchors.home,
-        "TMPDIR": anchors.temp,
+        "PATH": ":".join(dict.fromkeys(search_path)),
+        "HOME": home,
+        "TMPDIR": temp,
         # Under Landlock /etc/gitconfig is unreadable rather than absent, and git stops at that.
         "GIT_CONFIG_NOSYSTEM": "1",
-        **{name: expand(value, anchors) for name, value in declared.items()},
-        **granted,
-        **anchors.reserved,
     }

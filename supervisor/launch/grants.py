@@ -1,7 +1,7 @@
-"""Judge `read` and `write` grants against the disk as it is now.
+"""Check `read` and `write` grants against the disk as it is now.
 
-No grant may reach what plugsup keeps or is made of. Where a read grant merely contains such a
-folder, the namespace tier covers that folder up; every other overlap is refused.
+No grant may reach plugsup's code, config or state, or a plugin's data. If a read grant merely
+contains such a folder, a tier that can hide folders covers it up. Every other overlap is refused.
 """
 
 import os
@@ -13,17 +13,19 @@ from contextlib import ExitStack, suppress
 from msgspec import Struct
 
 from supervisor.launch import folders
-from supervisor.launch.containment import is_within, pin_exactly
-from supervisor.launch.values import PinnedPath, RefusedError, config_refusal
+from supervisor.launch.containment import is_within, overlaps, pin_exactly
+from supervisor.launch.values import Features, PinnedPath, RefusedError, config_refusal
 from supervisor.launch.view import system_view, trace_symlinks
 from supervisor.layout import BUNDLED_FOLDER, PACKAGE_FOLDER, HostPaths
-from supervisor.settings import WORKSPACE, Grants, Tier
+from supervisor.settings import WORKSPACE, Grants
 
 # Through these a child would reach other processes, or the hardware.
-NEVER = ("/proc", "/dev")
+NEVER_GRANTED = ("/proc", "/dev")
 
 
 class OpenedGrants(Struct, frozen=True):
+    """A plugin's path grants, checked and pinned. The fields mean what they do in `LaunchSpec`."""
+
     readable: tuple[PinnedPath, ...] = ()
     writable: tuple[PinnedPath, ...] = ()
     hidden: tuple[str, ...] = ()
@@ -31,119 +33,123 @@ class OpenedGrants(Struct, frozen=True):
 
 
 class GrantChecker:
-    """What is off limits on this host. `roots` maps the loaded plugins' names to their folders."""
+    """Knows which paths are off limits on this host, and checks grants against them.
 
-    def __init__(self, places: HostPaths, roots: Mapping[str, str]) -> None:
-        self._places = places
+    `roots` maps the loaded plugins' names to their folders. A refused grant raises RefusedError.
+    """
+
+    def __init__(self, paths: HostPaths, roots: Mapping[str, str]) -> None:
+        self._paths = paths
         self._system = system_view()
-        # The symlinks on the way to the grants that were judged.
+        # The symlinks on the way to the grants that were checked.
         self._links: dict[str, str] = {}
         self._home = os.path.realpath(os.path.expanduser("~"))
-        owners = folders.recorded_owners(places)
-        owners |= {places.data_path(name, root): root for name, root in roots.items()}
-        self._roots = {*owners.values(), *map(os.path.realpath, places.plugins)}
-        # The name of one that has never run is a guess, but its data's parent is certain.
+        owners = folders.recorded_owners(paths)
+        owners |= {paths.data_path(name, root): root for name, root in roots.items()}
+        self._roots = {*owners.values(), *map(os.path.realpath, paths.plugins)}
+        # For a plugin that has never run we guess the name, but its data's parent is certain.
         unseen = self._roots - set(owners.values())
-        self._data = [*owners, *(places.data_path(os.path.basename(r), r) for r in unseen)]
-        self._private = [os.path.realpath(each) for each in (places.state, *places.private)]
+        self._data_folders = [*owners, *(paths.data_path(os.path.basename(r), r) for r in unseen)]
+        self._private = list(map(os.path.realpath, (paths.state, *paths.private)))
 
-    def open(self, terms: Grants, tier: Tier, fds: ExitStack) -> OpenedGrants:
-        writable = _outermost(map(self.check_write, terms.write))
-        readable = sorted(set(map(self.check_read, terms.read)))
-        hidden = [folder for path in readable for folder in self._to_hide(path, tier)]
-        if any(is_within(grant, WORKSPACE) for grant in terms.write):
-            folders.remember_writable(self._places, writable)
+    def open(self, grants: Grants, features: Features, fds: ExitStack) -> OpenedGrants:
+        """Check and pin all the path grants of one launch."""
+        writable = _outermost(map(self.check_write, grants.write))
+        readable = sorted(set(map(self.check_read, grants.read)))
+        hidden = [folder for path in readable for folder in self._folders_to_hide(path, features)]
+        if any(is_within(grant, WORKSPACE) for grant in grants.write):
+            folders.remember_writable(self._paths, writable)
         return OpenedGrants(
-            tuple(_pin(path, fds) for path in readable),
-            tuple(_pin(path, fds) for path in writable),
-            tuple(sorted(set(hidden))),
-            self._links,
+            readable=tuple(_pin_grant(path, fds) for path in readable),
+            writable=tuple(_pin_grant(path, fds) for path in writable),
+            hidden=tuple(sorted(set(hidden))),
+            links=self._links,
         )
 
     def writable_by_plugins(self) -> list[str]:
-        """The write grants of all configured plugins, but for those that would be refused.
+        """The paths that any configured plugin may write, leaving out grants that would be refused.
 
-        What they left in an earlier workspace is still there, so those count too.
+        Earlier workspaces count too, since what plugins left in them is still there.
         """
-        roams = any(is_within(grant, WORKSPACE) for grant in self._places.write_grants)
-        found = folders.formerly_writable(self._places) if roams else []
-        for grant in self._places.write_grants:
+        has_workspace_grant = any(is_within(grant, WORKSPACE) for grant in self._paths.write_grants)
+        writable = folders.formerly_writable(self._paths) if has_workspace_grant else []
+        for grant in self._paths.write_grants:
             with suppress(RefusedError):
-                found.append(self.check_write(grant))
-        return found
+                writable.append(self.check_write(grant))
+        return writable
 
     def check_write(self, grant: str) -> str:
-        """The real path of a grant that may be given. Any other raises `RefusedError`."""
-        path, places = self._resolve("write", grant), self._places
+        """Return the real path of a write grant, if it may be given."""
+        path, paths = self._resolve("write", grant), self._paths
         code = (PACKAGE_FOLDER, BUNDLED_FOLDER, sys.prefix, sys.base_prefix)
-        closed = {
-            "plugsup's config, secrets and state": [*self._private, *places.config_files],
+        off_limits = {
+            "plugsup's config, secrets and state": [*self._private, *paths.config_files],
             "a plugin's folder": self._roots,
-            "a plugin's data": self._data,
+            "a plugin's data": self._data_folders,
             "plugsup's code": code,
-            "which plugsup depends on": places.protected,
+            "which plugsup depends on": paths.protected,
             "the system": [*self._system.trees, "/sys"],
         }
         if is_within(self._home, path):
             raise _refused("write", grant, "covers your home folder, whose dotfiles run as you")
-        for what, guarded in closed.items():
+        for what, guarded in off_limits.items():
             for real in map(os.path.realpath, guarded):
-                if is_within(real, path) or is_within(path, real):
+                if overlaps(real, path):
                     raise _refused("write", grant, f"overlaps {real}, {what}")
         for folder in map(os.path.realpath, sys.path):
             if is_within(folder, path):
                 raise _refused("write", grant, f"covers {folder}, where Python looks for our code")
         # Whoever can replace a symlink on the way chooses what we read or run next time.
-        ways = (
-            *places.private,
-            *places.config_files,
-            *places.plugins,
-            *places.followed,
-            *places.protected,
-            *code,
-        )
-        for way in (*ways, *sys.argv[:1]):
-            for link in trace_symlinks(os.path.abspath(way))[1]:
+        configured = (*paths.private, *paths.config_files, *paths.plugins, *paths.followed)
+        for followed in (*configured, *paths.protected, *code, *sys.argv[:1]):
+            _, links = trace_symlinks(os.path.abspath(followed))
+            for link in links:
                 if is_within(link, path):
                     raise _refused("write", grant, f"covers {link}, a symlink that plugsup follows")
         return path
 
     def check_read(self, grant: str) -> str:
+        """Return the real path of a read grant, if it may be given."""
         path = self._resolve("read", grant)
         for folder in self._private:
             if is_within(path, folder):
                 raise _refused("read", grant, f"lies in {folder}, which is plugsup's own")
-        for data in self._data:
+        for data in self._data_folders:
             if is_within(path, data) or path == os.path.dirname(data):
                 raise _refused("read", grant, f"overlaps {data}, a plugin's data")
-        for file in map(os.path.realpath, self._places.config_files):
-            # A cover over one file falls off when the file is replaced, as every editor does.
+        for file in map(os.path.realpath, self._paths.config_files):
+            # A mount that hides one file is lost when the file is replaced, as editors do.
             if is_within(file, path) and not any(is_within(file, f) for f in self._private):
                 raise _refused("read", grant, f"covers {file}, plugsup's config")
         return path
 
-    def _to_hide(self, path: str, tier: Tier) -> list[str]:
-        # Whole parents of data folders, so that one which is made later is hidden too.
-        private = {*self._private, *map(os.path.dirname, self._data)}
+    def _folders_to_hide(self, path: str, features: Features) -> list[str]:
+        """The private folders inside a read grant.
+
+        The parents of data folders are hidden whole, so that data which is made later is too.
+        """
+        private = {*self._private, *map(os.path.dirname, self._data_folders)}
         inside = sorted(folder for folder in private if is_within(folder, path))
-        if inside and tier != "namespace":
-            raise _refused("read", path, f"covers {inside[0]}, which the {tier} tier cannot hide")
+        if inside and not features.hides_folders:
+            reason = f"covers {inside[0]}, which the {features.tier} tier cannot hide"
+            raise _refused("read", path, reason)
         for folder in inside:
             os.makedirs(folder, 0o700, exist_ok=True)
-        # A `data` that is a symlink holds nobody's data, and a cover would follow it.
+        # A parent that is a symlink holds no plugin's data, and a mount over it would follow it.
         return [folder for folder in inside if not os.path.islink(folder)]
 
     def _resolve(self, kind: str, grant: str) -> str:
+        """Return a grant's real path, after the checks that read and write grants share."""
         path = grant
         if is_within(grant, WORKSPACE):
-            path = find_workspace(self._places.workspace) + grant.removeprefix(WORKSPACE)
+            path = find_workspace(self._paths.workspace) + grant.removeprefix(WORKSPACE)
         real, links = trace_symlinks(path)
         for link in links:
             if self._could_be_planted(link):
                 message = f"passes through the symlink {link}, which a plugin could have made"
                 raise _refused(kind, grant, message, f"If you mean {real}, grant that")
-        for folder in NEVER:
-            if is_within(real, folder) or is_within(folder, real):
+        for folder in NEVER_GRANTED:
+            if overlaps(real, folder):
                 raise _refused(kind, grant, f"overlaps {folder}")
         self._links |= links
         return real
@@ -152,7 +158,7 @@ class GrantChecker:
         """Whether a write grant, now or at any other time, could cover this symlink."""
         fixed, folder = (self._home, *self._system.trees), os.path.dirname(link)
         while not (any(is_within(path, folder) for path in fixed) or self._system.shows(folder)):
-            # Its owner can take the write permission away afterwards, or move it from above.
+            # A folder's owner can take its write permission away afterwards, or move it.
             if os.stat(folder).st_uid == os.geteuid() or os.access(folder, os.W_OK):
                 return True
             folder = os.path.dirname(folder)
@@ -160,39 +166,36 @@ class GrantChecker:
 
 
 def find_workspace(workspace: str | None) -> str:
-    """Raises `RefusedError` if it cannot be what the user means."""
+    """Return the workspace, or raise RefusedError if there is none or it cannot be a project."""
     home = os.path.realpath(os.path.expanduser("~"))
     # Desktop agents start their servers in / or the home folder, with no project in mind.
     if workspace is None or is_within(home, os.path.realpath(workspace)):
         message = f"{WORKSPACE} would be {workspace or 'nothing'}, which is no project"
-        raise _refused_with(f"{message}. Name one with --workspace")
+        raise config_refusal(f"{message}. Name one with --workspace")
     return workspace
 
 
 def _outermost(paths: Iterable[str]) -> list[str]:
-    found: list[str] = []
+    """The paths that are not inside another of them."""
+    outermost: list[str] = []
     for path in sorted(paths):
-        if not any(is_within(path, outer) for outer in found):
-            found.append(path)
-    return found
+        if not any(is_within(path, outer) for outer in outermost):
+            outermost.append(path)
+    return outermost
 
 
-def _pin(path: str, fds: ExitStack) -> PinnedPath:
+def _pin_grant(path: str, fds: ExitStack) -> PinnedPath:
     try:
         pinned = pin_exactly(path, fds)
-    except OSError as fault:
-        message = f"the granted path {path} cannot be opened: {fault.strerror}"
-        raise _refused_with(f"{message}. Create it, or revoke it") from None
+    except OSError as error:
+        message = f"the granted path {path} cannot be opened: {error.strerror}"
+        raise config_refusal(f"{message}. Create it, or revoke it") from None
     if stat.S_IFMT(os.fstat(pinned.fd).st_mode) not in (stat.S_IFDIR, stat.S_IFREG):
-        raise _refused_with(f"the granted path {path} is neither a folder nor a file. Revoke it")
+        raise config_refusal(f"the granted path {path} is neither a folder nor a file. Revoke it")
     return pinned
 
 
 def _refused(
-    kind: str, grant: str, why: str, remedy: str = "Grant a narrower folder"
+    kind: str, grant: str, reason: str, remedy: str = "Grant a narrower folder"
 ) -> RefusedError:
-    return _refused_with(f"the {kind} grant {grant} {why}. {remedy}")
-
-
-def _refused_with(message: str) -> RefusedError:
-    return config_refusal(message)
+    return config_refusal(f"the {kind} grant {grant} {reason}. {remedy}")

@@ -1,185 +1,204 @@
-"""Choose a sandbox tier by trying it, and launch servers in it."""
+"""The entry points of this package: start a server, or run a command to its end."""
 
-import shutil
+import resource
 import subprocess
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import TypeAlias
 
 import trio
-from attrs import evolve
+from attrs import evolve as replace
+from msgspec import Struct
 
 from supervisor.bundle import Plugin, StdioServer
-from supervisor.launch.folders import HostPaths, temp_folder
-from supervisor.launch.linux import landlock
+from supervisor.launch.audit import LaunchAudit
+from supervisor.launch.backend import TierReport
 from supervisor.launch.linux.listeners import EgressSpec
-from supervisor.launch.linux.spawn import HostSupport, lift_file_limit, spawn
-from supervisor.launch.planner import Planner
-from supervisor.launch.process import Process
+from supervisor.launch.planner import LaunchContext, Planner
+from supervisor.launch.process import OUTPUT_BYTES, JobResult, Process
+from supervisor.launch.tiers import CONFINING_TIERS, TierChooser
 from supervisor.launch.toolchain import Toolchains
-from supervisor.launch.values import Job, LaunchRefusal, LaunchSpec, RefusedError, ResolvedServer
+from supervisor.launch.values import (
+    Job,
+    LaunchRefusal,
+    LaunchSpec,
+    RefusedError,
+    ResolvedServer,
+    config_refusal,
+)
+from supervisor.layout import HostPaths
 from supervisor.quota.guard import LimitGuard
 from supervisor.quota.limiter import Limiter
 from supervisor.quota.values import OverQuotaError
-from supervisor.settings import Grants, Sandbox, Tier
+from supervisor.settings import Grants
+from supervisor.text import printable
 
-STRONGEST_FIRST: tuple[Tier, ...] = ("namespace", "landlock")
-TRIAL_SECONDS = 20.0
-RETRY_SECONDS = 60.0
+# A launch holds a descriptor for everything that its child will see.
 LAUNCHES_AT_ONCE = 8
-NO_SANDBOX = "Run `plugsup doctor`, or accept running unconfined with --sandbox none"
-NO_HOSTS = (
-    "`hosts` needs the namespace tier: the landlock tier gives no network or all of it. "
+_NO_HOSTS = (
+    "`hosts` needs the namespace tier: the {} tier gives no network or all of it. "
     'See `plugsup doctor`, or grant all of it with network = "host"'
 )
 
-# It blocks, and what it puts on the stack lasts as long as the process.
+# Finds a server's prepared packages. It blocks. What it puts on the stack lasts until the exit.
 ServerResolver: TypeAlias = Callable[[StdioServer, HostPaths, ExitStack], ResolvedServer]
 
 
+class PluginJob(Struct, frozen=True, kw_only=True):
+    """A plugin's own command, such as a hook or a script, to be run once as its servers are run.
+
+    `argv` and `cwd` are read as a server's are in mcp.json. `mask` hides secrets in `audit`.
+    """
+
+    plugin: Plugin
+    argv: tuple[str, ...]
+    cwd: str | None = None
+    workspace: str | None = None
+    audit: LaunchAudit
+    mask: Callable[[str], str]
+
+
 class Launcher:
-    """Launches the servers of the plugins in `roots`, which maps their names to their folders."""
+    """Starts sandboxed processes. `roots` maps the loaded plugins' names to their folders."""
 
     def __init__(
         self,
-        places: HostPaths,
+        paths: HostPaths,
         roots: dict[str, str],
         environ: Mapping[str, str],
         on_notice: Callable[[str], None],
     ) -> None:
-        lift_file_limit()
-        self._planner = Planner(places, roots, environ)
-        self._environ = environ
-        self.warden = Limiter()
-        # Not from our PATH as it stands, which may hold a plugin's activated venv.
-        toolchains = self._planner.toolchains
-        bwrap = shutil.which("bwrap", path=":".join(toolchains.path))
-        if bwrap and toolchains.is_reached_through_controlled(bwrap):
-            bwrap = None
-        self.host = HostSupport(landlock.abi_version(), bwrap)
-        self._tried_at = 0.0
-        self._on_notice = on_notice
-        self._faults: dict[Tier, str | None] = {}
-        self._told: set[str] = set()
-        self._trying = trio.Lock()
-        # A launch holds a descriptor for everything that its child will see.
+        _raise_file_limit()
+        self._planner = Planner(paths, roots, environ)
+        self.limiter = Limiter()
+        self.tiers = TierChooser(self._planner, on_notice)
+        self.host = self.tiers.backends[CONFINING_TIERS[0]]
         self._launching = trio.CapacityLimiter(LAUNCHES_AT_ONCE)
 
     @property
     def toolchains(self) -> Toolchains:
         return self._planner.toolchains
 
+    def reconfigure(self, paths: HostPaths, roots: dict[str, str]) -> None:
+        """Apply a reloaded config to all later launches, and have failed tiers tried again."""
+        self._planner = Planner(paths, roots, self._planner.environ)
+        self.tiers.reconfigure(self._planner)
+
     async def launch(
         self,
         plugin: Plugin,
         server: StdioServer,
-        terms: Grants,
+        grants: Grants,
         egress: EgressSpec,
         workspace: str | None,
-        equip: ServerResolver = lambda server, *_: ResolvedServer(server),
+        resolve: ServerResolver = lambda server, *_: ResolvedServer(server),
     ) -> Process | LaunchRefusal:
-        """Check everything afresh, and start the server. Never less confined than was asked."""
+        """Check everything afresh, and start a plugin's server. The caller must close it."""
 
-        def plan(tier: Tier, fds: ExitStack, lasting: ExitStack) -> LaunchSpec:
+        def plan(context: LaunchContext) -> LaunchSpec:
             planner = self._planner_for(workspace)
             if planner.roots.get(plugin.name) != plugin.root:
-                raise RefusedError("it was reloaded meanwhile", final=True)
-            outfit = equip(server, planner.places, lasting)
-            return planner.plan(plugin.name, outfit, terms, tier, fds, lasting)
+                raise RefusedError("the plugin was reloaded during the launch", final=True)
+            resolved = resolve(server, planner.paths, context.resources)
+            return planner.plan_server(plugin.name, resolved, context)
 
-        return await self._start(plan, terms, egress)
+        return await self._start(plan, grants, egress)
 
-    async def launch_job(self, job: Job, terms: Grants) -> Process | LaunchRefusal:
-        return await self._start(partial(self._planner.plan_job, job, terms), terms, None)
+    async def run(
+        self,
+        job: Job | PluginJob,
+        grants: Grants,
+        *,
+        timeout: float,
+        stdin: bytes = b"",
+        max_output: int = OUTPUT_BYTES,
+    ) -> JobResult | LaunchRefusal:
+        """Run a command to its end, or kill it after `timeout` seconds. Nothing is left running.
+
+        A `PluginJob` gets the folders, grants, limits, egress and audit records of a server.
+        For a `Job`, only the sandbox, the network and the limits of `grants` count.
+
+        The result has the last `max_output` bytes of stdout and of stderr, which are not masked.
+        """
+        if isinstance(job, Job):
+            process = await self._start(partial(self._planner.plan_job, job), grants, egress=None)
+            if isinstance(process, LaunchRefusal):
+                return process
+            return await process.run_to_exit(stdin, timeout, max_output)
+
+        server = StdioServer("", job.argv[0], job.argv[1:], cwd=job.cwd)
+        egress = job.audit.egress(grants.hosts, self._planner.environ, job.mask)
+        process = await self.launch(job.plugin, server, grants, egress, job.workspace)
+        if isinstance(process, LaunchRefusal):
+            reason = printable(job.mask(process.diagnostic.message))
+            job.audit.record("launch_refused", reason=reason)
+            return process
+        job.audit.record_launch(grants, job.workspace, process)
+        status, reason = None, "it was cancelled"
+        try:
+            result = await process.run_to_exit(stdin, timeout, max_output)
+            status, reason = result.exit.status, result.reason
+            return result
+        finally:
+            job.audit.record("exit", status=status, reason=reason)
 
     async def _start(
         self,
-        make_plan: Callable[[Tier, ExitStack, ExitStack], LaunchSpec],
-        terms: Grants,
+        plan: Callable[[LaunchContext], LaunchSpec],
+        grants: Grants,
         egress: EgressSpec | None,
     ) -> Process | LaunchRefusal:
+        """Choose a tier, plan, admit and start: the steps in this package's docstring."""
+
+        def plan_and_admit(context: LaunchContext) -> tuple[LaunchSpec, LimitGuard]:
+            spec = plan(context)
+            guard = self.limiter.admit(grants, context.features, spec.persistent, spec.temp)
+            context.resources.callback(guard.close)
+            return spec, guard
+
         try:
-            tier = await self._choose(terms.sandbox)
-            if tier == "landlock" and terms.hosts and terms.network != "host":
-                raise RefusedError(NO_HOSTS, rule="grant-refused", final=True)
-            proxied = tier == "namespace" and terms.network != "host"
+            backend = await self.tiers.choose(grants.sandbox)
+            features = backend.features
+            is_isolated = features.confines and grants.network != "host"
+            if is_isolated and grants.hosts and not features.filters_hosts:
+                raise config_refusal(_NO_HOSTS.format(features.tier))
+            if not (is_isolated and features.filters_hosts):
+                egress = None
             async with self._launching:
-                with ExitStack() as fds, ExitStack() as lasting:
-
-                    def prepare() -> tuple[LaunchSpec, LimitGuard]:
-                        plan = make_plan(tier, fds, lasting)
-                        guard = self.warden.admit(terms, tier, plan.kept, plan.temp)
-                        lasting.callback(guard.close)
-                        return plan, guard
-
-                    plan, guard = await trio.to_thread.run_sync(prepare)
-                    way_out = egress if proxied else None
-                    return await spawn(plan, tier, self.host, lasting, guard, way_out)
-        except OverQuotaError as over:
-            return RefusedError(str(over), rule="over-quota", final=True).refusal
-        except RefusedError as refused:
-            return refused.refusal
-        except (OSError, ValueError, subprocess.SubprocessError) as fault:
-            return RefusedError(f"it could not be launched: {fault}").refusal
-
-    def reconfigure(self, places: HostPaths, roots: dict[str, str]) -> None:
-        """For every launch from now on."""
-        self._planner = Planner(places, roots, self._environ)
+                with ExitStack() as fds, ExitStack() as resources:
+                    context = LaunchContext(grants, features, fds, resources)
+                    spec, guard = await trio.to_thread.run_sync(plan_and_admit, context)
+                    return await backend.start(spec, resources, guard, egress)
+        except OverQuotaError as error:
+            return config_refusal(str(error), rule="over-quota").refusal
+        except RefusedError as error:
+            return error.refusal
+        except (OSError, ValueError, subprocess.SubprocessError) as error:
+            return RefusedError(f"it could not be launched: {error}").refusal
 
     def _planner_for(self, workspace: str | None) -> Planner:
-        """What plugins can write depends on the workspace, and on all earlier ones."""
-        planner, places = self._planner, self._planner.places
-        if workspace == places.workspace and workspace is not None:
+        """A planner for this workspace. What plugins can write depends on it, and earlier ones."""
+        planner = self._planner
+        if workspace == planner.paths.workspace and workspace is not None:
             return planner
-        vital = (*places.protected, *filter(None, [self.host.bwrap]))
-        return planner.elsewhere(evolve(places, workspace=workspace, protected=vital))
+        programs = [path for backend in self.tiers.backends.values() for path in backend.programs]
+        return planner.with_paths(planner.paths.for_workspace(workspace, *programs))
 
-    async def fault(self, tier: Tier) -> str | None:
-        """Why this host cannot give the tier, if it cannot. An unusable state folder raises."""
-        async with self._trying:
-            if all(self._faults.values()) and trio.current_time() > self._tried_at + RETRY_SECONDS:
-                self._faults.clear()  # Nothing worked, but that may have passed.
-            if tier not in self._faults:
-                with temp_folder(self._planner.places) as canary:
-                    self._faults[tier] = await self._try(tier, canary)
-                self._tried_at = trio.current_time()
-            return self._faults[tier]
 
-    async def _choose(self, sandbox: Sandbox) -> Tier:
-        if sandbox == "none":
-            self._tell("the sandbox is off, as asked: such a plugin has all of your rights")
-            return sandbox
-        faults = []
-        for tier in STRONGEST_FIRST if sandbox == "auto" else (sandbox,):
-            if fault := await self.fault(tier):
-                faults.append(f"the {tier} tier is unavailable ({fault})")
-                continue
-            if faults:
-                self._tell(f"{faults[0]}; using the {tier} tier. See `plugsup doctor`")
-            return tier
-        message = f"no sandbox: {' and '.join(faults)}. {NO_SANDBOX}"
-        raise RefusedError(message, final=True)
+async def report_tiers(launcher: Launcher) -> list[TierReport]:
+    """Try each confining tier, the strongest first, and describe it for `plugsup doctor`."""
+    reports = []
+    for tier in CONFINING_TIERS:
+        error = await launcher.tiers.probe(tier)
+        backend = launcher.tiers.backends[tier]
+        limits = {} if error else launcher.limiter.strengths(backend.features)
+        reports.append(replace(backend.report(error), limits=limits))
+    return reports
 
-    async def _try(self, tier: Tier, canary: str) -> str | None:
-        if tier == "landlock" and not self.host.abi:
-            return "Linux offers no Landlock here"
-        try:
-            with trio.fail_after(TRIAL_SECONDS), ExitStack() as fds, ExitStack() as lasting:
-                plan = self._planner.plan_trial(canary, fds)
-                process = await spawn(plan, tier, self.host, lasting)
-                try:
-                    await process.wait()
-                    ended = await process.kill()
-                finally:
-                    await process.close()
-        except trio.TooSlowError:
-            return f"a trial launch hung for {TRIAL_SECONDS:g} s"
-        except (RefusedError, OSError, RuntimeError) as fault:
-            return str(fault)
-        return f"a trial launch ended with {ended}" if ended.status else None
 
-    def _tell(self, notice: str) -> None:
-        if notice not in self._told:
-            self._told.add(notice)
-            self._on_notice(notice)
+def _raise_file_limit() -> None:
+    """Each child costs us descriptors, and one plugin may have enough children to use up 1,024."""
+    with suppress(ValueError, OSError):
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -1,176 +1,180 @@
-"""Turn a declared server into a plan, checking it against the disk as it is now."""
+"""Turn a command into a `LaunchSpec`, checking it against the disk as it is now."""
 
 import functools
 import os
 import stat
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+
+from msgspec import Struct
 
 from supervisor.egress import certificate_variables, upstream_variables
 from supervisor.launch import folders
-from supervisor.launch.containment import enclosing_folder, is_within, pin_exactly, pin_inside
-from supervisor.launch.environment import INHERITED, ChildFolders, compose_environment, expand
+from supervisor.launch.containment import (
+    enclosing_folder,
+    is_within,
+    overlaps,
+    pin_exactly,
+    pin_inside,
+)
+from supervisor.launch.environment import INHERITED, basic_variables, expand
 from supervisor.launch.grants import GrantChecker, OpenedGrants
-from supervisor.launch.linux import bubblewrap
-from supervisor.launch.linux.spawn import PYTHON
-from supervisor.launch.toolchain import Toolchains, ViewBuilder
-from supervisor.launch.values import Job, LaunchSpec, PinnedPath, RefusedError, ResolvedServer
+from supervisor.launch.toolchain import PYTHON, Toolchains, ViewBuilder
+from supervisor.launch.values import (
+    Features,
+    Job,
+    LaunchSpec,
+    PinnedPath,
+    RefusedError,
+    ResolvedServer,
+    config_refusal,
+)
 from supervisor.launch.view import RESOLVER_FILES, FileView, system_view
 from supervisor.layout import KIT_FOLDER, HostPaths, is_bundled
-from supervisor.settings import Grants, Tier
+from supervisor.settings import Grants
 
+_TMPFS, _OTHER_TMPFS = "/tmp", "/dev/tmp"
 _TRIAL = "import os, sys\ntry: os.listdir(sys.argv[1])\nexcept OSError: pass\nelse: sys.exit(3)"
 
 
-class Planner:
-    """`roots` maps the name of every loaded plugin to its folder. Planning blocks on the disk."""
+class LaunchContext(Struct, frozen=True):
+    """What one launch is planned for, and where the planner puts the things that it opens.
 
-    def __init__(
-        self, places: HostPaths, roots: dict[str, str], environ: Mapping[str, str]
-    ) -> None:
-        self.places = places
-        self.roots = roots
-        self._environ = environ
-        self._data = [places.data_path(name, root) for name, root in roots.items()]
-        self._writable = self.fence().writable_by_plugins() if places.write_grants else []
-        controlled = [*roots.values(), *self._data, places.state, *self._writable]
+    `fds` is closed once the process has started, and `resources` once it has ended.
+    """
+
+    grants: Grants
+    features: Features
+    fds: ExitStack
+    resources: ExitStack
+
+
+class Planner:
+    """Plans the launches of one config. Planning blocks on the disk, and raises RefusedError.
+
+    `roots` maps the name of every loaded plugin to its folder. `environ` is plugsup's own.
+    """
+
+    def __init__(self, paths: HostPaths, roots: dict[str, str], environ: Mapping[str, str]) -> None:
+        self.paths, self.roots, self.environ = paths, roots, environ
+        self._data_folders = [paths.data_path(name, root) for name, root in roots.items()]
+        self._writable: list[str] = []
+        if paths.write_grants:
+            self._writable = GrantChecker(paths, roots).writable_by_plugins()
+        controlled = [*roots.values(), *self._data_folders, paths.state, *self._writable]
         self.toolchains = Toolchains(environ, controlled)
 
-    def elsewhere(self, places: HostPaths) -> "Planner":
-        """Like this one, without looking again at what cannot have changed."""
-        planner = Planner(places, self.roots, self._environ)
+    def with_paths(self, paths: HostPaths) -> "Planner":
+        """A planner for other paths, which reuses whatever cannot have changed."""
+        planner = Planner(paths, self.roots, self.environ)
         planner._system = self._system
         if planner._writable == self._writable:
             planner.toolchains = self.toolchains
         return planner
 
-    def fence(self) -> GrantChecker:
-        return GrantChecker(self.places, self.roots)
-
-    def plan(
-        self,
-        name: str,
-        outfit: ResolvedServer,
-        terms: Grants,
-        tier: Tier,
-        fds: ExitStack,
-        lasting: ExitStack,
+    def plan_server(
+        self, name: str, resolved: ResolvedServer, context: LaunchContext
     ) -> LaunchSpec:
-        """`fds` is for what is needed until the spawn, `lasting` for the life of the process."""
-        folders.check_no_overlap(self.places, name, self.roots[name], self.roots)
+        """Plan a command of the plugin `name`, with the plugin's folders and grants."""
+        grants, fds, server = context.grants, context.fds, resolved.server
+        folders.check_no_overlap(self.paths, name, self.roots[name], self.roots)
         root = pin_exactly(self.roots[name], fds)
-        reach = ViewBuilder(self.toolchains, self._system)
-        server, bundled, path = outfit.server, None, []
-        copy = [pin_exactly(outfit.copy, fds)] if outfit.copy else []
-        own = copy[0] if copy else root
-        if outfit.packages:
-            program = server.command
-            path.append(os.path.dirname(program))
-            _follow_ours(reach, outfit.runtime)
-            reach.follow(program, trusted=False)
-            reach.view.add(outfit.packages)
-        elif server.command.startswith("./"):
-            bundled = pin_inside(own, server.command, f"command {server.command!r}", fds)
-            if not stat.S_ISREG(os.fstat(bundled.fd).st_mode):
-                raise RefusedError(f"command {server.command!r} is not a regular file")
-            program = own.path + server.command[1:]
-            reach.follow(bundled.path, trusted=False)
-        elif server.command == "python3" and is_bundled(root.path):
-            program = PYTHON  # The one that is sure to be there, and new enough.
-        else:
-            program = reach.follow_name(server.command)
-        base = {key: self._environ[key] for key in INHERITED if key in self._environ}
-        base |= self._prepare_network(terms, tier, reach.view)
-        granted, readable = OpenedGrants(), []
-        if tier != "none":
-            if terms.read or terms.write:
-                granted = self.fence().open(terms, tier, fds)
-            own_data = self.places.data_path(name, root.path)
-            readable = [*self._pin_view(reach.view, fds, own_data), root, *granted.readable]
+        copy = pin_exactly(resolved.copy, fds) if resolved.copy else None
+        child_root = copy or root
 
-        data = folders.claim_data(self.places, name, root.path, fds)
-        home = folders.open_home(self.places, name, root.path, fds)
-        kept = [data, home, *copy]
-        writable, temp = [*kept, *granted.writable], bubblewrap.TEMP
-        if tier != "namespace":
-            temp = lasting.enter_context(folders.temp_folder(self.places))
+        builder = ViewBuilder(self.toolchains, self._system)
+        program, pinned_program = _find_program(resolved, root, child_root, builder, fds)
+        inherited = self._inherit(context, builder.view)
+        granted, readable = OpenedGrants(), []
+        if context.features.confines:
+            if grants.read or grants.write:
+                granted = GrantChecker(self.paths, self.roots).open(grants, context.features, fds)
+            data_path = self.paths.data_path(name, root.path)
+            readable = [*self._pin_view(builder.view, fds, data_path), root, *granted.readable]
+
+        data = folders.claim_data(self.paths, name, root.path, fds)
+        home = folders.open_home(self.paths, name, root.path, fds)
+        persistent = [data, home, copy] if copy else [data, home]
+        writable = [*persistent, *granted.writable]
+        if context.features.has_tmpfs:
+            temp = _tmpfs_path(granted)
+        else:
+            temp = context.resources.enter_context(folders.temp_folder(self.paths))
             writable.append(pin_exactly(temp, fds))
-        elif bubblewrap.takes_temp(granted.readable, granted.writable):
-            temp = bubblewrap.OTHER_TEMP
-        anchors = ChildFolders(own.path, data.path, home.path, temp)
-        path += reach.path + (self.toolchains.path if tier == "none" else [])
+
+        reserved = {"PLUGIN_ROOT": child_root.path, "PLUGIN_DATA": data.path}
+        declared = {key: expand(value, reserved) for key, value in server.env.items()}
+        search_path = [os.path.dirname(program)] if resolved.packages else []
+        search_path += builder.path
+        if not context.features.confines:
+            search_path += self.toolchains.path
+        basic = basic_variables(search_path, home.path, temp)
         return LaunchSpec(
-            program=program,
-            argv=(program, *(expand(argument, anchors) for argument in server.args)),
-            env=compose_environment(
-                base, server.env, terms.env, anchors, list(dict.fromkeys(path))
-            ),
-            cwd=_pin_cwd(server.cwd or "./", own, data, anchors, fds),
-            bundled=bundled,
-            readable=_apart_from(writable, readable),
+            argv=(program, *(expand(argument, reserved) for argument in server.args)),
+            # The user's variables override the plugin's, and nobody overrides the reserved two.
+            env={**inherited, **basic, **declared, **grants.env, **reserved},
+            cwd=_pin_cwd(server.cwd or "./", child_root, data, reserved, fds),
+            pinned_program=pinned_program,
+            readable=_only_readable(readable, writable),
             writable=tuple(writable),
-            links={**reach.view.links, **granted.links},
+            links={**builder.view.links, **granted.links},
             hidden=granted.hidden,
-            shares_network=terms.network == "host",
+            shares_network=grants.network == "host",
             temp=temp,
-            temp_bytes=terms.temp,
-            kept=tuple(pinned.path for pinned in kept),
+            temp_bytes=grants.temp,
+            persistent=tuple(pinned.path for pinned in persistent),
         )
 
-    def plan_job(
-        self, job: Job, terms: Grants, tier: Tier, fds: ExitStack, lasting: ExitStack
-    ) -> LaunchSpec:
-        """Of `terms`, only the network and the quota count."""
-        reach = ViewBuilder(self.toolchains, self._system)
-        program, *_ = [_follow_ours(reach, each) for each in (job.argv[0], *job.runtimes)]
+    def plan_job(self, job: Job, context: LaunchContext) -> LaunchSpec:
+        """Plan a command that belongs to no plugin. It gets no path or variable of the grants."""
+        builder = ViewBuilder(self.toolchains, self._system)
+        program, *_ = [builder.follow_chosen(name) for name in (job.argv[0], *job.runtimes)]
         for path in job.readable:
-            reach.view.add(path)
-        env = {key: self._environ[key] for key in INHERITED if key in self._environ}
-        env |= self._prepare_network(terms, tier, reach.view)
-        temp, folders_to_write = bubblewrap.TEMP, job.writable
-        if tier != "namespace":
-            temp = lasting.enter_context(folders.temp_folder(self.places))
-            folders_to_write = (temp, *job.writable)
-        writable = [pin_exactly(path, fds) for path in folders_to_write]
-        readable = [] if tier == "none" else list(self._pin_view(reach.view, fds))
-        env |= {"PATH": ":".join(reach.path), "HOME": job.writable[0], "TMPDIR": temp}
+            builder.view.add(path)
+        inherited = self._inherit(context, builder.view)
+        temp, writable_paths = _TMPFS, job.writable
+        if not context.features.has_tmpfs:
+            temp = context.resources.enter_context(folders.temp_folder(self.paths))
+            writable_paths = (temp, *job.writable)
+        writable = [pin_exactly(path, context.fds) for path in writable_paths]
+        readable = self._pin_view(builder.view, context.fds) if context.features.confines else ()
+        basic = basic_variables(builder.path, job.writable[0], temp)
         return LaunchSpec(
-            program=program,
             argv=(program, *job.argv[1:]),
-            env={**env, "GIT_CONFIG_NOSYSTEM": "1", **job.env},
+            env={**inherited, **basic, **job.env},
             cwd=writable[-1],
-            bundled=None,
-            readable=_apart_from(writable, readable),
+            readable=_only_readable(readable, writable),
             writable=tuple(writable),
-            links=reach.view.links,
-            shares_network=terms.network == "host",
+            links=builder.view.links,
+            shares_network=context.grants.network == "host",
             temp=temp,
-            temp_bytes=terms.temp,
-            kept=job.writable,
+            temp_bytes=context.grants.temp,
+            persistent=job.writable,
         )
 
     def plan_trial(self, canary: str, fds: ExitStack) -> LaunchSpec:
-        """A program that exits with 0 only if it runs, and cannot list the folder `canary`."""
+        """Plan a program that exits with 0 only if it runs, and cannot list the folder `canary`."""
         view = self._system.copy()
         readable = self._pin_view(view, fds)
         cwd = next(pinned for pinned in readable if os.path.isdir(pinned.path))
         argv = (PYTHON, "-I", "-S", "-c", _TRIAL, canary)
-        return LaunchSpec(PYTHON, argv, {}, cwd, None, readable, (), view.links)
+        return LaunchSpec(argv=argv, cwd=cwd, readable=readable, links=view.links)
 
     @functools.cached_property
     def _system(self) -> FileView:
         return system_view()
 
-    def _prepare_network(self, terms: Grants, tier: Tier, view: FileView) -> dict[str, str]:
-        """Show a child what its network needs, and return the variables for that."""
-        direct = tier == "none" or terms.network == "host"
-        if not (direct or terms.hosts):
-            return {}
-        variables = upstream_variables(self._environ) if direct else {}
-        for path in RESOLVER_FILES if direct else ():
-            view.add(path)
-        for key, value in certificate_variables(self._environ).items():
+    def _inherit(self, context: LaunchContext, view: FileView) -> dict[str, str]:
+        """Return the variables of ours that a child gets, and show it the files for its network."""
+        variables = {key: self.environ[key] for key in INHERITED if key in self.environ}
+        if not context.features.confines or context.grants.network == "host":
+            variables |= upstream_variables(self.environ)
+            for path in RESOLVER_FILES:
+                view.add(path)
+        elif not context.grants.hosts:
+            return variables
+        for key, value in certificate_variables(self.environ).items():
             paths = [path for path in value.split(":") if path.startswith("/")]
             if not any(map(self.toolchains.is_reached_through_controlled, paths)):
                 variables[key] = value
@@ -178,49 +182,84 @@ class Planner:
                     view.add(path)
         return variables
 
-    def _pin_view(self, view: FileView, fds: ExitStack, *planned: str) -> tuple[PinnedPath, ...]:
-        for ours in (PYTHON, KIT_FOLDER):
-            view.add(ours)
+    def _pin_view(self, view: FileView, fds: ExitStack, *to_hide: str) -> tuple[PinnedPath, ...]:
+        """Add the shim's Python and the kit to the view, and pin all that it shows.
+
+        Refuses a view that overlaps what a plugin may write, or that shows a private folder.
+        `to_hide` are more private folders, which need not exist yet.
+        """
+        view.add(PYTHON)
+        view.add(KIT_FOLDER)
         for prefix in {sys.base_prefix, sys.base_exec_prefix}:
             for libraries in {"lib", sys.platlibdir}:
                 view.add(os.path.join(prefix, libraries))
-        private = map(os.path.realpath, self.places.private)
-        hidden = [self.toolchains.home, self.places.state, *private, *planned]
-        hidden += filter(os.path.exists, self._data)
+        private = map(os.path.realpath, self.paths.private)
+        hidden = [self.toolchains.home, self.paths.state, *private, *to_hide]
+        hidden += filter(os.path.exists, self._data_folders)
         for tree in view.trees:
             for folder in self._writable:
-                if is_within(folder, tree) or is_within(tree, folder):
+                if overlaps(folder, tree):
                     message = f"its command needs {tree}, and a plugin may write {folder}"
-                    raise RefusedError(f"{message}. Revoke that", rule="grant-refused", final=True)
+                    raise config_refusal(f"{message}. Revoke that")
         trees = set(view.trees)
         for folder in hidden:
-            if around := enclosing_folder(folder, trees):
-                raise RefusedError(
-                    f"{folder} must stay hidden, but lies in {around}, which the command needs. "
-                    "Move one of them",
-                    final=True,
-                )
+            if shown := enclosing_folder(folder, trees):
+                message = f"{folder} must stay hidden, but lies in {shown}, which the command needs"
+                raise RefusedError(f"{message}. Move one of them", final=True)
         return tuple(pin_exactly(tree, fds) for tree in view.trees)
 
 
-def _follow_ours(reach: ViewBuilder, program: str) -> str:
-    """A name or a path that we chose. One in a folder that plugins control still adds nothing."""
-    if "/" not in program:
-        return reach.follow_name(program)
-    reach.follow(program, trusted=True)
-    return program
+def _find_program(
+    resolved: ResolvedServer,
+    root: PinnedPath,
+    child_root: PinnedPath,
+    builder: ViewBuilder,
+    fds: ExitStack,
+) -> tuple[str, PinnedPath | None]:
+    """Find a server's program, and add what it needs to the view.
+
+    Returns its path, and the program itself if the plugin ships it. `child_root` is the plugin's
+    private copy if it has one, and otherwise `root`.
+    """
+    command = resolved.server.command
+    if resolved.packages:
+        builder.follow_chosen(resolved.runtime)
+        builder.follow(command, trusted=False)
+        builder.view.add(resolved.packages)
+        return command, None
+    if command.startswith("./"):
+        pinned = pin_inside(child_root, command, f"command {command!r}", fds)
+        if not stat.S_ISREG(os.fstat(pinned.fd).st_mode):
+            raise RefusedError(f"command {command!r} is not a regular file")
+        builder.follow(pinned.path, trusted=False)
+        return child_root.path + command[1:], pinned
+    if command == "python3" and is_bundled(root.path):
+        return PYTHON, None  # Our own Python is sure to be there, and new enough.
+    return builder.follow_name(command), None
 
 
-def _apart_from(writable: list[PinnedPath], readable: list[PinnedPath]) -> tuple[PinnedPath, ...]:
-    """Each path once, and none inside what the child can write: it could move that mount."""
-    once = {pinned.path: pinned for pinned in readable}.values()
-    theirs = {pinned.path for pinned in writable}
-    return tuple(pinned for pinned in once if not enclosing_folder(pinned.path, theirs))
+def _tmpfs_path(granted: OpenedGrants) -> str:
+    """Where to mount a private temp folder: at /tmp, unless a grant is in the way.
+
+    Landlock allows writing anywhere below the temp folder, so no read grant may lie in it.
+    """
+    is_granted = any(pinned.path == _TMPFS for pinned in granted.writable)
+    holds_read_grant = any(is_within(pinned.path, _TMPFS) for pinned in granted.readable)
+    return _OTHER_TMPFS if is_granted or holds_read_grant else _TMPFS
+
+
+def _only_readable(
+    readable: Sequence[PinnedPath], writable: Sequence[PinnedPath]
+) -> tuple[PinnedPath, ...]:
+    """Drop duplicates, and paths inside a writable folder, whose mounts the child could move."""
+    unique = {pinned.path: pinned for pinned in readable}.values()
+    writable_paths = {pinned.path for pinned in writable}
+    return tuple(pinned for pinned in unique if not enclosing_folder(pinned.path, writable_paths))
 
 
 def _pin_cwd(
-    cwd: str, root: PinnedPath, data: PinnedPath, anchors: ChildFolders, fds: ExitStack
+    cwd: str, root: PinnedPath, data: PinnedPath, reserved: Mapping[str, str], fds: ExitStack
 ) -> PinnedPath:
-    anchor, _, rest = cwd.partition("/")
-    folder = data if anchor == "${PLUGIN_DATA}" else root
-    return pin_inside(folder, expand(rest, anchors), f"cwd {cwd!r}", fds, os.O_DIRECTORY)
+    first, _, rest = cwd.partition("/")
+    folder = data if first == "${PLUGIN_DATA}" else root
+    return pin_inside(folder, expand(rest, reserved), f"cwd {cwd!r}", fds, os.O_DIRECTORY)

@@ -1,6 +1,7 @@
-"""A running child's process tree: its pipes, its end, and how to bring that about."""
+"""A running child's process tree: its pipes, its exit status, and how to stop it."""
 
 import fcntl
+import math
 import os
 import signal
 import subprocess
@@ -9,22 +10,28 @@ from contextlib import ExitStack, suppress
 import trio
 from msgspec import Struct
 
-from supervisor.egress import serve_egress
+from supervisor.egress.serving import serve_egress
 from supervisor.launch.linux.listeners import EgressListeners
 from supervisor.quota.guard import LimitGuard
-from supervisor.settings import Tier
+from supervisor.settings import KIB, Tier
 
 # After SIGKILL only a process stuck inside Linux (on a dead mount, say) takes longer.
 REAP_SECONDS = 5.0
+# An unconfined process that escaped the kill could hold its pipes open for ever.
+DRAIN_SECONDS = 1.0
+OUTPUT_BYTES = 16 * KIB
 
 
 class ExitStatus(Struct, frozen=True):
-    """How a process ended: `status` as subprocess reports it, negative for a signal."""
+    """How a process ended.
+
+    status              As subprocess reports it: negative for a signal.
+    through_bubblewrap  bubblewrap reports death by signal N as 128 + N, like an exit with that.
+    breach              The limit that it went past, as a sentence, if it was killed for that.
+    """
 
     status: int
-    # bubblewrap reports death by signal N as 128 + N, the same as an exit with that status.
     through_bubblewrap: bool = False
-    # Set if it was killed for going past its quota.
     breach: str | None = None
 
     def __str__(self) -> str:
@@ -42,8 +49,52 @@ def _signal_name(number: int) -> str:
         return str(number)
 
 
+class JobResult(Struct, frozen=True, kw_only=True):
+    """How a one-off command ended, and its output. If `is_truncated`, only the end was kept."""
+
+    exit: ExitStatus
+    timed_out: bool
+    stdout: bytes
+    stderr: bytes
+    is_truncated: bool
+
+    @property
+    def ok(self) -> bool:
+        return not (self.exit.status or self.exit.breach or self.timed_out)
+
+    @property
+    def reason(self) -> str:
+        """Why the command ended, as a sentence."""
+        if self.exit.breach:
+            return self.exit.breach
+        return "it timed out" if self.timed_out else f"it ended with {self.exit}"
+
+
+class _OutputTail:
+    """The last `limit` bytes that were read from a pipe."""
+
+    def __init__(self, fd: int, limit: int) -> None:
+        self.content = b""
+        self.is_truncated = False
+        self._fd, self._limit = fd, limit
+
+    async def read_to_end(self) -> None:
+        while True:
+            await trio.lowlevel.wait_readable(self._fd)
+            if not (chunk := os.read(self._fd, 64 * KIB)):
+                return
+            self.content += chunk
+            if (excess := len(self.content) - self._limit) > 0:
+                self.content, self.is_truncated = self.content[excess:], True
+
+
 class Process:
-    """Owns the leader of a process group, and `resources`. Its owner must call `close`."""
+    """A started child, with its whole process group. Its owner must call `close`.
+
+    `leader` leads the group, and is bubblewrap if `through_bubblewrap`. `pid` is always the
+    plugin's own process. `pipes` are our non-blocking ends of its stdin, stdout and stderr.
+    `resources` holds those, and all else that is to be released when it has ended.
+    """
 
     def __init__(
         self,
@@ -52,22 +103,22 @@ class Process:
         pipes: tuple[int, int, int],
         resources: ExitStack,
         guard: LimitGuard | None,
+        *,
+        through_bubblewrap: bool,
     ) -> None:
-        self.tier = tier
-        self.guard = guard
-        self.doors: EgressListeners | None = None
-        # The plugin's own process. Under bubblewrap that is not the leader.
+        self.tier, self.guard, self.resources = tier, guard, resources
+        self.listeners: EgressListeners | None = None
         self.pid = leader.pid
         self.stdin, self.stdout, self.stderr = pipes
         self._leader = leader
-        self.resources = resources
+        self._through_bubblewrap = through_bubblewrap
         self._pidfd = os.pidfd_open(leader.pid)
         resources.callback(os.close, self._pidfd)
 
     def tether(self) -> None:
-        """Have Linux kill the group when we die, however that happens.
+        """Have Linux kill the group when plugsup dies, however that happens.
 
-        Only we hold this pipe. Whichever end is closed first, the other raises its signal.
+        Only plugsup holds this pipe. Whichever end is closed first, the other sends SIGKILL.
         """
         for end in os.pipe():
             self.resources.callback(os.close, end)
@@ -76,24 +127,54 @@ class Process:
             fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
 
     async def attend(self) -> str:
-        """Serve its connections and watch its quota. Return only once it is killed for a breach."""
+        """Serve the child's connections and enforce its limits.
+
+        Returns only if the child was killed for going past a limit, and then says which.
+        """
         assert self.guard is not None
         async with trio.open_nursery() as nursery:
-            if doors := self.doors:
-                nursery.start_soon(serve_egress, doors.dialer, doors.proxy, doors.forwards)
-            breach = await self.guard.watch()
+            if egress := self.listeners:
+                nursery.start_soon(serve_egress, egress.dialer, egress.proxy, egress.forwards)
+            breach = await self.guard.wait_for_breach()
             nursery.cancel_scope.cancel()
         return breach
+
+    async def run_to_exit(
+        self, stdin: bytes = b"", seconds: float = math.inf, max_output: int = OUTPUT_BYTES
+    ) -> JobResult:
+        """Send `stdin`, collect the output until the process exits or `seconds` pass, and close."""
+        stdout, stderr = _OutputTail(self.stdout, max_output), _OutputTail(self.stderr, max_output)
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._send_input, stdin)
+                nursery.start_soon(stdout.read_to_end)
+                nursery.start_soon(stderr.read_to_end)
+                if self.guard:
+                    nursery.start_soon(self.attend)
+                with trio.move_on_after(seconds) as timeout:
+                    await self.wait()
+                nursery.cancel_scope.cancel()
+            exit = await self.kill()
+            for tail in (stdout, stderr):
+                with trio.move_on_after(DRAIN_SECONDS):
+                    await tail.read_to_end()
+        finally:
+            await self.close()
+        return JobResult(
+            exit=exit,
+            timed_out=timeout.cancelled_caught,
+            stdout=stdout.content,
+            stderr=stderr.content,
+            is_truncated=stdout.is_truncated or stderr.is_truncated,
+        )
 
     async def wait(self) -> None:
         """Wait for the leader's end. It stays unreaped, so that its group id is not reused."""
         await trio.lowlevel.wait_readable(self._pidfd)
 
     async def stop(self, grace: float) -> None:
-        """Close stdin and wait, then send SIGTERM and wait. `kill` finishes the job."""
-        # Replaced rather than closed, so that the descriptor's number stays ours.
-        with open(os.devnull, "wb") as null:
-            os.dup2(null.fileno(), self.stdin, inheritable=False)
+        """Close stdin and wait, then send SIGTERM and wait. Call `kill` afterwards."""
+        self._close_stdin()
         with trio.move_on_after(grace):
             await self.wait()
             return
@@ -104,23 +185,35 @@ class Process:
     async def kill(self) -> ExitStatus:
         """Kill whatever is left of the tree, and say how the leader ended."""
         if self._leader.returncode is None:
-            # Every namespace-tier process dies with its init, which is in this group.
+            # Every process in a PID namespace dies with its init, which is in this group.
             self._signal_group(signal.SIGKILL)
             with trio.move_on_after(REAP_SECONDS, shield=True):
                 await self.wait()
         status = self._leader.poll()
         status = -signal.SIGKILL if status is None else status
-        return ExitStatus(
-            status, self.tier == "namespace", self.guard.cause() if self.guard else None
-        )
+        breach = self.guard.breach() if self.guard else None
+        return ExitStatus(status, self._through_bubblewrap, breach)
 
     async def close(self) -> None:
         await self.kill()
         with trio.CancelScope(shield=True):
             await trio.to_thread.run_sync(self.resources.close)
 
+    async def _send_input(self, content: bytes) -> None:
+        unsent = memoryview(content)
+        with suppress(BrokenPipeError):
+            while unsent:
+                await trio.lowlevel.wait_writable(self.stdin)
+                unsent = unsent[os.write(self.stdin, unsent) :]
+        self._close_stdin()
+
+    def _close_stdin(self) -> None:
+        """Replace the descriptor rather than close it, so that its number stays ours."""
+        with open(os.devnull, "wb") as null:
+            os.dup2(null.fileno(), self.stdin, inheritable=False)
+
     def _terminate(self) -> None:
-        if self.tier != "namespace":
+        if not self._through_bubblewrap:
             self._signal_group(signal.SIGTERM)
             return
         # bubblewrap would end the sandbox at once, so signal what is inside it.

@@ -1,47 +1,69 @@
-"""What the parts of a launch hand to each other."""
+"""The values that the steps of a launch pass to each other."""
 
 from collections.abc import Mapping
 
-from attrs import field, frozen
 from msgspec import Struct
 
 from supervisor.bundle import Diagnostic, StdioServer
+from supervisor.quota.values import Isolation
+from supervisor.settings import MIB, Tier
+
+
+class Features(Isolation, frozen=True, kw_only=True):
+    """What a sandbox tier can enforce. See `Isolation` for the features that limits depend on.
+
+    tier           The tier's name. It is for messages and status, and is never compared.
+    confines       A child can reach only the files and the network that its `LaunchSpec` allows.
+    hides_folders  A folder inside a readable one can be covered up.
+    filters_hosts  A child's connections go through the egress proxy, so `hosts` can be granted.
+    """
+
+    tier: Tier
+    confines: bool = False
+    hides_folders: bool = False
+    filters_hosts: bool = False
 
 
 class ResolvedServer(Struct, frozen=True):
-    """A server, with what we keep for it in the state folder. Plugins wrote all of that."""
+    """A server, with the folders that plugsup keeps for it. Their content is the plugin's work.
+
+    packages  A prepared installation, to be shown read-only. The server's command is a path in it.
+    runtime   What that installation runs on: a name on our PATH, or a program of the user's.
+    copy      A writable copy of the plugin's folder, to be used in place of the original.
+    """
 
     server: StdioServer
-    # A prepared installation, to be read. The server's command is then a path in it.
     packages: str | None = None
-    # What that installation runs on: a name on our PATH, or a program that the user installed.
     runtime: str = ""
-    # A writable copy of the plugin's folder, which takes its place.
     copy: str | None = None
 
 
-@frozen
-class Job:
-    """A program to be run once, with nothing of any plugin's in sight but these folders."""
+class Job(Struct, frozen=True):
+    """A command of plugsup's choosing, such as a package build, that belongs to no plugin.
+
+    Besides the system and its toolchain, it sees only the folders that are named here. Of the
+    `writable` ones, the first is its home and the last its cwd. `runtimes` are other programs of
+    the user's that it runs, by name or path.
+    """
 
     argv: tuple[str, ...]
-    env: Mapping[str, str] = field(repr=False)
-    # The first is its home, and the last its cwd.
     writable: tuple[str, ...]
     readable: tuple[str, ...] = ()
-    # Other programs of the user's that it runs, by name or path.
     runtimes: tuple[str, ...] = ()
+    env: Mapping[str, str] = {}
+
+    __repr__ = object.__repr__  # `env` may hold logins.
 
 
 class LaunchRefusal(Struct, frozen=True):
-    """A launch that did not happen. A `final` one would not go better if tried again at once."""
+    """Why a launch did not happen. If it is `final`, trying again at once would not help."""
 
     diagnostic: Diagnostic
     final: bool = False
 
 
 class RefusedError(Exception):
-    """Carries a refusal up to the launcher, which returns it."""
+    """Carries a `LaunchRefusal` up to the launcher, which returns it."""
 
     def __init__(
         self,
@@ -68,25 +90,28 @@ class PinnedPath(Struct, frozen=True):
     fd: int
 
 
-@frozen
-class LaunchSpec:
-    """All that a process is started with, and all that it may see."""
+class LaunchSpec(Struct, frozen=True, kw_only=True):
+    """Everything that a process is started with, and everything that it may see.
 
-    program: str
+    argv            The program's path, and then its arguments.
+    pinned_program  The program itself, if the plugin ships it.
+    links           The symlinks on the way to what is readable, each with its target.
+    hidden          Folders within what is readable that must be covered up.
+    temp            The child's TMPDIR. If the tier makes it a tmpfs, its size is `temp_bytes`.
+    persistent      The folders that outlast the process, and count towards its disk quota.
+    """
+
     argv: tuple[str, ...]
-    env: Mapping[str, str] = field(repr=False)
+    env: Mapping[str, str] = {}
     cwd: PinnedPath
-    # The program itself, when the plugin ships it.
-    bundled: PinnedPath | None
+    pinned_program: PinnedPath | None = None
     readable: tuple[PinnedPath, ...]
-    writable: tuple[PinnedPath, ...]
-    # Symlinks on the way to what is readable, each with its target.
+    writable: tuple[PinnedPath, ...] = ()
     links: Mapping[str, str]
-    # Folders within what is readable that must be covered up.
     hidden: tuple[str, ...] = ()
     shares_network: bool = False
-    # The child's TMPDIR. In the namespace tier it is made in memory, of this size.
     temp: str = "/tmp"
-    temp_bytes: int = 1024 * 1024
-    # The folders that last, and count towards its disk quota.
-    kept: tuple[str, ...] = ()
+    temp_bytes: int = MIB
+    persistent: tuple[str, ...] = ()
+
+    __repr__ = object.__repr__  # `env` may hold secrets.

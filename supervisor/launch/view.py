@@ -1,4 +1,4 @@
-"""The read-only part of the file system that a child sees."""
+"""The read-only part of the file system that a child sees: its "view"."""
 
 import glob
 import os
@@ -28,22 +28,22 @@ MAX_SYMLINKS = 40
 
 
 def trace_symlinks(path: str) -> tuple[str, dict[str, str]]:
-    """Where an absolute path leads, and each symlink on the way with its target, in order."""
+    """Resolve an absolute path. Also return each symlink on the way, in order, with its target."""
     real, links, followed = "/", {}, 0
-    ahead = path.split("/")
-    while ahead:
-        step = os.path.normpath(f"{real.rstrip('/')}/{ahead.pop(0)}")
-        if followed < MAX_SYMLINKS and (target := _target(step)):
+    remaining = path.split("/")
+    while remaining:
+        step = os.path.normpath(f"{real.rstrip('/')}/{remaining.pop(0)}")
+        if followed < MAX_SYMLINKS and (target := _read_link(step)):
             links[step] = target
             followed += 1
             real = "/" if target.startswith("/") else real
-            ahead[:0] = target.split("/")
+            remaining[:0] = target.split("/")
         else:
             real = step
     return real, links
 
 
-def _target(link: str) -> str | None:
+def _read_link(link: str) -> str | None:
     try:
         return os.readlink(link)
     except (OSError, ValueError):
@@ -51,7 +51,11 @@ def _target(link: str) -> str | None:
 
 
 class FileView:
-    """Files and folders by their real paths, and the symlinks by which they are reached."""
+    """A set of files and folders to show to a child.
+
+    `trees` are their real paths, of which none is inside another. `links` are the symlinks by which
+    they are reached, each with its target.
+    """
 
     def __init__(self) -> None:
         self.trees: list[str] = []
@@ -65,6 +69,7 @@ class FileView:
                 self.trees = [tree for tree in self.trees if not is_within(tree, real)] + [real]
 
     def add_prefix(self, prefix: str) -> None:
+        """Add the parts of an installation, such as a venv, that its programs need."""
         for part in PREFIX_PARTS:
             self.add(os.path.join(prefix, part))
 
@@ -78,6 +83,7 @@ class FileView:
 
 
 def system_view() -> FileView:
+    """What every child sees: the system's programs and libraries, and a few files of /etc."""
     view = FileView()
     for pattern in SYSTEM_PATTERNS:
         for path in sorted(glob.glob(pattern)):

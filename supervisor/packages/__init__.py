@@ -1,9 +1,13 @@
-"""Fetch what `npx` and `uvx` commands ask for ahead of time, so that they start offline.
+"""Fetch the packages of `npx` and `uvx` commands ahead of time, so that they start offline.
 
-`commands` reads such a command, and is pure. `preparing` fills the `shelf` by way of `npm` and
-`uv`, which run each step in the `workshop` and fetch with the user's `mirrors`, as `npm_settings`
-and `uv_settings` find them. A package's own code runs only with `consent`. At a launch, `outfitter`
-takes an installation from the shelf, and a private copy from `copies`.
+commands.py reads such a command into a `PackageRequest`. preparing.py installs that into the
+plugin's `PackageCache`, by way of npm.py or uv.py, and each step runs in a sandbox of its own
+(job_runner.py). A fetch has the user's mirrors and logins (mirrors.py, npm_settings.py,
+uv_settings.py), and runs no code of the packages. Scripts and builds run only with consent, and
+never see those logins.
+
+At each launch, the `PackageResolver` finds the installation, and a private copy of the plugin's
+folder if it was granted one (copies.py).
 """
 
 from supervisor.packages.cache import delete_packages

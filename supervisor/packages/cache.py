@@ -2,11 +2,12 @@
 
 Under the state folder, for each plugin by the digest of its identity:
 
-    packages/<plugin>/<request>/current.json     a `InstallationRecord`; writing it is what installs
+    packages/<plugin>/<request>/current.json     an `InstallationRecord`; writing it installs
     packages/<plugin>/<request>/<edition>/tree/  never moved, since a venv knows its own path
     copies/<plugin>/<edition>/tree/              a private copy
 
-A process holds a shared lock on its edition, so a replaced one stays until nothing runs from it.
+An "edition" is one installation or copy. A process holds a shared lock on its edition, so one that
+was replaced stays until nothing runs from it.
 """
 
 import fcntl
@@ -21,62 +22,71 @@ import msgspec
 from supervisor.durable import locked, name_digest, write_atomically
 from supervisor.launch import RefusedError
 from supervisor.launch.folders import remove_tree
+from supervisor.versioned import DamagedError, VersionError, read_versioned
 
 FORMAT = 1
 
 
 class InstallationRecord(msgspec.Struct, frozen=True, kw_only=True):
+    """The content of current.json, which describes the current installation of one request.
+
+    program      Its path, relative to the tree.
+    runtime      What the program runs on: a name on PATH, or a path.
+    packages     What was asked for, each with the version that was installed.
+    scripts      The packages that have install scripts or builds.
+    was_started  Whether it had a first start.
+    """
+
     version: int = FORMAT
     edition: str = ""
-    # Relative to the tree.
     program: str
     runtime: str
-    # What was asked for, each with the version that it came to.
     packages: tuple[str, ...]
-    # The packages with install scripts or builds, and whether those were run.
     scripts: tuple[str, ...] = ()
     scripts_ran: bool = False
     was_started: bool = False
 
-
-class _Versioned(msgspec.Struct):
-    version: int
+    @property
+    def skipped_scripts(self) -> tuple[str, ...]:
+        return () if self.scripts_ran else self.scripts
 
 
 class PackageCache:
-    """One plugin's installations, by the key of their request. Everything blocks."""
+    """One plugin's installations, by the key of their request. Every method blocks."""
 
     def __init__(self, state: str, identity: str) -> None:
         self._folder = os.path.join(state, "packages", name_digest(identity))
 
     def find(self, key: str) -> InstallationRecord | None:
-        """None too if it is damaged or its runtime has gone, which preparing again will mend."""
-        try:
-            content = Path(self._folder, key, "current.json").read_bytes()
-            if (version := msgspec.json.decode(content, type=_Versioned).version) != FORMAT:
-                message = f"its packages were prepared by a newer plugsup, in format {version}"
-                raise RefusedError(f"{message}. Upgrade, or delete {self._folder}", final=True)
-            record = msgspec.json.decode(content, type=InstallationRecord)
-        except (FileNotFoundError, msgspec.DecodeError):
-            return None
-        needed = [self._tree(key, record), *[record.runtime] * ("/" in record.runtime)]
-        return record if all(map(os.path.exists, needed)) else None
+        """The current installation, or None if there is none that can be used.
 
-    def take(self, key: str, until: ExitStack) -> tuple[InstallationRecord, str] | None:
-        """The current installation and its tree, which stays for as long as `until`."""
+        Preparing again mends one that is damaged, or whose runtime has gone. One in another format
+        raises RefusedError.
+        """
+        try:
+            record = read_versioned(self._record_path(key), InstallationRecord, FORMAT)
+        except VersionError as error:
+            raise RefusedError(f"{error}, or delete {self._folder}", final=True) from None
+        except (FileNotFoundError, DamagedError):
+            return None
+        has_runtime = "/" not in record.runtime or os.path.exists(record.runtime)
+        return record if has_runtime and os.path.exists(self.tree(key, record)) else None
+
+    def acquire(self, key: str, until: ExitStack) -> InstallationRecord | None:
+        """Like `find`, and keeps the installation from being deleted until `until` closes."""
         while record := self.find(key):
-            if lock_edition(os.path.dirname(tree := self._tree(key, record)), until):
-                return record, tree
+            if lock_edition(os.path.dirname(self.tree(key, record)), until):
+                return record
         return None
 
     @contextmanager
     def changing(self, wanted: Collection[str]) -> Iterator[None]:
-        """One change at a time. Afterwards, clear away what is neither wanted nor in use."""
+        """Lock the cache for a change. Afterwards, delete what is neither `wanted` nor in use."""
         with locked(self._folder):
             try:
                 yield
             finally:
-                self._tidy(wanted)
+                self._delete_unwanted(wanted)
 
     def new_tree(self, key: str) -> str:
         os.makedirs(folder := os.path.join(self._folder, key), 0o700, exist_ok=True)
@@ -84,17 +94,22 @@ class PackageCache:
         return tree
 
     def put(self, key: str, tree: str, record: InstallationRecord) -> None:
+        """Make `tree`, which `new_tree` gave, the current installation."""
         record = msgspec.structs.replace(record, edition=Path(tree).parent.name)
-        write_atomically(str(Path(self._folder, key, "current.json")), msgspec.json.encode(record))
+        write_atomically(self._record_path(key), msgspec.json.encode(record))
 
-    def _tree(self, key: str, record: InstallationRecord) -> str:
+    def tree(self, key: str, record: InstallationRecord) -> str:
         return os.path.join(self._folder, key, record.edition, "tree")
 
-    def _tidy(self, wanted: Collection[str]) -> None:
+    def _record_path(self, key: str) -> str:
+        return os.path.join(self._folder, key, "current.json")
+
+    def _delete_unwanted(self, wanted: Collection[str]) -> None:
         records = sorted(Path(self._folder).glob("*/current.json"), key=os.path.getmtime)
-        # As many again stay, so that the plugin's previous version still starts.
-        for spare in [each for each in records if each.parent.name not in wanted][: -len(wanted)]:
-            spare.unlink()
+        unwanted = [file for file in records if file.parent.name not in wanted]
+        # The newest stay, as many as are wanted, so that the plugin's last version still starts.
+        for file in unwanted[: -len(wanted)]:
+            file.unlink()
         for folder in filter(Path.is_dir, Path(self._folder).iterdir()):
             with suppress(RefusedError, OSError):
                 record = self.find(folder.name)
@@ -113,7 +128,7 @@ def delete_packages(state: str, identity: str) -> None:
 
 
 def lock_edition(edition: str, until: ExitStack, lock: int = fcntl.LOCK_SH) -> bool:
-    """False if it was swept away first."""
+    """Lock an edition until `until` closes. Returns False if it was deleted first."""
     try:
         fd = os.open(edition, os.O_RDONLY | os.O_DIRECTORY)
     except FileNotFoundError:
@@ -124,10 +139,9 @@ def lock_edition(edition: str, until: ExitStack, lock: int = fcntl.LOCK_SH) -> b
 
 
 def delete_old_editions(folder: str, current: str) -> None:
-    """Delete the other editions, but for those in use."""
+    """Delete every edition in `folder` that is neither `current` nor in use."""
     for name in set(os.listdir(folder)) - {current}:
-        with suppress(BlockingIOError, NotADirectoryError), ExitStack() as alone:
-            if lock_edition(
-                edition := os.path.join(folder, name), alone, fcntl.LOCK_EX | fcntl.LOCK_NB
-            ):
+        edition = os.path.join(folder, name)
+        with suppress(BlockingIOError, NotADirectoryError), ExitStack() as until:
+            if lock_edition(edition, until, fcntl.LOCK_EX | fcntl.LOCK_NB):
                 remove_tree(edition)

@@ -1,144 +1,120 @@
-"""Run the steps of preparing, each in a sandbox of its own. Everything blocks."""
+"""Run the steps of preparing packages, each in a sandbox of its own."""
 
 import itertools
-import math
 import os
 import stat
 import subprocess
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
-from typing import NamedTuple
 
 import trio
 from attrs import evolve
 
 from supervisor.bundle import Plugin
-from supervisor.launch import HostPaths, Job, Launcher, LaunchRefusal, Process
+from supervisor.launch import Job, JobResult, Launcher, LaunchRefusal
 from supervisor.launch.folders import open_home, temp_folder
-from supervisor.launch.launcher import STRONGEST_FIRST
+from supervisor.layout import HostPaths
 from supervisor.packages.copies import walk
 from supervisor.settings import Grants, Quota
 
 STEP_SECONDS = 1800
-PULSE_SECONDS = 10
-ASKING_SECONDS = 60
-KEPT_BYTES = 16 * 1024
+PROGRESS_SECONDS = 10
+QUERY_SECONDS = 60
 
 
 class PreparationError(Exception):
-    """One line, with the remedy if there is one."""
-
-
-class JobResult(NamedTuple):
-    ok: bool
-    # The end of what it wrote, and how it ended if it wrote nothing.
-    output: str
+    """Preparing failed. The message is one line, with the remedy if there is one."""
 
 
 class JobRunner:
-    """`terms` are the plugin's, of which only the tier and the quota are used."""
+    """Runs package managers, install scripts and builds for one plugin. Every method blocks.
+
+    Of the plugin's `grants`, only the sandbox and the quota are used. `on_progress` takes a line
+    for the user.
+    """
 
     def __init__(
         self,
-        places: HostPaths,
+        paths: HostPaths,
         roots: dict[str, str],
-        terms: Grants,
+        grants: Grants,
         environ: Mapping[str, str],
-        tell: Callable[[str], None],
+        on_progress: Callable[[str], None],
     ) -> None:
-        self.tell, self.environ = tell, environ
-        self._places = places
-        self._launcher = Launcher(places, roots, environ, tell)
+        self.on_progress, self.environ = on_progress, environ
+        self._paths = paths
+        self._launcher = Launcher(paths, roots, environ, on_progress)
         self.toolchains = self._launcher.toolchains
         # Caps that suit a small server would starve a package manager.
-        usual = Quota()
-        self._terms = Grants(
-            sandbox=terms.sandbox,
-            memory=max(terms.memory, 2 * usual.memory),
-            temp=max(terms.temp, usual.temp),
-            disk=max(terms.disk, usual.disk),
+        default = Quota()
+        self._grants = Grants(
+            sandbox=grants.sandbox,
+            memory=max(grants.memory, 2 * default.memory),
+            temp=max(grants.temp, default.temp),
+            disk=max(grants.disk, default.disk),
         )
 
     def scratch(self) -> AbstractContextManager[str]:
-        return temp_folder(self._places)
+        """An empty folder, which is removed afterwards."""
+        return temp_folder(self._paths)
 
     def home_of(self, plugin: Plugin) -> str:
         with ExitStack() as fds:
-            return open_home(self._places, plugin.name, plugin.root, fds).path
+            return open_home(self._paths, plugin.name, plugin.root, fds).path
 
-    def ask(self, program: str, *arguments: str) -> str | None:
-        """What a program of the user's says of its own set-up, away from any plugin's folder."""
+    def query(self, program: str, *arguments: str) -> str | None:
+        """Ask a program of the user's how it is set up. Returns its output, or None if it fails."""
+        argv = [self.toolchains.require(program), *arguments]
         try:
-            answer = subprocess.run(
-                [self.toolchains.require(program), *arguments],
-                cwd="/",
-                env={**self.environ, "PATH": ":".join(self.toolchains.path)},
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                timeout=ASKING_SECONDS,
-            )
+            answer = self.toolchains.query(argv, QUERY_SECONDS)
         except subprocess.TimeoutExpired:
-            raise PreparationError(f"{program} gave no answer in {ASKING_SECONDS} s") from None
+            raise PreparationError(f"{program} gave no answer in {QUERY_SECONDS} s") from None
         return None if answer.returncode else os.fsdecode(answer.stdout).strip()
 
-    def mend_modes(self, tree: str) -> None:
-        """Make programs executable: root's chmod may have done nothing in the sandbox."""
-        for path, found in walk(tree) if os.geteuid() == 0 else ():
-            if stat.S_ISREG(found.st_mode) and not found.st_mode & stat.S_IXUSR:
-                with open(path, "rb") as file:
-                    if file.read(4).startswith((b"#!", b"\x7fELF")):
-                        os.fchmod(file.fileno(), 0o755)
+    def run(self, job: Job, *, online: bool = False, stop_after: float | None = None) -> JobResult:
+        """Run one step. Raises PreparationError if it is refused, too slow, or past a limit.
 
-    def run(self, job: Job, *, online: bool = False, enough: float = math.inf) -> JobResult:
-        """After `enough` seconds it is ended, and that is no fault."""
+        With `stop_after`, the step is ended after that many seconds, and that is no error.
+        """
         try:
-            return trio.run(self._run, job, online, enough)
+            result = trio.run(self._run, job, online, stop_after or STEP_SECONDS)
         except* KeyboardInterrupt:
             raise KeyboardInterrupt from None
+        if isinstance(result, LaunchRefusal):
+            raise PreparationError(result.diagnostic.message)
+        if result.exit.breach or (result.timed_out and not stop_after):
+            raise PreparationError(result.exit.breach or f"a step took over {STEP_SECONDS} s")
+        return result
 
-    async def _run(self, job: Job, online: bool, enough: float) -> JobResult:
-        terms = evolve(self._terms, network="host" if online else "none")
-        # A server that may run unconfined need not be prepared so.
-        for tier in STRONGEST_FIRST if terms.sandbox == "none" else ():
-            if not await self._launcher.fault(tier):
-                terms = evolve(terms, sandbox=tier)
-                break
-        process = await self._launcher.launch_job(job, terms)
-        if isinstance(process, LaunchRefusal):
-            raise PreparationError(process.diagnostic.message)
-        output = bytearray()
-        try:
-            # Its input ends at once. The descriptor's number has to stay the process's own.
-            os.dup2(process.stdout, process.stdin, inheritable=False)
-            with trio.move_on_after(STEP_SECONDS) as deadline, trio.move_on_after(enough):
-                async with trio.open_nursery() as nursery:
-                    for fd in (process.stdout, process.stderr):
-                        nursery.start_soon(_drain, fd, output)
-                    nursery.start_soon(process.attend)
-                    await self._wait(process)
-                    nursery.cancel_scope.cancel()
-            ended = await process.kill()
-            with trio.move_on_after(1):
-                for fd in (process.stdout, process.stderr):
-                    await _drain(fd, output)
-        finally:
-            await process.close()
-        if deadline.cancelled_caught or ended.breach:
-            raise PreparationError(ended.breach or f"a step took over {STEP_SECONDS} s")
-        return JobResult(not ended.status, output.decode(errors="replace").strip() or str(ended))
+    async def _run(self, job: Job, online: bool, seconds: float) -> JobResult | LaunchRefusal:
+        grants = evolve(self._grants, network="host" if online else "none")
+        # Even a server that may run unconfined is prepared in a sandbox, if the host has one.
+        if grants.is_unconfined and (tier := await self._launcher.tiers.strongest()):
+            grants = evolve(grants, sandbox=tier)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._report_progress)
+            result = await self._launcher.run(job, grants, timeout=seconds)
+            nursery.cancel_scope.cancel()
+        return result
 
-    async def _wait(self, process: Process) -> None:
-        for seconds in itertools.count(PULSE_SECONDS, PULSE_SECONDS):
-            with trio.move_on_after(PULSE_SECONDS):
-                await process.wait()
-                return
-            self.tell(f"still at it, after {seconds} s")
+    async def _report_progress(self) -> None:
+        for seconds in itertools.count(PROGRESS_SECONDS, PROGRESS_SECONDS):
+            await trio.sleep(PROGRESS_SECONDS)
+            self.on_progress(f"still working, after {seconds} s")
 
 
-async def _drain(fd: int, output: bytearray) -> None:
-    while True:
-        await trio.lowlevel.wait_readable(fd)
-        if not (chunk := os.read(fd, 4 * KEPT_BYTES)):
-            return
-        output += chunk
-        del output[:-KEPT_BYTES]
+def output_of(result: JobResult) -> str:
+    """The end of what a step wrote, or how it ended if it wrote nothing."""
+    output = (result.stdout + b"\n" + result.stderr).decode(errors="replace").strip()
+    return output or str(result.exit)
+
+
+def make_programs_executable(tree: str) -> None:
+    """Mark scripts and binaries as executable: as root, chmod may do nothing in the sandbox."""
+    if os.geteuid() != 0:
+        return
+    for path, status in walk(tree):
+        if stat.S_ISREG(status.st_mode) and not status.st_mode & stat.S_IXUSR:
+            with open(path, "rb") as file:
+                if file.read(4).startswith((b"#!", b"\x7fELF")):
+                    os.fchmod(file.fileno(), 0o755)

@@ -1,14 +1,13 @@
-"""The user's mirrors, logins, proxies and CAs, set up anew in the home of a fetch.
+"""Give a fetch the user's mirrors, logins, proxies and certificates.
 
 Only such settings are carried over. The others could turn scripts on, or install elsewhere.
 """
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
-
-from attrs import define, field
 
 from supervisor.packages.job_runner import JobRunner, PreparationError
 
@@ -17,15 +16,19 @@ _LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
 CONFIDENTIAL = re.compile(r"auth|password|token", re.I)
 
 
-@define
 class Mirrors:
-    """What a fetch is given, besides the files in its home."""
+    """What a fetch is given, besides the config files that are written to its home.
 
-    shop: JobRunner
-    env: dict[str, str] = field(repr=False)
-    # Certificates, and indexes that are folders.
-    readable: list[str] = field(factory=list)
-    secrets: list[str] = field(factory=list, repr=False)
+    env       Its variables. These begin as the user's proxies, which both managers read.
+    readable  Certificates, and indexes that are folders.
+    secrets   What `mask` hides in the fetch's output.
+    """
+
+    def __init__(self, runner: JobRunner) -> None:
+        self.runner = runner
+        self.env = variables_matching(_PROXY, runner.environ)
+        self.readable: list[str] = []
+        self.secrets: list[str] = []
 
     def mask(self, text: str) -> str:
         for secret in filter(None, self.secrets):
@@ -33,37 +36,38 @@ class Mirrors:
         return _LOGIN.sub("***", text)
 
     def read(self, path: str) -> str:
-        """One of the user's config files. Empty if there is none."""
+        """Read one of the user's config files. A missing file counts as empty."""
         if not os.path.isfile(path):
             return ""
         try:
-            return Path(self._users_own(path)).read_text("utf-8-sig")
+            return Path(self._check_uncontrolled(path)).read_text("utf-8-sig")
         except UnicodeDecodeError:
             raise PreparationError(f"{path} is not UTF-8. Save it as that") from None
 
-    def show(self, place: str, folder: str = "/") -> str:
-        """A URL as it is, or a path, which the fetch may then read."""
-        if "://" in place and not place.startswith("file://"):
-            return place
-        path = unquote(urlsplit(place).path) if "://" in place else self._expand(place)
+    def expose(self, location: str, folder: str = "/") -> str:
+        """Let the fetch read a local path, relative to `folder`, and return it as an absolute one.
+
+        A remote URL is returned as it is.
+        """
+        if "://" in location and not location.startswith("file://"):
+            return location
+        path = unquote(urlsplit(location).path) if "://" in location else self._expand(location)
         path = os.path.normpath(os.path.join(folder, path))
         # The pages of an index on disk link to files that lie beside it.
         beside = ("files", "packages") if os.path.basename(path) == "simple" else ()
-        shown = [path, *(os.path.join(os.path.dirname(path), name) for name in beside)]
-        self.readable += map(self._users_own, shown)
+        exposed = [path, *(os.path.join(os.path.dirname(path), name) for name in beside)]
+        self.readable += map(self._check_uncontrolled, exposed)
         return path
 
     def _expand(self, path: str) -> str:
-        return self.shop.toolchains.home + path[1:] if path.startswith("~/") else path
+        return self.runner.toolchains.home + path[1:] if path.startswith("~/") else path
 
-    def _users_own(self, path: str) -> str:
-        if self.shop.toolchains.is_reached_through_controlled(path):
-            raise PreparationError(
-                f"{path} sets up your mirrors, and a plugin may write it. Move it"
-            )
+    def _check_uncontrolled(self, path: str) -> str:
+        if self.runner.toolchains.is_reached_through_controlled(path):
+            message = f"{path} sets up your mirrors, and a plugin may write it. Move it"
+            raise PreparationError(message)
         return path
 
 
-def mirrors_with_proxies(shop: JobRunner) -> Mirrors:
-    """With the proxy variables, which both managers read."""
-    return Mirrors(shop, {key: v for key, v in shop.environ.items() if _PROXY.fullmatch(key) and v})
+def variables_matching(pattern: re.Pattern[str], environ: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in environ.items() if value and pattern.fullmatch(name)}

@@ -1,4 +1,4 @@
-"""Prepare what `npx` would run."""
+"""Install the packages of an `npx` command."""
 
 import json
 import os
@@ -10,16 +10,22 @@ from supervisor.launch import Job
 from supervisor.packages.cache import InstallationRecord
 from supervisor.packages.commands import PackageRequest, is_from_registry, npm_dependency
 from supervisor.packages.consent import ScriptConsent
-from supervisor.packages.job_runner import JobRunner, PreparationError
+from supervisor.packages.job_runner import (
+    JobRunner,
+    PreparationError,
+    make_programs_executable,
+    output_of,
+)
 from supervisor.packages.npm_settings import npm_mirrors
 from supervisor.packages.resolver import read_manifest
+from supervisor.settings import MIB
 
-LOCK_BYTES = 64 * 1024 * 1024
-UNKNOWN = "any script, since its package.json can't be read"
+LOCK_BYTES = 64 * MIB
+UNKNOWN_SCRIPT = "any script, since its package.json can't be read"
 
-_HOOKS = ("preinstall", "install", "postinstall")
-_KINDS = ("dependencies", "optionalDependencies", "peerDependencies")
-_FETCHING = {
+_INSTALL_SCRIPTS = ("preinstall", "install", "postinstall")
+_DEPENDENCY_KINDS = ("dependencies", "optionalDependencies", "peerDependencies")
+_FETCH_SETTINGS = {
     "ignore_scripts": "true",
     # An older npm runs `prepare` of a folder or a repository in spite of that.
     "script_shell": "/bin/false",
@@ -30,33 +36,34 @@ _NOISE = re.compile(r"^npm (warn|notice) .*|A complete log.*|^npm (error|ERR!)",
 
 
 def install(
-    request: PackageRequest, tree: str, shop: JobRunner, consent: ScriptConsent
+    request: PackageRequest, tree: str, runner: JobRunner, consent: ScriptConsent
 ) -> InstallationRecord:
+    """Fetch the packages into `tree` with scripts off, and then run those if allowed."""
     wanted = dict(map(npm_dependency, request.packages))
     Path(tree, "package.json").write_text(json.dumps({"private": True, "dependencies": wanted}))
-    with shop.scratch() as home:
-        settings = npm_mirrors(shop, home)
-        env = settings.env | _variables(home, tree, _FETCHING)
-        job = Job(("npm", "install"), env, (home, tree), tuple(settings.readable))
-        if not (result := shop.run(job, online=True)).ok:
-            raise PreparationError(f"npm failed: {_gist(settings.mask(result.output))}")
-    installed = _take_lock(tree)
+    with runner.scratch() as home:
+        mirrors = npm_mirrors(runner, home)
+        env = mirrors.env | _variables(home, tree, _FETCH_SETTINGS)
+        job = Job(("npm", "install"), env=env, writable=(home, tree), readable=(*mirrors.readable,))
+        if not (result := runner.run(job, online=True)).ok:
+            raise PreparationError(f"npm failed: {_summarise(mirrors.mask(output_of(result)))}")
+    installed = _take_lock_file(tree)
     _check_origins(installed)
     manifests = {path: read_manifest(f"{tree}/{path}/package.json") for path in installed}
     asked = [manifests.get(f"node_modules/{name}", {}) for name in wanted]
     program = request.program or _choose_program(asked[0], request.packages[0])
-    # As in `npx -p PACKAGE node -e ...`. Before any script, which could put a symlink in our way.
+    # For `npx -p PACKAGE node -e ...`. Done before any script can put a symlink in our way.
     if program == "node" and not os.path.lexists(link := f"{tree}/node_modules/.bin/node"):
         os.makedirs(os.path.dirname(link), exist_ok=True)
-        os.symlink(shop.toolchains.require("node"), link)
-    # No dict: a package may call itself by another's name.
-    scripts = [
-        (_label(manifest) if manifest else path[:200], text)
-        for path, manifest in manifests.items()
-        if (text := _hooks(manifest, f"{tree}/{path}") if manifest else UNKNOWN)
-    ]
+        os.symlink(runner.toolchains.require("node"), link)
+    scripts = []  # Not a dict: a package may call itself by another's name.
+    for path, manifest in manifests.items():
+        if not manifest:
+            scripts.append((path[:200], UNKNOWN_SCRIPT))
+        elif text := _install_scripts(manifest, f"{tree}/{path}"):
+            scripts.append((_label(manifest), text))
     if ran := bool(scripts) and consent.allows([f"{name}: {text}" for name, text in scripts]):
-        _run_scripts(tree, shop, consent.online)
+        _run_scripts(tree, runner, consent)
     return InstallationRecord(
         program=f"node_modules/.bin/{program}",
         runtime="node",
@@ -67,13 +74,14 @@ def install(
 
 
 def _variables(home: str, tree: str, more: dict[str, str]) -> dict[str, str]:
+    """npm's settings for one step, as variables."""
     off = dict.fromkeys(("audit", "fund", "update_notifier", "progress", "package_lock"), "false")
     settings = {**off, "globalconfig": f"{home}/none", "prefix": tree, "loglevel": "error", **more}
     return {f"npm_config_{key}": value for key, value in settings.items()}
 
 
-def _take_lock(tree: str) -> dict[str, Any]:
-    """What was installed, by folder. The file goes, since its URLs may hold logins."""
+def _take_lock_file(tree: str) -> dict[str, Any]:
+    """Return what npm installed, by folder. Deletes the list, since its URLs may hold logins."""
     lock = Path(tree, "node_modules/.package-lock.json")
     installed: dict[str, Any] = read_manifest(str(lock), LOCK_BYTES).get("packages", {})
     if not installed:
@@ -83,61 +91,65 @@ def _take_lock(tree: str) -> dict[str, Any]:
 
 
 def _check_origins(installed: dict[str, Any]) -> None:
-    """Refuse afterwards what an npm without the `allow-*` settings has let through."""
-    fetched = {
-        p.rpartition("node_modules/")[2] for p, e in installed.items() if not e.get("inBundle")
-    }
+    """Refuse any package that is not from a registry, which an older npm lets through."""
+    unbundled = [path for path, entry in installed.items() if not entry.get("inBundle")]
+    fetched = {path.rpartition("node_modules/")[-1] for path in unbundled}
     for path, entry in installed.items():
-        tables = [entry[kind] for kind in _KINDS if isinstance(entry.get(kind), dict)]
+        tables = [entry[kind] for kind in _DEPENDENCY_KINDS if isinstance(entry.get(kind), dict)]
         needs = [(name, str(spec)) for table in tables for name, spec in table.items()]
-        strays = [name for name, spec in needs if name in fetched and not is_from_registry(spec)]
+        foreign = [name for name, spec in needs if name in fetched and not is_from_registry(spec)]
         # A package's shrinkwrap can name a file or a repository for what looks like a version.
         is_download = str(entry.get("resolved", "http:")).startswith(("http:", "https:"))
-        if strays or not is_download or entry.get("link") or not path.startswith("node_modules/"):
-            name = strays[0] if strays else path
+        if foreign or not is_download or entry.get("link") or not path.startswith("node_modules/"):
+            name = foreign[0] if foreign else path
             raise PreparationError(f"its dependency {name[:80]} does not come from a registry")
 
 
 def _choose_program(manifest: dict[str, Any], spec: str) -> str:
-    """As npx does: the only program, or the one that is named like the package."""
+    """Choose as npx does: the package's only program, or the one that is named like it."""
     name, programs = str(manifest.get("name", "")).rpartition("/")[2], manifest.get("bin")
     if isinstance(programs, list):
-        programs = {str(each): each for each in programs}
+        programs = {str(file): file for file in programs}
     if not isinstance(programs, dict):
         return name
     names = {os.path.basename(str(key)): str(file) for key, file in programs.items()}
     if len(set(names.values())) == 1:
         return next(iter(names))
     if name not in names:
-        raise PreparationError(f"{spec} has no one program. Name one: npx -p {spec} PROGRAM")
+        raise PreparationError(
+            f"{spec} has several programs or none. Name one: npx -p {spec} PROGRAM"
+        )
     return name
 
 
-def _hooks(manifest: dict[str, Any], folder: str) -> str:
+def _install_scripts(manifest: dict[str, Any], folder: str) -> str:
+    """The commands that npm would run to install this package, as one line."""
     scripts = manifest.get("scripts")
-    found = [str(scripts[k]) for k in _HOOKS if isinstance(scripts, dict) and scripts.get(k)]
-    return " && ".join(found or ["node-gyp rebuild"] * os.path.exists(f"{folder}/binding.gyp"))
+    if isinstance(scripts, dict) and any(map(scripts.get, _INSTALL_SCRIPTS)):
+        return " && ".join(str(scripts[name]) for name in _INSTALL_SCRIPTS if scripts.get(name))
+    return "node-gyp rebuild" if os.path.exists(f"{folder}/binding.gyp") else ""
 
 
 def _label(manifest: dict[str, Any]) -> str:
     return f"{manifest.get('name')}@{manifest.get('version')}"[:200]
 
 
-def _run_scripts(tree: str, shop: JobRunner, online: bool) -> None:
-    shop.tell(f"running install scripts, {'with' if online else 'without'} the network")
-    shop.mend_modes(tree)
-    # A newer npm wants its own consent.
-    more = {"dangerously_allow_all_scripts": "true", "offline": str(not online).lower()}
-    node = os.path.realpath(shop.toolchains.require("node"))
+def _run_scripts(tree: str, runner: JobRunner, consent: ScriptConsent) -> None:
+    runner.on_progress(f"running install scripts, {consent.network_note}")
+    make_programs_executable(tree)
+    # A newer npm asks for consent too, which the user has just given.
+    more = {"dangerously_allow_all_scripts": "true", "offline": str(not consent.online).lower()}
+    node = os.path.realpath(runner.toolchains.require("node"))
     if os.path.isdir(f"{(prefix := os.path.dirname(os.path.dirname(node)))}/include/node"):
         more["nodedir"] = prefix  # Or node-gyp would download these headers.
-    with shop.scratch() as home:
-        runtimes = tuple(filter(shop.toolchains.find, ["python3"]))
-        job = Job(("npm", "rebuild"), _variables(home, tree, more), (home, tree), (), runtimes)
-        if not (result := shop.run(job, online=online)).ok:
-            hint = "" if online else " (it had no network; --script-network gives it)"
-            raise PreparationError(f"an install script failed{hint}: {_gist(result.output)}")
+    with runner.scratch() as home:
+        runtimes = tuple(filter(runner.toolchains.find, ["python3"]))
+        env = _variables(home, tree, more)
+        job = Job(("npm", "rebuild"), env=env, writable=(home, tree), runtimes=runtimes)
+        if not (result := runner.run(job, online=consent.online)).ok:
+            output = _summarise(output_of(result))
+            raise PreparationError(f"an install script failed{consent.failure_hint}: {output}")
 
 
-def _gist(output: str) -> str:
+def _summarise(output: str) -> str:
     return " ".join(_NOISE.sub("", output).split())[:600]

@@ -1,12 +1,13 @@
-"""Prepare each server and extension of one plugin."""
+"""Prepare the packages of each server and extension of one plugin."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Literal
 
-import msgspec
 from attrs import evolve, frozen
+from msgspec import Struct
+from msgspec.structs import replace
 
 from supervisor.bundle import Plugin, StdioServer
 from supervisor.launch import Job, RefusedError
@@ -20,7 +21,7 @@ from supervisor.packages.commands import (
     read_command,
 )
 from supervisor.packages.consent import ScriptConsent
-from supervisor.packages.job_runner import JobRunner, PreparationError
+from supervisor.packages.job_runner import JobRunner, PreparationError, make_programs_executable
 from supervisor.packages.resolver import ships_packages
 
 FIRST_START_SECONDS = 300
@@ -28,11 +29,15 @@ FIRST_START_SECONDS = 300
 
 @frozen
 class PrepareOutcome:
+    """What came of preparing one server. The fields are the keys of `plugsup prepare --json`.
+
+    `scripts` are the packages whose install scripts were not run.
+    """
+
     plugin: str
     server: str
     state: Literal["prepared", "current", "shipped", "unconfinable", "failed"]
     packages: tuple[str, ...] = ()
-    # The packages whose install scripts were not run.
     scripts: tuple[str, ...] = ()
     message: str = ""
 
@@ -41,30 +46,35 @@ class PrepareOutcome:
         return self.state not in ("unconfinable", "failed")
 
 
-@frozen
-class Preparation:
+class Preparation(Struct, frozen=True):
+    """One run of `plugsup prepare` on one plugin.
+
+    open_runner    Is called only if something must be fetched.
+    update         Fetch again even what is in the cache.
+    wants_scripts  Fetch again whatever was installed without its scripts.
+    """
+
     plugin: Plugin
-    shelf: PackageCache
-    open_workshop: Callable[[], JobRunner]
+    cache: PackageCache
+    open_runner: Callable[[], JobRunner]
     consent: ScriptConsent
     is_unconfined: bool
-    # Whether to fetch again what is there already, and what is there without its scripts.
     update: bool = False
     wants_scripts: bool = False
 
-    def run(
-        self, servers: Sequence[StdioServer], spared: Iterable[str]
-    ) -> Iterator[PrepareOutcome]:
-        """Blocks. Servers that ask for the same packages share one installation.
+    def run(self, servers: Sequence[StdioServer], keep: Iterable[str]) -> Iterator[PrepareOutcome]:
+        """Prepare these servers. Those that ask for the same packages share one installation.
 
-        `spared` are the keys of other installations that must stay on the shelf.
+        Blocks. `keep` are the keys of other installations that must stay in the cache.
         """
-        name, requests = self.plugin.name, dict[str, list[tuple[str, PackageRequest]]]()
+        name = self.plugin.name
+        requests: dict[str, PackageRequest] = {}
+        users: dict[str, list[str]] = {}
         for server in servers:
             try:
                 request = read_command(server)
-            except UnpreparableError as fault:
-                message = f"{fault}. It can still download at launch, with a grant of the network"
+            except UnpreparableError as error:
+                message = f"{error}. It can still download at launch, with a grant of the network"
                 yield PrepareOutcome(name, server.name, "failed", message=message)
                 continue
             if is_container(server) and not self.is_unconfined:
@@ -72,71 +82,72 @@ class Preparation:
             elif request and ships_packages(self.plugin.root, request):
                 yield PrepareOutcome(name, server.name, "shipped", request.packages)
             elif request:
-                requests.setdefault(request.key, []).append((server.name, request))
+                requests.setdefault(request.key, request)
+                users.setdefault(request.key, []).append(server.name)
         if requests:
-            with self.shelf.changing({*requests, *spared}):
-                for sharers in requests.values():
-                    outcome = self._settle(sharers[0][1])
-                    yield from (evolve(outcome, server=server) for server, _ in sharers)
+            with self.cache.changing({*requests, *keep}):
+                for key, request in requests.items():
+                    outcome = self._install_if_needed(request)
+                    yield from (evolve(outcome, server=server) for server in users[key])
 
-    def _settle(self, request: PackageRequest) -> PrepareOutcome:
-        outcome = PrepareOutcome(self.plugin.name, "", "current")
+    def _install_if_needed(self, request: PackageRequest) -> PrepareOutcome:
+        outcome = PrepareOutcome(self.plugin.name, server="", state="current")
         try:
-            record = self.shelf.find(request.key)
-            is_due = self.update or self.consent.first_start
-            if not record or is_due or (self.wants_scripts and _skipped(record)):
+            record = self.cache.find(request.key)
+            is_forced = self.update or self.consent.first_start
+            if not record or is_forced or (self.wants_scripts and record.skipped_scripts):
                 record, outcome = self._install(request, record), evolve(outcome, state="prepared")
-        except OSError as fault:
-            why = f"{fault.filename or 'its packages'} cannot be used: {fault.strerror or fault}"
-            return evolve(outcome, state="failed", message=why)
-        except (PreparationError, RefusedError, RecursionError) as fault:
-            return evolve(outcome, state="failed", message=str(fault))
-        return evolve(outcome, packages=record.packages, scripts=_skipped(record))
+        except OSError as error:
+            reason = f"{error.filename or 'its packages'} cannot be used: {error.strerror or error}"
+            return evolve(outcome, state="failed", message=reason)
+        except (PreparationError, RefusedError, RecursionError) as error:
+            return evolve(outcome, state="failed", message=str(error))
+        return evolve(outcome, packages=record.packages, scripts=record.skipped_scripts)
 
     def _install(
         self, request: PackageRequest, earlier: InstallationRecord | None
     ) -> InstallationRecord:
-        shop, tree = self.open_workshop(), self.shelf.new_tree(request.key)
-        shop.tell(f"fetching {', '.join(request.packages)} with {request.manager}")
+        """Make a new installation. It replaces `earlier` only if it lacks nothing that had."""
+        runner, tree = self.open_runner(), self.cache.new_tree(request.key)
+        runner.on_progress(f"fetching {', '.join(request.packages)} with {request.manager}")
         install = npm.install if request.manager == "npm" else uv.install
-        record = install(request, tree, shop, self.consent)
-        if earlier and earlier.scripts_ran and _skipped(record):
+        record = install(request, tree, runner, self.consent)
+        if earlier and earlier.scripts_ran and record.skipped_scripts:
             raise PreparationError("its install scripts ran last time. To run them, add --scripts")
         if earlier and earlier.was_started and not self.consent.first_start:
             raise PreparationError("it had a first start last time. For one, add --first-start")
-        shop.mend_modes(tree)
+        make_programs_executable(tree)
         if not os.path.isfile(os.path.join(tree, record.program)):
-            remedy = ". Its install scripts may make it: add --scripts" * bool(_skipped(record))
             program = os.path.basename(record.program)[:80]
-            raise PreparationError(f"{record.packages[0]} has no program {program!r}{remedy}")
+            message = f"{record.packages[0]} has no program {program!r}"
+            if record.skipped_scripts:
+                message += ". Its install scripts may make it: add --scripts"
+            raise PreparationError(message)
         if self.consent.first_start:
-            self._start_once(record, tree, shop)
-            record = msgspec.structs.replace(record, was_started=True)
-        self.shelf.put(request.key, tree, record)
+            self._start_once(record, tree, runner)
+            record = replace(record, was_started=True)
+        self.cache.put(request.key, tree, record)
         return record
 
-    def _start_once(self, record: InstallationRecord, tree: str, shop: JobRunner) -> None:
-        """For a package that downloads the rest of itself, beside its code or into its home."""
-        online, program = self.consent.online, os.path.join(tree, record.program)
-        shop.tell(f"starting it once, {'with' if online else 'without'} the network")
-        with shop.scratch() as home:
-            job = Job((program,), {}, (home, tree), (), (record.runtime,))
-            # How it ends says nothing: it has none of the arguments and secrets that it wants.
-            shop.run(job, online=online, enough=FIRST_START_SECONDS)
+    def _start_once(self, record: InstallationRecord, tree: str, runner: JobRunner) -> None:
+        """Start the program, so that it can download the rest of itself to its tree or its home."""
+        program = os.path.join(tree, record.program)
+        runner.on_progress(f"starting it once, {self.consent.network_note}")
+        with runner.scratch() as home:
+            job = Job((program,), writable=(home, tree), runtimes=(record.runtime,))
+            # Its exit status is ignored: it has none of the arguments and secrets that it wants.
+            runner.run(job, online=self.consent.online, stop_after=FIRST_START_SECONDS)
             for folder in (home, tree):
-                shop.mend_modes(folder)
-            # Confined, since both folders may hold symlinks of the plugin's making.
-            lasting = shop.home_of(self.plugin)
-            shop.run(Job(("cp", "-RPn", f"{home}/.", lasting), {}, (lasting,), (home,)))
+                make_programs_executable(folder)
+            # The copy runs confined, since both homes may hold symlinks of the plugin's making.
+            real_home = runner.home_of(self.plugin)
+            argv = ("cp", "-RPn", f"{home}/.", real_home)
+            runner.run(Job(argv, writable=(real_home,), readable=(home,)))
 
 
 def wanted_keys(root: str, servers: Iterable[StdioServer]) -> Iterator[str]:
-    """Those of the installations that these servers start from."""
+    """The cache keys of the installations that these servers start from."""
     for server in servers:
         with suppress(UnpreparableError):
             if (request := read_command(server)) and not ships_packages(root, request):
                 yield request.key
-
-
-def _skipped(record: InstallationRecord) -> tuple[str, ...]:
-    return () if record.scripts_ran else record.scripts

@@ -1,4 +1,4 @@
-"""At each launch of one server: give it what was prepared, or say what is missing."""
+"""At each launch of a server, find its prepared packages, or say what is missing."""
 
 import os
 import re
@@ -10,8 +10,9 @@ import msgspec
 from attrs import evolve
 
 from supervisor.bundle import Plugin, StdioServer
-from supervisor.launch import HostPaths, RefusedError, ResolvedServer
+from supervisor.launch import RefusedError, ResolvedServer
 from supervisor.launch.containment import is_within
+from supervisor.layout import HostPaths
 from supervisor.packages.cache import PackageCache, copies_folder
 from supervisor.packages.commands import (
     UNCONFINABLE,
@@ -22,9 +23,9 @@ from supervisor.packages.commands import (
     read_command,
 )
 from supervisor.packages.copies import take_copy
-from supervisor.settings import Grants
+from supervisor.settings import MIB, Grants
 
-MANIFEST_BYTES = 1024 * 1024
+MANIFEST_BYTES = MIB
 
 _OFFLINE = {"npm_config_offline": "true", "npm_config_update_notifier": "false", "UV_OFFLINE": "1"}
 _NOT_CACHED = re.compile(r"ENOTCACHED|network was disabled|Network connectivity is disabled")
@@ -33,52 +34,57 @@ _RELATIVE_PATH = re.compile(r"""\s['"`\u2018](?!E[A-Z]+\b)[\w.]""")
 
 
 class PackageResolver:
-    """`handle` names the plugin to a command. `advise` is called only by `report`."""
+    """Finds the prepared packages and the private copy of one server, for each of its launches.
+
+    It also reads the server's stderr for signs that either is missing, and advises the user.
+    `advise` is called only from `flush_advice`. `cli_name` names the plugin in that advice.
+    """
 
     def __init__(
         self,
         plugin: Plugin,
         declared: StdioServer,
-        terms: Grants,
+        grants: Grants,
         wants_copy: bool,
-        handle: str,
+        cli_name: str,
         advise: Callable[[str], None],
     ) -> None:
-        self._plugin, self._terms, self._wants_copy = plugin, terms, wants_copy
-        self._handle, self._advise = handle, advise
-        self._is_online = terms.sandbox == "none" or terms.network == "host" or bool(terms.hosts)
+        self._plugin, self._grants, self._wants_copy = plugin, grants, wants_copy
+        self._cli_name, self._advise = cli_name, advise
+        self._is_online = grants.is_unconfined or grants.network == "host" or bool(grants.hosts)
         self._request: PackageRequest | None = None
         self._remedy = ""
         try:
             self._request = read_command(declared)
             if self._request:
-                self._remedy = f"it is not prepared. Run: plugsup prepare {handle}"
-        except UnpreparableError as fault:
-            self._remedy = f"it can't be prepared: {fault}. It needs the network to download"
-        # What the last launch did, and what was heard of it.
+                self._remedy = f"it is not prepared. Run: plugsup prepare {cli_name}"
+        except UnpreparableError as error:
+            self._remedy = f"it can't be prepared: {error}. It needs the network to download"
+        # Whether the last launch had no installation, and then said that it lacked packages.
         self._is_unprepared = self._was_not_cached = False
-        self._advice: set[str] = set()
-        self._given: set[str] = set()
+        self._pending_advice: set[str] = set()
+        self._advice_given: set[str] = set()
 
-    def resolve(self, server: StdioServer, places: HostPaths, until: ExitStack) -> ResolvedServer:
-        """Blocks, and raises RefusedError. `server` is the declared one, with its variables."""
-        if is_container(server) and self._terms.sandbox != "none":
+    def resolve(self, server: StdioServer, paths: HostPaths, until: ExitStack) -> ResolvedServer:
+        """Return what to launch for `server`, whose variables have been filled in.
+
+        Blocks, and raises RefusedError. The folders that it names stay until `until` closes.
+        """
+        if is_container(server) and not self._grants.is_unconfined:
             raise RefusedError(UNCONFINABLE, final=True)
         root, request, copy = self._plugin.root, self._request, None
-        identity = places.identity(root)
+        identity = paths.identity(root)
         if self._wants_copy:
-            copy = take_copy(root, copies_folder(places.state, identity), self._terms.disk, until)
+            copy = take_copy(root, copies_folder(paths.state, identity), self._grants.disk, until)
         was_not_cached, self._was_not_cached = self._was_not_cached, False
         is_shipped = bool(request and ships_packages(root, request))
-        if (
-            request
-            and not is_shipped
-            and (taken := PackageCache(places.state, identity).take(request.key, until))
-        ):
-            self._is_unprepared, (record, tree) = False, taken
+        cache = PackageCache(paths.state, identity)
+        if request and not is_shipped and (record := cache.acquire(request.key, until)):
+            self._is_unprepared = False
+            tree = cache.tree(request.key, record)
             command = os.path.join(tree, record.program)
             server = evolve(server, command=command, args=server.args[request.consumed :])
-            return ResolvedServer(server, tree, record.runtime, copy)
+            return ResolvedServer(server, packages=tree, runtime=record.runtime, copy=copy)
         if was_not_cached:
             raise RefusedError(self._remedy, rule="not-prepared", final=True)
         self._is_unprepared = bool(self._remedy)
@@ -87,36 +93,39 @@ class PackageResolver:
             # so at once, rather than after minutes of trying to connect.
             server = evolve(server, env={**_OFFLINE, **server.env})
         elif request and not is_shipped:
-            self._advice.add(f"it downloads at launch, since {self._remedy}")
+            self._pending_advice.add(f"it downloads at launch, since {self._remedy}")
         return ResolvedServer(server, copy=copy)
 
     def flush_advice(self) -> None:
         """Give the advice that has come up, each piece once."""
-        while self._advice:
-            if (advice := self._advice.pop()) not in self._given:
-                self._given.add(advice)
+        while self._pending_advice:
+            if (advice := self._pending_advice.pop()) not in self._advice_given:
+                self._advice_given.add(advice)
                 self._advise(advice)
 
     def on_stderr(self, line: str) -> None:
-        """A line of the server's stderr."""
+        """Note a line of the server's stderr that shows it to lack packages, or a private copy."""
         if self._is_unprepared and not self._is_online and _NOT_CACHED.search(line):
             self._was_not_cached = True
         elif self._could_use_a_copy(line):
-            # For its next launch: a server that gets over this needs no advice.
-            self._advice.add(
+            # Given at the next launch, since a server that carries on needs no advice.
+            self._pending_advice.add(
                 "it seems to write to its own folder, which is read-only. "
-                f"To give it a copy: plugsup grant {self._handle} --private-copy"
+                f"To give it a copy: plugsup grant {self._cli_name} --private-copy"
             )
 
     def _could_use_a_copy(self, line: str) -> bool:
-        if self._wants_copy or self._terms.sandbox == "none" or not _UNWRITABLE.search(line):
+        if self._wants_copy or self._grants.is_unconfined or not _UNWRITABLE.search(line):
             return False
         # A relative path is most likely in its folder, which is the usual cwd.
         return self._plugin.root in line or bool(_RELATIVE_PATH.search(line))
 
 
 def ships_packages(root: str, request: PackageRequest) -> bool:
-    """Whether npx would run the plugin's own packages, whose names may be strangers' elsewhere."""
+    """Whether npx would run packages from the plugin's own node_modules.
+
+    Those must not be fetched: in a registry, their names may belong to strangers.
+    """
     if request.manager != "npm":
         return False
     if not is_within(modules := os.path.realpath(f"{root}/node_modules"), root):
@@ -132,7 +141,7 @@ def ships_packages(root: str, request: PackageRequest) -> bool:
 
 
 def read_manifest(path: str, limit: int = MANIFEST_BYTES) -> dict[str, Any]:
-    """Empty unless it is a regular file that holds a JSON object."""
+    """Read a package.json. It counts as empty unless it is a regular file with a JSON object."""
     with suppress(OSError, ValueError, RecursionError):
         if os.path.isfile(path):
             with open(path, "rb") as file:

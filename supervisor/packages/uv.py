@@ -1,8 +1,8 @@
-"""Prepare what `uvx` would run.
+"""Install the packages of a `uvx` command.
 
-uv can't download a source package without building it. So where one is needed, uv is given a
-Python that runs nothing and only notes where the source was unpacked. The build is then a step
-of its own, and its wheel is on offer to the next fetch.
+uv cannot download a source package without building it, and a build must not see the user's logins.
+So where a source is needed, uv is given a Python that runs nothing, and only notes where the source
+was unpacked (_TRAP). The build is then a step of its own, and the next fetch finds its wheel.
 """
 
 import os
@@ -12,26 +12,28 @@ import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 
-from supervisor.launch import Job
+from supervisor.launch import Job, JobResult
 from supervisor.launch.containment import is_within
 from supervisor.launch.folders import remove_tree
 from supervisor.packages.cache import InstallationRecord
 from supervisor.packages.commands import PackageRequest, UnpreparableError, python_requirement
 from supervisor.packages.consent import ScriptConsent
-from supervisor.packages.job_runner import JobResult, JobRunner, PreparationError
+from supervisor.packages.job_runner import (
+    JobRunner,
+    PreparationError,
+    make_programs_executable,
+    output_of,
+)
 from supervisor.packages.uv_settings import uv_mirrors
+from supervisor.settings import MIB
 
 MAX_BUILDS = 20
-PYPROJECT_BYTES = 1024 * 1024
+PYPROJECT_BYTES = MIB
 
-_ALWAYS = {
-    "UV_PYTHON_DOWNLOADS": "never",
-    "UV_NO_PROGRESS": "1",
-    "NO_COLOR": "1",
-    "UV_NO_WRAP": "1",
-}
+_PLAIN_OUTPUT = {"UV_NO_PROGRESS": "1", "NO_COLOR": "1", "UV_NO_WRAP": "1"}
+_VARIABLES = {"UV_PYTHON_DOWNLOADS": "never", **_PLAIN_OUTPUT}
 _NEEDS_BUILD = re.compile(r"Wheels are required for `([^`]+)`|`([^`]+)`[^`]*`--no-build`")
-# Python runs this before it looks at its cwd. Only uv's look at the interpreter gets past it.
+# Python runs this before it looks at its cwd. Only uv's query of the interpreter gets past it.
 _TRAP = """\
 import os, sys
 is_query = False
@@ -47,57 +49,58 @@ finally:
 
 
 def install(
-    request: PackageRequest, tree: str, shop: JobRunner, consent: ScriptConsent
+    request: PackageRequest, tree: str, runner: JobRunner, consent: ScriptConsent
 ) -> InstallationRecord:
-    python, built = _find_python(request.python, shop), list[str]()
-    with shop.scratch() as home, shop.scratch() as wheels:
-        fetcher = _UvFetcher(shop, python, home, wheels)
+    """Fetch the packages into a venv at `tree`, and build those without a wheel if allowed."""
+    python, built = _find_python(request.python, runner), list[str]()
+    with runner.scratch() as home, runner.scratch() as wheels:
+        fetcher = _UvFetcher(runner, python, home, wheels)
         while not (result := fetcher.install(tree, request.packages)).ok:
-            needed = _NEEDS_BUILD.search(result.output)
+            needed = _NEEDS_BUILD.search(output_of(result))
             if not needed or len(built) == MAX_BUILDS:
                 raise fetcher.failure(result)
             name = (needed[1] or needed[2])[:100]
             if not consent.allows([f"{name}: a build from source"]):
-                raise PreparationError(
-                    f"{name} has no wheel. To build it from source, add --scripts"
-                )
+                remedy = "To build it from source, add --scripts"
+                raise PreparationError(f"{name} has no wheel. {remedy}")
             if built.count(name) > 2:
                 raise PreparationError(f"building {name} gave no wheel that fits")
-            _build(fetcher, request.packages, consent.online)
+            _build(fetcher, request.packages, consent)
             built.append(name)
-    # It can't write these later. Unlike uv's own way, this runs no package's .pth file.
-    with shop.scratch() as home:
-        shop.run(Job((python, "-I", "-S", "-m", "compileall", "-qq", "lib"), {}, (home, tree)))
+    # The server cannot write bytecode later. Unlike uv's own compiling, this runs no .pth file.
+    with runner.scratch() as home:
+        argv = (python, "-I", "-S", "-m", "compileall", "-qq", "lib")
+        runner.run(Job(argv, writable=(home, tree)))
     return InstallationRecord(
         program=f"bin/{request.program}",
         runtime=python,
-        packages=tuple(_label(tree, each) for each in request.packages),
+        packages=tuple(_label(tree, entry) for entry in request.packages),
         scripts=tuple(dict.fromkeys(built)),
         scripts_ran=bool(built),
     )
 
 
 class _UvFetcher:
-    """All that holds the user's logins. Nothing that it installs is run while it could see them."""
+    """Runs the uv commands that have the user's logins. No package's code runs in them."""
 
-    def __init__(self, shop: JobRunner, python: str, home: str, wheels: str) -> None:
-        self.shop, self.python, self.home, self.wheels = shop, python, home, wheels
-        self._mirrors = uv_mirrors(shop, home, wheels)
+    def __init__(self, runner: JobRunner, python: str, home: str, wheels: str) -> None:
+        self.runner, self.python, self.home, self.wheels = runner, python, home, wheels
+        self._mirrors = uv_mirrors(runner, home, wheels)
 
     def install(self, venv: str, packages: Sequence[str]) -> JobResult:
-        """Into a new venv: uv runs a venv's Python, which would run what is in it already."""
-        self._make(venv)
+        """Install wheels into a new venv. uv runs a venv's Python, so an old one could run code."""
+        self._make_venv(venv)
         return self._fetch(venv, venv, packages, "--no-build")
 
     def unpack(self, packages: Sequence[str], target: str) -> None:
-        """Copy out the first source that uv wants built."""
+        """Copy the first source package that uv wants to build to `target`."""
         (notes := Path(self.home, "sources")).write_bytes(b"")
-        with self.shop.scratch() as scratch, self.shop.scratch() as aside:
-            self._make(venv := f"{scratch}/venv")
+        with self.runner.scratch() as scratch, self.runner.scratch() as unused:
+            self._make_venv(venv := f"{scratch}/venv")
             (site,) = Path(venv).glob("lib/*/site-packages")
             (site / "_trap.pth").write_text(f"import os; exec({_TRAP.format(home=self.home)!a})\n")
             # uv installs cached wheels before it builds. In this venv, their .pth files would run.
-            result = self._fetch(venv, aside, packages, "--no-build-isolation", "--target", aside)
+            result = self._fetch(venv, unused, packages, "--no-build-isolation", "--target", unused)
         source = os.path.realpath(os.fsdecode(notes.read_bytes().partition(b"\0")[0] or b"/"))
         if not is_within(source, f"{self.home}/.cache"):
             if result.ok:
@@ -106,40 +109,47 @@ class _UvFetcher:
         shutil.copytree(source, target, symlinks=True)
 
     def failure(self, result: JobResult) -> PreparationError:
-        return PreparationError(f"uv failed: {_gist(self._mirrors.mask(result.output))[:600]}")
+        output = _summarise(self._mirrors.mask(output_of(result)))
+        return PreparationError(f"uv failed: {output[:600]}")
 
-    def _make(self, venv: str) -> None:
+    def _make_venv(self, venv: str) -> None:
         remove_tree(venv)
         os.mkdir(venv)
         job = self._job(venv, venv, "venv", "--no-project", "-p", self.python, venv)
-        if not (result := self.shop.run(job)).ok:
+        if not (result := self.runner.run(job)).ok:
             raise self.failure(result)
 
-    def _fetch(self, venv: str, into: str, packages: Sequence[str], *mode: str) -> JobResult:
+    def _fetch(self, venv: str, target: str, packages: Sequence[str], *mode: str) -> JobResult:
         options = ("-p", f"{venv}/bin/python", *mode, "--no-sources", "--link-mode=copy")
-        job = self._job(venv, into, "pip", "install", *options, "--", *packages)
-        return self.shop.run(job, online=True)
+        job = self._job(venv, target, "pip", "install", *options, "--", *packages)
+        return self.runner.run(job, online=True)
 
-    def _job(self, venv: str, into: str, *arguments: str) -> Job:
-        env, readable = self._mirrors.env | _ALWAYS, (venv, self.wheels, *self._mirrors.readable)
-        return Job(("uv", *arguments), env, (self.home, into, self.home), readable, (self.python,))
+    def _job(self, venv: str, target: str, *arguments: str) -> Job:
+        return Job(
+            ("uv", *arguments),
+            env=self._mirrors.env | _VARIABLES,
+            writable=(self.home, target, self.home),
+            readable=(venv, self.wheels, *self._mirrors.readable),
+            runtimes=(self.python,),
+        )
 
 
-def _build(fetcher: _UvFetcher, packages: Sequence[str], online: bool) -> None:
-    shop = fetcher.shop
-    with shop.scratch() as home:
+def _build(fetcher: _UvFetcher, packages: Sequence[str], consent: ScriptConsent) -> None:
+    """Build the next source package that is needed, and add its wheel to `fetcher.wheels`."""
+    runner = fetcher.runner
+    with runner.scratch() as home:
         source, venv = f"{home}/source", f"{home}/venv"
         fetcher.unpack(packages, source)
         if not (result := fetcher.install(venv, _build_tools(source))).ok:
             raise fetcher.failure(result)
-        shop.tell(f"building from source, {'with' if online else 'without'} the network")
-        shop.mend_modes(venv)
+        runner.on_progress(f"building from source, {consent.network_note}")
+        make_programs_executable(venv)
         options = ("--wheel", "--no-build-isolation", "--no-config", "--offline", "--no-sources")
         argv = ("uv", "build", *options, "-p", f"{venv}/bin/python", "-o", f"{home}/out", source)
-        job = Job(argv, _ALWAYS, (home,), (), (fetcher.python,))
-        if not (result := shop.run(job, online=online)).ok:
-            hint = "" if online else " (it had no network; --script-network gives it)"
-            raise PreparationError(f"a build failed{hint}: {_gist(result.output)[-600:]}")
+        job = Job(argv, env=_VARIABLES, writable=(home,), runtimes=(fetcher.python,))
+        if not (result := runner.run(job, online=consent.online)).ok:
+            output = _summarise(output_of(result))
+            raise PreparationError(f"a build failed{consent.failure_hint}: {output[-600:]}")
         for wheel in Path(home, "out").glob("*.whl"):
             # The build could have left a symlink to what only the fetch may read.
             if wheel.resolve() == wheel and wheel.is_file():
@@ -148,38 +158,42 @@ def _build(fetcher: _UvFetcher, packages: Sequence[str], online: bool) -> None:
 
 
 def _build_tools(source: str) -> list[str]:
+    """The requirements of a source package's build."""
     file, tools = Path(source, "pyproject.toml"), ["setuptools>=40.8.0", "wheel"]
     try:
         if is_within(os.path.realpath(file), source) and file.is_file():
             with file.open("rb") as stream:
                 table = tomllib.loads(stream.read(PYPROJECT_BYTES).decode("utf-8-sig"))
             tools = table.get("build-system", {}).get("requires", tools)
-        # uv wants to be asked for something.
-        return [python_requirement(each)[1] for each in tools] or ["none; python_version < '1'"]
-    except UnpreparableError as fault:
-        raise PreparationError(f"among the tools of a build, {fault}") from None
+        requirements = [requirement for _, requirement in map(python_requirement, tools)]
+        # uv refuses an empty list, so it then gets a requirement that never applies.
+        return requirements or ["none; python_version < '1'"]
+    except UnpreparableError as error:
+        raise PreparationError(f"among the tools of a build, {error}") from None
     except (ValueError, TypeError, AttributeError, RecursionError):
         raise PreparationError("a source package's pyproject.toml is not valid") from None
 
 
-def _find_python(version: str, shop: JobRunner) -> str:
-    wanted = [version] if version else shop.environ.get("UV_PYTHON", "").split("\0")
+def _find_python(version: str, runner: JobRunner) -> str:
+    wanted = [version] if version else runner.environ.get("UV_PYTHON", "").split("\0")
     options = ("--system", "--no-project", "--no-python-downloads", "--no-cache")
-    found = shop.ask("uv", "python", "find", *options, "--", *filter(None, wanted))
-    if not found or shop.toolchains.is_reached_through_controlled(found):
+    python = runner.query("uv", "python", "find", *options, "--", *filter(None, wanted))
+    if not python or runner.toolchains.is_reached_through_controlled(python):
         name = " ".join(wanted)
         raise PreparationError(f"uv finds no Python {name}. Run: uv python install {name}".strip())
-    return os.path.realpath(found)
+    return os.path.realpath(python)
 
 
 def _label(tree: str, requirement: str) -> str:
-    name = re.sub(r"[-_.]+", "_", python_requirement(requirement)[0]).lower()
-    for each in Path(tree).glob("lib/*/site-packages/*.dist-info"):
-        found, _, version = each.stem.partition("-")
-        if found.lower().replace(".", "_") == name:
+    """A requirement's name with the version that was installed."""
+    name, _ = python_requirement(requirement)
+    name = re.sub(r"[-_.]+", "_", name).lower()
+    for entry in Path(tree).glob("lib/*/site-packages/*.dist-info"):
+        installed, _, version = entry.stem.partition("-")
+        if installed.lower().replace(".", "_") == name:
             return f"{name.replace('_', '-')}=={version}"[:200]
     return requirement
 
 
-def _gist(output: str) -> str:
+def _summarise(output: str) -> str:
     return " ".join(re.sub(r"^Using .*|[\xd7\u2500-\u25b6]", "", output, flags=re.M).split())

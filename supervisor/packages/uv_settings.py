@@ -1,16 +1,17 @@
-"""The user's mirrors as uv has them, or else as pip does."""
+"""Read the user's mirror settings for uv, or pip's if uv's name no index."""
 
 import configparser
 import os
 import re
 import tomllib
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import tomlkit
 
 from supervisor.packages.job_runner import JobRunner, PreparationError
-from supervisor.packages.mirrors import CONFIDENTIAL, Mirrors, mirrors_with_proxies
+from supervisor.packages.mirrors import CONFIDENTIAL, Mirrors, variables_matching
 
 _UV_VARIABLE = re.compile(
     r"UV_(DEFAULT_INDEX|(EXTRA_)?INDEX\w*|NATIVE_TLS|SYSTEM_CERTS|INSECURE_HOST|HTTP_\w+"
@@ -19,29 +20,34 @@ _UV_VARIABLE = re.compile(
 _UV_INDEXES = ("index", "index-url", "extra-index-url", "no-index")
 _UV_KEYS = {*_UV_INDEXES, "find-links", "index-strategy", "exclude-newer", "allow-insecure-host"}
 _UV_KEYS |= {"native-tls", "system-certs", "http-proxy", "https-proxy", "no-proxy"}
-_YES = ("1", "true", "yes", "on")
+_TRUE = ("1", "true", "yes", "on")
 
 
-def uv_mirrors(shop: JobRunner, home: str, wheels: str) -> Mirrors:
-    """`wheels` is one more folder to look in."""
-    mirrors, environ, users = mirrors_with_proxies(shop), shop.environ, shop.toolchains.home
-    mirrors.env |= {key: v for key, v in environ.items() if _UV_VARIABLE.fullmatch(key) and v}
+def uv_mirrors(runner: JobRunner, home: str, wheels: str) -> Mirrors:
+    """Write the user's mirror settings and logins to `home`, the home of a fetch.
+
+    `wheels` is one more folder in which uv is to look for packages.
+    """
+    mirrors, environ, user_home = Mirrors(runner), runner.environ, runner.toolchains.home
+    mirrors.env |= variables_matching(_UV_VARIABLE, environ)
     mirrors.secrets += [value for key, value in mirrors.env.items() if CONFIDENTIAL.search(key)]
     settings = _uv_settings(mirrors)
     named = [v for key, v in mirrors.env.items() if re.search("INDEX(_URL)?$", key)]
-    for place in (re.sub(r"^[\w.-]+=", "", word) for value in named for word in value.split()):
-        mirrors.show(place)
-    links = [mirrors.show(each) for each in environ.get("UV_FIND_LINKS", "").split(",") if each]
+    for location in (re.sub(r"^[\w.-]+=", "", word) for value in named for word in value.split()):
+        mirrors.expose(location)
+    links = [
+        mirrors.expose(entry) for entry in environ.get("UV_FIND_LINKS", "").split(",") if entry
+    ]
     if not (named or settings.keys() & _UV_INDEXES):
         settings = _pip_settings(mirrors) | settings
     settings["find-links"] = [wheels, *(links or settings.get("find-links", []))]
     if "SSL_CLIENT_CERT" in mirrors.env:
-        mirrors.show(mirrors.env["SSL_CLIENT_CERT"])
-    data = environ.get("XDG_DATA_HOME") or f"{users}/.local/share"
+        mirrors.expose(mirrors.env["SSL_CLIENT_CERT"])
+    data = environ.get("XDG_DATA_HOME") or f"{user_home}/.local/share"
     logins = environ.get("UV_CREDENTIALS_DIR") or f"{data}/uv/credentials"
     for name, text in {
         "uv.toml": tomlkit.dumps(settings),
-        ".netrc": mirrors.read(environ.get("NETRC") or f"{users}/.netrc"),
+        ".netrc": mirrors.read(environ.get("NETRC") or f"{user_home}/.netrc"),
         "credentials.toml": mirrors.read(f"{logins}/credentials.toml"),
     }.items():
         if text:
@@ -50,19 +56,20 @@ def uv_mirrors(shop: JobRunner, home: str, wheels: str) -> Mirrors:
     return mirrors
 
 
-def _config_folders(shop: JobRunner) -> tuple[list[str], str]:
-    """The system's, and the user's."""
-    system = (shop.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":")
-    return system, shop.environ.get("XDG_CONFIG_HOME") or f"{shop.toolchains.home}/.config"
+def _config_folders(runner: JobRunner) -> tuple[list[str], str]:
+    """The system's config folders, and the user's."""
+    system = (runner.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":")
+    return system, runner.environ.get("XDG_CONFIG_HOME") or f"{runner.toolchains.home}/.config"
 
 
 def _uv_settings(mirrors: Mirrors) -> dict[str, Any]:
-    environ, (system, user) = mirrors.shop.environ, _config_folders(mirrors.shop)
-    files = [f"{folder}/uv/uv.toml" for folder in (*system, "/etc")]
-    files = [f"{user}/uv/uv.toml", *[each for each in files if os.path.isfile(each)][:1]]
+    """The mirror settings of the user's and the system's uv.toml."""
+    environ, (system, user) = mirrors.runner.environ, _config_folders(mirrors.runner)
+    system_files = filter(os.path.isfile, (f"{folder}/uv/uv.toml" for folder in (*system, "/etc")))
+    files = [f"{user}/uv/uv.toml", *islice(system_files, 1)]
     if named := environ.get("UV_CONFIG_FILE"):
         files = [os.path.abspath(named)]
-    elif environ.get("UV_NO_CONFIG", "").lower() in _YES:
+    elif environ.get("UV_NO_CONFIG", "").lower() in _TRUE:
         files = []
     settings: dict[str, Any] = {}
     for file in files:
@@ -70,11 +77,11 @@ def _uv_settings(mirrors: Mirrors) -> dict[str, Any]:
             table, folder = tomllib.loads(mirrors.read(file)), os.path.dirname(file)
             table = {k: v for k, v in (table.get("pip", {}) | table).items() if k in _UV_KEYS}
             for index in table.get("index", ()):
-                index["url"] = mirrors.show(index["url"], folder)
+                index["url"] = mirrors.expose(index["url"], folder)
             for key in table.keys() & {"extra-index-url", "find-links"}:
-                table[key] = [mirrors.show(each, folder) for each in table[key]]
+                table[key] = [mirrors.expose(entry, folder) for entry in table[key]]
             if "index-url" in table:
-                table["index-url"] = mirrors.show(table["index-url"], folder)
+                table["index-url"] = mirrors.expose(table["index-url"], folder)
             # The first file wins, and lists are joined.
             for key, value in table.items():
                 earlier = settings.get(key, [] if isinstance(value, list) else value)
@@ -85,31 +92,36 @@ def _uv_settings(mirrors: Mirrors) -> dict[str, Any]:
 
 
 def _pip_settings(mirrors: Mirrors) -> dict[str, Any]:
-    """Those of pip, in uv's words."""
-    environ, (system, user) = mirrors.shop.environ, _config_folders(mirrors.shop)
+    """pip's mirror settings, under uv's names for them."""
+    environ, (system, user) = mirrors.runner.environ, _config_folders(mirrors.runner)
     files = [*(f"{folder}/pip/pip.conf" for folder in system), "/etc/pip.conf"]
-    named = environ.get("PIP_CONFIG_FILE")
-    files += [named] if named else [f"{mirrors.shop.toolchains.home}/.pip/pip.conf"]
-    files += [] if named else [f"{user}/pip/pip.conf"]
+    if named := environ.get("PIP_CONFIG_FILE"):
+        files = [] if named == os.devnull else [*files, named]
+    else:
+        files += [f"{mirrors.runner.toolchains.home}/.pip/pip.conf", f"{user}/pip/pip.conf"]
     parser = configparser.RawConfigParser(strict=False)
-    for file in [] if named == os.devnull else files:
+    for file in files:
         try:
             parser.read_string(mirrors.read(os.path.abspath(file)))
-        except configparser.Error:  # Its own words quote the line, which may hold a login.
+        except configparser.Error:  # Its message quotes the line, which may hold a login.
             raise PreparationError(f"{file} is not valid. `pip config list` says why") from None
     pairs = [pair for s in ("global", "install") if s in parser for pair in parser.items(s)]
-    pairs += [(key[4:], value) for key, value in environ.items() if key.startswith("PIP_")]
+    pairs += [
+        (key.removeprefix("PIP_"), value)
+        for key, value in environ.items()
+        if key.startswith("PIP_")
+    ]
     pip = {key.lower().replace("_", "-"): value.strip() for key, value in pairs if value.strip()}
     settings: dict[str, Any] = {"allow-insecure-host": pip.get("trusted-host", "").split()}
-    lists = "extra-index-url"
-    if pip.get("no-index", "").lower() in _YES:
-        settings["no-index"], lists = True, "find-links"
+    list_key = "extra-index-url"
+    if pip.get("no-index", "").lower() in _TRUE:
+        settings["no-index"], list_key = True, "find-links"
     elif "index-url" in pip:
-        settings["index-url"] = mirrors.show(pip["index-url"])
-    settings[lists] = list(map(mirrors.show, pip.get(lists, "").split()))
+        settings["index-url"] = mirrors.expose(pip["index-url"])
+    settings[list_key] = list(map(mirrors.expose, pip.get(list_key, "").split()))
     for key, variable in (("cert", "SSL_CERT_FILE"), ("client-cert", "SSL_CLIENT_CERT")):
         if key in pip and not environ.get(variable):
-            mirrors.env[variable] = mirrors.show(pip[key])
+            mirrors.env[variable] = mirrors.expose(pip[key])
     if "proxy" in pip:
         mirrors.env |= dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY"), pip["proxy"])
     return settings

@@ -1,9 +1,9 @@
-"""The part of the cgroup v2 tree that was handed to us, if any was.
+"""Find and use the part of the cgroup v2 tree that systemd delegated to plugsup, if it did.
 
-    <our unit>/plugsup/                  this process: one with controllers below it must be empty
+    <our unit>/plugsup/                  plugsup itself, since the unit's cgroup must be empty
     <our unit>/plugsup-<process>-<n>/    one launch
 
-Being able to write proves nothing: root can write anywhere, and a user anywhere in their session.
+Write access proves no delegation: root can write anywhere, and a user anywhere in their session.
 """
 
 import itertools
@@ -17,17 +17,19 @@ from supervisor.quota import proc
 from supervisor.quota.cgroup import CAPS, Cgroup
 
 LEAF = "plugsup"
-# systemd marks a unit with Delegate=yes. Only root can read the first.
-MARKS = ("trusted.delegate", "user.delegate")
-ASKING_SECONDS = 5.0
+# systemd sets these on the cgroup of a unit with Delegate=yes. Only root can read the first.
+DELEGATE_XATTRS = ("trusted.delegate", "user.delegate")
+SYSTEMCTL_SECONDS = 5.0
 
 # These belong to the process, which may hold several kernels.
-_OURS = f"{LEAF}-{os.urandom(4).hex()}-"
+_OUR_PREFIX = f"{LEAF}-{os.urandom(4).hex()}-"
 _serials = itertools.count()
-_moving = threading.Lock()
+_lock = threading.Lock()
 
 
 class CgroupDelegation:
+    """Makes a cgroup for each launch, if plugsup's own cgroup was delegated to it."""
+
     def __init__(self, mount: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup"):
         self._mount, self._membership = Path(mount), Path(membership)
         self._root: Path | None = None
@@ -35,76 +37,82 @@ class CgroupDelegation:
         self._has_moved = False
 
     def controllers(self) -> frozenset[str]:
-        """Those that we have, or would get. This changes nothing, and blocks only once."""
+        """The controllers that launches have, or would get. Changes nothing, and blocks once."""
         if self._controllers is None:
-            with _moving:
+            with _lock:
                 if self._controllers is None:
-                    self._controllers = self._offered()
+                    self._controllers = self._find_controllers()
         return self._controllers
 
     def new_cgroup(self) -> Cgroup | None:
+        """A cgroup for one launch, if there can be one. The first call moves plugsup to LEAF."""
         offered = self.controllers()
-        with _moving:
+        with _lock:
             if self._root and offered and not self._has_moved:
                 self._has_moved = True
-                self._controllers = _move_in(self._root, offered)
+                self._controllers = _take_over(self._root, offered)
         if self._root and self._controllers:
             with suppress(OSError):
-                (path := self._root / f"{_OURS}{next(_serials)}").mkdir()
+                (path := self._root / f"{_OUR_PREFIX}{next(_serials)}").mkdir()
                 return Cgroup(path)
         return None
 
-    def _offered(self) -> frozenset[str]:
+    def _find_controllers(self) -> frozenset[str]:
         with suppress(OSError):
-            self._root = root = self._find()
+            self._root = root = self._find_root()
             if root:
                 return frozenset(CAPS.keys() & (root / "cgroup.controllers").read_text().split())
         return frozenset()
 
-    def _find(self) -> Path | None:
+    def _find_root(self) -> Path | None:
         lines = self._membership.read_text().splitlines()
         name = next((line[3:] for line in lines if line.startswith("0::/")), None)
         if name is None or ".." in name.split("/"):
             return None
-        own = self._mount / name.lstrip("/")
-        root = own.parent if own.name == LEAF else own
+        current = self._mount / name.lstrip("/")
+        root = current.parent if current.name == LEAF else current
         if not os.access(root / "cgroup.subtree_control", os.W_OK):
             return None
-        # With someone else's cgroups or processes in it, it was delegated to them.
-        if any(each.is_dir() and not each.name.startswith((LEAF, ".")) for each in root.iterdir()):
+        # If it holds someone else's cgroups or processes, it was delegated to them.
+        if any(
+            entry.is_dir() and not entry.name.startswith((LEAF, ".")) for entry in root.iterdir()
+        ):
             return None
         return root if _holds_only_us(root) and _is_delegated(root, self._mount) else None
 
 
-def _move_in(root: Path, offered: frozenset[str]) -> frozenset[str]:
-    """Return the controllers that the cgroups of launches will have."""
+def _take_over(root: Path, offered: frozenset[str]) -> frozenset[str]:
+    """Move plugsup into a leaf of `root`, and return the controllers that it could then enable.
+
+    Also removes the cgroups that a killed plugsup left there.
+    """
     with suppress(OSError):
         if _holds_only_us(root):
             for leftover in root.glob(f"{LEAF}-*"):
-                if not leftover.name.startswith(_OURS):
+                if not leftover.name.startswith(_OUR_PREFIX):
                     Cgroup(leftover).remove()
             (root / LEAF).mkdir(exist_ok=True)
             # Ourselves first, so that whatever we start from now on is in the leaf too.
-            Cgroup(root / LEAF).take(os.getpid())
+            Cgroup(root / LEAF).add(os.getpid())
             for pid in _processes(root):
                 with suppress(ProcessLookupError):
-                    Cgroup(root / LEAF).take(pid)
-            return frozenset(each for each in offered if _enable(root, each))
+                    Cgroup(root / LEAF).add(pid)
+            return frozenset(name for name in offered if _enable(root, name))
     return frozenset()
 
 
 def _is_delegated(root: Path, mount: Path) -> bool:
-    for mark in MARKS:
+    for xattr in DELEGATE_XATTRS:
         with suppress(OSError):
-            return os.getxattr(root, mark) == b"1"
+            return os.getxattr(root, xattr) == b"1"
     if f"user@{os.getuid()}.service" not in root.parent.parts:
         return False
-    # A user's own systemd may set no mark (252 doesn't), but it can be asked.
-    question = ["systemctl", "--user", "show", "-pDelegate", "-pControlGroup", "--", root.name]
+    # A user's own systemd may set no xattr (252 doesn't), but it can be asked.
+    command = ["systemctl", "--user", "show", "-pDelegate", "-pControlGroup", "--", root.name]
     env = {"PATH": os.defpath, "XDG_RUNTIME_DIR": f"/run/user/{os.getuid()}"}
     try:
         answer = subprocess.run(
-            question, env=env, input=b"", capture_output=True, timeout=ASKING_SECONDS
+            command, env=env, input=b"", capture_output=True, timeout=SYSTEMCTL_SECONDS
         )
     except subprocess.TimeoutExpired:
         return False
@@ -125,7 +133,7 @@ def _descends_from_us(pid: int) -> bool:
     except proc.GONE:
         import psutil
 
-        # One that has ended is no stranger, but one that is hidden from us is.
+        # A process that has ended does not matter, but one that is hidden from us is foreign.
         return not psutil.pid_exists(pid)
     return ancestor != 0
 

@@ -1,9 +1,8 @@
-"""The caps of one launch, as its owner sees them."""
+"""The limits of one launch, as the owner of its process sees them."""
 
 from contextlib import suppress
 
 import trio
-from msgspec import Struct
 
 from supervisor.quota.cgroup import Cgroup
 from supervisor.quota.disk_monitor import DiskMonitor
@@ -12,29 +11,33 @@ from supervisor.quota.process_monitor import ProcessMonitor
 from supervisor.quota.watch import LimitWatch, WatchSpec
 
 
-class Monitors(Struct, frozen=True):
-    """What all of a warden's guards share."""
+class Monitors:
+    """The two threads that all of a limiter's guards share, and the task that lets them run."""
 
-    patrol: ProcessMonitor
-    survey: DiskMonitor
-    courtesy: GilYield
+    def __init__(self) -> None:
+        self.processes = ProcessMonitor()
+        self.disks = DiskMonitor()
+        self.gil_yield = GilYield(self.processes.thread, self.disks.thread)
 
 
 class LimitGuard:
-    """The caps hold from `enclose` to `close`, so a child gains nothing while it is stopping."""
+    """Holds one child to its caps from `attach` to `close`, so also while it is being stopped.
+
+    `rlimits` are for the child to set on itself, before it runs the plugin's code.
+    """
 
     def __init__(
         self,
-        terms: WatchSpec,
+        spec: WatchSpec,
         rlimits: dict[int, tuple[int, int]],
         cgroup: Cgroup | None,
-        crew: Monitors,
+        monitors: Monitors,
     ) -> None:
-        self.strengths = dict(terms.strengths)
+        self.strengths = dict(spec.strengths)
         self.rlimits = rlimits
-        self._terms, self._cgroup, self._crew = terms, cgroup, crew
+        self._spec, self._cgroup, self._monitors = spec, cgroup, monitors
         self._watch: LimitWatch | None = None
-        self._cause: str | None = None
+        self._breach: str | None = None
         self._is_closed = False
 
     @property
@@ -43,56 +46,60 @@ class LimitGuard:
 
     @property
     def cpu_seconds(self) -> float | None:
-        return self._watch.cpu_seconds if self._watch else None
+        return self._watch.sample.cpu_seconds if self._watch else None
 
-    def enclose(self, leader: int, pid: int) -> None:
-        """Before any of the plugin's code runs. `leader` is our own child, and leads a session.
+    def attach(self, leader: int, pid: int) -> None:
+        """Put the process `pid` under the caps. Call this before any of the plugin's code runs.
 
-        Any thread may call this. A move into a cgroup can take Linux some milliseconds.
+        `leader` is plugsup's own child, which leads the session. Any thread may call this, and a
+        move into a cgroup can take Linux some milliseconds.
         """
         if self._cgroup:
-            self._cgroup.take(pid)
-        self._watch = LimitWatch(self._terms, leader, pid, self._crew.survey)
-        self._watch.begin()
-        self._crew.patrol.add(self._watch)
+            self._cgroup.add(pid)
+        self._watch = LimitWatch(self._spec, leader, pid, self._monitors.disks)
+        self._watch.open()
+        self._monitors.processes.add(self._watch)
 
-    async def watch(self) -> str:
-        """Return the verdict on a breach, once the tree is killed. Meanwhile, pace its CPU."""
+    async def wait_for_breach(self) -> str:
+        """Wait until the tree is killed for passing a soft cap, and return the reason.
+
+        The soft cap on CPU is enforced only during this wait, which leaves no process paused.
+        """
         watch, breached, token = self._watch, trio.Event(), trio.lowlevel.current_trio_token()
-        assert watch, "enclose comes first"
+        assert watch, "attach comes first"
 
-        def tell() -> None:
+        def on_breach() -> None:
             with suppress(trio.RunFinishedError):
                 token.run_sync_soon(breached.set)
 
-        self._crew.courtesy.extend()
-        watch.on_breach = tell
+        self._monitors.gil_yield.start()
+        watch.on_breach = on_breach
         try:
-            if watch.verdict is None:
+            if watch.breach is None:
                 await breached.wait()
         finally:
             watch.on_breach = None
             if watch.is_paused:
                 with trio.CancelScope(shield=True):
                     await trio.to_thread.run_sync(watch.resume)
-        assert watch.verdict
-        return watch.verdict
+        assert watch.breach
+        return watch.breach
 
-    def cause(self) -> str | None:
-        """The verdict, if a cap is why the process ended."""
-        if self._cause is None and self._watch:
-            self._cause = self._watch.verdict
-        if self._cause is None and self._cgroup:
-            self._cause = self._cgroup.cause()
-        return self._cause
+    def breach(self) -> str | None:
+        """Why the process was killed, if that was for a cap, hard or soft."""
+        if self._breach is None and self._watch:
+            self._breach = self._watch.breach
+        if self._breach is None and self._cgroup:
+            self._breach = self._cgroup.kill_reason()
+        return self._breach
 
     def close(self) -> None:
         if self._is_closed:
             return
         self._is_closed = True
-        self.cause()  # While the cgroup can still tell.
+        self.breach()  # Remember the reason while the cgroup still exists.
         if self._watch:
-            self._crew.patrol.discard(self._watch)
-            self._watch.end()
+            self._monitors.processes.discard(self._watch)
+            self._watch.close()
         if self._cgroup:
             self._cgroup.remove()

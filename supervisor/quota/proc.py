@@ -1,7 +1,7 @@
-"""One process, as /proc shows it.
+"""Read what /proc shows of one process.
 
-psutil has no session, anonymous memory or page tables, and reads several files where one will do.
-All but `proportional` can be read of any process, dumpable or not.
+psutil gives no session, anonymous memory or page tables, and reads several files where one will do.
+Everything but `proportional` can be read of any process, even one that is not dumpable.
 """
 
 import os
@@ -12,24 +12,29 @@ from msgspec import Struct
 _TICKS = os.sysconf("SC_CLK_TCK")
 _AMOUNT = re.compile(rb"^(\w+):\s+(\d+) kB", re.MULTILINE)
 
-# What reading about a process raises once it has ended, or is hidden from us.
+# The errors of reading about a process that has ended, or is hidden from us.
 GONE = (FileNotFoundError, ProcessLookupError, PermissionError)
 
 
 class ProcStat(Struct, frozen=True):
+    """The fields of /proc/PID/stat that the limits need.
+
+    started      Its start time. With the pid, this identifies a process for good.
+    cpu_seconds  Its own, and that of the children that it has reaped.
+    folder       Where in /proc its memory and descriptors are. Once its main thread has exited,
+                 that is under another thread.
+    """
+
     parent: int
     session: int
-    # With the pid, this names a process for good.
     started: int
     threads: int
-    # Its own, and that of the children that it has reaped.
     cpu_seconds: float
-    # Where its memory and descriptors show: not under its pid, once the main thread has exited.
     folder: str
 
 
 class ProcMemory(Struct, frozen=True):
-    """What Linux cannot drop. Pages of files on disk are left out, since it can."""
+    """A process's memory that Linux cannot drop. Pages of files on disk are left out."""
 
     private: int
     shared: int
@@ -50,31 +55,37 @@ def stat(pid: int) -> ProcStat:
     if state == b"Z" and threads > 1:
         folder += f"/task/{os.listdir(f'{folder}/task')[:2][-1]}"
     cpu_seconds = sum(map(int, rest[10:14])) / _TICKS
-    return ProcStat(parent, session, int(rest[18]), threads, cpu_seconds, folder)
+    started = int(rest[18])
+    return ProcStat(parent, session, started, threads, cpu_seconds, folder)
 
 
 def cpu_clock(pid: int) -> int:
-    """The id that clock_getcpuclockid(3) gives. Reading it takes a microsecond, and no file."""
+    """The id of a process's CPU clock, as from clock_getcpuclockid(3).
+
+    Reading that clock takes a microsecond, and no file.
+    """
     return ~pid << 3 | 2
 
 
 def resident(folder: str) -> ProcMemory:
-    """Quick, but a page counts in full for each process that shares it."""
-    found = _amounts(f"{folder}/status")
-    private = sum(found.get(key, 0) for key in (b"RssAnon", b"VmSwap", b"HugetlbPages"))
-    return ProcMemory(private, found.get(b"RssShmem", 0), found.get(b"VmPTE", 0))
+    """A quick figure, in which a page counts in full for each process that shares it."""
+    amounts = _read_amounts(f"{folder}/status")
+    private = sum(amounts.get(key, 0) for key in (b"RssAnon", b"VmSwap", b"HugetlbPages"))
+    return ProcMemory(private, amounts.get(b"RssShmem", 0), amounts.get(b"VmPTE", 0))
 
 
 def proportional(folder: str) -> ProcMemory:
-    """A page is divided among those who share it. Linux walks the page tables for this."""
-    whole = resident(folder)
+    """An exact figure, in which processes split a shared page. It costs a page table walk."""
+    undivided = resident(folder)
     try:
-        found = _amounts(f"{folder}/smaps_rollup")
+        amounts = _read_amounts(f"{folder}/smaps_rollup")
         keys = (b"Pss_Anon", b"SwapPss", b"Private_Hugetlb", b"Shared_Hugetlb")
-        return ProcMemory(sum(found[key] for key in keys), found[b"Pss_Shmem"], whole.page_tables)
+        return ProcMemory(
+            sum(amounts[key] for key in keys), amounts[b"Pss_Shmem"], undivided.page_tables
+        )
     except (PermissionError, KeyError):
-        return whole
+        return undivided
 
 
-def _amounts(path: str) -> dict[bytes, int]:
+def _read_amounts(path: str) -> dict[bytes, int]:
     return {key: int(amount) << 10 for key, amount in _AMOUNT.findall(read(path))}

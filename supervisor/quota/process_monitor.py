@@ -1,62 +1,64 @@
-"""The round of all children, ten times a second. An idle one costs a reading of its CPU clock."""
+"""The thread that checks all children against their soft caps, ten times a second."""
 
 import time
 from collections import deque
-from collections.abc import Mapping
 from contextlib import suppress
-from typing import Protocol
 
 from supervisor.quota.polling import PollingThread
 from supervisor.quota.proc_scan import ProcScan
+from supervisor.quota.watch import LimitWatch
 
-PAUSE = 0.1
-# For a process that the last census missed, in a tree whose known members have slept since.
-CENSUS_SECONDS = 10.0
-# Children that have not run for this long take turns, so many a round: any number cost the same.
-DOZING_SECONDS, DOZERS = 3.0, 40
-
-
-class Monitored(Protocol):
-    def needs_a_look(self, now: float) -> bool: ...
-    def regroup(self, trees: Mapping[int, Mapping[int, int]]) -> None: ...
-    def look(self) -> None: ...
+INTERVAL_SECONDS = 0.1
+# Scan this often in any case: the last scan may have missed a process in a tree that now sleeps.
+SCAN_SECONDS = 10.0
+IDLE_SECONDS, IDLE_PER_ROUND = 3.0, 40
 
 
 class ProcessMonitor:
+    """Checks each `LimitWatch` whose processes have run. An idle one costs a read of a CPU clock.
+
+    Children that have not run for IDLE_SECONDS take turns, IDLE_PER_ROUND to a round, so any number
+    of them costs the same.
+    """
+
     def __init__(self) -> None:
-        self._posts: set[Monitored] = set()
-        self._awake_until: dict[Monitored, float] = {}
-        self._turns: deque[Monitored] = deque()
-        self._census = ProcScan()
-        self._census_due = 0.0
-        self.beat = PollingThread("patrol", PAUSE, self._round, lambda: self._posts)
+        self._watches: set[LimitWatch] = set()
+        self._active_until: dict[LimitWatch, float] = {}
+        self._turns: deque[LimitWatch] = deque()
+        self._scan = ProcScan()
+        self._next_scan = 0.0
+        self.thread = PollingThread(
+            "process monitor", INTERVAL_SECONDS, self._round, lambda: self._watches
+        )
 
-    def add(self, post: Monitored) -> None:
-        self._posts.add(post)
-        self._turns.appendleft(post)
-        self.beat.wake()
+    def add(self, watch: LimitWatch) -> None:
+        self._watches.add(watch)
+        self._turns.appendleft(watch)
+        self.thread.wake()
 
-    def discard(self, post: Monitored) -> None:
-        self._posts.discard(post)
+    def discard(self, watch: LimitWatch) -> None:
+        self._watches.discard(watch)
 
     def _round(self) -> None:
         now = time.monotonic()
-        stirred = [post for post in self._due(now) if post.needs_a_look(now)]
-        self._awake_until.update(dict.fromkeys(stirred, now + DOZING_SECONDS))
-        # Listed before the census, which has then seen the processes of them all.
-        posts = list(self._posts)
+        active = [watch for watch in self._due(now) if watch.needs_check(now)]
+        self._active_until.update(dict.fromkeys(active, now + IDLE_SECONDS))
+        # Listed before the scan, so that the scan has seen the processes of them all.
+        watches = list(self._watches)
         with suppress(OSError):
-            if now >= self._census_due or (stirred and self._census.is_behind()):
-                self._census.take()
-                self._census_due = now + CENSUS_SECONDS
-                for post in posts:
-                    post.regroup(self._census.trees)
-        for post in stirred:
+            if now >= self._next_scan or (active and self._scan.is_stale()):
+                self._scan.refresh()
+                self._next_scan = now + SCAN_SECONDS
+                for watch in watches:
+                    watch.update_members(self._scan.trees)
+        for watch in active:
             with suppress(OSError):
-                post.look()
+                watch.check()
 
-    def _due(self, now: float) -> set[Monitored]:
-        self._awake_until = {post: end for post, end in self._awake_until.items() if end > now}
-        turn = {self._turns.popleft() for _ in range(min(DOZERS, len(self._turns)))} & self._posts
-        self._turns.extend(turn)
-        return turn | self._posts.intersection(self._awake_until)
+    def _due(self, now: float) -> set[LimitWatch]:
+        """The watches of this round: those that ran lately, and the next few in turn."""
+        self._active_until = {watch: end for watch, end in self._active_until.items() if end > now}
+        count = min(IDLE_PER_ROUND, len(self._turns))
+        in_turn = {self._turns.popleft() for _ in range(count)} & self._watches
+        self._turns.extend(in_turn)
+        return in_turn | self._watches.intersection(self._active_until)

@@ -1,4 +1,4 @@
-"""Which caps Linux can enforce, with which rlimits, and the pace that `cpu` allows. Pure."""
+"""Which caps Linux can enforce, with which rlimits, and how the soft CPU cap is accounted."""
 
 import resource
 from collections.abc import Callable, Collection
@@ -6,46 +6,61 @@ from collections.abc import Callable, Collection
 from attrs import fields_dict
 from msgspec import Struct
 
-from supervisor.quota.values import Strength
+from supervisor.quota.values import Isolation, Strength
 from supervisor.settings import Quota
 
-# select() cannot take a higher descriptor. A program that can raises its own soft limit.
-SELECTABLE = 1024
-# From here on, RLIMIT_NPROC counts within a user namespace, rather than all of a user's processes.
+# select() cannot take more descriptors. A program that does not use it raises its own soft limit.
+SELECT_FILES = 1024
+# From this Linux on, RLIMIT_NPROC counts within a user namespace, and not for the whole user.
 NPROC_BY_NAMESPACE = (5, 14)
-# In seconds of the allowance: what a child may save up, and the longest pause that it can earn.
-SAVINGS, DEBT = 1.0, 5.0
+# In seconds of a child's CPU share: how much it may save up, and the longest that it is paused.
+MAX_CREDIT, MAX_DEBT = 1.0, 5.0
 
 
 class HostAccount(Struct, frozen=True):
+    """Who runs plugsup, and on which version of Linux."""
+
     is_root: bool
     linux: tuple[int, ...]
 
-    def can_limit_processes(self, tier: str) -> bool:
-        return tier == "namespace" and not self.is_root and self.linux >= NPROC_BY_NAMESPACE
+    def can_limit_processes(self, isolation: Isolation) -> bool:
+        is_counted = not self.is_root and self.linux >= NPROC_BY_NAMESPACE
+        return isolation.has_user_namespace and is_counted
 
 
-def strengths(tier: str, account: HostAccount, by_cgroup: Collection[str]) -> dict[str, Strength]:
+def strengths(
+    isolation: Isolation, account: HostAccount, by_cgroup: Collection[str]
+) -> dict[str, Strength]:
+    """Whether each cap is hard or soft. `by_cgroup` are the caps that a cgroup enforces."""
     hard = {"open_files", *by_cgroup}
-    if tier == "namespace":
+    if isolation.has_tmpfs:
         hard.add("temp")
-    if account.can_limit_processes(tier):
+    if account.can_limit_processes(isolation):
         hard.add("processes")
     return {key: "hard" if key in hard else "soft" for key in fields_dict(Quota)}
 
 
 def rlimits(
-    quota: Quota, tier: str, account: HostAccount, ours: Callable[[int], tuple[int, int]]
+    quota: Quota,
+    isolation: Isolation,
+    account: HostAccount,
+    getrlimit: Callable[[int], tuple[int, int]],
 ) -> dict[int, tuple[int, int]]:
-    """RLIMIT_AS and RLIMIT_DATA would break Node, and RLIMIT_FSIZE a project's large files."""
+    """A child's rlimits, of which none is above plugsup's own hard limit.
+
+    RLIMIT_AS and RLIMIT_DATA would break Node, and RLIMIT_FSIZE a project's large files.
+    """
 
     def within_ours(limit: int, wanted: int) -> int:
-        ceiling = ours(limit)[1]
+        _, ceiling = getrlimit(limit)
         return wanted if ceiling == resource.RLIM_INFINITY else min(wanted, ceiling)
 
     files = within_ours(resource.RLIMIT_NOFILE, quota.open_files)
-    limits = {resource.RLIMIT_CORE: (0, 0), resource.RLIMIT_NOFILE: (min(files, SELECTABLE), files)}
-    if account.can_limit_processes(tier):
+    limits = {
+        resource.RLIMIT_CORE: (0, 0),
+        resource.RLIMIT_NOFILE: (min(files, SELECT_FILES), files),
+    }
+    if account.can_limit_processes(isolation):
         # One more, for bubblewrap's init.
         processes = within_ours(resource.RLIMIT_NPROC, quota.processes + 1)
         limits[resource.RLIMIT_NPROC] = (processes, processes)
@@ -53,5 +68,5 @@ def rlimits(
 
 
 def cpu_credit(credit: float, cores: float, elapsed: float, used: float) -> float:
-    """The CPU seconds that a child has in hand. While that is negative, it is paused."""
-    return max(-DEBT * cores, min(SAVINGS * cores, credit + elapsed * cores - used))
+    """The CPU seconds that a child has left to use. While that is negative, it is paused."""
+    return max(-MAX_DEBT * cores, min(MAX_CREDIT * cores, credit + elapsed * cores - used))

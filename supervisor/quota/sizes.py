@@ -9,7 +9,10 @@ _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) *(?:([KMGT])(?:I?B)?|B)", re.ASCII)
 
 
 def parse_size(text: str) -> int:
-    """A unit is required: a bare 512 is far more likely to mean megabytes than bytes."""
+    """Read a size such as "512M", or raise ValueError.
+
+    A unit is required: a bare 512 is far more likely to mean megabytes than bytes.
+    """
     match = _SIZE.fullmatch(text.strip().upper())
     size = int(float(match[1]) * _UNITS.get(match[2], 1)) if match else 0
     if not 0 < size < 1 << 63:

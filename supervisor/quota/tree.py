@@ -14,69 +14,76 @@ VFORK_SECONDS = 0.02
 
 
 class TreeSample(Struct, frozen=True):
+    """One measurement of a tree. `folders` are those of its processes in /proc."""
+
     threads: int
     cpu_seconds: float
     folders: tuple[str, ...]
 
 
 class ProcessTree:
+    """The processes of one launch, each known by its pid and start time."""
+
     def __init__(self, leader: int, pid: int) -> None:
         self.leader = leader
         # bubblewrap and its init run none of the plugin's code.
-        self._scaffold = {leader, proc.stat(pid).parent} if pid != leader else set()
+        self._sandbox_pids = {leader, proc.stat(pid).parent} if pid != leader else set()
         self._members: dict[int, int] = {}
         self._clocks: list[int] = []
-        self._ran = -1
-        self.update({each: proc.stat(each).started for each in (*self._scaffold, pid)})
+        self._cpu_ns = -1
+        self.update({member: proc.stat(member).started for member in (*self._sandbox_pids, pid)})
 
     def update(self, members: Mapping[int, int]) -> bool:
-        """Take these pids and start times as the members. Say whether that is a change."""
+        """Take these pids and start times as the members. Return whether that is a change."""
         if members == self._members:
             return False
         self._members = dict(members)
-        self._clocks = [proc.cpu_clock(pid) for pid in members if pid not in self._scaffold]
+        self._clocks = [proc.cpu_clock(pid) for pid in members if pid not in self._sandbox_pids]
         return True
 
     def has_run(self) -> bool:
-        """Since the last asking. What has not run has not allocated, forked or written."""
-        before = self._ran
+        """Whether it has run since the last call, without which it cannot have grown."""
+        before = self._cpu_ns
         try:
-            self._ran = sum(map(time.clock_gettime_ns, self._clocks))
+            self._cpu_ns = sum(map(time.clock_gettime_ns, self._clocks))
         except OSError:
             return True
-        return self._ran != before
+        return self._cpu_ns != before
 
     def sample(self) -> TreeSample:
-        everyone = self._present()
-        own = [found for pid, found in everyone.items() if pid not in self._scaffold]
+        everyone = self._living()
+        plugins = [status for pid, status in everyone.items() if pid not in self._sandbox_pids]
         return TreeSample(
-            threads=sum(found.threads for found in own),
-            cpu_seconds=sum(found.cpu_seconds for found in everyone.values()),
-            folders=tuple(found.folder for found in own),
+            threads=sum(status.threads for status in plugins),
+            cpu_seconds=sum(status.cpu_seconds for status in everyone.values()),
+            folders=tuple(status.folder for status in plugins),
         )
 
     def signal(self, number: int) -> None:
-        """The group comes first: no fork outruns that, and a namespace dies with its init."""
+        """Signal the process group, and then each member.
+
+        The group comes first: no fork outruns that, and a namespace dies with its init.
+        """
         with suppress(*proc.GONE):
             if proc.stat(self.leader).started == self._members.get(self.leader):
                 os.killpg(self.leader, number)
-        for pid in self._present():
+        for pid in self._living():
             with suppress(*proc.GONE):
                 os.kill(pid, number)
 
-    def _present(self) -> dict[int, proc.ProcStat]:
-        present = {}
+    def _living(self) -> dict[int, proc.ProcStat]:
+        living = {}
         for pid, started in self._members.items():
             with suppress(*proc.GONE):
-                if (found := proc.stat(pid)).started == started:
-                    present[pid] = found
-        return present
+                if (status := proc.stat(pid)).started == started:
+                    living[pid] = status
+        return living
 
 
-def memory(folders: Iterable[str], in_files: int, cap: int) -> int:
-    """What these processes use, with `in_files` bytes in a tmpfs or a memfd.
+def memory_in_use(folders: Iterable[str], in_files: int, cap: int) -> int:
+    """The memory of the processes at these folders of /proc, with `in_files` in tmpfs and memfds.
 
-    The quick figure is never too low, so the exact one is only worked out when it matters.
+    The quick figure is never too low, so the exact one is worked out only if that is over `cap`.
     """
 
     def measure(read: Callable[[str], proc.ProcMemory]) -> list[proc.ProcMemory]:

@@ -1,29 +1,22 @@
-"""The caps, and the words for a breach of one."""
+"""The values that this package shares with its users."""
 
 from typing import Literal, TypeAlias
 
-from supervisor.quota.sizes import format_size
+from msgspec import Struct
 
 Strength: TypeAlias = Literal["hard", "soft"]
 
 
+class Isolation(Struct, frozen=True, kw_only=True):
+    """The features of a sandbox that decide which caps can be hard.
+
+    has_tmpfs           The child's TMPDIR and /dev/shm are private, in memory, and of fixed size.
+    has_user_namespace  It has a user namespace, in which RLIMIT_NPROC counts only its processes.
+    """
+
+    has_tmpfs: bool = False
+    has_user_namespace: bool = False
+
+
 class OverQuotaError(Exception):
     """The plugin keeps more on disk than it may, so it is not launched."""
-
-
-_EXHAUSTED = {"memory": "memory", "temp": "temp space", "disk": "disk space"}
-
-
-def ran_out(key: str, used: int, cap: int) -> str:
-    amount, limit = format_size(used), format_size(cap)
-    # A count of files stops as soon as it has passed the cap.
-    amount = "" if amount == limit else f"{amount} used, "
-    return f"it ran out of {_EXHAUSTED[key]}: {amount}over {key} = {limit} (a soft cap)"
-
-
-def too_many_processes(count: int, cap: int) -> str:
-    return f"it ran too many processes and threads: {count}, over processes = {cap} (a soft cap)"
-
-
-def killed_for_memory(cap: int) -> str:
-    return f"it ran out of memory: Linux killed it at memory = {format_size(cap)} (a hard cap)"

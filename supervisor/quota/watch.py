@@ -1,4 +1,4 @@
-"""The soft caps of one launch. All of this runs in the patrol's thread, unless it says so."""
+"""Enforce the soft caps of one launch: measure its processes, and kill or pause them."""
 
 import os
 import signal
@@ -9,145 +9,165 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from supervisor.quota import files, rules, tree, values
+from supervisor.quota import files, rules
 from supervisor.quota.disk_monitor import DiskMonitor, FolderCounter, UsageCounter
+from supervisor.quota.sizes import format_size
+from supervisor.quota.tree import ProcessTree, memory_in_use
 from supervisor.quota.values import Strength
 from supervisor.settings import Quota
 
-# A large tree is looked at less often: after this many times as long as a look took, or a second.
-THRIFT, LONGEST_REST = 10, 1.0
+# A large tree is checked less often. After a check, a watch rests for REST_FACTOR times as long as
+# the check took, but for no more than MAX_REST_SECONDS.
+REST_FACTOR, MAX_REST_SECONDS = 10, 1.0
 _CORES = os.cpu_count() or 1
+_RESOURCES = {"memory": "memory", "temp": "temp space", "disk": "disk space"}
 
 
-class WatchSpec(Struct, frozen=True):
+class WatchSpec(Struct, frozen=True, kw_only=True):
+    """What a `LimitWatch` measures, and against which caps.
+
+    disk   Counts the plugin's persistent folders. All of its children share this counter.
+    temp   The child's TMPDIR, if that is on disk.
+    tmpfs  The folders that are in memory, by their paths in the child's namespace.
+    """
+
     quota: Quota
     strengths: Mapping[str, Strength]
-    kept: Sequence[str]
+    disk: FolderCounter
     temp: str | None
-    # Of `kept`, and shared by the plugin's children.
-    disk: UsageCounter
-    # The folders that are in memory, by their paths in the child's namespace.
-    tmpfs: Sequence[str] = ()
+    tmpfs: Sequence[str]
 
 
 class LimitWatch:
-    """Made while `pid` is still our own shim."""
+    """Measures one child's process tree, and kills it once it is past a soft cap.
 
-    def __init__(self, terms: WatchSpec, leader: int, pid: int, survey: DiskMonitor) -> None:
+    Make it while `pid` is still plugsup's own shim. `open`, `close` and `resume` may be called in
+    any worker thread, and the other methods run in the process monitor's.
+
+    `breach` is the reason for the kill. `on_breach` is set only while a task waits for that. The
+    tree is paused only then, since that task sees to it that the tree is resumed.
+    """
+
+    def __init__(self, spec: WatchSpec, leader: int, pid: int, disks: DiskMonitor) -> None:
         self.rss: int | None = None
-        self.verdict: str | None = None
-        # Set only while someone waits for a verdict, who will also see to `resume`.
+        self.breach: str | None = None
         self.on_breach: Callable[[], None] | None = None
         self.is_paused = False
-        self._terms, self._survey = terms, survey
-        self._tree = tree.ProcessTree(leader, pid)
-        self._sample = self._tree.sample()
+        self._spec, self._disks, self._pid = spec, disks, pid
+        self._tree = ProcessTree(leader, pid)
+        self.sample = self._tree.sample()
         self._sampled_at = time.monotonic()
         self._rests_until = 0.0
-        self._credit = rules.SAVINGS * terms.quota.cpu
-        self._has_run = self._has_news = True
-        self._signalling = threading.Lock()
-        self._tallies = [terms.disk, UsageCounter(self._count_nameless)]
-        if terms.temp:
-            self._tallies.append(FolderCounter([terms.temp], "temp", terms.quota.temp))
-        self._tmpfs: list[int] = []
-        self._gauging = threading.Lock()
-        self._pid = pid
+        self._cpu_credit = rules.MAX_CREDIT * spec.quota.cpu
+        self._has_run = self._has_new_usage = True
+        self._pause_lock = threading.Lock()
+        self._counters = [spec.disk, UsageCounter(self._count_unlinked)]
+        if spec.temp:
+            self._counters.append(FolderCounter([spec.temp], "temp", spec.quota.temp))
+        self._tmpfs_fds: list[int] = []
+        self._tmpfs_lock = threading.Lock()
 
-    @property
-    def cpu_seconds(self) -> float:
-        return self._sample.cpu_seconds
+    def open(self) -> None:
+        """Begin to measure. `close` must follow, even if this raises."""
+        for counter in self._counters:
+            counter.listeners.add(self._on_new_usage)
+        for mount in self._spec.tmpfs:
+            self._tmpfs_fds.append(os.open(f"/proc/{self._pid}/root{mount}", os.O_PATH))
+        self.rss = memory_in_use(self.sample.folders, in_files=0, cap=self._spec.quota.memory)
 
-    def begin(self) -> None:
-        """In any worker thread. `end` must follow, even if this raises."""
-        for tally in self._tallies:
-            tally.readers.add(self._hear)
-        for mount in self._terms.tmpfs:
-            self._tmpfs.append(os.open(f"/proc/{self._pid}/root{mount}", os.O_PATH))
-        self.rss = tree.memory(self._sample.folders, 0, self._terms.quota.memory)
-
-    def end(self) -> None:
-        """In any worker thread. Without a sandbox, some members may have left the group."""
-        for tally in self._tallies:
-            tally.readers.discard(self._hear)
-        with self._gauging:
-            while self._tmpfs:
-                os.close(self._tmpfs.pop())
+    def close(self) -> None:
+        """Stop measuring, and kill the tree. Without a sandbox, some may have left its group."""
+        for counter in self._counters:
+            counter.listeners.discard(self._on_new_usage)
+        with self._tmpfs_lock:
+            while self._tmpfs_fds:
+                os.close(self._tmpfs_fds.pop())
         with suppress(OSError):
             self._tree.signal(signal.SIGKILL)
 
     def resume(self) -> None:
-        """In any worker thread."""
-        with self._signalling, suppress(OSError):
+        with self._pause_lock, suppress(OSError):
             self._tree.signal(signal.SIGCONT)
             self.is_paused = False
 
-    def needs_a_look(self, now: float) -> bool:
+    def needs_check(self, now: float) -> bool:
         if self._tree.has_run():
             self._has_run = True
-        return (self._has_run or self._has_news or self.is_paused) and now >= self._rests_until
+        return (self._has_run or self._has_new_usage or self.is_paused) and now >= self._rests_until
 
-    def regroup(self, trees: Mapping[int, Mapping[int, int]]) -> None:
+    def update_members(self, trees: Mapping[int, Mapping[int, int]]) -> None:
+        """Take this child's processes from the `trees` of a `ProcScan`."""
         if self._tree.update(trees.get(self._tree.leader, {})):
             self._has_run = True
 
-    def look(self) -> None:
-        began, self._has_news = time.thread_time(), False
-        before, self._sample = self._sample, self._tree.sample()
-        # The verdict is there before the process ends, for whoever sees that first.
-        self.verdict = self.verdict or self._judge()
-        if self.verdict:
+    def check(self) -> None:
+        """Measure the tree, and kill, pause or resume it as its caps require."""
+        began, self._has_new_usage = time.thread_time(), False
+        before, self.sample = self.sample, self._tree.sample()
+        # The reason is set before the kill, for whoever notices the exit first.
+        self.breach = self.breach or self._find_breach()
+        if self.breach:
             self._tree.signal(signal.SIGKILL)
-            if tell := self.on_breach:
-                tell()
-        elif self._terms.strengths["cpu"] == "soft":
-            self._pace(self._sample.cpu_seconds - before.cpu_seconds)
+            if on_breach := self.on_breach:
+                on_breach()
+        elif self._spec.strengths["cpu"] == "soft":
+            self._throttle(self.sample.cpu_seconds - before.cpu_seconds)
         if self._has_run:
-            self._survey.request(*self._tallies)
+            self._disks.request(*self._counters)
             self._has_run = False
-        rest = min(LONGEST_REST, THRIFT * (time.thread_time() - began))
+        rest = min(MAX_REST_SECONDS, REST_FACTOR * (time.thread_time() - began))
         self._rests_until = time.monotonic() + rest
 
-    def _judge(self) -> str | None:
-        quota, strengths, sample = self._terms.quota, self._terms.strengths, self._sample
+    def _find_breach(self) -> str | None:
+        quota, strengths, sample = self._spec.quota, self._spec.strengths, self.sample
         if strengths["processes"] == "soft" and sample.threads > quota.processes:
-            return values.too_many_processes(sample.threads, quota.processes)
-        usages = [tally.usage for tally in self._tallies]
-        with self._gauging:
-            in_files = sum(files.filled(fd, files.INODE_BYTES) for fd in self._tmpfs)
+            limit = f"over processes = {quota.processes} (a soft cap)"
+            return f"it ran too many processes and threads: {sample.threads}, {limit}"
+        usages = [counter.usage for counter in self._counters]
+        with self._tmpfs_lock:
+            in_files = sum(files.used_bytes(fd, files.INODE_BYTES) for fd in self._tmpfs_fds)
         in_files += sum(usage.memory for usage in usages)
-        self.rss = tree.memory(sample.folders, in_files, quota.memory)
+        self.rss = memory_in_use(sample.folders, in_files, quota.memory)
         if strengths["memory"] == "soft" and self.rss > quota.memory:
-            return values.ran_out("memory", self.rss, quota.memory)
+            return _ran_out("memory", self.rss, quota.memory)
         return file_breach(quota, usages)
 
-    def _pace(self, used: float) -> None:
+    def _throttle(self, used: float) -> None:
+        """Charge `used` CPU seconds, and keep the tree paused for as long as it is in debt."""
         now = time.monotonic()
         elapsed, self._sampled_at = now - self._sampled_at, now
         # A process that is reaped during a sample is missed in it, or counted twice.
         used = max(0.0, min(used, elapsed * _CORES))
-        self._credit = rules.cpu_credit(self._credit, self._terms.quota.cpu, elapsed, used)
-        if self._credit < 0 and self.on_breach:
-            with self._signalling:
-                # In this order: one who stops waiting clears `on_breach`, then reads `is_paused`.
+        self._cpu_credit = rules.cpu_credit(self._cpu_credit, self._spec.quota.cpu, elapsed, used)
+        if self._cpu_credit < 0 and self.on_breach:
+            with self._pause_lock:
+                # In this order: a task that stops waiting clears `on_breach`, then reads this.
                 self.is_paused = True
                 if self.on_breach is not None:
                     self._tree.signal(signal.SIGSTOP)
         elif self.is_paused:
             self.resume()
 
-    def _count_nameless(self) -> files.Counting:
-        return files.count_unlinked(self._sample.folders, self._terms.kept, self._terms.temp)
+    def _count_unlinked(self) -> files.Counting:
+        return files.count_unlinked(self.sample.folders, self._spec.disk.folders, self._spec.temp)
 
-    def _hear(self) -> None:
-        self._has_news = True
+    def _on_new_usage(self) -> None:
+        self._has_new_usage = True
 
 
 def file_breach(quota: Quota, usages: Sequence[files.FileUsage]) -> str | None:
-    if fault := next((usage.fault for usage in usages if usage.fault), None):
-        return f"its disk space cannot be measured: {fault}"
+    """The reason, if these files together are past the cap on disk or temp space."""
+    if error := next((usage.error for usage in usages if usage.error), None):
+        return f"its disk space cannot be measured: {error}"
     if (disk := sum(usage.disk for usage in usages)) > quota.disk:
-        return values.ran_out("disk", disk, quota.disk)
+        return _ran_out("disk", disk, quota.disk)
     if (temp := sum(usage.temp for usage in usages)) > quota.temp:
-        return values.ran_out("temp", temp, quota.temp)
+        return _ran_out("temp", temp, quota.temp)
     return None
+
+
+def _ran_out(key: str, used: int, cap: int) -> str:
+    amount, limit = format_size(used), format_size(cap)
+    # A count of files stops as soon as it has passed the cap, so its total may say nothing.
+    amount = "" if amount == limit else f"{amount} used, "
+    return f"it ran out of {_RESOURCES[key]}: {amount}over {key} = {limit} (a soft cap)"

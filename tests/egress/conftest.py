@@ -8,11 +8,11 @@ from tests.support.certificates import make_tls_context
 
 @pytest.fixture
 async def net(nursery, caplog):
-    made = MockNetwork(nursery)
-    yield made
+    network = MockNetwork(nursery)
+    yield network
     nursery.cancel_scope.cancel()
-    for each in made.sockets:
-        each.close()
+    for sock in network.sockets:
+        sock.close()
     # The proxy survives its own bugs by logging them.
     assert not caplog.get_records("call")
 

@@ -7,7 +7,9 @@ from contextlib import suppress
 import h11
 import trio
 
-from supervisor.egress import Allowlist, Dialer, serve_egress
+from supervisor.egress import Allowlist
+from supervisor.egress.dialer import Dialer
+from supervisor.egress.serving import serve_egress
 
 # Stands for a host on the internet. It is never connected to: `Net` routes it to a mock.
 PUBLIC = "93.184.216.34"
@@ -32,7 +34,7 @@ async def read_until(stream, end=b"\r\n\r\n"):
 
 
 async def echo(stream):
-    """Speaks first, and again after the other side has finished."""
+    """A server that greets, echoes, and says goodbye once the client has finished."""
     await stream.send_all(b"hello ")
     async for data in stream:
         await stream.send_all(data)
@@ -40,7 +42,7 @@ async def echo(stream):
 
 
 class OriginServer:
-    """Keeps each request, and answers with its body. It would serve a second on a connection."""
+    """An HTTP server that records each request, and echoes its body. It allows keep-alive."""
 
     def __init__(self):
         self.requests = []
@@ -63,7 +65,7 @@ class OriginServer:
 
 
 class CannedServer:
-    """Keeps a head, sends a fixed reply, and then goes on as `after`, if given."""
+    """A server that records a request's head, sends a fixed reply, and then runs `after`."""
 
     def __init__(self, reply, after=None):
         self.reply, self.after, self.heads = reply, after, []
@@ -83,6 +85,8 @@ def behind_tls(context, handler):
 
 
 class MockNetwork:
+    """A made-up network of `names` and mock servers. It records look-ups, dials and denials."""
+
     def __init__(self, nursery):
         self.nursery, self.sockets = nursery, []
         self.names = {"api.test": [PUBLIC], "other.test": [PUBLIC]}
@@ -92,14 +96,14 @@ class MockNetwork:
     def serve(self, handler, port, address=PUBLIC):
         """Put a mock where the dialer will find it as `address` and `port`."""
 
-        async def attend(stream):
+        async def serve_connection(stream):
             with suppress(trio.BrokenResourceError, h11.RemoteProtocolError):
                 await handler(stream)
 
         listener = self.listen()
         self.routes[address, port] = listener.getsockname()
         listeners = [trio.SocketListener(trio.socket.from_stdlib_socket(listener))]
-        self.nursery.start_soon(trio.serve_listeners, attend, listeners)
+        self.nursery.start_soon(trio.serve_listeners, serve_connection, listeners)
         return handler
 
     def listen(self):

@@ -14,7 +14,9 @@ import pytest
 import trio
 import trio.testing
 
-from supervisor.egress import Allowlist, Dialer, serve_egress, serving
+from supervisor.egress import Allowlist, serving
+from supervisor.egress.dialer import Dialer
+from supervisor.egress.serving import serve_egress
 from tests.egress.mocks import (
     PUBLIC,
     CannedServer,
@@ -283,18 +285,18 @@ async def test_a_child_that_does_not_read_holds_the_server_back(net):
 
 
 async def test_a_failed_accept_is_tried_again(net, nursery):
-    faults = [OSError(errno.EMFILE, "Too many open files")]
+    errors = [OSError(errno.EMFILE, "Too many open files")]
 
     class Starved(socket.socket):
         def accept(self):
-            if faults:
-                raise faults.pop()
+            if errors:
+                raise errors.pop()
             return super().accept()
 
     net.sockets.append(listener := Starved(fileno=net.listen().detach()))
     nursery.start_soon(serve_egress, net.dialer(), listener, {})
     assert b" 403 " in await net.ask(listener.getsockname()[1], CONNECT)
-    assert not faults
+    assert not errors
 
 
 async def test_a_bug_costs_one_connection(net, monkeypatch, caplog):
@@ -303,7 +305,8 @@ async def test_a_bug_costs_one_connection(net, monkeypatch, caplog):
         patch.setattr(h11.Connection, "next_event", None)
         assert await net.ask(proxy, b"") == b""
     assert b" 403 " in await net.ask(proxy, CONNECT)
-    assert "failed unexpectedly" in caplog.text
+    assert "the egress proxy failed with an unexpected error:\nTypeError" in caplog.text
+    assert "in receive" in caplog.text
     caplog.clear()
 
 
@@ -326,6 +329,6 @@ async def test_cancelling_closes_both_ends_but_not_the_listener(net):
 
 
 def test_importing_the_package_loads_nothing_heavy():
-    code = "import sys, supervisor.egress; print(*sys.modules)"
+    code = "import sys, supervisor.egress.serving; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"h11", "psutil", "urllib.request"} & set(loaded)

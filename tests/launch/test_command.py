@@ -10,7 +10,7 @@ import pytest
 from supervisor import open_kernel
 from supervisor.egress import proxy_variables
 from supervisor.launch import planner
-from supervisor.launch.environment import ChildFolders, expand
+from supervisor.launch.environment import expand
 from tests.support.workbench import puppet_server, until, write
 
 ESCAPE = ("4.1", "path-escapes-plugin-root", "mcp.json")
@@ -32,10 +32,10 @@ def kind(diagnostic):
 
 
 def test_expansion_is_one_pass_over_exactly_two_names():
-    anchors = ChildFolders("/r/${PLUGIN_DATA}\\1", "/d", "/h", "/t")
-    assert expand("${PLUGIN_ROOT}:${PLUGIN_DATA}", anchors) == "/r/${PLUGIN_DATA}\\1:/d"
+    reserved = {"PLUGIN_ROOT": "/r/${PLUGIN_DATA}\\1", "PLUGIN_DATA": "/d"}
+    assert expand("${PLUGIN_ROOT}:${PLUGIN_DATA}", reserved) == "/r/${PLUGIN_DATA}\\1:/d"
     literal = "${PLUGIN_ROOT_SUFFIX} $PLUGIN_ROOT ${HOME}"
-    assert expand(literal, anchors) == literal
+    assert expand(literal, reserved) == literal
 
 
 async def test_a_child_gets_its_arguments_cwd_and_a_composed_environment(bench, tier, monkeypatch):
@@ -126,7 +126,7 @@ async def test_a_swap_between_the_check_and_the_launch_is_noticed(
     root = bench.plugin(servers={"s": {"command": "./puppet.py", "cwd": "./work"}})
     (root / "work").mkdir()
     other = shutil.copytree(root, bench.folder / "copy")
-    plan = planner.Planner.plan
+    plan = planner.Planner.plan_server
 
     def plan_then_swap(*arguments):
         checked = plan(*arguments)
@@ -135,7 +135,7 @@ async def test_a_swap_between_the_check_and_the_launch_is_noticed(
             (other / what).rename(root / what)
         return checked
 
-    monkeypatch.setattr(planner.Planner, "plan", plan_then_swap)
+    monkeypatch.setattr(planner.Planner, "plan_server", plan_then_swap)
     async with open_kernel(root, sandbox=tier) as kernel:
         result = await kernel.call_tool("p__run")
     assert ("was replaced after it was checked" in result.text) == result.is_error == swap
@@ -166,8 +166,10 @@ async def test_a_command_that_cannot_run_is_reported_with_its_cause(bench, make,
     root = bench.plugin(servers={"s": {"command": "./run"}})
     make(root / "run")
     async with open_kernel(root) as kernel:
-        found = await refusal(kernel)
-    assert (found.rule, cause in found.message) == ("connection-failure", True), found.message
+        diagnostic = await refusal(kernel)
+    assert (diagnostic.rule, cause in diagnostic.message) == ("connection-failure", True), (
+        diagnostic.message
+    )
 
 
 async def test_a_plugins_variables_act_only_after_confinement(bench, tier):

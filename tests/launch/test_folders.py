@@ -60,13 +60,13 @@ async def test_a_record_of_format_1_opens_and_any_other_is_refused(bench, change
 
 @pytest.mark.parametrize(("content", "cause"), [("{", "damaged"), ('{"version": 2}', "newer")])
 def test_what_plugins_could_once_write_is_never_forgotten_in_silence(tmp_path, content, cause):
-    places = HostPaths(str(tmp_path))
-    remember_writable(places, ["/project"])
-    assert formerly_writable(places) == ["/project"]
+    paths = HostPaths(str(tmp_path))
+    remember_writable(paths, ["/project"])
+    assert formerly_writable(paths) == ["/project"]
     [record] = (tmp_path / "writable").iterdir()
     record.write_text(content)
     with pytest.raises(OSError, match=cause):
-        formerly_writable(places)
+        formerly_writable(paths)
 
 
 async def test_a_damaged_record_keeps_a_kernel_with_write_grants_from_starting(bench):

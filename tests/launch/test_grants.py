@@ -22,7 +22,8 @@ async def can(kernel, code, **options):
 async def refusal(**options):
     async with open_kernel(**options) as kernel:
         text = (await run(kernel)).text
-        assert kernel.diagnostics()["p"][-1].rule == "grant-refused", text
+        diagnostic = kernel.diagnostics()["p"][-1]
+        assert (diagnostic.rule, diagnostic.origin) == ("grant-refused", "config.toml"), text
     return text
 
 
@@ -33,7 +34,7 @@ async def test_folders_and_single_files_open_as_far_as_they_are_granted(bench, t
     bench.plugin()
     bench.configure(p={"read": ["~/dócs", note], "write": [out, "../home/logs/log"]})
     async with open_kernel(sandbox=tier) as kernel:
-        found = {
+        results = {
             (path, mode): await can(kernel, f"open({str(path)!r}, {mode!r})")
             for path in (docs / "a", note, beside, log)
             for mode in "ra"
@@ -41,7 +42,7 @@ async def test_folders_and_single_files_open_as_far_as_they_are_granted(bench, t
         assert await can(kernel, f"open('{out}/x', 'w'); os.renames('{out}/x', '{out}/y/z')")
         assert await can(kernel, "open(os.environ['TMPDIR'] + '/x', 'w')")
     allowed = {(docs / "a", "r"), (note, "r"), (log, "r"), (log, "a")}
-    assert {key for key, works in found.items() if works} == allowed
+    assert {key for key, works in results.items() if works} == allowed
 
 
 def test_the_workspace_is_the_folder_that_serve_was_started_in(bench, tier):
@@ -114,7 +115,7 @@ async def test_the_landlock_tier_refuses_what_it_cannot_enforce(bench, tier):
 
 
 @pytest.fixture
-def fence(bench):
+def checker(bench):
     """The config lies apart, behind a symlink, and so does one of two plugins."""
     bench.plugin()
     bench.claim_data("gone", root=bench.folder / "unlisted/gone")
@@ -159,12 +160,12 @@ def fence(bench):
         ("read", "links/q", "which a plugin could have made"),
     ],
 )
-def test_no_grant_reaches_what_plugsup_keeps_or_is(bench, fence, monkeypatch, kind, path, cause):
+def test_no_grant_reaches_what_plugsup_keeps_or_is(bench, checker, monkeypatch, kind, path, cause):
     monkeypatch.syspath_prepend(bench.folder / "imports/here")
-    judge = getattr(fence, f"check_{kind}")
+    check = getattr(checker, f"check_{kind}")
     with pytest.raises(RefusedError, match=cause):
-        judge(str(bench.folder / path))
-    assert judge(str(bench.home / "docs")) == str(bench.home / "docs")
+        check(str(bench.folder / path))
+    assert check(str(bench.home / "docs")) == str(bench.home / "docs")
 
 
 async def test_a_symlink_that_no_plugin_could_have_made_is_followed(bench, tier):

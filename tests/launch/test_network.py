@@ -39,7 +39,7 @@ def mock():
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.server.heard.append(self.path)
+            self.server.requests.append(self.path)
             self.send_response(200)
             self.end_headers()
             self.wfile.write(self.path.encode())
@@ -50,7 +50,7 @@ def mock():
     def start(tls=None):
         server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         server.socket = tls.wrap_socket(server.socket, server_side=True) if tls else server.socket
-        server.heard, server.port = [], server.server_port
+        server.requests, server.port = [], server.server_port
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         servers.append(server)
         return server
@@ -90,7 +90,7 @@ def test_python_and_node_reach_a_granted_loopback_mock_and_no_other(bench, tier,
     def reached(sandbox):
         return json.loads(bench.serve("--sandbox", sandbox).text(f"URLS = {urls}{CLIENTS}"))
 
-    assert (reached(tier), other.heard) == (["/hi /hi - -"] * 2, [])
+    assert (reached(tier), other.requests) == (["/hi /hi - -"] * 2, [])
     assert reached("none") == ["/hi /hi /hi /hi"] * 2
 
 
@@ -116,25 +116,25 @@ async def test_a_refused_host_comes_with_the_command_that_allows_it(bench, tier,
         f"plugsup grant '{root}' --host api.example.invalid:{server.port}",
         f"plugsup grant p --host 127.0.0.1:{server.port}",
     ]
-    assert (names, server.heard) == (["api.example.invalid"], [])
+    assert (names, server.requests) == (["api.example.invalid"], [])
     async with open_kernel(root) as kernel:
         assert (await run(kernel, fetch)).text == "/hello"
 
 
-async def test_knocking_on_doors_neither_floods_the_log_nor_shows_a_secret(
+async def test_refused_connections_neither_flood_the_log_nor_show_a_secret(
     bench, tier, monkeypatch
 ):
     monkeypatch.setenv("KEY", "Dummy-Value-1")
     bench.plugin()
     bench.configure(p={"secrets": ["KEY"]})
-    knock = (
+    try_many_hosts = (
         "import urllib.request\n"
         "for host in [os.environ['KEY'], *['same'] * 30, *map('h{}'.format, range(60))]:\n"
         "    try: urllib.request.urlopen(f'http://{host}.invalid')\n"
         "    except OSError: pass"
     )
     async with open_kernel() as kernel:
-        assert not (await run(kernel, knock)).is_error
+        assert not (await run(kernel, try_many_hosts)).is_error
     records = bench.audit("connection_refused")
     assert [each["host"] for each in records[:2]] == ["[secret KEY].invalid", "same.invalid"]
     assert (len(records), "not logged" in records[-1]["reason"]) == (21, True)
@@ -154,7 +154,7 @@ async def test_the_users_upstream_proxy_carries_a_granted_host(bench, tier, mock
         for host in ("a.example.invalid", "b.other.invalid"):
             await run(kernel, PYTHON.format(f"http://{host}/x"))
         assert "hunter2" not in (await run(kernel, "text = dict(os.environ)")).text
-    assert upstream.heard == ["http://a.example.invalid/x"]
+    assert upstream.requests == ["http://a.example.invalid/x"]
 
 
 @pytest.mark.parametrize("trusted", [True, False])

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from supervisor import open_kernel
-from supervisor.launch.linux import landlock, spawn
+from supervisor.launch.linux import backends, landlock
 from tests.hostile.probes import PRELUDE, UNIX
 from tests.support.workbench import write
 
@@ -49,7 +49,7 @@ async def test_root_gets_no_writable_way_to_the_hosts_devices_or_bwrap(
     bench, tier, account, monkeypatch, guarded
 ):
     monkeypatch.setattr(landlock, "abi_version", lambda: 2 if guarded else 0)
-    monkeypatch.setattr(spawn, "_as_root", lambda: guarded)
+    monkeypatch.setattr(backends, "_is_root", lambda: guarded)
     look = (
         "writable = lambda p: os.path.exists(p) and not os.statvfs(p).f_flag & os.ST_RDONLY\n"
         "open('/dev/null', 'w').write('works')\n"
@@ -101,7 +101,7 @@ async def test_with_no_tier_at_all_nothing_runs_and_no_crash_is_counted(bench, m
 
 @pytest.mark.parametrize("tier", ["landlock"], indirect=True)
 async def test_a_tier_that_launches_but_hides_nothing_fails_its_trial(bench, tier, monkeypatch):
-    monkeypatch.setattr(landlock, "whole_sandbox", lambda *_: None)
+    monkeypatch.setattr(landlock, "full_ruleset", lambda *_: None)
     async with open_kernel(bench.plugin(), sandbox=tier) as kernel:
         assert "a trial launch ended with exit status 3" in (await kernel.call_tool("p__run")).text
     assert bench.lines("starts") == []

@@ -10,8 +10,7 @@ from pathlib import Path
 import pytest
 
 from supervisor import open_kernel
-from supervisor.launch.linux.spawn import PYTHON
-from supervisor.launch.toolchain import Toolchains, ViewBuilder
+from supervisor.launch.toolchain import PYTHON, Toolchains, ViewBuilder
 from supervisor.launch.view import FileView, system_view
 from tests.support.workbench import SUPPORT, need, write
 
@@ -129,9 +128,9 @@ def test_a_plugins_files_add_only_what_the_user_put_on_path(tmp_path, craft, on_
     craft(root, prefix)
     path = f"{root}/bin:/usr/bin" + (f":{prefix}/bin" if on_path else "")
     environ = {"HOME": str(tmp_path / "home"), "PATH": path}
-    reach = ViewBuilder(Toolchains(environ, [str(root)]), system_view())
-    reach.follow(str(root / "run"), trusted=False)
-    assert reach.view.shows(f"{prefix}/lib/start") == on_path
+    builder = ViewBuilder(Toolchains(environ, [str(root)]), system_view())
+    builder.follow(str(root / "run"), trusted=False)
+    assert builder.view.shows(f"{prefix}/lib/start") == on_path
 
 
 @pytest.mark.parametrize("target", ["..", ".", "notes.txt", "../share/tool"])
@@ -145,9 +144,9 @@ def test_a_shebang_cannot_name_a_folder_or_a_neighbour_of_a_trusted_one(tmp_path
         toolchains = Toolchains(
             {"HOME": str(tmp_path), "PATH": f"{local}/bin"}, [str(script.parent)]
         )
-        reach = ViewBuilder(toolchains, system_view())
-        reach.follow(str(script), trusted=False)
-        return set(reach.view.trees) - set(system_view().trees)
+        builder = ViewBuilder(toolchains, system_view())
+        builder.follow(str(script), trusted=False)
+        return set(builder.view.trees) - set(system_view().trees)
 
     assert (added("tool"), added(target)) == ({f"{local}/bin/tool"}, set())
 
@@ -160,11 +159,11 @@ def test_a_crowded_prefix_stays_hidden_behind_a_symlink(tmp_path, linked):
     (home / linked).parent.mkdir(parents=True)
     (home / linked).symlink_to(elsewhere / linked.removeprefix(".local").lstrip("/"))
     for user, shown in ((home, False), (tmp_path / "someone else", True)):
-        reach = ViewBuilder(
+        builder = ViewBuilder(
             Toolchains({"HOME": str(user), "PATH": f"{home}/.local/bin"}, []), FileView()
         )
-        reach.follow_name("tool")
-        assert reach.view.shows(f"{elsewhere}/share/keyring") == shown
+        builder.follow_name("tool")
+        assert builder.view.shows(f"{elsewhere}/share/keyring") == shown
 
 
 @pytest.mark.parametrize("program", ["bwrap", "sh"])

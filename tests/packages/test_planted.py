@@ -45,8 +45,10 @@ def test_a_shrinkwrap_brings_in_no_file_even_with_an_older_npm(bench, registry, 
     lock = json.dumps({"lockfileVersion": 3, "packages": packages})
     files = {"npm-shrinkwrap.json": lock, "b.tgz": inner}
     registry.npm("a", files=files, _hasShrinkwrap=True, **needs)
-    older = {key: value for key, value in npm._FETCHING.items() if not key.startswith("allow_")}
-    monkeypatch.setattr(npm, "_FETCHING", older)
+    older = {
+        key: value for key, value in npm._FETCH_SETTINGS.items() if not key.startswith("allow_")
+    }
+    monkeypatch.setattr(npm, "_FETCH_SETTINGS", older)
     assert "node_modules/b does not come from a registry" in prepared(bench, root)["s"]["message"]
 
 
@@ -68,4 +70,8 @@ def test_no_script_is_left_out_of_the_question(bench, registry, monkeypatch):
     registry.npm("b", files={"package.json": json.dumps(twin)})
     registry.npm("c", scripts={"install": "padded"}, description=" " * MANIFEST_BYTES)
     assert prepared(bench, root)["s"]["scripts"] == ["a@1.0.0", "node_modules/c"]
-    assert asked == ["a@1.0.0: hidden", "a@1.0.0: harmless", f"node_modules/c: {npm.UNKNOWN}"]
+    assert asked == [
+        "a@1.0.0: hidden",
+        "a@1.0.0: harmless",
+        f"node_modules/c: {npm.UNKNOWN_SCRIPT}",
+    ]

@@ -9,11 +9,14 @@ import pytest
 
 from supervisor.quota.delegation import CgroupDelegation
 from supervisor.quota.limiter import Limiter
+from supervisor.quota.values import Isolation
 from supervisor.settings import Quota
 from tests.support.workbench import write
 
 
-class Unit:
+class FakeUnit:
+    """The cgroup of a systemd unit, as plain files."""
+
     def __init__(self, folder, name="system.slice/plugsup.service"):
         self.mount, self.membership = folder / "cgroup", write(folder / "own", f"0::/{name}\n")
         self.path = self.mount / name
@@ -21,7 +24,7 @@ class Unit:
         write(self.path / "cgroup.subtree_control", "")
         write(self.path / "cgroup.procs", f"{os.getpid()}\n")
 
-    def warden(self):
+    def limiter(self):
         return Limiter(CgroupDelegation(self.mount, self.membership))
 
     def launches(self):
@@ -35,7 +38,7 @@ class Unit:
 def unit(tmp_path, monkeypatch):
     # A cgroup's files go with it.
     monkeypatch.setattr(Path, "rmdir", shutil.rmtree)
-    unit = Unit(tmp_path)
+    unit = FakeUnit(tmp_path)
     try:
         os.setxattr(unit.path, "user.delegate", b"1")
     except OSError:
@@ -43,8 +46,8 @@ def unit(tmp_path, monkeypatch):
     return unit
 
 
-def admit(warden, **caps):
-    return warden.admit(Quota(**caps), "landlock", [], None)
+def admit(limiter, **caps):
+    return limiter.admit(Quota(**caps), Isolation(), [], None)
 
 
 def hard(strengths):
@@ -53,12 +56,12 @@ def hard(strengths):
 
 def test_asking_for_the_strengths_changes_nothing(unit):
     before = unit.files()
-    assert hard(unit.warden().strengths("landlock")) == {"memory", "processes", "cpu"}
+    assert hard(unit.limiter().strengths(Isolation())) == {"memory", "processes", "cpu"}
     assert unit.files() == before
 
 
 def test_a_launch_has_a_cgroup_until_it_is_closed(unit):
-    guard = admit(unit.warden(), memory=1 << 26, processes=9, cpu=0.25)
+    guard = admit(unit.limiter(), memory=1 << 26, processes=9, cpu=0.25)
     (cgroup,) = unit.launches()
     assert (unit.path / "plugsup/cgroup.procs").read_text() == str(os.getpid())
     assert {file.name: file.read_text() for file in cgroup.iterdir()} == {
@@ -69,12 +72,12 @@ def test_a_launch_has_a_cgroup_until_it_is_closed(unit):
         "cpu.max": "25000 100000",
     }
     with subprocess.Popen(["sleep", "30"], start_new_session=True) as child:
-        guard.enclose(child.pid, child.pid)
+        guard.attach(child.pid, child.pid)
         assert (cgroup / "cgroup.procs").read_text() == str(child.pid)
         guard.close()
     guard.close()
     assert not unit.launches()
-    assert guard.cause() is None
+    assert guard.breach() is None
 
 
 @pytest.mark.parametrize(
@@ -86,15 +89,15 @@ def test_a_launch_has_a_cgroup_until_it_is_closed(unit):
     ],
 )
 def test_the_cause_of_a_kill_outlives_the_cgroup(unit, events, cause):
-    guard = admit(unit.warden())
+    guard = admit(unit.limiter())
     write(unit.launches()[0] / "memory.events", events)
     guard.close()
-    assert cause in str(guard.cause())
+    assert cause in str(guard.breach())
 
 
 def test_a_missing_controller_leaves_only_its_own_cap_soft(unit):
     write(unit.path / "cgroup.controllers", "memory pids\n")
-    assert hard(admit(unit.warden()).strengths) == {"memory", "processes"}
+    assert hard(admit(unit.limiter()).strengths) == {"memory", "processes"}
 
 
 @pytest.mark.parametrize(
@@ -113,15 +116,15 @@ def test_a_missing_controller_leaves_only_its_own_cap_soft(unit):
 def test_a_cgroup_that_is_not_ours_is_left_alone(unit, spoil):
     spoil(unit.path)
     before = unit.files()
-    assert not hard(admit(unit.warden()).strengths)
+    assert not hard(admit(unit.limiter()).strengths)
     assert unit.files() == before
 
 
-def test_a_dead_kernels_cgroups_go_and_those_of_another_warden_stay(unit):
+def test_a_dead_kernels_cgroups_go_and_those_of_another_limiter_stay(unit):
     leftover = write(unit.path / "plugsup-dead-0/cgroup.procs", "").parent
-    admit(unit.warden())
+    admit(unit.limiter())
     write(unit.membership, "0::/system.slice/plugsup.service/plugsup\n")
-    assert "memory" in hard(admit(unit.warden()).strengths)
+    assert "memory" in hard(admit(unit.limiter()).strengths)
     assert len(unit.launches()) == 2
     assert not leftover.exists()
 
@@ -131,4 +134,6 @@ def test_a_users_own_systemd_is_asked(tmp_path, monkeypatch, answer):
     name = f"user.slice/user@{os.getuid()}.service/app.slice/run.scope"
     script = f"#!/bin/sh\necho ControlGroup=/{name}\necho Delegate={answer}\n"
     monkeypatch.setattr(os, "defpath", str(write(tmp_path / "systemctl", script, 0o755).parent))
-    assert bool(hard(Unit(tmp_path, name).warden().strengths("none"))) == (answer == "yes")
+    assert bool(hard(FakeUnit(tmp_path, name).limiter().strengths(Isolation()))) == (
+        answer == "yes"
+    )

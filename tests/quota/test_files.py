@@ -8,7 +8,7 @@ from supervisor.quota import files
 from supervisor.quota.delegation import CgroupDelegation
 from supervisor.quota.disk_monitor import DiskMonitor, FolderCounter, UsageCounter
 from supervisor.quota.limiter import Limiter
-from supervisor.quota.values import OverQuotaError
+from supervisor.quota.values import Isolation, OverQuotaError
 from supervisor.settings import Quota
 from tests.support.workbench import eventually
 
@@ -17,8 +17,8 @@ MIB = 1 << 20
 
 @pytest.fixture
 def admit(tmp_path):
-    warden = Limiter(CgroupDelegation(membership=os.devnull))
-    return lambda disk: warden.admit(Quota(disk=disk), "none", [str(tmp_path)], None)
+    limiter = Limiter(CgroupDelegation(membership=os.devnull))
+    return lambda disk: limiter.admit(Quota(disk=disk), Isolation(), [str(tmp_path)], None)
 
 
 def test_a_launch_is_refused_until_there_is_room(tmp_path, admit):
@@ -48,7 +48,7 @@ def test_holes_and_links_take_no_space(tmp_path, admit):
 
 
 def test_a_tree_too_deep_to_measure_is_refused(tmp_path, admit):
-    deepest = tmp_path.joinpath(*"d" * files.DEEPEST)
+    deepest = tmp_path.joinpath(*"d" * files.MAX_DEPTH)
     deepest.mkdir(parents=True)
     admit(MIB)
     (deepest / "d").mkdir()
@@ -67,14 +67,14 @@ def test_a_folder_swapped_for_a_symlink_during_the_walk_is_not_followed(tmp_path
 
 def test_a_resting_count_is_due_once_the_filesystem_has_grown(tmp_path, monkeypatch):
     filled = 50 * MIB
-    monkeypatch.setattr(files, "filled", lambda *_: filled)
-    monkeypatch.setattr(FolderCounter, "REST", 3600)
-    tally = FolderCounter([str(tmp_path)], "disk", 2 * MIB)
-    tally.settle()
+    monkeypatch.setattr(files, "used_bytes", lambda *_: filled)
+    monkeypatch.setattr(FolderCounter, "REST_SECONDS", 3600)
+    counter = FolderCounter([str(tmp_path)], "disk", 2 * MIB)
+    counter.count_now()
     filled += MIB
-    assert not tally.is_due()
+    assert not counter.is_due()
     filled += MIB
-    assert tally.is_due()
+    assert counter.is_due()
 
 
 def test_an_endless_count_holds_up_no_other():
@@ -83,14 +83,14 @@ def test_an_endless_count_holds_up_no_other():
             yield
         return files.FileUsage(disk=steps)
 
-    survey, heard = DiskMonitor(), []
+    monitor, results = DiskMonitor(), []
     endless, short = UsageCounter(lambda: count(10**9)), UsageCounter(lambda: count(1))
-    endless.readers.add(print)
-    short.readers.add(lambda: heard.append(short.usage.disk))
+    endless.listeners.add(print)
+    short.listeners.add(lambda: results.append(short.usage.disk))
     try:
-        survey.request(endless)
-        eventually(lambda: endless.worked)
-        survey.request(short)
-        assert eventually(lambda: heard) == [1]
+        monitor.request(endless)
+        eventually(lambda: endless.cpu_seconds)
+        monitor.request(short)
+        assert eventually(lambda: results) == [1]
     finally:
-        endless.readers.clear()
+        endless.listeners.clear()

@@ -6,9 +6,11 @@ import pytest
 
 from supervisor.quota import format_size, parse_size, rules
 from supervisor.quota.rules import HostAccount
+from supervisor.quota.values import Isolation
 from supervisor.settings import Quota
 
 ROOT, USER, OLD = HostAccount(True, (6, 1)), HostAccount(False, (6, 1)), HostAccount(False, (5, 13))
+NAMESPACES = Isolation(has_tmpfs=True, has_user_namespace=True)
 
 
 @pytest.mark.parametrize(
@@ -33,25 +35,25 @@ def test_a_bad_size_is_told_how_to_be_written(text):
 
 
 @pytest.mark.parametrize(
-    ("tier", "account", "by_cgroup", "hard"),
+    ("isolation", "account", "by_cgroup", "hard"),
     [
-        ("namespace", USER, [], {"temp", "processes"}),
-        ("namespace", ROOT, [], {"temp"}),
-        ("namespace", OLD, [], {"temp"}),
-        ("landlock", USER, [], set()),
-        ("none", ROOT, ["memory", "cpu"], {"memory", "cpu"}),
+        (NAMESPACES, USER, [], {"temp", "processes"}),
+        (NAMESPACES, ROOT, [], {"temp"}),
+        (NAMESPACES, OLD, [], {"temp"}),
+        (Isolation(), USER, [], set()),
+        (Isolation(), ROOT, ["memory", "cpu"], {"memory", "cpu"}),
     ],
 )
-def test_a_cap_is_hard_only_where_linux_enforces_it(tier, account, by_cgroup, hard):
-    strengths = rules.strengths(tier, account, by_cgroup)
+def test_a_cap_is_hard_only_where_linux_enforces_it(isolation, account, by_cgroup, hard):
+    strengths = rules.strengths(isolation, account, by_cgroup)
     assert {key for key in strengths if strengths[key] == "hard"} == {"open_files", *hard}
-    limits = rules.rlimits(Quota(), tier, account, lambda _: (0, RLIM_INFINITY))
+    limits = rules.rlimits(Quota(), isolation, account, lambda _: (0, RLIM_INFINITY))
     assert (RLIMIT_NPROC in limits) == ("processes" in hard)
     assert (limits[RLIMIT_NOFILE], limits[RLIMIT_CORE]) == ((1024, 4096), (0, 0))
 
 
 def test_no_rlimit_is_above_our_own():
-    limits = rules.rlimits(Quota(), "namespace", USER, lambda _: (10, 300))
+    limits = rules.rlimits(Quota(), NAMESPACES, USER, lambda _: (10, 300))
     assert limits[RLIMIT_NOFILE] == limits[RLIMIT_NPROC] == (300, 300)
 
 
@@ -64,5 +66,5 @@ def test_pauses_hold_a_busy_child_to_its_share():
 
 
 def test_neither_savings_nor_debt_grow_for_ever():
-    assert rules.cpu_credit(0, 2, 3600, 0) == 2 * rules.SAVINGS
-    assert rules.cpu_credit(0, 2, 0, 3600) == -2 * rules.DEBT
+    assert rules.cpu_credit(0, 2, 3600, 0) == 2 * rules.MAX_CREDIT
+    assert rules.cpu_credit(0, 2, 0, 3600) == -2 * rules.MAX_DEBT

@@ -13,6 +13,7 @@ import trio
 from supervisor.quota.delegation import CgroupDelegation
 from supervisor.quota.limiter import Limiter
 from supervisor.quota.tree import ProcessTree
+from supervisor.quota.values import Isolation
 from supervisor.settings import Quota
 from tests.support.workbench import until
 
@@ -65,16 +66,16 @@ TIGHT = {"memory": 40 * MIB, "processes": 10, "disk": 2 * MIB, "temp": 2 * MIB}
 
 @pytest.fixture
 def start(tmp_path):
-    warden = Limiter(CgroupDelegation(membership=os.devnull))
+    limiter = Limiter(CgroupDelegation(membership=os.devnull))
 
     def start(code, data=None, **caps):
         data, temp = data or tempfile.mkdtemp(dir=tmp_path), tempfile.mkdtemp(dir=tmp_path)
-        guard = warden.admit(Quota(**caps), "none", [data], temp)
+        guard = limiter.admit(Quota(**caps), Isolation(), [data], temp)
         command = [sys.executable, "-I", "-S", "-c", SCRIPT.format(code), temp]
         options = {"stdin": subprocess.PIPE, "cwd": data, "start_new_session": True}
         child = started.enter_context(subprocess.Popen(command, **options))
         started.callback(guard.close)
-        guard.enclose(child.pid, child.pid)
+        guard.attach(child.pid, child.pid)
         os.write(child.stdin.fileno(), b"\n")
         guard.child, guard.data = psutil.Process(child.pid), data
         return guard
@@ -88,12 +89,12 @@ def is_done(guard):
 
 
 def living(guard):
-    found = []
+    processes = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
             if process.cwd() == guard.data:
-                found.append(process)
-    return found
+                processes.append(process)
+    return processes
 
 
 async def test_each_hog_is_killed_under_a_low_cap_and_spared_under_a_high_one(start):
@@ -102,25 +103,25 @@ async def test_each_hog_is_killed_under_a_low_cap_and_spared_under_a_high_one(st
     killed = {name: start(code, **{key: TIGHT[key]}) for name, (key, code) in HOGS.items()}
     for name, guard in killed.items():
         with trio.move_on_after(20):
-            assert await guard.watch() == guard.cause()
-        assert f"over {HOGS[name][0]} = " in str(guard.cause()), name
-        assert ("out of memory" in guard.cause()) == (HOGS[name][0] == "memory")
+            assert await guard.wait_for_breach() == guard.breach()
+        assert f"over {HOGS[name][0]} = " in str(guard.breach()), name
+        assert ("out of memory" in guard.breach()) == (HOGS[name][0] == "memory")
     await until(lambda: not any(map(living, killed.values())))
-    assert not any(guard.cause() for guard in spared)
+    assert not any(guard.breach() for guard in spared)
     assert spared[0].rss > 48 * MIB
 
 
 async def test_pages_that_forks_share_count_once(start):
     guard = start("kept = hog()\nfor _ in range(6): fork()", memory=100 * MIB)
     await until(lambda: is_done(guard))
-    await start("kept = hog()", memory=TIGHT["memory"]).watch()
-    assert guard.cause() is None
+    await start("kept = hog()", memory=TIGHT["memory"]).wait_for_breach()
+    assert guard.breach() is None
     assert 48 * MIB < guard.rss < 100 * MIB
 
 
 async def test_the_kill_beats_a_tree_that_keeps_forking(start):
     guard = start("for _ in range(6): os.fork(); time.sleep(0.05)", processes=5)
-    assert "too many processes" in await guard.watch()
+    assert "too many processes" in await guard.wait_for_breach()
     await until(lambda: not living(guard))
 
 
@@ -128,20 +129,20 @@ async def test_a_plugins_children_share_its_disk(start):
     first = start("fill(open('a', 'wb'), 2)", disk=3 * MIB)
     await until(lambda: is_done(first))
     second = start("fill(open('b', 'wb'), 2)", first.data, disk=3 * MIB)
-    assert "disk" in await second.watch()
-    assert "disk" in await first.watch()
+    assert "disk" in await second.wait_for_breach()
+    assert "disk" in await first.wait_for_breach()
 
 
 async def test_a_busy_child_is_paused_and_resumed_and_never_left_stopped(start):
     spin = "while time.process_time() < 5: pass"
     guard = start(spin, cpu=0.2)
     async with trio.open_nursery() as nursery:
-        nursery.start_soon(guard.watch)
+        nursery.start_soon(guard.wait_for_breach)
         for status in (psutil.STATUS_STOPPED, psutil.STATUS_RUNNING, psutil.STATUS_STOPPED):
             await until(lambda: guard.child.status() == status)  # noqa: B023
         nursery.cancel_scope.cancel()
     assert guard.child.status() != psutil.STATUS_STOPPED
-    assert guard.cause() is None
+    assert guard.breach() is None
 
 
 async def test_an_idle_child_is_not_looked_at(start, monkeypatch):
@@ -163,5 +164,8 @@ async def test_a_busy_event_loop_does_not_starve_the_watch(start):
     async with trio.open_nursery() as nursery:
         nursery.start_soon(keep_busy)
         with trio.fail_after(20):
-            assert "out of memory" in await start("fork(hog)", memory=TIGHT["memory"]).watch()
+            assert (
+                "out of memory"
+                in await start("fork(hog)", memory=TIGHT["memory"]).wait_for_breach()
+            )
         nursery.cancel_scope.cancel()

@@ -12,7 +12,6 @@ import sys
 from multiprocessing.reduction import DupFd
 
 from supervisor.__main__ import main
-from supervisor.launch import Launcher
 from supervisor.store.config import parse_config
 from tests.support.as_user import become_user
 from tests.support.trials import skip_proven_trials
@@ -54,7 +53,7 @@ def become_plugsup(arguments, env, cwd, streams, proven, user_folders):
     sys.stdout = open(1, "w", closefd=False)  # noqa: SIM115
     os.environ.clear()
     os.environ.update(env)
-    Launcher._try = skip_proven_trials(*proven)
+    skip_proven_trials(proven)
     if user_folders:
         become_user(user_folders)
     os.chdir(cwd or ".")

@@ -19,7 +19,7 @@ import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
-from supervisor.launch.linux.spawn import PYTHON
+from supervisor.launch.toolchain import PYTHON
 from tests.support.workbench import SUPPORT, write
 
 TOKEN = "mirror-token-that-must-not-leak"

@@ -1,4 +1,4 @@
-"""A trial launch is half the cost of a test's kernel, and mostly shows what is known already."""
+"""Spare most tests the trial launch of a tier, which is half the cost of starting a kernel."""
 
 import functools
 import os
@@ -7,34 +7,37 @@ import tempfile
 
 import trio
 
-from supervisor.launch import HostPaths, Launcher
+from supervisor.launch import Launcher
+from supervisor.launch.backend import Backend
+from supervisor.layout import HostPaths
 
-TRY = Launcher._try
+REAL_PROBE = Backend.probe
 
 
 @functools.cache
 def tier_error(tier):
+    """Why this host lacks the tier, by a real trial. None if it has it."""
     with tempfile.TemporaryDirectory() as state:
         launcher = Launcher(HostPaths(os.path.realpath(state)), {}, os.environ, print)
-        return trio.run(launcher.fault, tier)
+        return trio.run(launcher.tiers.probe, tier)
 
 
 @functools.cache
 def proven_tiers():
     """The tiers that passed a real trial, and the bubblewrap that they passed it with."""
-    return {tier for tier in ("namespace", "landlock") if not tier_error(tier)}, shutil.which(
-        "bwrap"
-    )
+    tiers = {tier for tier in ("namespace", "landlock") if not tier_error(tier)}
+    return tiers, shutil.which("bwrap")
 
 
-def skip_proven_trials(tiers, bwrap):
-    async def try_unless_proven(launcher, tier, canary):
-        is_proven = tier in tiers and launcher.host.bwrap == bwrap and launcher.host.abi
-        return None if is_proven else await TRY(launcher, tier, canary)
+def skip_proven_trials(proven, patch=setattr):
+    """Have the tiers in `proven`, a result of `proven_tiers`, pass their probe without a trial."""
+    tiers, bwrap = proven
 
-    return try_unless_proven
+    async def probe_unless_proven(backend, plan_trial):
+        tier = backend.features.tier
+        has_same_program = tier != "namespace" or backend.programs == (bwrap,)
+        if tier in tiers and has_same_program and backend.abi:
+            return None
+        return await REAL_PROBE(backend, plan_trial)
 
-
-def patch_trials(proven, patch=setattr):
-    """Skip the trial launch of the tiers in `proven`, a result of `proven_tiers`."""
-    patch(Launcher, "_try", skip_proven_trials(*proven))
+    patch(Backend, "probe", probe_unless_proven)

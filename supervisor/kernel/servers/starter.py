@@ -9,11 +9,9 @@ from attrs import evolve
 from msgspec import Struct
 
 from supervisor.bundle import Diagnostic, RemoteServer, StdioServer
-from supervisor.egress import Allowlist, Dialer
 from supervisor.kernel.model.events import RUNTIME_SECTION
 from supervisor.kernel.secrets.placeholders import ProcessSecrets
 from supervisor.kernel.servers.context import KernelContext
-from supervisor.kernel.servers.refusals import RefusalLog
 from supervisor.kernel.servers.remote import connect_remote
 from supervisor.kernel.servers.reporter import ServerReporter
 from supervisor.kernel.servers.spec import ServerSpec
@@ -22,7 +20,8 @@ from supervisor.kernel.servers.variables import (
     secret_names,
     with_plain_variables,
 )
-from supervisor.launch import EgressSpec, LaunchRefusal, Process, RefusedError
+from supervisor.launch import LaunchAudit, LaunchRefusal, Process, RefusedError
+from supervisor.launch.values import config_refusal
 from supervisor.packages import PackageResolver
 
 if TYPE_CHECKING:
@@ -50,8 +49,8 @@ class ServerStarter:
     def __init__(self, spec: ServerSpec, context: KernelContext, reporter: ServerReporter) -> None:
         self._spec, self._context, self._reporter = spec, context, reporter
         config, settings = spec.config, spec.settings
-        log_refusal = partial(reporter.emit, "refused")
-        self._refusals = RefusalLog(config.cli_name, reporter.audit, log_refusal)
+        announce = partial(reporter.emit, "refused")
+        self._audit = LaunchAudit(reporter.audit, config.cli_name, announce)
         self._packages: PackageResolver | None = None
         if isinstance(spec.server, StdioServer):
             self._packages = PackageResolver(
@@ -81,26 +80,28 @@ class ServerStarter:
         config, settings, context = self._spec.config, self._spec.settings, self._context
         if config.verify:
             await trio.to_thread.run_sync(config.verify)
-        allowlist = Allowlist(settings.hosts)
         names = secret_names(settings, self._spec.server)
         secrets = await self._find_secrets(names)
         server, env = resolve_variables(config, self._spec.server, secrets, workspace)
-        dialer = Dialer(allowlist, os.environ, partial(self._refusals.report, mask=secrets.mask))
+        egress = self._audit.egress(settings.hosts, os.environ, secrets.mask.host)
         process: ServerProcess | LaunchRefusal
         if isinstance(server, RemoteServer):
             process = await connect_remote(
-                config, server, secrets, dialer, self._refusals, context.limits.message_bytes
+                config, server, secrets, egress.dialer, self._audit, context.limits.message_bytes
             )
         else:
             assert self._packages
-            grants, egress = evolve(settings, env=env), EgressSpec(dialer, allowlist.loopback)
+            grants = evolve(settings, env=env)
             process = await context.launcher.launch(
                 config.plugin, server, grants, egress, workspace, self._packages.resolve
             )
             self._packages.flush_advice()
         if isinstance(process, LaunchRefusal):
             return process
-        self._audit_launch(process, names, workspace)
+        local = process if isinstance(process, Process) else None
+        self._audit.record_launch(
+            settings, workspace, local, secrets=names, sampling=settings.sampling
+        )
         return StartedServer(process, secrets)
 
     async def _find_secrets(self, names: list[str]) -> ProcessSecrets:
@@ -113,18 +114,6 @@ class ServerStarter:
         except (KeyError, IndexError):
             raise  # These lookup errors are bugs, and not a missing secret.
         except LookupError as missing:
-            raise RefusedError(str(missing), rule="secret-unavailable", final=True) from None
+            raise config_refusal(str(missing), rule="secret-unavailable") from None
         self._context.secrets.remember(values)
         return ProcessSecrets(values)
-
-    def _audit_launch(
-        self, process: ServerProcess, secrets: list[str], workspace: str | None
-    ) -> None:
-        settings = self._spec.settings
-        grants = {key: getattr(settings, key) for key in ("read", "write", "hosts", "network")}
-        grants |= {"env": list(settings.env), "secrets": secrets}
-        grants |= {"sampling": settings.sampling, "workspace": workspace}
-        if isinstance(process, Process):
-            self._reporter.audit("launch", pid=process.pid, sandbox=process.tier, grants=grants)
-        else:
-            self._reporter.audit("launch", grants=grants)

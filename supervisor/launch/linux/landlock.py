@@ -1,4 +1,4 @@
-"""Landlock rulesets. They are built here, and the shim enforces them on itself."""
+"""Build Landlock rulesets, which the shim then enforces on itself."""
 
 import os
 import stat
@@ -10,37 +10,39 @@ from landlockpy.flags import fs_for_abi, net_for_abi, scope_for_abi
 
 from supervisor.launch.values import LaunchSpec
 
+# The first ABI versions that control moves between folders, signals, and named Unix sockets.
 MOVE_ABI = 2
 SIGNAL_ABI = 6
 UNIX_SOCKET_ABI = 9
 
-READ = AccessFS.READ_FILE | AccessFS.READ_DIR | AccessFS.EXECUTE
-WRITE = ~(AccessFS.MAKE_CHAR | AccessFS.MAKE_BLOCK | AccessFS.IOCTL_DEV)
-FILE = AccessFS.READ_FILE | AccessFS.WRITE_FILE | AccessFS.TRUNCATE | AccessFS.EXECUTE
+READ_ACCESS = AccessFS.READ_FILE | AccessFS.READ_DIR | AccessFS.EXECUTE
+WRITE_ACCESS = ~(AccessFS.MAKE_CHAR | AccessFS.MAKE_BLOCK | AccessFS.IOCTL_DEV)
+FILE_ACCESS = AccessFS.READ_FILE | AccessFS.WRITE_FILE | AccessFS.TRUNCATE | AccessFS.EXECUTE
 DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
 
 
 def abi_version() -> int:
-    """What this kernel offers: 0 if it has no Landlock, or a filter above us hides it."""
+    """The Landlock ABI of this Linux: 0 if it has no Landlock, or a seccomp filter hides it."""
     try:
         return landlockpy.abi_version()
     except OSError:
         return 0
 
 
-def whole_sandbox(plan: LaunchSpec, abi: int, fds: ExitStack) -> int:
-    """The ruleset of the landlock tier: only what the plan shows, and no signal out."""
+def full_ruleset(spec: LaunchSpec, abi: int, fds: ExitStack) -> int:
+    """The ruleset of the landlock tier: only the paths of `spec`, and no signal to the outside."""
     ruleset = fds.enter_context(
         Ruleset(
             handled_fs=fs_for_abi(abi),
-            handled_net=net_for_abi(0 if plan.shares_network else abi),
+            handled_net=net_for_abi(0 if spec.shares_network else abi),
             scoped=scope_for_abi(abi) & (Scope.SIGNAL | Scope.ABSTRACT_UNIX_SOCKET),
         )
     )
-    for paths, access in ((plan.readable, READ), (plan.writable, WRITE)):
+    for paths, access in ((spec.readable, READ_ACCESS), (spec.writable, WRITE_ACCESS)):
         for pinned in paths:
             is_folder = stat.S_ISDIR(os.fstat(pinned.fd).st_mode)
-            ruleset.allow_path(f"/proc/self/fd/{pinned.fd}", access if is_folder else access & FILE)
+            allowed = access if is_folder else access & FILE_ACCESS
+            ruleset.allow_path(f"/proc/self/fd/{pinned.fd}", allowed)
     ruleset.allow_path("/proc", AccessFS.READ_FILE | AccessFS.READ_DIR)
     for device in DEVICES:
         with suppress(FileNotFoundError):
@@ -48,7 +50,7 @@ def whole_sandbox(plan: LaunchSpec, abi: int, fds: ExitStack) -> int:
     return ruleset.fileno()
 
 
-def within_namespace(abi: int, fds: ExitStack) -> int:
+def namespace_ruleset(abi: int, fds: ExitStack) -> int:
     """The ruleset of the namespace tier, which closes the ways that mounts leave open.
 
     They are a socket in any folder, a FIFO in a read-only one, the host's abstract sockets when
@@ -63,7 +65,10 @@ def within_namespace(abi: int, fds: ExitStack) -> int:
     return fds.enter_context(ruleset).fileno()
 
 
-def rules_within_namespace(plan: LaunchSpec) -> list[tuple[str, int]]:
-    """Any ruleset forbids moving files between folders, unless a rule allows it."""
-    writable = ("/dev", plan.temp, *(pinned.path for pinned in plan.writable))
+def namespace_rules(spec: LaunchSpec) -> list[tuple[str, int]]:
+    """The rules that the shim adds to `namespace_ruleset`, as paths with their access rights.
+
+    The first allows moving files between folders, which any ruleset otherwise forbids.
+    """
+    writable = ("/dev", spec.temp, *(pinned.path for pinned in spec.writable))
     return [("/", int(AccessFS.REFER)), *((path, int(AccessFS.WRITE_FILE)) for path in writable)]

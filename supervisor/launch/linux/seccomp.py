@@ -1,4 +1,4 @@
-"""Which system calls a child may not make, as a table and as a BPF program."""
+"""The system calls that a child may not make, as rules and as a compiled seccomp filter."""
 
 import errno
 import functools
@@ -13,16 +13,15 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 from supervisor.launch.linux.landlock import MOVE_ABI, UNIX_SOCKET_ABI
-from supervisor.settings import Tier
 
-# An argument's position, and: "is" a 32-bit value (Linux ignores the upper half, so a plain
-# comparison could be dodged), "not" a value, "above" a value, or (mask, value) of its "bits".
+# A test of one argument: its position, the kind of test, and a value. "bits" has a mask before the
+# value. "is" compares 32 bits: Linux ignores the upper half, so a full comparison could be dodged.
 Condition: TypeAlias = (
     tuple[int, Literal["is", "not", "above"], int] | tuple[int, Literal["bits"], int, int]
 )
 
 # The errno that reports success, and does nothing.
-PRETEND = 0
+FAKE_SUCCESS = 0
 # Calls from here on are newer than these rules. Some of them change files (fchmodat2,
 # setxattrat), so all look absent, as on Linux 6.4. They have one number on every architecture.
 NEWER_CALLS = range(451, 512)
@@ -40,48 +39,59 @@ FILE_CHANGING_IOCTLS = (0x40086602, 0x401C5820, 0x40087602, 0x40806685, 0x800C66
 
 
 class SyscallRule(Struct, frozen=True):
+    """Makes the system `calls`, separated by spaces, fail with `error` if all of `when` holds."""
+
     calls: str
     when: tuple[Condition, ...] = ()
     error: int = errno.EPERM
 
 
-class FilterSpec(Struct, frozen=True):
-    """All that the rules depend on."""
+class FilterSpec(Struct, frozen=True, kw_only=True):
+    """Everything that the rules depend on.
 
-    tier: Tier
-    # The Landlock ABI, or 0 without Landlock.
+    has_namespaces  Whether the child runs in namespaces of its own.
+    abi             The Landlock ABI, or 0 without Landlock.
+    own_pid         The only process that it may signal. Set if Landlock cannot keep signals in.
+    """
+
+    has_namespaces: bool
     abi: int
     as_root: bool
-    # Set only where seccomp has to keep signals in: the one process that may be signalled.
-    pid: int | None = None
+    own_pid: int | None = None
     shares_network: bool = False
 
     @property
-    def is_ownerless(self) -> bool:
-        """Whether root could reach the host's files: by their paths, or through /proc/1."""
-        return self.as_root and (self.tier == "landlock" or self.abi < MOVE_ABI)
+    def fakes_metadata_calls(self) -> bool:
+        """Whether chmod and the like must be faked, since root could aim them at the host's files.
+
+        It could reach those by their paths, or through /proc/1.
+        """
+        return self.as_root and (not self.has_namespaces or self.abi < MOVE_ABI)
 
 
-def _has(position: int, bits: int) -> Condition:
+def _has_bits(position: int, bits: int) -> Condition:
     return position, "bits", bits, bits
 
 
-def rules(situation: FilterSpec) -> Iterator[SyscallRule]:
+def _rules(spec: FilterSpec) -> Iterator[SyscallRule]:
     yield from _always()
-    if not (situation.tier == "namespace" and situation.as_root):  # There the shim needs it.
+    if not (spec.has_namespaces and spec.as_root):  # Then the shim needs it.
         yield SyscallRule("mount_setattr")
-    yield from _without_ownership() if situation.is_ownerless else _no_setuid_by_chmod()
-    if situation.tier == "landlock":
-        yield from _sharing_the_host()
-        if situation.shares_network:
+    if spec.fakes_metadata_calls:
+        yield from _faked_metadata_calls()
+    else:
+        yield from _no_setuid_by_chmod()
+    if not spec.has_namespaces:
+        yield from _without_namespaces()
+        if spec.shares_network:
             yield from _sockets_only_of(*INTERNET)
         else:
-            yield SyscallRule("socket", (), errno.EACCES)
-        if situation.pid is not None:
-            yield from _signals_only_to(situation.pid)
+            yield SyscallRule("socket", error=errno.EACCES)
+        if spec.own_pid is not None:
+            yield from _signals_only_to(spec.own_pid)
     else:
-        yield from _namespaced_sockets(situation.abi)
-        # The watch cannot see a segment that is not mapped. PostgreSQL needs a tiny one.
+        yield from _namespaced_sockets(spec.abi)
+        # A soft memory cap misses segments that are not mapped. PostgreSQL needs a tiny one.
         yield SyscallRule("shmget", ((1, "above", SMALL_SEGMENT),))
 
 
@@ -92,48 +102,49 @@ def _always() -> Iterator[SyscallRule]:
     )
     yield SyscallRule("mount umount2 pivot_root chroot open_tree move_mount")
     yield SyscallRule("fsopen fsconfig fsmount fspick open_by_handle_at quotactl setns unshare")
-    yield SyscallRule("clone", (_has(0, CLONE_NEWUSER),))
+    yield SyscallRule("clone", (_has_bits(0, CLONE_NEWUSER),))
     # Their flags lie in memory, out of a filter's sight. Callers fall back to the older calls.
     yield SyscallRule(
-        "clone3 openat2 io_uring_setup io_uring_enter io_uring_register", (), errno.ENOSYS
+        "clone3 openat2 io_uring_setup io_uring_enter io_uring_register", error=errno.ENOSYS
     )
-    # One call could fill the disk before the watch looks. Callers fall back to writing.
-    yield SyscallRule("fallocate", (), errno.EOPNOTSUPP)
+    # One call could fill the disk before it is next measured. Callers fall back to write.
+    yield SyscallRule("fallocate", error=errno.EOPNOTSUPP)
     for request in (termios.TIOCSTI, TIOCLINUX):
         yield SyscallRule("ioctl", ((1, "is", request),))
     for bit in (stat.S_ISUID, stat.S_ISGID):
-        yield SyscallRule("creat mknod", (_has(1, bit),))
-        yield SyscallRule("mknodat", (_has(2, bit),))
+        yield SyscallRule("creat mknod", (_has_bits(1, bit),))
+        yield SyscallRule("mknodat", (_has_bits(2, bit),))
         for creates in (os.O_CREAT, os.O_TMPFILE):
-            yield SyscallRule("open", (_has(1, creates), _has(2, bit)))
-            yield SyscallRule("openat", (_has(2, creates), _has(3, bit)))
+            yield SyscallRule("open", (_has_bits(1, creates), _has_bits(2, bit)))
+            yield SyscallRule("openat", (_has_bits(2, creates), _has_bits(3, bit)))
 
 
 def _no_setuid_by_chmod() -> Iterator[SyscallRule]:
     for bit in (stat.S_ISUID, stat.S_ISGID):
-        yield SyscallRule("chmod fchmod", (_has(1, bit),))
-        yield SyscallRule("fchmodat", (_has(2, bit),))
+        yield SyscallRule("chmod fchmod", (_has_bits(1, bit),))
+        yield SyscallRule("fchmodat", (_has_bits(2, bit),))
 
 
-def _without_ownership() -> Iterator[SyscallRule]:
-    """Root owns the system's files, and Landlock does not guard their metadata.
+def _faked_metadata_calls() -> Iterator[SyscallRule]:
+    """Make changes of mode, owner and times succeed and do nothing, and refuse xattrs.
 
-    An error would stop git and npm, so these calls succeed and change nothing.
+    Root owns the system's files, and Landlock does not guard their metadata. An error would stop
+    git and npm.
     """
-    yield SyscallRule("chmod fchmod fchmodat chown fchown lchown fchownat", (), PRETEND)
-    yield SyscallRule("utime utimes futimesat utimensat", (), PRETEND)
-    yield SyscallRule("setxattr lsetxattr fsetxattr", (), errno.ENOTSUP)
-    yield SyscallRule("removexattr lremovexattr fremovexattr", (), errno.ENOTSUP)
+    yield SyscallRule("chmod fchmod fchmodat chown fchown lchown fchownat", error=FAKE_SUCCESS)
+    yield SyscallRule("utime utimes futimesat utimensat", error=FAKE_SUCCESS)
+    yield SyscallRule("setxattr lsetxattr fsetxattr", error=errno.ENOTSUP)
+    yield SyscallRule("removexattr lremovexattr fremovexattr", error=errno.ENOTSUP)
 
 
 def _no_datagram_pairs() -> Iterator[SyscallRule]:
-    """One end of such a pair can send to any named socket. SOCK_RAW makes one too."""
+    """Refuse datagram socket pairs, which can send to any named socket. SOCK_RAW makes one too."""
     for kind in (socket.SOCK_DGRAM, socket.SOCK_RAW):
         yield SyscallRule("socketpair", ((1, "bits", 0xF, kind),))
 
 
 def _namespaced_sockets(abi: int) -> Iterator[SyscallRule]:
-    """Only the families that a network namespace holds in. VSOCK, for one, it does not."""
+    """Allow only the socket families that a network namespace confines. VSOCK is not one."""
     if abi >= UNIX_SOCKET_ABI:
         yield from _sockets_only_of(*INTERNET, socket.AF_UNIX)
     else:
@@ -149,14 +160,14 @@ def _sockets_only_of(*allowed: int) -> Iterator[SyscallRule]:
         yield SyscallRule("socket", ((0, "is", family),), errno.EAFNOSUPPORT)
 
 
-def _sharing_the_host() -> Iterator[SyscallRule]:
-    """What namespaces would hide, and Landlock leaves in reach."""
+def _without_namespaces() -> Iterator[SyscallRule]:
+    """Refuse what namespaces would have hidden, and Landlock leaves within reach."""
     yield SyscallRule("socketpair", ((0, "not", socket.AF_UNIX),))
     yield from _no_datagram_pairs()
     # The process group is how the whole tree is found and killed.
     yield SyscallRule("setsid setpgid")
-    # That would be a child of ours, which we never reap.
-    yield SyscallRule("clone", (_has(0, CLONE_PARENT),))
+    # This would make a child of plugsup itself, which nothing would reap.
+    yield SyscallRule("clone", (_has_bits(0, CLONE_PARENT),))
     yield SyscallRule(
         "shmget shmat shmctl semget semop semtimedop semctl msgget msgsnd msgrcv msgctl"
     )
@@ -185,21 +196,20 @@ def _signals_only_to(pid: int) -> Iterator[SyscallRule]:
 
 
 @functools.lru_cache(maxsize=4)
-def program(situation: FilterSpec) -> bytes:
-    """Compile the rules. A call of a foreign architecture, or of x32, kills the process."""
+def compile_filter(spec: FilterSpec) -> bytes:
+    """Compile the rules to BPF. A call of a foreign architecture, or of x32, kills the process."""
     import pyseccomp  # It needs libseccomp, whose absence a trial launch reports.
 
     def compare(condition: Condition) -> object:
-        if condition[1] == "bits":
-            return pyseccomp.Arg(condition[0], pyseccomp.MASKED_EQ, condition[2], condition[3])
-        position, test, value = condition
+        position, test, *operands = condition
         if test == "is":
-            return pyseccomp.Arg(position, pyseccomp.MASKED_EQ, 0xFFFFFFFF, value)
-        return pyseccomp.Arg(position, pyseccomp.NE if test == "not" else pyseccomp.GT, value)
+            return pyseccomp.Arg(position, pyseccomp.MASKED_EQ, 0xFFFFFFFF, *operands)
+        operators = {"bits": pyseccomp.MASKED_EQ, "not": pyseccomp.NE, "above": pyseccomp.GT}
+        return pyseccomp.Arg(position, operators[test], *operands)
 
     bpf = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
     bpf.set_attr(pyseccomp.Attr.ACT_BADARCH, pyseccomp.KILL_PROCESS)
-    for rule in rules(situation):
+    for rule in _rules(spec):
         for call in rule.calls.split():
             bpf.add_rule(pyseccomp.ERRNO(rule.error), call, *map(compare, rule.when))
     for number in NEWER_CALLS:

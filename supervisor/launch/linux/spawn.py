@@ -1,82 +1,78 @@
-"""Start a plan's process in a tier, through the shim."""
+"""Start the shim, and have it confine itself and exec a program. shim.py is the other side."""
 
 import functools
 import marshal
 import os
-import resource
 import socket
 import struct
 import subprocess
-import sys
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from importlib.machinery import SourceFileLoader
 
 import trio
 from msgspec import Struct
 
 from supervisor.egress import proxy_variables
-from supervisor.launch.linux import bubblewrap, landlock, seccomp
 from supervisor.launch.linux.listeners import EgressSpec, bind_listeners
 from supervisor.launch.process import Process
-from supervisor.launch.values import LaunchSpec, PinnedPath, RefusedError
+from supervisor.launch.toolchain import PYTHON
+from supervisor.launch.values import Features, LaunchSpec, PinnedPath, RefusedError
 from supervisor.quota.guard import LimitGuard
-from supervisor.settings import Tier
-
-# Outside any venv: the shim needs only the standard library.
-PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
 
 # As source, the shim would be compiled anew at each launch, which adds a tenth to its cost.
 _RUN_BYTECODE = "import marshal; exec(marshal.loads(open({}, 'rb').read()))"
 _CREDENTIALS = struct.Struct("iII")
 
 
-class HostSupport(Struct, frozen=True):
-    """What this machine offers to build a sandbox from."""
+class Confinement(Struct, frozen=True, kw_only=True):
+    """How a backend wants one process to be confined.
 
-    abi: int
-    bwrap: str | None
+    wrapper           bubblewrap's command line, if the shim is to run under it.
+    wrapper_fds       The descriptors that this command line names.
+    read_only_mounts  Mounts that the shim makes read-only, before it drops its privileges.
+    ruleset           A Landlock ruleset, which the shim enforces on itself.
+    rules             Paths with their access rights, which the shim first adds to the ruleset.
+    filter_for        Given the shim's pid, returns a seccomp filter for the shim to load.
+    """
 
-
-def lift_file_limit() -> None:
-    """Each child costs us descriptors, and one plugin may have enough children to use up 1,024."""
-    with suppress(ValueError, OSError):
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    wrapper: Sequence[str] = ()
+    wrapper_fds: Sequence[int] = ()
+    read_only_mounts: Sequence[str] = ()
+    ruleset: int | None = None
+    rules: Sequence[tuple[str, int]] = ()
+    filter_for: Callable[[int], bytes] | None = None
 
 
 async def spawn(
-    plan: LaunchSpec,
-    tier: Tier,
-    host: HostSupport,
+    spec: LaunchSpec,
+    features: Features,
+    confinement: Confinement,
     resources: ExitStack,
-    guard: LimitGuard | None = None,
-    egress: EgressSpec | None = None,
+    guard: LimitGuard | None,
+    egress: EgressSpec | None,
 ) -> Process:
-    """Return once the plan's program runs. The process takes over what `resources` holds."""
-    abi = host.abi
+    """Return once the spec's program runs. The process takes over what `resources` holds."""
+    is_wrapped = bool(confinement.wrapper)
     with ExitStack() as ours, ExitStack() as theirs:
         stdin, their_stdin = _pipe(resources, theirs, we_read=False)
         stdout, their_stdout = _pipe(resources, theirs, we_read=True)
         stderr, their_stderr = _pipe(resources, theirs, we_read=True)
-        control, their_control = socket.socketpair()
+        control, their_end = socket.socketpair()
         ours.enter_context(control).setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+        their_control = theirs.enter_context(their_end).fileno()
+        shim = memory_file(_shim_bytecode(), theirs)
         # stdin and stdout go round bubblewrap, which would hold them open after the child's end.
-        passed = [theirs.enter_context(their_control).fileno(), their_stdin, their_stdout]
-        passed.append(shim := _in_memory(_shim_bytecode(), theirs))
-        argv = [PYTHON, "-I", "-S", "-c", _RUN_BYTECODE.format(shim), str(their_control.fileno())]
-        argv += [str(int(family)) for family in (egress.families if egress else ())]
-        ruleset = None
-        if tier == "namespace":
-            argv[:0] = _bubblewrap(plan, host, passed, theirs)
-            if abi >= landlock.MOVE_ABI:
-                ruleset = landlock.within_namespace(abi, theirs)
-        elif tier == "landlock":
-            ruleset = landlock.whole_sandbox(plan, abi, theirs)
-        passed += [] if ruleset is None else [ruleset]
+        passed = [their_control, their_stdin, their_stdout, shim, *confinement.wrapper_fds]
+        if confinement.ruleset is not None:
+            passed.append(confinement.ruleset)
+        argv = [PYTHON, "-I", "-S", "-c", _RUN_BYTECODE.format(shim), str(their_control)]
+        if egress:
+            argv += [str(int(family)) for family in egress.families]
 
         # Not from a worker thread: --die-with-parent follows the thread that spawned.
         leader = subprocess.Popen(
-            argv,
+            [*confinement.wrapper, *argv],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=their_stderr,
@@ -86,81 +82,69 @@ async def spawn(
             start_new_session=True,
         )
         theirs.close()
-        process = Process(leader, tier, (stdin, stdout, stderr), resources.pop_all(), guard)
+        pipes = stdin, stdout, stderr
+        process = Process(
+            leader, features.tier, pipes, resources.pop_all(), guard, through_bubblewrap=is_wrapped
+        )
         try:
-            if tier != "namespace":
+            if not is_wrapped:
                 process.tether()
-            channel, env = trio.socket.from_stdlib_socket(control), dict(plan.env)
-            sockets = await _hear_from_shim(process, channel)
+            channel, env = trio.socket.from_stdlib_socket(control), dict(spec.env)
+            sockets = await _receive_greeting(process, channel)
             if egress:
-                process.doors = bind_listeners(egress, sockets)
-                env = proxy_variables(process.doors.proxy.getsockname()[1]) | env
+                process.listeners = bind_listeners(egress, sockets)
+                env = proxy_variables(process.listeners.proxy.getsockname()[1]) | env
             if guard:
-                await trio.to_thread.run_sync(guard.enclose, leader.pid, process.pid)
-            order = {
-                "seal": bubblewrap.DEVICES if tier == "namespace" and _as_root() else (),
-                "confine": tier != "none",
-                "ruleset": ruleset,
-                "rules": landlock.rules_within_namespace(plan) if tier == "namespace" else (),
-                "in_namespace": tier == "namespace",
-                "filter": _landlock_filter(plan, abi, leader.pid) if tier == "landlock" else b"",
+                await trio.to_thread.run_sync(guard.attach, leader.pid, process.pid)
+            instructions = {
+                "in_namespace": is_wrapped,
+                "read_only_mounts": confinement.read_only_mounts,
+                "drop_privileges": features.confines,
+                "ruleset": confinement.ruleset,
+                "rules": confinement.rules,
+                "filter": confinement.filter_for(leader.pid) if confinement.filter_for else b"",
                 "stdin": their_stdin,
                 "stdout": their_stdout,
                 "last_fd": max(passed),
                 "rlimits": guard.rlimits if guard else {},
-                "cwd": plan.cwd.path,
-                "cwd_identity": _identity(plan.cwd),
-                "program": plan.program,
-                "program_identity": plan.bundled and _identity(plan.bundled),
-                "argv": plan.argv,
+                "cwd": spec.cwd.path,
+                "cwd_identity": _identity(spec.cwd),
+                "program_identity": _identity(spec.pinned_program) if spec.pinned_program else None,
+                "argv": spec.argv,
                 "env": env,
             }
-            await _instruct(channel, marshal.dumps(order))
+            await _send_instructions(channel, marshal.dumps(instructions))
         except BaseException:
             await process.close()
             raise
     return process
 
 
-async def _hear_from_shim(process: Process, control: trio.socket.SocketType) -> list[socket.socket]:
-    """Learn its pid, and take the sockets that it made."""
+async def _receive_greeting(
+    process: Process, control: trio.socket.SocketType
+) -> list[socket.socket]:
+    """Wait for the shim to report in. Set `process.pid`, and return the sockets that it made."""
     greeting, ancillary, _, _ = await control.recvmsg(1, 4096, socket.MSG_CMSG_CLOEXEC)
     if not greeting:
         with trio.move_on_after(1):
             await process.wait()
-        ended = await process.kill()
-        raise RefusedError(f"the sandbox could not be set up: {_last_words(process) or ended}")
+        exit = await process.kill()
+        raise RefusedError(f"the sandbox could not be set up: {_read_stderr(process) or exit}")
     attached = {kind: data for _, kind, data in ancillary}
     # Linux translates the sender's pid out of its namespace.
-    process.pid = _CREDENTIALS.unpack(attached[socket.SCM_CREDENTIALS])[0]
+    process.pid, _, _ = _CREDENTIALS.unpack(attached[socket.SCM_CREDENTIALS])
     fds = memoryview(attached.get(socket.SCM_RIGHTS, b"")).cast("i")
     return [process.resources.enter_context(socket.socket(fileno=fd)) for fd in fds]
 
 
-async def _instruct(control: trio.socket.SocketType, order: bytes) -> None:
-    unsent = memoryview(order)
+async def _send_instructions(control: trio.socket.SocketType, instructions: bytes) -> None:
+    """Return once the shim has run exec, which closes the socket. Any reply is its error."""
+    unsent = memoryview(instructions)
     while unsent:
         unsent = unsent[await control.send(unsent) :]
     control.shutdown(socket.SHUT_WR)
-    if failure := await control.recv(4096):
-        raise RefusedError(failure.decode(errors="replace"))
-
-
-def _bubblewrap(
-    plan: LaunchSpec, host: HostSupport, passed: list[int], fds: ExitStack
-) -> list[str]:
-    if host.bwrap is None:
-        raise RefusedError("bwrap is not on PATH")
-    # bubblewrap loads the filter, so that its init process is under it too.
-    bpf = _in_memory(seccomp.program(seccomp.FilterSpec("namespace", host.abi, _as_root())), fds)
-    passed += [bpf, *(pinned.fd for pinned in (*plan.readable, *plan.writable))]
-    return [host.bwrap, *bubblewrap.arguments(plan, bpf, _as_root()), "--"]
-
-
-def _landlock_filter(plan: LaunchSpec, abi: int, pid: int) -> bytes:
-    only = pid if abi < landlock.SIGNAL_ABI else None
-    situation = seccomp.FilterSpec("landlock", abi, _as_root(), only, plan.shares_network)
-    return seccomp.program(situation)
+    if error := await control.recv(4096):
+        raise RefusedError(error.decode(errors="replace"))
 
 
 @functools.cache
@@ -169,18 +153,15 @@ def _shim_bytecode() -> bytes:
     return marshal.dumps(SourceFileLoader("shim", path).get_code("shim"))
 
 
-def _in_memory(content: bytes, fds: ExitStack) -> int:
+def memory_file(content: bytes, fds: ExitStack) -> int:
     fd = os.memfd_create("plugsup")
     fds.callback(os.close, fd)
     os.pwrite(fd, content, 0)
     return fd
 
 
-def _as_root() -> bool:
-    return os.geteuid() == 0
-
-
 def _pipe(ours: ExitStack, theirs: ExitStack, *, we_read: bool) -> tuple[int, int]:
+    """Return our end of a new pipe, which does not block, and then the child's."""
     read_end, write_end = os.pipe()
     our_end, their_end = (read_end, write_end) if we_read else (write_end, read_end)
     ours.callback(os.close, our_end)
@@ -190,11 +171,11 @@ def _pipe(ours: ExitStack, theirs: ExitStack, *, we_read: bool) -> tuple[int, in
 
 
 def _identity(pinned: PinnedPath) -> tuple[int, int]:
-    found = os.fstat(pinned.fd)
-    return found.st_dev, found.st_ino
+    status = os.fstat(pinned.fd)
+    return status.st_dev, status.st_ino
 
 
-def _last_words(process: Process) -> str:
+def _read_stderr(process: Process) -> str:
     try:
         return os.read(process.stderr, 4096).decode(errors="replace").strip()
     except BlockingIOError:

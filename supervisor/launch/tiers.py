@@ -1,0 +1,93 @@
+"""Choose the sandbox tier of a launch, by trying each one.
+
+A tier that has passed its trial is used from then on. It is not tried again, so that a passing
+failure cannot move plugins to a weaker tier: if it does break, their launches fail. A tier that has
+failed is tried again by the first launch after RETRY_SECONDS, or after a reload.
+"""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+import trio
+
+from supervisor.launch.backend import Backend
+from supervisor.launch.folders import temp_folder
+from supervisor.launch.linux.backends import BACKENDS
+from supervisor.launch.planner import Planner
+from supervisor.launch.values import config_refusal
+from supervisor.settings import Sandbox, Tier
+
+RETRY_SECONDS = 60.0
+
+_NO_SANDBOX = "Run `plugsup doctor`, or accept running unconfined with --sandbox none"
+_BACKEND_TYPES = {backend.features.tier: backend for backend in BACKENDS}
+# The tiers that "auto" chooses from, the strongest first.
+CONFINING_TIERS = [backend.features.tier for backend in BACKENDS if backend.features.confines]
+
+
+class TierChooser:
+    """Holds a backend for each tier, and the result of its last trial."""
+
+    def __init__(self, planner: Planner, on_notice: Callable[[str], None]) -> None:
+        self.backends: dict[Tier, Backend] = {
+            tier: backend(planner.toolchains) for tier, backend in _BACKEND_TYPES.items()
+        }
+        self._planner = planner
+        self._on_notice = on_notice
+        self._notices_given: set[str] = set()
+        self._errors: dict[Tier, str | None] = {}
+        self._retry_at: dict[Tier, float] = {}
+        self._probing = trio.Lock()
+
+    def reconfigure(self, planner: Planner) -> None:
+        self._planner = planner
+        self._retry_at.clear()
+
+    async def choose(self, sandbox: Sandbox) -> Backend:
+        """The named tier's backend, or for "auto" the strongest that works. Raises RefusedError."""
+        errors: list[str] = []
+        for tier in CONFINING_TIERS if sandbox == "auto" else [sandbox]:
+            if tier not in CONFINING_TIERS:
+                self._notify("the sandbox is off, as asked: such a plugin has all of your rights")
+            elif error := await self.probe(tier):
+                errors.append(f"the {tier} tier is unavailable ({error})")
+                continue
+            if errors:
+                self._notify(f"{errors[0]}; using the {tier} tier. See `plugsup doctor`")
+            return self.backends[tier]
+        message = f"no sandbox: {' and '.join(errors)}. {_NO_SANDBOX}"
+        raise config_refusal(message, rule="connection-failure")
+
+    async def strongest(self) -> Tier | None:
+        """The strongest confining tier that works here, if any does."""
+        for tier in CONFINING_TIERS:
+            if not await self.probe(tier):
+                return tier
+        return None
+
+    async def probe(self, tier: Tier) -> str | None:
+        """Why the tier does not work here, or None. Raises OSError for an unusable state folder."""
+        async with self._probing:
+            if tier not in self._errors:
+                await self._run_trial(tier)
+            elif self._errors[tier] and time.monotonic() >= self._retry_at.get(tier, 0):
+                # A new backend, since its program may have been installed or replaced. And a new
+                # planner, which knows every folder that plugins have been able to write since.
+                planner = Planner(self._planner.paths, self._planner.roots, self._planner.environ)
+                self.backends[tier] = _BACKEND_TYPES[tier](planner.toolchains)
+                await self._run_trial(tier)
+                if not self._errors[tier]:
+                    self._notify(f"the {tier} tier works now. Restart a running plugin to use it")
+            return self._errors[tier]
+
+    async def _run_trial(self, tier: Tier) -> None:
+        with temp_folder(self._planner.paths) as canary:
+            plan_trial = partial(self._planner.plan_trial, canary)
+            self._errors[tier] = await self.backends[tier].probe(plan_trial)
+        self._retry_at[tier] = time.monotonic() + RETRY_SECONDS
+
+    def _notify(self, notice: str) -> None:
+        if notice not in self._notices_given:
+            self._notices_given.add(notice)
+            self._on_notice(notice)

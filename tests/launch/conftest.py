@@ -1,0 +1,1 @@
+from tests.daemon.conftest import daemon  # noqa: F401

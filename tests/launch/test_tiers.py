@@ -1,0 +1,127 @@
+"""The choice of a tier over a real daemon's life, with real trials."""
+
+import json
+import os
+import shlex
+import shutil
+import sys
+
+import pytest
+
+from tests.support.trials import tier_error
+from tests.support.workbench import need, write
+
+pytestmark = pytest.mark.trials
+
+# Runs `python -P -m supervisor ...`, the command that follows it, with no wait before a new trial.
+IMPATIENT = """
+import sys
+from supervisor.__main__ import main
+from supervisor.launch import tiers
+tiers.RETRY_SECONDS = 0
+sys.argv = ["plugsup", *sys.argv[sys.argv.index("supervisor") + 1 :]]
+main()
+"""
+
+
+class FlakyBubblewrap:
+    """The only `bwrap` on PATH. It fails until it is mended, and then runs the real one."""
+
+    def __init__(self, bench):
+        self._real = shutil.which("bwrap")
+        self._log = write(bench.folder / "bwrap.log", "")
+        self.path = bench.folder / "bin/bwrap"
+        self.break_()
+        (self.path.parent / "python3").symlink_to(os.path.realpath(sys.executable))
+        bench.env["PATH"] = str(self.path.parent)
+
+    def break_(self):
+        self._install("echo 'no namespaces just now' >&2; exit 1")
+
+    def mend(self):
+        self._install(f'exec {shlex.quote(self._real)} "$@"')
+
+    def runs(self):
+        return len(self._log.read_text())
+
+    def _install(self, action):
+        write(self.path, f"#!/bin/sh\necho >> {shlex.quote(str(self._log))}\n{action}\n", 0o755)
+
+
+@pytest.fixture
+def bwrap(bench):
+    for tier in ("namespace", "landlock"):
+        need(tier_error(tier) is None, f"this host lacks the {tier} tier")
+    bench.plugin()
+    bench.configure("[restart]\nmax_failed_starts = 1", p={})
+    return FlakyBubblewrap(bench)
+
+
+def tier_after_restart(daemon):
+    assert daemon.operate("restart", "p").returncode == 0
+    assert daemon.connect().text() == "run"
+    return daemon.child()["sandbox"]
+
+
+def tier_by_doctor(bench):
+    return json.loads(bench.run("doctor", "--json").stdout)["sandbox"]
+
+
+@pytest.mark.parametrize("at_first", ["failing", "missing"])
+def test_a_reload_tries_a_failed_tier_again(bench, daemon, bwrap, at_first):
+    if at_first == "missing":
+        bwrap.path.unlink()
+    daemon.start()
+    assert tier_after_restart(daemon) == tier_by_doctor(bench) == "landlock"
+    assert daemon.said("using the landlock tier")
+
+    bwrap.mend()
+    assert tier_by_doctor(bench) == "namespace"
+    runs = bwrap.runs()
+    assert (tier_after_restart(daemon), bwrap.runs()) == ("landlock", runs)
+
+    assert daemon.operate("reload").returncode == 0
+    assert tier_after_restart(daemon) == "namespace"
+    assert daemon.said("the namespace tier works now")
+
+
+def test_a_failed_tier_is_tried_again_after_a_while(daemon, bwrap):
+    daemon.start(wrapper=(sys.executable, "-c", IMPATIENT))
+    assert tier_after_restart(daemon) == "landlock"
+    runs = bwrap.runs()
+    assert tier_after_restart(daemon) == "landlock"
+    assert bwrap.runs() > runs
+    bwrap.mend()
+    assert tier_after_restart(daemon) == "namespace"
+
+
+def test_a_tier_that_has_worked_is_never_given_up_for_a_weaker_one(bench, daemon, bwrap):
+    bwrap.mend()
+    daemon.start(wrapper=(sys.executable, "-c", IMPATIENT))
+    assert tier_after_restart(daemon) == "namespace"
+    bwrap.break_()
+    assert daemon.operate("reload").returncode == 0
+    daemon.operate("restart", "p")
+    assert "no namespaces just now" in daemon.connect().text()
+    assert {record["sandbox"] for record in bench.audit("launch")} == {"namespace"}
+
+
+@pytest.mark.parametrize("is_writable", [False, True])
+def test_a_new_trial_takes_no_bwrap_from_a_workspace_that_a_plugin_could_write(
+    bench,
+    daemon,
+    bwrap,
+    is_writable,
+):
+    """The workspace is one that the daemon first hears of after it has started."""
+    (project := bench.folder / "project").mkdir()
+    mark = bench.folder / "ran unconfined"
+    bench.env["PATH"] = f"{project}/bin:{bench.env['PATH']}"
+    bench.configure(p={"write" if is_writable else "read": ["${WORKSPACE}"]})
+    daemon.start(wrapper=(sys.executable, "-c", IMPATIENT))
+    client = daemon.connect(cwd=project)
+    assert client.text() == "run"
+    write(project / "bin/bwrap", f"#!/bin/sh\n: > '{mark}'", 0o755)
+    assert daemon.operate("restart", "p").returncode == 0
+    assert client.text() == "run"
+    assert mark.exists() != is_writable
