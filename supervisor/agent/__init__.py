@@ -1,20 +1,24 @@
-"""The kernel under an agent loop of our own, and flows. It names no plugin.
+"""plugsup's own agent loop, which gives a model the kernel's tools, and flows. It names no plugin.
 
-    agent       the public face; `seams` settles its options against the plugins' claims
-    loop        the order of a run, and `turns` of a turn; `state` is what their parts share
-    prompt      each request's prefix; `compaction` shortens the rest
-    session     the history, as its `records` make it; `journal` keeps them on disk
-    recovery    what a resume makes of open calls
-    conductor   the loop's say in each call; `batch` runs one turn's calls
-    services    what extensions may ask of the loop; `keys` hides the models' from them
-    arguments   a call's arguments against its schema; `results` is what the model sees of it
-    checkpoint  the extensions' saved states
-    children    forks and delegates
-    utf8        text cut to a size in bytes
-    models      the providers, retry and fallback
-    flows       a plugin's flows, registered and run
+    agent           `Agent`, the public class; `values` has what it returns
+    setup           an agent's options, merged with the seams that the host's plugins claim
+    loop            one run from its beginning to its end. Start reading here
+    turns           one turn; `batch` makes the turn's tool calls
+    state           what the parts of the loop share during a run
+    records         the lines of a run's log; `journal` stores them
+    session         the history that the records add up to
+    resume          what a resume does about calls that were cut short
+    prompt          the system prompt and the tools; `compaction` shortens the history
+    call_handler    the loop's part in each call: limits, policy and logging
+    arguments       checks a call's arguments, with `schemas`; `results` formats its result
+    services        what extensions may ask of the loop; `child_runs` starts their forks
+    checkpoint      saves and restores the extensions' states
+    keys            hides the models' API keys from extensions
+    utf8            shortens text to a size in bytes
+    models          the model providers, with retry and fallback
+    flows           runs the flows that plugins ship
 
-The names in `__all__` are imported on first use, since a flow needs no loop.
+The names in `__all__` are imported on first use, since running a flow needs no loop.
 """
 
 import importlib
@@ -45,7 +49,7 @@ __all__ = [
     "resolve_model",
 ]
 
-_HOMES = {
+_MODULES = {
     "Agent": "agent.agent",
     "AgentEvent": "agent.values",
     **dict.fromkeys(("FlowError", "FlowInfo", "FlowTurn", "Flows"), "agent.flows"),
@@ -60,6 +64,6 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"supervisor.{_HOMES[name]}"), name)
+        return getattr(importlib.import_module(f"supervisor.{_MODULES[name]}"), name)

@@ -1,13 +1,14 @@
-"""The agent, as a host uses it."""
+"""`Agent`, the public class with which a host runs the agent loop."""
 
 import secrets
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, aclosing, nullcontext
 from importlib.util import find_spec
 from typing import Any
 
 import trio
-from attrs import asdict, evolve
+from attrs import asdict
+from msgspec.structs import replace
 
 from supervisor.agent.arguments import SchemaChecker
 from supervisor.agent.journal import DiskJournalStore, Journal, MemoryJournal
@@ -22,11 +23,14 @@ from supervisor.extproto.values import RunLimits, Usage
 from supervisor.kernel import Ask, Kernel
 from supervisor.text import printable
 
+_NO_JSONSCHEMA = "the loop needs jsonschema. Install plugsup again, with its extra [agent]"
+
 
 class Agent:
-    """A model with a kernel's tools. How a run went comes back as a value.
+    """A model that works on prompts with a kernel's tools. docs/agent.md describes the options.
 
-    An option that a plugin of the host's also claims, as a seam, raises RegistrationError.
+    A run that fails returns a `Result` too. Passing an option that one of the host's plugins also
+    claims, as a seam, raises RegistrationError.
     """
 
     def __init__(
@@ -50,7 +54,7 @@ class Agent:
         def is_exhausted(usage: Usage) -> bool:
             return usage.input_tokens + usage.output_tokens >= (token_budget or 0)
 
-        self._options = {
+        self._seam_options = {
             "model": model,
             "definition": system,
             "goal": goal,
@@ -64,36 +68,33 @@ class Agent:
         self._delegates = dict(delegates or {})
         self._steering: list[str] = []
         self._follow_ups: list[str] = []
-        self._asking = trio.Lock()
+        self._approval_lock = trio.Lock()
         self._is_running = False
-        self._setup()
+        self._setup()  # To raise for conflicting options now, and not only in the first run.
 
     def steer(self, text: str) -> None:
-        """Say this before the next request to the model."""
+        """Queue a user's message for the next request to the model."""
         self._steering.append(text)
 
     def follow_up(self, text: str) -> None:
-        """Say this when the model has finished."""
+        """Queue a user's message for when the model has given its final answer."""
         self._follow_ups.append(text)
 
     async def describe(self) -> dict[str, object]:
         """The kernel's description, with the settings in effect and the tools that skip gates."""
-        setup = self._setup()
-        state = RunState(
-            setup, AgentSession("", MemoryJournal()), lambda event: None, SchemaChecker()
-        )
-        loop = AgentLoop(state, RunRequest(None))
+        setup, session = self._setup(), AgentSession(id="", journal=MemoryJournal())
+        state = RunState(setup, session, on_event=lambda event: None, checker=SchemaChecker())
         return {
             **self._kernel.describe(),
             "model": setup.seams.model.name,
-            "fallbacks": [each.name for each in setup.fallbacks],
+            "fallbacks": [model.name for model in setup.fallbacks],
             "retry": asdict(setup.seams.retry),
             "limits": asdict(setup.seams.limits),
             "goal": setup.seams.goal,
             "durable": self._is_durable,
             "can_park": setup.can_park,
             "delegates": list(setup.delegates),
-            "self_gated": await loop.self_gated(),
+            "self_gated": await AgentLoop(state, RunRequest()).self_gated_tools(),
         }
 
     async def run(
@@ -105,54 +106,54 @@ class Agent:
         control_only: bool = False,
         accept_unknown: bool = False,
     ) -> Result:
-        """Start a run, or go on with one. Cancelling it leaves a log that can be resumed.
+        """Start a run, or resume one. Cancelling this leaves a log that can be resumed.
 
-        `accept_unknown` goes on after a call of unknown outcome, and tells the model of it.
+        `commands` go to the plugins that they name before the first turn, and with `control_only`
+        no turn follows. `accept_unknown` resumes past a call of unknown outcome, and tells the
+        model about it. An exception from `on_event` stops the run, and is raised here.
         """
         if prompt is not None and (control_only or not prompt.strip()):
             raise ValueError("a prompt can't be blank, and control_only takes none")
         if self._is_running:
             raise RuntimeError("an agent runs one run at a time")
-        setup, faults = self._setup(), list[Exception]()
-        id, journal = self._log(setup, resume)
+        request = RunRequest(prompt, commands=commands or {}, is_control_only=control_only)
+        setup = self._setup()
+        id, log = self._find_log(setup, resume)
+        listener_error: Exception | None = None
 
         def report(event: AgentEvent) -> None:
-            # This may run in a task of the kernel's, which is not to blame for an exception.
+            # This may run in a task of the kernel's, so an exception is raised in ours instead.
+            nonlocal listener_error
             try:
-                if self._on_event and not faults:
+                if self._on_event and not listener_error:
                     self._on_event(event)
-            except Exception as fault:
-                faults.append(fault)
+            except Exception as error:
+                listener_error = error
                 running.cancel()
 
         self._is_running = True
         try:
-            with trio.CancelScope() as running, journal as opened:
+            with trio.CancelScope() as running, log as journal:
                 if not find_spec("jsonschema"):
-                    raise RunError(
-                        "the loop needs jsonschema. Install plugsup again, with its extra [agent]"
-                    )
-                state = RunState(setup, AgentSession(id, opened), report, SchemaChecker())
+                    raise RunError(_NO_JSONSCHEMA)
+                state = RunState(setup, AgentSession(id, journal), report, SchemaChecker())
                 if resume is not None and not state.session.has_header:
                     raise RunError(f"there is no run {printable(id, 80)!r} to resume")
                 state.accepts_unknown = accept_unknown
-                try:
-                    result = await AgentLoop(
-                        state, RunRequest(prompt, None, commands or {}, control_only)
-                    ).run()
-                finally:
-                    await state.checker.close()
-        except (RunError, OSError) as fault:
-            result = Result("", FAILED, failure=str(fault))
+                async with aclosing(state.checker):
+                    result = await AgentLoop(state, request).run()
+        except (RunError, OSError) as error:
+            result = Result(id="", stop_reason=FAILED, failure=str(error))
         finally:
             self._is_running = False
-        if faults:
-            raise faults[0]
+        if listener_error:
+            raise listener_error
         return result
 
-    def _log(
+    def _find_log(
         self, setup: AgentSetup, resume: str | Result | None
     ) -> tuple[str, AbstractContextManager[Journal]]:
+        """The run's id, which is empty if its log is only in memory, and the log to enter."""
         if isinstance(resume, Result) and not resume.id:
             return "", nullcontext(MemoryJournal(resume._lines))
         if resume is None and not self._is_durable:
@@ -163,29 +164,32 @@ class Agent:
         return id, setup.seams.session.open(id, resume is None)
 
     def _setup(self) -> AgentSetup:
-        """Anew for each run, since plugins may have come or gone."""
-        seams = resolve_seams(self._kernel, self._options)
-        seams = evolve(
+        """The settings for one run. They are resolved each time, since plugins come and go."""
+        seams = resolve_seams(self._kernel, self._seam_options)
+        seams = replace(
             seams,
             session=seams.session or DiskJournalStore(self._kernel.state),
-            steering=_both("steering", self._steering, seams.steering),
-            follow_up=_both("follow_up", self._follow_ups, seams.follow_up),
+            steering=_merge_sources("steering", self._steering, seams.steering),
+            follow_up=_merge_sources("follow_up", self._follow_ups, seams.follow_up),
         )
-        delegates = {name: each._setup for name, each in self._delegates.items()}
-        approve = self._ask if self._approve else None
+        delegates = {name: agent._setup for name, agent in self._delegates.items()}
+        approve = self._ask_approval if self._approve else None
         return AgentSetup(self._kernel, seams, self._fallbacks, approve, self._can_park, delegates)
 
-    async def _ask(self, question: str) -> bool | None:
-        """One question at a time, though children and background calls may have several."""
+    async def _ask_approval(self, question: str) -> bool | None:
+        """Ask one question at a time, though child runs and background calls may have several."""
         assert self._approve
-        async with self._asking:
+        async with self._approval_lock:
             return await self._approve(question)
 
 
-def _both(seam: str, queued: list[str], claimed: MessageSource | None) -> MessageSource:
+def _merge_sources(seam: str, queued: list[str], claimed: MessageSource | None) -> MessageSource:
+    """A source that empties the agent's own queue, and adds what the seam's plugin has."""
+
     async def drain() -> list[str]:
         more = await call_seam(seam, claimed) if claimed else ()
-        texts, queued[:] = [*queued, *(more or ())], []
+        texts = [*queued, *(more or ())]
+        queued.clear()
         return texts
 
     return drain

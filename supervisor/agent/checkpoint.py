@@ -1,71 +1,83 @@
-"""The extensions' saved states, and the host's commands to them."""
+"""Save the extensions' states in a run's log, restore them on a resume, and send them commands."""
 
 from collections.abc import Mapping
 from typing import Any
 
-import msgspec
+from msgspec.json import decode, encode
 
 from supervisor.agent import records
 from supervisor.agent.session import AgentSession
 from supervisor.agent.values import RunError
-from supervisor.extproto import methods
 from supervisor.extproto.messages import Command, Saving
+from supervisor.extproto.methods import NATIVE_STATE_CONTRIBUTOR, RUN_COMMAND_HANDLER
+from supervisor.kernel import Kernel
 from supervisor.kernel.runs.participants import HostParticipant, Participant
 from supervisor.kernel.runs.run import Run
 from supervisor.text import printable
 
 
 class Checkpoints:
+    """Keeps the states of one run's extensions in its log.
+
+    An extension that is down keeps the state that it saved before. One that missed its restore is
+    not asked to save until it has been restored, or an empty state would replace the real one.
+    """
+
     def __init__(self, session: AgentSession, run: Run) -> None:
         self._session, self._run = session, run
-        # Until one of these has been given its state, what it would save is no successor to it.
-        self._unrestored = set(session.states)
+        self._unrestored = set(session.extension_states)
 
     async def restore(self) -> None:
-        for part in self._run.participants(methods.NATIVE_STATE_CONTRIBUTOR):
-            await self._restore(part)
+        for extension in self._run.participants(NATIVE_STATE_CONTRIBUTOR):
+            await self._restore(extension)
 
     async def save(self) -> None:
-        """One that is down keeps the state that it saved before."""
-        for part in self._run.participants(methods.NATIVE_STATE_CONTRIBUTOR):
-            if part.owner in self._unrestored and not await self._restore(part):
+        """Log each state that has changed."""
+        for extension in self._run.participants(NATIVE_STATE_CONTRIBUTOR):
+            if extension.owner in self._unrestored and not await self._restore(extension):
                 continue
-            if not (answer := await part.ask(methods.NATIVE_STATE_CONTRIBUTOR, Saving("save"))):
+            if not (answer := await extension.ask(NATIVE_STATE_CONTRIBUTOR, Saving("save"))):
                 continue
             try:
-                state = msgspec.json.encode(answer.saved)
-            except (TypeError, ValueError, RecursionError) as fault:
-                raise RunError(f"{part.name} saved a state that is not JSON: {fault}") from None
-            if state != msgspec.json.encode(self._session.states.get(part.owner)):
-                self._session.write(records.Saved(part.owner, msgspec.json.decode(state)))
+                state = encode(answer.saved)
+            except (TypeError, ValueError, RecursionError) as error:
+                raise RunError(f"{extension.name} saved a non-JSON state: {error}") from None
+            if state != encode(self._session.extension_states.get(extension.owner)):
+                self._session.write(records.StateSaved(extension.owner, decode(state)))
 
-    async def _restore(self, part: Participant) -> bool:
-        saved = msgspec.json.decode(msgspec.json.encode(self._session.states.get(part.owner)))
-        if was_delivered(
-            part, await part.ask(methods.NATIVE_STATE_CONTRIBUTOR, Saving("restore", saved))
-        ):
-            self._unrestored.discard(part.owner)
-        return part.owner not in self._unrestored
+    async def _restore(self, extension: Participant) -> bool:
+        """Give the extension a copy of its saved state. Returns whether it now has that state."""
+        copy = decode(encode(self._session.extension_states.get(extension.owner)))
+        answer = await extension.ask(NATIVE_STATE_CONTRIBUTOR, Saving("restore", copy))
+        if was_delivered(extension, answer):
+            self._unrestored.discard(extension.owner)
+        return extension.owner not in self._unrestored
 
 
-async def send_commands(run: Run, commands: Mapping[str, Any], replies: dict[str, Any]) -> None:
-    """None is sent unless all have a handler."""
-    handlers = {part.name: part for part in reversed(run.participants(methods.RUN_COMMAND_HANDLER))}
-    if missing := sorted(commands.keys() - handlers.keys()):
-        known = ", ".join(sorted(handlers)) or "none"
-        name = printable(missing[0], 100)
+async def send_commands(
+    kernel: Kernel, run: Run, commands: Mapping[str, Any], replies: dict[str, Any]
+) -> None:
+    """Send each plugin its command, and add its reply to `replies`. Raises RunError.
+
+    No command is sent unless every one has a handler.
+    """
+    handlers = {plugin.name: plugin for plugin in reversed(run.participants(RUN_COMMAND_HANDLER))}
+    if missing := commands.keys() - handlers.keys():
+        name, known = printable(min(missing), 100), ", ".join(sorted(handlers)) or "none"
         raise RunError(f"no plugin named {name!r} takes commands in this run. These do: {known}")
     for name in sorted(commands):
-        answer = await handlers[name].ask(methods.RUN_COMMAND_HANDLER, Command(commands[name]))
+        answer = await handlers[name].ask(RUN_COMMAND_HANDLER, Command(commands[name]))
         if not was_delivered(handlers[name], answer):
-            said = [each.message for each in run.host.events.diagnostics.get(name, ())]
-            why = next(
-                (each for each in reversed(said) if methods.RUN_COMMAND_HANDLER.name in each), ""
-            )
-            raise RunError(f"{name} did not take its command{f': {why}' if why else ''}")
+            messages = [entry.message for entry in kernel.diagnostics().get(name, ())]
+            causes = (f": {text}" for text in messages[::-1] if RUN_COMMAND_HANDLER.name in text)
+            raise RunError(f"{name} did not take its command{next(causes, '')}")
         replies[name] = answer.reply if answer else None
 
 
-def was_delivered(part: Participant, answer: object) -> bool:
-    """The host's own code raises when it fails, so its silence is consent."""
-    return answer is not None or isinstance(part, HostParticipant)
+def was_delivered(extension: Participant, answer: object) -> bool:
+    """Whether an extension has handled the message to which it gave this answer.
+
+    None from a child process means that it is down or has failed. The host's own code raises when
+    it fails, so its None means that it had nothing to say.
+    """
+    return answer is not None or isinstance(extension, HostParticipant)

@@ -1,11 +1,20 @@
-"""A run's children: forks of itself, which may be durable, and delegates, which never are."""
+"""Start the child runs of a run: forks of the same agent, and delegates, which are other agents.
+
+An extension forks while it serves one of the model's tool calls. If the parent's log is durable,
+so is the fork's, under the id "PARENT/INVOCATION". When such a child parks or has a call of
+unknown outcome, the parent's call is *suspended*: it stays open in the log, and the parent stops
+too. A resume makes the call again, the extension forks again, and the child goes on from its log.
+
+A delegate's log is only in memory, so a delegate can't park and is never resumed.
+"""
 
 import itertools
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import TypeAlias
 
-from attrs import evolve, frozen
+from msgspec import Struct
+from msgspec.structs import replace
 
 from supervisor.agent import records
 from supervisor.agent.journal import Journal, MemoryJournal
@@ -22,112 +31,118 @@ from supervisor.text import printable
 MAX_DEPTH = 8
 MAX_ROUNDS = 16
 
-# Runs the loop, with a prompt or without, and the round that the prompt is the task of.
+# Runs the loop for a child. Takes its prompt, if any, and the round if that prompt is a new task.
 RunChild: TypeAlias = Callable[[RunState, str | None, int | None], Awaitable[Result]]
 
 
-@frozen
-class _ChildRun:
+class _ChildSpec(Struct, frozen=True):
+    """A child run whose log is yet to be opened. `id` is empty if the log is only in memory."""
+
     setup: AgentSetup
     id: str
     journal: AbstractContextManager[Journal]
 
 
 class ChildRuns:
-    def __init__(self, state: RunState, conduct: RunChild) -> None:
-        self._state, self._conduct = state, conduct
-        # The calls that stay open, for their children to be resumed.
+    """The children of one run. `suspended` has the ids of the calls that stay open for a resume."""
+
+    def __init__(self, state: RunState, run_child: RunChild) -> None:
+        self._state, self._run_child = state, run_child
         self.suspended: set[str] = set()
-        self._memories: dict[str, dict[str, MemoryJournal]] = {}
-        self._busy: set[str] = set()
-        self._ended = Notifier()
-        self._forks = itertools.count(1)
+        self._memory_logs: dict[str, dict[str, MemoryJournal]] = {}  # By call, and then by agent.
+        self._busy_calls: set[str] = set()
+        self._child_ended = Notifier()
+        self._fork_numbers = itertools.count(1)
 
-    async def fork(self, task: str, agent: str) -> Result:
-        """For the host's own code. No call stands for it, so it is not taken up on a resume."""
-        name = f"{self._state.session.runs}-fork-{next(self._forks)}"
+    async def fork_for_host(self, task: str, agent: str) -> Result:
+        """Run a child for the host's own code. No tool call stands for it, so it is not resumed."""
+        name = f"{self._state.session.run_count}-fork-{next(self._fork_numbers)}"
         try:
-            child = self._child(agent, name, MemoryJournal(), can_park=False)
+            child = self._plan_child(agent, name, MemoryJournal(), can_park=False)
             with child.journal as journal:
-                return await self._conduct(self._state_of(child, journal), task, 0)
-        except (RunError, OSError) as fault:
-            return Result("", FAILED, failure=str(fault))
+                return await self._run_child(self._child_state(child, journal), task, 0)
+        except (RunError, OSError) as error:
+            return Result(id="", stop_reason=FAILED, failure=str(error))
 
-    async def serve(self, asked: Fork, call: Call) -> Forked:
-        """Raises RunError."""
-        invocation = self._state.session.invocation_of(call)
-        if call.id in self._busy or call.id in self.suspended:
-            raise RunError("this call's child is at work, or is waiting")
-        if not (asked.task.strip() and 0 <= asked.round < MAX_ROUNDS):
+    async def fork_for_call(self, request: Fork, call: Call) -> Forked:
+        """Run one round of a child, for the extension that is serving `call`. Raises RunError."""
+        session = self._state.session
+        invocation = session.invocation_of(call)
+        if call.id in self._busy_calls or call.id in self.suspended:
+            raise RunError("this call already has a child run, which is running or waiting")
+        if not (request.task.strip() and 0 <= request.round < MAX_ROUNDS):
             raise RunError(f"a fork needs a task, and a round below {MAX_ROUNDS}")
-        memory = self._memories.setdefault(call.id, {}).setdefault(asked.agent, MemoryJournal())
-        # A parked child is resumed by making its call again.
-        own = None if call.chain else self._state.session.open[call.id]
-        child = self._child(asked.agent, invocation, memory, bool(own and not own.has_acted))
-        if own and child.id and not own.has_forked:
-            self._state.session.write(records.Forked(invocation))
-        elif own and not (child.id or own.has_acted):
-            self._state.session.write(records.Acted(invocation))
-        self._busy.add(call.id)
+        log = self._memory_logs.setdefault(call.id, {}).setdefault(request.agent, MemoryJournal())
+        # A parked child is resumed by making its call again. So only the model's own call, and
+        # only if it has had no other effect, may have a child that parks.
+        open_call = None if call.chain else session.open_calls[call.id]
+        can_park = open_call is not None and not open_call.has_acted
+        child = self._plan_child(request.agent, invocation, log, can_park)
+        if open_call and child.id and not open_call.has_forked:
+            session.write(records.CallForked(invocation))
+        elif open_call and not (child.id or open_call.has_acted):
+            session.write(records.CallActed(invocation))
+        self._busy_calls.add(call.id)
         try:
             with child.journal as journal:
-                state = self._state_of(child, journal)
-                if known := state.session.rounds.get(asked.round):
-                    return Forked(known[1], known[0])
-                if asked.round in state.session.rounds:
-                    if answer := own.relayed if own else None:
-                        self._state.session.write(records.Relayed(invocation, None))
-                    result = await self._conduct(state, answer, None)
+                state = self._child_state(child, journal)
+                if finished := state.session.rounds.get(request.round):
+                    return finished
+                if request.round in state.session.rounds:  # It has begun, so it is resumed.
+                    if answer := open_call.answer_for_child if open_call else None:
+                        session.write(records.AnswerRelayed(invocation, answer=None))
+                    result = await self._run_child(state, answer, None)
                 else:
-                    result = await self._conduct(state, asked.task, asked.round)
+                    result = await self._run_child(state, request.task, request.round)
         finally:
-            self._busy.discard(call.id)
-            self._ended.notify()
-        self._suspend_if_stuck(call, invocation, result)
+            self._busy_calls.discard(call.id)
+            self._child_ended.notify()
+        if result.stop_reason in (PARKED, UNKNOWN):
+            self._suspend(call, invocation, result)
         return Forked(result.final, result.stop_reason, result.failure)
 
-    async def await_all(self) -> None:
-        """A child runs in its extension's task, and so may still be closing when its call has."""
-        while self._busy:
-            await self._ended.wait()
+    async def wait_for_all(self) -> None:
+        """Wait until no child runs. One runs in its extension's task, and may outlast its call."""
+        while self._busy_calls:
+            await self._child_ended.wait()
 
     def release(self, call: Call) -> None:
-        self._memories.pop(call.id, None)
+        """Drop the in-memory logs of a finished call's children."""
+        self._memory_logs.pop(call.id, None)
 
-    def _suspend_if_stuck(self, call: Call, invocation: str, result: Result) -> None:
-        session = self._state.session
-        if result.stop_reason not in (PARKED, UNKNOWN):
-            return
+    def _suspend(self, call: Call, invocation: str, result: Result) -> None:
+        """Keep the call open, and stop this run for the same reason as its child."""
         self.suspended.add(call.id)
         if result.stop_reason == UNKNOWN:
-            self._state.fault = RunError(f"in a child run, {result.failure}", UNKNOWN)
-        elif not session.question:  # Or else it asks again, when this one has been answered.
-            session.write(records.Parked(result.question, invocation))
+            self._state.error = RunError(f"in a child run, {result.failure}", UNKNOWN)
+        elif not self._state.session.question:  # Or else the child asks again after that answer.
+            self._state.session.write(records.RunParked(result.question, child=invocation))
 
-    def _child(self, agent: str, name: str, memory: MemoryJournal, can_park: bool) -> _ChildRun:
+    def _plan_child(self, agent: str, name: str, log: MemoryJournal, can_park: bool) -> _ChildSpec:
+        """The child's settings and log. `log` is used unless the child can have a durable one."""
         setup, parent = self._state.setup, self._state.session
         if self._state.depth >= MAX_DEPTH:
             raise RunError(f"runs are nested {MAX_DEPTH} deep")
         if agent not in ("", "self"):
-            return _ChildRun(evolve(self._delegate(agent), can_park=False), "", nullcontext(memory))
-        store = setup.seams.session if parent.id else None
-        seams = setup.seams.for_child(parent.begin.definition)
-        setup = evolve(setup, seams=seams, can_park=setup.can_park and can_park and bool(store))
-        id = f"{parent.id}/{name}" if store else ""
-        return _ChildRun(setup, id, store.open(id, True) if store else nullcontext(memory))
+            setup = self._delegate_setup(agent)
+        else:
+            setup = replace(setup, seams=setup.seams.for_child(parent.begin.definition))
+            if parent.id and (store := setup.seams.session):
+                id = f"{parent.id}/{name}"
+                setup = replace(setup, can_park=setup.can_park and can_park)
+                return _ChildSpec(setup, id, store.open(id, True))
+        return _ChildSpec(replace(setup, can_park=False), id="", journal=nullcontext(log))
 
-    def _delegate(self, agent: str) -> AgentSetup:
+    def _delegate_setup(self, agent: str) -> AgentSetup:
         delegates = self._state.setup.delegates
         if agent not in delegates:
             known = ", ".join(["self", *delegates])
             raise RunError(f"there is no agent {printable(agent, 100)!r}. There are: {known}")
         try:
             return delegates[agent]()
-        except RegistrationError as fault:
-            raise RunError(f"the agent {agent} cannot run: {fault}") from None
+        except RegistrationError as error:
+            raise RunError(f"the agent {agent} cannot run: {error}") from None
 
-    def _state_of(self, child: _ChildRun, journal: Journal) -> RunState:
+    def _child_state(self, child: _ChildSpec, journal: Journal) -> RunState:
         parent, session = self._state, AgentSession(child.id, journal)
-        return RunState(
-            child.setup, session, parent.on_event, parent.checker, parent, parent.accepts_unknown
-        )
+        return RunState(child.setup, session, parent.on_event, parent.checker, parent)

@@ -1,20 +1,26 @@
-"""When the context is full, a summary takes the place of its older part. The log keeps it all."""
+"""When the context is full, replace the older messages of the view with a summary.
+
+The log keeps every message. Compaction starts RESERVED_TOKENS below the model's window, which
+leaves room for the reply, and keeps the latest KEPT_TOKENS as they are.
+"""
 
 from collections.abc import Sequence
+
+from attrs import evolve
 
 from supervisor.agent import records
 from supervisor.agent.models.estimate import BYTES_PER_TOKEN, estimate_tokens
 from supervisor.agent.models.interface import ModelError
 from supervisor.agent.state import RunState
 from supervisor.agent.utf8 import replace_surrogates, truncate_middle
-from supervisor.agent.values import LOOP_SOURCE
-from supervisor.extproto import methods
+from supervisor.agent.values import LOOP_SOURCE, loop_message
 from supervisor.extproto.messages import View
+from supervisor.extproto.methods import COMPACTION, SUMMARISE
 from supervisor.extproto.values import Message
 from supervisor.kernel.runs.run import Run
 
-RESERVE, KEPT, SUMMARY = 32_000, 20_000, 4000
-TRIES = 3
+RESERVED_TOKENS, KEPT_TOKENS, SUMMARY_TOKENS = 32_000, 20_000, 4000
+MAX_ATTEMPTS = 3
 _INSTRUCTIONS = (
     "You are given the record of an agent's work so far. Write the summary from which it will go "
     "on: the user's requests, what was done and found, decisions, exact names and values that are "
@@ -23,109 +29,119 @@ _INSTRUCTIONS = (
 
 
 def threshold(window: int, max_context_tokens: int) -> int:
-    return min(max_context_tokens, max(window - RESERVE, window // 2))
-
-
-def boundary(messages: Sequence[Message], first: int, keep: int) -> int:
-    """Where the latest `keep` tokens begin. No result is parted from its call."""
-    found, tokens = len(messages), 0
-    for at in reversed(range(first, len(messages))):
-        if (tokens := tokens + estimate_tokens(messages[at])) > keep:
-            break
-        found = found if messages[at].role == "tool" else at
-    return found
+    """The size of a request, in tokens, at which compaction starts."""
+    return min(max_context_tokens, max(window - RESERVED_TOKENS, window // 2))
 
 
 class Compactor:
+    """Compacts one run's view. `_scale` corrects our estimates by the model's last token count."""
+
     def __init__(self, state: RunState, run: Run) -> None:
-        self._state, self._run = state, run
-        seams = state.setup.seams
-        self._limit = threshold(seams.model.window, seams.limits.max_context_tokens)
-        self._keep = min(KEPT, self._limit // 2)
-        # What the model counted in the last request, over what we had estimated.
+        self._state, self._session, self._run = state, state.session, run
+        self._limit = threshold(state.seams.model.window, state.seams.limits.max_context_tokens)
+        self._keep = min(KEPT_TOKENS, self._limit // 2)
         self._scale = 1.0
 
-    def calibrate(self, view: Sequence[Message], counted: int) -> None:
-        self._scale = min(max(counted / max(self._estimate(view), 1), 1), BYTES_PER_TOKEN)
+    def calibrate(self, view: Sequence[Message], counted_tokens: int) -> None:
+        """Learn from the number of input tokens that the model counted for this view."""
+        ratio = counted_tokens / max(self._estimate(view), 1)
+        self._scale = min(max(ratio, 1), BYTES_PER_TOKEN)
 
-    async def if_full(self, view: Sequence[Message]) -> bool:
-        """Whether it compacted. A failure is borne, since the request may still fit."""
+    async def compact_if_full(self, view: Sequence[Message]) -> bool:
+        """Returns whether it compacted. A failure is only noted, as the request may still fit."""
         if self._estimate(view) * self._scale < self._limit:
             return False
         try:
             # If the tools alone fill the context, a summary in every turn would gain nothing.
-            return await self._compact(self._keep, least=self._keep // 2)
-        except ModelError as fault:
-            self._state.note(f"the context could not be compacted: {fault}")
+            return await self._compact(self._keep, min_tokens=self._keep // 2)
+        except ModelError as error:
+            self._state.note(f"the context could not be compacted: {error}")
             return False
 
-    async def squeeze(self, view: Sequence[Message], attempt: int) -> bool:
-        """After the model has refused this view as too long. Each attempt keeps less."""
-        if attempt >= TRIES:
+    async def compact_to_fit(self, view: Sequence[Message], attempt: int) -> bool:
+        """Compact a view that the model found too long, and return whether that was possible.
+
+        `attempt` counts from 0. Each attempt keeps less, and the last keeps nothing.
+        """
+        if attempt >= MAX_ATTEMPTS:
             return False
-        keep = min(self._keep, estimate_tokens(*view) // 2) if attempt < TRIES - 1 else 0
-        return await self._compact(keep, least=1) or await self._compact(0, least=1)
+        keep = min(self._keep, estimate_tokens(*view) // 2) if attempt < MAX_ATTEMPTS - 1 else 0
+        return await self._compact(keep) or await self._compact(keep=0)
 
     def _estimate(self, view: Sequence[Message]) -> int:
-        session = self._state.session
-        prefix = len(records.encode([session.system.text, session.tools]))
-        return prefix // BYTES_PER_TOKEN + estimate_tokens(*view)
+        prefix = records.encode([self._session.system.text, self._session.tools])
+        return len(prefix) // BYTES_PER_TOKEN + estimate_tokens(*view)
 
-    async def _compact(self, keep: int, least: int) -> bool:
-        session = self._state.session
-        messages, before = session.messages, session.summary
-        first = before.upto if before else 0
-        upto = boundary(messages, first, int(keep / self._scale))
-        old = messages[first:upto]
-        # A summary of the request alone would only be longer.
-        if estimate_tokens(*old) * self._scale < least or all(m.role == "user" for m in old):
+    async def _compact(self, keep: int, min_tokens: int = 1) -> bool:
+        """Summarise all but the latest `keep` tokens, unless that is less than `min_tokens`."""
+        messages, previous = self._session.messages, self._session.summary
+        first = previous.upto if previous else 0
+        upto = _start_of_tail(messages, first, int(keep / self._scale))
+        old = tuple(messages[first:upto])
+        # A summary of nothing but the user's request would be longer than the request.
+        is_only_request = all(message.role == "user" for message in old)
+        if is_only_request or estimate_tokens(*old) * self._scale < min_tokens:
             return False
-        old = [before.message, *old] if before else old
-        for hook in self._run.participants(methods.COMPACTION):
-            await hook.ask(methods.COMPACTION, View(tuple(old)))
-        room = min(SUMMARY, self._limit // 8) + 1
-        summary = truncate_middle(await self._summarise(old, room), 2 * room * BYTES_PER_TOKEN)
-        text = f"[{LOOP_SOURCE}] The conversation so far, in summary:\n{summary}"
-        asked = (at for at, m in enumerate(messages) if m.role == "user" and not m.source)
-        if 0 <= (at := max(asked, default=-1)) < upto:
-            last = truncate_middle(messages[at].text, room * BYTES_PER_TOKEN)
-            text += f"\n\nThe user's last message was:\n{last}"
-        session.write(
-            records.Summary(Message("user", text, turn=session.turn, source=LOOP_SOURCE), upto)
-        )
+        old = (previous.message, *old) if previous else old
+        for hook in self._run.participants(COMPACTION):
+            await hook.ask(COMPACTION, View(old))
+        max_tokens = min(SUMMARY_TOKENS, self._limit // 8) + 1
+        max_bytes = max_tokens * BYTES_PER_TOKEN
+        summary = truncate_middle(await self._summarise(old, max_tokens), 2 * max_bytes)
+        text = f"The conversation so far, in summary:\n{summary}"
+        if request := _last_request(messages, before=upto):
+            text += f"\n\nThe user's last message was:\n{truncate_middle(request.text, max_bytes)}"
+        message = evolve(loop_message(text), turn=self._session.turn)
+        self._session.write(records.HistorySummary(message, upto))
         self._state.note(f"compacted: a summary stands for the first {upto} messages")
         return True
 
-    async def _summarise(self, old: Sequence[Message], room: int) -> str:
+    async def _summarise(self, old: tuple[Message, ...], max_tokens: int) -> str:
+        """A summary from the `compaction` seam, or else from the model."""
         provider = self._run.seam_provider("compaction")
-        if (
-            provider
-            and (own := await provider.ask(methods.SUMMARISE, View(tuple(old))))
-            and own.text
-        ):
-            return replace_surrogates(own.text)
+        if provider and (provided := await provider.ask(SUMMARISE, View(old))) and provided.text:
+            return replace_surrogates(provided.text)
         size = int(self._limit * BYTES_PER_TOKEN / self._scale)
-        for tries_left in reversed(range(TRIES)):
-            record = _record(old, size)
-            aside = records.Aside(LOOP_SOURCE, _INSTRUCTIONS, (Message("user", record),), room)
+        for attempts_left in reversed(range(MAX_ATTEMPTS)):
+            transcript = _transcript(old, size)
+            messages = (Message("user", transcript),)
+            request = records.SideRequest(LOOP_SOURCE, _INSTRUCTIONS, messages, max_tokens)
             try:
-                return (await self._state.ask_aside(aside))[0].strip() or truncate_middle(
-                    record, room
-                )
-            except ModelError as fault:
-                if not (fault.is_too_long and tries_left):
+                completion = await self._state.side_request(request)
+                return completion.text.strip() or truncate_middle(transcript, max_tokens)
+            except ModelError as error:
+                if not (error.is_too_long and attempts_left):
                     raise
-                size = len(record.encode()) // 3
-        raise AssertionError("the last try returns or raises")
+                size = len(transcript.encode()) // 3
+        raise AssertionError("the last attempt returns or raises")
 
 
-def _record(messages: Sequence[Message], size: int) -> str:
-    """As plain text of at most `size` bytes. The longest messages are cut first."""
-    texts = [
-        "\n".join([f"{m.role}: {m.text}", *(f"calls {c.tool} {c.arguments}" for c in m.calls)])
-        for m in messages
-    ]
-    sizes, each = [len(text.encode()) for text in texts], size
-    while each > 200 and sum(min(one, each) + 2 for one in sizes) > size:
-        each = each * 3 // 4
-    return truncate_middle("\n\n".join(truncate_middle(text, each) for text in texts), size)
+def _start_of_tail(messages: Sequence[Message], first: int, keep: int) -> int:
+    """The index where the latest `keep` tokens begin. It never parts a result from its call."""
+    start, tokens = len(messages), 0
+    for index in reversed(range(first, len(messages))):
+        if (tokens := tokens + estimate_tokens(messages[index])) > keep:
+            break
+        if messages[index].role != "tool":
+            start = index
+    return start
+
+
+def _last_request(messages: Sequence[Message], before: int) -> Message | None:
+    """The person's last message, if it lies before this index."""
+    for index, message in reversed(list(enumerate(messages))):
+        if message.role == "user" and not message.source:
+            return message if index < before else None
+    return None
+
+
+def _transcript(messages: Sequence[Message], size: int) -> str:
+    """The messages as plain text of at most `size` bytes. The longest are cut first."""
+    texts = []
+    for message in messages:
+        calls = "".join(f"\ncalls {call.tool} {call.arguments}" for call in message.calls)
+        texts.append(f"{message.role}: {message.text}{calls}")
+    lengths, cap = [len(text.encode()) for text in texts], size
+    while cap > 200 and sum(min(length, cap) + 2 for length in lengths) > size:
+        cap = cap * 3 // 4
+    return truncate_middle("\n\n".join(truncate_middle(text, cap) for text in texts), size)

@@ -1,26 +1,48 @@
-"""One run from its beginning to its end: resume, extensions, turns, finalizers, checkpoint."""
+"""The agent loop: one run, from its beginning or resumption to its end.
 
-import functools
+Theory of operation
+
+The loop sends the history to a model, makes the tool calls that the model answers with, and
+repeats until the model gives a final answer or something stops the run. It has no capability of its
+own. Goals, memory and subagents are extensions, which it asks at fixed points (docs/protocol.md).
+
+The log is the only truth. All that the model is sent is first written as a record (records.py),
+and the history is what those records add up to (session.py). So a new run and a resumed run take
+the same path, and a new run merely starts with an empty log. `AgentLoop.run` does this:
+
+1. `_begin` checks that the log can be resumed, then logs the settings and the prompt, and closes
+   the calls that an earlier stop left open (resume.py).
+2. `_open_kernel_run` opens a kernel `Run`, which begins the extensions. From then on, the kernel's
+   dispatch calls back into the loop for each of the run's tool calls (call_handler.py).
+3. `_run_turns` restores the extensions' states, sends them the host's commands, and takes turns
+   (turns.py) until one returns a stop reason.
+4. `_finalize` runs the finalizers and saves the states. It does so after a failure too, and for a
+   few seconds after a cancellation. The log then gets its "end" record.
+
+An expected failure is not raised: it becomes the `Result`, and the run can be resumed. A child run
+(child_runs.py) is another `AgentLoop`, with a log of its own.
+"""
+
 import secrets
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 
 import trio
-from attrs import evolve, field, frozen
+from attrs import evolve
+from msgspec import Struct
 
 from supervisor.agent import records, resume
-from supervisor.agent.batch import ToolBatch
 from supervisor.agent.call_handler import LoopCallHandler
-from supervisor.agent.checkpoint import Checkpoints, send_commands
+from supervisor.agent.checkpoint import send_commands
 from supervisor.agent.child_runs import ChildRuns
 from supervisor.agent.journal import MemoryJournal
 from supervisor.agent.keys import mask_keys
 from supervisor.agent.models.interface import ModelError
-from supervisor.agent.prompt import PromptPrefix
 from supervisor.agent.state import RunState
-from supervisor.agent.turns import TurnRunner, loop_message
+from supervisor.agent.turns import TurnRunner
 from supervisor.agent.utf8 import replace_surrogates
 from supervisor.agent.values import (
     COMPLETED,
@@ -38,227 +60,203 @@ from supervisor.kernel import Caller
 from supervisor.kernel.runs.participants import ExtensionError, HostParticipant
 from supervisor.kernel.runs.run import CLOSE_TIMEOUT, Run
 
-# Unlike a client of the gateway, a run has nobody to tell that a server has come late.
-LIST_WAIT = 60
-_LOST = "The run was interrupted during {}. Its outcome is unknown; it was not made again."
-_EXPECTED = RunError, ModelError, ExtensionError, OSError
+# Seconds. It is long because, unlike a gateway's client, a run is not told of a late server.
+TOOL_LIST_TIMEOUT = 60
+_EXPECTED_ERRORS = RunError, ModelError, ExtensionError, OSError
 
 
-@frozen
-class RunRequest:
-    """What one run is asked to do. `round` is set if the prompt is a child's task."""
+class RunRequest(Struct, frozen=True):
+    """What a run is asked to do. `round` is set if the prompt is the task of a child run."""
 
-    prompt: str | None
+    prompt: str | None = None
     round: int | None = None
-    commands: Mapping[str, Any] = field(factory=dict)
+    commands: Mapping[str, Any] = {}
     is_control_only: bool = False
 
 
 class AgentLoop:
-    def __init__(self, state: RunState, order: RunRequest) -> None:
-        self._state, self._order, self._session = state, order, state.session
-        # The history as it was found: its view, and its length.
-        self._restored, self._known = state.session.view(), len(state.session.messages)
-        # An answer is no new request, so the work goes on as it stood.
-        is_asked = bool(state.session.question or state.session.asking_child)
-        self._goes_on = is_asked or not order.prompt
-        self._children = ChildRuns(
-            state, lambda s, text, n: AgentLoop(s, RunRequest(text, n)).run()
-        )
-        self._conductor = LoopCallHandler(state, self._children)
+    """One run of an agent. Each resume has a new `AgentLoop`.
+
+    _is_continuation: the work goes on where it stood. There is no prompt, or the prompt only
+        answers a parked question.
+    _restored_view, _restored_count: the view and the history's length, as the log had them.
+    """
+
+    def __init__(self, state: RunState, request: RunRequest) -> None:
+        session = state.session
+        self._state, self._request, self._session = state, request, session
+        self._restored_view, self._restored_count = session.view(), len(session.messages)
+        self._is_continuation = bool(not request.prompt or session.question or session.asking_child)
+        self._handler = LoopCallHandler(state, ChildRuns(state, _run_child))
         self._replies: dict[str, Any] = {}
-        self._reason, self._final, self._failure = INTERRUPTED, "", ""
+        self._stop_reason, self._final, self._failure = INTERRUPTED, "", ""
 
     async def run(self) -> Result:
-        state, session = self._state, self._session
+        state, session, request = self._state, self._session, self._request
+        has_input = request.prompt or request.commands or request.is_control_only
         try:
-            if not self._stands():
+            # With nothing new to act on, a resume only repeats the question or the answer.
+            if session.question and not has_input:
+                self._stop_reason = PARKED
+            elif session.stop_reason == COMPLETED and not has_input:
+                self._stop_reason, self._final = COMPLETED, session.final_answer
+            else:
                 self._begin()
-                await self._attend()
-        except _EXPECTED as fault:
-            self._fail(fault)
+                await self._run_and_log_end()
+        except _EXPECTED_ERRORS as error:
+            self._fail(error)
         finally:
-            state.emit("end", self._reason, is_error=bool(self._failure))
+            state.emit("end", self._stop_reason, is_error=bool(self._failure))
+        journal = session.journal
         return Result(
-            *(session.id, self._reason, self._final, self._failure, session.question),
-            *(self._replies, tuple(state.notes), session.goal, state.turns, state.usage),
-            *(tuple(state.traces), tuple(session.messages)),
-            tuple(session.journal.lines) if isinstance(session.journal, MemoryJournal) else (),
+            id=session.id,
+            stop_reason=self._stop_reason,
+            final=self._final,
+            failure=self._failure,
+            question=session.question,
+            replies=self._replies,
+            notes=tuple(state.notes),
+            goal=session.goal,
+            turns=state.turns,
+            usage=state.usage,
+            traces=tuple(state.traces),
+            messages=tuple(session.messages),
+            lines=tuple(journal.lines) if isinstance(journal, MemoryJournal) else (),
         )
 
-    def _stands(self) -> bool:
-        """Whether a resume has nothing to do but repeat the question, or the answer."""
-        session, order = self._session, self._order
-        if order.prompt or order.commands or order.is_control_only:
-            return False
-        if session.question:
-            self._reason = PARKED
-        elif session.verdict == COMPLETED:
-            self._reason, self._final = COMPLETED, session.answer
-        return self._reason != INTERRUPTED
+    async def self_gated_tools(self) -> list[str]:
+        """The tools that skip the gates. Extensions declare them for each run, so one is opened."""
+        self._session.goal = self._state.seams.goal
+        async with self._open_kernel_run() as run:
+            return [offered.tool.name for offered in run.tools() if offered.is_self_gated]
 
-    async def _attend(self) -> None:
+    def _begin(self) -> None:
+        """Log the run's beginning. All checks come first, so a refused resume changes nothing."""
+        state, session, prompt = self._state, self._session, self._request.prompt
+        kernel, seams, previous = state.setup.kernel, state.seams, session.begin
+        names = [model.name for model in state.setup.models]
+        if session.run_count and not state.parent and previous.model not in names:
+            raise RunError(f"the run was with {previous.model}. Name it as the model or a fallback")
+        if not (self._restored_view or prompt or self._request.is_control_only):
+            raise RunError("nothing has been asked in this run. Give it a prompt")
+        if not state.accepts_unknown:
+            resume.refuse_unknown_outcomes(session, self._is_continuation)
+        mask_keys(kernel, *state.setup.models)
+        if not session.has_header:
+            workspace = replace_surrogates(kernel.workspace or "")
+            task = replace_surrogates(prompt or "")[:200]
+            session.write(records.LogHeader(records.VERSION, workspace, task))
+        definition = replace_surrogates(seams.definition or previous.definition)
+        goal = replace_surrogates(seams.goal or previous.goal)
+        session.write(records.RunBegun(time.time(), seams.model.name, definition, goal))
+        if not self._reason_to_skip_turns():
+            self._log_prompt(prompt)
+        state.emit("start", session.id, source=seams.model.name)
+
+    def _reason_to_skip_turns(self) -> str:
+        """The stop reason of a run that only takes commands, or ""."""
+        if self._request.is_control_only:
+            return CONTROLLED
+        return PARKED if self._request.prompt is None and self._session.question else ""
+
+    def _log_prompt(self, prompt: str | None) -> None:
+        """Log the prompt before we wait for any plugin, so that no later stop can lose it."""
+        session, child = self._session, self._session.asking_child
+        if prompt and child:
+            session.write(records.AnswerRelayed(child, replace_surrogates(prompt)))
+        notices = resume.close_open_calls(session, self._is_continuation)
+        if prompt and not child:
+            session.add_message(Message("user", prompt), self._request.round)
+        for notice in notices:
+            session.add_message(notice)
+
+    async def _run_and_log_end(self) -> None:
         try:
-            async with self._attended() as run:
-                await self._conduct(run)
-        except _EXPECTED as fault:
-            self._fail(fault)
+            async with self._open_kernel_run() as run:
+                await self._run_turns(run)
+        except _EXPECTED_ERRORS as error:
+            self._fail(error)
         finally:
             with suppress(OSError), trio.CancelScope(shield=True):
                 with trio.move_on_after(3 * CLOSE_TIMEOUT):
-                    await self._children.await_all()
-                self._session.write(
-                    records.End(self._reason, replace_surrogates(self._failure[:500]))
-                )
+                    await self._handler.children.wait_for_all()
+                failure = replace_surrogates(self._failure[:500])
+                self._session.write(records.RunEnded(self._stop_reason, failure))
                 await self._session.journal.sync()
 
-    def _begin(self) -> None:
-        """A resume that is refused leaves the log as it was."""
-        state, session, order = self._state, self._session, self._order
-        setup, before = state.setup, session.begin
-        seams, models = setup.seams, [setup.seams.model, *setup.fallbacks]
-        if session.runs and not state.parent and before.model not in [m.name for m in models]:
-            raise RunError(f"the run was with {before.model}. Name it as the model or a fallback")
-        if not (self._restored or order.prompt or order.is_control_only):
-            raise RunError("nothing has been asked in this run. Give it a prompt")
-        if not state.accepts_unknown:
-            resume.refuse_unknown(session, self._goes_on)
-        mask_keys(setup.kernel, *models)
-        if not session.has_header:
-            where, task = (
-                replace_surrogates(setup.kernel.workspace or ""),
-                replace_surrogates(order.prompt or "")[:200],
-            )
-            session.write(records.Header(records.VERSION, where, task))
-        definition, goal = seams.definition or before.definition, seams.goal or before.goal
-        session.write(
-            records.Begin(
-                time.time(),
-                seams.model.name,
-                replace_surrogates(definition),
-                replace_surrogates(goal),
-            )
-        )
-        if not self._stop_at_once():
-            self._take_prompt()
-        state.emit("start", session.id, seams.model.name)
-
-    def _stop_at_once(self) -> str:
-        """The stop reason of a run that only takes commands, or nothing."""
-        if self._order.is_control_only:
-            return CONTROLLED
-        return PARKED if self._order.prompt is None and self._session.question else ""
-
-    def _take_prompt(self) -> None:
-        """Before the plugins are awaited, so that no stop from now on loses it."""
-        session, prompt, child = self._session, self._order.prompt, self._session.asking_child
-        if prompt and child:
-            session.write(records.Relayed(child, replace_surrogates(prompt)))
-        lost = resume.close_open_calls(session, self._goes_on)
-        if prompt and not child:
-            session.say(Message("user", prompt), self._order.round)
-        for call in lost:
-            session.say(loop_message(_LOST.format(call)))
-
-    async def self_gated(self) -> list[str]:
-        """Extensions say so for each run, so this begins one and ends it."""
-        self._session.goal = self._state.setup.seams.goal
-        async with self._attended() as run:
-            return [each.tool.name for each in run.tools() if each.is_self_gated]
-
     @asynccontextmanager
-    async def _attended(self) -> AsyncIterator[Run]:
+    async def _open_kernel_run(self) -> AsyncIterator[Run]:
+        """Open this run in the kernel, with its tools listed and its extensions begun."""
         kernel, session = self._state.setup.kernel, self._session
         owner = session.id or secrets.token_hex(16)
         caller = Caller("agent", owner, kernel.workspace)
-        complete_info, folder = functools.partial(self._info, owner=owner), session.journal.folder
+        complete_info, folder = partial(self._run_info, owner=owner), session.journal.folder
         with kernel.session(caller):
-            async with kernel.agent_run(caller, complete_info, self._conductor, folder) as run:
-                await kernel.wait_for_lists(caller, LIST_WAIT)
+            async with kernel.agent_run(caller, complete_info, self._handler, folder) as run:
+                await kernel.wait_for_lists(caller, TOOL_LIST_TIMEOUT)
                 await run.refresh()
                 yield run
 
-    def _info(self, info: RunInfo, owner: str) -> RunInfo:
-        state, session, setup = self._state, self._session, self._state.setup
-        services = (
-            name for name in methods.SERVICES if setup.can_park or name != methods.PARK.name
-        )
+    def _run_info(self, defaults: RunInfo, owner: str) -> RunInfo:
+        """What the extensions are told of this run."""
+        session, setup = self._session, self._state.setup
+        services = list(methods.SERVICES)
+        if not setup.can_park:
+            services.remove(methods.PARK.name)
         return evolve(
-            info,
+            defaults,
             owner=owner,
             front="agent",
             session_id=session.id,
             limits=setup.seams.limits,
-            depth=state.depth,
+            depth=self._state.depth,
             durable=bool(session.id),
             goal=session.goal,
             services=tuple(services),
             delegates=tuple(setup.delegates),
         )
 
-    async def _conduct(self, run: Run) -> None:
-        state, checkpoints = self._state, Checkpoints(self._session, run)
-        calls = ToolBatch(state, run, self._conductor, self._children, PromptPrefix(state, run))
-        turns = TurnRunner(calls, checkpoints)
+    async def _run_turns(self, run: Run) -> None:
+        turns, request = TurnRunner(self._state, run, self._handler), self._request
         try:
-            await turns.tell(methods.RUN_START, run.info)
-            if self._session.runs > 1:
-                await checkpoints.restore()
-            if self._restored:
-                turns.announced = self._known
-                await turns.observe("restore", self._restored)
-            await send_commands(run, self._order.commands, self._replies)
-            reason = self._stop_at_once() or await self._open(calls, turns)
+            await turns.notify(methods.RUN_START, run.info)
+            if self._session.run_count > 1:
+                await turns.checkpoints.restore()
+            if self._restored_view:
+                turns.announced = self._restored_count
+                await turns.observe("restore", self._restored_view)
+            await send_commands(self._state.setup.kernel, run, request.commands, self._replies)
+            if not (reason := self._reason_to_skip_turns()):
+                reason = await turns.prepare(request.prompt, self._is_continuation)
             while not reason:
-                reason = await turns.take()
-            self._reason, self._final = reason, turns.final
-        except _EXPECTED as fault:
-            self._fail(fault)
+                reason = await turns.run_turn()
+            self._stop_reason, self._final = reason, turns.final
+        except _EXPECTED_ERRORS as error:
+            self._fail(error)
         except trio.Cancelled:
-            with trio.move_on_after(CLOSE_TIMEOUT, shield=True), suppress(*_EXPECTED):
-                await self._finalize(run, turns, checkpoints)
+            with trio.move_on_after(CLOSE_TIMEOUT, shield=True), suppress(*_EXPECTED_ERRORS):
+                await self._finalize(run, turns)
             raise
-        await self._finalize(run, turns, checkpoints)
+        await self._finalize(run, turns)
 
-    async def _open(self, calls: ToolBatch, turns: TurnRunner) -> str:
-        """All that comes before the first turn. Returns a stop reason, or nothing to go on."""
-        session, order = self._session, self._order
-        if order.prompt:
-            await turns.observe(
-                "external_input", [Message("user", replace_surrogates(order.prompt))]
-            )
-        await turns.add(())
-        if not (self._goes_on and session.system.text):
-            await calls.prefix.recall(replace_surrogates(order.prompt or session.messages[0].text))
-        await calls.prefix.renew()
-        if reason := await turns.control():
-            return reason
-        if session.open:
-            traces, terminates = await calls.make()
-            await turns.add(())
-            return await turns.settle(traces, terminates)
-        if order.prompt is None and session.verdict:
-            await turns.add(
-                [loop_message("The run has been resumed, with its limits renewed. Go on.")]
-            )
-        elif session.messages[-1].role == "assistant":  # It was killed before it was judged.
-            turns.final = session.answer
-            return await turns.judge()
-        return ""
-
-    async def _finalize(self, run: Run, turns: TurnRunner, checkpoints: Checkpoints) -> None:
+    async def _finalize(self, run: Run, turns: TurnRunner) -> None:
+        """Run the finalizers in reverse order. Only an error of the host's own fails the run."""
         state = self._state
-        outcome = Outcome(self._final, self._reason, self._failure, state.turns, state.usage)
-        for part in reversed(run.participants(methods.RUN_FINALIZER)):
-            if (answer := await part.ask(methods.RUN_FINALIZER, outcome)) and answer.error:
-                if isinstance(part, HostParticipant):
-                    raise RunError(f"{part.name} could not finalize the run: {answer.error}")
-                state.note(answer.error, part.name)
-        await checkpoints.save()
-        await turns.tell(methods.RUN_END, outcome)
+        outcome = Outcome(self._final, self._stop_reason, self._failure, state.turns, state.usage)
+        for extension in reversed(run.participants(methods.RUN_FINALIZER)):
+            if (answer := await extension.ask(methods.RUN_FINALIZER, outcome)) and answer.error:
+                if isinstance(extension, HostParticipant):
+                    raise RunError(f"{extension.name} could not finalize the run: {answer.error}")
+                state.note(answer.error, extension.name)
+        await turns.checkpoints.save()
+        await turns.notify(methods.RUN_END, outcome)
 
-    def _fail(self, fault: Exception) -> None:
-        """The first failure is the cause of any others."""
+    def _fail(self, error: Exception) -> None:
+        """Record the run's first failure. Any later one is a consequence of it."""
         if not self._failure:
-            self._reason = fault.stop_reason if isinstance(fault, RunError) else FAILED
-            self._failure = str(fault) or repr(fault)
+            self._stop_reason = error.stop_reason if isinstance(error, RunError) else FAILED
+            self._failure = str(error) or repr(error)
+
+
+async def _run_child(state: RunState, prompt: str | None, round: int | None) -> Result:
+    return await AgentLoop(state, RunRequest(prompt, round)).run()

@@ -1,4 +1,8 @@
-"""The prefix of every request: the system prompt and the tools. Each is logged when it changes."""
+"""Build the prefix of every request to the model: the system prompt, and the offered tools.
+
+The system prompt is the host's text, then recalled memories, then the extensions' sections. It and
+the tools are logged whenever they change, and requests take them from the session.
+"""
 
 import re
 from collections.abc import Iterable
@@ -9,22 +13,21 @@ from supervisor.agent.checkpoint import was_delivered
 from supervisor.agent.setup import call_seam
 from supervisor.agent.state import RunState
 from supervisor.agent.utf8 import replace_surrogates, truncate
-from supervisor.extproto import methods
 from supervisor.extproto.messages import Goal, Recall
+from supervisor.extproto.methods import PROMPT_CONTRIBUTOR, RECALL, STOP_INTERCEPTOR
 from supervisor.extproto.values import Memory
 from supervisor.gateway.tool_view import ToolView
 from supervisor.kernel import Tool
 from supervisor.kernel.runs.run import Run, attributed_messages
 from supervisor.text import printable
 
-MEMORIES, MEMORY_BYTES, ALL_MEMORY_BYTES = 8, 600, 6000
-# The share of their words that two near-duplicates have in common.
-ALIKE = 0.85
-_RECALLED = "Memories from earlier runs, each after its id. They may be out of date:"
+MAX_MEMORIES, MAX_MEMORY_BYTES, MAX_RECALLED_BYTES = 8, 600, 6000
+DUPLICATE_SHARE = 0.85  # Two memories that have this share of their words in common count as one.
+_MEMORY_HEADING = "Memories from earlier runs, each after its id. They may be out of date:"
 
 
 class _UnsearchedToolView(ToolView):
-    """The loop defers a server that is over its budget, but has no search mode."""
+    """The gateway's view of tools, which defers oversized servers, but never in search mode."""
 
     @property
     def is_fixed(self) -> bool:
@@ -32,75 +35,75 @@ class _UnsearchedToolView(ToolView):
 
 
 class PromptPrefix:
+    """Keeps one run's system prompt and tools up to date.
+
+    tools: by name, the tools that the policy lets the model know of, deferred ones in full.
+    _sections, _section_goals: by extension, its text, and the goal that it wrote that text for.
+    _goal_section: states the goal, if no plugin enforces it.
+    """
+
     def __init__(self, state: RunState, run: Run) -> None:
         self._state, self._run = state, run
-        self._memories = state.session.system.memories
-        self._goal = self._unclaimed = ""
-        # By extension: its text, and the goal that it was for.
-        self._sections: dict[str, str] = {}
-        self._heard: dict[str, str] = {}
-        self._shown: list[Tool] | None = None
-        # Those that the policy lets the model know of, in full.
         self.tools: dict[str, Tool] = {}
+        self._shown: list[Tool] | None = None
+        self._memories = state.session.system.memories
+        self._goal = self._goal_section = ""
+        self._sections: dict[str, str] = {}
+        self._section_goals: dict[str, str] = {}
 
     async def recall(self, task: str) -> None:
-        store = self._run.seam_provider("memory")
-        found = await store.ask(methods.RECALL, Recall(task, MEMORIES)) if store else None
-        self._memories = _listed(found.entries) if found else ""
+        """Replace the memories with those that the `memory` seam recalls for this task."""
+        provider = self._run.seam_provider("memory")
+        recalled = await provider.ask(RECALL, Recall(task, MAX_MEMORIES)) if provider else None
+        self._memories = _format_memories(recalled.entries) if recalled else ""
 
-    async def renew(self) -> None:
-        await self._renew_system()
-        await self._renew_tools()
+    async def refresh(self) -> None:
+        await self._refresh_system_prompt()
+        await self._refresh_tools()
 
-    async def _renew_tools(self) -> None:
-        setup, session = self._state.setup, self._state.session
-        policy = setup.seams.policy
+    async def _refresh_tools(self) -> None:
+        session = self._state.session
         self.tools = {}
-        for each in self._run.tools():
-            gate = None if each.is_self_gated else policy
-            if gate is None or not await call_seam("policy", gate, each.tool, None):
-                self.tools[each.tool.name] = each.tool
-        shown = _UnsearchedToolView(setup.kernel).present(list(self.tools.values()))
+        for offered in self._run.tools():
+            policy = None if offered.is_self_gated else self._state.seams.policy
+            if policy is None or not await call_seam("policy", policy, offered.tool, None):
+                self.tools[offered.tool.name] = offered.tool
+        shown = _UnsearchedToolView(self._state.setup.kernel).present(list(self.tools.values()))
         if shown == self._shown:
             return
-        self._shown, definitions = shown, tuple(filter(None, map(_definition, shown)))
+        self._shown, definitions = shown, tuple(filter(None, map(_model_definition, shown)))
         if definitions != session.tools:
-            if gone := {each["name"] for each in session.tools} - {each.name for each in shown}:
+            if gone := {tool["name"] for tool in session.tools} - {tool.name for tool in shown}:
                 self._state.note(f"no longer offered: {printable(', '.join(sorted(gone)), 200)}")
-            session.write(records.Tools(definitions))
+            session.write(records.OfferedTools(definitions))
 
-    async def _renew_system(self) -> None:
-        session, run = self._state.session, self._run
-        goal = session.goal
-        # One that is down keeps the text that it gave before, and is asked again in the next turn.
-        for part in (
-            each
-            for each in run.participants(methods.PROMPT_CONTRIBUTOR)
-            if self._heard.get(each.owner) != goal
-        ):
-            if answer := await part.ask(methods.PROMPT_CONTRIBUTOR, Goal(goal)):
-                self._sections[part.owner] = "".join(
-                    m.text for m in attributed_messages(part, (answer.text,))
-                )
-            if was_delivered(part, answer):
-                self._heard[part.owner] = goal
+    async def _refresh_system_prompt(self) -> None:
+        """Rebuild the system prompt. An extension that is down is asked again in the next turn.
+
+        Meanwhile it keeps the section that it gave before.
+        """
+        session, run, goal = self._state.session, self._run, self._state.session.goal
+        for extension in run.participants(PROMPT_CONTRIBUTOR):
+            if self._section_goals.get(extension.owner) == goal:
+                continue
+            if answer := await extension.ask(PROMPT_CONTRIBUTOR, Goal(goal)):
+                messages = attributed_messages(extension, (answer.text,))
+                self._sections[extension.owner] = "".join(message.text for message in messages)
+            if was_delivered(extension, answer):
+                self._section_goals[extension.owner] = goal
         if self._goal != goal:
-            self._goal, self._unclaimed = goal, ""
-            if goal and not (
-                run.participants(methods.STOP_INTERCEPTOR) and run.seam_provider("goal")
-            ):
-                self._unclaimed = f"Your goal: {goal}"
+            self._goal, self._goal_section = goal, ""
+            if goal and not (run.participants(STOP_INTERCEPTOR) and run.seam_provider("goal")):
+                self._goal_section = f"Your goal: {goal}"
                 self._state.note("the goal is in the prompt, but no plugin holds the model to it")
-        parts = session.begin.definition, self._memories, self._unclaimed, *self._sections.values()
-        system = records.System(
-            replace_surrogates("\n\n".join(filter(None, parts))), self._memories
-        )
-        if system != session.system:
+        parts = [session.begin.definition, self._memories, self._goal_section]
+        text = replace_surrogates("\n\n".join(filter(None, [*parts, *self._sections.values()])))
+        if (system := records.SystemPrompt(text, self._memories)) != session.system:
             session.write(system)
 
 
-def _definition(tool: Tool) -> dict[str, Any] | None:
-    """Only what a model is told. None for valid JSON that Python refuses, such as 1e999."""
+def _model_definition(tool: Tool) -> dict[str, Any] | None:
+    """What a model is told of a tool, or None if Python refuses its JSON, as it does 1e999."""
     try:
         full = tool.definition
     except (ValueError, RecursionError):
@@ -108,19 +111,18 @@ def _definition(tool: Tool) -> dict[str, Any] | None:
     return {key: full[key] for key in ("name", "description", "inputSchema") if key in full}
 
 
-def _listed(entries: Iterable[Memory]) -> str:
+def _format_memories(memories: Iterable[Memory]) -> str:
+    """The prompt's section of memories: one on each line, within the limits, with no duplicates."""
     lines: list[str] = []
     seen: list[set[str]] = []
-    for entry in entries:
-        text = truncate(" ".join(replace_surrogates(entry.text).split()), MEMORY_BYTES)
-        words, line = (
-            set(re.findall(r"\w+", text.casefold())),
-            f"- [{printable(entry.id, 64)}] {text}",
-        )
-        if not words or any(len(words & each) >= ALIKE * len(words | each) for each in seen):
+    for memory in memories:
+        text = truncate(" ".join(replace_surrogates(memory.text).split()), MAX_MEMORY_BYTES)
+        words = set(re.findall(r"\w+", text.casefold()))
+        if not words or any(len(words & old) >= DUPLICATE_SHARE * len(words | old) for old in seen):
             continue
-        if len(lines) == MEMORIES or len("\n".join([*lines, line]).encode()) > ALL_MEMORY_BYTES:
+        longer = [*lines, f"- [{printable(memory.id, 64)}] {text}"]
+        if len(longer) > MAX_MEMORIES or len("\n".join(longer).encode()) > MAX_RECALLED_BYTES:
             break
-        lines.append(line)
+        lines = longer
         seen.append(words)
-    return "\n".join([_RECALLED, *lines]) if lines else ""
+    return "\n".join([_MEMORY_HEADING, *lines]) if lines else ""

@@ -1,28 +1,37 @@
-"""The lines of a run's log. The first is a `Header`."""
+"""The records of a run's log, one JSON object on each line. The first is a `LogHeader`.
 
+The tags and field names are the file format (docs/agent.md). An `invocation` identifies a tool
+call within its log: the call's number if the model made it, or "RUN-ID" if it is a nested call.
+"""
+
+from functools import reduce
+from operator import or_
 from typing import Any, Literal, TypeAlias
 
 import msgspec
-from msgspec import Struct
 
 from supervisor.agent.values import ParkedQuestion
 from supervisor.extproto.values import Message, Usage
 
 VERSION = 1
 
-
-class _Record(Struct, frozen=True, omit_defaults=True, tag=str.lower, tag_field="record"):
-    pass
+CallOutcome: TypeAlias = Literal["ok", "error", "cancelled", "unknown"]
 
 
-class Header(_Record, frozen=True):
+class LogRecord(msgspec.Struct, frozen=True, omit_defaults=True, tag_field="record"):
+    """Any line of the log."""
+
+
+class LogHeader(LogRecord, frozen=True, tag="header"):
+    """The log's format, and what `plugsup run --list` shows of the run."""
+
     version: int
     workspace: str
     task: str
 
 
-class Begin(_Record, frozen=True):
-    """A run begins, the first or a resumed one, with what its host has configured."""
+class RunBegun(LogRecord, frozen=True, tag="begin"):
+    """The run begins or is resumed, with these settings. `definition` is the host's prompt."""
 
     time: float
     model: str
@@ -30,41 +39,46 @@ class Begin(_Record, frozen=True):
     goal: str = ""
 
 
-class System(_Record, frozen=True):
-    """The whole system prompt from here on, and the part of it that was recalled."""
+class SystemPrompt(LogRecord, frozen=True, tag="system"):
+    """The whole system prompt from here on, and the part of it that is recalled memories."""
 
     text: str
     memories: str = ""
 
 
-class Tools(_Record, frozen=True):
+class OfferedTools(LogRecord, frozen=True, tag="tools"):
+    """The definitions of the tools that the model is offered from here on."""
+
     tools: tuple[dict[str, Any], ...]
 
 
-class Said(_Record, frozen=True):
-    """`round` marks the task of a child."""
+class MessageAdded(LogRecord, frozen=True, tag="said"):
+    """A message that is not a tool's result. `round` is set if it is the task of a child run."""
 
     message: Message
     round: int | None = None
 
 
-class Request(_Record, frozen=True):
-    """If extensions changed the view: its first `kept` messages stay, and `then` follows."""
+class TurnRequest(LogRecord, frozen=True, tag="request"):
+    """A turn's request to the model.
+
+    If extensions changed the view, the model got its first `kept` messages, followed by `then`.
+    """
 
     may_call: bool = True
     kept: int | None = None
     then: tuple[Message, ...] = ()
 
 
-class Summary(_Record, frozen=True):
-    """In the view, `message` stands for the history before number `upto`."""
+class HistorySummary(LogRecord, frozen=True, tag="summary"):
+    """A compaction: in the view, `message` replaces the history before the index `upto`."""
 
     message: Message
     upto: int
 
 
-class Aside(_Record, frozen=True):
-    """A request to the model that is no turn."""
+class SideRequest(LogRecord, frozen=True, tag="aside"):
+    """A request to the model outside any turn, for an extension or for a summary."""
 
     source: str
     system: str
@@ -72,78 +86,86 @@ class Aside(_Record, frozen=True):
     max_tokens: int
 
 
-class Spent(_Record, frozen=True):
+class TokensSpent(LogRecord, frozen=True, tag="spent"):
+    """The usage of one request to a model, by this run or by a child of it."""
+
     usage: Usage
     model: str
 
 
-class Start(_Record, frozen=True):
-    """On disk before the tool hears of the call. `invocation` is unique in the log."""
+class CallStarted(LogRecord, frozen=True, tag="start"):
+    """A tool is about to be called. This is on disk before the tool gets the call."""
 
     invocation: str
     tool: str
 
 
-class Done(_Record, frozen=True):
-    """The outcome "unknown" is written when the person lets a resume go on."""
+class CallEnded(LogRecord, frozen=True, tag="done"):
+    """A call has ended. The outcome "unknown" is written by a resume that the person accepted."""
 
     invocation: str
-    outcome: Literal["ok", "error", "cancelled", "unknown"]
+    outcome: CallOutcome
 
 
-class Forked(_Record, frozen=True):
-    """The call's work is a child's, which has a log of its own."""
-
-    invocation: str
-
-
-class Acted(_Record, frozen=True):
-    """The call has also led to a nested call or a delegate, so it is never made again."""
+class CallForked(LogRecord, frozen=True, tag="forked"):
+    """The call has handed its work to a child run, which has a log of its own."""
 
     invocation: str
 
 
-class Answered(_Record, frozen=True):
-    """Results enter the history in the order of their calls, and `contexts` after them all."""
+class CallActed(LogRecord, frozen=True, tag="acted"):
+    """The call has led to a nested call or run a delegate, so it is never made again."""
+
+    invocation: str
+
+
+class CallAnswered(LogRecord, frozen=True, tag="answered"):
+    """A call's result, with the `contexts` that interceptors added to it.
+
+    Results enter the history in the order of their calls, and the contexts after all of them.
+    """
 
     message: Message
     contexts: tuple[Message, ...] = ()
     trace: dict[str, Any] | None = None
 
 
-class Parked(_Record, frozen=True):
-    """`child` is the invocation whose child asks."""
+class RunParked(LogRecord, frozen=True, tag="parked"):
+    """The run waits for the person's answer. If a child run asks, `child` is its invocation."""
 
     question: ParkedQuestion | None
     child: str = ""
 
 
-class Relayed(_Record, frozen=True):
-    """The person's answer to the child of this invocation. None once the child is given it."""
+class AnswerRelayed(LogRecord, frozen=True, tag="relayed"):
+    """The person's answer for the child run of this invocation, or None once the child has it."""
 
     invocation: str
     answer: str | None
 
 
-class Revised(_Record, frozen=True):
+class GoalRevised(LogRecord, frozen=True, tag="revised"):
+    """A plugin has changed the run's goal."""
+
     goal: str
     reason: str
     plugin: str
 
 
-class Saved(_Record, frozen=True):
+class StateSaved(LogRecord, frozen=True, tag="saved"):
+    """The latest state of the extension `owner`."""
+
     owner: str
     state: Any
 
 
-class End(_Record, frozen=True):
+class RunEnded(LogRecord, frozen=True, tag="end"):
+    """The run has stopped. A resume may add more records after this one."""
+
     stop_reason: str
     failure: str = ""
 
 
-Record: TypeAlias = (Header | Begin | System | Tools | Said | Request | Summary | Aside | Spent) | (
-    Start | Done | Forked | Acted | Answered | Parked | Relayed | Revised | Saved | End
-)
-
 encode = msgspec.json.Encoder().encode
-decode = msgspec.json.Decoder(Record).decode
+# A line may be any of the classes above.
+decode = msgspec.json.Decoder(reduce(or_, LogRecord.__subclasses__())).decode

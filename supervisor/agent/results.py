@@ -1,4 +1,4 @@
-"""A tool's result as the model is shown it. Pure."""
+"""Turn a tool's result into what the model is shown: text and images, within limits."""
 
 from msgspec import Raw, Struct, structs
 
@@ -7,20 +7,24 @@ from supervisor.agent.utf8 import truncate_middle
 from supervisor.extproto.values import Image, Message
 from supervisor.ipc import Error, parse
 from supervisor.kernel.model.calls import ToolResult, text_block
+from supervisor.settings import MIB
 from supervisor.text import has_more_values, printable
 
 MAX_IMAGES = 8
 MAX_VALUES = 200_000
-# For a text that an extension has put in a result's place, and which the usual limit spares.
-MAX_REPLACEMENT_BYTES = 1024 * 1024
+MAX_REPLACEMENT_BYTES = MIB
 
 
 class _EmbeddedResource(Struct):
+    """The resource in a content block. `text` is None if it is binary."""
+
     uri: str = ""
     text: str | None = None
 
 
 class _ResultBlock(Struct, rename="camel"):
+    """One content block of a result, of any type."""
+
     type: str = ""
     text: str = ""
     data: str = ""
@@ -30,32 +34,41 @@ class _ResultBlock(Struct, rename="camel"):
 
 
 class _ResultContent(Struct):
+    """A result, with its blocks left undecoded until their values have been counted."""
+
     content: Raw = Raw(b"[]")
 
 
 def to_message(call_id: str, result: ToolResult, limit: int) -> Message:
-    text, images = _read(result)
+    """The result as a message of the history.
+
+    A tool's own result has been through `shorten` already. One that an extension has put in its
+    place has not, and may be as long as MAX_REPLACEMENT_BYTES.
+    """
+    text, images = _text_and_images(result)
     text = truncate_middle(text, max(limit, MAX_REPLACEMENT_BYTES))
     return Message("tool", text, call_id=call_id, is_error=result.is_error, images=images)
 
 
 def shorten(result: ToolResult, limit: int) -> ToolResult:
+    """The result with its text cut to `limit` bytes, or the same result if that fits."""
     if len(result.raw) <= limit:
         return result
-    text, images = _read(result)
+    text, images = _text_and_images(result)
     if (short := truncate_middle(text, limit)) == text:
         return result
     if result.is_error:
         return structs.replace(ToolResult.failure(short), is_lost=result.is_lost)
-    shown = ({"type": "image", "mimeType": each.mime_type, "data": each.data} for each in images)
+    shown = ({"type": "image", "mimeType": image.mime_type, "data": image.data} for image in images)
     return ToolResult.of(text_block(short), *shown)
 
 
-def _read(result: ToolResult) -> tuple[str, tuple[Image, ...]]:
-    found = parse(result.raw, _ResultContent)
-    if not isinstance(found, Error) and has_more_values(bytes(found.content), MAX_VALUES):
+def _text_and_images(result: ToolResult) -> tuple[str, tuple[Image, ...]]:
+    """A result's text and images. The text has a note for each block that can't be shown."""
+    parsed = parse(result.raw, _ResultContent)
+    if not isinstance(parsed, Error) and has_more_values(bytes(parsed.content), MAX_VALUES):
         return f"(The result has over {MAX_VALUES} values, and is not shown.)", ()
-    blocks = found if isinstance(found, Error) else parse(found.content, list[_ResultBlock])
+    blocks = parsed if isinstance(parsed, Error) else parse(parsed.content, list[_ResultBlock])
     if isinstance(blocks, Error):
         return f"(The result is malformed: {printable(blocks.message, 200)})", ()
     texts: list[str] = []

@@ -1,6 +1,7 @@
-"""Check a value against a JSON Schema. As a program, it answers a line for each line.
+"""Check a value against a JSON Schema, as a function or as a worker program.
 
-It imports nothing of ours, so that the program starts quickly.
+The program reads `[schema, value]` from each line, and answers with a JSON string on a line. It
+imports nothing of plugsup's, so that it starts quickly.
 """
 
 import json
@@ -13,33 +14,37 @@ MEMORY_BYTES = 1024 * 1024 * 1024
 
 
 def first_error(schema: Any, value: Any) -> str:
-    """Empty if the value fits. A schema that is itself wrong leaves the verdict to its tool."""
+    """The first way in which the value breaks the schema, or "" if it fits.
+
+    A schema that is itself broken, whatever that makes jsonschema raise, lets every value pass:
+    its tool must then judge the arguments.
+    """
     import jsonschema  # type: ignore[import-untyped]
     import referencing.jsonschema
 
-    # Whatever is not in the schema itself allows everything, and is never fetched.
+    # A reference to another document is never fetched, and allows any value.
     anything = referencing.jsonschema.DRAFT202012.create_resource(True)
-    nowhere: Any = referencing.Registry(retrieve=lambda uri: anything)  # type: ignore[call-arg]
+    registry: Any = referencing.Registry(retrieve=lambda uri: anything)  # type: ignore[call-arg]
     try:
-        kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
-        found = next(kind(schema, registry=nowhere).iter_errors(value), None)
-        error = found and jsonschema.exceptions.best_match([found])
+        validator = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+        first = next(validator(schema, registry=registry).iter_errors(value), None)
+        if first is None:
+            return ""
+        error = jsonschema.exceptions.best_match([first])
     except Exception:
         return ""
-    if not error:
-        return ""
-    # The value comes first in a message, and what is wrong with it last.
+    # The middle is cut: a message begins with the value, and ends with what is wrong with it.
     text = error.message
     text = text if len(text) <= 400 else f"{text[:100]} ... {text[-300:]}"
     return f"{error.json_path[:200]}: {text}"
 
 
 def main(seconds: float) -> None:
-    first_error({}, None)
+    first_error({}, None)  # Imports jsonschema before the limits apply.
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     for line in sys.stdin.buffer:
-        # Of CPU time. The signal ends the process, whatever it is in the middle of.
+        # After this much CPU time, SIGPROF ends the process, even in the middle of a regex.
         signal.setitimer(signal.ITIMER_PROF, seconds)
         print(json.dumps(first_error(*json.loads(line))), flush=True)
 

@@ -1,4 +1,8 @@
-"""What an extension may ask of the loop: the log, the model, a child, a question, a new goal."""
+"""The services that the loop offers to extensions: the log, the model, forks, parking, the goal.
+
+All but reading the log write to it, so a plugin's requests are limited in size and in number:
+REQUESTS_PER_STEP for each turn and each tool call that the run has made so far.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,93 +13,95 @@ from supervisor.agent.models.estimate import BYTES_PER_TOKEN, estimate_tokens
 from supervisor.agent.models.interface import ModelError
 from supervisor.agent.state import RunState
 from supervisor.agent.values import ParkedQuestion, RunError
-from supervisor.extproto import requests as r
 from supervisor.extproto.messages import Nothing
+from supervisor.extproto.requests import Fork, LogPage, LogRange, Parking, Prompt, Revision
 from supervisor.extproto.values import Message
 from supervisor.ipc import INTERNAL_ERROR, INVALID_PARAMS, INVALID_REQUEST, Error
 from supervisor.kernel import Call
+from supervisor.settings import KIB, MIB
 
-MAX_PAGE_BYTES = 1024 * 1024
-MAX_TEXT_BYTES = 64 * 1024
-MAX_ASIDE_TOKENS = 16_384
-# What a plugin has written to the log: in one request, and requests for each turn and call so far.
-MAX_REQUEST_BYTES = 1024 * 1024
-REQUESTS_A_STEP = 16
+MAX_PAGE_BYTES = MIB
+MAX_PROMPT_BYTES = MIB
+MAX_TEXT_BYTES = 64 * KIB
+MAX_REPLY_TOKENS = 16_384
+REQUESTS_PER_STEP = 16
 
 
 class LoopServices:
+    """Answers the extensions of one run. `parking_call` is the id of the call that parked it."""
+
     def __init__(self, state: RunState, children: ChildRuns) -> None:
         self._state, self._children = state, children
-        self._requests: Counter[str] = Counter()
-        # The call that has parked the run.
-        self.asker: str | None = None
+        self._request_counts: Counter[str] = Counter()
+        self.parking_call: str | None = None
 
-    async def serve(self, asked: object, plugin: str, call: Call | None) -> object:
-        """The answer, or an `Error`."""
+    async def serve(self, request: object, plugin: str, call: Call | None) -> object:
+        """The answer, or an `Error`. `call` is the tool call that the request names, if any."""
         session = self._state.session
         try:
-            match asked:
-                case r.LogRange():
-                    return _page(session.messages, asked)
-                case _ if why := self._excess(asked, plugin):
-                    return Error(INVALID_REQUEST, why)
-                case r.Prompt() | r.Fork() if await self._is_spent():
+            match request:
+                case LogRange():
+                    return _read_page(session.messages, request)
+                case _ if reason := self._count_request(request, plugin):
+                    return Error(INVALID_REQUEST, reason)
+                case Prompt() | Fork() if await self._is_any_budget_spent():
                     return Error(INVALID_REQUEST, "the run's budget is exhausted")
-                case r.Prompt():
-                    most = min(max(asked.max_tokens, 1), MAX_ASIDE_TOKENS)
-                    aside = records.Aside(plugin, asked.system, asked.messages, most)
-                    return r.Completion(*await self._state.ask_aside(aside))
-                case r.Fork() if call:
-                    return await self._children.serve(asked, call)
-                case r.Parking() if call:
-                    return self._park(asked, call)
-                case r.Revision() if not asked.goal.strip():
+                case Prompt():
+                    tokens = min(max(request.max_tokens, 1), MAX_REPLY_TOKENS)
+                    record = records.SideRequest(plugin, request.system, request.messages, tokens)
+                    return await self._state.side_request(record)
+                case Fork() if call:
+                    return await self._children.fork_for_call(request, call)
+                case Parking() if call:
+                    return self._park(request, call)
+                case Revision() if not request.goal.strip():
                     return Error(INVALID_PARAMS, "the goal is blank")
-                case r.Revision() if asked.goal != session.goal:
-                    session.write(records.Revised(asked.goal, asked.reason, plugin))
-                    self._state.note(f"the goal is now: {asked.goal}", plugin)
-        except (ModelError, RunError) as fault:
-            return Error(INTERNAL_ERROR, str(fault))
+                case Revision() if request.goal != session.goal:
+                    session.write(records.GoalRevised(request.goal, request.reason, plugin))
+                    self._state.note(f"the goal is now: {request.goal}", plugin)
+        except (ModelError, RunError) as error:
+            return Error(INTERNAL_ERROR, str(error))
         return Nothing()
 
-    async def _is_spent(self) -> bool:
-        """A child may finish beyond the budget of a run above it, but begins no further work."""
+    async def _is_any_budget_spent(self) -> bool:
+        """Whether this run or an ancestor is over budget. A child may then finish, but not fork."""
         state: RunState | None = self._state
-        while state and not await state.is_exhausted():
+        while state and not await state.is_over_budget():
             state = state.parent
         return state is not None
 
-    def _excess(self, asked: object, plugin: str) -> str:
-        """Why a request is too much for the log, if it is."""
-        most = MAX_REQUEST_BYTES if isinstance(asked, r.Prompt | r.Fork) else MAX_TEXT_BYTES
-        if len(records.encode(asked)) > most:
-            return f"it is over {most} bytes"
-        if self._requests[plugin] >= REQUESTS_A_STEP * (1 + self._state.turns + self._state.calls):
-            return f"it has asked too often: over {REQUESTS_A_STEP} times for each turn and call"
-        self._requests[plugin] += 1
+    def _count_request(self, request: object, plugin: str) -> str:
+        """Count a request against the plugin's limits. Returns why it is refused, or ""."""
+        limit = MAX_PROMPT_BYTES if isinstance(request, Prompt | Fork) else MAX_TEXT_BYTES
+        if len(records.encode(request)) > limit:
+            return f"the request is over {limit} bytes"
+        steps = 1 + self._state.turns + self._state.calls
+        if self._request_counts[plugin] >= REQUESTS_PER_STEP * steps:
+            return f"the plugin asks too often: over {REQUESTS_PER_STEP} times per turn and call"
+        self._request_counts[plugin] += 1
         return ""
 
-    def _park(self, asked: r.Parking, call: Call) -> Nothing | Error:
-        if not asked.question.strip():
+    def _park(self, request: Parking, call: Call) -> Nothing | Error:
+        if not request.question.strip():
             return Error(INVALID_PARAMS, "the question is blank")
         if self._state.session.question:
             return Error(INVALID_REQUEST, "another question is waiting. Ask after its answer")
-        question = ParkedQuestion(asked.question, asked.options, asked.multi)
-        self._state.session.write(records.Parked(question))
-        self.asker = call.id
+        question = ParkedQuestion(request.question, request.options, request.multi)
+        self._state.session.write(records.RunParked(question))
+        self.parking_call = call.id
         return Nothing()
 
 
-def _page(messages: Sequence[Message], asked: r.LogRange) -> r.LogPage:
+def _read_page(messages: Sequence[Message], request: LogRange) -> LogPage:
+    """The requested messages, as many as fit MAX_PAGE_BYTES, but at least one."""
     total = len(messages)
-    start = max(total + asked.offset, 0) if asked.offset < 0 else min(asked.offset, total)
+    start = max(total + request.offset, 0) if request.offset < 0 else min(request.offset, total)
     page: list[Message] = []
     size = 0
-    for message in messages[start : start + max(asked.limit, 0)]:
-        size += estimate_tokens(message) * BYTES_PER_TOKEN + sum(
-            len(each.data) for each in message.images
-        )
+    for message in messages[start : start + max(request.limit, 0)]:
+        size += estimate_tokens(message) * BYTES_PER_TOKEN
+        size += sum(len(image.data) for image in message.images)
         if page and size > MAX_PAGE_BYTES:
             break
         page.append(message)
-    return r.LogPage(tuple(page), start, total)
+    return LogPage(tuple(page), start, total)

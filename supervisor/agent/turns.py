@@ -1,7 +1,13 @@
-"""The turns of one run, each in this order:
+"""One turn of the agent loop: a request to the model, and the tool calls that it answers with.
 
-step gate > turn-start hooks > limits > step interceptors > steering > view > compaction > model
-> tools > turn-end hooks > batch interceptors > controllers > stop interceptors > follow-ups
+A turn runs these steps in order. Most of them ask the extensions that want that point.
+
+    the `step` seam > turn-start hooks > limits > step interceptors > steering
+    > the view > compaction > the model > its tool calls
+    > turn-end hooks > batch interceptors > controllers > checkpoint
+    > after a final answer: stop interceptors > steering > follow-ups
+
+A run that has reached a limit gets one last turn without tools, to give its best answer.
 """
 
 import secrets
@@ -13,221 +19,255 @@ from attrs import evolve
 
 from supervisor.agent import records
 from supervisor.agent.batch import ToolBatch
+from supervisor.agent.call_handler import LoopCallHandler
 from supervisor.agent.checkpoint import Checkpoints
 from supervisor.agent.compaction import Compactor
 from supervisor.agent.models.history import CALL_ID
 from supervisor.agent.models.interface import ModelError, ModelReply, ModelRequest
+from supervisor.agent.prompt import PromptPrefix
 from supervisor.agent.setup import MessageSource, call_seam
+from supervisor.agent.state import RunState
 from supervisor.agent.utf8 import replace_surrogates
-from supervisor.agent.values import COMPLETED, LOOP_SOURCE, PARKED, TERMINATED, UNFINISHED
-from supervisor.extproto import messages as m
+from supervisor.agent.values import COMPLETED, PARKED, TERMINATED, UNFINISHED, loop_message
 from supervisor.extproto import methods
-from supervisor.extproto.methods import Method
+from supervisor.extproto.messages import Batch, Finish, Nothing, Observation, Phase, View
 from supervisor.extproto.values import Message, ToolUse, Trace
 from supervisor.kernel.runs.participants import Participant
-from supervisor.kernel.runs.run import attributed_messages
+from supervisor.kernel.runs.run import Run, attributed_messages
 from supervisor.text import printable
 
-WRAP_UP = (
+_WRAP_UP = (
     "This run has reached its limit ({}), and no more tools can be called. Give your best answer "
     "now, and say what is left undone."
 )
+_RESUMED = "The run has been resumed, with its limits renewed. Go on."
 
 
 class TurnRunner:
-    """Each method that returns a text returns a stop reason, which is empty to go on."""
+    """Runs the turns of one run. A method that returns a string returns a stop reason, or "".
 
-    def __init__(self, batch: ToolBatch, checkpoints: Checkpoints) -> None:
-        self._batch, self._checkpoints = batch, checkpoints
-        self._state, self._run, self._session = batch.state, batch.run, batch.state.session
-        self._seams = batch.state.setup.seams
-        self._compactor = Compactor(self._state, self._run)
+    announced: how many messages of the history the observers have been told of.
+    final: the model's final answer, if the last turn gave one.
+    """
+
+    def __init__(self, state: RunState, run: Run, handler: LoopCallHandler) -> None:
+        self._state, self._session, self._run, self._handler = state, state.session, run, handler
+        self._prefix = PromptPrefix(state, run)
+        self._batch = ToolBatch(state, run, handler, self._prefix)
+        self._compactor = Compactor(state, run)
         self._reopenings: Counter[str] = Counter()
-        # How many of the history's messages the observers know.
+        self.checkpoints = Checkpoints(state.session, run)
         self.announced = 0
         self.final = ""
 
-    async def take(self) -> str:
+    async def prepare(self, prompt: str | None, is_continuation: bool) -> str:
+        """Build the first request's prefix, and finish the turn that a resumed run stopped in."""
+        session = self._session
+        if prompt:
+            await self.observe("external_input", [Message("user", replace_surrogates(prompt))])
+        await self._announce()
+        if not (is_continuation and session.system.text):
+            await self._prefix.recall(replace_surrogates(prompt or session.messages[0].text))
+        await self._prefix.refresh()
+        if reason := await self._ask_controllers():
+            return reason
+        if session.open_calls:
+            traces, terminates = await self._batch.make_open_calls()
+            await self._announce()
+            return await self._after_calls(traces, terminates)
+        if prompt is None and session.stop_reason:
+            await self._add_messages([loop_message(_RESUMED)])
+        elif session.messages[-1].role == "assistant":  # It was killed just after its final answer.
+            self.final = session.final_answer
+            return await self._review_final_answer()
+        return ""
+
+    async def run_turn(self) -> str:
         state, run = self._state, self._run
         await run.refresh()
         state.turns += 1
         self.final = ""
-        if self._seams.step:
-            await call_seam("step", self._seams.step, state.step())
+        if state.seams.step:
+            await call_seam("step", state.seams.step, state.step())
         state.emit("turn", str(state.turns))
-        await self.tell(methods.TURN_START, state.step())
-        if ceiling := await self._ceiling():
-            self._batch.conductor.is_wrapping_up = True
-            await self.add([loop_message(WRAP_UP.format(ceiling))])
+        await self.notify(methods.TURN_START, state.step())
+        if limit := await self._limit_reached():
+            self._handler.is_wrapping_up = True
+            await self._add_messages([loop_message(_WRAP_UP.format(limit))])
         else:
-            await self.add(
-                [
-                    *run.take_pending_contexts(),
-                    *await run.collect_contexts(methods.STEP_INTERCEPTOR, state.step()),
-                ]
-            )
-        await self._drain("steering", self._seams.steering)
-        reply = await self._ask_model(may_call=not ceiling)
-        self._session.say(message := _with_own_ids(reply.message, self._session.call_ids))
-        await self.add(())
-        if ceiling or not message.calls:
-            self.final = replace_surrogates(message.text)
-        traces, terminates = await self._batch.make()
-        if traces and all(each.allowed and each.bookkeeping for each in traces):
-            state.bookkeeping_turns += 1
-        await self.add(())
-        await self.tell(methods.TURN_END, state.step())
-        stopped = await self.settle(traces, terminates)
-        is_cut_off = reply.is_cut_off and not traces
-        if reason := ceiling or stopped or ("max_tokens" if is_cut_off else ""):
-            return reason
-        return "" if traces else await self.judge()
+            pending = run.take_pending_contexts()
+            added = await run.collect_contexts(methods.STEP_INTERCEPTOR, state.step())
+            await self._add_messages([*pending, *added])
+        await self._add_input("steering", state.seams.steering)
 
-    async def settle(self, traces: list[Trace], terminates: bool) -> str:
-        state, run = self._state, self._run
-        if state.fault:
-            raise state.fault
+        reply = await self._ask_model(may_call=not limit)
+        await self._add_messages([_with_unique_ids(reply.message, self._session.call_ids)])
+        if limit or not reply.message.calls:
+            self.final = replace_surrogates(reply.message.text)
+
+        traces, terminates = await self._batch.make_open_calls()
+        if traces and all(trace.allowed and trace.bookkeeping for trace in traces):
+            state.bookkeeping_turns += 1
+        await self._announce()
+        await self.notify(methods.TURN_END, state.step())
+        stop_reason = await self._after_calls(traces, terminates)
+        if limit or stop_reason or traces:
+            return limit or stop_reason
+        return "max_tokens" if reply.is_cut_off else await self._review_final_answer()
+
+    async def observe(self, phase: Phase, messages: Iterable[Message]) -> None:
+        observation = Observation(phase, self._state.turns, tuple(messages))
+        await self.notify(methods.RUN_OBSERVER, observation)
+
+    async def notify(self, point: methods.Method[Any, Nothing], message: object) -> None:
+        """Send a message to each extension that wants this point."""
+        for extension in self._run.participants(point):
+            await extension.ask(point, message)
+
+    async def _after_calls(self, traces: list[Trace], terminates: bool) -> str:
+        """Stop if a call has ended the run. Otherwise ask the extensions, and save their states."""
+        run = self._run
+        if self._state.error:
+            raise self._state.error
         if self._session.question:
             return PARKED
         if terminates or run.must_terminate:
             return TERMINATED
         if traces:
-            added = await run.collect_contexts(methods.BATCH_INTERCEPTOR, m.Batch(tuple(traces)))
-            await self.add([*run.take_pending_contexts(), *added])
-        reason = await self.control()
-        await self._checkpoints.save()
+            added = await run.collect_contexts(methods.BATCH_INTERCEPTOR, Batch(tuple(traces)))
+            await self._add_messages([*run.take_pending_contexts(), *added])
+        reason = await self._ask_controllers()
+        await self.checkpoints.save()
         return reason
 
-    async def control(self) -> str:
-        for part in self._run.participants(methods.RUN_CONTROLLER):
-            answer = await part.ask(methods.RUN_CONTROLLER, self._state.step())
+    async def _ask_controllers(self) -> str:
+        for extension in self._run.participants(methods.RUN_CONTROLLER):
+            answer = await extension.ask(methods.RUN_CONTROLLER, self._state.step())
             if answer and answer.stop_reason:
-                return _reason(part, answer.stop_reason)
+                return _extension_stop_reason(extension, answer.stop_reason)
         return ""
 
-    async def judge(self) -> str:
-        """A final answer stands, unless an extension or the person has more to say."""
+    async def _review_final_answer(self) -> str:
+        """Complete the run, unless a stop interceptor or the person has more to say.
+
+        The first stop interceptor to inject a message or to give a stop reason wins.
+        """
         state = self._state
-        for part in self._run.participants(methods.STOP_INTERCEPTOR):
-            attempt = self._reopenings[part.owner]
-            finish = m.Finish(self.final, state.turns, tuple(state.traces), attempt)
-            if not (answer := await part.ask(methods.STOP_INTERCEPTOR, finish)):
+        for extension in self._run.participants(methods.STOP_INTERCEPTOR):
+            attempt = self._reopenings[extension.owner]
+            finish = Finish(self.final, state.turns, tuple(state.traces), attempt)
+            if not (answer := await extension.ask(methods.STOP_INTERCEPTOR, finish)):
                 continue
             if answer.note:
-                state.note(answer.note, part.name)
-            if injected := attributed_messages(part, answer.inject):
-                self._reopenings[part.owner] += 1
-                await self.add(injected, is_external=True)
+                state.note(answer.note, extension.name)
+            if injected := attributed_messages(extension, answer.inject):
+                self._reopenings[extension.owner] += 1
+                await self._add_messages(injected, is_external=True)
                 break
             if answer.stop_reason:
-                return _reason(part, answer.stop_reason)
+                return _extension_stop_reason(extension, answer.stop_reason)
         else:
-            is_steered = await self._drain("steering", self._seams.steering)
-            if not (is_steered or await self._drain("follow_up", self._seams.follow_up)):
+            is_steered = await self._add_input("steering", state.seams.steering)
+            if not (is_steered or await self._add_input("follow_up", state.seams.follow_up)):
                 return COMPLETED
-        await self._checkpoints.save()
+        await self.checkpoints.save()
         return ""
 
-    async def add(self, messages: Iterable[Message], is_external: bool = False) -> None:
-        """Log them, and tell the observers of all that is new in the history."""
-        messages = [evolve(each, text=replace_surrogates(each.text)) for each in messages]
-        for message in messages:
-            self._session.say(message)
-        if is_external:
-            await self.observe("external_input", messages)
-        new, self.announced = self._session.messages[self.announced :], len(self._session.messages)
-        for message in new:
-            await self.tell(methods.MESSAGE_END, message)
-        if new:
-            await self.observe("append", new)
-
-    async def observe(self, phase: m.Phase, messages: Iterable[Message]) -> None:
-        await self.tell(
-            methods.RUN_OBSERVER, m.Observation(phase, self._state.turns, tuple(messages))
-        )
-
-    async def tell(self, point: Method[Any, m.Nothing], message: object) -> None:
-        for part in self._run.participants(point):
-            await part.ask(point, message)
-
-    async def _ceiling(self) -> str:
+    async def _limit_reached(self) -> str:
         state = self._state
-        if state.turns - state.bookkeeping_turns > self._seams.limits.max_turns:
+        if state.turns - state.bookkeeping_turns > state.seams.limits.max_turns:
             return "max_turns"
         if state.calls_left <= 0:
             return "max_tool_calls"
-        return "budget_exhausted" if await state.is_exhausted() else ""
+        return "budget_exhausted" if await state.is_over_budget() else ""
 
-    async def _drain(self, seam: str, queue: MessageSource | None) -> bool:
-        texts = [text for text in await call_seam(seam, queue) or () if text] if queue else []
-        if texts:
-            await self.add([Message("user", text) for text in texts], is_external=True)
-        return bool(texts)
+    async def _add_input(self, seam: str, source: MessageSource | None) -> bool:
+        """Add the person's queued messages from this seam. Returns whether there were any."""
+        texts = await call_seam(seam, source) if source else ()
+        if messages := [Message("user", text) for text in texts or () if text]:
+            await self._add_messages(messages, is_external=True)
+        return bool(messages)
+
+    async def _add_messages(self, messages: Iterable[Message], is_external: bool = False) -> None:
+        messages = [evolve(message, text=replace_surrogates(message.text)) for message in messages]
+        for message in messages:
+            self._session.add_message(message)
+        if is_external:
+            await self.observe("external_input", messages)
+        await self._announce()
+
+    async def _announce(self) -> None:
+        """Tell the observers of the messages that are new in the history."""
+        new = self._session.messages[self.announced :]
+        self.announced = len(self._session.messages)
+        for message in new:
+            await self.notify(methods.MESSAGE_END, message)
+        if new:
+            await self.observe("append", new)
 
     async def _ask_model(self, may_call: bool) -> ModelReply:
-        await self._batch.prefix.renew()
-        view, attempt = await self._view(), 0
-        if await self._compactor.if_full(view):
-            view = await self._rebased()
+        """Make the turn's request. Compact before it if need be, and again if it is too long."""
+        await self._prefix.refresh()
+        view, attempt = await self._build_view(), 0
+        if await self._compactor.compact_if_full(view):
+            view = await self._rebuild_view()
         while True:
             try:
-                return await self._request(view, may_call)
-            except ModelError as fault:
-                if not (fault.is_too_long and await self._compactor.squeeze(view, attempt)):
+                return await self._send_request(view, may_call)
+            except ModelError as error:
+                if not (error.is_too_long and await self._compactor.compact_to_fit(view, attempt)):
                     raise
-            view, attempt = await self._rebased(), attempt + 1
+            view, attempt = await self._rebuild_view(), attempt + 1
 
-    async def _rebased(self) -> tuple[Message, ...]:
+    async def _rebuild_view(self) -> tuple[Message, ...]:
+        """Tell the observers of a compaction, and build the view again."""
         await self.observe("rebase", self._session.view())
-        return await self._view()
+        return await self._build_view()
 
-    async def _view(self) -> tuple[Message, ...]:
+    async def _build_view(self) -> tuple[Message, ...]:
+        """The session's view, as each extension in turn changes it for this request alone."""
         view = self._session.view()
-        for part in self._run.participants(methods.NATIVE_CONTEXT_CONTRIBUTOR):
-            if answer := await part.ask(methods.NATIVE_CONTEXT_CONTRIBUTOR, m.View(view)):
+        for extension in self._run.participants(methods.NATIVE_CONTEXT_CONTRIBUTOR):
+            if answer := await extension.ask(methods.NATIVE_CONTEXT_CONTRIBUTOR, View(view)):
                 view = view if answer.messages is None else tuple(answer.messages)
-                view += tuple(attributed_messages(part, answer.append))
+                view += tuple(attributed_messages(extension, answer.append))
         return view
 
-    async def _request(self, view: tuple[Message, ...], may_call: bool) -> ModelReply:
-        state, session, plain = self._state, self._session, self._session.view()
-        pairs = enumerate(zip(view, plain, strict=False))
-        kept = next((at for at, (a, b) in pairs if a != b), min(len(view), len(plain)))
+    async def _send_request(self, view: tuple[Message, ...], may_call: bool) -> ModelReply:
+        """Log the request, as its difference from the session's view, and send it."""
+        state, session, logged = self._state, self._session, self._session.view()
+        kept = 0
+        while kept < min(len(view), len(logged)) and view[kept] == logged[kept]:
+            kept += 1
         await self.observe("request", view)
-        await self.tell(methods.REQUEST, m.View(view))
-        session.write(records.Request(may_call, None if view == plain else kept, view[kept:]))
-        request = ModelRequest(
-            session.system.text, view, session.tools, may_call, passing=len(view) - kept
-        )
-        reply = await state.complete(
-            request,
-            lambda text: state.emit("retract") if text is None else state.emit("text", text),
-        )
-        state.model = reply.model
+        await self.notify(methods.REQUEST, View(view))
+        session.write(records.TurnRequest(may_call, None if view == logged else kept, view[kept:]))
+        passing = len(view) - kept
+        request = ModelRequest(session.system.text, view, session.tools, may_call, passing=passing)
+        reply = await state.complete(request, self._emit_text)
+        state.model_name = reply.model
         self._compactor.calibrate(view, reply.usage.input_tokens)
         return reply
 
+    def _emit_text(self, text: str | None) -> None:
+        self._state.emit("retract" if text is None else "text", text or "")
 
-def _with_own_ids(message: Message, taken: Container[str]) -> Message:
-    """A model's reply, in which each call has an id that no other in the log has.
+
+def _with_unique_ids(message: Message, used_ids: Container[str]) -> Message:
+    """The model's message, with an id for each call that no other call in the log has.
 
     Some servers give no ids, and some count from 0 in every reply.
     """
     calls: dict[str, ToolUse] = {}
     for use in message.calls:
         id = use.id
-        if id in taken or id in calls or id.startswith("nested-") or not CALL_ID.fullmatch(id):
+        if id in used_ids or id in calls or id.startswith("nested-") or not CALL_ID.fullmatch(id):
             id = f"call_{secrets.token_hex(12)}"
-        calls[id] = ToolUse(
-            id, replace_surrogates(use.tool[:200]), replace_surrogates(use.arguments)
-        )
+        tool, arguments = replace_surrogates(use.tool[:200]), replace_surrogates(use.arguments)
+        calls[id] = ToolUse(id, tool, arguments)
     return Message("assistant", message.text, tuple(calls.values()))
 
 
-def loop_message(text: str) -> Message:
-    return Message("user", f"[{LOOP_SOURCE}] {text}", source=LOOP_SOURCE)
-
-
-def _reason(part: Participant, given: str) -> str:
-    """An extension can't pass for a failure or a question of the loop's."""
-    return f"{part.name}_{given}" if given in UNFINISHED else printable(given, 64)
+def _extension_stop_reason(extension: Participant, reason: str) -> str:
+    """The extension's stop reason, with a prefix if it would pass for one of the loop's own."""
+    return f"{extension.name}_{reason}" if reason in UNFINISHED else printable(reason, 64)

@@ -1,4 +1,8 @@
-"""What a host sees of a run."""
+"""The public values of an agent's run, and the reasons for which a run stops.
+
+LOOP_SOURCE is the `source` of the messages and notes that the loop itself writes. After one of
+the UNFINISHED stop reasons, a resume continues the work where it stood.
+"""
 
 from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
@@ -7,21 +11,17 @@ from attrs import field, frozen
 
 from supervisor.extproto.values import Message, Option, Trace, Usage
 
-# The source of what the loop itself tells the model or the person.
 LOOP_SOURCE = "plugsup"
 
 COMPLETED, CONTROLLED, TERMINATED = "completed", "controlled", "terminated"
 PARKED, INTERRUPTED, UNKNOWN, FAILED = "parked", "interrupted", "unknown_outcome", "failed"
-# After one of these the work is taken up where it stood.
 UNFINISHED = PARKED, INTERRUPTED, UNKNOWN, FAILED, CONTROLLED
 
-AgentEventKind: TypeAlias = Literal[
-    "start", "turn", "text", "retract", "call", "result", "note", "end"
-]
+EventKind: TypeAlias = Literal["start", "turn", "text", "retract", "call", "result", "note", "end"]
 
 
 class RunError(Exception):
-    """Ends a run, and becomes its result. The text has the remedy."""
+    """An expected failure that ends a run, and becomes its result. The message gives the remedy."""
 
     def __init__(self, failure: str, stop_reason: str = FAILED) -> None:
         super().__init__(failure)
@@ -30,6 +30,8 @@ class RunError(Exception):
 
 @frozen
 class ParkedQuestion:
+    """A question for the person, for whose answer the run waits. `multi` allows several options."""
+
     question: str
     options: tuple[Option, ...] = ()
     multi: bool = False
@@ -37,9 +39,13 @@ class ParkedQuestion:
 
 @frozen
 class AgentEvent:
-    """`source` is a tool, a plugin or a model. `depth` and `usage` are its run's, maybe a child."""
+    """Something that has just happened in a run, for the `on_event` listener.
 
-    kind: AgentEventKind
+    `source` names a tool, a plugin or a model, and `call` is the id of a tool call. `depth` and
+    `usage` are those of the run that it happened in, which may be a child run.
+    """
+
+    kind: EventKind
     text: str = ""
     source: str = ""
     call: str = ""
@@ -50,7 +56,10 @@ class AgentEvent:
 
 @frozen
 class Result:
-    """`id` is empty if the log is not on disk. `messages` is the whole history."""
+    """How a run ended. `messages` is the whole history, and `notes` are (source, text) pairs.
+
+    If the run's log is not on disk, `id` is empty and `_lines` holds the log, for a resume.
+    """
 
     id: str
     stop_reason: str
@@ -64,5 +73,9 @@ class Result:
     usage: Usage = field(factory=Usage)
     traces: tuple[Trace, ...] = field(default=(), repr=False)
     messages: tuple[Message, ...] = field(default=(), repr=False)
-    # What a resume needs of a log that is not on disk.
     _lines: tuple[bytes, ...] = field(default=(), repr=False)
+
+
+def loop_message(text: str) -> Message:
+    """A message from the loop to the model, marked so that it can't pass for the person's."""
+    return Message("user", f"[{LOOP_SOURCE}] {text}", source=LOOP_SOURCE)

@@ -1,4 +1,4 @@
-"""Plugins in the test's own process, and an account of what a consistent log is."""
+"""Helpers for tests of the agent loop: in-process plugins, scripted runs, and a log checker."""
 
 import json
 import shutil
@@ -16,20 +16,27 @@ from tests.support.workbench import SUPPORT
 
 
 def as_async(function):
-    """As a coroutine function. Any other value is its answer."""
+    """A coroutine function that calls `function`, or returns it if it is not callable."""
 
     async def run(*arguments):
-        found = function(*arguments) if callable(function) else function
-        return await found if hasattr(found, "__await__") else found
+        value = function(*arguments) if callable(function) else function
+        return await value if hasattr(value, "__await__") else value
 
     return run
 
 
 def tool(name, run="ok", schema=None, **flags):
+    """A host tool. `run` is a function of the arguments and `_meta`, or else the result itself."""
     return HostTool(name, "", as_async(run), schema or {"type": "object"}, **flags)
 
 
 def plugin(name="host", tools=(), hooks=None, seams=None, begin=None, **points):
+    """An in-process plugin that registers these tools, hooks and seams.
+
+    Each further keyword names an extension point, and gives its handler or its fixed answer.
+    `begin` is called with each new run.
+    """
+
     def register(registry):
         for each in tools:
             registry.add_tool(each)
@@ -49,6 +56,7 @@ def plugin(name="host", tools=(), hooks=None, seams=None, begin=None, **points):
 
 @asynccontextmanager
 async def hosting(*plugins, **options):
+    """A kernel with these in-process plugins loaded."""
     async with open_kernel(**options) as kernel:
         for each in plugins:
             kernel.load(each)
@@ -56,19 +64,23 @@ async def hosting(*plugins, **options):
 
 
 async def play(kernel, steps, prompt="Go.", *, window=200_000, **options):
-    """The result, and the model's requests."""
+    """Run an agent on a scripted model. Returns the result, and the requests that the model got."""
     names = "resume", "commands", "control_only", "accept_unknown"
-    order = {name: options.pop(name) for name in names if name in options}
+    run_options = {name: options.pop(name) for name in names if name in options}
     model = ScriptedModel(steps, window=window)
-    return await Agent(kernel, model, **options).run(prompt, **order), model.requests
+    return await Agent(kernel, model, **options).run(prompt, **run_options), model.requests
 
 
 def tool_results(result):
+    """The texts of the tool results in a run's history."""
     return [message.text for message in result.messages if message.role == "tool"]
 
 
 def scripted_extension(bench, wants=(), on=None, **settings):
-    """The config's entry for the plugin x, whose tool x__do runs its `code`."""
+    """Write the plugin x, an extension whose tool x__do runs its `code` argument.
+
+    Returns the plugin's entry for the config. `wants` are its points, and `on` their code.
+    """
     root = bench.plugin("x", servers={})
     program = {"command": "python3", "args": ["-S", "${PLUGIN_ROOT}/puppet_extension.py"]}
     manifest = json.loads((root / "plugin.json").read_text())
@@ -84,8 +96,9 @@ def log_path(bench, id):
 
 
 def records(path, *kinds):
-    found = map(json.loads, path.read_bytes().splitlines())
-    return [each for each in found if not kinds or each["record"] in kinds]
+    """A log's records as JSON: those of these kinds, or else all."""
+    log = map(json.loads, path.read_bytes().splitlines())
+    return [record for record in log if not kinds or record["record"] in kinds]
 
 
 def check_log(path):
@@ -97,52 +110,52 @@ def check_log(path):
     started, and no other has; and no summary parts a result from its call.
     """
     log = records(path)
-    assert [at for at, each in enumerate(log) if each["record"] == "header"] == [0]
+    assert [at for at, record in enumerate(log) if record["record"] == "header"] == [0]
     assert log[-1]["record"] == "end"
-    history, requests, calls, after = [], [], {}, []
+    history, requests, calls, deferred = [], [], {}, []
     ids, starts, running, forked = [], Counter(), set(), set()
     system, tools, summary = "", [], None
-    for each in log:
-        match each["record"]:
+    for record in log:
+        match record["record"]:
             case "system":
-                system = each["text"]
+                system = record["text"]
             case "tools":
-                tools = each["tools"]
+                tools = record["tools"]
             case "said":
-                (after if calls else history).append(each["message"])
-                for call in each["message"]["calls"]:
+                (deferred if calls else history).append(record["message"])
+                for call in record["message"]["calls"]:
                     assert call["id"] not in ids
                     ids.append(call["id"])
                     calls[call["id"]] = None
             case "forked":
-                forked.add(each["invocation"])
+                forked.add(record["invocation"])
             case "start":
-                assert each["invocation"] in forked or not starts[each["invocation"]]
-                starts[each["invocation"]] += 1
-                running.add(each["invocation"])
+                assert record["invocation"] in forked or not starts[record["invocation"]]
+                starts[record["invocation"]] += 1
+                running.add(record["invocation"])
             case "done":
-                running.remove(each["invocation"])
+                running.remove(record["invocation"])
             case "answered":
-                id = each["message"]["call_id"]
+                id = record["message"]["call_id"]
                 assert calls[id] is None
-                calls[id], invocation = each, str(ids.index(id) + 1)
+                calls[id], invocation = record, str(ids.index(id) + 1)
                 assert invocation not in running
-                if (trace := each.get("trace")) and trace["tool"] != "describe_tool":
+                if (trace := record.get("trace")) and trace["tool"] != "describe_tool":
                     assert trace["allowed"] == bool(starts[invocation])
                 if all(calls.values()):
                     history += [answer["message"] for answer in calls.values()]
-                    history += [m for a in calls.values() for m in a.get("contexts", [])] + after
-                    calls, after = {}, []
+                    history += [m for a in calls.values() for m in a.get("contexts", [])] + deferred
+                    calls, deferred = {}, []
             case "summary":
-                summary = each
-                assert all(m["role"] != "tool" for m in history[each["upto"] :][:1])
+                summary = record
+                assert all(m["role"] != "tool" for m in history[record["upto"] :][:1])
             case "request":
                 assert not calls
                 view = [summary["message"], *history[summary["upto"] :]] if summary else history
-                view = view[: each.get("kept")] + each.get("then", [])
-                requests.append((system, tools, view, each.get("may_call", True)))
+                view = view[: record.get("kept")] + record.get("then", [])
+                requests.append((system, tools, view, record.get("may_call", True)))
             case "aside":
-                requests.append((each["system"], [], each["messages"], True))
+                requests.append((record["system"], [], record["messages"], True))
     assert not calls
     assert not running
     return history, requests
@@ -153,9 +166,10 @@ def as_json(value):
 
 
 def as_logged(requests):
+    """A model's requests in the form that `check_log` returns."""
     return [(r.system, as_json(r.tools), as_json(r.messages), r.may_call) for r in requests]
 
 
 def assert_consistent(bench, result, requests):
-    """And the log alone gives the history, and everything that the model was sent."""
+    """Assert that the log is consistent, and alone gives the history and every request."""
     assert check_log(log_path(bench, result.id)) == (as_json(result.messages), as_logged(requests))

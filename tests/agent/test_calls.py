@@ -1,3 +1,5 @@
+"""Tool calls in the agent loop: refusals, parallel calls, budgets, results and schema checks."""
+
 import json
 from types import SimpleNamespace
 
@@ -56,6 +58,19 @@ async def test_refusals_are_results_and_cost_no_budget(bench):
     assert_consistent(bench, result, requests)
 
 
+async def test_an_unexpected_error_in_preparing_a_call_is_logged_with_its_traceback(bench, caplog):
+    def pick_n(arguments):
+        return {"n": arguments["n"]}
+
+    async with hosting(plugin(tools=[tool("t", normalise=pick_n)])) as kernel:
+        await play(kernel, [("t", {"n": 1}), "Done."])
+        assert not caplog.text
+        result, _ = await play(kernel, [("t", {}), "Done."])
+    assert "could not be prepared" in tool_results(result)[0]
+    assert "preparing a call of t failed" in caplog.text
+    assert "in pick_n" in caplog.text
+
+
 async def test_parallel_tools_overlap_and_keep_their_order(bench, autojump_clock):
     ended = []
 
@@ -96,7 +111,7 @@ async def test_nested_calls_share_the_budget_and_each_effect_has_its_own_key(ben
 
 
 @given(st.text(), st.integers(1, 200))
-def test_a_cut_fits_and_parts_no_character(text, limit):
+def test_truncated_text_fits_and_splits_no_character(text, limit):
     short = truncate_middle(text * 5, limit)
     assert len(short.encode()) <= limit
     assert (short == text * 5) == (len(text.encode()) * 5 <= limit)
@@ -145,7 +160,7 @@ async def test_the_person_gets_one_question_at_a_time(bench, autojump_clock):
     assert heard == ["asked", "answered"] * 2
 
 
-async def test_calls_get_ids_of_their_own(bench):
+async def test_calls_get_unique_ids(bench):
     uses = [ToolUse(id, "t") for id in ("a", "a", "", "nested-1", "../x")]
     reply = ModelReply(Message("assistant", "\udcff", tuple(uses)))
     async with hosting(plugin(tools=[tool("t")])) as kernel:

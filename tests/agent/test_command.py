@@ -1,6 +1,6 @@
 """`plugsup run`, against an endpoint on loopback.
 
-Importing the SDK costs each process a second, so only the one to be killed has its own.
+Importing the SDK costs each process a second, so only a command that is to be killed gets one.
 """
 
 import io
@@ -26,18 +26,18 @@ QUESTION = "ask", {"question": "Which\x1b[2J?", "options": [{"label": "tea"}, {"
 
 
 @contextmanager
-def serving(bench, steps):
+def model_endpoint(bench, steps):
     with Endpoint("openai", steps) as endpoint:
         bench.env |= endpoint.env
         yield endpoint
 
 
-def advised(stderr):
-    """The arguments of the command that it says to run next."""
+def advised_arguments(stderr):
+    """The arguments of the command that plugsup's last line advises to run next."""
     return shlex.split(stderr.splitlines()[-1].partition(": plugsup ")[2])
 
 
-def stored(bench):
+def stored_runs(bench):
     return json.loads(bench.manage("run", "--list", "--json").stdout)["runs"]
 
 
@@ -45,7 +45,7 @@ def test_only_the_answer_goes_to_stdout_and_it_stays_text(bench):
     look = ["Let me\x1b[1m look.", ("p__run", {"code": "text = dict(os.environ)"})]
     crash = "p__run", {"code": "sys.stderr.write('\\x1b[31m'); os._exit(1)"}
     answer = Reply("It\x1b]0;x\x07 is\r\ndone\u00a0!", cached_tokens=60)
-    with serving(bench, [look, crash, BrokenReply("It was"), answer]) as endpoint:
+    with model_endpoint(bench, [look, crash, BrokenReply("It was"), answer]) as endpoint:
         arguments = "--model", endpoint.model, "--plugin", bench.plugin(), "--system", "Hi."
         ran = bench.manage("run", *arguments, input="\ufeffCafé?\r\n")
     assert (ran.returncode, ran.stdout) == (0, "It\\x1b]0;x\\x07 is\ndone\u00a0!\n")
@@ -69,7 +69,7 @@ def test_json_events_limits_a_fallback_and_streaming(bench):
         ["So.", ("nothing", {})],
         "Done.",
     ]
-    with serving(bench, steps) as endpoint:
+    with model_endpoint(bench, steps) as endpoint:
         models = "--model", endpoint.model, "--fallback", "openai:spare"
         ran = bench.manage("run", "Go.", *models, "--max-turns", 1, "--json")
         resumed = bench.manage("run", "--resume", "--stream")
@@ -85,7 +85,7 @@ def test_json_events_limits_a_fallback_and_streaming(bench):
 
 def test_the_latest_run_is_found_by_either_name_of_its_workspace(bench):
     (link := bench.folder / "link").symlink_to(bench.home)
-    with serving(bench, ["Done."]) as endpoint:
+    with model_endpoint(bench, ["Done."]) as endpoint:
         bench.manage("run", "Go.", "--model", endpoint.model, "--workspace", link)
         assert bench.manage("run", "--resume", "--workspace", bench.home).stdout == "Done.\n"
         assert "no run was made" in bench.manage("run", "--resume").stderr
@@ -93,7 +93,7 @@ def test_the_latest_run_is_found_by_either_name_of_its_workspace(bench):
 
 def test_a_log_of_a_later_format_is_named(bench):
     write(log_path(bench, "0" * 12), '{"version": 2}\n')
-    assert "log format 2" in bench.manage("run", "--resume", "0" * 12).stderr
+    assert "has format 2" in bench.manage("run", "--resume", "0" * 12).stderr
 
 
 def test_a_prompt_in_another_encoding_is_named(bench):
@@ -101,29 +101,32 @@ def test_a_prompt_in_another_encoding_is_named(bench):
     assert (ran.returncode, "Save it as UTF-8" in ran.stderr) == (1, True)
 
 
-def assert_goes_on(bench, endpoint, advice):
-    ran = bench.manage(*advised(advice))
+def assert_advice_resumes(bench, endpoint, advice):
+    ran = bench.manage(*advised_arguments(advice))
     assert (ran.returncode, ran.stdout, bench.lines("made")) == (0, "Done.\n", ["1"])
     assert "outcome is unknown" in endpoint.requests[1]["messages"][-1]["content"]
-    check_log(log_path(bench, stored(bench)[0]["id"]))
+    check_log(log_path(bench, stored_runs(bench)[0]["id"]))
 
 
 def test_after_a_sigkill_in_a_call_a_resume_needs_a_flag_and_does_not_repeat_it(bench):
     plugin = "--plugin", bench.plugin()
-    with serving(bench, [HANG, "Done."]) as endpoint, (bench.folder / "errors").open("w") as file:
+    with (
+        model_endpoint(bench, [HANG, "Done."]) as endpoint,
+        (bench.folder / "errors").open("w") as file,
+    ):
         process = bench.fork(["run", "Go.", "--model", endpoint.model, *plugin], file)
         eventually(lambda: bench.lines("made"))
         assert "under way" in bench.manage("run", "--resume").stderr
         process.kill()
         assert process.wait(30) == -signal.SIGKILL
         eventually(lambda: not bench.plugin_processes())
-        [run] = stored(bench)
+        [run] = stored_runs(bench)
         ran = bench.manage("run", "--resume", run["id"], *plugin)
         assert (run["stop_reason"], ran.returncode, len(endpoint.requests)) == ("interrupted", 1, 1)
         assert "unknown whether this took effect: p__run" in ran.stderr
         refused = bench.manage("run", "More.", "--resume", run["id"], *plugin)
-        assert advised(refused.stderr)[-2:] == ["--accept-unknown", "YOUR PROMPT"]
-        assert_goes_on(bench, endpoint, ran.stderr)
+        assert advised_arguments(refused.stderr)[-2:] == ["--accept-unknown", "YOUR PROMPT"]
+        assert_advice_resumes(bench, endpoint, ran.stderr)
 
 
 def test_ctrl_c_is_a_clean_stop_that_needs_no_flag(bench):
@@ -135,23 +138,23 @@ def test_ctrl_c_is_a_clean_stop_that_needs_no_flag(bench):
         threading.Thread(target=interrupt).start()
         return HANG
 
-    with serving(bench, [hang, "Done."]) as endpoint:
+    with model_endpoint(bench, [hang, "Done."]) as endpoint:
         ran = bench.manage("run", "Go.", "--model", endpoint.model, "--plugin", bench.plugin())
         assert (ran.returncode, "--accept-unknown" in ran.stderr) == (130, False)
         assert "interrupted after 1 turn; 100 tokens in" in ran.stderr
-        assert_goes_on(bench, endpoint, ran.stderr)
+        assert_advice_resumes(bench, endpoint, ran.stderr)
 
 
 def test_without_a_terminal_a_question_parks_the_run_and_commands_ask_no_model(bench):
     bench.configure("[plugins.goal]\noptions = { lifecycle = true }")
-    with serving(bench, [QUESTION, "STATUS: DONE"]) as endpoint:
+    with model_endpoint(bench, [QUESTION, "STATUS: DONE"]) as endpoint:
         options = "--model", endpoint.model, "--with", "ask", "--with", "goal", "--goal", "Win."
         parked = bench.manage("run", "Go.", *options)
         assert (parked.returncode, parked.stdout) == (0, "")
         assert "[question] Which\\x1b[2J?\n[question]   1. tea" in parked.stderr
-        *again, placeholder = advised(parked.stderr)
-        told = bench.manage(*again, "--control-only", "--command", 'goal={"action": "get"}')
-        assert json.loads(told.stdout.removeprefix("goal: "))["goal"] == "Win."
+        *again, placeholder = advised_arguments(parked.stderr)
+        commanded = bench.manage(*again, "--control-only", "--command", 'goal={"action": "get"}')
+        assert json.loads(commanded.stdout.removeprefix("goal: "))["goal"] == "Win."
         assert bench.manage(*again, "tea").stdout == "STATUS: DONE\n"
     assert (placeholder, endpoint.requests[1]["messages"][-1]["content"]) == ("YOUR ANSWER", "tea")
 
@@ -165,7 +168,7 @@ def test_on_a_terminal_the_person_approves_and_answers(bench, monkeypatch, capsy
         return lambda request: os.write(keyboard, line) and step
 
     steps = [typing(b"n\n", ("p__run", {})), typing(b"y\n", ("p__run", {}))]
-    with serving(bench, [*steps, typing(b"2\n", QUESTION), "Done."]) as endpoint:
+    with model_endpoint(bench, [*steps, typing(b"2\n", QUESTION), "Done."]) as endpoint:
         for name, value in endpoint.env.items():
             monkeypatch.setenv(name, value)
         with open(terminal) as stdin, open(keyboard, "rb"), pytest.raises(SystemExit) as ended:  # noqa: PT012
@@ -177,7 +180,7 @@ def test_on_a_terminal_the_person_approves_and_answers(bench, monkeypatch, capsy
 
 
 def test_a_closed_stdin_and_a_stdout_that_lacks_a_character(bench, monkeypatch):
-    with serving(bench, ["é→"]) as endpoint:
+    with model_endpoint(bench, ["é→"]) as endpoint:
         for name, value in endpoint.env.items():
             monkeypatch.setenv(name, value)
         monkeypatch.setattr(sys, "stdin", None)

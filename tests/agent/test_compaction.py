@@ -1,3 +1,5 @@
+"""Compaction: when it starts, what it keeps, and who writes the summary."""
+
 import pytest
 
 from supervisor.agent import ModelError, RunLimits
@@ -6,11 +8,12 @@ from supervisor.agent.models.estimate import estimate_tokens
 from supervisor.extproto import messages as m
 from tests.agent.rig import assert_consistent, hosting, play, plugin, tool, tool_results
 
-LONG = plugin(tools=[tool("t", "x" * 800)])
-SMALL = RunLimits(max_context_tokens=2000)
+LONG_RESULTS = plugin(tools=[tool("t", "x" * 800)])
+SMALL_CONTEXT = RunLimits(max_context_tokens=2000)
 
 
-def worker(turns, summarise=lambda request: "What was done.", fits=lambda request: True):
+def working_model(turns, summarise=lambda request: "What was done.", fits=lambda request: True):
+    """A script that makes two calls in each of `turns` turns, and also writes the summaries."""
     steps = [*[[("t", {})] * 2] * turns, "Done."]
 
     def decide(request):
@@ -33,8 +36,8 @@ async def test_a_summary_replaces_the_older_part_of_the_view_but_not_of_the_log(
     watcher = plugin(
         "w", hooks={"compaction": hooked.append}, run_observer=lambda e: phases.append(e.phase)
     )
-    async with hosting(LONG, watcher) as kernel:
-        result, requests = await play(kernel, worker(12), "Dig.", limits=SMALL)
+    async with hosting(LONG_RESULTS, watcher) as kernel:
+        result, requests = await play(kernel, working_model(12), "Dig.", limits=SMALL_CONTEXT)
         resumed, more = await play(kernel, ["Yes."], "Sure?", resume=result.id)
     summaries = [each for each in requests if not each.tools]
     assert 2 <= len(summaries) == phases.count("rebase") == len(hooked) <= 4
@@ -48,30 +51,30 @@ async def test_a_summary_replaces_the_older_part_of_the_view_but_not_of_the_log(
     assert_consistent(bench, resumed, requests + more)
 
 
-async def test_a_request_that_is_too_long_is_compacted_and_so_is_that_for_its_summary(bench):
+async def test_a_request_that_is_too_long_is_compacted_and_so_is_its_summary_request(bench):
     def fits(request):
         return estimate_tokens(*request.messages) < (1500 if request.tools else 500)
 
-    async with hosting(LONG) as kernel:
-        result, requests = await play(kernel, worker(8, fits=fits))
+    async with hosting(LONG_RESULTS) as kernel:
+        result, requests = await play(kernel, working_model(8, fits=fits))
         assert result.final == "Done."
         assert not all(fits(each) for each in requests if not each.tools)
         assert_consistent(bench, result, requests)
-        result, requests = await play(kernel, worker(0, fits=fits), "x" * 9000)
+        result, requests = await play(kernel, working_model(0, fits=fits), "x" * 9000)
         assert (result.failure, len(requests)) == ("too long", 1)
 
 
-async def test_a_provider_summarises_and_a_failed_summary_is_borne(bench):
+async def test_a_provider_summarises_and_a_failed_summary_does_not_end_the_run(bench):
     class Summariser:
         async def summarise(self, view):
             return m.Text("By the provider.")
 
     broken = lambda request: ModelError("no summary")  # noqa: E731
-    async with hosting(LONG) as kernel:
-        result, requests = await play(kernel, worker(6, broken), limits=SMALL)
+    async with hosting(LONG_RESULTS) as kernel:
+        result, requests = await play(kernel, working_model(6, broken), limits=SMALL_CONTEXT)
         assert (result.final, requests[-1].messages[0].text) == ("Done.", "Go.")
         assert "no summary" in result.notes[0][1]
         kernel.load(plugin("s", seams={"compaction": Summariser()}))
-        result, requests = await play(kernel, worker(6, broken), limits=SMALL)
+        result, requests = await play(kernel, working_model(6, broken), limits=SMALL_CONTEXT)
     assert "By the provider." in requests[-1].messages[0].text
     assert all(each.tools for each in requests)

@@ -20,14 +20,14 @@ from tests.agent.rig import as_json, as_logged, check_log, hosting, log_path, re
 TURNS = 200
 SEED = int(os.environ.get("ENDURANCE_SEED", 1))
 KILLS = int(os.environ.get("ENDURANCE_KILLS", 13))
-# It notes its idempotency key before it answers.
+# A tool's code that notes its idempotency key before it answers.
 EFFECT = "note('made', params['_meta']['dev.plugsup/idempotency_key']); time.sleep(0.003); "
 WEIGHTS = 8, 8, 3, 4, 4, 4, 2, 1, 2, 1
 
 
-def calls(dice):
+def possible_calls(rng):
     work = {"code": EFFECT + "text = 'x' * 400"}
-    plan = [{"content": f"Step {dice.random()}", "status": "in_progress"}]
+    plan = [{"content": f"Step {rng.random()}", "status": "in_progress"}]
     return [
         ("p__run", work),
         ("q__run", work),
@@ -35,7 +35,7 @@ def calls(dice):
         ("job_start", {"tool": "p__run", "arguments": work}),
         ("job_list", {}),
         ("update_plan", {"items": plan}),
-        ("learn", {"lesson": f"Lesson {dice.random()}"}),
+        ("learn", {"lesson": f"Lesson {rng.random()}"}),
         ("session_query", {"query": "lesson", "limit": 2}),
         ("read_spill", {"locator": "none"}),
         ("spawn_subagent", {"task": "Help."}),
@@ -46,8 +46,8 @@ async def test_200_turns_end_with_a_consistent_log_while_children_are_killed(ben
     for name in "pq":
         bench.plugin(name)
     bench.configure("[restart]\nmax_crashes = 1000\nmax_backoff = 0.1", p={}, q={})
-    dice, killed, turns, asked = random.Random(SEED), Counter(), 0, []
-    fatal = dict.fromkeys(dice.sample(range(1, TURNS), KILLS))
+    rng, killed, turns, asked = random.Random(SEED), Counter(), 0, []
+    victim_by_turn = dict.fromkeys(rng.sample(range(1, TURNS), KILLS))
 
     async def kill(victim, delay):
         await trio.sleep(delay)
@@ -63,21 +63,23 @@ async def test_200_turns_end_with_a_consistent_log_while_children_are_killed(ben
         if not request.tools:  # A summary, or a review.
             return "Nothing to add."
         if request.messages[0].text == "Help.":
-            return "Helped." if len(request.messages) > 2 else calls(random.Random())[0]
+            return "Helped." if len(request.messages) > 2 else possible_calls(random.Random())[0]
         turns += 1
         if turns >= TURNS:
             return "STATUS: DONE"
-        step = dice.choices(offered := calls(dice), WEIGHTS, k=dice.choice((1, 1, 2)))
-        if victim := fatal.get(turns):
+        step = rng.choices(offered := possible_calls(rng), WEIGHTS, k=rng.choice((1, 1, 2)))
+        if victim := victim_by_turn.get(turns):
             # So that some kills meet a call.
             step[:0] = [each for each in offered if each[0] == f"{victim}__run"][:1]
-            nursery.start_soon(kill, victim, dice.random() * 0.006)
+            nursery.start_soon(kill, victim, rng.random() * 0.006)
         return step
 
     limits = RunLimits(2 * TURNS, 10 * TURNS, max_tool_result_len=4000, max_context_tokens=8000)
     async with hosting(bundled=["all"]) as kernel, trio.open_nursery() as nursery:
-        victims = dice.sample(sorted(kernel.plugins), len(kernel.plugins))
-        fatal = {turn: victims[at % len(victims)] for at, turn in enumerate(sorted(fatal))}
+        victims = rng.sample(sorted(kernel.plugins), len(kernel.plugins))
+        victim_by_turn = {
+            turn: victims[at % len(victims)] for at, turn in enumerate(sorted(victim_by_turn))
+        }
         agent = Agent(kernel, ScriptedModel(decide), goal="Last.", limits=limits, can_park=True)
         result = await agent.run("Work.")
 

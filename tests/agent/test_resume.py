@@ -1,3 +1,5 @@
+"""Resuming a run from its log, after a kill, a cancellation or a finish."""
+
 import json
 import os
 import shutil
@@ -23,11 +25,11 @@ from tests.agent.rig import (
     tool_results,
 )
 
-T = "t", {}
+CALL_T = "t", {}
 
 
-def counter(name="host", **more):
-    """Counts calls, keeps the count, and tells it when commanded."""
+def counting_plugin(name="host", **more):
+    """A plugin that counts calls, saves the count as its state, and reports it on a command."""
     held = {}
 
     def keep(saving):
@@ -56,30 +58,32 @@ async def test_a_kill_at_any_line_repeats_no_effect(bench, monkeypatch):
 
     def decide(request):
         said = sum(each.role == "assistant" for each in request.messages)
-        return [[T, ("p", {}), ("p", {})], "Done?", T, "Done."][said]
+        return [[CALL_T, ("p", {}), ("p", {})], "Done?", CALL_T, "Done."][said]
 
     def judge(finish):
-        return m.Reopening(("Sure?",) * (finish.final == "Done?"))
+        return m.Reopening(("Sure?",) if finish.final == "Done?" else ())
 
-    host = counter(
+    host = counting_plugin(
         tools=[tool("t", effect), tool("p", effect, parallel=True)], stop_interceptor=judge
     )
     async with hosting(host) as kernel:
-        whole, _ = await play(kernel, decide)
-        path, refusals = log_path(bench, whole.id), 0
+        complete, _ = await play(kernel, decide)
+        path, refusals = log_path(bench, complete.id), 0
         lines, keys = path.read_bytes().splitlines(keepends=True), made.copy()
         for kept in range(3, len(lines)):
             path.write_bytes(b"".join(lines[:kept]))
             kinds = Counter(each["record"] for each in records(path))
             path.write_bytes(b"".join(lines[:kept]) + lines[kept][:-1])
             made.clear()
-            result, _ = await play(kernel, decide, None, resume=whole.id)
+            result, _ = await play(kernel, decide, None, resume=complete.id)
             assert (result.stop_reason == "unknown_outcome") == (kinds["start"] > kinds["done"])
             if result.stop_reason == "unknown_outcome":
                 refusals += 1
                 assert (made, path.read_bytes()) == ([], b"".join(lines[:kept]))
-                assert any(each.call_id in result.failure for each in whole.traces)
-                result, _ = await play(kernel, decide, None, resume=whole.id, accept_unknown=True)
+                assert any(each.call_id in result.failure for each in complete.traces)
+                result, _ = await play(
+                    kernel, decide, None, resume=complete.id, accept_unknown=True
+                )
                 assert any("outcome is unknown" in each for each in tool_results(result))
             assert (result.stop_reason, result.final) == ("completed", "Done.")
             assert len(made) == len(set(made) & set(keys)) == 4 - kinds["start"]
@@ -96,7 +100,7 @@ async def test_a_cancelled_call_is_not_repeated_and_a_new_prompt_drops_those_not
     async with hosting(plugin(tools=[tool("t"), tool("stop", stop)])) as kernel:
         for prompt, last in ((None, "ok"), ("Leave it.", "was not made.")):
             with trio.CancelScope() as scope:
-                await play(kernel, [[T, ("stop", {}), T]])
+                await play(kernel, [[CALL_T, ("stop", {}), CALL_T]])
             stored = DiskJournalStore(kernel.state).list()[0]
             assert (stored.task, stored.stop_reason) == ("Go.", "interrupted")
             result, _ = await play(kernel, ["Done."], prompt, resume=stored.id)
@@ -113,7 +117,7 @@ async def test_a_resumes_prompt_outlasts_a_stop_before_the_plugins_have_begun(be
 
     async with hosting(plugin(tools=[tool("t"), tool("stop", stop)])) as kernel:
         with trio.CancelScope() as scope:
-            await play(kernel, [[("stop", {}), T]])
+            await play(kernel, [[("stop", {}), CALL_T]])
         id = DiskJournalStore(kernel.state).list()[0].id
         kernel.load(plugin("slow", begin=stop))
         with trio.CancelScope() as scope:
@@ -133,7 +137,7 @@ async def test_a_runs_folder_may_be_deleted_even_while_it_runs(bench):
     async with hosting(plugin(tools=[tool("t"), tool("delete", delete)])) as kernel:
         other, _ = await play(kernel, ["One."])
         os.utime(log_path(bench, other.id), (0, 0))
-        deleted, _ = await play(kernel, [("delete", {}), T, "Done."])
+        deleted, _ = await play(kernel, [("delete", {}), CALL_T, "Done."])
         assert (deleted.final, tool_results(deleted)) == ("Done.", ["ok", "ok"])
         assert "there is no run" in (await play(kernel, [], None, resume=deleted))[0].failure
         assert (await play(kernel, ["Two."], "More.", resume=other))[0].final == "Two."
@@ -142,12 +146,12 @@ async def test_a_runs_folder_may_be_deleted_even_while_it_runs(bench):
 
 async def test_state_prompt_and_goal_survive_and_commands_need_no_model(bench):
     for durable in (True, False):
-        async with hosting(counter("b", tools=[tool("t")]), counter("a")) as kernel:
+        async with hosting(counting_plugin("b", tools=[tool("t")]), counting_plugin("a")) as kernel:
             options = {"system": "Hi.", "goal": "Win.", "durable": durable}
-            first, requests = await play(kernel, [T, T, "Done."], **options)
+            first, requests = await play(kernel, [CALL_T, CALL_T, "Done."], **options)
             assert bool(first.id) == durable
-            order = {"resume": first, "commands": {"b": 2, "a": 1}, "control_only": True}
-            result, asked = await play(kernel, [], None, **order)
+            run_options = {"resume": first, "commands": {"b": 2, "a": 1}, "control_only": True}
+            result, asked = await play(kernel, [], None, **run_options)
             assert (result.stop_reason, asked) == ("controlled", [])
             assert list(result.replies.items()) == [("a", [1, 2]), ("b", [2, 2])]
             result, asked = await play(kernel, [], None, resume=result)
@@ -166,7 +170,8 @@ async def test_a_finalizers_error_prevents_the_last_checkpoint(bench):
     state = []
 
     def finalize(outcome):
-        return state.append("final") or m.Objection("no" * (outcome.final == "Bad."))
+        state.append("final")
+        return m.Objection("no" if outcome.final == "Bad." else "")
 
     host = plugin(run_finalizer=finalize, native_state_contributor=lambda _: m.Saved(state))
     async with hosting(host) as kernel:
@@ -177,7 +182,7 @@ async def test_a_finalizers_error_prevents_the_last_checkpoint(bench):
             assert records(log_path(bench, result.id), "saved")[-1]["state"] == last
 
 
-async def test_what_refuses_a_resume(bench):
+async def test_a_resume_is_refused_for_a_busy_missing_or_unreadable_log_or_another_model(bench):
     async def meanwhile(request):
         [stored] = DiskJournalStore(kernel.state).list()
         return f"{stored.stop_reason}: {await failure(stored.id)}"
@@ -197,7 +202,7 @@ async def test_what_refuses_a_resume(bench):
         assert "was with scripted" in await failure(result.id, "other")
         good = path.read_text()
         path.write_text(good.replace('"version":1', '"version":2'))
-        assert "log format 2" in await failure(result.id)
+        assert "has format 2" in await failure(result.id)
         path.write_text(good.replace('"said"', "said", 1))
         assert "line 3 of the log" in await failure(result.id)
         path.write_text(good)
@@ -210,9 +215,9 @@ async def test_no_call_is_made_that_the_log_cannot_record(bench, monkeypatch):
 
     made = []
     async with hosting(plugin(tools=[tool("t", lambda *_: made.append(1) or "ok")])) as kernel:
-        await play(kernel, [T, "Done."])
+        await play(kernel, [CALL_T, "Done."])
         monkeypatch.setattr(_FileJournal, "_sync", full)
-        result, _ = await play(kernel, [T, "Done."])
+        result, _ = await play(kernel, [CALL_T, "Done."])
     assert (made, result.stop_reason) == ([1], "failed")
     assert "No space left" in result.failure
 

@@ -1,3 +1,5 @@
+"""The order of a run and of its turns: extension points, limits, seams and child runs."""
+
 import pytest
 import trio
 
@@ -17,7 +19,7 @@ from tests.agent.rig import (
     tool_results,
 )
 
-T = "t", {}
+CALL_T = "t", {}
 HOOKS = "run_start", "turn_start", "request", "before_tool", "after_tool", "turn_end", "run_end"
 POINTS = (
     *("context_contributor", "prompt_contributor", "run_controller", "step_interceptor"),
@@ -39,7 +41,7 @@ async def test_the_order_of_a_run(bench):
         **{name: hear(name) for name in POINTS},
     )
     async with hosting(everything) as kernel:
-        result, _ = await play(kernel, [hear("model", T), hear("model", "Done.")])
+        result, _ = await play(kernel, [hear("model", CALL_T), hear("model", "Done.")])
     opening = ["step", "turn_start", "budget", "step_interceptor", "steering"]
     asking, save = ["native_context_contributor", "request", "model"], "native_state_contributor"
     assert heard == [
@@ -64,7 +66,9 @@ async def test_all_that_the_model_sees_is_logged_and_the_prefix_holds_still(benc
         native_context_contributor=m.NewView(append=("passing",)),
     )
     async with hosting(talker) as kernel:
-        result, requests = await play(kernel, [[T, T], T, "Done."], system="You help.")
+        result, requests = await play(
+            kernel, [[CALL_T, CALL_T], CALL_T, "Done."], system="You help."
+        )
     assert_consistent(bench, result, requests)
     assert [each.text for each in result.messages[:9]] == [
         *("Go.", "[host] step", "", "ok", "ok"),
@@ -96,11 +100,9 @@ async def test_views_are_chained_and_leave_the_history_alone(bench):
         ("budget_exhausted", {"token_budget": 20}),
     ],
 )
-async def test_a_ceiling_grants_one_turn_without_tools_which_nothing_reopens(
-    bench, reason, options
-):
+async def test_a_limit_grants_one_turn_without_tools_which_nothing_reopens(bench, reason, options):
     def costly(request):
-        calls = ScriptedModel([])._reply(request, ["So far.", T]).message
+        calls = ScriptedModel([])._reply(request, ["So far.", CALL_T]).message
         return ModelReply(calls, Usage(6, 4))
 
     nag = plugin(
@@ -124,7 +126,7 @@ async def test_a_ceiling_grants_one_turn_without_tools_which_nothing_reopens(
 async def test_only_turns_of_executed_bookkeeping_are_refunded(bench):
     plan = "plan", {}
     async with hosting(plugin(tools=[tool("t"), tool("plan", bookkeeping=True)])) as kernel:
-        steps = [plan, plan, [plan, T], ("plan", "{"), "Done."]
+        steps = [plan, plan, [plan, CALL_T], ("plan", "{"), "Done."]
         result, _ = await play(kernel, steps, limits=RunLimits(max_turns=2))
         assert (result.stop_reason, result.turns) == ("max_turns", 5)
         result, _ = await play(kernel, lambda _: plan, limits=RunLimits(1, max_tool_calls=3))
@@ -143,7 +145,7 @@ async def test_the_first_to_reopen_or_stop_a_finish_wins(bench):
 
     first = plugin("a", tools=[tool("t")], stop_interceptor=judge)
     async with hosting(first, plugin("b", stop_interceptor=second)) as kernel:
-        result, _ = await play(kernel, ["One.", T, "Two."])
+        result, _ = await play(kernel, ["One.", CALL_T, "Two."])
     assert seen == [("One.", 0, 0), ("Two.", 1, 1)]
     assert (result.stop_reason, result.final) == ("enough_0", "Two.")
     assert result.notes == (("a", "once more"),)
@@ -153,18 +155,18 @@ async def test_controllers_and_terminating_calls_end_a_run_without_wrap_up(bench
     batches = []
     ender = plugin(
         tools=[tool("t"), tool("last")],
-        run_controller=lambda step: m.Stop("parked" * (step.turn == 2)),
+        run_controller=lambda step: m.Stop("parked" if step.turn == 2 else ""),
         tool_interceptor=lambda done: m.Interception(terminate=done.call.tool == "last"),
         batch_interceptor=batches.append,
     )
     async with hosting(ender) as kernel:
-        result, _ = await play(kernel, [[("last", {}), T]])
+        result, _ = await play(kernel, [[("last", {}), CALL_T]])
         assert (result.stop_reason, tool_results(result), batches) == (
             "terminated",
             ["ok", "ok"],
             [],
         )
-        result, _ = await play(kernel, [T, T])
+        result, _ = await play(kernel, [CALL_T, CALL_T])
         assert (result.stop_reason, len(batches)) == ("host_parked", 2)
 
 
@@ -178,7 +180,7 @@ async def test_steering_and_follow_ups_are_external_input(bench):
     def queue(request):
         agent.follow_up("Then this.")
         agent.steer("Left.")
-        return T
+        return CALL_T
 
     async with hosting(plugin(tools=[tool("t")], run_observer=observe)) as kernel:
         steps = [queue, lambda _: agent.steer("Right.") or "One.", "Two.", "Three."]
@@ -220,9 +222,9 @@ async def test_failures_are_results_and_finalizers_hear_of_them(bench, autojump_
         ({"stop_interceptor": lambda _: 1 / 0, "run_observer": lambda _: 1 / 0}, False),
     ],
 )
-async def test_which_faults_of_the_hosts_plugins_fail_a_run(bench, parts, fails):
+async def test_which_errors_of_the_hosts_plugins_fail_a_run(bench, parts, fails):
     async with hosting(plugin(tools=[tool("t")], **parts)) as kernel:
-        result, _ = await play(kernel, [T, "Done."], durable=False)
+        result, _ = await play(kernel, [CALL_T, "Done."], durable=False)
     assert (result.stop_reason, bool(result.failure)) == ("failed" if fails else "completed", fails)
 
 
@@ -259,7 +261,7 @@ async def test_seams_stand_in_for_options_and_neither_overrides_the_other(bench)
     assert tool_results(result) == ["{'a': 1}"]
 
 
-async def test_an_agent_runs_one_run_at_a_time_and_its_listeners_fault_is_raised(bench):
+async def test_an_agent_runs_one_run_at_a_time_and_its_listeners_error_is_raised(bench):
     async def reenter(request):
         with pytest.raises(RuntimeError, match="one run at a time"):
             await agent.run("Also.")

@@ -1,32 +1,39 @@
-"""The way from a run's worker thread to the kernel, the model and the disk."""
+"""Connect a flow's worker thread to the kernel, the model and the disk."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
+import msgspec
 import trio
-from attrs import frozen
 
 from supervisor.agent.flows.context import NodeError, ProposedCall
 from supervisor.agent.flows.record import ActionResult, FlowRun
 from supervisor.agent.flows.store import FlowRunStore
-from supervisor.agent.flows.tools import propose, to_action_result
+from supervisor.agent.flows.tools import find_tool, to_action_result
 from supervisor.agent.models.interface import Model, ModelRequest
 from supervisor.extproto.values import Message
-from supervisor.kernel import Caller, Kernel, ToolResult
+from supervisor.kernel import Call, Caller, Kernel, approval_question, secrets_named_in_arguments
 
 
-@frozen
 class KernelRuntime:
-    kernel: Kernel
-    model: Model | None
-    store: FlowRunStore
-    run: FlowRun
-    caller: Caller
-    on_say: Callable[[str, str], None] | None
+    """The real `FlowRuntime`. It is called in the worker thread, and calls into trio from there.
 
-    @property
-    def has_model(self) -> bool:
-        return self.model is not None
+    The thread looks for a cancellation after each save between nodes, and just before each call.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        model: Model | None,
+        store: FlowRunStore,
+        run: FlowRun,
+        caller: Caller,
+        on_say: Callable[[str, str], None] | None,
+    ) -> None:
+        self.kernel, self.model, self.store = kernel, model, store
+        self.run, self.caller, self.on_say = run, caller, on_say
+        self.has_model = model is not None
 
     def complete(self, request: ModelRequest) -> Message:
         assert self.model is not None
@@ -34,20 +41,18 @@ class KernelRuntime:
 
     def propose(self, tool: str, arguments: Mapping[str, Any]) -> ProposedCall:
         proposal = trio.from_thread.run_sync(self._propose, tool, arguments)
-        # The last moment at which stopping leaves no call in doubt.
+        # This is the last moment at which stopping leaves no call of unknown outcome.
         trio.from_thread.check_cancelled()
         return proposal
 
     def call(self, proposal: ProposedCall, is_approved: bool) -> ActionResult:
+        """Make the call. If the kernel asks for approval, repeat the yes that the person gave."""
+
         async def ask(question: str) -> bool | None:
             return True if is_approved and question == proposal.question else None
 
-        async def call() -> ToolResult:
-            return await self.kernel.call_tool(
-                proposal.tool, proposal.arguments, caller=self.caller, ask=ask
-            )
-
-        return to_action_result(trio.from_thread.run(call))
+        call_tool = partial(self.kernel.call_tool, caller=self.caller, ask=ask)
+        return to_action_result(trio.from_thread.run(call_tool, proposal.tool, proposal.arguments))
 
     def say(self, text: str) -> None:
         if self.on_say:
@@ -58,9 +63,15 @@ class KernelRuntime:
         if run.status == "interrupted" and not run.progress.effect:
             trio.from_thread.check_cancelled()
 
-    def _propose(self, tool: str, arguments: Mapping[str, Any]) -> ProposedCall:
+    def _propose(self, written: str, arguments: Mapping[str, Any]) -> ProposedCall:
         # Looked up for each call: a reload may have taken the plugin away, or its power.
-        member = self.kernel.plugins.get(self.run.plugin)
-        if not member or member.identity != self.run.root:
+        config = self.kernel.plugins.get(self.run.plugin)
+        if not config or config.identity != self.run.root:
             raise NodeError(f"the plugin {self.run.plugin} is no longer loaded")
-        return propose(self.kernel, member, tool, arguments)
+        tool = find_tool(self.kernel, config, written)
+        call = Call(tool.name, msgspec.Raw(msgspec.json.encode(arguments)), Caller())
+        if tool.plugin != self.run.plugin and secrets_named_in_arguments(call.arguments):
+            raise NodeError("a flow may not name another plugin's secrets in its arguments")
+        registered = self.kernel.registered_tool(tool.name)
+        needs_approval = bool(registered and registered.needs_approval)
+        return ProposedCall(tool.name, arguments, approval_question(call), needs_approval)

@@ -29,7 +29,7 @@ class FlowRunStore:
         self._folder = Path(state, "flows")
 
     @contextmanager
-    def fresh(self) -> Iterator[str]:
+    def lock_new(self) -> Iterator[str]:
         """Choose the id of a new run, and lock it."""
         ensure_state_folder(self._state, "flows")
         self._prune()
@@ -37,7 +37,7 @@ class FlowRunStore:
             yield id
 
     @contextmanager
-    def held(self, id: str) -> Iterator[FlowRun]:
+    def lock_and_load(self, id: str) -> Iterator[FlowRun]:
         """Lock a stored run, and load it."""
         self.load(id)  # So that a wrong id leaves no lock behind.
         with self._lock(id):

@@ -1,4 +1,4 @@
-"""Flows in few words, and a world for them that needs no kernel."""
+"""Shorthands that build flow definitions, and a fake runtime that walks them with no kernel."""
 
 import json
 
@@ -17,42 +17,53 @@ COLOURS = {"field": "colour", "kind": "enum_check", "values": ["red", "blue"]}
 
 
 def go(target, **data):
+    """A `goto` transition."""
     return {"goto": target, **({"data": data} if data else {})}
 
 
 def flow(*nodes, name="f", **more):
+    """A flow that starts at its first node."""
     return {"name": name, "description": "", "start": nodes[0]["id"], "nodes": [*nodes], **more}
 
 
 def say(id, template, next=END, **more):
+    """A reply node."""
     return {"kind": "reply", "id": id, "response": {"template": template}, "next": next, **more}
 
 
 def act(id, next=END, tool="run", **more):
+    """An action node."""
     return {"kind": "action", "id": id, "tool": tool, "next": next, **more}
 
 
 def gather(id, *fields, next=END, **more):
+    """A collect node."""
     schema = {"type": "object", "properties": {name: {} for name in fields}}
     return {"kind": "collect", "id": id, "schema": schema, "next": next, **more}
 
 
 def confirm(id, yes, no):
+    """A decide node with a confirm gate."""
     return {"kind": "decide", "id": id, "confirmGate": {"onConfirm": yes, "onDecline": no}}
 
 
 def install(root, *flows):
+    """Write the flows into the plugin at `root`, and return `root`."""
     for each in flows:
         write(root / "flows" / f"{each['name']}.flow.json", json.dumps(each))
     return root
 
 
 class Killed(BaseException):
-    pass
+    """Stands for a SIGKILL, at the save whose number is `FakeRuntime.fatal_save`."""
 
 
 class FakeRuntime:
-    """Each turn begins from the stored bytes, as a real one does."""
+    """A `FlowRuntime` for one run. Calling it advances the run, and returns the `FlowTurn`.
+
+    Each turn begins from the stored bytes, as a real one does. Tool calls are kept in `calls`, and
+    get the next of `effects` as their result.
+    """
 
     def __init__(self, definition, effects=(), model=None, input=None):
         assert not shape_issue(definition)

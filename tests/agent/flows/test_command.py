@@ -71,10 +71,10 @@ def test_a_flows_text_stays_its_plugins_and_a_missing_model_is_named(bench):
     assert 'node "c" needs a model' in ran.stderr
     assert ran.stderr.endswith("--model PROVIDER:NAME\n")
     listed = bench.manage("flow", "list", "--plugin", root, "--json")
-    found = json.loads(listed.stdout)
-    assert (listed.returncode, [each["name"] for each in found["flows"]]) == (1, ["f"])
-    assert found["refused"][0]["origin"] == "flows/broken.flow.json"
-    assert found["runs"][0]["status"] == "interrupted"
+    listing = json.loads(listed.stdout)
+    assert (listed.returncode, [each["name"] for each in listing["flows"]]) == (1, ["f"])
+    assert listing["refused"][0]["origin"] == "flows/broken.flow.json"
+    assert listing["runs"][0]["status"] == "interrupted"
 
 
 def test_the_models_key_may_be_in_the_secret_store(bench):

@@ -49,10 +49,10 @@ def test_comparisons_coerce_nothing():
 
 def test_each_other_predicate_has_its_opposite():
     def both(op, opposite, **fields):
-        found = holds({"op": op, **fields}, scope())
-        assert holds({"op": opposite, **fields}, scope()) is not found
-        assert holds({"op": "not", "arg": {"op": op, **fields}}, scope()) is not found
-        return found
+        result = holds({"op": op, **fields}, scope())
+        assert holds({"op": opposite, **fields}, scope()) is not result
+        assert holds({"op": "not", "arg": {"op": op, **fields}}, scope()) is not result
+        return result
 
     assert not any(both("truthy", "falsy", value=operand(v)) for v in (GONE, None, False, 0, ""))
     assert all(both("truthy", "falsy", value=operand(v)) for v in (at("state.list"), "0", -1))
@@ -82,7 +82,7 @@ def test_a_mapping_keeps_types_and_leaves_out_what_is_missing():
     assert scope().arguments(mapping) == {"a": None, "b": "1", "c": SHARED}
 
 
-def test_a_write_makes_its_way_and_changes_nothing_in_place():
+def test_a_write_creates_its_path_and_changes_nothing_in_place():
     state = with_value(STATE, "${state.shared.a.0}", 2, WorkBudget(1000))
     state = with_value(state, "one.deep.er", 3, WorkBudget(1000))
     assert (state["shared"], state["one"]) == ({"a": [2, "é"]}, {"deep": {"er": 3}})
@@ -113,14 +113,14 @@ def test_resolvers():
     assert named("in c++, please", "C++", "Go") == ["C++"]
     assert named("cafe\u0301 it is", "Café") == ["Café"]
     assert named("Extra large", "large", "extra large") == ["extra large"]
-    for message, found in {
+    for message, result in {
         "3, I said 3.": [3],
         "1,000 or 1,001": [1000],
         "3-5": [3, 5],
         "-2.5 and -6": [-2.5],
         "room B12 " + "9" * 5000: [],
     }.items():
-        assert run_resolver({"kind": "range", "min": -5, "max": 1000}, message, scope()) == found
+        assert run_resolver({"kind": "range", "min": -5, "max": 1000}, message, scope()) == result
     paths = "state.one", "state.null", "results.same"
     assert [run_resolver({"kind": "jsonpath", "path": p}, "", scope()) for p in paths] == [
         [1],

@@ -20,12 +20,12 @@ TYPED = {
 TOOLS = ["run", "asked", "denied", TYPED]
 
 
-def calling(name, tool, **args):
+def flow_calling(name, tool, **args):
     action = act("a", go("r"), tool, args={key: {"value": value} for key, value in args.items()})
     return flow(action, say("r", "${results.a}"), name=name)
 
 
-def offering(name, target):
+def flow_offering(name, target):
     choices = [{"id": "c", "label": "C", "flow": {"flowId": target, "cta": "Go"}}]
     return flow(gather("c", "x", choices=choices), name=name)
 
@@ -34,35 +34,35 @@ async def test_what_registers_and_which_tool_it_calls(bench):
     servers = {"one": puppet_server(tools=["run", "only"]), "solo": puppet_server(tools=["run"])}
     install(
         bench.plugin("p", servers),
-        calling("own", "only"),
-        calling("qualified", "one__run"),
-        calling("offered", "p__one__only"),
-        calling("server", "solo"),
-        calling("twice", "run"),
-        calling("crowded", "one"),
-        calling("foreign", "q__run"),
-        offering("menu", "granted"),
-        offering("dead-end", "twice"),
-        offering("behind", "dead-end"),
+        flow_calling("own", "only"),
+        flow_calling("qualified", "one__run"),
+        flow_calling("offered", "p__one__only"),
+        flow_calling("server", "solo"),
+        flow_calling("twice", "run"),
+        flow_calling("crowded", "one"),
+        flow_calling("foreign", "q__run"),
+        flow_offering("menu", "granted"),
+        flow_offering("dead-end", "twice"),
+        flow_offering("behind", "dead-end"),
     )
     install(
         bench.plugin("q", tools=TOOLS),
-        calling("granted", "p__one__only"),
-        calling("leak", "p__one__only", text="{{cred:KEY}}"),
-        calling("mistyped", "typed", n="1"),
-        calling("typed", "typed", n=1),
-        calling("own", "run"),
-        calling("twice", "run"),
+        flow_calling("granted", "p__one__only"),
+        flow_calling("leak", "p__one__only", text="{{cred:KEY}}"),
+        flow_calling("mistyped", "typed", n="1"),
+        flow_calling("typed", "typed", n=1),
+        flow_calling("own", "run"),
+        flow_calling("twice", "run"),
     )
     bench.configure(p={}, q={"powers": ["invoke"]})
     async with open_kernel() as kernel:
         flows = Flows(kernel)
-        faults = {
-            f"{plugin}/{fault.origin[6:-10]}": fault
-            for plugin, found in (await flows.register()).items()
-            for fault in found
+        refusals = {
+            f"{plugin}/{diagnostic.origin[6:-10]}": diagnostic
+            for plugin, diagnostics in (await flows.register()).items()
+            for diagnostic in diagnostics
         }
-        assert {name: fault.rule for name, fault in faults.items()} == {
+        assert {name: diagnostic.rule for name, diagnostic in refusals.items()} == {
             **{
                 f"p/{name}": "missing-reference"
                 for name in ("twice", "crowded", "foreign", "dead-end", "behind")
@@ -84,12 +84,12 @@ async def test_what_registers_and_which_tool_it_calls(bench):
 
 async def test_a_flow_does_not_reach_the_plugin_that_took_its_tools_name(bench):
     for name in "pq":
-        install(bench.plugin(name), calling(name, "run"))
+        install(bench.plugin(name), flow_calling(name, "run"))
     bench.configure(p={"prefix": ""}, q={"prefix": ""})
     async with open_kernel() as kernel:
-        faults = await Flows(kernel).register()
-    assert list(faults) == ["q"]
-    assert "has lost its name" in faults["q"][0].message
+        refusals = await Flows(kernel).register()
+    assert list(refusals) == ["q"]
+    assert "has lost its name" in refusals["q"][0].message
 
 
 async def test_actions_meet_policy_and_the_tools_failures(bench):
@@ -130,8 +130,8 @@ async def test_actions_meet_policy_and_the_tools_failures(bench):
     }
 
 
-async def test_a_run_is_held_by_one_and_a_cancelled_call_is_not_repeated(bench):
-    install(bench.plugin(), calling("f", "run", code="result = None"))
+async def test_a_run_is_locked_while_it_runs_and_a_cancelled_call_is_not_repeated(bench):
+    install(bench.plugin(), flow_calling("f", "run", code="result = None"))
     async with open_kernel(bench.plugins / "p") as kernel:
         flows = Flows(kernel)
         await flows.register()
@@ -155,8 +155,8 @@ async def test_a_stored_run_resumes_only_as_it_was_and_where_it_was(bench):
             await (flows := Flows(kernel)).register()
             return await getattr(flows, method)(*arguments, **options)
 
-    async def refused(why, *arguments, **options):
-        with pytest.raises(FlowError, match=why):
+    async def refused(message, *arguments, **options):
+        with pytest.raises(FlowError, match=message):
             await use(*arguments, **options)
 
     stale, id = [(await use("start", "f", context={"token": "hush"})).id for _ in range(2)]
@@ -169,9 +169,9 @@ async def test_a_stored_run_resumes_only_as_it_was_and_where_it_was(bench):
     await refused("JSON object", "start", "f", input={"a": object()})
     twin = install(bench.plugin(servers={}, folder=bench.folder / "twin"), definition)
     await refused("belongs to the plugin at", "resume", id, "red", folder=twin)
-    for content, why in {stored[:40]: "damaged", '{"version": 2}': "format 2"}.items():
+    for content, message in {stored[:40]: "damaged", '{"version": 2}': "format 2"}.items():
         file.write_text(content)
-        await refused(why, "resume", id, "red")
+        await refused(message, "resume", id, "red")
     file.write_text(stored)
     install(root, definition | {"description": "new"})
     await refused("has changed since", "resume", id, "red")
@@ -197,12 +197,12 @@ async def test_a_path_that_cannot_be_stored_is_named(bench):
 
 async def test_no_extension_is_told_the_models_key(bench):
     bench.configure(x=scripted_extension(bench))
-    install(bench.plugins / "x", calling("f", "do", text="sk-0123456789"))
+    install(bench.plugins / "x", flow_calling("f", "do", text="sk-0123456789"))
     keyed = ScriptedModel([])
     keyed.secrets = {"KEY": "sk-0123456789"}
     async with open_kernel() as kernel:
         for model in (None, keyed):
             await (flows := Flows(kernel, model)).register()
             await flows.start("f")
-    told = [line for line in bench.lines("heard", "x") if "tools/call" in line]
-    assert ["sk-0123456789" in line for line in told] == [True, False]
+    calls = [line for line in bench.lines("heard", "x") if "tools/call" in line]
+    assert ["sk-0123456789" in line for line in calls] == [True, False]

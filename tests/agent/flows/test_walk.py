@@ -194,14 +194,14 @@ def test_steps_output_state_and_model_calls_are_bounded():
         return {"kind": "reply", "id": id, "generate": True, "next": to}
 
     text, model = {"text": "x" * 100_000}, ScriptedModel(lambda request: "Hi.")
-    for node, fine, excessive, options, complaint in [
+    for node, fine, excessive, options, message in [
         (hop, 500, 501, {}, "500 steps"),
         (shout, 2, 3, {"input": text}, "would say over"),
         (double, 2, 40, {"input": text}, "values would pass"),
         (write, 2, 51, {"model": model}, "asked the model 50 times"),
     ]:
         assert not chain(fine, node, **options)
-        assert complaint in chain(excessive, node, **options)
+        assert message in chain(excessive, node, **options)
 
 
 def test_every_gate_runs_and_one_that_cannot_fails_the_flow():
@@ -233,5 +233,14 @@ def test_a_kill_before_any_save_repeats_no_call():
         last = turn()
         endings.append(("".join(call["id"] for call in turn.calls), *last.said))
         assert ("unknown" in last.error) is (last.said == (APOLOGY,))
-    whole = "ab", "12"
-    assert endings == [whole, whole, ("a", APOLOGY), whole, whole, ("ab", APOLOGY), whole, whole]
+    completed = "ab", "12"
+    assert endings == [
+        completed,
+        completed,
+        ("a", APOLOGY),
+        completed,
+        completed,
+        ("ab", APOLOGY),
+        completed,
+        completed,
+    ]

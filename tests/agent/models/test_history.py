@@ -28,13 +28,13 @@ MESSAGES = st.builds(
 
 
 def check(request):
-    """Has each endpoint's rules judge the body that its SDK would be given."""
-    for name, dialect in ("openai", openai_chat), ("anthropic", anthropic_messages):
+    """Check the body that each SDK would be given against its provider's rules."""
+    for name, wire_format in ("openai", openai_chat), ("anthropic", anthropic_messages):
         client = SimpleNamespace(create=dict)
         client.chat = client.completions = client.messages = client.with_streaming_response = client
         sdk = SimpleNamespace(AsyncOpenAI=lambda c=client: c, AsyncAnthropic=lambda c=client: c)
         PROVIDER_FORMATS[name].check(
-            dialect.send(sdk, {}, "m", request), {"anthropic-version": "1"}
+            wire_format.send(sdk, {}, "m", request), {"anthropic-version": "1"}
         )
 
 
@@ -62,7 +62,7 @@ def test_an_image_is_labelled_by_its_bytes():
     assert normalise_request(request).messages[0].images == (Image("image/gif", GIF),)
 
 
-def test_a_schema_is_flattened_and_the_rest_is_told():
+def test_a_schema_is_flattened_and_the_rest_goes_into_the_description():
     definitions = {"ById": {"properties": {"id": {"type": "integer"}}, "required": ["id"]}}
     branches = [{"$ref": "#/$defs/ById"}, {"properties": {"name": {}}}, True]
     schema = {"oneOf": branches, "$defs": definitions}

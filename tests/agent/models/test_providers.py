@@ -28,13 +28,13 @@ from tests.support.provider_formats import PROVIDER_FORMATS, sse_event
 pytestmark = pytest.mark.filterwarnings("error::ResourceWarning")
 
 ADD = {"name": "add", "description": "Adds.", "inputSchema": {"type": "object"}}
-ASK = ModelRequest("Be brief.", (Message("user", "Hello"),), (ADD,))
+REQUEST = ModelRequest("Be brief.", (Message("user", "Hello"),), (ADD,))
 PNG = Image("image/png", "iVBORw0KGgoAAAANSUhEUg==")
-AT_ONCE = Retry(first_backoff=0)
+NO_BACKOFF = Retry(first_backoff=0)
 
 
 class ModelUnderTest:
-    """A model, its endpoint, and the text that was heard."""
+    """A model with its fake endpoint. `heard` collects the text that it streams."""
 
     def __init__(self, endpoint, env):
         self.endpoint = endpoint
@@ -42,10 +42,10 @@ class ModelUnderTest:
         self.model = resolve_model(endpoint.model, endpoint.env | env)
         self.heard = []
 
-    async def ask(self, request=ASK):
+    async def ask(self, request=REQUEST):
         return await self.model.complete(request, self.heard.append)
 
-    async def failure(self, request=ASK):
+    async def failure(self, request=REQUEST):
         with pytest.raises(ModelError) as caught:
             await self.ask(request)
         return caught.value
@@ -67,35 +67,35 @@ def connect():
     gc.freeze()  # Or every later collection in this worker would walk through the SDKs.
 
 
-def after(*messages, **changes):
-    return evolve(ASK, messages=(*ASK.messages, *messages), **changes)
+def request_with(*messages, **changes):
+    return evolve(REQUEST, messages=(*REQUEST.messages, *messages), **changes)
 
 
-def called(call_id, **result):
+def call_and_result(call_id, **result):
     call = Message("assistant", calls=(ToolUse(call_id, "add"),))
     return call, Message("tool", call_id=call_id, **result)
 
 
 async def test_text_and_calls_are_streamed_and_results_go_back(connect, provider):
     parts = ["Voilà,\u2028two\r\ncalls.", ("add", {"text": "crème brûlée"}), ("add", {})]
-    line = connect(provider, Reply(parts, cached_tokens=60), "Done.")
-    reply = await line.ask()
-    assert len(line.heard) > 1
-    assert "".join(line.heard) == reply.message.text == parts[0]
+    subject = connect(provider, Reply(parts, cached_tokens=60), "Done.")
+    reply = await subject.ask()
+    assert len(subject.heard) > 1
+    assert "".join(subject.heard) == reply.message.text == parts[0]
     assert [(c.tool, json.loads(c.arguments)) for c in reply.message.calls] == parts[1:]
     assert (reply.usage, reply.is_cut_off) == (Usage(100, 10, 60), False)
     assert reply.model == f"{provider}:test-model"
     results = [Message("tool", f"result {c.id}", call_id=c.id) for c in reply.message.calls]
-    assert (await line.ask(after(reply.message, *results))).message.text == "Done."
-    assert all(result.text.encode() in line.endpoint.bodies[1] for result in results)
+    assert (await subject.ask(request_with(reply.message, *results))).message.text == "Done."
+    assert all(result.text.encode() in subject.endpoint.bodies[1] for result in results)
 
 
 async def test_forbidding_calls_keeps_the_tools(connect, provider):
-    line = connect(provider, "a", "b", "c")
-    await line.ask()
-    await line.ask(evolve(ASK, may_call=False, max_tokens=7))
-    await line.ask(ModelRequest("", ASK.messages, may_call=False))
-    free, forbidden, bare = line.requests
+    subject = connect(provider, "a", "b", "c")
+    await subject.ask()
+    await subject.ask(evolve(REQUEST, may_call=False, max_tokens=7))
+    await subject.ask(ModelRequest("", REQUEST.messages, may_call=False))
+    free, forbidden, bare = subject.requests
     assert "tool_choice" not in free
     assert forbidden["tool_choice"] in ("none", {"type": "none"})
     assert forbidden["tools"] == free["tools"]
@@ -104,9 +104,9 @@ async def test_forbidding_calls_keeps_the_tools(connect, provider):
 
 
 async def test_a_call_that_was_cut_off_does_not_pass_for_whole(connect, provider):
-    line = connect(provider, *(Reply(("add", text), cut_off=True) for text in ('{"a": "b', "")))
+    subject = connect(provider, *(Reply(("add", text), cut_off=True) for text in ('{"a": "b', "")))
     for written in ('{"a": "b', "{"):
-        reply = await line.ask()
+        reply = await subject.ask()
         assert (reply.is_cut_off, reply.message.calls[0].arguments) == (True, written)
 
 
@@ -136,13 +136,13 @@ async def test_statuses_are_told_apart_and_the_sdk_repeats_nothing(connect, prov
             None,
         ),
     ]
-    line = connect(provider, *(case[0] for case in cases))
+    subject = connect(provider, *(case[0] for case in cases))
     for _, words, is_transient, retry_after in cases:
-        error = await line.failure()
+        error = await subject.failure()
         assert words in str(error)
         assert (error.is_transient, error.retry_after) == (is_transient, retry_after)
         assert not error.is_too_long
-    assert len(line.requests) == len(cases)
+    assert len(subject.requests) == len(cases)
 
 
 async def test_a_request_that_does_not_fit_is_too_long(connect, provider):
@@ -155,9 +155,9 @@ async def test_a_request_that_does_not_fit_is_too_long(connect, provider):
             [sse_event(PROVIDER_FORMATS[provider].error(500, "Context size has been exceeded."))]
         ),
     ]
-    line = connect(provider, *steps)
+    subject = connect(provider, *steps)
     for _ in steps:
-        error = await line.failure()
+        error = await subject.failure()
         assert (error.is_too_long, error.is_transient) == (True, False)
 
 
@@ -172,33 +172,33 @@ async def test_a_broken_stream_is_transient(connect, provider):
             [sse_event({"usage": {"prompt_tokens": -1}, "index": ""})]
         ),
     }
-    line = connect(provider, *cases.values())
+    subject = connect(provider, *cases.values())
     for words in cases:
-        error = await line.failure()
+        error = await subject.failure()
         assert words in str(error)
         assert error.is_transient
 
 
 async def test_a_stalled_stream_is_transient(connect, provider):
-    line = connect(provider, BrokenReply("Half", "stall"), PLUGSUP_MODEL_TIMEOUT="0.1")
-    error = await line.failure()
+    subject = connect(provider, BrokenReply("Half", "stall"), PLUGSUP_MODEL_TIMEOUT="0.1")
+    error = await subject.failure()
     assert "silent for 0.1 s" in str(error)
     assert error.is_transient
 
 
 async def test_a_cancelled_request_leaves_no_connection(connect, provider):
-    line = connect(provider, BrokenReply("Half", "stall"))
+    subject = connect(provider, BrokenReply("Half", "stall"))
 
     def connections():
         ends = [c.raddr for c in psutil.Process().net_connections("tcp4") if c.raddr]
-        return [end for end in ends if f":{end.port}/" in f"{line.endpoint.url}/"]
+        return [end for end in ends if f":{end.port}/" in f"{subject.endpoint.url}/"]
 
     def interrupt(text):
         assert connections()
         scope.cancel()
 
     with trio.CancelScope() as scope:
-        await line.model.complete(ASK, interrupt)
+        await subject.model.complete(REQUEST, interrupt)
     assert scope.cancelled_caught
     assert not connections()
 
@@ -208,7 +208,7 @@ async def test_what_the_listener_raises_is_not_blamed_on_the_server(connect):
         raise BrokenPipeError
 
     with pytest.raises(BrokenPipeError):
-        await connect("openai", "Hello.").model.complete(ASK, listen)
+        await connect("openai", "Hello.").model.complete(REQUEST, listen)
 
 
 async def test_a_server_that_is_down_is_named(provider):
@@ -217,7 +217,7 @@ async def test_a_server_that_is_down_is_named(provider):
         place = f"127.0.0.1:{unheard.getsockname()[1]}"
         model = resolve_model(f"{provider}:m", {f"{provider.upper()}_BASE_URL": f"http://{place}"})
         with pytest.raises(ModelError, match=f"cannot connect to {place}.*_BASE_URL") as caught:
-            await model.complete(ASK, print)
+            await model.complete(REQUEST, print)
     assert caught.value.is_transient
 
 
@@ -234,11 +234,11 @@ async def test_a_reply_is_bounded(connect, provider, monkeypatch):
         (RawResponse(repeat(b"x" * 9000), 400), "HTTP 400"),
         (RawResponse([gzip.compress(b"\n" * 100_000)], headers=packed), "compressed"),
     ]
-    line = connect(provider, "x" * 1000, [("add", {})] * 2, *(step for step, _ in cases))
-    assert len((await line.ask()).message.text) == 1000
-    assert len((await line.ask()).message.calls) == 2
+    subject = connect(provider, "x" * 1000, [("add", {})] * 2, *(step for step, _ in cases))
+    assert len((await subject.ask()).message.text) == 1000
+    assert len((await subject.ask()).message.calls) == 2
     for _, words in cases:
-        error = await line.failure()
+        error = await subject.failure()
         assert words in str(error)
         assert not error.is_transient
 
@@ -246,15 +246,15 @@ async def test_a_reply_is_bounded(connect, provider, monkeypatch):
 async def test_the_key_is_sent_and_shown_nowhere(connect, provider, caplog):
     caplog.set_level(logging.DEBUG)
     caplog.set_level(logging.DEBUG, provider)
-    line = connect(provider, ErrorStatus(400, f"bad {KEY}"), ErrorStatus(500, "x" * 460 + KEY))
-    errors = [await line.failure(), await line.failure()]
-    assert KEY in str(line.endpoint.headers[0])
-    line.endpoint.key = "another"
-    errors.append(await line.failure())
+    subject = connect(provider, ErrorStatus(400, f"bad {KEY}"), ErrorStatus(500, "x" * 460 + KEY))
+    errors = [await subject.failure(), await subject.failure()]
+    assert KEY in str(subject.endpoint.headers[0])
+    subject.endpoint.key = "another"
+    errors.append(await subject.failure())
     assert "bad [key]" in str(errors[0])
     assert f"Check {provider.upper()}_API_KEY" in str(errors[2])
     assert all(error.__context__ is None for error in errors)
-    shown = [caplog.text, repr(line.model), repr(vars(line.model))]
+    shown = [caplog.text, repr(subject.model), repr(vars(subject.model))]
     shown += ["".join(traceback.format_exception(error)) for error in errors]
     assert "HTTP" in caplog.text
     assert not any(KEY[:8] in text for text in shown)
@@ -270,14 +270,14 @@ async def test_the_key_is_sent_and_shown_nowhere(connect, provider, caplog):
     ],
 )
 async def test_an_unusable_variable_is_named(connect, monkeypatch, variable, value, words):
-    line = connect("openai", "Hello.")
+    subject = connect("openai", "Hello.")
     monkeypatch.setattr(exchange, "_is_loopback", lambda host: False)
     monkeypatch.setattr(exchange, "_tls", exchange._tls.__wrapped__)
     monkeypatch.setenv("no_proxy", "")
-    monkeypatch.setenv(variable, value.format(line.endpoint._server.server_port))
-    failure = await line.failure()
+    monkeypatch.setenv(variable, value.format(subject.endpoint._server.server_port))
+    failure = await subject.failure()
     assert (words in str(failure), "hush" in str(failure)) == (True, False)
-    assert (failure.is_transient, line.requests) == (False, [])
+    assert (failure.is_transient, subject.requests) == (False, [])
 
 
 async def test_a_local_server_gets_no_key_and_no_proxy(connect, provider, monkeypatch):
@@ -285,32 +285,32 @@ async def test_a_local_server_gets_no_key_and_no_proxy(connect, provider, monkey
     monkeypatch.setenv("http_proxy", proxy.endpoint.url.removesuffix("/v1"))
     monkeypatch.setenv("no_proxy", "")
     monkeypatch.setenv(f"{provider.upper()}_API_KEY", KEY)
-    line = connect(provider, "Hello.", key=None)
-    assert (await line.ask()).message.text == "Hello."
-    assert KEY not in str(line.endpoint.headers[0])
+    subject = connect(provider, "Hello.", key=None)
+    assert (await subject.ask()).message.text == "Hello."
+    assert KEY not in str(subject.endpoint.headers[0])
     monkeypatch.setattr(exchange, "_is_loopback", lambda host: False)
-    assert "nothing is at http://127.0.0.1" in str(await line.failure())
+    assert "nothing is at http://127.0.0.1" in str(await subject.failure())
 
 
 async def test_a_redirect_is_not_followed(connect, provider):
     elsewhere = connect(provider, "Reached.", key=None)
     target = elsewhere.endpoint.url.removesuffix("/v1") + PROVIDER_FORMATS[provider].path
-    line = connect(provider, ErrorStatus(307, headers={"location": target}))
-    assert "HTTP 307" in str(await line.failure())
+    subject = connect(provider, ErrorStatus(307, headers={"location": target}))
+    assert "HTTP 307" in str(await subject.failure())
     assert not elsewhere.requests
     assert (await elsewhere.ask()).message.text == "Reached."
 
 
 async def test_images_reach_the_model_until_it_refuses_them(connect, provider):
-    line = connect(
+    subject = connect(
         provider, "A cat.", ErrorStatus(400, "image input is not supported"), "Blind.", "So."
     )
     calls = Message("assistant", calls=(ToolUse("a", "add"), ToolUse("b", "add")))
     results = (Message("tool", call_id=name, images=(PNG,)) for name in "ab")
-    request = after(calls, *results)
-    assert [(await line.ask(request)).message.text for _ in "123"] == ["A cat.", "Blind.", "So."]
-    assert [body.count(PNG.data.encode()) for body in line.endpoint.bodies] == [2, 2, 0, 0]
-    assert b"could not be shown" in line.endpoint.bodies[-1]
+    request = request_with(calls, *results)
+    assert [(await subject.ask(request)).message.text for _ in "123"] == ["A cat.", "Blind.", "So."]
+    assert [body.count(PNG.data.encode()) for body in subject.endpoint.bodies] == [2, 2, 0, 0]
+    assert b"could not be shown" in subject.endpoint.bodies[-1]
 
 
 async def test_any_history_and_any_tool_is_accepted(connect, provider):
@@ -328,36 +328,36 @@ async def test_any_history_and_any_tool_is_accepted(connect, provider):
         Message("user", "too early, caf\udce9"),
         Message("tool", "", call_id="twice", is_error=True, images=(PNG,)),
         Message("tool", "second", call_id="twice", images=(Image("image/svg+xml", "PHN2Zz4="),)),
-        *called("twice", images=(Image("image/png", "not base64"),)),
+        *call_and_result("twice", images=(Image("image/png", "not base64"),)),
         Message("assistant"),
         Message("assistant", "The end."),
     )
     either = {"anyOf": [{"properties": {"$a": {}}}, {"properties": {"b": {}}}], "not": {}}
     tools = ({"name": "either", "inputSchema": either}, {"name": "bare"})
-    line = connect(provider, "Fine.")
-    assert (await line.ask(ModelRequest(" ", messages, tools))).message.text == "Fine."
+    subject = connect(provider, "Fine.")
+    assert (await subject.ask(ModelRequest(" ", messages, tools))).message.text == "Fine."
     for kept in (b"an orphan", b"{not json", b"too early", b"second", b"The end.", b"$a"):
-        assert kept in line.endpoint.bodies[0]
+        assert kept in subject.endpoint.bodies[0]
 
 
 async def test_a_request_begins_as_the_last_one_did(connect, provider):
-    line = connect(provider, "a", "b")
+    subject = connect(provider, "a", "b")
     plan = Message("user", "the plan")
-    first = called("a.b", text="first")
-    await line.ask(after(*first, plan, passing=1))
-    await line.ask(after(*first, *called("a.b", text="second"), plan, passing=1))
+    first = call_and_result("a.b", text="first")
+    await subject.ask(request_with(*first, plan, passing=1))
+    await subject.ask(request_with(*first, *call_and_result("a.b", text="second"), plan, passing=1))
     # A breakpoint is no part of what the cache compares.
     mark = b',"cache_control":{"type":"ephemeral"}'
-    earlier, later = (body.replace(mark, b"") for body in line.endpoint.bodies)
+    earlier, later = (body.replace(mark, b"") for body in subject.endpoint.bodies)
     assert later.startswith(earlier[: earlier.index(b"first")])
     assert later.endswith(earlier[earlier.index(b"the plan") :])
 
 
 async def test_anthropic_gets_breakpoints_before_what_is_passing(connect):
-    line = connect("anthropic", "a")
+    subject = connect("anthropic", "a")
     plan = Message("user", "the plan")
-    await line.ask(after(*called("a"), *called("b"), plan, passing=1))
-    [body] = line.requests
+    await subject.ask(request_with(*call_and_result("a"), *call_and_result("b"), plan, passing=1))
+    [body] = subject.requests
     blocks = [block for message in body["messages"] for block in message["content"]]
     assert [block["tool_use_id"] for block in blocks if "cache_control" in block] == ["a", "b"]
     assert "cache_control" in body["system"][-1].keys() & body["tools"][-1].keys()
@@ -368,14 +368,14 @@ async def test_anthropic_thinking_is_not_the_answer_and_a_refusal_is_an_error(co
     thought = {"type": "thinking_delta", "thinking": "Hmm."}
     events = [*wire.content(reply, "Yes.", []), sse_event({"type": "new", "delta": thought})]
     refusal = sse_event({"type": "message_delta", "delta": {"stop_reason": "refusal"}})
-    line = connect(
+    subject = connect(
         "anthropic", RawResponse([*events, *wire.ending(reply, [])]), RawResponse([refusal])
     )
-    assert (await line.ask()).message.text == "Yes."
-    assert "refused" in str(await line.failure())
+    assert (await subject.ask()).message.text == "Yes."
+    assert "refused" in str(await subject.failure())
 
 
-async def test_the_habits_of_compatible_servers_are_understood(connect):
+async def test_the_quirks_of_compatible_servers_are_understood(connect):
     chunk = PROVIDER_FORMATS["openai"].chunk
     calls = [
         {"index": 0, "id": "a", "function": {"name": "one", "arguments": '{"n":'}},
@@ -386,12 +386,12 @@ async def test_the_habits_of_compatible_servers_are_understood(connect):
         {"index": 1, "function": {"name": "four"}},
     ]
     events = [b": alive\r\n\r\n", *(chunk({"content": None, "tool_calls": [c]}) for c in calls)]
-    line = connect(
+    subject = connect(
         "openai",
         RawResponse([*events, chunk({}, "stop")]),
         RawResponse([*events, b"data: [DONE]\n\n"]),
     )
-    reply = await line.ask()
+    reply = await subject.ask()
     assert [(call.tool, call.arguments) for call in reply.message.calls] == [
         ("one", '{"n":1}'),
         ("two", '{"n":2}'),
@@ -399,7 +399,7 @@ async def test_the_habits_of_compatible_servers_are_understood(connect):
         ("four", "{}"),
     ]
     assert reply.usage.input_tokens > 0
-    assert "ended early" in str(await line.failure())
+    assert "ended early" in str(await subject.failure())
 
 
 async def test_a_run_is_retried_and_then_carried_on_by_the_other_provider(connect, provider):
@@ -414,10 +414,10 @@ async def test_a_run_is_retried_and_then_carried_on_by_the_other_provider(connec
     )
     second = connect(other, "Whole.")
     heard, notices = [], []
-    model = RetryingModel([first.model, second.model], AT_ONCE, notices.append)
-    asked = (await model.complete(ASK, heard.append)).message
+    model = RetryingModel([first.model, second.model], NO_BACKOFF, notices.append)
+    asked = (await model.complete(REQUEST, heard.append)).message
     result = Message("tool", "not JSON", call_id=asked.calls[0].id, is_error=True)
-    reply = await model.complete(after(asked, result), heard.append)
+    reply = await model.complete(request_with(asked, result), heard.append)
     assert (reply.model, heard) == (second.model.name, ["Half", None, "Whole", "."])
     assert len(notices) == 4
     assert notices[-1].endswith(f"falling back to {second.model.name}")
