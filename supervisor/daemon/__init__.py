@@ -1,13 +1,14 @@
-"""One long-lived kernel for all of a user's agents.
+"""The daemon: one long-lived kernel for all of a user's agents, behind a Unix socket.
 
-    systemd    readiness, the watchdog and socket activation
-    listener   the socket, and who may come in
-    logbook    the kernel's events, for stderr and for `plugsup logs`
-    wording    one of them as a line
-    door       each connection, from its first line to its end
-    control    the operating commands
-    life       start, reload, drain
-    faults     an expected failure, out of its exception groups
+    lifecycle    starts, reloads and stops the daemon
+    acceptor     serves each connection, from its first line to its end
+    control      the commands that operate the daemon, such as `status` and `reload`
+    listener     binds the socket, and decides who may connect
+    log          the log, for stderr and for `plugsup logs`; `log_format` words a line of it
+    systemd      readiness, the watchdog and socket activation
+    heap         gives unused memory back
+    errors       takes an expected error out of trio's exception groups
+    units        writes the systemd units
 
-It knows no MCP, which is the gateway's, and prints nothing but its log.
+It leaves MCP to the gateway, and prints nothing but its log.
 """

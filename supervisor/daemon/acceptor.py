@@ -1,4 +1,8 @@
-"""Each connection, from its first line to its end."""
+"""Accept the connections to the daemon's socket, and serve each from its first line to its end.
+
+The first line, the *hello*, names a command. After `connect` the gateway takes the connection over.
+Any other command is for `ControlCommands`.
+"""
 
 import socket
 import uuid
@@ -20,46 +24,50 @@ from supervisor.daemon.control import (
 from supervisor.daemon.listener import DaemonListener, PeerIdentity
 from supervisor.gateway import serve_connection
 from supervisor.kernel import Caller, Kernel
+from supervisor.kernel.model.events import Notifier
 
 HELLO_SECONDS = 5
 HELLO_BYTES = 32 * 1024
 # Connections at once. Each kind has its own, so that agents cannot lock an operator out.
 MAX_CONNECTIONS = {"agents": 256, "log readers": 16, "commands": 32}
-NEWCOMERS = 128
+# Connections that have yet to send their hello.
+MAX_UNIDENTIFIED = 128
 _KINDS = {"connect": "agents", "logs": "log readers"}
 
 
 class Acceptor:
+    """Serves the listening socket, within the limits on who may connect and how many."""
+
     def __init__(self, kernel: Kernel, listener: DaemonListener, control: ControlCommands) -> None:
         self._kernel, self._listener, self._control = kernel, listener, control
-        self._newcomers = trio.Semaphore(NEWCOMERS)
-        self._inside: Counter[str] = Counter()
+        self._unidentified = trio.Semaphore(MAX_UNIDENTIFIED)
+        self._open_by_kind: Counter[str] = Counter()
         self._agents: set[trio.SocketStream] = set()
-        self._left = trio.Event()
+        self._agent_left = Notifier()
         self._is_closing = False
 
     @property
-    def agents(self) -> int:
+    def agent_count(self) -> int:
         return len(self._agents)
 
     async def accept(self, clients: trio.Nursery) -> None:
-        """Until cancelled. Clients go on being served in their nursery."""
+        """Accept until cancelled. The connections are served in `clients`, and outlast this."""
         listening = self._listener.socket
         listening.setblocking(False)
         try:
             while True:
-                await self._newcomers.acquire()
+                await self._unidentified.acquire()
                 await trio.lowlevel.wait_readable(listening)
                 try:
-                    clients.start_soon(self._receive, listening.accept()[0])
+                    clients.start_soon(self._handle, listening.accept()[0])
                 except OSError:  # Most likely out of descriptors, until someone leaves.
-                    self._newcomers.release()
+                    self._unidentified.release()
                     await trio.sleep(0.1)
         finally:
             # Never shut down: systemd keeps its copy open, to queue clients for the next daemon.
             listening.close()
 
-    async def see_out(self) -> None:
+    async def drain_agents(self) -> None:
         """Take no more requests, and wait until those that came are answered.
 
         An agent's next write fails, which tells its bridge that the request was never read.
@@ -69,48 +77,47 @@ class Acceptor:
             with suppress(OSError):
                 stream.socket.shutdown(socket.SHUT_RD)
         while self._agents:
-            self._left = trio.Event()
-            await self._left.wait()
+            await self._agent_left.wait()
 
-    async def _receive(self, connection: socket.socket) -> None:
-        visitor = PeerIdentity.at(connection)
+    async def _handle(self, connection: socket.socket) -> None:
+        peer = PeerIdentity.of(connection)
         async with trio.SocketStream(trio.socket.from_stdlib_socket(connection)) as stream:
             with suppress(trio.BrokenResourceError, trio.TooSlowError):
                 try:
-                    await self._serve(stream, visitor)
+                    await self._serve(stream, peer)
                 except DaemonRefusalError as refusal:
                     await send_line(stream, {"error": str(refusal)})
                 except (trio.BrokenResourceError, trio.TooSlowError):
                     raise
                 except Exception as bug:  # It costs one client its connection, and no other.
-                    self._kernel.log_notice(f"a connection failed: {bug!r}")
+                    self._kernel.report_bug("a connection", bug)
 
-    async def _serve(self, stream: trio.SocketStream, visitor: PeerIdentity) -> None:
+    async def _serve(self, stream: trio.SocketStream, peer: PeerIdentity) -> None:
         try:
-            if not self._listener.admits(visitor):
+            if not self._listener.admits(peer):
                 raise DaemonRefusalError("this daemon is another user's. Start one of your own")
             with trio.fail_after(HELLO_SECONDS):
                 hello = _read_hello(await _first_line(stream))
         finally:
-            self._newcomers.release()
-        if not (visitor.is_operator or hello.command in GROUP_COMMANDS):
+            self._unidentified.release()
+        if not (peer.is_operator or hello.command in GROUP_COMMANDS):
             raise DaemonRefusalError("only the daemon's own user and root may do that. Use sudo")
         kind = _KINDS.get(hello.command, "commands")
-        if self._inside[kind] >= MAX_CONNECTIONS[kind]:
+        if self._open_by_kind[kind] >= MAX_CONNECTIONS[kind]:
             raise DaemonRefusalError(
                 f"the daemon already serves {MAX_CONNECTIONS[kind]} {kind}. Close one"
             )
-        self._inside[kind] += 1
+        self._open_by_kind[kind] += 1
         try:
             if hello.command == "connect":
-                await self._serve_agent(stream, visitor, hello.workspace)
+                await self._serve_agent(stream, peer, hello.workspace)
             else:
                 await self._control.serve(stream, hello)
         finally:
-            self._inside[kind] -= 1
+            self._open_by_kind[kind] -= 1
 
     async def _serve_agent(
-        self, stream: trio.SocketStream, visitor: PeerIdentity, claimed: str | None
+        self, stream: trio.SocketStream, peer: PeerIdentity, claimed: str | None
     ) -> None:
         if self._is_closing:
             raise DaemonRefusalError("the daemon is stopping. Try again")
@@ -118,9 +125,9 @@ class Acceptor:
         try:
             # In a thread, because the path may lie on a network mount that hangs.
             workspace = await trio.to_thread.run_sync(
-                visitor.workspace, claimed, abandon_on_cancel=True
+                peer.vet_workspace, claimed, abandon_on_cancel=True
             )
-            caller = Caller(f"uid {visitor.user} pid {visitor.pid}", uuid.uuid4().hex, workspace)
+            caller = Caller(f"uid {peer.user} pid {peer.pid}", uuid.uuid4().hex, workspace)
             await send_line(
                 stream, {"result": {"message_bytes": self._kernel.limits.message_bytes}}
             )
@@ -128,7 +135,7 @@ class Acceptor:
             await serve_connection(self._kernel, fd, fd, caller)
         finally:
             self._agents.discard(stream)
-            self._left.set()
+            self._agent_left.notify()
 
 
 async def _first_line(stream: trio.SocketStream) -> bytes:

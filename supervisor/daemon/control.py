@@ -1,10 +1,11 @@
-"""The operating commands. Each is one line in and one line out; `logs -f` then goes on."""
+"""The commands that operate a daemon. Each answers with one line; `logs --follow` goes on."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Annotated
 
+import attrs
 import msgspec
 import trio
 from msgspec import Meta, Struct
@@ -18,15 +19,17 @@ GROUP_COMMANDS = ("connect", "status", "describe")
 SEND_SECONDS = 10
 
 _encoder = msgspec.json.Encoder(
-    enc_hook=lambda odd: dict(odd) if isinstance(odd, Mapping) else str(odd)
+    enc_hook=lambda value: dict(value) if isinstance(value, Mapping) else str(value)
 )
 
 
 class DaemonRefusalError(Exception):
-    """Its text goes to the client."""
+    """A client's command is refused. The text is sent to the client."""
 
 
 class DaemonHello(Struct, frozen=True):
+    """A client's first line: its command, and the arguments of that."""
+
     version: int
     command: str
     workspace: str | None = None
@@ -42,13 +45,17 @@ async def send_line(stream: trio.SocketStream, answer: object) -> None:
 
 
 class ControlCommands(Struct, frozen=True):
+    """Carries out every command but `connect`.
+
+    `reload` raises DaemonRefusalError if the new config is bad. `daemon_status` gives what `status`
+    says of the daemon itself.
+    """
+
     kernel: Kernel
     meter: Meter
-    logbook: LogBuffer
-    # Raises RefusalError if the new config is bad.
+    log: LogBuffer
     reload: Callable[[], Awaitable[dict[str, str]]]
-    # What `status` says of the daemon itself.
-    about: Callable[[], dict[str, object]]
+    daemon_status: Callable[[], dict[str, object]]
 
     async def serve(self, stream: trio.SocketStream, hello: DaemonHello) -> None:
         if hello.command == "logs":
@@ -60,7 +67,7 @@ class ControlCommands(Struct, frozen=True):
         kernel = self.kernel
         match hello.command:
             case "status":
-                return {"daemon": self.about(), "children": self.meter.rows()}
+                return {"daemon": self.daemon_status(), "children": self.meter.rows()}
             case "describe":
                 return kernel.describe()
             case "reload":
@@ -68,36 +75,35 @@ class ControlCommands(Struct, frozen=True):
             case "restart" | "eject" | "restore":
                 try:
                     getattr(kernel, hello.command)(hello.plugin, hello.name)
-                except LookupError as fault:
-                    raise DaemonRefusalError(f"{fault}. `plugsup status` lists them") from None
+                except LookupError as error:
+                    raise DaemonRefusalError(f"{error}. `plugsup status` lists them") from None
                 rows = (row for row in self.meter.rows() if row["plugin"] == hello.plugin)
                 return {"children": [row for row in rows if hello.name in (None, row["name"])]}
         raise DaemonRefusalError("the daemon does not know that command. Restart it to upgrade it")
 
     async def _send_logs(self, stream: trio.SocketStream, hello: DaemonHello) -> None:
         plugin = hello.plugin
-        if not (plugin is None or plugin in self.kernel.plugins or plugin in self.logbook):
+        if not (plugin is None or plugin in self.kernel.plugins or plugin in self.log):
             raise DaemonRefusalError(f"there is no plugin {plugin}. `plugsup status` lists them")
-        with self.logbook.follow(plugin) as reader:
-            history = self.logbook.history(plugin, hello.last)
-            await send_line(stream, {"result": {"entries": list(map(_shown, history))}})
+        with self.log.follow(plugin) as follower:
+            history = self.log.history(plugin, hello.last)
+            await send_line(stream, {"result": {"entries": list(map(_to_json, history))}})
             if not hello.follow:
                 return
 
             async def forward() -> None:
                 with suppress(trio.BrokenResourceError):
-                    while entries := await reader.take():
-                        await stream.send_all(_encoder.encode_lines(map(_shown, entries)))
+                    while entries := await follower.take():
+                        await stream.send_all(_encoder.encode_lines(map(_to_json, entries)))
 
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(forward)
-                await trio.lowlevel.wait_readable(stream.socket)  # It has hung up.
+                await trio.lowlevel.wait_readable(stream.socket)  # The client has hung up.
                 nursery.cancel_scope.cancel()
 
 
-def _shown(entry: DaemonLogEntry) -> dict[str, str]:
+def _to_json(entry: DaemonLogEntry) -> dict[str, str]:
     time = datetime.fromtimestamp(entry.time, UTC).isoformat(timespec="milliseconds")
-    facts = {"plugin": entry.plugin, "name": entry.name, "message": entry.message}
+    fields = {"time": time, **attrs.asdict(entry.event)}
     # A folder's name may not be UTF-8.
-    facts = {key: text.encode(errors="backslashreplace").decode() for key, text in facts.items()}
-    return {"time": time, "kind": entry.kind, **facts}
+    return {key: text.encode(errors="backslashreplace").decode() for key, text in fields.items()}

@@ -1,4 +1,4 @@
-"""Trio wraps whatever leaves a nursery in a group, which would be printed as a traceback."""
+"""Take an expected error out of trio's exception groups, which would print as a traceback."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,11 +8,11 @@ from supervisor.store import ConfigError
 
 @contextmanager
 def unwrap_expected_errors() -> Iterator[None]:
-    """Raise an expected fault, such as a closed pipe or a port in use, as itself."""
+    """Raise an expected error, such as a closed pipe or a port in use, as itself."""
     try:
         yield
     except ExceptionGroup as group:
-        fault: Exception | None = group.subgroup((OSError, ConfigError))
-        while isinstance(fault, ExceptionGroup):
-            fault = fault.exceptions[0]
-        raise fault or group from None
+        error: Exception | None = group.subgroup((OSError, ConfigError))
+        while isinstance(error, ExceptionGroup):
+            error = error.exceptions[0]
+        raise error or group from None

@@ -5,13 +5,13 @@ import gc
 
 import trio
 
-# Python's own. The command line starts with a far higher one, which suits a short life.
+# Python's default. The command line starts with a far higher one, which suits a short life.
 COLLECT_AFTER = 700
 TRIM_SECONDS = 5
 
 
 async def keep_heap_small() -> None:
-    """Until cancelled."""
+    """Collect garbage at the usual pace, and return free memory to the system, until cancelled."""
     # What remains of an ended process or client is cyclic, and only the collector frees it.
     gc.set_threshold(COLLECT_AFTER)
     # glibc keeps the freed buffers of large messages while anything lies above them in its heap.

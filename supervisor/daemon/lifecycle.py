@@ -1,4 +1,8 @@
-"""The daemon's life: start, reload on SIGHUP, drain on SIGTERM."""
+"""Start the daemon, reload it on SIGHUP, and stop it on SIGTERM or SIGINT.
+
+The first signal to stop closes the socket. The daemon then *drains*: calls in flight may finish,
+and agents may read the replies. A second signal cuts that short.
+"""
 
 import gc
 import os
@@ -15,21 +19,21 @@ from supervisor.daemon.acceptor import Acceptor
 from supervisor.daemon.control import ControlCommands, DaemonRefusalError
 from supervisor.daemon.heap import keep_heap_small
 from supervisor.daemon.listener import DaemonListener, listening
-from supervisor.daemon.log import LogBuffer, open_log, write_diagnostics
+from supervisor.daemon.log import open_log, write_diagnostics
 from supervisor.daemon.systemd import SystemdNotifier
 from supervisor.embed import ConfigError, KernelOptions, assemble, reload
-from supervisor.kernel import ChildOptions, Kernel
+from supervisor.kernel import ChildOptions
 from supervisor.telemetry import Meter, tracing
 from supervisor.text import printable
 from supervisor.version import VERSION
 
-# For calls in flight, and then for their replies to be read.
 IDLE_TIMEOUT = 600
-DRAIN_SECONDS, PARTING_SECONDS = 30, 10
+# For calls in flight, and then for their replies to be read.
+DRAIN_SECONDS, REPLY_SECONDS = 30, 10
 # A reply is on its way through the HTTP server for a moment after its call has ended.
-HTTP_PARTING_SECONDS = 0.2
+HTTP_REPLY_SECONDS = 0.2
 
-# Given the kernel and the meter, it serves until cancelled and reports its URL to `task_status`.
+# Called with the kernel and the meter. Serves until cancelled, and gives `task_status` its URL.
 HttpFront: TypeAlias = Callable[..., Awaitable[Any]]
 
 
@@ -40,85 +44,74 @@ def for_many_clients(options: KernelOptions) -> KernelOptions:
 
 
 def run_daemon(setup: KernelOptions, path: str, group: str | None, http: HttpFront | None) -> None:
-    """Serve until a signal. What keeps it from starting is a ConfigError or an OSError."""
+    """Serve until a signal. Raises ConfigError or OSError if the daemon cannot start."""
     notifier = SystemdNotifier()
     with listening(path, group) as listener:
-        # Whoever could replace the socket would hear all that the agents say.
-        setup = evolve(for_many_clients(setup), private=(listener.path, f"{listener.path}.lock"))
-        kernel = assemble(setup)
+        # Hidden from plugins: whoever could replace the socket would hear all that the agents say.
+        options = evolve(for_many_clients(setup), private=(listener.path, f"{listener.path}.lock"))
+        daemon = _Daemon(options, listener, notifier)
         gc.freeze()  # The modules stay for good, and would make each full collection slow.
-        trio.run(_run, kernel, setup, listener, notifier, http)
-
-
-async def _run(
-    kernel: Kernel,
-    setup: KernelOptions,
-    listener: DaemonListener,
-    notifier: SystemdNotifier,
-    http: HttpFront | None,
-) -> None:
-    found = write_diagnostics(kernel)
-    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(notifier.feed_watchdog)
-            nursery.start_soon(keep_heap_small)
-            async with open_log(kernel) as logbook:
-                for event in found:
-                    logbook.keep(event)
-                with tracing(kernel):
-                    daemon = _Daemon(kernel, setup, listener, notifier, logbook)
-                    async with kernel.running():
-                        await daemon.serve(signals, http)
-            nursery.cancel_scope.cancel()
+        trio.run(daemon.run, http)
 
 
 class _Daemon:
-    def __init__(
-        self,
-        kernel: Kernel,
-        setup: KernelOptions,
-        listener: DaemonListener,
-        notifier: SystemdNotifier,
-        log: LogBuffer,
-    ) -> None:
-        self._kernel, self._setup, self._notifier = kernel, setup, notifier
-        self._path = listener.path
-        self._meter = Meter(kernel)
-        control = ControlCommands(kernel, self._meter, log, self._reload, self._about)
-        self._door = Acceptor(kernel, listener, control)
-        self._began = time.monotonic()
+    """A kernel and the tasks around it: the fronts, the log, and the handling of signals."""
+
+    def __init__(self, options: KernelOptions, listener: DaemonListener, notifier: SystemdNotifier):
+        self._options, self._listener, self._notifier = options, listener, notifier
+        self._kernel = assemble(options)
+        self._meter = Meter(self._kernel)
+        self._started_at = time.monotonic()
         self._url: str | None = None
-        self._config_fault: str | None = None
+        self._config_error: str | None = None
         self._reloading = trio.Lock()
         self._hangup = trio.Event()
         self._accepting, self._draining = trio.CancelScope(), trio.CancelScope()
 
-    async def serve(self, signals: AsyncIterator[int], http: HttpFront | None) -> None:
+    async def run(self, http: HttpFront | None) -> None:
+        kernel = self._kernel
+        diagnostics = write_diagnostics(kernel)
+        with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._notifier.feed_watchdog)
+                nursery.start_soon(keep_heap_small)
+                async with open_log(kernel) as log:
+                    for event in diagnostics:
+                        log.add_to_history(event)
+                    control = ControlCommands(kernel, self._meter, log, self._reload, self._status)
+                    self._acceptor = Acceptor(kernel, self._listener, control)
+                    with tracing(kernel):
+                        async with kernel.running():
+                            await self._serve(signals, http)
+                nursery.cancel_scope.cancel()
+
+    async def _serve(self, signals: AsyncIterator[int], http: HttpFront | None) -> None:
+        log_notice = self._kernel.log_notice
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._hear, signals)
+            nursery.start_soon(self._handle_signals, signals)
             nursery.start_soon(self._reload_on_hangup)
             if http:
                 try:
                     self._url = await nursery.start(http, self._kernel, self._meter)
-                except ValueError as fault:
-                    raise ConfigError(str(fault)) from None
-                self._say(f"serving HTTP at {self._url}")
-            self._say(f"listening on {self._path}")
+                except ValueError as error:
+                    raise ConfigError(str(error)) from None
+                log_notice(f"serving HTTP at {self._url}")
+            log_notice(f"listening on {self._listener.path}")
             self._report_ready()
             with self._accepting:
-                await self._door.accept(nursery)
+                await self._acceptor.accept(nursery)
             self._kernel.is_stopping = True
             self._notifier.send(STOPPING=1, STATUS="Letting calls finish")
-            self._say(f"stopping. Calls have {DRAIN_SECONDS} s to finish; signal again to hurry")
+            log_notice(f"stopping. Calls have {DRAIN_SECONDS} s to finish; signal again to hurry")
             with self._draining:
                 with trio.move_on_after(DRAIN_SECONDS):
                     await self._kernel.wait_until_idle()
-                with trio.move_on_after(PARTING_SECONDS):
-                    await self._door.see_out()
-                await trio.sleep(HTTP_PARTING_SECONDS if http else 0)
+                with trio.move_on_after(REPLY_SECONDS):
+                    await self._acceptor.drain_agents()
+                await trio.sleep(HTTP_REPLY_SECONDS if http else 0)
             nursery.cancel_scope.cancel()
 
-    async def _hear(self, signals: AsyncIterator[int]) -> None:
+    async def _handle_signals(self, signals: AsyncIterator[int]) -> None:
         async for number in signals:
             if number == signal.SIGHUP:
                 self._hangup.set()
@@ -140,38 +133,37 @@ class _Daemon:
                 raise DaemonRefusalError("the daemon is stopping")
             self._notifier.reloading()
             try:
-                changes = await reload(self._kernel, self._setup)
-            except (ConfigError, OSError) as fault:
-                self._config_fault = printable(str(fault))
-                self._say(message := f"not reloaded, and the old config stays: {fault}")
+                changes = await reload(self._kernel, self._options)
+            except (ConfigError, OSError) as error:
+                self._config_error = printable(str(error))
+                message = f"not reloaded, and the old config stays: {error}"
+                self._kernel.log_notice(message)
                 raise DaemonRefusalError(printable(message)) from None
             else:
-                self._config_fault = None
+                self._config_error = None
                 listed = ", ".join(f"{plugin} {how}" for plugin, how in changes.items())
-                self._say(f"reloaded: {listed or 'nothing changed'}")
+                self._kernel.log_notice(f"reloaded: {listed or 'nothing changed'}")
                 return changes
             finally:
                 self._report_ready()
 
     def _report_ready(self) -> None:
         count = len(self._kernel.plugins)
-        status = f"Serving {count} plugin{'s' * (count != 1)}"
-        if self._config_fault:
-            status += f" on the old config: {self._config_fault}"
+        status = "Serving 1 plugin" if count == 1 else f"Serving {count} plugins"
+        if self._config_error:
+            status += f" on the old config: {self._config_error}"
         if not self._accepting.cancel_called:
             self._notifier.send(READY=1, STATUS=status)
 
-    def _about(self) -> dict[str, object]:
+    def _status(self) -> dict[str, object]:
+        """What `plugsup status` says of the daemon itself."""
         return {
             "pid": os.getpid(),
             "version": VERSION,
-            "uptime": round(time.monotonic() - self._began),
-            "agents": self._door.agents,
+            "uptime": round(time.monotonic() - self._started_at),
+            "agents": self._acceptor.agent_count,
             "http": self._url,
             "plugins": list(self._kernel.plugins),
             "rejected": list(map(printable, self._kernel.rejected)),
-            "config_error": self._config_fault,
+            "config_error": self._config_error,
         }
-
-    def _say(self, message: str) -> None:
-        self._kernel.log_notice(message)

@@ -1,4 +1,4 @@
-"""The daemon's socket, and who may come in by it."""
+"""Bind the daemon's socket safely, and decide who may connect to it."""
 
 import fcntl
 import grp
@@ -17,15 +17,17 @@ SO_PEERGROUPS = 59
 
 
 class PeerIdentity(Struct, frozen=True):
+    """The process at the other end of a connection, as Linux reports it."""
+
     pid: int
     user: int
     groups: frozenset[int]
 
     @classmethod
-    def at(cls, connection: socket.socket) -> "PeerIdentity":
+    def of(cls, connection: socket.socket) -> "PeerIdentity":
         pid, user, group = peer_credentials(connection)
         others = b""
-        with suppress(OSError):  # With over 256 groups, only the first counts.
+        with suppress(OSError):  # With over 256 groups, only the primary one counts.
             others = connection.getsockopt(socket.SOL_SOCKET, SO_PEERGROUPS, 1024)
         return cls(pid, user, frozenset({group, *memoryview(others).cast("I")}))
 
@@ -33,8 +35,11 @@ class PeerIdentity(Struct, frozen=True):
     def is_operator(self) -> bool:
         return self.user in (0, os.geteuid())
 
-    def workspace(self, claimed: str | None) -> str | None:
-        """Children run as the daemon's user, so a guest must not name a folder of another's."""
+    def vet_workspace(self, claimed: str | None) -> str | None:
+        """The real path of the workspace that the peer names, or None if it may not have it.
+
+        Children run as the daemon's user, so another user must own the folder or share its group.
+        """
         if claimed is None or not os.path.isabs(claimed):
             return None
         with suppress(OSError, ValueError):
@@ -42,20 +47,21 @@ class PeerIdentity(Struct, frozen=True):
             real.encode()  # MCP cannot carry a name that is not UTF-8.
             if self.is_operator:
                 return real
-            found = os.stat(real)
-            is_shared = found.st_gid in self.groups and found.st_mode & 0o070 == 0o070
-            return real if found.st_uid == self.user or is_shared else None
+            info = os.stat(real)
+            is_shared = info.st_gid in self.groups and info.st_mode & 0o070 == 0o070
+            return real if info.st_uid == self.user or is_shared else None
         return None
 
 
 class DaemonListener(Struct, frozen=True):
+    """The listening socket. It admits the daemon's user, root and the members of `group`."""
+
     socket: socket.socket
     path: str
-    # Whose members are admitted besides the daemon's user and root.
     group: int | None
 
-    def admits(self, visitor: PeerIdentity) -> bool:
-        return visitor.is_operator or self.group in visitor.groups
+    def admits(self, peer: PeerIdentity) -> bool:
+        return peer.is_operator or self.group in peer.groups
 
 
 @contextmanager
@@ -71,20 +77,21 @@ def listening(path: str, group_name: str | None) -> Iterator[DaemonListener]:
             return
         try:
             bound = _bind(path, group, stack)
-        except OSError as fault:
-            why = fault.strerror or fault
-            raise OSError(f"cannot listen on {path}: {why}. Name another with --socket") from None
+        except OSError as error:
+            message = f"cannot listen on {path}: {error.strerror or error}"
+            raise OSError(f"{message}. Name another with --socket") from None
         yield DaemonListener(bound, path, group)
 
 
 def _bind(path: str, group: int | None, stack: ExitStack) -> socket.socket:
+    """Take the lock and bind the socket. `stack` undoes both."""
     folder = os.path.dirname(path)
     os.makedirs(folder, 0o700 if group is None else 0o711, exist_ok=True)
-    found = os.stat(folder)
-    is_open = found.st_mode & stat.S_IWOTH and not found.st_mode & stat.S_ISVTX
-    if is_open or found.st_uid not in (0, os.geteuid()):
+    info = os.stat(folder)
+    is_world_writable = info.st_mode & stat.S_IWOTH and not info.st_mode & stat.S_ISVTX
+    if is_world_writable or info.st_uid not in (0, os.geteuid()):
         raise OSError("another user could replace a socket in its folder")
-    # It is never deleted, or two daemons could each lock a file of that name.
+    # The lock file is never deleted, or two daemons could each lock a file of that name.
     lock = os.open(f"{path}.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     stack.callback(os.close, lock)
     try:
@@ -96,7 +103,7 @@ def _bind(path: str, group: int | None, stack: ExitStack) -> socket.socket:
         _clear_stale(address)
         os.fchmod(bound.fileno(), 0o600)  # Linux gives the file the mode of the socket.
         bound.bind(address)
-    stack.callback(_remove, path, os.lstat(path))
+    stack.callback(_remove_if_ours, path, os.lstat(path))
     if group is not None:
         os.chown(path, -1, group)
         os.chmod(path, 0o660)
@@ -105,6 +112,7 @@ def _bind(path: str, group: int | None, stack: ExitStack) -> socket.socket:
 
 
 def _clear_stale(address: str) -> None:
+    """Remove a socket on which nobody listens. Raises OSError if anything else is there."""
     if not os.path.lexists(address):
         return
     if not stat.S_ISSOCK(os.lstat(address).st_mode):
@@ -119,7 +127,7 @@ def _clear_stale(address: str) -> None:
     raise OSError("systemd or another program is listening there")
 
 
-def _remove(path: str, ours: os.stat_result) -> None:
+def _remove_if_ours(path: str, ours: os.stat_result) -> None:
     with suppress(OSError):
         if os.path.samestat(os.lstat(path), ours):
             os.unlink(path)

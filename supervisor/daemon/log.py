@@ -1,21 +1,28 @@
-"""The kernel's events as a log: a bounded history, and readers that are never waited for."""
+"""The log of a running kernel: its events, and the tracebacks of plugsup's own bugs.
+
+A `LogBuffer` keeps a bounded history, and hands each new entry to its followers: stderr, and each
+`plugsup logs --follow`. Nothing ever waits for a follower, so a slow one cannot stall the kernel.
+"""
 
 import heapq
 import itertools
+import logging
 import os
+import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Collection, Iterator
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
-from typing import NamedTuple
 
 import trio
+from msgspec import Struct
 
+from supervisor.bugs import LOGGER
 from supervisor.daemon.log_format import format_log_line
 from supervisor.kernel import Event, Kernel
-from supervisor.kernel.model.events import format_diagnostic
+from supervisor.kernel.model.events import Notifier, format_diagnostic
 
-# For each plugin, so that a noisy one cannot push out the story of another.
+# Entries kept for each plugin, so that a noisy one cannot push out another's.
 HISTORY = 500
 BACKLOG = 1000
 FLUSH_SECONDS = 1
@@ -25,128 +32,157 @@ PRIORITIES = {"ejected": 3, "diagnostic": 4, "refused": 4, "exited": 4, "backoff
 PRIORITIES |= {"running": 6, "idle": 6, "output": 6}
 
 
-class DaemonLogEntry(NamedTuple):
+class DaemonLogEntry(Struct, frozen=True, order=True):
+    """An event, with its place in the log and its time."""
+
     number: int
     time: float
-    kind: str
-    plugin: str
-    name: str
-    message: str
-
-    @property
-    def text(self) -> str:
-        return format_log_line(self.kind, self.plugin, self.name, self.message)
+    event: Event
 
 
 class LogFollower:
-    """One that falls behind misses the oldest entries, and is told how many."""
+    """The new entries of one plugin, or of all, that one reader has yet to take.
+
+    A reader that falls behind misses the oldest entries, and is told how many.
+    """
 
     def __init__(self, plugin: str | None) -> None:
         self._plugin = plugin
         self._unread: deque[DaemonLogEntry] = deque(maxlen=BACKLOG)
         self._missed = 0
-        self._stirred = trio.Event()
+        self._changed = Notifier()
         self._is_closed = False
 
     def offer(self, entry: DaemonLogEntry) -> None:
-        if self._plugin in (None, entry.plugin):
-            self._missed += len(self._unread) == BACKLOG
+        if self._plugin in (None, entry.event.plugin):
+            if len(self._unread) == BACKLOG:
+                self._missed += 1
             self._unread.append(entry)
-            self._stirred.set()
+            self._changed.notify()
 
     def close(self) -> None:
         self._is_closed = True
-        self._stirred.set()
+        self._changed.notify()
 
     async def take(self) -> list[DaemonLogEntry]:
-        """The next entries, or none when the log has ended."""
+        """Wait for the next entries. The list is empty when the log has ended."""
         while not (self._unread or self._is_closed):
-            self._stirred = trio.Event()
-            await self._stirred.wait()
+            await self._changed.wait()
         entries = list(self._unread)
         if self._missed:
             note = f"{self._missed} lines were skipped: they were not read in time"
-            entries.insert(0, DaemonLogEntry(0, entries[0].time, "notice", "", "", note))
+            entries.insert(0, DaemonLogEntry(0, entries[0].time, Event("notice", message=note)))
         self._unread.clear()
         self._missed = 0
         return entries
 
 
 class LogBuffer:
+    """The last `kept` entries of each plugin, and the followers of new entries."""
+
     def __init__(self, kept: int) -> None:
         self._history: dict[str, deque[DaemonLogEntry]] = defaultdict(lambda: deque(maxlen=kept))
-        self._readers: set[LogFollower] = set()
+        self._followers: set[LogFollower] = set()
         self._numbers = itertools.count(1)
 
     def __contains__(self, plugin: str) -> bool:
         return plugin in self._history
 
-    def keep(self, event: Event) -> DaemonLogEntry:
-        facts = event.kind, event.plugin, event.name, event.message
-        entry = DaemonLogEntry(next(self._numbers), time.time(), *facts)
+    def add_to_history(self, event: Event) -> DaemonLogEntry:
+        entry = DaemonLogEntry(next(self._numbers), time.time(), event)
         self._history[event.plugin].append(entry)
         return entry
 
     def add(self, event: Event) -> None:
-        entry = self.keep(event)
-        for reader in self._readers:
-            reader.offer(entry)
+        entry = self.add_to_history(event)
+        for follower in self._followers:
+            follower.offer(entry)
 
     def history(self, plugin: str | None, last: int) -> list[DaemonLogEntry]:
-        chosen = [kept for name, kept in self._history.items() if plugin in (None, name)]
-        return list(deque(heapq.merge(*chosen), last))
+        chosen = [entries for name, entries in self._history.items() if plugin in (None, name)]
+        return list(deque(heapq.merge(*chosen), maxlen=last))
 
     @contextmanager
     def follow(self, plugin: str | None = None) -> Iterator[LogFollower]:
-        self._readers.add(reader := LogFollower(plugin))
+        self._followers.add(follower := LogFollower(plugin))
         try:
-            yield reader
+            yield follower
         finally:
-            self._readers.discard(reader)
+            self._followers.discard(follower)
+
+
+class _TracebackHandler(logging.Handler):
+    """Adds each line of a `logging` record to the log as a notice. Any thread may log."""
+
+    def __init__(self, log: LogBuffer) -> None:
+        super().__init__()
+        self._log = log
+        self._loop, self._loop_thread = trio.lowlevel.current_trio_token(), threading.get_ident()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if threading.get_ident() == self._loop_thread:
+            for line in record.getMessage().split("\n"):
+                self._log.add(Event("notice", message=line))
+        else:
+            with suppress(trio.RunFinishedError):
+                self._loop.run_sync_soon(self.emit, record)
 
 
 @asynccontextmanager
 async def open_log(
     kernel: Kernel, kinds: Collection[str] = PRIORITIES, kept: int = HISTORY
 ) -> AsyncIterator[LogBuffer]:
-    """Log to stderr. Run the kernel inside this, so that its last words are written too."""
-    logbook = LogBuffer(kept)
+    """Log the events of these `kinds`, and all tracebacks, to stderr.
+
+    Run the kernel inside the block, so that the events of its shutdown are written too.
+    """
+    log = LogBuffer(kept)
 
     async def collect() -> None:
         async for event in events:
             if event.kind in kinds:
-                logbook.add(event)
+                log.add(event)
         stderr.close()
 
     async def write() -> None:
         while entries := await stderr.take():
             # In a thread, because a stderr that nobody reads must not stall the kernel.
-            await trio.to_thread.run_sync(_write, entries, abandon_on_cancel=True)
+            unwritten = [entry.event for entry in entries]
+            await trio.to_thread.run_sync(_write, unwritten, abandon_on_cancel=True)
         nursery.cancel_scope.cancel()
 
-    with kernel.watch() as events, logbook.follow() as stderr:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(collect)
-            nursery.start_soon(write)
-            yield logbook
-            nursery.cancel_scope.relative_deadline = FLUSH_SECONDS
+    # Any other handler, and the fallback of `logging`, would block on a write to stderr.
+    LOGGER.addHandler(handler := _TracebackHandler(log))
+    LOGGER.propagate = False
+    try:
+        with kernel.watch() as events, log.follow() as stderr:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(collect)
+                nursery.start_soon(write)
+                yield log
+                nursery.cancel_scope.relative_deadline = FLUSH_SECONDS
+    finally:
+        LOGGER.removeHandler(handler)
+        LOGGER.propagate = True
 
 
 def write_diagnostics(kernel: Kernel) -> list[Event]:
-    """Write out what was found while the plugins were loaded."""
-    found = kernel.diagnostics().items()
+    """Write to stderr what was found wrong while the plugins were loaded, and return it."""
     events = [
-        Event("diagnostic", name, "", format_diagnostic(d)) for name, each in found for d in each
+        Event("diagnostic", plugin, message=format_diagnostic(diagnostic))
+        for plugin, diagnostics in kernel.diagnostics().items()
+        for diagnostic in diagnostics
     ]
-    _write([DaemonLogEntry(0, 0, each.kind, each.plugin, "", each.message) for each in events])
+    _write(events)
     return events
 
 
-def _write(entries: list[DaemonLogEntry]) -> None:
+def _write(events: Iterable[Event]) -> None:
     with suppress(OSError):
         stderr = os.fstat(2)
         # The variable is inherited by processes whose stderr goes elsewhere.
         is_journal = os.environ.get("JOURNAL_STREAM") == f"{stderr.st_dev}:{stderr.st_ino}"
-        for entry in entries:
-            prefix = f"<{PRIORITIES[entry.kind]}>" if is_journal else "plugsup: "
-            os.write(2, f"{prefix}{entry.text}\n".encode())
+        for event in events:
+            prefix = f"<{PRIORITIES[event.kind]}>" if is_journal else "plugsup: "
+            line = format_log_line(event.kind, event.plugin, event.name, event.message)
+            os.write(2, f"{prefix}{line}\n".encode())

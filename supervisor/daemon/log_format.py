@@ -1,4 +1,4 @@
-"""An event as one line. It is apart so that `plugsup logs` need not load the kernel."""
+"""Word an event as one printable line. Kept apart so that `plugsup logs` loads no kernel."""
 
 from supervisor.text import printable
 
@@ -6,5 +6,5 @@ _VERBS = {"output": "says", "diagnostic": "", "notice": ""}
 
 
 def format_log_line(kind: str, plugin: str, name: str, message: str) -> str:
-    who = "/".join(filter(None, (plugin, name[:80])))
-    return printable(": ".join(filter(None, (who, _VERBS.get(kind, kind), message))), 4000)
+    source = "/".join(filter(None, (plugin, name[:80])))
+    return printable(": ".join(filter(None, (source, _VERBS.get(kind, kind), message))), 4000)

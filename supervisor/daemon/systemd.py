@@ -14,7 +14,10 @@ FIRST_PASSED_FD = 3
 
 
 class SystemdNotifier:
-    """Takes its variables out of the environment, so that nothing we start can speak for us."""
+    """Reports the daemon's state to systemd.
+
+    It takes systemd's variables out of the environment, so that no child can report in our name.
+    """
 
     def __init__(self) -> None:
         address = os.environ.pop("NOTIFY_SOCKET", "")
@@ -36,14 +39,14 @@ class SystemdNotifier:
         self.send(RELOADING=1, MONOTONIC_USEC=time.monotonic_ns() // 1000)
 
     async def feed_watchdog(self) -> None:
-        """A task, not a thread: a stuck event loop is what the watchdog is there to notice."""
+        """Ping the watchdog: from a task, not a thread, so that a stuck event loop is noticed."""
         while self._period:
             self.send(WATCHDOG=1)
             await trio.sleep(self._period / 3)
 
 
 def passed_socket() -> socket.socket | None:
-    """The listening socket that systemd started us with."""
+    """The listening socket that systemd passed to this process, if any."""
     pid, count, _ = (os.environ.pop(f"LISTEN_{key}", "") for key in ("PID", "FDS", "FDNAMES"))
     if pid != str(os.getpid()) or count in ("", "0"):
         return None

@@ -1,4 +1,4 @@
-"""Figures and traces of a running kernel. It serves nothing, and knows no front.
+"""Metrics and traces of a running kernel. It serves nothing, and knows no front.
 
 prometheus_client, psutil and OpenTelemetry are imported only when they are used.
 """

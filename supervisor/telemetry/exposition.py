@@ -1,11 +1,10 @@
-"""Tallies and statuses as Prometheus metrics."""
+"""Write the servers' statistics and the children's states as Prometheus metrics."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import get_args
 
-from attrs import frozen
 from prometheus_client import generate_latest
 from prometheus_client.core import (
     CounterMetricFamily,
@@ -28,22 +27,18 @@ USUAL_OUTCOMES = {"ok": 0, "error": 0}
 
 
 def expose(
-    tallies: Mapping[tuple[str, str], ServerStats], children: Sequence[ChildStatus]
+    servers: Mapping[tuple[str, str], ServerStats], children: Sequence[ChildStatus]
 ) -> bytes:
-    return generate_latest(_MetricsSnapshot(tallies, children))
+    class MetricsSnapshot(Collector):
+        """The form in which prometheus_client takes metrics."""
+
+        def collect(self) -> list[Metric]:
+            return [*_call_metrics(servers), *_child_metrics(children)]
+
+    return generate_latest(MetricsSnapshot())
 
 
-@frozen
-class _MetricsSnapshot(Collector):
-    tallies: Mapping[tuple[str, str], ServerStats]
-    children: Sequence[ChildStatus]
-
-    def collect(self) -> Iterator[Metric]:
-        yield from _of_calls(self.tallies)
-        yield from _of_children(self.children)
-
-
-def _of_calls(tallies: Mapping[tuple[str, str], ServerStats]) -> list[Metric]:
+def _call_metrics(servers: Mapping[tuple[str, str], ServerStats]) -> list[Metric]:
     calls = CounterMetricFamily("plugsup_calls", "Tool calls.", labels=[*LABELS, "outcome"])
     latency = HistogramMetricFamily(
         "plugsup_call_duration_seconds", "The time that tool calls took.", labels=LABELS
@@ -52,21 +47,21 @@ def _of_calls(tallies: Mapping[tuple[str, str], ServerStats]) -> list[Metric]:
         "plugsup_refusals", "Calls and connections that were refused.", labels=[*LABELS, "kind"]
     )
     restarts = CounterMetricFamily("plugsup_restarts", "Restarts of children.", labels=LABELS)
-    for key, tally in tallies.items():
+    for key, stats in servers.items():
         labels = _labels(*key)
-        for outcome, count in {**USUAL_OUTCOMES, **tally.outcomes}.items():
+        for outcome, count in {**USUAL_OUTCOMES, **stats.outcomes}.items():
             calls.add_metric([*labels, outcome], count)
-        if any(tally.buckets):
-            buckets = list(zip(BOUNDS, accumulate(tally.buckets), strict=True))
-            latency.add_metric(labels, buckets, tally.total_ms / 1000)
-        refusals.add_metric([*labels, "call"], tally.outcomes["refused"])
-        refusals.add_metric([*labels, "connection"], tally.refused_connections)
-        restarts.add_metric(labels, tally.restarts)
+        if any(stats.buckets):
+            buckets = list(zip(BOUNDS, accumulate(stats.buckets), strict=True))
+            latency.add_metric(labels, buckets, stats.total_ms / 1000)
+        refusals.add_metric([*labels, "call"], stats.outcomes["refused"])
+        refusals.add_metric([*labels, "connection"], stats.refused_connections)
+        restarts.add_metric(labels, stats.restarts)
     return [calls, latency, refusals, restarts]
 
 
-def _of_children(children: Sequence[ChildStatus]) -> list[Metric]:
-    """By server: a scope names a session or a folder, and there is no end to those."""
+def _child_metrics(children: Sequence[ChildStatus]) -> list[Metric]:
+    """Summed by server, since a scope names a session or a folder and those are unbounded."""
     states = GaugeMetricFamily("plugsup_children", "Children by state.", labels=[*LABELS, "state"])
     memory = GaugeMetricFamily("plugsup_memory_bytes", "What children use.", labels=LABELS)
     counts = Counter((child.plugin, child.name, child.state) for child in children)
@@ -82,6 +77,6 @@ def _of_children(children: Sequence[ChildStatus]) -> list[Metric]:
 
 
 def _labels(plugin: str, server: str) -> list[str]:
-    """A plugin names its servers. Two long names must not become one series."""
+    """A server's labels. A name that had to be cut gets a hash, lest two become one series."""
     shown = printable(server, 80)
     return [plugin, shown if shown == server else f"{shown}#{name_digest(ascii(server))[:8]}"]

@@ -11,14 +11,15 @@ PROTOCOL = "http/protobuf"
 
 @contextmanager
 def tracing(kernel: Kernel) -> Iterator[None]:
-    """Make a span of each call. What prevents that is a notice, so watch the kernel first."""
+    """Trace each call, if asked to. A failure to begin is a notice, so open the log first."""
     with ExitStack() as stack:
-        if _is_wanted() and (fault := _begin(kernel, stack)):
-            kernel.log_notice(f"no traces are sent: {fault}")
+        if _is_wanted() and (error := _begin(kernel, stack)):
+            kernel.log_notice(f"no traces are sent: {error}")
         yield
 
 
 def _setting(*names: str) -> str:
+    """The first of these OTEL_ variables that is set, in lower case."""
     values = (os.environ.get(f"OTEL_{name}", "").strip().lower() for name in names)
     return next(filter(None, values), "")
 
@@ -31,6 +32,7 @@ def _is_wanted() -> bool:
 
 
 def _begin(kernel: Kernel, stack: ExitStack) -> str | None:
+    """Trace until `stack` closes, or return why that cannot be done."""
     if "otlp" not in (_setting("TRACES_EXPORTER") or "otlp").replace(",", " ").split():
         return "plugsup exports only OTLP. Set OTEL_TRACES_EXPORTER=otlp"
     if _setting("EXPORTER_OTLP_TRACES_PROTOCOL", "EXPORTER_OTLP_PROTOCOL") not in ("", PROTOCOL):
@@ -41,6 +43,6 @@ def _begin(kernel: Kernel, stack: ExitStack) -> str | None:
         stack.enter_context(traced(kernel))
     except ImportError:
         return "OpenTelemetry is not installed. Install plugsup again, with its extra [otel]"
-    except Exception as fault:  # Its text could quote a header, with a token in it.
-        return f"OpenTelemetry refused its settings ({type(fault).__name__}). Check OTEL_*"
+    except Exception as error:  # Its text could quote a header, with a token in it.
+        return f"OpenTelemetry refused its settings ({type(error).__name__}). Check OTEL_*"
     return None

@@ -1,7 +1,7 @@
-"""A span for each tool call, by the semantic conventions for MCP.
+"""Export an OpenTelemetry span for each tool call, by the semantic conventions for MCP.
 
-The provider is our own. As the global one it would also export the mcp SDK's spans, which quote
-error messages.
+The tracer provider is not made the global one. That would also export the mcp SDK's spans, which
+quote error messages.
 """
 
 import logging
@@ -37,8 +37,9 @@ _W3C = TraceContextTextMapPropagator()
 
 @contextmanager
 def traced(kernel: Kernel) -> Iterator[None]:
-    complaints, logger = _ExportFailures(), logging.getLogger("opentelemetry")
-    logger.handlers, logger.propagate = [complaints], False
+    """Pass every call through the tracing middleware, and flush the spans at the end."""
+    failures, logger = _ExportFailures(), logging.getLogger("opentelemetry")
+    logger.handlers, logger.propagate = [failures], False
     ours = Resource.create({"service.name": "plugsup", "service.version": VERSION})
     resource = ours.merge(OTELResourceDetector().detect())
     provider = TracerProvider(resource=resource, shutdown_on_exit=False)
@@ -46,73 +47,80 @@ def traced(kernel: Kernel) -> Iterator[None]:
     tracer = provider.get_tracer("plugsup", VERSION)
 
     async def middleware(call: Call, inner: CallHandler) -> ToolResult:
-        if complaints.are_due():
-            message = "spans are being lost. Check the collector, and the OTEL_ variables"
-            kernel.log_notice(message)
+        if failures.take_notice():
+            kernel.log_notice("spans are being lost. Check the collector, and the OTEL_ variables")
         return await _in_span(kernel, tracer, inner, call)
 
     try:
         with kernel.use_middleware(middleware):
             yield
     finally:
-        # It retries a collector that is down for far longer than anyone waits for an exit.
+        # The exporter retries a collector that is down for longer than anyone waits for an exit.
         flushing = threading.Thread(target=provider.shutdown, daemon=True)
         flushing.start()
         flushing.join(FLUSH_SECONDS)
 
 
 async def _in_span(kernel: Kernel, tracer: Tracer, inner: CallHandler, call: Call) -> ToolResult:
+    """Make the call within a new span, whose context the child finds in `_meta`."""
     attributes = {"mcp.method.name": METHOD, "gen_ai.operation.name": "execute_tool"}
     span = tracer.start_span(METHOD, _parent(call), SpanKind.SERVER, attributes)
-    own: dict[str, str] = {}
-    _W3C.inject(own, set_span_in_context(span))
+    carrier: dict[str, str] = {}
+    _W3C.inject(carrier, set_span_in_context(span))
     meta = {key: value for key, value in call.meta.items() if key not in CONTEXT_KEYS}
-    meta |= {key: Raw(msgspec.json.encode(value)) for key, value in own.items()}
-    offered = kernel.registered_tool(call.tool)
+    meta |= {key: Raw(msgspec.json.encode(value)) for key, value in carrier.items()}
+    registered = kernel.registered_tool(call.tool)
     try:
         result = await inner(msgspec.structs.replace(call, meta=meta))
         if result.error:
             span.set_attribute("rpc.response.status_code", str(result.error.code))
         if result.is_error:
-            _fail(span, str(result.error.code) if result.error else "tool_error")
+            _mark_failed(span, str(result.error.code) if result.error else "tool_error")
         return result
-    except BaseException as fault:
-        _fail(span, "cancelled" if isinstance(fault, trio.Cancelled) else type(fault).__name__)
+    except BaseException as error:
+        _mark_failed(
+            span, "cancelled" if isinstance(error, trio.Cancelled) else type(error).__name__
+        )
         raise
     finally:
-        # A name that is no tool's is whatever the client wrote.
-        if offered := offered or kernel.registered_tool(call.tool):
+        # Only a real tool is named in the span: any other name is the client's own text.
+        if registered := registered or kernel.registered_tool(call.tool):
             span.update_name(f"{METHOD} {call.tool}")
             span.set_attribute("gen_ai.tool.name", call.tool)
-            span.set_attribute("plugsup.plugin", offered.tool.plugin)
+            span.set_attribute("plugsup.plugin", registered.tool.plugin)
         span.end()
 
 
 def _parent(call: Call) -> Context:
+    """The trace context that the client sent in `_meta`."""
     given = {key: call.meta[key] for key in CONTEXT_KEYS if key in call.meta}
     values = {key: parse(raw, str) for key, raw in given.items() if len(raw) <= CONTEXT_BYTES}
     return _W3C.extract({key: text for key, text in values.items() if isinstance(text, str)})
 
 
-def _fail(span: Span, kind: str) -> None:
+def _mark_failed(span: Span, kind: str) -> None:
     span.set_attribute("error.type", kind)
     span.set_status(StatusCode.ERROR)
 
 
 class _ExportFailures(logging.Handler):
-    """Keeps the library's log off stderr, which can block. It quotes clients' text and headers."""
+    """Swallows OpenTelemetry's log, and notes only that it has warned.
+
+    That log quotes clients' text and headers, and writing it to stderr could block.
+    """
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
-        self._heard = False
-        self._told_at = -math.inf
+        self._has_warned = False
+        self._noticed_at = -math.inf
 
     def emit(self, record: logging.LogRecord) -> None:
-        # Those of `opentelemetry.trace` are about a client's bad context.
-        self._heard |= not record.name.startswith("opentelemetry.trace")
+        if not record.name.startswith("opentelemetry.trace"):  # That is of a client's bad context.
+            self._has_warned = True
 
-    def are_due(self) -> bool:
-        if not self._heard or time.monotonic() < self._told_at + NOTICE_SECONDS:
+    def take_notice(self) -> bool:
+        """Whether to tell the user now. True at most once in NOTICE_SECONDS."""
+        if not self._has_warned or time.monotonic() < self._noticed_at + NOTICE_SECONDS:
             return False
-        self._heard, self._told_at = False, time.monotonic()
+        self._has_warned, self._noticed_at = False, time.monotonic()
         return True

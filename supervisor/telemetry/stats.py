@@ -1,5 +1,6 @@
-"""What one server has been asked, in a fixed amount of memory. Pure."""
+"""The statistics of one server's calls, in a fixed amount of memory. No I/O."""
 
+import copy
 from bisect import bisect_left
 from collections import Counter, deque
 
@@ -9,6 +10,8 @@ LATEST_CALLS = 256
 
 
 class ServerStats:
+    """Counts since the start, a histogram of durations, and the times of the latest calls."""
+
     def __init__(self) -> None:
         self.outcomes: Counter[str] = Counter()
         self.refused_connections = 0
@@ -24,22 +27,23 @@ class ServerStats:
         self.total_ms += ms
         self._latest.append((now, ms))
 
-    def counts(self) -> "ServerStats":
-        """A copy that later calls leave alone, without the latest calls."""
-        copy = ServerStats()
-        copy.outcomes, copy.buckets = self.outcomes.copy(), self.buckets.copy()
-        copy.refused_connections, copy.restarts = self.refused_connections, self.restarts
-        copy.total_ms = self.total_ms
-        return copy
+    def snapshot(self) -> "ServerStats":
+        """A copy whose counts and histogram later calls leave alone."""
+        snapshot = copy.copy(self)
+        snapshot.outcomes, snapshot.buckets = self.outcomes.copy(), self.buckets.copy()
+        return snapshot
 
     def figures(self, now: float) -> dict[str, float | None]:
-        lately = sorted([ms for at, ms in self._latest if at > now - RECENT_SECONDS])
-        # Under load the calls that are kept span less than the whole window.
-        seconds = now - self._latest[0][0] if len(lately) == LATEST_CALLS else RECENT_SECONDS
+        """The figures that `plugsup top` shows."""
+        recent = sorted(ms for at, ms in self._latest if at > now - RECENT_SECONDS)
+        seconds = RECENT_SECONDS
+        if len(recent) == LATEST_CALLS:  # Under load, the kept calls span less than the window.
+            oldest_at, _ = self._latest[0]
+            seconds = now - oldest_at
         return {
             "calls": self.outcomes.total(),
             "errors": self.outcomes["error"] + self.outcomes["unavailable"],
-            "calls_per_second": round(len(lately) / max(seconds, 1e-3), 1),
-            "p50_ms": lately[(len(lately) - 1) // 2] if lately else None,
+            "calls_per_second": round(len(recent) / max(seconds, 1e-3), 1),
+            "p50_ms": recent[(len(recent) - 1) // 2] if recent else None,
             "refusals": self.outcomes["refused"] + self.refused_connections,
         }

@@ -91,15 +91,15 @@ def test_logs_follow_and_no_secret_is_shown(bench, daemon):
 
 
 async def test_the_log_is_bounded_for_a_reader_that_never_reads():
-    logbook = LogBuffer(HISTORY)
-    with logbook.follow() as reader:
-        logbook.add(Event("output", "quiet", "s", "once"))
+    log = LogBuffer(HISTORY)
+    with log.follow() as reader:
+        log.add(Event("output", "quiet", "s", "once"))
         for _ in range(2 * BACKLOG - 1):
-            logbook.add(Event("output", "noisy", "s", "again"))
+            log.add(Event("output", "noisy", "s", "again"))
         notice, *kept = await reader.take()
-    assert (len(kept), notice.message.split()[0]) == (BACKLOG, str(BACKLOG))
-    first, *rest = logbook.history(None, 10_000)
-    assert (first.message, len(rest)) == ("once", HISTORY)
+    assert (len(kept), notice.event.message.split()[0]) == (BACKLOG, str(BACKLOG))
+    first, *rest = log.history(None, 10_000)
+    assert (first.event.message, len(rest)) == ("once", HISTORY)
 
 
 def test_a_reload_restarts_only_what_changed_and_survives_a_bad_config(

@@ -99,10 +99,10 @@ def test_another_user_gets_in_only_by_the_group_and_cannot_operate(bench, daemon
 def test_a_guest_cannot_claim_a_folder_of_another(tmp_path):
     claimed, guest = str(tmp_path), PeerIdentity(1, os.geteuid() + 1, frozenset({os.getegid()}))
     tmp_path.chmod(0o755)
-    assert guest.workspace(claimed) is None
-    assert PeerIdentity(1, os.geteuid(), frozenset()).workspace(claimed) == claimed
+    assert guest.vet_workspace(claimed) is None
+    assert PeerIdentity(1, os.geteuid(), frozenset()).vet_workspace(claimed) == claimed
     tmp_path.chmod(0o770)
-    assert guest.workspace(claimed) == claimed
+    assert guest.vet_workspace(claimed) == claimed
 
 
 @as_root
