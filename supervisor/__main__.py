@@ -1,4 +1,7 @@
-"""The `plugsup` command. `connect` runs once for each agent, so it loads nothing else."""
+"""The entry point of the `plugsup` command.
+
+`connect` runs once for each agent, so it bypasses the command parser and loads nothing else.
+"""
 
 import sys
 

@@ -1,8 +1,16 @@
-"""The `plugsup` command: parse, call, print.
+"""The `plugsup` command line: parse the arguments, call the other packages, and print.
 
-MODULES says where each command is. They share `printing`, `choosing`, and `running` for a kernel.
+MODULES says where each command is. The commands share these modules:
 
-A command imports what it needs when it runs, so that `check` works where the kernel does not.
+    options          common options, and --verbose
+    printing         all output, with plugins' text escaped
+    prompts          questions to the user
+    errors           expected errors as one line and an exit status
+    config_access    which plugin a word means, and the audit of the user's decisions
+    kernel_command   the options of commands that run a kernel, which `kernel_runner` then runs
+
+A command returns its exit status, or None for 0. It imports what it needs only when it runs, so
+that `--help` is quick, and `check` works on systems where the kernel does not.
 """
 
 import atexit
@@ -15,11 +23,12 @@ from typing import NoReturn
 
 import click
 
+from supervisor.cli.options import VerboseGroup
 from supervisor.cli.printing import warn
 from supervisor.version import VERSION
 
-# Each command, by the module that defines a function of its name. Where Python has a use for
-# that name, the function's ends in an underscore.
+# The commands of each module. A command's function has its name, with "_" added to `list` and
+# `import`.
 MODULES = {
     "check": ("check",),
     "serve": ("serve", "call"),
@@ -47,7 +56,9 @@ MODULES = {
 _MODULE_BY_COMMAND = {name: module for module, names in MODULES.items() for name in names}
 
 
-class _LazyCommandGroup(click.Group):
+class _LazyCommandGroup(VerboseGroup):
+    """The top-level group, which imports a command's module only when it is needed."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted(_MODULE_BY_COMMAND)
 
@@ -66,32 +77,38 @@ class _LazyCommandGroup(click.Group):
 @click.group(cls=_LazyCommandGroup)
 @click.version_option(VERSION, prog_name="plugsup")
 def plugsup() -> None:
-    """Run untrusted Agent Plugins in sandboxed, supervised processes."""
+    """Run untrusted agent plugins and MCP servers in sandboxed, supervised processes.
+
+    Begin with `install`, `add` or `import` to get a plugin, `tools` to see what it offers, and
+    `serve` to give it to an agent. `plugsup COMMAND --help` explains each command.
+    """
 
 
 def main() -> None:
-    # Collecting while modules load, and again at the exit, took a fifth of a short command.
+    """Run the command line with little garbage collection, which takes a fifth of a short run."""
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)
     run(sys.argv[1:])
 
 
 def run(arguments: list[str]) -> NoReturn:
+    """Run one command and exit. An expected error is printed as one line."""
     sys.stdin = sys.stdin or open(os.devnull)  # noqa: SIM115  It is None if it was closed.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        sys.exit(plugsup(arguments, prog_name="plugsup", standalone_mode=False))
+        sys.exit(plugsup(arguments, prog_name="plugsup", standalone_mode=False) or 0)
     except click.exceptions.NoArgsIsHelpError as usage:
         usage.show()
         sys.exit(usage.exit_code)
-    except click.ClickException as failure:
-        context = getattr(failure, "ctx", None)
+    except click.ClickException as error:
+        context = getattr(error, "ctx", None)
         hint = f" See `{context.command_path} --help`." if context else ""
-        warn(failure.format_message() + hint)
-        sys.exit(failure.exit_code)
+        warn(error.format_message() + hint)
+        sys.exit(error.exit_code)
     except click.Abort:
         sys.exit(130)
-    except OSError as fault:
-        warn(": ".join(map(str, filter(None, (fault.filename, fault.strerror or fault)))))
+    except OSError as error:
+        reason = error.strerror or str(error)
+        warn(f"{error.filename}: {reason}" if error.filename else reason)
         sys.exit(1)

@@ -1,17 +1,22 @@
-"""`plugsup run`."""
+"""`plugsup run`: the agent loop, in which a model works with the plugins' tools."""
 
 import os
 import sys
 import time
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from supervisor.cli.options import CommandFunction
-from supervisor.cli.printing import json_option, require_linux, say, say_json, warn
-from supervisor.cli.prompts import command_with_same_options, plugin_option, resolve_models
-from supervisor.cli.serve import kernel_options, with_kernel
+from supervisor.cli.errors import as_failure, require_linux
+from supervisor.cli.kernel_command import (
+    command_with_same_options,
+    kernel_options,
+    plugin_option,
+    resolve_models,
+    with_kernel,
+)
+from supervisor.cli.options import Decorator, VerboseCommand, flag, json_option, option, repeatable
+from supervisor.cli.printing import say, say_json, warn
 
 if TYPE_CHECKING:
     from supervisor.agent import Result
@@ -19,73 +24,52 @@ if TYPE_CHECKING:
 
 MAX_PROMPT_BYTES = 4 * 1024 * 1024
 LATEST = "latest"
-# The stop reasons that are no failure.
-_FINE = "completed", "controlled", "terminated", "parked"
-# What the command to resume a run does not repeat.
-_ONCE = {"prompt", "resume", "commands", "control_only", "accept_unknown", "system", "goal"}
-_LIMITS = {
-    "max_turns": "Turns before the last, tool-free one (24).",
-    "max_tool_calls": "Tool calls that may run (40).",
-    "max_tool_result_len": "Bytes of one result (24576).",
-    "max_context_tokens": "Compact at this size, or sooner (300000).",
-}
+_SUCCESSFUL_STOPS = "completed", "controlled", "terminated", "parked"
+# The parameters that the command to resume a run leaves out.
+_NOT_REPEATED = {"prompt", "resume", "commands", "control_only", "accept_unknown", "system", "goal"}
+_LIMITS = "max_turns", "max_tool_calls", "max_tool_result_len", "max_context_tokens"
 
 
-def _count(name: str, help: str) -> Callable[[CommandFunction], CommandFunction]:
-    return click.option(
-        f"--{name.replace('_', '-')}", metavar="N", type=click.IntRange(1), help=help
-    )
+def _count_option(name: str, help: str) -> Decorator:
+    return option(name, "N", help, type=click.IntRange(1))
 
 
-def _limit_options(command: CommandFunction) -> CommandFunction:
-    for name in reversed(_LIMITS):
-        command = _count(name, _LIMITS[name])(command)
-    return command
-
-
-def _commands(context: click.Context, _: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:
+def _parse_commands(_context: click.Context, _: object, given: tuple[str, ...]) -> dict[str, Any]:
     import msgspec
 
-    found = {}
-    for name, _sign, text in (each.partition("=") for each in given):
-        if name in found:
-            raise click.BadParameter(f"{name} can take one command a run.")
+    commands = {}
+    for command in given:
+        plugin, _, text = command.partition("=")
+        if plugin in commands:
+            raise click.BadParameter(f"{plugin} can take one command a run.")
         try:
-            found[name] = msgspec.json.decode(text)
-        except (ValueError, RecursionError) as fault:
-            raise click.BadParameter(f"write PLUGIN=JSON ({fault}).") from None
-    return found
+            commands[plugin] = msgspec.json.decode(text)
+        except (ValueError, RecursionError) as error:
+            raise click.BadParameter(f"write PLUGIN=JSON ({error}).") from None
+    return commands
 
 
-@click.command()
+@click.command(cls=VerboseCommand)
 @click.argument("prompt", required=False)
-@click.option("--model", metavar="PROVIDER:NAME", help="openai:NAME or anthropic:NAME.")
-@click.option("--fallback", metavar="PROVIDER:NAME", multiple=True, help="If it fails; may repeat.")
-@_count("window", "The model's context window, in tokens.")
+@option("--model", "PROVIDER:NAME", "The model to use: openai:NAME or anthropic:NAME.")
+@repeatable("--fallback", "PROVIDER:NAME", "Use this model if the one before it fails.")
+@_count_option("--window", "The size of the model's context window, in tokens.")
 @plugin_option
-@click.option("--system", metavar="TEXT", help="The beginning of the system prompt.")
-@click.option("--goal", metavar="TEXT", help="What must be so before it finishes.")
-@_limit_options
-@_count("token_budget", "Tokens that it may use, in and out.")
-@click.option(
-    "--resume",
-    metavar="[ID]",
-    is_flag=False,
-    flag_value=LATEST,
-    help="Go on with this run, or the latest here.",
+@option("--system", "TEXT", "Begin the system prompt with this text.")
+@option("--goal", "TEXT", "What must be true at the end. A plugin, such as goal, checks it.")
+@_count_option("--max-turns", "After N turns, ask for an answer without tools. Default: 24.")
+@_count_option("--max-tool-calls", "Run at most N tool calls. Default: 40.")
+@_count_option("--max-tool-result-len", "Cut each tool result to N bytes. Default: 24576.")
+@_count_option("--max-context-tokens", "Compact the history at N tokens. Default: 300000.")
+@_count_option("--token-budget", "Stop after N tokens, input and output together.")
+@option("--resume", "[ID]", "Continue a stored run.", is_flag=False, flag_value=LATEST)
+@flag("--accept-unknown", "Resume even if a tool call was cut off, and may or may not have run.")
+@repeatable(
+    "--command", "PLUGIN=JSON", "Send JSON to an extension.", "commands", callback=_parse_commands
 )
-@click.option("--accept-unknown", is_flag=True, help="Go on after a call of unknown outcome.")
-@click.option(
-    "--command",
-    "commands",
-    metavar="PLUGIN=JSON",
-    multiple=True,
-    callback=_commands,
-    help="For an extension.",
-)
-@click.option("--control-only", is_flag=True, help="Apply the commands, and ask no model.")
-@click.option("--stream", is_flag=True, help="Write text as it comes, also to a pipe.")
-@click.option("--list", "lists", is_flag=True, help="List the stored runs.")
+@flag("--control-only", "Only send the --command values, and ask no model.")
+@flag("--stream", "Print the answer as it arrives, even when stdout is not a terminal.")
+@flag("--list", "List the stored runs, and run nothing.", "list_runs")
 @kernel_options
 @json_option
 def run(
@@ -101,17 +85,21 @@ def run(
     commands: dict[str, Any],
     control_only: bool,
     stream: bool,
-    lists: bool,
+    list_runs: bool,
     as_json: bool,
     **options: Any,
 ) -> int:
-    """Have a model work on PROMPT with the plugins' tools. "-" reads it from stdin."""
+    """Have a model work on a task with the plugins' tools.
+
+    PROMPT is the task, or "-" to read it from stdin. The answer goes to stdout, and the tool calls
+    to stderr. Every run is stored: --resume with no ID continues the latest one in this workspace.
+    """
     require_linux()
-    if lists:
-        return _list(as_json)
+    if list_runs:
+        return _list_runs(as_json)
     if not (model or resume):
         raise click.UsageError("Name a model with --model PROVIDER:NAME.")
-    prompt = _prompt(prompt, is_needed=not (resume or control_only))
+    prompt = _read_prompt(prompt, is_needed=not (resume or control_only))
     if prompt and control_only:
         raise click.UsageError("--control-only asks no model, and so takes no prompt.")
     from supervisor.agent import Agent, Result, RunLimits
@@ -119,9 +107,10 @@ def run(
 
     limits = RunLimits(**{name: n for name in _LIMITS if (n := options.pop(name))})
     if resume:
-        resume, model = _stored(resume, model, options["workspace"])
+        resume, model = _find_stored_run(resume, model, options["workspace"])
     first, *fallbacks = resolve_models([model or "", *fallback], window)
-    narrator, has_person = RunPrinter(as_json, stream or sys.stdout.isatty()), sys.stdin.isatty()
+    printer = RunPrinter(as_json, streams=stream or sys.stdout.isatty())
+    is_interactive = sys.stdin.isatty()
     result: Result | None = None
 
     async def main(kernel: "Kernel") -> int:
@@ -134,9 +123,9 @@ def run(
             limits=limits,
             token_budget=token_budget,
             fallbacks=fallbacks,
-            approve=narrator.approve if has_person else None,
+            approve=printer.approve if is_interactive else None,
             can_park=True,
-            on_event=narrator.hear,
+            on_event=printer.on_event,
         )
         result = await agent.run(
             prompt,
@@ -145,21 +134,23 @@ def run(
             control_only=control_only,
             accept_unknown=accept_unknown,
         )
-        while has_person and not as_json and result.stop_reason == "parked" and result.question:
-            if not (answer := await narrator.answer(result.question)):
+        can_answer = is_interactive and not as_json
+        while can_answer and result.stop_reason == "parked" and result.question:
+            if not (answer := await printer.answer(result.question)):
                 break
             parked, result = result, None
             result = await agent.run(answer, resume=parked, accept_unknown=accept_unknown)
-        return int(result.stop_reason not in _FINE)
+        return 0 if result.stop_reason in _SUCCESSFUL_STOPS else 1
 
     status = with_kernel(main, needs_plugins=False, **options)
-    if result or status > 128:
-        result = result or Result(narrator.id or resume or "", "interrupted")
-        narrator.conclude(result, _how_to_go_on(result, bool(narrator.id), bool(prompt)))
+    if result or status > 128:  # Over 128, a signal stopped it.
+        result = result or Result(printer.id or resume or "", "interrupted")
+        hint = _resume_hint(result, has_begun=bool(printer.id), has_prompt=bool(prompt))
+        printer.print_result(result, hint)
     return status
 
 
-def _prompt(given: str | None, is_needed: bool) -> str | None:
+def _read_prompt(given: str | None, is_needed: bool) -> str | None:
     if given == "-" or (given is None and is_needed and not sys.stdin.isatty()):
         data = sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1)
         if len(data) > MAX_PROMPT_BYTES:
@@ -167,17 +158,15 @@ def _prompt(given: str | None, is_needed: bool) -> str | None:
         try:
             given = data.decode("utf-8-sig")
         except UnicodeDecodeError:
-            raise click.ClickException(
-                "the prompt on stdin is not UTF-8. Save it as UTF-8"
-            ) from None
+            raise click.ClickException("the prompt is not UTF-8. Save it as UTF-8") from None
         given = given.replace("\r\n", "\n").strip()
     if (is_needed or given is not None) and not (given or "").strip():
         raise click.UsageError("Give a prompt, as an argument or on stdin.")
     return given
 
 
-def _stored(id: str, model: str | None, workspace: str | None) -> tuple[str, str]:
-    """The run that is meant, and its model unless one is named."""
+def _find_stored_run(id: str, model: str | None, workspace: str | None) -> tuple[str, str]:
+    """Return the id of the run to resume, and `model` or else the model that it last used."""
     from supervisor.agent.journal import DiskJournalStore
     from supervisor.agent.session import last_model_name
     from supervisor.agent.values import RunError
@@ -186,44 +175,40 @@ def _stored(id: str, model: str | None, workspace: str | None) -> tuple[str, str
     store, hint = DiskJournalStore(state_path()), "`plugsup run --list` shows them"
     if id == LATEST and not (id := store.latest_id(here := os.path.abspath(workspace or "."))):
         raise click.ClickException(f"no run was made in {here}. Name one: {hint}")
-    try:
-        own = last_model_name(store, id)
-    except RunError as fault:
-        raise click.ClickException(str(fault)) from None
-    if not own:
-        raise click.ClickException(
-            f"there is no run {id[:80]!r}: {hint}. A prompt goes before --resume"
-        )
-    return id, model or own
+    with as_failure(RunError):
+        last_model = last_model_name(store, id)
+    if not last_model:
+        problem = f"there is no run {id[:80]!r}"
+        raise click.ClickException(f"{problem}: {hint}. A prompt goes before --resume")
+    return id, model or last_model
 
 
-def _how_to_go_on(result: "Result", has_begun: bool, has_prompt: bool) -> str:
-    command, reason = (
-        command_with_same_options(["run", "--resume", result.id], _ONCE),
-        result.stop_reason,
-    )
+def _resume_hint(result: "Result", has_begun: bool, has_prompt: bool) -> str:
+    """Say how to continue the run, or return "" if there is nothing to continue."""
+    command = command_with_same_options(["run", "--resume", result.id], _NOT_REPEATED)
+    reason = result.stop_reason
     if reason == "parked":
         return f"to answer: {command} 'YOUR ANSWER'"
     if reason == "unknown_outcome":
         # A resume that was refused has not logged its prompt.
-        prompt = " 'YOUR PROMPT'" * (has_prompt and not has_begun)
+        prompt = " 'YOUR PROMPT'" if has_prompt and not has_begun else ""
         return f"to go on without repeating it: {command} --accept-unknown{prompt}"
-    return f"to go on: {command}" if has_begun and reason not in _FINE else ""
+    return f"to go on: {command}" if has_begun and reason not in _SUCCESSFUL_STOPS else ""
 
 
-def _list(as_json: bool) -> int:
-    from attrs import asdict
+def _list_runs(as_json: bool) -> int:
+    from msgspec import to_builtins
 
     from supervisor.agent.journal import DiskJournalStore
     from supervisor.store.locations import state_path
 
     runs = DiskJournalStore(state_path()).list()
     if as_json:
-        say_json({"runs": [asdict(each) for each in runs]})
+        say_json({"runs": to_builtins(runs)})
         return 0
-    for each in runs:
-        when = time.strftime("%Y-%m-%d %H:%M", time.localtime(each.time))
-        say(f"{each.id}  {when}  {each.stop_reason:<16}  {' '.join(each.task.split())[:60]}")
+    for run in runs:
+        when = time.strftime("%Y-%m-%d %H:%M", time.localtime(run.time))
+        say(f"{run.id}  {when}  {run.stop_reason:<16}  {' '.join(run.task.split())[:60]}")
     if not runs:
         warn("no runs are stored")
     return 0

@@ -1,4 +1,4 @@
-"""`plugsup check`."""
+"""`plugsup check`: load plugins, and report their problems without starting them."""
 
 import os
 import sys
@@ -7,32 +7,29 @@ from typing import Any
 import attrs
 import click
 
-from supervisor.bundle import (
-    Diagnostic,
-    DiskFileSystem,
-    LoadLimits,
-    Plugin,
-    Rejection,
-    load_agent_plugin,
-)
-from supervisor.cli.printing import json_option, require_linux, say, say_json
+from supervisor.bundle import DiskFileSystem, LoadLimits, Plugin, Rejection, load_agent_plugin
+from supervisor.cli.config_access import folders_and_config
+from supervisor.cli.options import flag, folders_argument, json_option, option
+from supervisor.cli.printing import say, say_json
 
 COMPONENTS = ("skills", "servers", "flows", "extensions")
+DIAGNOSTIC_KEYS = ("section", "rule", "origin", "message")
 
 
 @click.command()
-@click.argument("folders", metavar="[DIR]...", nargs=-1)
-@click.option("--config", metavar="FILE", help="Take the plugins and limits from this file.")
-@click.option("--strict", is_flag=True, help="Fail on any diagnostic.")
+@folders_argument
+@option("--config", "FILE", "Take the plugins and the size limits from this config file.")
+@flag("--strict", "Fail for any problem, even if the plugin still loads.")
 @json_option
 def check(folders: tuple[str, ...], config: str | None, strict: bool, as_json: bool) -> int:
-    """Load plugins and report what is wrong. Starts nothing."""
-    settings, failed = None, False
-    names = {each for each in folders if "/" not in each and not os.path.lexists(each)}
-    if config or not folders or (names and sys.platform == "linux"):
-        require_linux()
-        from supervisor.cli.kernel_runner import folders_and_config
+    """Report plugins' contents and problems, without starting them.
 
+    DIR is a plugin's folder, or an installed plugin's name. With none, all your plugins are
+    checked.
+    """
+    settings, failed = None, False
+    names = {word for word in folders if "/" not in word and not os.path.lexists(word)}
+    if config or not folders or (names and sys.platform == "linux"):
         folders, settings = folders_and_config(folders, config)
     for folder in folders:
         if settings and (folder in names or folder in settings.installed):
@@ -56,18 +53,18 @@ def _report(loaded: Plugin | Rejection) -> dict[str, Any]:
     report |= {component: [] for component in COMPONENTS}
     report |= {"permissions": {}, "layout": None, "not_run": {}, "optional": []}
     if isinstance(loaded, Rejection):
-        report["rejection"] = {key: getattr(loaded, key) for key in attrs.fields_dict(Diagnostic)}
+        report["rejection"] = {key: getattr(loaded, key) for key in DIAGNOSTIC_KEYS}
     else:
         report |= {key: getattr(loaded, key) for key in ("name", "layout", "not_run", "optional")}
         report["permissions"] = {k: v for k, v in attrs.asdict(loaded.permissions).items() if v}
         report["skills"] = [skill.name for skill in loaded.skills.list()]
         for component in COMPONENTS[1:]:
-            report[component] = [each.name for each in getattr(loaded, component)]
-    return report | {"diagnostics": [attrs.asdict(each) for each in loaded.diagnostics]}
+            report[component] = [part.name for part in getattr(loaded, component)]
+    return report | {"diagnostics": [attrs.asdict(diagnostic) for diagnostic in loaded.diagnostics]}
 
 
 def _print(folder: str, report: dict[str, Any]) -> None:
-    layout = f", in the {report['layout']} layout" * (report["layout"] != "standard")
+    layout = "" if report["layout"] == "standard" else f", in the {report['layout']} layout"
     say(f"{folder}: {report['name']} loads{layout}" if report["ok"] else f"{folder}: rejected")
     for component in COMPONENTS:
         if report[component]:
@@ -78,5 +75,7 @@ def _print(folder: str, report: dict[str, Any]) -> None:
         say(f"  can use the variables: {', '.join(report['optional'])}")
     for kind, names in report["not_run"].items():
         say(f"  not run, {kind}: {', '.join(names)}")
-    for found in report["diagnostics"]:
-        say("  {origin}: {message} [{section} {rule}]".format_map(found))
+    for diagnostic in report["diagnostics"]:
+        # A section is one of the plugin specification, which says nothing of our config.
+        label = "{rule}" if diagnostic["origin"] == "config.toml" else "{section} {rule}"
+        say(("  {origin}: {message} [" + label + "]").format_map(diagnostic))

@@ -1,36 +1,35 @@
-"""The commands that operate a running daemon. None of them loads the kernel."""
+"""The commands that inspect and control a running daemon. None of them loads the kernel."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
 import click
 
-from supervisor.cli.printing import json_option, say, say_json
+from supervisor.cli.options import combine, json_option, option, socket_option, target_argument
+from supervisor.cli.printing import plural, say, say_json, say_table
 from supervisor.connect.address import DaemonError, dial, find_socket, read_answer
 from supervisor.daemon.log_format import format_log_line
-from supervisor.text import printable
 
 ANSWER_TIMEOUT = 60
 TITLES = ("CHILD", "STATE", "PID", "RESTARTS", "SANDBOX", "MEMORY", "CAPS", "SCOPE", "LAST EXIT")
 
-socket_option = click.option("--socket", metavar="PATH", help="The daemon's socket.")
-target_argument = click.argument("target", metavar="PLUGIN[/SERVER]")
+daemon_options = combine(socket_option, json_option)
 
 
 def stream_from_daemon(
     socket: str | None, command: str, **arguments: object
 ) -> Iterator[dict[str, Any]]:
-    """The daemon's answer, and then whatever it goes on to send."""
+    """Send a command, and yield the daemon's answer and then whatever it goes on to send."""
     try:
         with dial(find_socket(socket), command, **arguments) as link, link.makefile("rb") as lines:
             link.settimeout(ANSWER_TIMEOUT)
             yield read_answer(lines.readline())
             link.settimeout(None)
             yield from (json.loads(line) for line in lines if line.endswith(b"\n"))
-    except DaemonError as fault:
-        raise click.ClickException(str(fault)) from None
+    except DaemonError as error:
+        raise click.ClickException(str(error)) from None
     except (TimeoutError, ConnectionResetError):
         raise click.ClickException("the daemon did not answer. See its log") from None
 
@@ -49,26 +48,18 @@ def format_memory(row: dict[str, Any]) -> str:
 
 def daemon_summary(daemon: dict[str, Any]) -> str:
     minutes, seconds = divmod(daemon["uptime"], 60)
-    facts = [
+    parts = [
         f"plugsup {daemon['version']}, pid {daemon['pid']}",
         f"up {minutes // 60}:{minutes % 60:02}:{seconds:02}",
-        *(f"{count} {noun}{'s' * (count != 1)}" for noun, count in _counts(daemon)),
+        plural(len(daemon["plugins"]), "plugin"),
+        plural(daemon["agents"], "agent"),
+        daemon["http"],
     ]
-    return ", ".join(facts + [daemon["http"]] * bool(daemon["http"]))
+    return ", ".join(filter(None, parts))
 
 
-def _counts(daemon: dict[str, Any]) -> list[tuple[str, int]]:
-    return [("plugin", len(daemon["plugins"])), ("agent", daemon["agents"])]
-
-
-def say_table(rows: Sequence[Sequence[object]]) -> None:
-    cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        say("  ".join(map(str.ljust, row, widths)).rstrip())
-
-
-def _caps(row: dict[str, Any]) -> str | None:
+def _format_limits(row: dict[str, Any]) -> str | None:
+    """ "hard" or "soft" if all of a child's limits are, or else the names of the hard ones."""
     limits = row["limits"]
     if len(set(limits.values())) > 1:
         return "hard: " + ",".join(key for key, strength in limits.items() if strength == "hard")
@@ -76,22 +67,21 @@ def _caps(row: dict[str, Any]) -> str | None:
 
 
 @click.command()
-@socket_option
-@json_option
-def status(socket: str | None, as_json: bool) -> int:
-    """Show the daemon's children."""
-    found = ask_daemon(socket, "status")
+@daemon_options
+def status(socket: str | None, as_json: bool) -> None:
+    """Show the state of each plugin process in the daemon."""
+    answer = ask_daemon(socket, "status")
     if as_json:
-        say_json(found)
-        return 0
-    daemon, children = found["daemon"], found["children"]
+        say_json(answer)
+        return
+    daemon, children = answer["daemon"], answer["children"]
     say(daemon_summary(daemon))
     rows = [
         [
             child_name(row),
             *(row[key] for key in ("state", "pid", "restarts", "sandbox")),
             format_memory(row),
-            _caps(row),
+            _format_limits(row),
             row["scope"] or "shared",
             row["last_exit"],
         ]
@@ -102,72 +92,75 @@ def status(socket: str | None, as_json: bool) -> int:
         say(f"Not loaded: {folder}. `plugsup check` says why")
     if daemon["config_error"]:
         say(f"The last reload failed: {daemon['config_error']}")
-    return 0
 
 
 @click.command()
 @click.argument("plugin", required=False)
-@click.option("-f", "--follow", is_flag=True, help="Go on printing as lines come.")
-@click.option("--last", type=click.IntRange(0, 10_000), default=100, help="How many lines; 100.")
-@socket_option
-@json_option
-def logs(socket: str | None, as_json: bool, **wanted: Any) -> int:
-    """Show the daemon's log, for all plugins or for the one named PLUGIN."""
-    answers = stream_from_daemon(socket, "logs", **wanted)
+@click.option("-f", "--follow", is_flag=True, help="Keep printing new lines until Ctrl-C.")
+@option("--last", "N", "Show N lines. Default: 100.", type=click.IntRange(0, 10_000), default=100)
+@daemon_options
+def logs(socket: str | None, as_json: bool, **query: Any) -> None:
+    """Show the daemon's log, with the plugins' stderr.
+
+    With PLUGIN, only the lines of the plugin of that name are shown.
+    """
+    answers = stream_from_daemon(socket, "logs", **query)
     for entry in chain(next(answers)["entries"], answers):
         if as_json:
             say_json(entry)
         else:
             say(f"{entry.pop('time')} {format_log_line(**entry)}")
-    return 0
 
 
-def _act_on_children(name: str, help: str) -> click.Command:
+def _child_command(name: str, help: str) -> click.Command:
+    """Make a command that acts on a plugin's children, or on one of its servers."""
+
     @click.command(name, help=help)
     @target_argument
-    @socket_option
-    @json_option
-    def act(target: str, socket: str | None, as_json: bool) -> int:
+    @daemon_options
+    def act(target: str, socket: str | None, as_json: bool) -> None:
         plugin, _, server = target.partition("/")
-        found = ask_daemon(socket, name, plugin=plugin, name=server or None)
+        answer = ask_daemon(socket, name, plugin=plugin, name=server or None)
         if as_json:
-            say_json(found)
+            say_json(answer)
         else:
-            say_table([[child_name(row), row["state"], row["scope"]] for row in found["children"]])
-        return 0
+            say_table([[child_name(row), row["state"], row["scope"]] for row in answer["children"]])
 
     return act
 
 
-restart = _act_on_children("restart", "Restart a plugin's children, or one of them.")
-eject = _act_on_children("eject", "Stop children and withdraw their tools, until `restore`.")
-restore = _act_on_children("restore", "Give ejected children a trial now.")
+restart = _child_command("restart", "Restart a plugin, or one of its servers, in the daemon.")
+eject = _child_command("eject", "Stop a plugin or server, and hide its tools until `restore`.")
+restore = _child_command("restore", "Start an ejected plugin or server again now.")
 
 
 @click.command()
-@socket_option
-@json_option
-def reload(socket: str | None, as_json: bool) -> int:
-    """Have the daemon read its config and plugins again, and restart what changed."""
-    found = ask_daemon(socket, "reload")
+@daemon_options
+def reload(socket: str | None, as_json: bool) -> None:
+    """Make the daemon read its config and plugins again.
+
+    Only the plugins that have changed are restarted.
+    """
+    answer = ask_daemon(socket, "reload")
     if as_json:
-        say_json(found)
+        say_json(answer)
     else:
-        say_table(list(found["changes"].items()) or [["Nothing changed."]])
-    return 0
+        say_table(list(answer["changes"].items()) or [["Nothing changed."]])
 
 
 @click.command()
-@socket_option
-@json_option
-def describe(socket: str | None, as_json: bool) -> int:
-    """Show who provides what in the daemon: tools, hooks, seams and extensions."""
-    found = ask_daemon(socket, "describe")
+@daemon_options
+def describe(socket: str | None, as_json: bool) -> None:
+    """Show which plugin provides each tool and hook in the daemon.
+
+    Extensions, gates and seams (the parts of the agent loop that a plugin can replace) are listed
+    too.
+    """
+    answer = ask_daemon(socket, "describe")
     if as_json:
-        say_json(found)
-        return 0
-    for section, members in found.items():
+        say_json(answer)
+        return
+    for section, members in answer.items():
         say(f"{section}:" if members else f"{section}: none")
         rows = members.items() if isinstance(members, dict) else zip(members)
         say_table([["", *row] for row in rows])
-    return 0

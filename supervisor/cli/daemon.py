@@ -1,4 +1,4 @@
-"""`plugsup daemon` and `connect`."""
+"""`plugsup daemon`, one kernel for all agents, and `plugsup connect`, their way to it."""
 
 import os
 from functools import partial
@@ -6,20 +6,27 @@ from typing import Any
 
 import click
 
-from supervisor import connect as bridge
-from supervisor.cli.control import socket_option
-from supervisor.cli.options import expected_errors
-from supervisor.cli.serve import folders_argument, kernel_options
+import supervisor.connect
+from supervisor.cli.errors import expected_errors
+from supervisor.cli.kernel_command import kernel_options
+from supervisor.cli.options import (
+    VerboseCommand,
+    flag,
+    folders_argument,
+    option,
+    repeatable,
+    socket_option,
+)
 
 
-@click.command()
+@click.command(cls=VerboseCommand)
 @folders_argument
 @socket_option
-@click.option("--group", metavar="NAME", help="Also admit this group's members, as agents.")
-@click.option("--http", metavar="ADDR", help="Also serve HTTP, at PORT or HOST:PORT.")
-@click.option("--no-auth", is_flag=True, help="Ask HTTP clients for no token.")
-@click.option("--allow-origin", metavar="ORIGIN", multiple=True, help="A web page's; may repeat.")
-@click.option("--allow-host", metavar="HOST", multiple=True, help="A Host header; may repeat.")
+@option("--group", "NAME", "Also let this Unix group's members connect, as agents only.")
+@option("--http", "ADDR", "Also serve MCP over HTTP, at PORT or HOST:PORT.")
+@flag("--no-auth", "Let HTTP clients in without a token.")
+@repeatable("--allow-origin", "ORIGIN", "Accept HTTP requests from web pages of this origin.")
+@repeatable("--allow-host", "HOST", "Accept HTTP requests that have this Host header.")
 @kernel_options
 def daemon(
     socket: str | None,
@@ -29,8 +36,12 @@ def daemon(
     allow_origin: tuple[str, ...],
     allow_host: tuple[str, ...],
     **options: Any,
-) -> int:
-    """Serve the plugins to all your agents, each of which runs `plugsup connect`."""
+) -> None:
+    """Serve the plugins to all your agents from one process.
+
+    Each agent runs `plugsup connect` as its MCP server. DIR is a plugin's folder, or an installed
+    plugin's name. With none, all your plugins are served.
+    """
     if http is None and (no_auth or allow_origin or allow_host):
         raise click.UsageError("--no-auth, --allow-origin and --allow-host need --http.")
     with expected_errors():
@@ -42,23 +53,22 @@ def daemon(
         if http is not None:
             from supervisor.gateway.http import HttpOptions, serve_http
 
-            front = partial(
-                serve_http, options=HttpOptions(http, not no_auth, allow_origin, allow_host)
-            )
-        path = os.path.abspath(socket) if socket else bridge.default_socket()
+            http_options = HttpOptions(http, not no_auth, origins=allow_origin, hosts=allow_host)
+            front = partial(serve_http, options=http_options)
+        path = os.path.abspath(socket) if socket else supervisor.connect.default_socket()
         with unwrap_expected_errors():
             run_daemon(KernelOptions(**options), path, group, front)
-    return 0
 
 
 # Each agent brings its own workspace.
-daemon.params = [each for each in daemon.params if each.name != "workspace"]
+daemon.params = [param for param in daemon.params if param.name != "workspace"]
 
 
 @click.command()
 @socket_option
-@click.option("--workspace", metavar="DIR", help="${WORKSPACE}; by default, this folder.")
-@click.option("--wait", metavar="SECONDS", help="How long a call waits for a daemon; 30.")
+@option("--workspace", "DIR", "What ${WORKSPACE} means for this agent. Default: this folder.")
+@option("--wait", "SECONDS", "How long a request waits while the daemon is away. Default: 30.")
 def connect(**options: str | None) -> int:
-    """Be an MCP server on stdio, by way of the daemon."""
-    return bridge.main([f"--{key}={value}" for key, value in options.items() if value is not None])
+    """Connect an agent to the daemon, as an MCP server on stdio."""
+    given = [f"--{name}={value}" for name, value in options.items() if value is not None]
+    return supervisor.connect.main(given)

@@ -1,48 +1,50 @@
-"""`plugsup doctor`."""
+"""`plugsup doctor`: report which sandbox tiers work on this host."""
 
 import os
 
-import attrs
 import click
 
-from supervisor.cli.printing import json_option, require_linux, say, say_json
+from supervisor.cli.errors import require_linux
+from supervisor.cli.options import json_option
+from supervisor.cli.printing import say, say_json
 
 
 @click.command()
 @json_option
 def doctor(as_json: bool) -> int:
-    """Try each sandbox tier, and say what this host enforces."""
+    """Test which sandboxes work on this machine.
+
+    For each kind of sandbox, or tier, it shows what is enforced (+) and what is not (-), or how to
+    get it working.
+    """
     require_linux()
     import trio
+    from msgspec import to_builtins
 
     from supervisor.launch import Launcher, report_tiers
+    from supervisor.launch.linux.landlock import abi_version
     from supervisor.store import Config, default_config_path, find_host_paths
 
-    places = find_host_paths(Config())
-    launcher = Launcher(places, {}, os.environ, say)
-    findings = trio.run(report_tiers, launcher)
-    chosen = next((finding.tier for finding in findings if finding.available), None)
-    facts = {
-        "landlock_abi": launcher.host.abi,
-        "config": default_config_path(),
-        "state": places.state,
-    }
+    paths = find_host_paths(Config())
+    reports = trio.run(report_tiers, Launcher(paths, {}, os.environ, say))
+    chosen = next((report.tier for report in reports if report.available), None)
+    host = {"landlock_abi": abi_version(), "config": default_config_path(), "state": paths.state}
     if as_json:
-        say_json({"sandbox": chosen, **facts, "tiers": [attrs.asdict(f) for f in findings]})
-        return int(chosen is None)
+        say_json({"sandbox": chosen, **host, "tiers": to_builtins(reports)})
+        return 0 if chosen else 1
     say(f"Plugins run in the {chosen} tier." if chosen else "No sandbox works, so no plugin runs.")
-    for finding in findings:
+    for report in reports:
         say("")
-        say(f"{finding.tier}: {'works' if finding.available else f'unavailable: {finding.fault}'}")
-        for line in finding.enforces:
+        say(f"{report.tier}: {'works' if report.available else f'unavailable: {report.fault}'}")
+        for line in report.enforces:
             say(f"  + {line}")
-        for line in finding.gaps:
+        for line in report.gaps:
             say(f"  - {line}")
         for strength, sign in (("hard", "+"), ("soft", "-")):
-            if keys := [key for key, each in finding.limits.items() if each == strength]:
-                say(f"  {sign} {strength} limits: {', '.join(keys)}")
-        if finding.remedy:
-            say(f"  To get it: {finding.remedy}")
+            if names := [name for name, kind in report.limits.items() if kind == strength]:
+                say(f"  {sign} {strength} limits: {', '.join(names)}")
+        if report.remedy:
+            say(f"  To get it: {report.remedy}")
     say("")
-    say("Landlock ABI {landlock_abi}; config {config}; state {state}".format_map(facts))
-    return int(chosen is None)
+    say("Landlock ABI {landlock_abi}; config {config}; state {state}".format_map(host))
+    return 0 if chosen else 1

@@ -1,73 +1,64 @@
-"""`plugsup grant` and `revoke`."""
+"""`plugsup grant` and `plugsup revoke`: change what a plugin may do."""
 
 import os
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from supervisor.bundle import Plugin, Rejection
+from supervisor.cli.config_access import audit_decision, find_plugin_root
+from supervisor.cli.errors import as_usage_error, expected_errors
 from supervisor.cli.options import (
-    CommandFunction,
-    audit_decision,
+    Decorator,
+    combine,
     config_option,
-    expected_errors,
-    find_plugin_root,
-    require_consent,
+    flag,
+    json_option,
+    option,
+    repeatable,
     yes_option,
 )
-from supervisor.cli.printing import json_option, say, say_json
+from supervisor.cli.printing import say, say_json
+from supervisor.cli.prompts import require_consent
 
 if TYPE_CHECKING:
     from supervisor.store import Config
     from supervisor.store.grants import Grant
 
 
-RESTART = "A plugsup that is running keeps its old grants until it is restarted or reloaded."
-
-
-def grant_options(variable: str) -> Callable[[CommandFunction], CommandFunction]:
-    def many(*names: str, metavar: str, help: str) -> Callable[[CommandFunction], CommandFunction]:
-        return click.option(*names, metavar=metavar, multiple=True, help=help)
-
-    def decorate(command: CommandFunction) -> CommandFunction:
-        for option in (
-            config_option,
-            click.option("--gate", is_flag=True, help="A say on every call; if it is down, no."),
-            many(
-                "--power", "powers", metavar="NAME", help="A power, for its extensions and flows."
-            ),
-            click.option(
-                "--private-copy",
-                is_flag=True,
-                help="A writable copy of its folder, to install into.",
-            ),
-            click.option("--sampling", is_flag=True, help="The use of your agent's model."),
-            click.option("--network", type=click.Choice(["host"]), help="All of the network."),
-            many("--env", metavar=variable, help="A variable."),
-            many("--secret", "secrets", metavar="NAME", help="A secret, by its name."),
-            many("--host", "hosts", metavar="HOST[:PORT]", help="A host, such as '*.example.com'."),
-            many("--write", metavar="PATH", help="A folder or file to read and change."),
-            many("--read", metavar="PATH", help="A folder or file to read, or '${WORKSPACE}'."),
-            click.argument("plugin"),
-        ):
-            command = option(command)
-        return command
-
-    return decorate
+def grant_options(env_metavar: str) -> Decorator:
+    """The argument PLUGIN, and an option for each kind of right."""
+    return combine(
+        click.argument("plugin"),
+        repeatable("--read", "PATH", "Reading this file or folder, or '${WORKSPACE}'."),
+        repeatable("--write", "PATH", "Reading and changing this file or folder."),
+        repeatable(
+            "--host", "HOST[:PORT]", "Connecting to this host, as '*.example.com'.", "hosts"
+        ),
+        repeatable("--secret", "NAME", "This secret of yours, in the variable NAME.", "secrets"),
+        repeatable("--env", env_metavar, "This environment variable."),
+        option("--network", None, "The whole network, unfiltered.", type=click.Choice(["host"])),
+        flag("--sampling", "Sending prompts to your agent's model (MCP sampling)."),
+        flag("--private-copy", "Running from a writable copy of its own folder."),
+        repeatable("--power", "NAME", "This power, for its extensions and flows.", "powers"),
+        flag("--gate", "Vetting every tool call. While it is down, all calls are refused."),
+        config_option,
+    )
 
 
 @click.command()
 @grant_options("NAME=VALUE")
-@click.option("--requested", is_flag=True, help="What its manifest asks for, once you agree.")
+@flag("--requested", "All that the plugin asks for, which is shown for you to agree to.")
 @yes_option
 @json_option
 def grant(
     plugin: str, config: str | None, requested: bool, yes: bool, as_json: bool, **options: Any
-) -> int:
-    """Give PLUGIN, a name or a folder, more rights. With no option, show them."""
-    if any("=" not in each for each in options["env"]):
-        raise click.UsageError("--env takes NAME=VALUE.")
+) -> None:
+    """Give a plugin more rights, or show those that it has.
+
+    PLUGIN is a plugin's name or folder. Each option names a right to give. With no option, its
+    present rights are shown.
+    """
     with expected_errors():
         from supervisor.store import ungranted
         from supervisor.store.config import open_config
@@ -76,32 +67,33 @@ def grant(
         from supervisor.store.grant_checks import check_path_grants
         from supervisor.store.grants import Grant
 
-        settings, grants = open_config(config), parse_grants(options)
+        settings, grants = open_config(config), parse_grants(options, with_values=True)
         root = find_plugin_root(plugin, settings)
         if isinstance(loaded := load_verified(root, settings), Rejection):
-            raise click.ClickException(f"{plugin} is no usable plugin: {loaded.message}")
-        asked = [
-            Grant(*each) for each in ungranted(loaded, settings.settings_for(root))
-        ] * requested
+            raise click.ClickException(f"{plugin} is not a usable plugin: {loaded.message}")
+        missing = ungranted(loaded, settings.settings_for(root)) if requested else []
+        asked = [Grant(key, entry) for key, entry in missing]
         check_path_grants([*grants, *asked], loaded, settings)
         if asked:
-            for each in asked:
-                say(f"{loaded.name} asks for {describe_grant(each.key, each.entry)}", err=as_json)
+            for key, entry in missing:
+                say(f"{loaded.name} asks for {describe_grant(key, entry)}", err=as_json)
             require_consent("Grant all of that?", yes)
         if grants := [*grants, *asked]:
             settings = edit_plugin(settings.file, root, loaded.name, adding(grants))
-            audit_decision(settings, "grant", root, grants=[each[:2] for each in grants])
-        _show(root, settings, loaded, bool(grants), as_json)
-    return 0
+            audit_decision(settings, "grant", root, grants=[(g.key, g.entry) for g in grants])
+        _show_grants(root, settings, loaded, changed=bool(grants), as_json=as_json)
 
 
 @click.command()
 @grant_options("NAME")
-@click.option("--all", "everything", is_flag=True, help="All that it has.")
+@flag("--all", "Every right that the plugin has.", "all_")
 @json_option
-def revoke(plugin: str, config: str | None, everything: bool, as_json: bool, **options: Any) -> int:
-    """Take rights from PLUGIN."""
-    if everything == any(options.values()):
+def revoke(plugin: str, config: str | None, all_: bool, as_json: bool, **options: Any) -> None:
+    """Take rights away from a plugin.
+
+    PLUGIN is a plugin's name or folder. Each option names a right to take away.
+    """
+    if all_ == any(options.values()):
         raise click.UsageError("Name what to revoke, or else give --all.")
     with expected_errors():
         from supervisor.store.config import open_config
@@ -113,29 +105,30 @@ def revoke(plugin: str, config: str | None, everything: bool, as_json: bool, **o
         if root not in settings.key_by_root or settings.key_by_root[root] in settings.implied_keys:
             raise click.ClickException(f"{plugin} has no entry in {settings.file}, so no grants")
         entry = settings.settings_for(root)
-        grants = (
-            list_grants(entry) if everything else grants_to_revoke(parse_grants(options), entry)
-        )
+        grants = list_grants(entry) if all_ else grants_to_revoke(parse_grants(options), entry)
         settings = edit_plugin(settings.file, root, "", removing(grants))
-        audit_decision(settings, "revoke", root, grants=[each[:2] for each in grants])
-        _show(root, settings, None, True, as_json)
-    return 0
+        audit_decision(settings, "revoke", root, grants=[(g.key, g.entry) for g in grants])
+        _show_grants(root, settings, plugin=None, changed=True, as_json=as_json)
 
 
-def parse_grants(options: dict[str, Any]) -> list["Grant"]:
+def parse_grants(options: dict[str, Any], *, with_values: bool = False) -> list["Grant"]:
+    """The grants that `grant_options` name. `with_values` demands a value in each --env.
+
+    A relative path is made absolute: here it is relative to the shell's folder, and in the config
+    it would be relative to the file's.
+    """
     from supervisor.store.grants import LIST_KEYS, Grant, switch_grant
     from supervisor.store.normalizing import normalize_grant
 
+    if with_values and any("=" not in text for text in options["env"]):
+        raise click.UsageError("--env takes NAME=VALUE.")
     grants = [Grant(key, entry) for key in LIST_KEYS for entry in options[key]]
-    grants += [Grant("env", *each.split("=", 1)) for each in options["env"]]
-    for position, each in enumerate(grants):
-        try:
-            # Here a path is relative to the shell's folder, and in the file to the file's.
-            normal = normalize_grant(each.key, each.entry, os.getcwd())
-        except ValueError as fault:
-            raise click.UsageError(f"{fault}.") from None
-        if not each.entry.startswith("~"):
-            grants[position] = each._replace(entry=normal)
+    grants += [Grant("env", *text.split("=", 1)) for text in options["env"]]
+    for position, typed in enumerate(grants):
+        with as_usage_error(ValueError):
+            entry = normalize_grant(typed.key, typed.entry, os.getcwd())
+        if not typed.entry.startswith("~"):
+            grants[position] = Grant(typed.key, entry, typed.value)
     switches = "network", "sampling", "gate", "private_copy"
     return grants + [switch_grant(key) for key in switches if options.get(key)]
 
@@ -146,7 +139,10 @@ def describe_grant(key: str, entry: str) -> str:
     return f"the power {entry}, to {POWERS[entry]}" if key == "powers" else f"{key} {entry}"
 
 
-def _show(root: str, config: "Config", plugin: Plugin | None, changed: bool, as_json: bool) -> None:
+def _show_grants(
+    root: str, config: "Config", plugin: Plugin | None, changed: bool, as_json: bool
+) -> None:
+    """Print a plugin's grants, and what it still asks for if `plugin` is given."""
     from supervisor.store.grants import list_grants
     from supervisor.store.requested import ungranted, unset_variables
 
@@ -160,12 +156,14 @@ def _show(root: str, config: "Config", plugin: Plugin | None, changed: bool, as_
         say_json({"path": root, **values, "requested": asked, "variables": variables})
         return
     title = config.installed[root].name if root in config.installed else root
-    say(f"{title}:" + " no grants" * (not list_grants(settings)))
-    for key, entry, value in list_grants(settings):
-        say(f"  {key:7} {entry}" + {"env": f"={value}", "headers": f": {value}"}.get(key, ""))
+    grants = list_grants(settings)
+    say(f"{title}:" if grants else f"{title}: no grants")
+    for held in grants:
+        value = {"env": f"={held.value}", "headers": f": {held.value}"}.get(held.key, "")
+        say(f"  {held.key:7} {held.entry}{value}")
     for key, entry in asked:
         say(f"  asks for {describe_grant(key, entry)}")
     for name in variables:
         say(f"  needs a variable: --env {name}=VALUE")
     if changed:
-        say(f"Saved in {config.file}. {RESTART}")
+        say(f"Saved in {config.file}. Restart or reload a running plugsup to apply it.")

@@ -1,14 +1,16 @@
-"""`plugsup import`."""
+"""`plugsup import`: wrap the MCP servers in other clients' configs as plugins."""
 
 import os
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from supervisor.cli import wrapper_preview
-from supervisor.cli.options import config_option, expected_errors, require_consent, yes_option
+from supervisor.cli.errors import as_usage_error, expected_errors
+from supervisor.cli.options import config_option, flag, json_option, repeatable
 from supervisor.cli.prepare import terminal_callbacks
-from supervisor.cli.printing import json_option, say, say_json, say_text, warn
+from supervisor.cli.printing import say, say_json, say_text, warn
+from supervisor.cli.prompts import require_consent
+from supervisor.cli.wrapper_preview import accepted_grants, proposal_options, show_wrapper
 
 if TYPE_CHECKING:
     from supervisor.importer.scan import ImportScan
@@ -16,13 +18,11 @@ if TYPE_CHECKING:
 
 @click.command("import")
 @click.argument("wanted", metavar="[CLIENT|FILE]...", nargs=-1)
-@click.option("--only", metavar="NAME", multiple=True, help="Only the server of this name.")
-@click.option("--unconfined", metavar="NAME", multiple=True, help="Let this server run docker.")
-@click.option("--rewrite", is_flag=True, help="Put plugsup in their place in each client's file.")
-@click.option("--connect", is_flag=True, help="Have clients use the daemon.")
-@yes_option
-@wrapper_preview.grant_option
-@wrapper_preview.dry_run_option
+@repeatable("--only", "NAME", "Import only the server that has this name in its client.")
+@repeatable("--unconfined", "NAME", "Import this docker server, which runs with no sandbox.")
+@flag("--rewrite", "In each client's file, replace the servers by plugsup. A backup is kept.")
+@flag("--connect", "Point the clients to `plugsup connect` (the daemon), not `plugsup serve`.")
+@proposal_options
 @config_option
 @json_option
 def import_(
@@ -33,10 +33,11 @@ def import_(
     as_json: bool,
     **options: bool,
 ) -> int:
-    """Make plugins of the MCP servers in your clients' configs.
+    """Make plugins from the MCP servers that your clients have.
 
-    CLIENT is claude-code, claude-desktop, cursor, vscode, codex or gemini. Each is read for you and
-    for the project in this folder. With no CLIENT or FILE, all are.
+    CLIENT is claude-code, claude-desktop, cursor, vscode, codex or gemini. Both your own config and
+    that of the project in this folder are read. FILE is any other config file. With neither, every
+    client is read.
     """
     with expected_errors():
         from supervisor.importer.locations import find_locations
@@ -46,58 +47,50 @@ def import_(
         from supervisor.store.config import open_config
 
         settings, here = open_config(config), os.getcwd()
-        try:
-            survey = ImportScan(find_locations(wanted, here), settings, here, only, unconfined)
-        except CannotImportError as fault:
-            raise click.UsageError(f"{fault}.") from None
-        plans, plugins = survey.planner.plans, _show(survey, as_json)
+        with as_usage_error(CannotImportError):
+            scan = ImportScan(find_locations(wanted, here), settings, here, only, unconfined)
+        planner, plans = scan.planner, scan.planner.plans
+        plugins = {plan.name: scan.report(plan) for plan in plans}
+        for report in plugins.values():
+            show_wrapper(report, err=as_json)
+        for skipped in scan.skipped:
+            say("Skipped {name} in {file}: {reason}".format_map(skipped), err=as_json)
         if plans and not options["dry_run"]:
-            if options["rewrite"] or any(not each.settings or each.given for each in plans):
-                also = ", and rewrite the clients' files" * options["rewrite"]
+            if options["rewrite"] or any(not plan.settings or plan.given for plan in plans):
+                also = ", and rewrite the clients' files" if options["rewrite"] else ""
                 require_consent(f"Install all of that{also}?", options["yes"])
-            for each in plans:
-                accepted = wrapper_preview.accepted_grants(each, options["grants"], options["yes"])
-                plugins[each.name] |= apply_plan(
-                    each, survey.planner, accepted, terminal_callbacks()
-                )
-        working = {name for name, each in plugins.items() if not each["error"]}
+            for plan in plans:
+                accepted = accepted_grants(plan, options["grants"], options["yes"])
+                plugins[plan.name] |= apply_plan(plan, planner, accepted, terminal_callbacks())
+        working = {name for name, report in plugins.items() if not report["error"]}
         rewrites = options["rewrite"] and not options["dry_run"]
-        files = survey.replace_entries(working, options["connect"], config, rewrite=rewrites)
-    errors = [f"{name}: {each['error']}" for name, each in plugins.items() if each["error"]]
+        files = scan.replace_entries(working, options["connect"], config, rewrite=rewrites)
+    errors = [f"{name}: {report['error']}" for name, report in plugins.items() if report["error"]]
     if as_json:
-        result = {"plugins": list(plugins.values()), "skipped": survey.skipped, "files": files}
-        say_json({**result, "errors": survey.errors})
+        result = {"plugins": list(plugins.values()), "skipped": scan.skipped, "files": files}
+        say_json({**result, "errors": scan.errors})
     else:
-        _conclude(survey, plugins, files, config, options["dry_run"])
-    for error in (*survey.errors, *errors):
+        _print_summary(scan, plugins, files, config, options["dry_run"])
+    for error in (*scan.errors, *errors):
         warn(error)
-    return 1 if survey.errors or errors else 0
+    return 1 if scan.errors or errors else 0
 
 
-def _show(survey: "ImportScan", err: bool) -> dict[str, dict[str, Any]]:
-    plugins = {each.name: survey.report(each) for each in survey.planner.plans}
-    for plugin in plugins.values():
-        wrapper_preview.show_wrapper(plugin, err)
-    for skipped in survey.skipped:
-        say("Skipped {name} in {file}: {reason}".format_map(skipped), err=err)
-    return plugins
-
-
-def _conclude(
-    survey: "ImportScan",
+def _print_summary(
+    scan: "ImportScan",
     plugins: dict[str, dict[str, Any]],
     files: list[dict[str, Any]],
     config: str | None,
-    dry: bool,
+    dry_run: bool,
 ) -> None:
     from supervisor.importer.results import follow_up_commands
 
-    if installed := [name for name, each in plugins.items() if each["state"] == "installed"]:
+    if installed := [name for name, report in plugins.items() if report["state"] == "installed"]:
         say(f"Installed {', '.join(installed)}.")
-    for each in () if dry else survey.planner.plans:
-        if (plugin := plugins[each.name])["state"] != "failed":
-            for command in follow_up_commands(each, plugin, config):
-                say(f"  {each.name} may need: {command}")
+    for plan in scan.planner.plans:
+        if not dry_run and plugins[plan.name]["state"] != "failed":
+            for command in follow_up_commands(plan, plugins[plan.name], config):
+                say(f"  {plan.name} may need: {command}")
     for file in files:
         names = ", ".join(file["replaces"])
         if file["backup"]:
@@ -105,7 +98,7 @@ def _conclude(
         else:
             say(f"This entry replaces {names} in {file['file']}:")
             say_text(file["text"])
-    if dry:
+    if dry_run:
         say("Nothing was changed.")
     elif any(not file["backup"] for file in files):
         say("Those files still have their servers and credentials. --rewrite takes them out.")

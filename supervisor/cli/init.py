@@ -1,4 +1,4 @@
-"""`plugsup init`."""
+"""`plugsup init`: write a new plugin."""
 
 import os
 import shlex
@@ -6,27 +6,29 @@ from pathlib import Path
 
 import click
 
-from supervisor.cli.printing import json_option, say, say_json
+from supervisor.cli.errors import as_failure
+from supervisor.cli.options import flag, json_option
+from supervisor.cli.printing import say, say_json
 from supervisor.cli.scaffold import FILES, ScaffoldError, write_plugin
 
 
 @click.command()
 @click.argument("folder", metavar="DIR")
-@click.option("--skill", is_flag=True, help="With a skill.")
-@click.option("--server", is_flag=True, help="With an MCP server.")
-@click.option("--extension", is_flag=True, help="With an extension.")
+@flag("--skill", "Include a skill: instructions for the model.")
+@flag("--server", "Include an MCP server with a tool, in Python.")
+@flag("--extension", "Include an extension, which hooks into tool calls and the agent loop.")
 @json_option
-def init(folder: str, as_json: bool, **chosen: bool) -> int:
-    """Write a new plugin with a test; by default a skill and a server."""
+def init(folder: str, as_json: bool, **chosen: bool) -> None:
+    """Create a new plugin in DIR, with a test.
+
+    With no option, it has a skill and a server.
+    """
     root = Path(os.path.abspath(folder))
     parts = [part for part in FILES if chosen[part]] or ["skill", "server"]
-    try:
+    with as_failure(ScaffoldError):
         name, files = write_plugin(root, parts)
-    except ScaffoldError as fault:
-        raise click.ClickException(str(fault)) from None
     if as_json:
         say_json({"name": name, "path": str(root), "files": files})
     else:
         say(f"Wrote the plugin {name}: {', '.join(files)}")
         say(f"Test it: python3 {shlex.quote(os.path.join(folder, 'test_plugin.py'))}")
-    return 0

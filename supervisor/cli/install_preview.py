@@ -1,4 +1,4 @@
-"""Put an offer to the user, so that none of the plugin's text can mislead them."""
+"""Show a plugin before it is installed, so that none of its text can mislead the user."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -10,48 +10,64 @@ from supervisor.install.budget import format_size
 from supervisor.install.reports import describe_server
 from supervisor.text import printable
 
-# Or a plugin could push what matters off the screen. --json has everything.
-SHOWN = 12
-WIDTH = 300
+# Without limits, a plugin could push what matters off the screen. --json has everything.
+MAX_LINES = 12
+MAX_WIDTH = 300
 
 
-def show_preview(facts: dict[str, Any], old: Plugin | None, err: bool) -> None:
-    """Each line begins with a word of ours, so that none of a plugin's can pass for one."""
+def show_preview(report: dict[str, Any], old: Plugin | None, err: bool) -> None:
+    """Print an install report. `old` is the release that it would replace.
 
-    def tell(label: str, lines: Iterable[str | None], most: int = SHOWN) -> None:
-        found = list(filter(None, lines))
-        more = [f"... and {len(found) - most} more; see --json"] * (len(found) > most)
-        for line in (*found[:most], *more):
+    Each line begins with a label of ours, so that no line of the plugin's can pass for one.
+    """
+
+    def section(label: str, lines: Iterable[str | None], limit: int = MAX_LINES) -> None:
+        shown = list(filter(None, lines))
+        if len(shown) > limit:
+            shown[limit:] = [f"... and {len(shown) - limit} more; see --json"]
+        for line in shown:
             # A run of spaces would wrap the rest onto what looks like a line of its own.
-            say(f"  {label:10} {printable(_tight(line), WIDTH)}", err=err)
+            say(f"  {label:10} {printable(_collapse_spaces(line), MAX_WIDTH)}", err=err)
 
-    say(f"{facts['name']} {_tight(facts['version'] or '')}".strip(), err=err)
-    tell("says", [facts["description"]])
-    tell("source", [facts["source"]])
-    tell("points to", [facts["fetched_from"]])
-    tell("commit", [facts["commit"] and f"{facts['commit']} ({facts['ref'] or 'HEAD'})"])
-    tell("content", [f"{facts['files']:,} files, {format_size(facts['bytes'])}, {facts['digest']}"])
-    if was := facts["replaces"]:
-        parts = was["version"], was["fetched_from"], was["commit"] or was["digest"]
-        tell("replaces", [", ".join(filter(None, parts))])
-    tell("file", (f"{how}: {path}" for path, how in facts["changes"].items()))
-    tell("left out", (f"{why}: {path}" for path, why in facts["left_out"].items()), 5)
-    tell("note", (f"{each['origin']}: {each['message']}" for each in facts["diagnostics"]), 5)
+    say(f"{report['name']} {_collapse_spaces(report['version'] or '')}".strip(), err=err)
+    section("says", [report["description"]])
+    section("source", [report["source"]])
+    section("points to", [report["fetched_from"]])
+    if report["commit"]:
+        section("commit", [f"{report['commit']} ({report['ref'] or 'HEAD'})"])
+    size = format_size(report["bytes"])
+    section("content", [f"{report['files']:,} files, {size}, {report['digest']}"])
+    if replaced := report["replaces"]:
+        parts = (
+            replaced["version"],
+            replaced["fetched_from"],
+            replaced["commit"] or replaced["digest"],
+        )
+        section("replaces", [", ".join(filter(None, parts))])
+    section("file", (f"{how}: {path}" for path, how in report["changes"].items()))
+    section("left out", (f"{reason}: {path}" for path, reason in report["left_out"].items()), 5)
+    section("note", map("{origin}: {message}".format_map, report["diagnostics"]), 5)
     for kind in ("skills", "flows"):
-        tell(kind, [facts[kind] and f"{len(facts[kind])}: {', '.join(facts[kind])}"])
-    for kind in ("servers", "extensions"):
-        known = {each.name: describe_server(each) for each in getattr(old, kind, ())}
+        if names := report[kind]:
+            section(kind, [f"{len(names)}: {', '.join(names)}"])
+    for kind, label in (("servers", "server"), ("extensions", "extension")):
+        before = {server.name: describe_server(server) for server in getattr(old, kind, ())}
         lines = [
-            f"{'(new) ' * bool(old and known.get(name) != action)}{name[:60]}: {action}"
-            for name, action in facts[kind].items()
+            (f"{name[:60]}: {action}", old is not None and before.get(name) != action)
+            for name, action in report[kind].items()
         ]
-        tell(kind[:-1], sorted(lines, key=lambda line: not line.startswith("(new) ")))
-    tell("has", (f"{key} {entry}" for key, entry in facts["granted"]), 1000)
-    new = facts["newly_requested"] if old else []
-    asked = sorted(facts["requested"], key=lambda each: each not in new)
-    tell("asks for", ("(new) " * (each in new) + describe_grant(*each) for each in asked))
-    tell("needs", (f"the variable {name}" for name in facts["variables"]))
+        section(label, _new_first(lines))
+    section("has", (f"{key} {entry}" for key, entry in report["granted"]), limit=1000)
+    new = report["newly_requested"] if old else []
+    section("asks for", _new_first([(describe_grant(*r), r in new) for r in report["requested"]]))
+    section("needs", (f"the variable {name}" for name in report["variables"]))
 
 
-def _tight(text: str) -> str:
+def _collapse_spaces(text: str) -> str:
     return " ".join(filter(None, text.split(" ")))
+
+
+def _new_first(lines: list[tuple[str, bool]]) -> list[str]:
+    """Of pairs of a line and whether it is new, put the new lines first, and mark them."""
+    new = [f"(new) {line}" for line, is_new in lines if is_new]
+    return new + [line for line, is_new in lines if not is_new]

@@ -1,44 +1,53 @@
-"""`plugsup list` and `remove`."""
+"""`plugsup list` and `plugsup remove`."""
 
 from typing import Any
 
 import click
 
-from supervisor.cli.options import audit_decision, config_option, expected_errors
-from supervisor.cli.printing import json_option, say, say_json, warn
+from supervisor.cli.config_access import audit_decision
+from supervisor.cli.errors import expected_errors
+from supervisor.cli.options import config_option, flag, json_option
+from supervisor.cli.printing import say, say_json, warn
 
 
 @click.command("list")
 @config_option
 @json_option
-def list_(config: str | None, as_json: bool) -> int:
-    """Show the installed plugins, the configured folders, and what removed plugins left."""
+def list_(config: str | None, as_json: bool) -> None:
+    """List your plugins.
+
+    It shows those that are installed, the folders in the config, and the removed plugins whose data
+    is kept.
+    """
     with expected_errors():
         from supervisor.install.reports import list_inventory
         from supervisor.store import load_config
 
-        found = list_inventory(load_config(config))
+        inventory = list_inventory(load_config(config))
     if as_json:
-        say_json(found)
-        return 0
-    rows = [(each["name"], _summary(each)) for each in found["plugins"]]
-    rows += [(name, f"the folder {root}") for name, root in found["folders"].items()]
-    rows += [(e["name"], f"removed, with its data kept  {e['source']}") for e in found["removed"]]
-    rows += found["damaged"].items()
+        say_json(inventory)
+        return
+    rows = [(plugin["name"], _summary(plugin)) for plugin in inventory["plugins"]]
+    rows += [(name, f"the folder {root}") for name, root in inventory["folders"].items()]
+    for plugin in inventory["removed"]:
+        rows.append((plugin["name"], f"removed, with its data kept  {plugin['source']}"))
+    rows += inventory["damaged"].items()
     for name, text in rows:
         say(f"{name:{max(len(name) for name, _ in rows)}}  {text}")
     if not rows:
         say("No plugins. `plugsup install SOURCE` installs one.")
-    return 0
 
 
 @click.command()
 @click.argument("plugin", metavar="NAME")
-@click.option("--purge", is_flag=True, help="Also its data, home, grants, pins and logins.")
+@flag("--purge", "Also delete its data, home folder, grants, trusted tools and logins.")
 @config_option
 @json_option
 def remove(plugin: str, purge: bool, config: str | None, as_json: bool) -> int:
-    """Uninstall a plugin. Its data comes back if you install it from the same source."""
+    """Uninstall a plugin.
+
+    Its data and grants are kept, and come back if you install it again from the same source.
+    """
     with expected_errors():
         from supervisor.install import changes
         from supervisor.store import load_config
@@ -52,12 +61,13 @@ def remove(plugin: str, purge: bool, config: str | None, as_json: bool) -> int:
         kept = f"Its data and grants are kept; `plugsup remove {plugin} --purge` deletes them."
         say(f"{plugin} is removed" + (", with its data." if purge else f". {kept}"))
         say("A running daemon drops it at `plugsup reload`.")
-    for each in left:
-        warn(each)
-    return int(bool(left))
+    for problem in left:
+        warn(problem)
+    return 1 if left else 0
 
 
-def _summary(facts: dict[str, Any]) -> str:
-    change = facts["changed"] and f"REFUSED, since {facts['changed']}"
-    parts = facts["version"], facts["source"], facts["ref"], (facts["commit"] or "")[:12], change
+def _summary(plugin: dict[str, Any]) -> str:
+    change = f"REFUSED, since {plugin['changed']}" if plugin["changed"] else ""
+    commit = (plugin["commit"] or "")[:12]
+    parts = plugin["version"], plugin["source"], plugin["ref"], commit, change
     return "  ".join(filter(None, parts))

@@ -1,35 +1,24 @@
-"""Run a command's body beside a kernel: its log on stderr, and a clean stop on a signal."""
+"""Run a command's body beside a kernel, with the log on stderr and a clean stop on a signal."""
 
 import gc
 import signal
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-import click
 import trio
 
-from supervisor.cli.options import expected_errors
+from supervisor.cli.config_access import folders_and_config
+from supervisor.cli.errors import expected_errors
+from supervisor.cli.options import is_verbose
 from supervisor.daemon.errors import unwrap_expected_errors
 from supervisor.daemon.heap import keep_heap_small
 from supervisor.daemon.log import PRIORITIES, open_log, write_diagnostics
 from supervisor.embed import KernelOptions, assemble
 from supervisor.kernel import Kernel
-from supervisor.store import Config, load_config
 from supervisor.telemetry import tracing
 
-TROUBLE = {"diagnostic", "notice", "ejected", "refused"}
-
-
-def folders_and_config(
-    folders: tuple[str, ...], path: str | None
-) -> tuple[tuple[str, ...], Config]:
-    """The folders named, or else the configured ones, with the config."""
-    with expected_errors():
-        config = load_config(path)
-    if not (folders or config.plugins):
-        remedy = f"Name a plugin's folder, run `plugsup install`, or list some in {config.file}"
-        raise click.ClickException(f"no plugins. {next(iter(config.damaged.values()), remedy)}")
-    return folders or tuple(config.settings_by_root), config
+# The events that a one-off command logs without --verbose.
+_PROBLEM_KINDS = {"diagnostic", "notice", "ejected", "refused"}
 
 
 def run_kernel(
@@ -38,11 +27,15 @@ def run_kernel(
     needs_plugins: bool = True,
     **options: Any,
 ) -> int:
-    """`options` are those of `KernelOptions`."""
+    """Start a kernel, await `main` with it, stop the kernel, and return the exit status.
+
+    That is `main`'s result, or 128 plus the number of a signal that ended it. With `serving`, a
+    signal is a normal end, and everything is logged. `options` are those of `KernelOptions`.
+    """
     with expected_errors():
-        kernel = assemble(setup := KernelOptions(**options))
+        kernel = assemble(chosen := KernelOptions(**options))
     if needs_plugins and not (kernel.plugins or kernel.rejected):
-        folders_and_config(setup.folders, setup.config)
+        folders_and_config(chosen.folders, chosen.config)  # Fails with the remedy.
     write_diagnostics(kernel)
     if not kernel.plugins and (needs_plugins or kernel.rejected):
         return 1
@@ -52,23 +45,24 @@ def run_kernel(
 
 
 async def _run(main: Callable[[Kernel], Awaitable[int]], kernel: Kernel, serving: bool) -> int:
-    status, working = 0, trio.CancelScope()
+    status, main_scope = 0, trio.CancelScope()
+    logged_kinds = PRIORITIES if serving or is_verbose() else _PROBLEM_KINDS
 
     async def stop_on_signal() -> None:
         nonlocal status
         async for number in signals:
             status = 0 if serving else 128 + number
-            working.cancel()
+            main_scope.cancel()
 
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(stop_on_signal)
             if serving:
                 nursery.start_soon(keep_heap_small)
-            async with open_log(kernel, PRIORITIES if serving else TROUBLE, kept=0):
+            async with open_log(kernel, logged_kinds, kept=0):
                 with tracing(kernel):
                     async with kernel.running():
-                        with working:
+                        with main_scope:
                             status = await main(kernel)
             nursery.cancel_scope.cancel()
     return status

@@ -1,4 +1,4 @@
-"""`plugsup login` and `logout`."""
+"""`plugsup login` and `plugsup logout`: OAuth for a plugin's remote servers."""
 
 import contextlib
 import functools
@@ -10,23 +10,29 @@ from urllib.parse import urlsplit
 
 import click
 
-from supervisor.cli.options import audit_decision, config_option, expected_errors, find_plugin_root
+from supervisor.cli.config_access import audit_decision, find_plugin_root
+from supervisor.cli.errors import expected_errors
+from supervisor.cli.options import config_option, flag, option, repeatable, target_argument
 from supervisor.cli.printing import say, warn
 
 if TYPE_CHECKING:
     from supervisor.remote.login import AuthorizationPrompt
     from supervisor.store.remote_logins import RemoteLogins
 
-target_argument = click.argument("target", metavar="PLUGIN[/SERVER]")
-server_option = click.option("--server", metavar="NAME", help="The same as /SERVER.")
+server_option = option("--server", "NAME", "The plugin's server. The same as PLUGIN/NAME.")
 
 
-def _meant(target: str, server: str | None, file: str | None) -> tuple["RemoteLogins", str | None]:
-    """A target with a slash may be a plugin's folder, too."""
+def _find_logins(
+    target: str, server: str | None, config_file: str | None
+) -> tuple["RemoteLogins", str | None]:
+    """Return the target plugin's logins, and the server's name if one is given.
+
+    A target with a slash is PLUGIN/SERVER, unless all of it is a plugin's folder.
+    """
     from supervisor.store import load_config
     from supervisor.store.remote_logins import RemoteLogins
 
-    config = load_config(file)
+    config = load_config(config_file)
     head, _, tail = target.rpartition("/")
     if head and tail and not server and not config.load_plugin(target).ok:
         target, server = head, tail
@@ -34,14 +40,14 @@ def _meant(target: str, server: str | None, file: str | None) -> tuple["RemoteLo
 
 
 @contextlib.contextmanager
-def _expecting(what: str) -> Iterator[None]:
+def _login_errors(what: str) -> Iterator[None]:
     with expected_errors():
         from supervisor.remote.login import LoginError
 
         try:
             yield
-        except (LoginError, LookupError) as fault:
-            raise click.ClickException(f"{what}: {fault}") from None
+        except (LoginError, LookupError) as error:
+            raise click.ClickException(f"{what}: {error}") from None
         except BaseExceptionGroup as group:  # The SDK waits for the browser in a nursery.
             if group.subgroup(KeyboardInterrupt):
                 raise click.Abort from None
@@ -51,11 +57,11 @@ def _expecting(what: str) -> Iterator[None]:
 @click.command()
 @target_argument
 @server_option
-@click.option("--no-browser", is_flag=True, help="Only print the address to visit.")
-@click.option("--scope", "scopes", multiple=True, help="Instead of the server's; may repeat.")
-@click.option("--client-id", metavar="ID", help="A public client that you have registered.")
-@click.option("--port", type=click.IntRange(0, 65535), default=0, help="The callback's port.")
-@click.option("--file", "in_file", is_flag=True, help="Keep the tokens out of the keyring.")
+@flag("--no-browser", "Print the address to visit, but open no browser.")
+@repeatable("--scope", "SCOPE", "Ask for this scope, not those the server suggests.", "scopes")
+@option("--client-id", "ID", "Use this public OAuth client, which you have registered.")
+@option("--port", "N", "Await the browser on this port.", type=click.IntRange(0, 65535), default=0)
+@flag("--file", "Store the tokens in a private file, even if there is a keyring.", "in_file")
 @config_option
 def login(
     target: str,
@@ -66,71 +72,76 @@ def login(
     port: int,
     in_file: bool,
     config: str | None,
-) -> int:
-    """Log in to a plugin's remote server, by OAuth."""
-    with _expecting("not logged in"):
+) -> None:
+    """Log in to a plugin's remote server with OAuth.
+
+    PLUGIN is a plugin's name or folder. SERVER is needed only if it has several remote servers.
+    """
+    with _login_errors("not logged in"):
         import trio
 
         from supervisor.remote.login import LoginOptions, log_in
 
-        accounts, server = _meant(target, server, config)
-        remote = accounts.find(server)
+        logins, server = _find_logins(target, server, config)
+        remote = logins.find(server)
         name, host = remote.name, urlsplit(remote.url).netloc
-        audit = functools.partial(audit_decision, accounts.config, root=accounts.root)
-        if accounts.has_authorization_header(name):
+        audit = functools.partial(audit_decision, logins.config, root=logins.root)
+        if logins.has_authorization_header(name):
             warn("your own Authorization header is sent instead, until you remove it")
 
-        def invite(invitation: "AuthorizationPrompt") -> None:
-            access = " ".join(invitation.scopes) or "its default scopes"
-            warn(f"{host} will get a token from {invitation.issuer} for {access}. Visit:")
-            say(invitation.url)
+        def show_prompt(prompt: "AuthorizationPrompt") -> None:
+            access = " ".join(prompt.scopes) or "its default scopes"
+            warn(f"{host} will get a token from {prompt.issuer} for {access}. Visit:")
+            say(prompt.url)
             if not no_browser:
                 import webbrowser
 
                 # Some browsers do not return until they are closed.
-                threading.Thread(target=webbrowser.open, args=[invitation.url], daemon=True).start()
+                threading.Thread(target=webbrowser.open, args=[prompt.url], daemon=True).start()
 
         async def main() -> None:
-            wishes = LoginOptions(client_id, " ".join(scopes).split() or None, port)
-            dialer = accounts.dialer(audit, warn)
-            found = await log_in(remote.url, dialer, os.environ, wishes, invite)
-            await accounts.save(name, found, in_file)
+            options = LoginOptions(client_id, " ".join(scopes).split() or None, port)
+            dialer = logins.dialer(audit, warn)
+            tokens = await log_in(remote.url, dialer, os.environ, options, show_prompt)
+            await logins.save(name, tokens, in_file)
 
         trio.run(main)
         audit("login", server=name, host=host)
     say(f"Logged in to {name}. If a daemon has ejected it, `plugsup restore` brings it back.")
-    return 0
 
 
 @click.command()
 @target_argument
 @server_option
 @config_option
-def logout(target: str, server: str | None, config: str | None) -> int:
-    """Forget the login to a plugin's remote servers, and revoke it."""
-    with _expecting("not logged out"):
+def logout(target: str, server: str | None, config: str | None) -> None:
+    """Log out of a plugin's remote servers.
+
+    The stored tokens are deleted, and the server is asked to revoke them.
+    """
+    with _login_errors("not logged out"):
         import trio
 
         from supervisor.remote.login import LoginError, revoke
 
-        accounts, server = _meant(target, server, config)
-        audit = functools.partial(audit_decision, accounts.config, root=accounts.root)
-        if not (names := [server] if server else accounts.names()):
+        logins, server = _find_logins(target, server, config)
+        audit = functools.partial(audit_decision, logins.config, root=logins.root)
+        if not (names := [server] if server else logins.names()):
             raise click.ClickException(f"{target} has no remote server that loads")
 
-        async def leave(name: str) -> bool:
-            if (found := await accounts.remove(name)) is None:
+        async def log_out(name: str) -> bool:
+            if (tokens := await logins.remove(name)) is None:
                 return False
             audit("logout", server=name)
-            dialer = accounts.dialer(audit, warn)
+            dialer = logins.dialer(audit, warn)
             try:
-                revoked = bool(found) and await revoke(found, dialer, os.environ)
-            except LoginError as fault:
-                warn(str(fault))
+                revoked = bool(tokens) and await revoke(tokens, dialer, os.environ)
+            except LoginError as error:
+                warn(str(error))
                 revoked = False
-            say(f"Logged out of {name}." + " Its tokens could not be revoked." * (not revoked))
+            say(f"Logged out of {name}." + ("" if revoked else " Its tokens could not be revoked."))
             return True
 
-        if not [name for name in names if trio.run(leave, name)]:
+        logged_out = [name for name in names if trio.run(log_out, name)]
+        if not logged_out:
             raise click.ClickException(f"you are not logged in to {target}")
-    return 0

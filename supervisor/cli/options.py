@@ -1,71 +1,66 @@
-"""What commands share: options, which plugin is meant, and the user's consent."""
+"""Short ways to declare an option, and the options that many commands share."""
 
-import os
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Callable
+from functools import reduce
+from typing import Any, TypeAlias
 
 import click
 
-from supervisor.cli.printing import require_linux, warn
-
-if TYPE_CHECKING:
-    from supervisor.store import Config
-
-CommandFunction = TypeVar("CommandFunction", bound=Callable[..., int])
-
-TIERS = click.Choice(["auto", "namespace", "landlock", "none"])
-
-config_option = click.option("--config", metavar="FILE", help="Use this config file.")
-yes_option = click.option("--yes", is_flag=True, help="Accept what is shown without being asked.")
+Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
-@contextmanager
-def expected_errors() -> Iterator[None]:
-    """Report the store's and the fence's refusals as the command's own."""
-    require_linux()
-    from supervisor.launch import RefusedError
-    from supervisor.store import ConfigError, SecretError
-    from supervisor.store.installed import InstallError
-
-    try:
-        yield
-    except (ConfigError, SecretError, RefusedError, InstallError) as fault:
-        raise click.ClickException(str(fault)) from None
+def option(name: str, metavar: str | None, help: str, dest: str = "", **more: Any) -> Decorator:
+    """An option with a value. `dest` names its parameter, and `more` goes to `click.option`."""
+    names = [name, dest] if dest else [name]
+    return click.option(*names, metavar=metavar, help=help, **more)
 
 
-def find_plugin_root(plugin: str, config: "Config") -> str:
-    """An entry of the config if it is named so, and else a folder."""
-    if plugin in config.plugins and "/" not in plugin:
-        return os.path.realpath(config.plugins[plugin].path or "")
-    if (root := config.resolve_folder(plugin)) != plugin:
-        return root
-    if plugin in config.damaged:
-        raise click.ClickException(config.damaged[plugin])
-    if os.path.isdir(plugin) or os.path.realpath(plugin) in config.key_by_root:
-        return os.path.realpath(plugin)
-    from supervisor.store.bundled import bundled_names, bundled_root
-
-    if plugin in bundled_names():
-        return bundled_root(plugin)
-    if plugin in config.uninstalled:
-        raise click.ClickException(f"{plugin} is not installed, and its entry has no path")
-    raise click.ClickException(f"{plugin} is neither an entry of {config.file} nor a folder")
+def repeatable(name: str, metavar: str, help: str, dest: str = "", **more: Any) -> Decorator:
+    return option(name, metavar, f"{help} May be repeated.", dest, multiple=True, **more)
 
 
-def require_consent(question: str, yes: bool) -> None:
-    if not yes and not sys.stdin.isatty():
-        raise click.ClickException("nothing was changed. To accept the above, add --yes")
-    if not yes and not click.confirm(question, err=True):
-        raise click.ClickException("nothing was changed")
+def flag(name: str, help: str, dest: str = "") -> Decorator:
+    return option(name, None, help, dest, is_flag=True)
 
 
-def audit_decision(config: "Config", event: str, root: str, **facts: object) -> None:
-    """Put the user's decision in the audit log."""
-    from supervisor.store import AuditLog, state_path
+def combine(*decorators: Decorator) -> Decorator:
+    """One decorator that has the effect of these, written one below the other."""
+    return lambda function: reduce(lambda inner, apply: apply(inner), decorators[::-1], function)
 
-    audit = AuditLog(state_path(), config.limits.audit_bytes, config.limits.audit_files)
-    audit.on_error = warn
-    audit(event, config.key_by_root.get(root, os.path.basename(root)), root=root, **facts)
-    audit.close()
+
+json_option = flag("--json", "Print JSON in place of text.", "as_json")
+config_option = option("--config", "FILE", "Use this config file in place of the default one.")
+yes_option = flag("--yes", "Agree to what is shown without being asked.")
+socket_option = option("--socket", "PATH", "Use this daemon socket in place of the default one.")
+folders_argument = click.argument("folders", metavar="[DIR]...", nargs=-1)
+target_argument = click.argument("target", metavar="PLUGIN[/SERVER]")
+
+
+def _note_verbose(context: click.Context, _: click.Parameter, is_given: bool) -> None:
+    if is_given:
+        context.meta["verbose"] = True  # A command shares `meta` with the groups above it.
+
+
+def is_verbose() -> bool:
+    """Whether --verbose was given, before the command's name or after it."""
+    return "verbose" in click.get_current_context().meta
+
+
+_VERBOSE_HELP = "Also log, on stderr, each plugin's own stderr and when it starts and stops."
+_VERBOSE = click.Option(
+    ["--verbose"], is_flag=True, expose_value=False, callback=_note_verbose, help=_VERBOSE_HELP
+)
+
+
+class VerboseCommand(click.Command):
+    """A command that takes --verbose. Like --help, that is not passed to its function."""
+
+    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
+        *others, help_option = super().get_params(ctx)
+        return [*others, _VERBOSE, help_option]
+
+
+class VerboseGroup(VerboseCommand, click.Group):
+    """A group that takes --verbose, as do the commands that are declared on it."""
+
+    command_class = VerboseCommand

@@ -1,4 +1,4 @@
-"""`plugsup prepare`."""
+"""`plugsup prepare`, and the terminal's part in fetching packages for any command."""
 
 import functools
 import sys
@@ -7,16 +7,14 @@ from typing import TYPE_CHECKING
 
 import attrs
 import click
+from msgspec import to_builtins
 
 from supervisor.bundle import Rejection
-from supervisor.cli.options import (
-    TIERS,
-    audit_decision,
-    config_option,
-    expected_errors,
-    find_plugin_root,
-)
-from supervisor.cli.printing import json_option, say, say_json, warn
+from supervisor.cli.config_access import audit_decision, find_plugin_root
+from supervisor.cli.errors import expected_errors
+from supervisor.cli.kernel_command import TIERS
+from supervisor.cli.options import config_option, flag, json_option, option
+from supervisor.cli.printing import say, say_json, warn
 from supervisor.text import printable
 
 if TYPE_CHECKING:
@@ -29,13 +27,11 @@ SHOWN_SCRIPTS = 20
 
 @click.command()
 @click.argument("plugins", metavar="[PLUGIN]...", nargs=-1)
-@click.option("--update", is_flag=True, help="Fetch again, for newer versions.")
-@click.option("--scripts", is_flag=True, help="Run install scripts and builds, confined.")
-@click.option(
-    "--first-start", is_flag=True, help="Start each program once, confined, to settle in."
-)
-@click.option("--script-network", is_flag=True, help="Give those all of the network.")
-@click.option("--sandbox", type=TIERS, help="The tier, in place of each plugin's own.")
+@flag("--update", "Fetch again, to get newer versions.")
+@flag("--scripts", "Also run the packages' install scripts and builds, in a sandbox.")
+@flag("--first-start", "Start each server once, in a sandbox, for what it downloads then.")
+@flag("--script-network", "Give --scripts and --first-start the whole network.")
+@option("--sandbox", None, "Use this sandbox in place of each plugin's own.", type=TIERS)
 @config_option
 @json_option
 def prepare(
@@ -48,9 +44,10 @@ def prepare(
     config: str | None,
     as_json: bool,
 ) -> int:
-    """Fetch the packages of npx and uvx servers, so that they start offline.
+    """Fetch the packages of npx and uvx servers ahead of time.
 
-    PLUGIN is a name or a folder. Without one, every configured plugin is prepared.
+    The servers then start without the network. PLUGIN is a plugin's name or folder. With none, all
+    your plugins are prepared.
     """
     if script_network and not (scripts or first_start):
         raise click.UsageError("--script-network goes with --scripts or --first-start.")
@@ -61,54 +58,57 @@ def prepare(
         from supervisor.store.desired_state import load_verified
 
         loaded, outcomes = load_config(config), list[PrepareOutcome]()
-        wishes = PrepareOptions(update, scripts, first_start, script_network)
-        for root in dict.fromkeys(
-            [find_plugin_root(each, loaded) for each in plugins] or loaded.settings_by_root
-        ):
+        options = PrepareOptions(
+            update=update, scripts=scripts, first_start=first_start, script_network=script_network
+        )
+        roots = [find_plugin_root(name, loaded) for name in plugins]
+        for root in dict.fromkeys(roots or loaded.settings_by_root):
             plugin = load_verified(root, loaded)
             if isinstance(plugin, Rejection):
                 name = loaded.key_by_root.get(root, root)
                 outcomes.append(PrepareOutcome(name, "", "failed", message=plugin.message))
-                warn(f"{name} is no usable plugin: {plugin.message}")
+                warn(f"{name} is not a usable plugin: {plugin.message}")
                 continue
             settings = loaded.settings_for(root)
             settings = attrs.evolve(settings, sandbox=sandbox or settings.sandbox)
-            outcomes += prepare_plugin(plugin, settings, loaded, terminal_callbacks(), wishes)
+            outcomes += prepare_plugin(plugin, settings, loaded, terminal_callbacks(), options)
     if as_json:
-        say_json({"servers": list(map(attrs.asdict, outcomes))})
+        say_json({"servers": to_builtins(outcomes)})
     elif not outcomes:
         say("No server needs preparing.")
-    elif any(each.state == "prepared" for each in outcomes):
-        say("A plugsup that is running takes this up at `plugsup restart` or `restore`.")
-    return 0 if all(each.ok for each in outcomes) else 1
+    elif any(outcome.state == "prepared" for outcome in outcomes):
+        say("A running daemon uses them after `plugsup restart` or `restore`.")
+    return 0 if all(outcome.ok for outcome in outcomes) else 1
 
 
 def terminal_callbacks() -> "UserCallbacks":
-    """Reports go to stderr. Only a terminal is asked about scripts that are not yet allowed."""
+    """Report an install's progress on stderr, and ask about scripts if there is a terminal."""
     from supervisor.install.packages import UserCallbacks
 
-    return UserCallbacks(functools.partial(say, err=True), _ask, _report, audit_decision)
+    on_progress = functools.partial(say, err=True)
+    return UserCallbacks(on_progress, _ask, on_prepared=_print_outcome, audit=audit_decision)
 
 
 def _ask(name: str, code: Sequence[str], online: bool) -> bool:
+    """Show the install scripts of a plugin's packages, and ask whether they may run."""
     if not sys.stdin.isatty():
         return False
     say(f"{name}: its packages have code to run while they are installed:", err=True)
     for line in code[:SHOWN_SCRIPTS]:
         say(f"  {printable(line, 200)}", err=True)
-    more = f", and {len(code) - SHOWN_SCRIPTS} more" * (len(code) > SHOWN_SCRIPTS)
+    more = f", and {len(code) - SHOWN_SCRIPTS} more" if len(code) > SHOWN_SCRIPTS else ""
     network = "with" if online else "without"
     return click.confirm(f"Run that{more}, confined and {network} the network?", err=True)
 
 
-def _report(outcome: "PrepareOutcome", handle: str) -> None:
-    who, packages = f"{outcome.plugin}/{outcome.server[:80]}", ", ".join(outcome.packages)
+def _print_outcome(outcome: "PrepareOutcome", handle: str) -> None:
+    server, packages = f"{outcome.plugin}/{outcome.server[:80]}", ", ".join(outcome.packages)
     if not outcome.ok:
-        warn(f"{who} is not prepared: {outcome.message}")
+        warn(f"{server} is not prepared: {outcome.message}")
         return
-    news = {"prepared": "is prepared", "current": "was prepared already", "shipped": "ships"}
-    say(f"{who} {news[outcome.state]}: {packages}", err=True)
+    wording = {"prepared": "is prepared", "current": "was prepared already", "shipped": "ships"}
+    say(f"{server} {wording[outcome.state]}: {packages}", err=True)
     if outcome.scripts:
-        names = ", ".join(outcome.scripts[:5]) + ", ..." * (len(outcome.scripts) > 5)
+        names = ", ".join(outcome.scripts[:5]) + (", ..." if len(outcome.scripts) > 5 else "")
         remedy = f"If it fails without them: plugsup prepare {handle} --scripts"
-        say(f"{who}: the install scripts of {names} were not run. {remedy}", err=True)
+        say(f"{server}: the install scripts of {names} were not run. {remedy}", err=True)

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from supervisor.cli.options import expected_errors
-from supervisor.cli.printing import json_option, say, say_json
+from supervisor.cli.errors import as_usage_error, expected_errors
+from supervisor.cli.options import flag, json_option
+from supervisor.cli.printing import say, say_json, say_table
 
 if TYPE_CHECKING:
     from supervisor.store import SecretStore
@@ -15,7 +16,10 @@ if TYPE_CHECKING:
 
 @click.group()
 def secret() -> None:
-    """Keep secrets for plugins. `plugsup grant PLUGIN --secret NAME` hands one over."""
+    """Store API keys and other secrets for plugins.
+
+    A plugin gets one only after `plugsup grant PLUGIN --secret NAME`.
+    """
 
 
 def _store() -> "SecretStore":
@@ -24,50 +28,47 @@ def _store() -> "SecretStore":
     return SecretStore(os.path.realpath(state_path()), os.environ)
 
 
-# Further words are let through, so that click does not quote a value in its complaint.
+# Further words are let through, so that click does not quote a value in its error.
 @secret.command("set", context_settings={"allow_extra_args": True})
 @click.argument("name")
-@click.option("--file", "in_file", is_flag=True, help="Use the 0600 file, even with a keyring.")
+@flag("--file", "Store it in a private file, even if there is a keyring.", "in_file")
 @click.pass_context
-def set_secret(context: click.Context, name: str, in_file: bool) -> int:
-    """Store a secret. Its value is asked for, or read from stdin."""
+def set_secret(context: click.Context, name: str, in_file: bool) -> None:
+    """Store a secret under NAME.
+
+    Its value is asked for on a terminal, and otherwise read from stdin.
+    """
     if context.args or "=" in name:
         raise click.UsageError("Give only the name: a value here would show in `ps`.")
     with expected_errors():
         from supervisor.store.normalizing import normalize_grant
         from supervisor.store.secrets import MAX_SECRET_BYTES, decode_secret_file
 
-        try:
+        with as_usage_error(ValueError):
             normalize_grant("secrets", name, "/")
-        except ValueError as fault:
-            raise click.UsageError(f"{fault}.") from None
         if sys.stdin.isatty():
             content = os.fsencode(click.prompt(name, hide_input=True, err=True))
         else:
             content = sys.stdin.buffer.read(MAX_SECRET_BYTES + 3)
-        place = _store().set(name, decode_secret_file(name, content), in_file=in_file)
-    say(f"{name} is stored in the {place}.")
-    return 0
+        location = _store().set(name, decode_secret_file(name, content), in_file=in_file)
+    say(f"{name} is stored in the {location}.")
 
 
 @secret.command("list")
 @json_option
-def list_secrets(as_json: bool) -> int:
-    """Name the stored secrets. No command prints a value."""
+def list_secrets(as_json: bool) -> None:
+    """List the names of the stored secrets, never their values."""
     with expected_errors():
-        places = _store().locations()
+        locations = _store().locations()
     if as_json:
-        say_json({"secrets": [{"name": name, "store": place} for name, place in places.items()]})
+        say_json({"secrets": [{"name": name, "store": locations[name]} for name in locations]})
     else:
-        for name, place in places.items():
-            say(f"{name:{max(map(len, places))}}  {place}")
-    return 0
+        say_table(list(locations.items()))
 
 
 @secret.command("remove")
 @click.argument("name")
-def remove_secret(name: str) -> int:
+def remove_secret(name: str) -> None:
     """Delete a stored secret."""
     with expected_errors():
         _store().remove(name)
-    return 0

@@ -1,50 +1,29 @@
-"""`plugsup serve` and `call`, and the options of every command that runs a kernel."""
+"""`plugsup serve` and `plugsup call`."""
 
 import json
 import sys
-from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from supervisor.cli.options import TIERS, CommandFunction, config_option
-from supervisor.cli.printing import json_option, require_linux, say, say_json, say_text, warn
-from supervisor.cli.prompts import is_yes, plugin_option, read_line
+from supervisor.cli.kernel_command import json_object, kernel_options, plugin_option, with_kernel
+from supervisor.cli.options import VerboseCommand, folders_argument, json_option
+from supervisor.cli.printing import say_json, say_text, warn
+from supervisor.cli.prompts import ask_approval
 
 if TYPE_CHECKING:
     from supervisor.kernel import Kernel, Progress
 
 
-folders_argument = click.argument("folders", metavar="[DIR]...", nargs=-1)
-
-
-def kernel_options(command: CommandFunction) -> CommandFunction:
-    for option in (
-        click.option("--without", metavar="NAME", multiple=True, help="Leave a bundled one out."),
-        click.option(
-            "--with", "bundled", metavar="NAME", multiple=True, help="A bundled plugin or preset."
-        ),
-        click.option("--sandbox", type=TIERS, help="The tier. auto is the strongest that works."),
-        click.option("--data-dir", metavar="DIR", help="Keep the plugins' data folders here."),
-        click.option("--workspace", metavar="DIR", help="${WORKSPACE}; by default, this folder."),
-        config_option,
-    ):
-        command = option(command)
-    return command
-
-
-def with_kernel(main: Callable[["Kernel"], Awaitable[int]], **options: Any) -> int:
-    require_linux()
-    from supervisor.cli.kernel_runner import run_kernel
-
-    return run_kernel(main, **options)
-
-
-@click.command()
+@click.command(cls=VerboseCommand)
 @folders_argument
 @kernel_options
 def serve(**options: Any) -> int:
-    """Be one MCP server, on stdio, for all the plugins."""
+    """Serve the plugins to an agent, as one MCP server on stdio.
+
+    Put this command in your agent's MCP config. DIR is a plugin's folder, or an installed plugin's
+    name. With none, all your plugins are served. The log goes to stderr.
+    """
 
     async def main(kernel: "Kernel") -> int:
         from supervisor.gateway import serve_stdio
@@ -55,29 +34,18 @@ def serve(**options: Any) -> int:
     return with_kernel(main, serving=True, **options)
 
 
-def _json_object(context: click.Context, _: click.Parameter, text: str) -> dict[str, Any]:
-    import msgspec
-
-    try:
-        return msgspec.json.decode(text, type=dict[str, Any])
-    except (ValueError, RecursionError) as fault:
-        raise click.BadParameter(f"it must be a JSON object: {fault}.") from None
-
-
-async def _ask(question: str) -> bool:
-    for line in question.split("\n"):
-        say(line, err=True)
-    return is_yes(await read_line("[y/N] "))
-
-
-@click.command()
+@click.command(cls=VerboseCommand)
 @click.argument("tool")
-@click.argument("arguments", metavar="[JSON]", default="{}", callback=_json_object)
+@click.argument("arguments", metavar="[JSON]", default="{}", callback=json_object)
 @plugin_option
 @kernel_options
 @json_option
 def call(tool: str, arguments: dict[str, Any], as_json: bool, **options: Any) -> int:
-    """Call one tool and print its result."""
+    """Call one tool and print its result.
+
+    TOOL is a full name, as `plugsup tools` lists it. JSON is an object of its arguments, such as
+    '{"text": "hello"}'.
+    """
 
     def on_progress(step: "Progress") -> None:
         total = f"/{step.total}" if step.total else ""
@@ -86,7 +54,8 @@ def call(tool: str, arguments: dict[str, Any], as_json: bool, **options: Any) ->
     async def main(kernel: "Kernel") -> int:
         from supervisor.kernel import Caller
 
-        caller, ask = Caller("call", "", kernel.workspace), _ask if sys.stdin.isatty() else None
+        caller = Caller("call", workspace=kernel.workspace)
+        ask = ask_approval if sys.stdin.isatty() else None
         result = await kernel.call_tool(
             tool, arguments, caller=caller, on_progress=on_progress, ask=ask
         )

@@ -1,31 +1,29 @@
-"""`plugsup service install` and `uninstall`."""
+"""`plugsup service install` and `uninstall`: the daemon as a systemd service."""
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import click
 
-from supervisor.cli.options import config_option, expected_errors
+from supervisor.cli.errors import as_failure, as_usage_error, expected_errors, require_linux
+from supervisor.cli.options import config_option, flag, folders_argument, option
 from supervisor.cli.printing import say, say_text, warn
-from supervisor.cli.serve import folders_argument
 
-system_option = click.option("--system", is_flag=True, help="For the machine, not for you alone.")
-root_option = click.option("--root", metavar="DIR", default="/", help="Put this before each path.")
+system_option = flag("--system", "Use the service for the whole machine, not that for your user.")
+root_option = option("--root", "DIR", "Treat DIR as /, to build a package or image.", default="/")
 
 
 @click.group()
 def service() -> None:
-    """Have systemd run the daemon."""
+    """Set up the daemon as a systemd service."""
 
 
 @service.command()
 @folders_argument
 @system_option
 @config_option
-@click.option("--http", metavar="ADDR", help="Also serve HTTP there.")
-@click.option("--print", "only_print", is_flag=True, help="Show the files, and write nothing.")
+@option("--http", "ADDR", "Have the daemon also serve HTTP, at PORT or HOST:PORT.")
+@flag("--print", "Print the unit files, and write nothing.", "only_print")
 @root_option
 def install(
     folders: tuple[str, ...],
@@ -34,19 +32,21 @@ def install(
     http: str | None,
     only_print: bool,
     root: str,
-) -> int:
-    """Write a hardened service and its socket, and say how to start them."""
-    with _expecting_faults():
-        from supervisor.daemon import units
+) -> None:
+    """Write the systemd units, and say how to start them.
 
-        layout, environment = (
-            units.UnitLayout(system, root),
-            units.unit_environment(os.environ, system),
-        )
-        arguments, unshares = _arguments(folders, config, http), system or units.can_unshare()
-        texts = units.render(
-            units.UnitOptions(system, sys.executable, arguments, environment, unshares)
-        )
+    DIR is a plugin's folder for the daemon to serve. With none, it serves all your plugins.
+    """
+    require_linux()
+    from supervisor.daemon import units
+
+    with expected_errors(), as_failure(units.ServiceError):
+        layout = units.UnitLayout(system, root)
+        environment = units.unit_environment(os.environ, system)
+        arguments = _daemon_arguments(folders, config, http)
+        unshares = system or units.can_unshare()
+        options = units.UnitOptions(system, sys.executable, arguments, environment, unshares)
+        texts = units.render(options)
         for name in sorted(os.environ.keys() - environment.keys()):
             if name.lower() in ("http_proxy", "https_proxy", "all_proxy") and os.environ[name]:
                 warn(f"{name} holds a login, so it is left out. Put it in an EnvironmentFile")
@@ -56,20 +56,20 @@ def install(
             for kind, path in layout.paths.items():
                 say(f"# {path}")
                 say_text(texts[kind] + "\n")
-            return 0
+            return
         for path in units.install(layout, texts):
             say(f"Wrote {path}")
-    _say_what_is_next(system)
-    return 0
+    _say_next_steps(system)
 
 
-def _say_what_is_next(system: bool) -> None:
+def _say_next_steps(system: bool) -> None:
     from supervisor.daemon.units import GROUP
 
     systemctl = _systemctl(system)
-    prepare = ["systemd-sysusers plugsup.conf", "systemd-tmpfiles --create plugsup.conf"] * system
-    start = ["daemon-reload", "enable plugsup.service", "restart plugsup.service"]
-    _advise("To start it:", *prepare, *(f"{systemctl} {verb}" for verb in start))
+    prepare = ["systemd-sysusers plugsup.conf", "systemd-tmpfiles --create plugsup.conf"]
+    verbs = "daemon-reload", "enable plugsup.service", "restart plugsup.service"
+    start = [f"{systemctl} {verb}" for verb in verbs]
+    _advise("To start it:", *(prepare + start if system else start))
     if system:
         _advise("To let a user connect:", f"usermod --append --groups {GROUP} NAME")
         return
@@ -82,11 +82,15 @@ def _say_what_is_next(system: bool) -> None:
 @service.command()
 @system_option
 @root_option
-def uninstall(system: bool, root: str) -> int:
-    """Remove what `install` wrote. The config, the state and the account stay."""
-    with _expecting_faults():
-        from supervisor.daemon import units
+def uninstall(system: bool, root: str) -> None:
+    """Remove the systemd units.
 
+    The config, the state folder and the service's account stay.
+    """
+    require_linux()
+    from supervisor.daemon import units
+
+    with expected_errors(), as_failure(units.ServiceError):
         removed = units.uninstall(units.UnitLayout(system, root))
     for path in removed:
         say(f"Removed {path}")
@@ -95,11 +99,12 @@ def uninstall(system: bool, root: str) -> int:
         _advise("To stop it:", *(f"{_systemctl(system)} {verb}" for verb in verbs))
     else:
         say(f"No {'system' if system else 'user'} service is installed.")
-    return 0
 
 
-def _arguments(folders: tuple[str, ...], config: str | None, http: str | None) -> tuple[str, ...]:
-    """Checked now: later, a mistake would only show in the journal."""
+def _daemon_arguments(
+    folders: tuple[str, ...], config: str | None, http: str | None
+) -> tuple[str, ...]:
+    """The unit's arguments, checked now because a mistake would later show only in the journal."""
     from supervisor.bundle import DiskFileSystem, Rejection, load_agent_plugin
     from supervisor.store import load_config
 
@@ -112,23 +117,10 @@ def _arguments(folders: tuple[str, ...], config: str | None, http: str | None) -
     if http is not None:
         from supervisor.gateway.http import HttpOptions
 
-        try:
+        with as_usage_error(ValueError):
             HttpOptions(http).endpoint()
-        except ValueError as fault:
-            raise click.UsageError(f"{fault}.") from None
         words += ["--http", http]
     return tuple(words)
-
-
-@contextmanager
-def _expecting_faults() -> Iterator[None]:
-    with expected_errors():
-        from supervisor.daemon.units import ServiceError
-
-        try:
-            yield
-        except ServiceError as fault:
-            raise click.ClickException(str(fault)) from None
 
 
 def _systemctl(system: bool) -> str:

@@ -8,15 +8,23 @@ from typing import TYPE_CHECKING
 
 import click
 
-from supervisor.cli.printing import json_option, require_linux, say, say_json
+from supervisor.cli.errors import as_failure, require_linux
+from supervisor.cli.options import flag, json_option, option
+from supervisor.cli.printing import say, say_json, say_table
 
 if TYPE_CHECKING:
     from supervisor.store.tokens import Token, TokenStore
 
 
+_FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True)
+
+
 @click.group()
 def token() -> None:
-    """Keep the bearer tokens that `plugsup daemon --http` accepts."""
+    """Manage the tokens that HTTP clients of the daemon need.
+
+    They are bearer tokens, for `plugsup daemon --http`.
+    """
 
 
 @contextmanager
@@ -25,28 +33,21 @@ def _store() -> Iterator["TokenStore"]:
     from supervisor.store import state_path
     from supervisor.store.tokens import TokenError, TokenStore
 
-    try:
+    with as_failure(TokenError):
         yield TokenStore(state_path())
-    except TokenError as fault:
-        raise click.ClickException(str(fault)) from None
 
 
-def _described(token: "Token") -> dict[str, object]:
+def _token_report(token: "Token") -> dict[str, object]:
     return {"name": token.name, "workspace": token.workspace, "created": token.created}
 
 
 @token.command("create")
 @click.argument("name")
-@click.option(
-    "--workspace",
-    type=click.Path(exists=True, file_okay=False, resolve_path=True),
-    metavar="DIR",
-    help="The folder that its holder works in.",
-)
-@click.option("--stdin", "given", is_flag=True, help="Read a token made on another machine.")
+@option("--workspace", "DIR", "What ${WORKSPACE} means for its holder.", type=_FOLDER)
+@flag("--stdin", "Store a token that was made elsewhere, and is read from stdin.", "from_stdin")
 @json_option
-def create_token(name: str, workspace: str | None, given: bool, as_json: bool) -> int:
-    """Make a token and print it, this once."""
+def create_token(name: str, workspace: str | None, from_stdin: bool, as_json: bool) -> None:
+    """Make a token named NAME, and print it just this once."""
     with _store() as store:
         from supervisor.store.tokens import TOKEN_NAME, generate_token
 
@@ -54,14 +55,13 @@ def create_token(name: str, workspace: str | None, given: bool, as_json: bool) -
             raise click.UsageError("A name is up to 64 letters, digits and _.-")
         if workspace and os.fsencode(workspace).decode(errors="replace") != workspace:
             raise click.UsageError("The workspace's path is not UTF-8.")
-        value = _read_value() if given else generate_token()
-        made = store.add(name, value, workspace)
+        value = _read_value() if from_stdin else generate_token()
+        created = store.add(name, value, workspace)
     if as_json:
-        say_json({**_described(made), "token": None if given else value})
-    elif not given:
+        say_json({**_token_report(created), "token": None if from_stdin else value})
+    elif not from_stdin:
         say(value)
         say("It is shown only now. Send it as `Authorization: Bearer TOKEN`.", err=True)
-    return 0
 
 
 def _read_value() -> str:
@@ -72,23 +72,19 @@ def _read_value() -> str:
 
 @token.command("list")
 @json_option
-def list_tokens(as_json: bool) -> int:
-    """Name the tokens. Their values are not stored."""
+def list_tokens(as_json: bool) -> None:
+    """List the tokens. Their values are not stored."""
     with _store() as store:
         tokens = store.all()
     if as_json:
-        say_json({"tokens": [_described(each) for each in tokens]})
+        say_json({"tokens": list(map(_token_report, tokens))})
     else:
-        width = max((len(each.name) for each in tokens), default=0)
-        for each in tokens:
-            say(f"{each.name:{width}}  {each.created}  {each.workspace or ''}".rstrip())
-    return 0
+        say_table([[entry.name, entry.created, entry.workspace or ""] for entry in tokens])
 
 
 @token.command("remove")
 @click.argument("name")
-def remove_token(name: str) -> int:
-    """Withdraw a token, and end its sessions in a running daemon."""
+def remove_token(name: str) -> None:
+    """Delete a token, and end its sessions in a running daemon."""
     with _store() as store:
         store.remove(name)
-    return 0

@@ -1,21 +1,19 @@
-"""`plugsup trust`."""
+"""`plugsup trust`: accept the tools that differ from those pinned for a plugin."""
 
 import difflib
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import attrs
 import click
 
-from supervisor.cli.options import (
-    audit_decision,
-    config_option,
-    expected_errors,
-    find_plugin_root,
-    require_consent,
-    yes_option,
-)
-from supervisor.cli.printing import json_option, say, say_json
+from supervisor.cli.config_access import audit_decision, find_plugin_root
+from supervisor.cli.errors import expected_errors
+from supervisor.cli.options import config_option, json_option, yes_option
+from supervisor.cli.printing import say, say_json
+from supervisor.cli.prompts import require_consent
+
+if TYPE_CHECKING:
+    from supervisor.store.pins import ToolChange
 
 
 @click.command()
@@ -23,8 +21,12 @@ from supervisor.cli.printing import json_option, say, say_json
 @config_option
 @yes_option
 @json_option
-def trust(plugin: str, config: str | None, yes: bool, as_json: bool) -> int:
-    """Show how PLUGIN's withheld tools have changed, and accept them."""
+def trust(plugin: str, config: str | None, yes: bool, as_json: bool) -> None:
+    """Review and accept a plugin's new or changed tools.
+
+    When a pinned plugin changes a tool, that tool is withheld from agents until you accept it
+    here. PLUGIN is a plugin's name or folder.
+    """
     with expected_errors():
         from supervisor.store import PinFiles, load_config, state_path
 
@@ -33,28 +35,34 @@ def trust(plugin: str, config: str | None, yes: bool, as_json: bool) -> int:
     pins = PinFiles(state_path(), settings.storage_key(root))
     changes = pins.changes()
     if as_json:
-        say_json({"changes": [attrs.asdict(each, value_serializer=_decoded) for each in changes]})
-    elif not changes:
+        say_json({"changes": list(map(_change_report, changes))})
+    elif changes:
+        for change in changes:
+            _print_change(change)
+    else:
         say("No tool was withheld when the plugin last ran.")
-    for change in [] if as_json else changes:
-        news = "is new" if change.trusted is None else "has changed"
-        say(f"Tool {change.tool!r} of server {change.server!r} {news}:")
-        before = [] if change.trusted is None else _lines(change.trusted)
-        for line in list(difflib.unified_diff(before, _lines(change.offered), lineterm=""))[2:]:
-            say(f"  {line}")
     if changes and (yes or not as_json):
         require_consent(f"Trust {'this tool' if len(changes) == 1 else 'these tools'}?", yes)
         pins.accept(changes)
-        audit_decision(settings, "trust", root, tools=[each.tool[:100] for each in changes[:100]])
-        say("Trusted. A plugsup that is running offers them in a moment.", err=as_json)
-    return 0
+        tools = [change.tool[:100] for change in changes[:100]]
+        audit_decision(settings, "trust", root, tools=tools)
+        say("Trusted. A running plugsup offers them in a moment.", err=as_json)
 
 
-def _decoded(_: object, __: object, value: Any) -> object:
-    return value if value is None or isinstance(value, str) else json.loads(bytes(value))
+def _change_report(change: "ToolChange") -> dict[str, Any]:
+    trusted = None if change.trusted is None else json.loads(bytes(change.trusted))
+    offered = json.loads(bytes(change.offered))
+    return {"server": change.server, "tool": change.tool, "trusted": trusted, "offered": offered}
 
 
-def _lines(raw: Any) -> list[str]:
-    return json.dumps(json.loads(bytes(raw)), indent=2, sort_keys=True, ensure_ascii=False).split(
-        "\n"
-    )
+def _print_change(change: "ToolChange") -> None:
+    state = "is new" if change.trusted is None else "has changed"
+    say(f"Tool {change.tool!r} of server {change.server!r} {state}:")
+    before = [] if change.trusted is None else _json_lines(bytes(change.trusted))
+    diff = difflib.unified_diff(before, _json_lines(bytes(change.offered)), lineterm="")
+    for line in list(diff)[2:]:  # Without the two file names.
+        say(f"  {line}")
+
+
+def _json_lines(content: bytes) -> list[str]:
+    return json.dumps(json.loads(content), indent=2, sort_keys=True, ensure_ascii=False).split("\n")

@@ -5,37 +5,43 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from supervisor.cli.options import combine, flag
 from supervisor.cli.printing import say
 
 if TYPE_CHECKING:
     from supervisor.importer.plugin_plan import PluginPlan
     from supervisor.store.grants import Grant
 
-grant_option = click.option(
-    "--grant", "grants", is_flag=True, help="Also accept the grants that are proposed."
+proposal_options = combine(
+    flag("--grant", "Also give the rights that plugsup proposes for the server.", "grants"),
+    flag("--yes", "Ask no questions. Without --grant, no proposed right is given."),
+    flag("--dry-run", "Show what would be done, and change nothing."),
 )
-dry_run_option = click.option("--dry-run", is_flag=True, help="Show it, and change nothing.")
 
 
 def show_wrapper(plugin: dict[str, Any], err: bool) -> None:
-    lines = [("from", f"{each['name']} in {each['file']}") for each in plugin.get("from", ())]
+    """Print a plugin's `plan_report` as text."""
+    lines = [("from", f"{origin['name']} in {origin['file']}") for origin in plugin.get("from", ())]
     lines += [("runs", plugin["runs"]), ("variables", " ".join(plugin["variables"]))]
     lines += [("stores", " ".join(plugin["secrets"]))]
     for key, patterns in plugin["tools"].items():
-        lines += [
-            (key, " ".join(patterns or ()) or "nothing" * (key == "allow" and patterns == ()))
-        ]
+        allows_nothing = key == "allow" and patterns is not None and not patterns
+        lines.append((key, "nothing" if allows_nothing else " ".join(patterns or ())))
     lines += [("proposed", " ".join(pair)) for pair in plugin["proposed"]]
-    lines += [("withheld", f"{key} {entry}: {why}") for key, entry, why in plugin["withheld"]]
+    lines += [("withheld", f"{key} {entry}: {reason}") for key, entry, reason in plugin["withheld"]]
     lines += [("note", note) for note in plugin["notes"]]
-    say(plugin["name"] + " (installed already)" * (plugin["state"] == "present"), err=err)
+    presence = " (installed already)" if plugin["state"] == "present" else ""
+    say(plugin["name"] + presence, err=err)
     for key, text in lines:
         if text:
             say(f"  {key:9} {text}", err=err)
 
 
-def accepted_grants(adoption: "PluginPlan", grants: bool, yes: bool) -> list["Grant"]:
-    """`--yes` is no consent to a grant, and it asks for no questions."""
-    if not grants and adoption.proposed and not yes and sys.stdin.isatty():
-        grants = click.confirm(f"Grant {adoption.name} what is proposed?", err=True)
-    return adoption.proposed if grants else []
+def accepted_grants(plan: "PluginPlan", grants: bool, yes: bool) -> list["Grant"]:
+    """The proposed grants if the user accepts them, by --grant or on a terminal.
+
+    --yes is no consent to a grant: it only suppresses the question.
+    """
+    if not grants and plan.proposed and not yes and sys.stdin.isatty():
+        grants = click.confirm(f"Grant {plan.name} what is proposed?", err=True)
+    return plan.proposed if grants else []

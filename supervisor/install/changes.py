@@ -17,14 +17,8 @@ from supervisor.bundle import Plugin
 from supervisor.durable import ensure_state_folder, locked
 from supervisor.install.os_errors import explained_os_errors
 from supervisor.install.staging import StagedPlugin
-from supervisor.launch.folders import (
-    DATA_FOLDER,
-    INSTALLED_PREFIX,
-    TREES_FOLDER,
-    HostPaths,
-    remove_tree,
-    temp_folder,
-)
+from supervisor.launch.folders import remove_tree, temp_folder
+from supervisor.layout import DATA_FOLDER, INSTALLED_PREFIX, TREES_FOLDER, HostPaths
 from supervisor.packages import delete_packages
 from supervisor.store import Config, ConfigError, PinFiles, SecretError
 from supervisor.store.bundled import bundled_names

@@ -10,7 +10,9 @@ from contextlib import contextmanager
 
 from anyio.from_thread import start_blocking_portal
 
-from supervisor.egress import Allowlist, Denial, Dialer, proxy_variables, serve_egress
+from supervisor.egress import Allowlist, Denial, proxy_variables
+from supervisor.egress.dialer import Dialer
+from supervisor.egress.serving import serve_egress
 from supervisor.egress.upstream import UpstreamError, choose_upstream
 from supervisor.install.source import InstallSource, private_address_error
 from supervisor.store.installed import InstallError

@@ -4,13 +4,12 @@ import functools
 import os
 from collections.abc import Callable, Sequence
 
-from attrs import evolve
 from msgspec import Struct
 
 from supervisor.bundle import Plugin, StdioServer
 from supervisor.install.os_errors import explained_os_errors
-from supervisor.kernel.servers.variables import with_plain_variables
-from supervisor.launch import HostPaths
+from supervisor.kernel import with_plain_variables
+from supervisor.layout import HostPaths
 from supervisor.packages.cache import PackageCache
 from supervisor.packages.consent import ScriptConsent
 from supervisor.packages.job_runner import JobRunner
@@ -63,7 +62,7 @@ def prepare_plugin(
     The packages of `other_release`, a release of the same plugin, stay whatever the outcome.
     """
     name, root, online = plugin.name, plugin.root, options.script_network
-    paths = evolve(find_host_paths(config, [root]), workspace=None)
+    paths = find_host_paths(config, [root]).for_workspace(None)
     roots = {entry: path for path, entry in config.key_by_root.items()} | {name: root}
 
     def on_progress(line: str) -> None:
@@ -78,7 +77,7 @@ def prepare_plugin(
         plugin,
         _package_cache(plugin),
         functools.cache(lambda: JobRunner(paths, roots, settings, dict(os.environ), on_progress)),
-        ScriptConsent(allows, online, options.first_start),
+        ScriptConsent(allows, online=online, first_start=options.first_start),
         is_unconfined=settings.is_unconfined,
         update=options.update,
         wants_scripts=options.scripts,

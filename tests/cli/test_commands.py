@@ -1,3 +1,5 @@
+"""`check`, `tools`, `call` and `doctor`, and what all commands have in common."""
+
 import json
 import subprocess
 import sys

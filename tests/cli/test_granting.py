@@ -1,3 +1,5 @@
+"""`plugsup grant` and `revoke`, and their edits of the config file."""
+
 import json
 import os
 

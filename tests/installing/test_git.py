@@ -11,7 +11,7 @@ import pytest
 import trio
 from msgspec.structs import replace
 
-from supervisor.egress import Dialer
+from supervisor.egress.dialer import Dialer
 from supervisor.install.budget import InstallBudget
 from supervisor.install.source import marketplace_source, parse_source, recorded_source
 from supervisor.install.staging import open_staging_area

@@ -30,7 +30,7 @@ FIND_MARKS = "import os\ntext = str([os.path.exists(os.environ[d] + '/mark') for
 
 
 def configured_plugin(**options):
-    return assemble(KernelOptions(**options)).members["p"]
+    return assemble(KernelOptions(**options)).plugins["p"]
 
 
 def belongings(bench):

@@ -1,4 +1,4 @@
-"""The files of a new plugin, from `templates`. It neither loads nor runs one."""
+"""Write the files of a new plugin from `templates`, without loading or running it."""
 
 import json
 import os
@@ -16,20 +16,20 @@ FILES = {
     "server": {"mcp.json": "mcp.json", "server.py": "server.py"},
     "extension": {f"{NAMESPACE}/main.py": "extension.py"},
 }
-ALWAYS = {"README.md": "README.md", "test_plugin.py": "test_plugin.py"}
+COMMON_FILES = {"README.md": "README.md", "test_plugin.py": "test_plugin.py"}
 # A longer name would have the names of its tools shortened.
 MAX_NAME = 32
 
 
 class ScaffoldError(Exception):
-    """Nothing was written. The text has the remedy."""
+    """The plugin cannot be written, and nothing was. The message has the remedy."""
 
 
 def write_plugin(root: Path, parts: list[str]) -> tuple[str, list[str]]:
-    """`parts` are keys of `FILES`. Returns the plugin's name, and its files."""
+    """Write a plugin with these `parts`, which are keys of `FILES`. Return its name and files."""
     name = _name_for(root.name)
     files = {"plugin.json": _manifest(name, parts)}
-    for group in (*(FILES[part] for part in parts), ALWAYS):
+    for group in (*(FILES[part] for part in parts), COMMON_FILES):
         for path, template in group.items():
             files[path.replace("@name@", name)] = _render(template, name, parts)
     _write(root, files)
@@ -37,9 +37,9 @@ def write_plugin(root: Path, parts: list[str]) -> tuple[str, list[str]]:
 
 
 def _name_for(folder: str) -> str:
-    """One that suits a plugin, a skill and a tool's prefix alike."""
+    """Make a name from the folder's that suits a plugin, a skill and a tool's prefix alike."""
     letters = unicodedata.normalize("NFKD", folder.casefold())
-    plain = "".join(each for each in letters if not unicodedata.combining(each))
+    plain = "".join(letter for letter in letters if not unicodedata.combining(letter))
     if name := "-".join(re.findall("[a-z0-9]+", plain))[:MAX_NAME].rstrip("-"):
         return name
     raise ScaffoldError(
@@ -59,19 +59,20 @@ def _manifest(name: str, parts: list[str]) -> str:
 
 
 def _render(template: str, name: str, parts: list[str]) -> str:
-    """The lines between `@if PART` and `@end` are kept only with that part."""
+    """Fill in a template. The lines between `@if PART` and `@end` are kept only with that part."""
     text = (TEMPLATES / f"{template}.tmpl").read_text(encoding="utf-8").replace("@name@", name)
-    return re.sub(r"(?ms)^@if (\w+)\n(.*?)^@end\n", lambda m: m[2] * (m[1] in parts), text)
+    block = re.compile(r"(?ms)^@if (?P<part>\w+)\n(?P<lines>.*?)^@end\n")
+    return block.sub(lambda match: match["lines"] if match["part"] in parts else "", text)
 
 
 def _write(root: Path, files: dict[str, str]) -> None:
-    """Everything is looked at first, so that a refusal leaves no half of a plugin."""
+    """Check every path before writing any, so that a refusal leaves no half of a plugin."""
     for path in files:
-        for each in (root / path, *(root / path).parents):
-            is_free = each != root / path and each.is_dir()
-            if not is_free and os.path.lexists(each):
+        for step in (root / path, *(root / path).parents):
+            is_free = step != root / path and step.is_dir()
+            if not is_free and os.path.lexists(step):
                 raise ScaffoldError(
-                    f"{each} exists, so nothing was written. Move it, or choose another folder"
+                    f"{step} exists, so nothing was written. Move it, or choose another folder"
                 )
     for path, text in files.items():
         (root / path).parent.mkdir(parents=True, exist_ok=True)
