@@ -1,7 +1,6 @@
 """A plugin's settings as a list of single grants, which commands add, show and revoke."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -25,7 +24,7 @@ SWITCHES = {
 }
 
 
-class Grant(NamedTuple):
+class Grant(Struct, frozen=True):
     """One thing that a plugin's entry in the config gives it.
 
     key               entry                      value

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import TypeAlias
 
 import msgspec
-from attrs import frozen
 from msgspec import Raw, Struct
 
 from supervisor.durable import ensure_state_folder, locked, name_digest, write_atomically
@@ -33,8 +32,7 @@ class _PinFile(Struct):
     servers: Definitions = {}
 
 
-@frozen
-class ToolChange:
+class ToolChange(Struct, frozen=True):
     """A tool whose offered definition differs from the trusted one, which is None if it is new."""
 
     server: str

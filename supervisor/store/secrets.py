@@ -63,6 +63,7 @@ class SecretStore:
         if folder and os.path.isfile(path := os.path.join(folder, name)):
             message = f"the credential {name} cannot be read"
             with _as_secret_error(message, OSError), open(path, "rb") as file:
+                # Enough to tell a value that is too long from one that ends in CR LF.
                 return decode_secret_file(name, file.read(MAX_SECRET_BYTES + 3))
         if name in self._environ:
             return decode_secret(name, os.fsencode(self._environ[name]))
