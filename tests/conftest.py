@@ -36,8 +36,8 @@ def bench(request, tmp_path, monkeypatch):
 def tier(request):
     if request.param == "namespace":
         need(shutil.which("bwrap"), "bubblewrap is not installed")
-    fault = tier_error(request.param)
-    need(fault is None, f"this host lacks the {request.param} tier: {fault}")
+    error = tier_error(request.param)
+    need(error is None, f"this host lacks the {request.param} tier: {error}")
     return request.param
 
 

@@ -6,9 +6,9 @@ from contextlib import suppress
 
 from supervisor.bundle import Plugin, Rejection, RemoteServer
 from supervisor.bundle.remote import parse_remote
-from supervisor.egress import Allowlist
 from supervisor.egress.dialer import Dialer
-from supervisor.kernel import Mask, RefusalLog, with_plain_variables
+from supervisor.kernel import Mask, with_plain_variables
+from supervisor.launch import LaunchAudit
 from supervisor.remote.oauth import lock_login
 from supervisor.store.config import Config
 from supervisor.store.desired_state import load_verified
@@ -26,9 +26,9 @@ class RemoteLogins:
 
     def dialer(self, audit: Callable[..., None], announce: Callable[[str], None]) -> Dialer:
         """A dialer that reaches only the hosts granted to the plugin, and reports refusals."""
-        refusals = RefusalLog(self.config.command_handle(self.root), audit, announce)
-        hosts = Allowlist(self.config.settings_for(self.root).hosts)
-        return Dialer(hosts, os.environ, lambda denial: refusals.report(denial, Mask({})))
+        launch_audit = LaunchAudit(audit, self.config.command_handle(self.root), announce)
+        hosts = self.config.settings_for(self.root).hosts
+        return launch_audit.egress(hosts, os.environ, Mask({}).host).dialer
 
     def names(self) -> list[str]:
         """The servers' names. A changed tree is not refused here, so that logging out works."""

@@ -70,8 +70,8 @@ class ForkedProcess:
         (their_stdin, stdin), (ours, their_stdout) = os.pipe(), os.pipe()
         self.stdin, self.stdout = open(stdin, "wb"), open(ours, "rb")  # noqa: SIM115
         fds = their_stdin, stdout.fileno() if stdout else their_stdout, stderr.fileno()
-        order = list(map(str, arguments)), env, cwd, list(map(PassedFd, fds)), proven, user_folders
-        self._process = CONTEXT.Process(target=become_plugsup, args=order)
+        args = list(map(str, arguments)), env, cwd, list(map(PassedFd, fds)), proven, user_folders
+        self._process = CONTEXT.Process(target=become_plugsup, args=args)
         self._process.start()
         self.pid = self._process.pid
         os.close(their_stdin)

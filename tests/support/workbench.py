@@ -90,7 +90,7 @@ class Workbench:
         self.home = folder / "home"
         self.home.mkdir()
         self.drop_root = False
-        # What a forked plugsup need not try again.
+        # The sandbox tiers for which a forked plugsup may skip the trial launch.
         self.proven = (), None
         self.may_fork = True
         self.env = {
@@ -202,11 +202,10 @@ class Workbench:
         return process
 
     def fork(self, arguments, stderr, stdout=None, cwd=None):
-        more = self.proven, self.hand_over()
-        self._started.append(
-            ForkedProcess(arguments, os.environ | self.env, cwd, stderr, stdout, *more)
-        )
-        return self._started[-1]
+        env, folders = os.environ | self.env, self.hand_over()
+        process = ForkedProcess(arguments, env, cwd, stderr, stdout, self.proven, folders)
+        self._started.append(process)
+        return process
 
     def serve(self, *arguments, version="2025-11-25", stderr=None, capabilities=None, cwd=None):
         """Start `plugsup serve`, and return a client that has done the handshake."""
