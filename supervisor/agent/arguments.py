@@ -24,6 +24,7 @@ CPU_SECONDS = 1.0
 WORKER_TIMEOUT = 30
 _COSTLY = re.compile(rb'"(\$ref|\$\w+Ref|pattern\w*|uniqueItems|unevaluated\w+)":')
 _CHEAP_VALUES, _CHEAP_BYTES = 5_000, 20_000_000
+_BROKEN_PIPE = OSError, trio.BrokenResourceError
 _INHERITED_VARIABLES = {"LD_LIBRARY_PATH", "PYTHONHOME"}
 
 
@@ -73,10 +74,7 @@ class SchemaChecker:
         async with self._lock:
             reply = b""
             try:
-                with (
-                    trio.move_on_after(WORKER_TIMEOUT),
-                    suppress(OSError, trio.BrokenResourceError),
-                ):
+                with trio.move_on_after(WORKER_TIMEOUT), suppress(*_BROKEN_PIPE):
                     pipes = await self._worker_pipes()
                     await pipes.send_all(line)
                     while not reply.endswith(b"\n") and (more := await pipes.receive_some()):

@@ -9,15 +9,14 @@ A delegate's log is only in memory, so a delegate can't park and is never resume
 """
 
 import itertools
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import TypeAlias
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from supervisor.agent import records
-from supervisor.agent.journal import Journal, MemoryJournal
+from supervisor.agent.journal import MemoryJournal
 from supervisor.agent.session import AgentSession
 from supervisor.agent.setup import AgentSetup
 from supervisor.agent.state import RunState
@@ -35,14 +34,6 @@ MAX_ROUNDS = 16
 RunChild: TypeAlias = Callable[[RunState, str | None, int | None], Awaitable[Result]]
 
 
-class _ChildSpec(Struct, frozen=True):
-    """A child run whose log is yet to be opened. `id` is empty if the log is only in memory."""
-
-    setup: AgentSetup
-    id: str
-    journal: AbstractContextManager[Journal]
-
-
 class ChildRuns:
     """The children of one run. `suspended` has the ids of the calls that stay open for a resume."""
 
@@ -58,9 +49,8 @@ class ChildRuns:
         """Run a child for the host's own code. No tool call stands for it, so it is not resumed."""
         name = f"{self._state.session.run_count}-fork-{next(self._fork_numbers)}"
         try:
-            child = self._plan_child(agent, name, MemoryJournal(), can_park=False)
-            with child.journal as journal:
-                return await self._run_child(self._child_state(child, journal), task, 0)
+            with self._open_child(agent, name, MemoryJournal(), can_park=False) as child:
+                return await self._run_child(child, task, 0)
         except (RunError, OSError) as error:
             return Result(id="", stop_reason=FAILED, failure=str(error))
 
@@ -77,26 +67,24 @@ class ChildRuns:
         # only if it has had no other effect, may have a child that parks.
         open_call = None if call.chain else session.open_calls[call.id]
         can_park = open_call is not None and not open_call.has_acted
-        child = self._plan_child(request.agent, invocation, log, can_park)
-        if open_call and child.id and not open_call.has_forked:
-            session.write(records.CallForked(invocation))
-        elif open_call and not (child.id or open_call.has_acted):
-            session.write(records.CallActed(invocation))
-        self._busy_calls.add(call.id)
-        try:
-            with child.journal as journal:
-                state = self._child_state(child, journal)
-                if finished := state.session.rounds.get(request.round):
-                    return finished
-                if request.round in state.session.rounds:  # It has begun, so it is resumed.
+        with self._open_child(request.agent, invocation, log, can_park) as child:
+            if open_call and child.session.id and not open_call.has_forked:
+                session.write(records.CallForked(invocation))
+            elif open_call and not (child.session.id or open_call.has_acted):
+                session.write(records.CallActed(invocation))
+            if finished := child.session.rounds.get(request.round):
+                return finished
+            self._busy_calls.add(call.id)
+            try:
+                if request.round in child.session.rounds:  # It has begun, so it is resumed.
                     if answer := open_call.answer_for_child if open_call else None:
                         session.write(records.AnswerRelayed(invocation, answer=None))
-                    result = await self._run_child(state, answer, None)
+                    result = await self._run_child(child, answer, None)
                 else:
-                    result = await self._run_child(state, request.task, request.round)
-        finally:
-            self._busy_calls.discard(call.id)
-            self._child_ended.notify()
+                    result = await self._run_child(child, request.task, request.round)
+            finally:
+                self._busy_calls.discard(call.id)
+                self._child_ended.notify()
         if result.stop_reason in (PARKED, UNKNOWN):
             self._suspend(call, invocation, result)
         return Forked(result.final, result.stop_reason, result.failure)
@@ -118,20 +106,24 @@ class ChildRuns:
         elif not self._state.session.question:  # Or else the child asks again after that answer.
             self._state.session.write(records.RunParked(result.question, child=invocation))
 
-    def _plan_child(self, agent: str, name: str, log: MemoryJournal, can_park: bool) -> _ChildSpec:
-        """The child's settings and log. `log` is used unless the child can have a durable one."""
-        setup, parent = self._state.setup, self._state.session
-        if self._state.depth >= MAX_DEPTH:
+    @contextmanager
+    def _open_child(
+        self, agent: str, name: str, memory_log: MemoryJournal, can_park: bool
+    ) -> Iterator[RunState]:
+        """Open a child's log, and give its state. `memory_log` serves if it can't be durable."""
+        parent = self._state
+        if parent.depth >= MAX_DEPTH:
             raise RunError(f"runs are nested {MAX_DEPTH} deep")
-        if agent not in ("", "self"):
-            setup = self._delegate_setup(agent)
+        if agent in ("", "self"):
+            seams = parent.seams.for_child(parent.session.begin.definition)
+            setup = replace(parent.setup, seams=seams)
+            store = seams.session if parent.session.id else None
         else:
-            setup = replace(setup, seams=setup.seams.for_child(parent.begin.definition))
-            if parent.id and (store := setup.seams.session):
-                id = f"{parent.id}/{name}"
-                setup = replace(setup, can_park=setup.can_park and can_park)
-                return _ChildSpec(setup, id, store.open(id, True))
-        return _ChildSpec(replace(setup, can_park=False), id="", journal=nullcontext(log))
+            setup, store = self._delegate_setup(agent), None
+        setup = replace(setup, can_park=setup.can_park and can_park and bool(store))
+        id = f"{parent.session.id}/{name}" if store else ""
+        with store.open(id, True) if store else nullcontext(memory_log) as log:
+            yield RunState(setup, AgentSession(id, log), parent.on_event, parent.checker, parent)
 
     def _delegate_setup(self, agent: str) -> AgentSetup:
         delegates = self._state.setup.delegates
@@ -142,7 +134,3 @@ class ChildRuns:
             return delegates[agent]()
         except RegistrationError as error:
             raise RunError(f"the agent {agent} cannot run: {error}") from None
-
-    def _child_state(self, child: _ChildSpec, journal: Journal) -> RunState:
-        parent, session = self._state, AgentSession(child.id, journal)
-        return RunState(child.setup, session, parent.on_event, parent.checker, parent)

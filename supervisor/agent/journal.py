@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO, Protocol
 
 import trio
-from attrs import frozen
+from msgspec import Struct
 
 from supervisor.agent import records
 from supervisor.agent.utf8 import replace_surrogates
@@ -65,8 +65,7 @@ class MemoryJournal:
         await trio.lowlevel.checkpoint()
 
 
-@frozen
-class StoredRun:
+class StoredRun(Struct, frozen=True):
     """A run as it is listed. `time` is its last write, and `stop_reason` may be "running"."""
 
     id: str

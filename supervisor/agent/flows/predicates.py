@@ -24,21 +24,23 @@ def holds(predicate: Mapping[str, Any], scope: FlowScope) -> bool:
         case "not":
             return not holds(predicate["arg"], scope)
         case "exists" | "notExists":
-            return bool((scope.get(predicate["path"]) is not MISSING) == (op == "exists"))
+            exists = scope.get(predicate["path"]) is not MISSING
+            return exists if op == "exists" else not exists
         case "truthy" | "falsy":
             value = operand("value")
             is_truthy = value is not MISSING and (isinstance(value, list | dict) or bool(value))
-            return bool(is_truthy == (op == "truthy"))
+            return is_truthy if op == "truthy" else not is_truthy
         case "in" | "notIn":
             value = operand("value")
-            return bool(any(_equal(value, member) for member in predicate["set"]) == (op == "in"))
+            is_in = any(_equal(value, member) for member in predicate["set"])
+            return is_in if op == "in" else not is_in
     left, right = operand("left"), operand("right")
     if left is MISSING or right is MISSING:
         return False
     if op in _COMPARISONS:
         is_ordered = {_json_type(left), _json_type(right)} in ({float}, {str})
         return is_ordered and bool(_COMPARISONS[op](left, right))
-    return bool(_equal(left, right) == (op == "eq"))
+    return _equal(left, right) if op == "eq" else not _equal(left, right)
 
 
 def _equal(left: object, right: object) -> bool:

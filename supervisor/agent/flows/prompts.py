@@ -46,10 +46,8 @@ def build_request(
         task += f" Respond only by calling the tool `{_ANSWER_TOOL}`."
         if not _is_object(schema):
             schema = {"properties": {"value": schema}, "required": ["value"]}
-        input_schema = {**schema, "type": "object"}
-        tools = (
-            {"name": _ANSWER_TOOL, "description": "Give the answer.", "inputSchema": input_schema},
-        )
+        tool = {"name": _ANSWER_TOOL, "description": "Give the answer."}
+        tools = ({**tool, "inputSchema": {**schema, "type": "object"}},)
     system = f"{task}\n\n{instructions}".strip()
     return ModelRequest(system, tuple(messages), tools, max_tokens=MAX_TOKENS)
 

@@ -64,7 +64,7 @@ class KernelRuntime:
             trio.from_thread.check_cancelled()
 
     def _propose(self, written: str, arguments: Mapping[str, Any]) -> ProposedCall:
-        # Looked up for each call: a reload may have taken the plugin away, or its power.
+        """Check the call against the plugin as it is now: a reload may have taken its power."""
         config = self.kernel.plugins.get(self.run.plugin)
         if not config or config.identity != self.run.root:
             raise NodeError(f"the plugin {self.run.plugin} is no longer loaded")

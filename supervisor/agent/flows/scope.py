@@ -41,9 +41,9 @@ class FlowScope:
     def render(self, template: str) -> str:
         """The template with each `${path}` replaced, in one pass."""
         parts, position = list[str](), 0
-        while (start := template.find("${", position)) >= 0 and (
-            end := template.find("}", start)
-        ) >= 0:
+        while (start := template.find("${", position)) >= 0:
+            if (end := template.find("}", start)) < 0:
+                break
             text = _as_text(self.get(template[start + 2 : end].strip()))
             self.budget.spend(len(text))
             parts += template[position:start], text
@@ -75,9 +75,7 @@ def follow_path(value: Any, segments: list[str]) -> Any:
     return value
 
 
-def with_value(
-    state: dict[str, Any], path: str, value: object, budget: WorkBudget
-) -> dict[str, Any]:
+def with_value(state: dict[str, Any], path: str, value: Any, budget: WorkBudget) -> dict[str, Any]:
     """A copy of the state with the value at `path` set.
 
     Each container along the path is copied, and anything else there is replaced by an object.

@@ -38,7 +38,6 @@ class FlowRunStore:
 
     @contextmanager
     def lock_and_load(self, id: str) -> Iterator[FlowRun]:
-        """Lock a stored run, and load it."""
         self.load(id)  # So that a wrong id leaves no lock behind.
         with self._lock(id):
             yield self.load(id)

@@ -23,6 +23,7 @@ _CACHE_BREAKPOINT = {"cache_control": {"type": "ephemeral"}}
 
 
 def send(sdk: ModuleType, options: dict[str, Any], model: str, request: ModelRequest) -> Any:
+    """See `WireFormat.send`."""
     body: dict[str, Any] = {"messages": _encode_turns(request)}
     if request.system:
         body["system"] = [{"type": "text", "text": request.system, **_CACHE_BREAKPOINT}]
@@ -32,9 +33,8 @@ def send(sdk: ModuleType, options: dict[str, Any], model: str, request: ModelReq
         if not request.may_call:
             body["tool_choice"] = {"type": "none"}
     messages = sdk.AsyncAnthropic(**options).messages.with_streaming_response
-    return messages.create(
-        model=model, stream=True, max_tokens=request.max_tokens or MAX_TOKENS, **body
-    )
+    max_tokens = request.max_tokens or MAX_TOKENS
+    return messages.create(model=model, stream=True, max_tokens=max_tokens, **body)
 
 
 def _encode_tool(tool: FlatTool) -> dict[str, Any]:
@@ -121,6 +121,7 @@ class _AnthropicEvent(Struct):
 
 
 def read_event(data: str, reply: ReplyBuilder) -> bool:
+    """See `WireFormat.read_event`."""
     event = msgspec.json.decode(data, type=_AnthropicEvent)
     if event.error:
         raise stream_error(event.error)
@@ -145,6 +146,3 @@ def _read_usage(usage: _AnthropicUsage, reply: ReplyBuilder) -> None:
     total_input = (usage.input_tokens or 0) + (usage.cache_creation_input_tokens or 0) + cached
     output = max(usage.output_tokens or 0, reply.usage.output_tokens)
     reply.usage = Usage(max(total_input, reply.usage.input_tokens), output, cached)
-
-
-take = read_event

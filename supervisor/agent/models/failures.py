@@ -30,23 +30,18 @@ def status_error(status: int, body: object, headers: Mapping[str, str], prefix: 
     message = f"HTTP {status}{remedy}: {detail}".removesuffix(": ")
     if status == 413 or (status != 429 and _TOO_LONG.search(f"{detail} {codes}")):
         return ModelError(message, is_too_long=True)
-    is_transient = status in (408, 409, 429) or status >= 500
-    return ModelError(
-        message,
-        is_transient=is_transient and "insufficient_quota" not in codes,
-        retry_after=_retry_after(headers),
-    )
+    is_busy = status in (408, 409, 429) or status >= 500
+    is_transient = is_busy and "insufficient_quota" not in codes
+    return ModelError(message, is_transient=is_transient, retry_after=_retry_after(headers))
 
 
 def stream_error(body: object) -> ModelError:
     """The error for an error event, which comes in a stream whose HTTP status was a success."""
     detail, codes = _parse_body(body)
     is_too_long = bool(_TOO_LONG.search(f"{detail} {codes}"))
-    return ModelError(
-        f"its reply ended in an error: {detail}",
-        is_transient=not is_too_long and not _PERMANENT.search(codes),
-        is_too_long=is_too_long,
-    )
+    is_transient = not (is_too_long or _PERMANENT.search(codes))
+    message = f"its reply ended in an error: {detail}"
+    return ModelError(message, is_transient=is_transient, is_too_long=is_too_long)
 
 
 def _parse_body(body: object) -> tuple[str, str]:

@@ -65,6 +65,7 @@ class HttpModel:
         return reply.finish(request, self.name)
 
     def _masked(self, error: ModelError) -> ModelError:
+        """A new error that begins with the model's name, is printable, and hides the key."""
         key, text = self._endpoint.key, f"{self.name}: {error}"
         return ModelError(
             printable(text.replace(key, "[key]") if len(key) >= _MIN_KEY_LENGTH else text, 500),
@@ -83,7 +84,10 @@ def _blames_an_image(error: ModelError) -> bool:
 
 @cache
 def _import_sdk(package: str) -> ModuleType:
-    # The SDKs define thousands of classes, and the collector would take a third of the time.
+    """Import an SDK with the garbage collector off.
+
+    The SDKs define thousands of classes, and collecting would take a third of the time.
+    """
     was_collecting = gc.isenabled()
     gc.disable()
     try:

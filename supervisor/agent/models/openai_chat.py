@@ -17,6 +17,7 @@ from supervisor.extproto.values import Message, ToolUse, Usage
 
 
 def send(sdk: ModuleType, options: dict[str, Any], model: str, request: ModelRequest) -> Any:
+    """See `WireFormat.send`."""
     system = [{"role": "system", "content": request.system}] if request.system else []
     body: dict[str, Any] = {"messages": [*system, *_encode_messages(request.messages)]}
     if request.tools:
@@ -26,9 +27,8 @@ def send(sdk: ModuleType, options: dict[str, Any], model: str, request: ModelReq
     if request.max_tokens:
         body["max_completion_tokens"] = request.max_tokens
     completions = sdk.AsyncOpenAI(**options).chat.completions.with_streaming_response
-    return completions.create(
-        model=model, stream=True, stream_options={"include_usage": True}, **body
-    )
+    body["stream_options"] = {"include_usage": True}
+    return completions.create(model=model, stream=True, **body)
 
 
 def _encode_tool(tool: FlatTool) -> dict[str, Any]:
@@ -133,6 +133,7 @@ class _ChatChunk(Struct):
 
 
 def read_event(data: str, reply: ReplyBuilder) -> bool:
+    """See `WireFormat.read_event`."""
     if data.strip() == "[DONE]":
         return True
     chunk = msgspec.json.decode(data, type=_ChatChunk)
@@ -175,6 +176,3 @@ def _begins_new_call(current: PartialCall, call_id: str | None, arguments: str) 
     if call_id and current.id and call_id != current.id:
         return True
     return bool(current.pieces) and current.pieces[-1].endswith("}") and arguments.startswith("{")
-
-
-take = read_event

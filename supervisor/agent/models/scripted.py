@@ -49,9 +49,8 @@ class ScriptedModel:
         try:
             step: object = next(self._steps)
         except StopIteration:
-            raise ModelError(
-                f"{self.name}: the script has no step left for request {len(self.requests)}"
-            ) from None
+            reason = f"the script has no step left for request {len(self.requests)}"
+            raise ModelError(f"{self.name}: {reason}") from None
         while callable(step) or inspect.isawaitable(step):
             step = step(request) if callable(step) else await step
         if isinstance(step, BaseException):
