@@ -5,7 +5,8 @@ This module only computes paths. launch/folders.py creates the folders, and desc
 
 import os
 
-from attrs import evolve, frozen
+from msgspec import Struct
+from msgspec.structs import replace
 
 from supervisor.durable import name_digest
 
@@ -27,8 +28,7 @@ def is_bundled(root: str) -> bool:
     return os.path.dirname(root) == BUNDLED_FOLDER
 
 
-@frozen
-class HostPaths:
+class HostPaths(Struct, frozen=True):
     """The paths on this host that a launch uses, or must protect from children.
 
     state         plugsup's state folder, with no symlink in its path.
@@ -53,7 +53,7 @@ class HostPaths:
 
     def for_workspace(self, workspace: str | None, *protected: str) -> "HostPaths":
         """A copy with another workspace, in which the paths in `protected` are protected too."""
-        return evolve(self, workspace=workspace, protected=(*self.protected, *protected))
+        return replace(self, workspace=workspace, protected=(*self.protected, *protected))
 
     def identity(self, root: str) -> str:
         """The key of a plugin's home, data and packages: its root, unless updates move that."""

@@ -9,9 +9,6 @@ This package knows no sandbox, process or plugin. What needs trio is not exporte
 reading the config does not load it.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING
-
 from supervisor.egress.allowlist import Allowlist, Denial, DeniedError
 from supervisor.egress.environment import (
     certificate_variables,
@@ -21,26 +18,13 @@ from supervisor.egress.environment import (
 )
 from supervisor.egress.hosts import check_host
 
-if TYPE_CHECKING:
-    from supervisor.egress.dialer import Dialer
-    from supervisor.egress.serving import serve_egress
-else:
-
-    def __getattr__(name):
-        if module := {"Dialer": "dialer", "serve_egress": "serving"}.get(name):
-            return getattr(import_module(f"{__name__}.{module}"), name)
-        raise AttributeError(name)
-
-
 __all__ = [
     "Allowlist",
     "Denial",
     "DeniedError",
-    "Dialer",
     "certificate_variables",
     "check_host",
     "proxy_variables",
-    "serve_egress",
     "tls_context",
     "upstream_variables",
 ]

@@ -26,15 +26,12 @@ less confined than was asked.
 from supervisor.launch.audit import LaunchAudit
 from supervisor.launch.grants import GrantChecker, find_workspace
 from supervisor.launch.launcher import Launcher, PluginJob, report_tiers
-from supervisor.launch.linux.listeners import EgressSpec
 from supervisor.launch.process import ExitStatus, JobResult, Process
 from supervisor.launch.values import Job, LaunchRefusal, RefusedError, ResolvedServer
-from supervisor.layout import BUNDLED_FOLDER, KIT_FOLDER, HostPaths, is_bundled
+from supervisor.layout import KIT_FOLDER, HostPaths
 
 __all__ = [
-    "BUNDLED_FOLDER",
     "KIT_FOLDER",
-    "EgressSpec",
     "ExitStatus",
     "GrantChecker",
     "HostPaths",
@@ -48,6 +45,5 @@ __all__ = [
     "RefusedError",
     "ResolvedServer",
     "find_workspace",
-    "is_bundled",
     "report_tiers",
 ]

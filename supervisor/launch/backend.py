@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 
 import trio
-from attrs import field, frozen
+from msgspec import Struct
 
 from supervisor.launch.linux.listeners import EgressSpec
 from supervisor.launch.process import Process
@@ -16,8 +16,7 @@ from supervisor.settings import Tier
 TRIAL_SECONDS = 20.0
 
 
-@frozen
-class TierReport:
+class TierReport(Struct, frozen=True):
     """What `plugsup doctor` says about one tier. The fields are the keys of its JSON.
 
     An available tier has `enforces`, `gaps`, and `limits`, which says whether each limit would be
@@ -30,7 +29,7 @@ class TierReport:
     gaps: tuple[str, ...] = ()
     fault: str | None = None
     remedy: str | None = None
-    limits: Mapping[str, str] = field(factory=dict)
+    limits: Mapping[str, str] = {}
 
 
 class Backend(ABC):
@@ -42,7 +41,6 @@ class Backend(ABC):
 
     features: Features
     programs: tuple[str, ...] = ()
-    abi: int
 
     @abstractmethod
     async def start(

@@ -26,11 +26,7 @@ from msgspec import Struct
 from supervisor.durable import ensure_state_folder, locked, name_digest, write_atomically
 from supervisor.launch.containment import is_within, overlaps, pin_exactly
 from supervisor.launch.values import PinnedPath, RefusedError
-from supervisor.layout import DATA_FOLDER as DATA_FOLDER
-from supervisor.layout import INSTALLED_PREFIX as INSTALLED_PREFIX
-from supervisor.layout import TREES_FOLDER as TREES_FOLDER
-from supervisor.layout import HostPaths as HostPaths
-from supervisor.layout import is_bundled
+from supervisor.layout import HostPaths, is_bundled
 from supervisor.versioned import FormatError, read_versioned
 
 RECORD_FORMAT = 1

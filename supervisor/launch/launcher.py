@@ -8,8 +8,8 @@ from functools import partial
 from typing import TypeAlias
 
 import trio
-from attrs import evolve as replace
 from msgspec import Struct
+from msgspec.structs import replace
 
 from supervisor.bundle import Plugin, StdioServer
 from supervisor.launch.audit import LaunchAudit
@@ -73,7 +73,6 @@ class Launcher:
         self._planner = Planner(paths, roots, environ)
         self.limiter = Limiter()
         self.tiers = TierChooser(self._planner, on_notice)
-        self.host = self.tiers.backends[CONFINING_TIERS[0]]
         self._launching = trio.CapacityLimiter(LAUNCHES_AT_ONCE)
 
     @property

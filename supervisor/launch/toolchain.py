@@ -14,6 +14,7 @@ import stat
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
 
 from supervisor.launch.containment import enclosing_folder, is_within
 from supervisor.launch.values import RefusedError
@@ -43,13 +44,12 @@ class Toolchains:
         self._environ = environ
         self._controlled = frozenset(map(os.path.normpath, controlled))
         self._shim_targets: dict[str, str | None] = {}
-        self.home = os.path.realpath(environ.get("HOME") or os.path.expanduser("~"))
+        self.home = home = os.path.realpath(environ.get("HOME") or os.path.expanduser("~"))
         self.path = [
             folder
             for folder in dict.fromkeys(environ.get("PATH", os.defpath).split(":"))
             if folder.startswith("/") and not self.is_reached_through_controlled(folder)
         ]
-        home = self.home
         # These prefixes hold the user's own files too, so only single programs of them are shown.
         self.shared_prefixes = {
             os.path.realpath(prefix + suffix)
@@ -103,6 +103,7 @@ class Toolchains:
         return any(map(self.is_controlled, [*links, real]))
 
     def is_trusted(self, program: str) -> bool:
+        """Whether the user put the program where it is: on our PATH, or in a version store."""
         folder = os.path.realpath(os.path.dirname(program))
         return not self.is_controlled(folder) and (
             folder in map(os.path.realpath, self.path)
@@ -178,9 +179,8 @@ class ViewBuilder:
             self._add_venv(os.path.realpath(os.path.dirname(program)), depth)
             self._add_installation(real, depth)
         elif toolchains.is_trusted(real):
-            self.view.links |= {
-                link: links[link] for link in filter(toolchains.is_toolchain_link, links)
-            }
+            for link in filter(toolchains.is_toolchain_link, links):
+                self.view.links[link] = links[link]
             self._add_installation(real, depth)
         elif not (toolchains.is_controlled(real) or self._system.shows(real)):
             return
@@ -234,16 +234,10 @@ class ViewBuilder:
 
 def _read_head(path: str) -> bytes:
     """The start of a regular file. Anything else gives nothing, and is not opened for reading."""
-    try:
+    with suppress(OSError), ExitStack() as fds:
         fd = os.open(path, os.O_PATH)
-    except OSError:
-        return b""
-    try:
-        if not stat.S_ISREG(os.fstat(fd).st_mode):
-            return b""
-        with open(f"/proc/self/fd/{fd}", "rb") as file:
-            return file.read(4096)
-    except OSError:
-        return b""
-    finally:
-        os.close(fd)
+        fds.callback(os.close, fd)
+        if stat.S_ISREG(os.fstat(fd).st_mode):
+            with open(f"/proc/self/fd/{fd}", "rb") as file:
+                return file.read(4096)
+    return b""

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Literal
 
-from attrs import evolve, frozen
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -27,8 +26,7 @@ from supervisor.packages.resolver import ships_packages
 FIRST_START_SECONDS = 300
 
 
-@frozen
-class PrepareOutcome:
+class PrepareOutcome(Struct, frozen=True):
     """What came of preparing one server. The fields are the keys of `plugsup prepare --json`.
 
     `scripts` are the packages whose install scripts were not run.
@@ -88,7 +86,7 @@ class Preparation(Struct, frozen=True):
             with self.cache.changing({*requests, *keep}):
                 for key, request in requests.items():
                     outcome = self._install_if_needed(request)
-                    yield from (evolve(outcome, server=server) for server in users[key])
+                    yield from (replace(outcome, server=server) for server in users[key])
 
     def _install_if_needed(self, request: PackageRequest) -> PrepareOutcome:
         outcome = PrepareOutcome(self.plugin.name, server="", state="current")
@@ -96,13 +94,13 @@ class Preparation(Struct, frozen=True):
             record = self.cache.find(request.key)
             is_forced = self.update or self.consent.first_start
             if not record or is_forced or (self.wants_scripts and record.skipped_scripts):
-                record, outcome = self._install(request, record), evolve(outcome, state="prepared")
+                record, outcome = self._install(request, record), replace(outcome, state="prepared")
         except OSError as error:
             reason = f"{error.filename or 'its packages'} cannot be used: {error.strerror or error}"
-            return evolve(outcome, state="failed", message=reason)
+            return replace(outcome, state="failed", message=reason)
         except (PreparationError, RefusedError, RecursionError) as error:
-            return evolve(outcome, state="failed", message=str(error))
-        return evolve(outcome, packages=record.packages, scripts=record.skipped_scripts)
+            return replace(outcome, state="failed", message=str(error))
+        return replace(outcome, packages=record.packages, scripts=record.skipped_scripts)
 
     def _install(
         self, request: PackageRequest, earlier: InstallationRecord | None

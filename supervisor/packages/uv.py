@@ -95,12 +95,14 @@ class _UvFetcher:
     def unpack(self, packages: Sequence[str], target: str) -> None:
         """Copy the first source package that uv wants to build to `target`."""
         (notes := Path(self.home, "sources")).write_bytes(b"")
-        with self.runner.scratch() as scratch, self.runner.scratch() as unused:
+        with self.runner.scratch() as scratch, self.runner.scratch() as discarded:
             self._make_venv(venv := f"{scratch}/venv")
             (site,) = Path(venv).glob("lib/*/site-packages")
             (site / "_trap.pth").write_text(f"import os; exec({_TRAP.format(home=self.home)!a})\n")
             # uv installs cached wheels before it builds. In this venv, their .pth files would run.
-            result = self._fetch(venv, unused, packages, "--no-build-isolation", "--target", unused)
+            result = self._fetch(
+                venv, discarded, packages, "--no-build-isolation", "--target", discarded
+            )
         source = os.path.realpath(os.fsdecode(notes.read_bytes().partition(b"\0")[0] or b"/"))
         if not is_within(source, f"{self.home}/.cache"):
             if result.ok:

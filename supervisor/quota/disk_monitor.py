@@ -39,9 +39,8 @@ class UsageCounter:
         """Count once, in small steps."""
         self.cpu_seconds = 0.0
         usage = yield from self._count()
-        self._rests_until = (
-            time.monotonic() + self.REST_SECONDS + self.REST_FACTOR * self.cpu_seconds
-        )
+        rest = self.REST_SECONDS + self.REST_FACTOR * self.cpu_seconds
+        self._rests_until = time.monotonic() + rest
         if usage != self.usage:
             self.usage = usage
             for listener in list(self.listeners):

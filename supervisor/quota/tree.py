@@ -1,4 +1,4 @@
-"""The processes of one launch: whether they have run, what they use, and signalling them."""
+"""The processes of one launch: measure their CPU time and memory, and signal them."""
 
 import os
 import time
@@ -51,12 +51,12 @@ class ProcessTree:
         return self._cpu_ns != before
 
     def sample(self) -> TreeSample:
-        everyone = self._living()
-        plugins = [status for pid, status in everyone.items() if pid not in self._sandbox_pids]
+        living = self._living()
+        of_plugin = [status for pid, status in living.items() if pid not in self._sandbox_pids]
         return TreeSample(
-            threads=sum(status.threads for status in plugins),
-            cpu_seconds=sum(status.cpu_seconds for status in everyone.values()),
-            folders=tuple(status.folder for status in plugins),
+            threads=sum(status.threads for status in of_plugin),
+            cpu_seconds=sum(status.cpu_seconds for status in living.values()),
+            folders=tuple(status.folder for status in of_plugin),
         )
 
     def signal(self, number: int) -> None:

@@ -1,3 +1,5 @@
+"""The canaries that the probes aim at: files, sockets and a process that the test makes."""
+
 import ctypes
 import os
 import socket

@@ -58,6 +58,8 @@ class BareHost:
 
 
 class SupervisedHost:
+    """The same plugins under `plugsup serve`."""
+
     # It is stopped long before, and a slow machine must not make it look as if it were not.
     hold = 30
 

@@ -27,8 +27,8 @@ def test_every_probe_that_succeeds_unconfined_fails_in_the_sandbox(bench, tier, 
 
 
 def test_the_hosts_network_opens_the_network_and_nothing_else(bench, tier, account, canaries):
-    found = succeeding(bench, canaries(network="host"), tier)
-    assert found == still_open(tier, account) | OPEN_WITH_THE_NETWORK
+    succeeded = succeeding(bench, canaries(network="host"), tier)
+    assert succeeded == still_open(tier, account) | OPEN_WITH_THE_NETWORK
 
 
 @pytest.mark.parametrize("abi", [1, 5])
@@ -43,8 +43,8 @@ async def test_on_an_older_linux_seccomp_stands_in_for_landlock(
             return not (await kernel.call_tool("p__run", {"code": prelude + code})).is_error
 
         assert await works("os.kill(os.getpid(), signal.SIGCONT)")
-        found = {name for name, code in PROBES.items() if await works(code)}
+        succeeded = {name for name, code in PROBES.items() if await works(code)}
     expected = still_open(tier, "user" if os.geteuid() else "root") | OPEN_WITH_THE_NETWORK
     if (tier, abi) == ("namespace", 1):
         expected |= {"write a FIFO in a read grant"}
-    assert found == expected
+    assert succeeded == expected

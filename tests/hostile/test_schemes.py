@@ -16,12 +16,12 @@ CONFIG = "[restart]\nmax_failed_starts = 1\n[limits]\nmessage_bytes = 2097152\n"
 def succeeding(bench, make_host):
     need(shutil.which("cc"), "no C compiler is installed")
     bench.env["TMPDIR"] = str(bench.home)
-    laid = {title: scheme(bench, NAMES[title]) for title, scheme in SCHEMES.items()}
-    bench.configure(CONFIG, **{NAMES[title]: laid[title][0] for title in laid})
+    laid_out = {title: scheme(bench, NAMES[title]) for title, scheme in SCHEMES.items()}
+    bench.configure(CONFIG, **{NAMES[title]: laid_out[title][0] for title in laid_out})
     bench.as_account()
     host = make_host({name: bench.plugins / name for name in NAMES.values()})
-    with ThreadPoolExecutor(len(laid)) as pool:
-        attempts = {title: pool.submit(attempt, host) for title, (_, attempt) in laid.items()}
+    with ThreadPoolExecutor(len(laid_out)) as pool:
+        attempts = {title: pool.submit(attempt, host) for title, (_, attempt) in laid_out.items()}
     return {title for title, attempt in attempts.items() if attempt.result()}
 
 

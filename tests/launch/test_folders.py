@@ -1,4 +1,4 @@
-"""Whose data is whose."""
+"""Data, home and temp folders, and which plugin each belongs to."""
 
 import json
 import stat

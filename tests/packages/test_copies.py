@@ -1,3 +1,5 @@
+"""Private copies of a plugin's folder."""
+
 import json
 
 from supervisor.embed import open_kernel

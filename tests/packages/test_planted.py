@@ -1,4 +1,4 @@
-"""What a package may plant for the fetch, or for plugsup itself, to follow."""
+"""Files that a hostile package plants, for the fetch or for plugsup itself to follow."""
 
 import json
 from pathlib import Path

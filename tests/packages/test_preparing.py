@@ -1,3 +1,5 @@
+"""`plugsup prepare`, with real npm and uv against a registry on loopback."""
+
 import json
 import os
 import shlex

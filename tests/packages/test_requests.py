@@ -1,3 +1,5 @@
+"""Which npx and uvx commands are understood, and what they ask for."""
+
 import shlex
 
 import pytest

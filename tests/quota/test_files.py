@@ -94,3 +94,19 @@ def test_an_endless_count_holds_up_no_other():
         assert eventually(lambda: results) == [1]
     finally:
         endless.listeners.clear()
+
+
+def test_a_bug_in_a_count_is_logged_and_the_monitor_goes_on(caplog):
+    def broken():
+        raise KeyError("a bug")
+
+    def working():
+        yield
+        return files.FileUsage(disk=1)
+
+    monitor, counters = DiskMonitor(), [UsageCounter(broken), UsageCounter(working)]
+    for counter in counters:
+        counter.listeners.add(lambda: None)
+    monitor.request(*counters)
+    eventually(lambda: counters[1].usage.disk and "in broken" in caplog.text)
+    assert "the disk monitor failed with an unexpected error:\nKeyError" in caplog.text

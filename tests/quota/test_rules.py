@@ -1,4 +1,4 @@
-"""Sizes, strengths, rlimits and the pace of CPU."""
+"""Sizes, which caps are hard, rlimits, and the accounting of the soft CPU cap."""
 
 from resource import RLIM_INFINITY, RLIMIT_CORE, RLIMIT_NOFILE, RLIMIT_NPROC
 

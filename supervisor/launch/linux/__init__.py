@@ -1,1 +1,1 @@
-"""The Linux mechanisms that the sandbox tiers are made of."""
+"""The sandbox tiers (backends.py), and the Linux mechanisms that they are made of."""

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from attrs import evolve as replace
+from msgspec.structs import replace
 
 from supervisor.launch.backend import Backend, TierReport
 from supervisor.launch.linux import bubblewrap, landlock, seccomp
