@@ -32,9 +32,7 @@ def grant_options(env_metavar: str) -> Decorator:
         click.argument("plugin"),
         repeatable("--read", "PATH", "Reading this file or folder, or '${WORKSPACE}'."),
         repeatable("--write", "PATH", "Reading and changing this file or folder."),
-        repeatable(
-            "--host", "HOST[:PORT]", "Connecting to this host, as '*.example.com'.", "hosts"
-        ),
+        repeatable("--host", "HOST[:PORT]", "Connecting to this host, or to '*.DOMAIN'.", "hosts"),
         repeatable("--secret", "NAME", "This secret of yours, in the variable NAME.", "secrets"),
         repeatable("--env", env_metavar, "This environment variable."),
         option("--network", None, "The whole network, unfiltered.", type=click.Choice(["host"])),

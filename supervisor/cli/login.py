@@ -46,6 +46,8 @@ def _login_errors(what: str) -> Iterator[None]:
 
         try:
             yield
+        except (KeyError, IndexError):  # A bug of ours, which must keep its traceback.
+            raise
         except (LoginError, LookupError) as error:
             raise click.ClickException(f"{what}: {error}") from None
         except BaseExceptionGroup as group:  # The SDK waits for the browser in a nursery.

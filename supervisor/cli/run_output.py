@@ -53,11 +53,10 @@ class RunPrinter:
         elif event.kind in ("call", "note") or (event.kind == "result" and event.is_error):
             if event.kind == "call" and not event.depth:
                 self._set_text_aside()
-            label = {"call": "> {}", "result": "! {}:", "note": "[{}]"}[event.kind]
+            template = {"call": "> {}", "result": "! {}:", "note": "[{}]"}[event.kind]
+            label = template.format(shorten(event.source, MAX_LINE))
             text = shorten(event.text, 1000 if event.kind == "note" else MAX_LINE)
-            self._say_aside(
-                f"{'  ' * event.depth}{label.format(shorten(event.source, MAX_LINE))} {text}"
-            )
+            self._say_aside(f"{'  ' * event.depth}{label} {text}")
         elif event.depth:
             return
         elif event.kind == "text":

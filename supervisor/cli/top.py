@@ -41,10 +41,8 @@ def _watch(socket: str | None, status: dict[str, Any]) -> None:
     from rich.live import Live
     from rich.text import Text
 
-    with (
-        suppress(KeyboardInterrupt),
-        Live(_screen(status), screen=True, auto_refresh=False) as live,
-    ):
+    live = Live(_screen(status), screen=True, auto_refresh=False)
+    with suppress(KeyboardInterrupt), live:
         while True:
             live.refresh()
             time.sleep(1)

@@ -97,9 +97,8 @@ def find_short_option_credential(argv: Sequence[str], start: int) -> int | None:
     """The position, after `start`, of the first value of -p, -k, -t or -u that may be secret."""
     for position, (before, word) in enumerate(pairwise(argv[start:]), start + 1):
         is_plain = _SETTING.fullmatch(word) or _HARMLESS.fullmatch(word) or word == "."
-        if (_SHORT_OPTION.fullmatch(before) and not is_plain) or _LOGIN.fullmatch(
-            f"{before} {word}"
-        ):
+        is_login = _LOGIN.fullmatch(f"{before} {word}")
+        if is_login or (_SHORT_OPTION.fullmatch(before) and not is_plain):
             return position
     return None
 
@@ -107,14 +106,11 @@ def find_short_option_credential(argv: Sequence[str], start: int) -> int | None:
 def _has_credential(text: str) -> bool:
     """Whether text has a password in a URL, a private key, a known token, or NAME=secret."""
     text = SECRET_MARKER.sub("\0", text)
-    pairs = _PAIR.findall(text)
+    pairs, words = _PAIR.findall(text), _LONG_WORD.findall(text)
     return bool(
         _USERINFO.search(text)
         or "PRIVATE KEY-----" in text
-        or any(
-            is_credential("", run) and re.search(r"\d|[A-Z]", run)
-            for run in _LONG_WORD.findall(text)
-        )
+        or any(is_credential("", word) and re.search(r"\d|[A-Z]", word) for word in words)
         or any(is_secret_name(key) and not _HARMLESS.fullmatch(value) for key, value in pairs)
     )
 
@@ -124,7 +120,7 @@ def _is_opaque(text: str) -> bool:
     return bool(_HEX.search(text)) or any(map(_is_random, _LONG_WORD.findall(text)))
 
 
-def _is_random(run: str) -> bool:
+def _is_random(word: str) -> bool:
     """Whether a word switches between letters and digits often. Names do so a few times at most."""
-    pieces = re.findall(r"[0-9]+|[A-Z]?[a-z]+|[A-Z]+", longest := max(run.split("-"), key=len))
+    pieces = re.findall(r"[0-9]+|[A-Z]?[a-z]+|[A-Z]+", longest := max(word.split("-"), key=len))
     return len(longest) >= 20 and len(pieces) * 3 > len(longest) and any(map(str.isdigit, pieces))

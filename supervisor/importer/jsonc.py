@@ -42,9 +42,8 @@ def replace(text: str, path: Sequence[str], gone: Collection[str], new: Mapping[
     strict = _blank(_TRAILING_COMMA, uncommented)
     opening = _skip_gap(strict, 0)
     for key in path:
-        opening = {member.key: member.value for member in _members(uncommented, strict, opening)}[
-            key
-        ]
+        offsets = {member.key: member.value for member in _members(uncommented, strict, opening)}
+        opening = offsets[key]
     members = list(_members(uncommented, strict, opening))
     kept = [member for member in members if member.key not in gone]
     margin = text[text.rfind("\n", 0, members[0].start) + 1 : members[0].start]

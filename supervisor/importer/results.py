@@ -33,9 +33,7 @@ def plan_report(plan: PluginPlan, planner: ImportPlanner) -> JsonReport:
         "tools": to_builtins(wrapper.tools),
         "proposed": list(map(_describe_grant, plan.proposed)),
         "granted": [],
-        "withheld": [
-            [grant.key, grant.entry, reason] for grant, reason in wrapper.withheld.items()
-        ],
+        "withheld": [[g.key, g.entry, reason] for g, reason in wrapper.withheld.items()],
         "notes": list(wrapper.notes),
         "prepared": [],
         "error": None,

@@ -91,9 +91,9 @@ class ServerTable(RedactedStruct, frozen=True):
 
 
 def read_file(location: ConfigLocation) -> documents.ClientFile:
-    if location.is_untrusted and not is_within(
-        os.path.realpath(location.file), location.project or ""
-    ):
+    """Read a location's file. An untrusted one must lie in its project, and be small."""
+    real_path = os.path.realpath(location.file)
+    if location.is_untrusted and not is_within(real_path, location.project or ""):
         raise CannotImportError(f"{location.file} is a symlink that leads out of its project")
     return documents.read(location.file, MIB if location.is_untrusted else MAX_USER_FILE_BYTES)
 

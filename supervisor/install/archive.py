@@ -51,9 +51,8 @@ class _LimitedReader:
         self.tell, self.seek, self.seekable = file.tell, file.seek, file.seekable
 
     def read(self, count: int = -1) -> bytes:
-        chunk = self._file.read(
-            min(count, self.remaining + 1) if count >= 0 else self.remaining + 1
-        )
+        limit = self.remaining + 1  # One byte more shows that the file goes on.
+        chunk = self._file.read(limit if count < 0 else min(count, limit))
         self.remaining -= len(chunk)
         if self.remaining < 0:
             raise InstallError("the archive has an oversized header or index. Do not use it")

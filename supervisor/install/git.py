@@ -121,10 +121,9 @@ class _BareRepository:
             raise InstallError("git is not installed. Install it, or name an archive or a folder")
         self._source, self._budget = source, budget
         self._folder = tempfile.mkdtemp(dir=scratch)
-        self._command = [
-            program,
-            *(word for setting in _FORCED_SETTINGS for word in ("-c", setting)),
-        ]
+        self._command = [program]
+        for setting in _FORCED_SETTINGS:
+            self._command += ["-c", setting]
         self.env = {
             name: value for name, value in os.environ.items() if _INHERITED_VARIABLE.match(name)
         } | {

@@ -68,9 +68,7 @@ class Installer:
 
     def updatable_names(self) -> list[str]:
         installed = self._config.installed.values()
-        return [
-            plugin.name for plugin in installed if not plugin.source.startswith(GENERATED_PREFIX)
-        ]
+        return [p.name for p in installed if not p.source.startswith(GENERATED_PREFIX)]
 
     def update(self, name: str, ref: str | None) -> JsonReport:
         """Fetch a plugin again from its recorded source, at `ref` or else its recorded ref."""
@@ -116,9 +114,7 @@ class Installer:
             release = evolve(new.release, tree=old.release.tree, time=old.release.time)
             if release.ref != old.release.ref:
                 ref = release.ref or "HEAD"
-                self._user.on_progress(
-                    f"{new.name} has the same files at {ref}, which is not its ref."
-                )
+                self._user.on_progress(f"{new.name} has the same files at {ref} as at its ref.")
                 self._ask(f"Follow {ref} from now on?", report)
             if release != old.release:
                 changes.make_current(evolve(old, release=release), old, self._config)
@@ -134,9 +130,7 @@ class Installer:
         plugin = self._load(installed)
         if not (self._prepares and plugin and lacks_packages(plugin, self._settings(installed))):
             return report
-        self._user.on_progress(
-            f"{installed.name} is installed, and its packages are yet to be fetched."
-        )
+        self._user.on_progress(f"{installed.name} is installed, but its packages are not.")
         self._ask("Fetch them?", report)
         return report | {"prepared": self._prepare(installed)}
 

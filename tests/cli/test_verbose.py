@@ -1,12 +1,17 @@
 """What the commands log on stderr: with --verbose, and for a bug of plugsup's own."""
 
+import fcntl
 import json
+import os
+import subprocess
+import sys
 
 import click
 import pytest
 
 from supervisor import cli
 from tests.agent.flows import sketch
+from tests.support.client import Client
 from tests.support.endpoints import Endpoint
 from tests.support.workbench import write
 
@@ -76,3 +81,43 @@ def test_flow_is_verbose_on_request(noisy):
     assert (SHOWN in quiet.stderr, SHOWN in verbose.stderr) == (False, True)
     assert quiet.stdout == verbose.stdout
     assert SHOWN in noisy.run("flow", "--verbose", "run", "f").stderr
+
+
+def with_bug(bench, method, *arguments):
+    """The command line of a plugsup in which `method` raises a KeyError that quotes the secret."""
+    script = write(
+        bench.folder / "buggy.py",
+        f"""from supervisor import cli
+from supervisor.kernel import Kernel
+from supervisor.launch import Launcher
+def broken(*_, **__):
+    raise KeyError("oops {SECRET}")
+assert {method}
+{method} = broken
+cli.main()""",
+    )
+    return [sys.executable, script, *arguments]
+
+
+@pytest.mark.parametrize("words", [["call", "p__run"], ["tools"], ["serve"]])
+def test_a_bug_leaves_a_masked_traceback_on_stderr_without_verbose(noisy, words):
+    call = json.dumps({"id": 1, "method": "tools/call", "params": {"name": "p__run"}})
+    command, env = with_bug(noisy, "Launcher.launch", *words), os.environ | noisy.env
+    done = subprocess.run(command, input=call, env=env, capture_output=True, text=True)
+    assert "plugsup: KeyError: 'oops [secret KEY]'" in done.stderr
+    assert 'buggy.py", line 5, in broken' in done.stderr
+    assert all(line.startswith("plugsup: ") for line in done.stderr.splitlines())
+    assert ("in broken" in done.stdout, SECRET in done.stdout + done.stderr) == (False, False)
+
+
+def test_tracebacks_that_nobody_reads_do_not_stall_serve(noisy):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    process = noisy.start(with_bug(noisy, "Kernel.dispatch", "serve"), **pipes)
+    capacity = fcntl.fcntl(process.stderr, fcntl.F_SETPIPE_SZ, 4096)
+    client = Client(process, write(noisy.folder / "log", ""), "2025-11-25")
+    for _ in range(100):
+        assert "error" in client.call()
+    assert client.close() == 0
+    # The pipe had filled up: it holds only the first few of the tracebacks.
+    logged = process.stderr.read()
+    assert (len(logged) <= capacity, 0 < logged.count(b"in broken") < 100) == (True, True)
