@@ -1,23 +1,22 @@
 """plugsup: run untrusted Agent Plugins in sandboxed, supervised processes.
 
-    text      guards for foreign text
-    durable   atomic writes and locks
-    bundle    a plugin folder -> frozen values and diagnostics
-    ipc       JSON-RPC over pipes
-    points    the extension protocol's messages; `kit` speaks it for an extension in Python
-    egress    host rules and the proxy
-    quota     memory, processes, CPU, files and disk
-    launch    containment, environment, grants, sandbox, spawn, stop
-    remote    servers over HTTP
-    kernel    restart policy, children, registry, dispatch, policy, masking, extensions
-    store     the config, secrets, pins and the audit log; from them, what a kernel is to run
-    embed     all of the above, behind `open_kernel`
-    gateway   the kernel as one MCP server; `web` puts it on HTTP
-    agent     the kernel under our own loop; models; flows
-    daemon    one kernel for many agents; `bridge`, `service` and `telemetry` go with it
-    install   installed plugins; `prepare` fetches their packages; `clients` reads MCP configs
-    scaffold  the files of a new plugin
-    cli       the `plugsup` command
+    cli        the `plugsup` command
+    importer   reads other clients' MCP configs
+    install    installs and updates plugins
+    daemon     one kernel for many agents; `connect` is its client, `telemetry` its metrics
+    agent      our own agent loop, its models, and flows
+    gateway    the kernel as one MCP server, over stdio or HTTP
+    embed      `open_kernel`, which puts the store and the kernel together
+    store      the config, secrets, pins and the audit log
+    kernel     supervises the plugins' processes, and carries out every call
+    remote     connections to servers over HTTP
+    packages   fetches and builds what `npx` and `uvx` commands need
+    launch     starts a process in a sandbox; `egress` and `quota` limit its network and resources
+    ipc        JSON-RPC over pipes
+    extproto   the extension protocol; `kit` speaks it for extensions in Python
+    bundle     reads a plugin's folder
+
+docs/architecture.md has the rest, and the words that the code uses.
 
 Only the names in `__all__`, here and in `agent`, are public. They are imported on first use:
 the kernel needs Linux, the loader does not, and `plugsup connect` needs neither.
@@ -73,13 +72,13 @@ __all__ = [
     "open_kernel",
 ]
 
-# Lightest first. Each lists its share in an `__all__` of its own.
-_HOMES = "bundle", "embed"
+# Where the public names are defined, the quickest to import first. Each has an `__all__`.
+_SOURCES = "bundle", "embed"
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        homes = (importlib.import_module(f"{__name__}.{home}") for home in _HOMES)
-        return getattr(next(home for home in homes if name in home.__all__), name)
+        modules = (importlib.import_module(f"{__name__}.{source}") for source in _SOURCES)
+        return getattr(next(module for module in modules if name in module.__all__), name)

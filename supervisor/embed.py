@@ -1,4 +1,4 @@
-"""`open_kernel`: a kernel made from the store's lineup, and its reload."""
+"""Put a kernel together from the config and the state folder, and reload it from them."""
 
 import os
 from collections.abc import Iterable

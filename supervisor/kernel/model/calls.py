@@ -13,7 +13,10 @@ from supervisor.ipc import Error, parse
 
 @frozen(cache_hash=True)
 class Caller:
-    """On whose behalf a call is made."""
+    """On whose behalf a call is made: a client, one run of it, and the folder that it works in.
+
+    Equal callers share a run, and with `scope = "session"` a child.
+    """
 
     client: str = "embedded"
     run: str = ""
@@ -21,28 +24,30 @@ class Caller:
 
 
 class Progress(Struct, frozen=True, omit_defaults=True):
+    """How far a tool has got with a call, as it reports itself."""
+
     progress: int | float
     total: int | float | None = None
     message: str | None = None
 
 
-# Puts a question to the person. Only True is a yes; None is no answer.
+# Asks the user a yes-or-no question. Only True is a yes; None is no answer.
 Ask: TypeAlias = Callable[[str], Awaitable[bool | None]]
 
 
 class Question(Struct, frozen=True):
-    """A request of a child's, or of ours, to a client."""
+    """A request to an MCP client, from a server or from us: an elicitation, sampling or roots."""
 
     method: str
     params: Mapping[str, object]
 
 
 class Client(Protocol):
-    """The way back to an MCP client."""
+    """An MCP client of plugsup's, as far as the kernel can notify it and ask it questions."""
 
     @property
     def capabilities(self) -> Mapping[str, Raw]:
-        """Those of elicitation, sampling and roots that it has."""
+        """Which of elicitation, sampling and roots the client has declared."""
 
     @property
     def log_level(self) -> str | None: ...
@@ -50,11 +55,21 @@ class Client(Protocol):
     def notify(self, method: str, params: object) -> None: ...
 
     async def ask(self, questions: Mapping[str, Question]) -> Mapping[str, Raw] | Error:
-        """An answer for each key."""
+        """Ask the questions, and return the answers under the same keys."""
 
 
 class Call(Struct, frozen=True):
-    """For a request other than a tool's, `tool` is the prompt's name or the URI."""
+    """One request from a caller, with the ways to reach that caller while it is carried out.
+
+    tool             The tool's published name. For other requests, the prompt's name or the URI.
+    meta             The request's `_meta`, to be passed on.
+    ask, client      Asks the user for approval; takes the server's questions and log messages.
+    resumption       None unless the caller takes `input_required` results itself, as a modern
+                     client does. Then it holds what the caller sent in answer to the last one.
+    id               The model's id for the call, in the agent loop.
+    chain            For a nested call, the extensions that led to it, with its maker last.
+    is_long_running  It may take `max_call_time`, even without reporting progress.
+    """
 
     tool: str
     arguments: Raw
@@ -63,18 +78,18 @@ class Call(Struct, frozen=True):
     meta: Mapping[str, Raw] = {}
     ask: Ask | None = None
     client: Client | None = None
-    # Set if the caller takes `input_required` results itself: what it sent in answer to one.
     resumption: Mapping[str, Raw] | None = None
     id: str = ""
-    # For a nested call, the extensions that led to it, the one that made it last.
     chain: tuple[str, ...] = ()
-    # Whether it may take `max_call_time` even without progress.
     is_long_running: bool = False
 
 
 @frozen
 class Tool:
-    """`name` is the name to call it by. `plugin` is empty for plugsup's own tools."""
+    """A published tool, with its MCP definition as JSON in `raw`.
+
+    `name` is the name to call it by. `plugin` is empty for plugsup's own tools and the host's.
+    """
 
     name: str
     plugin: str
@@ -88,7 +103,7 @@ class Tool:
         return msgspec.json.decode(self.raw, type=dict[str, Any])
 
     def without_output_schema(self) -> "Tool":
-        """Clients refuse a result that does not fit it, as one that was replaced would not."""
+        """The tool, for when a hook may replace its results: clients check those by the schema."""
         if b'"outputSchema"' not in self.raw:
             return self
         members = msgspec.json.decode(self.raw, type=dict[str, Raw])
@@ -108,7 +123,7 @@ class ServerTools(Struct, frozen=True):
 
 
 class ResultSummary(Struct, frozen=True, rename="camel"):
-    """The little that we look at in a result. The rest is passed on unread."""
+    """The few members of a result that plugsup reads. The rest is passed on unparsed."""
 
     result_type: str | None = None
     is_error: bool | None = None
@@ -116,16 +131,20 @@ class ResultSummary(Struct, frozen=True, rename="camel"):
 
 
 class _TextBlock(Struct):
+    """A content block, of which only text is read."""
+
     type: str = ""
     text: str = ""
 
 
 class _TextContent(Struct):
+    """A result, of which only the content is read."""
+
     content: list[_TextBlock] = []
 
 
 class CallEffects(Struct, frozen=True):
-    """What the agent loop learns of a call besides its result."""
+    """What hooks made of a call, for the agent loop: its trace, added messages, and a stop."""
 
     trace: Trace
     contexts: list[Message]
@@ -133,15 +152,17 @@ class CallEffects(Struct, frozen=True):
 
 
 class ToolResult(Struct, frozen=True):
-    """An MCP tool result, kept as the bytes that the child sent."""
+    """An MCP tool result, kept as the JSON that the server sent.
+
+    error       Set if the failure is one that MCP reports as a JSON-RPC error.
+    is_lost     No result came: the server crashed, timed out, was down or replied with nonsense.
+    is_refusal  The tool is unknown, or the call was stopped by policy, the user or a gate.
+    """
 
     raw: Raw
     outline: ResultSummary
-    # Set when the failure is one that MCP reports as a JSON-RPC error.
     error: Error | None = None
-    # Whether no result came: the child crashed, timed out, was not there or talked nonsense.
     is_lost: bool = False
-    # Whether the tool is unknown, or policy, the user or a gate kept the call from it.
     is_refusal: bool = False
     aftermath: CallEffects | None = None
 
@@ -164,9 +185,9 @@ class ToolResult(Struct, frozen=True):
 
     @property
     def text(self) -> str:
-        """The text blocks, a line apart."""
-        found = parse(self.raw, _TextContent)
-        blocks = [] if isinstance(found, Error) else found.content
+        """The text blocks, joined by line breaks."""
+        parsed = parse(self.raw, _TextContent)
+        blocks = [] if isinstance(parsed, Error) else parsed.content
         return "\n".join(block.text for block in blocks if block.type == "text")
 
     @property
@@ -174,8 +195,8 @@ class ToolResult(Struct, frozen=True):
         """The whole result: `content`, `structuredContent`, `_meta` and whatever else."""
         try:
             return _ANY_OBJECT.decode(self.raw)
-        except ValueError as fault:  # Valid JSON that Python refuses, such as a huge integer.
-            return self.failure(f"The result cannot be decoded: {fault}").data
+        except ValueError as error:  # Valid JSON that Python refuses, such as a huge integer.
+            return self.failure(f"The result cannot be decoded: {error}").data
 
     def __repr__(self) -> str:
         return f"ToolResult({bytes(self.raw)[:500]!r})"

@@ -1,4 +1,4 @@
-"""What a tool's `annotations` claim of its effects. Pure."""
+"""Read the hints in a tool's `annotations`, such as that it only reads."""
 
 from msgspec import Struct
 
@@ -7,6 +7,8 @@ from supervisor.kernel.model.calls import Tool
 
 
 class EffectHints(Struct, rename="camel", omit_defaults=True):
+    """What a tool claims about its own effects. Nothing verifies these claims."""
+
     read_only_hint: bool | None = None
     destructive_hint: bool | None = None
     idempotent_hint: bool | None = None
@@ -14,10 +16,12 @@ class EffectHints(Struct, rename="camel", omit_defaults=True):
 
 
 class _Annotated(Struct):
+    """A tool definition, of which only the annotations are read."""
+
     annotations: EffectHints | None = None
 
 
 def hints_of(tool: Tool) -> EffectHints | None:
-    """None if it has none, or they are malformed."""
-    found = parse(tool.raw, _Annotated)
-    return None if isinstance(found, Error) else found.annotations
+    """The tool's hints, or None if it has none or they are malformed."""
+    parsed = parse(tool.raw, _Annotated)
+    return None if isinstance(parsed, Error) else parsed.annotations

@@ -1,4 +1,4 @@
-"""The names under which tools are offered. Pure.
+"""The names under which tools are published: a prefix for the plugin, then the tool's own name.
 
 A name depends on nothing but its own plugin, server and tool, so no other tool's arrival can
 change it. Whatever had to be altered ends in a hash of the original, which keeps it distinct.
@@ -17,7 +17,7 @@ _PLAIN_SERVER = re.compile(r"[A-Za-z0-9-]+(_[A-Za-z0-9-]+)*")
 
 
 def prefix_of(plugin: str, server: str | None, configured: str | None) -> str:
-    """`server` is given only where the plugin declares several."""
+    """The prefix of a server's tools. `server` is given only if the plugin declares several."""
     if configured == "":
         return ""
     # A plugin's name holds no underscore, so this makes no two alike.
@@ -30,6 +30,7 @@ def prefix_of(plugin: str, server: str | None, configured: str | None) -> str:
 
 
 def tool_name(prefix: str, tool: str) -> str:
+    """The published name, shortened and cleaned if need be so that every client accepts it."""
     name = prefix + tool
     if len(name) <= MAX_LENGTH and not _ILLEGAL.search(name):
         return name
@@ -41,7 +42,7 @@ def tool_name(prefix: str, tool: str) -> str:
 
 
 def could_name(prefix: str, name: str) -> bool:
-    """Whether a child with this prefix might offer a tool of this name."""
+    """Whether a server with this prefix might have a tool of this name."""
     shortened = name[-HASH_LENGTH - 1 : -HASH_LENGTH] == "_"
     return name.startswith(prefix[:KEPT_PREFIX] if shortened else prefix)
 

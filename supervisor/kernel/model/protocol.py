@@ -1,6 +1,7 @@
-"""The names that both sides of the kernel share with MCP.
+"""MCP's versions, keys and error codes, as used towards both clients and servers.
 
-*Legacy* versions open with `initialize`. *Modern* ones put the version in every request.
+MCP has two *eras*. *Legacy* versions open a session with `initialize`. *Modern* ones have no
+session, and put the version in every request.
 """
 
 from supervisor.version import VERSION
@@ -19,7 +20,7 @@ LIST_CHANGED = {
 }
 
 MISSING_CAPABILITY, UNSUPPORTED_VERSION, URL_ELICITATION = -32021, -32022, -32042
-# Codes that speak of one connection. From a child they would mislead our own client.
+# These codes describe one connection, so a server's would mislead our own client.
 RESERVED_CODES = range(-32099, -32019)
 
 IDENTITY = {"name": "plugsup", "version": VERSION}

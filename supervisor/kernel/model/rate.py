@@ -4,6 +4,8 @@ import trio
 
 
 class RateCounter:
+    """A counter that starts again each second, for limiting floods."""
+
     def __init__(self) -> None:
         self._second = 0
         self._count = 0

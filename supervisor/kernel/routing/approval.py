@@ -1,4 +1,4 @@
-"""Put a call to the person, for a tool that policy marks `ask`."""
+"""Ask the user to approve a call, for a tool that policy marks `ask`."""
 
 import itertools
 from contextlib import suppress
@@ -33,17 +33,22 @@ async def seek_approval(call: Call) -> Decision:
     answer = None
     with trio.move_on_after(ANSWER_TIMEOUT):
         answer = await call.ask(approval_question(call))
-    return "unanswered" if answer is None else "approved" if answer is True else "declined"
+    if answer is None:
+        return "unanswered"
+    return "approved" if answer is True else "declined"
 
 
 def approval_question(call: Call) -> str:
-    """A line for each argument, so that a long one cannot push another out of sight."""
+    """The text to show. Each argument has one line, so that a long one cannot hide another."""
     members = parse(call.arguments, dict[str, Raw])
     arguments = {"arguments": call.arguments} if isinstance(members, Error) else members
-    lines = [f"Allow {call.tool} to run{' with these arguments' * bool(arguments)}?"]
+    action = "run with these arguments" if arguments else "run"
+    lines = [f"Allow {call.tool} to {action}?"]
     for name, raw in itertools.islice(arguments.items(), SHOWN_ARGUMENTS):
         value = _shown(raw)
-        rest = f" ({len(value) - SHOWN_LENGTH} more characters)" * (len(value) > SHOWN_LENGTH)
+        rest = (
+            f" ({len(value) - SHOWN_LENGTH} more characters)" if len(value) > SHOWN_LENGTH else ""
+        )
         lines.append(f"{printable(name, 80)}: {printable(value, SHOWN_LENGTH)}{rest}")
     if len(arguments) > SHOWN_ARGUMENTS:
         lines.append(f"({len(arguments) - SHOWN_ARGUMENTS} more arguments)")
@@ -53,7 +58,7 @@ def approval_question(call: Call) -> str:
 
 
 def _shown(raw: Raw) -> str:
-    """Decoded and encoded again, or an escape could disguise an address."""
+    """A value as JSON without needless escapes, which could disguise an address."""
     if not has_more_values(bytes(raw), DECODED_VALUES):
         with suppress(ValueError):
             return msgspec.json.encode(msgspec.json.decode(raw)).decode()

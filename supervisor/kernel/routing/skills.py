@@ -1,7 +1,8 @@
-"""Skills by progressive disclosure: names and descriptions up front, the rest through one tool."""
+"""The tool `load_skill`. Its description lists all skills, and a call returns one, or its files."""
 
 import base64
 from collections.abc import Iterable
+from urllib.parse import quote
 
 import msgspec
 import trio
@@ -29,11 +30,15 @@ _SCHEMA = {
 
 
 class _SkillArguments(Struct):
+    """The arguments of `load_skill`."""
+
     skill: str | None = None
     resource: str | None = None
 
 
 class SkillTool:
+    """Registers `load_skill` if any plugin has a skill, and answers its calls."""
+
     name = "skills"
 
     def __init__(self, plugins: Iterable[Plugin]) -> None:
@@ -67,13 +72,14 @@ class SkillTool:
         if arguments.skill not in self._stores:
             asked = printable(arguments.skill, 140)
             return ToolResult.failure(f"No skill is named {asked!r}. Leave `skill` out for a list.")
-        found = await trio.to_thread.run_sync(
+        loaded = await trio.to_thread.run_sync(
             self._read, arguments.skill, arguments.resource, abandon_on_cancel=True
         )
-        return ToolResult.failure(found.message) if isinstance(found, Diagnostic) else found
+        return ToolResult.failure(loaded.message) if isinstance(loaded, Diagnostic) else loaded
 
     def _read(self, skill: str, resource: str | None) -> ToolResult | Diagnostic:
-        store, name = self._stores[skill], skill.partition("/")[2]
+        store = self._stores[skill]
+        _, _, name = skill.partition("/")
         if resource:
             content = store.load_resource(name, resource)
             return content if isinstance(content, Diagnostic) else _file(skill, resource, content)
@@ -88,10 +94,9 @@ class SkillTool:
 
 
 def _file(skill: str, path: str, content: bytes) -> ToolResult:
+    """A skill's file as text, or else as a base64 resource."""
     try:
         return ToolResult.of(text_block(content.decode("utf-8-sig")))
     except UnicodeDecodeError:
-        from urllib.parse import quote
-
         blob = {"uri": f"skill://{skill}/{quote(path)}", "blob": base64.b64encode(content).decode()}
         return ToolResult.of({"type": "resource", "resource": blob})

@@ -1,4 +1,8 @@
-"""Give a server its variables. They come from its plugin's grants, never from our environment."""
+"""Fill in the `${NAME}` references in a server's entry, and work out its environment.
+
+Vendors' plugins use such references. Their values come from the user's grants, and never from our
+own environment. A secret may go only where other processes can't see it: in a variable or a header.
+"""
 
 import shlex
 from typing import TypeVar
@@ -10,6 +14,8 @@ from supervisor.bundle.credentials import RESERVED_NAMES
 from supervisor.bundle.diagnostics import InvalidEntry
 from supervisor.bundle.remote import parse_remote
 from supervisor.bundle.stdio import parse_program, standard_command
+from supervisor.bundle.variables import DeclaredVariables, referenced_names
+from supervisor.kernel.model.events import CONFIG_ORIGIN
 from supervisor.kernel.model.storage import ConfiguredPlugin
 from supervisor.kernel.secrets.placeholders import ProcessSecrets
 from supervisor.launch import RefusedError, find_workspace
@@ -26,37 +32,33 @@ _EXPORTED = {
 
 
 def secret_names(settings: PluginSettings, server: StdioServer | RemoteServer) -> list[str]:
-    """Those that `resolve` and `reach` need for this server."""
+    """The secrets that must be looked up to start this server."""
     texts = list(settings.env.values())
     if isinstance(server, RemoteServer):
-        used = {
-            name for text in server.headers.values() for name in variables.referenced_names(text)
-        }
+        used = {name for text in server.headers.values() for name in referenced_names(text)}
         texts = [settings.env[name] for name in used & settings.env.keys() if server.variables]
         texts += settings.headers.get(server.name, {}).values()
-    return sorted(
-        {*settings.secrets, *(name for text in texts for name in secrets_named_in_text(text))}
-    )
+    return sorted(set(settings.secrets).union(*map(secrets_named_in_text, texts)))
 
 
 def resolve_variables(
-    member: ConfiguredPlugin, server: Server, secrets: ProcessSecrets, workspace: str | None
+    config: ConfiguredPlugin, server: Server, secrets: ProcessSecrets, workspace: str | None
 ) -> tuple[Server, dict[str, str]]:
     """The server with its references filled in, and the variables to set over its own.
 
-    Only the headers of the first, and the second, can hold a secret. Raises `RefusedError`.
+    Only the server's headers and the variables can hold a secret. Raises `RefusedError`.
     """
-    grants = _Grants(member, server.variables or variables.DeclaredVariables(), secrets, workspace)
+    filler = _Filler(config, server.variables or DeclaredVariables(), secrets, workspace)
     if isinstance(server, RemoteServer):
-        return (_remote(server, grants) if server.variables else server), {}  # type: ignore[return-value]
-    granted = {name: grants.value(name) for name in grants.names}
+        return (_resolve_remote(server, filler) if server.variables else server), {}  # type: ignore[return-value]
+    granted = {name: filler.value(name) for name in filler.names}
     if not server.variables:
         return server, granted
-    return _program(server, grants, granted)  # type: ignore[return-value]
+    return _resolve_program(server, filler, granted)  # type: ignore[return-value]
 
 
 def with_plain_variables(server: Server, settings: PluginSettings) -> Server:
-    """Its command, arguments or URL, as far as they are known without secrets or a workspace."""
+    """The server, with the references filled in that need neither a secret nor a workspace."""
     if not (declared := server.variables):
         return server
     plain = {
@@ -64,7 +66,8 @@ def with_plain_variables(server: Server, settings: PluginSettings) -> Server:
     }
 
     def fill(text: str) -> str:
-        return declared.fill(text, plain.get)[0]
+        filled, _ = declared.fill(text, plain.get)
+        return filled
 
     if isinstance(server, RemoteServer):
         return evolve(server, url=fill(server.url))
@@ -72,53 +75,53 @@ def with_plain_variables(server: Server, settings: PluginSettings) -> Server:
     return evolve(server, command=command, args=args)
 
 
-class _Grants:
-    """Fills texts, and gathers what is missing, so that one command can grant all of it."""
+class _Filler:
+    """Fills in references from grants. It gathers the missing ones, to ask for all at once."""
 
     def __init__(
         self,
-        member: ConfiguredPlugin,
-        declared: variables.DeclaredVariables,
+        config: ConfiguredPlugin,
+        declared: DeclaredVariables,
         secrets: ProcessSecrets,
         workspace: str | None,
     ) -> None:
-        self.settings = settings = member.settings
+        self.settings = settings = config.settings
         self.names = list(dict.fromkeys([*settings.secrets, *settings.env]))
-        self.has_workspace = any(WORKSPACE in each for each in (*settings.read, *settings.write))
-        self._handle, self._declared = member.cli_name, declared
+        self._cli_name, self._declared = config.cli_name, declared
         self._secrets, self._workspace = secrets, workspace
         self._missing: list[str] = []
 
     def value(self, name: str) -> str:
         if name not in self.settings.env:
             return self._secrets[name]
-        # Apart, so that neither a folder's name nor a secret is read as a placeholder.
+        # Piece by piece, so that no folder name or secret is itself read as a placeholder.
         first, *rest = map(self._secrets.fill_text, self.settings.env[name].split(WORKSPACE))
-        return first + "".join(find_workspace(self._workspace) + each for each in rest)
+        return first + "".join(find_workspace(self._workspace) + part for part in rest)
 
-    def are_in(self, text: str) -> bool:
-        return any(name in self.names for name in variables.referenced_names(text))
+    def is_used_in(self, text: str) -> bool:
+        """Whether the text refers to a granted variable."""
+        return any(name in self.names for name in referenced_names(text))
 
     def needs_launcher(self, text: str) -> bool:
-        """Whether the plugin's own part of it holds an anchor, which only the launcher knows."""
+        """Whether the plugin wrote a `${PLUGIN_ROOT}` or the like, which the launcher expands."""
         blanks = {name: "-" if self.value(name) else "" for name in self.names}
-        return _has_anchor(self._declared.fill(text, blanks.get)[0])
+        filled, _ = self._declared.fill(text, blanks.get)
+        return _has_launcher_variable(filled)
 
     def fill(self, text: str, exposed: str = "") -> str:
-        """`exposed` names a place that is no place for a secret."""
+        """Fill in a text. If others can see it, `exposed` names it, and secrets are refused."""
 
         def granted(name: str) -> str | None:
             if name == variables.WORKSPACE:
-                return find_workspace(self._workspace) if self.has_workspace else None
+                return find_workspace(self._workspace) if self.settings.includes_workspace else None
             if name not in self.names:
                 return None
-            if exposed and (
-                name not in self.settings.env or secrets_named_in_text(self.settings.env[name])
-            ):
-                raise self._exposure(name, exposed)
+            env = self.settings.env
+            if exposed and (name not in env or secrets_named_in_text(env[name])):
+                raise self._exposure_error(name, exposed)
             value = self.value(name)
             # The launcher would take it for the plugin's own words, and expand it.
-            if exposed and _has_anchor(value):
+            if exposed and _has_launcher_variable(value):
                 raise _refusal(f"the value of {name} holds a placeholder. Grant the path itself")
             return value
 
@@ -127,6 +130,7 @@ class _Grants:
         return filled
 
     def require_all(self) -> None:
+        """Refuse the launch if any reference had no value, with the commands that grant it."""
         if not (missing := list(dict.fromkeys(self._missing))[:16]):
             return
         secret = [name for name in missing if name in self._declared.secrets]
@@ -135,65 +139,67 @@ class _Grants:
         if variables.WORKSPACE in options:
             options[variables.WORKSPACE] = f"--read {shlex.quote(WORKSPACE)}"
         commands = [f"plugsup secret set {name}" for name in secret]
-        commands.append(f"plugsup grant {self._handle} {' '.join(options.values())}")
+        commands.append(f"plugsup grant {self._cli_name} {' '.join(options.values())}")
         raise _refusal(f"it is not granted {', '.join(missing)}. Run: {' && '.join(commands)}")
 
-    def _exposure(self, name: str, place: str) -> RefusedError:
+    def _exposure_error(self, name: str, place: str) -> RefusedError:
         option = "--env" if name in self.settings.env else "--secret"
         return _refusal(
             f"the secret {name} would show in its {place}. Have the plugin take it from a variable"
-            f" or a header; or, if it may show: plugsup revoke {self._handle} {option} {name}"
-            f" && plugsup grant {self._handle} --env {name}=VALUE"
+            f" or a header; or, if it may show: plugsup revoke {self._cli_name} {option} {name}"
+            f" && plugsup grant {self._cli_name} --env {name}=VALUE"
         )
 
 
-def _program(
-    server: StdioServer, grants: _Grants, granted: dict[str, str]
+def _resolve_program(
+    server: StdioServer, filler: _Filler, granted: dict[str, str]
 ) -> tuple[StdioServer, dict[str, str]]:
-    own = dict(_EXPORTED)
-    if grants.has_workspace:
-        granted.setdefault("CLAUDE_PROJECT_DIR", grants.fill(WORKSPACE))
+    declared = dict(_EXPORTED)
+    if filler.settings.includes_workspace:
+        granted.setdefault("CLAUDE_PROJECT_DIR", filler.fill(WORKSPACE))
     for name, text in server.env.items():
         # A grant replaces the plugin's value, unless that is made from it: `A = "Bearer ${A}"`.
-        if name in grants.names and name not in variables.referenced_names(text):
+        if name in filler.names and name not in referenced_names(text):
             continue
         granted.pop(name, None)
-        if not grants.are_in(text) or grants.needs_launcher(text):
-            own[name] = grants.fill(text, "environment, joined to a path")
+        if not filler.is_used_in(text) or filler.needs_launcher(text):
+            declared[name] = filler.fill(text, "environment, joined to a path")
         else:
-            granted[name] = grants.fill(text)
+            granted[name] = filler.fill(text)
     entry = {
-        "command": standard_command(grants.fill(server.command, "command")),
-        "args": [grants.fill(argument, "arguments") for argument in server.args],
-        "env": own,
-        "cwd": grants.fill(server.cwd or "./", "working folder"),
+        "command": standard_command(filler.fill(server.command, "command")),
+        "args": [filler.fill(argument, "arguments") for argument in server.args],
+        "env": declared,
+        "cwd": filler.fill(server.cwd or "./", "working folder"),
     }
-    grants.require_all()
+    filler.require_all()
     if isinstance(resolved := parse_program(server.name, entry), InvalidEntry):
         raise _refusal(f"with its variables filled in, {resolved.message}")
     return resolved, granted
 
 
-def _remote(server: RemoteServer, grants: _Grants) -> RemoteServer:
-    replaced = set(map(str.lower, grants.settings.headers.get(server.name, ())))
-    url, headers = grants.fill(server.url, "URL"), {}
+def _resolve_remote(server: RemoteServer, filler: _Filler) -> RemoteServer:
+    replaced = set(map(str.lower, filler.settings.headers.get(server.name, ())))
+    url, headers = filler.fill(server.url, "URL"), {}
     for name, text in server.headers.items():
         if name.lower() not in replaced:
-            value = grants.fill(text).strip()
+            value = filler.fill(text).strip()
             # What is left of an optional token would be taken for a wrong one.
             if value not in ("", "Bearer"):
                 headers[name] = value
-    grants.require_all()
+    filler.require_all()
     resolved = parse_remote(server.name, server.type, {"url": url, "headers": headers})
     if isinstance(resolved, InvalidEntry):
         raise _refusal(f"with its variables filled in, {resolved.message}")
-    confidential = tuple(name for name in headers if grants.are_in(server.headers[name]))
+    confidential = tuple(name for name in headers if filler.is_used_in(server.headers[name]))
     return evolve(resolved, confidential=confidential)
 
 
-def _has_anchor(text: str) -> bool:
-    return any(f"${{{anchor}}}" in text for anchor in RESERVED_NAMES)
+def _has_launcher_variable(text: str) -> bool:
+    return any(f"${{{name}}}" in text for name in RESERVED_NAMES)
 
 
 def _refusal(message: str) -> RefusedError:
-    return RefusedError(message, section="vendor", rule="variable-refused", final=True)
+    return RefusedError(
+        message, section="vendor", rule="variable-refused", final=True, origin=CONFIG_ORIGIN
+    )
