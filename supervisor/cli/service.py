@@ -110,7 +110,7 @@ def _daemon_arguments(
 
     for folder in folders:
         if isinstance(loaded := load_agent_plugin(DiskFileSystem(), folder), Rejection):
-            raise click.ClickException(f"{folder} is no usable plugin: {loaded.message}")
+            raise click.ClickException(f"{folder} holds no usable plugin: {loaded.message}")
     words = [os.path.abspath(folder) for folder in folders]
     if config is not None:
         words += ["--config", load_config(config).file]
