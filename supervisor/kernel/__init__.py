@@ -34,7 +34,6 @@ from supervisor.kernel.secrets.masking import Mask
 from supervisor.kernel.secrets.placeholders import secrets_named_in_arguments
 from supervisor.kernel.servers.child import ChildStatus
 from supervisor.kernel.servers.context import ChildOptions
-from supervisor.kernel.servers.refusals import RefusalLog
 from supervisor.kernel.servers.variables import with_plain_variables
 
 __all__ = [
@@ -57,7 +56,6 @@ __all__ = [
     "ListKind",
     "Mask",
     "Progress",
-    "RefusalLog",
     "Storage",
     "Tool",
     "ToolResult",

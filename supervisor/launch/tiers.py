@@ -12,9 +12,10 @@ from functools import partial
 import trio
 
 from supervisor.launch.backend import Backend
-from supervisor.launch.folders import temp_folder
+from supervisor.launch.folders import formerly_writable, temp_folder
 from supervisor.launch.linux.backends import BACKENDS
 from supervisor.launch.planner import Planner
+from supervisor.launch.toolchain import Toolchains
 from supervisor.launch.values import config_refusal
 from supervisor.settings import Sandbox, Tier
 
@@ -34,6 +35,7 @@ class TierChooser:
             tier: backend(planner.toolchains) for tier, backend in _BACKEND_TYPES.items()
         }
         self._planner = planner
+        self._ever_controlled = planner.toolchains.controlled
         self._on_notice = on_notice
         self._notices_given: set[str] = set()
         self._errors: dict[Tier, str | None] = {}
@@ -42,6 +44,7 @@ class TierChooser:
 
     def reconfigure(self, planner: Planner) -> None:
         self._planner = planner
+        self._ever_controlled |= planner.toolchains.controlled
         self._retry_at.clear()
 
     async def choose(self, sandbox: Sandbox) -> Backend:
@@ -72,14 +75,20 @@ class TierChooser:
             if tier not in self._errors:
                 await self._run_trial(tier)
             elif self._errors[tier] and time.monotonic() >= self._retry_at.get(tier, 0):
-                # A new backend, since its program may have been installed or replaced. And a new
-                # planner, which knows every folder that plugins have been able to write since.
-                planner = Planner(self._planner.paths, self._planner.roots, self._planner.environ)
-                self.backends[tier] = _BACKEND_TYPES[tier](planner.toolchains)
+                self._renew_backend(tier)
                 await self._run_trial(tier)
                 if not self._errors[tier]:
                     self._notify(f"the {tier} tier works now. Restart a running plugin to use it")
             return self._errors[tier]
+
+    def _renew_backend(self, tier: Tier) -> None:
+        """Look again for the backend's programs, which may have been installed or replaced.
+
+        They run unconfined, so the search leaves out every folder that a plugin has been able to
+        write: in any workspace, and by any grant, even one that a reload has revoked.
+        """
+        controlled = [*self._ever_controlled, *formerly_writable(self._planner.paths)]
+        self.backends[tier] = _BACKEND_TYPES[tier](Toolchains(self._planner.environ, controlled))
 
     async def _run_trial(self, tier: Tier) -> None:
         with temp_folder(self._planner.paths) as canary:

@@ -42,7 +42,7 @@ class Toolchains:
 
     def __init__(self, environ: Mapping[str, str], controlled: Sequence[str]) -> None:
         self._environ = environ
-        self._controlled = frozenset(map(os.path.normpath, controlled))
+        self.controlled = frozenset(map(os.path.normpath, controlled))
         self._shim_targets: dict[str, str | None] = {}
         self.home = home = os.path.realpath(environ.get("HOME") or os.path.expanduser("~"))
         self.path = [
@@ -95,7 +95,7 @@ class Toolchains:
         )
 
     def is_controlled(self, real: str) -> bool:
-        return enclosing_folder(real, self._controlled) is not None
+        return enclosing_folder(real, self.controlled) is not None
 
     def is_reached_through_controlled(self, path: str) -> bool:
         """Whether a plugin controls the path's target, or any symlink on the way to it."""

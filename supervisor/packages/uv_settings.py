@@ -1,4 +1,4 @@
-"""Read the user's mirror settings for uv, or pip's if uv's name no index."""
+"""Read the user's mirror settings for uv, or for pip if uv is given no index."""
 
 import configparser
 import os
@@ -35,9 +35,7 @@ def uv_mirrors(runner: JobRunner, home: str, wheels: str) -> Mirrors:
     named = [v for key, v in mirrors.env.items() if re.search("INDEX(_URL)?$", key)]
     for location in (re.sub(r"^[\w.-]+=", "", word) for value in named for word in value.split()):
         mirrors.expose(location)
-    links = [
-        mirrors.expose(entry) for entry in environ.get("UV_FIND_LINKS", "").split(",") if entry
-    ]
+    links = [mirrors.expose(link) for link in environ.get("UV_FIND_LINKS", "").split(",") if link]
     if not (named or settings.keys() & _UV_INDEXES):
         settings = _pip_settings(mirrors) | settings
     settings["find-links"] = [wheels, *(links or settings.get("find-links", []))]
@@ -106,11 +104,7 @@ def _pip_settings(mirrors: Mirrors) -> dict[str, Any]:
         except configparser.Error:  # Its message quotes the line, which may hold a login.
             raise PreparationError(f"{file} is not valid. `pip config list` says why") from None
     pairs = [pair for s in ("global", "install") if s in parser for pair in parser.items(s)]
-    pairs += [
-        (key.removeprefix("PIP_"), value)
-        for key, value in environ.items()
-        if key.startswith("PIP_")
-    ]
+    pairs += [(key.removeprefix("PIP_"), environ[key]) for key in environ if key.startswith("PIP_")]
     pip = {key.lower().replace("_", "-"): value.strip() for key, value in pairs if value.strip()}
     settings: dict[str, Any] = {"allow-insecure-host": pip.get("trusted-host", "").split()}
     list_key = "extra-index-url"

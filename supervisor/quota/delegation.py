@@ -74,9 +74,7 @@ class CgroupDelegation:
         if not os.access(root / "cgroup.subtree_control", os.W_OK):
             return None
         # If it holds someone else's cgroups or processes, it was delegated to them.
-        if any(
-            entry.is_dir() and not entry.name.startswith((LEAF, ".")) for entry in root.iterdir()
-        ):
+        if any(path.is_dir() and not path.name.startswith((LEAF, ".")) for path in root.iterdir()):
             return None
         return root if _holds_only_us(root) and _is_delegated(root, self._mount) else None
 

@@ -55,7 +55,7 @@ input('closed\\n')
 @pytest.fixture(autouse=True)
 def _plugins(bench, monkeypatch):
     for module in (clients, workbench):
-        monkeypatch.setattr(module, "PATIENCE", 180)
+        monkeypatch.setattr(module, "TIMEOUT", 180)
     subprocess.run(["systemctl", "start", "user@1000"], check=True)
     for folder in bench.folder.parents[:2]:
         folder.chmod(0o755)

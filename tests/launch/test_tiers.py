@@ -106,22 +106,20 @@ def test_a_tier_that_has_worked_is_never_given_up_for_a_weaker_one(bench, daemon
     assert {record["sandbox"] for record in bench.audit("launch")} == {"namespace"}
 
 
-@pytest.mark.parametrize("is_writable", [False, True])
-def test_a_new_trial_takes_no_bwrap_from_a_workspace_that_a_plugin_could_write(
-    bench,
-    daemon,
-    bwrap,
-    is_writable,
+@pytest.mark.parametrize("access", ["read", "write"])
+@pytest.mark.parametrize("grant", ["${WORKSPACE}", "../project"])
+def test_a_new_trial_takes_no_bwrap_from_a_folder_that_a_plugin_could_ever_write(
+    bench, daemon, bwrap, grant, access
 ):
-    """The workspace is one that the daemon first hears of after it has started."""
     (project := bench.folder / "project").mkdir()
     mark = bench.folder / "ran unconfined"
     bench.env["PATH"] = f"{project}/bin:{bench.env['PATH']}"
-    bench.configure(p={"write" if is_writable else "read": ["${WORKSPACE}"]})
-    daemon.start(wrapper=(sys.executable, "-c", IMPATIENT))
-    client = daemon.connect(cwd=project)
-    assert client.text() == "run"
+    bench.configure(p={access: [grant]})
+    daemon.start()
+    assert daemon.connect(cwd=project).text() == "run"
     write(project / "bin/bwrap", f"#!/bin/sh\n: > '{mark}'", 0o755)
-    assert daemon.operate("restart", "p").returncode == 0
-    assert client.text() == "run"
-    assert mark.exists() != is_writable
+
+    bench.configure(p={})
+    assert daemon.operate("reload").returncode == 0
+    assert tier_after_restart(daemon) == "landlock"
+    assert mark.exists() == (access == "read")
