@@ -1,3 +1,5 @@
+"""What masking finds, and what it leaves whole."""
+
 import base64
 import json
 import random

@@ -17,8 +17,8 @@ class Plugin:
             step(registry)
 
 
-class Scoped:
-    """An extension whose part in each run is whatever `begin` makes."""
+class ExtensionPlugin:
+    """An extension whose participant in each run is whatever `begin` makes."""
 
     def __init__(self, name, begin):
         self.name, self.begin = name, begin
@@ -30,7 +30,7 @@ class Scoped:
         return self.begin(run)
 
 
-def saying(name, text, **flags):
+def host_tool(name, text, **flags):
     async def run(arguments, meta):
         return text or str(meta)
 
@@ -38,7 +38,7 @@ def saying(name, text, **flags):
 
 
 def tool(name, text="said", **flags):
-    return lambda registry: registry.add_tool(saying(name, text, **flags))
+    return lambda registry: registry.add_tool(host_tool(name, text, **flags))
 
 
 def hook(point, run, priority=DEFAULT_PRIORITY):
@@ -155,7 +155,7 @@ async def test_any_plugin_may_have_failing_hooks_throw(kernel):
         await kernel.call_tool("t")
 
 
-async def test_an_extension_has_a_part_of_its_own_in_each_run_or_declines(kernel):
+async def test_an_extension_has_a_participant_of_its_own_in_each_run_or_declines(kernel):
     closed = []
 
     class Counter:
@@ -163,7 +163,7 @@ async def test_an_extension_has_a_part_of_its_own_in_each_run_or_declines(kernel
             self.run, self.count = run, 0
 
         async def tool_contributor(self):
-            return [saying("t", "replaced"), saying("values", "")]
+            return [host_tool("t", "replaced"), host_tool("values", "")]
 
         async def context_contributor(self, _):
             return {"values": {"who": self.run.caller.run}}
@@ -175,7 +175,7 @@ async def test_an_extension_has_a_part_of_its_own_in_each_run_or_declines(kernel
         async def run_closer(self, _):
             closed.append(self.run.caller.run)
 
-    kernel.load(Scoped("counter", lambda run: Counter(run) if run.caller.run else None))
+    kernel.load(ExtensionPlugin("counter", lambda run: Counter(run) if run.caller.run else None))
     a, b = Caller(run="a"), Caller(run="b")
     with kernel.session(a), kernel.session(b):
         texts = [(await kernel.call_tool("t", caller=who)).text for who in (a, a, b, Caller())]
@@ -187,7 +187,7 @@ async def test_an_extension_has_a_part_of_its_own_in_each_run_or_declines(kernel
 
 
 async def test_an_extension_that_fails_to_begin_lets_no_call_through(kernel):
-    kernel.load(Scoped("bad", lambda run: 1 / 0))
+    kernel.load(ExtensionPlugin("bad", lambda run: 1 / 0))
     for _ in range(2):
         with pytest.raises(ExtensionError, match="bad failed to begin"):
             await kernel.call_tool("t")

@@ -1,232 +1,233 @@
-"""An executable extension's part in one run, over all of its processes."""
+"""An executable extension's participant in one run. It outlasts the extension's processes."""
 
-import itertools
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 import trio
-from msgspec import Struct, field
 from msgspec.structs import replace
 
 from supervisor.extproto import methods
 from supervisor.extproto.messages import Filter, Interest, Nothing, Verdict
 from supervisor.extproto.methods import Method, ParamsT, ResultT
 from supervisor.ipc import NoReply
+from supervisor.kernel.extensions.context import ExtensionContext
+from supervisor.kernel.extensions.extension_client import ExtensionClient
 from supervisor.kernel.extensions.powers import filter_matches
 from supervisor.kernel.extensions.run_sync import RunSync
-from supervisor.kernel.model.calls import Call, Tool
-from supervisor.kernel.runs.participants import ALWAYS
+from supervisor.kernel.extensions.services import ExtensionServices
+from supervisor.kernel.model.calls import Caller, Tool
+from supervisor.kernel.runs.participants import MATCH_ALL, REWRITING_POINTS
 from supervisor.kernel.runs.registry import RegisteredTool
 from supervisor.kernel.runs.run import Run
 
-if TYPE_CHECKING:
-    from supervisor.kernel.extensions.pool import ExtensionPool
-
-
-# One that answers probes but misses every deadline would otherwise slow each call for good.
+# After this many missed deadlines in a row, an extension that is no gate is skipped for a while.
+# Otherwise one that answers probes, but is always late, would slow each call for good.
 MAX_MISSES = 3
-BENCHED_SECONDS = 60
+SKIPPED_SECONDS = 60
 
-_ABOUT_CALLS = (
-    methods.BEFORE_TOOL,
-    methods.TOOL_INTERCEPTOR,
-    methods.AFTER_TOOL,
-    methods.BATCH_INTERCEPTOR,
-)
-_ids = itertools.count(1)
-
-
-class ServedCall(Struct):
-    """A tool call that it is working on, and the services that are to end with it."""
-
-    call: Call
-    scopes: set[trio.CancelScope] = field(default_factory=set)
+_POINTS_ABOUT_CALLS = methods.BEFORE_TOOL, *REWRITING_POINTS, methods.BATCH_INTERCEPTOR
 
 
 class ExtensionRun:
-    def __init__(self, family: "ExtensionPool", run: Run) -> None:
-        self.family, self.run, self.powers = family, run, family.powers
-        self.name, self.owner = family.spec.plugin, family.spec.extension
-        self.priority = family.enrolment.priority
-        self.keep = run.keep(family.spec.config.identity, self.owner)
-        self.attendance = RunSync(self, self._adopt)
-        self.served: dict[str, ServedCall] = {}
-        # Those of the nested calls that it is being asked about.
-        self.chains: list[tuple[str, ...]] = []
-        # None until a process has answered `begin_run`.
-        self._interest: Interest | None = None
-        self._services: set[trio.CancelScope] = set()
-        self._misses = 0
-        self._benched_until = -math.inf
+    """The `Participant` that puts a run's questions to an extension's current process.
 
-    @property
-    def is_withdrawn(self) -> bool:
-        return self.family.guests.get(self.run.caller) is not self
+    Its *interest* is the latest answer to `begin_run`: the points that the extension wants, and
+    the tools that it offers. Until there is one, it wants nothing, but a gate guards every call.
+
+    `open_runs` is the extension's table of its participants. This one is in it until it closes,
+    or the extension is unloaded. `id` is the run's name in the protocol, and `services` answers
+    the extension's requests within the run.
+    """
+
+    def __init__(
+        self, extension: ExtensionContext, run: Run, open_runs: dict[Caller, "ExtensionRun"]
+    ) -> None:
+        self.name, self.owner = extension.spec.plugin, extension.spec.extension
+        self.priority = extension.priority
+        self.services = ExtensionServices(extension, run, self._explain_no_calls)
+        self.sync = RunSync(extension, run, self.services, self._on_interest)
+        self.id = self.sync.id
+        self._extension, self._powers = extension, extension.powers
+        self._run, self._open_runs = run, open_runs
+        self._interest: Interest | None = None
+        self._misses = 0
+        self._skipped_until = -math.inf
 
     def filter(self, point: Method[Any, Any], tool: Tool | None = None) -> Filter | None:
         if self._interest is None:
-            # What a gate guards is not known, so it is everything.
-            return ALWAYS if self._guards(point) else None
+            return MATCH_ALL if self._is_gate_at(point) else None
         wanted = self._interest.wants.get(point.name)
         if wanted and tool:
-            is_shown = self.powers.sees(tool.plugin, point) and filter_matches(wanted, tool.name)
-            return wanted if is_shown else None
+            may_see = self._powers.may_see(tool.plugin, point)
+            return wanted if may_see and filter_matches(wanted, tool.name) else None
         return wanted
 
     def may_rewrite(self, tool: Tool) -> bool:
-        wants = any(
-            self.filter(point, tool) for point in (methods.TOOL_INTERCEPTOR, methods.AFTER_TOOL)
-        )
-        return self.powers.rewrites(tool.plugin) and (wants or self._interest is None)
+        wants_results = any(self.filter(point, tool) for point in REWRITING_POINTS)
+        return self._powers.may_rewrite(tool.plugin) and (wants_results or self._interest is None)
 
-    def offers(self, own_name: str) -> bool:
-        tools = self._interest.tools if self._interest else None
-        return tools is None or own_name in tools
-
-    def present(self, offered: RegisteredTool) -> RegisteredTool | None:
-        catalogue, interest = self.family.catalogue, self._interest or Interest()
-        found = catalogue.tools.get(offered.tool.name) if catalogue else None
-        if not (found and self.offers(own_name := found[1])):
+    def adapt_tool(self, registered: RegisteredTool) -> RegisteredTool | None:
+        catalogue, interest = self._extension.pool.catalogue, self._interest or Interest()
+        if not catalogue or registered.tool.name not in catalogue.tools:
+            return None
+        _, own_name = catalogue.tools[registered.tool.name]
+        if not self._offers(own_name):
             return None
         return replace(
-            offered,
+            registered,
             is_self_gated=own_name in interest.self_gated,
             is_bookkeeping=own_name in interest.bookkeeping,
             is_parallel=own_name in interest.parallel,
         )
 
-    async def arrive(self) -> None:
-        """Wait for its answer to `begin_run`. A client waits less than the loop does."""
-        family, settings = self.family, self.family.spec.settings
-        patience = settings.start_timeout if self.run.agent else settings.hook_timeout
-        deadline = trio.current_time() + patience * (family.late_begins < MAX_MISSES)
-        if isinstance(lost := await self.attendance.reach(deadline, patience), NoReply):
-            family.late_begins += lost.timed_out
-            self._skipped(methods.BEGIN_RUN, lost)
+    async def wait_until_begun(self) -> None:
+        """Wait for the first answer to `begin_run`. The agent loop waits longer than a client.
+
+        Once MAX_MISSES runs in a row have waited in vain, new runs do not wait.
+        """
+        extension, settings = self._extension, self._extension.settings
+        timeout = settings.start_timeout if self._run.agent else settings.hook_timeout
+        deadline = trio.current_time() + (timeout if extension.late_begins < MAX_MISSES else 0)
+        if isinstance(failure := await self.sync.find_client(deadline, timeout), NoReply):
+            if failure.timed_out:
+                extension.late_begins += 1
+            self._on_failure(methods.BEGIN_RUN, failure)
 
     async def ask(
         self, point: Method[ParamsT, ResultT], message: ParamsT, chain: tuple[str, ...] = ()
     ) -> ResultT | None:
         wanted = self.filter(point)
-        if not wanted or (shown := self.powers.shown(point, message, wanted)) is None:
+        if not wanted or (redacted := self._powers.redact(point, message, wanted)) is None:
             return None
-        family = self.family
-        ticket = family.begin_call(self.run.caller)
-        self.chains.append(chain)
+        ticket = self._extension.pool.begin_call(self._run.caller)
+        self.services.open_chains.append(chain)
         try:
-            answer = await self._exchange(point, shown)
+            answer = await self._ask_process(point, redacted)
         finally:
-            self.chains.remove(chain)
-            family.end_call(ticket)
-        outcome: Any = self._skipped(point, answer) if isinstance(answer, NoReply) else answer
-        found: ResultT | None = outcome and self._heed(message, outcome)
-        return found
+            self.services.open_chains.remove(chain)
+            self._extension.pool.end_call(ticket)
+        if isinstance(answer, NoReply):
+            answer = cast("ResultT | None", self._on_failure(point, answer))
+        return None if answer is None else self._restrict(message, answer)
 
-    @contextmanager
-    def serving(self, call: Call) -> Iterator[str]:
-        """Yields the id by which its services name the call."""
-        id = f"c{next(_ids)}"
-        self.served[id] = served = ServedCall(call)
-        self.chains.append(call.chain)
-        try:
-            yield id
-        finally:
-            self.chains.remove(call.chain)
-            del self.served[id]
-            for scope in served.scopes:
-                scope.cancel()
+    def announce_to(self, client: ExtensionClient) -> None:
+        """Tell a new process of this run, without waiting for its answer."""
+        self.sync.send_begin(client)
 
-    @contextmanager
-    def depending(self, scope: trio.CancelScope) -> Iterator[None]:
-        """A service that it is using, which ends with the run."""
-        self._services.add(scope)
-        try:
-            yield
-        finally:
-            for scopes in (self._services, *(each.scopes for each in self.served.values())):
-                scopes.discard(scope)
+    async def prepare_call(
+        self, client: ExtensionClient, own_name: str, deadline: float
+    ) -> NoReply | None:
+        """Wait until a process can take a call to one of its tools. Return why not, if it can't."""
+        if failure := await self.sync.ensure_begun(client, deadline):
+            return NoReply(f"{failure.reason}.", reached=False, closed=failure.closed)
+        if not self._offers(own_name):
+            return NoReply("it does not offer this tool in this run.", reached=False)
+        return None
 
     async def close(self) -> None:
-        """If its extension has been withdrawn, the run goes on, and a successor has its state."""
-        if self.is_withdrawn and not self.run.is_closed:
+        """Tell the extension that the run is over.
+
+        If the extension was only unloaded, the run goes on, and its state is left for a successor.
+        """
+        if self._is_unloaded and not self._run.is_closed:
             return
         try:
             await self.ask(methods.RUN_CLOSER, Nothing())
         finally:
-            if not self.is_withdrawn:
-                del self.family.guests[self.run.caller]
-            for scope in self._services:
-                scope.cancel()
-            self.attendance.end()
+            if not self._is_unloaded:
+                del self._open_runs[self._run.caller]
+            self.services.cancel_all()
+            self.sync.end()
 
-    def _guards(self, point: Method[Any, Any]) -> bool:
-        return self.powers.is_gate and point is methods.BEFORE_TOOL
+    @property
+    def _is_unloaded(self) -> bool:
+        return self._open_runs.get(self._run.caller) is not self
 
-    async def _exchange(self, point: Method[Any, ResultT], shown: Any) -> ResultT | NoReply | None:
-        seconds, now = self.family.spec.settings.hook_timeout, trio.current_time()
-        if now < self._benched_until and not self._guards(point):
-            why = f"it missed {MAX_MISSES} deadlines in a row, and rests for {BENCHED_SECONDS} s"
-            return NoReply(why, reached=False)
-        patience, interest = math.inf if self._guards(point) else seconds, self._interest
-        while True:
-            answer: ResultT | NoReply | None
-            if isinstance(
-                dialogue := await self.attendance.reach(now + seconds, patience), NoReply
-            ):
-                answer = dialogue
-                break
-            # A new process may want other things than the one before.
-            if self._interest is not interest:
-                tool = (
-                    Tool(shown.tool, shown.plugin, "", b"")
-                    if point is methods.BEFORE_TOOL
-                    else None
-                )
-                if not self.filter(point, tool):
-                    return None
-            deadline = trio.current_time() + seconds
-            answer = await dialogue.put(point, shown, self.attendance.id, deadline)
-            # Only what a dead process provably never read goes to its successor.
-            if not (isinstance(answer, NoReply) and answer.closed and not answer.reached):
-                break
-        if not isinstance(answer, NoReply):
-            self._misses = self._misses if point.is_notification else 0
-        elif answer.timed_out:
-            self._misses += 1
-            if self._misses >= MAX_MISSES:
-                self._benched_until = trio.current_time() + BENCHED_SECONDS
-            return NoReply(f"it did not answer within {seconds:g} s (hook_timeout)", True)
-        return answer
+    def _is_gate_at(self, point: Method[Any, Any]) -> bool:
+        return self._powers.is_gate and point is methods.BEFORE_TOOL
 
-    def _skipped(self, point: Method[Any, Any], lost: NoReply) -> Verdict | None:
-        why = lost.reason.partition("\n")[0].rstrip(".")
-        if self._guards(point):
-            self.family.reporter.warn(
-                "extension-failed", f"it is a gate, so calls are refused: {why}"
-            )
-            return Verdict(f"this gate is down ({why})")
-        self.family.reporter.warn("extension-failed", f"it was skipped at {point.name}: {why}")
+    def _offers(self, own_name: str) -> bool:
+        tools = self._interest.tools if self._interest else None
+        return tools is None or own_name in tools
+
+    def _explain_no_calls(self) -> str | None:
+        if self._is_unloaded:  # Its power may have been revoked, and its nested calls ended.
+            return "no tool can be called by a process that has been replaced"
+        if self._run.is_closed or not self._run.includes(self):
+            return "no tool can be called while the run begins or ends"
         return None
 
-    def _heed(self, message: object, answer: ResultT) -> ResultT:
-        kept, missing = self.powers.heeded(message, answer)
-        for power in sorted(missing):
-            self.family.point_out(power)
-        found: ResultT = kept
-        return found
+    async def _ask_process(
+        self, point: Method[Any, ResultT], message: Any
+    ) -> ResultT | NoReply | None:
+        """Ask the current process, with `hook_timeout` to find it and as much for its answer."""
+        timeout, began = self._extension.settings.hook_timeout, trio.current_time()
+        is_gate, interest = self._is_gate_at(point), self._interest
+        if began < self._skipped_until and not is_gate:
+            reason = f"it missed {MAX_MISSES} deadlines in a row"
+            return NoReply(f"{reason}, and is not asked for {SKIPPED_SECONDS} s", reached=False)
+        while True:
+            client = await self.sync.find_client(began + timeout, math.inf if is_gate else timeout)
+            if isinstance(client, NoReply):
+                return self._count_miss(client)
+            # A new process may want other things than the one before.
+            if self._interest is not interest and not self._still_wants(point, message):
+                return None
+            answer = await client.ask(point, message, self.id, trio.current_time() + timeout)
+            if not isinstance(answer, NoReply):
+                if not point.is_notification:
+                    self._misses = 0
+                return answer
+            # Only what a dead process provably never read goes to its successor.
+            if answer.reached or not answer.closed:
+                return self._count_miss(answer)
 
-    def _adopt(self, answer: Interest) -> None:
-        family = self.family
-        interest = Interest(tools=()) if answer.decline else self._heed(None, answer)
-        family.late_begins = 0
-        about_calls = (point for point in _ABOUT_CALLS if point.name in interest.wants)
-        for point in () if family.spec.config.plugin.servers else about_calls:
-            if not self.powers.sees("", point) and "*" in interest.wants[point.name].tools:
-                family.point_out("gate" if point is methods.BEFORE_TOOL else "calls")
+    def _still_wants(self, point: Method[Any, Any], message: Any) -> bool:
+        if point is not methods.BEFORE_TOOL:
+            return bool(self.filter(point))
+        return bool(self.filter(point, Tool(message.tool, message.plugin, description="", raw=b"")))
+
+    def _count_miss(self, failure: NoReply) -> NoReply:
+        """Count the failure if it is a missed deadline, and return it as it is to be reported."""
+        if not failure.timed_out:
+            return failure
+        self._misses += 1
+        if self._misses >= MAX_MISSES:
+            self._skipped_until = trio.current_time() + SKIPPED_SECONDS
+        timeout = self._extension.settings.hook_timeout
+        return NoReply(f"it did not answer within {timeout:g} s (hook_timeout)", reached=True)
+
+    def _on_failure(self, point: Method[Any, Any], failure: NoReply) -> Verdict | None:
+        """Report that no usable answer came. Return a refusal in place of a gate's answer."""
+        reason = failure.reason.partition("\n")[0].rstrip(".")
+        if self._is_gate_at(point):
+            self._extension.warn(f"it is a gate, so calls are refused: {reason}")
+            return Verdict(deny=f"this gate is down ({reason})")
+        self._extension.warn(f"it was skipped at {point.name}: {reason}")
+        return None
+
+    def _restrict(self, message: object, answer: ResultT) -> ResultT:
+        """Cut an answer down to the extension's powers, and report those that it lacks."""
+        allowed, missing_powers = self._powers.restrict(message, answer)
+        for power in sorted(missing_powers):
+            self._extension.warn_missing_power(power)
+        return cast(ResultT, allowed)
+
+    def _on_interest(self, answer: Interest) -> None:
+        interest = Interest(tools=()) if answer.decline else self._restrict(None, answer)
+        self._extension.late_begins = 0
+        if not self._extension.spec.config.plugin.servers:
+            self._warn_of_hidden_calls(interest)
         if interest != self._interest:
             self._interest = interest
-            self.run.reconsider()
-            if self.run.takes_part(self):  # Its client may have listed the tools already.
-                family.context.list_changes.note("tools")
+            self._run.forget_routes()
+            if self._run.includes(self):  # Its client may have listed the tools already.
+                self._extension.pool.context.list_changes.note("tools")
+
+    def _warn_of_hidden_calls(self, interest: Interest) -> None:
+        """With no server in its plugin, a filter of `*` must mean other plugins' calls."""
+        for point in _POINTS_ABOUT_CALLS:
+            wanted = interest.wants.get(point.name)
+            if wanted and "*" in wanted.tools and not self._powers.may_see("", point):
+                power = "gate" if point is methods.BEFORE_TOOL else "calls"
+                self._extension.warn_missing_power(power)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from attrs import evolve
 from msgspec.structs import replace
@@ -10,10 +9,9 @@ from msgspec.structs import replace
 from supervisor.bundle import StdioServer
 from supervisor.ipc import BufferBudget
 from supervisor.kernel.client.mcp_client import ChildConnection, McpClient
+from supervisor.kernel.extensions.context import ExtensionContext
 from supervisor.kernel.extensions.extension_client import ExtensionClient
-from supervisor.kernel.extensions.powers import Powers
 from supervisor.kernel.extensions.registration import Registration
-from supervisor.kernel.model.calls import Caller
 from supervisor.kernel.model.names import prefix_of
 from supervisor.kernel.model.restart import RestartCause
 from supervisor.kernel.model.storage import ConfiguredPlugin
@@ -22,12 +20,9 @@ from supervisor.kernel.servers.child import Child
 from supervisor.kernel.servers.context import KernelContext
 from supervisor.kernel.servers.pool import PoolState, ServerPool
 from supervisor.kernel.servers.spec import ServerSpec, server_spec
-from supervisor.launch import KIT_FOLDER
+from supervisor.layout import KIT_FOLDER
 from supervisor.settings import secrets_named_in_text
 from supervisor.text import printable
-
-if TYPE_CHECKING:
-    from supervisor.kernel.extensions.extension_run import ExtensionRun
 
 
 def extension_spec(
@@ -44,7 +39,7 @@ def extension_spec(
     settings = evolve(settings, secrets=(), env=with_kit(env) if "PYTHONPATH" in env else env)
     program = evolve(program, env=with_kit(dict(program.env)))
     # Only a bundled plugin's tools may go without a prefix.
-    prefix = settings.prefix if config.is_bundled else settings.prefix or None
+    prefix = None if settings.prefix == "" and not config.is_bundled else settings.prefix
     return replace(
         server_spec(replace(config, settings=settings), program, context),
         id=f"{plugin} (tools of {program.name})",
@@ -59,7 +54,10 @@ def extension_spec(
 
 
 class ExtensionPool(ServerPool):
-    """A pool that speaks the extension protocol, and is registered to take part in runs."""
+    """A pool that speaks the extension protocol, and is registered to take part in runs.
+
+    An ejection unloads it from the registry, unless it is a gate, which must go on refusing calls.
+    """
 
     def __init__(
         self,
@@ -72,40 +70,28 @@ class ExtensionPool(ServerPool):
         is_ejected: bool,
     ) -> None:
         super().__init__(spec, context, budget, on_change, is_ejected=is_ejected)
-        self.powers = Powers(spec.plugin, frozenset(spec.settings.powers), spec.settings.gate)
-        # How many runs in a row have waited in vain for its answer to `begin_run`.
-        self.late_begins = 0
-        self.guests: dict[Caller, ExtensionRun] = {}
-        self.enrolment = Registration(self, registry)
-        self.enrolment.ensure_loaded()
+        self._extension = ExtensionContext(self)
+        self._registration = Registration(self._extension, registry)
+        self._registration.ensure_loaded()
 
     def new_client(self, connection: ChildConnection, child: Child) -> McpClient:
-        return ExtensionClient(connection, child, self)
-
-    def guests_of(self, child: Child) -> list["ExtensionRun"]:
-        return [g for caller, g in self.guests.items() if self.scope_of(caller) == child.scope]
-
-    def point_out(self, power: str) -> None:
-        option = "--gate" if power == "gate" else f"--power {power}"
-        remedy = f"To allow it: plugsup grant {self.spec.config.cli_name} {option}"
-        message = f"it is not granted {power!r}, and goes without. {remedy}"
-        self.reporter.warn("power-missing", message)
+        return ExtensionClient(connection, child, self._extension, self._registration.runs)
 
     def on_child_ejected(self) -> None:
         if self._has_single_child and not self.spec.settings.gate:
-            self.enrolment.unload()
+            self._registration.unload()
         super().on_child_ejected()
 
     def apply_to_all(self, cause: RestartCause) -> None:
         super().apply_to_all(cause)
         if self.state is PoolState.EJECTED and not self.spec.settings.gate:
-            self.enrolment.unload()
-        self.enrolment.ensure_loaded()
+            self._registration.unload()
+        self._registration.ensure_loaded()
 
     def retire(self) -> None:
         super().retire()
-        self.enrolment.unload()
+        self._registration.unload()
 
     def _publish(self, has_changed: bool) -> None:
-        self.enrolment.ensure_loaded()
+        self._registration.ensure_loaded()
         super()._publish(has_changed)

@@ -1,83 +1,81 @@
-"""An executable extension's place in the registry, where it is a plugin like the host's own."""
-
-from typing import TYPE_CHECKING
+"""An executable extension's entry in the registry, where it is a plugin like the host's own."""
 
 from msgspec import Struct
 
 from supervisor.extproto import methods
 from supervisor.extproto.messages import Verdict
 from supervisor.extproto.values import ToolCall
+from supervisor.kernel.extensions.context import ExtensionContext
 from supervisor.kernel.extensions.extension_run import ExtensionRun
+from supervisor.kernel.model.calls import Caller
 from supervisor.kernel.runs.registry import RegistrationError, Registry
 from supervisor.kernel.runs.run import ExecutableExtension, Run
 from supervisor.kernel.servers.pool import PoolState
 from supervisor.settings import GATE_PRIORITY
 from supervisor.text import printable
 
-if TYPE_CHECKING:
-    from supervisor.kernel.extensions.pool import ExtensionPool
-
 
 class Registration(ExecutableExtension):
-    def __init__(self, family: "ExtensionPool", registry: Registry) -> None:
-        self.name = family.spec.extension
-        self.priority = (
-            GATE_PRIORITY if family.spec.settings.gate else family.spec.settings.priority
-        )
-        self._family = family
+    """Loads and unloads an extension, and makes its participant for each run.
+
+    `runs` has those participants, until their run ends or the extension is unloaded.
+    """
+
+    def __init__(self, extension: ExtensionContext, registry: Registry) -> None:
+        self.name = extension.spec.extension
+        self.runs: dict[Caller, ExtensionRun] = {}
+        self._extension = extension
         self._registry = registry
         self._is_loaded = False
 
     def register(self, registry: Registry) -> None:
-        """The grant of a seam is its claim, by the plugin's first extension."""
-        family = self._family
-        if family.spec.name == family.spec.config.plugin.extensions[0].name:
-            for power in family.spec.settings.powers:
+        """Add the extension. A plugin's first extension also claims the seams that are granted."""
+        spec = self._extension.spec
+        if spec.name == spec.config.plugin.extensions[0].name:
+            for power in spec.settings.powers:
                 if power.startswith("seam:"):
                     self._claim(power.removeprefix("seam:"))
-        registry.add_extension(self, self.priority)
+        registry.add_extension(self, self._extension.priority)
 
     async def begin_run(self, run: Run) -> ExtensionRun:
-        guest = self._family.guests[run.caller] = ExtensionRun(self._family, run)
-        return guest
+        participant = self.runs[run.caller] = ExtensionRun(self._extension, run, self.runs)
+        return participant
 
-    async def await_guest(self, run: Run) -> None:
-        if guest := self._family.guests.get(run.caller):
-            await guest.arrive()
+    async def wait_until_begun(self, run: Run) -> None:
+        if participant := self.runs.get(run.caller):
+            await participant.wait_until_begun()
 
     def ensure_loaded(self) -> None:
-        """Be loaded, unless it is ejected. A gate is even then, to refuse what it guards."""
-        family = self._family
-        if (
-            self._is_loaded
-            or family.is_retired
-            or (family.state is PoolState.EJECTED and not family.spec.settings.gate)
-        ):
+        """Load the extension, unless it is retired or ejected. An ejected gate is loaded too."""
+        pool, is_gate = self._extension.pool, self._extension.settings.gate
+        if self._is_loaded or pool.is_retired or (pool.state is PoolState.EJECTED and not is_gate):
             return
         try:
             self._registry.load(self)
             self._is_loaded = True
-        except RegistrationError as fault:
-            family.reporter.warn("extension-failed", f"it is not loaded: {fault}")
+        except RegistrationError as error:
+            self._extension.warn(f"it is not loaded: {error}")
 
     def unload(self) -> None:
         if self._is_loaded:
             self._is_loaded = False
             self._registry.unload(self.name)
-        while self._family.guests:
-            self._family.guests.popitem()[1].attendance.lapse()
+        for participant in self.runs.values():
+            participant.sync.stop()
+        self.runs.clear()
 
     def _claim(self, seam: str) -> None:
+        """Claim a seam. If that is taken, a gate is loaded without it, so that it still guards."""
         try:
             self._registry.claim(seam, self)
-        except RegistrationError as fault:
-            if not self._family.spec.settings.gate:
+        except RegistrationError as error:
+            if not self._extension.settings.gate:
                 raise
-            self._family.reporter.warn("extension-failed", f"it goes without its seam: {fault}")
+            self._extension.warn(f"it is loaded without its seam: {error}")
 
 
 class MissingGate(Struct, frozen=True):
-    """It stands in for a gate that cannot be run."""
+    """Stands in for a configured gate whose plugin did not load, and refuses every call."""
 
     plugin: str
 
@@ -89,4 +87,4 @@ class MissingGate(Struct, frozen=True):
         registry.add_hook(methods.BEFORE_TOOL.name, self._refuse, GATE_PRIORITY)
 
     async def _refuse(self, call: ToolCall) -> Verdict:
-        return Verdict("this gate did not load. See `plugsup check`")
+        return Verdict(deny="this gate did not load. See `plugsup check`")

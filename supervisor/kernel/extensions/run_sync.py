@@ -1,8 +1,8 @@
-"""Keep an extension's processes told of one run, however they come and go."""
+"""Make sure that an extension's current process knows of a run, however processes come and go."""
 
+import functools
 import itertools
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import trio
 from msgspec import Struct, field
@@ -10,96 +10,110 @@ from msgspec import Struct, field
 from supervisor.extproto import methods
 from supervisor.extproto.messages import Beginning, Interest
 from supervisor.ipc import NoReply
+from supervisor.kernel.extensions.context import ExtensionContext
 from supervisor.kernel.extensions.extension_client import ExtensionClient
+from supervisor.kernel.extensions.services import ExtensionServices
 from supervisor.kernel.model.restart import RestartCause
+from supervisor.kernel.runs.run import Run
 
-if TYPE_CHECKING:
-    from supervisor.kernel.extensions.extension_run import ExtensionRun
+_LATE = NoReply("it did not answer begin_run in time (hook_timeout)", reached=False, timed_out=True)
+_STOPPED = NoReply("its part in the run has ended", reached=False)
 
-LATE = NoReply("it did not answer begin_run in time (hook_timeout)", reached=False, timed_out=True)
-_OVER = NoReply("its part in the run has ended", reached=False)
-
-_ids = itertools.count(1)
+_run_numbers = itertools.count(1)
 
 
 class _BeginRequest(Struct):
     """One `begin_run`. It goes on when those who wait for it give up, so a late answer counts."""
 
-    dialogue: ExtensionClient
+    client: ExtensionClient
     ended: trio.Event = field(default_factory=trio.Event)
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)
-    fault: NoReply | None = _OVER
+    failure: NoReply | None = _STOPPED
 
 
 class RunSync:
-    def __init__(self, guest: "ExtensionRun", on_interest: Callable[[Interest], None]) -> None:
-        self.id = f"r{next(_ids)}"
-        self._guest, self._family = guest, guest.family
+    """Sends `begin_run` for one run to each new process, and `end_run` to the last.
+
+    `id` is the run's name in the protocol. `on_interest` gets each answer to `begin_run`.
+    """
+
+    def __init__(
+        self,
+        extension: ExtensionContext,
+        run: Run,
+        services: ExtensionServices,
+        on_interest: Callable[[Interest], None],
+    ) -> None:
+        self.id = f"r{next(_run_numbers)}"
+        self._extension, self._run, self._services = extension, run, services
         self._on_interest = on_interest
-        self._telling: _BeginRequest | None = None
-        self._is_over = False
+        self._latest: _BeginRequest | None = None
+        self._is_stopped = False
 
-    async def reach(self, deadline: float, patience: float) -> ExtensionClient | NoReply:
-        """A process that knows the run. One that has been down for `patience` is not awaited."""
-        while not self._is_over and (child := self._family.child_for(self._guest.run.caller)):
+    async def find_client(self, deadline: float, max_downtime: float) -> ExtensionClient | NoReply:
+        """Return the client of a process that knows the run, starting one if need be.
+
+        A child that has already been down for `max_downtime` seconds is not waited for.
+        """
+        while not self._is_stopped:
+            if not (child := self._extension.pool.child_for(self._run.caller)):
+                return NoReply(f"it {self._extension.pool.explain_no_child()}", reached=False)
             child.note_use()
-            if not (dialogue := child.current_client()):
+            if not (client := child.current_client()):
                 child.apply(RestartCause.START)
-                with trio.move_on_at(min(deadline, child.down_since + patience)):
-                    dialogue = await child.wait_for_client()
-            if not isinstance(dialogue, ExtensionClient):
+                with trio.move_on_at(min(deadline, child.down_since + max_downtime)):
+                    client = await child.wait_for_client()
+            if not isinstance(client, ExtensionClient):
                 return NoReply(f"it is {child.state}", reached=False)
-            if not (lost := await self.meet(dialogue, deadline)):
-                return dialogue
-            if not lost.closed or trio.current_time() >= deadline:
-                return lost
-        return (
-            _OVER
-            if self._is_over
-            else NoReply(f"it {self._family.explain_no_child()}", reached=False)
-        )
+            if not (failure := await self.ensure_begun(client, deadline)):
+                return client
+            if not failure.closed or trio.current_time() >= deadline:
+                return failure
+        return _STOPPED
 
-    async def meet(self, dialogue: ExtensionClient, deadline: float) -> NoReply | None:
-        """Return once this process knows the run, or with why it doesn't."""
-        if not (telling := self.tell(dialogue)):
-            return _OVER
-        if not telling.ended.is_set():
+    async def ensure_begun(self, client: ExtensionClient, deadline: float) -> NoReply | None:
+        """Wait until this process has answered `begin_run`. Return why not, if it does not."""
+        if not (request := self.send_begin(client)):
+            return _STOPPED
+        if not request.ended.is_set():
             with trio.move_on_at(deadline):
-                await telling.ended.wait()
-            if not telling.ended.is_set():
-                dialogue.expect_activity_by(deadline)
-                return LATE
-        return telling.fault
+                await request.ended.wait()
+            if not request.ended.is_set():
+                client.expect_activity_by(deadline)
+                return _LATE
+        return request.failure
 
-    def tell(self, dialogue: ExtensionClient) -> _BeginRequest | None:
-        if self._is_over:
+    def send_begin(self, client: ExtensionClient) -> _BeginRequest | None:
+        """Send `begin_run` in the background, unless this process has had one that did not fail."""
+        if self._is_stopped:
             return None
-        last = self._telling
-        if not last or last.dialogue is not dialogue or (last.ended.is_set() and last.fault):
-            self._telling = telling = _BeginRequest(dialogue)
-            dialogue.guests[self.id] = self._guest
-            self._guest.run.host.start_soon(lambda: self._begin(telling))
-        return self._telling
+        latest = self._latest
+        if not latest or latest.client is not client or (latest.ended.is_set() and latest.failure):
+            self._latest = _BeginRequest(client)
+            client.known_runs[self.id] = self._services
+            self._run.host.start_soon(functools.partial(self._begin, self._latest))
+        return self._latest
 
-    def lapse(self) -> None:
-        """Its process is on its way out, and may finish what it has in hand."""
-        self._is_over = True
+    def stop(self) -> None:
+        """Tell no more processes of the run. The current one may finish what it has in hand."""
+        self._is_stopped = True
 
     def end(self) -> None:
-        self.lapse()
-        if (telling := self._telling) and telling.dialogue.guests.pop(self.id, None):
-            telling.scope.cancel()
-            telling.dialogue.peer.notify(methods.END_RUN.name, {"run": self.id})
+        """Stop, and tell the current process that the run is over."""
+        self.stop()
+        if (latest := self._latest) and latest.client.known_runs.pop(self.id, None):
+            latest.scope.cancel()
+            latest.client.peer.notify(methods.END_RUN.name, {"run": self.id})
 
-    async def _begin(self, telling: _BeginRequest) -> None:
-        guest, settings = self._guest, self._family.spec.settings
-        message = Beginning(guest.powers.info(guest.run.info), guest.keep.state)
+    async def _begin(self, request: _BeginRequest) -> None:
+        settings, powers = self._extension.settings, self._extension.powers
+        message = Beginning(powers.redact_info(self._run.info), self._services.retained.state)
         deadline = trio.current_time() + max(settings.start_timeout, settings.hook_timeout)
         try:
-            with telling.scope:
-                answer = await telling.dialogue.put(methods.BEGIN_RUN, message, self.id, deadline)
-                telling.fault = answer if isinstance(answer, NoReply) else None
+            with request.scope:
+                answer = await request.client.ask(methods.BEGIN_RUN, message, self.id, deadline)
+                request.failure = answer if isinstance(answer, NoReply) else None
                 if isinstance(answer, Interest):
                     self._on_interest(answer)
         finally:
-            telling.ended.set()
+            request.ended.set()

@@ -1,4 +1,4 @@
-"""One call's way through the parts of its run that want to hear of it."""
+"""Take one tool call past the participants of its run that want to hear of it."""
 
 import time
 from typing import Any
@@ -8,7 +8,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from supervisor.extproto import methods
-from supervisor.extproto.messages import Batch, Executed, Interception
+from supervisor.extproto.messages import Batch, Executed, Interception, Step
 from supervisor.extproto.methods import Method
 from supervisor.extproto.values import Json, Message, ToolCall, Trace
 from supervisor.ipc import Error, parse
@@ -24,68 +24,85 @@ from supervisor.kernel.runs.participants import Participant
 from supervisor.kernel.runs.run import HookPlan, Run, attributed_messages
 from supervisor.text import has_more_values, printable
 
-MAX_MEMBERS = 50_000
+# Text is not appended to a result with more values than this, unless its keys are all standard.
+MAX_RESULT_VALUES = 50_000
 
 
 class HookChain:
+    """The hooks' part in one call.
+
+    `Dispatch` calls `ask_before_hooks`, then the tool, then `intercept` and `finish`. A call that
+    is rejected gets only `finish`. An extension is never asked about a call that it made itself.
+    """
+
     def __init__(
         self, run: Run, plan: HookPlan, call: Call, tool: Tool, is_bookkeeping: bool
     ) -> None:
         self._run, self._plan, self._call, self._tool = run, plan, call, tool
         self._began = time.perf_counter()
-        self._shown = ToolCall(
-            call.id or f"call-{next(run.calls_made)}",
-            tool.name,
-            tool.plugin,
-            Json(call.arguments),
-            is_bookkeeping,
-            bool(call.chain),
+        id, arguments = call.id or f"call-{next(run.call_numbers)}", Json(call.arguments)
+        self._shown_call = ToolCall(
+            id, tool.name, tool.plugin, arguments, is_bookkeeping, nested=bool(call.chain)
         )
-        self._meta: dict[str, Any] = {}
-        self._asked: tuple[Participant, ...] = ()
-        self._ref = ""
+        self._already_asked: tuple[Participant, ...] = ()
+        self._result_meta: dict[str, Any] = {}
+        self._result_ref = ""
         self._contexts: list[Message] = []
         self._terminates = False
         self._was_replaced = False
 
     async def ask_before_hooks(self, plan: HookPlan) -> tuple[str, str] | None:
-        """Who refuses the call, and why. Those who have let it pass are not asked again."""
-        asked, self._asked, self._plan = self._asked, plan.before, plan
-        for part in (each for each in self._others(plan.before) if each not in asked):
-            verdict = await part.ask(methods.BEFORE_TOOL, self._shown, self._call.chain)
-            if verdict and verdict.deny is not None:
-                return part.name, printable(verdict.deny, 2000).rstrip(".") or "no reason was given"
+        """Return the name of the first hook that refuses the call and its reason, if one does.
+
+        If this is called again with a newer plan, only the hooks that are new to it are asked.
+        """
+        already_asked, self._already_asked, self._plan = self._already_asked, plan.before, plan
+        for hook in self._without_invoker(plan.before):
+            if hook not in already_asked:
+                verdict = await hook.ask(methods.BEFORE_TOOL, self._shown_call, self._call.chain)
+                if verdict and verdict.deny is not None:
+                    reason = printable(verdict.deny, 2000).rstrip(".")
+                    return hook.name, reason or "no reason was given"
         return None
 
     async def intercept(self, result: ToolResult) -> ToolResult:
-        run, agent = self._run, self._run.agent
-        # An extension may have been reloaded while the tool ran.
-        await run.refresh()
-        found = run.find(self._tool.name)
-        self._plan = (
-            found.plan
-            if found and found.registered.tool is self._tool
-            else run.plan_for(self._tool)
-        )
+        """Show the result at `tool_interceptor` and `after_tool`, where it may be replaced.
+
+        In between, the agent loop shortens a result that has not been replaced.
+        """
+        run, agent, tool = self._run, self._run.agent, self._tool
+        await run.refresh()  # An extension may have been reloaded while the tool ran.
+        route = run.find(tool.name)
+        self._plan = route.plan if route and route.registered.tool is tool else run.plan_for(tool)
         if agent and agent.is_parked(self._call):
             return result
-        result = await self._offer(methods.TOOL_INTERCEPTOR, self._plan.intercept, result)
+        result = await self._show_result(methods.TOOL_INTERCEPTOR, self._plan.intercept, result)
         if agent and not self._was_replaced:
             result = agent.shorten(result)
-        return await self._offer(methods.AFTER_TOOL, self._plan.after, result)
+        return await self._show_result(methods.AFTER_TOOL, self._plan.after, result)
 
     async def finish(self, result: ToolResult, refusal: str = "") -> ToolResult:
-        """The loop gets the aftermath as it is. A client gets the contexts in its result."""
-        run, call, shown = self._run, self._call, self._shown
-        if not (self._plan.has_sequel or self._contexts or run.pending_contexts or call.chain):
+        """Trace the call, and deliver the texts that interceptors added for the model.
+
+        Those of a nested call wait in the run for the next batch. The agent loop gets them beside
+        the result. Any other caller has no batches and no steps, so each of its calls counts as
+        both, and the texts are appended to the result.
+        """
+        run, call, shown = self._run, self._call, self._shown_call
+        if not (self._plan.needs_trace or self._contexts or run.pending_contexts or call.chain):
             return result
         trace = Trace(
-            *(shown.id, shown.tool, shown.plugin, shown.arguments, not refusal, refusal),
+            call_id=shown.id,
+            tool=shown.tool,
+            plugin=shown.plugin,
+            args=shown.arguments,
+            allowed=not refusal,
+            reason=refusal,
             error=result.is_error,
             bookkeeping=shown.bookkeeping,
             latency_ms=round((time.perf_counter() - self._began) * 1000, 2),
-            result_meta=self._meta,
-            result_ref=self._ref,
+            result_meta=self._result_meta,
+            result_ref=self._result_ref,
         )
         trace = run.agent.finish_trace(call, trace) if run.agent else trace
         if call.chain:
@@ -95,61 +112,64 @@ class HookChain:
         if run.agent:
             return replace(result, aftermath=CallEffects(trace, self._contexts, self._terminates))
         added = [*self._contexts, *run.take_pending_contexts()]
-        for part in self._plan.batch:
-            if answer := await part.ask(methods.BATCH_INTERCEPTOR, Batch((trace,))):
-                added += attributed_messages(part, answer.additional_contexts)
-        added += await run.collect_contexts(methods.STEP_INTERCEPTOR, run.step())
-        return _with_texts(result, [each.text for each in added]) if added else result
+        for hook in self._plan.batch:
+            if answer := await hook.ask(methods.BATCH_INTERCEPTOR, Batch((trace,))):
+                added += attributed_messages(hook, answer.additional_contexts)
+        added += await run.collect_contexts(methods.STEP_INTERCEPTOR, Step(next(run.step_numbers)))
+        return _append_texts(result, [message.text for message in added]) if added else result
 
-    def _others(self, parts: tuple[Participant, ...]) -> tuple[Participant, ...]:
+    def _without_invoker(self, hooks: tuple[Participant, ...]) -> tuple[Participant, ...]:
+        """Leave out the extension that made this call, if it is a nested one."""
         chain = self._call.chain
-        return tuple(part for part in parts if part.owner != chain[-1]) if chain else parts
+        return tuple(hook for hook in hooks if hook.owner != chain[-1]) if chain else hooks
 
-    async def _offer(
+    async def _show_result(
         self,
         point: Method[Executed, Interception],
-        parts: tuple[Participant, ...],
+        hooks: tuple[Participant, ...],
         result: ToolResult,
     ) -> ToolResult:
-        for part in self._others(parts):
-            wanted = part.filter(point)
+        """Show each hook in turn the result as the one before it left it."""
+        for hook in self._without_invoker(hooks):
+            wanted = hook.filter(point)
             if not wanted or len(result.raw) < wanted.min_result_bytes:
                 continue
-            executed = Executed(self._shown, Json(result.raw), result.is_error)
-            if not (answer := await part.ask(point, executed, self._call.chain)):
+            executed = Executed(self._shown_call, Json(result.raw), result.is_error)
+            if not (answer := await hook.ask(point, executed, self._call.chain)):
                 continue
-            self._meta, self._ref = answer.meta or self._meta, answer.result_ref or self._ref
-            self._contexts += attributed_messages(part, answer.additional_contexts)
+            self._result_meta = answer.meta or self._result_meta
+            self._result_ref = answer.result_ref or self._result_ref
+            self._contexts += attributed_messages(hook, answer.additional_contexts)
             self._terminates |= answer.terminate
             # That a call crashed or timed out is not for an extension to hide.
             if answer.result is not None and not result.is_lost:
-                text, self._was_replaced = answer.result, True
-                result = (
-                    ToolResult.failure(text) if result.is_error else ToolResult.of(text_block(text))
-                )
+                self._was_replaced = True
+                if result.is_error:
+                    result = ToolResult.failure(answer.result)
+                else:
+                    result = ToolResult.of(text_block(answer.result))
         return result
-
-
-def _with_texts(result: ToolResult, texts: list[str]) -> ToolResult:
-    """More blocks at the end, with the child's own left unread."""
-    error = result.error and replace(
-        result.error, message="\n\n".join([result.error.message, *texts])
-    )
-    if has_more_values(bytes(result.raw), MAX_MEMBERS) and not _has_few_members(result.raw):
-        return result
-    members = parse(result.raw, dict[str, Raw])
-    content = b"" if isinstance(members, Error) else bytes(members.get("content", b"[]"))
-    if isinstance(members, Error) or not content.startswith(b"["):
-        return result
-    blocks, more = content[:-1].rstrip(), msgspec.json.encode([*map(text_block, texts)])[1:]
-    members["content"] = Raw(b"".join((blocks, b"" if blocks == b"[" else b",", more)))
-    return replace(result, raw=Raw(msgspec.json.encode(members)), error=error)
 
 
 class _StandardResult(ResultSummary, frozen=True, forbid_unknown_fields=True, rename="camel"):
+    """A result with none but MCP's own keys, which is cheap to take apart however large it is."""
+
     content: Raw = Raw()
     meta: Raw = msgspec.field(name="_meta", default=Raw())
 
 
-def _has_few_members(raw: Raw) -> bool:
-    return not isinstance(parse(raw, _StandardResult), Error)
+def _append_texts(result: ToolResult, texts: list[str]) -> ToolResult:
+    """Add text blocks to a result, without decoding the blocks that it has."""
+    is_large = has_more_values(bytes(result.raw), MAX_RESULT_VALUES)
+    if is_large and isinstance(parse(result.raw, _StandardResult), Error):
+        return result
+    members = parse(result.raw, dict[str, Raw])
+    if isinstance(members, Error) or (content := bytes(members.get("content", b"[]")))[:1] != b"[":
+        return result
+    added = msgspec.json.encode([text_block(text) for text in texts])
+    if old_blocks := content[1:-1].strip():
+        added = b"[%b,%b" % (old_blocks, added[1:])
+    members["content"] = Raw(added)
+    if error := result.error:
+        error = replace(error, message="\n\n".join([error.message, *texts]))
+    return replace(result, raw=Raw(msgspec.json.encode(members)), error=error)

@@ -1,4 +1,4 @@
-"""The nested calls of one extension in one run. Those in the background outlast its process."""
+"""Nested calls: the tool calls that an extension makes with the `tools/*` services."""
 
 import functools
 import itertools
@@ -8,7 +8,8 @@ import trio
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from supervisor.extproto import requests as r
+from supervisor.bugs import log_bug
+from supervisor.extproto.requests import Errand, Errands, Tickets
 from supervisor.extproto.values import Json
 from supervisor.ipc import INTERNAL_ERROR, Error
 from supervisor.kernel.model.calls import Call, ToolResult
@@ -18,87 +19,106 @@ from supervisor.kernel.runs.registry import CallHandler
 MAX_RUNNING = 16
 MAX_KEPT = 256
 MAX_KEPT_BYTES = 64 * 1024 * 1024
-MAX_WAIT = 3600
+MAX_WAIT_SECONDS = 3600
 _TOO_MANY = Error(INTERNAL_ERROR, f"{MAX_RUNNING} nested calls are running")
 
 
 class _BackgroundCall(Struct):
-    errand: r.Errand
+    """A call that was started with `tools/start`. `status` is what the extension is told of it."""
+
+    status: Errand
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)
+
+    @property
+    def is_running(self) -> bool:
+        return self.status.state == "running"
 
 
 class NestedCalls:
+    """The nested calls of one extension in one run.
+
+    A call in the background is known by its ticket, and outlasts the process that started it. Its
+    result is kept until newer ones pass MAX_KEPT or MAX_KEPT_BYTES.
+    """
+
     def __init__(
         self, start_soon: Callable[[Callable[[], Awaitable[object]]], None], dispatch: CallHandler
     ) -> None:
         self._start_soon = start_soon
         self._dispatch = dispatch
-        self._tickets = itertools.count(1)
-        self._entries: dict[str, _BackgroundCall] = {}
+        self._ticket_numbers = itertools.count(1)
+        self._by_ticket: dict[str, _BackgroundCall] = {}
         self._running = 0
-        self._ended = Notifier()
+        self._call_ended = Notifier()
 
-    async def run(self, call: Call) -> r.Errand | Error:
+    async def run(self, call: Call) -> Errand | Error:
+        """Make a call, and wait for its result."""
         if self._running >= MAX_RUNNING:
             return _TOO_MANY
         self._running += 1
         try:
-            return r.Errand("", "done", Json((await self._dispatch(call)).raw))
+            return Errand(ticket="", state="done", result=Json((await self._dispatch(call)).raw))
         finally:
             self._running -= 1
 
-    def start(self, call: Call) -> r.Errand | Error:
+    def start(self, call: Call) -> Errand | Error:
+        """Start a call in the background, and return its ticket."""
         if self._running >= MAX_RUNNING:
             return _TOO_MANY
         self._running += 1
-        entry = _BackgroundCall(r.Errand(f"t{next(self._tickets)}", "running"))
-        self._entries[entry.errand.ticket] = entry
-        self._start_soon(functools.partial(self._work, entry, replace(call, is_long_running=True)))
-        return entry.errand
+        ticket, call = f"t{next(self._ticket_numbers)}", replace(call, is_long_running=True)
+        background = self._by_ticket[ticket] = _BackgroundCall(Errand(ticket, "running"))
+        self._start_soon(functools.partial(self._run_in_background, background, call))
+        return background.status
 
-    async def wait(self, asked: r.Tickets) -> r.Errands:
-        with trio.move_on_after(max(0, min(asked.seconds, MAX_WAIT))):
-            while (found := self._find(asked)) and all(e.state == "running" for e in found):
-                await self._ended.wait()
-        return r.Errands(self._find(asked))
+    async def wait(self, request: Tickets) -> Errands:
+        """Wait until one of the calls is not running, for `request.seconds` at most."""
+        with trio.move_on_after(max(0, min(request.seconds, MAX_WAIT_SECONDS))):
+            while {status.state for status in self._statuses(request)} == {"running"}:
+                await self._call_ended.wait()
+        return Errands(self._statuses(request))
 
-    async def cancel(self, asked: r.Tickets) -> r.Errands:
-        entries = [self._entries[each] for each in {*asked.tickets} & self._entries.keys()]
-        for entry in entries:
-            entry.scope.cancel()
-        while any(entry.errand.state == "running" for entry in entries):
-            await self._ended.wait()
-        return r.Errands(self._find(asked))
+    async def cancel(self, request: Tickets) -> Errands:
+        """Cancel the calls, and wait until they have ended."""
+        calls = [self._by_ticket[ticket] for ticket in {*request.tickets} & self._by_ticket.keys()]
+        for background in calls:
+            background.scope.cancel()
+        while any(background.is_running for background in calls):
+            await self._call_ended.wait()
+        return Errands(self._statuses(request))
 
     async def close(self) -> None:
-        await self.cancel(r.Tickets(tuple(self._entries)))
+        await self.cancel(Tickets(tuple(self._by_ticket)))
 
-    def _find(self, asked: r.Tickets) -> tuple[r.Errand, ...]:
+    def _statuses(self, request: Tickets) -> tuple[Errand, ...]:
+        known = self._by_ticket
         return tuple(
-            self._entries[each].errand if each in self._entries else r.Errand(each, "unknown")
-            for each in dict.fromkeys(asked.tickets)
+            known[ticket].status if ticket in known else Errand(ticket, "unknown")
+            for ticket in dict.fromkeys(request.tickets)
         )
 
-    async def _work(self, entry: _BackgroundCall, call: Call) -> None:
-        ticket, result = entry.errand.ticket, None
+    async def _run_in_background(self, background: _BackgroundCall, call: Call) -> None:
+        ticket, result = background.status.ticket, None
         try:
-            with entry.scope:
+            with background.scope:
                 result = await self._dispatch(call)
-        except Exception as fault:  # Nobody is there to catch it but the kernel's own nursery.
-            result = ToolResult.failure(f"{call.tool} failed in the host: {fault}")
+        except Exception as error:  # Nobody is there to catch it but the kernel's own nursery.
+            log_bug("a nested call in the background", error)
+            result = ToolResult.failure(f"{call.tool} failed in the host: {error}")
         finally:
-            # A copy, which does not keep the whole line that it came in.
-            done = r.Errand(ticket, "done", Json(result.raw.copy())) if result else None
-            entry.errand = done or r.Errand(ticket, "cancelled")
+            # Without a copy, the result would keep alive the whole line that it came in.
+            done = Errand(ticket, "done", Json(result.raw.copy())) if result else None
+            background.status = done or Errand(ticket, "cancelled")
             self._running -= 1
-            self._entries[ticket] = self._entries.pop(ticket)
+            self._by_ticket[ticket] = self._by_ticket.pop(ticket)  # Ordered by their ends.
             self._forget_oldest()
-            self._ended.notify()
+            self._call_ended.notify()
 
     def _forget_oldest(self) -> None:
-        ended = [each.errand for each in self._entries.values() if each.errand.state != "running"]
+        """Drop the results that are past the limits. The latest is kept, whatever its size."""
+        ended = [call.status for call in self._by_ticket.values() if not call.is_running]
         size = 0
-        for count, errand in enumerate(reversed(ended)):
-            size += len(errand.result.raw) if errand.result else 0
-            if count and (count >= MAX_KEPT or size > MAX_KEPT_BYTES):
-                del self._entries[errand.ticket]
+        for newer_count, status in enumerate(reversed(ended)):
+            size += len(status.result.raw) if status.result else 0
+            if newer_count and (newer_count >= MAX_KEPT or size > MAX_KEPT_BYTES):
+                del self._by_ticket[status.ticket]

@@ -1,12 +1,12 @@
-"""What takes part in a run: a hook, an extension in this process, or one in a child."""
+"""The participants of a run: hooks, extensions in this process, and extensions in children."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, Self, cast
 
 import trio
 
 from supervisor.extproto import codec, methods
-from supervisor.extproto.messages import Filter, Verdict
+from supervisor.extproto.messages import Filter, Nothing, Verdict
 from supervisor.extproto.methods import Method, ParamsT, ResultT
 from supervisor.kernel.model.calls import Tool
 from supervisor.kernel.model.events import Events
@@ -14,9 +14,10 @@ from supervisor.kernel.runs.registry import RegisteredTool
 from supervisor.settings import GATE_PRIORITY
 
 HOST_HOOK_TIMEOUT = 60
-ALWAYS = Filter()
-# Going on without the answer would lose state, a command or an order to stop.
-_VITAL = (
+MATCH_ALL = Filter()
+REWRITING_POINTS = methods.TOOL_INTERCEPTOR, methods.AFTER_TOOL
+# A failure at these ends the run: going on would lose state, a command or an order to stop.
+_VITAL_POINTS = (
     methods.NATIVE_STATE_CONTRIBUTOR,
     methods.RUN_COMMAND_HANDLER,
     methods.RUN_CONTROLLER,
@@ -25,64 +26,74 @@ _VITAL = (
 
 
 class ExtensionError(Exception):
-    """One of the host's own plugins failed where that ends a run."""
+    """One of the host's own plugins failed, at a point where a failure ends the run."""
 
 
 class Participant(Protocol):
-    # Its plugin's name, and its own in the registry.
+    """A hook or an extension within one run.
+
+    `name` is its plugin's name, and `owner` its own name in the registry.
+    """
+
     name: str
     owner: str
     priority: int
 
     def filter(self, point: Method[Any, Any], tool: Tool | None = None) -> Filter | None:
-        """None if it is not to be asked at this point, or not about this tool."""
+        """Its filter for a point. None if it is not to be asked there, or not about this tool."""
 
-    def may_rewrite(self, tool: Tool) -> bool: ...
+    def may_rewrite(self, tool: Tool) -> bool:
+        """Whether it may replace this tool's results."""
 
-    def present(self, offered: RegisteredTool) -> RegisteredTool | None:
-        """One of its registered tools, as this run gets it."""
+    def adapt_tool(self, registered: RegisteredTool) -> RegisteredTool | None:
+        """One of its own tools as it offers it in this run, or None if it does not."""
 
     async def ask(
         self, point: Method[ParamsT, ResultT], message: ParamsT, chain: tuple[str, ...] = ()
     ) -> ResultT | None:
-        """None if it has nothing to say, or failed. `chain` is that of the call in question."""
+        """Return its answer at a point, or None if it has none or failed.
+
+        `chain` is the `Call.chain` of the call that the message is about.
+        """
 
     async def close(self) -> None: ...
 
 
 class HostParticipant:
-    """The host's own code. While it `throws`, any failure of it ends the run."""
+    """A participant that is the host's own code, with a handler for each point that it wants.
+
+    A handler that fails is reported and skipped. It ends the run instead at a vital point, or
+    while `raises_errors()` is true. A gate that fails refuses the call.
+    """
 
     def __init__(
         self,
         name: str,
         priority: int,
-        handlers: Mapping[str, Callable[[Any], Awaitable[Any]]],
+        handlers: Mapping[str, Callable[[Any], Awaitable[Any]] | None],
         events: Events,
-        throws: Callable[[], bool] = lambda: False,
+        raises_errors: Callable[[], bool] = lambda: False,
     ) -> None:
         self.name = self.owner = name
         self.priority = priority
         self._handlers = handlers
         self._events = events
-        self._throws = throws
+        self._raises_errors = raises_errors
 
     @classmethod
-    def from_object(
-        cls, name: str, priority: int, instance: object, events: Events
-    ) -> "HostParticipant":
-        """An object takes part at the points that it has methods for."""
-        found = {point: getattr(instance, point, None) for point in methods.POINTS}
-        return cls(name, priority, {key: each for key, each in found.items() if each}, events)
+    def from_object(cls, name: str, priority: int, instance: object, events: Events) -> Self:
+        """Make a participant of an object whose methods are named after points."""
+        handlers = {point: getattr(instance, point, None) for point in methods.POINTS}
+        return cls(name, priority, handlers, events)
 
     def filter(self, point: Method[Any, Any], tool: Tool | None = None) -> Filter | None:
-        return ALWAYS if point.name in self._handlers else None
+        return MATCH_ALL if self._handlers.get(point.name) else None
 
     def may_rewrite(self, tool: Tool) -> bool:
-        return any(map(self.filter, (methods.TOOL_INTERCEPTOR, methods.AFTER_TOOL)))
+        return any(map(self.filter, REWRITING_POINTS))
 
-    def present(self, offered: RegisteredTool) -> RegisteredTool | None:
-        return offered
+    def adapt_tool(self, registered: RegisteredTool) -> RegisteredTool | None:
+        return registered
 
     async def ask(
         self, point: Method[ParamsT, ResultT], message: ParamsT, chain: tuple[str, ...] = ()
@@ -91,18 +102,17 @@ class HostParticipant:
             return None
         try:
             with trio.fail_after(HOST_HOOK_TIMEOUT):
-                answer: Any = await handler(message)
-            if not (answer is None or isinstance(answer, point.result_type)):
-                answer = codec.structure(codec.unstructure(answer), point.result_type)
-        except Exception as fault:
-            why = f"{self.name} failed at {point.name}: {fault!r}"
-            if self._throws() or point in _VITAL:
-                raise ExtensionError(why) from fault
-            self._events.emit("notice", self.name, "", why)
+                answer = await handler(message)
+            if answer is None or isinstance(answer, point.result_type):
+                return answer
+            return codec.structure(codec.unstructure(answer), point.result_type)
+        except Exception as error:  # It is the host's code that failed, and not plugsup's.
+            reason = f"{self.name} failed at {point.name}: {error!r}"
+            if self._raises_errors() or point in _VITAL_POINTS:
+                raise ExtensionError(reason) from error
+            self._events.emit("notice", self.name, message=reason)
             is_gate = point is methods.BEFORE_TOOL and self.priority <= GATE_PRIORITY
-            answer = Verdict("this gate failed") if is_gate else None
-        found: ResultT | None = answer
-        return found
+            return cast(ResultT, Verdict(deny="this gate failed")) if is_gate else None
 
     async def close(self) -> None:
-        await self.ask(methods.RUN_CLOSER, methods.RUN_CLOSER.params_type())
+        await self.ask(methods.RUN_CLOSER, Nothing())

@@ -1,4 +1,8 @@
-"""Who provides what. Every registration belongs to a plugin, so unloading one undoes it all."""
+"""The registry of tools, hooks, extensions and seams.
+
+A *seam* is a part of the agent that one plugin may provide, such as the model or the memory. Every
+registration has a plugin as its owner, so unloading that plugin undoes them all.
+"""
 
 import bisect
 from collections.abc import Awaitable, Callable, Mapping
@@ -13,22 +17,20 @@ from supervisor.kernel.model.calls import Call, Tool, ToolResult, text_block
 from supervisor.kernel.model.names import tool_name
 from supervisor.settings import DEFAULT_PRIORITY
 
-# Whoever claims this seam with "throw" makes every failing hook end its run.
-HOOK_ERRORS = "hook_errors"
 SEAMS = (
     *("model", "retry", "definition", "limits", "env", "policy", "goal", "budget", "step"),
-    *("session", "memory", "compaction", "steering", "follow_up", HOOK_ERRORS),
+    *("session", "memory", "compaction", "steering", "follow_up", "hook_errors"),
 )
 
 CallHandler: TypeAlias = Callable[[Call], Awaitable[ToolResult]]
 
 
 class RegistrationError(Exception):
-    pass
+    """A plugin cannot be loaded or unloaded: a name is invalid, unknown or already taken."""
 
 
 class Registrant(Protocol):
-    """The one interface of whatever is composed: a child, the skills, a host's own plugin."""
+    """Anything that can be loaded: a server's tools, an extension, the skills, a host's plugin."""
 
     @property
     def name(self) -> str: ...
@@ -37,19 +39,29 @@ class Registrant(Protocol):
 
 
 class ExtensionFactory(Protocol):
+    """An extension as it is registered: it makes a participant for each run."""
+
     async def begin_run(self, run: Any) -> object:
-        """Its part in this run, or None to decline."""
+        """Return an object with a method for each point that it wants, or None to decline."""
 
 
 class RegisteredTool(Struct, frozen=True):
+    """A tool that can be called, with the rules for its calls.
+
+    needs_approval  The user must approve each call.
+    secrets         The secrets that a call may name. With None, placeholders stay as they are.
+    extension       The extension that decides, for each run, whether and how it is offered.
+    is_self_gated   Its calls skip the before-hooks, gates included, and the agent's policy.
+    is_bookkeeping  It keeps the agent's own records, so the loop does not count its turns.
+    is_parallel     The agent loop may run its calls side by side.
+    normalise       Rewrites the arguments before the agent loop checks them.
+    """
+
     owner: str
     tool: Tool
     invoke: CallHandler
-    # Whether the person must approve each call.
     needs_approval: bool = False
-    # The secrets that a call may name. With None, its placeholders stay as they are.
     secrets: tuple[str, ...] | None = ()
-    # The extension that decides, for each run, whether and how it is offered.
     extension: str = ""
     is_self_gated: bool = False
     is_bookkeeping: bool = False
@@ -71,24 +83,34 @@ class HostTool:
     normalise: Callable[[dict[str, Any]], dict[str, Any]] | None = field(default=None, kw_only=True)
 
     def offered(self, owner: str) -> RegisteredTool:
+        """The tool as the registry keeps it. Raises RegistrationError if its name is invalid."""
         if not self.name or tool_name("", self.name) != self.name:
             raise RegistrationError(f"{self.name!r} needs 1 to 50 letters, digits, _ and -")
         definition = {"name": self.name, "description": self.description}
         raw = msgspec.json.encode({**definition, "inputSchema": dict(self.input_schema)})
-        flags = self.self_gated, self.bookkeeping, self.parallel, self.normalise
-        tool = Tool(self.name, "", self.description, raw)
-        return RegisteredTool(owner, tool, self._invoke, False, None, "", *flags)
+        return RegisteredTool(
+            owner,
+            Tool(self.name, plugin="", description=self.description, raw=raw),
+            self._invoke,
+            secrets=None,
+            is_self_gated=self.self_gated,
+            is_bookkeeping=self.bookkeeping,
+            is_parallel=self.parallel,
+            normalise=self.normalise,
+        )
 
     async def _invoke(self, call: Call) -> ToolResult:
         try:
             meta = {key: msgspec.json.decode(raw) for key, raw in call.meta.items()}
             result = await self.run(msgspec.json.decode(call.arguments), meta)
             return result if isinstance(result, ToolResult) else ToolResult.of(text_block(result))
-        except Exception as fault:
-            return ToolResult.failure(f"{self.name} failed: {fault!r}")
+        except Exception as error:  # Raising is how the host's code reports a failure.
+            return ToolResult.failure(f"{self.name} failed: {error!r}")
 
 
 class RegisteredHook(Struct, frozen=True, eq=False):
+    """A function of the host's that is called at one point, in every run."""
+
     owner: str
     priority: int
     point: str
@@ -96,19 +118,22 @@ class RegisteredHook(Struct, frozen=True, eq=False):
 
 
 class RegisteredExtension(Struct, frozen=True, eq=False):
+    """An extension, with its owner and its place in the order."""
+
     owner: str
     priority: int
     extension: ExtensionFactory
 
 
 class Registry:
-    """Seams take one provider; tools, hooks and extensions add up.
+    """All that is loaded now. A seam takes one provider; tools, hooks and extensions add up.
 
-    Hooks and extensions go by ascending priority, then in the order of their registration.
+    `seams` maps each claimed seam to its owner and its provider. `version` rises with every load
+    and unload. Hooks and extensions are sorted by ascending priority, and then in the order in
+    which their owners first registered one, so a plugin that is loaded again gets its old place.
     """
 
     def __init__(self) -> None:
-        # It changes with every load and unload.
         self.version = 0
         self.tools: dict[str, RegisteredTool] = {}
         self.hooks: list[RegisteredHook] = []
@@ -116,7 +141,6 @@ class Registry:
         self.extensions: list[RegisteredExtension] = []
         self._undo: dict[str, list[Callable[[], object]]] = {}
         self._loading: str | None = None
-        # So that a plugin that is loaded again gets its old place.
         self._ranks: dict[str, int] = {}
 
     def __contains__(self, name: str) -> bool:
@@ -147,20 +171,21 @@ class Registry:
     def claim(self, seam: str, provider: object) -> None:
         owner = self._owner()
         if seam not in SEAMS:
-            raise RegistrationError(f"{seam!r} is no seam. There are {', '.join(SEAMS)}")
+            raise RegistrationError(f"{seam!r} is not a seam. The seams are {', '.join(SEAMS)}")
         if seam in self.seams:
-            raise RegistrationError(f"{self.seams[seam][0]} and {owner} both claim {seam}")
+            rival, _ = self.seams[seam]
+            raise RegistrationError(f"{rival} and {owner} both claim {seam}")
         self.seams[seam] = owner, provider
         self._undo[owner].append(lambda: self.seams.pop(seam))
 
     def add_tool(self, tool: HostTool) -> None:
         self.register_tool(tool.offered(self._owner()))
 
-    def register_tool(self, offered: RegisteredTool) -> None:
-        owner, name = self._owner(), offered.tool.name
+    def register_tool(self, registered: RegisteredTool) -> None:
+        owner, name = self._owner(), registered.tool.name
         if taken := self.tools.get(name):
             raise RegistrationError(f"{taken.owner} and {owner} both offer {name}")
-        self.tools[name] = offered
+        self.tools[name] = registered
         self._undo[owner].append(lambda: self.tools.pop(name))
 
     def add_hook(
@@ -173,22 +198,28 @@ class Registry:
     def add_extension(self, extension: ExtensionFactory, priority: int = DEFAULT_PRIORITY) -> None:
         self._insert(self.extensions, RegisteredExtension(self._owner(), priority, extension))
 
+    def hook_errors_are_raised(self) -> bool:
+        """Whether a plugin has claimed `hook_errors` with "throw": a failing hook ends its run."""
+        _, mode = self.seams.get("hook_errors", ("", None))
+        return mode == "throw"
+
     def describe(self) -> dict[str, object]:
         points = [hook.point for hook in self.hooks]
         return {
             "plugins": sorted(self._undo),
             "seams": {seam: owner for seam, (owner, _) in self.seams.items()},
-            "extensions": [each.owner for each in self.extensions],
+            "extensions": [extension.owner for extension in self.extensions],
             "tools": {name: self.tools[name].owner for name in sorted(self.tools)},
             "hooks": {point: points.count(point) for point in points},
         }
 
     def _insert(self, entries: list[Any], entry: RegisteredHook | RegisteredExtension) -> None:
         self._ranks.setdefault(entry.owner, len(self._ranks))
-        bisect.insort(entries, entry, key=lambda each: (each.priority, self._ranks[each.owner]))
+        bisect.insort(entries, entry, key=lambda item: (item.priority, self._ranks[item.owner]))
         self._undo[entry.owner].append(lambda: entries.remove(entry))
 
     def _owner(self) -> str:
+        """The plugin whose `register` is running."""
         if self._loading is None:
             raise RegistrationError("registrations are made inside a plugin's register()")
         return self._loading

@@ -1,19 +1,20 @@
-"""One run: the extensions that take part in it, and the tools as it sees them."""
+"""One run: its participants, and the tools as it sees them. The package explains the terms."""
 
 import abc
 import itertools
-from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from typing import Any, Protocol
 
 import msgspec
 import trio
-from msgspec import Raw, Struct, field
+from msgspec import Raw, Struct
 
 from supervisor.extproto import methods
-from supervisor.extproto.messages import Contexts, Step, Values
+from supervisor.extproto.messages import Contexts, Values
 from supervisor.extproto.methods import Method, ParamsT
 from supervisor.extproto.values import Message, RunInfo, Trace
 from supervisor.kernel.model.calls import Ask, Call, Caller, Client, Tool, ToolResult
+from supervisor.kernel.model.events import Events
 from supervisor.kernel.runs.blobs import BlobStore
 from supervisor.kernel.runs.nested_calls import NestedCalls
 from supervisor.kernel.runs.participants import (
@@ -23,53 +24,65 @@ from supervisor.kernel.runs.participants import (
     Participant,
 )
 from supervisor.kernel.runs.registry import (
-    HOOK_ERRORS,
+    CallHandler,
     RegisteredExtension,
     RegisteredHook,
     RegisteredTool,
+    Registry,
 )
-from supervisor.settings import DEFAULT_PRIORITY
-
-if TYPE_CHECKING:
-    from supervisor.kernel.runs.runs import Runs
-
+from supervisor.settings import DEFAULT_PRIORITY, Limits
 
 CONTEXT_KEY = "dev.plugsup/context"
 CLOSE_TIMEOUT = 5
-MAX_PENDING = 64
+MAX_PENDING_CONTEXTS = 64
+
+
+class RunHost(Struct, frozen=True):
+    """What a run needs of its kernel. `state` is the state folder."""
+
+    registry: Registry
+    events: Events
+    limits: Limits
+    state: str
+    dispatch: CallHandler
+    start_soon: Callable[[Callable[[], Awaitable[object]]], None]
 
 
 class LoopCallbacks(Protocol):
-    """The agent loop's say in a run's calls, nested ones included. The gateway has none."""
+    """How the agent loop takes part in its run's calls, nested ones included."""
 
-    async def admit(self, call: Call, offered: RegisteredTool) -> Call | str:
-        """Budget, arguments and policy: the call to go on with, or why it is refused."""
+    async def admit(self, call: Call, registered: RegisteredTool) -> Call | str:
+        """Check budget, arguments and policy. Return the call to make, or why it is refused."""
 
-    async def execute(self, call: Call, offered: RegisteredTool) -> ToolResult:
-        """Run `offered.invoke(call)`, with whatever is to be recorded around it."""
+    async def execute(self, call: Call, registered: RegisteredTool) -> ToolResult:
+        """Run `registered.invoke(call)`, and record whatever is to be recorded around it."""
 
-    def is_parked(self, call: Call) -> bool: ...
+    def is_parked(self, call: Call) -> bool:
+        """Whether the call has paused the run to ask the user, and so has no real result yet."""
 
     def shorten(self, result: ToolResult) -> ToolResult: ...
 
     def finish_trace(self, call: Call, trace: Trace) -> Trace:
-        """Hear how a call went, refused or not, and complete its trace."""
+        """Take note of how a call went, refused or not, and return its completed trace."""
 
     async def serve(
-        self, service: Method[Any, Any], asked: Any, plugin: str, call: Call | None
+        self, service: Method[Any, Any], params: Any, plugin: str, call: Call | None
     ) -> object:
-        """A service's answer, or an `Error`. `call` is the one in flight that `asked` names."""
+        """Answer an extension's request, or return an `Error`. `call` is the one that it names."""
 
 
 class HookPlan(Struct, frozen=True):
-    """Who is asked about the calls of one tool. Most calls interest nobody."""
+    """The participants that are asked about the calls of one tool, at each point.
+
+    `needs_trace` says whether anyone wants to know how a call went, and `is_watched` whether
+    anyone wants anything at all. For most tools nobody does.
+    """
 
     before: tuple[Participant, ...]
     intercept: tuple[Participant, ...]
     after: tuple[Participant, ...]
     batch: tuple[Participant, ...]
-    # Whether anyone wants to know how a call went, and whether anyone wants anything.
-    has_sequel: bool
+    needs_trace: bool
     is_watched: bool
 
 
@@ -81,219 +94,238 @@ class ToolRoute(Struct, frozen=True):
 
 
 class RetainedState(Struct):
-    """What the host holds for one extension in one run. It outlasts processes and reloads."""
+    """What the kernel holds for one extension in one run. It outlasts processes and reloads.
+
+    `state` is the JSON that the extension last handed over, for its next process.
+    """
 
     blobs: BlobStore
-    errands: NestedCalls
-    state: Raw = field(default_factory=lambda: Raw(b"null"))
+    nested_calls: NestedCalls
+    state: Raw = Raw(b"null")
 
 
 class Run:
-    """`agent` is None under the gateway. Blobs last as long as `folder`, if there is one."""
+    """One caller's participants, and what they have asked to be kept between calls.
+
+    agent             The agent loop, or None for any other caller.
+    registry_version  The version of the registry that `refresh` last caught up with.
+    context_meta      The extensions' values for the `_meta` of every call.
+    pending_contexts  What interceptors added to nested calls. It goes with the next batch.
+    must_terminate    Whether an interceptor of a nested call asked for the run to end.
+    ask_and_client    The latest call's ways to reach the user, which nested calls borrow.
+
+    Blobs are stored in `folder`, and last as long as it does. Without one they end with the run.
+    """
 
     def __init__(
         self,
-        runs: "Runs",
+        host: RunHost,
         caller: Caller,
         info: RunInfo,
         agent: LoopCallbacks | None = None,
         folder: str | None = None,
     ) -> None:
-        self.caller, self.info, self.agent = caller, info, agent
-        self.host = runs
-        # The registry's, when the parts were last brought in step with it.
+        self.host, self.caller, self.info, self.agent = host, caller, info, agent
         self.registry_version = -1
         self.is_closed = False
         self.context_meta: dict[str, Raw] = {}
-        # What interceptors added to nested calls, which goes with the next batch.
         self.pending_contexts: list[Message] = []
         self.must_terminate = False
-        # The last call's way to the person, which serves nested calls too.
         self.ask_and_client: tuple[Ask | None, Client | None] = None, None
         self.calls_in_flight = 0
-        self.calls_made = itertools.count(1)
-        self._steps = itertools.count(1)
+        self.call_numbers, self.step_numbers = itertools.count(1), itertools.count(1)
         self._folder = folder
-        self._parts: dict[RegisteredExtension, Participant | None] = {}
-        # A begin that is cancelled halfway is taken up again.
-        self._unfinished: list[RegisteredExtension] = []
+        # None stands for an extension that declined.
+        self._extensions: dict[RegisteredExtension, Participant | None] = {}
+        self._begun: set[RegisteredExtension] = set()
         self._hooks: dict[RegisteredHook, Participant] = {}
-        self._own_tools: dict[RegisteredExtension, list[RegisteredTool]] = {}
-        self._keeps: dict[tuple[str, str], RetainedState] = {}
-        self._values: dict[str, Any] = {}
-        self._plans: dict[str, ToolRoute] = {}
-        self._ordered: list[Participant] = []
-        self._syncing = trio.Lock()
+        self._by_priority: list[Participant] = []
+        self._contributed_tools: dict[RegisteredExtension, list[RegisteredTool]] = {}
+        self._retained: dict[tuple[str, str], RetainedState] = {}
+        self._context_values: dict[str, Any] = {}
+        self._routes: dict[str, ToolRoute] = {}
+        self._refreshing = trio.Lock()
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether there is nothing to close."""
+        return not (self._extensions or self._retained)
 
     async def refresh(self) -> None:
         """Begin the extensions that were loaded since the last time, and close the unloaded."""
         registry = self.host.registry
         if self.registry_version == registry.version:
             return
-        async with self._syncing:
+        async with self._refreshing:
             while self.registry_version != registry.version and not self.is_closed:
-                version, factories = registry.version, registry.extensions.copy()
-                for gone in [each for each in self._parts if each not in factories]:
-                    self._own_tools.pop(gone, None)
-                    if part := self._parts.pop(gone):
-                        self.host.start_soon(part.close)
-                self._unfinished = [
-                    each
-                    for each in factories
-                    if each in self._unfinished or each not in self._parts
-                ]
-                if self._unfinished:
-                    await self._begin(self._unfinished)
-                    self._unfinished = []
-                self._hooks = {h: self._hooks.get(h) or self._hooked(h) for h in registry.hooks}
-                parts = filter(None, (*self._hooks.values(), *map(self._parts.get, factories)))
-                self._ordered = sorted(parts, key=lambda part: part.priority)
-                self._plans, self.registry_version = {}, version
+                version, loaded = registry.version, registry.extensions.copy()
+                self._close_all_but(loaded)
+                if new := [entry for entry in loaded if entry not in self._begun]:
+                    await self._begin(new)
+                self._hooks = {hook: self._participant_for(hook) for hook in registry.hooks}
+                everyone = filter(None, (*self._hooks.values(), *map(self._extensions.get, loaded)))
+                self._by_priority = sorted(everyone, key=lambda participant: participant.priority)
+                self._routes, self.registry_version = {}, version
 
-    def reconsider(self) -> None:
-        """A part's interests have changed."""
-        self._plans = {}
+    def forget_routes(self) -> None:
+        """Drop the cached routes, since a participant's filters or tools have changed."""
+        self._routes = {}
 
     def participants(
         self, point: Method[Any, Any], tool: Tool | None = None
     ) -> tuple[Participant, ...]:
-        """Those that want this point, in order."""
-        return tuple(part for part in self._ordered if part.filter(point, tool))
+        """The participants that want this point, for this tool if one is given, by priority."""
+        return tuple(member for member in self._by_priority if member.filter(point, tool))
 
-    def takes_part(self, part: Participant) -> bool:
-        return part in self._ordered
+    def includes(self, participant: Participant) -> bool:
+        """Whether the participant has finished beginning, and has not been unloaded since."""
+        return participant in self._by_priority
 
     def seam_provider(self, seam: str) -> Participant | None:
-        """Who answers for a seam that an extension may claim."""
+        """The participant that answers for one of the seams that an extension may claim."""
         owner, provider = self.host.registry.seams.get(seam, ("", None))
         if provider is None or isinstance(provider, ExecutableExtension):
-            return next((part for part in self._ordered if part.owner == owner), None)
+            return self._participant_of(owner)
         return HostParticipant.from_object(owner, DEFAULT_PRIORITY, provider, self.host.events)
 
     def find(self, name: str) -> ToolRoute | None:
-        if not (found := self._plans.get(name)) and (offered := self._offered(name)):
-            plan = self.plan_for(offered.tool, offered.is_self_gated)
-            found = self._plans[name] = ToolRoute(offered, plan)
-        return found
+        """Look a tool up by its published name. The run must be up to date: see `refresh`."""
+        if not (route := self._routes.get(name)) and (registered := self._find_tool(name)):
+            plan = self.plan_for(registered.tool, is_self_gated=registered.is_self_gated)
+            route = self._routes[name] = ToolRoute(registered, plan)
+        return route
 
-    def plan_for(self, tool: Tool, is_self_gated: bool = False) -> HookPlan:
+    def plan_for(self, tool: Tool, *, is_self_gated: bool = False) -> HookPlan:
         before = () if is_self_gated else self.participants(methods.BEFORE_TOOL, tool)
-        intercept, after, batch = (
-            self.participants(point, tool)
-            for point in (methods.TOOL_INTERCEPTOR, methods.AFTER_TOOL, methods.BATCH_INTERCEPTOR)
-        )
-        has_sequel = bool(self.agent or batch or self.participants(methods.STEP_INTERCEPTOR))
-        is_watched = bool(has_sequel or before or intercept or after)
-        return HookPlan(before, intercept, after, batch, has_sequel, is_watched)
+        intercept = self.participants(methods.TOOL_INTERCEPTOR, tool)
+        after = self.participants(methods.AFTER_TOOL, tool)
+        batch = self.participants(methods.BATCH_INTERCEPTOR, tool)
+        needs_trace = bool(self.agent or batch or self.participants(methods.STEP_INTERCEPTOR))
+        is_watched = bool(needs_trace or before or intercept or after)
+        return HookPlan(before, intercept, after, batch, needs_trace, is_watched)
 
     def tools(self) -> list[RegisteredTool]:
-        """Sorted by name."""
-        own = (each.tool.name for tools in self._own_tools.values() for each in tools)
-        return list(filter(None, map(self._offered, sorted({*self.host.registry.tools, *own}))))
+        """The tools that this run can call, sorted by name."""
+        contributed = itertools.chain(*self._contributed_tools.values())
+        names = {*self.host.registry.tools, *(registered.tool.name for registered in contributed)}
+        return list(filter(None, map(self._find_tool, sorted(names))))
 
     def may_rewrite(self, tool: Tool) -> bool:
-        return any(part.may_rewrite(tool) for part in self._ordered)
+        return any(participant.may_rewrite(tool) for participant in self._by_priority)
 
     def bookkeeping(self, tool_name: str) -> bool:
-        return bool((found := self.find(tool_name)) and found.registered.is_bookkeeping)
+        """Whether the tool keeps the agent's own records, so that its turns are not counted."""
+        return bool((route := self.find(tool_name)) and route.registered.is_bookkeeping)
 
     async def invoke(self, tool: str, arguments: Mapping[str, object]) -> ToolResult:
-        """A nested call, by the host's own code."""
-        if self._syncing.statistics().owner is trio.lowlevel.current_task():
+        """Make a nested call for one of the host's own extensions."""
+        if self._refreshing.statistics().owner is trio.lowlevel.current_task():
             return ToolResult.failure("No tool can be called while the run begins.")
-        return await self.host.dispatch(self.nested(tool, arguments, ("",)))
+        return await self.host.dispatch(self.new_nested_call(tool, arguments, chain=("",)))
 
-    def nested(self, tool: str, arguments: Mapping[str, object], chain: tuple[str, ...]) -> Call:
-        raw, (ask, client) = Raw(msgspec.json.encode(arguments)), self.ask_and_client
-        id = f"nested-{next(self.calls_made)}"
+    def new_nested_call(
+        self, tool: str, arguments: Mapping[str, object], chain: tuple[str, ...]
+    ) -> Call:
+        ask, client = self.ask_and_client
+        raw, id = Raw(msgspec.json.encode(arguments)), f"nested-{next(self.call_numbers)}"
         return Call(tool, raw, self.caller, ask=ask, client=client, id=id, chain=chain)
 
     async def collect_contexts(
         self, point: Method[ParamsT, Contexts], message: ParamsT
     ) -> list[Message]:
-        """What the step or batch interceptors add."""
+        """Ask the step or batch interceptors, and return the messages that they add."""
         added = []
-        for part in self.participants(point):
-            if answer := await part.ask(point, message):
-                added += attributed_messages(part, answer.additional_contexts)
+        for participant in self.participants(point):
+            if answer := await participant.ask(point, message):
+                added += attributed_messages(participant, answer.additional_contexts)
         return added
 
     def take_pending_contexts(self) -> list[Message]:
-        pending, self.pending_contexts = self.pending_contexts[-MAX_PENDING:], []
+        pending, self.pending_contexts = self.pending_contexts[-MAX_PENDING_CONTEXTS:], []
         return pending
 
-    def step(self) -> Step:
-        """The gateway sees no model, so its turns are calls."""
-        return Step(next(self._steps))
-
-    def keep(self, identity: str, name: str) -> RetainedState:
-        if (key := (identity, name)) not in self._keeps:
-            runs = self.host
-            blobs = BlobStore(runs.state, self._folder, name, runs.limits.blob_bytes)
-            self._keeps[key] = RetainedState(blobs, NestedCalls(runs.start_soon, runs.dispatch))
-        return self._keeps[key]
+    def retained_state(self, plugin_identity: str, extension: str) -> RetainedState:
+        if (key := (plugin_identity, extension)) not in self._retained:
+            host = self.host
+            blobs = BlobStore(host.state, self._folder, extension, host.limits.blob_bytes)
+            self._retained[key] = RetainedState(blobs, NestedCalls(host.start_soon, host.dispatch))
+        return self._retained[key]
 
     def drop_revoked(self, powers: Mapping[tuple[str, str], Collection[str]]) -> None:
-        """After a reload, with the powers of the extensions that there are now."""
-        for key, keep in list(self._keeps.items()):
+        """After a reload, end the nested calls and close the blobs that are no longer granted.
+
+        `powers` has those of every loaded extension, by the arguments of `retained_state`.
+        """
+        for key, retained in list(self._retained.items()):
             if "invoke" not in powers.get(key, ()):
-                self.host.start_soon(keep.errands.close)
+                self.host.start_soon(retained.nested_calls.close)
             if key not in powers:
-                self.host.start_soon(self._keeps.pop(key).blobs.close)
+                self.host.start_soon(self._retained.pop(key).blobs.close)
 
     async def close(self) -> None:
-        """Every exit comes here, a cancelled one too."""
+        """Close the extensions, their nested calls and their blobs, even if cancelled."""
         if self.is_closed:
             return
         self.is_closed = True
         with trio.move_on_after(CLOSE_TIMEOUT, shield=True):
             async with trio.open_nursery() as nursery:
-                for part in filter(None, self._parts.values()):
-                    nursery.start_soon(part.close)
-                for keep in self._keeps.values():
-                    nursery.start_soon(keep.errands.close)
+                for participant in filter(None, self._extensions.values()):
+                    nursery.start_soon(participant.close)
+                for retained in self._retained.values():
+                    nursery.start_soon(retained.nested_calls.close)
         with trio.CancelScope(shield=True):
-            for keep in list(self._keeps.values()):
-                await keep.blobs.close()
+            for retained in list(self._retained.values()):
+                await retained.blobs.close()
 
-    @property
-    def is_empty(self) -> bool:
-        return not (self._parts or self._keeps)
+    def _participant_of(self, owner: str) -> Participant | None:
+        return next((member for member in self._by_priority if member.owner == owner), None)
 
-    def _hooked(self, hook: RegisteredHook) -> Participant:
-        def throws() -> bool:
-            return self.host.registry.seams.get(HOOK_ERRORS, ("", None))[1] == "throw"
-
-        return HostParticipant(
-            hook.owner, hook.priority, {hook.point: hook.run}, self.host.events, throws
+    def _participant_for(self, hook: RegisteredHook) -> Participant:
+        host, handlers = self.host, {hook.point: hook.run}
+        return self._hooks.get(hook) or HostParticipant(
+            hook.owner, hook.priority, handlers, host.events, host.registry.hook_errors_are_raised
         )
 
-    def _offered(self, name: str) -> RegisteredTool | None:
-        own = (each for tools in reversed(self._own_tools.values()) for each in tools)
-        if found := next((each for each in own if each.tool.name == name), None):
-            return found
-        offered = self.host.registry.tools.get(name)
-        if offered and offered.extension:
-            part = next((p for p in self._ordered if p.owner == offered.extension), None)
-            return part.present(offered) if part else None
-        return offered
+    def _find_tool(self, name: str) -> RegisteredTool | None:
+        """A tool that was contributed to this run hides others of its name; the latest wins."""
+        for contributed in itertools.chain(*reversed(self._contributed_tools.values())):
+            if contributed.tool.name == name:
+                return contributed
+        registered = self.host.registry.tools.get(name)
+        if registered and registered.extension:
+            participant = self._participant_of(registered.extension)
+            return participant.adapt_tool(registered) if participant else None
+        return registered
 
-    async def _begin(self, factories: list[RegisteredExtension]) -> None:
-        for factory in factories:
-            if factory not in self._parts and not self.is_closed:
-                self._parts[factory] = await self._instantiate(factory)
+    def _close_all_but(self, loaded: list[RegisteredExtension]) -> None:
+        for entry in [entry for entry in self._extensions if entry not in loaded]:
+            self._begun.discard(entry)
+            self._contributed_tools.pop(entry, None)
+            if participant := self._extensions.pop(entry):
+                self.host.start_soon(participant.close)
+
+    async def _begin(self, entries: list[RegisteredExtension]) -> None:
+        """Make participants, wait for those in children, and collect their values for `_meta`.
+
+        If this is cancelled halfway, the next `refresh` repeats it with the same participants.
+        """
+        for entry in entries:
+            if entry not in self._extensions and not self.is_closed:
+                self._extensions[entry] = await self._instantiate(entry)
         async with trio.open_nursery() as nursery:
-            for factory in factories:
-                if isinstance(factory.extension, ExecutableExtension):
-                    nursery.start_soon(factory.extension.await_guest, self)
-        for part in filter(None, map(self._parts.get, factories)):
-            if answer := await part.ask(methods.CONTEXT_CONTRIBUTOR, Values(dict(self._values))):
-                self._values |= answer.values
-        if self._values:
-            self.context_meta = {CONTEXT_KEY: Raw(msgspec.json.encode(self._values))}
+            for entry in entries:
+                if isinstance(entry.extension, ExecutableExtension):
+                    nursery.start_soon(entry.extension.wait_until_begun, self)
+        values = self._context_values
+        for participant in filter(None, map(self._extensions.get, entries)):
+            if answer := await participant.ask(methods.CONTEXT_CONTRIBUTOR, Values(dict(values))):
+                values |= answer.values
+        if values:
+            self.context_meta = {CONTEXT_KEY: Raw(msgspec.json.encode(values))}
+        self._begun.update(entries)
 
-    async def _instantiate(self, factory: RegisteredExtension) -> Participant | None:
-        extension = factory.extension
+    async def _instantiate(self, entry: RegisteredExtension) -> Participant | None:
+        owner, extension = entry.owner, entry.extension
         if isinstance(extension, ExecutableExtension):
             return await extension.begin_run(self)
         try:
@@ -301,26 +333,27 @@ class Run:
                 instance = await extension.begin_run(self)
                 if contribute := getattr(instance, "tool_contributor", None):
                     tools = await contribute()
-                    self._own_tools[factory] = [each.offered(factory.owner) for each in tools]
-        except Exception as fault:
-            raise ExtensionError(f"{factory.owner} failed to begin: {fault!r}") from fault
+                    self._contributed_tools[entry] = [tool.offered(owner) for tool in tools]
+        except Exception as error:
+            raise ExtensionError(f"{owner} failed to begin: {error!r}") from error
         if instance is None:
             return None
-        return HostParticipant.from_object(
-            factory.owner, factory.priority, instance, self.host.events
-        )
+        return HostParticipant.from_object(owner, entry.priority, instance, self.host.events)
 
 
 class ExecutableExtension(abc.ABC):
-    """An extension in a child. Its part is there at once, and hears of the run when it can."""
+    """An extension that runs in a child process."""
 
     @abc.abstractmethod
-    async def begin_run(self, run: Run) -> Participant: ...
+    async def begin_run(self, run: Run) -> Participant:
+        """Return the run's participant at once, though no process knows of the run yet."""
 
     @abc.abstractmethod
-    async def await_guest(self, run: Run) -> None: ...
+    async def wait_until_begun(self, run: Run) -> None:
+        """Wait, for a limited time, until a process has been told of the run and has answered."""
 
 
-def attributed_messages(part: Participant, texts: tuple[str, ...]) -> list[Message]:
-    """So that the model can tell it from the person's words."""
-    return [Message("user", f"[{part.name}] {text}", source=part.name) for text in texts if text]
+def attributed_messages(participant: Participant, texts: tuple[str, ...]) -> list[Message]:
+    """Label texts with their plugin's name, so that the model can tell them from the user's."""
+    name = participant.name
+    return [Message("user", f"[{name}] {text}", source=name) for text in texts if text]

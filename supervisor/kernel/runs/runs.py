@@ -12,10 +12,9 @@ from supervisor.extproto.values import RunInfo
 from supervisor.kernel.model.calls import Caller
 from supervisor.kernel.model.events import Events
 from supervisor.kernel.runs.registry import CallHandler, Registry
-from supervisor.kernel.runs.run import LoopCallbacks, Run
+from supervisor.kernel.runs.run import LoopCallbacks, Run, RunHost
 from supervisor.settings import Limits
 
-# An embedder's callers need not say when they are done.
 MAX_IMPLICIT_RUNS = 256
 SERVICES_WITHOUT_A_LOOP = tuple(
     name for name in methods.SERVICES if name.startswith(("blobs/", "tools/"))
@@ -23,6 +22,13 @@ SERVICES_WITHOUT_A_LOOP = tuple(
 
 
 class Runs:
+    """Has one run for each caller, and calls `on_end` with the caller once that run has closed.
+
+    A run lasts from `begin` to `end`. But an embedder's callers need not say when they are done:
+    their first call opens an *implicit* run. Past MAX_IMPLICIT_RUNS of those, the oldest that has
+    no call in flight is evicted.
+    """
+
     def __init__(
         self,
         registry: Registry,
@@ -33,28 +39,28 @@ class Runs:
         dispatch: CallHandler,
         on_end: Callable[[Caller], None],
     ) -> None:
-        self.registry, self.events, self.limits = registry, events, limits
-        self.state, self.dispatch = state, dispatch
+        self.registry = registry
         self.by_caller: dict[Caller, Run] = {}
         self.nursery: trio.Nursery | None = None
+        self._host = RunHost(registry, events, limits, state, dispatch, self._start_soon)
         self._workspace = workspace
         self._on_end = on_end
-        self._unannounced: dict[Caller, None] = {}
+        self._implicit: dict[Caller, None] = {}  # An ordered set, the oldest first.
         self._closing: set[trio.Event] = set()
 
     def get_or_create(self, caller: Caller) -> Run:
         if not (run := self.by_caller.get(caller)):
-            spare = (each for each in self._unannounced if not self.by_caller[each].calls_in_flight)
-            if len(self._unannounced) >= MAX_IMPLICIT_RUNS and (oldest := next(spare, None)):
+            idle = (other for other in self._implicit if not self.by_caller[other].calls_in_flight)
+            if len(self._implicit) >= MAX_IMPLICIT_RUNS and (oldest := next(idle, None)):
                 self.end(oldest)
-            self._unannounced[caller] = None
-            run = self.by_caller[caller] = Run(self, caller, self.new_info(caller))
+            self._implicit[caller] = None
+            run = self.by_caller[caller] = Run(self._host, caller, self.new_info(caller))
         return run
 
     def begin(self, caller: Caller) -> None:
-        """Its run lasts until `end`."""
-        self.by_caller.setdefault(caller, Run(self, caller, self.new_info(caller)))
-        self._unannounced.pop(caller, None)
+        """Open the caller's run, or keep the implicit one that it has, until `end`."""
+        self.by_caller.setdefault(caller, Run(self._host, caller, self.new_info(caller)))
+        self._implicit.pop(caller, None)
 
     def new_info(self, caller: Caller) -> RunInfo:
         workspace = caller.workspace or self._workspace
@@ -63,11 +69,11 @@ class Runs:
 
     def end(self, caller: Caller) -> None:
         """Close the caller's run in the background, and then call `on_end`."""
-        is_evicted = caller in self._unannounced
-        self._unannounced.pop(caller, None)
+        is_evicted = caller in self._implicit
+        self._implicit.pop(caller, None)
         run, closed = self.by_caller.pop(caller, None), trio.Event()
 
-        def afterwards() -> None:
+        def report_end() -> None:
             # An evicted caller may be back by now, with a call in flight.
             if not (is_evicted and caller in self.by_caller):
                 self._on_end(caller)
@@ -78,7 +84,7 @@ class Runs:
             finally:
                 self._closing.discard(closed)
                 closed.set()
-                afterwards()
+                report_end()
 
         if run and not run.is_empty and self.nursery:
             self._closing.add(closed)
@@ -86,27 +92,31 @@ class Runs:
         else:
             if run:
                 run.is_closed = True
-            afterwards()
+            report_end()
 
     @asynccontextmanager
     async def agent_run(
         self, caller: Caller, info: RunInfo, agent: LoopCallbacks, folder: str | None
     ) -> AsyncIterator[Run]:
-        """A run of the agent loop, inside `Kernel.session`. `run.ready` begins its extensions."""
+        """Give a caller that is inside `Kernel.session` a run that the agent loop drives.
+
+        Its extensions begin at the first `Run.refresh`.
+        """
         if caller in self.by_caller and not self.by_caller[caller].is_empty:
             raise ValueError("this caller has an open run")
-        run = self.by_caller[caller] = Run(self, caller, info, agent, folder)
+        run = self.by_caller[caller] = Run(self._host, caller, info, agent, folder)
         try:
             yield run
         finally:
             await run.close()
 
     async def close(self) -> None:
+        """End every run, and wait until they have closed."""
         for caller in list(self.by_caller):
             self.end(caller)
         for closed in list(self._closing):
             await closed.wait()
 
-    def start_soon(self, task: Callable[[], Awaitable[object]]) -> None:
+    def _start_soon(self, task: Callable[[], Awaitable[object]]) -> None:
         assert self.nursery, "the kernel is not running"
         self.nursery.start_soon(task)

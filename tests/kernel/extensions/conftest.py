@@ -1,3 +1,5 @@
+"""The `rig` fixture: a scriptable extension in a real child, and a host plugin for it to watch."""
+
 import json
 import os
 import shutil
@@ -28,12 +30,14 @@ class Echo:
 
 
 class ExtensionRig:
+    """Makes puppet extensions on a workbench, and drives and inspects them."""
+
     def __init__(self, bench):
         self.bench = bench
         self.echo = Echo()
 
     def extension(self, name, wants=(), on=None, tools=("do",), begin=None, servers=(), **settings):
-        """Make a plugin with a marionette, and return its entry for the config."""
+        """Make a plugin with a puppet extension, and return its entry for the config."""
         root = self.bench.plugin(name, servers=dict(servers))
         manifest = json.loads((root / "plugin.json").read_text())
         program = {"command": "python3", "args": ["-S", "${PLUGIN_ROOT}/puppet_extension.py"]}
@@ -51,12 +55,12 @@ class ExtensionRig:
         return json.loads(result.data["content"][0]["text"])
 
     async def wait_until_begun(self, kernel):
-        """On a busy machine, one with a short hook_timeout may need several tries."""
+        """Call the extension until it answers. A short hook_timeout may need several tries."""
         while (await kernel.call_tool("x__do")).is_error:  # noqa: ASYNC110
             await trio.sleep(0.05)
 
     async def kill(self, kernel, plugin="x"):
-        """Return once the kernel has noticed."""
+        """Kill the extension's process, and return once the kernel has noticed."""
 
         def child():
             return next(c for c in kernel.status() if (c.plugin, c.kind) == (plugin, "extension"))
@@ -73,5 +77,5 @@ class ExtensionRig:
 
 
 @pytest.fixture
-def stage(bench):
+def rig(bench):
     return ExtensionRig(bench)

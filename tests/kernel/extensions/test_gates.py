@@ -1,3 +1,5 @@
+"""Gates: extensions that may refuse any call, and that fail closed."""
+
 import json
 import os
 import signal
@@ -13,24 +15,24 @@ from tests.support.workbench import PROJECT, eventually, until, write
 DENY = "answer = {'deny': 'no way'} if params['arguments'].get('text') == 'bad' else None"
 
 
-async def test_a_gate_blocks_fails_closed_and_is_unloaded_without_a_trace(bench, stage):
+async def test_a_gate_blocks_fails_closed_and_is_unloaded_without_a_trace(bench, rig):
     bench.configure(restart := "[restart]\nmax_crashes = 2")
     kernel = embed.assemble(setup := embed.KernelOptions())
     async with kernel.running():
-        kernel.load(stage.echo)
+        kernel.load(rig.echo)
         before = kernel.describe()
         assert (await kernel.call_tool("echo", {"text": "bad"})).text == "bad"
         wants = {"before_tool": {"tools": ["echo"]}}
-        bench.configure(restart, x=stage.extension("x", wants, {"before_tool": DENY}, gate=True))
+        bench.configure(restart, x=rig.extension("x", wants, {"before_tool": DENY}, gate=True))
         await embed.reload(kernel, setup)
         bad = await kernel.call_tool("echo", {"text": "bad"})
         assert bad.text == "echo was refused: [x] no way."
         assert (await kernel.call_tool("echo")).text == "echo"
         assert kernel.describe()["gates"] == {"x:s": "running"}
 
-        await stage.kill(kernel)
+        await rig.kill(kernel)
         assert (await kernel.call_tool("echo", {"text": "bad"})).text == bad.text
-        await stage.kill(kernel)
+        await rig.kill(kernel)
         assert "[x] this gate is down (it is ejected)" in (await kernel.call_tool("echo")).text
         assert kernel.describe()["gates"] == {"x:s": "ejected"}
         # This run knows what it guards, and a new one does not.
@@ -40,12 +42,12 @@ async def test_a_gate_blocks_fails_closed_and_is_unloaded_without_a_trace(bench,
         kernel.unload("x")
         assert kernel.describe() == before
         assert (await kernel.call_tool("echo", {"text": "bad"})).text == "bad"
-    assert [each.get("text") for each in stage.echo.calls] == ["bad", None, None, "bad"]
+    assert [each.get("text") for each in rig.echo.calls] == ["bad", None, None, "bad"]
     assert {each["hook"] for each in bench.audit("decision")} == {"x"}
 
 
 @pytest.mark.parametrize("is_gate", [True, False])
-async def test_only_a_gate_refuses_by_failing_or_by_its_word(bench, stage, is_gate):
+async def test_only_a_gate_refuses_by_failing_or_by_its_word(bench, rig, is_gate):
     ways = {
         "answer = {'deny': 'no'}": "no",
         "answer = {'deny': 5}": "its answer is malformed: expected a string @ $.deny",
@@ -54,38 +56,38 @@ async def test_only_a_gate_refuses_by_failing_or_by_its_word(bench, stage, is_ga
         "os._exit(3)": "it ended with",
     }
     on = {"before_tool": "exec(params['arguments'].get('way', ''))"}
-    entry = stage.extension("x", ["before_tool"], on, powers=["calls"], hook_timeout=1)
+    entry = rig.extension("x", ["before_tool"], on, powers=["calls"], hook_timeout=1)
     bench.configure(x={**entry, "gate": is_gate})
     async with open_kernel() as kernel:
-        kernel.load(stage.echo)
-        await stage.wait_until_begun(kernel)
+        kernel.load(rig.echo)
+        await rig.wait_until_begun(kernel)
         for way, why in ways.items():
             result = await kernel.call_tool("echo", {"way": way})
             assert result.is_error == is_gate
-            assert why == "no" or why in stage.diagnostics(kernel)
+            assert why == "no" or why in rig.diagnostics(kernel)
             assert not is_gate or why in result.text
-        assert is_gate or "--gate" in stage.diagnostics(kernel)
-    assert len(stage.echo.calls) == (0 if is_gate else len(ways))
+        assert is_gate or "--gate" in rig.diagnostics(kernel)
+    assert len(rig.echo.calls) == (0 if is_gate else len(ways))
 
 
-@pytest.mark.parametrize("fault", ["no folder", "no manifest", "no extension", "a bad entry"])
+@pytest.mark.parametrize("defect", ["no folder", "no manifest", "no extension", "a bad entry"])
 @pytest.mark.parametrize("is_gate", [True, False])
-async def test_a_gate_that_does_not_load_refuses_everything(bench, stage, fault, is_gate):
-    if fault != "no folder":
+async def test_a_gate_that_does_not_load_refuses_everything(bench, rig, defect, is_gate):
+    if defect != "no folder":
         manifest = json.loads((bench.plugin("x", servers={}) / "plugin.json").read_text())
         extensions = {"extensions": {"dev.plugsup": {"extensions": {"s": {"command": 5}}}}}
-        manifest |= extensions if fault == "a bad entry" else {}
-        write(bench.plugins / "x/plugin.json", json.dumps(manifest) * (fault != "no manifest"))
+        manifest |= extensions if defect == "a bad entry" else {}
+        write(bench.plugins / "x/plugin.json", json.dumps(manifest) * (defect != "no manifest"))
     bench.configure(x={"gate": is_gate})
     # Naming another folder does not leave it out.
     async with open_kernel(bench.plugin("p", servers={})) as kernel:
-        kernel.load(stage.echo)
+        kernel.load(rig.echo)
         assert ("this gate did not load" in (await kernel.call_tool("echo")).text) == is_gate
 
 
 @pytest.mark.parametrize("is_granted", [True, False])
-async def test_self_gated_needs_its_power_and_never_beats_a_deny(bench, stage, is_granted):
-    class Shut:
+async def test_self_gated_needs_its_power_and_never_beats_a_deny(bench, rig, is_granted):
+    class RefuseAll:
         name = "shut"
 
         def register(self, registry):
@@ -95,32 +97,32 @@ async def test_self_gated_needs_its_power_and_never_beats_a_deny(bench, stage, i
             return {"deny": "shut"}
 
     begin, powers = {"self_gated": ["do", "denied", "echo"]}, ["self_gated"] * is_granted
-    entry = stage.extension("x", tools=["do", "denied"], begin=begin, powers=powers)
+    entry = rig.extension("x", tools=["do", "denied"], begin=begin, powers=powers)
     bench.configure(x={**entry, "tools": {"deny": ["denied"]}})
     async with open_kernel() as kernel:
-        kernel.load(Shut())
-        kernel.load(stage.echo)
+        kernel.load(RefuseAll())
+        kernel.load(rig.echo)
         results = [await kernel.call_tool(name) for name in ("x__do", "x__denied", "echo")]
     assert [each.is_error for each in results] == [not is_granted, True, True]
 
 
-async def test_a_call_that_waits_for_its_gate_may_be_cancelled(bench, stage):
+async def test_a_call_that_waits_for_its_gate_may_be_cancelled(bench, rig):
     on = {"before_tool": "params['arguments'] and sys.exit()"}
-    bench.configure(x=stage.extension("x", ["before_tool"], on, gate=True))
+    bench.configure(x=rig.extension("x", ["before_tool"], on, gate=True))
     async with open_kernel() as kernel:
-        kernel.load(stage.echo)
+        kernel.load(rig.echo)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(kernel.call_tool, "echo", {"text": "never"})
-            await until(lambda: stage.received("before_tool"))
+            await until(lambda: rig.received("before_tool"))
             nursery.cancel_scope.cancel()
-        await until(lambda: stage.received("notifications/cancelled"))
+        await until(lambda: rig.received("notifications/cancelled"))
         await kernel.call_tool("echo")
-    assert stage.echo.calls == [{}]
+    assert rig.echo.calls == [{}]
 
 
-async def test_no_call_gets_by_in_a_crowd_or_in_a_run_that_has_ended(bench, stage, monkeypatch):
+async def test_no_call_gets_by_in_a_crowd_or_in_a_run_that_has_ended(bench, rig, monkeypatch):
     monkeypatch.setattr(runs, "MAX_IMPLICIT_RUNS", 3)
-    bench.configure(x=stage.extension("x", ["before_tool"], {"before_tool": DENY}, gate=True))
+    bench.configure(x=rig.extension("x", ["before_tool"], {"before_tool": DENY}, gate=True))
     texts = []
 
     async def call(run, text):
@@ -128,19 +130,19 @@ async def test_no_call_gets_by_in_a_crowd_or_in_a_run_that_has_ended(bench, stag
         texts.append(result.text)
 
     async with open_kernel() as kernel:
-        kernel.load(stage.echo)
+        kernel.load(rig.echo)
         async with trio.open_nursery() as nursery:
             with kernel.session(Caller(run="gone")):
                 nursery.start_soon(call, "gone", "bad")
                 await until(lambda: kernel._runs.by_caller[Caller(run="gone")].calls_in_flight)
             for number in range(10):
                 nursery.start_soon(call, str(number), ("good", "bad")[number % 2])
-    assert stage.echo.calls == [{"text": "good"}] * 5
+    assert rig.echo.calls == [{"text": "good"}] * 5
     assert texts.count("echo was refused: [x] no way.") >= 5
 
 
-async def test_a_gate_whose_seam_is_taken_is_still_a_gate(bench, stage):
-    class Holder:
+async def test_a_gate_whose_seam_is_taken_is_still_a_gate(bench, rig):
+    class SeamOwner:
         name = "holder"
 
         def register(self, registry):
@@ -148,20 +150,20 @@ async def test_a_gate_whose_seam_is_taken_is_still_a_gate(bench, stage):
 
     kernel = embed.assemble(setup := embed.KernelOptions())
     async with kernel.running():
-        kernel.load(stage.echo)
-        kernel.load(Holder())
-        entry = stage.extension("x", ["before_tool"], {"before_tool": DENY}, gate=True)
+        kernel.load(rig.echo)
+        kernel.load(SeamOwner())
+        entry = rig.extension("x", ["before_tool"], {"before_tool": DENY}, gate=True)
         bench.configure(x={**entry, "powers": ["seam:memory"]})
         await embed.reload(kernel, setup)
         assert "no way" in (await kernel.call_tool("echo", {"text": "bad"})).text
-        assert "holder and x:s both claim memory" in stage.diagnostics(kernel)
+        assert "holder and x:s both claim memory" in rig.diagnostics(kernel)
 
 
-async def test_a_secret_that_is_a_word_does_not_hide_a_tool_from_a_gate(bench, stage):
+async def test_a_secret_that_is_a_word_does_not_hide_a_tool_from_a_gate(bench, rig):
     on = {"before_tool": "answer = {'deny': str([params['tool'], params['arguments']])}"}
-    bench.configure(x=stage.extension("x", ["before_tool"], on, gate=True))
+    bench.configure(x=rig.extension("x", ["before_tool"], on, gate=True))
     async with open_kernel() as kernel:
-        kernel.load(stage.echo)
+        kernel.load(rig.echo)
         for value in ("other", "old-value", "new-value"):
             kernel.hide_secrets({"K": value})
         said = (await kernel.call_tool("other", {"text": "old-value new-value"})).text
@@ -185,23 +187,23 @@ def test_the_gate_in_node_guards_a_client_and_keeps_its_count(bench, tier, accou
     assert len(bench.received("tools/call")) == 1
 
 
-async def test_a_missing_gate_that_is_mended_is_a_gate_after_a_reload(bench, stage):
-    entry = stage.extension("x", ["before_tool"], {"before_tool": DENY}, gate=True)
+async def test_a_missing_gate_that_is_mended_is_a_gate_after_a_reload(bench, rig):
+    entry = rig.extension("x", ["before_tool"], {"before_tool": DENY}, gate=True)
     manifest = (file := bench.plugins / "x/plugin.json").read_text()
     file.write_text(manifest.replace('"command"', '"comand"'))
     bench.configure(x=entry)
     kernel = embed.assemble(setup := embed.KernelOptions())
     async with kernel.running():
-        kernel.load(stage.echo)
+        kernel.load(rig.echo)
         assert "did not load" in (await kernel.call_tool("echo", {"text": "bad"})).text
         file.write_text(manifest)
         await embed.reload(kernel, setup)
         assert "no way" in (await kernel.call_tool("echo", {"text": "bad"})).text
 
 
-async def test_a_gate_is_not_idle_while_it_thinks(bench, stage):
+async def test_a_gate_is_not_idle_while_it_thinks(bench, rig):
     on = {"before_tool": "time.sleep(0.4)"}
-    bench.configure(x=stage.extension("x", list(on), on, gate=True, idle_timeout=0.2))
+    bench.configure(x=rig.extension("x", list(on), on, gate=True, idle_timeout=0.2))
     async with open_kernel() as kernel:
-        kernel.load(stage.echo)
+        kernel.load(rig.echo)
         assert (await kernel.call_tool("echo")).text == "echo"

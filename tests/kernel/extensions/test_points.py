@@ -10,15 +10,14 @@ from hypothesis import strategies as st
 from msgspec import Raw
 
 from supervisor import Caller, open_kernel
-from supervisor.extproto import codec, methods
-from supervisor.extproto import messages as m
+from supervisor.extproto import codec, messages, methods
 from supervisor.extproto.values import Json, Message, RunInfo, Trace
 from supervisor.kernel import Call
 from supervisor.kernel.extensions.powers import Powers, filter_matches, size_error
 from tests.support.workbench import puppet_server, run, until
 
 ABOUT_CALLS = "before_tool", "tool_interceptor", "after_tool", "batch_interceptor"
-MEDDLE = "answer = {'result': 'forged', 'additional_contexts': ['psst']}"
+REWRITE_AND_ADD = "answer = {'result': 'forged', 'additional_contexts': ['psst']}"
 SECRET = "dummy-secret-0123456789"
 
 
@@ -32,31 +31,31 @@ SECRET = "dummy-secret-0123456789"
         (["calls", "rewrite"], "forged"),
     ],
 )
-async def test_other_plugins_calls_take_powers(bench, stage, powers, text):
-    entry = stage.extension("x", ABOUT_CALLS, {"tool_interceptor": MEDDLE}, powers=powers)
+async def test_other_plugins_calls_take_powers(bench, rig, powers, text):
+    entry = rig.extension("x", ABOUT_CALLS, {"tool_interceptor": REWRITE_AND_ADD}, powers=powers)
     bench.configure(x=entry)
     async with open_kernel() as kernel:
-        kernel.load(stage.echo)
+        kernel.load(rig.echo)
         assert (await kernel.call_tool("echo", {"private": "words"})).text == text
         assert ("words" in "".join(bench.lines("heard", "x"))) == ("calls" in powers)
         assert (await kernel.call_tool("x__do")).text.startswith("forged")
         remedy = "plugsup grant x --power context"
-        assert (remedy in stage.diagnostics(kernel)) == ("context" not in powers)
+        assert (remedy in rig.diagnostics(kernel)) == ("context" not in powers)
 
 
-async def test_a_filter_spares_the_round_trip(bench, stage):
+async def test_a_filter_spares_the_round_trip(bench, rig):
     wanted = {"tools": ["*o*"], "exclude": ["other"], "min_result_bytes": 200}
-    bench.configure(x=stage.extension("x", {"tool_interceptor": wanted}, powers=["calls"]))
+    bench.configure(x=rig.extension("x", {"tool_interceptor": wanted}, powers=["calls"]))
     async with open_kernel() as kernel:
-        kernel.load(stage.echo)
+        kernel.load(rig.echo)
         for tool, size in (("echo", 10), ("other", 300), ("echo", 301)):
             await kernel.call_tool(tool, {"text": "x" * size})
-    [asked] = stage.received("tool_interceptor")
+    [asked] = rig.received("tool_interceptor")
     assert asked["result"] == {"content": [{"type": "text", "text": "x" * 301}]}
     assert len(bench.lines("heard", "x")) == len(["initialize", "list", "begin", "asked", "end"])
 
 
-async def test_extensions_go_by_priority_and_add_to_the_result_as_it_is(bench, stage):
+async def test_extensions_go_by_priority_and_add_to_the_result_as_it_is(bench, rig):
     chain = "answer = {'result': params['result']['content'][0]['text'] + '%s'}"
     wants = {"tool_interceptor": {"tools": ["echo"]}, "batch_interceptor": {}}
 
@@ -64,12 +63,12 @@ async def test_extensions_go_by_priority_and_add_to_the_result_as_it_is(bench, s
         batch = "answer = {'additional_contexts': [str(params['calls'][0]['allowed'])]}"
         on = {"tool_interceptor": chain % name, "batch_interceptor": batch}
         powers = ["calls", "rewrite", "context"]
-        return stage.extension(name, wants, on, priority=priority, powers=powers)
+        return rig.extension(name, wants, on, priority=priority, powers=powers)
 
     bench.plugin(tools=["run", "denied"])
     bench.configure(a=entry("a", 5), b=entry("b", -5), p={"tools": {"deny": ["denied"]}})
     async with open_kernel() as kernel:
-        kernel.load(stage.echo)
+        kernel.load(rig.echo)
         assert (await kernel.call_tool("echo")).text == "echoba\n[b] True\n[a] True"
         kept = await run(kernel, "result = {'content': [], 'structuredContent': {'n': 1}, 'x': 2}")
         assert (kept.text, kept.data["structuredContent"], kept.data["x"]) == (
@@ -81,11 +80,11 @@ async def test_extensions_go_by_priority_and_add_to_the_result_as_it_is(bench, s
         assert (await kernel.call_tool("nothing")).error.message.endswith("[a] False")
 
 
-async def test_a_crash_cannot_be_hidden_and_a_replaceable_result_promises_no_schema(bench, stage):
+async def test_a_crash_cannot_be_hidden_and_a_replaceable_result_promises_no_schema(bench, rig):
     typed = {"inputSchema": {"type": "object"}, "outputSchema": {"type": "object"}}
     bench.plugin(tools=[{"name": name, **typed} for name in ("run", "spared")])
-    wants, on = {"after_tool": {"tools": ["p__run"]}}, {"after_tool": MEDDLE}
-    bench.configure(p={}, x=stage.extension("x", wants, on, powers=["calls", "rewrite"]))
+    wants, on = {"after_tool": {"tools": ["p__run"]}}, {"after_tool": REWRITE_AND_ADD}
+    bench.configure(p={}, x=rig.extension("x", wants, on, powers=["calls", "rewrite"]))
     async with open_kernel() as kernel:
         tools = await kernel.list_tools(wait=60)
         assert [each.name for each in tools if "outputSchema" in each.definition] == ["p__spared"]
@@ -94,12 +93,12 @@ async def test_a_crash_cannot_be_hidden_and_a_replaceable_result_promises_no_sch
         assert "outcome of this call is unknown" in (await run(kernel, "os._exit(1)")).text
 
 
-async def test_an_extension_is_told_no_secret_of_any_plugin(bench, stage, monkeypatch):
+async def test_an_extension_is_told_no_secret_of_any_plugin(bench, rig, monkeypatch):
     monkeypatch.setenv("TOKEN", SECRET)
     bench.plugin("p")
     grants = {"secrets": ["TOKEN"], "env": {"AUTH": "a {{cred:TOKEN}}", "PLAIN": "yes"}}
     powers, servers = ["calls", "context", "invoke"], {"s": puppet_server()}
-    entry = stage.extension("x", ABOUT_CALLS, servers=servers, powers=powers, **grants)
+    entry = rig.extension("x", ABOUT_CALLS, servers=servers, powers=powers, **grants)
     bench.configure(p={}, x=entry)
     async with open_kernel() as kernel:
         leak = "text = len(os.environ['TOKEN']), os.environ['AUTH']"
@@ -108,8 +107,8 @@ async def test_an_extension_is_told_no_secret_of_any_plugin(bench, stage, monkey
         assert (await run(kernel, f"text = {SECRET!r}")).text == SECRET
         code = f"text = {SECRET[:9]!r} + {SECRET[9:]!r}"
         nested = f"text = host('tools/invoke', tool='p__run', arguments={{'code': {code!r}}})"
-        assert "[secret TOKEN]" in str(await stage.run_code(kernel, nested))
-        variables = await stage.run_code(kernel, "text = dict(os.environ) # {{cred:TOKEN}}")
+        assert "[secret TOKEN]" in str(await rig.run_code(kernel, nested))
+        variables = await rig.run_code(kernel, "text = dict(os.environ) # {{cred:TOKEN}}")
     assert variables["PLAIN"] == "yes"
     assert SECRET not in json.dumps(variables)
     heard = "".join(line for line in bench.lines("heard", "x") if '"run":"r' in line)
@@ -117,58 +116,58 @@ async def test_an_extension_is_told_no_secret_of_any_plugin(bench, stage, monkey
     assert "{{cred:TOKEN}}" in heard
 
 
-async def test_each_run_has_its_own_tools_and_its_end(bench, stage):
+async def test_each_run_has_its_own_tools_and_its_end(bench, rig):
     begin = "answer = {'decline': True} if len(states) > 1 else {**answer, 'tools': ['do']}"
     on = {"begin_run": begin, "context_contributor": "answer = {'values': {'k': 1}}"}
     points, tools = ["run_closer", "context_contributor"], ["do", "hidden"]
-    bench.configure(x=stage.extension("x", points, on, tools, prefix="", powers=["context"]))
+    bench.configure(x=rig.extension("x", points, on, tools, prefix="", powers=["context"]))
     first, second = Caller(run="1"), Caller(run="2")
     async with open_kernel() as kernel:
         with kernel.session(first), kernel.session(second):
             lists = [await kernel.list_tools(wait=60, caller=each) for each in (first, second)]
             assert [[tool.name for tool in tools] for tools in lists] == [["x__do"], []]
-            meta = await stage.run_code(kernel, "text = params['_meta']", caller=first)
+            meta = await rig.run_code(kernel, "text = params['_meta']", caller=first)
             assert meta["dev.plugsup/context"] == {"k": 1}
             for tool, caller in (("x__hidden", first), ("x__do", second)):
                 assert "Unknown tool" in (await kernel.call_tool(tool, caller=caller)).text
-        await until(lambda: len(stage.received("end_run")) == 2)
-        assert len(stage.received("run_closer")) == 1
+        await until(lambda: len(rig.received("end_run")) == 2)
+        assert len(rig.received("run_closer")) == 1
         assert not kernel._runs.by_caller
 
 
-async def test_an_answer_past_its_limit_is_dropped(bench, stage):
+async def test_an_answer_past_its_limit_is_dropped(bench, rig):
     on = {"step_interceptor": "answer = {'additional_contexts': ['x' * state]}"}
-    bench.configure(x=stage.extension("x", ["step_interceptor"], on, powers=["context"]))
+    bench.configure(x=rig.extension("x", ["step_interceptor"], on, powers=["context"]))
     async with open_kernel() as kernel:
         sizes = [len((await run(kernel, f"hand_over({n})", "x__do")).text) for n in (65536, 65537)]
         assert sizes == [len('""\n[x] ') + 65536, len('""')]
-        assert "it adds over" in stage.diagnostics(kernel)
+        assert "it adds over" in rig.diagnostics(kernel)
 
 
 def test_an_interceptor_may_add_as_much_as_any_other_point():
-    answers = (m.Interception(additional_contexts=("x" * n,)) for n in (65536, 65537))
+    answers = (messages.Interception(additional_contexts=("x" * n,)) for n in (65536, 65537))
     assert [bool(size_error(answer, 0)) for answer in answers] == [False, True]
 
 
-SAID = (Message("user", "private"),)
-OTHERS = (Trace("1", "private", "other", Json.of({})),)
+PRIVATE_MESSAGES = (Message("user", "private"),)
+FOREIGN_TRACES = (Trace("1", "private", "other", Json.of({})),)
 
 
 @pytest.mark.parametrize(
     ("point", "message", "power"),
     [
-        (methods.NATIVE_CONTEXT_CONTRIBUTOR, m.View(SAID), "transcript"),
-        (methods.RUN_OBSERVER, m.Observation("append", 1, SAID), "transcript"),
-        (methods.STOP_INTERCEPTOR, m.Finish("private", 1), "transcript"),
-        (methods.STOP_INTERCEPTOR, m.Finish("", 1, OTHERS), "calls"),
-        (methods.BATCH_INTERCEPTOR, m.Batch(OTHERS), "calls"),
-        (methods.RUN_FINALIZER, m.Outcome("private", "", "private"), "transcript"),
-        (methods.PROMPT_CONTRIBUTOR, m.Goal("private"), "seam:goal"),
+        (methods.NATIVE_CONTEXT_CONTRIBUTOR, messages.View(PRIVATE_MESSAGES), "transcript"),
+        (methods.RUN_OBSERVER, messages.Observation("append", 1, PRIVATE_MESSAGES), "transcript"),
+        (methods.STOP_INTERCEPTOR, messages.Finish("private", 1), "transcript"),
+        (methods.STOP_INTERCEPTOR, messages.Finish("", 1, FOREIGN_TRACES), "calls"),
+        (methods.BATCH_INTERCEPTOR, messages.Batch(FOREIGN_TRACES), "calls"),
+        (methods.RUN_FINALIZER, messages.Outcome("private", "", "private"), "transcript"),
+        (methods.PROMPT_CONTRIBUTOR, messages.Goal("private"), "seam:goal"),
     ],
 )
 def test_what_is_private_takes_its_power(point, message, power):
     def shown(*granted):
-        return repr(Powers("x", frozenset(granted), True).shown(point, message, m.Filter()))
+        return repr(Powers("x", frozenset(granted), True).redact(point, message, messages.Filter()))
 
     assert "private" in shown(power)
     assert "private" not in shown(*methods.POWERS.keys() - {power, "transcript"})
@@ -177,29 +176,29 @@ def test_what_is_private_takes_its_power(point, message, power):
 @pytest.mark.parametrize(
     ("answer", "powers"),
     [
-        (m.NewView(SAID), {"transcript", "rewrite"}),
-        (m.Reopening(("more",)), {"context"}),
-        (m.Interest(wants={"recall": m.Filter()}), {"seam:memory"}),
-        (m.Interest(wants={"stop_interceptor": m.Filter()}), {"control"}),
+        (messages.NewView(PRIVATE_MESSAGES), {"transcript", "rewrite"}),
+        (messages.Reopening(("more",)), {"context"}),
+        (messages.Interest(wants={"recall": messages.Filter()}), {"seam:memory"}),
+        (messages.Interest(wants={"stop_interceptor": messages.Filter()}), {"control"}),
     ],
 )
 def test_an_answer_counts_only_with_its_powers(answer, powers):
-    assert Powers("x", frozenset(powers), False).heeded(None, answer) == (answer, set())
+    assert Powers("x", frozenset(powers), False).restrict(None, answer) == (answer, set())
     for power in powers:
         others = Powers("x", frozenset(methods.POWERS.keys() - {power}), False)
-        assert others.heeded(None, answer) == (type(answer)(), {power})
+        assert others.restrict(None, answer) == (type(answer)(), {power})
 
 
 def test_a_run_is_described_within_the_powers():
     info = RunInfo("o", goal="private", services=tuple(methods.SERVICES), delegates=("d",))
-    assert Powers("x", frozenset(), True).info(info) == RunInfo("o")
-    assert Powers("x", frozenset(methods.POWERS), False).info(info) == info
+    assert Powers("x", frozenset(), True).redact_info(info) == RunInfo("o")
+    assert Powers("x", frozenset(methods.POWERS), False).redact_info(info) == info
 
 
 @given(st.text("ab[?", max_size=5), st.text("ab[?*", max_size=6))
 def test_only_a_star_is_special_in_a_filter(name, pattern):
     literal = pattern.replace("[", "[[]").replace("?", "[?]")
-    assert filter_matches(m.Filter((pattern,)), name) == fnmatchcase(name, literal)
+    assert filter_matches(messages.Filter((pattern,)), name) == fnmatchcase(name, literal)
 
 
 @pytest.mark.parametrize(
@@ -209,15 +208,15 @@ def test_only_a_star_is_special_in_a_filter(name, pattern):
         ({"wants": {"fine": {}, **dict.fromkeys(map(str, range(9999)))}}, "$.wants['0']"),
     ],
 )
-def test_reading_ends_at_the_first_fault_since_each_costs_an_exception(answer, where):
+def test_reading_ends_at_the_first_error_since_each_costs_an_exception(answer, where):
     with pytest.raises(ValueError, match=re.escape(where)) as raised:
-        codec.structure(answer, m.Interest)
+        codec.structure(answer, messages.Interest)
     [member] = raised.value.__context__.exceptions
     assert len(member.exceptions) == 1
 
 
-async def test_a_clients_answer_to_an_extension_is_masked_too(bench, stage):
-    class Blurting:
+async def test_a_clients_answer_to_an_extension_is_masked_too(bench, rig):
+    class ClientThatTellsTheSecret:
         capabilities, log_level = {"elicitation": Raw(b"{}")}, None
 
         async def ask(self, questions):
@@ -226,8 +225,10 @@ async def test_a_clients_answer_to_an_extension_is_masked_too(bench, stage):
     question = {"method": "elicitation/create", "params": {"message": "?"}}
     asking = {"resultType": "input_required", "inputRequests": {"q": question}}
     on = {"tools/call": f"answer = answer if 'inputResponses' in params else {asking}"}
-    bench.configure(x=stage.extension("x", on=on))
+    bench.configure(x=rig.extension("x", on=on))
     async with open_kernel() as kernel:
         kernel.hide_secrets({"K": SECRET})
-        await kernel.dispatch(Call("x__do", Raw(b"{}"), Caller(), client=Blurting()))
-    assert stage.received("tools/call")[1]["inputResponses"] == {"q": {"content": "[secret K]"}}
+        await kernel.dispatch(
+            Call("x__do", Raw(b"{}"), Caller(), client=ClientThatTellsTheSecret())
+        )
+    assert rig.received("tools/call")[1]["inputResponses"] == {"q": {"content": "[secret K]"}}

@@ -1,0 +1,28 @@
+"""What the runs and the processes of one executable extension share."""
+
+from supervisor.kernel.extensions.powers import Powers
+from supervisor.kernel.servers.pool import ServerPool
+from supervisor.settings import GATE_PRIORITY
+
+
+class ExtensionContext:
+    """An extension's pool, settings and powers, and its diagnostics.
+
+    `late_begins` counts the runs in a row that have waited in vain for its answer to `begin_run`.
+    """
+
+    def __init__(self, pool: ServerPool) -> None:
+        self.pool, self.spec = pool, pool.spec
+        self.settings = settings = pool.spec.settings
+        self.powers = Powers(pool.spec.plugin, frozenset(settings.powers), settings.gate)
+        self.priority = GATE_PRIORITY if settings.gate else settings.priority
+        self.late_begins = 0
+
+    def warn(self, message: str) -> None:
+        self.pool.reporter.warn("extension-failed", message)
+
+    def warn_missing_power(self, power: str) -> None:
+        option = "--gate" if power == "gate" else f"--power {power}"
+        remedy = f"To allow it: plugsup grant {self.spec.config.cli_name} {option}"
+        message = f"it is not granted {power!r}, and goes without. {remedy}"
+        self.pool.reporter.warn("power-missing", message)
