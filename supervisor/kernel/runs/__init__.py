@@ -1,8 +1,8 @@
 """Runs, and the registry of the tools, hooks and extensions that take part in them.
 
-A *run* is one caller's spell of work: a client's connection, an agent's task, a `Kernel.session`.
+A *run* is one caller's period of work: a client's connection, an agent's task, a `Kernel.session`.
 The *registry* says what is loaded now, for all runs. Each run has its own *participants*: one for
-each hook, and one for each extension, which so keeps its state for that run apart from all others.
+each hook, and one for each extension, which holds that extension's state for this run alone.
 A *point* is a moment at which participants are asked, such as `before_tool`.
 
 Loading or unloading a plugin only raises the registry's version. A run catches up at its next call,

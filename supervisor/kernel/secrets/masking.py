@@ -58,7 +58,8 @@ class _Replacer:
 
     A spelling that is itself part of a label, as the password `secret` is, goes last, and is
     replaced only between labels. In the label of a name that is not known here, only the opening
-    `[secret ` is spared, or `[secret hunter2]` would be a way out for `hunter2`.
+    `[secret ` is spared, or `[secret hunter2]` would be a way out for `hunter2`. A spelling that
+    reaches beyond a label is always replaced, even if that breaks the label.
     """
 
     def __init__(self, labels: Mapping[str, str], names: set[str]) -> None:
