@@ -1,38 +1,53 @@
-"""The way back to a client, and a client of the legacy era, which takes requests of ours."""
+"""Messages from the gateway to a client: notifications, questions and requests for approval."""
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from typing import Protocol
 
 from msgspec import Raw, Struct
 
-from supervisor.ipc import INTERNAL_ERROR, Error, NoReply, parse
-from supervisor.kernel import CAPABILITY_BY_METHOD, ELICIT
+from supervisor.ipc import INTERNAL_ERROR, Error, NoReply, is_object, parse
+from supervisor.kernel import CAPABILITY_BY_METHOD, ELICIT, Ask, can_elicit
 from supervisor.kernel.model.calls import Client, Question
 
 APPROVAL = "plugsup_approval"
 
 
 class ClientChannel(Protocol):
+    """A way to send to a client. A `droppable` notification is lost if the client is behind."""
+
     def notify(self, method: str, params: object, *, droppable: bool = False) -> None: ...
 
     async def request(self, method: str, params: object) -> Raw | Error | NoReply: ...
 
 
 class _ApprovalAnswer(Struct):
+    """The result of an elicitation."""
+
     action: str
 
 
+def members_of(raw: Raw) -> dict[str, Raw]:
+    """The members of a JSON object. Anything else has none."""
+    members = parse(raw, dict[str, Raw])
+    return {} if isinstance(members, Error) else members
+
+
 def usable_capabilities(capabilities: Raw) -> dict[str, Raw]:
-    """Of all that a client declares, what a child may use."""
-    found = parse(capabilities, dict[str, Raw])
-    declared = {} if isinstance(found, Error) else found
+    """Those of a client's declared capabilities that a child may use."""
+    declared = members_of(capabilities)
     names = (name for name in CAPABILITY_BY_METHOD.values() if name in declared)
-    return {name: Raw(bytes(declared[name])) for name in names if bytes(declared[name])[:1] == b"{"}
+    return {name: declared[name].copy() for name in names if is_object(declared[name])}
 
 
-async def approve(client: Client, text: str) -> bool | None:
-    """A form with no fields: accepting it is the yes."""
+def approver(client: Client) -> Ask | None:
+    """The function that asks this client's user to approve a call, if the client can elicit."""
+    return partial(_approve, client) if can_elicit(client.capabilities) else None
+
+
+async def _approve(client: Client, text: str) -> bool | None:
+    """Elicit with an empty form, so that accepting it means yes. None if there is no answer."""
     form = {"message": text, "requestedSchema": {"type": "object", "properties": {}}}
     answers = await client.ask({APPROVAL: Question(ELICIT, form)})
     answer = answers if isinstance(answers, Error) else parse(answers[APPROVAL], _ApprovalAnswer)
@@ -40,6 +55,8 @@ async def approve(client: Client, text: str) -> bool | None:
 
 
 class LegacyClient(Struct, frozen=True):
+    """A legacy client as the kernel sees it. Each question is sent to it as a request."""
+
     channel: ClientChannel
     capabilities: Mapping[str, Raw]
     log_level: str | None

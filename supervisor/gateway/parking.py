@@ -1,19 +1,20 @@
-"""Questions for a modern client, which takes no request of ours.
+"""Questions for a modern client, to which a server may send no request.
 
-It gets them as an `input_required` result, and repeats its request with the answers. Meanwhile
-the work is parked: it goes on in a task of its own, and is never begun a second time.
+The client gets them as an `input_required` result, and repeats its request with the answers.
+Meanwhile the call is *parked*: it goes on in a task of its own, and is never begun a second time.
+The result's `requestState` is a *ticket*, by which the repeated request finds the parked call.
 """
 
-import hashlib
 import math
 import os
 from collections.abc import Awaitable, Callable, Mapping
+from hashlib import sha256
 
 import trio
-from msgspec import Raw, Struct, field
+from msgspec import Raw, Struct
 
-from supervisor.gateway.clients import ClientChannel
-from supervisor.ipc import INTERNAL_ERROR, INVALID_PARAMS, Error, parse
+from supervisor.gateway.clients import ClientChannel, members_of
+from supervisor.ipc import INTERNAL_ERROR, INVALID_PARAMS, Error
 from supervisor.kernel import ANSWER_TIMEOUT
 from supervisor.kernel.model.calls import Question
 from supervisor.kernel.model.events import Notifier
@@ -25,110 +26,123 @@ UNKNOWN_TICKET = Error(
     INVALID_PARAMS,
     "this requestState is not known: it was used, has expired, or is another request's or daemon's",
 )
+BUG_ERROR = Error(INTERNAL_ERROR, "plugsup failed on this request; see its log")
 _ENDED = Error(INTERNAL_ERROR, "the client's request has ended")
 
 
 class _QuestionRound(Struct, eq=False):
+    """Questions that are asked together, and the answers so far."""
+
     questions: Mapping[str, Question]
-    answers: dict[str, Raw] = field(default_factory=dict)
+    answers: dict[str, Raw] = {}
 
 
-class ModernClient(Struct, eq=False):
-    """For one request, over all of its rounds. `channel` is None between them."""
+class ModernClient:
+    """A modern client as the kernel sees it during one call, however often the request is repeated.
 
-    channel: ClientChannel | None
-    capabilities: Mapping[str, Raw]
-    log_level: str | None
-    progress_token: Raw | None
-    asked: list[_QuestionRound] = field(default_factory=list)
-    outcome: object = None
-    stirred: Notifier = field(default_factory=Notifier)
-    working: trio.CancelScope = field(default_factory=trio.CancelScope)
-    is_over: bool = False
+    `channel` is None while the call is parked. `changed` tells of every change to `unanswered`,
+    `outcome` and `is_over`.
+    """
+
+    def __init__(self, channel: ClientChannel, capabilities: dict[str, Raw], log_level: str | None):
+        self.channel: ClientChannel | None = channel
+        self.capabilities, self.log_level = capabilities, log_level
+        self.progress_token: Raw | None = None
+        self.unanswered: list[_QuestionRound] = []
+        self.outcome: object = None
+        self.is_over = False
+        self.changed = Notifier()
+        self.work = trio.CancelScope()
 
     def notify(self, method: str, params: object) -> None:
         if self.channel and method != "notifications/elicitation/complete":
             self.channel.notify(method, params, droppable=True)
 
     async def ask(self, questions: Mapping[str, Question]) -> Mapping[str, Raw] | Error:
-        self.asked.append(asked := _QuestionRound(questions))
-        self.stirred.notify()
+        self.unanswered.append(asked := _QuestionRound(questions))
+        self.changed.notify()
         try:
-            while asked in self.asked and not self.is_over:
-                await self.stirred.wait()
-            return _ENDED if asked in self.asked else asked.answers
+            while asked in self.unanswered and not self.is_over:
+                await self.changed.wait()
+            return _ENDED if asked in self.unanswered else asked.answers
         finally:
-            self.asked = [each for each in self.asked if each is not asked]
+            self.unanswered = [other for other in self.unanswered if other is not asked]
 
 
 class _ParkedRequest(Struct):
+    """A call that waits for the answers to `asked`.
+
+    `digest` identifies its request, so that an answer counts only for the call that was shown.
+    """
+
     client: ModernClient
-    posed: _QuestionRound
-    # Of the request, so that an answer counts only for the very call that the question showed.
+    asked: _QuestionRound
     digest: bytes
 
 
 class ParkedRequests:
-    def __init__(self, nursery: trio.Nursery) -> None:
+    """One session's calls that may be parked. At MAX_PARKED the oldest parked call is cancelled."""
+
+    def __init__(self, nursery: trio.Nursery, report_bug: Callable[[str, Exception], None]) -> None:
         self._nursery = nursery
+        self._report_bug = report_bug
         self._parked: dict[str, _ParkedRequest] = {}
 
     async def begin(
-        self, client: ModernClient, request: bytes, work: Callable[[], Awaitable[object]]
+        self, client: ModernClient, call_key: bytes, work: Callable[[], Awaitable[object]]
     ) -> object:
-        self._nursery.start_soon(self._work, client, work)
-        return await self._attend(client, request)
+        """Start `work` in its own task. Return its outcome, or its first questions."""
+        self._nursery.start_soon(self._run, client, work)
+        return await self._next_result(client, call_key)
 
     async def resume(
-        self, ticket: str, responses: Raw, request: bytes, channel: ClientChannel, token: Raw | None
+        self, ticket: str, call_key: bytes, answers: Raw, channel: ClientChannel, token: Raw | None
     ) -> object:
+        """Give a parked call its answers. `channel` and `token` are the repeated request's."""
         parked = self._parked.get(ticket)
-        if not parked or parked.digest != hashlib.sha256(request).digest():
+        if not parked or parked.digest != sha256(call_key).digest():
             return UNKNOWN_TICKET
         del self._parked[ticket]
-        client, posed = parked.client, parked.posed
-        client.channel, client.progress_token, client.working.deadline = channel, token, math.inf
-        found = parse(responses, dict[str, Raw])
-        given = {} if isinstance(found, Error) else found
-        posed.answers |= {key: given[key] for key in posed.questions if key in given}
-        if posed.answers.keys() == posed.questions.keys() and posed in client.asked:
-            client.asked.remove(posed)
-            client.stirred.notify()
-        return await self._attend(client, request)
+        client, asked, given = parked.client, parked.asked, members_of(answers)
+        client.channel, client.progress_token, client.work.deadline = channel, token, math.inf
+        asked.answers |= {key: given[key] for key in asked.questions if key in given}
+        if asked.answers.keys() == asked.questions.keys() and asked in client.unanswered:
+            client.unanswered.remove(asked)
+            client.changed.notify()
+        return await self._next_result(client, call_key)
 
-    async def _attend(self, client: ModernClient, request: bytes) -> object:
-        """Wait for a question or the end. If the client gives up, so does the work."""
+    async def _next_result(self, client: ModernClient, call_key: bytes) -> object:
+        """Wait for the call's outcome, or park it at a question. Cancelling cancels the call."""
         try:
-            while not (client.asked or client.outcome is not None):
-                await client.stirred.wait()
+            while not client.unanswered and client.outcome is None:
+                await client.changed.wait()
         except trio.Cancelled:
-            client.working.cancel()
+            client.work.cancel()
             raise
         client.channel = None
-        if not client.asked:
-            client.working.cancel()
+        if not client.unanswered:
+            client.work.cancel()
             return client.outcome
         if len(self._parked) >= MAX_PARKED:
-            self._parked.pop(next(iter(self._parked))).client.working.cancel()
-        ticket, posed = TICKET_PREFIX + os.urandom(16).hex(), client.asked[0]
-        self._parked[ticket] = _ParkedRequest(client, posed, hashlib.sha256(request).digest())
-        client.working.relative_deadline = ANSWER_TIMEOUT
-        unanswered = {k: each for k, each in posed.questions.items() if k not in posed.answers}
-        return {"resultType": "input_required", "inputRequests": unanswered, "requestState": ticket}
+            self._parked.pop(next(iter(self._parked))).client.work.cancel()
+        ticket, asked = TICKET_PREFIX + os.urandom(16).hex(), client.unanswered[0]
+        self._parked[ticket] = _ParkedRequest(client, asked, sha256(call_key).digest())
+        client.work.relative_deadline = ANSWER_TIMEOUT
+        questions = {key: q for key, q in asked.questions.items() if key not in asked.answers}
+        return {"resultType": "input_required", "inputRequests": questions, "requestState": ticket}
 
-    async def _work(self, client: ModernClient, work: Callable[[], Awaitable[object]]) -> None:
+    async def _run(self, client: ModernClient, work: Callable[[], Awaitable[object]]) -> None:
         try:
-            with client.working:
+            with client.work:
                 try:
                     client.outcome = await work()
                 except Exception as bug:  # It costs the client one request, not its session.
-                    client.outcome = Error(INTERNAL_ERROR, f"plugsup failed: {type(bug).__name__}")
-                client.stirred.notify()
+                    self._report_bug("a client's call", bug)
+                    client.outcome = BUG_ERROR
+                client.changed.notify()
                 await trio.sleep_forever()  # Until the outcome is collected.
         finally:
             client.is_over = True
             client.outcome = _ENDED if client.outcome is None else client.outcome
-            client.stirred.notify()
-            self._parked = {
-                t: each for t, each in self._parked.items() if each.client is not client
-            }
+            client.changed.notify()
+            self._parked = {t: p for t, p in self._parked.items() if p.client is not client}

@@ -1,4 +1,4 @@
-"""Where a request for a tool, a prompt, a resource or a completion goes."""
+"""Take a request for a tool, a prompt, a resource or a completion to whoever serves it."""
 
 from msgspec import Raw
 
@@ -13,9 +13,14 @@ _NO_COMPLETION: dict[str, object] = {"completion": {"values": []}}
 
 
 class GatewayRouter:
-    def __init__(self, kernel: Kernel, menu: ToolView, skills: SkillsExtension) -> None:
+    """Has a method for each such request, which returns the reply for the client's `version`.
+
+    The gateway's own tools and the skills are served here, and all else by the kernel.
+    """
+
+    def __init__(self, kernel: Kernel, tool_view: ToolView, skills: SkillsExtension) -> None:
         self._kernel = kernel
-        self._menu = menu
+        self._tool_view = tool_view
         self._skills = skills
 
     async def call_tool(self, call: Call, version: str) -> object:
@@ -23,10 +28,13 @@ class GatewayRouter:
             result = await self._kernel.dispatch(call)
             return result.error or eras.result_for(version, result)
         await self._kernel.wait_for_lists(call.caller)
-        found = await self._menu.resolve(call)
-        result = found if isinstance(found, ToolResult) else await self._kernel.dispatch(found)
-        # The tool that the client called exists, even if the one that it named does not.
-        return (found is call and result.error) or eras.result_for(version, result)
+        resolved = await self._tool_view.resolve(call)
+        if isinstance(resolved, ToolResult):
+            return eras.result_for(version, resolved)
+        result = await self._kernel.dispatch(resolved)
+        # Through `call_tool` an unknown tool is no protocol error, since `call_tool` itself exists.
+        error = result.error if resolved is call else None
+        return error or eras.result_for(version, result)
 
     async def get_prompt(self, call: Call, version: str) -> object:
         await self._kernel.wait_for_lists(call.caller)
@@ -36,10 +44,7 @@ class GatewayRouter:
 
     async def read_resource(self, call: Call, version: str) -> object:
         if self._skills.owns(uri := call.tool):
-            content = await self._skills.read(uri)
-            return (
-                content if isinstance(content, Error) else eras.uncacheable_result(version, content)
-            )
+            return eras.uncacheable_result(version, await self._skills.read(uri))
         await self._kernel.wait_for_lists(call.caller, resources=True)
         if not (result := await self._kernel.resources.read_resource(call)):
             return eras.no_such_resource(version, uri)

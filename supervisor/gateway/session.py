@@ -1,49 +1,33 @@
-"""One client's MCP conversation with the kernel, in either era and over any transport."""
+"""One client's MCP session with the kernel, in either era and over any transport.
 
-import functools
+`GatewaySession.answer` reads a request's parameters and its protocol version. A request for a tool,
+a prompt, a resource or a completion then becomes a `Call`, which the `GatewayRouter` takes to the
+kernel. The session answers all other requests itself.
+
+The eras differ in where a client declares its version, capabilities and log level. A legacy client
+does so once, and the session remembers them. A modern one repeats them in each request's `_meta`.
+"""
+
+from functools import partial
 from typing import NoReturn
 
 import msgspec
 import trio
-from msgspec import Raw, Struct, field
+from msgspec import Raw
+from msgspec.structs import replace
 
-from supervisor.gateway import eras, skills
-from supervisor.gateway.changes import ChangeNotifier, ListenFilter
-from supervisor.gateway.clients import ClientChannel, LegacyClient, approve, usable_capabilities
-from supervisor.gateway.parking import TICKET_PREFIX, ModernClient, ParkedRequests
+from supervisor.gateway import eras, schema
+from supervisor.gateway.changes import ChangeNotifier
+from supervisor.gateway.clients import ClientChannel, LegacyClient, approver, usable_capabilities
+from supervisor.gateway.parking import BUG_ERROR, TICKET_PREFIX, ModernClient, ParkedRequests
 from supervisor.gateway.router import GatewayRouter
+from supervisor.gateway.skills import SkillsExtension
 from supervisor.gateway.tool_view import ToolView
-from supervisor.ipc import (
-    INVALID_PARAMS,
-    METHOD_NOT_FOUND,
-    Error,
-    Notification,
-    Request,
-    is_object,
-    parse,
-)
-from supervisor.kernel import (
-    LIST_KINDS,
-    RESOURCES,
-    TOOLS,
-    Ask,
-    Call,
-    Caller,
-    Kernel,
-    ListKind,
-    Progress,
-    can_elicit,
-)
-from supervisor.kernel.model.calls import Client
-from supervisor.kernel.model.protocol import (
-    CAPABILITIES_KEY,
-    IDENTITY,
-    LEGACY_VERSIONS,
-    LEVELS,
-    LOG_LEVEL_KEY,
-    META,
-    MODERN_VERSION,
-)
+from supervisor.ipc import INVALID_PARAMS, METHOD_NOT_FOUND, Error, Request, is_object, parse
+from supervisor.kernel import LIST_KINDS, RESOURCES, TOOLS, Ask, Call, Caller, Kernel, ListKind
+from supervisor.kernel.model import protocol
+from supervisor.kernel.model.calls import Client, Progress
+from supervisor.kernel.model.protocol import LEGACY_VERSIONS, LEVELS, META, MODERN_VERSION
 
 CAPABILITIES = {
     "tools": {"listChanged": True},
@@ -54,148 +38,139 @@ CAPABILITIES = {
 }
 
 _LISTS = {kind.method: kind for kind in LIST_KINDS}
-_NULL, _NOTHING = Raw(b"null"), Raw(b"{}")
+_NULL, _NO_ARGUMENTS = Raw(b"null"), Raw(b"{}")
 _BAD_LEVEL = Error(INVALID_PARAMS, f"a log level is one of {', '.join(LEVELS)}")
 
 
-class _RequestParams(Struct, rename="camel"):
-    """The parameters of every method that we serve, read in one pass."""
-
-    meta: dict[str, Raw] | None = field(name="_meta", default=None)
-    name: str | None = None
-    uri: str | None = None
-    arguments: Raw = _NULL
-    protocol_version: str = ""
-    capabilities: Raw = _NOTHING
-    cursor: str | None = None
-    level: str | None = None
-    notifications: ListenFilter | None = None
-    request_state: str | None = None
-    input_responses: Raw = Raw()
-
-
 class GatewaySession:
-    """`standing` carries what belongs to no request. Start `run` before the first `answer`."""
+    """Answers one client's requests. Start `run` before the first `answer`.
+
+    `standing` is the channel for messages that belong to no request.
+    """
 
     def __init__(self, kernel: Kernel, caller: Caller, standing: ClientChannel) -> None:
         self._kernel = kernel
         self._caller = caller
-        self._menu = ToolView(kernel)
-        self._skills = skills.SkillsExtension(kernel)
-        self._changes = ChangeNotifier(kernel, caller, standing, self._menu)
-        routing = GatewayRouter(kernel, self._menu, self._skills)
+        self._tool_view = ToolView(kernel)
+        self._skills = SkillsExtension(kernel)
+        self._changes = ChangeNotifier(kernel, caller, standing, self._tool_view)
+        router = GatewayRouter(kernel, self._tool_view, self._skills)
         self._routes = {
-            "tools/call": routing.call_tool,
-            "prompts/get": routing.get_prompt,
-            "resources/read": routing.read_resource,
-            "completion/complete": routing.complete,
+            "tools/call": router.call_tool,
+            "prompts/get": router.get_prompt,
+            "resources/read": router.read_resource,
+            "completion/complete": router.complete,
         }
-        self._negotiated = LEGACY_VERSIONS[0]
-        self._client = LegacyClient(standing, {}, None)
+        self._version = LEGACY_VERSIONS[0]
+        self._client = LegacyClient(standing, capabilities={}, log_level=None)
         self._ask: Ask | None = None
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> NoReturn:
-        """Cancel it to end the session."""
+        """Hold the caller's run open and announce changes. Cancel this to end the session."""
         with self._kernel.session(self._caller):
             async with trio.open_nursery() as self._nursery:
-                self._parking = ParkedRequests(self._nursery)
+                self._parked = ParkedRequests(self._nursery, self._kernel.report_bug)
                 task_status.started()
-                await self._changes.announce()
-        raise AssertionError
+                await self._changes.announce_to_legacy()
+        raise AssertionError("only cancellation ends it")
 
     async def answer(self, request: Request, channel: ClientChannel | None = None) -> object:
-        """The result or the `Error`. `channel` carries what belongs to this request."""
-        params = parse(request.params, _RequestParams)
-        if isinstance(params, Error):
-            return params
-        version = (
-            eras.version_of(params.meta, self._negotiated) if params.meta else self._negotiated
-        )
-        if isinstance(version, Error):
-            return version
-        if route := self._routes.get(request.method):
+        """Return a request's result or `Error`. A bug of ours costs only this one request.
+
+        `channel` is for the messages that belong to the request, if it has a stream of its own.
+        """
+        method = request.method
+        try:
+            params = parse(request.params, schema.BY_METHOD.get(method, schema.RequestParams))
+            if isinstance(params, Error):
+                return params
+            version = eras.version_of(params.meta, self._version) if params.meta else self._version
+            if isinstance(version, Error):
+                return version
+            if not isinstance(params, schema.RoutedParams):
+                return await self._answer_locally(request, params, version, channel)
             call = self._read_call(request, params)
             if isinstance(call, Error):
                 return call
             if version == MODERN_VERSION:
-                return await self._serve_modern(request.method, call, params, channel)
+                return await self._serve_modern(method, call, params, channel)
             if params.meta or channel:
-                call = self._for_legacy(call, params.meta or {}, channel)
-            return await route(call, version)
-        if kind := _LISTS.get(request.method):
-            return await self._list(kind, params, version)
-        return await self._answer_other(request, params, version, channel or self._client.channel)
+                call = self._complete_legacy_call(call, params.meta or {}, channel)
+            return await self._routes[method](call, version)
+        except Exception as bug:
+            self._kernel.report_bug(method[:100], bug)
+            return BUG_ERROR
 
-    def hear(self, notification: Notification) -> None:
-        greetings = "notifications/initialized", "notifications/roots/list_changed"
-        if notification.method in greetings and self._changes.is_initialized:
+    def on_notification(self, method: str) -> None:
+        """Handle any notification but a cancellation, which is the transport's business."""
+        is_news = method in ("notifications/initialized", "notifications/roots/list_changed")
+        if is_news and self._changes.is_initialized:
             self._kernel.set_client(self._caller, self._client)
 
-    async def _answer_other(
-        self, request: Request, params: _RequestParams, version: str, channel: ClientChannel
+    async def _answer_locally(
+        self, request: Request, params: object, version: str, channel: ClientChannel | None
     ) -> object:
-        match request.method, version == MODERN_VERSION:
+        match request.method, params:
             case "server/discover", _:
                 versions = [MODERN_VERSION, *LEGACY_VERSIONS]
-                found = {"supportedVersions": versions, "capabilities": self._capabilities()}
-                return eras.uncacheable_result(MODERN_VERSION, found)
-            case "subscriptions/listen", _:
-                await self._changes.listen(
-                    request.id, params.notifications or ListenFilter(), channel
-                )
-            case method, _ if method in skills.METHODS:
-                answer = await self._skills.answer(method, request.params)
-                return (
-                    answer
-                    if isinstance(answer, Error)
-                    else eras.uncacheable_result(version, answer)
-                )
-            case "initialize", False:
-                return self._initialize(params)
-            case "ping", False:
+                result = {"supportedVersions": versions, "capabilities": self._capabilities()}
+                return eras.uncacheable_result(MODERN_VERSION, result)
+            case "subscriptions/listen", schema.ListenParams(notifications=wanted):
+                await self._changes.listen(request.id, wanted, channel or self._client.channel)
+            case "skills/list", schema.PageParams(cursor=cursor):
+                return eras.uncacheable_result(version, await self._skills.page(cursor))
+            case "skills/get", schema.UriParams(uri=uri):
+                return eras.uncacheable_result(version, await self._skills.get(uri))
+            case method, schema.PageParams(cursor=cursor):
+                return await self._list(_LISTS[method], cursor, version)
+            case _ if version == MODERN_VERSION:
+                pass  # Only the legacy era has the methods below.
+            case "initialize", schema.InitializeParams() as handshake:
+                return self._initialize(handshake)
+            case "ping", _:
                 return {}
-            case "logging/setLevel", False:
-                return self._set_level(params.level)
-            case "resources/subscribe", False:
-                return await self._changes.subscribe(params.uri or "", self._nursery)
-            case "resources/unsubscribe", False:
-                return self._changes.unsubscribe(params.uri or "")
+            case "logging/setLevel", schema.LevelParams(level=level):
+                return self._set_level(level)
+            case "resources/subscribe", schema.UriParams(uri=uri):
+                return await self._changes.subscribe(uri, self._nursery) or {}
+            case "resources/unsubscribe", schema.UriParams(uri=uri):
+                self._changes.unsubscribe(uri)
+                return {}
         return Error(METHOD_NOT_FOUND, f"Method not found: {request.method[:100]}")
 
     def _capabilities(self) -> dict[str, object]:
         extensions = self._skills.capabilities()
         return {**CAPABILITIES, **({"extensions": extensions} if extensions else {})}
 
-    def _initialize(self, params: _RequestParams) -> object:
-        wanted, self._changes.is_initialized = params.protocol_version, True
-        self._negotiated = wanted if wanted in LEGACY_VERSIONS else LEGACY_VERSIONS[0]
-        self._become(
-            LegacyClient(self._client.channel, usable_capabilities(params.capabilities), None)
-        )
+    def _initialize(self, params: schema.InitializeParams) -> object:
+        self._changes.is_initialized = True
+        wanted = params.protocol_version
+        self._version = wanted if wanted in LEGACY_VERSIONS else LEGACY_VERSIONS[0]
+        capabilities = usable_capabilities(params.capabilities)
+        self._set_client(LegacyClient(self._client.channel, capabilities, log_level=None))
         return {
-            "protocolVersion": self._negotiated,
+            "protocolVersion": self._version,
             "capabilities": self._capabilities(),
-            "serverInfo": IDENTITY,
+            "serverInfo": protocol.IDENTITY,
         }
 
     def _set_level(self, level: str | None) -> object:
         if level not in LEVELS:
             return _BAD_LEVEL
-        self._become(LegacyClient(self._client.channel, self._client.capabilities, level))
+        self._set_client(replace(self._client, log_level=level))
         self._kernel.set_client(self._caller, self._client)
         return {}
 
-    def _become(self, client: LegacyClient) -> None:
-        self._client, self._ask = client, _approver(client)
+    def _set_client(self, client: LegacyClient) -> None:
+        self._client, self._ask = client, approver(client)
 
-    async def _list(self, kind: ListKind, params: _RequestParams, version: str) -> object:
-        if params.cursor:
+    async def _list(self, kind: ListKind, cursor: str | None, version: str) -> object:
+        if cursor:
             return Error(INVALID_PARAMS, f"Unknown cursor: the {kind.noun} list is a single page")
         if kind is TOOLS:
-            tools = (
-                [] if self._menu.is_fixed else await self._kernel.list_tools(caller=self._caller)
-            )
-            entries = [eras.tool_for(version, tool) for tool in self._menu.present(tools)]
+            view = self._tool_view
+            tools = [] if view.is_fixed else await self._kernel.list_tools(caller=self._caller)
+            entries = [eras.tool_for(version, tool) for tool in view.present(tools)]
         else:
             await self._kernel.wait_for_lists(self._caller, resources=kind is RESOURCES)
             entries = self._kernel.resources.entries(kind, self._caller)
@@ -203,79 +178,79 @@ class GatewaySession:
             self._changes.note_listed(kind.capability)
         return eras.uncacheable_result(version, {kind.member: entries})
 
-    def _read_call(self, request: Request, params: _RequestParams) -> Call | Error:
-        subject, arguments = (
-            params.name,
-            _NOTHING if params.arguments == _NULL else params.arguments,
-        )
-        if request.method == "resources/read":
-            subject = params.uri
-        elif request.method == "completion/complete":
+    def _read_call(self, request: Request, params: schema.RoutedParams) -> Call | Error:
+        """The `Call` for a request, as it is for a legacy client that sends no `_meta`."""
+        if isinstance(params, schema.NamedParams):
+            subject = params.name
+            arguments = _NO_ARGUMENTS if params.arguments == _NULL else params.arguments
+        elif isinstance(params, schema.ReadParams):
+            subject, arguments = params.uri, _NO_ARGUMENTS
+        else:  # A completion passes on all of its parameters.
             subject, arguments = "", request.params
         if subject is None or not is_object(arguments):
-            needed = "a uri" if request.method == "resources/read" else "a name"
-            return Error(
-                INVALID_PARAMS, f"{request.method} needs {needed}, and an object as arguments"
-            )
+            is_read = request.method == "resources/read"
+            needed = "a uri" if is_read else "a name, and an object as arguments"
+            return Error(INVALID_PARAMS, f"{request.method} needs {needed}")
         return Call(subject, arguments, self._caller, ask=self._ask, client=self._client)
 
-    def _for_legacy(self, call: Call, given: dict[str, Raw], channel: ClientChannel | None) -> Call:
+    def _complete_legacy_call(
+        self, call: Call, meta: dict[str, Raw], channel: ClientChannel | None
+    ) -> Call:
+        """Add the request's `_meta`, its progress token and its own channel to the call."""
         client, ask = self._client, self._ask
         if channel:
             client = LegacyClient(channel, client.capabilities, client.log_level)
-            ask = _approver(client)
-        token = given.get("progressToken")
-        on_progress = functools.partial(_report, client, token) if token else None
-        return Call(
-            call.tool, call.arguments, call.caller, on_progress, _foreign(given), ask, client
-        )
+            ask = approver(client)
+        token = meta.get("progressToken")
+        on_progress = partial(_report_progress, client, token) if token else None
+        return replace(call, on_progress=on_progress, meta=_for_child(meta), ask=ask, client=client)
 
     async def _serve_modern(
-        self, method: str, call: Call, params: _RequestParams, channel: ClientChannel | None
+        self, method: str, call: Call, params: schema.RoutedParams, channel: ClientChannel | None
     ) -> object:
-        given, channel = params.meta or {}, channel or self._client.channel
-        state, token = params.request_state, given.get("progressToken")
-
-        def identity() -> bytes:
-            return f"{method}\0{call.tool}\0".encode() + bytes(call.arguments)
-
+        """Begin a modern client's call, or resume a parked one with the client's answers."""
+        meta, channel = params.meta or {}, channel or self._client.channel
+        state, answers = params.request_state, params.input_responses
+        token = meta.get("progressToken")
         if state and state.startswith(TICKET_PREFIX):
-            return await self._parking.resume(
-                state, params.input_responses, identity(), channel, token
+            return await self._parked.resume(
+                state, _call_key(method, call), answers, channel, token
             )
-        level = parse(given[LOG_LEVEL_KEY], str) if LOG_LEVEL_KEY in given else None
+        level = parse(raw, str) if (raw := meta.get(protocol.LOG_LEVEL_KEY)) else None
         if isinstance(level, Error) or level not in (None, *LEVELS):
             return _BAD_LEVEL
-        client = ModernClient(channel, usable_capabilities(given[CAPABILITIES_KEY]), level, token)
-        resumption = {"inputResponses": params.input_responses} if params.input_responses else {}
-        resumption |= {} if state is None else {"requestState": Raw(msgspec.json.encode(state))}
-
-        def on_progress(progress: Progress) -> None:
-            _report(client, client.progress_token, progress)
-
-        own = on_progress, _foreign(given), _approver(client), client, resumption
-        work = functools.partial(
-            self._routes[method], Call(call.tool, call.arguments, call.caller, *own), MODERN_VERSION
+        capabilities = usable_capabilities(meta[protocol.CAPABILITIES_KEY])
+        client = ModernClient(channel, capabilities, level)
+        client.progress_token = token
+        # Any other state is a modern child's own, and goes back to it with the answers.
+        resumption = {"inputResponses": answers} if answers else {}
+        if state is not None:
+            resumption["requestState"] = Raw(msgspec.json.encode(state))
+        call = replace(
+            call,
+            on_progress=lambda progress: _report_progress(client, client.progress_token, progress),
+            meta=_for_child(meta),
+            ask=approver(client),
+            client=client,
+            resumption=resumption,
         )
-        # Nothing can be asked of a client with no capabilities, so its calls need no task.
-        return await (
-            self._parking.begin(client, identity(), work) if client.capabilities else work()
-        )
+        work = partial(self._routes[method], call, MODERN_VERSION)
+        if not capabilities:  # Nothing can be asked of this client, so the call is never parked.
+            return await work()
+        return await self._parked.begin(client, _call_key(method, call), work)
 
 
-def _approver(client: Client) -> Ask | None:
-    return functools.partial(approve, client) if can_elicit(client.capabilities) else None
+def _call_key(method: str, call: Call) -> bytes:
+    """What must stay the same when a client repeats a request with its answers."""
+    return f"{method}\0{call.tool}\0".encode() + bytes(call.arguments)
 
 
-def _foreign(meta: dict[str, Raw]) -> dict[str, Raw]:
-    """Our conversation with the child has protocol fields and a progress token of its own."""
-    return {
-        key: raw for key, raw in meta.items() if not key.startswith(META) and key != "progressToken"
-    }
+def _for_child(meta: dict[str, Raw]) -> dict[str, Raw]:
+    """`_meta` without the protocol's fields and the progress token: the child gets our own."""
+    return {k: raw for k, raw in meta.items() if not k.startswith(META) and k != "progressToken"}
 
 
-def _report(client: Client, token: Raw | None, progress: Progress) -> None:
+def _report_progress(client: Client, token: Raw | None, progress: Progress) -> None:
     if token:
-        client.notify(
-            "notifications/progress", {**msgspec.to_builtins(progress), "progressToken": token}
-        )
+        params = {**msgspec.to_builtins(progress), "progressToken": token}
+        client.notify("notifications/progress", params)

@@ -5,36 +5,33 @@ import mimetypes
 import posixpath
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 from urllib.parse import quote, unquote
 
 import msgspec
 import trio
-from msgspec import Raw, Struct
+from msgspec import Raw
 
 from supervisor.bundle import Diagnostic, SkillStore
-from supervisor.ipc import INVALID_PARAMS, Error, parse
+from supervisor.ipc import INVALID_PARAMS, Error
 from supervisor.kernel import Kernel
 from supervisor.text import printable
 
 EXTENSION = "io.modelcontextprotocol/skills"
-METHODS = frozenset({"skills/list", "skills/get"})
 # A page holds whole plugins, and ends once it has so many skills.
-PAGE = 200
+PAGE_SKILLS = 200
 
 T = TypeVar("T")
 
 _URI = re.compile(r"skill://([^/]{1,64})/([^/]{1,64})/(.{1,16384})", re.DOTALL)
-# JSON spells each of these in six bytes.
+# A file with these is sent as a blob, since JSON spells each of them in six bytes.
 _CONTROL = re.compile(rb"[\x00-\x08\x0b\x0e-\x1f]")
 
 
-class _SkillsParams(Struct):
-    cursor: str | None = None
-    uri: str = ""
-
-
 class SkillsExtension:
+    """Lists and reads skills for one client. The disk is read in worker threads."""
+
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
         # One client must not occupy all the threads that the kernel has.
@@ -46,20 +43,18 @@ class SkillsExtension:
     def owns(self, uri: str) -> bool:
         return self._locate(uri) is not None
 
-    async def answer(self, method: str, params: Raw) -> dict[str, object] | Error:
-        if isinstance(asked := parse(params, _SkillsParams), Error):
-            return asked
-        if method == "skills/list":
-            return await self._list(asked.cursor)
-        if place := self._locate(asked.uri):
+    async def get(self, uri: str) -> dict[str, object] | Error:
+        """Serve `skills/get`, whose URI is that of a SKILL.md."""
+        if place := self._locate(uri):
             store, plugin, skill, _ = place
-            if asked.uri == _uri(plugin, skill, "SKILL.md") and (
-                entries := await self._off_the_loop(lambda: _entries(store, plugin, [skill]))
-            ):
-                return {"skill": entries[0]}
-        return _unknown(asked.uri, "no valid skill has its SKILL.md there")
+            if uri == _uri(plugin, skill, "SKILL.md"):
+                entries = await self._in_thread(lambda: _entries(store, plugin, [skill]))
+                if entries:
+                    return {"skill": entries[0]}
+        return _unknown(uri, "no valid skill has its SKILL.md there")
 
     async def read(self, uri: str) -> dict[str, object] | Error:
+        """Serve `resources/read` for a skill's file."""
         if not (place := self._locate(uri)):
             return _unknown(uri, "there is no such skill")
         store, _, skill, path = place
@@ -70,36 +65,39 @@ class SkillsExtension:
                 return _unknown(uri, content.message)
             return {"contents": [{"uri": uri, **_contents(path, content)}]}
 
-        return await self._off_the_loop(read)
+        return await self._in_thread(read)
 
-    async def _list(self, cursor: str | None) -> dict[str, object] | Error:
+    async def page(self, cursor: str | None) -> dict[str, object] | Error:
+        """Serve `skills/list`. A cursor is the name of the next plugin."""
         stores = self._stores()
         if cursor and cursor not in stores:
             return Error(INVALID_PARAMS, "Unknown cursor")
 
-        def page() -> dict[str, object]:
+        def read_page() -> dict[str, object]:
             skills: list[object] = []
             for plugin in sorted(name for name in stores if name >= (cursor or "")):
-                if len(skills) >= PAGE:
+                if len(skills) >= PAGE_SKILLS:
                     return {"skills": skills, "nextCursor": plugin}
                 names = [skill.name for skill in stores[plugin].list()]
                 skills += _entries(stores[plugin], plugin, names)
             return {"skills": skills}
 
-        return await self._off_the_loop(page)
+        return await self._in_thread(read_page)
 
-    async def _off_the_loop(self, work: Callable[[], T]) -> T:
+    async def _in_thread(self, work: Callable[[], T]) -> T:
         return await trio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._threads)
 
     def _stores(self) -> dict[str, SkillStore]:
-        stores = {name: member.plugin.skills for name, member in self._kernel.plugins.items()}
+        stores = {name: config.plugin.skills for name, config in self._kernel.plugins.items()}
         return {name: store for name, store in stores.items() if store.list()}
 
     def _locate(self, uri: str) -> tuple[SkillStore, str, str, str] | None:
-        if (found := _URI.fullmatch(uri)) and (member := self._kernel.plugins.get(found[1])):
-            store = member.plugin.skills
-            if any(skill.name == found[2] for skill in store.list()):
-                return store, found[1], found[2], unquote(found[3])
+        """The store, plugin, skill and path that a URI names, if there is such a skill."""
+        if match := _URI.fullmatch(uri):
+            plugin, name, path = match.groups()
+            config = self._kernel.plugins.get(plugin)
+            if config and any(skill.name == name for skill in config.plugin.skills.list()):
+                return config.plugin.skills, plugin, name, unquote(path)
         return None
 
 
@@ -108,11 +106,12 @@ def _uri(plugin: str, skill: str, path: str) -> str:
 
 
 def _entries(store: SkillStore, plugin: str, names: list[str]) -> list[object]:
+    """The named skills as a client is shown them, with the size and digest of each file."""
     entries: list[object] = []
     for skill in store.inventories(names):
-        resources = skill.files and [
+        resources = [
             {"uri": _uri(plugin, skill.name, path), "size": size, "digest": f"sha256:{digest}"}
-            for path, (size, digest) in skill.files.items()
+            for path, (size, digest) in (skill.files or {}).items()
             if "\\" not in path  # A client would refuse the whole skill.
         ]
         uri = _uri(plugin, skill.name, "SKILL.md")
@@ -124,18 +123,16 @@ def _entries(store: SkillStore, plugin: str, names: list[str]) -> list[object]:
 
 
 def _contents(path: str, content: bytes) -> dict[str, str]:
-    """Byte for byte, since the client checks the digest."""
+    """A file as text or as a blob, but byte for byte, since the client checks the digest."""
     suffix = posixpath.splitext(path)[1].lower()
     kind = "text/markdown" if suffix == ".md" else mimetypes.types_map.get(suffix)
-    try:
+    with suppress(UnicodeDecodeError):
         if not _CONTROL.search(content):
             return {"mimeType": kind or "text/plain", "text": content.decode()}
-    except UnicodeDecodeError:
-        pass
     blob = base64.b64encode(content).decode()
     return {"mimeType": kind or "application/octet-stream", "blob": blob}
 
 
-def _unknown(uri: str, why: str) -> Error:
+def _unknown(uri: str, reason: str) -> Error:
     data = Raw(msgspec.json.encode({"uri": uri[:2000]}))
-    return Error(INVALID_PARAMS, f"{printable(uri, 200)}: {printable(why)}", data)
+    return Error(INVALID_PARAMS, f"{printable(uri, 200)}: {printable(reason)}", data)

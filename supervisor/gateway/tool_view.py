@@ -1,11 +1,17 @@
-"""What a client is shown of the tools, so that their schemas do not fill its model's context."""
+"""What a client is shown of the tools, so that their schemas do not fill its model's context.
 
+Normally it sees every tool. A server whose definitions exceed its token budget is *deferred*: its
+tools are listed without their schemas, which `describe_tool` gives. With `tools = "search"` the
+list is *fixed*: it holds only `search_tools`, `describe_tool` and `call_tool`.
+"""
+
+import math
 from collections import Counter
 from collections.abc import Iterable
 from typing import Annotated
 
 import msgspec
-from attrs import evolve, frozen
+from attrs import evolve
 from msgspec import Meta, Raw, Struct
 
 from supervisor.gateway import tool_search
@@ -24,7 +30,7 @@ BYTES_PER_TOKEN = 4
 _NO_ARGUMENTS = Raw(b"{}")
 
 
-def _own(name: str, description: str, required: list[str], /, **properties: object) -> Tool:
+def _define(name: str, description: str, required: list[str], /, **properties: object) -> Tool:
     definition: dict[str, object] = {
         "name": name,
         "description": description,
@@ -32,21 +38,21 @@ def _own(name: str, description: str, required: list[str], /, **properties: obje
     }
     if name != CALL_TOOL:
         definition["annotations"] = {"readOnlyHint": True, "openWorldHint": False}
-    return Tool(name, "", description, msgspec.json.encode(definition))
+    return Tool(name, plugin="", description=description, raw=msgspec.json.encode(definition))
 
 
 _NAME = {"type": "string", "description": "The tool's name."}
-_CALL = _own(
+_CALL = _define(
     CALL_TOOL,
     f"Call a tool that {SEARCH_TOOLS} found. Get its parameters from {DESCRIBE_TOOL} first.",
     ["name"],
     name=_NAME,
     arguments={"type": "object", "additionalProperties": True},
 )
-_DESCRIBE = _own(
+_DESCRIBE = _define(
     DESCRIBE_TOOL, "Get the whole description of a tool, and its parameters.", ["name"], name=_NAME
 )
-_SEARCH = _own(
+_SEARCH = _define(
     SEARCH_TOOLS,
     "Find tools by words in their names and descriptions, best first.",
     [],
@@ -56,18 +62,21 @@ _SEARCH = _own(
 
 
 class _NamedToolArguments(Struct):
+    """The arguments of `call_tool` and of `describe_tool`."""
+
     name: str
     arguments: Raw = _NO_ARGUMENTS
 
 
 class _SearchToolsArguments(Struct):
+    """The arguments of `search_tools`."""
+
     query: str | None = None
     offset: Annotated[int, Meta(ge=0)] | None = None
 
 
-@frozen
-class TokenCost:
-    """The tokens of one server's definitions, in full."""
+class TokenCost(Struct, frozen=True):
+    """The tokens that one server's full definitions take, and its budget for them."""
 
     tokens: int
     budget: int
@@ -78,11 +87,14 @@ class TokenCost:
 
 
 def tokens_of(tool: Tool) -> int:
-    return -(-len(tool.raw) // BYTES_PER_TOKEN)
+    return math.ceil(len(tool.raw) / BYTES_PER_TOKEN)
 
 
 class ToolView:
-    """It keeps nothing, since a reload may change the tools, the budgets and the mode."""
+    """Makes the list of tools for a client, and serves the gateway's own three tools.
+
+    It keeps no state, since a reload may change the tools, the budgets and the mode.
+    """
 
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
@@ -92,16 +104,15 @@ class ToolView:
         return self._kernel.gateway.tools == "search"
 
     def costs(self, tools: Iterable[Tool]) -> dict[tuple[str, str], TokenCost]:
-        """By plugin and server."""
+        """Each server's cost, by its plugin and its name."""
         sums: Counter[tuple[str, str]] = Counter()
         for tool in tools:
             sums[tool.plugin, tool.server] += tokens_of(tool)
         costs = {}
-        for key, tokens in sorted(sums.items()):
-            member = self._kernel.plugins.get(key[0])
-            costs[key] = TokenCost(
-                tokens, (member.settings if member else PluginSettings()).token_budget
-            )
+        for (plugin, server), tokens in sorted(sums.items()):
+            config = self._kernel.plugins.get(plugin)
+            settings = config.settings if config else PluginSettings()
+            costs[plugin, server] = TokenCost(tokens, settings.token_budget)
         return costs
 
     def present(self, tools: list[Tool]) -> list[Tool]:
@@ -114,17 +125,16 @@ class ToolView:
         return sorted([*shown, _DESCRIBE], key=lambda tool: tool.name)
 
     async def resolve(self, call: Call) -> Call | ToolResult:
-        """The call to dispatch, or the answer."""
+        """Answer a call to a tool of the gateway's, or return the call to dispatch instead."""
         if call.tool not in GATEWAY_TOOLS or (call.tool != DESCRIBE_TOOL and not self.is_fixed):
             return call
         run = await self._kernel.run_of(call.caller)
-        offered = {each.tool.name: each for each in run.tools()}
+        tools = {registered.tool.name: registered.tool for registered in run.tools()}
         if call.tool == SEARCH_TOOLS:
             if isinstance(asked := parse(call.arguments, _SearchToolsArguments), Error):
                 return ToolResult.failure(f"{SEARCH_TOOLS}: {asked.message}")
-            tools = (each.tool for each in offered.values())
-            found = tool_search.search(tools, asked.query or "", asked.offset or 0)
-            return ToolResult.of(text_block(found))
+            text = tool_search.search(tools.values(), asked.query or "", asked.offset or 0)
+            return ToolResult.of(text_block(text))
         if isinstance(named := parse(call.arguments, _NamedToolArguments), Error):
             return ToolResult.failure(f"{call.tool}: {named.message}")
         if call.tool == CALL_TOOL and named.name not in GATEWAY_TOOLS:
@@ -132,13 +142,16 @@ class ToolView:
             if not is_object(arguments):
                 return ToolResult.failure(f"{CALL_TOOL}: `arguments` must be an object.")
             return msgspec.structs.replace(call, tool=named.name, arguments=arguments)
-        if call.tool == DESCRIBE_TOOL and named.name in offered:
-            return ToolResult.of(text_block(offered[named.name].tool.raw.decode()))
+        if call.tool == DESCRIBE_TOOL and named.name in tools:
+            return ToolResult.of(text_block(tools[named.name].raw.decode()))
         return ToolResult.failure(f"No plugin offers a tool named {printable(named.name, 100)!r}.")
 
 
 def _brief(tool: Tool) -> Tool:
-    """The hints stay, because clients decide by them whether to ask their user."""
+    """A deferred tool, with a summary and no schema, unless that is no shorter.
+
+    The hints stay, because clients decide by them whether to ask their user.
+    """
     description = f"{tool_search.summary(tool)} (Call {DESCRIBE_TOOL} for its parameters.)".lstrip()
     definition: dict[str, object] = {
         "name": tool.name,

@@ -15,6 +15,8 @@ from tests.support.client import MODERN, text_of
 from tests.support.workbench import eventually, until, write
 
 CHANGED = "notifications/tools/list_changed"
+MEMBERS = "name", "uri", "cursor", "level", "protocolVersion", "notifications", "requestState"
+ILL_TYPED = dict.fromkeys(MEMBERS, 3)
 GATED = "while not os.path.exists(DATA + '/go'): time.sleep(0.01)"
 
 
@@ -169,6 +171,46 @@ def test_bad_requests_get_errors_and_the_session_goes_on(bench):
     client.write(json.dumps([{"id": n, "method": "ping"} for n in (1, 2)]).encode() + b"\r\n")
     assert [client.reply(id)["result"] for id in (1, 2)] == [{}, {}]
     assert text_of(client.ask("tools/call", name="p__run")) == "run"
+
+
+@pytest.mark.parametrize("version", ["2025-11-25", MODERN])
+def test_a_member_of_another_method_is_ignored(bench, version):
+    root = bench.plugin()
+    write(root / "skills/tip/SKILL.md", "---\nname: tip\ndescription: A tip.\n---\n")
+    client, uri = bench.serve(root, version=version), "skill://p/tip/SKILL.md"
+    requests = {
+        "tools/call": {"name": "p__run", "arguments": {}, "requestState": None},
+        "tools/list": {"cursor": None},
+        "skills/list": {"cursor": None},
+        "skills/get": {"uri": uri},
+        "resources/read": {"uri": uri, "requestState": None},
+        "server/discover": {},
+    }
+    if version != MODERN:
+        requests |= {"ping": {}, "logging/setLevel": {"level": "info"}}
+    for method, params in requests.items():
+        assert "result" in client.ask(method, **ILL_TYPED | params), method
+        for key in params.keys() & ILL_TYPED.keys():
+            assert client.ask(method, **params | {key: 3})["error"]["code"] == -32602
+
+
+@pytest.mark.parametrize("capabilities", [{}, {"elicitation": {}}], ids=["direct", "parkable"])
+async def test_a_bug_costs_one_request_and_leaves_a_traceback(caplog, capabilities):
+    async def buggy(call, inner):
+        raise KeyError("ours")
+
+    meta = {"protocolVersion": MODERN, "clientCapabilities": capabilities}
+    meta = {f"io.modelcontextprotocol/{key}": value for key, value in meta.items()}
+    request = Request(1, "tools/call", Raw(json.dumps({"name": "t", "_meta": meta})))
+    async with open_kernel() as kernel, trio.open_nursery() as nursery:
+        session = GatewaySession(kernel, Caller("a"), SimpleNamespace())
+        await nursery.start(session.run)
+        with kernel.use_middleware(buggy):
+            assert "see its log" in (await session.answer(request)).message
+        assert "Unknown tool" in (await session.answer(request)).message
+        nursery.cancel_scope.cancel()
+    assert "KeyError: 'ours'" in caplog.text
+    assert "in buggy" in caplog.text
 
 
 def test_skills_are_named_up_front_and_read_on_demand_within_their_plugin(bench):

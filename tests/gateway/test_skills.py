@@ -3,7 +3,6 @@
 import pytest
 from mcp import Client, MCPError, StdioServerParameters
 from mcp.extensions.skills.client import SkillsClientExtension
-from msgspec import Raw
 
 from supervisor import open_kernel
 from supervisor.bundle import skills as store
@@ -58,7 +57,7 @@ async def test_the_sdk_lists_reads_and_verifies_every_file(bench, mode):
 
 
 async def test_a_list_is_paged_and_bounded_and_follows_the_disk(bench, monkeypatch):
-    monkeypatch.setattr(skills, "PAGE", 1)
+    monkeypatch.setattr(skills, "PAGE_SKILLS", 1)
     monkeypatch.setattr(store, "MAX_DIGESTED_FILES", 2)
     root, other = bench.plugin(servers={}), bench.plugin("q", servers={})
     large, broken, _ = skill(root, "a"), skill(root, "b"), skill(root, "c")
@@ -68,15 +67,15 @@ async def test_a_list_is_paged_and_bounded_and_follows_the_disk(bench, monkeypat
     async with open_kernel(root, other) as kernel:
         extension = skills.SkillsExtension(kernel)
         write(broken / "SKILL.md", "no frontmatter")
-        page = await extension.answer("skills/list", Raw(b"{}"))
+        page = await extension.page(None)
         assert [each["frontmatter"]["name"] for each in page["skills"]] == ["a", "c"]
         assert (page["skills"][0]["resources"], page["nextCursor"]) == ("dynamic", "q")
-        assert "nextCursor" not in await extension.answer("skills/list", Raw(b'{"cursor":"q"}'))
-        assert (await extension.answer("skills/list", Raw(b'{"cursor":"z"}'))).code == -32602
+        assert "nextCursor" not in await extension.page("q")
+        assert (await extension.page("z")).code == -32602
         monkeypatch.setattr(store, "INVENTORY_BYTES", 4 * store.NAME_BYTES)
-        assert len((await extension.answer("skills/list", Raw(b"{}")))["skills"]) == 1
-        left_out = Raw(b'{"uri":"skill://p/c/SKILL.md"}')
-        assert (await extension.answer("skills/get", left_out))["skill"]["resources"]
+        assert len((await extension.page(None))["skills"]) == 1
+        left_out = "skill://p/c/SKILL.md"
+        assert (await extension.get(left_out))["skill"]["resources"]
         assert not extension.owns("skill://p/of-its-server/SKILL.md")
 
 

@@ -1,8 +1,15 @@
 """The HTTP front: Streamable HTTP in both eras, with bearer tokens, health and metrics.
 
-`listener` owns the connections, `front` admits a request, and `stateless` or `sessions` carries it
-to the gateway's `Session`. It routes no MCP method itself, and parameters and results stay the
-bytes that arrived.
+A request passes through these modules:
+
+    listener     accepts connections, and runs hypercorn on each
+    app          checks the host, the origin and the token, reads the body, and picks the era
+    stateless    serves a modern request, or else
+    sessions     serves a legacy session, with the help of `transport`
+    principal    holds the token's limits, and calls the `GatewaySession`
+    outbox       queues the messages for the client, which `responses` writes to the `exchange`
+
+No MCP method is answered here, and parameters and results stay the bytes that arrived.
 """
 
 from supervisor.gateway.http.options import HttpOptions

@@ -1,4 +1,4 @@
-"""The ASGI application: who may ask, and which era answers."""
+"""The ASGI application: it admits or refuses each request, and picks the era that serves it."""
 
 from typing import NoReturn, Protocol
 
@@ -9,12 +9,12 @@ from starlette.types import Receive, Scope, Send
 
 from supervisor.gateway.http.exchange import ON_AUTHENTICATED, HttpExchange, HttpRefusalError
 from supervisor.gateway.http.options import HttpOptions
-from supervisor.gateway.http.principal import Principal
+from supervisor.gateway.http.principal import ClientMessage, Principal
 from supervisor.gateway.http.sessions import SESSION_HEADER, LegacySessions
 from supervisor.gateway.http.stateless import is_stateless, serve_stateless
 from supervisor.gateway.parking import TICKET_PREFIX
-from supervisor.ipc import InvalidMessage, Notification, Request
-from supervisor.ipc.messages import Reply, decode
+from supervisor.ipc import InvalidMessage, Request
+from supervisor.ipc.messages import decode
 from supervisor.kernel import Kernel
 from supervisor.kernel.model.protocol import LEGACY_VERSIONS
 from supervisor.store.tokens import Token, TokenError, TokenStore
@@ -23,14 +23,19 @@ from supervisor.store.tokens import Token, TokenError, TokenStore
 RECHECK_SECONDS = 1.0
 
 _METHODS = {"/mcp": ("POST", "GET", "DELETE"), "/metrics": ("GET",), "/health": ("GET", "HEAD")}
+_TICKET = f'"{TICKET_PREFIX}'.encode()
 _PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class MetricsSource(Protocol):
+    """What serves /metrics. The daemon passes its `Meter`."""
+
     async def prometheus(self) -> bytes: ...
 
 
 class HttpApp:
+    """Serves /mcp, /metrics and /health. With no `tokens` it asks for none. Start `run` first."""
+
     def __init__(
         self,
         kernel: Kernel,
@@ -45,17 +50,18 @@ class HttpApp:
         hosts, origins = options.allowed_hosts(), options.allowed_origins(port)
         settings = TransportSecuritySettings(allowed_hosts=hosts, allowed_origins=origins)
         self._security = TransportSecurityMiddleware(settings)
-        self._bearers: dict[Token | None, tuple[Principal, LegacySessions]] = {}
-        self._arriving = trio.Lock()
-        self._trouble = ""
+        self._by_token: dict[Token | None, LegacySessions] = {}
+        self._setting_up = trio.Lock()
+        self._last_error = ""
 
     async def run(self, task_status: trio.TaskStatus[None]) -> NoReturn:
+        """Host each token's sessions, and end those of tokens that are withdrawn."""
         async with trio.open_nursery() as self._nursery:
             task_status.started()
             while True:
                 await trio.sleep(RECHECK_SECONDS)
-                if self._tokens and self._bearers:
-                    self._dismiss_withdrawn(self._tokens)
+                if self._tokens and self._by_token:
+                    self._revoke_withdrawn(self._tokens)
         raise AssertionError("only cancellation ends it")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -68,7 +74,7 @@ class HttpApp:
         except HttpRefusalError as refusal:
             await exchange.respond(refusal.status, refusal.body)
         except Exception as bug:
-            self._kernel.log_notice(f"an HTTP request failed: {bug!r}")
+            self._kernel.report_bug("an HTTP request", bug)
         await exchange.finish()
 
     async def _route(self, exchange: HttpExchange) -> None:
@@ -77,7 +83,7 @@ class HttpApp:
             raise HttpRefusalError(404, "MCP is served at /mcp")
         # A load balancer's probe names whatever host it likes, and learns nothing.
         if path != "/health":
-            await self._check_names(exchange)
+            await self._check_host_and_origin(exchange)
         if method == "OPTIONS":
             await _allow_preflight(exchange, _METHODS[path])
         elif method not in _METHODS[path]:
@@ -85,7 +91,7 @@ class HttpApp:
             raise HttpRefusalError(405, "Method not allowed")
         elif path == "/health":
             if self._kernel.is_stopping:
-                raise _stopping(exchange)
+                raise _stopping_refusal(exchange)
             await exchange.respond(200, b"ok\n", "text/plain")
         else:
             token = self._authenticate(exchange)
@@ -93,9 +99,10 @@ class HttpApp:
             if path == "/metrics":
                 await exchange.respond(200, await self._meter.prometheus(), _PROMETHEUS)
             else:
-                await _serve_mcp(exchange, *await self._bearer_of(token))
+                await _serve_mcp(exchange, await self._sessions_of(token))
 
-    async def _check_names(self, exchange: HttpExchange) -> None:
+    async def _check_host_and_origin(self, exchange: HttpExchange) -> None:
+        """Refuse a foreign Host or Origin, and allow CORS for an accepted origin."""
         if refused := await self._security.validate_request(exchange.request):
             header = "Origin" if refused.status_code == 403 else "Host"
             reason = f"This {header} is not allowed. The daemon's --allow-{header.lower()} adds one"
@@ -111,46 +118,48 @@ class HttpApp:
         scheme, _, value = exchange.request.headers.get("authorization", "").partition(" ")
         try:
             token = self._tokens.find(value.strip()) if scheme.lower() == "bearer" else None
-        except TokenError as fault:
-            self._report(fault)
+        except TokenError as error:
+            self._log_once(error)
             raise HttpRefusalError(503, "The daemon cannot read its tokens; see its log") from None
         if token is None:
             exchange.headers["www-authenticate"] = 'Bearer realm="plugsup"'
             raise HttpRefusalError(401, "Send a bearer token from `plugsup token create NAME`")
         return token
 
-    async def _bearer_of(self, token: Token | None) -> tuple[Principal, LegacySessions]:
-        if found := self._bearers.get(token):
-            return found
-        async with self._arriving:
-            if token not in self._bearers:
+    async def _sessions_of(self, token: Token | None) -> LegacySessions:
+        """A token's sessions and their principal, which are set up at its first request."""
+        if sessions := self._by_token.get(token):
+            return sessions
+        async with self._setting_up:
+            if token not in self._by_token:
                 await self._nursery.start(self._host, token)
-            return self._bearers[token]
+            return self._by_token[token]
 
     async def _host(self, token: Token | None, task_status: trio.TaskStatus[None]) -> None:
-        bearer = Principal(self._kernel, token)
-        with bearer.while_welcome():
+        principal = Principal(self._kernel, token)
+        with principal.until_revoked():
             async with trio.open_nursery() as nursery:
-                await nursery.start(bearer.stateless.run)
-                self._bearers[token] = bearer, LegacySessions(bearer, nursery)
+                await nursery.start(principal.stateless.run)
+                self._by_token[token] = LegacySessions(principal, nursery)
                 task_status.started()
 
-    def _dismiss_withdrawn(self, tokens: TokenStore) -> None:
+    def _revoke_withdrawn(self, tokens: TokenStore) -> None:
         try:
-            valid, self._trouble = tokens.all(), ""
-        except TokenError as fault:
-            self._report(fault)
+            valid, self._last_error = tokens.all(), ""
+        except TokenError as error:
+            self._log_once(error)
             valid = []
-        for token in self._bearers.keys() - valid:
-            self._bearers.pop(token)[0].dismiss()
+        for token in self._by_token.keys() - valid:
+            self._by_token.pop(token).principal.revoke()
 
-    def _report(self, fault: TokenError) -> None:
-        if str(fault) != self._trouble:
-            self._trouble = str(fault)
-            self._kernel.log_notice(f"HTTP refuses everyone: {fault}")
+    def _log_once(self, error: TokenError) -> None:
+        """Log that the tokens cannot be read, but not twice in a row."""
+        if str(error) != self._last_error:
+            self._last_error = str(error)
+            self._kernel.log_notice(f"HTTP refuses everyone: {error}")
 
 
-def _stopping(exchange: HttpExchange) -> HttpRefusalError:
+def _stopping_refusal(exchange: HttpExchange) -> HttpRefusalError:
     exchange.headers["connection"] = "close"
     return HttpRefusalError(503, "The daemon is stopping. This request was not run")
 
@@ -163,34 +172,26 @@ async def _allow_preflight(exchange: HttpExchange, methods: tuple[str, ...]) -> 
     await exchange.respond(200)
 
 
-async def _serve_mcp(exchange: HttpExchange, bearer: Principal, sessions: LegacySessions) -> None:
-    headers = exchange.request.headers
-    with bearer.while_welcome():
-        message = await _read_message(exchange, bearer)
-        # What a call in flight needs still gets through: a cancellation, an answer.
-        if (
-            bearer.kernel.is_stopping
-            and isinstance(message, Request)
-            and f'"{TICKET_PREFIX}'.encode() not in bytes(message.params)
-        ):
-            raise _stopping(exchange)
-        version = headers.get(MCP_PROTOCOL_VERSION_HEADER)
-        if version not in (None, *LEGACY_VERSIONS) or (
-            # Its headers are wrong, and it is the stateless rules that say how.
-            SESSION_HEADER not in headers
-            and isinstance(message, Request)
-            and message.method != "initialize"
-            and is_stateless(message)
-        ):
-            await serve_stateless(exchange, bearer, message)
+async def _serve_mcp(exchange: HttpExchange, sessions: LegacySessions) -> None:
+    headers, principal = exchange.request.headers, sessions.principal
+    with principal.until_revoked():
+        message = await _read_message(exchange, principal)
+        is_modern = headers.get(MCP_PROTOCOL_VERSION_HEADER) not in (None, *LEGACY_VERSIONS)
+        if isinstance(message, Request):
+            # Only new work is refused: a request with a ticket continues a parked call.
+            if principal.kernel.is_stopping and _TICKET not in bytes(message.params):
+                raise _stopping_refusal(exchange)
+            # A modern body under wrong headers is refused by the stateless rules, which say why.
+            if not is_modern and SESSION_HEADER not in headers and message.method != "initialize":
+                is_modern = is_stateless(message)
+        if is_modern:
+            await serve_stateless(exchange, principal, message)
         else:
             await sessions.serve(exchange, message)
 
 
-async def _read_message(
-    exchange: HttpExchange, bearer: Principal
-) -> Request | Notification | Reply | None:
-    body = await exchange.read(bearer.kernel.limits, bearer.budget)
+async def _read_message(exchange: HttpExchange, principal: Principal) -> ClientMessage:
+    body = await exchange.read(principal.kernel.limits, principal.budget)
     if exchange.request.method != "POST":
         return None
     kind = exchange.request.headers.get("content-type", "").partition(";")[0]

@@ -1,11 +1,12 @@
-"""The connections, each run by hypercorn's trio worker.
+"""Accept HTTP connections, and have hypercorn's trio worker serve each.
 
-Its own accept loop is not used. That takes any number of connections, lets an exception in one
-end them all, and cannot be cancelled while a client does not read.
+Hypercorn's own accept loop is not used. It takes any number of connections, lets an exception in
+one end them all, and cannot be cancelled while a client does not read.
 """
 
 import logging
 import math
+import operator
 import os
 import resource
 import socket
@@ -31,39 +32,44 @@ KEEP_ALIVE_SECONDS = 75
 
 async def listen(host: str, port: int) -> trio.SocketListener:
     try:
-        found = await trio.socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        addresses = await trio.socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
         # IPv4 first, for `localhost`.
-        family, *_, address = min(found, key=lambda each: each[0])
+        family, *_, address = min(addresses, key=operator.itemgetter(0))
         bound = socket.create_server(address, family=family, backlog=1024)
-    except (OSError, UnicodeError) as fault:
-        cause = (getattr(fault, "strerror", None) or "it is no host name").partition(" (while")[0]
+    except (OSError, UnicodeError) as error:
+        cause = (getattr(error, "strerror", None) or "it is no host name").partition(" (while")[0]
         raise OSError(f"cannot listen on {host}:{port}: {cause}. Give --http another") from None
     return trio.SocketListener(trio.socket.from_stdlib_socket(bound))
 
 
 class _IdleDeadline:
-    """In place of hypercorn's timer task, which is costly and keeps a closed connection waiting."""
+    """Ends an idle connection by a deadline on its cancel scope.
 
-    def __init__(self, life: trio.CancelScope) -> None:
-        self._life = life
+    It replaces hypercorn's timer task, which is costly and keeps a closed connection waiting.
+    """
+
+    def __init__(self, scope: trio.CancelScope) -> None:
+        self._scope = scope
 
     async def restart(self, *_: object) -> None:
-        self._life.deadline = trio.current_time() + KEEP_ALIVE_SECONDS
+        self._scope.deadline = trio.current_time() + KEEP_ALIVE_SECONDS
 
     async def stop(self) -> None:
-        self._life.deadline = math.inf
+        self._scope.deadline = math.inf
 
 
 class _HttpConnection(TCPServer):
-    life: trio.CancelScope
+    """Hypercorn's connection, held to HTTP/1.1 and with a timeout on sending."""
+
+    scope: trio.CancelScope
 
     async def _read_data(self) -> None:
-        """HTTP/1.1 only. Our limits count on one request at a time, and on TCP's back-pressure."""
+        """Never upgrade: our limits count on one request at a time, and on TCP's back-pressure."""
 
-        async def stay(_: object) -> None:
+        async def never_upgrade(_: object) -> None:
             pass
 
-        cast(Any, self.protocol.protocol)._check_protocol = stay
+        cast(Any, self.protocol.protocol)._check_protocol = never_upgrade
         await super()._read_data()
 
     async def protocol_send(self, event: Event) -> None:
@@ -90,52 +96,51 @@ class _HttpConnection(TCPServer):
             pass
         finally:
             if data:  # Nothing can follow half a message.
-                self.life.cancel()
+                self.scope.cancel()
 
 
 class HttpConnections:
-    """At the cap, the oldest connection that has shown no token makes room for a new one."""
+    """The open connections. At the cap, the oldest that has shown no token makes room."""
 
-    def __init__(self, app: ASGIApp, notice: Callable[[str], None]) -> None:
+    def __init__(self, app: ASGIApp, report_bug: Callable[[str, Exception], None]) -> None:
         self._app = ASGIWrapper(cast(Any, app))
-        self._notice = notice
+        self._report_bug = report_bug
         self._config = Config()
         self._config.errorlog = logging.Logger("hypercorn", logging.CRITICAL)
         self._config.include_server_header = False
         # Its `Connection: close` would follow the SDK's `keep-alive`, where clients miss it.
         self._config.keep_alive_max_requests = sys.maxsize
-        self._context = WorkerContext(None)
+        self._context = WorkerContext(max_requests=None)
         # Children need descriptors too.
         self._cap = min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
         self._open: set[trio.CancelScope] = set()
-        self._strangers: dict[trio.CancelScope, None] = {}
+        self._anonymous: dict[trio.CancelScope, None] = {}
 
     async def serve(self, listener: trio.SocketListener) -> NoReturn:
         await trio.serve_listeners(self._serve_one, [listener])
 
     async def _serve_one(self, stream: trio.SocketStream) -> None:
         if len(self._open) >= self._cap:
-            if not self._strangers:
+            if not self._anonymous:
                 return
-            self._drop(next(iter(self._strangers)))
-        life = trio.CancelScope()
-        self._open.add(life)
-        self._strangers[life] = None
-        state: Any = {ON_AUTHENTICATED: lambda: self._strangers.pop(life, None)}
-        connection = _HttpConnection(
-            self._app, self._config, self._context, state, cast(Any, stream)
-        )
-        connection.life, connection.idle_task = life, cast(Any, _IdleDeadline(life))
+            self._drop(next(iter(self._anonymous)))
+        scope = trio.CancelScope()
+        self._open.add(scope)
+        self._anonymous[scope] = None
+        state: Any = {ON_AUTHENTICATED: lambda: self._anonymous.pop(scope, None)}
+        untyped: Any = stream
+        connection = _HttpConnection(self._app, self._config, self._context, state, untyped)
+        connection.scope, connection.idle_task = scope, cast(Any, _IdleDeadline(scope))
         try:
-            with life:
+            with scope:
                 await connection.run()
-        except Exception as fault:  # It costs one connection, not the daemon.
-            if life not in self._strangers:
-                self._notice(f"an HTTP connection failed: {fault!r}")
+        except Exception as error:  # It costs one connection, not the daemon.
+            if scope not in self._anonymous:  # Or anyone could fill the log.
+                self._report_bug("an HTTP connection", error)
         finally:
-            self._drop(life)
+            self._drop(scope)
 
-    def _drop(self, life: trio.CancelScope) -> None:
-        life.cancel()
-        self._open.discard(life)
-        self._strangers.pop(life, None)
+    def _drop(self, scope: trio.CancelScope) -> None:
+        scope.cancel()
+        self._open.discard(scope)
+        self._anonymous.pop(scope, None)

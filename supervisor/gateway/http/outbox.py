@@ -1,18 +1,15 @@
-"""What waits to go out on one response stream. Adding never waits, so it is bounded instead."""
+"""The queue of messages for one HTTP response. Adding never waits, so the queue is bounded."""
 
 from collections import deque
 
 import trio
-from attrs import frozen
-from msgspec import Raw
+from msgspec import Raw, Struct
 
-from supervisor.ipc import INTERNAL_ERROR, BufferBudget, Error, Id, NoReply
-from supervisor.ipc.backpressure import OVER_BUDGET
+from supervisor.ipc import INTERNAL_ERROR, OVER_BUDGET, BufferBudget, Error, Id, NoReply
 from supervisor.ipc.messages import encode_notification, encode_reply
 
 
-@frozen
-class OutboxFrame:
+class OutboxFrame(Struct, frozen=True):
     """One JSON-RPC message, on one line."""
 
     line: bytes
@@ -21,9 +18,11 @@ class OutboxFrame:
 
 
 class Outbox:
-    """A frame counts against the budget until its reader is `done` with it.
+    """A bounded queue of frames, and the `ClientChannel` of a modern request.
 
-    When the client is too far behind for a message that must arrive, `on_overflow` is cancelled.
+    The writer calls `peek`, sends the frame, and then calls `pop`, so that a frame counts against
+    the budget until it is sent. When the client is too far behind for a message that must arrive,
+    `on_overflow` is cancelled.
     """
 
     def __init__(self, budget: BufferBudget, backlog_bytes: int) -> None:
@@ -46,6 +45,7 @@ class Outbox:
         return NoReply("a stateless client takes no requests", reached=False)
 
     def offer(self, line: bytes) -> bool:
+        """Queue a line if there is room, and return whether there was."""
         fits = self.held <= self._backlog_bytes and self._budget.allows(len(line), self.held)
         return fits and self._add(OutboxFrame(line))
 
@@ -54,14 +54,15 @@ class Outbox:
         if not self._budget.allows(len(line)):
             outcome = Error(INTERNAL_ERROR, f"The result was dropped: {OVER_BUDGET}")
             line = encode_reply(id, outcome)
-        self._add(OutboxFrame(line, True, outcome.code if isinstance(outcome, Error) else None))
+        code = outcome.code if isinstance(outcome, Error) else None
+        self._add(OutboxFrame(line, is_reply=True, error_code=code))
 
-    async def first(self) -> OutboxFrame:
+    async def peek(self) -> OutboxFrame:
         while not self._frames:
             await self._reader.park()
         return self._frames[0]
 
-    def done(self) -> None:
+    def pop(self) -> None:
         if self._frames:  # Closing has emptied it otherwise.
             self._charge(-len(self._frames.popleft().line))
 

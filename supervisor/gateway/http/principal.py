@@ -1,32 +1,29 @@
-"""All that belongs to one token: its share of the limits, its run and its open requests."""
+"""The holder of one bearer token, as the HTTP front knows it."""
 
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TypeAlias
 
 import trio
-from msgspec import Raw
 
 from supervisor.gateway import ClientChannel, GatewaySession
 from supervisor.gateway.http.outbox import Outbox
-from supervisor.ipc import INTERNAL_ERROR, BufferBudget, Error, NoReply, Request
-from supervisor.ipc.backpressure import OVER_BUDGET
+from supervisor.ipc import INTERNAL_ERROR, OVER_BUDGET, BufferBudget, Error, Notification, Request
+from supervisor.ipc.messages import Reply
 from supervisor.kernel import Caller, Kernel
 from supervisor.store.tokens import Token
 
-
-class _NullChannel:
-    """The standing channel of stateless clients, who hear only what they listen for."""
-
-    def notify(self, method: str, params: object, *, droppable: bool = False) -> None:
-        pass
-
-    async def request(self, method: str, params: object) -> Raw | Error | NoReply:
-        return NoReply("a stateless client takes no requests", reached=False)
+# What an HTTP request carries. Only a POST has a message.
+ClientMessage: TypeAlias = Request | Notification | Reply | None
 
 
 class Principal:
-    """Without tokens, everyone is one bearer."""
+    """All that belongs to one token: its share of the limits, and its open requests.
+
+    `stateless` is the one session of all its modern requests. Without tokens, all clients are one
+    principal.
+    """
 
     def __init__(self, kernel: Kernel, token: Token | None) -> None:
         self.kernel = kernel
@@ -35,51 +32,52 @@ class Principal:
         share = max(limits.buffered_bytes // 4, 2 * limits.message_bytes)
         self.budget = BufferBudget(share, of=kernel.budget)
         self.caller = self.new_caller()
-        self.stateless = GatewaySession(kernel, self.caller, _NullChannel())
+        # A modern client hears only what it listens for, so its standing channel leads nowhere.
+        nowhere = self.new_outbox()
+        nowhere.close()
+        self.stateless = GatewaySession(kernel, self.caller, nowhere)
         self._in_flight = 0
         self._scopes: set[trio.CancelScope] = set()
-        self._is_dismissed = False
+        self._is_revoked = False
 
     def new_caller(self) -> Caller:
         if self._token is None:
-            return Caller("http", uuid.uuid4().hex, None)
+            return Caller("http", uuid.uuid4().hex, workspace=None)
         return Caller(f"http:{self._token.name}", uuid.uuid4().hex, self._token.workspace)
 
     def new_outbox(self) -> Outbox:
         return Outbox(self.budget, self.kernel.limits.backlog_bytes)
 
     @contextmanager
-    def while_welcome(self) -> Iterator[None]:
+    def until_revoked(self) -> Iterator[None]:
         """Cancel the block when the token is withdrawn."""
         with trio.CancelScope() as scope:
             self._scopes.add(scope)
-            if self._is_dismissed:
+            if self._is_revoked:
                 scope.cancel()
             try:
                 yield
             finally:
                 self._scopes.discard(scope)
 
-    def dismiss(self) -> None:
-        self._is_dismissed = True
+    def revoke(self) -> None:
+        self._is_revoked = True
         for scope in self._scopes:
             scope.cancel()
 
     async def answer(
         self, session: GatewaySession, request: Request, channel: ClientChannel
     ) -> object:
-        most, weight = self.kernel.limits.calls_in_flight, request.weight
-        if self._in_flight >= most:
-            return Error(INTERNAL_ERROR, f"{most} requests are in flight (limits.calls_in_flight)")
+        """Have `session` answer a request, within this token's limits."""
+        limit, weight = self.kernel.limits.calls_in_flight, request.weight
+        if self._in_flight >= limit:
+            return Error(INTERNAL_ERROR, f"{limit} requests are in flight (limits.calls_in_flight)")
         if not self.budget.allows(weight):
             return Error(INTERNAL_ERROR, OVER_BUDGET)
         self._in_flight += 1
         self.budget.charge(weight)
         try:
             return await session.answer(request, channel)
-        except Exception as bug:  # It costs the client one request, not the session.
-            self.kernel.log_notice(f"{request.method[:100]} failed: {bug!r}")
-            return Error(INTERNAL_ERROR, "plugsup failed on this request; see its log")
         finally:
             self._in_flight -= 1
             self.budget.charge(-weight)

@@ -1,4 +1,4 @@
-"""Answer a POST from its outbox: in JSON or, if there is more to tell, as a stream."""
+"""Write a POST's response from its outbox: JSON for a quick reply alone, or else a stream."""
 
 from collections.abc import Mapping
 
@@ -14,7 +14,7 @@ PING_SECONDS = 15.0
 # A reply that comes sooner is not worth a task that watches for the client's leaving.
 UNWATCHED_SECONDS = 0.02
 
-_STREAM = {
+_STREAM_HEADERS = {
     "content-type": "text/event-stream",
     "cache-control": "no-cache, no-transform",
     "x-accel-buffering": "no",
@@ -27,10 +27,14 @@ def check_accept(exchange: HttpExchange, id: Id) -> None:
 
 
 async def send_response(
-    exchange: HttpExchange, outbox: Outbox, statuses: Mapping[int, int], patience: float
+    exchange: HttpExchange, outbox: Outbox, statuses: Mapping[int, int], stream_after: float
 ) -> None:
-    """Until the reply is out or the client gone. The stream begins after `patience` seconds."""
-    frame = await _first_or_silence(outbox, UNWATCHED_SECONDS)
+    """Write until the reply is out or the client has gone.
+
+    A stream begins if another message comes before the reply, or after `stream_after` seconds.
+    `statuses` gives the HTTP status of a JSON response by its error's code.
+    """
+    frame = await _peek_within(outbox, UNWATCHED_SECONDS)
     if frame and frame.is_reply:
         await _respond(exchange, frame, statuses)
         return
@@ -41,7 +45,7 @@ async def send_response(
             nursery.cancel_scope.cancel()
 
         nursery.start_soon(cancel_when_gone)
-        frame = await _first_or_silence(outbox, patience - UNWATCHED_SECONDS)
+        frame = await _peek_within(outbox, stream_after - UNWATCHED_SECONDS)
         if frame and frame.is_reply:
             await _respond(exchange, frame, statuses)
         else:
@@ -54,18 +58,18 @@ async def _respond(exchange: HttpExchange, reply: OutboxFrame, statuses: Mapping
 
 
 async def _stream(exchange: HttpExchange, outbox: Outbox, frame: OutboxFrame | None) -> None:
-    await exchange.begin(200, _STREAM)
+    await exchange.begin(200, _STREAM_HEADERS)
     while not (frame and frame.is_reply):
         await exchange.write(_event(frame) if frame else b": ping\n\n", more=True)
         if frame:
-            outbox.done()
-        frame = await _first_or_silence(outbox, PING_SECONDS)
+            outbox.pop()
+        frame = await _peek_within(outbox, PING_SECONDS)
     await exchange.write(_event(frame))
 
 
-async def _first_or_silence(outbox: Outbox, seconds: float) -> OutboxFrame | None:
+async def _peek_within(outbox: Outbox, seconds: float) -> OutboxFrame | None:
     with trio.move_on_after(seconds):
-        return await outbox.first()
+        return await outbox.peek()
     return None
 
 

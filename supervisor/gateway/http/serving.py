@@ -1,4 +1,4 @@
-"""Put the listener and the front together."""
+"""`serve_http`, which puts the listener and the application together."""
 
 import ipaddress
 import logging
@@ -24,10 +24,7 @@ async def serve_http(
 
     Before that it raises ValueError for bad options, or OSError if it cannot listen.
     """
-
-    def notice(message: str) -> None:
-        kernel.log_notice(message)
-
+    notice = kernel.log_notice
     # The SDK logs each refusal, which would let anyone fill the journal.
     for name in ("mcp.server", "sse_starlette"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
@@ -36,16 +33,16 @@ async def serve_http(
     try:
         if tokens and not tokens.all():
             notice("HTTP refuses everyone until there is a token. Run `plugsup token create NAME`")
-    except TokenError as fault:
-        notice(f"HTTP refuses everyone: {fault}")
+    except TokenError as error:
+        notice(f"HTTP refuses everyone: {error}")
     async with await listen(host, port) as listener:
-        address, port = listener.socket.getsockname()[:2]
-        front = HttpApp(kernel, meter, tokens, options, port)
+        address, port, *_ = listener.socket.getsockname()
+        app = HttpApp(kernel, meter, tokens, options, port)
         if not ipaddress.ip_address(address).is_loopback:
             danger = "without encryption" if tokens else "and anyone there may use every plugin"
             notice(f"HTTP is open to other machines, {danger}. Put a proxy with TLS in front")
         async with trio.open_nursery() as nursery:
-            await nursery.start(front.run)
+            await nursery.start(app.run)
             task_status.started(f"http://{host}:{port}/mcp")
-            await HttpConnections(front, notice).serve(listener)
+            await HttpConnections(app, kernel.report_bug).serve(listener)
     raise AssertionError("only cancellation ends it")

@@ -1,4 +1,9 @@
-"""Legacy sessions: begun by `initialize`, named in a header, and usable with one token only."""
+"""Legacy sessions: begun by `initialize`, params in a header, and usable with one token only.
+
+Each request is a POST, whose response carries the reply and whatever belongs to that request. The
+*standing stream*, an optional GET, carries everything else. The client's answers and notifications
+are further POSTs.
+"""
 
 import itertools
 import math
@@ -6,26 +11,27 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 import trio
-from attrs import frozen
 from mcp.server.streamable_http import REQUEST_CANCELLED
 from msgspec import Raw, Struct
 
 from supervisor.gateway import GatewaySession
 from supervisor.gateway.http.exchange import HttpExchange, HttpRefusalError
 from supervisor.gateway.http.outbox import Outbox
-from supervisor.gateway.http.principal import Principal
+from supervisor.gateway.http.principal import ClientMessage, Principal
 from supervisor.gateway.http.responses import check_accept, send_response
 from supervisor.gateway.http.transport import SessionTransport
-from supervisor.ipc import Error, Id, NoReply, Notification, Request, parse
+from supervisor.gateway.schema import CancelledParams
+from supervisor.ipc import Error, Id, NoReply, Notification, Request, as_sent_id, parse
 from supervisor.ipc.messages import Reply, encode_request
 
 SESSION_HEADER = "mcp-session-id"
 SESSIONS_PER_TOKEN = 256
 IDLE_SECONDS = 30 * 60.0
-# A session keeps what its client declared.
+# Bounded because a session keeps what its client declared.
 HELLO_BYTES = 256 * 1024
 # A client opens its standing stream soon after `initialize`, or never.
 STREAM_WAIT_SECONDS = 2.0
+# What is kept for a standing stream that is not open.
 UNFETCHED_BYTES = 16 * 1024
 # A reply that comes sooner needs no stream.
 JSON_SECONDS = 0.1
@@ -34,12 +40,9 @@ _CANCELLED = "notifications/cancelled"
 _NO_SESSION = "There is no such session. Begin another with initialize"
 
 
-class _HttpCancelledParams(Struct, rename="camel"):
-    request_id: Id
+class _StreamChannel(Struct, frozen=True):
+    """The `ClientChannel` of one response stream. Answers come back through the session."""
 
-
-@frozen
-class _StreamChannel:
     session: "_LegacySession"
     outbox: Outbox
 
@@ -52,15 +55,16 @@ class _StreamChannel:
 
 
 class _LegacySession:
-    def __init__(self, bearer: Principal) -> None:
+    """One session. Cancelling `scope` ends it, as happens after IDLE_SECONDS with no exchange."""
+
+    def __init__(self, principal: Principal) -> None:
         self.transport = SessionTransport()
-        self.life = trio.CancelScope()
+        self.scope = trio.CancelScope()
         self.exchanges = 0
-        self._bearer = bearer
-        self._standing = bearer.new_outbox()
-        self._session = GatewaySession(
-            bearer.kernel, bearer.new_caller(), _StreamChannel(self, self._standing)
-        )
+        self._principal = principal
+        self._standing = principal.new_outbox()
+        channel = _StreamChannel(self, self._standing)
+        self._session = GatewaySession(principal.kernel, principal.new_caller(), channel)
         self._is_streaming = False
         self._stream_opened = trio.Event()
         self._calls: dict[Id, trio.CancelScope] = {}
@@ -68,41 +72,41 @@ class _LegacySession:
         self._question_ids = itertools.count(1)
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
-        with closing(self._standing), self.life:
+        with closing(self._standing), self.scope:
             async with self.transport.connected(), trio.open_nursery() as self._nursery:
                 await self._nursery.start(self._session.run)
                 task_status.started()
                 await self.transport.wait_closed()
                 self._nursery.cancel_scope.cancel()
 
-    async def serve(
-        self, exchange: HttpExchange, message: Request | Notification | Reply | None
-    ) -> None:
+    async def serve(self, exchange: HttpExchange, message: ClientMessage) -> None:
         with self.in_use():
             if isinstance(message, Request):
                 await self._serve_request(exchange, message)
             elif exchange.request.method == "GET":
                 await self._serve_standing(exchange)
             else:
-                await self.transport.carry(exchange, None, lambda: self._hear(message))
+                await self.transport.serve(exchange, lambda: self._receive(message))
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
+        """Keep the session from going idle, or being evicted, within the block."""
         self.exchanges += 1
-        self.life.deadline = math.inf
+        self.scope.deadline = math.inf
         try:
             yield
         finally:
             self.exchanges -= 1
             if not self.exchanges:
-                self.life.deadline = trio.current_time() + IDLE_SECONDS
+                self.scope.deadline = trio.current_time() + IDLE_SECONDS
 
     def is_worth_sending(self, outbox: Outbox, droppable: bool) -> bool:
-        """Little is kept for a standing stream that is not open."""
+        """Whether to queue a notification. Little is kept for a standing stream that is shut."""
         is_read = outbox is not self._standing or self._is_streaming
         return is_read or (not droppable and outbox.held < UNFETCHED_BYTES)
 
     async def ask(self, outbox: Outbox, method: str, params: object) -> Raw | Error | NoReply:
+        """Send the client a request on this stream, and wait for the POST that answers it."""
         if outbox is self._standing and not self._is_streaming:
             with trio.move_on_after(STREAM_WAIT_SECONDS):
                 await self._stream_opened.wait()
@@ -122,23 +126,22 @@ class _LegacySession:
         if request.id in self._calls:
             raise HttpRefusalError(400, "A request with this id is in flight", request.id)
         check_accept(exchange, request.id)
-        if self._nursery.cancel_scope.cancel_called or self.life.cancel_called:
+        if self._nursery.cancel_scope.cancel_called or self.scope.cancel_called:
             raise HttpRefusalError(404, _NO_SESSION)
         exchange.headers[SESSION_HEADER] = self.transport.id
-        with closing(self._bearer.new_outbox()) as outbox, outbox.on_overflow:
+        with closing(self._principal.new_outbox()) as outbox, outbox.on_overflow:
             # In this era a lost stream is no cancellation, so the session owns the task.
             scope = self._calls[request.id] = trio.CancelScope()
             self._nursery.start_soon(self._answer, request, outbox, scope)
-            await send_response(exchange, outbox, {}, JSON_SECONDS)
+            await send_response(exchange, outbox, statuses={}, stream_after=JSON_SECONDS)
 
     async def _answer(self, request: Request, outbox: Outbox, scope: trio.CancelScope) -> None:
-        # Only a reply ends a stream.
+        # Even a cancelled request gets a reply, since only that ends its stream.
         outcome: object = Error(REQUEST_CANCELLED, "Request cancelled")
         try:
             with scope:
-                outcome = await self._bearer.answer(
-                    self._session, request, _StreamChannel(self, outbox)
-                )
+                channel = _StreamChannel(self, outbox)
+                outcome = await self._principal.answer(self._session, request, channel)
         finally:
             self._calls.pop(request.id, None)
             outbox.reply(request.id, outcome)
@@ -151,35 +154,36 @@ class _LegacySession:
 
         try:
             with trio.CancelScope() as overflow:
-                await self.transport.carry(exchange, self._standing, begin)
+                await self.transport.serve(exchange, begin, stream=self._standing)
         finally:
             if exchange.status == 200:
                 self._is_streaming = False
 
-    def _hear(self, message: Notification | Reply | None) -> None:
+    def _receive(self, message: Notification | Reply | None) -> None:
         if isinstance(message, Reply):
-            if waiting := self._questions.pop(message.id, None):
+            if waiting := self._questions.pop(as_sent_id(message.id), None):
                 waiting.send_nowait(message.outcome)
         elif message and message.method == _CANCELLED:
-            named = parse(message.params, _HttpCancelledParams)
-            if not isinstance(named, Error) and (scope := self._calls.get(named.request_id)):
+            params = parse(message.params, CancelledParams)
+            if not isinstance(params, Error) and (scope := self._calls.get(params.request_id)):
                 scope.cancel()
         elif message:
-            self._session.hear(message)
+            self._session.on_notification(message.method)
 
 
 class LegacySessions:
-    """One bearer's. Many clients never end theirs, so at the cap the longest unused gives way."""
+    """One principal's sessions.
 
-    def __init__(self, bearer: Principal, nursery: trio.Nursery) -> None:
-        self._bearer = bearer
+    Many clients never end theirs, so at the cap the one that is longest unused is evicted.
+    """
+
+    def __init__(self, principal: Principal, nursery: trio.Nursery) -> None:
+        self.principal = principal
         self._nursery = nursery
         # In the order of their last use.
         self._open: dict[str, _LegacySession] = {}
 
-    async def serve(
-        self, exchange: HttpExchange, message: Request | Notification | Reply | None
-    ) -> None:
+    async def serve(self, exchange: HttpExchange, message: ClientMessage) -> None:
         id = exchange.request.headers.get(SESSION_HEADER)
         hello = message if isinstance(message, Request) and message.method == "initialize" else None
         if hello and len(hello.params) > HELLO_BYTES:
@@ -196,14 +200,14 @@ class LegacySessions:
 
     async def _begin(self, exchange: HttpExchange, request: Request) -> None:
         if len(self._open) >= SESSIONS_PER_TOKEN:
-            unused = next((each for each in self._open.values() if not each.exchanges), None)
+            unused = next((old for old in self._open.values() if not old.exchanges), None)
             if unused is None:
                 raise HttpRefusalError(503, f"{SESSIONS_PER_TOKEN} sessions are in use", request.id)
             self._end(unused)
-        session = _LegacySession(self._bearer)
+        session = _LegacySession(self.principal)
         self._open[session.transport.id] = session
         try:
-            with session.in_use():  # So that it does not give way before it has begun.
+            with session.in_use():  # So that it is not evicted before it has begun.
                 await self._nursery.start(self._run, session)
                 await session.serve(exchange, request)
         finally:
@@ -214,10 +218,10 @@ class LegacySessions:
         try:
             await session.run(task_status)
         except Exception as bug:  # It costs one session, not the daemon.
-            self._bearer.kernel.log_notice(f"an HTTP session failed: {bug!r}")
+            self.principal.kernel.report_bug("an HTTP session", bug)
         finally:
             self._end(session)
 
     def _end(self, session: _LegacySession) -> None:
-        session.life.cancel()
+        session.scope.cancel()
         self._open.pop(session.transport.id, None)

@@ -1,7 +1,8 @@
-"""A request of 2026-07-28: one POST, answered in JSON or, if there is more to tell, as a stream.
+"""Serve a modern request, which is one POST that belongs to no session.
 
-The rules for headers and statuses are the SDK's. Its handler around them is not used, because it
-serves only its own typed `Server`, which drops fields that it does not know.
+Its headers repeat parts of its body, and must agree with it. The rules for that and for statuses
+are the SDK's. The SDK's handler is not used, because it serves only its own typed `Server`, which
+drops fields that it does not know.
 """
 
 from contextlib import closing
@@ -15,25 +16,17 @@ from msgspec import Raw, Struct, field
 from starlette.datastructures import Headers
 
 from supervisor.gateway.http.exchange import HttpExchange, HttpRefusalError
-from supervisor.gateway.http.principal import Principal
+from supervisor.gateway.http.principal import ClientMessage, Principal
 from supervisor.gateway.http.responses import PING_SECONDS, check_accept, send_response
-from supervisor.ipc import (
-    INVALID_PARAMS,
-    INVALID_REQUEST,
-    Error,
-    Notification,
-    Request,
-    is_object,
-    parse,
-)
-from supervisor.ipc.messages import PARSE_ERROR, Reply
+from supervisor.ipc import INVALID_PARAMS, INVALID_REQUEST, Error, Request, is_object, parse
+from supervisor.ipc.messages import PARSE_ERROR, Notification, Reply
 from supervisor.kernel.model.protocol import CAPABILITIES_KEY, VERSION_KEY
 from supervisor.text import has_more_values
 
 # Comparing headers with arguments takes both apart, on the event loop.
 MAX_COMPARED_VALUES = 200_000
 
-# From a sound request, the generic codes are ordinary outcomes.
+# The HTTP status for an error in a reply. After our checks, the generic codes are ordinary: 200.
 _STATUS = {
     code: status
     for code, status in inbound.ERROR_CODE_HTTP_STATUS.items()
@@ -42,18 +35,24 @@ _STATUS = {
 
 
 class _StatelessMeta(Struct):
+    """What a modern request must have in its `_meta`."""
+
     version: str = field(name=VERSION_KEY)
     capabilities: Raw = field(name=CAPABILITIES_KEY)
 
 
 class _StatelessParams(Struct):
+    """The members that headers repeat. They stay raw, as each belongs to only some methods."""
+
     meta: _StatelessMeta = field(name="_meta")
-    name: str | None = None
-    uri: str | None = None
+    name: Raw = Raw()
+    uri: Raw = Raw()
     arguments: Raw = Raw(b"{}")
 
 
 class _InputSchemaMember(Struct, rename="camel"):
+    """What is needed of a tool's definition."""
+
     input_schema: Any = None
 
 
@@ -62,7 +61,7 @@ def is_stateless(request: Request) -> bool:
 
 
 async def serve_stateless(
-    exchange: HttpExchange, bearer: Principal, message: Request | Notification | Reply | None
+    exchange: HttpExchange, principal: Principal, message: ClientMessage
 ) -> None:
     if message is None:
         exchange.headers["allow"] = "POST"
@@ -70,28 +69,29 @@ async def serve_stateless(
     if isinstance(message, Reply):
         raise HttpRefusalError(400, "The body must be a request or a notification")
     if isinstance(message, Notification):
-        # None has a meaning here, and a cancellation could name another client's request.
+        # No notification has a meaning here, and a cancellation could name another's request.
         version = exchange.request.headers[inbound.MCP_PROTOCOL_VERSION_HEADER]
         if rejection := inbound.unsupported_protocol_version_rejection(version):
             raise HttpRefusalError(400, _as_error(rejection))
         await exchange.respond(202)
         return
     check_accept(exchange, message.id)
-    if error := await _fault(exchange, bearer, message):
+    if error := await _check_headers(exchange.request.headers, principal, message):
         raise HttpRefusalError(inbound.ERROR_CODE_HTTP_STATUS[error.code], error, message.id)
-    with closing(bearer.new_outbox()) as outbox, outbox.on_overflow:
+    with closing(principal.new_outbox()) as outbox, outbox.on_overflow:
         async with trio.open_nursery() as nursery:
 
             async def answer() -> None:
-                outbox.reply(message.id, await bearer.answer(bearer.stateless, message, outbox))
+                outcome = await principal.answer(principal.stateless, message, outbox)
+                outbox.reply(message.id, outcome)
 
             nursery.start_soon(answer)
-            await send_response(exchange, outbox, _STATUS, PING_SECONDS)
+            await send_response(exchange, outbox, _STATUS, stream_after=PING_SECONDS)
             nursery.cancel_scope.cancel()
 
 
-async def _fault(exchange: HttpExchange, bearer: Principal, request: Request) -> Error | None:
-    headers = exchange.request.headers
+async def _check_headers(headers: Headers, principal: Principal, request: Request) -> Error | None:
+    """Return an error if the headers and the body disagree."""
     if twice := inbound.find_duplicated_routing_header(headers.items()):
         return Error(HEADER_MISMATCH, f"The header {twice} appears more than once")
     params = parse(request.params, _StatelessParams)
@@ -100,32 +100,32 @@ async def _fault(exchange: HttpExchange, bearer: Principal, request: Request) ->
     if not is_object(params.meta.capabilities):
         return Error(INVALID_PARAMS, f"{CAPABILITIES_KEY} must be an object")
     meta = {VERSION_KEY: params.meta.version, CAPABILITIES_KEY: {}}
-    outline = {"_meta": meta, "name": params.name, "uri": params.uri}
-    body = {"method": request.method, "params": outline}
-    verdict = inbound.classify_inbound_request(body, headers=headers)
-    if isinstance(verdict, inbound.InboundLadderRejection):
-        return _as_error(verdict)
-    if request.method != "tools/call":
+    subject_key = inbound.NAME_BEARING_METHODS.get(request.method, "")
+    raw_subject = {"name": params.name, "uri": params.uri}.get(subject_key)
+    subject = parse(raw_subject, str) if raw_subject else None
+    if isinstance(subject, Error):
+        return subject
+    body = {"method": request.method, "params": {"_meta": meta, subject_key: subject}}
+    classified = inbound.classify_inbound_request(body, headers=headers)
+    if isinstance(classified, inbound.InboundLadderRejection):
+        return _as_error(classified)
+    if request.method != "tools/call" or subject is None:
         return None
-    return await _argument_fault(bearer, params, headers)
+    kernel = principal.kernel
+    if not kernel.registered_tool(subject) and any(h.startswith("mcp-param-") for h in headers):
+        await kernel.wait_for_lists(principal.caller)
+    registered = kernel.registered_tool(subject)
+    return _check_arguments(headers, registered.tool.raw, params.arguments) if registered else None
 
 
-async def _argument_fault(
-    bearer: Principal, params: _StatelessParams, headers: Headers
-) -> Error | None:
-    """A proxy may have decided by an `Mcp-Param-` header, so it must say what the body says."""
-    kernel, tool_name = bearer.kernel, params.name or ""
-    if not kernel.registered_tool(tool_name) and any(
-        name.startswith("mcp-param-") for name in headers
-    ):
-        await kernel.wait_for_lists(bearer.caller)
-    offered = kernel.registered_tool(tool_name)
-    if not offered or inbound.X_MCP_HEADER_KEY.encode() not in offered.tool.raw:
+def _check_arguments(headers: Headers, definition: bytes, raw_arguments: Raw) -> Error | None:
+    """Compare the `Mcp-Param-` headers with the arguments: a proxy may have decided by them."""
+    if inbound.X_MCP_HEADER_KEY.encode() not in definition:
         return None
-    texts = offered.tool.raw, bytes(params.arguments)
+    texts = definition, bytes(raw_arguments)
     if any(has_more_values(text, MAX_COMPARED_VALUES) for text in texts):
         return Error(INVALID_PARAMS, "There are too many values to compare with the headers")
-    tool, arguments = parse(offered.tool.raw, _InputSchemaMember), parse(params.arguments, object)
+    tool, arguments = parse(definition, _InputSchemaMember), parse(raw_arguments, object)
     if isinstance(tool, Error) or isinstance(arguments, Error):
         return Error(INVALID_PARAMS, "The arguments cannot be compared with the headers")
     given = arguments if isinstance(arguments, dict) else {}
@@ -134,5 +134,6 @@ async def _argument_fault(
 
 
 def _as_error(rejection: inbound.InboundLadderRejection) -> Error:
-    data = [Raw(msgspec.json.encode(rejection.data))] if rejection.data else []
-    return Error(rejection.code, rejection.message, *data)
+    if not rejection.data:
+        return Error(rejection.code, rejection.message)
+    return Error(rejection.code, rejection.message, Raw(msgspec.json.encode(rejection.data)))

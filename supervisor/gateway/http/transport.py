@@ -1,8 +1,9 @@
-"""The SDK's transport of one legacy session, carrying messages that it does not take apart.
+"""The SDK's HTTP transport for one legacy session, used without showing it any real message.
 
-It serves the standing stream, notifications, answers and the session's end, and is shown only an
-outline of each message: its models would rewrite numbers, and cost many times a message's size.
-Requests go around it, since it would double the cost of each.
+The SDK checks the headers of the standing stream, of notifications, of answers and of the DELETE
+that ends the session, and writes their responses. It is fed a dummy in place of each message: its
+models would rewrite numbers, and cost many times a message's size. Requests bypass it, since it
+would double the cost of each.
 """
 
 import uuid
@@ -23,35 +24,39 @@ from supervisor.ipc.messages import encode_notification
 
 
 class _VerbatimMessage(JSONRPCNotification):
+    """A message that the SDK writes out as exactly the text in its parameters."""
+
     def model_dump_json(self, **_: Any) -> str:
         # Taken out, because the transport keeps its last message for as long as it lives.
         return str((self.params or {}).pop("text"))
 
 
 class SessionTransport:
+    """Wraps the SDK's transport. `id` is the session's Mcp-Session-Id."""
+
     def __init__(self) -> None:
         self.id = uuid.uuid4().hex
         self._sdk = StreamableHTTPServerTransport(self.id)
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
-        async with self._sdk.connect() as (self._outlines, self._outgoing):
+        async with self._sdk.connect() as (self._dummies, self._outgoing):
             yield
 
     async def wait_closed(self) -> None:
         """Return when the client has deleted the session."""
         with suppress(anyio.ClosedResourceError):
-            async for _ in self._outlines:
+            async for _ in self._dummies:
                 pass
 
-    async def carry(
-        self, exchange: HttpExchange, outbox: Outbox | None, on_accepted: Callable[[], None]
+    async def serve(
+        self, exchange: HttpExchange, on_accepted: Callable[[], None], stream: Outbox | None = None
     ) -> None:
-        """Serve an exchange. If it is accepted and has an `outbox`, that is its stream."""
+        """Have the SDK serve an exchange. If it accepts, the response carries `stream`."""
         unread = [{"type": "http.request", "body": encode_notification("note", {})}]
         written = trio.lowlevel.ParkingLot()
-        # It resumes nothing, and would answer a client that asks for that with no response.
-        pairs = [pair for pair in exchange.request.headers.raw if pair[0] != b"last-event-id"]
+        # No stream can be resumed, and the SDK would send no response to a client that asks.
+        headers = [(k, v) for k, v in exchange.request.headers.raw if k != b"last-event-id"]
 
         async def receive() -> Message:
             return unread.pop() if unread else await exchange.receive()
@@ -61,8 +66,8 @@ class SessionTransport:
             if is_accepted:
                 on_accepted()
             await exchange.send(message)
-            if is_accepted and outbox:
-                nursery.start_soon(pump, outbox)
+            if is_accepted and stream:
+                nursery.start_soon(pump, stream)
             if message.get("body", b"").startswith(b"event"):
                 written.unpark_all()
 
@@ -70,12 +75,12 @@ class SessionTransport:
             # One at a time: a stream that filled the SDK's queue would stop the session's others.
             while True:
                 async with trio.open_nursery() as both:
-                    both.start_soon(self._put, await outbox.first())
+                    both.start_soon(self._put, await outbox.peek())
                     await written.park()
-                outbox.done()
+                outbox.pop()
 
         async with trio.open_nursery() as nursery:
-            scope = {**exchange.request.scope, "headers": pairs}
+            scope = {**exchange.request.scope, "headers": headers}
             await self._sdk.handle_request(scope, receive, send)
             nursery.cancel_scope.cancel()
 

@@ -16,8 +16,8 @@ from tests.support.workbench import PROJECT, Workbench, eventually, need
 
 NODE_MODULES = PROJECT / "tests/published/node_modules"
 TOKEN = "the-same-token-on-both-of-the-machines"
-TWO_ROUNDS = """if 'requestState' in params: text = params['requestState'] + order['machine']
-else: result = {'resultType': 'input_required', 'requestState': order['machine']}"""
+TWO_ROUNDS = """if 'requestState' in params: text = params['requestState'] + behaviour['machine']
+else: result = {'resultType': 'input_required', 'requestState': behaviour['machine']}"""
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def url_of(bench):
 
 async def take_turns(visitors):
     turns = itertools.cycle(visitors)
-    calls = [await next(turns).call("text = order['machine']") for _ in range(4)]
+    calls = [await next(turns).call("text = behaviour['machine']") for _ in range(4)]
     assert [await each.text() for each in calls] == ["a", "b", "a", "b"]
     # The second round of one request may reach the other machine.
     first = (await (await next(turns).call(TWO_ROUNDS)).message())["result"]

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from mcp import Client
 from trio.testing import wait_all_tasks_blocked
 
@@ -72,6 +73,16 @@ async def test_a_stateless_request_must_agree_with_its_headers(front):
         assert await web.status("GET", mcp_protocol_version="2026-07-28") == 405
 
 
+async def test_a_member_of_another_method_is_ignored(front):
+    async with front() as web:
+        for client in web, await web.session():
+            assert await (await client.call(level=3, uri=3, cursor=3)).text() == "run"
+            listing = await client.ask("tools/list", name=3, uri=3, headers={"mcp_name": None})
+            assert await code_of(listing) == (200, None)
+        refused = await web.ask("tools/call", name=3, headers={"mcp_name": "3"})
+        assert await code_of(refused) == (400, -32602)
+
+
 async def test_closing_a_stateless_request_cancels_it(bench, front):
     async with front() as web:
         kept, closed = await web.begin(HOLD), await web.begin(HOLD + "# closed")
@@ -97,7 +108,8 @@ async def test_a_legacy_request_is_cancelled_only_by_name(bench, front):
         assert "named" in calls[note["params"]["requestId"]]["code"]
 
 
-async def test_questions_and_changes_reach_a_legacy_client(front):
+@pytest.mark.parametrize("retype", [int, str])
+async def test_questions_and_changes_reach_a_legacy_client(front, retype):
     asking = """send(id='q', method='elicitation/create',
      params={'message': 'Who?', 'requestedSchema': {'type': 'object', 'properties': {}}})
 while 'q' not in answers: time.sleep(0.01)
@@ -109,7 +121,9 @@ text = answers['q']['result']['action']"""
         call = await legacy.call(asking)
         question = await call.message()
         assert "Who?" in question["params"]["message"]
-        assert (await legacy.post(id=question["id"], result={"action": "decline"})).status == 202
+        assert (
+            await legacy.post(id=retype(question["id"]), result={"action": "decline"})
+        ).status == 202
         assert await call.text() == "decline"
         await (await legacy.ask("tools/list")).body()
         web.kernel.eject("p")
