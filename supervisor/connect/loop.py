@@ -12,13 +12,14 @@ from supervisor.connect.address import DaemonError, dial, find_socket, read_answ
 from supervisor.connect.lines import Line, LineSplitter
 from supervisor.connect.session import ResumableSession
 
+STDIN, STDOUT = 0, 1
 # Below the size at which malloc maps fresh pages for each read.
 CHUNK_BYTES = 64 * 1024
 # A side is not read while this much waits for the other.
 BACKLOG_BYTES, BACKLOG_LINES = 1024 * 1024, 256
 # What keeping a line costs besides its bytes.
 LINE_COST = 512
-# For the first daemon, and for the last replies once the agent's input has ended.
+# Seconds to wait for the first daemon, and for the last replies once the agent's input has ended.
 FIRST_WAIT, LAST_WAIT = 3.0, 30.0
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.01, 1.0
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
@@ -70,33 +71,31 @@ class BridgeLoop:
             daemon = self._daemon
             if not (self._has_input or output or self._must_go_on()):
                 return
-            readers, writers = [], [1] if output else []
+            readers, writers = [], [STDOUT] if output else []
             if self._has_input and not (self._is_backed_up() or len(output) > BACKLOG_LINES):
-                readers.append(0)
+                readers.append(STDIN)
             if daemon and not output:
                 readers.append(daemon.fd)
             if daemon and daemon.is_open and self._has_data_for(daemon):
                 writers.append(daemon.fd)
             readable, writable, _ = select.select(readers, writers, (), pause)
-            if 1 in writable:
+            if STDOUT in writable:
                 self._flush()
             if daemon and daemon.fd in readable:
                 self._read_daemon(daemon)
-            if 0 in readable:
+            if STDIN in readable:
                 self._read_agent()
             if self._daemon and self._daemon.is_open:
                 self._write_daemon(self._daemon)
 
     def _run_fast(self, daemon: DaemonConnection) -> None:
         """A quicker form of `run`'s loop, for as long as nothing waits to be written."""
-        session, output, both = self._session, self._output, (0, daemon.fd)
-        while not (output or daemon.unwritten or session.queue or session.barrier):
-            if not daemon.is_open:
-                return
-            readable = select.select(both, (), ())[0]
+        session, out, both = self._session, self._output, (STDIN, daemon.fd)
+        while daemon.is_open and not (out or daemon.unwritten or session.queue or session.barrier):
+            readable, _, _ = select.select(both, (), ())
             if daemon.fd in readable:
                 self._read_daemon(daemon)
-            if 0 in readable:
+            if STDIN in readable:
                 self._read_agent()
                 if daemon.is_open:
                     self._write_daemon(daemon)
@@ -118,14 +117,12 @@ class BridgeLoop:
     def _recover(self) -> float:
         """While no daemon takes our lines, time out and dial. Return the seconds to wait then."""
         now = time.monotonic()
-        if not self._has_connected:
-            # A socket that accepts has a daemon on its way, which is worth the longer wait.
-            if now - self._started_at > (
-                self._wait if self._daemon else min(self._wait, FIRST_WAIT)
-            ):
-                raise self._last_error
-        else:
-            self._session.expire(now - self._wait)
+        # A socket that accepts has a daemon on its way, which is worth the longer wait.
+        first_wait = self._wait if self._daemon else min(self._wait, FIRST_WAIT)
+        if self._has_connected:
+            self._session.expire(before=now - self._wait)
+        elif now - self._started_at > first_wait:
+            raise self._last_error
         pause = min(max((now - self._lost_at) / 10, SHORTEST_PAUSE), LONGEST_PAUSE)
         if not self._daemon and now >= self._dial_at:
             self._dial_at = now + pause
@@ -138,7 +135,7 @@ class BridgeLoop:
 
     def _read_agent(self) -> None:
         try:
-            chunk = os.read(0, CHUNK_BYTES)
+            chunk = os.read(STDIN, CHUNK_BYTES)
         except BlockingIOError:
             return
         self._has_input = bool(chunk)
@@ -206,7 +203,7 @@ class BridgeLoop:
         output = self._output
         try:
             while output:
-                if (taken := os.write(1, output[0])) < len(output[0]):
+                if (taken := os.write(STDOUT, output[0])) < len(output[0]):
                     output[0] = output[0][taken:]
                     return
                 output.popleft()

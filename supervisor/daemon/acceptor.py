@@ -82,15 +82,14 @@ class Acceptor:
     async def _handle(self, connection: socket.socket) -> None:
         peer = PeerIdentity.of(connection)
         async with trio.SocketStream(trio.socket.from_stdlib_socket(connection)) as stream:
-            with suppress(trio.BrokenResourceError, trio.TooSlowError):
-                try:
+            try:
+                with suppress(trio.BrokenResourceError, trio.TooSlowError):  # The client's doing.
                     await self._serve(stream, peer)
-                except DaemonRefusalError as refusal:
+            except DaemonRefusalError as refusal:
+                with suppress(trio.BrokenResourceError, trio.TooSlowError):
                     await send_line(stream, {"error": str(refusal)})
-                except (trio.BrokenResourceError, trio.TooSlowError):
-                    raise
-                except Exception as bug:  # It costs one client its connection, and no other.
-                    self._kernel.report_bug("a connection", bug)
+            except Exception as bug:  # It costs one client its connection, and no other.
+                self._kernel.report_bug("a connection", bug)
 
     async def _serve(self, stream: trio.SocketStream, peer: PeerIdentity) -> None:
         try:
@@ -103,10 +102,8 @@ class Acceptor:
         if not (peer.is_operator or hello.command in GROUP_COMMANDS):
             raise DaemonRefusalError("only the daemon's own user and root may do that. Use sudo")
         kind = _KINDS.get(hello.command, "commands")
-        if self._open_by_kind[kind] >= MAX_CONNECTIONS[kind]:
-            raise DaemonRefusalError(
-                f"the daemon already serves {MAX_CONNECTIONS[kind]} {kind}. Close one"
-            )
+        if self._open_by_kind[kind] >= (limit := MAX_CONNECTIONS[kind]):
+            raise DaemonRefusalError(f"the daemon already serves {limit} {kind}. Close one")
         self._open_by_kind[kind] += 1
         try:
             if hello.command == "connect":
@@ -128,9 +125,8 @@ class Acceptor:
                 peer.vet_workspace, claimed, abandon_on_cancel=True
             )
             caller = Caller(f"uid {peer.user} pid {peer.pid}", uuid.uuid4().hex, workspace)
-            await send_line(
-                stream, {"result": {"message_bytes": self._kernel.limits.message_bytes}}
-            )
+            limits = {"message_bytes": self._kernel.limits.message_bytes}
+            await send_line(stream, {"result": limits})
             fd = stream.socket.fileno()
             await serve_connection(self._kernel, fd, fd, caller)
         finally:
@@ -153,6 +149,4 @@ def _read_hello(line: bytes) -> DaemonHello:
         if members.get("version", PROTOCOL_VERSION) != PROTOCOL_VERSION:
             raise DaemonRefusalError("the daemon is of another version of plugsup. Restart it")
         return msgspec.convert(members, DaemonHello)
-    raise DaemonRefusalError(
-        "this is the socket of a plugsup daemon. Reach it with `plugsup connect`"
-    )
+    raise DaemonRefusalError("this is a plugsup daemon's socket. Reach it with `plugsup connect`")

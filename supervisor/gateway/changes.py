@@ -78,7 +78,7 @@ class ChangeNotifier:
         tag, changes = {"_meta": {META + "subscriptionId": id}}, self._kernel.list_changes
         sent, was_fixed = dict(changes.versions), self._view.is_fixed
         kinds = {kind for kind in LIST_CHANGED if getattr(wanted, f"{kind}_list_changed")}
-        early: set[str] | None = set()
+        early: set[str] | None = set()  # Updates before the acknowledgement. None after it.
 
         def on_update(uri: str) -> None:
             if early is None:
@@ -114,9 +114,8 @@ class ChangeNotifier:
         versions = self._kernel.list_changes.versions
         changed = [kind for kind in LIST_CHANGED if kind in kinds and sent[kind] != versions[kind]]
         sent |= {kind: versions[kind] for kind in changed}
-        return [
-            kind for kind in changed if kind != "tools" or not (was_fixed and self._view.is_fixed)
-        ]
+        stayed_fixed = was_fixed and self._view.is_fixed
+        return [kind for kind in changed if not (kind == "tools" and stayed_fixed)]
 
     async def _follow(
         self,

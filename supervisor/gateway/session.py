@@ -213,9 +213,8 @@ class GatewaySession:
         state, answers = params.request_state, params.input_responses
         token = meta.get("progressToken")
         if state and state.startswith(TICKET_PREFIX):
-            return await self._parked.resume(
-                state, _call_key(method, call), answers, channel, token
-            )
+            key = _call_key(method, call)
+            return await self._parked.resume(state, key, answers, channel, token)
         level = parse(raw, str) if (raw := meta.get(protocol.LOG_LEVEL_KEY)) else None
         if isinstance(level, Error) or level not in (None, *LEVELS):
             return _BAD_LEVEL

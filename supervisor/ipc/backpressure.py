@@ -20,9 +20,10 @@ class BufferBudget:
 
     def allows(self, more: int, held: int = 0) -> bool:
         """Whether a message of which `held` bytes are counted already may grow by `more`."""
-        return held + more <= SMALL_MESSAGE_BYTES or (
-            self.used + more <= self.limit and (not self._parent or self._parent.allows(more, held))
-        )
+        if held + more <= SMALL_MESSAGE_BYTES:
+            return True
+        fits = self.used + more <= self.limit
+        return fits and (not self._parent or self._parent.allows(more, held))
 
     def charge(self, count: int) -> None:
         """Count bytes as used. A negative count gives bytes back."""

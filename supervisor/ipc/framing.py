@@ -51,9 +51,8 @@ class Framer:
 
     def _is_surely_allowed(self, line: bytes) -> bool:
         """A quick test for a whole line, which cannot nest deeper than it has brackets."""
-        return len(line) <= self._max_bytes and (
-            line.count(b"{") + line.count(b"[") <= self._max_nesting
-        )
+        is_short = len(line) <= self._max_bytes
+        return is_short and line.count(b"{") + line.count(b"[") <= self._max_nesting
 
     def _extend(self, piece: bytes) -> None:
         if dropped := self._dropped:

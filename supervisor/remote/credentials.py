@@ -9,14 +9,7 @@ from mcp.client.oauth import OAuthError, OAuthSteps, StepContext, Tokens
 
 from supervisor.bundle import RemoteServer
 from supervisor.egress.dialer import Dialer
-from supervisor.remote.oauth import (
-    LoginStorage,
-    decode_login,
-    describe_oauth_error,
-    encode_login,
-    lock_login,
-    oauth_http_client,
-)
+from supervisor.remote import oauth
 
 RENEW_SECONDS = 15
 # The pause after a failure, so that an authorization server's outage won't delay every call.
@@ -32,7 +25,7 @@ class OAuthCredentials:
     def __init__(
         self,
         server: RemoteServer,
-        storage: LoginStorage,
+        storage: oauth.LoginStorage,
         dialer: Dialer,
         environ: Mapping[str, str],
         login_command: str,
@@ -43,7 +36,7 @@ class OAuthCredentials:
         self._server = server
         self._storage = storage
         self._mask_secret = mask_secret
-        client = functools.partial(oauth_http_client, dialer, environ)
+        client = functools.partial(oauth.http_client, dialer, environ)
         self._context = StepContext(server_url=server.url, http_client_factory=client)
         self._renewing = trio.Lock()
         self._stored: str | None = None
@@ -60,7 +53,7 @@ class OAuthCredentials:
         try:
             await self._reload()
         except (LookupError, OSError) as error:  # The server may need no login.
-            self._last_error = describe_oauth_error(error)
+            self._last_error = oauth.describe_error(error)
 
     async def fresh_tokens(self) -> Tokens | None:
         """The tokens, renewed first if they are about to expire."""
@@ -78,13 +71,13 @@ class OAuthCredentials:
             if self.tokens is old and (rejected or not self._has_just_failed()):
                 try:
                     # A refresh token may work only once, so all who share it take turns.
-                    async with lock_login(self._storage, self._server.name):
+                    async with oauth.lock_login(self._storage, self._server.name):
                         await self._reload()
                         stored = self.tokens
                         if stored and (stored is old or stored.expires_soon):
                             await self._refresh(stored)
                 except (OAuthError, LookupError, OSError) as error:
-                    self._last_error = f"its login was not renewed: {describe_oauth_error(error)}"
+                    self._last_error = f"its login was not renewed: {oauth.describe_error(error)}"
                     self._failed_at = trio.current_time()
         return self.tokens is not old and self.tokens is not None
 
@@ -98,7 +91,7 @@ class OAuthCredentials:
         if stored != self._stored:
             self._stored, self.tokens, self._last_error = stored, None, ""
             if stored:
-                url, tokens = decode_login(stored)
+                url, tokens = oauth.decode_login(stored)
                 if url == self._server.url:
                     self._adopt(tokens)
                 else:
@@ -108,7 +101,7 @@ class OAuthCredentials:
         # Once the request has left, to be cancelled is to lose the login.
         with trio.move_on_after(RENEW_SECONDS, shield=True):
             fresh = await OAuthSteps().refresh(self._context, tokens)
-            encoded = encode_login(self._server.url, fresh)
+            encoded = oauth.encode_login(self._server.url, fresh)
             self._adopt(fresh)
             with trio.move_on_after(RENEW_SECONDS, shield=True):
                 save = functools.partial(self._storage.save, self._server.name, encoded)

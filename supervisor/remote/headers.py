@@ -33,9 +33,8 @@ def configured_headers(plugin: Mapping[str, str], user: Mapping[str, str]) -> di
     merged = {name.lower(): value.strip() for name, value in [*plugin.items(), *user.items()]}
     for name, value in merged.items():
         if not _NAME.fullmatch(name) or _CONTROL.search(value):
-            raise RemoteConnectionError(
-                f"its header {printable(name, 80)!r} is not one line of valid HTTP"
-            )
+            shown = printable(name, 80)
+            raise RemoteConnectionError(f"its header {shown!r} is not one line of valid HTTP")
     return {
         name.encode(): value.encode(errors="surrogateescape")
         for name, value in merged.items()

@@ -12,9 +12,9 @@ from supervisor.egress.dialer import Dialer
 from supervisor.remote.library_logs import mute_library_logs
 from supervisor.remote.oauth import (
     decode_login,
-    describe_oauth_error,
+    describe_error,
     encode_login,
-    oauth_http_client,
+    http_client,
 )
 
 LOGIN_SECONDS = 300
@@ -127,7 +127,7 @@ async def log_in(
             store=sdk.InMemoryOAuthStore(),
             server_settings={url: sdk.ServerSettings(scopes=options.scopes, redirect_uri=callback)},
             steps=steps,
-            http_client_factory=functools.partial(oauth_http_client, dialer, environ),
+            http_client_factory=functools.partial(http_client, dialer, environ),
         )
         with mute_library_logs():
             auth = app.auth(url, user_id="user")
@@ -140,16 +140,16 @@ async def log_in(
             f"redirect URI http://127.0.0.1:PORT{path}, and give --client-id and --port"
         ) from None
     except (sdk.OAuthError, LookupError) as error:
-        raise LoginError(describe_oauth_error(error)) from None
+        raise LoginError(describe_error(error)) from None
 
 
 async def revoke(login: str, dialer: Dialer, environ: Mapping[str, str]) -> bool:
     """Revoke a login's tokens. Return False if the authorization server has no way to."""
     try:
         url, tokens = decode_login(login)
-        client = functools.partial(oauth_http_client, dialer, environ)
+        client = functools.partial(http_client, dialer, environ)
         with mute_library_logs():
             context = sdk.StepContext(server_url=url, http_client_factory=client)
             return await sdk.OAuthSteps().revoke(context, tokens)
     except (sdk.OAuthError, LookupError) as error:
-        raise LoginError(describe_oauth_error(error)) from None
+        raise LoginError(describe_error(error)) from None

@@ -44,9 +44,8 @@ async def to_core_request(
     target = httpcore2.URL(
         scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path
     )
-    return httpcore2.Request(
-        request.method, target, headers=list(headers.items()), content=await request.aread()
-    )
+    content = await request.aread()
+    return httpcore2.Request(request.method, target, headers=list(headers.items()), content=content)
 
 
 @contextmanager
@@ -69,16 +68,15 @@ class _DialerBackend(httpcore2.AsyncNetworkBackend):
 
     async def connect_tcp(self, host: str, port: int, *_: Any, **__: Any) -> "_DialedStream":
         subject = f"its host [{host}]:{port}" if ":" in host else f"its host {host}:{port}"
+        failure = f"could not be reached within {CONNECT_SECONDS} s"
         try:
             with trio.move_on_after(CONNECT_SECONDS):
                 return _DialedStream(await self._dialer.connect(host, port, secure=self._secure))
         except DeniedError as error:
-            raise RemoteConnectionError(f"{subject} was refused: {error.denial.reason}") from None
+            failure = f"was refused: {error.denial.reason}"
         except OSError as error:
-            raise RemoteConnectionError(
-                f"{subject} could not be reached: {_cause(error)}"
-            ) from None
-        raise RemoteConnectionError(f"{subject} could not be reached within {CONNECT_SECONDS} s")
+            failure = f"could not be reached: {_cause(error)}"
+        raise RemoteConnectionError(f"{subject} {failure}")
 
 
 def _cause(error: OSError) -> str:
@@ -125,10 +123,8 @@ class _DialedStream(httpcore2.AsyncNetworkStream):
                 await secured.do_handshake()
                 return _DialedStream(secured)
         except trio.BrokenResourceError as error:
-            cause = error.__cause__
-            reason = getattr(cause, "verify_message", None) or getattr(
-                cause, "reason", "it broke off"
-            )
+            bad_certificate = getattr(error.__cause__, "verify_message", None)
+            reason = bad_certificate or getattr(error.__cause__, "reason", "it broke off")
         except BaseException:
             await self.aclose()
             raise

@@ -79,7 +79,7 @@ async def lock_login(storage: LoginStorage, server: str) -> AsyncIterator[None]:
         yield
 
 
-def describe_oauth_error(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     """An error as a printable clause.
 
     The SDK's texts quote no body. Their second sentence, advice for a programmer, is dropped.
@@ -88,7 +88,7 @@ def describe_oauth_error(error: Exception) -> str:
     return printable(text[:1].lower() + text[1:], 300)
 
 
-def oauth_http_client(dialer: Dialer, environ: Mapping[str, str]) -> httpx2.AsyncClient:
+def http_client(dialer: Dialer, environ: Mapping[str, str]) -> httpx2.AsyncClient:
     """A client for one request. The SDK caps its size and time, and follows no redirect away."""
     return httpx2.AsyncClient(transport=_OAuthTransport(dialer, environ), trust_env=False)
 

@@ -80,11 +80,9 @@ class ResponseReader:
 
     def _hold(self, size: int) -> None:
         """Count `size` bytes as held by this response, or raise if that is too many."""
-        more = size - self._held
-        if size > self._message_bytes:
-            raise ExchangeError(
-                f"it sent a message longer than {self._message_bytes} bytes (limits.message_bytes)"
-            )
+        more, cap = size - self._held, self._message_bytes
+        if size > cap:
+            raise ExchangeError(f"it sent a message longer than {cap} bytes (limits.message_bytes)")
         if more > 0 and not self._budget.allows(more, self._held):
             raise ExchangeError("it sent too many large messages at once (limits.message_bytes)")
         self._budget.charge(more)

@@ -48,6 +48,7 @@ JSON, EVENTS = "application/json", "text/event-stream"
 _CALLER_METHODS = re.compile(
     r"tools/call|prompts/get|resources/(read|subscribe|unsubscribe)|completion/complete"
 )
+_SESSION_ID = MCP_SESSION_ID.encode()
 _SCOPES = re.compile(r'\bscope="([ -!#-~]{1,200})"')
 
 
@@ -106,9 +107,7 @@ class GuardedTransport(httpx2.AsyncBaseTransport):
                 # Read only when the SDK asks: by then it has noted the session's id.
                 stream = _SdkStream(response, self._read(response, request, message))
                 headers = [(b"content-type", EVENTS.encode())]
-                headers += [
-                    (k, v) for k, v in response.headers.raw if k.lower() == b"mcp-session-id"
-                ]
+                headers += [(k, v) for k, v in response.headers.raw if k.lower() == _SESSION_ID]
                 return httpx2.Response(200, headers=headers, stream=stream)
             for_sdk = await self._handle_status(response, request, message)
             await response.drain()

@@ -78,9 +78,8 @@ async def _in_span(kernel: Kernel, tracer: Tracer, inner: CallHandler, call: Cal
             _mark_failed(span, str(result.error.code) if result.error else "tool_error")
         return result
     except BaseException as error:
-        _mark_failed(
-            span, "cancelled" if isinstance(error, trio.Cancelled) else type(error).__name__
-        )
+        kind = "cancelled" if isinstance(error, trio.Cancelled) else type(error).__name__
+        _mark_failed(span, kind)
         raise
     finally:
         # Only a real tool is named in the span: any other name is the client's own text.

@@ -37,7 +37,8 @@ async def listen(host: str, port: int) -> trio.SocketListener:
         family, *_, address = min(addresses, key=operator.itemgetter(0))
         bound = socket.create_server(address, family=family, backlog=1024)
     except (OSError, UnicodeError) as error:
-        cause = (getattr(error, "strerror", None) or "it is no host name").partition(" (while")[0]
+        text = getattr(error, "strerror", None) or "it is no host name"
+        cause, _, _ = text.partition(" (while")
         raise OSError(f"cannot listen on {host}:{port}: {cause}. Give --http another") from None
     return trio.SocketListener(trio.socket.from_stdlib_socket(bound))
 
@@ -108,11 +109,11 @@ class HttpConnections:
         self._config = Config()
         self._config.errorlog = logging.Logger("hypercorn", logging.CRITICAL)
         self._config.include_server_header = False
-        # Its `Connection: close` would follow the SDK's `keep-alive`, where clients miss it.
+        # Hypercorn's `Connection: close` would follow the SDK's `keep-alive`, and be missed.
         self._config.keep_alive_max_requests = sys.maxsize
         self._context = WorkerContext(max_requests=None)
-        # Children need descriptors too.
-        self._cap = min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
+        max_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self._cap = min(MAX_CONNECTIONS, max_files // 2)  # Children need descriptors too.
         self._open: set[trio.CancelScope] = set()
         self._anonymous: dict[trio.CancelScope, None] = {}
 

@@ -85,8 +85,7 @@ class SessionTransport:
             nursery.cancel_scope.cancel()
 
     async def _put(self, frame: OutboxFrame) -> None:
-        message = _VerbatimMessage(
-            jsonrpc="2.0", method="", params={"text": frame.line.rstrip().decode()}
-        )
+        text = frame.line.rstrip().decode()
+        message = _VerbatimMessage(jsonrpc="2.0", method="", params={"text": text})
         with suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
             await self._outgoing.send(SessionMessage(message))
