@@ -208,7 +208,7 @@ class Soak:
         kind, message = entry["kind"], entry["message"]
         if kind in ("running", "exited", "backoff", "ejected", "idle"):
             self.children[entry["plugin"]].on_log_entry(kind, message)
-        elif kind == "notice" and message.startswith("a connection failed"):
+        elif kind == "notice" and "failed with an unexpected error" in message:
             self.findings.add("daemon-failed", message)
 
     def _audit(self) -> None:

@@ -2,8 +2,6 @@
 
 import json
 
-from msgspec import Raw
-
 from supervisor import open_kernel
 from supervisor.gateway.skills import SkillsExtension
 from supervisor.store.list_cache import fingerprint_of
@@ -14,7 +12,7 @@ from tests.support.client import text_of
 
 async def entries(bench, files):
     async with open_kernel(write_plugin(bench, files)) as kernel:
-        return (await SkillsExtension(kernel).answer("skills/list", Raw(b"{}")))["skills"]
+        return (await SkillsExtension(kernel).page(None))["skills"]
 
 
 async def lacks_digest(bench, files):

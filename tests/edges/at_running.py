@@ -169,11 +169,9 @@ async def test_compactions_of_a_refused_request(bench, size):
 async def test_seconds_of_a_point_in_the_host(bench, size):
     host = rig.plugin(step_interceptor=lambda message: advance_clock(size))
     async with rig.hosting(host) as kernel:
-        notices = []
-        kernel._events.emit = lambda kind, *details, **_: notices.extend(
-            details * (kind == "notice")
-        )
-        result, _ = await rig.play(kernel, ["Done."])
+        with kernel.watch() as events:
+            result, _ = await rig.play(kernel, ["Done."])
+        notices = [event.message async for event in events if event.kind == "notice"]
     assert result.final == "Done."
     return "".join(notices)
 
