@@ -47,7 +47,6 @@ def _execute(code, names):
 
 
 behaviour = _loads(sys.argv[1]) if sys.argv[1:] else {}
-order = behaviour  # Its former name, which a test still uses.
 era = behaviour.get("era", "legacy")
 tools = [
     {"name": tool, "inputSchema": {"type": "object"}} if isinstance(tool, str) else tool
