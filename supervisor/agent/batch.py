@@ -97,7 +97,7 @@ class ToolBatch:
         else:
             result = await state.setup.kernel.dispatch(call)
         handler.malformed.pop(use.id, None)
-        effects = result.aftermath
+        effects = result.effects
         assert effects
         if use.id not in handler.children.suspended:
             result = ToolResult.of(text_block(_PARKED_TEXT)) if handler.is_parked(call) else result
@@ -128,7 +128,7 @@ class ToolBatch:
         trace = Trace(call.id, DESCRIBE_TOOL, plugin="", args=Json(call.arguments))
         trace = evolve(trace, allowed=not reason, reason=reason, error=result.is_error)
         effects = CallEffects(trace, contexts=[], terminates=False)
-        return msgspec.structs.replace(result, aftermath=effects)
+        return evolve(result, effects=effects)
 
 
 def _trace_json(trace: Trace) -> dict[str, object]:

@@ -1,6 +1,7 @@
 """Turn a tool's result into what the model is shown: text and images, within limits."""
 
-from msgspec import Raw, Struct, structs
+from attrs import evolve
+from msgspec import Raw, Struct
 
 from supervisor.agent.models.history import MAX_IMAGE_BYTES
 from supervisor.agent.utf8 import truncate_middle
@@ -58,7 +59,7 @@ def shorten(result: ToolResult, limit: int) -> ToolResult:
     if (short := truncate_middle(text, limit)) == text:
         return result
     if result.is_error:
-        return structs.replace(ToolResult.failure(short), is_lost=result.is_lost)
+        return evolve(ToolResult.failure(short), is_lost=result.is_lost)
     shown = ({"type": "image", "mimeType": image.mime_type, "data": image.data} for image in images)
     return ToolResult.of(text_block(short), *shown)
 
@@ -85,6 +86,6 @@ def _text_and_images(result: ToolResult) -> tuple[str, tuple[Image, ...]]:
         else:
             what = f"{block.type} {(block.resource or block).uri}".strip()
             texts.append(f"(Not shown: {printable(what, 500)})")
-    if not any(texts) and (structured := bytes(result.outline.structured_content)):
+    if not any(texts) and (structured := bytes(result.summary.structured_content)):
         texts = [structured.decode(errors="replace")]
     return "\n".join(texts), tuple(images)

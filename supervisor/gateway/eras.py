@@ -80,7 +80,7 @@ def with_cache_defaults(version: str, raw: Raw) -> Raw:
 
 def with_result_type(version: str, result: ToolResult) -> Raw:
     """For a modern client, add the `resultType` that a legacy child leaves out."""
-    if version != MODERN_VERSION or result.outline.result_type:
+    if version != MODERN_VERSION or result.summary.result_type:
         return result.raw
     return _with_members(result.raw, {"resultType": "complete"})
 
@@ -113,7 +113,7 @@ def result_for(version: str, result: ToolResult) -> object:
     """
     if version == MODERN_VERSION:
         return with_result_type(version, result)
-    structured = result.outline.structured_content
+    structured = result.summary.structured_content
     fits = not structured or is_object(structured)
     later_kinds = [kind for kind, since in _CONTENT_SINCE.items() if version < since]
     if fits and not later_kinds:

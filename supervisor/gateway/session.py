@@ -11,6 +11,7 @@ does so once, and the session remembers them. A modern one repeats them in each 
 from functools import partial
 from typing import NoReturn
 
+import attrs
 import msgspec
 import trio
 from msgspec import Raw
@@ -251,5 +252,5 @@ def _for_child(meta: dict[str, Raw]) -> dict[str, Raw]:
 
 def _report_progress(client: Client, token: Raw | None, progress: Progress) -> None:
     if token:
-        params = {**msgspec.to_builtins(progress), "progressToken": token}
-        client.notify("notifications/progress", params)
+        params = attrs.asdict(progress, filter=lambda _, value: value is not None)
+        client.notify("notifications/progress", {**params, "progressToken": token})

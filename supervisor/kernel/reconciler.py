@@ -15,7 +15,7 @@ from supervisor.kernel.runs.registry import Registry
 from supervisor.kernel.servers.context import KernelContext
 from supervisor.kernel.servers.pool import PoolState, ServerPool
 from supervisor.kernel.servers.spec import server_spec
-from supervisor.launch import HostPaths
+from supervisor.layout import HostPaths
 from supervisor.settings import GatewaySettings, RestartPolicy
 
 

@@ -28,13 +28,10 @@ from supervisor.launch.grants import GrantChecker, find_workspace
 from supervisor.launch.launcher import Launcher, PluginJob, report_tiers
 from supervisor.launch.process import ExitStatus, JobResult, Process
 from supervisor.launch.values import Job, LaunchRefusal, RefusedError, ResolvedServer
-from supervisor.layout import KIT_FOLDER, HostPaths
 
 __all__ = [
-    "KIT_FOLDER",
     "ExitStatus",
     "GrantChecker",
-    "HostPaths",
     "Job",
     "JobResult",
     "LaunchAudit",

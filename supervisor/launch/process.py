@@ -126,7 +126,7 @@ class Process:
             fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
             fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
 
-    async def attend(self) -> str:
+    async def monitor(self) -> str:
         """Serve the child's connections and enforce its limits.
 
         Returns only if the child was killed for going past a limit, and then says which.
@@ -150,7 +150,7 @@ class Process:
                 nursery.start_soon(stdout.read_to_end)
                 nursery.start_soon(stderr.read_to_end)
                 if self.guard:
-                    nursery.start_soon(self.attend)
+                    nursery.start_soon(self.monitor)
                 with trio.move_on_after(seconds) as timeout:
                     await self.wait()
                 nursery.cancel_scope.cancel()

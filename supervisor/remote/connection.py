@@ -54,7 +54,7 @@ class RemoteConnection:
         # The valve bounds this queue, so the budget need not.
         self._wire = Wire(read_fd, write_fd, BACKLOG_BYTES, BufferBudget(sys.maxsize), Valve())
 
-    async def attend(self) -> str:
+    async def monitor(self) -> str:
         """Relay messages until the connection is of no more use, and return the reason."""
         self._has_started = True
         try:

@@ -151,7 +151,7 @@ async def test_the_person_gets_one_question_at_a_time(bench, autojump_clock):
         return heard.append("answered") or True
 
     def register(registry):
-        registry.register_tool(replace(tool("t").offered("asking"), needs_approval=True))
+        registry.register_tool(replace(tool("t").owned_by("asking"), needs_approval=True))
 
     outer = tool("outer", lambda *_: runs[0].invoke("t", {}), parallel=True)
     asking = SimpleNamespace(name="asking", register=register)

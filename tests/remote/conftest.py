@@ -238,7 +238,7 @@ class KernelSide:
         return [each for each in self.notifications if each.method == f"notifications/{method}"]
 
     async def run(self):
-        self.end_reason = await self.connection.attend()
+        self.end_reason = await self.connection.monitor()
         await self.connection.kill()
 
     async def read(self, handlers):

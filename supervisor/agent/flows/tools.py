@@ -63,7 +63,7 @@ def to_action_result(result: ToolResult) -> ActionResult:
         error = printable(" ".join(text[:4000].split()), 1000) or "The tool failed."
         is_from_kernel = result.is_lost or result.is_refusal
         return ActionResult("failed" if is_from_kernel else "recoverable", error)
-    value = _decode_container(result.outline.structured_content)
+    value = _decode_container(result.summary.structured_content)
     value = _decode_container(text) if value is None else value
     if not within_limits(value):
         return ActionResult("failed", f"the tool's result {TOO_LARGE}")

@@ -62,9 +62,12 @@ _UNMASKABLE = NoReply(
 )
 
 
-class _ProgressParams(Progress, frozen=True):
+class _ProgressParams(Struct):
     """The parameters of `notifications/progress`."""
 
+    progress: int | float
+    total: int | float | None = None
+    message: str | None = None
     token: Id | float = field(name="progressToken", default=0)
 
 
@@ -96,7 +99,7 @@ class ChildConnection(Struct, frozen=True):
     """All that a client needs of one process: its pipes, their limits, and its secrets."""
 
     wire: Wire
-    caps: PeerLimits
+    peer_limits: PeerLimits
     intake: Valve
     output: ChildOutput
     secrets: ProcessSecrets
@@ -110,7 +113,7 @@ class McpClient:
     """
 
     def __init__(self, connection: ChildConnection, clients: ClientDirectory) -> None:
-        self.peer = Peer(connection.wire, self, connection.caps, connection.intake)
+        self.peer = Peer(connection.wire, self, connection.peer_limits, connection.intake)
         self.secrets = connection.secrets
         self.negotiated: Negotiated | None = None
         self.is_modern = False
@@ -139,7 +142,7 @@ class McpClient:
 
     async def open(self, remembered: Era | None) -> Negotiated | str:
         """Do the handshake, in the `remembered` era first. Return its outcome, or why it failed."""
-        outcome = await negotiate(self, remembered, self._clients.leave.legacy_capabilities)
+        outcome = await negotiate(self, remembered, self._clients.permissions.legacy_capabilities)
         if isinstance(outcome, str):
             return self.secrets.mask.text(outcome)
         self.negotiated, self.is_modern = outcome, outcome.era == "modern"
@@ -173,7 +176,7 @@ class McpClient:
             meta |= MODERN_META
             params |= call.resumption or {}
             if client := call.client:
-                meta[CAPABILITIES_KEY] = self._clients.leave.permitted(client.capabilities)
+                meta[CAPABILITIES_KEY] = self._clients.permissions.permitted(client.capabilities)
                 if client.log_level:
                     meta[LOG_LEVEL_KEY] = client.log_level
         if mask and method == "tools/call":

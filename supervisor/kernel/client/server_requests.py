@@ -48,12 +48,12 @@ class ClientDirectory(Protocol):
     """Knows which clients a child serves, and what the child may ask them."""
 
     @property
-    def leave(self) -> ClientPermissions: ...
+    def permissions(self) -> ClientPermissions: ...
 
-    def audience(self) -> dict[Caller, Client]:
+    def reachable_clients(self) -> dict[Caller, Client]:
         """The child's clients that can be reached between their requests, the latest last."""
 
-    def asked_for_roots(self, caller: Caller | None) -> str | None:
+    def confine_to_workspace(self, caller: Caller | None) -> str | None:
         """Keep the child to one workspace from now on. Return its path, if that is granted."""
 
 
@@ -95,10 +95,10 @@ class ServerRequestRouter:
         call = pending_calls[-1].call if pending_calls and not is_ambiguous else None
         client = call.client if call else None
         if request.method == ROOTS:
-            workspace = self._clients.asked_for_roots(call.caller if call else None)
+            workspace = self._clients.confine_to_workspace(call.caller if call else None)
             # Clients of one workspace may differ in their roots, but hardly do.
             if not (is_ambiguous or (client and "roots" in client.capabilities)):
-                reachable = self._clients.audience().values()
+                reachable = self._clients.reachable_clients().values()
                 with_roots = [other for other in reachable if "roots" in other.capabilities]
                 if not with_roots:
                     return {"roots": [{"uri": Path(workspace).as_uri()}] if workspace else []}
@@ -107,7 +107,9 @@ class ServerRequestRouter:
             return _AMBIGUOUS if is_ambiguous else _NO_CLIENT
         # What cannot be masked becomes a number, which `check_request` refuses.
         params = self._mask.json(request.params) or Raw(b"0")
-        question = self._clients.leave.check_request(request.method, params, client.capabilities)
+        question = self._clients.permissions.check_request(
+            request.method, params, client.capabilities
+        )
         if isinstance(question, Error):
             return question
         try:
@@ -139,7 +141,7 @@ class ServerRequestRouter:
         if callers:
             return []
         # The child speaks of no call. That is still not for the clients of several workspaces.
-        reachable = self._clients.audience()
+        reachable = self._clients.reachable_clients()
         workspaces = {caller.workspace for caller in reachable}
         return list(reachable.values()) if len(workspaces) == 1 else []
 

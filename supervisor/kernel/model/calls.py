@@ -23,7 +23,8 @@ class Caller:
     workspace: str | None = None
 
 
-class Progress(Struct, frozen=True, omit_defaults=True):
+@frozen
+class Progress:
     """How far a tool has got with a call, as it reports itself."""
 
     progress: int | float
@@ -151,7 +152,8 @@ class CallEffects(Struct, frozen=True):
     terminates: bool
 
 
-class ToolResult(Struct, frozen=True):
+@frozen(repr=False)
+class ToolResult:
     """An MCP tool result, kept as the JSON that the server sent.
 
     error       Set if the failure is one that MCP reports as a JSON-RPC error.
@@ -160,11 +162,11 @@ class ToolResult(Struct, frozen=True):
     """
 
     raw: Raw
-    outline: ResultSummary
+    summary: ResultSummary
     error: Error | None = None
     is_lost: bool = False
     is_refusal: bool = False
-    aftermath: CallEffects | None = None
+    effects: CallEffects | None = None
 
     @classmethod
     def of(cls, *content: Mapping[str, object]) -> "ToolResult":
@@ -177,11 +179,11 @@ class ToolResult(Struct, frozen=True):
 
     @classmethod
     def lost(cls, text: str) -> "ToolResult":
-        return msgspec.structs.replace(cls.failure(text), is_lost=True)
+        return evolve(cls.failure(text), is_lost=True)
 
     @property
     def is_error(self) -> bool:
-        return bool(self.outline.is_error)
+        return bool(self.summary.is_error)
 
     @property
     def text(self) -> str:
@@ -206,8 +208,7 @@ _ANY_OBJECT = msgspec.json.Decoder(dict[str, Any], float_hook=float)
 
 
 def refusal(tool: str, reason: str) -> ToolResult:
-    result = ToolResult.failure(f"{tool} was refused: {reason}.")
-    return msgspec.structs.replace(result, is_refusal=True)
+    return evolve(ToolResult.failure(f"{tool} was refused: {reason}."), is_refusal=True)
 
 
 def text_block(text: str) -> dict[str, str]:

@@ -101,10 +101,10 @@ class Dispatch:
                 result = await run.agent.execute(call, route.registered)
             else:
                 result = await route.registered.invoke(call)
-            outcome = "error" if result.outline.is_error else "ok"
+            outcome = "error" if result.summary.is_error else "ok"
 
             # Interceptors. A result that only asks the client questions is not the call's end.
-            if hooks and result.outline.result_type != "input_required":
+            if hooks and result.summary.result_type != "input_required":
                 result = await hooks.finish(await hooks.intercept(result))
         finally:
             self._audit_call(route.registered.tool, call, outcome, began)

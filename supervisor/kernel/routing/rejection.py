@@ -1,7 +1,7 @@
 """A tool call that is not made, and why."""
 
+from attrs import evolve
 from msgspec import Struct
-from msgspec.structs import replace
 
 from supervisor.ipc import INVALID_PARAMS, Error
 from supervisor.kernel.model.calls import ToolResult
@@ -20,4 +20,4 @@ class Rejected(Struct, frozen=True):
 def unknown_tool(name: str) -> Rejected:
     message = f"Unknown tool: {printable(name, 100)}"
     result = ToolResult.failure(message, Error(INVALID_PARAMS, message))
-    return Rejected("", "unknown", replace(result, is_refusal=True))
+    return Rejected("", "unknown", evolve(result, is_refusal=True))

@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 import msgspec
+from attrs import evolve
 from msgspec import Raw
 from msgspec.structs import replace
 
@@ -110,7 +111,7 @@ class HookChain:
             run.must_terminate |= self._terminates
             return result
         if run.agent:
-            return replace(result, aftermath=CallEffects(trace, self._contexts, self._terminates))
+            return evolve(result, effects=CallEffects(trace, self._contexts, self._terminates))
         added = [*self._contexts, *run.take_pending_contexts()]
         for hook in self._plan.batch:
             if answer := await hook.ask(methods.BATCH_INTERCEPTOR, Batch((trace,))):
@@ -172,4 +173,4 @@ def _append_texts(result: ToolResult, texts: list[str]) -> ToolResult:
     members["content"] = Raw(added)
     if error := result.error:
         error = replace(error, message="\n\n".join([error.message, *texts]))
-    return replace(result, raw=Raw(msgspec.json.encode(members)), error=error)
+    return evolve(result, raw=Raw(msgspec.json.encode(members)), error=error)

@@ -82,7 +82,7 @@ class HostTool:
     parallel: bool = field(default=False, kw_only=True)
     normalise: Callable[[dict[str, Any]], dict[str, Any]] | None = field(default=None, kw_only=True)
 
-    def offered(self, owner: str) -> RegisteredTool:
+    def owned_by(self, owner: str) -> RegisteredTool:
         """The tool as the registry keeps it. Raises RegistrationError if its name is invalid."""
         if not self.name or tool_name("", self.name) != self.name:
             raise RegistrationError(f"{self.name!r} needs 1 to 50 letters, digits, _ and -")
@@ -179,7 +179,7 @@ class Registry:
         self._undo[owner].append(lambda: self.seams.pop(seam))
 
     def add_tool(self, tool: HostTool) -> None:
-        self.register_tool(tool.offered(self._owner()))
+        self.register_tool(tool.owned_by(self._owner()))
 
     def register_tool(self, registered: RegisteredTool) -> None:
         owner, name = self._owner(), registered.tool.name

@@ -333,7 +333,7 @@ class Run:
                 instance = await extension.begin_run(self)
                 if contribute := getattr(instance, "tool_contributor", None):
                     tools = await contribute()
-                    self._contributed_tools[entry] = [tool.offered(owner) for tool in tools]
+                    self._contributed_tools[entry] = [tool.owned_by(owner) for tool in tools]
         except Exception as error:
             raise ExtensionError(f"{owner} failed to begin: {error!r}") from error
         if instance is None:

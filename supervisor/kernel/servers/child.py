@@ -113,7 +113,7 @@ class Child:
     def __init__(self, pool: ChildOwner, scope: str, workspace: str | None) -> None:
         self.scope = scope
         self.workspace = workspace
-        self.leave = pool.spec.permissions
+        self.permissions = pool.spec.permissions
         self.resources = PrivateResources()
         self.last_error: str | None = None
         self.woken_at = self.down_since = self.called_at = 0.0
@@ -231,7 +231,7 @@ class Child:
             self._tier, self._limits = process.tier, process.guard.strengths
         connection = ChildConnection(
             wire=Wire(process.stdout, process.stdin, limits.backlog_bytes, pool.budget, Valve()),
-            caps=PeerLimits(limits.message_bytes, limits.nesting, self._spec.max_requests),
+            peer_limits=PeerLimits(limits.message_bytes, limits.nesting, self._spec.max_requests),
             intake=pool.context.intake,
             output=ChildOutput(pool.starter.on_stderr, started.secrets.mask),
             secrets=started.secrets,
@@ -328,11 +328,11 @@ class Child:
             cpu_seconds=guard.cpu_seconds if guard else None,
         )
 
-    def audience(self) -> dict[Caller, Client]:
+    def reachable_clients(self) -> dict[Caller, Client]:
         """The clients that this child serves, and that can be reached between their requests."""
         return self._pool.clients_of(self)
 
-    def asked_for_roots(self, caller: Caller | None) -> str | None:
+    def confine_to_workspace(self, caller: Caller | None) -> str | None:
         """Keep the child to one workspace from now on. Return that workspace, if it is granted."""
         self._pool.narrow_to_workspace(self, caller)
         return self.workspace if self._spec.settings.includes_workspace else None

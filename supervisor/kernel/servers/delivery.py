@@ -51,7 +51,7 @@ async def deliver(
     try:
         for rounds in range(MAX_ROUNDS + 1):
             result = await _send(pool, method, params, call)
-            if result.outline.result_type != "input_required":
+            if result.summary.result_type != "input_required":
                 return result
             if rounds == MAX_ROUNDS:
                 break  # Nobody is asked a question whose answer would not be sent.
@@ -146,7 +146,7 @@ async def _handle_questions(
     questions: dict[str, Question] = {}
     for key, request in asked.input_requests.items():
         if request.method == ROOTS and (child := pool.child_for(call.caller)):
-            child.asked_for_roots(call.caller)
+            child.confine_to_workspace(call.caller)
         question = pool.spec.permissions.check_request(request.method, request.params, capabilities)
         if isinstance(question, Error):
             return failure(question.message)
@@ -154,7 +154,7 @@ async def _handle_questions(
     if call.resumption is not None:
         members = msgspec.json.decode(result.raw, type=dict[str, Raw])
         checked = {**members, "inputRequests": questions} if "inputRequests" in members else members
-        return ToolResult(Raw(msgspec.json.encode(checked)), result.outline)
+        return ToolResult(Raw(msgspec.json.encode(checked)), result.summary)
     answers = await ask_client(call.client, questions) if questions and call.client else None
     if isinstance(answers, Error):
         return failure(answers.message)

@@ -195,7 +195,7 @@ class Instance:
         mask = self.client.secrets.mask
         with self._enforcing_limits:
             # The reason may quote a remote server, as when that redirects to another host.
-            reason = mask.host(mask.text(await self.process.attend()))
+            reason = mask.host(mask.text(await self.process.monitor()))
             self.stop(reason)
             self._stop_reason = self._stop_reason or reason
 

@@ -13,7 +13,7 @@ from supervisor.bundle import RemoteServer
 from supervisor.egress import Allowlist, DeniedError
 from supervisor.egress.dialer import Dialer
 from supervisor.kernel.model.storage import ConfiguredPlugin
-from supervisor.kernel.secrets.masking import Mask
+from supervisor.kernel.secrets.masking import LOGIN, Mask
 from supervisor.kernel.secrets.placeholders import ProcessSecrets
 from supervisor.launch import LaunchAudit
 from supervisor.launch.values import config_refusal
@@ -49,7 +49,7 @@ async def connect_remote(
         command = f"plugsup login {config.cli_name}"
         if len([other for other in config.plugin.servers if isinstance(other, RemoteServer)]) > 1:
             command += f" --server {shlex.quote(printable(server.name, 80))}"
-        add_to_mask = functools.partial(secrets.mask.add, "login")
+        add_to_mask = functools.partial(secrets.mask.add, LOGIN)
         credentials = OAuthCredentials(
             server, config.logins, dialer, os.environ, command, add_to_mask
         )
