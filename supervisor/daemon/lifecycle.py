@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any, TypeAlias
 
 import trio
-from attrs import evolve
+from msgspec.structs import replace
 
 from supervisor.daemon.acceptor import Acceptor
 from supervisor.daemon.control import ControlCommands, DaemonRefusalError
@@ -40,7 +40,7 @@ HttpFront: TypeAlias = Callable[..., Awaitable[Any]]
 def for_many_clients(options: KernelOptions) -> KernelOptions:
     """The options of a daemon's kernel, whose children run only while someone uses them."""
     children = ChildOptions(idle_timeout=IDLE_TIMEOUT, single_workspace=False, forget_ejected=True)
-    return evolve(options, cache_lists=True, children=children)
+    return replace(options, cache_lists=True, children=children)
 
 
 def run_daemon(setup: KernelOptions, path: str, group: str | None, http: HttpFront | None) -> None:
@@ -48,7 +48,7 @@ def run_daemon(setup: KernelOptions, path: str, group: str | None, http: HttpFro
     notifier = SystemdNotifier()
     with listening(path, group) as listener:
         # Hidden from plugins: whoever could replace the socket would hear all that the agents say.
-        options = evolve(for_many_clients(setup), private=(listener.path, f"{listener.path}.lock"))
+        options = replace(for_many_clients(setup), private=(listener.path, f"{listener.path}.lock"))
         daemon = _Daemon(options, listener, notifier)
         gc.freeze()  # The modules stay for good, and would make each full collection slow.
         trio.run(daemon.run, http)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
-from attrs import evolve
+from msgspec.structs import replace
 
 from supervisor.bundle import Plugin
 from supervisor.durable import ensure_state_folder, locked
@@ -97,8 +97,8 @@ def make_current(
         # A repaired tree takes the place of the damaged one, which is nothing to go back to.
         previous = record.previous if is_same else record.current
         kept = tuple(source for source in record.kept if source != new.source)
-        record = evolve(record, source=new.source, current=new.release, previous=previous)
-        write_record(evolve(record, kept=kept))
+        record = replace(record, source=new.source, current=new.release, previous=previous)
+        write_record(replace(record, kept=kept))
 
 
 def uninstall(name: str, purge: bool, config: Config) -> list[str]:
@@ -122,7 +122,7 @@ def uninstall(name: str, purge: bool, config: Config) -> list[str]:
             purging = dict.fromkeys(removed, config.file)
         else:
             kept, purging = kept + removed, {}
-        write_record(evolve(record, current=None, previous=None, kept=kept, purging=purging))
+        write_record(replace(record, current=None, previous=None, kept=kept, purging=purging))
         return _sweep()
 
 
@@ -152,7 +152,7 @@ def _sweep() -> list[str]:
         for source, file in record.purging.items():
             errors += _purge(record.name, source, file)
         if record.purging:
-            write_record(evolve(record, purging={}))
+            write_record(replace(record, purging={}))
         for release in filter(None, (record.current, record.previous)):
             needed.add(Path(InstalledPlugin(record.name, record.source, release).root).parent)
     for slot in Path(state, TREES_FOLDER).glob("*/"):

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import closing
 
-from attrs import evolve
 from msgspec import to_builtins
 from msgspec.structs import replace
 
@@ -85,7 +84,7 @@ class Installer:
         old, record = _require_installed(name), read_record(name)
         if not (record and record.previous):
             raise InstallError("it has no earlier release to go back to")
-        with closing(TreeVerifier(new := evolve(old, release=record.previous))) as verifier:
+        with closing(TreeVerifier(new := replace(old, release=record.previous))) as verifier:
             if change := verifier.describe_change():
                 raise InstallError(f"the earlier release has been changed since: {change}")
             if not (plugin := self._load(new)):
@@ -111,13 +110,13 @@ class Installer:
         }
         if old and is_intact and old.release.digest == new.release.digest:
             # The same files may stand under another ref, which later updates are to follow.
-            release = evolve(new.release, tree=old.release.tree, time=old.release.time)
+            release = replace(new.release, tree=old.release.tree, time=old.release.time)
             if release.ref != old.release.ref:
                 ref = release.ref or "HEAD"
                 self._user.on_progress(f"{new.name} has the same files at {ref} as at its ref.")
                 self._ask(f"Follow {ref} from now on?", report)
             if release != old.release:
-                changes.make_current(evolve(old, release=release), old, self._config)
+                changes.make_current(replace(old, release=release), old, self._config)
             return report | {"outcome": "unchanged", "path": old.root, "prepared": []}
         self._show(report, old_plugin)
         self._ask(f"{'Update' if old else 'Install'} {new.name}?", report)

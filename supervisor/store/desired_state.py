@@ -9,7 +9,8 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import get_args
 
-from attrs import evolve, field, frozen
+from attrs import evolve
+from msgspec import Struct
 
 from supervisor.bundle import (
     Diagnostic,
@@ -34,8 +35,7 @@ from supervisor.store.pins import PinFiles
 from supervisor.store.requested import ungranted
 
 
-@frozen
-class KernelOptions:
+class KernelOptions(Struct, frozen=True):
     """The options of a command that runs a kernel.
 
     folders      Plugin folders, or names of installed plugins. If empty, all in the config.
@@ -54,7 +54,7 @@ class KernelOptions:
     bundled: tuple[str, ...] = ()
     without: tuple[str, ...] = ()
     cache_lists: bool = False
-    children: ChildOptions = field(factory=ChildOptions)
+    children: ChildOptions = ChildOptions()
     private: tuple[str, ...] = ()
 
 

@@ -9,10 +9,10 @@ These are under `installed/` in the state folder. A slot is `<name>-<digest of t
 
 import os
 import re
+from typing import Annotated
 
 import msgspec
-from attrs import field, frozen
-from attrs.validators import matches_re
+from msgspec import Meta, Struct
 
 from supervisor.durable import ensure_state_folder, name_digest, write_atomically
 from supervisor.layout import INSTALLED_PREFIX, TREES_FOLDER
@@ -26,8 +26,7 @@ GENERATED_PREFIX = "generated:"
 FILE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 
 
-@frozen
-class Release:
+class Release(Struct, frozen=True):
     """One installed copy of a plugin's files.
 
     tree          The name of its folder in the slot.
@@ -36,7 +35,7 @@ class Release:
     fetched_from  Where the files came from, if a marketplace pointed outside itself.
     """
 
-    tree: str = field(validator=matches_re(FILE_NAME))
+    tree: Annotated[str, Meta(pattern=rf"\A{FILE_NAME.pattern}\Z")]
     digest: str
     time: str
     version: str | None = None
@@ -45,8 +44,7 @@ class Release:
     fetched_from: str | None = None
 
 
-@frozen
-class InstallRecord:
+class InstallRecord(Struct, frozen=True):
     """What is, or once was, installed under one name. The record stays after a removal.
 
     first_source  The first source that had this name. A config entry that names no source
@@ -62,12 +60,11 @@ class InstallRecord:
     current: Release | None = None
     previous: Release | None = None
     kept: tuple[str, ...] = ()
-    purging: dict[str, str] = field(factory=dict)
+    purging: dict[str, str] = {}
     version: int = FORMAT
 
 
-@frozen
-class InstalledPlugin:
+class InstalledPlugin(Struct, frozen=True):
     """One release of an installed plugin, with the name and source that decide where it lies."""
 
     name: str

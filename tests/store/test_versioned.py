@@ -6,6 +6,7 @@ import os
 import pytest
 from msgspec import Raw, Struct
 
+from supervisor.store.installed import InstallError, read_record
 from supervisor.store.integrity import list_tree, save_listing, saved_listing
 from supervisor.versioned import DamagedError, VersionError, decode_versioned, read_versioned
 
@@ -77,3 +78,14 @@ def test_a_file_keeps_its_raw_parts_and_a_missing_one_is_no_damage(tmp_path):
         read_versioned(path, Wrapper, 1)
     path.write_text('{"version": 1, "inner": [1,  2.0]}')
     assert bytes(read_versioned(path, Wrapper, 1).inner) == b"[1,  2.0]"
+
+
+@pytest.mark.parametrize("tree", ["../elsewhere", "a/b", "a\n", ""])
+def test_an_install_record_whose_tree_is_no_plain_name_is_damaged(bench, tree):
+    assert bench.manage("install", bench.plugin(), "--yes").returncode == 0
+    record = json.loads((path := bench.state / "installed/records/p.json").read_text())
+    assert read_record("p").current.tree == record["current"]["tree"]
+    record["current"]["tree"] = tree
+    path.write_text(json.dumps(record))
+    with pytest.raises(InstallError, match="is damaged"):
+        read_record("p")
