@@ -26,5 +26,7 @@ if [ ! -e "$folder/installed" ]; then
     touch "$folder/installed"
 fi
 
-exec "$here/../../.venv/bin/python" "$here/score.py" \
+# The suite is not our code, so it gets a network of its own, with only loopback.
+exec bwrap --dev-bind / / --unshare-net --die-with-parent \
+    "$here/../../.venv/bin/python" "$here/score.py" \
     "$folder/node_modules/@modelcontextprotocol/conformance" "$cache/results" "$@"
