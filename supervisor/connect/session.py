@@ -146,8 +146,7 @@ class ResumableSession:
             self.queue.append(QueuedMessage(line, method, _valid_id(id), kept_params))
         elif "result" not in message and "error" not in message:
             self.queue.append(QueuedMessage(line, method=""))
-        # An agent may answer id 5 as "5" or as 5.0.
-        elif ours := next((n for n in self._daemon_requests if id in (n, str(n))), None):
+        elif ours := next((n for n in self._daemon_requests if _is_echo(id, n)), None):
             answer = encode(**message | {"id": self._daemon_requests.pop(ours)})
             self.queue.append(QueuedMessage(answer, method=None))
 
@@ -215,6 +214,11 @@ class ResumableSession:
 
     def _notify(self, method: str, /, **params: object) -> None:
         self._to_agent(encode(method=method, params=params))
+
+
+def _is_echo(id: object, ours: Id) -> bool:
+    """Whether an agent's `id` is ours. It may answer 1 as "1" or as 1.0, but not as true."""
+    return id is not True and id in (ours, str(ours))
 
 
 def _valid_id(value: Any) -> Id | None:

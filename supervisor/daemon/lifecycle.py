@@ -139,6 +139,9 @@ class _Daemon:
                 message = f"not reloaded, and the old config stays: {error}"
                 self._kernel.log_notice(message)
                 raise DaemonRefusalError(printable(message)) from None
+            except Exception as bug:  # It costs this reload, not the daemon.
+                self._kernel.report_bug("a reload", bug)
+                raise DaemonRefusalError("plugsup failed on this reload; see its log") from None
             else:
                 self._config_error = None
                 listed = ", ".join(f"{plugin} {how}" for plugin, how in changes.items())

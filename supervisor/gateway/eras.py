@@ -86,7 +86,7 @@ def with_result_type(version: str, result: ToolResult) -> Raw:
 
 
 def no_such_resource(version: str, uri: str) -> Error:
-    return resource_error(version, Error(NO_SUCH_RESOURCE, "Resource not parsed"), uri)
+    return resource_error(version, Error(NO_SUCH_RESOURCE, "Resource not found"), uri)
 
 
 def resource_error(version: str, error: Error, uri: str) -> Error:

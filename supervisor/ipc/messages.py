@@ -87,6 +87,15 @@ class _RpcEnvelope(Struct):
     error: Error | None = None
 
 
+class _FloatIdReply(Struct):
+    """A reply from a language whose only numbers are floats, which may answer id 5 as 5.0."""
+
+    id: float
+    method: None = None
+    result: Raw = _ABSENT
+    error: Error | None = None
+
+
 _decoder: Callable[[type], msgspec.json.Decoder[Any]] = functools.cache(msgspec.json.Decoder)
 _decode_strictly = msgspec.json.Decoder(_RpcEnvelope).decode
 
@@ -103,10 +112,10 @@ def parse(raw: Raw | bytes, shape: type[T]) -> T | Error:
 def as_sent_id(id: Id) -> Id:
     """Turn an echoed id or progress token back into the integer that we sent.
 
-    We send only integers, and some peers echo 5 as "5". Never use this on an id that the other end
+    We count from 1, and some peers echo 5 as "5". Never use this on an id that the other end
     chose, for which 5 and "5" are different.
     """
-    return int(id) if isinstance(id, str) and re.fullmatch("[0-9]{1,19}", id) else id
+    return int(id) if isinstance(id, str) and re.fullmatch("[1-9][0-9]{0,18}", id) else id
 
 
 def is_object(raw: Raw) -> bool:
@@ -173,16 +182,16 @@ _LONE_SURROGATE = re.compile(b"%s(?!%s)|%s(?<!%s%s)" % (_HIGH, _LOW, _LOW, _HIGH
 def _decode_envelope(line: bytes) -> _RpcEnvelope:
     """Decode a line, and forgive two common mistakes that msgspec refuses.
 
-    A language whose only numbers are floats may answer id 5 as 5.0. JavaScript writes half a
-    surrogate pair when it cuts an emoji, which becomes U+FFFD here.
+    One is a reply's id of 5.0 for 5. The other is half a surrogate pair, which JavaScript writes
+    when it cuts an emoji, and which becomes U+FFFD here.
     """
     try:
         return _decode_strictly(line)
     except msgspec.ValidationError:
-        envelope = msgspec.json.decode(line, type=_RpcEnvelope, strict=False)
-        if envelope.method is not None:
+        reply = parse(line, _FloatIdReply)
+        if isinstance(reply, Error) or not reply.id.is_integer():
             raise
-        return envelope
+        return _RpcEnvelope(int(reply.id), result=reply.result, error=reply.error)
     except msgspec.DecodeError:
         if b"\0" in line or len(line) > MAX_MENDED_BYTES:
             raise

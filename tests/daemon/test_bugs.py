@@ -1,5 +1,6 @@
 """A bug of plugsup's own costs one request, and leaves a traceback in the daemon's log."""
 
+import signal
 import subprocess
 import sys
 
@@ -14,12 +15,13 @@ from tests.support.workbench import eventually
 WITH_A_BUG = """
 import sys
 from supervisor.__main__ import main
+from supervisor import embed
 from supervisor.gateway.changes import ChangeNotifier
 
 def buggy(self, uri):
     raise ValueError(uri)
 
-ChangeNotifier.unsubscribe = buggy
+ChangeNotifier.unsubscribe = embed.reload = buggy
 del sys.argv[: sys.argv.index("supervisor")]
 main()
 """
@@ -38,6 +40,18 @@ def test_a_traceback_stays_text_and_never_blocks_the_daemon(daemon):
     assert all(line.startswith("plugsup: ") and line.isprintable() for line in lines)
     assert any("ValueError" in line and "forged" in line for line in lines)
     assert any(line.endswith("in buggy") for line in lines)
+
+
+def test_a_bug_in_a_reload_does_not_end_the_daemon(daemon):
+    daemon.launch(wrapper=[sys.executable, "-c", WITH_A_BUG])
+    eventually(daemon.path.exists)
+    client = daemon.connect()
+    assert client.ask("ping")["result"] == {}
+    daemon.process.send_signal(signal.SIGHUP)
+    eventually(lambda: "in buggy" in daemon.log.read_text())
+    assert "a reload failed" in daemon.operate("logs").stdout
+    assert "see its log" in daemon.operate("reload").stderr
+    assert client.ask("ping")["result"] == {}
 
 
 async def test_a_worker_thread_may_log_a_bug(capfd):

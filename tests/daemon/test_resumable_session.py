@@ -135,6 +135,8 @@ def test_the_answer_to_one_daemon_never_reaches_the_next(ends):
 def test_an_answer_counts_though_its_id_has_changed_type(ends, retype):
     ends.daemon(id=7, method="elicitation/create", params={})
     (question,) = ends.received()
+    for wrong in (True, "01", "1.0", 1.5, [1]):
+        ends.agent(id=wrong, result={"wrong": True})
     ends.agent(id=retype(question["id"]), result={})
     assert ends.sent() == [{"jsonrpc": "2.0", "id": 7, "result": {}}]
 

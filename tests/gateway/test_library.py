@@ -84,6 +84,7 @@ def test_each_request_reaches_the_one_server_that_it_belongs_to(bench, pairing):
             -32602 if version == MODERN else -32002,
             {"uri": uri},
         )
+    assert error["message"] == "Resource not found"
     assert "nobodys" not in str(bench.lines("heard") + bench.lines("heard", "q"))
     assert client.ask("prompts/get", name="p__no")["error"]["code"] == -32602
 

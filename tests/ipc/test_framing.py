@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from supervisor.ipc import BufferBudget, InvalidMessage, Notification, Request
+from supervisor.ipc import BufferBudget, InvalidMessage, Notification, Request, as_sent_id
 from supervisor.ipc.backpressure import SMALL_MESSAGE_BYTES
 from supervisor.ipc.framing import EDGE_BYTES, DroppedLine, Framer
 from supervisor.ipc.messages import Reply, decode, encode_reply, encode_request
@@ -165,3 +165,33 @@ def test_a_message_keeps_its_line_alive_only_if_little_else_is_on_it(members):
 def test_an_id_counts_against_the_budget():
     [request] = decode(encode_request("x" * 5000, "m", {}))
     assert request.weight > 5000
+
+
+@pytest.mark.parametrize("id", [b"5", b"5.0", b'"5"'])
+@pytest.mark.parametrize("outcome", [b'"result":{}', b'"error":{"code":1,"message":""}'])
+def test_a_reply_may_change_the_type_of_its_id(id, outcome):
+    [reply] = decode(b'{"id":%s,%s}' % (id, outcome))
+    assert isinstance(reply, Reply)
+    assert repr(as_sent_id(reply.id)) == "5"
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        b'"id":5.5,"result":{}',
+        b'"id":true,"result":{}',
+        b'"id":1e999,"result":{}',
+        b'"id":5.0,"method":"ping"',
+        b'"id":5,"error":{"code":"1","message":""}',
+        b'"id":5.0,"error":{"code":1.0,"message":""}',
+        b'"id":5,"error":"null","result":{}',
+    ],
+)
+def test_no_other_change_of_type_is_forgiven(members):
+    [message] = decode(b"{%s}" % members)
+    assert isinstance(message, InvalidMessage)
+
+
+@pytest.mark.parametrize("id", ["05", "+5", " 5", "5\n", "5.0", "\u0665"])
+def test_only_our_own_spelling_is_an_echo_of_an_id(id):
+    assert as_sent_id(id) == id

@@ -1,4 +1,4 @@
-"""Legacy sessions: begun by `initialize`, params in a header, and usable with one token only.
+"""Legacy sessions: begun by `initialize`, named in a header, and usable with one token only.
 
 Each request is a POST, whose response carries the reply and whatever belongs to that request. The
 *standing stream*, an optional GET, carries everything else. The client's answers and notifications
