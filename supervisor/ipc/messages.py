@@ -37,6 +37,11 @@ class Error(Struct, frozen=True, omit_defaults=True):
     message: str
     data: Raw = _ABSENT
 
+    def __post_init__(self) -> None:
+        """Make any empty `data` the default, or it would be encoded as `"data":`, with no value."""
+        if not self.data:
+            msgspec.structs.force_setattr(self, "data", _ABSENT)
+
 
 class Request(Struct, frozen=True):
     """A message that expects a `Reply` with the same id."""

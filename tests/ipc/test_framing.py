@@ -4,11 +4,12 @@ import itertools
 import json
 import sys
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from supervisor.ipc import BufferBudget, InvalidMessage, Notification, Request, as_sent_id
+from supervisor.ipc import BufferBudget, Error, InvalidMessage, Notification, Request, as_sent_id
 from supervisor.ipc.backpressure import SMALL_MESSAGE_BYTES
 from supervisor.ipc.framing import EDGE_BYTES, DroppedLine, Framer
 from supervisor.ipc.messages import Reply, decode, encode_reply, encode_request
@@ -195,3 +196,10 @@ def test_no_other_change_of_type_is_forgiven(members):
 @pytest.mark.parametrize("id", ["05", "+5", " 5", "5\n", "5.0", "\u0665"])
 def test_only_our_own_spelling_is_an_echo_of_an_id(id):
     assert as_sent_id(id) == id
+
+
+def test_an_error_with_empty_data_encodes_as_one_without():
+    empty, full = msgspec.Raw(), Error(1, "m", msgspec.Raw(b"2"))
+    for error in Error(1, "m"), Error(1, "m", empty), msgspec.structs.replace(full, data=empty):
+        assert json.loads(encode_reply(1, error))["error"] == {"code": 1, "message": "m"}
+    assert json.loads(encode_reply(1, full))["error"]["data"] == 2

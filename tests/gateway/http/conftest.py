@@ -175,9 +175,9 @@ def front(bench, http_client, token):
     """The front in this process, on a real kernel. Yields a client with a token, and `.kernel`."""
 
     @asynccontextmanager
-    async def front(config="", plugin=None, **options):
+    async def front(config="", plugin=None, settings=None, **options):
         bench.plugin(**plugin or {})
-        bench.configure(config, p={})
+        bench.configure(config, p=settings or {})
         kernel = assemble(for_many_clients(KernelOptions()))
         value = token("first") if options.get("require_token", True) else None
         async with kernel.running(), trio.open_nursery() as nursery:

@@ -165,3 +165,19 @@ async def test_a_call_is_answered_when_its_session_ends(front):
         assert await legacy.status("DELETE") == 200
         assert await code_of(held) == (200, -32800)
         assert (await legacy.ask("ping")).status == 404
+
+
+@pytest.mark.parametrize("secrets", [[], ["KEY"]])
+async def test_a_childs_error_without_data_arrives_by_either_front(
+    bench, front, monkeypatch, secrets
+):
+    error = {"code": -32602, "message": "no"}
+    code = f"send(id=id, error={error}); result = None"
+    bench.env["KEY"] = "a long value"
+    monkeypatch.setenv("KEY", "a long value")
+    async with front(settings={"secrets": secrets}) as web:
+        for client in web, await web.session():
+            assert (await (await client.call(code)).message())["error"] == error
+    assert (
+        bench.serve().ask("tools/call", name="p__run", arguments={"code": code})["error"] == error
+    )
