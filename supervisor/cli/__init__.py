@@ -3,8 +3,7 @@
 MODULES says where each command is. The commands share these modules:
 
     options          common options, and --verbose
-    printing         all output, with plugins' text escaped
-    prompts          questions to the user
+    terminal         all output, with plugins' text escaped, and questions; --json and --yes
     errors           expected errors as one line and an exit status
     config_access    which plugin a word means, and the audit of the user's decisions
     kernel_command   the options of commands that run a kernel, which `kernel_runner` then runs
@@ -24,24 +23,21 @@ from typing import NoReturn
 import click
 
 from supervisor.cli.options import VerboseGroup
-from supervisor.cli.printing import warn
+from supervisor.cli.terminal import warn
 from supervisor.version import VERSION
 
 # The commands of each module. A command's function has its name, with "_" added to `list` and
 # `import`.
 MODULES = {
     "check": ("check",),
-    "serve": ("serve", "call"),
-    "tools": ("tools",),
+    "serve": ("serve", "call", "tools"),
     "agent": ("run",),
     "flow": ("flow",),
-    "init": ("init",),
+    "scaffold": ("init",),
     "doctor": ("doctor",),
-    "install": ("install", "update"),
-    "inventory": ("list", "remove"),
+    "install": ("install", "update", "list", "remove"),
     "prepare": ("prepare",),
-    "add": ("add",),
-    "import_servers": ("import",),
+    "wrap": ("add", "import"),
     "grant": ("grant", "revoke"),
     "secret": ("secret",),
     "trust": ("trust",),
@@ -49,8 +45,7 @@ MODULES = {
     "login": ("login", "logout"),
     "token": ("token",),
     "daemon": ("daemon", "connect"),
-    "control": ("status", "logs", "restart", "eject", "restore", "reload", "describe"),
-    "top": ("top",),
+    "control": ("status", "logs", "restart", "eject", "restore", "reload", "describe", "top"),
     "service": ("service",),
 }
 _MODULE_BY_COMMAND = {name: module for module, names in MODULES.items() for name in names}
@@ -85,7 +80,7 @@ def plugsup() -> None:
 
 
 def main() -> None:
-    """Run the command line with little garbage collection, which takes a fifth of a short run."""
+    """Run the command line. Collect garbage rarely, or that takes a fifth of a short run."""
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)
     run(sys.argv[1:])

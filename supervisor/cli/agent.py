@@ -1,25 +1,23 @@
 """`plugsup run`: the agent loop, in which a model works with the plugins' tools."""
 
+import json
 import os
+import shlex
 import sys
 import time
+from collections.abc import Container
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from supervisor.cli.errors import as_failure, require_linux
-from supervisor.cli.kernel_command import (
-    command_with_same_options,
-    kernel_options,
-    plugin_option,
-    resolve_models,
-    with_kernel,
-)
-from supervisor.cli.options import Decorator, VerboseCommand, flag, json_option, option, repeatable
-from supervisor.cli.printing import say, say_json, warn
+from supervisor.cli.kernel_command import kernel_options, plugin_option, with_kernel
+from supervisor.cli.options import Decorator, VerboseCommand, flag, option, repeatable
+from supervisor.cli.terminal import json_option, say, say_json, warn
 
 if TYPE_CHECKING:
     from supervisor.agent import Result
+    from supervisor.agent.models.interface import Model
     from supervisor.kernel import Kernel
 
 MAX_PROMPT_BYTES = 4 * 1024 * 1024
@@ -60,7 +58,7 @@ def _parse_commands(_context: click.Context, _: object, given: tuple[str, ...]) 
 @_count_option("--max-turns", "After N turns, ask for an answer without tools. Default: 24.")
 @_count_option("--max-tool-calls", "Run at most N tool calls. Default: 40.")
 @_count_option("--max-tool-result-len", "Cut each tool result to N bytes. Default: 24576.")
-@_count_option("--max-context-tokens", "Compact the history at N tokens. Default: 300000.")
+@_count_option("--max-context-tokens", "Compact at N tokens, or sooner. Default: 300000.")
 @_count_option("--token-budget", "Stop after N tokens, input and output together.")
 @option("--resume", "[ID]", "Continue a stored run.", is_flag=False, flag_value=LATEST)
 @flag("--accept-unknown", "Resume even if a tool call was cut off, and may or may not have run.")
@@ -212,3 +210,25 @@ def _list_runs(as_json: bool) -> int:
     if not runs:
         warn("no runs are stored")
     return 0
+
+
+def resolve_models(names: list[str], window: int | None = None) -> list["Model"]:
+    """Make a model for each PROVIDER:NAME, with its key from the environment or the store."""
+    from supervisor.agent import ModelError, resolve_model
+    from supervisor.store import SecretStore, state_path
+
+    find_secret = SecretStore(state_path(), os.environ).find
+    with as_failure(ModelError):
+        return [resolve_model(name, window=window, find_secret=find_secret) for name in names]
+
+
+def command_with_same_options(words: list[str], leaving_out: Container[str]) -> str:
+    """A command line of these words, and the options that the present command was given."""
+    context, words = click.get_current_context(), ["plugsup", *words]
+    for parameter in context.command.params:
+        if parameter.name not in leaving_out and (given := context.params[parameter.name or ""]):
+            for value in given if isinstance(given, tuple) else [given]:
+                words.append(parameter.opts[0])
+                if value is not True:
+                    words.append(json.dumps(value) if isinstance(value, dict) else str(value))
+    return shlex.join(words)

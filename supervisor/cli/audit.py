@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from supervisor.cli.errors import require_linux
-from supervisor.cli.options import flag, json_option, option
-from supervisor.cli.printing import say, say_json
+from supervisor.cli.options import flag, option
+from supervisor.cli.terminal import json_option, say, say_json
 
 _LEADING_KEYS = ("time", "event", "plugin")
 # These are printed elsewhere, or say little to a reader.

@@ -9,8 +9,8 @@ import click
 
 from supervisor.bundle import DiskFileSystem, LoadLimits, Plugin, Rejection, load_agent_plugin
 from supervisor.cli.config_access import folders_and_config
-from supervisor.cli.options import flag, folders_argument, json_option, option
-from supervisor.cli.printing import say, say_json
+from supervisor.cli.options import flag, folders_argument, option
+from supervisor.cli.terminal import json_option, say, say_json
 
 COMPONENTS = ("skills", "servers", "flows", "extensions")
 DIAGNOSTIC_KEYS = ("section", "rule", "origin", "message")
@@ -76,6 +76,6 @@ def _print(folder: str, report: dict[str, Any]) -> None:
     for kind, names in report["not_run"].items():
         say(f"  not run, {kind}: {', '.join(names)}")
     for diagnostic in report["diagnostics"]:
-        # A section is one of the plugin specification, which says nothing of our config.
+        # Sections are those of the plugin specification, which does not cover our config.
         label = "{rule}" if diagnostic["origin"] == "config.toml" else "{section} {rule}"
         say(("  {origin}: {message} [" + label + "]").format_map(diagnostic))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from supervisor.cli.errors import expected_errors
-from supervisor.cli.printing import warn
+from supervisor.cli.terminal import warn
 
 if TYPE_CHECKING:
     from supervisor.store import Config

@@ -1,24 +1,34 @@
 """The commands that inspect and control a running daemon. None of them loads the kernel."""
 
 import json
+import sys
+import time
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from supervisor.cli.options import combine, json_option, option, socket_option, target_argument
-from supervisor.cli.printing import plural, say, say_json, say_table
+from supervisor.cli.options import combine, option, target_argument
+from supervisor.cli.terminal import json_option, plural, say, say_json, say_table
 from supervisor.connect.address import DaemonError, dial, find_socket, read_answer
 from supervisor.daemon.log_format import format_log_line
+from supervisor.text import printable
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
 
 ANSWER_TIMEOUT = 60
 TITLES = ("CHILD", "STATE", "PID", "RESTARTS", "SANDBOX", "MEMORY", "CAPS", "SCOPE", "LAST EXIT")
+TOP_FIGURES = ("RESTARTS", "MEMORY", "CPU%", "CALLS/S", "P50 MS", "ERRORS", "REFUSED")
+COLOURS = {"running": "green", "starting": "yellow", "backoff": "yellow", "ejected": "red"}
 
+socket_option = option("--socket", "PATH", "Use this daemon socket in place of the default one.")
 daemon_options = combine(socket_option, json_option)
 
 
-def stream_from_daemon(
+def _stream_from_daemon(
     socket: str | None, command: str, **arguments: object
 ) -> Iterator[dict[str, Any]]:
     """Send a command, and yield the daemon's answer and then whatever it goes on to send."""
@@ -34,19 +44,19 @@ def stream_from_daemon(
         raise click.ClickException("the daemon did not answer. See its log") from None
 
 
-def ask_daemon(socket: str | None, command: str, **arguments: object) -> dict[str, Any]:
-    return next(stream_from_daemon(socket, command, **arguments))
+def _ask_daemon(socket: str | None, command: str, **arguments: object) -> dict[str, Any]:
+    return next(_stream_from_daemon(socket, command, **arguments))
 
 
-def child_name(row: dict[str, Any]) -> str:
+def _full_name(row: dict[str, Any]) -> str:
     return f"{row['plugin']}/{row['name']}"
 
 
-def format_memory(row: dict[str, Any]) -> str:
+def _format_memory(row: dict[str, Any]) -> str:
     return "-" if row["rss"] is None else f"{row['rss'] / 2**20:.1f}M"
 
 
-def daemon_summary(daemon: dict[str, Any]) -> str:
+def _daemon_summary(daemon: dict[str, Any]) -> str:
     minutes, seconds = divmod(daemon["uptime"], 60)
     parts = [
         f"plugsup {daemon['version']}, pid {daemon['pid']}",
@@ -59,7 +69,7 @@ def daemon_summary(daemon: dict[str, Any]) -> str:
 
 
 def _format_limits(row: dict[str, Any]) -> str | None:
-    """ "hard" or "soft" if all of a child's limits are, or else the names of the hard ones."""
+    """Say "hard" or "soft" if all of a child's limits are, or else name the hard ones."""
     limits = row["limits"]
     if len(set(limits.values())) > 1:
         return "hard: " + ",".join(key for key, strength in limits.items() if strength == "hard")
@@ -70,17 +80,17 @@ def _format_limits(row: dict[str, Any]) -> str | None:
 @daemon_options
 def status(socket: str | None, as_json: bool) -> None:
     """Show the state of each plugin process in the daemon."""
-    answer = ask_daemon(socket, "status")
+    answer = _ask_daemon(socket, "status")
     if as_json:
         say_json(answer)
         return
     daemon, children = answer["daemon"], answer["children"]
-    say(daemon_summary(daemon))
+    say(_daemon_summary(daemon))
     rows = [
         [
-            child_name(row),
+            _full_name(row),
             *(row[key] for key in ("state", "pid", "restarts", "sandbox")),
-            format_memory(row),
+            _format_memory(row),
             _format_limits(row),
             row["scope"] or "shared",
             row["last_exit"],
@@ -104,7 +114,7 @@ def logs(socket: str | None, as_json: bool, **query: Any) -> None:
 
     With PLUGIN, only the lines of the plugin of that name are shown.
     """
-    answers = stream_from_daemon(socket, "logs", **query)
+    answers = _stream_from_daemon(socket, "logs", **query)
     for entry in chain(next(answers)["entries"], answers):
         if as_json:
             say_json(entry)
@@ -120,11 +130,11 @@ def _child_command(name: str, help: str) -> click.Command:
     @daemon_options
     def act(target: str, socket: str | None, as_json: bool) -> None:
         plugin, _, server = target.partition("/")
-        answer = ask_daemon(socket, name, plugin=plugin, name=server or None)
+        answer = _ask_daemon(socket, name, plugin=plugin, name=server or None)
         if as_json:
             say_json(answer)
         else:
-            say_table([[child_name(row), row["state"], row["scope"]] for row in answer["children"]])
+            say_table([[_full_name(row), row["state"], row["scope"]] for row in answer["children"]])
 
     return act
 
@@ -141,7 +151,7 @@ def reload(socket: str | None, as_json: bool) -> None:
 
     Only the plugins that have changed are restarted.
     """
-    answer = ask_daemon(socket, "reload")
+    answer = _ask_daemon(socket, "reload")
     if as_json:
         say_json(answer)
     else:
@@ -156,7 +166,7 @@ def describe(socket: str | None, as_json: bool) -> None:
     Extensions, gates and seams (the parts of the agent loop that a plugin can replace) are listed
     too.
     """
-    answer = ask_daemon(socket, "describe")
+    answer = _ask_daemon(socket, "describe")
     if as_json:
         say_json(answer)
         return
@@ -164,3 +174,65 @@ def describe(socket: str | None, as_json: bool) -> None:
         say(f"{section}:" if members else f"{section}: none")
         rows = members.items() if isinstance(members, dict) else zip(members)
         say_table([["", *row] for row in rows])
+
+
+@click.command()
+@daemon_options
+def top(socket: str | None, as_json: bool) -> None:
+    """Watch the plugins' CPU, memory and calls in the daemon.
+
+    The table is updated every second until Ctrl-C. If stdout is not a terminal, it is printed once.
+    """
+    status = _ask_daemon(socket, "status")
+    if as_json:
+        say_json(status)
+    elif sys.stdout.isatty():
+        _watch(socket, status)
+    else:
+        say(_daemon_summary(status["daemon"]))
+        say_table([("CHILD", "STATE", *TOP_FIGURES), *map(_top_cells, status["children"])])
+
+
+def _watch(socket: str | None, status: dict[str, Any]) -> None:
+    from rich.live import Live
+    from rich.text import Text
+
+    live = Live(_top_screen(status), screen=True, auto_refresh=False)
+    with suppress(KeyboardInterrupt), live:
+        while True:
+            live.refresh()
+            time.sleep(1)
+            try:
+                live.update(_top_screen(_ask_daemon(socket, "status")))
+            except click.ClickException as error:  # It may only be restarting.
+                live.update(Text(error.message, "red"))
+
+
+def _top_screen(status: dict[str, Any]) -> "RenderableType":
+    from rich.console import Group
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    figures = (Column(title, justify="right", min_width=len(title)) for title in TOP_FIGURES)
+    columns = Column("CHILD", overflow="fold"), Column("STATE", min_width=8), *figures
+    table = Table(*columns, box=None, padding=(0, 1, 0, 0))
+    # The busiest first, since a long table is cut at the foot of the screen.
+    for row in sorted(status["children"], key=lambda row: (not row["pid"], -(row["cpu"] or 0))):
+        # As Text, or rich would read markup in a name.
+        name, state, *rest = (Text(printable(cell)) for cell in _top_cells(row))
+        state.stylize(COLOURS.get(row["state"], "dim"))
+        table.add_row(name, state, *rest)
+    return Group(Text(printable(_daemon_summary(status["daemon"]))), table)
+
+
+def _top_cells(row: dict[str, Any]) -> list[str]:
+    rates = (row[key] for key in ("cpu", "calls_per_second", "p50_ms"))
+    return [
+        _full_name(row) + (f" ({row['scope']})" if row["scope"] else ""),
+        row["state"],
+        str(row["restarts"]),
+        _format_memory(row),
+        *("-" if rate is None else f"{rate:.1f}" for rate in rates),
+        str(row["errors"]),
+        str(row["refusals"]),
+    ]

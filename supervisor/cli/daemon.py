@@ -7,16 +7,10 @@ from typing import Any
 import click
 
 import supervisor.connect
+from supervisor.cli.control import socket_option
 from supervisor.cli.errors import expected_errors
 from supervisor.cli.kernel_command import kernel_options
-from supervisor.cli.options import (
-    VerboseCommand,
-    flag,
-    folders_argument,
-    option,
-    repeatable,
-    socket_option,
-)
+from supervisor.cli.options import VerboseCommand, flag, folders_argument, option, repeatable
 
 
 @click.command(cls=VerboseCommand)

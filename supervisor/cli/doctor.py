@@ -5,8 +5,7 @@ import os
 import click
 
 from supervisor.cli.errors import require_linux
-from supervisor.cli.options import json_option
-from supervisor.cli.printing import say, say_json
+from supervisor.cli.terminal import json_option, say, say_json
 
 
 @click.command()

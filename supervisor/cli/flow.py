@@ -6,18 +6,11 @@ from typing import TYPE_CHECKING, Any
 import click
 from attrs import asdict, evolve
 
+from supervisor.cli.agent import command_with_same_options, resolve_models
 from supervisor.cli.errors import require_linux
-from supervisor.cli.kernel_command import (
-    command_with_same_options,
-    json_object,
-    kernel_options,
-    plugin_option,
-    resolve_models,
-    with_kernel,
-)
-from supervisor.cli.options import VerboseGroup, json_option, option, repeatable
-from supervisor.cli.printing import say, say_json, shorten, warn
-from supervisor.cli.prompts import is_yes, read_line
+from supervisor.cli.kernel_command import json_object, kernel_options, plugin_option, with_kernel
+from supervisor.cli.options import VerboseGroup, option, repeatable
+from supervisor.cli.terminal import is_yes, json_option, read_line, say, say_json, shorten, warn
 from supervisor.text import printable
 
 if TYPE_CHECKING:
@@ -122,7 +115,6 @@ def run(
         return await flows.resume(resume, approve=approve, context=context)
 
     async def converse(flows: Flows) -> int:
-
         turn = await begin(flows)
         said = turn.said
         while turn.status in ("waiting", "approval", "escalated"):

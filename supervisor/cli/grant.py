@@ -8,18 +8,8 @@ import click
 from supervisor.bundle import Plugin, Rejection
 from supervisor.cli.config_access import audit_decision, find_plugin_root
 from supervisor.cli.errors import as_usage_error, expected_errors
-from supervisor.cli.options import (
-    Decorator,
-    combine,
-    config_option,
-    flag,
-    json_option,
-    option,
-    repeatable,
-    yes_option,
-)
-from supervisor.cli.printing import say, say_json
-from supervisor.cli.prompts import require_consent
+from supervisor.cli.options import Decorator, combine, config_option, flag, option, repeatable
+from supervisor.cli.terminal import json_option, require_consent, say, say_json, yes_option
 
 if TYPE_CHECKING:
     from supervisor.store import Config
@@ -38,8 +28,8 @@ def grant_options(env_metavar: str) -> Decorator:
         option("--network", None, "The whole network, unfiltered.", type=click.Choice(["host"])),
         flag("--sampling", "Sending prompts to your agent's model (MCP sampling)."),
         flag("--private-copy", "Running from a writable copy of its own folder."),
-        repeatable("--power", "NAME", "This power, for its extensions and flows.", "powers"),
-        flag("--gate", "Vetting every tool call. While it is down, all calls are refused."),
+        repeatable("--power", "NAME", "This extension or flow power, such as calls.", "powers"),
+        flag("--gate", "Vetting every tool call. With the plugin down, all are refused."),
         config_option,
     )
 

@@ -1,4 +1,4 @@
-"""`plugsup install` and `plugsup update`."""
+"""`plugsup install`, `update`, `list` and `remove`."""
 
 import functools
 import sys
@@ -7,16 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from supervisor.cli.config_access import audit_decision
 from supervisor.cli.errors import expected_errors
 from supervisor.cli.grant import grant
-from supervisor.cli.options import combine, config_option, flag, json_option, option
-from supervisor.cli.printing import say, say_json, warn
-from supervisor.cli.prompts import require_consent
+from supervisor.cli.options import combine, config_option, flag, option
+from supervisor.cli.terminal import json_option, require_consent, say, say_json, say_table, warn
 
 if TYPE_CHECKING:
     from supervisor.bundle.marketplace import Marketplace
     from supervisor.install.installer import Installer
-
 
 _SECONDS = click.FloatRange(0, 86_400, min_open=True)
 _install_options = combine(
@@ -32,7 +31,7 @@ _install_options = combine(
 
 @click.command()
 @click.argument("source")
-@option("--plugin", "NAME", "If SOURCE is a marketplace, install this plugin of it.", "entry")
+@option("--plugin", "NAME", "If SOURCE is a marketplace, the plugin to take from it.", "entry")
 @option("--subdir", "FOLDER", "Take the plugin from this folder within SOURCE.")
 @_install_options
 def install(
@@ -161,3 +160,65 @@ def _print_outcome(report: dict[str, Any], options: dict[str, Any]) -> int:
     for variable in report["variables"]:
         say(f"To set what it needs: plugsup grant {handle} --env {variable}=VALUE", err=as_json)
     return status
+
+
+@click.command("list")
+@config_option
+@json_option
+def list_(config: str | None, as_json: bool) -> None:
+    """List your plugins.
+
+    It shows those that are installed, the folders in the config, and the removed plugins whose data
+    is kept.
+    """
+    with expected_errors():
+        from supervisor.install.reports import list_inventory
+        from supervisor.store import load_config
+
+        inventory = list_inventory(load_config(config))
+    if as_json:
+        say_json(inventory)
+        return
+    rows = [(plugin["name"], _summary(plugin)) for plugin in inventory["plugins"]]
+    rows += [(name, f"the folder {root}") for name, root in inventory["folders"].items()]
+    for plugin in inventory["removed"]:
+        rows.append((plugin["name"], f"removed, with its data kept  {plugin['source']}"))
+    rows += inventory["damaged"].items()
+    say_table(rows)
+    if not rows:
+        say("No plugins. `plugsup install SOURCE` installs one.")
+
+
+@click.command()
+@click.argument("plugin", metavar="NAME")
+@flag("--purge", "Also delete its data, home folder, grants, trusted tools and logins.")
+@config_option
+@json_option
+def remove(plugin: str, purge: bool, config: str | None, as_json: bool) -> int:
+    """Uninstall a plugin.
+
+    Its data and grants are kept, and come back if you install it again from the same source.
+    """
+    with expected_errors():
+        from supervisor.install import changes
+        from supervisor.store import load_config
+
+        settings = load_config(config)
+        left = changes.uninstall(plugin, purge, settings)
+    audit_decision(settings, "remove", settings.resolve_folder(plugin), purge=purge)
+    if as_json:
+        say_json({"name": plugin, "purged": purge, "left": left})
+    else:
+        kept = f"Its data and grants are kept; `plugsup remove {plugin} --purge` deletes them."
+        say(f"{plugin} is removed" + (", with its data." if purge else f". {kept}"))
+        say("A running daemon drops it at `plugsup reload`.")
+    for problem in left:
+        warn(problem)
+    return 1 if left else 0
+
+
+def _summary(plugin: dict[str, Any]) -> str:
+    change = f"REFUSED, since {plugin['changed']}" if plugin["changed"] else ""
+    commit = (plugin["commit"] or "")[:12]
+    parts = plugin["version"], plugin["source"], plugin["ref"], commit, change
+    return "  ".join(filter(None, parts))

@@ -5,7 +5,7 @@ from typing import Any
 
 from supervisor.bundle import Plugin
 from supervisor.cli.grant import describe_grant
-from supervisor.cli.printing import say
+from supervisor.cli.terminal import say
 from supervisor.install.budget import format_size
 from supervisor.install.reports import describe_server
 from supervisor.text import printable
@@ -37,12 +37,8 @@ def show_preview(report: dict[str, Any], old: Plugin | None, err: bool) -> None:
         section("commit", [f"{report['commit']} ({report['ref'] or 'HEAD'})"])
     size = format_size(report["bytes"])
     section("content", [f"{report['files']:,} files, {size}, {report['digest']}"])
-    if replaced := report["replaces"]:
-        parts = (
-            replaced["version"],
-            replaced["fetched_from"],
-            replaced["commit"] or replaced["digest"],
-        )
+    if prior := report["replaces"]:
+        parts = prior["version"], prior["fetched_from"], prior["commit"] or prior["digest"]
         section("replaces", [", ".join(filter(None, parts))])
     section("file", (f"{how}: {path}" for path, how in report["changes"].items()))
     section("left out", (f"{reason}: {path}" for path, reason in report["left_out"].items()), 5)

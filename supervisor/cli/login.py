@@ -13,7 +13,7 @@ import click
 from supervisor.cli.config_access import audit_decision, find_plugin_root
 from supervisor.cli.errors import expected_errors
 from supervisor.cli.options import config_option, flag, option, repeatable, target_argument
-from supervisor.cli.printing import say, warn
+from supervisor.cli.terminal import say, warn
 
 if TYPE_CHECKING:
     from supervisor.remote.login import AuthorizationPrompt

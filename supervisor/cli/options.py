@@ -28,10 +28,7 @@ def combine(*decorators: Decorator) -> Decorator:
     return lambda function: reduce(lambda inner, apply: apply(inner), decorators[::-1], function)
 
 
-json_option = flag("--json", "Print JSON in place of text.", "as_json")
 config_option = option("--config", "FILE", "Use this config file in place of the default one.")
-yes_option = flag("--yes", "Agree to what is shown without being asked.")
-socket_option = option("--socket", "PATH", "Use this daemon socket in place of the default one.")
 folders_argument = click.argument("folders", metavar="[DIR]...", nargs=-1)
 target_argument = click.argument("target", metavar="PLUGIN[/SERVER]")
 

@@ -13,8 +13,8 @@ from supervisor.bundle import Rejection
 from supervisor.cli.config_access import audit_decision, find_plugin_root
 from supervisor.cli.errors import expected_errors
 from supervisor.cli.kernel_command import TIERS
-from supervisor.cli.options import config_option, flag, json_option, option
-from supervisor.cli.printing import say, say_json, warn
+from supervisor.cli.options import config_option, flag, option
+from supervisor.cli.terminal import json_option, say, say_json, warn
 from supervisor.text import printable
 
 if TYPE_CHECKING:
@@ -29,27 +29,24 @@ SHOWN_SCRIPTS = 20
 @click.argument("plugins", metavar="[PLUGIN]...", nargs=-1)
 @flag("--update", "Fetch again, to get newer versions.")
 @flag("--scripts", "Also run the packages' install scripts and builds, in a sandbox.")
-@flag("--first-start", "Start each server once, in a sandbox, for what it downloads then.")
+@flag("--first-start", "Start each server once, in a sandbox, to keep what it downloads.")
 @flag("--script-network", "Give --scripts and --first-start the whole network.")
 @option("--sandbox", None, "Use this sandbox in place of each plugin's own.", type=TIERS)
 @config_option
 @json_option
 def prepare(
     plugins: tuple[str, ...],
-    update: bool,
-    scripts: bool,
-    first_start: bool,
-    script_network: bool,
     sandbox: "Sandbox | None",
     config: str | None,
     as_json: bool,
+    **flags: bool,
 ) -> int:
     """Fetch the packages of npx and uvx servers ahead of time.
 
     The servers then start without the network. PLUGIN is a plugin's name or folder. With none, all
     your plugins are prepared.
     """
-    if script_network and not (scripts or first_start):
+    if flags["script_network"] and not (flags["scripts"] or flags["first_start"]):
         raise click.UsageError("--script-network goes with --scripts or --first-start.")
     with expected_errors():
         from supervisor.install.packages import PrepareOptions, prepare_plugin
@@ -58,9 +55,7 @@ def prepare(
         from supervisor.store.desired_state import load_verified
 
         loaded, outcomes = load_config(config), list[PrepareOutcome]()
-        options = PrepareOptions(
-            update=update, scripts=scripts, first_start=first_start, script_network=script_network
-        )
+        options = PrepareOptions(**flags)
         roots = [find_plugin_root(name, loaded) for name in plugins]
         for root in dict.fromkeys(roots or loaded.settings_by_root):
             plugin = load_verified(root, loaded)

@@ -8,8 +8,7 @@ import click
 import msgspec
 from attrs import asdict
 
-from supervisor.cli.printing import plural, say, say_json, shorten
-from supervisor.cli.prompts import ask_approval, read_line
+from supervisor.cli.terminal import ask_approval, plural, read_line, say, say_json, shorten
 from supervisor.extproto.values import Usage
 from supervisor.text import printable
 

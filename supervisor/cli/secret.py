@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import click
 
 from supervisor.cli.errors import as_usage_error, expected_errors
-from supervisor.cli.options import flag, json_option
-from supervisor.cli.printing import say, say_json, say_table
+from supervisor.cli.options import flag
+from supervisor.cli.terminal import json_option, say, say_json, say_table
 
 if TYPE_CHECKING:
     from supervisor.store import SecretStore

@@ -1,18 +1,18 @@
-"""`plugsup serve` and `plugsup call`."""
+"""`plugsup serve`, `call` and `tools`: the plugins' tools, from a kernel of the command's own."""
 
 import json
+import math
 import sys
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from supervisor.cli import terminal
 from supervisor.cli.kernel_command import json_object, kernel_options, plugin_option, with_kernel
-from supervisor.cli.options import VerboseCommand, folders_argument, json_option
-from supervisor.cli.printing import say_json, say_text, warn
-from supervisor.cli.prompts import ask_approval
+from supervisor.cli.options import VerboseCommand, folders_argument
 
 if TYPE_CHECKING:
-    from supervisor.kernel import Kernel, Progress
+    from supervisor.kernel import Kernel, Progress, Tool
 
 
 @click.command(cls=VerboseCommand)
@@ -39,7 +39,7 @@ def serve(**options: Any) -> int:
 @click.argument("arguments", metavar="[JSON]", default="{}", callback=json_object)
 @plugin_option
 @kernel_options
-@json_option
+@terminal.json_option
 def call(tool: str, arguments: dict[str, Any], as_json: bool, **options: Any) -> int:
     """Call one tool and print its result.
 
@@ -49,22 +49,81 @@ def call(tool: str, arguments: dict[str, Any], as_json: bool, **options: Any) ->
 
     def on_progress(step: "Progress") -> None:
         total = f"/{step.total}" if step.total else ""
-        warn(f"progress {step.progress}{total} {step.message or ''}".rstrip())
+        terminal.warn(f"progress {step.progress}{total} {step.message or ''}".rstrip())
 
     async def main(kernel: "Kernel") -> int:
         from supervisor.kernel import Caller
 
         caller = Caller("call", workspace=kernel.workspace)
-        ask = ask_approval if sys.stdin.isatty() else None
+        ask = terminal.ask_approval if sys.stdin.isatty() else None
         result = await kernel.call_tool(
             tool, arguments, caller=caller, on_progress=on_progress, ask=ask
         )
         if as_json:
-            say_json(result.data)
+            terminal.say_json(result.data)
         elif result.error and not kernel.known_tool(tool):
-            warn(f"{result.text}. `plugsup tools` lists the names")
+            terminal.warn(f"{result.text}. `plugsup tools` lists the names")
         else:
-            say_text(result.text or json.dumps(result.data))
+            terminal.say_text(result.text or json.dumps(result.data))
         return int(result.is_error)
 
     return with_kernel(main, **options)
+
+
+@click.command(cls=VerboseCommand)
+@folders_argument
+@kernel_options
+@terminal.json_option
+def tools(as_json: bool, **options: Any) -> int:
+    """Start the plugins and list their tools.
+
+    It also estimates how many tokens of a model's context the tools take. DIR is a plugin's folder,
+    or an installed plugin's name. With none, all your plugins are used.
+    """
+
+    async def main(kernel: "Kernel") -> int:
+        await kernel.list_tools()
+        for child in kernel.status():
+            if child.state == "starting" and not child.restarts:
+                terminal.warn(f"{child.plugin}/{child.name}: waiting for it to start")
+        listed = await kernel.list_tools(wait=math.inf)
+        costs = _token_costs(kernel, listed)
+        if as_json:
+            terminal.say_json({"tools": [tool.definition for tool in listed], **costs})
+        else:
+            terminal.say_table([[tool.name, terminal.shorten(tool.description)] for tool in listed])
+            _say_costs(costs)
+        return 1 if kernel.rejected or any(c.state != "running" for c in kernel.status()) else 0
+
+    return with_kernel(main, **options)
+
+
+def _token_costs(kernel: "Kernel", listed: list["Tool"]) -> dict[str, Any]:
+    from supervisor.gateway.tool_view import BYTES_PER_TOKEN, ToolView, tokens_of
+
+    view, plugins = ToolView(kernel), dict[str, Any]()
+    for (plugin, server), cost in view.costs(listed).items():
+        entry = plugins.setdefault(plugin, {"plugin": plugin, "tokens": 0, "servers": []})
+        entry["tokens"] += cost.tokens
+        fields = {"tokens": cost.tokens, "budget": cost.budget, "deferred": cost.is_deferred}
+        entry["servers"].append({"name": server, **fields})
+    return {
+        "plugins": list(plugins.values()),
+        "listed_tokens": sum(map(tokens_of, view.present(listed))),
+        "token_estimate": f"bytes of compact JSON / {BYTES_PER_TOKEN}",
+    }
+
+
+def _say_costs(costs: dict[str, Any]) -> None:
+    if not costs["plugins"]:
+        return
+    terminal.say("")
+    for entry in costs["plugins"]:
+        notes = "".join(
+            f"; {server['name'] or 'it'} is deferred, being over {server['budget']:,}"
+            for server in entry["servers"]
+            if server["deferred"]
+        )
+        terminal.say(f"{entry['plugin'] or '(skills)'}: {entry['tokens']:,} tokens{notes}")
+    total, method = costs["listed_tokens"], costs["token_estimate"]
+    terminal.say(f"A client is sent {total:,} (estimated: {method}).")

@@ -7,7 +7,7 @@ import click
 
 from supervisor.cli.errors import as_failure, as_usage_error, expected_errors, require_linux
 from supervisor.cli.options import config_option, flag, folders_argument, option
-from supervisor.cli.printing import say, say_text, warn
+from supervisor.cli.terminal import say, say_text, warn
 
 system_option = flag("--system", "Use the service for the whole machine, not that for your user.")
 root_option = option("--root", "DIR", "Treat DIR as /, to build a package or image.", default="/")

@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING
 import click
 
 from supervisor.cli.errors import as_failure, require_linux
-from supervisor.cli.options import flag, json_option, option
-from supervisor.cli.printing import say, say_json, say_table
+from supervisor.cli.options import flag, option
+from supervisor.cli.terminal import json_option, say, say_json, say_table
 
 if TYPE_CHECKING:
     from supervisor.store.tokens import Token, TokenStore
-
 
 _FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True)
 

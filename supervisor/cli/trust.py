@@ -8,9 +8,8 @@ import click
 
 from supervisor.cli.config_access import audit_decision, find_plugin_root
 from supervisor.cli.errors import expected_errors
-from supervisor.cli.options import config_option, json_option, yes_option
-from supervisor.cli.printing import say, say_json
-from supervisor.cli.prompts import require_consent
+from supervisor.cli.options import config_option
+from supervisor.cli.terminal import json_option, require_consent, say, say_json, yes_option
 
 if TYPE_CHECKING:
     from supervisor.store.pins import ToolChange
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
 def trust(plugin: str, config: str | None, yes: bool, as_json: bool) -> None:
     """Review and accept a plugin's new or changed tools.
 
-    When a pinned plugin changes a tool, that tool is withheld from agents until you accept it
+    A tool that differs from the recorded (pinned) one is withheld from agents until you accept it
     here. PLUGIN is a plugin's name or folder.
     """
     with expected_errors():

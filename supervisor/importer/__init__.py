@@ -7,9 +7,9 @@ clients' config files through these steps. One from `command_line` joins at `lau
     server_tables   read each entry as a `BareServer` (with documents, references, client_rules)
     launchers       strip what only starts the server, such as `sh -c` or mcp-remote
     wrapper         make its mcp.json entry (with credentials, commands, proposals)
-    planner         name the plugin and its secrets, as a `plugin_plan`
+    planner         name the plugin and its secrets, in a `PluginPlan`
     results         install and prepare the plugin
-    rewrite         put plugsup in the client's file (with plugsup_entry, jsonc, codex_toml)
+    rewrite         put plugsup in the client's file (with jsonc, codex_toml)
 
 This package starts no server and never uses the terminal. None of its messages quotes a value from
 a client's file, since any value may be a credential.

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from supervisor.importer.credentials import has_credential_beside_markers, looks_secret
-from supervisor.importer.planner import ImportPlanner
-from supervisor.importer.plugin_plan import SERVER_NAME, PluginPlan
+from supervisor.importer.planner import SERVER_NAME, ImportPlanner, PluginPlan
 from supervisor.importer.values import BareServer, CannotImportError
 from supervisor.importer.wrapper import WrapperBuilder
 from supervisor.install.changes import check_name_free

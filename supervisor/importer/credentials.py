@@ -48,13 +48,9 @@ _LOGIN = re.compile(r"(?:-u|--user) [^:\s]+:(?!\d*$)\S+")
 
 def is_secret_name(name: str) -> bool:
     words = [word.lower() for word in _WORD.findall(name[:200])]
-    if (
-        not words
-        or words[0] in ("no", "max", "disable", "skip")
-        or _ABOUT_SECRET.fullmatch(words[-1])
-    ):
+    if not words or words[0] in ("no", "max", "disable", "skip"):
         return False
-    return any(map(_SECRET_WORD.fullmatch, words))
+    return any(map(_SECRET_WORD.fullmatch, words)) and not _ABOUT_SECRET.fullmatch(words[-1])
 
 
 def looks_secret(name: str, value: str) -> bool:

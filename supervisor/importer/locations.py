@@ -18,10 +18,7 @@ PROJECT_FILES = {
     "gemini": ".gemini/settings.json",
 }
 CLIENTS = tuple(PROJECT_FILES)
-_CLIENT_BY_FILE_NAME = {
-    "claude_desktop_config.json": "claude-desktop",
-    ".claude.json": "claude-code",
-}
+_CLIENT_BY_FILE = {"claude_desktop_config.json": "claude-desktop", ".claude.json": "claude-code"}
 
 
 class ConfigLocation(Struct, frozen=True):
@@ -100,7 +97,7 @@ def _file_locations(file: str, here: str) -> list[ConfigLocation]:
         if name and file.endswith(f"/{name}"):
             project = os.path.realpath(file.removesuffix(name))
             return [ConfigLocation(client, "project", file, project)]
-    client = _CLIENT_BY_FILE_NAME.get(os.path.basename(file), "")
+    client = _CLIENT_BY_FILE.get(os.path.basename(file), "")
     for folder in map(os.path.realpath, Path(file).parents):
         if folder != _home() and os.path.lexists(f"{folder}/.git"):
             return [ConfigLocation(client, "project", file, folder)]

@@ -1,4 +1,4 @@
-"""Choose names for generated plugins and their secrets that take nobody's, and install them."""
+"""Plan generated plugins, with unused names for them and their secrets, and install them."""
 
 import itertools
 import json
@@ -10,24 +10,93 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from supervisor.bundle.manifest import SCHEMA
 from supervisor.durable import locked
-from supervisor.importer.plugin_plan import SERVER_NAME, PluginPlan, strictest_rules
 from supervisor.importer.proposals import is_covered
 from supervisor.importer.values import SECRET_MARKER, CannotImportError
 from supervisor.importer.wrapper import ServerWrapper
 from supervisor.install.installer import install_generated
 from supervisor.install.os_errors import explained_os_errors
-from supervisor.settings import PluginSettings, secrets_named_in_text
+from supervisor.settings import PluginSettings, ToolRules, secrets_named_in_text
 from supervisor.store import Config, SecretError, SecretStore
 from supervisor.store.bundled import bundled_names
 from supervisor.store.grants import Grant, list_grants
 from supervisor.store.installed import GENERATED_PREFIX, InstalledPlugin, real_state_path
 from supervisor.store.integrity import describe_tree_change
 
+# The generated plugin's one server.
+SERVER_NAME = "server"
+MAX_TIMEOUT = 3600
 MAX_RULES = 200
+
+
+class PluginPlan(Struct):
+    """A plugin that is to be installed, or already is. Several clients' entries may lead to it.
+
+    label     stands for its source, to which its grants and data belong
+    settings  its present settings, if it is installed
+    secrets   the store's name for each marker, by the marker's kind and key
+    """
+
+    name: str
+    label: str
+    wrapper: ServerWrapper
+    settings: PluginSettings | None
+    secrets: dict[tuple[str, str], str] = {}
+
+    def secrets_of(self, wanted_kind: str) -> list[str]:
+        return [name for (kind, _), name in self.secrets.items() if kind == wanted_kind]
+
+    @property
+    def proposed(self) -> list[Grant]:
+        """The grants that it lacks and that need consent, among them the user's own secrets."""
+        grants = [*self.wrapper.proposed, *self._secret_grants(shared=True)]
+        return [grant for grant in grants if not self._holds(grant)]
+
+    @property
+    def given(self) -> list[Grant]:
+        """The grants that need no consent: its own secrets, its time limits and its tool rules."""
+        before = self.settings or PluginSettings()
+        tools = _strictest_rules(before.tools, self.wrapper.tools)
+        grants = [] if self.settings else self._secret_grants(shared=False)
+        for key in ("allow", "ask", "deny"):
+            if (patterns := getattr(tools, key)) != getattr(before.tools, key):
+                grants += [Grant("tools", key, pattern) for pattern in patterns or [""]]
+        for key, seconds in self.wrapper.timeouts.items():
+            if not self.settings and seconds > getattr(before, key):
+                grants.append(Grant(key, str(round(min(seconds, MAX_TIMEOUT)))))
+        return grants
+
+    def _holds(self, grant: Grant) -> bool:
+        if grant.key == "headers":
+            grant = Grant(grant.key, grant.entry, grant.value.partition(":")[0])
+        return grant in list_grants(self.settings or PluginSettings())
+
+    def _secret_grants(self, *, shared: bool) -> list[Grant]:
+        """The variables and headers with a shared secret, or those without, as grants."""
+
+        def placeholder(marker: re.Match[str]) -> str:
+            kind, key = marker.groups()
+            return "{{cred:" + self.secrets[kind, key] + "}}"
+
+        grants, is_env = [], self.wrapper.grant_key == "env"
+        for name, template in self.wrapper.templates.items():
+            if ("\0shared:" in template) == shared:
+                text = SECRET_MARKER.sub(placeholder, template)
+                header = Grant("headers", SERVER_NAME, f"{name}: {text}")
+                grants.append(Grant("env", name, text) if is_env else header)
+        return grants
+
+
+def _strictest_rules(one: ToolRules, other: ToolRules) -> ToolRules:
+    allow = other.allow if one.allow is None or one.allow == ("*",) else one.allow
+    if allow is not None and other.allow is not None and "*" not in other.allow:
+        allow = tuple(pattern for pattern in allow if pattern in other.allow)
+    ask, deny = dict.fromkeys(one.ask + other.ask), dict.fromkeys(one.deny + other.deny)
+    return ToolRules(allow=allow, ask=tuple(ask), deny=tuple(deny))
 
 
 class ImportPlanner:
@@ -38,7 +107,7 @@ class ImportPlanner:
         self.config = config
         # With no environment: a name counts as taken, or as set, only if the store has it.
         self._store = SecretStore(real_state_path(), {})
-        self._stored = set(self._store.locations())
+        self.stored_secrets = set(self._store.locations())
         entries = [*config.plugins.values(), *config.uninstalled.values()]
         self._used_secrets = {name for entry in entries for name in _secrets_used_by(entry)}
         self._installed = {plugin.name: plugin for plugin in config.installed.values()}
@@ -55,7 +124,7 @@ class ImportPlanner:
             raise CannotImportError(f"its tool lists may have {MAX_RULES} names of 200 characters")
         for plan in self.plans:
             if (plan.wrapper.label, plan.wrapper.moved) == (wrapper.label, wrapper.moved):
-                tools = strictest_rules(plan.wrapper.tools, rules)
+                tools = _strictest_rules(plan.wrapper.tools, rules)
                 plan.wrapper = replace(plan.wrapper, tools=tools)
                 return plan
         planned = {plan.name for plan in self.plans}
@@ -85,9 +154,6 @@ class ImportPlanner:
         withheld = {g: reason for g, reason in wrapper.withheld.items() if not is_covered(g, held)}
         plan.wrapper, plan.settings = replace(wrapper, proposed=proposed, withheld=withheld), None
         return self._add(plan)
-
-    def is_set(self, secret: str) -> bool:
-        return secret in self._stored
 
     @explained_os_errors()
     def install(self, plan: PluginPlan, accepted: Sequence[Grant]) -> InstalledPlugin:
@@ -143,7 +209,7 @@ class ImportPlanner:
         """Whether a plugin may use this secret's name: for `value`, or else for one to be set."""
         if name in self._used_secrets - own_secrets:
             return False
-        if name not in self._stored:
+        if name not in self.stored_secrets:
             return True
         return name in own_secrets if value is None else self._has_value(name, value)
 

@@ -31,11 +31,8 @@ _DEFAULT_PORTS = {
     "bolt": 7687,
     "neo4j": 7687,
 }
-_WRITING_PACKAGES = (
-    "@modelcontextprotocol/server-filesystem",
-    "mcp-server-filesystem",
-    "mcp-server-git",
-)
+# The packages that write to every path that they are given.
+_WRITERS = ("@modelcontextprotocol/server-filesystem", "mcp-server-filesystem", "mcp-server-git")
 _OUTPUT_NAME = re.compile(r"(?i)(?:^|[-_])(?:output|out|cache|db|database|memory|log|storage)\b")
 # Fetching packages is the business of `prepare`, which needs no grant.
 _FOR_FETCHING = re.compile(r"(?i)--(from|with|package)$|.*(index|registry)")
@@ -116,7 +113,7 @@ def _named_values(server: BareServer) -> Iterator[tuple[str, str]]:
 
 
 def _path_grants(server: BareServer) -> Iterator[Grant]:
-    writes = bool(server.argv) and package_of(server.argv) in _WRITING_PACKAGES
+    writes = bool(server.argv) and package_of(server.argv) in _WRITERS
     for name, value in _named_values(server):
         if value.startswith("/") and "\0" not in value:
             is_written = writes or _OUTPUT_NAME.search(name.replace("_", "-"))

@@ -21,14 +21,8 @@ from supervisor.settings import MIB
 
 _BRACED = r"\$\{([^{}]{1,4096})\}"
 _VARIABLE = re.compile(r"(?:env:)?([A-Za-z_]\w{0,99})(?::-(.*))?", re.A | re.S)
-_PROJECT_VARIABLES = (
-    "workspaceFolder",
-    "workspaceRoot",
-    "cwd",
-    "PWD",
-    "CLAUDE_PROJECT_DIR",
-    "WORKSPACE",
-)
+# The variables that stand for the project's folder.
+_WORKSPACE = ("workspaceFolder", "workspaceRoot", "cwd", "PWD", "CLAUDE_PROJECT_DIR", "WORKSPACE")
 # In an envFile, a NUL could forge a marker, and dotenv takes quadratic time over a run of blanks.
 MAX_BLANKS = 200
 _UNSAFE_ENV_TEXT = re.compile(rf"\0|(?<![^\S\r\n])[^\S\r\n]{{{MAX_BLANKS + 1}}}")
@@ -133,7 +127,7 @@ class ReferenceExpander:
         name, default = match.groups()
         if name in ("userHome", "HOME"):
             return os.path.expanduser("~")
-        if name in _PROJECT_VARIABLES:
+        if name in _WORKSPACE:
             return self._project_folder(notes)
         if name == "workspaceFolderBasename":
             return os.path.basename(self._project_folder(notes))

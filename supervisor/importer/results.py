@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from msgspec import to_builtins
 
 from supervisor.bundle import Rejection
-from supervisor.importer.planner import ImportPlanner
-from supervisor.importer.plugin_plan import PluginPlan
+from supervisor.importer.planner import ImportPlanner, PluginPlan
 from supervisor.importer.values import CannotImportError
 from supervisor.install.packages import UserCallbacks, prepare_plugin
 from supervisor.install.reports import JsonReport
@@ -29,7 +28,7 @@ def plan_report(plan: PluginPlan, planner: ImportPlanner) -> JsonReport:
         "runs": wrapper.runs,
         "variables": list(wrapper.entry.get("env", ())),
         "secrets": plan.secrets_of("moved"),
-        "unset": [name for name in wanted if not planner.is_set(name)],
+        "unset": [name for name in wanted if name not in planner.stored_secrets],
         "tools": to_builtins(wrapper.tools),
         "proposed": list(map(_describe_grant, plan.proposed)),
         "granted": [],

@@ -1,14 +1,12 @@
 """Go through the clients' files, and keep track of which plugin each server becomes."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from supervisor.bundle import StdioServer
-from supervisor.importer import results
+from supervisor.importer import results, rewrite
 from supervisor.importer.locations import ConfigLocation
-from supervisor.importer.planner import ImportPlanner
-from supervisor.importer.plugin_plan import PluginPlan
-from supervisor.importer.plugsup_entry import entry_text, make_plugsup_entry, plugsup_arguments
-from supervisor.importer.rewrite import TableEdit, rewrite_file
+from supervisor.importer.planner import ImportPlanner, PluginPlan
 from supervisor.importer.server_tables import ServerTable, read_table
 from supervisor.importer.values import BareServer, CannotImportError
 from supervisor.importer.wrapper import WrapperBuilder
@@ -65,25 +63,26 @@ class ImportScan:
         return plugin
 
     def replace_entries(
-        self, working: Collection[str], connect: bool, config: str | None, *, rewrite: bool
+        self, working: Collection[str], connect: bool, config: str | None, *, write: bool
     ) -> list[JsonReport]:
         """Report plugsup's entry for each table that has servers of the `working` plugins.
 
-        With `rewrite`, also put that entry in the place of those servers.
+        With `write`, also put that entry in the place of those servers.
         """
         reports: list[JsonReport] = []
-        edits: dict[str, list[TableEdit]] = {}
+        edits: dict[str, list[rewrite.TableEdit]] = defaultdict(list)
         for table, plugins in self.tables:
             if names := [name for name, plugin in plugins.items() if plugin in working]:
-                entry = make_plugsup_entry(table.location, connect, config)
-                shown = {"replaces": names, "entry": entry, "text": entry_text(table, entry)}
+                entry = rewrite.make_plugsup_entry(table.location, connect, config)
+                text = rewrite.entry_text(table, entry)
+                shown = {"replaces": names, "entry": entry, "text": text}
                 reports.append(_location_report(table.location) | shown)
-                if rewrite:
-                    edits.setdefault(table.location.file, []).append(TableEdit(table, names, entry))
+                if write:
+                    edits[table.location.file].append(rewrite.TableEdit(table, names, entry))
         backups = {}
         for file, file_edits in edits.items():
             try:
-                backups[file] = rewrite_file(file_edits)
+                backups[file] = rewrite.rewrite_file(file_edits)
             except CannotImportError as error:
                 self.errors.append(str(error))
         return [report | {"backup": backups.get(report["file"])} for report in reports]
@@ -96,7 +95,7 @@ class ImportScan:
                 continue
             origin = {**where, "name": printable(name, 80)}
             try:
-                if plugsup_arguments(table.entries[name]) is not None:
+                if rewrite.plugsup_arguments(table.entries[name]) is not None:
                     raise CannotImportError("it is an entry for plugsup")
                 plugins[name] = self._plan_server(server)
             except CannotImportError as error:

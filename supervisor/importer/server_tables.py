@@ -22,15 +22,7 @@ MAX_ENTRY_BYTES = 128 * 1024
 
 _CLIENT_BY_TABLE_PATH = {("mcpServers",): "", ("servers",): "vscode", ("mcp", "servers"): "vscode"}
 _IS_SSE = {"": None, "stdio": None, "sse": True, "http": False, "streamablehttp": False}
-_IGNORED_KEYS = {
-    "description",
-    "trust",
-    "autoApprove",
-    "alwaysAllow",
-    "required",
-    "gallery",
-    "version",
-}
+_IGNORED = {"description", "trust", "autoApprove", "alwaysAllow", "required", "gallery", "version"}
 
 Scalar = str | int | float | bool | None
 
@@ -151,7 +143,7 @@ def _read_server(
         raise CannotImportError("it needs a command or a URL, and not both")
     if entry.headersHelper:
         raise CannotImportError("its headersHelper would have to run outside the sandbox")
-    unknown = [key for key in raw if key not in (*entry.__struct_fields__, *_IGNORED_KEYS)]
+    unknown = [key for key in raw if key not in (*entry.__struct_fields__, *_IGNORED)]
     notes = [f"its key {key[:40]} is not carried over" for key in unknown[:10]]
     env = _env(entry, refs, notes)
     argv = [entry.command, *map(str, entry.args or ())] if entry.command else []

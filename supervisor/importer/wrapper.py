@@ -7,23 +7,16 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from supervisor.bundle.credentials import is_credential
 from supervisor.bundle.diagnostics import InvalidEntry
 from supervisor.bundle.remote import TransportType, parse_remote
 from supervisor.bundle.stdio import parse_stdio
-from supervisor.importer import credentials, launchers
+from supervisor.importer import credentials, launchers, values
 from supervisor.importer.commands import CommandResolver, ResolvedCommand
 from supervisor.importer.proposals import GrantProposer
-from supervisor.importer.values import (
-    SECRET_MARKER,
-    BareServer,
-    CannotImportError,
-    RedactedStruct,
-    secret_marker,
-)
+from supervisor.importer.values import SECRET_MARKER, BareServer, CannotImportError, RedactedStruct
 from supervisor.settings import PLACEHOLDER_LOOKALIKE, ToolRules
 from supervisor.store import Config, SecretError
 from supervisor.store.grants import Grant
@@ -36,20 +29,14 @@ _SET_BY_PLUGSUP = re.compile(r"PATH|HOME|TMPDIR|PLUGIN_(ROOT|DATA)|(?i:(https?|a
 _AUTH_SCHEME = re.compile(r"(?i)(?:(?:bearer|basic|token) +)?")
 
 
-class SecretSlot(Struct, frozen=True):
-    """A variable or a header: `key` is "env" or "headers"."""
-
-    key: str
-    name: str
-
-
 class ServerWrapper(RedactedStruct, frozen=True):
     """All that goes into the plugin around one server, except the names in the stores.
 
     entry      the server's entry in mcp.json
     runs       its command line or URL, which is free of credentials
     package    what it runs, without version or arguments
-    templates  the variables and headers that hold a secret, with markers in the secrets' places
+    grant_key  "headers" for a remote server, and "env" for a command
+    templates  those headers or variables that hold a secret, with markers in the secrets' places
     moved      the literal credentials, by their variable or header
     withheld   the grants that it seems to need but that are not proposed, with the reasons
     """
@@ -58,7 +45,8 @@ class ServerWrapper(RedactedStruct, frozen=True):
     entry: dict[str, Any]
     runs: str
     package: str
-    templates: dict[SecretSlot, str]
+    grant_key: str
+    templates: dict[str, str]
     moved: dict[str, str]
     proposed: tuple[Grant, ...]
     withheld: dict[Grant, str]
@@ -76,7 +64,7 @@ class ServerWrapper(RedactedStruct, frozen=True):
 
         It covers whatever could change what runs, so that no other server inherits them.
         """
-        templates = sorted(((slot.key, slot.name), text) for slot, text in self.templates.items())
+        templates = sorted(((self.grant_key, name), text) for name, text in self.templates.items())
         content = json.dumps([self.entry, templates], sort_keys=True)
         return f"{self.package} {hashlib.sha256(content.encode()).hexdigest()[:32]}"
 
@@ -104,11 +92,10 @@ class WrapperBuilder:
         moved: dict[str, str] = {}
         plain, templates, notes = {}, {}, []
         for name, value in (server.headers if server.url else server.env).items():
-            slot = SecretSlot(key, name)
             if key == "env" and _SET_BY_PLUGSUP.fullmatch(name):
                 notes.append(f"its {name} is left out, since plugsup sets that")
-            elif template := _template(slot, value, moved, is_secret=name in server.confidential):
-                templates[slot] = template
+            elif template := _template(server, name, value, moved):
+                templates[name] = template
             else:
                 plain[name] = value
         # Proposals also draw on credentials that are URLs, for a database's host. Never on other
@@ -130,6 +117,7 @@ class WrapperBuilder:
             entry=entry,
             runs=server.url or shlex.join(command.server.argv),
             package=re.sub(r"[^\w@/.:-]", "_", package[:80], flags=re.A),
+            grant_key=key,
             templates=templates,
             moved=moved,
             proposed=tuple(proposed),
@@ -168,49 +156,48 @@ def _refuse_exposure(server: BareServer, public: bool) -> None:
         )
 
 
-def _template(slot: SecretSlot, value: str, moved: dict[str, str], is_secret: bool) -> str | None:
-    """Return the value with markers in place of its secrets, or None if mcp.json may hold it.
+def _template(server: BareServer, name: str, value: str, moved: dict[str, str]) -> str | None:
+    """Put markers in place of the secrets in a variable's or header's value.
 
-    A literal credential is added to `moved`. With `is_secret`, the value counts as one whatever it
-    looks like.
+    Returns None if mcp.json may hold the value as it is. A literal credential is added to `moved`.
     """
-    if "\0" in slot.name or credentials.find_credential_argument([slot.name]) is not None:
+    if "\0" in name or credentials.find_credential_argument([name]) is not None:
         raise CannotImportError("the name of a variable or a header is itself like a credential")
     if SECRET_MARKER.search(value):
         # It would become a grant, and could name any secret of the user's.
         if PLACEHOLDER_LOOKALIKE.search(SECRET_MARKER.sub("{", value)) or "${" in value:
-            raise CannotImportError(f"{slot.name} holds a placeholder of plugsup's")
+            raise CannotImportError(f"{name} holds a placeholder of plugsup's")
         if credentials.has_credential_beside_markers(value):
-            raise CannotImportError(f"{slot.name} joins a credential to a reference. Use only one")
+            raise CannotImportError(f"{name} joins a credential to a reference. Use only one")
         template = value
-    elif is_secret or credentials.looks_secret(slot.name, value):
+    elif name in server.confidential or credentials.looks_secret(name, value):
         scheme = _AUTH_SCHEME.match(value)
         start = scheme.end() if scheme else 0
         credential = value[start:].encode(errors="surrogatepass")
         try:
-            moved[slot.name] = decode_secret(slot.name, credential)
+            moved[name] = decode_secret(name, credential)
         except SecretError as error:
             raise CannotImportError(str(error)) from None
-        template = value[:start] + secret_marker("moved", slot.name)
-    elif slot.key == "env" and is_credential(slot.name, value):
+        template = value[:start] + values.secret_marker("moved", name)
+    elif not server.url and is_credential(name, value):
         # As USE_TOKEN=true: no secret, but an mcp.json may not hold it.
         if PLACEHOLDER_LOOKALIKE.search(value):
-            raise CannotImportError(f"{slot.name} holds a placeholder of plugsup's")
+            raise CannotImportError(f"{name} holds a placeholder of plugsup's")
         template = value
     else:
         return None
-    if slot.key == "env" and not re.fullmatch(r"[A-Za-z_][\w.-]{0,99}", slot.name, re.A):
+    if not server.url and not re.fullmatch(r"[A-Za-z_][\w.-]{0,99}", name, re.A):
         raise CannotImportError("a variable with a secret needs a name of letters, digits and _")
     return template
 
 
 def _remote_entry(
-    server: BareServer, plain: dict[str, str], templates: dict[SecretSlot, str]
+    server: BareServer, plain: dict[str, str], templates: dict[str, str]
 ) -> dict[str, Any]:
     has_sse_path = server.url.partition("?")[0].rstrip("/").endswith("/sse")
     sse = has_sse_path if server.sse is None else server.sse
     transport: TransportType = "sse" if sse else "streamable-http"
-    headers = plain | {slot.name: SECRET_MARKER.sub("-", text) for slot, text in templates.items()}
+    headers = plain | {name: SECRET_MARKER.sub("-", text) for name, text in templates.items()}
     _require_valid(parse_remote("", transport, {"url": server.url, "headers": headers}))
     entry = {"type": transport, "url": server.url}
     return {**entry, "headers": plain} if plain else entry

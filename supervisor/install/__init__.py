@@ -8,9 +8,9 @@ An install takes these steps, which `installer` drives:
     changes    move the files into place, and replace the plugin's record
     packages   fetch the npm and Python packages that its servers run
 
-`staging` reads through `git` (with `git_proxy`), `download`, `archive` or `folder`. Every file that
-they extract is written by `tree`, and `budget` limits its size and time. The records, and the check
-of the files at each launch, belong to `supervisor.store`.
+`staging` reads through `git`, `download`, `archive` or `folder`. Every file that they extract is
+written by `tree`, and `budget` limits its size and time. The records, and the check of the files at
+each launch, belong to `supervisor.store`.
 
 This package starts no plugin and never uses the terminal: it reaches the user through callbacks.
 """

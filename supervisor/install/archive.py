@@ -32,14 +32,7 @@ _COMPRESSIONS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"BZh": bz2.open,
     b"\xfd7zXZ": lzma.open,
 }
-_FORMAT_ERRORS = (
-    tarfile.TarError,
-    zipfile.BadZipFile,
-    lzma.LZMAError,
-    zlib.error,
-    EOFError,
-    OSError,
-)
+_FORMAT_ERRORS = (tarfile.TarError, zipfile.BadZipFile, lzma.LZMAError, zlib.error, EOFError)
 _BAD_FIELD_ERRORS = (ValueError, IndexError, OverflowError, RuntimeError)
 
 
@@ -72,7 +65,7 @@ def unpack(path: str, tree: TreeWriter) -> None:
             else:
                 opener = next((v for k, v in _COMPRESSIONS.items() if magic.startswith(k)), None)
                 _untar(opener(file) if opener else file, tree, max_size)
-        except (*_FORMAT_ERRORS, *_BAD_FIELD_ERRORS) as error:
+        except (*_FORMAT_ERRORS, *_BAD_FIELD_ERRORS, OSError) as error:
             if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
                 raise  # The disk failed, and the archive may be sound.
             message = "the archive is not a complete zip or tar (plain, gzip, bzip2 or xz)"

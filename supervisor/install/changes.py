@@ -20,33 +20,26 @@ from supervisor.install.staging import StagedPlugin
 from supervisor.launch.folders import remove_tree, temp_folder
 from supervisor.layout import DATA_FOLDER, INSTALLED_PREFIX, TREES_FOLDER, HostPaths
 from supervisor.packages import delete_packages
-from supervisor.store import Config, ConfigError, PinFiles, SecretError
+from supervisor.store import Config, ConfigError, PinFiles, SecretError, installed
 from supervisor.store.bundled import bundled_names
 from supervisor.store.config import open_config
 from supervisor.store.editing import drop_entry
-from supervisor.store.installed import (
-    RECORDS_FOLDER,
-    InstalledPlugin,
-    InstallError,
-    InstallRecord,
-    current_install,
-    identity_of,
-    read_record,
-    read_records,
-    real_state_path,
-    write_record,
-)
+from supervisor.store.installed import InstalledPlugin, InstallError, InstallRecord, real_state_path
 from supervisor.store.integrity import LISTING_FILE, TreeVerifier
 from supervisor.store.logins import LoginStore
+
+
+def find_installed(name: str) -> InstalledPlugin | None:
+    return installed.current_install(installed.read_record(name))
 
 
 def check_name_free(name: str, source: str, config: Config) -> None:
     """Raise unless this source may be installed under this name."""
     if name in bundled_names():
         raise InstallError(f"{name} is the name of a bundled plugin, which no other may take")
-    read_record(name)  # Raises for a damaged record, which may be a newer plugsup's.
-    records, _ = read_records()
-    for other in filter(None, map(current_install, records.values())):
+    installed.read_record(name)  # Raises for a damaged record, which may be a newer plugsup's.
+    records, _ = installed.read_records()
+    for other in filter(None, map(installed.current_install, records.values())):
         if (other.name == name) != (other.source == source):
             message = f"{other.name} is installed from {other.source}"
             if other.name != name:
@@ -87,8 +80,8 @@ def make_current(
     """
     with _install_lock():
         check_name_free(new.name, new.source, config)
-        record = read_record(new.name) or InstallRecord(new.name, new.source, new.source)
-        current = current_install(record)
+        record = installed.read_record(new.name) or InstallRecord(new.name, new.source, new.source)
+        current = installed.current_install(record)
         is_same = current and current.release.digest == new.release.digest
         if (current != old and not is_same) or not os.path.isdir(new.root):
             raise InstallError(f"another command changed {new.name} meanwhile. Try again")
@@ -98,7 +91,7 @@ def make_current(
         previous = record.previous if is_same else record.current
         kept = tuple(source for source in record.kept if source != new.source)
         record = replace(record, source=new.source, current=new.release, previous=previous)
-        write_record(replace(record, kept=kept))
+        installed.write_record(replace(record, kept=kept))
 
 
 def uninstall(name: str, purge: bool, config: Config) -> list[str]:
@@ -111,7 +104,7 @@ def uninstall(name: str, purge: bool, config: Config) -> list[str]:
         remedy = f"Take [plugins.{name}] out of {config.file}"
         raise InstallError(f"{name} is configured, and not installed. {remedy}")
     with _install_lock():
-        record = read_record(name)
+        record = installed.read_record(name)
         if not record or not (record.current or (purge and record.kept)):
             has_data = record and record.kept
             hint = "To delete its data, add --purge" if has_data else "See `plugsup list`"
@@ -122,7 +115,8 @@ def uninstall(name: str, purge: bool, config: Config) -> list[str]:
             purging = dict.fromkeys(removed, config.file)
         else:
             kept, purging = kept + removed, {}
-        write_record(replace(record, current=None, previous=None, kept=kept, purging=purging))
+        record = replace(record, current=None, previous=None, kept=kept, purging=purging)
+        installed.write_record(record)
         return _sweep()
 
 
@@ -145,14 +139,14 @@ def _sweep() -> list[str]:
     Returns what a purge could not delete. The trees of a damaged record are left alone.
     """
     state, errors, needed = real_state_path(), [], set()
-    records, damaged = read_records()
-    for draft in Path(state, RECORDS_FOLDER).glob(".*"):
+    records, damaged = installed.read_records()
+    for draft in Path(state, installed.RECORDS_FOLDER).glob(".*"):
         draft.unlink()
     for record in records.values():
         for source, file in record.purging.items():
             errors += _purge(record.name, source, file)
         if record.purging:
-            write_record(replace(record, purging={}))
+            installed.write_record(replace(record, purging={}))
         for release in filter(None, (record.current, record.previous)):
             needed.add(Path(InstalledPlugin(record.name, record.source, release).root).parent)
     for slot in Path(state, TREES_FOLDER).glob("*/"):
@@ -177,7 +171,7 @@ def _remove_unless_in_use(release_folder: Path) -> None:
 
 def _purge(name: str, source: str, config_file: str) -> list[str]:
     """Delete a source's config entry, logins, pins, data and home. Return what is left."""
-    state, identity, errors = real_state_path(), identity_of(name, source), []
+    state, identity, errors = real_state_path(), installed.identity_of(name, source), []
     try:
         config = open_config(config_file)
         for key in config.uninstalled:

@@ -7,6 +7,7 @@ blobs. Nothing is checked out, so no filter, attribute or submodule of the repos
 import os
 import re
 import shutil
+import socket
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -15,10 +16,14 @@ from pathlib import Path
 from typing import IO, Any
 
 import psutil
+from anyio.from_thread import start_blocking_portal
 
+from supervisor.egress import Allowlist, Denial, proxy_variables
+from supervisor.egress.dialer import Dialer
+from supervisor.egress.serving import serve_egress
+from supervisor.egress.upstream import UpstreamError, choose_upstream
 from supervisor.install.budget import InstallBudget
-from supervisor.install.git_proxy import public_only_proxy
-from supervisor.install.source import InstallSource
+from supervisor.install.source import InstallSource, private_address_error
 from supervisor.install.tree import MAX_PATH, TreeWriter
 from supervisor.settings import MIB
 from supervisor.store.installed import InstallError
@@ -34,9 +39,7 @@ _FORCED_SETTINGS = (
     *("http.lowSpeedLimit=1", "http.lowSpeedTime=60"),
 )
 # Of the GIT_ variables, only those for reaching a server. The others choose a repository, or trace.
-_INHERITED_VARIABLE = re.compile(
-    r"(?!GIT_)|GIT_(SSH|SSL|PROXY|HTTP|ASKPASS|TERMINAL|CONFIG_|EXEC_PATH)"
-)
+_INHERITED = re.compile(r"(?!GIT_)|GIT_(SSH|SSL|PROXY|HTTP|ASKPASS|TERMINAL|CONFIG_|EXEC_PATH)")
 # A user's `insteadOf` may turn one of https and ssh into the other.
 _PROTOCOLS = {"file": "file", "http": "http:https"}
 _MAYBE_COMMIT = re.compile(r"[0-9a-f]{7,40}")
@@ -46,22 +49,16 @@ class _GitFailedError(InstallError):
     """git exited with a failure. Unlike a spent budget, this may be worth another kind of fetch."""
 
 
-def export_commit(
-    source: InstallSource,
-    scratch: str,
-    search_path: list[str],
-    tree: TreeWriter,
-    budget: InstallBudget,
-) -> str:
+def export_commit(source: InstallSource, scratch: str, search_path: str, tree: TreeWriter) -> str:
     """Write the source's subfolder into `tree` under the same name, and return the commit id.
 
-    `search_path` holds the folders in which to look for git.
+    `search_path` is the PATH on which to look for git, and which git gets.
     """
-    git = _BareRepository(source, scratch, search_path, budget)
+    git = _BareRepository(source, scratch, search_path, tree.budget)
     git.run("init", "--bare", "--quiet", "--template=")
     with ExitStack() as fetching:
         if source.needs_public_address:
-            git.env |= fetching.enter_context(public_only_proxy(source))
+            git.env |= fetching.enter_context(_public_only_proxy(source))
         commit = _fetch(git, source)
     listing = git.run("ls-tree", "-rtz", "--long", commit, "--", source.subdir or ".")
     blobs, total = [], 0
@@ -74,7 +71,7 @@ def export_commit(
             total += int(size)
         elif kind != "tree":
             tree.left_out[name] = "a submodule"
-        budget.check("Reading", total, count)
+        tree.budget.check("Reading", total, count)
     with git.read_blobs([blob for blob, *_ in blobs]) as content:
         for _, name, bits, length in blobs:
             content.readline()
@@ -115,19 +112,17 @@ class _BareRepository:
     """An empty folder in `scratch`, and the means to run git on it within the budget."""
 
     def __init__(
-        self, source: InstallSource, scratch: str, search_path: list[str], budget: InstallBudget
+        self, source: InstallSource, scratch: str, search_path: str, budget: InstallBudget
     ) -> None:
-        if not (program := shutil.which("git", path=":".join(search_path))):
+        if not (program := shutil.which("git", path=search_path)):
             raise InstallError("git is not installed. Install it, or name an archive or a folder")
         self._source, self._budget = source, budget
         self._folder = tempfile.mkdtemp(dir=scratch)
         self._command = [program]
         for setting in _FORCED_SETTINGS:
             self._command += ["-c", setting]
-        self.env = {
-            name: value for name, value in os.environ.items() if _INHERITED_VARIABLE.match(name)
-        } | {
-            "PATH": ":".join(search_path),
+        self.env = {name: value for name, value in os.environ.items() if _INHERITED.match(name)} | {
+            "PATH": search_path,
             "LC_ALL": "C",
             "GIT_DIR": self._folder,
             "GIT_ALLOW_PROTOCOL": _PROTOCOLS.get(source.location.partition("://")[0], "https:ssh"),
@@ -200,3 +195,33 @@ class _BareRepository:
                 with suppress(OSError):
                     size += Path(folder, name).lstat().st_size
         return size
+
+
+@contextmanager
+def _public_only_proxy(source: InstallSource) -> Iterator[dict[str, str]]:
+    """Run a proxy that connects to public addresses only, and yield git's variables for it.
+
+    git follows redirects and resolves names by itself, so checking its URL beforehand is not
+    enough.
+
+    The user's own proxy is still used, behind ours. It is checked first, because git would show no
+    more of that error than a status code.
+    """
+    try:
+        if source.location.startswith("https://"):
+            choose_upstream(os.environ, source.host, 443, secure=True)
+    except UpstreamError as error:
+        raise InstallError(f"{error}. Or install from {source.location} itself") from None
+    denials: list[Denial] = []
+    dialer = Dialer(Allowlist(["*:*"]), os.environ, denials.append)
+    listener = socket.create_server(("127.0.0.1", 0))
+    with listener, start_blocking_portal("trio") as portal:
+        serving = portal.start_task_soon(serve_egress, dialer, listener, {})
+        try:
+            yield proxy_variables(listener.getsockname()[1]) | {"no_proxy": "", "NO_PROXY": ""}
+        except InstallError:
+            if denials:
+                raise private_address_error(denials[0].host) from None
+            raise
+        finally:
+            serving.cancel()

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import closing
 
-from msgspec import to_builtins
+from msgspec import Struct, to_builtins
 from msgspec.structs import replace
 
 from supervisor.bundle import Plugin
@@ -16,57 +16,40 @@ from supervisor.install.reports import JsonReport, preview_report, release_repor
 from supervisor.install.source import InstallSource, recorded_source
 from supervisor.install.staging import StagedPlugin, open_staging_area
 from supervisor.settings import PluginSettings
-from supervisor.store import PathLike
+from supervisor.store import PathLike, integrity
 from supervisor.store.config import Config, open_config
 from supervisor.store.editing import adding, edit_source, key_for_source
 from supervisor.store.grants import Grant
-from supervisor.store.installed import (
-    GENERATED_PREFIX,
-    InstalledPlugin,
-    InstallError,
-    current_install,
-    read_record,
-)
-from supervisor.store.integrity import (
-    TreeVerifier,
-    describe_tree_change,
-    diff_listings,
-    saved_listing,
-)
+from supervisor.store.installed import GENERATED_PREFIX, InstalledPlugin, InstallError, read_record
 
 _AUDIT_EVENTS = {"installed": "install", "updated": "update", "rolled_back": "rollback"}
 
 
-class Installer:
+class Installer(Struct):
     """Carries out `plugsup install` and `update`. Each method returns the plugin's JSON report.
 
     `show` takes a report and the release that it would replace. `ask` takes a question and a
     report, and raises unless the user agrees. `prepares` says whether to fetch packages.
     """
 
-    def __init__(
-        self,
-        config: Config,
-        budget: InstallBudget,
-        user: UserCallbacks,
-        show: Callable[[JsonReport, Plugin | None], None],
-        ask: Callable[[str, JsonReport], None],
-        prepares: bool,
-    ) -> None:
-        self._config, self._budget, self._prepares = config, budget, prepares
-        self._user, self._show, self._ask = user, show, ask
+    config: Config
+    budget: InstallBudget
+    user: UserCallbacks
+    show: Callable[[JsonReport, Plugin | None], None]
+    ask: Callable[[str, JsonReport], None]
+    prepares: bool
 
     def install(self, source: InstallSource, choose: Callable[[Marketplace], str]) -> JsonReport:
         """Install from a source. If it is a marketplace, `choose` names one of its plugins."""
-        with open_staging_area(self._config, self._budget) as area:
+        with open_staging_area(self.config, self.budget) as area:
             fetched = area.fetch(source)
-            if not source.plugin and (marketplace := area.marketplace(fetched)):
+            if not source.plugin and (marketplace := area.find_marketplace(fetched)):
                 fetched = replace(fetched, source=replace(source, plugin=choose(marketplace)))
             report = self._install_staged(area.stage(fetched))
         return self._fetch_missing_packages(report) if report["outcome"] == "unchanged" else report
 
     def updatable_names(self) -> list[str]:
-        installed = self._config.installed.values()
+        installed = self.config.installed.values()
         return [p.name for p in installed if not p.source.startswith(GENERATED_PREFIX)]
 
     def update(self, name: str, ref: str | None) -> JsonReport:
@@ -75,7 +58,7 @@ class Installer:
         if old.source.startswith(GENERATED_PREFIX):
             remedy = f"For newer packages, run `plugsup prepare {name} --update`"
             raise InstallError(f"plugsup wrote it, so it has no source to update from. {remedy}")
-        with open_staging_area(self._config, self._budget) as area:
+        with open_staging_area(self.config, self.budget) as area:
             fetched = area.fetch(recorded_source(old.source, ref or old.release.ref))
             return self._install_staged(area.stage(fetched, recorded_as=old.source))
 
@@ -84,12 +67,13 @@ class Installer:
         old, record = _require_installed(name), read_record(name)
         if not (record and record.previous):
             raise InstallError("it has no earlier release to go back to")
-        with closing(TreeVerifier(new := replace(old, release=record.previous))) as verifier:
+        new = replace(old, release=record.previous)
+        with closing(integrity.TreeVerifier(new)) as verifier:
             if change := verifier.describe_change():
                 raise InstallError(f"the earlier release has been changed since: {change}")
             if not (plugin := self._load(new)):
                 raise InstallError(f"the earlier release does not load: plugsup check {new.root}")
-            old_plugin = None if describe_tree_change(old) else self._load(old)
+            old_plugin = None if integrity.describe_tree_change(old) else self._load(old)
             report = preview_report(plugin, new, self._settings(new), old_plugin)
             report["replaces"] = release_report(old.release)
             return report | self._activate(new, old, old_plugin, "rolled_back")
@@ -97,14 +81,15 @@ class Installer:
     def _install_staged(self, staged: StagedPlugin) -> JsonReport:
         """Show a staged plugin, and install it if the user agrees and its files are new."""
         new = staged.installed
-        changes.check_name_free(new.name, new.source, self._config)
-        old = current_install(read_record(new.name))
-        is_intact = old is not None and describe_tree_change(old) is None
+        changes.check_name_free(new.name, new.source, self.config)
+        old = changes.find_installed(new.name)
+        is_intact = old is not None and integrity.describe_tree_change(old) is None
         old_plugin = self._load(old) if old and is_intact else None
+        old_files = integrity.saved_listing(old.root) if old else {}
         report = preview_report(staged.plugin, new, self._settings(new), old_plugin) | {
             "files": len([kind for kind in staged.files.values() if kind != "folder"]),
             "bytes": staged.size,
-            "changes": diff_listings(saved_listing(old.root), staged.files) if old else {},
+            "changes": integrity.diff_listings(old_files, staged.files) if old else {},
             "left_out": staged.left_out,
             "replaces": release_report(old.release) if old else None,
         }
@@ -113,13 +98,13 @@ class Installer:
             release = replace(new.release, tree=old.release.tree, time=old.release.time)
             if release.ref != old.release.ref:
                 ref = release.ref or "HEAD"
-                self._user.on_progress(f"{new.name} has the same files at {ref} as at its ref.")
-                self._ask(f"Follow {ref} from now on?", report)
+                self.user.on_progress(f"{new.name} has the same files at {ref} as it has now.")
+                self.ask(f"Follow {ref} from now on?", report)
             if release != old.release:
-                changes.make_current(replace(old, release=release), old, self._config)
+                changes.make_current(replace(old, release=release), old, self.config)
             return report | {"outcome": "unchanged", "path": old.root, "prepared": []}
-        self._show(report, old_plugin)
-        self._ask(f"{'Update' if old else 'Install'} {new.name}?", report)
+        self.show(report, old_plugin)
+        self.ask(f"{'Update' if old else 'Install'} {new.name}?", report)
         with changes.tree_in_place(staged):
             return report | self._activate(new, old, old_plugin, "updated" if old else "installed")
 
@@ -127,10 +112,10 @@ class Installer:
         """Offer to fetch the packages that an earlier install of the same files did not."""
         installed = _require_installed(report["name"])
         plugin = self._load(installed)
-        if not (self._prepares and plugin and lacks_packages(plugin, self._settings(installed))):
+        if not (self.prepares and plugin and lacks_packages(plugin, self._settings(installed))):
             return report
-        self._user.on_progress(f"{installed.name} is installed, but its packages are not.")
-        self._ask("Fetch them?", report)
+        self.user.on_progress(f"{installed.name} is installed, but its packages are not.")
+        self.ask("Fetch them?", report)
         return report | {"prepared": self._prepare(installed)}
 
     def _activate(
@@ -148,28 +133,28 @@ class Installer:
         prepared = self._prepare(new, old_plugin) if old else []
         if any(server["state"] == "failed" for server in prepared):
             raise InstallError("nothing was changed. To go on without packages, add --no-prepare")
-        changes.make_current(new, old, self._config)
-        self._config = open_config(self._config.file)
+        changes.make_current(new, old, self.config)
+        self.config = open_config(self.config.file)
         origin = {"source": new.source, "commit": new.release.commit, "digest": new.release.digest}
-        self._user.audit(self._config, _AUDIT_EVENTS[outcome], new.root, **origin)
+        self.user.audit(self.config, _AUDIT_EVENTS[outcome], new.root, **origin)
         if not old:
             prepared = self._prepare(new)
         return {"outcome": outcome, "path": new.root, "prepared": prepared}
 
     def _prepare(self, new: InstalledPlugin, old: Plugin | None = None) -> list[JsonReport]:
-        if not (self._prepares and (plugin := self._load(new))):
+        if not (self.prepares and (plugin := self._load(new))):
             return []
         settings = self._settings(new)
-        outcomes = prepare_plugin(plugin, settings, self._config, self._user, other_release=old)
+        outcomes = prepare_plugin(plugin, settings, self.config, self.user, previous=old)
         return list(map(to_builtins, outcomes))
 
     def _settings(self, new: InstalledPlugin) -> PluginSettings:
         """The settings that the plugin will have. The config may hold its entry already."""
-        key = key_for_source(self._config, new.source, new.name) or ""
-        return (self._config.plugins | self._config.uninstalled).get(key, PluginSettings())
+        key = key_for_source(self.config, new.source, new.name) or ""
+        return (self.config.plugins | self.config.uninstalled).get(key, PluginSettings())
 
     def _load(self, installed: InstalledPlugin) -> Plugin | None:
-        loaded = self._config.load_plugin(installed.root)
+        loaded = self.config.load_plugin(installed.root)
         return loaded if isinstance(loaded, Plugin) else None
 
 
@@ -192,11 +177,11 @@ def install_generated(
         staged = area.stage(fetched, recorded_as=GENERATED_PREFIX + label)
         new = staged.installed
         with changes.tree_in_place(staged):
-            changes.make_current(new, current_install(read_record(new.name)), config, write_grants)
+            changes.make_current(new, changes.find_installed(new.name), config, write_grants)
     return new
 
 
 def _require_installed(name: str) -> InstalledPlugin:
-    if installed := current_install(read_record(name)):
+    if installed := changes.find_installed(name):
         return installed
     raise InstallError("it is not installed. See `plugsup list`")

@@ -55,11 +55,11 @@ def prepare_plugin(
     config: Config,
     user: UserCallbacks,
     options: PrepareOptions = _DEFAULT_OPTIONS,
-    other_release: Plugin | None = None,
+    previous: Plugin | None = None,
 ) -> list[PrepareOutcome]:
     """Fetch the plugin's packages, blocking, and return each server's outcome.
 
-    The packages of `other_release`, a release of the same plugin, stay whatever the outcome.
+    The packages of `previous`, the release that this one is to replace, stay whatever the outcome.
     """
     name, root, online = plugin.name, plugin.root, options.script_network
     paths = find_host_paths(config, [root]).for_workspace(None)
@@ -82,11 +82,7 @@ def prepare_plugin(
         update=options.update,
         wants_scripts=options.scripts,
     )
-    spared = (
-        wanted_keys(other_release.root, _stdio_servers(other_release, settings))
-        if other_release
-        else ()
-    )
+    spared = wanted_keys(previous.root, _stdio_servers(previous, settings)) if previous else ()
     outcomes = []
     for outcome in preparation.run(_stdio_servers(plugin, settings), spared):
         outcomes.append(outcome)

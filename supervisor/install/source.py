@@ -23,9 +23,7 @@ _URL = re.compile(rf"(https?|ssh)://(\w[^/@?#]*@)?{_HOST}(:\d{{1,5}})?/[^-].*")
 _SCP = re.compile(rf"(\w[\w.-]*@)?{_HOST}:(?!//|[^/]*@)[^-:].*")
 # git decodes an ssh URL before it splits it, and looks for a host in brackets anywhere. What a
 # stranger writes is kept to what every parser reads alike.
-_UNAMBIGUOUS_URL = re.compile(
-    rf"(https://|(ssh://)?([\w.-]+@)?){_HOST}[:/][\w./~+:-]([\w./~+:-]|%20)*"
-)
+_PLAIN_URL = re.compile(rf"(https://|(ssh://)?([\w.-]+@)?){_HOST}[:/][\w./~+:-]([\w./~+:-]|%20)*")
 _WEB_PAGE = re.compile(r"(https://[^/]+/[^/]+/[^/]+?)(?:/-)?/tree/([^/]+)/?(.*)")
 _REF = re.compile(r"\w[\w./@+-]{0,254}")
 _USERINFO = re.compile(r"(?<=://)[^/\s]*@")
@@ -127,7 +125,7 @@ def marketplace_source(
     source = _remote_source(url)
     if url.startswith("http://") or source.kind != "git":
         raise InstallError("a marketplace may only name git repositories, over https or ssh")
-    if not _UNAMBIGUOUS_URL.fullmatch(url):
+    if not _PLAIN_URL.fullmatch(url):
         raise InstallError("the marketplace names a URL with unusual characters. Ask its author")
     is_other_host = source.host != marketplace.host
     if is_other_host and _is_private_host(source.host):

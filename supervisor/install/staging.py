@@ -11,13 +11,8 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from supervisor.bundle import Diagnostic, DiskFileSystem, Plugin, Rejection
-from supervisor.bundle.marketplace import (
-    ENTRY_FILE,
-    Marketplace,
-    MarketplaceEntry,
-    read_marketplace,
-)
+from supervisor.bundle import Diagnostic, DiskFileSystem, Plugin, Rejection, marketplace
+from supervisor.bundle.marketplace import ENTRY_FILE, Marketplace, MarketplaceEntry
 from supervisor.install.budget import InstallBudget
 from supervisor.install.folder import copy_folder
 from supervisor.install.os_errors import explained_os_errors
@@ -80,9 +75,10 @@ class StagingArea:
         folder = os.path.realpath(os.path.join(top, source.subdir))
         return FetchedSource(source, folder, source.name, commit, left_out)
 
-    def marketplace(self, fetched: FetchedSource) -> Marketplace | None:
+    def find_marketplace(self, fetched: FetchedSource) -> Marketplace | None:
         """Return the source's marketplace, or None if the source is to be taken as one plugin."""
-        market = read_marketplace(DiskFileSystem(), fetched.folder, self._config.load_limits)
+        limits = self._config.load_limits
+        market = marketplace.read_marketplace(DiskFileSystem(), fetched.folder, limits)
         if market and not fetched.source.plugin:
             plugin = self._config.load_plugin(fetched.folder)
             lists_root = isinstance(market, Marketplace) and any(map(_is_at_root, market.plugins))
@@ -149,7 +145,7 @@ class StagingArea:
             roots = {key: root for root, key in self._config.key_by_root.items()}
             # Not our PATH as it stands: a plugin may be able to write to a folder on it.
             path = Planner(self._paths, roots, os.environ).toolchains.path
-            return export_commit(source, self._scratch, list(path), tree, self._budget)
+            return export_commit(source, self._scratch, ":".join(path), tree)
         from supervisor.install.archive import unpack
 
         file = source.location
@@ -162,10 +158,10 @@ class StagingArea:
 
     def _find_entry(self, fetched: FetchedSource) -> MarketplaceEntry:
         """Return the marketplace's entry for the plugin that the source names."""
-        name, marketplace = fetched.source.plugin, self.marketplace(fetched)
-        if marketplace is None:
+        name, market = fetched.source.plugin, self.find_marketplace(fetched)
+        if market is None:
             raise InstallError(f"{fetched.source.location} is not a marketplace that has {name}")
-        entry = next((entry for entry in marketplace.plugins if entry.name == name), None)
+        entry = next((entry for entry in market.plugins if entry.name == name), None)
         if entry is None:
             raise InstallError(f"the marketplace lists no {name}. Leave out --plugin to see all")
         if entry.problem:

@@ -30,7 +30,7 @@ class TreeWriter:
         os.chmod(root, 0o755)
         self.size = 0
         self.left_out: dict[str, str] = {}
-        self._root, self._budget, self._step = root, budget, step
+        self._root, self.budget, self._step = root, budget, step
         self._count = 0
         self._folders = {""}
         self._links: dict[str, str] = {}
@@ -43,14 +43,14 @@ class TreeWriter:
     def add_file(self, name: str, content: IO[bytes], size: int, mode: int) -> None:
         """Write exactly `size` bytes of `content`. Of `mode`, only the executable bit is kept."""
         with self._new_entry(name) as path:
-            self._budget.check(self._step, self.size + size, self._count)
+            self.budget.check(self._step, self.size + size, self._count)
             with open(f"{self._root}/{path}" if path else os.devnull, "xb" if path else "wb") as to:
                 while size:
                     if not (chunk := content.read(min(size, MIB))):
                         raise InstallError(f"{name[:200]} is cut short. Fetch it again")
                     size -= to.write(chunk)
                     self.size += len(chunk)
-                    self._budget.check(self._step, self.size, self._count)
+                    self.budget.check(self._step, self.size, self._count)
                 if path:
                     os.fchmod(to.fileno(), 0o755 if mode & 0o100 else 0o644)
 
@@ -72,7 +72,7 @@ class TreeWriter:
     def finish(self) -> None:
         """Make the symlinks."""
         for path, target in self._links.items():
-            self._budget.check(self._step, self.size, self._count)
+            self.budget.check(self._step, self.size, self._count)
             if os.path.lexists(f"{self._root}/{path}"):
                 raise InstallError(f"{path[:200]} is both a symlink and a folder or file")
             if self._stays_inside(path):
@@ -84,7 +84,7 @@ class TreeWriter:
     def _new_entry(self, name: str) -> Iterator[str]:
         """Count an entry, make the folders above it, and yield its path, or "" to drop it."""
         self._count += 1
-        self._budget.check(self._step, self.size, self._count)
+        self.budget.check(self._step, self.size, self._count)
         path = _normalize_path(name)
         # A repository's own config can hold credentials, and commands for any git that comes by.
         if ".git" in path.lower().split("/"):

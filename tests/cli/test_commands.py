@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from supervisor.bundle import Rejection
 from tests.support.workbench import puppet_server, write
 
 
@@ -32,6 +33,27 @@ def test_check_prints_a_line_of_json_for_each_folder_and_starts_nothing(bench):
     assert (rejected["ok"], rejected["rejection"]["rule"]) == (False, "manifest-missing")
     assert (done.returncode, bench.data().exists()) == (1, False)
     assert [bench.run("check", root, *flag).returncode for flag in ([], ["--strict"])] == [0, 1]
+
+
+def test_check_cites_the_specification_for_the_plugin_but_not_for_the_config(bench, monkeypatch):
+    def check(origin, *options):
+        rejection = Rejection("7.2.2", "some-rule", origin, "It is wrong.")
+        monkeypatch.setattr("supervisor.cli.check.load_agent_plugin", lambda *_, **__: rejection)
+        return bench.manage("check", bench.folder, *options).stdout
+
+    assert "  mcp.json: It is wrong. [7.2.2 some-rule]\n" in check("mcp.json")
+    assert "  config.toml: It is wrong. [some-rule]\n" in check("config.toml")
+    assert "7.2.2" not in check("config.toml")
+    [diagnostic] = json.loads(check("config.toml", "--json"))["diagnostics"]
+    assert (diagnostic["origin"], diagnostic["section"]) == ("config.toml", "7.2.2")
+
+
+def test_a_mistake_in_a_plugins_entry_is_blamed_on_the_config(bench):
+    bench.plugin()
+    bench.configure(p={"headers": {"nowhere": {"X-Team": "blue"}}})
+    log = bench.run("tools").stderr
+    assert "config.toml: `headers` names 'nowhere'" in log
+    assert "7.2.2" not in log
 
 
 def test_with_no_folder_the_configured_plugins_are_used(bench):

@@ -2,7 +2,6 @@
 
 import os
 
-from supervisor.importer.wrapper import SecretSlot
 from supervisor.settings import ToolRules
 from supervisor.store.grants import Grant
 from tests.importer.samples import TOKEN, USER_FILES, command, only_result, pairs
@@ -209,7 +208,7 @@ def test_a_project_gets_less_than_the_same_words_in_the_users_own_file(user, mon
     assert theirs.given == [Grant("env", "A", "{{cred:s.MY_TOKEN}}")]
 
     entry = command("npx notes", envFile=str(write(user.docs / ".env", f"A={TOKEN}")))
-    assert SecretSlot("env", "A") in user.wrapped(**entry).templates
+    assert "A" in user.wrapped(**entry).templates
     assert "outside the project" in only_result(user.scan(user.cloned(s=entry)))
     for forged in ("{{cred:MINE}}${A_TOKEN}", "{{cr${X:-}ed:MINE}}${A_TOKEN}", "\0shared:MINE\0"):
         reason = only_result(user.scan(user.cloned(s=command("npx notes", env={"A": forged}))))

@@ -1,13 +1,18 @@
-"""Write the files of a new plugin from `templates`, without loading or running it."""
+"""`plugsup init`: write a new plugin from `templates`, without loading or running it."""
 
 import json
 import os
 import re
+import shlex
 import unicodedata
 from pathlib import Path
 
+import click
+
 from supervisor.bundle.extensions import NAMESPACE
 from supervisor.bundle.manifest import SCHEMA
+from supervisor.cli.options import flag
+from supervisor.cli.terminal import json_option, say, say_json
 
 TEMPLATES = Path(__file__).with_name("templates")
 # Each part's files, with their templates.
@@ -21,19 +26,30 @@ COMMON_FILES = {"README.md": "README.md", "test_plugin.py": "test_plugin.py"}
 MAX_NAME = 32
 
 
-class ScaffoldError(Exception):
-    """The plugin cannot be written, and nothing was. The message has the remedy."""
+@click.command()
+@click.argument("folder", metavar="DIR")
+@flag("--skill", "Include a skill: instructions for the model.")
+@flag("--server", "Include an MCP server with a tool, in Python.")
+@flag("--extension", "Include an extension, which hooks into tool calls and the agent loop.")
+@json_option
+def init(folder: str, as_json: bool, **chosen: bool) -> None:
+    """Create a new plugin in DIR, with a test.
 
-
-def write_plugin(root: Path, parts: list[str]) -> tuple[str, list[str]]:
-    """Write a plugin with these `parts`, which are keys of `FILES`. Return its name and files."""
+    With no option, it has a skill and a server.
+    """
+    root = Path(os.path.abspath(folder))
+    parts = [part for part in FILES if chosen[part]] or ["skill", "server"]
     name = _name_for(root.name)
     files = {"plugin.json": _manifest(name, parts)}
     for group in (*(FILES[part] for part in parts), COMMON_FILES):
         for path, template in group.items():
             files[path.replace("@name@", name)] = _render(template, name, parts)
     _write(root, files)
-    return name, list(files)
+    if as_json:
+        say_json({"name": name, "path": str(root), "files": list(files)})
+    else:
+        say(f"Wrote the plugin {name}: {', '.join(files)}")
+        say(f"Test it: python3 {shlex.quote(os.path.join(folder, 'test_plugin.py'))}")
 
 
 def _name_for(folder: str) -> str:
@@ -42,7 +58,7 @@ def _name_for(folder: str) -> str:
     plain = "".join(letter for letter in letters if not unicodedata.combining(letter))
     if name := "-".join(re.findall("[a-z0-9]+", plain))[:MAX_NAME].rstrip("-"):
         return name
-    raise ScaffoldError(
+    raise click.ClickException(
         f"the plugin is named after its folder, and {folder!r} has none of a-z and 0-9. "
         "Choose another folder; you can rename it afterwards"
     )
@@ -71,7 +87,7 @@ def _write(root: Path, files: dict[str, str]) -> None:
         for step in (root / path, *(root / path).parents):
             is_free = step != root / path and step.is_dir()
             if not is_free and os.path.lexists(step):
-                raise ScaffoldError(
+                raise click.ClickException(
                     f"{step} exists, so nothing was written. Move it, or choose another folder"
                 )
     for path, text in files.items():

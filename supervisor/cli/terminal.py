@@ -1,0 +1,83 @@
+"""Print a command's output, and ask the user questions on stderr.
+
+Control characters are escaped, so that a plugin's text stays text.
+"""
+
+import json
+import sys
+from collections.abc import Sequence
+
+import click
+
+from supervisor.cli.options import flag
+from supervisor.text import printable
+
+json_option = flag("--json", "Print JSON in place of text.", "as_json")
+yes_option = flag("--yes", "Agree to what is shown without being asked.")
+
+
+def say(line: str, *, err: bool = False) -> None:
+    """Print one line on stdout, or with `err` on stderr."""
+    click.echo(printable(line, len(line)), err=err)
+
+
+def say_text(text: str) -> None:
+    """Print text with its line breaks and tabs, and no other control character."""
+    for line in text.replace("\r\n", "\n").removesuffix("\n").split("\n"):
+        click.echo("\t".join(printable(part, len(part)) for part in line.split("\t")))
+
+
+def say_table(rows: Sequence[Sequence[object]]) -> None:
+    """Print rows in aligned columns, with "-" for None."""
+    cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        say("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def say_json(value: object) -> None:
+    click.echo(json.dumps(value))
+
+
+def warn(message: str) -> None:
+    click.echo(f"plugsup: {printable(message)}", err=True)
+
+
+def shorten(text: str, limit: int = 100) -> str:
+    """Make one printable line of about `limit` characters at most."""
+    return printable(" ".join(text[: 4 * limit].split()), limit)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def require_consent(question: str, yes: bool) -> None:
+    """Fail unless --yes was given, or the user agrees on a terminal."""
+    if not yes and not sys.stdin.isatty():
+        raise click.ClickException("nothing was changed. To accept the above, add --yes")
+    if not yes and not click.confirm(question, err=True):
+        raise click.ClickException("nothing was changed")
+
+
+async def read_line(prompt: str) -> str | None:
+    """Read a line without blocking the kernel. Returns None at the end of the input."""
+    import trio
+
+    click.echo(prompt, nl=False, err=True)
+    await trio.lowlevel.wait_readable(sys.stdin)
+    if not (line := sys.stdin.buffer.readline()):
+        click.echo(err=True)
+        return None
+    return line.decode(errors="replace").strip()
+
+
+def is_yes(line: str | None) -> bool:
+    return (line or "").lower() in ("y", "yes")
+
+
+async def ask_approval(question: str) -> bool:
+    """Ask whether a tool call may run."""
+    for line in question.split("\n"):
+        say(line, err=True)
+    return is_yes(await read_line("[y/N] "))
