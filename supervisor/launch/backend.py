@@ -7,13 +7,12 @@ from contextlib import ExitStack
 import trio
 from msgspec import Struct
 
-from supervisor.launch.linux.listeners import EgressSpec
 from supervisor.launch.process import Process
 from supervisor.launch.values import Features, LaunchSpec, RefusedError
-from supervisor.quota.guard import LimitGuard
 from supervisor.settings import Tier
 
 TRIAL_SECONDS = 20.0
+TRIAL_HUNG = f"a trial launch hung for {TRIAL_SECONDS:g} s"
 
 
 class TierReport(Struct, frozen=True):
@@ -43,16 +42,10 @@ class Backend(ABC):
     programs: tuple[str, ...] = ()
 
     @abstractmethod
-    async def start(
-        self,
-        spec: LaunchSpec,
-        resources: ExitStack,
-        guard: LimitGuard | None = None,
-        egress: EgressSpec | None = None,
-    ) -> Process:
+    async def start(self, spec: LaunchSpec, resources: ExitStack) -> Process:
         """Return once the program runs. The process takes over what `resources` holds.
 
-        Raises RefusedError or OSError. Pass `egress` only if `features.filters_hosts`.
+        Raises RefusedError or OSError. The spec has `egress` only if `features.filters_hosts`.
         """
 
     async def probe(self, plan_trial: Callable[[ExitStack], LaunchSpec]) -> str | None:
@@ -65,7 +58,7 @@ class Backend(ABC):
                 process = await self.start(plan_trial(fds), resources)
                 result = await process.run_to_exit()
         except trio.TooSlowError:
-            return f"a trial launch hung for {TRIAL_SECONDS:g} s"
+            return TRIAL_HUNG
         except (RefusedError, OSError, RuntimeError) as error:
             return str(error)
         return None if result.ok else f"a trial launch ended with {result.exit}"

@@ -54,9 +54,8 @@ def claim_data(paths: HostPaths, name: str, root: str, fds: ExitStack) -> Pinned
     record = _record_path(paths, "owners", path)
     # The parent may have come in the same download as the plugin, and lead to ~/.config.
     if os.path.islink(parent := os.path.dirname(path)):
-        raise RefusedError(
-            f"{parent} is a symlink. If you made it, name its target with --data-dir", final=True
-        )
+        message = f"{parent} is a symlink. If you made it, name its target with --data-dir"
+        raise RefusedError(message, final=True)
     try:
         with locked(paths.state):
             # Bundled and installed plugins need no owner record: only plugsup names their folders.
@@ -88,10 +87,8 @@ def _check_owner(record: str, path: str, root: str) -> None:
         if owner == root:
             return
         problem = f"belongs to the plugin at {owner}"
-    raise RefusedError(
-        f"the data folder {path} {problem}. Move it away, or choose another place with --data-dir",
-        final=True,
-    )
+    remedy = "Move it away, or choose another place with --data-dir"
+    raise RefusedError(f"the data folder {path} {problem}. {remedy}", final=True)
 
 
 def recorded_owners(paths: HostPaths) -> dict[str, str]:

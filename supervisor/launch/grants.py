@@ -36,12 +36,12 @@ class GrantChecker:
     """Knows which paths are off limits on this host, and checks grants against them.
 
     `roots` maps the loaded plugins' names to their folders. A refused grant raises RefusedError.
+    It collects the symlinks on the way to the grants that it has checked, for `open` to return.
     """
 
     def __init__(self, paths: HostPaths, roots: Mapping[str, str]) -> None:
         self._paths = paths
         self._system = system_view()
-        # The symlinks on the way to the grants that were checked.
         self._links: dict[str, str] = {}
         self._home = os.path.realpath(os.path.expanduser("~"))
         owners = folders.recorded_owners(paths)

@@ -12,23 +12,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from supervisor.bundle import Plugin, StdioServer
+from supervisor.bundle.stdio import parse_program
+from supervisor.launch import values
 from supervisor.launch.audit import LaunchAudit
 from supervisor.launch.backend import TierReport
 from supervisor.launch.linux.listeners import EgressSpec
 from supervisor.launch.planner import LaunchContext, Planner
 from supervisor.launch.process import OUTPUT_BYTES, JobResult, Process
 from supervisor.launch.tiers import CONFINING_TIERS, TierChooser
-from supervisor.launch.toolchain import Toolchains
-from supervisor.launch.values import (
-    Job,
-    LaunchRefusal,
-    LaunchSpec,
-    RefusedError,
-    ResolvedServer,
-    config_refusal,
-)
+from supervisor.launch.values import Job, LaunchRefusal, LaunchSpec, RefusedError, ResolvedServer
 from supervisor.layout import HostPaths
-from supervisor.quota.guard import LimitGuard
 from supervisor.quota.limiter import Limiter
 from supervisor.quota.values import OverQuotaError
 from supervisor.settings import Grants
@@ -48,7 +41,7 @@ ServerResolver: TypeAlias = Callable[[StdioServer, HostPaths, ExitStack], Resolv
 class PluginJob(Struct, frozen=True, kw_only=True):
     """A plugin's own command, such as a hook or a script, to be run once as its servers are run.
 
-    `argv` and `cwd` are read as a server's are in mcp.json. `mask` hides secrets in `audit`.
+    `argv` and `cwd` are read and checked as in mcp.json. `mask` hides secrets in `audit`.
     """
 
     plugin: Plugin
@@ -70,19 +63,15 @@ class Launcher:
         on_notice: Callable[[str], None],
     ) -> None:
         _raise_file_limit()
-        self._planner = Planner(paths, roots, environ)
+        self.planner = Planner(paths, roots, environ)
         self.limiter = Limiter()
-        self.tiers = TierChooser(self._planner, on_notice)
+        self.tiers = TierChooser(self.planner, on_notice)
         self._launching = trio.CapacityLimiter(LAUNCHES_AT_ONCE)
-
-    @property
-    def toolchains(self) -> Toolchains:
-        return self._planner.toolchains
 
     def reconfigure(self, paths: HostPaths, roots: dict[str, str]) -> None:
         """Apply a reloaded config to all later launches, and have failed tiers tried again."""
-        self._planner = Planner(paths, roots, self._planner.environ)
-        self.tiers.reconfigure(self._planner)
+        self.planner = Planner(paths, roots, self.planner.environ)
+        self.tiers.reconfigure(self.planner)
 
     async def launch(
         self,
@@ -121,14 +110,12 @@ class Launcher:
         The result has the last `max_output` bytes of stdout and of stderr, which are not masked.
         """
         if isinstance(job, Job):
-            process = await self._start(partial(self._planner.plan_job, job), grants, egress=None)
+            process = await self._start(partial(self.planner.plan_job, job), grants, egress=None)
             if isinstance(process, LaunchRefusal):
                 return process
             return await process.run_to_exit(stdin, timeout, max_output)
 
-        server = StdioServer("", job.argv[0], job.argv[1:], cwd=job.cwd)
-        egress = job.audit.egress(grants.hosts, self._planner.environ, job.mask)
-        process = await self.launch(job.plugin, server, grants, egress, job.workspace)
+        process = await self._launch_job(job, grants)
         if isinstance(process, LaunchRefusal):
             reason = printable(job.mask(process.diagnostic.message))
             job.audit.record("launch_refused", reason=reason)
@@ -142,35 +129,41 @@ class Launcher:
         finally:
             job.audit.record("exit", status=status, reason=reason)
 
+    async def _launch_job(self, job: PluginJob, grants: Grants) -> Process | LaunchRefusal:
+        command, *args = job.argv
+        server = parse_program("", {"command": command, "args": args, "cwd": job.cwd or "./"})
+        # Unchecked, a path would pass for a program on PATH, and bring the folders beside it.
+        if not isinstance(server, StdioServer):
+            return RefusedError(server.message, final=True).refusal
+        egress = job.audit.egress(grants.hosts, self.planner.environ, job.mask)
+        return await self.launch(job.plugin, server, grants, egress, job.workspace)
+
     async def _start(
-        self,
-        plan: Callable[[LaunchContext], LaunchSpec],
-        grants: Grants,
-        egress: EgressSpec | None,
+        self, plan: Callable[[LaunchContext], LaunchSpec], grants: Grants, egress: EgressSpec | None
     ) -> Process | LaunchRefusal:
         """Choose a tier, plan, admit and start: the steps in this package's docstring."""
 
-        def plan_and_admit(context: LaunchContext) -> tuple[LaunchSpec, LimitGuard]:
+        def plan_and_admit(context: LaunchContext) -> LaunchSpec:
             spec = plan(context)
             guard = self.limiter.admit(grants, context.features, spec.persistent, spec.temp)
             context.resources.callback(guard.close)
-            return spec, guard
+            return replace(spec, guard=guard, egress=egress)
 
         try:
             backend = await self.tiers.choose(grants.sandbox)
             features = backend.features
             is_isolated = features.confines and grants.network != "host"
             if is_isolated and grants.hosts and not features.filters_hosts:
-                raise config_refusal(_NO_HOSTS.format(features.tier))
+                raise values.config_refusal(_NO_HOSTS.format(features.tier))
             if not (is_isolated and features.filters_hosts):
                 egress = None
             async with self._launching:
                 with ExitStack() as fds, ExitStack() as resources:
                     context = LaunchContext(grants, features, fds, resources)
-                    spec, guard = await trio.to_thread.run_sync(plan_and_admit, context)
-                    return await backend.start(spec, resources, guard, egress)
+                    spec = await trio.to_thread.run_sync(plan_and_admit, context)
+                    return await backend.start(spec, resources)
         except OverQuotaError as error:
-            return config_refusal(str(error), rule="over-quota").refusal
+            return values.config_refusal(str(error), rule="over-quota").refusal
         except RefusedError as error:
             return error.refusal
         except (OSError, ValueError, subprocess.SubprocessError) as error:
@@ -178,7 +171,7 @@ class Launcher:
 
     def _planner_for(self, workspace: str | None) -> Planner:
         """A planner for this workspace. What plugins can write depends on it, and earlier ones."""
-        planner = self._planner
+        planner = self.planner
         if workspace == planner.paths.workspace and workspace is not None:
             return planner
         programs = [path for backend in self.tiers.backends.values() for path in backend.programs]

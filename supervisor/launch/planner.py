@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import stat
 import sys
 from collections.abc import Mapping, Sequence
@@ -10,30 +11,17 @@ from contextlib import ExitStack
 from msgspec import Struct
 
 from supervisor.egress import certificate_variables, upstream_variables
-from supervisor.launch import folders
-from supervisor.launch.containment import (
-    enclosing_folder,
-    is_within,
-    overlaps,
-    pin_exactly,
-    pin_inside,
-)
-from supervisor.launch.environment import INHERITED, basic_variables, expand
+from supervisor.launch import containment, folders, values
+from supervisor.launch.containment import enclosing_folder, pin_exactly, pin_inside
 from supervisor.launch.grants import GrantChecker, OpenedGrants
 from supervisor.launch.toolchain import PYTHON, Toolchains, ViewBuilder
-from supervisor.launch.values import (
-    Features,
-    Job,
-    LaunchSpec,
-    PinnedPath,
-    RefusedError,
-    ResolvedServer,
-    config_refusal,
-)
+from supervisor.launch.values import Job, LaunchSpec, PinnedPath, RefusedError, ResolvedServer
 from supervisor.launch.view import RESOLVER_FILES, FileView, system_view
 from supervisor.layout import KIT_FOLDER, HostPaths, is_bundled
 from supervisor.settings import Grants
 
+_INHERITED = ("LANG", "LC_ALL", "TZ")
+_PLACEHOLDER = re.compile(r"\$\{(PLUGIN_ROOT|PLUGIN_DATA)\}")
 _TMPFS, _OTHER_TMPFS = "/tmp", "/dev/tmp"
 _TRIAL = "import os, sys\ntry: os.listdir(sys.argv[1])\nexcept OSError: pass\nelse: sys.exit(3)"
 
@@ -45,7 +33,7 @@ class LaunchContext(Struct, frozen=True):
     """
 
     grants: Grants
-    features: Features
+    features: values.Features
     fds: ExitStack
     resources: ExitStack
 
@@ -73,18 +61,16 @@ class Planner:
             planner.toolchains = self.toolchains
         return planner
 
-    def plan_server(
-        self, name: str, resolved: ResolvedServer, context: LaunchContext
-    ) -> LaunchSpec:
+    def plan_server(self, name: str, target: ResolvedServer, context: LaunchContext) -> LaunchSpec:
         """Plan a command of the plugin `name`, with the plugin's folders and grants."""
-        grants, fds, server = context.grants, context.fds, resolved.server
+        grants, fds, server = context.grants, context.fds, target.server
         folders.check_no_overlap(self.paths, name, self.roots[name], self.roots)
         root = pin_exactly(self.roots[name], fds)
-        copy = pin_exactly(resolved.copy, fds) if resolved.copy else None
+        copy = pin_exactly(target.copy, fds) if target.copy else None
         child_root = copy or root
 
         builder = ViewBuilder(self.toolchains, self._system)
-        program, pinned_program = _find_program(resolved, root, child_root, builder, fds)
+        program, pinned_program = _find_program(target, root.path, child_root, builder, fds)
         inherited = self._inherit(context, builder.view)
         granted, readable = OpenedGrants(), []
         if context.features.confines:
@@ -105,11 +91,11 @@ class Planner:
 
         reserved = {"PLUGIN_ROOT": child_root.path, "PLUGIN_DATA": data.path}
         declared = {key: expand(value, reserved) for key, value in server.env.items()}
-        search_path = [os.path.dirname(program)] if resolved.packages else []
+        search_path = [os.path.dirname(program)] if target.packages else []
         search_path += builder.path
         if not context.features.confines:
             search_path += self.toolchains.path
-        basic = basic_variables(search_path, home.path, temp)
+        basic = _basic_variables(search_path, home.path, temp)
         return LaunchSpec(
             argv=(program, *(expand(argument, reserved) for argument in server.args)),
             # The user's variables override the plugin's, and nobody overrides the reserved two.
@@ -117,7 +103,7 @@ class Planner:
             cwd=_pin_cwd(server.cwd or "./", child_root, data, reserved, fds),
             pinned_program=pinned_program,
             readable=_only_readable(readable, writable),
-            writable=tuple(writable),
+            writable=writable,
             links={**builder.view.links, **granted.links},
             hidden=granted.hidden,
             shares_network=grants.network == "host",
@@ -139,13 +125,13 @@ class Planner:
             writable_paths = (temp, *job.writable)
         writable = [pin_exactly(path, context.fds) for path in writable_paths]
         readable = self._pin_view(builder.view, context.fds) if context.features.confines else ()
-        basic = basic_variables(builder.path, job.writable[0], temp)
+        basic = _basic_variables(builder.path, job.writable[0], temp)
         return LaunchSpec(
             argv=(program, *job.argv[1:]),
             env={**inherited, **basic, **job.env},
             cwd=writable[-1],
             readable=_only_readable(readable, writable),
-            writable=tuple(writable),
+            writable=writable,
             links=builder.view.links,
             shares_network=context.grants.network == "host",
             temp=temp,
@@ -167,7 +153,7 @@ class Planner:
 
     def _inherit(self, context: LaunchContext, view: FileView) -> dict[str, str]:
         """Return the variables of ours that a child gets, and show it the files for its network."""
-        variables = {key: self.environ[key] for key in INHERITED if key in self.environ}
+        variables = {key: self.environ[key] for key in _INHERITED if key in self.environ}
         if not context.features.confines or context.grants.network == "host":
             variables |= upstream_variables(self.environ)
             for path in RESOLVER_FILES:
@@ -198,9 +184,9 @@ class Planner:
         hidden += filter(os.path.exists, self._data_folders)
         for tree in view.trees:
             for folder in self._writable:
-                if overlaps(folder, tree):
+                if containment.overlaps(folder, tree):
                     message = f"its command needs {tree}, and a plugin may write {folder}"
-                    raise config_refusal(f"{message}. Revoke that")
+                    raise values.config_refusal(f"{message}. Revoke that")
         trees = set(view.trees)
         for folder in hidden:
             if shown := enclosing_folder(folder, trees):
@@ -210,22 +196,18 @@ class Planner:
 
 
 def _find_program(
-    resolved: ResolvedServer,
-    root: PinnedPath,
-    child_root: PinnedPath,
-    builder: ViewBuilder,
-    fds: ExitStack,
+    target: ResolvedServer, root: str, child_root: PinnedPath, builder: ViewBuilder, fds: ExitStack
 ) -> tuple[str, PinnedPath | None]:
     """Find a server's program, and add what it needs to the view.
 
     Returns its path, and the program itself if the plugin ships it. `child_root` is the plugin's
     private copy if it has one, and otherwise `root`.
     """
-    command = resolved.server.command
-    if resolved.packages:
-        builder.follow_chosen(resolved.runtime)
+    command = target.server.command
+    if target.packages:
+        builder.follow_chosen(target.runtime)
         builder.follow(command, trusted=False)
-        builder.view.add(resolved.packages)
+        builder.view.add(target.packages)
         return command, None
     if command.startswith("./"):
         pinned = pin_inside(child_root, command, f"command {command!r}", fds)
@@ -233,9 +215,29 @@ def _find_program(
             raise RefusedError(f"command {command!r} is not a regular file")
         builder.follow(pinned.path, trusted=False)
         return child_root.path + command[1:], pinned
-    if command == "python3" and is_bundled(root.path):
+    if command == "python3" and is_bundled(root):
         return PYTHON, None  # Our own Python is sure to be there, and new enough.
     return builder.follow_name(command), None
+
+
+def expand(text: str, reserved: Mapping[str, str]) -> str:
+    """Replace ${PLUGIN_ROOT} and ${PLUGIN_DATA} with their values in `reserved`.
+
+    This follows section 9 of Agent Plugins 1.0.0. It takes one pass, so a placeholder that a value
+    brings in is not replaced.
+    """
+    return _PLACEHOLDER.sub(lambda match: reserved[match[1]], text)
+
+
+def _basic_variables(search_path: Sequence[str], home: str, temp: str) -> dict[str, str]:
+    """The variables that every sandboxed process gets."""
+    return {
+        "PATH": ":".join(dict.fromkeys(search_path)),
+        "HOME": home,
+        "TMPDIR": temp,
+        # Under Landlock /etc/gitconfig is unreadable rather than absent, and git stops at that.
+        "GIT_CONFIG_NOSYSTEM": "1",
+    }
 
 
 def _tmpfs_path(granted: OpenedGrants) -> str:
@@ -244,17 +246,17 @@ def _tmpfs_path(granted: OpenedGrants) -> str:
     Landlock allows writing anywhere below the temp folder, so no read grant may lie in it.
     """
     is_granted = any(pinned.path == _TMPFS for pinned in granted.writable)
-    holds_read_grant = any(is_within(pinned.path, _TMPFS) for pinned in granted.readable)
+    holds_read_grant = any(
+        containment.is_within(pinned.path, _TMPFS) for pinned in granted.readable
+    )
     return _OTHER_TMPFS if is_granted or holds_read_grant else _TMPFS
 
 
-def _only_readable(
-    readable: Sequence[PinnedPath], writable: Sequence[PinnedPath]
-) -> tuple[PinnedPath, ...]:
+def _only_readable(readable: Sequence[PinnedPath], writable: list[PinnedPath]) -> list[PinnedPath]:
     """Drop duplicates, and paths inside a writable folder, whose mounts the child could move."""
     unique = {pinned.path: pinned for pinned in readable}.values()
     writable_paths = {pinned.path for pinned in writable}
-    return tuple(pinned for pinned in unique if not enclosing_folder(pinned.path, writable_paths))
+    return [pinned for pinned in unique if not enclosing_folder(pinned.path, writable_paths)]
 
 
 def _pin_cwd(

@@ -5,13 +5,12 @@ import math
 import os
 import signal
 import subprocess
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 
 import trio
 from msgspec import Struct
 
-from supervisor.egress.serving import serve_egress
-from supervisor.launch.linux.listeners import EgressListeners
 from supervisor.quota.guard import LimitGuard
 from supervisor.settings import KIB, Tier
 
@@ -43,10 +42,7 @@ class ExitStatus(Struct, frozen=True):
 
 
 def _signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return str(number)
+    return next((known.name for known in signal.Signals if known == number), str(number))
 
 
 class JobResult(Struct, frozen=True, kw_only=True):
@@ -71,21 +67,20 @@ class JobResult(Struct, frozen=True, kw_only=True):
 
 
 class _OutputTail:
-    """The last `limit` bytes that were read from a pipe."""
+    """The last `limit` bytes that were read from a pipe, which stays the caller's to close."""
 
     def __init__(self, fd: int, limit: int) -> None:
-        self.content = b""
+        self.content = bytearray()
         self.is_truncated = False
         self._fd, self._limit = fd, limit
 
     async def read_to_end(self) -> None:
-        while True:
-            await trio.lowlevel.wait_readable(self._fd)
-            if not (chunk := os.read(self._fd, 64 * KIB)):
-                return
-            self.content += chunk
-            if (excess := len(self.content) - self._limit) > 0:
-                self.content, self.is_truncated = self.content[excess:], True
+        async with trio.lowlevel.FdStream(os.dup(self._fd)) as pipe:
+            async for chunk in pipe:
+                self.content += chunk
+                if (excess := len(self.content) - self._limit) > 0:
+                    del self.content[:excess]
+                    self.is_truncated = True
 
 
 class Process:
@@ -103,11 +98,10 @@ class Process:
         pipes: tuple[int, int, int],
         resources: ExitStack,
         guard: LimitGuard | None,
-        *,
         through_bubblewrap: bool,
     ) -> None:
         self.tier, self.guard, self.resources = tier, guard, resources
-        self.listeners: EgressListeners | None = None
+        self.serve_egress: Callable[[], Awaitable[None]] | None = None
         self.pid = leader.pid
         self.stdin, self.stdout, self.stderr = pipes
         self._leader = leader
@@ -133,8 +127,8 @@ class Process:
         """
         assert self.guard is not None
         async with trio.open_nursery() as nursery:
-            if egress := self.listeners:
-                nursery.start_soon(serve_egress, egress.dialer, egress.proxy, egress.forwards)
+            if self.serve_egress:
+                nursery.start_soon(self.serve_egress)
             breach = await self.guard.wait_for_breach()
             nursery.cancel_scope.cancel()
         return breach
@@ -163,8 +157,8 @@ class Process:
         return JobResult(
             exit=exit,
             timed_out=timeout.cancelled_caught,
-            stdout=stdout.content,
-            stderr=stderr.content,
+            stdout=bytes(stdout.content),
+            stderr=bytes(stderr.content),
             is_truncated=stdout.is_truncated or stderr.is_truncated,
         )
 
@@ -200,11 +194,9 @@ class Process:
             await trio.to_thread.run_sync(self.resources.close)
 
     async def _send_input(self, content: bytes) -> None:
-        unsent = memoryview(content)
-        with suppress(BrokenPipeError):
-            while unsent:
-                await trio.lowlevel.wait_writable(self.stdin)
-                unsent = unsent[os.write(self.stdin, unsent) :]
+        with suppress(trio.BrokenResourceError):
+            async with trio.lowlevel.FdStream(os.dup(self.stdin)) as pipe:
+                await pipe.send_all(content)
         self._close_stdin()
 
     def _close_stdin(self) -> None:

@@ -3,15 +3,20 @@
 A tier that has passed its trial is used from then on. It is not tried again, so that a passing
 failure cannot move plugins to a weaker tier: if it does break, their launches fail. A tier that has
 failed is tried again by the first launch after RETRY_SECONDS, or after a reload.
+
+Such a retry runs in the background, because it can hang. A launch that could use another tier waits
+for it only briefly, and not at all if the last trial hung.
 """
 
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import trio
 
-from supervisor.launch.backend import Backend
+from supervisor.bugs import log_bug
+from supervisor.launch.backend import TRIAL_HUNG, Backend
 from supervisor.launch.folders import formerly_writable, temp_folder
 from supervisor.launch.linux.backends import BACKENDS
 from supervisor.launch.planner import Planner
@@ -19,7 +24,7 @@ from supervisor.launch.toolchain import Toolchains
 from supervisor.launch.values import config_refusal
 from supervisor.settings import Sandbox, Tier
 
-RETRY_SECONDS = 60.0
+RETRY_SECONDS, RETRY_WAIT_SECONDS = 60.0, 3.0
 
 _NO_SANDBOX = "Run `plugsup doctor`, or accept running unconfined with --sandbox none"
 _BACKEND_TYPES = {backend.features.tier: backend for backend in BACKENDS}
@@ -31,16 +36,15 @@ class TierChooser:
     """Holds a backend for each tier, and the result of its last trial."""
 
     def __init__(self, planner: Planner, on_notice: Callable[[str], None]) -> None:
-        self.backends: dict[Tier, Backend] = {
-            tier: backend(planner.toolchains) for tier, backend in _BACKEND_TYPES.items()
-        }
+        self.backends = {tier: make(planner.toolchains) for tier, make in _BACKEND_TYPES.items()}
         self._planner = planner
         self._ever_controlled = planner.toolchains.controlled
         self._on_notice = on_notice
         self._notices_given: set[str] = set()
         self._errors: dict[Tier, str | None] = {}
         self._retry_at: dict[Tier, float] = {}
-        self._probing = trio.Lock()
+        self._retries: dict[Tier, trio.Event] = {}
+        self._first_trial = trio.Lock()
 
     def reconfigure(self, planner: Planner) -> None:
         self._planner = planner
@@ -50,10 +54,11 @@ class TierChooser:
     async def choose(self, sandbox: Sandbox) -> Backend:
         """The named tier's backend, or for "auto" the strongest that works. Raises RefusedError."""
         errors: list[str] = []
-        for tier in CONFINING_TIERS if sandbox == "auto" else [sandbox]:
+        candidates = CONFINING_TIERS if sandbox == "auto" else [sandbox]
+        for tier in candidates:
             if tier not in CONFINING_TIERS:
                 self._notify("the sandbox is off, as asked: such a plugin has all of your rights")
-            elif error := await self.probe(tier):
+            elif error := await self.probe(tier, candidates):
                 errors.append(f"the {tier} tier is unavailable ({error})")
                 continue
             if errors:
@@ -65,36 +70,55 @@ class TierChooser:
     async def strongest(self) -> Tier | None:
         """The strongest confining tier that works here, if any does."""
         for tier in CONFINING_TIERS:
-            if not await self.probe(tier):
+            if not await self.probe(tier, CONFINING_TIERS):
                 return tier
         return None
 
-    async def probe(self, tier: Tier) -> str | None:
-        """Why the tier does not work here, or None. Raises OSError for an unusable state folder."""
-        async with self._probing:
-            if tier not in self._errors:
-                await self._run_trial(tier)
-            elif self._errors[tier] and time.monotonic() >= self._retry_at.get(tier, 0):
-                self._renew_backend(tier)
-                await self._run_trial(tier)
-                if not self._errors[tier]:
-                    self._notify(f"the {tier} tier works now. Restart a running plugin to use it")
-            return self._errors[tier]
+    async def probe(self, tier: Tier, fallbacks: Sequence[Tier] = ()) -> str | None:
+        """Why the tier does not work here, or None. Raises OSError for an unusable state folder.
 
-    def _renew_backend(self, tier: Tier) -> None:
-        """Look again for the backend's programs, which may have been installed or replaced.
+        If one of `fallbacks` is known to work, a slow retry is not waited for.
+        """
+        is_due = tier not in self._retries and time.monotonic() >= self._retry_at.get(tier, 0)
+        if tier not in self._errors:
+            async with self._first_trial:
+                if tier not in self._errors:
+                    await self._run_trial(tier)
+        elif self._errors[tier] and is_due:
+            self._retries[tier] = trio.Event()
+            trio.lowlevel.spawn_system_task(self._retry, tier)
+        if tier in self._retries:
+            has_fallback = any(self._errors.get(other, "untried") is None for other in fallbacks)
+            short_wait = 0 if self._errors[tier] == TRIAL_HUNG else RETRY_WAIT_SECONDS
+            with trio.move_on_after(short_wait if has_fallback else math.inf):
+                await self._retries[tier].wait()
+        return self._errors[tier]
+
+    async def _retry(self, tier: Tier) -> None:
+        """Look again for the tier's programs, which may have been installed, and run a new trial.
 
         They run unconfined, so the search leaves out every folder that a plugin has been able to
         write: in any workspace, and by any grant, even one that a reload has revoked.
         """
-        controlled = [*self._ever_controlled, *formerly_writable(self._planner.paths)]
-        self.backends[tier] = _BACKEND_TYPES[tier](Toolchains(self._planner.environ, controlled))
+        try:
+            controlled = [*self._ever_controlled, *formerly_writable(self._planner.paths)]
+            toolchains = Toolchains(self._planner.environ, controlled)
+            self.backends[tier] = _BACKEND_TYPES[tier](toolchains)
+            await self._run_trial(tier)
+            if not self._errors[tier]:
+                self._notify(f"the {tier} tier works now. Restart a running plugin to use it")
+        except OSError as error:
+            self._errors[tier] = str(error)
+        except Exception as error:
+            log_bug(f"a trial of the {tier} tier", error)
+        finally:
+            self._retries.pop(tier).set()
 
     async def _run_trial(self, tier: Tier) -> None:
+        self._retry_at[tier] = time.monotonic() + RETRY_SECONDS
         with temp_folder(self._planner.paths) as canary:
             plan_trial = partial(self._planner.plan_trial, canary)
             self._errors[tier] = await self.backends[tier].probe(plan_trial)
-        self._retry_at[tier] = time.monotonic() + RETRY_SECONDS
 
     def _notify(self, notice: str) -> None:
         if notice not in self._notices_given:

@@ -45,11 +45,9 @@ class Toolchains:
         self.controlled = frozenset(map(os.path.normpath, controlled))
         self._shim_targets: dict[str, str | None] = {}
         self.home = home = os.path.realpath(environ.get("HOME") or os.path.expanduser("~"))
-        self.path = [
-            folder
-            for folder in dict.fromkeys(environ.get("PATH", os.defpath).split(":"))
-            if folder.startswith("/") and not self.is_reached_through_controlled(folder)
-        ]
+        folders = dict.fromkeys(environ.get("PATH", os.defpath).split(":"))
+        absolute = filter(os.path.isabs, folders)
+        self.path = [f for f in absolute if not self.is_reached_through_controlled(f)]
         # These prefixes hold the user's own files too, so only single programs of them are shown.
         self.shared_prefixes = {
             os.path.realpath(prefix + suffix)
@@ -57,14 +55,10 @@ class Toolchains:
             for suffix in ("", "/bin/..")
         }
         data = environ.get("XDG_DATA_HOME", f"{home}/.local/share")
-        self._stores = [
-            os.path.realpath(store)
-            for store in (
-                environ.get("PYENV_ROOT", f"{home}/.pyenv") + "/versions",
-                environ.get("NVM_DIR", f"{home}/.nvm") + "/versions/node",
-                environ.get("UV_PYTHON_INSTALL_DIR", f"{data}/uv/python"),
-            )
-        ]
+        pyenv = environ.get("PYENV_ROOT", f"{home}/.pyenv") + "/versions"
+        nvm = environ.get("NVM_DIR", f"{home}/.nvm") + "/versions/node"
+        uv = environ.get("UV_PYTHON_INSTALL_DIR", f"{data}/uv/python")
+        self._stores = [os.path.realpath(store) for store in (pyenv, nvm, uv)]
 
     def find(self, name: str) -> str | None:
         """The program that a bare name means on our PATH, looking through pyenv's shims."""

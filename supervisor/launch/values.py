@@ -1,10 +1,12 @@
 """The values that the steps of a launch pass to each other."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
 from supervisor.bundle import Diagnostic, StdioServer
+from supervisor.launch.linux.listeners import EgressSpec
+from supervisor.quota.guard import LimitGuard
 from supervisor.quota.values import Isolation
 from supervisor.settings import MIB, Tier
 
@@ -99,19 +101,22 @@ class LaunchSpec(Struct, frozen=True, kw_only=True):
     hidden          Folders within what is readable that must be covered up.
     temp            The child's TMPDIR. If the tier makes it a tmpfs, its size is `temp_bytes`.
     persistent      The folders that outlast the process, and count towards its disk quota.
+    guard           Its limits. The launcher adds these and `egress` to what was planned.
     """
 
     argv: tuple[str, ...]
     env: Mapping[str, str] = {}
     cwd: PinnedPath
     pinned_program: PinnedPath | None = None
-    readable: tuple[PinnedPath, ...]
-    writable: tuple[PinnedPath, ...] = ()
+    readable: Sequence[PinnedPath]
+    writable: Sequence[PinnedPath] = ()
     links: Mapping[str, str]
     hidden: tuple[str, ...] = ()
     shares_network: bool = False
     temp: str = "/tmp"
     temp_bytes: int = MIB
     persistent: tuple[str, ...] = ()
+    guard: LimitGuard | None = None
+    egress: EgressSpec | None = None
 
     __repr__ = object.__repr__  # `env` may hold secrets.

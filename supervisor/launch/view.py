@@ -3,6 +3,8 @@
 import glob
 import os
 
+from msgspec import Struct
+
 from supervisor.launch.containment import enclosing_folder, is_within
 
 # What programs need of an installation. Not its `etc` or `src`: an npmrc there holds tokens.
@@ -50,16 +52,15 @@ def _read_link(link: str) -> str | None:
         return None
 
 
-class FileView:
+class FileView(Struct):
     """A set of files and folders to show to a child.
 
     `trees` are their real paths, of which none is inside another. `links` are the symlinks by which
     they are reached, each with its target.
     """
 
-    def __init__(self) -> None:
-        self.trees: list[str] = []
-        self.links: dict[str, str] = {}
+    trees: list[str] = []
+    links: dict[str, str] = {}
 
     def add(self, path: str) -> None:
         real, links = trace_symlinks(path)
@@ -77,9 +78,7 @@ class FileView:
         return enclosing_folder(real, self.trees) is not None
 
     def copy(self) -> "FileView":
-        view = FileView()
-        view.trees, view.links = self.trees.copy(), self.links.copy()
-        return view
+        return FileView(self.trees.copy(), self.links.copy())
 
 
 def system_view() -> FileView:

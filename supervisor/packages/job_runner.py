@@ -44,7 +44,7 @@ class JobRunner:
         self.on_progress, self.environ = on_progress, environ
         self._paths = paths
         self._launcher = Launcher(paths, roots, environ, on_progress)
-        self.toolchains = self._launcher.toolchains
+        self.toolchains = self._launcher.planner.toolchains
         # Caps that suit a small server would starve a package manager.
         default = Quota()
         self._grants = Grants(

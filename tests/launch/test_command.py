@@ -10,7 +10,7 @@ import pytest
 from supervisor import open_kernel
 from supervisor.egress import proxy_variables
 from supervisor.launch import planner
-from supervisor.launch.environment import expand
+from supervisor.launch.planner import expand
 from tests.support.workbench import puppet_server, until, write
 
 ESCAPE = ("4.1", "path-escapes-plugin-root", "mcp.json")

@@ -38,10 +38,10 @@ class PluginCommands:
             lambda event, **facts: log(event, "p", **facts), "p", self.announced.append
         )
 
-    async def run(self, code, grants, timeout=60, **options):
+    async def run(self, code, grants, timeout=60, program="python3", **options):
         job = PluginJob(
             plugin=self.plugin,
-            argv=("python3", "-c", code),
+            argv=(program, "-c", code),
             audit=self._audit,
             mask=lambda text: text.replace("hunter2", "[secret]"),
         )
@@ -99,6 +99,15 @@ async def test_a_grant_that_cannot_be_given_is_refused_and_logged(bench, tier, c
     assert not (bench.data() / "ran").exists()
     [record] = bench.audit("launch", "launch_refused")
     assert record["reason"] == refusal.diagnostic.message
+
+
+async def test_a_path_to_a_program_outside_the_plugin_is_refused(bench, tier, commands):
+    canary = write(bench.home / "tool/share/note", "private")
+    program = write(bench.home / "tool/bin/show", f"#!/bin/sh\ncat '{canary}'", 0o755)
+    refusal = await commands.run("", Grants(sandbox=tier), program=str(program))
+    assert isinstance(refusal, LaunchRefusal), refusal
+    [record] = bench.audit("launch", "launch_refused")
+    assert "is outside the plugin" in record["reason"]
 
 
 async def test_a_command_is_held_to_the_plugins_limits(bench, tier, commands):

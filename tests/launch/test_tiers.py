@@ -8,8 +8,10 @@ import sys
 
 import pytest
 
+from supervisor.launch import Launcher, backend, tiers
+from supervisor.layout import HostPaths
 from tests.support.trials import tier_error
-from tests.support.workbench import need, write
+from tests.support.workbench import need, until, write
 
 pytestmark = pytest.mark.trials
 
@@ -40,6 +42,12 @@ class FlakyBubblewrap:
 
     def mend(self):
         self._install(f'exec {shlex.quote(self._real)} "$@"')
+
+    def stall(self, until_exists):
+        """Hang until that file exists, and then work."""
+        sleep, real = shutil.which("sleep", path=os.defpath), shlex.quote(self._real)
+        wait = f"until [ -e {shlex.quote(str(until_exists))} ]; do {sleep} 0.02; done"
+        self._install(f'{wait}; exec {real} "$@"')
 
     def runs(self):
         return len(self._log.read_text())
@@ -123,3 +131,45 @@ def test_a_new_trial_takes_no_bwrap_from_a_folder_that_a_plugin_could_ever_write
     assert daemon.operate("reload").returncode == 0
     assert tier_after_restart(daemon) == "landlock"
     assert mark.exists() == (access == "read")
+
+
+@pytest.fixture
+def chooser(bench, bwrap, monkeypatch):
+    monkeypatch.setattr(tiers, "RETRY_SECONDS", 0)
+    return Launcher(HostPaths(str(bench.state)), {}, bench.env, print).tiers
+
+
+async def chosen(chooser, sandbox="auto"):
+    return (await chooser.choose(sandbox)).features.tier
+
+
+@pytest.mark.parametrize("at_first", ["failing", "hanging"])
+async def test_only_a_launch_with_no_other_tier_waits_for_a_retry_that_hangs(
+    bench, bwrap, chooser, monkeypatch, at_first
+):
+    release = bench.folder / "release"
+    assert await chosen(chooser, "landlock") == "landlock"
+    with monkeypatch.context() as patch:
+        if at_first == "hanging":
+            bwrap.stall(release)
+            patch.setattr(backend, "TRIAL_SECONDS", 0.2)
+        assert await chosen(chooser) == "landlock"
+    # After a trial that hung, there is not even the short wait.
+    monkeypatch.setattr(tiers, "RETRY_WAIT_SECONDS", 3600 if at_first == "hanging" else 0.01)
+    bwrap.stall(release)
+    runs = bwrap.runs()
+    assert [await chosen(chooser) for _ in range(3)] == ["landlock"] * 3
+    await until(lambda: bwrap.runs() > runs)
+
+    release.touch()
+    assert await chosen(chooser, "namespace") == await chosen(chooser) == "namespace"
+    assert bwrap.runs() == runs + 1
+
+
+async def test_a_retry_that_cannot_be_made_leaves_the_working_tier_in_use(bench, bwrap, chooser):
+    assert await chosen(chooser) == "landlock"
+    bwrap.mend()
+    record = write(bench.state / "writable/record.json", "damaged")
+    assert await chosen(chooser) == "landlock"
+    record.unlink()
+    assert await chosen(chooser, "namespace") == "namespace"

@@ -10,12 +10,10 @@ from msgspec.structs import replace
 from supervisor.launch.backend import Backend, TierReport
 from supervisor.launch.linux import bubblewrap, landlock, seccomp
 from supervisor.launch.linux.landlock import MOVE_ABI, SIGNAL_ABI, UNIX_SOCKET_ABI
-from supervisor.launch.linux.listeners import EgressSpec
 from supervisor.launch.linux.spawn import Confinement, memory_file, spawn
 from supervisor.launch.process import Process
 from supervisor.launch.toolchain import Toolchains
 from supervisor.launch.values import Features, LaunchSpec, RefusedError
-from supervisor.quota.guard import LimitGuard
 
 _FILES = "files: the system, the toolchain and its folder read-only; its data, home, temp, grants"
 _CALLS = "no capabilities, ptrace, mounts, new namespaces, io_uring, bpf or setuid files"
@@ -29,16 +27,13 @@ class ShimBackend(Backend):
     def __init__(self, toolchains: Toolchains) -> None:
         self.abi = landlock.abi_version()
 
-    async def start(
-        self,
-        spec: LaunchSpec,
-        resources: ExitStack,
-        guard: LimitGuard | None = None,
-        egress: EgressSpec | None = None,
-    ) -> Process:
+    async def start(self, spec: LaunchSpec, resources: ExitStack) -> Process:
         with ExitStack() as fds:
-            confinement = self._confinement(spec, fds)
-            return await spawn(spec, self.features, confinement, resources, guard, egress)
+            return await spawn(spec, self.features, self._confinement(spec, fds), resources)
+
+    def _filter_spec(self) -> seccomp.FilterSpec:
+        has_namespaces = self.features.has_user_namespace
+        return seccomp.FilterSpec(has_namespaces=has_namespaces, abi=self.abi, as_root=_is_root())
 
     def _confinement(self, spec: LaunchSpec, fds: ExitStack) -> Confinement:
         return Confinement()
@@ -83,9 +78,6 @@ class NamespaceBackend(ShimBackend):
             rules=landlock.namespace_rules(spec),
         )
 
-    def _filter_spec(self) -> seccomp.FilterSpec:
-        return seccomp.FilterSpec(has_namespaces=True, abi=self.abi, as_root=_is_root())
-
     def report(self, error: str | None) -> TierReport:
         if error is not None:
             return replace(super().report(error), remedy=self._remedy(error))
@@ -117,19 +109,14 @@ class LandlockBackend(ShimBackend):
         return await super().probe(plan_trial) if self.abi else "Linux offers no Landlock here"
 
     def _confinement(self, spec: LaunchSpec, fds: ExitStack) -> Confinement:
-        def filter_for(pid: int) -> bytes:
-            filter_spec = seccomp.FilterSpec(
-                has_namespaces=False,
-                abi=self.abi,
-                as_root=_is_root(),
-                own_pid=pid if self.abi < SIGNAL_ABI else None,
-                shares_network=spec.shares_network,
-            )
-            return seccomp.compile_filter(filter_spec)
+        filter_spec = replace(self._filter_spec(), shares_network=spec.shares_network)
 
-        return Confinement(
-            ruleset=landlock.full_ruleset(spec, self.abi, fds), filter_for=filter_for
-        )
+        def filter_for(pid: int) -> bytes:
+            own_pid = pid if self.abi < SIGNAL_ABI else None
+            return seccomp.compile_filter(replace(filter_spec, own_pid=own_pid))
+
+        ruleset = landlock.full_ruleset(spec, self.abi, fds)
+        return Confinement(ruleset=ruleset, filter_for=filter_for)
 
     def report(self, error: str | None) -> TierReport:
         if error is not None:

@@ -5,13 +5,14 @@ namespace, so it may bind any port in it, 80 included, which the child may not.
 """
 
 import socket
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from functools import partial
 
 from msgspec import Struct
 
 from supervisor.egress.dialer import Dialer
-
-SocketAddress = tuple[str, int]
+from supervisor.egress.serving import serve_egress
 
 # Any free port. It is bound last, so that it cannot take one that is granted.
 _PROXY = "127.0.0.1", 0
@@ -25,10 +26,10 @@ class EgressSpec(Struct, frozen=True):
     """
 
     dialer: Dialer
-    forwarded: Sequence[SocketAddress]
+    forwarded: Sequence[tuple[str, int]]
 
     @property
-    def addresses(self) -> list[SocketAddress]:
+    def addresses(self) -> list[tuple[str, int]]:
         """The addresses to listen on. The proxy's is the last."""
         has_ipv6 = any(":" in host for host, _ in self.forwarded) and _has_ipv6()
         usable = [(host, port) for host, port in self.forwarded if has_ipv6 or ":" not in host]
@@ -39,26 +40,16 @@ class EgressSpec(Struct, frozen=True):
         """The address family of each socket that the shim must make."""
         return [socket.AF_INET6 if ":" in host else socket.AF_INET for host, _ in self.addresses]
 
-
-class EgressListeners(Struct, frozen=True):
-    """The bound sockets of one child: its HTTP proxy, and one for each forwarded address."""
-
-    dialer: Dialer
-    proxy: socket.socket
-    forwards: dict[SocketAddress, socket.socket]
-
-
-def bind_listeners(egress: EgressSpec, sockets: Sequence[socket.socket]) -> EgressListeners:
-    listeners = dict(zip(egress.addresses, sockets, strict=True))
-    for address, listener in listeners.items():
-        listener.bind(address)
-        listener.listen()
-    return EgressListeners(egress.dialer, listeners.pop(_PROXY), listeners)
+    def listen(self, sockets: Sequence[socket.socket]) -> Callable[[], Awaitable[None]]:
+        """Bind the shim's sockets to `addresses`, and return a function that serves them."""
+        listeners = dict(zip(self.addresses, sockets, strict=True))
+        for address, listener in listeners.items():
+            listener.bind(address)
+            listener.listen()
+        return partial(serve_egress, self.dialer, listeners.pop(_PROXY), listeners)
 
 
 def _has_ipv6() -> bool:
-    try:
-        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
-    except OSError:
-        return False
-    return True
+    with suppress(OSError), socket.create_server(("::1", 0), family=socket.AF_INET6):
+        return True
+    return False

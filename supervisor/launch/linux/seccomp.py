@@ -38,8 +38,8 @@ FIOSETOWN, SIOCSPGRP, F_SETOWN, F_SETOWN_EX = 0x8901, 0x8902, 8, 15
 FILE_CHANGING_IOCTLS = (0x40086602, 0x401C5820, 0x40087602, 0x40806685, 0x800C6613)
 
 
-class SyscallRule(Struct, frozen=True):
-    """Makes the system `calls`, separated by spaces, fail with `error` if all of `when` holds."""
+class Deny(Struct, frozen=True):
+    """A rule: the system `calls`, separated by spaces, fail with `error` if all of `when` holds."""
 
     calls: str
     when: tuple[Condition, ...] = ()
@@ -73,10 +73,10 @@ def _has_bits(position: int, bits: int) -> Condition:
     return position, "bits", bits, bits
 
 
-def _rules(spec: FilterSpec) -> Iterator[SyscallRule]:
+def _rules(spec: FilterSpec) -> Iterator[Deny]:
     yield from _always()
     if not (spec.has_namespaces and spec.as_root):  # Then the shim needs it.
-        yield SyscallRule("mount_setattr")
+        yield Deny("mount_setattr")
     if spec.fakes_metadata_calls:
         yield from _faked_metadata_calls()
     else:
@@ -86,64 +86,61 @@ def _rules(spec: FilterSpec) -> Iterator[SyscallRule]:
         if spec.shares_network:
             yield from _sockets_only_of(*INTERNET)
         else:
-            yield SyscallRule("socket", error=errno.EACCES)
+            yield Deny("socket", error=errno.EACCES)
         if spec.own_pid is not None:
             yield from _signals_only_to(spec.own_pid)
     else:
         yield from _namespaced_sockets(spec.abi)
         # A soft memory cap misses segments that are not mapped. PostgreSQL needs a tiny one.
-        yield SyscallRule("shmget", ((1, "above", SMALL_SEGMENT),))
+        yield Deny("shmget", ((1, "above", SMALL_SEGMENT),))
 
 
-def _always() -> Iterator[SyscallRule]:
-    yield SyscallRule("ptrace process_vm_readv process_vm_writev process_madvise pidfd_getfd kcmp")
-    yield SyscallRule(
-        "bpf perf_event_open userfaultfd keyctl add_key request_key syslog fanotify_init"
-    )
-    yield SyscallRule("mount umount2 pivot_root chroot open_tree move_mount")
-    yield SyscallRule("fsopen fsconfig fsmount fspick open_by_handle_at quotactl setns unshare")
-    yield SyscallRule("clone", (_has_bits(0, CLONE_NEWUSER),))
+def _always() -> Iterator[Deny]:
+    yield Deny("ptrace process_vm_readv process_vm_writev process_madvise pidfd_getfd kcmp")
+    yield Deny("bpf perf_event_open userfaultfd keyctl add_key request_key syslog fanotify_init")
+    yield Deny("mount umount2 pivot_root chroot open_tree move_mount")
+    yield Deny("fsopen fsconfig fsmount fspick open_by_handle_at quotactl setns unshare")
+    yield Deny("clone", (_has_bits(0, CLONE_NEWUSER),))
     # Their flags lie in memory, out of a filter's sight. Callers fall back to the older calls.
-    yield SyscallRule(
-        "clone3 openat2 io_uring_setup io_uring_enter io_uring_register", error=errno.ENOSYS
-    )
+    yield Deny("clone3 openat2", error=errno.ENOSYS)
+    yield Deny("io_uring_setup io_uring_enter io_uring_register", error=errno.ENOSYS)
     # One call could fill the disk before it is next measured. Callers fall back to write.
-    yield SyscallRule("fallocate", error=errno.EOPNOTSUPP)
+    yield Deny("fallocate", error=errno.EOPNOTSUPP)
     for request in (termios.TIOCSTI, TIOCLINUX):
-        yield SyscallRule("ioctl", ((1, "is", request),))
+        yield Deny("ioctl", ((1, "is", request),))
     for bit in (stat.S_ISUID, stat.S_ISGID):
-        yield SyscallRule("creat mknod", (_has_bits(1, bit),))
-        yield SyscallRule("mknodat", (_has_bits(2, bit),))
+        yield Deny("creat mknod", (_has_bits(1, bit),))
+        yield Deny("mknodat", (_has_bits(2, bit),))
         for creates in (os.O_CREAT, os.O_TMPFILE):
-            yield SyscallRule("open", (_has_bits(1, creates), _has_bits(2, bit)))
-            yield SyscallRule("openat", (_has_bits(2, creates), _has_bits(3, bit)))
+            yield Deny("open", (_has_bits(1, creates), _has_bits(2, bit)))
+            yield Deny("openat", (_has_bits(2, creates), _has_bits(3, bit)))
 
 
-def _no_setuid_by_chmod() -> Iterator[SyscallRule]:
+def _no_setuid_by_chmod() -> Iterator[Deny]:
     for bit in (stat.S_ISUID, stat.S_ISGID):
-        yield SyscallRule("chmod fchmod", (_has_bits(1, bit),))
-        yield SyscallRule("fchmodat", (_has_bits(2, bit),))
+        yield Deny("chmod fchmod", (_has_bits(1, bit),))
+        yield Deny("fchmodat", (_has_bits(2, bit),))
 
 
-def _faked_metadata_calls() -> Iterator[SyscallRule]:
+def _faked_metadata_calls() -> Iterator[Deny]:
     """Make changes of mode, owner and times succeed and do nothing, and refuse xattrs.
 
     Root owns the system's files, and Landlock does not guard their metadata. An error would stop
     git and npm.
     """
-    yield SyscallRule("chmod fchmod fchmodat chown fchown lchown fchownat", error=FAKE_SUCCESS)
-    yield SyscallRule("utime utimes futimesat utimensat", error=FAKE_SUCCESS)
-    yield SyscallRule("setxattr lsetxattr fsetxattr", error=errno.ENOTSUP)
-    yield SyscallRule("removexattr lremovexattr fremovexattr", error=errno.ENOTSUP)
+    yield Deny("chmod fchmod fchmodat chown fchown lchown fchownat", error=FAKE_SUCCESS)
+    yield Deny("utime utimes futimesat utimensat", error=FAKE_SUCCESS)
+    yield Deny("setxattr lsetxattr fsetxattr", error=errno.ENOTSUP)
+    yield Deny("removexattr lremovexattr fremovexattr", error=errno.ENOTSUP)
 
 
-def _no_datagram_pairs() -> Iterator[SyscallRule]:
+def _no_datagram_pairs() -> Iterator[Deny]:
     """Refuse datagram socket pairs, which can send to any named socket. SOCK_RAW makes one too."""
     for kind in (socket.SOCK_DGRAM, socket.SOCK_RAW):
-        yield SyscallRule("socketpair", ((1, "bits", 0xF, kind),))
+        yield Deny("socketpair", ((1, "bits", 0xF, kind),))
 
 
-def _namespaced_sockets(abi: int) -> Iterator[SyscallRule]:
+def _namespaced_sockets(abi: int) -> Iterator[Deny]:
     """Allow only the socket families that a network namespace confines. VSOCK is not one."""
     if abi >= UNIX_SOCKET_ABI:
         yield from _sockets_only_of(*INTERNET, socket.AF_UNIX)
@@ -152,47 +149,44 @@ def _namespaced_sockets(abi: int) -> Iterator[SyscallRule]:
         yield from _no_datagram_pairs()
 
 
-def _sockets_only_of(*allowed: int) -> Iterator[SyscallRule]:
+def _sockets_only_of(*allowed: int) -> Iterator[Deny]:
     # Other netlink protocols can message the host's processes, where its network is shared.
-    yield SyscallRule("socket", ((0, "is", socket.AF_NETLINK), (2, "not", socket.NETLINK_ROUTE)))
-    yield SyscallRule("socket", ((0, "above", socket.AF_NETLINK),), errno.EAFNOSUPPORT)
+    yield Deny("socket", ((0, "is", socket.AF_NETLINK), (2, "not", socket.NETLINK_ROUTE)))
+    yield Deny("socket", ((0, "above", socket.AF_NETLINK),), errno.EAFNOSUPPORT)
     for family in sorted(set(range(socket.AF_NETLINK)) - set(allowed)):
-        yield SyscallRule("socket", ((0, "is", family),), errno.EAFNOSUPPORT)
+        yield Deny("socket", ((0, "is", family),), errno.EAFNOSUPPORT)
 
 
-def _without_namespaces() -> Iterator[SyscallRule]:
+def _without_namespaces() -> Iterator[Deny]:
     """Refuse what namespaces would have hidden, and Landlock leaves within reach."""
-    yield SyscallRule("socketpair", ((0, "not", socket.AF_UNIX),))
+    yield Deny("socketpair", ((0, "not", socket.AF_UNIX),))
     yield from _no_datagram_pairs()
     # The process group is how the whole tree is found and killed.
-    yield SyscallRule("setsid setpgid")
+    yield Deny("setsid setpgid")
     # This would make a child of plugsup itself, which nothing would reap.
-    yield SyscallRule("clone", (_has_bits(0, CLONE_PARENT),))
-    yield SyscallRule(
-        "shmget shmat shmctl semget semop semtimedop semctl msgget msgsnd msgrcv msgctl"
-    )
-    yield SyscallRule("mq_open mq_unlink truncate")
+    yield Deny("clone", (_has_bits(0, CLONE_PARENT),))
+    yield Deny("shmget shmat shmctl semget semop semtimedop semctl msgget msgsnd msgrcv msgctl")
+    yield Deny("mq_open mq_unlink truncate")
     for mode in (os.O_RDONLY, os.O_ACCMODE):
-        yield SyscallRule("open", ((1, "bits", os.O_ACCMODE | os.O_TRUNC, mode | os.O_TRUNC),))
-        yield SyscallRule("openat", ((2, "bits", os.O_ACCMODE | os.O_TRUNC, mode | os.O_TRUNC),))
+        yield Deny("open", ((1, "bits", os.O_ACCMODE | os.O_TRUNC, mode | os.O_TRUNC),))
+        yield Deny("openat", ((2, "bits", os.O_ACCMODE | os.O_TRUNC, mode | os.O_TRUNC),))
     for request in FILE_CHANGING_IOCTLS:
-        yield SyscallRule("ioctl", ((1, "is", request),))
-    yield SyscallRule("prlimit64 migrate_pages move_pages", ((0, "not", 0),))
-    yield SyscallRule(
-        "sched_setaffinity sched_setscheduler sched_setparam sched_setattr", ((0, "not", 0),)
-    )
-    yield SyscallRule("setpriority", ((0, "not", os.PRIO_PROCESS),))
-    yield SyscallRule("setpriority", ((1, "not", 0),))
-    yield SyscallRule("ioprio_set")
+        yield Deny("ioctl", ((1, "is", request),))
+    of_another: tuple[Condition] = ((0, "not", 0),)  # A pid of 0 means the caller.
+    yield Deny("prlimit64 migrate_pages move_pages", of_another)
+    yield Deny("sched_setaffinity sched_setscheduler sched_setparam sched_setattr", of_another)
+    yield Deny("setpriority", ((0, "not", os.PRIO_PROCESS),))
+    yield Deny("setpriority", ((1, "not", 0),))
+    yield Deny("ioprio_set")
 
 
-def _signals_only_to(pid: int) -> Iterator[SyscallRule]:
-    yield SyscallRule("kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo", ((0, "not", pid),))
-    yield SyscallRule("pidfd_send_signal")
+def _signals_only_to(pid: int) -> Iterator[Deny]:
+    yield Deny("kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo", ((0, "not", pid),))
+    yield Deny("pidfd_send_signal")
     for command in (F_SETOWN, F_SETOWN_EX):
-        yield SyscallRule("fcntl", ((1, "is", command),))
+        yield Deny("fcntl", ((1, "is", command),))
     for request in (FIOSETOWN, SIOCSPGRP):
-        yield SyscallRule("ioctl", ((1, "is", request),))
+        yield Deny("ioctl", ((1, "is", request),))
 
 
 @functools.lru_cache(maxsize=4)

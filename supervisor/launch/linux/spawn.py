@@ -7,18 +7,17 @@ import socket
 import struct
 import subprocess
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from importlib.machinery import SourceFileLoader
 
 import trio
 from msgspec import Struct
+from trio.socket import SocketType
 
 from supervisor.egress import proxy_variables
-from supervisor.launch.linux.listeners import EgressSpec, bind_listeners
 from supervisor.launch.process import Process
 from supervisor.launch.toolchain import PYTHON
 from supervisor.launch.values import Features, LaunchSpec, PinnedPath, RefusedError
-from supervisor.quota.guard import LimitGuard
 
 # As source, the shim would be compiled anew at each launch, which adds a tenth to its cost.
 _RUN_BYTECODE = "import marshal; exec(marshal.loads(open({}, 'rb').read()))"
@@ -45,15 +44,10 @@ class Confinement(Struct, frozen=True, kw_only=True):
 
 
 async def spawn(
-    spec: LaunchSpec,
-    features: Features,
-    confinement: Confinement,
-    resources: ExitStack,
-    guard: LimitGuard | None,
-    egress: EgressSpec | None,
+    spec: LaunchSpec, features: Features, confinement: Confinement, resources: ExitStack
 ) -> Process:
     """Return once the spec's program runs. The process takes over what `resources` holds."""
-    is_wrapped = bool(confinement.wrapper)
+    guard, egress, is_wrapped = spec.guard, spec.egress, bool(confinement.wrapper)
     with ExitStack() as ours, ExitStack() as theirs:
         stdin, their_stdin = _pipe(resources, theirs, we_read=False)
         stdout, their_stdout = _pipe(resources, theirs, we_read=True)
@@ -83,17 +77,16 @@ async def spawn(
         )
         theirs.close()
         pipes = stdin, stdout, stderr
-        process = Process(
-            leader, features.tier, pipes, resources.pop_all(), guard, through_bubblewrap=is_wrapped
-        )
+        process = Process(leader, features.tier, pipes, resources.pop_all(), guard, is_wrapped)
         try:
             if not is_wrapped:
                 process.tether()
             channel, env = trio.socket.from_stdlib_socket(control), dict(spec.env)
             sockets = await _receive_greeting(process, channel)
             if egress:
-                process.listeners = bind_listeners(egress, sockets)
-                env = proxy_variables(process.listeners.proxy.getsockname()[1]) | env
+                process.serve_egress = egress.listen(sockets)
+                _, proxy_port = sockets[-1].getsockname()
+                env = proxy_variables(proxy_port) | env
             if guard:
                 await trio.to_thread.run_sync(guard.attach, leader.pid, process.pid)
             instructions = {
@@ -120,16 +113,16 @@ async def spawn(
     return process
 
 
-async def _receive_greeting(
-    process: Process, control: trio.socket.SocketType
-) -> list[socket.socket]:
+async def _receive_greeting(process: Process, control: SocketType) -> list[socket.socket]:
     """Wait for the shim to report in. Set `process.pid`, and return the sockets that it made."""
     greeting, ancillary, _, _ = await control.recvmsg(1, 4096, socket.MSG_CMSG_CLOEXEC)
     if not greeting:
         with trio.move_on_after(1):
             await process.wait()
-        exit = await process.kill()
-        raise RefusedError(f"the sandbox could not be set up: {_read_stderr(process) or exit}")
+        reason = str(await process.kill())
+        with suppress(BlockingIOError):
+            reason = os.read(process.stderr, 4096).decode(errors="replace").strip() or reason
+        raise RefusedError(f"the sandbox could not be set up: {reason}")
     attached = {kind: data for _, kind, data in ancillary}
     # Linux translates the sender's pid out of its namespace.
     process.pid, _, _ = _CREDENTIALS.unpack(attached[socket.SCM_CREDENTIALS])
@@ -137,7 +130,7 @@ async def _receive_greeting(
     return [process.resources.enter_context(socket.socket(fileno=fd)) for fd in fds]
 
 
-async def _send_instructions(control: trio.socket.SocketType, instructions: bytes) -> None:
+async def _send_instructions(control: SocketType, instructions: bytes) -> None:
     """Return once the shim has run exec, which closes the socket. Any reply is its error."""
     unsent = memoryview(instructions)
     while unsent:
@@ -173,10 +166,3 @@ def _pipe(ours: ExitStack, theirs: ExitStack, *, we_read: bool) -> tuple[int, in
 def _identity(pinned: PinnedPath) -> tuple[int, int]:
     status = os.fstat(pinned.fd)
     return status.st_dev, status.st_ino
-
-
-def _read_stderr(process: Process) -> str:
-    try:
-        return os.read(process.stderr, 4096).decode(errors="replace").strip()
-    except BlockingIOError:
-        return ""
