@@ -1,15 +1,14 @@
 """plugsup's own agent loop, which gives a model the kernel's tools, and flows. It names no plugin.
 
     agent           `Agent`, the public class; `values` has what it returns
-    setup           an agent's options, merged with the seams that the host's plugins claim
     loop            one run from its beginning to its end. Start reading here
-    turns           one turn; `batch` makes the turn's tool calls
-    state           what the parts of the loop share during a run
+    turns           one turn
+    state           what the parts of the loop share during a run, with its settings and seams
     records         the lines of a run's log; `journal` stores them
     session         the history that the records add up to
     resume          what a resume does about calls that were cut short
     prompt          the system prompt and the tools; `compaction` shortens the history
-    call_handler    the loop's part in each call: limits, policy and logging
+    tool_calls      makes a turn's calls, with their limits, policy and logging
     arguments       checks a call's arguments, with `schemas`; `results` formats its result
     services        what extensions may ask of the loop; `child_runs` starts their forks
     checkpoint      saves and restores the extensions' states
@@ -25,29 +24,18 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from supervisor.agent.agent import Agent
-    from supervisor.agent.flows import FlowError, FlowInfo, Flows, FlowTurn
-    from supervisor.agent.models.interface import ModelError
-    from supervisor.agent.models.providers import resolve_model
-    from supervisor.agent.models.retry import Retry
-    from supervisor.agent.models.scripted import ScriptedModel
-    from supervisor.agent.values import AgentEvent, Result
-    from supervisor.extproto.values import RunLimits
-
-__all__ = [
-    "Agent",
-    "AgentEvent",
-    "FlowError",
-    "FlowInfo",
-    "FlowTurn",
-    "Flows",
-    "ModelError",
-    "Result",
-    "Retry",
-    "RunLimits",
-    "ScriptedModel",
-    "resolve_model",
-]
+    from supervisor.agent.agent import Agent as Agent
+    from supervisor.agent.flows import FlowError as FlowError
+    from supervisor.agent.flows import FlowInfo as FlowInfo
+    from supervisor.agent.flows import Flows as Flows
+    from supervisor.agent.flows import FlowTurn as FlowTurn
+    from supervisor.agent.models.interface import ModelError as ModelError
+    from supervisor.agent.models.providers import resolve_model as resolve_model
+    from supervisor.agent.models.retry import Retry as Retry
+    from supervisor.agent.models.scripted import ScriptedModel as ScriptedModel
+    from supervisor.agent.values import AgentEvent as AgentEvent
+    from supervisor.agent.values import Result as Result
+    from supervisor.extproto.values import RunLimits as RunLimits
 
 _MODULES = {
     "Agent": "agent.agent",
@@ -60,6 +48,7 @@ _MODULES = {
     "ScriptedModel": "agent.models.scripted",
     "resolve_model": "agent.models.providers",
 }
+__all__ = list(_MODULES)
 
 if not TYPE_CHECKING:
 

@@ -1,24 +1,21 @@
 """`Agent`, the public class with which a host runs the agent loop."""
 
 import secrets
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, aclosing, nullcontext
 from importlib.util import find_spec
 from typing import Any
 
 import trio
 from attrs import asdict
-from msgspec.structs import replace
 
-from supervisor.agent.arguments import SchemaChecker
-from supervisor.agent.journal import DiskJournalStore, Journal, MemoryJournal
-from supervisor.agent.loop import AgentLoop, RunRequest
+from supervisor.agent.journal import Journal, MemoryJournal
+from supervisor.agent.loop import AgentLoop
 from supervisor.agent.models.interface import Model
 from supervisor.agent.models.retry import Retry
 from supervisor.agent.session import AgentSession
-from supervisor.agent.setup import AgentSetup, MessageSource, Policy, call_seam, resolve_seams
-from supervisor.agent.state import RunState
-from supervisor.agent.values import FAILED, AgentEvent, Result, RunError
+from supervisor.agent.state import AgentSetup, Policy, RunRequest, RunState, resolve_seams
+from supervisor.agent.values import FAILED, AgentEvent, OnEvent, Result, RunError
 from supervisor.extproto.values import RunLimits, Usage
 from supervisor.kernel import Ask, Kernel
 from supervisor.text import printable
@@ -49,7 +46,7 @@ class Agent:
         approve: Ask | None = None,
         can_park: bool = False,
         delegates: Mapping[str, "Agent"] | None = None,
-        on_event: Callable[[AgentEvent], object] | None = None,
+        on_event: OnEvent | None = None,
     ) -> None:
         def is_exhausted(usage: Usage) -> bool:
             return usage.input_tokens + usage.output_tokens >= (token_budget or 0)
@@ -66,28 +63,27 @@ class Agent:
         self._kernel, self._fallbacks, self._is_durable = kernel, tuple(fallbacks), durable
         self._approve, self._can_park, self._on_event = approve, can_park, on_event
         self._delegates = dict(delegates or {})
-        self._steering: list[str] = []
-        self._follow_ups: list[str] = []
+        self._queues: dict[str, list[str]] = {"steering": [], "follow_up": []}
         self._approval_lock = trio.Lock()
         self._is_running = False
         self._setup()  # To raise for conflicting options now, and not only in the first run.
 
     def steer(self, text: str) -> None:
         """Queue a user's message for the next request to the model."""
-        self._steering.append(text)
+        self._queues["steering"].append(text)
 
     def follow_up(self, text: str) -> None:
         """Queue a user's message for when the model has given its final answer."""
-        self._follow_ups.append(text)
+        self._queues["follow_up"].append(text)
 
     async def describe(self) -> dict[str, object]:
         """The kernel's description, with the settings in effect and the tools that skip gates."""
         setup, session = self._setup(), AgentSession(id="", journal=MemoryJournal())
-        state = RunState(setup, session, on_event=lambda event: None, checker=SchemaChecker())
+        state = RunState(setup, session, report=lambda event: None)
         return {
             **self._kernel.describe(),
             "model": setup.seams.model.name,
-            "fallbacks": [model.name for model in setup.fallbacks],
+            "fallbacks": [model.name for model in self._fallbacks],
             "retry": asdict(setup.seams.retry),
             "limits": asdict(setup.seams.limits),
             "goal": setup.seams.goal,
@@ -136,7 +132,7 @@ class Agent:
             with trio.CancelScope() as running, log as journal:
                 if not find_spec("jsonschema"):
                     raise RunError(_NO_JSONSCHEMA)
-                state = RunState(setup, AgentSession(id, journal), report, SchemaChecker())
+                state = RunState(setup, AgentSession(id, journal), report)
                 if resume is not None and not state.session.has_header:
                     raise RunError(f"there is no run {printable(id, 80)!r} to resume")
                 state.accepts_unknown = accept_unknown
@@ -160,36 +156,18 @@ class Agent:
             return "", nullcontext(MemoryJournal())
         id = resume.id if isinstance(resume, Result) else resume
         id = secrets.token_hex(6) if id is None else id
-        assert setup.seams.session
         return id, setup.seams.session.open(id, resume is None)
 
     def _setup(self) -> AgentSetup:
         """The settings for one run. They are resolved each time, since plugins come and go."""
-        seams = resolve_seams(self._kernel, self._seam_options)
-        seams = replace(
-            seams,
-            session=seams.session or DiskJournalStore(self._kernel.state),
-            steering=_merge_sources("steering", self._steering, seams.steering),
-            follow_up=_merge_sources("follow_up", self._follow_ups, seams.follow_up),
-        )
+        seams = resolve_seams(self._kernel, self._seam_options, self._queues)
         delegates = {name: agent._setup for name, agent in self._delegates.items()}
         approve = self._ask_approval if self._approve else None
-        return AgentSetup(self._kernel, seams, self._fallbacks, approve, self._can_park, delegates)
+        models = seams.model, *self._fallbacks
+        return AgentSetup(self._kernel, seams, models, approve, self._can_park, delegates)
 
     async def _ask_approval(self, question: str) -> bool | None:
         """Ask one question at a time, though child runs and background calls may have several."""
         assert self._approve
         async with self._approval_lock:
             return await self._approve(question)
-
-
-def _merge_sources(seam: str, queued: list[str], claimed: MessageSource | None) -> MessageSource:
-    """A source that empties the agent's own queue, and adds what the seam's plugin has."""
-
-    async def drain() -> list[str]:
-        more = await call_seam(seam, claimed) if claimed else ()
-        texts = [*queued, *(more or ())]
-        queued.clear()
-        return texts
-
-    return drain

@@ -28,7 +28,7 @@ _BROKEN_PIPE = OSError, trio.BrokenResourceError
 _INHERITED_VARIABLES = {"LD_LIBRARY_PATH", "PYTHONHOME"}
 
 
-def decode(text: str) -> dict[str, Any] | str:
+def decode_arguments(text: str) -> dict[str, Any] | str:
     """The arguments as an object, or a string that says why they can't be decoded."""
     raw = text.encode().strip() or b"{}"
     if NestingMeter().feed(raw) > MAX_DEPTH or has_more_values(raw, MAX_VALUES):

@@ -18,8 +18,7 @@ from msgspec.structs import replace
 from supervisor.agent import records
 from supervisor.agent.journal import MemoryJournal
 from supervisor.agent.session import AgentSession
-from supervisor.agent.setup import AgentSetup
-from supervisor.agent.state import RunState
+from supervisor.agent.state import AgentSetup, RunRequest, RunState
 from supervisor.agent.values import FAILED, PARKED, UNKNOWN, Result, RunError
 from supervisor.extproto.requests import Fork, Forked
 from supervisor.kernel import Call
@@ -30,12 +29,14 @@ from supervisor.text import printable
 MAX_DEPTH = 8
 MAX_ROUNDS = 16
 
-# Runs the loop for a child. Takes its prompt, if any, and the round if that prompt is a new task.
-RunChild: TypeAlias = Callable[[RunState, str | None, int | None], Awaitable[Result]]
+RunChild: TypeAlias = Callable[[RunState, RunRequest], Awaitable[Result]]
 
 
 class ChildRuns:
-    """The children of one run. `suspended` has the ids of the calls that stay open for a resume."""
+    """The children of one run, for each of which `run_child` runs the loop.
+
+    suspended: the ids of the calls that stay open for a resume.
+    """
 
     def __init__(self, state: RunState, run_child: RunChild) -> None:
         self._state, self._run_child = state, run_child
@@ -50,7 +51,7 @@ class ChildRuns:
         name = f"{self._state.session.run_count}-fork-{next(self._fork_numbers)}"
         try:
             with self._open_child(agent, name, MemoryJournal(), can_park=False) as child:
-                return await self._run_child(child, task, 0)
+                return await self._run_child(child, RunRequest(task, round=0))
         except (RunError, OSError) as error:
             return Result(id="", stop_reason=FAILED, failure=str(error))
 
@@ -79,9 +80,9 @@ class ChildRuns:
                 if request.round in child.session.rounds:  # It has begun, so it is resumed.
                     if answer := open_call.answer_for_child if open_call else None:
                         session.write(records.AnswerRelayed(invocation, answer=None))
-                    result = await self._run_child(child, answer, None)
+                    result = await self._run_child(child, RunRequest(answer))
                 else:
-                    result = await self._run_child(child, request.task, request.round)
+                    result = await self._run_child(child, RunRequest(request.task, request.round))
             finally:
                 self._busy_calls.discard(call.id)
                 self._child_ended.notify()
@@ -123,7 +124,7 @@ class ChildRuns:
         setup = replace(setup, can_park=setup.can_park and can_park and bool(store))
         id = f"{parent.session.id}/{name}" if store else ""
         with store.open(id, True) if store else nullcontext(memory_log) as log:
-            yield RunState(setup, AgentSession(id, log), parent.on_event, parent.checker, parent)
+            yield RunState(setup, AgentSession(id, log), parent.report, parent)
 
     def _delegate_setup(self, agent: str) -> AgentSetup:
         delegates = self._state.setup.delegates

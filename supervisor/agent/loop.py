@@ -13,7 +13,7 @@ the same path, and a new run merely starts with an empty log. `AgentLoop.run` do
 1. `_begin` checks that the log can be resumed, then logs the settings and the prompt, and closes
    the calls that an earlier stop left open (resume.py).
 2. `_open_kernel_run` opens a kernel `Run`, which begins the extensions. From then on, the kernel's
-   dispatch calls back into the loop for each of the run's tool calls (call_handler.py).
+   dispatch calls back into the loop for each of the run's tool calls (tool_calls.py).
 3. `_run_turns` restores the extensions' states, sends them the host's commands, and takes turns
    (turns.py) until one returns a stop reason.
 4. `_finalize` runs the finalizers and saves the states. It does so after a failure too, and for a
@@ -25,34 +25,25 @@ An expected failure is not raised: it becomes the `Result`, and the run can be r
 
 import secrets
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
 import trio
 from attrs import evolve
-from msgspec import Struct
 
-from supervisor.agent import records, resume
-from supervisor.agent.call_handler import LoopCallHandler
+from supervisor.agent import records, resume, values
 from supervisor.agent.checkpoint import send_commands
 from supervisor.agent.child_runs import ChildRuns
 from supervisor.agent.journal import MemoryJournal
 from supervisor.agent.keys import mask_keys
 from supervisor.agent.models.interface import ModelError
-from supervisor.agent.state import RunState
+from supervisor.agent.state import RunRequest, RunState
+from supervisor.agent.tool_calls import LoopCallHandler
 from supervisor.agent.turns import TurnRunner
 from supervisor.agent.utf8 import replace_surrogates
-from supervisor.agent.values import (
-    COMPLETED,
-    CONTROLLED,
-    FAILED,
-    INTERRUPTED,
-    PARKED,
-    Result,
-    RunError,
-)
+from supervisor.agent.values import Result, RunError
 from supervisor.extproto import methods
 from supervisor.extproto.messages import Outcome
 from supervisor.extproto.values import Message, RunInfo
@@ -63,15 +54,6 @@ from supervisor.kernel.runs.run import CLOSE_TIMEOUT, Run
 # Seconds. It is long because, unlike a gateway's client, a run is not told of a late server.
 TOOL_LIST_TIMEOUT = 60
 _EXPECTED_ERRORS = RunError, ModelError, ExtensionError, OSError
-
-
-class RunRequest(Struct, frozen=True):
-    """What a run is asked to do. `round` is set if the prompt is the task of a child run."""
-
-    prompt: str | None = None
-    round: int | None = None
-    commands: Mapping[str, Any] = {}
-    is_control_only: bool = False
 
 
 class AgentLoop:
@@ -87,9 +69,10 @@ class AgentLoop:
         self._state, self._request, self._session = state, request, session
         self._restored_view, self._restored_count = session.view(), len(session.messages)
         self._is_continuation = bool(not request.prompt or session.question or session.asking_child)
-        self._handler = LoopCallHandler(state, ChildRuns(state, _run_child))
+        children = ChildRuns(state, lambda child, request: AgentLoop(child, request).run())
+        self._handler = LoopCallHandler(state, children)
         self._replies: dict[str, Any] = {}
-        self._stop_reason, self._final, self._failure = INTERRUPTED, "", ""
+        self._stop_reason, self._final, self._failure = values.INTERRUPTED, "", ""
 
     async def run(self) -> Result:
         state, session, request = self._state, self._session, self._request
@@ -97,9 +80,9 @@ class AgentLoop:
         try:
             # With nothing new to act on, a resume only repeats the question or the answer.
             if session.question and not has_input:
-                self._stop_reason = PARKED
-            elif session.stop_reason == COMPLETED and not has_input:
-                self._stop_reason, self._final = COMPLETED, session.final_answer
+                self._stop_reason = values.PARKED
+            elif session.stop_reason == values.COMPLETED and not has_input:
+                self._stop_reason, self._final = values.COMPLETED, session.final_answer
             else:
                 self._begin()
                 await self._run_and_log_end()
@@ -156,8 +139,8 @@ class AgentLoop:
     def _reason_to_skip_turns(self) -> str:
         """The stop reason of a run that only takes commands, or ""."""
         if self._request.is_control_only:
-            return CONTROLLED
-        return PARKED if self._request.prompt is None and self._session.question else ""
+            return values.CONTROLLED
+        return values.PARKED if self._request.prompt is None and self._session.question else ""
 
     def _log_prompt(self, prompt: str | None) -> None:
         """Log the prompt before we wait for any plugin, so that no later stop can lose it."""
@@ -254,9 +237,5 @@ class AgentLoop:
     def _fail(self, error: Exception) -> None:
         """Record the run's first failure. Any later one is a consequence of it."""
         if not self._failure:
-            self._stop_reason = error.stop_reason if isinstance(error, RunError) else FAILED
+            self._stop_reason = error.stop_reason if isinstance(error, RunError) else values.FAILED
             self._failure = str(error) or repr(error)
-
-
-async def _run_child(state: RunState, prompt: str | None, round: int | None) -> Result:
-    return await AgentLoop(state, RunRequest(prompt, round)).run()

@@ -10,8 +10,7 @@ from typing import Any
 
 from supervisor.agent import records
 from supervisor.agent.checkpoint import was_delivered
-from supervisor.agent.setup import call_seam
-from supervisor.agent.state import RunState
+from supervisor.agent.state import RunState, call_seam
 from supervisor.agent.utf8 import replace_surrogates, truncate
 from supervisor.extproto.messages import Goal, Recall
 from supervisor.extproto.methods import PROMPT_CONTRIBUTOR, RECALL, STOP_INTERCEPTOR
@@ -29,9 +28,7 @@ _MEMORY_HEADING = "Memories from earlier runs, each after its id. They may be ou
 class _UnsearchedToolView(ToolView):
     """The gateway's view of tools, which defers oversized servers, but never in search mode."""
 
-    @property
-    def is_fixed(self) -> bool:
-        return False
+    is_fixed = False
 
 
 class PromptPrefix:

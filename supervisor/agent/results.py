@@ -3,7 +3,7 @@
 from attrs import evolve
 from msgspec import Raw, Struct
 
-from supervisor.agent.models.history import MAX_IMAGE_BYTES
+from supervisor.agent.models.normalise import MAX_IMAGE_BYTES
 from supervisor.agent.utf8 import truncate_middle
 from supervisor.extproto.values import Image, Message
 from supervisor.ipc import Error, parse

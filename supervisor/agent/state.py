@@ -1,40 +1,148 @@
-"""What the parts of the loop share during one run: its session, its counters and its model."""
+"""What the parts of the loop share during one run: its settings, session, counters and model.
 
-from collections.abc import Callable
-from typing import Any
+A *seam* is a setting of the loop that has one provider: an option of `Agent`, or one of the host's
+in-process plugins (docs/agent.md). A `Policy` returns a reason to refuse a call, or None. Given
+None for the arguments, it returns a reason not to offer the tool at all.
+"""
+
+import inspect
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any, Self, TypeAlias, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from supervisor.agent import records
 from supervisor.agent.arguments import SchemaChecker
-from supervisor.agent.models.interface import ModelReply, ModelRequest, OnText
-from supervisor.agent.models.retry import RetryingModel
+from supervisor.agent.journal import DiskJournalStore, JournalStore
+from supervisor.agent.models.interface import Model, ModelReply, ModelRequest, OnText
+from supervisor.agent.models.retry import Retry, RetryingModel
 from supervisor.agent.session import AgentSession
-from supervisor.agent.setup import AgentSetup, call_seam
 from supervisor.agent.utf8 import replace_surrogates
-from supervisor.agent.values import LOOP_SOURCE, AgentEvent, EventKind, RunError
+from supervisor.agent.values import LOOP_SOURCE, AgentEvent, EventKind, OnEvent, RunError
 from supervisor.extproto.messages import Step
 from supervisor.extproto.requests import Completion
-from supervisor.extproto.values import Trace, Usage
+from supervisor.extproto.values import RunLimits, Trace, Usage
+from supervisor.kernel import Ask, Kernel, Tool
+from supervisor.kernel.runs.registry import RegistrationError
+from supervisor.kernel.runs.run import ExecutableExtension
+
+T = TypeVar("T")
+MaybeAwaitable: TypeAlias = T | Awaitable[T]
+Policy: TypeAlias = Callable[[Tool, dict[str, Any] | None], MaybeAwaitable[str | None]]
+MessageSource: TypeAlias = Callable[[], MaybeAwaitable[Iterable[str]]]
+
+
+class Seams(Struct, frozen=True):
+    """The provider of each seam, under the seam's name.
+
+    definition: the beginning of the system prompt.
+    session: stores the logs.
+    budget: returns whether the token budget is exhausted.
+    step: is called before each turn, and may wait.
+    steering, follow_up: return the person's messages for the next request, and after the finish.
+    """
+
+    model: Model
+    session: JournalStore
+    retry: Retry = Retry()
+    definition: str = ""
+    limits: RunLimits = RunLimits()
+    env: Mapping[str, Any] = {}
+    policy: Policy | None = None
+    goal: str = ""
+    budget: Callable[[Usage], MaybeAwaitable[bool]] | None = None
+    step: Callable[[Step], MaybeAwaitable[object]] | None = None
+    steering: MessageSource | None = None
+    follow_up: MessageSource | None = None
+
+    def for_child(self, definition: str) -> "Seams":
+        """What a forked child inherits: all but the goal, the budget and the means to steer."""
+        inherited = replace(self, goal="", budget=None, step=None, steering=None, follow_up=None)
+        return replace(inherited, definition=definition)
+
+
+class AgentSetup(Struct, frozen=True):
+    """All the settings of a run.
+
+    models: the `model` seam's, and then the fallbacks.
+    delegates: by name, a function that makes the setup of each other agent.
+    """
+
+    kernel: Kernel
+    seams: Seams
+    models: tuple[Model, ...]
+    approve: Ask | None
+    can_park: bool
+    delegates: Mapping[str, Callable[[], "AgentSetup"]]
+
+
+def resolve_seams(kernel: Kernel, options: dict[str, Any], queues: dict[str, list[str]]) -> Seams:
+    """Merge the options that are not None with the plugins' claims. Raises RegistrationError.
+
+    `queues` has, by seam, the messages that the agent itself has been given to pass on.
+    """
+    chosen = {seam: value for seam, value in options.items() if value is not None}
+    for seam, (owner, provider) in kernel.seams.items():
+        # A sandboxed extension that claims the goal enforces it, but does not say what it is.
+        if seam in Seams.__struct_fields__ and not isinstance(provider, ExecutableExtension):
+            if seam in chosen:
+                raise RegistrationError(f"{owner} claims {seam}, which the agent was also given")
+            chosen[seam] = provider
+    if "model" not in chosen:
+        raise RegistrationError("an agent needs a model. Pass one, or load a plugin that has one")
+    for seam, queued in queues.items():
+        chosen[seam] = _merge_sources(seam, queued, chosen.get(seam))
+    chosen["session"] = chosen.get("session") or DiskJournalStore(kernel.state)
+    return Seams(**chosen)
+
+
+def _merge_sources(seam: str, queued: list[str], claimed: MessageSource | None) -> MessageSource:
+    """A source that empties the agent's own queue, and adds what the seam's plugin has."""
+
+    async def drain() -> list[str]:
+        more = await call_seam(seam, claimed) if claimed else ()
+        texts = [*queued, *(more or ())]
+        queued.clear()
+        return texts
+
+    return drain
+
+
+async def call_seam(seam: str, provider: Callable[..., MaybeAwaitable[T]], *args: object) -> T:
+    """Call a seam's provider, which may be sync or async. Raises RunError if it fails."""
+    try:
+        answer = provider(*args)
+        return await answer if inspect.isawaitable(answer) else answer
+    except Exception as error:
+        raise RunError(f"the {seam} seam failed: {error!r}") from error
+
+
+class RunRequest(Struct, frozen=True):
+    """What a run is asked to do. `round` is set if the prompt is the task of a child run."""
+
+    prompt: str | None = None
+    round: int | None = None
+    commands: Mapping[str, Any] = {}
+    is_control_only: bool = False
 
 
 class RunState:
     """The state of a run in this process. Unlike its `session`, it starts afresh on a resume.
 
-    parent: the run that forked this one, if any.
+    report: the listener for the run's events.
+    parent: the run that forked this one, if any. The two share a `checker`.
     accepts_unknown: a resume may go on past calls whose outcome is unknown.
     model_name: the model that answered the last turn.
     error: a failure that will end the run, once the calls in flight have ended.
     """
 
     def __init__(
-        self,
-        setup: AgentSetup,
-        session: AgentSession,
-        on_event: Callable[[AgentEvent], None],
-        checker: SchemaChecker,
-        parent: "RunState | None" = None,
+        self, setup: AgentSetup, session: AgentSession, report: OnEvent, parent: Self | None = None
     ) -> None:
         self.setup, self.seams, self.session = setup, setup.seams, session
-        self.on_event, self.checker, self.parent = on_event, checker, parent
+        self.report, self.parent = report, parent
+        self.checker: SchemaChecker = parent.checker if parent else SchemaChecker()
         self.accepts_unknown: bool = parent is not None and parent.accepts_unknown
         self.depth: int = parent.depth + 1 if parent else 0
         self.turns = self.bookkeeping_turns = self.calls = 0
@@ -55,7 +163,7 @@ class RunState:
 
     def emit(self, kind: EventKind, text: str = "", **fields: Any) -> None:
         """Send an `AgentEvent` with these fields to the listener."""
-        self.on_event(AgentEvent(kind, text, **fields, depth=self.depth, usage=self.usage))
+        self.report(AgentEvent(kind, text, **fields, depth=self.depth, usage=self.usage))
 
     def note(self, text: str, source: str = LOOP_SOURCE) -> None:
         """Tell the person something. The model does not see it."""
@@ -68,7 +176,7 @@ class RunState:
 
     async def complete(self, request: ModelRequest, on_text: OnText) -> ModelReply:
         """Ask the model, with retries and fallbacks, and charge the usage. Raises ModelError."""
-        model = RetryingModel(self.setup.models, self.seams.retry, self.note)
+        model = RetryingModel(self.setup.models, self.note, self.seams.retry)
         reply = await model.complete(request, on_text)
         self._charge(records.TokensSpent(reply.usage, reply.model or model.name))
         return reply

@@ -18,15 +18,13 @@ from typing import Any
 from attrs import evolve
 
 from supervisor.agent import records
-from supervisor.agent.batch import ToolBatch
-from supervisor.agent.call_handler import LoopCallHandler
 from supervisor.agent.checkpoint import Checkpoints
 from supervisor.agent.compaction import Compactor
-from supervisor.agent.models.history import CALL_ID
 from supervisor.agent.models.interface import ModelError, ModelReply, ModelRequest
+from supervisor.agent.models.normalise import CALL_ID
 from supervisor.agent.prompt import PromptPrefix
-from supervisor.agent.setup import MessageSource, call_seam
-from supervisor.agent.state import RunState
+from supervisor.agent.state import MessageSource, RunState, call_seam
+from supervisor.agent.tool_calls import LoopCallHandler, ToolBatch
 from supervisor.agent.utf8 import replace_surrogates
 from supervisor.agent.values import COMPLETED, PARKED, TERMINATED, UNFINISHED, loop_message
 from supervisor.extproto import methods

@@ -4,7 +4,7 @@ LOOP_SOURCE is the `source` of the messages and notes that the loop itself write
 the UNFINISHED stop reasons, a resume continues the work where it stood.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeAlias
 
 from attrs import field, frozen
@@ -18,6 +18,7 @@ PARKED, INTERRUPTED, UNKNOWN, FAILED = "parked", "interrupted", "unknown_outcome
 UNFINISHED = PARKED, INTERRUPTED, UNKNOWN, FAILED, CONTROLLED
 
 EventKind: TypeAlias = Literal["start", "turn", "text", "retract", "call", "result", "note", "end"]
+OnEvent: TypeAlias = Callable[["AgentEvent"], object]
 
 
 class RunError(Exception):

@@ -14,7 +14,7 @@ import msgspec
 import trio
 
 from supervisor.agent import Agent, RunLimits, ScriptedModel
-from supervisor.agent.call_handler import idempotency_key
+from supervisor.agent.tool_calls import idempotency_key
 from tests.agent.rig import as_json, as_logged, check_log, hosting, log_path, records
 
 TURNS = 200

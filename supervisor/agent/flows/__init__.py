@@ -3,11 +3,10 @@
 host            `Flows`, the public class; `values` has what it returns
 registration    checks each flow against the kernel's tools; `tools` finds those tools
 walk            moves a run from node to node. Start reading here
-nodes, collect  the four kinds of node; `gates` has the checks at a flow's end
+nodes           the four kinds of node; `conditions` has predicates, and the gates at the end
 context         what a node may use; `runtime` connects that to the kernel, model and disk
-record          a run as it is stored; `store` has the files
-scope, predicates, resolvers, prompts
-                pure functions: expressions, reading a message, requests to the model
+store           a run as it is stored, and its file
+scope           paths and templates; `resolvers` reads a message without a model
 """
 
 from supervisor.agent.flows.host import Flows

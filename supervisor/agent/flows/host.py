@@ -2,26 +2,26 @@
 
 import math
 import secrets
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
 
 import msgspec
 import trio
 
 from supervisor.agent.flows.context import TOO_LARGE, NodeContext
-from supervisor.agent.flows.record import VERSION, FlowProgress, FlowRun
 from supervisor.agent.flows.registration import RegisteredFlow, register_flows
 from supervisor.agent.flows.runtime import KernelRuntime
 from supervisor.agent.flows.scope import within_limits
-from supervisor.agent.flows.store import FlowRunStore
-from supervisor.agent.flows.values import FINISHED, FlowError, FlowInfo, FlowTurn
+from supervisor.agent.flows.store import VERSION, FlowProgress, FlowRun, FlowRunStore
+from supervisor.agent.flows.values import FINISHED, FlowError, FlowInfo, FlowTurn, JsonDict, OnSay
 from supervisor.agent.flows.walk import FlowWalker
 from supervisor.agent.keys import mask_keys
 from supervisor.agent.models.interface import Model
 from supervisor.agent.utf8 import replace_surrogates
 from supervisor.bundle import Diagnostic
 from supervisor.bundle.diagnostics import quote
+from supervisor.bundle.flow_files import Flow
 from supervisor.kernel import Caller, Kernel
 
 MAX_MESSAGE = 16 * 1024
@@ -32,8 +32,6 @@ _EXPECTATIONS = {
     "interrupted": "was interrupted. Resume it without an answer first",
 }
 
-T = TypeVar("T")
-
 
 class Flows:
     """Runs the flows of a kernel's plugins. docs/flows.md describes them.
@@ -42,11 +40,7 @@ class Flows:
     """
 
     def __init__(
-        self,
-        kernel: Kernel,
-        model: Model | None = None,
-        *,
-        on_say: Callable[[str, str], None] | None = None,
+        self, kernel: Kernel, model: Model | None = None, *, on_say: OnSay | None = None
     ) -> None:
         self._kernel, self._model, self._on_say = kernel, model, on_say
         mask_keys(kernel, model)
@@ -79,7 +73,8 @@ class Flows:
         for path in (entry.root, workspace or ""):
             if path != replace_surrogates(path):
                 raise FlowError(f"a run stores the path {path}, which is not UTF-8. Rename it")
-        async with _enter_in_thread(self._store.lock_new()) as id:
+        with ExitStack() as lock:
+            id = await trio.to_thread.run_sync(lock.enter_context, self._store.lock_new())
             run = FlowRun(
                 version=VERSION,
                 id=id,
@@ -90,7 +85,7 @@ class Flows:
                 workspace=workspace,
                 progress=FlowProgress(entry.flow.definition["start"], input, state=dict(input)),
             )
-            return await self._advance(entry, run, context, message, approve=None)
+            return await self._advance(entry.flow, run, context, message, approve=None)
 
     async def resume(
         self,
@@ -102,7 +97,8 @@ class Flows:
     ) -> FlowTurn:
         """Answer a paused run. Without an answer, only an interrupted run moves on."""
         message, context = checked_message(message), _json_copy("context", context)
-        async with _enter_in_thread(self._store.lock_and_load(id)) as run:
+        with ExitStack() as lock:
+            run = await trio.to_thread.run_sync(lock.enter_context, self._store.lock_and_load(id))
             _check_answer(run, message, approve)
             if run.status in FINISHED:
                 return run.as_turn()
@@ -114,7 +110,7 @@ class Flows:
                 raise FlowError(f"{change}. Restore the file, or start the flow anew")
             if message is None and approve is None and run.status != "interrupted":
                 return run.as_turn()
-            return await self._advance(entry, run, context, message, approve)
+            return await self._advance(entry.flow, run, context, message, approve)
 
     async def unfinished(self) -> list[FlowTurn]:
         """The stored runs that can be resumed. One that is under way shows as interrupted."""
@@ -129,12 +125,7 @@ class Flows:
         return entry
 
     async def _advance(
-        self,
-        entry: RegisteredFlow,
-        run: FlowRun,
-        context: Mapping[str, Any],
-        message: str | None,
-        approve: bool | None,
+        self, flow: Flow, run: FlowRun, context: JsonDict, message: str | None, approve: bool | None
     ) -> FlowTurn:
         """Walk the run to its next pause, in a worker thread.
 
@@ -143,16 +134,9 @@ class Flows:
         """
         caller = Caller("flow", f"{run.id}.{secrets.token_hex(2)}", run.workspace)
         runtime = KernelRuntime(self._kernel, self._model, self._store, run, caller, self._on_say)
-        advance = FlowWalker(entry.flow.definition, NodeContext(run, runtime, context)).advance
+        advance = FlowWalker(flow.definition, NodeContext(run, runtime, context)).advance
         with self._kernel.session(caller):
             return await trio.to_thread.run_sync(advance, message, approve, limiter=self._threads)
-
-
-@asynccontextmanager
-async def _enter_in_thread(blocking: AbstractContextManager[T]) -> AsyncIterator[T]:
-    """Use a context manager whose entering blocks."""
-    with ExitStack() as stack:
-        yield await trio.to_thread.run_sync(stack.enter_context, blocking)
 
 
 def _check_answer(run: FlowRun, message: str | None, approve: bool | None) -> None:
@@ -173,7 +157,7 @@ def checked_message(message: str | None) -> str | None:
     return replace_surrogates(message)
 
 
-def _json_copy(noun: str, values: Mapping[str, Any] | None) -> dict[str, Any]:
+def _json_copy(noun: str, values: Mapping[str, Any] | None) -> JsonDict:
     """A copy of the values that holds nothing but JSON. `noun` names them in a FlowError."""
     try:
         copy = msgspec.json.decode(msgspec.json.encode(dict(values or {})), type=dict[str, Any])

@@ -4,15 +4,15 @@ Each flow was validated when its plugin loaded. Here it is validated again, agai
 the running servers really have, and their schemas.
 """
 
-import hashlib
 import secrets
 from collections.abc import Collection, Iterator, Mapping
+from functools import partial
 
 import trio
 from msgspec import Struct
 
 from supervisor.agent.flows.context import NodeError
-from supervisor.agent.flows.scope import compact_json
+from supervisor.agent.flows.scope import digest_of
 from supervisor.agent.flows.tools import INVOKE_POWER, find_tool
 from supervisor.agent.flows.values import FlowError, FlowInfo
 from supervisor.bundle import Diagnostic
@@ -92,7 +92,7 @@ async def _check_flows(kernel: Kernel, config: ConfiguredPlugin) -> list[Registe
                     error = _diagnostic(flow, "missing-reference", message)
                     break
         error = error or await trio.to_thread.run_sync(_validate, flow, tools, schemas, steps)
-        digest = await trio.to_thread.run_sync(_digest, flow)
+        digest = await trio.to_thread.run_sync(partial(digest_of, flow.definition, sort_keys=True))
         info = FlowInfo(flow.name, config.plugin.name, flow.description, digest)
         entries.append(RegisteredFlow(info, config.identity, flow, error))
     return entries
@@ -134,10 +134,6 @@ def _validate(
     if issue := next(iter(issues), None):
         return _diagnostic(flow, issue.code, f"At {issue.path[:200]}: {issue.message}")
     return None
-
-
-def _digest(flow: Flow) -> str:
-    return hashlib.sha256(compact_json(flow.definition, sort_keys=True).encode()).hexdigest()
 
 
 def _diagnostic(flow: Flow, rule: str, message: str) -> Diagnostic:

@@ -1,5 +1,6 @@
 """Read a person's message without a model: a collect node's resolvers, and yes or no."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,7 +27,7 @@ _QUESTION_WORD = re.compile(
 _AFFIRMATIVE = re.compile(r"yes|yeah|yep|yup|ok|okay|sure|confirm|confirmed|correct|proceed")
 
 
-def classify_confirmation(message: str) -> Literal["onConfirm", "onDecline", "onAmbiguous"]:
+def confirm_branch(message: str) -> Literal["onConfirm", "onDecline", "onAmbiguous"]:
     """The branch that a confirm gate takes. A no beats a question, which beats a yes."""
     text = _normalise(message)
     words = _WORD.findall(text)
@@ -47,11 +48,8 @@ def run_resolver(resolver: Mapping[str, Any], message: str, scope: FlowScope) ->
     scope.budget.spend(16 * len(message))
     if resolver["kind"] == "enum_check":
         return _enum_matches(resolver["values"], _normalise(message), scope.budget)
-    return [
-        number
-        for number in dict.fromkeys(_numbers(message))
-        if resolver.get("min", number) <= number <= resolver.get("max", number)
-    ]
+    lowest, highest = resolver.get("min", -math.inf), resolver.get("max", math.inf)
+    return [number for number in dict.fromkeys(_numbers(message)) if lowest <= number <= highest]
 
 
 def is_present(value: object) -> bool:

@@ -1,6 +1,6 @@
 """Connect a flow's worker thread to the kernel, the model and the disk."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -8,32 +8,26 @@ import msgspec
 import trio
 
 from supervisor.agent.flows.context import NodeError, ProposedCall
-from supervisor.agent.flows.record import ActionResult, FlowRun
-from supervisor.agent.flows.store import FlowRunStore
+from supervisor.agent.flows.store import ActionResult, FlowRun, FlowRunStore
 from supervisor.agent.flows.tools import find_tool, to_action_result
+from supervisor.agent.flows.values import OnSay
 from supervisor.agent.models.interface import Model, ModelRequest
 from supervisor.extproto.values import Message
 from supervisor.kernel import Call, Caller, Kernel, approval_question, secrets_named_in_arguments
 
 
-class KernelRuntime:
+class KernelRuntime(msgspec.Struct, frozen=True):
     """The real `FlowRuntime`. It is called in the worker thread, and calls into trio from there.
 
     The thread looks for a cancellation after each save between nodes, and just before each call.
     """
 
-    def __init__(
-        self,
-        kernel: Kernel,
-        model: Model | None,
-        store: FlowRunStore,
-        run: FlowRun,
-        caller: Caller,
-        on_say: Callable[[str, str], None] | None,
-    ) -> None:
-        self.kernel, self.model, self.store = kernel, model, store
-        self.run, self.caller, self.on_say = run, caller, on_say
-        self.has_model = model is not None
+    kernel: Kernel
+    model: Model | None
+    store: FlowRunStore
+    run: FlowRun
+    caller: Caller
+    on_say: OnSay | None
 
     def complete(self, request: ModelRequest) -> Message:
         assert self.model is not None

@@ -6,6 +6,7 @@ flow's definition, and the predicate `eq` compares containers by identity.
 `MISSING` is the value of a path that leads nowhere, which is not the same as null.
 """
 
+import hashlib
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -19,7 +20,6 @@ MISSING: Any = object()
 MAX_SIZE = 2 * MIB
 MAX_DEPTH = 200
 VALUE_SIZE = 16  # What each member of a list or object counts for, in characters.
-NODE_WORK = 16 * MIB  # For one visit to a node: characters written or searched, members copied.
 
 
 class FlowScope:
@@ -102,6 +102,10 @@ def _as_text(value: object) -> str:
 
 def compact_json(value: object, *, sort_keys: bool = False) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"), sort_keys=sort_keys)
+
+
+def digest_of(value: object, sort_keys: bool = False) -> str:
+    return hashlib.sha256(compact_json(value, sort_keys=sort_keys).encode()).hexdigest()
 
 
 def within_limits(value: object) -> bool:

@@ -3,8 +3,8 @@
 import msgspec
 
 from supervisor.agent.flows.context import TOO_LARGE, NodeError
-from supervisor.agent.flows.record import ActionResult
 from supervisor.agent.flows.scope import within_limits
+from supervisor.agent.flows.store import ActionResult
 from supervisor.bundle.diagnostics import quote
 from supervisor.kernel import ConfiguredPlugin, Kernel, Tool, ToolResult
 from supervisor.settings import MIB

@@ -1,10 +1,12 @@
 """The public values of flows: what `Flows` returns and raises."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeAlias
 
 from attrs import frozen
 
+JsonDict: TypeAlias = dict[str, Any]
+OnSay: TypeAlias = Callable[[str, str], None]
 FlowStatus: TypeAlias = Literal[
     "waiting", "approval", "escalated", "interrupted", "ended", "handed_off", "declined"
 ]

@@ -22,23 +22,13 @@ MAX_STEPS steps. The first loop that is caught jumps to the error handler, and t
 from there. A second loop, or too many steps, ends the run.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from supervisor.agent.flows import gates
-from supervisor.agent.flows.collect import collect
-from supervisor.agent.flows.context import (
-    Node,
-    NodeContext,
-    NodeError,
-    NoModelError,
-    Pause,
-    RecoverableToolError,
-    Transition,
-)
-from supervisor.agent.flows.nodes import action, decide, reply
-from supervisor.agent.flows.record import FlowProgress
-from supervisor.agent.flows.scope import NODE_WORK
+from supervisor.agent.flows import conditions
+from supervisor.agent.flows.context import NODE_WORK, Node, NodeContext, NodeError, NoModelError
+from supervisor.agent.flows.nodes import NODE_KINDS, Pause, RecoverableToolError, Transition
+from supervisor.agent.flows.store import FlowProgress
 from supervisor.agent.flows.values import FlowStatus, FlowTurn
 from supervisor.bundle.diagnostics import quote
 from supervisor.bundle.limits import OverBudget, WorkBudget
@@ -47,13 +37,6 @@ MAX_STEPS = 500
 APOLOGY = "Sorry, something went wrong."
 ERROR_HANDLER = "escalate"
 DEGRADED = "error_degraded"
-
-_NODE_KINDS: dict[str, Callable[[Node, NodeContext], Transition | Pause]] = {
-    "reply": reply,
-    "collect": collect,
-    "action": action,
-    "decide": decide,
-}
 
 
 class FlowWalker:
@@ -97,7 +80,7 @@ class FlowWalker:
     def _visit(self, node: Node) -> None:
         self._context.budget = WorkBudget(NODE_WORK)
         try:
-            self._follow(node, _NODE_KINDS[node["kind"]](node, self._context))
+            self._follow(node, NODE_KINDS[node["kind"]](node, self._context))
         except OverBudget:
             self._handle_error(node, NodeError("it takes too much work"))
         except NodeError as error:
@@ -123,8 +106,8 @@ class FlowWalker:
         elif "handoff" in move:
             self._finish("handed_off", move.get("reason", ""), agent=move["handoff"])
         else:
-            run.gates = tuple(gates.check_gate(gate, self._context) for gate in self._gates)
-            has_failed = any(map(gates.fails_the_flow, run.gates))
+            run.gates = tuple(conditions.check_gate(gate, self._context) for gate in self._gates)
+            has_failed = any(map(conditions.fails_the_flow, run.gates))
             run.outcome = "failed-verification" if has_failed else "passed"
             self._finish("ended", move["end"])
 

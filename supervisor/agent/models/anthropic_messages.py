@@ -1,6 +1,5 @@
 """The `WireFormat` of Anthropic's Messages API."""
 
-import re
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -11,14 +10,14 @@ from msgspec import Struct, field
 
 from supervisor.agent.models.failures import stream_error
 from supervisor.agent.models.interface import ModelError, ModelRequest
+from supervisor.agent.models.normalise import flatten_tool
 from supervisor.agent.models.reply_builder import PartialCall, ReplyBuilder, TokenCount
-from supervisor.agent.models.tools import FlatTool, flatten_tool
 from supervisor.extproto.values import Message, Usage
 
 # The API demands a limit. This is the room that compaction leaves in the window.
 MAX_TOKENS = 32_000
 
-_PROPERTY_NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
+_LEGAL_NAME = r"[A-Za-z0-9_.-]{1,64}"  # Of a property in a tool's schema.
 _CACHE_BREAKPOINT = {"cache_control": {"type": "ephemeral"}}
 
 
@@ -28,17 +27,13 @@ def send(sdk: ModuleType, options: dict[str, Any], model: str, request: ModelReq
     if request.system:
         body["system"] = [{"type": "text", "text": request.system, **_CACHE_BREAKPOINT}]
     if request.tools:
-        body["tools"] = [_encode_tool(flatten_tool(tool, _PROPERTY_NAME)) for tool in request.tools]
+        body["tools"] = [flatten_tool(tool, "input_schema", _LEGAL_NAME) for tool in request.tools]
         body["tools"][-1] |= _CACHE_BREAKPOINT
         if not request.may_call:
             body["tool_choice"] = {"type": "none"}
     messages = sdk.AsyncAnthropic(**options).messages.with_streaming_response
     max_tokens = request.max_tokens or MAX_TOKENS
     return messages.create(model=model, stream=True, max_tokens=max_tokens, **body)
-
-
-def _encode_tool(tool: FlatTool) -> dict[str, Any]:
-    return {"name": tool.name, "description": tool.description, "input_schema": tool.schema}
 
 
 def _encode_turns(request: ModelRequest) -> list[dict[str, Any]]:

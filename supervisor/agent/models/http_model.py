@@ -1,21 +1,71 @@
-"""A model behind an HTTP endpoint, in any of the supported wire formats."""
+"""A model behind an HTTP endpoint, in any of the supported wire formats.
+
+The provider's SDK sends each request. The events are read, within limits, from the raw HTTP
+response, since the SDKs read a stream without any limit and do not validate its events.
+"""
 
 import gc
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager
 from functools import cache
 from importlib import import_module
+from ipaddress import ip_address
 from types import ModuleType
+from typing import Any, Protocol
 
+import httpx2
+import msgspec
 import trio
 
-from supervisor.agent.models.exchange import ModelEndpoint, ModelExchange, WireFormat
-from supervisor.agent.models.history import normalise_request
+from supervisor.agent.models.failures import status_error
 from supervisor.agent.models.interface import ModelError, ModelReply, ModelRequest, OnText
+from supervisor.agent.models.normalise import normalise_request
 from supervisor.agent.models.reply_builder import ReplyBuilder
 from supervisor.extproto.values import Image
+from supervisor.settings import KIB, MIB
 from supervisor.text import printable
 
+CONNECT_TIMEOUT = 10
+REPLY_TIMEOUT = 3600  # Or a server could keep a stream alive for ever with pings.
+MAX_STREAM_BYTES = 64 * MIB  # An event of some 300 bytes may hold a single token.
+MAX_EVENT_BYTES = 4 * MIB
+MAX_ERROR_BYTES = 64 * KIB
+
+INSTALL_EXTRA = "Install plugsup again, with its extra [agent]"
 # A shorter key is a placeholder for a local server, and masking it would garble the message.
 _MIN_KEY_LENGTH = 4
+
+_tls = cache(httpx2.create_ssl_context)  # Loading the certificates is slow.
+
+
+class WireFormat(Protocol):
+    """A module that knows one provider's wire format."""
+
+    def send(
+        self, sdk: ModuleType, options: dict[str, Any], model: str, request: ModelRequest
+    ) -> AbstractAsyncContextManager[Any]:
+        """Make the SDK's client with `options`, and send. Entering gives the raw response."""
+
+    def read_event(self, data: str, reply: ReplyBuilder) -> bool:
+        """Add one event's data to the reply. Returns whether that was the last event."""
+
+
+class ModelEndpoint(msgspec.Struct, frozen=True):
+    """Where a model is served, and in which format.
+
+    prefix: the beginning of the provider's environment variables, such as OPENAI.
+    key: the API key, or "" if there is none. The repr leaves it out.
+    read_timeout: the seconds for which the server may be silent.
+    """
+
+    prefix: str
+    url: httpx2.URL
+    key: str
+    read_timeout: float
+    wire_format: WireFormat
+
+    def __repr__(self) -> str:
+        return f"<endpoint {self.url}>"
 
 
 class HttpModel:
@@ -25,14 +75,11 @@ class HttpModel:
     Images that the endpoint has refused once are left out of all later requests.
     """
 
-    def __init__(
-        self, name: str, window: int, endpoint: ModelEndpoint, wire_format: WireFormat
-    ) -> None:
+    def __init__(self, name: str, window: int, endpoint: ModelEndpoint) -> None:
         self.name = name
         self.window = window
         self._provider, _, self._model = name.partition(":")
         self._endpoint = endpoint
-        self._wire_format = wire_format
         self._refused_images: set[Image] = set()
 
     def __repr__(self) -> str:
@@ -60,7 +107,7 @@ class HttpModel:
         # The import takes seconds, during which plugins must still be served.
         sdk = await trio.to_thread.run_sync(_import_sdk, self._provider, abandon_on_cancel=True)
         reply = ReplyBuilder(on_text)
-        exchange = ModelExchange(self._endpoint, sdk, self._wire_format, reply)
+        exchange = _ModelExchange(self._endpoint, sdk, reply)
         await exchange.run(self._model, normalise_request(request, self._refused_images))
         return reply.finish(request, self.name)
 
@@ -73,6 +120,149 @@ class HttpModel:
             retry_after=error.retry_after,
             is_too_long=error.is_too_long,
         )
+
+
+class _ModelExchange:
+    """One request and its response, which is read into `reply`.
+
+    Each exchange has its own connection, so that a model holds nothing that needs closing.
+    """
+
+    def __init__(self, endpoint: ModelEndpoint, sdk: ModuleType, reply: ReplyBuilder) -> None:
+        self._endpoint, self._sdk, self._reply = endpoint, sdk, reply
+        self._scope = trio.CancelScope()
+        self._error: Exception | None = None
+
+    async def run(self, model: str, request: ModelRequest) -> None:
+        """Raises `ModelError`, which quotes the endpoint unmasked and unescaped."""
+        try:
+            with trio.move_on_after(REPLY_TIMEOUT) as deadline, self._scope:
+                await self._stream_reply(model, request)
+        except self._sdk.APIStatusError as error:
+            raise self._status_error(error.response, error.body) from None
+        except UnicodeEncodeError:  # The SDKs make headers of variables that we do not read.
+            variables = f"{self._endpoint.prefix}_ variables"
+            raise ModelError(f"a header is not ASCII. Check the {variables}") from None
+        except (self._sdk.APIError, httpx2.HTTPError, OSError) as error:
+            # Once the server has said why it stops, only the usage can be missing.
+            if not self._reply.is_complete:
+                raise self._connection_error(error) from None
+        if deadline.cancelled_caught:
+            raise ModelError(f"its reply took more than {REPLY_TIMEOUT} s")
+        if self._error:
+            raise self._error
+
+    async def _stream_reply(self, model: str, request: ModelRequest) -> None:
+        endpoint = self._endpoint
+        async with self._client() as http:
+            options = {
+                # Given no key, the SDKs look for one in other places.
+                "api_key": endpoint.key or "none",
+                "base_url": endpoint.url,
+                "default_headers": {"Accept-Encoding": "identity"},
+                "timeout": httpx2.Timeout(endpoint.read_timeout, connect=CONNECT_TIMEOUT),
+                "max_retries": 0,
+                "http_client": http,
+            }
+            async with endpoint.wire_format.send(self._sdk, options, model, request) as raw:
+                async for event in httpx2.EventSource(raw.http_response, MAX_EVENT_BYTES):
+                    if event.data and not self._scope.cancel_called:
+                        self._read_event(event.data)
+
+    def _client(self) -> httpx2.AsyncClient:
+        try:
+            return httpx2.AsyncClient(
+                verify=_tls(),
+                trust_env=not _is_loopback(self._endpoint.url.host),
+                follow_redirects=False,
+                event_hooks={"response": [self._check_response]},
+            )
+        except OSError as error:
+            reason = f"the certificates cannot be loaded ({error.strerror}). Check SSL_CERT_FILE"
+        except (ValueError, ImportError, httpx2.InvalidURL):  # Its text may hold a password.
+            reason = (
+                "a proxy variable is unusable. HTTPS_PROXY, HTTP_PROXY and ALL_PROXY take "
+                "http://HOST:PORT, and NO_PROXY a list of hosts"
+            )
+        raise ModelError(reason)
+
+    def _read_event(self, data: str) -> None:
+        try:
+            if self._endpoint.wire_format.read_event(data, self._reply):
+                self._stop()
+        except (msgspec.DecodeError, RecursionError) as error:
+            self._stop(ModelError(f"it sent a malformed event: {error}", is_transient=True))
+        except Exception as error:
+            # Raised again by `run`. The listener's broken pipe must not pass for the server's.
+            self._stop(error)
+
+    def _stop(self, error: Exception | None = None) -> None:
+        """Stop reading, by a cancel: `break` would abandon the response's nested generators."""
+        if not self._scope.cancel_called:
+            self._error = error
+            self._scope.cancel()
+
+    async def _check_response(self, response: httpx2.Response) -> None:
+        """Before a response's body is read: check its headers, and limit its size."""
+        limit, too_large = MAX_ERROR_BYTES, self._status_error(response, body="")
+        kind = response.headers.get("content-type", "").partition(";")[0].strip().lower()
+        if response.is_success and kind == "text/event-stream":
+            limit = MAX_STREAM_BYTES
+            too_large = ModelError(f"its reply is longer than {limit} bytes")
+        elif response.is_success:
+            self._stop(self._status_error(response, f"it sent {kind or 'something'}, not events"))
+        if response.headers.get("content-encoding", "identity").lower() != "identity":
+            detail = "it sent compressed data, which was not asked for"
+            self._stop(self._status_error(response, detail))
+        await trio.lowlevel.checkpoint()
+        response.stream = _BoundedByteStream(response.stream, limit, lambda: self._stop(too_large))
+
+    def _status_error(self, response: httpx2.Response, body: object) -> ModelError:
+        return status_error(response.status_code, body, response.headers, self._endpoint.prefix)
+
+    def _connection_error(self, error: BaseException) -> ModelError:
+        endpoint = self._endpoint
+        if isinstance(error, self._sdk.APIError):
+            error = error.__cause__ or error
+        host = endpoint.url.netloc.decode()
+        match error:
+            case httpx2.SSEError():
+                return ModelError(f"it sent an event longer than {MAX_EVENT_BYTES} bytes")
+            case httpx2.ConnectError() | httpx2.ConnectTimeout():
+                cause = str(error) or "no answer"
+                message = f"cannot connect to {host} ({cause}). Check {endpoint.prefix}_BASE_URL"
+            case httpx2.TimeoutException():
+                message = f"it was silent for {endpoint.read_timeout:g} s (PLUGSUP_MODEL_TIMEOUT)"
+            case _:
+                message = f"the connection to {host} broke: {str(error) or type(error).__name__}"
+        return ModelError(message, is_transient=True)
+
+
+class _BoundedByteStream(httpx2.AsyncByteStream):
+    """A response's body that calls `on_excess`, and yields no more, once it passes `limit`."""
+
+    def __init__(self, stream: Any, limit: int, on_excess: Callable[[], None]) -> None:
+        self._stream, self._limit, self._on_excess = stream, limit, on_excess
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        size = 0
+        async for piece in self._stream:
+            size += len(piece)
+            if size > self._limit:
+                self._on_excess()
+            else:
+                yield piece
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+
+def _is_loopback(host: str) -> bool:
+    """Whether the host is this machine. A proxy would reach its own loopback instead."""
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def _blames_an_image(error: ModelError) -> bool:
@@ -93,7 +283,7 @@ def _import_sdk(package: str) -> ModuleType:
     try:
         return import_module(package)
     except ImportError as error:
-        raise ModelError(f"{error}. Install plugsup again, with its extra [agent]") from None
+        raise ModelError(f"{error}. {INSTALL_EXTRA}") from None
     finally:
         if was_collecting:
             gc.enable()

@@ -11,8 +11,8 @@ from msgspec import Struct
 
 from supervisor.agent.models.failures import stream_error
 from supervisor.agent.models.interface import ModelError, ModelRequest
+from supervisor.agent.models.normalise import flatten_tool
 from supervisor.agent.models.reply_builder import PartialCall, ReplyBuilder, TokenCount
-from supervisor.agent.models.tools import FlatTool, flatten_tool
 from supervisor.extproto.values import Message, ToolUse, Usage
 
 
@@ -21,7 +21,8 @@ def send(sdk: ModuleType, options: dict[str, Any], model: str, request: ModelReq
     system = [{"role": "system", "content": request.system}] if request.system else []
     body: dict[str, Any] = {"messages": [*system, *_encode_messages(request.messages)]}
     if request.tools:
-        body["tools"] = [_encode_tool(flatten_tool(tool)) for tool in request.tools]
+        functions = (flatten_tool(tool, "parameters") for tool in request.tools)
+        body["tools"] = [{"type": "function", "function": function} for function in functions]
         if not request.may_call:
             body["tool_choice"] = "none"
     if request.max_tokens:
@@ -29,11 +30,6 @@ def send(sdk: ModuleType, options: dict[str, Any], model: str, request: ModelReq
     completions = sdk.AsyncOpenAI(**options).chat.completions.with_streaming_response
     body["stream_options"] = {"include_usage": True}
     return completions.create(model=model, stream=True, **body)
-
-
-def _encode_tool(tool: FlatTool) -> dict[str, Any]:
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.schema}
-    return {"type": "function", "function": function}
 
 
 def _encode_call(call: ToolUse) -> dict[str, Any]:

@@ -8,11 +8,9 @@ from contextlib import suppress
 from importlib.util import find_spec
 
 import httpx2
-from msgspec import Struct
 
 from supervisor.agent.models import anthropic_messages, openai_chat
-from supervisor.agent.models.exchange import ModelEndpoint, WireFormat
-from supervisor.agent.models.http_model import HttpModel
+from supervisor.agent.models.http_model import INSTALL_EXTRA, HttpModel, ModelEndpoint, WireFormat
 from supervisor.agent.models.interface import Model, ModelError
 from supervisor.text import printable
 
@@ -21,19 +19,11 @@ READ_TIMEOUT = 300
 
 FindSecret = Callable[[str], str]
 
-
-class _Provider(Struct, frozen=True):
-    """A provider's wire format, its own address, and the context window that we assume."""
-
-    wire_format: WireFormat
-    url: str
-    window: int
-
-
 # A provider's name is also its SDK's package, and in capitals the prefix of its variables.
-_PROVIDERS = {
-    "openai": _Provider(openai_chat, "https://api.openai.com/v1", 128_000),
-    "anthropic": _Provider(anthropic_messages, "https://api.anthropic.com", 200_000),
+# Each has a wire format, an address of its own, and the context window that we assume.
+_PROVIDERS: dict[str, tuple[WireFormat, str, int]] = {
+    "openai": (openai_chat, "https://api.openai.com/v1", 128_000),
+    "anthropic": (anthropic_messages, "https://api.anthropic.com", 200_000),
 }
 
 
@@ -56,15 +46,14 @@ def resolve_model(
     if window is not None and window < 1:
         raise ModelError(f"{spec}: its window must be at least 1 token")
     if find_spec(name) is None:
-        raise ModelError(
-            f"{spec} needs the {name} SDK. Install plugsup again, with its extra [agent]"
-        )
-    provider, prefix = _PROVIDERS[name], name.upper()
-    url = _base_url(f"{prefix}_BASE_URL", environ, provider.url)
-    needs_key = url.host == httpx2.URL(provider.url).host
+        raise ModelError(f"{spec} needs the {name} SDK. {INSTALL_EXTRA}")
+    wire_format, default_url, default_window = _PROVIDERS[name]
+    prefix = name.upper()
+    url = _base_url(f"{prefix}_BASE_URL", environ, default_url)
+    needs_key = url.host == httpx2.URL(default_url).host
     key = _api_key(prefix, environ, find_secret, needs_key)
-    endpoint = ModelEndpoint(prefix, url, key, _read_timeout(environ))
-    return HttpModel(spec, window or provider.window, endpoint, provider.wire_format)
+    endpoint = ModelEndpoint(prefix, url, key, _read_timeout(environ), wire_format)
+    return HttpModel(spec, window or default_window, endpoint)
 
 
 def _base_url(variable: str, environ: Mapping[str, str], default: str) -> httpx2.URL:

@@ -34,10 +34,7 @@ class RetryingModel:
     """
 
     def __init__(
-        self,
-        models: Sequence[Model],
-        retry: Retry = Retry(),
-        on_notice: Callable[[str], None] = lambda notice: None,
+        self, models: Sequence[Model], on_notice: Callable[[str], None], retry: Retry = Retry()
     ) -> None:
         if not models:
             raise ValueError("at least one model is needed")

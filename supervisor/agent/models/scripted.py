@@ -15,10 +15,8 @@ from supervisor.agent.models.interface import ModelError, ModelReply, ModelReque
 from supervisor.extproto.values import Message, ToolUse
 
 CallStep: TypeAlias = tuple[str, Mapping[str, Any] | str]
-StepFunction: TypeAlias = Callable[[ModelRequest], "ScriptStep | Awaitable[ScriptStep]"]
-ScriptStep: TypeAlias = (
-    str | CallStep | list[str | CallStep] | ModelReply | BaseException | StepFunction
-)
+StepFunction: TypeAlias = Callable[[ModelRequest], "Step | Awaitable[Step]"]
+Step: TypeAlias = str | CallStep | list[str | CallStep] | ModelReply | BaseException | StepFunction
 
 
 class ScriptedModel:
@@ -31,10 +29,7 @@ class ScriptedModel:
     """
 
     def __init__(
-        self,
-        steps: Iterable[ScriptStep] | StepFunction,
-        name: str = "scripted",
-        window: int = 200_000,
+        self, steps: Iterable[Step] | StepFunction, name: str = "scripted", window: int = 200_000
     ) -> None:
         if isinstance(steps, str):
             steps = [steps]

@@ -6,7 +6,7 @@ import msgspec
 import trio
 
 from supervisor.agent.flows.context import NodeContext, ProposedCall
-from supervisor.agent.flows.record import VERSION, ActionResult, FlowProgress, FlowRun
+from supervisor.agent.flows.store import VERSION, ActionResult, FlowProgress, FlowRun
 from supervisor.agent.flows.walk import FlowWalker
 from supervisor.bundle.flows import KnownReferences, shape_issue, validate_flow
 from supervisor.bundle.limits import WorkBudget
@@ -80,10 +80,6 @@ class FakeRuntime:
         return FlowWalker(self.definition, NodeContext(run, self, context)).advance(
             message, approve
         )
-
-    @property
-    def has_model(self):
-        return self.model is not None
 
     def complete(self, request):
         return trio.run(self.model.complete, request, lambda text: None).message

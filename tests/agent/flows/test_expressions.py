@@ -2,9 +2,10 @@
 
 import pytest
 
-from supervisor.agent.flows.predicates import holds
-from supervisor.agent.flows.resolvers import classify_confirmation, is_verbatim, run_resolver
-from supervisor.agent.flows.scope import MISSING, NODE_WORK, FlowScope, with_value, within_limits
+from supervisor.agent.flows.conditions import holds
+from supervisor.agent.flows.context import NODE_WORK
+from supervisor.agent.flows.resolvers import confirm_branch, is_verbatim, run_resolver
+from supervisor.agent.flows.scope import MISSING, FlowScope, with_value, within_limits
 from supervisor.bundle.limits import OverBudget, WorkBudget
 
 SHARED = {"a": [1, "é"]}
@@ -138,6 +139,6 @@ def test_a_no_beats_a_question_which_beats_a_yes():
         "onAmbiguous": ["ok?", "is it ok", "well now then yes", "yesterday", "nothing", "..."],
         "onConfirm": ["YES!", "oh well, ok", "y", "Confirm it now"],
     }.items():
-        assert {message: classify_confirmation(message) for message in messages} == dict.fromkeys(
+        assert {message: confirm_branch(message) for message in messages} == dict.fromkeys(
             messages, branch
         )

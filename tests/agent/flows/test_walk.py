@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from supervisor.agent.flows.record import ActionResult
+from supervisor.agent.flows.store import ActionResult
 from supervisor.agent.flows.walk import APOLOGY
 from supervisor.agent.models.interface import ModelError
 from supervisor.agent.models.scripted import ScriptedModel

@@ -7,9 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from supervisor.agent.models import anthropic_messages, openai_chat
-from supervisor.agent.models.history import normalise_request
 from supervisor.agent.models.interface import ModelRequest
-from supervisor.agent.models.tools import flatten_tool
+from supervisor.agent.models.normalise import flatten_tool, normalise_request
 from supervisor.extproto.values import Image, Message, ToolUse
 from tests.support.provider_formats import PROVIDER_FORMATS
 
@@ -66,8 +65,8 @@ def test_a_schema_is_flattened_and_the_rest_goes_into_the_description():
     definitions = {"ById": {"properties": {"id": {"type": "integer"}}, "required": ["id"]}}
     branches = [{"$ref": "#/$defs/ById"}, {"properties": {"name": {}}}, True]
     schema = {"oneOf": branches, "$defs": definitions}
-    offered = flatten_tool({"name": "find", "description": "Finds.", "inputSchema": schema})
+    offered = flatten_tool({"name": "find", "description": "Finds.", "inputSchema": schema}, "in")
     properties = {"id": {"type": "integer"}, "name": {}}
-    assert offered.schema == {"type": "object", "properties": properties, "$defs": definitions}
-    assert offered.description.startswith("Finds.\n")
-    assert '{"oneOf": [{"$ref"' in offered.description
+    assert offered["in"] == {"type": "object", "properties": properties, "$defs": definitions}
+    assert offered["description"].startswith("Finds.\n")
+    assert '{"oneOf": [{"$ref"' in offered["description"]

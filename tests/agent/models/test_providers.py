@@ -17,7 +17,7 @@ import pytest
 import trio
 from attrs import evolve
 
-from supervisor.agent.models import exchange, reply_builder
+from supervisor.agent.models import http_model, reply_builder
 from supervisor.agent.models.interface import ModelError, ModelRequest
 from supervisor.agent.models.providers import resolve_model
 from supervisor.agent.models.retry import Retry, RetryingModel
@@ -224,7 +224,7 @@ async def test_a_server_that_is_down_is_named(provider):
 async def test_a_reply_is_bounded(connect, provider, monkeypatch):
     monkeypatch.setattr(reply_builder, "MAX_CHARACTERS", 1000)
     monkeypatch.setattr(reply_builder, "MAX_CALLS", 2)
-    monkeypatch.setattr(exchange, "MAX_STREAM_BYTES", 50_000)
+    monkeypatch.setattr(http_model, "MAX_STREAM_BYTES", 50_000)
     packed = {"content-type": "text/event-stream", "content-encoding": "gzip"}
     cases = [
         ("x" * 1001, "longer than 1000 characters"),
@@ -271,8 +271,8 @@ async def test_the_key_is_sent_and_shown_nowhere(connect, provider, caplog):
 )
 async def test_an_unusable_variable_is_named(connect, monkeypatch, variable, value, words):
     subject = connect("openai", "Hello.")
-    monkeypatch.setattr(exchange, "_is_loopback", lambda host: False)
-    monkeypatch.setattr(exchange, "_tls", exchange._tls.__wrapped__)
+    monkeypatch.setattr(http_model, "_is_loopback", lambda host: False)
+    monkeypatch.setattr(http_model, "_tls", http_model._tls.__wrapped__)
     monkeypatch.setenv("no_proxy", "")
     monkeypatch.setenv(variable, value.format(subject.endpoint._server.server_port))
     failure = await subject.failure()
@@ -288,7 +288,7 @@ async def test_a_local_server_gets_no_key_and_no_proxy(connect, provider, monkey
     subject = connect(provider, "Hello.", key=None)
     assert (await subject.ask()).message.text == "Hello."
     assert KEY not in str(subject.endpoint.headers[0])
-    monkeypatch.setattr(exchange, "_is_loopback", lambda host: False)
+    monkeypatch.setattr(http_model, "_is_loopback", lambda host: False)
     assert "nothing is at http://127.0.0.1" in str(await subject.failure())
 
 
@@ -414,7 +414,7 @@ async def test_a_run_is_retried_and_then_carried_on_by_the_other_provider(connec
     )
     second = connect(other, "Whole.")
     heard, notices = [], []
-    model = RetryingModel([first.model, second.model], NO_BACKOFF, notices.append)
+    model = RetryingModel([first.model, second.model], notices.append, NO_BACKOFF)
     asked = (await model.complete(REQUEST, heard.append)).message
     result = Message("tool", "not JSON", call_id=asked.calls[0].id, is_error=True)
     reply = await model.complete(request_with(asked, result), heard.append)

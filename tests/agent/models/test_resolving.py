@@ -60,7 +60,7 @@ async def test_every_fallbacks_key_is_masked_but_a_placeholder(bench):
     keys = "", KEY, "another-key", "none"
     models = [resolve_model("openai:m", LOCAL | {"OPENAI_API_KEY": key}) for key in keys]
     async with open_kernel() as kernel:
-        mask_keys(kernel, RetryingModel(models))
+        mask_keys(kernel, RetryingModel(models, print))
         shown = kernel._context.secrets.mask.text(" ".join(keys))
     assert shown == " [secret OPENAI_API_KEY] [secret OPENAI_API_KEY] none"
 

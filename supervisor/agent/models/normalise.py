@@ -1,4 +1,4 @@
-"""Rewrite any conversation history into a form that every provider accepts.
+"""Rewrite any history, and any tool's schema, into a form that every provider accepts.
 
 One malformed message would get every later request refused, and a history holds what other
 providers, a confused model and plugins wrote. How a message is rewritten never depends on later
@@ -8,10 +8,12 @@ turns, so the prefix of the request stays the same and the provider's cache keep
 """
 
 import base64
+import json
 import re
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
-from itertools import dropwhile
+from itertools import chain, dropwhile
+from typing import Any
 
 import msgspec
 from attrs import evolve
@@ -34,6 +36,9 @@ _SIGNATURES = {
     "image/gif": rb"GIF8[79]a",
     "image/webp": rb"(?s)RIFF....WEBP",
 }
+
+_BRANCH_KEYWORDS = ("allOf", "anyOf", "oneOf")
+_UNSUPPORTED_KEYWORDS = (*_BRANCH_KEYWORDS, "enum", "const", "not", "$ref")
 
 
 def normalise_request(request: ModelRequest, refused: Container[Image] = ()) -> ModelRequest:
@@ -138,3 +143,47 @@ def _clean_image(image: Image) -> Image | None:
 
 def _clean_text(text: str) -> str:
     return replace_surrogates(text) if text.strip() else ""
+
+
+def flatten_tool(
+    tool: Mapping[str, Any], schema_key: str, legal_name: str = ".*"
+) -> dict[str, Any]:
+    """An MCP tool's name and description, and under `schema_key` its schema as a plain object.
+
+    The rules that providers refuse at a schema's top level move into the description, as do the
+    properties that don't match the pattern `legal_name`. A call's arguments are still checked
+    against the original schema.
+    """
+    original = _as_object(tool.get("inputSchema"))
+    schema = {key: value for key, value in original.items() if key not in _UNSUPPORTED_KEYWORDS}
+    removed = {key: value for key, value in original.items() if key in _UNSUPPORTED_KEYWORDS}
+    properties: dict[str, Any] = {}
+    for subschema in _subschemas(original):
+        for name, value in _as_object(subschema.get("properties")).items():
+            if re.fullmatch(legal_name, name, re.DOTALL):
+                properties.setdefault(name, value)
+            else:
+                removed.setdefault("properties", {})[name] = value
+    schema |= {"type": "object", "properties": properties}
+    if "properties" in removed:
+        schema.pop("additionalProperties", None)
+    if not isinstance(schema.get("required", []), list):
+        del schema["required"]
+    description = text if isinstance(text := tool.get("description"), str) else ""
+    if removed:
+        description += f"\nThe arguments must also match this JSON Schema: {json.dumps(removed)}"
+    return {"name": tool["name"], "description": description.strip(), schema_key: schema}
+
+
+def _subschemas(schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The schema, its branches, and the definitions that the schema or a branch refers to."""
+    lists = (schema[key] for key in _BRANCH_KEYWORDS if isinstance(schema.get(key), list))
+    for subschema in map(_as_object, chain([schema], *lists)):
+        yield subschema
+        match str(subschema.get("$ref")).split("/"):
+            case ["#", section, name]:
+                yield _as_object(_as_object(schema.get(section)).get(name))
+
+
+def _as_object(value: object) -> dict[str, Any]:
+    return dict(value) if isinstance(value, Mapping) else {}
