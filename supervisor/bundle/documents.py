@@ -2,56 +2,47 @@
 
 import json
 import math
+import re
 from typing import Any
 
-from msgspec import Struct
-
+from supervisor.bundle.containment import BadFile
 from supervisor.text import NestingMeter
 
+SURROGATE = re.compile("[\ud800-\udfff]")
 _MAX_INTEGER_DIGITS = 400
 
 
-class MalformedFile(Struct, frozen=True):
-    """Why a file's content is unusable. `reason` continues a sentence that starts with its name."""
-
-    reason: str
-
-
-def decode(data: bytes) -> str | MalformedFile:
+def decode(data: bytes) -> str | BadFile:
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        return MalformedFile(f"is not UTF-8 (line {line}); save it as UTF-8")
+        return BadFile(f"is not UTF-8 (line {line}); save it as UTF-8")
 
 
-def parse_json(data: bytes, nesting: int) -> Any:
-    """Return the JSON value, or a `MalformedFile`, as for one deeper than `nesting` levels."""
-    text = decode(data)
-    if isinstance(text, MalformedFile):
+def parse_json(data: bytes | BadFile, nesting: int) -> Any:
+    """Parse the result of a read to a JSON value at most `nesting` deep, or return a `BadFile`."""
+    if isinstance(data, BadFile):
+        return data
+    if isinstance(text := decode(data), BadFile):
         return text
-    too_deep = MalformedFile(f"nests too deeply (the limit is {nesting} levels); flatten it")
+    too_deep = BadFile(f"nests too deeply (the limit is {nesting} levels); flatten it")
     if NestingMeter().feed(data) > nesting:
         return too_deep
     try:
         return json.loads(text, parse_int=_integer, parse_float=_finite, parse_constant=_finite)
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
-        return MalformedFile(f"is not valid JSON ({error.msg}: {place}); correct the syntax there")
+        return BadFile(f"is not valid JSON ({error.msg}: {place}); correct the syntax there")
     except ValueError:
-        reason = "holds NaN, Infinity or a number too large to use; write it as a string"
-        return MalformedFile(reason)
+        return BadFile("holds NaN, Infinity or a number too large to use; write it as a string")
     except RecursionError:
         return too_deep
 
 
 def is_encodable(text: str) -> bool:
     """Whether the text has no lone surrogate, as a JSON escape or a non-UTF-8 file name leaves."""
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return False
-    return True
+    return text.isascii() or not SURROGATE.search(text)
 
 
 def _integer(digits: str) -> int:

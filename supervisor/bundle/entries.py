@@ -12,6 +12,7 @@ from supervisor.bundle.stdio import StdioServer
 _MAX_NAME_LENGTH = 256
 
 EntryT = TypeVar("EntryT")
+_ParseEntry = Callable[[str, dict[str, Any]], EntryT | InvalidEntry]
 
 
 class EntryParser(Struct, frozen=True):
@@ -26,18 +27,13 @@ class EntryParser(Struct, frozen=True):
     origin: str
 
     def parse(
-        self,
-        entries: dict[str, Any],
-        parse_entry: Callable[[str, dict[str, Any]], EntryT | InvalidEntry],
-        limit: int,
+        self, entries: dict[str, Any], parse_entry: _ParseEntry[EntryT], limit: int
     ) -> tuple[tuple[EntryT, ...], list[Diagnostic]]:
         """Parse the first `limit` entries by name. Return the valid ones, and the diagnostics."""
         valid, diagnostics = [], []
         if len(entries) > limit:
-            message = (
-                f"There are {len(entries):,} {self.noun}s, and only the first {limit:,} by name"
-                " are read; split the plugin."
-            )
+            count = f"There are {len(entries):,} {self.noun}s"
+            message = f"{count}, and only the first {limit:,} by name are read; split the plugin."
             diagnostics.append(Diagnostic(self.section, LIMIT_RULE, self.origin, message))
         for name in sorted(entries)[:limit]:
             parsed = _name_or_type_error(name, entries[name]) or parse_entry(name, entries[name])

@@ -15,8 +15,9 @@ from typing import Any
 import yaml
 from msgspec import Struct
 
+from supervisor.bundle.containment import BadFile
 from supervisor.bundle.diagnostics import quote
-from supervisor.bundle.documents import MalformedFile, is_encodable
+from supervisor.bundle.documents import is_encodable
 from supervisor.bundle.limits import WorkBudget
 
 # What a value costs beyond its text, so that a budget bounds the number of values too.
@@ -32,7 +33,7 @@ _INTEGER = re.compile(r"[-+]?[0-9]{1,100}|(?P<prefixed>0o[0-7]{1,100}|0x[0-9a-fA
 _FLOAT = re.compile(r"[-+]?(?:[0-9]{1,100}(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
 
 
-class _RefusedYamlError(Exception):
+class _RefusedYaml(Exception):
     """The YAML is valid, but uses something that we refuse. The argument says what."""
 
 
@@ -49,13 +50,13 @@ class _YamlNode(Struct):
     key: str | None = None
 
 
-def parse_frontmatter(text: str, nesting: int, work: WorkBudget) -> dict[str, Any] | MalformedFile:
+def parse_frontmatter(text: str, nesting: int, budget: WorkBudget) -> dict[str, Any] | BadFile:
     """Parse the text between the two "---" lines. Raises `OverBudget`."""
-    work.spend(len(text))
+    budget.spend(len(text))
     # libyaml compares each directive with all those before it, ahead of any event we could count.
     if any(row.startswith("%TAG") for row in text.splitlines()):
-        return MalformedFile("has a %TAG directive in its frontmatter; remove it")
-    builder, line = _YamlBuilder(nesting, work), 0
+        return BadFile("has a %TAG directive in its frontmatter; remove it")
+    builder, line = _YamlBuilder(nesting, budget), 0
     try:
         for event in yaml.parse(text, Loader=_LOADER):
             line = event.start_mark.line if event.start_mark else line
@@ -67,17 +68,17 @@ def parse_frontmatter(text: str, nesting: int, work: WorkBudget) -> dict[str, An
         remedy = 'quote any value that holds ": " or starts with punctuation, and indent by spaces'
         return _invalid_at(line, f"{error.problem}; {remedy}")
     except (yaml.YAMLError, ValueError, OverflowError):
-        return MalformedFile("has a character that YAML forbids in its frontmatter; remove it")
-    except _RefusedYamlError as error:
+        return BadFile("has a character that YAML forbids in its frontmatter; remove it")
+    except _RefusedYaml as error:
         return _invalid_at(line, str(error))
     if len(builder.documents) != 1 or not isinstance(builder.documents[0], dict):
-        return MalformedFile('needs "name: ..." and "description: ..." lines in its frontmatter')
+        return BadFile('needs "name: ..." and "description: ..." lines in its frontmatter')
     return builder.documents[0]
 
 
-def _invalid_at(line: int, reason: str) -> MalformedFile:
+def _invalid_at(line: int, reason: str) -> BadFile:
     """Report at a line of the parser's, which counts from 0 and from after the opening "---"."""
-    return MalformedFile(f"has invalid YAML at line {line + 2}: {reason}")
+    return BadFile(f"has invalid YAML at line {line + 2}: {reason}")
 
 
 class _YamlBuilder:
@@ -93,9 +94,9 @@ class _YamlBuilder:
     def feed(self, event: Any) -> None:
         self._budget.spend(0 if isinstance(event, yaml.CollectionEndEvent) else VALUE_SIZE)
         if (tag := getattr(event, "tag", None)) not in _TAGS:
-            raise _RefusedYamlError(f"the tag {quote(str(tag))} is not supported; remove it")
+            raise _RefusedYaml(f"the tag {quote(str(tag))} is not supported; remove it")
         if isinstance(event, yaml.ScalarEvent):
-            self._finish(self._scalar(event))
+            self._attach(self._scalar(event))
         elif isinstance(event, yaml.AliasEvent):
             self._attach(self._alias(event.anchor))
         elif isinstance(event, yaml.CollectionStartEvent):
@@ -103,11 +104,11 @@ class _YamlBuilder:
             empty: object = {} if isinstance(event, yaml.MappingStartEvent) else []
             self._stack.append(_YamlNode(empty, depth=1, anchor=event.anchor))
         elif isinstance(event, yaml.CollectionEndEvent):
-            self._finish(self._stack.pop())
+            self._attach(self._stack.pop())
 
     def _scalar(self, event: Any) -> _YamlNode:
         if not is_encodable(event.value):
-            raise _RefusedYamlError("an escape gives a lone surrogate; write the character itself")
+            raise _RefusedYaml("an escape gives a lone surrogate; write the character itself")
         is_plain, _ = event.implicit
         value = None if is_plain and event.value in _NULLS and not self._at_key() else event.value
         return _YamlNode(value, size=VALUE_SIZE + len(event.value), anchor=event.anchor)
@@ -115,8 +116,7 @@ class _YamlBuilder:
     def _alias(self, anchor: str | None) -> _YamlNode:
         """Look an anchor up. It is only recorded once complete, so no value can contain itself."""
         if anchor not in self._anchors:
-            reason = 'an alias names no finished anchor; quote a value that starts with "*"'
-            raise _RefusedYamlError(reason)
+            raise _RefusedYaml('an alias names no finished anchor; quote a value starting with "*"')
         node = self._anchors[anchor]
         self._budget.spend(node.size)
         self._check_depth(node.depth)
@@ -124,20 +124,17 @@ class _YamlBuilder:
 
     def _check_depth(self, added_depth: int) -> None:
         if len(self._stack) + added_depth > self._nesting:
-            raise _RefusedYamlError(f"it nests deeper than {self._nesting} levels; flatten it")
+            raise _RefusedYaml(f"it nests deeper than {self._nesting} levels; flatten it")
 
     def _at_key(self) -> bool:
         """Whether the next value will be a key of a mapping."""
         parent = self._stack[-1] if self._stack else None
         return parent is not None and isinstance(parent.value, dict) and parent.key is None
 
-    def _finish(self, node: _YamlNode) -> None:
-        if node.anchor is not None:
-            self._anchors[node.anchor] = node
-        self._attach(node)
-
     def _attach(self, node: _YamlNode) -> None:
         """Add a complete value to the innermost open collection, as an item, a key or a value."""
+        if node.anchor is not None:
+            self._anchors[node.anchor] = node
         if not self._stack:
             self.documents.append(node.value)
             return
@@ -149,9 +146,9 @@ class _YamlBuilder:
         elif parent.key is not None:
             parent.value[parent.key], parent.key = node.value, None
         elif not isinstance(node.value, str):
-            raise _RefusedYamlError('a key is not text; quote a value that starts with "{" or "["')
+            raise _RefusedYaml('a key is not text; quote a value that starts with "{" or "["')
         elif node.value in parent.value:
-            raise _RefusedYamlError(f"the key {quote(node.value)} appears twice; keep one")
+            raise _RefusedYaml(f"the key {quote(node.value)} appears twice; keep one")
         else:
             parent.key = node.value
 

@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 
 import attrs
 
-from supervisor.bundle.containment import PathFailure, PluginFolder, is_missing, open_folder
+from supervisor.bundle.containment import BadFile, PluginFolder, is_missing, open_folder
 from supervisor.bundle.diagnostics import Diagnostic, Rejection, cap_diagnostics, sanitize
 from supervisor.bundle.extensions import NAMESPACE, Permissions, parse_extensions, parse_permissions
 from supervisor.bundle.filesystem import FileSystem
@@ -74,23 +74,23 @@ def load_agent_plugin(
     A vendor's layout is only looked for if there is no `plugin.json`: even a broken one wins.
     """
     path = os.fspath(root)
-    folder = open_folder(fs, path)
-    if isinstance(folder, PathFailure):
+    folder = open_folder(fs, path, limits)
+    if isinstance(folder, BadFile):
         rule = "manifest-missing" if is_missing(folder) else "manifest-unreadable"
         return _reject(Diagnostic("5.1", rule, "plugin.json", f"{path} {folder.reason}."), limits)
-    loaded = load_manifest(folder, limits)
+    loaded = load_manifest(folder)
     if isinstance(loaded, Diagnostic):
-        vendor = find_vendor_manifest(folder, limits) if loaded.rule == "manifest-missing" else None
+        vendor = find_vendor_manifest(folder) if loaded.rule == "manifest-missing" else None
         if isinstance(vendor, VendorManifest):
-            return _load_vendor_plugin(folder, vendor, limits)
+            return _load_vendor_plugin(folder, vendor)
         return _reject(vendor or loaded, limits)
     manifest, manifest_diagnostics = loaded
     extensions, extension_diagnostics = parse_extensions(manifest, limits)
     permissions, permission_diagnostics = parse_permissions(manifest)
-    skills, skill_diagnostics = load_skills(folder, limits)
-    mcp = load_mcp_config(folder, limits)
+    skills, skill_diagnostics = load_skills(folder)
+    mcp = load_mcp_config(folder)
     tools = None if host_tools is None else {*host_tools, *(server.name for server in mcp.servers)}
-    flows, flow_diagnostics = load_flows(folder, tools, limits)
+    flows, flow_diagnostics = load_flows(folder, tools)
     return Plugin(
         root=folder.root,
         manifest=manifest,
@@ -110,11 +110,11 @@ def load_agent_plugin(
     )
 
 
-def _load_vendor_plugin(folder: PluginFolder, vendor: VendorManifest, limits: LoadLimits) -> Plugin:
+def _load_vendor_plugin(folder: PluginFolder, vendor: VendorManifest) -> Plugin:
     manifest, manifest_diagnostics = vendor.to_standard(folder.root)
     options = declared_options(vendor.fields)
-    skills, skill_diagnostics = load_vendor_skills(folder, vendor, limits)
-    mcp = load_vendor_servers(folder, vendor, options, limits)
+    skills, skill_diagnostics = load_vendor_skills(folder, vendor)
+    mcp = load_vendor_servers(folder, vendor, options)
     permissions, optional = needed_permissions(mcp.servers, options)
     if not_run := find_not_run(folder, vendor):
         message = f"Only skills and servers are run, not these: {', '.join(not_run)}."
@@ -130,9 +130,9 @@ def _load_vendor_plugin(folder: PluginFolder, vendor: VendorManifest, limits: Lo
         not_run=not_run,
         optional=optional,
         diagnostics=(
-            *cap_diagnostics(manifest_diagnostics, vendor.origin, limits),
-            *cap_diagnostics(skill_diagnostics, "skills", limits),
-            *cap_diagnostics(mcp.diagnostics, vendor.origin, limits),
+            *cap_diagnostics(manifest_diagnostics, vendor.origin, folder.limits),
+            *cap_diagnostics(skill_diagnostics, "skills", folder.limits),
+            *cap_diagnostics(mcp.diagnostics, vendor.origin, folder.limits),
         ),
     )
 

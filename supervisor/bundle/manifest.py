@@ -6,10 +6,9 @@ from typing import Any
 
 import attrs
 
-from supervisor.bundle.containment import PathFailure, PluginFolder, is_missing
+from supervisor.bundle.containment import BadFile, PluginFolder, is_missing
 from supervisor.bundle.diagnostics import Diagnostic, quote
-from supervisor.bundle.documents import MalformedFile, parse_json
-from supervisor.bundle.limits import LoadLimits
+from supervisor.bundle.documents import SURROGATE, parse_json
 
 ORIGIN = "plugin.json"
 SCHEMA = "https://agent-plugins.org/schemas/1.0.0/plugin.schema.json"
@@ -47,40 +46,41 @@ class Manifest:
     extensions: Mapping[str, Mapping[str, Any]] = attrs.field(factory=dict, hash=False)
 
 
-def load_manifest(
-    folder: PluginFolder, limits: LoadLimits
-) -> tuple[Manifest, list[Diagnostic]] | Diagnostic:
+def load_manifest(folder: PluginFolder) -> tuple[Manifest, list[Diagnostic]] | Diagnostic:
     """Return the manifest with its warnings, or the first error that rejects the plugin."""
-    data = folder.read(ORIGIN, limits.file_bytes)
-    if is_missing(data):
+    if is_missing(data := folder.read(ORIGIN)):
         message = 'There is no plugin.json in the plugin folder; add one with "$schema" and "name".'
         return Diagnostic("5.1", "manifest-missing", ORIGIN, message)
-    fields = parse_manifest_fields(data, ORIGIN, limits)
-    if isinstance(fields, Diagnostic):
+    if isinstance(fields := parse_fields(data, ORIGIN, folder.limits.nesting), Diagnostic):
         return fields
-    if error := _schema_error(fields) or _name_error(fields) or _metadata_error(fields):
+    if error := _required_field_error(fields) or _optional_field_error(fields):
         return error
-    extensions = fields.get("extensions")
-    manifest = build_manifest(fields["name"], fields)
-    if isinstance(extensions, dict):
+    manifest, warnings = build_manifest(fields["name"], fields), []
+    if isinstance(extensions := fields.get("extensions", {}), dict):
         manifest = attrs.evolve(manifest, extensions=extensions)
-    return manifest, _warnings(fields)
+    else:
+        message = '"extensions" is ignored; make it an object keyed by namespace.'
+        warnings.append(Diagnostic("8.1", "extensions-not-an-object", ORIGIN, message))
+    ignored = 'is not a manifest field and is ignored; remove it, or move it under "extensions"'
+    for field in fields:
+        if field not in _FIELDS:
+            message = f"{quote(field)} {ignored}."
+            warnings.append(Diagnostic("5.2", "unknown-top-level-field", ORIGIN, message))
+    return manifest, warnings
 
 
-def parse_manifest_fields(
-    data: bytes | PathFailure, origin: str, limits: LoadLimits
-) -> dict[str, Any] | Diagnostic:
+def parse_fields(data: bytes | BadFile, origin: str, nesting: int) -> dict[str, Any] | Diagnostic:
     """Parse the manifest of any layout as a JSON object, or say why that rejects the plugin.
 
     A manifest for a later specification has its own message, since editing "$schema" is no remedy.
     """
-    if isinstance(data, PathFailure):
+    if isinstance(data, BadFile):
         return data.diagnostic("5.1", "manifest-unreadable", origin)
-    fields = parse_json(data, limits.nesting)
-    if isinstance(fields, MalformedFile):
-        return Diagnostic("5.2", "invalid-json", origin, f"{origin} {fields.reason}.")
+    if isinstance(fields := parse_json(data, nesting), BadFile):
+        return fields.diagnostic("5.2", "invalid-json", origin)
     if not isinstance(fields, dict):
-        message = f'{origin} must hold one object; write {{"name": ...}}.'
+        example = '{"$schema": ..., "name": ...}' if origin == ORIGIN else '{"name": ...}'
+        message = f"{origin} must hold one object; write {example}."
         return Diagnostic("5.2", "manifest-not-an-object", origin, message)
     schema = fields.get("$schema")
     version = _VERSIONED.match(schema) if isinstance(schema, str) else None
@@ -118,11 +118,7 @@ def _texts(table: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
 
 def _replace_surrogates(text: str) -> str:
     """Replace lone surrogates. The specification lets metadata be refused only for its type."""
-    return re.sub("[\ud800-\udfff]", "\ufffd", text)
-
-
-def _missing_field(message: str) -> Diagnostic:
-    return Diagnostic("5.3", "required-field-missing", ORIGIN, message)
+    return SURROGATE.sub("\ufffd", text)
 
 
 def _wrong_type(field: str, wanted: str) -> Diagnostic:
@@ -130,20 +126,18 @@ def _wrong_type(field: str, wanted: str) -> Diagnostic:
     return Diagnostic("5.2", "invalid-field-type", ORIGIN, message)
 
 
-def _schema_error(fields: dict[str, Any]) -> Diagnostic | None:
+def _required_field_error(fields: dict[str, Any]) -> Diagnostic | None:
     if "$schema" not in fields:
-        return _missing_field(f'"$schema" is missing; add "{SCHEMA}".')
+        message = f'"$schema" is missing; add "{SCHEMA}".'
+        return Diagnostic("5.3", "required-field-missing", ORIGIN, message)
     if not isinstance(schema := fields["$schema"], str):
         return _wrong_type("$schema", f'the string "{SCHEMA}"')
     if schema != SCHEMA:
         message = f'"$schema" is {quote(schema)}, which is not supported; use "{SCHEMA}".'
         return Diagnostic("5.2", "unsupported-schema-version", ORIGIN, message)
-    return None
-
-
-def _name_error(fields: dict[str, Any]) -> Diagnostic | None:
     if "name" not in fields:
-        return _missing_field('"name" is missing; add one like "notes".')
+        message = '"name" is missing; add one like "notes".'
+        return Diagnostic("5.3", "required-field-missing", ORIGIN, message)
     if not isinstance(name := fields["name"], str):
         return _wrong_type("name", "a string")
     if not re.fullmatch(r"[a-z0-9.-]{1,64}", name):
@@ -157,8 +151,8 @@ def _name_error(fields: dict[str, Any]) -> Diagnostic | None:
     return Diagnostic("5.5", rule, ORIGIN, f"The name {quote(name)} is not allowed; {remedy}.")
 
 
-def _metadata_error(fields: dict[str, Any]) -> Diagnostic | None:
-    """Check the optional fields.
+def _optional_field_error(fields: dict[str, Any]) -> Diagnostic | None:
+    """Check the types of the optional fields.
 
     Section 8.1 excuses an "extensions" that is no object, and the contents of a namespace in it,
     but not a namespace that is no object.
@@ -182,16 +176,3 @@ def _metadata_error(fields: dict[str, Any]) -> Diagnostic | None:
             if not isinstance(value, dict):
                 return _wrong_type(f"extensions.{namespace}", "an object")
     return None
-
-
-def _warnings(fields: dict[str, Any]) -> list[Diagnostic]:
-    ignored = 'is not a manifest field and is ignored; remove it, or move it under "extensions"'
-    warnings = [
-        Diagnostic("5.2", "unknown-top-level-field", ORIGIN, f"{quote(field)} {ignored}.")
-        for field in fields
-        if field not in _FIELDS
-    ]
-    if not isinstance(fields.get("extensions", {}), dict):
-        message = '"extensions" is ignored; make it an object keyed by namespace.'
-        warnings.insert(0, Diagnostic("8.1", "extensions-not-an-object", ORIGIN, message))
-    return warnings

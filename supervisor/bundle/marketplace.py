@@ -12,9 +12,9 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from supervisor.bundle.containment import PathFailure, PluginFolder, open_folder
+from supervisor.bundle.containment import BadFile, PluginFolder, open_folder
 from supervisor.bundle.diagnostics import LIMIT_RULE, Diagnostic, quote, sanitize
-from supervisor.bundle.documents import MalformedFile, parse_json
+from supervisor.bundle.documents import parse_json
 from supervisor.bundle.filesystem import FileKind, FileSystem
 from supervisor.bundle.limits import DEFAULT_LIMITS, LoadLimits
 from supervisor.text import printable
@@ -59,7 +59,7 @@ class Marketplace(Struct, frozen=True):
     plugins: tuple[MarketplaceEntry, ...]
 
 
-class _BadSourceError(Exception):
+class _BadSource(Exception):
     """An entry's "source" can't be used. The argument says why."""
 
 
@@ -67,26 +67,22 @@ def read_marketplace(
     fs: FileSystem, root: str | os.PathLike[str], limits: LoadLimits = DEFAULT_LIMITS
 ) -> Marketplace | Diagnostic | None:
     """Return the first listing in `root`, or why it is unusable, or None. Never raises."""
-    folder = open_folder(fs, os.fspath(root))
-    if isinstance(folder, PathFailure):
+    folder = open_folder(fs, os.fspath(root), limits)
+    if isinstance(folder, BadFile):
         return None
     for origin in filter(folder.has, LISTINGS):
-        listing = _read_listing(folder, origin, limits)
+        listing = _read_listing(folder, origin)
         return sanitize(listing, limits) if isinstance(listing, Diagnostic) else listing
     return None
 
 
-def _read_listing(
-    folder: PluginFolder, origin: str, limits: LoadLimits
-) -> Marketplace | Diagnostic:
+def _read_listing(folder: PluginFolder, origin: str) -> Marketplace | Diagnostic:
     """Read one listing. It describes all the plugins, so it may be larger than a manifest."""
-    data = folder.read(origin, 8 * limits.file_bytes)
-    if isinstance(data, PathFailure):
-        return data.diagnostic("vendor", "marketplace-invalid", origin)
-    listing = parse_json(data, limits.nesting)
+    limits = folder.limits
+    listing = parse_json(folder.read(origin, 8 * limits.file_bytes), limits.nesting)
     if not isinstance(listing, dict) or not isinstance(listing.get("plugins"), list):
-        error = listing.reason if isinstance(listing, MalformedFile) else 'needs an array "plugins"'
-        return Diagnostic("vendor", "marketplace-invalid", origin, f"{origin} {error}.")
+        error = listing if isinstance(listing, BadFile) else BadFile('needs an array "plugins"')
+        return error.diagnostic("vendor", "marketplace-invalid", origin)
     if len(listing["plugins"]) > limits.folder_entries:
         message = f"{origin} lists over {limits.folder_entries:,} plugins; split it."
         return Diagnostic("vendor", LIMIT_RULE, origin, message)
@@ -112,12 +108,12 @@ def _parse_entry(
         source = {"source": "local", "path": source}
     try:
         if not isinstance(source, dict):
-            raise _BadSourceError('its entry needs a "name" and a "source"')
+            raise _BadSource('its entry needs a "name" and a "source"')
         if source.get("source") == "local":
             entry = replace(entry, subfolder=_locate(folder, _text(source, "path"), plugin_root))
         else:
             entry = _with_git_source(entry, source)
-    except _BadSourceError as error:
+    except _BadSource as error:
         return replace(entry, problem=str(error))
     # At the marketplace's own root, the folder `skills` also holds those of the other entries.
     at_root = not (entry.url or entry.subfolder)
@@ -130,34 +126,31 @@ def _locate(folder: PluginFolder, path: str, plugin_root: str) -> str:
     if plugin_root and path != "." and not path.startswith(("./", "/")):
         path = f"{plugin_root}/{path}"
     target = folder.locate(_normalize_subfolder(path))
-    if isinstance(target, PathFailure):
-        raise _BadSourceError(f"its folder {quote(path)} {target.reason}")
+    if isinstance(target, BadFile):
+        raise _BadSource(f"its folder {quote(path)} {target.reason}")
     if target.kind is not FileKind.FOLDER:
-        raise _BadSourceError(f"its source {quote(path)} is {target.kind.value}, not a folder")
+        raise _BadSource(f"its source {quote(path)} is {target.kind.value}, not a folder")
     return "/".join(target.parts)
 
 
 def _with_git_source(entry: MarketplaceEntry, source: dict[str, Any]) -> MarketplaceEntry:
     if (kind := _text(source, "source")) not in ("github", "url", "git", "git-subdir"):
-        reason = f"its source is of the kind {quote(kind)}, and only folders and git work"
-        raise _BadSourceError(reason)
+        raise _BadSource(f"its source is of the kind {quote(kind)}, and only folders and git work")
     url = _text(source, "repo") or _text(source, "url")
     if _GITHUB.fullmatch(url):
         url = f"https://github.com/{url.removesuffix('.git')}.git"
     if not _GIT_URL.fullmatch(url):
-        reason = "its repository must be OWNER/NAME, or an https://, ssh:// or git@ URL"
-        raise _BadSourceError(reason)
+        raise _BadSource("its repository must be OWNER/NAME, or an https://, ssh:// or git@ URL")
     ref, sha = _text(source, "ref"), _text(source, "sha")
     if (ref and not _REF.fullmatch(ref)) or (sha and not _COMMIT.fullmatch(sha)):
-        reason = 'its "ref" must be a branch or tag, and its "sha" a whole commit hash'
-        raise _BadSourceError(reason)
+        raise _BadSource('its "ref" must be a branch or tag, and its "sha" a whole commit hash')
     subfolder = _normalize_subfolder(_text(source, "path"))
     return replace(entry, url=url, ref=ref or None, commit=sha.lower() or None, subfolder=subfolder)
 
 
 def _normalize_subfolder(path: str) -> str:
     if path.startswith("/") or ".." in path.split("/") or not path.isprintable():
-        raise _BadSourceError(f'its folder {quote(path)} must be a relative path without ".."')
+        raise _BadSource(f'its folder {quote(path)} must be a relative path without ".."')
     return "" if (normal := posixpath.normpath(path)) == "." else normal
 
 

@@ -5,11 +5,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from supervisor.bundle.containment import PathFailure, PluginFolder
+from supervisor.bundle.containment import BadFile, PluginFolder
 from supervisor.bundle.diagnostics import Diagnostic, InvalidEntry, quote
-from supervisor.bundle.documents import MalformedFile, parse_json
+from supervisor.bundle.documents import parse_json
 from supervisor.bundle.entries import EntryParser
-from supervisor.bundle.limits import LoadLimits
 from supervisor.bundle.remote import RemoteServer, parse_remote
 from supervisor.bundle.stdio import StdioServer, parse_stdio
 
@@ -29,20 +28,20 @@ class McpConfig(Struct, frozen=True):
     declared: int = 0
 
 
-def load_mcp_config(folder: PluginFolder, limits: LoadLimits) -> McpConfig:
-    data = folder.read(ORIGIN, limits.file_bytes)
-    if isinstance(data, PathFailure):
+def load_mcp_config(folder: PluginFolder) -> McpConfig:
+    if isinstance(data := folder.read(ORIGIN), BadFile):
         return McpConfig(data.component_diagnostics("7.2.2", "mcp-config-invalid", ORIGIN))
-    document = parse_json(data, limits.nesting)
+    document = parse_json(data, folder.limits.nesting)
     if error := _top_level_error(document):
         return McpConfig([error])
     parser = EntryParser("server", "7.2.2", "server-entry-invalid", ORIGIN)
-    servers, diagnostics = parser.parse(document["mcpServers"], _parse_server, limits.servers)
-    return McpConfig(diagnostics, servers, declared=len(document["mcpServers"]))
+    entries = document["mcpServers"]
+    servers, diagnostics = parser.parse(entries, _parse_server, folder.limits.servers)
+    return McpConfig(diagnostics, servers, declared=len(entries))
 
 
 def _top_level_error(document: object) -> Diagnostic | None:
-    if isinstance(document, MalformedFile):
+    if isinstance(document, BadFile):
         return _skip_all(f"mcp.json {document.reason}")
     if not isinstance(document, dict):
         return _skip_all('make mcp.json an object with "$schema" and "mcpServers"')

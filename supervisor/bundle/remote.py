@@ -94,10 +94,8 @@ def _host_error(scheme: str, host: str) -> str | None:
             return f"the host {quote(host)} is not a standard IP address; write it in full"
         is_loopback = address.is_loopback
         if not is_loopback and not is_public_address(address):
-            return (
-                f"{quote(host)} is a private, link-local or reserved address;"
-                " use a host name, a public address or localhost"
-            )
+            remedy = "use a host name, a public address or localhost"
+            return f"{quote(host)} is a private, link-local or reserved address; {remedy}"
     elif "" in host.removesuffix(".").split("."):
         return f"the host {quote(host)} has an empty label; remove the extra dot"
     if scheme == "http" and not is_loopback:

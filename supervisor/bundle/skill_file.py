@@ -7,8 +7,9 @@ from typing import Any
 import attrs
 from msgspec import Struct
 
+from supervisor.bundle.containment import BadFile, Cause
 from supervisor.bundle.diagnostics import quote
-from supervisor.bundle.documents import MalformedFile, decode
+from supervisor.bundle.documents import decode
 from supervisor.bundle.limits import LoadLimits, OverBudget, WorkBudget
 
 _OPENING = re.compile(r"---[ \t]*\n")
@@ -38,91 +39,79 @@ class SkillText(Struct, frozen=True):
     body: str
 
 
-def split_skill(data: bytes, *, lenient: bool = False) -> SkillText | MalformedFile:
-    """Split a SKILL.md into frontmatter and body. If `lenient`, the file may be all body."""
-    text = decode(data)
-    if isinstance(text, MalformedFile):
+def split_skill(data: bytes | BadFile, *, lenient: bool) -> SkillText | BadFile:
+    """Split the result of reading a SKILL.md. If `lenient`, the file may be all body."""
+    text = data if isinstance(data, BadFile) else decode(data)
+    if isinstance(text, BadFile):
         return text
     text = text.replace("\r\n", "\n")
     if not (opening := _OPENING.match(text)):
         if lenient:
             return SkillText(frontmatter="", body=text)
-        return MalformedFile('has no frontmatter; start it with "---", name, description and "---"')
+        return BadFile('has no frontmatter; start it with "---", name, description and "---"')
     if not (closing := _CLOSING.search(text, opening.end() - 1)):
-        return MalformedFile('never closes its frontmatter; end that with a "---" line')
+        return BadFile('never closes its frontmatter; end that with a "---" line')
     return SkillText(text[opening.end() : closing.start() + 1], body=text[closing.end() :])
 
 
 def parse_skill(
     text: SkillText, folder_name: str, limits: LoadLimits, budget: WorkBudget
-) -> Skill | MalformedFile:
+) -> Skill | BadFile:
     """Parse a skill strictly, by the standard. `budget` is for all of the plugin's frontmatter."""
-    try:
-        fields = read_fields(text.frontmatter, limits, budget)
-    except OverBudget:
-        return frontmatter_too_large(limits, budget)
-    if isinstance(fields, MalformedFile):
+    fields = read_fields(text.frontmatter, limits, budget)
+    if isinstance(fields, BadFile):
         return fields
-    reason = _text_error(fields) or _name_error(fields["name"], folder_name)
-    return MalformedFile(reason) if reason else skill_from_fields(fields)
+    return _text_error(fields, folder_name) or skill_from_fields(fields)
 
 
-def read_fields(
-    text: str, limits: LoadLimits, budget: WorkBudget
-) -> dict[str, Any] | MalformedFile:
-    """Return the frontmatter's fields that have a value. Raises `OverBudget`.
+def read_fields(text: str, limits: LoadLimits, budget: WorkBudget) -> dict[str, Any] | BadFile:
+    """Return the frontmatter's fields that have a value, within the skill's limit and `budget`.
 
     The parser is imported only here, so that a plugin without skills doesn't pay for yaml.
     """
     from supervisor.bundle.frontmatter import parse_frontmatter
 
-    fields = parse_frontmatter(text, limits.nesting, WorkBudget(limits.frontmatter_size, budget))
-    if isinstance(fields, MalformedFile):
+    size = limits.frontmatter_size
+    try:
+        fields = parse_frontmatter(text, limits.nesting, WorkBudget(size, shared=budget))
+    except OverBudget:
+        if budget.left:
+            reason = f"has frontmatter over the size limit of {size:,}, with aliases expanded"
+            return BadFile(f"{reason}; move the detail into the body", Cause.TOO_LARGE)
+        reason = "takes the plugin past its total of frontmatter; split the plugin"
+        return BadFile(reason, Cause.TOO_LARGE)
+    if isinstance(fields, BadFile):
         return fields
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def frontmatter_too_large(limits: LoadLimits, budget: WorkBudget) -> MalformedFile:
-    """Explain an `OverBudget` from `read_fields`: the plugin's limit was hit, or the skill's."""
-    if not budget.left:
-        return MalformedFile("takes the plugin past its total of frontmatter; split the plugin")
-    return MalformedFile(
-        f"has frontmatter over the size limit of {limits.frontmatter_size:,}, with aliases"
-        " expanded; move the detail into the body"
-    )
-
-
-def _text_error(fields: dict[str, Any]) -> str | None:
+def _text_error(fields: dict[str, Any], folder_name: str) -> BadFile | None:
+    """Check the text fields, and that the skill is named after its folder."""
     for key, limit in _MAX_LENGTHS.items():
         value = fields.get(key, "")
         if not isinstance(value, str):
-            return f'has a "{key}" that is not text; put it in quotes'
+            return BadFile(f'has a "{key}" that is not text; put it in quotes')
         length = len(value.strip())
         if not length and key in ("name", "description"):
-            return f'has no "{key}"; add one to its frontmatter'
+            return BadFile(f'has no "{key}"; add one to its frontmatter')
         if limit and length > limit:
-            return f'has a "{key}" of {length:,} characters; shorten it to {limit:,}'
-    return None
-
-
-def _name_error(name: str, folder_name: str) -> str | None:
-    if not NAME.fullmatch(name):
-        return f"has the name {quote(name)}; use a-z and 0-9, with single inner hyphens"
+            return BadFile(f'has a "{key}" of {length:,} characters; shorten it to {limit:,}')
+    if not NAME.fullmatch(name := fields["name"]):
+        return BadFile(f"has the name {quote(name)}; use a-z and 0-9, with single inner hyphens")
     if name != folder_name:
-        return f"has the name {quote(name)}, unlike its folder; make the two the same"
+        return BadFile(f"has the name {quote(name)}, unlike its folder; make the two the same")
     return None
 
 
-def skill_from_fields(fields: dict[str, Any]) -> Skill | MalformedFile:
+def skill_from_fields(fields: dict[str, Any]) -> Skill | BadFile:
     """Build a skill from frontmatter whose text fields have been checked."""
     tools, metadata = fields.get("allowed-tools", []), fields.get("metadata", {})
     if isinstance(tools, str):
         tools = _TOOL.findall(tools)
     if not isinstance(tools, list) or not all(isinstance(tool, str) for tool in tools):
-        return MalformedFile('has a bad "allowed-tools"; write the tool names with spaces between')
+        return BadFile('has a bad "allowed-tools"; write the tool names with spaces between')
     if not isinstance(metadata, dict):
-        reason = 'has a "metadata" that is not a mapping; write indented "key: value" lines'
-        return MalformedFile(reason)
+        return BadFile('has a "metadata" that is not a mapping; write indented "key: value" lines')
     return Skill(
         name=fields["name"],
         description=fields["description"].strip(),

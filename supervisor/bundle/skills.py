@@ -1,6 +1,7 @@
 """Find a plugin's skills, and read their bodies and resources on demand."""
 
 import hashlib
+import posixpath
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -8,9 +9,9 @@ from typing import Any
 import attrs
 from msgspec import Struct
 
-from supervisor.bundle.containment import PathCause, PathFailure, PluginFolder, is_missing
+from supervisor.bundle.containment import BadFile, Cause, PluginFolder, is_missing
 from supervisor.bundle.diagnostics import ESCAPE_RULE, LIMIT_RULE, Diagnostic, quote, sanitize
-from supervisor.bundle.documents import MalformedFile, is_encodable
+from supervisor.bundle.documents import is_encodable
 from supervisor.bundle.filesystem import FileKind
 from supervisor.bundle.limits import LoadLimits, OverBudget, WorkBudget
 from supervisor.bundle.skill_file import Skill, SkillText, parse_skill, split_skill
@@ -21,6 +22,8 @@ ORIGIN = "skills"
 # The most files and bytes that MCP's skills extension expects one skill to have.
 MAX_DIGESTED_FILES, MAX_DIGESTED_BYTES = 512, 16 * MIB
 INVENTORY_BYTES, NAME_BYTES = 128 * MIB, 4 * KIB
+
+_SkillParser = Callable[[SkillText, str, LoadLimits, WorkBudget], Skill | BadFile]
 
 
 class SkillInventory(Struct, frozen=True):
@@ -43,7 +46,6 @@ class SkillStore:
     """
 
     _folder: PluginFolder
-    _limits: LoadLimits
     _skills: tuple[Skill, ...] = ()
     _paths: Mapping[str, str] = attrs.field(factory=dict, hash=False)
     _lenient: bool = False
@@ -57,17 +59,17 @@ class SkillStore:
         if name not in self._paths:
             return _not_found(name)
         origin = f"{self._paths[name]}/SKILL.md"
-        text = _split(self._folder.read(origin, self._limits.file_bytes), lenient=self._lenient)
+        text = split_skill(self._folder.read(origin), lenient=self._lenient)
         if isinstance(text, SkillText):
             return text.body
-        return sanitize(_invalid(origin, text), self._limits)
+        return sanitize(text.diagnostic("7.1", "skill-invalid", origin), self._folder.limits)
 
     def list_resources(self, name: str) -> tuple[str, ...] | Diagnostic:
         """The skill's other files, sorted, leaving out any that lie outside the plugin."""
         if name not in self._paths:
             return _not_found(name)
-        files = _files_under(self._folder, self._paths[name], self._limits.folder_entries)
-        if isinstance(files, PathFailure):
+        files = _files_under(self._folder, self._paths[name], self._folder.limits.folder_entries)
+        if isinstance(files, BadFile):
             return self._unreadable(self._paths[name], files)
         return tuple(sorted(path for path in files if path != "SKILL.md"))
 
@@ -78,9 +80,9 @@ class SkillStore:
         origin = f"{self._paths[name]}/{path}"
         if path.startswith("/") or ".." in path.split("/"):
             message = f'{quote(path)} is refused; give a path within the skill, without "..".'
-            return sanitize(Diagnostic("4.1", ESCAPE_RULE, origin, message), self._limits)
-        data = self._folder.read(origin, self._limits.resource_bytes)
-        return self._unreadable(origin, data) if isinstance(data, PathFailure) else data
+            return sanitize(Diagnostic("4.1", ESCAPE_RULE, origin, message), self._folder.limits)
+        data = self._folder.read(origin, self._folder.limits.resource_bytes)
+        return self._unreadable(origin, data) if isinstance(data, BadFile) else data
 
     def inventories(self, names: Iterable[str]) -> Iterator[SkillInventory]:
         """Take stock of the named skills from `list`, leaving out those that break the standard.
@@ -90,13 +92,13 @@ class SkillStore:
         """
         from supervisor.bundle.frontmatter import typed_frontmatter
 
-        limits = self._limits
+        limits = self._folder.limits
         reading, parsing = WorkBudget(INVENTORY_BYTES), WorkBudget(limits.all_frontmatter_size)
         with suppress(OverBudget):
             for name in names:
-                data = self._folder.read(f"{self._paths[name]}/SKILL.md", limits.file_bytes)
-                reading.spend(limits.file_bytes if isinstance(data, PathFailure) else len(data))
-                if not isinstance(text := _split(data, lenient=False), SkillText):
+                data = self._folder.read(f"{self._paths[name]}/SKILL.md")
+                reading.spend(limits.file_bytes if isinstance(data, BadFile) else len(data))
+                if not isinstance(text := split_skill(data, lenient=False), SkillText):
                     continue
                 if isinstance(parse_skill(text, name, limits, parsing), Skill):
                     files = self._digests(self._paths[name], reading)
@@ -105,59 +107,50 @@ class SkillStore:
     def _digests(self, top: str, budget: WorkBudget) -> dict[str, tuple[int, str]] | None:
         """Digest the files under `top`. The walk allows twice as many names, as folders count."""
         paths = _files_under(self._folder, top, 2 * MAX_DIGESTED_FILES, budget)
-        if isinstance(paths, PathFailure) or len(paths) > MAX_DIGESTED_FILES:
+        if isinstance(paths, BadFile) or len(paths) > MAX_DIGESTED_FILES:
             return None
         files, bytes_left = {}, MAX_DIGESTED_BYTES
         for path in sorted(paths):
             data = self._folder.read(f"{top}/{path}", bytes_left)
-            if not isinstance(data, PathFailure):
+            if not isinstance(data, BadFile):
                 budget.spend(len(data))
                 bytes_left -= len(data)
                 files[path] = len(data), hashlib.sha256(data).hexdigest()
-            elif data.cause is PathCause.TOO_LARGE:
+            elif data.cause is Cause.TOO_LARGE:
                 budget.spend(bytes_left)
                 return None
         return files if "SKILL.md" in files else None
 
-    def _unreadable(self, origin: str, failure: PathFailure) -> Diagnostic:
-        return sanitize(failure.diagnostic("7.1", "resource-unreadable", origin), self._limits)
+    def _unreadable(self, origin: str, error: BadFile) -> Diagnostic:
+        return sanitize(error.diagnostic("7.1", "resource-unreadable", origin), self._folder.limits)
 
 
-def load_skills(folder: PluginFolder, limits: LoadLimits) -> tuple[SkillStore, list[Diagnostic]]:
+def load_skills(folder: PluginFolder) -> tuple[SkillStore, list[Diagnostic]]:
     """Load the skills of the standard layout: each `skills/NAME/SKILL.md`."""
-    names = folder.names(ORIGIN, limits.folder_entries)
-    if isinstance(names, PathFailure):
-        rule = LIMIT_RULE if names.cause is PathCause.TOO_LARGE else "skill-invalid"
-        return SkillStore(folder, limits), names.component_diagnostics("7.1", rule, ORIGIN)
-
-    def parse(text: SkillText, path: str, budget: WorkBudget) -> Skill | MalformedFile:
-        return parse_skill(text, path.removeprefix("skills/"), limits, budget)
-
-    return read_skills(folder, [f"skills/{name}" for name in names], parse, limits, lenient=False)
+    names = folder.names(ORIGIN, folder.limits.folder_entries)
+    if isinstance(names, BadFile):
+        rule = LIMIT_RULE if names.cause is Cause.TOO_LARGE else "skill-invalid"
+        return SkillStore(folder), names.component_diagnostics("7.1", rule, ORIGIN)
+    return read_skills(folder, [f"skills/{name}" for name in names], parse_skill, lenient=False)
 
 
 def read_skills(
-    folder: PluginFolder,
-    paths: Iterable[str],
-    parse: Callable[[SkillText, str, WorkBudget], Skill | MalformedFile],
-    limits: LoadLimits,
-    lenient: bool,
+    folder: PluginFolder, paths: Iterable[str], parse: _SkillParser, *, lenient: bool
 ) -> tuple[SkillStore, list[Diagnostic]]:
     """Read the SKILL.md in each of the folders `paths`, within the limits for a whole plugin.
 
     Invalid skills count towards the limits too, since they cost as much to read.
     """
-    path_by_name: dict[str, str] = {}
+    limits, path_by_name = folder.limits, {}
     skills: list[Skill] = []
     diagnostics: list[Diagnostic] = []
     total_bytes, budget = 0, WorkBudget(limits.all_frontmatter_size)
     for path in paths:
         origin = f"{path}/SKILL.md"
-        data = folder.read(origin, limits.file_bytes)
-        if is_missing(data):
+        if is_missing(data := folder.read(origin)):
             continue
         count = len(skills) + len(diagnostics)
-        total_bytes += 0 if isinstance(data, PathFailure) else len(data)
+        total_bytes += 0 if isinstance(data, BadFile) else len(data)
         if count >= limits.skills or total_bytes > limits.all_skill_bytes or not budget.left:
             message = (
                 f"Only the first {count:,} skills are read, as a plugin may have {limits.skills:,},"
@@ -166,19 +159,16 @@ def read_skills(
             )
             diagnostics.insert(0, Diagnostic("7.1", LIMIT_RULE, ORIGIN, message))
             break
-        text = _split(data, lenient)
-        skill = parse(text, path, budget) if isinstance(text, SkillText) else text
+        text = split_skill(data, lenient=lenient)
+        folder_name = posixpath.basename(folder.root if path == "." else path)
+        skill = parse(text, folder_name, limits, budget) if isinstance(text, SkillText) else text
         if isinstance(skill, Skill):
             skills.append(skill)
             path_by_name[skill.name] = path
         else:
-            diagnostics.append(_invalid(origin, skill))
+            diagnostics.append(skill.diagnostic("7.1", "skill-invalid", origin))
     skills.sort(key=lambda skill: skill.name)
-    return SkillStore(folder, limits, tuple(skills), path_by_name, lenient), diagnostics
-
-
-def _split(data: bytes | PathFailure, lenient: bool) -> SkillText | PathFailure | MalformedFile:
-    return data if isinstance(data, PathFailure) else split_skill(data, lenient=lenient)
+    return SkillStore(folder, tuple(skills), path_by_name, lenient), diagnostics
 
 
 def _not_found(name: str) -> Diagnostic:
@@ -186,31 +176,25 @@ def _not_found(name: str) -> Diagnostic:
     return Diagnostic("7.1", "skill-not-found", ORIGIN, message)
 
 
-def _invalid(origin: str, error: PathFailure | MalformedFile) -> Diagnostic:
-    if isinstance(error, PathFailure):
-        return error.diagnostic("7.1", "skill-invalid", origin)
-    return Diagnostic("7.1", "skill-invalid", origin, f"{origin} {error.reason}.")
-
-
 def _files_under(
     folder: PluginFolder, top: str, limit: int, budget: WorkBudget | None = None
-) -> list[str] | PathFailure:
+) -> list[str] | BadFile:
     """List the files under `top`, looking at no more than `limit` entries.
 
     A link is followed if it stays in the plugin, and doesn't lead back to or above a folder that
     the walk went through to reach it.
     """
     start = folder.locate(top)
-    if isinstance(start, PathFailure):
+    if isinstance(start, BadFile):
         return start
     files, entries_left = [], limit
     pending = [("", [start.parts])]
     while pending:
         prefix, ancestors = pending.pop()
         names = folder.names(f"{top}/{prefix}", entries_left)
-        if isinstance(names, PathFailure):
-            if names.cause is PathCause.TOO_LARGE:
-                return PathFailure(names.cause, f"holds over {limit:,} entries; remove some")
+        if isinstance(names, BadFile):
+            if names.cause is Cause.TOO_LARGE:
+                return BadFile(f"holds over {limit:,} entries; remove some", names.cause)
             if not prefix:
                 return names
             continue
@@ -219,7 +203,7 @@ def _files_under(
             budget.spend(len(names) * NAME_BYTES)
         for name in filter(is_encodable, names):
             target = folder.locate(f"{top}/{prefix}{name}")
-            if isinstance(target, PathFailure):
+            if isinstance(target, BadFile):
                 continue
             if target.kind is FileKind.FILE:
                 files.append(prefix + name)

@@ -34,17 +34,28 @@ def parse_stdio(name: str, entry: dict[str, Any]) -> StdioServer | InvalidEntry:
     server = parse_program(name, entry)
     if isinstance(server, InvalidEntry):
         return server
-    return _env_error(server.env) or server
+    for key in RESERVED_NAMES:
+        if key in server.env:
+            message = f'{key} is set at launch; remove it from "env"'
+            return InvalidEntry(message, "9.2", "env-reserved-name")
+    for key, value in server.env.items():
+        if is_credential(key, value):
+            message = (
+                f'{quote(key)} in "env" holds a credential, which anyone with the plugin can read;'
+                f" remove it, and let the user grant it with secrets = [{quote(key)}]"
+            )
+            return InvalidEntry(message, "9.2", "secret-in-env")
+    return server
 
 
 def parse_program(name: str, entry: dict[str, Any]) -> StdioServer | InvalidEntry:
     """Parse an entry, checking only that it can be launched and stays inside the plugin."""
-    if reason := _shape_error(entry) or _text_error(entry):
+    if reason := _field_error(entry):
         return InvalidEntry(reason)
-    command, args, cwd = entry["command"], tuple(entry.get("args", ())), entry.get("cwd")
-    if error := _command_error(command) or _cwd_error(cwd):
+    command, args = entry["command"], tuple(entry.get("args", ()))
+    if error := _command_error(command) or _cwd_error(entry.get("cwd", "./")):
         return error
-    return StdioServer(name, command, args, env=entry.get("env", {}), cwd=cwd)
+    return StdioServer(name, command, args, env=entry.get("env", {}), cwd=entry.get("cwd"))
 
 
 def standard_command(command: str) -> str:
@@ -62,12 +73,13 @@ def leaves_folder(path: str) -> bool:
     return posixpath.normpath(path).partition("/")[0] in ("", "..")
 
 
-def _shape_error(entry: dict[str, Any]) -> str | None:
+def _field_error(entry: dict[str, Any]) -> str | None:
+    """Check the fields' names and types, and refuse the strings that `execve` can't carry."""
     for field in entry:
         if field not in ("command", "args", "env", "cwd"):
             return f"remove {quote(field)}; a program takes command, args, env and cwd"
-    args, env = entry.get("args", []), entry.get("env", {})
-    if not isinstance(entry.get("command"), str) or not entry["command"]:
+    args, env, cwd = entry.get("args", []), entry.get("env", {}), entry.get("cwd", "")
+    if not isinstance(command := entry.get("command"), str) or not command:
         return 'set "command" to a program name or a "./" path'
     if not isinstance(args, list) or not all(isinstance(arg, str) for arg in args):
         return 'make "args" an array of strings'
@@ -76,22 +88,11 @@ def _shape_error(entry: dict[str, Any]) -> str | None:
     for name, value in env.items():
         if not isinstance(value, str):
             return f'the value of {quote(name)} in "env" must be a string; quote it'
-    if not isinstance(entry.get("cwd", ""), str):
+    if not isinstance(cwd, str):
         return 'make "cwd" a string'
-    return None
-
-
-def _text_error(entry: dict[str, Any]) -> str | None:
-    """Refuse the strings that `execve` can't carry."""
-    env = entry.get("env", {})
-    texts = {
-        "command": entry["command"],
-        "args": "".join(entry.get("args", ())),
-        "env": "".join([*env, *env.values()]),
-        "cwd": entry.get("cwd", ""),
-    }
-    for field, text in texts.items():
-        if "\0" in text or not is_encodable(text):
+    texts = {"command": [command], "args": args, "env": [*env, *env.values()], "cwd": [cwd]}
+    for field, strings in texts.items():
+        if any("\0" in text or not is_encodable(text) for text in strings):
             return f'"{field}" holds a NUL or a lone surrogate; remove it'
     for name in env:
         if not name or "=" in name:
@@ -114,9 +115,7 @@ def _command_error(command: str) -> InvalidEntry | None:
     return None
 
 
-def _cwd_error(cwd: str | None) -> InvalidEntry | None:
-    if cwd is None:
-        return None
+def _cwd_error(cwd: str) -> InvalidEntry | None:
     remedy = 'start it with "./", "${PLUGIN_ROOT}" or "${PLUGIN_DATA}", and stay under that folder'
     first, _, rest = cwd.partition("/")
     relative = f"./{rest}" if first in ("${PLUGIN_ROOT}", "${PLUGIN_DATA}") else cwd
@@ -124,19 +123,4 @@ def _cwd_error(cwd: str | None) -> InvalidEntry | None:
         return InvalidEntry(f"the cwd {quote(cwd)} escapes; {remedy}", "4.1", ESCAPE_RULE)
     if not relative.startswith("./"):
         return InvalidEntry(f"the cwd {quote(cwd)} is not allowed; {remedy}")
-    return None
-
-
-def _env_error(env: Mapping[str, str]) -> InvalidEntry | None:
-    for name in RESERVED_NAMES:
-        if name in env:
-            message = f'{name} is set at launch; remove it from "env"'
-            return InvalidEntry(message, "9.2", "env-reserved-name")
-    for name, value in env.items():
-        if is_credential(name, value):
-            message = (
-                f'{quote(name)} in "env" holds a credential, which anyone with the plugin can read;'
-                f" remove it, and let the user grant it with secrets = [{quote(name)}]"
-            )
-            return InvalidEntry(message, "9.2", "secret-in-env")
     return None

@@ -77,7 +77,7 @@ def test_a_missing_required_field_is_named(memory, field):
 @pytest.mark.parametrize(
     ("content", "rule", "cause"),
     [
-        ("[]", "manifest-not-an-object", "one object"),
+        ("[]", "manifest-not-an-object", 'one object; write {"$schema": ..., "name": ...}'),
         ("", "invalid-json", "line 1"),
         ('{\n"a": 1,\n}', "invalid-json", "not valid JSON"),
         ('{"a": NaN}', "invalid-json", "NaN"),

@@ -2,7 +2,7 @@
 
 A flow is a graph of nodes, which docs/flows.md describes. `shape` checks a document against that
 format. `validator` takes one that passed, and checks its `graph`, its references and its
-`dataflow`, which infers `schemas` for the state in order to check the `expressions` that read it.
+data flow, for which it infers `schemas` of the state and checks the `expressions` that read it.
 
 Two kinds of path occur. A place in the document, such as `nodes.2.next`, is called `at`. A data
 path, such as `state.room`, is what a flow's expressions read.

@@ -47,10 +47,8 @@ class SchemaScope(Struct, frozen=True):
         elif root != "results" or not rest:
             return BadPath(f"start {quote(path)} with input, state, requestContext or results.NODE")
         elif isinstance(schema := self.result_of(rest.pop(0)), Missing):
-            return BadPath(
-                f"{quote(path)} is not available here; name a collect, action or decide node that"
-                " runs earlier"
-            )
+            remedy = "name a collect, action or decide node that runs earlier"
+            return BadPath(f"{quote(path)} is not available here; {remedy}")
         if isinstance(schema := schema_at(schema, rest, self.budget), Missing):
             return BadPath(f"{quote(path)} is not in the schema; declare or set it earlier")
         return schema

@@ -11,12 +11,9 @@ from supervisor.bundle.limits import WorkBudget
 class GraphNode(Struct, frozen=True):
     """One node of a flow whose shape has been checked. `path` is its place in the document."""
 
+    id: str
     path: str
     fields: dict[str, Any]
-
-    @property
-    def id(self) -> str:
-        return str(self.fields["id"])
 
     def transitions(self) -> Iterator[tuple[str, dict[str, Any]]]:
         """Yield each of the node's transitions with its place, in order. "stay" becomes {}."""
@@ -42,7 +39,7 @@ class FlowGraph:
     """
 
     def __init__(self, flow: dict[str, Any], budget: WorkBudget) -> None:
-        self.nodes = [GraphNode(f"nodes.{i}", fields) for i, fields in enumerate(flow["nodes"])]
+        self.nodes = [GraphNode(n["id"], f"nodes.{i}", n) for i, n in enumerate(flow["nodes"])]
         self.by_id = {node.id: node for node in reversed(self.nodes)}
         self.start: str = flow["start"]
         self._budget = budget

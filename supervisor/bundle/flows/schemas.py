@@ -58,13 +58,11 @@ def schema_at(schema: Schema, segments: Sequence[str], budget: WorkBudget) -> Sc
     return schema
 
 
-def with_field(
-    schema: Schema, segments: Sequence[str], field: Schema, budget: WorkBudget
-) -> Schema:
+def with_field(schema: Schema, path: Sequence[str], field: Schema, budget: WorkBudget) -> Schema:
     """Return a copy of `schema` in which a path has the schema `field`, with objects on the way."""
     top: dict[str, Any] = {"": schema}
     parent, key = top, ""
-    for segment in segments:
+    for segment in path:
         existing = _properties(parent.get(key)) or {}
         budget.spend(2 + len(existing) // 4)
         copy = dict(existing)

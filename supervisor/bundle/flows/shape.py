@@ -69,9 +69,9 @@ def _map(item: Shape) -> Shape:
     return check
 
 
-def _record(required: dict[str, Shape], optional: dict[str, Shape] | None = None) -> Shape:
-    """An object with these keys and no others."""
-    fields = required | (optional or {})
+def _record(required: dict[str, Shape], /, **optional: Shape) -> Shape:
+    """An object with the `required` keys, any of the `optional` ones, and no others."""
+    fields = required | optional
 
     def check(value: Any) -> Children:
         _OBJECT(value)
@@ -86,7 +86,7 @@ def _record(required: dict[str, Shape], optional: dict[str, Shape] | None = None
     return check
 
 
-def _union_by_tag(tag: str, variants: dict[str, Shape]) -> Shape:
+def _union_by_tag(tag: str, /, **variants: Shape) -> Shape:
     """One of several objects, told apart by the value of the key `tag`."""
 
     def check(value: Any) -> Children:
@@ -98,8 +98,11 @@ def _union_by_tag(tag: str, variants: dict[str, Shape]) -> Shape:
     return check
 
 
-def _union_by_key(variants: dict[str, Shape], otherwise: str = "") -> Shape:
-    """One of several objects, told apart by which of the variants' keys is present."""
+def _union_by_key(otherwise: str = "", /, **variants: Shape) -> Shape:
+    """One of several objects, told apart by which of the variants' keys is present.
+
+    `otherwise` is for the message, and names what the caller accepts besides.
+    """
 
     def check(value: Any) -> Children:
         present = [key for key in variants if isinstance(value, dict) and key in value]
@@ -112,7 +115,7 @@ def _union_by_key(variants: dict[str, Shape], otherwise: str = "") -> Shape:
 
 def _one_key_of(**shapes: Shape) -> Shape:
     """An object with exactly one key, which is one of these."""
-    return _union_by_key({key: _record({key: shape}) for key, shape in shapes.items()})
+    return _union_by_key(**{key: _record({key: shape}) for key, shape in shapes.items()})
 
 
 def _is_number(value: Any) -> bool:
@@ -139,105 +142,76 @@ _LITERAL = _leaf("a string, number, boolean or null", lambda v: not isinstance(v
 _SEVERITY = _leaf('"blocking" or "advisory"', lambda value: value in ("blocking", "advisory"))
 
 _TRANSITION = _union_by_key(
-    {
-        "goto": _record({"goto": _WORD}, {"data": _OBJECT}),
-        "handoff": _record({"handoff": _WORD}, {"reason": _TEXT}),
-        "escalate": _record({"escalate": _WORD}),
-        "end": _record({"end": _WORD}),
-    },
-    otherwise='"stay", or ',
+    '"stay", or ',
+    goto=_record({"goto": _WORD}, data=_OBJECT),
+    handoff=_record({"handoff": _WORD}, reason=_TEXT),
+    escalate=_record({"escalate": _WORD}),
+    end=_record({"end": _WORD}),
 )
 _OPERAND = _one_key_of(path=_WORD, literal=_LITERAL)
-_PREDICATE = _union_by_tag(
-    "op",
-    {
-        op: shape
-        for ops, shape in {
-            "eq ne lt lte gt gte": _record({"left": _OPERAND, "right": _OPERAND}),
-            "in notIn": _record({"value": _OPERAND, "set": _array(_LITERAL, non_empty=True)}),
-            "exists notExists": _record({"path": _WORD}),
-            "truthy falsy": _record({"value": _OPERAND}),
-            "and or": _record({"args": _array(_predicate, non_empty=True)}),
-            "not": _record({"arg": _predicate}),
-        }.items()
-        for op in ops.split()
-    },
-)
-_ROUTES = _array(_record({"when": _predicate, "to": _transition}, {"whenSource": _WORD}))
-_CHOICES = _array(
-    _record(
-        {"id": _WORD, "label": _WORD},
-        {"description": _TEXT, "url": _TEXT, "flow": _record({"flowId": _WORD, "cta": _WORD})},
-    )
-)
+_BY_OPS = {
+    "eq ne lt lte gt gte": _record({"left": _OPERAND, "right": _OPERAND}),
+    "in notIn": _record({"value": _OPERAND, "set": _array(_LITERAL, non_empty=True)}),
+    "exists notExists": _record({"path": _WORD}),
+    "truthy falsy": _record({"value": _OPERAND}),
+    "and or": _record({"args": _array(_predicate, non_empty=True)}),
+    "not": _record({"arg": _predicate}),
+}
+_PREDICATE = _union_by_tag("op", **{op: _BY_OPS[ops] for ops in _BY_OPS for op in ops.split()})
+_ROUTES = _array(_record({"when": _predicate, "to": _transition}, whenSource=_WORD))
+_FLOW_LINK = _record({"flowId": _WORD, "cta": _WORD})
+_CHOICE = _record({"id": _WORD, "label": _WORD}, description=_TEXT, url=_TEXT, flow=_FLOW_LINK)
 _RESOLVER = _union_by_tag(
     "kind",
-    {
-        "enum_check": _record({"field": _WORD, "values": _array(_WORD, non_empty=True)}),
-        "range": _record({"field": _WORD}, {"min": _NUMBER, "max": _NUMBER}),
-        "jsonpath": _record({"field": _WORD, "path": _WORD}),
-    },
+    enum_check=_record({"field": _WORD, "values": _array(_WORD, non_empty=True)}),
+    range=_record({"field": _WORD}, min=_NUMBER, max=_NUMBER),
+    jsonpath=_record({"field": _WORD, "path": _WORD}),
 )
 _REPLY_OPTIONS: dict[str, Shape] = {"instructions": _TEXT, "routes": _ROUTES, "next": _transition}
 _REPLY = _union_by_key(
-    {
-        "generate": _record({"id": _WORD, "generate": _TRUE}, _REPLY_OPTIONS),
-        "response": _record(
-            {"id": _WORD, "response": _record({"template": _WORD})}, _REPLY_OPTIONS
-        ),
-    }
+    generate=_record({"id": _WORD, "generate": _TRUE}, **_REPLY_OPTIONS),
+    response=_record({"id": _WORD, "response": _record({"template": _WORD})}, **_REPLY_OPTIONS),
 )
 _COLLECT = _record(
     {"id": _WORD, "schema": _OBJECT},
-    {
-        "ask": _TEXT,
-        "instructions": _TEXT,
-        "required": _array(_WORD),
-        "verbatimFields": _array(_WORD),
-        "assign": _map(_TEXT),
-        "resolvers": _array(_RESOLVER),
-        "maxTurns": _COUNT,
-        "choices": _CHOICES,
-        "next": _transition,
-    },
+    ask=_TEXT,
+    instructions=_TEXT,
+    required=_array(_WORD),
+    verbatimFields=_array(_WORD),
+    assign=_map(_TEXT),
+    resolvers=_array(_RESOLVER),
+    maxTurns=_COUNT,
+    choices=_array(_CHOICE),
+    next=_transition,
 )
 _ACTION = _record(
     {"id": _WORD, "tool": _WORD},
-    {
-        "args": _map(_one_key_of(value=_ANY, template=_WORD, path=_WORD)),
-        "bind": _WORD,
-        "approval": _TRUE,
-        "routes": _ROUTES,
-        "next": _transition,
-    },
+    args=_map(_one_key_of(value=_ANY, template=_WORD, path=_WORD)),
+    bind=_WORD,
+    approval=_TRUE,
+    routes=_ROUTES,
+    next=_transition,
 )
+_CONFIRM = _record({"onConfirm": _transition, "onDecline": _transition}, onAmbiguous=_transition)
 _DECIDE = _record(
     {"id": _WORD},
-    {
-        "instructions": _TEXT,
-        "schema": _OBJECT,
-        "choices": _CHOICES,
-        "routes": _ROUTES,
-        "otherwise": _transition,
-        "confirmGate": _record(
-            {"onConfirm": _transition, "onDecline": _transition}, {"onAmbiguous": _transition}
-        ),
-    },
+    instructions=_TEXT,
+    schema=_OBJECT,
+    choices=_array(_CHOICE),
+    routes=_ROUTES,
+    otherwise=_transition,
+    confirmGate=_CONFIRM,
 )
+_GATE_FIELDS = {"id": _WORD, "severity": _SEVERITY}
 _GATE = _union_by_tag(
     "kind",
-    {
-        "predicate": _record({"id": _WORD, "severity": _SEVERITY, "when": _predicate}),
-        "judge": _record(
-            {"id": _WORD, "severity": _SEVERITY, "inputs": _array(_WORD, non_empty=True)},
-            {"rubric": _WORD},
-        ),
-    },
+    predicate=_record({**_GATE_FIELDS, "when": _predicate}),
+    judge=_record({**_GATE_FIELDS, "inputs": _array(_WORD, non_empty=True)}, rubric=_WORD),
 )
-_NODE = _union_by_tag(
-    "kind", {"reply": _REPLY, "collect": _COLLECT, "action": _ACTION, "decide": _DECIDE}
-)
+_NODE = _union_by_tag("kind", reply=_REPLY, collect=_COLLECT, action=_ACTION, decide=_DECIDE)
 _FLOW = _record(
     {"name": _WORD, "description": _TEXT, "start": _WORD, "nodes": _array(_NODE)},
-    {"inputSchema": _OBJECT, "outputSchema": _OBJECT, "gates": _array(_GATE)},
+    inputSchema=_OBJECT,
+    outputSchema=_OBJECT,
+    gates=_array(_GATE),
 )

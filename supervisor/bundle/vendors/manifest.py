@@ -1,23 +1,99 @@
-"""Find a vendor's manifest, and merge into it the marketplace entry that it was installed from."""
+"""The vendors' layouts, and finding the manifest that says which of them a plugin has.
+
+If the plugin was installed from a marketplace, its entry there is merged into the manifest.
+"""
 
 import posixpath
 import re
 import unicodedata
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from supervisor.bundle.containment import PathFailure, PluginFolder
+from supervisor.bundle.containment import BadFile, PluginFolder
 from supervisor.bundle.diagnostics import Diagnostic, quote
-from supervisor.bundle.limits import LoadLimits
-from supervisor.bundle.manifest import Manifest, build_manifest, parse_manifest_fields
+from supervisor.bundle.manifest import Manifest, build_manifest, parse_fields
 from supervisor.bundle.marketplace import ENTRY_FILE, ENTRY_VERSION, LISTINGS
 from supervisor.bundle.stdio import leaves_folder
-from supervisor.bundle.vendors.layouts import LAYOUTS, VendorLayout
 from supervisor.versioned import FormatError, decode_versioned
 
 SECTION = "vendor"
+
+
+class VendorLayout(Struct, frozen=True):
+    """Where one vendor's client looks for the parts of a plugin, and how it reads them.
+
+    mcp_files        The default files of servers. The first that exists counts.
+    not_run          The manifest fields of what plugsup doesn't run, each with its default path.
+    replacing        The manifest fields that replace their default path. Others add to it.
+    skill_depth      How many folders deep a skill may lie.
+    bare_references  Whether `$NAME` is a reference, like `${NAME}`.
+    exports_options  Whether a server gets every declared option as a variable, without naming it.
+    """
+
+    name: str
+    manifest: str
+    mcp_files: tuple[str, ...]
+    not_run: Mapping[str, str | None]
+    replacing: tuple[str, ...] = ()
+    skill_depth: int = 1
+    bare_references: bool = False
+    exports_options: bool = False
+
+
+_COMMON = {"commands": "commands", "agents": "agents", "hooks": "hooks/hooks.json"}
+
+# In the order of preference.
+LAYOUTS = (
+    VendorLayout(
+        name="claude",
+        manifest=".claude-plugin/plugin.json",
+        mcp_files=(".mcp.json",),
+        not_run={
+            **_COMMON,
+            "lspServers": ".lsp.json",
+            "outputStyles": "output-styles",
+            "workflows": "workflows",
+            "themes": "themes",
+            "monitors": "monitors/monitors.json",
+            "settings": "settings.json",
+            "bin": "bin",
+            "channels": None,
+            "dependencies": None,
+        },
+    ),
+    VendorLayout(
+        name="codex",
+        manifest=".codex-plugin/plugin.json",
+        mcp_files=(".mcp.json",),
+        not_run={**_COMMON, "apps": ".app.json"},
+        replacing=("mcpServers",),
+        skill_depth=6,
+    ),
+    VendorLayout(
+        name="cursor",
+        manifest=".cursor-plugin/plugin.json",
+        mcp_files=("mcp.json", ".mcp.json"),
+        not_run={**_COMMON, "rules": "rules"},
+        replacing=("mcpServers", "skills"),
+    ),
+    VendorLayout(
+        name="gemini",
+        manifest="gemini-extension.json",
+        mcp_files=(),
+        not_run={
+            **_COMMON,
+            "contextFileName": "GEMINI.md",
+            "policies": "policies",
+            "themes": None,
+            "excludeTools": None,
+        },
+        bare_references=True,
+        exports_options=True,
+    ),
+)
 
 
 class VendorManifest(Struct, frozen=True):
@@ -60,18 +136,16 @@ class _EntryFile(Struct, frozen=True):
     shares_root: bool = False
 
 
-def find_vendor_manifest(
-    folder: PluginFolder, limits: LoadLimits
-) -> VendorManifest | Diagnostic | None:
+def find_vendor_manifest(folder: PluginFolder) -> VendorManifest | Diagnostic | None:
     """Return the manifest, or why the plugin is rejected, or None if it has no vendor's layout."""
     manifest = None
     if layout := next((layout for layout in LAYOUTS if folder.has(layout.manifest)), None):
-        data = folder.read(layout.manifest, limits.file_bytes)
-        if isinstance(fields := parse_manifest_fields(data, layout.manifest, limits), Diagnostic):
+        fields = parse_fields(folder.read(layout.manifest), layout.manifest, folder.limits.nesting)
+        if isinstance(fields, Diagnostic):
             return fields
         manifest = VendorManifest(layout, layout.manifest, fields)
     if folder.has(ENTRY_FILE):
-        stored = _read_entry_file(folder, limits)
+        stored = _read_entry_file(folder)
         return stored if isinstance(stored, Diagnostic) else _merge(manifest, stored)
     if manifest is None and any(map(folder.has, LISTINGS)):
         message = "This is a marketplace, not a plugin; `plugsup install` lists what it offers."
@@ -95,12 +169,12 @@ def inner_path(path: object) -> str | None:
     return None if leaves_folder(normal) else normal
 
 
-def _read_entry_file(folder: PluginFolder, limits: LoadLimits) -> _EntryFile | Diagnostic:
+def _read_entry_file(folder: PluginFolder) -> _EntryFile | Diagnostic:
     """Read ENTRY_FILE. A plugin could have shipped its own, so it must first pass as a manifest."""
-    data = folder.read(ENTRY_FILE, limits.file_bytes)
-    if isinstance(error := parse_manifest_fields(data, ENTRY_FILE, limits), Diagnostic):
+    data = folder.read(ENTRY_FILE)
+    if isinstance(error := parse_fields(data, ENTRY_FILE, folder.limits.nesting), Diagnostic):
         return error
-    assert not isinstance(data, PathFailure)
+    assert not isinstance(data, BadFile)
     try:
         return decode_versioned(data, _EntryFile, ENTRY_VERSION, name=ENTRY_FILE, surrogates=True)
     except FormatError:

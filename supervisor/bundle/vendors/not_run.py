@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from supervisor.bundle.containment import PathFailure, PluginFolder
-from supervisor.bundle.vendors.layouts import LAYOUTS
-from supervisor.bundle.vendors.manifest import VendorManifest, inner_path
+from supervisor.bundle.containment import BadFile, PluginFolder
+from supervisor.bundle.vendors.manifest import LAYOUTS, VendorManifest, inner_path
 from supervisor.text import printable
 
 MAX_NAMES = 64
@@ -36,7 +35,7 @@ def _names(folder: PluginFolder, item: Any) -> list[str]:
     if (path := inner_path(item)) is None:
         return ["?"]
     names = folder.names(path, MAX_NAMES)
-    if isinstance(names, PathFailure):
+    if isinstance(names, BadFile):
         return [path]
     return [f"{path}/{name}" for name in names if not name.startswith(".")]
 

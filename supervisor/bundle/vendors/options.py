@@ -13,16 +13,11 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct
 
+from supervisor.bundle import variables
 from supervisor.bundle.extensions import MAX_PERMISSION_LENGTH, MAX_PERMISSIONS, Permissions
 from supervisor.bundle.mcp_config import ServerEntry
 from supervisor.bundle.remote import RemoteServer
-from supervisor.bundle.variables import (
-    NAME,
-    WORKSPACE,
-    DeclaredVariables,
-    referenced_names,
-    standard_placeholders,
-)
+from supervisor.bundle.variables import NAME, WORKSPACE, DeclaredVariables
 
 MAX_OPTIONS, MAX_DEFAULT_LENGTH = 256, 4096
 
@@ -33,9 +28,7 @@ BUILTIN_DEFAULTS = {
     "TMPDIR": "${PLUGIN_DATA}",
 }
 
-_SECRET_NAME = re.compile(
-    r"(?i)(key|token|secret|password|passwd|credentials?|auth|(?<![a-z])pat)$"
-)
+_SECRET = re.compile(r"(?i)(key|token|secret|password|passwd|credentials?|auth|(?<![a-z])pat)$")
 
 
 class VendorOption(Struct, frozen=True):
@@ -60,7 +53,7 @@ def declared_options(fields: dict[str, Any]) -> VendorOptions:
         default = as_text(entry.get("default"))
         is_text = isinstance(default, str) and default.isprintable()
         if is_text and len(default) <= MAX_DEFAULT_LENGTH:
-            default = standard_placeholders(default)
+            default = variables.standard_placeholders(default)
         else:
             default = None if entry.get("required", is_required) else ""
         sensitive = entry.get("sensitive")
@@ -92,7 +85,7 @@ def variables_of(server: ServerEntry, options: VendorOptions) -> DeclaredVariabl
         option = options.get(name, VendorOption(BUILTIN_DEFAULTS.get(name)))
         if option.default is not None:
             defaults[name] = option.default
-        looks_secret = name in tokens or _SECRET_NAME.search(name)
+        looks_secret = name in tokens or _SECRET.search(name)
         if option.is_secret or (option.is_secret is None and looks_secret):
             secrets.append(name)
     return DeclaredVariables(defaults, tuple(secrets))
@@ -110,12 +103,12 @@ def needed_permissions(
     """Return the grants that the servers need to start, and the variables that are optional."""
     hosts, secrets, plain, mentioned = set[str](), set[str](), set[str](), set(options)
     for server in servers:
-        variables, texts = server.variables or DeclaredVariables(), texts_of(server)
+        declared, texts = server.variables or DeclaredVariables(), texts_of(server)
         mentioned.update(_names_in(texts))
-        hosts.update(_hosts(server, variables))
-        grantable_as_secret = set(variables.secrets).difference(exposed_secrets(server))
+        hosts.update(_hosts(server, declared))
+        grantable_as_secret = set(declared.secrets).difference(exposed_secrets(server))
         for text in texts:
-            _, missing = variables.fill(text, granted=lambda name: None)
+            _, missing = declared.fill(text, granted=lambda name: None)
             secrets.update(grantable_as_secret.intersection(missing))
             plain.update(set(missing) - grantable_as_secret)
     permissions = Permissions(
@@ -146,10 +139,10 @@ def _exposed_texts(server: ServerEntry) -> list[str]:
 
 
 def _names_in(texts: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(name for text in texts for name in referenced_names(text)))
+    return list(dict.fromkeys(name for text in texts for name in variables.referenced_names(text)))
 
 
-def _hosts(server: ServerEntry, variables: DeclaredVariables) -> Iterator[str]:
+def _hosts(server: ServerEntry, declared: DeclaredVariables) -> Iterator[str]:
     """Yield the hosts that a server is known to connect to, as a grant would name them.
 
     Of programs, only the bridge `mcp-remote` is known to connect to a URL among its arguments.
@@ -159,7 +152,7 @@ def _hosts(server: ServerEntry, variables: DeclaredVariables) -> Iterator[str]:
     if not (isinstance(server, RemoteServer) or is_bridge):
         return
     for text in texts:
-        filled, _ = variables.fill(text, granted=lambda name: None)
+        filled, _ = declared.fill(text, granted=lambda name: None)
         with suppress(ValueError):
             url = urlsplit(filled)
             if url.scheme in ("http", "https") and re.fullmatch(r"[\w.:\[\]-]+", url.netloc):

@@ -4,15 +4,14 @@ import posixpath
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
-from supervisor.bundle import skill_file
-from supervisor.bundle.containment import PathCause, PathFailure, PluginFolder
+from supervisor.bundle.containment import BadFile, Cause, PluginFolder
 from supervisor.bundle.diagnostics import LIMIT_RULE, Diagnostic
-from supervisor.bundle.documents import MalformedFile
 from supervisor.bundle.filesystem import FileKind
 from supervisor.bundle.limits import LoadLimits, OverBudget, WorkBudget
-from supervisor.bundle.skill_file import NAME, Skill, SkillText
+from supervisor.bundle.skill_file import NAME, Skill, SkillText, read_fields, skill_from_fields
 from supervisor.bundle.skills import ORIGIN, SkillStore, read_skills
 from supervisor.bundle.vendors.manifest import VendorManifest, inner_path, slug
 
@@ -20,31 +19,22 @@ _FIELD = re.compile(r"^(name|description):(.*(?:\n[ \t].*)*)", re.MULTILINE)
 
 
 def load_vendor_skills(
-    folder: PluginFolder, manifest: VendorManifest, limits: LoadLimits
+    folder: PluginFolder, manifest: VendorManifest
 ) -> tuple[SkillStore, list[Diagnostic]]:
-    results = list(_find_skills(folder, manifest, limits))
+    results = list(_find_skills(folder, manifest))
     paths = dict.fromkeys(result for result in results if isinstance(result, str))
-    taken_names: set[str] = set()
-
-    def parse(text: SkillText, path: str, budget: WorkBudget) -> Skill | MalformedFile:
-        folder_name = posixpath.basename(folder.root if path == "." else path)
-        skill = _parse_leniently(text, folder_name, taken_names, limits, budget)
-        if isinstance(skill, Skill):
-            taken_names.add(skill.name)
-        return skill
-
-    store, diagnostics = read_skills(folder, paths, parse, limits, lenient=True)
+    parse = partial(_parse_leniently, taken_names=set())
+    store, diagnostics = read_skills(folder, paths, parse, lenient=True)
     return store, [result for result in results if isinstance(result, Diagnostic)] + diagnostics
 
 
-def _find_skills(
-    folder: PluginFolder, manifest: VendorManifest, limits: LoadLimits
-) -> Iterator[str | Diagnostic]:
+def _find_skills(folder: PluginFolder, manifest: VendorManifest) -> Iterator[str | Diagnostic]:
     """Yield the folder of each skill, and a diagnostic for each path that can't be searched.
 
     Cursor allows wildcards in a path, and the path of a SKILL.md in place of its folder's.
     """
-    budget = WorkBudget(limits.folder_entries)
+    limit = folder.limits.folder_entries
+    budget = WorkBudget(limit)
     try:
         for pattern in _patterns(folder, manifest):
             budget.spend(1)
@@ -61,7 +51,7 @@ def _find_skills(
                 if isinstance(result, Diagnostic) or not wildcard or fnmatchcase(result, glob):
                     yield result
     except OverBudget:
-        message = f"The search for skills ends after {limits.folder_entries:,} names; remove some."
+        message = f"The search for skills ends after {limit:,} names; remove some."
         yield Diagnostic("7.1", LIMIT_RULE, ORIGIN, message)
 
 
@@ -83,8 +73,8 @@ def _search(
         yield top
     elif depth:
         names = folder.names(top, budget.left)
-        if isinstance(names, PathFailure):
-            if names.cause is PathCause.TOO_LARGE:
+        if isinstance(names, BadFile):
+            if names.cause is Cause.TOO_LARGE:
                 raise OverBudget
             yield names.diagnostic("7.1", "skill-invalid", top)
             return
@@ -92,19 +82,21 @@ def _search(
         for name in (name for name in names if not name.startswith(".")):
             path = posixpath.normpath(f"{top}/{name}")
             target = folder.locate(path)
-            if isinstance(target, PathFailure) or target.kind is FileKind.FOLDER:
+            if isinstance(target, BadFile) or target.kind is FileKind.FOLDER:
                 yield from _search(folder, path, depth - 1, budget)
 
 
 def _parse_leniently(
-    text: SkillText, folder_name: str, taken_names: set[str], limits: LoadLimits, budget: WorkBudget
-) -> Skill | MalformedFile:
-    """Parse a skill, making up for a missing name or description, and dropping bad extra fields."""
-    try:
-        fields = skill_file.read_fields(text.frontmatter, limits, budget)
-    except OverBudget:
-        return skill_file.frontmatter_too_large(limits, budget)
-    if isinstance(fields, MalformedFile):
+    text: SkillText, folder_name: str, limits: LoadLimits, budget: WorkBudget, taken_names: set[str]
+) -> Skill | BadFile:
+    """Parse a skill, making up for a missing name or description, and dropping bad extra fields.
+
+    The skill gets a name that is not among `taken_names`, and that name is added to them.
+    """
+    fields = read_fields(text.frontmatter, limits, budget)
+    if isinstance(fields, BadFile):
+        if fields.cause is Cause.TOO_LARGE:
+            return fields
         fields = _read_by_line(text.frontmatter)
     given, description = fields.get("name"), fields.get("description")
     candidates = [slug(folder_name), slug(given)]
@@ -112,14 +104,15 @@ def _parse_leniently(
         candidates.insert(0, given)
     name = next((name for name in candidates if name and name not in taken_names), None)
     if name is None:
-        return MalformedFile('has no name of its own; give it a "name" of a-z, 0-9 and hyphens')
+        return BadFile('has no name of its own; give it a "name" of a-z, 0-9 and hyphens')
+    taken_names.add(name)
     if not (isinstance(description, str) and description.strip()):
         description = text.body.lstrip("# \n").partition("\n")[0].strip() or name
     description = description.strip()[:1024]
     for key in ("license", "compatibility"):
         if not isinstance(fields.get(key), str):
             fields.pop(key, None)
-    skill = skill_file.skill_from_fields(fields | {"name": name, "description": description})
+    skill = skill_from_fields(fields | {"name": name, "description": description})
     return skill if isinstance(skill, Skill) else Skill(name, description)
 
 
