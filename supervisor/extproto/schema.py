@@ -7,12 +7,6 @@ import msgspec
 
 from supervisor.extproto import methods
 
-DESCRIPTION = (
-    "The messages of plugsup's extension protocol. `methods` names the parameters and the result "
-    "of each. All parameters but those of initialize also have `run`, a string. tools/list and "
-    "tools/call are MCP's."
-)
-
 
 def schema() -> dict[str, Any]:
     from_host = methods.INITIALIZE, methods.BEGIN_RUN, methods.END_RUN, *methods.POINTS.values()
@@ -32,7 +26,11 @@ def schema() -> dict[str, Any]:
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": f"plugsup extension protocol {methods.PROTOCOL_VERSION}",
-        "description": DESCRIPTION,
+        "description": (
+            "The messages of plugsup's extension protocol. `methods` names the parameters and the "
+            "result of each. All parameters but those of initialize also have `run`, a string. "
+            "tools/list and tools/call are MCP's."
+        ),
         "methods": described,
         "$defs": definitions,
     }

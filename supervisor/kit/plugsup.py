@@ -17,7 +17,7 @@ import json
 import os
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 TYPE_CHECKING = False  # Importing typing would slow the start of every extension.
 if TYPE_CHECKING:
@@ -307,13 +307,11 @@ class _Connection:
         self.write(_encode({"jsonrpc": "2.0", **message}) + b"\n")
 
     def write(self, line: bytes) -> None:
+        """Write a whole line. A broken pipe is no error: the host is gone, and stdin will end."""
         rest = memoryview(line)
-        with self._write_lock:
-            try:
-                while rest:
-                    rest = rest[os.write(self._output, rest) :]
-            except BrokenPipeError:
-                pass  # The host is gone, so stdin is about to end.
+        with self._write_lock, suppress(BrokenPipeError):
+            while rest:
+                rest = rest[os.write(self._output, rest) :]
 
     def ask(self, service: str, params: Object) -> Object:
         """Send a request and wait for its reply. If the task is cancelled, withdraw the request."""

@@ -1,4 +1,4 @@
-"""Has other model calls review the agent's final answer, and at intervals its work so far.
+"""Has reviewers, which are extra model calls, check the final answer and, at intervals, the work.
 
 The run's state has under "accounts" a record for each reviewer: how many reviews of each kind it
 has made, and the history of its notes. A reviewer that fails an interval review is paused for

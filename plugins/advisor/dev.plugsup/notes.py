@@ -135,8 +135,9 @@ def as_lines(notes):
 
 
 def as_advice(notes):
-    """Word the notes for the model, escaped so that no note can close its element and speak as
-    someone else.
+    """Word the notes for the model.
+
+    They are escaped, so that no note can close its element and speak as someone else.
     """
     share = ADVICE_BYTES // len(notes)
     elements = [

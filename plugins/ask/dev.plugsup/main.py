@@ -40,10 +40,8 @@ def ask(run, question, options=(), multi=False):
         {key: clip(option.get(key, ""), OPTION_BYTES) for key in ("label", "description")}
         for option in options
         if option["label"].strip()
-    ]
-    run.ask(
-        "run/park", call=run.call, question=question, options=choices[:MAX_OPTIONS], multi=multi
-    )
+    ][:MAX_OPTIONS]
+    run.ask("run/park", call=run.call, question=question, options=choices, multi=multi)
     return "Waiting for the person's answer."
 
 

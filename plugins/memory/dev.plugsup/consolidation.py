@@ -30,9 +30,8 @@ Answer with JSON alone, with {MAX_CHANGES} changes at most. None at all is a goo
 def gather(memories):
     """Return the oldest pending runs, and by id the memories to show: related ones, then recent."""
     runs = memories.evidence()[:MAX_RUNS]
-    related = [
-        row for run in runs for row in memories.search(run["task"], MAX_MEMORIES // MAX_RUNS)
-    ]
+    per_run = MAX_MEMORIES // MAX_RUNS
+    related = [row for run in runs for row in memories.search(run["task"], per_run)]
     shown = {f"m{row['id']}": row for row in related + memories.latest(MAX_MEMORIES)}
     return runs, dict(list(shown.items())[:MAX_MEMORIES])
 

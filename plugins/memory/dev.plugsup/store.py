@@ -61,10 +61,6 @@ def clip(text, size=TEXT_BYTES):
     return text.encode(errors="replace")[:size].decode(errors="ignore")
 
 
-def words(text):
-    return re.findall(r"[^\W_]+", text.lower())
-
-
 class Memories:
     """The memories of one scope, which stands for a workspace."""
 
@@ -73,12 +69,12 @@ class Memories:
 
     def search(self, query, limit):
         """Return the memories that have any word of the query, the best match first."""
-        query_words = list(dict.fromkeys(words(clip(query))))[:MAX_QUERY_WORDS]
-        if not query_words:
+        words = re.findall(r"[^\W_]+", clip(query).lower())
+        if not (words := list(dict.fromkeys(words))[:MAX_QUERY_WORDS]):
             return []
         # bm25 is negative, and lower for a better match.
         sql = f"{ACTIVE} AND active MATCH ? ORDER BY bm25(active) * confidence, number DESC LIMIT ?"
-        any_word = " OR ".join(f'"{word}"' for word in query_words)
+        any_word = " OR ".join(f'"{word}"' for word in words)
         return self._db.execute(sql, (self._scope, any_word, limit)).fetchall()
 
     def latest(self, limit):

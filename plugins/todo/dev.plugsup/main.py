@@ -76,9 +76,10 @@ def show_plan(run, view):
 
 @ext.on("stop_interceptor")
 def check_completion(run, finish):
-    if not (unfinished := plan.count_unfinished(run.state)):
+    unfinished = [item for item in run.state["items"] if item["status"] in plan.UNFINISHED]
+    if not unfinished:
         return None
-    note = f"unfinished items in the plan: {unfinished}"
+    note = f"unfinished items in the plan: {len(unfinished)}"
     if finish["attempt"] >= run.options.get("max_completion_nudges", float("inf")):
         return {"stop_reason": "todo_incomplete", "note": note}
     nudge = (

@@ -11,6 +11,7 @@ ID_BYTES = 64
 KEPT_COMPLETED = 5
 SHOWN_BYTES = 2000
 STATUSES = ["pending", "in_progress", "completed", "blocked", "abandoned"]
+UNFINISHED = ["pending", "in_progress"]
 # When not all items fit, they are chosen in this order of their status.
 URGENCY = ["in_progress", "pending", "blocked", "completed", "abandoned"]
 
@@ -83,10 +84,6 @@ def one_line(text):
 
 def clip(text):
     return text.encode()[:TEXT_BYTES].decode(errors="ignore")
-
-
-def count_unfinished(plan):
-    return sum(item["status"] in ("pending", "in_progress") for item in plan["items"])
 
 
 def render(plan):
