@@ -11,16 +11,8 @@ from ipaddress import IPv4Address, IPv6Network
 from msgspec import Struct
 
 from supervisor.bundle import is_public_address
-from supervisor.egress.hosts import (
-    LOCALHOST,
-    WEB_PORTS,
-    Address,
-    Host,
-    format_host,
-    is_localhost,
-    parse_entry,
-    parse_host,
-)
+from supervisor.egress import hosts
+from supervisor.egress.hosts import LOCALHOST, WEB_PORTS, Address, Host, format_host, is_localhost
 
 MAX_FORWARDS = 64
 
@@ -57,8 +49,8 @@ class Allowlist:
     child.
     """
 
-    def __init__(self, hosts: Iterable[str]) -> None:
-        self._entries = tuple(map(parse_entry, hosts))
+    def __init__(self, entries: Iterable[str]) -> None:
+        self._entries = tuple(map(hosts.parse_entry, entries))
         forwards = {
             (str(address), port)
             for entry in self._entries
@@ -73,7 +65,7 @@ class Allowlist:
     def admit(self, text: str, port: int) -> Host:
         """Return the host in its normal form if it is on the list. Raises DeniedError."""
         try:
-            host = parse_host(text)
+            host = hosts.parse_host(text)
         except ValueError:
             shown = _UNSAFE.sub("?", text[:100]) or "?"
             raise DeniedError(Denial(shown, port, "it is not a well-formed host")) from None
@@ -106,12 +98,8 @@ class Allowlist:
         self, host: Host, port: int, addresses: Sequence[Address], ours: Collection[Address]
     ) -> None:
         """Raise DeniedError unless each address is granted, or public and not this machine's."""
-        refused = [
-            address
-            for address in addresses
-            if not self._is_granted(address, port)
-            and (not is_public_address(address) or _without_nat64(address) in ours)
-        ]
+        ungranted = [address for address in addresses if not self._is_granted(address, port)]
+        refused = [address for address in ungranted if not _is_outside(address, ours)]
         if not refused:
             return
         is_name = isinstance(host, str)
@@ -121,17 +109,17 @@ class Allowlist:
         raise DeniedError(Denial(format_host(host), port, reason, grants, confidential=is_name))
 
     def _is_granted(self, address: Address, port: int) -> bool:
-        return any(
-            entry.opens(port) and (entry.covers(address) or address in entry.loopback)
-            for entry in self._entries
-        )
+        entries = (entry for entry in self._entries if entry.opens(port))
+        return any(entry.covers(address) or address in entry.loopback for entry in entries)
 
     def _has_entry(self, target: str, port: int) -> bool:
         return any(entry.target == target and entry.opens(port) for entry in self._entries)
 
 
-def _without_nat64(address: Address) -> Address:
-    return IPv4Address(address.packed[-4:]) if address in _NAT64 else address
+def _is_outside(address: Address, ours: Collection[Address]) -> bool:
+    """Whether the address is public, and not this machine's, even by way of NAT64."""
+    without_nat64 = IPv4Address(address.packed[-4:]) if address in _NAT64 else address
+    return is_public_address(address) and without_nat64 not in ours
 
 
 def _describe_address(address: Address) -> str:
@@ -144,10 +132,10 @@ def _describe_address(address: Address) -> str:
     return "the reserved" if address.is_unspecified or address.is_multicast else "the private"
 
 
-def _entries_to_allow(hosts: Sequence[Host], port: int) -> tuple[str, ...]:
+def _entries_to_allow(refused: Sequence[Host], port: int) -> tuple[str, ...]:
     """The `hosts` entries that would allow these hosts. Empty if no entry could."""
     grants = []
-    for host in hosts:
+    for host in refused:
         if is_localhost(host):
             grants.append(f"localhost:{port}")
         elif isinstance(host, str):

@@ -9,6 +9,7 @@ from itertools import chain, zip_longest
 from typing import TypeVar
 
 import trio
+from trio.abc import Stream
 
 from supervisor.egress.allowlist import Allowlist, Denial, DeniedError
 from supervisor.egress.environment import tls_context
@@ -50,7 +51,7 @@ class Dialer:
         *,
         resolve: Callable[[str], Iterable[str]] = system_resolve,
         own_addresses: Callable[[], Iterable[str]] = interface_addresses,
-        open_tcp: Callable[[str, int], Awaitable[trio.abc.Stream]] = trio.open_tcp_stream,
+        open_tcp: Callable[[str, int], Awaitable[Stream]] = trio.open_tcp_stream,
     ) -> None:
         self._allowlist = allowlist
         self._environ = environ
@@ -62,7 +63,7 @@ class Dialer:
         self._threads = trio.CapacityLimiter(MAX_LOOKUPS)
         self._tls: ssl.SSLContext | None = None
 
-    async def connect(self, host: str, port: int, *, secure: bool = True) -> trio.abc.Stream:
+    async def connect(self, host: str, port: int, *, secure: bool = True) -> Stream:
         """Return a byte stream to the host. Raises DeniedError, or OSError for any other failure.
 
         `secure` says whether https_proxy or http_proxy applies. This call itself starts no TLS to
@@ -77,15 +78,13 @@ class Dialer:
                     await open_tunnel(stream, f"{format_host(target)}:{port}", upstream)
             return stream
 
-    async def connect_plain(
-        self, host: str, port: int
-    ) -> tuple[trio.abc.Stream, UpstreamProxy | None]:
+    async def connect_plain(self, host: str, port: int) -> tuple[Stream, UpstreamProxy | None]:
         """Connect for one plain HTTP request: to the host, or to the upstream proxy returned."""
         with _deadline():
             _, stream, upstream = await self._first_hop(host, port, secure=False)
             return stream, upstream
 
-    async def start_tls(self, stream: trio.abc.Stream, host: Host) -> trio.abc.Stream:
+    async def start_tls(self, stream: Stream, host: Host) -> Stream:
         """Shake hands and verify the host, or close the stream and raise OSError."""
         with _deadline():
             async with _closed_on_failure(stream):
@@ -98,7 +97,7 @@ class Dialer:
 
     async def _first_hop(
         self, text: str, port: int, secure: bool
-    ) -> tuple[Host, trio.abc.Stream, UpstreamProxy | None]:
+    ) -> tuple[Host, Stream, UpstreamProxy | None]:
         """Check the host, and connect to it or to the upstream proxy that leads to it."""
         try:
             host = self._allowlist.admit(text, port)
@@ -145,12 +144,12 @@ class Dialer:
         raise socket.gaierror(socket.EAI_NONAME, "the name has no address")
 
     async def _in_thread(self, work: Callable[[], _T]) -> _T:
-        # An abandoned thread keeps its place in the limiter until it ends.
+        """Run blocking work. An abandoned thread keeps its place in the limiter until it ends."""
         return await trio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._threads)
 
-    async def _connect_to_any(self, addresses: list[Address], port: int) -> trio.abc.Stream:
+    async def _connect_to_any(self, addresses: list[Address], port: int) -> Stream:
         """Race the addresses, as Happy Eyeballs does. trio's own way would resolve a name again."""
-        streams: list[trio.abc.Stream] = []
+        streams: list[Stream] = []
         errors: list[OSError] = []
 
         async def attempt(address: Address, failed: trio.Event) -> None:
@@ -190,7 +189,7 @@ def _deadline() -> Iterator[None]:
 
 
 @asynccontextmanager
-async def _closed_on_failure(stream: trio.abc.Stream) -> AsyncIterator[None]:
+async def _closed_on_failure(stream: Stream) -> AsyncIterator[None]:
     try:
         yield
     except BaseException:

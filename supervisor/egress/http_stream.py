@@ -24,10 +24,7 @@ class HttpStream:
     """
 
     def __init__(
-        self,
-        role: type[h11.CLIENT] | type[h11.SERVER],
-        stream: trio.abc.Stream,
-        parse_lock: trio.Lock,
+        self, role: type[h11.CLIENT | h11.SERVER], stream: trio.abc.Stream, parse_lock: trio.Lock
     ) -> None:
         self.stream = stream
         self.state = h11.Connection(role, max_incomplete_event_size=MAX_HEAD_BYTES)
@@ -35,10 +32,10 @@ class HttpStream:
         self._unfed = b""
         self._expects_lines = True
 
-    @property
-    def unread(self) -> bytes:
-        """The bytes that arrived after the last event."""
-        return self.state.trailing_data[0] + self._unfed
+    async def pass_unread_to(self, sink: trio.abc.Stream) -> None:
+        """Send on the bytes that arrived after the last event."""
+        if unread := self.state.trailing_data[0] + self._unfed:
+            await sink.send_all(unread)
 
     async def send(self, event: h11.Event) -> None:
         if data := self.state.send(event):
@@ -54,10 +51,8 @@ class HttpStream:
             if event is not h11.NEED_DATA:
                 return event
             # h11 holds on to nothing but an unfinished head, chunk size or trailer.
-            buffered = self.state.trailing_data[0]
-            if buffered.count(b"\n") > MAX_HEAD_LINES or _BLANKS.search(
-                buffered[-2 * _PIECE_BYTES :]
-            ):
+            held, _ = self.state.trailing_data
+            if held.count(b"\n") > MAX_HEAD_LINES or _BLANKS.search(held[-2 * _PIECE_BYTES :]):
                 raise h11.RemoteProtocolError("too many lines or blanks", error_status_hint=431)
             data = self._unfed or bytes(await self.stream.receive_some(read_bytes))
             end = len(data)
@@ -87,5 +82,5 @@ async def open_tunnel(stream: trio.abc.Stream, authority: str, upstream: Upstrea
 
 
 def upstream_refusal(reply: h11.Response) -> UpstreamError:
-    # Only the number: the proxy's own text may quote its address or our login.
+    """An error with only the status: the proxy's own text may quote its address or our login."""
     return UpstreamError(f"the upstream proxy answered {reply.status_code}")

@@ -9,24 +9,19 @@ from contextlib import suppress
 import h11
 import trio
 
+from supervisor.egress import messages
 from supervisor.egress.allowlist import Denial, DeniedError
 from supervisor.egress.dialer import Dialer
 from supervisor.egress.hosts import parse_host
 from supervisor.egress.http_stream import HttpStream, upstream_refusal
-from supervisor.egress.messages import (
-    ProxyTarget,
-    is_proxy_page,
-    onward_reply,
-    onward_request,
-    read_target,
-    wants_upgrade,
-)
+from supervisor.egress.messages import ProxyTarget, wants_upgrade
 from supervisor.egress.relay import BROKEN, HALF_CLOSED_SECONDS, READ_BYTES, relay, send_eof
 from supervisor.egress.upstream import UpstreamError, UpstreamProxy
 from supervisor.text import printable
 
 HEAD_SECONDS = 30
 _LINGER_SECONDS = 2
+_ESTABLISHED = h11.Response(status_code=200, reason="Connection established", headers=[])
 
 
 async def serve_request(dialer: Dialer, parse_lock: trio.Lock, stream: trio.abc.Stream) -> None:
@@ -37,17 +32,19 @@ async def serve_request(dialer: Dialer, parse_lock: trio.Lock, stream: trio.abc.
             request = await child.receive()
         if not isinstance(request, h11.Request):
             return
-        target = read_target(request)
+        target = messages.read_target(request)
         onward, upstream = await _dial(dialer, request, target)
         async with onward:
             if target.scheme:
                 server = HttpStream(h11.CLIENT, onward, parse_lock)
                 async with parse_lock:
-                    head = onward_request(request, target, upstream)
+                    head = messages.onward_request(request, target, upstream)
                 await server.send(head)
                 await _exchange(child, server, upstream, may_switch=wants_upgrade(request))
             else:
-                await _tunnel(child, onward)
+                await child.send(_ESTABLISHED)
+                await child.pass_unread_to(onward)
+                await relay(stream, onward)
     except trio.TooSlowError:
         await _refuse(child, 408, f"no request within {HEAD_SECONDS} s")
     except h11.RemoteProtocolError as error:
@@ -56,9 +53,8 @@ async def serve_request(dialer: Dialer, parse_lock: trio.Lock, stream: trio.abc.
         message, remedy = _explain_denial(error.denial)
         await _refuse(child, 403, message, remedy)
     except (OSError, trio.BrokenResourceError) as error:
-        await _refuse(
-            child, 504 if isinstance(error, TimeoutError) else 502, _describe_error(error)
-        )
+        status = 504 if isinstance(error, TimeoutError) else 502
+        await _refuse(child, status, _describe_error(error))
     # Closing with bytes unread sends a reset, which can overtake the answer.
     await send_eof(stream)
     with trio.move_on_after(_LINGER_SECONDS):
@@ -78,13 +74,6 @@ async def _dial(
     if target.scheme == "https":
         stream = await dialer.start_tls(stream, parse_host(target.host))
     return stream, None
-
-
-async def _tunnel(child: HttpStream, server: trio.abc.Stream) -> None:
-    await child.send(h11.Response(status_code=200, reason="Connection established", headers=[]))
-    if early := child.unread:
-        await server.send_all(early)
-    await relay(child.stream, server)
 
 
 async def _exchange(
@@ -135,17 +124,16 @@ async def _exchange(
     if failure:
         raise failure
     if child.state.their_state is h11.SWITCHED_PROTOCOL:
-        for source, sink in ((child, server), (server, child)):
-            if early := source.unread:
-                await sink.stream.send_all(early)
+        await child.pass_unread_to(server.stream)
+        await server.pass_unread_to(child.stream)
         await relay(child.stream, server.stream)
 
 
 def _event_to_pass_on(event: object, upstream: UpstreamProxy | None) -> h11.Event:
-    if upstream and isinstance(event, h11.Response) and is_proxy_page(event):
+    if upstream and isinstance(event, h11.Response) and messages.is_proxy_page(event):
         raise upstream_refusal(event)
     if isinstance(event, h11.Response | h11.InformationalResponse):
-        return onward_reply(event)
+        return messages.onward_reply(event)
     # Trailers are dropped, since a client of HTTP/1.0 could not be sent them.
     return event if isinstance(event, h11.Data) else h11.EndOfMessage()
 

@@ -15,7 +15,7 @@ async def relay(one: trio.abc.Stream, other: trio.abc.Stream) -> None:
     half_closed = False
 
     def renew_deadline() -> None:
-        # A peer that has gone looks like one that has only stopped sending: silence must end it.
+        """Let silence end a half-closed relay: a peer that has gone looks just the same."""
         if half_closed:
             nursery.cancel_scope.relative_deadline = HALF_CLOSED_SECONDS
 
@@ -35,7 +35,7 @@ async def relay(one: trio.abc.Stream, other: trio.abc.Stream) -> None:
 
 
 async def send_eof(stream: trio.abc.Stream) -> None:
-    # trio's TLS has no half-close, but the connection under it does.
+    """Close the sending half. trio's TLS has no half-close, but the connection under it does."""
     while isinstance(stream, trio.SSLStream):
         stream = stream.transport_stream
     if isinstance(stream, trio.abc.HalfCloseableStream):

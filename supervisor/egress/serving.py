@@ -62,7 +62,7 @@ async def _forward(dialer: Dialer, address: str, port: int, child: trio.SocketSt
 
 
 async def _proxy(dialer: Dialer, parse_lock: trio.Lock, child: trio.SocketStream) -> None:
-    # Most children never connect, and shouldn't pay for h11.
+    """Load the proxy only now: most children never connect, and shouldn't pay for h11."""
     from supervisor.egress.proxy import serve_request
 
     await serve_request(dialer, parse_lock, child)

@@ -21,6 +21,7 @@ from supervisor.settings import WORKSPACE, Grants
 
 # Through these a child would reach other processes, or the hardware.
 NEVER_GRANTED = ("/proc", "/dev")
+_GRANT_LESS = "Grant a narrower folder"
 
 
 class OpenedGrants(Struct, frozen=True):
@@ -195,7 +196,5 @@ def _pin_grant(path: str, fds: ExitStack) -> PinnedPath:
     return pinned
 
 
-def _refused(
-    kind: str, grant: str, reason: str, remedy: str = "Grant a narrower folder"
-) -> RefusedError:
+def _refused(kind: str, grant: str, reason: str, remedy: str = _GRANT_LESS) -> RefusedError:
     return config_refusal(f"the {kind} grant {grant} {reason}. {remedy}")

@@ -23,7 +23,7 @@ from supervisor.launch.tiers import CONFINING_TIERS, TierChooser
 from supervisor.launch.values import Job, LaunchRefusal, LaunchSpec, RefusedError, ResolvedServer
 from supervisor.layout import HostPaths
 from supervisor.quota.limiter import Limiter
-from supervisor.quota.values import OverQuotaError
+from supervisor.quota.rules import OverQuotaError
 from supervisor.settings import Grants
 from supervisor.text import printable
 

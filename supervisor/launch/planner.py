@@ -246,10 +246,8 @@ def _tmpfs_path(granted: OpenedGrants) -> str:
     Landlock allows writing anywhere below the temp folder, so no read grant may lie in it.
     """
     is_granted = any(pinned.path == _TMPFS for pinned in granted.writable)
-    holds_read_grant = any(
-        containment.is_within(pinned.path, _TMPFS) for pinned in granted.readable
-    )
-    return _OTHER_TMPFS if is_granted or holds_read_grant else _TMPFS
+    holds_grant = any(containment.is_within(pinned.path, _TMPFS) for pinned in granted.readable)
+    return _OTHER_TMPFS if is_granted or holds_grant else _TMPFS
 
 
 def _only_readable(readable: Sequence[PinnedPath], writable: list[PinnedPath]) -> list[PinnedPath]:

@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 import trio
 from msgspec import Struct
 
-from supervisor.quota.guard import LimitGuard
+from supervisor.quota.limiter import LimitGuard
 from supervisor.settings import KIB, Tier
 
 # After SIGKILL only a process stuck inside Linux (on a dead mount, say) takes longer.

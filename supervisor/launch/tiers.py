@@ -11,7 +11,7 @@ for it only briefly, and not at all if the last trial hung.
 import math
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 
 import trio
 
@@ -27,20 +27,18 @@ from supervisor.settings import Sandbox, Tier
 RETRY_SECONDS, RETRY_WAIT_SECONDS = 60.0, 3.0
 
 _NO_SANDBOX = "Run `plugsup doctor`, or accept running unconfined with --sandbox none"
-_BACKEND_TYPES = {backend.features.tier: backend for backend in BACKENDS}
 # The tiers that "auto" chooses from, the strongest first.
-CONFINING_TIERS = [backend.features.tier for backend in BACKENDS if backend.features.confines]
+CONFINING_TIERS = [tier for tier, backend in BACKENDS.items() if backend.features.confines]
 
 
 class TierChooser:
     """Holds a backend for each tier, and the result of its last trial."""
 
     def __init__(self, planner: Planner, on_notice: Callable[[str], None]) -> None:
-        self.backends = {tier: make(planner.toolchains) for tier, make in _BACKEND_TYPES.items()}
+        self.backends = {tier: make(planner.toolchains) for tier, make in BACKENDS.items()}
         self._planner = planner
         self._ever_controlled = planner.toolchains.controlled
-        self._on_notice = on_notice
-        self._notices_given: set[str] = set()
+        self._notify = cache(on_notice)  # So that each notice is given once.
         self._errors: dict[Tier, str | None] = {}
         self._retry_at: dict[Tier, float] = {}
         self._retries: dict[Tier, trio.Event] = {}
@@ -103,7 +101,7 @@ class TierChooser:
         try:
             controlled = [*self._ever_controlled, *formerly_writable(self._planner.paths)]
             toolchains = Toolchains(self._planner.environ, controlled)
-            self.backends[tier] = _BACKEND_TYPES[tier](toolchains)
+            self.backends[tier] = BACKENDS[tier](toolchains)
             await self._run_trial(tier)
             if not self._errors[tier]:
                 self._notify(f"the {tier} tier works now. Restart a running plugin to use it")
@@ -119,8 +117,3 @@ class TierChooser:
         with temp_folder(self._planner.paths) as canary:
             plan_trial = partial(self._planner.plan_trial, canary)
             self._errors[tier] = await self.backends[tier].probe(plan_trial)
-
-    def _notify(self, notice: str) -> None:
-        if notice not in self._notices_given:
-            self._notices_given.add(notice)
-            self._on_notice(notice)

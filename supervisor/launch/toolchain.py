@@ -11,10 +11,10 @@ import os
 import re
 import shutil
 import stat
-import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
+from subprocess import DEVNULL, CompletedProcess, run
 
 from supervisor.launch.containment import enclosing_folder, is_within
 from supervisor.launch.values import RefusedError
@@ -38,6 +38,7 @@ class Toolchains:
     """The programs that the user has installed, and which of them can be trusted.
 
     `controlled` are the folders that plugins ship or can write. `path` is our PATH without them.
+    `shared_prefixes` hold the user's own files too, so only single programs of them are shown.
     """
 
     def __init__(self, environ: Mapping[str, str], controlled: Sequence[str]) -> None:
@@ -48,7 +49,6 @@ class Toolchains:
         folders = dict.fromkeys(environ.get("PATH", os.defpath).split(":"))
         absolute = filter(os.path.isabs, folders)
         self.path = [f for f in absolute if not self.is_reached_through_controlled(f)]
-        # These prefixes hold the user's own files too, so only single programs of them are shown.
         self.shared_prefixes = {
             os.path.realpath(prefix + suffix)
             for prefix in ("/", home, f"{home}/.local", f"{home}/.cargo")
@@ -76,17 +76,13 @@ class Toolchains:
             return program
         raise RefusedError(f"{name!r} is not installed. PATH searched: {':'.join(self.path)}")
 
-    def query(
-        self, argv: Sequence[str | bytes], timeout: float
-    ) -> subprocess.CompletedProcess[bytes]:
+    def query(self, argv: Sequence[str | bytes], timeout: float) -> CompletedProcess[bytes]:
         """Run a program of the user's, unconfined, to learn how it is set up.
 
         It runs in "/", so that no plugin's files, such as a .python-version, have a say.
         """
         env = {**self._environ, "PATH": ":".join(self.path)}
-        return subprocess.run(
-            argv, cwd="/", env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout
-        )
+        return run(argv, cwd="/", env=env, stdin=DEVNULL, capture_output=True, timeout=timeout)
 
     def is_controlled(self, real: str) -> bool:
         return enclosing_folder(real, self.controlled) is not None
@@ -99,10 +95,9 @@ class Toolchains:
     def is_trusted(self, program: str) -> bool:
         """Whether the user put the program where it is: on our PATH, or in a version store."""
         folder = os.path.realpath(os.path.dirname(program))
-        return not self.is_controlled(folder) and (
-            folder in map(os.path.realpath, self.path)
-            or (os.path.basename(folder) == "bin" and self._in_store(folder))
-        )
+        is_on_path = folder in map(os.path.realpath, self.path)
+        is_in_store = os.path.basename(folder) == "bin" and self._in_store(folder)
+        return (is_on_path or is_in_store) and not self.is_controlled(folder)
 
     def is_toolchain_link(self, link: str) -> bool:
         """Whether a symlink is part of a toolchain. The target of any other must stay private."""

@@ -6,8 +6,8 @@ from msgspec import Struct
 
 from supervisor.bundle import Diagnostic, StdioServer
 from supervisor.launch.linux.listeners import EgressSpec
-from supervisor.quota.guard import LimitGuard
-from supervisor.quota.values import Isolation
+from supervisor.quota.limiter import LimitGuard
+from supervisor.quota.rules import Isolation
 from supervisor.settings import MIB, Tier
 
 

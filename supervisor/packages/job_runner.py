@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import stat
 import subprocess
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
@@ -14,7 +13,6 @@ from supervisor.bundle import Plugin
 from supervisor.launch import Job, JobResult, Launcher, LaunchRefusal
 from supervisor.launch.folders import open_home, temp_folder
 from supervisor.layout import HostPaths
-from supervisor.packages.copies import walk
 from supervisor.settings import Grants, Quota
 
 STEP_SECONDS = 1800
@@ -107,14 +105,3 @@ def output_of(result: JobResult) -> str:
     """The end of what a step wrote, or how it ended if it wrote nothing."""
     output = (result.stdout + b"\n" + result.stderr).decode(errors="replace").strip()
     return output or str(result.exit)
-
-
-def make_programs_executable(tree: str) -> None:
-    """Mark scripts and binaries as executable: as root, chmod may do nothing in the sandbox."""
-    if os.geteuid() != 0:
-        return
-    for path, status in walk(tree):
-        if stat.S_ISREG(status.st_mode) and not status.st_mode & stat.S_IXUSR:
-            with open(path, "rb") as file:
-                if file.read(4).startswith((b"#!", b"\x7fELF")):
-                    os.fchmod(file.fileno(), 0o755)

@@ -7,16 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from supervisor.launch import Job
-from supervisor.packages.cache import InstallationRecord
+from supervisor.packages.cache import Installation, make_programs_executable
 from supervisor.packages.commands import PackageRequest, is_from_registry, npm_dependency
 from supervisor.packages.consent import ScriptConsent
-from supervisor.packages.job_runner import (
-    JobRunner,
-    PreparationError,
-    make_programs_executable,
-    output_of,
-)
-from supervisor.packages.npm_settings import npm_mirrors
+from supervisor.packages.job_runner import JobRunner, PreparationError, output_of
+from supervisor.packages.mirrors import npm_mirrors
 from supervisor.packages.resolver import read_manifest
 from supervisor.settings import MIB
 
@@ -37,7 +32,7 @@ _NOISE = re.compile(r"^npm (warn|notice) .*|A complete log.*|^npm (error|ERR!)",
 
 def install(
     request: PackageRequest, tree: str, runner: JobRunner, consent: ScriptConsent
-) -> InstallationRecord:
+) -> Installation:
     """Fetch the packages into `tree` with scripts off, and then run those if allowed."""
     wanted = dict(map(npm_dependency, request.packages))
     Path(tree, "package.json").write_text(json.dumps({"private": True, "dependencies": wanted}))
@@ -64,7 +59,7 @@ def install(
             scripts.append((_label(manifest), text))
     if ran := bool(scripts) and consent.allows([f"{name}: {text}" for name, text in scripts]):
         _run_scripts(tree, runner, consent)
-    return InstallationRecord(
+    return Installation(
         program=f"node_modules/.bin/{program}",
         runtime="node",
         packages=tuple(map(_label, asked)),
@@ -116,9 +111,8 @@ def _choose_program(manifest: dict[str, Any], spec: str) -> str:
     if len(set(names.values())) == 1:
         return next(iter(names))
     if name not in names:
-        raise PreparationError(
-            f"{spec} has several programs or none. Name one: npx -p {spec} PROGRAM"
-        )
+        remedy = f"Name one: npx -p {spec} PROGRAM"
+        raise PreparationError(f"{spec} has several programs or none. {remedy}")
     return name
 
 

@@ -10,17 +10,11 @@ from msgspec.structs import replace
 
 from supervisor.bundle import Plugin, StdioServer
 from supervisor.launch import Job, RefusedError
-from supervisor.packages import npm, uv
-from supervisor.packages.cache import InstallationRecord, PackageCache
-from supervisor.packages.commands import (
-    UNCONFINABLE,
-    PackageRequest,
-    UnpreparableError,
-    is_container,
-    read_command,
-)
+from supervisor.packages import commands, npm, uv
+from supervisor.packages.cache import Installation, PackageCache, make_programs_executable
+from supervisor.packages.commands import UNCONFINABLE, PackageRequest, UnpreparableError
 from supervisor.packages.consent import ScriptConsent
-from supervisor.packages.job_runner import JobRunner, PreparationError, make_programs_executable
+from supervisor.packages.job_runner import JobRunner, PreparationError
 from supervisor.packages.resolver import ships_packages
 
 FIRST_START_SECONDS = 300
@@ -70,12 +64,12 @@ class Preparation(Struct, frozen=True):
         users: dict[str, list[str]] = {}
         for server in servers:
             try:
-                request = read_command(server)
+                request = commands.read_command(server)
             except UnpreparableError as error:
                 message = f"{error}. It can still download at launch, with a grant of the network"
                 yield PrepareOutcome(name, server.name, "failed", message=message)
                 continue
-            if is_container(server) and not self.is_unconfined:
+            if commands.is_container(server) and not self.is_unconfined:
                 yield PrepareOutcome(name, server.name, "unconfinable", message=UNCONFINABLE)
             elif request and ships_packages(self.plugin.root, request):
                 yield PrepareOutcome(name, server.name, "shipped", request.packages)
@@ -102,10 +96,8 @@ class Preparation(Struct, frozen=True):
             return replace(outcome, state="failed", message=str(error))
         return replace(outcome, packages=record.packages, scripts=record.skipped_scripts)
 
-    def _install(
-        self, request: PackageRequest, earlier: InstallationRecord | None
-    ) -> InstallationRecord:
-        """Make a new installation. It replaces `earlier` only if it lacks nothing that had."""
+    def _install(self, request: PackageRequest, earlier: Installation | None) -> Installation:
+        """Make a new installation. Refuses to drop the scripts or first start of `earlier`."""
         runner, tree = self.open_runner(), self.cache.new_tree(request.key)
         runner.on_progress(f"fetching {', '.join(request.packages)} with {request.manager}")
         install = npm.install if request.manager == "npm" else uv.install
@@ -127,7 +119,7 @@ class Preparation(Struct, frozen=True):
         self.cache.put(request.key, tree, record)
         return record
 
-    def _start_once(self, record: InstallationRecord, tree: str, runner: JobRunner) -> None:
+    def _start_once(self, record: Installation, tree: str, runner: JobRunner) -> None:
         """Start the program, so that it can download the rest of itself to its tree or its home."""
         program = os.path.join(tree, record.program)
         runner.on_progress(f"starting it once, {self.consent.network_note}")
@@ -147,5 +139,5 @@ def wanted_keys(root: str, servers: Iterable[StdioServer]) -> Iterator[str]:
     """The cache keys of the installations that these servers start from."""
     for server in servers:
         with suppress(UnpreparableError):
-            if (request := read_command(server)) and not ships_packages(root, request):
+            if (request := commands.read_command(server)) and not ships_packages(root, request):
                 yield request.key

@@ -1,5 +1,6 @@
 """At each launch of a server, find its prepared packages, or say what is missing."""
 
+import functools
 import os
 import re
 from collections.abc import Callable
@@ -13,16 +14,9 @@ from supervisor.bundle import Plugin, StdioServer
 from supervisor.launch import RefusedError, ResolvedServer
 from supervisor.launch.containment import is_within
 from supervisor.layout import HostPaths
-from supervisor.packages.cache import PackageCache, copies_folder
-from supervisor.packages.commands import (
-    UNCONFINABLE,
-    PackageRequest,
-    UnpreparableError,
-    is_container,
-    npm_dependency,
-    read_command,
-)
-from supervisor.packages.copies import take_copy
+from supervisor.packages import commands
+from supervisor.packages.cache import PackageCache, take_copy
+from supervisor.packages.commands import PackageRequest, UnpreparableError
 from supervisor.settings import MIB, Grants
 
 MANIFEST_BYTES = MIB
@@ -38,6 +32,9 @@ class PackageResolver:
 
     It also reads the server's stderr for signs that either is missing, and advises the user.
     `advise` is called only from `flush_advice`. `cli_name` names the plugin in that advice.
+
+    `_is_unprepared` says that the last launch had no installation, and `_was_not_cached` that it
+    then reported missing packages.
     """
 
     def __init__(
@@ -50,35 +47,33 @@ class PackageResolver:
         advise: Callable[[str], None],
     ) -> None:
         self._plugin, self._grants, self._wants_copy = plugin, grants, wants_copy
-        self._cli_name, self._advise = cli_name, advise
+        self._cli_name = cli_name
+        self._advise = functools.cache(advise)  # So that each piece is given once.
         self._is_online = grants.is_unconfined or grants.network == "host" or bool(grants.hosts)
         self._request: PackageRequest | None = None
         self._remedy = ""
         try:
-            self._request = read_command(declared)
+            self._request = commands.read_command(declared)
             if self._request:
                 self._remedy = f"it is not prepared. Run: plugsup prepare {cli_name}"
         except UnpreparableError as error:
             self._remedy = f"it can't be prepared: {error}. It needs the network to download"
-        # Whether the last launch had no installation, and then said that it lacked packages.
         self._is_unprepared = self._was_not_cached = False
         self._pending_advice: set[str] = set()
-        self._advice_given: set[str] = set()
 
     def resolve(self, server: StdioServer, paths: HostPaths, until: ExitStack) -> ResolvedServer:
         """Return what to launch for `server`, whose variables have been filled in.
 
         Blocks, and raises RefusedError. The folders that it names stay until `until` closes.
         """
-        if is_container(server) and not self._grants.is_unconfined:
-            raise RefusedError(UNCONFINABLE, final=True)
+        if commands.is_container(server) and not self._grants.is_unconfined:
+            raise RefusedError(commands.UNCONFINABLE, final=True)
         root, request, copy = self._plugin.root, self._request, None
-        identity = paths.identity(root)
+        cache = PackageCache(paths.state, paths.identity(root))
         if self._wants_copy:
-            copy = take_copy(root, copies_folder(paths.state, identity), self._grants.disk, until)
+            copy = take_copy(root, cache.copies_folder, self._grants.disk, until)
         was_not_cached, self._was_not_cached = self._was_not_cached, False
         is_shipped = bool(request and ships_packages(root, request))
-        cache = PackageCache(paths.state, identity)
         if request and not is_shipped and (record := cache.acquire(request.key, until)):
             self._is_unprepared = False
             tree = cache.tree(request.key, record)
@@ -99,9 +94,7 @@ class PackageResolver:
     def flush_advice(self) -> None:
         """Give the advice that has come up, each piece once."""
         while self._pending_advice:
-            if (advice := self._pending_advice.pop()) not in self._advice_given:
-                self._advice_given.add(advice)
-                self._advise(advice)
+            self._advise(self._pending_advice.pop())
 
     def on_stderr(self, line: str) -> None:
         """Note a line of the server's stderr that shows it to lack packages, or a private copy."""
@@ -132,7 +125,7 @@ def ships_packages(root: str, request: PackageRequest) -> bool:
         return False
     if not request.program and os.path.lexists(f"{modules}/.bin/{request.packages[0]}"):
         return True
-    for name, wanted in map(npm_dependency, request.packages):
+    for name, wanted in map(commands.npm_dependency, request.packages):
         file = os.path.realpath(os.path.join(modules, name, "package.json"))
         version = is_within(file, root) and read_manifest(file).get("version")
         if not version or wanted not in ("*", version):

@@ -15,16 +15,11 @@ from pathlib import Path
 from supervisor.launch import Job, JobResult
 from supervisor.launch.containment import is_within
 from supervisor.launch.folders import remove_tree
-from supervisor.packages.cache import InstallationRecord
+from supervisor.packages.cache import Installation, make_programs_executable
 from supervisor.packages.commands import PackageRequest, UnpreparableError, python_requirement
 from supervisor.packages.consent import ScriptConsent
-from supervisor.packages.job_runner import (
-    JobRunner,
-    PreparationError,
-    make_programs_executable,
-    output_of,
-)
-from supervisor.packages.uv_settings import uv_mirrors
+from supervisor.packages.job_runner import JobRunner, PreparationError, output_of
+from supervisor.packages.mirrors import uv_mirrors
 from supervisor.settings import MIB
 
 MAX_BUILDS = 20
@@ -50,7 +45,7 @@ finally:
 
 def install(
     request: PackageRequest, tree: str, runner: JobRunner, consent: ScriptConsent
-) -> InstallationRecord:
+) -> Installation:
     """Fetch the packages into a venv at `tree`, and build those without a wheel if allowed."""
     python, built = _find_python(request.python, runner), list[str]()
     with runner.scratch() as home, runner.scratch() as wheels:
@@ -71,7 +66,7 @@ def install(
     with runner.scratch() as home:
         argv = (python, "-I", "-S", "-m", "compileall", "-qq", "lib")
         runner.run(Job(argv, writable=(home, tree)))
-    return InstallationRecord(
+    return Installation(
         program=f"bin/{request.program}",
         runtime=python,
         packages=tuple(_label(tree, entry) for entry in request.packages),
@@ -100,9 +95,8 @@ class _UvFetcher:
             (site,) = Path(venv).glob("lib/*/site-packages")
             (site / "_trap.pth").write_text(f"import os; exec({_TRAP.format(home=self.home)!a})\n")
             # uv installs cached wheels before it builds. In this venv, their .pth files would run.
-            result = self._fetch(
-                venv, discarded, packages, "--no-build-isolation", "--target", discarded
-            )
+            mode = ("--no-build-isolation", "--target", discarded)
+            result = self._fetch(venv, discarded, packages, *mode)
         source = os.path.realpath(os.fsdecode(notes.read_bytes().partition(b"\0")[0] or b"/"))
         if not is_within(source, f"{self.home}/.cache"):
             if result.ok:

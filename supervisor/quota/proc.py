@@ -80,9 +80,8 @@ def proportional(folder: str) -> ProcMemory:
     try:
         amounts = _read_amounts(f"{folder}/smaps_rollup")
         keys = (b"Pss_Anon", b"SwapPss", b"Private_Hugetlb", b"Shared_Hugetlb")
-        return ProcMemory(
-            sum(amounts[key] for key in keys), amounts[b"Pss_Shmem"], undivided.page_tables
-        )
+        private = sum(amounts[key] for key in keys)
+        return ProcMemory(private, amounts[b"Pss_Shmem"], undivided.page_tables)
     except (PermissionError, KeyError):
         return undivided
 

@@ -10,10 +10,8 @@ from contextlib import suppress
 from msgspec import Struct
 
 from supervisor.quota import files, rules
-from supervisor.quota.disk_monitor import DiskMonitor, FolderCounter, UsageCounter
 from supervisor.quota.sizes import format_size
 from supervisor.quota.tree import ProcessTree, memory_in_use
-from supervisor.quota.values import Strength
 from supervisor.settings import Quota
 
 # A large tree is checked less often. After a check, a watch rests for REST_FACTOR times as long as
@@ -23,7 +21,7 @@ _CORES = os.cpu_count() or 1
 _RESOURCES = {"memory": "memory", "temp": "temp space", "disk": "disk space"}
 
 
-class WatchSpec(Struct, frozen=True, kw_only=True):
+class WatchSpec(Struct, frozen=True):
     """What a `LimitWatch` measures, and against which caps.
 
     disk   Counts the plugin's persistent folders. All of its children share this counter.
@@ -32,8 +30,8 @@ class WatchSpec(Struct, frozen=True, kw_only=True):
     """
 
     quota: Quota
-    strengths: Mapping[str, Strength]
-    disk: FolderCounter
+    strengths: Mapping[str, rules.Strength]
+    disk: files.FolderCounter
     temp: str | None
     tmpfs: Sequence[str]
 
@@ -48,7 +46,7 @@ class LimitWatch:
     tree is paused only then, since that task sees to it that the tree is resumed.
     """
 
-    def __init__(self, spec: WatchSpec, leader: int, pid: int, disks: DiskMonitor) -> None:
+    def __init__(self, spec: WatchSpec, leader: int, pid: int, disks: files.DiskMonitor) -> None:
         self.rss: int | None = None
         self.breach: str | None = None
         self.on_breach: Callable[[], None] | None = None
@@ -61,9 +59,9 @@ class LimitWatch:
         self._cpu_credit = rules.MAX_CREDIT * spec.quota.cpu
         self._has_run = self._has_new_usage = True
         self._pause_lock = threading.Lock()
-        self._counters = [spec.disk, UsageCounter(self._count_unlinked)]
+        self._counters = [spec.disk, files.UsageCounter(self._count_unlinked)]
         if spec.temp:
-            self._counters.append(FolderCounter([spec.temp], "temp", spec.quota.temp))
+            self._counters.append(files.FolderCounter([spec.temp], "temp", spec.quota.temp))
         self._tmpfs_fds: list[int] = []
         self._tmpfs_lock = threading.Lock()
 

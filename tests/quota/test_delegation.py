@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from supervisor.quota.delegation import CgroupDelegation
+from supervisor.quota.cgroup import CgroupDelegation
 from supervisor.quota.limiter import Limiter
-from supervisor.quota.values import Isolation
+from supervisor.quota.rules import Isolation
 from supervisor.settings import Quota
 from tests.support.workbench import write
 

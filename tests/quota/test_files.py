@@ -5,10 +5,10 @@ import os
 import pytest
 
 from supervisor.quota import files
-from supervisor.quota.delegation import CgroupDelegation
-from supervisor.quota.disk_monitor import DiskMonitor, FolderCounter, UsageCounter
+from supervisor.quota.cgroup import CgroupDelegation
+from supervisor.quota.files import DiskMonitor, FolderCounter, UsageCounter
 from supervisor.quota.limiter import Limiter
-from supervisor.quota.values import Isolation, OverQuotaError
+from supervisor.quota.rules import Isolation, OverQuotaError
 from supervisor.settings import Quota
 from tests.support.workbench import eventually
 

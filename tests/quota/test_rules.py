@@ -5,8 +5,7 @@ from resource import RLIM_INFINITY, RLIMIT_CORE, RLIMIT_NOFILE, RLIMIT_NPROC
 import pytest
 
 from supervisor.quota import format_size, parse_size, rules
-from supervisor.quota.rules import HostAccount
-from supervisor.quota.values import Isolation
+from supervisor.quota.rules import HostAccount, Isolation
 from supervisor.settings import Quota
 
 ROOT, USER, OLD = HostAccount(True, (6, 1)), HostAccount(False, (6, 1)), HostAccount(False, (5, 13))
@@ -44,16 +43,20 @@ def test_a_bad_size_is_told_how_to_be_written(text):
         (Isolation(), ROOT, ["memory", "cpu"], {"memory", "cpu"}),
     ],
 )
-def test_a_cap_is_hard_only_where_linux_enforces_it(isolation, account, by_cgroup, hard):
-    strengths = rules.strengths(isolation, account, by_cgroup)
+def test_a_cap_is_hard_only_where_linux_enforces_it(
+    isolation, account, by_cgroup, hard, monkeypatch
+):
+    monkeypatch.setattr(rules, "getrlimit", lambda _: (0, RLIM_INFINITY))
+    strengths = account.strengths(isolation, by_cgroup)
     assert {key for key in strengths if strengths[key] == "hard"} == {"open_files", *hard}
-    limits = rules.rlimits(Quota(), isolation, account, lambda _: (0, RLIM_INFINITY))
+    limits = account.rlimits(Quota(), isolation)
     assert (RLIMIT_NPROC in limits) == ("processes" in hard)
     assert (limits[RLIMIT_NOFILE], limits[RLIMIT_CORE]) == ((1024, 4096), (0, 0))
 
 
-def test_no_rlimit_is_above_our_own():
-    limits = rules.rlimits(Quota(), NAMESPACES, USER, lambda _: (10, 300))
+def test_no_rlimit_is_above_our_own(monkeypatch):
+    monkeypatch.setattr(rules, "getrlimit", lambda _: (10, 300))
+    limits = USER.rlimits(Quota(), NAMESPACES)
     assert limits[RLIMIT_NOFILE] == limits[RLIMIT_NPROC] == (300, 300)
 
 

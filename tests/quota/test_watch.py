@@ -10,10 +10,10 @@ import psutil
 import pytest
 import trio
 
-from supervisor.quota.delegation import CgroupDelegation
+from supervisor.quota.cgroup import CgroupDelegation
 from supervisor.quota.limiter import Limiter
+from supervisor.quota.rules import Isolation
 from supervisor.quota.tree import ProcessTree
-from supervisor.quota.values import Isolation
 from supervisor.settings import Quota
 from tests.support.workbench import until
 

@@ -137,8 +137,8 @@ class LandlockBackend(ShimBackend):
         return replace(super().report(error), enforces=enforces, gaps=tuple(gaps))
 
 
-# The strongest first.
-BACKENDS: tuple[type[ShimBackend], ...] = (NamespaceBackend, LandlockBackend, UnconfinedBackend)
+_STRONGEST_FIRST = NamespaceBackend, LandlockBackend, UnconfinedBackend
+BACKENDS = {backend.features.tier: backend for backend in _STRONGEST_FIRST}
 
 
 def _is_root() -> bool:

@@ -23,21 +23,17 @@ DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
 
 def abi_version() -> int:
     """The Landlock ABI of this Linux: 0 if it has no Landlock, or a seccomp filter hides it."""
-    try:
+    with suppress(OSError):
         return landlockpy.abi_version()
-    except OSError:
-        return 0
+    return 0
 
 
 def full_ruleset(spec: LaunchSpec, abi: int, fds: ExitStack) -> int:
     """The ruleset of the landlock tier: only the paths of `spec`, and no signal to the outside."""
-    ruleset = fds.enter_context(
-        Ruleset(
-            handled_fs=fs_for_abi(abi),
-            handled_net=net_for_abi(0 if spec.shares_network else abi),
-            scoped=scope_for_abi(abi) & (Scope.SIGNAL | Scope.ABSTRACT_UNIX_SOCKET),
-        )
-    )
+    network = net_for_abi(0 if spec.shares_network else abi)
+    scoped = scope_for_abi(abi) & (Scope.SIGNAL | Scope.ABSTRACT_UNIX_SOCKET)
+    ruleset = Ruleset(handled_fs=fs_for_abi(abi), handled_net=network, scoped=scoped)
+    fds.enter_context(ruleset)
     for paths, access in ((spec.readable, READ_ACCESS), (spec.writable, WRITE_ACCESS)):
         for pinned in paths:
             is_folder = stat.S_ISDIR(os.fstat(pinned.fd).st_mode)
