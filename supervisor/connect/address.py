@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from supervisor.connect.lines import Line, decode
+
 PROTOCOL_VERSION = 1
 SYSTEM_SOCKET = "/run/plugsup/daemon.sock"
 MAX_ADDRESS_BYTES = 107
@@ -93,13 +95,9 @@ def dial(path: str, command: str, **arguments: object) -> socket.socket:
     return connection
 
 
-def read_answer(line: bytes | bytearray) -> dict[str, Any]:
+def read_answer(line: Line) -> dict[str, Any]:
     """Return the result in the daemon's first line, or raise its refusal as a DaemonError."""
-    try:
-        answer = json.loads(line)
-    except (ValueError, RecursionError):
-        answer = None
-    match answer:
+    match decode(line):
         case {"result": dict(result)}:
             return result
         case {"error": str(message)}:

@@ -14,7 +14,7 @@ import math
 import os
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from supervisor.connect.lines import Id, Line, decode, encode, id_and_method, skim
@@ -54,6 +54,10 @@ class ResumableSession:
 
     Lines for the agent go to `to_agent`, and those for the daemon wait in `queue`. Nothing more may
     be sent while `barrier` is unanswered, because the daemon serves requests side by side.
+
+    Every daemon numbers its requests from 1, so the agent gets our numbers, and `_daemon_requests`
+    maps ours to theirs. `_setup` has the parameters of what the agent has set up, by method and
+    URI, in the order to do it again.
     """
 
     def __init__(self, to_agent: Callable[[Line], None]) -> None:
@@ -62,9 +66,7 @@ class ResumableSession:
         self._to_agent = to_agent
         self._pending: dict[Id, QueuedMessage] = {}
         self._ids = itertools.count(1)
-        # Every daemon numbers its requests from 1, so the agent gets our numbers: ours -> theirs.
         self._daemon_requests: dict[Id, Id] = {}
-        # What the agent has set up, in the order to do it again: method and URI -> parameters.
         self._setup: dict[tuple[str, str], Any] = {}
         self._capabilities: dict[str, Any] = {}
 
@@ -190,12 +192,8 @@ class ResumableSession:
             self._capabilities = result.get("capabilities", self._capabilities)
 
     def _catch_up(self, wanted: dict[str, Any], **tag: object) -> None:
-        """Report a change of everything in the filter `wanted`, since any may have been missed."""
-        for kind in LISTS:
-            if wanted.get(f"{kind}ListChanged"):
-                self._notify(f"notifications/{kind}/list_changed", **tag)
-        for uri in wanted.get("resourceSubscriptions") or ():
-            self._notify("notifications/resources/updated", uri=uri, **tag)
+        for line in every_change(wanted, **tag):
+            self._to_agent(line)
 
     def _replay(self, method: str, params: Any) -> QueuedMessage:
         id = None if method == INITIALIZED else f"plugsup-{os.urandom(8).hex()}"
@@ -214,6 +212,15 @@ class ResumableSession:
 
     def _notify(self, method: str, /, **params: object) -> None:
         self._to_agent(encode(method=method, params=params))
+
+
+def every_change(wanted: Mapping[str, Any], **tag: object) -> list[bytes]:
+    """Notifications that all in the filter `wanted` has changed, for a client who missed some."""
+    kinds = [kind for kind in LISTS if wanted.get(f"{kind}ListChanged")]
+    lines = [encode(method=f"notifications/{kind}/list_changed", params=tag) for kind in kinds]
+    for uri in wanted.get("resourceSubscriptions") or ():
+        lines.append(encode(method="notifications/resources/updated", params={**tag, "uri": uri}))
+    return lines
 
 
 def _is_echo(id: object, ours: Id) -> bool:

@@ -12,20 +12,17 @@ from typing import Any
 
 import msgspec
 import trio
+from trio import to_thread
 
 from supervisor.connect.address import PROTOCOL_VERSION
-from supervisor.daemon.control import (
-    GROUP_COMMANDS,
-    ControlCommands,
-    DaemonHello,
-    DaemonRefusalError,
-    send_line,
-)
+from supervisor.daemon.control import ControlCommands, DaemonHello, DaemonRefusalError, send_line
 from supervisor.daemon.listener import DaemonListener, PeerIdentity
 from supervisor.gateway import serve_connection
 from supervisor.kernel import Caller, Kernel
 from supervisor.kernel.model.events import Notifier
 
+# What a member of the daemon's group may do.
+GROUP_COMMANDS = ("connect", "status", "describe")
 HELLO_SECONDS = 5
 HELLO_BYTES = 32 * 1024
 # Connections at once. Each kind has its own, so that agents cannot lock an operator out.
@@ -42,13 +39,9 @@ class Acceptor:
         self._kernel, self._listener, self._control = kernel, listener, control
         self._unidentified = trio.Semaphore(MAX_UNIDENTIFIED)
         self._open_by_kind: Counter[str] = Counter()
-        self._agents: set[trio.SocketStream] = set()
+        self.agents: set[trio.SocketStream] = set()
         self._agent_left = Notifier()
         self._is_closing = False
-
-    @property
-    def agent_count(self) -> int:
-        return len(self._agents)
 
     async def accept(self, clients: trio.Nursery) -> None:
         """Accept until cancelled. The connections are served in `clients`, and outlast this."""
@@ -73,10 +66,10 @@ class Acceptor:
         An agent's next write fails, which tells its bridge that the request was never read.
         """
         self._is_closing = True
-        for stream in self._agents:
+        for stream in self.agents:
             with suppress(OSError):
                 stream.socket.shutdown(socket.SHUT_RD)
-        while self._agents:
+        while self.agents:
             await self._agent_left.wait()
 
     async def _handle(self, connection: socket.socket) -> None:
@@ -118,19 +111,17 @@ class Acceptor:
     ) -> None:
         if self._is_closing:
             raise DaemonRefusalError("the daemon is stopping. Try again")
-        self._agents.add(stream)
+        self.agents.add(stream)
         try:
             # In a thread, because the path may lie on a network mount that hangs.
-            workspace = await trio.to_thread.run_sync(
-                peer.vet_workspace, claimed, abandon_on_cancel=True
-            )
-            caller = Caller(f"uid {peer.user} pid {peer.pid}", uuid.uuid4().hex, workspace)
+            folder = await to_thread.run_sync(peer.vet_workspace, claimed, abandon_on_cancel=True)
+            caller = Caller(f"uid {peer.user} pid {peer.pid}", uuid.uuid4().hex, folder)
             limits = {"message_bytes": self._kernel.limits.message_bytes}
             await send_line(stream, {"result": limits})
             fd = stream.socket.fileno()
             await serve_connection(self._kernel, fd, fd, caller)
         finally:
-            self._agents.discard(stream)
+            self.agents.discard(stream)
             self._agent_left.notify()
 
 

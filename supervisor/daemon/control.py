@@ -14,8 +14,6 @@ from supervisor.daemon.log import DaemonLogEntry, LogBuffer
 from supervisor.kernel import Kernel
 from supervisor.telemetry import Meter
 
-# What a member of the daemon's group may do.
-GROUP_COMMANDS = ("connect", "status", "describe")
 SEND_SECONDS = 10
 
 _encoder = msgspec.json.Encoder(
@@ -83,7 +81,7 @@ class ControlCommands(Struct, frozen=True):
 
     async def _send_logs(self, stream: trio.SocketStream, hello: DaemonHello) -> None:
         plugin = hello.plugin
-        if not (plugin is None or plugin in self.kernel.plugins or plugin in self.log):
+        if not (plugin is None or plugin in self.kernel.plugins or plugin in self.log.by_plugin):
             raise DaemonRefusalError(f"there is no plugin {plugin}. `plugsup status` lists them")
         with self.log.follow(plugin) as follower:
             history = self.log.history(plugin, hello.last)

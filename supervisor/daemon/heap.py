@@ -11,10 +11,12 @@ TRIM_SECONDS = 5
 
 
 async def keep_heap_small() -> None:
-    """Collect garbage at the usual pace, and return free memory to the system, until cancelled."""
-    # What remains of an ended process or client is cyclic, and only the collector frees it.
+    """Collect garbage at the usual pace, and return free memory to the system, until cancelled.
+
+    What remains of an ended process or client is cyclic, and only the collector frees it. And glibc
+    keeps the freed buffers of large messages while anything lies above them in its heap.
+    """
     gc.set_threshold(COLLECT_AFTER)
-    # glibc keeps the freed buffers of large messages while anything lies above them in its heap.
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
     while trim:
         await trio.sleep(TRIM_SECONDS)

@@ -131,7 +131,7 @@ class _Daemon:
         async with self._reloading:
             if self._accepting.cancel_called:
                 raise DaemonRefusalError("the daemon is stopping")
-            self._notifier.reloading()
+            self._notifier.send(RELOADING=1, MONOTONIC_USEC=time.monotonic_ns() // 1000)
             try:
                 changes = await reload(self._kernel, self._options)
             except (ConfigError, OSError) as error:
@@ -164,7 +164,7 @@ class _Daemon:
             "pid": os.getpid(),
             "version": VERSION,
             "uptime": round(time.monotonic() - self._started_at),
-            "agents": self._acceptor.agent_count,
+            "agents": len(self._acceptor.agents),
             "http": self._url,
             "plugins": list(self._kernel.plugins),
             "rejected": list(map(printable, self._kernel.rejected)),

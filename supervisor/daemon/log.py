@@ -81,16 +81,13 @@ class LogBuffer:
     """The last `kept` entries of each plugin, and the followers of new entries."""
 
     def __init__(self, kept: int) -> None:
-        self._history: dict[str, deque[DaemonLogEntry]] = defaultdict(lambda: deque(maxlen=kept))
+        self.by_plugin: dict[str, deque[DaemonLogEntry]] = defaultdict(lambda: deque(maxlen=kept))
         self._followers: set[LogFollower] = set()
         self._numbers = itertools.count(1)
 
-    def __contains__(self, plugin: str) -> bool:
-        return plugin in self._history
-
     def add_to_history(self, event: Event) -> DaemonLogEntry:
         entry = DaemonLogEntry(next(self._numbers), time.time(), event)
-        self._history[event.plugin].append(entry)
+        self.by_plugin[event.plugin].append(entry)
         return entry
 
     def add(self, event: Event) -> None:
@@ -99,7 +96,7 @@ class LogBuffer:
             follower.offer(entry)
 
     def history(self, plugin: str | None, last: int) -> list[DaemonLogEntry]:
-        chosen = [entries for name, entries in self._history.items() if plugin in (None, name)]
+        chosen = [entries for name, entries in self.by_plugin.items() if plugin in (None, name)]
         return list(deque(heapq.merge(*chosen), maxlen=last))
 
     @contextmanager
@@ -145,8 +142,8 @@ async def open_log(
         stderr.close()
 
     async def write() -> None:
+        """Write in a thread, because a stderr that nobody reads must not stall the kernel."""
         while entries := await stderr.take():
-            # In a thread, because a stderr that nobody reads must not stall the kernel.
             unwritten = [entry.event for entry in entries]
             await trio.to_thread.run_sync(_write, unwritten, abandon_on_cancel=True)
         nursery.cancel_scope.cancel()

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import time
 from contextlib import suppress
 
 import trio
@@ -34,9 +33,6 @@ class SystemdNotifier:
             text = "".join(f"{key}={printable(str(value), 300)}\n" for key, value in fields.items())
             with suppress(OSError), short_address(self._address) as address:
                 self._socket.sendto(text.encode(), address)
-
-    def reloading(self) -> None:
-        self.send(RELOADING=1, MONOTONIC_USEC=time.monotonic_ns() // 1000)
 
     async def feed_watchdog(self) -> None:
         """Ping the watchdog: from a task, not a thread, so that a stuck event loop is noticed."""

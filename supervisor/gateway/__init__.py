@@ -6,7 +6,7 @@
     router        takes a request for a tool, prompt, resource or completion to the kernel
     changes       tells a client of changes to lists and resources
     clients       puts a child's questions to a legacy client; `parking` does so for a modern one
-    tool_view     shortens the list of tools; `tool_search` finds those that it leaves out
+    tool_view     shortens the list of tools, and finds those that it leaves out
     skills        serves the plugins' skills
     eras          converts results between the versions of MCP
 

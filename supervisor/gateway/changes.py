@@ -1,7 +1,6 @@
 """Tell a client of changes: to the lists, and to the resources that it subscribed to."""
 
 from collections.abc import Callable, Collection
-from typing import NoReturn
 
 import trio
 
@@ -42,8 +41,8 @@ class ChangeNotifier:
         self._listed.add(kind)
         self._sent_versions[kind] = self._kernel.list_changes.versions[kind]
 
-    async def announce_to_legacy(self) -> NoReturn:
-        """Announce changes to the lists that the client has fetched, and every withdrawn tool."""
+    async def announce_to_legacy(self) -> None:
+        """Until cancelled, announce changes to the fetched lists, and every withdrawn tool."""
         changes = self._kernel.list_changes
         withdrawals, was_fixed = changes.withdrawals, self._view.is_fixed
         while True:
@@ -54,26 +53,26 @@ class ChangeNotifier:
                 self._standing.notify(LIST_CHANGED[kind], {})
             withdrawals, was_fixed = changes.withdrawals, self._view.is_fixed
 
-    async def subscribe(self, uri: str, nursery: trio.Nursery) -> Error | None:
-        """Subscribe a legacy client to a resource, or return why not."""
+    async def subscribe(self, uri: str, nursery: trio.Nursery) -> object:
+        """Subscribe a legacy client to a resource. Return the empty result, or an `Error`."""
         if uri in self._subscribed:
-            return None
+            return {}
         scope = self._subscribed[uri] = trio.CancelScope()
         # Should the start be cancelled, the subscription is forgotten as if it were refused.
-        refusal: object = _TOO_MANY
+        refusal: Error | None = _TOO_MANY
         try:
             refusal = await nursery.start(self._follow, uri, self._notify_updated, scope)
         finally:
             if refusal and self._subscribed.get(uri) is scope:
                 del self._subscribed[uri]
-        return refusal if isinstance(refusal, Error) else None
+        return refusal or {}
 
     def unsubscribe(self, uri: str) -> None:
         if scope := self._subscribed.pop(uri, None):
             scope.cancel()
 
-    async def listen(self, id: Id, wanted: ListenFilter | None, channel: ClientChannel) -> NoReturn:
-        """Serve `subscriptions/listen`. Updates wait until the acknowledgement has been sent."""
+    async def listen(self, id: Id, wanted: ListenFilter | None, channel: ClientChannel) -> None:
+        """Serve `subscriptions/listen` until cancelled. Updates wait for the acknowledgement."""
         wanted = wanted or ListenFilter()
         tag, changes = {"_meta": {META + "subscriptionId": id}}, self._kernel.list_changes
         sent, was_fixed = dict(changes.versions), self._view.is_fixed
@@ -101,7 +100,6 @@ class ChangeNotifier:
                     channel.notify(LIST_CHANGED[kind], tag)
                 was_fixed = self._view.is_fixed
                 await changes.changed.wait()
-        raise AssertionError("only cancellation ends it")
 
     def _notify_updated(self, uri: str) -> None:
         self._standing.notify(UPDATED, {"uri": uri})

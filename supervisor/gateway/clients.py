@@ -7,7 +7,7 @@ from typing import Protocol
 
 from msgspec import Raw, Struct
 
-from supervisor.ipc import INTERNAL_ERROR, Error, NoReply, is_object, parse
+from supervisor.ipc import INTERNAL_ERROR, Error, NoReply, is_object, members_of, parse
 from supervisor.kernel import CAPABILITY_BY_METHOD, ELICIT, Ask, can_elicit
 from supervisor.kernel.model.calls import Client, Question
 
@@ -26,12 +26,6 @@ class _ApprovalAnswer(Struct):
     """The result of an elicitation."""
 
     action: str
-
-
-def members_of(raw: Raw) -> dict[str, Raw]:
-    """The members of a JSON object. Anything else has none."""
-    members = parse(raw, dict[str, Raw])
-    return {} if isinstance(members, Error) else members
 
 
 def usable_capabilities(capabilities: Raw) -> dict[str, Raw]:

@@ -3,29 +3,15 @@
 import os
 import uuid
 from contextlib import ExitStack
-from typing import NoReturn
 
 import msgspec
 import trio
 from msgspec import Raw
 
+from supervisor import ipc
 from supervisor.gateway.schema import CancelledParams
 from supervisor.gateway.session import GatewaySession
-from supervisor.ipc import (
-    INTERNAL_ERROR,
-    OVER_BUDGET,
-    Error,
-    Id,
-    InvalidMessage,
-    NoReply,
-    Notification,
-    Peer,
-    PeerLimits,
-    Request,
-    Valve,
-    Wire,
-    parse,
-)
+from supervisor.ipc import INTERNAL_ERROR, OVER_BUDGET, Error, Id, Request, Wire, parse
 from supervisor.kernel import Caller, Kernel
 
 # How long requests may still take after the end of input, as when they were piped in.
@@ -38,8 +24,9 @@ class _LineConnection:
 
     def __init__(self, kernel: Kernel, wire: Wire, caller: Caller) -> None:
         limits = kernel.limits
-        peer_limits = PeerLimits(limits.message_bytes, limits.nesting, limits.calls_in_flight)
-        self.peer = Peer(wire, self, peer_limits, wire.send_valve)
+        peer_limits = ipc.PeerLimits(limits.message_bytes, limits.nesting, limits.calls_in_flight)
+        self.peer = ipc.Peer(wire, self, peer_limits, wire.send_valve)
+        self.request = self.peer.request
         self.session = GatewaySession(kernel, caller, self)
         self.listen_ids: set[Id] = set()
         self._wire = wire
@@ -55,11 +42,8 @@ class _LineConnection:
             self._held[method, msgspec.json.encode(params)] = None
             self._has_held.set()
 
-    async def request(self, method: str, params: object) -> Raw | Error | NoReply:
-        return await self.peer.request(method, params)
-
-    async def release_held(self) -> NoReturn:
-        """Send the held notifications whenever the client has caught up."""
+    async def release_held(self) -> None:
+        """Send the held notifications whenever the client has caught up, until cancelled."""
         while True:
             await self._has_held.wait()
             await self._wire.send_valve.wait()
@@ -81,13 +65,13 @@ class _LineConnection:
                 return Error(INTERNAL_ERROR, f"The reply was dropped, unread: {OVER_BUDGET}")
         return outcome
 
-    def on_notification(self, notification: Notification) -> None:
+    def on_notification(self, notification: ipc.Notification) -> None:
         if notification.method != "notifications/cancelled":
             self.session.on_notification(notification.method)
         elif not isinstance(cancellation := parse(notification.params, CancelledParams), Error):
             self.peer.cancel(cancellation.request_id)
 
-    def on_invalid_message(self, message: InvalidMessage) -> None:
+    def on_invalid_message(self, message: ipc.InvalidMessage) -> None:
         self.peer.reply(message.id if message.is_request else None, message.error)
 
     def on_abandon(self, id: Id) -> None:
@@ -110,7 +94,7 @@ async def serve_connection(
 
     A kernel's only client has the whole budget, and pauses the children's output when it is behind.
     """
-    budget, valve = kernel.share_of_budget(), Valve()
+    budget, valve = kernel.share_of_budget(), ipc.Valve()
     if is_only_client:
         budget, valve = kernel.budget, kernel.intake
     wire = Wire(read_fd, write_fd, kernel.limits.backlog_bytes, budget, valve)

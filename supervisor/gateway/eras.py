@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import msgspec
 from msgspec import Raw, Struct
 
-from supervisor.ipc import INVALID_PARAMS, Error, is_object, parse
+from supervisor.ipc import INVALID_PARAMS, Error, is_object, members_of, parse, to_raw
 from supervisor.kernel import Tool, ToolResult
 from supervisor.kernel.model import protocol
 from supervisor.kernel.model.calls import text_block
@@ -29,12 +29,6 @@ class _TypedMember(Struct):
     uri: str = ""
 
 
-class _OutputSchemaMember(Struct, rename="camel"):
-    """What is needed of a tool's definition."""
-
-    output_schema: _TypedMember = msgspec.field(default_factory=lambda: _TypedMember("object"))
-
-
 class _CachingMembers(Struct, rename="camel"):
     """What a result says about how it may be cached."""
 
@@ -52,17 +46,17 @@ def version_of(meta: dict[str, Raw], negotiated: str) -> str | Error:
         return Error(INVALID_PARAMS, f"_meta needs {VERSION_KEY} and {CAPABILITIES_KEY}")
     if version != MODERN_VERSION and version not in protocol.LEGACY_VERSIONS:
         data = {"supported": [MODERN_VERSION, *protocol.LEGACY_VERSIONS], "requested": version}
-        return Error(protocol.UNSUPPORTED_VERSION, "Unsupported protocol version", _raw(data))
+        return Error(protocol.UNSUPPORTED_VERSION, "Unsupported protocol version", to_raw(data))
     return version
 
 
-def gateway_result(version: str, result: Mapping[str, object]) -> Mapping[str, object]:
-    """A result of the gateway's own, with the members that the modern era adds to each."""
+def no_completion(version: str) -> object:
+    result: dict[str, object] = {"completion": {"values": []}}
     return {**_MODERN_MEMBERS, **result} if version == MODERN_VERSION else result
 
 
 def uncacheable_result(version: str, result: Mapping[str, object] | Error) -> object:
-    """Like `gateway_result`, and not to be cached, since children come and go. Errors pass."""
+    """A result of the gateway's own, not to be cached as children come and go. Errors pass."""
     if version != MODERN_VERSION or isinstance(result, Error):
         return result
     return {**_MODERN_MEMBERS, **_NOT_REUSABLE, **result}
@@ -94,14 +88,14 @@ def resource_error(version: str, error: Error, uri: str) -> Error:
     if error.code not in (NO_SUCH_RESOURCE, INVALID_PARAMS):
         return error
     code = INVALID_PARAMS if version == MODERN_VERSION else NO_SUCH_RESOURCE
-    return Error(code, error.message, error.data or _raw({"uri": uri}))
+    return Error(code, error.message, error.data or to_raw({"uri": uri}))
 
 
 def tool_for(version: str, tool: Tool) -> Raw:
     """A tool's definition. For a legacy client it loses an output schema that is no object's."""
     if version != MODERN_VERSION and b'"outputSchema"' in tool.raw:
-        parsed = parse(tool.raw, _OutputSchemaMember)
-        if isinstance(parsed, Error) or parsed.output_schema.type != "object":
+        schema = parse(members_of(tool.raw).get("outputSchema", b'{"type":"object"}'), _TypedMember)
+        if isinstance(schema, Error) or schema.type != "object":
             tool = tool.without_output_schema()
     return Raw(tool.raw)
 
@@ -139,10 +133,6 @@ def _with_members(raw: Raw, more: Mapping[str, object]) -> Raw:
     members = bytes(raw)[:-1].rstrip()
     comma = b"" if members == b"{" else b","
     return Raw(b"".join((members, comma, msgspec.json.encode(more)[1:])))
-
-
-def _raw(value: object) -> Raw:
-    return Raw(msgspec.json.encode(value))
 
 
 def _block_for(version: str, block: Raw) -> object:

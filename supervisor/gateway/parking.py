@@ -13,8 +13,8 @@ from hashlib import sha256
 import trio
 from msgspec import Raw, Struct
 
-from supervisor.gateway.clients import ClientChannel, members_of
-from supervisor.ipc import INTERNAL_ERROR, INVALID_PARAMS, Error
+from supervisor.gateway.clients import ClientChannel
+from supervisor.ipc import INTERNAL_ERROR, INVALID_PARAMS, Error, members_of
 from supervisor.kernel import ANSWER_TIMEOUT
 from supervisor.kernel.model.calls import Question
 from supervisor.kernel.model.events import Notifier
@@ -28,6 +28,7 @@ UNKNOWN_TICKET = Error(
 )
 BUG_ERROR = Error(INTERNAL_ERROR, "plugsup failed on this request; see its log")
 _ENDED = Error(INTERNAL_ERROR, "the client's request has ended")
+_Work = Callable[[], Awaitable[object]]
 
 
 class _QuestionRound(Struct, eq=False):
@@ -88,9 +89,7 @@ class ParkedRequests:
         self._report_bug = report_bug
         self._parked: dict[str, _ParkedRequest] = {}
 
-    async def begin(
-        self, client: ModernClient, call_key: bytes, work: Callable[[], Awaitable[object]]
-    ) -> object:
+    async def begin(self, client: ModernClient, call_key: bytes, work: _Work) -> object:
         """Start `work` in its own task. Return its outcome, or its first questions."""
         self._nursery.start_soon(self._run, client, work)
         return await self._next_result(client, call_key)
@@ -131,7 +130,7 @@ class ParkedRequests:
         questions = {key: q for key, q in asked.questions.items() if key not in asked.answers}
         return {"resultType": "input_required", "inputRequests": questions, "requestState": ticket}
 
-    async def _run(self, client: ModernClient, work: Callable[[], Awaitable[object]]) -> None:
+    async def _run(self, client: ModernClient, work: _Work) -> None:
         try:
             with client.work:
                 try:

@@ -1,6 +1,6 @@
 """Take a request for a tool, a prompt, a resource or a completion to whoever serves it."""
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from supervisor.gateway import eras
 from supervisor.gateway.skills import SkillsExtension
@@ -9,44 +9,41 @@ from supervisor.ipc import INTERNAL_ERROR, INVALID_PARAMS, Error
 from supervisor.kernel import Call, Kernel, ToolResult
 from supervisor.text import printable
 
-_NO_COMPLETION: dict[str, object] = {"completion": {"values": []}}
 
-
-class GatewayRouter:
+class GatewayRouter(Struct, frozen=True):
     """Has a method for each such request, which returns the reply for the client's `version`.
 
     The gateway's own tools and the skills are served here, and all else by the kernel.
     """
 
-    def __init__(self, kernel: Kernel, tool_view: ToolView, skills: SkillsExtension) -> None:
-        self._kernel = kernel
-        self._tool_view = tool_view
-        self._skills = skills
+    kernel: Kernel
+    tool_view: ToolView
+    skills: SkillsExtension
 
     async def call_tool(self, call: Call, version: str) -> object:
         if call.tool not in GATEWAY_TOOLS:
-            result = await self._kernel.dispatch(call)
+            result = await self.kernel.dispatch(call)
             return result.error or eras.result_for(version, result)
-        await self._kernel.wait_for_lists(call.caller)
-        resolved = await self._tool_view.resolve(call)
+        await self.kernel.wait_for_lists(call.caller)
+        resolved = await self.tool_view.resolve(call)
         if isinstance(resolved, ToolResult):
             return eras.result_for(version, resolved)
-        result = await self._kernel.dispatch(resolved)
+        result = await self.kernel.dispatch(resolved)
         # Through `call_tool` an unknown tool is no protocol error, since `call_tool` itself exists.
         error = result.error if resolved is call else None
         return error or eras.result_for(version, result)
 
     async def get_prompt(self, call: Call, version: str) -> object:
-        await self._kernel.wait_for_lists(call.caller)
-        if not (result := await self._kernel.resources.get_prompt(call)):
+        await self.kernel.wait_for_lists(call.caller)
+        if not (result := await self.kernel.resources.get_prompt(call)):
             return Error(INVALID_PARAMS, f"Unknown prompt: {printable(call.tool, 100)}")
         return _to_reply(result, version)
 
     async def read_resource(self, call: Call, version: str) -> object:
-        if self._skills.owns(uri := call.tool):
-            return eras.uncacheable_result(version, await self._skills.read(uri))
-        await self._kernel.wait_for_lists(call.caller, resources=True)
-        if not (result := await self._kernel.resources.read_resource(call)):
+        if skill_file := await self.skills.read(uri := call.tool):
+            return eras.uncacheable_result(version, skill_file)
+        await self.kernel.wait_for_lists(call.caller, resources=True)
+        if not (result := await self.kernel.resources.read_resource(call)):
             return eras.no_such_resource(version, uri)
         reply = _to_reply(result, version)
         if isinstance(reply, Error):
@@ -55,10 +52,10 @@ class GatewayRouter:
 
     async def complete(self, call: Call, version: str) -> object:
         """`call.arguments` are the request's parameters."""
-        await self._kernel.wait_for_lists(call.caller)
-        result = await self._kernel.resources.complete(call)
+        await self.kernel.wait_for_lists(call.caller)
+        result = await self.kernel.resources.complete(call)
         if result is None:
-            return eras.gateway_result(version, _NO_COMPLETION)
+            return eras.no_completion(version)
         return result if isinstance(result, Error) else _to_reply(result, version)
 
 

@@ -9,10 +9,8 @@ does so once, and the session remembers them. A modern one repeats them in each 
 """
 
 from functools import partial
-from typing import NoReturn
 
 import attrs
-import msgspec
 import trio
 from msgspec import Raw
 from msgspec.structs import replace
@@ -24,7 +22,8 @@ from supervisor.gateway.parking import BUG_ERROR, TICKET_PREFIX, ModernClient, P
 from supervisor.gateway.router import GatewayRouter
 from supervisor.gateway.skills import SkillsExtension
 from supervisor.gateway.tool_view import ToolView
-from supervisor.ipc import INVALID_PARAMS, METHOD_NOT_FOUND, Error, Request, is_object, parse
+from supervisor.ipc import INVALID_PARAMS, Error, Request, is_object, parse, to_raw
+from supervisor.ipc.messages import METHOD_NOT_FOUND
 from supervisor.kernel import LIST_KINDS, RESOURCES, TOOLS, Ask, Call, Caller, Kernel, ListKind
 from supervisor.kernel.model import protocol
 from supervisor.kernel.model.calls import Client, Progress
@@ -66,14 +65,13 @@ class GatewaySession:
         self._client = LegacyClient(standing, capabilities={}, log_level=None)
         self._ask: Ask | None = None
 
-    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> NoReturn:
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Hold the caller's run open and announce changes. Cancel this to end the session."""
         with self._kernel.session(self._caller):
             async with trio.open_nursery() as self._nursery:
                 self._parked = ParkedRequests(self._nursery, self._kernel.report_bug)
                 task_status.started()
                 await self._changes.announce_to_legacy()
-        raise AssertionError("only cancellation ends it")
 
     async def answer(self, request: Request, channel: ClientChannel | None = None) -> object:
         """Return a request's result or `Error`. A bug of ours costs only this one request.
@@ -114,7 +112,8 @@ class GatewaySession:
         match request.method, params:
             case "server/discover", _:
                 versions = [MODERN_VERSION, *LEGACY_VERSIONS]
-                result = {"supportedVersions": versions, "capabilities": self._capabilities()}
+                capabilities = CAPABILITIES | self._skills.capabilities()
+                result = {"supportedVersions": versions, "capabilities": capabilities}
                 return eras.uncacheable_result(MODERN_VERSION, result)
             case "subscriptions/listen", schema.ListenParams(notifications=wanted):
                 await self._changes.listen(request.id, wanted, channel or self._client.channel)
@@ -133,15 +132,11 @@ class GatewaySession:
             case "logging/setLevel", schema.LevelParams(level=level):
                 return self._set_level(level)
             case "resources/subscribe", schema.UriParams(uri=uri):
-                return await self._changes.subscribe(uri, self._nursery) or {}
+                return await self._changes.subscribe(uri, self._nursery)
             case "resources/unsubscribe", schema.UriParams(uri=uri):
                 self._changes.unsubscribe(uri)
                 return {}
         return Error(METHOD_NOT_FOUND, f"Method not found: {request.method[:100]}")
-
-    def _capabilities(self) -> dict[str, object]:
-        extensions = self._skills.capabilities()
-        return {**CAPABILITIES, **({"extensions": extensions} if extensions else {})}
 
     def _initialize(self, params: schema.InitializeParams) -> object:
         self._changes.is_initialized = True
@@ -151,7 +146,7 @@ class GatewaySession:
         self._set_client(LegacyClient(self._client.channel, capabilities, log_level=None))
         return {
             "protocolVersion": self._version,
-            "capabilities": self._capabilities(),
+            "capabilities": CAPABILITIES | self._skills.capabilities(),
             "serverInfo": protocol.IDENTITY,
         }
 
@@ -225,7 +220,7 @@ class GatewaySession:
         # Any other state is a modern child's own, and goes back to it with the answers.
         resumption = {"inputResponses": answers} if answers else {}
         if state is not None:
-            resumption["requestState"] = Raw(msgspec.json.encode(state))
+            resumption["requestState"] = to_raw(state)
         call = replace(
             call,
             on_progress=lambda progress: _report_progress(client, client.progress_token, progress),

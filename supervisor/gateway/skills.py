@@ -9,12 +9,10 @@ from contextlib import suppress
 from typing import TypeVar
 from urllib.parse import quote, unquote
 
-import msgspec
 import trio
-from msgspec import Raw
 
 from supervisor.bundle import Diagnostic, SkillStore
-from supervisor.ipc import INVALID_PARAMS, Error
+from supervisor.ipc import INVALID_PARAMS, Error, to_raw
 from supervisor.kernel import Kernel
 from supervisor.text import printable
 
@@ -30,18 +28,18 @@ _CONTROL = re.compile(rb"[\x00-\x08\x0b\x0e-\x1f]")
 
 
 class SkillsExtension:
-    """Lists and reads skills for one client. The disk is read in worker threads."""
+    """Lists and reads skills for one client.
+
+    The disk is read in worker threads, of which one client must not occupy all that the kernel has.
+    """
 
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
-        # One client must not occupy all the threads that the kernel has.
         self._threads = trio.CapacityLimiter(2)
 
     def capabilities(self) -> dict[str, object]:
-        return {EXTENSION: {}} if self._stores() else {}
-
-    def owns(self, uri: str) -> bool:
-        return self._locate(uri) is not None
+        """What to add to the gateway's capabilities."""
+        return {"extensions": {EXTENSION: {}}} if self._stores() else {}
 
     async def get(self, uri: str) -> dict[str, object] | Error:
         """Serve `skills/get`, whose URI is that of a SKILL.md."""
@@ -53,10 +51,10 @@ class SkillsExtension:
                     return {"skill": entries[0]}
         return _unknown(uri, "no valid skill has its SKILL.md there")
 
-    async def read(self, uri: str) -> dict[str, object] | Error:
-        """Serve `resources/read` for a skill's file."""
+    async def read(self, uri: str) -> dict[str, object] | Error | None:
+        """Serve `resources/read` for a skill's file. None if the URI is in no skill of ours."""
         if not (place := self._locate(uri)):
-            return _unknown(uri, "there is no such skill")
+            return None
         store, _, skill, path = place
 
         def read() -> dict[str, object] | Error:
@@ -134,5 +132,5 @@ def _contents(path: str, content: bytes) -> dict[str, str]:
 
 
 def _unknown(uri: str, reason: str) -> Error:
-    data = Raw(msgspec.json.encode({"uri": uri[:2000]}))
+    data = to_raw({"uri": uri[:2000]})
     return Error(INVALID_PARAMS, f"{printable(uri, 200)}: {printable(reason)}", data)

@@ -6,6 +6,7 @@ list is *fixed*: it holds only `search_tools`, `describe_tool` and `call_tool`.
 """
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import Annotated
@@ -14,7 +15,6 @@ import msgspec
 from attrs import evolve
 from msgspec import Meta, Raw, Struct
 
-from supervisor.gateway import tool_search
 from supervisor.ipc import Error, is_object, parse
 from supervisor.kernel import Call, Kernel, Tool, ToolResult
 from supervisor.kernel.model.calls import text_block
@@ -26,19 +26,25 @@ CALL_TOOL, DESCRIBE_TOOL, SEARCH_TOOLS = "call_tool", "describe_tool", "search_t
 GATEWAY_TOOLS = frozenset({CALL_TOOL, DESCRIBE_TOOL, SEARCH_TOOLS})
 # No tokenizer is every model's, so this is an estimate.
 BYTES_PER_TOKEN = 4
+# The bounds on a search. The first three are in characters.
+MAX_QUERY, MAX_SEARCHED, MAX_SUMMARY = 200, 1000, 120
+MAX_WORDS = 8
+PAGE_SIZE = 20
 
 _NO_ARGUMENTS = Raw(b"{}")
+_ANY_OBJECT = {"type": "object", "additionalProperties": True}
+
+
+def _definition(name: str, description: str, schema: object, hints: object) -> bytes:
+    definition = {"name": name, "description": description, "inputSchema": schema}
+    return msgspec.json.encode({**definition, "annotations": hints} if hints else definition)
 
 
 def _define(name: str, description: str, required: list[str], /, **properties: object) -> Tool:
-    definition: dict[str, object] = {
-        "name": name,
-        "description": description,
-        "inputSchema": {"type": "object", "properties": properties, "required": required},
-    }
-    if name != CALL_TOOL:
-        definition["annotations"] = {"readOnlyHint": True, "openWorldHint": False}
-    return Tool(name, plugin="", description=description, raw=msgspec.json.encode(definition))
+    schema = {"type": "object", "properties": properties, "required": required}
+    hints = {} if name == CALL_TOOL else {"readOnlyHint": True, "openWorldHint": False}
+    raw = _definition(name, description, schema, hints)
+    return Tool(name, plugin="", description=description, raw=raw)
 
 
 _NAME = {"type": "string", "description": "The tool's name."}
@@ -47,7 +53,7 @@ _CALL = _define(
     f"Call a tool that {SEARCH_TOOLS} found. Get its parameters from {DESCRIBE_TOOL} first.",
     ["name"],
     name=_NAME,
-    arguments={"type": "object", "additionalProperties": True},
+    arguments=_ANY_OBJECT,
 )
 _DESCRIBE = _define(
     DESCRIBE_TOOL, "Get the whole description of a tool, and its parameters.", ["name"], name=_NAME
@@ -133,7 +139,7 @@ class ToolView:
         if call.tool == SEARCH_TOOLS:
             if isinstance(asked := parse(call.arguments, _SearchToolsArguments), Error):
                 return ToolResult.failure(f"{SEARCH_TOOLS}: {asked.message}")
-            text = tool_search.search(tools.values(), asked.query or "", asked.offset or 0)
+            text = search(tools.values(), asked.query or "", asked.offset or 0)
             return ToolResult.of(text_block(text))
         if isinstance(named := parse(call.arguments, _NamedToolArguments), Error):
             return ToolResult.failure(f"{call.tool}: {named.message}")
@@ -152,13 +158,35 @@ def _brief(tool: Tool) -> Tool:
 
     The hints stay, because clients decide by them whether to ask their user.
     """
-    description = f"{tool_search.summary(tool)} (Call {DESCRIBE_TOOL} for its parameters.)".lstrip()
-    definition: dict[str, object] = {
-        "name": tool.name,
-        "description": description,
-        "inputSchema": {"type": "object", "additionalProperties": True},
-    }
-    if hints := hints_of(tool):
-        definition["annotations"] = hints
-    raw = msgspec.json.encode(definition)
+    description = f"{_summary(tool)} (Call {DESCRIBE_TOOL} for its parameters.)".lstrip()
+    raw = _definition(tool.name, description, _ANY_OBJECT, hints_of(tool))
     return evolve(tool, description=description, raw=raw) if len(raw) < len(tool.raw) else tool
+
+
+def _summary(tool: Tool) -> str:
+    """A description's beginning, on one line so that it cannot pose as another tool's entry."""
+    return printable(" ".join(tool.description[: 4 * MAX_SUMMARY].split()), MAX_SUMMARY)
+
+
+def search(tools: Iterable[Tool], query: str, offset: int) -> str:
+    """A page of the matching tools, best first, as text for a model.
+
+    It runs on the event loop, so all input is bounded.
+    """
+    words = list(dict.fromkeys(re.findall(r"[^\W_]+", query[:MAX_QUERY].lower())))[:MAX_WORDS]
+    ranked = sorted((-_score(tool, words), tool.name, tool) for tool in tools)
+    matches = [tool for score, _, tool in ranked if score or not words]
+    lines = [f"{tool.name}: {_summary(tool)}" for tool in matches[offset : offset + PAGE_SIZE]]
+    if (left := len(matches) - offset - PAGE_SIZE) > 0:
+        lines.append(f"({left} more: repeat with offset {offset + PAGE_SIZE})")
+    return "\n".join(lines) or "No tool matches. Try other words, or leave `query` out."
+
+
+def _score(tool: Tool, words: list[str]) -> int:
+    """Two points for a word in the name, one in the description. Repeating it gains nothing.
+
+    Only our own descriptions are searched whole, as that of `load_skill` is the index of skills.
+    """
+    text = tool.description[:MAX_SEARCHED] if tool.plugin else tool.description
+    name, text = tool.name.lower(), text.lower()
+    return sum(2 for word in words if word in name) + sum(1 for word in words if word in text)

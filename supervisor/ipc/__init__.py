@@ -25,9 +25,11 @@ from supervisor.ipc.messages import (
     Request,
     as_sent_id,
     is_object,
+    members_of,
     parse,
+    to_raw,
 )
-from supervisor.ipc.peer import Deadline, NoReply, Peer, PeerHandler, PeerLimits
+from supervisor.ipc.peer import Deadline, NoReply, Peer, PeerLimits
 from supervisor.ipc.wire import Wire, read_some
 
 __all__ = [
@@ -45,13 +47,14 @@ __all__ = [
     "NoReply",
     "Notification",
     "Peer",
-    "PeerHandler",
     "PeerLimits",
     "Request",
     "Valve",
     "Wire",
     "as_sent_id",
     "is_object",
+    "members_of",
     "parse",
     "read_some",
+    "to_raw",
 ]

@@ -127,6 +127,16 @@ def is_object(raw: Raw) -> bool:
     return memoryview(raw)[0] == ord("{")
 
 
+def to_raw(value: object) -> Raw:
+    return Raw(_encode(value))
+
+
+def members_of(raw: Raw | bytes) -> dict[str, Raw]:
+    """The members of a JSON object. Anything else has none."""
+    members = parse(raw, dict[str, Raw])
+    return {} if isinstance(members, Error) else members
+
+
 def decode(line: bytes | DroppedLine) -> Iterator[Message]:
     """The messages on a line: none if it is blank, several if it is a batch."""
     if isinstance(line, DroppedLine):

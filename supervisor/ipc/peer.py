@@ -94,7 +94,7 @@ class Peer:
         self._framer = Framer(limits.message_bytes, limits.nesting, wire.budget)
         self._last_id = 0
         self._waiting: dict[Id, _AwaitedReply] = {}
-        self._pool = RequestWorkers(handler.on_request, self.reply, limits.in_flight, wire.budget)
+        self._workers = RequestWorkers(handler.on_request, wire, limits.in_flight)
         self._closed: NoReply | None = None
         self._alarm = trio.CancelScope()
         self._alarm_at = math.inf
@@ -106,7 +106,7 @@ class Peer:
             for line in self._framer.feed(chunk):
                 handled = await self._receive_line(line, handlers, handled + 1)
         await self._receive_line(self._framer.finish(), handlers, 0)
-        self._pool.finish()
+        self._workers.finish()
 
     async def enforce_deadlines(self) -> None:
         """Time out each request whose deadline has passed. Runs until it is cancelled."""
@@ -170,7 +170,7 @@ class Peer:
 
     def cancel(self, id: Id) -> None:
         """Stop serving a request of the other end. It gets no reply."""
-        self._pool.cancel(id)
+        self._workers.cancel(id)
 
     def close(self, reason: str) -> None:
         """Give up on every request that waits, and release the buffers."""
@@ -204,7 +204,7 @@ class Peer:
         elif isinstance(message, Request):
             # An end that asks without reading the answers gets none: they would pile up.
             if not self._wire.send_valve.is_shut:
-                self._pool.submit(message, handlers)
+                self._workers.submit(message, handlers)
         else:
             refused = NoReply(f"its reply was refused: {message.error.message}", reached=True)
             if message.id is None or message.is_request or not self._resolve(message.id, refused):

@@ -4,8 +4,10 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
-from supervisor.ipc.backpressure import OVER_BUDGET, BufferBudget
-from supervisor.ipc.messages import INTERNAL_ERROR, INVALID_REQUEST, Error, Id, Request
+from supervisor.ipc import messages
+from supervisor.ipc.backpressure import OVER_BUDGET
+from supervisor.ipc.messages import Error, Id, Request, encode_reply
+from supervisor.ipc.wire import Wire
 
 MAX_IDLE_WORKERS = 32
 
@@ -19,16 +21,11 @@ class RequestWorkers:
     """
 
     def __init__(
-        self,
-        answer: Callable[[Request], Awaitable[object]],
-        reply: Callable[[Id, object], None],
-        max_in_flight: int,
-        budget: BufferBudget,
+        self, answer: Callable[[Request], Awaitable[object]], wire: Wire, max_in_flight: int
     ) -> None:
         self._answer = answer
-        self._reply = reply
+        self._send, self._budget = wire.send, wire.budget
         self._max_in_flight = max_in_flight
-        self._budget = budget
         self._busy: dict[Id, trio.CancelScope] = {}
         self._idle: dict[trio.lowlevel.Task, trio.CancelScope] = {}
         self._next_request: dict[trio.CancelScope, Request] = {}
@@ -37,7 +34,7 @@ class RequestWorkers:
     def submit(self, request: Request, nursery: trio.Nursery) -> None:
         """Give the request to an idle or a new worker, or refuse it at once."""
         if refusal := self._refusal(request):
-            self._reply(request.id, refusal)
+            self._send(encode_reply(request.id, refusal))
             return
         if self._idle:
             task, scope = self._idle.popitem()
@@ -61,12 +58,12 @@ class RequestWorkers:
 
     def _refusal(self, request: Request) -> Error | None:
         if request.id in self._busy:
-            return Error(INVALID_REQUEST, "a request with this id is in flight")
+            return Error(messages.INVALID_REQUEST, "a request with this id is in flight")
         if len(self._busy) >= self._max_in_flight:
             reason = f"{self._max_in_flight} requests are in flight (limits.calls_in_flight)"
-            return Error(INTERNAL_ERROR, reason)
+            return Error(messages.INTERNAL_ERROR, reason)
         if not self._budget.allows(request.weight):
-            return Error(INTERNAL_ERROR, OVER_BUDGET)
+            return Error(messages.INTERNAL_ERROR, OVER_BUDGET)
         return None
 
     async def _work(self, scope: trio.CancelScope) -> None:
@@ -89,7 +86,7 @@ class RequestWorkers:
             if not scope.cancel_called:
                 outcome = await self._answer(request)
             if not scope.cancel_called:
-                self._reply(request.id, outcome)
+                self._send(encode_reply(request.id, outcome))
         finally:
             self._budget.charge(-request.weight)
             if not scope.cancel_called:

@@ -13,11 +13,11 @@ from supervisor.egress.dialer import Dialer
 from supervisor.ipc import BufferBudget, Valve, Wire
 from supervisor.launch import ExitStatus
 from supervisor.remote.credentials import OAuthCredentials
-from supervisor.remote.headers import ProtocolHeaders, configured_headers
+from supervisor.remote.errors import RemoteConnectionError
+from supervisor.remote.headers import configured_headers
 from supervisor.remote.inbox import Inbox
 from supervisor.remote.library_logs import mute_library_logs
 from supervisor.remote.network import open_pool
-from supervisor.remote.outgoing import RemoteConnectionError
 from supervisor.remote.relay import SdkRelay
 from supervisor.remote.transport import GuardedTransport
 
@@ -55,7 +55,10 @@ class RemoteConnection:
         self._wire = Wire(read_fd, write_fd, BACKLOG_BYTES, BufferBudget(sys.maxsize), Valve())
 
     async def monitor(self) -> str:
-        """Relay messages until the connection is of no more use, and return the reason."""
+        """Relay messages until the connection is of no more use, and return the reason.
+
+        No checkpoint follows the end, so the caller has the reason before `wait` returns.
+        """
         self._has_started = True
         try:
             try:
@@ -74,7 +77,6 @@ class RemoteConnection:
                     await self._wire.flush()
             return self._end_reason or "its connection was closed"
         finally:
-            # No checkpoint follows, so the caller has the reason before `wait` returns.
             self._ended.set()
 
     async def wait(self) -> None:
@@ -105,15 +107,14 @@ class RemoteConnection:
         await trio.lowlevel.checkpoint()
         server = self._server
         headers = configured_headers(server.headers, self._headers)
-        protocol_headers = ProtocolHeaders(self._log)
-        inbox = Inbox(self._wire, protocol_headers, self._log)
+        inbox = Inbox(self._wire, self._log)
         pool = await open_pool(server.url, self._dialer, self._environ)
         async with pool, trio.open_nursery() as tasks:
             tasks.start_soon(self._wire.pump)
             transport = GuardedTransport(
                 server, headers, self._credentials, pool, inbox, self._message_bytes, self._end
             )
-            await SdkRelay(server, inbox, protocol_headers).run(transport, self._wire.read_fd)
+            await SdkRelay(server, inbox).run(transport, self._wire.read_fd)
             tasks.cancel_scope.cancel()
 
     def _end(self, reason: str) -> None:

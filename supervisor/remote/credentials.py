@@ -1,6 +1,5 @@
 """Use a stored login, and renew it. Nothing here involves the user or a browser."""
 
-import functools
 import math
 from collections.abc import Callable, Mapping
 
@@ -36,12 +35,12 @@ class OAuthCredentials:
         self._server = server
         self._storage = storage
         self._mask_secret = mask_secret
-        client = functools.partial(oauth.http_client, dialer, environ)
-        self._context = StepContext(server_url=server.url, http_client_factory=client)
+        factory = oauth.client_factory(dialer, environ)
+        self._context = StepContext(server_url=server.url, http_client_factory=factory)
         self._renewing = trio.Lock()
         self._stored: str | None = None
         self._last_error = ""
-        self._failed_at = -math.inf
+        self._retry_at = -math.inf
 
     def with_remedy(self, reason: str) -> str:
         """Add to the report of a 401 what is wrong with the login, and how to log in."""
@@ -57,8 +56,8 @@ class OAuthCredentials:
 
     async def fresh_tokens(self) -> Tokens | None:
         """The tokens, renewed first if they are about to expire."""
-        tokens = self.tokens
-        if tokens and tokens.expires_soon and tokens.refresh_token and not self._has_just_failed():
+        tokens, may_retry = self.tokens, trio.current_time() >= self._retry_at
+        if tokens and tokens.expires_soon and tokens.refresh_token and may_retry:
             await self.renew(tokens, rejected=False)
         return self.tokens
 
@@ -68,7 +67,7 @@ class OAuthCredentials:
         `rejected` says that the server refused them, so a recent failure is no reason to wait.
         """
         async with self._renewing:
-            if self.tokens is old and (rejected or not self._has_just_failed()):
+            if self.tokens is old and (rejected or trio.current_time() >= self._retry_at):
                 try:
                     # A refresh token may work only once, so all who share it take turns.
                     async with oauth.lock_login(self._storage, self._server.name):
@@ -78,11 +77,8 @@ class OAuthCredentials:
                             await self._refresh(stored)
                 except (OAuthError, LookupError, OSError) as error:
                     self._last_error = f"its login was not renewed: {oauth.describe_error(error)}"
-                    self._failed_at = trio.current_time()
+                    self._retry_at = trio.current_time() + RETRY_SECONDS
         return self.tokens is not old and self.tokens is not None
-
-    def _has_just_failed(self) -> bool:
-        return trio.current_time() < self._failed_at + RETRY_SECONDS
 
     async def _reload(self) -> None:
         """Adopt the stored login if that has changed. If not, ours may be newer but unsaved."""
@@ -98,14 +94,14 @@ class OAuthCredentials:
                     self._last_error = "its URL has changed since you logged in"
 
     async def _refresh(self, tokens: Tokens) -> None:
-        # Once the request has left, to be cancelled is to lose the login.
+        """Get and save new tokens. Shielded: once the request has left, cancelling loses them."""
         with trio.move_on_after(RENEW_SECONDS, shield=True):
             fresh = await OAuthSteps().refresh(self._context, tokens)
             encoded = oauth.encode_login(self._server.url, fresh)
             self._adopt(fresh)
             with trio.move_on_after(RENEW_SECONDS, shield=True):
-                save = functools.partial(self._storage.save, self._server.name, encoded)
-                await trio.to_thread.run_sync(save, abandon_on_cancel=True)
+                save, name = self._storage.save, self._server.name
+                await trio.to_thread.run_sync(save, name, encoded, abandon_on_cancel=True)
                 self._stored = encoded
             return
         raise LookupError(f"it took more than {RENEW_SECONDS} s")

@@ -4,13 +4,12 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import msgspec
 import trio
 from mcp.shared import inbound
 from msgspec import Raw, Struct
 
-from supervisor.ipc import Error, parse
-from supervisor.remote.outgoing import RemoteConnectionError
+from supervisor.ipc import Error, members_of, parse, to_raw
+from supervisor.remote.errors import RemoteConnectionError
 from supervisor.text import has_more_values, printable
 
 # A configured one of these is dropped, not overridden: each also means something by being absent.
@@ -60,12 +59,12 @@ class ProtocolHeaders:
 
     A legacy request names the negotiated version. A modern one also names its method and subject,
     and *mirrors* in a header each argument that the tool's schema marks with `x-mcp-header`.
+    `_mirrors` has for each tool the path of each marked argument, and its header's name.
     """
 
     def __init__(self, log: Callable[[str], None]) -> None:
         self._legacy: dict[str, str] = {}
         self._log = log
-        # By tool: the path of each marked argument, and its header's name.
         self._mirrors: dict[str, dict[tuple[str, ...], str]] = {}
 
     def for_message(self, version: str | None, method: str, params: Any) -> dict[str, str]:
@@ -90,9 +89,7 @@ class ProtocolHeaders:
         # The kernel refuses a page of more values.
         if not (self._mirrors or b"x-mcp-header" in text) or has_more_values(text, MAX_PAGE_VALUES):
             return result
-        page = parse(result, dict[str, Raw])
-        if isinstance(page, Error):
-            return result
+        page = members_of(result)
         tools = parse(page.get("tools", b""), list[Raw])
         if isinstance(tools, Error):
             return result
@@ -104,7 +101,7 @@ class ProtocolHeaders:
                 self._log(f"tool {printable(tool.name, 80)!r} is left out: {problem}")
             else:
                 kept.append(raw)
-        return Raw(msgspec.json.encode({**page, "tools": kept}))
+        return to_raw({**page, "tools": kept})
 
     def _learn_tool(self, tool: _ListedToolSchema) -> str | None:
         """Note what a tool mirrors, or return why it must be left out."""

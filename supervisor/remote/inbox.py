@@ -1,15 +1,16 @@
 """Pass a server's messages to the kernel, and give each request exactly one outcome."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
 
 import trio
 from mcp_types.jsonrpc import HEADER_MISMATCH
 from msgspec import Raw
 
+from supervisor.connect.session import ACKNOWLEDGED, SUBSCRIPTION_ID, every_change
 from supervisor.ipc import Error, Id, Notification, Request, Wire, as_sent_id, messages
 from supervisor.remote.headers import ProtocolHeaders
 from supervisor.remote.outgoing import OutgoingMessage
-from supervisor.remote.subscriptions import ACKNOWLEDGED, RemoteSubscription
 from supervisor.text import NestingMeter
 
 # In the range of codes that the kernel passes on to no caller, and reports as a failed call.
@@ -17,20 +18,55 @@ EXCHANGE_FAILED = -32099
 # For all but replies. The kernel would quote in its log a message that it finds too deep.
 MAX_UNSOLICITED_BYTES = 1024 * 1024
 MAX_UNSOLICITED_NESTING = 64
+# Seconds before a lapsed subscription is requested again.
+FIRST_PAUSE, LONGEST_PAUSE = 1.0, 30.0
 
 _LIST_CHANGED = messages.encode_notification("notifications/tools/list_changed", {})
+
+
+class RemoteSubscription:
+    """One `subscriptions/listen` request, which is sent again whenever its stream ends.
+
+    Proxies cut idle streams, and the kernel asks only once.
+    `wanted` is its filter. It `has_worked` once the server has acknowledged any attempt.
+    """
+
+    def __init__(self, id: Id, wanted: Mapping[str, Any]) -> None:
+        self.has_worked = False
+        self.lapsed = trio.Event()
+        self.renewal = trio.CancelScope()
+        self._id, self._wanted = id, wanted
+        self._is_acknowledged = False
+
+    def acknowledge(self) -> list[bytes]:
+        """Note an acknowledgement. After a lapse, return the notifications that may be missing."""
+        is_renewed = self.has_worked and not self._is_acknowledged
+        self.has_worked = self._is_acknowledged = True
+        return every_change(self._wanted, _meta={SUBSCRIPTION_ID: self._id}) if is_renewed else []
+
+    async def keep_renewing(self, resend: Callable[[], Awaitable[None]]) -> None:
+        """Call `resend` after each lapse, until `renewal` is cancelled."""
+        pause = FIRST_PAUSE
+        with self.renewal:
+            while True:
+                await self.lapsed.wait()
+                pause = FIRST_PAUSE if self._is_acknowledged else min(2 * pause, LONGEST_PAUSE)
+                self.lapsed, self._is_acknowledged = trio.Event(), False
+                await trio.sleep(pause)
+                await resend()
 
 
 class Inbox:
     """Writes to the kernel's pipe, and knows which of the kernel's requests are unanswered.
 
     Every method that writes waits while the kernel is behind, which holds the server back.
+    `headers` learns from the replies that pass.
     """
 
-    def __init__(self, wire: Wire, headers: ProtocolHeaders, log: Callable[[str], None]) -> None:
+    def __init__(self, wire: Wire, log: Callable[[str], None]) -> None:
         self.subscriptions: dict[Id, RemoteSubscription] = {}
+        self.headers = ProtocolHeaders(log)
         self._wire = wire
-        self._headers = headers
         self._log = log
         self._pending: dict[Id, OutgoingMessage] = {}
 
@@ -80,9 +116,9 @@ class Inbox:
             if outcome.code == HEADER_MISMATCH and request.method == "tools/call":
                 await self._send(_LIST_CHANGED)
         elif request.method == "initialize":
-            self._headers.learn_version(outcome)
+            self.headers.learn_version(outcome)
         elif request.method == "tools/list" and request.is_modern:
-            outcome = await self._headers.learn_tools(outcome)
+            outcome = await self.headers.learn_tools(outcome)
         await self._send(messages.encode_reply(id, outcome))
 
     async def _forward(self, message: Request | Notification, outgoing: OutgoingMessage) -> None:

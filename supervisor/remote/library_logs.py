@@ -1,4 +1,7 @@
-"""Mute the logs of the SDK and of httpx while they work for us: those quote URLs and headers."""
+"""Mute the logs of the SDK and of httpx while they work for us: those quote URLs and headers.
+
+They are muted by context, since a program that embeds us may use them too and want their logs.
+"""
 
 import logging
 from collections.abc import Iterator
@@ -13,7 +16,6 @@ _LOGGERS = (
     "httpcore2.connection",
     "httpcore2.http11",
 )
-# By context, since a program that embeds us may use the same libraries and want their logs.
 _MUTED = ContextVar("muted", default=False)
 
 

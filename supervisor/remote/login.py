@@ -1,8 +1,8 @@
 """Log in by the SDK's authorization code flow, and log out."""
 
-import functools
 import ipaddress
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 from urllib.parse import urlsplit
 
 from mcp.client import oauth as sdk
@@ -10,12 +10,7 @@ from msgspec import Struct
 
 from supervisor.egress.dialer import Dialer
 from supervisor.remote.library_logs import mute_library_logs
-from supervisor.remote.oauth import (
-    decode_login,
-    describe_error,
-    encode_login,
-    http_client,
-)
+from supervisor.remote.oauth import client_factory, decode_login, describe_error, encode_login
 
 LOGIN_SECONDS = 300
 MAX_URL_CHARACTERS = 8192
@@ -65,30 +60,17 @@ class _LoginSteps(sdk.OAuthSteps):
         )
 
     async def start_authorization(
-        self,
-        ctx: sdk.StepContext,
-        discovery: sdk.Discovery,
-        client: sdk.RegisteredClient,
-        scopes: Sequence[str],
-        /,
-        **params: str | None,
+        self, ctx: sdk.StepContext, discovery: sdk.Discovery, /, *args: Any, **params: Any
     ) -> sdk.PendingAuthorization:
-        pending = await super().start_authorization(ctx, discovery, client, scopes, **params)
+        pending = await super().start_authorization(ctx, discovery, *args, **params)
         if not _is_safe(pending.url):
             raise sdk.OAuthError("its authorization URL is not plain https, or is too long")
         issuer = discovery.authorization_server.issuer
         self.prompt = AuthorizationPrompt(pending.url, issuer, pending.scopes)
         return pending
 
-    async def finish_authorization(
-        self,
-        ctx: sdk.StepContext,
-        pending: sdk.PendingAuthorization,
-        callback_url: str,
-        /,
-        **params: str | None,
-    ) -> sdk.Tokens:
-        self.tokens = await super().finish_authorization(ctx, pending, callback_url, **params)
+    async def finish_authorization(self, *args: Any, **params: Any) -> sdk.Tokens:
+        self.tokens = await super().finish_authorization(*args, **params)
         return self.tokens
 
 
@@ -99,10 +81,9 @@ def _is_safe(url: str) -> bool:
     try:
         parts = urlsplit(url)
         host = parts.hostname or ""
-        return parts.scheme == "https" or (
-            parts.scheme == "http"
-            and (host == "localhost" or ipaddress.ip_address(host).is_loopback)
-        )
+        if parts.scheme != "http":
+            return parts.scheme == "https"
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:
         return False
 
@@ -127,7 +108,7 @@ async def log_in(
             store=sdk.InMemoryOAuthStore(),
             server_settings={url: sdk.ServerSettings(scopes=options.scopes, redirect_uri=callback)},
             steps=steps,
-            http_client_factory=functools.partial(http_client, dialer, environ),
+            http_client_factory=client_factory(dialer, environ),
         )
         with mute_library_logs():
             auth = app.auth(url, user_id="user")
@@ -147,9 +128,9 @@ async def revoke(login: str, dialer: Dialer, environ: Mapping[str, str]) -> bool
     """Revoke a login's tokens. Return False if the authorization server has no way to."""
     try:
         url, tokens = decode_login(login)
-        client = functools.partial(http_client, dialer, environ)
+        factory = client_factory(dialer, environ)
         with mute_library_logs():
-            context = sdk.StepContext(server_url=url, http_client_factory=client)
+            context = sdk.StepContext(server_url=url, http_client_factory=factory)
             return await sdk.OAuthSteps().revoke(context, tokens)
     except (sdk.OAuthError, LookupError) as error:
         raise LoginError(describe_error(error)) from None

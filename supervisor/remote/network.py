@@ -3,7 +3,7 @@
 import os
 import socket
 import ssl
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,7 +13,7 @@ import trio
 
 from supervisor.egress import DeniedError, tls_context
 from supervisor.egress.dialer import Dialer
-from supervisor.remote.outgoing import RemoteConnectionError, ResponseCutError
+from supervisor.remote.errors import RemoteConnectionError, ResponseCutError
 
 MAX_CONNECTIONS = 100
 CONNECT_SECONDS = 15
@@ -57,6 +57,21 @@ def translate_http_errors() -> Iterator[None]:
         raise ResponseCutError("the connection broke") from None
     except httpcore2.ProtocolError:
         raise ResponseCutError("its HTTP response is cut short or malformed") from None
+
+
+class ClosingStream(httpx2.AsyncByteStream):
+    """A response's body for httpx. Closing it also calls `close`, for the real response."""
+
+    def __init__(self, chunks: AsyncGenerator[bytes, None], close: Callable[[], Awaitable[None]]):
+        self._chunks = chunks
+        self._close = close
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return self._chunks
+
+    async def aclose(self) -> None:
+        await self._chunks.aclose()
+        await self._close()
 
 
 class _DialerBackend(httpcore2.AsyncNetworkBackend):
@@ -105,14 +120,11 @@ class _DialedStream(httpcore2.AsyncNetworkStream):
             raise httpcore2.WriteError from None
 
     async def aclose(self) -> None:
-        # httpcore shields this, and a polite end of TLS could wait on the server for ever.
+        """Close at once: httpcore shields this, and a polite end of TLS could wait for ever."""
         await trio.aclose_forcefully(self._stream)
 
     async def start_tls(
-        self,
-        ssl_context: ssl.SSLContext,
-        server_hostname: str | None = None,
-        timeout: float | None = None,
+        self, ssl_context: ssl.SSLContext, server_hostname: str | None = None, *_: Any, **__: Any
     ) -> "_DialedStream":
         secured = trio.SSLStream(
             self._stream, ssl_context, server_hostname=server_hostname, https_compatible=True

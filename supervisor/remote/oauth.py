@@ -1,10 +1,9 @@
 """What logging in and renewing share: the stored form of a login, its lock, and an HTTP client."""
 
-from collections.abc import AsyncIterable, AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager
 from typing import Protocol, cast
 
-import httpcore2
 import httpx2
 import msgspec
 import trio
@@ -12,8 +11,8 @@ from mcp.client.oauth import OAuthError, OAuthUnavailableError, Tokens
 from msgspec import Raw, Struct
 
 from supervisor.egress.dialer import Dialer
-from supervisor.remote.network import open_pool, to_core_request, translate_http_errors
-from supervisor.remote.outgoing import ExchangeError
+from supervisor.remote import network
+from supervisor.remote.errors import ExchangeError
 from supervisor.text import printable
 from supervisor.versioned import VersionError, decode_versioned
 
@@ -64,7 +63,7 @@ def decode_login(login: str) -> tuple[str, Tokens]:
 
 
 @asynccontextmanager
-async def lock_login(storage: LoginStorage, server: str) -> AsyncIterator[None]:
+async def lock_login(storage: LoginStorage, server: str) -> AsyncGenerator[None, None]:
     """Hold the login's lock. It is polled, since a thread that waits for it cannot be cancelled."""
     deadline = trio.current_time() + LOCK_SECONDS
     with ExitStack() as stack:
@@ -88,50 +87,43 @@ def describe_error(error: Exception) -> str:
     return printable(text[:1].lower() + text[1:], 300)
 
 
-def http_client(dialer: Dialer, environ: Mapping[str, str]) -> httpx2.AsyncClient:
-    """A client for one request. The SDK caps its size and time, and follows no redirect away."""
-    return httpx2.AsyncClient(transport=_OAuthTransport(dialer, environ), trust_env=False)
+def client_factory(dialer: Dialer, environ: Mapping[str, str]) -> Callable[[], httpx2.AsyncClient]:
+    """Makes a client for each request. The SDK caps size and time, and follows no redirect away."""
+    return lambda: httpx2.AsyncClient(transport=_OAuthTransport(dialer, environ), trust_env=False)
 
 
 @contextmanager
 def _as_outage() -> Iterator[None]:
     """Report a network failure as the SDK's error for an unavailable authorization server."""
     try:
-        with translate_http_errors():
+        with network.translate_http_errors():
             yield
     except ExchangeError as error:
         raise OAuthUnavailableError(str(error)) from None
 
 
 class _OAuthTransport(httpx2.AsyncBaseTransport):
-    """Sends each request through the dialer, on a pool of its own."""
+    """Sends each request through the dialer, on a pool that closes with the response."""
 
     def __init__(self, dialer: Dialer, environ: Mapping[str, str]) -> None:
         self._dialer = dialer
         self._environ = environ
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
-        pool = await open_pool(str(request.url), self._dialer, self._environ)
+        pool = await network.open_pool(str(request.url), self._dialer, self._environ)
         with _as_outage():  # A request that fails leaves no connection in the pool.
-            prepared = await to_core_request(request, request.url, {})
+            prepared = await network.to_core_request(request, request.url, {})
             response = await pool.handle_async_request(prepared)
-        stream = _OAuthResponseStream(response, pool)
+
+        async def read() -> AsyncGenerator[bytes, None]:
+            with _as_outage():
+                async for chunk in cast(AsyncIterable[bytes], response.stream):
+                    yield chunk
+
+        async def close() -> None:
+            with trio.CancelScope(shield=True):
+                await response.aclose()
+                await pool.aclose()
+
+        stream = network.ClosingStream(read(), close)
         return httpx2.Response(response.status, headers=response.headers, stream=stream)
-
-
-class _OAuthResponseStream(httpx2.AsyncByteStream):
-    """A response's body. Closing it closes its pool too."""
-
-    def __init__(self, response: httpcore2.Response, pool: httpcore2.AsyncConnectionPool) -> None:
-        self._response = response
-        self._pool = pool
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        with _as_outage():
-            async for chunk in cast(AsyncIterable[bytes], self._response.stream):
-                yield chunk
-
-    async def aclose(self) -> None:
-        with trio.CancelScope(shield=True):
-            await self._response.aclose()
-            await self._pool.aclose()

@@ -1,4 +1,8 @@
-"""The state of one message on its way to the server, and the errors that can befall it."""
+"""The state of one message on its way to the server.
+
+The transport learns from CURRENT_OUTGOING which message an HTTP request carries: the SDK does all
+the work for a message in the context of the task that sent it.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,18 +11,7 @@ from contextvars import ContextVar
 import trio
 
 from supervisor.ipc import Id
-
-
-class ExchangeError(Exception):
-    """One HTTP exchange failed. The text never quotes a header's value, a query or a body."""
-
-
-class ResponseCutError(ExchangeError):
-    """The response ended early. A legacy stream may be resumed."""
-
-
-class RemoteConnectionError(ExchangeError):
-    """A failure that ends the whole connection, as a crash ends a process."""
+from supervisor.remote.errors import ExchangeError
 
 
 class OutgoingMessage:
@@ -50,6 +43,4 @@ class OutgoingMessage:
         raise ExchangeError("it was cancelled")
 
 
-# How the transport learns which message an HTTP request carries: the SDK does all the work for a
-# message in the context of the task that sent it.
 CURRENT_OUTGOING: ContextVar[OutgoingMessage | None] = ContextVar("outgoing", default=None)

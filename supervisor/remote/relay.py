@@ -12,21 +12,24 @@ from mcp.shared.message import ClientMessageMetadata, SessionMessage
 
 from supervisor.bundle import RemoteServer
 from supervisor.connect.lines import LineSplitter
+from supervisor.connect.session import LISTEN
 from supervisor.ipc import INVALID_PARAMS, METHOD_NOT_FOUND, Error, Id, messages, parse, read_some
-from supervisor.remote.headers import ProtocolHeaders
-from supervisor.remote.inbox import Inbox
+from supervisor.remote.inbox import Inbox, RemoteSubscription
 from supervisor.remote.outgoing import CURRENT_OUTGOING, OutgoingMessage
-from supervisor.remote.subscriptions import LISTEN, MAX_SUBSCRIPTIONS, RemoteSubscription
+
+# Each subscription holds an HTTP connection of the pool, and calls need the rest.
+MAX_SUBSCRIPTIONS = 64
 
 
 class SdkRelay:
-    """The outgoing half of a connection: it reads the kernel's lines, and has the SDK send them."""
+    """The outgoing half of a connection: it reads the kernel's lines, and has the SDK send them.
 
-    def __init__(self, server: RemoteServer, inbox: Inbox, headers: ProtocolHeaders) -> None:
+    After a legacy handshake, a version in `_meta` is only something that a caller passed on.
+    """
+
+    def __init__(self, server: RemoteServer, inbox: Inbox) -> None:
         self._server = server
         self._inbox = inbox
-        self._headers = headers
-        # After a legacy handshake, a version in `_meta` is only something that a caller passed on.
         self._is_legacy = False
 
     async def run(self, transport: httpx2.AsyncBaseTransport, read_fd: int) -> None:
@@ -82,7 +85,7 @@ class SdkRelay:
             self._inbox.abandon(params["requestId"])
         elif method == LISTEN and not await self._subscribe(fields["id"], params, line):
             return
-        headers = self._headers.for_message(version, method, params)
+        headers = self._inbox.headers.for_message(version, method, params)
         CURRENT_OUTGOING.set(outgoing)
         await self._to_sdk.send(SessionMessage(message, ClientMessageMetadata(headers=headers)))
 

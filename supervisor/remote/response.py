@@ -10,8 +10,9 @@ import httpx2
 import trio
 
 from supervisor.ipc import BufferBudget
+from supervisor.remote.errors import ExchangeError
 from supervisor.remote.network import translate_http_errors
-from supervisor.remote.outgoing import ExchangeError, OutgoingMessage
+from supervisor.remote.outgoing import OutgoingMessage
 from supervisor.remote.sse import SseEvent, SseParser
 
 # The most that is decompressed or parsed before other tasks get a turn.
@@ -20,24 +21,21 @@ DRAIN_SECONDS = 0.25
 
 
 class ResponseReader:
-    """A response's body, whole or as server-sent events. Its owner must call `close`.
+    """A response's body, whole or as server-sent events. Its owner must call `aclose`.
 
-    `type` is the bare content type. `budget` is shared by all the responses of a connection.
+    `type` is the bare content type. `cap` is the most bytes of one message. `budget` is shared by
+    all the responses of a connection.
     """
 
     def __init__(
-        self,
-        response: httpcore2.Response,
-        message: OutgoingMessage,
-        message_bytes: int,
-        budget: BufferBudget,
+        self, response: httpcore2.Response, message: OutgoingMessage, cap: int, budget: BufferBudget
     ) -> None:
         self.status = response.status
         self.headers = httpx2.Headers(response.headers)
         self.type = self.headers.get("content-type", "").partition(";")[0].strip().lower()
         self._response = response
         self._message = message
-        self._message_bytes = message_bytes
+        self._cap = cap
         self._budget = budget
         self._held = 0
         self._chunks = aiter(cast(AsyncIterable[bytes], response.stream))
@@ -72,7 +70,7 @@ class ResponseReader:
                 if await self._next_chunk() is None:
                     return
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         self._hold(0)
         with trio.CancelScope(shield=True):
             await cast(AsyncGenerator[bytes, None], self._chunks).aclose()
@@ -80,7 +78,7 @@ class ResponseReader:
 
     def _hold(self, size: int) -> None:
         """Count `size` bytes as held by this response, or raise if that is too many."""
-        more, cap = size - self._held, self._message_bytes
+        more, cap = size - self._held, self._cap
         if size > cap:
             raise ExchangeError(f"it sent a message longer than {cap} bytes (limits.message_bytes)")
         if more > 0 and not self._budget.allows(more, self._held):

@@ -11,8 +11,8 @@ An `ExchangeError` fails the one request. A `RemoteConnectionError` ends the con
 import math
 import re
 import shlex
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import aclosing, suppress
 
 import httpcore2
 import httpx2
@@ -23,15 +23,10 @@ from mcp.client.streamable_http import MCP_SESSION_ID
 from supervisor.bundle import RemoteServer
 from supervisor.ipc import BufferBudget
 from supervisor.remote.credentials import OAuthCredentials
+from supervisor.remote.errors import ExchangeError, RemoteConnectionError, ResponseCutError
 from supervisor.remote.inbox import Inbox
-from supervisor.remote.network import to_core_request, translate_http_errors
-from supervisor.remote.outgoing import (
-    CURRENT_OUTGOING,
-    ExchangeError,
-    OutgoingMessage,
-    RemoteConnectionError,
-    ResponseCutError,
-)
+from supervisor.remote.network import ClosingStream, to_core_request, translate_http_errors
+from supervisor.remote.outgoing import CURRENT_OUTGOING, OutgoingMessage
 from supervisor.remote.response import ResponseReader
 from supervisor.text import printable
 
@@ -97,25 +92,23 @@ class GuardedTransport(httpx2.AsyncBaseTransport):
     async def _exchange(self, request: httpx2.Request, message: OutgoingMessage) -> httpx2.Response:
         """Send the request, and return the response that the SDK is to see."""
         response = await self._send_with_login(request, message)
-        try:
-            if response.status < 300 and self._expects_messages(request, message):
-                if response.type not in ((EVENTS,) if request.method == "GET" else (EVENTS, JSON)):
-                    raise ExchangeError(f"it answered HTTP {response.status} with no MCP message")
-                if message.id is None:
-                    self._had_standing_stream = True
-                message.redirects = 0
-                # Read only when the SDK asks: by then it has noted the session's id.
-                stream = _SdkStream(response, self._read(response, request, message))
-                headers = [(b"content-type", EVENTS.encode())]
-                headers += [(k, v) for k, v in response.headers.raw if k.lower() == _SESSION_ID]
-                return httpx2.Response(200, headers=headers, stream=stream)
+        needs_messages = response.status < 300 and self._expects_messages(request, message)
+        message_types = (EVENTS,) if request.method == "GET" else (EVENTS, JSON)
+        if needs_messages and response.type in message_types:
+            if message.id is None:
+                self._had_standing_stream = True
+            message.redirects = 0
+            # Read only when the SDK asks: by then it has noted the session's id.
+            stream = ClosingStream(self._read(response, request, message), response.aclose)
+            headers = [(b"content-type", EVENTS.encode())]
+            headers += [(k, v) for k, v in response.headers.raw if k.lower() == _SESSION_ID]
+            return httpx2.Response(200, headers=headers, stream=stream)
+        async with aclosing(response):
+            if needs_messages:
+                raise ExchangeError(f"it answered HTTP {response.status} with no MCP message")
             for_sdk = await self._handle_status(response, request, message)
             await response.drain()
-        except BaseException:
-            await response.close()
-            raise
-        await response.close()
-        return for_sdk
+            return for_sdk
 
     def _expects_messages(self, request: httpx2.Request, message: OutgoingMessage) -> bool:
         return request.method == "GET" or (message.id is not None and not self._is_sse)
@@ -130,7 +123,7 @@ class GuardedTransport(httpx2.AsyncBaseTransport):
         tokens = await credentials.fresh_tokens()
         response = await self._send(request, message, tokens)
         if response.status == 401:
-            await response.close()
+            await response.aclose()
             if await credentials.renew(tokens):
                 return await self._send(request, message, credentials.tokens)
         return response
@@ -239,18 +232,3 @@ class GuardedTransport(httpx2.AsyncBaseTransport):
         except (httpx2.InvalidURL, ValueError):
             raise RemoteConnectionError(f"{action} to a malformed address") from None
         raise RemoteConnectionError(f"{action} to another origin, {origin}, which is not followed")
-
-
-class _SdkStream(httpx2.AsyncByteStream):
-    """The body that the SDK reads. Closing it closes the server's real response."""
-
-    def __init__(self, response: ResponseReader, chunks: AsyncGenerator[bytes, None]) -> None:
-        self._response = response
-        self._chunks = chunks
-
-    def __aiter__(self) -> AsyncIterator[bytes]:
-        return self._chunks
-
-    async def aclose(self) -> None:
-        await self._chunks.aclose()
-        await self._response.close()

@@ -1,17 +1,12 @@
 """Write the servers' statistics and the children's states as Prometheus metrics."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from itertools import accumulate
 from typing import get_args
 
-from prometheus_client import generate_latest
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
-)
+from prometheus_client import Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from supervisor.durable import name_digest
@@ -26,9 +21,7 @@ BOUNDS = (*(str(ms / 1000) for ms in BUCKETS_MS), "+Inf")
 USUAL_OUTCOMES = {"ok": 0, "error": 0}
 
 
-def expose(
-    servers: Mapping[tuple[str, str], ServerStats], children: Sequence[ChildStatus]
-) -> bytes:
+def expose(servers: Mapping[tuple[str, str], ServerStats], children: list[ChildStatus]) -> bytes:
     class MetricsSnapshot(Collector):
         """The form in which prometheus_client takes metrics."""
 
@@ -60,7 +53,7 @@ def _call_metrics(servers: Mapping[tuple[str, str], ServerStats]) -> list[Metric
     return [calls, latency, refusals, restarts]
 
 
-def _child_metrics(children: Sequence[ChildStatus]) -> list[Metric]:
+def _child_metrics(children: list[ChildStatus]) -> list[Metric]:
     """Summed by server, since a scope names a session or a folder and those are unbounded."""
     states = GaugeMetricFamily("plugsup_children", "Children by state.", labels=[*LABELS, "state"])
     memory = GaugeMetricFamily("plugsup_memory_bytes", "What children use.", labels=LABELS)

@@ -13,7 +13,6 @@ from contextlib import contextmanager
 
 import msgspec
 import trio
-from msgspec import Raw
 from opentelemetry.context import Context
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
@@ -22,7 +21,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from supervisor.ipc import parse
+from supervisor.ipc import parse, to_raw
 from supervisor.kernel import Call, CallHandler, Kernel, ToolResult
 from supervisor.version import VERSION
 
@@ -68,7 +67,7 @@ async def _in_span(kernel: Kernel, tracer: Tracer, inner: CallHandler, call: Cal
     carrier: dict[str, str] = {}
     _W3C.inject(carrier, set_span_in_context(span))
     meta = {key: value for key, value in call.meta.items() if key not in CONTEXT_KEYS}
-    meta |= {key: Raw(msgspec.json.encode(value)) for key, value in carrier.items()}
+    meta |= {key: to_raw(value) for key, value in carrier.items()}
     registered = kernel.registered_tool(call.tool)
     try:
         result = await inner(msgspec.structs.replace(call, meta=meta))

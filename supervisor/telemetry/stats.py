@@ -10,13 +10,15 @@ LATEST_CALLS = 256
 
 
 class ServerStats:
-    """Counts since the start, a histogram of durations, and the times of the latest calls."""
+    """Counts since the start, a histogram of durations, and the times of the latest calls.
+
+    The last of the `buckets` is for calls that are slower than any bound.
+    """
 
     def __init__(self) -> None:
         self.outcomes: Counter[str] = Counter()
         self.refused_connections = 0
         self.restarts = 0
-        # The last is for calls that are slower than any bound.
         self.buckets = [0] * (len(BUCKETS_MS) + 1)
         self.total_ms = 0.0
         self._latest: deque[tuple[float, float]] = deque(maxlen=LATEST_CALLS)

@@ -76,7 +76,7 @@ async def test_a_list_is_paged_and_bounded_and_follows_the_disk(bench, monkeypat
         assert len((await extension.page(None))["skills"]) == 1
         left_out = "skill://p/c/SKILL.md"
         assert (await extension.get(left_out))["skill"]["resources"]
-        assert not extension.owns("skill://p/of-its-server/SKILL.md")
+        assert await extension.read("skill://p/of-its-server/SKILL.md") is None
 
 
 async def test_without_skills_the_extension_is_not_declared(bench):

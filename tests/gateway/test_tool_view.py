@@ -5,7 +5,7 @@ import json
 import pytest
 
 from supervisor import Tool
-from supervisor.gateway.tool_search import search
+from supervisor.gateway.tool_view import search
 from tests.support.client import text_of
 from tests.support.workbench import puppet_server
 

@@ -16,7 +16,7 @@ from supervisor.egress.dialer import Dialer
 from supervisor.ipc import BufferBudget, Error, NoReply, Peer, PeerLimits, Valve, Wire, read_some
 from supervisor.kernel.client.handshake import negotiate
 from supervisor.kernel.model.protocol import MODERN_META, MODERN_VERSION
-from supervisor.remote import RemoteConnection, subscriptions
+from supervisor.remote import RemoteConnection, inbox
 from tests.support.client import TIMEOUT
 
 JSON = {"content-type": "application/json"}
@@ -301,5 +301,5 @@ async def any_server(request, remote):
 
 @pytest.fixture(autouse=True)
 def _short_pauses(monkeypatch):
-    monkeypatch.setattr(subscriptions, "FIRST_PAUSE", 0.02)
+    monkeypatch.setattr(inbox, "FIRST_PAUSE", 0.02)
     monkeypatch.setattr("mcp.client.streamable_http.DEFAULT_RECONNECTION_DELAY_MS", 20)

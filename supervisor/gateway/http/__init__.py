@@ -7,12 +7,12 @@ A request passes through these modules:
     stateless    serves a modern request, or else
     sessions     serves a legacy session, with the help of `transport`
     principal    holds the token's limits, and calls the `GatewaySession`
-    outbox       queues the messages for the client, which `responses` writes to the `exchange`
+    outbox       queues the messages for the client, and writes them to the `exchange`
 
 No MCP method is answered here, and parameters and results stay the bytes that arrived.
 """
 
+from supervisor.gateway.http.app import serve_http
 from supervisor.gateway.http.options import HttpOptions
-from supervisor.gateway.http.serving import serve_http
 
 __all__ = ["HttpOptions", "serve_http"]

@@ -1,6 +1,8 @@
-"""The ASGI application: it admits or refuses each request, and picks the era that serves it."""
+"""`serve_http` and its ASGI application, which admits or refuses each request and picks its era."""
 
-from typing import NoReturn, Protocol
+import ipaddress
+import logging
+from typing import Protocol
 
 import trio
 from mcp.server.transport_security import TransportSecurityMiddleware, TransportSecuritySettings
@@ -8,6 +10,7 @@ from mcp.shared.inbound import MCP_PROTOCOL_VERSION_HEADER
 from starlette.types import Receive, Scope, Send
 
 from supervisor.gateway.http.exchange import ON_AUTHENTICATED, HttpExchange, HttpRefusalError
+from supervisor.gateway.http.listener import HttpConnections, listen
 from supervisor.gateway.http.options import HttpOptions
 from supervisor.gateway.http.principal import ClientMessage, Principal
 from supervisor.gateway.http.sessions import SESSION_HEADER, LegacySessions
@@ -17,6 +20,7 @@ from supervisor.ipc import InvalidMessage, Request
 from supervisor.ipc.messages import decode
 from supervisor.kernel import Kernel
 from supervisor.kernel.model.protocol import LEGACY_VERSIONS
+from supervisor.store import state_path
 from supervisor.store.tokens import Token, TokenError, TokenStore
 
 # How soon the open streams of a withdrawn token end. New requests are refused at once.
@@ -33,20 +37,45 @@ class MetricsSource(Protocol):
     async def prometheus(self) -> bytes: ...
 
 
-class HttpApp:
-    """Serves /mcp, /metrics and /health. With no `tokens` it asks for none. Start `run` first."""
+async def serve_http(
+    kernel: Kernel,
+    meter: MetricsSource,
+    options: HttpOptions,
+    task_status: trio.TaskStatus[str] = trio.TASK_STATUS_IGNORED,
+) -> None:
+    """Serve until cancelled, and report the URL once listening.
 
-    def __init__(
-        self,
-        kernel: Kernel,
-        meter: MetricsSource,
-        tokens: TokenStore | None,
-        options: HttpOptions,
-        port: int,
-    ) -> None:
+    Before that it raises ValueError for bad options, or OSError if it cannot listen.
+    """
+    # The SDK logs each refusal, which would let anyone fill the journal.
+    for name in ("mcp.server", "sse_starlette"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    host, port = options.endpoint()
+    notice, is_guarded = kernel.log_notice, options.require_token
+    try:
+        if is_guarded and not TokenStore(state_path()).all():
+            notice("HTTP refuses everyone until there is a token. Run `plugsup token create NAME`")
+    except TokenError as error:
+        notice(f"HTTP refuses everyone: {error}")
+    async with await listen(host, port) as listener:
+        address, port, *_ = listener.socket.getsockname()
+        app = HttpApp(kernel, meter, options, port)
+        if not ipaddress.ip_address(address).is_loopback:
+            danger = "without encryption" if is_guarded else "and anyone there may use every plugin"
+            notice(f"HTTP is open to other machines, {danger}. Put a proxy with TLS in front")
+        async with trio.open_nursery() as nursery:
+            await nursery.start(app.run)
+            task_status.started(f"http://{host}:{port}/mcp")
+            await trio.serve_listeners(HttpConnections(app, kernel.report_bug).serve, [listener])
+
+
+class HttpApp:
+    """Serves /mcp, /metrics and /health. Start `run` first."""
+
+    def __init__(self, kernel: Kernel, meter: MetricsSource, options: HttpOptions, port: int):
+        self._tokens = TokenStore(state_path()) if options.require_token else None
         self._kernel = kernel
         self._meter = meter
-        self._tokens = tokens
         hosts, origins = options.allowed_hosts(), options.allowed_origins(port)
         settings = TransportSecuritySettings(allowed_hosts=hosts, allowed_origins=origins)
         self._security = TransportSecurityMiddleware(settings)
@@ -54,15 +83,14 @@ class HttpApp:
         self._setting_up = trio.Lock()
         self._last_error = ""
 
-    async def run(self, task_status: trio.TaskStatus[None]) -> NoReturn:
-        """Host each token's sessions, and end those of tokens that are withdrawn."""
+    async def run(self, task_status: trio.TaskStatus[None]) -> None:
+        """Until cancelled, host each token's sessions, and end those of withdrawn tokens."""
         async with trio.open_nursery() as self._nursery:
             task_status.started()
             while True:
                 await trio.sleep(RECHECK_SECONDS)
                 if self._tokens and self._by_token:
                     self._revoke_withdrawn(self._tokens)
-        raise AssertionError("only cancellation ends it")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

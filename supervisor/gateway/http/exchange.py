@@ -42,7 +42,7 @@ class HttpExchange:
         self._is_response_complete = False
 
     async def read(self, limits: Limits, budget: BufferBudget) -> bytes:
-        """Read the whole body, or refuse one that is too long, too deep or too slow."""
+        """Read the whole body, or refuse one that is too long, too deep, too slow or cut short."""
         too_long = f"The body is longer than {limits.message_bytes} bytes (limits.message_bytes)"
         too_deep = f"The body nests deeper than {limits.nesting} levels (limits.nesting)"
         declared = self.request.headers.get("content-length", "")
@@ -52,7 +52,11 @@ class HttpExchange:
         try:
             with trio.move_on_after(STALL_SECONDS) as timeout:
                 while not self._is_request_read:
-                    piece = await self._next_piece()
+                    event = await self.receive()
+                    self._is_request_read = not event.get("more_body")
+                    if event["type"] == "http.disconnect":
+                        raise HttpRefusalError(400, "The body was cut short")
+                    piece = event["body"]
                     if len(body) + len(piece) > limits.message_bytes:
                         raise HttpRefusalError(413, too_long)
                     if nesting.feed(piece) > limits.nesting:
@@ -114,11 +118,3 @@ class HttpExchange:
     async def _end(self) -> None:
         if self._is_response_complete:
             await self._send({"type": "http.response.body"})
-
-    async def _next_piece(self) -> bytes:
-        event = await self.receive()
-        self._is_request_read = not event.get("more_body")
-        if event["type"] == "http.disconnect":
-            raise HttpRefusalError(400, "The body was cut short")
-        piece: bytes = event["body"]
-        return piece

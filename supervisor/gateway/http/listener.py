@@ -13,7 +13,7 @@ import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NoReturn, cast
+from typing import Any, cast
 
 import trio
 from hypercorn.app_wrappers import ASGIWrapper
@@ -117,10 +117,7 @@ class HttpConnections:
         self._open: set[trio.CancelScope] = set()
         self._anonymous: dict[trio.CancelScope, None] = {}
 
-    async def serve(self, listener: trio.SocketListener) -> NoReturn:
-        await trio.serve_listeners(self._serve_one, [listener])
-
-    async def _serve_one(self, stream: trio.SocketStream) -> None:
+    async def serve(self, stream: trio.SocketStream) -> None:
         if len(self._open) >= self._cap:
             if not self._anonymous:
                 return

@@ -21,8 +21,10 @@ ClientMessage: TypeAlias = Request | Notification | Reply | None
 class Principal:
     """All that belongs to one token: its share of the limits, and its open requests.
 
-    `stateless` is the one session of all its modern requests. Without tokens, all clients are one
-    principal.
+    `stateless` is the one session of all its modern requests. Its standing channel leads nowhere,
+    as a modern client hears only what it listens for.
+
+    Without tokens, all clients are one principal.
     """
 
     def __init__(self, kernel: Kernel, token: Token | None) -> None:
@@ -32,7 +34,6 @@ class Principal:
         share = max(limits.buffered_bytes // 4, 2 * limits.message_bytes)
         self.budget = BufferBudget(share, of=kernel.budget)
         self.caller = self.new_caller()
-        # A modern client hears only what it listens for, so its standing channel leads nowhere.
         nowhere = self.new_outbox()
         nowhere.close()
         self.stateless = GatewaySession(kernel, self.caller, nowhere)

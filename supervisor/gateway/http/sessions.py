@@ -16,9 +16,8 @@ from msgspec import Raw, Struct
 
 from supervisor.gateway import GatewaySession
 from supervisor.gateway.http.exchange import HttpExchange, HttpRefusalError
-from supervisor.gateway.http.outbox import Outbox
+from supervisor.gateway.http.outbox import Outbox, check_accept, send_response
 from supervisor.gateway.http.principal import ClientMessage, Principal
-from supervisor.gateway.http.responses import check_accept, send_response
 from supervisor.gateway.http.transport import SessionTransport
 from supervisor.gateway.schema import CancelledParams
 from supervisor.ipc import Error, Id, NoReply, Notification, Request, as_sent_id, parse
@@ -73,10 +72,9 @@ class _LegacySession:
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         with closing(self._standing), self.scope:
-            async with self.transport.connected(), trio.open_nursery() as self._nursery:
+            async with trio.open_nursery() as self._nursery:
                 await self._nursery.start(self._session.run)
-                task_status.started()
-                await self.transport.wait_closed()
+                await self.transport.run(task_status)
                 self._nursery.cancel_scope.cancel()
 
     async def serve(self, exchange: HttpExchange, message: ClientMessage) -> None:
@@ -133,10 +131,10 @@ class _LegacySession:
             # In this era a lost stream is no cancellation, so the session owns the task.
             scope = self._calls[request.id] = trio.CancelScope()
             self._nursery.start_soon(self._answer, request, outbox, scope)
-            await send_response(exchange, outbox, statuses={}, stream_after=JSON_SECONDS)
+            await send_response(exchange, outbox, stream_after=JSON_SECONDS)
 
     async def _answer(self, request: Request, outbox: Outbox, scope: trio.CancelScope) -> None:
-        # Even a cancelled request gets a reply, since only that ends its stream.
+        """Queue a reply, even for a cancelled request, since only that ends its stream."""
         outcome: object = Error(REQUEST_CANCELLED, "Request cancelled")
         try:
             with scope:
@@ -144,7 +142,7 @@ class _LegacySession:
                 outcome = await self._principal.answer(self._session, request, channel)
         finally:
             self._calls.pop(request.id, None)
-            outbox.reply(request.id, outcome)
+            outbox.reply(request.id, outcome, statuses={})
 
     async def _serve_standing(self, exchange: HttpExchange) -> None:
         def begin() -> None:
@@ -172,7 +170,7 @@ class _LegacySession:
 
 
 class LegacySessions:
-    """One principal's sessions.
+    """One principal's sessions, in the order of their last use.
 
     Many clients never end theirs, so at the cap the one that is longest unused is evicted.
     """
@@ -180,7 +178,6 @@ class LegacySessions:
     def __init__(self, principal: Principal, nursery: trio.Nursery) -> None:
         self.principal = principal
         self._nursery = nursery
-        # In the order of their last use.
         self._open: dict[str, _LegacySession] = {}
 
     async def serve(self, exchange: HttpExchange, message: ClientMessage) -> None:

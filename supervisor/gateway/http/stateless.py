@@ -6,9 +6,7 @@ drops fields that it does not know.
 """
 
 from contextlib import closing
-from typing import Any
 
-import msgspec
 import trio
 from mcp.shared import inbound
 from mcp_types import HEADER_MISMATCH
@@ -16,10 +14,10 @@ from msgspec import Raw, Struct, field
 from starlette.datastructures import Headers
 
 from supervisor.gateway.http.exchange import HttpExchange, HttpRefusalError
+from supervisor.gateway.http.outbox import PING_SECONDS, check_accept, send_response
 from supervisor.gateway.http.principal import ClientMessage, Principal
-from supervisor.gateway.http.responses import PING_SECONDS, check_accept, send_response
 from supervisor.ipc import INVALID_PARAMS, INVALID_REQUEST, Error, Request, is_object, parse
-from supervisor.ipc.messages import PARSE_ERROR, Notification, Reply
+from supervisor.ipc.messages import PARSE_ERROR, Notification, Reply, members_of, to_raw
 from supervisor.kernel.model.protocol import CAPABILITIES_KEY, VERSION_KEY
 from supervisor.text import has_more_values
 
@@ -27,11 +25,8 @@ from supervisor.text import has_more_values
 MAX_COMPARED_VALUES = 200_000
 
 # The HTTP status for an error in a reply. After our checks, the generic codes are ordinary: 200.
-_STATUS = {
-    code: status
-    for code, status in inbound.ERROR_CODE_HTTP_STATUS.items()
-    if code not in (PARSE_ERROR, INVALID_REQUEST, INVALID_PARAMS)
-}
+_GENERIC = (PARSE_ERROR, INVALID_REQUEST, INVALID_PARAMS)
+_STATUS = {code: s for code, s in inbound.ERROR_CODE_HTTP_STATUS.items() if code not in _GENERIC}
 
 
 class _StatelessMeta(Struct):
@@ -48,12 +43,6 @@ class _StatelessParams(Struct):
     name: Raw = Raw()
     uri: Raw = Raw()
     arguments: Raw = Raw(b"{}")
-
-
-class _InputSchemaMember(Struct, rename="camel"):
-    """What is needed of a tool's definition."""
-
-    input_schema: Any = None
 
 
 def is_stateless(request: Request) -> bool:
@@ -83,10 +72,10 @@ async def serve_stateless(
 
             async def answer() -> None:
                 outcome = await principal.answer(principal.stateless, message, outbox)
-                outbox.reply(message.id, outcome)
+                outbox.reply(message.id, outcome, _STATUS)
 
             nursery.start_soon(answer)
-            await send_response(exchange, outbox, _STATUS, stream_after=PING_SECONDS)
+            await send_response(exchange, outbox, stream_after=PING_SECONDS)
             nursery.cancel_scope.cancel()
 
 
@@ -125,15 +114,15 @@ def _check_arguments(headers: Headers, definition: bytes, raw_arguments: Raw) ->
     texts = definition, bytes(raw_arguments)
     if any(has_more_values(text, MAX_COMPARED_VALUES) for text in texts):
         return Error(INVALID_PARAMS, "There are too many values to compare with the headers")
-    tool, arguments = parse(definition, _InputSchemaMember), parse(raw_arguments, object)
-    if isinstance(tool, Error) or isinstance(arguments, Error):
+    schema = parse(members_of(definition).get("inputSchema", b"null"), object)
+    arguments = parse(raw_arguments, object)
+    if isinstance(schema, Error) or isinstance(arguments, Error):
         return Error(INVALID_PARAMS, "The arguments cannot be compared with the headers")
     given = arguments if isinstance(arguments, dict) else {}
-    rejection = inbound.validate_mcp_param_headers(tool.input_schema, given, headers)
+    rejection = inbound.validate_mcp_param_headers(schema, given, headers)
     return _as_error(rejection) if rejection else None
 
 
 def _as_error(rejection: inbound.InboundLadderRejection) -> Error:
-    if not rejection.data:
-        return Error(rejection.code, rejection.message)
-    return Error(rejection.code, rejection.message, Raw(msgspec.json.encode(rejection.data)))
+    data = to_raw(rejection.data) if rejection.data else Raw()
+    return Error(rejection.code, rejection.message, data)

@@ -7,8 +7,8 @@ would double the cost of each.
 """
 
 import uuid
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import anyio
@@ -27,7 +27,7 @@ class _VerbatimMessage(JSONRPCNotification):
     """A message that the SDK writes out as exactly the text in its parameters."""
 
     def model_dump_json(self, **_: Any) -> str:
-        # Taken out, because the transport keeps its last message for as long as it lives.
+        """Take the text out, because the transport keeps its last message as long as it lives."""
         return str((self.params or {}).pop("text"))
 
 
@@ -38,16 +38,13 @@ class SessionTransport:
         self.id = uuid.uuid4().hex
         self._sdk = StreamableHTTPServerTransport(self.id)
 
-    @asynccontextmanager
-    async def connected(self) -> AsyncIterator[None]:
-        async with self._sdk.connect() as (self._dummies, self._outgoing):
-            yield
-
-    async def wait_closed(self) -> None:
-        """Return when the client has deleted the session."""
-        with suppress(anyio.ClosedResourceError):
-            async for _ in self._dummies:
-                pass
+    async def run(self, task_status: trio.TaskStatus[None]) -> None:
+        """Start when `serve` may be called, and return when the client has deleted the session."""
+        async with self._sdk.connect() as (dummies, self._outgoing):
+            task_status.started()
+            with suppress(anyio.ClosedResourceError):
+                async for _ in dummies:
+                    pass
 
     async def serve(
         self, exchange: HttpExchange, on_accepted: Callable[[], None], stream: Outbox | None = None
@@ -72,7 +69,7 @@ class SessionTransport:
                 written.unpark_all()
 
         async def pump(outbox: Outbox) -> None:
-            # One at a time: a stream that filled the SDK's queue would stop the session's others.
+            """Send one at a time: filling the SDK's queue would stop the other streams."""
             while True:
                 async with trio.open_nursery() as both:
                     both.start_soon(self._put, await outbox.peek())

@@ -8,7 +8,6 @@ import sys
 import pytest
 
 from supervisor.daemon import units as service
-from supervisor.daemon.units import syntax
 from tests.support.workbench import write
 
 ODD = "a b%h$HOME\"'\\\nExecStartPre=ü\x1b"
@@ -75,9 +74,9 @@ def test_odd_paths_stay_text(bench, units, monkeypatch):
 
 
 def test_bytes_that_are_not_utf8_are_escaped_or_refused():
-    assert syntax.quote("/\udcff") == '"/\\xff"'
+    assert service.quote("/\udcff") == '"/\\xff"'
     with pytest.raises(service.ServiceError, match="PATH is not UTF-8"):
-        syntax.assignment("PATH", "/\udcff")
+        service.assignment("PATH", "/\udcff")
 
 
 @pytest.mark.parametrize("verb", ["install", "uninstall"])
