@@ -42,12 +42,34 @@ def test_a_placeholder_becomes_exactly_the_value(value, before, after):
     assert json.loads(bytes(filled)) == {"a": [before + value + after]}
 
 
+def streamed(mask, *pieces):
+    shown = held_back = b""
+    for piece in (*pieces, b"\n"):
+        more, held_back = mask.stream(held_back + piece)
+        shown += more
+    return shown
+
+
 @given(values, st.integers(0, 30))
 def test_a_stream_may_be_cut_anywhere(value, cut):
     assume("\n" not in value)
-    mask, data = Mask({"K": value}), f"ab{value}cd".encode()
-    first, held = mask.stream(data[:cut])
-    assert first + b"".join(mask.stream(held + data[cut:])) == b"ab[secret K]cd"
+    data = f"ab{value}cd".encode()
+    assert streamed(Mask({"K": value}), data[:cut], data[cut:]) == b"ab[secret K]cd\n"
+
+
+@pytest.mark.parametrize("other", ["bob:", "hunter2", "@db/prod", "see bob", "prod and"])
+def test_a_stream_may_be_cut_within_secrets_that_overlap(other):
+    mask = Mask({"URL": "bob:hunter2@db/prod", "OTHER": other})
+    data = b"a long start, then see bob:hunter2@db/prod and a long end, with no secret"
+    expected = data.replace(b"bob:hunter2@db/prod", b"[secret URL]") + b"\n"
+    for cut in range(len(data)):
+        assert streamed(mask, data[:cut], data[cut:]) == expected
+    assert streamed(mask, *(bytes([byte]) for byte in data)) == expected
+
+
+def test_little_is_held_back_of_a_secret_that_overlaps_itself_without_end():
+    _, held_back = Mask({"K": "abab"}).stream(b"ab" * 10_000)
+    assert len(held_back) < 100
 
 
 def test_a_result_without_a_secret_keeps_its_bytes_and_one_with_keeps_its_numbers():
@@ -121,11 +143,9 @@ def test_what_only_looks_like_a_label_hides_no_secret():
 
 
 def test_a_stream_is_not_cut_within_a_label():
-    mask, shown, held_back = Mask({"WORD": "secret", "K": "0123456789"}), b"", b""
-    for byte in b"a 0123456789 and a secret, and so on":
-        piece, held_back = mask.stream(held_back + bytes([byte]))
-        shown += piece
-    assert shown + held_back == b"a [secret K] and a [secret WORD], and so on"
+    mask = Mask({"WORD": "secret", "K": "0123456789"})
+    pieces = (bytes([byte]) for byte in b"a 0123456789 and a secret, and so on")
+    assert streamed(mask, *pieces) == b"a [secret K] and a [secret WORD], and so on\n"
 
 
 def binary_blocks(data):
@@ -161,6 +181,37 @@ def test_a_short_secret_is_masked_in_text_but_not_in_numbers_or_base64():
 def test_a_secret_that_is_no_accident_is_masked_in_numbers_and_data_too(secret, value):
     assert secret in masked(Mask({}), json.dumps(value))
     assert secret not in masked(Mask({"K": secret}), json.dumps(value))
+
+
+OPAQUE_STATE = "v1.eyJu5432IjoxfQ-_x9Qm.c2ln=="
+
+
+def test_a_short_secret_is_masked_in_questions_but_not_by_chance_in_their_state():
+    def result(port):
+        asked = {"inputRequests": {"q": {"params": {"message": port}}}}
+        return {"resultType": "input_required", "requestState": OPAQUE_STATE, **asked}
+
+    mask = Mask({"PORT": "5432", "WORD": "input", "OTHER_WORD": "State"})
+    assert masked_value(mask, result("5432")) == result("[secret PORT]")
+
+
+@pytest.mark.parametrize(
+    ("secret", "members"),
+    [
+        ("5432", {"requestState": "pin5432"}),
+        ("5432", {"requestState": '{"pin": "x5432x", "round": 1}'}),
+        ("5432", {"requestState": "round-1_pin_5432.c2lnbmF0dXJl"}),
+        ("5432", {"requestState": [OPAQUE_STATE]}),
+        ("5432", {"requestState": OPAQUE_STATE, "resultType": "complete"}),
+        ("5432", {"_meta": {"requestState": OPAQUE_STATE, "resultType": "input_required"}}),
+        ("Q-_x9", {"requestState": OPAQUE_STATE}),
+        ("Ju5432Ij", {"requestState": OPAQUE_STATE}),
+    ],
+)
+def test_a_secret_that_may_be_no_accident_is_masked_in_a_request_state(secret, members):
+    result = json.dumps({"resultType": "input_required", **members})
+    assert secret in masked(Mask({}), result)
+    assert secret not in masked(Mask({"K": secret}), result)
 
 
 def test_a_secret_under_a_repeated_key_does_not_get_by():

@@ -37,13 +37,13 @@ class ChildOutput:
             self._add_stderr(masked)
             if len(chunk) > TAIL_BYTES:
                 await trio.sleep(0.001)  # A flood waits for us, and does not keep us busy.
-        self._add_stderr(held_back + b"\n")
+        masked, _ = self._mask.stream(held_back + b"\n")
+        self._add_stderr(masked)
 
     def add_skipped_stdout(self, head: bytes) -> None:
         """Log the first EDGE_BYTES of a line on stdout that is no JSON-RPC message."""
-        masked, held_back = self._mask.stream(head)
-        if len(head) < EDGE_BYTES:  # The line is whole, so it does not end in a part of a secret.
-            masked += held_back
+        is_whole = len(head) < EDGE_BYTES  # Otherwise it may end in a part of a secret.
+        masked, _ = self._mask.stream(head + b"\n" if is_whole else head)
         self._add_line(b"skipped on stdout: " + masked)
 
     def add_log_message(self, masked: Raw | None) -> None:

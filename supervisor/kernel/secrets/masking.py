@@ -6,7 +6,8 @@ away its own secret can always encode it.
 A *spelling* is one way in which a value may be written: as it is, escaped for JSON, quoted for a
 URL. Text loses every spelling of every secret. Labels are left whole, so text can be masked twice,
 as it is on its way from a server to an extension. A short secret such as `5432` also turns up by
-chance in numbers, in base64 data and in a tool's schema, where masking it would break the message.
+chance in numbers, in base64 data, in a tool's schema and in an opaque `requestState`, where masking
+it would break the message.
 """
 
 import json
@@ -33,6 +34,8 @@ UNMISTAKABLE_LENGTH = 12
 DISTINCTIVE_LENGTH = 8
 # Tokens are renewed for ever, and old ones are worthless.
 MAX_ADDED = 9
+# A stream's cut moves back past this many overlapping secrets, so that little is held back.
+MAX_OVERLAPS = 8
 
 _PROSE_KEYS = frozenset({"description", "title", "default", "examples"})
 # A secret that occurs in one of these words must not cost a result its shape.
@@ -40,7 +43,7 @@ _PROTOCOL_WORDS = frozenset(
     {
         *("content", "structuredContent", "isError", "resultType", "complete", "_meta", "type"),
         *("text", "image", "audio", "resource", "resource_link", "data", "blob", "mimeType"),
-        *("uri", "name", "annotations"),
+        *("uri", "name", "annotations", "input_required", "inputRequests", "requestState"),
     }
 )
 _PHP_AND_GO_ESCAPES = {ord("/"): "\\/"}, {ord(c): f"\\u{ord(c):04x}" for c in "<>&"}
@@ -48,7 +51,7 @@ _PHP_AND_GO_ESCAPES = {ord("/"): "\\/"}, {ord(c): f"\\u{ord(c):04x}" for c in "<
 _URL_SAFE_SETS = "", "/", "*", "!'()*"
 _BASE64_ALPHABET = f"{string.ascii_letters}{string.digits}+/=".encode()
 _BLANKING = bytes.maketrans(b'"\t\r\n', b"    ")
-_ANY_LABEL = re.compile(rb"\[secret %b\]" % SECRET_NAME.pattern.encode())
+_OPAQUE_TOKEN = re.compile(r"[A-Za-z0-9+/=._-]{16,65536}")
 # Floats stay as they were written.
 _DECODER = msgspec.json.Decoder(float_hook=Raw)
 
@@ -119,17 +122,17 @@ class Mask:
         """Mask a piece of a stream. Return what can be shown, and an end to be held back.
 
         That end may be the beginning of a secret, so it must be passed in again before the next
-        piece. It never begins within a label.
+        piece. It is not masked yet, or a secret within a longer one would hide the longer one.
+        Nothing is held back of a piece that ends with a line break.
         """
         if not self:
             return data, b""
-        text = self._replace_all(data.decode(errors="surrogateescape"))
-        data = text.encode(errors="surrogateescape")
-        cut = max(data.rfind(b"\n") + 1, len(data) - self._longest_bytes + 1)
-        label = _ANY_LABEL.match(data, max(data.rfind(b"[", 0, cut), 0))
-        if label and label.start() < cut < label.end():
-            cut = label.start()
-        return data[:cut], data[cut:]
+        cut = max(data.rfind(b"\n") + 1, len(data) - max(map(len, self._encoded)) + 1)
+        for _ in range(MAX_OVERLAPS):  # A secret that lies across the cut is held back whole.
+            starts = (data.find(s, max(cut - len(s) + 1, 0), cut + len(s)) for s in self._encoded)
+            cut = min([cut, *(start for start in starts if start >= 0)])
+        text = self._replace_all(data[:cut].decode(errors="surrogateescape"))
+        return text.encode(errors="surrogateescape"), data[cut:]
 
     def json(self, raw: Raw, *, is_prose: bool = True) -> Raw | None:
         """Mask a JSON text. Return `raw` itself if it holds no secret, or None if masking fails.
@@ -142,7 +145,11 @@ class Mask:
                 return raw
             if matches > MAX_MATCHES or has_more_values(text, MAX_VALUES):
                 return None
-            return Raw(msgspec.json.encode(self._mask_value(_DECODER.decode(raw), is_prose)))
+            masked = self._mask_value(value := _DECODER.decode(raw), is_prose)
+            is_question = isinstance(value, dict) and value.get("resultType") == "input_required"
+            if is_question and self._matches_only_by_chance(value.get("requestState")):
+                masked["requestState"] = value["requestState"]
+            return Raw(msgspec.json.encode(masked))
         except (ValueError, RecursionError):
             return None
 
@@ -155,10 +162,23 @@ class Mask:
         long = {key: label for key, label in labels.items() if len(key) >= UNMISTAKABLE_LENGTH}
         self._replace_all = _Replacer(labels, self._names)
         self._replace_long = _Replacer(long, self._names)
-        self._longest_bytes = max((len(spelling.encode()) for spelling in labels), default=1)
+        self._encoded = [spelling.encode() for spelling in labels]
 
     def _count_matches(self, text: str) -> int:
         return sum(map(text.count, self._labels))
+
+    def _matches_only_by_chance(self, state: object) -> bool:
+        """Whether a `requestState` is an opaque token in which no match is likely to be a secret.
+
+        The server needs its state back exactly, but clients see it too. So only a short secret of
+        letters and digits is spared, and only in the midst of others. In doubt, the state is masked
+        and the server will refuse it.
+        """
+        if not (isinstance(state, str) and _OPAQUE_TOKEN.fullmatch(state)):
+            return False
+        words = re.split(r"[+/=._-]", state)
+        matches = (spelling for spelling in self._labels if spelling in state)
+        return all(m.isalnum() and len(m) < DISTINCTIVE_LENGTH and m not in words for m in matches)
 
     def _mask_value(self, value: Any, is_prose: bool) -> Any:
         if isinstance(value, str):
