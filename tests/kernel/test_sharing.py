@@ -131,6 +131,23 @@ async def test_a_full_pool_keeps_the_children_of_sessions_and_of_calls(bench, mo
             assert await identities(kernel, [in_session]) == before
 
 
+async def test_callers_who_wait_for_a_list_do_not_stop_each_others_children(bench, monkeypatch):
+    monkeypatch.setattr("supervisor.kernel.servers.pool.MAX_CHILDREN", 2)
+    bench.plugin()
+    bench.configure(p={"scope": "session", "call_timeout": 10})
+    results = []
+
+    async def call(name):
+        results.append(await run(kernel, "text = 'served'", caller=Caller("c", name)))
+
+    async with daemon() as kernel, trio.open_nursery() as nursery:
+        for name in "abc":
+            nursery.start_soon(call, name)
+    texts = [result.text for result in results]
+    assert texts.count("served") == 2
+    assert "already runs 2 children" in "".join(texts)
+
+
 async def test_a_child_that_asks_for_roots_is_kept_to_a_workspace_from_then_on(bench, callers):
     bench.plugin()
     bench.configure(p={})

@@ -143,7 +143,9 @@ class ServerPool:
             return child
         if len(self.children) >= MAX_CHILDREN:
             # Callers outside a session never say that they are done, so their children give way.
-            if not (spare := self._children_not_needed_by(self.context.sessions)):
+            # Not one that is on its way: whoever waits for it would stop another's in turn.
+            unneeded = self._children_not_needed_by(self.context.sessions)
+            if not (spare := [c for c in unneeded if c.state not in ("starting", "backoff")]):
                 return None
             self.remove_child(min(spare, key=lambda child: max(child.called_at, child.woken_at)))
         workspace = caller.workspace or self.context.workspace
