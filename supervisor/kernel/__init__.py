@@ -24,12 +24,11 @@ from supervisor.kernel.client.permissions import (
     can_elicit,
 )
 from supervisor.kernel.kernel import Kernel
-from supervisor.kernel.model.calls import Ask, Call, Caller, Progress, Tool, ToolResult
+from supervisor.kernel.model.calls import Ask, Call, Caller, CallHandler, Progress, Tool, ToolResult
 from supervisor.kernel.model.events import Event
 from supervisor.kernel.model.storage import ConfiguredPlugin, Storage
 from supervisor.kernel.reconciler import DesiredState
 from supervisor.kernel.routing.approval import approval_question
-from supervisor.kernel.runs.registry import CallHandler
 from supervisor.kernel.secrets.masking import Mask
 from supervisor.kernel.secrets.placeholders import secrets_named_in_arguments
 from supervisor.kernel.servers.child import ChildStatus

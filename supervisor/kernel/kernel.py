@@ -2,12 +2,7 @@
 
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Mapping
-from contextlib import (
-    AbstractAsyncContextManager,
-    AbstractContextManager,
-    asynccontextmanager,
-    contextmanager,
-)
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
 
 import msgspec
 import trio
@@ -17,16 +12,7 @@ from supervisor.bugs import log_bug
 from supervisor.bundle import Diagnostic
 from supervisor.extproto.values import RunInfo
 from supervisor.ipc import BufferBudget
-from supervisor.kernel.model.calls import (
-    Ask,
-    Call,
-    Caller,
-    Client,
-    Progress,
-    ServerTools,
-    Tool,
-    ToolResult,
-)
+from supervisor.kernel.model.calls import Ask, Call, Caller, Client, Progress, Tool, ToolResult
 from supervisor.kernel.model.events import Event, Events
 from supervisor.kernel.model.restart import RestartCause
 from supervisor.kernel.model.storage import ConfiguredPlugin, Storage
@@ -35,8 +21,8 @@ from supervisor.kernel.routing.dispatch import Dispatch, Middleware
 from supervisor.kernel.routing.publisher import ToolPublisher
 from supervisor.kernel.routing.resources import ResourceRouter
 from supervisor.kernel.routing.tool_waiter import ToolWaiter
-from supervisor.kernel.runs.registry import RegisteredTool, Registrant, RegistrationError, Registry
-from supervisor.kernel.runs.run import LoopCallbacks, Run
+from supervisor.kernel.runs.registry import RegisteredTool, Registrant, RegistrationError
+from supervisor.kernel.runs.run import LoopCallbacks, Run, RunHost
 from supervisor.kernel.runs.runs import Runs
 from supervisor.kernel.servers.child import ChildStatus
 from supervisor.kernel.servers.context import ChildOptions, KernelContext
@@ -46,6 +32,17 @@ from supervisor.settings import Limits
 
 FIRST_LIST_WAIT = 5.0
 _DEFAULT_CALLER = Caller()
+
+
+class ServerTools(msgspec.Struct, frozen=True):
+    """The tools of one server or extension, each with that server's own name for it.
+
+    `noun` is "server" or "extension". `tools` is None if it has not been able to list them.
+    """
+
+    noun: str
+    name: str
+    tools: list[tuple[Tool, str]] | None
 
 
 class Kernel:
@@ -85,14 +82,13 @@ class Kernel:
         )
         self.budget, self.intake = context.budget, context.intake
         self.list_changes = context.list_changes
-        self._registry = registry = Registry()
-        self._runs = Runs(
-            registry, events, limits, self.state, self.workspace, self.dispatch, self._after_run
-        )
+        self._registry = registry = context.registry
+        self._host = RunHost(registry, events, limits, self.state, self.workspace, self.dispatch)
+        self._runs = Runs(self._host, self._after_run)
         self._publisher = ToolPublisher(registry, events, context.list_changes)
         self._waiter = ToolWaiter(self._publisher, self._runs, context.state_changed)
         self._dispatch = Dispatch(self._runs, self._waiter, storage.audit)
-        self._reconciler = Reconciler(context, self._publisher, registry)
+        self._reconciler = Reconciler(context, self._publisher)
         self.resources = ResourceRouter(self._publisher)
         self._host_plugins: set[str] = set()
         self._apply(desired)
@@ -216,7 +212,7 @@ class Kernel:
         failure = None
         try:
             async with trio.open_nursery() as nursery:
-                self._runs.nursery = nursery
+                self._host.nursery = nursery
                 self._reconciler.start_new_pools(nursery)
                 try:
                     # A server with no cache starts at once, and `status` is to show that.
@@ -231,7 +227,7 @@ class Kernel:
                 for pool in self._reconciler.all_pools():
                     pool.stop()
         finally:
-            self._runs.nursery = None
+            self._host.nursery = None
             self._events.close()
             self._context.storage.audit.close()
         if failure:
@@ -239,12 +235,12 @@ class Kernel:
 
     def change_to(self, desired: DesiredState) -> dict[str, str]:
         """Reload: restart the plugins that differ, and say which. Calls in flight finish first."""
-        assert self._runs.nursery, "the kernel is not running"
+        assert self._host.nursery, "the kernel is not running"
         self._context.launcher.reconfigure(desired.paths, desired.roots)
         if desired.gateway != self.gateway:
             self.list_changes.note("tools")
         changes = self._apply(desired)
-        self._reconciler.start_new_pools(self._runs.nursery)
+        self._reconciler.start_new_pools(self._host.nursery)
         specs = [pool.spec for pool in self._publisher.pools]
         powers = {(spec.config.identity, spec.extension): spec.settings.powers for spec in specs}
         for run in self._runs.by_caller.values():
@@ -272,16 +268,27 @@ class Kernel:
         await run.refresh()
         return run
 
-    def agent_run(
+    @asynccontextmanager
+    async def agent_run(
         self,
         caller: Caller,
         complete_info: Callable[[RunInfo], RunInfo],
         callbacks: LoopCallbacks,
         folder: str | None,
-    ) -> AbstractAsyncContextManager[Run]:
-        """Within `session`, make the caller's run one of the agent loop. Blobs go in `folder`."""
-        info = complete_info(self._runs.new_info(caller))
-        return self._runs.agent_run(caller, info, callbacks, folder)
+    ) -> AsyncIterator[Run]:
+        """Within `session`, make the caller's run one that the agent loop drives.
+
+        Blobs go in `folder`. The run's extensions begin at its first `refresh`.
+        """
+        runs = self._runs.by_caller
+        if caller in runs and not runs[caller].is_empty:
+            raise ValueError("this caller has an open run")
+        run = runs[caller] = Run(self._host, caller, complete_info(self._runs.new_info(caller)))
+        run.agent, run.folder = callbacks, folder
+        try:
+            yield run
+        finally:
+            await run.close()
 
     def set_client(self, caller: Caller, client: Client) -> None:
         """Note that a client can be reached between its requests, or that its roots changed."""

@@ -6,12 +6,11 @@ import trio
 from msgspec import Struct
 
 from supervisor.bundle import Diagnostic
-from supervisor.kernel.extensions.pool import ExtensionPool, extension_spec
-from supervisor.kernel.extensions.registration import MissingGate
+from supervisor.kernel.extensions.pool import ExtensionPool, MissingGate, extension_spec
+from supervisor.kernel.model.restart import RestartCause
 from supervisor.kernel.model.storage import ConfiguredPlugin
 from supervisor.kernel.routing.publisher import ToolPublisher
 from supervisor.kernel.routing.skills import SkillTool
-from supervisor.kernel.runs.registry import Registry
 from supervisor.kernel.servers.context import KernelContext
 from supervisor.kernel.servers.pool import PoolState, ServerPool
 from supervisor.kernel.servers.spec import server_spec
@@ -41,16 +40,13 @@ class DesiredState(Struct, frozen=True):
 class Reconciler:
     """Creates a pool for each server and extension, and retires the pools of changed plugins."""
 
-    def __init__(
-        self, context: KernelContext, publisher: ToolPublisher, registry: Registry
-    ) -> None:
+    def __init__(self, context: KernelContext, publisher: ToolPublisher) -> None:
         self.plugins: dict[str, ConfiguredPlugin] = {}
         self._context = context
         self._publisher = publisher
-        self._registry = registry
         self._retired: list[ServerPool] = []
         self._unstarted: list[ServerPool] = []
-        self._missing_gates: list[MissingGate] = []
+        self._missing_gates: dict[str, MissingGate] = {}
 
     def all_pools(self) -> list[ServerPool]:
         """The pools in service, and the retired ones whose processes have not ended yet."""
@@ -71,18 +67,15 @@ class Reconciler:
             events.diagnose(folder, "", rejection)
 
         old_pools = self._publisher.pools
-        self._retired = [pool for pool in self._retired if not pool.ended.is_set()]
         ejected = {pool.spec.id for pool in old_pools if pool.state is PoolState.EJECTED}
         for pool in old_pools:
             if pool.spec.plugin not in kept:
                 pool.retire()
-                self._retired.append(pool)
+        self._retired = [pool for pool in self.all_pools() if pool.is_retired]
         pools: list[ServerPool] = []
         for name, config in self.plugins.items():
-            if name in kept:
-                pools += [pool for pool in old_pools if pool.spec.plugin == name]
-            else:
-                pools += self._create_pools(config, ejected)
+            running = [pool for pool in old_pools if pool.spec.plugin == name]
+            pools += running if name in kept else self._create_pools(config, ejected)
         self._publisher.set_pools(pools, SkillTool(c.plugin for c in self.plugins.values()))
         self._set_missing_gates(desired.missing_gates)
 
@@ -101,34 +94,31 @@ class Reconciler:
         for diagnostic in (*plugin.diagnostics, *config.config_diagnostics):
             context.events.diagnose(plugin.name, "", diagnostic)
         budget = context.share_of_budget()
+        specs = [server_spec(config, server, context) for server in plugin.servers]
+        specs += [extension_spec(config, program, context) for program in plugin.extensions]
         pools = []
-        for server in plugin.servers:
-            spec = server_spec(config, server, context)
-            pools.append(ServerPool(spec, context, budget, update, is_ejected=spec.id in ejected))
-        for program in plugin.extensions:
-            spec = extension_spec(config, program, context)
-            pool = ExtensionPool(
-                spec, context, budget, update, self._registry, is_ejected=spec.id in ejected
-            )
-            pools.append(pool)
+        for spec in specs:
+            pool_class = ExtensionPool if spec.extension else ServerPool
+            pools.append(pool := pool_class(spec, context, budget, update))
+            if spec.id in ejected:
+                pool.apply_to_all(RestartCause.EJECT)
         self._unstarted += pools
         return pools
 
     def _set_missing_gates(self, plugins: Sequence[str]) -> None:
-        for gate in self._missing_gates:
-            self._registry.unload(gate.name)
+        for name in self._missing_gates:
+            self._context.registry.unload(name)
         # A name is shortened, so two plugins may come to the same one.
-        by_name = {gate.name: gate for gate in map(MissingGate, plugins)}
-        self._missing_gates = list(by_name.values())
-        for gate in self._missing_gates:
-            self._registry.load(gate)
+        self._missing_gates = {gate.name: gate for gate in map(MissingGate, plugins)}
+        for gate in self._missing_gates.values():
+            self._context.registry.load(gate)
 
 
 def _is_same(old: ConfiguredPlugin, new: ConfiguredPlugin) -> bool:
+    """Extensions are compared too: a fingerprint may miss a change, such as a gate that is gone."""
     return (
         old.plugin.root == new.plugin.root
         and old.settings == new.settings
         and old.fingerprint == new.fingerprint
-        # A fingerprint may miss a change, and a gate that has gone missing must be noticed.
         and old.plugin.extensions == new.plugin.extensions
     )

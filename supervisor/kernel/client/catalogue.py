@@ -4,7 +4,6 @@ Clients reject a whole list for one malformed entry, so each entry is repaired o
 private structs below describe the fields whose types clients check. Any other field is passed on.
 """
 
-import functools
 import re
 from typing import Any, Literal
 
@@ -14,6 +13,7 @@ from msgspec import Raw, Struct, field
 from supervisor.ipc import Error, parse
 from supervisor.kernel.client.paging import PROMPTS, RESOURCES, TOOLS, ListKind
 from supervisor.kernel.model.calls import Tool
+from supervisor.kernel.model.hints import EffectHints
 from supervisor.kernel.model.names import tool_name
 from supervisor.kernel.secrets.masking import Mask
 from supervisor.settings import ToolNames
@@ -25,14 +25,10 @@ MAX_TOOL_BYTES = 1024 * 1024
 _URI = re.compile(r"[A-Za-z{][^:]{0,100}:|\{")
 
 
-class _ToolAnnotations(Struct, rename="camel"):
+class _ToolAnnotations(EffectHints):
     """A tool's `annotations`."""
 
     title: str = ""
-    read_only_hint: bool = False
-    destructive_hint: bool = False
-    idempotent_hint: bool = False
-    open_world_hint: bool = False
 
 
 class _Icon(Struct, rename="camel"):
@@ -124,7 +120,8 @@ class ServerCatalogue(Struct, dict=True):
     """One server's checked lists. Two catalogues are equal if they would publish the same.
 
     `tools` and `prompts` map each published name to the entry and the server's own name for it.
-    `resources` and `templates` map URIs to entries.
+    `resources` and `templates` map URIs to entries. `problems` says what was repaired or withheld;
+    it is no field, so that it does not count in equality.
     """
 
     plugin: str
@@ -136,10 +133,8 @@ class ServerCatalogue(Struct, dict=True):
     resources: dict[str, Raw] = {}
     templates: dict[str, Raw] = {}
 
-    @functools.cached_property
-    def problems(self) -> list[str]:
-        """What was repaired or withheld. It is no field, so that it does not count in equality."""
-        return []
+    def __post_init__(self) -> None:
+        self.problems: list[str] = []
 
     def add(self, kind: ListKind, raw: Raw, mask: Mask) -> None:
         """Mask and check an entry as the server listed it, and keep it or note a problem."""

@@ -12,13 +12,8 @@ import trio
 from msgspec import Raw, Struct
 
 from supervisor.ipc import Error, NoReply, parse
-from supervisor.kernel.model.protocol import (
-    IDENTITY,
-    LEGACY_VERSIONS,
-    LIST_CHANGED,
-    MODERN_META,
-    MODERN_VERSION,
-)
+from supervisor.kernel.model import protocol
+from supervisor.kernel.model.protocol import LEGACY_VERSIONS, LIST_CHANGED
 from supervisor.text import printable
 
 Era: TypeAlias = Literal["legacy", "modern"]
@@ -85,15 +80,13 @@ async def negotiate(
     """
     if remembered == "legacy":
         outcome = await _initialize(peer, capabilities)
-        if isinstance(outcome, str) and isinstance(modern := await _discover(peer), Negotiated):
-            return modern
-        return outcome
+        return outcome if isinstance(outcome, Negotiated) else await _discover(peer) or outcome
     discovered: Negotiated | None = None
     discovery_ended, initializing = trio.Event(), trio.CancelScope()
 
     async def discover() -> None:
         nonlocal discovered
-        if isinstance(modern := await _discover(peer), Negotiated):
+        if modern := await _discover(peer):
             discovered, initializing.relative_deadline = modern, SECOND_REPLY_TIMEOUT
         discovery_ended.set()
 
@@ -115,18 +108,17 @@ async def negotiate(
     return outcome
 
 
-async def _discover(peer: HandshakePeer) -> Negotiated | str:
-    result = _parse_reply(await peer.request("server/discover", {"_meta": MODERN_META}))
-    if isinstance(result, str):
-        return result
-    if MODERN_VERSION not in result.supported_versions:
-        return f"it does not speak MCP {MODERN_VERSION}"
+async def _discover(peer: HandshakePeer) -> Negotiated | None:
+    result = _parse_reply(await peer.request("server/discover", {"_meta": protocol.MODERN_META}))
+    if isinstance(result, str) or protocol.MODERN_VERSION not in result.supported_versions:
+        return None
     return _negotiated("modern", result)
 
 
 async def _initialize(peer: HandshakePeer, capabilities: object) -> Negotiated | str:
     params = {"protocolVersion": LEGACY_VERSIONS[0], "capabilities": capabilities}
-    result = _parse_reply(await peer.request("initialize", {**params, "clientInfo": IDENTITY}))
+    reply = await peer.request("initialize", {**params, "clientInfo": protocol.IDENTITY})
+    result = _parse_reply(reply)
     if isinstance(result, str):
         return f"its handshake failed: {result}"
     if result.protocol_version not in LEGACY_VERSIONS:
@@ -149,5 +141,5 @@ def _negotiated(era: Era, result: _HandshakeResult) -> Negotiated:
     names = {name for name, capability in declared.items() if capability is not None}
     if "resources" in names and declared["resources"].subscribe:
         names.add("subscribe")
-    changing = tuple(name for name in LIST_CHANGED if name in names and declared[name].list_changed)
-    return Negotiated(era, frozenset(names), changing)
+    changing = (kind for kind in LIST_CHANGED if kind in names and declared[kind].list_changed)
+    return Negotiated(era, frozenset(names), tuple(changing))

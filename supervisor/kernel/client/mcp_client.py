@@ -15,43 +15,20 @@ process if that too brings no activity.
 """
 
 import math
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 
 import trio
 from msgspec import Raw, Struct, field
 
-from supervisor.ipc import (
-    Deadline,
-    Error,
-    Id,
-    InvalidMessage,
-    NoReply,
-    Notification,
-    Peer,
-    PeerLimits,
-    Request,
-    Valve,
-    Wire,
-    as_sent_id,
-    parse,
-)
+from supervisor import ipc
+from supervisor.ipc import Deadline, Error, Id, NoReply, parse
 from supervisor.kernel.client.handshake import Era, Negotiated, negotiate
-from supervisor.kernel.client.output import ChildOutput
-from supervisor.kernel.client.server_requests import (
-    ClientDirectory,
-    PendingCall,
-    ServerRequestRouter,
-)
+from supervisor.kernel.client.output import ChildOutput, RateCounter
+from supervisor.kernel.client.server_requests import ClientDirectory, PendingCall, RequestRouter
 from supervisor.kernel.client.subscriptions import RELISTEN_SECONDS, ResourceSubscriptions
-from supervisor.kernel.model.calls import Progress
+from supervisor.kernel.model import protocol
+from supervisor.kernel.model.calls import Params, Progress, Reply
 from supervisor.kernel.model.events import Notifier
-from supervisor.kernel.model.protocol import (
-    CAPABILITIES_KEY,
-    LIST_CHANGED,
-    LOG_LEVEL_KEY,
-    MODERN_META,
-)
-from supervisor.kernel.model.rate import RateCounter
 from supervisor.kernel.secrets.placeholders import ProcessSecrets
 
 MAX_NOTIFICATION_BYTES = 64 * 1024
@@ -98,9 +75,9 @@ class _ChildCancellation(Struct, rename="camel"):
 class ChildConnection(Struct, frozen=True):
     """All that a client needs of one process: its pipes, their limits, and its secrets."""
 
-    wire: Wire
-    peer_limits: PeerLimits
-    intake: Valve
+    wire: ipc.Wire
+    peer_limits: ipc.PeerLimits
+    intake: ipc.Valve
     output: ChildOutput
     secrets: ProcessSecrets
 
@@ -113,23 +90,20 @@ class McpClient:
     """
 
     def __init__(self, connection: ChildConnection, clients: ClientDirectory) -> None:
-        self.peer = Peer(connection.wire, self, connection.peer_limits, connection.intake)
-        self.secrets = connection.secrets
+        self.peer = ipc.Peer(connection.wire, self, connection.peer_limits, connection.intake)
+        self.connection, self.secrets = connection, connection.secrets
         self.negotiated: Negotiated | None = None
         self.is_modern = False
         self.has_answered_a_call = False
         self.lists_changed = trio.Event()
         self.subscriptions = ResourceSubscriptions(self.query)
-        self._clients = clients
-        self._output = connection.output
+        self._permissions = clients.permissions
         # A subclass may replace this. A method would cost every call another coroutine.
-        self._send_call: Callable[[str, object, Deadline], Awaitable[Raw | Error | NoReply]]
+        self._send_call: Callable[[str, object, Deadline], Awaitable[Reply]]
         self._send_call = self.peer.request
-        self._calls_by_token: dict[Id | float, PendingCall] = {}
         self._last_token = 0
-        self._router = ServerRequestRouter(
-            clients, self._calls_by_token, self.secrets.mask, self.peer.recheck_deadlines
-        )
+        self._router = RequestRouter(clients, self.secrets.mask, self.peer)
+        self._calls_by_token = self._router.pending_calls
         self._notification_rate = RateCounter()
         self._progress_received = 0
         self._silence_deadline = math.inf
@@ -142,7 +116,7 @@ class McpClient:
 
     async def open(self, remembered: Era | None) -> Negotiated | str:
         """Do the handshake, in the `remembered` era first. Return its outcome, or why it failed."""
-        outcome = await negotiate(self, remembered, self._clients.permissions.legacy_capabilities)
+        outcome = await negotiate(self, remembered, self._permissions.legacy_capabilities)
         if isinstance(outcome, str):
             return self.secrets.mask.text(outcome)
         self.negotiated, self.is_modern = outcome, outcome.era == "modern"
@@ -163,9 +137,7 @@ class McpClient:
         elif not self.is_modern and "logging" in self.negotiated.capabilities:
             await self.query("logging/setLevel", level="debug")
 
-    async def call(
-        self, method: str, params: Mapping[str, object], pending: PendingCall
-    ) -> Raw | Error | NoReply:
+    async def call(self, method: str, params: Params, pending: PendingCall) -> Reply:
         """Send a request on a caller's behalf, and return the reply with its secrets masked."""
         call, mask = pending.call, self.secrets.mask
         # A token even if the caller wants no progress, since progress extends the timeout.
@@ -173,12 +145,12 @@ class McpClient:
         meta: dict[str, object] = {**call.meta, "progressToken": token}
         params = {**params, "_meta": meta}
         if self.is_modern:
-            meta |= MODERN_META
+            meta |= protocol.MODERN_META
             params |= call.resumption or {}
             if client := call.client:
-                meta[CAPABILITIES_KEY] = self._clients.permissions.permitted(client.capabilities)
+                meta[protocol.CAPABILITIES_KEY] = self._permissions.permitted(client.capabilities)
                 if client.log_level:
-                    meta[LOG_LEVEL_KEY] = client.log_level
+                    meta[protocol.LOG_LEVEL_KEY] = client.log_level
         if mask and method == "tools/call":
             params["arguments"] = self.secrets.fill_arguments(call.arguments)
         self._calls_by_token[token] = pending
@@ -189,18 +161,17 @@ class McpClient:
         if isinstance(reply, Raw):
             self.has_answered_a_call = True
             return (mask.json(reply) or _UNMASKABLE) if mask else reply
-        return self._mask_failure(reply)
+        return self._mask_error(reply)
 
-    async def query(self, method: str, **params: object) -> Raw | Error | NoReply:
+    async def query(self, method: str, **params: object) -> Reply:
         """Send a request of plugsup's own, in the form that the child's era takes."""
         if self.is_modern:
-            params["_meta"] = MODERN_META
+            params["_meta"] = protocol.MODERN_META
         return await self.request(method, params)
 
-    async def request(self, method: str, params: object) -> Raw | Error | NoReply:
+    async def request(self, method: str, params: object) -> Reply:
         """Send a request as it is. An error is masked here; a result's reader must mask it."""
-        reply = await self.peer.request(method, params)
-        return reply if isinstance(reply, Raw) else self._mask_failure(reply)
+        return self._mask_error(await self.peer.request(method, params))
 
     def notify(self, method: str, params: object) -> None:
         self.peer.notify(method, params, droppable=True)
@@ -237,12 +208,12 @@ class McpClient:
             await self.query("tools/list")
         return self._activity != before
 
-    async def on_request(self, request: Request) -> object:
+    async def on_request(self, request: ipc.Request) -> object:
         return {} if request.method == "ping" else await self._router.answer(request)
 
-    def on_notification(self, notification: Notification) -> None:
+    def on_notification(self, notification: ipc.Notification) -> None:
         method, params = notification.method, notification.params
-        if method in LIST_CHANGED.values():
+        if method in protocol.LIST_CHANGED.values():
             self.lists_changed.set()
         elif len(params) > MAX_NOTIFICATION_BYTES:
             return
@@ -252,7 +223,7 @@ class McpClient:
             return
         elif method in ("notifications/message", "notifications/elicitation/complete"):
             if not self._router.forward(method, params):
-                self._output.add_log_message(self.secrets.mask.json(params))
+                self.connection.output.add_line(bytes(self.secrets.mask.json(params) or b""))
         elif method == "notifications/resources/updated":
             if not isinstance(updated := parse(params, _UpdatedParams), Error):
                 self.subscriptions.on_updated(self.secrets.mask.text(updated.uri))
@@ -263,8 +234,8 @@ class McpClient:
             if not isinstance(cancelled := parse(params, _ChildCancellation), Error):
                 self.peer.cancel(cancelled.request_id)
 
-    def on_invalid_message(self, message: InvalidMessage) -> None:
-        self._output.add_skipped_stdout(message.head)
+    def on_invalid_message(self, message: ipc.InvalidMessage) -> None:
+        self.connection.output.add_skipped_stdout(message.head)
 
     def on_abandon(self, id: Id) -> None:
         if self.negotiated:  # A handshake may not be cancelled.
@@ -274,18 +245,18 @@ class McpClient:
         update = parse(params, _ProgressParams)
         if isinstance(update, Error):
             return
-        token = as_sent_id(update.token) if isinstance(update.token, str) else update.token
+        token = ipc.as_sent_id(update.token) if isinstance(update.token, str) else update.token
         if pending := self._calls_by_token.get(token):
             self._progress_received += 1
             if self._notification_rate.count() <= NOTIFICATIONS_A_SECOND:
                 message = update.message and self.secrets.mask.text(update.message)
                 pending.report(Progress(update.progress, update.total, message))
 
-    def _mask_failure(self, failure: Error | NoReply) -> Error | NoReply:
-        if isinstance(failure, NoReply):
-            return failure
+    def _mask_error(self, reply: Reply) -> Reply:
+        if not isinstance(reply, Error):
+            return reply
         mask = self.secrets.mask
-        return Error(failure.code, mask.text(failure.message), mask.json(failure.data) or Raw())
+        return Error(reply.code, mask.text(reply.message), mask.json(reply.data) or Raw())
 
     @property
     def _activity(self) -> int:

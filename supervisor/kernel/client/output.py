@@ -3,10 +3,8 @@
 from collections.abc import Callable
 
 import trio
-from msgspec import Raw
 
 from supervisor.ipc import EDGE_BYTES, read_some
-from supervisor.kernel.model.rate import RateCounter
 from supervisor.kernel.secrets.masking import Mask
 from supervisor.text import printable
 
@@ -14,6 +12,21 @@ MAX_LINE_BYTES = 1000
 TAIL_BYTES = 4096
 LAST_LINES = 5
 LINES_A_SECOND = 100
+
+
+class RateCounter:
+    """A counter that starts again each second, for limiting floods."""
+
+    def __init__(self) -> None:
+        self._second = 0
+        self._count = 0
+
+    def count(self) -> int:
+        """Note one more, and return how many that makes."""
+        if (second := int(trio.current_time())) != self._second:
+            self._second, self._count = second, 0
+        self._count += 1
+        return self._count
 
 
 class ChildOutput:
@@ -44,11 +57,7 @@ class ChildOutput:
         """Log the first EDGE_BYTES of a line on stdout that is no JSON-RPC message."""
         is_whole = len(head) < EDGE_BYTES  # Otherwise it may end in a part of a secret.
         masked, _ = self._mask.stream(head + b"\n" if is_whole else head)
-        self._add_line(b"skipped on stdout: " + masked)
-
-    def add_log_message(self, masked: Raw | None) -> None:
-        """Log an MCP log message that no client wanted."""
-        self._add_line(bytes(masked or b""))
+        self.add_line(b"skipped on stdout: " + masked)
 
     def last_lines(self) -> list[str]:
         lines = filter(str.strip, self._tail.decode(errors="replace").split("\n"))
@@ -59,11 +68,11 @@ class ChildOutput:
         finished, _, unfinished = (self._unfinished_line + chunk).rpartition(b"\n")
         self._unfinished_line = unfinished[:MAX_LINE_BYTES]
         for line in finished.split(b"\n", LINES_A_SECOND):
-            if not self._add_line(line):
+            if not self.add_line(line):
                 break
 
-    def _add_line(self, line: bytes) -> bool:
-        """Pass a line on. Return false if this second has had its share of lines."""
+    def add_line(self, line: bytes) -> bool:
+        """Pass on a masked line. Return false if this second has had its share of lines."""
         if not (text := line[:MAX_LINE_BYTES].rstrip()):
             return True
         count = self._rate.count()

@@ -6,6 +6,7 @@ import trio
 from msgspec import Raw, Struct
 
 from supervisor.ipc import METHOD_NOT_FOUND, Error, NoReply, parse
+from supervisor.kernel.model.calls import Reply
 from supervisor.text import has_more_values, printable
 
 MAX_PAGES = 1000
@@ -54,10 +55,7 @@ class FetchedList(Struct, frozen=True):
 
 
 async def fetch_list(
-    query: Callable[..., Awaitable[Raw | Error | NoReply]],
-    kind: ListKind,
-    limits: ListLimits,
-    timeout: float,
+    query: Callable[..., Awaitable[Reply]], kind: ListKind, limits: ListLimits, timeout: float
 ) -> FetchedList:
     """Fetch page after page, with `timeout` seconds for each."""
     entries: list[Raw] = []
@@ -66,7 +64,7 @@ async def fetch_list(
     bytes_left, its_list = limits.size, f"its {kind.noun} list"
     while cursor not in seen_cursors and len(seen_cursors) < MAX_PAGES:
         seen_cursors.add(cursor)
-        reply: Raw | Error | NoReply = NoReply(f"no reply within {timeout:g} s", reached=True)
+        reply: Reply = NoReply(f"no reply within {timeout:g} s", reached=True)
         with trio.move_on_after(timeout):
             reply = await query(kind.method, **({"cursor": cursor} if cursor else {}))
         page = _parse_page(reply, kind, bytes_left)
@@ -86,7 +84,7 @@ async def fetch_list(
 
 
 def _parse_page(
-    reply: Raw | Error | NoReply, kind: ListKind, bytes_left: int
+    reply: Reply, kind: ListKind, bytes_left: int
 ) -> tuple[list[Raw], str | None] | str:
     """Return a page's entries and the next cursor, or why the reply is no usable page."""
     if isinstance(reply, NoReply):

@@ -4,14 +4,14 @@
 client: an elicitation, a sampling or `roots/list`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Protocol
 
 import trio
 from msgspec import Raw, Struct
 
-from supervisor.ipc import INTERNAL_ERROR, Deadline, Error, Id, Request, parse
+from supervisor.ipc import INTERNAL_ERROR, Deadline, Error, Id, Peer, Request, parse
 from supervisor.kernel.client.permissions import ANSWER_TIMEOUT, ROOTS, ClientPermissions
 from supervisor.kernel.model.calls import Call, Caller, Client, Progress, Question
 from supervisor.kernel.model.protocol import LEVELS
@@ -63,24 +63,17 @@ class _LogParams(Struct):
     level: str
 
 
-class ServerRequestRouter:
+class RequestRouter:
     """Picks the client for a legacy child's question or notification.
 
     A legacy child does not say which call it speaks of, so that is inferred from who is calling.
     If the child may be working for several callers, none of them is asked or told.
+    `McpClient` keeps its calls in `pending_calls`, by their progress tokens.
     """
 
-    def __init__(
-        self,
-        clients: ClientDirectory,
-        pending_calls: dict[Id | float, PendingCall],
-        mask: Mask,
-        recheck_deadlines: Callable[[], None],
-    ) -> None:
-        self._clients = clients
-        self._pending_calls = pending_calls
-        self._mask = mask
-        self._recheck_deadlines = recheck_deadlines
+    def __init__(self, clients: ClientDirectory, mask: Mask, peer: Peer) -> None:
+        self._clients, self._mask, self._peer = clients, mask, peer
+        self.pending_calls: dict[Id | float, PendingCall] = {}
         self._abandoned_until: dict[Caller, float] = {}
 
     def note_abandoned(self, pending: PendingCall) -> None:
@@ -90,7 +83,7 @@ class ServerRequestRouter:
 
     async def answer(self, request: Request) -> object:
         """Put the child's question to a client. Return the answer, or an `Error`."""
-        pending_calls = list(self._pending_calls.values())
+        pending_calls = list(self.pending_calls.values())
         is_ambiguous = len(self._possible_callers()) > 1
         call = pending_calls[-1].call if pending_calls and not is_ambiguous else None
         client = call.client if call else None
@@ -107,9 +100,8 @@ class ServerRequestRouter:
             return _AMBIGUOUS if is_ambiguous else _NO_CLIENT
         # What cannot be masked becomes a number, which `check_request` refuses.
         params = self._mask.json(request.params) or Raw(b"0")
-        question = self._clients.permissions.check_request(
-            request.method, params, client.capabilities
-        )
+        permissions = self._clients.permissions
+        question = permissions.check_request(request.method, params, client.capabilities)
         if isinstance(question, Error):
             return question
         try:
@@ -135,8 +127,8 @@ class ServerRequestRouter:
 
     def _concerned_clients(self) -> list[Client]:
         callers = self._possible_callers()
-        if len(callers) == 1 and self._pending_calls:
-            latest = next(reversed(self._pending_calls.values()))
+        if len(callers) == 1 and self.pending_calls:
+            latest = next(reversed(self.pending_calls.values()))
             return [latest.call.client] if latest.call.client else []
         if callers:
             return []
@@ -148,7 +140,7 @@ class ServerRequestRouter:
     def _possible_callers(self) -> set[Caller]:
         """Everyone whom the child may be working for."""
         self._forget_expired()
-        calling = (pending.call.caller for pending in self._pending_calls.values())
+        calling = (pending.call.caller for pending in self.pending_calls.values())
         return {*self._abandoned_until, *calling}
 
     def _forget_expired(self) -> None:
@@ -160,7 +152,7 @@ class ServerRequestRouter:
         for pending in pending_calls:
             pending.open_questions += change
             pending.extend()
-        self._recheck_deadlines()
+        self._peer.recheck_deadlines()
 
 
 async def ask_client(

@@ -15,8 +15,7 @@ responsible for refusing calls, so when it fails, the call is refused.
 
 Each module imports only those below it:
 
-    pool              the extension's children
-    registration      its entry in the registry, which makes an `ExtensionRun` for each run
+    pool              the extension's children, and its entry in the registry
     extension_run     its participant in one run; start reading here
     run_sync          tells each new process of that run
     extension_client  the protocol with one process

@@ -3,35 +3,24 @@
 import math
 from collections.abc import Mapping
 from contextlib import nullcontext
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import msgspec
 import trio
 from msgspec import Raw, Struct
 
+from supervisor import ipc
 from supervisor.extproto import codec, methods
 from supervisor.extproto.messages import Hello
 from supervisor.extproto.methods import PROTOCOL_VERSION, Method, ParamsT, ResultT
-from supervisor.ipc import (
-    INTERNAL_ERROR,
-    INVALID_PARAMS,
-    INVALID_REQUEST,
-    METHOD_NOT_FOUND,
-    OVER_BUDGET,
-    Deadline,
-    Error,
-    NoReply,
-    Notification,
-    Request,
-    parse,
-)
+from supervisor.ipc import METHOD_NOT_FOUND, Deadline, Error, NoReply, Notification, Request, parse
 from supervisor.kernel.client.handshake import Era, Negotiated
 from supervisor.kernel.client.mcp_client import ChildConnection, McpClient
 from supervisor.kernel.client.server_requests import PendingCall
 from supervisor.kernel.extensions.context import ExtensionContext
 from supervisor.kernel.extensions.powers import size_error
 from supervisor.kernel.extensions.services import ExtensionServices
-from supervisor.kernel.model.calls import Caller
+from supervisor.kernel.model.calls import Caller, Params, Reply
 from supervisor.kernel.secrets.masking import Mask
 from supervisor.kernel.servers.child import Child
 from supervisor.text import printable
@@ -40,15 +29,15 @@ MAX_STATE_BYTES = 256 * 1024
 _EMPTY_ANSWERS = Raw(b"{}"), Raw(b"null")
 _PER_CALL_POINTS = methods.BEFORE_TOOL, methods.TOOL_INTERCEPTOR, methods.AFTER_TOOL
 # The members of messages that hold what a user, a model or a tool said. Only these are masked.
-_CONTENT_KEYS = frozenset(
-    {
-        *("arguments", "args", "result", "result_meta", "result_ref", "reason", "_meta"),
-        *("text", "final", "failure", "task", "goal", "values", "command", "inputResponses"),
-    }
-)
+_CONTENT_KEYS = {
+    *("arguments", "args", "result", "result_meta", "result_ref", "reason", "_meta"),
+    *("text", "final", "failure", "task", "goal", "values", "command", "inputResponses"),
+}
 # The members that hold the extension's own data, which it gets back exactly.
 _OWN_DATA_KEYS = frozenset({"options", "state", "saved"})
 _UNMASKABLE = "it holds a secret, and is too large to mask"
+
+OpenRuns: TypeAlias = Mapping[Caller, "ClientRun"]
 
 
 class _StateParams(Struct):
@@ -79,17 +68,12 @@ class ExtensionClient(McpClient):
     """
 
     def __init__(
-        self,
-        connection: ChildConnection,
-        child: Child,
-        extension: ExtensionContext,
-        runs: Mapping[Caller, ClientRun],
+        self, connection: ChildConnection, child: Child, extension: ExtensionContext, runs: OpenRuns
     ) -> None:
         super().__init__(connection, child)
         self.known_runs: dict[str, ExtensionServices] = {}
         self._child, self._extension, self._runs = child, extension, runs
         self._all_secrets = extension.pool.context.secrets
-        self._wire = connection.wire
         self._send_call = self._send_masked
         self._unanswered = 0
         # A few bytes ask for a whole page, so the next is read only once there is room for it.
@@ -120,9 +104,7 @@ class ExtensionClient(McpClient):
                 if self._extension.pool.scope_of(caller) == self._child.scope:
                     run.announce_to(self)
 
-    async def call(
-        self, method: str, params: Mapping[str, object], pending: PendingCall
-    ) -> Raw | Error | NoReply:
+    async def call(self, method: str, params: Params, pending: PendingCall) -> Reply:
         """Call one of the extension's tools, within the caller's run."""
         if not (run := self._runs.get(pending.call.caller)):
             return NoReply("it takes no part in this run.", reached=False)
@@ -170,22 +152,23 @@ class ExtensionClient(McpClient):
             members = codec.decode(request.params)
             params = codec.structure(members, service.params_type)
         except (ValueError, RecursionError) as error:
-            return Error(INVALID_PARAMS, str(error))
+            return Error(ipc.INVALID_PARAMS, str(error))
         if not (services := self.known_runs.get(str(members.get("run")))):
-            return Error(INVALID_PARAMS, "`run` names no open run")
+            return Error(ipc.INVALID_PARAMS, "`run` names no open run")
         del members  # The budget counts only the bytes, and a service may take an hour.
         if self._child.current_client() is not self:
-            return Error(INVALID_REQUEST, "this process is being stopped")
+            return Error(ipc.INVALID_REQUEST, "this process is being stopped")
         async with self._reading_blob if service is methods.READ_BLOB else nullcontext():
             answer = await services.serve(service, params)
             # Encoded only once there is room, or many large answers would all be held at once.
-            await self._wire.send_valve.wait()
+            await self.connection.wire.send_valve.wait()
         if isinstance(answer, Error):
             return Error(answer.code, self._all_secrets.mask.text(answer.message))
         if (masked := self._mask_message(codec.unstructure(answer))) is None:
-            return Error(INTERNAL_ERROR, _UNMASKABLE)
+            return Error(ipc.INTERNAL_ERROR, _UNMASKABLE)
         raw = Raw(msgspec.json.encode(masked))
-        return raw if self._wire.budget.allows(len(raw)) else Error(INTERNAL_ERROR, OVER_BUDGET)
+        has_room = self.connection.wire.budget.allows(len(raw))
+        return raw if has_room else Error(ipc.INTERNAL_ERROR, ipc.OVER_BUDGET)
 
     def on_notification(self, notification: Notification) -> None:
         if notification.method in ("notifications/progress", "notifications/cancelled"):
@@ -198,9 +181,7 @@ class ExtensionClient(McpClient):
             elif services := self.known_runs.get(params.run):
                 services.retained.state = params.state.copy()
 
-    async def _send_masked(
-        self, method: str, params: object, deadline: Deadline
-    ) -> Raw | Error | NoReply:
+    async def _send_masked(self, method: str, params: object, deadline: Deadline) -> Reply:
         if (masked := self._mask_message(params)) is None:
             await trio.lowlevel.checkpoint()
             return NoReply(f"the request is withheld: {_UNMASKABLE}", reached=False)

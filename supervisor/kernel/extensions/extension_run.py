@@ -45,7 +45,7 @@ class ExtensionRun:
         self.name, self.owner = extension.spec.plugin, extension.spec.extension
         self.priority = extension.priority
         self.services = ExtensionServices(extension, run, self._explain_no_calls)
-        self.sync = RunSync(extension, run, self.services, self._on_interest)
+        self.sync = RunSync(self.services, self._on_interest)
         self.id = self.sync.id
         self._extension, self._powers = extension, extension.powers
         self._run, self._open_runs = run, open_runs
@@ -102,7 +102,7 @@ class ExtensionRun:
         ticket = self._extension.pool.begin_call(self._run.caller)
         self.services.open_chains.append(chain)
         try:
-            answer = await self._ask_process(point, redacted)
+            answer = await self._send(point, redacted)
         finally:
             self.services.open_chains.remove(chain)
             self._extension.pool.end_call(ticket)
@@ -157,9 +157,7 @@ class ExtensionRun:
             return "no tool can be called while the run begins or ends"
         return None
 
-    async def _ask_process(
-        self, point: Method[Any, ResultT], message: Any
-    ) -> ResultT | NoReply | None:
+    async def _send(self, point: Method[Any, ResultT], message: Any) -> ResultT | NoReply | None:
         """Ask the current process, with `hook_timeout` to find it and as much for its answer."""
         timeout, began = self._extension.settings.hook_timeout, trio.current_time()
         is_gate, interest = self._is_gate_at(point), self._interest

@@ -1,27 +1,32 @@
-"""An executable extension's pool: it is launched and supervised like a server."""
+"""An executable extension's pool, which supervises it like a server and enters it in runs."""
 
 import os
-from collections.abc import Callable
 
 from attrs import evolve
+from msgspec import Struct
 from msgspec.structs import replace
 
 from supervisor.bundle import StdioServer
+from supervisor.extproto import methods
+from supervisor.extproto.messages import Verdict
+from supervisor.extproto.values import ToolCall
 from supervisor.ipc import BufferBudget
 from supervisor.kernel.client.mcp_client import ChildConnection, McpClient
 from supervisor.kernel.extensions.context import ExtensionContext
 from supervisor.kernel.extensions.extension_client import ExtensionClient
-from supervisor.kernel.extensions.registration import Registration
+from supervisor.kernel.extensions.extension_run import ExtensionRun
+from supervisor.kernel.model.calls import Caller
 from supervisor.kernel.model.names import prefix_of
 from supervisor.kernel.model.restart import RestartCause
 from supervisor.kernel.model.storage import ConfiguredPlugin
-from supervisor.kernel.runs.registry import Registry
+from supervisor.kernel.runs.registry import RegistrationError, Registry
+from supervisor.kernel.runs.run import ExecutableExtension, Run
 from supervisor.kernel.servers.child import Child
 from supervisor.kernel.servers.context import KernelContext
-from supervisor.kernel.servers.pool import PoolState, ServerPool
+from supervisor.kernel.servers.pool import OnChange, PoolState, ServerPool
 from supervisor.kernel.servers.spec import ServerSpec, server_spec
 from supervisor.layout import KIT_FOLDER
-from supervisor.settings import secrets_named_in_text
+from supervisor.settings import GATE_PRIORITY, secrets_named_in_text
 from supervisor.text import printable
 
 
@@ -53,45 +58,101 @@ def extension_spec(
     )
 
 
-class ExtensionPool(ServerPool):
-    """A pool that speaks the extension protocol, and is registered to take part in runs.
+class ExtensionPool(ServerPool, ExecutableExtension):
+    """A pool that speaks the extension protocol, and is in the registry to take part in runs.
 
-    An ejection unloads it from the registry, unless it is a gate, which must go on refusing calls.
+    An ejection unloads it, unless it is a gate, which must go on refusing calls. `name` is its
+    name in the registry. It keeps each run's participant until that run ends or it is unloaded.
     """
 
     def __init__(
-        self,
-        spec: ServerSpec,
-        context: KernelContext,
-        budget: BufferBudget,
-        on_change: Callable[[ServerPool], None],
-        registry: Registry,
-        *,
-        is_ejected: bool,
+        self, spec: ServerSpec, context: KernelContext, budget: BufferBudget, on_change: OnChange
     ) -> None:
-        super().__init__(spec, context, budget, on_change, is_ejected=is_ejected)
+        super().__init__(spec, context, budget, on_change)
+        self.name = spec.extension
         self._extension = ExtensionContext(self)
-        self._registration = Registration(self._extension, registry)
-        self._registration.ensure_loaded()
+        self._runs: dict[Caller, ExtensionRun] = {}
+        self._is_registered = False
+        self._ensure_registered()
+
+    def register(self, registry: Registry) -> None:
+        """Add the extension. A plugin's first extension also claims the seams that are granted."""
+        if self.spec.name == self.spec.config.plugin.extensions[0].name:
+            for power in self.spec.settings.powers:
+                if power.startswith("seam:"):
+                    self._claim(power.removeprefix("seam:"))
+        registry.add_extension(self, self._extension.priority)
+
+    async def begin_run(self, run: Run) -> ExtensionRun:
+        participant = self._runs[run.caller] = ExtensionRun(self._extension, run, self._runs)
+        return participant
+
+    async def wait_until_begun(self, run: Run) -> None:
+        if participant := self._runs.get(run.caller):
+            await participant.wait_until_begun()
 
     def new_client(self, connection: ChildConnection, child: Child) -> McpClient:
-        return ExtensionClient(connection, child, self._extension, self._registration.runs)
+        return ExtensionClient(connection, child, self._extension, self._runs)
 
     def on_child_ejected(self) -> None:
         if self._has_single_child and not self.spec.settings.gate:
-            self._registration.unload()
+            self._unregister()
         super().on_child_ejected()
 
     def apply_to_all(self, cause: RestartCause) -> None:
         super().apply_to_all(cause)
         if self.state is PoolState.EJECTED and not self.spec.settings.gate:
-            self._registration.unload()
-        self._registration.ensure_loaded()
+            self._unregister()
+        self._ensure_registered()
 
     def retire(self) -> None:
         super().retire()
-        self._registration.unload()
+        self._unregister()
 
     def _publish(self, has_changed: bool) -> None:
-        self._registration.ensure_loaded()
+        self._ensure_registered()
         super()._publish(has_changed)
+
+    def _ensure_registered(self) -> None:
+        """Load the extension, unless it is retired or ejected. An ejected gate is loaded too."""
+        is_ejected = self.state is PoolState.EJECTED and not self.spec.settings.gate
+        if self._is_registered or self.is_retired or is_ejected:
+            return
+        try:
+            self.context.registry.load(self)
+            self._is_registered = True
+        except RegistrationError as error:
+            self._extension.warn(f"it is not loaded: {error}")
+
+    def _unregister(self) -> None:
+        if self._is_registered:
+            self._is_registered = False
+            self.context.registry.unload(self.name)
+        for participant in self._runs.values():
+            participant.sync.stop()
+        self._runs.clear()
+
+    def _claim(self, seam: str) -> None:
+        """Claim a seam. If that is taken, a gate is loaded without it, so that it still guards."""
+        try:
+            self.context.registry.claim(seam, self)
+        except RegistrationError as error:
+            if not self.spec.settings.gate:
+                raise
+            self._extension.warn(f"it is loaded without its seam: {error}")
+
+
+class MissingGate(Struct, frozen=True):
+    """Stands in for a configured gate whose plugin did not load, and refuses every call."""
+
+    plugin: str
+
+    @property
+    def name(self) -> str:
+        return f"{printable(self.plugin, 200)} (missing gate)"
+
+    def register(self, registry: Registry) -> None:
+        registry.add_hook(methods.BEFORE_TOOL.name, self._refuse, GATE_PRIORITY)
+
+    async def _refuse(self, call: ToolCall) -> Verdict:
+        return Verdict(deny="this gate did not load. See `plugsup check`")

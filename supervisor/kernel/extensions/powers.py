@@ -51,14 +51,12 @@ class Powers(Struct, frozen=True):
 
     def redact(self, point: Method[Any, Any], message: Any, wanted: messages.Filter) -> Any:
         """A message without what the extension may not see. None if nothing is left to send."""
-        may_read = "transcript" in self.granted
+        may_read, phases = "transcript" in self.granted, wanted.phases
         match message:
             case messages.Batch():
                 matching = (call for call in message.calls if filter_matches(wanted, call.tool))
                 return messages.Batch(calls) if (calls := self._visible(matching)) else None
-            case messages.Observation() if wanted.phases is not None and (
-                message.phase not in wanted.phases
-            ):
+            case messages.Observation() if phases is not None and message.phase not in phases:
                 return None
             case messages.Observation() | messages.View():
                 if not (may_read or point is methods.SUMMARISE):

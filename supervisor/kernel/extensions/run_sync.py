@@ -1,6 +1,5 @@
 """Make sure that an extension's current process knows of a run, however processes come and go."""
 
-import functools
 import itertools
 from collections.abc import Callable
 
@@ -10,11 +9,9 @@ from msgspec import Struct, field
 from supervisor.extproto import methods
 from supervisor.extproto.messages import Beginning, Interest
 from supervisor.ipc import NoReply
-from supervisor.kernel.extensions.context import ExtensionContext
 from supervisor.kernel.extensions.extension_client import ExtensionClient
 from supervisor.kernel.extensions.services import ExtensionServices
 from supervisor.kernel.model.restart import RestartCause
-from supervisor.kernel.runs.run import Run
 
 _LATE = NoReply("it did not answer begin_run in time (hook_timeout)", reached=False, timed_out=True)
 _STOPPED = NoReply("its part in the run has ended", reached=False)
@@ -38,14 +35,10 @@ class RunSync:
     """
 
     def __init__(
-        self,
-        extension: ExtensionContext,
-        run: Run,
-        services: ExtensionServices,
-        on_interest: Callable[[Interest], None],
+        self, services: ExtensionServices, on_interest: Callable[[Interest], None]
     ) -> None:
         self.id = f"r{next(_run_numbers)}"
-        self._extension, self._run, self._services = extension, run, services
+        self._extension, self._run, self._services = services.extension, services.run, services
         self._on_interest = on_interest
         self._latest: _BeginRequest | None = None
         self._is_stopped = False
@@ -91,7 +84,7 @@ class RunSync:
         if not latest or latest.client is not client or (latest.ended.is_set() and latest.failure):
             self._latest = _BeginRequest(client)
             client.known_runs[self.id] = self._services
-            self._run.host.start_soon(functools.partial(self._begin, self._latest))
+            self._run.host.start_soon(self._begin, self._latest)
         return self._latest
 
     def stop(self) -> None:

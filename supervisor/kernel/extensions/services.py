@@ -38,7 +38,7 @@ class ExtensionServices:
     ) -> None:
         self.retained = run.retained_state(extension.spec.config.identity, extension.spec.extension)
         self.open_chains: list[tuple[str, ...]] = []
-        self._extension, self._run = extension, run
+        self.extension, self.run = extension, run
         self._explain_no_calls = explain_no_calls
         self._served: dict[str, ServedCall] = {}
         self._scopes: set[trio.CancelScope] = set()
@@ -59,10 +59,10 @@ class ExtensionServices:
 
     async def serve(self, service: Method[Any, Any], params: Any) -> object:
         """Check that the service is granted and available, and return its answer or an `Error`."""
-        for power in self._extension.powers.missing_for(service):
-            self._extension.warn_missing_power(power)
-            return Error(INVALID_REQUEST, f"{service.name} needs the power {power!r}")
-        if service.name not in self._run.info.services:
+        if missing := self.extension.powers.missing_for(service):
+            self.extension.warn_missing_power(missing[0])
+            return Error(INVALID_REQUEST, f"{service.name} needs the power {missing[0]!r}")
+        if service.name not in self.run.info.services:
             return Error(INVALID_REQUEST, f"{service.name} is not available in this run")
         with trio.CancelScope() as scope:
             self._scopes.add(scope)
@@ -104,17 +104,17 @@ class ExtensionServices:
                     return Error(INVALID_REQUEST, "a nested call cannot park")
                 served.scopes.add(scope)
                 call = served.call
-        assert self._run.agent
-        return await self._run.agent.serve(service, params, self._extension.spec.plugin, call)
+        assert self.run.agent
+        return await self.run.agent.serve(service, params, self.extension.spec.plugin, call)
 
     async def _invoke(self, request: requests.Invocation, in_background: bool) -> object:
         if reason := self._explain_no_calls():
             return Error(INVALID_REQUEST, reason)
-        owner, route = self._extension.spec.extension, self._run.find(request.tool)
+        owner, route = self.extension.spec.extension, self.run.find(request.tool)
         # The request does not say which call it is made for, so it may be any that is open.
         invokers = tuple(dict.fromkeys(itertools.chain(*self.open_chains)))
         if owner in invokers or (route and route.registered.extension == owner):
             return Error(INVALID_REQUEST, "a nested call cannot lead back to its own extension")
-        call = self._run.new_nested_call(request.tool, request.arguments, (*invokers, owner))
+        call = self.run.new_nested_call(request.tool, request.arguments, (*invokers, owner))
         nested_calls = self.retained.nested_calls
         return nested_calls.start(call) if in_background else await nested_calls.run(call)

@@ -8,7 +8,8 @@ from attrs import evolve, field, frozen
 from msgspec import Raw, Struct
 
 from supervisor.extproto.values import Message, Trace
-from supervisor.ipc import Error, parse
+from supervisor.ipc import INVALID_PARAMS, Error, NoReply, parse
+from supervisor.text import printable
 
 
 @frozen(cache_hash=True)
@@ -34,13 +35,15 @@ class Progress:
 
 # Asks the user a yes-or-no question. Only True is a yes; None is no answer.
 Ask: TypeAlias = Callable[[str], Awaitable[bool | None]]
+Params: TypeAlias = Mapping[str, object]
+Reply: TypeAlias = Raw | Error | NoReply
 
 
 class Question(Struct, frozen=True):
     """A request to an MCP client, from a server or from us: an elicitation, sampling or roots."""
 
     method: str
-    params: Mapping[str, object]
+    params: Params
 
 
 class Client(Protocol):
@@ -84,6 +87,11 @@ class Call(Struct, frozen=True):
     chain: tuple[str, ...] = ()
     is_long_running: bool = False
 
+    def origin(self) -> dict[str, str]:
+        """Who makes the call, as the audit log has it."""
+        who = {"client": self.caller.client, "run": self.caller.run}
+        return {**who, "via": self.chain[-1]} if self.chain else who
+
 
 @frozen
 class Tool:
@@ -110,17 +118,6 @@ class Tool:
         members = msgspec.json.decode(self.raw, type=dict[str, Raw])
         members.pop("outputSchema", None)
         return evolve(self, raw=msgspec.json.encode(members))
-
-
-class ServerTools(Struct, frozen=True):
-    """The tools of one server or extension, each with that server's own name for it.
-
-    `noun` is "server" or "extension". `tools` is None if it has not been able to list them.
-    """
-
-    noun: str
-    name: str
-    tools: list[tuple[Tool, str]] | None
 
 
 class ResultSummary(Struct, frozen=True, rename="camel"):
@@ -204,7 +201,23 @@ class ToolResult:
         return f"ToolResult({bytes(self.raw)[:500]!r})"
 
 
+CallHandler: TypeAlias = Callable[[Call], Awaitable[ToolResult]]
 _ANY_OBJECT = msgspec.json.Decoder(dict[str, Any], float_hook=float)
+
+
+class Rejected(Struct, frozen=True):
+    """A call that is not made. `result` goes to the caller, and the rest to the audit log."""
+
+    plugin: str
+    decision: str
+    result: ToolResult
+    facts: dict[str, object] = {}
+
+
+def unknown_tool(name: str) -> Rejected:
+    message = f"Unknown tool: {printable(name, 100)}"
+    result = ToolResult.failure(message, Error(INVALID_PARAMS, message))
+    return Rejected("", "unknown", evolve(result, is_refusal=True))
 
 
 def refusal(tool: str, reason: str) -> ToolResult:

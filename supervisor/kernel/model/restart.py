@@ -157,12 +157,9 @@ def _reason_to_eject(record: RestartRecord, policy: RestartPolicy) -> str | None
 
 def _eject(record: RestartRecord, at: StepInput) -> Step:
     ceiling = max(MAX_COOL_DOWN, at.policy.cool_down)
-    ejected = RestartRecord(
-        state="ejected",
-        wake_at=at.now + _doubled(at.policy.cool_down, record.ejections, ceiling),
-        ejections=record.ejections + 1,
-        ejection_reason=record.ejection_reason,
-    )
+    wake_at = at.now + _doubled(at.policy.cool_down, record.ejections, ceiling)
+    ejections, reason = record.ejections + 1, record.ejection_reason
+    ejected = RestartRecord("ejected", wake_at, ejections=ejections, ejection_reason=reason)
     return ejected, (Action.WITHDRAW_TOOLS,)
 
 

@@ -46,9 +46,8 @@ def approval_question(call: Call) -> str:
     lines = [f"Allow {call.tool} to {action}?"]
     for name, raw in itertools.islice(arguments.items(), SHOWN_ARGUMENTS):
         value = _shown(raw)
-        rest = (
-            f" ({len(value) - SHOWN_LENGTH} more characters)" if len(value) > SHOWN_LENGTH else ""
-        )
+        hidden = len(value) - SHOWN_LENGTH
+        rest = f" ({hidden} more characters)" if hidden > 0 else ""
         lines.append(f"{printable(name, 80)}: {printable(value, SHOWN_LENGTH)}{rest}")
     if len(arguments) > SHOWN_ARGUMENTS:
         lines.append(f"({len(arguments) - SHOWN_ARGUMENTS} more arguments)")

@@ -18,13 +18,13 @@ from typing import TypeAlias
 
 from msgspec.structs import replace
 
-from supervisor.kernel.model.calls import Call, Tool, ToolResult, refusal
+from supervisor.kernel.model import calls
+from supervisor.kernel.model.calls import Call, CallHandler, Rejected, Tool, ToolResult, refusal
 from supervisor.kernel.model.storage import Audit
 from supervisor.kernel.routing.approval import REFUSAL_REASONS, seek_approval
-from supervisor.kernel.routing.rejection import Rejected, unknown_tool
 from supervisor.kernel.routing.tool_waiter import ToolWaiter
 from supervisor.kernel.runs.hook_chain import HookChain
-from supervisor.kernel.runs.registry import CallHandler, RegisteredTool
+from supervisor.kernel.runs.registry import RegisteredTool
 from supervisor.kernel.runs.run import Run, ToolRoute
 from supervisor.kernel.runs.runs import Runs
 from supervisor.kernel.secrets.placeholders import MAX_PLACEHOLDERS, secrets_named_in_arguments
@@ -117,11 +117,9 @@ class Dispatch:
         await run.refresh()
         if run.is_closed:  # Its gates are no longer there to be asked.
             return Rejected("", "run-ended", refusal(call.tool[:100], "its run has ended"))
-        return rejected or run.find(call.tool) or unknown_tool(call.tool)
+        return rejected or run.find(call.tool) or calls.unknown_tool(call.tool)
 
-    async def _look_up_again(
-        self, run: Run, call: Call, old: RegisteredTool
-    ) -> ToolRoute | Rejected:
+    async def _recheck(self, run: Run, call: Call, old: RegisteredTool) -> ToolRoute | Rejected:
         """Reject the call if its tool, or that tool's policy, has changed during a wait."""
         route = await self._look_up(run, call)
         if isinstance(route, Rejected):
@@ -152,7 +150,7 @@ class Dispatch:
             self._audit_decision(plugin, call, decision)
             # The server's questions are answered within this call, or each round would need a yes.
             call = replace(call, resumption=None)
-        return call, await self._look_up_again(run, call, registered)
+        return call, await self._recheck(run, call, registered)
 
     async def _ask_before_hooks(
         self, run: Run, call: Call, hooks: HookChain, route: ToolRoute
@@ -161,7 +159,7 @@ class Dispatch:
         while not (denial := await hooks.ask_before_hooks(route.plan)):
             if not route.plan.before:
                 return route
-            latest = await self._look_up_again(run, call, route.registered)
+            latest = await self._recheck(run, call, route.registered)
             if isinstance(latest, Rejected) or set(latest.plan.before) <= set(route.plan.before):
                 return latest
             route = latest
@@ -197,21 +195,10 @@ class Dispatch:
         return await hooks.finish(result, result.text) if hooks else result
 
     def _audit_call(self, tool: Tool, call: Call, outcome: str, began: float) -> None:
-        self._audit(
-            "call",
-            tool.plugin,
-            server=tool.server,
-            tool=call.tool,
-            client=call.caller.client,
-            run=call.caller.run,
-            outcome=outcome,
-            ms=int((time.perf_counter() - began) * 1e5) / 100,
-            **({"via": call.chain[-1]} if call.chain else {}),
-        )
+        who, ms = call.origin(), int((time.perf_counter() - began) * 1e5) / 100
+        plugin, server = tool.plugin, tool.server
+        self._audit("call", plugin, server=server, tool=call.tool, **who, outcome=outcome, ms=ms)
 
     def _audit_decision(self, plugin: str, call: Call, decision: str, **facts: object) -> None:
-        who = {"client": call.caller.client, "run": call.caller.run}
-        if call.chain:
-            who["via"] = call.chain[-1]
         tool = printable(call.tool, 100)
-        self._audit("decision", plugin, tool=tool, **who, decision=decision, **facts)
+        self._audit("decision", plugin, tool=tool, **call.origin(), decision=decision, **facts)

@@ -10,9 +10,8 @@ from collections.abc import Awaitable, Iterable, Sequence
 from msgspec import Raw, Struct
 
 from supervisor.bundle import Diagnostic
-from supervisor.kernel.model.calls import Call, ToolResult, refusal
+from supervisor.kernel.model.calls import Call, Rejected, ToolResult, refusal
 from supervisor.kernel.model.events import CONFIG_ORIGIN, RUNTIME_SECTION, Events, ListChanges
-from supervisor.kernel.routing.rejection import Rejected
 from supervisor.kernel.routing.skills import LOAD_SKILL
 from supervisor.kernel.runs.registry import RegisteredTool, Registrant, Registry
 from supervisor.kernel.servers.delivery import deliver
@@ -68,13 +67,15 @@ class _OtherLists(Struct, frozen=True):
 
 
 class ToolPublisher:
-    """Decides which server has each tool's name, and registers the tools of published pools."""
+    """Decides which server has each tool's name, and registers the tools of published pools.
+
+    A pool's *claim* is the set of names that it lists. Claims are kept in order of precedence.
+    """
 
     def __init__(self, registry: Registry, events: Events, changes: ListChanges) -> None:
         self._registry = registry
         self._events = events
         self._changes = changes
-        # The names that each pool lists, in the pools' order of precedence.
         self._claims: dict[ServerPool, frozenset[str]] = {}
         self._other_lists: dict[ServerPool, _OtherLists] = {}
 
@@ -96,7 +97,6 @@ class ToolPublisher:
         self._register(self._claims)
         for gone in self._other_lists.keys() - self._claims.keys():
             self._note_other_lists(gone)
-            del self._other_lists[gone]
         self._note_tools(before, self._definitions(self._registry.tools))
 
     def update(self, pool: ServerPool) -> None:
@@ -170,12 +170,12 @@ class ToolPublisher:
             self._events.emit("tools_changed", plugin, server)
 
     def _note_other_lists(self, pool: ServerPool) -> None:
-        before, after = self._other_lists.get(pool, _OtherLists()), _OtherLists()
+        before, after = self._other_lists.pop(pool, _OtherLists()), _OtherLists()
         if (catalogue := pool.catalogue) and pool.is_published:
             private = [child.resources.entries for child in pool.children.values()]
             tables = catalogue.resources, catalogue.templates, *private
             after = _OtherLists(catalogue.prompts, [table for table in tables if table])
-        self._other_lists[pool] = after
+            self._other_lists[pool] = after
         if after.prompts != before.prompts:
             self._changes.note("prompts")
         if after.resources != before.resources:

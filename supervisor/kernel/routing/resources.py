@@ -16,7 +16,7 @@ from msgspec import Raw, Struct
 from supervisor.ipc import INTERNAL_ERROR, INVALID_PARAMS, METHOD_NOT_FOUND, Error, parse
 from supervisor.kernel.client.catalogue import ServerCatalogue
 from supervisor.kernel.client.paging import PROMPTS, RESOURCES, ListKind
-from supervisor.kernel.model.calls import Call, Caller, ToolResult
+from supervisor.kernel.model.calls import Call, Caller, Params, ToolResult
 from supervisor.kernel.routing.publisher import ToolPublisher
 from supervisor.kernel.servers.delivery import deliver
 from supervisor.kernel.servers.pool import ServerPool
@@ -61,9 +61,8 @@ class ResourceRouter:
         if not (owner := self._prompt_owner(call.tool)):
             return None
         pool, name = owner
-        return await _request(
-            pool, "prompts/get", {"name": name, "arguments": call.arguments}, call
-        )
+        params = {"name": name, "arguments": call.arguments}
+        return await _request(pool, "prompts/get", params, call)
 
     async def read_resource(self, call: Call) -> ToolResult | None:
         """Read the resource whose URI is `call.tool`. None if no server has it."""
@@ -169,16 +168,13 @@ class ResourceRouter:
         return ((pool, pool.catalogue) for pool in self._publisher.pools if pool.catalogue)
 
 
-async def _request(
-    pool: ServerPool, method: str, params: Mapping[str, object], call: Call
-) -> ToolResult:
+async def _request(pool: ServerPool, method: str, params: Params, call: Call) -> ToolResult:
     """Deliver a request, and record it in the audit log."""
     began, outcome = time.perf_counter(), "cancelled"
     try:
         result = await deliver(pool, method, params, call)
         outcome = "error" if result.is_error else "ok"
     finally:
-        who = {"client": call.caller.client, "run": call.caller.run}
         ms = round((time.perf_counter() - began) * 1000, 2)
-        pool.reporter.audit("request", method=method, **who, outcome=outcome, ms=ms)
+        pool.reporter.audit("request", method=method, **call.origin(), outcome=outcome, ms=ms)
     return result

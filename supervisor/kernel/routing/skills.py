@@ -67,14 +67,13 @@ class SkillTool:
         arguments = parse(call.arguments, _SkillArguments)
         if isinstance(arguments, Error):
             return ToolResult.failure(f"{LOAD_SKILL}: {arguments.message}")
-        if not arguments.skill:
+        skill, resource = arguments.skill, arguments.resource
+        if not skill:
             return ToolResult.of(text_block("\n".join(self._index)))
-        if arguments.skill not in self._stores:
-            asked = printable(arguments.skill, 140)
+        if skill not in self._stores:
+            asked = printable(skill, 140)
             return ToolResult.failure(f"No skill is named {asked!r}. Leave `skill` out for a list.")
-        loaded = await trio.to_thread.run_sync(
-            self._read, arguments.skill, arguments.resource, abandon_on_cancel=True
-        )
+        loaded = await trio.to_thread.run_sync(self._read, skill, resource, abandon_on_cancel=True)
         return ToolResult.failure(loaded.message) if isinstance(loaded, Diagnostic) else loaded
 
     def _read(self, skill: str, resource: str | None) -> ToolResult | Diagnostic:

@@ -4,11 +4,10 @@ from collections.abc import Collection
 
 import trio
 
-from supervisor.kernel.model.calls import Call, Caller
+from supervisor.kernel.model.calls import Call, Caller, Rejected
 from supervisor.kernel.model.events import Notifier
 from supervisor.kernel.model.names import could_name
 from supervisor.kernel.routing.publisher import ToolPublisher
-from supervisor.kernel.routing.rejection import Rejected
 from supervisor.kernel.runs.runs import Runs
 from supervisor.kernel.servers.delivery import unavailable
 from supervisor.kernel.servers.pool import PoolState, ServerPool

@@ -9,6 +9,7 @@ import os
 import struct
 import tempfile
 from contextlib import suppress
+from functools import partial
 from typing import IO
 
 import trio
@@ -20,6 +21,7 @@ HEADER = b"plugsup blobs 1\n"
 MAX_PAGE_BYTES = 1024 * 1024
 _KEY_BYTES = 8
 _BLOB_HEADER = struct.Struct(f"<{_KEY_BYTES}sQ")
+_OPEN_PRIVATE = partial(os.open, mode=0o600)
 
 
 class BlobStore:
@@ -55,7 +57,7 @@ class BlobStore:
             raise OSError("the run has ended")
         if not self._file:
             if self._path:
-                file: IO[bytes] = open(self._path, "a+b", opener=_open_private)  # noqa: SIM115
+                file: IO[bytes] = open(self._path, "a+b", opener=_OPEN_PRIVATE)  # noqa: SIM115
             else:
                 file = tempfile.TemporaryFile("a+b", dir=ensure_state_folder(self._state))  # noqa: SIM115
             if not HEADER.startswith(os.pread(file.fileno(), len(HEADER), 0)):
@@ -101,7 +103,3 @@ def _character_start(data: bytes, position: int) -> int:
     while 0 < position < len(data) and data[position] & 0xC0 == 0x80:
         position -= 1
     return position
-
-
-def _open_private(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)

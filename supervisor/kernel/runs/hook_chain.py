@@ -13,16 +13,9 @@ from supervisor.extproto.messages import Batch, Executed, Interception, Step
 from supervisor.extproto.methods import Method
 from supervisor.extproto.values import Json, Message, ToolCall, Trace
 from supervisor.ipc import Error, parse
-from supervisor.kernel.model.calls import (
-    Call,
-    CallEffects,
-    ResultSummary,
-    Tool,
-    ToolResult,
-    text_block,
-)
-from supervisor.kernel.runs.participants import Participant
-from supervisor.kernel.runs.run import HookPlan, Run, attributed_messages
+from supervisor.kernel.model import calls
+from supervisor.kernel.model.calls import Call, CallEffects, Tool, ToolResult, text_block
+from supervisor.kernel.runs.run import HookPlan, Hooks, Run, attributed_messages
 from supervisor.text import has_more_values, printable
 
 # Text is not appended to a result with more values than this, unless its keys are all standard.
@@ -45,7 +38,7 @@ class HookChain:
         self._shown_call = ToolCall(
             id, tool.name, tool.plugin, arguments, is_bookkeeping, nested=bool(call.chain)
         )
-        self._already_asked: tuple[Participant, ...] = ()
+        self._already_asked: Hooks = ()
         self._result_meta: dict[str, Any] = {}
         self._result_ref = ""
         self._contexts: list[Message] = []
@@ -119,16 +112,13 @@ class HookChain:
         added += await run.collect_contexts(methods.STEP_INTERCEPTOR, Step(next(run.step_numbers)))
         return _append_texts(result, [message.text for message in added]) if added else result
 
-    def _without_invoker(self, hooks: tuple[Participant, ...]) -> tuple[Participant, ...]:
+    def _without_invoker(self, hooks: Hooks) -> Hooks:
         """Leave out the extension that made this call, if it is a nested one."""
         chain = self._call.chain
         return tuple(hook for hook in hooks if hook.owner != chain[-1]) if chain else hooks
 
     async def _show_result(
-        self,
-        point: Method[Executed, Interception],
-        hooks: tuple[Participant, ...],
-        result: ToolResult,
+        self, point: Method[Executed, Interception], hooks: Hooks, result: ToolResult
     ) -> ToolResult:
         """Show each hook in turn the result as the one before it left it."""
         for hook in self._without_invoker(hooks):
@@ -152,7 +142,7 @@ class HookChain:
         return result
 
 
-class _StandardResult(ResultSummary, frozen=True, forbid_unknown_fields=True, rename="camel"):
+class _StandardResult(calls.ResultSummary, frozen=True, forbid_unknown_fields=True, rename="camel"):
     """A result with none but MCP's own keys, which is cheap to take apart however large it is."""
 
     content: Raw = Raw()

@@ -1,8 +1,7 @@
 """Nested calls: the tool calls that an extension makes with the `tools/*` services."""
 
-import functools
 import itertools
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 import trio
 from msgspec import Struct, field
@@ -12,9 +11,8 @@ from supervisor.bugs import log_bug
 from supervisor.extproto.requests import Errand, Errands, Tickets
 from supervisor.extproto.values import Json
 from supervisor.ipc import INTERNAL_ERROR, Error
-from supervisor.kernel.model.calls import Call, ToolResult
+from supervisor.kernel.model.calls import Call, CallHandler, ToolResult
 from supervisor.kernel.model.events import Notifier
-from supervisor.kernel.runs.registry import CallHandler
 
 MAX_RUNNING = 16
 MAX_KEPT = 256
@@ -41,9 +39,7 @@ class NestedCalls:
     result is kept until newer ones pass MAX_KEPT or MAX_KEPT_BYTES.
     """
 
-    def __init__(
-        self, start_soon: Callable[[Callable[[], Awaitable[object]]], None], dispatch: CallHandler
-    ) -> None:
+    def __init__(self, start_soon: Callable[..., None], dispatch: CallHandler) -> None:
         self._start_soon = start_soon
         self._dispatch = dispatch
         self._ticket_numbers = itertools.count(1)
@@ -68,7 +64,7 @@ class NestedCalls:
         self._running += 1
         ticket, call = f"t{next(self._ticket_numbers)}", replace(call, is_long_running=True)
         background = self._by_ticket[ticket] = _BackgroundCall(Errand(ticket, "running"))
-        self._start_soon(functools.partial(self._run_in_background, background, call))
+        self._start_soon(self._run_in_background, background, call)
         return background.status
 
     async def wait(self, request: Tickets) -> Errands:

@@ -6,14 +6,14 @@ registration has a plugin as its owner, so unloading that plugin undoes them all
 
 import bisect
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import msgspec
 from attrs import field, frozen
 from msgspec import Struct
 
 from supervisor.extproto.methods import HOOKS
-from supervisor.kernel.model.calls import Call, Tool, ToolResult, text_block
+from supervisor.kernel.model.calls import Call, CallHandler, Tool, ToolResult, text_block
 from supervisor.kernel.model.names import tool_name
 from supervisor.settings import DEFAULT_PRIORITY
 
@@ -21,8 +21,6 @@ SEAMS = (
     *("model", "retry", "definition", "limits", "env", "policy", "goal", "budget", "step"),
     *("session", "memory", "compaction", "steering", "follow_up", "hook_errors"),
 )
-
-CallHandler: TypeAlias = Callable[[Call], Awaitable[ToolResult]]
 
 
 class RegistrationError(Exception):
@@ -108,7 +106,7 @@ class HostTool:
             return ToolResult.failure(f"{self.name} failed: {error!r}")
 
 
-class RegisteredHook(Struct, frozen=True, eq=False):
+class HookEntry(Struct, frozen=True, eq=False):
     """A function of the host's that is called at one point, in every run."""
 
     owner: str
@@ -117,7 +115,7 @@ class RegisteredHook(Struct, frozen=True, eq=False):
     run: Callable[[Any], Awaitable[Any]]
 
 
-class RegisteredExtension(Struct, frozen=True, eq=False):
+class ExtensionEntry(Struct, frozen=True, eq=False):
     """An extension, with its owner and its place in the order."""
 
     owner: str
@@ -136,9 +134,9 @@ class Registry:
     def __init__(self) -> None:
         self.version = 0
         self.tools: dict[str, RegisteredTool] = {}
-        self.hooks: list[RegisteredHook] = []
+        self.hooks: list[HookEntry] = []
         self.seams: dict[str, tuple[str, object]] = {}
-        self.extensions: list[RegisteredExtension] = []
+        self.extensions: list[ExtensionEntry] = []
         self._undo: dict[str, list[Callable[[], object]]] = {}
         self._loading: str | None = None
         self._ranks: dict[str, int] = {}
@@ -193,10 +191,10 @@ class Registry:
     ) -> None:
         if point not in HOOKS:
             raise RegistrationError(f"{point!r} takes no hook. These do: {', '.join(HOOKS)}")
-        self._insert(self.hooks, RegisteredHook(self._owner(), priority, point, run))
+        self._insert(self.hooks, HookEntry(self._owner(), priority, point, run))
 
     def add_extension(self, extension: ExtensionFactory, priority: int = DEFAULT_PRIORITY) -> None:
-        self._insert(self.extensions, RegisteredExtension(self._owner(), priority, extension))
+        self._insert(self.extensions, ExtensionEntry(self._owner(), priority, extension))
 
     def hook_errors_are_raised(self) -> bool:
         """Whether a plugin has claimed `hook_errors` with "throw": a failing hook ends its run."""
@@ -213,7 +211,7 @@ class Registry:
             "hooks": {point: points.count(point) for point in points},
         }
 
-    def _insert(self, entries: list[Any], entry: RegisteredHook | RegisteredExtension) -> None:
+    def _insert(self, entries: list[Any], entry: HookEntry | ExtensionEntry) -> None:
         self._ranks.setdefault(entry.owner, len(self._ranks))
         bisect.insort(entries, entry, key=lambda item: (item.priority, self._ranks[item.owner]))
         self._undo[entry.owner].append(lambda: entries.remove(entry))

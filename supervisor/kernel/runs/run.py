@@ -3,7 +3,7 @@
 import abc
 import itertools
 from collections.abc import Awaitable, Callable, Collection, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import msgspec
 import trio
@@ -13,39 +13,41 @@ from supervisor.extproto import methods
 from supervisor.extproto.messages import Contexts, Values
 from supervisor.extproto.methods import Method, ParamsT
 from supervisor.extproto.values import Message, RunInfo, Trace
-from supervisor.kernel.model.calls import Ask, Call, Caller, Client, Tool, ToolResult
+from supervisor.kernel.model.calls import Ask, Call, Caller, CallHandler, Client, Tool, ToolResult
 from supervisor.kernel.model.events import Events
+from supervisor.kernel.runs import participants
 from supervisor.kernel.runs.blobs import BlobStore
 from supervisor.kernel.runs.nested_calls import NestedCalls
-from supervisor.kernel.runs.participants import (
-    HOST_HOOK_TIMEOUT,
-    ExtensionError,
-    HostParticipant,
-    Participant,
-)
-from supervisor.kernel.runs.registry import (
-    CallHandler,
-    RegisteredExtension,
-    RegisteredHook,
-    RegisteredTool,
-    Registry,
-)
+from supervisor.kernel.runs.participants import ExtensionError, HostParticipant, Participant
+from supervisor.kernel.runs.registry import ExtensionEntry, HookEntry, RegisteredTool, Registry
 from supervisor.settings import DEFAULT_PRIORITY, Limits
 
 CONTEXT_KEY = "dev.plugsup/context"
 CLOSE_TIMEOUT = 5
 MAX_PENDING_CONTEXTS = 64
 
+Hooks: TypeAlias = tuple[Participant, ...]
 
-class RunHost(Struct, frozen=True):
-    """What a run needs of its kernel. `state` is the state folder."""
+
+class RunHost(Struct):
+    """What runs need of their kernel.
+
+    state      The state folder.
+    workspace  The workspace of a caller that names none.
+    nursery    For tasks in the background. None unless the kernel is running.
+    """
 
     registry: Registry
     events: Events
     limits: Limits
     state: str
+    workspace: str | None
     dispatch: CallHandler
-    start_soon: Callable[[Callable[[], Awaitable[object]]], None]
+    nursery: trio.Nursery | None = None
+
+    def start_soon(self, task: Callable[..., Awaitable[object]], *arguments: Any) -> None:
+        assert self.nursery, "the kernel is not running"
+        self.nursery.start_soon(task, *arguments)
 
 
 class LoopCallbacks(Protocol):
@@ -78,10 +80,10 @@ class HookPlan(Struct, frozen=True):
     anyone wants anything at all. For most tools nobody does.
     """
 
-    before: tuple[Participant, ...]
-    intercept: tuple[Participant, ...]
-    after: tuple[Participant, ...]
-    batch: tuple[Participant, ...]
+    before: Hooks
+    intercept: Hooks
+    after: Hooks
+    batch: Hooks
     needs_trace: bool
     is_watched: bool
 
@@ -117,15 +119,10 @@ class Run:
     Blobs are stored in `folder`, and last as long as it does. Without one they end with the run.
     """
 
-    def __init__(
-        self,
-        host: RunHost,
-        caller: Caller,
-        info: RunInfo,
-        agent: LoopCallbacks | None = None,
-        folder: str | None = None,
-    ) -> None:
-        self.host, self.caller, self.info, self.agent = host, caller, info, agent
+    def __init__(self, host: RunHost, caller: Caller, info: RunInfo) -> None:
+        self.host, self.caller, self.info = host, caller, info
+        self.agent: LoopCallbacks | None = None
+        self.folder: str | None = None
         self.registry_version = -1
         self.is_closed = False
         self.context_meta: dict[str, Raw] = {}
@@ -134,13 +131,11 @@ class Run:
         self.ask_and_client: tuple[Ask | None, Client | None] = None, None
         self.calls_in_flight = 0
         self.call_numbers, self.step_numbers = itertools.count(1), itertools.count(1)
-        self._folder = folder
-        # None stands for an extension that declined.
-        self._extensions: dict[RegisteredExtension, Participant | None] = {}
-        self._begun: set[RegisteredExtension] = set()
-        self._hooks: dict[RegisteredHook, Participant] = {}
+        self._extensions: dict[ExtensionEntry, Participant | None] = {}  # None: it declined.
+        self._begun: set[ExtensionEntry] = set()
+        self._hooks: dict[HookEntry, Participant] = {}
         self._by_priority: list[Participant] = []
-        self._contributed_tools: dict[RegisteredExtension, list[RegisteredTool]] = {}
+        self._contributed_tools: dict[ExtensionEntry, list[RegisteredTool]] = {}
         self._retained: dict[tuple[str, str], RetainedState] = {}
         self._context_values: dict[str, Any] = {}
         self._routes: dict[str, ToolRoute] = {}
@@ -171,9 +166,7 @@ class Run:
         """Drop the cached routes, since a participant's filters or tools have changed."""
         self._routes = {}
 
-    def participants(
-        self, point: Method[Any, Any], tool: Tool | None = None
-    ) -> tuple[Participant, ...]:
+    def participants(self, point: Method[Any, Any], tool: Tool | None = None) -> Hooks:
         """The participants that want this point, for this tool if one is given, by priority."""
         return tuple(member for member in self._by_priority if member.filter(point, tool))
 
@@ -247,7 +240,7 @@ class Run:
     def retained_state(self, plugin_identity: str, extension: str) -> RetainedState:
         if (key := (plugin_identity, extension)) not in self._retained:
             host = self.host
-            blobs = BlobStore(host.state, self._folder, extension, host.limits.blob_bytes)
+            blobs = BlobStore(host.state, self.folder, extension, host.limits.blob_bytes)
             self._retained[key] = RetainedState(blobs, NestedCalls(host.start_soon, host.dispatch))
         return self._retained[key]
 
@@ -280,7 +273,7 @@ class Run:
     def _participant_of(self, owner: str) -> Participant | None:
         return next((member for member in self._by_priority if member.owner == owner), None)
 
-    def _participant_for(self, hook: RegisteredHook) -> Participant:
+    def _participant_for(self, hook: HookEntry) -> Participant:
         host, handlers = self.host, {hook.point: hook.run}
         return self._hooks.get(hook) or HostParticipant(
             hook.owner, hook.priority, handlers, host.events, host.registry.hook_errors_are_raised
@@ -297,14 +290,14 @@ class Run:
             return participant.adapt_tool(registered) if participant else None
         return registered
 
-    def _close_all_but(self, loaded: list[RegisteredExtension]) -> None:
+    def _close_all_but(self, loaded: list[ExtensionEntry]) -> None:
         for entry in [entry for entry in self._extensions if entry not in loaded]:
             self._begun.discard(entry)
             self._contributed_tools.pop(entry, None)
             if participant := self._extensions.pop(entry):
                 self.host.start_soon(participant.close)
 
-    async def _begin(self, entries: list[RegisteredExtension]) -> None:
+    async def _begin(self, entries: list[ExtensionEntry]) -> None:
         """Make participants, wait for those in children, and collect their values for `_meta`.
 
         If this is cancelled halfway, the next `refresh` repeats it with the same participants.
@@ -324,12 +317,12 @@ class Run:
             self.context_meta = {CONTEXT_KEY: Raw(msgspec.json.encode(values))}
         self._begun.update(entries)
 
-    async def _instantiate(self, entry: RegisteredExtension) -> Participant | None:
+    async def _instantiate(self, entry: ExtensionEntry) -> Participant | None:
         owner, extension = entry.owner, entry.extension
         if isinstance(extension, ExecutableExtension):
             return await extension.begin_run(self)
         try:
-            with trio.fail_after(HOST_HOOK_TIMEOUT):
+            with trio.fail_after(participants.HOST_HOOK_TIMEOUT):
                 instance = await extension.begin_run(self)
                 if contribute := getattr(instance, "tool_contributor", None):
                     tools = await contribute()

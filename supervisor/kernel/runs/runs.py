@@ -1,8 +1,7 @@
-"""The open runs of a kernel, by their callers."""
+"""The open runs of a kernel, by their callers. BASIC_SERVICES are those that need no agent loop."""
 
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 
 import trio
 
@@ -10,15 +9,10 @@ from supervisor.durable import name_digest
 from supervisor.extproto import methods
 from supervisor.extproto.values import RunInfo
 from supervisor.kernel.model.calls import Caller
-from supervisor.kernel.model.events import Events
-from supervisor.kernel.runs.registry import CallHandler, Registry
-from supervisor.kernel.runs.run import LoopCallbacks, Run, RunHost
-from supervisor.settings import Limits
+from supervisor.kernel.runs.run import Run, RunHost
 
 MAX_IMPLICIT_RUNS = 256
-SERVICES_WITHOUT_A_LOOP = tuple(
-    name for name in methods.SERVICES if name.startswith(("blobs/", "tools/"))
-)
+BASIC_SERVICES = tuple(name for name in methods.SERVICES if name.startswith(("blobs/", "tools/")))
 
 
 class Runs:
@@ -29,21 +23,9 @@ class Runs:
     no call in flight is evicted.
     """
 
-    def __init__(
-        self,
-        registry: Registry,
-        events: Events,
-        limits: Limits,
-        state: str,
-        workspace: str | None,
-        dispatch: CallHandler,
-        on_end: Callable[[Caller], None],
-    ) -> None:
-        self.registry = registry
+    def __init__(self, host: RunHost, on_end: Callable[[Caller], None]) -> None:
+        self._host, self.registry = host, host.registry
         self.by_caller: dict[Caller, Run] = {}
-        self.nursery: trio.Nursery | None = None
-        self._host = RunHost(registry, events, limits, state, dispatch, self._start_soon)
-        self._workspace = workspace
         self._on_end = on_end
         self._implicit: dict[Caller, None] = {}  # An ordered set, the oldest first.
         self._closing: set[trio.Event] = set()
@@ -63,9 +45,9 @@ class Runs:
         self._implicit.pop(caller, None)
 
     def new_info(self, caller: Caller) -> RunInfo:
-        workspace = caller.workspace or self._workspace
+        workspace = caller.workspace or self._host.workspace
         scope = name_digest(workspace) if workspace else "default"
-        return RunInfo(os.urandom(16).hex(), scope_id=scope, services=SERVICES_WITHOUT_A_LOOP)
+        return RunInfo(os.urandom(16).hex(), scope_id=scope, services=BASIC_SERVICES)
 
     def end(self, caller: Caller) -> None:
         """Close the caller's run in the background, and then call `on_end`."""
@@ -86,29 +68,13 @@ class Runs:
                 closed.set()
                 report_end()
 
-        if run and not run.is_empty and self.nursery:
+        if run and not run.is_empty and self._host.nursery:
             self._closing.add(closed)
-            self.nursery.start_soon(close, run)
+            self._host.start_soon(close, run)
         else:
             if run:
                 run.is_closed = True
             report_end()
-
-    @asynccontextmanager
-    async def agent_run(
-        self, caller: Caller, info: RunInfo, agent: LoopCallbacks, folder: str | None
-    ) -> AsyncIterator[Run]:
-        """Give a caller that is inside `Kernel.session` a run that the agent loop drives.
-
-        Its extensions begin at the first `Run.refresh`.
-        """
-        if caller in self.by_caller and not self.by_caller[caller].is_empty:
-            raise ValueError("this caller has an open run")
-        run = self.by_caller[caller] = Run(self._host, caller, info, agent, folder)
-        try:
-            yield run
-        finally:
-            await run.close()
 
     async def close(self) -> None:
         """End every run, and wait until they have closed."""
@@ -116,7 +82,3 @@ class Runs:
             self.end(caller)
         for closed in list(self._closing):
             await closed.wait()
-
-    def _start_soon(self, task: Callable[[], Awaitable[object]]) -> None:
-        assert self.nursery, "the kernel is not running"
-        self.nursery.start_soon(task)

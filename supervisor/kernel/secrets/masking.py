@@ -39,13 +39,11 @@ MAX_OVERLAPS = 8
 
 _PROSE_KEYS = frozenset({"description", "title", "default", "examples"})
 # A secret that occurs in one of these words must not cost a result its shape.
-_PROTOCOL_WORDS = frozenset(
-    {
-        *("content", "structuredContent", "isError", "resultType", "complete", "_meta", "type"),
-        *("text", "image", "audio", "resource", "resource_link", "data", "blob", "mimeType"),
-        *("uri", "name", "annotations", "input_required", "inputRequests", "requestState"),
-    }
-)
+_PROTOCOL_WORDS = {
+    *("content", "structuredContent", "isError", "resultType", "complete", "_meta", "type"),
+    *("text", "image", "audio", "resource", "resource_link", "data", "blob", "mimeType"),
+    *("uri", "name", "annotations", "input_required", "inputRequests", "requestState"),
+}
 _PHP_AND_GO_ESCAPES = {ord("/"): "\\/"}, {ord(c): f"\\u{ord(c):04x}" for c in "<>&"}
 # The characters that Python's and JavaScript's encoders leave as they are in a URL.
 _URL_SAFE_SETS = "", "/", "*", "!'()*"

@@ -24,16 +24,10 @@ from attrs import evolve, field, frozen
 from supervisor.ipc import BufferBudget, PeerLimits, Valve, Wire
 from supervisor.kernel.client.mcp_client import ChildConnection, McpClient
 from supervisor.kernel.client.output import ChildOutput
+from supervisor.kernel.model import restart
 from supervisor.kernel.model.calls import Caller, Client
 from supervisor.kernel.model.events import Notifier
-from supervisor.kernel.model.restart import (
-    Action,
-    RestartCause,
-    RestartRecord,
-    State,
-    StepInput,
-    step,
-)
+from supervisor.kernel.model.restart import Action, RestartCause, State
 from supervisor.kernel.servers.context import KernelContext
 from supervisor.kernel.servers.instance import ExitReport, Instance, start_timed_out
 from supervisor.kernel.servers.listing import PrivateResources, ServerListing
@@ -91,7 +85,7 @@ class ChildOwner(Protocol):
 
     def new_client(self, connection: ChildConnection, child: "Child") -> McpClient: ...
 
-    def clients_of(self, child: "Child") -> dict[Caller, Client]: ...
+    def scope_of(self, caller: Caller) -> str: ...
 
     def narrow_to_workspace(self, child: "Child", caller: Caller | None) -> None: ...
 
@@ -118,7 +112,7 @@ class Child:
         self.last_error: str | None = None
         self.woken_at = self.down_since = self.called_at = 0.0
         self._pool, self._spec, self._reporter = pool, pool.spec, pool.reporter
-        self._record = RestartRecord()
+        self._record = restart.RestartRecord()
         self._changed = Notifier()
         self._launch_is_due = False
         self._launching = trio.CancelScope()
@@ -157,7 +151,8 @@ class Child:
         policy = self._pool.context.restart_policy
         if self._spec.is_remote:
             policy = evolve(policy, first_backoff=policy.first_backoff * REMOTE_BACKOFF_FACTOR)
-        self._record, actions = step(before, cause, StepInput(policy, now, random.random()))
+        at = restart.StepInput(policy, now, random.random())
+        self._record, actions = restart.step(before, cause, at)
         if self._record is before:
             return
         self._launch_is_due = Action.LAUNCH in actions
@@ -236,15 +231,7 @@ class Child:
             output=ChildOutput(pool.starter.on_stderr, started.secrets.mask),
             secrets=started.secrets,
         )
-        return Instance(
-            process,
-            connection,
-            pool.new_client(connection, self),
-            settings=self._spec.settings,
-            listing=pool.listing,
-            resources=self.resources,
-            reporter=self._reporter,
-        )
+        return Instance(process, pool.new_client(connection, self), pool.listing, self.resources)
 
     def _after_refusal(self, refusal: LaunchRefusal) -> None:
         if self._was_stopped_by_table():
@@ -292,9 +279,8 @@ class Child:
         self._pool.context.state_changed.notify()
 
     def _describe_process(self) -> str:
-        text = f"pid {self.status().pid}, sandbox {self._tier}"
-        if self._spec.is_remote:
-            text = "remote"
+        is_remote = self._spec.is_remote
+        text = "remote" if is_remote else f"pid {self.status().pid}, sandbox {self._tier}"
         return f"{text}, {self.scope}" if self.scope else text
 
     def explain_unavailable(self) -> str:
@@ -330,7 +316,8 @@ class Child:
 
     def reachable_clients(self) -> dict[Caller, Client]:
         """The clients that this child serves, and that can be reached between their requests."""
-        return self._pool.clients_of(self)
+        clients, scope_of = self._pool.context.clients, self._pool.scope_of
+        return {who: client for who, client in clients.items() if scope_of(who) == self.scope}
 
     def confine_to_workspace(self, caller: Caller | None) -> str | None:
         """Keep the child to one workspace from now on. Return that workspace, if it is granted."""

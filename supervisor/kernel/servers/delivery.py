@@ -4,8 +4,6 @@ A request waits for a process that is starting or restarting. It is never sent t
 process provably did not read it. A timeout, a crash or a nonsensical reply becomes an error result.
 """
 
-from collections.abc import Mapping
-
 import msgspec
 import trio
 from msgspec import Raw, Struct
@@ -13,7 +11,7 @@ from msgspec import Raw, Struct
 from supervisor.ipc import Deadline, Error, NoReply, parse
 from supervisor.kernel.client.permissions import MAX_QUESTION_VALUES, ROOTS
 from supervisor.kernel.client.server_requests import PendingCall, ask_client
-from supervisor.kernel.model.calls import Call, Question, ResultSummary, ToolResult, refusal
+from supervisor.kernel.model.calls import Call, Params, Question, ResultSummary, ToolResult, refusal
 from supervisor.kernel.model.protocol import MISSING_CAPABILITY, RESERVED_CODES, URL_ELICITATION
 from supervisor.kernel.servers.child import Child
 from supervisor.kernel.servers.pool import ServerPool
@@ -39,9 +37,7 @@ class _InputRequired(Struct, rename="camel"):
     request_state: Raw = Raw()
 
 
-async def deliver(
-    pool: ServerPool, method: str, params: Mapping[str, object], call: Call
-) -> ToolResult:
+async def deliver(pool: ServerPool, method: str, params: Params, call: Call) -> ToolResult:
     """Send a request to the caller's child, and return its result.
 
     A modern server may answer with questions. A modern caller gets those as the result. For any
@@ -55,7 +51,7 @@ async def deliver(
                 return result
             if rounds == MAX_ROUNDS:
                 break  # Nobody is asked a question whose answer would not be sent.
-            answers = await _handle_questions(pool, result, call)
+            answers = await _relay_questions(pool, result, call)
             if isinstance(answers, ToolResult):
                 return answers
             params = {**params, **answers}
@@ -65,9 +61,7 @@ async def deliver(
         pool.end_call(ticket)
 
 
-async def _send(
-    pool: ServerPool, method: str, params: Mapping[str, object], call: Call
-) -> ToolResult:
+async def _send(pool: ServerPool, method: str, params: Params, call: Call) -> ToolResult:
     settings, began = pool.spec.settings, trio.current_time()
     ceiling = began + max(settings.max_call_time, settings.call_timeout)
     timeout = ceiling - began if call.is_long_running else settings.call_timeout
@@ -130,9 +124,7 @@ def _to_result(pool: ServerPool, reply: Raw | Error, call: Call) -> ToolResult:
     return ToolResult(reply, summary)
 
 
-async def _handle_questions(
-    pool: ServerPool, result: ToolResult, call: Call
-) -> ToolResult | dict[str, object]:
+async def _relay_questions(pool: ServerPool, result: ToolResult, call: Call) -> ToolResult | Params:
     """Return the result for the caller, or else the answers to add to the next request."""
 
     def failure(reason: str) -> ToolResult:

@@ -24,9 +24,8 @@ from typing import NoReturn
 import trio
 from msgspec import Struct
 
-from supervisor.kernel.client.mcp_client import ChildConnection, McpClient
+from supervisor.kernel.client.mcp_client import McpClient
 from supervisor.kernel.servers.listing import PrivateResources, ServerListing
-from supervisor.kernel.servers.reporter import ServerReporter
 from supervisor.kernel.servers.starter import ServerProcess
 from supervisor.launch import ExitStatus
 from supervisor.settings import PluginSettings
@@ -53,9 +52,8 @@ class ExitReport(Struct, frozen=True):
 
     @property
     def details(self) -> str:
-        if not self.stderr:
-            return f"{self.summary}."
-        return "\n".join([f"{self.summary}.", "Last stderr lines:", *self.stderr])
+        stderr = ["Last stderr lines:", *self.stderr] if self.stderr else []
+        return "\n".join([f"{self.summary}.", *stderr])
 
 
 def start_timed_out(settings: PluginSettings) -> str:
@@ -74,23 +72,15 @@ class Instance:
     def __init__(
         self,
         process: ServerProcess,
-        connection: ChildConnection,
         client: McpClient,
-        *,
-        settings: PluginSettings,
         listing: ServerListing,
         resources: PrivateResources,
-        reporter: ServerReporter,
     ) -> None:
-        self.process = process
-        self.client = client
+        self.process, self.client = process, client
         self.is_stopping = False
         self.was_used = False
-        self._connection = connection
-        self._settings = settings
-        self._listing = listing
-        self._resources = resources
-        self._reporter = reporter
+        self._listing, self._resources = listing, resources
+        self._connection, self._settings = client.connection, listing.spec.settings
         self._stop_reason: str | None = None
         self._alive = trio.CancelScope()
         self._enforcing_limits = trio.CancelScope()
@@ -120,7 +110,7 @@ class Instance:
             reason = exit.breach or self._stop_reason
             self.exit_report = ExitReport(exit, reason, output.last_lines())
         except Exception as bug:  # Whatever a process provokes in us ends only that process.
-            reason = self._reporter.report_bug(bug, self.client.secrets.mask)
+            reason = self._listing.reporter.report_bug(bug, self.client.secrets.mask)
             self.exit_report = ExitReport(await self.process.kill(), reason, [], is_our_bug=True)
         peer.close(self.exit_report.details)
 
@@ -174,7 +164,7 @@ class Instance:
             self.client.lists_changed = trio.Event()
             cpu_before = time.thread_time()
             if error := await self._refresh_lists(self._settings.call_timeout):
-                self._reporter.warn("connection-failure", error)
+                self._listing.reporter.warn("connection-failure", error)
             # A list that is costly to read is read that much less often.
             await trio.sleep(RELIST_INTERVAL + 10 * min(time.thread_time() - cpu_before, 3))
 

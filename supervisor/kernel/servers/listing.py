@@ -64,8 +64,7 @@ class ServerListing:
         self.withheld_reason = ""
         self.era: Era | None = "legacy" if spec.extension else None
         self.scope = spec.scope
-        self._spec = spec
-        self._reporter = reporter
+        self.spec, self.reporter = spec, reporter
         self._on_listed = on_listed
         self._is_pinned = spec.is_remote if spec.settings.pin is None else spec.settings.pin
         self._pins_version: object = None
@@ -75,7 +74,7 @@ class ServerListing:
     async def fetch(self, client: McpClient, timeout: float) -> ServerCatalogue | str:
         """Ask a process for all of its lists. Return the error if it gives no list of tools."""
         assert client.negotiated
-        spec, capabilities = self._spec, client.negotiated.capabilities
+        spec, capabilities = self.spec, client.negotiated.capabilities
         catalogue = ServerCatalogue(spec.plugin, spec.name, spec.prefix, capabilities)
         for kind in (kind for kind in LIST_KINDS if kind.capability in capabilities):
             seconds = timeout if kind is TOOLS else min(timeout, OTHER_LIST_TIMEOUT)
@@ -88,7 +87,7 @@ class ServerListing:
             if fetched.error:
                 catalogue.add_problem(fetched.error)
         for problem in catalogue.problems:
-            self._reporter.warn("tool-invalid", problem)
+            self.reporter.warn("tool-invalid", problem)
         return catalogue
 
     async def update(self, catalogue: ServerCatalogue, private: PrivateResources) -> None:
@@ -99,26 +98,28 @@ class ServerListing:
         if await self._adopt(catalogue):
             self._needs_saving.set()
         if self.scope != "shared" and catalogue.resources:  # It asked for roots meanwhile.
-            self._make_resources_private(private)
+            self.narrow_to_workspace(private)
         self._on_listed(private.entries != before)
 
     def narrow_to_workspace(self, private: PrivateResources) -> None:
         """Give each workspace a child from now on. The resources stay with the present child."""
         self.scope = "workspace"
-        self._make_resources_private(private)
+        if self.catalogue:
+            private.entries, self.catalogue.resources = self.catalogue.resources, {}
+        self._needs_saving.set()
 
-    async def read_cache(self) -> CachedLists | None:
-        """The cached lists, if there are any for the plugin as it is now."""
-        if not (cache := self._spec.config.cache):
-            return None
-        content = await trio.to_thread.run_sync(cache.load, self._spec.storage_key)
-        cached = parse(content, CachedLists)
-        return None if isinstance(cached, Error) else cached
+    async def restore(self, has_children: Callable[[], bool]) -> bool:
+        """Adopt the cached lists, era and scope. Return false if the plugin as it is now has none.
 
-    async def restore(self, cached: CachedLists, *, may_narrow: bool) -> None:
-        """Adopt cached lists, with the era and scope that were known when they were saved."""
-        spec, self.era = self._spec, cached.era
-        if cached.asks_for_roots and self.scope == "shared" and may_narrow:
+        A scope is not narrowed under children that were created while the cache was read.
+        """
+        if not (cache := self.spec.config.cache):
+            return False
+        content = await trio.to_thread.run_sync(cache.load, self.spec.storage_key)
+        if isinstance(cached := parse(content, CachedLists), Error):
+            return False
+        spec, self.era = self.spec, cached.era
+        if cached.asks_for_roots and self.scope == "shared" and not has_children():
             self.scope = "workspace"
         catalogue = ServerCatalogue(spec.plugin, spec.name, spec.prefix, cached.capabilities)
         catalogue.prompts, catalogue.templates = cached.prompts, cached.templates
@@ -126,10 +127,11 @@ class ServerListing:
         for raw, original_name in cached.tools:
             catalogue.restore_tool(raw, original_name)
         await self._adopt(catalogue)
+        return True
 
     async def maintain(self, is_published: Callable[[], bool]) -> NoReturn:
         """Write the cache when the lists change, and publish withheld tools once trusted."""
-        pins = self._spec.config.pins
+        pins = self.spec.config.pins
         while True:
             with trio.move_on_after(TRUST_INTERVAL if self.withheld else math.inf):
                 await self._needs_saving.wait()
@@ -141,11 +143,6 @@ class ServerListing:
             if may_be_trusted and self.catalogue and pins.version() != self._pins_version:
                 await self._adopt(self.catalogue)
 
-    def _make_resources_private(self, private: PrivateResources) -> None:
-        if self.catalogue:
-            private.entries, self.catalogue.resources = self.catalogue.resources, {}
-        self._needs_saving.set()
-
     async def _adopt(self, catalogue: ServerCatalogue) -> bool:
         """Make it the current catalogue, less its untrusted tools. Return whether that is news."""
         withheld, reason = frozenset[str](), ""
@@ -154,15 +151,15 @@ class ServerListing:
                 withheld, reason = await trio.to_thread.run_sync(self._untrusted, catalogue)
             if names := sorted(withheld - self.withheld):
                 more = f", like {len(names) - 1} more" if len(names) > 1 else ""
-                self._reporter.audit("withheld", tools=names[:20], count=len(names))
-                self._reporter.warn("tool-withheld", f"tool {names[0]} is withheld{more}: {reason}")
+                self.reporter.audit("withheld", tools=names[:20], count=len(names))
+                self.reporter.warn("tool-withheld", f"tool {names[0]} is withheld{more}: {reason}")
             has_changed = (catalogue, withheld) != (self.catalogue, self.withheld)
             self.catalogue, self.withheld, self.withheld_reason = catalogue, withheld, reason
             self._on_listed(has_changed)
         return has_changed
 
     async def _save(self) -> None:
-        spec, catalogue = self._spec, self.catalogue
+        spec, catalogue = self.spec, self.catalogue
         if not (catalogue and spec.config.cache):
             return
         cached = CachedLists(
@@ -180,12 +177,12 @@ class ServerListing:
 
     def _untrusted(self, catalogue: ServerCatalogue) -> tuple[frozenset[str], str]:
         """The published names of the tools that don't match their pins, and the reason. Blocks."""
-        config, tools = self._spec.config, catalogue.tools
+        config, tools = self.spec.config, catalogue.tools
         # Read first, so that a change during the review is seen afterwards.
         self._pins_version = config.pins.version()
         definitions = {name: _renamed(tool, name) for tool, name in tools.values()}
         try:
-            untrusted = config.pins.review(self._spec.storage_key, definitions)
+            untrusted = config.pins.review(self.spec.storage_key, definitions)
         except OSError as error:
             return frozenset(tools), f"its pins cannot be checked: {error}"
         withheld = frozenset(tool.name for tool, name in tools.values() if name in untrusted)

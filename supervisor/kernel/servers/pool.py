@@ -11,7 +11,7 @@ from msgspec import Raw
 from supervisor.ipc import BufferBudget
 from supervisor.kernel.client.catalogue import ServerCatalogue
 from supervisor.kernel.client.mcp_client import ChildConnection, McpClient
-from supervisor.kernel.model.calls import Caller, Client
+from supervisor.kernel.model.calls import Caller
 from supervisor.kernel.model.events import Notifier
 from supervisor.kernel.model.restart import RestartCause, State
 from supervisor.kernel.servers.child import Child, ChildStatus
@@ -24,6 +24,8 @@ from supervisor.kernel.servers.starter import ServerStarter
 MAX_CHILDREN = 128
 # How long a pool waits for the one that it replaces, which may hold a lock on the plugin's data.
 HANDOVER_SECONDS = 3
+
+OnChange = Callable[["ServerPool"], None]
 
 
 class PoolState(enum.Enum):
@@ -51,19 +53,13 @@ class ServerPool:
     """
 
     def __init__(
-        self,
-        spec: ServerSpec,
-        context: KernelContext,
-        budget: BufferBudget,
-        on_change: Callable[["ServerPool"], None],
-        *,
-        is_ejected: bool = False,
+        self, spec: ServerSpec, context: KernelContext, budget: BufferBudget, on_change: OnChange
     ) -> None:
         self.spec, self.context, self.budget = spec, context, budget
         self.reporter = ServerReporter(spec, context)
         self.starter = ServerStarter(spec, context, self.reporter)
         self.listing = ServerListing(spec, self.reporter, self._publish)
-        self.state = PoolState.EJECTED if is_ejected else PoolState.LOADING
+        self.state = PoolState.LOADING
         self.children: dict[str, Child] = {}
         self.ended = trio.Event()
         self._on_change = on_change
@@ -105,9 +101,8 @@ class ServerPool:
 
     async def _load(self) -> None:
         """Publish the cached lists, or else start the child that all callers will share."""
-        if cached := await self.listing.read_cache():
-            await self.listing.restore(cached, may_narrow=not self.children)
-        elif self.listing.scope == "shared" or self._has_single_workspace:
+        is_cached = await self.listing.restore(lambda: bool(self.children))
+        if not is_cached and (self.listing.scope == "shared" or self._has_single_workspace):
             self.start_child_for(Caller())
         if self.state is PoolState.LOADING:
             self.state = PoolState.UNPUBLISHED
@@ -211,11 +206,6 @@ class ServerPool:
     def new_client(self, connection: ChildConnection, child: Child) -> McpClient:
         """The client that is to speak to a new process of this child."""
         return McpClient(connection, child)
-
-    def clients_of(self, child: Child) -> dict[Caller, Client]:
-        """The clients that a child serves, of those that can be reached between their requests."""
-        clients = self.context.clients
-        return {who: client for who, client in clients.items() if self.scope_of(who) == child.scope}
 
     def resources_for(self, caller: Caller) -> Mapping[str, Raw]:
         if self.listing.scope == "shared":

@@ -1,28 +1,30 @@
 """Launch a server, or connect to it, with its secrets, variables, hosts and packages."""
 
+import importlib
 import os
+import shlex
 from functools import partial
 from typing import TYPE_CHECKING, TypeAlias
+from urllib.parse import urlsplit
 
 import trio
 from attrs import evolve
 from msgspec import Struct
 
 from supervisor.bundle import Diagnostic, RemoteServer, StdioServer
+from supervisor.egress import Allowlist, DeniedError
+from supervisor.egress.dialer import Dialer
 from supervisor.kernel.model.events import RUNTIME_SECTION
+from supervisor.kernel.secrets.masking import LOGIN, Mask
 from supervisor.kernel.secrets.placeholders import ProcessSecrets
+from supervisor.kernel.servers import variables
 from supervisor.kernel.servers.context import KernelContext
-from supervisor.kernel.servers.remote import connect_remote
 from supervisor.kernel.servers.reporter import ServerReporter
 from supervisor.kernel.servers.spec import ServerSpec
-from supervisor.kernel.servers.variables import (
-    resolve_variables,
-    secret_names,
-    with_plain_variables,
-)
 from supervisor.launch import LaunchAudit, LaunchRefusal, Process, RefusedError
 from supervisor.launch.values import config_refusal
 from supervisor.packages import PackageResolver
+from supervisor.text import printable
 
 if TYPE_CHECKING:
     from supervisor.remote import RemoteConnection
@@ -53,13 +55,10 @@ class ServerStarter:
         self._audit = LaunchAudit(reporter.audit, config.cli_name, announce)
         self._packages: PackageResolver | None = None
         if isinstance(spec.server, StdioServer):
+            server = variables.with_plain_variables(spec.server, settings)
+            advise = partial(reporter.emit, "notice")
             self._packages = PackageResolver(
-                config.plugin,
-                with_plain_variables(spec.server, settings),
-                settings,
-                settings.private_copy,
-                config.cli_name,
-                partial(reporter.emit, "notice"),
+                config.plugin, server, settings, settings.private_copy, config.cli_name, advise
             )
 
     async def start(self, workspace: str | None) -> StartedServer | LaunchRefusal:
@@ -80,15 +79,13 @@ class ServerStarter:
         config, settings, context = self._spec.config, self._spec.settings, self._context
         if config.verify:
             await trio.to_thread.run_sync(config.verify)
-        names = secret_names(settings, self._spec.server)
+        names = variables.secret_names(settings, self._spec.server)
         secrets = await self._find_secrets(names)
-        server, env = resolve_variables(config, self._spec.server, secrets, workspace)
+        server, env = variables.resolve_variables(config, self._spec.server, secrets, workspace)
         egress = self._audit.egress(settings.hosts, os.environ, secrets.mask.host)
         process: ServerProcess | LaunchRefusal
         if isinstance(server, RemoteServer):
-            process = await connect_remote(
-                config, server, secrets, egress.dialer, self._audit, context.limits.message_bytes
-            )
+            process = await self._connect(server, secrets, egress.dialer)
         else:
             assert self._packages
             grants = evolve(settings, env=env)
@@ -117,3 +114,49 @@ class ServerStarter:
             raise config_refusal(str(missing), rule="secret-unavailable") from None
         self._context.secrets.remember(values)
         return ProcessSecrets(values)
+
+    async def _connect(
+        self, server: RemoteServer, secrets: ProcessSecrets, dialer: Dialer
+    ) -> ServerProcess:
+        """Connect to a remote server, with the headers and the login that the user gave it."""
+        config = self._spec.config
+        templates = config.settings.headers.get(server.name, {})
+        users_headers = [name.lower() for name in (*templates, *server.confidential)]
+        self._check_host(server.url, has_headers=bool(users_headers))
+        headers = {name: secrets.fill_text(value) for name, value in templates.items()}
+        for name, value in headers.items():
+            if not (value.isascii() and value.isprintable()) or value != value.strip():
+                message = f"the header {name} must be one line of ASCII. Check its secret"
+                raise config_refusal(message, rule="secret-unavailable")
+        # The SDK takes a second to import.
+        await trio.to_thread.run_sync(importlib.import_module, "supervisor.remote")
+        from supervisor.remote import OAuthCredentials, RemoteConnection
+
+        login = None
+        if config.logins and "authorization" not in users_headers:
+            command = f"plugsup login {config.cli_name}"
+            if len([s for s in config.plugin.servers if isinstance(s, RemoteServer)]) > 1:
+                command += f" --server {shlex.quote(printable(server.name, 80))}"
+            add_to_mask = partial(secrets.mask.add, LOGIN)
+            login = OAuthCredentials(
+                server, config.logins, dialer, os.environ, command, add_to_mask
+            )
+            await login.load()
+        message_bytes = self._context.limits.message_bytes
+        return RemoteConnection(server, headers, dialer, os.environ, message_bytes, login)
+
+    def _check_host(self, url: str, has_headers: bool) -> None:
+        """Refuse a URL whose host is not granted. The dialer would too, but at each try."""
+        parts, hosts = urlsplit(url), self._spec.settings.hosts
+        host = parts.hostname or ""
+        port = parts.port or (443 if parts.scheme == "https" else 80)
+        problem = "its host is refused"
+        try:
+            Allowlist(hosts).admit(host, port)
+            if has_headers:
+                # The plugin chooses the URL, and so where the user's token would go.
+                problem = "your headers go only to a host that is granted by its full name"
+                Allowlist(entry for entry in hosts if not entry.startswith("*")).admit(host, port)
+        except DeniedError as error:
+            message = self._audit.record_denial(error.denial, Mask({}).host)
+            raise config_refusal(f"{problem}: {message}", rule="connection-failure") from None

@@ -61,9 +61,8 @@ def with_plain_variables(server: Server, settings: PluginSettings) -> Server:
     """The server, with the references filled in that need neither a secret nor a workspace."""
     if not (declared := server.variables):
         return server
-    plain = {
-        k: v for k, v in settings.env.items() if not (secrets_named_in_text(v) or WORKSPACE in v)
-    }
+    env = settings.env.items()
+    plain = {k: v for k, v in env if not (secrets_named_in_text(v) or WORKSPACE in v)}
 
     def fill(text: str) -> str:
         filled, _ = declared.fill(text, plain.get)
