@@ -47,6 +47,23 @@ async def test_a_gate_blocks_fails_closed_and_is_unloaded_without_a_trace(bench,
 
 
 @pytest.mark.parametrize("is_gate", [True, False])
+async def test_an_ejection_outlasts_a_reload_and_only_a_gate_stays_loaded(bench, rig, is_gate):
+    entry = rig.extension("x", ["before_tool"], gate=is_gate)
+    bench.configure(x=entry)
+    kernel = embed.assemble(setup := embed.KernelOptions())
+    async with kernel.running():
+        kernel.load(rig.echo)
+        kernel.eject("x")
+        bench.configure(x={**entry, "hook_timeout": 20})
+        assert await embed.reload(kernel, setup) == {"x": "changed"}
+        assert kernel.describe()["extensions"] == (["x:s"] if is_gate else [])
+        assert (await kernel.call_tool("echo")).is_refusal == is_gate
+        kernel.restore("x")
+        assert not (await kernel.call_tool("echo")).is_error
+        assert kernel.describe()["extensions"] == ["x:s"]
+
+
+@pytest.mark.parametrize("is_gate", [True, False])
 async def test_only_a_gate_refuses_by_failing_or_by_its_word(bench, rig, is_gate):
     ways = {
         "answer = {'deny': 'no'}": "no",
