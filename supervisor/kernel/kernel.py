@@ -21,7 +21,7 @@ from supervisor.kernel.routing.dispatch import Dispatch, Middleware
 from supervisor.kernel.routing.publisher import ToolPublisher
 from supervisor.kernel.routing.resources import ResourceRouter
 from supervisor.kernel.routing.tool_waiter import ToolWaiter
-from supervisor.kernel.runs.registry import RegisteredTool, Registrant, RegistrationError
+from supervisor.kernel.runs.registry import RegisteredTool, Registrant, RegistrationError, Registry
 from supervisor.kernel.runs.run import LoopCallbacks, Run, RunHost
 from supervisor.kernel.runs.runs import Runs
 from supervisor.kernel.servers.child import ChildStatus
@@ -82,7 +82,7 @@ class Kernel:
         )
         self.budget, self.intake = context.budget, context.intake
         self.list_changes = context.list_changes
-        self._registry = registry = context.registry
+        self._registry = registry = Registry()
         self._host = RunHost(registry, events, limits, self.state, self.workspace, self.dispatch)
         self._runs = Runs(self._host, self._after_run)
         self._publisher = ToolPublisher(registry, events, context.list_changes)

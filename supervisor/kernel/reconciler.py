@@ -90,28 +90,27 @@ class Reconciler:
 
     def _create_pools(self, config: ConfiguredPlugin, ejected: set[str]) -> list[ServerPool]:
         """The pools of one plugin. Those that the user ejected before a reload stay ejected."""
-        plugin, context, update = config.plugin, self._context, self._publisher.update
+        plugin, context, publisher = config.plugin, self._context, self._publisher
         for diagnostic in (*plugin.diagnostics, *config.config_diagnostics):
             context.events.diagnose(plugin.name, "", diagnostic)
         budget = context.share_of_budget()
         specs = [server_spec(config, server, context) for server in plugin.servers]
-        specs += [extension_spec(config, program, context) for program in plugin.extensions]
-        pools = []
-        for spec in specs:
-            pool_class = ExtensionPool if spec.extension else ServerPool
-            pools.append(pool := pool_class(spec, context, budget, update))
-            if spec.id in ejected:
+        pools = [ServerPool(spec, context, budget, publisher.update) for spec in specs]
+        specs = [extension_spec(config, program, context) for program in plugin.extensions]
+        pools += [ExtensionPool(spec, context, budget, publisher) for spec in specs]
+        for pool in pools:
+            if pool.spec.id in ejected:
                 pool.apply_to_all(RestartCause.EJECT)
         self._unstarted += pools
         return pools
 
     def _set_missing_gates(self, plugins: Sequence[str]) -> None:
         for name in self._missing_gates:
-            self._context.registry.unload(name)
+            self._publisher.registry.unload(name)
         # A name is shortened, so two plugins may come to the same one.
         self._missing_gates = {gate.name: gate for gate in map(MissingGate, plugins)}
         for gate in self._missing_gates.values():
-            self._context.registry.load(gate)
+            self._publisher.registry.load(gate)
 
 
 def _is_same(old: ConfiguredPlugin, new: ConfiguredPlugin) -> bool:

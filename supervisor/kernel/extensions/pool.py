@@ -19,11 +19,12 @@ from supervisor.kernel.model.calls import Caller
 from supervisor.kernel.model.names import prefix_of
 from supervisor.kernel.model.restart import RestartCause
 from supervisor.kernel.model.storage import ConfiguredPlugin
+from supervisor.kernel.routing.publisher import ToolPublisher
 from supervisor.kernel.runs.registry import RegistrationError, Registry
 from supervisor.kernel.runs.run import ExecutableExtension, Run
 from supervisor.kernel.servers.child import Child
 from supervisor.kernel.servers.context import KernelContext
-from supervisor.kernel.servers.pool import OnChange, PoolState, ServerPool
+from supervisor.kernel.servers.pool import PoolState, ServerPool
 from supervisor.kernel.servers.spec import ServerSpec, server_spec
 from supervisor.layout import KIT_FOLDER
 from supervisor.settings import GATE_PRIORITY, secrets_named_in_text
@@ -66,10 +67,14 @@ class ExtensionPool(ServerPool, ExecutableExtension):
     """
 
     def __init__(
-        self, spec: ServerSpec, context: KernelContext, budget: BufferBudget, on_change: OnChange
+        self,
+        spec: ServerSpec,
+        context: KernelContext,
+        budget: BufferBudget,
+        publisher: ToolPublisher,
     ) -> None:
-        super().__init__(spec, context, budget, on_change)
-        self.name = spec.extension
+        super().__init__(spec, context, budget, publisher.update)
+        self.name, self._registry = spec.extension, publisher.registry
         self._extension = ExtensionContext(self)
         self._runs: dict[Caller, ExtensionRun] = {}
         self._is_registered = False
@@ -119,7 +124,7 @@ class ExtensionPool(ServerPool, ExecutableExtension):
         if self._is_registered or self.is_retired or is_ejected:
             return
         try:
-            self.context.registry.load(self)
+            self._registry.load(self)
             self._is_registered = True
         except RegistrationError as error:
             self._extension.warn(f"it is not loaded: {error}")
@@ -127,7 +132,7 @@ class ExtensionPool(ServerPool, ExecutableExtension):
     def _unregister(self) -> None:
         if self._is_registered:
             self._is_registered = False
-            self.context.registry.unload(self.name)
+            self._registry.unload(self.name)
         for participant in self._runs.values():
             participant.sync.stop()
         self._runs.clear()
@@ -135,7 +140,7 @@ class ExtensionPool(ServerPool, ExecutableExtension):
     def _claim(self, seam: str) -> None:
         """Claim a seam. If that is taken, a gate is loaded without it, so that it still guards."""
         try:
-            self.context.registry.claim(seam, self)
+            self._registry.claim(seam, self)
         except RegistrationError as error:
             if not self.spec.settings.gate:
                 raise

@@ -73,7 +73,7 @@ class ToolPublisher:
     """
 
     def __init__(self, registry: Registry, events: Events, changes: ListChanges) -> None:
-        self._registry = registry
+        self.registry = registry
         self._events = events
         self._changes = changes
         self._claims: dict[ServerPool, frozenset[str]] = {}
@@ -86,18 +86,18 @@ class ToolPublisher:
 
     def set_pools(self, pools: Iterable[ServerPool], built_in: Registrant) -> None:
         """Publish exactly these pools, in this order of precedence, and plugsup's own tools."""
-        before = self._definitions(self._registry.tools)
+        before = self._definitions(self.registry.tools)
         self._unregister(self._claims)
-        if built_in.name in self._registry:
-            self._registry.unload(built_in.name)
-        self._registry.load(built_in)
+        if built_in.name in self.registry:
+            self.registry.unload(built_in.name)
+        self.registry.load(built_in)
         # A successor keeps the names until it has a list, or they would pass to another plugin.
         old_claims = {pool.spec.id: names for pool, names in self._claims.items()}
         self._claims = {pool: old_claims.get(pool.spec.id, frozenset()) for pool in pools}
         self._register(self._claims)
         for gone in self._other_lists.keys() - self._claims.keys():
             self._note_other_lists(gone)
-        self._note_tools(before, self._definitions(self._registry.tools))
+        self._note_tools(before, self._definitions(self.registry.tools))
 
     def update(self, pool: ServerPool) -> None:
         """Take in that a pool's lists have changed, or that it was published or withdrawn."""
@@ -135,16 +135,16 @@ class ToolPublisher:
     def _register(self, pools: Iterable[ServerPool]) -> None:
         for pool in pools:
             if pool.is_published:
-                self._registry.load(_PoolRegistrant(pool.spec.id, pool, self._names_won_by(pool)))
+                self.registry.load(_PoolRegistrant(pool.spec.id, pool, self._names_won_by(pool)))
 
     def _unregister(self, pools: Iterable[ServerPool]) -> None:
         for pool in pools:
-            if pool.spec.id in self._registry:
-                self._registry.unload(pool.spec.id)
+            if pool.spec.id in self.registry:
+                self.registry.unload(pool.spec.id)
 
     def _names_won_by(self, pool: ServerPool) -> list[str]:
         names = self._claims[pool]
-        lost = {name for name in names if name in RESERVED_TOOLS or name in self._registry.tools}
+        lost = {name for name in names if name in RESERVED_TOOLS or name in self.registry.tools}
         for earlier, claim in self._claims.items():
             if earlier is pool:
                 break
@@ -158,7 +158,7 @@ class ToolPublisher:
         return sorted(names - lost)
 
     def _definitions(self, names: Iterable[str]) -> dict[str, bytes]:
-        tools = self._registry.tools
+        tools = self.registry.tools
         return {name: tools[name].tool.raw for name in names if name in tools}
 
     def _note_tools(

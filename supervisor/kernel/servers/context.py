@@ -8,7 +8,6 @@ from supervisor.ipc import BufferBudget, Valve
 from supervisor.kernel.model.calls import Caller, Client
 from supervisor.kernel.model.events import Events, ListChanges, Notifier
 from supervisor.kernel.model.storage import Storage
-from supervisor.kernel.runs.registry import Registry
 from supervisor.kernel.secrets.placeholders import KnownSecrets
 from supervisor.launch import Launcher
 from supervisor.settings import Limits, RestartPolicy
@@ -50,7 +49,6 @@ class KernelContext(Struct, kw_only=True):
     budget: BufferBudget
     workspace: str | None = None
     options: ChildOptions = ChildOptions()
-    registry: Registry = field(default_factory=Registry)
     secrets: KnownSecrets = field(default_factory=KnownSecrets)
     intake: Valve = field(default_factory=Valve)
     state_changed: Notifier = field(default_factory=Notifier)
