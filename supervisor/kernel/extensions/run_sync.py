@@ -31,15 +31,13 @@ class _BeginRequest(Struct):
 class RunSync:
     """Sends `begin_run` for one run to each new process, and `end_run` to the last.
 
-    `id` is the run's name in the protocol. `on_interest` gets each answer to `begin_run`.
+    `id` is the run's name in the protocol. `on_answer` gets each answer to `begin_run`.
     """
 
-    def __init__(
-        self, services: ExtensionServices, on_interest: Callable[[Interest], None]
-    ) -> None:
+    def __init__(self, services: ExtensionServices, on_answer: Callable[[Interest], None]) -> None:
         self.id = f"r{next(_run_numbers)}"
         self._extension, self._run, self._services = services.extension, services.run, services
-        self._on_interest = on_interest
+        self._on_answer = on_answer
         self._latest: _BeginRequest | None = None
         self._is_stopped = False
 
@@ -107,6 +105,6 @@ class RunSync:
                 answer = await request.client.ask(methods.BEGIN_RUN, message, self.id, deadline)
                 request.failure = answer if isinstance(answer, NoReply) else None
                 if isinstance(answer, Interest):
-                    self._on_interest(answer)
+                    self._on_answer(answer)
         finally:
             request.ended.set()
