@@ -34,7 +34,7 @@ FILTERS = {"unmatched": "git__*", "interceptor": "s0__*"}
 
 
 def measure_extensions(starts: int, rounds: int) -> dict[str, float]:
-    """Start all several times, since two equal processes differ by as much as the target."""
+    """Start each route several times, since two equal processes differ by as much as the target."""
     runs = [_measure_once(rounds) for _ in range(starts)]
     shares = [run["unmatched"] / run["none"] - 1 for run in runs]
     hops = [(run["interceptor"] - run["none"]) / (run["none"] - run["direct"]) for run in runs]

@@ -5,7 +5,7 @@ from collections import Counter
 
 import trio
 
-# How long anything may take before it counts as never. A loaded machine is no finding.
+# How long anything may take before it counts as never. Mere slowness is no breach.
 TIMEOUT = 60
 MAX_FINDINGS = 20
 

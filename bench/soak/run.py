@@ -61,7 +61,7 @@ class Soak:
 
     @property
     def _is_over(self) -> bool:
-        """A slow machine leaves faults out, but no kind of them."""
+        """Whether the run may end. A slow machine may skip faults, but never a whole kind."""
         return self.elapsed >= self.duration and all(self.seen[kind] for kind in KINDS)
 
     def new_agent(self, id_type: type) -> Agent:

@@ -104,7 +104,7 @@ class ChildRuns:
         self.suspended.add(call.id)
         if result.stop_reason == UNKNOWN:
             self._state.error = RunError(f"in a child run, {result.failure}", UNKNOWN)
-        elif not self._state.session.question:  # Or else the child asks again after that answer.
+        elif not self._state.session.question:  # If one is waiting, the child asks later.
             self._state.session.write(records.RunParked(result.question, child=invocation))
 
     @contextmanager

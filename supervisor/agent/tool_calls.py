@@ -131,7 +131,7 @@ class LoopCallHandler:
             state.emit("call", bytes(call.arguments).decode(), source=call.tool, call=call.id)
         try:
             result = await self._invoke_logged(call, registered, invocation)
-        except OSError as error:  # Raised from a nested call, it would not end the run.
+        except OSError as error:  # Recorded, since raising in a nested call ends no run.
             state.error = RunError(str(error))
             return ToolResult.lost("The run's log cannot be written.")
         if call.chain:

@@ -59,7 +59,7 @@ def parse_program(name: str, entry: dict[str, Any]) -> StdioServer | InvalidEntr
 
 
 def standard_command(command: str) -> str:
-    """Respell a command that the vendors allow as the standard does, if it has a spelling there."""
+    """Rewrite a vendor's command in the standard's spelling, if the standard has one for it."""
     folder, slash, program = command.rpartition("/")
     if command.startswith("${PLUGIN_ROOT}/"):
         return "." + command.removeprefix("${PLUGIN_ROOT}")

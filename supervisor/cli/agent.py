@@ -141,7 +141,7 @@ def run(
         return 0 if result.stop_reason in _SUCCESSFUL_STOPS else 1
 
     status = with_kernel(main, needs_plugins=False, **options)
-    if result or status > 128:  # Over 128, a signal stopped it.
+    if result or status > 128:  # A status over 128 means a signal.
         result = result or Result(printer.id or resume or "", "interrupted")
         hint = _resume_hint(result, has_begun=bool(printer.id), has_prompt=bool(prompt))
         printer.print_result(result, hint)

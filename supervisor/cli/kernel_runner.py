@@ -35,7 +35,7 @@ def run_kernel(
     with expected_errors():
         kernel = assemble(chosen := KernelOptions(**options))
     if needs_plugins and not (kernel.plugins or kernel.rejected):
-        folders_and_config(chosen.folders, chosen.config)  # Fails with the remedy.
+        folders_and_config(chosen.folders, chosen.config)  # Raises, and says how to add a plugin.
     write_diagnostics(kernel)
     if not kernel.plugins and (needs_plugins or kernel.rejected):
         return 1

@@ -20,7 +20,7 @@ from supervisor.launch.toolchain import SHELLS, Toolchains, ViewBuilder
 from supervisor.launch.view import system_view
 from supervisor.packages import describe_preparation
 
-# Any copy of these programs does the same. Not so a Python, which has packages of its own.
+# Any copy of these programs will do. That is not true of Python: each has its own packages.
 _INTERCHANGEABLE = (*RUNNERS, "docker", "node", "uv")
 # These look for their work in the current folder.
 _NEEDS_CWD = ("npm", "pnpm", "yarn", "bun", "deno", "go", "poetry", "sh", "bash", "zsh")
@@ -81,7 +81,7 @@ class CommandResolver:
         if "/" not in command and not cwd:
             return ResolvedCommand(server, code_paths=tuple(code))
         program = command if "/" in command else self._toolchains.require(command)
-        if command not in SHELLS:  # A launch shows a shell the runtimes on the PATH by itself.
+        if command not in SHELLS:  # A shell's sandbox already has the PATH's runtimes.
             code += self._installation_paths(program)
         if cwd:
             code.append(cwd)
@@ -111,7 +111,7 @@ class CommandResolver:
         return path if _venv_of(path) else os.path.realpath(path)
 
     def _installation_paths(self, program: str) -> list[str]:
-        """The folders that a launch would show of this program if it were on the PATH."""
+        """This program's folders: those that the sandbox would show if it were on the PATH."""
         builder = ViewBuilder(self._toolchains, self._system)
         try:
             builder.follow(program, trusted=True)

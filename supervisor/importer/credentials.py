@@ -23,7 +23,7 @@ _ABOUT_SECRET = re.compile(
     r"file|path|dir|url|uri|endpoint|host|port|id|name|user|username|type|mode|method|provider"
     r"|scopes?|env|var|limit|timeout|ttl|enabled|disabled|required"
 )
-# Values that are no credential: an on/off setting, or a secret's marker.
+# Values that are not credentials: an on/off setting, or a secret's marker.
 _BLANK = re.compile(r"(?i:|true|false|yes|no|on|off|none|[01]|bearer)|\0.*")
 # Also a path, or a variable that a shell is to fill in.
 _HARMLESS = re.compile(

@@ -95,7 +95,7 @@ class GrantProposer:
             check(entry)
         except RefusedError as error:
             return "it" + str(error).removeprefix(f"the {key} grant {entry}")
-        # Only one of the tiers could hide them.
+        # Not every sandbox tier can hide plugsup's folders inside a granted one.
         if any(is_within(folder, entry) for folder in self._private_folders):
             return "it covers plugsup's own folders"
         return None

@@ -107,7 +107,7 @@ def _unzip(file: IO[bytes], tree: TreeWriter, max_size: int) -> None:
         for member in archive.infolist():
             name, mode = member.filename.replace("\\", "/"), member.external_attr >> 16
             if not member.flag_bits & 0x800:
-                # zip(1) writes the bytes of a name as they are, and does not say that.
+                # zip(1) writes the bytes of a name as they are, and does not flag their encoding.
                 name = os.fsdecode(name.encode("cp437"))
             # zipfile puts no bound on what a piece of bzip2 or LZMA grows to.
             if member.flag_bits & 1 or member.compress_type not in (0, zipfile.ZIP_DEFLATED):

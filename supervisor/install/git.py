@@ -133,7 +133,7 @@ class _BareRepository:
             "GIT_ALLOC_LIMIT": str(max(budget.max_bytes, 64 * MIB)),
         }
         if source.from_marketplace:
-            # The user did not choose who would be asking, and an askpass may answer just anyone.
+            # The user did not choose this host, and an askpass may give any host a password.
             self.env |= {"GIT_TERMINAL_PROMPT": "0", "GIT_ASKPASS": ""}
             self.env["SSH_ASKPASS_REQUIRE"] = "never"
 

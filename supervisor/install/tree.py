@@ -99,7 +99,7 @@ class TreeWriter:
         if path not in self._folders:
             parent = path.rpartition("/")[0]
             if parent not in self._folders:
-                self._count += 1  # No entry lists it, but it takes room.
+                self._count += 1  # An implied folder takes room too.
             self._make_folders(parent)
             os.mkdir(f"{self._root}/{path}")
             os.chmod(f"{self._root}/{path}", 0o755)

@@ -1,6 +1,6 @@
 """What plugsup keeps on disk for its user: the config, secrets, pins, logs and install records.
 
-The kernel knows no file. This package reads them, and hands the kernel plain values and small
+The kernel opens none of these files. This package does, and hands the kernel plain values and small
 objects that look things up or record them.
 
     config          reads config.toml, with `structure` (types) and `normalizing` (paths and hosts)

@@ -79,5 +79,5 @@ def disk(tmp_path):
 
 @pytest.fixture(scope="session")
 def memory(tmp_path_factory):
-    """For rules about a file's content, which no file system has a part in."""
+    """A builder in memory, for rules about a file's content, where the disk plays no part."""
     return PluginBuilder("memory", tmp_path_factory.getbasetemp())

@@ -1,4 +1,4 @@
-"""Real daemons and bridges for the tests."""
+"""Real daemons and `plugsup connect` processes for the tests."""
 
 import json
 import socket

@@ -25,7 +25,7 @@ def test_status_tells_the_truth_and_children_obey(bench, daemon):
     client = daemon.start().connect()
     assert len(names := client.names()) == 3
 
-    # Dead but "healthy".
+    # A child that exits between calls must not go on being shown as healthy.
     leave = "threading.Timer(0.05, os._exit, [0]).start()"
     client.call(leave, "q__run")
     eventually(lambda: daemon.child("q")["last_exit"])

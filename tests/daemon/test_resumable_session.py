@@ -1,4 +1,4 @@
-"""The bridge's memory of a conversation, with no I/O."""
+"""What `plugsup connect` remembers of a session in order to resume it. No I/O."""
 
 import json
 import math

@@ -11,7 +11,7 @@ from supervisor.egress import Allowlist
 from supervisor.egress.dialer import Dialer
 from supervisor.egress.serving import serve_egress
 
-# Stands for a host on the internet. It is never connected to: `Net` routes it to a mock.
+# Stands for a host on the internet. It is never dialled: `MockNetwork` routes it to a mock.
 PUBLIC = "93.184.216.34"
 
 

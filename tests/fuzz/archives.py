@@ -130,7 +130,7 @@ def is_unpacked(data):
 
 def check(data):
     archives = [with_checksums(data)]
-    with suppress(Exception):  # It is no plan, or one that cannot be packed.
+    with suppress(Exception):  # The input is no such array, or cannot be packed.
         archives = [as_tar(plan := json.loads(data))]
         archives.append(as_zip(plan))
     return sum(map(is_unpacked, archives))

@@ -60,7 +60,7 @@ class BareHost:
 class SupervisedHost:
     """The same plugins under `plugsup serve`."""
 
-    # It is stopped long before, and a slow machine must not make it look as if it were not.
+    # Long, so that even on a slow machine plugsup stops a hog before it lets go by itself.
     hold = 30
 
     def __init__(self, bench, roots, tier):

@@ -1,4 +1,4 @@
-"""A race that the soak found, made certain."""
+"""A tool that is ejected again while a call waits for it: a race, forced to happen."""
 
 import trio
 import trio.testing
@@ -8,7 +8,7 @@ from tests.support.workbench import until
 
 
 class Ejector:
-    """It acts while a run takes in the registry's changes."""
+    """A host plugin that acts while a run takes in the registry's changes."""
 
     name = "ejector"
 

@@ -27,7 +27,7 @@ from supervisor.settings import Limits, PluginSettings, RestartPolicy
 
 
 class Story:
-    """The table, on a clock that moves only when told to."""
+    """The restart table, on a clock that moves only when told to."""
 
     def __init__(self, **policy):
         self.policy = RestartPolicy(**policy)

@@ -81,7 +81,7 @@ def test_an_install_script_sees_nothing_and_the_server_starts_offline(
     assert client.text("text = process.argv.slice(2)") == "a b"
     assert client.text("fs.writeFileSync(__filename, '')") in ("EROFS", "EACCES")
     assert len(registry.requests) == asked
-    # The same look finds everything where nothing confines it.
+    # The same code finds everything when nothing confines it.
     exec(code.replace('os.environ.get("TMPDIR", "."), ', ""), names := {})
     assert json.loads(names["found"]) == [True] * 4
 

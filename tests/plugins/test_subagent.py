@@ -14,7 +14,7 @@ from tests.support.workbench import PROJECT, write
 
 schema = load_module("subagent", "schema")
 COUNT = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
-# Unlike the bundled way to ask, it stays with a child.
+# Unlike the bundled plugin `ask`, this one also offers its tool to a child agent.
 ASKING_EXTENSION = """
 from plugsup import Extension
 ext = Extension()

@@ -86,7 +86,7 @@ async def test_previews_reminders_and_jobs_outlive_a_kill_of_each_extension(benc
         typed = await across_a_kill("spill", f"text = {LINES}; {BOTH_FORMS}", "p__typed")
         offsets = range(0, 5 * 2**20, 8192)
         assert (await read_back(typed, offsets) == whole) is True  # A diff would take minutes.
-        # Its 640 pages cost seconds, so of the other only the last few are read.
+        # Reading all 640 pages takes seconds, so only the last few of this one are read.
         assert await read_back(plain, offsets[-3:]) == whole[-24 * 1023 :]
 
         assert await across_a_kill("repeatguard", "") == "run"

@@ -112,7 +112,7 @@ class Mock:
 
     @property
     def entry(self):
-        """For mcp.json."""
+        """This server's entry in mcp.json."""
         return {"type": "sse" if self.kind == "sse" else "streamable-http", "url": self.url}
 
     def all(self, method):

@@ -153,7 +153,7 @@ async def test_a_legacy_stream_is_resumed_without_sending_the_call_again(remote,
 @pytest.mark.parametrize("status", [400, 404])
 async def test_an_expired_session_ends_the_link(remote, connect, status):
     server = await remote()
-    # The same status for the standing stream only says that there is none.
+    # In reply to a GET, the same status only means that there is no standing stream.
     server.on["GET"] = lambda e: e.respond(status)
     async with connect(server) as client:
         await client.open()

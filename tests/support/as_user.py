@@ -1,7 +1,7 @@
 """as_user.py FOLDER... -- COMMAND...: as root, run a command as an ordinary user.
 
 Python and the checkout often lie under root's home, which others may not enter. So, in a new mount
-namespace, word such folder above a FOLDER is covered by an open one that holds just the FOLDER.
+namespace, each such folder above a FOLDER is covered by an open one that holds just the FOLDER.
 """
 
 import ctypes

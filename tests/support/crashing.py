@@ -7,7 +7,7 @@ from tests.support.workbench import until
 
 
 async def kill_and_await_restart(kernel, plugin):
-    """Kill the plugin's child with SIGKILL, and return once a new process is running_pid."""
+    """Kill the plugin's child with SIGKILL, and return once a new process is running."""
 
     def running_pid():
         pids = (c.pid for c in kernel.status() if (c.plugin, c.state) == (plugin, "running"))

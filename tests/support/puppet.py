@@ -15,7 +15,7 @@ Every tool runs its `code` argument, if it has one. It answers with the variable
 `result`, or not at all if `result` is set to None. Code may use this module's names, and json,
 signal and threading without importing them.
 
-Each message that it receives is appended to PLUGIN_DATA/heard, and tool start to
+Each message that it receives is appended to PLUGIN_DATA/heard, and each start to
 PLUGIN_DATA/starts.
 """
 

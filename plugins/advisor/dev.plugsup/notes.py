@@ -113,7 +113,7 @@ def normalize(text):
 
 
 def accept_notes(notes, history, max_notes, max_characters):
-    """Return the notes that are no praise or repeat, gravest first, and add them to `history`."""
+    """Return the notes that are new and not mere praise, gravest first. Add them to `history`."""
     accepted = []
     for note in sorted(notes, key=rank, reverse=True):
         text = note["text"][:max_characters]

@@ -27,7 +27,7 @@ FLAGS = {"self_gated": True, "parallel": True, "bookkeeping": True}
 READ_FLAGS = {**FLAGS, "annotations": {"readOnlyHint": True}}
 
 ext = Extension(options={})
-# Holds a run's id once for each of its starts that the host has yet to answer.
+# Holds a run's id once for each of its `job_start` calls that the host has yet to answer.
 starting = []
 
 

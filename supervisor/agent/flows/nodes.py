@@ -73,7 +73,7 @@ def decide(node: Node, context: NodeContext) -> Transition | Pause:
 
 
 def action(node: Node, context: NodeContext) -> Transition | Pause:
-    """Call the node's tool, unless this visit had already called it before a kill."""
+    """Call the node's tool, unless this visit to the node already did so before a kill."""
     progress = context.progress
     result = progress.effect or _call_tool(node, context)
     if isinstance(result, Pause):

@@ -17,7 +17,7 @@ from supervisor.extproto.values import Message, Usage
 # The API demands a limit. This is the room that compaction leaves in the window.
 MAX_TOKENS = 32_000
 
-_LEGAL_NAME = r"[A-Za-z0-9_.-]{1,64}"  # Of a property in a tool's schema.
+_LEGAL_NAME = r"[A-Za-z0-9_.-]{1,64}"  # For the properties in a tool's schema.
 _CACHE_BREAKPOINT = {"cache_control": {"type": "ephemeral"}}
 
 

@@ -26,7 +26,7 @@ from supervisor.text import NestingMeter
 
 CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 MAX_IMAGE_BYTES = 5 * MIB
-MAX_DEPTH = 64  # Of arguments, since the SDKs walk a request by recursion.
+MAX_DEPTH = 64  # How deep a call's arguments may nest. The SDKs walk a request by recursion.
 
 # The `source` that marks a message which the next request will not repeat.
 _PASSING = "\0passing"

@@ -1,4 +1,4 @@
-"""The vendors' layouts, and finding the manifest that says which of them a plugin has.
+"""Describe the vendors' layouts, and find the manifest that says which one a plugin has.
 
 If the plugin was installed from a marketplace, its entry there is merged into the manifest.
 """

@@ -35,7 +35,7 @@ async def test_a_gate_blocks_fails_closed_and_is_unloaded_without_a_trace(bench,
         await rig.kill(kernel)
         assert "[x] this gate is down (it is ejected)" in (await kernel.call_tool("echo")).text
         assert kernel.describe()["gates"] == {"x:s": "ejected"}
-        # This run knows what it guards, and a new one does not.
+        # This run knows which tools the gate guards. A new run does not, so it refuses all.
         assert not (await kernel.call_tool("other")).is_error
         assert (await kernel.call_tool("other", caller=Caller(run="new"))).is_error
 

@@ -103,7 +103,7 @@ async def test_an_extension_is_told_no_secret_of_any_plugin(bench, rig, monkeypa
     async with open_kernel() as kernel:
         leak = "text = len(os.environ['TOKEN']), os.environ['AUTH']"
         assert (await run(kernel, leak, "x__run")).text == f"({len(SECRET)}, 'a [secret TOKEN]')"
-        # Another plugin may come by it, as one that reads files would.
+        # Another plugin may learn the secret, as one that reads files could.
         assert (await run(kernel, f"text = {SECRET!r}")).text == SECRET
         code = f"text = {SECRET[:9]!r} + {SECRET[9:]!r}"
         nested = f"text = host('tools/invoke', tool='p__run', arguments={{'code': {code!r}}})"
