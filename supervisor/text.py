@@ -27,15 +27,15 @@ def has_more_values(text: bytes, limit: int) -> bool:
     A value takes far more memory as a Python object than as text, so a limit on bytes is not
     enough. Strings are only skipped if a first count, which includes them, is over the limit.
     """
-    if _count_values(text) <= limit:
+    if count_values(text) <= limit:
         return False
     text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
     # A member has at most two strings, and so four quotes.
-    return text.count(b'"') > 4 * limit or _count_values(b"".join(text.split(b'"')[::2])) > limit
+    return text.count(b'"') > 4 * limit or count_values(b"".join(text.split(b'"')[::2])) > limit
 
 
-def _count_values(text: bytes) -> int:
-    """Count commas, and opening brackets too, since `[[[]]]` has values but no comma."""
+def count_values(text: bytes) -> int:
+    """Roughly how many values a JSON text holds. Brackets count, since `[[[]]]` has no comma."""
     return text.count(b",") + text.count(b"[") + text.count(b"{")
 
 

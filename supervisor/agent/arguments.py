@@ -16,7 +16,7 @@ import msgspec
 import trio
 
 from supervisor.agent import schemas
-from supervisor.text import NestingMeter, has_more_values, printable
+from supervisor.text import NestingMeter, count_values, has_more_values, printable
 
 MAX_DEPTH = 64
 MAX_VALUES = 100_000
@@ -52,7 +52,7 @@ class SchemaChecker:
             return ""
         raw_schema, raw_arguments = msgspec.json.encode(schema), msgspec.json.encode(arguments)
         is_small = len(raw_schema) * len(raw_arguments) <= _CHEAP_BYTES
-        has_few_values = _count_values(raw_schema) * _count_values(raw_arguments) <= _CHEAP_VALUES
+        has_few_values = count_values(raw_schema) * count_values(raw_arguments) <= _CHEAP_VALUES
         if is_small and has_few_values and not _COSTLY.search(raw_schema):
             error: str | None = schemas.first_error(schema, arguments)
         else:
@@ -99,8 +99,3 @@ class SchemaChecker:
         )
         assert self._worker.stdio
         return self._worker.stdio
-
-
-def _count_values(text: bytes) -> int:
-    """Roughly how many values a JSON text holds."""
-    return sum(map(text.count, b",[{"))

@@ -140,7 +140,7 @@ def _print_outcome(report: dict[str, Any], options: dict[str, Any]) -> int:
         say(f"{name} {'still lacks packages' if status else 'is up to date'}.", err=as_json)
         return status
     with expected_errors():
-        handle = open_config(options["config"]).command_handle(report["path"])
+        handle = open_config(options["config"]).cli_name(report["path"])
     say(f"{name} is {report['outcome'].replace('_', ' ')}.", err=as_json)
     if report["outcome"] != "installed":
         advice = f"Tools that have changed are withheld until `plugsup trust {handle}`."

@@ -58,7 +58,7 @@ class _LineConnection:
             outcome = await self.session.answer(request)
         finally:
             self.listen_ids.discard(request.id)
-        # Where children go on while a client is behind, its replies would pile up without end.
+        # If this client doesn't pause the children, its unread replies could pile up without end.
         if self._wire.send_valve.is_shut and not self._pauses_children:
             encoded = outcome if isinstance(outcome, Raw) else msgspec.json.encode(outcome)
             if not self._wire.budget.allows(len(encoded)):

@@ -94,7 +94,7 @@ class GatewaySession:
             if version == MODERN_VERSION:
                 return await self._serve_modern(method, call, params, channel)
             if params.meta or channel:
-                call = self._complete_legacy_call(call, params.meta or {}, channel)
+                call = self._with_legacy_meta(call, params.meta or {}, channel)
             return await self._routes[method](call, version)
         except Exception as bug:
             self._kernel.report_bug(method[:100], bug)
@@ -189,7 +189,7 @@ class GatewaySession:
             return Error(INVALID_PARAMS, f"{request.method} needs {needed}")
         return Call(subject, arguments, self._caller, ask=self._ask, client=self._client)
 
-    def _complete_legacy_call(
+    def _with_legacy_meta(
         self, call: Call, meta: dict[str, Raw], channel: ClientChannel | None
     ) -> Call:
         """Add the request's `_meta`, its progress token and its own channel to the call."""
@@ -227,6 +227,7 @@ class GatewaySession:
             meta=_for_child(meta),
             ask=approver(client),
             client=client,
+            is_modern=True,
             resumption=resumption,
         )
         work = partial(self._routes[method], call, MODERN_VERSION)

@@ -62,7 +62,7 @@ def apply_plan(
         return changes | {"error": plugin.message}
     outcomes = prepare_plugin(plugin, config.settings_for(root), config, user)
     if not all(outcome.ok for outcome in outcomes):
-        remedy = f"Run: plugsup prepare {config.command_handle(root)}"
+        remedy = f"Run: plugsup prepare {config.cli_name(root)}"
         changes["error"] = f"it is installed, but not prepared. {remedy}"
     return changes | {"prepared": list(map(to_builtins, outcomes))}
 

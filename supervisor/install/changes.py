@@ -98,7 +98,7 @@ def uninstall(name: str, purge: bool, config: Config) -> list[str]:
     """Remove a plugin, and with `purge` its data too. Return what could not be deleted."""
     root = config.resolve_folder(name)
     if root in config.installed and config.settings_for(root).gate:
-        remedy = f"First run `plugsup revoke {config.command_handle(root)} --gate`"
+        remedy = f"First run `plugsup revoke {config.cli_name(root)} --gate`"
         raise InstallError(f"{name} is a gate: without it, every call is refused. {remedy}")
     if root not in config.installed and name in config.plugins:
         remedy = f"Take [plugins.{name}] out of {config.file}"

@@ -86,7 +86,7 @@ def prepare_plugin(
     outcomes = []
     for outcome in preparation.run(_stdio_servers(plugin, settings), spared):
         outcomes.append(outcome)
-        user.on_prepared(outcome, config.command_handle(root))
+        user.on_prepared(outcome, config.cli_name(root))
         if outcome.state == "prepared":
             fields = {"server": outcome.server, "packages": outcome.packages, "network": online}
             user.audit(config, "prepare", root, **fields, first_start=options.first_start)

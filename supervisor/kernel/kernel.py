@@ -298,7 +298,7 @@ class Kernel:
             return
         for pool in self._publisher.pools:
             child = pool.children.get(pool.scope_of(caller))
-            server = child.current_client() if child and child.scope else None
+            server = child.current_mcp_client() if child and child.scope else None
             if server and not server.is_modern:
                 server.notify("notifications/roots/list_changed", {})
 

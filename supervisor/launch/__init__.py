@@ -19,7 +19,7 @@ Both take the same steps, afresh for every process, since the disk may have chan
    meanwhile, it receives nothing and exits.
 
 The result is a `Process` (process.py), which its owner monitors and closes. A step that cannot be
-done safely raises `RefusedError`, which the launcher returns as a `LaunchRefusal`. A child is never
+done safely raises `RefusedError`, which the launcher returns as a `LaunchFailure`. A child is never
 less confined than was asked.
 """
 
@@ -27,7 +27,7 @@ from supervisor.launch.audit import LaunchAudit
 from supervisor.launch.grants import GrantChecker, find_workspace
 from supervisor.launch.launcher import Launcher, PluginJob, report_tiers
 from supervisor.launch.process import ExitStatus, JobResult, Process
-from supervisor.launch.values import Job, LaunchRefusal, RefusedError, ResolvedServer
+from supervisor.launch.values import Job, LaunchFailure, RefusedError, ResolvedServer
 
 __all__ = [
     "ExitStatus",
@@ -35,7 +35,7 @@ __all__ = [
     "Job",
     "JobResult",
     "LaunchAudit",
-    "LaunchRefusal",
+    "LaunchFailure",
     "Launcher",
     "PluginJob",
     "Process",

@@ -20,7 +20,7 @@ from supervisor.launch.linux.listeners import EgressSpec
 from supervisor.launch.planner import LaunchContext, Planner
 from supervisor.launch.process import OUTPUT_BYTES, JobResult, Process
 from supervisor.launch.tiers import CONFINING_TIERS, TierChooser
-from supervisor.launch.values import Job, LaunchRefusal, LaunchSpec, RefusedError, ResolvedServer
+from supervisor.launch.values import Job, LaunchFailure, LaunchSpec, RefusedError, ResolvedServer
 from supervisor.layout import HostPaths
 from supervisor.quota.limiter import Limiter
 from supervisor.quota.rules import OverQuotaError
@@ -81,7 +81,7 @@ class Launcher:
         egress: EgressSpec,
         workspace: str | None,
         resolve: ServerResolver = lambda server, *_: ResolvedServer(server),
-    ) -> Process | LaunchRefusal:
+    ) -> Process | LaunchFailure:
         """Check everything afresh, and start a plugin's server. The caller must close it."""
 
         def plan(context: LaunchContext) -> LaunchSpec:
@@ -101,7 +101,7 @@ class Launcher:
         timeout: float,
         stdin: bytes = b"",
         max_output: int = OUTPUT_BYTES,
-    ) -> JobResult | LaunchRefusal:
+    ) -> JobResult | LaunchFailure:
         """Run a command to its end, or kill it after `timeout` seconds. Nothing is left running.
 
         A `PluginJob` gets the folders, grants, limits, egress and audit records of a server.
@@ -111,12 +111,12 @@ class Launcher:
         """
         if isinstance(job, Job):
             process = await self._start(partial(self.planner.plan_job, job), grants, egress=None)
-            if isinstance(process, LaunchRefusal):
+            if isinstance(process, LaunchFailure):
                 return process
             return await process.run_to_exit(stdin, timeout, max_output)
 
         process = await self._launch_job(job, grants)
-        if isinstance(process, LaunchRefusal):
+        if isinstance(process, LaunchFailure):
             reason = printable(job.mask(process.diagnostic.message))
             job.audit.record("launch_refused", reason=reason)
             return process
@@ -129,7 +129,7 @@ class Launcher:
         finally:
             job.audit.record("exit", status=status, reason=reason)
 
-    async def _launch_job(self, job: PluginJob, grants: Grants) -> Process | LaunchRefusal:
+    async def _launch_job(self, job: PluginJob, grants: Grants) -> Process | LaunchFailure:
         command, *args = job.argv
         server = parse_program("", {"command": command, "args": args, "cwd": job.cwd or "./"})
         # Unchecked, a path would pass for a program on PATH, and bring the folders beside it.
@@ -140,7 +140,7 @@ class Launcher:
 
     async def _start(
         self, plan: Callable[[LaunchContext], LaunchSpec], grants: Grants, egress: EgressSpec | None
-    ) -> Process | LaunchRefusal:
+    ) -> Process | LaunchFailure:
         """Choose a tier, plan, admit and start: the steps in this package's docstring."""
 
         def plan_and_admit(context: LaunchContext) -> LaunchSpec:
@@ -170,7 +170,7 @@ class Launcher:
             return RefusedError(f"it could not be launched: {error}").refusal
 
     def _planner_for(self, workspace: str | None) -> Planner:
-        """A planner for this workspace. What plugins can write depends on it, and earlier ones."""
+        """A planner that knows what plugins can write: this workspace, and those used before."""
         planner = self.planner
         if workspace == planner.paths.workspace and workspace is not None:
             return planner

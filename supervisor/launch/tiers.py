@@ -1,6 +1,6 @@
 """Choose the sandbox tier of a launch, by trying each one.
 
-A tier that has passed its trial is used from then on. It is not tried again, so that a passing
+A tier that has passed its trial is used from then on. It is not tried again, so that a brief
 failure cannot move plugins to a weaker tier: if it does break, their launches fail. A tier that has
 failed is tried again by the first launch after RETRY_SECONDS, or after a reload.
 

@@ -57,7 +57,7 @@ class Job(Struct, frozen=True):
     __repr__ = object.__repr__  # `env` may hold logins.
 
 
-class LaunchRefusal(Struct, frozen=True):
+class LaunchFailure(Struct, frozen=True):
     """Why a launch did not happen. If it is `final`, trying again at once would not help."""
 
     diagnostic: Diagnostic
@@ -65,7 +65,7 @@ class LaunchRefusal(Struct, frozen=True):
 
 
 class RefusedError(Exception):
-    """Carries a `LaunchRefusal` up to the launcher, which returns it."""
+    """Carries a `LaunchFailure` up to the launcher, which returns it."""
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class RefusedError(Exception):
         final: bool = False,
     ) -> None:
         super().__init__(message)
-        self.refusal = LaunchRefusal(Diagnostic(section, rule, origin, message), final)
+        self.refusal = LaunchFailure(Diagnostic(section, rule, origin, message), final)
 
 
 def config_refusal(message: str, rule: str = "grant-refused") -> RefusedError:

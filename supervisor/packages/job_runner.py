@@ -10,7 +10,7 @@ import trio
 from attrs import evolve
 
 from supervisor.bundle import Plugin
-from supervisor.launch import Job, JobResult, Launcher, LaunchRefusal
+from supervisor.launch import Job, JobResult, Launcher, LaunchFailure
 from supervisor.launch.folders import open_home, temp_folder
 from supervisor.layout import HostPaths
 from supervisor.settings import Grants, Quota
@@ -78,13 +78,13 @@ class JobRunner:
             result = trio.run(self._run, job, online, stop_after or STEP_SECONDS)
         except* KeyboardInterrupt:
             raise KeyboardInterrupt from None
-        if isinstance(result, LaunchRefusal):
+        if isinstance(result, LaunchFailure):
             raise PreparationError(result.diagnostic.message)
         if result.exit.breach or (result.timed_out and not stop_after):
             raise PreparationError(result.exit.breach or f"a step took over {STEP_SECONDS} s")
         return result
 
-    async def _run(self, job: Job, online: bool, seconds: float) -> JobResult | LaunchRefusal:
+    async def _run(self, job: Job, online: bool, seconds: float) -> JobResult | LaunchFailure:
         grants = evolve(self._grants, network="host" if online else "none")
         # Even a server that may run unconfined is prepared in a sandbox, if the host has one.
         if grants.is_unconfined and (tier := await self._launcher.tiers.strongest()):

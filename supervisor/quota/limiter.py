@@ -21,7 +21,7 @@ from supervisor.settings import Quota
 class Limiter:
     """Sets up the limits of a kernel's children. It changes nothing before the first `admit`.
 
-    All of its guards share its two monitors, and the task that lets those run.
+    All of its guards share its two monitors, and the task that yields the GIL to their threads.
     """
 
     def __init__(self, delegation: CgroupDelegation | None = None) -> None:
@@ -102,7 +102,7 @@ class LimitGuard:
     async def wait_for_breach(self) -> str:
         """Wait until the tree is killed for passing a soft cap, and return the reason.
 
-        The soft cap on CPU is enforced only during this wait, which leaves no process paused.
+        CPU is throttled by pausing, and only during this wait. When it ends, all are resumed.
         """
         watch, breached, token = self._watch, trio.Event(), trio.lowlevel.current_trio_token()
         assert watch, "attach comes first"

@@ -101,7 +101,7 @@ class Config(_ConfigFile):
             return self.installed[root].identity
         return self.settings_by_root.get(root, PluginSettings()).path or root
 
-    def command_handle(self, root: str) -> str:
+    def cli_name(self, root: str) -> str:
         """The arguments that name a plugin to `grant` and `trust`, quoted for a shell."""
         name = self.key_by_root.get(root, os.path.basename(root) if is_bundled(root) else "")
         if root in self.installed and self.installed[root].name not in self.plugins:

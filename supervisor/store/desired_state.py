@@ -146,7 +146,7 @@ def _configure(
     if root in config.installed and settings.is_unconfined:
         # Python would otherwise write bytecode into the tree, and the next launch be refused.
         settings = evolve(settings, env={"PYTHONDONTWRITEBYTECODE": "1", **settings.env})
-    cli_name, identity = config.command_handle(root), paths.identity(root)
+    cli_name, identity = config.cli_name(root), paths.identity(root)
     fingerprint = fingerprint_of(root, settings) if options.cache_lists else ""
     return ConfiguredPlugin(
         plugin=plugin,

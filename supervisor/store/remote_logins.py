@@ -26,7 +26,7 @@ class RemoteLogins:
 
     def dialer(self, audit: Callable[..., None], announce: Callable[[str], None]) -> Dialer:
         """A dialer that reaches only the hosts granted to the plugin, and reports refusals."""
-        launch_audit = LaunchAudit(audit, self.config.command_handle(self.root), announce)
+        launch_audit = LaunchAudit(audit, self.config.cli_name(self.root), announce)
         hosts = self.config.settings_for(self.root).hosts
         return launch_audit.egress(hosts, os.environ, Mask({}).host).dialer
 

@@ -83,3 +83,12 @@ def test_the_call_command_asks_at_a_terminal(bench, typed, status):
     os.close(ours)
     os.close(theirs)
     assert (done.returncode, "Allow p__run to run?" in done.stderr) == (status, bool(typed))
+
+
+@pytest.mark.parametrize(("code", "is_passed_on"), [(-32021, True), (-32042, False)])
+def test_an_approved_call_keeps_its_era(bench, code, is_passed_on):
+    client = bench.serve(version=MODERN, capabilities={"elicitation": {}})
+    failing = f"send(id=id, error=dict(code={code}, message='no')); result = None"
+    ticket = client.call(failing)["result"]["requestState"]
+    reply = client.call(failing, requestState=ticket, inputResponses=YES)
+    assert reply.get("error", {}).get("code") == (code if is_passed_on else None)

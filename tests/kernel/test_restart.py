@@ -22,7 +22,7 @@ from supervisor.kernel.model.storage import ConfiguredPlugin, Storage
 from supervisor.kernel.servers.context import KernelContext
 from supervisor.kernel.servers.pool import ServerPool
 from supervisor.kernel.servers.spec import server_spec
-from supervisor.launch import LaunchRefusal
+from supervisor.launch import LaunchFailure
 from supervisor.settings import Limits, PluginSettings, RestartPolicy
 
 
@@ -144,7 +144,7 @@ async def test_a_child_carries_out_the_table_on_the_clock(autojump_clock, nurser
     class Refusing:
         async def launch(self, *_):
             launches.append(trio.current_time())
-            return LaunchRefusal(Diagnostic("7.2.2", "connection-failure", "mcp.json", "no"))
+            return LaunchFailure(Diagnostic("7.2.2", "connection-failure", "mcp.json", "no"))
 
     context = KernelContext(
         launcher=Refusing(),
@@ -166,7 +166,7 @@ async def test_a_child_carries_out_the_table_on_the_clock(autojump_clock, nurser
     nursery.start_soon(child.run)
     await trio.sleep(100)
     assert (child.state, launches) == ("idle", [])
-    assert await child.wait_for_client() is None
+    assert await child.wait_for_mcp_client() is None
     await trio.sleep(1000)
     gaps = [later - earlier for earlier, later in zip(launches, launches[1:], strict=False)]  # noqa: RUF007
     assert gaps[:4] == pytest.approx([0, 0.1, 0.2, 0.4], rel=0.26)

@@ -7,7 +7,7 @@ import pytest
 import trio
 
 from supervisor import DiskFileSystem, load_agent_plugin
-from supervisor.launch import Job, LaunchAudit, Launcher, LaunchRefusal, PluginJob
+from supervisor.launch import Job, LaunchAudit, Launcher, LaunchFailure, PluginJob
 from supervisor.layout import HostPaths
 from supervisor.settings import MIB, Grants
 from supervisor.store import AuditLog
@@ -94,7 +94,7 @@ async def test_a_command_reaches_a_folder_only_as_far_as_it_is_granted(bench, ti
 async def test_a_grant_that_cannot_be_given_is_refused_and_logged(bench, tier, commands):
     code = "import os; open(os.environ['PLUGIN_DATA'] + '/ran', 'w')"
     refusal = await commands.run(code, Grants(sandbox=tier, write=(str(bench.state),)))
-    assert isinstance(refusal, LaunchRefusal)
+    assert isinstance(refusal, LaunchFailure)
     assert refusal.diagnostic.rule == "grant-refused"
     assert not (bench.data() / "ran").exists()
     [record] = bench.audit("launch", "launch_refused")
@@ -105,7 +105,7 @@ async def test_a_path_to_a_program_outside_the_plugin_is_refused(bench, tier, co
     canary = write(bench.home / "tool/share/note", "private")
     program = write(bench.home / "tool/bin/show", f"#!/bin/sh\ncat '{canary}'", 0o755)
     refusal = await commands.run("", Grants(sandbox=tier), program=str(program))
-    assert isinstance(refusal, LaunchRefusal), refusal
+    assert isinstance(refusal, LaunchFailure), refusal
     [record] = bench.audit("launch", "launch_refused")
     assert "is outside the plugin" in record["reason"]
 

@@ -5,8 +5,8 @@ and calls the `on_*` methods with whatever is not a reply. `open` does the hands
 the *era*: a legacy child is told our version and capabilities once, and a modern child with every
 request. After that, `call` sends callers' requests, and `query` sends plugsup's own.
 
-Secrets cross here and nowhere else in a call: `call` fills in placeholders on the way out, and
-masks the reply on the way back.
+Placeholders for secrets are filled in only by `call`, which also masks the reply. The process's
+other output (progress, questions, logs) is masked where it is read.
 
 A request that gets no reply may mean a slow tool or a hung process. To tell them apart, the client
 counts *activity*: replies, and progress on a pending call. If the deadline of an unanswered request
@@ -151,7 +151,7 @@ class McpClient:
                 meta[protocol.CAPABILITIES_KEY] = self._permissions.permitted(client.capabilities)
                 if client.log_level:
                     meta[protocol.LOG_LEVEL_KEY] = client.log_level
-        if mask and method == "tools/call":
+        if mask and method == "tools/call":  # With an empty mask, there are no secrets to fill in.
             params["arguments"] = self.secrets.fill_arguments(call.arguments)
         self._calls_by_token[token] = pending
         try:

@@ -12,7 +12,7 @@ from supervisor.text import has_more_values, printable
 ELICIT, SAMPLE, ROOTS = "elicitation/create", "sampling/createMessage", "roots/list"
 CAPABILITY_BY_METHOD = {ELICIT: "elicitation", SAMPLE: "sampling", ROOTS: "roots"}
 MAX_QUESTION_VALUES = 50_000
-# Parameters are held apart, at many times their size, for as long as the person takes.
+# Each parameter is kept as an object, which takes far more memory, until the person answers.
 MAX_QUESTION_PARAMS = 100
 # The seconds that a person may take to answer.
 ANSWER_TIMEOUT = 600

@@ -77,7 +77,7 @@ class RequestRouter:
         self._abandoned_until: dict[Caller, float] = {}
 
     def note_abandoned(self, pending: PendingCall) -> None:
-        """Count a call's caller for one more timeout, since the child may go on with the call."""
+        """Treat its caller as still calling for one more timeout: the child may carry on."""
         self._forget_expired()
         self._abandoned_until[pending.call.caller] = trio.current_time() + pending.timeout
 
@@ -89,7 +89,7 @@ class RequestRouter:
         client = call.client if call else None
         if request.method == ROOTS:
             workspace = self._clients.confine_to_workspace(call.caller if call else None)
-            # Clients of one workspace may differ in their roots, but hardly do.
+            # Clients of one workspace nearly always have the same roots, so any may be asked.
             if not (is_ambiguous or (client and "roots" in client.capabilities)):
                 reachable = self._clients.reachable_clients().values()
                 with_roots = [other for other in reachable if "roots" in other.capabilities]

@@ -99,7 +99,7 @@ class ExtensionClient(McpClient):
 
     async def after_handshake(self) -> None:
         """Tell this process of the open runs of its callers, once it takes calls."""
-        if await self._child.wait_for_client() is self:
+        if await self._child.wait_for_mcp_client() is self:
             for caller, run in self._runs.items():
                 if self._extension.pool.scope_of(caller) == self._child.scope:
                     run.announce_to(self)
@@ -156,7 +156,7 @@ class ExtensionClient(McpClient):
         if not (services := self.known_runs.get(str(members.get("run")))):
             return Error(ipc.INVALID_PARAMS, "`run` names no open run")
         del members  # The budget counts only the bytes, and a service may take an hour.
-        if self._child.current_client() is not self:
+        if self._child.current_mcp_client() is not self:
             return Error(ipc.INVALID_REQUEST, "this process is being stopped")
         async with self._reading_blob if service is methods.READ_BLOB else nullcontext():
             answer = await services.serve(service, params)

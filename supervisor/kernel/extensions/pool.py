@@ -100,7 +100,7 @@ class ExtensionPool(ServerPool, ExecutableExtension):
         return ExtensionClient(connection, child, self._extension, self._runs)
 
     def on_child_ejected(self) -> None:
-        if self._has_single_child and not self.spec.settings.gate:
+        if self._one_child_serves_all and not self.spec.settings.gate:
             self._unregister()
         super().on_child_ejected()
 

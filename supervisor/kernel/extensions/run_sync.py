@@ -50,10 +50,10 @@ class RunSync:
             if not (child := self._extension.pool.child_for(self._run.caller)):
                 return NoReply(f"it {self._extension.pool.explain_no_child()}", reached=False)
             child.note_use()
-            if not (client := child.current_client()):
+            if not (client := child.current_mcp_client()):
                 child.apply(RestartCause.START)
                 with trio.move_on_at(min(deadline, child.down_since + max_downtime)):
-                    client = await child.wait_for_client()
+                    client = await child.wait_for_mcp_client()
             if not isinstance(client, ExtensionClient):
                 return NoReply(f"it is {child.state}", reached=False)
             if not (failure := await self.ensure_begun(client, deadline)):

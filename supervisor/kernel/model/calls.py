@@ -47,7 +47,7 @@ class Question(Struct, frozen=True):
 
 
 class Client(Protocol):
-    """An MCP client of plugsup's, as far as the kernel can notify it and ask it questions."""
+    """A program that has connected to plugsup, which the kernel can notify and ask questions."""
 
     @property
     def capabilities(self) -> Mapping[str, Raw]:
@@ -68,6 +68,7 @@ class Call(Struct, frozen=True):
     tool             The tool's published name. For other requests, the prompt's name or the URI.
     meta             The request's `_meta`, to be passed on.
     ask, client      Asks the user for approval; takes the server's questions and log messages.
+    is_modern        The caller is an MCP client of the modern era.
     resumption       None unless the caller takes `input_required` results itself, as a modern
                      client does. Then it holds what the caller sent in answer to the last one.
     id               The model's id for the call, in the agent loop.
@@ -82,6 +83,7 @@ class Call(Struct, frozen=True):
     meta: Mapping[str, Raw] = {}
     ask: Ask | None = None
     client: Client | None = None
+    is_modern: bool = False
     resumption: Mapping[str, Raw] | None = None
     id: str = ""
     chain: tuple[str, ...] = ()

@@ -3,21 +3,21 @@
 It is pure. `step` takes a child's record, a cause and the time, and returns the new record and the
 actions to carry out. `servers/child.py` feeds it, and carries them out.
 
-                 START              READY
-        idle ----------> starting ---------> running
-                          ^  |  |              |
-                    TIMER |  |  +----FAILED----+----too many----> ejected
-                          |  v                 |                     |
-                         backoff <----FAILED---+      TIMER, RESTORE: to `starting`
+    idle                START     -> starting
+    starting            READY     -> running
+    starting            REFUSED   -> ejected
+    starting, running   EXITED    -> starting; this is neither counted nor delayed
+    starting, running   FAILED    -> starting, backoff or ejected, as told below
+    backoff, ejected    TIMER     -> starting; so does RESTORE
+    running             IDLE      -> idle
 
 The first failure restarts the child at once. Each further one waits in `backoff`, for twice as long
 as the last. Too many crashes within `window`, or too many failed starts in a row, eject the child
 for `cool_down`. It is then launched again, on probation: if it fails before it has run for a whole
 window, it is ejected again, for twice as long.
 
-IDLE leads from `running` back to `idle`. From any state but `stopped`, EJECT leads to `ejected`
-with no timer, RESTART to `starting` with a clean record, and STOP to `stopped`. A state and cause
-that are not in TABLE change nothing.
+From any state but `stopped`, EJECT leads to `ejected` with no timer, RESTART to `starting` with a
+clean record, and STOP to `stopped`. A state and cause that are not in TABLE change nothing.
 """
 
 import enum

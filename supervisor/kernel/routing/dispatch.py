@@ -1,14 +1,14 @@
 """The pipeline that every tool call goes through, whichever front or extension makes it.
 
-    middleware > look up > policy > before-hooks > secrets > the tool > interceptors > audit
+    middleware > look up > approval > before-hooks > secrets > the tool > interceptors > audit
 
-`Dispatch._run_pipeline` has these steps in order, and each is a method below it. A step before the
-tool may reject the call; the rejection is audited, and the caller gets an error result.
+`Dispatch._run_pipeline` has the steps after the middleware, in order. A step before the tool may
+reject the call; the rejection is audited, and the caller gets an error result.
 
-Most calls pay only for the look-up. The user's allow and deny rules and pins were applied when the
-tool was published, so a denied tool is simply not found, and each run remembers which hooks want
-which tool. A step that waits, for the user or for a hook, looks the tool up again afterwards, since
-a reload may have replaced it meanwhile.
+The user's policy (allow, ask, deny) and pins were applied when the tool was published: a denied or
+withheld tool is not registered, and only after a miss does `ToolWaiter` work out why. Each run also
+remembers which hooks want which tool, so most calls pay only for the look-up. A step that waits,
+for the user or for a hook, looks the tool up again afterwards, since a reload may have replaced it.
 """
 
 import time
@@ -73,9 +73,9 @@ class Dispatch:
         if isinstance(route, Rejected):
             return await self._reject(run, call, route)
 
-        # Policy: the agent loop's, and the user's approval.
+        # Approval: by the agent loop, and by the user if the policy says `ask`.
         if run.agent or route.registered.needs_approval:
-            call, route = await self._check_policy(run, call, route.registered)
+            call, route = await self._get_approval(run, call, route.registered)
             if isinstance(route, Rejected):
                 return await self._reject(run, call, route)
 
@@ -132,7 +132,7 @@ class Dispatch:
             reason = "it changed while the user was asked"
         return Rejected(old.tool.plugin, "withheld", refusal(call.tool, reason))
 
-    async def _check_policy(
+    async def _get_approval(
         self, run: Run, call: Call, registered: RegisteredTool
     ) -> tuple[Call, ToolRoute | Rejected]:
         """Ask the agent loop, which may change the arguments, and then the user."""
@@ -148,7 +148,7 @@ class Dispatch:
                 result = refusal(call.tool, REFUSAL_REASONS[decision])
                 return call, Rejected(plugin, decision, result)
             self._audit_decision(plugin, call, decision)
-            # The server's questions are answered within this call, or each round would need a yes.
+            # Have `deliver` relay any questions: a repeated request would need approval again.
             call = replace(call, resumption=None)
         return call, await self._recheck(run, call, registered)
 

@@ -123,7 +123,7 @@ class ResourceRouter:
                 # Found anew each time, since a reload replaces the pool.
                 pool = next((p for p in self._publisher.pools if p.spec.id == spec.id), None)
                 child = pool.child_for(caller) if pool else None
-                if child and (client := await child.wait_for_client()):
+                if child and (client := await child.wait_for_mcp_client()):
                     error = await client.subscriptions.watch(uri, on_update, on_subscribed)
                 else:
                     error = Error(INTERNAL_ERROR, f"{printable(spec.id, 150)} is not running")

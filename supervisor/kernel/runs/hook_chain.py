@@ -25,8 +25,8 @@ MAX_RESULT_VALUES = 50_000
 class HookChain:
     """The hooks' part in one call.
 
-    `Dispatch` calls `ask_before_hooks`, then the tool, then `intercept` and `finish`. A call that
-    is rejected gets only `finish`. An extension is never asked about a call that it made itself.
+    `Dispatch` calls `ask_before_hooks`, then the tool, then `intercept` and `finish`. A rejected
+    call skips the tool and `intercept`. An extension is never asked about a call that it made.
     """
 
     def __init__(

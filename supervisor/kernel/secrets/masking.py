@@ -7,7 +7,7 @@ A *spelling* is one way in which a value may be written: as it is, escaped for J
 URL. Text loses every spelling of every secret. Labels are left whole, so text can be masked twice,
 as it is on its way from a server to an extension. A short secret such as `5432` also turns up by
 chance in numbers, in base64 data, in a tool's schema and in an opaque `requestState`, where masking
-it would break the message.
+it would break the message. So it is left as it is there; docs/secrets.md has the exact rules.
 """
 
 import json

@@ -4,13 +4,15 @@ Whether to launch, wait or eject is decided by the pure table in `model/restart.
 feeds that table and carries out its answers:
 
 - `apply(cause)` takes one step in the table. Anyone may call it, at any time, since it never waits:
-  it only notes that a launch is due, or tells the current process to stop.
+  it notes that a launch is due, tells the current process to stop, or has the pool withdraw the
+  tools, and it reports the new state.
 - `run()` is the child's task. It launches a process when one is due, stays with it until it has
   ended, and applies the outcome as the next cause. Between processes it waits for the table's
   timer, which ends a backoff or an ejection.
 
 So a crash goes: `Instance.running` ends, `_after_exit` applies FAILED, the table answers LAUNCH (or
-a timer), and `run` comes round to `_run_instance` again. Meanwhile calls wait in `wait_for_client`.
+a timer), and `run` comes round to `_run_instance` again. Meanwhile calls wait, in
+`wait_for_mcp_client`.
 """
 
 import math
@@ -34,7 +36,7 @@ from supervisor.kernel.servers.listing import PrivateResources, ServerListing
 from supervisor.kernel.servers.reporter import ServerReporter
 from supervisor.kernel.servers.spec import ServerSpec
 from supervisor.kernel.servers.starter import ServerStarter, StartedServer, start_failure
-from supervisor.launch import LaunchRefusal, Process
+from supervisor.launch import LaunchFailure, Process
 from supervisor.settings import Tier
 from supervisor.text import printable
 
@@ -126,19 +128,19 @@ class Child:
     def state(self) -> State:
         return self._record.state
 
-    def current_client(self) -> McpClient | None:
+    def current_mcp_client(self) -> McpClient | None:
         """The client of the process that takes calls right now, if there is one."""
         instance = self._instance
         if instance and not instance.is_stopping and self._record.state == "running":
             return instance.client
         return None
 
-    async def wait_for_client(self) -> McpClient | None:
+    async def wait_for_mcp_client(self) -> McpClient | None:
         """Wait for a running process, starting one if idle. None if ejected or stopped."""
-        while not self.current_client() and self.state not in ("ejected", "stopped"):
+        while not self.current_mcp_client() and self.state not in ("ejected", "stopped"):
             self.apply(RestartCause.START)
             await self._changed.wait()
-        return self.current_client()
+        return self.current_mcp_client()
 
     def note_use(self) -> None:
         """Put off the idle timeout."""
@@ -197,14 +199,17 @@ class Child:
             self.apply(RestartCause.TIMER)
 
     async def _run_instance(self) -> None:
-        """Launch one process, stay with it until it has ended, and apply the outcome."""
+        """Launch one process, stay with it until it has ended, and apply the outcome.
+
+        `started` keeps its first value if the deadline, or a step in the table, cancels the launch.
+        """
         settings = self._spec.settings
         deadline = trio.current_time() + settings.start_timeout
-        started: StartedServer | LaunchRefusal = start_failure(start_timed_out(settings))
+        started: StartedServer | LaunchFailure = start_failure(start_timed_out(settings))
         with trio.CancelScope(deadline=deadline) as self._launching:
             started = await self._pool.starter.start(self.workspace)
-        if isinstance(started, LaunchRefusal):
-            self._after_refusal(started)
+        if isinstance(started, LaunchFailure):
+            self._after_failed_launch(started)
             return
         try:
             instance = self._instance = self._new_instance(started)
@@ -233,7 +238,7 @@ class Child:
         )
         return Instance(process, pool.new_client(connection, self), pool.listing, self.resources)
 
-    def _after_refusal(self, refusal: LaunchRefusal) -> None:
+    def _after_failed_launch(self, refusal: LaunchFailure) -> None:
         if self._was_stopped_by_table():
             return
         self.last_error = refusal.diagnostic.message

@@ -70,9 +70,9 @@ async def _send(pool: ServerPool, method: str, params: Params, call: Call) -> To
     # Looked up on each try: a child that has just asked for roots may no longer be this caller's.
     while child := pool.child_for(call.caller):
         child.called_at = began
-        if not (client := child.current_client()):
+        if not (client := child.current_mcp_client()):
             with trio.move_on_at(deadline.at):
-                if await child.wait_for_client():
+                if await child.wait_for_mcp_client():
                     continue
             break
         if method == "tools/call" and call.tool in pool.listing.withheld:
@@ -80,7 +80,7 @@ async def _send(pool: ServerPool, method: str, params: Params, call: Call) -> To
         try:
             reply = await client.call(method, params, pending)
         except trio.Cancelled:
-            # The caller gave up first, as one with the same timeout always does. It may be a hang.
+            # A client whose timeout equals ours cancels before ours fires, so look for a hang too.
             client.note_unanswered(pending)
             raise
         finally:
@@ -111,8 +111,8 @@ def _lost(pool: ServerPool, reason: str) -> ToolResult:
 def _to_result(pool: ServerPool, reply: Raw | Error, call: Call) -> ToolResult:
     if isinstance(reply, Error):
         text = f"{pool.spec.label}: error {reply.code}: {printable(reply.message)}"
-        # Of the reserved codes, pass -32042 on to legacy callers only, and -32021 to modern ones.
-        passed_on = URL_ELICITATION if call.resumption is None else MISSING_CAPABILITY
+        # Each era knows only one of the reserved codes that concern the caller.
+        passed_on = MISSING_CAPABILITY if call.is_modern else URL_ELICITATION
         would_mislead = reply.code in RESERVED_CODES and reply.code != passed_on
         return ToolResult.failure(text, None if would_mislead else reply)
     summary = parse(reply, ResultSummary)

@@ -9,8 +9,9 @@
 
 Anything may end that early: the process exits, closes a pipe, hangs or breaks a limit, or the child
 calls `stop`. The body of the `async with` is then cancelled. On the way out, the process and all of
-its descendants are killed, its last replies are read, and the calls still in flight fail with the
-exit report. An instance decides nothing about restarts, and never calls its child.
+its descendants are killed, its last replies are read, and the calls still in flight end with
+the exit report. (`deliver` sends those that the process never read to its successor.)
+An instance decides nothing about restarts, and never calls its child.
 
 A connection to a remote server has the same pipes as a process, and the same life.
 """

@@ -144,7 +144,7 @@ class ServerListing:
                 await self._adopt(self.catalogue)
 
     async def _adopt(self, catalogue: ServerCatalogue) -> bool:
-        """Make it the current catalogue, less its untrusted tools. Return whether that is news."""
+        """Make it the current catalogue, and set `withheld`. Return whether either changed."""
         withheld, reason = frozenset[str](), ""
         async with self._adopting:
             if self._is_pinned:

@@ -32,9 +32,9 @@ class PoolState(enum.Enum):
     """Whether a server's tools are on offer. Each child has its own state, in the restart table.
 
     LOADING      It waits for its predecessor to end, and reads its cached lists.
-    UNPUBLISHED  Its lists are not known yet, or its only child was ejected for failing.
+    UNPUBLISHED  Its lists are not known yet, or the one child that serves all was ejected.
     PUBLISHED    Clients see its tools.
-    EJECTED      The user ejected it. So is each child, new ones too, until the user restores it.
+    EJECTED      The user ejected it. Every child, even a new one, is ejected until `restore`.
     RETIRED      A reload replaced it, or the kernel is stopping. Its calls in flight may finish.
     """
 
@@ -138,7 +138,7 @@ class ServerPool:
             return child
         if len(self.children) >= MAX_CHILDREN:
             # Callers outside a session never say that they are done, so their children give way.
-            # Not one that is on its way: whoever waits for it would stop another's in turn.
+            # Never a starting child: its waiter would create it again, and so evict another.
             unneeded = self._children_not_needed_by(self.context.sessions)
             if not (spare := [c for c in unneeded if c.state not in ("starting", "backoff")]):
                 return None
@@ -165,8 +165,9 @@ class ServerPool:
     def start_listing_for(self, caller: Caller, *, resources: bool) -> float | None:
         """Start the caller's child, if a list is missing that it would fetch.
 
-        Return when the wait for that list began, or None if there is nothing to wait for. The
-        resources of a server that is not shared can be listed only by the caller's own child.
+        Return the time at which the wait for that list began (infinity while the pool is loading),
+        or None if there is nothing to wait for. The resources of a server that is not shared can be
+        listed only by the caller's own child.
         """
         if self.state is PoolState.LOADING:
             return math.inf
@@ -222,12 +223,12 @@ class ServerPool:
             child.workspace = caller.workspace
         child.scope = self.scope_of(Caller(workspace=child.workspace))
         self.children = {child.scope: child}
-        if client := child.current_client():
+        if client := child.current_mcp_client():
             client.subscriptions.detach_listeners()  # Some now belong to other children.
 
     def on_child_ejected(self) -> None:
-        """Withdraw the tools, unless there are other workspaces or sessions that can use them."""
-        if self.is_published and self._has_single_child:
+        """Withdraw the tools, but only if this one child serves every caller."""
+        if self.is_published and self._one_child_serves_all:
             self.state = PoolState.UNPUBLISHED
             self._on_change(self)
 
@@ -243,7 +244,7 @@ class ServerPool:
         if was_published and not self.is_published:
             self._on_change(self)
         # A single child publishes the tools itself, if it starts.
-        if self.catalogue and not (self.children and self._has_single_child):
+        if self.catalogue and not (self.children and self._one_child_serves_all):
             self._publish(has_changed=False)
         self.context.state_changed.notify()
 
@@ -280,7 +281,7 @@ class ServerPool:
         return self.listing.scope == "workspace" and self.context.options.single_workspace
 
     @property
-    def _has_single_child(self) -> bool:
+    def _one_child_serves_all(self) -> bool:
         if self.listing.scope == "shared":
             return True
         return self._has_single_workspace and len(self.children) == 1

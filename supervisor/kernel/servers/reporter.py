@@ -31,7 +31,7 @@ class ServerReporter:
         self.diagnose(Diagnostic(RUNTIME_SECTION, rule, "mcp.json", message))
 
     def diagnose(self, diagnostic: Diagnostic) -> None:
-        """Record a diagnostic. The origin "mcp.json" stands for the file that declares us."""
+        """Record a diagnostic. The origin "mcp.json" stands for the server's own file."""
         spec, origin = self._spec, diagnostic.origin
         if diagnostic.rule in _CONFIG_RULES:
             origin = CONFIG_ORIGIN

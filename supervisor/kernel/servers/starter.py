@@ -21,7 +21,7 @@ from supervisor.kernel.servers import variables
 from supervisor.kernel.servers.context import KernelContext
 from supervisor.kernel.servers.reporter import ServerReporter
 from supervisor.kernel.servers.spec import ServerSpec
-from supervisor.launch import LaunchAudit, LaunchRefusal, Process, RefusedError
+from supervisor.launch import LaunchAudit, LaunchFailure, Process, RefusedError
 from supervisor.launch.values import config_refusal
 from supervisor.packages import PackageResolver
 from supervisor.text import printable
@@ -39,10 +39,10 @@ class StartedServer(Struct, frozen=True):
     secrets: ProcessSecrets
 
 
-def start_failure(message: str, *, is_our_bug: bool = False) -> LaunchRefusal:
+def start_failure(message: str, *, is_our_bug: bool = False) -> LaunchFailure:
     """A start that failed, and may be tried again."""
     origin = "plugsup" if is_our_bug else "mcp.json"
-    return LaunchRefusal(Diagnostic(RUNTIME_SECTION, "connection-failure", origin, message))
+    return LaunchFailure(Diagnostic(RUNTIME_SECTION, "connection-failure", origin, message))
 
 
 class ServerStarter:
@@ -61,7 +61,7 @@ class ServerStarter:
                 config.plugin, server, settings, settings.private_copy, config.cli_name, advise
             )
 
-    async def start(self, workspace: str | None) -> StartedServer | LaunchRefusal:
+    async def start(self, workspace: str | None) -> StartedServer | LaunchFailure:
         try:
             return await self._start(workspace)
         except RefusedError as error:
@@ -75,7 +75,7 @@ class ServerStarter:
         if self._packages:
             self._packages.on_stderr(line)
 
-    async def _start(self, workspace: str | None) -> StartedServer | LaunchRefusal:
+    async def _start(self, workspace: str | None) -> StartedServer | LaunchFailure:
         config, settings, context = self._spec.config, self._spec.settings, self._context
         if config.verify:
             await trio.to_thread.run_sync(config.verify)
@@ -83,7 +83,7 @@ class ServerStarter:
         secrets = await self._find_secrets(names)
         server, env = variables.resolve_variables(config, self._spec.server, secrets, workspace)
         egress = self._audit.egress(settings.hosts, os.environ, secrets.mask.host)
-        process: ServerProcess | LaunchRefusal
+        process: ServerProcess | LaunchFailure
         if isinstance(server, RemoteServer):
             process = await self._connect(server, secrets, egress.dialer)
         else:
@@ -93,7 +93,7 @@ class ServerStarter:
                 config.plugin, server, grants, egress, workspace, self._packages.resolve
             )
             self._packages.flush_advice()
-        if isinstance(process, LaunchRefusal):
+        if isinstance(process, LaunchFailure):
             return process
         local = process if isinstance(process, Process) else None
         self._audit.record_launch(

@@ -56,7 +56,7 @@ async def spawn(
         ours.enter_context(control).setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         their_control = theirs.enter_context(their_end).fileno()
         shim = memory_file(_shim_bytecode(), theirs)
-        # stdin and stdout go round bubblewrap, which would hold them open after the child's end.
+        # stdin and stdout are extra descriptors: bubblewrap would hold its own 0 and 1 open.
         passed = [their_control, their_stdin, their_stdout, shim, *confinement.wrapper_fds]
         if confinement.ruleset is not None:
             passed.append(confinement.ruleset)
