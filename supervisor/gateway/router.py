@@ -29,7 +29,7 @@ class GatewayRouter(Struct, frozen=True):
         if isinstance(resolved, ToolResult):
             return eras.result_for(version, resolved)
         result = await self.kernel.dispatch(resolved)
-        # Through `call_tool` an unknown tool is no protocol error, since `call_tool` itself exists.
+        # Via the gateway's CALL_TOOL, an unknown tool gives an error result, not a protocol error.
         error = result.error if resolved is call else None
         return error or eras.result_for(version, result)
 

@@ -43,7 +43,7 @@ class NoReply(Struct, frozen=True):
 
 
 class Deadline(Struct):
-    """When a request is given up, on trio's clock. Its owner may move it later meanwhile.
+    """When a request is given up, on trio's clock. It may be moved: see `recheck_deadlines`.
 
     A cancel scope for each request would do the same, but add a tenth to the cost of a call.
     """
@@ -82,8 +82,8 @@ class Peer:
     """Sends and serves JSON-RPC requests over a `Wire`.
 
     Each request that we send has exactly one outcome, and each that we serve gets one reply unless
-    it is cancelled. Reading pauses while `intake` is shut, which lets a slow consumer hold back
-    the other end.
+    it is cancelled, or is read while our send queue is full. Reading pauses while `intake` is shut,
+    which lets a slow consumer hold back the other end.
     """
 
     def __init__(self, wire: Wire, handler: PeerHandler, limits: PeerLimits, intake: Valve) -> None:

@@ -13,7 +13,7 @@ Its layers, each of which imports only those below it:
     model        values, and pure rules such as the restart table
 
 The kernel is handed loaded plugins, settings and `Storage`. It reads no config and knows no front.
-Other packages import from here or from `model`. The agent loop also uses `runs`.
+Other packages import from here or from `model`. The agent loop and `embed` also use `runs`.
 """
 
 from supervisor.kernel.client.paging import LIST_KINDS, RESOURCES, TOOLS, ListKind

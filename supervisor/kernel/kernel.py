@@ -48,7 +48,8 @@ class ServerTools(msgspec.Struct, frozen=True):
 class Kernel:
     """Runs plugins, and calls their tools. Get one from `open_kernel`.
 
-    Whatever a plugin does comes back as a value, and never as an exception.
+    Whatever a plugin's process does comes back as a value, and never as an exception. A host
+    plugin that fails may cause an `ExtensionError`.
 
     The methods come in two groups. The first is public, and docs/python.md lists it. The second is
     for plugsup's own fronts (the gateway, the daemon, the agent loop and the commands), and so are

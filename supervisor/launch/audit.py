@@ -12,7 +12,7 @@ from supervisor.launch.linux.listeners import EgressSpec
 from supervisor.launch.process import Process
 from supervisor.settings import Grants
 
-# So that a plugin cannot flush the audit log by asking for host after host.
+# So that a plugin cannot push older records out of the audit log by asking for host after host.
 HOSTS_A_MINUTE = 20
 
 

@@ -34,7 +34,7 @@ _NO_HOSTS = (
     'See `plugsup doctor`, or grant all of it with network = "host"'
 )
 
-# Finds a server's prepared packages. It blocks. What it puts on the stack lasts until the exit.
+# Finds a server's prepared packages. It blocks. The ExitStack is closed when the process has ended.
 ServerResolver: TypeAlias = Callable[[StdioServer, HostPaths, ExitStack], ResolvedServer]
 
 

@@ -25,7 +25,7 @@ class ExitStatus(Struct, frozen=True):
     """How a process ended.
 
     status              As subprocess reports it: negative for a signal.
-    through_bubblewrap  bubblewrap reports death by signal N as 128 + N, like an exit with that.
+    through_bubblewrap  If so, status 128 + N may mean death by signal N, or a plain exit.
     breach              The limit that it went past, as a sentence, if it was killed for that.
     """
 

@@ -65,7 +65,7 @@ class LaunchFailure(Struct, frozen=True):
 
 
 class RefusedError(Exception):
-    """Carries a `LaunchFailure` up to the launcher, which returns it."""
+    """Carries a `LaunchFailure` up to the launcher. Unless `final`, it is just a failed start."""
 
     def __init__(
         self,

@@ -115,7 +115,7 @@ def test_the_question_shows_every_argument_as_plain_text():
         "Allow p__send to run with these arguments?",
         f'body: "{"x" * 499}... (112 more characters)',
         r'to: ["eve\n\u001b\u202e"]',
-        "They hand it these secrets: K",
+        "The tool will receive these secrets: K",
     ]
 
 

@@ -75,7 +75,7 @@ async def negotiate(
 ) -> Negotiated | str:
     """Do the handshake, and return its outcome or why it failed.
 
-    The `remembered` era, which worked last time, is tried first. `capabilities` are plugsup's,
+    The `remembered` era, if there is one, is tried first. `capabilities` are plugsup's,
     as a legacy child is told them.
     """
     if remembered == "legacy":

@@ -5,8 +5,8 @@ and calls the `on_*` methods with whatever is not a reply. `open` does the hands
 the *era*: a legacy child is told our version and capabilities once, and a modern child with every
 request. After that, `call` sends callers' requests, and `query` sends plugsup's own.
 
-Placeholders for secrets are filled in only by `call`, which also masks the reply. The process's
-other output (progress, questions, logs) is masked where it is read.
+Placeholders in a tool's arguments are filled in by `call`, which also masks the reply. The
+process's other output (progress, questions, logs) is masked where it is read.
 
 A request that gets no reply may mean a slow tool or a hung process. To tell them apart, the client
 counts *activity*: replies, and progress on a pending call. If the deadline of an unanswered request
@@ -177,7 +177,7 @@ class McpClient:
         self.peer.notify(method, params, droppable=True)
 
     def note_unanswered(self, pending: PendingCall) -> None:
-        """Note a call that timed out, or was cancelled, in which case its deadline is yet ahead."""
+        """Note a timed-out or cancelled call. Silence until its deadline leads to a probe."""
         self._router.note_abandoned(pending)
         self.expect_activity_by(pending.deadline.at)
 

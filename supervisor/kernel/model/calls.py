@@ -67,12 +67,13 @@ class Call(Struct, frozen=True):
 
     tool             The tool's published name. For other requests, the prompt's name or the URI.
     meta             The request's `_meta`, to be passed on.
-    ask, client      Asks the user for approval; takes the server's questions and log messages.
+    ask              Asks the user to approve the call.
+    client           Takes the server's questions and log messages.
     is_modern        The caller is an MCP client of the modern era.
     resumption       None unless the caller takes `input_required` results itself, as a modern
                      client does. Then it holds what the caller sent in answer to the last one.
     id               The model's id for the call, in the agent loop.
-    chain            For a nested call, the extensions that led to it, with its maker last.
+    chain            For a nested call, the extensions that led to it. The last one made it.
     is_long_running  It may take `max_call_time`, even without reporting progress.
     """
 
@@ -157,7 +158,7 @@ class ToolResult:
 
     error       Set if the failure is one that MCP reports as a JSON-RPC error.
     is_lost     No result came: the server crashed, timed out, was down or replied with nonsense.
-    is_refusal  The tool is unknown, or the call was stopped by policy, the user or a gate.
+    is_refusal  The tool is unknown, or plugsup, the user or a hook refused the call.
     """
 
     raw: Raw

@@ -40,8 +40,8 @@ class RestartCause(enum.Enum):
 
     START    A caller needs it.
     READY    Its process has shaken hands and listed its tools.
-    EXITED   Its process ended blamelessly: with status 0 after a good reply, or at the first
-             handshake, which old servers may not survive.
+    EXITED   Its process ended by itself, blamelessly: with status 0 after returning a result, or
+             with any status during the first handshake, which old servers may not survive.
     FAILED   Its process crashed, hung, or did not get through its start.
     REFUSED  It may not be launched, and trying again at once would change nothing.
     TIMER    The record's `wake_at` has come.

@@ -52,7 +52,7 @@ def approval_question(call: Call) -> str:
     if len(arguments) > SHOWN_ARGUMENTS:
         lines.append(f"({len(arguments) - SHOWN_ARGUMENTS} more arguments)")
     if secrets := sorted(set(secrets_named_in_arguments(call.arguments))):
-        lines.append(f"They hand it these secrets: {', '.join(secrets)}")
+        lines.append(f"The tool will receive these secrets: {', '.join(secrets)}")
     return "\n".join(lines)
 
 

@@ -148,7 +148,7 @@ class Dispatch:
                 result = refusal(call.tool, REFUSAL_REASONS[decision])
                 return call, Rejected(plugin, decision, result)
             self._audit_decision(plugin, call, decision)
-            # Have `deliver` relay any questions: a repeated request would need approval again.
+            # `deliver` is to ask the client any questions: a second request would need approval.
             call = replace(call, resumption=None)
         return call, await self._recheck(run, call, registered)
 

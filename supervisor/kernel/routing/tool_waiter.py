@@ -45,7 +45,7 @@ class ToolWaiter:
             await self._state_changed.wait()
 
     async def wait_for_tool(self, call: Call) -> Rejected | None:
-        """Wait for a tool that is not registered. Return why it won't be, if a server has it.
+        """Wait for an unregistered tool. Return a rejection if it is denied, withheld or down.
 
         None means that the tool is registered now, or that no server knows it.
         """

@@ -76,11 +76,11 @@ class HookChain:
         return await self._show_result(methods.AFTER_TOOL, self._plan.after, result)
 
     async def finish(self, result: ToolResult, refusal: str = "") -> ToolResult:
-        """Trace the call, and deliver the texts that interceptors added for the model.
+        """Make the call's `Trace`, and deliver the texts that interceptors added for the model.
 
-        Those of a nested call wait in the run for the next batch. The agent loop gets them beside
-        the result. Any other caller has no batches and no steps, so each of its calls counts as
-        both, and the texts are appended to the result.
+        A nested call leaves its texts in the run, for a later call to deliver. A call of the
+        agent loop returns them in `effects`. For any other caller, the batch and step hooks are
+        asked after each call, and all texts are appended to the result.
         """
         run, call, shown = self._run, self._call, self._shown_call
         if not (self._plan.needs_trace or self._contexts or run.pending_contexts or call.chain):

@@ -1,7 +1,7 @@
 """The registry of tools, hooks, extensions and seams.
 
 A *seam* is a part of the agent that one plugin may provide, such as the model or the memory. Every
-registration has a plugin as its owner, so unloading that plugin undoes them all.
+registration belongs to a `Registrant`, such as one server, and is undone when that is unloaded.
 """
 
 import bisect

@@ -1,4 +1,7 @@
-"""The open runs of a kernel, by their callers. BASIC_SERVICES are those that need no agent loop."""
+"""The open runs of a kernel, by their callers.
+
+BASIC_SERVICES are the services that an extension can use in a run that has no agent loop.
+"""
 
 import os
 from collections.abc import Callable

@@ -73,7 +73,7 @@ class ChildStatus:
 
 
 class ChildOwner(Protocol):
-    """What a child needs of its `ServerPool`, where each of these is documented."""
+    """What a child needs of its `ServerPool`."""
 
     spec: ServerSpec
     context: KernelContext
@@ -238,13 +238,13 @@ class Child:
         )
         return Instance(process, pool.new_client(connection, self), pool.listing, self.resources)
 
-    def _after_failed_launch(self, refusal: LaunchFailure) -> None:
+    def _after_failed_launch(self, failure: LaunchFailure) -> None:
         if self._was_stopped_by_table():
             return
-        self.last_error = refusal.diagnostic.message
+        self.last_error = failure.diagnostic.message
         self._reporter.audit("launch_refused", reason=printable(self.last_error))
-        self._reporter.diagnose(refusal.diagnostic)
-        cause = RestartCause.REFUSED if refusal.final else RestartCause.FAILED
+        self._reporter.diagnose(failure.diagnostic)
+        cause = RestartCause.REFUSED if failure.final else RestartCause.FAILED
         self.apply(cause, "it did not start")
 
     def _after_exit(self, report: ExitReport, has_answered_a_call: bool) -> None:

@@ -1,7 +1,8 @@
 """Take one request to a server and bring back a result, whatever its process does meanwhile.
 
-A request waits for a process that is starting or restarting. It is never sent twice, unless a dead
-process provably did not read it. A timeout, a crash or a nonsensical reply becomes an error result.
+A request waits for a process that is starting or restarting. It is sent again only if a dead
+process provably did not read it, or with the answers to a modern server's questions. A timeout, a
+crash or a nonsensical reply becomes an error result.
 """
 
 import msgspec
@@ -40,8 +41,8 @@ class _InputRequired(Struct, rename="camel"):
 async def deliver(pool: ServerPool, method: str, params: Params, call: Call) -> ToolResult:
     """Send a request to the caller's child, and return its result.
 
-    A modern server may answer with questions. A modern caller gets those as the result. For any
-    other caller we ask its client, and send the request again with the answers.
+    A modern server may answer with questions. If `call.resumption` is not None, they are the
+    result. Otherwise we ask the call's client, and send the request again with the answers.
     """
     ticket = pool.begin_call(call.caller)
     try:
@@ -80,7 +81,7 @@ async def _send(pool: ServerPool, method: str, params: Params, call: Call) -> To
         try:
             reply = await client.call(method, params, pending)
         except trio.Cancelled:
-            # A client whose timeout equals ours cancels before ours fires, so look for a hang too.
+            # A caller with the same timeout as ours cancels first, so look for a hang here too.
             client.note_unanswered(pending)
             raise
         finally:
@@ -94,7 +95,7 @@ async def _send(pool: ServerPool, method: str, params: Params, call: Call) -> To
             reason = f"the call timed out after {deadline.at - began:.3g} s ({limit})."
         if reply.reached or not reply.closed:
             return _lost(pool, f"{reason}\n{OUTCOME_UNKNOWN if reply.reached else NOT_SENT}")
-        # The process died without reading the request, so its successor may have it.
+        # The process died without reading the request, so it is safe to send to the next one.
     return unavailable(pool, child)
 
 
@@ -111,7 +112,7 @@ def _lost(pool: ServerPool, reason: str) -> ToolResult:
 def _to_result(pool: ServerPool, reply: Raw | Error, call: Call) -> ToolResult:
     if isinstance(reply, Error):
         text = f"{pool.spec.label}: error {reply.code}: {printable(reply.message)}"
-        # Each era knows only one of the reserved codes that concern the caller.
+        # Of MCP's reserved error codes, pass on only the one that the caller's era can act on.
         passed_on = MISSING_CAPABILITY if call.is_modern else URL_ELICITATION
         would_mislead = reply.code in RESERVED_CODES and reply.code != passed_on
         return ToolResult.failure(text, None if would_mislead else reply)

@@ -84,7 +84,7 @@ class Instance:
         self._connection, self._settings = client.connection, listing.spec.settings
         self._stop_reason: str | None = None
         self._alive = trio.CancelScope()
-        self._enforcing_limits = trio.CancelScope()
+        self._monitoring = trio.CancelScope()
         self._all_read = trio.Event()
 
     @asynccontextmanager
@@ -95,7 +95,7 @@ class Instance:
             async with trio.open_nursery() as readers:
                 readers.start_soon(self._read_messages, readers)
                 readers.start_soon(output.drain, self.process.stderr)
-                readers.start_soon(self._enforce_limits)
+                readers.start_soon(self._monitor_process)
                 with self._alive:
                     async with trio.open_nursery() as self._tasks:
                         self._tasks.start_soon(peer.enforce_deadlines)
@@ -105,7 +105,7 @@ class Instance:
                         yield
                         self.stop("it was stopped")
                 exit = await self._terminate()
-                self._enforcing_limits.cancel()
+                self._monitoring.cancel()
                 await self._read_last_replies()
                 readers.cancel_scope.relative_deadline = GRACE_SECONDS
             reason = exit.breach or self._stop_reason
@@ -178,13 +178,13 @@ class Instance:
         self._all_read.set()
         self.stop(None)
 
-    async def _enforce_limits(self) -> None:
+    async def _monitor_process(self) -> None:
         """Run the process's proxy and limits, or the remote connection, until either fails.
 
         This goes on while the process is being stopped, or that would be a time without limits.
         """
         mask = self.client.secrets.mask
-        with self._enforcing_limits:
+        with self._monitoring:
             # The reason may quote a remote server, as when that redirects to another host.
             reason = mask.host(mask.text(await self.process.monitor()))
             self.stop(reason)

@@ -50,7 +50,7 @@ class ServerListing:
 
     catalogue  The lists, or None until they are known. They outlive processes and ejections.
     withheld   The published names of the tools that differ from what the user last trusted.
-    era        Which kind of MCP the server speaks, once a handshake has shown that.
+    era        The era to try first: the last that worked, or "legacy" if the first start died.
     scope      Who shares a child. It is the spec's, unless the server has asked for roots.
 
     `on_listed(has_changed)` is called each time that the lists have been fetched or checked.
@@ -150,7 +150,7 @@ class ServerListing:
             if self._is_pinned:
                 withheld, reason = await trio.to_thread.run_sync(self._untrusted, catalogue)
             if names := sorted(withheld - self.withheld):
-                more = f", like {len(names) - 1} more" if len(names) > 1 else ""
+                more = f" (as are {len(names) - 1} more)" if len(names) > 1 else ""
                 self.reporter.audit("withheld", tools=names[:20], count=len(names))
                 self.reporter.warn("tool-withheld", f"tool {names[0]} is withheld{more}: {reason}")
             has_changed = (catalogue, withheld) != (self.catalogue, self.withheld)

@@ -19,7 +19,7 @@ Server: TypeAlias = StdioServer | RemoteServer
 class ServerSpec(Struct, frozen=True, kw_only=True):
     """All that is known of a server before it starts. A reload that changes it makes a new pool.
 
-    id            Its name in the registry, and by which a reload finds its successor.
+    id            Its name in the registry. A reload matches old and new pools by it.
     label         How a sentence about it begins.
     storage_key   What its pins and cached lists are stored under.
     prefix        What the names of its tools and prompts begin with.
