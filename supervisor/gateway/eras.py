@@ -18,6 +18,7 @@ _MODERN_MEMBERS = {"resultType": "complete", "_meta": _SERVER_INFO}
 _NOT_REUSABLE = {"ttlMs": 0, "cacheScope": "private"}
 # The version in which each later kind of content arrived.
 _CONTENT_SINCE = {"audio": "2025-03-26", "resource_link": "2025-06-18"}
+_ALL_CONTENT_SINCE = max(_CONTENT_SINCE.values())
 # Taking a result apart costs time and memory for each value, on the event loop.
 MAX_RESHAPED_VALUES = 50_000
 
@@ -109,9 +110,9 @@ def result_for(version: str, result: ToolResult) -> object:
         return with_result_type(version, result)
     structured = result.summary.structured_content
     fits = not structured or is_object(structured)
-    later_kinds = [kind for kind, since in _CONTENT_SINCE.items() if version < since]
-    if fits and not later_kinds:
+    if fits and version >= _ALL_CONTENT_SINCE:
         return result.raw
+    later_kinds = [kind for kind, since in _CONTENT_SINCE.items() if version < since]
     text = bytes(result.raw)
     if fits and not any(f'"{kind}"'.encode() in text for kind in later_kinds):
         return result.raw

@@ -50,9 +50,10 @@ class Framer:
         return line
 
     def _is_surely_allowed(self, line: bytes) -> bool:
-        """A quick test for a whole line, which cannot nest deeper than it has brackets."""
-        is_short = len(line) <= self._max_bytes
-        return is_short and line.count(b"{") + line.count(b"[") <= self._max_nesting
+        """A quick test for a whole line, which cannot nest deeper than it has bytes or brackets."""
+        size, limit = len(line), self._max_nesting
+        is_shallow = size <= limit or line.count(b"{") + line.count(b"[") <= limit
+        return is_shallow and size <= self._max_bytes
 
     def _extend(self, piece: bytes) -> None:
         if dropped := self._dropped:

@@ -33,7 +33,8 @@ class RequestWorkers:
 
     def submit(self, request: Request, nursery: trio.Nursery) -> None:
         """Give the request to an idle or a new worker, or refuse it at once."""
-        if refusal := self._refusal(request):
+        weight = request.weight
+        if refusal := self._refusal(request.id, weight):
             self._send(encode_reply(request.id, refusal))
             return
         if self._idle:
@@ -44,7 +45,7 @@ class RequestWorkers:
             nursery.start_soon(self._work, scope, name="request")
         self._next_request[scope] = request
         self._busy[request.id] = scope
-        self._budget.charge(request.weight)
+        self._budget.charge(weight)
 
     def cancel(self, id: Id) -> None:
         if scope := self._busy.pop(id, None):
@@ -56,13 +57,13 @@ class RequestWorkers:
         for scope in list(self._idle.values()):
             scope.cancel()
 
-    def _refusal(self, request: Request) -> Error | None:
-        if request.id in self._busy:
+    def _refusal(self, id: Id, weight: int) -> Error | None:
+        if id in self._busy:
             return Error(messages.INVALID_REQUEST, "a request with this id is in flight")
         if len(self._busy) >= self._max_in_flight:
             reason = f"{self._max_in_flight} requests are in flight (limits.calls_in_flight)"
             return Error(messages.INTERNAL_ERROR, reason)
-        if not self._budget.allows(request.weight):
+        if not self._budget.allows(weight):
             return Error(messages.INTERNAL_ERROR, OVER_BUDGET)
         return None
 
