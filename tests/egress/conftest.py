@@ -1,3 +1,5 @@
+"""Fixtures: a mock network, and a certificate authority for its servers."""
+
 from types import SimpleNamespace
 
 import pytest

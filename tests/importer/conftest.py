@@ -1,1 +1,3 @@
+"""Fixtures for the importer's tests."""
+
 from tests.importer.samples import user  # noqa: F401

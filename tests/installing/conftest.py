@@ -1,3 +1,5 @@
+"""Fixtures: a loopback server to install from."""
+
 import pytest
 
 from tests.installing.sources import serving

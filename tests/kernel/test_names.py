@@ -1,3 +1,5 @@
+"""The names under which tools are published."""
+
 import re
 
 from hypothesis import given

@@ -1,3 +1,5 @@
+"""Pins: a new or changed tool is withheld until the user trusts it."""
+
 import json
 
 import pytest

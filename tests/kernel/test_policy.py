@@ -1,3 +1,5 @@
+"""The user's allow, ask and deny rules."""
+
 import pytest
 import trio
 from msgspec import Raw

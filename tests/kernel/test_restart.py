@@ -1,3 +1,5 @@
+"""The restart table, and a child that follows it on the clock."""
+
 import math
 from types import SimpleNamespace
 from typing import get_args

@@ -1,3 +1,5 @@
+"""`plugsup init`, and the plugins that it generates."""
+
 import json
 import subprocess
 import sys

@@ -1,1 +1,3 @@
+"""Fixtures for the tests of launches."""
+
 from tests.daemon.conftest import daemon  # noqa: F401

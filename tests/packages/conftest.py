@@ -1,3 +1,5 @@
+"""Fixtures: a mock package registry."""
+
 import shutil
 
 import pytest

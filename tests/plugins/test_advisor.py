@@ -1,3 +1,5 @@
+"""The bundled plugin `advisor`."""
+
 import json
 
 import pytest

@@ -1,3 +1,5 @@
+"""The bundled plugin `ask`."""
+
 from supervisor import open_kernel
 from tests.plugins.rig import killing, play, spawn, tools
 

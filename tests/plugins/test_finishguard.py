@@ -1,3 +1,5 @@
+"""The bundled plugin `finishguard`."""
+
 from supervisor import open_kernel
 from tests.plugins.rig import configure, killing, messages_from, play, results, spawn
 

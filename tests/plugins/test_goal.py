@@ -1,3 +1,5 @@
+"""The bundled plugin `goal`."""
+
 import json
 
 import pytest

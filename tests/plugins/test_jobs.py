@@ -1,3 +1,5 @@
+"""The bundled plugin `jobs`."""
+
 import re
 
 import trio

@@ -1,3 +1,5 @@
+"""The bundled plugin `memory`."""
+
 import json
 import sqlite3
 from contextlib import closing

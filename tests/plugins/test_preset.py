@@ -1,3 +1,5 @@
+"""The presets, which turn on several bundled plugins in order."""
+
 import json
 import tomllib
 

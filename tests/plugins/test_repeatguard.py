@@ -1,3 +1,5 @@
+"""The bundled plugin `repeatguard`."""
+
 from supervisor import Caller, open_kernel
 from tests.support.crashing import kill_and_await_restart
 from tests.support.workbench import write

@@ -1,3 +1,5 @@
+"""The bundled plugin `sessionquery`."""
+
 from supervisor import open_kernel
 from supervisor.extproto.values import RunLimits
 from tests.plugins.rig import killing, play, results, spawn

@@ -1,3 +1,5 @@
+"""The bundled plugin `spill`."""
+
 import json
 import re
 

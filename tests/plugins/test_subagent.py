@@ -1,3 +1,5 @@
+"""The bundled plugin `subagent`."""
+
 import re
 
 import pytest

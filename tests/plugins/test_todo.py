@@ -1,3 +1,5 @@
+"""The bundled plugin `todo`."""
+
 import pytest
 
 from supervisor import Caller, open_kernel
