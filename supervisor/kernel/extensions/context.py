@@ -1,6 +1,7 @@
 """What the runs and the processes of one executable extension share."""
 
 from supervisor.kernel.extensions.powers import Powers
+from supervisor.kernel.model.events import CONFIG_ORIGIN
 from supervisor.kernel.servers.pool import ServerPool
 from supervisor.settings import GATE_PRIORITY
 
@@ -25,4 +26,4 @@ class ExtensionContext:
         option = "--gate" if power == "gate" else f"--power {power}"
         remedy = f"To allow it: plugsup grant {self.spec.config.cli_name} {option}"
         message = f"it is not granted {power!r}, and goes without. {remedy}"
-        self.pool.reporter.warn("power-missing", message)
+        self.pool.reporter.warn("power-missing", message, CONFIG_ORIGIN)

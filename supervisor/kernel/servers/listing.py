@@ -15,6 +15,7 @@ from supervisor.kernel.client.handshake import Era
 from supervisor.kernel.client.mcp_client import McpClient
 from supervisor.kernel.client.paging import LIST_KINDS, TOOLS, fetch_list
 from supervisor.kernel.model.calls import Tool
+from supervisor.kernel.model.events import CONFIG_ORIGIN
 from supervisor.kernel.servers.reporter import ServerReporter
 from supervisor.kernel.servers.spec import ServerSpec
 
@@ -152,7 +153,8 @@ class ServerListing:
             if names := sorted(withheld - self.withheld):
                 more = f" (as are {len(names) - 1} more)" if len(names) > 1 else ""
                 self.reporter.audit("withheld", tools=names[:20], count=len(names))
-                self.reporter.warn("tool-withheld", f"tool {names[0]} is withheld{more}: {reason}")
+                message = f"tool {names[0]} is withheld{more}: {reason}"
+                self.reporter.warn("tool-withheld", message, CONFIG_ORIGIN)
             has_changed = (catalogue, withheld) != (self.catalogue, self.withheld)
             self.catalogue, self.withheld, self.withheld_reason = catalogue, withheld, reason
             self._on_listed(has_changed)

@@ -2,14 +2,11 @@
 
 from supervisor.bugs import log_bug
 from supervisor.bundle import Diagnostic
-from supervisor.kernel.model.events import CONFIG_ORIGIN, RUNTIME_SECTION, EventKind
+from supervisor.kernel.model.events import RUNTIME_SECTION, EventKind
 from supervisor.kernel.secrets.masking import Mask
 from supervisor.kernel.servers.context import KernelContext
 from supervisor.kernel.servers.spec import ServerSpec
 from supervisor.text import printable
-
-# The cause of these lies in the user's config, grants or secrets, and not in the plugin.
-_CONFIG_RULES = frozenset({"power-missing", "secret-unavailable", "tool-withheld"})
 
 
 class ServerReporter:
@@ -26,18 +23,16 @@ class ServerReporter:
         server = printable(self._spec.name, 80)
         self._context.storage.audit(event, self._spec.plugin, server=server, **facts)
 
-    def warn(self, rule: str, message: str) -> None:
+    def warn(self, rule: str, message: str, origin: str = "mcp.json") -> None:
         """Record a diagnostic about the running server."""
-        self.diagnose(Diagnostic(RUNTIME_SECTION, rule, "mcp.json", message))
+        self.diagnose(Diagnostic(RUNTIME_SECTION, rule, origin, message))
 
     def diagnose(self, diagnostic: Diagnostic) -> None:
         """Record a diagnostic. The origin "mcp.json" stands for the server's own file."""
-        spec, origin = self._spec, diagnostic.origin
-        if diagnostic.rule in _CONFIG_RULES:
-            origin = CONFIG_ORIGIN
-        elif origin == "mcp.json":
-            origin = spec.origin
-        message = f"{spec.noun} {printable(spec.name, 80)!r}: {printable(diagnostic.message)}"
+        spec, message = self._spec, printable(diagnostic.message)
+        origin = spec.origin if diagnostic.origin == "mcp.json" else diagnostic.origin
+        if spec.extension or spec.config.plugin.declared_servers > 1:
+            message = f"{spec.noun} {printable(spec.name, 80)!r}: {message}"
         named = Diagnostic(diagnostic.section, diagnostic.rule, origin, message)
         self._context.events.diagnose(spec.plugin, spec.name, named)
 
