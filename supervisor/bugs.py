@@ -33,13 +33,17 @@ def log_bug(what: str, error: BaseException, mask: Callable[[str], str] | None =
 
 
 def _related(error: BaseException) -> Iterator[BaseException]:
-    """The exception, its causes and the members of its groups, up to MAX_EXCEPTIONS in all."""
+    """The exception, its causes and the members of its groups, up to MAX_EXCEPTIONS in all.
+
+    A cause that `raise ... from None` has hidden is left out, since it may quote a credential.
+    """
     waiting = [error]
     for _ in range(MAX_EXCEPTIONS):
         if not waiting:
             return
         yield (exception := waiting.pop(0))
+        cause = exception.__cause__ if exception.__suppress_context__ else exception.__context__
         if isinstance(exception, BaseExceptionGroup):
             waiting += exception.exceptions
-        elif cause := exception.__cause__ or exception.__context__:
+        elif cause is not None:
             waiting.append(cause)

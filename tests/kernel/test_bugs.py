@@ -57,6 +57,14 @@ def test_causes_and_groups_are_followed_and_stay_text(caplog):
     assert "two\\nlines" in caplog.text
 
 
+@pytest.mark.parametrize("is_hidden", [True, False])
+def test_a_cause_that_was_hidden_stays_out_of_the_log(caplog, is_hidden):
+    error = caught(ValueError("outer"))
+    error.__context__, error.__suppress_context__ = caught(KeyError(SECRET)), is_hidden
+    log_bug("a request", error, mask=str)
+    assert (SECRET in caplog.text) != is_hidden
+
+
 async def test_a_mistake_in_the_config_is_blamed_on_the_config(bench):
     bench.plugin()
     bench.configure(p={"secrets": ["UNSET"]})
