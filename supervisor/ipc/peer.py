@@ -34,6 +34,7 @@ class NoReply(Struct, frozen=True):
     """The outcome of a request to which no usable reply will come.
 
     `reached` is false only if the other end certainly never saw the request.
+    `closed` means that `Peer.close` ended the conversation, as when the other end has died.
     """
 
     reason: str

@@ -2,7 +2,7 @@
 
 An `McpClient` lives as long as its process. Its owner runs `peer`, which reads and writes JSON-RPC
 and calls the `on_*` methods with whatever is not a reply. `open` does the handshake, which settles
-the *era*: a legacy child is told our version and capabilities once, and a modern child with every
+the *era*: a legacy process is told our version and capabilities once, and a modern one with every
 request. After that, `call` sends callers' requests, and `query` sends plugsup's own.
 
 Placeholders in a tool's arguments are filled in by `call`, which also masks the reply. The
@@ -107,7 +107,7 @@ class McpClient:
         self._notification_rate = RateCounter()
         self._progress_received = 0
         self._silence_deadline = math.inf
-        self._activity_at_deadline_set = 0
+        self._activity_when_armed = 0
         self._deadline_changed = Notifier()
 
     @property
@@ -183,9 +183,9 @@ class McpClient:
 
     def expect_activity_by(self, deadline: float) -> None:
         """Have `wait_for_silence` return at `deadline`, unless there is activity before."""
-        if self._activity == self._activity_at_deadline_set:
+        if self._activity == self._activity_when_armed:
             deadline = min(deadline, self._silence_deadline)
-        self._silence_deadline, self._activity_at_deadline_set = deadline, self._activity
+        self._silence_deadline, self._activity_when_armed = deadline, self._activity
         self._deadline_changed.notify()
 
     async def wait_for_silence(self) -> None:
@@ -195,7 +195,7 @@ class McpClient:
                 await self._deadline_changed.wait()
                 continue
             self._silence_deadline = math.inf
-            if self._activity == self._activity_at_deadline_set:
+            if self._activity == self._activity_when_armed:
                 return
 
     async def probe(self, seconds: float) -> bool:

@@ -135,7 +135,11 @@ class Dispatch:
     async def _get_approval(
         self, run: Run, call: Call, registered: RegisteredTool
     ) -> tuple[Call, ToolRoute | Rejected]:
-        """Ask the agent loop, which may change the arguments, and then the user."""
+        """Ask the agent loop, which may change the arguments, and then the user.
+
+        An approved call loses its `resumption`, so `deliver` asks the server's questions itself. If
+        they went back as a result, the client would repeat the call, and need approval again.
+        """
         plugin = registered.tool.plugin
         if run.agent:
             admitted = await run.agent.admit(call, registered)
@@ -148,7 +152,6 @@ class Dispatch:
                 result = refusal(call.tool, REFUSAL_REASONS[decision])
                 return call, Rejected(plugin, decision, result)
             self._audit_decision(plugin, call, decision)
-            # `deliver` is to ask the client any questions: a second request would need approval.
             call = replace(call, resumption=None)
         return call, await self._recheck(run, call, registered)
 

@@ -257,7 +257,7 @@ class Child:
             return
         self._reporter.emit("exited", report.summary)
         is_blameless = has_answered_a_call and not exit.status
-        if listing.era is None and not is_remote:
+        if listing.era is None and not is_remote:  # It ended during the first handshake.
             # Some old servers die of `server/discover`. The next start opens with `initialize`.
             listing.era, is_blameless = "legacy", True
         if is_blameless and not report.stop_reason:

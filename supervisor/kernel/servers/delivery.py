@@ -68,10 +68,10 @@ async def _send(pool: ServerPool, method: str, params: Params, call: Call) -> To
     timeout = ceiling - began if call.is_long_running else settings.call_timeout
     deadline = Deadline(min(began + timeout, ceiling))
     pending = PendingCall(call, deadline, timeout, ceiling)
-    # Looked up on each try: a child that has just asked for roots may no longer be this caller's.
+    # Looked up on each try: a shared child that asks for roots is narrowed to one workspace.
     while child := pool.child_for(call.caller):
         child.called_at = began
-        if not (client := child.current_mcp_client()):
+        if not (mcp_client := child.current_mcp_client()):
             with trio.move_on_at(deadline.at):
                 if await child.wait_for_mcp_client():
                     continue
@@ -79,10 +79,10 @@ async def _send(pool: ServerPool, method: str, params: Params, call: Call) -> To
         if method == "tools/call" and call.tool in pool.listing.withheld:
             return refusal(call.tool, pool.listing.withheld_reason)  # It changed in a restart.
         try:
-            reply = await client.call(method, params, pending)
+            reply = await mcp_client.call(method, params, pending)
         except trio.Cancelled:
             # A caller with the same timeout as ours cancels first, so look for a hang here too.
-            client.note_unanswered(pending)
+            mcp_client.note_unanswered(pending)
             raise
         finally:
             child.note_use()
@@ -90,7 +90,7 @@ async def _send(pool: ServerPool, method: str, params: Params, call: Call) -> To
             return _to_result(pool, reply, call)
         reason = reply.reason
         if reply.timed_out:
-            client.note_unanswered(pending)
+            mcp_client.note_unanswered(pending)
             limit = "max_call_time" if deadline.at == ceiling else "call_timeout"
             reason = f"the call timed out after {deadline.at - began:.3g} s ({limit})."
         if reply.reached or not reply.closed:
