@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import trio
+from msgspec import Struct
 
 from supervisor.egress import Allowlist, Denial
 from supervisor.egress.dialer import Dialer
@@ -14,12 +15,37 @@ from supervisor.settings import Grants
 
 # So that a plugin cannot push older records out of the audit log by asking for host after host.
 HOSTS_A_MINUTE = 20
+REMEMBERED_REFUSALS = 64
+
+
+class RefusedConnection(Struct, frozen=True):
+    """A refused connection as the user may see it, with secrets masked.
+
+    port          None if only a name was looked up.
+    grant         The command that would allow it, if any would.
+    confidential  `reason` and `grant` hold a private address, which the plugin must not learn.
+    """
+
+    host: str
+    port: int | None
+    reason: str
+    grant: str | None
+    confidential: bool = False
+
+    @property
+    def target(self) -> str:
+        return self.host if self.port is None else f"{self.host}:{self.port}"
+
+    def __str__(self) -> str:
+        where = self.host if self.port is None else f"{self.host} port {self.port}"
+        return f"{where}: {self.reason}" + (f". To allow it: {self.grant}" if self.grant else "")
 
 
 class LaunchAudit:
     """The audit records of one server, or of one plugin's commands.
 
-    Keep it from launch to launch, since it also limits how many refusals are logged.
+    Keep it from launch to launch, since it also limits how many refusals are logged, and remembers
+    the latest of them.
 
     record    Adds a record to the audit log. It takes the event's name, and facts as keywords.
     cli_name  The words that name the plugin to `plugsup grant`, quoted for a shell.
@@ -36,6 +62,10 @@ class LaunchAudit:
         self._announce = announce
         self._reported: set[tuple[str, int]] = set()
         self._minute_began = float("-inf")
+        self._refusal_count = 0
+        # The latest refusals, oldest first, each with the count at which it last happened.
+        self._latest: dict[RefusedConnection, int] = {}
+        self._collectors: set[Callable[[], None]] = set()
 
     def record_launch(
         self, grants: Grants, workspace: str | None, process: Process | None, **more_grants: object
@@ -52,26 +82,55 @@ class LaunchAudit:
         """A child's way to the granted `hosts`, on which every refusal is reported here."""
         allowlist = Allowlist(hosts)
         dialer = Dialer(allowlist, environ, partial(self._report_denial, mask=mask))
-        return EgressSpec(dialer, allowlist.loopback)
+        return EgressSpec(dialer, allowlist.loopback, self._collectors)
+
+    def mark(self) -> int:
+        """The present moment, for `refused_since`. The moment before any launch is 0."""
+        return self._refusal_count
+
+    def refused_since(self, mark: int) -> list[RefusedConnection]:
+        """The connections refused since `mark`, each once and the latest last, logged or not.
+
+        It first collects those that Linux has refused and we have not yet read of. So a refusal
+        that a child has seen is in the list.
+        """
+        for collect in self._collectors:
+            collect()
+        return [refusal for refusal, count in self._latest.items() if count > mark]
 
     def record_denial(self, denial: Denial, mask: Callable[[str], str]) -> str:
         """Record a refused connection, and return a sentence about it for the user."""
-        host, reason, grant = mask(denial.host), mask(denial.reason), None
+        return self._record_refusal(self._remember(denial, mask))
+
+    def _remember(self, denial: Denial, mask: Callable[[str], str]) -> RefusedConnection:
+        host, grant = mask(denial.host), None
         if denial.grants and host == denial.host:
             options = (f"--host {shlex.quote(entry)}" for entry in denial.grants)
             grant = " ".join(["plugsup grant", self._cli_name, *options])
-        self.record("connection_refused", host=host, port=denial.port, reason=reason, grant=grant)
-        return f"{host} port {denial.port}: {reason}" + (f". To allow it: {grant}" if grant else "")
+        reason = mask(denial.reason)
+        refusal = RefusedConnection(host, denial.port, reason, grant, denial.confidential)
+        self._refusal_count += 1
+        self._latest.pop(refusal, None)
+        self._latest[refusal] = self._refusal_count
+        if len(self._latest) > REMEMBERED_REFUSALS:
+            del self._latest[next(iter(self._latest))]
+        return refusal
+
+    def _record_refusal(self, refusal: RefusedConnection) -> str:
+        facts = {key: getattr(refusal, key) for key in ("host", "port", "reason", "grant")}
+        self.record("connection_refused", **facts)
+        return str(refusal)
 
     def _report_denial(self, denial: Denial, mask: Callable[[str], str]) -> None:
         """Record and announce each host once a minute, and at most HOSTS_A_MINUTE of them."""
+        refusal = self._remember(denial, mask)
         if (now := trio.current_time()) > self._minute_began + 60:
             self._reported, self._minute_began = set(), now
         if (denial.host, denial.port) in self._reported or len(self._reported) > HOSTS_A_MINUTE:
             return
         self._reported.add((denial.host, denial.port))
         if len(self._reported) <= HOSTS_A_MINUTE:
-            self._announce(self.record_denial(denial, mask))
+            self._announce(self._record_refusal(refusal))
             return
         reason = f"over {HOSTS_A_MINUTE} hosts in a minute; the rest are not logged"
         self.record("connection_refused", host=None, port=None, reason=reason, grant=None)

@@ -22,11 +22,12 @@ class EgressSpec(Struct, frozen=True):
     """The network that a child is to get.
 
     `dialer` makes its connections. `forwarded` are the granted loopback addresses, which it reaches
-    directly and not through the proxy.
+    directly and not through the proxy. `collectors` report the refusals that are not yet read.
     """
 
     dialer: Dialer
     forwarded: Sequence[tuple[str, int]]
+    collectors: set[Callable[[], None]]
 
     @property
     def addresses(self) -> list[tuple[str, int]]:
