@@ -226,7 +226,8 @@ def command_with_same_options(words: list[str], leaving_out: Container[str]) -> 
     """A command line of these words, and the options that the present command was given."""
     context, words = click.get_current_context(), ["plugsup", *words]
     for parameter in context.command.params:
-        if parameter.name not in leaving_out and (given := context.params[parameter.name or ""]):
+        given = context.params.get(parameter.name or "")
+        if given and parameter.name not in leaving_out:
             for value in given if isinstance(given, tuple) else [given]:
                 words.append(parameter.opts[0])
                 if value is not True:

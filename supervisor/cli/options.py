@@ -52,9 +52,9 @@ _VERBOSE = click.Option(
 class VerboseCommand(click.Command):
     """A command that takes --verbose. Like --help, that is not passed to its function."""
 
-    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
-        *others, help_option = super().get_params(ctx)
-        return [*others, _VERBOSE, help_option]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.params.append(_VERBOSE)
 
 
 class VerboseGroup(VerboseCommand, click.Group):
