@@ -7,7 +7,7 @@ SEED ?= 1
 # Hundreds of processes start in the tests, and each would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test pytest prepare lint soak bench fuzz test-limits guest test-systemd test-llama test-package test-lowest conformance clean
+.PHONY: run test pytest prepare lint soak bench fuzz test-limits test-servers guest test-systemd test-llama test-package test-lowest conformance clean
 
 run: .venv/product
 	@$(BIN)/python examples/tour.py
@@ -38,6 +38,9 @@ fuzz: .venv/dev
 
 test-limits: .venv/dev
 	$(BIN)/python -m tests.edges
+
+test-servers: .venv/dev
+	@tests/servers/run.sh $(SERVERS)
 
 guest: .venv/dev
 	@tests/guest/run.sh

@@ -140,7 +140,7 @@ class Quota:
 class Grants(Quota):
     """What the user allows a plugin's processes: a quota, a sandbox, paths, hosts and variables.
 
-    The paths in `read` and `write` are absolute, or begin with WORKSPACE.
+    The paths in `read`, `write` and `unix` are absolute, or begin with WORKSPACE.
     """
 
     sandbox: Sandbox = "auto"
@@ -149,6 +149,7 @@ class Grants(Quota):
     hosts: tuple[str, ...] = ()
     network: Network = "none"
     env: dict[str, str] = field(factory=dict)
+    unix: tuple[str, ...] = field(default=(), kw_only=True)
 
     @property
     def is_unconfined(self) -> bool:

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from supervisor.store import Config
     from supervisor.store.grants import Grant
 
+_HOST_HELP = "Connecting to this host, or to '*.DOMAIN'. PORTS is a port, or a range: 3000-9999."
+
 
 def grant_options(env_metavar: str) -> Decorator:
     """The argument PLUGIN, and an option for each kind of right."""
@@ -22,7 +24,8 @@ def grant_options(env_metavar: str) -> Decorator:
         click.argument("plugin"),
         repeatable("--read", "PATH", "Reading this file or folder, or '${WORKSPACE}'."),
         repeatable("--write", "PATH", "Reading and changing this file or folder."),
-        repeatable("--host", "HOST[:PORT]", "Connecting to this host, or to '*.DOMAIN'.", "hosts"),
+        repeatable("--host", "HOST[:PORTS]", _HOST_HELP, "hosts"),
+        repeatable("--unix", "PATH", "Connecting to this Unix socket."),
         repeatable("--secret", "NAME", "This secret of yours, in the variable NAME.", "secrets"),
         repeatable("--env", env_metavar, "This environment variable."),
         option("--network", None, "The whole network, unfiltered.", type=click.Choice(["host"])),
@@ -131,15 +134,14 @@ def _show_grants(
     root: str, config: "Config", plugin: Plugin | None, changed: bool, as_json: bool
 ) -> None:
     """Print a plugin's grants, and what it still asks for if `plugin` is given."""
-    from supervisor.store.grants import list_grants
+    from supervisor.store.grants import LIST_KEYS, SWITCHES, list_grants
     from supervisor.store.requested import ungranted, unset_variables
 
     settings = config.settings_for(root)
     asked = ungranted(plugin, settings) if plugin else []
     variables = unset_variables(plugin, settings) if plugin else []
     if as_json:
-        keys = ("read", "write", "hosts", "network", "secrets", "env", "sampling", "sandbox")
-        values = {key: getattr(settings, key) for key in (*keys, "powers", "gate", "private_copy")}
+        values = {key: getattr(settings, key) for key in (*LIST_KEYS, *SWITCHES, "env")}
         values["headers"] = {server: list(table) for server, table in settings.headers.items()}
         say_json({"path": root, **values, "requested": asked, "variables": variables})
         return

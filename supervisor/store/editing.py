@@ -22,7 +22,7 @@ from tomlkit.items import Array, InlineTable, Table
 from supervisor.durable import locked, write_atomically
 from supervisor.layout import HostPaths, is_bundled
 from supervisor.store.config import FORMAT, Config, as_config_error, parse_config, unused_key
-from supervisor.store.grants import LIST_KEYS, SWITCHES, Grant
+from supervisor.store.grants import LIST_KEYS, NUMBER_KEYS, SWITCHES, Grant
 from supervisor.store.installed import real_state_path
 from supervisor.store.locations import state_path
 from supervisor.store.normalizing import normalize_grant
@@ -43,8 +43,8 @@ class EntryEditor:
         key, entry = grant.key, grant.entry
         if key in SWITCHES:
             self._put(key, SWITCHES[key].on)
-        elif key in ("call_timeout", "start_timeout"):
-            self._put(key, int(entry) if entry.isdigit() else float(entry))
+        elif key in NUMBER_KEYS:
+            self._put(key, _as_number(entry))
         elif key == "env":
             self._subtable(key)[entry] = grant.value
         elif key == "headers":
@@ -237,6 +237,13 @@ def _pop_trailing_comments(table: Any) -> list[Any]:
     while body and body[-1][0] is None:
         trailing.insert(0, body.pop())
     return trailing
+
+
+def _as_number(entry: str) -> int | float | str:
+    """A number as the config has it. A size with its unit stays text."""
+    if entry[-1:].isalpha():
+        return entry
+    return int(entry) if entry.isdigit() else float(entry)
 
 
 def _appended(array: Array, entry: str) -> Array:

@@ -14,7 +14,9 @@ class Switch(Struct, frozen=True):
     off: str | bool = False
 
 
-LIST_KEYS = ("read", "write", "hosts", "secrets", "powers")
+PATH_KEYS = ("read", "write", "unix")
+LIST_KEYS = (*PATH_KEYS, "hosts", "secrets", "powers")
+NUMBER_KEYS = ("call_timeout", "start_timeout", "memory", "processes")
 SWITCHES = {
     "network": Switch(on="host", off="none"),
     "sampling": Switch(),
@@ -33,7 +35,7 @@ class Grant(Struct, frozen=True):
     "env"             the variable's name        its value
     "headers"         the remote server's name   the header's name; to add one, "NAME: VALUE"
     "tools"           "allow", "ask" or "deny"   a pattern
-    a timeout         the seconds
+    NUMBER_KEYS       seconds, a count, or a size such as "2G"
     """
 
     key: str
@@ -42,7 +44,7 @@ class Grant(Struct, frozen=True):
 
 
 def list_grants(settings: PluginSettings) -> list[Grant]:
-    """The grants in `settings`, without tool rules and timeouts."""
+    """The grants in `settings`, without tool rules, timeouts and limits."""
     grants = [Grant(key, entry) for key in LIST_KEYS for entry in getattr(settings, key)]
     grants += [Grant("env", name, value) for name, value in settings.env.items()]
     for server, headers in settings.headers.items():

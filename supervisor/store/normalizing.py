@@ -18,7 +18,7 @@ from supervisor.settings import (
     WORKSPACE,
     PluginSettings,
 )
-from supervisor.store.grants import LIST_KEYS
+from supervisor.store.grants import LIST_KEYS, PATH_KEYS
 
 _PREFIX = re.compile(r"([A-Za-z0-9-]+(_[A-Za-z0-9-]+)*)?")
 
@@ -52,7 +52,7 @@ def normalize_entry(name: str, settings: PluginSettings, folder: str) -> PluginS
 
 def normalize_grant(key: str, entry: str, folder: str) -> str:
     """Return the form in which two spellings of one grant are equal. Raises ValueError."""
-    return _normalize_path(entry, folder) if key in ("read", "write") else _CHECKS[key](entry)
+    return _normalize_path(entry, folder) if key in PATH_KEYS else _CHECKS[key](entry)
 
 
 def _normalize_path(entry: str, folder: str) -> str:

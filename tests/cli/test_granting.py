@@ -70,6 +70,7 @@ def test_a_folder_gets_an_entry_of_its_own_in_any_layout(bench, layout, monkeypa
         "path": str(root),
         "read": [str(docs)],
         "write": ["${WORKSPACE}"],
+        "unix": [],
         "hosts": [],
         "network": "host",
         "secrets": ["KEY"],

@@ -39,6 +39,8 @@ def _isolate_session():
     folder = tempfile.mkdtemp(prefix="plugsup-tests-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     os.environ.update(_make_home(folder))
+    # A trial would start each server that a test adds, and connect to the hosts that it names.
+    os.environ["PLUGSUP_NO_TRIAL"] = "1"
     return folder
 
 
