@@ -1,7 +1,15 @@
-"""The read-only part of the file system that a child sees: its "view"."""
+"""The read-only part of the file system that a child sees: its "view".
+
+Each tree of a view is a mount, made at every launch. So the tables here name whole folders where
+those hold nothing private, and single files only where they must.
+"""
 
 import glob
 import os
+import re
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
 
 from msgspec import Struct
 
@@ -12,16 +20,57 @@ PREFIX_PARTS = (
     *("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "share"),
     *("ssl/certs", "ssl/cacert.pem", "ssl/cert.pem", "ssl/openssl.cnf", "pyvenv.cfg"),
 )
+# What Java needs of its `conf`. Not `management`, which has the passwords of JMX.
+JAVA_SETTINGS = ("security", "jvm*.cfg", "logging.properties", "net.properties", "jaxp.properties")
 
+_CERTIFICATES = (
+    *("/etc/ssl/certs", "/etc/ssl/cert.pem", "/etc/ssl/openssl.cnf", "/etc/crypto-policies"),
+    # Red Hat
+    *("/etc/pki/ca-trust", "/etc/pki/java/cacerts", "/etc/pki/tls/certs", "/etc/pki/tls/cert.pem"),
+    *("/etc/pki/tls/openssl.cnf", "/etc/pki/tls/openssl.d", "/etc/pki/tls/fips_local.cnf"),
+    # Arch
+    *("/etc/ca-certificates/extracted", "/etc/ca-certificates/trust-source"),
+    # SUSE
+    *("/var/lib/ca-certificates", "/etc/ssl/ca-bundle.pem", "/etc/pki/trust"),
+    # NixOS, where these two are links out of their folder.
+    *("/etc/ssl/certs/ca-certificates.crt", "/etc/ssl/certs/ca-bundle.crt"),
+)
 SYSTEM_PATTERNS = (
     *(f"{prefix}/{part}" for prefix in ("/usr", "/usr/local") for part in PREFIX_PARTS),
     *("/bin", "/sbin", "/lib", "/lib32", "/lib64"),
     *("/etc/ld.so.cache", "/etc/alternatives", "/etc/python3*", "/etc/mime.types"),
     *("/etc/localtime", "/etc/timezone", "/etc/os-release"),
-    *("/etc/passwd", "/etc/group", "/etc/hosts", "/etc/nsswitch.conf"),
-    *("/etc/ssl/certs", "/etc/ssl/openssl.cnf", "/etc/crypto-policies"),
-    *("/etc/pki/ca-trust", "/etc/pki/tls/certs", "/etc/pki/tls/openssl.cnf"),
+    *("/etc/passwd", "/etc/group", "/etc/hosts", "/etc/nsswitch.conf", "/usr/etc/nsswitch.conf"),
+    *_CERTIFICATES,
+    *("/etc/fonts", "/var/cache/fontconfig"),
+    *("/opt/google/chrome*", "/opt/microsoft/msedge*", "/opt/brave.com/brave*"),
+    *("/usr/local/go", "/etc/dotnet/install_location*", "/var/lib/gems"),
 )
+# Settings that programs need, and to which an administrator may have added a secret.
+SETTINGS_PATTERNS = (
+    *(
+        f"{folder}/{part}"
+        for folder in ("/etc/java*", "/etc/java/*/*/conf", "/etc/java/*/*/lib")
+        for part in JAVA_SETTINGS
+    ),
+    # PHP's command line on Debian, on Red Hat, on Arch, Alpine and SUSE, and built from source.
+    *("/etc/php/*/cli", "/etc/php/*/mods-available", "/etc/php.ini", "/etc/php.d"),
+    *("/etc/php*/php.ini", "/etc/php*/conf.d", "/etc/php*/cli", "/usr/local/etc/php"),
+    # Not Chromium's policies, which may hold an enrolment token.
+    *("/etc/chromium.d", "/etc/chromium/chromium.conf"),
+    *("/etc/mono", "/etc/R/Renviron", "/etc/R/ldpaths", "/etc/maven/m2.conf", "/etc/maven/logging"),
+)
+
+_SECRET_FILE = re.compile(r"passw|secret|keystore|\.(key|jks|p12|pfx)$", re.IGNORECASE)
+_SETTINGS_SUFFIXES = (".ini", ".properties", ".conf", "Renviron")
+# A setting that is named like a secret and has a value, or a URL with a login.
+_SECRET_SETTING = re.compile(
+    rb"(pass(word|wd|phrase)?|pw|secret|token|key|licen[cs]e|\bauth)(\[\w*\])?\s*=[\s\"']*[^\s\"']"
+    rb"|://[^/\s]+@",
+    re.IGNORECASE,
+)
+_UNCOMMENTED_LINE = re.compile(rb"\n[ \t]*([^\s;#].*)")
+MAX_SETTINGS_BYTES = 1024 * 1024
 
 # For a child that resolves names itself.
 RESOLVER_FILES = ("/etc/resolv.conf", "/etc/gai.conf", "/etc/services", "/etc/protocols")
@@ -74,6 +123,15 @@ class FileView(Struct):
         for part in PREFIX_PARTS:
             self.add(os.path.join(prefix, part))
 
+    def add_settings(self, path: str) -> None:
+        """Add a file or folder of settings, without any file that may hold a secret."""
+        if not any(map(_may_hold_secret, _tree(path))):
+            self.add(path)
+        elif os.path.isdir(path) and _is_public(path):
+            for entry in sorted(os.listdir(path)):
+                if not (os.path.islink(inner := f"{path}/{entry}") and os.path.isdir(inner)):
+                    self.add_settings(inner)
+
     def shows(self, real: str) -> bool:
         return enclosing_folder(real, self.trees) is not None
 
@@ -81,10 +139,70 @@ class FileView(Struct):
         return FileView(self.trees.copy(), self.links.copy())
 
 
-def system_view() -> FileView:
-    """What every child sees: the system's programs and libraries, and a few files of /etc."""
-    view = FileView()
-    for pattern in SYSTEM_PATTERNS:
-        for path in sorted(glob.glob(pattern)):
+def _tree(path: str) -> Iterator[str]:
+    """A path and all that is below it."""
+    yield path
+    for folder, folders, files in os.walk(path):
+        yield from (f"{folder}/{name}" for name in (*folders, *files))
+
+
+def _is_public(path: str) -> bool:
+    return bool(os.stat(path).st_mode & stat.S_IROTH)
+
+
+def _may_hold_secret(path: str) -> bool:
+    """Whether a file's mode, name or content suggests a secret."""
+    try:
+        if not _is_public(path) or _SECRET_FILE.search(os.path.basename(path)):
+            return True
+        if not (path.endswith(_SETTINGS_SUFFIXES) and os.path.isfile(path)):
+            return False
+        with open(path, "rb") as file:
+            text = file.read(MAX_SETTINGS_BYTES)
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
+    lines = _UNCOMMENTED_LINE.findall(b"\n" + text)
+    return len(text) == MAX_SETTINGS_BYTES or any(map(_SECRET_SETTING.search, lines))
+
+
+class SystemFiles:
+    """What every child sees of the system at `root`. It looks again once that has changed."""
+
+    def __init__(self, root: str = "") -> None:
+        self._root = root
+        self._latest: tuple[FileView, dict[str, int | None]] | None = None
+
+    def view(self) -> FileView:
+        if self._latest:
+            view, stamps = self._latest
+            if all(_changed_at(path) == stamp for path, stamp in stamps.items()):
+                return view.copy()
+        programs, settings = self._find(SYSTEM_PATTERNS), self._find(SETTINGS_PATTERNS)
+        watched = {f"{self._root}/etc", f"{self._root}/opt"}
+        watched.update(map(os.path.dirname, programs + settings), *map(_tree, settings))
+        stamps = {path: _changed_at(path) for path in watched}
+        view = FileView()
+        for path in programs:
             view.add(path)
-    return view
+        for path in settings:
+            view.add_settings(path)
+        self._latest = view, stamps
+        return view.copy()
+
+    def _find(self, patterns: tuple[str, ...]) -> list[str]:
+        root = glob.escape(self._root)
+        return [path for pattern in patterns for path in sorted(glob.glob(root + pattern))]
+
+
+def _changed_at(path: str) -> int | None:
+    with suppress(OSError):
+        return os.stat(path).st_ctime_ns
+    return None
+
+
+_THIS_SYSTEM = SystemFiles()
+
+
+def system_view() -> FileView:
+    """What every child sees: the system's programs and libraries, and the settings they need."""
+    return _THIS_SYSTEM.view()
