@@ -175,6 +175,9 @@ class PluginSettings(Grants):
     token_budget   Above this, a server's schemas are left out of the tool list until asked for.
     idle_timeout   If unset, ten minutes in the daemon, and never elsewhere.
     max_call_time  The ceiling up to which progress extends `call_timeout`.
+    argument_secrets   The secrets that may go into its servers' arguments, where `ps` shows them.
+    extra_args     Arguments to put after a local server's own, by the server's name.
+    runner_args    Likewise, options for the npx or uvx that runs it.
     """
 
     path: str | None = None
@@ -198,3 +201,6 @@ class PluginSettings(Grants):
     hook_timeout: float = 10
     probe_timeout: float = 5
     stop_timeout: float = 1
+    argument_secrets: tuple[str, ...] = ()
+    extra_args: dict[str, tuple[str, ...]] = field(factory=dict)
+    runner_args: dict[str, tuple[str, ...]] = field(factory=dict)

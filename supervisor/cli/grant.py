@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from supervisor.store.grants import Grant
 
 _HOST_HELP = "Connecting to this host, or to '*.DOMAIN'. PORTS is a port, or a range: 3000-9999."
+_ARGUMENT_SECRET_HELP = "This secret of yours in its arguments, where `ps` shows it."
 
 
 def grant_options(env_metavar: str) -> Decorator:
@@ -27,6 +28,7 @@ def grant_options(env_metavar: str) -> Decorator:
         repeatable("--host", "HOST[:PORTS]", _HOST_HELP, "hosts"),
         repeatable("--unix", "PATH", "Connecting to this Unix socket."),
         repeatable("--secret", "NAME", "This secret of yours, in the variable NAME.", "secrets"),
+        repeatable("--argument-secret", "NAME", _ARGUMENT_SECRET_HELP, "argument_secrets"),
         repeatable("--env", env_metavar, "This environment variable."),
         option("--network", None, "The whole network, unfiltered.", type=click.Choice(["host"])),
         flag("--sampling", "Sending prompts to your agent's model (MCP sampling)."),
@@ -127,6 +129,8 @@ def parse_grants(options: dict[str, Any], *, with_values: bool = False) -> list[
 def describe_grant(key: str, entry: str) -> str:
     from supervisor.extproto.methods import POWERS
 
+    if key == "argument_secrets":
+        return f"the secret {entry} in its arguments, where `ps` shows it to this machine's users"
     return f"the power {entry}, to {POWERS[entry]}" if key == "powers" else f"{key} {entry}"
 
 
@@ -134,14 +138,15 @@ def _show_grants(
     root: str, config: "Config", plugin: Plugin | None, changed: bool, as_json: bool
 ) -> None:
     """Print a plugin's grants, and what it still asks for if `plugin` is given."""
-    from supervisor.store.grants import LIST_KEYS, SWITCHES, list_grants
+    from supervisor.store.grants import ARGUMENT_KEYS, LIST_KEYS, SWITCHES, list_grants
     from supervisor.store.requested import ungranted, unset_variables
 
     settings = config.settings_for(root)
     asked = ungranted(plugin, settings) if plugin else []
     variables = unset_variables(plugin, settings) if plugin else []
     if as_json:
-        values = {key: getattr(settings, key) for key in (*LIST_KEYS, *SWITCHES, "env")}
+        keys = (*LIST_KEYS, *SWITCHES, *ARGUMENT_KEYS, "env")
+        values = {key: getattr(settings, key) for key in keys}
         values["headers"] = {server: list(table) for server, table in settings.headers.items()}
         say_json({"path": root, **values, "requested": asked, "variables": variables})
         return
@@ -149,11 +154,13 @@ def _show_grants(
     grants = list_grants(settings)
     say(f"{title}:" if grants else f"{title}: no grants")
     for held in grants:
-        value = {"env": f"={held.value}", "headers": f": {held.value}"}.get(held.key, "")
-        say(f"  {held.key:7} {held.entry}{value}")
+        value = f": {held.value}" if held.value else ""
+        say(f"  {held.key:7} {held.entry}" + (f"={held.value}" if held.key == "env" else value))
     for key, entry in asked:
         say(f"  asks for {describe_grant(key, entry)}")
     for name in variables:
         say(f"  needs a variable: --env {name}=VALUE")
+    if changed and settings.argument_secrets:
+        say("`ps` shows a secret in the arguments to this machine's users.")
     if changed:
         say(f"Saved in {config.file}. Restart or reload a running plugsup to apply it.")

@@ -10,6 +10,7 @@ head the next one. So they are lifted out while a key is added, and kept when th
 import codecs
 import functools
 import os
+import shlex
 import stat
 import tomllib
 from collections.abc import Callable, Iterable
@@ -22,7 +23,14 @@ from tomlkit.items import Array, InlineTable, Table
 from supervisor.durable import locked, write_atomically
 from supervisor.layout import HostPaths, is_bundled
 from supervisor.store.config import FORMAT, Config, as_config_error, parse_config, unused_key
-from supervisor.store.grants import LIST_KEYS, NUMBER_KEYS, SWITCHES, Grant
+from supervisor.store.grants import (
+    ARGUMENT_KEYS,
+    LIST_KEYS,
+    NUMBER_KEYS,
+    SWITCHES,
+    Grant,
+    find_words,
+)
 from supervisor.store.installed import real_state_path
 from supervisor.store.locations import state_path
 from supervisor.store.normalizing import normalize_grant
@@ -52,6 +60,9 @@ class EntryEditor:
                 self._subtable(key)[entry] = tomlkit.inline_table()
             header, _, text = grant.value.partition(":")
             self._subtable(key)[entry][header] = text.strip()
+        elif key in ARGUMENT_KEYS:
+            table = self._subtable(key)
+            table[entry] = [*table.get(entry, ()), *shlex.split(grant.value)]
         elif key == "tools":
             self._add_tool_rule(entry, grant.value)
         elif not self._positions(grant):
@@ -66,6 +77,10 @@ class EntryEditor:
             del self._table[key][entry]
         elif key == "headers":
             del self._table[key][entry][grant.value]
+        elif key in ARGUMENT_KEYS:
+            held, words = list(self._table[key][entry]), shlex.split(grant.value)
+            if (start := find_words(words, held)) is not None:
+                self._table[key][entry] = held[:start] + held[start + len(words) :]
         elif key in LIST_KEYS and (positions := self._positions(grant)):
             array = self._table[key].as_string()
             for position in reversed(positions):

@@ -1,6 +1,7 @@
 """A plugin's settings as a list of single grants, which commands add, show and revoke."""
 
-from collections.abc import Iterable
+import shlex
+from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
@@ -15,7 +16,8 @@ class Switch(Struct, frozen=True):
 
 
 PATH_KEYS = ("read", "write", "unix")
-LIST_KEYS = (*PATH_KEYS, "hosts", "secrets", "powers")
+LIST_KEYS = (*PATH_KEYS, "hosts", "secrets", "argument_secrets", "powers")
+ARGUMENT_KEYS = ("runner_args", "extra_args")
 NUMBER_KEYS = ("call_timeout", "start_timeout", "memory", "processes")
 SWITCHES = {
     "network": Switch(on="host", off="none"),
@@ -34,6 +36,7 @@ class Grant(Struct, frozen=True):
     one of SWITCHES   its `on` value, as text
     "env"             the variable's name        its value
     "headers"         the remote server's name   the header's name; to add one, "NAME: VALUE"
+    ARGUMENT_KEYS     the local server's name    some arguments, quoted as for a shell
     "tools"           "allow", "ask" or "deny"   a pattern
     NUMBER_KEYS       seconds, a count, or a size such as "2G"
     """
@@ -49,6 +52,9 @@ def list_grants(settings: PluginSettings) -> list[Grant]:
     grants += [Grant("env", name, value) for name, value in settings.env.items()]
     for server, headers in settings.headers.items():
         grants += [Grant("headers", server, name) for name in headers]
+    for key in ARGUMENT_KEYS:
+        table = getattr(settings, key)
+        grants += [Grant(key, name, shlex.join(words)) for name, words in table.items() if words]
     grants += [switch_grant(key) for key in SWITCHES if getattr(settings, key) == SWITCHES[key].on]
     return grants
 
@@ -57,8 +63,14 @@ def switch_grant(key: str) -> Grant:
     return Grant(key, str(SWITCHES[key].on).lower())
 
 
+def find_words(words: Sequence[str], among: Sequence[str]) -> int | None:
+    """The position at which these arguments stand together among others, if they do."""
+    starts = range(len(among))
+    return next((at for at in starts if list(among[at : at + len(words)]) == list(words)), None)
+
+
 def grants_to_revoke(named: Iterable[Grant], settings: PluginSettings) -> list[Grant]:
-    """The named grants, each once. A secret takes along every variable and header that it fills."""
+    """The named grants, each once. A secret takes along every other grant that gives its value."""
     grants = []
     for grant in named:
         uses = _uses_of_secret(grant.entry, settings) if grant.key == "secrets" else []
@@ -71,6 +83,7 @@ def grants_to_revoke(named: Iterable[Grant], settings: PluginSettings) -> list[G
 def _uses_of_secret(secret: str, settings: PluginSettings) -> list[Grant]:
     def is_use(grant: Grant) -> bool:
         text = settings.headers[grant.entry][grant.value] if grant.key == "headers" else grant.value
-        return grant == Grant("secrets", secret) or secret in secrets_named_in_text(text)
+        is_named = grant in (Grant("secrets", secret), Grant("argument_secrets", secret))
+        return is_named or secret in secrets_named_in_text(text)
 
     return list(filter(is_use, list_grants(settings)))

@@ -92,6 +92,7 @@ def _check_header_name(name: str) -> str:
 _CHECKS: dict[str, Callable[[str], str]] = {
     "hosts": check_host,
     "secrets": _check_variable_name,
+    "argument_secrets": _check_variable_name,
     "env": _check_variable_name,
     "headers": _check_header_name,
     "powers": _check_power,
