@@ -8,7 +8,9 @@ import trio
 
 from supervisor.kernel import (
     Caller,
+    ChildOptions,
     ChildStatus,
+    DesiredState,
     Event,
     Kernel,
     Progress,
@@ -18,7 +20,7 @@ from supervisor.kernel import (
 )
 from supervisor.kernel.runs.participants import ExtensionError
 from supervisor.kernel.runs.registry import HostTool, RegistrationError
-from supervisor.settings import Sandbox
+from supervisor.settings import Limits, Sandbox
 from supervisor.store import AuditLog, ConfigError, PathLike, SecretStore
 from supervisor.store.desired_state import KernelOptions as KernelOptions
 from supervisor.store.desired_state import read_desired_state
@@ -62,15 +64,21 @@ def open_kernel(
 def assemble(options: KernelOptions) -> Kernel:
     """Read the config and the plugins, and make a kernel that is not running yet."""
     desired, limits, stale_entries = read_desired_state(options)
+    kernel = new_kernel(desired, limits, options.children)
+    for name, diagnostic in stale_entries.items():
+        kernel.add_diagnostic(name, diagnostic)
+    return kernel
+
+
+def new_kernel(desired: DesiredState, limits: Limits, children: ChildOptions) -> Kernel:
+    """Make a kernel that has the audit log and the secrets of the state folder."""
     audit = AuditLog(desired.paths.state, limits.audit_bytes, limits.audit_files)
     storage = Storage(audit, SecretStore(desired.paths.state, os.environ).find)
     try:
-        kernel = Kernel(desired, limits, storage, options.children)
+        kernel = Kernel(desired, limits, storage, children)
     except OSError as error:
         raise ConfigError(str(error)) from None
     audit.on_error = kernel.log_notice
-    for name, diagnostic in stale_entries.items():
-        kernel.add_diagnostic(name, diagnostic)
     return kernel
 
 

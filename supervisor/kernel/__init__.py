@@ -33,6 +33,7 @@ from supervisor.kernel.secrets.masking import Mask
 from supervisor.kernel.secrets.placeholders import secrets_named_in_arguments
 from supervisor.kernel.servers.child import ChildStatus
 from supervisor.kernel.servers.context import ChildOptions
+from supervisor.kernel.servers.start_report import StartReport
 from supervisor.kernel.servers.variables import with_plain_variables
 
 __all__ = [
@@ -55,6 +56,7 @@ __all__ = [
     "ListKind",
     "Mask",
     "Progress",
+    "StartReport",
     "Storage",
     "Tool",
     "ToolResult",

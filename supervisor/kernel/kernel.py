@@ -27,6 +27,7 @@ from supervisor.kernel.runs.runs import Runs
 from supervisor.kernel.servers.child import ChildStatus
 from supervisor.kernel.servers.context import ChildOptions, KernelContext
 from supervisor.kernel.servers.pool import PoolState
+from supervisor.kernel.servers.start_report import StartReport, report_start, wait_for_start
 from supervisor.launch import Launcher
 from supervisor.settings import Limits
 
@@ -327,6 +328,15 @@ class Kernel:
     async def wait_for_first_starts(self, plugins: Collection[str], caller: Caller) -> None:
         """Wait until each server of these plugins has its lists, or has failed once."""
         await self._waiter.wait_for_first_starts(plugins, caller)
+
+    async def start_servers(self, plugin: str, caller: Caller, seconds: float) -> list[StartReport]:
+        """Start a plugin's servers, wait at most `seconds` for them, and say how each fared."""
+        pools = [pool for pool in self._publisher.pools if pool.spec.plugin == plugin]
+        with trio.move_on_after(seconds):
+            async with trio.open_nursery() as nursery:
+                for pool in pools:
+                    nursery.start_soon(wait_for_start, pool, caller)
+        return [await report_start(pool, caller, seconds) for pool in pools]
 
     def registered_tool(self, name: str) -> RegisteredTool | None:
         """The tool of this name, if it can be called now."""
