@@ -110,7 +110,7 @@ SystemCallArchitectures=native
 SystemCallErrorNumber=EPERM
 SystemCallFilter=@system-service @mount @pkey
 SystemCallFilter=~@privileged @resources
-SystemCallFilter=@chown capset pivot_root sethostname seccomp
+SystemCallFilter=@chown capset pivot_root sethostname seccomp pidfd_getfd
 SystemCallFilter=landlock_create_ruleset landlock_add_rule landlock_restrict_self
 """
 

@@ -17,6 +17,7 @@ from supervisor.launch import values
 from supervisor.launch.audit import LaunchAudit
 from supervisor.launch.backend import TierReport
 from supervisor.launch.linux.listeners import EgressSpec
+from supervisor.launch.linux.notifications import Interceptor
 from supervisor.launch.planner import LaunchContext, Planner
 from supervisor.launch.process import OUTPUT_BYTES, JobResult, Process
 from supervisor.launch.tiers import CONFINING_TIERS, TierChooser
@@ -36,6 +37,8 @@ _NO_HOSTS = (
 
 # Finds a server's prepared packages. It blocks. The ExitStack is closed when the process has ended.
 ServerResolver: TypeAlias = Callable[[StdioServer, HostPaths, ExitStack], ResolvedServer]
+# Makes an interceptor that only looks at the calls of a planned launch. It blocks.
+WatcherFactory: TypeAlias = Callable[[LaunchSpec, values.Features], Interceptor]
 
 
 class PluginJob(Struct, frozen=True, kw_only=True):
@@ -81,6 +84,7 @@ class Launcher:
         egress: EgressSpec,
         workspace: str | None,
         resolve: ServerResolver = lambda server, *_: ResolvedServer(server),
+        watch: WatcherFactory | None = None,
     ) -> Process | LaunchFailure:
         """Check everything afresh, and start a plugin's server. The caller must close it."""
 
@@ -89,7 +93,11 @@ class Launcher:
             if planner.roots.get(plugin.name) != plugin.root:
                 raise RefusedError("the plugin was reloaded during the launch", final=True)
             resolved = resolve(server, planner.paths, context.resources)
-            return planner.plan_server(plugin.name, resolved, context)
+            spec = planner.plan_server(plugin.name, resolved, context)
+            if watch and context.features.confines:
+                interceptors = watch(spec, context.features), *spec.interceptors
+                return replace(spec, interceptors=interceptors)
+            return spec
 
         return await self._start(plan, grants, egress)
 

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from supervisor.bundle import Diagnostic, StdioServer
 from supervisor.launch.linux.listeners import EgressSpec
+from supervisor.launch.linux.notifications import Interceptor
 from supervisor.quota.limiter import LimitGuard
 from supervisor.quota.rules import Isolation
 from supervisor.settings import MIB, Tier
@@ -102,6 +103,7 @@ class LaunchSpec(Struct, frozen=True, kw_only=True):
     temp            The child's TMPDIR. If the tier makes it a tmpfs, its size is `temp_bytes`.
     persistent      The folders that outlast the process, and count towards its disk quota.
     guard           Its limits. The launcher adds these and `egress` to what was planned.
+    interceptors    What sees or answers some of its system calls, in this order.
     """
 
     argv: tuple[str, ...]
@@ -118,5 +120,6 @@ class LaunchSpec(Struct, frozen=True, kw_only=True):
     persistent: tuple[str, ...] = ()
     guard: LimitGuard | None = None
     egress: EgressSpec | None = None
+    interceptors: Sequence[Interceptor] = ()
 
     __repr__ = object.__repr__  # `env` may hold secrets.

@@ -8,7 +8,7 @@ import stat
 import tempfile
 import termios
 from collections.abc import Iterator
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
@@ -31,6 +31,7 @@ INTERNET = socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK
 
 CLONE_PARENT, CLONE_NEWUSER = 0x8000, 0x10000000
 SMALL_SEGMENT = 4096
+NEW_LISTENER = 8
 TIOCLINUX = 0x541C
 FIOSETOWN, SIOCSPGRP, F_SETOWN, F_SETOWN_EX = 0x8901, 0x8902, 8, 15
 # FS_IOC_SETFLAGS, FS_IOC_FSSETXATTR, FS_IOC_SETVERSION, FS_IOC_ENABLE_VERITY and
@@ -208,6 +209,31 @@ def compile_filter(spec: FilterSpec) -> bytes:
             bpf.add_rule(pyseccomp.ERRNO(rule.error), call, *map(compare, rule.when))
     for number in NEWER_CALLS:
         bpf.add_rule(pyseccomp.ERRNO(errno.ENOSYS), number)
+    return _export(bpf)
+
+
+def call_number(name: str) -> int:
+    """The number of a system call. It is negative if this architecture has no such call."""
+    import pyseccomp
+
+    return int(pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, name))
+
+
+@functools.lru_cache(maxsize=4)
+def compile_traps(numbers: frozenset[int]) -> bytes:
+    """Compile the filter that makes these calls wait for plugsup. See notifications.py."""
+    import pyseccomp
+
+    bpf = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
+    for number in sorted(numbers):
+        bpf.add_rule(pyseccomp.NOTIFY, number)
+    # Once ours is closed, a listener of the child's own could let the trapped calls go on.
+    has_listener = pyseccomp.Arg(1, pyseccomp.MASKED_EQ, NEW_LISTENER, NEW_LISTENER)
+    bpf.add_rule(pyseccomp.ERRNO(errno.EPERM), "seccomp", has_listener)
+    return _export(bpf)
+
+
+def _export(bpf: Any) -> bytes:
     with tempfile.TemporaryFile() as file:
         bpf.export_bpf(file)
         file.seek(0)

@@ -4,8 +4,9 @@ spawn.py runs it by `python -I -S`, with the arguments FD FAMILY... and an empty
 variable of the plugin's, such as LD_PRELOAD or PYTHONPATH, acts before the confinement.
 
 On the socket FD it sends a greeting, with a new socket of each FAMILY. It then reads its
-instructions, and writes back any error. A successful exec closes FD with nothing written. If
-plugsup died meanwhile, no instructions come, so nothing is left to run as an orphan.
+instructions. If they trap any calls, it sends that filter's listener. It writes back any error, and
+a successful exec closes FD. If plugsup died meanwhile, no instructions come, so nothing is left to
+run as an orphan.
 """
 
 import _socket
@@ -19,6 +20,7 @@ SIGPIPE, SIGXFSZ = 13, 25
 PR_SET_SECCOMP, PR_CAPBSET_DROP, PR_SET_NO_NEW_PRIVS = 22, 24, 38
 LANDLOCK_ADD_RULE, LANDLOCK_RESTRICT_SELF = 445, 446
 MOUNT_SETATTR, MOUNT_ATTR_RDONLY = 442, 1
+SECCOMP_SET_MODE_FILTER, SECCOMP_NEW_LISTENER = 1, 8
 CAPABILITY_VERSION_3 = 0x20080522
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -54,16 +56,22 @@ def add_landlock_rule(ruleset: int, path: str, access: int) -> None:
     check("landlock", libc.syscall(ulong(LANDLOCK_ADD_RULE), ulong(ruleset), ulong(1), rule, None))
 
 
-def load_filter(bpf: bytes) -> None:
-    code = ctypes.create_string_buffer(bpf)
-
+def filter_program(bpf: bytes) -> object:
     class FilterProgram(ctypes.Structure):
         """Linux's struct sock_fprog."""
 
-        _fields_ = (("length", ctypes.c_ushort), ("instructions", ctypes.c_void_p))
+        _fields_ = (("length", ctypes.c_ushort), ("instructions", ctypes.c_char_p))
 
-    program = FilterProgram(len(bpf) // 8, ctypes.addressof(code))
-    check("seccomp", prctl(PR_SET_SECCOMP, 2, ctypes.byref(program)))
+    return ctypes.byref(FilterProgram(len(bpf) // 8, bpf))
+
+
+def trap_calls(control: int, seccomp_call: int, bpf: bytes) -> None:
+    """Load a filter that makes some calls wait for plugsup, and send out its listener."""
+    call = map(ulong, (seccomp_call, SECCOMP_SET_MODE_FILTER, SECCOMP_NEW_LISTENER))
+    listener = libc.syscall(*call, filter_program(bpf))
+    check("seccomp notification", listener)
+    send_fds(control, [listener])
+    os.close(listener)
 
 
 def reopen(path: str, identity: tuple[int, int], flags: int) -> int:
@@ -78,12 +86,16 @@ def reopen(path: str, identity: tuple[int, int], flags: int) -> int:
     return fd
 
 
+def send_fds(control: int, fds: list[int]) -> None:
+    packed = b"".join(bytes(ctypes.c_int(fd)) for fd in fds)
+    channel = _socket.socket(fileno=control)
+    channel.sendmsg([b"\0"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, packed)])
+    channel.detach()
+
+
 def send_greeting(control: int, families: tuple[int, ...]) -> None:
     sockets = [_socket.socket(family) for family in families]
-    fds = b"".join(bytes(ctypes.c_int(listener.fileno())) for listener in sockets)
-    channel = _socket.socket(fileno=control)
-    channel.sendmsg([b"\0"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, fds)])
-    channel.detach()
+    send_fds(control, [listener.fileno() for listener in sockets])
     for listener in sockets:
         listener.close()
 
@@ -103,7 +115,7 @@ def main(control: int, *families: int) -> None:
             add_landlock_rule(ruleset, folder, access)
         check("landlock", libc.syscall(ulong(LANDLOCK_RESTRICT_SELF), ulong(ruleset), None))
     if instructions["filter"]:
-        load_filter(instructions["filter"])
+        check("seccomp", prctl(PR_SET_SECCOMP, 2, filter_program(instructions["filter"])))
 
     os.dup2(instructions["stdin"], 0)
     os.dup2(instructions["stdout"], 1)
@@ -120,6 +132,8 @@ def main(control: int, *families: int) -> None:
         # A script must be run by its path, which is how it finds the files beside it.
         if os.read(fd, 2) != b"#!":
             program = fd
+    if traps := instructions["traps"]:
+        trap_calls(control, *traps)
     for limit, values in instructions["rlimits"].items():
         resource.setrlimit(limit, values)
     try:

@@ -15,6 +15,7 @@ from msgspec import Struct
 from trio.socket import SocketType
 
 from supervisor.egress import proxy_variables
+from supervisor.launch.linux import notifications, seccomp
 from supervisor.launch.process import Process
 from supervisor.launch.toolchain import PYTHON
 from supervisor.launch.values import Features, LaunchSpec, PinnedPath, RefusedError
@@ -89,6 +90,7 @@ async def spawn(
                 env = proxy_variables(proxy_port) | env
             if guard:
                 await trio.to_thread.run_sync(guard.attach, leader.pid, process.pid)
+            trapped = _trapped_calls(spec, process.pid)
             instructions = {
                 "in_namespace": is_wrapped,
                 "read_only_mounts": confinement.read_only_mounts,
@@ -96,6 +98,7 @@ async def spawn(
                 "ruleset": confinement.ruleset,
                 "rules": confinement.rules,
                 "filter": confinement.filter_for(leader.pid) if confinement.filter_for else b"",
+                "traps": _traps(trapped) if trapped else None,
                 "stdin": their_stdin,
                 "stdout": their_stdout,
                 "last_fd": max(passed),
@@ -107,6 +110,11 @@ async def spawn(
                 "env": env,
             }
             await _send_instructions(channel, marshal.dumps(instructions))
+            if trapped:
+                notifications.serve(await _receive_listener(channel), spec.interceptors, trapped)
+            # The shim's exec closes the socket. Any reply is its error.
+            if error := await channel.recv(4096):
+                raise RefusedError(error.decode(errors="replace"))
         except BaseException:
             await process.close()
             raise
@@ -131,13 +139,38 @@ async def _receive_greeting(process: Process, control: SocketType) -> list[socke
 
 
 async def _send_instructions(control: SocketType, instructions: bytes) -> None:
-    """Return once the shim has run exec, which closes the socket. Any reply is its error."""
     unsent = memoryview(instructions)
     while unsent:
         unsent = unsent[await control.send(unsent) :]
     control.shutdown(socket.SHUT_WR)
-    if error := await control.recv(4096):
-        raise RefusedError(error.decode(errors="replace"))
+
+
+def _trapped_calls(spec: LaunchSpec, pid: int) -> dict[int, str]:
+    """The calls that the spec's interceptors want, by number. Refuses if they could not work."""
+    if not spec.interceptors:
+        return {}
+    try:
+        notifications.check_access(pid)
+    except OSError as error:
+        message = f"this host does not let plugsup look into its children ({error.strerror})"
+        raise RefusedError(message, rule=notifications.UNAVAILABLE, final=True) from None
+    names = {name for interceptor in spec.interceptors for name in interceptor.calls}
+    return {number: name for name in names if (number := seccomp.call_number(name)) >= 0}
+
+
+def _traps(trapped: dict[int, str]) -> tuple[int, bytes]:
+    return seccomp.call_number("seccomp"), seccomp.compile_traps(frozenset(trapped))
+
+
+async def _receive_listener(control: SocketType) -> int:
+    reply, ancillary, _, _ = await control.recvmsg(4096, 4096, socket.MSG_CMSG_CLOEXEC)
+    for _, kind, data in ancillary:
+        if kind == socket.SCM_RIGHTS:
+            return memoryview(data).cast("i")[0]
+    error = reply.decode(errors="replace") or "the sandbox ended while it was set up"
+    if error.startswith("seccomp notification"):
+        raise RefusedError(error, rule=notifications.UNAVAILABLE, final=True)
+    raise RefusedError(error)
 
 
 @functools.cache
