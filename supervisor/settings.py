@@ -157,7 +157,7 @@ class Grants(Quota):
 
     @property
     def includes_workspace(self) -> bool:
-        return any(WORKSPACE in path for path in (*self.read, *self.write))
+        return any(WORKSPACE in path for path in (*self.read, *self.write, *self.unix))
 
 
 @frozen
