@@ -2,36 +2,43 @@
 
 A plugin chooses the command's name, and writes its own shebangs, symlinks and `pyvenv.cfg`. So a
 program is "trusted", and may widen the child's view, only where the user put it: in a folder on our
-PATH, or in the store of pyenv, nvm or uv. It is never trusted in a "controlled" folder, which is
+PATH, or in the store of a version manager. It is never trusted in a "controlled" folder, which is
 one that some plugin ships or can write.
 """
 
 import codecs
+import functools
+import glob
 import os
 import re
 import shutil
-import stat
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
 from subprocess import DEVNULL, CompletedProcess, run
 
+from supervisor.launch import installations
 from supervisor.launch.containment import enclosing_folder, is_within
+from supervisor.launch.shims import ANSWER_SECONDS, ShimResolver, UnresolvedShim, node_of_volta_tool
 from supervisor.launch.values import RefusedError
-from supervisor.launch.view import FileView, trace_symlinks
+from supervisor.launch.view import FileView, read_head, trace_symlinks
+from supervisor.text import printable
 
 # Our own Python, outside any venv: the shim needs only the standard library.
 PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
 
 SHELLS = frozenset({"sh", "bash", "dash", "zsh"})
-# We cannot tell which programs a shell script calls, so it gets the usual runtimes.
-RUNTIMES = ("node", "python3", "uv")
+# Any server may start these, and must then get the user's and not the system's.
+RUNTIMES = ("node", "python3")
+# We cannot tell which programs a shell script calls, so it gets the usual ones.
+SCRIPT_RUNTIMES = (*RUNTIMES, "uv", "bun", "deno", "java", "ruby", "php", "dotnet")
 # Programs that run another one in the same folder.
 COMPANIONS = {"uvx": "uv"}
 MAX_INTERPRETERS = 4
 
-_PYENV_SHIM = re.compile(rb'^exec "(/[^"\n]+/pyenv)" exec ', re.MULTILINE)
+# Has a folder for each of RUNTIMES, with a script of that name that only says why it cannot run.
+_UNRESOLVED = os.path.join(os.path.dirname(os.path.realpath(__file__)), "unresolved")
 _VENV_HOME = re.compile(rb"^home\s*=\s*(/.*?)\s*$", re.MULTILINE)
+_PYTHON_NAME = re.compile(r"python[\d.]*t?")
 
 
 class Toolchains:
@@ -44,7 +51,6 @@ class Toolchains:
     def __init__(self, environ: Mapping[str, str], controlled: Sequence[str]) -> None:
         self._environ = environ
         self.controlled = frozenset(map(os.path.normpath, controlled))
-        self._shim_targets: dict[str, str | None] = {}
         self.home = home = os.path.realpath(environ.get("HOME") or os.path.expanduser("~"))
         folders = dict.fromkeys(environ.get("PATH", os.defpath).split(":"))
         absolute = filter(os.path.isabs, folders)
@@ -54,34 +60,39 @@ class Toolchains:
             for prefix in ("/", home, f"{home}/.local", f"{home}/.cargo")
             for suffix in ("", "/bin/..")
         }
-        data = environ.get("XDG_DATA_HOME", f"{home}/.local/share")
-        pyenv = environ.get("PYENV_ROOT", f"{home}/.pyenv") + "/versions"
-        nvm = environ.get("NVM_DIR", f"{home}/.nvm") + "/versions/node"
-        uv = environ.get("UV_PYTHON_INSTALL_DIR", f"{data}/uv/python")
-        self._stores = [os.path.realpath(store) for store in (pyenv, nvm, uv)]
+        self.python_user_base = environ.get("PYTHONUSERBASE") or f"{home}/.local"
+        self._own_environ = {**environ, "PATH": ":".join(self.path)}
+        self._shims = ShimResolver(self._own_environ, home, self.is_exposed)
+        self._nix_closures: dict[str, list[str]] = {}
 
-    def find(self, name: str) -> str | None:
-        """The program that a bare name means on our PATH, looking through pyenv's shims."""
+    def look_up(self, name: str, *, retry: bool = False) -> tuple[str, str | UnresolvedShim] | None:
+        """The folder of our PATH that has a bare name, and the program that it means there."""
         for folder in self.path:
-            program = shutil.which(os.path.join(folder, name))
-            if program and os.path.basename(folder) == "shims":
-                program = self._resolve_shim(program)
-            if program:
-                return program
+            found = shutil.which(os.path.join(folder, name))
+            if program := found and self._shims.resolve(found, retry=retry):
+                return folder, program
         return None
 
+    def find(self, name: str) -> str | None:
+        """The program that a bare name means on our PATH, looking through shims."""
+        _, program = self.look_up(name) or (None, None)
+        return program if isinstance(program, str) else None
+
     def require(self, name: str) -> str:
-        """Like `find`, but raises RefusedError if the program is not installed."""
-        if program := self.find(name):
-            return program
-        raise RefusedError(f"{name!r} is not installed. PATH searched: {':'.join(self.path)}")
+        """Like `find`, but raises RefusedError with the cause if there is no such program."""
+        _, program = self.look_up(name, retry=True) or (None, None)
+        if isinstance(program, UnresolvedShim):
+            raise RefusedError(program.reason)
+        if program is None:
+            raise RefusedError(f"{name!r} is not installed. PATH searched: {':'.join(self.path)}")
+        return program
 
     def query(self, argv: Sequence[str | bytes], timeout: float) -> CompletedProcess[bytes]:
         """Run a program of the user's, unconfined, to learn how it is set up.
 
         It runs in "/", so that no plugin's files, such as a .python-version, have a say.
         """
-        env = {**self._environ, "PATH": ":".join(self.path)}
+        env = self._own_environ
         return run(argv, cwd="/", env=env, stdin=DEVNULL, capture_output=True, timeout=timeout)
 
     def is_controlled(self, real: str) -> bool:
@@ -92,58 +103,139 @@ class Toolchains:
         real, links = trace_symlinks(path)
         return any(map(self.is_controlled, [*links, real]))
 
+    def is_exposed(self, path: str) -> bool:
+        """Whether a plugin controls a path, the way to it, or anything inside it."""
+        real, links = trace_symlinks(path)
+        holds_controlled = any(is_within(folder, real) for folder in self.controlled)
+        return holds_controlled or any(map(self.is_controlled, [*links, real]))
+
     def is_trusted(self, program: str) -> bool:
         """Whether the user put the program where it is: on our PATH, or in a version store."""
         folder = os.path.realpath(os.path.dirname(program))
         is_on_path = folder in map(os.path.realpath, self.path)
-        is_in_store = os.path.basename(folder) == "bin" and self._in_store(folder)
-        return (is_on_path or is_in_store) and not self.is_controlled(folder)
+        return (is_on_path and not self.is_controlled(folder)) or self.is_stored_version(folder)
+
+    def is_stored_version(self, real: str) -> bool:
+        """Whether a folder is the `bin` of a runtime that a version manager installed."""
+        is_bin = os.path.basename(real) == "bin"
+        return is_bin and self._in_store(real) and not self.is_controlled(real)
 
     def is_toolchain_link(self, link: str) -> bool:
         """Whether a symlink is part of a toolchain. The target of any other must stay private."""
         return self.is_trusted(link) or self._in_store(link)
 
+    def add_own_python(self, view: FileView) -> None:
+        """Add the Python that plugsup runs on, which every child starts as."""
+        view.add(PYTHON)
+        for prefix in {sys.base_prefix, sys.base_exec_prefix}:
+            for libraries in {"lib", sys.platlibdir}:
+                view.add(os.path.join(prefix, libraries))
+        if homebrew := installations.homebrew_of(os.path.dirname(PYTHON)):
+            installations.add_homebrew(homebrew, view)
+        if package := installations.nix_package_of(PYTHON):
+            self.add_nix_package(package, view)
+
+    def add_nix_package(self, package: str, view: FileView) -> None:
+        """Add a package and all that it refers to. The rest of a store has copies of projects."""
+        if package not in self._nix_closures:
+            self._nix_closures[package] = self._nix_closure(package)
+        for path in self._nix_closures[package]:
+            view.add(path)
+
+    def browsers(self) -> dict[str, str]:
+        """The real folders of the user's downloaded browsers, by their names in a HOME."""
+        found = installations.downloaded_browsers(self._environ, self.home).items()
+        return {name: os.path.realpath(path) for name, path in found if not self.is_exposed(path)}
+
+    @functools.cached_property
+    def homebrews(self) -> list[str]:
+        """The prefix of each Homebrew that has a folder on our PATH."""
+        prefixes = (installations.homebrew_of(os.path.realpath(folder)) for folder in self.path)
+        return sorted({one for one in prefixes if one and one not in self.shared_prefixes})
+
+    def _nix_closure(self, package: str) -> list[str]:
+        store = os.path.dirname(package)
+        if not os.path.lexists(f"{os.path.dirname(store)}/var/nix"):
+            return [store]  # Nix is not installed, so this is one closure, as in an image.
+        nix = shutil.which("nix-store", path=":".join([*self.path, *installations.NIX_PROGRAMS]))
+        if not nix or self.is_reached_through_controlled(nix):
+            raise RefusedError(f"only nix-store knows what {package} needs. Put it on the PATH")
+        answer = self.query([nix, "--query", "--requisites", package], ANSWER_SECONDS)
+        if answer.returncode:
+            said = printable(os.fsdecode(answer.stderr.strip())[:200])
+            raise RefusedError(f"nix-store cannot say what {package} needs: {said}")
+        paths = os.fsdecode(answer.stdout).splitlines()
+        # A package may be a symlink, to anywhere.
+        return [path for path in paths if os.path.dirname(os.path.realpath(path)) == store]
+
+    @functools.cached_property
+    def _stores(self) -> list[str]:
+        return installations.version_stores(self._environ, self.home)
+
     def _in_store(self, path: str) -> bool:
         return any(is_within(path, store) for store in self._stores)
 
-    def _resolve_shim(self, shim: str) -> str | None:
-        """The program that a shim of pyenv would run. Any other shim is returned as it is."""
-        if shim not in self._shim_targets:
-            program: str | None = shim
-            if pyenv := _PYENV_SHIM.search(_read_head(shim)):
-                answer = self.query([pyenv[1], "which", os.path.basename(shim)], timeout=30)
-                program = os.fsdecode(answer.stdout.rstrip(b"\n")) or None
-            self._shim_targets[shim] = program
-        return self._shim_targets[shim]
-
 
 class ViewBuilder:
-    """Builds one command's `view` of the file system, and the folders for its PATH.
+    """Builds one command's `view` of the file system, its PATH, and its toolchain's variables.
 
     It starts from the system's view, and "follows" a program: it adds the program's installation,
     then its interpreter's, and so on.
     """
 
     def __init__(self, toolchains: Toolchains, system: FileView) -> None:
-        self.view = system.copy()
         self._toolchains = toolchains
         self._system = system
-        self._search_path: list[str] = []
+        self.view = system.copy()
+        # The names in the child's HOME that are to lead to parts of the view.
+        self.home_links: dict[str, str] = {}
+        self._preferred: list[str] = []
+        # The folders of followed programs, each with the folder of our PATH that led to it.
+        self._found_through: dict[str, str] = {}
         self._followed: set[str] = set()
+        self._variables: dict[str, str] = {}
 
     @property
     def path(self) -> list[str]:
-        system = [f for f in self._toolchains.path if self._system.shows(os.path.realpath(f))]
-        return list(dict.fromkeys([*self._search_path, *system, "/usr/bin", "/bin"]))
+        """The folders that the child can see, in the order of our own PATH."""
+        folders = self._preferred.copy()
+        for ours in self._toolchains.path:
+            folders += [found for found, through in self._found_through.items() if through == ours]
+            if self.view.shows(real := os.path.realpath(ours)):
+                folders.append(ours if self._system.shows(real) else real)
+        return list(dict.fromkeys([*folders, "/usr/bin", "/bin"]))
+
+    def variables(self, child_home: str) -> dict[str, str]:
+        """The variables by which the followed programs find their packages."""
+        variables = self._variables.copy()
+        if "PYTHONUSERBASE" in variables and glob.glob(".local/lib/python*", root_dir=child_home):
+            del variables["PYTHONUSERBASE"]  # The child has installed packages of its own.
+        return variables
+
+    def prefer(self, search_path: str) -> None:
+        """Look first in those folders of a server's own PATH that are versions in a store."""
+        toolchains = self._toolchains
+        for folder in filter(os.path.isabs, search_path.split(":")):
+            real, links = trace_symlinks(folder)
+            if toolchains.is_stored_version(real) and all(map(toolchains.is_toolchain_link, links)):
+                self._preferred.append(folder)
 
     def follow_name(self, name: str, depth: int = 0) -> str:
         """Follow the program that a bare name means on our PATH, and return its path."""
-        program = self._toolchains.require(name)
-        folder = os.path.dirname(program)
-        if not self._system.shows(os.path.realpath(folder)):
-            self._search_path.append(folder)
+        if not (program := self._find_preferred(name)):
+            program = self._toolchains.require(name)
+            self._put_on_path(program, name)
+        if node := node_of_volta_tool(program):
+            self._preferred.append(os.path.dirname(node))
         self.follow(program, trusted=True, depth=depth)
         return program
+
+    def add_subprocesses(self) -> None:
+        """Add what any server may start later on: the user's runtimes and downloaded browsers."""
+        self._follow_runtimes(RUNTIMES, depth=0)
+        self.home_links = self._toolchains.browsers()
+        for browser in self.home_links.values():
+            self.view.add(browser)
 
     def follow_chosen(self, program: str) -> str:
         """Follow a name or path that plugsup chose, and return the program's path.
@@ -171,19 +263,53 @@ class ViewBuilder:
             for link in filter(toolchains.is_toolchain_link, links):
                 self.view.links[link] = links[link]
             self._add_installation(real, depth)
-        elif not (toolchains.is_controlled(real) or self._system.shows(real)):
+        elif not (toolchains.is_controlled(real) or self.view.shows(real)):
             return
         name = os.path.basename(program)
+        if _PYTHON_NAME.fullmatch(name):
+            self._add_user_packages(program, real)
         if name in COMPANIONS:
             companion = os.path.join(os.path.dirname(real), COMPANIONS[name])
             self.follow(companion, trusted=trusted, depth=depth + 1)
         if name in SHELLS:
-            for runtime in filter(self._toolchains.find, RUNTIMES):
-                self.follow_name(runtime, depth + 1)
+            self._follow_runtimes(SCRIPT_RUNTIMES, depth + 1)
         self._follow_shebang(real, depth + 1)
 
+    def _follow_runtimes(self, names: Sequence[str], depth: int) -> None:
+        """Follow those of `names` that the user has, and add all of Homebrew.
+
+        If one of RUNTIMES is a shim that stands for no program, a script that says so takes its
+        place. The command may never start it, but must not get the system's instead.
+        """
+        for homebrew in self._toolchains.homebrews:
+            self._add_homebrew(homebrew)
+        for program in ("/bin/sh", "/usr/bin/env"):  # On NixOS these are links into the store.
+            if not self.view.shows(real := os.path.realpath(program)):
+                self.follow(program, trusted=True, depth=depth)
+                self._preferred.append(os.path.dirname(real))
+        for name in names:
+            folder, found = self._toolchains.look_up(name) or ("", None)
+            if isinstance(found, str) or self._find_preferred(name):
+                self.follow_name(name, depth)
+            elif isinstance(found, UnresolvedShim) and name in RUNTIMES:
+                self.view.add(f"{_UNRESOLVED}/{name}")
+                self._found_through[f"{_UNRESOLVED}/{name}"] = folder
+                self._variables[f"PLUGSUP_NO_{name.upper()}"] = found.reason
+
+    def _find_preferred(self, name: str) -> str | None:
+        return shutil.which(name, path=":".join(self._preferred)) if self._preferred else None
+
+    def _put_on_path(self, program: str, name: str) -> None:
+        """Give a program's folder the place in PATH at which its name was found."""
+        folder = os.path.dirname(program)
+        if folder in self._toolchains.path:
+            self._found_through.setdefault(folder, folder)
+        elif not self._system.shows(os.path.realpath(folder)):
+            through, _ = self._toolchains.look_up(name) or (folder, None)
+            self._found_through.setdefault(folder, through)
+
     def _follow_shebang(self, script: str, depth: int) -> None:
-        line = _read_head(script).partition(b"\n")[0]
+        line = read_head(script).partition(b"\n")[0]
         words = [os.fsdecode(word) for word in line[2:].split()]
         if line.startswith(codecs.BOM_UTF8 + b"#!"):
             raise RefusedError(f"{script} starts with a BOM, which hides its #! line. Remove it")
@@ -203,30 +329,57 @@ class ViewBuilder:
             self.follow(interpreter, trusted=trusted, depth=depth)
 
     def _add_installation(self, program: str, depth: int) -> None:
-        folder = os.path.dirname(program)
-        prefix = os.path.dirname(folder)
-        if "/node_modules/" in program:
+        toolchains, folder = self._toolchains, os.path.dirname(program)
+        is_in_bin = os.path.basename(folder) == "bin"
+        prefix = os.path.dirname(folder) if is_in_bin else folder
+        if package := installations.nix_package_of(program):
+            toolchains.add_nix_package(package, self.view)
+        elif "/node_modules/" in program:
             self.view.add(program.partition("/node_modules/")[0] + "/node_modules")
-        elif os.path.basename(folder) == "bin" and prefix not in self._toolchains.shared_prefixes:
-            self.view.add_prefix(prefix)
-            self._add_venv(folder, depth)
+        elif prefix not in toolchains.shared_prefixes and not self._system.shows(program):
+            if is_in_bin:
+                self.view.add_prefix(prefix)
+                self._add_venv(folder, depth)
+            if environment := installations.conda_environment_of(program):
+                self.view.add_prefix(environment)
+            self._add_layouts(prefix, depth)
+            # Whatever was built where Homebrew is, such as pyenv's Python, may load its libraries.
+            for homebrew in filter(
+                None, {*toolchains.homebrews, installations.homebrew_of(folder)}
+            ):
+                self._add_homebrew(homebrew)
         self.view.add(program)
+
+    def _add_layouts(self, prefix: str, depth: int) -> None:
+        for layout in installations.LAYOUTS:
+            if os.path.exists(f"{prefix}/{layout.marker}"):
+                layout.add(prefix, self.view)
+                if layout.variable:
+                    name, template = layout.variable
+                    self._variables.setdefault(name, template.format(prefix))
+                if layout.runtime:
+                    self._follow_runtimes([layout.runtime], depth + 1)
+
+    def _add_homebrew(self, prefix: str) -> None:
+        if prefix not in self._toolchains.shared_prefixes and not self.view.shows(
+            f"{prefix}/Cellar"
+        ):
+            installations.add_homebrew(prefix, self.view)
+
+    def _add_user_packages(self, python: str, real: str) -> None:
+        """Add what `pip install --user` installed for a Python, unless that is a venv's."""
+        if os.path.exists(f"{os.path.dirname(os.path.dirname(python))}/pyvenv.cfg"):
+            return
+        base = self._toolchains.python_user_base
+        for folder in installations.user_site_packages(real, base):
+            if not self._toolchains.is_exposed(folder):
+                self.view.add(folder)
+                self._variables["PYTHONUSERBASE"] = base
 
     def _add_venv(self, folder: str, depth: int) -> None:
         """If `folder` is the `bin` of a venv, add the venv and its base Python."""
         venv = os.path.dirname(folder)
-        base = _VENV_HOME.search(_read_head(os.path.join(venv, "pyvenv.cfg")))
+        base = _VENV_HOME.search(read_head(os.path.join(venv, "pyvenv.cfg")))
         if base and venv not in self._toolchains.shared_prefixes:
             self.view.add_prefix(venv)
             self.follow(os.path.join(os.fsdecode(base[1]), "python3"), trusted=True, depth=depth)
-
-
-def _read_head(path: str) -> bytes:
-    """The start of a regular file. Anything else gives nothing, and is not opened for reading."""
-    with suppress(OSError), ExitStack() as fds:
-        fd = os.open(path, os.O_PATH)
-        fds.callback(os.close, fd)
-        if stat.S_ISREG(os.fstat(fd).st_mode):
-            with open(f"/proc/self/fd/{fd}", "rb") as file:
-                return file.read(4096)
-    return b""

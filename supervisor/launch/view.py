@@ -9,7 +9,7 @@ import os
 import re
 import stat
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from msgspec import Struct
 
@@ -101,6 +101,17 @@ def _read_link(link: str) -> str | None:
         return None
 
 
+def read_head(path: str) -> bytes:
+    """The start of a regular file. Anything else gives nothing, and is not opened for reading."""
+    with suppress(OSError), ExitStack() as fds:
+        fd = os.open(path, os.O_PATH)
+        fds.callback(os.close, fd)
+        if stat.S_ISREG(os.fstat(fd).st_mode):
+            with open(f"/proc/self/fd/{fd}", "rb") as file:
+                return file.read(4096)
+    return b""
+
+
 class FileView(Struct):
     """A set of files and folders to show to a child.
 
@@ -175,12 +186,12 @@ class SystemFiles:
     def view(self) -> FileView:
         if self._latest:
             view, stamps = self._latest
-            if all(_changed_at(path) == stamp for path, stamp in stamps.items()):
+            if all(changed_at(path) == stamp for path, stamp in stamps.items()):
                 return view.copy()
         programs, settings = self._find(SYSTEM_PATTERNS), self._find(SETTINGS_PATTERNS)
         watched = {f"{self._root}/etc", f"{self._root}/opt"}
         watched.update(map(os.path.dirname, programs + settings), *map(_tree, settings))
-        stamps = {path: _changed_at(path) for path in watched}
+        stamps = {path: changed_at(path) for path in watched}
         view = FileView()
         for path in programs:
             view.add(path)
@@ -194,7 +205,8 @@ class SystemFiles:
         return [path for pattern in patterns for path in sorted(glob.glob(root + pattern))]
 
 
-def _changed_at(path: str) -> int | None:
+def changed_at(path: str) -> int | None:
+    """When a file or folder last changed, or None if it is absent."""
     with suppress(OSError):
         return os.stat(path).st_ctime_ns
     return None

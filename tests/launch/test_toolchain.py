@@ -34,7 +34,7 @@ def python_under(prefix):
 
 def pyenv(home):
     real = python_under(home / ".pyenv/versions/3.99")
-    answer = f'#!/bin/sh\n[ "$PWD $1 $2" = "/ which python3" ] && echo "{real}"'
+    answer = f'#!/bin/sh\n[ "$PWD $1 $2" = "$HOME which python3" ] && echo "{real}"'
     manager = write(home / ".pyenv/libexec/pyenv", answer, 0o755)
     write(home / ".pyenv/shims/python3", f'#!/bin/sh\nexec "{manager}" exec python3 "$@"', 0o755)
     return [home / ".pyenv/shims"], "./puppet.py", [home / ".pyenv/version"]
@@ -176,7 +176,8 @@ async def test_we_run_nothing_of_a_plugins_even_from_our_own_path(
     write(manager, manager.read_text().replace("/bin/sh", "/usr/bin/env sh"), 0o755)
     root, canary = bench.plugin(), bench.folder / "canary"
     folder = (root if in_plugin else bench.folder) / ".venv/bin"
-    write(folder / program, f"#!/bin/sh\n: > '{canary}'", 0o755)
+    hand_over = 'exec /bin/sh "$@"' if program == "sh" else ""
+    write(folder / program, f"#!/bin/sh\n: > '{canary}'\n{hand_over}", 0o755)
     monkeypatch.setenv("PATH", f"{folder}:{shims}:{os.environ['PATH']}")
     async with open_kernel(root) as kernel:
         assert (await kernel.call_tool("p__run")).text == "run"
