@@ -22,6 +22,7 @@ _IS_CHECKOUT = os.path.exists(os.path.join(PACKAGE_FOLDER, "..", "pyproject.toml
 BUNDLED_FOLDER = os.path.join(PACKAGE_FOLDER, "plugins")
 if _IS_CHECKOUT and not os.path.exists(BUNDLED_FOLDER):
     BUNDLED_FOLDER = os.path.join(os.path.dirname(PACKAGE_FOLDER), "plugins")
+PROFILES_FOLDER = os.path.join(os.path.dirname(BUNDLED_FOLDER), "profiles")
 
 
 def is_bundled(root: str) -> bool:
@@ -36,6 +37,7 @@ class HostPaths(Struct, frozen=True):
     data_dir      The parent of plugins' data folders, if the user chose one. It has no symlink.
     workspace     What `${WORKSPACE}` stands for.
     plugins       The folder of every plugin that is configured or named, loaded or not.
+    generated     The folders of the plugins that `add` and `import` wrote around a server.
     write_grants  The write grants of all those plugins.
     followed      Other paths that plugsup follows, as the user wrote them.
     protected     What else no child may replace: plugsup's socket, its units, and bubblewrap.
@@ -47,6 +49,7 @@ class HostPaths(Struct, frozen=True):
     workspace: str | None = None
     config_files: tuple[str, ...] = ()
     plugins: tuple[str, ...] = ()
+    generated: tuple[str, ...] = ()
     write_grants: tuple[str, ...] = ()
     followed: tuple[str, ...] = ()
     protected: tuple[str, ...] = ()

@@ -4,7 +4,9 @@ To "pin" a path is to open it with O_PATH. The descriptor keeps naming the same 
 renamed or replaced afterwards.
 """
 
+import errno
 import os
+import stat
 from collections.abc import Container
 from contextlib import ExitStack
 
@@ -56,6 +58,28 @@ def pin_inside(
         if is_within(pinned.path, folder.path):
             return pinned
     raise _escape(f"{what} leads outside {folder.path}. Put a copy inside, in place of the symlink")
+
+
+def read_regular_file(path: str, limit: int, folder: int | None = None) -> bytes:
+    """Read a file that a plugin may have replaced with a symlink, a FIFO or a huge one.
+
+    Raises OSError for all of those. `path` may be relative to the open `folder`.
+    """
+    fd = os.open(path, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+    try:
+        return read_pinned_file(PinnedPath(path, fd), limit)
+    finally:
+        os.close(fd)
+
+
+def read_pinned_file(pinned: PinnedPath, limit: int) -> bytes:
+    """Raises OSError unless it is a regular file of at most `limit` bytes."""
+    status = os.fstat(pinned.fd)
+    if not stat.S_ISREG(status.st_mode) or status.st_size > limit:
+        raise OSError(errno.EINVAL, "not a small regular file", pinned.path)
+    # Without O_NONBLOCK, a lease on the file would keep us waiting.
+    with open(os.open(f"/proc/self/fd/{pinned.fd}", os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        return file.read(limit)
 
 
 def _escape(message: str) -> RefusedError:

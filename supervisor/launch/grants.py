@@ -16,7 +16,7 @@ from supervisor.launch import folders
 from supervisor.launch.containment import is_within, overlaps, pin_exactly
 from supervisor.launch.values import Features, PinnedPath, RefusedError, config_refusal
 from supervisor.launch.view import system_view, trace_symlinks
-from supervisor.layout import BUNDLED_FOLDER, PACKAGE_FOLDER, HostPaths
+from supervisor.layout import BUNDLED_FOLDER, PACKAGE_FOLDER, PROFILES_FOLDER, HostPaths
 from supervisor.settings import WORKSPACE, Grants
 
 # Through these a child would reach other processes, or the hardware.
@@ -25,12 +25,16 @@ _GRANT_LESS = "Grant a narrower folder"
 
 
 class OpenedGrants(Struct, frozen=True):
-    """A plugin's path grants, checked and pinned. The fields mean what they do in `LaunchSpec`."""
+    """A plugin's path grants, checked and pinned.
+
+    `real_paths` says where each grant leads. The other fields mean what they do in `LaunchSpec`.
+    """
 
     readable: tuple[PinnedPath, ...] = ()
     writable: tuple[PinnedPath, ...] = ()
     hidden: tuple[str, ...] = ()
     links: Mapping[str, str] = {}
+    real_paths: Mapping[str, str] = {}
 
 
 class GrantChecker:
@@ -44,6 +48,7 @@ class GrantChecker:
         self._paths = paths
         self._system = system_view()
         self._links: dict[str, str] = {}
+        self._real_paths: dict[str, str] = {}
         self._home = os.path.realpath(os.path.expanduser("~"))
         owners = folders.recorded_owners(paths)
         owners |= {paths.data_path(name, root): root for name, root in roots.items()}
@@ -65,6 +70,7 @@ class GrantChecker:
             writable=tuple(_pin_grant(path, fds) for path in writable),
             hidden=tuple(sorted(set(hidden))),
             links=self._links,
+            real_paths=self._real_paths,
         )
 
     def writable_by_plugins(self) -> list[str]:
@@ -82,7 +88,7 @@ class GrantChecker:
     def check_write(self, grant: str) -> str:
         """Return the real path of a write grant, if it may be given."""
         path, paths = self._resolve("write", grant), self._paths
-        code = (PACKAGE_FOLDER, BUNDLED_FOLDER, sys.prefix, sys.base_prefix)
+        code = (PACKAGE_FOLDER, BUNDLED_FOLDER, PROFILES_FOLDER, sys.prefix, sys.base_prefix)
         off_limits = {
             "plugsup's config, secrets and state": [*self._private, *paths.config_files],
             "a plugin's folder": self._roots,
@@ -141,10 +147,7 @@ class GrantChecker:
 
     def _resolve(self, kind: str, grant: str) -> str:
         """Return a grant's real path, after the checks that read and write grants share."""
-        path = grant
-        if is_within(grant, WORKSPACE):
-            path = find_workspace(self._paths.workspace) + grant.removeprefix(WORKSPACE)
-        real, links = trace_symlinks(path)
+        real, links = trace_symlinks(fill_workspace(grant, self._paths.workspace))
         for link in links:
             if self._could_be_planted(link):
                 message = f"passes through the symlink {link}, which a plugin could have made"
@@ -153,6 +156,7 @@ class GrantChecker:
             if overlaps(real, folder):
                 raise _refused(kind, grant, f"overlaps {folder}")
         self._links |= links
+        self._real_paths[grant] = real
         return real
 
     def _could_be_planted(self, link: str) -> bool:
@@ -174,6 +178,13 @@ def find_workspace(workspace: str | None) -> str:
         message = f"{WORKSPACE} would be {workspace or 'nothing'}, which is no project"
         raise config_refusal(f"{message}. Name one with --workspace")
     return workspace
+
+
+def fill_workspace(path: str, workspace: str | None) -> str:
+    """Fill in the WORKSPACE that a path may begin with. Raises RefusedError if there is none."""
+    if is_within(path, WORKSPACE):
+        return find_workspace(workspace) + path.removeprefix(WORKSPACE)
+    return path
 
 
 def _outermost(paths: Iterable[str]) -> list[str]:

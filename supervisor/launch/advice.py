@@ -1,0 +1,53 @@
+"""Say what else a plugin must be granted for its path grants to be of use. This grants nothing."""
+
+import os
+import shlex
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+
+from supervisor.launch.containment import enclosing_folder, pin_exactly
+from supervisor.launch.databases import is_database
+from supervisor.launch.grants import fill_workspace
+from supervisor.launch.repositories import git_folder_of
+from supervisor.launch.values import RefusedError
+from supervisor.settings import Grants
+
+
+def advise_on_grants(
+    grants: Grants, workspace: str | None, cli_name: str, *, serves_journals: bool = True
+) -> Iterator[str]:
+    """Yield a sentence, with its remedy, for each grant that is not enough. Blocks on the disk."""
+    if grants.is_unconfined:
+        return
+    writable = set(_real_paths(grants.write, workspace))
+    readable = writable | set(_real_paths(grants.read, workspace))
+    for path in sorted(readable):
+        is_writable = enclosing_folder(path, writable) is not None
+        granted, option = (writable, "--write") if is_writable else (readable, "--read")
+        command = f"plugsup grant {cli_name} {option}"
+        if (needed := git_folder_of(path)) and not enclosing_folder(needed, granted):
+            remedy = f"For git to work there: {command} {shlex.quote(needed)}"
+            yield f"{path} keeps its history in {needed}, which is not granted. {remedy}"
+        folder = os.path.dirname(path)
+        has_journal = enclosing_folder(folder, granted) or (is_writable and serves_journals)
+        if not has_journal and _is_database(path):
+            cause = "this host lets plugsup serve no journal" if is_writable else "it is read-only"
+            remedy = f"{command} {shlex.quote(folder)}"
+            if enclosing_folder(os.path.realpath(os.path.expanduser("~")), {folder}):
+                remedy = "move the database into a folder of its own, and grant that"
+            yield (
+                f"the database {path} comes without its journal, since {cause}, so it may fail to"
+                f" open, or lack the latest changes. To mend that: {remedy}"
+            )
+
+
+def _real_paths(grants: tuple[str, ...], workspace: str | None) -> Iterator[str]:
+    for grant in grants:
+        with suppress(RefusedError):
+            yield os.path.realpath(fill_workspace(grant, workspace))
+
+
+def _is_database(path: str) -> bool:
+    with suppress(OSError, RefusedError), ExitStack() as fds:
+        return is_database(pin_exactly(path, fds).fd, path)
+    return False
