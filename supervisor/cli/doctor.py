@@ -44,6 +44,10 @@ def doctor(as_json: bool) -> int:
                 say(f"  {sign} {strength} limits: {', '.join(names)}")
         if report.remedy:
             say(f"  To get it: {report.remedy}")
+        if report.commands:
+            # Not indented, so that they can be pasted.
+            for line in ("", *report.commands):
+                say(line)
     say("")
     say("Landlock ABI {landlock_abi}; config {config}; state {state}".format_map(host))
     return 0 if chosen else 1

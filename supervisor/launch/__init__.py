@@ -27,6 +27,7 @@ from supervisor.launch.audit import LaunchAudit
 from supervisor.launch.grants import GrantChecker, find_workspace
 from supervisor.launch.launcher import Launcher, PluginJob, report_tiers
 from supervisor.launch.process import ExitStatus, JobResult, Process
+from supervisor.launch.sockets import SocketChecker
 from supervisor.launch.values import Job, LaunchFailure, RefusedError, ResolvedServer
 
 __all__ = [
@@ -41,6 +42,7 @@ __all__ = [
     "Process",
     "RefusedError",
     "ResolvedServer",
+    "SocketChecker",
     "find_workspace",
     "report_tiers",
 ]

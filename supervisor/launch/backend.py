@@ -8,6 +8,7 @@ import trio
 from msgspec import Struct
 
 from supervisor.launch.process import Process
+from supervisor.launch.toolchain import Toolchains
 from supervisor.launch.values import Features, LaunchSpec, RefusedError
 from supervisor.settings import Tier
 
@@ -19,7 +20,8 @@ class TierReport(Struct, frozen=True):
     """What `plugsup doctor` says about one tier. The fields are the keys of its JSON.
 
     An available tier has `enforces`, `gaps`, and `limits`, which says whether each limit would be
-    "hard" or "soft". An unavailable one has the reason in `fault`, and a `remedy`.
+    "hard" or "soft". An unavailable one has the reason in `fault`, and a `remedy`, which may go
+    on with `commands`, the lines of a shell script.
     """
 
     tier: Tier
@@ -29,6 +31,7 @@ class TierReport(Struct, frozen=True):
     fault: str | None = None
     remedy: str | None = None
     limits: Mapping[str, str] = {}
+    commands: tuple[str, ...] = ()
 
 
 class Backend(ABC):
@@ -40,6 +43,9 @@ class Backend(ABC):
 
     features: Features
     programs: tuple[str, ...] = ()
+
+    def __init__(self, toolchains: Toolchains) -> None:  # noqa: B027
+        """`toolchains` is where to look for `programs`."""
 
     @abstractmethod
     async def start(self, spec: LaunchSpec, resources: ExitStack) -> Process:

@@ -11,7 +11,7 @@ import trio
 from msgspec import Struct
 from msgspec.structs import replace
 
-from supervisor.bundle import Plugin, StdioServer
+from supervisor.bundle import Plugin, RemoteServer, StdioServer
 from supervisor.bundle.stdio import parse_program
 from supervisor.launch import values
 from supervisor.launch.audit import LaunchAudit
@@ -20,6 +20,7 @@ from supervisor.launch.linux.listeners import EgressSpec
 from supervisor.launch.linux.notifications import Interceptor
 from supervisor.launch.planner import LaunchContext, Planner
 from supervisor.launch.process import OUTPUT_BYTES, JobResult, Process
+from supervisor.launch.sockets import SocketChecker
 from supervisor.launch.tiers import CONFINING_TIERS, TierChooser
 from supervisor.launch.values import Job, LaunchFailure, LaunchSpec, RefusedError, ResolvedServer
 from supervisor.layout import HostPaths
@@ -33,6 +34,10 @@ LAUNCHES_AT_ONCE = 8
 _NO_HOSTS = (
     "`hosts` needs the namespace tier: the {} tier gives no network or all of it. "
     'See `plugsup doctor`, or grant all of it with network = "host"'
+)
+_ONLY_REMOTE = (
+    "{}'s hosts serve only its remote servers: in the {} tier its local ones get no network. "
+    "See `plugsup doctor`"
 )
 
 # Finds a server's prepared packages. It blocks. The ExitStack is closed when the process has ended.
@@ -94,12 +99,15 @@ class Launcher:
                 raise RefusedError("the plugin was reloaded during the launch", final=True)
             resolved = resolve(server, planner.paths, context.resources)
             spec = planner.plan_server(plugin.name, resolved, context)
+            if context.grants.unix and context.features.confines:
+                checker = SocketChecker(planner.paths, planner.roots)
+                spec = checker.add_to(spec, context.grants.unix, context.fds)
             if watch and context.features.confines:
                 interceptors = watch(spec, context.features), *spec.interceptors
                 return replace(spec, interceptors=interceptors)
             return spec
 
-        return await self._start(plan, grants, egress)
+        return await self._start(plan, grants, egress, plugin)
 
     async def run(
         self,
@@ -147,7 +155,11 @@ class Launcher:
         return await self.launch(job.plugin, server, grants, egress, job.workspace)
 
     async def _start(
-        self, plan: Callable[[LaunchContext], LaunchSpec], grants: Grants, egress: EgressSpec | None
+        self,
+        plan: Callable[[LaunchContext], LaunchSpec],
+        grants: Grants,
+        egress: EgressSpec | None,
+        plugin: Plugin | None = None,
     ) -> Process | LaunchFailure:
         """Choose a tier, plan, admit and start: the steps in this package's docstring."""
 
@@ -162,7 +174,9 @@ class Launcher:
             features = backend.features
             is_isolated = features.confines and grants.network != "host"
             if is_isolated and grants.hosts and not features.filters_hosts:
-                raise values.config_refusal(_NO_HOSTS.format(features.tier))
+                if not (plugin and any(isinstance(s, RemoteServer) for s in plugin.servers)):
+                    raise values.config_refusal(_NO_HOSTS.format(features.tier))
+                self.tiers.notify(_ONLY_REMOTE.format(plugin.name, features.tier))
             if not (is_isolated and features.filters_hosts):
                 egress = None
             async with self._launching:

@@ -38,7 +38,7 @@ class TierChooser:
         self.backends = {tier: make(planner.toolchains) for tier, make in BACKENDS.items()}
         self._planner = planner
         self._ever_controlled = planner.toolchains.controlled
-        self._notify = cache(on_notice)  # So that each notice is given once.
+        self.notify = cache(on_notice)  # So that each notice is given once.
         self._errors: dict[Tier, str | None] = {}
         self._retry_at: dict[Tier, float] = {}
         self._retries: dict[Tier, trio.Event] = {}
@@ -55,12 +55,12 @@ class TierChooser:
         candidates = CONFINING_TIERS if sandbox == "auto" else [sandbox]
         for tier in candidates:
             if tier not in CONFINING_TIERS:
-                self._notify("the sandbox is off, as asked: such a plugin has all of your rights")
+                self.notify("the sandbox is off, as asked: such a plugin has all of your rights")
             elif error := await self.probe(tier, candidates):
                 errors.append(f"the {tier} tier is unavailable ({error})")
                 continue
             if errors:
-                self._notify(f"{errors[0]}; using the {tier} tier. See `plugsup doctor`")
+                self.notify(f"{errors[0]}; using the {tier} tier. See `plugsup doctor`")
             return self.backends[tier]
         message = f"no sandbox: {' and '.join(errors)}. {_NO_SANDBOX}"
         raise config_refusal(message, rule="connection-failure")
@@ -104,7 +104,7 @@ class TierChooser:
             self.backends[tier] = BACKENDS[tier](toolchains)
             await self._run_trial(tier)
             if not self._errors[tier]:
-                self._notify(f"the {tier} tier works now. Restart a running plugin to use it")
+                self.notify(f"the {tier} tier works now. Restart a running plugin to use it")
         except OSError as error:
             self._errors[tier] = str(error)
         except Exception as error:

@@ -19,12 +19,14 @@ class Features(Isolation, frozen=True, kw_only=True):
     confines       A child can reach only the files and the network that its `LaunchSpec` allows.
     hides_folders  A folder inside a readable one can be covered up.
     filters_hosts  A child's connections go through the egress proxy, so `hosts` can be granted.
+    intercepts     The host lets plugsup answer a child's system calls, so `unix` can be granted.
     """
 
     tier: Tier
     confines: bool = False
     hides_folders: bool = False
     filters_hosts: bool = False
+    intercepts: bool = False
 
 
 class ResolvedServer(Struct, frozen=True):
@@ -93,12 +95,24 @@ class PinnedPath(Struct, frozen=True):
     fd: int
 
 
+class GrantedSocket(Struct, frozen=True):
+    """A Unix socket that a child may connect to: whichever is at the real `path` at that moment.
+
+    `names` are the paths by which the child may ask for it. `pinned` is the one there now, if any.
+    """
+
+    path: str
+    names: frozenset[str]
+    pinned: PinnedPath | None
+
+
 class LaunchSpec(Struct, frozen=True, kw_only=True):
     """Everything that a process is started with, and everything that it may see.
 
     argv            The program's path, and then its arguments.
     pinned_program  The program itself, if the plugin ships it.
     links           The symlinks on the way to what is readable, each with its target.
+    sockets         The Unix sockets outside that it may connect to.
     hidden          Folders within what is readable that must be covered up.
     temp            The child's TMPDIR. If the tier makes it a tmpfs, its size is `temp_bytes`.
     persistent      The folders that outlast the process, and count towards its disk quota.
@@ -113,6 +127,7 @@ class LaunchSpec(Struct, frozen=True, kw_only=True):
     readable: Sequence[PinnedPath]
     writable: Sequence[PinnedPath] = ()
     links: Mapping[str, str]
+    sockets: Sequence[GrantedSocket] = ()
     hidden: tuple[str, ...] = ()
     shares_network: bool = False
     temp: str = "/tmp"

@@ -62,5 +62,5 @@ async def test_a_host_that_forbids_interception_refuses_the_launch(
 ):
     monkeypatch.setattr(notifications, "_PIDFD_GETFD", -1)
     async with open_kernel(bench.plugin(), sandbox=tier) as kernel:
-        assert "does not let plugsup look into its children" in (await run(kernel)).text
+        assert notifications.FORBIDDEN in (await run(kernel)).text
     assert bench.lines("starts") == []

@@ -30,7 +30,6 @@ EVERYWHERE = [
 IN_LANDLOCK = [
     ("clone", 0x18000, 0, 0, 0, 0),
     ("shmctl", -1, 0, 0),
-    ("setpgid", 0, -1),
     ("ioctl", -1, 0x40086602),
 ]
 

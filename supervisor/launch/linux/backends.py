@@ -2,50 +2,117 @@
 
 import os
 import shutil
+from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import ExitStack
 
 from msgspec.structs import replace
 
 from supervisor.launch.backend import Backend, TierReport
-from supervisor.launch.linux import bubblewrap, landlock, seccomp
+from supervisor.launch.linux import apparmor, bubblewrap, landlock, notifications, seccomp
+from supervisor.launch.linux.bubblewrap import BIND_FD, SIZE
+from supervisor.launch.linux.connector import Connector, NoInternet
 from supervisor.launch.linux.landlock import MOVE_ABI, SIGNAL_ABI, UNIX_SOCKET_ABI
 from supervisor.launch.linux.spawn import Confinement, memory_file, spawn
 from supervisor.launch.process import Process
 from supervisor.launch.toolchain import Toolchains
-from supervisor.launch.values import Features, LaunchSpec, RefusedError
+from supervisor.launch.values import Features, LaunchSpec, RefusedError, config_refusal
 
 _FILES = "files: the system, the toolchain and its folder read-only; its data, home, temp, grants"
 _CALLS = "no capabilities, ptrace, mounts, new namespaces, io_uring, bpf or setuid files"
 _FAKED_METADATA = "as root, its chmod, chown and utime do nothing, even in its own folders"
 _LIBSECCOMP = "Install libseccomp (Debian and Ubuntu: apt install libseccomp2)."
+_PTRACE = "In Docker, add --cap-add SYS_PTRACE; elsewhere see `sysctl kernel.yama.ptrace_scope`"
+# What takes the place of each option that an old bubblewrap lacks.
+_STAND_INS = {
+    SIZE: f"temp: this bwrap has no {SIZE}, so plugsup sizes each tmpfs before the start",
+    BIND_FD: f"mounts: this bwrap has no {BIND_FD}, so each is verified before the start",
+}
+# What the landlock tier lacks below each ABI.
+_OLD_LANDLOCK = (
+    (MOVE_ABI, "it cannot rename or link a file into another folder, but must copy it"),
+    (SIGNAL_ABI, "it cannot signal its own subprocesses"),
+    (UNIX_SOCKET_ABI, "it can listen on a Unix socket of its own, but not connect to it"),
+)
 
 
-class ShimBackend(Backend):
-    """A backend that starts its program through the shim. Subclasses say how to confine it."""
-
-    def __init__(self, toolchains: Toolchains) -> None:
-        self.abi = landlock.abi_version()
-
-    async def start(self, spec: LaunchSpec, resources: ExitStack) -> Process:
-        with ExitStack() as fds:
-            return await spawn(spec, self.features, self._confinement(spec, fds), resources)
-
-    def _filter_spec(self) -> seccomp.FilterSpec:
-        has_namespaces = self.features.has_user_namespace
-        return seccomp.FilterSpec(has_namespaces=has_namespaces, abi=self.abi, as_root=_is_root())
-
-    def _confinement(self, spec: LaunchSpec, fds: ExitStack) -> Confinement:
-        return Confinement()
-
-
-class UnconfinedBackend(ShimBackend):
+class UnconfinedBackend(Backend):
     """No sandbox. The child gets only the composed environment, and limits that it could undo."""
 
     features = Features(tier="none")
 
+    async def start(self, spec: LaunchSpec, resources: ExitStack) -> Process:
+        return await spawn(spec, self.features, Confinement(), resources)
 
-class NamespaceBackend(ShimBackend):
+
+class ConfiningBackend(Backend):
+    """What the two sandboxes share: a seccomp filter, Landlock, and the way to Unix sockets.
+
+    It first assumes that the host has all that it could use, and learns otherwise from its trial.
+    """
+
+    def __init__(self, toolchains: Toolchains) -> None:
+        self.abi = landlock.abi_version()
+        self._interception_error = ""
+
+    async def probe(self, plan_trial: Callable[[ExitStack], LaunchSpec]) -> str | None:
+        def plan(fds: ExitStack) -> LaunchSpec:
+            spec = plan_trial(fds)
+            return self._with_connector(spec) if self.features.intercepts else spec
+
+        error = await super().probe(plan)
+        while error and self._do_without(error):
+            error = await super().probe(plan)
+        return error
+
+    async def start(self, spec: LaunchSpec, resources: ExitStack) -> Process:
+        if spec.sockets and (gaps := self._interception_gaps()):
+            raise config_refusal(*gaps)
+        if spec.sockets or (self.features.intercepts and self.abi < UNIX_SOCKET_ABI):
+            spec = self._with_connector(spec)
+        has_internet = self.features.has_user_namespace or spec.shares_network
+        if not has_internet and any("socket" in each.calls for each in spec.interceptors):
+            spec = replace(spec, interceptors=(*spec.interceptors, NoInternet()))
+        with ExitStack() as fds:
+            return await spawn(spec, self.features, self._confinement(spec, fds), resources)
+
+    @abstractmethod
+    def _confinement(self, spec: LaunchSpec, fds: ExitStack) -> Confinement: ...
+
+    def _do_without(self, error: str) -> bool:
+        """Stop using what a trial found missing, if the tier is safe without. Say if it did."""
+        if not (self.features.intercepts and error.startswith(notifications.FORBIDDEN)):
+            return False
+        self.features = replace(self.features, intercepts=False)
+        self._interception_error = error
+        return True
+
+    def _with_connector(self, spec: LaunchSpec) -> LaunchSpec:
+        if _has(spec, Connector):
+            return spec
+        has_landlock, has_namespaces = self.abi >= UNIX_SOCKET_ABI, self.features.has_user_namespace
+        connector = Connector(spec, has_landlock=has_landlock, has_namespaces=has_namespaces)
+        return replace(spec, interceptors=(*spec.interceptors, connector))
+
+    def _filter_spec(self, spec: LaunchSpec | None = None) -> seccomp.FilterSpec:
+        has_namespaces = self.features.has_user_namespace
+        common = seccomp.FilterSpec(has_namespaces=has_namespaces, abi=self.abi, as_root=_is_root())
+        if spec is None:
+            return common
+        return replace(
+            common,
+            shares_network=spec.shares_network and not has_namespaces,
+            traps_connect=self.abi < UNIX_SOCKET_ABI and _has(spec, Connector),
+            traps_socket=_has(spec, NoInternet),
+        )
+
+    def _interception_gaps(self) -> list[str]:
+        if self.features.intercepts:
+            return []
+        return [f"`unix` cannot be granted: {self._interception_error}. {_PTRACE}"]
+
+
+class NamespaceBackend(ConfiningBackend):
     """bubblewrap's namespaces and a seccomp filter, with Landlock too if Linux has it."""
 
     features = Features(
@@ -53,26 +120,39 @@ class NamespaceBackend(ShimBackend):
         confines=True,
         hides_folders=True,
         filters_hosts=True,
+        intercepts=True,
         has_tmpfs=True,
         has_user_namespace=True,
     )
 
     def __init__(self, toolchains: Toolchains) -> None:
         super().__init__(toolchains)
+        self._lacks: set[str] = set()
         # Not from our PATH as it stands, which may hold a plugin's activated venv.
         bwrap = shutil.which("bwrap", path=":".join(toolchains.path))
         if bwrap and not toolchains.is_reached_through_controlled(bwrap):
             self.programs = (bwrap,)
 
+    def _do_without(self, error: str) -> bool:
+        # Its version would not tell, since distributions add options to old ones.
+        for option in {SIZE, BIND_FD} - self._lacks:
+            if error.endswith(f"Unknown option {option}"):
+                self._lacks.add(option)
+                return True
+        return super()._do_without(error)
+
     def _confinement(self, spec: LaunchSpec, fds: ExitStack) -> Confinement:
         if not self.programs:
             raise RefusedError("bwrap is not on PATH")
         # bubblewrap loads the filter, so that its init process is under it too.
-        filter_fd = memory_file(seccomp.compile_filter(self._filter_spec()), fds)
-        arguments = bubblewrap.arguments(spec, filter_fd, as_root=_is_root())
+        filter_fd = memory_file(seccomp.compile_filter(self._filter_spec(spec)), fds)
+        arguments = bubblewrap.arguments(spec, filter_fd, as_root=_is_root(), lacks=self._lacks)
+        binds, by_path = list(bubblewrap.binds(spec).values()), BIND_FD in self._lacks
         return Confinement(
             wrapper=(*self.programs, *arguments, "--"),
-            wrapper_fds=(filter_fd, *(pinned.fd for pinned in (*spec.readable, *spec.writable))),
+            wrapper_fds=[filter_fd] if by_path else [filter_fd, *(pinned.fd for pinned in binds)],
+            unverified=binds if by_path else (),
+            unsized=bubblewrap.tmpfs_sizes(spec) if SIZE in self._lacks else {},
             read_only_mounts=bubblewrap.DEVICES if _is_root() else (),
             ruleset=landlock.namespace_ruleset(self.abi, fds) if self.abi >= MOVE_ABI else None,
             rules=landlock.namespace_rules(spec),
@@ -80,36 +160,41 @@ class NamespaceBackend(ShimBackend):
 
     def report(self, error: str | None) -> TierReport:
         if error is not None:
-            return replace(super().report(error), remedy=self._remedy(error))
-        gaps = []
-        if self.abi < UNIX_SOCKET_ABI:
+            commands = apparmor.commands(error, *self.programs) if self.programs else ()
+            remedy = apparmor.REMEDY if commands else self._remedy(error)
+            return replace(super().report(error), remedy=remedy, commands=commands)
+        gaps = self._interception_gaps()
+        if gaps and self.abi < UNIX_SOCKET_ABI:
             gaps.append(f"it cannot open Unix sockets of its own (Landlock ABI {UNIX_SOCKET_ABI})")
         if self._filter_spec().fakes_metadata_calls:
             gaps.append(_FAKED_METADATA)
         enforces = _FILES, "no network but the granted hosts", "no other process is visible", _CALLS
-        return replace(super().report(error), enforces=enforces, gaps=tuple(gaps))
+        stand_ins = [text for option, text in _STAND_INS.items() if option in self._lacks]
+        return replace(super().report(error), enforces=(*enforces, *stand_ins), gaps=tuple(gaps))
 
     def _remedy(self, error: str) -> str:
         if "not on PATH" in error or "Unknown option" in error:
-            return "Install bubblewrap 0.10 or newer (Debian and Ubuntu: apt install bubblewrap)."
+            return "Install bubblewrap 0.4 or newer (Debian and Ubuntu: apt install bubblewrap)."
         if "libseccomp" in error:
             return _LIBSECCOMP
+        if "size of its temp folder" in error:
+            return "Install bubblewrap 0.7 or newer, which sets that size itself."
         return (
-            "Allow user namespaces: on Ubuntu 24.04 and later give bwrap an AppArmor profile, "
-            "elsewhere see `sysctl user.max_user_namespaces`. Docker forbids them by default."
+            "Allow user namespaces: see `sysctl user.max_user_namespaces`. "
+            "Docker forbids them by default."
         )
 
 
-class LandlockBackend(ShimBackend):
+class LandlockBackend(ConfiningBackend):
     """Landlock and a seccomp filter, for hosts that allow no user namespaces."""
 
-    features = Features(tier="landlock", confines=True)
+    features = Features(tier="landlock", confines=True, intercepts=True)
 
     async def probe(self, plan_trial: Callable[[ExitStack], LaunchSpec]) -> str | None:
         return await super().probe(plan_trial) if self.abi else "Linux offers no Landlock here"
 
     def _confinement(self, spec: LaunchSpec, fds: ExitStack) -> Confinement:
-        filter_spec = replace(self._filter_spec(), shares_network=spec.shares_network)
+        filter_spec = self._filter_spec(spec)
 
         def filter_for(pid: int) -> bytes:
             own_pid = pid if self.abi < SIGNAL_ABI else None
@@ -125,15 +210,17 @@ class LandlockBackend(ShimBackend):
             return replace(super().report(error), remedy=remedy)
         real_metadata = "it can change the mode, times and extended attributes of your files"
         gaps = [
-            '`hosts` cannot be granted: the network is none, or all of it by network = "host"',
+            '`hosts` is only for remote servers: a child gets no network, or network = "host"',
             "a read grant that holds plugsup's own folders, such as ~, is refused",
             "it can stat and watch any path, which shows names, sizes and times",
             "it can read other processes' command lines, and what else /proc shows to anyone",
+            "it can list the host's addresses, and listen on an unused abstract socket name",
             _FAKED_METADATA if _is_root() else real_metadata,
+            *self._interception_gaps(),
+            *(f"{gap} (Landlock ABI {abi})" for abi, gap in _OLD_LANDLOCK if self.abi < abi),
         ]
-        if self.abi < SIGNAL_ABI:
-            gaps.append(f"it cannot signal its own subprocesses (Landlock ABI {SIGNAL_ABI})")
-        enforces = _FILES, "no network and no sockets", "no signal to other processes", _CALLS
+        reach = "no network, and no Unix socket outside but those granted"
+        enforces = _FILES, reach, "no signal to other processes", _CALLS
         return replace(super().report(error), enforces=enforces, gaps=tuple(gaps))
 
 
@@ -143,3 +230,7 @@ BACKENDS = {backend.features.tier: backend for backend in _STRONGEST_FIRST}
 
 def _is_root() -> bool:
     return os.geteuid() == 0
+
+
+def _has(spec: LaunchSpec, kind: type) -> bool:
+    return any(isinstance(interceptor, kind) for interceptor in spec.interceptors)

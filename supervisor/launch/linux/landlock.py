@@ -16,7 +16,10 @@ SIGNAL_ABI = 6
 UNIX_SOCKET_ABI = 9
 
 READ_ACCESS = AccessFS.READ_FILE | AccessFS.READ_DIR | AccessFS.EXECUTE
-WRITE_ACCESS = ~(AccessFS.MAKE_CHAR | AccessFS.MAKE_BLOCK | AccessFS.IOCTL_DEV)
+# A child reaches the sockets that it made itself without RESOLVE_UNIX.
+WRITE_ACCESS = ~(
+    AccessFS.MAKE_CHAR | AccessFS.MAKE_BLOCK | AccessFS.IOCTL_DEV | AccessFS.RESOLVE_UNIX
+)
 FILE_ACCESS = AccessFS.READ_FILE | AccessFS.WRITE_FILE | AccessFS.TRUNCATE | AccessFS.EXECUTE
 DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
 

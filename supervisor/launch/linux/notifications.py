@@ -24,6 +24,7 @@ from supervisor.bugs import log_bug
 
 # The rule of a launch that failed because this host does not allow interception.
 UNAVAILABLE = "notifications-unavailable"
+FORBIDDEN = "this host does not let plugsup answer its children's system calls"
 
 # Linux's struct seccomp_notif, seccomp_notif_resp and seccomp_notif_addfd, and their ioctls.
 _REQUEST = struct.Struct("QIIiIQ6Q")

@@ -26,8 +26,7 @@ FAKE_SUCCESS = 0
 # setxattrat), so all look absent, as on Linux 6.4. They have one number on every architecture.
 NEWER_CALLS = range(451, 512)
 
-# Resolvers ask netlink which addresses there are.
-INTERNET = socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK
+INTERNET = socket.AF_INET, socket.AF_INET6
 
 CLONE_PARENT, CLONE_NEWUSER = 0x8000, 0x10000000
 SMALL_SEGMENT = 4096
@@ -53,6 +52,8 @@ class FilterSpec(Struct, frozen=True, kw_only=True):
     has_namespaces  Whether the child runs in namespaces of its own.
     abi             The Landlock ABI, or 0 without Landlock.
     own_pid         The only process that it may signal. Set if Landlock cannot keep signals in.
+    traps_connect   Whether plugsup judges each `connect`, as Landlock cannot below ABI 9.
+    traps_socket    Whether plugsup refuses its Internet sockets, so that these rules need not.
     """
 
     has_namespaces: bool
@@ -60,6 +61,8 @@ class FilterSpec(Struct, frozen=True, kw_only=True):
     as_root: bool
     own_pid: int | None = None
     shares_network: bool = False
+    traps_connect: bool = False
+    traps_socket: bool = False
 
     @property
     def fakes_metadata_calls(self) -> bool:
@@ -82,16 +85,12 @@ def _rules(spec: FilterSpec) -> Iterator[Deny]:
         yield from _faked_metadata_calls()
     else:
         yield from _no_setuid_by_chmod()
+    yield from _sockets(spec)
     if not spec.has_namespaces:
         yield from _without_namespaces()
-        if spec.shares_network:
-            yield from _sockets_only_of(*INTERNET)
-        else:
-            yield Deny("socket", error=errno.EACCES)
         if spec.own_pid is not None:
             yield from _signals_only_to(spec.own_pid)
     else:
-        yield from _namespaced_sockets(spec.abi)
         # A soft memory cap misses segments that are not mapped. PostgreSQL needs a tiny one.
         yield Deny("shmget", ((1, "above", SMALL_SEGMENT),))
 
@@ -135,19 +134,23 @@ def _faked_metadata_calls() -> Iterator[Deny]:
     yield Deny("removexattr lremovexattr fremovexattr", error=errno.ENOTSUP)
 
 
-def _no_datagram_pairs() -> Iterator[Deny]:
-    """Refuse datagram socket pairs, which can send to any named socket. SOCK_RAW makes one too."""
-    for kind in (socket.SOCK_DGRAM, socket.SOCK_RAW):
-        yield Deny("socketpair", ((1, "bits", 0xF, kind),))
-
-
-def _namespaced_sockets(abi: int) -> Iterator[Deny]:
-    """Allow only the socket families that a network namespace confines. VSOCK is not one."""
-    if abi >= UNIX_SOCKET_ABI:
-        yield from _sockets_only_of(*INTERNET, socket.AF_UNIX)
-    else:
-        yield from _sockets_only_of(*INTERNET)
-        yield from _no_datagram_pairs()
+def _sockets(spec: FilterSpec) -> Iterator[Deny]:
+    """Allow only the socket families that the tier confines. VSOCK is never one."""
+    has_internet = spec.has_namespaces or spec.shares_network
+    if not (has_internet or spec.traps_socket):
+        for family in INTERNET:
+            yield Deny("socket", ((0, "is", family),), errno.EACCES)
+    # Resolvers and Node ask netlink which addresses there are.
+    families = [*INTERNET, socket.AF_NETLINK, socket.AF_UNIX]
+    if spec.abi < UNIX_SOCKET_ABI:
+        # A datagram socket can send to any named socket. SOCK_RAW makes one too.
+        for kind in (socket.SOCK_DGRAM, socket.SOCK_RAW):
+            yield Deny("socket socketpair", ((0, "is", socket.AF_UNIX), (1, "bits", 0xF, kind)))
+        if has_internet and not spec.traps_connect:
+            families.remove(socket.AF_UNIX)
+        elif not spec.traps_connect:
+            yield Deny("connect", error=errno.EACCES)  # It can still listen.
+    yield from _sockets_only_of(*families)
 
 
 def _sockets_only_of(*allowed: int) -> Iterator[Deny]:
@@ -161,9 +164,8 @@ def _sockets_only_of(*allowed: int) -> Iterator[Deny]:
 def _without_namespaces() -> Iterator[Deny]:
     """Refuse what namespaces would have hidden, and Landlock leaves within reach."""
     yield Deny("socketpair", ((0, "not", socket.AF_UNIX),))
-    yield from _no_datagram_pairs()
-    # The process group is how the whole tree is found and killed.
-    yield Deny("setsid setpgid")
+    # The process group is how the whole tree is found and killed. An error would stop Chromium.
+    yield Deny("setsid setpgid", error=FAKE_SUCCESS)
     # This would make a child of plugsup itself, which nothing would reap.
     yield Deny("clone", (_has_bits(0, CLONE_PARENT),))
     yield Deny("shmget shmat shmctl semget semop semtimedop semctl msgget msgsnd msgrcv msgctl")

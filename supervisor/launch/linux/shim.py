@@ -86,6 +86,20 @@ def reopen(path: str, identity: tuple[int, int], flags: int) -> int:
     return fd
 
 
+def verify_mount(path: str, identity: tuple[int, int]) -> None:
+    """Make sure that a mount by path is of the file that plugsup checked.
+
+    It must also be a mount of its own, or a wrong one could have been moved aside.
+    """
+    mount_ids = []
+    for fd in (reopen(path, identity, os.O_PATH), os.open(os.path.dirname(path), os.O_PATH)):
+        with open(f"/proc/self/fdinfo/{fd}", "rb") as info:
+            mount_ids += [line for line in info if line.startswith(b"mnt_id:")]
+        os.close(fd)
+    if len(set(mount_ids)) != 2:
+        raise OSError(f"{path} was replaced after it was checked")
+
+
 def send_fds(control: int, fds: list[int]) -> None:
     packed = b"".join(bytes(ctypes.c_int(fd)) for fd in fds)
     channel = _socket.socket(fileno=control)
@@ -106,6 +120,8 @@ def main(control: int, *families: int) -> None:
         instructions = marshal.loads(stream.read())
     if instructions["in_namespace"] and os.getppid() != 1:
         raise OSError("bwrap did not make a PID namespace")
+    for mount, identity in instructions["unverified"].items():
+        verify_mount(mount, identity)
     for mount in instructions["read_only_mounts"]:
         make_read_only(mount)
     if instructions["drop_privileges"]:

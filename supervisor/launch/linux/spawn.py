@@ -6,7 +6,7 @@ import os
 import socket
 import struct
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from importlib.machinery import SourceFileLoader
 
@@ -30,6 +30,8 @@ class Confinement(Struct, frozen=True, kw_only=True):
 
     wrapper           bubblewrap's command line, if the shim is to run under it.
     wrapper_fds       The descriptors that this command line names.
+    unverified        What it mounts by path. The shim checks that these very files were mounted.
+    unsized           The tmpfs mounts whose sizes it cannot set, with those sizes.
     read_only_mounts  Mounts that the shim makes read-only, before it drops its privileges.
     ruleset           A Landlock ruleset, which the shim enforces on itself.
     rules             Paths with their access rights, which the shim first adds to the ruleset.
@@ -38,6 +40,8 @@ class Confinement(Struct, frozen=True, kw_only=True):
 
     wrapper: Sequence[str] = ()
     wrapper_fds: Sequence[int] = ()
+    unverified: Sequence[PinnedPath] = ()
+    unsized: Mapping[str, int] = {}
     read_only_mounts: Sequence[str] = ()
     ruleset: int | None = None
     rules: Sequence[tuple[str, int]] = ()
@@ -88,11 +92,14 @@ async def spawn(
                 process.serve_egress = egress.listen(sockets)
                 _, proxy_port = sockets[-1].getsockname()
                 env = proxy_variables(proxy_port) | env
+            if confinement.unsized:
+                await _resize(process.pid, confinement.unsized)
             if guard:
                 await trio.to_thread.run_sync(guard.attach, leader.pid, process.pid)
             trapped = _trapped_calls(spec, process.pid)
             instructions = {
                 "in_namespace": is_wrapped,
+                "unverified": {each.path: _identity(each) for each in confinement.unverified},
                 "read_only_mounts": confinement.read_only_mounts,
                 "drop_privileges": features.confines,
                 "ruleset": confinement.ruleset,
@@ -152,8 +159,7 @@ def _trapped_calls(spec: LaunchSpec, pid: int) -> dict[int, str]:
     try:
         notifications.check_access(pid)
     except OSError as error:
-        message = f"this host does not let plugsup look into its children ({error.strerror})"
-        raise RefusedError(message, rule=notifications.UNAVAILABLE, final=True) from None
+        raise _cannot_intercept(f"reading from them: {error.strerror}") from None
     names = {name for interceptor in spec.interceptors for name in interceptor.calls}
     return {number: name for name in names if (number := seccomp.call_number(name)) >= 0}
 
@@ -169,8 +175,23 @@ async def _receive_listener(control: SocketType) -> int:
             return memoryview(data).cast("i")[0]
     error = reply.decode(errors="replace") or "the sandbox ended while it was set up"
     if error.startswith("seccomp notification"):
-        raise RefusedError(error, rule=notifications.UNAVAILABLE, final=True)
+        raise _cannot_intercept(error)
     raise RefusedError(error)
+
+
+def _cannot_intercept(cause: str) -> RefusedError:
+    message = f"{notifications.FORBIDDEN} ({cause})"
+    return RefusedError(message, rule=notifications.UNAVAILABLE, final=True)
+
+
+async def _resize(pid: int, sizes: Mapping[str, int]) -> None:
+    program = os.path.join(os.path.dirname(__file__), "resize.py")
+    words = [word for mount, size in sizes.items() for word in (mount, str(size))]
+    command = [PYTHON, "-I", "-S", program, str(pid), *words]
+    done = await trio.run_process(command, env={}, cwd="/", capture_stderr=True, check=False)
+    if done.returncode:
+        reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise RefusedError(f"the size of its temp folder could not be set: {reason}")
 
 
 @functools.cache
