@@ -165,7 +165,9 @@ class Launcher:
 
         def plan_and_admit(context: LaunchContext) -> LaunchSpec:
             spec = plan(context)
-            guard = self.limiter.admit(grants, context.features, spec.persistent, spec.temp)
+            guard = self.limiter.admit(
+                grants, context.features, spec.persistent, spec.temp, spec.disk_temp
+            )
             context.resources.callback(guard.close)
             return replace(spec, guard=guard, egress=egress)
 

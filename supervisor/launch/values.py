@@ -32,15 +32,19 @@ class Features(Isolation, frozen=True, kw_only=True):
 class ResolvedServer(Struct, frozen=True):
     """A server, with the folders that plugsup keeps for it. Their content is the plugin's work.
 
-    packages  A prepared installation, to be shown read-only. The server's command is a path in it.
-    runtime   What that installation runs on: a name on our PATH, or a program of the user's.
-    copy      A writable copy of the plugin's folder, to be used in place of the original.
+    packages    A prepared installation. If the server's command is an absolute path, it is in it.
+    programs    That installation's folder of programs, which comes first on the child's PATH.
+    runtime     What that installation runs on: a name on our PATH, or a program of the user's.
+    copy        A copy of the plugin's folder, to be used in place of the original.
+    is_private  Whether the child may write `packages` and `copy`. Otherwise it can only read them.
     """
 
     server: StdioServer
     packages: str | None = None
+    programs: str = ""
     runtime: str = ""
     copy: str | None = None
+    is_private: bool = False
 
 
 class Job(Struct, frozen=True):
@@ -114,7 +118,8 @@ class LaunchSpec(Struct, frozen=True, kw_only=True):
     links           The symlinks on the way to what is readable, each with its target.
     sockets         The Unix sockets outside that it may connect to.
     hidden          Folders within what is readable that must be covered up.
-    temp            The child's TMPDIR. If the tier makes it a tmpfs, its size is `temp_bytes`.
+    temp            Its private /tmp. If the tier makes it a tmpfs, its size is `temp_bytes`.
+    disk_temp       A server's TMPDIR, which is on disk in every tier so that clients can read it.
     persistent      The folders that outlast the process, and count towards its disk quota.
     guard           Its limits. The launcher adds these and `egress` to what was planned.
     interceptors    What sees or answers some of its system calls, in this order.
@@ -132,6 +137,7 @@ class LaunchSpec(Struct, frozen=True, kw_only=True):
     shares_network: bool = False
     temp: str = "/tmp"
     temp_bytes: int = MIB
+    disk_temp: str | None = None
     persistent: tuple[str, ...] = ()
     guard: LimitGuard | None = None
     egress: EgressSpec | None = None

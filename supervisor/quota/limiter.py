@@ -39,11 +39,17 @@ class Limiter:
         return self._account.strengths(isolation, by_cgroup)
 
     def admit(
-        self, quota: Quota, isolation: Isolation, persistent: Sequence[str], temp: str | None
+        self,
+        quota: Quota,
+        isolation: Isolation,
+        persistent: Sequence[str],
+        temp: str | None,
+        disk_temp: str | None = None,
     ) -> "LimitGuard":
         """Prepare the limits of one launch. Blocks, and raises OverQuotaError.
 
-        `persistent` are the folders that count towards `disk`, and `temp` is the child's TMPDIR.
+        `persistent` are the folders that count towards `disk`, and `temp` is the child's /tmp.
+        If that is a tmpfs, `disk_temp` is another folder under the same cap.
         """
         with self._lock:
             counter = FolderCounter(persistent, "disk", quota.disk)
@@ -59,7 +65,7 @@ class Limiter:
         tmpfs = (temp, "/dev/shm") if temp and isolation.has_tmpfs else ()
         strengths = self._account.strengths(isolation, by_cgroup)
         rlimits = self._account.rlimits(quota, isolation)
-        spec = WatchSpec(quota, strengths, disk, temp=None if tmpfs else temp, tmpfs=tmpfs)
+        spec = WatchSpec(quota, strengths, disk, temp=disk_temp if tmpfs else temp, tmpfs=tmpfs)
         return LimitGuard(spec, rlimits, cgroup, self)
 
 

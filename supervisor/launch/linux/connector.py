@@ -44,7 +44,8 @@ class Connector:
     def __init__(self, spec: LaunchSpec, *, has_landlock: bool, has_namespaces: bool) -> None:
         self._granted = {name: granted.path for granted in spec.sockets for name in granted.names}
         self._has_landlock = has_landlock
-        self._own_folders = (spec.temp, "/dev/shm", *spec.persistent) if has_namespaces else ()
+        private = filter(None, (spec.temp, spec.disk_temp, "/dev/shm", *spec.persistent))
+        self._own_folders = list(private) if has_namespaces else []
         self._has_own_network = has_namespaces and not spec.shares_network
         self._slots = threading.Semaphore(CONNECTS_AT_ONCE)
 
