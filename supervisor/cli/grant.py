@@ -1,6 +1,7 @@
 """`plugsup grant` and `plugsup revoke`: change what a plugin may do."""
 
 import os
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -9,7 +10,7 @@ from supervisor.bundle import Plugin, Rejection
 from supervisor.cli.config_access import audit_decision, find_plugin_root
 from supervisor.cli.errors import as_usage_error, expected_errors
 from supervisor.cli.options import Decorator, combine, config_option, flag, option, repeatable
-from supervisor.cli.terminal import json_option, require_consent, say, say_json, yes_option
+from supervisor.cli.terminal import json_option, require_consent, say, say_json, warn, yes_option
 
 if TYPE_CHECKING:
     from supervisor.store import Config
@@ -74,6 +75,7 @@ def grant(
         if grants := [*grants, *asked]:
             settings = edit_plugin(settings.file, root, loaded.name, adding(grants))
             audit_decision(settings, "grant", root, grants=[(g.key, g.entry) for g in grants])
+            warn_of_sockets(grants)
         _show_grants(root, settings, loaded, changed=bool(grants), as_json=as_json)
 
 
@@ -124,6 +126,14 @@ def parse_grants(options: dict[str, Any], *, with_values: bool = False) -> list[
             grants[position] = Grant(typed.key, entry, typed.value)
     switches = "network", "sampling", "gate", "private_copy"
     return grants + [switch_grant(key) for key in switches if options.get(key)]
+
+
+def warn_of_sockets(grants: Iterable["Grant"]) -> None:
+    from supervisor.store.grant_checks import socket_warning
+
+    for grant in grants:
+        if grant.key == "unix":
+            warn(socket_warning(os.path.expanduser(grant.entry)))
 
 
 def describe_grant(key: str, entry: str) -> str:

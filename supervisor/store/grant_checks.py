@@ -1,27 +1,49 @@
 """Check new grants against the disk as it is now, so that a bad one is refused at once."""
 
 import os
+import re
 from collections.abc import Iterable
 
 from supervisor.bundle import Plugin
-from supervisor.launch import GrantChecker, RefusedError
+from supervisor.launch import RefusedError, SocketChecker
 from supervisor.settings import WORKSPACE
 from supervisor.store.config import Config
 from supervisor.store.grants import Grant
 from supervisor.store.host_paths import find_host_paths
 from supervisor.store.normalizing import normalize_grant
 
+# Sockets whose service runs commands for its clients: container and VM engines, buses and service
+# managers, terminal multiplexers, and displays.
+_RUNS_COMMANDS = re.compile(
+    r"docker|podman|containerd|crio|buildkit|lxd|incus|libvirt|snapd"
+    r"|dbus|/bus$|systemd|tmux|/screen/|X11-unix|wayland"
+)
+
 
 def check_path_grants(grants: Iterable[Grant], plugin: Plugin | None, config: Config) -> None:
-    """Raise RefusedError for a `read` or `write` grant that every launch would refuse.
+    """Raise RefusedError for a grant of a path that every launch would refuse.
 
     Grants within the workspace are skipped, since the workspace is not known until a launch.
     """
     roots = {plugin.name: plugin.root} if plugin else {}
-    checker = GrantChecker(find_host_paths(config, roots.values()), roots)
-    checks = {"read": checker.check_read, "write": checker.check_write}
+    checker = SocketChecker(find_host_paths(config, roots.values()), roots)
+    checks = {"read": checker.check_read, "write": checker.check_write, "unix": checker.check_unix}
     for grant in grants:
         if grant.key in checks and not grant.entry.startswith(WORKSPACE):
             path = checks[grant.key](normalize_grant(grant.key, grant.entry, "/"))
-            if not os.path.exists(path):
+            # A socket is missing while its service is down.
+            if grant.key != "unix" and not os.path.exists(path):
                 raise RefusedError(f"{path} does not exist. Create it first")
+
+
+def socket_warning(path: str) -> str:
+    """What the user should know before they let a plugin connect to this Unix socket."""
+    if _RUNS_COMMANDS.search(path) or _RUNS_COMMANDS.search(os.path.realpath(path)):
+        return (
+            f"{path} seems to be the socket of an engine, a bus or a desktop. That is a way out of"
+            " the sandbox: through it, the plugin can run anything as you, or as root"
+        )
+    return (
+        f"the service at {path} takes the plugin for you. If it can run commands or read files for"
+        " you, as an engine, a bus or a database's superuser can, that is a way out of the sandbox"
+    )

@@ -154,3 +154,21 @@ def test_a_manifest_asks_and_only_the_user_grants(bench):
     assert bench.manage("grant", "p", "--requested", "--yes").returncode == 0
     assert bench.manage("revoke", "p", "--host", "\u0430pi.example").returncode == 0
     assert bench.run(*call).stdout == "text\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "is_known"), [("docker.sock", True), ("bus", True), (".s.PGSQL.5432", False)]
+)
+def test_a_socket_is_granted_with_a_warning_even_while_its_service_is_down(bench, name, is_known):
+    root, socket = bench.plugin(), str(bench.folder.parent / "run" / name)
+    done = bench.manage("grant", root, "--unix", socket, "--json")
+    assert json.loads(done.stdout)["unix"] == [socket]
+    assert "way out of the sandbox" in done.stderr
+    assert ("can run anything as you" in done.stderr) == is_known
+    assert json.loads(bench.manage("revoke", root, "--unix", socket, "--json").stdout)["unix"] == []
+
+
+def test_what_is_no_socket_is_not_granted_as_one(bench):
+    done = bench.manage("grant", bench.plugin(), "--unix", write(bench.folder / "file", ""))
+    assert (done.returncode, "is not a socket" in done.stderr) == (1, True)
+    assert not (bench.state / "config.toml").exists()
