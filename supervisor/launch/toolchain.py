@@ -200,7 +200,7 @@ class ViewBuilder:
         """The folders that the child can see, in the order of our own PATH."""
         folders = self._preferred.copy()
         for ours in self._toolchains.path:
-            folders += [found for found, through in self._found_through.items() if through == ours]
+            folders += self._found_in(ours)
             if self.view.shows(real := os.path.realpath(ours)):
                 folders.append(ours if self._system.shows(real) else real)
         return list(dict.fromkeys([*folders, "/usr/bin", "/bin"]))
@@ -218,7 +218,18 @@ class ViewBuilder:
         for folder in filter(os.path.isabs, search_path.split(":")):
             real, links = trace_symlinks(folder)
             if toolchains.is_stored_version(real) and all(map(toolchains.is_toolchain_link, links)):
+                if search_path.startswith(f"{folder}:") and not os.path.isdir(real):
+                    message = f"its PATH starts with {folder}, which is gone"
+                    raise RefusedError(f"{message}. Install that version, or add the server again")
                 self._preferred.append(folder)
+
+    def adapt_path(self, search_path: str) -> str:
+        """A server's own PATH, with what each folder of shims stands for put before that folder."""
+        folders = []
+        for folder in search_path.split(":"):
+            folders += [found for found in self._found_in(folder) if found != folder]
+            folders.append(folder)
+        return ":".join(folders)
 
     def follow_name(self, name: str, depth: int = 0) -> str:
         """Follow the program that a bare name means on our PATH, and return its path."""
@@ -295,6 +306,9 @@ class ViewBuilder:
                 self.view.add(f"{_UNRESOLVED}/{name}")
                 self._found_through[f"{_UNRESOLVED}/{name}"] = folder
                 self._variables[f"PLUGSUP_NO_{name.upper()}"] = found.reason
+
+    def _found_in(self, folder: str) -> list[str]:
+        return [found for found, through in self._found_through.items() if through == folder]
 
     def _find_preferred(self, name: str) -> str | None:
         return shutil.which(name, path=":".join(self._preferred)) if self._preferred else None
