@@ -49,7 +49,10 @@ class EntryParser(Struct, frozen=True):
 
     def _env_warning(self, server: StdioServer) -> Diagnostic | None:
         """Warn of `env` values that expect an expansion which only the vendors' layouts have."""
-        names = [name for name, value in server.env.items() if has_unexpanded_reference(value)]
+        env = server.env
+        if server.has_placeholders:
+            env = {name: value.replace("${WORKSPACE}", "") for name, value in env.items()}
+        names = [name for name, value in env.items() if has_unexpanded_reference(value)]
         if server.variables or not names:
             return None
         message = (

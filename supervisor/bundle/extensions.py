@@ -1,7 +1,7 @@
 """Parse plugsup's own part of a manifest: its executable extensions, and the grants it asks for.
 
 The specification lets each client keep data in the manifest's "extensions", under a namespace. Ours
-is NAMESPACE, and has the members "extensions" and "permissions".
+is NAMESPACE, and has the members "extensions", "permissions" and "placeholders".
 """
 
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ NAMESPACE = "dev.plugsup"
 MAX_PERMISSIONS = 32
 MAX_PERMISSION_LENGTH = 300
 
-_PERMISSION_KEYS = ("read", "write", "hosts", "secrets", "powers")
+_PERMISSION_KEYS = ("read", "write", "hosts", "secrets", "argument_secrets", "powers")
 _PARSER = EntryParser("extension", "8.1", "extension-entry-invalid", ORIGIN)
 
 
@@ -38,6 +38,7 @@ class Permissions:
     secrets: tuple[str, ...] = ()
     powers: tuple[str, ...] = ()
     env: tuple[str, ...] = ()
+    argument_secrets: tuple[str, ...] = ()
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
         return ((key, entry) for key in _PERMISSION_KEYS for entry in getattr(self, key))

@@ -88,7 +88,8 @@ def load_agent_plugin(
     extensions, extension_diagnostics = parse_extensions(manifest, limits)
     permissions, permission_diagnostics = parse_permissions(manifest)
     skills, skill_diagnostics = load_skills(folder)
-    mcp = load_mcp_config(folder)
+    has_placeholders = manifest.extensions.get(NAMESPACE, {}).get("placeholders") is True
+    mcp = load_mcp_config(folder, has_placeholders)
     tools = None if host_tools is None else {*host_tools, *(server.name for server in mcp.servers)}
     flows, flow_diagnostics = load_flows(folder, tools)
     return Plugin(

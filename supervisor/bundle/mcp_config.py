@@ -1,6 +1,7 @@
 """Load `mcp.json`. An error at its top level skips all servers, one in an entry only that one."""
 
 import re
+from functools import partial
 from typing import Any
 
 from msgspec import Struct
@@ -10,7 +11,7 @@ from supervisor.bundle.diagnostics import Diagnostic, InvalidEntry, quote
 from supervisor.bundle.documents import parse_json
 from supervisor.bundle.entries import EntryParser
 from supervisor.bundle.remote import RemoteServer, parse_remote
-from supervisor.bundle.stdio import StdioServer, parse_stdio
+from supervisor.bundle.stdio import StdioServer, parse_stdio, parse_with_placeholders
 
 ORIGIN = "mcp.json"
 SCHEMA = "https://agent-plugins.org/schemas/1.0.0/mcp.schema.json"
@@ -28,7 +29,7 @@ class McpConfig(Struct, frozen=True):
     declared: int = 0
 
 
-def load_mcp_config(folder: PluginFolder) -> McpConfig:
+def load_mcp_config(folder: PluginFolder, has_placeholders: bool = False) -> McpConfig:
     if isinstance(data := folder.read(ORIGIN), BadFile):
         return McpConfig(data.component_diagnostics("7.2.2", "mcp-config-invalid", ORIGIN))
     document = parse_json(data, folder.limits.nesting)
@@ -36,7 +37,8 @@ def load_mcp_config(folder: PluginFolder) -> McpConfig:
         return McpConfig([error])
     parser = EntryParser("server", "7.2.2", "server-entry-invalid", ORIGIN)
     entries = document["mcpServers"]
-    servers, diagnostics = parser.parse(entries, _parse_server, folder.limits.servers)
+    parse_entry = partial(_parse_server, has_placeholders=has_placeholders)
+    servers, diagnostics = parser.parse(entries, parse_entry, folder.limits.servers)
     return McpConfig(diagnostics, servers, declared=len(entries))
 
 
@@ -63,11 +65,13 @@ def _skip_all(reason: str, section: str = "7.2.2", rule: str = "mcp-config-inval
     return Diagnostic(section, rule, ORIGIN, f"No server is loaded: {reason}.")
 
 
-def _parse_server(name: str, entry: dict[str, Any]) -> ServerEntry | InvalidEntry:
+def _parse_server(
+    name: str, entry: dict[str, Any], has_placeholders: bool
+) -> ServerEntry | InvalidEntry:
     transport: Any = entry.get("type")
     fields = {field: value for field, value in entry.items() if field != "type"}
     if transport == "stdio":
-        return parse_stdio(name, fields)
+        return (parse_with_placeholders if has_placeholders else parse_stdio)(name, fields)
     if transport in ("streamable-http", "sse"):
         return parse_remote(name, transport, fields)
     if transport == "http":

@@ -18,7 +18,8 @@ class StdioServer:
     """A program that speaks JSON-RPC on stdin and stdout: an MCP server, or an extension.
 
     Placeholders are not yet expanded, and symlinks in `command` and `cwd` not yet checked: both
-    happen at launch. Only a server from a vendor's layout has `variables`.
+    happen at launch. Only a server from a vendor's layout has `variables`. One that
+    `has_placeholders` may also use `${WORKSPACE}`, and `{{cred:NAME}}` in its arguments.
     """
 
     name: str
@@ -27,6 +28,7 @@ class StdioServer:
     env: Mapping[str, str] = attrs.field(factory=dict, hash=False)
     cwd: str | None = None
     variables: DeclaredVariables | None = None
+    has_placeholders: bool = False
 
 
 def parse_stdio(name: str, entry: dict[str, Any]) -> StdioServer | InvalidEntry:
@@ -46,6 +48,16 @@ def parse_stdio(name: str, entry: dict[str, Any]) -> StdioServer | InvalidEntry:
             )
             return InvalidEntry(message, "9.2", "secret-in-env")
     return server
+
+
+def parse_with_placeholders(name: str, entry: dict[str, Any]) -> StdioServer | InvalidEntry:
+    """Like `parse_stdio`, but the cwd may also be any folder that the user grants."""
+    cwd = entry.get("cwd")
+    is_outside = isinstance(cwd, str) and cwd.partition("/")[0] in ("", "${WORKSPACE}")
+    server = parse_stdio(name, entry | {"cwd": f"./{cwd}"} if cwd and is_outside else entry)
+    if isinstance(server, InvalidEntry):
+        return server
+    return attrs.evolve(server, cwd=cwd, has_placeholders=True)
 
 
 def parse_program(name: str, entry: dict[str, Any]) -> StdioServer | InvalidEntry:

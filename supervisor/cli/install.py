@@ -11,7 +11,9 @@ from supervisor.cli.config_access import audit_decision
 from supervisor.cli.errors import expected_errors
 from supervisor.cli.grant import grant
 from supervisor.cli.options import combine, config_option, flag, option
+from supervisor.cli.proposals import accepts_proposals, say_unstored_secrets
 from supervisor.cli.terminal import json_option, require_consent, say, say_json, say_table, warn
+from supervisor.cli.trial import trial_option, try_plugins
 
 if TYPE_CHECKING:
     from supervisor.bundle.marketplace import Marketplace
@@ -33,9 +35,16 @@ _install_options = combine(
 @click.argument("source")
 @option("--plugin", "NAME", "If SOURCE is a marketplace, the plugin to take from it.", "entry")
 @option("--subdir", "FOLDER", "Take the plugin from this folder within SOURCE.")
+@flag("--grant", "Also give the rights that the profile of its server proposes.", "grants")
+@trial_option
 @_install_options
 def install(
-    source: str, entry: str | None, subdir: str | None, ref: str | None, **options: Any
+    source: str,
+    entry: str | None,
+    subdir: str | None,
+    ref: str | None,
+    no_trial: bool,
+    **options: Any,
 ) -> int:
     """Install a plugin from a folder, an archive or git.
 
@@ -51,7 +60,23 @@ def install(
         wanted = replace(parse_source(source, ref, subdir), plugin=entry or "")
         choose = functools.partial(_choose_from_marketplace, as_json=options["as_json"])
         report = installer.install(wanted, choose)
-    return _print_outcome(report, options)
+    status = _print_outcome(report, options)
+    report["trial"] = None
+    if not (no_trial or status or options["no_prepare"]) and _has_news(report, options):
+        report["trial"] = _try(report, options)
+    if options["as_json"]:
+        say_json(report)
+    return status
+
+
+def _has_news(report: dict[str, Any], options: dict[str, Any]) -> bool:
+    """Whether the user has agreed to anything. Installing the same files again asks nothing."""
+    return bool(report["outcome"] != "unchanged" or options["yes"] or options["grants"])
+
+
+def _try(report: dict[str, Any], options: dict[str, Any]) -> list[dict[str, Any]]:
+    name = report["name"]
+    return try_plugins([name], options["config"], options["as_json"])[name]
 
 
 @click.command()
@@ -73,6 +98,8 @@ def update(plugins: tuple[str, ...], rollback: bool, ref: str | None, **options:
         try:
             with expected_errors():
                 report = installer.roll_back(name) if rollback else installer.update(name, ref)
+            if options["as_json"]:
+                say_json(report)
             status |= _print_outcome(report, options)
         except click.ClickException as error:
             warn(f"{name}: {error.message}")
@@ -81,7 +108,13 @@ def update(plugins: tuple[str, ...], rollback: bool, ref: str | None, **options:
 
 
 def _make_installer(
-    config: str | None, yes: bool, as_json: bool, no_prepare: bool, max_size: str, timeout: float
+    config: str | None,
+    yes: bool,
+    as_json: bool,
+    no_prepare: bool,
+    max_size: str,
+    timeout: float,
+    grants: bool = False,
 ) -> "Installer":
     from supervisor.cli.install_preview import show_preview
     from supervisor.cli.prepare import terminal_callbacks
@@ -105,7 +138,8 @@ def _make_installer(
     except ValueError:
         raise click.UsageError("--max-size takes a size such as 500M or 2G.") from None
     changes.clean_up()
-    return Installer(open_config(config), budget, user, show, ask, prepares=not no_prepare)
+    accepts = functools.partial(accepts_proposals, grants=grants, yes=yes)
+    return Installer(open_config(config), budget, user, show, ask, accepts, prepares=not no_prepare)
 
 
 def _choose_from_marketplace(marketplace: "Marketplace", as_json: bool) -> str:
@@ -133,8 +167,6 @@ def _print_outcome(report: dict[str, Any], options: dict[str, Any]) -> int:
     from supervisor.store.config import open_config
 
     as_json, name = options["as_json"], report["name"]
-    if as_json:
-        say_json(report)
     status = 1 if any(server["state"] == "failed" for server in report["prepared"]) else 0
     if report["outcome"] == "unchanged":
         say(f"{name} {'still lacks packages' if status else 'is up to date'}.", err=as_json)
@@ -145,6 +177,10 @@ def _print_outcome(report: dict[str, Any], options: dict[str, Any]) -> int:
     if report["outcome"] != "installed":
         advice = f"Tools that have changed are withheld until `plugsup trust {handle}`."
         say(f"A running daemon uses it after `plugsup reload`. {advice}", err=as_json)
+    if profile := report.get("profile"):
+        if any([key, entry] not in report["granted"] for key, entry, _ in profile["proposed"]):
+            say("To grant what its profile proposes, install it again with --grant.", err=as_json)
+        say_unstored_secrets(profile, handle, err=as_json)
     is_granted = False
     if report["requested"] and sys.stdin.isatty() and not as_json:
         try:

@@ -5,6 +5,7 @@ from typing import Any
 
 from supervisor.bundle import Plugin
 from supervisor.cli.grant import describe_grant
+from supervisor.cli.proposals import profile_lines
 from supervisor.cli.terminal import say
 from supervisor.install.budget import format_size
 from supervisor.install.reports import describe_server
@@ -57,6 +58,8 @@ def show_preview(report: dict[str, Any], old: Plugin | None, err: bool) -> None:
     new = report["newly_requested"] if old else []
     section("asks for", _new_first([(describe_grant(*r), r in new) for r in report["requested"]]))
     section("needs", (f"the variable {name}" for name in report["variables"]))
+    for label, line in profile_lines(report["profile"]):
+        section(label, [line])
 
 
 def _collapse_spaces(text: str) -> str:

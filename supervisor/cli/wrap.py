@@ -2,7 +2,7 @@
 
 import os
 import re
-import sys
+import shlex
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -11,7 +11,9 @@ from supervisor.cli.errors import as_failure, as_usage_error, expected_errors
 from supervisor.cli.grant import grant_options, parse_grants
 from supervisor.cli.options import combine, config_option, flag, option, repeatable
 from supervisor.cli.prepare import terminal_callbacks
+from supervisor.cli.proposals import accepts_proposals, profile_lines, say_unstored_secrets
 from supervisor.cli.terminal import json_option, require_consent, say, say_json, say_text, warn
+from supervisor.cli.trial import trial_option, try_plugins
 
 if TYPE_CHECKING:
     from supervisor.importer.planner import PluginPlan
@@ -22,6 +24,7 @@ _proposal_options = combine(
     flag("--grant", "Also give the rights that plugsup proposes for the server.", "grants"),
     flag("--yes", "Ask no questions. Without --grant, no proposed right is given."),
     flag("--dry-run", "Show what would be done, and change nothing."),
+    trial_option,
 )
 
 
@@ -30,7 +33,7 @@ _proposal_options = combine(
 @click.argument("words", metavar="-- COMMAND [ARG]... | URL", nargs=-1, required=True)
 @repeatable("--header", "'NAME: VALUE'", "Send this HTTP header to the URL.", "headers")
 @option("--transport", None, "The URL's transport.", type=click.Choice(["http", "sse"]))
-@option("--cwd", "DIR", "Start the command in this folder.")
+@option("--cwd", "DIR", "Start the command in this folder, or in '${WORKSPACE}'.")
 @option("--sandbox", None, "Run it with no sandbox, as docker needs.", type=click.Choice(["none"]))
 @flag("--public", "Proceed even if the command or URL seems to hold a credential.")
 @_proposal_options
@@ -39,7 +42,8 @@ def add(plugin: str, config: str | None, as_json: bool, **options: Any) -> int:
     """Make a plugin from an MCP server's command or URL.
 
     The plugin is named PLUGIN. It is installed, and its npx or uvx packages are fetched. It gets
-    the rights that the options name, as with `plugsup grant`.
+    the rights that the options name, as with `plugsup grant`. Then it is started once, as a trial.
+    The arguments and --env may hold '${WORKSPACE}', '${PLUGIN_DATA}' and '{{cred:NAME}}'.
 
     \b
     plugsup add files --write ~/docs -- npx -y @modelcontextprotocol/server-filesystem ~/docs
@@ -65,12 +69,15 @@ def add(plugin: str, config: str | None, as_json: bool, **options: Any) -> int:
         if not options["dry_run"]:
             accepted = [*_accepted_grants(plan, options["grants"], options["yes"]), *given]
             report |= results.apply_plan(plan, planner, accepted, terminal_callbacks())
-    if as_json:
-        say_json(report)
-    elif report["state"] == "installed":
+    if report["state"] == "installed" and not as_json:
         say(f"{plugin} is installed. Restart or reload a running plugsup to use it.")
         for command in results.follow_up_commands(plan, report, config):
             say(f"  It may need: {command}")
+        say_unstored_secrets(report["profile"], _cli_name(plugin, config))
+    if not (options["dry_run"] or options["no_trial"]):
+        _try([report], config, as_json)
+    if as_json:
+        say_json(report)
     if report["error"]:
         warn(f"{plugin}: {report['error']}")
     return 1 if report["error"] else 0
@@ -145,6 +152,12 @@ def import_(
             for plan in plans:
                 accepted = _accepted_grants(plan, options["grants"], options["yes"])
                 plugins[plan.name] |= apply_plan(plan, planner, accepted, terminal_callbacks())
+            if not as_json:
+                _print_installed(plans, plugins, config)
+            if not options["no_trial"]:
+                # One that was there already is tried only if it changes, or leaves its client.
+                changed = [r for r in plugins.values() if r["state"] == "installed" or r["granted"]]
+                _try(list(plugins.values()) if options["rewrite"] else changed, config, as_json)
         working = {name for name, report in plugins.items() if not report["error"]}
         rewrites = options["rewrite"] and not options["dry_run"]
         files = scan.replace_entries(working, options["connect"], config, write=rewrites)
@@ -153,25 +166,55 @@ def import_(
     if as_json:
         say_json({**result, "errors": scan.errors})
     else:
-        _print_summary(plans, result, config, options["dry_run"])
+        _print_files(files, options["dry_run"])
+    _warn_of_failed_trials(plugins, files)
     for error in (*scan.errors, *errors):
         warn(error)
     return 1 if scan.errors or errors else 0
 
 
-def _print_summary(
-    plans: list["PluginPlan"], result: dict[str, Any], config: str | None, dry_run: bool
+def _try(reports: list[dict[str, Any]], config: str | None, as_json: bool) -> None:
+    """Try the plugins that are installed and prepared, and add the results to their reports."""
+    ready = {report["name"]: report for report in reports if not report["error"]}
+    for name, servers in try_plugins(ready, config, as_json).items():
+        ready[name]["trial"] = servers
+
+
+def _warn_of_failed_trials(plugins: dict[str, dict[str, Any]], files: list[dict[str, Any]]) -> None:
+    """Name each server that --rewrite took out of its client, and that did not start here."""
+    backups = {file["file"]: file["backup"] for file in files}
+    for name, report in plugins.items():
+        if any(server["error"] for server in report["trial"] or ()):
+            for origin in report["from"]:
+                if backup := backups.get(origin["file"]):
+                    warn(
+                        f"{name} FAILED its trial, and is no longer in {origin['file']}. Your"
+                        f" client lacks it until you mend it as shown above, or restore {backup}"
+                    )
+
+
+def _cli_name(plugin: str, config: str | None) -> str:
+    return shlex.join([plugin, "--config", config] if config else [plugin])
+
+
+def _print_installed(
+    plans: list["PluginPlan"], plugins: dict[str, dict[str, Any]], config: str | None
 ) -> None:
-    """Print the result of an import as text."""
+    """Say which plugins an import has installed, and what they may still need."""
     from supervisor.importer.results import follow_up_commands
 
-    if installed := [p["name"] for p in result["plugins"] if p["state"] == "installed"]:
+    if installed := [name for name, report in plugins.items() if report["state"] == "installed"]:
         say(f"Installed {', '.join(installed)}.")
-    for plan, report in zip(plans, result["plugins"], strict=True):
-        if not dry_run and report["state"] != "failed":
+    for plan in plans:
+        if (report := plugins[plan.name])["state"] != "failed":
             for command in follow_up_commands(plan, report, config):
                 say(f"  {plan.name} may need: {command}")
-    for file in result["files"]:
+            say_unstored_secrets(report["profile"], _cli_name(plan.name, config))
+
+
+def _print_files(files: list[dict[str, Any]], dry_run: bool) -> None:
+    """Say what an import has done to the clients' files, or what the user can do to them."""
+    for file in files:
         names = ", ".join(file["replaces"])
         if file["backup"]:
             say(f"plugsup has replaced {names} in {file['file']}. Backup: {file['backup']}")
@@ -180,7 +223,7 @@ def _print_summary(
             say_text(file["text"])
     if dry_run:
         say("Nothing was changed.")
-    elif any(not file["backup"] for file in result["files"]):
+    elif any(not file["backup"] for file in files):
         say("Those files still have their servers and credentials. --rewrite takes them out.")
 
 
@@ -192,9 +235,11 @@ def _show_wrapper(plugin: dict[str, Any], err: bool) -> None:
     for key, patterns in plugin["tools"].items():
         allows_nothing = key == "allow" and patterns is not None and not patterns
         lines.append((key, "nothing" if allows_nothing else " ".join(patterns or ())))
-    lines += [("proposed", " ".join(pair)) for pair in plugin["proposed"]]
+    of_profile = [[key, entry] for key, entry, _ in plugin["profile"]["proposed"]]
+    lines += [("proposed", " ".join(pair)) for pair in plugin["proposed"] if pair not in of_profile]
     lines += [("withheld", f"{key} {entry}: {reason}") for key, entry, reason in plugin["withheld"]]
     lines += [("note", note) for note in plugin["notes"]]
+    lines += profile_lines(plugin["profile"])
     presence = " (installed already)" if plugin["state"] == "present" else ""
     say(plugin["name"] + presence, err=err)
     for key, text in lines:
@@ -203,10 +248,4 @@ def _show_wrapper(plugin: dict[str, Any], err: bool) -> None:
 
 
 def _accepted_grants(plan: "PluginPlan", grants: bool, yes: bool) -> list["Grant"]:
-    """The proposed grants if the user accepts them, by --grant or on a terminal.
-
-    --yes is no consent to a grant: it only suppresses the question.
-    """
-    if not grants and plan.proposed and not yes and sys.stdin.isatty():
-        grants = click.confirm(f"Grant {plan.name} what is proposed?", err=True)
-    return plan.proposed if grants else []
+    return plan.proposed if plan.proposed and accepts_proposals(plan.name, grants, yes) else []

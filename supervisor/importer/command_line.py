@@ -1,5 +1,6 @@
 """Plan the plugin for a server that the user typed, for `plugsup add`."""
 
+import os
 import re
 from collections.abc import Iterable, Sequence
 
@@ -7,10 +8,15 @@ from msgspec.structs import replace
 
 from supervisor.importer.credentials import has_credential_beside_markers, looks_secret
 from supervisor.importer.planner import SERVER_NAME, ImportPlanner, PluginPlan
-from supervisor.importer.values import BareServer, CannotImportError
+from supervisor.importer.values import (
+    FOLDER_PLACEHOLDER,
+    BareServer,
+    CannotImportError,
+    secret_marker,
+)
 from supervisor.importer.wrapper import WrapperBuilder
 from supervisor.install.changes import check_name_free
-from supervisor.settings import secrets_named_in_text
+from supervisor.settings import PLACEHOLDER, secrets_named_in_text
 from supervisor.store.grants import Grant, switch_grant
 from supervisor.store.installed import GENERATED_PREFIX
 
@@ -23,9 +29,9 @@ def separate_credentials(
     A literal credential goes with the server, from which it is moved to the secret store. As a
     grant, it would be written to the config.
     """
-    for word in (*server.argv, server.url):
-        if secrets_named_in_text(word) or "${WORKSPACE}" in word:
-            raise CannotImportError("Placeholders are filled in only in --env and --header")
+    if secrets_named_in_text(server.url) or FOLDER_PLACEHOLDER.search(server.url):
+        raise CannotImportError("No placeholder is filled in in a URL")
+    argv = [PLACEHOLDER.sub(lambda m: secret_marker("shared", m[1]), word) for word in server.argv]
     env, headers, grants = {}, {}, []
     for grant in given:
         is_literal = grant.key == "env" and not secrets_named_in_text(grant.value)
@@ -43,7 +49,7 @@ def separate_credentials(
         marked = re.sub(r"\{\{cred:.*?\}\}", "\0", grant.value)
         if secrets_named_in_text(grant.value) and has_credential_beside_markers(marked):
             raise CannotImportError("A credential beside {{cred:NAME}} would be stored unprotected")
-    return replace(server, env=env, headers=headers), grants
+    return replace(server, argv=tuple(argv), env=env, headers=headers), grants
 
 
 def plan_added_server(
@@ -53,8 +59,14 @@ def plan_added_server(
 
     `given` are the grants on the command line. `public` is as for `WrapperBuilder.wrap`.
     """
-    plain = {g.entry: g.value for g in given if g.key == "env" and "{" not in g.value}
-    wrapper = WrapperBuilder(planner.config).wrap(server, public=public, granted=plain)
+    variables = {grant.entry: grant.value for grant in given if grant.key == "env"}
+    plain = {
+        name: os.path.expanduser(value)
+        for name, value in variables.items()
+        if not secrets_named_in_text(value)
+    }
+    builder = WrapperBuilder(planner.config, planner.profiles.library)
+    wrapper = builder.wrap(server, public=public, granted=plain)
     plan = planner.plan_as(server.name, wrapper, given)
     check_name_free(server.name, GENERATED_PREFIX + plan.label, planner.config)
     if wrapper.is_container and switch_grant("sandbox") not in given:

@@ -1,7 +1,7 @@
 """Put a command in a form that an `mcp.json` allows, and find the folders that it runs from.
 
-An `mcp.json` may only name a program on the PATH, and no working folder but the plugin's. Any other
-command is started by `sh` inside the sandbox, where it sees only what the user then grants.
+An `mcp.json` may only name a program on the PATH. Any other command is started by `sh` inside the
+sandbox, in the folder of its code, where it sees only what the user then grants.
 """
 
 import os
@@ -13,8 +13,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from supervisor.bundle import StdioServer
-from supervisor.importer.launchers import RUNNERS, is_container_engine, package_of, program_of
-from supervisor.importer.values import BareServer, CannotImportError
+from supervisor.importer.launchers import RUNNERS, is_container_engine, program_of
+from supervisor.importer.values import FOLDER_PLACEHOLDER, BareServer, CannotImportError
 from supervisor.launch import RefusedError
 from supervisor.launch.toolchain import SHELLS, Toolchains, ViewBuilder
 from supervisor.launch.view import system_view
@@ -33,12 +33,13 @@ class ResolvedCommand(Struct, frozen=True):
     """A server whose command can run in the sandbox.
 
     `starter` goes before its argv, if that cannot be the command itself. `code_paths` hold the code
-    that it runs, which it must be able to read.
+    that it runs, which it must be able to read. `cwd` is any other folder to work in.
     """
 
     server: BareServer
     starter: tuple[str, ...] = ()
     code_paths: tuple[str, ...] = ()
+    cwd: str | None = None
 
 
 class CommandResolver:
@@ -48,7 +49,16 @@ class CommandResolver:
         self._toolchains = Toolchains(os.environ, [])
         self._system = system_view()
 
-    def resolve(self, server: BareServer) -> ResolvedCommand:
+    def resolve(self, server: BareServer, takes_folders: bool = False) -> ResolvedCommand:
+        """With `takes_folders`, any argument that names a folder is known to mean that folder."""
+        if not FOLDER_PLACEHOLDER.match(server.cwd or ""):
+            return self._resolve(server, takes_folders)
+        command = self._resolve(replace(server, project=server.cwd, cwd=None), takes_folders)
+        return replace(
+            command, server=replace(command.server, project=server.project), cwd=server.cwd
+        )
+
+    def _resolve(self, server: BareServer, takes_folders: bool) -> ResolvedCommand:
         name, notes = program_of(server.argv[0]), list(server.notes)
         if any(re.match(r"(--?[\w-]+=)?[A-Za-z]:[\\/]", word) for word in server.argv[1:]):
             raise CannotImportError("it has a Windows path among its arguments")
@@ -63,25 +73,31 @@ class CommandResolver:
         if (is_special or is_uv_run) and "/" in command:
             missing = os.path.dirname(command)
             raise CannotImportError(f"{name} is not on the PATH. Add {missing} to it")
-        if cwd and is_special:
+        if cwd and is_special and server.is_untrusted:
+            cwd = None
             notes.append("it does not start in its cwd")
         server = replace(server, argv=(command, *server.argv[1:]), notes=tuple(notes))
+        if is_container_engine(name):
+            return ResolvedCommand(_with_absolute_mounts(server, folder))
         if is_special:
-            fix_paths = _with_absolute_mounts if is_container_engine(name) else _with_absolute_paths
-            return ResolvedCommand(fix_paths(server, folder))
+            return ResolvedCommand(_with_absolute_paths(server, folder, takes_folders), cwd=cwd)
         if is_uv_run:
             return self._resolve_uv_run(server, folder)
         if folder and (name in _NEEDS_CWD or _has_module(server.argv, folder)):
             cwd = folder
-        server = _with_absolute_paths(server, folder)
+        server = _with_absolute_paths(server, folder, takes_folders)
         scripts = _scripts(server.argv[1:])[:1]
         code = [_project_of(os.path.realpath(path)) for path in scripts if os.path.isfile(path)]
         python_path = server.env.get("PYTHONPATH", "").split(":")
         code += [path for path in python_path if path.startswith("/") and os.path.isdir(path)]
+        if FOLDER_PLACEHOLDER.match(cwd or ""):
+            cwd = None  # The launcher starts it there.
         if "/" not in command and not cwd:
             return ResolvedCommand(server, code_paths=tuple(code))
         program = command if "/" in command else self._toolchains.require(command)
-        if command not in SHELLS:  # A shell's sandbox already has the PATH's runtimes.
+        if FOLDER_PLACEHOLDER.match(program):
+            code.append(program.partition("/")[0])
+        elif command not in SHELLS:  # A shell's sandbox already has the PATH's runtimes.
             code += self._installation_paths(program)
         if cwd:
             code.append(cwd)
@@ -99,6 +115,8 @@ class CommandResolver:
             shown = name if re.fullmatch(r"[\w.+-]{1,40}", name) else "its command"
             raise CannotImportError(f"{shown} is not on the PATH")
         path = _absolute(word, folder, "its command")
+        if FOLDER_PLACEHOLDER.match(path):
+            return path
         # Only the folder is resolved: a venv's python is a symlink, and finds its venv by its path.
         path = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
         if on_path and os.path.realpath(os.path.dirname(on_path)) == os.path.dirname(path):
@@ -141,7 +159,9 @@ class CommandResolver:
             del argv[position : position + 2]
         server = _with_absolute_paths(replace(server, argv=tuple(argv)), folder)
         code_paths = [_project_of(script) for script in _scripts(server.argv)]
-        if folder:
+        if folder and FOLDER_PLACEHOLDER.match(folder):
+            server = replace(server, argv=("uv", "--directory", folder, *server.argv[1:]))
+        elif folder:
             if not os.path.isdir(folder := os.path.realpath(folder)):
                 raise CannotImportError(f"its folder, {folder}, does not exist")
             server = replace(server, argv=("uv", "--directory", folder, *server.argv[1:]))
@@ -160,19 +180,22 @@ class CommandResolver:
 
 
 def _absolute(path: str, folder: str | None, what: str) -> str:
+    """An absolute path, or one that begins with a placeholder."""
     path = os.path.expanduser(path) if path.partition("/")[0] == "~" else path
-    path = os.path.join(folder or "", path.removeprefix("./"))
-    if not path.startswith("/"):
+    if not FOLDER_PLACEHOLDER.match(path):
+        path = os.path.join(folder or "", path.removeprefix("./"))
+    if not (path.startswith("/") or FOLDER_PLACEHOLDER.match(path)):
         raise CannotImportError(f"{what} is relative to an unknown folder. Make it absolute")
     return path
 
 
-def _with_absolute_paths(server: BareServer, folder: str | None) -> BareServer:
+def _with_absolute_paths(
+    server: BareServer, folder: str | None, takes_folders: bool = False
+) -> BareServer:
     """Make the paths in the arguments and variables absolute and real.
 
     The child will have another working folder and HOME, and will see few symlinks.
     """
-    takes_folders = "server-filesystem" in package_of(server.argv)
     argv = [server.argv[0]]
     for word in server.argv[1:]:
         option = match[0] if (match := _OPTION_PREFIX.match(word)) else ""
@@ -222,6 +245,13 @@ def _venv_of(program: str) -> str | None:
     return venv if os.path.isfile(f"{venv}/pyvenv.cfg") else None
 
 
+def general_folders() -> set[Path]:
+    """The folders that hold all sorts of things, and so are not proposed for one file's sake."""
+    home = Path(os.path.realpath(os.path.expanduser("~")))
+    names = "Desktop", "Documents", "Downloads", "bin", ".local/bin"
+    return {home, *home.parents, Path("/tmp"), *(home / name for name in names)}
+
+
 def _project_of(script: str, default: str | None = None) -> str:
     """The project folder of a script, but never a general one such as the home or Downloads.
 
@@ -229,9 +259,7 @@ def _project_of(script: str, default: str | None = None) -> str:
     """
     if "/node_modules/" in script:
         return script.partition("/node_modules/")[0] + "/node_modules"
-    home = Path(os.path.realpath(os.path.expanduser("~")))
-    general = {home, *home.parents, Path("/tmp")}
-    general |= {home / name for name in ("Desktop", "Documents", "Downloads", "bin", ".local/bin")}
+    general = general_folders()
     folders = [folder for folder in Path(script).parents[:3] if folder not in general]
     for folder in folders:
         if any(os.path.exists(folder / marker) for marker in _PROJECT_FILES):

@@ -1,8 +1,8 @@
 """Tell credentials from other words in variables, headers, arguments and URLs. No I/O.
 
 A variable or a header that is mistaken for a credential only ends up in the secret store, so those
-tests are generous. The same mistake in an argument or a URL skips the server, so those are
-stricter.
+tests are generous. The same mistake in a URL skips the server, and in an argument hides a part of
+its command from the user, so those are stricter.
 """
 
 import re
@@ -11,7 +11,9 @@ from itertools import pairwise
 from urllib.parse import unquote
 
 from supervisor.bundle.credentials import is_credential
-from supervisor.importer.values import SECRET_MARKER
+from supervisor.importer.values import SECRET_MARKER, CannotImportError
+from supervisor.store import SecretError
+from supervisor.store.secrets import decode_secret
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _SECRET_WORD = re.compile(
@@ -23,8 +25,10 @@ _ABOUT_SECRET = re.compile(
     r"file|path|dir|url|uri|endpoint|host|port|id|name|user|username|type|mode|method|provider"
     r"|scopes?|env|var|limit|timeout|ttl|enabled|disabled|required"
 )
-# Values that are not credentials: an on/off setting, or a secret's marker.
-_BLANK = re.compile(r"(?i:|true|false|yes|no|on|off|none|[01]|bearer)|\0.*")
+# Values that are not credentials: an on/off setting, a secret's marker, or a placeholder's path.
+_BLANK = re.compile(
+    r"(?i:|true|false|yes|no|on|off|none|[01]|bearer)|\0.*|\$\{(?:WORKSPACE|PLUGIN_DATA)\}(?:/.*)?"
+)
 # Also a path, or a variable that a shell is to fill in.
 _HARMLESS = re.compile(
     _BLANK.pattern + r"""|(?:~|\.\.?|/[a-z]+)/.+|["']?\$\{?[A-Z_][A-Z0-9_]*\}?["']?"""
@@ -57,8 +61,16 @@ def looks_secret(name: str, value: str) -> bool:
     """Whether the value of a variable or a header is, or holds, a credential."""
     harmless = _BLANK if _SURE_SECRET_NAME.search(name) else _HARMLESS
     by_name = is_secret_name(name) and not harmless.fullmatch(value)
-    is_path = value.startswith(("/", "~/"))
+    is_path = value.startswith(("/", "~/", "${WORKSPACE}/", "${PLUGIN_DATA}/"))
     return by_name or _has_credential(value) or (not is_path and _is_opaque(value))
+
+
+def checked_secret(name: str, value: str) -> str:
+    """Return a credential, or raise CannotImportError if the secret store would not take it."""
+    try:
+        return decode_secret(name, value.encode(errors="surrogatepass"))
+    except SecretError as error:
+        raise CannotImportError(str(error)) from None
 
 
 def has_credential_beside_markers(template: str) -> bool:

@@ -13,7 +13,12 @@ from msgspec.structs import replace
 
 from supervisor.bundle import StdioServer
 from supervisor.bundle.limits import WorkBudget
-from supervisor.importer.values import BareServer, CannotImportError, charge_text
+from supervisor.importer.values import (
+    FOLDER_PLACEHOLDER,
+    BareServer,
+    CannotImportError,
+    charge_text,
+)
 from supervisor.packages.commands import UnpreparableError, is_container, read_command
 from supervisor.settings import KIB
 
@@ -24,13 +29,6 @@ _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.A | re.S)
 _SHELL_SYNTAX = re.compile(r"[|&;<>()`$*?#\n]")
 _REFERENCE = re.compile(r"\$\{(\w+)\}")
 _USERINFO = re.compile(r"(https?://)([^/?#]*)@(.*)", re.S)
-# Published servers that read from a variable what their instructions put in an argument.
-_OPTION_VARIABLES = {
-    "@upstash/context7-mcp": {"--api-key": "CONTEXT7_API_KEY"},
-    "@supabase/mcp-server-supabase": {"--access-token": "SUPABASE_ACCESS_TOKEN"},
-    "@stripe/mcp": {"--api-key": "STRIPE_SECRET_KEY"},
-    "figma-developer-mcp": {"--figma-api-key": "FIGMA_API_KEY"},
-}
 
 
 def program_of(word: str) -> str:
@@ -90,9 +88,7 @@ def _strip_one(server: BareServer) -> BareServer:
     if package == "mcp-remote":
         return _from_mcp_remote(server)
     if is_container_engine(program):
-        return _move_to_env(server, {"-e": None, "--env": None})
-    if package in _OPTION_VARIABLES:
-        return _move_to_env(server, _OPTION_VARIABLES[package])
+        return move_to_env(server, {"-e": None, "--env": None})
     return server
 
 
@@ -111,7 +107,8 @@ def _from_shell_line(server: BareServer, line: str) -> BareServer:
     cwd = server.cwd
     if len(words) > 3 and (words[0], words[2]) == ("cd", "&&"):
         cwd, words, line = words[1], words[3:], line.replace("&&", "", 1)
-    return server if _SHELL_SYNTAX.search(line) else _with_argv(replace(server, cwd=cwd), words)
+    needs_shell = _SHELL_SYNTAX.search(FOLDER_PLACEHOLDER.sub("", line))
+    return server if needs_shell else _with_argv(replace(server, cwd=cwd), words)
 
 
 def _split_options(argv: tuple[str, ...], *names: str) -> Iterator[tuple[str, str]]:
@@ -125,7 +122,7 @@ def _split_options(argv: tuple[str, ...], *names: str) -> Iterator[tuple[str, st
             yield "", word
 
 
-def _move_to_env(server: BareServer, options: Mapping[str, str | None]) -> BareServer:
+def move_to_env(server: BareServer, options: Mapping[str, str | None]) -> BareServer:
     """Move each of these options' values into the variable that `options` names for it.
 
     None is for docker's `-e NAME=VALUE`. That becomes `-e NAME`, which passes docker's own NAME on.
@@ -183,6 +180,8 @@ def _from_mcp_remote(server: BareServer) -> BareServer:
             notes.append(f"mcp-remote's {word} is not carried over")
     if not url or "${" in url:
         raise CannotImportError("mcp-remote's URL is missing, or takes a secret")
+    if any(map(FOLDER_PLACEHOLDER.search, headers.values())):
+        raise CannotImportError("a header of mcp-remote's cannot follow the workspace")
     tools = evolve(server.tools, deny=(*server.tools.deny, *deny))
     bare = replace(server, argv=(), cwd=None, notes=(*server.notes, *notes))
     return _with_expanded(replace(bare, url=url, sse=sse, tools=tools), headers)

@@ -10,16 +10,25 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
+from supervisor.bundle import StdioServer
+from supervisor.bundle.extensions import NAMESPACE
 from supervisor.bundle.manifest import SCHEMA
 from supervisor.durable import locked
-from supervisor.importer.proposals import is_covered
 from supervisor.importer.values import SECRET_MARKER, CannotImportError
 from supervisor.importer.wrapper import ServerWrapper
 from supervisor.install.installer import install_generated
 from supervisor.install.os_errors import explained_os_errors
+from supervisor.install.profile_match import named_profile
+from supervisor.install.profile_offer import (
+    ProfileAdvisor,
+    ProfileOffer,
+    declined_offer,
+    held_grants,
+    is_covered,
+)
 from supervisor.settings import PluginSettings, ToolRules, secrets_named_in_text
 from supervisor.store import Config, SecretError, SecretStore
 from supervisor.store.bundled import bundled_names
@@ -39,6 +48,8 @@ class PluginPlan(Struct):
     label     stands for its source, to which its grants and data belong
     settings  its present settings, if it is installed
     secrets   the store's name for each marker, by the marker's kind and key
+    offer     what its package's profile proposes
+    is_typed  whether the user typed its command, and so chose each secret that it names
     """
 
     name: str
@@ -46,6 +57,17 @@ class PluginPlan(Struct):
     wrapper: ServerWrapper
     settings: PluginSettings | None
     secrets: dict[tuple[str, str], str] = {}
+    offer: ProfileOffer = field(default_factory=ProfileOffer)
+    is_typed: bool = False
+
+    def with_placeholders(self, text: str) -> str:
+        """Put a `{{cred:NAME}}` in each marker's place."""
+        return SECRET_MARKER.sub(lambda m: "{{cred:" + self.secrets[m[1], m[2]] + "}}", text)
+
+    @property
+    def argument_secrets(self) -> list[str]:
+        markers = SECRET_MARKER.findall("".join(self.wrapper.entry.get("args", ())))
+        return list(dict.fromkeys(self.secrets[marker] for marker in markers))
 
     def secrets_of(self, wanted_kind: str) -> list[str]:
         return [name for (kind, _), name in self.secrets.items() if kind == wanted_kind]
@@ -53,8 +75,9 @@ class PluginPlan(Struct):
     @property
     def proposed(self) -> list[Grant]:
         """The grants that it lacks and that need consent, among them the user's own secrets."""
-        grants = [*self.wrapper.proposed, *self._secret_grants(shared=True)]
-        return [grant for grant in grants if not self._holds(grant)]
+        guessed = [g for g in self.wrapper.proposed if not is_covered(g, self.offer.proposed)]
+        grants = [*guessed, *self._secret_grants(shared=True)]
+        return [*(grant for grant in grants if not self._holds(grant)), *self.offer.proposed]
 
     @property
     def given(self) -> list[Grant]:
@@ -76,18 +99,16 @@ class PluginPlan(Struct):
         return grant in list_grants(self.settings or PluginSettings())
 
     def _secret_grants(self, *, shared: bool) -> list[Grant]:
-        """The variables and headers with a shared secret, or those without, as grants."""
-
-        def placeholder(marker: re.Match[str]) -> str:
-            kind, key = marker.groups()
-            return "{{cred:" + self.secrets[kind, key] + "}}"
-
+        """The grants that give it the secrets that are shared, or the others."""
         grants, is_env = [], self.wrapper.grant_key == "env"
         for name, template in self.wrapper.templates.items():
             if ("\0shared:" in template) == shared:
-                text = SECRET_MARKER.sub(placeholder, template)
+                text = self.with_placeholders(template)
                 header = Grant("headers", SERVER_NAME, f"{name}: {text}")
                 grants.append(Grant("env", name, text) if is_env else header)
+        users_own = [] if self.is_typed else self.secrets_of("shared")
+        names = [name for name in self.argument_secrets if (name in users_own) == shared]
+        grants += [Grant("argument_secrets", name) for name in names]
         return grants
 
 
@@ -105,6 +126,7 @@ class ImportPlanner:
     def __init__(self, config: Config) -> None:
         self.plans: list[PluginPlan] = []
         self.config = config
+        self.profiles = ProfileAdvisor(config)
         # With no environment: a name counts as taken, or as set, only if the store has it.
         self._store = SecretStore(real_state_path(), {})
         self.stored_secrets = set(self._store.locations())
@@ -148,12 +170,12 @@ class ImportPlanner:
         What `given` or its present grants cover is not proposed again.
         """
         plan = self._draft(name, f"{name} {wrapper.package}", wrapper)
-        held = [*given, *list_grants(plan.settings or PluginSettings())]
-        held += [Grant(g.key, os.path.realpath(os.path.expanduser(g.entry))) for g in held]
+        held = held_grants(plan.settings or PluginSettings(), given)
         proposed = tuple(grant for grant in wrapper.proposed if not is_covered(grant, held))
         withheld = {g: reason for g, reason in wrapper.withheld.items() if not is_covered(g, held)}
         plan.wrapper, plan.settings = replace(wrapper, proposed=proposed, withheld=withheld), None
-        return self._add(plan)
+        plan.is_typed = True
+        return self._add(plan, given)
 
     @explained_os_errors()
     def install(self, plan: PluginPlan, accepted: Sequence[Grant]) -> InstalledPlugin:
@@ -167,36 +189,64 @@ class ImportPlanner:
                     self._store.set(name, value)
                 elif not self._has_value(name, value):
                     raise CannotImportError(f"the secret {name} was set meanwhile. Try again")
+        for grant in accepted:
+            if kind := plan.wrapper.missing.get(grant):
+                _create(Path(grant.entry), kind)
         name, grants = plan.name, [*plan.given, *accepted]
         if plan.settings and not grants and not describe_tree_change(self._installed[name]):
             return self._installed[name]
+        entry, ours = dict(plan.wrapper.entry), {NAMESPACE: {"placeholders": True}}
+        if "args" in entry:
+            entry["args"] = list(map(plan.with_placeholders, entry["args"]))
         files = {
-            "plugin.json": {"$schema": SCHEMA, "name": name},
+            "plugin.json": {"$schema": SCHEMA, "name": name, "extensions": ours},
             "mcp.json": {
                 "$schema": SCHEMA.replace("plugin.schema", "mcp.schema"),
-                "mcpServers": {SERVER_NAME: plan.wrapper.entry},
+                "mcpServers": {SERVER_NAME: entry},
             },
         }
         with tempfile.TemporaryDirectory(prefix="plugsup-") as folder:
             for file, content in files.items():
                 Path(folder, file).write_text(json.dumps(content, indent=2) + "\n")
-            return install_generated(folder, plan.label, self.config.file, grants)
+            return install_generated(
+                folder, plan.label, self.config.file, grants, plan.offer.outdated
+            )
 
-    def _add(self, plan: PluginPlan) -> PluginPlan:
+    def _add(self, plan: PluginPlan, given: Sequence[Grant] = ()) -> PluginPlan:
+        plan.offer = self._offer(plan, given)
         self.plans.append(plan)
         self._used_secrets |= set(plan.secrets.values())
         return plan
+
+    def _offer(self, plan: PluginPlan, given: Sequence[Grant]) -> ProfileOffer:
+        entry = plan.wrapper.entry
+        if "command" not in entry:
+            return ProfileOffer()
+        env = {**entry["env"], **plan.wrapper.templates}
+        server = StdioServer(SERVER_NAME, entry["command"], tuple(entry["args"]), env)
+        if plan.wrapper.is_untrusted and (profile := named_profile(server, self.profiles.library)):
+            return declined_offer(profile, "a project's file gets none. Use `plugsup add`")
+        given = [*given, *plan.given, *plan.wrapper.proposed]
+        return self.profiles.for_server(
+            server, self._entry_of(plan.label) or PluginSettings(), given
+        )
+
+    def _entry_of(self, label: str) -> PluginSettings | None:
+        """A source's entry in the config. A plugin that was removed has left its entry there."""
+        entries, source = self.config.plugins | self.config.uninstalled, GENERATED_PREFIX + label
+        return next(
+            (entries[key] for key, each in self.config.sources.items() if each == source), None
+        )
 
     def _draft(self, name: str, label: str, wrapper: ServerWrapper) -> PluginPlan:
         """Make a plan under this name, and choose the store's name for each of its secrets."""
         config, source, settings = self.config, GENERATED_PREFIX + label, None
         if (installed := self._installed.get(name)) and installed.source == source:
             settings = config.settings_for(installed.root)
-        # A plugin that was removed has left its entry, which it finds again.
-        left = [e for key, e in config.uninstalled.items() if config.sources.get(key) == source]
-        own_secrets = set[str]().union(*map(_secrets_used_by, filter(None, [settings, *left])))
+        own_secrets = _secrets_used_by(self._entry_of(label) or PluginSettings())
         plan = PluginPlan(name, label, wrapper, settings)
-        for kind, key in dict.fromkeys(SECRET_MARKER.findall("".join(wrapper.templates.values()))):
+        texts = *wrapper.templates.values(), *wrapper.entry.get("args", ())
+        for kind, key in dict.fromkeys(SECRET_MARKER.findall("".join(texts))):
             # A dot is in no variable's name, so a reference in a client's file never means these.
             stem = f"{name}.{re.sub(r'[^A-Za-z0-9_-]', '_', key[:48])}"
             value = wrapper.moved[key] if kind == "moved" else None
@@ -233,4 +283,11 @@ def _numbered(name: str) -> Iterator[str]:
 
 def _secrets_used_by(entry: PluginSettings) -> set[str]:
     texts = [text for table in (entry.env, *entry.headers.values()) for text in table.values()]
-    return {*entry.secrets, *(name for text in texts for name in secrets_named_in_text(text))}
+    return {*entry.secrets, *entry.argument_secrets}.union(*map(secrets_named_in_text, texts))
+
+
+def _create(path: Path, kind: str) -> None:
+    """Make an empty "file" or "folder", unless it has appeared meanwhile."""
+    (path if kind == "folder" else path.parent).mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        path.touch(exist_ok=False)

@@ -1,41 +1,35 @@
-"""Guess from a server's paths and hosts which grants it needs. Only the user can give them."""
+"""Choose which of the grants that a server seems to need are proposed. Only the user gives them."""
 
 import os
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from itertools import pairwise
-from urllib.parse import urlsplit
+from collections.abc import Iterator
 
-from supervisor.egress.hosts import format_host, parse_host
+from msgspec import Struct
+
 from supervisor.importer.commands import ResolvedCommand
-from supervisor.importer.launchers import package_of
+from supervisor.importer.guesses import GuessedGrant, guess_grants
 from supervisor.importer.values import BareServer
+from supervisor.install.profile_offer import is_covered
 from supervisor.launch import GrantChecker, RefusedError
 from supervisor.launch.containment import is_within
 from supervisor.launch.view import system_view
+from supervisor.settings import WORKSPACE
 from supervisor.store import Config, find_host_paths
 from supervisor.store.grants import Grant
 
 MAX_PROPOSALS = 32
 
-_URL = re.compile(r"\b[a-z][a-z0-9+]{1,20}://[^\s,\"'\0]+")
-_DEFAULT_PORTS = {
-    **dict.fromkeys(("http", "https", "ws", "wss")),
-    "postgres": 5432,
-    "postgresql": 5432,
-    "mysql": 3306,
-    "redis": 6379,
-    "rediss": 6379,
-    "mongodb": 27017,
-    "bolt": 7687,
-    "neo4j": 7687,
-}
-# The packages that write to every path that they are given.
-_WRITERS = ("@modelcontextprotocol/server-filesystem", "mcp-server-filesystem", "mcp-server-git")
-_OUTPUT_NAME = re.compile(r"(?i)(?:^|[-_])(?:output|out|cache|db|database|memory|log|storage)\b")
-# Fetching packages is the business of `prepare`, which needs no grant.
-_FOR_FETCHING = re.compile(r"(?i)--(from|with|package)$|.*(index|registry)")
+
+class Proposals(Struct):
+    """The grants that a server's command line leads to.
+
+    withheld  those that are not proposed, each with the reason
+    missing   those whose path is made when they are accepted, each with "file" or "folder"
+    """
+
+    proposed: list[Grant] = []
+    withheld: dict[Grant, str] = {}
+    missing: dict[Grant, str] = {}
 
 
 class GrantProposer:
@@ -47,46 +41,43 @@ class GrantProposer:
         self._private_folders = list(map(os.path.realpath, (paths.state, *paths.private)))
         self._system = system_view()
 
-    def propose(self, command: ResolvedCommand) -> tuple[list[Grant], dict[Grant, str]]:
-        """Return the grants to propose, and those withheld with the reason for each.
-
-        Where writing is withheld, reading is proposed in its place if it can be.
-        """
-        server = command.server
-        wanted = [Grant("read", path) for path in command.code_paths]
-        wanted += [*_path_grants(server), *_host_grants(server)]
-        proposed, withheld = [], {}
-        for grant in dict.fromkeys(wanted):
-            if grant.key != "hosts":
-                grant = Grant(grant.key, os.path.realpath(grant.entry))
+    def propose(self, command: ResolvedCommand, writes_arguments: bool) -> Proposals:
+        """Where writing is withheld, reading is proposed in its place if it can be."""
+        server, found = command.server, Proposals()
+        for guess in dict.fromkeys(_wanted(command, writes_arguments)):
+            grant = guess.grant
+            create = None if os.path.lexists(grant.entry) else guess.create
+            if create and not self._reason_to_withhold(grant, server, may_be_missing=True):
+                found.proposed.append(grant)
+                found.missing[grant] = create
+                continue
             if grant.key == "write" and (reason := self._reason_to_withhold(grant, server)):
-                withheld[grant] = reason
+                found.withheld[grant] = reason
                 grant = Grant("read", grant.entry)
             if grant.key == "read" and self._system.shows(grant.entry):
                 continue
             if reason := self._reason_to_withhold(grant, server):
-                withheld.pop(Grant("write", grant.entry), None)
-                withheld[grant] = reason
+                found.withheld.pop(Grant("write", grant.entry), None)
+                found.withheld[grant] = reason
             else:
-                proposed.append(grant)
-            if len(proposed) + len(withheld) > 4 * MAX_PROPOSALS:
+                found.proposed.append(grant)
+            if len(found.proposed) + len(found.withheld) > 4 * MAX_PROPOSALS:
                 break
-        outermost = [grant for grant in proposed if not is_covered(grant, {*proposed} - {grant})]
-        return list(dict.fromkeys(outermost))[:MAX_PROPOSALS], withheld
+        unique = dict.fromkeys(found.proposed)
+        outermost = [grant for grant in unique if not is_covered(grant, unique.keys() - {grant})]
+        found.proposed = outermost[:MAX_PROPOSALS]
+        return found
 
-    def _reason_to_withhold(self, grant: Grant, server: BareServer) -> str | None:
+    def _reason_to_withhold(
+        self, grant: Grant, server: BareServer, may_be_missing: bool = False
+    ) -> str | None:
         key, entry = grant.key, grant.entry
-        if key == "hosts":
-            # An address or `localhost` opens this machine or its network, which no name does.
-            is_address = re.match(r"\[|[\d.]+(:|$)|([\w.-]*\.)?localhost(:|$)", entry)
-            if server.is_untrusted and is_address:
-                return "a project's file gets no IP address or localhost"
+        if server.is_untrusted and (reason := _reason_against_project(grant, server)):
+            return reason
+        if key == "hosts" or is_within(entry, WORKSPACE):
             return None
-        if server.is_untrusted and not is_within(entry, server.project or ""):
-            return "it lies outside the project"
-        if server.is_untrusted and key == "write":
-            return "a project's file gets no write grant"
-        if not (os.path.isfile(entry) or os.path.isdir(entry)) or "${" in entry:
+        is_there = os.path.isfile(entry) or os.path.isdir(entry) or key == "unix"
+        if not (is_there or may_be_missing) or "${" in entry:
             return "there is no such file or folder"
         if is_within(os.path.realpath(os.path.expanduser("~")), entry):
             return "it covers your whole home folder"
@@ -98,55 +89,37 @@ class GrantProposer:
         # Not every sandbox tier can hide plugsup's folders inside a granted one.
         if any(is_within(folder, entry) for folder in self._private_folders):
             return "it covers plugsup's own folders"
+        if may_be_missing and not _can_be_made(entry):
+            return "there is no such file or folder"
         return None
 
 
-def _named_values(server: BareServer) -> Iterator[tuple[str, str]]:
-    """Yield each value in the arguments and variables, after its option's or variable's name."""
-    for before, word in pairwise(server.argv):
-        option, _, value = word.partition("=")
-        if word.startswith("-"):
-            yield option, value
-        else:
-            yield before if before.startswith("-") else "", word
-    yield from server.env.items()
+def _wanted(command: ResolvedCommand, writes_arguments: bool) -> Iterator[GuessedGrant]:
+    """All that a command seems to need, with real paths."""
+    guesses = [GuessedGrant(Grant("read", path)) for path in command.code_paths]
+    if command.cwd:
+        guesses.append(GuessedGrant(Grant("write", command.cwd)))
+    for guess in (*guesses, *guess_grants(command.server, writes_arguments)):
+        key, entry = guess.grant.key, guess.grant.entry
+        if key == "hosts" or is_within(entry, WORKSPACE):
+            yield guess
+        elif entry.startswith("/"):  # What begins with ${PLUGIN_DATA} needs no grant.
+            yield GuessedGrant(Grant(key, os.path.realpath(entry)), guess.create)
 
 
-def _path_grants(server: BareServer) -> Iterator[Grant]:
-    writes = bool(server.argv) and package_of(server.argv) in _WRITERS
-    for name, value in _named_values(server):
-        if value.startswith("/") and "\0" not in value:
-            is_written = writes or _OUTPUT_NAME.search(name.replace("_", "-"))
-            for path in [value] if os.path.exists(value) else re.split("[:,](?=/)", value):
-                # The server may make this file, or keep a journal beside it: it needs the folder.
-                is_output_file = is_written and not writes and os.path.splitext(path)[1]
-                if is_output_file and not os.path.isdir(path):
-                    path = os.path.dirname(path)
-                yield Grant("write" if is_written else "read", path)
-
-
-def _host_grants(server: BareServer) -> Iterator[Grant]:
-    urls = [server.url]
-    for name, value in _named_values(server):
-        if not _FOR_FETCHING.match(name):
-            urls += _URL.findall(value)
-        if name.endswith(("HOST", "HOSTNAME")) and re.fullmatch(r"[\w.:-]+", value):
-            port = server.env.get(f"{name.rpartition('HOST')[0]}PORT")
-            urls.append(f"https://{value}:{port}" if port else f"https://{value}")
-    for url in urls:
-        with suppress(ValueError, KeyError):
-            parts = urlsplit(url)
-            # Otherwise what passes for the host may be a piece of a password.
-            if parts.hostname and (url == server.url or url.count("@") == parts.netloc.count("@")):
-                port_of_url = parts.port or _DEFAULT_PORTS[parts.scheme.partition("+")[0]]
-                host = format_host(parse_host(parts.hostname))
-                if not parts.scheme.startswith("git+"):
-                    yield Grant("hosts", f"{host}:{port_of_url}" if port_of_url else host)
-
-
-def is_covered(grant: Grant, others: Iterable[Grant]) -> bool:
-    """Whether one of `others` gives all that `grant` would."""
+def _reason_against_project(grant: Grant, server: BareServer) -> str | None:
+    """Why a project's file, which a stranger may have written, does not get this grant."""
     if grant.key == "hosts":
-        return grant in others
-    wider = [other.entry for other in others if other.key in ("write", grant.key)]
-    return any(is_within(grant.entry, other) for other in wider)
+        # An address or `localhost` opens this machine or its network, which no name does.
+        is_address = re.match(r"\[|[\d.]+(:|$)|([\w.-]*\.)?localhost(:|$)", grant.entry)
+        return "a project's file gets no IP address or localhost" if is_address else None
+    if not (grant.entry.startswith("/") and is_within(grant.entry, server.project or "")):
+        return "it lies outside the project"
+    return None if grant.key == "read" else f"a project's file gets no {grant.key} grant"
+
+
+def _can_be_made(path: str) -> bool:
+    """Whether the user may make a path. One right below the root is more likely a URL's."""
+    while not os.path.lexists(path):
+        path = os.path.dirname(path)
+    return path != "/" and os.path.isdir(path) and os.access(path, os.W_OK)

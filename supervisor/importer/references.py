@@ -1,6 +1,7 @@
 """Bring in the values that a client's entry refers to: `${...}` references, and its `envFile`.
 
-A plain value is filled in now. A secret becomes a marker (see `values`).
+A plain value is filled in now. A secret becomes a marker (see `values`). In a file for all of the
+user's projects, the project's folder becomes `${WORKSPACE}`, which is filled in at each launch.
 """
 
 import io
@@ -17,7 +18,7 @@ from supervisor.importer.locations import ConfigLocation
 from supervisor.importer.values import CannotImportError, charge_text, secret_marker
 from supervisor.launch import RefusedError, find_workspace
 from supervisor.launch.containment import is_within
-from supervisor.settings import MIB
+from supervisor.settings import MIB, WORKSPACE
 
 _BRACED = r"\$\{([^{}]{1,4096})\}"
 _VARIABLE = re.compile(r"(?:env:)?([A-Za-z_]\w{0,99})(?::-(.*))?", re.A | re.S)
@@ -69,6 +70,13 @@ class ReferenceExpander:
         if "\0" in text:
             raise CannotImportError("its entry holds a NUL")
         return self._pattern.sub(expand, text)
+
+    def fill_fixed(self, text: str, notes: list[str], key: str = "") -> str:
+        """Like `fill`, for what cannot follow the workspace: a URL, a header or an envFile."""
+        filled = self.fill(text, notes, key)
+        if WORKSPACE in filled and not self._is_literal:
+            return filled.replace(WORKSPACE, self._project_folder(notes))
+        return filled
 
     def read_env_file(self, path: str) -> dict[str, str]:
         if "\0" in path:
@@ -128,7 +136,9 @@ class ReferenceExpander:
         if name in ("userHome", "HOME"):
             return os.path.expanduser("~")
         if name in _WORKSPACE:
-            return self._project_folder(notes)
+            return self._location.project or WORKSPACE
+        if name == "PLUGIN_DATA":
+            return "${PLUGIN_DATA}"
         if name == "workspaceFolderBasename":
             return os.path.basename(self._project_folder(notes))
         return self.variable(name, default, notes, hide)

@@ -10,31 +10,48 @@ from supervisor.bundle import Rejection
 from supervisor.importer.planner import ImportPlanner, PluginPlan
 from supervisor.importer.values import CannotImportError
 from supervisor.install.packages import UserCallbacks, prepare_plugin
+from supervisor.install.profile_offer import grant_pair
 from supervisor.install.reports import JsonReport
 from supervisor.settings import secrets_named_in_text
 from supervisor.store import ConfigError, SecretError
 from supervisor.store.config import open_config
-from supervisor.store.grants import Grant, switch_grant
+from supervisor.store.grants import PATH_KEYS, Grant, switch_grant
 from supervisor.store.installed import InstallError
+
+# The option of `plugsup grant` for each key of the config that has one.
+_OPTIONS = {
+    **{key: f"--{key}" for key in PATH_KEYS},
+    "hosts": "--host",
+    "secrets": "--secret",
+    "argument_secrets": "--argument-secret",
+}
 
 
 def plan_report(plan: PluginPlan, planner: ImportPlanner) -> JsonReport:
     """The plugin's part of `--json`. Values of variables and headers are never in it."""
     wrapper = plan.wrapper
     wanted = [*plan.secrets_of("asked"), *plan.secrets_of("shared")]
+    notes = list(wrapper.notes)
+    for name in plan.argument_secrets:
+        where = "where `ps` shows it to this machine's users"
+        notes.append(f"the secret {name} goes into its arguments, {where}")
+    for grant in filter(wrapper.missing.get, plan.proposed):
+        notes.append(f"with its grant, {grant.entry} is made as an empty {wrapper.missing[grant]}")
     return {
         "name": plan.name,
         "state": "present" if plan.settings else "planned",
-        "runs": wrapper.runs,
+        "runs": plan.with_placeholders(wrapper.runs),
         "variables": list(wrapper.entry.get("env", ())),
         "secrets": plan.secrets_of("moved"),
         "unset": [name for name in wanted if name not in planner.stored_secrets],
         "tools": to_builtins(wrapper.tools),
-        "proposed": list(map(_describe_grant, plan.proposed)),
+        "proposed": [_describe_grant(grant, plan) for grant in plan.proposed],
         "granted": [],
         "withheld": [[g.key, g.entry, reason] for g, reason in wrapper.withheld.items()],
-        "notes": list(wrapper.notes),
+        "notes": notes,
+        "profile": plan.offer.to_json(),
         "prepared": [],
+        "trial": None,
         "error": None,
     }
 
@@ -57,7 +74,7 @@ def apply_plan(
     if accepted:
         user.audit(config, "grant", root, grants=[(grant.key, grant.entry) for grant in accepted])
     changes: JsonReport = {"state": "present" if plan.settings else "installed"}
-    changes["granted"] = list(map(_describe_grant, accepted))
+    changes["granted"] = [_describe_grant(grant, plan) for grant in accepted]
     if isinstance(plugin := config.load_plugin(root), Rejection):
         return changes | {"error": plugin.message}
     outcomes = prepare_plugin(plugin, config.settings_for(root), config, user)
@@ -69,28 +86,30 @@ def apply_plan(
 
 def follow_up_commands(plan: PluginPlan, report: JsonReport, config: str | None) -> list[str]:
     """What the user may still have to do: set secrets, and give the grants that they declined."""
-    options = {"read": "--read", "write": "--write", "hosts": "--host"}
     commands = [f"plugsup secret set {name}" for name in report["unset"]]
+    declined = [g for g in plan.proposed if _describe_grant(g, plan) not in report["granted"]]
     words, config_edits = [], []
-    for grant in plan.proposed:
-        if _describe_grant(grant) in report["granted"]:
-            continue
+    for grant in declined:
         if grant.key == "headers":
             header, value = map(json.dumps, grant.value.split(": ", 1))
             setting = f"headers.{grant.entry}.{header} = {value}"
             config_edits.append(f"in its entry of the config, {setting}")
         elif grant.key == "env":
             words += ["--env", f"{grant.entry}={grant.value}"]
+        elif grant.key in _OPTIONS and grant not in plan.wrapper.missing:
+            words += [_OPTIONS[grant.key], grant.entry]
         else:
-            words += [options[grant.key], grant.entry]
+            config_edits.append("the same command again, with --grant")
     if words:
         config_option = ["--config", config] if config else []
         commands.append(shlex.join(["plugsup", "grant", plan.name, *words, *config_option]))
-    return commands + config_edits
+    return commands + list(dict.fromkeys(config_edits))
 
 
-def _describe_grant(grant: Grant) -> list[str]:
-    """A grant as [key, entry], without the value of a variable or a header."""
+def _describe_grant(grant: Grant, plan: PluginPlan) -> list[str]:
+    """A grant as [key, entry], without the user's value of a variable or a header."""
+    if grant in plan.offer.proposed:
+        return grant_pair(grant)
     if secrets := secrets_named_in_text(grant.value):
         name = grant.entry if grant.key == "env" else grant.value.partition(":")[0]
         return [grant.key, f"{name} from the secret {', '.join(secrets)}"]

@@ -41,7 +41,10 @@ class ImportScan:
         self.origins: dict[str, list[dict[str, str | None]]] = {}
         self.skipped: list[dict[str, str | None]] = []
         self.errors: list[str] = []
-        self._builder, self._unconfined = WrapperBuilder(config), unconfined
+        self._builder, self._unconfined = (
+            WrapperBuilder(config, self.planner.profiles.library),
+            unconfined,
+        )
         for location in locations:
             try:
                 self._plan_table(read_table(location, here), only)

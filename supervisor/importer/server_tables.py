@@ -149,7 +149,7 @@ def _read_server(
     argv = [entry.command, *map(str, entry.args or ())] if entry.command else []
     # mcp-remote fills its arguments from its own variables, and so does a shell.
     argv = [refs.fill(word, notes, env=env) for word in argv]
-    url = refs.fill(url, notes)
+    url = refs.fill_fixed(url, notes)
     sse = False if entry.httpUrl else _IS_SSE[transport]
     if sse is None and location.client == "gemini" and "/mcp" not in url.partition("//")[2]:
         sse = True
@@ -173,7 +173,7 @@ def _read_server(
 
 
 def _env(entry: _ClientEntry, refs: ReferenceExpander, notes: list[str]) -> dict[str, str]:
-    env = refs.read_env_file(refs.fill(entry.envFile, notes)) if entry.envFile else {}
+    env = refs.read_env_file(refs.fill_fixed(entry.envFile, notes)) if entry.envFile else {}
     for passed in entry.env_vars:
         key = passed if isinstance(passed, str) else passed.get("name", "")
         if value := refs.variable(key, default="", notes=notes):
@@ -189,7 +189,7 @@ def _headers(entry: _ClientEntry, refs: ReferenceExpander, notes: list[str]) -> 
     written = {**entry.http_headers, **(entry.headers or {})}
     if entry.bearer_token:
         written["Authorization"] = f"Bearer {entry.bearer_token}"
-    headers = {key: refs.fill(value, notes, key) for key, value in written.items()}
+    headers = {key: refs.fill_fixed(value, notes, key) for key, value in written.items()}
     for key, variable in entry.env_http_headers.items():
         headers[key] = refs.secret(variable)
     if entry.bearer_token_env_var:

@@ -1,7 +1,7 @@
 """The values that the steps of an import share.
 
-Until a secret has its name in the store, a marker stands for it in a variable's or header's text.
-No input can forge a marker, since no input may hold a NUL. There are three kinds:
+Until a secret has its name in the store, a marker stands for it in a variable, a header or an
+argument. No input can forge a marker, since no input may hold a NUL. There are three kinds:
 
     moved    a literal credential, which the import moves into the store
     asked    a new secret, which the user must set
@@ -17,6 +17,8 @@ from supervisor.bundle.limits import OverBudget, WorkBudget
 from supervisor.settings import ToolRules
 
 SECRET_MARKER = re.compile("\0(moved|asked|shared):([^\0]*)\0")
+# The placeholders that stay in a command, to be filled in at each launch.
+FOLDER_PLACEHOLDER = re.compile(r"\$\{(?:WORKSPACE|PLUGIN_DATA)\}")
 
 
 def secret_marker(kind: Literal["moved", "asked", "shared"], key: str) -> str:

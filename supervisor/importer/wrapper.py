@@ -12,33 +12,36 @@ from msgspec.structs import replace
 from supervisor.bundle.credentials import is_credential
 from supervisor.bundle.diagnostics import InvalidEntry
 from supervisor.bundle.remote import TransportType, parse_remote
-from supervisor.bundle.stdio import parse_stdio
+from supervisor.bundle.stdio import parse_with_placeholders
 from supervisor.importer import credentials, launchers, values
+from supervisor.importer.argument_secrets import mark_argument_secrets
 from supervisor.importer.commands import CommandResolver, ResolvedCommand
-from supervisor.importer.proposals import GrantProposer
+from supervisor.importer.proposals import GrantProposer, Proposals
 from supervisor.importer.values import SECRET_MARKER, BareServer, CannotImportError, RedactedStruct
-from supervisor.settings import PLACEHOLDER_LOOKALIKE, ToolRules
-from supervisor.store import Config, SecretError
+from supervisor.install.profiles import ProfileLibrary
+from supervisor.settings import PLACEHOLDER_LOOKALIKE, WORKSPACE, ToolRules
+from supervisor.store import Config
 from supervisor.store.grants import Grant
-from supervisor.store.secrets import decode_secret
 
 MAX_WORDS = 256
 
 # The sandbox sets these itself. A client's values would point to what the sandbox hides.
 _SET_BY_PLUGSUP = re.compile(r"PATH|HOME|TMPDIR|PLUGIN_(ROOT|DATA)|(?i:(https?|all|no)_proxy)")
+_PASSWORD_MARKER = re.compile(f":{SECRET_MARKER.pattern}@")
 _AUTH_SCHEME = re.compile(r"(?i)(?:(?:bearer|basic|token) +)?")
 
 
 class ServerWrapper(RedactedStruct, frozen=True):
     """All that goes into the plugin around one server, except the names in the stores.
 
-    entry      the server's entry in mcp.json
-    runs       its command line or URL, which is free of credentials
+    entry      the server's entry in mcp.json, with markers for the secrets in its arguments
+    runs       its command line or URL, likewise
     package    what it runs, without version or arguments
     grant_key  "headers" for a remote server, and "env" for a command
     templates  those headers or variables that hold a secret, with markers in the secrets' places
-    moved      the literal credentials, by their variable or header
+    moved      the literal credentials, by their variable, header or option
     withheld   the grants that it seems to need but that are not proposed, with the reasons
+    missing    the proposed paths that are yet to be made, as in `Proposals`
     """
 
     name: str
@@ -50,9 +53,11 @@ class ServerWrapper(RedactedStruct, frozen=True):
     moved: dict[str, str]
     proposed: tuple[Grant, ...]
     withheld: dict[Grant, str]
+    missing: dict[Grant, str]
     tools: ToolRules
     timeouts: dict[str, float]
     notes: tuple[str, ...]
+    is_untrusted: bool
 
     @property
     def is_container(self) -> bool:
@@ -72,8 +77,9 @@ class ServerWrapper(RedactedStruct, frozen=True):
 class WrapperBuilder:
     """Makes the `ServerWrapper` of each server of one import."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, profiles: ProfileLibrary) -> None:
         self._resolver, self._proposer = CommandResolver(), GrantProposer(config)
+        self._profiles = profiles
 
     def wrap(
         self, server: BareServer, *, public: bool = False, granted: Mapping[str, str] = {}
@@ -88,48 +94,47 @@ class WrapperBuilder:
         if len(server.argv) + len(server.env) + len(server.headers) > MAX_WORDS:
             raise CannotImportError(f"it has over {MAX_WORDS} arguments, variables and headers")
         _refuse_exposure(server, public)
-        key = "headers" if server.url else "env"
+        known = (
+            self._profiles.find_by_name(launchers.package_of(server.argv)) if server.argv else None
+        )
+        if known and known.option_variables:
+            server = launchers.move_to_env(server, known.option_variables)
+        writes_arguments = bool(known and known.writes_arguments)
         moved: dict[str, str] = {}
-        plain, templates, notes = {}, {}, []
-        for name, value in (server.headers if server.url else server.env).items():
-            if key == "env" and _SET_BY_PLUGSUP.fullmatch(name):
-                notes.append(f"its {name} is left out, since plugsup sets that")
-            elif template := _template(server, name, value, moved):
-                templates[name] = template
-            else:
-                plain[name] = value
-        # Proposals also draw on credentials that are URLs, for a database's host. Never on other
-        # credentials, which might be shown as paths.
-        hints = {name: value for name, value in moved.items() if re.match(r"[a-z+]+://", value)}
+        plain, templates, notes = _divide_values(server, moved)
         if server.url:
             command, entry = ResolvedCommand(server), _remote_entry(server, plain, templates)
             package = server.url.split("/")[2].lower()
         else:
-            command = self._resolver.resolve(replace(server, env=plain))
+            argv = mark_argument_secrets(server, templates, moved, public)
+            command = self._resolver.resolve(
+                replace(server, argv=argv, env=plain), writes_arguments
+            )
             entry, package = _stdio_entry(command), launchers.package_of(command.server.argv)
-            hints |= command.server.env
-        proposed, withheld = list[Grant](), dict[Grant, str]()
-        if not launchers.is_container_engine(entry.get("command", "")):
-            hinted = replace(command.server, env={**hints, **granted})
-            proposed, withheld = self._proposer.propose(replace(command, server=hinted))
+        proposals = self._proposer.propose(_with_hints(command, moved, granted), writes_arguments)
+        if launchers.is_container_engine(entry.get("command", "")):
+            # It runs unconfined, and needs a grant only to be told the workspace.
+            proposals = Proposals([g for g in proposals.proposed if g.entry.startswith(WORKSPACE)])
         return ServerWrapper(
             name=server.name,
             entry=entry,
             runs=server.url or shlex.join(command.server.argv),
             package=re.sub(r"[^\w@/.:-]", "_", package[:80], flags=re.A),
-            grant_key=key,
+            grant_key="headers" if server.url else "env",
             templates=templates,
             moved=moved,
-            proposed=tuple(proposed),
-            withheld=withheld,
+            proposed=tuple(proposals.proposed),
+            withheld=proposals.withheld,
+            missing=proposals.missing,
             tools=server.tools,
             timeouts=server.timeouts,
             notes=tuple(dict.fromkeys([*command.server.notes, *notes])),
+            is_untrusted=server.is_untrusted,
         )
 
 
 def _refuse_exposure(server: BareServer, public: bool) -> None:
-    """Refuse a server whose URL or arguments hold a secret: there, it could not be protected."""
+    """Refuse a server whose URL or cwd holds a secret: there, it could not be protected."""
     if "\0" in server.url or (not public and credentials.url_has_credential(server.url)):
         raise CannotImportError(
             "its URL holds a credential, or something like one, which would be stored in the"
@@ -137,23 +142,36 @@ def _refuse_exposure(server: BareServer, public: bool) -> None:
         )
     if "\0" in (server.cwd or ""):
         raise CannotImportError("its cwd names a variable that cannot be filled in")
-    secrets = {k: v for k, v in server.env.items() if "\0" in v or credentials.looks_secret(k, v)}
-    revealing = {*(f"${name}" for name in secrets), *(() if public else secrets.values())}
-    for position, word in enumerate(server.argv):
-        if "\0" in word or revealing & {word, *re.split(r"""[\s=:"'}]""", word.replace("${", "$"))}:
-            raise CannotImportError(
-                f"argument {position} takes a secret, an input or an unset variable, and any user"
-                " could read it in `ps`. Pass it in env if the server allows"
-            )
-    suspect = credentials.find_credential_argument(server.argv)
-    if suspect is None:
-        start = launchers.server_arguments_start(server.argv)
-        suspect = credentials.find_short_option_credential(server.argv, start)
-    if suspect is not None and not public:
-        raise CannotImportError(
-            f"argument {suspect} holds a credential, or something like one, and any user could read"
-            " it in `ps`. Pass it in env if the server allows; if it is none, use `add --public`"
-        )
+
+
+def _divide_values(
+    server: BareServer, moved: dict[str, str]
+) -> tuple[dict[str, str], dict[str, str], list[str]]:
+    """Return the plain variables or headers, the templates of the others, and notes."""
+    plain, templates, notes = {}, {}, []
+    for name, value in (server.headers if server.url else server.env).items():
+        if not server.url and _SET_BY_PLUGSUP.fullmatch(name):
+            notes.append(f"its {name} is left out, since plugsup sets that")
+        elif template := _template(server, name, value, moved):
+            templates[name] = template
+        else:
+            plain[name] = value
+    return plain, templates, notes
+
+
+def _with_hints(
+    command: ResolvedCommand, moved: dict[str, str], granted: Mapping[str, str]
+) -> ResolvedCommand:
+    """The command with all that proposals may draw on.
+
+    That includes credentials that are URLs, for a database's host, but no other credential, which
+    might be shown as a path.
+    """
+    server = command.server
+    urls = {name: value for name, value in moved.items() if re.match(r"[a-z+:]+://", value)}
+    argv = tuple(_PASSWORD_MARKER.sub("@", word) for word in server.argv)
+    env = {} if server.url else {**urls, **server.env, **granted}
+    return replace(command, server=replace(server, argv=argv, env=env))
 
 
 def _template(server: BareServer, name: str, value: str, moved: dict[str, str]) -> str | None:
@@ -173,11 +191,7 @@ def _template(server: BareServer, name: str, value: str, moved: dict[str, str]) 
     elif name in server.confidential or credentials.looks_secret(name, value):
         scheme = _AUTH_SCHEME.match(value)
         start = scheme.end() if scheme else 0
-        credential = value[start:].encode(errors="surrogatepass")
-        try:
-            moved[name] = decode_secret(name, credential)
-        except SecretError as error:
-            raise CannotImportError(str(error)) from None
+        moved[name] = credentials.checked_secret(name, value[start:])
         template = value[:start] + values.secret_marker("moved", name)
     elif not server.url and is_credential(name, value):
         # As USE_TOKEN=true: no secret, but an mcp.json may not hold it.
@@ -206,7 +220,10 @@ def _remote_entry(
 def _stdio_entry(command: ResolvedCommand) -> dict[str, Any]:
     program, *args = *command.starter, *command.server.argv
     entry = {"command": program, "args": args, "env": command.server.env}
-    _require_valid(parse_stdio("", entry))
+    if command.cwd:
+        entry["cwd"] = command.cwd
+    unmarked = [SECRET_MARKER.sub("-", word) for word in args]
+    _require_valid(parse_with_placeholders("", entry | {"args": unmarked}))
     return {"type": "stdio", **entry}
 
 

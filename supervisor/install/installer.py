@@ -12,13 +12,14 @@ from supervisor.bundle.marketplace import Marketplace
 from supervisor.install import changes
 from supervisor.install.budget import InstallBudget
 from supervisor.install.packages import UserCallbacks, lacks_packages, prepare_plugin
+from supervisor.install.profile_offer import ProfileAdvisor, ProfileOffer, grant_pair
 from supervisor.install.reports import JsonReport, preview_report, release_report
 from supervisor.install.source import InstallSource, recorded_source
 from supervisor.install.staging import StagedPlugin, open_staging_area
 from supervisor.settings import PluginSettings
 from supervisor.store import PathLike, integrity
 from supervisor.store.config import Config, open_config
-from supervisor.store.editing import adding, edit_source, key_for_source
+from supervisor.store.editing import EntryEditor, adding, edit_source, key_for_source, removing
 from supervisor.store.grants import Grant
 from supervisor.store.installed import GENERATED_PREFIX, InstalledPlugin, InstallError, read_record
 
@@ -29,7 +30,8 @@ class Installer(Struct):
     """Carries out `plugsup install` and `update`. Each method returns the plugin's JSON report.
 
     `show` takes a report and the release that it would replace. `ask` takes a question and a
-    report, and raises unless the user agrees. `prepares` says whether to fetch packages.
+    report, and raises unless the user agrees. `accepts` takes a plugin's name, and says whether it
+    gets what its package's profile proposes. `prepares` says whether to fetch packages.
     """
 
     config: Config
@@ -37,6 +39,7 @@ class Installer(Struct):
     user: UserCallbacks
     show: Callable[[JsonReport, Plugin | None], None]
     ask: Callable[[str, JsonReport], None]
+    accepts: Callable[[str], bool]
     prepares: bool
 
     def install(self, source: InstallSource, choose: Callable[[Marketplace], str]) -> JsonReport:
@@ -45,7 +48,11 @@ class Installer(Struct):
             fetched = area.fetch(source)
             if not source.plugin and (marketplace := area.find_marketplace(fetched)):
                 fetched = replace(fetched, source=replace(source, plugin=choose(marketplace)))
-            report = self._install_staged(area.stage(fetched))
+            staged = area.stage(fetched)
+            offer = ProfileAdvisor(self.config).for_plugin(
+                staged.plugin, self._settings(staged.installed)
+            )
+            report = self._install_staged(staged, offer)
         return self._fetch_missing_packages(report) if report["outcome"] == "unchanged" else report
 
     def updatable_names(self) -> list[str]:
@@ -60,7 +67,7 @@ class Installer(Struct):
             raise InstallError(f"plugsup wrote it, so it has no source to update from. {remedy}")
         with open_staging_area(self.config, self.budget) as area:
             fetched = area.fetch(recorded_source(old.source, ref or old.release.ref))
-            return self._install_staged(area.stage(fetched, recorded_as=old.source))
+            return self._install_staged(area.stage(fetched, recorded_as=old.source), ProfileOffer())
 
     def roll_back(self, name: str) -> JsonReport:
         """Go back to the previous release. The user accepted it once, so nothing is asked."""
@@ -78,7 +85,7 @@ class Installer(Struct):
             report["replaces"] = release_report(old.release)
             return report | self._activate(new, old, old_plugin, "rolled_back")
 
-    def _install_staged(self, staged: StagedPlugin) -> JsonReport:
+    def _install_staged(self, staged: StagedPlugin, offer: ProfileOffer) -> JsonReport:
         """Show a staged plugin, and install it if the user agrees and its files are new."""
         new = staged.installed
         changes.check_name_free(new.name, new.source, self.config)
@@ -92,6 +99,7 @@ class Installer(Struct):
             "changes": integrity.diff_listings(old_files, staged.files) if old else {},
             "left_out": staged.left_out,
             "replaces": release_report(old.release) if old else None,
+            "profile": offer.to_json(),
         }
         if old and is_intact and old.release.digest == new.release.digest:
             # The same files may stand under another ref, which later updates are to follow.
@@ -102,11 +110,27 @@ class Installer(Struct):
                 self.ask(f"Follow {ref} from now on?", report)
             if release != old.release:
                 changes.make_current(replace(old, release=release), old, self.config)
+            if offer.proposed:
+                self.show(report, old_plugin)
+                self._settle_offer(offer, old, report)
             return report | {"outcome": "unchanged", "path": old.root, "prepared": []}
         self.show(report, old_plugin)
         self.ask(f"{'Update' if old else 'Install'} {new.name}?", report)
+        # Before the packages, which a profile's options for the runner may change.
+        self._settle_offer(offer, new, report)
         with changes.tree_in_place(staged):
             return report | self._activate(new, old, old_plugin, "updated" if old else "installed")
+
+    def _settle_offer(
+        self, offer: ProfileOffer, plugin: InstalledPlugin, report: JsonReport
+    ) -> None:
+        """If the user agrees, write the grants that a profile proposes, and report them."""
+        if offer.proposed and self.accepts(plugin.name):
+            edit = adding(offer.proposed)
+            self.config = edit_source(self.config.file, plugin.source, plugin.name, edit)
+            report["granted"] += map(grant_pair, offer.proposed)
+            grants = [(grant.key, grant.entry) for grant in offer.proposed]
+            self.user.audit(self.config, "grant", plugin.root, grants=grants)
 
     def _fetch_missing_packages(self, report: JsonReport) -> JsonReport:
         """Offer to fetch the packages that an earlier install of the same files did not."""
@@ -159,7 +183,11 @@ class Installer(Struct):
 
 
 def install_generated(
-    folder: PathLike, label: str, config_file: PathLike | None, grants: Sequence[Grant] = ()
+    folder: PathLike,
+    label: str,
+    config_file: PathLike | None,
+    grants: Sequence[Grant] = (),
+    revoked: Sequence[Grant] = (),
 ) -> InstalledPlugin:
     """Install a folder that plugsup wrote itself, with these grants and without asking.
 
@@ -168,9 +196,13 @@ def install_generated(
     """
     config = open_config(config_file)
 
+    def edit(editor: EntryEditor) -> None:
+        removing(revoked)(editor)
+        adding(grants)(editor)
+
     def write_grants() -> None:
-        if grants:
-            edit_source(config.file, new.source, new.name, adding(grants))
+        if grants or revoked:
+            edit_source(config.file, new.source, new.name, edit)
 
     with open_staging_area(config, InstallBudget()) as area:
         fetched = area.fetch(InstallSource("folder", os.path.realpath(folder)))

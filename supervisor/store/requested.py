@@ -13,7 +13,9 @@ def ungranted(plugin: Plugin, settings: PluginSettings) -> list[tuple[str, str]]
     for key, entry in dict.fromkeys(plugin.permissions):
         with suppress(ValueError):
             normal = normalize_grant(key, entry, "/")
-            if normal not in getattr(settings, key):
+            # A plain variable of that name serves as well, and was once the only way.
+            is_set = key == "argument_secrets" and normal in settings.env
+            if normal not in getattr(settings, key) and not is_set:
                 # A host is shown in its normal form, which exposes a look-alike letter.
                 lacking.append((key, normal if key == "hosts" else entry))
     return lacking

@@ -91,7 +91,7 @@ def test_servers_take_the_standards_spelling(memory):
     assert own.env == {"ON": "true", "KEY": "${API_KEY}"}
     assert (shell.command, events.type, web.type) == ("bash", "sse", "streamable-http")
     assert web.headers == {"Authorization": "Bearer ${PASS}"}
-    expected = ["server-disabled", "server-field-ignored", "cwd-changed", "server-entry-invalid"]
+    expected = ["server-disabled", "server-field-ignored", "server-entry-invalid"]
     assert (rules(plugin), plugin.declared_servers) == (expected, 6)
 
 
@@ -99,7 +99,7 @@ def test_what_servers_need_is_what_the_plugin_asks_for(memory):
     options = {"site": {"default": "eu"}, "pin": {"sensitive": True, "required": True}, "hint": {}}
     servers = {
         "a": {"url": "https://${user_config.site}.a.example/${TEAM}", "headers": {"K": "${B:-}"}},
-        "b": {"url": "https://${HOST}/mcp", "headers": {"X-Pin": "${user_config.pin}"}},
+        "b": {"url": "https://${HOST}/${SIGN_KEY}", "headers": {"X-Pin": "${user_config.pin}"}},
         "c": {**RUN, "args": ["${CLAUDE_PROJECT_DIR}", "${API_KEY}", "${user_config.hint}"]},
         "d": {"command": "npx", "args": ["mcp-remote@1", "https://d.example/sse"]},
     }
@@ -109,8 +109,9 @@ def test_what_servers_need_is_what_the_plugin_asks_for(memory):
         ("hosts", "d.example"),
         ("hosts", "eu.a.example"),
         ("secrets", "pin"),
+        ("argument_secrets", "API_KEY"),
     ]
-    assert plugin.permissions.env == ("API_KEY", "HOST", "TEAM")
+    assert plugin.permissions.env == ("HOST", "SIGN_KEY", "TEAM")
     assert (plugin.optional, rules(plugin)) == (("B", "hint", "site"), ["secret-exposed"])
 
 

@@ -187,7 +187,7 @@ def test_add_takes_a_url_and_refuses_what_it_cannot_do_safely(user):
     for words, status, reason in (
         (["My_Name", URL], 2, "The name comes first"),
         (["a", URL, "extra"], 2, "takes no arguments"),
-        (["a", "--", "npx", "notes", "--token", TOKEN], 1, "`ps`"),
+        (["a", "--", "sh", "-c", f"notes --token {TOKEN} | x"], 1, "shell line"),
         (["a", "--", "docker", "run", "image"], 1, "--sandbox none"),
         (["a", "--write", user.home, "--", "npx", "notes"], 1, "home folder"),
         (["a", URL, "--header", f"A: {{{{cred:B}}}} {TOKEN}"], 2, "stored unprotected"),

@@ -52,7 +52,7 @@ def test_vs_code_has_inputs_variables_and_an_env_file(user):
         }}}}""",
     )
     [plan] = user.scan("vscode").planner.plans
-    assert plan.wrapper.entry["args"] == ["notes", "eu", str(user.project)]
+    assert plan.wrapper.entry["args"] == ["notes", "eu", "${WORKSPACE}"]
     assert plan.wrapper.entry["env"] == {"LEVEL": "2", "PORT": "80"}
     assert [each.value for each in plan.given] == [
         "{{cred:notes.A_TOKEN}}",
@@ -124,11 +124,10 @@ def test_a_credential_leaves_the_arguments_and_the_url_or_the_server_is_skipped(
     wrapper = user.wrapped(**command("uvx db", env={"URI": "postgres://me:pw@db.example.com/x"}))
     assert pairs(wrapper.proposed) == [("hosts", "db.example.com:5432")]
     for entry, reason in (
-        (command(f"npx notes --key {TOKEN}"), "argument 3 holds a credential"),
         (command(f"{TOKEN} x"), "argument 0 holds a credential"),
-        (command("npx notes ${env:A_TOKEN}"), "argument 2 takes a secret"),
-        (command("npx notes -k=${A_KEY}", env={"A_KEY": "short"}), "argument 2 takes a secret"),
-        (command("npx notes -p short", env={"A_KEY": "short"}), "argument 3 takes a secret"),
+        (command(["sh", "-c", "notes ${env:A_TOKEN} | x"]), "part of a shell line"),
+        (command(f"npx notes --key={TOKEN}:${{B_TOKEN}}"), "joins a credential"),
+        (command("npx notes {{cred:MINE}}"), "a placeholder of plugsup's"),
         ({"url": f"{URL}?k={TOKEN}"}, "its URL holds a credential"),
         (command("npx notes", env={"A": f"{TOKEN}:${{B_TOKEN}}"}), "joins a credential"),
     ):
@@ -138,8 +137,8 @@ def test_a_credential_leaves_the_arguments_and_the_url_or_the_server_is_skipped(
 
 def test_a_word_after_a_short_option_is_taken_for_a_credential_unless_it_is_a_setting(user):
     for line in ("npx -y db -p hunter2", "uvx db -u me:hunter2", "node /x.js -k hunter2"):
-        reason = user.wrapped(**command(line))
-        assert ("add --public" in reason, "hunter2" in reason) == (True, False)
+        wrapper = user.wrapped(**command(line))
+        assert ("hunter2" in str(wrapper.moved), "hunter2" in wrapper.runs) == (True, False)
     for line in ("npx -p notes db -p 8080 -t stdio", "uvx -p 3.12 db -p /srv/x -u 1000:1000"):
         assert user.wrapped(**command(line)).runs == line
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from supervisor import open_kernel
-from supervisor.bundle import MemoryFileSystem, load_agent_plugin
+from supervisor.bundle import MemoryFileSystem, StdioServer, load_agent_plugin
 from supervisor.kernel.secrets.placeholders import ProcessSecrets
 from supervisor.kernel.servers.variables import resolve_variables, with_plain_variables
 from supervisor.launch import RefusedError
@@ -26,7 +26,9 @@ def server_of(entry, **fields):
 
 def resolved(server, **grants):
     member = SimpleNamespace(settings=PluginSettings(**grants), cli_name="p")
-    return resolve_variables(member, server, ProcessSecrets({"TOKEN": TOKEN}), "/srv/project")
+    return resolve_variables(
+        member, server, ProcessSecrets({"TOKEN": TOKEN}), "/srv/project", "/data"
+    )
 
 
 def test_references_are_filled_in_once(monkeypatch):
@@ -49,12 +51,11 @@ def test_references_are_filled_in_once(monkeypatch):
     "entry",
     [
         {"command": "${X}"},
-        {"command": "node", "args": ["--key=${NONE:-${X}}"]},
         {"command": "node", "cwd": "./${X}"},
         {"url": "https://a.example/?key=${X}"},
     ],
 )
-def test_a_secret_reaches_no_command_line_and_no_url(entry):
+def test_a_secret_reaches_no_command_cwd_or_url(entry):
     text = json.dumps(entry)
     for name, grants in [
         ("TOKEN", {"secrets": ("TOKEN",)}),
@@ -65,6 +66,74 @@ def test_a_secret_reaches_no_command_line_and_no_url(entry):
             resolved(server, **grants)
         assert TOKEN not in str(refused.value)
         assert "plain" in repr(resolved(server, env={name: "plain"})[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "grants"),
+    [("TOKEN", {"secrets": ("TOKEN",)}), ("X", {"env": {"X": "{{cred:TOKEN}}"}})],
+)
+def test_a_secret_reaches_an_argument_only_by_its_own_grant(name, grants):
+    server = server_of({"command": "node", "args": [f"--key=${{NONE:-${{{name}}}}}"]})
+    with pytest.raises(RefusedError, match=r"`ps`.*grant p --argument-secret TOKEN") as refused:
+        resolved(server, **grants)
+    assert TOKEN not in str(refused.value)
+    assert resolved(server, **grants, argument_secrets=("TOKEN",))[0].args == (f"--key={TOKEN}",)
+
+
+def test_a_secret_for_the_arguments_is_in_no_variable():
+    server = server_of({"command": "node", "args": ["${TOKEN}"]})
+    with pytest.raises(RefusedError, match=r"secret set TOKEN && .* --argument-secret TOKEN"):
+        resolved(server)
+    filled, env = resolved(server, argument_secrets=("TOKEN",))
+    assert (filled.args, env) == ((TOKEN,), {})
+
+
+def test_a_granted_variable_brings_the_workspace_and_the_data_folder():
+    entry = {"command": "node", "args": ["${A}", "${B}"], "cwd": "${B}", "env": {"C": "=${A}"}}
+    grants = {"A": "${PLUGIN_DATA}/db", "B": "${WORKSPACE}/src"}
+    filled, env = resolved(server_of(entry), env=grants)
+    assert (filled.args, filled.cwd) == (
+        ("${PLUGIN_DATA}/db", "/srv/project/src"),
+        "/srv/project/src",
+    )
+    assert env == {"A": "/data/db", "B": "/srv/project/src", "C": "=/data/db"}
+
+
+def test_a_vendors_cwd_is_the_workspace_once_that_is_granted():
+    server = server_of({"command": "node", "cwd": "${workspaceFolder}"})
+    assert resolved(server)[0].cwd == "./"
+    assert resolved(server, read=("${WORKSPACE}",))[0].cwd == "/srv/project"
+    with pytest.raises(RefusedError, match="escapes"):
+        resolved(server_of({"command": "node", "cwd": "${WORKSPACE}/.."}), read=("${WORKSPACE}",))
+
+
+def test_the_standard_layout_has_only_its_own_placeholders():
+    args, grants = ("${WORKSPACE}", "{{cred:TOKEN}}"), {"read": ("${WORKSPACE}",)}
+    grants["argument_secrets"] = ("TOKEN",)
+    assert resolved(StdioServer("s", "node", args), **grants)[0].args == args
+    added = StdioServer("s", "node", args, has_placeholders=True)
+    assert resolved(added, **grants)[0].args == ("/srv/project", TOKEN)
+    with pytest.raises(RefusedError, match=r"--read '\$\{WORKSPACE\}' --argument-secret TOKEN"):
+        resolved(added)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("uvx a b", "uvx -q a b -x"),
+        ("uv tool run a", "uv tool run -q a -x"),
+        ("npm exec a", "npm exec -q a -- -x"),
+    ],
+)
+def test_granted_arguments_go_to_the_runner_and_to_the_server(line, expected):
+    command, *args = line.split()
+    server = StdioServer("s", command, tuple(args))
+    grants = {"runner_args": {"s": ("-q",)}, "extra_args": {"s": ("-x",), "other": ("-y",)}}
+    for found in (
+        resolved(server, **grants)[0],
+        with_plain_variables(server, PluginSettings(**grants)),
+    ):
+        assert [found.command, *found.args] == expected.split()
 
 
 @pytest.mark.parametrize(

@@ -92,9 +92,10 @@ def variables_of(server: ServerEntry, options: VendorOptions) -> DeclaredVariabl
 
 
 def exposed_secrets(server: ServerEntry) -> list[str]:
-    """The secrets that a server wants in its command line or URL, where plugsup puts none."""
+    """The secrets that a server wants in its command, cwd or URL, where plugsup puts none."""
     secrets = server.variables.secrets if server.variables else ()
-    return [name for name in _names_in(_exposed_texts(server)) if name in secrets]
+    texts = [server.url] if isinstance(server, RemoteServer) else [server.command, server.cwd or ""]
+    return [name for name in _names_in(texts) if name in secrets]
 
 
 def needed_permissions(
@@ -102,9 +103,11 @@ def needed_permissions(
 ) -> tuple[Permissions, tuple[str, ...]]:
     """Return the grants that the servers need to start, and the variables that are optional."""
     hosts, secrets, plain, mentioned = set[str](), set[str](), set[str](), set(options)
+    in_arguments = set[str]()
     for server in servers:
         declared, texts = server.variables or DeclaredVariables(), texts_of(server)
         mentioned.update(_names_in(texts))
+        in_arguments.update(() if isinstance(server, RemoteServer) else _names_in(server.args))
         hosts.update(_hosts(server, declared))
         grantable_as_secret = set(declared.secrets).difference(exposed_secrets(server))
         for text in texts:
@@ -114,7 +117,8 @@ def needed_permissions(
     permissions = Permissions(
         read=(f"${{{WORKSPACE}}}",) if WORKSPACE in plain else (),
         hosts=_within_limits(hosts),
-        secrets=_within_limits(secrets),
+        secrets=_within_limits(secrets - in_arguments),
+        argument_secrets=_within_limits(secrets & in_arguments),
         env=_within_limits(plain - {WORKSPACE}),
     )
     return permissions, _within_limits(mentioned - {*secrets, *plain, *BUILTIN_DEFAULTS, WORKSPACE})

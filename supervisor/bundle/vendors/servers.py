@@ -20,7 +20,7 @@ from supervisor.bundle.entries import EntryParser
 from supervisor.bundle.mcp_config import McpConfig, ServerEntry
 from supervisor.bundle.remote import RemoteServer, TransportType, parse_remote
 from supervisor.bundle.stdio import StdioServer, parse_program, standard_command
-from supervisor.bundle.variables import WORKSPACE, referenced_names, standard_placeholders
+from supervisor.bundle.variables import referenced_names, standard_placeholders
 from supervisor.bundle.vendors import options
 from supervisor.bundle.vendors.manifest import SECTION, VendorLayout, VendorManifest, inner_path
 from supervisor.bundle.vendors.options import VendorOptions
@@ -147,7 +147,7 @@ def _warnings(server: ServerEntry, entry: dict[str, Any]) -> dict[str, str]:
         warnings["server-field-ignored"] = f"{ignored} has no effect; {remedy}"
     if exposed := quote_some(options.exposed_secrets(server), 4):
         warnings["secret-exposed"] = (
-            f"it wants {exposed} in its command line or URL, where no secret is put;"
+            f"it wants {exposed} in its command, cwd or URL, where no secret is put;"
             ' have it use "env" or "headers", or grant a value that may show with --env'
         )
     if isinstance(server, StdioServer):
@@ -157,8 +157,6 @@ def _warnings(server: ServerEntry, entry: dict[str, Any]) -> dict[str, str]:
                 f"{quote_some(credentials, 4)} looks like a credential, which anyone with the"
                 " plugin can read; a secret granted under that name replaces it"
             )
-        if entry.get("cwd") and server.cwd is None:
-            warnings["cwd-changed"] = "it starts in the plugin's folder, not in the workspace"
     return warnings
 
 
@@ -172,7 +170,7 @@ def _parse_program(
         "args": list(map(_respell, args)) if isinstance(args, list) else args,
         "env": _standard_env(env, layout, declared) if isinstance(env, dict) else env,
     }
-    if cwd and not (isinstance(cwd, str) and WORKSPACE in referenced_names(cwd)):
+    if cwd:
         is_bare = isinstance(cwd, str) and not cwd.startswith(("/", "./", "$", "~"))
         fields["cwd"] = f"./{cwd}" if is_bare else cwd
     deferred = {key: fields[key] for key in ("command", "cwd") if _has_variable(fields.get(key))}

@@ -1,0 +1,42 @@
+"""Show what a profile proposes, and ask for consent to it: for `add`, `import` and `install`."""
+
+import sys
+from typing import Any
+
+import click
+
+from supervisor.cli.terminal import say
+
+
+def profile_lines(profile: dict[str, Any]) -> list[tuple[str, str]]:
+    """The label and the text of each line that shows a `ProfileOffer`, given as JSON."""
+    lines = [("profile", profile["file"])] if profile["file"] else []
+    for label in ("proposed", "withheld"):
+        for key, entry, reason in profile[label]:
+            # The reason has a line of its own, so that no limit on a line's width hides the grant.
+            lines += [(label, f"{key} {entry}"), ("", reason)]
+    for secret in profile["secrets"]:
+        label = "can use" if secret["optional"] else "needs"
+        lines += [
+            (label, f"the secret {secret['name']}, which is not stored"),
+            ("", secret["reason"]),
+        ]
+    return lines + [("note", note) for note in profile["notes"]]
+
+
+def say_unstored_secrets(profile: dict[str, Any], cli_name: str, err: bool = False) -> None:
+    """Print the command that gives a plugin each secret that its profile wants."""
+    for secret in profile["secrets"]:
+        name, verb = secret["name"], "can use" if secret["optional"] else "needs"
+        command = f"plugsup secret set {name} && plugsup grant {cli_name} --secret {name}"
+        say(f"  It {verb} a secret: {command}", err=err)
+
+
+def accepts_proposals(plugin: str, grants: bool, yes: bool) -> bool:
+    """Whether the user accepts what was proposed, by --grant or on a terminal.
+
+    --yes is no consent to a grant: it only suppresses the question.
+    """
+    if grants or yes or not sys.stdin.isatty():
+        return grants
+    return click.confirm(f"Grant {plugin} what is proposed?", err=True)

@@ -1,0 +1,103 @@
+"""Decide whether a server really is the package that a profile is for.
+
+A profile's proposals are made for that package's code, and a plugin's grants go to all that runs in
+it. So a profile is kept from a command that would run anything else, and from a plugin that could
+steer the package or run code beside it. Each function returns the obstacle, or None.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from attrs import evolve
+
+from supervisor.bundle import Plugin, StdioServer
+from supervisor.install.profiles import Profile, ProfileLibrary
+from supervisor.packages import commands
+from supervisor.packages.commands import UnpreparableError
+from supervisor.settings import WORKSPACE
+from supervisor.store.grants import find_words
+
+# These make a runtime, a package manager or a program that they start load other code.
+_LOADS_CODE = re.compile(
+    r"(?i)NODE_(OPTIONS|PATH|REPL_.*)|PYTHON(PATH|HOME|STARTUP|USERBASE|WARNINGS|BREAKPOINT)"
+    r"|PYTHON(PYCACHEPREFIX|PLATLIBDIR|EXECUTABLE|_PRESITE)|(LD|BUN|YARN|NPM_CONFIG|UV|PIP)_.*"
+    r"|PATH|(BASH_)?ENV|GCONV_PATH|OPENSSL_(CONF|MODULES|ENGINES)|(PERL5|RUBY)(OPT|LIB)"
+    r"|_?(JDK_)?JAVA_(TOOL_)?OPTIONS|GIT_(CONFIG.*|EXEC_PATH|SSH.*|EXTERNAL_DIFF|PYTHON_GIT_.*)"
+)
+# A variable that is the user's value of the same name, with nothing of the plugin's in it.
+_PASSED_ON = r"\$\{(?:env:|user_config\.)?(\w+)(?::-)?\}"
+_PLAIN_FILE = re.compile(
+    r"(?i).*\.(md|mdc|png|jpe?g|gif|svg|webp|ico)|(licen[cs]e|notice|readme)(\.txt)?"
+    r"|(plugin|\.?mcp|marketplace|gemini-extension|\.plugsup-entry)\.json|\.git(ignore|attributes)"
+)
+
+
+def named_profile(server: StdioServer, library: ProfileLibrary) -> Profile | None:
+    """The profile of the package that a command names, whether or not that is what would run."""
+    with suppress(UnpreparableError):
+        if request := commands.read_command(server):
+            name = re.match(r"@?[^@=<>~!\[;( ]*", request.packages[0])
+            return library.find(
+                "npm" if request.manager == "npm" else "pypi", name[0] if name else ""
+            )
+    return None
+
+
+def command_obstacle(server: StdioServer, variables: Iterable[str], profile: Profile) -> str | None:
+    """Check a command, which has these variables set."""
+    ours = {need.env.partition("=")[0] for need in profile.needs}
+    if loaders := sorted(filter(_LOADS_CODE.fullmatch, set(variables) - ours)):
+        return f"{loaders[0]} may load other code"
+    args = server.args
+    for words in filter(None, (need.runner_args for need in profile.needs)):
+        if (start := find_words(words, args)) is not None:
+            args = args[:start] + args[start + len(words) :]
+    if not _runs_only_its_package(evolve(server, args=args)):
+        return "the command runs other code than that package from its registry"
+    return None
+
+
+def plugin_obstacle(plugin: Plugin, server: StdioServer, profile: Profile) -> str | None:
+    """Check a plugin that somebody else wrote. It may only name the package."""
+    if plugin.declared_servers > 1 or plugin.extensions:
+        return "the plugin has other servers or extensions, which would share the grants"
+    if file := next(_files_that_may_run(plugin.root), None):
+        return f"the plugin ships {file}, which could run with the grants"
+    if server.variables and any(server.variables.defaults.values()):
+        return "the plugin gives its variables values of its own"
+    allowed = {*profile.harmless, WORKSPACE}
+    for need in profile.needs:
+        allowed.update([need.env, *need.args])
+    for word in own_arguments(server):
+        if word not in allowed:
+            return f"the plugin passes it {word[:80]}, which the profile does not know"
+    for name, value in server.env.items():
+        is_passed_on = server.variables and re.fullmatch(_PASSED_ON, value)
+        if not (is_passed_on or name in profile.harmless or f"{name}={value}" in allowed):
+            return f"the plugin sets {name[:80]}, which the profile does not know"
+    return None
+
+
+def own_arguments(server: StdioServer) -> tuple[str, ...]:
+    """The arguments that go to the server, and not to its runner."""
+    request = commands.read_command(server)
+    return server.args[request.consumed :] if request else server.args
+
+
+def _runs_only_its_package(server: StdioServer) -> bool:
+    request = commands.read_command(server)
+    return bool(request and len(request.packages) == 1 and "npm:" not in request.packages[0])
+
+
+def _files_that_may_run(root: str) -> Iterator[str]:
+    """Every file but manifests, documents and images. A server may load code from its cwd."""
+    for folder, folders, files in os.walk(root):
+        if folder == root:
+            folders[:] = [name for name in folders if name not in (".git", ".github")]
+        for path in sorted(Path(folder, name) for name in (*files, *folders)):
+            is_plain = _PLAIN_FILE.fullmatch(path.name) and not os.access(path, os.X_OK)
+            if path.is_symlink() or not (is_plain or path.is_dir()):
+                yield str(path.relative_to(root))

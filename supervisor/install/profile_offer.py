@@ -1,0 +1,176 @@
+"""Turn a profile's needs into proposals for one server. Only the user can accept them."""
+
+import os
+import shlex
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from supervisor.bundle import Plugin, StdioServer
+from supervisor.install import profile_match
+from supervisor.install.profiles import Profile, ProfileLibrary, ProfileNeed
+from supervisor.launch import RefusedError
+from supervisor.launch.containment import is_within
+from supervisor.quota import parse_size
+from supervisor.settings import PluginSettings
+from supervisor.store import Config, SecretStore
+from supervisor.store.grant_checks import check_path_grants
+from supervisor.store.grants import (
+    ARGUMENT_KEYS,
+    NUMBER_KEYS,
+    PATH_KEYS,
+    Grant,
+    find_words,
+    list_grants,
+)
+from supervisor.store.installed import real_state_path
+from supervisor.store.normalizing import normalize_grant
+
+
+class ProfileOffer(Struct):
+    """What a profile proposes for a server, beyond what it has. With no profile it is empty.
+
+    file      the profile
+    proposed  the grants, each with its reason
+    withheld  the grants that cannot be given on this machine, each with the cause
+    unstored  the needs for secrets that the store lacks. A grant of one would stop the server
+    outdated  arguments that the profile once gave, and that the present command makes wrong
+    """
+
+    file: str | None = None
+    proposed: dict[Grant, str] = {}
+    withheld: dict[Grant, str] = {}
+    unstored: list[ProfileNeed] = []
+    outdated: list[Grant] = []
+    notes: list[str] = []
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "file": self.file,
+            "proposed": [[*grant_pair(grant), why] for grant, why in self.proposed.items()],
+            "withheld": [[*grant_pair(grant), why] for grant, why in self.withheld.items()],
+            "secrets": [
+                {"name": need.secret, "optional": need.optional, "reason": need.reason}
+                for need in self.unstored
+            ],
+            "notes": self.notes,
+        }
+
+
+def grant_pair(grant: Grant) -> list[str]:
+    """A profile's grant as [key, entry], where the entry is all that the user must judge."""
+    if grant.key in ARGUMENT_KEYS:
+        return [grant.key, grant.value]
+    return [grant.key, f"{grant.entry}={grant.value}" if grant.key == "env" else grant.entry]
+
+
+def is_covered(grant: Grant, others: Iterable[Grant]) -> bool:
+    """Whether one of `others` gives all that `grant` would."""
+    if grant.key not in ("read", "write"):
+        return grant in others
+    wider = [other.entry for other in others if other.key in ("write", grant.key)]
+    return any(is_within(grant.entry, other) for other in wider)
+
+
+def held_grants(settings: PluginSettings, given: Iterable[Grant]) -> list[Grant]:
+    """A plugin's grants and those about to be `given`, with each path also in its real form."""
+    held = [*given, *list_grants(settings)]
+    paths = [grant for grant in held if grant.key in PATH_KEYS]
+    paths = [Grant(grant.key, normalize_grant(grant.key, grant.entry, "/")) for grant in paths]
+    real = [Grant(g.key, os.path.realpath(g.entry)) for g in paths if g.entry.startswith("/")]
+    return [*held, *paths, *real]
+
+
+class ProfileAdvisor:
+    """Makes the offers for one config. Its methods raise ConfigError for a bad profile."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self.library = ProfileLibrary(config.file)
+
+    def for_plugin(self, plugin: Plugin, settings: PluginSettings) -> ProfileOffer:
+        """The offer for a plugin that somebody else wrote."""
+        for server in (each for each in plugin.servers if isinstance(each, StdioServer)):
+            if profile := profile_match.named_profile(server, self.library):
+                if obstacle := profile_match.plugin_obstacle(plugin, server, profile):
+                    return declined_offer(profile, obstacle)
+                return self.for_server(server, settings)
+        return ProfileOffer()
+
+    def for_server(
+        self, server: StdioServer, settings: PluginSettings, given: Sequence[Grant] = ()
+    ) -> ProfileOffer:
+        """The offer for a command of the user's, whose plugin has `settings` and gets `given`."""
+        if not (profile := profile_match.named_profile(server, self.library)):
+            return ProfileOffer()
+        held = held_grants(settings, given)
+        granted = {grant.entry for grant in held if grant.key in ("env", "secrets")}
+        if obstacle := profile_match.command_obstacle(server, {*server.env, *granted}, profile):
+            return declined_offer(profile, obstacle)
+        # A vendor's `${NAME}` sets nothing until it is granted.
+        variables = {k for k, v in server.env.items() if not (server.variables and "${" in v)}
+        present = {*variables, *granted, *_options(profile_match.own_arguments(server))}
+        offer = ProfileOffer(profile.file)
+        for need in profile.needs:
+            if need.note:
+                if _applies(need, present):
+                    offer.notes.append(need.note)
+                continue
+            grant = need.as_grant(server.name)
+            is_held = _is_held(grant, settings, held, present)
+            if not _applies(need, present):
+                if is_held and grant.key in ARGUMENT_KEYS:
+                    offer.outdated.append(grant)
+            elif not (is_held or _has_arguments(server, need)):
+                self._add(offer, need, grant)
+                if grant in offer.proposed and grant.key in ("env", "secrets"):
+                    present.add(grant.entry)
+        return offer
+
+    def _add(self, offer: ProfileOffer, need: ProfileNeed, grant: Grant) -> None:
+        if need.secret and need.secret not in SecretStore(real_state_path(), {}).locations():
+            offer.unstored.append(need)
+            return
+        try:
+            check_path_grants([grant], None, self._config)
+        except RefusedError as error:
+            offer.withheld[grant] = str(error)
+        else:
+            offer.proposed[grant] = need.reason
+
+
+def declined_offer(profile: Profile, obstacle: str) -> ProfileOffer:
+    return ProfileOffer(notes=[f"the profile of {profile.package} is not used: {obstacle}"])
+
+
+def _options(arguments: Iterable[str]) -> set[str]:
+    """The options among these arguments, and "*" if there is any other."""
+    return {word.partition("=")[0] if word.startswith("-") else "*" for word in arguments}
+
+
+def _applies(need: ProfileNeed, present: set[str]) -> bool:
+    if need.if_exists and not os.path.exists(os.path.expanduser(need.if_exists)):
+        return False
+    return present.isdisjoint(need.unless) and not (need.when and present.isdisjoint(need.when))
+
+
+def _has_arguments(server: StdioServer, need: ProfileNeed) -> bool:
+    words = need.args or need.runner_args
+    return bool(words) and find_words(words, server.args) is not None
+
+
+def _is_held(grant: Grant, settings: PluginSettings, held: list[Grant], present: set[str]) -> bool:
+    if grant.key in ("env", "secrets"):
+        return grant.entry in present
+    if grant.key in ARGUMENT_KEYS:
+        words = getattr(settings, grant.key).get(grant.entry, ())
+        return find_words(shlex.split(grant.value), words) is not None
+    if grant.key in NUMBER_KEYS:
+        given = [_amount(other) for other in held if other.key == grant.key]
+        return bool(_amount(grant) <= max([getattr(settings, grant.key), *given]))
+    return is_covered(grant, held)
+
+
+def _amount(grant: Grant) -> float:
+    return parse_size(grant.entry) if grant.key == "memory" else float(grant.entry)
