@@ -5,7 +5,7 @@ from typing import Any
 
 from supervisor.bundle import Plugin
 from supervisor.cli.grant import describe_grant
-from supervisor.cli.proposals import profile_lines
+from supervisor.cli.proposals import profile_lines, warn_of_proposed_sockets
 from supervisor.cli.terminal import say
 from supervisor.install.budget import format_size
 from supervisor.install.reports import describe_server
@@ -60,6 +60,7 @@ def show_preview(report: dict[str, Any], old: Plugin | None, err: bool) -> None:
     section("needs", (f"the variable {name}" for name in report["variables"]))
     for label, line in profile_lines(report["profile"]):
         section(label, [line])
+    warn_of_proposed_sockets(report["profile"]["proposed"])
 
 
 def _collapse_spaces(text: str) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from supervisor.cli.grant import warn_of_sockets
 from supervisor.cli.terminal import say
 
 
@@ -22,6 +23,13 @@ def profile_lines(profile: dict[str, Any]) -> list[tuple[str, str]]:
             ("", secret["reason"]),
         ]
     return lines + [("note", note) for note in profile["notes"]]
+
+
+def warn_of_proposed_sockets(proposed: list[list[str]]) -> None:
+    """`proposed` has grants as JSON, each of which begins with its key and entry."""
+    from supervisor.store.grants import Grant
+
+    warn_of_sockets(Grant(key, entry) for key, entry, *_ in proposed)
 
 
 def say_unstored_secrets(profile: dict[str, Any], cli_name: str, err: bool = False) -> None:

@@ -8,10 +8,15 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from supervisor.cli.errors import as_failure, as_usage_error, expected_errors
-from supervisor.cli.grant import grant_options, parse_grants
+from supervisor.cli.grant import grant_options, parse_grants, warn_of_sockets
 from supervisor.cli.options import combine, config_option, flag, option, repeatable
 from supervisor.cli.prepare import terminal_callbacks
-from supervisor.cli.proposals import accepts_proposals, profile_lines, say_unstored_secrets
+from supervisor.cli.proposals import (
+    accepts_proposals,
+    profile_lines,
+    say_unstored_secrets,
+    warn_of_proposed_sockets,
+)
 from supervisor.cli.terminal import json_option, require_consent, say, say_json, say_text, warn
 from supervisor.cli.trial import trial_option, try_plugins
 
@@ -66,6 +71,7 @@ def add(plugin: str, config: str | None, as_json: bool, **options: Any) -> int:
         check_path_grants(given, None, settings)
         report = results.plan_report(plan, planner)
         _show_wrapper(report, err=as_json)
+        warn_of_sockets(given)
         if not options["dry_run"]:
             accepted = [*_accepted_grants(plan, options["grants"], options["yes"]), *given]
             report |= results.apply_plan(plan, planner, accepted, terminal_callbacks())
@@ -245,6 +251,7 @@ def _show_wrapper(plugin: dict[str, Any], err: bool) -> None:
     for key, text in lines:
         if text:
             say(f"  {key:9} {text}", err=err)
+    warn_of_proposed_sockets(plugin["proposed"])
 
 
 def _accepted_grants(plan: "PluginPlan", grants: bool, yes: bool) -> list["Grant"]:

@@ -10,8 +10,9 @@ from supervisor.importer.commands import ResolvedCommand
 from supervisor.importer.guesses import GuessedGrant, guess_grants
 from supervisor.importer.values import BareServer
 from supervisor.install.profile_offer import is_covered
-from supervisor.launch import GrantChecker, RefusedError
+from supervisor.launch import RefusedError, SocketChecker
 from supervisor.launch.containment import is_within
+from supervisor.launch.repositories import git_folder_of
 from supervisor.launch.view import system_view
 from supervisor.settings import WORKSPACE
 from supervisor.store import Config, find_host_paths
@@ -37,7 +38,12 @@ class GrantProposer:
 
     def __init__(self, config: Config) -> None:
         paths = find_host_paths(config)
-        self._checker = GrantChecker(paths, {})
+        checker = SocketChecker(paths, {})
+        self._checks = {
+            "read": checker.check_read,
+            "write": checker.check_write,
+            "unix": checker.check_unix,
+        }
         self._private_folders = list(map(os.path.realpath, (paths.state, *paths.private)))
         self._system = system_view()
 
@@ -81,9 +87,8 @@ class GrantProposer:
             return "there is no such file or folder"
         if is_within(os.path.realpath(os.path.expanduser("~")), entry):
             return "it covers your whole home folder"
-        check = self._checker.check_write if key == "write" else self._checker.check_read
         try:
-            check(entry)
+            self._checks[key](entry)
         except RefusedError as error:
             return "it" + str(error).removeprefix(f"the {key} grant {entry}")
         # Not every sandbox tier can hide plugsup's folders inside a granted one.
@@ -95,7 +100,7 @@ class GrantProposer:
 
 
 def _wanted(command: ResolvedCommand, writes_arguments: bool) -> Iterator[GuessedGrant]:
-    """All that a command seems to need, with real paths."""
+    """All that a command seems to need, with real paths. A worktree brings its repository."""
     guesses = [GuessedGrant(Grant("read", path)) for path in command.code_paths]
     if command.cwd:
         guesses.append(GuessedGrant(Grant("write", command.cwd)))
@@ -105,6 +110,8 @@ def _wanted(command: ResolvedCommand, writes_arguments: bool) -> Iterator[Guesse
             yield guess
         elif entry.startswith("/"):  # What begins with ${PLUGIN_DATA} needs no grant.
             yield GuessedGrant(Grant(key, os.path.realpath(entry)), guess.create)
+            if key != "unix" and (git_folder := git_folder_of(entry)):
+                yield GuessedGrant(Grant(key, git_folder))
 
 
 def _reason_against_project(grant: Grant, server: BareServer) -> str | None:
