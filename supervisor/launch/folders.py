@@ -8,6 +8,7 @@ Under the state folder:
     installed/data/<slot>/                  an installed plugin's data; see store/installed.py
     homes/<name>-<digest of its identity>/  the child's HOME
     temp/<random>/                          one launch's TMPDIR, locked while it is in use
+    kept/<random>.json                      why that folder stays after its launch; see temp.py
 """
 
 import fcntl
@@ -16,6 +17,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -30,6 +32,7 @@ from supervisor.layout import HostPaths, is_bundled
 from supervisor.versioned import FormatError, read_versioned
 
 RECORD_FORMAT = 1
+KEPT_SECONDS, MAX_KEPT = 24 * 3600, 20
 _CHOOSE_ANOTHER = "Choose another place with --data-dir"
 
 _Record = TypeVar("_Record")
@@ -46,6 +49,15 @@ class _WritableRecord(Struct, frozen=True):
     """A file in writable/."""
 
     path: str
+
+
+class _KeptRecord(Struct, frozen=True):
+    """A file in kept/: the temp folder `name`, of the plugin `owner`, has been kept `since`."""
+
+    name: str
+    owner: str
+    size: int
+    since: float
 
 
 def claim_data(paths: HostPaths, name: str, root: str, fds: ExitStack) -> PinnedPath:
@@ -114,7 +126,7 @@ def _record_path(paths: HostPaths, folder: str, subject: str) -> str:
     return os.path.join(ensure_state_folder(paths.state, folder), name_digest(subject) + ".json")
 
 
-def _write_record(file: str, **fields: str) -> None:
+def _write_record(file: str, **fields: object) -> None:
     write_atomically(file, json.dumps({"version": RECORD_FORMAT, **fields}).encode())
 
 
@@ -141,24 +153,71 @@ def open_home(paths: HostPaths, name: str, root: str, fds: ExitStack) -> PinnedP
 
 @contextmanager
 def temp_folder(paths: HostPaths) -> Iterator[str]:
-    """Make an empty folder, and remove it afterwards. Also removes any left by a killed kernel."""
+    """Make an empty folder, and remove it afterwards, unless it is to be kept.
+
+    Also removes those that a killed kernel left, or that have been kept for long enough.
+    """
     parent = ensure_state_folder(paths.state, "temp")
     with ExitStack() as in_use:
         with ExitStack() as abandoned, locked(paths.state):
             for entry in os.listdir(parent):
                 with suppress(OSError):
-                    _lock_temp_folder(os.path.join(parent, entry), abandoned)
+                    _lock_temp_folder(paths, os.path.join(parent, entry), abandoned)
             path = tempfile.mkdtemp(prefix="", dir=parent)
-            _lock_temp_folder(path, in_use)
+            _lock_temp_folder(paths, path, in_use)
         yield path
 
 
-def _lock_temp_folder(path: str, until: ExitStack) -> None:
-    """Lock the folder, and remove it when `until` closes. Raises OSError if it is in use."""
+def _lock_temp_folder(paths: HostPaths, path: str, until: ExitStack) -> None:
+    """Lock the folder, and release it when `until` closes. Raises OSError if it is in use."""
     fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     until.callback(os.close, fd)
     fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    until.callback(remove_tree, path)
+    until.callback(_release_temp_folder, paths, os.path.basename(path))
+
+
+def _release_temp_folder(paths: HostPaths, name: str) -> None:
+    with suppress(OSError):
+        if time.time() - _read_record(_kept_file(paths, name), _KeptRecord).since < KEPT_SECONDS:
+            return
+    _remove_temp_folder(paths, name)
+
+
+def keep_temp_folder(paths: HostPaths, path: str, owner: str, size: int, quota: int) -> None:
+    """Have a temp folder stay, and remove those of its owner's older ones that no longer fit."""
+    ensure_state_folder(paths.state, "kept")
+    name = os.path.basename(path)
+    trim_kept_folders(paths, owner, quota - size)
+    _write_record(_kept_file(paths, name), name=name, owner=owner, size=size, since=time.time())
+
+
+def trim_kept_folders(paths: HostPaths, owner: str, room: int) -> None:
+    """Remove a plugin's kept temp folders, but for the newest that together fit in `room` bytes."""
+    records = [each for each in _read_records(paths, "kept", _KeptRecord) if each.owner == owner]
+    records.sort(key=lambda record: record.since, reverse=True)
+    for position, record in enumerate(records, 1):
+        room -= record.size
+        if room < 0 or position >= MAX_KEPT:
+            _remove_temp_folder(paths, record.name)
+
+
+def temp_link(path: str) -> str:
+    """Where a symlink to a temp folder may be put. It is removed with the folder."""
+    return f"/tmp/plugsup-{os.path.basename(path)}"
+
+
+def _kept_file(paths: HostPaths, name: str) -> str:
+    return os.path.join(paths.state, "kept", f"{name}.json")
+
+
+def _remove_temp_folder(paths: HostPaths, name: str) -> None:
+    path = os.path.join(paths.state, "temp", name)
+    with suppress(OSError):
+        if os.readlink(temp_link(path)) == path:
+            os.unlink(temp_link(path))
+    with suppress(OSError):
+        os.unlink(_kept_file(paths, name))
+    remove_tree(path)
 
 
 def remove_tree(path: str) -> None:

@@ -11,9 +11,12 @@ from contextlib import ExitStack
 from msgspec import Struct
 
 from supervisor.egress import certificate_variables, upstream_variables
-from supervisor.launch import containment, folders, values
+from supervisor.launch import containment, folders, home, values, working_folder
 from supervisor.launch.containment import enclosing_folder, pin_exactly, pin_inside
-from supervisor.launch.grants import GrantChecker, OpenedGrants
+from supervisor.launch.databases import is_database
+from supervisor.launch.grants import GrantChecker, OpenedGrants, fill_workspace
+from supervisor.launch.linux.journals import Journals
+from supervisor.launch.temp import server_temp_folder, short_name
 from supervisor.launch.toolchain import PYTHON, Toolchains, ViewBuilder
 from supervisor.launch.values import Job, LaunchSpec, PinnedPath, RefusedError, ResolvedServer
 from supervisor.launch.view import RESOLVER_FILES, FileView, system_view
@@ -46,6 +49,7 @@ class Planner:
 
     def __init__(self, paths: HostPaths, roots: dict[str, str], environ: Mapping[str, str]) -> None:
         self.paths, self.roots, self.environ = paths, roots, environ
+        self._own_workspace = paths.workspace
         self._data_folders = [paths.data_path(name, root) for name, root in roots.items()]
         self._writable: list[str] = []
         if paths.write_grants:
@@ -56,7 +60,7 @@ class Planner:
     def with_paths(self, paths: HostPaths) -> "Planner":
         """A planner for other paths, which reuses whatever cannot have changed."""
         planner = Planner(paths, self.roots, self.environ)
-        planner._system = self._system
+        planner._system, planner._own_workspace = self._system, self._own_workspace
         if planner._writable == self._writable:
             planner.toolchains = self.toolchains
         return planner
@@ -80,14 +84,25 @@ class Planner:
             readable = [*self._pin_view(builder.view, fds, data_path), root, *granted.readable]
 
         data = folders.claim_data(self.paths, name, root.path, fds)
-        home = folders.open_home(self.paths, name, root.path, fds)
-        persistent = [data, home, copy] if copy else [data, home]
-        writable = [*persistent, *granted.writable]
-        if context.features.has_tmpfs:
-            temp = _tmpfs_path(granted)
-        else:
-            temp = context.resources.enter_context(folders.temp_folder(self.paths))
-            writable.append(pin_exactly(temp, fds))
+        own_home = folders.open_home(self.paths, name, root.path, fds)
+        reachable = granted
+        if not context.features.confines:
+            reachable = OpenedGrants(writable=(pin_exactly("/", fds),))
+        databases = [each for each in granted.writable if is_database(each.fd, each.path)]
+        # Beside a link in its HOME, these would get a journal that no other program sees.
+        unserved = [] if context.features.intercepts else [each.path for each in databases]
+        under_home = home.links_for(grants, granted.real_paths, self.paths.workspace)
+        in_home = [link for link in under_home if link.target not in unserved]
+        inherited |= home.fill_home(
+            own_home, in_home, reachable, self.toolchains, self.environ, context.resources
+        )
+        persistent = [data, own_home, copy] if copy else [data, own_home]
+        on_disk = server_temp_folder(self.paths, self.paths.identity(root.path), grants.temp)
+        disk_temp = context.resources.enter_context(on_disk)
+        writable = [*persistent, *granted.writable, pin_exactly(disk_temp, fds)]
+        links = {**builder.view.links, **granted.links}
+        if (tmpdir := short_name(disk_temp)) != disk_temp:
+            links[tmpdir] = disk_temp
 
         reserved = {"PLUGIN_ROOT": child_root.path, "PLUGIN_DATA": data.path}
         declared = {key: expand(value, reserved) for key, value in server.env.items()}
@@ -95,21 +110,24 @@ class Planner:
         search_path += builder.path
         if not context.features.confines:
             search_path += self.toolchains.path
-        basic = _basic_variables(search_path, home.path, temp)
+        basic = _basic_variables(search_path, own_home.path, tmpdir)
+        cwd = self._choose_cwd(server.cwd, root.path, reachable, grants)
         return LaunchSpec(
             argv=(program, *(expand(argument, reserved) for argument in server.args)),
             # The user's variables override the plugin's, and nobody overrides the reserved two.
             env={**inherited, **basic, **declared, **grants.env, **reserved},
-            cwd=_pin_cwd(server.cwd or "./", child_root, data, reserved, fds),
+            cwd=_pin_cwd(cwd, child_root, data, reachable, reserved, fds),
             pinned_program=pinned_program,
             readable=_only_readable(readable, writable),
             writable=writable,
-            links={**builder.view.links, **granted.links},
+            links=links,
             hidden=granted.hidden,
             shares_network=grants.network == "host",
-            temp=temp,
+            temp=_tmpfs_path(granted, databases) if context.features.has_tmpfs else disk_temp,
+            disk_temp=disk_temp,
             temp_bytes=grants.temp,
             persistent=tuple(pinned.path for pinned in persistent),
+            interceptors=[Journals(databases)] if databases and not unserved else [],
         )
 
     def plan_job(self, job: Job, context: LaunchContext) -> LaunchSpec:
@@ -167,6 +185,17 @@ class Planner:
                 for path in paths:
                     view.add(path)
         return variables
+
+    def _choose_cwd(
+        self, declared: str | None, root: str, granted: OpenedGrants, grants: Grants
+    ) -> str:
+        if declared:
+            return fill_workspace(declared, self.paths.workspace)
+        if root not in self.paths.generated:
+            return "./"
+        # A child that all clients share must not start in the project of whichever came first.
+        is_own = grants.includes_workspace or self.paths.workspace == self._own_workspace
+        return working_folder.default_cwd(self.paths.workspace if is_own else None, granted)
 
     def _pin_view(self, view: FileView, fds: ExitStack, *to_hide: str) -> tuple[PinnedPath, ...]:
         """Add the shim's Python and the kit to the view, and pin all that it shows.
@@ -240,13 +269,15 @@ def _basic_variables(search_path: Sequence[str], home: str, temp: str) -> dict[s
     }
 
 
-def _tmpfs_path(granted: OpenedGrants) -> str:
+def _tmpfs_path(granted: OpenedGrants, databases: Sequence[PinnedPath]) -> str:
     """Where to mount a private temp folder: at /tmp, unless a grant is in the way.
 
-    Landlock allows writing anywhere below the temp folder, so no read grant may lie in it.
+    Landlock allows writing anywhere below the temp folder, so no read grant may lie in it, nor
+    any of the `databases`, whose journals would be made there.
     """
     is_granted = any(pinned.path == _TMPFS for pinned in granted.writable)
-    holds_grant = any(containment.is_within(pinned.path, _TMPFS) for pinned in granted.readable)
+    guarded = [pinned.path for pinned in (*databases, *granted.readable)]
+    holds_grant = any(containment.is_within(path, _TMPFS) for path in guarded)
     return _OTHER_TMPFS if is_granted or holds_grant else _TMPFS
 
 
@@ -258,8 +289,15 @@ def _only_readable(readable: Sequence[PinnedPath], writable: list[PinnedPath]) -
 
 
 def _pin_cwd(
-    cwd: str, root: PinnedPath, data: PinnedPath, reserved: Mapping[str, str], fds: ExitStack
+    cwd: str,
+    root: PinnedPath,
+    data: PinnedPath,
+    granted: OpenedGrants,
+    reserved: Mapping[str, str],
+    fds: ExitStack,
 ) -> PinnedPath:
+    if os.path.isabs(cwd):
+        return working_folder.pin_granted_cwd(cwd, granted, fds)
     first, _, rest = cwd.partition("/")
     folder = data if first == "${PLUGIN_DATA}" else root
     return pin_inside(folder, expand(rest, reserved), f"cwd {cwd!r}", fds, os.O_DIRECTORY)

@@ -1,0 +1,41 @@
+"""What plugsup puts in a child's HOME: links to its grants under `~`, and the user's git settings.
+
+Each launch brings both up to date, so they go once their grants are revoked.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+
+from supervisor.launch.grants import OpenedGrants
+from supervisor.launch.home import git_settings
+from supervisor.launch.home.folder import ChildHome
+from supervisor.launch.home.links import HomeLink, links_for, update_links
+from supervisor.launch.toolchain import Toolchains
+from supervisor.launch.values import PinnedPath
+
+__all__ = ["fill_home", "links_for"]
+
+
+def fill_home(
+    pinned: PinnedPath,
+    links: Sequence[HomeLink],
+    granted: OpenedGrants,
+    toolchains: Toolchains,
+    environ: Mapping[str, str],
+    until: ExitStack,
+) -> dict[str, str]:
+    """Fill a HOME for a process that runs until `until` closes. Returns its variables for git."""
+    home = ChildHome(pinned)
+    # Any folder that it may write can come to hold a repository.
+    if not any(os.path.isdir(each.path) for each in granted.writable):
+        git_settings.remove_git_settings(home)
+        update_links(home, links)
+        return {}
+    others = [link for link in links if link.name != git_settings.CONFIG_NAME]
+    update_links(home, others)
+    shows_config = len(others) < len(links)
+    git = git_settings.GitSettings(environ, toolchains, granted, shows_config=shows_config)
+    git.write(home)
+    git.follow(pinned.path, until)
+    return {key: environ[key] for key in git_settings.VARIABLES if key in environ}

@@ -1,0 +1,198 @@
+"""Let a child have the journals of a database file that it may write, and none of its siblings.
+
+A journal must lie beside the database, on the host: there the user's own program looks for it, now
+and after a crash. It is also made and deleted again and again, so no mount or Landlock rule can
+give it alone. Instead plugsup intercepts the calls that name one, makes each call itself in the
+real folder, and hands the child the result. Reads, writes and locks then go straight to the file.
+"""
+
+import ctypes
+import errno
+import os
+import stat
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+
+from msgspec import Struct
+
+from supervisor.durable import sync_folder
+from supervisor.launch.databases import opened_keeping_locks
+from supervisor.launch.linux.notifications import TrappedCall, checked, libc
+from supervisor.launch.linux.seccomp import call_number
+from supervisor.launch.values import PinnedPath
+
+# What SQLite and DuckDB add to a database's name.
+SUFFIXES = (b"-journal", b"-wal", b"-shm", b".wal", b".wal.checkpoint", b".wal.recovery")
+
+_AT_FDCWD, _AT_EMPTY_PATH = -100, 0x1000
+_PATH_MAX, _STATX_BYTES, _STATX_BASIC = 4096, 256, 0x7FF
+# The calls whose first argument is a folder's descriptor, and the older ones without that.
+_AT_CALLS = {
+    *("openat", "unlinkat", "renameat", "renameat2"),
+    *("newfstatat", "statx", "faccessat", "faccessat2"),
+}
+_OLD_CALLS = {"open", "unlink", "rename", "stat", "lstat", "access"}
+
+
+class _Database(Struct, frozen=True):
+    """A granted file: its open folder, its name there, and its status when it was granted."""
+
+    folder: int
+    name: bytes
+    status: os.stat_result
+
+    def status_now(self) -> os.stat_result:
+        return os.lstat(self.name, dir_fd=self.folder)
+
+
+class _Journal(Struct, frozen=True):
+    """The file `name` in the folder of `database`, which need not exist."""
+
+    database: _Database
+    name: bytes
+
+    @contextmanager
+    def pinned(self) -> Iterator[int]:
+        """Raises OSError unless it is a plain file: another plugin may write its folder."""
+        fd = os.open(self.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=self.database.folder)
+        try:
+            status = os.fstat(fd)
+            if not stat.S_ISREG(status.st_mode) or status.st_nlink > 1:
+                raise _error(errno.EACCES)
+            yield fd
+        finally:
+            os.close(fd)
+
+
+class Journals:
+    """The interceptor that serves the journals of `databases`."""
+
+    calls = frozenset(_AT_CALLS | _OLD_CALLS)
+
+    def __init__(self, databases: Sequence[PinnedPath]) -> None:
+        self._databases = []
+        for pinned in databases:
+            parent, name = os.path.split(os.fsencode(pinned.path))
+            folder = os.open(parent, os.O_PATH | os.O_DIRECTORY)
+            # Not with the process: our thread may still be answering its last call.
+            weakref.finalize(self, os.close, folder)
+            self._databases.append(_Database(folder, name, os.fstat(pinned.fd)))
+
+    def handle(self, call: TrappedCall) -> bool:
+        journal, args = self._take_path(call, call.args)
+        if journal is None:
+            return False
+        if call.name.startswith("open"):
+            flags, mode, *_ = args
+            call.succeed(_open(call, journal, flags, mode))
+            return True
+        folder = journal.database.folder
+        with journal.pinned() as pinned:
+            if call.name.startswith("unlink"):
+                os.unlink(journal.name, dir_fd=folder)
+            elif call.name.startswith("rename"):
+                target, (flags, *_) = self._take_path(call, args)
+                has_flags = call.name == "renameat2" and ctypes.c_int(flags).value
+                if target is None or target.database is not journal.database or has_flags:
+                    raise _error(errno.EACCES)
+                os.rename(journal.name, target.name, src_dir_fd=folder, dst_dir_fd=folder)
+            elif "stat" in call.name:
+                _write_status(call, pinned, args)
+        if call.name.startswith(("unlink", "rename")):
+            _sync(folder)
+        call.succeed()
+        return True
+
+    def _take_path(self, call: TrappedCall, args: list[int]) -> tuple[_Journal | None, list[int]]:
+        """The journal that the first of `args` name, if any, and the arguments after those."""
+        start, address, *rest = args if call.name in _AT_CALLS else [_AT_FDCWD, *args]
+        try:
+            path, _, _ = call.read(address, _PATH_MAX).partition(b"\0")
+        except OSError:
+            return None, rest
+        suffix = next((suffix for suffix in SUFFIXES if path.endswith(suffix)), None)
+        if suffix is None:
+            return None, rest
+        database = self._find(call.pid, ctypes.c_int(start).value, path.removesuffix(suffix))
+        return _Journal(database, database.name + suffix) if database else None, rest
+
+    def _find(self, pid: int, start: int, path: bytes) -> _Database | None:
+        """The database that the child means by a path, which may be a link in its HOME."""
+        origin = "cwd" if start == _AT_FDCWD else f"fd/{start}"
+        origin = "root" if path.startswith(b"/") else origin
+        try:
+            meant = os.stat(f"/proc/{pid}/{origin}/".encode() + path)
+        except OSError:
+            return None
+        for database in self._databases:
+            if os.path.samestat(meant, database.status):
+                # The child still has the old file, whose journal would corrupt the new one.
+                if not os.path.samestat(meant, database.status_now()):
+                    raise _error(errno.ESTALE)
+                return database
+            with suppress(FileNotFoundError):
+                if os.path.samestat(meant, database.status_now()):
+                    raise _error(errno.ESTALE)
+        return None
+
+
+def _open(call: TrappedCall, journal: _Journal, flags: int, mode: int) -> int:
+    """Open a journal for the child, and return the child's descriptor."""
+    if flags & (os.O_PATH | os.O_DIRECTORY):
+        raise _error(errno.EACCES)
+    if flags & os.O_CREAT:
+        try:
+            _create(journal, mode)
+        except FileExistsError:
+            if flags & os.O_EXCL:
+                raise
+    access = flags & os.O_ACCMODE
+    with journal.pinned() as pinned, ExitStack() as fds:
+        if journal.name.endswith(b"-shm"):  # The only journal that holds locks.
+            fd = fds.enter_context(opened_keeping_locks(pinned, access))
+        else:
+            kept = flags & (os.O_APPEND | os.O_TRUNC | os.O_SYNC)
+            fd = os.open(f"/proc/self/fd/{pinned}", access | kept | os.O_NONBLOCK)
+            fds.callback(os.close, fd)
+        return call.add_fd(fd, flags & os.O_CLOEXEC)
+
+
+def _create(journal: _Journal, mode: int) -> None:
+    """Make an empty journal, which nobody can read who cannot read the database."""
+    database = journal.database
+    mode &= database.status.st_mode & 0o666
+    os.mknod(journal.name, stat.S_IFREG | mode, dir_fd=database.folder)
+    if os.geteuid() == 0:
+        with suppress(OSError), journal.pinned() as pinned:
+            os.chown(f"/proc/self/fd/{pinned}", database.status.st_uid, database.status.st_gid)
+    _sync(database.folder)
+
+
+def _sync(folder: int) -> None:
+    """The child cannot flush the real folder, and a power cut must not undo a change to it."""
+    with suppress(OSError):
+        sync_folder(f"/proc/self/fd/{folder}")
+
+
+def _write_status(call: TrappedCall, pinned: int, args: list[int]) -> None:
+    """Make the child's `stat` or `statx` call on a pinned file, and copy the result to it."""
+    # The size of struct stat depends on the machine. It ends in zeros, as does struct statx.
+    buffer = ctypes.create_string_buffer(b"\xff" * _STATX_BYTES, _STATX_BYTES)
+    fd, flags = ctypes.c_long(pinned), ctypes.c_long(_AT_EMPTY_PATH)
+    if call.name == "statx":
+        _, _, address, *_ = args
+        number, wanted = ctypes.c_long(call_number("statx")), ctypes.c_long(_STATX_BASIC)
+        checked(libc.syscall(number, fd, b"", flags, wanted, buffer))
+    else:
+        address, *_ = args
+        checked(libc.syscall(ctypes.c_long(call_number("newfstatat")), fd, b"", buffer, flags))
+    if address >= 1 << 63:
+        raise _error(errno.EFAULT)
+    with open(f"/proc/{call.pid}/mem", "r+b", buffering=0) as memory:
+        call.check_waiting()
+        os.pwrite(memory.fileno(), buffer.raw.rstrip(b"\xff"), address)
+
+
+def _error(number: int) -> OSError:
+    return OSError(number, os.strerror(number))

@@ -1,0 +1,55 @@
+"""A server's TMPDIR, in which its tools leave files for the client, such as screenshots.
+
+So it is a folder on disk that has the same path outside the sandbox, and if it holds a file, it
+outlasts the process by a day. All that is kept for one plugin fits in its `temp` quota.
+"""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from supervisor.launch import folders
+from supervisor.layout import HostPaths
+from supervisor.quota.files import FolderCounter
+
+# A Unix socket's path has at most 107 bytes, and Chromium needs 46 of them below TMPDIR.
+MAX_PATH_BYTES = 60
+
+
+@contextmanager
+def server_temp_folder(paths: HostPaths, owner: str, quota: int) -> Iterator[str]:
+    """Make an empty folder for a process of the plugin whose identity is `owner`."""
+    with folders.temp_folder(paths) as path:
+        try:
+            yield path
+        finally:
+            with suppress(OSError):
+                if size := _size_to_keep(path, quota):
+                    folders.keep_temp_folder(paths, path, owner, size, quota)
+
+
+def _size_to_keep(folder: str, quota: int) -> int:
+    """The folder's size, or 0 if it is over the quota or has nothing that a client could read."""
+    counter = FolderCounter([folder], "temp", quota)
+    counter.count_now()
+    if counter.usage.error or counter.usage.temp > quota:
+        return 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            status = os.lstat(os.path.join(parent, name))
+            if stat.S_ISREG(status.st_mode) and status.st_size:
+                return counter.usage.temp
+    return 0
+
+
+def short_name(folder: str) -> str:
+    """The folder's path, or if that is too long for a socket in it, a new symlink to it."""
+    if len(os.fsencode(folder)) <= MAX_PATH_BYTES:
+        return folder
+    link = folders.temp_link(folder)
+    try:
+        os.symlink(folder, link)
+    except OSError:
+        return folder
+    return link
