@@ -13,6 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from supervisor.bundle import StdioServer
+from supervisor.importer.client_node import with_own_node
 from supervisor.importer.launchers import RUNNERS, is_container_engine, program_of
 from supervisor.importer.values import FOLDER_PLACEHOLDER, BareServer, CannotImportError
 from supervisor.launch import RefusedError
@@ -20,8 +21,8 @@ from supervisor.launch.toolchain import SHELLS, Toolchains, ViewBuilder
 from supervisor.launch.view import system_view
 from supervisor.packages import describe_preparation
 
-# Any copy of these programs will do. That is not true of Python: each has its own packages.
-_INTERCHANGEABLE = (*RUNNERS, "docker", "node", "uv")
+# Any copy of these programs will do. That is not true of Python, or of Node: see client_node.py.
+_INTERCHANGEABLE = (*RUNNERS, "docker", "uv")
 # These look for their work in the current folder.
 _NEEDS_CWD = ("npm", "pnpm", "yarn", "bun", "deno", "go", "poetry", "sh", "bash", "zsh")
 _SCRIPT = re.compile(r".*\.([cm]?[jt]s|py|rb|php|sh|jar|dll)")
@@ -49,8 +50,14 @@ class CommandResolver:
         self._toolchains = Toolchains(os.environ, [])
         self._system = system_view()
 
-    def resolve(self, server: BareServer, takes_folders: bool = False) -> ResolvedCommand:
-        """With `takes_folders`, any argument that names a folder is known to mean that folder."""
+    def resolve(
+        self, server: BareServer, takes_folders: bool = False, client_path: str = ""
+    ) -> ResolvedCommand:
+        """`client_path` is the PATH that the server's entry set.
+
+        With `takes_folders`, any argument that names a folder is known to mean that folder.
+        """
+        server = with_own_node(server, client_path, self._toolchains)
         if not FOLDER_PLACEHOLDER.match(server.cwd or ""):
             return self._resolve(server, takes_folders)
         command = self._resolve(replace(server, project=server.cwd, cwd=None), takes_folders)
@@ -109,6 +116,11 @@ class CommandResolver:
         """Return a bare name if that means the same program, or else a path with few links."""
         name = program_of(word)
         on_path = self._toolchains.find(name)
+        if "/" not in word and not on_path and self._toolchains.look_up(name):
+            try:
+                on_path = self._toolchains.require(name)
+            except RefusedError as error:  # It says what is wrong with the shim.
+                raise CannotImportError(str(error)) from None
         if "/" not in word or re.match("[A-Za-z]:", word):
             if on_path or (name == "python" and self._toolchains.find(name := "python3")):
                 return name
@@ -121,7 +133,7 @@ class CommandResolver:
         path = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
         if on_path and os.path.realpath(os.path.dirname(on_path)) == os.path.dirname(path):
             return name
-        if on_path and name in _INTERCHANGEABLE:
+        if on_path and (name in _INTERCHANGEABLE or (name == "node" and not os.path.exists(path))):
             notes.append(f"it runs the {name} on the PATH in place of {path}")
             return name
         if not (os.path.isfile(path) and os.access(path, os.X_OK)):
@@ -132,12 +144,14 @@ class CommandResolver:
         """This program's folders: those that the sandbox would show if it were on the PATH."""
         builder = ViewBuilder(self._toolchains, self._system)
         try:
+            builder.follow_name("sh")  # The starter, whose sandbox needs no grant for these.
+            given = builder.view.copy()
             builder.follow(program, trusted=True)
         except RefusedError as error:
             raise CannotImportError(str(error)) from None
-        trees = [tree for tree in builder.view.trees if not self._system.shows(tree)]
+        trees = [tree for tree in builder.view.trees if not given.shows(tree)]
         # A grant shows no symlink that lies outside it, such as uv's from 3.12 to 3.12.8.
-        links = [link for link in builder.view.links if link not in self._system.links]
+        links = [link for link in builder.view.links if link not in given.links]
         trees += [os.path.dirname(link) for link in links if not builder.view.shows(link)]
         if venv := _venv_of(program):
             # An editable install has its code beside the venv.

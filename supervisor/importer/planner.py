@@ -223,6 +223,7 @@ class ImportPlanner:
         if "command" not in entry:
             return ProfileOffer()
         env = {**entry["env"], **plan.wrapper.templates}
+        env.pop("PATH", None)  # We set it, to keep the user's own Node.
         server = StdioServer(SERVER_NAME, entry["command"], tuple(entry["args"]), env)
         if plan.wrapper.is_untrusted and (profile := named_profile(server, self.profiles.library)):
             return declined_offer(profile, "a project's file gets none. Use `plugsup add`")

@@ -101,16 +101,18 @@ class WrapperBuilder:
             server = launchers.move_to_env(server, known.option_variables)
         writes_arguments = bool(known and known.writes_arguments)
         moved: dict[str, str] = {}
-        plain, templates, notes = _divide_values(server, moved)
+        plain, templates, left_out = _divide_values(server, moved)
         if server.url:
             command, entry = ResolvedCommand(server), _remote_entry(server, plain, templates)
             package = server.url.split("/")[2].lower()
         else:
             argv = mark_argument_secrets(server, templates, moved, public)
             command = self._resolver.resolve(
-                replace(server, argv=argv, env=plain), writes_arguments
+                replace(server, argv=argv, env=plain), writes_arguments, server.env.get("PATH", "")
             )
             entry, package = _stdio_entry(command), launchers.package_of(command.server.argv)
+        left_out = [name for name in left_out if name not in entry.get("env", {})]
+        notes = [f"its {name} is left out, since plugsup sets that" for name in left_out]
         proposals = self._proposer.propose(_with_hints(command, moved, granted), writes_arguments)
         if launchers.is_container_engine(entry.get("command", "")):
             # It runs unconfined, and needs a grant only to be told the workspace.
@@ -147,16 +149,16 @@ def _refuse_exposure(server: BareServer, public: bool) -> None:
 def _divide_values(
     server: BareServer, moved: dict[str, str]
 ) -> tuple[dict[str, str], dict[str, str], list[str]]:
-    """Return the plain variables or headers, the templates of the others, and notes."""
-    plain, templates, notes = {}, {}, []
+    """Return the plain variables or headers, the templates of the secret ones, and the rest."""
+    plain, templates, left_out = {}, {}, []
     for name, value in (server.headers if server.url else server.env).items():
         if not server.url and _SET_BY_PLUGSUP.fullmatch(name):
-            notes.append(f"its {name} is left out, since plugsup sets that")
+            left_out.append(name)
         elif template := _template(server, name, value, moved):
             templates[name] = template
         else:
             plain[name] = value
-    return plain, templates, notes
+    return plain, templates, left_out
 
 
 def _with_hints(
@@ -171,6 +173,7 @@ def _with_hints(
     urls = {name: value for name, value in moved.items() if re.match(r"[a-z+:]+://", value)}
     argv = tuple(_PASSWORD_MARKER.sub("@", word) for word in server.argv)
     env = {} if server.url else {**urls, **server.env, **granted}
+    env.pop("PATH", None)
     return replace(command, server=replace(server, argv=argv, env=env))
 
 
