@@ -19,7 +19,7 @@ class Features(Isolation, frozen=True, kw_only=True):
     confines       A child can reach only the files and the network that its `LaunchSpec` allows.
     hides_folders  A folder inside a readable one can be covered up.
     filters_hosts  A child's connections go through the egress proxy, so `hosts` can be granted.
-    intercepts     The host lets plugsup answer a child's system calls, so `unix` can be granted.
+    intercepts     The host lets plugsup answer a child's system calls, with `interceptors`.
     """
 
     tier: Tier

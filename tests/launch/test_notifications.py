@@ -60,7 +60,8 @@ async def test_a_trapped_call_is_answered_or_goes_on(bench, tier, intercepted):
 async def test_a_host_that_forbids_interception_refuses_the_launch(
     bench, tier, intercepted, monkeypatch
 ):
-    monkeypatch.setattr(notifications, "_PIDFD_GETFD", -1)
+    read = notifications.read_memory
+    monkeypatch.setattr(notifications, "read_memory", lambda _, *rest: read(-1, *rest))
     async with open_kernel(bench.plugin(), sandbox=tier) as kernel:
         assert notifications.FORBIDDEN in (await run(kernel)).text
     assert bench.lines("starts") == []

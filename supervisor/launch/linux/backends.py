@@ -13,6 +13,7 @@ from supervisor.launch.linux import apparmor, bubblewrap, landlock, notification
 from supervisor.launch.linux.bubblewrap import BIND_FD, SIZE
 from supervisor.launch.linux.connector import Connector, NoInternet
 from supervisor.launch.linux.landlock import MOVE_ABI, SIGNAL_ABI, UNIX_SOCKET_ABI
+from supervisor.launch.linux.mover import Mover
 from supervisor.launch.linux.spawn import Confinement, memory_file, spawn
 from supervisor.launch.process import Process
 from supervisor.launch.toolchain import Toolchains
@@ -30,7 +31,6 @@ _STAND_INS = {
 }
 # What the landlock tier lacks below each ABI.
 _OLD_LANDLOCK = (
-    (MOVE_ABI, "it cannot rename or link a file into another folder, but must copy it"),
     (SIGNAL_ABI, "it cannot signal its own subprocesses"),
     (UNIX_SOCKET_ABI, "it can listen on a Unix socket of its own, but not connect to it"),
 )
@@ -53,12 +53,14 @@ class ConfiningBackend(Backend):
 
     def __init__(self, toolchains: Toolchains) -> None:
         self.abi = landlock.abi_version()
-        self._interception_error = ""
+        self._connector_error: str | None = None
 
     async def probe(self, plan_trial: Callable[[ExitStack], LaunchSpec]) -> str | None:
         def plan(fds: ExitStack) -> LaunchSpec:
             spec = plan_trial(fds)
-            return self._with_connector(spec) if self.features.intercepts else spec
+            if not self._connector_error:
+                return self._with_connector(spec)
+            return _with(spec, NoInternet()) if self.features.intercepts else spec
 
         error = await super().probe(plan)
         while error and self._do_without(error):
@@ -66,33 +68,30 @@ class ConfiningBackend(Backend):
         return error
 
     async def start(self, spec: LaunchSpec, resources: ExitStack) -> Process:
-        if spec.sockets and (gaps := self._interception_gaps()):
+        if spec.sockets and (gaps := self._unix_gaps()):
             raise config_refusal(*gaps)
-        if spec.sockets or (self.features.intercepts and self.abi < UNIX_SOCKET_ABI):
+        if spec.sockets or (self.abi < UNIX_SOCKET_ABI and not self._connector_error):
             spec = self._with_connector(spec)
-        has_internet = self.features.has_user_namespace or spec.shares_network
-        if not has_internet and any("socket" in each.calls for each in spec.interceptors):
-            spec = replace(spec, interceptors=(*spec.interceptors, NoInternet()))
         with ExitStack() as fds:
-            return await spawn(spec, self.features, self._confinement(spec, fds), resources)
+            confinement = replace(self._confinement(spec, fds), copies_fds=_has(spec, Connector))
+            return await spawn(spec, self.features, confinement, resources)
 
     @abstractmethod
     def _confinement(self, spec: LaunchSpec, fds: ExitStack) -> Confinement: ...
 
     def _do_without(self, error: str) -> bool:
         """Stop using what a trial found missing, if the tier is safe without. Say if it did."""
-        if not (self.features.intercepts and error.startswith(notifications.FORBIDDEN)):
+        if self.features.intercepts and error.startswith(notifications.FORBIDDEN):
+            self.features = replace(self.features, intercepts=False)
+        elif self._connector_error or not error.startswith(notifications.NO_DESCRIPTORS):
             return False
-        self.features = replace(self.features, intercepts=False)
-        self._interception_error = error
+        self._connector_error = error
         return True
 
     def _with_connector(self, spec: LaunchSpec) -> LaunchSpec:
-        if _has(spec, Connector):
-            return spec
         has_landlock, has_namespaces = self.abi >= UNIX_SOCKET_ABI, self.features.has_user_namespace
         connector = Connector(spec, has_landlock=has_landlock, has_namespaces=has_namespaces)
-        return replace(spec, interceptors=(*spec.interceptors, connector))
+        return _with(spec, connector)
 
     def _filter_spec(self, spec: LaunchSpec | None = None) -> seccomp.FilterSpec:
         has_namespaces = self.features.has_user_namespace
@@ -106,10 +105,10 @@ class ConfiningBackend(Backend):
             traps_socket=_has(spec, NoInternet),
         )
 
-    def _interception_gaps(self) -> list[str]:
-        if self.features.intercepts:
+    def _unix_gaps(self) -> list[str]:
+        if not self._connector_error:
             return []
-        return [f"`unix` cannot be granted: {self._interception_error}. {_PTRACE}"]
+        return [f"`unix` cannot be granted: {self._connector_error}. {_PTRACE}"]
 
 
 class NamespaceBackend(ConfiningBackend):
@@ -163,7 +162,7 @@ class NamespaceBackend(ConfiningBackend):
             commands = apparmor.commands(error, *self.programs) if self.programs else ()
             remedy = apparmor.REMEDY if commands else self._remedy(error)
             return replace(super().report(error), remedy=remedy, commands=commands)
-        gaps = self._interception_gaps()
+        gaps = self._unix_gaps()
         if gaps and self.abi < UNIX_SOCKET_ABI:
             gaps.append(f"it cannot open Unix sockets of its own (Landlock ABI {UNIX_SOCKET_ABI})")
         if self._filter_spec().fakes_metadata_calls:
@@ -193,6 +192,13 @@ class LandlockBackend(ConfiningBackend):
     async def probe(self, plan_trial: Callable[[ExitStack], LaunchSpec]) -> str | None:
         return await super().probe(plan_trial) if self.abi else "Linux offers no Landlock here"
 
+    async def start(self, spec: LaunchSpec, resources: ExitStack) -> Process:
+        if not spec.shares_network and any("socket" in each.calls for each in spec.interceptors):
+            spec = _with(spec, NoInternet())
+        if self.abi < MOVE_ABI and self.features.intercepts:
+            spec = _with(spec, Mover(spec))
+        return await super().start(spec, resources)
+
     def _confinement(self, spec: LaunchSpec, fds: ExitStack) -> Confinement:
         filter_spec = self._filter_spec(spec)
 
@@ -216,9 +222,11 @@ class LandlockBackend(ConfiningBackend):
             "it can read other processes' command lines, and what else /proc shows to anyone",
             "it can list the host's addresses, and listen on an unused abstract socket name",
             _FAKED_METADATA if _is_root() else real_metadata,
-            *self._interception_gaps(),
+            *self._unix_gaps(),
             *(f"{gap} (Landlock ABI {abi})" for abi, gap in _OLD_LANDLOCK if self.abi < abi),
         ]
+        if self.abi < MOVE_ABI and not self.features.intercepts:
+            gaps.append(f"it cannot rename a file into another folder, as uv must (ABI {MOVE_ABI})")
         reach = "no network, and no Unix socket outside but those granted"
         enforces = _FILES, reach, "no signal to other processes", _CALLS
         return replace(super().report(error), enforces=enforces, gaps=tuple(gaps))
@@ -230,6 +238,13 @@ BACKENDS = {backend.features.tier: backend for backend in _STRONGEST_FIRST}
 
 def _is_root() -> bool:
     return os.geteuid() == 0
+
+
+def _with(spec: LaunchSpec, interceptor: notifications.Interceptor) -> LaunchSpec:
+    """The spec with this as its last interceptor, unless it has one of the kind."""
+    if _has(spec, type(interceptor)):
+        return spec
+    return replace(spec, interceptors=(*spec.interceptors, interceptor))
 
 
 def _has(spec: LaunchSpec, kind: type) -> bool:

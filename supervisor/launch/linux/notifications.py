@@ -25,6 +25,7 @@ from supervisor.bugs import log_bug
 # The rule of a launch that failed because this host does not allow interception.
 UNAVAILABLE = "notifications-unavailable"
 FORBIDDEN = "this host does not let plugsup answer its children's system calls"
+NO_DESCRIPTORS = "this host does not let plugsup use its children's descriptors"
 
 # Linux's struct seccomp_notif, seccomp_notif_resp and seccomp_notif_addfd, and their ioctls.
 _REQUEST = struct.Struct("QIIiIQ6Q")
@@ -154,13 +155,17 @@ def read_memory(pid: int, address: int, size: int) -> bytes:
     return buffer.raw[:length]
 
 
-def check_access(pid: int) -> None:
-    """Raise OSError unless this host lets plugsup read the memory and descriptors of its child."""
+def check_memory_access(pid: int) -> None:
+    """Raise OSError unless this host lets plugsup read the memory of its child."""
     try:
         read_memory(pid, 0, 1)
     except OSError as error:
         if error.errno != errno.EFAULT:
             raise
+
+
+def check_descriptor_access(pid: int) -> None:
+    """Raise OSError unless `TrappedCall.copy_fd` would work. Docker forbids that by default."""
     pidfd = os.pidfd_open(pid)
     try:
         os.close(_copy_fd(pidfd, 2))

@@ -35,6 +35,7 @@ class Confinement(Struct, frozen=True, kw_only=True):
     read_only_mounts  Mounts that the shim makes read-only, before it drops its privileges.
     ruleset           A Landlock ruleset, which the shim enforces on itself.
     rules             Paths with their access rights, which the shim first adds to the ruleset.
+    copies_fds        Whether an interceptor needs the child's descriptors.
     filter_for        Given the shim's pid, returns a seccomp filter for the shim to load.
     """
 
@@ -45,6 +46,7 @@ class Confinement(Struct, frozen=True, kw_only=True):
     read_only_mounts: Sequence[str] = ()
     ruleset: int | None = None
     rules: Sequence[tuple[str, int]] = ()
+    copies_fds: bool = False
     filter_for: Callable[[int], bytes] | None = None
 
 
@@ -96,7 +98,7 @@ async def spawn(
                 await _resize(process.pid, confinement.unsized)
             if guard:
                 await trio.to_thread.run_sync(guard.attach, leader.pid, process.pid)
-            trapped = _trapped_calls(spec, process.pid)
+            trapped = _trapped_calls(spec, confinement, process.pid)
             instructions = {
                 "in_namespace": is_wrapped,
                 "unverified": {each.path: _identity(each) for each in confinement.unverified},
@@ -152,14 +154,20 @@ async def _send_instructions(control: SocketType, instructions: bytes) -> None:
     control.shutdown(socket.SHUT_WR)
 
 
-def _trapped_calls(spec: LaunchSpec, pid: int) -> dict[int, str]:
+def _trapped_calls(spec: LaunchSpec, confinement: Confinement, pid: int) -> dict[int, str]:
     """The calls that the spec's interceptors want, by number. Refuses if they could not work."""
     if not spec.interceptors:
         return {}
     try:
-        notifications.check_access(pid)
+        notifications.check_memory_access(pid)
     except OSError as error:
-        raise _cannot_intercept(f"reading from them: {error.strerror}") from None
+        raise _cannot_intercept(f"process_vm_readv: {error.strerror}") from None
+    try:
+        if confinement.copies_fds:
+            notifications.check_descriptor_access(pid)
+    except OSError as error:
+        message = f"{notifications.NO_DESCRIPTORS} (pidfd_getfd: {error.strerror})"
+        raise RefusedError(message, final=True) from None
     names = {name for interceptor in spec.interceptors for name in interceptor.calls}
     return {number: name for name in names if (number := seccomp.call_number(name)) >= 0}
 
