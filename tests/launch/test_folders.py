@@ -113,6 +113,7 @@ async def test_a_data_symlink_that_came_with_the_plugin_is_not_followed(bench):
 
 async def test_data_that_every_child_could_read_is_refused_and_others_still_run(bench, monkeypatch):
     monkeypatch.setattr(view, "SYSTEM_PATTERNS", (*view.SYSTEM_PATTERNS, str(bench.plugins)))
+    monkeypatch.setattr(view, "_THIS_SYSTEM", view.SystemFiles())
     async with open_kernel(bench.plugin(), bench.plugin("q", folder=bench.home / "q")) as kernel:
         assert "must stay hidden" in (await kernel.call_tool("p__run")).text
         assert (await kernel.call_tool("q__run")).text == "run"
