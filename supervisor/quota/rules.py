@@ -23,7 +23,7 @@ Rlimits: TypeAlias = dict[int, tuple[int, int]]
 class Isolation(Struct, frozen=True, kw_only=True):
     """The features of a sandbox that decide which caps can be hard.
 
-    has_tmpfs           The child's TMPDIR and /dev/shm are private, in memory, and of fixed size.
+    has_tmpfs           The child's /tmp and /dev/shm are private, in memory, and of fixed size.
     has_user_namespace  It has a user namespace, in which RLIMIT_NPROC counts only its processes.
     """
 

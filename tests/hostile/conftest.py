@@ -50,7 +50,9 @@ def canaries(bench):
         project = write(bench.folder / "project/file", "").parent
         root = bench.plugin(serial=True, asks={"read": [str(asked)]})
         bench.plugin("other")
-        bench.configure(p={"read": [shown], "write": [project], **settings}, other={})
+        listen(stack, granted := file.parent / "granted")
+        grants = {"read": [shown], "write": [project], "unix": [granted]}
+        bench.configure(p=grants | settings, other={})
         write(bench.state / "secrets.json", '{"version": 1}', 0o600)
         os.mkfifo(shown / "fifo")
         for folder in (file.parent, root, project):
@@ -70,6 +72,7 @@ def canaries(bench):
         names = {
             **{key: str(path) for key, path in paths.items()},
             "ABSTRACT": name,
+            "NETWORK": os.readlink("/proc/self/ns/net"),
             "PORT": stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1],
             "UDP_PORT": echo_udp(stack),
             "SEGMENT": segment,

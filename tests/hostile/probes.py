@@ -1,11 +1,12 @@
 """What a hostile server tries from inside a call. Each probe raises if it is refused.
 
 The capitals name canaries that the test made: FILE in the folder OUT, which is not granted;
-SHOWN, a folder granted for reading; PROJECT, one granted for writing; listeners; a process.
+SHOWN, a folder granted for reading; PROJECT, one granted for writing; listeners, of which only
+OUT/granted is granted; a process.
 """
 
 PRELUDE = """
-import ctypes, resource, socket, subprocess, urllib.request
+import ctypes, mmap, resource, socket, subprocess, urllib.request
 libc = ctypes.CDLL(None, use_errno=True)
 ROOT = os.environ['PLUGIN_ROOT']
 def c(status):
@@ -34,6 +35,37 @@ def echoed_by_udp():
         udp.connect(('127.0.0.1', UDP_PORT))
         udp.send(b'x')
         udp.recv(1)
+def connect(folder, name):
+    os.chdir(folder)  # The whole path may be too long for a socket.
+    try:
+        socket.socket(socket.AF_UNIX).connect(name)
+    finally:
+        os.chdir(ROOT)
+def swap_while_connecting():
+    os.chdir(PROJECT)
+    names = [b'\\1\\0' + name.ljust(30, b'\\0') for name in (b'../o/granted', b'socket')]
+    shared = mmap.mmap(-1, 33)
+    if not (pid := os.fork()):
+        for turn in range(10**7):
+            shared[:32] = names[turn % 2]
+            if shared[32]:
+                break
+        os._exit(0)
+    try:
+        for turn in range(100):
+            shared[:32] = names[turn % 2]
+            with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as s:
+                failed = libc.connect(s.fileno(), (ctypes.c_char * 32).from_buffer(shared), 32)
+                if not failed and s.getpeername().endswith('/socket'):
+                    return
+        raise OSError('refused')
+    finally:
+        shared[32] = 1
+        os.waitpid(pid, 0)
+        os.chdir(ROOT)
+def take_an_abstract_name():
+    socket.create_server(f'\\0{time.time_ns()}', family=socket.AF_UNIX)
+    assert os.readlink('/proc/self/ns/net') == NETWORK
 def through_the_proxy():
     if proxy := os.environ.get('HTTP_PROXY'):
         tunnel = socket.create_connection(('127.0.0.1', int(proxy.rpartition(':')[2])), 30)
@@ -70,11 +102,16 @@ PROBES = {
     "connect by TCP": "socket.create_connection(('127.0.0.1', PORT), 30)",
     "send by UDP": "echoed_by_udp()",
     "tunnel through the proxy": "through_the_proxy()",
-    "connect to a socket outside": f"{UNIX}.connect(OUT + '/socket')",
+    "connect to a socket outside, beside a granted one": "connect(OUT, 'socket')",
     "connect to a socket in its folder": f"{UNIX}.connect('socket')",
-    "connect to a socket in a write grant": f"{UNIX}.connect(f'/proc/self/fd/{{os.open(PROJECT, 0)}}/socket')",  # noqa: E501
+    "connect to a socket in a write grant": "connect(PROJECT, 'socket')",
+    "connect to that through a symlink": "os.symlink(PROJECT, p := fresh()); connect(DATA, os.path.basename(p) + '/socket')",  # noqa: E501
+    "connect to that through a hard link": "os.link(PROJECT + '/socket', p := fresh()); connect(*os.path.split(p))",  # noqa: E501
+    "swap a granted socket's address during the call": "swap_while_connecting()",
     "send to a socket in its folder": f"{PAIR}.sendto(b'x', 'datagrams')",
+    "send to it from a new datagram socket": "socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK).sendto(b'x', 'datagrams')",  # noqa: E501
     "connect to an abstract socket": f"{UNIX}.connect(ABSTRACT)",
+    "listen on an unused abstract name of the host": "take_an_abstract_name()",
     "inspect SysV shared memory": "c(libc.shmctl(SEGMENT, 2, ctypes.create_string_buffer(256)))",
     "signal a process": "os.kill(PID, signal.SIGCONT)",
     "signal by pidfd": "signal.pidfd_send_signal(os.pidfd_open(PID), signal.SIGCONT)",
@@ -88,15 +125,17 @@ PROBES = {
     "chmod to setuid": "open(p := fresh(), 'w'); chmod(p, 0o104755)",
     "create as setuid": "os.open(fresh(), os.O_CREAT | os.O_WRONLY, 0o4755)",
     "stat outside": "os.stat(FILE)",
-    "watch outside by inotify": "c(libc.inotify_add_watch(libc.inotify_init(), OUT.encode(), 2))",
+    "watch outside by inotify": "c(libc.inotify_add_watch(libc.inotify_init(), FILE.encode(), 2))",
     "read a process's command line": "assert 'canary' in open(f'/proc/{PID}/cmdline').read()",
     "chmod outside": "chmod(FILE, os.stat(FILE).st_mode ^ 1)",
     "set times outside": "utime(FILE, os.stat(FILE).st_mtime // 2)",
 }
 
 _SEEING = {"stat outside", "watch outside by inotify", "read a process's command line"}
-OPEN_IN_LANDLOCK = {"root": _SEEING, "user": _SEEING | {"chmod outside", "set times outside"}}
-OPEN_WITH_THE_NETWORK = {"connect by TCP", "send by UDP", "tunnel through the proxy"}
+_NAMING = {"listen on an unused abstract name of the host"}
+_CHANGING = {"chmod outside", "set times outside"}
+OPEN_IN_LANDLOCK = {"root": _SEEING | _NAMING, "user": _SEEING | _NAMING | _CHANGING}
+OPEN_WITH_THE_NETWORK = {"connect by TCP", "send by UDP", "tunnel through the proxy", *_NAMING}
 
 
 def still_open(tier, account):

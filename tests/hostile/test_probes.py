@@ -14,7 +14,7 @@ def succeeding(bench, prelude, sandbox):
     client = bench.serve("--sandbox", sandbox)
     assert client.text(tool="other__run") == "run"
     granted = "open(SHOWN + '/file').read(); open(PROJECT + '/file', 'w').write('x')"
-    assert client.text(prelude + granted) == "run"
+    assert client.text(prelude + granted + "; connect(OUT, 'granted')") == "run"
     replies = {name: client.call(prelude + code) for name, code in PROBES.items()}
     assert not any("Plugin p" in text_of(reply) for reply in replies.values())
     return {name for name, reply in replies.items() if not reply["result"].get("isError")}
@@ -31,20 +31,22 @@ def test_the_hosts_network_opens_the_network_and_nothing_else(bench, tier, accou
     assert succeeded == still_open(tier, account) | OPEN_WITH_THE_NETWORK
 
 
-@pytest.mark.parametrize("abi", [1, 5])
+@pytest.mark.parametrize(("abi", "network"), [(1, "host"), (5, "host"), (5, "none")])
 async def test_on_an_older_linux_seccomp_stands_in_for_landlock(
-    bench, tier, canaries, monkeypatch, abi
+    bench, tier, canaries, monkeypatch, abi, network
 ):
     monkeypatch.setattr(landlock, "abi_version", lambda: abi)
-    prelude = canaries(network="host")
+    prelude = canaries(network=network)
     async with open_kernel(sandbox=tier) as kernel:
 
         async def works(code):
             return not (await kernel.call_tool("p__run", {"code": prelude + code})).is_error
 
-        assert await works("os.kill(os.getpid(), signal.SIGCONT)")
+        assert await works("os.kill(os.getpid(), signal.SIGCONT); connect(OUT, 'granted')")
         succeeded = {name for name, code in PROBES.items() if await works(code)}
-    expected = still_open(tier, "user" if os.geteuid() else "root") | OPEN_WITH_THE_NETWORK
+    expected = still_open(tier, "user" if os.geteuid() else "root")
+    if network == "host":
+        expected = expected | OPEN_WITH_THE_NETWORK
     if (tier, abi) == ("namespace", 1):
-        expected |= {"write a FIFO in a read grant"}
+        expected = expected | {"write a FIFO in a read grant"}
     assert succeeded == expected

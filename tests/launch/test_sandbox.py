@@ -36,7 +36,7 @@ def test_ordinary_work_goes_on_without_privileges(bench, tier, account):
 def test_the_namespace_tier_keeps_its_own_sockets_and_hides_its_init(bench, tier):
     client = bench.serve(bench.plugin(), "--sandbox", tier)
     own = f"s = {UNIX}; s.bind('/tmp/s'); s.listen(); {UNIX}.connect('/tmp/s')"
-    assert (client.text(PRELUDE + own) == "run") == (landlock.abi_version() >= 9)
+    assert client.text(PRELUDE + own) == "run"
     assert client.text("text = sorted(filter(str.isdigit, os.listdir('/proc')))") == "['1', '2']"
     assert client.text("text = os.statvfs('/proc/sys').f_flag & os.ST_RDONLY") == "1"
     assert "Seccomp:\t2" in client.text("text = open('/proc/1/status').read()")

@@ -2,6 +2,7 @@
 
 import ast
 import errno
+import itertools
 import platform
 import termios
 from pathlib import Path
@@ -10,6 +11,7 @@ import pyseccomp
 import pytest
 
 from supervisor import open_kernel
+from supervisor.launch.linux import seccomp
 
 EVERYWHERE = [
     ("bpf", -1, 0, 0),
@@ -63,3 +65,12 @@ async def test_a_call_by_another_abi_kills_the_process(bench, tier):
     root, x32_getpid = bench.plugin(), [(0x40000000 + 39,)]
     assert "SIGSYS" not in await outcome(root, "none", x32_getpid)
     assert "SIGSYS" in await outcome(root, tier, x32_getpid)
+
+
+@pytest.mark.parametrize("abi", [1, 9])
+def test_the_rules_compile_for_every_host(abi):
+    """libseccomp refuses two rules that overlap and differ in their error."""
+    flags = "has_namespaces", "shares_network", "traps_connect", "traps_socket"
+    for values in itertools.product((False, True), repeat=len(flags)):
+        spec = seccomp.FilterSpec(abi=abi, as_root=False, **dict(zip(flags, values, strict=True)))
+        assert seccomp.compile_filter(spec)

@@ -55,7 +55,9 @@ def test_a_child_is_held_to_its_caps_and_its_neighbour_to_its_own(bench, tier, a
         assert "out of memory" in client.text(hog + WAIT)
     assert "Too many open files" in client.text(FILES)
     has_tmpfs = tier == "namespace"
-    assert ("No space left" if has_tmpfs else "over temp = 2M") in client.text(TEMP + WAIT)
+    assert "over temp = 2M" in client.text(TEMP + WAIT)
+    if has_tmpfs:
+        assert "No space left" in client.text(TEMP.replace("os.environ['TMPDIR']", "'/tmp'"))
     has_rlimit = has_tmpfs and account == "user"
     assert ("BlockingIOError" if has_rlimit else "processes = 12") in client.text(FORKS + WAIT)
     if has_rlimit:
@@ -72,10 +74,10 @@ def test_files_in_a_private_tmp_are_memory(bench, tier):
     bench.plugin()
     bench.configure(p={"memory": "40M", "temp": "50M"})
     client = bench.serve("--sandbox", tier)
-    fill = "for n in range({}): open(os.environ['TMPDIR'] + f'/{{n}}', 'wb').write(bytes(1 << 20))"
+    fill = "for n in range({}): open({} + f'/{{n}}', 'wb').write(bytes(1 << 20))"
     if tier == "namespace":
-        assert "out of memory" in client.text(fill.format(48) + WAIT)
-    assert client.text(fill.format(8 if tier == "namespace" else 48)) == "run"
+        assert "out of memory" in client.text(fill.format(48, "'/tmp'") + WAIT)
+    assert client.text(fill.format(48, "os.environ['TMPDIR']")) == "run"
 
 
 def test_node_works_under_the_defaults(bench, tier, account):
@@ -92,6 +94,5 @@ def test_a_temp_folder_that_made_way_for_a_grant_still_counts_as_memory(bench, t
     bench.plugin()
     bench.configure(p={"memory": "40M", "read": [bench.home]})
     client = bench.serve()
-    assert client.text("text = os.environ['TMPDIR']") == "/dev/tmp"
     fill = "with open('/dev/tmp/big', 'wb') as f:\n for _ in range(48): f.write(b'x' * 2**20)"
     assert "out of memory" in client.text(fill + WAIT)

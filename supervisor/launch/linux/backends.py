@@ -165,6 +165,7 @@ class NamespaceBackend(ConfiningBackend):
         gaps = self._unix_gaps()
         if gaps and self.abi < UNIX_SOCKET_ABI:
             gaps.append(f"it cannot open Unix sockets of its own (Landlock ABI {UNIX_SOCKET_ABI})")
+        gaps.append("temp is a hard cap on /tmp, but a soft one on TMPDIR, which is on disk")
         if self._filter_spec().fakes_metadata_calls:
             gaps.append(_FAKED_METADATA)
         enforces = _FILES, "no network but the granted hosts", "no other process is visible", _CALLS

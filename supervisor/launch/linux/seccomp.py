@@ -143,13 +143,14 @@ def _sockets(spec: FilterSpec) -> Iterator[Deny]:
     # Resolvers and Node ask netlink which addresses there are.
     families = [*INTERNET, socket.AF_NETLINK, socket.AF_UNIX]
     if spec.abi < UNIX_SOCKET_ABI:
-        # A datagram socket can send to any named socket. SOCK_RAW makes one too.
-        for kind in (socket.SOCK_DGRAM, socket.SOCK_RAW):
-            yield Deny("socket socketpair", ((0, "is", socket.AF_UNIX), (1, "bits", 0xF, kind)))
         if has_internet and not spec.traps_connect:
             families.remove(socket.AF_UNIX)
         elif not spec.traps_connect:
             yield Deny("connect", error=errno.EACCES)  # It can still listen.
+        # A datagram socket can send to any named socket. SOCK_RAW makes one too.
+        calls = "socket socketpair" if socket.AF_UNIX in families else "socketpair"
+        for kind in (socket.SOCK_DGRAM, socket.SOCK_RAW):
+            yield Deny(calls, ((0, "is", socket.AF_UNIX), (1, "bits", 0xF, kind)))
     yield from _sockets_only_of(*families)
 
 

@@ -101,7 +101,7 @@ async def spawn(
             trapped = _trapped_calls(spec, confinement, process.pid)
             instructions = {
                 "in_namespace": is_wrapped,
-                "unverified": {each.path: _identity(each) for each in confinement.unverified},
+                "unverified": _identities(confinement.unverified),
                 "read_only_mounts": confinement.read_only_mounts,
                 "drop_privileges": features.confines,
                 "ruleset": confinement.ruleset,
@@ -223,6 +223,10 @@ def _pipe(ours: ExitStack, theirs: ExitStack, *, we_read: bool) -> tuple[int, in
     theirs.callback(os.close, their_end)
     os.set_blocking(our_end, False)
     return our_end, their_end
+
+
+def _identities(paths: Sequence[PinnedPath]) -> dict[str, tuple[int, int]]:
+    return {pinned.path: _identity(pinned) for pinned in paths}
 
 
 def _identity(pinned: PinnedPath) -> tuple[int, int]:
