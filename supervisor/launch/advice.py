@@ -5,12 +5,13 @@ import shlex
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 
-from supervisor.launch.containment import enclosing_folder, pin_exactly
+from supervisor.launch.containment import enclosing_folder, is_within, pin_exactly
 from supervisor.launch.databases import is_database
 from supervisor.launch.grants import fill_workspace
+from supervisor.launch.home import displaced_links, links_for
 from supervisor.launch.repositories import git_folder_of
 from supervisor.launch.values import RefusedError
-from supervisor.settings import Grants
+from supervisor.settings import WORKSPACE, Grants
 
 
 def advise_on_grants(
@@ -39,6 +40,20 @@ def advise_on_grants(
                 f"the database {path} comes without its journal, since {cause}, so it may fail to"
                 f" open, or lack the latest changes. To mend that: {remedy}"
             )
+
+
+def advise_on_home(grants: Grants, workspace: str | None, home: str) -> Iterator[str]:
+    """Yield a sentence for each grant under `~` that a file in the child's `home` stands before."""
+    real_paths = {
+        grant: real
+        for grant in (*grants.read, *grants.write)
+        for real in _real_paths((grant,), workspace)
+    }
+    for link in displaced_links(home, links_for(grants, real_paths, workspace)):
+        # The links of other workspaces make folders, which may be in the way of this one's.
+        if "HOME" not in grants.env and not is_within(link.grant, WORKSPACE):
+            own = os.path.join(home, link.name)
+            yield f"its HOME has its own {link.name}. For it to use yours, move away {own}"
 
 
 def _real_paths(grants: tuple[str, ...], workspace: str | None) -> Iterator[str]:

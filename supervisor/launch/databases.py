@@ -19,11 +19,15 @@ _unclosed: dict[tuple[int, int, int], int] = {}
 _lock = threading.Lock()
 
 
+def has_database_name(name: str) -> bool:
+    return name.lower().endswith(_EXTENSIONS)
+
+
 def is_database(pinned_fd: int, name: str) -> bool:
     """Whether a file is SQLite's or DuckDB's."""
     if not stat.S_ISREG(os.fstat(pinned_fd).st_mode):
         return False
-    if name.lower().endswith(_EXTENSIONS):
+    if has_database_name(name):
         return True
     with suppress(OSError), opened_keeping_locks(pinned_fd, os.O_RDONLY) as fd:
         header = os.pread(fd, 16, 0)

@@ -13,8 +13,9 @@ from msgspec import Struct
 from supervisor.egress import certificate_variables, upstream_variables
 from supervisor.launch import containment, folders, home, values, working_folder
 from supervisor.launch.containment import enclosing_folder, pin_exactly, pin_inside
-from supervisor.launch.databases import is_database
+from supervisor.launch.databases import has_database_name, is_database
 from supervisor.launch.grants import GrantChecker, OpenedGrants, fill_workspace
+from supervisor.launch.home.git_settings import SYSTEM_CONFIG, is_harmless
 from supervisor.launch.linux.journals import Journals
 from supervisor.launch.temp import server_temp_folder, short_name
 from supervisor.launch.toolchain import PYTHON, Toolchains, ViewBuilder
@@ -80,6 +81,9 @@ class Planner:
         if context.features.confines:
             if grants.read or grants.write:
                 granted = GrantChecker(self.paths, self.roots).open(grants, context.features, fds)
+                # libgit2 stops at a config that exists and cannot be read.
+                if not context.features.hides_folders and is_harmless(SYSTEM_CONFIG):
+                    builder.view.add(SYSTEM_CONFIG)
             data_path = self.paths.data_path(name, root.path)
             readable = [*self._pin_view(builder.view, fds, data_path), root, *granted.readable]
 
@@ -89,13 +93,7 @@ class Planner:
         if not context.features.confines:
             reachable = OpenedGrants(writable=(pin_exactly("/", fds),))
         databases = [each for each in granted.writable if is_database(each.fd, each.path)]
-        # Beside a link in its HOME, these would get a journal that no other program sees.
-        unserved = [] if context.features.intercepts else [each.path for each in databases]
-        under_home = home.links_for(grants, granted.real_paths, self.paths.workspace)
-        in_home = [link for link in under_home if link.target not in unserved]
-        inherited |= home.fill_home(
-            own_home, in_home, reachable, self.toolchains, self.environ, context.resources
-        )
+        inherited |= self._fill_home(own_home, reachable, databases, context)
         persistent = [data, own_home, copy] if copy else [data, own_home]
         on_disk = server_temp_folder(self.paths, self.paths.identity(root.path), grants.temp)
         disk_temp = context.resources.enter_context(on_disk)
@@ -127,7 +125,7 @@ class Planner:
             disk_temp=disk_temp,
             temp_bytes=grants.temp,
             persistent=tuple(pinned.path for pinned in persistent),
-            interceptors=[Journals(databases)] if databases and not unserved else [],
+            interceptors=[Journals(databases)] if databases and context.features.intercepts else [],
         )
 
     def plan_job(self, job: Job, context: LaunchContext) -> LaunchSpec:
@@ -185,6 +183,21 @@ class Planner:
                 for path in paths:
                     view.add(path)
         return variables
+
+    def _fill_home(
+        self,
+        pinned: PinnedPath,
+        granted: OpenedGrants,
+        databases: Sequence[PinnedPath],
+        context: LaunchContext,
+    ) -> dict[str, str]:
+        links = list(home.links_for(context.grants, granted.real_paths, self.paths.workspace))
+        if not context.features.intercepts:
+            # Beside a link in its HOME, a database would get a journal that no other program sees.
+            paths = {each.path for each in databases}
+            links = [k for k in links if k.target not in paths and not has_database_name(k.name)]
+        tools, until = self.toolchains, context.resources
+        return home.fill_home(pinned, links, granted, tools, self.environ, until)
 
     def _choose_cwd(
         self, declared: str | None, root: str, granted: OpenedGrants, grants: Grants

@@ -31,6 +31,9 @@ CONFIG = """\
     insteadOf = https://example.com/
 [http]
     extraHeader = Authorization: SECRET
+[filter "lfs"]
+    clean = git-lfs clean -- %f
+    smudge = git-lfs SECRET
 [commit]
     gpgSign = true
 [gpg]
@@ -84,7 +87,7 @@ async def test_git_commits_as_the_user_would_in_each_repository(bench, git, tier
             shown = git("show", "--name-only", "--format=%an%n%ce", cwd=project)
             assert shown == f"{name}{email}\nnotes\n"
         seen = await shell(kernel, "cat ~/.gitconfig ~/.plugsup/git/*")
-    assert ("SECRET" in seen) == bool(read)
+    assert ("SECRET" in seen, "git-lfs clean" in seen) == (bool(read), True)
 
 
 async def test_the_published_git_server_commits_as_the_user(bench, git):

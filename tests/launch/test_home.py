@@ -9,8 +9,10 @@ import pytest
 
 from supervisor import open_kernel
 from supervisor.launch import folders
+from supervisor.launch.advice import advise_on_home
 from supervisor.launch.temp import MAX_PATH_BYTES
 from supervisor.layout import HostPaths
+from supervisor.settings import Grants
 from tests.support.workbench import SUPPORT, run, write
 
 HOME = "home = os.environ['HOME']\n"
@@ -57,6 +59,9 @@ async def test_what_home_has_stays_and_gains_only_what_it_lacks(bench):
     names = ".netrc", ".aws/config", ".aws/credentials", ".kube/config"
     read = f"text = [open(home + '/' + name).read() for name in {names}]"
     assert await text(read) == "['own', 'own', 'users', 'users']"
+    grants = Grants(read=tuple(str(bench.home / name) for name in (".netrc", ".kube")))
+    [advice] = advise_on_home(grants, None, str(child_home(bench)))
+    assert advice.endswith(f"move away {own[0]}")
     bench.configure(p={})
     await text("")
     assert tree(child_home(bench)) == [".aws", ".aws/config", ".netrc"]

@@ -4,17 +4,18 @@ Each launch brings both up to date, so they go once their grants are revoked.
 """
 
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 
+from supervisor.launch.containment import pin_exactly
 from supervisor.launch.grants import OpenedGrants
 from supervisor.launch.home import git_settings
 from supervisor.launch.home.folder import ChildHome
-from supervisor.launch.home.links import HomeLink, links_for, update_links
+from supervisor.launch.home.links import HomeLink, is_displaced, links_for, update_links
 from supervisor.launch.toolchain import Toolchains
-from supervisor.launch.values import PinnedPath
+from supervisor.launch.values import PinnedPath, RefusedError
 
-__all__ = ["fill_home", "links_for"]
+__all__ = ["displaced_links", "fill_home", "links_for"]
 
 
 def fill_home(
@@ -39,3 +40,12 @@ def fill_home(
     git.write(home)
     git.follow(pinned.path, until)
     return {key: environ[key] for key in git_settings.VARIABLES if key in environ}
+
+
+def displaced_links(path: str, links: Iterable[HomeLink]) -> list[HomeLink]:
+    """Those of the links in whose place the HOME at `path` has something of the child's own."""
+    with suppress(OSError, RefusedError), ExitStack() as fds:
+        home = ChildHome(pin_exactly(path, fds))
+        others = (link for link in links if link.name != git_settings.CONFIG_NAME)
+        return [link for link in others if is_displaced(home, link)]
+    return []

@@ -24,6 +24,7 @@ from supervisor.launch.containment import (
     overlaps,
     pin_exactly,
     read_pinned_file,
+    read_regular_file,
 )
 from supervisor.launch.git_syntax import GitSetting, parse_config
 from supervisor.launch.grants import OpenedGrants
@@ -33,7 +34,7 @@ from supervisor.launch.values import RefusedError
 from supervisor.launch.view import trace_symlinks
 from supervisor.settings import MIB, WORKSPACE
 
-CONFIG_NAME = ".gitconfig"
+CONFIG_NAME, SYSTEM_CONFIG = ".gitconfig", "/etc/gitconfig"
 VARIABLES = (
     *("GIT_AUTHOR_NAME", "GIT_AUTHOR_EMAIL", "GIT_COMMITTER_NAME", "GIT_COMMITTER_EMAIL"),
     "EMAIL",
@@ -41,8 +42,10 @@ VARIABLES = (
 # Who commits, and what a commit holds. None of these names a program or holds a secret.
 _KEPT_KEYS = {
     *(f"{role}.{part}" for role in ("user", "author", "committer") for part in ("name", "email")),
-    *("user.useconfigonly", "core.autocrlf", "core.eol", "init.defaultbranch"),
+    *("user.useconfigonly", "core.autocrlf", "core.eol", "init.defaultbranch", "safe.directory"),
 }
+# What `git lfs install` sets. Without it, large files would be committed whole.
+_LFS_VALUE = re.compile(r"true|git-lfs (clean|smudge|filter-process)( --skip| --| %f)*")
 _IGNORE_KEY = "core.excludesfile"
 _NO_SIGNING = GitSetting("commit.gpgsign", "false"), GitSetting("tag.gpgsign", "false")
 _FOLDER = f"{OWN_FOLDER}/git"
@@ -112,7 +115,7 @@ class GitSettings:
     def _config_files(self, xdg: str) -> Iterator[str]:
         """The files that the user's git reads for every repository, the weakest first."""
         if self._environ.get("GIT_CONFIG_NOSYSTEM", "").lower() in ("", "0", "false", "no", "off"):
-            yield self._environ.get("GIT_CONFIG_SYSTEM", "/etc/gitconfig")
+            yield self._environ.get("GIT_CONFIG_SYSTEM", SYSTEM_CONFIG)
         if "GIT_CONFIG_GLOBAL" in self._environ:
             yield self._environ["GIT_CONFIG_GLOBAL"]
         else:
@@ -128,10 +131,10 @@ class GitSettings:
         is_trusted = is_trusted and not self._toolchains.is_reached_through_controlled(file)
         for setting in parse_config(text):
             named = os.path.join(os.path.dirname(file), self._expand(setting.value))
-            if setting.subsection is None:
-                if setting.key in _KEPT_KEYS:
-                    yield setting
-                elif setting.key == "include.path":
+            if _is_kept(setting):
+                yield setting
+            elif setting.subsection is None:
+                if setting.key == "include.path":
                     yield from self._filter(home, named, is_trusted)
                 elif setting.key == _IGNORE_KEY and os.path.isabs(self._expand(setting.value)):
                     yield GitSetting(_IGNORE_KEY, os.devnull)  # In case that there is no such file.
@@ -148,7 +151,7 @@ class GitSettings:
 
         That reads a file's includes after the file, the last first, and each only once.
         """
-        includes = [setting for setting in settings if setting.subsection]
+        includes = [setting for setting in settings if setting.key == "includeif.path"]
         if not includes:
             return settings
         end = settings.index(includes[-1]) + 1
@@ -207,6 +210,20 @@ class GitSettings:
         with suppress(OSError, RefusedError), ExitStack() as fds:
             return read_pinned_file(pin_exactly(real, fds), MIB)
         return b""
+
+
+def _is_kept(setting: GitSetting) -> bool:
+    if setting.subsection == "lfs" and setting.key.startswith("filter."):
+        return bool(_LFS_VALUE.fullmatch(setting.value))
+    return setting.subsection is None and setting.key in _KEPT_KEYS
+
+
+def is_harmless(config: str) -> bool:
+    """Whether a config file exists, and has no setting that a child would not be given anyway."""
+    with suppress(OSError):
+        text = os.fsdecode(read_regular_file(config, MIB))
+        return all(map(_is_kept, parse_config(text)))
+    return False
 
 
 def remove_git_settings(home: ChildHome) -> None:

@@ -15,6 +15,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from supervisor.launch.containment import is_within, pin_exactly
+from supervisor.launch.databases import has_database_name
 from supervisor.launch.grants import fill_workspace
 from supervisor.launch.home.folder import OWN_FOLDER, ChildHome, open_folder
 from supervisor.launch.values import RefusedError
@@ -92,6 +93,15 @@ def update_links(home: ChildHome, wanted: Sequence[HomeLink]) -> None:
     home.remove_empty_parents(_RECORD)
 
 
+def is_displaced(home: ChildHome, link: HomeLink) -> bool:
+    """Whether the child has something of its own where the link would be."""
+    if _stays_a_folder(link) or not home.has(link.name):
+        return False
+    with suppress(OSError), home.parent_of(link.name) as (folder, last):
+        return os.readlink(last, dir_fd=folder) != link.target
+    return True
+
+
 def _encode(record: _LinkRecord) -> bytes:
     return json.dumps(msgspec.to_builtins(record)).encode()  # msgspec refuses undecodable names.
 
@@ -123,6 +133,8 @@ def _link_entries(home: ChildHome, link: HomeLink, target: int) -> Iterator[Home
     for entry in sorted(os.listdir(f"/proc/self/fd/{target}"))[:MAX_LINKS]:
         # A grant of all of ~ would otherwise put read-only folders where programs keep their state.
         if not link.name and entry.startswith("."):
+            continue
+        if has_database_name(entry):  # DuckDB would look for its journal beside the link.
             continue
         name, path = os.path.join(link.name, entry), os.path.join(link.target, entry)
         inner = replace(link, name=name, target=path)
