@@ -32,6 +32,7 @@ from supervisor.version import VERSION
 MODULES = {
     "check": ("check",),
     "serve": ("serve", "call", "tools"),
+    "why": ("why",),
     "agent": ("run",),
     "flow": ("flow",),
     "scaffold": ("init",),

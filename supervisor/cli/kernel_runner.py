@@ -25,12 +25,14 @@ def run_kernel(
     main: Callable[[Kernel], Awaitable[int]],
     serving: bool = False,
     needs_plugins: bool = True,
+    reports_failures: bool = False,
     **options: Any,
 ) -> int:
     """Start a kernel, await `main` with it, stop the kernel, and return the exit status.
 
     That is `main`'s result, or 128 plus the number of a signal that ended it. With `serving`, a
-    signal is a normal end, and everything is logged. `options` are those of `KernelOptions`.
+    signal is a normal end, and everything is logged. With `reports_failures`, the command
+    itself says what failed and was refused. `options` are those of `KernelOptions`.
     """
     with expected_errors():
         kernel = assemble(chosen := KernelOptions(**options))
@@ -40,13 +42,17 @@ def run_kernel(
     if not kernel.plugins and (needs_plugins or kernel.rejected):
         return 1
     gc.freeze()  # The modules stay for good, and would make each full collection slow.
+    logged_kinds = {"notice"} if reports_failures else _PROBLEM_KINDS
+    if serving or is_verbose():
+        logged_kinds = set(PRIORITIES)
     with unwrap_expected_errors():
-        return trio.run(_run, main, kernel, serving)
+        return trio.run(_run, main, kernel, serving, logged_kinds)
 
 
-async def _run(main: Callable[[Kernel], Awaitable[int]], kernel: Kernel, serving: bool) -> int:
+async def _run(
+    main: Callable[[Kernel], Awaitable[int]], kernel: Kernel, serving: bool, logged_kinds: set[str]
+) -> int:
     status, main_scope = 0, trio.CancelScope()
-    logged_kinds = PRIORITIES if serving or is_verbose() else _PROBLEM_KINDS
 
     async def stop_on_signal() -> None:
         nonlocal status

@@ -1,5 +1,6 @@
 """The trial that ends `add`, `install` and `import`: start each new server, and say how it went."""
 
+import shlex
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +9,8 @@ from supervisor.cli.terminal import plural, say
 
 if TYPE_CHECKING:
     from supervisor.kernel import StartReport
+
+SHOWN_REFUSALS = 3
 
 trial_option = option(
     "--no-trial",
@@ -29,11 +32,15 @@ def try_plugins(
     results: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
     if not results:
         return results
+    config_words = ["--config", config_file] if config_file else []
 
     def on_tried(plugin: str, reports: list["StartReport"]) -> None:
         results[plugin] = [report.to_json() for report in reports]
+        why = shlex.join(["plugsup", "why", plugin, *config_words])
         for report in reports:
-            _print(f"{plugin}/{report.server}" if len(reports) > 1 else plugin, report, as_json)
+            _print(
+                f"{plugin}/{report.server}" if len(reports) > 1 else plugin, report, why, as_json
+            )
 
     from supervisor.cli.trial_runner import run_trials
 
@@ -42,13 +49,17 @@ def try_plugins(
     return results
 
 
-def _print(title: str, report: "StartReport", on_stderr: bool) -> None:
+def _print(title: str, report: "StartReport", why: str, on_stderr: bool) -> None:
     if report.error is None:
         lines = [f"Tried {title}: it has {plural(report.tools or 0, 'tool')}."]
-        hosts = [refused for refused in report.refused if refused.kind == "host"]
-        lines += [f"  As it started, it found that {refused}" for refused in hosts[:3]]
+        lines += [f"As it started: {each}" for each in report.refused[:SHOWN_REFUSALS]]
     else:
-        first, *rest = report.error.split("\n")
-        lines = [f"Tried {title}, which did not start: {first}", *(f"  {line}" for line in rest)]
-    for line in lines:
-        say(line, err=on_stderr)
+        lines = f"Tried {title}, which did not start: {report.error}".split("\n")
+        if report.refused:
+            lines.append(report.refused[0].as_cause())
+        if len(report.refused) > 1:
+            lines.append(f"For all that it is refused: {why}")
+        elif report.is_watched and not report.refused:
+            lines.append("The sandbox was not seen to refuse it anything.")
+    for number, line in enumerate(lines):
+        say(f"  {line}" if number else line, err=on_stderr)

@@ -17,6 +17,7 @@ from supervisor.store.trial_state import trial_state
 TRIAL_SECONDS = 60.0
 # Few enough that a slow start is the server's own doing.
 TRIALS_AT_ONCE = 3
+_CALLER = Caller("trial")
 
 OnTried = Callable[[str, list[StartReport]], None]
 
@@ -69,7 +70,9 @@ async def _try_plugin(name: str, desired: DesiredState, limits: Limits) -> list[
     with ExitStack() as scratch:
         trial = await trio.to_thread.run_sync(scratch.enter_context, trial_state(desired, config))
         async with new_kernel(trial, limits, ChildOptions()).running() as kernel:
-            return await kernel.start_servers(name, Caller("trial"), TRIAL_SECONDS)
+            with trio.move_on_after(TRIAL_SECONDS):
+                await kernel.start_servers(name, _CALLER)
+            return await kernel.report_on(name, _CALLER)
 
 
 def _not_tried(error: Exception) -> list[StartReport]:

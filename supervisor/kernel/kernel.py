@@ -1,7 +1,15 @@
 """The kernel's interface: loaded plugins go in, and one steady set of tools comes out."""
 
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Mapping
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
 
 import msgspec
@@ -329,14 +337,22 @@ class Kernel:
         """Wait until each server of these plugins has its lists, or has failed once."""
         await self._waiter.wait_for_first_starts(plugins, caller)
 
-    async def start_servers(self, plugin: str, caller: Caller, seconds: float) -> list[StartReport]:
-        """Start a plugin's servers, wait at most `seconds` for them, and say how each fared."""
-        pools = [pool for pool in self._publisher.pools if pool.spec.plugin == plugin]
-        with trio.move_on_after(seconds):
-            async with trio.open_nursery() as nursery:
-                for pool in pools:
+    async def start_servers(self, plugin: str, caller: Caller) -> None:
+        """Start a plugin's servers, and wait until each runs or has been given up."""
+        async with trio.open_nursery() as nursery:
+            for pool in self._publisher.pools:
+                if pool.spec.plugin == plugin:
                     nursery.start_soon(wait_for_start, pool, caller)
-        return [await report_start(pool, caller, seconds) for pool in pools]
+
+    async def report_on(
+        self, plugin: str, caller: Caller, error: str = "", call: Sequence[str] = ()
+    ) -> list[StartReport]:
+        """Say how each of a plugin's servers has started, and what it has been refused.
+
+        The `error` of a call, and the strings among its arguments, help to rank the refusals.
+        """
+        pools = [pool for pool in self._publisher.pools if pool.spec.plugin == plugin]
+        return [await report_start(pool, caller, error, call) for pool in pools]
 
     def registered_tool(self, name: str) -> RegisteredTool | None:
         """The tool of this name, if it can be called now."""

@@ -5,12 +5,13 @@ from collections.abc import Callable
 import trio
 
 from supervisor.ipc import EDGE_BYTES, read_some
+from supervisor.kernel.model.crash import LastWords, last_words
 from supervisor.kernel.secrets.masking import Mask
-from supervisor.text import printable
 
 MAX_LINE_BYTES = 1000
-TAIL_BYTES = 4096
-LAST_LINES = 5
+# Enough for the stack trace that follows an error in Java or Go.
+TAIL_BYTES = 32 * 1024
+FLOOD_BYTES = 4096
 LINES_A_SECOND = 100
 
 
@@ -32,13 +33,13 @@ class RateCounter:
 class ChildOutput:
     """Masks a process's log output, and passes it to `on_line` at a limited rate.
 
-    The end of its stderr is kept for a crash report.
+    The end of its output is kept for a crash report.
     """
 
     def __init__(self, on_line: Callable[[str], None], mask: Mask) -> None:
         self._mask = mask
         self._on_line = on_line
-        self._tail = self._unfinished_line = b""
+        self._tail = self._stdout_tail = self._unfinished_line = b""
         self._rate = RateCounter()
 
     async def drain(self, fd: int) -> None:
@@ -48,7 +49,7 @@ class ChildOutput:
             # Masked before anything is cut, or a part of a secret would get by.
             masked, held_back = self._mask.stream(held_back + chunk)
             self._add_stderr(masked)
-            if len(chunk) > TAIL_BYTES:
+            if len(chunk) > FLOOD_BYTES:
                 await trio.sleep(0.001)  # A flood waits for us, and does not keep us busy.
         masked, _ = self._mask.stream(held_back + b"\n")
         self._add_stderr(masked)
@@ -58,10 +59,16 @@ class ChildOutput:
         is_whole = len(head) < EDGE_BYTES  # Otherwise it may end in a part of a secret.
         masked, _ = self._mask.stream(head + b"\n" if is_whole else head)
         self.add_line(b"skipped on stdout: " + masked)
+        self._stdout_tail = (self._stdout_tail + masked + b"\n")[-FLOOD_BYTES:]
 
-    def last_lines(self) -> list[str]:
-        lines = filter(str.strip, self._tail.decode(errors="replace").split("\n"))
-        return [printable(line.rstrip(), 300) for line in list(lines)[-LAST_LINES:]]
+    def last_words(self, *, with_stdout: bool) -> LastWords:
+        """What it last said on stderr, or on stdout if it put its error there, as PHP does."""
+        words = last_words(self._tail.decode(errors="replace"))
+        if with_stdout and not words.has_error:
+            stray = last_words(self._stdout_tail.decode(errors="replace"), "stdout")
+            if stray.has_error or not words.lines:
+                return stray
+        return words
 
     def _add_stderr(self, chunk: bytes) -> None:
         self._tail = (self._tail + chunk[-TAIL_BYTES:])[-TAIL_BYTES:]

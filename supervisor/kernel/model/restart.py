@@ -8,6 +8,7 @@ actions to carry out. `servers/child.py` feeds it, and carries them out.
     starting            REFUSED   -> ejected
     starting, running   EXITED    -> starting; this is neither counted nor delayed
     starting, running   FAILED    -> starting, backoff or ejected, as told below
+    starting            STUCK     -> ejected; but like FAILED if the user set `max_failed_starts`
     backoff, ejected    TIMER     -> starting; so does RESTORE
     running             IDLE      -> idle
 
@@ -25,6 +26,7 @@ import math
 from collections.abc import Callable
 from typing import Literal, TypeAlias
 
+from attrs import evolve
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -43,6 +45,7 @@ class RestartCause(enum.Enum):
     EXITED   Its process ended by itself, blamelessly: with status 0 after returning a result, or
              with any status during the first handshake, which old servers may not survive.
     FAILED   Its process crashed, hung, or did not get through its start.
+    STUCK    Its start failed just as the last did, and for no reason that passes by itself.
     REFUSED  It may not be launched, and trying again at once would change nothing.
     TIMER    The record's `wake_at` has come.
     IDLE     Nobody has used it for `idle_timeout`.
@@ -54,6 +57,7 @@ class RestartCause(enum.Enum):
     READY = enum.auto()
     EXITED = enum.auto()
     FAILED = enum.auto()
+    STUCK = enum.auto()
     REFUSED = enum.auto()
     TIMER = enum.auto()
     IDLE = enum.auto()
@@ -120,6 +124,12 @@ def _crashed(record: RestartRecord, at: StepInput) -> Step:
 
 def _did_not_start(record: RestartRecord, at: StepInput) -> Step:
     return _failed(replace(record, failed_starts=record.failed_starts + 1), at)
+
+
+def _stuck(record: RestartRecord, at: StepInput) -> Step:
+    if at.policy.max_failed_starts == RestartPolicy().max_failed_starts:
+        at = replace(at, policy=evolve(at.policy, max_failed_starts=1))
+    return _did_not_start(record, at)
 
 
 def _refused(record: RestartRecord, at: StepInput) -> Step:
@@ -191,6 +201,7 @@ TABLE: dict[tuple[State, RestartCause], Callable[[RestartRecord, StepInput], Ste
     ("starting", RestartCause.READY): _run,
     ("starting", RestartCause.EXITED): _launch,
     ("starting", RestartCause.FAILED): _did_not_start,
+    ("starting", RestartCause.STUCK): _stuck,
     ("starting", RestartCause.REFUSED): _refused,
     ("running", RestartCause.EXITED): _exited,
     ("running", RestartCause.FAILED): _crashed,

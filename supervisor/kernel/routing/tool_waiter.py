@@ -37,7 +37,7 @@ class ToolWaiter:
         """Wait until each server of these plugins has its lists, or has failed once."""
         await self.wait_for_lists(caller, 0, resources=False)
         while any(
-            child.state == "starting" and not child.last_error
+            child.is_on_first_start
             for pool in self._publisher.pools
             if pool.spec.plugin in plugins and not pool.catalogue
             for child in pool.children.values()
@@ -74,7 +74,7 @@ class ToolWaiter:
             return rejected
         unlisted = (pool for pool in self._candidates(call.tool) if pool.catalogue is None)
         if pool := self._publisher.owner_of(call.tool) or next(unlisted, None):
-            result = unavailable(pool, pool.child_for(call.caller))
+            result = unavailable(pool, pool.child_for(call.caller), call)
             return Rejected(pool.spec.plugin, "unavailable", result)
         return None
 

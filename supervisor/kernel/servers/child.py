@@ -12,7 +12,7 @@ feeds that table and carries out its answers:
 
 So a crash goes: `Instance.running` ends, `_after_exit` applies FAILED, the table answers LAUNCH (or
 a timer), and `run` comes round to `_run_instance` again. Meanwhile calls wait, in
-`wait_for_mcp_client`.
+`wait_for_mcp_client`. diagnosis.py says what is done about a start that fails.
 """
 
 import math
@@ -27,10 +27,12 @@ from supervisor.ipc import BufferBudget, PeerLimits, Valve, Wire
 from supervisor.kernel.client.mcp_client import ChildConnection, McpClient
 from supervisor.kernel.client.output import ChildOutput
 from supervisor.kernel.model import restart
-from supervisor.kernel.model.calls import Caller, Client
+from supervisor.kernel.model.calls import Call, Caller, Client
 from supervisor.kernel.model.events import Notifier
 from supervisor.kernel.model.restart import Action, RestartCause, State
+from supervisor.kernel.servers import advice
 from supervisor.kernel.servers.context import KernelContext
+from supervisor.kernel.servers.diagnosis import StartDiagnosis
 from supervisor.kernel.servers.instance import ExitReport, Instance, start_timed_out
 from supervisor.kernel.servers.listing import PrivateResources, ServerListing
 from supervisor.kernel.servers.reporter import ServerReporter
@@ -56,6 +58,7 @@ class ChildStatus:
 
     `rss` is the memory of its whole process tree, as last seen. `limits` says of each limit
     whether it is "hard" or "soft". `scope` names its workspace or session, or is "" if shared.
+    While its starts fail, `error` says how in one line, and `cause` what it was likely refused.
     """
 
     plugin: str
@@ -70,6 +73,8 @@ class ChildStatus:
     limits: Mapping[str, str] = field(factory=dict, hash=False)
     scope: str = ""
     cpu_seconds: float | None = None
+    error: str | None = None
+    cause: str | None = None
 
 
 class ChildOwner(Protocol):
@@ -112,6 +117,8 @@ class Child:
         self.permissions = pool.spec.permissions
         self.resources = PrivateResources()
         self.last_error: str | None = None
+        is_watched = pool.spec.config.plugin.root == pool.context.options.watched
+        self.diagnosis = StartDiagnosis(pool.spec, watches_all=is_watched)
         self.woken_at = self.down_since = self.called_at = 0.0
         self._pool, self._spec, self._reporter = pool, pool.spec, pool.reporter
         self._record = restart.RestartRecord()
@@ -123,10 +130,16 @@ class Child:
         self._tier: Tier | None = None
         self._limits: Mapping[str, str] = {}
         self._last_exit: str | None = None
+        self._start_error: str | None = None
 
     @property
     def state(self) -> State:
         return self._record.state
+
+    @property
+    def is_on_first_start(self) -> bool:
+        """Whether it is starting and has not failed, or is being watched to see why it has."""
+        return self.state == "starting" and (not self.last_error or self.diagnosis.is_watch_due)
 
     def current_mcp_client(self) -> McpClient | None:
         """The client of the process that takes calls right now, if there is one."""
@@ -153,11 +166,16 @@ class Child:
         policy = self._pool.context.restart_policy
         if self._spec.is_remote:
             policy = evolve(policy, first_backoff=policy.first_backoff * REMOTE_BACKOFF_FACTOR)
+        if self.diagnosis.watches_all:
+            policy = evolve(policy, max_failed_starts=1, max_crashes=1)
         at = restart.StepInput(policy, now, random.random())
         self._record, actions = restart.step(before, cause, at)
         if self._record is before:
             return
         self._launch_is_due = Action.LAUNCH in actions
+        if cause in (RestartCause.READY, RestartCause.RESTART):
+            self._start_error = None
+            self.diagnosis.reset()
         if before.state not in ("starting", "backoff"):
             self.down_since = now
         if before.state == "idle":
@@ -203,11 +221,13 @@ class Child:
 
         `started` keeps its first value if the deadline, or a step in the table, cancels the launch.
         """
-        settings = self._spec.settings
+        settings, starter, diagnosis = self._spec.settings, self._pool.starter, self.diagnosis
+        launch = diagnosis.launch = starter.refusals_from_now(self.workspace)
+        is_watched = diagnosis.is_watch_due or diagnosis.watches_all
         deadline = trio.current_time() + settings.start_timeout
         started: StartedServer | LaunchFailure = start_failure(start_timed_out(settings))
         with trio.CancelScope(deadline=deadline) as self._launching:
-            started = await self._pool.starter.start(self.workspace)
+            started = await starter.start(self.workspace, launch if is_watched else None)
         if isinstance(started, LaunchFailure):
             self._after_failed_launch(started)
             return
@@ -215,13 +235,20 @@ class Child:
             instance = self._instance = self._new_instance(started)
             if self._was_stopped_by_table():
                 instance.stop("it was stopped while it was being launched")
+            is_watched_in_vain = False
             async with instance.running():
                 if await instance.start(deadline):
-                    self.apply(RestartCause.READY, self._describe_process())
-                    await instance.serve(self._spec.idle_timeout)
-                    self.apply(RestartCause.IDLE)
+                    is_watched_in_vain = bool(launch.watch) and not diagnosis.watches_all
+                    if is_watched_in_vain:
+                        instance.stop("it started under watch, and is started anew without")
+                    else:
+                        self.apply(RestartCause.READY, self._describe_process())
+                        await instance.serve(self._spec.idle_timeout)
+                        self.apply(RestartCause.IDLE)
             self._instance = None
-            self._after_exit(instance.exit_report, instance.client.has_answered_a_call)
+            if self.state == "starting" and not (is_watched_in_vain or self._launch_is_due):
+                await diagnosis.examine(instance.exit_report)
+            self._after_exit(instance, is_watched_in_vain)
         finally:
             await started.process.close()
 
@@ -242,32 +269,51 @@ class Child:
         if self._was_stopped_by_table():
             return
         self.last_error = failure.diagnostic.message
+        self._start_error = printable(self.last_error)
         self._reporter.audit("launch_refused", reason=printable(self.last_error))
         self._reporter.diagnose(failure.diagnostic)
-        cause = RestartCause.REFUSED if failure.final else RestartCause.FAILED
-        self.apply(cause, "it did not start")
+        is_stuck = self.diagnosis.note_no_launch(self.last_error)
+        cause = RestartCause.STUCK if is_stuck else RestartCause.FAILED
+        self.apply(RestartCause.REFUSED if failure.final else cause, "it did not start")
 
-    def _after_exit(self, report: ExitReport, has_answered_a_call: bool) -> None:
+    def _after_exit(self, instance: Instance, is_watched_in_vain: bool) -> None:
         """Record how a process ended, and tell the table whether that was a failure."""
+        report = instance.exit_report
         exit, listing, is_remote = report.exit, self._pool.listing, self._spec.is_remote
         self._last_exit = report.summary if is_remote else exit.breach or str(exit)
         status = None if is_remote else exit.status
         self._reporter.audit("exit", status=status, reason=printable(report.summary))
         if self._was_stopped_by_table():
             return
+        if is_watched_in_vain:
+            self.diagnosis.is_watch_due, self.last_error = False, None
+            self.apply(RestartCause.EXITED)
+            return
         self._reporter.emit("exited", report.summary)
-        is_blameless = has_answered_a_call and not exit.status
+        is_blameless = instance.client.has_answered_a_call and not exit.status
         if listing.era is None and not is_remote:  # It ended during the first handshake.
             # Some old servers die of `server/discover`. The next start opens with `initialize`.
             listing.era, is_blameless = "legacy", True
+            if self._pool.context.restart_policy.max_failed_starts == 1:
+                self.diagnosis.ask_for_watch()  # That start may be the last.
         if is_blameless and not report.stop_reason:
             self.apply(RestartCause.EXITED)
             return
         self.last_error = report.details
         if self.state == "starting":
-            message = " ".join([f"{report.summary}.", *report.stderr[-1:]])
-            self._reporter.diagnose(start_failure(message, is_our_bug=report.is_our_bug).diagnostic)
-        self.apply(RestartCause.FAILED, report.summary)
+            self._after_failed_start(report)
+        else:
+            self.apply(RestartCause.FAILED, report.summary)
+
+    def _after_failed_start(self, report: ExitReport) -> None:
+        diagnosis, self._start_error = self.diagnosis, report.headline
+        failure = start_failure(report.headline, is_our_bug=report.is_our_bug)
+        self._reporter.diagnose(failure.diagnostic)
+        # A refused connection is in the log already.
+        if diagnosis.is_watch_due and diagnosis.cause and diagnosis.cause.kind != "host":
+            self._reporter.emit("refused", diagnosis.cause.as_cause())
+        is_stuck = diagnosis.note_exit(report)
+        self.apply(RestartCause.STUCK if is_stuck else RestartCause.FAILED, report.summary)
 
     def _was_stopped_by_table(self) -> bool:
         """Whether a step has already disposed of this process, so that its end is no news."""
@@ -288,8 +334,25 @@ class Child:
         text = "remote" if is_remote else f"pid {self.status().pid}, sandbox {self._tier}"
         return f"{text}, {self.scope}" if self.scope else text
 
-    def explain_unavailable(self) -> str:
-        """Why the child takes no calls now, as the rest of a sentence about its server."""
+    def explain_unavailable(self, call: Call) -> str:
+        """Why the child can't take this call, as the rest of a sentence about its server."""
+        text, cause, launch = self._describe_state(), self.diagnosis.cause, self.diagnosis.launch
+        if not launch or self.diagnosis.watches_all:
+            return text
+        if self.state == "starting":
+            cause = next(iter(launch.connections("")), cause)
+        elif self.state not in ("ejected", "backoff") or self._is_ejected_by_user:
+            return text
+        if not (cause or self.diagnosis.was_watched):
+            return text
+        why = advice.why_command(self._spec, self.workspace)
+        return f"{text}\n{advice.cause_for_caller(cause, call, why)}"
+
+    @property
+    def _is_ejected_by_user(self) -> bool:
+        return self.state == "ejected" and not self._record.ejection_reason
+
+    def _describe_state(self) -> str:
         if self.state == "ejected" and self._record.ejection_reason:
             return f"was ejected {self._record.ejection_reason}: {self.last_error}"
         if self.state == "ejected":
@@ -303,7 +366,7 @@ class Child:
     def status(self) -> ChildStatus:
         instance = self._instance
         process = instance.process if instance and isinstance(instance.process, Process) else None
-        guard = process.guard if process else None
+        guard, cause = process.guard if process else None, self.diagnosis.cause
         return ChildStatus(
             plugin=self._spec.plugin,
             name=self._spec.name,
@@ -317,6 +380,8 @@ class Child:
             limits=self._limits,
             scope=self.scope,
             cpu_seconds=guard.cpu_seconds if guard else None,
+            error=self._start_error,
+            cause=cause.as_cause() if cause and self._start_error else None,
         )
 
     def reachable_clients(self) -> dict[Caller, Client]:

@@ -14,7 +14,7 @@ from supervisor.settings import Limits, RestartPolicy
 
 
 class ChildOptions(Struct, frozen=True):
-    """How long children are kept. The defaults suit one client; the daemon changes them all.
+    """How children are kept. The defaults suit one client, and the daemon has others.
 
     idle_timeout      For plugins that set none.
     single_workspace  Callers are expected to share the kernel's workspace. A server that has a
@@ -22,11 +22,13 @@ class ChildOptions(Struct, frozen=True):
                       before its first call, and its tools are withdrawn when it is ejected.
     forget_ejected    The ejected child of a workspace or session is dropped after its cool-down,
                       and not tried again, since its callers may be long gone.
+    watched           The folder of a plugin whose servers always run under watch, and get one try.
     """
 
     idle_timeout: float = math.inf
     single_workspace: bool = True
     forget_ejected: bool = False
+    watched: str | None = None
 
 
 class KernelContext(Struct, kw_only=True):

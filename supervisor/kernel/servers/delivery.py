@@ -2,7 +2,8 @@
 
 A request waits for a process that is starting or restarting. It is sent again only if a dead
 process provably did not read it, or with the answers to a modern server's questions. A timeout, a
-crash or a nonsensical reply becomes an error result.
+crash or a nonsensical reply becomes an error result. If the sandbox may be to blame for an error,
+the result gains a text that says so (advice.py).
 """
 
 import msgspec
@@ -14,8 +15,10 @@ from supervisor.kernel.client.permissions import MAX_QUESTION_VALUES, ROOTS
 from supervisor.kernel.client.server_requests import PendingCall, ask_client
 from supervisor.kernel.model.calls import Call, Params, Question, ResultSummary, ToolResult, refusal
 from supervisor.kernel.model.protocol import MISSING_CAPABILITY, RESERVED_CODES, URL_ELICITATION
+from supervisor.kernel.servers import advice
 from supervisor.kernel.servers.child import Child
 from supervisor.kernel.servers.pool import ServerPool
+from supervisor.kernel.servers.refusals import refused_connections
 from supervisor.text import has_more_values, printable
 
 OUTCOME_UNKNOWN = "The outcome of this call is unknown, and it was not sent again."
@@ -44,12 +47,16 @@ async def deliver(pool: ServerPool, method: str, params: Params, call: Call) -> 
     A modern server may answer with questions. If `call.resumption` is not None, they are the
     result. Otherwise we ask the call's client, and send the request again with the answers.
     """
-    ticket = pool.begin_call(call.caller)
+    ticket, mark = pool.begin_call(call.caller), pool.starter.audit.mark()
     try:
         for rounds in range(MAX_ROUNDS + 1):
             result = await _send(pool, method, params, call)
             if result.summary.result_type != "input_required":
-                return result
+                return (
+                    _advised(pool, method, call, result, mark)
+                    if result.summary.is_error
+                    else result
+                )
             if rounds == MAX_ROUNDS:
                 break  # Nobody is asked a question whose answer would not be sent.
             answers = await _relay_questions(pool, result, call)
@@ -96,13 +103,28 @@ async def _send(pool: ServerPool, method: str, params: Params, call: Call) -> To
         if reply.reached or not reply.closed:
             return _lost(pool, f"{reason}\n{OUTCOME_UNKNOWN if reply.reached else NOT_SENT}")
         # The process died without reading the request, so it is safe to send to the next one.
-    return unavailable(pool, child)
+    return unavailable(pool, child, call)
 
 
-def unavailable(pool: ServerPool, child: Child | None) -> ToolResult:
+def unavailable(pool: ServerPool, child: Child | None, call: Call) -> ToolResult:
     """The result of a call that no process could take."""
-    reason = child.explain_unavailable() if child else f"{pool.explain_no_child()}."
+    reason = child.explain_unavailable(call) if child else f"{pool.explain_no_child()}."
     return ToolResult.lost(f"{pool.spec.label} {reason}\n{NOT_SENT}")
+
+
+def _advised(
+    pool: ServerPool, method: str, call: Call, result: ToolResult, mark: int
+) -> ToolResult:
+    """An error result, with what is known of the sandbox's part in it since `mark`."""
+    if result.is_refusal or pool.context.options.watched:
+        return result
+    error = result.text[: advice.MAX_ERROR] if len(result.raw) <= advice.MAX_RESULT_BYTES else ""
+    connections, why = refused_connections(pool.starter.audit, mark, error), None
+    if method == "tools/call" and not error.endswith(NOT_SENT):
+        why = advice.why_command(pool.spec, call.caller.workspace or pool.context.workspace)
+    return advice.with_lines(
+        result, advice.advice_on_call(pool.spec, call, error, connections, why)
+    )
 
 
 def _lost(pool: ServerPool, reason: str) -> ToolResult:

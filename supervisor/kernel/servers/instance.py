@@ -26,6 +26,7 @@ import trio
 from msgspec import Struct
 
 from supervisor.kernel.client.mcp_client import McpClient
+from supervisor.kernel.model.crash import LastWords
 from supervisor.kernel.servers.listing import PrivateResources, ServerListing
 from supervisor.kernel.servers.starter import ServerProcess
 from supervisor.launch import ExitStatus
@@ -44,7 +45,7 @@ class ExitReport(Struct, frozen=True):
 
     exit: ExitStatus
     stop_reason: str | None
-    stderr: list[str]
+    words: LastWords = LastWords()
     is_our_bug: bool = False
 
     @property
@@ -52,9 +53,19 @@ class ExitReport(Struct, frozen=True):
         return self.stop_reason or f"it ended with {self.exit}"
 
     @property
+    def is_too_slow(self) -> bool:
+        return self.summary.endswith("(start_timeout)")
+
+    @property
+    def headline(self) -> str:
+        """The summary and the error's line."""
+        return f"{self.summary}. {self.words.error}".rstrip()
+
+    @property
     def details(self) -> str:
-        stderr = ["Last stderr lines:", *self.stderr] if self.stderr else []
-        return "\n".join([f"{self.summary}.", *stderr])
+        lines = self.words.lines
+        quoted = [f"Last {self.words.stream} lines:", *lines] if lines else []
+        return "\n".join([f"{self.summary}.", *quoted])
 
 
 def start_timed_out(settings: PluginSettings) -> str:
@@ -83,6 +94,7 @@ class Instance:
         self._listing, self._resources = listing, resources
         self._connection, self._settings = client.connection, listing.spec.settings
         self._stop_reason: str | None = None
+        self._has_started = False
         self._alive = trio.CancelScope()
         self._monitoring = trio.CancelScope()
         self._all_read = trio.Event()
@@ -109,10 +121,12 @@ class Instance:
                 await self._read_last_replies()
                 readers.cancel_scope.relative_deadline = GRACE_SECONDS
             reason = exit.breach or self._stop_reason
-            self.exit_report = ExitReport(exit, reason, output.last_lines())
+            # Once it has had calls, a stray line on stdout may be a log of another caller's reply.
+            words = output.last_words(with_stdout=not self._has_started)
+            self.exit_report = ExitReport(exit, reason, words)
         except Exception as bug:  # Whatever a process provokes in us ends only that process.
             reason = self._listing.reporter.report_bug(bug, self.client.secrets.mask)
-            self.exit_report = ExitReport(await self.process.kill(), reason, [], is_our_bug=True)
+            self.exit_report = ExitReport(await self.process.kill(), reason, is_our_bug=True)
         peer.close(self.exit_report.details)
 
     async def start(self, deadline: float) -> bool:
@@ -122,7 +136,8 @@ class Instance:
             error = await self._handshake() or await self._refresh_lists(math.inf)
         if error:
             self.stop(error)
-        return not self.is_stopping
+        self._has_started = not self.is_stopping
+        return self._has_started
 
     async def serve(self, idle_timeout: float) -> None:
         """Keep the lists up to date, and return once the process has been idle for this long."""

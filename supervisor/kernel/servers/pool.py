@@ -176,7 +176,7 @@ class ServerPool:
             if not (resources and is_private):
                 return None
         child = self.start_child_for(caller)
-        if not child or child.state != "starting" or child.last_error:
+        if not child or not child.is_on_first_start:
             return None
         if child.resources.entries is not None:
             return None

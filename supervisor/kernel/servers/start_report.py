@@ -1,23 +1,32 @@
 """Start a server for the sake of seeing how that goes, as a trial and `plugsup why` do."""
 
-import trio
+from collections.abc import Sequence
+
 from msgspec import Struct
+from msgspec.structs import replace
 
 from supervisor.kernel.model.calls import Caller
 from supervisor.kernel.servers.pool import PoolState, ServerPool
-from supervisor.launch.refusals import RefusedAccess
+from supervisor.launch.watch.values import RefusedAccess
 
 
 class StartReport(Struct, frozen=True):
     """How one server's start went: it has so many `tools`, or else an `error`.
 
-    `refused` is what the sandbox refused it, the most likely cause of a failure first.
+    refused      What the sandbox has refused it, the most likely cause of a failure first.
+    is_watched   Whether that covers files and sockets, as well as hosts.
+    watch_error  Why it does not, if it was meant to.
     """
 
     server: str
     tools: int | None = None
     error: str | None = None
     refused: list[RefusedAccess] = []
+    is_watched: bool = False
+    watch_error: str | None = None
+
+    def with_refusals_of(self, later: "StartReport") -> "StartReport":
+        return replace(later, tools=self.tools, error=self.error)
 
     def to_json(self) -> dict[str, object]:
         refused = [each.to_json() for each in self.refused]
@@ -32,11 +41,18 @@ async def wait_for_start(pool: ServerPool, caller: Caller) -> None:
         await child.wait_for_mcp_client()
 
 
-async def report_start(pool: ServerPool, caller: Caller, waited: float) -> StartReport:
-    """Say where the start of the caller's child stands, after a wait of at most `waited` s."""
-    await trio.lowlevel.checkpoint()
+async def report_start(
+    pool: ServerPool, caller: Caller, call_error: str, call: Sequence[str]
+) -> StartReport:
+    """Say where the start of the caller's child stands. The rest is as for `Kernel.report_on`."""
     name, child = pool.spec.name, pool.child_for(caller)
+    tools, error = None, None
     if child and child.state == "running" and pool.catalogue:
-        return StartReport(name, tools=len(pool.catalogue.tools))
-    error = child.last_error if child else None
-    return StartReport(name, error=error or f"it was still starting after {waited:g} s.")
+        tools = len(pool.catalogue.tools)
+    else:
+        error = (child and child.last_error) or "it was still starting when the wait ended."
+    if not (child and (launch := child.diagnosis.telling_launch)):
+        return StartReport(name, tools, error)
+    refused = await launch.all(f"{error or ''}\n{call_error}", call)
+    is_watched = launch.watch is not None and not launch.watch_error
+    return StartReport(name, tools, error, refused, is_watched, launch.watch_error)

@@ -19,9 +19,12 @@ from supervisor.kernel.secrets.masking import LOGIN, Mask
 from supervisor.kernel.secrets.placeholders import ProcessSecrets
 from supervisor.kernel.servers import variables
 from supervisor.kernel.servers.context import KernelContext
+from supervisor.kernel.servers.refusals import LaunchRefusals
 from supervisor.kernel.servers.reporter import ServerReporter
 from supervisor.kernel.servers.spec import ServerSpec
 from supervisor.launch import LaunchAudit, LaunchFailure, Process, RefusedError
+from supervisor.launch.launcher import WatcherFactory
+from supervisor.launch.linux import notifications
 from supervisor.launch.values import config_refusal
 from supervisor.packages import PackageResolver
 from supervisor.text import printable
@@ -52,7 +55,7 @@ class ServerStarter:
         self._spec, self._context, self._reporter = spec, context, reporter
         config, settings = spec.config, spec.settings
         announce = partial(reporter.emit, "refused")
-        self._audit = LaunchAudit(reporter.audit, config.cli_name, announce)
+        self.audit = LaunchAudit(reporter.audit, config.cli_name, announce)
         self._packages: PackageResolver | None = None
         if isinstance(spec.server, StdioServer):
             server = variables.with_plain_variables(spec.server, settings)
@@ -61,9 +64,21 @@ class ServerStarter:
                 config.plugin, server, settings, settings.private_copy, config.cli_name, advise
             )
 
-    async def start(self, workspace: str | None) -> StartedServer | LaunchFailure:
+    def refusals_from_now(self, workspace: str | None) -> LaunchRefusals:
+        return LaunchRefusals(self._spec, self._context, self.audit, workspace)
+
+    async def start(
+        self, workspace: str | None, watching: LaunchRefusals | None = None
+    ) -> StartedServer | LaunchFailure:
+        """Start the server, under a watch for `watching` if that is given and the host allows."""
         try:
-            return await self._start(workspace)
+            started = await self._start(workspace, watching.make_watch if watching else None)
+            if watching and isinstance(started, LaunchFailure):
+                watching.watch = None
+                if started.diagnostic.rule == notifications.UNAVAILABLE:
+                    watching.watch_error = started.diagnostic.message
+                    return await self._start(workspace, None)
+            return started
         except RefusedError as error:
             return error.refusal
         except Exception as bug:  # It must not end the other children.
@@ -75,14 +90,16 @@ class ServerStarter:
         if self._packages:
             self._packages.on_stderr(line)
 
-    async def _start(self, workspace: str | None) -> StartedServer | LaunchFailure:
+    async def _start(
+        self, workspace: str | None, watch: WatcherFactory | None
+    ) -> StartedServer | LaunchFailure:
         config, settings, context = self._spec.config, self._spec.settings, self._context
         if config.verify:
             await trio.to_thread.run_sync(config.verify)
         names = variables.secret_names(settings, self._spec.server)
         secrets = await self._find_secrets(names)
         server, env = variables.resolve_variables(config, self._spec.server, secrets, workspace)
-        egress = self._audit.egress(settings.hosts, os.environ, secrets.mask.host)
+        egress = self.audit.egress(settings.hosts, os.environ, secrets.mask.host)
         process: ServerProcess | LaunchFailure
         if isinstance(server, RemoteServer):
             process = await self._connect(server, secrets, egress.dialer)
@@ -90,13 +107,13 @@ class ServerStarter:
             assert self._packages
             grants = evolve(settings, env=env)
             process = await context.launcher.launch(
-                config.plugin, server, grants, egress, workspace, self._packages.resolve
+                config.plugin, server, grants, egress, workspace, self._packages.resolve, watch
             )
             self._packages.flush_advice()
         if isinstance(process, LaunchFailure):
             return process
         local = process if isinstance(process, Process) else None
-        self._audit.record_launch(
+        self.audit.record_launch(
             settings, workspace, local, secrets=names, sampling=settings.sampling
         )
         return StartedServer(process, secrets)
@@ -158,5 +175,5 @@ class ServerStarter:
                 problem = "your headers go only to a host that is granted by its full name"
                 Allowlist(entry for entry in hosts if not entry.startswith("*")).admit(host, port)
         except DeniedError as error:
-            message = self._audit.record_denial(error.denial, Mask({}).host)
+            message = self.audit.record_denial(error.denial, Mask({}).host)
             raise config_refusal(f"{problem}: {message}", rule="connection-failure") from None

@@ -1,0 +1,87 @@
+"""Find out why a child's starts fail, and whether trying again is of any use.
+
+The start after a failed one runs under watch, once for each series of failures. If it fails too,
+the watch names the likely cause. If it succeeds, its process is replaced at once by one with no
+watch, since a watch can't be taken off and slows every use of a file.
+"""
+
+from supervisor.kernel.model.start_failures import FailedStart
+from supervisor.kernel.servers.instance import ExitReport
+from supervisor.kernel.servers.refusals import LaunchRefusals
+from supervisor.kernel.servers.spec import ServerSpec
+from supervisor.launch.watch.values import Evidence, RefusedAccess
+
+
+class StartDiagnosis:
+    """What is known of one child's latest failed starts. `watches_all` is for `plugsup why`.
+
+    launch        The refusals of its latest launch.
+    cause         The refusal that most likely made its latest start fail.
+    is_watch_due  Its next start, or the one under way, is the one that looks for the cause.
+    """
+
+    def __init__(self, spec: ServerSpec, watches_all: bool) -> None:
+        self.watches_all = watches_all
+        self.launch: LaunchRefusals | None = None
+        self.cause: RefusedAccess | None = None
+        self.is_watch_due = False
+        self._spec = spec
+        self._can_watch = not (spec.is_remote or spec.settings.is_unconfined or watches_all)
+        self._last_failure: FailedStart | None = None
+        self._watched: LaunchRefusals | None = None
+        self._has_asked_for_watch = False
+
+    @property
+    def telling_launch(self) -> LaunchRefusals | None:
+        """The last launch that failed under watch, if its failure still stands, or the latest."""
+        return self._watched or self.launch
+
+    @property
+    def was_watched(self) -> bool:
+        """Whether the present failures are of a kind that calls for a watch."""
+        return self._has_asked_for_watch and self._last_failure is not None
+
+    def reset(self) -> None:
+        """Forget the past, since the child runs or the user has restarted it."""
+        self.cause = self._last_failure = self._watched = None
+        self.is_watch_due = self._has_asked_for_watch = False
+
+    def ask_for_watch(self) -> None:
+        if self._can_watch and not self._has_asked_for_watch:
+            self.is_watch_due = self._has_asked_for_watch = True
+
+    async def examine(self, report: ExitReport) -> None:
+        """Look for the cause of a process's end during its start."""
+        assert self.launch
+        if self.launch.watch:
+            self._watched = self.launch
+        elif self._watched and self._failure_of(report).is_like(self._last_failure):
+            return
+        else:
+            self._watched = None
+        self.cause = next(iter(await self.launch.all(report.details)), None)
+
+    def note_exit(self, report: ExitReport) -> bool:
+        """Count a start that ended so. Return whether a further try would be of no use."""
+        self.is_watch_due = False
+        # A watch would slow a start that was too slow already, and a limit is cause enough.
+        if not (report.is_too_slow or report.exit.breach or report.is_our_bug):
+            self.ask_for_watch()
+        return self._is_hopeless(self._failure_of(report)) and not report.is_our_bug
+
+    def note_no_launch(self, message: str) -> bool:
+        """The same, for a start that got no process."""
+        self.is_watch_due, self.cause, self._watched = False, None, None
+        if self._spec.is_remote:
+            return self._is_hopeless(FailedStart.of_connection(message))
+        return self._is_hopeless(FailedStart.of_process(message, "", is_refused=False))
+
+    def _is_hopeless(self, failure: FailedStart) -> bool:
+        is_repeat, self._last_failure = failure.is_like(self._last_failure), failure
+        return is_repeat and not failure.may_pass
+
+    def _failure_of(self, report: ExitReport) -> FailedStart:
+        if self._spec.is_remote:
+            return FailedStart.of_connection(report.summary)
+        is_refused = bool(self.cause and self.cause.evidence is Evidence.IN_ERROR)
+        return FailedStart.of_process(report.summary, report.words.error, is_refused)

@@ -1,0 +1,77 @@
+"""What the sandbox refused one launch of a server: connections, and with a watch, files too."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import trio
+
+from supervisor.bugs import log_bug
+from supervisor.kernel.secrets.masking import Mask
+from supervisor.kernel.servers.context import KernelContext
+from supervisor.kernel.servers.spec import ServerSpec
+from supervisor.launch import LaunchAudit
+from supervisor.launch.values import Features, LaunchSpec
+from supervisor.launch.watch.values import RefusedAccess, most_likely_first
+
+if TYPE_CHECKING:
+    from supervisor.launch.watch.recorder import Watch
+
+
+class LaunchRefusals:
+    """The refusals from just before a launch until now.
+
+    watch        Set once a launch under watch has been planned.
+    watch_error  Why the launch went without the watch that was asked for.
+    """
+
+    def __init__(
+        self, spec: ServerSpec, context: KernelContext, audit: LaunchAudit, workspace: str | None
+    ) -> None:
+        self.watch: Watch | None = None
+        self.watch_error: str | None = None
+        self._spec, self._context, self._workspace = spec, context, workspace
+        self._audit, self._mark = audit, audit.mark()
+
+    def make_watch(self, spec: LaunchSpec, features: Features) -> "Watch":
+        """For `Launcher.launch`. Only a watched launch pays for the import."""
+        from supervisor.launch.watch.recorder import Watch
+
+        self.watch = Watch(spec, features)
+        return self.watch
+
+    def connections(self, error: str) -> list[RefusedAccess]:
+        """The refused connections, with the most likely cause of `error` first."""
+        return refused_connections(self._audit, self._mark, error)
+
+    async def all(self, error: str, call: Sequence[str] = ()) -> list[RefusedAccess]:
+        """All that is known, with the most likely cause first. `call` are a call's strings."""
+        mask = self._context.secrets.mask
+        files = await trio.to_thread.run_sync(self._files, error, call, mask) if self.watch else []
+        return most_likely_first([*files, *reversed(self.connections(error))])
+
+    def _files(self, error: str, call: Sequence[str], mask: Mask) -> list[RefusedAccess]:
+        from supervisor.launch.watch.causes import WatchedLaunch, explain
+
+        assert self.watch
+        config, planner = self._spec.config, self._context.launcher.planner
+        try:
+            launch = WatchedLaunch(
+                watch=self.watch,
+                planner=planner.with_paths(planner.paths.for_workspace(self._workspace)),
+                grants=self._spec.settings,
+                root=config.plugin.root,
+                cli_name=config.cli_name,
+                mask=mask.text,
+            )
+            return explain(launch, error, call)
+        except OSError as failure:
+            self.watch_error = str(failure)
+        except Exception as bug:  # Whatever a child has asked for, it must not end the others.
+            log_bug(f"explaining the refusals of {self._spec.id}", bug, mask.text)
+            self.watch_error = "plugsup had an internal error"
+        return []
+
+
+def refused_connections(audit: LaunchAudit, mark: int, error: str) -> list[RefusedAccess]:
+    refused = audit.refused_since(mark)
+    return most_likely_first(RefusedAccess.of_connection(each, error) for each in refused)

@@ -1,0 +1,144 @@
+"""Find the narrowest grant that allows an access, and check that `plugsup grant` would take it."""
+
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+
+from msgspec import Struct
+
+from supervisor.launch.containment import is_within, overlaps
+from supervisor.launch.linux.file_calls import FileAccess
+from supervisor.launch.planner import Planner
+from supervisor.launch.sockets import SocketChecker
+from supervisor.launch.values import RefusedError
+from supervisor.launch.watch.recorder import Watch
+from supervisor.launch.watch.values import AccessKind
+from supervisor.settings import WORKSPACE, Grants
+
+
+class Remedy(Struct, frozen=True):
+    """What would allow an access: the `options` of `plugsup grant`, which open `path`.
+
+    `first` is a command that must be run before. With no options, `note` says why none would do.
+    """
+
+    path: str
+    options: tuple[str, ...] = ()
+    first: tuple[str, ...] = ()
+    note: str = ""
+
+    def command(self, cli_name: str) -> str | None:
+        if not self.options:
+            return None
+        grant = f"plugsup grant {cli_name} {shlex.join(self.options)}"
+        return f"{shlex.join(self.first)} && {grant}" if self.first else grant
+
+
+class RemedyFinder:
+    """Knows what one watched launch was granted, and what it could be. Its methods block."""
+
+    def __init__(self, watch: Watch, planner: Planner, grants: Grants, root: str) -> None:
+        self._watch, self._planner, self._root = watch, planner, root
+        self._checker = SocketChecker(planner.paths, planner.roots)
+        workspace = planner.paths.workspace or ""
+        self._granted = [os.path.realpath(p.replace(WORKSPACE, workspace)) for p in grants.read]
+
+    def for_access(self, kind: AccessKind, access: FileAccess, is_in_call: bool) -> Remedy:
+        """`access` has a path of the host. `is_in_call` says that a call's arguments name it."""
+        path, real = access.path, os.path.realpath(access.path)
+        if kind == "unix":
+            return self._first_allowed(self._checker.check_unix, [Remedy(path, ("--unix", path))])
+        if kind == "read":
+            return self._first_allowed(self._check_read, [Remedy(path, ("--read", path))])
+        is_prepared = is_within(real, self._planner.paths.state) and self._watch.may_read(real)
+        if is_prepared or is_within(real, self._root):
+            return Remedy(path, ("--private-copy",), note="it lies beside the server's own code")
+        return self._first_allowed(self._check_write, list(_ways_to_write(access, is_in_call)))
+
+    def for_program(self, name: str) -> Remedy | None:
+        """For a program that the child's PATH lacks, and the user's has."""
+        theirs = self._watch.spec.env.get("PATH", "")
+        if shutil.which(name, path=theirs):
+            return None
+        if not (found := shutil.which(name, path=":".join(self._planner.toolchains.path))):
+            return None
+        real = os.path.realpath(found)
+        # A link's name may matter, and only a grant of its folder shows a link.
+        is_renamed = os.path.basename(real) != name
+        folder = os.path.realpath(os.path.dirname(found if is_renamed else real))
+        options: list[str] = []
+        for path in (folder, real) if is_renamed else (real,):
+            if not self._watch.may_read(path):
+                remedy = self._first_allowed(self._check_read, [Remedy(path, ("--read", path))])
+                if not remedy.options:
+                    return remedy
+                options += remedy.options
+        # The folder of a prepared package changes with each update.
+        state = self._planner.paths.state
+        kept = [entry for entry in theirs.split(":") if not is_within(entry, state)]
+        options += ["--env", f"PATH={':'.join([*kept, folder])}"]
+        return Remedy(real, tuple(options), note="a program that is on your PATH, and not on its")
+
+    def _first_allowed(self, check: Callable[[str], object], remedies: list[Remedy]) -> Remedy:
+        """The first that passes `check`. A path whose symlink bars it is tried as it really is."""
+        problem = ""
+        for remedy in remedies:
+            real = os.path.realpath(remedy.path)
+            try:
+                check(remedy.path)
+                return remedy
+            except RefusedError as error:
+                problem = problem or _reason(error)
+            if real != remedy.path:
+                option, _ = remedy.options
+                note = f"a symlink is in the way, so also give it the name {real}"
+                direct = self._first_allowed(
+                    check, [Remedy(real, (option, real), remedy.first, note)]
+                )
+                if direct.options:
+                    return direct
+        return Remedy(remedies[0].path, note=f"no grant can allow this: {problem}")
+
+    def _check_read(self, path: str) -> None:
+        with ExitStack() as fds:
+            self._checker.open(Grants(read=(path,)), self._watch.features, fds)
+
+    def _check_write(self, path: str) -> None:
+        real = self._checker.check_write(path)
+        for pinned in self._watch.spec.readable:
+            if overlaps(real, pinned.path) and pinned.path not in self._granted:
+                raise RefusedError(f"it overlaps {pinned.path}, which its command needs")
+
+
+def _ways_to_write(access: FileAccess, is_in_call: bool) -> Iterator[Remedy]:
+    """The grants that would allow a write, the best first. Only what exists can be granted."""
+    path, parent = access.path, existing_parent(access.path)
+    in_parent = Remedy(parent, ("--write", parent))
+    if access.operation == "link":
+        yield in_parent
+    elif os.path.exists(path):
+        yield Remedy(path, ("--write", path))
+    elif access.operation == "mkdir":
+        # A tool that is told to make a folder may object to finding it there.
+        if is_in_call:
+            yield in_parent
+        yield Remedy(path, ("--write", path), first=("mkdir", "-p", path))
+    else:
+        # An empty file is narrower, but many programs take one for a damaged one.
+        yield in_parent
+        yield Remedy(path, ("--write", path), first=("touch", path))
+
+
+def existing_parent(path: str) -> str:
+    while not os.path.exists(path := os.path.dirname(path)):
+        pass
+    return path
+
+
+def _reason(error: RefusedError) -> str:
+    """A refusal of a grant as a clause, without its advice."""
+    reason, _, _ = str(error).rpartition(". ")
+    return re.sub(r"^the \w+ grant ", "", reason or str(error))

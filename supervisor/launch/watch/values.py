@@ -1,0 +1,81 @@
+"""Something that the sandbox refused a child, with the command that would allow it."""
+
+import enum
+import re
+from collections.abc import Iterable
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from supervisor.launch.audit import RefusedConnection
+
+AccessKind: TypeAlias = Literal["read", "write", "host", "unix"]
+
+# How programs put it when they can make no connection at all.
+NETWORK_ERROR = re.compile(
+    r"EAI_AGAIN|ENOTFOUND|ENETUNREACH|ConnectError|SocketException|(?i:getaddrinfo|name resolution"
+    r"|resolve host|fetch failed|urlopen error|dial tcp|connect(ion)? (EACCES|error|fail|attempts)"
+    r"|(to|not|n't) connect|establish a new connection|socket: permission denied)"
+)
+
+_VERBS = {"read": "read", "write": "write", "host": "connect to", "unix": "connect to the socket"}
+
+
+class Evidence(enum.IntEnum):
+    """How much suggests that a refusal is why the child failed. The least comes first."""
+
+    LOOKED_FOR = enum.auto()
+    OPENED = enum.auto()
+    NEEDED = enum.auto()  # A write or a connection, which programs seldom try on the off chance.
+    ASKED_FOR = enum.auto()  # Its command, its variables or the call's arguments name it.
+    IN_ERROR = enum.auto()
+
+
+class RefusedAccess(Struct, frozen=True, kw_only=True):
+    """One entry of `plugsup why`. Its texts are printable, and hold no secret.
+
+    grant       The command that would allow it. None if no grant can, and `note` then says why.
+    note        What else the user should know before deciding.
+    credential  The grant would hand over credentials, or control of the user's account.
+    is_private  It tells more about the host than a client or a plugin may learn.
+    """
+
+    kind: AccessKind
+    target: str
+    grant: str | None
+    evidence: Evidence
+    note: str = ""
+    credential: bool = False
+    is_private: bool = False
+
+    @classmethod
+    def of_connection(cls, refused: RefusedConnection, error: str) -> "RefusedAccess":
+        is_named = refused.host in error or f":{refused.port}" in error
+        return cls(
+            kind="host",
+            target=refused.target,
+            grant=refused.grant,
+            evidence=Evidence.IN_ERROR if is_named else Evidence.NEEDED,
+            note=refused.reason if refused.confidential or not refused.grant else "",
+            is_private=refused.confidential,
+        )
+
+    def __str__(self) -> str:
+        """A sentence that ends with the command, so that nothing is copied along with that."""
+        text = f"it may not {_VERBS[self.kind]} {self.target}"
+        if self.note:
+            text += f" ({self.note})"
+        return f"{text}. The user can allow it: {self.grant}" if self.grant else f"{text}."
+
+    def as_cause(self) -> str:
+        """A line that offers it as the cause of a failure."""
+        return f"{'Likely' if self.evidence >= Evidence.ASKED_FOR else 'Possible'} cause: {self}"
+
+    def to_json(self) -> dict[str, object]:
+        keys = "kind", "target", "grant", "note", "credential"
+        return {key: getattr(self, key) for key in keys}
+
+
+def most_likely_first(refusals: Iterable[RefusedAccess]) -> list[RefusedAccess]:
+    """Sort refusals that are given in the order of time. Of equals, the latest is more likely."""
+    return sorted(refusals, key=lambda refusal: refusal.evidence)[::-1]

@@ -1,0 +1,182 @@
+"""`plugsup why`: each refusal is found in both tiers, and its line, as printed, mends it."""
+
+import json
+import os
+import shlex
+import socket
+import subprocess
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from supervisor.launch.linux import notifications
+from tests.support.workbench import write
+
+
+@pytest.fixture
+def user(bench, tier):
+    """The user's home, outside the /tmp of which a child has its own. There is a plugin p."""
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        bench.env["HOME"] = folder = os.path.realpath(folder)
+        bench.plugin()
+        bench.configure(p={"sandbox": tier})
+        yield Path(folder)
+
+
+def why(bench, code=None):
+    call = ["p__run", json.dumps({"code": code})] if code else []
+    done = bench.run("why", "p", *call, "--json")
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def attempts(*statements):
+    """Code that runs each statement, whatever becomes of the others. Its text has the failures."""
+    return (
+        "import pathlib, socket, subprocess\ntext = ''\n"
+        f"for each in {statements!r}:\n"
+        "    try: exec(each)\n"
+        "    except Exception as error: text += type(error).__name__ + ' '"
+    )
+
+
+def text_of(report):
+    return report["result"]["content"][0]["text"]
+
+
+def follow(bench, line):
+    for command in line.split(" && "):
+        program, *words = shlex.split(command)
+        if program == "plugsup":
+            done = bench.manage(*words)
+            assert done.returncode == 0, done.stderr
+        else:
+            subprocess.run([program, *words], check=True)
+
+
+def grants(report, home):
+    lines = (each["grant"] for each in report["refused"])
+    return {line and line.replace(str(home), "~").replace("plugsup grant p ", "") for line in lines}
+
+
+def test_a_healthy_server_is_refused_nothing(bench, user):
+    report = why(bench, "import ssl, json, getpass, tempfile; tempfile.mkdtemp(); open('/no/such')")
+    assert report["refused"] == []
+    assert report["servers"] == [{"server": "s", "tools": 1, "error": None, "watch_error": None}]
+
+
+def test_reads_get_the_narrowest_grants_which_mend_them(bench, user):
+    for name in ("it's é.txt", "deep/er/real.txt", "listed/a", "rel/x", ".tool/conf", "by-fd"):
+        write(user / name, "canary")
+    write(user / "bin/prog", "#!/bin/sh\n", 0o755)
+    tool = write(user / "tools/on-path", "#!/bin/sh\n", 0o755)
+    bench.env["PATH"] += f":{tool.parent}"
+    code = attempts(
+        f'open("{user}/it\'s é.txt")',
+        f"open(os.path.realpath('{user}/deep/er/real.txt'))",
+        f"os.listdir('{user}/listed')",
+        f"open('../' * 20 + '{user}/rel/x')",
+        f"os.open('..{user}/by-fd', 0, dir_fd=os.open('/usr', os.O_PATH))",
+        "open(os.path.expanduser('~/.tool/conf'))",
+        f"subprocess.run('{user}/bin/prog')",
+        "subprocess.run('on-path')",
+    )
+    before = (bench.state / "config.toml").read_text()
+    report = why(bench, code)
+    assert len(text_of(report).split()) == 8
+    assert (bench.state / "config.toml").read_text() == before
+    [program] = [line for line in grants(report, user) if "--env PATH=" in line]
+    assert program.startswith("--read ~/tools/on-path ")
+    assert grants(report, user) - {program} == {
+        *("--read '~/it'\"'\"'s é.txt'", "--read ~/deep/er/real.txt", "--read ~/listed"),
+        *("--read ~/rel/x", "--read ~/by-fd", "--read ~/.tool/conf", "--read ~/bin/prog"),
+    }
+    for refused in report["refused"]:
+        follow(bench, refused["grant"])
+    report = why(bench, code)
+    assert (text_of(report), report["refused"]) == ("", [])
+
+
+def test_writes_get_the_narrowest_grants_which_mend_them(bench, user):
+    for name in ("old.txt", "new/other", "moves/from", "share/app/keep", "seen/file"):
+        write(user / name, "canary")
+    bench.manage("grant", "p", "--read", user / "seen")
+    code = attempts(
+        f"open('{user}/old.txt', 'a').write('!')",
+        f"open('{user}/seen/file', 'a').write('!')",
+        f"open('{user}/new/file', 'w')",
+        f"open('{user}/top.log', 'a')",
+        f"os.rename('{user}/moves/from', '{user}/moves/to')",
+        f"pathlib.Path('{user}/share/app/a/b').mkdir(parents=True, exist_ok=True)",
+        "open(os.environ['PLUGIN_ROOT'] + '/cache.json', 'w')",
+    )
+    report = why(bench, code)
+    assert {each["kind"] for each in report["refused"]} == {"write"}
+    assert grants(report, user) == {
+        *("--write ~/old.txt", "--write ~/seen/file", "--write ~/new", "--write ~/moves"),
+        *("touch ~/top.log && --write ~/top.log", "--write ~/share/app", "--private-copy"),
+    }
+    for refused in report["refused"]:
+        follow(bench, refused["grant"])
+    assert text_of(why(bench, code)) == ""
+    assert (user / "old.txt").read_text() == "canary!"
+    assert all((user / name).exists() for name in ("new/file", "moves/to", "share/app/a/b"))
+
+
+def test_a_socket_and_a_host_get_their_grants(bench, user, tier):
+    with ExitStack() as stack:
+        local = stack.enter_context(socket.create_server(f"{user}/db.sock", family=socket.AF_UNIX))
+        _, port = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()
+        code = attempts(
+            f"socket.socket(socket.AF_UNIX).connect('{local.getsockname()}')",
+            f"socket.create_connection(('127.0.0.1', {port}))",
+        )
+        report = why(bench, code)
+        assert sorted(each["kind"] for each in report["refused"]) == ["host", "unix"]
+        assert ("--network host" in grants(report, user)) == (tier == "landlock")
+        for refused in report["refused"]:
+            follow(bench, refused["grant"])
+        report = why(bench, code)
+        assert (text_of(report), report["refused"]) == ("", [])
+
+
+def test_the_cause_comes_first_and_what_is_dangerous_or_impossible_is_said(bench, user):
+    key, wanted = write(user / ".ssh/id_canary", "canary"), write(user / "wanted", "")
+    names = "a\x1b[2Jb", "hunter2-hunter2"
+    odd, secret = (write(user / name, "") for name in names)
+    bench.manage("secret", "set", "KEY", "--file", input=secret.name)
+    bench.manage("grant", "p", "--secret", "KEY")
+    paths = map(str, (key, odd, secret, bench.state / "config.toml"))
+    # Reversed, so that the call's arguments don't name them.
+    others = attempts(*(f"open({path[::-1]!r}[::-1])" for path in paths))
+    code = f"try: open({str(wanted)[::-1]!r}[::-1])\nexcept OSError as e: failure = e\n{others}"
+    done = bench.run(
+        "why", "p", "p__run", json.dumps({"code": f"{code}\nraise Exception(str(failure))"})
+    )
+    _, first, *rest, _ = done.stdout.split("\n\n")
+    assert first == f"  read {wanted}\n    plugsup grant p --read {wanted}"
+    entries = dict(entry.strip().split("\n", 1) for entry in rest)
+    assert "CAUTION: this may hold credentials" in entries.pop(f"read {key}")
+    assert "no grant can allow this" in entries[f"read {bench.state}/config.toml"]
+    assert sorted(entries)[1:] == [f"read {user}/[secret KEY]", f"read {user}/a\\x1b[2Jb"]
+    assert not any("grant p" in text for text in entries.values())
+
+
+def test_where_there_can_be_no_watch_it_says_so_and_lists_hosts(bench, monkeypatch):
+    def refuse(pid):
+        raise PermissionError(1, "Operation not permitted")
+
+    monkeypatch.setattr(notifications, "check_access", refuse)
+    bench.plugin(before=attempts("socket.create_connection(('127.0.0.1', 5999))"))
+    bench.configure(p={"sandbox": "namespace"})
+    output = bench.manage("why", "p").stdout
+    assert "Files and sockets can't be watched" in output
+    assert "plugsup grant p --host " in output
+
+
+def test_a_tool_of_no_such_name_is_an_error(bench):
+    done = bench.run("why", bench.plugin(), "run")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "has no tool run" in done.stderr
