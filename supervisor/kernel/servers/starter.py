@@ -98,7 +98,10 @@ class ServerStarter:
             await trio.to_thread.run_sync(config.verify)
         names = variables.secret_names(settings, self._spec.server)
         secrets = await self._find_secrets(names)
-        server, env = variables.resolve_variables(config, self._spec.server, secrets, workspace)
+        data = context.launcher.planner.paths.data_path(config.plugin.name, config.plugin.root)
+        server, env = variables.resolve_variables(
+            config, self._spec.server, secrets, workspace, data
+        )
         egress = self.audit.egress(settings.hosts, os.environ, secrets.mask.host)
         process: ServerProcess | LaunchFailure
         if isinstance(server, RemoteServer):
