@@ -42,7 +42,8 @@ class ExtensionRun:
     def __init__(
         self, extension: ExtensionContext, run: Run, open_runs: dict[Caller, "ExtensionRun"]
     ) -> None:
-        self.name, self.owner = extension.spec.plugin, extension.spec.extension
+        self.owner = extension.spec.extension
+        self.name, _, _ = self.owner.partition(":")
         self.priority = extension.priority
         self.services = ExtensionServices(extension, run, self._explain_no_calls)
         self.sync = RunSync(self.services, self._on_interest)

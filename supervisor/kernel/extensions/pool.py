@@ -47,6 +47,8 @@ def extension_spec(
     program = evolve(program, env=with_kit(dict(program.env)))
     # Only a bundled plugin's tools may go without a prefix.
     prefix = None if settings.prefix == "" and not config.is_bundled else settings.prefix
+    # Runs know a bundled plugin by its own name, even while the user's server has that too.
+    name_in_runs = os.path.basename(config.plugin.root) if config.is_bundled else plugin
     return replace(
         server_spec(replace(config, settings=settings), program, context),
         id=f"{plugin} (tools of {program.name})",
@@ -55,7 +57,7 @@ def extension_spec(
         prefix=prefix_of(plugin, None, prefix),
         noun="extension",
         origin="plugin.json",
-        extension=f"{plugin}:{program.name}",
+        extension=f"{name_in_runs}:{program.name}",
         max_requests=256,
     )
 
