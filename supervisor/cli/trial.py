@@ -61,5 +61,6 @@ def _print(title: str, report: "StartReport", why: str, on_stderr: bool) -> None
             lines.append(f"For all that it is refused: {why}")
         elif report.is_watched and not report.refused:
             lines.append("The sandbox was not seen to refuse it anything.")
+    lines += [f"Note: {notice}" for notice in report.notices]
     for number, line in enumerate(lines):
         say(f"  {line}" if number else line, err=on_stderr)

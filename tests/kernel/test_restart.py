@@ -25,6 +25,7 @@ from supervisor.kernel.servers.context import KernelContext
 from supervisor.kernel.servers.pool import ServerPool
 from supervisor.kernel.servers.spec import server_spec
 from supervisor.launch import LaunchFailure
+from supervisor.layout import HostPaths
 from supervisor.settings import Limits, PluginSettings, RestartPolicy
 
 
@@ -140,18 +141,33 @@ def test_whatever_happens_the_record_stays_sound(happenings):
             assert story.wait <= 30
 
 
-async def test_a_child_carries_out_the_table_on_the_clock(autojump_clock, nursery):
+@pytest.mark.parametrize(
+    ("errors", "policy", "backoffs"),
+    [
+        (["no", "never"], RestartPolicy(), [0, 0.1, 0.2, 0.4]),
+        (["no (pid 17 at 10:00:01)", "no (pid 18 at 10:00:02)"], RestartPolicy(), [0]),
+        (["connection refused"], RestartPolicy(), [0, 0.1, 0.2, 0.4]),
+        (["no"], RestartPolicy(max_failed_starts=4), [0, 0.1, 0.2]),
+    ],
+    ids=["unalike", "alike", "passing", "the user's count"],
+)
+async def test_a_child_carries_out_the_table_on_the_clock(
+    autojump_clock, nursery, errors, policy, backoffs
+):
     launches = []
 
     class Refusing:
+        planner = SimpleNamespace(paths=HostPaths("/state"))
+
         async def launch(self, *_):
             launches.append(trio.current_time())
-            return LaunchFailure(Diagnostic("7.2.2", "connection-failure", "mcp.json", "no"))
+            error = errors[len(launches) % len(errors)]
+            return LaunchFailure(Diagnostic("7.2.2", "connection-failure", "mcp.json", error))
 
     context = KernelContext(
         launcher=Refusing(),
         storage=Storage(lambda *_, **__: None, None),
-        restart_policy=RestartPolicy(),
+        restart_policy=policy,
         limits=Limits(),
         events=Events(),
         budget=None,
@@ -171,5 +187,5 @@ async def test_a_child_carries_out_the_table_on_the_clock(autojump_clock, nurser
     assert await child.wait_for_mcp_client() is None
     await trio.sleep(1000)
     gaps = [later - earlier for earlier, later in zip(launches, launches[1:], strict=False)]  # noqa: RUF007
-    assert gaps[:4] == pytest.approx([0, 0.1, 0.2, 0.4], rel=0.26)
-    assert gaps[4:] == pytest.approx([300, 600])
+    assert gaps[:-2] == pytest.approx(backoffs, rel=0.26)
+    assert gaps[-2:] == pytest.approx([300, 600])

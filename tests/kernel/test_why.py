@@ -168,7 +168,7 @@ def test_where_there_can_be_no_watch_it_says_so_and_lists_hosts(bench, monkeypat
     def refuse(pid):
         raise PermissionError(1, "Operation not permitted")
 
-    monkeypatch.setattr(notifications, "check_access", refuse)
+    monkeypatch.setattr(notifications, "check_memory_access", refuse)
     bench.plugin(before=attempts("socket.create_connection(('127.0.0.1', 5999))"))
     bench.configure(p={"sandbox": "namespace"})
     output = bench.manage("why", "p").stdout

@@ -16,6 +16,7 @@ class StartReport(Struct, frozen=True):
     refused      What the sandbox has refused it, the most likely cause of a failure first.
     is_watched   Whether that covers files and sockets, as well as hosts.
     watch_error  Why it does not, if it was meant to.
+    notices      What else the user should know of its start.
     """
 
     server: str
@@ -24,6 +25,7 @@ class StartReport(Struct, frozen=True):
     refused: list[RefusedAccess] = []
     is_watched: bool = False
     watch_error: str | None = None
+    notices: list[str] = []
 
     def with_refusals_of(self, later: "StartReport") -> "StartReport":
         return replace(later, tools=self.tools, error=self.error)
@@ -54,5 +56,6 @@ async def report_start(
     if not (child and (launch := child.diagnosis.telling_launch)):
         return StartReport(name, tools, error)
     refused = await launch.all(f"{error or ''}\n{call_error}", call)
+    notices = list(pool.starter.notices)
     is_watched = launch.watch is not None and not launch.watch_error
-    return StartReport(name, tools, error, refused, is_watched, launch.watch_error)
+    return StartReport(name, tools, error, refused, is_watched, launch.watch_error, notices)

@@ -23,6 +23,7 @@ from supervisor.kernel.servers.refusals import LaunchRefusals
 from supervisor.kernel.servers.reporter import ServerReporter
 from supervisor.kernel.servers.spec import ServerSpec
 from supervisor.launch import LaunchAudit, LaunchFailure, Process, RefusedError
+from supervisor.launch.advice import advise_on_grants
 from supervisor.launch.launcher import WatcherFactory
 from supervisor.launch.linux import notifications
 from supervisor.launch.values import config_refusal
@@ -49,19 +50,27 @@ def start_failure(message: str, *, is_our_bug: bool = False) -> LaunchFailure:
 
 
 class ServerStarter:
-    """Turns a server's spec into a running process. All children of a pool use one starter."""
+    """Turns a server's spec into a running process. All children of a pool use one starter.
+
+    `audit` has their refused connections, and `notices` the advice that was logged about them.
+    """
 
     def __init__(self, spec: ServerSpec, context: KernelContext, reporter: ServerReporter) -> None:
         self._spec, self._context, self._reporter = spec, context, reporter
         config, settings = spec.config, spec.settings
         announce = partial(reporter.emit, "refused")
         self.audit = LaunchAudit(reporter.audit, config.cli_name, announce)
+        self.notices: list[str] = []
         self._packages: PackageResolver | None = None
         if isinstance(spec.server, StdioServer):
             server = variables.with_plain_variables(spec.server, settings)
-            advise = partial(reporter.emit, "notice")
             self._packages = PackageResolver(
-                config.plugin, server, settings, settings.private_copy, config.cli_name, advise
+                config.plugin,
+                server,
+                settings,
+                settings.private_copy,
+                config.cli_name,
+                self._advise,
             )
 
     def refusals_from_now(self, workspace: str | None) -> LaunchRefusals:
@@ -113,6 +122,8 @@ class ServerStarter:
                 config.plugin, server, grants, egress, workspace, self._packages.resolve, watch
             )
             self._packages.flush_advice()
+            if isinstance(process, Process) and (settings.read or settings.write):
+                await self._advise_on_grants(process, workspace)
         if isinstance(process, LaunchFailure):
             return process
         local = process if isinstance(process, Process) else None
@@ -120,6 +131,21 @@ class ServerStarter:
             settings, workspace, local, secrets=names, sampling=settings.sampling
         )
         return StartedServer(process, secrets)
+
+    async def _advise_on_grants(self, process: Process, workspace: str | None) -> None:
+        """Say, once each, what its path grants lack, such as the history of a git worktree."""
+        intercepts = self._context.launcher.tiers.backends[process.tier].features.intercepts
+        settings, cli_name = self._spec.settings, self._spec.config.cli_name
+        advice = advise_on_grants(settings, workspace, cli_name, serves_journals=intercepts)
+        with trio.CancelScope(shield=True):  # The caller must get the process, to close it.
+            sentences = await trio.to_thread.run_sync(list, advice)
+        for sentence in sentences:
+            self._advise(sentence)
+
+    def _advise(self, sentence: str) -> None:
+        if sentence not in self.notices:
+            self.notices.append(sentence)
+            self._reporter.emit("notice", sentence)
 
     async def _find_secrets(self, names: list[str]) -> ProcessSecrets:
         def find() -> dict[str, str]:

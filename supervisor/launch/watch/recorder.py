@@ -7,13 +7,12 @@ from contextlib import suppress
 
 from supervisor.launch.containment import enclosing_folder, is_within
 from supervisor.launch.linux.file_calls import FILE_CALLS, FileAccess, accesses_of, resolve
+from supervisor.launch.linux.journals import SUFFIXES, Journals
 from supervisor.launch.linux.notifications import TrappedCall
 from supervisor.launch.values import Features, LaunchSpec
 
 # A start of Node misses some thousands of paths. Only the latest are kept.
 MAX_MISSES = 20_000
-# What SQLite keeps beside a database. A grant of the database covers them.
-_JOURNALS = ("-journal", "-wal", "-shm")
 
 
 class Watch:
@@ -28,6 +27,9 @@ class Watch:
         self.calls = FILE_CALLS | {"socket"} if has_no_sockets else FILE_CALLS
         self.wants_network = False
         self._writable = {"/dev", "/proc", *(pinned.path for pinned in spec.writable)}
+        if any(isinstance(each, Journals) for each in spec.interceptors):
+            suffixes = list(map(os.fsdecode, SUFFIXES))
+            self._writable |= {each.path + suffix for each in spec.writable for suffix in suffixes}
         self._shown = {*self._writable, *(pinned.path for pinned in spec.readable)}
         self._lock = threading.Lock()
         self._misses: dict[FileAccess, None] = {}
@@ -60,8 +62,6 @@ class Watch:
         return any(is_within(path, folder) for path in (*self._shown, self.spec.temp))
 
     def may_write(self, real: str) -> bool:
-        if real.endswith(_JOURNALS) and real.rpartition("-")[0] in self._writable:
-            return True
         return enclosing_folder(real, self._shown) in self._writable
 
     def _can_write(self, real: str) -> bool:
