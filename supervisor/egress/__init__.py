@@ -3,7 +3,8 @@
 hosts.py and allowlist.py hold the rules. The `Dialer` applies them and connects, directly or
 through the user's own proxy (upstream.py). serving.py accepts a child's connections. One to a
 forwarded loopback port is relayed as it is (relay.py). One to the HTTP proxy (proxy.py) is parsed
-(http_stream.py) and rewritten (messages.py).
+(http_stream.py) and rewritten (messages.py). name_server.py answers a child's DNS queries through
+the dialer, which remembers the answers (names.py) and reports what it refuses (denials.py).
 
 This package knows no sandbox, process or plugin. What needs trio is not exported here, so that
 reading the config does not load it.

@@ -6,7 +6,7 @@ query can carry data out. `check_addresses` then checks the addresses that it re
 
 import re
 from collections.abc import Collection, Iterable, Sequence
-from ipaddress import IPv4Address, IPv6Network
+from ipaddress import IPv4Address, IPv4Network, IPv6Network
 
 from msgspec import Struct
 
@@ -23,12 +23,12 @@ _UNSAFE = re.compile(r"^-|[^A-Za-z0-9._:%\[\]-]")
 class Denial(Struct, frozen=True):
     """A refused connection, and the `hosts` entries that together would allow it.
 
-    If it is `confidential`, the reason and the grants hold what a DNS look-up found, which the
-    plugin must not learn.
+    A refused look-up has no `port`. If it is `confidential`, the reason and the grants hold what a
+    DNS look-up found, which the plugin must not learn.
     """
 
     host: str
-    port: int
+    port: int | None
     reason: str
     grants: tuple[str, ...] = ()
     confidential: bool = False
@@ -45,8 +45,8 @@ class DeniedError(Exception):
 class Allowlist:
     """A plugin's `hosts` grants. Raises ValueError for a bad one.
 
-    `loopback` lists the granted loopback addresses with their ports, which are forwarded to a
-    child.
+    `loopback` lists the loopback addresses with the ports that are granted one by one. Each gets a
+    listener in a child's namespace. An allowlist is true if it has any entry.
     """
 
     def __init__(self, entries: Iterable[str]) -> None:
@@ -54,13 +54,29 @@ class Allowlist:
         forwards = {
             (str(address), port)
             for entry in self._entries
+            if not isinstance(entry.port, range)
             for address in entry.loopback
-            for port in ((entry.port,) if isinstance(entry.port, int) else WEB_PORTS)
+            for port in entry.ports
         }
         if len(forwards) > MAX_FORWARDS:
             message = f"grant at most {MAX_FORWARDS} loopback ports"
-            raise ValueError(f"{message}; a port of localhost counts as two")
+            raise ValueError(f"{message}; a port of localhost counts as two. Or grant a range")
         self.loopback: tuple[tuple[str, int], ...] = tuple(sorted(forwards))
+        self.has_loopback_range = any(
+            entry.loopback and isinstance(entry.port, range) for entry in self._entries
+        )
+
+    def __bool__(self) -> bool:
+        return bool(self._entries)
+
+    def lists_name(self, name: str) -> bool:
+        """Whether a name in its normal form is granted with any port, and so may be resolved."""
+        return not is_localhost(name) and any(entry.covers(name) for entry in self._entries)
+
+    def overlaps(self, addresses: IPv4Network) -> bool:
+        """Whether an entry names any of these addresses."""
+        ranges = (entry.target for entry in self._entries)
+        return any(isinstance(each, IPv4Network) and each.overlaps(addresses) for each in ranges)
 
     def admit(self, text: str, port: int) -> Host:
         """Return the host in its normal form if it is on the list. Raises DeniedError."""
@@ -99,7 +115,7 @@ class Allowlist:
     ) -> None:
         """Raise DeniedError unless each address is granted, or public and not this machine's."""
         ungranted = [address for address in addresses if not self._is_granted(address, port)]
-        refused = [address for address in ungranted if not _is_outside(address, ours)]
+        refused = [address for address in ungranted if not is_outside(address, ours)]
         if not refused:
             return
         is_name = isinstance(host, str)
@@ -116,7 +132,7 @@ class Allowlist:
         return any(entry.target == target and entry.opens(port) for entry in self._entries)
 
 
-def _is_outside(address: Address, ours: Collection[Address]) -> bool:
+def is_outside(address: Address, ours: Collection[Address]) -> bool:
     """Whether the address is public, and not this machine's, even by way of NAT64."""
     without_nat64 = IPv4Address(address.packed[-4:]) if address in _NAT64 else address
     return is_public_address(address) and without_nat64 not in ours

@@ -1,9 +1,21 @@
-"""The one place where a connection is made for a plugin: check, resolve once, check, connect."""
+"""The one place where a connection is made for a plugin: check, resolve once, check, connect.
+
+A child that ignores the proxy looks a name up first, and then dials an address. The dialer gives
+that answer too, and so knows which name the address stands for.
+"""
 
 import socket
 import ssl
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from contextlib import asynccontextmanager, contextmanager, suppress
 from ipaddress import ip_address
 from itertools import chain, zip_longest
 from typing import TypeVar
@@ -11,14 +23,26 @@ from typing import TypeVar
 import trio
 from trio.abc import Stream
 
-from supervisor.egress.allowlist import Allowlist, Denial, DeniedError
+from supervisor.egress.allowlist import Allowlist, Denial, DeniedError, is_outside
+from supervisor.egress.denials import DenialReporter
 from supervisor.egress.environment import tls_context
-from supervisor.egress.hosts import LOCALHOST, Address, Host, format_host, is_localhost, unmapped
+from supervisor.egress.hosts import (
+    LOCALHOST,
+    WEB_PORTS,
+    Address,
+    Host,
+    format_host,
+    is_localhost,
+    parse_host,
+    unmapped,
+)
+from supervisor.egress.names import NameTable
 from supervisor.egress.upstream import UpstreamError, UpstreamProxy, choose_upstream
 
 CONNECT_SECONDS = 30
 MAX_LOOKUPS = 4
 MAX_ATTEMPTS = 4
+MAX_ANSWERS = 16
 _HEAD_START_SECONDS = 0.25
 
 _T = TypeVar("_T")
@@ -53,9 +77,10 @@ class Dialer:
         own_addresses: Callable[[], Iterable[str]] = interface_addresses,
         open_tcp: Callable[[str, int], Awaitable[Stream]] = trio.open_tcp_stream,
     ) -> None:
-        self._allowlist = allowlist
+        self.allowlist = allowlist
         self._environ = environ
-        self._on_denial = on_denial
+        self.denials = DenialReporter(on_denial)
+        self._names = NameTable(allowlist.overlaps)
         self._resolve = resolve
         self._own_addresses = own_addresses
         self._open_tcp = open_tcp
@@ -72,23 +97,61 @@ class Dialer:
         with _deadline():
             target, stream, upstream = await self._first_hop(host, port, secure)
             if upstream:
-                from supervisor.egress.http_stream import open_tunnel
-
-                async with _closed_on_failure(stream):
-                    await open_tunnel(stream, f"{format_host(target)}:{port}", upstream)
+                await _tunnel(stream, target, port, upstream)
             return stream
 
     async def connect_plain(self, host: str, port: int) -> tuple[Stream, UpstreamProxy | None]:
         """Connect for one plain HTTP request: to the host, or to the upstream proxy returned."""
         with _deadline():
-            _, stream, upstream = await self._first_hop(host, port, secure=False)
+            target, stream, upstream = await self._first_hop(host, port, secure=False)
+            if upstream and target != parse_host(host):
+                # The request's URL holds an address, and the upstream proxy must get the name.
+                await _tunnel(stream, target, port, upstream)
+                return stream, None
             return stream, upstream
+
+    def admit_name(self, name: str) -> bool:
+        """Whether a child may have this name resolved. If not, that is reported."""
+        if self.allowlist.lists_name(name):
+            return True
+        if not is_localhost(name):
+            self.denials.hold(Denial(name, None, "it is not granted", (name,)))
+        return False
+
+    async def look_up(self, name: str) -> list[Address]:
+        """The addresses to give a child for a name in its normal form. Raises OSError.
+
+        They are the real ones if the name is granted and all are public. Otherwise it is a
+        stand-in, and the name is checked when the child connects and so tells us the port.
+        """
+        if is_localhost(name):
+            return list(LOCALHOST)
+        addresses = await self._public_addresses(name) if self.admit_name(name) else []
+        self._names.remember(name, addresses)
+        if any(address.version == 4 for address in addresses):
+            return addresses
+        return [self._names.stand_in(name), *addresses]
+
+    def admit_directly(self, address: Address, port: int) -> bool:
+        """Whether `connect` would try an address that a child dialled. If not, that is reported."""
+        try:
+            self._admit(str(address), port)
+        except DeniedError as error:
+            denial = error.denial
+            if address in LOCALHOST:
+                denial = Denial("localhost", port, denial.reason, (f"localhost:{port}",))
+            report = self.denials.hold if address.is_loopback else self.denials.report
+            report(denial)
+            return False
+        if address.is_loopback:
+            self.denials.withdraw_loopback(port)
+        return True
 
     async def start_tls(self, stream: Stream, host: Host) -> Stream:
         """Shake hands and verify the host, or close the stream and raise OSError."""
         with _deadline():
             async with _closed_on_failure(stream):
-                self._tls = self._tls or await self._in_thread(lambda: tls_context(self._environ))
+                self._tls = self._tls or await self.in_thread(lambda: tls_context(self._environ))
                 secured = trio.SSLStream(
                     stream, self._tls, server_hostname=str(host), https_compatible=True
                 )
@@ -100,10 +163,10 @@ class Dialer:
     ) -> tuple[Host, Stream, UpstreamProxy | None]:
         """Check the host, and connect to it or to the upstream proxy that leads to it."""
         try:
-            host = self._allowlist.admit(text, port)
-            route = await self._route(host, port, secure)
+            host, answered = self._admit(text, port)
+            route = await self._route(host, port, secure, answered)
         except DeniedError as error:
-            self._on_denial(error.denial)
+            self.denials.report(error.denial)
             raise
         if not isinstance(route, UpstreamProxy):
             return host, await self._connect_to_any(route, port), None
@@ -117,19 +180,58 @@ class Dialer:
         except OSError as error:
             raise UpstreamError("the upstream proxy can't be reached") from error
 
-    async def _route(self, host: Host, port: int, secure: bool) -> list[Address] | UpstreamProxy:
+    def _admit(self, text: str, port: int) -> tuple[Host, Sequence[Address]]:
+        """The granted host that is meant, with the real addresses that a child was given for it.
+
+        An address means a name that it was the answer for, if there is one. Raises DeniedError.
+        """
+        names: dict[str, Sequence[Address]] = {}
+        with suppress(ValueError):
+            if not isinstance(address := parse_host(text), str):
+                names = self._names.names_at(address)
+        meanings = list(names.items())
+        if all(names.values()):  # It is no stand-in.
+            meanings.append((text, ()))
+        errors = []
+        for meaning, addresses in meanings:
+            try:
+                return self.allowlist.admit(meaning, port), addresses
+            except DeniedError as error:
+                errors.append(error)
+        raise errors[0]
+
+    async def _public_addresses(self, name: str) -> list[Address]:
+        """A name's addresses if a child may learn them all, and otherwise none."""
+        try:
+            with _deadline():
+                addresses = await self._addresses(name)
+                ours = _parse_addresses(await self.in_thread(self._own_addresses))
+        except socket.gaierror:
+            if any(
+                choose_upstream(self._environ, name, port, secure=port != 80) for port in WEB_PORTS
+            ):
+                return []
+            raise
+        for address in addresses:
+            if not is_outside(address, ours) or self._names.could_be_stand_in(address):
+                return []
+        return _alternating(addresses)[:MAX_ANSWERS]
+
+    async def _route(
+        self, host: Host, port: int, secure: bool, answered: Sequence[Address]
+    ) -> list[Address] | UpstreamProxy:
         """The checked addresses to connect to, or the upstream proxy to go through."""
-        if local := self._allowlist.local_addresses(host, port):
+        if local := self.allowlist.local_addresses(host, port):
             return local
         try:
-            addresses = await self._addresses(host)
+            addresses = list(answered) or await self._addresses(host)
         except socket.gaierror:
             # Behind a proxy, outside names often resolve nowhere else.
             if upstream := choose_upstream(self._environ, host, port, secure=secure):
                 return upstream
             raise
-        ours = _parse_addresses(await self._in_thread(self._own_addresses))
-        self._allowlist.check_addresses(host, port, addresses, ours)
+        ours = _parse_addresses(await self.in_thread(self._own_addresses))
+        self.allowlist.check_addresses(host, port, addresses, ours)
         if any(address.is_loopback for address in addresses):
             return addresses
         return choose_upstream(self._environ, host, port, secure=secure) or addresses
@@ -139,11 +241,11 @@ class Dialer:
             return [host]
         if is_localhost(host):
             return list(LOCALHOST)
-        if addresses := _parse_addresses(await self._in_thread(lambda: self._resolve(host))):
+        if addresses := _parse_addresses(await self.in_thread(lambda: self._resolve(host))):
             return addresses
         raise socket.gaierror(socket.EAI_NONAME, "the name has no address")
 
-    async def _in_thread(self, work: Callable[[], _T]) -> _T:
+    async def in_thread(self, work: Callable[[], _T]) -> _T:
         """Run blocking work. An abandoned thread keeps its place in the limiter until it ends."""
         return await trio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._threads)
 
@@ -173,6 +275,13 @@ class Dialer:
         finally:
             for stream in streams:
                 await trio.aclose_forcefully(stream)
+
+
+async def _tunnel(stream: Stream, host: Host, port: int, upstream: UpstreamProxy) -> None:
+    from supervisor.egress.http_stream import open_tunnel
+
+    async with _closed_on_failure(stream):
+        await open_tunnel(stream, f"{format_host(host)}:{port}", upstream)
 
 
 @contextmanager

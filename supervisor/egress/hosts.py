@@ -1,8 +1,9 @@
 """Parse hosts and `hosts` entries into one spelling each, so that what is checked is used."""
 
 import re
+from collections.abc import Sequence
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_network
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 import idna
 from msgspec import Struct
@@ -14,16 +15,18 @@ AddressRange: TypeAlias = IPv4Network | IPv6Network
 Host: TypeAlias = str | Address
 
 WEB_PORTS = (80, 443)
+ALL_PORTS = range(1, 65536)
 LOCALHOST: tuple[Address, ...] = (IPv4Address("127.0.0.1"), IPv6Address("::1"))
 
 _LABEL = re.compile(r"[a-z0-9_][a-z0-9_-]{0,62}")
 _NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
-_ENTRY = re.compile(r"(\[[^]]*\]|[^]:/[]+)(?:/([0-9]{1,3}))?(?::([0-9]{1,5}|\*))?")
+_PORTS = r"[0-9]{1,5}(?:-[0-9]{1,5})?|\*"
+_ENTRY = re.compile(r"(\[[^]]*\]|[^]:/[]+)(?:/([0-9]{1,3}))?" + f"(?::({_PORTS}))?")
 # Linux takes a connection to the unspecified address for one to loopback.
 _LOOPBACK = tuple(map(ip_network, ("127.0.0.0/8", "0.0.0.0/32", "::/127")))
 _HOW_TO_WRITE = (
     "write a name, *.suffix, *, an IPv4 or [IPv6] address or a range such as 10.0.0.0/8,"
-    " then :PORT or :* if need be, with no scheme or path"
+    " then :PORT, :FIRST-LAST or :* if need be, with no scheme or path"
 )
 
 
@@ -31,11 +34,11 @@ class HostEntry(Struct, frozen=True):
     """One entry of a `hosts` grant.
 
     `target` is a name, `*.suffix`, `*`, or a range, which may be of one address. Without a `port`,
-    the entry opens WEB_PORTS.
+    the entry opens WEB_PORTS. A range of ports holds two or more.
     """
 
     target: str | AddressRange
-    port: int | Literal["*"] | None
+    port: int | range | None
 
     def __str__(self) -> str:
         if isinstance(self.target, str):
@@ -44,7 +47,15 @@ class HostEntry(Struct, frozen=True):
             text = format_host(self.target.network_address)
             if self.target.num_addresses > 1:
                 text += f"/{self.target.prefixlen}"
+        if self.port == ALL_PORTS and not self.loopback:
+            return f"{text}:*"
+        if isinstance(self.port, range):
+            return f"{text}:{self.port.start}-{self.port.stop - 1}"
         return text if self.port is None else f"{text}:{self.port}"
+
+    @property
+    def ports(self) -> Sequence[int]:
+        return (self.port,) if isinstance(self.port, int) else self.port or WEB_PORTS
 
     @property
     def loopback(self) -> tuple[Address, ...]:
@@ -54,7 +65,7 @@ class HostEntry(Struct, frozen=True):
         return (self.target.network_address,) if self.target.is_loopback else ()
 
     def opens(self, port: int) -> bool:
-        return port in WEB_PORTS if self.port is None else self.port in (port, "*")
+        return port in self.ports
 
     def covers(self, host: Host) -> bool:
         """Whether the entry matches the host. Names and `*` match names, and ranges addresses."""
@@ -114,15 +125,25 @@ def _parse_entry(text: str) -> HostEntry:
     match = _ENTRY.fullmatch(text)
     if not match:
         raise ValueError(_HOW_TO_WRITE)
-    host, prefix, port = match.groups()
-    target = _parse_target(host, prefix)
-    if port != "*":
-        if port and not 0 < int(port) < 65536:
-            raise ValueError("use a port from 1 to 65535")
-        return HostEntry(target, int(port) if port else None)
-    if (entry := HostEntry(target, "*")).loopback:
-        raise ValueError("grant loopback port by port, as in localhost:5432")
+    host, prefix, ports = match.groups()
+    entry = HostEntry(_parse_target(host, prefix), _parse_ports(ports) if ports else None)
+    if ports == "*" and entry.loopback:
+        raise ValueError(
+            "grant loopback port by port or by range: localhost:5432, localhost:3000-3999"
+        )
     return entry
+
+
+def _parse_ports(text: str) -> int | range:
+    if text == "*":
+        return ALL_PORTS
+    first_text, _, last_text = text.partition("-")
+    first, last = int(first_text), int(last_text or first_text)
+    if first not in ALL_PORTS or last not in ALL_PORTS:
+        raise ValueError("use a port from 1 to 65535")
+    if first > last:
+        raise ValueError(f"write the lower port first: {last}-{first}")
+    return first if first == last else range(first, last + 1)
 
 
 def _parse_target(text: str, prefix: str | None) -> str | AddressRange:

@@ -1,5 +1,6 @@
 """Accept one child's connections, a bounded number at a time. An error ends only its connection."""
 
+import math
 import socket
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
@@ -15,12 +16,31 @@ from supervisor.egress.relay import relay
 
 MAX_CONNECTIONS = 128
 _RETRY_SECONDS = 0.1
+_BURST, _BURST_SECONDS = 100, 0.05
 
 _Handler: TypeAlias = Callable[[trio.SocketStream], Awaitable[None]]
 
 
+class Pace:
+    """Holds a loop to 2,000 steps a second, so that a child's flood leaves time for other work."""
+
+    def __init__(self) -> None:
+        self._steps, self._burst_began = 0, -math.inf
+
+    async def step(self) -> None:
+        self._steps += 1
+        if self._steps % _BURST:
+            await trio.lowlevel.checkpoint()
+        else:
+            await trio.sleep_until(self._burst_began + _BURST_SECONDS)
+            self._burst_began = trio.current_time()
+
+
 async def serve_egress(
-    dialer: Dialer, proxy: socket.socket, forwards: Mapping[tuple[str, int], socket.socket]
+    dialer: Dialer,
+    proxy: socket.socket,
+    forwards: Mapping[tuple[str, int], socket.socket],
+    name_server: socket.socket | None = None,
 ) -> NoReturn:
     """Serve until cancelled. The sockets are listening already, and stay the caller's to close."""
     slots = trio.Semaphore(MAX_CONNECTIONS)
@@ -52,6 +72,8 @@ async def serve_egress(
     async with trio.open_nursery() as nursery:
         for (address, port), listener in forwards.items():
             nursery.start_soon(listen, listener, partial(_forward, dialer, address, port))
+        if name_server:
+            nursery.start_soon(listen, name_server, partial(_answer_queries, dialer))
         nursery.start_soon(listen, proxy, partial(_proxy, dialer, trio.Lock()))
     raise AssertionError("a listener returned")
 
@@ -59,6 +81,12 @@ async def serve_egress(
 async def _forward(dialer: Dialer, address: str, port: int, child: trio.SocketStream) -> None:
     async with await dialer.connect(address, port) as server:
         await relay(child, server)
+
+
+async def _answer_queries(dialer: Dialer, child: trio.SocketStream) -> None:
+    from supervisor.egress.name_server import serve_stream
+
+    await serve_stream(dialer, child)
 
 
 async def _proxy(dialer: Dialer, parse_lock: trio.Lock, child: trio.SocketStream) -> None:

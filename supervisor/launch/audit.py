@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 
 import trio
 from msgspec import Struct
@@ -50,17 +50,23 @@ class LaunchAudit:
     record    Adds a record to the audit log. It takes the event's name, and facts as keywords.
     cli_name  The words that name the plugin to `plugsup grant`, quoted for a shell.
     announce  Tells the user of a refused connection.
+    notify    Tells the user of a grant that cannot work in full here. By default, `announce` does.
 
     A `mask` hides the secrets in a host name, where a child may have put them.
     """
 
     def __init__(
-        self, record: Callable[..., None], cli_name: str, announce: Callable[[str], None]
+        self,
+        record: Callable[..., None],
+        cli_name: str,
+        announce: Callable[[str], None],
+        notify: Callable[[str], None] | None = None,
     ) -> None:
         self.record = record
         self._cli_name = cli_name
         self._announce = announce
-        self._reported: set[tuple[str, int]] = set()
+        self._notify = cache(notify or announce)  # So that each notice is given once.
+        self._reported: set[tuple[str, int | None]] = set()
         self._minute_began = float("-inf")
         self._refusal_count = 0
         # The latest refusals, oldest first, each with the count at which it last happened.
@@ -80,9 +86,8 @@ class LaunchAudit:
         self, hosts: Sequence[str], environ: Mapping[str, str], mask: Callable[[str], str]
     ) -> EgressSpec:
         """A child's way to the granted `hosts`, on which every refusal is reported here."""
-        allowlist = Allowlist(hosts)
-        dialer = Dialer(allowlist, environ, partial(self._report_denial, mask=mask))
-        return EgressSpec(dialer, allowlist.loopback, self._collectors)
+        dialer = Dialer(Allowlist(hosts), environ, partial(self._report_denial, mask=mask))
+        return EgressSpec(dialer, self._collectors, self._notify)
 
     def mark(self) -> int:
         """The present moment, for `refused_since`. The moment before any launch is 0."""
