@@ -64,11 +64,13 @@ class HostPaths(Struct, frozen=True):
         return INSTALLED_PREFIX + slot if slots == os.path.join(self.state, TREES_FOLDER) else root
 
     def home_path(self, name: str, identity: str) -> str:
+        if is_bundled(identity):  # In a kernel it may go by its long name.
+            name = os.path.basename(identity)
         return os.path.join(self.state, "homes", f"{name}-{name_digest(identity)}")
 
     def data_path(self, name: str, root: str) -> str:
         if (identity := self.identity(root)) != root:
             return os.path.join(self.state, DATA_FOLDER, identity.removeprefix(INSTALLED_PREFIX))
         if is_bundled(root):
-            return os.path.join(self.state, "bundled", name)
+            return os.path.join(self.state, "bundled", os.path.basename(root))
         return os.path.join(self.data_dir or os.path.join(os.path.dirname(root), "data"), name)
