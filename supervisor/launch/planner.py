@@ -1,10 +1,8 @@
 """Turn a command into a `LaunchSpec`, checking it against the disk as it is now."""
 
-import functools
 import os
 import re
 import stat
-import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
@@ -61,7 +59,7 @@ class Planner:
     def with_paths(self, paths: HostPaths) -> "Planner":
         """A planner for other paths, which reuses whatever cannot have changed."""
         planner = Planner(paths, self.roots, self.environ)
-        planner._system, planner._own_workspace = self._system, self._own_workspace
+        planner._own_workspace = self._own_workspace
         if planner._writable == self._writable:
             planner.toolchains = self.toolchains
         return planner
@@ -74,8 +72,11 @@ class Planner:
         copy = pin_exactly(target.copy, fds) if target.copy else None
         child_root = copy or root
 
-        builder = ViewBuilder(self.toolchains, self._system)
+        builder = ViewBuilder(self.toolchains, system_view())
+        builder.prefer(grants.env.get("PATH", server.env.get("PATH", "")))
         program, pinned_program = _find_program(target, root.path, child_root, builder, fds)
+        if not is_bundled(root.path):
+            builder.add_subprocesses()
         inherited = self._inherit(context, builder.view)
         granted, readable = OpenedGrants(), []
         if context.features.confines:
@@ -93,7 +94,8 @@ class Planner:
         if not context.features.confines:
             reachable = OpenedGrants(writable=(pin_exactly("/", fds),))
         databases = [each for each in granted.writable if is_database(each.fd, each.path)]
-        inherited |= self._fill_home(own_home, reachable, databases, context)
+        inherited |= builder.variables(own_home.path)
+        inherited |= self._fill_home(own_home, builder, reachable, databases, context)
         persistent = [data, own_home, copy] if copy else [data, own_home]
         on_disk = server_temp_folder(self.paths, self.paths.identity(root.path), grants.temp)
         disk_temp = context.resources.enter_context(on_disk)
@@ -105,6 +107,9 @@ class Planner:
         reserved = {"PLUGIN_ROOT": child_root.path, "PLUGIN_DATA": data.path}
         declared = {key: expand(value, reserved) for key, value in server.env.items()}
         search_path = [os.path.dirname(program)] if target.packages else []
+        chosen = declared | dict(grants.env)
+        if "PATH" in chosen:  # npx and uvx put a package's programs before any PATH.
+            chosen["PATH"] = ":".join([*search_path, builder.adapt_path(chosen["PATH"])])
         search_path += builder.path
         if not context.features.confines:
             search_path += self.toolchains.path
@@ -113,7 +118,7 @@ class Planner:
         return LaunchSpec(
             argv=(program, *(expand(argument, reserved) for argument in server.args)),
             # The user's variables override the plugin's, and nobody overrides the reserved two.
-            env={**inherited, **basic, **declared, **grants.env, **reserved},
+            env={**inherited, **basic, **chosen, **reserved},
             cwd=_pin_cwd(cwd, child_root, data, reachable, reserved, fds),
             pinned_program=pinned_program,
             readable=_only_readable(readable, writable),
@@ -130,7 +135,7 @@ class Planner:
 
     def plan_job(self, job: Job, context: LaunchContext) -> LaunchSpec:
         """Plan a command that belongs to no plugin. It gets no path or variable of the grants."""
-        builder = ViewBuilder(self.toolchains, self._system)
+        builder = ViewBuilder(self.toolchains, system_view())
         program, *_ = [builder.follow_chosen(name) for name in (job.argv[0], *job.runtimes)]
         for path in job.readable:
             builder.view.add(path)
@@ -157,15 +162,11 @@ class Planner:
 
     def plan_trial(self, canary: str, fds: ExitStack) -> LaunchSpec:
         """Plan a program that exits with 0 only if it runs, and cannot list the folder `canary`."""
-        view = self._system.copy()
+        view = system_view()
         readable = self._pin_view(view, fds)
         cwd = next(pinned for pinned in readable if os.path.isdir(pinned.path))
         argv = (PYTHON, "-I", "-S", "-c", _TRIAL, canary)
         return LaunchSpec(argv=argv, cwd=cwd, readable=readable, links=view.links)
-
-    @functools.cached_property
-    def _system(self) -> FileView:
-        return system_view()
 
     def _inherit(self, context: LaunchContext, view: FileView) -> dict[str, str]:
         """Return the variables of ours that a child gets, and show it the files for its network."""
@@ -187,6 +188,7 @@ class Planner:
     def _fill_home(
         self,
         pinned: PinnedPath,
+        builder: ViewBuilder,
         granted: OpenedGrants,
         databases: Sequence[PinnedPath],
         context: LaunchContext,
@@ -196,6 +198,8 @@ class Planner:
             # Beside a link in its HOME, a database would get a journal that no other program sees.
             paths = {each.path for each in databases}
             links = [k for k in links if k.target not in paths and not has_database_name(k.name)]
+        for name, tree in builder.home_links.items():
+            links.append(home.HomeLink(name, tree, grant=tree, is_read_only=True))
         tools, until = self.toolchains, context.resources
         return home.fill_home(pinned, links, granted, tools, self.environ, until)
 
@@ -216,11 +220,8 @@ class Planner:
         Refuses a view that overlaps what a plugin may write, or that shows a private folder.
         `to_hide` are more private folders, which need not exist yet.
         """
-        view.add(PYTHON)
+        self.toolchains.add_own_python(view)
         view.add(KIT_FOLDER)
-        for prefix in {sys.base_prefix, sys.base_exec_prefix}:
-            for libraries in {"lib", sys.platlibdir}:
-                view.add(os.path.join(prefix, libraries))
         private = map(os.path.realpath, self.paths.private)
         hidden = [self.toolchains.home, self.paths.state, *private, *to_hide]
         hidden += filter(os.path.exists, self._data_folders)

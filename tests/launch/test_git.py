@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from supervisor import open_kernel
+from supervisor.launch import planner
 from supervisor.launch.git_syntax import parse_config
 from supervisor.launch.repositories import git_folder_of
 from tests.support.workbench import need, run, until, write
@@ -173,3 +174,14 @@ def test_a_config_is_read_as_git_reads_it_and_written_back_the_same(bench, git):
     listed = git("config", "-lz", "--file", original).replace("flag\0", "flag\ntrue\0")
     assert git("config", "-lz", "--file", copy) == listed
     assert len(settings) == listed.count("\0") == 5
+
+
+@pytest.mark.parametrize("tier", ["landlock"], indirect=True)
+@pytest.mark.parametrize("setting", ["[safe]\ndirectory = *", "[http]\nextraHeader = SECRET"])
+async def test_a_harmless_system_config_is_readable_for_libgit2(bench, tier, monkeypatch, setting):
+    system = write(bench.folder / "etc/gitconfig", setting)
+    monkeypatch.setattr(planner, "SYSTEM_CONFIG", str(system))
+    bench.plugin()
+    bench.configure(p={"read": [write(bench.home / "own/file", "").parent]})
+    async with open_kernel(sandbox=tier) as kernel:
+        assert (await run(kernel, f"open('{system}')")).is_error == ("SECRET" in setting)

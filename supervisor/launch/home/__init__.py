@@ -15,7 +15,7 @@ from supervisor.launch.home.links import HomeLink, is_displaced, links_for, upda
 from supervisor.launch.toolchain import Toolchains
 from supervisor.launch.values import PinnedPath, RefusedError
 
-__all__ = ["displaced_links", "fill_home", "links_for"]
+__all__ = ["HomeLink", "displaced_links", "fill_home", "links_for"]
 
 
 def fill_home(

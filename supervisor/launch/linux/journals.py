@@ -46,7 +46,7 @@ class _Database(Struct, frozen=True):
         return os.lstat(self.name, dir_fd=self.folder)
 
 
-class _Journal(Struct, frozen=True):
+class _JournalFile(Struct, frozen=True):
     """The file `name` in the folder of `database`, which need not exist."""
 
     database: _Database
@@ -104,7 +104,9 @@ class Journals:
         call.succeed()
         return True
 
-    def _take_path(self, call: TrappedCall, args: list[int]) -> tuple[_Journal | None, list[int]]:
+    def _take_path(
+        self, call: TrappedCall, args: list[int]
+    ) -> tuple[_JournalFile | None, list[int]]:
         """The journal that the first of `args` name, if any, and the arguments after those."""
         start, address, *rest = args if call.name in _AT_CALLS else [_AT_FDCWD, *args]
         try:
@@ -115,7 +117,7 @@ class Journals:
         if suffix is None:
             return None, rest
         database = self._find(call.pid, ctypes.c_int(start).value, path.removesuffix(suffix))
-        return _Journal(database, database.name + suffix) if database else None, rest
+        return _JournalFile(database, database.name + suffix) if database else None, rest
 
     def _find(self, pid: int, start: int, path: bytes) -> _Database | None:
         """The database that the child means by a path, which may be a link in its HOME."""
@@ -137,7 +139,7 @@ class Journals:
         return None
 
 
-def _open(call: TrappedCall, journal: _Journal, flags: int, mode: int) -> int:
+def _open(call: TrappedCall, journal: _JournalFile, flags: int, mode: int) -> int:
     """Open a journal for the child, and return the child's descriptor."""
     if flags & (os.O_PATH | os.O_DIRECTORY):
         raise _error(errno.EACCES)
@@ -158,7 +160,7 @@ def _open(call: TrappedCall, journal: _Journal, flags: int, mode: int) -> int:
         return call.add_fd(fd, flags & os.O_CLOEXEC)
 
 
-def _create(journal: _Journal, mode: int) -> None:
+def _create(journal: _JournalFile, mode: int) -> None:
     """Make an empty journal, which nobody can read who cannot read the database."""
     database = journal.database
     mode &= database.status.st_mode & 0o666
