@@ -11,6 +11,13 @@ folder if it was granted one (cache.py).
 
 from supervisor.packages.cache import delete_packages
 from supervisor.packages.commands import describe_preparation
+from supervisor.packages.origin import PublishedPackage, published_package
 from supervisor.packages.resolver import PackageResolver
 
-__all__ = ["PackageResolver", "delete_packages", "describe_preparation"]
+__all__ = [
+    "PackageResolver",
+    "PublishedPackage",
+    "delete_packages",
+    "describe_preparation",
+    "published_package",
+]

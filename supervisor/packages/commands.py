@@ -1,21 +1,26 @@
-"""Parse an `npx` or `uvx` command into the packages that it asks for.
+"""Parse an `npx`, `bunx` or `uvx` command, with its variables, into the packages that it asks for.
 
-Only names and versions are ever taken from it. Anything that could name a file, a URL or another
-registry is refused, and so never reaches a package manager that has the user's logins.
+No I/O. What specs.py and options.py do not know is refused, and so never reaches a package manager
+that has the user's logins.
 """
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from supervisor.bundle import RemoteServer, StdioServer
 from supervisor.durable import name_digest
+from supervisor.packages import options as known
+from supervisor.packages import specs
+from supervisor.packages.options import Options, read_options
+from supervisor.packages.specs import MAX_WORD, REFERENCE, GitSource
+from supervisor.packages.specs import UnpreparableError as UnpreparableError
 
 MAX_PACKAGES = 64
-MAX_WORD = 300
 
 _ENGINES = ("docker", "docker-compose", "podman", "podman-compose", "nerdctl")
 UNCONFINABLE = (
@@ -23,36 +28,11 @@ UNCONFINABLE = (
     'To run it with all of your rights, set sandbox = "none" for this plugin'
 )
 
-_NPM_NAME = r"(?:@\w[\w.~-]*/)?\w[\w.~-]*"
-_NPM_RANGE = r"(?!\.)[\w.+*^~<>=| -]*"
-_NPM_WANTED = re.compile(rf"npm:{_NPM_NAME}(?:@{_NPM_RANGE})?|{_NPM_RANGE}", re.A)
-_NPM_SPEC = re.compile(rf"({_NPM_NAME})(?:@({_NPM_WANTED.pattern}))?", re.A)
-_CLAUSE = r" *(?:[<>=!~]=|[<>]) *[\w.*+!]+ *"
-_PYTHON_SPEC = re.compile(
-    rf"([A-Za-z0-9][\w.-]*) *(\[[\w., -]*\])? *(?:@([\w.+!]+)|(\(?{_CLAUSE}(?:,{_CLAUSE})*\)?))?"
-    r"""( *;[\w .,'"<>=!~()*-]+)?""",
-    re.A,
-)
-_PYTHON = re.compile(rf"(?:c?python@?|pypy@?)?(?:\d[\d.]*t?|{_CLAUSE}(?:,{_CLAUSE})*)|python", re.A)
 _PROGRAM = re.compile(r"\w[\w.+-]*", re.A)
+_PLAIN_VALUE = re.compile(r"[\w\[][\w .,:+=\]-]*", re.A)
 # A comma parts two packages, unless it is among extras or between two bounds.
 _SEPARATOR = re.compile(r",(?! *[<>=!~]|[^\[]*\])")
-# Both managers take such a name for a file's.
-_ARCHIVE = re.compile(r"\.(whl|zip|tar|t[gbxl]z|gz|bz2|xz|lz|lzma|zst)$", re.I)
-
-# Options that change nothing once the packages are there.
-_NPM_NOOPS = {"-y", "--yes", "-q", "--quiet", "-s", "--silent", "--no", "--no-install", "--offline"}
-_NPM_NOOPS |= {"--prefer-offline", "--prefer-online", "--no-audit", "--no-fund", "--ignore-scripts"}
-_UV_NOOPS = {"-q", "--quiet", "--isolated", "--no-progress", "--refresh", "-n", "--no-cache", "-U"}
-_UV_NOOPS |= {"--upgrade", "--offline", "--native-tls", "--system-certs", "--no-config"}
-# Options that take a value, each with its purpose, which is empty if the value is ignored.
-_NPM_VALUED = {"-p": "with", "--package": "with", "--prefix": "", "--loglevel": "", "--cache": ""}
-_UV_VALUED = {"--from": "from", "-w": "with", "--with": "with", "-p": "python"}
-_UV_VALUED |= {"--python": "python", "--cache-dir": "", "--color": ""}
-
-
-class UnpreparableError(ValueError):
-    """A command cannot be prepared. The message says which part of it is not understood."""
+_INDEX_NAME = re.compile(r"^[\w.-]+=", re.A)
 
 
 class PackageRequest(Struct, frozen=True):
@@ -61,6 +41,11 @@ class PackageRequest(Struct, frozen=True):
     program   Empty if the first package's manifest decides.
     consumed  How many of the command's arguments are for the manager, and not for the server.
     python    The version of Python that a uv command names, if it does.
+    options   The manager's other options and logins, by their names in options.py. A value may
+              refer to a granted variable or secret.
+    files     The content of the files that count, by the option or the name that they go by.
+    floats    Whether the bare command would look for a newer version at each start.
+    is_optional  Whether the server may well run without being prepared.
     """
 
     manager: Literal["npm", "uv"]
@@ -68,10 +53,39 @@ class PackageRequest(Struct, frozen=True):
     program: str
     consumed: int
     python: str = ""
+    options: Options = {}
+    files: dict[str, str] = {}
+    floats: bool = False
+    is_optional: bool = False
 
     @property
     def key(self) -> str:
-        return name_digest(json.dumps([self.manager, self.packages, self.program, self.python]))
+        """The name of its installation. Logins have no part in it."""
+        parts: list[object] = [self.manager, self.packages, self.program, self.python]
+        options = {name: values for name, values in self.options.items() if not is_login(name)}
+        if options or self.files:
+            parts += [options, self.files]
+        return name_digest(json.dumps(parts, sort_keys=True))
+
+    @property
+    def registries(self) -> list[str]:
+        """The URL of each registry or index that the server's entry names."""
+        return [
+            _INDEX_NAME.sub("", value)
+            for name, values in self.options.items()
+            if name in known.UV_SOURCES or known.NPM_REGISTRY.fullmatch(name)
+            for value in values
+        ]
+
+    @property
+    def repositories(self) -> dict[str, GitSource]:
+        """The packages that come from git, each with its source."""
+        find = specs.npm_git_source if self.manager == "npm" else specs.python_git_source
+        return {spec: source for spec in self.packages if (source := find(spec))}
+
+
+def is_login(option: str) -> bool:
+    return bool(known.NPM_LOGIN.fullmatch(option) or known.UV_LOGIN.fullmatch(option))
 
 
 def is_container(server: StdioServer) -> bool:
@@ -88,111 +102,125 @@ def describe_preparation(server: StdioServer | RemoteServer) -> str | None:
         request = read_command(server)
     except UnpreparableError as error:
         return f"can't be prepared: {error}"
-    return f"fetches {', '.join(request.packages)} with {request.manager}" if request else None
+    if not request:
+        return None
+    hosts = dict.fromkeys(specs.host_of(REFERENCE.sub("x", url)) for url in request.registries)
+    origin = f" from {', '.join(hosts)}" if hosts else ""
+    return f"fetches {', '.join(request.packages)} with {request.manager}{origin}"
 
 
-def read_command(server: StdioServer) -> PackageRequest | None:
-    """Parse an npx or uvx command, or raise UnpreparableError. Any other command gives None."""
+def read_command(server: StdioServer, granted: Mapping[str, str] = {}) -> PackageRequest | None:
+    """Parse an npx, bunx or uvx command, or raise UnpreparableError. Any other gives None.
+
+    `granted` are the variables that the user sets over the server's own.
+    """
+    env = {**server.env, **granted}
     match [server.command, *server.args]:
         case ["npx", *_]:
-            return _read_npm(server.args, start=0)
+            return _read_npm(server.args, 0, env)
         case ["npm", "exec" | "x", *_]:
-            return _read_npm(server.args, start=1)
+            return _read_npm(server.args, 1, env, reads_on=True)
+        # Whoever has bun may lack npm, with which its packages are fetched.
+        case ["bunx", *_]:
+            return replace(_read_npm(server.args, 0, env), is_optional=True)
+        case ["bun", "x", *_]:
+            return replace(_read_npm(server.args, 1, env), is_optional=True)
         case ["uvx", *_]:
-            return _read_uv(server.args, start=0)
+            return _read_uv(server.args, 0, env)
         case ["uv", "tool", "run", *_]:
-            return _read_uv(server.args, start=2)
+            return _read_uv(server.args, 2, env)
     return None
 
 
-def npm_dependency(spec: str) -> tuple[str, str]:
-    """Split an npm spec into a name and a version range, as in a package.json."""
-    match = _NPM_SPEC.fullmatch(spec) if len(spec) <= MAX_WORD else None
-    if not match or _ARCHIVE.search(spec):
-        raise _no_package(spec)
-    name, wanted = match.groups()
-    return name, wanted or "*"
+def checked_options(options: Options) -> Options:
+    """Refuse a value that is not of its option's kind. Of a setting's values, the last counts."""
+    checked = {}
+    for name, values in options.items():
+        is_npm_registry = bool(known.NPM_REGISTRY.fullmatch(name))
+        if is_npm_registry or name in ("default-index", "before") or is_login(name):
+            values = values[-1:]
+        for value in values:
+            if is_npm_registry or name in known.UV_SOURCES:
+                # One that begins with a reference can be checked only when that is filled in.
+                if not REFERENCE.match(url := _INDEX_NAME.sub("", value)):
+                    specs.check_url(REFERENCE.sub("0", url))
+            elif not (is_login(name) or name in known.UV_FILES or _PLAIN_VALUE.fullmatch(value)):
+                raise UnpreparableError(f"{value[:40]!r} is not a value of --{name}")
+        checked[name] = values
+    return checked
 
 
-def is_from_registry(wanted: str) -> bool:
-    return bool(_NPM_WANTED.fullmatch(wanted)) and not _ARCHIVE.search(wanted)
-
-
-def python_requirement(spec: str) -> tuple[str, str]:
-    """Return the name in a uvx spec, and the spec as a requirement that pip would take."""
-    match = _PYTHON_SPEC.fullmatch(spec.strip()) if len(spec) <= MAX_WORD else None
-    if not match or any(_ARCHIVE.search(part.strip()) for part in match.groups("")):
-        raise _no_package(spec)
-    name, extras, version, clauses, marker = match.groups("")
-    pin = f"=={version}" if version not in ("", "latest") else clauses
-    return name, name + extras + pin + marker
-
-
-def _read_npm(words: Sequence[str], start: int) -> PackageRequest:
-    options, index = _read_options(words, start, _NPM_NOOPS, _NPM_VALUED)
-    rest = words[index + 1 :]
-    # Unlike npx, `npm exec` goes on reading options until it meets `--`.
-    reads_on = start > 0 and words[index - 1] != "--"
-    has_separator = reads_on and "--" in rest[:1]
-    if reads_on and not has_separator and any(word.startswith("-") for word in rest):
-        raise UnpreparableError("`npm exec` needs `--` before the server's own options")
-    packages = options["with"] or [words[index]]
-    for spec in packages:
-        npm_dependency(spec)
-    program = _check_program(words[index]) if options["with"] else ""
-    consumed = index + 2 if has_separator else index + 1
-    return PackageRequest("npm", tuple(packages), program, consumed)
-
-
-def _read_uv(words: Sequence[str], start: int) -> PackageRequest:
-    options, index = _read_options(words, start, _UV_NOOPS, _UV_VALUED)
-    specs = [spec for value in options["with"] for spec in _SEPARATOR.split(value)]
-    if options["from"]:
-        program, specs = _check_program(words[index]), [options["from"][-1], *specs]
-    elif re.fullmatch(r"python[\d.@]*", words[index]):
-        if words[index] != "python" or not specs:
-            raise UnpreparableError("it runs Python itself, and names no package")
-        program = "python"
-    else:
-        program, _ = python_requirement(words[index])
-        specs = [words[index], *specs]
-    python = options["python"][-1] if options["python"] else ""
-    if python and not _PYTHON.fullmatch(python):
-        raise UnpreparableError(f"{python!r} is not a version of Python")
-    if len(specs) > MAX_PACKAGES:
-        raise UnpreparableError(f"it names over {MAX_PACKAGES} packages")
-    packages = tuple(requirement for _, requirement in map(python_requirement, specs))
-    return PackageRequest("uv", packages, program, consumed=index + 1, python=python)
-
-
-def _read_options(
-    words: Sequence[str], index: int, ignored: set[str], valued: dict[str, str]
-) -> tuple[dict[str, list[str]], int]:
-    """Return the values of the manager's options, by purpose, and the index of the next word."""
-    values: dict[str, list[str]] = {purpose: [] for purpose in valued.values()}
-    while index < len(words) and words[index].startswith("-"):
-        option, has_value, value = words[index].partition("=")
-        index += 1
-        if option == "--":
-            break
-        if option in valued:
-            values[valued[option]] += [value] if has_value else words[index : index + 1]
-            if not has_value:
-                index += 1
-        elif option not in ignored:
-            raise UnpreparableError(f"the option {option[:40]} is not one that plugsup follows")
-    if index >= len(words):
-        raise UnpreparableError("it names nothing to run")
-    if len(values["with"]) > MAX_PACKAGES or any(len(word) > MAX_WORD for word in words[:index]):
-        raise UnpreparableError("its options are too many or too long")
-    return values, index
-
-
-def _check_program(word: str) -> str:
+def check_program(word: str) -> str:
     if len(word) > MAX_WORD or not _PROGRAM.fullmatch(word):
         raise UnpreparableError(f"{word[:80]!r} is not the name of a program")
     return word
 
 
-def _no_package(spec: str) -> UnpreparableError:
-    return UnpreparableError(f"{spec[:80]!r} is not a package of a registry, by name and version")
+def split_packages(values: Sequence[str]) -> list[str]:
+    """The packages in the values of uv's `--with`."""
+    return [spec for value in values for spec in _SEPARATOR.split(value)]
+
+
+def _read_npm(
+    words: Sequence[str], start: int, env: Mapping[str, str], *, reads_on: bool = False
+) -> PackageRequest:
+    """With `reads_on`, options may follow the package until a `--`, as for `npm exec`."""
+    options, index = read_options(words, start, known.NPX)
+    rest = words[index + 1 :]
+    reads_on = reads_on and words[index - 1] != "--"
+    has_separator = reads_on and "--" in rest[:1]
+    if reads_on and not has_separator and any(word.startswith("-") for word in rest):
+        raise UnpreparableError("`npm exec` needs `--` before the server's own options")
+    named = options.pop("package", [])
+    packages = named or [words[index]]
+    if len(packages) > MAX_PACKAGES:
+        raise UnpreparableError(f"it names over {MAX_PACKAGES} packages")
+    if not any(map(specs.npm_git_source, packages)):
+        floats = any(_is_tag(wanted) for _, wanted in map(specs.npm_dependency, packages))
+    elif len(packages) == 1:
+        floats = not re.search("#[0-9a-f]{40}$", packages[0])
+    else:
+        raise UnpreparableError("a git repository must be its only package")
+    return PackageRequest(
+        "npm",
+        tuple(packages),
+        program=check_program(words[index]) if named else "",
+        consumed=index + 2 if has_separator else index + 1,
+        options=checked_options(known.npm_variable_options(env) | options),
+        floats=floats,
+    )
+
+
+def _is_tag(wanted: str) -> bool:
+    return wanted == "*" or wanted.isalpha()
+
+
+def _read_uv(words: Sequence[str], start: int, env: Mapping[str, str]) -> PackageRequest:
+    options, index = read_options(words, start, known.UVX)
+    options = known.uv_variable_options(env) | options
+    wanted, word = split_packages(options.pop("with", [])), words[index]
+    if origins := options.pop("from", []):
+        program, wanted = check_program(word), [origins[-1], *wanted]
+    elif re.fullmatch(r"python[\d.@]*", word):
+        if word != "python" or not (wanted or "with-requirements" in options):
+            raise UnpreparableError("it runs Python itself, and names no package")
+        program = "python"
+    elif specs.python_git_source(word):
+        program, wanted = "", [word, *wanted]
+    else:
+        program, _ = specs.python_requirement(word)
+        wanted = [word, *wanted]
+    if len(wanted) > MAX_PACKAGES:
+        raise UnpreparableError(f"it names over {MAX_PACKAGES} packages")
+    pythons = options.pop("python", [])
+    refreshes = [options.pop(name) for name in known.UV_REFRESHING if name in options]
+    is_moving = any(re.search(r"@latest$|git\+(?!.*@[0-9a-f]{40})", spec) for spec in wanted)
+    return PackageRequest(
+        "uv",
+        tuple(map(specs.python_package, wanted)),
+        program,
+        consumed=index + 1,
+        python=specs.check_python(pythons[-1]) if pythons else "",
+        options=checked_options(options),
+        floats=bool(refreshes) or is_moving,
+    )

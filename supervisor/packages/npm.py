@@ -8,11 +8,12 @@ from typing import Any
 
 from supervisor.launch import Job
 from supervisor.packages.cache import Installation, make_programs_executable
-from supervisor.packages.commands import PackageRequest, is_from_registry, npm_dependency
+from supervisor.packages.commands import PackageRequest
 from supervisor.packages.consent import ScriptConsent
 from supervisor.packages.job_runner import JobRunner, PreparationError, output_of
 from supervisor.packages.mirrors import npm_mirrors
 from supervisor.packages.resolver import read_manifest
+from supervisor.packages.specs import is_from_registry, npm_dependency
 from supervisor.settings import MIB
 
 LOCK_BYTES = 64 * MIB

@@ -98,6 +98,8 @@ class Preparation(Struct, frozen=True):
 
     def _install(self, request: PackageRequest, earlier: Installation | None) -> Installation:
         """Make a new installation. Refuses to drop the scripts or first start of `earlier`."""
+        if request.options or request.repositories:
+            raise PreparationError("plugsup does not follow its registry, repository or options")
         runner, tree = self.open_runner(), self.cache.new_tree(request.key)
         runner.on_progress(f"fetching {', '.join(request.packages)} with {request.manager}")
         install = npm.install if request.manager == "npm" else uv.install

@@ -14,7 +14,7 @@ from supervisor.bundle import Plugin, StdioServer
 from supervisor.launch import RefusedError, ResolvedServer
 from supervisor.launch.containment import is_within
 from supervisor.layout import HostPaths
-from supervisor.packages import commands
+from supervisor.packages import commands, specs
 from supervisor.packages.cache import PackageCache, take_copy
 from supervisor.packages.commands import PackageRequest, UnpreparableError
 from supervisor.settings import MIB, Grants
@@ -125,7 +125,7 @@ def ships_packages(root: str, request: PackageRequest) -> bool:
         return False
     if not request.program and os.path.lexists(f"{modules}/.bin/{request.packages[0]}"):
         return True
-    for name, wanted in map(commands.npm_dependency, request.packages):
+    for name, wanted in map(specs.npm_dependency, request.packages):
         file = os.path.realpath(os.path.join(modules, name, "package.json"))
         version = is_within(file, root) and read_manifest(file).get("version")
         if not version or wanted not in ("*", version):

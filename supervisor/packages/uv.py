@@ -16,10 +16,11 @@ from supervisor.launch import Job, JobResult
 from supervisor.launch.containment import is_within
 from supervisor.launch.folders import remove_tree
 from supervisor.packages.cache import Installation, make_programs_executable
-from supervisor.packages.commands import PackageRequest, UnpreparableError, python_requirement
+from supervisor.packages.commands import PackageRequest
 from supervisor.packages.consent import ScriptConsent
 from supervisor.packages.job_runner import JobRunner, PreparationError, output_of
 from supervisor.packages.mirrors import uv_mirrors
+from supervisor.packages.specs import UnpreparableError, python_requirement
 from supervisor.settings import MIB
 
 MAX_BUILDS = 20
