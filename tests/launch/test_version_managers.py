@@ -1,0 +1,284 @@
+"""A child gets the programs that the user's version managers and installers would give it."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from supervisor import open_kernel
+from supervisor.launch import RefusedError
+from supervisor.launch.toolchain import Toolchains, ViewBuilder
+from supervisor.launch.view import system_view
+from tests.launch.test_toolchain import CAN_READ, PUPPET
+from tests.support.workbench import need, write
+
+SYSTEM_PATH = "/usr/bin:/bin"
+SHELL = "import subprocess\ntext = subprocess.getoutput({!r})"
+# Run as a server, it becomes the puppet, and leaves its name in STARTED_BY.
+NODE = """#!/bin/sh
+. "{prefix}/lib/name"
+[ "$1" = --version ] && echo "$name" && exit
+STARTED_BY=$name exec /usr/bin/python3 "$PLUGIN_ROOT/puppet.py"
+"""
+WHICH = """#!/bin/sh
+[ "$1" = ls ] && echo '{missing}' && exit
+[ "$PWD $1" = "$HOME which" ] && [ -x "{folder}/$2" ] && echo "{folder}/$2" && exit
+echo "no version is set" >&2; exit 1
+"""
+
+
+def node_under(prefix, name="the user's"):
+    write(prefix / "lib/name", f'name="{name}"')
+    write(prefix / "etc/npmrc", "canary")
+    return write(prefix / "bin/node", NODE.format(prefix=prefix), 0o755)
+
+
+def link(path, target):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.symlink_to(target)
+    return path
+
+
+def manager_at(path, node, missing=None):
+    return write(path, WHICH.format(folder=node.parent, missing=json.dumps(missing or {})), 0o755)
+
+
+def mise(home):
+    data = home / ".local/share/mise"
+    node = node_under(data / "installs/node/22.1.0")
+    missing = {"node": [{"install_path": str(data / "installs/node/24")}]}
+    link(data / "shims/node", manager_at(home / ".local/bin/mise", node, missing))
+    return [data / "shims"], node
+
+
+def asdf(home):
+    node = node_under(home / ".asdf/installs/nodejs/22.1.0")
+    manager_at(home / "bin/asdf", node)
+    shim = '#!/usr/bin/env bash\n# asdf-plugin: nodejs 22.1.0\nexec asdf exec "node" "$@"'
+    write(home / ".asdf/shims/node", shim, 0o755)
+    return [home / ".asdf/shims", home / "bin"], node
+
+
+def volta(home):
+    node = node_under(home / ".volta/tools/image/node/22.1.0")
+    folder = manager_at(home / ".volta/bin/volta", node).parent
+    link(folder / "node", write(folder / "volta-shim", "", 0o755))
+    return [folder], node
+
+
+def fnm(home):
+    node = node_under(home / ".local/share/fnm/node-versions/v22.1.0/installation")
+    return [link(home / "run/fnm_multishells/1_2", node.parents[1]) / "bin"], node
+
+
+def homebrew(home):
+    prefix = home / ".linuxbrew"
+    node = node_under(prefix / "Cellar/node/22.1.0")
+    write(prefix / "Cellar/icu/1/lib/name", 'name="the user\'s"')
+    write(node, NODE.format(prefix=link(prefix / "opt/icu", "../Cellar/icu/1")), 0o755)
+    return [link(prefix / "bin/node", "../Cellar/node/22.1.0/bin/node").parent], node
+
+
+def nix(home):
+    """`etc/npmrc` beside this node is in another package, which is not in its closure."""
+    store = home / "nix/store"
+    (home / "nix/var/nix").mkdir(parents=True)
+    node_under(store / "bbb-icu")
+    node = write(store / "aaa-node/bin/node", NODE.format(prefix=store / "bbb-icu"), 0o755)
+    answer = f'#!/bin/sh\necho "{store}/bbb-icu"; echo "$3"'
+    write(home / "bin/nix-store", answer, 0o755)
+    link(store / "ccc-profile/bin/node", node)
+    profile = link(home / ".nix-profile", store / "ccc-profile")
+    return [profile / "bin", home / "bin"], node_under(store / "ddd-source")
+
+
+def on_path(monkeypatch, folders):
+    monkeypatch.setenv("PATH", ":".join([*map(str, folders), SYSTEM_PATH]))
+
+
+def toolchains_of(home, folders, controlled=()):
+    path = ":".join([*map(str, folders), SYSTEM_PATH])
+    return Toolchains({"HOME": str(home), "PATH": path}, list(map(str, controlled)))
+
+
+async def shell(kernel, line, plugin="p"):
+    return (await kernel.call_tool(f"{plugin}__run", {"code": SHELL.format(line)})).text
+
+
+@pytest.mark.parametrize("install", [mise, asdf, volta, fnm, homebrew, nix])
+async def test_the_users_node_runs_a_command_a_script_and_a_subprocess(
+    bench, tier, monkeypatch, install
+):
+    folders, node = install(bench.home)
+    on_path(monkeypatch, folders)
+    private = bench.home / ".linuxbrew" if install is homebrew else node.parents[1]
+    canaries = [str(write(private / "etc/npmrc", "canary"))]
+    by_name = bench.plugin("name", servers={"s": {"command": "node"}})
+    script = bench.plugin("script", servers={"s": {"command": "./run"}})
+    write(script / "run", "#!/usr/bin/env node", 0o755)
+    async with open_kernel(by_name, script, bench.plugin(), sandbox=tier) as kernel:
+        for plugin in ("name", "script"):
+            assert await shell(kernel, "echo $STARTED_BY", plugin) == "the user's"
+        assert await shell(kernel, "node --version") == "the user's"
+        assert (
+            await kernel.call_tool("p__run", {"code": CAN_READ.format(canaries)})
+        ).text == "[false]"
+
+
+@pytest.mark.parametrize("install", [mise, asdf, volta])
+def test_a_shim_with_no_program_is_refused_until_it_is_mended(tmp_path, install):
+    folders, node = install(tmp_path)
+    behind = node_under(tmp_path / "system").parent
+    toolchains = toolchains_of(tmp_path, [*folders, behind])
+    node.chmod(0o644)
+    with pytest.raises(RefusedError, match=f"no version is set.*cd ~ && {install.__name__} which"):
+        toolchains.require("node")
+    assert toolchains.find("node") is None
+    node.chmod(0o755)
+    assert toolchains.require("node") == str(node)
+
+
+async def test_a_subprocess_is_told_why_it_has_no_node(bench, tier, monkeypatch):
+    folders, node = asdf(bench.home)
+    node.unlink()
+    on_path(monkeypatch, folders)
+    async with open_kernel(bench.plugin(), sandbox=tier) as kernel:
+        assert "cd ~ && asdf which node" in await shell(kernel, "node --version")
+
+
+def test_a_shim_of_mise_passes_on_if_no_version_was_chosen(tmp_path):
+    folders, node = mise(tmp_path)
+    manager_at(tmp_path / ".local/bin/mise", node, missing={})
+    node.unlink()
+    behind = node_under(tmp_path / "system")
+    assert toolchains_of(tmp_path, [*folders, behind.parent]).require("node") == str(behind)
+
+
+def test_a_new_default_version_is_noticed(tmp_path):
+    folders, node = asdf(tmp_path)
+    toolchains = toolchains_of(tmp_path, folders)
+    assert toolchains.find("node") == str(node)
+    manager_at(tmp_path / "bin/asdf", newer := node_under(node.parents[2] / "24.0.0"))
+    assert toolchains.find("node") == str(node)
+    write(tmp_path / ".tool-versions", "nodejs 24.0.0")
+    assert toolchains.find("node") == str(newer)
+
+
+@pytest.mark.parametrize(
+    ("install", "manager", "controlled"),
+    [
+        (mise, ".local/bin/mise", ".config"),
+        (mise, ".local/bin/mise", ".config/mise/conf.d"),
+        (mise, ".local/bin/mise", ".tool-versions"),
+        (asdf, "bin/asdf", ".asdf/plugins/nodejs"),
+        (asdf, "bin/asdf", ".asdf/shims/node"),
+        (volta, ".volta/bin/volta", ".volta/tools/user"),
+    ],
+)
+def test_a_manager_is_not_run_if_a_plugin_controls_what_it_reads(
+    tmp_path, install, manager, controlled
+):
+    folders, _ = install(tmp_path)
+    canary = tmp_path / "canary"
+    write(tmp_path / manager, f'#!/bin/sh\n: > "{canary}"', 0o755)
+    with pytest.raises(RefusedError, match="a plugin controls"):
+        toolchains_of(tmp_path, folders, [tmp_path / controlled]).require("node")
+    assert not canary.exists()
+    toolchains_of(tmp_path, folders, [tmp_path / "project"]).find("node")
+    assert canary.exists()
+
+
+def test_a_tool_of_volta_keeps_the_node_that_installed_it(tmp_path):
+    [folder], _ = volta(tmp_path)
+    tools = tmp_path / ".volta/tools"
+    older = node_under(tools / "image/node/18.0.0")
+    tool = write(tools / "image/packages/tool/bin/tool", "#!/usr/bin/env node", 0o755)
+    write(tools / "user/bins/tool.json", json.dumps({"platform": {"node": "18.0.0"}}))
+    manager_at(folder / "volta", tool)
+    link(folder / "tool", folder / "volta-shim")
+    builder = ViewBuilder(toolchains_of(tmp_path, [folder]), system_view())
+    assert builder.follow_name("tool") == str(tool)
+    assert (builder.path[0], builder.view.shows(str(older))) == (str(older.parent), True)
+
+
+@pytest.mark.parametrize("prefix", [".nvm/versions/node/v18", "private"])
+async def test_a_servers_own_path_chooses_only_among_stored_versions(bench, monkeypatch, prefix):
+    on_path(monkeypatch, fnm(bench.home)[0])
+    node = node_under(bench.home / prefix, "its own")
+    entry = {"command": "node", "env": {"PATH": f"{node.parent}:{SYSTEM_PATH}"}}
+    async with open_kernel(bench.plugin(servers={"s": entry})) as kernel:
+        started_by = await shell(kernel, "echo $STARTED_BY")
+        can_read = await kernel.call_tool("p__run", {"code": CAN_READ.format([str(node)])})
+    expected = ("the user's", "[false]") if prefix == "private" else ("its own", "[true]")
+    assert (started_by, can_read.text) == expected
+
+
+def test_a_version_that_a_server_chose_is_not_replaced_when_it_is_gone(tmp_path):
+    builder = ViewBuilder(toolchains_of(tmp_path, []), system_view())
+    with pytest.raises(RefusedError, match="which is gone"):
+        builder.prefer(f"{tmp_path}/.nvm/versions/node/v18/bin:{SYSTEM_PATH}")
+
+
+@pytest.mark.parametrize(
+    "entry", [{"command": "python3", "args": ["-m", "served"]}, {"command": "tool"}]
+)
+async def test_what_pip_installed_for_the_user_is_found(bench, tier, monkeypatch, entry):
+    need(os.path.exists("/usr/bin/python3"), "there is no /usr/bin/python3")
+    local = bench.home / ".local"
+    asked = ["/usr/bin/python3", "-c", "import site; print(site.getusersitepackages())"]
+    site = subprocess.check_output(asked, env={"HOME": bench.home}, text=True).strip()
+    write(Path(site, "served.py"), PUPPET)
+    write(local / "bin/tool", "#!/usr/bin/python3\nimport served", 0o755)
+    canaries = [str(write(local / name, "canary")) for name in ("share/keyring", "lib/notes")]
+    on_path(monkeypatch, [local / "bin"])
+    async with open_kernel(bench.plugin(servers={"s": entry}), sandbox=tier) as kernel:
+        result = await kernel.call_tool("p__run", {"code": CAN_READ.format(canaries)})
+    assert result.text == "[false, false]"
+
+
+async def test_downloaded_browsers_are_in_the_childs_home_and_their_profiles_are_not(bench, tier):
+    browsers = "ms-playwright/chromium-1200/chrome", "puppeteer/chrome/linux-140.0/chrome"
+    for name in browsers:
+        write(bench.home / ".cache" / name, "#!/bin/sh\necho ran", 0o755)
+    cookies = write(bench.home / ".cache/ms-playwright/mcp-chromium-1a2b/Cookies", "canary")
+    line = " && ".join(
+        [*(f"~/.cache/{name}" for name in browsers), "mkdir ~/.cache/ms-playwright/own"]
+    )
+    async with open_kernel(bench.plugin(), sandbox=tier) as kernel:
+        assert await shell(kernel, line) == "ran\nran"
+        result = await kernel.call_tool("p__run", {"code": CAN_READ.format([str(cookies)])})
+    assert result.text == "[false]"
+
+
+def test_a_jdk_under_home_brings_its_settings_but_no_password(tmp_path):
+    jdk = tmp_path / ".sdkman/candidates/java/21"
+    write(jdk / "bin/java", "", 0o755)
+    files = ["lib/modules", "conf/security/java.security", "conf/management/jmxremote.password"]
+    paths = [str(write(jdk / name, "", 0o644)) for name in files]
+    builder = ViewBuilder(toolchains_of(tmp_path, [jdk / "bin"]), system_view())
+    builder.follow_name("java")
+    assert list(map(builder.view.shows, paths)) == [True, True, False]
+    assert builder.variables(str(tmp_path)) == {"JAVA_HOME": str(jdk)}
+
+
+@pytest.mark.parametrize("names_it", ["shebang", "link", "loader"])
+def test_a_plugin_cannot_name_a_package_of_nix_into_its_view(tmp_path, names_it):
+    folders, private = nix(tmp_path)
+    program = tmp_path / "plugin/run"
+    if names_it == "link":
+        link(program, private)
+    elif names_it == "shebang":
+        write(program, f"#!{private}", 0o755)
+    else:
+        need(shutil.which("cc"), "there is no C compiler")
+        source = write(program.with_suffix(".c"), "int main() {}")
+        subprocess.run(["cc", source, "-o", program, f"-Wl,--dynamic-linker={private}"], check=True)
+    builder = ViewBuilder(toolchains_of(tmp_path, folders, [program.parent]), system_view())
+    builder.follow(str(program), trusted=False)
+    assert not builder.view.shows(str(private))
+    builder = ViewBuilder(toolchains_of(tmp_path, [private.parent, *folders]), system_view())
+    builder.follow_name("node")
+    assert builder.view.shows(str(private))
