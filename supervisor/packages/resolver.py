@@ -61,7 +61,9 @@ class PackageResolver:
         self._is_unprepared = self._was_not_cached = False
         self._pending_advice: set[str] = set()
 
-    def resolve(self, server: StdioServer, paths: HostPaths, until: ExitStack) -> ResolvedServer:
+    def resolve(
+        self, server: StdioServer, paths: HostPaths, until: ExitStack, features: object = None
+    ) -> ResolvedServer:
         """Return what to launch for `server`, whose variables have been filled in.
 
         Blocks, and raises RefusedError. The folders that it names stay until `until` closes.
@@ -79,7 +81,13 @@ class PackageResolver:
             tree = cache.tree(request.key, record)
             command = os.path.join(tree, record.program)
             server = evolve(server, command=command, args=server.args[request.consumed :])
-            return ResolvedServer(server, packages=tree, runtime=record.runtime, copy=copy)
+            return ResolvedServer(
+                server,
+                packages=tree,
+                programs=os.path.dirname(command),
+                runtime=record.runtime,
+                copy=copy,
+            )
         if was_not_cached:
             raise RefusedError(self._remedy, rule="not-prepared", final=True)
         self._is_unprepared = bool(self._remedy)
@@ -89,7 +97,7 @@ class PackageResolver:
             server = evolve(server, env={**_OFFLINE, **server.env})
         elif request and not is_shipped:
             self._pending_advice.add(f"it downloads at launch, since {self._remedy}")
-        return ResolvedServer(server, copy=copy)
+        return ResolvedServer(server, copy=copy, is_private=self._wants_copy)
 
     def flush_advice(self) -> None:
         """Give the advice that has come up, each piece once."""
