@@ -148,6 +148,7 @@ def _show_grants(
     root: str, config: "Config", plugin: Plugin | None, changed: bool, as_json: bool
 ) -> None:
     """Print a plugin's grants, and what it still asks for if `plugin` is given."""
+    from supervisor.launch.advice import advise_on_grants
     from supervisor.store.grants import ARGUMENT_KEYS, LIST_KEYS, SWITCHES, list_grants
     from supervisor.store.requested import ungranted, unset_variables
 
@@ -170,6 +171,8 @@ def _show_grants(
         say(f"  asks for {describe_grant(key, entry)}")
     for name in variables:
         say(f"  needs a variable: --env {name}=VALUE")
+    for advice in advise_on_grants(settings, None, config.cli_name(root)):
+        say(f"  {advice}")
     if changed and settings.argument_secrets:
         say("`ps` shows a secret in the arguments to this machine's users.")
     if changed:

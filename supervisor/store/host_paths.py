@@ -7,6 +7,7 @@ from typing import TypeAlias
 from supervisor.connect.address import default_socket
 from supervisor.layout import HostPaths
 from supervisor.store.config import Config
+from supervisor.store.installed import GENERATED_PREFIX
 from supervisor.store.locations import (
     default_config_path,
     private_folders,
@@ -39,6 +40,11 @@ def find_host_paths(
         workspace=workspace,
         config_files=(config.file, default_config_path()),
         plugins=(*configured, *map(os.path.abspath, named)),
+        generated=tuple(
+            root
+            for root, plugin in config.installed.items()
+            if plugin.source.startswith(GENERATED_PREFIX)
+        ),
         write_grants=tuple(path for entry in entries for path in entry.write),
         # Agents trust whatever listens on the daemon's socket, also while there is no daemon.
         protected=(default_socket(), *unit_folders()),
