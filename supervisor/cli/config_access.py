@@ -14,8 +14,11 @@ if TYPE_CHECKING:
 
 def find_plugin_root(plugin: str, config: "Config") -> str:
     """The folder of a config entry, or else of an installed plugin, a path or a bundled plugin."""
-    from supervisor.store.bundled import bundled_names, bundled_root
+    from supervisor.store.bundled import bundled_root, find_bundled
 
+    bundled = find_bundled(plugin)
+    if bundled and (root := config.resolve_folder(plugin)) != plugin:
+        return root  # The user's own server, whichever has the entry of that name.
     if plugin in config.plugins and "/" not in plugin:
         return os.path.realpath(config.plugins[plugin].path or "")
     if (root := config.resolve_folder(plugin)) != plugin:
@@ -24,8 +27,8 @@ def find_plugin_root(plugin: str, config: "Config") -> str:
         raise click.ClickException(config.damaged[plugin])
     if os.path.isdir(plugin) or os.path.realpath(plugin) in config.key_by_root:
         return os.path.realpath(plugin)
-    if plugin in bundled_names():
-        return bundled_root(plugin)
+    if bundled:
+        return bundled_root(bundled)
     if plugin in config.uninstalled:
         raise click.ClickException(f"{plugin} is not installed, and its entry has no path")
     raise click.ClickException(f"{plugin} is neither an entry of {config.file} nor a folder")

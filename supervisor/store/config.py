@@ -19,7 +19,13 @@ from attrs import asdict, evolve, field, frozen
 from supervisor.bundle import DiskFileSystem, LoadLimits, Plugin, Rejection, load_agent_plugin
 from supervisor.layout import is_bundled
 from supervisor.settings import GatewaySettings, Limits, PluginSettings, RestartPolicy
-from supervisor.store.bundled import bundled_entry, bundled_names, expand_presets
+from supervisor.store.bundled import (
+    bundled_entry,
+    bundled_names,
+    expand_presets,
+    find_bundled,
+    long_name,
+)
 from supervisor.store.installed import InstalledPlugin, current_install, read_records
 from supervisor.store.locations import default_config_path
 from supervisor.store.normalizing import normalize_entry
@@ -104,8 +110,12 @@ class Config(_ConfigFile):
     def cli_name(self, root: str) -> str:
         """The arguments that name a plugin to `grant` and `trust`, quoted for a shell."""
         name = self.key_by_root.get(root, os.path.basename(root) if is_bundled(root) else "")
-        if root in self.installed and self.installed[root].name not in self.plugins:
-            name = self.installed[root].name
+        if root in self.installed:
+            own_name = self.installed[root].name
+            if own_name not in self.plugins or find_bundled(own_name):
+                name = own_name
+        elif is_bundled(root) and self.resolve_folder(name) != name:
+            name = long_name(name)
         words = [name if name[:1].isalnum() and "/" not in name else root]
         if self.file != default_config_path():
             words += ["--config", self.file]
@@ -156,8 +166,8 @@ def parse_config(text: str, file: str) -> Config:
                 sources[key] = entry.pop("source")
                 if "path" in entry or not isinstance(sources[key], str):
                     raise ValueError(f"plugins.{key}.source takes a string, in place of a path")
-            elif isinstance(entry, dict) and "path" not in entry and key in bundled_names():
-                entries[key] = bundled_entry(key, entry)
+            elif isinstance(entry, dict) and "path" not in entry and (name := find_bundled(key)):
+                entries[key] = bundled_entry(name, entry)
     parsed = structure(table, _ConfigFile)
     expand_presets(parsed.bundled)  # This refuses an unknown name.
     if parsed.limits.nesting > MAX_NESTING:

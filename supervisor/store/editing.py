@@ -22,6 +22,7 @@ from tomlkit.items import Array, InlineTable, Table
 
 from supervisor.durable import locked, write_atomically
 from supervisor.layout import HostPaths, is_bundled
+from supervisor.store.bundled import find_bundled, long_name
 from supervisor.store.config import FORMAT, Config, as_config_error, parse_config, unused_key
 from supervisor.store.grants import (
     ARGUMENT_KEYS,
@@ -145,9 +146,11 @@ def edit_plugin(file: str, root: str, name: str, edit: Edit) -> Config:
         if root not in config.key_by_root and HostPaths(real_state_path()).identity(root) != root:
             raise ValueError("the plugin was updated or removed meanwhile. Try again")
         taken = config.plugins | config.uninstalled
-        key = config.key_by_root.get(root) or unused_key(name, taken)
+        wanted = long_name(name) if is_bundled(root) and name in taken else name
+        key = config.key_by_root.get(root) or unused_key(wanted, taken)
         # A bundled plugin goes by its name alone, since plugsup itself may move.
-        return key, {} if is_bundled(root) and key == os.path.basename(root) else {"path": root}
+        is_by_name = is_bundled(root) and find_bundled(key) == os.path.basename(root)
+        return key, {} if is_by_name else {"path": root}
 
     return _rewrite(file, locate, edit)
 

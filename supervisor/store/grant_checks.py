@@ -36,9 +36,14 @@ def check_path_grants(grants: Iterable[Grant], plugin: Plugin | None, config: Co
                 raise RefusedError(f"{path} does not exist. Create it first")
 
 
+def is_way_out(socket: str) -> bool:
+    """Whether a socket's service is of a kind that runs commands for its clients."""
+    return bool(_RUNS_COMMANDS.search(socket) or _RUNS_COMMANDS.search(os.path.realpath(socket)))
+
+
 def socket_warning(path: str) -> str:
     """What the user should know before they let a plugin connect to this Unix socket."""
-    if _RUNS_COMMANDS.search(path) or _RUNS_COMMANDS.search(os.path.realpath(path)):
+    if is_way_out(path):
         return (
             f"{path} seems to be the socket of an engine, a bus or a desktop. That is a way out of"
             " the sandbox: through it, the plugin can run anything as you, or as root"
