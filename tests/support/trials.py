@@ -15,17 +15,25 @@ REAL_PROBE = Backend.probe
 
 
 @functools.cache
-def tier_error(tier):
-    """Why this host lacks the tier, by a real trial. None if it has it."""
+def _trial(tier):
+    """A real trial's error, and whether it taught the backend to do without something."""
     with tempfile.TemporaryDirectory() as state:
         launcher = Launcher(HostPaths(os.path.realpath(state)), {}, os.environ, print)
-        return trio.run(launcher.tiers.probe, tier)
+        backend = launcher.tiers.backends[tier]
+        before = repr(vars(backend))
+        return trio.run(launcher.tiers.probe, tier), repr(vars(backend)) != before
+
+
+def tier_error(tier):
+    """Why this host lacks the tier, by a real trial. None if it has it."""
+    error, _ = _trial(tier)
+    return error
 
 
 @functools.cache
 def proven_tiers():
-    """The tiers that passed a real trial, and the bubblewrap that they passed it with."""
-    tiers = {tier for tier in ("namespace", "landlock") if not tier_error(tier)}
+    """The tiers that passed a real trial at once, and the bubblewrap that they passed it with."""
+    tiers = {tier for tier in ("namespace", "landlock") if _trial(tier) == (None, False)}
     return tiers, shutil.which("bwrap")
 
 
