@@ -1,13 +1,12 @@
 """How installers lay out their programs: which folders a program needs besides its own file."""
 
-import glob
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from msgspec import Struct
 
-from supervisor.launch.view import JAVA_SETTINGS, FileView
+from supervisor.launch.view import JAVA_SETTINGS, FileView, matches
 
 _NIX_PACKAGE = re.compile(r"/(?:.*?/)??nix/store/[^/]+")
 # Where nix-store is, if it is not on PATH.
@@ -28,9 +27,9 @@ class RuntimeLayout(Struct, frozen=True):
     runtime: str | None = None
 
     def add(self, folder: str, view: FileView) -> None:
-        for path in _matches(folder, self.parts):
+        for path in matches(folder, self.parts):
             view.add(path)
-        for path in _matches(folder, self.settings):
+        for path in matches(folder, self.settings):
             view.add_settings(path)
 
 
@@ -68,11 +67,6 @@ _PLAYWRIGHT_BROWSERS = ("chromium*-[0-9]*", "firefox*-[0-9]*", "webkit*-[0-9]*",
 _PUPPETEER_BROWSERS = ("chrom*/linux*-*", "firefox/linux*-*")
 
 
-def _matches(folder: str, patterns: Iterable[str]) -> list[str]:
-    found = (name for pattern in patterns for name in glob.glob(pattern, root_dir=folder))
-    return [os.path.normpath(f"{folder}/{name}") for name in sorted(found)]
-
-
 def homebrew_of(folder: str) -> str | None:
     """The prefix of the Homebrew that a real folder of programs belongs to."""
     prefix, is_in_cellar, _ = folder.partition("/Cellar/")
@@ -84,9 +78,9 @@ def homebrew_of(folder: str) -> str | None:
 def add_homebrew(prefix: str, view: FileView) -> None:
     """Add all of its packages, since they load each other's libraries. Not their data in `var`."""
     view.add_prefix(prefix)
-    for path in _matches(prefix, _HOMEBREW_PARTS):
+    for path in matches(prefix, _HOMEBREW_PARTS):
         view.add(path)
-    for path in _matches(prefix, ["etc/php"]):
+    for path in matches(prefix, ["etc/php"]):
         view.add_settings(path)
 
 
@@ -105,7 +99,7 @@ def user_site_packages(python: str, user_base: str) -> list[str]:
     """Where `pip install --user` put the packages of the Python at this real path."""
     name = os.path.basename(python)
     version = name if re.fullmatch(r"python3\.\d+t?", name) else "python3.*"
-    return _matches(user_base, [f"lib/{version}/site-packages"])
+    return matches(user_base, [f"lib/{version}/site-packages"])
 
 
 def downloaded_browsers(environ: Mapping[str, str], home: str) -> dict[str, str]:
@@ -122,7 +116,7 @@ def downloaded_browsers(environ: Mapping[str, str], home: str) -> dict[str, str]
         (".cache/puppeteer", puppeteer, _PUPPETEER_BROWSERS),
     ):
         if os.path.isabs(folder) and os.path.isdir(folder):
-            for path in _matches(folder, patterns):
+            for path in matches(folder, patterns):
                 browsers[f"{name}/{os.path.relpath(path, folder)}"] = path
     return browsers
 

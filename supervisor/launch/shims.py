@@ -64,6 +64,7 @@ class ShimResolver:
         self, environ: Mapping[str, str], home: str, is_exposed: Callable[[str], bool]
     ) -> None:
         self._environ, self._home, self._is_exposed = environ, home, is_exposed
+        self._path = environ["PATH"].split(":")
         self._answers: dict[str, tuple[list[int | None], str | UnresolvedShim | None]] = {}
         self._asking = threading.Lock()
 
@@ -150,7 +151,10 @@ class ShimResolver:
             return f"{os.path.dirname(node)}/npm" if isinstance(node, str) else node
         if manager.name == "volta" and _volta_lacks_node(shim, program):
             return _names_no_program(manager, shim, "its default Node is not installed")
-        if self._is_exposed(program) or self._manager_of(program):
+        is_shim = self._manager_of(program) is not None
+        if is_shim and program != shim and os.path.dirname(program) in self._path:
+            return None  # Its "system" version is another manager's shim.
+        if is_shim or self._is_exposed(program):
             return _names_no_program(manager, shim, f"it names {program}")
         return program
 

@@ -8,7 +8,8 @@ import glob
 import os
 import re
 import stat
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 
 from msgspec import Struct
@@ -40,19 +41,16 @@ SYSTEM_PATTERNS = (
     *("/bin", "/sbin", "/lib", "/lib32", "/lib64"),
     *("/etc/ld.so.cache", "/etc/alternatives", "/etc/python3*", "/etc/mime.types"),
     *("/etc/localtime", "/etc/timezone", "/etc/os-release"),
-    *("/etc/passwd", "/etc/group", "/etc/hosts", "/etc/nsswitch.conf", "/usr/etc/nsswitch.conf"),
+    *("/etc/passwd", "/etc/group"),
     *_CERTIFICATES,
     *("/etc/fonts", "/var/cache/fontconfig"),
     *("/opt/google/chrome*", "/opt/microsoft/msedge*", "/opt/brave.com/brave*"),
     *("/usr/local/go", "/etc/dotnet/install_location*", "/var/lib/gems"),
 )
+# Each holds JAVA_SETTINGS: on Debian and Arch, and on Red Hat.
+_JAVA_FOLDERS = ("/etc/java*", "/etc/java/*/*/conf", "/etc/java/*/*/lib")
 # Settings that programs need, and to which an administrator may have added a secret.
 SETTINGS_PATTERNS = (
-    *(
-        f"{folder}/{part}"
-        for folder in ("/etc/java*", "/etc/java/*/*/conf", "/etc/java/*/*/lib")
-        for part in JAVA_SETTINGS
-    ),
     # PHP's command line on Debian, on Red Hat, on Arch, Alpine and SUSE, and built from source.
     *("/etc/php/*/cli", "/etc/php/*/mods-available", "/etc/php.ini", "/etc/php.d"),
     *("/etc/php*/php.ini", "/etc/php*/conf.d", "/etc/php*/cli", "/usr/local/etc/php"),
@@ -72,10 +70,16 @@ _SECRET_SETTING = re.compile(
 _UNCOMMENTED_LINE = re.compile(rb"\n[ \t]*([^\s;#].*)")
 MAX_SETTINGS_BYTES = 1024 * 1024
 
-# For a child that resolves names itself.
-RESOLVER_FILES = ("/etc/resolv.conf", "/etc/gai.conf", "/etc/services", "/etc/protocols")
+# For a child with any network.
+SERVICE_FILES = ("/etc/services", "/etc/protocols", "/usr/etc/services", "/usr/etc/protocols")
+# For a child with the host's network. Any other gets files that lead to plugsup's name server.
+RESOLVER_FILES = (
+    *("/etc/resolv.conf", "/etc/hosts", "/etc/nsswitch.conf", "/usr/etc/nsswitch.conf"),
+    *("/etc/gai.conf", *SERVICE_FILES),
+)
 
 MAX_SYMLINKS = 40
+_TICK_NS = 20_000_000
 
 
 def trace_symlinks(path: str) -> tuple[str, dict[str, str]]:
@@ -188,8 +192,12 @@ class SystemFiles:
             view, stamps = self._latest
             if all(changed_at(path) == stamp for path, stamp in stamps.items()):
                 return view.copy()
-        programs, settings = self._find(SYSTEM_PATTERNS), self._find(SETTINGS_PATTERNS)
-        watched = {f"{self._root}/etc", f"{self._root}/opt"}
+        programs = matches(self._root, SYSTEM_PATTERNS)
+        settings = matches(self._root, SETTINGS_PATTERNS)
+        java_folders = matches(self._root, _JAVA_FOLDERS)
+        for folder in java_folders:
+            settings += matches(folder, JAVA_SETTINGS)
+        watched = {f"{self._root}/etc", f"{self._root}/opt", *java_folders}
         watched.update(map(os.path.dirname, programs + settings), *map(_tree, settings))
         stamps = {path: changed_at(path) for path in watched}
         view = FileView()
@@ -197,12 +205,17 @@ class SystemFiles:
             view.add(path)
         for path in settings:
             view.add_settings(path)
-        self._latest = view, stamps
+        # A second change within one tick of the file system's clock would leave the same stamp.
+        now = time.time_ns()
+        is_settled = all(abs(now - stamp) > _TICK_NS for stamp in stamps.values() if stamp)
+        self._latest = (view, stamps) if is_settled else None
         return view.copy()
 
-    def _find(self, patterns: tuple[str, ...]) -> list[str]:
-        root = glob.escape(self._root)
-        return [path for pattern in patterns for path in sorted(glob.glob(root + pattern))]
+
+def matches(folder: str, patterns: Iterable[str]) -> list[str]:
+    """The paths below a folder that match any of the glob patterns, in their order."""
+    whole = (f"{glob.escape(folder)}/{pattern.lstrip('/')}" for pattern in patterns)
+    return [os.path.normpath(path) for pattern in whole for path in sorted(glob.glob(pattern))]
 
 
 def changed_at(path: str) -> int | None:
