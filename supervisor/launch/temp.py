@@ -4,8 +4,10 @@ So it is a folder on disk that has the same path outside the sandbox, and if it 
 outlasts the process by a day. All that is kept for one plugin fits in its `temp` quota.
 """
 
+import glob
 import os
 import stat
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -47,9 +49,22 @@ def short_name(folder: str) -> str:
     """The folder's path, or if that is too long for a socket in it, a new symlink to it."""
     if len(os.fsencode(folder)) <= MAX_PATH_BYTES:
         return folder
+    _remove_dead_links()
     link = folders.temp_link(folder)
     try:
         os.symlink(folder, link)
     except OSError:
         return folder
     return link
+
+
+def _remove_dead_links() -> None:
+    """Remove our old symlinks whose folders went in another way, as with a whole state folder."""
+    for link in glob.glob(folders.temp_link("?" * 8)):
+        with suppress(OSError):
+            status = os.lstat(link)
+            is_old = time.time() - status.st_mtime > folders.KEPT_SECONDS
+            is_ours = status.st_uid == os.geteuid()
+            is_dead = is_old and is_ours and not os.path.exists(link)
+            if is_dead and folders.temp_link(os.readlink(link)) == link:
+                os.unlink(link)

@@ -3,14 +3,17 @@
 import json
 import os
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 from supervisor import open_kernel
-from supervisor.launch import folders
+from supervisor.launch import RefusedError, folders, temp
 from supervisor.launch.advice import advise_on_home
-from supervisor.launch.temp import MAX_PATH_BYTES
+from supervisor.launch.containment import pin_exactly
+from supervisor.launch.grants import OpenedGrants
+from supervisor.launch.working_folder import pin_granted_cwd
 from supervisor.layout import HostPaths
 from supervisor.settings import Grants
 from tests.support.workbench import SUPPORT, run, write
@@ -142,7 +145,7 @@ LEAVE = "text = os.environ['TMPDIR'] + '/shot.png'; open(text, 'w').write('x' * 
 def test_a_file_in_tmpdir_is_there_for_the_client_after_the_server_has_gone(bench, tier, account):
     call = "call", "p__run", json.dumps({"code": LEAVE.format(3)})
     shot = Path(bench.run(*call, "--plugin", bench.plugin(), "--sandbox", tier).stdout.strip())
-    assert len(os.fsencode(shot.parent)) <= MAX_PATH_BYTES
+    assert len(os.fsencode(shot.parent)) <= temp.MAX_PATH_BYTES
     assert shot.read_text() == "xxx"
     folders.trim_kept_folders(HostPaths(str(bench.state)), str(bench.plugins / "p"), room=0)
     assert not os.path.lexists(shot.parent)
@@ -151,9 +154,24 @@ def test_a_file_in_tmpdir_is_there_for_the_client_after_the_server_has_gone(benc
 async def test_kept_files_go_when_they_are_over_the_quota_or_old(bench, monkeypatch):
     bench.plugin()
     bench.configure(p={"temp": "1M"})
+    monkeypatch.setattr(folders, "temp_link", lambda path: f"{bench.folder}/link-{Path(path).name}")
+    monkeypatch.setattr(temp, "MAX_PATH_BYTES", 0)
+    (dead := bench.folder / "link-12345678").symlink_to("/gone/temp/12345678")
     shots = [Path(await text(LEAVE.format(400_000))) for _ in range(3)]
     assert [shot.exists() for shot in shots] == [False, True, True]
+    assert dead.is_symlink()
     monkeypatch.setattr(folders, "KEPT_SECONDS", 0)
     await text("")
-    assert not any(os.path.lexists(shot.parent) for shot in shots)
+    assert list(bench.folder.glob("link-*")) == []
     assert [*(bench.state / "temp").iterdir(), *(bench.state / "kept").iterdir()] == []
+
+
+def test_a_cwd_must_lie_in_a_granted_folder(bench):
+    project = write(bench.folder / "project/src/file", "").parents[1]
+    (project / "out").symlink_to(bench.home)
+    granted = OpenedGrants(writable=(pin_exactly(str(project), fds := ExitStack()),))
+    with fds:
+        assert pin_granted_cwd(f"{project}/src", granted, fds).path == f"{project}/src"
+        for cwd in (f"{project}/out", f"{project}/..", str(bench.home)):
+            with pytest.raises(RefusedError, match="lies in no granted folder"):
+                pin_granted_cwd(cwd, granted, fds)
