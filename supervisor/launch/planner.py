@@ -96,7 +96,12 @@ class Planner:
         databases = [each for each in granted.writable if is_database(each.fd, each.path)]
         inherited |= builder.variables(own_home.path)
         inherited |= self._fill_home(own_home, builder, reachable, databases, context)
-        persistent = [data, own_home, copy] if copy else [data, own_home]
+        persistent = [data, own_home]
+        if target.is_private:
+            private = filter(None, (target.copy, target.packages))
+            persistent += [pin_exactly(path, fds) for path in private]
+        elif copy:
+            readable.append(copy)
         on_disk = server_temp_folder(self.paths, self.paths.identity(root.path), grants.temp)
         disk_temp = context.resources.enter_context(on_disk)
         writable = [*persistent, *granted.writable, pin_exactly(disk_temp, fds)]
@@ -106,7 +111,7 @@ class Planner:
 
         reserved = {"PLUGIN_ROOT": child_root.path, "PLUGIN_DATA": data.path}
         declared = {key: expand(value, reserved) for key, value in server.env.items()}
-        search_path = [os.path.dirname(program)] if target.packages else []
+        search_path = [target.programs] if target.programs else []
         chosen = declared | dict(grants.env)
         if "PATH" in chosen:  # npx and uvx put a package's programs before any PATH.
             chosen["PATH"] = ":".join([*search_path, builder.adapt_path(chosen["PATH"])])
@@ -249,9 +254,10 @@ def _find_program(
     command = target.server.command
     if target.packages:
         builder.follow_chosen(target.runtime)
-        builder.follow(command, trusted=False)
         builder.view.add(target.packages)
-        return command, None
+        if command.startswith("/"):
+            builder.follow(command, trusted=False)
+            return command, None
     if command.startswith("./"):
         pinned = pin_inside(child_root, command, f"command {command!r}", fds)
         if not stat.S_ISREG(os.fstat(pinned.fd).st_mode):
