@@ -116,9 +116,10 @@ def test_a_remote_servers_host_leaves_local_servers_with_no_network(bench, tier,
 
 
 @in_landlock
-def test_the_landlock_tier_lists_interfaces_and_lets_a_subprocess_detach(bench, tier):
+def test_the_landlock_tier_shows_interfaces_and_cores_and_fakes_setsid(bench, tier):
     client = bench.serve(bench.plugin(), "--sandbox", tier)
     assert "'lo'" in client.text("import socket; text = socket.if_nameindex()")
+    assert client.text("text = open('/sys/devices/system/cpu/online').read(1)") == "0"
     detach = "import subprocess; p = subprocess.Popen(['sleep', '9'], start_new_session=True)"
     assert client.text(f"{detach}; text = os.getpgid(p.pid) == os.getpgrp()") == "True"
 

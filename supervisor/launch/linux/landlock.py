@@ -22,6 +22,8 @@ WRITE_ACCESS = ~(
 )
 FILE_ACCESS = AccessFS.READ_FILE | AccessFS.WRITE_FILE | AccessFS.TRUNCATE | AccessFS.EXECUTE
 DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
+# Runtimes size their pools by these. Some stop if a file there exists and can't be read.
+CAPACITY_FOLDERS = ("/sys/fs/cgroup", "/sys/devices/system/cpu")
 
 
 def abi_version() -> int:
@@ -43,6 +45,9 @@ def full_ruleset(spec: LaunchSpec, abi: int, fds: ExitStack) -> int:
             allowed = access if is_folder else access & FILE_ACCESS
             ruleset.allow_path(f"/proc/self/fd/{pinned.fd}", allowed)
     ruleset.allow_path("/proc", AccessFS.READ_FILE | AccessFS.READ_DIR)
+    for folder in CAPACITY_FOLDERS:
+        with suppress(FileNotFoundError, PermissionError):
+            ruleset.allow_path(folder, AccessFS.READ_FILE)
     for device in DEVICES:
         with suppress(FileNotFoundError):
             ruleset.allow_path(device, AccessFS.READ_FILE | AccessFS.WRITE_FILE)
