@@ -18,7 +18,7 @@ from supervisor.launch.linux.journals import Journals
 from supervisor.launch.temp import server_temp_folder, short_name
 from supervisor.launch.toolchain import PYTHON, Toolchains, ViewBuilder
 from supervisor.launch.values import Job, LaunchSpec, PinnedPath, RefusedError, ResolvedServer
-from supervisor.launch.view import RESOLVER_FILES, FileView, system_view
+from supervisor.launch.view import RESOLVER_FILES, SERVICE_FILES, FileView, system_view
 from supervisor.layout import KIT_FOLDER, HostPaths, is_bundled
 from supervisor.settings import Grants
 
@@ -180,7 +180,10 @@ class Planner:
             variables |= upstream_variables(self.environ)
             for path in RESOLVER_FILES:
                 view.add(path)
-        elif not context.grants.hosts:
+        elif context.grants.hosts:
+            for path in SERVICE_FILES:
+                view.add(path)
+        else:
             return variables
         for key, value in certificate_variables(self.environ).items():
             paths = [path for path in value.split(":") if path.startswith("/")]
