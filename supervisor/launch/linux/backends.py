@@ -145,11 +145,15 @@ class NamespaceBackend(ConfiningBackend):
             raise RefusedError("bwrap is not on PATH")
         # bubblewrap loads the filter, so that its init process is under it too.
         filter_fd = memory_file(seccomp.compile_filter(self._filter_spec(spec)), fds)
-        arguments = bubblewrap.arguments(spec, filter_fd, as_root=_is_root(), lacks=self._lacks)
+        files = {path: memory_file(text, fds) for path, text in bubblewrap.own_files(spec).items()}
+        arguments = bubblewrap.arguments(
+            spec, filter_fd, files, as_root=_is_root(), lacks=self._lacks
+        )
         binds, by_path = list(bubblewrap.binds(spec).values()), BIND_FD in self._lacks
+        bind_fds = [] if by_path else [pinned.fd for pinned in binds]
         return Confinement(
             wrapper=(*self.programs, *arguments, "--"),
-            wrapper_fds=[filter_fd] if by_path else [filter_fd, *(pinned.fd for pinned in binds)],
+            wrapper_fds=[filter_fd, *files.values(), *bind_fds],
             unverified=binds if by_path else (),
             unsized=bubblewrap.tmpfs_sizes(spec) if SIZE in self._lacks else {},
             read_only_mounts=bubblewrap.DEVICES if _is_root() else (),

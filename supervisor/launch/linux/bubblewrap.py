@@ -1,8 +1,9 @@
 """Build bubblewrap's command line, for the namespace tier."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from supervisor.launch.containment import enclosing_folder
+from supervisor.launch.linux.network.resolver import RESOLVER_SETTINGS
 from supervisor.launch.values import LaunchSpec, PinnedPath
 
 SHARED_MEMORY_BYTES = 64 * 1024 * 1024
@@ -26,12 +27,29 @@ def binds(spec: LaunchSpec) -> dict[str, PinnedPath]:
     return mounts
 
 
+def own_files(spec: LaunchSpec) -> dict[str, bytes]:
+    """The files that plugsup writes for a child, by path, unless a grant shows it the host's."""
+    if spec.shares_network:
+        return {}
+    shown = {*binds(spec), *spec.links}
+    return {
+        path: text for path, text in RESOLVER_SETTINGS.items() if not enclosing_folder(path, shown)
+    }
+
+
 def arguments(
-    spec: LaunchSpec, seccomp_fd: int, *, as_root: bool, lacks: Collection[str]
+    spec: LaunchSpec,
+    seccomp_fd: int,
+    files: Mapping[str, int],
+    *,
+    as_root: bool,
+    lacks: Collection[str],
 ) -> list[str]:
     """Return the options that build the sandbox of `spec`, without those that bubblewrap `lacks`.
 
-    They hold no secret, and no variable or command of the plugin's. The shim receives those.
+    `files` has a descriptor for each of `own_files`.
+
+    The options hold no secret, and no variable or command of the plugin's. The shim gets those.
     """
     words = [
         *("--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts"),
@@ -53,6 +71,8 @@ def arguments(
         mounts[path] = [option, path] if BIND_FD in lacks else [f"{option}-fd", str(pinned.fd)]
     for path in sorted(mounts):
         words += [*mounts[path], path]
+    for path, fd in files.items():
+        words += ["--file", str(fd), path]
     mounted = {"/proc", "/dev", *mounts}
     for link, target in spec.links.items():
         if enclosing_folder(link, mounted) in (None, *spec.hidden):

@@ -16,6 +16,7 @@ from trio.socket import SocketType
 
 from supervisor.egress import proxy_variables
 from supervisor.launch.linux import notifications, seccomp
+from supervisor.launch.linux.network.sockets import SocketHelper
 from supervisor.launch.process import Process
 from supervisor.launch.toolchain import PYTHON
 from supervisor.launch.values import Features, LaunchSpec, PinnedPath, RefusedError
@@ -89,9 +90,10 @@ async def spawn(
             if not is_wrapped:
                 process.tether()
             channel, env = trio.socket.from_stdlib_socket(control), dict(spec.env)
+            helper = ours.enter_context(SocketHelper(PYTHON)) if egress else None
             sockets = await _receive_greeting(process, channel)
-            if egress:
-                process.serve_egress = egress.listen(sockets)
+            if egress and helper:
+                process.serve_egress = await egress.open(sockets, helper, process.resources)
                 _, proxy_port = sockets[-1].getsockname()
                 env = proxy_variables(proxy_port) | env
             if confinement.unsized:
