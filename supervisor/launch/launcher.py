@@ -41,7 +41,9 @@ _ONLY_REMOTE = (
 )
 
 # Finds a server's prepared packages. It blocks. The ExitStack is closed when the process has ended.
-ServerResolver: TypeAlias = Callable[[StdioServer, HostPaths, ExitStack], ResolvedServer]
+ServerResolver: TypeAlias = Callable[
+    [StdioServer, HostPaths, ExitStack, values.Features], ResolvedServer
+]
 # Makes an interceptor that only looks at the calls of a planned launch. It blocks.
 WatcherFactory: TypeAlias = Callable[[LaunchSpec, values.Features], Interceptor]
 
@@ -97,7 +99,7 @@ class Launcher:
             planner = self._planner_for(workspace)
             if planner.roots.get(plugin.name) != plugin.root:
                 raise RefusedError("the plugin was reloaded during the launch", final=True)
-            resolved = resolve(server, planner.paths, context.resources)
+            resolved = resolve(server, planner.paths, context.resources, context.features)
             spec = planner.plan_server(plugin.name, resolved, context)
             if context.grants.unix and context.features.confines:
                 checker = SocketChecker(planner.paths, planner.roots)

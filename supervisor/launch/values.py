@@ -19,6 +19,7 @@ class Features(Isolation, frozen=True, kw_only=True):
     confines       A child can reach only the files and the network that its `LaunchSpec` allows.
     hides_folders  A folder inside a readable one can be covered up.
     filters_hosts  A child's connections go through the egress proxy, so `hosts` can be granted.
+    guards_modes   A child cannot change the mode or the times of a file that it may only read.
     intercepts     The host lets plugsup answer a child's system calls, with `interceptors`.
     """
 
@@ -26,6 +27,7 @@ class Features(Isolation, frozen=True, kw_only=True):
     confines: bool = False
     hides_folders: bool = False
     filters_hosts: bool = False
+    guards_modes: bool = False
     intercepts: bool = False
 
 

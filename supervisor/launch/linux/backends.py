@@ -119,6 +119,7 @@ class NamespaceBackend(ConfiningBackend):
         confines=True,
         hides_folders=True,
         filters_hosts=True,
+        guards_modes=True,
         intercepts=True,
         has_tmpfs=True,
         has_user_namespace=True,
