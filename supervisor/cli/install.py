@@ -11,7 +11,7 @@ from supervisor.cli.config_access import audit_decision
 from supervisor.cli.errors import expected_errors
 from supervisor.cli.grant import grant
 from supervisor.cli.options import combine, config_option, flag, option
-from supervisor.cli.proposals import accepts_proposals, say_unstored_secrets
+from supervisor.cli.proposals import TRIAL_NOTICE, accepts_proposals, say_unstored_secrets
 from supervisor.cli.terminal import json_option, require_consent, say, say_json, say_table, warn
 from supervisor.cli.trial import trial_option, try_plugins
 
@@ -56,27 +56,21 @@ def install(
 
         from supervisor.install.source import parse_source
 
-        installer = _make_installer(**options)
+        tries = not (no_trial or options["no_prepare"])
+        installer = _make_installer(**options, tries=tries)
         wanted = replace(parse_source(source, ref, subdir), plugin=entry or "")
         choose = functools.partial(_choose_from_marketplace, as_json=options["as_json"])
         report = installer.install(wanted, choose)
     status = _print_outcome(report, options)
     report["trial"] = None
-    if not (no_trial or status or options["no_prepare"]) and _has_news(report, options):
-        report["trial"] = _try(report, options)
+    # The same files again go in without a question, so that alone is no consent to run them.
+    has_agreed = report["outcome"] != "unchanged" or options["yes"] or options["grants"]
+    if tries and has_agreed and not status:
+        name = report["name"]
+        report["trial"] = try_plugins([name], options["config"], options["as_json"])[name]
     if options["as_json"]:
         say_json(report)
     return status
-
-
-def _has_news(report: dict[str, Any], options: dict[str, Any]) -> bool:
-    """Whether the user has agreed to anything. Installing the same files again asks nothing."""
-    return bool(report["outcome"] != "unchanged" or options["yes"] or options["grants"])
-
-
-def _try(report: dict[str, Any], options: dict[str, Any]) -> list[dict[str, Any]]:
-    name = report["name"]
-    return try_plugins([name], options["config"], options["as_json"])[name]
 
 
 @click.command()
@@ -115,6 +109,7 @@ def _make_installer(
     max_size: str,
     timeout: float,
     grants: bool = False,
+    tries: bool = False,
 ) -> "Installer":
     from supervisor.cli.install_preview import show_preview
     from supervisor.cli.prepare import terminal_callbacks
@@ -125,6 +120,8 @@ def _make_installer(
     from supervisor.store.config import open_config
 
     def ask(question: str, report: dict[str, Any]) -> None:
+        if tries and report["servers"]:
+            say(TRIAL_NOTICE, err=as_json)
         try:
             require_consent(question, yes)
         except click.ClickException:

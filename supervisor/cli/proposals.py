@@ -8,6 +8,8 @@ import click
 from supervisor.cli.grant import warn_of_sockets
 from supervisor.cli.terminal import say
 
+TRIAL_NOTICE = "Each server is then started once, to see whether it works. --no-trial skips that."
+
 
 def profile_lines(profile: dict[str, Any]) -> list[tuple[str, str]]:
     """The label and the text of each line that shows a `ProfileOffer`, given as JSON."""

@@ -12,6 +12,7 @@ from supervisor.cli.grant import grant_options, parse_grants, warn_of_sockets
 from supervisor.cli.options import combine, config_option, flag, option, repeatable
 from supervisor.cli.prepare import terminal_callbacks
 from supervisor.cli.proposals import (
+    TRIAL_NOTICE,
     accepts_proposals,
     profile_lines,
     say_unstored_secrets,
@@ -153,6 +154,8 @@ def import_(
             say("Skipped {name} in {file}: {reason}".format_map(skipped), err=as_json)
         if plans and not options["dry_run"]:
             if options["rewrite"] or any(not plan.settings or plan.given for plan in plans):
+                if not options["no_trial"]:
+                    say(TRIAL_NOTICE, err=as_json)
                 also = ", and rewrite the clients' files" if options["rewrite"] else ""
                 require_consent(f"Install all of that{also}?", options["yes"])
             for plan in plans:

@@ -17,6 +17,7 @@ from supervisor.importer.client_node import with_own_node
 from supervisor.importer.launchers import RUNNERS, is_container_engine, program_of
 from supervisor.importer.values import FOLDER_PLACEHOLDER, BareServer, CannotImportError
 from supervisor.launch import RefusedError
+from supervisor.launch.containment import overlaps
 from supervisor.launch.toolchain import SHELLS, Toolchains, ViewBuilder
 from supervisor.launch.view import system_view
 from supervisor.packages import describe_preparation
@@ -34,12 +35,14 @@ class ResolvedCommand(Struct, frozen=True):
     """A server whose command can run in the sandbox.
 
     `starter` goes before its argv, if that cannot be the command itself. `code_paths` hold the code
-    that it runs, which it must be able to read. `cwd` is any other folder to work in.
+    that it runs, which it must be able to read. `work_folder` is its cwd, unless its code is there.
+    `cwd` is for its entry, if the starter does not go there.
     """
 
     server: BareServer
     starter: tuple[str, ...] = ()
     code_paths: tuple[str, ...] = ()
+    work_folder: str | None = None
     cwd: str | None = None
 
 
@@ -60,10 +63,12 @@ class CommandResolver:
         server = with_own_node(server, client_path, self._toolchains)
         if not FOLDER_PLACEHOLDER.match(server.cwd or ""):
             return self._resolve(server, takes_folders)
-        command = self._resolve(replace(server, project=server.cwd, cwd=None), takes_folders)
-        return replace(
-            command, server=replace(command.server, project=server.project), cwd=server.cwd
-        )
+        if ".." in (server.cwd or "").split("/"):
+            raise CannotImportError("its cwd may not lead out of the folder that it begins with")
+        cwd = os.path.normpath(server.cwd or "")
+        command = self._resolve(replace(server, project=cwd, cwd=None), takes_folders)
+        resolved = replace(command.server, project=server.project)
+        return replace(command, server=resolved, work_folder=cwd, cwd=cwd)
 
     def _resolve(self, server: BareServer, takes_folders: bool) -> ResolvedCommand:
         name, notes = program_of(server.argv[0]), list(server.notes)
@@ -87,10 +92,13 @@ class CommandResolver:
         if is_container_engine(name):
             return ResolvedCommand(_with_absolute_mounts(server, folder))
         if is_special:
-            return ResolvedCommand(_with_absolute_paths(server, folder, takes_folders), cwd=cwd)
+            return ResolvedCommand(
+                _with_absolute_paths(server, folder, takes_folders), work_folder=cwd, cwd=cwd
+            )
         if is_uv_run:
             return self._resolve_uv_run(server, folder)
-        if folder and (name in _NEEDS_CWD or _has_module(server.argv, folder)):
+        runs_from_folder = folder and (name in _NEEDS_CWD or _has_module(server.argv, folder))
+        if runs_from_folder:
             cwd = folder
         server = _with_absolute_paths(server, folder, takes_folders)
         scripts = _scripts(server.argv[1:])[:1]
@@ -106,11 +114,12 @@ class CommandResolver:
             code.append(program.partition("/")[0])
         elif command not in SHELLS:  # A shell's sandbox already has the PATH's runtimes.
             code += self._installation_paths(program)
-        if cwd:
+        has_code = runs_from_folder or any(overlaps(cwd or "/", path) for path in [program, *code])
+        if cwd and has_code:
             code.append(cwd)
         server = replace(server, argv=(program, *server.argv[1:]))
         starter = ("sh", "-c", 'cd "$0" && exec "$@"', cwd or ".")
-        return ResolvedCommand(server, starter, tuple(code))
+        return ResolvedCommand(server, starter, tuple(code), work_folder=None if has_code else cwd)
 
     def _find_program(self, word: str, folder: str | None, notes: list[str]) -> str:
         """Return a bare name if that means the same program, or else a path with few links."""

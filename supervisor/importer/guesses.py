@@ -103,15 +103,17 @@ def _workspace_grant(value: str, server: BareServer, is_output: bool, writes: bo
 
 
 def _path_guess(path: str, is_output: bool, writes: bool) -> GuessedGrant:
+    # The sandbox gives a granted database its journal. Only SQLite takes an empty file for one.
     is_database = _DATABASE_FILE.fullmatch(path) and not os.path.isdir(path)
-    if is_database:  # The sandbox gives a granted database its journal.
+    if is_database or (path.endswith(".duckdb") and os.path.isfile(path)):
         return GuessedGrant(Grant("write", path), "file")
     if writes or not is_output:
         return GuessedGrant(Grant("write" if writes else "read", path))
     if os.path.isdir(path) or not (os.path.splitext(path)[1] or os.path.isfile(path)):
         return GuessedGrant(Grant("write", path), "folder")
     # The server may replace this file by another, for which it needs the folder.
-    if (folder := Path(os.path.realpath(path)).parent) not in general_folders():
+    folder = Path(os.path.realpath(path)).parent
+    if folder not in general_folders() or path.endswith(".duckdb"):
         return GuessedGrant(Grant("write", str(folder)), "folder")
     return GuessedGrant(Grant("write", path), "file")
 

@@ -227,7 +227,7 @@ class ImportPlanner:
         server = StdioServer(SERVER_NAME, entry["command"], tuple(entry["args"]), env)
         if plan.wrapper.is_untrusted and (profile := named_profile(server, self.profiles.library)):
             return declined_offer(profile, "a project's file gets none. Use `plugsup add`")
-        given = [*given, *plan.given, *plan.wrapper.proposed]
+        given = [*given, *plan.given]
         return self.profiles.for_server(
             server, self._entry_of(plan.label) or PluginSettings(), given
         )

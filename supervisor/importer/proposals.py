@@ -17,6 +17,7 @@ from supervisor.launch.view import system_view
 from supervisor.settings import WORKSPACE
 from supervisor.store import Config, find_host_paths
 from supervisor.store.grants import Grant
+from supervisor.store.normalizing import normalize_grant
 
 MAX_PROPOSALS = 32
 
@@ -81,7 +82,7 @@ class GrantProposer:
         if server.is_untrusted and (reason := _reason_against_project(grant, server)):
             return reason
         if key == "hosts" or is_within(entry, WORKSPACE):
-            return None
+            return _reason_if_invalid(grant)
         is_there = os.path.isfile(entry) or os.path.isdir(entry) or key == "unix"
         if not (is_there or may_be_missing) or "${" in entry:
             return "there is no such file or folder"
@@ -102,8 +103,8 @@ class GrantProposer:
 def _wanted(command: ResolvedCommand, writes_arguments: bool) -> Iterator[GuessedGrant]:
     """All that a command seems to need, with real paths. A worktree brings its repository."""
     guesses = [GuessedGrant(Grant("read", path)) for path in command.code_paths]
-    if command.cwd:
-        guesses.append(GuessedGrant(Grant("write", command.cwd)))
+    if command.work_folder:
+        guesses.append(GuessedGrant(Grant("write", command.work_folder)))
     for guess in (*guesses, *guess_grants(command.server, writes_arguments)):
         key, entry = guess.grant.key, guess.grant.entry
         if key == "hosts" or is_within(entry, WORKSPACE):
@@ -123,6 +124,14 @@ def _reason_against_project(grant: Grant, server: BareServer) -> str | None:
     if not (grant.entry.startswith("/") and is_within(grant.entry, server.project or "")):
         return "it lies outside the project"
     return None if grant.key == "read" else f"a project's file gets no {grant.key} grant"
+
+
+def _reason_if_invalid(grant: Grant) -> str | None:
+    try:
+        normalize_grant(grant.key, grant.entry, "/")
+    except ValueError as error:
+        return str(error)
+    return None
 
 
 def _can_be_made(path: str) -> bool:
