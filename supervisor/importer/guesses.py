@@ -164,4 +164,7 @@ def _host_grants(url: str, is_checked: bool = False) -> Iterator[Grant]:
             for address in parts.netloc.rpartition("@")[2].split(","):
                 if (each := urlsplit(f"//{address}")).hostname:
                     host, port = format_host(parse_host(each.hostname)), each.port or default_port
+                    if parts.scheme.endswith("+srv"):
+                        # DNS names its servers, which must be in the same domain.
+                        host = "*." + host.partition(".")[2]
                     yield Grant("hosts", f"{host}:{port}" if port else host)

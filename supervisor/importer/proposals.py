@@ -102,22 +102,23 @@ class GrantProposer:
 
 def _wanted(command: ResolvedCommand, writes_arguments: bool) -> Iterator[GuessedGrant]:
     """All that a command seems to need, with real paths. A worktree brings its repository."""
-    guesses = [GuessedGrant(Grant("read", path)) for path in command.code_paths]
-    if command.work_folder:
-        guesses.append(GuessedGrant(Grant("write", command.work_folder)))
-    for guess in (*guesses, *guess_grants(command.server, writes_arguments)):
+    code = [GuessedGrant(Grant("read", path)) for path in command.code_paths]
+    work = [GuessedGrant(Grant("write", command.work_folder))] if command.work_folder else []
+    for guess in (*code, *work, *guess_grants(command.server, writes_arguments)):
         key, entry = guess.grant.key, guess.grant.entry
         if key == "hosts" or is_within(entry, WORKSPACE):
             yield guess
         elif entry.startswith("/"):  # What begins with ${PLUGIN_DATA} needs no grant.
             yield GuessedGrant(Grant(key, os.path.realpath(entry)), guess.create)
-            if key != "unix" and (git_folder := git_folder_of(entry)):
+            if guess not in code and (git_folder := git_folder_of(entry)):
                 yield GuessedGrant(Grant(key, git_folder))
 
 
 def _reason_against_project(grant: Grant, server: BareServer) -> str | None:
     """Why a project's file, which a stranger may have written, does not get this grant."""
     if grant.key == "hosts":
+        if "*" in grant.entry:
+            return "a project's file gets no whole domain"
         # An address or `localhost` opens this machine or its network, which no name does.
         is_address = re.match(r"\[|[\d.]+(:|$)|([\w.-]*\.)?localhost(:|$)", grant.entry)
         return "a project's file gets no IP address or localhost" if is_address else None

@@ -14,7 +14,7 @@ from pathlib import Path
 from attrs import evolve
 
 from supervisor.bundle import Plugin, StdioServer
-from supervisor.install.profiles import Profile, ProfileLibrary
+from supervisor.install.profiles import Profile, ProfileLibrary, normal_name
 from supervisor.packages import commands
 from supervisor.packages.commands import UnpreparableError
 from supervisor.settings import WORKSPACE
@@ -55,6 +55,10 @@ def command_obstacle(server: StdioServer, variables: Iterable[str], profile: Pro
     for words in filter(None, (need.runner_args for need in profile.needs)):
         if (start := find_words(words, args)) is not None:
             args = args[:start] + args[start + len(words) :]
+    request = commands.read_command(server)
+    programs = "", profile.package.rpartition("/")[2], *profile.programs
+    if request and normal_name(request.program) not in map(normal_name, programs):
+        return f"{request.program} is not among its `programs`"
     if not _runs_only_its_package(evolve(server, args=args)):
         return "the command runs other code than that package from its registry"
     return None

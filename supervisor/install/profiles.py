@@ -84,7 +84,7 @@ class ProfileNeed(Struct, frozen=True, forbid_unknown_fields=True):
 class Profile(Struct, frozen=True, forbid_unknown_fields=True):
     """The content of one profile, and its `file`.
 
-    programs          Names under which the server is also found on the PATH.
+    programs          The names of its program, other than the package's.
     writes_arguments  It writes to every path among its arguments.
     option_variables  For an option that takes a credential, the variable that it also reads.
     harmless          The arguments and variables that a plugin may set, and still get the profile.
@@ -175,5 +175,8 @@ def _check_need(need: ProfileNeed) -> None:
 
 
 def _key(registry: str, package: str) -> tuple[str, str]:
-    """PyPI ignores case, and takes any run of "-", "_" and "." for the same."""
-    return registry, re.sub(r"[-_.]+", "-", package).lower() if registry == "pypi" else package
+    return registry, normal_name(package) if registry == "pypi" else package
+
+
+def normal_name(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()

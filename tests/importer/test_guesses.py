@@ -55,6 +55,7 @@ def test_a_host_gets_the_port_that_goes_with_it(user):
     assert proposed(user, "--host", "db.example", "--port=7") == [("hosts", "db.example:7")]
     hosts = [("hosts", "a.example:27017"), ("hosts", "b.example:2")]
     assert proposed(user, "mongodb://me:a-password@a.example,b.example:2/shop") == hosts
+    assert proposed(user, "mongodb+srv://a.b.example/shop") == [("hosts", "*.b.example:27017")]
 
 
 def test_a_file_to_write_gets_the_narrowest_grant_that_works(user):
@@ -96,6 +97,6 @@ def test_the_workspace_and_a_working_folder_bring_their_grants(user):
     ]
     script = write(user.docs / "server.py", "")
     wrapper = user.wrapped(**command(["python3", script], cwd=user.docs))
-    assert pairs(wrapper.proposed) == [("read", str(user.docs))]
+    assert [grant.key for grant in wrapper.proposed if grant.entry == str(user.docs)] == ["read"]
     shown = user.bench.manage("add", "a", "--dry-run", "--", "cat", "${WORKSPACE}/docs").stdout
     assert "read ${WORKSPACE}/docs" in shown
