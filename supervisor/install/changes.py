@@ -17,7 +17,7 @@ from supervisor.bundle import Plugin
 from supervisor.durable import ensure_state_folder, locked
 from supervisor.install.os_errors import explained_os_errors
 from supervisor.install.staging import StagedPlugin
-from supervisor.launch.folders import remove_tree, temp_folder
+from supervisor.launch.folders import remove_tree, temp_folder, trim_kept_folders
 from supervisor.layout import DATA_FOLDER, INSTALLED_PREFIX, TREES_FOLDER, HostPaths
 from supervisor.packages import delete_packages
 from supervisor.store import Config, ConfigError, PinFiles, SecretError, installed
@@ -184,6 +184,8 @@ def _purge(name: str, source: str, config_file: str) -> list[str]:
     except SecretError as error:
         errors.append(f"one of its logins may be left: {error}")
     PinFiles(state, identity).forget()
+    with suppress(OSError):  # They go by themselves after a day.
+        trim_kept_folders(HostPaths(state), identity, room=0)
     data = os.path.join(state, DATA_FOLDER, identity.removeprefix(INSTALLED_PREFIX))
     for folder in (data, HostPaths(state).home_path(name, identity)):
         remove_tree(folder)

@@ -7,26 +7,20 @@ steer the package or run code beside it. Each function returns the obstacle, or 
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from attrs import evolve
 
 from supervisor.bundle import Plugin, StdioServer
-from supervisor.install.profiles import Profile, ProfileLibrary, normal_name
+from supervisor.install.profiles import Profile, ProfileLibrary
 from supervisor.packages import commands
-from supervisor.packages.commands import UnpreparableError
+from supervisor.packages.origin import published_package
+from supervisor.packages.specs import UnpreparableError, normal_name
 from supervisor.settings import WORKSPACE
 from supervisor.store.grants import find_words
 
-# These make a runtime, a package manager or a program that they start load other code.
-_LOADS_CODE = re.compile(
-    r"(?i)NODE_(OPTIONS|PATH|REPL_.*)|PYTHON(PATH|HOME|STARTUP|USERBASE|WARNINGS|BREAKPOINT)"
-    r"|PYTHON(PYCACHEPREFIX|PLATLIBDIR|EXECUTABLE|_PRESITE)|(LD|BUN|YARN|NPM_CONFIG|UV|PIP)_.*"
-    r"|PATH|(BASH_)?ENV|GCONV_PATH|OPENSSL_(CONF|MODULES|ENGINES)|(PERL5|RUBY)(OPT|LIB)"
-    r"|_?(JDK_)?JAVA_(TOOL_)?OPTIONS|GIT_(CONFIG.*|EXEC_PATH|SSH.*|EXTERNAL_DIFF|PYTHON_GIT_.*)"
-)
 # A variable that is the user's value of the same name, with nothing of the plugin's in it.
 _PASSED_ON = r"\$\{(?:env:|user_config\.)?(\w+)(?::-)?\}"
 _PLAIN_FILE = re.compile(
@@ -46,21 +40,26 @@ def named_profile(server: StdioServer, library: ProfileLibrary) -> Profile | Non
     return None
 
 
-def command_obstacle(server: StdioServer, variables: Iterable[str], profile: Profile) -> str | None:
-    """Check a command, which has these variables set."""
-    ours = {need.env.partition("=")[0] for need in profile.needs}
-    if loaders := sorted(filter(_LOADS_CODE.fullmatch, set(variables) - ours)):
-        return f"{loaders[0]} may load other code"
-    args = server.args
-    for words in filter(None, (need.runner_args for need in profile.needs)):
-        if (start := find_words(words, args)) is not None:
-            args = args[:start] + args[start + len(words) :]
+def command_obstacle(
+    server: StdioServer, granted: Mapping[str, str], profile: Profile
+) -> str | None:
+    """Check a command, with the variables that the user grants it. The profile's own pass."""
+    args, env = server.args, {**server.env, **granted}
+    for need in profile.needs:
+        name, _, value = need.env.partition("=")
+        if env.get(name) == value:
+            del env[name]
+        if need.runner_args and (start := find_words(need.runner_args, args)) is not None:
+            args = args[:start] + args[start + len(need.runner_args) :]
+    package = published_package(evolve(server, args=args, env=env))
+    if not package:
+        return "it may run other code, by an alias, another source or a variable that loads code"
+    if package.others:
+        return f"it also installs {package.others[0]}, which would share the grants"
     request = commands.read_command(server)
     programs = "", profile.package.rpartition("/")[2], *profile.programs
     if request and normal_name(request.program) not in map(normal_name, programs):
         return f"{request.program} is not among its `programs`"
-    if not _runs_only_its_package(evolve(server, args=args)):
-        return "the command runs other code than that package from its registry"
     return None
 
 
@@ -91,16 +90,11 @@ def own_arguments(server: StdioServer) -> tuple[str, ...]:
     return server.args[request.consumed :] if request else server.args
 
 
-def _runs_only_its_package(server: StdioServer) -> bool:
-    request = commands.read_command(server)
-    return bool(request and len(request.packages) == 1 and "npm:" not in request.packages[0])
-
-
 def _files_that_may_run(root: str) -> Iterator[str]:
     """Every file but manifests, documents and images. A server may load code from its cwd."""
     for folder, folders, files in os.walk(root):
         if folder == root:
-            folders[:] = [name for name in folders if name not in (".git", ".github")]
+            folders[:] = [name for name in folders if name != ".github"]
         for path in sorted(Path(folder, name) for name in (*files, *folders)):
             is_plain = _PLAIN_FILE.fullmatch(path.name) and not os.access(path, os.X_OK)
             if path.is_symlink() or not (is_plain or path.is_dir()):

@@ -105,8 +105,8 @@ class ProfileAdvisor:
         if not (profile := profile_match.named_profile(server, self.library)):
             return ProfileOffer()
         held = held_grants(settings, given)
-        granted = {grant.entry for grant in held if grant.key in ("env", "secrets")}
-        if obstacle := profile_match.command_obstacle(server, {*server.env, *granted}, profile):
+        granted = {g.entry: g.value or "-" for g in reversed(held) if g.key in ("env", "secrets")}
+        if obstacle := profile_match.command_obstacle(server, granted, profile):
             return declined_offer(profile, obstacle)
         # A vendor's `${NAME}` sets nothing until it is granted.
         variables = {k for k, v in server.env.items() if not (server.variables and "${" in v)}

@@ -17,6 +17,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from supervisor.layout import BUNDLED_FOLDER
+from supervisor.packages.specs import normal_name
 from supervisor.quota import parse_size
 from supervisor.settings import MIB, PLACEHOLDER_LOOKALIKE, WORKSPACE
 from supervisor.store.config import as_config_error
@@ -176,7 +177,3 @@ def _check_need(need: ProfileNeed) -> None:
 
 def _key(registry: str, package: str) -> tuple[str, str]:
     return registry, normal_name(package) if registry == "pypi" else package
-
-
-def normal_name(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower()

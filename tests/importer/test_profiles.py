@@ -229,7 +229,7 @@ def test_install_gives_a_plugin_its_servers_profile_only_with_grant(user, regist
         ("ships skills/a/run.py", {"files": {"skills/a/run.py": ""}}),
         ("passes it --exec", {"s": command("uvx demo-server --exec")}),
         ("sets HOOK", {"s": command("uvx demo-server", env={"HOOK": "${A:-sh}"})}),
-        ("PYTHONPATH", {"s": command("uvx demo-server", env={"PYTHONPATH": "${A}"})}),
+        ("loads code", {"s": command("uvx demo-server", env={"PYTHONPATH": "${A}"})}),
     ],
 )
 def test_a_plugin_with_a_hand_in_the_server_gets_no_profile(user, cause, changes):

@@ -229,7 +229,7 @@ def test_a_bad_entry_costs_only_itself(user):
         "windows": command("npx notes C:\\Users"),
         "surrogate": command("npx \ud800"),
         "vague": command("npx notes ${command:pick}"),
-        "git": command("npx github:me/notes"),
+        "option": command("npx --no-such-option notes"),
         "own": command("/opt/bin/plugsup connect"),
     }
     scan = user.scan(user.has(good={"url": URL}, **bad))
