@@ -29,6 +29,7 @@ from supervisor.install.profile_offer import (
     held_grants,
     is_covered,
 )
+from supervisor.layout import is_bundled
 from supervisor.settings import PluginSettings, ToolRules, secrets_named_in_text
 from supervisor.store import Config, SecretError, SecretStore
 from supervisor.store.bundled import bundled_names
@@ -157,8 +158,12 @@ class ImportPlanner:
                 own_secrets = _secrets_used_by(plan.settings or PluginSettings())
                 if name not in planned and own_secrets >= set(plan.secrets_of("moved")):
                     return self._add(plan)
-        taken = {*planned, *config.plugins, *config.damaged, *self._installed, *bundled_names()}
-        taken |= {os.path.basename(root) for root in config.key_by_root}
+        taken = {*planned, *config.damaged, *self._installed}
+        for root, key in config.key_by_root.items():
+            if not is_bundled(root):
+                taken |= {key, os.path.basename(root)}
+        if wrapper.is_untrusted:
+            taken.update(bundled_names())
         # An entry that waits for a plugin of its name has grants that were meant for another.
         taken |= config.uninstalled.keys() - config.sources.keys()
         name = next(name for name in _numbered(plugin_name(wrapper.name)) if name not in taken)

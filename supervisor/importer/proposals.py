@@ -16,6 +16,7 @@ from supervisor.launch.repositories import git_folder_of
 from supervisor.launch.view import system_view
 from supervisor.settings import WORKSPACE
 from supervisor.store import Config, find_host_paths
+from supervisor.store.grant_checks import is_way_out
 from supervisor.store.grants import Grant
 from supervisor.store.normalizing import normalize_grant
 
@@ -83,6 +84,8 @@ class GrantProposer:
             return reason
         if key == "hosts" or is_within(entry, WORKSPACE):
             return _reason_if_invalid(grant)
+        if key == "unix" and is_way_out(entry):
+            return "it seems to be an engine's or a bus's socket, which is a way out of the sandbox"
         is_there = os.path.isfile(entry) or os.path.isdir(entry) or key == "unix"
         if not (is_there or may_be_missing) or "${" in entry:
             return "there is no such file or folder"

@@ -18,13 +18,19 @@ from supervisor.durable import ensure_state_folder, locked
 from supervisor.install.os_errors import explained_os_errors
 from supervisor.install.staging import StagedPlugin
 from supervisor.launch.folders import remove_tree, temp_folder, trim_kept_folders
-from supervisor.layout import DATA_FOLDER, INSTALLED_PREFIX, TREES_FOLDER, HostPaths
+from supervisor.layout import DATA_FOLDER, INSTALLED_PREFIX, TREES_FOLDER, HostPaths, is_bundled
 from supervisor.packages import delete_packages
 from supervisor.store import Config, ConfigError, PinFiles, SecretError, installed
-from supervisor.store.bundled import bundled_names
+from supervisor.store.bundled import find_bundled
 from supervisor.store.config import open_config
 from supervisor.store.editing import drop_entry
-from supervisor.store.installed import InstalledPlugin, InstallError, InstallRecord, real_state_path
+from supervisor.store.installed import (
+    GENERATED_PREFIX,
+    InstalledPlugin,
+    InstallError,
+    InstallRecord,
+    real_state_path,
+)
 from supervisor.store.integrity import LISTING_FILE, TreeVerifier
 from supervisor.store.logins import LoginStore
 
@@ -35,8 +41,8 @@ def find_installed(name: str) -> InstalledPlugin | None:
 
 def check_name_free(name: str, source: str, config: Config) -> None:
     """Raise unless this source may be installed under this name."""
-    if name in bundled_names():
-        raise InstallError(f"{name} is the name of a bundled plugin, which no other may take")
+    if find_bundled(name) and not source.startswith(GENERATED_PREFIX):
+        raise InstallError(f"{name} is the name of a bundled plugin, which only `add` may take")
     installed.read_record(name)  # Raises for a damaged record, which may be a newer plugsup's.
     records, _ = installed.read_records()
     for other in filter(None, map(installed.current_install, records.values())):
@@ -46,7 +52,7 @@ def check_name_free(name: str, source: str, config: Config) -> None:
                 message += f", which now calls itself {name}"
             raise InstallError(f"{message}. To replace it, run `plugsup remove {other.name}` first")
     for root, key in config.key_by_root.items():
-        if root not in config.installed:
+        if root not in config.installed and not is_bundled(root):
             plugin = config.load_plugin(root)
             if key == name or (isinstance(plugin, Plugin) and plugin.name == name):
                 message = f"the plugin at {root} has the name {name}"
@@ -100,7 +106,7 @@ def uninstall(name: str, purge: bool, config: Config) -> list[str]:
     if root in config.installed and config.settings_for(root).gate:
         remedy = f"First run `plugsup revoke {config.cli_name(root)} --gate`"
         raise InstallError(f"{name} is a gate: without it, every call is refused. {remedy}")
-    if root not in config.installed and name in config.plugins:
+    if root not in config.installed and name in config.plugins and not installed.read_record(name):
         remedy = f"Take [plugins.{name}] out of {config.file}"
         raise InstallError(f"{name} is configured, and not installed. {remedy}")
     with _install_lock():

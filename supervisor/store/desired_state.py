@@ -24,10 +24,10 @@ from supervisor.kernel import ChildOptions, ConfiguredPlugin, DesiredState
 from supervisor.launch import RefusedError
 from supervisor.layout import HostPaths, is_bundled
 from supervisor.settings import Limits, PluginSettings, Sandbox
-from supervisor.store.bundled import bundled_root, expand_presets
+from supervisor.store.bundled import bundled_root, expand_presets, long_name
 from supervisor.store.config import Config, ConfigError, load_config
 from supervisor.store.host_paths import find_host_paths
-from supervisor.store.installed import real_state_path
+from supervisor.store.installed import GENERATED_PREFIX, real_state_path
 from supervisor.store.integrity import TreeVerifier, VerifiedFileSystem
 from supervisor.store.list_cache import ListCache, fingerprint_of
 from supervisor.store.logins import LoginStore
@@ -76,10 +76,15 @@ def read_desired_state(
     gates = [root for root, entry in config.settings_by_root.items() if entry.gate]
     plugins: dict[str, ConfiguredPlugin] = {}
     rejected: dict[str, Diagnostic] = {}
-    for root in _roots_to_load(options, config, folders, gates):
+    roots = _roots_to_load(options, config, folders, gates)
+    installed = [config.installed[root] for root in roots if root in config.installed]
+    added = {each.name for each in installed if each.source.startswith(GENERATED_PREFIX)}
+    for root in roots:
         # This comes first, since it also keeps an update from deleting the tree.
         verifier = TreeVerifier(config.installed[root]) if root in config.installed else None
         plugin = load_verified(root, config)
+        if isinstance(plugin, Plugin) and is_bundled(root) and plugin.name in added:
+            plugin = evolve(plugin, manifest=evolve(plugin.manifest, name=long_name(plugin.name)))
         if isinstance(plugin, Rejection):
             rejected[root] = Diagnostic(plugin.section, plugin.rule, plugin.origin, plugin.message)
         elif plugin.name in plugins:

@@ -191,7 +191,6 @@ def test_add_takes_a_url_and_refuses_what_it_cannot_do_safely(user):
         (["a", "--", "docker", "run", "image"], 1, "--sandbox none"),
         (["a", "--write", user.home, "--", "npx", "notes"], 1, "home folder"),
         (["a", URL, "--header", f"A: {{{{cred:B}}}} {TOKEN}"], 2, "stored unprotected"),
-        (["memory", URL], 1, "memory"),
     ):
         assert (found := add(*words))[0] == status
         assert reason in found[1]

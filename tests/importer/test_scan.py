@@ -264,9 +264,10 @@ def test_one_server_is_one_plugin_and_two_never_share_a_name(user):
     user.has("vscode", notes=notes("two"), waiting=command("npx other"))
     user.has("gemini", mine=notes("one", excludeTools=["b"]))
     scan = user.scan()
-    assert names(scan) == ["notes", "memory-2", "notes-2", "waiting-2"]
+    assert names(scan) == ["notes", "memory", "notes-2", "waiting-2"]
     assert scan.planner.plans[0].wrapper.tools.deny == ("a", "b")
     assert [each["name"] for each in scan.origins["notes"]] == ["Notes", "mine"]
+    assert names(user.scan(user.cloned(memory=command("npx memory")))) == ["memory-2"]
 
 
 def test_a_small_project_cannot_make_much_work(user):
