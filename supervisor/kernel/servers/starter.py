@@ -4,6 +4,7 @@ import importlib
 import os
 import shlex
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, TypeAlias
 from urllib.parse import urlsplit
 
@@ -23,7 +24,7 @@ from supervisor.kernel.servers.refusals import LaunchRefusals
 from supervisor.kernel.servers.reporter import ServerReporter
 from supervisor.kernel.servers.spec import ServerSpec
 from supervisor.launch import LaunchAudit, LaunchFailure, Process, RefusedError
-from supervisor.launch.advice import advise_on_grants
+from supervisor.launch.advice import advise_on_grants, advise_on_home
 from supervisor.launch.launcher import WatcherFactory
 from supervisor.launch.linux import notifications
 from supervisor.launch.values import config_refusal
@@ -59,7 +60,7 @@ class ServerStarter:
         self._spec, self._context, self._reporter = spec, context, reporter
         config, settings = spec.config, spec.settings
         announce = partial(reporter.emit, "refused")
-        self.audit = LaunchAudit(reporter.audit, config.cli_name, announce)
+        self.audit = LaunchAudit(reporter.audit, config.cli_name, announce, self._advise)
         self.notices: list[str] = []
         self._packages: PackageResolver | None = None
         if isinstance(spec.server, StdioServer):
@@ -137,8 +138,11 @@ class ServerStarter:
         intercepts = self._context.launcher.tiers.backends[process.tier].features.intercepts
         settings, cli_name = self._spec.settings, self._spec.config.cli_name
         advice = advise_on_grants(settings, workspace, cli_name, serves_journals=intercepts)
+        plugin, paths = self._spec.config.plugin, self._context.launcher.planner.paths
+        home = paths.home_path(plugin.name, paths.identity(plugin.root))
+        on_home = advise_on_home(settings, workspace, home)
         with trio.CancelScope(shield=True):  # The caller must get the process, to close it.
-            sentences = await trio.to_thread.run_sync(list, advice)
+            sentences = await trio.to_thread.run_sync(list, chain(advice, on_home))
         for sentence in sentences:
             self._advise(sentence)
 
