@@ -1,29 +1,26 @@
 """Turn a command into a `LaunchSpec`, checking it against the disk as it is now."""
 
 import os
-import re
 import stat
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
 from msgspec import Struct
 
-from supervisor.egress import certificate_variables, upstream_variables
-from supervisor.launch import containment, folders, home, values, working_folder
+from supervisor.launch import containment, environment, folders, home, values, working_folder
 from supervisor.launch.containment import enclosing_folder, pin_exactly, pin_inside
 from supervisor.launch.databases import has_database_name, is_database
+from supervisor.launch.environment import expand
 from supervisor.launch.grants import GrantChecker, OpenedGrants, fill_workspace
 from supervisor.launch.home.git_settings import SYSTEM_CONFIG, is_harmless
 from supervisor.launch.linux.journals import Journals
 from supervisor.launch.temp import server_temp_folder, short_name
 from supervisor.launch.toolchain import PYTHON, Toolchains, ViewBuilder
 from supervisor.launch.values import Job, LaunchSpec, PinnedPath, RefusedError, ResolvedServer
-from supervisor.launch.view import RESOLVER_FILES, SERVICE_FILES, FileView, system_view
+from supervisor.launch.view import FileView, system_view
 from supervisor.layout import KIT_FOLDER, HostPaths, is_bundled
 from supervisor.settings import Grants
 
-_INHERITED = ("LANG", "LC_ALL", "TZ")
-_PLACEHOLDER = re.compile(r"\$\{(PLUGIN_ROOT|PLUGIN_DATA)\}")
 _TMPFS, _OTHER_TMPFS = "/tmp", "/dev/tmp"
 _TRIAL = "import os, sys\ntry: os.listdir(sys.argv[1])\nexcept OSError: pass\nelse: sys.exit(3)"
 
@@ -90,12 +87,13 @@ class Planner:
 
         data = folders.claim_data(self.paths, name, root.path, fds)
         own_home = folders.open_home(self.paths, name, root.path, fds)
-        reachable = granted
+        reachable = granted  # What it can reach of the user's files, which unconfined is all.
         if not context.features.confines:
             reachable = OpenedGrants(writable=(pin_exactly("/", fds),))
         databases = [each for each in granted.writable if is_database(each.fd, each.path)]
         inherited |= builder.variables(own_home.path)
         inherited |= self._fill_home(own_home, builder, reachable, databases, context)
+
         persistent = [data, own_home]
         if target.is_private:
             private = filter(None, (target.copy, target.packages))
@@ -110,21 +108,16 @@ class Planner:
             links[tmpdir] = disk_temp
 
         reserved = {"PLUGIN_ROOT": child_root.path, "PLUGIN_DATA": data.path}
-        declared = {key: expand(value, reserved) for key, value in server.env.items()}
-        search_path = [target.programs] if target.programs else []
-        chosen = declared | dict(grants.env)
-        if "PATH" in chosen:  # npx and uvx put a package's programs before any PATH.
-            chosen["PATH"] = ":".join([*search_path, builder.adapt_path(chosen["PATH"])])
-        search_path += builder.path
-        if not context.features.confines:
-            search_path += self.toolchains.path
-        basic = _basic_variables(search_path, own_home.path, tmpdir)
+        own_path = [] if context.features.confines else self.toolchains.path
+        search_path = [*filter(None, [target.programs]), *builder.path, *own_path]
+        basic = environment.basic_variables(search_path, own_home.path, tmpdir)
+        chosen = environment.chosen_variables(target, grants, builder, reserved)
         cwd = self._choose_cwd(server.cwd, root.path, reachable, grants)
         return LaunchSpec(
             argv=(program, *(expand(argument, reserved) for argument in server.args)),
-            # The user's variables override the plugin's, and nobody overrides the reserved two.
+            # Nobody overrides the reserved two.
             env={**inherited, **basic, **chosen, **reserved},
-            cwd=_pin_cwd(cwd, child_root, data, reachable, reserved, fds),
+            cwd=working_folder.pin_cwd(cwd, child_root, data, reachable, reserved, fds),
             pinned_program=pinned_program,
             readable=_only_readable(readable, writable),
             writable=writable,
@@ -151,7 +144,7 @@ class Planner:
             writable_paths = (temp, *job.writable)
         writable = [pin_exactly(path, context.fds) for path in writable_paths]
         readable = self._pin_view(builder.view, context.fds) if context.features.confines else ()
-        basic = _basic_variables(builder.path, job.writable[0], temp)
+        basic = environment.basic_variables(builder.path, job.writable[0], temp)
         return LaunchSpec(
             argv=(program, *job.argv[1:]),
             env={**inherited, **basic, **job.env},
@@ -174,24 +167,10 @@ class Planner:
         return LaunchSpec(argv=argv, cwd=cwd, readable=readable, links=view.links)
 
     def _inherit(self, context: LaunchContext, view: FileView) -> dict[str, str]:
-        """Return the variables of ours that a child gets, and show it the files for its network."""
-        variables = {key: self.environ[key] for key in _INHERITED if key in self.environ}
-        if not context.features.confines or context.grants.network == "host":
-            variables |= upstream_variables(self.environ)
-            for path in RESOLVER_FILES:
-                view.add(path)
-        elif context.grants.hosts:
-            for path in SERVICE_FILES:
-                view.add(path)
-        else:
-            return variables
-        for key, value in certificate_variables(self.environ).items():
-            paths = [path for path in value.split(":") if path.startswith("/")]
-            if not any(map(self.toolchains.is_reached_through_controlled, paths)):
-                variables[key] = value
-                for path in paths:
-                    view.add(path)
-        return variables
+        grants, confines = context.grants, context.features.confines
+        return environment.inherited_variables(
+            self.environ, self.toolchains, view, grants, confines=confines
+        )
 
     def _fill_home(
         self,
@@ -272,26 +251,6 @@ def _find_program(
     return builder.follow_name(command), None
 
 
-def expand(text: str, reserved: Mapping[str, str]) -> str:
-    """Replace ${PLUGIN_ROOT} and ${PLUGIN_DATA} with their values in `reserved`.
-
-    This follows section 9 of Agent Plugins 1.0.0. It takes one pass, so a placeholder that a value
-    brings in is not replaced.
-    """
-    return _PLACEHOLDER.sub(lambda match: reserved[match[1]], text)
-
-
-def _basic_variables(search_path: Sequence[str], home: str, temp: str) -> dict[str, str]:
-    """The variables that every sandboxed process gets."""
-    return {
-        "PATH": ":".join(dict.fromkeys(search_path)),
-        "HOME": home,
-        "TMPDIR": temp,
-        # Under Landlock /etc/gitconfig is unreadable rather than absent, and git stops at that.
-        "GIT_CONFIG_NOSYSTEM": "1",
-    }
-
-
 def _tmpfs_path(granted: OpenedGrants, databases: Sequence[PinnedPath]) -> str:
     """Where to mount a private temp folder: at /tmp, unless a grant is in the way.
 
@@ -309,18 +268,3 @@ def _only_readable(readable: Sequence[PinnedPath], writable: list[PinnedPath]) -
     unique = {pinned.path: pinned for pinned in readable}.values()
     writable_paths = {pinned.path for pinned in writable}
     return [pinned for pinned in unique if not enclosing_folder(pinned.path, writable_paths)]
-
-
-def _pin_cwd(
-    cwd: str,
-    root: PinnedPath,
-    data: PinnedPath,
-    granted: OpenedGrants,
-    reserved: Mapping[str, str],
-    fds: ExitStack,
-) -> PinnedPath:
-    if os.path.isabs(cwd):
-        return working_folder.pin_granted_cwd(cwd, granted, fds)
-    first, _, rest = cwd.partition("/")
-    folder = data if first == "${PLUGIN_DATA}" else root
-    return pin_inside(folder, expand(rest, reserved), f"cwd {cwd!r}", fds, os.O_DIRECTORY)

@@ -2,10 +2,11 @@
 
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
 from supervisor.launch.containment import enclosing_folder, is_within, pin_inside
+from supervisor.launch.environment import expand
 from supervisor.launch.grants import OpenedGrants
 from supervisor.launch.values import PinnedPath, config_refusal
 
@@ -20,6 +21,22 @@ def default_cwd(workspace: str | None, granted: OpenedGrants) -> str:
     if workspace and os.path.isdir(real := os.path.realpath(workspace)):
         return real if _grant_around(real, granted.writable) else _DATA
     return _DATA
+
+
+def pin_cwd(
+    cwd: str,
+    root: PinnedPath,
+    data: PinnedPath,
+    granted: OpenedGrants,
+    reserved: Mapping[str, str],
+    fds: ExitStack,
+) -> PinnedPath:
+    """Pin a cwd that is absolute, or relative to the plugin's folder or its data."""
+    if os.path.isabs(cwd):
+        return pin_granted_cwd(cwd, granted, fds)
+    first, _, rest = cwd.partition("/")
+    folder = data if first == _DATA else root
+    return pin_inside(folder, expand(rest, reserved), f"cwd {cwd!r}", fds, os.O_DIRECTORY)
 
 
 def pin_granted_cwd(cwd: str, granted: OpenedGrants, fds: ExitStack) -> PinnedPath:
