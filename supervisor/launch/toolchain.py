@@ -17,7 +17,7 @@ from collections.abc import Mapping, Sequence
 from subprocess import DEVNULL, CompletedProcess, run
 
 from supervisor.launch import installations
-from supervisor.launch.containment import enclosing_folder, is_within
+from supervisor.launch.containment import enclosing_folder, is_within, overlaps
 from supervisor.launch.shims import ANSWER_SECONDS, ShimResolver, UnresolvedShim, node_of_volta_tool
 from supervisor.launch.values import RefusedError
 from supervisor.launch.view import FileView, read_head, trace_symlinks
@@ -204,6 +204,18 @@ class ViewBuilder:
             if self.view.shows(real := os.path.realpath(ours)):
                 folders.append(ours if self._system.shows(real) else real)
         return list(dict.fromkeys([*folders, "/usr/bin", "/bin"]))
+
+    def rest_of_path(self, granted: Sequence[str], *, hides_folders: bool) -> list[str]:
+        """The real folders of our PATH that go last on the child's, so that a grant is enough.
+
+        If hidden programs are absent, that is all of them, and `plugsup why` sees the child look
+        there. Otherwise it would find programs that it cannot run, so only granted ones count.
+        """
+        folders = map(os.path.realpath, self._toolchains.path)
+        hidden = [folder for folder in folders if not self.view.shows(folder)]
+        if hides_folders:
+            return hidden
+        return [folder for folder in hidden if any(overlaps(folder, path) for path in granted)]
 
     def variables(self, child_home: str) -> dict[str, str]:
         """The variables by which the followed programs find their packages."""
