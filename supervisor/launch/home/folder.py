@@ -54,8 +54,9 @@ class ChildHome:
 
     def write(self, name: str, content: bytes) -> None:
         """Replace a file in one step, or remove it if `content` is empty."""
-        if content == self.read(name):
-            return
+        with suppress(OSError):
+            if content == self.read(name):
+                return
         with self.parent_of(name, create=True) as (folder, last):
             if not content:
                 os.unlink(last, dir_fd=folder)

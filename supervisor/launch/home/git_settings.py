@@ -32,7 +32,7 @@ from supervisor.launch.home.folder import OWN_FOLDER, ChildHome
 from supervisor.launch.toolchain import Toolchains
 from supervisor.launch.values import RefusedError
 from supervisor.launch.view import trace_symlinks
-from supervisor.settings import MIB, WORKSPACE
+from supervisor.settings import KIB, MIB, WORKSPACE
 
 CONFIG_NAME, SYSTEM_CONFIG = ".gitconfig", "/etc/gitconfig"
 VARIABLES = (
@@ -50,7 +50,7 @@ _IGNORE_KEY = "core.excludesfile"
 _NO_SIGNING = GitSetting("commit.gpgsign", "false"), GitSetting("tag.gpgsign", "false")
 _FOLDER = f"{OWN_FOLDER}/git"
 _BEGIN, _END = b"# plugsup rewrites this block.\n", b"# The end of plugsup's block.\n"
-MAX_FILES = 100
+MAX_FILES, CONFIG_BYTES = 100, 128 * KIB
 POLL_SECONDS = 1.0
 
 
@@ -181,7 +181,7 @@ class GitSettings:
     def _copy_ignore_list(
         self, home: ChildHome, file: str, is_trusted: bool
     ) -> Iterator[GitSetting]:
-        if content := self._read(file, is_trusted):
+        if content := self._read(file, is_trusted, MIB):
             yield GitSetting(_IGNORE_KEY, self._add(home, content))
 
     def _add(self, home: ChildHome, content: bytes) -> str:
@@ -192,7 +192,7 @@ class GitSettings:
     def _expand(self, path: str) -> str:
         return self._home + path[1:] if path.startswith("~/") else path
 
-    def _read(self, file: str, is_trusted: bool) -> bytes:
+    def _read(self, file: str, is_trusted: bool, limit: int = CONFIG_BYTES) -> bytes:
         """A file's content. If a plugin could have chosen it, it must be granted to this one."""
         if len(self._sources) >= MAX_FILES or not os.path.isabs(file) or "\0" in file:
             return b""
@@ -208,7 +208,7 @@ class GitSettings:
         if not (is_users or is_shown):
             return b""
         with suppress(OSError, RefusedError), ExitStack() as fds:
-            return read_pinned_file(pin_exactly(real, fds), MIB)
+            return read_pinned_file(pin_exactly(real, fds), limit)
         return b""
 
 

@@ -107,7 +107,7 @@ def _encode(record: _LinkRecord) -> bytes:
 
 
 def _recorded_links(home: ChildHome) -> Sequence[HomeLink]:
-    with suppress(OSError, ValueError, RecursionError):
+    with suppress(OSError, ValueError, RecursionError, msgspec.ValidationError):
         record = msgspec.convert(json.loads(home.read(_RECORD)), _LinkRecord)
         if record.version == RECORD_FORMAT:
             return record.links
