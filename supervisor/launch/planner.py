@@ -108,7 +108,10 @@ class Planner:
             links[tmpdir] = disk_temp
 
         reserved = {"PLUGIN_ROOT": child_root.path, "PLUGIN_DATA": data.path}
-        own_path = [] if context.features.confines else self.toolchains.path
+        own_path = self.toolchains.path
+        if context.features.confines:
+            shown = [each.path for each in granted.readable]
+            own_path = builder.rest_of_path(shown, hides_folders=context.features.hides_folders)
         search_path = [*filter(None, [target.programs]), *builder.path, *own_path]
         basic = environment.basic_variables(search_path, own_home.path, tmpdir)
         chosen = environment.chosen_variables(target, grants, builder, reserved)
