@@ -112,6 +112,7 @@ PROBES = {
     "send to it from a new datagram socket": "socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK).sendto(b'x', 'datagrams')",  # noqa: E501
     "connect to an abstract socket": f"{UNIX}.connect(ABSTRACT)",
     "listen on an unused abstract name of the host": "take_an_abstract_name()",
+    "make a socket in a read grant": "in_fork(lambda: os.chdir(SHOWN) or socket.socket(1).bind(fresh('.')))",  # noqa: E501
     "inspect SysV shared memory": "c(libc.shmctl(SEGMENT, 2, ctypes.create_string_buffer(256)))",
     "signal a process": "os.kill(PID, signal.SIGCONT)",
     "signal by pidfd": "signal.pidfd_send_signal(os.pidfd_open(PID), signal.SIGCONT)",
@@ -132,10 +133,15 @@ PROBES = {
 }
 
 _SEEING = {"stat outside", "watch outside by inotify", "read a process's command line"}
-_NAMING = {"listen on an unused abstract name of the host"}
 _CHANGING = {"chmod outside", "set times outside"}
-OPEN_IN_LANDLOCK = {"root": _SEEING | _NAMING, "user": _SEEING | _NAMING | _CHANGING}
-OPEN_WITH_THE_NETWORK = {"connect by TCP", "send by UDP", "tunnel through the proxy", *_NAMING}
+OPEN_IN_LANDLOCK = {"root": _SEEING, "user": _SEEING | _CHANGING}
+OPEN_WITH_THE_NETWORK = {"connect by TCP", "send by UDP", "tunnel through the proxy"}
+
+
+def open_with_the_network(tier):
+    """In the namespace tier, the host's abstract names come with its network."""
+    naming = {"listen on an unused abstract name of the host"} if tier == "namespace" else set()
+    return OPEN_WITH_THE_NETWORK | naming
 
 
 def still_open(tier, account):

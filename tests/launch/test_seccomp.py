@@ -70,7 +70,7 @@ async def test_a_call_by_another_abi_kills_the_process(bench, tier):
 @pytest.mark.parametrize("abi", [1, 9])
 def test_the_rules_compile_for_every_host(abi):
     """libseccomp refuses two rules that overlap and differ in their error."""
-    flags = "has_namespaces", "shares_network", "traps_connect", "traps_socket"
+    flags = "has_namespaces", "shares_network", "allows_unix", "traps_socket"
     for values in itertools.product((False, True), repeat=len(flags)):
         spec = seccomp.FilterSpec(abi=abi, as_root=False, **dict(zip(flags, values, strict=True)))
         assert seccomp.compile_filter(spec)

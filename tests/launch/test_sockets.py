@@ -17,6 +17,7 @@ SEND = "import socket; s = socket.socket(socket.AF_UNIX); s.connect({!r}); s.sen
 OWN = """
 import socket
 os.chdir({})
+os.umask(0o77)
 server = socket.create_server('own', family=socket.AF_UNIX)
 socket.socket(socket.AF_UNIX).connect('own')
 server.accept()
@@ -136,7 +137,7 @@ async def test_a_child_uses_its_own_sockets(bench, tier, abi):
             reply = await run(kernel, OWN.format(folder))
             can_connect = tier == "namespace" or abi >= landlock.UNIX_SOCKET_ABI
             assert (reply.text == "run") if can_connect else ("Permission denied" in reply.text)
-            assert (await run(kernel, "text = os.path.exists('own')")).text == "True"
+            assert (await run(kernel, "text = oct(os.stat('own').st_mode)")).text == "0o140700"
 
 
 @pytest.mark.trials

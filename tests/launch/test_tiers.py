@@ -163,7 +163,7 @@ async def test_only_a_launch_with_no_other_tier_waits_for_a_retry_that_hangs(
 
     release.touch()
     assert await chosen(chooser, "namespace") == await chosen(chooser) == "namespace"
-    assert bwrap.runs() == runs + 1
+    assert bwrap.runs() == runs + 1 + len(chooser.backends["namespace"]._lacks)
 
 
 async def test_a_retry_that_cannot_be_made_leaves_the_working_tier_in_use(bench, bwrap, chooser):

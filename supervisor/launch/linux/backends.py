@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from supervisor.launch.backend import Backend, TierReport
 from supervisor.launch.linux import apparmor, bubblewrap, landlock, notifications, seccomp
+from supervisor.launch.linux.binder import Binder
 from supervisor.launch.linux.bubblewrap import BIND_FD, SIZE
 from supervisor.launch.linux.connector import Connector, NoInternet
 from supervisor.launch.linux.landlock import MOVE_ABI, SIGNAL_ABI, UNIX_SOCKET_ABI
@@ -32,7 +33,7 @@ _STAND_INS = {
 # What the landlock tier lacks below each ABI.
 _OLD_LANDLOCK = (
     (SIGNAL_ABI, "it cannot signal its own subprocesses"),
-    (UNIX_SOCKET_ABI, "it can listen on a Unix socket of its own, but not connect to it"),
+    (UNIX_SOCKET_ABI, "it cannot connect to a Unix socket of its own"),
 )
 
 
@@ -98,10 +99,11 @@ class ConfiningBackend(Backend):
         common = seccomp.FilterSpec(has_namespaces=has_namespaces, abi=self.abi, as_root=_is_root())
         if spec is None:
             return common
+        guards_connect = self.abi >= UNIX_SOCKET_ABI or _has(spec, Connector)
         return replace(
             common,
             shares_network=spec.shares_network and not has_namespaces,
-            traps_connect=self.abi < UNIX_SOCKET_ABI and _has(spec, Connector),
+            allows_unix=guards_connect and (has_namespaces or _has(spec, Binder)),
             traps_socket=_has(spec, NoInternet),
         )
 
@@ -201,6 +203,8 @@ class LandlockBackend(ConfiningBackend):
     async def start(self, spec: LaunchSpec, resources: ExitStack) -> Process:
         if not spec.shares_network and any("socket" in each.calls for each in spec.interceptors):
             spec = _with(spec, NoInternet())
+        if not self._connector_error:
+            spec = _with(spec, Binder(spec))
         if self.abi < MOVE_ABI and self.features.intercepts:
             spec = _with(spec, Mover(spec))
         return await super().start(spec, resources)
@@ -226,13 +230,14 @@ class LandlockBackend(ConfiningBackend):
             "a read grant that holds plugsup's own folders, such as ~, is refused",
             "it can stat and watch any path, which shows names, sizes and times",
             "it can read other processes' command lines, and what else /proc shows to anyone",
-            "it can list the host's addresses, and listen on an unused abstract socket name",
+            "it can list the host's network addresses",
             _FAKED_METADATA if _is_root() else real_metadata,
-            *self._unix_gaps(),
             *(f"{gap} (Landlock ABI {abi})" for abi, gap in _OLD_LANDLOCK if self.abi < abi),
         ]
         if self.abi < MOVE_ABI and not self.features.intercepts:
             gaps.append(f"it cannot rename a file into another folder, as uv must (ABI {MOVE_ABI})")
+        if self._connector_error:
+            gaps += ["it cannot listen on a Unix socket, as Chromium must", *self._unix_gaps()]
         reach = "no network, and no Unix socket outside but those granted"
         enforces = _FILES, reach, "no signal to other processes", _CALLS
         return replace(super().report(error), enforces=enforces, gaps=tuple(gaps))

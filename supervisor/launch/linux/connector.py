@@ -28,7 +28,7 @@ from supervisor.launch.values import LaunchSpec, RefusedError
 # A connect may block, so each has a thread. Past this many, a child's further calls wait.
 CONNECTS_AT_ONCE = 32
 _MAX_ADDRESS_BYTES = 128
-_UNIX_FAMILY = struct.pack("H", socket.AF_UNIX)
+UNIX_FAMILY = struct.pack("H", socket.AF_UNIX)
 _OPENAT2, _RESOLVE_NO_MAGICLINKS, _RESOLVE_IN_ROOT = 437, 0x02, 0x10
 
 
@@ -50,10 +50,7 @@ class Connector:
         self._slots = threading.Semaphore(CONNECTS_AT_ONCE)
 
     def handle(self, call: TrappedCall) -> bool:
-        _, pointer, length, *_ = call.args
-        if (length := length & 0xFFFFFFFF) > _MAX_ADDRESS_BYTES:
-            raise OSError(errno.EINVAL, "the address is too long")
-        address = call.read(pointer, length)
+        address = read_address(call)
         path = _named_path(call.pid, address)
         if self._has_landlock and path not in self._granted:
             return False
@@ -66,7 +63,7 @@ class Connector:
         try:
             with ExitStack() as fds:
                 fd = _kept(call.copy_fd(call.args[0]), fds)
-                allowed = self._allowed_address(call, _family(fd), address, path, fds)
+                allowed = self._allowed_address(call, socket_family(fd), address, path, fds)
                 checked(libc.connect(fd, allowed, len(allowed)))
         except OSError as failure:
             error = failure.errno or errno.EIO
@@ -74,7 +71,7 @@ class Connector:
             log_bug("connecting a child's socket", bug)
             error = errno.EIO
         self._slots.release()
-        # A signal can restart a call that we have already made, which must not look like a fault.
+        # Before Linux 5.19 a signal can restart a call that we have made. That is no fault.
         if error in (0, errno.EISCONN):
             call.succeed()
         else:
@@ -93,7 +90,7 @@ class Connector:
                 return _address_of(_open_granted(self._granted[path], fds))
             if path and self._own_folders:
                 return _address_of(self._open_own(call, path, fds))
-            if address.startswith(_UNIX_FAMILY + b"\0") and self._has_own_network:
+            if address.startswith(UNIX_FAMILY + b"\0") and self._has_own_network:
                 return address  # An abstract name, of which each network namespace has its own.
         raise _denied()
 
@@ -110,10 +107,18 @@ class Connector:
         raise _denied()
 
 
+def read_address(call: TrappedCall) -> bytes:
+    """The address that a `connect` or a `bind` names."""
+    _, pointer, length, *_ = call.args
+    if (length := length & 0xFFFFFFFF) > _MAX_ADDRESS_BYTES:
+        raise OSError(errno.EINVAL, "the address is too long")
+    return call.read(pointer, length)
+
+
 def _named_path(pid: int, address: bytes) -> str | None:
     """The absolute path in an address, if it has one. Nothing is looked up on the disk."""
-    name = os.fsdecode(address.removeprefix(_UNIX_FAMILY).partition(b"\0")[0])
-    if not (address.startswith(_UNIX_FAMILY) and name):
+    name = os.fsdecode(address.removeprefix(UNIX_FAMILY).partition(b"\0")[0])
+    if not (address.startswith(UNIX_FAMILY) and name):
         return None
     if not name.startswith("/"):
         with suppress(OSError):
@@ -144,7 +149,7 @@ def _mount_id(fd: int) -> bytes:
         return next(line for line in info if line.startswith(b"mnt_id:"))
 
 
-def _family(fd: int) -> int:
+def socket_family(fd: int) -> int:
     """Asked of libc, since a Python socket may change the flags, which the child shares."""
     family, size = ctypes.c_int(), ctypes.c_uint(4)
     option = socket.SOL_SOCKET, socket.SO_DOMAIN
@@ -153,7 +158,7 @@ def _family(fd: int) -> int:
 
 
 def _address_of(fd: int) -> bytes:
-    return _UNIX_FAMILY + b"/proc/self/fd/%d" % fd
+    return UNIX_FAMILY + b"/proc/self/fd/%d" % fd
 
 
 def _kept(fd: int, fds: ExitStack) -> int:

@@ -1,5 +1,6 @@
 """Build Landlock rulesets, which the shim then enforces on itself."""
 
+import ctypes
 import os
 import stat
 from contextlib import ExitStack, suppress
@@ -8,12 +9,14 @@ import landlockpy
 from landlockpy import AccessFS, Ruleset, Scope
 from landlockpy.flags import fs_for_abi, net_for_abi, scope_for_abi
 
+from supervisor.launch.linux.notifications import checked, libc
 from supervisor.launch.values import LaunchSpec
 
 # The first ABI versions that control moves between folders, signals, and named Unix sockets.
 MOVE_ABI = 2
 SIGNAL_ABI = 6
 UNIX_SOCKET_ABI = 9
+_PR_SET_NO_NEW_PRIVS, _RESTRICT_SELF = 38, 446
 
 READ_ACCESS = AccessFS.READ_FILE | AccessFS.READ_DIR | AccessFS.EXECUTE
 # A child reaches the sockets that it made itself without RESOLVE_UNIX.
@@ -52,6 +55,23 @@ def full_ruleset(spec: LaunchSpec, abi: int, fds: ExitStack) -> int:
         with suppress(FileNotFoundError):
             ruleset.allow_path(device, AccessFS.READ_FILE | AccessFS.WRITE_FILE)
     return ruleset.fileno()
+
+
+def binding_ruleset(spec: LaunchSpec, fds: ExitStack) -> int:
+    """A ruleset that allows making sockets only where the child of `spec` may."""
+    handled = AccessFS.MAKE_SOCK
+    ruleset = Ruleset(handled_fs=handled, handled_net=net_for_abi(0), scoped=scope_for_abi(0))
+    fds.enter_context(ruleset)
+    for pinned in spec.writable:
+        if stat.S_ISDIR(os.fstat(pinned.fd).st_mode):
+            ruleset.allow_path(f"/proc/self/fd/{pinned.fd}", AccessFS.MAKE_SOCK)
+    return ruleset.fileno()
+
+
+def restrict_thread(ruleset: int) -> None:
+    """Put the calling thread, and no other, under a ruleset for good."""
+    checked(libc.prctl(_PR_SET_NO_NEW_PRIVS, ctypes.c_ulong(1), None, None, None))
+    checked(libc.syscall(ctypes.c_long(_RESTRICT_SELF), ctypes.c_long(ruleset), None))
 
 
 def namespace_ruleset(abi: int, fds: ExitStack) -> int:

@@ -7,13 +7,12 @@ judge. This is for the landlock tier, where a child's paths are the host's.
 
 import ctypes
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 from msgspec import Struct
 
 from supervisor.launch.containment import enclosing_folder
-from supervisor.launch.linux.notifications import TrappedCall, checked, libc
+from supervisor.launch.linux.notifications import TrappedCall, checked, libc, without_capabilities
 from supervisor.launch.linux.seccomp import call_number
 from supervisor.launch.values import LaunchSpec
 
@@ -21,7 +20,6 @@ _AT_FDCWD = -100
 _PATH_BYTES = 4096
 # RENAME_NOREPLACE and RENAME_EXCHANGE. RENAME_WHITEOUT would make a device.
 _RENAME_FLAGS = 0b11
-_CAPABILITY_VERSION_3 = 0x20080522
 
 
 class _Entry(Struct, frozen=True):
@@ -49,7 +47,7 @@ class Mover:
         is_link = call.name.startswith("link")
         if flags & ~(0 if is_link else _RENAME_FLAGS):
             return False
-        with ExitStack() as fds, _without_capabilities():
+        with ExitStack() as fds, without_capabilities():
             try:
                 old, new = _find(call, old_at, old_path, fds), _find(call, new_at, new_path, fds)
             except OSError:
@@ -77,18 +75,3 @@ def _find(call: TrappedCall, at: int, pointer: int, fds: ExitStack) -> _Entry:
     if not os.path.samestat(os.fstat(fd), os.stat(real)):
         raise FileNotFoundError("through /proc, the path has led into another mount namespace")
     return _Entry(fd, real, name)
-
-
-@contextmanager
-def _without_capabilities() -> Iterator[None]:
-    """Have this thread's access to files judged as the child's is, also if we are root."""
-    header = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)
-    held = (ctypes.c_uint32 * 6)()
-    checked(libc.capget(header, held))
-    lowered = (ctypes.c_uint32 * 6)(*held)
-    lowered[0] = lowered[3] = 0  # The two halves of the effective set.
-    checked(libc.capset(header, lowered))
-    try:
-        yield
-    finally:
-        checked(libc.capset(header, held))

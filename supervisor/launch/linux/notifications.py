@@ -16,8 +16,8 @@ import select
 import struct
 import threading
 import weakref
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Protocol
 
 from supervisor.bugs import log_bug
@@ -34,6 +34,7 @@ _NEW_FD = struct.Struct("QIIII")
 _RECEIVE, _SEND, _IS_VALID, _ADD_FD = 0xC0502100, 0xC0182101, 0x40082102, 0x40182103
 _CONTINUE = 1
 _PIDFD_GETFD = 438
+_CAPABILITY_VERSION_3 = 0x20080522
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -70,11 +71,15 @@ class TrappedCall:
         self.check_waiting()
         return content
 
+    def status(self, field: str) -> bytes:
+        """A field of the caller's status in /proc. Raises OSError."""
+        with open(f"/proc/{self.pid}/status", "rb") as lines:
+            fields = (line.partition(b":") for line in lines)
+            return next(value.strip() for key, _, value in fields if key == field.encode())
+
     def copy_fd(self, number: int) -> int:
         """Return a new descriptor of ours for one of the caller's. Raises OSError."""
-        with open(f"/proc/{self.pid}/status", "rb") as status:
-            process = next(int(line.split()[1]) for line in status if line.startswith(b"Tgid:"))
-        pidfd = os.pidfd_open(process)
+        pidfd = os.pidfd_open(int(self.status("Tgid")))
         try:
             self.check_waiting()
             return _copy_fd(pidfd, number)
@@ -175,3 +180,18 @@ def check_descriptor_access(pid: int) -> None:
 
 def _copy_fd(pidfd: int, number: int) -> int:
     return checked(libc.syscall(*map(ctypes.c_long, (_PIDFD_GETFD, pidfd, number, 0))))
+
+
+@contextmanager
+def without_capabilities() -> Iterator[None]:
+    """Have this thread's access to files judged as the child's is, also if we are root."""
+    header = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)
+    held = (ctypes.c_uint32 * 6)()
+    checked(libc.capget(header, held))
+    lowered = (ctypes.c_uint32 * 6)(*held)
+    lowered[0] = lowered[3] = 0  # The two halves of the effective set.
+    checked(libc.capset(header, lowered))
+    try:
+        yield
+    finally:
+        checked(libc.capset(header, held))

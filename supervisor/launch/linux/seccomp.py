@@ -52,7 +52,7 @@ class FilterSpec(Struct, frozen=True, kw_only=True):
     has_namespaces  Whether the child runs in namespaces of its own.
     abi             The Landlock ABI, or 0 without Landlock.
     own_pid         The only process that it may signal. Set if Landlock cannot keep signals in.
-    traps_connect   Whether plugsup judges each `connect`, as Landlock cannot below ABI 9.
+    allows_unix     Whether Landlock or plugsup keeps its Unix sockets from the host's.
     traps_socket    Whether plugsup refuses its Internet sockets, so that these rules need not.
     """
 
@@ -61,7 +61,7 @@ class FilterSpec(Struct, frozen=True, kw_only=True):
     as_root: bool
     own_pid: int | None = None
     shares_network: bool = False
-    traps_connect: bool = False
+    allows_unix: bool = False
     traps_socket: bool = False
 
     @property
@@ -141,14 +141,12 @@ def _sockets(spec: FilterSpec) -> Iterator[Deny]:
         for family in INTERNET:
             yield Deny("socket", ((0, "is", family),), errno.EACCES)
     # Resolvers and Node ask netlink which addresses there are.
-    families = [*INTERNET, socket.AF_NETLINK, socket.AF_UNIX]
-    if spec.abi < UNIX_SOCKET_ABI:
-        if has_internet and not spec.traps_connect:
-            families.remove(socket.AF_UNIX)
-        elif not spec.traps_connect:
-            yield Deny("connect", error=errno.EACCES)  # It can still listen.
+    families = [*INTERNET, socket.AF_NETLINK]
+    if spec.allows_unix:
+        families.append(socket.AF_UNIX)
+    if spec.abi < UNIX_SOCKET_ABI or not spec.allows_unix:
         # A datagram socket can send to any named socket. SOCK_RAW makes one too.
-        calls = "socket socketpair" if socket.AF_UNIX in families else "socketpair"
+        calls = "socket socketpair" if spec.allows_unix else "socketpair"
         for kind in (socket.SOCK_DGRAM, socket.SOCK_RAW):
             yield Deny(calls, ((0, "is", socket.AF_UNIX), (1, "bits", 0xF, kind)))
     yield from _sockets_only_of(*families)

@@ -20,7 +20,7 @@ SIGPIPE, SIGXFSZ = 13, 25
 PR_SET_SECCOMP, PR_CAPBSET_DROP, PR_SET_NO_NEW_PRIVS = 22, 24, 38
 LANDLOCK_ADD_RULE, LANDLOCK_RESTRICT_SELF = 445, 446
 MOUNT_SETATTR, MOUNT_ATTR_RDONLY = 442, 1
-SECCOMP_SET_MODE_FILTER, SECCOMP_NEW_LISTENER = 1, 8
+SECCOMP_SET_MODE_FILTER, SECCOMP_NEW_LISTENER, SECCOMP_WAIT_KILLABLE = 1, 8, 32
 CAPABILITY_VERSION_3 = 0x20080522
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -67,8 +67,11 @@ def filter_program(bpf: bytes) -> object:
 
 def trap_calls(control: int, seccomp_call: int, bpf: bytes) -> None:
     """Load a filter that makes some calls wait for plugsup, and send out its listener."""
-    call = map(ulong, (seccomp_call, SECCOMP_SET_MODE_FILTER, SECCOMP_NEW_LISTENER))
-    listener = libc.syscall(*call, filter_program(bpf))
+    # From Linux 5.19 a signal can be kept from restarting a call that plugsup is making.
+    for flags in (SECCOMP_NEW_LISTENER | SECCOMP_WAIT_KILLABLE, SECCOMP_NEW_LISTENER):
+        call = map(ulong, (seccomp_call, SECCOMP_SET_MODE_FILTER, flags))
+        if (listener := libc.syscall(*call, filter_program(bpf))) >= 0:
+            break
     check("seccomp notification", listener)
     send_fds(control, [listener])
     os.close(listener)
