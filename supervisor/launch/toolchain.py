@@ -151,7 +151,7 @@ class Toolchains:
     def homebrews(self) -> list[str]:
         """The prefix of each Homebrew that has a folder on our PATH."""
         prefixes = (installations.homebrew_of(os.path.realpath(folder)) for folder in self.path)
-        return sorted({one for one in prefixes if one and one not in self.shared_prefixes})
+        return sorted(set(filter(None, prefixes)))
 
     def _nix_closure(self, package: str) -> list[str]:
         store = os.path.dirname(package)
@@ -187,6 +187,7 @@ class ViewBuilder:
         self._toolchains = toolchains
         self._system = system
         self.view = system.copy()
+        self.view.controlled = toolchains.controlled
         # The names in the child's HOME that are to lead to parts of the view.
         self.home_links: dict[str, str] = {}
         self._preferred: list[str] = []
@@ -304,8 +305,7 @@ class ViewBuilder:
         If one of RUNTIMES is a shim that stands for no program, a script that says so takes its
         place. The command may never start it, but must not get the system's instead.
         """
-        for homebrew in self._toolchains.homebrews:
-            self._add_homebrew(homebrew)
+        self._add_homebrews(self._toolchains.homebrews)
         for program in ("/bin/sh", "/usr/bin/env"):  # On NixOS these are links into the store.
             if not self.view.shows(real := os.path.realpath(program)):
                 self.follow(program, trusted=True, depth=depth)
@@ -370,10 +370,7 @@ class ViewBuilder:
                 self.view.add_prefix(environment)
             self._add_layouts(prefix, depth)
             # Whatever was built where Homebrew is, such as pyenv's Python, may load its libraries.
-            for homebrew in filter(
-                None, {*toolchains.homebrews, installations.homebrew_of(folder)}
-            ):
-                self._add_homebrew(homebrew)
+            self._add_homebrews([*toolchains.homebrews, installations.homebrew_of(folder)])
         self.view.add(program)
 
     def _add_layouts(self, prefix: str, depth: int) -> None:
@@ -386,11 +383,11 @@ class ViewBuilder:
                 if layout.runtime:
                     self._follow_runtimes([layout.runtime], depth + 1)
 
-    def _add_homebrew(self, prefix: str) -> None:
-        if prefix not in self._toolchains.shared_prefixes and not self.view.shows(
-            f"{prefix}/Cellar"
-        ):
-            installations.add_homebrew(prefix, self.view)
+    def _add_homebrews(self, prefixes: Sequence[str | None]) -> None:
+        for prefix in filter(None, prefixes):
+            is_shown = self.view.shows(f"{prefix}/Cellar")
+            if not is_shown and prefix not in self._toolchains.shared_prefixes:
+                installations.add_homebrew(prefix, self.view)
 
     def _add_user_packages(self, python: str, real: str) -> None:
         """Add what `pip install --user` installed for a Python, unless that is a venv's."""

@@ -120,15 +120,18 @@ class FileView(Struct):
     """A set of files and folders to show to a child.
 
     `trees` are their real paths, of which none is inside another. `links` are the symlinks by which
-    they are reached, each with its target.
+    they are reached, each with its target. No symlink in a `controlled` folder is followed, since a
+    plugin may have put it there.
     """
 
     trees: list[str] = []
     links: dict[str, str] = {}
+    controlled: frozenset[str] = frozenset()
 
     def add(self, path: str) -> None:
         real, links = trace_symlinks(path)
-        if os.path.exists(real):
+        is_planted = any(enclosing_folder(link, self.controlled) for link in links)
+        if os.path.exists(real) and not is_planted:
             self.links |= links
             if not self.shows(real):
                 self.trees = [tree for tree in self.trees if not is_within(tree, real)] + [real]
@@ -151,7 +154,7 @@ class FileView(Struct):
         return enclosing_folder(real, self.trees) is not None
 
     def copy(self) -> "FileView":
-        return FileView(self.trees.copy(), self.links.copy())
+        return FileView(self.trees.copy(), self.links.copy(), self.controlled)
 
 
 def _tree(path: str) -> Iterator[str]:

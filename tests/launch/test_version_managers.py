@@ -282,3 +282,27 @@ def test_a_plugin_cannot_name_a_package_of_nix_into_its_view(tmp_path, names_it)
     builder = ViewBuilder(toolchains_of(tmp_path, [private.parent, *folders]), system_view())
     builder.follow_name("node")
     assert builder.view.shows(str(private))
+
+
+async def test_a_granted_program_of_the_users_is_found_by_its_name(bench, tier, monkeypatch):
+    program = write(bench.home / ".cargo/bin/own-tool", "#!/bin/sh\necho ran", 0o755)
+    on_path(monkeypatch, [program.parent])
+    root = bench.plugin()
+    async with open_kernel(root, sandbox=tier) as kernel:
+        assert "not found" in await shell(kernel, "own-tool")
+    bench.configure(p={"read": [program]})
+    async with open_kernel(root, sandbox=tier) as kernel:
+        assert await shell(kernel, "own-tool") == "ran"
+
+
+@pytest.mark.parametrize("is_writable", [True, False])
+def test_a_link_that_a_plugin_may_have_put_in_an_installation_is_not_followed(
+    tmp_path, is_writable
+):
+    folders, _ = homebrew(tmp_path)
+    private = write(tmp_path / "private/canary", "")
+    planted = link(tmp_path / ".linuxbrew/etc/fonts", private.parent)
+    controlled = [planted.parent] if is_writable else []
+    builder = ViewBuilder(toolchains_of(tmp_path, folders, controlled), system_view())
+    builder.follow_name("node")
+    assert builder.view.shows(str(private)) != is_writable
