@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from supervisor import open_kernel
 from supervisor.launch.linux import notifications, seccomp
 from supervisor.launch.planner import Planner
-from tests.support.workbench import run, until
+from tests.support.workbench import run, until, write
 
 
 class Folders:
@@ -65,3 +65,13 @@ async def test_a_host_that_forbids_interception_refuses_the_launch(
     async with open_kernel(bench.plugin(), sandbox=tier) as kernel:
         assert notifications.FORBIDDEN in (await run(kernel)).text
     assert bench.lines("starts") == []
+
+
+@pytest.mark.parametrize("tier", ["landlock"], indirect=True)
+@pytest.mark.parametrize("scope", [0, 1])
+async def test_under_yama_orphans_stay_our_descendants(bench, tier, monkeypatch, scope):
+    monkeypatch.setattr(notifications, "YAMA_SCOPE", write(bench.folder / "scope", f"{scope}\n"))
+    orphan = "subprocess.check_output('sleep 9 >/dev/null & echo $!', shell=True)"
+    code = f"import subprocess; os.waitpid(int({orphan}), os.WNOHANG)"
+    async with open_kernel(bench.plugin(), sandbox=tier) as kernel:
+        assert (await run(kernel, code)).is_error == (scope == 0)

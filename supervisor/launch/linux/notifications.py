@@ -34,6 +34,7 @@ _NEW_FD = struct.Struct("QIIII")
 _RECEIVE, _SEND, _IS_VALID, _ADD_FD = 0xC0502100, 0xC0182101, 0x40082102, 0x40182103
 _CONTINUE = 1
 _PIDFD_GETFD = 438
+YAMA_SCOPE = "/proc/sys/kernel/yama/ptrace_scope"
 _CAPABILITY_VERSION_3 = 0x20080522
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -158,6 +159,13 @@ def read_memory(pid: int, address: int, size: int) -> bytes:
     one = ctypes.c_ulong(1)
     length = checked(libc.process_vm_readv(pid, ours, one, theirs, one, None))
     return buffer.raw[:length]
+
+
+def reaches_only_descendants() -> bool:
+    """Whether Yama, as on Ubuntu, puts a process out of our reach once init has adopted it."""
+    with suppress(OSError), open(YAMA_SCOPE, "rb") as scope:
+        return scope.read().strip() == b"1"
+    return False
 
 
 def check_memory_access(pid: int) -> None:

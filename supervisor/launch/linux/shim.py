@@ -17,7 +17,7 @@ import resource
 import sys
 
 SIGPIPE, SIGXFSZ = 13, 25
-PR_SET_SECCOMP, PR_CAPBSET_DROP, PR_SET_NO_NEW_PRIVS = 22, 24, 38
+PR_SET_SECCOMP, PR_CAPBSET_DROP, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 22, 24, 36, 38
 LANDLOCK_ADD_RULE, LANDLOCK_RESTRICT_SELF = 445, 446
 MOUNT_SETATTR, MOUNT_ATTR_RDONLY = 442, 1
 SECCOMP_SET_MODE_FILTER, SECCOMP_NEW_LISTENER, SECCOMP_WAIT_KILLABLE = 1, 8, 32
@@ -151,6 +151,8 @@ def main(control: int, *families: int) -> None:
         # A script must be run by its path, which is how it finds the files beside it.
         if os.read(fd, 2) != b"#!":
             program = fd
+    if instructions["adopts_orphans"]:
+        check("subreaper", prctl(PR_SET_CHILD_SUBREAPER, 1))
     if traps := instructions["traps"]:
         trap_calls(control, *traps)
     for limit, values in instructions["rlimits"].items():

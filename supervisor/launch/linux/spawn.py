@@ -101,6 +101,7 @@ async def spawn(
             if guard:
                 await trio.to_thread.run_sync(guard.attach, leader.pid, process.pid)
             trapped = _trapped_calls(spec, confinement, process.pid)
+            loses_orphans = trapped and not is_wrapped and notifications.reaches_only_descendants()
             instructions = {
                 "in_namespace": is_wrapped,
                 "unverified": _identities(confinement.unverified),
@@ -110,6 +111,7 @@ async def spawn(
                 "rules": confinement.rules,
                 "filter": confinement.filter_for(leader.pid) if confinement.filter_for else b"",
                 "traps": _traps(trapped) if trapped else None,
+                "adopts_orphans": bool(loses_orphans),
                 "stdin": their_stdin,
                 "stdout": their_stdout,
                 "last_fd": max(passed),
