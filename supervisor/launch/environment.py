@@ -9,7 +9,8 @@ from supervisor.launch.values import ResolvedServer
 from supervisor.launch.view import RESOLVER_FILES, SERVICE_FILES, FileView
 from supervisor.settings import Grants
 
-_INHERITED = ("LANG", "LC_ALL", "TZ")
+# Database clients log in as USER unless they are told otherwise.
+_INHERITED = ("LANG", "LC_ALL", "TZ", "USER", "LOGNAME")
 _PLACEHOLDER = re.compile(r"\$\{(PLUGIN_ROOT|PLUGIN_DATA)\}")
 
 
