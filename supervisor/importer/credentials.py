@@ -11,7 +11,7 @@ from itertools import pairwise
 from urllib.parse import unquote
 
 from supervisor.bundle.credentials import is_credential
-from supervisor.importer.values import SECRET_MARKER, CannotImportError
+from supervisor.importer.values import FOLDER_PLACEHOLDER, SECRET_MARKER, CannotImportError
 from supervisor.store import SecretError
 from supervisor.store.secrets import decode_secret
 
@@ -67,6 +67,10 @@ def looks_secret(name: str, value: str) -> bool:
 
 def checked_secret(name: str, value: str) -> str:
     """Return a credential, or raise CannotImportError if the secret store would not take it."""
+    if FOLDER_PLACEHOLDER.search(value):
+        raise CannotImportError(
+            f"{name} joins a credential to a folder's placeholder. Use only one"
+        )
     try:
         return decode_secret(name, value.encode(errors="surrogatepass"))
     except SecretError as error:

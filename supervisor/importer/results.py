@@ -35,6 +35,8 @@ def plan_report(plan: PluginPlan, planner: ImportPlanner) -> JsonReport:
     for name in plan.argument_secrets:
         where = "where `ps` shows it to this machine's users"
         notes.append(f"the secret {name} goes into its arguments, {where}")
+    if set(plan.argument_secrets) & set(plan.secrets_of("moved")):
+        notes.append("a secret is masked in results. If that word is none, use `add --public`")
     for grant in filter(wrapper.missing.get, plan.proposed):
         notes.append(f"with its grant, {grant.entry} is made as an empty {wrapper.missing[grant]}")
     return {

@@ -186,7 +186,8 @@ def _template(server: BareServer, name: str, value: str, moved: dict[str, str]) 
         raise CannotImportError("the name of a variable or a header is itself like a credential")
     if SECRET_MARKER.search(value):
         # It would become a grant, and could name any secret of the user's.
-        if PLACEHOLDER_LOOKALIKE.search(SECRET_MARKER.sub("{", value)) or "${" in value:
+        has_reference = "${" in values.FOLDER_PLACEHOLDER.sub("", value)
+        if PLACEHOLDER_LOOKALIKE.search(SECRET_MARKER.sub("{", value)) or has_reference:
             raise CannotImportError(f"{name} holds a placeholder of plugsup's")
         if credentials.has_credential_beside_markers(value):
             raise CannotImportError(f"{name} joins a credential to a reference. Use only one")

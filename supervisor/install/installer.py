@@ -48,11 +48,7 @@ class Installer(Struct):
             fetched = area.fetch(source)
             if not source.plugin and (marketplace := area.find_marketplace(fetched)):
                 fetched = replace(fetched, source=replace(source, plugin=choose(marketplace)))
-            staged = area.stage(fetched)
-            offer = ProfileAdvisor(self.config).for_plugin(
-                staged.plugin, self._settings(staged.installed)
-            )
-            report = self._install_staged(staged, offer)
+            report = self._install_staged(area.stage(fetched), proposes=True)
         return self._fetch_missing_packages(report) if report["outcome"] == "unchanged" else report
 
     def updatable_names(self) -> list[str]:
@@ -67,7 +63,7 @@ class Installer(Struct):
             raise InstallError(f"plugsup wrote it, so it has no source to update from. {remedy}")
         with open_staging_area(self.config, self.budget) as area:
             fetched = area.fetch(recorded_source(old.source, ref or old.release.ref))
-            return self._install_staged(area.stage(fetched, recorded_as=old.source), ProfileOffer())
+            return self._install_staged(area.stage(fetched, recorded_as=old.source), proposes=False)
 
     def roll_back(self, name: str) -> JsonReport:
         """Go back to the previous release. The user accepted it once, so nothing is asked."""
@@ -85,15 +81,20 @@ class Installer(Struct):
             report["replaces"] = release_report(old.release)
             return report | self._activate(new, old, old_plugin, "rolled_back")
 
-    def _install_staged(self, staged: StagedPlugin, offer: ProfileOffer) -> JsonReport:
-        """Show a staged plugin, and install it if the user agrees and its files are new."""
+    def _install_staged(self, staged: StagedPlugin, *, proposes: bool) -> JsonReport:
+        """Show a staged plugin, and install it if the user agrees and its files are new.
+
+        `proposes` says whether to offer what its server's profile proposes.
+        """
         new = staged.installed
         changes.check_name_free(new.name, new.source, self.config)
         old = changes.find_installed(new.name)
         is_intact = old is not None and integrity.describe_tree_change(old) is None
         old_plugin = self._load(old) if old and is_intact else None
         old_files = integrity.saved_listing(old.root) if old else {}
-        report = preview_report(staged.plugin, new, self._settings(new), old_plugin) | {
+        settings, advisor = self._settings(new), ProfileAdvisor(self.config)
+        offer = advisor.for_release(staged.plugin, old_plugin, settings, proposes=proposes)
+        report = preview_report(staged.plugin, new, settings, old_plugin) | {
             "files": len([kind for kind in staged.files.values() if kind != "folder"]),
             "bytes": staged.size,
             "changes": integrity.diff_listings(old_files, staged.files) if old else {},

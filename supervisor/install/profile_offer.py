@@ -98,6 +98,22 @@ class ProfileAdvisor:
                 return self.for_server(server, settings)
         return ProfileOffer()
 
+    def for_release(
+        self, new: Plugin, old: Plugin | None, settings: PluginSettings, *, proposes: bool
+    ) -> ProfileOffer:
+        """The offer for a release that replaces `old`. Grants go to both, so both must match."""
+        offer = self.for_plugin(new, settings)
+        old_file = self.for_plugin(old, settings).file if old else offer.file
+        if old_file and old_file != offer.file and list_grants(settings):
+            warning = "WARNING: it no longer only runs a known package, and keeps the grants it has"
+            return ProfileOffer(notes=[warning, *offer.notes])
+        if not proposes:
+            return ProfileOffer()
+        if offer.file and old_file != offer.file:
+            cause = "the release that it replaces would get the grants too"
+            return ProfileOffer(notes=[f"its profile is not used: {cause}. Install it once more"])
+        return offer
+
     def for_server(
         self, server: StdioServer, settings: PluginSettings, given: Sequence[Grant] = ()
     ) -> ProfileOffer:

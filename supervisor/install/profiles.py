@@ -16,7 +16,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from supervisor.layout import BUNDLED_FOLDER
+from supervisor.layout import PROFILES_FOLDER
 from supervisor.packages.specs import normal_name
 from supervisor.quota import parse_size
 from supervisor.settings import MIB, PLACEHOLDER_LOOKALIKE, WORKSPACE
@@ -25,7 +25,6 @@ from supervisor.store.grants import ARGUMENT_KEYS, PATH_KEYS, Grant
 from supervisor.store.normalizing import normalize_grant
 
 FORMAT = 1
-SHIPPED_FOLDER = os.path.join(os.path.dirname(BUNDLED_FOLDER), "profiles")
 
 _Line = Annotated[str, Meta(pattern=r"\A[^\x00-\x1f]+\Z", max_length=1000)]
 _Lines = Annotated[tuple[_Line, ...], Meta(max_length=200)]
@@ -121,7 +120,7 @@ class ProfileLibrary:
 
     @functools.cached_property
     def _profiles(self) -> dict[tuple[str, str], Profile]:
-        return _read_folder(SHIPPED_FOLDER) | _read_folder(self._own_folder)
+        return _read_folder(PROFILES_FOLDER) | _read_folder(self._own_folder)
 
 
 def _read_folder(folder: str) -> dict[tuple[str, str], Profile]:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from supervisor.install.profiles import SHIPPED_FOLDER, ProfileLibrary
+from supervisor.install.profiles import ProfileLibrary
+from supervisor.layout import PROFILES_FOLDER
 from supervisor.store import ConfigError, load_config
 from tests.importer.samples import TOKEN, command
 from tests.support.registries import Registry
@@ -77,7 +78,7 @@ def vendor_plugin(user, files=(), **servers):
 def test_every_shipped_profile_loads_and_the_users_own_wins(user, profile):
     library = ProfileLibrary(str(user.home / "config.toml"))
     shipped = library.find("npm", "@modelcontextprotocol/server-memory")
-    assert Path(shipped.file).parent == Path(SHIPPED_FOLDER)
+    assert Path(shipped.file).parent == Path(PROFILES_FOLDER)
     profile.write_bytes(
         f'version = 1\r\nregistry = "npm"\r\npackage = "{shipped.package}"'.encode("utf-8-sig")
     )
@@ -218,6 +219,19 @@ def test_install_gives_a_plugin_its_servers_profile_only_with_grant(user, regist
     settings = load_config(None).plugins["theirs"]
     assert (settings.hosts, settings.extra_args) == (("api.example.com",), {"s": (ORDER,)})
     assert len(user.bench.audit("grant")) == 1
+
+    assert "WARNING" not in user.bench.manage("update", "theirs").stdout
+    write(root / "mine.py", "")
+    assert "WARNING: it no longer only runs" in user.bench.manage("update", "theirs").stdout
+
+
+def test_the_release_that_is_replaced_must_match_too(user):
+    root = vendor_plugin(user, {"mine.py": ""}, s=command("uvx demo-server"))
+    install = ["install", root, "--yes", "--no-prepare"]
+    report_of(user, *install)
+    (root / "mine.py").unlink()
+    assert report_of(user, *install, "--grant")["granted"] == []
+    assert report_of(user, *install, "--grant")["granted"] != []
 
 
 @pytest.mark.parametrize(

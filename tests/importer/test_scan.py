@@ -127,6 +127,7 @@ def test_a_credential_leaves_the_arguments_and_the_url_or_the_server_is_skipped(
         (command(f"{TOKEN} x"), "argument 0 holds a credential"),
         (command(["sh", "-c", "notes ${env:A_TOKEN} | x"]), "part of a shell line"),
         (command(f"npx notes --key={TOKEN}:${{B_TOKEN}}"), "joins a credential"),
+        (command(f"npx notes --key=${{cwd}}:{TOKEN}"), "joins a credential to a folder"),
         (command("npx notes {{cred:MINE}}"), "a placeholder of plugsup's"),
         ({"url": f"{URL}?k={TOKEN}"}, "its URL holds a credential"),
         (command("npx notes", env={"A": f"{TOKEN}:${{B_TOKEN}}"}), "joins a credential"),
