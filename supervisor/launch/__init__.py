@@ -17,6 +17,8 @@ Both take the same steps, afresh for every process, since the disk may have chan
    egress proxy is to listen inside its network namespace. Once the limits are in force, it receives
    the command and its environment, secrets included, confines itself and execs. If plugsup died
    meanwhile, it receives nothing and exits.
+6. Answer (linux/notifications.py). Where Linux can't enforce a rule, the calls that it concerns
+   wait for plugsup to make them. A `unix` grant (sockets.py) works so, by linux/connector.py.
 
 The result is a `Process` (process.py), which its owner monitors and closes. A step that cannot be
 done safely raises `RefusedError`, which the launcher returns as a `LaunchFailure`. A child is never

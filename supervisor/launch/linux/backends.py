@@ -61,6 +61,7 @@ class ConfiningBackend(Backend):
             spec = plan_trial(fds)
             if not self._connector_error:
                 return self._with_connector(spec)
+            # Any interceptor that needs no descriptor will do, to try the rest.
             return _with(spec, NoInternet()) if self.features.intercepts else spec
 
         error = await super().probe(plan)
