@@ -41,7 +41,8 @@ def test_expansion_is_one_pass_over_exactly_two_names():
 async def test_a_child_gets_its_arguments_cwd_and_a_composed_environment(bench, tier, monkeypatch):
     monkeypatch.setenv("AMBIENT", "leak")
     monkeypatch.setenv("LANG", "C.UTF-8")
-    for name in ("LC_ALL", "TZ"):
+    monkeypatch.setenv("USER", "pat")
+    for name in ("LC_ALL", "TZ", "LOGNAME"):
         monkeypatch.delenv(name, raising=False)
     server = {
         "command": "./bin/probe token.py",
@@ -65,6 +66,7 @@ async def test_a_child_gets_its_arguments_cwd_and_a_composed_environment(bench, 
         "LANG": "C.utf8",
         "PLUGIN_DATA": cwd,
         "PLUGIN_ROOT": str(root),
+        "USER": "pat",
     }
     assert opened == ["0", "1", "2", "3"]  # The last is the listing's own.
 
