@@ -96,12 +96,13 @@ async def test_a_caller_cannot_learn_whether_a_credential_exists(bench, outside)
     for _ in range(2):
         async with open_kernel(bench.plugins / "p") as kernel:
             texts.append((await run(kernel)).text)
-            causes.append(kernel.status()[0].cause)
+            assert kernel.status()[0].cause is None
+            [report] = await kernel.report_on("p", Caller())
+            causes.append([refused.note for refused in report.refused])
         write(outside / "id_rsa", "canary")
     assert texts[0] == texts[1]
     assert "plugsup why " in texts[0]
-    assert causes[0] is None
-    assert "this may hold credentials" in causes[1]
+    assert causes == [[], ["this may hold credentials"]]
 
 
 async def test_a_start_that_succeeds_under_watch_is_not_left_under_it(bench):

@@ -8,6 +8,7 @@ back does not show either.
 
 import re
 import shlex
+from collections.abc import Iterator
 
 import msgspec
 from attrs import evolve
@@ -17,20 +18,26 @@ from msgspec.structs import replace
 from supervisor.ipc import Error, parse
 from supervisor.kernel.model.calls import Call, ToolResult, text_block
 from supervisor.kernel.servers.spec import ServerSpec
+from supervisor.launch.containment import is_within
 from supervisor.launch.watch.values import NETWORK_ERROR, RefusedAccess
+from supervisor.settings import WORKSPACE
 
 MAX_CONNECTIONS = 3
 MAX_RESULT_BYTES = 256 * 1024
 MAX_ERROR = 8000
+MAX_PATHS = 20
 MAX_QUOTED_ARGUMENTS = 1000
 
-_FILE_ERROR = re.compile(
-    r"\b(ENOENT|EROFS|EACCES|SQLITE_CANTOPEN)\b|NoSuchPath|FileNotFound|: (command )?not found"
-    r"|(?i:no such file|read-only file system|permission denied|unable to open database"
-    r"|readonly database|cannot find module|not a (valid )?git repo"
-    r"|(file|path|directory|folder|executable|/\S{1,300})"
-    r" (was |is )?(not found|does(n't| not) exist))"
+_FORBIDDEN = re.compile(
+    r"\b(EROFS|EACCES|SQLITE_CANTOPEN)\b"
+    r"|(?i:read-only file system|permission denied|unable to open database|readonly database)"
 )
+_MISSING = re.compile(
+    r"\bENOENT\b|NoSuchPath|FileNotFound|: (command )?not found|(?i:no such file|cannot find module"
+    r"|not a (valid )?git repo"
+    r"|(file|path|directory|folder|executable) (was |is )?(not found|does(n't| not) exist))"
+)
+_PATH = re.compile(r"""(?<![^\s'"`(=])/[^\s'"`:,;()]+""")
 
 
 def why_command(spec: ServerSpec, workspace: str | None) -> str:
@@ -50,27 +57,37 @@ def cause_for_caller(cause: RefusedAccess | None, call: Call, why: str) -> str:
     return f"To see whether the sandbox is the cause: {why}"
 
 
-def advice_on_call(
-    spec: ServerSpec, call: Call, error: str, connections: list[RefusedAccess], why: str | None
-) -> list[str]:
-    """The lines for a call that failed with `error`. Without `why`, it can't be repeated."""
-    lines = []
+def advice_on_connections(connections: list[RefusedAccess], error: str) -> Iterator[str]:
+    """The lines for the connections that were refused during a call that failed with `error`."""
     for refused in connections[:MAX_CONNECTIONS]:
         if refused.is_private:
             refused = replace(refused, grant=None, note="plugsup's log says why")
         if not (refused.grant and refused.grant in error):
-            lines.append(f"plugsup: refused during this call: {refused}")
+            yield f"plugsup: during this call, {refused}"
+
+
+def may_be_refusal(spec: ServerSpec, call: Call, error: str, workspace: str | None) -> bool:
+    """Whether a tool's error reads as if a file, or all of the network, was kept from it.
+
+    This goes by the texts alone. What is on the disk must make no difference.
+    """
     settings = spec.settings
-    if spec.is_remote or spec.extension or settings.is_unconfined or not why:
-        return lines
-    # The landlock tier refuses sockets without our knowing.
-    is_cut_off = settings.network == "none" and not connections and NETWORK_ERROR.search(error)
-    if _FILE_ERROR.search(error) or is_cut_off:
-        lines.append(_pointer_to(why, call))
-    return lines
+    if spec.is_remote or spec.extension or settings.is_unconfined:
+        return False
+    # The landlock tier refuses sockets without our knowing, and no tier logs a Unix socket.
+    if _FORBIDDEN.search(error) or (settings.network == "none" and NETWORK_ERROR.search(error)):
+        return True
+    granted = [g.replace(WORKSPACE, workspace or "") for g in (*settings.read, *settings.write)]
+    paths = _PATH.findall(error)[:MAX_PATHS]
+    hidden = [path for path in paths if not any(is_within(path, each) for each in granted)]
+    if _MISSING.search(error):
+        return bool(hidden or not paths)
+    arguments = bytes(call.arguments)[:MAX_RESULT_BYTES].decode(errors="replace")
+    return any(f'"{path}"' in arguments and path.count("/") > 1 for path in hidden)
 
 
-def _pointer_to(why: str, call: Call) -> str:
+def pointer_to(why: str, call: Call) -> str:
+    """The line that offers the command `why` for this call."""
     command = f"{why} {shlex.quote(call.tool)}"
     text = "plugsup: the sandbox may be the cause. This repeats the call, and lists what is refused"
     arguments = bytes(call.arguments)

@@ -381,7 +381,9 @@ class Child:
             scope=self.scope,
             cpu_seconds=guard.cpu_seconds if guard else None,
             error=self._start_error,
-            cause=cause.as_cause() if cause and self._start_error else None,
+            cause=cause.as_cause()
+            if cause and self._start_error and not cause.is_private
+            else None,
         )
 
     def reachable_clients(self) -> dict[Caller, Client]:

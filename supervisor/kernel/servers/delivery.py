@@ -19,6 +19,7 @@ from supervisor.kernel.servers import advice
 from supervisor.kernel.servers.child import Child
 from supervisor.kernel.servers.pool import ServerPool
 from supervisor.kernel.servers.refusals import refused_connections
+from supervisor.launch.watch.values import NETWORK_ERROR
 from supervisor.text import has_more_values, printable
 
 OUTCOME_UNKNOWN = "The outcome of this call is unknown, and it was not sent again."
@@ -119,12 +120,15 @@ def _advised(
     if result.is_refusal or pool.context.options.watched:
         return result
     error = result.text[: advice.MAX_ERROR] if len(result.raw) <= advice.MAX_RESULT_BYTES else ""
-    connections, why = refused_connections(pool.starter.audit, mark, error), None
-    if method == "tools/call" and not error.endswith(NOT_SENT):
-        why = advice.why_command(pool.spec, call.caller.workspace or pool.context.workspace)
-    return advice.with_lines(
-        result, advice.advice_on_call(pool.spec, call, error, connections, why)
-    )
+    connections = refused_connections(pool.starter.audit, mark, error)
+    lines = list(advice.advice_on_connections(connections, error))
+    spec, workspace = pool.spec, call.caller.workspace or pool.context.workspace
+    # A refused connection explains an error about the network, and `why` would add nothing.
+    is_explained = bool(connections and NETWORK_ERROR.search(error)) or error.endswith(NOT_SENT)
+    if method == "tools/call" and not is_explained:  # noqa: SIM102
+        if advice.may_be_refusal(spec, call, error, workspace):
+            lines.append(advice.pointer_to(advice.why_command(spec, workspace), call))
+    return advice.with_lines(result, lines)
 
 
 def _lost(pool: ServerPool, reason: str) -> ToolResult:

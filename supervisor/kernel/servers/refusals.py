@@ -73,5 +73,9 @@ class LaunchRefusals:
 
 
 def refused_connections(audit: LaunchAudit, mark: int, error: str) -> list[RefusedAccess]:
+    """The connections refused since `mark`, with the most likely cause of `error` first."""
     refused = audit.refused_since(mark)
+    # A look-up says nothing new if the connection that it was for is here too.
+    dialled = {each.host for each in refused if each.port is not None}
+    refused = [each for each in refused if each.port is not None or each.host not in dialled]
     return most_likely_first(RefusedAccess.of_connection(each, error) for each in refused)

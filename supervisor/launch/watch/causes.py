@@ -36,6 +36,7 @@ _ROUTINE = re.compile(
     r"|/etc/(resolv\.conf|host\.conf|gai\.conf|services|protocols|locale|ld\.so|machine-id|hostname"
     r"|[\w-]+[-_](release|version)|selinux|inputrc|terminfo|ssl|pki|gnutls|gss|krb5|pip\.conf|npmrc"
     r"|gitconfig|gitattributes|profile|bash\.bashrc|mailcap|httpd|apache|magic|mtab|netsvc)"
+    r"|.*/(openssl\.cnf|\.dockerenv|\.containerenv|\.gitconfig|\.config/git(/.*)?)$"
 )
 _BYTECODE = re.compile(r"/__pycache__(/|$)")
 _WRITES = ("write", "create", "mkdir", "link")
@@ -165,11 +166,16 @@ def _narrowed(findings: list[_Finding], watch: Watch, clues: Clues) -> list[_Fin
 
 def _in_place_of(on_the_way: FileAccess, path: str) -> FileAccess:
     """What the child was after when it failed at a folder above `path`."""
+    if os.path.exists(path):
+        is_to_write = on_the_way.operation == "mkdir" and not os.path.isdir(path)
+        return FileAccess("write" if is_to_write else on_the_way.operation, path)
+    # What is not there yet can only be meant to be made.
+    folder, (_, suffix) = os.path.dirname(path), os.path.splitext(path)
+    if suffix and os.path.isdir(folder):
+        return FileAccess("create", path)
     if on_the_way.operation == "look":
-        return FileAccess("look", path if os.path.exists(path) else existing_parent(path))
-    _, suffix = os.path.splitext(path)
-    is_file = os.path.isfile(path) or (suffix and not os.path.exists(path))
-    return FileAccess("mkdir", os.path.dirname(path) if is_file else path)
+        return FileAccess("look", existing_parent(path))
+    return FileAccess("mkdir", folder if suffix else path)
 
 
 def _parents(path: str) -> Iterator[str]:

@@ -28,18 +28,29 @@ _RUN_LATER = (
     *("~/.zprofile", "~/.config/fish", "~/.gitconfig", "~/.config/git", "~/.config/autostart"),
     *("~/.config/systemd", "~/.local/bin", "~/bin"),
 )
-_WAY_OUT = re.compile(r"docker|podman|containerd|libvirt|dbus|/bus$|agent|keyring|tmux|X11|systemd")
+_RUNS_COMMANDS = re.compile(
+    r"docker|podman|containerd|crio|buildkit|lxd|incus|libvirt|snapd"
+    r"|dbus|/bus$|systemd|tmux|/screen/|X11-unix|wayland"
+)
+_HOLDS_KEYS = re.compile(r"agent|keyring|/ssh")
 
 
 def warning_for(kind: str, path: str) -> str:
     """Why the user should think twice about granting `path`, or "" if nothing is known."""
+    if kind == "unix" and runs_commands(path):
+        return "this socket is a way out of the sandbox"
     if kind == "unix":
-        return "this socket is a way out of the sandbox" if _WAY_OUT.search(path) else ""
+        return "this socket may lend out your keys" if _HOLDS_KEYS.search(path) else ""
     if _CREDENTIAL_NAME.search(os.path.basename(path)) or _touches(path, _CREDENTIALS):
         return "this may hold credentials"
     if kind == "write" and _touches(path, _RUN_LATER):
         return "what is written here may later run as you"
     return ""
+
+
+def runs_commands(socket: str) -> bool:
+    """Whether a Unix socket seems to be that of an engine, a bus or a desktop."""
+    return any(map(_RUNS_COMMANDS.search, (socket, os.path.realpath(socket))))
 
 
 def _touches(path: str, places: tuple[str, ...]) -> bool:
