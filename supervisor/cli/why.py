@@ -114,7 +114,9 @@ def _print(plugin: str, reports: list["StartReport"], result: "ToolResult | None
         heading = "The call failed:" if result.is_error else "The call returned:"
         _quote(heading, result.text or json.dumps(result.data))
     for title, report in zip(titles, reports, strict=True):
-        _print_refusals(title, report)
+        _print_refusals(
+            title, report, has_failed=bool(report.error or (result and result.is_error))
+        )
     if any(each.grant for report in reports for each in report.refused):
         say("")
         say("Nothing was granted. A plugin can ask for anything, so grant only what it needs.")
@@ -130,14 +132,19 @@ def _quote(heading: str, text: str) -> None:
         say(f"  ({plural(len(lines) - SHOWN_LINES, 'more line')})")
 
 
-def _print_refusals(title: str, report: "StartReport") -> None:
+def _print_refusals(title: str, report: "StartReport", has_failed: bool) -> None:
     if report.watch_error:
         say(f"Files and sockets can't be watched, so only hosts are listed: {report.watch_error}")
     if not report.refused:
         if report.is_watched or not report.error:
             say(f"{title} was refused {'no host' if report.watch_error else 'nothing'}.")
         return
-    say(f"{title} was refused, the most likely cause first:")
+    if not has_failed:
+        say(f"{title} did without these, which it was refused:")
+    elif report.refused[0].is_likely_cause:
+        say(f"{title} was refused these, the most likely cause first:")
+    else:
+        say(f"{title} was refused these, though its error points to none of them:")
     for refused in report.refused:
         say("")
         say(f"  {refused.kind} {refused.target}")

@@ -1,12 +1,13 @@
 """Turn a watch's thousands of misses into the few that the sandbox is to blame for.
 
-A miss is a refusal if the same call would have worked for the user outside the sandbox. Three more
-steps keep the list short and its grants narrow:
+A miss is a refusal if the same call would have worked for the user outside the sandbox. Four more
+steps keep the list short, and its grants narrow but sufficient:
 
 - Runtimes look at the same system files at every start, and do without them. Those are left out,
   unless the error names them.
 - A program that walks down a path, as `realpath` and `mkdir -p` do, fails at the first hidden
   folder. If it missed, or was given, a path further down, that takes the folder's place.
+- A program that is given a folder, such as a repository, needs more than the first file in it.
 - A refusal that the grant for another would also allow is left out.
 """
 
@@ -33,9 +34,10 @@ MAX_REFUSALS = 40
 
 _ROUTINE = re.compile(
     r"/(proc|sys|dev)(/|$)|(/var)?/run/(nscd|systemd)/|/(usr|lib\w*|s?bin)(/|$)"
-    r"|/etc/(resolv\.conf|host\.conf|gai\.conf|services|protocols|locale|ld\.so|machine-id|hostname"
-    r"|[\w-]+[-_](release|version)|selinux|inputrc|terminfo|ssl|pki|gnutls|gss|krb5|pip\.conf|npmrc"
-    r"|gitconfig|gitattributes|profile|bash\.bashrc|mailcap|httpd|apache|magic|mtab|netsvc)"
+    r"|/etc/(resolv\.conf|hosts?\b|nsswitch|gai\.conf|services|protocols|locale|ld\.so|hostname"
+    r"|machine-id|passwd|group|[\w-]+[-_](release|version)|selinux|inputrc|terminfo|ssl|pki|gnutls"
+    r"|gss|krb5|pip\.conf|npmrc|gitconfig|gitattributes|profile|bash\.bashrc|mailcap"
+    r"|httpd|apache|magic|mtab|netsvc)"
     r"|.*/(openssl\.cnf|\.dockerenv|\.containerenv|\.gitconfig|\.config/git(/.*)?)$"
 )
 _BYTECODE = re.compile(r"/__pycache__(/|$)")
@@ -75,7 +77,7 @@ def explain(launch: WatchedLaunch, error: str, call: Iterable[str] = ()) -> list
 
     findings = [finding for miss in misses if (finding := _judge(miss, watch, clues))]
     findings = _likeliest(_narrowed(findings, watch, clues), 10 * MAX_REFUSALS)
-    findings = [_with_remedy(finding, finder, clues) for finding in findings]
+    findings = [_with_remedy(_widened(finding, clues), finder, clues) for finding in findings]
     findings += _missing_programs(misses, watch, finder, clues)
     refusals = [_to_show(f, launch) for f in _likeliest(_uncovered(findings), MAX_REFUSALS)]
     if watch.wants_network:
@@ -181,6 +183,17 @@ def _in_place_of(on_the_way: FileAccess, path: str) -> FileAccess:
 def _parents(path: str) -> Iterator[str]:
     while path := path.rpartition("/")[0]:
         yield path
+
+
+def _widened(finding: _Finding, clues: Clues) -> _Finding:
+    """For a file that the child chose to read inside a folder that it was given, that folder."""
+    path = finding.access.path
+    if finding.kind != "read" or path in clues.given:
+        return finding
+    folder = enclosing_folder(path, clues.given)
+    if folder is None or is_within(_user_home(), folder):
+        return finding
+    return _Finding("read", FileAccess("read", folder), max(finding.evidence, Evidence.ASKED_FOR))
 
 
 def _with_remedy(finding: _Finding, finder: RemedyFinder, clues: Clues) -> _Finding:

@@ -43,7 +43,7 @@ def warning_for(kind: str, path: str) -> str:
         return "this socket may lend out your keys" if _HOLDS_KEYS.search(path) else ""
     if _CREDENTIAL_NAME.search(os.path.basename(path)) or _touches(path, _CREDENTIALS):
         return "this may hold credentials"
-    if kind == "write" and _touches(path, _RUN_LATER):
+    if kind == "write" and (_touches(path, _RUN_LATER) or ".git" in path.split("/")):
         return "what is written here may later run as you"
     return ""
 

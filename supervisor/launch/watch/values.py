@@ -13,9 +13,10 @@ AccessKind: TypeAlias = Literal["read", "write", "host", "unix"]
 
 # How programs put it when they can make no connection at all.
 NETWORK_ERROR = re.compile(
-    r"EAI_AGAIN|ENOTFOUND|ENETUNREACH|ConnectError|SocketException|(?i:getaddrinfo|name resolution"
-    r"|resolve host|fetch failed|urlopen error|dial tcp|connect(ion)? (EACCES|error|fail|attempts)"
-    r"|(to|not|n't) connect|establish a new connection|socket: permission denied)"
+    r"EAI_AGAIN|ENOTFOUND|ENETUNREACH|ECONNREFUSED|ConnectError|SocketException"
+    r"|(?i:getaddrinfo|name resolution|resolve host|fetch failed|urlopen error|dial tcp"
+    r"|connect(ion)? (EACCES|refused|error|fail|attempts|issue)|(to|not|n't) connect"
+    r"|establish a new connection|socket: permission denied)"
 )
 
 _VERBS = {"read": "read", "write": "write", "host": "connect to", "unix": "connect to the socket"}
@@ -27,7 +28,8 @@ class Evidence(enum.IntEnum):
     LOOKED_FOR = enum.auto()
     OPENED = enum.auto()
     NEEDED = enum.auto()  # A write or a connection, which programs seldom try on the off chance.
-    ASKED_FOR = enum.auto()  # Its command, its variables or the call's arguments name it.
+    # Its command or the call names the path; or it is a connection, and the error is about one.
+    ASKED_FOR = enum.auto()
     IN_ERROR = enum.auto()
 
 
@@ -50,12 +52,14 @@ class RefusedAccess(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def of_connection(cls, refused: RefusedConnection, error: str) -> "RefusedAccess":
-        is_named = refused.host in error or f":{refused.port}" in error
+        evidence = Evidence.ASKED_FOR if NETWORK_ERROR.search(error) else Evidence.NEEDED
+        if refused.host in error or (refused.port and re.search(rf"\b{refused.port}\b", error)):
+            evidence = Evidence.IN_ERROR
         return cls(
             kind="host",
             target=refused.target,
             grant=refused.grant,
-            evidence=Evidence.IN_ERROR if is_named else Evidence.NEEDED,
+            evidence=evidence,
             note=refused.reason if refused.confidential or not refused.grant else "",
             is_private=refused.confidential,
         )
@@ -67,9 +71,13 @@ class RefusedAccess(Struct, frozen=True, kw_only=True):
             text += f" ({self.note})"
         return f"{text}. The user can allow it: {self.grant}" if self.grant else f"{text}."
 
+    @property
+    def is_likely_cause(self) -> bool:
+        return self.evidence >= Evidence.ASKED_FOR
+
     def as_cause(self) -> str:
         """A line that offers it as the cause of a failure."""
-        return f"{'Likely' if self.evidence >= Evidence.ASKED_FOR else 'Possible'} cause: {self}"
+        return f"{'Likely' if self.is_likely_cause else 'Possible'} cause: {self}"
 
     def to_json(self) -> dict[str, object]:
         keys = "kind", "target", "grant", "note", "credential"
