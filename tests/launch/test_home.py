@@ -51,6 +51,16 @@ async def test_a_grant_is_in_home_until_it_is_revoked(bench, tier):
     assert (bench.home / ".aws/config").exists()
 
 
+async def test_a_wider_grant_takes_the_place_of_the_links_inside_it(bench):
+    file = write(bench.home / "project/src/file", "")
+    bench.plugin()
+    for write_grants in ([], ["~/project"]):
+        bench.configure(p={"read": [file], "write": write_grants})
+        await text("")
+    await text("open(home + '/project/new', 'w')")
+    assert (bench.home / "project/new").exists()
+
+
 async def test_what_home_has_stays_and_gains_only_what_it_lacks(bench):
     for name in (".netrc", ".aws/config", ".aws/credentials", ".kube/config"):
         write(bench.home / name, "users")

@@ -77,7 +77,7 @@ def update_links(home: ChildHome, wanted: Sequence[HomeLink]) -> None:
     by_grant = {link.grant: link for link in wanted}
     links: list[HomeLink] = []
     for link in _recorded_links(home):
-        if _is_still_granted(link, by_grant.get(link.grant)):
+        if _is_still_granted(link, by_grant.get(link.grant)) and not _is_outgrown(link, wanted):
             links.append(link)
         else:
             _remove_link(home, link)
@@ -119,6 +119,15 @@ def _is_still_granted(link: HomeLink, current: HomeLink | None) -> bool:
         return False
     # The children of other workspaces share this HOME, and may be using their links.
     return is_within(link.grant, WORKSPACE) or is_within(link.target, current.target)
+
+
+def _is_outgrown(link: HomeLink, wanted: Sequence[HomeLink]) -> bool:
+    """Whether the folder that we made for this link is in the way of a wider grant's."""
+    for wider in wanted:
+        is_another = wider.grant != link.grant or is_within(link.grant, WORKSPACE)
+        if is_another and link.name.startswith(f"{wider.name}/") and not _stays_a_folder(wider):
+            return True
+    return False
 
 
 def _remove_link(home: ChildHome, link: HomeLink) -> None:
