@@ -98,6 +98,10 @@ def status(socket: str | None, as_json: bool) -> None:
         for row in children
     ]
     say_table([TITLES, *rows] if rows else [])
+    for row in children:
+        for key in ("error", "cause"):  # A daemon of an older version has neither.
+            if row.get(key):
+                say(f"{_full_name(row)}: {row[key]}")
     for folder in daemon["rejected"]:
         say(f"Not loaded: {folder}. `plugsup check` says why")
     if daemon["config_error"]:

@@ -1,23 +1,16 @@
 """Check new grants against the disk as it is now, so that a bad one is refused at once."""
 
 import os
-import re
 from collections.abc import Iterable
 
 from supervisor.bundle import Plugin
 from supervisor.launch import RefusedError, SocketChecker
+from supervisor.launch.watch.sensitive import runs_commands
 from supervisor.settings import WORKSPACE
 from supervisor.store.config import Config
 from supervisor.store.grants import Grant
 from supervisor.store.host_paths import find_host_paths
 from supervisor.store.normalizing import normalize_grant
-
-# Sockets whose service runs commands for its clients: container and VM engines, buses and service
-# managers, terminal multiplexers, and displays.
-_RUNS_COMMANDS = re.compile(
-    r"docker|podman|containerd|crio|buildkit|lxd|incus|libvirt|snapd"
-    r"|dbus|/bus$|systemd|tmux|/screen/|X11-unix|wayland"
-)
 
 
 def check_path_grants(grants: Iterable[Grant], plugin: Plugin | None, config: Config) -> None:
@@ -38,7 +31,7 @@ def check_path_grants(grants: Iterable[Grant], plugin: Plugin | None, config: Co
 
 def is_way_out(socket: str) -> bool:
     """Whether a socket's service is of a kind that runs commands for its clients."""
-    return bool(_RUNS_COMMANDS.search(socket) or _RUNS_COMMANDS.search(os.path.realpath(socket)))
+    return runs_commands(socket)
 
 
 def socket_warning(path: str) -> str:
