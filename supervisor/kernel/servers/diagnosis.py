@@ -7,7 +7,7 @@ watch, since a watch can't be taken off and slows every use of a file.
 
 from supervisor.kernel.model.start_failures import FailedStart
 from supervisor.kernel.servers.instance import ExitReport
-from supervisor.kernel.servers.refusals import LaunchRefusals
+from supervisor.kernel.servers.refusals import LaunchRefusals, RefusalList
 from supervisor.kernel.servers.spec import ServerSpec
 from supervisor.launch.watch.values import Evidence, RefusedAccess
 
@@ -16,25 +16,24 @@ class StartDiagnosis:
     """What is known of one child's latest failed starts. `watches_all` is for `plugsup why`.
 
     launch        The refusals of its latest launch.
-    cause         The refusal that most likely made its latest start fail.
+    refusals      What its failed start was refused. A watch's list stands while the failure does.
     is_watch_due  Its next start, or the one under way, is the one that looks for the cause.
     """
 
     def __init__(self, spec: ServerSpec, watches_all: bool) -> None:
         self.watches_all = watches_all
         self.launch: LaunchRefusals | None = None
-        self.cause: RefusedAccess | None = None
+        self.refusals: RefusalList | None = None
         self.is_watch_due = False
         self._spec = spec
         self._can_watch = not (spec.is_remote or spec.settings.is_unconfined or watches_all)
         self._last_failure: FailedStart | None = None
-        self._watched: LaunchRefusals | None = None
         self._has_asked_for_watch = False
 
     @property
-    def telling_launch(self) -> LaunchRefusals | None:
-        """The last launch that failed under watch, if its failure still stands, or the latest."""
-        return self._watched or self.launch
+    def cause(self) -> RefusedAccess | None:
+        """The refusal that most likely made its latest start fail."""
+        return next(iter(self.refusals.refused), None) if self.refusals else None
 
     @property
     def was_watched(self) -> bool:
@@ -43,7 +42,7 @@ class StartDiagnosis:
 
     def reset(self) -> None:
         """Forget the past, since the child runs or the user has restarted it."""
-        self.cause = self._last_failure = self._watched = None
+        self.refusals = self._last_failure = None
         self.is_watch_due = self._has_asked_for_watch = False
 
     def ask_for_watch(self) -> None:
@@ -53,13 +52,10 @@ class StartDiagnosis:
     async def examine(self, report: ExitReport) -> None:
         """Look for the cause of a process's end during its start."""
         assert self.launch
-        if self.launch.watch:
-            self._watched = self.launch
-        elif self._watched and self._failure_of(report).is_like(self._last_failure):
-            return
-        else:
-            self._watched = None
-        self.cause = next(iter(await self.launch.all(report.details)), None)
+        is_known = self.refusals and self.refusals.is_watched and not self.launch.watch
+        if not (is_known and self._failure_of(report).is_like(self._last_failure)):
+            self.refusals = await self.launch.all(report.details)
+        self.launch.watch = None  # Its notes may be large.
 
     def note_exit(self, report: ExitReport) -> bool:
         """Count a start that ended so. Return whether a further try would be of no use."""
@@ -71,7 +67,7 @@ class StartDiagnosis:
 
     def note_no_launch(self, message: str) -> bool:
         """The same, for a start that got no process."""
-        self.is_watch_due, self.cause, self._watched = False, None, None
+        self.is_watch_due, self.refusals = False, None
         if self._spec.is_remote:
             return self._is_hopeless(FailedStart.of_connection(message))
         return self._is_hopeless(FailedStart.of_process(message, "", is_refused=False))

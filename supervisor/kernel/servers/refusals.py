@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import trio
+from msgspec import Struct
 
 from supervisor.bugs import log_bug
 from supervisor.kernel.secrets.masking import Mask
@@ -15,6 +16,18 @@ from supervisor.launch.watch.values import RefusedAccess, most_likely_first
 
 if TYPE_CHECKING:
     from supervisor.launch.watch.recorder import Watch
+
+
+class RefusalList(Struct, frozen=True):
+    """What a launch was `refused`, with the most likely cause of a failure first.
+
+    is_watched   Whether that covers files and sockets, as well as hosts.
+    watch_error  Why it does not, if it was meant to.
+    """
+
+    refused: list[RefusedAccess] = []
+    is_watched: bool = False
+    watch_error: str | None = None
 
 
 class LaunchRefusals:
@@ -43,11 +56,12 @@ class LaunchRefusals:
         """The refused connections, with the most likely cause of `error` first."""
         return refused_connections(self._audit, self._mark, error)
 
-    async def all(self, error: str, call: Sequence[str] = ()) -> list[RefusedAccess]:
-        """All that is known, with the most likely cause first. `call` are a call's strings."""
+    async def all(self, error: str, call: Sequence[str] = ()) -> RefusalList:
+        """All that is known, ranked as causes of `error`. `call` are the strings in a call."""
         mask = self._context.secrets.mask
         files = await trio.to_thread.run_sync(self._files, error, call, mask) if self.watch else []
-        return most_likely_first([*files, *reversed(self.connections(error))])
+        refused = most_likely_first([*files, *reversed(self.connections(error))])
+        return RefusalList(refused, bool(self.watch and not self.watch_error), self.watch_error)
 
     def _files(self, error: str, call: Sequence[str], mask: Mask) -> list[RefusedAccess]:
         from supervisor.launch.watch.causes import WatchedLaunch, explain

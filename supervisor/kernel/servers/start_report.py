@@ -3,20 +3,18 @@
 from collections.abc import Sequence
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from supervisor.kernel.model.calls import Caller
 from supervisor.kernel.servers.pool import PoolState, ServerPool
+from supervisor.kernel.servers.refusals import RefusalList
 from supervisor.launch.watch.values import RefusedAccess
 
 
 class StartReport(Struct, frozen=True):
     """How one server's start went: it has so many `tools`, or else an `error`.
 
-    refused      What the sandbox has refused it, the most likely cause of a failure first.
-    is_watched   Whether that covers files and sockets, as well as hosts.
-    watch_error  Why it does not, if it was meant to.
-    notices      What else the user should know of its start.
+    `notices` are what else the user should know of it. The rest is as in `RefusalList`.
     """
 
     server: str
@@ -28,6 +26,7 @@ class StartReport(Struct, frozen=True):
     notices: list[str] = []
 
     def with_refusals_of(self, later: "StartReport") -> "StartReport":
+        """This start, with all that a later report knows to have been refused."""
         return replace(later, tools=self.tools, error=self.error)
 
     def to_json(self) -> dict[str, object]:
@@ -53,9 +52,8 @@ async def report_start(
         tools = len(pool.catalogue.tools)
     else:
         error = (child and child.last_error) or "it was still starting when the wait ended."
-    if not (child and (launch := child.diagnosis.telling_launch)):
-        return StartReport(name, tools, error)
-    refused = await launch.all(f"{error or ''}\n{call_error}", call)
+    refusals = child.diagnosis.refusals if child else None
+    if child and child.diagnosis.launch and not refusals:
+        refusals = await child.diagnosis.launch.all(f"{error or ''}\n{call_error}", call)
     notices = list(pool.starter.notices)
-    is_watched = launch.watch is not None and not launch.watch_error
-    return StartReport(name, tools, error, refused, is_watched, launch.watch_error, notices)
+    return StartReport(name, tools, error, **asdict(refusals or RefusalList()), notices=notices)

@@ -12,7 +12,7 @@ from supervisor.launch.linux.notifications import TrappedCall
 from supervisor.launch.values import Features, LaunchSpec
 
 # A start of Node misses some thousands of paths. Only the latest are kept.
-MAX_MISSES = 20_000
+MAX_MISSES = 8000
 
 
 class Watch:

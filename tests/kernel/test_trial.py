@@ -1,0 +1,62 @@
+"""The trial of new servers says how each starts, and leaves nothing behind."""
+
+import json
+import tempfile
+
+from supervisor.cli import trial_runner
+from supervisor.cli.trial import try_plugins
+from tests.support.workbench import puppet_server, write
+
+# It fails unless it has a project, and can write everywhere that it should.
+MESSY = """
+for folder in (DATA, os.environ['HOME'], os.environ['PROJECT'] + '/out'):
+    open(folder + '/trace', 'x')
+open(os.environ['PROJECT'] + '/.git/HEAD')
+"""
+
+
+def install(bench, root):
+    done = bench.manage("install", root, "--yes", "--no-trial")
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_trial_from_the_home_folder_leaves_no_trace(bench, monkeypatch, capsys):
+    install(bench, bench.plugin(before=MESSY, tools=["a", "b"]))
+    install(bench, bench.plugin("other"))
+    grants = "--read", "${WORKSPACE}", "--write", "${WORKSPACE}/out"
+    bench.manage("grant", "p", *grants, "--env", "PROJECT=${WORKSPACE}")
+    config = bench.state / "config.toml"
+    config.write_text(config.read_text().replace("[plugins.p]", "[plugins.p]\npin = true"))
+    monkeypatch.chdir(bench.home)
+    (temp := bench.folder / "temp").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(temp))
+
+    tried = try_plugins(["p"], None, as_json=False)
+    assert tried == {"p": [{"server": "s", "tools": 2, "error": None, "refused": []}]}
+    assert capsys.readouterr().out == "Tried p: it has 2 tools.\n"
+    assert {record["plugin"] for record in bench.audit("launch")} == {"p"}
+    assert [*bench.folder.rglob("trace"), *temp.iterdir(), *bench.home.iterdir()] == []
+    assert [*bench.state.glob("pins/*"), *bench.state.glob("writable/*")] == []
+
+
+def test_a_trial_says_why_a_server_fails_and_gives_up_on_one_that_hangs(bench, monkeypatch, capsys):
+    wanted = write(bench.folder / "outside/app.conf", "")
+    install(bench, bench.plugin(servers={"bad": puppet_server(before=f"open('{wanted}')")}))
+    [bad] = try_plugins(["p"], None, as_json=True)["p"]
+    assert (bad["tools"], bad["refused"][0]["grant"]) == (None, f"plugsup grant p --read {wanted}")
+    printed = capsys.readouterr()
+    assert printed.out == ""
+    assert f"Likely cause: it may not read {wanted}." in printed.err
+
+    install(bench, bench.plugin("slow", before="time.sleep(600)"))
+    monkeypatch.setattr(trial_runner, "TRIAL_SECONDS", 0.1)
+    assert "still starting" in json.dumps(try_plugins(["slow"], None, as_json=True))
+    assert bench.plugin_processes() == []
+
+
+def test_a_trial_that_cannot_be_made_is_reported(bench):
+    [missing] = try_plugins(["missing"], None, as_json=False)["missing"]
+    assert "does not load" in missing["error"]
+    broken = write(bench.folder / "broken.toml", "[")
+    [unread] = try_plugins(["p"], str(broken), as_json=False)["p"]
+    assert "could not be tried" in unread["error"]
