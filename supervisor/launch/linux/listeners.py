@@ -60,14 +60,6 @@ class EgressSpec(Struct, frozen=True):
         """The address family of each socket that the shim must make."""
         return [AF_INET6 if ":" in host else AF_INET for host, _ in self.addresses]
 
-    def listen(self, sockets: Sequence[socket.socket]) -> Callable[[], Awaitable[None]]:
-        """As `open`, but with only the listeners."""
-        listeners = dict(zip(self.addresses, sockets, strict=True))
-        for address, listener in listeners.items():
-            listener.bind(address)
-            listener.listen()
-        return ChildNetwork(self, listeners.pop(_PROXY), listeners).serve
-
     async def open(
         self, sockets: Sequence[socket.socket], helper: SocketHelper, resources: ExitStack
     ) -> Callable[[], Awaitable[None]]:
@@ -113,16 +105,17 @@ class ChildNetwork:
             netlink, udp, tcp, *raw_sockets = map(resources.enter_context, made)
             ipv4, *ipv6 = map(RawSocket, raw_sockets)
             routes.route_ipv4(netlink)
-            bind_name_server(udp)
         except OSError as error:
             return _ONLY_THE_PROXY.format(error.strerror or error)
+        bind_name_server(udp)
         self._dns_by_udp = udp
         with suppress(OSError):  # The port is taken if localhost:53 is granted.
             tcp.bind(("127.0.0.1", routes.DNS_PORT))
             tcp.listen()
             self._dns_by_tcp = tcp
         try:
-            routes.route_ipv6(netlink)
+            if ipv6:
+                routes.route_ipv6(netlink)
         except OSError:
             ipv6 = []  # Names still work: each has an IPv4 address for the child.
 

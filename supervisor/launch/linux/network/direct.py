@@ -6,7 +6,7 @@ that reset is dropped. To learn whether the child has a listener of its own on t
 the SYN from another address. If that is reset, the first SYN is ours to answer.
 """
 
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 
 import trio
 from msgspec.structs import replace
@@ -39,7 +39,7 @@ class DirectServer:
         self._answers_loopback = answers_loopback
         self._own_address = OWN_ADDRESS[raw.version]
         self._localhost = next(each for each in LOCALHOST if each.version == raw.version)
-        self._connections: set[tuple[Endpoint, Endpoint]] = set()
+        self._connections: set[Segment] = set()  # By their SYNs.
         self._nursery: trio.Nursery | None = None
 
     async def serve(self) -> None:
@@ -91,11 +91,10 @@ class DirectServer:
         if not self._dialer.admit_directly(syn.destination.address, syn.destination.port):
             self._raw.refuse(syn)
             return
-        ends = syn.source, syn.destination
         # A repeated SYN is ignored. So is one past the limit, which will be repeated.
         has_room = len(self._connections) < MAX_CONNECTIONS
-        if self._nursery and has_room and ends not in self._connections:
-            self._connections.add(ends)
+        if self._nursery and has_room and syn not in self._connections:
+            self._connections.add(syn)
             self._nursery.start_soon(self._serve_connection, syn)
 
     async def _serve_connection(self, syn: Segment) -> None:
@@ -105,17 +104,19 @@ class DirectServer:
         except Exception as error:
             log_bug("a child's connection", error)
         finally:
-            self._connections.remove((syn.source, syn.destination))
+            self._connections.remove(syn)
 
     async def _connect_and_relay(self, syn: Segment) -> None:
         address, port = syn.destination.address, syn.destination.port
-        try:
-            server = await self._dialer.connect(str(address), port, secure=port != 80)
-        except (OSError, DeniedError):
-            self._raw.refuse(syn)
-            return
-        async with server:
-            with await self._spare.take() as ours:
-                self._raw.accept(syn, ours)
-                async with trio.SocketStream(trio.socket.from_stdlib_socket(ours)) as child:
-                    await relay(child, server)
+        async with AsyncExitStack() as stack:
+            try:
+                server = await self._dialer.connect(str(address), port, secure=port != 80)
+                stack.push_async_exit(server)
+                ours = stack.enter_context(await self._spare.take())
+            except (OSError, DeniedError):
+                self._raw.refuse(syn)
+                return
+            # This fails if an old connection still has these ports. The SYN is then repeated.
+            self._raw.accept(syn, ours)
+            async with trio.SocketStream(trio.socket.from_stdlib_socket(ours)) as child:
+                await relay(child, server)

@@ -1,7 +1,8 @@
 """Set up a child's network namespace by netlink, so that its SYNs wait for plugsup's answer.
 
 Linux answers a SYN for a closed port with a reset, at once. Each function here prevents that for
-one kind of address. Its docstring gives the same steps as commands. Each raises OSError.
+one kind of address. Its docstring gives the same steps as commands. Each raises OSError, and no
+SYN waits until its last step is done.
 """
 
 import os
@@ -43,18 +44,18 @@ def route_ipv4(netlink: socket.socket) -> None:
 
         ip address add OWN dev lo
         ip route add default dev lo table OURS
-        ip rule add ipproto tcp table OURS
         ip rule add ipproto udp dport 53 table OURS
+        ip rule add ipproto tcp table OURS
 
     What is sent to `lo` arrives, whatever its address. But that address is not a local one, so only
     a transparent socket can reply from it: not Linux's reset, nor a listener of the child's.
     """
     _add_address(netlink, OWN_ADDRESS[4])
     _add_default_route(netlink, AF_INET, RTN_UNICAST)
-    _add_rule(netlink, AF_INET, 10, _OUR_TABLE, _TCP)
     ports = struct.pack("HH", DNS_PORT, DNS_PORT)
     dns = {FRA_IP_PROTO: bytes([socket.IPPROTO_UDP]), FRA_DPORT_RANGE: ports}
-    _add_rule(netlink, AF_INET, 11, _OUR_TABLE, dns)
+    _add_rule(netlink, AF_INET, 10, _OUR_TABLE, dns)
+    _add_rule(netlink, AF_INET, 11, _OUR_TABLE, _TCP)
 
 
 def route_ipv6(netlink: socket.socket) -> None:
