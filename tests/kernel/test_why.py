@@ -72,7 +72,9 @@ def test_reads_get_the_narrowest_grants_which_mend_them(bench, user):
         write(user / name, "canary")
     write(user / "bin/prog", "#!/bin/sh\n", 0o755)
     tool = write(user / "tools/on-path", "#!/bin/sh\n", 0o755)
-    bench.env["PATH"] += f":{tool.parent}"
+    (user / "links").mkdir()
+    (user / "links/linked").symlink_to(write(user / "lib/cli.sh", "#!/bin/sh\n", 0o755))
+    bench.env["PATH"] += f":{tool.parent}:{user}/links"
     code = attempts(
         f'open("{user}/it\'s é.txt")',
         f"open(os.path.realpath('{user}/deep/er/real.txt'))",
@@ -82,14 +84,14 @@ def test_reads_get_the_narrowest_grants_which_mend_them(bench, user):
         "open(os.path.expanduser('~/.tool/conf'))",
         f"subprocess.run('{user}/bin/prog')",
         "subprocess.run('on-path')",
+        "subprocess.run('linked')",
     )
     before = (bench.state / "config.toml").read_text()
     report = why(bench, code)
-    assert len(text_of(report).split()) == 8
+    assert len(text_of(report).split()) == 9
     assert (bench.state / "config.toml").read_text() == before
-    [program] = [line for line in grants(report, user) if "--env PATH=" in line]
-    assert program.startswith("--read ~/tools/on-path ")
-    assert grants(report, user) - {program} == {
+    assert grants(report, user) == {
+        *("--read ~/tools/on-path", "--read ~/links --read ~/lib/cli.sh"),
         *("--read '~/it'\"'\"'s é.txt'", "--read ~/deep/er/real.txt", "--read ~/listed"),
         *("--read ~/rel/x", "--read ~/by-fd", "--read ~/.tool/conf", "--read ~/bin/prog"),
     }

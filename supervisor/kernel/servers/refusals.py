@@ -7,6 +7,7 @@ import trio
 from msgspec import Struct
 
 from supervisor.bugs import log_bug
+from supervisor.bundle import StdioServer
 from supervisor.kernel.secrets.masking import Mask
 from supervisor.kernel.servers.context import KernelContext
 from supervisor.kernel.servers.spec import ServerSpec
@@ -66,7 +67,9 @@ class LaunchRefusals:
     def _files(self, error: str, call: Sequence[str], mask: Mask) -> list[RefusedAccess]:
         from supervisor.launch.watch.causes import WatchedLaunch, explain
 
+        server = self._spec.server
         assert self.watch
+        assert isinstance(server, StdioServer)
         config, planner = self._spec.config, self._context.launcher.planner
         try:
             launch = WatchedLaunch(
@@ -74,6 +77,7 @@ class LaunchRefusals:
                 planner=planner.with_paths(planner.paths.for_workspace(self._workspace)),
                 grants=self._spec.settings,
                 root=config.plugin.root,
+                has_own_path="PATH" in {*self._spec.settings.env, *server.env},
                 cli_name=config.cli_name,
                 mask=mask.text,
             )

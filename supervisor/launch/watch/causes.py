@@ -45,12 +45,16 @@ _WRITES = ("write", "create", "mkdir", "link")
 
 
 class WatchedLaunch(Struct, frozen=True, kw_only=True):
-    """A watch, and what else is known of its launch. `root` is the plugin's folder."""
+    """A watch, and what else is known of its launch.
+
+    `root` is the plugin's folder. `has_own_path` says that the plugin or the user set its PATH.
+    """
 
     watch: Watch
     planner: Planner
     grants: Grants
     root: str
+    has_own_path: bool
     cli_name: str
     mask: Callable[[str], str]
 
@@ -75,10 +79,13 @@ def explain(launch: WatchedLaunch, error: str, call: Iterable[str] = ()) -> list
     finder = RemedyFinder(watch, launch.planner, launch.grants, launch.root)
     misses = watch.misses()
 
+    programs = list(_missing_programs(misses, launch, finder, clues))
+    on_path = {*spec.env.get("PATH", "").split(":"), *(each.access.path for each in programs)}
+    misses = [miss for miss in misses if miss.path not in on_path or miss.path in clues.given]
     findings = [finding for miss in misses if (finding := _judge(miss, watch, clues))]
     findings = _likeliest(_narrowed(findings, watch, clues), 10 * MAX_REFUSALS)
     findings = [_with_remedy(_widened(finding, clues), finder, clues) for finding in findings]
-    findings += _missing_programs(misses, watch, finder, clues)
+    findings += programs
     refusals = [_to_show(f, launch) for f in _likeliest(_uncovered(findings), MAX_REFUSALS)]
     if watch.wants_network:
         refusals.append(_whole_network(launch, error))
@@ -202,14 +209,16 @@ def _with_remedy(finding: _Finding, finder: RemedyFinder, clues: Clues) -> _Find
 
 
 def _missing_programs(
-    misses: list[FileAccess], watch: Watch, finder: RemedyFinder, clues: Clues
+    misses: list[FileAccess], launch: WatchedLaunch, finder: RemedyFinder, clues: Clues
 ) -> Iterator[_Finding]:
-    folders = watch.spec.env.get("PATH", "").split(":")
+    """The programs that it looked for as far as the last folder of its PATH."""
+    folders = launch.watch.spec.env.get("PATH", "").split(":")
     sought = (os.path.split(m.path) for m in misses if m.operation in ("look", "run"))
     names = dict.fromkeys(name for folder, name in sought if folder == folders[-1] and name)
     for name in list(names)[-MAX_REFUSALS:]:
-        if remedy := finder.for_program(name):
-            is_named = clues.error_names(name) or f" {name}: " in clues.error
+        is_named = clues.error_names(name) or f" {name}: " in clues.error
+        # A PATH of its own may be meant to keep a program from it.
+        if remedy := finder.for_program(name, launch.has_own_path and is_named):
             evidence = Evidence.IN_ERROR if is_named else Evidence.OPENED
             yield _Finding("read", FileAccess("run", remedy.path), evidence, remedy)
 
@@ -237,7 +246,7 @@ def _rank(finding: _Finding) -> tuple[int, bool, int]:
 def _covers(wide: _Finding, narrow: _Finding) -> bool:
     if wide.remedy.options == narrow.remedy.options:
         return bool(wide.remedy.options) or wide.access.path == narrow.access.path
-    if not wide.remedy.options or "--env" in narrow.remedy.options:
+    if not wide.remedy.options or narrow.access.operation == "run":
         return False
     is_enough = wide.kind == narrow.kind or (wide.kind, narrow.kind) == ("write", "read")
     return is_enough and enclosing_folder(narrow.remedy.path, [wide.remedy.path]) is not None

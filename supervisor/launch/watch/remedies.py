@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from supervisor.launch.containment import is_within, overlaps
 from supervisor.launch.linux.file_calls import FileAccess
@@ -58,29 +59,29 @@ class RemedyFinder:
             return Remedy(path, ("--private-copy",), note="it lies beside the server's own code")
         return self._first_allowed(self._check_write, list(_ways_to_write(access, is_in_call)))
 
-    def for_program(self, name: str) -> Remedy | None:
-        """For a program that the child's PATH lacks, and the user's has."""
-        theirs = self._watch.spec.env.get("PATH", "")
-        if shutil.which(name, path=theirs):
+    def for_program(self, name: str, has_own_path: bool) -> Remedy | None:
+        """For a program that the child did not find on its PATH, if the user has it on theirs.
+
+        A granted folder of the user's PATH is on the child's, unless it was given its own.
+        """
+        users = map(os.path.realpath, self._planner.toolchains.path)
+        if not (found := shutil.which(name, path=":".join(users))):
             return None
-        if not (found := shutil.which(name, path=":".join(self._planner.toolchains.path))):
-            return None
-        real = os.path.realpath(found)
-        # A link's name may matter, and only a grant of its folder shows a link.
-        is_renamed = os.path.basename(real) != name
-        folder = os.path.realpath(os.path.dirname(found if is_renamed else real))
+        folder, real = os.path.dirname(found), os.path.realpath(found)
         options: list[str] = []
-        for path in (folder, real) if is_renamed else (real,):
+        # Only a grant of its folder shows a symlink.
+        for path in (found,) if real == found else (folder, real):
             if not self._watch.may_read(path):
                 remedy = self._first_allowed(self._check_read, [Remedy(path, ("--read", path))])
                 if not remedy.options:
-                    return remedy
+                    return replace(remedy, path=found)
                 options += remedy.options
-        # The folder of a prepared package changes with each update.
-        state = self._planner.paths.state
-        kept = [entry for entry in theirs.split(":") if not is_within(entry, state)]
-        options += ["--env", f"PATH={':'.join([*kept, folder])}"]
-        return Remedy(real, tuple(options), note="a program that is on your PATH, and not on its")
+        theirs = self._watch.spec.env.get("PATH", "").split(":")
+        if has_own_path and folder not in map(os.path.realpath, theirs):
+            # Not a prepared package's folder, which is put first anew at each launch.
+            kept = [entry for entry in theirs if not is_within(entry, self._planner.paths.state)]
+            options += ["--env", f"PATH={':'.join([*kept, folder])}"]
+        return Remedy(found, tuple(options), note="a program on your PATH") if options else None
 
     def _first_allowed(self, check: Callable[[str], object], remedies: list[Remedy]) -> Remedy:
         """The first that passes `check`. A path whose symlink bars it is tried as it really is."""
