@@ -1,0 +1,195 @@
+"""Add published servers with one command each, make a real call, and check its effect.
+
+There are two stages, each a process that becomes an ordinary user. The first reaches the
+registries: it adds every server with the trial off, so that none runs. The second has only our
+mocks on its network. It repeats each `add`, now with the trial, and then makes the calls.
+
+To try a server that is not listed, give its line. The mock answers under every name, with 404
+unless the file ~/replies.json maps the start of a request, such as "GET example.com/a", to a reply.
+
+    run.sh --keep /var/tmp/work --online 'plugsup add x --grant --yes -- npx -y some-server' \\
+        --offline 'plugsup call x__tool {}'
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import tomllib
+from pathlib import Path
+
+from tests.servers import machine, services
+from tests.servers.client import CallError, connect
+from tests.servers.machine import HOME, SCRATCH, must, shell
+from tests.servers.table import FILES, SERVERS
+
+REQUIRED_SHARE = 0.9
+CONFIG = HOME / ".config/plugsup/config.toml"
+PACKAGES = HOME / ".local/state/plugsup"
+
+
+def add(server, log):
+    """Run the server's `add`. Return its output if it fails."""
+    command = f"plugsup add {server.name} --grant --yes {server.line}"
+    done = shell(command, timeout=1800)
+    print(f"$ {command}\n{done.stdout}", file=log, flush=True)
+    return done.stdout if done.returncode else None
+
+
+def open_log(server):
+    return open(SCRATCH / f"{server.name}.log", "a")
+
+
+def install(options):
+    """The first stage."""
+    shutil.rmtree(options.keep / SCRATCH.name, ignore_errors=True)
+    machine.enter(options.keep)
+    machine.install_tools()
+    machine.log_in(PLUGSUP_NO_TRIAL="1", **machine.mirror_settings())
+    must(FILES)
+    if options.online:
+        subprocess.run(["bash", "-c", options.online])
+    for server in options.servers:
+        print(f"adding {server.name}", file=sys.stderr)
+        must(server.install)
+        if server.name in configured():
+            # An earlier run's grants must not help this one.
+            must(f"plugsup revoke {server.name} --all")
+        with open_log(server) as log:
+            if add(server, log) and server.remedy:
+                print(f"$ {server.remedy}\n{shell(server.remedy).stdout}", file=log)
+
+
+def configured():
+    return tomllib.loads(CONFIG.read_text()).get("plugins", {}) if CONFIG.exists() else {}
+
+
+def call(server, web, log):
+    """Add the server again and call it. Return what is wrong, or None."""
+    web.replies = server.replies
+    if error := add(server, log):
+        return error
+    must(server.before)
+    web.requests.clear()
+    try:
+        with connect(server.name, log, server.has_roots) as client:
+            for tool, arguments in server.calls.items():
+                reply = client.call(tool, arguments)
+                print(f"{tool}: {reply[:2000]}", file=log, flush=True)
+    except CallError as error:
+        return str(error)
+    finally:
+        print(*(f"mock: {request.line}" for request in web.requests), sep="\n", file=log)
+    if "withheld" in Path(log.name).read_text().rpartition("$ plugsup add")[2]:
+        return "something is withheld"
+    return server.effect.check(reply, web.requests)
+
+
+def exercise(options):
+    """The second stage."""
+    machine.enter(options.keep)
+    machine.leave_the_network()
+    web = services.Web()
+    machine.log_in(**dict.fromkeys(services.CA_VARIABLES, str(services.CA_FILE)))
+    web.start()
+    wanted = {name for server in options.servers for name in server.databases}
+    failures = {}
+    with services.databases(wanted.union(options.database)):
+        for server in options.servers:
+            with open_log(server) as log:
+                if error := call(server, web, log):
+                    failures[server.name] = error
+            print(f"{server.name}: {error[:1500] if error else 'works'}", file=sys.stderr)
+        if options.offline:
+            run_by_hand(options.offline, web)
+    if options.servers:
+        print_table(options.servers, failures)
+        sys.exit(
+            1
+            if count_ready(options.servers, failures) < REQUIRED_SHARE * len(options.servers)
+            else 0
+        )
+
+
+def count_ready(servers, failures):
+    """How many work after their one `add`."""
+    return len([each for each in servers if not (each.name in failures or each.remedy)])
+
+
+def run_by_hand(script, web):
+    replies = HOME / "replies.json"
+    if replies.exists():
+        web.replies = json.loads(replies.read_text())
+    web.requests.clear()
+    subprocess.run(["bash", "-c", script])
+    for request in web.requests:
+        print(f"mock: {request.line}")
+
+
+def describe_grants(settings):
+    """The paths, hosts and sockets in a plugin's config, and the names of its variables."""
+    parts = []
+    for key in ("hosts", "unix", "read", "write", "secrets", "env"):
+        if entries := settings.get(key):
+            parts.append(f"{key} " + ", ".join(f"`{entry}`" for entry in entries))
+    return "; ".join(parts).replace(str(HOME), "~") or "Nothing"
+
+
+def print_table(servers, failures):
+    print("| Server | Version | Granted | Effect checked | Result |\n|---|---|---|---|---|")
+    plugins = configured()
+    for server in servers:
+        pinned = re.search(r"([@\w/.-]+)(?:@|==)(\d[\w.]*)", f"{server.line} {server.install}")
+        result = f"**Works only after** `{server.remedy}`" if server.remedy else "Works"
+        if server.name in failures:
+            result = "**Fails**"
+        cells = (
+            f"`{pinned[1]}`",
+            pinned[2],
+            describe_grants(plugins.get(server.name, {})),
+            server.effect.description,
+            f"{result}. {server.note}" if server.note else result,
+        )
+        print(f"| {' | '.join(cells)} |")
+    megabytes = must(f"du --summarize --block-size MB {PACKAGES}").partition("MB")[0]
+    print(f"\n{count_ready(servers, failures)} of {len(servers)} work after one command.")
+    print(f"plugsup's state folder, with all their packages, takes {megabytes} MB.")
+
+
+def parse_options():
+    parser = argparse.ArgumentParser(
+        prog="run.sh", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("names", nargs="*", metavar="SERVER", help=" ".join(SERVERS))
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="work here, and delete nothing")
+    parser.add_argument("--online", metavar="SCRIPT", help="run this in the first stage")
+    parser.add_argument("--offline", metavar="SCRIPT", help="run this in the second stage")
+    parser.add_argument("--database", action="append", default=[], choices=services.DATABASES)
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(SERVERS):
+        parser.error(f"not in the table: {' '.join(sorted(unknown))}")
+    is_by_hand = options.online or options.offline
+    options.servers = [SERVERS[name] for name in options.names or ([] if is_by_hand else SERVERS)]
+    return options
+
+
+def main():
+    options = parse_options()
+    with tempfile.TemporaryDirectory(prefix="plugsup-servers-") as temporary:
+        options.keep = Path(os.path.abspath(options.keep or temporary))
+        options.keep.mkdir(parents=True, exist_ok=True)
+        for stage in (install, exercise):
+            process = multiprocessing.get_context("fork").Process(target=stage, args=[options])
+            process.start()
+            process.join()
+            if process.exitcode:
+                sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()
