@@ -136,6 +136,22 @@ async def test_a_failed_call_names_the_connections_refused_during_it(bench):
     assert "plugsup" not in unrelated.text + fine.text
 
 
+async def test_an_error_points_to_why_only_for_a_path_outside_the_grants(bench, outside):
+    bench.plugin()
+    bench.configure(p={"read": [outside]})
+    async with open_kernel() as kernel:
+
+        async def points_to_why(code, path):
+            result = await kernel.call_tool("p__run", {"code": code, "path": path})
+            assert result.is_error
+            return "plugsup why p p__run" in result.text
+
+        assert await points_to_why("1 / 0", f"{outside}-not/file")
+        assert not await points_to_why("1 / 0", f"{outside}/file")
+        assert not await points_to_why("1 / 0", "/repos/a/b")
+        assert not await points_to_why(f"raise Exception('ENOENT: {outside}/no')", "")
+
+
 def test_a_call_that_lacks_a_file_leads_to_the_grant(bench, outside):
     wanted = write(outside / "it's here", "canary")
     bench.plugin()

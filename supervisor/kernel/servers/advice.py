@@ -6,6 +6,7 @@ failed start, never of a credential's, and of none after a failed call. Whether 
 back does not show either.
 """
 
+import os
 import re
 import shlex
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from msgspec.structs import replace
 from supervisor.ipc import Error, parse
 from supervisor.kernel.model.calls import Call, ToolResult, text_block
 from supervisor.kernel.servers.spec import ServerSpec
-from supervisor.launch.containment import is_within
+from supervisor.launch.containment import enclosing_folder
 from supervisor.launch.watch.values import NETWORK_ERROR, RefusedAccess
 from supervisor.settings import WORKSPACE
 
@@ -36,6 +37,13 @@ _MISSING = re.compile(
     r"\bENOENT\b|NoSuchPath|FileNotFound|: (command )?not found|(?i:no such file|cannot find module"
     r"|not a (valid )?git repo"
     r"|(file|path|directory|folder|executable) (was |is )?(not found|does(n't| not) exist))"
+)
+_OPAQUE = re.compile(
+    r"(?i)(unexpected|internal|unknown) (server )?error|^Error executing tool \S+$"
+)
+# Not any string with a slash, which may be a path of some API.
+_PATH_ARGUMENT = re.compile(
+    r'"(?:file://)?((?:~|/(?:home|root|tmp|var|srv|mnt|media|opt|etc|data|work\w*))/[^"\\]*)"'
 )
 _PATH = re.compile(r"""(?<![^\s'"`(=])/[^\s'"`:,;()]+""")
 
@@ -77,13 +85,18 @@ def may_be_refusal(spec: ServerSpec, call: Call, error: str, workspace: str | No
     # The landlock tier refuses sockets without our knowing, and no tier logs a Unix socket.
     if _FORBIDDEN.search(error) or (settings.network == "none" and NETWORK_ERROR.search(error)):
         return True
-    granted = [g.replace(WORKSPACE, workspace or "") for g in (*settings.read, *settings.write)]
-    paths = _PATH.findall(error)[:MAX_PATHS]
-    hidden = [path for path in paths if not any(is_within(path, each) for each in granted)]
+    granted = (*settings.read, *settings.write)
     if _MISSING.search(error):
-        return bool(hidden or not paths)
-    arguments = bytes(call.arguments)[:MAX_RESULT_BYTES].decode(errors="replace")
-    return any(f'"{path}"' in arguments and path.count("/") > 1 for path in hidden)
+        paths = _PATH.findall(error)
+        return not paths or _any_outside(paths, granted, workspace)
+    # Many servers keep the cause to themselves. Then go by the paths that the tool was given.
+    paths = _PATH_ARGUMENT.findall(bytes(call.arguments)[:MAX_ERROR].decode(errors="replace"))
+    return _any_outside(paths, settings.write if _OPAQUE.search(error) else granted, workspace)
+
+
+def _any_outside(paths: list[str], grants: tuple[str, ...], workspace: str | None) -> bool:
+    folders = [grant.replace(WORKSPACE, workspace or "") for grant in grants]
+    return any(not enclosing_folder(os.path.expanduser(p), folders) for p in paths[:MAX_PATHS])
 
 
 def pointer_to(why: str, call: Call) -> str:

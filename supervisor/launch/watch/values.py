@@ -13,7 +13,7 @@ AccessKind: TypeAlias = Literal["read", "write", "host", "unix"]
 
 # How programs put it when they can make no connection at all.
 NETWORK_ERROR = re.compile(
-    r"EAI_AGAIN|ENOTFOUND|ENETUNREACH|ECONNREFUSED|ConnectError|SocketException"
+    r"EAI_AGAIN|ENOTFOUND|ENETUNREACH|ECONNREFUSED|ConnectError|SocketException|net::ERR_"
     r"|(?i:getaddrinfo|name resolution|resolve host|fetch failed|urlopen error|dial tcp"
     r"|connect(ion)? (EACCES|refused|error|fail|attempts|issue)|(to|not|n't) connect"
     r"|establish a new connection|socket: permission denied)"
