@@ -31,17 +31,24 @@ SHOWN_SCRIPTS = 20
 @flag("--scripts", "Also run the packages' install scripts and builds, in a sandbox.")
 @flag("--first-start", "Start each server once, in a sandbox, to keep what it downloads.")
 @flag("--script-network", "Give --scripts and --first-start the whole network.")
+@click.option(
+    "--allow-source",
+    metavar="HOST",
+    multiple=True,
+    help="Let the plugin take packages from this registry or git host.",
+)
 @option("--sandbox", None, "Use this sandbox in place of each plugin's own.", type=TIERS)
 @config_option
 @json_option
 def prepare(
     plugins: tuple[str, ...],
+    allow_source: tuple[str, ...],
     sandbox: "Sandbox | None",
     config: str | None,
     as_json: bool,
     **flags: bool,
 ) -> int:
-    """Fetch the packages of npx and uvx servers ahead of time.
+    """Fetch the packages of npx and uvx servers, and plugins' own dependencies, ahead of time.
 
     The servers then start without the network. PLUGIN is a plugin's name or folder. With none, all
     your plugins are prepared.
@@ -55,7 +62,7 @@ def prepare(
         from supervisor.store.desired_state import load_verified
 
         loaded, outcomes = load_config(config), list[PrepareOutcome]()
-        options = PrepareOptions(**flags)
+        options = PrepareOptions(allow_source=allow_source, **flags)
         roots = [find_plugin_root(name, loaded) for name in plugins]
         for root in dict.fromkeys(roots or loaded.settings_by_root):
             plugin = load_verified(root, loaded)
@@ -81,7 +88,7 @@ def terminal_callbacks() -> "UserCallbacks":
     from supervisor.install.packages import UserCallbacks
 
     on_progress = functools.partial(say, err=True)
-    return UserCallbacks(on_progress, _ask, on_prepared=_print_outcome, audit=audit_decision)
+    return UserCallbacks(on_progress, _ask, _print_outcome, audit_decision, _ask_about_source)
 
 
 def _ask(name: str, code: Sequence[str], online: bool) -> bool:
@@ -96,13 +103,28 @@ def _ask(name: str, code: Sequence[str], online: bool) -> bool:
     return click.confirm(f"Run that{more}, confined and {network} the network?", err=True)
 
 
+def _ask_about_source(name: str, host: str, sent: Sequence[str]) -> bool:
+    if not sys.stdin.isatty():
+        return False
+    sending = f", and send it {', '.join(sent)}" if sent else ""
+    question = f"{name} takes packages from {host}. Fetch from there{sending}?"
+    return click.confirm(printable(question), err=True)
+
+
 def _print_outcome(outcome: "PrepareOutcome", handle: str) -> None:
-    server, packages = f"{outcome.plugin}/{outcome.server[:80]}", ", ".join(outcome.packages)
+    server, packages = f"{outcome.plugin}/{outcome.server[:80]}", ", ".join(outcome.packages[:10])
+    if len(outcome.packages) > 10:
+        packages += ", ..."
     if not outcome.ok:
         warn(f"{server} is not prepared: {outcome.message}")
         return
+    if outcome.state == "skipped":
+        warn(f"{server} is not prepared, and will run as it is written: {outcome.message}")
+        return
     wording = {"prepared": "is prepared", "current": "was prepared already", "shipped": "ships"}
     say(f"{server} {wording[outcome.state]}: {packages}", err=True)
+    for note in outcome.notes:
+        say(printable(f"{server}: {note}"), err=True)
     if outcome.scripts:
         names = ", ".join(outcome.scripts[:5]) + (", ..." if len(outcome.scripts) > 5 else "")
         remedy = f"If it fails without them: plugsup prepare {handle} --scripts"

@@ -1,4 +1,4 @@
-"""Fetch the packages of a plugin's npx and uvx servers, within the plugin's settings."""
+"""Fetch the packages of a plugin's servers, within the plugin's settings."""
 
 import functools
 import os
@@ -14,9 +14,11 @@ from supervisor.packages.cache import PackageCache
 from supervisor.packages.consent import ScriptConsent
 from supervisor.packages.job_runner import JobRunner
 from supervisor.packages.preparing import Preparation, PrepareOutcome, wanted_keys
+from supervisor.packages.sources import SourceChecker
 from supervisor.settings import PluginSettings
 from supervisor.store import Config, find_host_paths
 from supervisor.store.installed import real_state_path
+from supervisor.store.secrets import SecretStore
 from supervisor.text import printable
 
 
@@ -28,21 +30,29 @@ class UserCallbacks(Struct, frozen=True):
                     have the network; returns whether they may run
     on_prepared     takes one server's outcome, and the words that name its plugin to a command
     audit           takes the config, an event, the plugin's root and further fields to log
+    allows_source   takes a plugin's name, a host that it takes packages from, and the granted
+                    values that would be sent there; returns whether that is allowed
     """
 
     on_progress: Callable[[str], None]
     allows_scripts: Callable[[str, Sequence[str], bool], bool]
     on_prepared: Callable[[PrepareOutcome, str], None]
     audit: Callable[..., None]
+    allows_source: Callable[[str, str, Sequence[str]], bool] = lambda *_: False
 
 
 class PrepareOptions(Struct, frozen=True):
-    """The options of `plugsup prepare`."""
+    """The options of `plugsup prepare`.
+
+    With `trusts_sources`, the registries and repositories in the entries are of the user's choice.
+    """
 
     update: bool = False
     scripts: bool = False
     first_start: bool = False
     script_network: bool = False
+    allow_source: tuple[str, ...] = ()
+    trusts_sources: bool = False
 
 
 _DEFAULT_OPTIONS = PrepareOptions()
@@ -73,20 +83,37 @@ def prepare_plugin(
             user.audit(config, "scripts", root, count=len(code), network=online)
         return allowed
 
+    def allows_source(host: str, sent: Sequence[str]) -> bool:
+        is_named = options.trusts_sources or host in map(str.lower, options.allow_source)
+        if allowed := is_named or user.allows_source(name, host, sent):
+            user.audit(config, "source", root, host=host, sent=list(sent))
+        return allowed
+
+    cache, cli_name = _package_cache(plugin), config.cli_name(root)
+    switches = ("update", "scripts", "first_start", "script_network")
+    given = [f"--{each.replace('_', '-')}" for each in switches if getattr(options, each)]
+    command = " ".join(["plugsup prepare", cli_name, *given])
+    consent = ScriptConsent(allows, allows_source, cli_name, command, online, options.first_start)
+    servers, environ = _stdio_servers(plugin, settings), dict(os.environ)
+    paths_named = [{**server.env, **settings.env}.get("PATH", "") for server in servers]
+    preferred = [
+        folder for path in paths_named for folder in path.split(":") if os.path.isabs(folder)
+    ]
     preparation = Preparation(
         plugin,
-        _package_cache(plugin),
-        functools.cache(lambda: JobRunner(paths, roots, settings, dict(os.environ), on_progress)),
-        ScriptConsent(allows, online=online, first_start=options.first_start),
-        is_unconfined=settings.is_unconfined,
+        settings,
+        cache,
+        functools.cache(lambda: JobRunner(paths, roots, settings, environ, on_progress, preferred)),
+        consent,
+        SourceChecker(settings, cache, consent, SecretStore(cache.state, environ).find),
         update=options.update,
         wants_scripts=options.scripts,
     )
-    spared = wanted_keys(previous.root, _stdio_servers(previous, settings)) if previous else ()
+    spared = _wanted_keys(previous, settings) if previous else ()
     outcomes = []
-    for outcome in preparation.run(_stdio_servers(plugin, settings), spared):
+    for outcome in preparation.run(servers, spared):
         outcomes.append(outcome)
-        user.on_prepared(outcome, config.cli_name(root))
+        user.on_prepared(outcome, cli_name)
         if outcome.state == "prepared":
             fields = {"server": outcome.server, "packages": outcome.packages, "network": online}
             user.audit(config, "prepare", root, **fields, first_start=options.first_start)
@@ -95,8 +122,11 @@ def prepare_plugin(
 
 def lacks_packages(plugin: Plugin, settings: PluginSettings) -> bool:
     """Whether any package that could be fetched for the plugin has not been."""
-    keys = wanted_keys(plugin.root, _stdio_servers(plugin, settings))
-    return not all(map(_package_cache(plugin).find, keys))
+    return not all(map(_package_cache(plugin).find, _wanted_keys(plugin, settings)))
+
+
+def _wanted_keys(plugin: Plugin, settings: PluginSettings) -> list[str]:
+    return list(wanted_keys(plugin.root, _stdio_servers(plugin, settings), settings))
 
 
 def _package_cache(plugin: Plugin) -> PackageCache:

@@ -2,9 +2,12 @@
 
 Under the state folder, for each plugin by the digest of its identity:
 
-    packages/<plugin>/<request>/current.json     an `Installation`; writing it installs
-    packages/<plugin>/<request>/<edition>/tree/  never moved, since a venv knows its own path
-    copies/<plugin>/<edition>/tree/              a private copy
+    packages/<plugin>/sources.json                   the hosts that it may take packages from
+    packages/<plugin>/<request>/current.json         an `Installation`; writing it installs
+    packages/<plugin>/<request>/<edition>/tree/      its files, which may be shared (sharing.py)
+    packages/<plugin>/<request>/<edition>/own/       a copy of those, for a tier that can't share
+    packages/<plugin>/<request>/<edition>/private/   a copy that the plugin may write
+    copies/<plugin>/<edition>/tree/                  a copy of the plugin's own folder
 
 An "edition" is one installation or copy. A process holds a shared lock on its edition, so one that
 was replaced stays until nothing runs from it.
@@ -12,33 +15,42 @@ was replaced stays until nothing runs from it.
 
 import fcntl
 import os
-import shutil
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from stat import S_ISDIR, S_ISLNK, S_ISREG, S_IXUSR
+from stat import S_ISDIR
+from typing import TypeVar
 
 import msgspec
 
 from supervisor.durable import locked, name_digest, write_atomically
 from supervisor.launch.folders import remove_tree
 from supervisor.launch.values import RefusedError, config_refusal
+from supervisor.packages import venvs
+from supervisor.packages.sharing import delete_unused_files
+from supervisor.packages.trees import copy_entries, walk
 from supervisor.quota import format_size
 from supervisor.versioned import DamagedError, VersionError, read_versioned
 
 FORMAT = 1
 MIN_ENTRY_BYTES = 4096
 
+_Record = TypeVar("_Record")
 
-class Installation(msgspec.Struct, frozen=True, kw_only=True):
+
+class Installation(msgspec.Struct, kw_only=True):
     """The content of current.json, which describes the current installation of one request.
 
-    program      Its path, relative to the tree.
+    program      Its path, relative to the tree. Empty if the command is not one of its own.
     runtime      What the program runs on: a name on PATH, or a path.
     packages     What was asked for, each with the version that was installed.
     scripts      The packages that have install scripts or builds.
     was_started  Whether it had a first start.
+    is_shared    Whether its files may be other installations' too.
+    fetched      When, in seconds since the epoch. 0 if that was before plugsup kept to the versions
+                 that npx and uvx choose.
+    notes        What the user should know of it, such as that a newer version was passed over.
     """
 
     version: int = FORMAT
@@ -49,10 +61,20 @@ class Installation(msgspec.Struct, frozen=True, kw_only=True):
     scripts: tuple[str, ...] = ()
     scripts_ran: bool = False
     was_started: bool = False
+    is_shared: bool = False
+    fetched: int = 0
+    notes: tuple[str, ...] = ()
 
     @property
     def skipped_scripts(self) -> tuple[str, ...]:
         return () if self.scripts_ran else self.scripts
+
+
+class _AllowedSources(msgspec.Struct):
+    """The content of sources.json: each host, and each with a granted value that it may be sent."""
+
+    allowed: set[str]
+    version: int = FORMAT
 
 
 class PackageCache:
@@ -62,23 +84,36 @@ class PackageCache:
     """
 
     def __init__(self, state: str, identity: str) -> None:
+        self.state = state
         self._folder = os.path.join(state, "packages", name_digest(identity))
         self.copies_folder = os.path.join(state, "copies", name_digest(identity))
+
+    @property
+    def is_empty(self) -> bool:
+        return not os.path.isdir(self._folder)
 
     def find(self, key: str) -> Installation | None:
         """The current installation, or None if there is none that can be used.
 
-        Preparing again mends one that is damaged, or whose runtime has gone. One in another format
-        raises RefusedError.
+        A venv that has been moved is mended. Preparing again mends one that is damaged, or whose
+        Python has gone for good. One in another format raises RefusedError.
         """
-        try:
-            record = read_versioned(self._record_path(key), Installation, FORMAT)
-        except VersionError as error:
-            raise RefusedError(f"{error}, or delete {self._folder}", final=True) from None
-        except (FileNotFoundError, DamagedError):
+        if not (record := self._read(self._record_path(key), Installation)):
             return None
-        has_runtime = "/" not in record.runtime or os.path.exists(record.runtime)
-        return record if has_runtime and os.path.exists(self.tree(key, record)) else None
+        if not os.path.exists(tree := self.tree(key, record)):
+            return None
+        venvs_here = [path for path in self._trees(tree) if os.path.exists(f"{path}/pyvenv.cfg")]
+        if "/" in record.runtime and not os.path.exists(record.runtime):
+            if not (python := venvs.find_moved_python(record.runtime, tree, os.environ)):
+                return None
+            for venv in venvs_here:
+                with suppress(NotADirectoryError):
+                    venvs.set_python(venv, python)
+            record.runtime = python
+            self.put(key, tree, record)
+        for venv in filter(venvs.has_moved, venvs_here):
+            venvs.relocate(venv)
+        return record
 
     def acquire(self, key: str, until: ExitStack) -> Installation | None:
         """Like `find`, and keeps the installation from being deleted until `until` closes."""
@@ -86,6 +121,24 @@ class PackageCache:
             if _lock_edition(os.path.dirname(self.tree(key, record)), until):
                 return record
         return None
+
+    def copy_of(self, tree: str, *, is_private: bool) -> str:
+        """A copy of an acquired installation's tree that shares no file. It is made once."""
+        _, own, private = self._trees(tree)
+        copy, edition = private if is_private else own, os.path.dirname(tree)
+        if not os.path.isdir(copy):
+            with locked(edition):
+                if not os.path.isdir(copy):
+                    _copy_installation(tree, f"{edition}/draft", copy)
+        return copy
+
+    def allowed_sources(self) -> set[str]:
+        record = self._read(f"{self._folder}/sources.json", _AllowedSources)
+        return record.allowed if record else set()
+
+    def allow_sources(self, more: set[str]) -> None:
+        record = _AllowedSources(self.allowed_sources() | more)
+        write_atomically(f"{self._folder}/sources.json", msgspec.json.encode(record))
 
     @contextmanager
     def changing(self, wanted: Collection[str]) -> Iterator[None]:
@@ -109,6 +162,19 @@ class PackageCache:
     def tree(self, key: str, record: Installation) -> str:
         return os.path.join(self._folder, key, record.edition, "tree")
 
+    def _trees(self, tree: str) -> tuple[str, str, str]:
+        """An installation's tree, and the places of its two copies."""
+        edition = os.path.dirname(tree)
+        return tree, f"{edition}/own", f"{edition}/private"
+
+    def _read(self, path: str, shape: type[_Record]) -> _Record | None:
+        try:
+            return read_versioned(path, shape, FORMAT)
+        except VersionError as error:
+            raise RefusedError(f"{error}, or delete {self._folder}", final=True) from None
+        except (FileNotFoundError, DamagedError):
+            return None
+
     def _record_path(self, key: str) -> str:
         return os.path.join(self._folder, key, "current.json")
 
@@ -118,17 +184,33 @@ class PackageCache:
         # The newest stay, as many as are wanted, so that the plugin's last version still starts.
         for file in unwanted[: -len(wanted)]:
             file.unlink()
+        editions = set(Path(self._folder).glob("*/*"))
         for folder in filter(Path.is_dir, Path(self._folder).iterdir()):
             with suppress(RefusedError, OSError):
-                record = self.find(folder.name)
+                record = self._read(self._record_path(folder.name), Installation)
                 _delete_old_editions(str(folder), record.edition if record else "")
                 folder.rmdir()  # If nothing is left.
+        if not all(map(Path.exists, editions)):
+            delete_unused_files(self.state)
+
+
+def _copy_installation(tree: str, draft: str, final: str) -> None:
+    remove_tree(draft)
+    try:
+        copy_entries(tree, walk(tree), draft)
+        if os.path.exists(f"{draft}/pyvenv.cfg"):
+            venvs.relocate(draft, final)
+            venvs.check_bytecode(draft)
+        os.rename(draft, final)
+    finally:
+        remove_tree(draft)
 
 
 def delete_packages(state: str, identity: str) -> None:
     """Delete a plugin's prepared packages and its private copy."""
     for kind in ("packages", "copies"):
         remove_tree(os.path.join(state, kind, name_digest(identity)))
+    delete_unused_files(state)
 
 
 def _lock_edition(edition: str, until: ExitStack, lock: int = fcntl.LOCK_SH) -> bool:
@@ -151,68 +233,38 @@ def _delete_old_editions(folder: str, current: str) -> None:
                 remove_tree(edition)
 
 
-def take_copy(root: str, folder: str, disk: int, until: ExitStack) -> str:
+def take_copy(
+    root: str, folder: str, disk: int, until: ExitStack, links: Mapping[str, str] = {}
+) -> str:
     """Return a copy of `root` as it is now, which is made in `folder` unless it is there already.
 
     Blocks, and refuses a copy of over `disk` bytes. The copy stays until `until` closes.
+    `links` are symlinks to add, by their relative paths, with their targets.
     """
     entries, size = [], 0
-    for path, status in _walk(root, skipped=(".git", "__pycache__")):
-        entries.append((os.path.relpath(path, root), status))
+    for path, status in walk(root, skipped=(".git", "__pycache__")):
+        entries.append((path, status))
         if (size := size + max(status.st_size, MIN_ENTRY_BYTES)) > disk:
             message = f"a private copy of it would be over disk = {format_size(disk)}. Raise that"
             raise config_refusal(message, rule="over-quota")
     # The edition is named after the files alone: a folder's time changes with what is skipped.
-    files = [(path, status) for path, status in entries if not S_ISDIR(status.st_mode)]
+    files = [
+        (os.path.relpath(path, root), status)
+        for path, status in entries
+        if not S_ISDIR(status.st_mode)
+    ]
     facts = [(path, status.st_mode, status.st_size, status.st_mtime_ns) for path, status in files]
-    edition = os.path.join(folder, name_digest(ascii((root, sorted(facts)))))
+    edition = os.path.join(folder, name_digest(ascii((root, sorted(facts), *links.items()))))
     with locked(folder):
         _delete_old_editions(folder, os.path.basename(edition))
         if not os.path.isdir(edition):
             draft = os.path.join(folder, "draft")
             try:
-                _copy(root, entries, os.path.join(draft, "tree"))
+                copy_entries(root, entries, tree := os.path.join(draft, "tree"))
+                for path, target in links.items():
+                    os.symlink(target, os.path.join(tree, path))
                 os.rename(draft, edition)
             finally:
                 remove_tree(draft)
         _lock_edition(edition, until)
     return os.path.join(edition, "tree")
-
-
-def _walk(top: str, skipped: tuple[str, ...] = ()) -> Iterator[tuple[str, os.stat_result]]:
-    """Yield each path under `top`, at any depth, a folder before its content. Follows no link."""
-    remaining = [top]
-    while remaining:
-        with os.scandir(remaining.pop()) as entries:
-            for entry in entries:
-                if entry.name not in skipped:
-                    status = entry.stat(follow_symlinks=False)
-                    yield entry.path, status
-                    if S_ISDIR(status.st_mode):
-                        remaining.append(entry.path)
-
-
-def _copy(root: str, entries: list[tuple[str, os.stat_result]], tree: str) -> None:
-    os.makedirs(tree, 0o700)
-    for path, status in entries:
-        source, target = os.path.join(root, path), os.path.join(tree, path)
-        if S_ISDIR(status.st_mode):
-            os.mkdir(target)
-        elif S_ISLNK(status.st_mode):
-            os.symlink(os.readlink(source), target)
-        elif S_ISREG(status.st_mode):
-            shutil.copyfile(source, target)
-            os.chmod(target, 0o755 if status.st_mode & 0o111 else 0o644)
-            # Build tools go by the times.
-            os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
-
-
-def make_programs_executable(tree: str) -> None:
-    """Mark scripts and binaries as executable: as root, chmod may do nothing in the sandbox."""
-    if os.geteuid() != 0:
-        return
-    for path, status in _walk(tree):
-        if S_ISREG(status.st_mode) and not status.st_mode & S_IXUSR:
-            with open(path, "rb") as file:
-                if file.read(4).startswith((b"#!", b"\x7fELF")):
-                    os.fchmod(file.fileno(), 0o755)

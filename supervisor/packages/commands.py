@@ -35,17 +35,40 @@ _SEPARATOR = re.compile(r",(?! *[<>=!~]|[^\[]*\])")
 _INDEX_NAME = re.compile(r"^[\w.-]+=", re.A)
 
 
+class OwnProject(Struct, frozen=True, kw_only=True):
+    """A plugin's own code, for whose dependencies a request is made.
+
+    declared_in   The name of the file that lists them.
+    folder        Relative to the plugin's: where node_modules goes, or where Python finds the code.
+    interpreter   The name by which the command runs Python, if it is not uv that chooses one.
+    distribution  `name-version`, if `uv run` would install the code too, with these `scripts`.
+    directory     Where `uv run --directory` starts it.
+    first_args    What goes before the server's remaining arguments.
+    notes         What the user should know of how it is prepared.
+    """
+
+    declared_in: str
+    folder: str = "."
+    interpreter: str = ""
+    distribution: str = ""
+    scripts: dict[str, str] = {}
+    directory: str = ""
+    first_args: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
 class PackageRequest(Struct, frozen=True):
     """The packages that a command asks for, and the program of theirs that it runs.
 
-    program   Empty if the first package's manifest decides.
-    consumed  How many of the command's arguments are for the manager, and not for the server.
-    python    The version of Python that a uv command names, if it does.
-    options   The manager's other options and logins, by their names in options.py. A value may
-              refer to a granted variable or secret.
-    files     The content of the files that count, by the option or the name that they go by.
-    floats    Whether the bare command would look for a newer version at each start.
-    is_optional  Whether the server may well run without being prepared.
+    program       Empty if the first package decides, or if the command stays as it is.
+    consumed      How many of the command's arguments are for the manager, and not for the server.
+    python        The version of Python that a uv command names, if it does.
+    options       The manager's other options and logins, by their names in options.py. A value may
+                  refer to a granted variable or secret.
+    files         What was taken from files, by the option or the name that each goes by.
+    floats        Whether the bare command would look for a newer version at each start.
+    wants_latest  Whether a uv command says `@latest`, which no older version satisfies.
+    is_optional   Whether the server may well run without being prepared.
     """
 
     manager: Literal["npm", "uv"]
@@ -56,7 +79,9 @@ class PackageRequest(Struct, frozen=True):
     options: Options = {}
     files: dict[str, str] = {}
     floats: bool = False
+    wants_latest: bool = False
     is_optional: bool = False
+    project: OwnProject | None = None
 
     @property
     def key(self) -> str:
@@ -65,6 +90,8 @@ class PackageRequest(Struct, frozen=True):
         options = {name: values for name, values in self.options.items() if not is_login(name)}
         if options or self.files:
             parts += [options, self.files]
+        if project := self.project:
+            parts += [project.folder, project.interpreter, project.distribution, project.scripts]
         return name_digest(json.dumps(parts, sort_keys=True))
 
     @property
@@ -120,11 +147,10 @@ def read_command(server: StdioServer, granted: Mapping[str, str] = {}) -> Packag
             return _read_npm(server.args, 0, env)
         case ["npm", "exec" | "x", *_]:
             return _read_npm(server.args, 1, env, reads_on=True)
-        # Whoever has bun may lack npm, with which its packages are fetched.
         case ["bunx", *_]:
-            return replace(_read_npm(server.args, 0, env), is_optional=True)
+            return _read_bun(server.args, 0, env)
         case ["bun", "x", *_]:
-            return replace(_read_npm(server.args, 1, env), is_optional=True)
+            return _read_bun(server.args, 1, env)
         case ["uvx", *_]:
             return _read_uv(server.args, 0, env)
         case ["uv", "tool", "run", *_]:
@@ -191,6 +217,12 @@ def _read_npm(
     )
 
 
+def _read_bun(words: Sequence[str], start: int, env: Mapping[str, str]) -> PackageRequest:
+    request = _read_npm(words, start, env)
+    # Whoever has bun may lack npm, with which its packages are fetched.
+    return replace(request, options=request.options | {"bunx": ["true"]}, is_optional=True)
+
+
 def _is_tag(wanted: str) -> bool:
     return wanted == "*" or wanted.isalpha()
 
@@ -223,4 +255,5 @@ def _read_uv(words: Sequence[str], start: int, env: Mapping[str, str]) -> Packag
         python=specs.check_python(pythons[-1]) if pythons else "",
         options=checked_options(options),
         floats=bool(refreshes) or is_moving,
+        wants_latest=bool(wanted) and wanted[0].endswith("@latest"),
     )

@@ -1,4 +1,4 @@
-"""The user's consent to running packages' own code while they are prepared."""
+"""The user's consent to what preparing may do beyond a fetch from their own registries."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,14 +6,20 @@ from msgspec import Struct
 
 
 class ScriptConsent(Struct, frozen=True):
-    """What the packages' own code may do.
+    """What the packages' own code may do, and where they may come from.
 
-    allows       Whether these install scripts or builds may run. It may ask the user, and block.
-    online       Whether scripts, builds and a first start have the network.
-    first_start  Whether each program is started once, for what it downloads then.
+    allows         Whether these install scripts or builds may run. It may ask the user, and block.
+    allows_source  Likewise, whether to fetch from this host, and to send it these granted values.
+    cli_name       The words that name the plugin to a command.
+    command        The command that repeats this run, to which a remedy adds its option.
+    online         Whether scripts, builds and a first start have the network.
+    first_start    Whether each program is started once, for what it downloads then.
     """
 
     allows: Callable[[Sequence[str]], bool]
+    allows_source: Callable[[str, Sequence[str]], bool]
+    cli_name: str
+    command: str
     online: bool = False
     first_start: bool = False
 
@@ -24,3 +30,6 @@ class ScriptConsent(Struct, frozen=True):
     @property
     def failure_hint(self) -> str:
         return "" if self.online else " (it had no network; --script-network gives it)"
+
+    def command_with(self, option: str) -> str:
+        return self.command if option in self.command.split() else f"{self.command} {option}"

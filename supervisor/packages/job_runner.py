@@ -3,7 +3,7 @@
 import itertools
 import os
 import subprocess
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 
 import trio
@@ -12,6 +12,7 @@ from attrs import evolve
 from supervisor.bundle import Plugin
 from supervisor.launch import Job, JobResult, Launcher, LaunchFailure
 from supervisor.launch.folders import open_home, temp_folder
+from supervisor.launch.toolchain import Toolchains
 from supervisor.layout import HostPaths
 from supervisor.settings import Grants, Quota
 
@@ -28,7 +29,7 @@ class JobRunner:
     """Runs package managers, install scripts and builds for one plugin. Every method blocks.
 
     Of the plugin's `grants`, only the sandbox and the quota are used. `on_progress` takes a line
-    for the user.
+    for the user. `preferred` are the folders on its servers' own PATH.
     """
 
     def __init__(
@@ -38,7 +39,12 @@ class JobRunner:
         grants: Grants,
         environ: Mapping[str, str],
         on_progress: Callable[[str], None],
+        preferred: Sequence[str] = (),
     ) -> None:
+        # As at a launch, the versions of Node or Python that an entry's PATH names come first.
+        is_version = Toolchains(environ, ()).is_stored_version
+        versions = [folder for folder in preferred if is_version(os.path.realpath(folder))]
+        environ = {**environ, "PATH": ":".join([*versions, environ.get("PATH", os.defpath)])}
         self.on_progress, self.environ = on_progress, environ
         self._paths = paths
         self._launcher = Launcher(paths, roots, environ, on_progress)
@@ -51,6 +57,11 @@ class JobRunner:
             temp=max(grants.temp, default.temp),
             disk=max(grants.disk, default.disk),
         )
+
+    def guards_modes(self) -> bool:
+        """Whether the plugin's own children are unable to change the modes of what they read."""
+        backend = trio.run(self._launcher.tiers.choose, self._grants.sandbox)
+        return backend.features.guards_modes
 
     def scratch(self) -> AbstractContextManager[str]:
         """An empty folder, which is removed afterwards."""

@@ -2,13 +2,16 @@
 
 For npm they come from `npmrc` files and variables. For uv they are its own, or pip's if uv is given
 no index. Only such settings are carried over. Others could turn scripts on, or install elsewhere.
+
+The registries that a server's entry names go over these. A login of the user's is then kept only if
+it is bound to its own host, and would not travel in the clear by the entry's choice.
 """
 
 import configparser
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -16,7 +19,12 @@ from urllib.parse import unquote, urlsplit
 
 import tomlkit
 
+from supervisor.packages import options as known
+from supervisor.packages.commands import PackageRequest
 from supervisor.packages.job_runner import JobRunner, PreparationError
+from supervisor.packages.options import TRUE, Options
+from supervisor.packages.sources import SourceChecker
+from supervisor.packages.specs import host_of
 
 _PROXY = re.compile(r"(https?|all|no)_proxy", re.I)
 _LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
@@ -33,7 +41,9 @@ _UV_VARIABLE = re.compile(
 _UV_INDEXES = ("index", "index-url", "extra-index-url", "no-index")
 _UV_KEYS = {*_UV_INDEXES, "find-links", "index-strategy", "exclude-newer", "allow-insecure-host"}
 _UV_KEYS |= {"native-tls", "system-certs", "http-proxy", "https-proxy", "no-proxy"}
-_TRUE = ("1", "true", "yes", "on")
+_UV_INDEX_VARIABLES = ("UV_INDEX", "UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL")
+_NPM_UNBOUND = re.compile(r"_auth\w*|_password|username|cert|key", re.I)
+_CLEARTEXT = re.compile(r"http://(?!([^/@]*@)?(localhost|127\.[\d.]+|\[::1\])(:\d+)?(/|$))")
 
 
 class Mirrors:
@@ -44,11 +54,11 @@ class Mirrors:
     secrets   What `mask` hides in the fetch's output.
     """
 
-    def __init__(self, runner: JobRunner) -> None:
+    def __init__(self, runner: JobRunner, secrets: Sequence[str]) -> None:
         self.runner = runner
         self.env = _variables_matching(_PROXY, runner.environ)
         self.readable: list[str] = []
-        self.secrets: list[str] = []
+        self.secrets = list(secrets)
 
     def mask(self, text: str) -> str:
         for secret in filter(None, self.secrets):
@@ -92,75 +102,187 @@ def _variables_matching(pattern: re.Pattern[str], environ: Mapping[str, str]) ->
     return {name: value for name, value in environ.items() if value and pattern.fullmatch(name)}
 
 
-def npm_mirrors(runner: JobRunner, home: str) -> Mirrors:
-    """Write the user's mirror settings to an .npmrc in `home`, the home of a fetch."""
-    mirrors, environ = Mirrors(runner), runner.environ
+def npm_mirrors(
+    runner: JobRunner, home: str, request: PackageRequest, sources: SourceChecker
+) -> Mirrors:
+    """Write the user's mirror settings and the request's to an .npmrc in `home`, a fetch's home."""
+    mirrors, environ = Mirrors(runner, ()), runner.environ
     answer = runner.query("npm", "config", "get", "globalconfig", "userconfig", "--logs-max=0")
     if answer is None:
         raise PreparationError("npm can't read its own settings. See `npm config list`")
-    files = re.findall(r"^(?:global|user)config=(.*)$", answer, re.M)
-    layers = [_parse_npmrc(mirrors.read(file), runner) for file in files]
+
+    def substitute(match: re.Match[str]) -> str:
+        value = sources.granted_value(match[1]) or environ.get(match[1])
+        return value or ("" if match[2] else match[0])
+
+    layers = []
+    for file in re.findall(r"^(?:global|user)config=(.*)$", answer, re.M):
+        text = re.sub(r"(?<!\\)\$\{([^${}?]+)(\?)?\}", substitute, mirrors.read(file))
+        layers.append(known.parse_npmrc(text))
+    if "bunx" in request.options:
+        layers.append(_bun_settings(mirrors))
     variables = _variables_matching(_NPM_VARIABLE, environ)
-    layers.append({_npm_key(name): [value] for name, value in variables.items()})
+    layers.append({known.npm_key(name): [value] for name, value in variables.items()})
     settings = {key: v for layer in layers for key, v in layer.items() if _NPM_KEY.fullmatch(key)}
+    settings = _with_npm_request(settings, request)
     for key, values in settings.items():
         if key.endswith(("cafile", "certfile", "keyfile")):
             values[:] = [mirrors.expose(values[-1].strip("\"'"), os.getcwd())]
         if _CONFIDENTIAL.search(key.rpartition(":")[2].replace("always-auth", "")):
             mirrors.secrets += [value.strip("\"'") for value in values]
+    mirrors.secrets += sources.secrets
     lines = [f"{key}={v}".replace("\n", r"\n") for key, values in settings.items() for v in values]
     Path(home, ".npmrc").write_text("\n".join(lines), "utf-8")
     return mirrors
 
 
-def _parse_npmrc(text: str, runner: JobRunner) -> dict[str, list[str]]:
-    """The values of each key, with `${NAME}` and `${NAME?}` replaced as npm replaces them."""
-
-    def substitute(match: re.Match[str]) -> str:
-        return runner.environ.get(match[1], "" if match[2] else match[0])
-
-    settings: dict[str, list[str]] = {}
-    for line in text.splitlines():
-        key, _, value = re.sub(r"(?<!\\)\$\{([^${}?]+)(\?)?\}", substitute, line).partition("=")
-        settings.setdefault(key.strip().strip("\"'"), []).append(value.strip())
+def _with_npm_request(users: Options, request: PackageRequest) -> Options:
+    """The user's settings, with those of the server's entry over them."""
+    settings = dict(users)
+    for url in request.registries:
+        is_exposed = _CLEARTEXT.match(url) and f"http://{host_of(url)}" not in str(users.values())
+        for key in users:
+            is_for_host = key.lower().startswith(f"//{urlsplit(url).hostname}")
+            if _NPM_UNBOUND.fullmatch(key) or (is_exposed and is_for_host):
+                settings.pop(key, None)
+    for key, values in request.options.items():
+        if login := known.NPM_LOGIN.fullmatch(key):
+            # npm would put its own variables, such as a proxy's login, in place of a reference.
+            if "${" in values[-1] or not values[-1].isprintable():
+                raise PreparationError(f"its {key[:80]} is not a login")
+            for place in [login[1]] if login[1] else map(_login_place, request.registries):
+                settings[place + login[2].lower().replace("token", "Token")] = values
+        elif key in ("before", "legacy-peer-deps") or known.NPM_REGISTRY.fullmatch(key):
+            settings[key] = values
     return settings
 
 
-def _npm_key(variable: str) -> str:
-    """The setting that an npm_config_ variable stands for."""
-    key = variable[len("npm_config_") :]
-    return key if key.startswith("//") else re.sub("(?!^)_", "-", key).lower()
+def _login_place(registry: str) -> str:
+    """What comes before a key of an npmrc, to bind it to this registry."""
+    return f"//{host_of(registry)}{urlsplit(registry).path.rstrip('/')}/:"
 
 
-def uv_mirrors(runner: JobRunner, home: str, wheels: str) -> Mirrors:
-    """Write the user's mirror settings and logins to `home`, the home of a fetch.
+def _bun_settings(mirrors: Mirrors) -> Options:
+    """The registries and tokens of the user's bunfig.toml, under npm's names for them."""
+    environ, settings = mirrors.runner.environ, {}
+    file = f"{environ.get('XDG_CONFIG_HOME') or mirrors.runner.toolchains.home}/.bunfig.toml"
+    text = re.sub(r"\$(\w+)", lambda match: environ.get(match[1], match[0]), mirrors.read(file))
+    try:
+        table = tomllib.loads(text).get("install", {})
+        named = {f"@{key.lstrip('@')}:registry": v for key, v in table.get("scopes", {}).items()}
+        named["registry"] = environ.get("BUN_CONFIG_REGISTRY") or table.get("registry")
+        for key, value in named.items():
+            registry = value if isinstance(value, dict) else {"url": value}
+            if url := registry.get("url"):
+                settings[key] = [url]
+                if "token" in registry:
+                    settings[f"{_login_place(url)}_authToken"] = [registry["token"]]
+    except (ValueError, TypeError, AttributeError):
+        raise PreparationError(f"{file} is not valid") from None
+    return settings
+
+
+def git_mirrors(runner: JobRunner, home: str, url: str, secrets: Sequence[str]) -> Mirrors:
+    """Write the user's logins for particular hosts to `home`, the home of a clone from `url`."""
+    mirrors = Mirrors(runner, secrets)
+    Path(home, ".netrc").write_text(_netrc(mirrors, [url]), "utf-8")
+    return mirrors
+
+
+def _netrc(mirrors: Mirrors, foreign: Sequence[str]) -> str:
+    """The user's .netrc, as far as a fetch may have it that goes to these URLs of a plugin's."""
+    text = mirrors.read(
+        mirrors.runner.environ.get("NETRC") or f"{mirrors.runner.toolchains.home}/.netrc"
+    )
+    if any(map(_CLEARTEXT.match, foreign)):
+        return ""
+    # Its `default` is a login for every host.
+    return re.split(r"(?<!\S)default(?!\S)", text)[0] if foreign else text
+
+
+def uv_mirrors(
+    runner: JobRunner, home: str, wheels: str, request: PackageRequest, secrets: Sequence[str]
+) -> Mirrors:
+    """Write the user's mirror settings and logins, and the request's, to `home`, a fetch's home.
 
     `wheels` is one more folder in which uv is to look for packages.
     """
-    mirrors, environ, user_home = Mirrors(runner), runner.environ, runner.toolchains.home
+    mirrors, environ, user_home = Mirrors(runner, secrets), runner.environ, runner.toolchains.home
     mirrors.env |= _variables_matching(_UV_VARIABLE, environ)
-    mirrors.secrets += [value for key, value in mirrors.env.items() if _CONFIDENTIAL.search(key)]
     settings = _uv_settings(mirrors)
-    named = [v for key, v in mirrors.env.items() if re.search("INDEX(_URL)?$", key)]
+    named = [v for key, v in mirrors.env.items() if key in _UV_INDEX_VARIABLES]
     for location in (re.sub(r"^[\w.-]+=", "", word) for value in named for word in value.split()):
         mirrors.expose(location)
     links = [mirrors.expose(link) for link in environ.get("UV_FIND_LINKS", "").split(",") if link]
     if not (named or settings.keys() & _UV_INDEXES):
         settings = _pip_settings(mirrors) | settings
-    settings["find-links"] = [wheels, *(links or settings.get("find-links", []))]
+    settings["find-links"] = links or settings.get("find-links", [])
+    netrc = _netrc(mirrors, [*request.registries, *(s.url for s in request.repositories.values())])
+    netrc += _apply_uv_request(request, settings, mirrors.env)
+    settings["find-links"] = [wheels, *settings["find-links"]]
+    mirrors.secrets += [value for key, value in mirrors.env.items() if _CONFIDENTIAL.search(key)]
     if "SSL_CLIENT_CERT" in mirrors.env:
         mirrors.expose(mirrors.env["SSL_CLIENT_CERT"])
     data = environ.get("XDG_DATA_HOME") or f"{user_home}/.local/share"
     logins = environ.get("UV_CREDENTIALS_DIR") or f"{data}/uv/credentials"
     for name, text in {
         "uv.toml": tomlkit.dumps(settings),
-        ".netrc": mirrors.read(environ.get("NETRC") or f"{user_home}/.netrc"),
+        ".netrc": netrc,
         "credentials.toml": mirrors.read(f"{logins}/credentials.toml"),
     }.items():
         if text:
             Path(home, name).write_text(text, "utf-8")
     mirrors.env |= {"UV_CONFIG_FILE": f"{home}/uv.toml", "UV_CREDENTIALS_DIR": home}
     return mirrors
+
+
+def _apply_uv_request(
+    request: PackageRequest, settings: dict[str, Any], env: dict[str, str]
+) -> str:
+    """Put the entry's indexes before the user's. Returns lines for the .netrc."""
+    options, netrc = request.options, ""
+    indexes = " ".join([*options.get("index", ()), *options.get("default-index", ())]).split()
+    # uv would send the login for a name to whichever index has that name.
+    for name in (match[1] for index in indexes if (match := re.match(r"([\w.-]+)=", index))):
+        for part in ("USERNAME", "PASSWORD"):
+            env.pop(f"UV_INDEX_{re.sub('[.-]', '_', name).upper()}_{part}", None)
+    if request.registries:
+        env.pop("SSL_CLIENT_CERT", None)
+        # Another strategy would take a stranger's higher version from the user's own index.
+        env.pop("UV_INDEX_STRATEGY", None)
+        settings.pop("index-strategy", None)
+    if "default-index" in options or "no-index" in options:
+        # Any of the user's would come before the entry's default.
+        dropped = [env.pop(name, "") for name in _UV_INDEX_VARIABLES]
+        dropped += [str(settings.pop(key, "")) for key in _UV_INDEXES]
+        netrc = _logins_as_netrc(" ".join(dropped), request.registries)
+        settings["find-links"] = []
+    if indexes:
+        settings.pop("no-index", None)
+    if "no-index" in options:
+        settings["no-index"] = True
+    if "default-index" in options:
+        env["UV_DEFAULT_INDEX"] = options["default-index"][-1]
+    if "index" in options:
+        env["UV_INDEX"] = " ".join([*options["index"], *env.get("UV_INDEX", "").split()])
+    settings["find-links"] += re.findall(r"[^\s,]+", " ".join(options.get("find-links", ())))
+    insecure = {re.sub(r"^\w+://", "", host) for host in options.get("allow-insecure-host", ())}
+    for url in request.registries:
+        if insecure & {host_of(url), urlsplit(url).hostname}:
+            settings.setdefault("allow-insecure-host", []).append(host_of(url))
+    env |= {name: values[-1] for name, values in options.items() if known.UV_LOGIN.fullmatch(name)}
+    return netrc
+
+
+def _logins_as_netrc(text: str, registries: Sequence[str]) -> str:
+    """Keep the logins of those URLs in `text` that lead to where one of `registries` does."""
+    origins = {(urlsplit(url).scheme, host_of(url)) for url in registries}
+    lines = []
+    for url in re.findall(r"""https?://[^\s'"/]+@[^\s'"/]+""", text):
+        if ((parts := urlsplit(url)).scheme, host_of(url)) in origins:
+            user, password = unquote(parts.username or ""), unquote(parts.password or "")
+            lines.append(f'\nmachine {parts.hostname} login "{user}" password "{password}"')
+    return "".join(lines)
 
 
 def _config_folders(runner: JobRunner) -> tuple[list[str], str]:
@@ -176,7 +298,7 @@ def _uv_settings(mirrors: Mirrors) -> dict[str, Any]:
     files = [f"{user}/uv/uv.toml", *islice(system_files, 1)]
     if named := environ.get("UV_CONFIG_FILE"):
         files = [os.path.abspath(named)]
-    elif environ.get("UV_NO_CONFIG", "").lower() in _TRUE:
+    elif environ.get("UV_NO_CONFIG", "").lower() in TRUE:
         files = []
     settings: dict[str, Any] = {}
     for file in files:
@@ -217,7 +339,7 @@ def _pip_settings(mirrors: Mirrors) -> dict[str, Any]:
     pip = {key.lower().replace("_", "-"): value.strip() for key, value in pairs if value.strip()}
     settings: dict[str, Any] = {"allow-insecure-host": pip.get("trusted-host", "").split()}
     list_key = "extra-index-url"
-    if pip.get("no-index", "").lower() in _TRUE:
+    if pip.get("no-index", "").lower() in TRUE:
         settings["no-index"], list_key = True, "find-links"
     elif "index-url" in pip:
         settings["index-url"] = mirrors.expose(pip["index-url"])

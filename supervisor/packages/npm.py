@@ -1,4 +1,4 @@
-"""Install the packages of an `npx` command."""
+"""Install the packages of an `npx` command, or those of a plugin's own package.json."""
 
 import json
 import os
@@ -6,20 +6,29 @@ import re
 from pathlib import Path
 from typing import Any
 
-from supervisor.launch import Job
-from supervisor.packages.cache import Installation, make_programs_executable
-from supervisor.packages.commands import PackageRequest
+from supervisor.launch import Job, JobResult
+from supervisor.launch.containment import is_within
+from supervisor.launch.folders import remove_tree
+from supervisor.packages import git
+from supervisor.packages.cache import Installation
+from supervisor.packages.commands import PackageRequest, check_program
 from supervisor.packages.consent import ScriptConsent
 from supervisor.packages.job_runner import JobRunner, PreparationError, output_of
 from supervisor.packages.mirrors import npm_mirrors
-from supervisor.packages.resolver import read_manifest
-from supervisor.packages.specs import is_from_registry, npm_dependency
+from supervisor.packages.npm_manifests import safe_lock, safe_manifest
+from supervisor.packages.requests import read_manifest
+from supervisor.packages.requirements import PluginFiles
+from supervisor.packages.sources import SourceChecker
+from supervisor.packages.specs import GitSource, is_from_registry, npm_dependency
+from supervisor.packages.trees import make_programs_executable
 from supervisor.settings import MIB
 
 LOCK_BYTES = 64 * MIB
 UNKNOWN_SCRIPT = "any script, since its package.json can't be read"
 
 _INSTALL_SCRIPTS = ("preinstall", "install", "postinstall")
+_GIT_SCRIPTS = (*_INSTALL_SCRIPTS, "prepare")
+_BIN, _CHECKOUT = "node_modules/.bin", "repository"
 _DEPENDENCY_KINDS = ("dependencies", "optionalDependencies", "peerDependencies")
 _FETCH_SETTINGS = {
     "ignore_scripts": "true",
@@ -29,44 +38,180 @@ _FETCH_SETTINGS = {
     **{f"allow_{kind}": "none" for kind in ("git", "remote", "file", "directory")},
 }
 _NOISE = re.compile(r"^npm (warn|notice) .*|A complete log.*|^npm (error|ERR!)", re.M | re.I)
+_WRONG_ENGINE = re.compile(
+    r"package: '([^']+)',[^{]*required: \{[^}]*node: '([^']+)'[^{]*current: \{[^}]*node: '([^']+)'"
+)
 
 
 def install(
-    request: PackageRequest, tree: str, runner: JobRunner, consent: ScriptConsent
+    request: PackageRequest,
+    tree: str,
+    runner: JobRunner,
+    consent: ScriptConsent,
+    sources: SourceChecker,
 ) -> Installation:
     """Fetch the packages into `tree` with scripts off, and then run those if allowed."""
-    wanted = dict(map(npm_dependency, request.packages))
-    Path(tree, "package.json").write_text(json.dumps({"private": True, "dependencies": wanted}))
-    with runner.scratch() as home:
-        mirrors = npm_mirrors(runner, home)
-        env = mirrors.env | _variables(home, tree, _FETCH_SETTINGS)
-        job = Job(("npm", "install"), env=env, writable=(home, tree), readable=(*mirrors.readable,))
-        if not (result := runner.run(job, online=True)).ok:
-            raise PreparationError(f"npm failed: {_summarise(mirrors.mask(output_of(result)))}")
-    installed = _take_lock_file(tree)
-    _check_origins(installed)
-    manifests = {path: read_manifest(f"{tree}/{path}/package.json") for path in installed}
-    asked = [manifests.get(f"node_modules/{name}", {}) for name in wanted]
-    program = request.program or _choose_program(asked[0], request.packages[0])
-    # For `npx -p PACKAGE node -e ...`. Done before any script can put a symlink in our way.
-    if program == "node" and not os.path.lexists(link := f"{tree}/node_modules/.bin/node"):
-        os.makedirs(os.path.dirname(link), exist_ok=True)
-        os.symlink(runner.toolchains.require("node"), link)
-    scripts = []  # Not a dict: a package may call itself by another's name.
-    for path, manifest in manifests.items():
-        if not manifest:
-            scripts.append((path[:200], UNKNOWN_SCRIPT))
-        elif text := _install_scripts(manifest, f"{tree}/{path}"):
-            scripts.append((_label(manifest), text))
-    if ran := bool(scripts) and consent.allows([f"{name}: {text}" for name, text in scripts]):
-        _run_scripts(tree, runner, consent)
-    return Installation(
-        program=f"node_modules/.bin/{program}",
-        runtime="node",
-        packages=tuple(map(_label, asked)),
-        scripts=tuple(dict(scripts)),
-        scripts_ran=ran,
-    )
+    installer = _NpmInstaller(request, tree, runner, consent, sources)
+    sources_named = list(request.repositories.values())
+    record = installer.from_git(sources_named[0]) if sources_named else installer.from_registry()
+    # This is all that bunx's `--bun` does.
+    if "bun" in request.options or (
+        "bunx" in request.options and not runner.toolchains.look_up("node")
+    ):
+        record.runtime = "bun"
+    return record
+
+
+class _NpmInstaller:
+    """Makes one installation. `_notes` are what the user should know of it."""
+
+    def __init__(
+        self,
+        request: PackageRequest,
+        tree: str,
+        runner: JobRunner,
+        consent: ScriptConsent,
+        sources: SourceChecker,
+    ) -> None:
+        self._request, self._tree, self._runner = request, tree, runner
+        self._consent, self._sources = consent, sources
+        self._notes: list[str] = []
+
+    def from_registry(self) -> Installation:
+        request = self._request
+        manifest = safe_manifest(json.loads(request.files.get("package.json", "{}")))
+        declared = {**manifest.get("devDependencies", {}), **manifest.get("dependencies", {})}
+        wanted = dict(map(npm_dependency, request.packages))
+        # npx takes the project's own version of a package, unless it is asked for another.
+        added = {name: v for name, v in wanted.items() if name not in declared or v != "*"}
+        manifest["dependencies"] = manifest.get("dependencies", {}) | added
+        manifests = self._fetch(manifest, request.files.get("package-lock.json"))
+        asked = [manifests.get(f"node_modules/{name}", {}) for name in wanted or declared]
+        program = request.program
+        if wanted and not program:
+            program = _choose_program(asked[0], request.packages[0])
+        # For `npx -p PACKAGE node -e ...`, and a plugin's own command, no program is named.
+        is_ours = program not in ("", "node") or os.path.lexists(f"{self._tree}/{_BIN}/node")
+        path = f"{_BIN}/{program}" if program and is_ours else ""
+        return self._finish(path, list(map(_label, asked)), self._scripts(manifests))
+
+    def from_git(self, source: GitSource) -> Installation:
+        """Check a repository out in the tree, below the node_modules with its dependencies."""
+        with self._runner.scratch() as scratch:
+            os.mkdir(checkout := f"{scratch}/checkout")
+            commit = git.clone(source, checkout, self._runner, self._sources)
+            files = PluginFiles(checkout)
+            manifest = read_manifest(files.locate("package.json", checkout) or "")
+            if not manifest or "workspaces" in manifest:
+                raise PreparationError("the repository has no package.json, or one with workspaces")
+            build = _install_scripts(manifest, checkout, _GIT_SCRIPTS)
+            needs = {k: v for k, v in manifest.items() if build or k != "devDependencies"}
+            lock = files.read("package-lock.json", checkout)
+            manifests = self._fetch(safe_manifest(needs), lock)
+            os.rename(checkout, package := f"{self._tree}/{_CHECKOUT}")
+        remove_tree(f"{package}/.git")
+        program = self._request.program or _choose_program(manifest, self._request.packages[0])
+        file = os.path.normpath(f"{package}/{_programs(manifest).get(program, '')}")
+        if not is_within(file, package):
+            raise PreparationError(f"its program {program[:80]} lies outside the repository")
+        os.makedirs(f"{self._tree}/{_BIN}", exist_ok=True)
+        link = Path(self._tree, _BIN, check_program(program))
+        link.unlink(missing_ok=True)
+        link.symlink_to(os.path.relpath(file, link.parent))
+        scripts = [*self._scripts(manifests), *([(_label(manifest), build)] if build else [])]
+        label = f"{_label(manifest)} ({commit[:12]})"
+        record = self._finish(f"{_BIN}/{program}", [label], scripts)
+        if record.scripts_ran:
+            for script in filter(dict(manifest.get("scripts") or {}).get, _GIT_SCRIPTS):
+                self._run_scripts("run", script, "--prefix", package)
+        if is_within(real := os.path.realpath(file), package) and os.path.isfile(real):
+            os.chmod(real, 0o755)
+        return record
+
+    def _fetch(self, manifest: dict[str, Any], lock: str | None) -> dict[str, dict[str, Any]]:
+        """Install what a safe manifest names. Returns each package's manifest, by its folder."""
+        runner, tree = self._runner, self._tree
+        Path(tree, "package.json").write_text(json.dumps(manifest))
+        settings = _FETCH_SETTINGS | {"loglevel": "warn"}
+        if lock:
+            Path(tree, "package-lock.json").write_text(json.dumps(safe_lock(lock)))
+            settings["package_lock"] = "true"
+        with runner.scratch() as home:
+            mirrors = npm_mirrors(runner, home, self._request, self._sources)
+            env = mirrors.env | _variables(home, tree, settings)
+
+            def npm(*arguments: str) -> JobResult:
+                readable = tuple(mirrors.readable)
+                job = Job(("npm", *arguments), env=env, writable=(home, tree), readable=readable)
+                return runner.run(job, online=True)
+
+            if not (result := npm("install")).ok:
+                raise PreparationError(f"npm failed: {_summarise(mirrors.mask(output_of(result)))}")
+            Path(tree, "package-lock.json").unlink(missing_ok=True)
+            has_needs = bool(manifest.get("dependencies") or manifest.get("devDependencies"))
+            installed = _take_lock_file(tree, is_expected=has_needs)
+            _check_origins(installed)
+            manifests = {path: read_manifest(f"{tree}/{path}/package.json") for path in installed}
+            for package, needed, current in _WRONG_ENGINE.findall(output_of(result))[:1]:
+                self._notes.append(f"{package} is made for Node {needed}, and yours is {current}")
+            if self._request.packages and not (self._request.project or self._request.repositories):
+                name, wanted = npm_dependency(self._request.packages[0])
+                if wanted == "*":
+                    latest = npm("view", "--json", f"{name}@latest", "version", "engines.node")
+                    self._note_if_older(manifests.get(f"node_modules/{name}", {}), latest)
+        return manifests
+
+    def _note_if_older(self, manifest: dict[str, Any], latest: JobResult) -> None:
+        """Given no version, npm passes over the latest if that is made for another Node."""
+        text = latest.stdout.decode(errors="replace")
+        version = re.search(r'"version": "([^"]+)"', text)
+        node = re.search(r'"engines.node": "([^"]+)"', text)
+        if version and node and version[1] != manifest.get("version"):
+            newer = f"{version[1]}, which needs Node {node[1]}"
+            self._notes.append(f"npx takes {_label(manifest)} here, and not {newer}")
+
+    def _scripts(self, manifests: dict[str, dict[str, Any]]) -> list[tuple[str, str]]:
+        """Each package's install scripts. Not a dict: one may call itself by another's name."""
+        scripts = []
+        for path, manifest in manifests.items():
+            if not manifest:
+                scripts.append((path[:200], UNKNOWN_SCRIPT))
+            elif text := _install_scripts(manifest, f"{self._tree}/{path}", _INSTALL_SCRIPTS):
+                scripts.append((_label(manifest), text))
+        return scripts
+
+    def _finish(
+        self, program: str, labels: list[str], scripts: list[tuple[str, str]]
+    ) -> Installation:
+        """Run the install scripts if the user allows, and describe the installation."""
+        lines = [f"{name}: {text}" for name, text in scripts]
+        if ran := bool(scripts) and self._consent.allows(lines):
+            self._runner.on_progress(f"running install scripts, {self._consent.network_note}")
+            self._run_scripts("rebuild")
+        return Installation(
+            program=program,
+            runtime="node",
+            packages=tuple(labels),
+            scripts=tuple(dict(scripts)),
+            scripts_ran=ran,
+            notes=tuple(self._notes),
+        )
+
+    def _run_scripts(self, *arguments: str) -> None:
+        runner, tree, consent = self._runner, self._tree, self._consent
+        make_programs_executable(tree)
+        # A newer npm asks for consent too, which the user has just given.
+        more = {"dangerously_allow_all_scripts": "true", "offline": str(not consent.online).lower()}
+        node = os.path.realpath(runner.toolchains.require("node"))
+        if os.path.isdir(f"{(prefix := os.path.dirname(os.path.dirname(node)))}/include/node"):
+            more["nodedir"] = prefix  # Or node-gyp would download these headers.
+        with runner.scratch() as home:
+            runtimes = tuple(filter(runner.toolchains.find, ["python3"]))
+            env = _variables(home, tree, more)
+            job = Job(("npm", *arguments), env=env, writable=(home, tree), runtimes=runtimes)
+            if not (result := runner.run(job, online=consent.online)).ok:
+                output = _summarise(output_of(result))
+                raise PreparationError(f"an install script failed{consent.failure_hint}: {output}")
 
 
 def _variables(home: str, tree: str, more: dict[str, str]) -> dict[str, str]:
@@ -76,13 +221,13 @@ def _variables(home: str, tree: str, more: dict[str, str]) -> dict[str, str]:
     return {f"npm_config_{key}": value for key, value in settings.items()}
 
 
-def _take_lock_file(tree: str) -> dict[str, Any]:
+def _take_lock_file(tree: str, *, is_expected: bool) -> dict[str, Any]:
     """Return what npm installed, by folder. Deletes the list, since its URLs may hold logins."""
     lock = Path(tree, "node_modules/.package-lock.json")
     installed: dict[str, Any] = read_manifest(str(lock), LOCK_BYTES).get("packages", {})
-    if not installed:
+    if is_expected and not installed:
         raise PreparationError("npm did not list what it installed. It must be version 7 or newer")
-    lock.unlink()
+    lock.unlink(missing_ok=True)
     return installed
 
 
@@ -101,14 +246,19 @@ def _check_origins(installed: dict[str, Any]) -> None:
             raise PreparationError(f"its dependency {name[:80]} does not come from a registry")
 
 
-def _choose_program(manifest: dict[str, Any], spec: str) -> str:
-    """Choose as npx does: the package's only program, or the one that is named like it."""
-    name, programs = str(manifest.get("name", "")).rpartition("/")[2], manifest.get("bin")
+def _programs(manifest: dict[str, Any]) -> dict[str, str]:
+    """A package's programs, each with its file."""
+    programs = manifest.get("bin")
     if isinstance(programs, list):
         programs = {str(file): file for file in programs}
     if not isinstance(programs, dict):
-        return name
-    names = {os.path.basename(str(key)): str(file) for key, file in programs.items()}
+        programs = {manifest.get("name", ""): programs or ""}
+    return {os.path.basename(str(key)): str(file) for key, file in programs.items()}
+
+
+def _choose_program(manifest: dict[str, Any], spec: str) -> str:
+    """Choose as npx does: the package's only program, or the one that is named like it."""
+    name, names = str(manifest.get("name", "")).rpartition("/")[2], _programs(manifest)
     if len(set(names.values())) == 1:
         return next(iter(names))
     if name not in names:
@@ -117,33 +267,16 @@ def _choose_program(manifest: dict[str, Any], spec: str) -> str:
     return name
 
 
-def _install_scripts(manifest: dict[str, Any], folder: str) -> str:
+def _install_scripts(manifest: dict[str, Any], folder: str, names: tuple[str, ...]) -> str:
     """The commands that npm would run to install this package, as one line."""
     scripts = manifest.get("scripts")
-    if isinstance(scripts, dict) and any(map(scripts.get, _INSTALL_SCRIPTS)):
-        return " && ".join(str(scripts[name]) for name in _INSTALL_SCRIPTS if scripts.get(name))
+    if isinstance(scripts, dict) and any(map(scripts.get, names)):
+        return " && ".join(str(scripts[name]) for name in names if scripts.get(name))
     return "node-gyp rebuild" if os.path.exists(f"{folder}/binding.gyp") else ""
 
 
 def _label(manifest: dict[str, Any]) -> str:
     return f"{manifest.get('name')}@{manifest.get('version')}"[:200]
-
-
-def _run_scripts(tree: str, runner: JobRunner, consent: ScriptConsent) -> None:
-    runner.on_progress(f"running install scripts, {consent.network_note}")
-    make_programs_executable(tree)
-    # A newer npm asks for consent too, which the user has just given.
-    more = {"dangerously_allow_all_scripts": "true", "offline": str(not consent.online).lower()}
-    node = os.path.realpath(runner.toolchains.require("node"))
-    if os.path.isdir(f"{(prefix := os.path.dirname(os.path.dirname(node)))}/include/node"):
-        more["nodedir"] = prefix  # Or node-gyp would download these headers.
-    with runner.scratch() as home:
-        runtimes = tuple(filter(runner.toolchains.find, ["python3"]))
-        env = _variables(home, tree, more)
-        job = Job(("npm", "rebuild"), env=env, writable=(home, tree), runtimes=runtimes)
-        if not (result := runner.run(job, online=consent.online)).ok:
-            output = _summarise(output_of(result))
-            raise PreparationError(f"an install script failed{consent.failure_hint}: {output}")
 
 
 def _summarise(output: str) -> str:

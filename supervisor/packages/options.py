@@ -73,6 +73,10 @@ _UV_IGNORED_VALUED = _names("cache-dir color link-mode")
 # These ask for the newest version at each start.
 UV_REFRESHING = _names("refresh no-cache upgrade reinstall")
 _UV_REFRESHING_VALUED = _names("refresh-package reinstall-package")
+_UV_VALUED = (
+    *("with", "python", "allow-insecure-host", *UV_SOURCES, *UV_FILES, *UV_RESOLVER),
+    *(*_UV_IGNORED_VALUED, *_UV_REFRESHING_VALUED),
+)
 UVX = OptionSyntax(
     aliases={
         "-w": "with",
@@ -92,16 +96,15 @@ UVX = OptionSyntax(
         "--override": "overrides",
         "--trusted-host": "allow-insecure-host",
     },
-    valued=re.compile(
-        "|".join(
-            (
-                *("from", "with", "python", "allow-insecure-host", *UV_SOURCES, *UV_FILES),
-                *(*UV_RESOLVER, *_UV_IGNORED_VALUED, *_UV_REFRESHING_VALUED),
-            )
-        )
-    ),
+    valued=re.compile("|".join(("from", *_UV_VALUED))),
     flags=_UV_IGNORED_FLAGS | UV_REFRESHING | {*UV_RESOLVER_FLAGS, *UV_PYTHON_FLAGS},
     ignored=_UV_IGNORED_FLAGS | _UV_IGNORED_VALUED | _UV_REFRESHING_VALUED,
+)
+UV_RUN = OptionSyntax(
+    aliases=UVX.aliases | {"-m": "module", "-s": "script"},
+    valued=re.compile("|".join(("directory", "project", "extra", "group", *_UV_VALUED))),
+    flags=UVX.flags | _names("module script no-project no-sync no-dev all-extras frozen locked"),
+    ignored=UVX.ignored | {"frozen", "locked"},
 )
 
 # Later ones win. uv does not read pip's, but whoever sets them means a private index.

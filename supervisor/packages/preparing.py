@@ -1,6 +1,7 @@
 """Prepare the packages of each server and extension of one plugin."""
 
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Literal
@@ -11,11 +12,16 @@ from msgspec.structs import replace
 from supervisor.bundle import Plugin, StdioServer
 from supervisor.launch import Job, RefusedError
 from supervisor.packages import commands, npm, uv
-from supervisor.packages.cache import Installation, PackageCache, make_programs_executable
+from supervisor.packages.cache import Installation, PackageCache
 from supervisor.packages.commands import UNCONFINABLE, PackageRequest, UnpreparableError
 from supervisor.packages.consent import ScriptConsent
 from supervisor.packages.job_runner import JobRunner, PreparationError
-from supervisor.packages.resolver import ships_packages
+from supervisor.packages.requests import read_own_request, read_runner_request, ships_packages
+from supervisor.packages.resolver import staleness
+from supervisor.packages.sharing import share_files
+from supervisor.packages.sources import SourceChecker
+from supervisor.packages.trees import make_programs_executable
+from supervisor.settings import PluginSettings
 
 FIRST_START_SECONDS = 300
 
@@ -23,15 +29,17 @@ FIRST_START_SECONDS = 300
 class PrepareOutcome(Struct, frozen=True):
     """What came of preparing one server. The fields are the keys of `plugsup prepare --json`.
 
-    `scripts` are the packages whose install scripts were not run.
+    `scripts` are the packages whose install scripts were not run. A server is "skipped" if it could
+    not be prepared, but may well run as it is.
     """
 
     plugin: str
     server: str
-    state: Literal["prepared", "current", "shipped", "unconfinable", "failed"]
+    state: Literal["prepared", "current", "shipped", "skipped", "unconfinable", "failed"]
     packages: tuple[str, ...] = ()
     scripts: tuple[str, ...] = ()
     message: str = ""
+    notes: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -47,10 +55,11 @@ class Preparation(Struct, frozen=True):
     """
 
     plugin: Plugin
+    settings: PluginSettings
     cache: PackageCache
     open_runner: Callable[[], JobRunner]
     consent: ScriptConsent
-    is_unconfined: bool
+    sources: SourceChecker
     update: bool = False
     wants_scripts: bool = False
 
@@ -59,31 +68,46 @@ class Preparation(Struct, frozen=True):
 
         Blocks. `keep` are the keys of other installations that must stay in the cache.
         """
-        name = self.plugin.name
-        requests: dict[str, PackageRequest] = {}
-        users: dict[str, list[str]] = {}
+        choices: dict[str, list[PackageRequest]] = {}
         for server in servers:
-            try:
-                request = commands.read_command(server)
-            except UnpreparableError as error:
-                message = f"{error}. It can still download at launch, with a grant of the network"
-                yield PrepareOutcome(name, server.name, "failed", message=message)
-                continue
-            if commands.is_container(server) and not self.is_unconfined:
-                yield PrepareOutcome(name, server.name, "unconfinable", message=UNCONFINABLE)
-            elif request and ships_packages(self.plugin.root, request):
-                yield PrepareOutcome(name, server.name, "shipped", request.packages)
-            elif request:
-                requests.setdefault(request.key, request)
-                users.setdefault(request.key, []).append(server.name)
-        if requests:
-            with self.cache.changing({*requests, *keep}):
-                for key, request in requests.items():
-                    outcome = self._install_if_needed(request)
-                    yield from (replace(outcome, server=server) for server in users[key])
+            if isinstance(found := self._requests(server), PrepareOutcome):
+                yield found
+            elif found:
+                choices[server.name] = found
+        if not choices:
+            return
+        outcomes: dict[str, PrepareOutcome] = {}
+        with self.cache.changing({*(r.key for each in choices.values() for r in each), *keep}):
+            for name, requests in choices.items():
+                for request in requests:
+                    if request.key not in outcomes:
+                        outcomes[request.key] = self._install_if_needed(request)
+                    yield replace(outcomes[request.key], server=name)
+                    if outcomes[request.key].state != "skipped":
+                        break
+
+    def _requests(self, server: StdioServer) -> list[PackageRequest] | PrepareOutcome:
+        """What to prepare for a server, the best first; or else why nothing is."""
+        root, outcome = self.plugin.root, PrepareOutcome(self.plugin.name, server.name, "failed")
+        if commands.is_container(server) and not self.settings.is_unconfined:
+            return replace(outcome, state="unconfinable", message=UNCONFINABLE)
+        try:
+            runner = read_runner_request(root, server, self.settings)
+        except UnpreparableError as error:
+            message = f"{error}. It can still download at launch, with a grant of the network"
+            is_bun = server.command in ("bun", "bunx")
+            return replace(outcome, state="skipped" if is_bun else "failed", message=message)
+        if runner and ships_packages(root, runner):
+            return replace(outcome, state="shipped", packages=runner.packages)
+        try:
+            own = read_own_request(root, server, self.settings, runner)
+        except UnpreparableError as error:
+            return [runner] if runner else replace(outcome, state="skipped", message=str(error))
+        return [request for request in (own, runner) if request]
 
     def _install_if_needed(self, request: PackageRequest) -> PrepareOutcome:
         outcome = PrepareOutcome(self.plugin.name, server="", state="current")
+        failure = replace(outcome, state="skipped" if request.is_optional else "failed")
         try:
             record = self.cache.find(request.key)
             is_forced = self.update or self.consent.first_start
@@ -91,33 +115,51 @@ class Preparation(Struct, frozen=True):
                 record, outcome = self._install(request, record), replace(outcome, state="prepared")
         except OSError as error:
             reason = f"{error.filename or 'its packages'} cannot be used: {error.strerror or error}"
-            return replace(outcome, state="failed", message=reason)
-        except (PreparationError, RefusedError, RecursionError) as error:
-            return replace(outcome, state="failed", message=str(error))
-        return replace(outcome, packages=record.packages, scripts=record.skipped_scripts)
+            return replace(failure, message=reason)
+        except (PreparationError, UnpreparableError, RefusedError, RecursionError) as error:
+            return replace(failure, message=str(error))
+        notes = record.notes
+        if outcome.state == "current" and (
+            stale := staleness(request, record, self.consent.cli_name, 0)
+        ):
+            notes += (stale,)
+        return replace(
+            outcome, packages=record.packages, scripts=record.skipped_scripts, notes=notes
+        )
 
     def _install(self, request: PackageRequest, earlier: Installation | None) -> Installation:
         """Make a new installation. Refuses to drop the scripts or first start of `earlier`."""
-        if request.options or request.repositories:
-            raise PreparationError("plugsup does not follow its registry, repository or options")
+        consent, project = self.consent, request.project
+        admitted = self.sources.admit(request)
         runner, tree = self.open_runner(), self.cache.new_tree(request.key)
-        runner.on_progress(f"fetching {', '.join(request.packages)} with {request.manager}")
+        named = f"what {project.declared_in} lists" if project else ", ".join(request.packages)
+        runner.on_progress(f"fetching {named} with {request.manager}")
         install = npm.install if request.manager == "npm" else uv.install
-        record = install(request, tree, runner, self.consent)
+        record = install(admitted, tree, runner, consent, self.sources)
         if earlier and earlier.scripts_ran and record.skipped_scripts:
-            raise PreparationError("its install scripts ran last time. To run them, add --scripts")
-        if earlier and earlier.was_started and not self.consent.first_start:
-            raise PreparationError("it had a first start last time. For one, add --first-start")
+            remedy = consent.command_with("--scripts")
+            raise PreparationError(f"its install scripts ran last time. To run them: {remedy}")
+        if earlier and earlier.was_started and not consent.first_start:
+            remedy = consent.command_with("--first-start")
+            raise PreparationError(f"it had a first start last time. For one: {remedy}")
         make_programs_executable(tree)
-        if not os.path.isfile(os.path.join(tree, record.program)):
+        if record.program and not os.path.isfile(os.path.join(tree, record.program)):
             program = os.path.basename(record.program)[:80]
-            message = f"{record.packages[0]} has no program {program!r}"
+            message = f"{named if project else record.packages[0]} has no program {program!r}"
             if record.skipped_scripts:
-                message += ". Its install scripts may make it: add --scripts"
+                message += f". Its install scripts may make it: {consent.command_with('--scripts')}"
             raise PreparationError(message)
-        if self.consent.first_start:
+        if consent.first_start and record.program and not project:
             self._start_once(record, tree, runner)
-            record = replace(record, was_started=True)
+            record.was_started = True
+        # From here on, nothing writes the tree.
+        record.is_shared = runner.guards_modes()
+        if record.is_shared:
+            share_files(self.cache.state, tree)
+        record.fetched = int(time.time())
+        record.notes = tuple(
+            note[:500] for note in (*record.notes, *(project.notes if project else ()))
+        )
         self.cache.put(request.key, tree, record)
         return record
 
@@ -137,9 +179,14 @@ class Preparation(Struct, frozen=True):
             runner.run(Job(argv, writable=(real_home,), readable=(home,)))
 
 
-def wanted_keys(root: str, servers: Iterable[StdioServer]) -> Iterator[str]:
-    """The cache keys of the installations that these servers start from."""
+def wanted_keys(
+    root: str, servers: Iterable[StdioServer], settings: PluginSettings
+) -> Iterator[str]:
+    """The cache keys of the installations that these servers are best started from."""
     for server in servers:
+        runner = own = None
         with suppress(UnpreparableError):
-            if (request := commands.read_command(server)) and not ships_packages(root, request):
-                yield request.key
+            runner = read_runner_request(root, server, settings)
+            own = read_own_request(root, server, settings, runner)
+        if (request := own or runner) and not ships_packages(root, request):
+            yield request.key

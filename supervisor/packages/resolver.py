@@ -3,28 +3,50 @@
 import functools
 import os
 import re
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Any
+from pathlib import Path
 
-import msgspec
 from attrs import evolve
+from msgspec import Struct
+from msgspec.structs import replace
 
 from supervisor.bundle import Plugin, StdioServer
 from supervisor.launch import RefusedError, ResolvedServer
-from supervisor.launch.containment import is_within
+from supervisor.launch.values import Features
 from supervisor.layout import HostPaths
-from supervisor.packages import commands, specs
-from supervisor.packages.cache import PackageCache, take_copy
+from supervisor.packages import commands
+from supervisor.packages.cache import Installation, PackageCache, take_copy
 from supervisor.packages.commands import PackageRequest, UnpreparableError
-from supervisor.settings import MIB, Grants
+from supervisor.packages.requests import (
+    granted_variables,
+    read_own_request,
+    read_runner_request,
+    ships_packages,
+)
+from supervisor.settings import PluginSettings
 
-MANIFEST_BYTES = MIB
+DAY_SECONDS = 86_400
+STALE_DAYS = 7
 
 _OFFLINE = {"npm_config_offline": "true", "npm_config_update_notifier": "false", "UV_OFFLINE": "1"}
 _NOT_CACHED = re.compile(r"ENOTCACHED|network was disabled|Network connectivity is disabled")
+_DOWNLOADED = (".npm/_npx/*/node_modules", ".cache/uv/archive-*/*")
+_LACKS_MODULE = re.compile(r"No module named|Cannot find (module|package)|: not found$|\.venv")
 _UNWRITABLE = re.compile(r"EROFS|EACCES|read-only file system|permission denied", re.I)
 _RELATIVE_PATH = re.compile(r"""\s['"`\u2018](?!E[A-Z]+\b)[\w.]""")
+_PIP_SOURCES = ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_FIND_LINKS")
+# What `bunx --bun` does: whatever runs `node` gets bun.
+_ON_BUN = 'd=$(mktemp -d) && ln -s "$(command -v bun)" "$d/node" && PATH=$d:$PATH exec "$0" "$@"'
+
+
+class _Prepared(Struct, frozen=True):
+    """A request, its installation, and the folder of that."""
+
+    request: PackageRequest
+    record: Installation
+    tree: str
 
 
 class PackageResolver:
@@ -33,71 +55,118 @@ class PackageResolver:
     It also reads the server's stderr for signs that either is missing, and advises the user.
     `advise` is called only from `flush_advice`. `cli_name` names the plugin in that advice.
 
-    `_is_unprepared` says that the last launch had no installation, and `_was_not_cached` that it
-    then reported missing packages.
+    Of the last launch, `_remedy` says why it had no installation, `_was_not_cached` that its
+    package manager then reported missing packages, and `_lacked_module` that its own code did.
+    `_tree` is the installation that it had.
     """
 
     def __init__(
         self,
         plugin: Plugin,
         declared: StdioServer,
-        grants: Grants,
+        settings: PluginSettings,
         wants_copy: bool,
         cli_name: str,
         advise: Callable[[str], None],
     ) -> None:
-        self._plugin, self._grants, self._wants_copy = plugin, grants, wants_copy
-        self._cli_name = cli_name
+        self._plugin, self._declared, self._settings = plugin, declared, settings
+        self._wants_copy, self._cli_name = wants_copy, cli_name
         self._advise = functools.cache(advise)  # So that each piece is given once.
-        self._is_online = grants.is_unconfined or grants.network == "host" or bool(grants.hosts)
-        self._request: PackageRequest | None = None
-        self._remedy = ""
-        try:
-            self._request = commands.read_command(declared)
-            if self._request:
-                self._remedy = f"it is not prepared. Run: plugsup prepare {cli_name}"
-        except UnpreparableError as error:
-            self._remedy = f"it can't be prepared: {error}. It needs the network to download"
-        self._is_unprepared = self._was_not_cached = False
+        self._is_online = (
+            settings.is_unconfined or settings.network == "host" or bool(settings.hosts)
+        )
+        self._remedy = self._tree = ""
+        self._was_not_cached = self._lacked_module = False
         self._pending_advice: set[str] = set()
 
     def resolve(
-        self, server: StdioServer, paths: HostPaths, until: ExitStack, features: object = None
+        self, server: StdioServer, paths: HostPaths, until: ExitStack, features: Features
     ) -> ResolvedServer:
         """Return what to launch for `server`, whose variables have been filled in.
 
         Blocks, and raises RefusedError. The folders that it names stay until `until` closes.
         """
-        if commands.is_container(server) and not self._grants.is_unconfined:
+        if commands.is_container(server) and not self._settings.is_unconfined:
             raise RefusedError(commands.UNCONFINABLE, final=True)
-        root, request, copy = self._plugin.root, self._request, None
+        root = self._plugin.root
         cache = PackageCache(paths.state, paths.identity(root))
-        if self._wants_copy:
-            copy = take_copy(root, cache.copies_folder, self._grants.disk, until)
         was_not_cached, self._was_not_cached = self._was_not_cached, False
-        is_shipped = bool(request and ships_packages(root, request))
-        if request and not is_shipped and (record := cache.acquire(request.key, until)):
-            self._is_unprepared = False
-            tree = cache.tree(request.key, record)
-            command = os.path.join(tree, record.program)
-            server = evolve(server, command=command, args=server.args[request.consumed :])
-            return ResolvedServer(
-                server,
-                packages=tree,
-                programs=os.path.dirname(command),
-                runtime=record.runtime,
-                copy=copy,
-            )
-        if was_not_cached:
+        target, links = ResolvedServer(server, is_private=self._wants_copy), {}
+        if prepared := self._find(cache, until):
+            self._tree = prepared.tree
+            if self._wants_copy or (prepared.record.is_shared and not features.guards_modes):
+                self._tree = cache.copy_of(prepared.tree, is_private=self._wants_copy)
+            target = _with_installation(target, replace(prepared, tree=self._tree))
+            if (project := prepared.request.project) and prepared.request.manager == "npm":
+                # Node looks for an ES module only in the folders above the file that imports it.
+                links[f"{project.folder}/node_modules"] = f"{self._tree}/node_modules"
+        elif was_not_cached:
             raise RefusedError(self._remedy, rule="not-prepared", final=True)
-        self._is_unprepared = bool(self._remedy)
-        if self._is_unprepared and not self._is_online:
+        elif self._remedy and not self._is_online:
             # Only the package manager knows whether it has all that it needs. This way it says
             # so at once, rather than after minutes of trying to connect.
-            server = evolve(server, env={**_OFFLINE, **server.env})
-        elif request and not is_shipped:
-            self._pending_advice.add(f"it downloads at launch, since {self._remedy}")
-        return ResolvedServer(server, copy=copy, is_private=self._wants_copy)
+            target = replace(target, server=evolve(server, env={**_OFFLINE, **server.env}))
+            home = Path(paths.home_path(self._plugin.name, paths.identity(root)))
+            if any(any(home.glob(pattern)) for pattern in _DOWNLOADED):
+                self._pending_advice.add(f"it runs what it once downloaded, since {self._remedy}")
+        if self._wants_copy or links:
+            copy = take_copy(root, cache.copies_folder, self._settings.disk, until, links)
+            target = replace(target, copy=copy)
+        return target
+
+    def _find(self, cache: PackageCache, until: ExitStack) -> _Prepared | None:
+        """Find the best installation that there is. Without one, set `_remedy` and advise."""
+        root, server, settings = self._plugin.root, self._declared, self._settings
+        not_prepared = f"it is not prepared. Run: plugsup prepare {self._cli_name}"
+        self._remedy = self._tree = ""
+        try:
+            runner = read_runner_request(root, server, settings)
+        except UnpreparableError as error:
+            self._remedy = f"it can't be prepared: {error}. It needs the network to download"
+            self._refuse_pip_sources(self._remedy)
+            return None
+        if runner and ships_packages(root, runner):
+            self._remedy = not_prepared
+            return None
+        own, is_uv = None, server.command == "uv"
+        # Most plugins declare nothing, and should not pay for the search at each launch.
+        if not cache.is_empty or self._lacked_module or is_uv:
+            try:
+                own = read_own_request(root, server, settings, runner)
+            except UnpreparableError as error:
+                if self._lacked_module:
+                    self._pending_advice.add(f"its dependencies can't be prepared: {error}")
+        # plugsup 0.1 ignored variables. What it prepared still runs, unless they name a registry.
+        former = None
+        if runner and not (runner.registries or runner.files):
+            with suppress(UnpreparableError):
+                former = commands.read_command(evolve(server, env={}))
+        for request in filter(None, (own, runner, former)):
+            record = cache.acquire(request.key, until)
+            if record and (request in (own, runner) or not record.fetched):
+                self._lacked_module = False
+                if stale := staleness(request, record, self._cli_name, STALE_DAYS):
+                    self._pending_advice.add(stale)
+                return _Prepared(request, record, cache.tree(request.key, record))
+        if runner:
+            self._remedy = not_prepared
+            self._refuse_pip_sources(not_prepared)
+            if self._is_online:
+                self._pending_advice.add(f"it downloads at launch, since {not_prepared}")
+        elif own and is_uv:
+            self._remedy = not_prepared
+        if own and self._lacked_module:
+            self._pending_advice.add(not_prepared)
+        return None
+
+    def _refuse_pip_sources(self, remedy: str) -> None:
+        """Left to itself, uvx would ignore these, and take that name from the default index."""
+        env = {**self._declared.env, **granted_variables(self._settings)}
+        has_own_index = any(map(env.get, ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX")))
+        if self._declared.command in ("uv", "uvx") and not has_own_index:
+            for name in filter(env.get, _PIP_SOURCES):
+                message = f"uv itself would ignore its {name}, and {remedy}"
+                raise RefusedError(message, rule="not-prepared", final=True)
 
     def flush_advice(self) -> None:
         """Give the advice that has come up, each piece once."""
@@ -105,47 +174,60 @@ class PackageResolver:
             self._advise(self._pending_advice.pop())
 
     def on_stderr(self, line: str) -> None:
-        """Note a line of the server's stderr that shows it to lack packages, or a private copy."""
-        if self._is_unprepared and not self._is_online and _NOT_CACHED.search(line):
+        """Note a line of the server's stderr that shows it to lack packages, or a private copy.
+
+        Advice is given at the next launch, since a server that carries on needs none.
+        """
+        if self._remedy and not self._is_online and _NOT_CACHED.search(line):
             self._was_not_cached = True
-        elif self._could_use_a_copy(line):
-            # Given at the next launch, since a server that carries on needs no advice.
+        elif not self._tree and _LACKS_MODULE.search(line):
+            self._lacked_module = True
+        elif self._tree and "NODE_MODULE_VERSION" in line:
+            self._pending_advice.add(
+                "it was built for another version of Node. "
+                f"Run: plugsup prepare {self._cli_name} --update --scripts"
+            )
+        if self._could_use_a_copy(line):
             self._pending_advice.add(
                 "it seems to write to its own folder, which is read-only. "
                 f"To give it a copy: plugsup grant {self._cli_name} --private-copy"
             )
 
     def _could_use_a_copy(self, line: str) -> bool:
-        if self._wants_copy or self._grants.is_unconfined or not _UNWRITABLE.search(line):
+        if self._wants_copy or self._settings.is_unconfined or not _UNWRITABLE.search(line):
             return False
+        if self._plugin.root in line or (self._tree and self._tree in line):
+            return True
         # A relative path is most likely in its folder, which is the usual cwd.
-        return self._plugin.root in line or bool(_RELATIVE_PATH.search(line))
+        return bool(_RELATIVE_PATH.search(line))
 
 
-def ships_packages(root: str, request: PackageRequest) -> bool:
-    """Whether npx would run packages from the plugin's own node_modules.
-
-    Those must not be fetched: in a registry, their names may belong to strangers.
-    """
-    if request.manager != "npm":
-        return False
-    if not is_within(modules := os.path.realpath(f"{root}/node_modules"), root):
-        return False
-    if not request.program and os.path.lexists(f"{modules}/.bin/{request.packages[0]}"):
-        return True
-    for name, wanted in map(specs.npm_dependency, request.packages):
-        file = os.path.realpath(os.path.join(modules, name, "package.json"))
-        version = is_within(file, root) and read_manifest(file).get("version")
-        if not version or wanted not in ("*", version):
-            return False
-    return True
+def _with_installation(target: ResolvedServer, prepared: _Prepared) -> ResolvedServer:
+    """Make the server run from its installation, in place of its package manager."""
+    request, record, tree = prepared.request, prepared.record, prepared.tree
+    project, server = request.project, target.server
+    command = os.path.join(tree, record.program) if record.program else request.program
+    argv = [command or server.command, *(project.first_args if project else ())]
+    argv += server.args[request.consumed :]
+    if project and project.directory:
+        argv = ["sh", "-c", 'cd "$0" && exec "$@"', project.directory, *argv]
+    elif record.runtime == "bun":
+        argv = ["sh", "-c", _ON_BUN, *argv]
+    programs = os.path.join(tree, "node_modules/.bin" if request.manager == "npm" else "bin")
+    server = evolve(server, command=argv[0], args=tuple(argv[1:]))
+    return replace(target, server=server, packages=tree, programs=programs, runtime=record.runtime)
 
 
-def read_manifest(path: str, limit: int = MANIFEST_BYTES) -> dict[str, Any]:
-    """Read a package.json. It counts as empty unless it is a regular file with a JSON object."""
-    with suppress(OSError, ValueError, RecursionError):
-        if os.path.isfile(path):
-            with open(path, "rb") as file:
-                content = file.read(limit).removeprefix(b"\xef\xbb\xbf")
-            return msgspec.json.decode(content, type=dict[str, Any])
-    return {}
+def staleness(request: PackageRequest, record: Installation, cli_name: str, days: int) -> str:
+    """A notice if the bare command might run a newer version than one fetched over `days` ago."""
+    label, command = "".join(record.packages[:1]), f"plugsup prepare {cli_name} --update"
+    command += " --scripts" if record.scripts_ran else ""
+    command += " --first-start --script-network" if record.was_started else ""
+    if not record.fetched:
+        is_pinned = "==" in "".join(request.packages[:1])
+        if request.floats or (request.manager == "uv" and not is_pinned):
+            return f"it runs {label}, which may not be the newest version. For that: {command}"
+    elif request.floats and time.time() >= record.fetched + days * DAY_SECONDS:
+        date = time.strftime("%Y-%m-%d", time.localtime(record.fetched))
+        return f"it runs {label}, as fetched on {date}. For the newest version: {command}"
+    return ""

@@ -1,196 +1,232 @@
-"""Install the packages of a `uvx` command.
+"""Install the packages of a `uvx` command, or a plugin's own Python requirements.
 
-uv cannot download a source package without building it, and a build must not see the user's logins.
-So where a source is needed, uv is given a Python that runs nothing, and only notes where the source
-was unpacked (_TRAP). The build is then a step of its own, and the next fetch finds its wheel.
+First the versions are chosen, as uvx would choose them. Then exactly those are installed, from
+wheels. Whenever either step needs a source package or a repository, that is built, with consent and
+in a step of its own, and the step is tried again with the new wheel.
 """
 
 import os
 import re
-import shutil
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from supervisor.launch import Job, JobResult
 from supervisor.launch.containment import is_within
-from supervisor.launch.folders import remove_tree
-from supervisor.packages.cache import Installation, make_programs_executable
+from supervisor.packages import git, pythons, specs, venvs
+from supervisor.packages.cache import Installation
 from supervisor.packages.commands import PackageRequest
 from supervisor.packages.consent import ScriptConsent
 from supervisor.packages.job_runner import JobRunner, PreparationError, output_of
-from supervisor.packages.mirrors import uv_mirrors
-from supervisor.packages.specs import UnpreparableError, python_requirement
+from supervisor.packages.sources import SourceChecker
+from supervisor.packages.specs import GitSource, UnpreparableError, normal_name, python_requirement
+from supervisor.packages.trees import make_programs_executable
+from supervisor.packages.uv_fetcher import VARIABLES, UvFetcher, summarise
 from supervisor.settings import MIB
 
 MAX_BUILDS = 20
+MAX_PYTHONS = 3
 PYPROJECT_BYTES = MIB
 
-_PLAIN_OUTPUT = {"UV_NO_PROGRESS": "1", "NO_COLOR": "1", "UV_NO_WRAP": "1"}
-_VARIABLES = {"UV_PYTHON_DOWNLOADS": "never", **_PLAIN_OUTPUT}
-_NEEDS_BUILD = re.compile(r"Wheels are required for `([^`]+)`|`([^`]+)`[^`]*`--no-build`")
-# Python runs this before it looks at its cwd. Only uv's query of the interpreter gets past it.
-_TRAP = """\
-import os, sys
-is_query = False
-try:
-    is_query = sys.flags.isolated and os.getcwd() == {home!r}
-    if not is_query:
-        with open({home!r} + "/sources", "ab") as file:
-            file.write(os.getcwdb() + b"\\0")
-finally:
-    if not is_query:
-        os._exit(1)
-"""
+_PIN = re.compile(r"([A-Za-z0-9][\w.-]*)==([\w.+!]+)", re.A)
+_WHEEL = re.compile(r"([A-Za-z0-9][\w.]*)-([\w.+!]+)-[\w.-]+\.whl", re.A)
+_NEEDS_SOURCE = re.compile(
+    r"Failed to (?:download and )?build `([^`]+)`|Wheels are required for `([^`]+)`"
+    r"|`([^`]+)`[^`]*`--no-build`"
+)
+# With these, uv tells a package's newest version, whatever that needs.
+_UNHINDERED = ("--no-deps", "--universal", "--python-version=3.99")
 
 
 def install(
-    request: PackageRequest, tree: str, runner: JobRunner, consent: ScriptConsent
+    request: PackageRequest,
+    tree: str,
+    runner: JobRunner,
+    consent: ScriptConsent,
+    sources: SourceChecker,
 ) -> Installation:
     """Fetch the packages into a venv at `tree`, and build those without a wheel if allowed."""
-    python, built = _find_python(request.python, runner), list[str]()
-    with runner.scratch() as home, runner.scratch() as wheels:
-        fetcher = _UvFetcher(runner, python, home, wheels)
-        while not (result := fetcher.install(tree, request.packages)).ok:
-            needed = _NEEDS_BUILD.search(output_of(result))
-            if not needed or len(built) == MAX_BUILDS:
-                raise fetcher.failure(result)
-            name = (needed[1] or needed[2])[:100]
-            if not consent.allows([f"{name}: a build from source"]):
-                remedy = "To build it from source, add --scripts"
-                raise PreparationError(f"{name} has no wheel. {remedy}")
-            if built.count(name) > 2:
-                raise PreparationError(f"building {name} gave no wheel that fits")
-            _build(fetcher, request.packages, consent)
-            built.append(name)
+    python = first = pythons.first_python(request, runner)
+    for _ in range(MAX_PYTHONS):
+        with runner.scratch() as home, runner.scratch() as work:
+            fetcher = UvFetcher(request, runner, sources, python, home, work)
+            try:
+                record = _UvInstaller(request, fetcher, consent, sources).install(tree)
+                break
+            except pythons.PythonTooOldError as error:
+                python = pythons.newer_python(error, request, runner)
+                runner.on_progress(f"{error}, so it gets {python}")
+    else:
+        raise PreparationError("its packages fit none of the Pythons that were tried")
     # The server cannot write bytecode later. Unlike uv's own compiling, this runs no .pth file.
+    # Bytecode that goes by its source's hash, and not its time, is the same in each installation.
+    mode = "checked-hash" if consent.first_start else "unchecked-hash"
     with runner.scratch() as home:
-        argv = (python, "-I", "-S", "-m", "compileall", "-qq", "lib")
+        argv = (python, "-I", "-S", "-m", "compileall", "-qq", "--invalidation-mode", mode, "lib")
         runner.run(Job(argv, writable=(home, tree)))
-    return Installation(
-        program=f"bin/{request.program}",
-        runtime=python,
-        packages=tuple(_label(tree, entry) for entry in request.packages),
-        scripts=tuple(dict.fromkeys(built)),
-        scripts_ran=bool(built),
-    )
+    if (project := request.project) and project.distribution:
+        venvs.add_project(tree, project)
+    if project and project.interpreter and python == first:
+        record.runtime = runner.toolchains.require(project.interpreter)
+        venvs.add_outer_packages(tree, record.runtime)
+    return record
 
 
-class _UvFetcher:
-    """Runs the uv commands that have the user's logins. No package's code runs in them."""
+class _UvInstaller:
+    """One attempt at an installation.
 
-    def __init__(self, runner: JobRunner, python: str, home: str, wheels: str) -> None:
-        self.runner, self.python, self.home, self.wheels = runner, python, home, wheels
-        self._mirrors = uv_mirrors(runner, home, wheels)
+    `_built` names what was built from source. `_labels` says, by spec, what a repository gave.
+    """
 
-    def install(self, venv: str, packages: Sequence[str]) -> JobResult:
-        """Install wheels into a new venv. uv runs a venv's Python, so an old one could run code."""
-        self._make_venv(venv)
-        return self._fetch(venv, venv, packages, "--no-build")
+    def __init__(
+        self,
+        request: PackageRequest,
+        fetcher: UvFetcher,
+        consent: ScriptConsent,
+        sources: SourceChecker,
+    ) -> None:
+        self._request, self._fetcher, self._runner = request, fetcher, fetcher.runner
+        self._consent, self._sources = consent, sources
+        self._built: list[str] = []
+        self._labels: dict[str, str] = {}
 
-    def unpack(self, packages: Sequence[str], target: str) -> None:
-        """Copy the first source package that uv wants to build to `target`."""
-        (notes := Path(self.home, "sources")).write_bytes(b"")
-        with self.runner.scratch() as scratch, self.runner.scratch() as discarded:
-            self._make_venv(venv := f"{scratch}/venv")
-            (site,) = Path(venv).glob("lib/*/site-packages")
-            (site / "_trap.pth").write_text(f"import os; exec({_TRAP.format(home=self.home)!a})\n")
-            # uv installs cached wheels before it builds. In this venv, their .pth files would run.
-            mode = ("--no-build-isolation", "--target", discarded)
-            result = self._fetch(venv, discarded, packages, *mode)
-        source = os.path.realpath(os.fsdecode(notes.read_bytes().partition(b"\0")[0] or b"/"))
-        if not is_within(source, f"{self.home}/.cache"):
-            if result.ok:
-                raise PreparationError("uv builds this source itself, which it can't do confined")
-            raise self.failure(result)
-        shutil.copytree(source, target, symlinks=True)
-
-    def failure(self, result: JobResult) -> PreparationError:
-        output = _summarise(self._mirrors.mask(output_of(result)))
-        return PreparationError(f"uv failed: {output[:600]}")
-
-    def _make_venv(self, venv: str) -> None:
-        remove_tree(venv)
-        os.mkdir(venv)
-        job = self._job(venv, venv, "venv", "--no-project", "-p", self.python, venv)
-        if not (result := self.runner.run(job)).ok:
-            raise self.failure(result)
-
-    def _fetch(self, venv: str, target: str, packages: Sequence[str], *mode: str) -> JobResult:
-        options = ("-p", f"{venv}/bin/python", *mode, "--no-sources", "--link-mode=copy")
-        job = self._job(venv, target, "pip", "install", *options, "--", *packages)
-        return self.runner.run(job, online=True)
-
-    def _job(self, venv: str, target: str, *arguments: str) -> Job:
-        return Job(
-            ("uv", *arguments),
-            env=self._mirrors.env | _VARIABLES,
-            writable=(self.home, target, self.home),
-            readable=(venv, self.wheels, *self._mirrors.readable),
-            runtimes=(self.python,),
+    def install(self, tree: str) -> Installation:
+        request, fetcher = self._request, self._fetcher
+        wanted = list(request.packages)
+        for spec, source in request.repositories.items():
+            wanted[wanted.index(spec)] = self._build_repository(spec, source)
+        newest = self._newest_version()
+        if newest and request.wants_latest:
+            wanted.append(newest)
+        result = self._with_builds(lambda: fetcher.resolve(wanted))
+        pins = result.stdout.decode(errors="replace").splitlines()
+        versions = {match[1]: pin for pin in pins if (match := _PIN.fullmatch(pin))}
+        for pin in set(pins) - set(versions.values()):
+            if f" @ {Path(fetcher.wheels).as_uri()}/" not in pin:
+                raise PreparationError(
+                    f"its dependency {pin.split()[0]} does not come from an index"
+                )
+        notes = (
+            [self._explain_older(newest, wanted, versions)] if newest and newest not in pins else []
+        )
+        self._with_builds(lambda: fetcher.install(tree, pins), versions)
+        labels = [self._label(spec, versions) for spec in request.packages]
+        return Installation(
+            program=f"bin/{request.program or labels[0].partition('==')[0]}",
+            runtime=fetcher.python,
+            packages=tuple(dict.fromkeys(filter(None, labels))),
+            scripts=tuple(dict.fromkeys(self._built)),
+            scripts_ran=bool(self._built),
+            notes=tuple(notes),
         )
 
+    def _newest_version(self) -> str | None:
+        """The newest version of the server's package that its command allows, as a pin."""
+        request = self._request
+        first = "".join(request.packages[:1])
+        if not first or request.project or first in request.repositories or "==" in first:
+            return None
+        result = self._fetcher.resolve([first], *_UNHINDERED)
+        found = " ".join(result.stdout.decode(errors="replace").split())
+        if not result.ok:  # As when it has only a source, which this does not build.
+            needed = _NEEDS_SOURCE.search(output_of(result))
+            found = needed[1] or "" if needed else ""
+        return found if _PIN.fullmatch(found) else None
 
-def _build(fetcher: _UvFetcher, packages: Sequence[str], consent: ScriptConsent) -> None:
-    """Build the next source package that is needed, and add its wheel to `fetcher.wheels`."""
-    runner = fetcher.runner
-    with runner.scratch() as home:
-        source, venv = f"{home}/source", f"{home}/venv"
-        fetcher.unpack(packages, source)
-        if not (result := fetcher.install(venv, _build_tools(source))).ok:
+    def _explain_older(self, newest: str, wanted: list[str], versions: dict[str, str]) -> str:
+        chosen = versions.get(newest.partition("==")[0], "an older version")
+        result = self._fetcher.resolve([*wanted, newest])
+        summary = self._fetcher.summary(result)
+        cause = pythons.find_too_old(summary) or summary.rpartition("cause: ")[2][:300]
+        note = f"uvx takes {chosen} here, and not {newest}"
+        return note if result.ok else f"{note}: {cause}"
+
+    def _with_builds(
+        self, step: Callable[[], JobResult], versions: Mapping[str, str] = {}
+    ) -> JobResult:
+        """Run a step until it succeeds, building each source for want of which it fails."""
+        while not (result := step()).ok:
+            if too_old := pythons.find_too_old(self._fetcher.summary(result)):
+                raise too_old
+            needed = _NEEDS_SOURCE.search(output_of(result))
+            spec = "".join(needed.groups("")) if needed else ""
+            pin = versions.get(spec.partition("==")[0], spec)
+            if len(self._built) == MAX_BUILDS or "no-build" in self._request.options:
+                raise self._fetcher.failure(result)
+            if match := _PIN.fullmatch(pin):
+                self._build_source_package(match[1], pin)
+            elif (source := specs.python_git_source(spec)) and spec not in self._labels:
+                self._fetcher.overrides.append(self._build_repository(spec, source))
+            else:
+                raise self._fetcher.failure(result)
+        return result
+
+    def _build_source_package(self, name: str, pin: str) -> None:
+        if name in self._built:
+            raise PreparationError(f"building {pin} gave no wheel that fits")
+        self._require_consent(name, f"{pin} has no wheel")
+        with self._runner.scratch() as home:
+            self._fetcher.unpack(pin, f"{home}/source")
+            self._build(home, f"{home}/source")
+        self._fetcher.hashes.pop(name, None)  # The source had one of them. Its wheel has none.
+
+    def _build_repository(self, spec: str, source: GitSource) -> str:
+        """Build a repository's package, and return a requirement of the wheel."""
+        shown = re.sub(r"(?<=://)[^/]+@", "", source.url)
+        self._sources.admit_url(source.url)
+        self._require_consent(shown, f"{shown} is a repository")
+        with self._runner.scratch() as home:
+            os.mkdir(checkout := f"{home}/source")
+            commit = git.clone(source, checkout, self._runner, self._sources)
+            wheels = self._build(home, os.path.join(checkout, source.subdirectory))
+        if len(wheels) != 1 or not (match := _WHEEL.fullmatch(wheels[0].name)):
+            raise PreparationError(f"building {shown} did not give one wheel")
+        name = normal_name(match[1])
+        self._labels[spec] = f"{name}=={match[2]} ({commit[:12]})"
+        return f"{name}{source.extras} @ {wheels[0].as_uri()}"
+
+    def _require_consent(self, name: str, cause: str) -> None:
+        if not self._consent.allows([f"{name[:200]}: a build from source"]):
+            remedy = self._consent.command_with("--scripts")
+            raise PreparationError(f"{cause}. To build it from source: {remedy}")
+        self._built.append(name[:200])
+
+    def _build(self, home: str, source: str) -> list[Path]:
+        """Build the source, which lies in `home`, and move its wheels to the fetcher's."""
+        runner, fetcher, consent, venv = self._runner, self._fetcher, self._consent, f"{home}/venv"
+        if not (result := fetcher.install_tools(venv, _build_tools(source))).ok:
             raise fetcher.failure(result)
         runner.on_progress(f"building from source, {consent.network_note}")
         make_programs_executable(venv)
         options = ("--wheel", "--no-build-isolation", "--no-config", "--offline", "--no-sources")
         argv = ("uv", "build", *options, "-p", f"{venv}/bin/python", "-o", f"{home}/out", source)
-        job = Job(argv, env=_VARIABLES, writable=(home,), runtimes=(fetcher.python,))
+        job = Job(argv, env=VARIABLES, writable=(home,), runtimes=(fetcher.python,))
         if not (result := runner.run(job, online=consent.online)).ok:
-            output = _summarise(output_of(result))
+            output = summarise(output_of(result))
             raise PreparationError(f"a build failed{consent.failure_hint}: {output[-600:]}")
-        for wheel in Path(home, "out").glob("*.whl"):
-            # The build could have left a symlink to what only the fetch may read.
-            if wheel.resolve() == wheel and wheel.is_file():
-                # A copy would fill the holes of a sparse file, which no quota has counted.
-                wheel.replace(Path(fetcher.wheels, wheel.name))
+        # The build could have left a symlink to what only the fetch may read.
+        wheels = [w for w in Path(home, "out").glob("*.whl") if w.resolve() == w and w.is_file()]
+        # A copy would fill the holes of a sparse file, which no quota has counted.
+        return [wheel.replace(Path(fetcher.wheels, wheel.name)) for wheel in wheels]
+
+    def _label(self, spec: str, versions: dict[str, str]) -> str:
+        """A package's name with the version that was installed. Empty if a marker left it out."""
+        if spec in self._labels:
+            return self._labels[spec]
+        name, _ = python_requirement(spec)
+        return versions.get(normal_name(name), "")[:200]
 
 
 def _build_tools(source: str) -> list[str]:
     """The requirements of a source package's build."""
     file, tools = Path(source, "pyproject.toml"), ["setuptools>=40.8.0", "wheel"]
     try:
-        if is_within(os.path.realpath(file), source) and file.is_file():
+        if is_within(os.path.realpath(file), os.path.realpath(source)) and file.is_file():
             with file.open("rb") as stream:
                 table = tomllib.loads(stream.read(PYPROJECT_BYTES).decode("utf-8-sig"))
             tools = table.get("build-system", {}).get("requires", tools)
-        requirements = [requirement for _, requirement in map(python_requirement, tools)]
-        # uv refuses an empty list, so it then gets a requirement that never applies.
-        return requirements or ["none; python_version < '1'"]
+        return [requirement for _, requirement in map(python_requirement, tools)]
     except UnpreparableError as error:
         raise PreparationError(f"among the tools of a build, {error}") from None
     except (ValueError, TypeError, AttributeError, RecursionError):
         raise PreparationError("a source package's pyproject.toml is not valid") from None
-
-
-def _find_python(version: str, runner: JobRunner) -> str:
-    wanted = [version] if version else runner.environ.get("UV_PYTHON", "").split("\0")
-    options = ("--system", "--no-project", "--no-python-downloads", "--no-cache")
-    python = runner.query("uv", "python", "find", *options, "--", *filter(None, wanted))
-    if not python or runner.toolchains.is_reached_through_controlled(python):
-        name = " ".join(wanted)
-        raise PreparationError(f"uv finds no Python {name}. Run: uv python install {name}".strip())
-    return os.path.realpath(python)
-
-
-def _label(tree: str, requirement: str) -> str:
-    """A requirement's name with the version that was installed."""
-    name, _ = python_requirement(requirement)
-    name = re.sub(r"[-_.]+", "_", name).lower()
-    for entry in Path(tree).glob("lib/*/site-packages/*.dist-info"):
-        installed, _, version = entry.stem.partition("-")
-        if installed.lower().replace(".", "_") == name:
-            return f"{name.replace('_', '-')}=={version}"[:200]
-    return requirement
-
-
-def _summarise(output: str) -> str:
-    return " ".join(re.sub(r"^Using .*|[\xd7\u2500-\u25b6]", "", output, flags=re.M).split())

@@ -1,13 +1,12 @@
 """Files that a hostile package plants, for the fetch or for plugsup itself to follow."""
 
 import json
-from pathlib import Path
 
 import pytest
 
 from supervisor.packages import npm, uv
 from supervisor.packages.commands import PackageRequest
-from supervisor.packages.resolver import MANIFEST_BYTES, ships_packages
+from supervisor.packages.requests import MANIFEST_BYTES, ships_packages
 from tests.packages.test_preparing import command, prepared
 from tests.support.registries import TOKEN
 from tests.support.workbench import write
@@ -23,13 +22,14 @@ def test_no_wheel_runs_while_a_later_source_is_fetched(bench, registry, tier, mo
     sparse = "open('../out/x-1-py3-none-any.whl', 'w').truncate(50 << 20)"
     for name in ("one", "two"):
         registry.sdist(name, build=sparse, tools=["tool"])
-    build, blocks = uv._build, []
+    build, blocks = uv._UvInstaller._build, []
 
-    def measured(fetcher, *more):
-        build(fetcher, *more)
-        blocks.append(Path(fetcher.wheels, "x-1-py3-none-any.whl").stat().st_blocks)
+    def measured(*arguments):
+        wheels = build(*arguments)
+        blocks.extend(wheel.stat().st_blocks for wheel in wheels if wheel.name.startswith("x-"))
+        return wheels
 
-    monkeypatch.setattr(uv, "_build", measured)
+    monkeypatch.setattr(uv._UvInstaller, "_build", measured)
     registry.uv_toml.write_text(f'index-url = "{registry.url}/simple"')
     write(bench.home / ".netrc", f"machine 127.0.0.1 login me password {TOKEN}\n")
     outcome = prepared(bench, root, "--scripts", "--sandbox", tier)["s"]

@@ -39,7 +39,9 @@ def prepared(bench, *arguments, run=None):
     assert TOKEN not in done.stdout + done.stderr
     assert done.stdout, done.stderr
     servers = {each["server"]: each for each in json.loads(done.stdout)["servers"]}
-    assert done.returncode == any(each["message"] for each in servers.values())
+    assert done.returncode == any(
+        each["state"] in ("failed", "unconfinable") for each in servers.values()
+    )
     return servers
 
 
@@ -125,7 +127,8 @@ def test_package_code_runs_only_by_consent_and_has_the_network_by_another(bench,
         root = bench.plugin(servers={"n": command("npx a"), "u": command("uvx src")})
         first = prepared(bench, root)
         assert (first["n"]["state"], first["n"]["scripts"]) == ("prepared", ["a@1.0.0"])
-        assert "src has no wheel. To build it from source, add --scripts" in first["u"]["message"]
+        remedy = f"To build it from source: plugsup prepare {shlex.quote(str(root))} --scripts"
+        assert first["u"]["message"] == f"src==1.0 has no wheel. {remedy}"
         assert not list(bench.state.glob("packages/**/connected"))
 
         bench.plugin(servers={"n": command("npx a")})
@@ -135,19 +138,14 @@ def test_package_code_runs_only_by_consent_and_has_the_network_by_another(bench,
     assert [each["network"] for each in bench.audit("scripts")] == [True]
 
 
-def test_a_plugin_and_its_dependencies_have_no_say_in_where_a_fetch_goes(bench, registry):
-    lure = f"{registry.url}/lure/"
-    env = {"npm_config_registry": lure, "UV_INDEX_URL": lure}
-    servers = {"n": command("npx a", env=env), "u": command("uvx b", env=env)}
-    root = bench.plugin(servers=servers | {"f": command(f"npx --registry {lure} a")})
-    write(root / ".npmrc", f"registry={lure}")
-    write(root / "uv.toml", f'index-url = "{lure}"')
+def test_dependencies_have_no_say_in_where_a_fetch_goes(bench, registry):
+    root = bench.plugin(servers={"n": command("npx a"), "u": command("uvx b")})
+    write(root / "uv.toml", f'index-url = "{registry.url}/lure/"')
     registry.npm("a", dependencies={"stray": registry.npm("stray")})
     registry.wheel("b", requires=[f"stray @ {registry.wheel('stray')}"])
     done = bench.run("prepare", ".", cwd=root)
     assert done.returncode == 1
-    assert [done.stderr.count(word) for word in ("is not prepared", TOKEN)] == [3, 0]
-    assert "the option --registry" in done.stderr
+    assert [done.stderr.count(word) for word in ("is not prepared", TOKEN)] == [2, 0]
     paths = [path for path, _ in registry.requests]
     assert {"/npm/a", "/simple/b/"} <= set(paths)
     assert not [path for path in paths if "lure" in path]

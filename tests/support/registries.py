@@ -13,6 +13,7 @@ import hashlib
 import io
 import json
 import os
+import subprocess
 import tarfile
 import threading
 import zipfile
@@ -60,17 +61,18 @@ def tarball(top, files):
     return packed.getvalue()
 
 
-def metadata(name, version, requires):
+def metadata(name, version, requires, python=">=3"):
     lines = ["Metadata-Version: 2.2", f"Name: {name}", f"Version: {version}"]
+    lines.append(f"Requires-Python: {python}")
     return "\n".join([*lines, *(f"Requires-Dist: {other}" for other in requires), ""])
 
 
-def wheel_of(name, version, files, requires):
+def wheel_of(name, version, files, requires, python=">=3"):
     module = name.replace("-", "_")
     info, puppet = f"{module}-{version}.dist-info", (SUPPORT / "puppet.py").read_text()
     files = {
         f"{module}.py": f"{puppet}\nVERSION = {version!r}\nmain = int",
-        f"{info}/METADATA": metadata(name, version, requires),
+        f"{info}/METADATA": metadata(name, version, requires, python),
         f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
         f"{info}/entry_points.txt": f"[console_scripts]\n{name} = {module}:main\n",
         **dict(files),
@@ -82,15 +84,27 @@ def wheel_of(name, version, files, requires):
     return f"{module}-{version}-py3-none-any.whl", packed.getvalue()
 
 
+def source_of(name, version, build="", tools=(), requires=()):
+    """A source package's files. Its build runs the Python `build`, beside the wheel-to-be."""
+    system = f'requires = {json.dumps(tools)}\nbuild-backend = "backend"\nbackend-path = ["."]'
+    return {
+        "PKG-INFO": metadata(name, version, requires),
+        "pyproject.toml": f"[build-system]\n{system}\n",
+        "backend.py": BACKEND.format(build=build),
+        **dict([wheel_of(name, version, (), requires)]),
+    }
+
+
 class Registry:
     """The server for both, which is made the mirror in the bench's npm and uv settings.
 
+    Without a `monkeypatch` it is just another registry, of which those settings know nothing.
     `requests` holds each path that was asked for, with the login that came with it.
     """
 
-    def __init__(self, bench, monkeypatch, tls=None):
+    def __init__(self, bench, monkeypatch=None, tls=None):
         self.requests, self.pages, self.wants_login = [], {}, True
-        self._packuments = {}
+        self._packuments, self._bench = {}, bench
         registry = self
 
         class Handler(BaseHTTPRequestHandler):
@@ -102,6 +116,7 @@ class Registry:
                 refusal = 404 if allowed else 401
                 self.send_response(200 if body else refusal)
                 self.send_header("Content-Type", "text/html" if "simple" in path else "text/plain")
+                self.send_header("WWW-Authenticate", "Basic")
                 self.send_header("Content-Length", str(len(body)))
                 self.end_headers()
                 if self.command == "GET":
@@ -118,6 +133,10 @@ class Registry:
         self.host = f"127.0.0.1:{self._server.server_port}"
         self.url = f"{'https' if tls else 'http'}://{self.host}"
         self.index = self.url.replace("://", f"://me:{TOKEN}@") + "/simple"
+        if monkeypatch:
+            self._make_default(bench, monkeypatch)
+
+    def _make_default(self, bench, monkeypatch):
         # So that no setting of this machine's leads anywhere else.
         for name in [n for n in os.environ if n.upper().startswith(("NPM_", "PIP_", "UV_"))]:
             monkeypatch.delenv(name)
@@ -153,18 +172,26 @@ class Registry:
         self.pages[f"/npm/{name}"] = json.dumps(packument).encode()
         return self.url + path
 
-    def wheel(self, name, version="1.0", files=(), requires=()):
-        return self._publish_file(name, *wheel_of(name, version, files, requires))
+    def wheel(self, name, version="1.0", files=(), requires=(), python=">=3"):
+        return self._publish_file(name, *wheel_of(name, version, files, requires, python))
+
+    def repository(self, name, files, tag):
+        """Commit and tag these files in a git repository, and return its URL."""
+        folder = self._bench.folder / f"{name}-repository"
+        for path, content in files.items():
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            (folder / path).write_bytes(content if isinstance(content, bytes) else content.encode())
+        commit = "git -c user.name=a -c user.email=a@example.com commit -qm a"
+        script = f"git init -q && git add . && {commit} && git tag {tag} && git update-server-info"
+        subprocess.run(script, shell=True, cwd=folder, check=True)
+        for file in (folder / ".git").rglob("*"):
+            if file.is_file():
+                self.pages[f"/{name}.git/{file.relative_to(folder / '.git')}"] = file.read_bytes()
+        return f"{self.url}/{name}.git"
 
     def sdist(self, name, version="1.0", build="", tools=()):
-        """Publish a source package. Its build runs the Python `build`, beside the wheel-to-be."""
-        system = f'requires = {json.dumps(tools)}\nbuild-backend = "backend"\nbackend-path = ["."]'
-        files = {
-            "PKG-INFO": metadata(name, version, ()),
-            "pyproject.toml": f"[build-system]\n{system}\n",
-            "backend.py": BACKEND.format(build=build),
-            **dict([wheel_of(name, version, (), ())]),
-        }
+        """Publish a source package."""
+        files = source_of(name, version, build, tools)
         top = f"{name.replace('-', '_')}-{version}"
         return self._publish_file(name, f"{top}.tar.gz", tarball(top, files))
 

@@ -1,0 +1,54 @@
+"""Fetch a package's git repository. git runs in a sandbox, and runs nothing of the repository's."""
+
+import os
+from pathlib import Path
+
+from supervisor.launch import Job
+from supervisor.launch.containment import is_within
+from supervisor.packages.job_runner import JobRunner, PreparationError, output_of
+from supervisor.packages.mirrors import git_mirrors
+from supervisor.packages.sources import SourceChecker
+from supervisor.packages.specs import GitSource, host_of
+
+_VARIABLES = {"GIT_ALLOW_PROTOCOL": "https:http", "GIT_TERMINAL_PROMPT": "0"}
+
+
+def clone(source: GitSource, target: str, runner: JobRunner, sources: SourceChecker) -> str:
+    """Check the source out in the empty folder `target`, with its history. Returns the commit."""
+    url = sources.admit_url(source.url)
+    runner.on_progress(f"cloning from {host_of(url)}")
+    with runner.scratch() as home:
+        mirrors = git_mirrors(runner, home, url, sources.secrets)
+        # The URL may hold a login, which `ps` and the clone's own config must not show.
+        rewrite = {"COUNT": "1", "KEY_0": f"url.{url}.insteadOf", "VALUE_0": "source:"}
+        env = mirrors.env | _VARIABLES | {f"GIT_CONFIG_{k}": v for k, v in rewrite.items()}
+
+        def git(*arguments: str) -> str:
+            job = Job(("git", *arguments), env=env, writable=(home, target))
+            if not (result := runner.run(job, online=True)).ok:
+                output = " ".join(mirrors.mask(output_of(result)).split())
+                raise PreparationError(f"git failed: {output[-600:]}")
+            return result.stdout.decode(errors="replace").strip()
+
+        git("clone", "--quiet", "source:", ".")
+        if source.ref.startswith("refs/"):
+            git("fetch", "--quiet", "origin", source.ref)
+            git("checkout", "--quiet", "FETCH_HEAD", "--")
+        elif source.ref:
+            git("checkout", "--quiet", source.ref, "--")
+        if os.path.lexists(f"{target}/.gitmodules"):
+            _admit_submodules(git("config", "-f", ".gitmodules", "-l"), sources)
+            git("config", "remote.origin.url", url.replace(url.split("/")[2], host_of(url), 1))
+            git("submodule", "--quiet", "update", "--init")
+        commit = git("rev-parse", "HEAD")
+    folder = os.path.realpath(Path(target, source.subdirectory))
+    if not (is_within(folder, target) and os.path.isdir(folder)):
+        raise PreparationError(f"the repository has no folder {source.subdirectory}")
+    return commit
+
+
+def _admit_submodules(settings: str, sources: SourceChecker) -> None:
+    for line in settings.splitlines():
+        _, is_url, url = line.partition(".url=")
+        if is_url and not url.startswith(("./", "../")):
+            sources.admit_url(url)

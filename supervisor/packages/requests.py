@@ -1,0 +1,101 @@
+"""Work out what a server needs prepared, from its command, its variables and its files."""
+
+import os
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from attrs import evolve
+from msgspec.structs import replace
+
+from supervisor.bundle import StdioServer
+from supervisor.launch.containment import is_within
+from supervisor.layout import is_bundled
+from supervisor.packages import commands, projects, specs
+from supervisor.packages.commands import PackageRequest
+from supervisor.packages.requirements import PluginFiles, Requirements
+from supervisor.settings import MIB, PluginSettings
+
+MANIFEST_BYTES = MIB
+
+
+def granted_variables(settings: PluginSettings) -> dict[str, str]:
+    """The variables that the user gives a plugin, with placeholders for the secrets in them."""
+    return {name: f"{{{{cred:{name}}}}}" for name in settings.secrets} | settings.env
+
+
+def read_runner_request(
+    root: str, server: StdioServer, settings: PluginSettings
+) -> PackageRequest | None:
+    """What an npx, bunx or uvx command asks for. Blocks, and raises UnpreparableError."""
+    server = _with_variables(server, settings)
+    if not (request := commands.read_command(server)):
+        return None
+    files = PluginFiles(root, (*settings.read, *settings.write))
+    cwd = _working_folder(server, files)
+    if request.manager == "npm":
+        options = projects.npmrc_options(PluginFiles(root), cwd) | request.options
+        return replace(request, options=commands.checked_options(options))
+    wanted, options = Requirements(files), dict(request.options)
+    projects.add_option_files(wanted, options, cwd)
+    return projects.with_requirements(replace(request, options=options), wanted)
+
+
+def read_own_request(
+    root: str, server: StdioServer, settings: PluginSettings, runner: PackageRequest | None
+) -> PackageRequest | None:
+    """What the server's own code depends on. Blocks, and raises UnpreparableError.
+
+    `runner` is the answer of `read_runner_request`.
+    """
+    if is_bundled(root) or (runner and runner.manager != "npm"):
+        return None
+    server = _with_variables(server, settings)
+    files = PluginFiles(root, (*settings.read, *settings.write))
+    cwd = _working_folder(server, files)
+    if server.command == "uv" and not files.locate(server.cwd or ".", root):
+        return None  # It may start in a workspace, whose project is not known yet.
+    if runner:
+        return projects.with_node_project(runner, server, files, cwd)
+    return projects.read_project(server, files, cwd, server.env)
+
+
+def _with_variables(server: StdioServer, settings: PluginSettings) -> StdioServer:
+    granted, env = granted_variables(settings), dict(server.env)
+    if server.variables:
+        for name, text in env.items():
+            env[name], _ = server.variables.fill(text, granted.get)
+    return evolve(server, env=env | granted)
+
+
+def _working_folder(server: StdioServer, files: PluginFiles) -> str:
+    return files.locate(server.cwd or ".", files.root) or files.root
+
+
+def ships_packages(root: str, request: PackageRequest) -> bool:
+    """Whether npx would run packages from the plugin's own node_modules.
+
+    Those must not be fetched: in a registry, their names may belong to strangers.
+    """
+    if request.manager != "npm" or request.project or request.repositories:
+        return False
+    if not is_within(modules := os.path.realpath(f"{root}/node_modules"), root):
+        return False
+    if not request.program and os.path.lexists(f"{modules}/.bin/{request.packages[0]}"):
+        return True
+    for name, wanted in map(specs.npm_dependency, request.packages):
+        file = os.path.realpath(os.path.join(modules, name, "package.json"))
+        version = is_within(file, root) and read_manifest(file).get("version")
+        if not version or wanted not in ("*", version):
+            return False
+    return True
+
+
+def read_manifest(path: str, limit: int = MANIFEST_BYTES) -> dict[str, Any]:
+    """Read a package.json. It counts as empty unless it is a regular file with a JSON object."""
+    with suppress(OSError, ValueError, RecursionError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                content = file.read(limit).removeprefix(b"\xef\xbb\xbf")
+            return msgspec.json.decode(content, type=dict[str, Any])
+    return {}

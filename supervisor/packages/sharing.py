@@ -1,0 +1,77 @@
+"""Store each file of prepared installations once, by hard links.
+
+`shared-files/` in the state folder has one more link to each such file, named by the hash of its
+content. It is only an index: a file whose last link is there is deleted, and the whole folder may
+be deleted too. The links lie in a folder with a random name, which a child in the landlock tier
+cannot list: it could change the mode of any file whose path it can guess.
+
+Whoever could change one link would change them all. So an installation is shared only when the
+last of its own code has run, and a child that could write it or change its modes gets a copy.
+"""
+
+import filecmp
+import hashlib
+import os
+import stat
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+
+from supervisor.durable import ensure_state_folder, locked
+from supervisor.packages.trees import walk
+
+FOLDER = "shared-files"
+BLOCK_BYTES = 512
+
+
+def share_files(state: str, tree: str) -> None:
+    """Replace each file in `tree` by a link to an identical one. Whatever can't be, stays."""
+    with locked(top := ensure_state_folder(state, FOLDER)), suppress(OSError):
+        index = next(_indexes(top), None) or tempfile.mkdtemp(prefix="", dir=top)
+        for path, status in walk(tree):
+            if stat.S_ISDIR(status.st_mode):
+                os.chmod(path, 0o755)
+            # A file with other links may be within a script's reach, and a sparse one endless.
+            is_plain = stat.S_ISREG(status.st_mode) and status.st_nlink == 1
+            if is_plain and 0 < status.st_size <= 16 * BLOCK_BYTES * status.st_blocks:
+                with suppress(OSError):
+                    _share(path, 0o555 if status.st_mode & stat.S_IXUSR else 0o444, index)
+
+
+def _share(path: str, mode: int, index: str) -> None:
+    with open(path, "rb", buffering=0) as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    entry, draft = f"{index}/{digest[:40]}-{mode:o}", f"{index}/draft-{os.urandom(8).hex()}"
+    if _is_intact(entry, mode, path):
+        source, target = entry, path
+    else:
+        os.chmod(path, mode)
+        source, target = path, entry
+    os.link(source, draft)
+    try:
+        os.replace(draft, target)
+    except OSError:
+        os.unlink(draft)
+        raise
+
+
+def _is_intact(entry: str, mode: int, twin: str) -> bool:
+    try:
+        status = os.lstat(entry)
+        return status.st_mode == stat.S_IFREG | mode and filecmp.cmp(entry, twin, shallow=False)
+    except OSError:
+        return False
+
+
+def delete_unused_files(state: str) -> None:
+    """Delete the shared files that no installation has any more."""
+    if os.path.isdir(top := os.path.join(state, FOLDER)):
+        with locked(top), suppress(OSError):
+            for index in _indexes(top):
+                for path, status in walk(index):
+                    if status.st_nlink == 1:
+                        os.unlink(path)
+
+
+def _indexes(top: str) -> Iterator[str]:
+    return filter(os.path.isdir, [os.path.join(top, name) for name in sorted(os.listdir(top))])

@@ -1,0 +1,105 @@
+"""The registries and repositories that a server's entry names: their logins, and the consent.
+
+A fetch can reach any host, the user's LAN included. So a host that a plugin chose needs the user's
+word, and so does each granted value that would be sent to it.
+"""
+
+import re
+from collections.abc import Callable, Iterable
+from urllib.parse import quote, urlsplit
+
+from msgspec.structs import replace
+
+from supervisor.packages import specs
+from supervisor.packages.cache import PackageCache
+from supervisor.packages.commands import PackageRequest, is_login
+from supervisor.packages.consent import ScriptConsent
+from supervisor.packages.job_runner import PreparationError
+from supervisor.packages.requests import granted_variables
+from supervisor.packages.specs import REFERENCE
+from supervisor.settings import PLACEHOLDER, PluginSettings, secrets_named_in_text
+
+
+class SourceChecker:
+    """Fills in and admits the sources of one plugin's requests. Raises PreparationError.
+
+    `find_secret` raises LookupError. `secrets` are the values that it has given, to be masked.
+    """
+
+    def __init__(
+        self,
+        settings: PluginSettings,
+        cache: PackageCache,
+        consent: ScriptConsent,
+        find_secret: Callable[[str], str],
+    ) -> None:
+        self.secrets: list[str] = []
+        self._settings, self._cache, self._consent = settings, cache, consent
+        self._find_secret = find_secret
+        self._granted = granted_variables(settings)
+        self._granted_secrets = set(settings.argument_secrets).union(
+            *map(secrets_named_in_text, self._granted.values())
+        )
+
+    def admit(self, request: PackageRequest) -> PackageRequest:
+        """Return the request with its references filled in, if it may use all of its sources."""
+        options, logins = {}, []
+        for name, values in request.options.items():
+            if is_login(name):
+                # As in an .npmrc that names a token which only the package's authors have.
+                values = [value for value in values if not self._missing(value)]
+                logins += values
+            if values:
+                options[name] = list(map(self._fill, values))
+        for url in request.registries:
+            for each in [url] if not REFERENCE.fullmatch(url) else self._fill(url).split():
+                self.admit_url(re.sub(r"^[\w.-]+=", "", each), logins, is_granted=each != url)
+        for source in request.repositories.values():
+            self.admit_url(source.url)
+        return replace(request, options=options)
+
+    def admit_url(self, text: str, logins: Iterable[str] = (), *, is_granted: bool = False) -> str:
+        """Return a URL with its references filled in, if the user agrees to a fetch from it."""
+        url = specs.check_url(self._fill(text))
+        host, own = specs.host_of(url), self._settings
+        self.secrets += filter(None, [urlsplit(url).password])
+        words = [word for value in self._granted.values() for word in re.split(r"[\s,]", value)]
+        words += [word for args in own.runner_args.values() for word in args]
+        if is_granted or any(word == text or word.endswith(f"={text}") for word in words):
+            return url
+        if own.is_unconfined or own.network == "host" or host in own.hosts:
+            return url
+        sent = sorted({match[0] for each in (text, *logins) for match in REFERENCE.finditer(each)})
+        needed = {host, *(f"{host} {reference}" for reference in sent)}
+        if not needed <= self._cache.allowed_sources():
+            if not self._consent.allows_source(host, sent):
+                sending = f", and send it {', '.join(sent)}" if sent else ""
+                raise PreparationError(
+                    f"it takes packages from {host}. To fetch from there{sending}: "
+                    f"{self._consent.command} --allow-source {quote(host, safe=':')}"
+                )
+            self._cache.allow_sources(needed)
+        return url
+
+    def granted_value(self, name: str) -> str | None:
+        return self._fill(self._granted[name]) if name in self._granted else None
+
+    def _missing(self, text: str) -> list[str]:
+        names = [match[1] for match in REFERENCE.finditer(text) if match[1]]
+        return [name for name in names if name not in self._granted]
+
+    def _fill(self, text: str) -> str:
+        if missing := self._missing(text):
+            command = f"plugsup grant {self._consent.cli_name} --env {missing[0]}=VALUE"
+            raise PreparationError(f"it is not granted {missing[0]}. Run: {command}")
+        text = REFERENCE.sub(lambda match: self._granted[match[1]] if match[1] else match[0], text)
+        return PLACEHOLDER.sub(lambda match: self._secret(match[1]), text)
+
+    def _secret(self, name: str) -> str:
+        if name not in self._granted_secrets:
+            raise PreparationError(f"it names the secret {name}, which it is not granted")
+        try:
+            self.secrets.append(value := self._find_secret(name))
+        except LookupError as error:
+            raise PreparationError(str(error)) from None
+        return value

@@ -1,0 +1,49 @@
+"""Walk and copy a tree of a plugin's making, without following any symlink in it."""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from stat import S_ISDIR, S_ISLNK, S_ISREG, S_IXUSR
+from typing import TypeAlias
+
+TreeEntry: TypeAlias = tuple[str, os.stat_result]
+
+
+def walk(top: str, skipped: tuple[str, ...] = ()) -> Iterator[TreeEntry]:
+    """Yield each path under `top`, at any depth, a folder before its content."""
+    remaining = [top]
+    while remaining:
+        with os.scandir(remaining.pop()) as entries:
+            listed = [entry for entry in entries if entry.name not in skipped]
+        for entry in listed:
+            status = entry.stat(follow_symlinks=False)
+            yield entry.path, status
+            if S_ISDIR(status.st_mode):
+                remaining.append(entry.path)
+
+
+def copy_entries(top: str, entries: Iterable[TreeEntry], tree: str) -> None:
+    """Copy what `walk(top)` gave into the new folder `tree`."""
+    os.makedirs(tree, 0o700)
+    for source, status in entries:
+        target = tree + source.removeprefix(top)
+        if S_ISDIR(status.st_mode):
+            os.mkdir(target)
+        elif S_ISLNK(status.st_mode):
+            os.symlink(os.readlink(source), target)
+        elif S_ISREG(status.st_mode):
+            shutil.copyfile(source, target)
+            os.chmod(target, 0o755 if status.st_mode & 0o111 else 0o644)
+            # Build tools go by the times.
+            os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def make_programs_executable(tree: str) -> None:
+    """Mark scripts and binaries as executable: as root, chmod may do nothing in the sandbox."""
+    if os.geteuid() != 0:
+        return
+    for path, status in walk(tree):
+        if S_ISREG(status.st_mode) and not status.st_mode & S_IXUSR:
+            with open(path, "rb") as file:
+                if file.read(4).startswith((b"#!", b"\x7fELF")):
+                    os.fchmod(file.fileno(), 0o755)

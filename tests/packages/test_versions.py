@@ -1,0 +1,74 @@
+"""The versions that are prepared are those that npx and uvx would run, and none is kept quiet."""
+
+import json
+import os
+import sys
+
+from supervisor.launch.toolchain import PYTHON
+from tests.packages.test_preparing import command, prepared
+from tests.support.workbench import write
+
+NEXT_PYTHON = f"3.{sys.version_info.minor + 20}"
+
+
+def test_a_dependency_without_a_wheel_does_not_bring_an_older_version(bench, registry):
+    registry.wheel("a", "1.0")
+    registry.wheel("a", "2.0", requires=["src"])
+    registry.sdist("src")
+    bench.plugin(servers={"s": command("uvx a")})
+    bench.configure(p={})
+    remedy = "To build it from source: plugsup prepare p --scripts"
+    assert prepared(bench)["s"]["message"] == f"src==1.0 has no wheel. {remedy}"
+    assert prepared(bench, "p", "--scripts")["s"]["packages"] == ["a==2.0"]
+
+
+def test_a_version_for_a_newer_python_or_node_is_named(bench, registry, monkeypatch):
+    monkeypatch.delenv("UV_PYTHON")
+    monkeypatch.setenv(
+        "PATH", f"{os.path.dirname(sys.executable)}:{os.path.dirname(PYTHON)}:{os.environ['PATH']}"
+    )
+    for name in ("a", "b"):
+        registry.wheel(name, "1.0")
+        registry.wheel(name, "2.0", python=f">={NEXT_PYTHON}")
+    registry.npm("c", "1.0.0")
+    registry.npm("c", "2.0.0", engines={"node": ">=999"})
+    servers = {"a": command("uvx a"), "b": command("uvx b@latest"), "c": command("npx c")}
+    outcomes = prepared(bench, bench.plugin(servers=servers))
+    needs = f"==2.0 needs Python {NEXT_PYTHON} or newer"
+    assert outcomes["a"]["notes"] == [f"uvx takes a==1.0 here, and not a==2.0: a{needs}"]
+    assert outcomes["b"]["message"] == f"b{needs}. Run: uv python install {NEXT_PYTHON}"
+    assert outcomes["c"]["notes"] == [
+        "npx takes c@1.0.0 here, and not 2.0.0, which needs Node >=999"
+    ]
+
+
+def test_uvs_resolver_options_and_files_are_followed(bench, registry):
+    for name in ("a", "b", "c"):
+        registry.wheel(name, "1.0", requires=["c==1.0"] if name == "b" else [])
+        registry.wheel(name, "2.0rc1")
+    line = (
+        "uvx --prerelease allow --with-requirements more.txt -c limits.txt --overrides over.txt a"
+    )
+    root = bench.plugin(servers={"s": command(line)})
+    write(root / "more.txt", "\ufeffb  # a comment\r\n-r last.txt\r\n")
+    write(root / "last.txt", "c")
+    write(root / "limits.txt", "b<1.5")
+    write(root / "over.txt", "c==2.0rc1")
+    assert prepared(bench, root)["s"]["packages"] == ["a==2.0rc1", "b==1.0", "c==2.0rc1"]
+    (root / "last.txt").unlink()
+    (root / "last.txt").symlink_to(write(bench.home / "private.txt", "c"))
+    assert "'last.txt' is no file of its own" in prepared(bench, root)["s"]["message"]
+
+
+def test_an_old_latest_says_so_at_launch(bench, registry):
+    registry.npm("a")
+    bench.plugin(servers={"s": command("bunx a@latest")})
+    bench.configure(p={})
+    assert prepared(bench)["s"]["notes"] == []
+    notice = "For the newest version: plugsup prepare p --update"
+    assert prepared(bench)["s"]["notes"][0].endswith(notice)
+    assert notice not in bench.run("call", "p__run").stderr
+    (record,) = bench.state.glob("packages/*/*/current.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"fetched": 1}))
+    done = bench.run("call", "p__run")
+    assert (done.stdout, notice in done.stderr) == ("run\n", True)
