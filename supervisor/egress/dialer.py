@@ -60,6 +60,14 @@ def interface_addresses() -> list[str]:
     return [entry.address for entry in entries if entry.family in (socket.AF_INET, socket.AF_INET6)]
 
 
+class _LookUp:
+    """A look-up that is under way, and then its result."""
+
+    def __init__(self) -> None:
+        self.done = trio.Event()
+        self.result: list[Address] | OSError = OSError("the look-up was cancelled")
+
+
 class Dialer:
     """Connects to the hosts on one allowlist, directly or through the user's proxy in `environ`.
 
@@ -86,6 +94,7 @@ class Dialer:
         self._open_tcp = open_tcp
         # Not trio's shared limiter, which a child could fill with names that never answer.
         self._threads = trio.CapacityLimiter(MAX_LOOKUPS)
+        self._look_ups: dict[str, _LookUp] = {}
         self._tls: ssl.SSLContext | None = None
 
     async def connect(self, host: str, port: int, *, secure: bool = True) -> Stream:
@@ -126,7 +135,7 @@ class Dialer:
         """
         if is_localhost(name):
             return list(LOCALHOST)
-        addresses = await self._public_addresses(name) if self.admit_name(name) else []
+        addresses = await self._shared_look_up(name) if self.admit_name(name) else []
         self._names.remember(name, addresses)
         if any(address.version == 4 for address in addresses):
             return addresses
@@ -199,6 +208,23 @@ class Dialer:
             except DeniedError as error:
                 errors.append(error)
         raise errors[0]
+
+    async def _shared_look_up(self, name: str) -> list[Address]:
+        """Resolve once for all who ask meanwhile: a pool of connections asks twice for each."""
+        if look_up := self._look_ups.get(name):
+            await look_up.done.wait()
+        else:
+            look_up = self._look_ups[name] = _LookUp()
+            try:
+                look_up.result = await self._public_addresses(name)
+            except OSError as error:
+                look_up.result = error
+            finally:
+                del self._look_ups[name]
+                look_up.done.set()
+        if isinstance(look_up.result, OSError):
+            raise look_up.result
+        return look_up.result
 
     async def _public_addresses(self, name: str) -> list[Address]:
         """A name's addresses if a child may learn them all, and otherwise none."""

@@ -127,6 +127,19 @@ async def test_an_upstream_proxy_is_given_the_name_of_a_stand_in(net):
     assert [head.split()[1] for head in upstream.heads] == [b"far.test:443", b"far.test:80"]
 
 
+async def test_queries_at_the_same_time_share_one_look_up(net):
+    dialer, answers = net.dialer("*"), []
+
+    async def note_answer(name):
+        answers.append(await ask(dialer, name))
+
+    async with trio.open_nursery() as nursery:
+        for name in ["api.test", "none.test"] * 10:
+            nursery.start_soon(note_answer, name)
+    assert sorted(net.resolved) == ["api.test", "none.test"]
+    assert sorted(answers) == [(0, [ip_address(PUBLIC).packed])] * 10 + [(3, [])] * 10
+
+
 async def test_a_resolver_that_is_down_is_no_unknown_name(net):
     def down(name):
         raise socket.gaierror(socket.EAI_AGAIN, "down")

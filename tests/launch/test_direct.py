@@ -198,10 +198,9 @@ async def test_many_connections_and_much_data_get_through(bench, tier, net, monk
     net.serve(count, 9)
     async with child(bench, "api.test:9") as evaluate:
         setup = "from concurrent.futures import ThreadPoolExecutor as Pool"
-        many = (
-            "list(Pool(20).map(lambda n: len(talk('api.test', 9, bytes(n * 20_000))), range(20)))"
-        )
-        assert await evaluate(many, setup) == [n * 20_000 for n in range(20)]
+        many = "list(Pool(20).map(lambda n: talk('api.test', 9, bytes(n * 20_000)), range(20)))"
+        replies = await evaluate(many, setup)
+    assert [reply.strip("x") or len(reply) for reply in replies] == [n * 20_000 for n in range(20)]
 
 
 async def test_a_source_port_can_be_used_again_at_once(bench, tier, net):
