@@ -1,6 +1,6 @@
 """Report one child's refusals, holding back for a moment those that its next step may change.
 
-A refused look-up has no port, but the connection that follows it has, and so gives the right grant.
+A refused look-up has no port. If it got a stand-in, the connection to that gives a better grant.
 A closed loopback port may be the child's own: a client tries ::1 before 127.0.0.1, or polls a
 server that it has just started.
 """

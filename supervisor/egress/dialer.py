@@ -44,6 +44,7 @@ MAX_LOOKUPS = 4
 MAX_ATTEMPTS = 4
 MAX_ANSWERS = 16
 _HEAD_START_SECONDS = 0.25
+_NAME_NOT_GRANTED = "it is not granted (for a port other than 80 and 443, grant it as NAME:PORT)"
 
 _T = TypeVar("_T")
 
@@ -71,6 +72,9 @@ class _LookUp:
 class Dialer:
     """Connects to the hosts on one allowlist, directly or through the user's proxy in `environ`.
 
+    A name that is not granted does not exist for the child. With `learns_ports` set, it gets a
+    stand-in address instead, still unresolved, so that the refusal can name the port that it dials.
+
     `on_denial` hears of each refusal. The keyword arguments are for tests. `resolve` and
     `own_addresses` block, and run in threads. `open_tcp` is given an address, never a name.
     """
@@ -86,6 +90,7 @@ class Dialer:
         open_tcp: Callable[[str, int], Awaitable[Stream]] = trio.open_tcp_stream,
     ) -> None:
         self.allowlist = allowlist
+        self.learns_ports = False
         self._environ = environ
         self.denials = DenialReporter(on_denial)
         self._names = NameTable(allowlist.overlaps)
@@ -124,18 +129,23 @@ class Dialer:
         if self.allowlist.lists_name(name):
             return True
         if not is_localhost(name):
-            self.denials.hold(Denial(name, None, "it is not granted", (name,)))
+            report = self.denials.hold if self.learns_ports else self.denials.report
+            report(Denial(name, None, _NAME_NOT_GRANTED, (name,)))
         return False
 
     async def look_up(self, name: str) -> list[Address]:
         """The addresses to give a child for a name in its normal form. Raises OSError.
 
-        They are the real ones if the name is granted and all are public. Otherwise it is a
-        stand-in, and the name is checked when the child connects and so tells us the port.
+        They are the real ones if all are public. Otherwise it is a stand-in, and the address rule
+        is applied when the child connects and so tells us the port.
         """
         if is_localhost(name):
             return list(LOCALHOST)
-        addresses = await self._shared_look_up(name) if self.admit_name(name) else []
+        if not self.admit_name(name):
+            if self.learns_ports:
+                return [self._names.stand_in(name)]
+            raise socket.gaierror(socket.EAI_NONAME, "the name is not granted")
+        addresses = await self._shared_look_up(name)
         self._names.remember(name, addresses)
         if any(address.version == 4 for address in addresses):
             return addresses

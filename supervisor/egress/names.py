@@ -1,6 +1,6 @@
 """Remember which names a child looked up, so that the address it then dials leads back to one.
 
-A name whose real addresses the child may not learn, or that was not resolved, gets a stand-in: an
+A name whose real addresses the child may not learn, or that we did not resolve, gets a stand-in: an
 IPv4 address that means only that name, to this one child.
 """
 

@@ -85,10 +85,19 @@ class LaunchAudit:
         self.record("launch", **facts, grants=granted)
 
     def egress(
-        self, hosts: Sequence[str], environ: Mapping[str, str], mask: Callable[[str], str]
+        self,
+        hosts: Sequence[str],
+        environ: Mapping[str, str],
+        mask: Callable[[str], str],
+        *,
+        is_watched: bool = False,
     ) -> EgressSpec:
-        """A child's way to the granted `hosts`, on which every refusal is reported here."""
+        """A child's way to the granted `hosts`, on which every refusal is reported here.
+
+        For a child that `is_watched`, a refused name is reported with the port that was wanted.
+        """
         dialer = Dialer(Allowlist(hosts), environ, partial(self._report_denial, mask=mask))
+        dialer.learns_ports = is_watched
         return EgressSpec(dialer, self._collectors, self._notify)
 
     def mark(self) -> int:

@@ -46,11 +46,13 @@ def records_asked(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", [A, AAAA, SRV, TXT, MX, NS, ANY])
-async def test_no_query_resolves_a_name_that_is_not_granted(net, records_asked, kind):
+@pytest.mark.parametrize("learns_ports", [False, True])
+async def test_no_query_resolves_a_name_that_is_not_granted(net, records_asked, kind, learns_ports):
     dialer = net.dialer("api.test", "*.wild.test:22", "10.0.0.0/8:*")
     refused = ["data.api.test", "_data._tcp.api.test", "wild.test", "a.wild.test.other.test"]
+    dialer.learns_ports = learns_ports
     for name in refused:
-        await ask(dialer, name, kind)
+        assert await ask(dialer, name, kind) == (name_server.NO_SUCH_NAME, []) or learns_ports
     dialer.denials.report_held()
     assert (net.resolved, records_asked) == ([], [])
     assert [(each.host, each.port) for each in net.denials] == [(name, None) for name in refused]
@@ -110,10 +112,12 @@ async def test_the_address_that_was_answered_is_the_one_dialled(net):
 
 async def test_a_stand_in_is_never_dialled_and_avoids_granted_addresses(net):
     dialer = net.dialer("api.test", "29.0.0.0/8:*", "21.0.0.0/8:*")
+    dialer.learns_ports = True
     with pytest.raises(DeniedError, match="other"):
         await dialer.connect(str(await address_of(dialer, "other.test")), 443)
     assert net.dialed == []
-    assert await address_of(net.dialer("29.0.0.1"), "other.test") in names.STAND_IN_RANGES[1]
+    net.names["lan.test"] = ["10.0.0.5"]
+    assert await address_of(net.dialer("29.0.0.1", "*"), "lan.test") in names.STAND_IN_RANGES[1]
 
 
 async def test_an_upstream_proxy_is_given_the_name_of_a_stand_in(net):
@@ -150,6 +154,7 @@ async def test_a_resolver_that_is_down_is_no_unknown_name(net):
 async def test_a_flood_of_names_is_forgotten_and_reported(net, monkeypatch):
     monkeypatch.setattr(names, "MAX_ADDRESSES", 10)
     dialer = net.dialer()
+    dialer.learns_ports = True
     first, *_, last = [await address_of(dialer, f"n{n}.test") for n in range(denials.MAX_HELD + 5)]
     assert len(net.denials) == 5
     for address in first, last:
@@ -161,6 +166,7 @@ async def test_a_refused_look_up_is_reported_by_itself_if_no_connection_follows(
     net, nursery, autojump_clock
 ):
     dialer = net.dialer()
+    dialer.learns_ports = True
     nursery.start_soon(dialer.denials.report_when_due)
     await ask(dialer, "alone.test")
     dialer.admit_directly(await address_of(dialer, "db.test"), 5432)

@@ -106,21 +106,22 @@ async def test_node_fetches_from_a_granted_host(bench, tier, net):
         assert await evaluate(node, "import shutil, subprocess") == "ok\n"
 
 
-async def test_a_name_that_is_not_granted_is_never_resolved_and_gets_the_right_grant(
+async def test_a_name_that_is_not_granted_is_unknown_and_its_refusals_lead_to_the_grant(
     bench, tier, net
 ):
     net.serve(echo, 5432)
     async with child(bench) as evaluate:
-        assert await evaluate("talk('api.test', 5432)") == REFUSED
-        await evaluate("socket.gethostbyname('only-looked-up.test')")
+        assert await evaluate("talk('api.test', 5432)") == "unknown"
     assert (net.resolved, net.dialed) == ([], [])
+    for expected in REFUSED, ECHOED:
+        *_, (_, _, grant) = refusals(bench)
+        assert bench.manage(*shlex.split(grant)[1:]).returncode == 0
+        async with open_kernel() as kernel:
+            assert (await run(kernel, f"{TALK}text = talk('api.test', 5432)")).text == expected
     assert refusals(bench) == [
+        ("api.test", None, "plugsup grant p --host api.test"),
         ("api.test", 5432, "plugsup grant p --host api.test:5432"),
-        ("only-looked-up.test", None, "plugsup grant p --host only-looked-up.test"),
     ]
-    assert bench.manage(*shlex.split(refusals(bench)[0][2])[1:]).returncode == 0
-    async with open_kernel() as kernel:
-        assert (await run(kernel, f"{TALK}text = talk('api.test', 5432)")).text == ECHOED
 
 
 async def test_the_address_rule_holds_for_names_and_for_literal_addresses(bench, tier, net):
