@@ -21,6 +21,8 @@ from supervisor.launch.containment import overlaps
 from supervisor.launch.toolchain import SHELLS, Toolchains, ViewBuilder
 from supervisor.launch.view import system_view
 from supervisor.packages import describe_preparation
+from supervisor.packages.projects import npmrc_variables
+from supervisor.packages.specs import UnpreparableError
 
 # Any copy of these programs will do. That is not true of Python, or of Node: see client_node.py.
 _INTERCHANGEABLE = (*RUNNERS, "docker", "uv")
@@ -197,9 +199,28 @@ class CommandResolver:
         env = {"UV_PROJECT_ENVIRONMENT": "${PLUGIN_DATA}/venv", **server.env}
         if folder and os.path.exists(f"{folder}/uv.lock"):
             env["UV_FROZEN"] = "1"
-        note = "uv fetches its packages when it starts. Grant your index's hosts, or sync its .venv"
-        server = replace(server, env=env, notes=(*server.notes, note))
+        server = replace(server, env=env)
         return ResolvedCommand(server, code_paths=tuple(code_paths))
+
+
+def with_project_registries(server: BareServer) -> BareServer:
+    """Add the registries of the .npmrc in the server's folder to its variables.
+
+    Without them, a stranger's package of the same name would run.
+    """
+    folder = _absolute(server.cwd, server.project, "its cwd") if server.cwd else server.project
+    if program_of(server.argv[0]) not in ("npx", "npm", "bunx") or not os.path.isabs(folder or ""):
+        return server
+    try:
+        registries = npmrc_variables(folder or "")
+    except UnpreparableError as error:
+        raise CannotImportError(f"{folder}/.npmrc cannot be followed: {error}") from None
+    if "\0" in "".join(registries.values()):
+        raise CannotImportError(f"{folder}/.npmrc holds a NUL")
+    if not registries:
+        return server
+    note = f"it takes packages from the registries in {folder}/.npmrc"
+    return replace(server, env=registries | server.env, notes=(*server.notes, note))
 
 
 def _absolute(path: str, folder: str | None, what: str) -> str:

@@ -9,7 +9,7 @@ from msgspec import to_builtins
 from supervisor.bundle import Rejection
 from supervisor.importer.planner import ImportPlanner, PluginPlan
 from supervisor.importer.values import CannotImportError
-from supervisor.install.packages import UserCallbacks, prepare_plugin
+from supervisor.install.packages import PrepareOptions, UserCallbacks, prepare_plugin
 from supervisor.install.profile_offer import grant_pair
 from supervisor.install.reports import JsonReport
 from supervisor.settings import secrets_named_in_text
@@ -79,9 +79,12 @@ def apply_plan(
     changes["granted"] = [_describe_grant(grant, plan) for grant in accepted]
     if isinstance(plugin := config.load_plugin(root), Rejection):
         return changes | {"error": plugin.message}
-    outcomes = prepare_plugin(plugin, config.settings_for(root), config, user)
-    if not all(outcome.ok for outcome in outcomes):
+    options = PrepareOptions(trusts_sources=not plan.wrapper.is_untrusted)
+    outcomes = prepare_plugin(plugin, config.settings_for(root), config, user, options)
+    if failed := next((outcome for outcome in outcomes if not outcome.ok), None):
         remedy = f"Run: plugsup prepare {config.cli_name(root)}"
+        if "plugsup prepare" in failed.message:  # It names the option that a new try needs.
+            remedy = f"The cause: {failed.message}"
         changes["error"] = f"it is installed, but not prepared. {remedy}"
     return changes | {"prepared": list(map(to_builtins, outcomes))}
 

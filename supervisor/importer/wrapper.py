@@ -15,7 +15,7 @@ from supervisor.bundle.remote import TransportType, parse_remote
 from supervisor.bundle.stdio import parse_with_placeholders
 from supervisor.importer import credentials, launchers, values
 from supervisor.importer.argument_secrets import mark_argument_secrets
-from supervisor.importer.commands import CommandResolver, ResolvedCommand
+from supervisor.importer.commands import CommandResolver, ResolvedCommand, with_project_registries
 from supervisor.importer.proposals import GrantProposer, Proposals
 from supervisor.importer.values import SECRET_MARKER, BareServer, CannotImportError, RedactedStruct
 from supervisor.install.profiles import ProfileLibrary
@@ -94,9 +94,10 @@ class WrapperBuilder:
         if len(server.argv) + len(server.env) + len(server.headers) > MAX_WORDS:
             raise CannotImportError(f"it has over {MAX_WORDS} arguments, variables and headers")
         _refuse_exposure(server, public)
-        known = (
-            self._profiles.find_by_name(launchers.package_of(server.argv)) if server.argv else None
-        )
+        known = None
+        if server.argv:
+            server = with_project_registries(server)
+            known = self._profiles.find_by_name(launchers.package_of(server.argv))
         if known and known.option_variables:
             server = launchers.move_to_env(server, known.option_variables)
         writes_arguments = bool(known and known.writes_arguments)

@@ -161,6 +161,18 @@ def test_an_env_file_is_read_as_people_write_it_or_its_line_is_named(user):
         assert "a NUL, or over 200 blanks" in wrapped(hostile)
 
 
+def test_a_folders_npmrc_names_the_registry_and_its_login_is_moved(user):
+    def wrapped(url):
+        write(user.docs / ".npmrc", f"registry={url}\n")
+        return user.wrapped(**command("npx notes", cwd=user.docs))
+
+    plain, with_login = "https://r.example/", f"https://me:{TOKEN}@r.example/"
+    assert wrapped(plain).entry["env"] == {"npm_config_registry": plain}
+    wrapper = wrapped(with_login)
+    assert (wrapper.entry["env"], wrapper.moved) == ({}, {"npm_config_registry": with_login})
+    assert [grant.key for grant in wrapper.proposed] == ["write"]
+
+
 def test_docker_is_imported_only_by_name_and_never_from_a_project(user):
     entry = command(f"docker run -i -e A_TOKEN={TOKEN} -e DOCKER_HOST=x image /bin/sh")
     assert "--unconfined" in user.wrapped(**entry)
@@ -178,7 +190,7 @@ def test_local_code_brings_its_folder_as_a_proposal(user):
     loose = write(user.home / "server.js", "")
     assert pairs(user.wrapped(**command("node ~/server.js")).proposed) == [("read", str(loose))]
     run = command(["uv", "--directory", code, "run", "x"])
-    assert "Grant your index's hosts" in user.wrapped(**run).notes[0]
+    assert user.wrapped(**run).entry["env"] == {"UV_PROJECT_ENVIRONMENT": "${PLUGIN_DATA}/venv"}
     write(code / ".venv/bin/python", "", 0o755)
     wrapper = user.wrapped(**run)
     assert pairs(wrapper.proposed) == [("read", str(code))]
