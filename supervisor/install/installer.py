@@ -92,8 +92,8 @@ class Installer(Struct):
         is_intact = old is not None and integrity.describe_tree_change(old) is None
         old_plugin = self._load(old) if old and is_intact else None
         old_files = integrity.saved_listing(old.root) if old else {}
-        settings, advisor = self._settings(new), ProfileAdvisor(self.config)
-        offer = advisor.for_release(staged.plugin, old_plugin, settings, proposes=proposes)
+        settings, profiles = self._settings(new), ProfileAdvisor(self.config)
+        offer = profiles.for_release(staged.plugin, old_plugin, settings, proposes=proposes)
         report = preview_report(staged.plugin, new, settings, old_plugin) | {
             "files": len([kind for kind in staged.files.values() if kind != "folder"]),
             "bytes": staged.size,
