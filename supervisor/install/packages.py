@@ -11,9 +11,10 @@ from supervisor.install.os_errors import explained_os_errors
 from supervisor.kernel import with_plain_variables
 from supervisor.layout import HostPaths
 from supervisor.packages.cache import PackageCache
+from supervisor.packages.commands import PackageRequest
 from supervisor.packages.consent import ScriptConsent
 from supervisor.packages.job_runner import JobRunner
-from supervisor.packages.preparing import Preparation, PrepareOutcome, wanted_keys
+from supervisor.packages.preparing import Preparation, PrepareOutcome, wanted_requests
 from supervisor.packages.sources import SourceChecker
 from supervisor.settings import PluginSettings
 from supervisor.store import Config, find_host_paths
@@ -109,7 +110,7 @@ def prepare_plugin(
         update=options.update,
         wants_scripts=options.scripts,
     )
-    spared = _wanted_keys(previous, settings) if previous else ()
+    spared = [request.key for request in _wanted_requests(previous, settings)] if previous else []
     outcomes = []
     for outcome in preparation.run(servers, spared):
         outcomes.append(outcome)
@@ -121,12 +122,14 @@ def prepare_plugin(
 
 
 def lacks_packages(plugin: Plugin, settings: PluginSettings) -> bool:
-    """Whether any package that could be fetched for the plugin has not been."""
-    return not all(map(_package_cache(plugin).find, _wanted_keys(plugin, settings)))
+    """Whether any package that the plugin can't start without has not been fetched."""
+    requests = _wanted_requests(plugin, settings)
+    keys = [request.key for request in requests if not request.is_optional]
+    return not all(map(_package_cache(plugin).find, keys))
 
 
-def _wanted_keys(plugin: Plugin, settings: PluginSettings) -> list[str]:
-    return list(wanted_keys(plugin.root, _stdio_servers(plugin, settings), settings))
+def _wanted_requests(plugin: Plugin, settings: PluginSettings) -> list[PackageRequest]:
+    return list(wanted_requests(plugin.root, _stdio_servers(plugin, settings), settings))
 
 
 def _package_cache(plugin: Plugin) -> PackageCache:

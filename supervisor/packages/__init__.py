@@ -1,12 +1,16 @@
-"""Fetch the packages of `npx` and `uvx` commands ahead of time, so that they start offline.
+"""Fetch the packages that a server needs ahead of time, so that it starts offline.
 
-commands.py reads such a command into a `PackageRequest`. preparing.py installs that into the
-plugin's `PackageCache`, by way of npm.py or uv.py, and each step runs in a sandbox of its own
-(job_runner.py). A fetch has the user's mirrors and logins (mirrors.py), and runs no code of the
-packages. Scripts and builds run only with consent, and never see those logins.
+requests.py works out a `PackageRequest`: from an npx, bunx or uvx command (commands.py, options.py,
+specs.py), or from the files that list a plugin's own dependencies (projects.py, requirements.py).
 
-At each launch, the `PackageResolver` finds the installation, and a private copy of the plugin's
-folder if it was granted one (cache.py).
+preparing.py installs that into the plugin's `PackageCache` (cache.py), by way of npm.py, uv.py and
+git.py, and each step runs in a sandbox of its own (job_runner.py). A fetch has the user's mirrors
+and logins (mirrors.py), goes to a host of the plugin's choice only by consent (sources.py), and
+runs no code of the packages. Scripts and builds run only with consent, and never see those logins.
+Identical files of finished installations are stored once (sharing.py).
+
+At each launch, the `PackageResolver` finds the installation, and private copies if the plugin was
+granted them.
 """
 
 from supervisor.packages.cache import delete_packages

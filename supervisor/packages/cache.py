@@ -7,7 +7,8 @@ Under the state folder, for each plugin by the digest of its identity:
     packages/<plugin>/<request>/<edition>/tree/      its files, which may be shared (sharing.py)
     packages/<plugin>/<request>/<edition>/own/       a copy of those, for a tier that can't share
     packages/<plugin>/<request>/<edition>/private/   a copy that the plugin may write
-    copies/<plugin>/<edition>/tree/                  a copy of the plugin's own folder
+    packages/<plugin>/<request>/<edition>/plugin/    read-only copies of the plugin, for Node
+    copies/<plugin>/<edition>/tree/                  the private copy of the plugin's folder
 
 An "edition" is one installation or copy. A process holds a shared lock on its edition, so one that
 was replaced stays until nothing runs from it.
@@ -16,7 +17,7 @@ was replaced stays until nothing runs from it.
 import fcntl
 import os
 import tempfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from stat import S_ISDIR
@@ -29,7 +30,7 @@ from supervisor.launch.folders import remove_tree
 from supervisor.launch.values import RefusedError, config_refusal
 from supervisor.packages import venvs
 from supervisor.packages.sharing import delete_unused_files
-from supervisor.packages.trees import copy_entries, walk
+from supervisor.packages.trees import TreeEntry, copy_entries, walk
 from supervisor.quota import format_size
 from supervisor.versioned import DamagedError, VersionError, read_versioned
 
@@ -122,14 +123,14 @@ class PackageCache:
                 return record
         return None
 
-    def copy_of(self, tree: str, *, is_private: bool) -> str:
+    def copy_of(self, tree: str, disk: int, *, is_private: bool) -> str:
         """A copy of an acquired installation's tree that shares no file. It is made once."""
         _, own, private = self._trees(tree)
         copy, edition = private if is_private else own, os.path.dirname(tree)
         if not os.path.isdir(copy):
             with locked(edition):
                 if not os.path.isdir(copy):
-                    _copy_installation(tree, f"{edition}/draft", copy)
+                    _copy_installation(tree, f"{edition}/draft", copy, disk)
         return copy
 
     def allowed_sources(self) -> set[str]:
@@ -194,10 +195,10 @@ class PackageCache:
             delete_unused_files(self.state)
 
 
-def _copy_installation(tree: str, draft: str, final: str) -> None:
+def _copy_installation(tree: str, draft: str, final: str, disk: int) -> None:
     remove_tree(draft)
     try:
-        copy_entries(tree, walk(tree), draft)
+        copy_entries(tree, _entries_within(tree, disk), draft)
         if os.path.exists(f"{draft}/pyvenv.cfg"):
             venvs.relocate(draft, final)
             venvs.check_bytecode(draft)
@@ -208,6 +209,8 @@ def _copy_installation(tree: str, draft: str, final: str) -> None:
 
 def delete_packages(state: str, identity: str) -> None:
     """Delete a plugin's prepared packages and its private copy."""
+    for edition in Path(state, "packages", name_digest(identity)).glob("*/*/"):
+        _remove_edition(str(edition))
     for kind in ("packages", "copies"):
         remove_tree(os.path.join(state, kind, name_digest(identity)))
     delete_unused_files(state)
@@ -230,23 +233,32 @@ def _delete_old_editions(folder: str, current: str) -> None:
         edition = os.path.join(folder, name)
         with suppress(BlockingIOError, NotADirectoryError), ExitStack() as until:
             if _lock_edition(edition, until, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                remove_tree(edition)
+                _remove_edition(edition)
 
 
-def take_copy(
-    root: str, folder: str, disk: int, until: ExitStack, links: Mapping[str, str] = {}
-) -> str:
-    """Return a copy of `root` as it is now, which is made in `folder` unless it is there already.
+def _remove_edition(edition: str) -> None:
+    # The shared files go first: to remove what a plugin wrote, `remove_tree` may change all modes.
+    remove_tree(os.path.join(edition, "tree"))
+    remove_tree(edition)
 
-    Blocks, and refuses a copy of over `disk` bytes. The copy stays until `until` closes.
-    `links` are symlinks to add, by their relative paths, with their targets.
-    """
+
+def _entries_within(top: str, disk: int, skipped: tuple[str, ...] = ()) -> list[TreeEntry]:
+    """What a copy of `top` would hold. Refuses one of over `disk` bytes."""
     entries, size = [], 0
-    for path, status in walk(root, skipped=(".git", "__pycache__")):
+    for path, status in walk(top, skipped):
         entries.append((path, status))
         if (size := size + max(status.st_size, MIN_ENTRY_BYTES)) > disk:
             message = f"a private copy of it would be over disk = {format_size(disk)}. Raise that"
             raise config_refusal(message, rule="over-quota")
+    return entries
+
+
+def take_copy(root: str, folder: str, disk: int, until: ExitStack) -> str:
+    """Return a copy of `root` as it is now, which is made in `folder` unless it is there already.
+
+    Blocks, and refuses a copy of over `disk` bytes. The copy stays until `until` closes.
+    """
+    entries = _entries_within(root, disk, skipped=(".git", "__pycache__"))
     # The edition is named after the files alone: a folder's time changes with what is skipped.
     files = [
         (os.path.relpath(path, root), status)
@@ -254,15 +266,13 @@ def take_copy(
         if not S_ISDIR(status.st_mode)
     ]
     facts = [(path, status.st_mode, status.st_size, status.st_mtime_ns) for path, status in files]
-    edition = os.path.join(folder, name_digest(ascii((root, sorted(facts), *links.items()))))
+    edition = os.path.join(folder, name_digest(ascii((root, sorted(facts)))))
     with locked(folder):
         _delete_old_editions(folder, os.path.basename(edition))
         if not os.path.isdir(edition):
             draft = os.path.join(folder, "draft")
             try:
-                copy_entries(root, entries, tree := os.path.join(draft, "tree"))
-                for path, target in links.items():
-                    os.symlink(target, os.path.join(tree, path))
+                copy_entries(root, entries, os.path.join(draft, "tree"))
                 os.rename(draft, edition)
             finally:
                 remove_tree(draft)

@@ -37,18 +37,14 @@ def clone(source: GitSource, target: str, runner: JobRunner, sources: SourceChec
         elif source.ref:
             git("checkout", "--quiet", source.ref, "--")
         if os.path.lexists(f"{target}/.gitmodules"):
-            _admit_submodules(git("config", "-f", ".gitmodules", "-l"), sources)
             git("config", "remote.origin.url", url.replace(url.split("/")[2], host_of(url), 1))
-            git("submodule", "--quiet", "update", "--init")
+            git("submodule", "--quiet", "init")
+            for line in git("config", "--local", "--list").splitlines():
+                for address in line.split(".url=")[1:]:
+                    sources.admit_url(address)
+            git("submodule", "--quiet", "update")
         commit = git("rev-parse", "HEAD")
     folder = os.path.realpath(Path(target, source.subdirectory))
     if not (is_within(folder, target) and os.path.isdir(folder)):
         raise PreparationError(f"the repository has no folder {source.subdirectory}")
     return commit
-
-
-def _admit_submodules(settings: str, sources: SourceChecker) -> None:
-    for line in settings.splitlines():
-        _, is_url, url = line.partition(".url=")
-        if is_url and not url.startswith(("./", "../")):
-            sources.admit_url(url)

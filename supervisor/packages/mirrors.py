@@ -145,13 +145,17 @@ def _with_npm_request(users: Options, request: PackageRequest) -> Options:
             is_for_host = key.lower().startswith(f"//{urlsplit(url).hostname}")
             if _NPM_UNBOUND.fullmatch(key) or (is_exposed and is_for_host):
                 settings.pop(key, None)
+    own = [v[-1].strip("\"'") for key, v in users.items() if known.NPM_REGISTRY.fullmatch(key)]
+    # A package's dependency could draw a secret to any other host.
+    hosts = tuple(f"//{host_of(url)}/" for url in (*request.registries, *own))
     for key, values in request.options.items():
         if login := known.NPM_LOGIN.fullmatch(key):
             # npm would put its own variables, such as a proxy's login, in place of a reference.
             if "${" in values[-1] or not values[-1].isprintable():
                 raise PreparationError(f"its {key[:80]} is not a login")
             for place in [login[1]] if login[1] else map(_login_place, request.registries):
-                settings[place + login[2].lower().replace("token", "Token")] = values
+                if (place.removesuffix(":") + "/").lower().startswith(hosts):
+                    settings[place + login[2].lower().replace("token", "Token")] = values
         elif key in ("before", "legacy-peer-deps") or known.NPM_REGISTRY.fullmatch(key):
             settings[key] = values
     return settings

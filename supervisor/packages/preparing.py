@@ -179,14 +179,14 @@ class Preparation(Struct, frozen=True):
             runner.run(Job(argv, writable=(real_home,), readable=(home,)))
 
 
-def wanted_keys(
+def wanted_requests(
     root: str, servers: Iterable[StdioServer], settings: PluginSettings
-) -> Iterator[str]:
-    """The cache keys of the installations that these servers are best started from."""
+) -> Iterator[PackageRequest]:
+    """The requests of the installations that these servers can start from."""
     for server in servers:
-        runner = own = None
         with suppress(UnpreparableError):
             runner = read_runner_request(root, server, settings)
-            own = read_own_request(root, server, settings, runner)
-        if (request := own or runner) and not ships_packages(root, request):
-            yield request.key
+            if runner and not ships_packages(root, runner):
+                yield runner
+            if own := read_own_request(root, server, settings, runner):
+                yield own

@@ -25,6 +25,7 @@ from supervisor.packages.requests import (
     read_runner_request,
     ships_packages,
 )
+from supervisor.packages.trees import link_modules
 from supervisor.settings import PluginSettings
 
 DAY_SECONDS = 86_400
@@ -91,15 +92,20 @@ class PackageResolver:
         root = self._plugin.root
         cache = PackageCache(paths.state, paths.identity(root))
         was_not_cached, self._was_not_cached = self._was_not_cached, False
-        target, links = ResolvedServer(server, is_private=self._wants_copy), {}
+        target, disk = ResolvedServer(server, is_private=self._wants_copy), self._settings.disk
+        if self._wants_copy:
+            target = replace(target, copy=take_copy(root, cache.copies_folder, disk, until))
         if prepared := self._find(cache, until):
             self._tree = prepared.tree
             if self._wants_copy or (prepared.record.is_shared and not features.guards_modes):
-                self._tree = cache.copy_of(prepared.tree, is_private=self._wants_copy)
+                self._tree = cache.copy_of(prepared.tree, disk, is_private=self._wants_copy)
             target = _with_installation(target, replace(prepared, tree=self._tree))
             if (project := prepared.request.project) and prepared.request.manager == "npm":
                 # Node looks for an ES module only in the folders above the file that imports it.
-                links[f"{project.folder}/node_modules"] = f"{self._tree}/node_modules"
+                copies = os.path.join(os.path.dirname(prepared.tree), "plugin")
+                copy = target.copy or take_copy(root, copies, disk, until)
+                link_modules(copy, project.folder, f"{self._tree}/node_modules")
+                target = replace(target, copy=copy)
         elif was_not_cached:
             raise RefusedError(self._remedy, rule="not-prepared", final=True)
         elif self._remedy and not self._is_online:
@@ -109,9 +115,6 @@ class PackageResolver:
             home = Path(paths.home_path(self._plugin.name, paths.identity(root)))
             if any(any(home.glob(pattern)) for pattern in _DOWNLOADED):
                 self._pending_advice.add(f"it runs what it once downloaded, since {self._remedy}")
-        if self._wants_copy or links:
-            copy = take_copy(root, cache.copies_folder, self._settings.disk, until, links)
-            target = replace(target, copy=copy)
         return target
 
     def _find(self, cache: PackageCache, until: ExitStack) -> _Prepared | None:

@@ -22,13 +22,18 @@ from supervisor.packages.trees import walk
 
 FOLDER = "shared-files"
 BLOCK_BYTES = 512
+MAX_DEPTH = 200
 
 
 def share_files(state: str, tree: str) -> None:
     """Replace each file in `tree` by a link to an identical one. Whatever can't be, stays."""
     with locked(top := ensure_state_folder(state, FOLDER)), suppress(OSError):
         index = next(_indexes(top), None) or tempfile.mkdtemp(prefix="", dir=top)
-        for path, status in walk(tree):
+        entries = list(walk(tree))
+        # To delete so deep a tree, `remove_tree` would change the modes of the files in it.
+        if any(path.count("/") > MAX_DEPTH for path, _ in entries):
+            return
+        for path, status in entries:
             if stat.S_ISDIR(status.st_mode):
                 os.chmod(path, 0o755)
             # A file with other links may be within a script's reach, and a sparse one endless.

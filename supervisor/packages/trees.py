@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
 from stat import S_ISDIR, S_ISLNK, S_ISREG, S_IXUSR
 from typing import TypeAlias
 
@@ -36,6 +37,21 @@ def copy_entries(top: str, entries: Iterable[TreeEntry], tree: str) -> None:
             os.chmod(target, 0o755 if status.st_mode & 0o111 else 0o644)
             # Build tools go by the times.
             os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def link_modules(copy: str, folder: str, modules: str) -> None:
+    """Give a folder of a plugin's copy these node_modules, unless it has made its own."""
+    # The plugin may write the copy, and is free to have removed or replaced anything in it.
+    with suppress(OSError), ExitStack() as fds:
+        fd = None
+        for name in (copy, *folder.split("/")):
+            fd = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=fd)
+            fds.callback(os.close, fd)
+        with suppress(FileNotFoundError):
+            if os.readlink("node_modules", dir_fd=fd) == modules:
+                return
+            os.unlink("node_modules", dir_fd=fd)
+        os.symlink(modules, "node_modules", dir_fd=fd)
 
 
 def make_programs_executable(tree: str) -> None:
