@@ -19,8 +19,10 @@ from supervisor.packages import specs
 from supervisor.packages.options import Options, read_options
 from supervisor.packages.specs import MAX_WORD, REFERENCE, GitSource
 from supervisor.packages.specs import UnpreparableError as UnpreparableError
+from supervisor.settings import PluginSettings
 
 MAX_PACKAGES = 64
+RUNNERS = ("npx", "npm", "bunx", "bun", "uvx", "uv")
 
 _ENGINES = ("docker", "docker-compose", "podman", "podman-compose", "nerdctl")
 UNCONFINABLE = (
@@ -109,6 +111,11 @@ class PackageRequest(Struct, frozen=True):
         """The packages that come from git, each with its source."""
         find = specs.npm_git_source if self.manager == "npm" else specs.python_git_source
         return {spec: source for spec in self.packages if (source := find(spec))}
+
+
+def granted_variables(settings: PluginSettings) -> dict[str, str]:
+    """The variables that the user gives a plugin, with placeholders for the secrets in them."""
+    return {name: f"{{{{cred:{name}}}}}" for name in settings.secrets} | settings.env
 
 
 def is_login(option: str) -> bool:

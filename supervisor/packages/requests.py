@@ -19,11 +19,6 @@ from supervisor.settings import MIB, PluginSettings
 MANIFEST_BYTES = MIB
 
 
-def granted_variables(settings: PluginSettings) -> dict[str, str]:
-    """The variables that the user gives a plugin, with placeholders for the secrets in them."""
-    return {name: f"{{{{cred:{name}}}}}" for name in settings.secrets} | settings.env
-
-
 def read_runner_request(
     root: str, server: StdioServer, settings: PluginSettings
 ) -> PackageRequest | None:
@@ -61,7 +56,7 @@ def read_own_request(
 
 
 def _with_variables(server: StdioServer, settings: PluginSettings) -> StdioServer:
-    granted, env = granted_variables(settings), dict(server.env)
+    granted, env = commands.granted_variables(settings), dict(server.env)
     if server.variables:
         for name, text in env.items():
             env[name], _ = server.variables.fill(text, granted.get)

@@ -19,12 +19,6 @@ from supervisor.layout import HostPaths
 from supervisor.packages import commands
 from supervisor.packages.cache import Installation, PackageCache, take_copy
 from supervisor.packages.commands import PackageRequest, UnpreparableError
-from supervisor.packages.requests import (
-    granted_variables,
-    read_own_request,
-    read_runner_request,
-    ships_packages,
-)
 from supervisor.packages.trees import link_modules
 from supervisor.settings import PluginSettings
 
@@ -122,20 +116,25 @@ class PackageResolver:
         root, server, settings = self._plugin.root, self._declared, self._settings
         not_prepared = f"it is not prepared. Run: plugsup prepare {self._cli_name}"
         self._remedy = self._tree = ""
+        # Most plugins have nothing to prepare, and should not pay for the search at each launch.
+        may_have_own = not cache.is_empty or self._lacked_module or server.command == "uv"
+        if not (may_have_own or server.command in commands.RUNNERS):
+            return None
+        from supervisor.packages import requests
+
         try:
-            runner = read_runner_request(root, server, settings)
+            runner = requests.read_runner_request(root, server, settings)
         except UnpreparableError as error:
             self._remedy = f"it can't be prepared: {error}. It needs the network to download"
             self._refuse_pip_sources(self._remedy)
             return None
-        if runner and ships_packages(root, runner):
+        if runner and requests.ships_packages(root, runner):
             self._remedy = not_prepared
             return None
-        own, is_uv = None, server.command == "uv"
-        # Most plugins declare nothing, and should not pay for the search at each launch.
-        if not cache.is_empty or self._lacked_module or is_uv:
+        own = None
+        if may_have_own:
             try:
-                own = read_own_request(root, server, settings, runner)
+                own = requests.read_own_request(root, server, settings, runner)
             except UnpreparableError as error:
                 if self._lacked_module:
                     self._pending_advice.add(f"its dependencies can't be prepared: {error}")
@@ -156,7 +155,7 @@ class PackageResolver:
             self._refuse_pip_sources(not_prepared)
             if self._is_online:
                 self._pending_advice.add(f"it downloads at launch, since {not_prepared}")
-        elif own and is_uv:
+        elif own and server.command == "uv":
             self._remedy = not_prepared
         if own and self._lacked_module:
             self._pending_advice.add(not_prepared)
@@ -164,7 +163,7 @@ class PackageResolver:
 
     def _refuse_pip_sources(self, remedy: str) -> None:
         """Left to itself, uvx would ignore these, and take that name from the default index."""
-        env = {**self._declared.env, **granted_variables(self._settings)}
+        env = {**self._declared.env, **commands.granted_variables(self._settings)}
         has_own_index = any(map(env.get, ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX")))
         if self._declared.command in ("uv", "uvx") and not has_own_index:
             for name in filter(env.get, _PIP_SOURCES):

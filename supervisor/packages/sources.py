@@ -12,10 +12,9 @@ from msgspec.structs import replace
 
 from supervisor.packages import specs
 from supervisor.packages.cache import PackageCache
-from supervisor.packages.commands import PackageRequest, is_login
+from supervisor.packages.commands import PackageRequest, granted_variables, is_login
 from supervisor.packages.consent import ScriptConsent
 from supervisor.packages.job_runner import PreparationError
-from supervisor.packages.requests import granted_variables
 from supervisor.packages.specs import REFERENCE
 from supervisor.settings import PLACEHOLDER, PluginSettings, secrets_named_in_text
 

@@ -98,7 +98,12 @@ class _UvInstaller:
         newest = self._newest_version()
         if newest and request.wants_latest:
             wanted.append(newest)
-        result = self._with_builds(lambda: fetcher.resolve(wanted))
+        try:
+            result = self._with_builds(lambda: fetcher.resolve(wanted))
+        except pythons.PythonTooOldError as error:
+            # uv tells what every version needs, and it is the newest one's need that counts.
+            output = fetcher.summary(fetcher.resolve([*wanted, newest])) if newest else ""
+            raise pythons.find_too_old(output) or error from None
         pins = result.stdout.decode(errors="replace").splitlines()
         versions = {match[1]: pin for pin in pins if (match := _PIN.fullmatch(pin))}
         for pin in set(pins) - set(versions.values()):
