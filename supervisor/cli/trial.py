@@ -10,7 +10,7 @@ from supervisor.cli.terminal import plural, say
 if TYPE_CHECKING:
     from supervisor.kernel import StartReport
 
-SHOWN_REFUSALS = 3
+SHOWN_HOSTS = 3
 
 trial_option = option(
     "--no-trial",
@@ -52,7 +52,9 @@ def try_plugins(
 def _print(title: str, report: "StartReport", why: str, on_stderr: bool) -> None:
     if report.error is None:
         lines = [f"Tried {title}: it has {plural(report.tools or 0, 'tool')}."]
-        lines += [f"As it started: {each}" for each in report.refused[:SHOWN_REFUSALS]]
+        if hosts := [each.target for each in report.refused if each.kind == "host"]:
+            shown = ", ".join(hosts[:SHOWN_HOSTS])
+            lines.append(f"It started without {shown}, and may not need that. See: {why}")
     else:
         lines = f"Tried {title}, which did not start: {report.error}".split("\n")
         if report.refused:

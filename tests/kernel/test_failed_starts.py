@@ -90,6 +90,15 @@ async def test_a_start_that_fails_alike_is_given_up_with_its_cause(bench, tier, 
     assert "grant" not in nested.text
 
 
+async def test_a_start_that_lacks_a_host_is_given_up_with_its_port(bench):
+    bench.plugin(before="import socket; socket.create_connection(('db.example.test', 5432))")
+    bench.configure(p={"sandbox": "namespace"})
+    async with open_kernel() as kernel:
+        text = (await run(kernel)).text
+    assert "after 2 failed starts" in text
+    assert "plugsup grant p --host db.example.test:5432\n" in text
+
+
 async def test_a_caller_cannot_learn_whether_a_credential_exists(bench, outside):
     bench.plugin(before=f"os.path.exists('{outside}/id_rsa'); sys.exit('no')")
     texts, causes = [], []

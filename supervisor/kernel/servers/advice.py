@@ -21,7 +21,7 @@ from supervisor.kernel.model.calls import Call, ToolResult, text_block
 from supervisor.kernel.servers.spec import ServerSpec
 from supervisor.launch.containment import enclosing_folder
 from supervisor.launch.watch.values import NETWORK_ERROR, RefusedAccess
-from supervisor.settings import WORKSPACE
+from supervisor.settings import WORKSPACE, Grants
 
 MAX_CONNECTIONS = 3
 MAX_RESULT_BYTES = 256 * 1024
@@ -51,8 +51,8 @@ _PATH = re.compile(r"""(?<![^\s'"`(=])/[^\s'"`:,;()]+""")
 def why_command(spec: ServerSpec, workspace: str | None) -> str:
     """The command that starts this server as it was started now, but under watch."""
     words = ["plugsup why", spec.config.cli_name]
-    if spec.settings.sandbox == "landlock":
-        words.append("--sandbox landlock")
+    if spec.settings.sandbox != Grants().sandbox:  # It may come from this command's own option.
+        words.append(f"--sandbox {spec.settings.sandbox}")
     if spec.settings.includes_workspace and workspace:
         words.append(f"--workspace {shlex.quote(workspace)}")
     return " ".join(words)

@@ -238,7 +238,7 @@ class Child:
             is_watched_in_vain = False
             async with instance.running():
                 if await instance.start(deadline):
-                    is_watched_in_vain = bool(launch.watch) and not diagnosis.watches_all
+                    is_watched_in_vain = is_watched and not diagnosis.watches_all
                     if is_watched_in_vain:
                         instance.stop("it started under watch, and is started anew without")
                     else:
@@ -294,8 +294,6 @@ class Child:
         if listing.era is None and not is_remote:  # It ended during the first handshake.
             # Some old servers die of `server/discover`. The next start opens with `initialize`.
             listing.era, is_blameless = "legacy", True
-            if self._pool.context.restart_policy.max_failed_starts == 1:
-                self.diagnosis.ask_for_watch()  # That start may be the last.
         if is_blameless and not report.stop_reason:
             self.apply(RestartCause.EXITED)
             return

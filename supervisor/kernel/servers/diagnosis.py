@@ -5,6 +5,8 @@ the watch names the likely cause. If it succeeds, its process is replaced at onc
 watch, since a watch can't be taken off and slows every use of a file.
 """
 
+from msgspec.structs import replace
+
 from supervisor.kernel.model.start_failures import FailedStart
 from supervisor.kernel.servers.instance import ExitReport
 from supervisor.kernel.servers.refusals import LaunchRefusals, RefusalList
@@ -45,10 +47,6 @@ class StartDiagnosis:
         self.refusals = self._last_failure = None
         self.is_watch_due = self._has_asked_for_watch = False
 
-    def ask_for_watch(self) -> None:
-        if self._can_watch and not self._has_asked_for_watch:
-            self.is_watch_due = self._has_asked_for_watch = True
-
     async def examine(self, report: ExitReport) -> None:
         """Look for the cause of a process's end during its start."""
         assert self.launch
@@ -61,8 +59,9 @@ class StartDiagnosis:
         """Count a start that ended so. Return whether a further try would be of no use."""
         self.is_watch_due = False
         # A watch would slow a start that was too slow already, and a limit is cause enough.
-        if not (report.is_too_slow or report.exit.breach or report.is_our_bug):
-            self.ask_for_watch()
+        is_unexplained = not (report.is_too_slow or report.exit.breach or report.is_our_bug)
+        if is_unexplained and self._can_watch and not self._has_asked_for_watch:
+            self.is_watch_due = self._has_asked_for_watch = True
         return self._is_hopeless(self._failure_of(report)) and not report.is_our_bug
 
     def note_no_launch(self, message: str) -> bool:
@@ -73,11 +72,19 @@ class StartDiagnosis:
         return self._is_hopeless(FailedStart.of_process(message, "", is_refused=False))
 
     def _is_hopeless(self, failure: FailedStart) -> bool:
-        is_repeat, self._last_failure = failure.is_like(self._last_failure), failure
-        return is_repeat and not failure.may_pass
+        last, self._last_failure = self._last_failure, failure
+        return bool(last and failure.is_like(last) and not (last.may_pass and failure.may_pass))
 
     def _failure_of(self, report: ExitReport) -> FailedStart:
         if self._spec.is_remote:
             return FailedStart.of_connection(report.summary)
-        is_refused = bool(self.cause and self.cause.evidence is Evidence.IN_ERROR)
-        return FailedStart.of_process(report.summary, report.words.error, is_refused)
+        assert self.launch
+        line, cause = report.words.error, self.cause
+        is_refused = bool(cause and cause.evidence is Evidence.IN_ERROR)
+        failure = FailedStart.of_process(report.summary, line, is_refused)
+        # A name that is not granted fails at its look-up, but under watch at the connection.
+        connections = self.launch.connections(report.details)
+        if host := next((each for each in connections if each.is_likely_cause), None):
+            name, _, _ = host.target.partition(":")
+            return replace(failure, error_line=name)
+        return failure

@@ -82,12 +82,13 @@ class ServerStarter:
     ) -> StartedServer | LaunchFailure:
         """Start the server, under a watch for `watching` if that is given and the host allows."""
         try:
-            started = await self._start(workspace, watching.make_watch if watching else None)
+            watch = watching.make_watch if watching else None
+            started = await self._start(workspace, watch, is_watched=bool(watching))
             if watching and isinstance(started, LaunchFailure):
                 watching.watch = None
                 if started.diagnostic.rule == notifications.UNAVAILABLE:
                     watching.watch_error = started.diagnostic.message
-                    return await self._start(workspace, None)
+                    return await self._start(workspace, None, is_watched=True)
             return started
         except RefusedError as error:
             return error.refusal
@@ -101,7 +102,7 @@ class ServerStarter:
             self._packages.on_stderr(line)
 
     async def _start(
-        self, workspace: str | None, watch: WatcherFactory | None
+        self, workspace: str | None, watch: WatcherFactory | None, is_watched: bool
     ) -> StartedServer | LaunchFailure:
         config, settings, context = self._spec.config, self._spec.settings, self._context
         if config.verify:
@@ -112,7 +113,9 @@ class ServerStarter:
         server, env = variables.resolve_variables(
             config, self._spec.server, secrets, workspace, data
         )
-        egress = self.audit.egress(settings.hosts, os.environ, secrets.mask.host)
+        egress = self.audit.egress(
+            settings.hosts, os.environ, secrets.mask.host, is_watched=is_watched
+        )
         process: ServerProcess | LaunchFailure
         if isinstance(server, RemoteServer):
             process = await self._connect(server, secrets, egress.dialer)

@@ -13,8 +13,9 @@ AccessKind: TypeAlias = Literal["read", "write", "host", "unix"]
 
 # How programs put it when they can make no connection at all.
 NETWORK_ERROR = re.compile(
-    r"EAI_AGAIN|ENOTFOUND|ENETUNREACH|ECONNREFUSED|ConnectError|SocketException|net::ERR_"
-    r"|(?i:getaddrinfo|name resolution|resolve host|fetch failed|urlopen error|dial tcp"
+    r"EAI_AGAIN|ENOTFOUND|ENETUNREACH|ECONNREFUSED|ConnectError|UnknownHost|SocketException|net::ERR_"
+    r"|(?i:getaddrinfo|gaierror|service not known|name resolution"
+    r"|resolve host|fetch failed|urlopen error|dial tcp"
     r"|connect(ion)? (EACCES|refused|error|fail|attempts|issue)|(to|not|n't) connect"
     r"|establish a new connection|socket: permission denied)"
 )
@@ -55,12 +56,13 @@ class RefusedAccess(Struct, frozen=True, kw_only=True):
         evidence = Evidence.ASKED_FOR if NETWORK_ERROR.search(error) else Evidence.NEEDED
         if refused.host in error or (refused.port and re.search(rf"\b{refused.port}\b", error)):
             evidence = Evidence.IN_ERROR
+        needs_reason = refused.confidential or not refused.grant or refused.port is None
         return cls(
             kind="host",
             target=refused.target,
             grant=refused.grant,
             evidence=evidence,
-            note=refused.reason if refused.confidential or not refused.grant else "",
+            note=refused.reason if needs_reason else "",
             is_private=refused.confidential,
         )
 
