@@ -249,3 +249,12 @@ async def test_a_host_that_lacks_a_feature_keeps_the_proxy_and_says_so(
         with kernel.watch() as events:
             assert (await run(kernel, fetch)).text == "ok"
         assert len([event async for event in events if notice in event.message]) == 1
+
+
+def test_under_watch_a_refused_name_comes_with_its_port(bench, tier):
+    bench.plugin()
+    bench.configure(p={})
+    call = json.dumps({"code": f"{TALK}text = talk('db.invalid', 5432)"})
+    report = json.loads(bench.manage("why", "p", "p__run", call, "--json").stdout)
+    hosts = [each["grant"] for each in report["refused"] if each["kind"] == "host"]
+    assert hosts == ["plugsup grant p --host db.invalid:5432"]
