@@ -56,7 +56,9 @@ def _print(title: str, report: "StartReport", why: str, on_stderr: bool) -> None
             shown = ", ".join(hosts[:SHOWN_HOSTS])
             lines.append(f"It started without {shown}, and may not need that. See: {why}")
     else:
-        lines = f"Tried {title}, which did not start: {report.error}".split("\n")
+        summary, *output = report.error.split("\n")
+        # Behind a bar, so that nothing that the server wrote can pass for our advice.
+        lines = [f"Tried {title}, which did not start: {summary}", *(f"| {o}" for o in output)]
         if report.refused:
             lines.append(report.refused[0].as_cause())
         if len(report.refused) > 1:

@@ -100,18 +100,19 @@ async def test_a_start_that_lacks_a_host_is_given_up_with_its_port(bench):
 
 
 async def test_a_caller_cannot_learn_whether_a_credential_exists(bench, outside):
-    bench.plugin(before=f"os.path.exists('{outside}/id_rsa'); sys.exit('no')")
+    looks = f"os.path.exists('{write(outside / 'known', '')}'); os.path.exists('{outside}/id_rsa')"
+    bench.plugin(before=f"{looks}; sys.exit('no id_rsa')")
     texts, causes = [], []
     for _ in range(2):
         async with open_kernel(bench.plugins / "p") as kernel:
             texts.append((await run(kernel)).text)
-            assert kernel.status()[0].cause is None
+            assert kernel.status()[0].cause.endswith("/known")
             [report] = await kernel.report_on("p", Caller())
             causes.append([refused.note for refused in report.refused])
         write(outside / "id_rsa", "canary")
     assert texts[0] == texts[1]
     assert "plugsup why " in texts[0]
-    assert causes == [[], ["this may hold credentials"]]
+    assert causes == [[""], ["this may hold credentials", ""]]
 
 
 async def test_a_start_that_succeeds_under_watch_is_not_left_under_it(bench):

@@ -28,7 +28,7 @@ _CLUTTER = re.compile(
             r"npm (error|ERR!) (A complete log|Log files|You can rerun)|npm notice",
             r"(Exception Group )?Traceback \(most recent|(Base)?ExceptionGroup: unhandled errors",
             r"During handling of the above|The above exception was|\s+For further information",
-            r"(PHP )?Stack trace:$|#\d+ (/|\{main\}|\[internal|phar:)|\s+thrown in ",
+            r"(PHP )?Stack trace:$|#\d+ (.*\(\d+\): |\{main\}|\[internal)|\s+thrown in ",
             r"stack backtrace:$|\s+\d+: +(0x|[\w<]\S*(::| as )|_|main$|rust_)",
             r"note: (run with `RUST_BACKTRACE|Some details are omitted)",
             r"\s+from \S+:\d+:in ",  # A frame of Ruby.

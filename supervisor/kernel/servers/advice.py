@@ -2,8 +2,8 @@
 
 The user's own terminal and log may be told anything. A caller is told less, since it may be a model
 that a plugin steers, and since a refused path is one that exists. It hears of one path after a
-failed start, never of a credential's, and of none after a failed call. Whether something was held
-back does not show either.
+failed start, never of a credential's, and of none after a failed call. What is held back is skipped
+without a word.
 """
 
 import os
@@ -58,11 +58,18 @@ def why_command(spec: ServerSpec, workspace: str | None) -> str:
     return " ".join(words)
 
 
-def cause_for_caller(cause: RefusedAccess | None, call: Call, why: str) -> str:
-    """The line for a failed start. A call with a `chain` is a plugin's own."""
-    if cause and not cause.is_private and (cause.kind == "host" or not call.chain):
-        return cause.as_cause()
-    return f"To see whether the sandbox is the cause: {why}"
+def public_cause(refused: list[RefusedAccess], *, with_paths: bool = True) -> RefusedAccess | None:
+    """The most likely cause among those that anyone may hear of."""
+    public = (each for each in refused if not each.is_private)
+    return next((each for each in public if with_paths or each.kind == "host"), None)
+
+
+def advice_on_start(refused: list[RefusedAccess], call: Call, why: str) -> Iterator[str]:
+    """The lines for a call whose server does not start. A call with a `chain` is a plugin's own."""
+    if cause := public_cause(refused, with_paths=not call.chain):
+        yield cause.as_cause()
+    if not (cause and cause.is_likely_cause):
+        yield f"To see whether the sandbox is the cause: {why}"
 
 
 def advice_on_connections(connections: list[RefusedAccess], error: str) -> Iterator[str]:

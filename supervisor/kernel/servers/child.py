@@ -334,17 +334,18 @@ class Child:
 
     def explain_unavailable(self, call: Call) -> str:
         """Why the child can't take this call, as the rest of a sentence about its server."""
-        text, cause, launch = self._describe_state(), self.diagnosis.cause, self.diagnosis.launch
-        if not launch or self.diagnosis.watches_all:
+        text, diagnosis = self._describe_state(), self.diagnosis
+        refused = diagnosis.refused
+        if not diagnosis.launch or diagnosis.watches_all:
             return text
         if self.state == "starting":
-            cause = next(iter(launch.connections("")), cause)
+            refused = diagnosis.launch.connections("") or refused
         elif self.state not in ("ejected", "backoff") or self._is_ejected_by_user:
             return text
-        if not (cause or self.diagnosis.was_watched):
+        if not (refused or diagnosis.was_watched):
             return text
         why = advice.why_command(self._spec, self.workspace)
-        return f"{text}\n{advice.cause_for_caller(cause, call, why)}"
+        return "\n".join([text, *advice.advice_on_start(refused, call, why)])
 
     @property
     def _is_ejected_by_user(self) -> bool:
@@ -364,7 +365,8 @@ class Child:
     def status(self) -> ChildStatus:
         instance = self._instance
         process = instance.process if instance and isinstance(instance.process, Process) else None
-        guard, cause = process.guard if process else None, self.diagnosis.cause
+        guard = process.guard if process else None
+        cause = advice.public_cause(self.diagnosis.refused)
         return ChildStatus(
             plugin=self._spec.plugin,
             name=self._spec.name,
@@ -379,9 +381,7 @@ class Child:
             scope=self.scope,
             cpu_seconds=guard.cpu_seconds if guard else None,
             error=self._start_error,
-            cause=cause.as_cause()
-            if cause and self._start_error and not cause.is_private
-            else None,
+            cause=cause.as_cause() if cause and self._start_error else None,
         )
 
     def reachable_clients(self) -> dict[Caller, Client]:

@@ -33,9 +33,13 @@ class StartDiagnosis:
         self._has_asked_for_watch = False
 
     @property
+    def refused(self) -> list[RefusedAccess]:
+        return self.refusals.refused if self.refusals else []
+
+    @property
     def cause(self) -> RefusedAccess | None:
         """The refusal that most likely made its latest start fail."""
-        return next(iter(self.refusals.refused), None) if self.refusals else None
+        return next(iter(self.refused), None)
 
     @property
     def was_watched(self) -> bool:
