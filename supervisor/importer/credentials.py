@@ -36,6 +36,8 @@ _HARMLESS = re.compile(
 # Under such a name, what looks like a path or a variable is the credential itself.
 _SURE_SECRET_NAME = re.compile(r"(?i)(?:pass|passwd|password|secret|token|api_?key)$")
 _USERINFO = re.compile(r"://[^/\s:@]{0,200}+:[^\s@\0]{1,500}+@")
+# After a web address's port, an "@" is in its path, as before a git ref or an npm scope.
+_WEB_PORT = re.compile(r"(https?://[\w.-]{1,255}+):\d{1,5}/")
 _PAIR = re.compile(
     r"""(?<![\w-])([\w-]{1,64}+)["']?(?:=|: *+)["']?(?:Bearer )?(?=([^\s&;,"']{1,200}))"""
 )
@@ -120,7 +122,7 @@ def _has_credential(text: str) -> bool:
     text = SECRET_MARKER.sub("\0", text)
     pairs, words = _PAIR.findall(text), _LONG_WORD.findall(text)
     return bool(
-        _USERINFO.search(text)
+        _USERINFO.search(_WEB_PORT.sub(r"\1/", text))
         or "PRIVATE KEY-----" in text
         or any(is_credential("", word) and re.search(r"\d|[A-Z]", word) for word in words)
         or any(is_secret_name(key) and not _HARMLESS.fullmatch(value) for key, value in pairs)

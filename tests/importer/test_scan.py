@@ -140,7 +140,11 @@ def test_a_word_after_a_short_option_is_taken_for_a_credential_unless_it_is_a_se
     for line in ("npx -y db -p hunter2", "uvx db -u me:hunter2", "node /x.js -k hunter2"):
         wrapper = user.wrapped(**command(line))
         assert ("hunter2" in str(wrapper.moved), "hunter2" in wrapper.runs) == (True, False)
-    for line in ("npx -p notes db -p 8080 -t stdio", "uvx -p 3.12 db -p /srv/x -u 1000:1000"):
+    for line in (
+        "uvx --from git+https://a.example:8443/r.git@v1 db",
+        "npx -p notes db -p 8080 -t stdio",
+        "uvx -p 3.12 db -p /srv/x -u 1000:1000",
+    ):
         assert user.wrapped(**command(line)).runs == line
 
 
