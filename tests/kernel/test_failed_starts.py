@@ -111,7 +111,7 @@ async def test_a_caller_cannot_learn_whether_a_credential_exists(bench, outside)
             causes.append([refused.note for refused in report.refused])
         write(outside / "id_rsa", "canary")
     assert texts[0] == texts[1]
-    assert "plugsup why " in texts[0]
+    assert f"--read {outside}/known" in texts[0]
     assert causes == [[""], ["this may hold credentials", ""]]
 
 
