@@ -90,7 +90,7 @@ def prepare_plugin(
             user.audit(config, "source", root, host=host, sent=list(sent))
         return allowed
 
-    cache, cli_name = _package_cache(plugin), config.cli_name(root)
+    cache, cli_name = _package_cache(plugin), config.cli_name(previous.root if previous else root)
     switches = ("update", "scripts", "first_start", "script_network")
     given = [f"--{each.replace('_', '-')}" for each in switches if getattr(options, each)]
     command = " ".join(["plugsup prepare", cli_name, *given])

@@ -5,6 +5,8 @@ import shlex
 
 import pytest
 
+from supervisor.packages.commands import PackageRequest
+from supervisor.packages.mirrors import _with_npm_request
 from tests.packages.test_preparing import command, prepared
 from tests.support.registries import NODE_SERVER, TOKEN, Registry, source_of
 from tests.support.workbench import write
@@ -114,3 +116,17 @@ def test_repositories_are_built_by_consent_at_the_named_version(bench, registry,
         == "1.0"
     )
     assert client.text("text = require('dep/package.json').version", tool="p__n__run") == "1.0.0"
+
+
+def test_a_granted_token_is_kept_for_the_registries_that_are_in_use():
+    options = {f"//{host}/:_authToken": ["word"] for host in ("named", "own", "named.lure")}
+    request = PackageRequest(
+        "npm", ("a",), "", 1, options={"@b:registry": ["https://named"], **options}
+    )
+    users = {"registry": ["https://own/"], "_authToken": ["unbound"], "key": ["private"]}
+    assert sorted(_with_npm_request(users, request)) == [
+        "//named/:_authToken",
+        "//own/:_authToken",
+        "@b:registry",
+        "registry",
+    ]

@@ -2,7 +2,11 @@
 
 import json
 import os
+import shutil
 import sys
+from pathlib import Path
+
+import pytest
 
 from supervisor.launch.toolchain import PYTHON
 from tests.packages.test_preparing import command, prepared
@@ -72,3 +76,15 @@ def test_an_old_latest_says_so_at_launch(bench, registry):
     record.write_text(json.dumps(json.loads(record.read_text()) | {"fetched": 1}))
     done = bench.run("call", "p__run")
     assert (done.stdout, notice in done.stderr) == ("run\n", True)
+
+
+def test_another_installed_python_is_taken_when_the_first_is_too_old(bench, registry, monkeypatch):
+    newer = sorted(Path(PYTHON).parents[2].glob(f"3.{sys.version_info.minor + 1}.*/bin"))
+    if not newer:
+        pytest.skip("no newer Python lies beside this one")
+    monkeypatch.delenv("UV_PYTHON")
+    folders = [Path(PYTHON).parent, newer[0], Path(shutil.which("uv")).parent, "/usr/bin"]
+    monkeypatch.setenv("PATH", ":".join(map(str, folders)))
+    registry.wheel("a", python=f">=3.{sys.version_info.minor + 1}")
+    assert prepared(bench, bench.plugin(servers={"s": command("uvx a==1.0")}))["s"]["message"] == ""
+    assert list(bench.state.glob(f"packages/*/*/*/tree/lib/python3.{sys.version_info.minor + 1}"))
