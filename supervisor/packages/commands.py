@@ -236,7 +236,7 @@ def _is_tag(wanted: str) -> bool:
 
 def _read_uv(words: Sequence[str], start: int, env: Mapping[str, str]) -> PackageRequest:
     options, index = read_options(words, start, known.UVX)
-    options = known.uv_variable_options(env) | options
+    options = known.join_uv_options(known.uv_variable_options(env), options)
     wanted, word = split_packages(options.pop("with", [])), words[index]
     if origins := options.pop("from", []):
         program, wanted = check_program(word), [origins[-1], *wanted]

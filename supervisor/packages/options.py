@@ -171,6 +171,8 @@ def read_options(words: Sequence[str], index: int, syntax: OptionSyntax) -> tupl
 def npm_key(variable: str) -> str:
     """The setting that an npm_config_ variable stands for."""
     key = variable[len("npm_config_") :]
+    if key.startswith("@"):
+        return key.lower()
     return key if key.startswith("//") else re.sub("(?!^)_", "-", key).lower()
 
 
@@ -211,6 +213,12 @@ def uv_variable_options(env: Mapping[str, str]) -> Options:
         if env.get(name, "").lower() in TRUE:
             options[option] = ["true"]
     return options | {name: [value] for name, value in env.items() if UV_LOGIN.fullmatch(name)}
+
+
+def join_uv_options(first: Options, later: Options) -> Options:
+    """Let the `later` options win. Indexes add up, so that none that is named is passed over."""
+    lists = first.keys() & later.keys() & {"index", "find-links"}
+    return first | later | {name: later[name] + first[name] for name in lists}
 
 
 def parse_npmrc(text: str) -> Options:

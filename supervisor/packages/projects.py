@@ -202,7 +202,7 @@ def _read_uv_run(
     position = words.index("run")
     others = [*words[:position], *words[position + 1 :]]
     given, index = known.read_options(others, 0, known.UV_RUN)
-    options = known.uv_variable_options(env) | given
+    options = known.join_uv_options(known.uv_variable_options(env), given)
     if index < position or "no-sync" in options or env.get("UV_NO_SYNC", "") in known.TRUE:
         return None
     directory = options.pop("directory", [""])[-1]
@@ -257,9 +257,7 @@ def add_option_files(wanted: Requirements, options: Options, cwd: str) -> None:
 
 def with_requirements(request: PackageRequest, wanted: Requirements) -> PackageRequest:
     """A uv request, with what was gathered from files. Its own options win over the files'."""
-    options = wanted.options | request.options
-    for name in wanted.options.keys() & request.options.keys() & {"index", "find-links"}:
-        options[name] = request.options[name] + wanted.options[name]
+    options = known.join_uv_options(wanted.options, request.options)
     lists = {kind: "\n".join(lines) for kind, lines in wanted.lists.items() if kind != "with"}
     return replace(
         request,

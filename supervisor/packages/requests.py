@@ -14,9 +14,16 @@ from supervisor.layout import is_bundled
 from supervisor.packages import commands, projects, specs
 from supervisor.packages.commands import PackageRequest
 from supervisor.packages.requirements import PluginFiles, Requirements
+from supervisor.packages.specs import UnpreparableError
 from supervisor.settings import MIB, PluginSettings
 
 MANIFEST_BYTES = MIB
+
+# Where each manager would find a user's settings, by the variable that names the folder.
+_CONFIG_FILES = {
+    "npm": [("HOME", ".npmrc")],
+    "uv": [("HOME", ".config/uv/uv.toml"), ("XDG_CONFIG_HOME", "uv/uv.toml")],
+}
 
 
 def read_runner_request(
@@ -28,6 +35,10 @@ def read_runner_request(
         return None
     files = PluginFiles(root, (*settings.read, *settings.write))
     cwd = _working_folder(server, files)
+    for variable, name in _CONFIG_FILES[request.manager]:
+        if server.env.get(variable) and files.read(f"{server.env[variable]}/{name}", cwd):
+            message = f"its {variable} leads to {name}, which may name a registry"
+            raise UnpreparableError(f"{message}. Name that in a variable instead")
     if request.manager == "npm":
         options = projects.npmrc_options(PluginFiles(root), cwd) | request.options
         return replace(request, options=commands.checked_options(options))

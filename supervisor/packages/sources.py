@@ -5,8 +5,9 @@ word, and so does each granted value that would be sent to it.
 """
 
 import re
+import shlex
 from collections.abc import Callable, Iterable
-from urllib.parse import quote, urlsplit
+from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
@@ -75,7 +76,7 @@ class SourceChecker:
                 sending = f", and send it {', '.join(sent)}" if sent else ""
                 raise PreparationError(
                     f"it takes packages from {host}. To fetch from there{sending}: "
-                    f"{self._consent.command} --allow-source {quote(host, safe=':')}"
+                    f"{self._consent.command} --allow-source {shlex.quote(host)}"
                 )
             self._cache.allow_sources(needed)
         return url

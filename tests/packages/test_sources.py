@@ -130,3 +130,9 @@ def test_a_granted_token_is_kept_for_the_registries_that_are_in_use():
         "@b:registry",
         "registry",
     ]
+
+
+def test_a_config_that_a_variable_leads_to_is_not_passed_over(bench):
+    root = bench.plugin(servers={"s": command("npx a", env={"HOME": "${PLUGIN_ROOT}/home"})})
+    write(root / "home/.npmrc", "registry=https://corp.invalid")
+    assert "its HOME leads to .npmrc" in prepared(bench, root)["s"]["message"]

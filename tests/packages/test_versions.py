@@ -79,9 +79,13 @@ def test_an_old_latest_says_so_at_launch(bench, registry):
 
 
 def test_another_installed_python_is_taken_when_the_first_is_too_old(bench, registry, monkeypatch):
-    newer = sorted(Path(PYTHON).parents[2].glob(f"3.{sys.version_info.minor + 1}.*/bin"))
+    newer = sorted(
+        Path(os.environ.get("PYENV_ROOT", "/"), "versions").glob(
+            f"3.{sys.version_info.minor + 1}.*/bin"
+        )
+    )
     if not newer:
-        pytest.skip("no newer Python lies beside this one")
+        pytest.skip("pyenv has no newer Python")
     monkeypatch.delenv("UV_PYTHON")
     folders = [Path(PYTHON).parent, newer[0], Path(shutil.which("uv")).parent, "/usr/bin"]
     monkeypatch.setenv("PATH", ":".join(map(str, folders)))
