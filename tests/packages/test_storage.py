@@ -27,13 +27,16 @@ def test_identical_files_are_stored_once_and_no_plugin_gets_at_anothers(bench, r
             "call", f"{plugin}__run", json.dumps({"code": LIBRARY + code})
         ).stdout.strip()
 
-    links = "text = str(os.stat(file).st_nlink)"
+    links = "text = str(os.stat(file).st_nlink)\ntry: os.chmod(file, 0o666)\nexcept OSError: pass"
     assert run("p", links) == "3"
     for settings in ({"sandbox": "landlock"}, {"sandbox": "none"}, {"private_copy": True}):
         bench.configure(p=settings, q={})
         assert run("p", links) == "1"
     run("p", "open(file, 'w').write('WORD = \"changed\"')")
     assert [run(name, "text = lib.WORD") for name in "pq"] == ["changed", "original"]
+
+    assert {file.stat().st_mode & 0o222 for file in bench.state.glob("shared-files/*/*")} == {0}
+    assert len(list(bench.state.glob("packages/*/*/*/own/lib/*/site-packages/lib.py"))) == 1
 
     counts = []
     for root in roots:
@@ -42,7 +45,7 @@ def test_identical_files_are_stored_once_and_no_plugin_gets_at_anothers(bench, r
     assert counts[0] > counts[1] == 0
 
 
-def test_a_home_works_at_another_path_and_with_its_python_gone(bench, registry, monkeypatch):
+def test_a_home_works_at_another_path_and_with_its_python_gone(bench, registry):
     registry.wheel("py")
     bench.plugin(servers={"s": command("uvx py==1.0")})
     bench.configure(p={})
@@ -51,8 +54,8 @@ def test_a_home_works_at_another_path_and_with_its_python_gone(bench, registry, 
     shutil.copytree(bench.state, moved, symlinks=True)
     (record,) = moved.glob("packages/*/*/current.json")
     (link,) = moved.glob("packages/*/*/*/tree/bin/python")
-    monkeypatch.setenv("PATH", f"{os.path.dirname(os.readlink(link))}:{os.environ['PATH']}")
-    bench.env |= {"PATH": os.environ["PATH"], "PLUGSUP_HOME": str(moved)}
+    path = f"{os.path.dirname(os.readlink(link))}:{bench.env['PATH']}"
+    bench.env |= {"PATH": path, "PLUGSUP_HOME": str(moved)}
     record.write_text(json.dumps(json.loads(record.read_text()) | {"runtime": "/gone/python3"}))
     link.unlink()
     link.symlink_to("/gone/python3")

@@ -28,8 +28,9 @@ def test_a_dependency_without_a_wheel_does_not_bring_an_older_version(bench, reg
 
 def test_a_version_for_a_newer_python_or_node_is_named(bench, registry, monkeypatch):
     monkeypatch.delenv("UV_PYTHON")
-    monkeypatch.setenv(
-        "PATH", f"{os.path.dirname(sys.executable)}:{os.path.dirname(PYTHON)}:{os.environ['PATH']}"
+    bench.env["PATH"] = (
+        f"{Path(sys.executable).parent}:{Path(PYTHON).parent}:/usr/bin:"
+        + os.path.dirname(shutil.which("npm"))
     )
     for name in ("a", "b"):
         registry.wheel(name, "1.0")
@@ -88,7 +89,7 @@ def test_another_installed_python_is_taken_when_the_first_is_too_old(bench, regi
         pytest.skip("pyenv has no newer Python")
     monkeypatch.delenv("UV_PYTHON")
     folders = [Path(PYTHON).parent, newer[0], Path(shutil.which("uv")).parent, "/usr/bin"]
-    monkeypatch.setenv("PATH", ":".join(map(str, folders)))
+    bench.env["PATH"] = ":".join(map(str, folders))
     registry.wheel("a", python=f">=3.{sys.version_info.minor + 1}")
     assert prepared(bench, bench.plugin(servers={"s": command("uvx a==1.0")}))["s"]["message"] == ""
     assert list(bench.state.glob(f"packages/*/*/*/tree/lib/python3.{sys.version_info.minor + 1}"))
