@@ -34,6 +34,7 @@ from supervisor.settings import RestartPolicy
 
 State: TypeAlias = Literal["idle", "starting", "running", "backoff", "ejected", "stopped"]
 
+MAX_FAILED_STARTS = 5
 MAX_COOL_DOWN = 24 * 3600.0
 
 
@@ -160,7 +161,7 @@ def _reason_to_eject(record: RestartRecord, policy: RestartPolicy) -> str | None
         return "again"
     if (count := len(record.crashes)) >= policy.max_crashes:
         return f"after {count} crashes" if count > 1 else "after a crash"
-    if (count := record.failed_starts) >= policy.max_failed_starts:
+    if (count := record.failed_starts) >= (policy.max_failed_starts or MAX_FAILED_STARTS):
         return f"after {count} failed starts" if count > 1 else "after a failed start"
     return None
 
