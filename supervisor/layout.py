@@ -41,6 +41,7 @@ class HostPaths(Struct, frozen=True):
     write_grants  The write grants of all those plugins.
     followed      Other paths that plugsup follows, as the user wrote them.
     protected     What else no child may replace: plugsup's socket, its units, and bubblewrap.
+    scratch       In a trial, the folder that takes the place of all that its plugin would keep.
     """
 
     state: str
@@ -53,6 +54,7 @@ class HostPaths(Struct, frozen=True):
     write_grants: tuple[str, ...] = ()
     followed: tuple[str, ...] = ()
     protected: tuple[str, ...] = ()
+    scratch: str = ""
 
     def for_workspace(self, workspace: str | None, *protected: str) -> "HostPaths":
         """A copy with another workspace, in which the paths in `protected` are protected too."""
