@@ -49,11 +49,14 @@ class GatewaySettings:
 
 @frozen
 class RestartPolicy:
-    """The `[restart]` table: how soon a failed child is restarted, and when it is ejected."""
+    """The `[restart]` table: how soon a failed child is restarted, and when it is ejected.
+
+    Without `max_failed_starts`, a child gets five tries, or two if both fail in the same way.
+    """
 
     max_crashes: int = 5
     window: float = 60
-    max_failed_starts: int = 5
+    max_failed_starts: int | None = None
     first_backoff: float = 0.1
     max_backoff: float = 30
     cool_down: float = 300

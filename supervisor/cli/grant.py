@@ -8,7 +8,7 @@ import click
 
 from supervisor.bundle import Plugin, Rejection
 from supervisor.cli.config_access import audit_decision, find_plugin_root
-from supervisor.cli.errors import as_usage_error, expected_errors
+from supervisor.cli.errors import as_failure, as_usage_error, expected_errors
 from supervisor.cli.options import Decorator, combine, config_option, flag, option, repeatable
 from supervisor.cli.terminal import json_option, require_consent, say, say_json, warn, yes_option
 
@@ -42,11 +42,18 @@ def grant_options(env_metavar: str) -> Decorator:
 
 @click.command()
 @grant_options("NAME=VALUE")
+@flag("--create", "Make each --write path that is missing: a folder if it ends in /, or a file.")
 @flag("--requested", "All that the plugin asks for, which is shown for you to agree to.")
 @yes_option
 @json_option
 def grant(
-    plugin: str, config: str | None, requested: bool, yes: bool, as_json: bool, **options: Any
+    plugin: str,
+    config: str | None,
+    create: bool,
+    requested: bool,
+    yes: bool,
+    as_json: bool,
+    **options: Any,
 ) -> None:
     """Give a plugin more rights, or show those that it has.
 
@@ -58,7 +65,7 @@ def grant(
         from supervisor.store.config import open_config
         from supervisor.store.desired_state import load_verified
         from supervisor.store.editing import adding, edit_plugin
-        from supervisor.store.grant_checks import check_path_grants
+        from supervisor.store.grant_checks import check_path_grants, create_writable
         from supervisor.store.grants import Grant
 
         settings, grants = open_config(config), parse_grants(options, with_values=True)
@@ -67,6 +74,9 @@ def grant(
             raise click.ClickException(f"{plugin} is not a usable plugin: {loaded.message}")
         missing = ungranted(loaded, settings.settings_for(root)) if requested else []
         asked = [Grant(key, entry) for key, entry in missing]
+        if create:
+            with as_failure(OSError):
+                create_writable(options["write"], loaded, settings)
         check_path_grants([*grants, *asked], loaded, settings)
         if asked:
             for key, entry in missing:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from pathlib import Path
 
 from supervisor.bundle import Plugin
 from supervisor.launch import RefusedError, SocketChecker
@@ -18,8 +19,7 @@ def check_path_grants(grants: Iterable[Grant], plugin: Plugin | None, config: Co
 
     Grants within the workspace are skipped, since the workspace is not known until a launch.
     """
-    roots = {plugin.name: plugin.root} if plugin else {}
-    checker = SocketChecker(find_host_paths(config, roots.values()), roots)
+    checker = _checker(plugin, config)
     checks = {"read": checker.check_read, "write": checker.check_write, "unix": checker.check_unix}
     for grant in grants:
         if grant.key in checks and not grant.entry.startswith(WORKSPACE):
@@ -27,6 +27,24 @@ def check_path_grants(grants: Iterable[Grant], plugin: Plugin | None, config: Co
             # A socket is missing while its service is down.
             if grant.key != "unix" and not os.path.exists(path):
                 raise RefusedError(f"{path} does not exist. Create it first")
+
+
+def create_writable(entries: Iterable[str], plugin: Plugin, config: Config) -> None:
+    """Make each missing path that may be granted for writing: a folder if it ends in a slash."""
+    checker = _checker(plugin, config)
+    for entry in entries:
+        if entry.startswith(WORKSPACE):
+            continue
+        path = Path(checker.check_write(normalize_grant("write", entry, os.getcwd())))
+        if entry.endswith("/"):
+            path.mkdir(parents=True, exist_ok=True)
+        elif not path.exists():
+            path.touch(exist_ok=False)
+
+
+def _checker(plugin: Plugin | None, config: Config) -> SocketChecker:
+    roots = {plugin.name: plugin.root} if plugin else {}
+    return SocketChecker(find_host_paths(config, roots.values()), roots)
 
 
 def is_way_out(socket: str) -> bool:

@@ -172,3 +172,14 @@ def test_what_is_no_socket_is_not_granted_as_one(bench):
     done = bench.manage("grant", bench.plugin(), "--unix", write(bench.folder / "file", ""))
     assert (done.returncode, "is not a socket" in done.stderr) == (1, True)
     assert not (bench.state / "config.toml").exists()
+
+
+def test_a_missing_path_is_created_only_if_it_may_be_granted(bench):
+    root, folder, file = bench.plugin(), bench.home / "a/b", bench.home / "notes.log"
+    words = "grant", root, "--write", f"{folder}/", "--write", file
+    assert "does not exist" in bench.manage(*words).stderr
+    granted = json.loads(bench.manage(*words, "--create", "--json").stdout)
+    assert granted["write"] == [str(folder), str(file)]
+    assert (folder.is_dir(), file.read_text()) == (True, "")
+    assert bench.manage("grant", root, "--write", bench.state / "x", "--create").returncode == 1
+    assert not (bench.state / "x").exists()
