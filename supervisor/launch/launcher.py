@@ -187,6 +187,8 @@ class Launcher:
                 with ExitStack() as fds, ExitStack() as resources:
                     context = LaunchContext(grants, features, fds, resources)
                     spec = await trio.to_thread.run_sync(plan_and_admit, context)
+                    for notice in spec.notices:
+                        self.tiers.notify(printable(notice))
                     return await backend.start(spec, resources)
         except OverQuotaError as error:
             return values.config_refusal(str(error), rule="over-quota").refusal

@@ -125,6 +125,7 @@ class LaunchSpec(Struct, frozen=True, kw_only=True):
     persistent      The folders that outlast the process, and count towards its disk quota.
     guard           Its limits. The launcher adds these and `egress` to what was planned.
     interceptors    What sees or answers some of its system calls, in this order.
+    notices         What the user is to be told of this launch.
     """
 
     argv: tuple[str, ...]
@@ -144,5 +145,6 @@ class LaunchSpec(Struct, frozen=True, kw_only=True):
     guard: LimitGuard | None = None
     egress: EgressSpec | None = None
     interceptors: Sequence[Interceptor] = ()
+    notices: Sequence[str] = ()
 
     __repr__ = object.__repr__  # `env` may hold secrets.
