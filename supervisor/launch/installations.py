@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from supervisor.launch.view import JAVA_SETTINGS, FileView, matches
+from supervisor.launch.view import JAVA_SETTINGS, PREFIX_PARTS, real_folders
 
 _NIX_PACKAGE = re.compile(r"/(?:.*?/)??nix/store/[^/]+")
 # Where nix-store is, if it is not on PATH.
@@ -16,7 +16,7 @@ NIX_PROGRAMS = ("/nix/var/nix/profiles/default/bin", "/run/current-system/sw/bin
 class RuntimeLayout(Struct, frozen=True):
     """A kind of installation that needs more than `bin`, `lib` and their like.
 
-    It is known by the file `marker`, and also needs `parts` and `settings`, which are patterns.
+    It is known by its `marker`, and also needs `parts` and `settings`. All three are patterns.
     `variable` tells its programs where it is. `runtime` is a program on PATH that they need.
     """
 
@@ -26,23 +26,18 @@ class RuntimeLayout(Struct, frozen=True):
     variable: tuple[str, str] | None = None
     runtime: str | None = None
 
-    def add(self, folder: str, view: FileView) -> None:
-        for path in matches(folder, self.parts):
-            view.add(path)
-        for path in matches(folder, self.settings):
-            view.add_settings(path)
 
-
-# The marker is beside the `bin` that holds the program, or else beside the program.
+# The marker is beside the `bin` that holds the program, or else beside the program. It must be one
+# that no project of the user's has by chance.
 LAYOUTS = (
     RuntimeLayout(
-        "lib/modules",
+        "lib/jrt-fs.jar",
         ("release", "jmods"),
         settings=tuple(f"conf/{part}" for part in JAVA_SETTINGS),
         variable=("JAVA_HOME", "{}"),
     ),
     RuntimeLayout("jre/lib/rt.jar", ("release", "jre"), variable=("JAVA_HOME", "{}")),
-    RuntimeLayout("pkg/tool", ("pkg", "src", "go.env", "VERSION")),
+    RuntimeLayout("pkg/include/textflag.h", ("pkg", "src", "go.env", "VERSION")),
     RuntimeLayout(
         "host/fxr",
         ("host", "shared", "sdk", "sdk-manifests", "packs"),
@@ -51,7 +46,9 @@ LAYOUTS = (
     RuntimeLayout(".store", (".store",), runtime="dotnet"),  # dotnet tool install --global
     # gem install --user-install. The last colon stands for Ruby's own gems.
     RuntimeLayout(
-        "specifications", ("specifications", "gems", "extensions"), variable=("GEM_PATH", "{}:")
+        "specifications/*.gemspec",
+        ("specifications", "gems", "extensions"),
+        variable=("GEM_PATH", "{}:"),
     ),
     RuntimeLayout("lib/perl5/local/lib.pm", variable=("PERL5LIB", "{}/lib/perl5")),
     RuntimeLayout("bin/php", settings=("conf.d",)),  # PHP, as asdf and mise build it
@@ -59,10 +56,13 @@ LAYOUTS = (
     RuntimeLayout("headless_lib_data.pak", (".",)),
 )
 
+# All of its packages, since they load each other's libraries. Not their data in `var`.
 _HOMEBREW_PARTS = (
+    *PREFIX_PARTS,
     *("Cellar", "opt", "etc/ca-certificates", "etc/fonts", "etc/ld.so.cache"),
     *("etc/openssl*/cert.pem", "etc/openssl*/certs", "etc/openssl*/openssl.cnf"),
 )
+HOMEBREW = RuntimeLayout("Cellar", _HOMEBREW_PARTS, settings=("etc/php",))
 _PLAYWRIGHT_BROWSERS = ("chromium*-[0-9]*", "firefox*-[0-9]*", "webkit*-[0-9]*", "ffmpeg*-[0-9]*")
 _PUPPETEER_BROWSERS = ("chrom*/linux*-*", "firefox/linux*-*")
 
@@ -73,15 +73,6 @@ def homebrew_of(folder: str) -> str | None:
     if not is_in_cellar:
         prefix = os.path.dirname(folder)
     return prefix if os.path.isdir(f"{prefix}/Cellar") else None
-
-
-def add_homebrew(prefix: str, view: FileView) -> None:
-    """Add all of its packages, since they load each other's libraries. Not their data in `var`."""
-    view.add_prefix(prefix)
-    for path in matches(prefix, _HOMEBREW_PARTS):
-        view.add(path)
-    for path in matches(prefix, ["etc/php"]):
-        view.add_settings(path)
 
 
 def conda_environment_of(program: str) -> str | None:
@@ -95,11 +86,11 @@ def nix_package_of(real: str) -> str | None:
     return match[0] if (match := _NIX_PACKAGE.match(real)) else None
 
 
-def user_site_packages(python: str, user_base: str) -> list[str]:
-    """Where `pip install --user` put the packages of the Python at this real path."""
+def user_site_packages(user_base: str, python: str = "") -> list[str]:
+    """Where `pip install --user` put the packages of the Python at this real path, or of any."""
     name = os.path.basename(python)
     version = name if re.fullmatch(r"python3\.\d+t?", name) else "python3.*"
-    return matches(user_base, [f"lib/{version}/site-packages"])
+    return real_folders(user_base, [f"lib/{version}/site-packages"])
 
 
 def downloaded_browsers(environ: Mapping[str, str], home: str) -> dict[str, str]:
@@ -116,7 +107,7 @@ def downloaded_browsers(environ: Mapping[str, str], home: str) -> dict[str, str]
         (".cache/puppeteer", puppeteer, _PUPPETEER_BROWSERS),
     ):
         if os.path.isabs(folder) and os.path.isdir(folder):
-            for path in matches(folder, patterns):
+            for path in real_folders(folder, patterns):
                 browsers[f"{name}/{os.path.relpath(path, folder)}"] = path
     return browsers
 

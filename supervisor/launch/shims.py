@@ -12,10 +12,12 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import threading
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from subprocess import DEVNULL, CompletedProcess, TimeoutExpired, run
+from subprocess import DEVNULL, PIPE, CompletedProcess, Popen, TimeoutExpired
 
 from msgspec import Struct
 
@@ -37,7 +39,21 @@ _HOME_FILES = {
     "rustup": ("rust-toolchain*", ".rustup"),
 }
 # What they read beside their folder of shims.
-_OWN_FILES = ("plugins", "libexec", "*env.d", "version", "hooks.json", "tools/user")
+_OWN_FILES = (
+    *("plugins", "plugins/*", "libexec", "lib/commands", "lib/*.bash", "*env.d"),
+    *("version", "hooks.json", "tools/user"),
+)
+_MISE_CONFIG = ("mise", "mise/*.toml", "mise/conf.d/*", "mise*.toml")
+# The variables with which a manager is asked.
+_SAFEGUARDS = {
+    # Nothing is downloaded.
+    "MISE_OFFLINE": "1",
+    "RUSTUP_AUTO_INSTALL": "0",
+    # The user's settings may run a project's script, which a plugin can write. So may it ~/.cache.
+    "MISE_NO_ENV": "1",
+    "MISE_NO_HOOKS": "1",
+    "MISE_CACHE_DIR": "/dev/null/none",
+}
 
 
 class UnresolvedShim(Struct, frozen=True):
@@ -54,18 +70,32 @@ class _VersionManager(Struct, frozen=True):
     variables: Mapping[str, str] = {}
 
 
+class _Answer(Struct, frozen=True):
+    """What a manager said of a shim, and when. `stamps` say when its settings had last changed."""
+
+    program: str | UnresolvedShim | None
+    stamps: list[int | None]
+    given_at: float
+
+
 class ShimResolver:
     """Resolves shims, and remembers each answer until the manager's settings change.
 
-    `environ` is for the managers. `is_exposed` says whether a plugin controls any part of a path.
+    `environ` is for the managers. `is_controlled` says whether a plugin controls a path or the way
+    to it, and `is_exposed` whether it controls either of those or anything inside.
     """
 
     def __init__(
-        self, environ: Mapping[str, str], home: str, is_exposed: Callable[[str], bool]
+        self,
+        environ: Mapping[str, str],
+        home: str,
+        is_controlled: Callable[[str], bool],
+        is_exposed: Callable[[str], bool],
     ) -> None:
-        self._environ, self._home, self._is_exposed = environ, home, is_exposed
+        self._environ, self._home = environ, home
+        self._is_controlled, self._is_exposed = is_controlled, is_exposed
         self._path = environ["PATH"].split(":")
-        self._answers: dict[str, tuple[list[int | None], str | UnresolvedShim | None]] = {}
+        self._answers: dict[str, _Answer] = {}
         self._asking = threading.Lock()
 
     def resolve(self, shim: str, *, retry: bool = False) -> str | UnresolvedShim | None:
@@ -74,28 +104,28 @@ class ShimResolver:
         None means that the shim passes on to the next program of its name on PATH. With `retry`,
         a shim that stood for no program is tried again.
         """
-        if os.path.basename(shim) != "snap" and os.path.realpath(shim).endswith("/bin/snap"):
+        real = os.path.realpath(shim)
+        if os.path.basename(shim) != "snap" and real.endswith("/bin/snap"):
             remedy = "Install it in another way, ahead of the snap on the PATH"
             return UnresolvedShim(f"{shim} is a snap, which cannot start in a sandbox. {remedy}")
-        manager = self._manager_of(shim)
+        manager = self._manager_of(shim, real)
         if manager is None:
             return shim
         settings = self._settings(manager, shim)
-        if exposed := next(filter(self._is_exposed, [shim, manager.program, *settings]), None):
-            cause = f"a plugin controls {exposed}, which tells {manager.name} what {shim} runs"
-            return UnresolvedShim(f"{cause}. Revoke that grant, or move that plugin")
         stamps = [changed_at(path) for path in (os.path.dirname(shim), *settings)]
+        needed_at = time.monotonic()
         with self._asking:
-            known_stamps, answer = self._answers.get(shim, (None, None))
-            is_gone = isinstance(answer, str) and not os.path.exists(answer)
-            if stamps != known_stamps or is_gone or (retry and isinstance(answer, UnresolvedShim)):
-                answer = self._ask(manager, shim)
-                self._answers[shim] = stamps, answer
-        return answer
+            answer = self._answers.get(shim)
+            # Launches that waited for a hung manager do not each ask it again.
+            may_retry = retry and answer is not None and answer.given_at < needed_at
+            if not answer or answer.stamps != stamps or _is_stale(answer.program, may_retry):
+                program = self._refuse_steered(manager, shim, settings) or self._ask(manager, shim)
+                answer = _Answer(program, stamps, time.monotonic())
+                self._answers[shim] = answer
+        return answer.program
 
-    def _manager_of(self, shim: str) -> _VersionManager | None:
+    def _manager_of(self, shim: str, real: str) -> _VersionManager | None:
         folder, name = os.path.split(shim)
-        real = os.path.realpath(shim)
         target = os.path.basename(real)
         if target == "volta-shim":
             return _VersionManager("volta", real.removesuffix("-shim"))
@@ -119,17 +149,23 @@ class ShimResolver:
         ]
         if manager.name == "mise":
             config = self._environ.get("XDG_CONFIG_HOME") or f"{self._home}/.config"
-            places.append((config, ("mise", "mise/*.toml", "mise*.toml")))
-        is_setting = re.compile(
-            rf"{re.escape(manager.name.upper())}_\w*(_FILE|CONFIG_DIR)"
-        ).fullmatch
-        paths = [value for key, value in self._environ.items() if value and is_setting(key)]
+            places += [(config, _MISE_CONFIG), ("/etc", _MISE_CONFIG)]
+        setting = re.compile(rf"{re.escape(manager.name.upper())}_\w*(_FILE|CONFIG_DIR)")
+        paths = [value for key, value in self._environ.items() if value and setting.fullmatch(key)]
         for folder, patterns in places:
             for pattern in patterns:
                 # A plain name counts even if it is absent: a plugin might create it at any time.
                 names = glob.glob(pattern, root_dir=folder) if "*" in pattern else [pattern]
                 paths += [f"{folder}/{name}" for name in sorted(names)]
         return paths
+
+    def _refuse_steered(
+        self, manager: _VersionManager, shim: str, settings: list[str]
+    ) -> UnresolvedShim | None:
+        for exposed in filter(self._is_exposed, [shim, manager.program, *settings]):
+            cause = f"a plugin controls {exposed}, which tells {manager.name} what {shim} runs"
+            return UnresolvedShim(f"{cause}. Revoke that grant, or move that plugin")
+        return None
 
     def _ask(self, manager: _VersionManager, shim: str) -> str | UnresolvedShim | None:
         name = os.path.basename(shim)
@@ -151,7 +187,7 @@ class ShimResolver:
             return f"{os.path.dirname(node)}/npm" if isinstance(node, str) else node
         if manager.name == "volta" and _volta_lacks_node(shim, program):
             return _names_no_program(manager, shim, "its default Node is not installed")
-        is_shim = self._manager_of(program) is not None
+        is_shim = self._manager_of(program, os.path.realpath(program)) is not None
         if is_shim and program != shim and os.path.dirname(program) in self._path:
             return None  # Its "system" version is another manager's shim.
         if is_shim or self._is_exposed(program):
@@ -159,17 +195,17 @@ class ShimResolver:
         return program
 
     def _run(self, manager: _VersionManager, *arguments: str) -> CompletedProcess[bytes]:
-        env = {**self._environ, **manager.variables, "MISE_OFFLINE": "1", "PWD": self._home}
+        env = {key: value for key, value in self._environ.items() if not self._leads_astray(value)}
+        env |= {**manager.variables, **_SAFEGUARDS, "PATH": self._environ["PATH"]}
+        env["PWD"] = self._home
         if manager.name.endswith("env"):
             env.pop(f"{manager.name.upper()}_DIR", None)  # It would stand in for the cwd.
-        return run(
-            [manager.program, *arguments],
-            cwd=self._home if os.path.isdir(self._home) else "/",
-            env=env,
-            stdin=DEVNULL,
-            capture_output=True,
-            timeout=ANSWER_SECONDS,
-        )
+        cwd = self._home if os.path.isdir(self._home) else "/"
+        return ask([manager.program, *arguments], cwd, env, ANSWER_SECONDS)
+
+    def _leads_astray(self, value: str) -> bool:
+        """Whether a variable, such as BASH_ENV, names a path that is a plugin's."""
+        return any(map(self._is_controlled, filter(os.path.isabs, value.split(":"))))
 
     def _mise_passes_on(self, mise: _VersionManager, name: str) -> bool:
         """Whether the user chose no version for `name`, as opposed to one that is not installed."""
@@ -182,6 +218,28 @@ class ShimResolver:
                     return False
             return not listing.returncode
         return False
+
+
+def ask(
+    argv: Sequence[str | bytes], cwd: str, env: Mapping[str, str], timeout: float
+) -> CompletedProcess[bytes]:
+    """Run a program of the user's, unconfined. At TimeoutExpired its subprocesses end with it."""
+    with Popen(
+        argv, cwd=cwd, env=env, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, start_new_session=True
+    ) as process:
+        try:
+            stdout, stderr = process.communicate(timeout=timeout)
+        except BaseException:
+            with suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
+            raise
+    return CompletedProcess(argv, process.returncode, stdout, stderr)
+
+
+def _is_stale(program: str | UnresolvedShim | None, may_retry: bool) -> bool:
+    if isinstance(program, UnresolvedShim):
+        return may_retry
+    return program is not None and not os.path.exists(program)
 
 
 def _names_no_program(manager: _VersionManager, shim: str, said: str) -> UnresolvedShim:

@@ -8,19 +8,33 @@ one that some plugin ships or can write.
 
 import codecs
 import functools
-import glob
 import os
 import re
 import shutil
 import sys
-from collections.abc import Mapping, Sequence
-from subprocess import DEVNULL, CompletedProcess, run
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from subprocess import CompletedProcess, TimeoutExpired
 
 from supervisor.launch import installations
 from supervisor.launch.containment import enclosing_folder, is_within, overlaps
-from supervisor.launch.shims import ANSWER_SECONDS, ShimResolver, UnresolvedShim, node_of_volta_tool
+from supervisor.launch.shims import (
+    ANSWER_SECONDS,
+    ShimResolver,
+    UnresolvedShim,
+    ask,
+    node_of_volta_tool,
+)
 from supervisor.launch.values import RefusedError
-from supervisor.launch.view import FileView, read_head, trace_symlinks
+from supervisor.launch.view import (
+    PREFIX_PARTS,
+    FileView,
+    matches,
+    read_head,
+    trace_symlinks,
+    without_secrets,
+)
+from supervisor.layout import is_bundled
 from supervisor.text import printable
 
 # Our own Python, outside any venv: the shim needs only the standard library.
@@ -35,8 +49,11 @@ SCRIPT_RUNTIMES = (*RUNTIMES, "uv", "bun", "deno", "java", "ruby", "php", "dotne
 COMPANIONS = {"uvx": "uv"}
 MAX_INTERPRETERS = 4
 
+_OWN_FOLDER = os.path.dirname(os.path.realpath(__file__))
 # Has a folder for each of RUNTIMES, with a script of that name that only says why it cannot run.
-_UNRESOLVED = os.path.join(os.path.dirname(os.path.realpath(__file__)), "unresolved")
+_UNRESOLVED = f"{_OWN_FOLDER}/unresolved"
+# In a child's own site-packages, this has Python look in the user's afterwards.
+_USER_PACKAGES = f"{_OWN_FOLDER}/plugsup_user_packages.pth"
 _VENV_HOME = re.compile(rb"^home\s*=\s*(/.*?)\s*$", re.MULTILINE)
 _PYTHON_NAME = re.compile(r"python[\d.]*t?")
 
@@ -46,24 +63,33 @@ class Toolchains:
 
     `controlled` are the folders that plugins ship or can write. `path` is our PATH without them.
     `shared_prefixes` hold the user's own files too, so only single programs of them are shown.
+    `private` are other folders that no child may see.
     """
 
-    def __init__(self, environ: Mapping[str, str], controlled: Sequence[str]) -> None:
+    def __init__(
+        self, environ: Mapping[str, str], controlled: Sequence[str], private: Sequence[str] = ()
+    ) -> None:
         self._environ = environ
         self.controlled = frozenset(map(os.path.normpath, controlled))
         self.home = home = os.path.realpath(environ.get("HOME") or os.path.expanduser("~"))
         folders = dict.fromkeys(environ.get("PATH", os.defpath).split(":"))
-        absolute = filter(os.path.isabs, folders)
-        self.path = [f for f in absolute if not self.is_reached_through_controlled(f)]
+        self._whole_path = list(filter(os.path.isabs, folders))
+        self.path = [f for f in self._whole_path if not self.is_reached_through_controlled(f)]
         self.shared_prefixes = {
             os.path.realpath(prefix + suffix)
             for prefix in ("/", home, f"{home}/.local", f"{home}/.cargo")
             for suffix in ("", "/bin/..")
         }
+        # The bundled plugins lie in the Python that plugsup is installed in, and are no secret.
+        others = (folder for folder in self.controlled if not is_bundled(folder))
+        self._off_limits = [home, *others, *map(os.path.realpath, private)]
         self.python_user_base = environ.get("PYTHONUSERBASE") or f"{home}/.local"
         self._own_environ = {**environ, "PATH": ":".join(self.path)}
-        self._shims = ShimResolver(self._own_environ, home, self.is_exposed)
+        self._shims = ShimResolver(
+            self._own_environ, home, self.is_reached_through_controlled, self.is_exposed
+        )
         self._nix_closures: dict[str, list[str]] = {}
+        self._latest_system: tuple[FileView | None, FileView] = None, FileView()
 
     def look_up(self, name: str, *, retry: bool = False) -> tuple[str, str | UnresolvedShim] | None:
         """The folder of our PATH that has a bare name, and the program that it means there."""
@@ -80,20 +106,29 @@ class Toolchains:
 
     def require(self, name: str) -> str:
         """Like `find`, but raises RefusedError with the cause if there is no such program."""
-        _, program = self.look_up(name, retry=True) or (None, None)
+        _, program = self.locate(name)
+        return program
+
+    def locate(self, name: str) -> tuple[str, str]:
+        """Like `look_up`, but raises RefusedError with the cause if there is no such program."""
+        folder, program = self.look_up(name, retry=True) or ("", None)
         if isinstance(program, UnresolvedShim):
             raise RefusedError(program.reason)
         if program is None:
             raise RefusedError(f"{name!r} is not installed. PATH searched: {':'.join(self.path)}")
-        return program
+        return folder, program
+
+    def passed_over(self, name: str, folder: str) -> str | None:
+        """A program of this name that comes before `folder` on our PATH, but is a plugin's."""
+        earlier = self._whole_path[: self._whole_path.index(folder)]
+        return shutil.which(name, path=":".join(f for f in earlier if f not in self.path))
 
     def query(self, argv: Sequence[str | bytes], timeout: float) -> CompletedProcess[bytes]:
         """Run a program of the user's, unconfined, to learn how it is set up.
 
         It runs in "/", so that no plugin's files, such as a .python-version, have a say.
         """
-        env = self._own_environ
-        return run(argv, cwd="/", env=env, stdin=DEVNULL, capture_output=True, timeout=timeout)
+        return ask(argv, "/", self._own_environ, timeout)
 
     def is_controlled(self, real: str) -> bool:
         return enclosing_folder(real, self.controlled) is not None
@@ -106,8 +141,31 @@ class Toolchains:
     def is_exposed(self, path: str) -> bool:
         """Whether a plugin controls a path, the way to it, or anything inside it."""
         real, links = trace_symlinks(path)
-        holds_controlled = any(is_within(folder, real) for folder in self.controlled)
-        return holds_controlled or any(map(self.is_controlled, [*links, real]))
+        return self._holds_off_limits(real) or any(map(self.is_controlled, [*links, real]))
+
+    def may_show(self, real: str) -> bool:
+        """Whether a file or folder holds nothing private, and no plugin controls any of it."""
+        return not (self.is_controlled(real) or self._holds_off_limits(real))
+
+    def with_extras(self, system: FileView) -> FileView:
+        """The system's view with the extras that may be shown. It is shared: do not change it."""
+        known, view = self._latest_system
+        if known != system:
+            view = FileView(system.trees.copy(), system.links.copy(), self.controlled)
+            self.add_extras(system.extras, view)
+            self._latest_system = system.copy(), view
+        return view
+
+    def add_extras(self, paths: Iterable[str], view: FileView) -> None:
+        """Add those of the paths that may be shown."""
+        for real, links in map(trace_symlinks, paths):
+            if self.may_show(real):
+                view.add_traced(real, links)
+
+    def add_layout(self, layout: installations.RuntimeLayout, prefix: str, view: FileView) -> None:
+        """Add what a kind of installation needs, as extras. No file of a plugin's is read."""
+        settings = [path for path in matches(prefix, layout.settings) if not self.is_exposed(path)]
+        self.add_extras([*matches(prefix, layout.parts), *without_secrets(settings)], view)
 
     def is_trusted(self, program: str) -> bool:
         """Whether the user put the program where it is: on our PATH, or in a version store."""
@@ -131,7 +189,7 @@ class Toolchains:
             for libraries in {"lib", sys.platlibdir}:
                 view.add(os.path.join(prefix, libraries))
         if homebrew := installations.homebrew_of(os.path.dirname(PYTHON)):
-            installations.add_homebrew(homebrew, view)
+            self.add_layout(installations.HOMEBREW, homebrew, view)
         if package := installations.nix_package_of(PYTHON):
             self.add_nix_package(package, view)
 
@@ -160,7 +218,10 @@ class Toolchains:
         nix = shutil.which("nix-store", path=":".join([*self.path, *installations.NIX_PROGRAMS]))
         if not nix or self.is_reached_through_controlled(nix):
             raise RefusedError(f"only nix-store knows what {package} needs. Put it on the PATH")
-        answer = self.query([nix, "--query", "--requisites", package], ANSWER_SECONDS)
+        try:
+            answer = self.query([nix, "--query", "--requisites", package], ANSWER_SECONDS)
+        except TimeoutExpired:
+            raise RefusedError(f"nix-store gave no answer in {ANSWER_SECONDS} s") from None
         if answer.returncode:
             said = printable(os.fsdecode(answer.stderr.strip())[:200])
             raise RefusedError(f"nix-store cannot say what {package} needs: {said}")
@@ -169,11 +230,15 @@ class Toolchains:
         return [path for path in paths if os.path.dirname(os.path.realpath(path)) == store]
 
     @functools.cached_property
-    def _stores(self) -> list[str]:
+    def stores(self) -> list[str]:
+        """The folders in which version managers keep what they installed."""
         return installations.version_stores(self._environ, self.home)
 
+    def _holds_off_limits(self, real: str) -> bool:
+        return any(is_within(folder, real) for folder in self._off_limits)
+
     def _in_store(self, path: str) -> bool:
-        return any(is_within(path, store) for store in self._stores)
+        return any(is_within(path, store) for store in self.stores)
 
 
 class ViewBuilder:
@@ -185,16 +250,18 @@ class ViewBuilder:
 
     def __init__(self, toolchains: Toolchains, system: FileView) -> None:
         self._toolchains = toolchains
-        self._system = system
-        self.view = system.copy()
-        self.view.controlled = toolchains.controlled
+        self._system = toolchains.with_extras(system)
+        self.view = self._system.copy()
+        # What the user should be told of this view.
+        self.notices: list[str] = []
         # The names in the child's HOME that are to lead to parts of the view.
         self.home_links: dict[str, str] = {}
         self._preferred: list[str] = []
         # The folders of followed programs, each with the folder of our PATH that led to it.
         self._found_through: dict[str, str] = {}
-        self._followed: set[str] = set()
-        self._variables: dict[str, str] = {}
+        self.followed: set[str] = set()
+        # The variables by which the followed programs find their packages.
+        self.env: dict[str, str] = {}
 
     @property
     def path(self) -> list[str]:
@@ -219,16 +286,14 @@ class ViewBuilder:
         return [folder for folder in hidden if any(overlaps(folder, path) for path in granted)]
 
     def variables(self, child_home: str) -> dict[str, str]:
-        """The variables by which the followed programs find their packages."""
-        variables = self._variables.copy()
-        if "PYTHONUSERBASE" in variables and glob.glob(".local/lib/python*", root_dir=child_home):
-            del variables["PYTHONUSERBASE"]  # The child has installed packages of its own.
-        return variables
+        return self.env
 
     def prefer(self, search_path: str) -> None:
         """Look first in those folders of a server's own PATH that are versions in a store."""
         toolchains = self._toolchains
         for folder in filter(os.path.isabs, search_path.split(":")):
+            if ".." in folder.split("/"):
+                continue  # It could pass through a folder that the plugin then makes a symlink.
             real, links = trace_symlinks(folder)
             if toolchains.is_stored_version(real) and all(map(toolchains.is_toolchain_link, links)):
                 if search_path.startswith(f"{folder}:") and not os.path.isdir(real):
@@ -246,20 +311,20 @@ class ViewBuilder:
 
     def follow_name(self, name: str, depth: int = 0) -> str:
         """Follow the program that a bare name means on our PATH, and return its path."""
-        if not (program := self._find_preferred(name)):
-            program = self._toolchains.require(name)
-            self._put_on_path(program, name)
-        if node := node_of_volta_tool(program):
-            self._preferred.append(os.path.dirname(node))
-        self.follow(program, trusted=True, depth=depth)
+        through, program = None, self._find_preferred(name)
+        if not program:
+            through, program = self._toolchains.locate(name)
+            if other := self._toolchains.passed_over(name, through):
+                self.notices.append(f"{program} runs in place of {other}, which a plugin controls")
+        self._follow_found(through, program, depth)
         return program
 
     def add_subprocesses(self) -> None:
         """Add what any server may start later on: the user's runtimes and downloaded browsers."""
         self._follow_runtimes(RUNTIMES, depth=0)
-        self.home_links = self._toolchains.browsers()
-        for browser in self.home_links.values():
-            self.view.add(browser)
+        browsers = self._toolchains.browsers()
+        self._toolchains.add_extras(browsers.values(), self.view)
+        self.home_links |= browsers
 
     def follow_chosen(self, program: str) -> str:
         """Follow a name or path that plugsup chose, and return the program's path.
@@ -275,10 +340,10 @@ class ViewBuilder:
         """Add a program's installation to the view if it is trusted, and follow its interpreter."""
         toolchains = self._toolchains
         real, links = trace_symlinks(program)
-        if depth > MAX_INTERPRETERS or program in self._followed or not shutil.which(real):
+        if depth > MAX_INTERPRETERS or program in self.followed or not shutil.which(real):
             return
-        self._followed.add(program)
-        if trusted and not toolchains.is_reached_through_controlled(program):
+        self.followed.add(program)
+        if trusted and not any(map(toolchains.is_controlled, [*links, real])):
             self.view.links |= links
             # A venv's python is a symlink, so its real path alone would miss the venv.
             self._add_venv(os.path.realpath(os.path.dirname(program)), depth)
@@ -311,13 +376,34 @@ class ViewBuilder:
                 self.follow(program, trusted=True, depth=depth)
                 self._preferred.append(os.path.dirname(real))
         for name in names:
-            folder, found = self._toolchains.look_up(name) or ("", None)
-            if isinstance(found, str) or self._find_preferred(name):
-                self.follow_name(name, depth)
-            elif isinstance(found, UnresolvedShim) and name in RUNTIMES:
-                self.view.add(f"{_UNRESOLVED}/{name}")
-                self._found_through[f"{_UNRESOLVED}/{name}"] = folder
-                self._variables[f"PLUGSUP_NO_{name.upper()}"] = found.reason
+            with self._as_extra(name):
+                self._follow_runtime(name, depth)
+
+    def _follow_runtime(self, name: str, depth: int) -> None:
+        folder, found = self._toolchains.look_up(name) or ("", None)
+        if self._find_preferred(name):
+            self.follow_name(name, depth)
+        elif isinstance(found, str):
+            self._follow_found(folder, found, depth)
+        elif isinstance(found, UnresolvedShim) and name in RUNTIMES:
+            self.view.add(f"{_UNRESOLVED}/{name}")
+            self._found_through[f"{_UNRESOLVED}/{name}"] = folder
+            self.env[f"PLUGSUP_NO_{name.upper()}"] = found.reason
+
+    @contextmanager
+    def _as_extra(self, name: str) -> Iterator[None]:
+        """Undo the following of a program if it is refused, or needs what may not be shown."""
+        # All that following may change is in lists, sets, dicts and views.
+        before = {key: value.copy() for key, value in vars(self).items() if key != "_toolchains"}
+        trees = set(self.view.trees)
+        try:
+            yield
+            for tree in set(self.view.trees) - trees:
+                if not self._toolchains.may_show(tree):
+                    raise RefusedError(f"{tree} holds private files, or a plugin can write in it")
+        except RefusedError as error:
+            vars(self).update(before)
+            self.notices.append(f"servers do not get your {name} for their subprocesses: {error}")
 
     def _found_in(self, folder: str) -> list[str]:
         return [found for found, through in self._found_through.items() if through == folder]
@@ -325,14 +411,16 @@ class ViewBuilder:
     def _find_preferred(self, name: str) -> str | None:
         return shutil.which(name, path=":".join(self._preferred)) if self._preferred else None
 
-    def _put_on_path(self, program: str, name: str) -> None:
-        """Give a program's folder the place in PATH at which its name was found."""
+    def _follow_found(self, through: str | None, program: str, depth: int) -> None:
+        """Follow a program. Its folder takes the place in PATH `through` which it was found."""
         folder = os.path.dirname(program)
-        if folder in self._toolchains.path:
+        if through and folder in self._toolchains.path:
             self._found_through.setdefault(folder, folder)
-        elif not self._system.shows(os.path.realpath(folder)):
-            through, _ = self._toolchains.look_up(name) or (folder, None)
+        elif through and not self._system.shows(os.path.realpath(folder)):
             self._found_through.setdefault(folder, through)
+        if node := node_of_volta_tool(program):
+            self._preferred.append(os.path.dirname(node))
+        self.follow(program, trusted=True, depth=depth)
 
     def _follow_shebang(self, script: str, depth: int) -> None:
         line = read_head(script).partition(b"\n")[0]
@@ -367,7 +455,7 @@ class ViewBuilder:
                 self.view.add_prefix(prefix)
                 self._add_venv(folder, depth)
             if environment := installations.conda_environment_of(program):
-                self.view.add_prefix(environment)
+                toolchains.add_extras(matches(environment, PREFIX_PARTS), self.view)
             self._add_layouts(prefix, depth)
             # Whatever was built where Homebrew is, such as pyenv's Python, may load its libraries.
             self._add_homebrews([*toolchains.homebrews, installations.homebrew_of(folder)])
@@ -375,11 +463,11 @@ class ViewBuilder:
 
     def _add_layouts(self, prefix: str, depth: int) -> None:
         for layout in installations.LAYOUTS:
-            if os.path.exists(f"{prefix}/{layout.marker}"):
-                layout.add(prefix, self.view)
+            if matches(prefix, [layout.marker]):
+                self._toolchains.add_layout(layout, prefix, self.view)
                 if layout.variable:
                     name, template = layout.variable
-                    self._variables.setdefault(name, template.format(prefix))
+                    self.env.setdefault(name, template.format(prefix))
                 if layout.runtime:
                     self._follow_runtimes([layout.runtime], depth + 1)
 
@@ -387,17 +475,21 @@ class ViewBuilder:
         for prefix in filter(None, prefixes):
             is_shown = self.view.shows(f"{prefix}/Cellar")
             if not is_shown and prefix not in self._toolchains.shared_prefixes:
-                installations.add_homebrew(prefix, self.view)
+                self._toolchains.add_layout(installations.HOMEBREW, prefix, self.view)
 
     def _add_user_packages(self, python: str, real: str) -> None:
         """Add what `pip install --user` installed for a Python, unless that is a venv's."""
         if os.path.exists(f"{os.path.dirname(os.path.dirname(python))}/pyvenv.cfg"):
             return
         base = self._toolchains.python_user_base
-        for folder in installations.user_site_packages(real, base):
-            if not self._toolchains.is_exposed(folder):
-                self.view.add(folder)
-                self._variables["PYTHONUSERBASE"] = base
+        if folders := installations.user_site_packages(base, real):
+            self._toolchains.add_extras([*folders, _USER_PACKAGES], self.view)
+            # Not PYTHONUSERBASE, with which the child could install no packages of its own.
+            self.env["PLUGSUP_USER_BASE"] = base
+            # For every version, since a plugin's servers share their HOME.
+            for folder in installations.user_site_packages(base):
+                site = os.path.relpath(folder, base)
+                self.home_links[f".local/{site}/plugsup_user_packages.pth"] = _USER_PACKAGES
 
     def _add_venv(self, folder: str, depth: int) -> None:
         """If `folder` is the `bin` of a venv, add the venv and its base Python."""

@@ -2,6 +2,9 @@
 
 Each tree of a view is a mount, made at every launch. So the tables here name whole folders where
 those hold nothing private, and single files only where they must.
+
+An "extra" is a part of a view that the child's command can start without. Unlike the rest, it is
+no reason to refuse a grant or a launch: it is left out if it cannot be shown safely.
 """
 
 import glob
@@ -14,7 +17,7 @@ from contextlib import ExitStack, suppress
 
 from msgspec import Struct
 
-from supervisor.launch.containment import enclosing_folder, is_within
+from supervisor.launch.containment import enclosing_folder
 
 # What programs need of an installation. Not its `etc` or `src`: an npmrc there holds tokens.
 PREFIX_PARTS = (
@@ -24,33 +27,38 @@ PREFIX_PARTS = (
 # What Java needs of its `conf`. Not `management`, which has the passwords of JMX.
 JAVA_SETTINGS = ("security", "jvm*.cfg", "logging.properties", "net.properties", "jaxp.properties")
 
-_CERTIFICATES = (
-    *("/etc/ssl/certs", "/etc/ssl/cert.pem", "/etc/ssl/openssl.cnf", "/etc/crypto-policies"),
-    # Red Hat
-    *("/etc/pki/ca-trust", "/etc/pki/java/cacerts", "/etc/pki/tls/certs", "/etc/pki/tls/cert.pem"),
-    *("/etc/pki/tls/openssl.cnf", "/etc/pki/tls/openssl.d", "/etc/pki/tls/fips_local.cnf"),
-    # Arch
-    *("/etc/ca-certificates/extracted", "/etc/ca-certificates/trust-source"),
-    # SUSE
-    *("/var/lib/ca-certificates", "/etc/ssl/ca-bundle.pem", "/etc/pki/trust"),
-    # NixOS, where these two are links out of their folder.
-    *("/etc/ssl/certs/ca-certificates.crt", "/etc/ssl/certs/ca-bundle.crt"),
-)
+# No plugin may write these.
 SYSTEM_PATTERNS = (
     *(f"{prefix}/{part}" for prefix in ("/usr", "/usr/local") for part in PREFIX_PARTS),
     *("/bin", "/sbin", "/lib", "/lib32", "/lib64"),
     *("/etc/ld.so.cache", "/etc/alternatives", "/etc/python3*", "/etc/mime.types"),
     *("/etc/localtime", "/etc/timezone", "/etc/os-release"),
     *("/etc/passwd", "/etc/group"),
-    *_CERTIFICATES,
-    *("/etc/fonts", "/var/cache/fontconfig"),
+    *("/etc/ssl/certs", "/etc/ssl/openssl.cnf", "/etc/crypto-policies"),
+    *("/etc/pki/ca-trust", "/etc/pki/tls/certs", "/etc/pki/tls/openssl.cnf"),
+)
+
+# The tables from here on are the system's extras.
+_CERTIFICATES = (
+    # Red Hat
+    *("/etc/pki/java/cacerts", "/etc/pki/tls/cert.pem"),
+    *("/etc/pki/tls/openssl.d", "/etc/pki/tls/fips_local.cnf"),
+    # Arch and Alpine
+    *("/etc/ssl/cert.pem", "/etc/ca-certificates/extracted", "/etc/ca-certificates/trust-source"),
+    # SUSE
+    *("/var/lib/ca-certificates", "/etc/ssl/ca-bundle.pem", "/etc/pki/trust"),
+    # NixOS, where these two are links out of their folder.
+    *("/etc/ssl/certs/ca-certificates.crt", "/etc/ssl/certs/ca-bundle.crt"),
+)
+_PUBLIC_SETTINGS = (*_CERTIFICATES, "/etc/fonts", "/etc/dotnet/install_location*")
+_PROGRAM_FOLDERS = (
     *("/opt/google/chrome*", "/opt/microsoft/msedge*", "/opt/brave.com/brave*"),
-    *("/usr/local/go", "/etc/dotnet/install_location*", "/var/lib/gems"),
+    *("/usr/local/go", "/var/lib/gems", "/var/cache/fontconfig"),
 )
 # Each holds JAVA_SETTINGS: on Debian and Arch, and on Red Hat.
 _JAVA_FOLDERS = ("/etc/java*", "/etc/java/*/*/conf", "/etc/java/*/*/lib")
 # Settings that programs need, and to which an administrator may have added a secret.
-SETTINGS_PATTERNS = (
+_SETTINGS = (
     # PHP's command line on Debian, on Red Hat, on Arch, Alpine and SUSE, and built from source.
     *("/etc/php/*/cli", "/etc/php/*/mods-available", "/etc/php.ini", "/etc/php.d"),
     *("/etc/php*/php.ini", "/etc/php*/conf.d", "/etc/php*/cli", "/usr/local/etc/php"),
@@ -87,7 +95,9 @@ def trace_symlinks(path: str) -> tuple[str, dict[str, str]]:
     real, links, followed = "/", {}, 0
     remaining = path.split("/")
     while remaining:
-        step = os.path.normpath(f"{real.rstrip('/')}/{remaining.pop(0)}")
+        if (name := remaining.pop(0)) in ("", "."):
+            continue
+        step = os.path.dirname(real) if name == ".." else f"{real.rstrip('/')}/{name}"
         if followed < MAX_SYMLINKS and (target := _read_link(step)):
             links[step] = target
             followed += 1
@@ -111,7 +121,8 @@ def read_head(path: str) -> bytes:
         fd = os.open(path, os.O_PATH)
         fds.callback(os.close, fd)
         if stat.S_ISREG(os.fstat(fd).st_mode):
-            with open(f"/proc/self/fd/{fd}", "rb") as file:
+            # Without O_NONBLOCK, a lease on the file would keep us waiting.
+            with open(os.open(f"/proc/self/fd/{fd}", os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
                 return file.read(4096)
     return b""
 
@@ -121,40 +132,51 @@ class FileView(Struct):
 
     `trees` are their real paths, of which none is inside another. `links` are the symlinks by which
     they are reached, each with its target. No symlink in a `controlled` folder is followed, since a
-    plugin may have put it there.
+    plugin may have put it there. The system's view also offers `extras`, which are not yet shown.
     """
 
     trees: list[str] = []
     links: dict[str, str] = {}
     controlled: frozenset[str] = frozenset()
+    extras: tuple[str, ...] = ()
 
     def add(self, path: str) -> None:
-        real, links = trace_symlinks(path)
+        if os.path.exists(path):
+            self.add_traced(*trace_symlinks(path))
+
+    def add_traced(self, real: str, links: dict[str, str]) -> None:
+        """Add what `trace_symlinks` returned."""
         is_planted = any(enclosing_folder(link, self.controlled) for link in links)
         if os.path.exists(real) and not is_planted:
             self.links |= links
             if not self.shows(real):
-                self.trees = [tree for tree in self.trees if not is_within(tree, real)] + [real]
+                inside = real.rstrip("/") + "/"
+                self.trees = [tree for tree in self.trees if not tree.startswith(inside)] + [real]
 
     def add_prefix(self, prefix: str) -> None:
         """Add the parts of an installation, such as a venv, that its programs need."""
         for part in PREFIX_PARTS:
             self.add(os.path.join(prefix, part))
 
-    def add_settings(self, path: str) -> None:
-        """Add a file or folder of settings, without any file that may hold a secret."""
-        if not any(map(_may_hold_secret, _tree(path))):
-            self.add(path)
-        elif os.path.isdir(path) and _is_public(path):
-            for entry in sorted(os.listdir(path)):
-                if not (os.path.islink(inner := f"{path}/{entry}") and os.path.isdir(inner)):
-                    self.add_settings(inner)
-
     def shows(self, real: str) -> bool:
         return enclosing_folder(real, self.trees) is not None
 
     def copy(self) -> "FileView":
-        return FileView(self.trees.copy(), self.links.copy(), self.controlled)
+        return FileView(self.trees.copy(), self.links.copy(), self.controlled, self.extras)
+
+
+def without_secrets(paths: Iterable[str]) -> Iterator[str]:
+    """Those files and folders of settings, or their parts, that seem to hold no secret."""
+    for path in paths:
+        if not any(map(_may_hold_secret, _tree(path))):
+            yield path
+        elif os.path.isdir(path) and _is_public(path):
+            entries = [f"{path}/{name}" for name in sorted(os.listdir(path))]
+            yield from without_secrets(each for each in entries if not _is_folder_link(each))
+
+
+def _is_folder_link(path: str) -> bool:
+    return os.path.islink(path) and os.path.isdir(path)
 
 
 def _tree(path: str) -> Iterator[str]:
@@ -195,19 +217,18 @@ class SystemFiles:
             view, stamps = self._latest
             if all(changed_at(path) == stamp for path, stamp in stamps.items()):
                 return view.copy()
-        programs = matches(self._root, SYSTEM_PATTERNS)
-        settings = matches(self._root, SETTINGS_PATTERNS)
+        essentials = matches(self._root, SYSTEM_PATTERNS)
+        extras = matches(self._root, _PUBLIC_SETTINGS) + real_folders(self._root, _PROGRAM_FOLDERS)
+        settings = matches(self._root, _SETTINGS)
         java_folders = matches(self._root, _JAVA_FOLDERS)
         for folder in java_folders:
             settings += matches(folder, JAVA_SETTINGS)
         watched = {f"{self._root}/etc", f"{self._root}/opt", *java_folders}
-        watched.update(map(os.path.dirname, programs + settings), *map(_tree, settings))
+        watched.update(map(os.path.dirname, essentials + extras + settings), *map(_tree, settings))
         stamps = {path: changed_at(path) for path in watched}
-        view = FileView()
-        for path in programs:
+        view = FileView(extras=(*extras, *without_secrets(settings)))
+        for path in essentials:
             view.add(path)
-        for path in settings:
-            view.add_settings(path)
         # A second change within one tick of the file system's clock would leave the same stamp.
         now = time.time_ns()
         is_settled = all(abs(now - stamp) > _TICK_NS for stamp in stamps.values() if stamp)
@@ -221,16 +242,22 @@ def matches(folder: str, patterns: Iterable[str]) -> list[str]:
     return [os.path.normpath(path) for pattern in whole for path in sorted(glob.glob(pattern))]
 
 
+def real_folders(folder: str, patterns: Iterable[str]) -> list[str]:
+    """The `matches` that are no symlinks. One could be left from a grant that is now revoked."""
+    return [path for path in matches(folder, patterns) if not os.path.islink(path)]
+
+
 def changed_at(path: str) -> int | None:
     """When a file or folder last changed, or None if it is absent."""
-    with suppress(OSError):
+    try:
         return os.stat(path).st_ctime_ns
-    return None
+    except OSError:
+        return None
 
 
 _THIS_SYSTEM = SystemFiles()
 
 
 def system_view() -> FileView:
-    """What every child sees: the system's programs and libraries, and the settings they need."""
+    """What every child sees: the system's programs and libraries, and a few files of /etc."""
     return _THIS_SYSTEM.view()

@@ -6,7 +6,10 @@ import shutil
 import pytest
 
 from supervisor import open_kernel
+from supervisor.launch.grants import GrantChecker
+from supervisor.launch.toolchain import Toolchains
 from supervisor.launch.view import SystemFiles, trace_symlinks
+from supervisor.layout import HostPaths
 from tests.support.workbench import need, write
 
 SHELL = "import subprocess\ntext = subprocess.getoutput({!r})"
@@ -15,6 +18,10 @@ CHROMIUM = (
     " --host-resolver-rules='MAP * ~NOTFOUND' --dump-dom"
     " 'data:text/html,<script>document.write(6*7000)</script>' </dev/null"
 )
+
+
+def view_of(system, controlled=()):
+    return Toolchains({"HOME": "/nowhere"}, list(map(str, controlled))).with_extras(system.view())
 
 
 def is_reachable(view, path):
@@ -54,7 +61,7 @@ def test_a_bundle_of_certificates_is_shown_and_no_key(tmp_path, link, bundle):
     keys = [write(tmp_path / f"etc/{name}/private/key.pem", "") for name in ("ssl", "pki/tls")]
     (tmp_path / link).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / link).symlink_to(write(tmp_path / bundle, "CA"))
-    view = SystemFiles(str(tmp_path)).view()
+    view = view_of(SystemFiles(str(tmp_path)))
     assert [is_reachable(view, path) for path in (tmp_path / link, *keys)] == [True, False, False]
 
 
@@ -77,16 +84,32 @@ def test_settings_that_may_hold_a_secret_are_left_out(tmp_path, name, text, mode
     folders = "php/8.3/cli/conf.d", "php.d", "java-21-openjdk/security"
     others = [write(tmp_path / f"etc/{folder}/plain.ini", harmless, 0o644) for folder in folders]
     system = SystemFiles(str(tmp_path))
-    assert all(is_reachable(system.view(), path) for path in others)
+    assert all(is_reachable(view_of(system), path) for path in others)
     secret = write(tmp_path / "etc" / name, text, mode)
-    assert not is_reachable(system.view(), secret)
-    assert all(is_reachable(system.view(), path) for path in others)
+    assert not is_reachable(view_of(system), secret)
+    assert all(is_reachable(view_of(system), path) for path in others)
 
 
 def test_a_browser_that_is_installed_or_removed_later_is_noticed(tmp_path):
     system, folder = SystemFiles(str(tmp_path)), tmp_path / "opt/google/chrome"
-    assert system.view().trees == []
+    assert view_of(system).trees == []
     folder.mkdir(parents=True)
-    assert system.view().trees == [str(folder)]
+    assert view_of(system).trees == [str(folder)]
     folder.rmdir()
-    assert system.view().trees == []
+    assert view_of(system).trees == []
+
+
+def test_a_plugin_may_write_where_a_browser_is_and_others_then_do_without(tmp_path, monkeypatch):
+    browser = write(tmp_path / "host/opt/google/chrome/chrome", "")
+    system, opt = SystemFiles(str(tmp_path / "host")), str(tmp_path / "host/opt")
+    monkeypatch.setattr("supervisor.launch.view._THIS_SYSTEM", system)
+    assert GrantChecker(HostPaths(str(tmp_path / "state")), {}).check_write(opt) == opt
+    assert is_reachable(view_of(system), browser)
+    assert not is_reachable(view_of(system, [opt]), browser)
+
+
+def test_a_link_that_a_revoked_grant_left_in_place_of_a_browser_is_not_followed(tmp_path):
+    canary = write(tmp_path / "private/canary", "")
+    (tmp_path / "opt/google").mkdir(parents=True)
+    (tmp_path / "opt/google/chrome").symlink_to(canary.parent)
+    assert view_of(SystemFiles(str(tmp_path))).trees == []

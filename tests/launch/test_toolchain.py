@@ -145,8 +145,9 @@ def test_a_shebang_cannot_name_a_folder_or_a_neighbour_of_a_trusted_one(tmp_path
             {"HOME": str(tmp_path), "PATH": f"{local}/bin"}, [str(script.parent)]
         )
         builder = ViewBuilder(toolchains, system_view())
+        before = set(builder.view.trees)
         builder.follow(str(script), trusted=False)
-        return set(builder.view.trees) - set(system_view().trees)
+        return set(builder.view.trees) - before
 
     assert (added("tool"), added(target)) == ({f"{local}/bin/tool"}, set())
 

@@ -6,14 +6,16 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 
 from supervisor import open_kernel
 from supervisor.launch import RefusedError
+from supervisor.launch.project_versions import ignored_pins
 from supervisor.launch.toolchain import Toolchains, ViewBuilder
 from supervisor.launch.view import system_view
 from tests.launch.test_toolchain import CAN_READ, PUPPET
-from tests.support.workbench import need, write
+from tests.support.workbench import eventually, need, write
 
 SYSTEM_PATH = "/usr/bin:/bin"
 SHELL = "import subprocess\ntext = subprocess.getoutput({!r})"
@@ -173,6 +175,7 @@ def test_a_new_default_version_is_noticed(tmp_path):
         (mise, ".local/bin/mise", ".config"),
         (mise, ".local/bin/mise", ".config/mise/conf.d"),
         (mise, ".local/bin/mise", ".tool-versions"),
+        (mise, ".local/bin/mise", "dotfiles"),
         (asdf, "bin/asdf", ".asdf/plugins/nodejs"),
         (asdf, "bin/asdf", ".asdf/shims/node"),
         (volta, ".volta/bin/volta", ".volta/tools/user"),
@@ -182,6 +185,7 @@ def test_a_manager_is_not_run_if_a_plugin_controls_what_it_reads(
     tmp_path, install, manager, controlled
 ):
     folders, _ = install(tmp_path)
+    link(tmp_path / ".config/mise/conf.d/own.toml", write(tmp_path / "dotfiles/own.toml", ""))
     canary = tmp_path / "canary"
     write(tmp_path / manager, f'#!/bin/sh\n: > "{canary}"', 0o755)
     with pytest.raises(RefusedError, match="a plugin controls"):
@@ -189,6 +193,127 @@ def test_a_manager_is_not_run_if_a_plugin_controls_what_it_reads(
     assert not canary.exists()
     toolchains_of(tmp_path, folders, [tmp_path / "project"]).find("node")
     assert canary.exists()
+
+
+@pytest.mark.parametrize("is_writable", [True, False])
+def test_a_manager_gets_no_variable_that_names_a_plugins_file(tmp_path, is_writable):
+    folders, node = asdf(tmp_path)
+    write(manager := tmp_path / "bin/asdf", manager.read_text().replace("/sh", "/bash"), 0o755)
+    script = write(tmp_path / "project/env.sh", f': > "{tmp_path}/canary"')
+    environ = {"HOME": str(tmp_path), "PATH": ":".join(map(str, folders)), "BASH_ENV": str(script)}
+    assert Toolchains(environ, [str(script.parent)] if is_writable else []).find("node") == str(
+        node
+    )
+    assert (tmp_path / "canary").exists() != is_writable
+
+
+def test_mise_is_told_to_run_no_script_of_its_settings(tmp_path):
+    folders, _ = mise(tmp_path)
+    write(tmp_path / ".local/bin/mise", '#!/bin/sh\necho "$MISE_NO_ENV$MISE_NO_HOOKS" >&2', 0o755)
+    with pytest.raises(RefusedError, match=r"\(11\)"):
+        toolchains_of(tmp_path, folders).require("node")
+
+
+def test_a_hung_manager_is_ended_with_its_subprocesses(tmp_path, monkeypatch):
+    folders, _ = asdf(tmp_path)
+    write(tmp_path / "bin/asdf", "#!/bin/sh\nsleep 60 & echo $! > pid; wait", 0o755)
+    pid_file = write(tmp_path / "pid", "")
+
+    def time_out(process, timeout):
+        eventually(pid_file.read_text)
+        raise subprocess.TimeoutExpired(process.args, timeout)
+
+    def has_ended():
+        try:
+            return psutil.Process(int(pid_file.read_text())).status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    monkeypatch.setattr(subprocess.Popen, "communicate", time_out)
+    with pytest.raises(RefusedError, match="no answer in 30 s"):
+        toolchains_of(tmp_path, folders).require("node")
+    eventually(has_ended)
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "remedy"),
+    [
+        (".tool-versions", "ruby 3.3\r\nnodejs 18.2.0\r\n", "plugsup grant p --env PATH="),
+        ("mise.toml", '[tools]\nnode = "18"', "installs/nodejs/18.2.0/bin:/usr/local/bin"),
+        (".nvmrc", "\ufeffv2", "That version is not installed"),
+        (".node-version", "22.1", None),
+    ],
+)
+def test_the_user_is_told_that_a_projects_pin_has_no_say(tmp_path, file, text, remedy):
+    folders, node = asdf(tmp_path)
+    node_under(node.parents[2] / "18.2.0")
+    project = str(write(tmp_path / "project" / file, text).parent)
+    notices = list(ignored_pins(project, [str(node)], toolchains_of(tmp_path, folders), "p"))
+    assert [remedy in notice for notice in notices] == ([True] if remedy else [])
+    assert not list(ignored_pins(project, [str(node)], toolchains_of(tmp_path, [node.parent]), "p"))
+
+
+async def test_a_write_grant_in_the_users_installations_stops_no_plugin(bench, monkeypatch):
+    [folder], node = fnm(bench.home)
+    on_path(monkeypatch, [folder, *homebrew(bench.home)[0]])
+    browser = write(bench.home / ".cache/ms-playwright/chromium-1200/chrome", "")
+    formula = write(bench.home / ".linuxbrew/share/formula/notes", "")
+    files = [node.parents[1] / "lib/name", browser, formula]
+    code = {"code": CAN_READ.format(list(map(str, files)))}
+    roots = bench.plugin(), bench.plugin("other")
+    async with open_kernel(roots[1]) as kernel:
+        assert (await kernel.call_tool("other__run", code)).text == "[true, true, true]"
+    bench.configure(p={"write": [file.parent for file in files]})
+    async with open_kernel(*roots) as kernel:
+        assert (await kernel.call_tool("p__run", code)).text == "[true, true, true]"
+        assert (await kernel.call_tool("other__run", code)).text == "[false, false, false]"
+
+
+@pytest.mark.parametrize("fault", ["private", "broken"])
+def test_a_runtime_that_cannot_be_shown_is_left_out_with_a_notice(tmp_path, fault):
+    prefix = node_under(tmp_path / "node").parents[1]
+    if fault == "broken":
+        write(prefix / "bin/node", "#!/usr/bin/env no-such", 0o755)
+    private = [f"{prefix}/share/plugsup"] if fault == "private" else []
+    (prefix / "share").mkdir()
+    toolchains = Toolchains({"HOME": str(tmp_path), "PATH": f"{prefix}/bin"}, [], private)
+    builder = ViewBuilder(toolchains, system_view())
+    builder.add_subprocesses()
+    assert not builder.view.shows(f"{prefix}/bin")
+    assert f"{prefix}/bin" not in builder.path
+    assert ["do not get your node" in notice for notice in builder.notices] == [True]
+
+
+@pytest.mark.parametrize(
+    ("marker", "is_go"), [("pkg/tool/main.go", False), ("pkg/include/textflag.h", True)]
+)
+def test_a_project_on_the_path_is_not_taken_for_an_installation(tmp_path, marker, is_go):
+    for name in (marker, "bin/tool", "src/main.go", "specifications/plan.md"):
+        write(tmp_path / "go" / name, "", 0o755)
+    builder = ViewBuilder(toolchains_of(tmp_path, [tmp_path / "go/bin"]), system_view())
+    builder.follow_name("tool")
+    assert builder.view.shows(f"{tmp_path}/go/src/main.go") == is_go
+    assert not builder.view.shows(f"{tmp_path}/go/specifications")
+
+
+def test_a_servers_own_path_cannot_lead_through_a_folder_that_it_could_swap(tmp_path):
+    node = node_under(tmp_path / ".nvm/versions/node/v18")
+    (data := tmp_path / "data").mkdir()
+    for start, is_chosen in ((f"{data}/..", False), (tmp_path, True)):
+        builder = ViewBuilder(toolchains_of(tmp_path, [], [data]), system_view())
+        builder.prefer(f"{start}/.nvm/versions/node/v18/bin")
+        builder.add_subprocesses()
+        assert builder.view.shows(str(node)) == is_chosen
+
+
+@pytest.mark.parametrize("is_writable", [True, False])
+def test_the_user_is_told_when_their_node_is_passed_over(tmp_path, is_writable):
+    first, second = (node_under(tmp_path / name) for name in ("first", "second"))
+    controlled = [first.parents[1]] if is_writable else []
+    toolchains = toolchains_of(tmp_path, [first.parent, second.parent], controlled)
+    builder = ViewBuilder(toolchains, system_view())
+    assert builder.follow_name("node") == str(second if is_writable else first)
+    assert any(f"in place of {first}" in notice for notice in builder.notices) == is_writable
 
 
 def test_a_tool_of_volta_keeps_the_node_that_installed_it(tmp_path):
@@ -236,6 +361,8 @@ async def test_what_pip_installed_for_the_user_is_found(bench, tier, monkeypatch
     on_path(monkeypatch, [local / "bin"])
     async with open_kernel(bench.plugin(servers={"s": entry}), sandbox=tier) as kernel:
         result = await kernel.call_tool("p__run", {"code": CAN_READ.format(canaries)})
+        install = 'touch "$(python3 -m site --user-site)/own.py" && python3 -c "import own"'
+        assert await shell(kernel, install) == ""
     assert result.text == "[false, false]"
 
 
@@ -244,6 +371,7 @@ async def test_downloaded_browsers_are_in_the_childs_home_and_their_profiles_are
     for name in browsers:
         write(bench.home / ".cache" / name, "#!/bin/sh\necho ran", 0o755)
     cookies = write(bench.home / ".cache/ms-playwright/mcp-chromium-1a2b/Cookies", "canary")
+    link(bench.home / ".cache/ms-playwright/chromium-1", cookies.parent)  # As a plugin might leave.
     line = " && ".join(
         [*(f"~/.cache/{name}" for name in browsers), "mkdir ~/.cache/ms-playwright/own"]
     )
@@ -256,12 +384,12 @@ async def test_downloaded_browsers_are_in_the_childs_home_and_their_profiles_are
 def test_a_jdk_under_home_brings_its_settings_but_no_password(tmp_path):
     jdk = tmp_path / ".sdkman/candidates/java/21"
     write(jdk / "bin/java", "", 0o755)
-    files = ["lib/modules", "conf/security/java.security", "conf/management/jmxremote.password"]
+    files = ["lib/jrt-fs.jar", "conf/security/java.security", "conf/management/jmxremote.password"]
     paths = [str(write(jdk / name, "", 0o644)) for name in files]
     builder = ViewBuilder(toolchains_of(tmp_path, [jdk / "bin"]), system_view())
     builder.follow_name("java")
     assert list(map(builder.view.shows, paths)) == [True, True, False]
-    assert builder.variables(str(tmp_path)) == {"JAVA_HOME": str(jdk)}
+    assert builder.env == {"JAVA_HOME": str(jdk)}
 
 
 @pytest.mark.parametrize("names_it", ["shebang", "link", "loader"])
