@@ -41,6 +41,13 @@ class RefusedConnection(Struct, frozen=True):
         return f"{where}: {self.reason}" + (f". To allow it: {self.grant}" if self.grant else "")
 
 
+class _Minute(Struct):
+    """The hosts and ports whose refusal has been logged in the minute that `began` then."""
+
+    began: float = float("-inf")
+    reported: set[tuple[str, int | None]] = set()
+
+
 class LaunchAudit:
     """The audit records of one server, or of one plugin's commands.
 
@@ -66,12 +73,17 @@ class LaunchAudit:
         self._cli_name = cli_name
         self._announce = announce
         self._notify = cache(notify or announce)  # So that each notice is given once.
-        self._reported: set[tuple[str, int | None]] = set()
-        self._minute_began = float("-inf")
+        self._minute = _Minute()
         self._refusal_count = 0
         # The latest refusals, oldest first, each with the count at which it last happened.
         self._latest: dict[RefusedConnection, int] = {}
         self._collectors: set[Callable[[], None]] = set()
+
+    def for_child(self) -> "LaunchAudit":
+        """One that shares the limit on logging, but remembers only its own launches' refusals."""
+        audit = LaunchAudit(self.record, self._cli_name, self._announce)
+        audit._notify, audit._minute = self._notify, self._minute
+        return audit
 
     def record_launch(
         self, grants: Grants, workspace: str | None, process: Process | None, **more_grants: object
@@ -139,13 +151,13 @@ class LaunchAudit:
 
     def _report_denial(self, denial: Denial, mask: Callable[[str], str]) -> None:
         """Record and announce each host once a minute, and at most HOSTS_A_MINUTE of them."""
-        refusal = self._remember(denial, mask)
-        if (now := trio.current_time()) > self._minute_began + 60:
-            self._reported, self._minute_began = set(), now
-        if (denial.host, denial.port) in self._reported or len(self._reported) > HOSTS_A_MINUTE:
+        refusal, minute = self._remember(denial, mask), self._minute
+        if (now := trio.current_time()) > minute.began + 60:
+            minute.reported, minute.began = set(), now
+        if (denial.host, denial.port) in minute.reported or len(minute.reported) > HOSTS_A_MINUTE:
             return
-        self._reported.add((denial.host, denial.port))
-        if len(self._reported) <= HOSTS_A_MINUTE:
+        minute.reported.add((denial.host, denial.port))
+        if len(minute.reported) <= HOSTS_A_MINUTE:
             self._announce(self._record_refusal(refusal))
             return
         reason = f"over {HOSTS_A_MINUTE} hosts in a minute; the rest are not logged"
