@@ -16,6 +16,7 @@ import json
 import multiprocessing
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -30,15 +31,15 @@ from tests.servers.table import FILES, SERVERS
 
 REQUIRED_SHARE = 0.9
 CONFIG = HOME / ".config/plugsup/config.toml"
-PACKAGES = HOME / ".local/state/plugsup"
+STATE = HOME / ".local/state/plugsup"
 
 
 def add(server, log):
-    """Run the server's `add`. Return its output if it fails."""
+    """Run the server's `add`, in another folder than the project in which it is then used."""
     command = f"plugsup add {server.name} --grant --yes {server.line}"
-    done = shell(command, timeout=1800)
-    print(f"$ {command}\n{done.stdout}", file=log, flush=True)
-    return done.stdout if done.returncode else None
+    output = shell(f"cd ~/elsewhere; {command}", timeout=1800).stdout
+    print(f"$ {command}\n{output}", file=log, flush=True)
+    return output
 
 
 def open_log(server):
@@ -61,7 +62,8 @@ def install(options):
             # An earlier run's grants must not help this one.
             must(f"plugsup revoke {server.name} --all")
         with open_log(server) as log:
-            if add(server, log) and server.remedy:
+            output = add(server, log)
+            if server.remedy and server.remedy in output:
                 print(f"$ {server.remedy}\n{shell(server.remedy).stdout}", file=log)
 
 
@@ -72,8 +74,9 @@ def configured():
 def call(server, web, log):
     """Add the server again and call it. Return what is wrong, or None."""
     web.replies = server.replies
-    if error := add(server, log):
-        return error
+    output = add(server, log)
+    if f"Tried {server.name}: it has" not in output:
+        return output
     must(server.before)
     web.requests.clear()
     try:
@@ -85,8 +88,8 @@ def call(server, web, log):
         return str(error)
     finally:
         print(*(f"mock: {request.line}" for request in web.requests), sep="\n", file=log)
-    if "withheld" in Path(log.name).read_text().rpartition("$ plugsup add")[2]:
-        return "something is withheld"
+    if withheld := re.search(r".*\[tool-withheld\]", Path(log.name).read_text()):
+        return withheld[0]
     return server.effect.check(reply, web.requests)
 
 
@@ -132,11 +135,15 @@ def run_by_hand(script, web):
 
 
 def describe_grants(settings):
-    """The paths, hosts and sockets in a plugin's config, and the names of its variables."""
+    """All that is in a plugin's config. Of its variables, only the names."""
     parts = []
-    for key in ("hosts", "unix", "read", "write", "secrets", "env"):
-        if entries := settings.get(key):
-            parts.append(f"{key} " + ", ".join(f"`{entry}`" for entry in entries))
+    for key, value in settings.items():
+        if key.endswith("_args"):
+            parts.append(f"{key} `{shlex.join(*value.values())}`")
+        elif isinstance(value, list | dict):
+            parts.append(f"{key} " + ", ".join(f"`{entry}`" for entry in value))
+        elif key != "source":
+            parts.append(f"{key} {value}")
     return "; ".join(parts).replace(str(HOME), "~") or "Nothing"
 
 
@@ -144,19 +151,18 @@ def print_table(servers, failures):
     print("| Server | Version | Granted | Effect checked | Result |\n|---|---|---|---|---|")
     plugins = configured()
     for server in servers:
-        pinned = re.search(r"([@\w/.-]+)(?:@|==)(\d[\w.]*)", f"{server.line} {server.install}")
         result = f"**Works only after** `{server.remedy}`" if server.remedy else "Works"
         if server.name in failures:
             result = "**Fails**"
         cells = (
-            f"`{pinned[1]}`",
-            pinned[2],
+            f"`{server.release.package}`",
+            server.release.version,
             describe_grants(plugins.get(server.name, {})),
             server.effect.description,
             f"{result}. {server.note}" if server.note else result,
         )
         print(f"| {' | '.join(cells)} |")
-    megabytes = must(f"du --summarize --block-size MB {PACKAGES}").partition("MB")[0]
+    megabytes = must(f"du --summarize --block-size MB {STATE}").partition("MB")[0]
     print(f"\n{count_ready(servers, failures)} of {len(servers)} work after one command.")
     print(f"plugsup's state folder, with all their packages, takes {megabytes} MB.")
 

@@ -8,9 +8,15 @@ if [[ $(id -u) != 0 ]]; then
     exit 1
 fi
 
+# The ordinary user has only the system's PATH.
+if ! PATH=/usr/local/bin:/usr/bin npm version 2>/dev/null | grep -Eq "node: '[2-9][0-9]\."; then
+    echo "The servers need Node 20 or newer, with npm, in /usr/bin or /usr/local/bin." >&2
+    exit 1
+fi
+
 missing=()
-for pair in bwrap:bubblewrap node:nodejs npm:npm git:git ip:iproute2 chromium:chromium \
-    fc-list:fontconfig pg_config:postgresql-common psql:postgresql redis-server:redis-server; do
+for pair in bwrap:bubblewrap git:git ip:iproute2 chromium:chromium \
+    psql:postgresql-client redis-server:redis-server; do
     command -v "${pair%:*}" >/dev/null || missing+=("${pair#*:}")
 done
 compgen -G '/usr/lib/postgresql/*/bin/initdb' >/dev/null || missing+=(postgresql)
@@ -19,11 +25,6 @@ compgen -G '/usr/lib/postgresql/*/bin/initdb' >/dev/null || missing+=(postgresql
 if ((${#missing[@]})); then
     apt-get update -qq
     DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
-fi
-
-if ! node -e 'process.exit(parseInt(process.versions.node) < 20 ? 1 : 0)'; then
-    echo "The servers need Node 20.20 or newer in /usr/bin or /usr/local/bin." >&2
-    exit 1
 fi
 
 exec .venv/bin/python -m tests.servers "$@"

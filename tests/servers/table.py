@@ -5,6 +5,7 @@ README's variables are given with `--env`. A `note` says where a line is anythin
 """
 
 import base64
+import re
 from dataclasses import dataclass, field
 
 from tests.servers.effects import (
@@ -23,6 +24,14 @@ from tests.servers.services import PASSWORD, mcp_server
 
 
 @dataclass
+class Release:
+    """What a row pins."""
+
+    package: str
+    version: str
+
+
+@dataclass
 class Server:
     """One row.
 
@@ -32,6 +41,7 @@ class Server:
     install   A script that needs the registries, and runs before `add`. It must run no server.
     remedy    A command that `add` prints as a further step. It is run, and counts as a failure.
     before    A script that runs before the calls.
+    has_roots Whether the client offers the project as its root.
     """
 
     name: str
@@ -46,6 +56,11 @@ class Server:
     has_roots: bool = False
     note: str = ""
 
+    @property
+    def release(self):
+        pinned = re.search(r"([@\w/.-]+)(?:@|==)(\d[\w.]*)", f"{self.line} {self.install}")
+        return Release(*pinned.groups())
+
 
 def api(name, line, calls, request, reply, token=TOKEN, **more):
     """A server that wraps a web API."""
@@ -56,7 +71,7 @@ def api(name, line, calls, request, reply, token=TOKEN, **more):
 FILES = f"""
 git config --global user.name 'Ada Lovelace'
 git config --global user.email ada@example.com
-mkdir -p ~/.config/git ~/.aws ~/Desktop
+mkdir -p ~/elsewhere ~/.config/git ~/.aws ~/Desktop
 echo '*.private' > ~/.config/git/ignore
 printf '[profile work]\\nregion = us-east-1\\n' > ~/.aws/config
 printf '[work]\\naws_access_key_id = {TOKEN}\\naws_secret_access_key = none\\n' > ~/.aws/credentials
@@ -134,7 +149,9 @@ LOCAL = [
         "memory",
         f"-- {REFERENCE}memory@2026.8.31",
         {"create_entities": {"entities": [{"name": SENT, "entityType": "x", "observations": []}]}},
-        printed("A later process knows the entity", "plugsup call memory__read_graph"),
+        printed(
+            "A later process knows the entity", "plugsup call --plugin memory memory__read_graph"
+        ),
     ),
     Server("time", "-- uvx mcp-server-time@2026.10.19", {"convert_time": TOKYO}, CONVERTED),
     Server(
@@ -179,7 +196,7 @@ LOCAL = [
     ),
     Server(
         "node-script",
-        "-- node ./../server/dist/index.js ~/Desktop",
+        "-- node ../server/dist/index.js ~/Desktop",
         {"read_text_file": {"path": f"{HOME}/Desktop/read.txt"}},
         replied("The file is read"),
         install="""[ -e ~/server/node_modules ] && exit; mkdir -p ~/server; cd ~/server
@@ -187,7 +204,7 @@ LOCAL = [
             tar xzf *.tgz --strip-components 1
             npm install --omit dev --ignore-scripts""",
         before=f"echo {ANSWER} > ~/Desktop/read.txt",
-        note="server-filesystem, from a folder",
+        note="As `node ../server/dist/index.js`",
     ),
     Server(
         "uv-project",
@@ -197,7 +214,7 @@ LOCAL = [
         install="""[ -e ~/clock/uv.lock ] && exit; mkdir -p ~/clock; cd ~/clock
             [ -e pyproject.toml ] || uv init --bare
             uv add --no-cache mcp-server-time==2026.10.19""",
-        note="mcp-server-time, in a project of uv's",
+        note="As `uv --directory ~/clock run`",
     ),
     Server(
         "pip-user",
@@ -205,7 +222,7 @@ LOCAL = [
         {"convert_time": TOKYO},
         CONVERTED,
         install="python3 -m pip install --user --break-system-packages mcp-server-time==2026.10.19",
-        note="After `pip install --user`",
+        note="As `python3 -m`, after `pip install --user`",
     ),
 ]
 
@@ -224,7 +241,7 @@ DATABASES = [
         "postgres-mcp-socket",
         f"uvx -p 3.13 postgres-mcp@0.1.0 '{SOCKET_URL}'",
         "by the Unix socket",
-        note="As above",
+        note="With the same two additions",
     ),
     Server(
         "redis",
