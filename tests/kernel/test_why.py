@@ -4,14 +4,17 @@ import json
 import os
 import shlex
 import socket
-import subprocess
 import tempfile
+import threading
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
+from supervisor.kernel.servers import refusals
 from supervisor.launch.linux import notifications
+from supervisor.launch.watch import causes, lookups
+from supervisor.launch.watch.sensitive import warning_for
 from tests.support.workbench import write
 
 
@@ -47,13 +50,9 @@ def text_of(report):
 
 
 def follow(bench, line):
-    for command in line.split(" && "):
-        program, *words = shlex.split(command)
-        if program == "plugsup":
-            done = bench.manage(*words)
-            assert done.returncode == 0, done.stderr
-        else:
-            subprocess.run([program, *words], check=True)
+    _, *words = shlex.split(line)
+    done = bench.manage(*words)
+    assert done.returncode == 0, done.stderr
 
 
 def grants(report, home):
@@ -105,6 +104,7 @@ def test_writes_get_the_narrowest_grants_which_mend_them(bench, user):
     for name in ("old.txt", "new/other", "moves/from", "share/app/keep", "seen/file"):
         write(user / name, "canary")
     bench.manage("grant", "p", "--read", user / "seen")
+    unnamed = f"{user}/.cache"[::-1]  # Reversed, so that the call's arguments don't name it.
     code = attempts(
         f"open('{user}/old.txt', 'a').write('!')",
         f"open('{user}/seen/file', 'a').write('!')",
@@ -112,13 +112,15 @@ def test_writes_get_the_narrowest_grants_which_mend_them(bench, user):
         f"open('{user}/top.log', 'a')",
         f"os.rename('{user}/moves/from', '{user}/moves/to')",
         f"pathlib.Path('{user}/share/app/a/b').mkdir(parents=True, exist_ok=True)",
+        f"os.makedirs({unnamed!r}[::-1], exist_ok=True)",
         "open(os.environ['PLUGIN_ROOT'] + '/cache.json', 'w')",
     )
     report = why(bench, code)
     assert {each["kind"] for each in report["refused"]} == {"write"}
     assert grants(report, user) == {
         *("--write ~/old.txt", "--write ~/seen/file", "--write ~/new", "--write ~/moves"),
-        *("touch ~/top.log && --write ~/top.log", "--write ~/share/app", "--private-copy"),
+        *("--write ~/top.log --create", "--write ~/share/app", "--private-copy"),
+        "--write ~/.cache/ --create",
     }
     for refused in report["refused"]:
         follow(bench, refused["grant"])
@@ -182,3 +184,71 @@ def test_a_tool_of_no_such_name_is_an_error(bench):
     done = bench.run("why", bench.plugin(), "run")
     assert (done.returncode, done.stdout) == (1, "")
     assert "has no tool run" in done.stderr
+
+
+def test_a_call_under_watch_obeys_the_users_rules(bench):
+    bench.plugin()
+    code = json.dumps({"code": "note('called', 1)"})
+    for rule, calls in (("deny", []), ("ask", []), ("allow", ["1"])):
+        bench.configure(p={} if rule == "allow" else {"tools": {rule: ["*"]}})
+        bench.run("why", "p", "p__run", code)
+        assert bench.lines("called") == calls
+
+
+def test_no_grant_is_offered_that_would_fail_or_that_a_shell_might_misread(bench, user):
+    os.mkfifo(user / "fifo")
+    write(user / "a\\';b", "")
+    code = attempts(
+        f"os.open('{user}/fifo', os.O_RDWR)",
+        f"open('{user}/a' + chr(92) + chr(39) + ';b')",
+        f"os.mkdir('{user}/' + 'n' * 300)",
+        f"os.mkdir('{user}/' + 'deep/' * 100)",
+    )
+    assert [each["grant"] for each in why(bench, code)["refused"]] == [None, None]
+
+
+def test_an_automounters_folder_is_not_looked_into(bench, monkeypatch):
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        net = Path(folder).resolve()
+        hidden, mounted = (write(net / host / "file", "") for host in ("new.test", "mounted.test"))
+        link = f"os.symlink('{hidden}', DATA + '/link')"
+        paths = f"open('{hidden}')", f"open('{mounted}')", link, "open(DATA + '/link')"
+        bench.plugin(before=attempts(*paths))
+        bench.configure(p={})
+        assert str(hidden) in bench.manage("why", "p").stdout
+        mounts = f"auto {net} autofs rw,indirect 0 0\nnfs {mounted.parent} nfs rw 0 0\n"
+        monkeypatch.setattr(lookups, "MOUNTS", write(bench.folder / "mounts", mounts))
+        refused = json.loads(bench.manage("why", "p", "--json").stdout)["refused"]
+    assert [each["target"] for each in refused] == [str(mounted)]
+
+
+def test_a_path_on_a_hung_mount_does_not_hang_plugsup(bench, monkeypatch):
+    answers = threading.Event()
+    monkeypatch.setattr(causes, "explain", lambda *_: answers.wait())
+    monkeypatch.setattr(refusals, "EXPLAIN_SECONDS", 0.05)
+    try:
+        assert "A mount may be hung" in bench.manage("why", bench.plugin()).stdout
+    finally:
+        answers.set()
+
+
+@pytest.mark.parametrize(
+    ("kind", "dangerous", "harmless"),
+    [
+        ("read", "~", "~/notes"),
+        ("read", "~/.config", "~/.config/tool"),
+        ("read", "/srv/other/.ssh/config", "/srv/other/ssh.md"),
+        ("read", "/srv/secrets/db.txt", "/srv/auth/db.txt"),
+        ("write", "~/.bash_aliases", "~/.tool.log"),
+        ("write", "~/.local/lib/python3.12", "~/.local/share/tool"),
+        ("write", "/srv/on-path/ls", "/srv/off-path/ls"),
+        ("host", "169.254.169.254", "metadata.example.com"),
+    ],
+)
+def test_a_dangerous_grant_is_marked_whether_or_not_it_exists(
+    monkeypatch, tmp_path, kind, dangerous, harmless
+):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("PATH", "/srv/on-path")
+    assert warning_for(kind, os.path.expanduser(dangerous))
+    assert not warning_for(kind, os.path.expanduser(harmless))

@@ -8,7 +8,8 @@ those. So the work has two halves:
    only at what the child can see, so that not even its pace tells the child about the host.
 2. Afterwards `explain` (causes.py) keeps the misses that would have worked outside the sandbox, and
    ranks them by what the child's error and command name (clues.py). remedies.py finds the narrowest
-   grant for each, and sensitive.py marks those that would hand over credentials.
+   grant for each, and sensitive.py marks those that would hand over credentials. This half looks
+   at the host, so lookups.py first drops the paths at which even looking would do harm.
 
 The outcome is a hint, and never a reason to grant anything: a hostile child can ask for any path.
 """

@@ -11,6 +11,7 @@ steps keep the list short, and its grants narrow but sufficient:
 - A refusal that the grant for another would also allow is left out.
 """
 
+import errno
 import os
 import re
 import stat
@@ -23,14 +24,17 @@ from supervisor.launch.containment import enclosing_folder, is_within
 from supervisor.launch.linux.file_calls import FileAccess
 from supervisor.launch.planner import Planner
 from supervisor.launch.watch.clues import Clues
+from supervisor.launch.watch.lookups import LookupGuard
 from supervisor.launch.watch.recorder import Watch
 from supervisor.launch.watch.remedies import Remedy, RemedyFinder, existing_parent
 from supervisor.launch.watch.sensitive import warning_for
 from supervisor.launch.watch.values import NETWORK_ERROR, AccessKind, Evidence, RefusedAccess
-from supervisor.settings import Grants
+from supervisor.settings import WORKSPACE, Grants
 from supervisor.text import printable
 
 MAX_REFUSALS = 40
+# So many are examined. Most of a long list fall to one grant.
+MAX_FINDINGS = 400
 
 _ROUTINE = re.compile(
     r"/(proc|sys|dev)(/|$)|(/var)?/run/(nscd|systemd)/|/(usr|lib\w*|s?bin)(/|$)"
@@ -75,15 +79,16 @@ def explain(launch: WatchedLaunch, error: str, call: Iterable[str] = ()) -> list
     """
     watch, spec = launch.watch, launch.watch.spec
     given = [value for key, value in spec.env.items() if key not in ("PATH", "HOME", "TMPDIR")]
-    clues = Clues(error, [*spec.argv, *given], call)
+    clues = Clues(error, [*spec.argv, *given], call, LookupGuard())
     finder = RemedyFinder(watch, launch.planner, launch.grants, launch.root)
-    misses = watch.misses()
+    misses = [miss for miss in watch.misses() if clues.guard.allows(miss.path)]
 
     programs = list(_missing_programs(misses, launch, finder, clues))
     on_path = {*spec.env.get("PATH", "").split(":"), *(each.access.path for each in programs)}
     misses = [miss for miss in misses if miss.path not in on_path or miss.path in clues.given]
     findings = [finding for miss in misses if (finding := _judge(miss, watch, clues))]
-    findings = _likeliest(_narrowed(findings, watch, clues), 10 * MAX_REFUSALS)
+    findings = _narrowed(_likeliest(findings, MAX_FINDINGS), watch, clues)
+    findings = _likeliest(findings, MAX_FINDINGS)
     findings = [_with_remedy(_widened(finding, clues), finder, clues) for finding in findings]
     findings += programs
     refusals = [_to_show(f, launch) for f in _likeliest(_uncovered(findings), MAX_REFUSALS)]
@@ -95,7 +100,9 @@ def explain(launch: WatchedLaunch, error: str, call: Iterable[str] = ()) -> list
 def _judge(miss: FileAccess, watch: Watch, clues: Clues) -> _Finding | None:
     """The refusal that a miss amounts to, if it would have worked outside the sandbox."""
     operation, path = miss.operation, _on_host(miss.path, watch)
-    if _BYTECODE.search(path) or not (kind := _kind_if_possible(operation, path)):
+    if _BYTECODE.search(path) or not clues.guard.allows(path):
+        return None
+    if not (kind := _kind_if_possible(operation, path)):
         return None
     # A file may have come into being, or gone, since the child missed it.
     if kind == "read" and watch.may_read(path) and watch.may_read(os.path.realpath(path)):
@@ -136,8 +143,8 @@ def _kind_if_possible(operation: str, path: str) -> AccessKind | None:
     """The kind of grant that an operation needs, or None if the user could not do it either."""
     try:
         mode = os.stat(path).st_mode
-    except OSError:
-        if operation not in ("create", "mkdir", "link"):
+    except OSError as error:
+        if error.errno != errno.ENOENT or operation not in ("create", "mkdir", "link"):
             return None
         folder = existing_parent(path) if operation == "mkdir" else os.path.dirname(path)
         return "write" if os.path.isdir(folder) and os.access(folder, os.W_OK) else None
@@ -225,8 +232,9 @@ def _missing_programs(
 
 def _likeliest(findings: list[_Finding], limit: int) -> list[_Finding]:
     """At most `limit` of them, still in their order."""
-    kept = set(sorted(findings, key=lambda finding: finding.evidence)[-limit:])
-    return [finding for finding in findings if finding in kept]
+    unique = dict.fromkeys(findings)
+    kept = set(sorted(unique, key=lambda finding: finding.evidence)[-limit:])
+    return [finding for finding in unique if finding in kept]
 
 
 def _uncovered(findings: list[_Finding]) -> list[_Finding]:
@@ -255,10 +263,10 @@ def _covers(wide: _Finding, narrow: _Finding) -> bool:
 def _to_show(finding: _Finding, launch: WatchedLaunch) -> RefusedAccess:
     remedy, target = finding.remedy, finding.access.path
     grant, notes = remedy.command(launch.cli_name), [remedy.note]
-    words = " ".join([*remedy.first, *remedy.options])
+    words = " ".join(remedy.options)
     if grant and launch.mask(words) != words:
         grant, notes = None, ["its name holds a secret, so the grant for it is not shown"]
-    elif grant and (not words.isprintable() or "${" in words):
+    elif grant and remedy.path != WORKSPACE and not _is_plain(words):
         grant, notes = None, ["its name can't be given to `plugsup grant`. Grant a folder above it"]
     warning = warning_for(finding.kind, remedy.path) or warning_for(finding.kind, target)
     return RefusedAccess(
@@ -268,8 +276,13 @@ def _to_show(finding: _Finding, launch: WatchedLaunch) -> RefusedAccess:
         evidence=finding.evidence,
         note=printable(launch.mask("; ".join(filter(None, [warning, *notes])))),
         credential=bool(warning),
-        is_private=bool(warning) or not grant,
+        is_private=not grant,
     )
+
+
+def _is_plain(words: str) -> bool:
+    """Whether quotes keep it as it is: the config reads `${`, and fish a backslash within them."""
+    return words.isprintable() and "${" not in words and "\\" not in words
 
 
 def _whole_network(launch: WatchedLaunch, error: str) -> RefusedAccess:

@@ -4,6 +4,8 @@ import os
 import re
 from collections.abc import Iterable
 
+from supervisor.launch.watch.lookups import LookupGuard
+
 MAX_TEXT = 16_000
 MAX_PATHS = 200
 # A path within other text, as in `--db=/srv/a.db`, `file:///srv/a.db` or an error's quotes.
@@ -16,14 +18,16 @@ class Clues:
     """The `error` with which a child or its call failed, and the texts that it was given.
 
     `command` are its arguments and the values of its variables. `call` are the strings among a
-    call's arguments.
+    call's arguments. Only paths that the `guard` allows count.
     """
 
-    def __init__(self, error: str, command: Iterable[str], call: Iterable[str]) -> None:
-        self.error = error[:MAX_TEXT]
-        self.in_call = _paths_in(call)
-        self.given = _paths_in(command) | self.in_call
-        self.paths = self.given | _paths_in([self.error])
+    def __init__(
+        self, error: str, command: Iterable[str], call: Iterable[str], guard: LookupGuard
+    ) -> None:
+        self.error, self.guard = error[:MAX_TEXT], guard
+        self.in_call = _paths_in(call, guard)
+        self.given = _paths_in(command, guard) | self.in_call
+        self.paths = self.given | _paths_in([self.error], guard)
 
     def error_names(self, path: str) -> bool:
         """Whether the error has the whole path, or its last part with no folder before it."""
@@ -36,17 +40,19 @@ class Clues:
         return bool(spellings and re.search(pattern, self.error))
 
 
-def _paths_in(texts: Iterable[str]) -> set[str]:
+def _paths_in(texts: Iterable[str], guard: LookupGuard) -> set[str]:
     paths: list[str] = []
     for text in texts:
         if len(paths) > MAX_PATHS:
             break
-        if text.startswith(("/", "~/")) and "\0" not in text and os.path.lexists(_clean(text)):
+        is_path = text.startswith(("/", "~/")) and "\0" not in text and guard.allows(_clean(text))
+        if is_path and os.path.lexists(_clean(text)):
             paths.append(text)  # It may have spaces in it.
         else:
             paths += _PATH.findall(text[:MAX_TEXT].replace("\0", " "))
-            paths += [text] if text.startswith("/") and text.isprintable() else []
-    return {_clean(path) for path in paths[:MAX_PATHS]}
+            if is_path and text.isprintable():
+                paths.append(text)
+    return set(filter(guard.allows, map(_clean, paths[:MAX_PATHS])))
 
 
 def _clean(path: str) -> str:

@@ -6,7 +6,13 @@ import threading
 from contextlib import suppress
 
 from supervisor.launch.containment import enclosing_folder, is_within
-from supervisor.launch.linux.file_calls import FILE_CALLS, FileAccess, accesses_of, resolve
+from supervisor.launch.linux.file_calls import (
+    FILE_CALLS,
+    MAX_PATH_BYTES,
+    FileAccess,
+    accesses_of,
+    resolve,
+)
 from supervisor.launch.linux.journals import SUFFIXES, Journals
 from supervisor.launch.linux.notifications import TrappedCall
 from supervisor.launch.values import Features, LaunchSpec
@@ -42,7 +48,7 @@ class Watch:
             return False
         for access in accesses_of(call):
             with suppress(OSError):
-                if self._will_fail(access, call.pid):
+                if len(access.path) <= MAX_PATH_BYTES and self._will_fail(access, call.pid):
                     self._note(access)
         return False
 

@@ -23,19 +23,15 @@ from supervisor.settings import WORKSPACE, Grants
 class Remedy(Struct, frozen=True):
     """What would allow an access: the `options` of `plugsup grant`, which open `path`.
 
-    `first` is a command that must be run before. With no options, `note` says why none would do.
+    With no options, `note` says why none would do.
     """
 
     path: str
     options: tuple[str, ...] = ()
-    first: tuple[str, ...] = ()
     note: str = ""
 
     def command(self, cli_name: str) -> str | None:
-        if not self.options:
-            return None
-        grant = f"plugsup grant {cli_name} {shlex.join(self.options)}"
-        return f"{shlex.join(self.first)} && {grant}" if self.first else grant
+        return f"plugsup grant {cli_name} {shlex.join(self.options)}" if self.options else None
 
 
 class RemedyFinder:
@@ -52,9 +48,13 @@ class RemedyFinder:
         path, real = access.path, os.path.realpath(access.path)
         if kind == "unix":
             return self._first_allowed(self._checker.check_unix, [Remedy(path, ("--unix", path))])
+        paths = self._planner.paths
+        if paths.scratch and paths.workspace and is_within(real, paths.workspace):
+            note = "an empty project that was made for the trial"
+            return Remedy(WORKSPACE, (f"--{kind}", WORKSPACE), note)
         if kind == "read":
             return self._first_allowed(self._check_read, [Remedy(path, ("--read", path))])
-        is_prepared = is_within(real, self._planner.paths.state) and self._watch.may_read(real)
+        is_prepared = is_within(real, paths.state) and self._watch.may_read(real)
         if is_prepared or is_within(real, self._root):
             return Remedy(path, ("--private-copy",), note="it lies beside the server's own code")
         return self._first_allowed(self._check_write, list(_ways_to_write(access, is_in_call)))
@@ -94,11 +94,10 @@ class RemedyFinder:
             except RefusedError as error:
                 problem = problem or _reason(error)
             if real != remedy.path:
-                option, _ = remedy.options
+                option, name, *more = remedy.options
+                options = option, name.replace(remedy.path, real), *more
                 note = f"a symlink is in the way, so also give it the name {real}"
-                direct = self._first_allowed(
-                    check, [Remedy(real, (option, real), remedy.first, note)]
-                )
+                direct = self._first_allowed(check, [Remedy(real, options, note)])
                 if direct.options:
                     return direct
         return Remedy(remedies[0].path, note=f"no grant can allow this: {problem}")
@@ -109,13 +108,15 @@ class RemedyFinder:
 
     def _check_write(self, path: str) -> None:
         real = self._checker.check_write(path)
+        if os.path.exists(real) and not (os.path.isfile(real) or os.path.isdir(real)):
+            raise RefusedError("it is neither a folder nor a file")
         for pinned in self._watch.spec.readable:
             if overlaps(real, pinned.path) and pinned.path not in self._granted:
                 raise RefusedError(f"it overlaps {pinned.path}, which its command needs")
 
 
 def _ways_to_write(access: FileAccess, is_in_call: bool) -> Iterator[Remedy]:
-    """The grants that would allow a write, the best first. Only what exists can be granted."""
+    """The grants that would allow a write, the best first."""
     path, parent = access.path, existing_parent(access.path)
     in_parent = Remedy(parent, ("--write", parent))
     if access.operation == "link":
@@ -126,11 +127,11 @@ def _ways_to_write(access: FileAccess, is_in_call: bool) -> Iterator[Remedy]:
         # A tool that is told to make a folder may object to finding it there.
         if is_in_call:
             yield in_parent
-        yield Remedy(path, ("--write", path), first=("mkdir", "-p", path))
+        yield Remedy(path, ("--write", f"{path}/", "--create"))
     else:
         # An empty file is narrower, but many programs take one for a damaged one.
         yield in_parent
-        yield Remedy(path, ("--write", path), first=("touch", path))
+        yield Remedy(path, ("--write", path, "--create"))
 
 
 def existing_parent(path: str) -> str:

@@ -1,12 +1,13 @@
-"""Recognise the paths whose grant would hand over credentials, or the user's account.
+"""Recognise the paths and hosts whose grant would hand over credentials, or the user's account.
 
 These lists serve to warn. They can't be complete, so no protection rests on them.
 """
 
 import os
 import re
+from collections.abc import Iterable, Iterator
 
-from supervisor.launch.containment import is_within
+from supervisor.launch.containment import is_within, overlaps
 
 _CREDENTIALS = (
     *("~/.ssh", "~/.gnupg", "~/.pki", "~/.password-store", "~/.local/share/keyrings"),
@@ -15,18 +16,27 @@ _CREDENTIALS = (
     *("~/.netrc", "~/.npmrc", "~/.pypirc", "~/.pgpass", "~/.my.cnf", "~/.git-credentials"),
     *("~/.claude", "~/.claude.json", "~/.codex", "~/.gemini", "~/.cursor", "~/.config/Claude"),
     *("~/.mozilla", "~/.thunderbird", "~/.config/google-chrome", "~/.config/chromium"),
+    *("~/.s3cfg", "~/.boto", "~/.gradle/gradle.properties", "~/.config/hub", "~/.config/Code"),
     *("/etc/shadow", "/etc/gshadow", "/etc/ssh", "/etc/ssl/private", "/run/secrets"),
 )
 _CREDENTIAL_NAME = re.compile(
-    r"(?i)^\.env(\..*)?$|^\.(netrc|npmrc|pypirc)$|^id_(rsa|dsa|ecdsa|ed25519)|_history$"
+    r"(?i)\.env(rc|\..*)?$|^\.(netrc|npmrc|pypirc|mcp\.json)$|^id_(rsa|dsa|ecdsa|ed25519)|_history$"
     r"|\.(pem|key|p12|pfx|jks|kdbx|keytab)$|kubeconfig|service.?account"
     r"|(^|[._-])(credentials?|secrets?|tokens?|passwords?|o?auth|cookies|api.?keys?)($|[._-])"
 )
+_CREDENTIAL_FOLDER = re.compile(r"/(\.ssh|\.gnupg|\.aws|\.kube|\.?secrets|\.?credentials)(/|$)")
 # What is run as the user, later and outside the sandbox.
 _RUN_LATER = (
-    *("~/.profile", "~/.bashrc", "~/.bash_profile", "~/.bash_login", "~/.zshrc", "~/.zshenv"),
-    *("~/.zprofile", "~/.config/fish", "~/.gitconfig", "~/.config/git", "~/.config/autostart"),
-    *("~/.config/systemd", "~/.local/bin", "~/bin"),
+    *("~/.config/fish", "~/.config/git", "~/.config/nvim", "~/.vim", "~/.emacs.d", "~/.oh-my-zsh"),
+    *("~/.config/autostart", "~/.config/systemd", "~/.config/environment.d", "~/.vscode"),
+    *("~/.local/bin", "~/.local/lib", "~/.local/share/applications", "~/bin"),
+    *("/etc", "/var/spool/cron"),
+)
+_RUN_LATER_NAME = re.compile(
+    r"/\.(git|gitconfig|bash[^/]*|zsh[^/]*|z?log(in|out)|[^/]*(rc|profile)(\.d)?|pam_environment)(/|$)"
+)
+_METADATA_HOST = re.compile(
+    r"169\.254\.|\[?fd00:ec2:|100\.100\.100\.200\b|metadata(\.google\.internal|\.goog)?$"
 )
 _RUNS_COMMANDS = re.compile(
     r"docker|podman|containerd|crio|buildkit|lxd|incus|libvirt|snapd"
@@ -36,14 +46,20 @@ _HOLDS_KEYS = re.compile(r"agent|keyring|/ssh")
 
 
 def warning_for(kind: str, path: str) -> str:
-    """Why the user should think twice about granting `path`, or "" if nothing is known."""
+    """Why the user should think twice about granting `path`, or "" if nothing is known.
+
+    For the kind "host", `path` is a host, and this does not block.
+    """
+    if kind == "host":
+        return "a cloud hands out its credentials there" if _METADATA_HOST.match(path) else ""
     if kind == "unix" and runs_commands(path):
         return "this socket is a way out of the sandbox"
     if kind == "unix":
         return "this socket may lend out your keys" if _HOLDS_KEYS.search(path) else ""
-    if _CREDENTIAL_NAME.search(os.path.basename(path)) or _touches(path, _CREDENTIALS):
+    spellings = path, os.path.realpath(path)
+    if any(map(_holds_credentials, spellings)):
         return "this may hold credentials"
-    if kind == "write" and (_touches(path, _RUN_LATER) or ".git" in path.split("/")):
+    if kind == "write" and any(map(_runs_later, spellings)):
         return "what is written here may later run as you"
     return ""
 
@@ -53,11 +69,19 @@ def runs_commands(socket: str) -> bool:
     return any(map(_RUNS_COMMANDS.search, (socket, os.path.realpath(socket))))
 
 
-def _touches(path: str, places: tuple[str, ...]) -> bool:
-    """Whether `path` lies in one of the places, or holds one that exists."""
-    real = os.path.realpath(path)
+def _holds_credentials(path: str) -> bool:
+    is_named_so = _CREDENTIAL_NAME.search(os.path.basename(path)) or _CREDENTIAL_FOLDER.search(path)
+    return bool(is_named_so) or any(overlaps(path, place) for place in _spellings(_CREDENTIALS))
+
+
+def _runs_later(path: str) -> bool:
+    if _RUN_LATER_NAME.search(path) or any(overlaps(path, each) for each in _spellings(_RUN_LATER)):
+        return True
+    on_path = filter(os.path.isabs, os.get_exec_path())
+    return any(is_within(path, folder) for folder in _spellings(on_path))
+
+
+def _spellings(places: Iterable[str]) -> Iterator[str]:
+    """Also of a place that doesn't exist: it may later, and a warning must not tell which."""
     for place in map(os.path.expanduser, places):
-        for spelling, own in ((place, path), (os.path.realpath(place), real)):
-            if is_within(own, spelling) or (is_within(spelling, own) and os.path.lexists(place)):
-                return True
-    return False
+        yield from (place, os.path.realpath(place))

@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 from supervisor.launch.audit import RefusedConnection
+from supervisor.launch.watch.sensitive import warning_for
 
 AccessKind: TypeAlias = Literal["read", "write", "host", "unix"]
 
@@ -40,7 +41,7 @@ class RefusedAccess(Struct, frozen=True, kw_only=True):
     grant       The command that would allow it. None if no grant can, and `note` then says why.
     note        What else the user should know before deciding.
     credential  The grant would hand over credentials, or control of the user's account.
-    is_private  It tells more about the host than a client or a plugin may learn.
+    is_private  It tells more about this machine than a client or a plugin may learn.
     """
 
     kind: AccessKind
@@ -57,21 +58,28 @@ class RefusedAccess(Struct, frozen=True, kw_only=True):
         if refused.host in error or (refused.port and re.search(rf"\b{refused.port}\b", error)):
             evidence = Evidence.IN_ERROR
         needs_reason = refused.confidential or not refused.grant or refused.port is None
+        warning = warning_for("host", refused.host)
         return cls(
             kind="host",
             target=refused.target,
             grant=refused.grant,
             evidence=evidence,
-            note=refused.reason if needs_reason else "",
+            note=warning or (refused.reason if needs_reason else ""),
+            credential=bool(warning),
             is_private=refused.confidential,
         )
 
     def __str__(self) -> str:
-        """A sentence that ends with the command, so that nothing is copied along with that."""
+        """A sentence that ends with the command, so that nothing is copied along with that.
+
+        A model may read it and obey, so only `plugsup why` gives the command for a credential.
+        """
         text = f"it may not {_VERBS[self.kind]} {self.target}"
         if self.note:
             text += f" ({self.note})"
-        return f"{text}. The user can allow it: {self.grant}" if self.grant else f"{text}."
+        if self.credential or not self.grant:
+            return f"{text}."
+        return f"{text}. The user can allow it: {self.grant}"
 
     @property
     def is_likely_cause(self) -> bool:
