@@ -61,7 +61,7 @@ def _print(title: str, report: "StartReport", why: str, on_stderr: bool) -> None
         lines = [f"Tried {title}, which did not start: {summary}", *(f"| {o}" for o in output)]
         if report.refused:
             lines.append(report.refused[0].as_cause())
-        if len(report.refused) > 1:
+        if len(report.refused) > 1 or any(each.credential for each in report.refused):
             lines.append(f"For all that it is refused: {why}")
         elif report.is_watched and not report.refused:
             lines.append("The sandbox was not seen to refuse it anything.")

@@ -2,7 +2,7 @@
 
 A trial comes before the plugin's first real use, and is to leave nothing behind:
 
-- Its data folder and HOME are scratch folders. The real ones may be in use by a daemon.
+- Its data, HOME and private copy are scratch folders. The real ones may be in use by a daemon.
 - Its workspace is an empty project. The folder in which the user happens to add a plugin is not
   one that they meant to give it, and is often their home folder.
 - No tool is pinned, since a server may list others once it has its login or its last grant.
@@ -27,7 +27,6 @@ class TrialPaths(HostPaths, frozen=True):
     """The host's paths, except that the plugin at `tried` has its data and HOME in `scratch`."""
 
     tried: str = ""
-    scratch: str = ""
 
     def home_path(self, name: str, identity: str) -> str:
         if identity == self.identity(self.tried):
@@ -44,13 +43,13 @@ class TrialPaths(HostPaths, frozen=True):
 def trial_state(desired: DesiredState, config: ConfiguredPlugin) -> Iterator[DesiredState]:
     """Narrow `desired` to the servers of one plugin. This blocks, and raises OSError."""
     with temp_folder(desired.paths) as scratch, _empty_project() as workspace:
-        paths = TrialPaths(**asdict(desired.paths), tried=config.plugin.root, scratch=scratch)
+        paths = TrialPaths(**asdict(desired.paths), tried=config.plugin.root)
         settings = evolve(_in_workspace(config.settings, workspace), pin=False, gate=False)
         plugin = evolve(config.plugin, extensions=())
         yield DesiredState(
             plugins=[replace(config, plugin=plugin, settings=settings)],
             rejected={},
-            paths=paths.for_workspace(workspace),
+            paths=replace(paths, workspace=workspace, scratch=scratch),
             # The second start is the one that looks for the cause.
             restart_policy=RestartPolicy(max_failed_starts=2),
             gateway=desired.gateway,

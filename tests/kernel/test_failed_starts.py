@@ -7,13 +7,14 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import trio
 from msgspec import Raw
 
 from supervisor import open_kernel
 from supervisor.kernel import Call, Caller
 from supervisor.kernel.model.crash import last_words
 from supervisor.kernel.model.start_failures import FailedStart
-from tests.support.workbench import run, write
+from tests.support.workbench import run, until, write
 
 # The files are what these runtimes printed.
 CRASHES = {
@@ -115,6 +116,16 @@ async def test_a_caller_cannot_learn_whether_a_credential_exists(bench, outside)
     assert causes == [[""], ["this may hold credentials", ""]]
 
 
+async def test_a_child_cannot_learn_from_its_starts_whether_a_file_exists(bench, outside):
+    root, texts = bench.plugin(before=f"open('{outside}/busy')"), []
+    bench.configure("[restart]\nfirst_backoff = 0.001")
+    for _ in range(2):
+        async with open_kernel(root) as kernel:
+            texts.append((await run(kernel)).text.partition(":")[0])
+        write(outside / "busy", "canary")
+    assert texts[0] == texts[1]
+
+
 async def test_a_start_that_succeeds_under_watch_is_not_left_under_it(bench):
     filters = "[l for l in open('/proc/self/status') if 'Seccomp_filters' in l][0].split()[1]"
     before = f"note('filters', {filters})\nif starts < 3: sys.exit('not yet')"
@@ -144,6 +155,23 @@ async def test_a_failed_call_names_the_connections_refused_during_it(bench):
         assert "plugsup grant p --host " in result.text
     assert results[1].error.message.endswith(":5999")
     assert "plugsup" not in unrelated.text + fine.text
+
+
+@pytest.mark.parametrize("scope", ["shared", "session"])
+async def test_another_callers_connection_is_named_only_on_a_shared_child(bench, scope):
+    bench.plugin()
+    bench.configure(p={"sandbox": "namespace", "scope": scope})
+    waits = "note('began', 1)\nwhile not os.path.exists(DATA + '/go'): time.sleep(0.01)\n1 / 0"
+    async with open_kernel() as kernel, trio.open_nursery() as calls:
+
+        async def other_call():
+            await until(lambda: bench.lines("began"))
+            assert ":5999" in (await run(kernel, CONNECT, caller=Caller("other"))).text
+            write(bench.data() / "go", "")
+
+        calls.start_soon(other_call)
+        text = (await run(kernel, waits)).text
+    assert (":5999" in text) == ("or another at about that time" in text) == (scope == "shared")
 
 
 async def test_an_error_points_to_why_only_for_a_path_outside_the_grants(bench, outside):

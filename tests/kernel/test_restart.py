@@ -147,7 +147,7 @@ def test_whatever_happens_the_record_stays_sound(happenings):
         (["no", "never"], RestartPolicy(), [0, 0.1, 0.2, 0.4]),
         (["no (pid 17 at 10:00:01)", "no (pid 18 at 10:00:02)"], RestartPolicy(), [0]),
         (["connection refused"], RestartPolicy(), [0, 0.1, 0.2, 0.4]),
-        (["no"], RestartPolicy(max_failed_starts=4), [0, 0.1, 0.2]),
+        (["no"], RestartPolicy(max_failed_starts=5), [0, 0.1, 0.2, 0.4]),
     ],
     ids=["unalike", "alike", "passing", "the user's count"],
 )

@@ -23,7 +23,7 @@ _CLUTTER = re.compile(
             r"\s+at \S",  # A frame of JavaScript, Java, .NET or Rust.
             r"\s*\.\.\. \d+ (more|common frames|lines matching)",
             r"\s*[\^~]+$|\s*[\]})]+,?$|[\s+=-]+(\d+ -+)?$",  # Markers, brackets and rules.
-            r"Node\.js v\d|Bun v\d|\(Use `node |node:\S+:\d+$|Require stack:$|- /",
+            r"Node\.js v\d|Bun v\d|\(Use `node |Require stack:$|- /",
             r"\s+(errno|code|syscall|path|address|port|url|requireStack): ",
             r"npm (error|ERR!) (A complete log|Log files|You can rerun)|npm notice",
             r"(Exception Group )?Traceback \(most recent|(Base)?ExceptionGroup: unhandled errors",
@@ -35,7 +35,8 @@ _CLUTTER = re.compile(
         )
     )
 )
-_PYTHON_FRAME = re.compile(r' +File ".*", line \d+')
+# A frame of Python, or a place in Node's own code. Its source follows, indented.
+_FRAME = re.compile(r' +File ".*", line \d+|node:\S+:\d+$')
 _GO_DUMP = re.compile(r"goroutine \d+ .*\]:$|runtime stack:$")
 _ERROR = re.compile(
     r"(Error|Exception)(:| \[|$)|\b(?i:error|fatal|panic)(:|\])|\b(ERROR|FATAL|CRITICAL)\b"
@@ -74,13 +75,12 @@ def last_words(output: str, stream: str = "stderr") -> LastWords:
 
 
 def _without_clutter(lines: list[str]) -> Iterator[str]:
-    in_python_frame = False
+    in_frame = False
     for line in lines:
         if _GO_DUMP.match(line):
             return
         if margin := _GROUP_MARGIN.match(line):
             line = line[margin.end() :]
-        # A frame of Python goes on with its source, which is indented.
-        in_python_frame = bool(_PYTHON_FRAME.match(line)) or (in_python_frame and line[:1] == " ")
-        if line and not in_python_frame and not _CLUTTER.match(line):
+        in_frame = bool(_FRAME.match(line)) or (in_frame and line[:1] == " ")
+        if line and not in_frame and not _CLUTTER.match(line):
             yield line

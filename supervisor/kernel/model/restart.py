@@ -128,7 +128,7 @@ def _did_not_start(record: RestartRecord, at: StepInput) -> Step:
 
 
 def _stuck(record: RestartRecord, at: StepInput) -> Step:
-    if at.policy.max_failed_starts == RestartPolicy().max_failed_starts:
+    if not at.policy.max_failed_starts:
         at = replace(at, policy=evolve(at.policy, max_failed_starts=1))
     return _did_not_start(record, at)
 

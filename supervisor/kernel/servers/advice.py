@@ -60,7 +60,7 @@ def why_command(spec: ServerSpec, workspace: str | None) -> str:
 
 def public_cause(refused: list[RefusedAccess], *, with_paths: bool = True) -> RefusedAccess | None:
     """The most likely cause among those that anyone may hear of."""
-    public = (each for each in refused if not each.is_private)
+    public = (each for each in refused if not (each.is_private or each.credential))
     return next((each for each in public if with_paths or each.kind == "host"), None)
 
 
@@ -72,13 +72,16 @@ def advice_on_start(refused: list[RefusedAccess], call: Call, why: str) -> Itera
         yield f"To see whether the sandbox is the cause: {why}"
 
 
-def advice_on_connections(connections: list[RefusedAccess], error: str) -> Iterator[str]:
+def advice_on_connections(
+    connections: list[RefusedAccess], error: str, *, was_alone: bool
+) -> Iterator[str]:
     """The lines for the connections that were refused during a call that failed with `error`."""
+    when = "during this call" if was_alone else "during this call or another at about that time"
     for refused in connections[:MAX_CONNECTIONS]:
         if refused.is_private:
             refused = replace(refused, grant=None, note="plugsup's log says why")
         if not (refused.grant and refused.grant in error):
-            yield f"plugsup: during this call, {refused}"
+            yield f"plugsup: {when}, {refused}"
 
 
 def may_be_refusal(spec: ServerSpec, call: Call, error: str, workspace: str | None) -> bool:
@@ -119,8 +122,8 @@ def pointer_to(why: str, call: Call) -> str:
 
 
 def with_lines(result: ToolResult, lines: list[str]) -> ToolResult:
-    """The result with one more text block. One that is malformed or large stays as it is."""
-    if not lines or len(result.raw) > MAX_RESULT_BYTES:
+    """The result with one more text block. One that is malformed stays as it is."""
+    if not lines:
         return result
     members = parse(result.raw, dict[str, Raw])
     if isinstance(members, Error):

@@ -108,7 +108,7 @@ class Child:
     last_error  Why its last process failed or was stopped.
     woken_at    When it last left the state `idle`.
     down_since  Since when it has been trying to get a running process.
-    called_at   When the latest call to it began.
+    called_at   When the latest call to it began; `call_ended_at` is when one last ended.
     """
 
     def __init__(self, pool: ChildOwner, scope: str, workspace: str | None) -> None:
@@ -119,7 +119,9 @@ class Child:
         self.last_error: str | None = None
         is_watched = pool.spec.config.plugin.root == pool.context.options.watched
         self.diagnosis = StartDiagnosis(pool.spec, watches_all=is_watched)
+        self.audit = pool.starter.audit.for_child()
         self.woken_at = self.down_since = self.called_at = 0.0
+        self.call_ended_at = -math.inf
         self._pool, self._spec, self._reporter = pool, pool.spec, pool.reporter
         self._record = restart.RestartRecord()
         self._changed = Notifier()
@@ -222,12 +224,12 @@ class Child:
         `started` keeps its first value if the deadline, or a step in the table, cancels the launch.
         """
         settings, starter, diagnosis = self._spec.settings, self._pool.starter, self.diagnosis
-        launch = diagnosis.launch = starter.refusals_from_now(self.workspace)
+        launch = diagnosis.launch = starter.refusals_from_now(self.audit, self.workspace)
         is_watched = diagnosis.is_watch_due or diagnosis.watches_all
         deadline = trio.current_time() + settings.start_timeout
         started: StartedServer | LaunchFailure = start_failure(start_timed_out(settings))
         with trio.CancelScope(deadline=deadline) as self._launching:
-            started = await starter.start(self.workspace, launch if is_watched else None)
+            started = await starter.start(launch, is_watched)
         if isinstance(started, LaunchFailure):
             self._after_failed_launch(started)
             return
@@ -308,8 +310,11 @@ class Child:
         failure = start_failure(report.headline, is_our_bug=report.is_our_bug)
         self._reporter.diagnose(failure.diagnostic)
         # A refused connection is in the log already.
-        if diagnosis.is_watch_due and diagnosis.cause and diagnosis.cause.kind != "host":
-            self._reporter.emit("refused", diagnosis.cause.as_cause())
+        if diagnosis.is_watch_due and (cause := diagnosis.cause) and cause.kind != "host":
+            text = cause.as_cause()
+            if cause.credential:
+                text += f" See: {advice.why_command(self._spec, self.workspace)}"
+            self._reporter.emit("refused", text)
         is_stuck = diagnosis.note_exit(report)
         self.apply(RestartCause.STUCK if is_stuck else RestartCause.FAILED, report.summary)
 

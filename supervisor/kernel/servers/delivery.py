@@ -10,6 +10,7 @@ import msgspec
 import trio
 from msgspec import Raw, Struct
 
+from supervisor.egress.denials import HOLD_SECONDS
 from supervisor.ipc import Deadline, Error, NoReply, parse
 from supervisor.kernel.client.permissions import MAX_QUESTION_VALUES, ROOTS
 from supervisor.kernel.client.server_requests import PendingCall, ask_client
@@ -48,16 +49,16 @@ async def deliver(pool: ServerPool, method: str, params: Params, call: Call) -> 
     A modern server may answer with questions. If `call.resumption` is not None, they are the
     result. Otherwise we ask the call's client, and send the request again with the answers.
     """
-    ticket, mark = pool.begin_call(call.caller), pool.starter.audit.mark()
+    ticket, child = pool.begin_call(call.caller), pool.child_for(call.caller)
+    mark, began = child.audit.mark() if child else 0, trio.current_time()
     try:
         for rounds in range(MAX_ROUNDS + 1):
             result = await _send(pool, method, params, call)
             if result.summary.result_type != "input_required":
-                return (
-                    _advised(pool, method, call, result, mark)
-                    if result.summary.is_error
-                    else result
-                )
+                # A shared child may since have been kept for another workspace.
+                if result.is_error and child and child is pool.child_for(call.caller):
+                    return _advised(pool, child, method, call, result, mark, began)
+                return result
             if rounds == MAX_ROUNDS:
                 break  # Nobody is asked a question whose answer would not be sent.
             answers = await _relay_questions(pool, result, call)
@@ -68,6 +69,8 @@ async def deliver(pool: ServerPool, method: str, params: Params, call: Call) -> 
         return _lost(pool, f"it asked for input more than {MAX_ROUNDS} times.")
     finally:
         pool.end_call(ticket)
+        if child:
+            child.call_ended_at = trio.current_time()
 
 
 async def _send(pool: ServerPool, method: str, params: Params, call: Call) -> ToolResult:
@@ -114,20 +117,32 @@ def unavailable(pool: ServerPool, child: Child | None, call: Call) -> ToolResult
 
 
 def _advised(
-    pool: ServerPool, method: str, call: Call, result: ToolResult, mark: int
+    pool: ServerPool,
+    child: Child,
+    method: str,
+    call: Call,
+    result: ToolResult,
+    mark: int,
+    began: float,
 ) -> ToolResult:
-    """An error result, with what is known of the sandbox's part in it since `mark`."""
-    if result.is_refusal or pool.context.options.watched:
+    """An error result, with the sandbox's part in it. `mark` is the audit's when the call began."""
+    if (
+        result.is_refusal
+        or pool.context.options.watched
+        or len(result.raw) > advice.MAX_RESULT_BYTES
+    ):
         return result
-    error = result.text[: advice.MAX_ERROR] if len(result.raw) <= advice.MAX_RESULT_BYTES else ""
-    connections = refused_connections(pool.starter.audit, mark, error)
-    lines = list(advice.advice_on_connections(connections, error))
+    error = result.text[: advice.MAX_ERROR]
+    connections = refused_connections(child.audit, mark, error)
+    # Nothing tells which call a connection was for, and its refusal may be reported late.
+    was_alone = pool.count_calls(child) == 1 and child.call_ended_at < began - HOLD_SECONDS
+    lines = list(advice.advice_on_connections(connections, error, was_alone=was_alone))
     spec, workspace = pool.spec, call.caller.workspace or pool.context.workspace
     # A refused connection explains an error about the network, and `why` would add nothing.
     is_explained = bool(connections and NETWORK_ERROR.search(error)) or error.endswith(NOT_SENT)
-    if method == "tools/call" and not is_explained:  # noqa: SIM102
-        if advice.may_be_refusal(spec, call, error, workspace):
-            lines.append(advice.pointer_to(advice.why_command(spec, workspace), call))
+    can_repeat = method == "tools/call" and not is_explained
+    if can_repeat and advice.may_be_refusal(spec, call, error, workspace):
+        lines.append(advice.pointer_to(advice.why_command(spec, workspace), call))
     return advice.with_lines(result, lines)
 
 

@@ -11,7 +11,7 @@ from supervisor.kernel.model.start_failures import FailedStart
 from supervisor.kernel.servers.instance import ExitReport
 from supervisor.kernel.servers.refusals import LaunchRefusals, RefusalList
 from supervisor.kernel.servers.spec import ServerSpec
-from supervisor.launch.watch.values import Evidence, RefusedAccess
+from supervisor.launch.watch.values import RefusedAccess
 
 
 class StartDiagnosis:
@@ -83,9 +83,9 @@ class StartDiagnosis:
         if self._spec.is_remote:
             return FailedStart.of_connection(report.summary)
         assert self.launch
-        line, cause = report.words.error, self.cause
-        is_refused = bool(cause and cause.evidence is Evidence.IN_ERROR)
-        failure = FailedStart.of_process(report.summary, line, is_refused)
+        # Not a file: by counting its starts, a child would learn whether a hidden one exists.
+        is_refused = any(each.kind == "host" and each.is_likely_cause for each in self.refused)
+        failure = FailedStart.of_process(report.summary, report.words.error, is_refused)
         # A name that is not granted fails at its look-up, but under watch at the connection.
         connections = self.launch.connections(report.details)
         if host := next((each for each in connections if each.is_likely_cause), None):

@@ -204,6 +204,12 @@ class ServerPool:
         if self.state is PoolState.RETIRED:
             self._wakeup.notify()
 
+    def count_calls(self, child: Child) -> int:
+        """How many calls are in flight to this child."""
+        return sum(
+            self.scope_of(caller) == child.scope for caller in self._calls_in_flight.values()
+        )
+
     def new_client(self, connection: ChildConnection, child: Child) -> McpClient:
         """The client that is to speak to a new process of this child."""
         return McpClient(connection, child)

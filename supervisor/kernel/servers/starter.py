@@ -53,7 +53,7 @@ def start_failure(message: str, *, is_our_bug: bool = False) -> LaunchFailure:
 class ServerStarter:
     """Turns a server's spec into a running process. All children of a pool use one starter.
 
-    `audit` has their refused connections, and `notices` the advice that was logged about them.
+    Each child derives its audit from `audit`. `notices` is the advice that was logged about them.
     """
 
     def __init__(self, spec: ServerSpec, context: KernelContext, reporter: ServerReporter) -> None:
@@ -62,6 +62,7 @@ class ServerStarter:
         announce = partial(reporter.emit, "refused")
         self.audit = LaunchAudit(reporter.audit, config.cli_name, announce, self._advise)
         self.notices: list[str] = []
+        self._explaining = trio.CapacityLimiter(1)
         self._packages: PackageResolver | None = None
         if isinstance(spec.server, StdioServer):
             server = variables.with_plain_variables(spec.server, settings)
@@ -74,21 +75,21 @@ class ServerStarter:
                 self._advise,
             )
 
-    def refusals_from_now(self, workspace: str | None) -> LaunchRefusals:
-        return LaunchRefusals(self._spec, self._context, self.audit, workspace)
+    def refusals_from_now(self, audit: LaunchAudit, workspace: str | None) -> LaunchRefusals:
+        return LaunchRefusals(self._spec, self._context, audit, self._explaining, workspace)
 
     async def start(
-        self, workspace: str | None, watching: LaunchRefusals | None = None
+        self, launch: LaunchRefusals, is_watched: bool
     ) -> StartedServer | LaunchFailure:
-        """Start the server, under a watch for `watching` if that is given and the host allows."""
+        """Start the server, under watch if that is asked for and the host allows it."""
         try:
-            watch = watching.make_watch if watching else None
-            started = await self._start(workspace, watch, is_watched=bool(watching))
-            if watching and isinstance(started, LaunchFailure):
-                watching.watch = None
+            watch = launch.make_watch if is_watched else None
+            started = await self._start(launch.audit, launch.workspace, watch, is_watched)
+            if is_watched and isinstance(started, LaunchFailure):
+                launch.watch = None
                 if started.diagnostic.rule == notifications.UNAVAILABLE:
-                    watching.watch_error = started.diagnostic.message
-                    return await self._start(workspace, None, is_watched=True)
+                    launch.watch_error = started.diagnostic.message
+                    return await self._start(launch.audit, launch.workspace, None, is_watched)
             return started
         except RefusedError as error:
             return error.refusal
@@ -102,7 +103,11 @@ class ServerStarter:
             self._packages.on_stderr(line)
 
     async def _start(
-        self, workspace: str | None, watch: WatcherFactory | None, is_watched: bool
+        self,
+        audit: LaunchAudit,
+        workspace: str | None,
+        watch: WatcherFactory | None,
+        is_watched: bool,
     ) -> StartedServer | LaunchFailure:
         config, settings, context = self._spec.config, self._spec.settings, self._context
         if config.verify:
@@ -113,12 +118,10 @@ class ServerStarter:
         server, env = variables.resolve_variables(
             config, self._spec.server, secrets, workspace, data
         )
-        egress = self.audit.egress(
-            settings.hosts, os.environ, secrets.mask.host, is_watched=is_watched
-        )
+        egress = audit.egress(settings.hosts, os.environ, secrets.mask.host, is_watched=is_watched)
         process: ServerProcess | LaunchFailure
         if isinstance(server, RemoteServer):
-            process = await self._connect(server, secrets, egress.dialer)
+            process = await self._connect(server, secrets, audit, egress.dialer)
         else:
             assert self._packages
             grants = evolve(settings, env=env)
@@ -131,9 +134,7 @@ class ServerStarter:
         if isinstance(process, LaunchFailure):
             return process
         local = process if isinstance(process, Process) else None
-        self.audit.record_launch(
-            settings, workspace, local, secrets=names, sampling=settings.sampling
-        )
+        audit.record_launch(settings, workspace, local, secrets=names, sampling=settings.sampling)
         return StartedServer(process, secrets)
 
     async def _advise_on_grants(self, process: Process, workspace: str | None) -> None:
@@ -169,13 +170,13 @@ class ServerStarter:
         return ProcessSecrets(values)
 
     async def _connect(
-        self, server: RemoteServer, secrets: ProcessSecrets, dialer: Dialer
+        self, server: RemoteServer, secrets: ProcessSecrets, audit: LaunchAudit, dialer: Dialer
     ) -> ServerProcess:
         """Connect to a remote server, with the headers and the login that the user gave it."""
         config = self._spec.config
         templates = config.settings.headers.get(server.name, {})
         users_headers = [name.lower() for name in (*templates, *server.confidential)]
-        self._check_host(server.url, has_headers=bool(users_headers))
+        self._check_host(server.url, audit, has_headers=bool(users_headers))
         headers = {name: secrets.fill_text(value) for name, value in templates.items()}
         for name, value in headers.items():
             if not (value.isascii() and value.isprintable()) or value != value.strip():
@@ -198,7 +199,7 @@ class ServerStarter:
         message_bytes = self._context.limits.message_bytes
         return RemoteConnection(server, headers, dialer, os.environ, message_bytes, login)
 
-    def _check_host(self, url: str, has_headers: bool) -> None:
+    def _check_host(self, url: str, audit: LaunchAudit, has_headers: bool) -> None:
         """Refuse a URL whose host is not granted. The dialer would too, but at each try."""
         parts, hosts = urlsplit(url), self._spec.settings.hosts
         host = parts.hostname or ""
@@ -211,5 +212,5 @@ class ServerStarter:
                 problem = "your headers go only to a host that is granted by its full name"
                 Allowlist(entry for entry in hosts if not entry.startswith("*")).admit(host, port)
         except DeniedError as error:
-            message = self.audit.record_denial(error.denial, Mask({}).host)
+            message = audit.record_denial(error.denial, Mask({}).host)
             raise config_refusal(f"{problem}: {message}", rule="connection-failure") from None
