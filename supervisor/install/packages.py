@@ -14,6 +14,7 @@ from supervisor.packages.cache import PackageCache
 from supervisor.packages.commands import PackageRequest
 from supervisor.packages.consent import ScriptConsent
 from supervisor.packages.job_runner import JobRunner
+from supervisor.packages.plugin_files import PluginFiles
 from supervisor.packages.preparing import Preparation, PrepareOutcome, wanted_requests
 from supervisor.packages.sources import SourceChecker
 from supervisor.settings import PluginSettings
@@ -90,7 +91,10 @@ def prepare_plugin(
             user.audit(config, "source", root, host=host, sent=list(sent))
         return allowed
 
-    cache, cli_name = _package_cache(plugin), config.cli_name(previous.root if previous else root)
+    cache, cli_name = (
+        PackageCache(paths, root),
+        config.cli_name(previous.root if previous else root),
+    )
     switches = ("update", "scripts", "first_start", "script_network")
     given = [f"--{each.replace('_', '-')}" for each in switches if getattr(options, each)]
     command = " ".join(["plugsup prepare", cli_name, *given])
@@ -103,6 +107,7 @@ def prepare_plugin(
     preparation = Preparation(
         plugin,
         settings,
+        _files(plugin, settings, paths),
         cache,
         functools.cache(lambda: JobRunner(paths, roots, settings, environ, on_progress, preferred)),
         consent,
@@ -110,7 +115,7 @@ def prepare_plugin(
         update=options.update,
         wants_scripts=options.scripts,
     )
-    spared = [request.key for request in _wanted_requests(previous, settings)] if previous else []
+    spared = [r.key for r in _wanted_requests(previous, settings, paths)] if previous else []
     outcomes = []
     for outcome in preparation.run(servers, spared):
         outcomes.append(outcome)
@@ -123,17 +128,21 @@ def prepare_plugin(
 
 def lacks_packages(plugin: Plugin, settings: PluginSettings) -> bool:
     """Whether any package that the plugin can't start without has not been fetched."""
-    requests = _wanted_requests(plugin, settings)
+    paths = HostPaths(real_state_path())
+    requests = _wanted_requests(plugin, settings, paths)
     keys = [request.key for request in requests if not request.is_optional]
-    return not all(map(_package_cache(plugin).find, keys))
+    return not all(map(PackageCache(paths, plugin.root).find, keys))
 
 
-def _wanted_requests(plugin: Plugin, settings: PluginSettings) -> list[PackageRequest]:
-    return list(wanted_requests(plugin.root, _stdio_servers(plugin, settings), settings))
+def _wanted_requests(
+    plugin: Plugin, settings: PluginSettings, paths: HostPaths
+) -> list[PackageRequest]:
+    files = _files(plugin, settings, paths)
+    return list(wanted_requests(files, _stdio_servers(plugin, settings), settings))
 
 
-def _package_cache(plugin: Plugin) -> PackageCache:
-    return PackageCache(state := real_state_path(), HostPaths(state).identity(plugin.root))
+def _files(plugin: Plugin, settings: PluginSettings, paths: HostPaths) -> PluginFiles:
+    return PluginFiles(plugin.root, (*settings.read, *settings.write), paths)
 
 
 def _stdio_servers(plugin: Plugin, settings: PluginSettings) -> list[StdioServer]:

@@ -1,7 +1,8 @@
 """Fetch the packages that a server needs ahead of time, so that it starts offline.
 
 requests.py works out a `PackageRequest`: from an npx, bunx or uvx command (commands.py, options.py,
-specs.py), or from the files that list a plugin's own dependencies (projects.py, requirements.py).
+specs.py), or from the files that list a plugin's own dependencies (projects.py, requirements.py,
+plugin_files.py).
 
 preparing.py installs that into the plugin's `PackageCache` (cache.py), by way of npm.py, uv.py and
 git.py, and each step runs in a sandbox of its own (job_runner.py). A fetch has the user's mirrors

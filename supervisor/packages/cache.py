@@ -5,7 +5,6 @@ Under the state folder, for each plugin by the digest of its identity:
     packages/<plugin>/sources.json                   the hosts that it may take packages from
     packages/<plugin>/<request>/current.json         an `Installation`; writing it installs
     packages/<plugin>/<request>/<edition>/tree/      its files, which may be shared (sharing.py)
-    packages/<plugin>/<request>/<edition>/own/       a copy of those, for a tier that can't share
     packages/<plugin>/<request>/<edition>/private/   a copy that the plugin may write
     packages/<plugin>/<request>/<edition>/plugin/    read-only copies of the plugin, for Node
     copies/<plugin>/<edition>/tree/                  the private copy of the plugin's folder
@@ -17,7 +16,7 @@ was replaced stays until nothing runs from it.
 import fcntl
 import os
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from stat import S_ISDIR
@@ -27,7 +26,9 @@ import msgspec
 
 from supervisor.durable import locked, name_digest, write_atomically
 from supervisor.launch.folders import remove_tree
+from supervisor.launch.planner import Planner
 from supervisor.launch.values import RefusedError, config_refusal
+from supervisor.layout import HostPaths
 from supervisor.packages import venvs
 from supervisor.packages.sharing import delete_unused_files
 from supervisor.packages.trees import TreeEntry, copy_entries, walk
@@ -70,6 +71,10 @@ class Installation(msgspec.Struct, kw_only=True):
     def skipped_scripts(self) -> tuple[str, ...]:
         return () if self.scripts_ran else self.scripts
 
+    @property
+    def has_lost_runtime(self) -> bool:
+        return "/" in self.runtime and not os.path.exists(self.runtime)
+
 
 class _AllowedSources(msgspec.Struct):
     """The content of sources.json: each host, and each with a granted value that it may be sent."""
@@ -81,13 +86,14 @@ class _AllowedSources(msgspec.Struct):
 class PackageCache:
     """One plugin's installations, by their request's key, and the folder for its private copies.
 
-    Every method blocks.
+    Every method blocks. A trial's private copies go into its scratch folder.
     """
 
-    def __init__(self, state: str, identity: str) -> None:
-        self.state = state
-        self._folder = os.path.join(state, "packages", name_digest(identity))
-        self.copies_folder = os.path.join(state, "copies", name_digest(identity))
+    def __init__(self, paths: HostPaths, root: str) -> None:
+        self.state, self._paths = paths.state, paths
+        digest = name_digest(paths.identity(root))
+        self._folder = os.path.join(paths.state, "packages", digest)
+        self.copies_folder = os.path.join(paths.scratch or paths.state, "copies", digest)
 
     @property
     def is_empty(self) -> bool:
@@ -96,41 +102,44 @@ class PackageCache:
     def find(self, key: str) -> Installation | None:
         """The current installation, or None if there is none that can be used.
 
-        A venv that has been moved is mended. Preparing again mends one that is damaged, or whose
-        Python has gone for good. One in another format raises RefusedError.
+        Preparing again mends one that is damaged, or whose Python has gone. One in another format
+        raises RefusedError.
         """
-        if not (record := self._read(self._record_path(key), Installation)):
-            return None
-        if not os.path.exists(tree := self.tree(key, record)):
-            return None
-        venvs_here = [path for path in self._trees(tree) if os.path.exists(f"{path}/pyvenv.cfg")]
-        if "/" in record.runtime and not os.path.exists(record.runtime):
-            if not (python := venvs.find_moved_python(record.runtime, tree, os.environ)):
-                return None
-            for venv in venvs_here:
-                with suppress(NotADirectoryError):
-                    venvs.set_python(venv, python)
-            record.runtime = python
-            self.put(key, tree, record)
-        for venv in filter(venvs.has_moved, venvs_here):
-            venvs.relocate(venv)
-        return record
+        record = self._current(key)
+        return record if record and not record.has_lost_runtime else None
 
-    def acquire(self, key: str, until: ExitStack) -> Installation | None:
-        """Like `find`, and keeps the installation from being deleted until `until` closes."""
-        while record := self.find(key):
-            if _lock_edition(os.path.dirname(self.tree(key, record)), until):
+    def acquire(self, key: str, until: ExitStack, *, may_share: bool) -> Installation | None:
+        """Make the current installation ready for a launch, and keep it until `until` closes.
+
+        A venv that has moved, or whose Python has, is mended. Unless it `may_share`, an
+        installation with shared files is replaced by one with its own.
+        """
+        while record := self._current(key):
+            tree = self.tree(key, record)
+            if record.has_lost_runtime or (record.is_shared and not may_share):
+                with locked(self._folder):
+                    if self._current(key) != record:
+                        continue
+                    if not record.has_lost_runtime:
+                        self._unshare(key, record)
+                    elif not self._replace_python(key, record):
+                        return None
+            elif _lock_edition(os.path.dirname(tree), until):
+                for venv in filter(venvs.has_moved, _venvs_beside(tree)):
+                    venvs.relocate(venv)
                 return record
         return None
 
-    def copy_of(self, tree: str, disk: int, *, is_private: bool) -> str:
-        """A copy of an acquired installation's tree that shares no file. It is made once."""
-        _, own, private = self._trees(tree)
-        copy, edition = private if is_private else own, os.path.dirname(tree)
-        if not os.path.isdir(copy):
-            with locked(edition):
+    def private_copy(self, tree: str, disk: int) -> str:
+        """A copy of an acquired installation's tree, for the plugin to write. It is made once."""
+        folder = os.path.dirname(tree)
+        if self._paths.scratch:
+            folder = os.path.join(self._paths.scratch, name_digest(tree))
+        if not os.path.isdir(copy := f"{folder}/private"):
+            with locked(f"{folder}/drafts"):
                 if not os.path.isdir(copy):
-                    _copy_installation(tree, f"{edition}/draft", copy, disk)
+                    entries = _entries_within(tree, disk)
+                    _copy_installation(tree, entries, f"{folder}/drafts/private", copy)
         return copy
 
     def allowed_sources(self) -> set[str]:
@@ -163,10 +172,34 @@ class PackageCache:
     def tree(self, key: str, record: Installation) -> str:
         return os.path.join(self._folder, key, record.edition, "tree")
 
-    def _trees(self, tree: str) -> tuple[str, str, str]:
-        """An installation's tree, and the places of its two copies."""
-        edition = os.path.dirname(tree)
-        return tree, f"{edition}/own", f"{edition}/private"
+    def _current(self, key: str) -> Installation | None:
+        record = self._read(self._record_path(key), Installation)
+        return record if record and os.path.exists(self.tree(key, record)) else None
+
+    def _replace_python(self, key: str, record: Installation) -> bool:
+        """Give a venv whose Python is gone another of the same version, if the user has one."""
+        roots = {os.path.basename(root): root for root in self._paths.plugins}
+        toolchains = Planner(self._paths, roots, os.environ).toolchains
+        tree = self.tree(key, record)
+        if not (python := venvs.find_moved_python(record.runtime, tree, toolchains)):
+            return False
+        for venv in _venvs_beside(tree):
+            with suppress(NotADirectoryError):
+                venvs.set_python(venv, python)
+        self.put(key, tree, msgspec.structs.replace(record, runtime=python))
+        return True
+
+    def _unshare(self, key: str, record: Installation) -> None:
+        """Put a copy in the installation's place. Beside it, a child could guess the old path."""
+        shared, own = self.tree(key, record), self.new_tree(key)
+        try:
+            _copy_installation(shared, walk(shared), f"{own}-draft", own)
+        except OSError:
+            remove_tree(os.path.dirname(own))
+            raise
+        self.put(key, own, msgspec.structs.replace(record, is_shared=False))
+        _delete_old_editions(os.path.join(self._folder, key), Path(own).parent.name)
+        delete_unused_files(self.state)
 
     def _read(self, path: str, shape: type[_Record]) -> _Record | None:
         try:
@@ -195,10 +228,16 @@ class PackageCache:
             delete_unused_files(self.state)
 
 
-def _copy_installation(tree: str, draft: str, final: str, disk: int) -> None:
+def _venvs_beside(tree: str) -> list[str]:
+    """An installation's tree and its private copy, as far as they are venvs."""
+    trees = tree, f"{os.path.dirname(tree)}/private"
+    return [each for each in trees if os.path.exists(f"{each}/pyvenv.cfg")]
+
+
+def _copy_installation(tree: str, entries: Iterable[TreeEntry], draft: str, final: str) -> None:
     remove_tree(draft)
     try:
-        copy_entries(tree, _entries_within(tree, disk), draft)
+        copy_entries(tree, entries, draft)
         if os.path.exists(f"{draft}/pyvenv.cfg"):
             venvs.relocate(draft, final)
             venvs.check_bytecode(draft)

@@ -99,12 +99,7 @@ class PackageRequest(Struct, frozen=True):
     @property
     def registries(self) -> list[str]:
         """The URL of each registry or index that the server's entry names."""
-        return [
-            _INDEX_NAME.sub("", value)
-            for name, values in self.options.items()
-            if name in known.UV_SOURCES or known.NPM_REGISTRY.fullmatch(name)
-            for value in values
-        ]
+        return registries_in(self.options)
 
     @property
     def repositories(self) -> dict[str, GitSource]:
@@ -116,6 +111,15 @@ class PackageRequest(Struct, frozen=True):
 def granted_variables(settings: PluginSettings) -> dict[str, str]:
     """The variables that the user gives a plugin, with placeholders for the secrets in them."""
     return {name: f"{{{{cred:{name}}}}}" for name in settings.secrets} | settings.env
+
+
+def registries_in(options: Options) -> list[str]:
+    return [
+        _INDEX_NAME.sub("", value)
+        for name, values in options.items()
+        if name in known.UV_SOURCES or known.NPM_REGISTRY.fullmatch(name)
+        for value in values
+    ]
 
 
 def is_login(option: str) -> bool:

@@ -10,8 +10,6 @@ from supervisor.packages.mirrors import git_mirrors
 from supervisor.packages.sources import SourceChecker
 from supervisor.packages.specs import GitSource, host_of
 
-_VARIABLES = {"GIT_ALLOW_PROTOCOL": "https:http", "GIT_TERMINAL_PROMPT": "0"}
-
 
 def clone(source: GitSource, target: str, runner: JobRunner, sources: SourceChecker) -> str:
     """Check the source out in the empty folder `target`, with its history. Returns the commit."""
@@ -21,7 +19,10 @@ def clone(source: GitSource, target: str, runner: JobRunner, sources: SourceChec
         mirrors = git_mirrors(runner, home, url, sources.secrets)
         # The URL may hold a login, which `ps` and the clone's own config must not show.
         rewrite = {"COUNT": "1", "KEY_0": f"url.{url}.insteadOf", "VALUE_0": "source:"}
-        env = mirrors.env | _VARIABLES | {f"GIT_CONFIG_{k}": v for k, v in rewrite.items()}
+        env = mirrors.env | {f"GIT_CONFIG_{key}": value for key, value in rewrite.items()}
+        # Neither a redirect nor a submodule may draw the user's logins off https.
+        protocols = f"https:{url.partition(':')[0]}"
+        env |= {"GIT_ALLOW_PROTOCOL": protocols, "GIT_TERMINAL_PROMPT": "0"}
 
         def git(*arguments: str) -> str:
             job = Job(("git", *arguments), env=env, writable=(home, target))

@@ -43,7 +43,7 @@ class JobRunner:
     ) -> None:
         # As at a launch, the versions of Node or Python that an entry's PATH names come first.
         is_version = Toolchains(environ, ()).is_stored_version
-        versions = [folder for folder in preferred if is_version(os.path.realpath(folder))]
+        versions = filter(is_version, map(os.path.realpath, preferred))
         environ = {**environ, "PATH": ":".join([*versions, environ.get("PATH", os.defpath)])}
         self.on_progress, self.environ = on_progress, environ
         self._paths = paths

@@ -131,6 +131,8 @@ def npm_mirrors(
         if _CONFIDENTIAL.search(key.rpartition(":")[2].replace("always-auth", "")):
             mirrors.secrets += [value.strip("\"'") for value in values]
     mirrors.secrets += sources.secrets
+    if request.is_optional:  # With no network, npm would hold up an install for over a minute.
+        settings = {f"fetch-retry-{end}timeout": ["1000"] for end in ("min", "max")} | settings
     lines = [f"{key}={v}".replace("\n", r"\n") for key, values in settings.items() for v in values]
     Path(home, ".npmrc").write_text("\n".join(lines), "utf-8")
     return mirrors
@@ -150,8 +152,9 @@ def _with_npm_request(users: Options, request: PackageRequest) -> Options:
     hosts = tuple(f"//{host_of(url)}/" for url in (*request.registries, *own))
     for key, values in request.options.items():
         if login := known.NPM_LOGIN.fullmatch(key):
-            # npm would put its own variables, such as a proxy's login, in place of a reference.
-            if "${" in values[-1] or not values[-1].isprintable():
+            # npm would put its own variables, such as a proxy's login, in place of a reference,
+            # even one that is spelt with escapes.
+            if re.search(r"\$\{|\\", values[-1]) or not values[-1].isprintable():
                 raise PreparationError(f"its {key[:80]} is not a login")
             for place in [login[1]] if login[1] else map(_login_place, request.registries):
                 if (place.removesuffix(":") + "/").lower().startswith(hosts):
@@ -221,7 +224,10 @@ def uv_mirrors(
     if not (named or settings.keys() & _UV_INDEXES):
         settings = _pip_settings(mirrors) | settings
     settings["find-links"] = links or settings.get("find-links", [])
-    netrc = _netrc(mirrors, [*request.registries, *(s.url for s in request.repositories.values())])
+    foreign = [*request.registries, *(source.url for source in request.repositories.values())]
+    if "allow-insecure-host" in request.options:  # TLS that is not checked is as good as none.
+        foreign = [url.replace("https:", "http:", 1) for url in foreign]
+    netrc = _netrc(mirrors, foreign)
     netrc += _apply_uv_request(request, settings, mirrors.env)
     settings["find-links"] = [wheels, *settings["find-links"]]
     mirrors.secrets += [value for key, value in mirrors.env.items() if _CONFIDENTIAL.search(key)]

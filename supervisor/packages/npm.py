@@ -16,8 +16,8 @@ from supervisor.packages.consent import ScriptConsent
 from supervisor.packages.job_runner import JobRunner, PreparationError, output_of
 from supervisor.packages.mirrors import npm_mirrors
 from supervisor.packages.npm_manifests import safe_lock, safe_manifest
+from supervisor.packages.plugin_files import PluginFiles
 from supervisor.packages.requests import read_manifest
-from supervisor.packages.requirements import PluginFiles
 from supervisor.packages.sources import SourceChecker
 from supervisor.packages.specs import GitSource, is_from_registry, npm_dependency
 from supervisor.packages.trees import make_programs_executable
@@ -121,8 +121,8 @@ class _NpmInstaller:
         scripts = [*self._scripts(manifests), *([(_label(manifest), build)] if build else [])]
         label = f"{_label(manifest)} ({commit[:12]})"
         record = self._finish(f"{_BIN}/{program}", [label], scripts)
-        if record.scripts_ran:
-            for script in filter(dict(manifest.get("scripts") or {}).get, _GIT_SCRIPTS):
+        if record.scripts_ran and isinstance(manifest.get("scripts"), dict):
+            for script in filter(manifest["scripts"].get, _GIT_SCRIPTS):
                 self._run_scripts("run", script, "--prefix", package)
         if is_within(real := os.path.realpath(file), package) and os.path.isfile(real):
             os.chmod(real, 0o755)

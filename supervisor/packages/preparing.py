@@ -16,6 +16,7 @@ from supervisor.packages.cache import Installation, PackageCache
 from supervisor.packages.commands import UNCONFINABLE, PackageRequest, UnpreparableError
 from supervisor.packages.consent import ScriptConsent
 from supervisor.packages.job_runner import JobRunner, PreparationError
+from supervisor.packages.plugin_files import PluginFiles
 from supervisor.packages.requests import read_own_request, read_runner_request, ships_packages
 from supervisor.packages.resolver import staleness
 from supervisor.packages.sharing import share_files
@@ -56,6 +57,7 @@ class Preparation(Struct, frozen=True):
 
     plugin: Plugin
     settings: PluginSettings
+    files: PluginFiles
     cache: PackageCache
     open_runner: Callable[[], JobRunner]
     consent: ScriptConsent
@@ -92,7 +94,7 @@ class Preparation(Struct, frozen=True):
         if commands.is_container(server) and not self.settings.is_unconfined:
             return replace(outcome, state="unconfinable", message=UNCONFINABLE)
         try:
-            runner = read_runner_request(root, server, self.settings)
+            runner = read_runner_request(self.files, server, self.settings)
         except UnpreparableError as error:
             message = f"{error}. It can still download at launch, with a grant of the network"
             is_bun = server.command in ("bun", "bunx")
@@ -100,7 +102,7 @@ class Preparation(Struct, frozen=True):
         if runner and ships_packages(root, runner):
             return replace(outcome, state="shipped", packages=runner.packages)
         try:
-            own = read_own_request(root, server, self.settings, runner)
+            own = read_own_request(self.files, server, self.settings, runner)
         except UnpreparableError as error:
             return [runner] if runner else replace(outcome, state="skipped", message=str(error))
         return [request for request in (own, runner) if request]
@@ -116,7 +118,7 @@ class Preparation(Struct, frozen=True):
         except OSError as error:
             reason = f"{error.filename or 'its packages'} cannot be used: {error.strerror or error}"
             return replace(failure, message=reason)
-        except (PreparationError, UnpreparableError, RefusedError, RecursionError) as error:
+        except (PreparationError, ValueError, RefusedError, RecursionError) as error:
             return replace(failure, message=str(error))
         notes = record.notes
         if outcome.state == "current" and (
@@ -180,13 +182,13 @@ class Preparation(Struct, frozen=True):
 
 
 def wanted_requests(
-    root: str, servers: Iterable[StdioServer], settings: PluginSettings
+    files: PluginFiles, servers: Iterable[StdioServer], settings: PluginSettings
 ) -> Iterator[PackageRequest]:
     """The requests of the installations that these servers can start from."""
     for server in servers:
         with suppress(UnpreparableError):
-            runner = read_runner_request(root, server, settings)
-            if runner and not ships_packages(root, runner):
+            runner = read_runner_request(files, server, settings)
+            if runner and not ships_packages(files.root, runner):
                 yield runner
-            if own := read_own_request(root, server, settings, runner):
+            if own := read_own_request(files, server, settings, runner):
                 yield own

@@ -8,19 +8,20 @@ These are in the PEP 723 header, requirements.txt or pyproject.toml of a server 
 import json
 import os
 import re
-import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
 from supervisor.bundle import StdioServer
 from supervisor.launch.containment import is_within
+from supervisor.launch.view import read_head
 from supervisor.packages import commands, specs
 from supervisor.packages import options as known
 from supervisor.packages.commands import OwnProject, PackageRequest
 from supervisor.packages.options import Options
-from supervisor.packages.requirements import PluginFiles, Requirements
+from supervisor.packages.plugin_files import PluginFiles, parse_toml
+from supervisor.packages.requirements import Requirements
 from supervisor.packages.specs import UnpreparableError
 
 _PYTHON = re.compile(r"python(3(\.\d+)?)?")
@@ -32,6 +33,7 @@ _MARKER = re.compile(r"""[\w .,'"<>=!~()*-]+""", re.A)
 _COMPILING_BACKENDS = re.compile(r"maturin|scikit|meson")
 _NODE_LOCKS = ("npm-shrinkwrap.json", "package-lock.json")
 _FOREIGN_LOCKS = ("yarn.lock", "pnpm-lock.yaml", "bun.lock", "bun.lockb")
+_FOREIGN_CONFIGS = (".yarnrc", ".yarnrc.yml", "bunfig.toml", "pnpm-workspace.yaml")
 
 
 def read_project(
@@ -80,19 +82,9 @@ def with_node_project(
 
 def _interpreter(files: PluginFiles, script: str) -> list[str]:
     """The words of a `#!/usr/bin/env` line. A script that names a path wants that very program."""
-    path = files.locate(script, "/")
-    if not path or not os.path.isfile(path) or not os.access(path, os.R_OK):
-        return []
-    with open(path, "rb") as file:
-        words = os.fsdecode(file.readline(specs.MAX_WORD)).split()
+    path = files.locate(script)
+    words = os.fsdecode(read_head(path).partition(b"\n")[0]).split() if path else []
     return [word for word in words[1:] if word != "-S"] if words[:1] == ["#!/usr/bin/env"] else []
-
-
-def _folders_up(files: PluginFiles, start: str) -> Iterator[str]:
-    """`start` and its parents, as far as the plugin may read them."""
-    while start != "/" and files.locate(start, "/"):
-        yield start
-        start = os.path.dirname(start)
 
 
 def _own_script(words: list[str], files: PluginFiles, cwd: str) -> str | None:
@@ -117,7 +109,7 @@ def _read_node(
     # Loaders, compilers and the tools of npm's scripts are usually development dependencies.
     uses_tools = argv[0] != "node" or any(re.match("-r$|--(import|req|.*loader)", w) for w in argv)
     kinds = ["dependencies", "optionalDependencies", *(["devDependencies"] if uses_tools else [])]
-    folders = list(_folders_up(files, start))
+    folders = list(files.folders_up(start))
     if any(os.path.lexists(f"{folder}/node_modules") for folder in folders):
         return None
     for folder in folders:
@@ -132,6 +124,7 @@ def _read_node(
         return None
     if "workspaces" in manifest:
         raise UnpreparableError("its package.json has workspaces")
+    refuse_other_registries(files, folder, _FOREIGN_CONFIGS)
     wanted["overrides"] = manifest.get("overrides", {})
     texts, notes = {"package.json": json.dumps(wanted)}, []
     if lock := next(filter(None, (files.read(name, folder) for name in _NODE_LOCKS)), None):
@@ -153,9 +146,17 @@ def _read_node(
     )
 
 
+def refuse_other_registries(files: PluginFiles, start: str, names: Sequence[str]) -> None:
+    """Refuse these files of other package managers, from `start` up, if they name a registry."""
+    for folder in files.folders_up(start):
+        for name in names:
+            if re.search("registr|scopes", files.read(name, folder) or "", re.I):
+                raise UnpreparableError(f"its {name} names a registry, which only an .npmrc can")
+
+
 def npmrc_options(files: PluginFiles, folder: str) -> Options:
     """The registries and logins in the nearest .npmrc from `folder` up."""
-    texts = (files.read(".npmrc", each) for each in _folders_up(files, folder))
+    texts = (files.read(".npmrc", each) for each in files.folders_up(folder))
     settings = known.followed_npm_settings(known.parse_npmrc(next(filter(None, texts), "")))
     return {key: [values[-1].strip("\"'")] for key, values in settings.items()}
 
@@ -178,20 +179,21 @@ def _read_python(
     if not (script or "-m" in argv):
         return None
     wanted, declared_in = Requirements(files), ""
-    folders = list(_folders_up(files, os.path.dirname(script) if script else cwd))
+    folders = list(files.folders_up(os.path.dirname(script) if script else cwd))
     if script and (header := _script_header(files, script)):
         declared_in = os.path.basename(script)
-        _add_table(wanted, header, header, files.read(f"{script}.lock"))
+        _add_settings(wanted, header.get("tool", {}))
+        _add_table(wanted, header, files.read_toml(f"{script}.lock"))
     for folder in () if declared_in else folders:
         if os.path.isfile(f"{folder}/{(declared_in := 'requirements.txt')}"):
             wanted.add_file("with", declared_in, folder)
             break
-        if text := files.read(declared_in := "pyproject.toml", folder):
-            table = tomllib.loads(text)
-            _add_table(wanted, table.get("project", {}), table, files.read("uv.lock", folder))
+        if table := files.read_toml(declared_in := "pyproject.toml", folder):
+            _add_table(wanted, table.get("project", {}), files.read_toml("uv.lock", folder))
             break
     if not wanted.lists.get("with"):
         return None
+    _add_nearest_settings(wanted, files, folders)
     project = OwnProject(declared_in=declared_in, interpreter=argv[0])
     return _python_request(wanted, known.uv_variable_options(env), "python", 0, project)
 
@@ -217,18 +219,20 @@ def _read_uv_run(
 
     wanted = Requirements(files)
     project = OwnProject(declared_in="the command")
-    folders = () if options.pop("no-project", None) or not start else _folders_up(files, start)
-    folder = next((each for each in folders if os.path.isfile(f"{each}/pyproject.toml")), None)
+    folders = list(files.folders_up(start)) if start else []
+    projects = [each for each in folders if os.path.isfile(f"{each}/pyproject.toml")]
+    folder = None if options.pop("no-project", None) or not projects else projects[0]
     if script and (header := _script_header(files, script)):
+        _add_settings(wanted, header.get("tool", {}))
+        folders = list(files.folders_up(os.path.dirname(script)))
         project = OwnProject(declared_in=os.path.basename(script))
-        python = _add_table(wanted, header, header, files.read(f"{script}.lock"))
+        python = _add_table(wanted, header, files.read_toml(f"{script}.lock"))
     elif folder:
         if os.path.exists(f"{folder}/.venv/bin/python") and "with" not in options:
             return None
-        table = tomllib.loads(files.read("pyproject.toml", folder) or "")
-        python = _add_table(wanted, table["project"], table, files.read("uv.lock", folder))
+        table = files.read_toml("pyproject.toml", folder)
+        python = _add_table(wanted, table["project"], files.read_toml("uv.lock", folder))
         _add_groups(wanted, table, options)
-        _add_settings(wanted, tomllib.loads(files.read("uv.toml", folder) or ""))
         project = _installed_project(table, folder, files)
     else:
         python = ""
@@ -236,6 +240,7 @@ def _read_uv_run(
     add_option_files(wanted, options, cwd)
     if not (wanted.lists.get("with") or folder):
         return None
+    _add_nearest_settings(wanted, files, folders)
     for name in ("extra", "all-extras", "group", "no-dev"):
         options.pop(name, None)
     if python:
@@ -292,23 +297,35 @@ def _script_header(files: PluginFiles, script: str) -> dict[str, Any]:
     start = ("\n" + text).find("\n# /// script")
     if start < 0 or not (match := _SCRIPT_HEADER.match(text, start)):
         return {}
-    return tomllib.loads("\n".join(line[2:] for line in match[1].splitlines()))
+    return parse_toml("\n".join(line[2:] for line in match[1].splitlines()), "script header")
 
 
-def _add_table(
-    wanted: Requirements, project: dict[str, Any], table: dict[str, Any], lock: str | None
-) -> str:
-    """Add a project's dependencies, uv's settings and its lock. Returns its range of Pythons."""
+def _add_table(wanted: Requirements, project: dict[str, Any], lock: dict[str, Any]) -> str:
+    """Add the dependencies of a project or a script, and its lock. Returns its range of Pythons."""
     if "dependencies" in project.get("dynamic", ()):
         raise UnpreparableError("only a build can tell the dependencies of its pyproject.toml")
     wanted.add("with", list(project.get("dependencies", ())))
-    _add_settings(wanted, table.get("tool", {}).get("uv", {}))
-    if lock:
-        _add_lock(wanted, tomllib.loads(lock))
+    _add_lock(wanted, lock)
     return str(project.get("requires-python", ""))
 
 
-def _add_settings(wanted: Requirements, settings: dict[str, Any]) -> None:
+def _add_nearest_settings(wanted: Requirements, files: PluginFiles, folders: list[str]) -> None:
+    """Add the settings of the first of the folders that has any. They may name a private index."""
+    for folder in folders:
+        tools = files.read_toml("pyproject.toml", folder).get("tool", {})
+        settings = files.read_toml("uv.toml", folder)
+        _add_settings(wanted, {"uv": settings})
+        _add_settings(wanted, tools)
+        if settings or "uv" in tools:
+            return
+
+
+def _add_settings(wanted: Requirements, tools: dict[str, Any]) -> None:
+    """Add what uv would follow of a `tool` table."""
+    for tool in ("poetry", "pdm"):
+        if "source" in tools.get(tool, {}):
+            raise UnpreparableError(f"it names an index in [tool.{tool}], which uv does not read")
+    settings = tools.get("uv", {}).get("pip", {}) | tools.get("uv", {})
     if settings.get("sources") or any(index.get("explicit") for index in settings.get("index", ())):
         raise UnpreparableError("it gives some dependencies sources of their own, in [tool.uv]")
     wanted.add("constraints", settings.get("constraint-dependencies", ()))
@@ -320,6 +337,8 @@ def _add_settings(wanted: Requirements, settings: dict[str, Any]) -> None:
     for index in settings.get("index", ()):
         url = f"{index['name']}={index['url']}" if "name" in index else index["url"]
         named.append(("default-index" if index.get("default") else "index", url))
+    if settings.get("no-index"):
+        named.append(("no-index", "true"))
     for key, value in named:
         wanted.options.setdefault(known.UVX.aliases.get(f"--{key}", key), []).append(str(value))
 
@@ -344,15 +363,15 @@ def _add_groups(wanted: Requirements, table: dict[str, Any], options: Options) -
     extras = table["project"].get("optional-dependencies", {})
     for extra in extras if "all-extras" in options else options.get("extra", ()):
         wanted.add("with", extras[extra])
-    groups, names = table.get("dependency-groups", {}), list(options.get("group", ()))
+    groups, names = dict(table.get("dependency-groups", {})), list(options.get("group", ()))
     if "no-dev" not in options:
         wanted.add("with", table.get("tool", {}).get("uv", {}).get("dev-dependencies", ()))
         names.append("dev")
     for name in names:
-        for entry in groups.get(name, ()):
+        for entry in groups.pop(name, ()):
             if isinstance(entry, str):
                 wanted.add("with", [entry])
-            elif entry["include-group"] not in names:
+            else:
                 names.append(entry["include-group"])
 
 

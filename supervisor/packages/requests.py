@@ -13,7 +13,8 @@ from supervisor.launch.containment import is_within
 from supervisor.layout import is_bundled
 from supervisor.packages import commands, projects, specs
 from supervisor.packages.commands import PackageRequest
-from supervisor.packages.requirements import PluginFiles, Requirements
+from supervisor.packages.plugin_files import PluginFiles
+from supervisor.packages.requirements import Requirements
 from supervisor.packages.specs import UnpreparableError
 from supervisor.settings import MIB, PluginSettings
 
@@ -21,26 +22,35 @@ MANIFEST_BYTES = MIB
 
 # Where each manager would find a user's settings, by the variable that names the folder.
 _CONFIG_FILES = {
-    "npm": [("HOME", ".npmrc")],
-    "uv": [("HOME", ".config/uv/uv.toml"), ("XDG_CONFIG_HOME", "uv/uv.toml")],
+    "npm": [
+        ("HOME", ".npmrc"),
+        ("npm_config_prefix", "etc/npmrc"),
+        ("NPM_CONFIG_PREFIX", "etc/npmrc"),
+    ],
+    "uv": [
+        ("HOME", ".config/uv/uv.toml"),
+        ("XDG_CONFIG_HOME", "uv/uv.toml"),
+        ("XDG_CONFIG_DIRS", "uv/uv.toml"),
+    ],
 }
 
 
 def read_runner_request(
-    root: str, server: StdioServer, settings: PluginSettings
+    files: PluginFiles, server: StdioServer, settings: PluginSettings
 ) -> PackageRequest | None:
     """What an npx, bunx or uvx command asks for. Blocks, and raises UnpreparableError."""
     server = _with_variables(server, settings)
     if not (request := commands.read_command(server)):
         return None
-    files = PluginFiles(root, (*settings.read, *settings.write))
     cwd = _working_folder(server, files)
     for variable, name in _CONFIG_FILES[request.manager]:
         if server.env.get(variable) and files.read(f"{server.env[variable]}/{name}", cwd):
             message = f"its {variable} leads to {name}, which may name a registry"
             raise UnpreparableError(f"{message}. Name that in a variable instead")
     if request.manager == "npm":
-        options = projects.npmrc_options(PluginFiles(root), cwd) | request.options
+        if "bunx" in request.options:
+            projects.refuse_other_registries(files, cwd, ["bunfig.toml"])
+        options = projects.npmrc_options(PluginFiles(files.root), cwd) | request.options
         return replace(request, options=commands.checked_options(options))
     wanted, options = Requirements(files), dict(request.options)
     projects.add_option_files(wanted, options, cwd)
@@ -48,18 +58,17 @@ def read_runner_request(
 
 
 def read_own_request(
-    root: str, server: StdioServer, settings: PluginSettings, runner: PackageRequest | None
+    files: PluginFiles, server: StdioServer, settings: PluginSettings, runner: PackageRequest | None
 ) -> PackageRequest | None:
     """What the server's own code depends on. Blocks, and raises UnpreparableError.
 
     `runner` is the answer of `read_runner_request`.
     """
-    if is_bundled(root) or (runner and runner.manager != "npm"):
+    if is_bundled(files.root) or (runner and runner.manager != "npm"):
         return None
     server = _with_variables(server, settings)
-    files = PluginFiles(root, (*settings.read, *settings.write))
     cwd = _working_folder(server, files)
-    if server.command == "uv" and not files.locate(server.cwd or ".", root):
+    if server.command == "uv" and not files.locate(server.cwd or ".", files.root):
         return None  # It may start in a workspace, whose project is not known yet.
     if runner:
         return projects.with_node_project(runner, server, files, cwd)

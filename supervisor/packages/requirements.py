@@ -3,63 +3,23 @@
 No package manager ever sees such a file. It gets the requirements that were understood here.
 """
 
-import codecs
 import os
 import re
 import shlex
 from collections.abc import Iterable, Sequence
 
-from msgspec import Struct
-
-from supervisor.launch.containment import is_within
 from supervisor.packages import options as known
 from supervisor.packages import specs
 from supervisor.packages.options import Options
+from supervisor.packages.plugin_files import PluginFiles
 from supervisor.packages.specs import UnpreparableError
-from supervisor.settings import MIB
 
-FILE_BYTES = 16 * MIB
 MAX_REQUIREMENTS = 2000
 MAX_FILES = 32
 
 HASH = re.compile(r"sha(256|384|512):[0-9a-f]{64,128}")
 _COMMENT = re.compile(r"(?<!\S)#.*")
 _HARMLESS = re.compile(r"--(require-hashes|prefer-binary|only-binary[= ].*)")
-
-
-class PluginFiles(Struct, frozen=True):
-    """The files that a plugin may read: those in its `root`, and in the paths `granted` to it."""
-
-    root: str
-    granted: Sequence[str] = ()
-
-    def locate(self, path: str, folder: str) -> str | None:
-        """The real path that a word means in `folder`, or None if the plugin may not read it."""
-        path = path.replace("${PLUGIN_ROOT}", self.root)
-        if "${" in path or "\0" in path:
-            return None
-        real = os.path.realpath(os.path.join(folder, path))
-        allowed = [self.root, *map(os.path.realpath, filter(os.path.isabs, self.granted))]
-        return real if any(is_within(real, top) for top in allowed) else None
-
-    def read(self, path: str, folder: str = "/") -> str | None:
-        """A regular file's text, or None if there is no such file that the plugin may read."""
-        real = self.locate(path, folder)
-        if not real or not os.path.isfile(real):
-            return None
-        try:
-            with open(os.open(real, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-                # The plugin may have put a symlink in the way since the check.
-                if os.readlink(f"/proc/self/fd/{file.fileno()}") != real:
-                    return None
-                content = file.read(FILE_BYTES + 1)
-        except OSError as error:
-            raise UnpreparableError(f"{real} cannot be read: {error.strerror}") from None
-        if len(content) > FILE_BYTES:
-            raise UnpreparableError(f"{real} is too long")
-        # PowerShell writes the output of `pip freeze` in UTF-16.
-        is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return content.decode("utf-16" if is_wide else "utf-8-sig", "replace")
 
 
 class Requirements:

@@ -84,15 +84,15 @@ class PackageResolver:
         if commands.is_container(server) and not self._settings.is_unconfined:
             raise RefusedError(commands.UNCONFINABLE, final=True)
         root = self._plugin.root
-        cache = PackageCache(paths.state, paths.identity(root))
+        cache = PackageCache(paths, root)
         was_not_cached, self._was_not_cached = self._was_not_cached, False
         target, disk = ResolvedServer(server, is_private=self._wants_copy), self._settings.disk
         if self._wants_copy:
             target = replace(target, copy=take_copy(root, cache.copies_folder, disk, until))
-        if prepared := self._find(cache, until):
+        if prepared := self._find(cache, paths, until, features):
             self._tree = prepared.tree
-            if self._wants_copy or (prepared.record.is_shared and not features.guards_modes):
-                self._tree = cache.copy_of(prepared.tree, disk, is_private=self._wants_copy)
+            if self._wants_copy:
+                self._tree = cache.private_copy(prepared.tree, disk)
             target = _with_installation(target, replace(prepared, tree=self._tree))
             if (project := prepared.request.project) and prepared.request.manager == "npm":
                 # Node looks for an ES module only in the folders above the file that imports it.
@@ -111,7 +111,9 @@ class PackageResolver:
                 self._pending_advice.add(f"it runs what it once downloaded, since {self._remedy}")
         return target
 
-    def _find(self, cache: PackageCache, until: ExitStack) -> _Prepared | None:
+    def _find(
+        self, cache: PackageCache, paths: HostPaths, until: ExitStack, features: Features
+    ) -> _Prepared | None:
         """Find the best installation that there is. Without one, set `_remedy` and advise."""
         root, server, settings = self._plugin.root, self._declared, self._settings
         not_prepared = f"it is not prepared. Run: plugsup prepare {self._cli_name}"
@@ -121,9 +123,11 @@ class PackageResolver:
         if not (may_have_own or server.command in commands.RUNNERS):
             return None
         from supervisor.packages import requests
+        from supervisor.packages.plugin_files import PluginFiles
 
+        files = PluginFiles(root, (*settings.read, *settings.write), paths)
         try:
-            runner = requests.read_runner_request(root, server, settings)
+            runner = requests.read_runner_request(files, server, settings)
         except UnpreparableError as error:
             self._remedy = f"it can't be prepared: {error}. It needs the network to download"
             self._refuse_pip_sources(self._remedy)
@@ -134,7 +138,7 @@ class PackageResolver:
         own = None
         if may_have_own:
             try:
-                own = requests.read_own_request(root, server, settings, runner)
+                own = requests.read_own_request(files, server, settings, runner)
             except UnpreparableError as error:
                 if self._lacked_module:
                     self._pending_advice.add(f"its dependencies can't be prepared: {error}")
@@ -144,7 +148,7 @@ class PackageResolver:
             with suppress(UnpreparableError):
                 former = commands.read_command(evolve(server, env={}))
         for request in filter(None, (own, runner, former)):
-            record = cache.acquire(request.key, until)
+            record = cache.acquire(request.key, until, may_share=features.guards_modes)
             if record and (request in (own, runner) or not record.fetched):
                 self._lacked_module = False
                 if stale := staleness(request, record, self._cli_name, STALE_DAYS):

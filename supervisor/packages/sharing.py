@@ -5,13 +5,15 @@ content. It is only an index: a file whose last link is there is deleted, and th
 be deleted too. The links lie in a folder with a random name, which a child in the landlock tier
 cannot list: it could change the mode of any file whose path it can guess.
 
-Whoever could change one link would change them all. So an installation is shared only when the
-last of its own code has run, and a child that could write it or change its modes gets a copy.
+Whoever could change one link would change them all. So a shared file is always a copy that plugsup
+made, which no package's code has had open, and it replaces only a file with the very same bytes.
+A child that could write it or change its mode gets files of its own.
 """
 
 import filecmp
 import hashlib
 import os
+import shutil
 import stat
 import tempfile
 from collections.abc import Iterator
@@ -33,10 +35,12 @@ def share_files(state: str, tree: str) -> None:
         # To delete so deep a tree, `remove_tree` would change the modes of the files in it.
         if any(path.count("/") > MAX_DEPTH for path, _ in entries):
             return
+        # It would do so too if a folder were read-only.
+        os.chmod(tree, 0o755)
         for path, status in entries:
             if stat.S_ISDIR(status.st_mode):
                 os.chmod(path, 0o755)
-            # A file with other links may be within a script's reach, and a sparse one endless.
+            # With many links or with holes, a file is far more to read than a quota has counted.
             is_plain = stat.S_ISREG(status.st_mode) and status.st_nlink == 1
             if is_plain and 0 < status.st_size <= 16 * BLOCK_BYTES * status.st_blocks:
                 with suppress(OSError):
@@ -47,17 +51,16 @@ def _share(path: str, mode: int, index: str) -> None:
     with open(path, "rb", buffering=0) as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     entry, draft = f"{index}/{digest[:40]}-{mode:o}", f"{index}/draft-{os.urandom(8).hex()}"
-    if _is_intact(entry, mode, path):
-        source, target = entry, path
-    else:
-        os.chmod(path, mode)
-        source, target = path, entry
-    os.link(source, draft)
     try:
-        os.replace(draft, target)
-    except OSError:
-        os.unlink(draft)
-        raise
+        if not _is_intact(entry, mode, path):
+            shutil.copyfile(path, draft)
+            os.chmod(draft, mode)
+            os.replace(draft, entry)
+        os.link(entry, draft)
+        os.replace(draft, path)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(draft)
 
 
 def _is_intact(entry: str, mode: int, twin: str) -> bool:

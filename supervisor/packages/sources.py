@@ -1,22 +1,25 @@
 """The registries and repositories that a server's entry names: their logins, and the consent.
 
 A fetch can reach any host, the user's LAN included. So a host that a plugin chose needs the user's
-word, and so does each granted value that would be sent to it.
+word, and so does each granted value that would be sent to it. A grant of that host is not enough:
+it keeps the plugin from private addresses, to which a registry can redirect a fetch.
 """
 
 import re
 import shlex
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
+from supervisor.packages import options as known
 from supervisor.packages import specs
 from supervisor.packages.cache import PackageCache
-from supervisor.packages.commands import PackageRequest, granted_variables, is_login
+from supervisor.packages.commands import PackageRequest, granted_variables, is_login, registries_in
 from supervisor.packages.consent import ScriptConsent
 from supervisor.packages.job_runner import PreparationError
-from supervisor.packages.specs import REFERENCE
+from supervisor.packages.specs import REFERENCE, UnpreparableError
 from supervisor.settings import PLACEHOLDER, PluginSettings, secrets_named_in_text
 
 
@@ -40,6 +43,7 @@ class SourceChecker:
         self._granted_secrets = set(settings.argument_secrets).union(
             *map(secrets_named_in_text, self._granted.values())
         )
+        self._users_own = _granted_registries(settings)
 
     def admit(self, request: PackageRequest) -> PackageRequest:
         """Return the request with its references filled in, if it may use all of its sources."""
@@ -52,22 +56,20 @@ class SourceChecker:
             if values:
                 options[name] = list(map(self._fill, values))
         for url in request.registries:
-            for each in [url] if not REFERENCE.fullmatch(url) else self._fill(url).split():
-                self.admit_url(re.sub(r"^[\w.-]+=", "", each), logins, is_granted=each != url)
+            if url not in self._users_own:
+                self.admit_url(url, logins)
+                continue
+            # A secret may hold several indexes, and their names.
+            for each in self._fill(url).split():
+                self._check(re.sub(r"^[\w.-]+=", "", each))
         for source in request.repositories.values():
             self.admit_url(source.url)
         return replace(request, options=options)
 
-    def admit_url(self, text: str, logins: Iterable[str] = (), *, is_granted: bool = False) -> str:
+    def admit_url(self, text: str, logins: Iterable[str] = ()) -> str:
         """Return a URL with its references filled in, if the user agrees to a fetch from it."""
-        url = specs.check_url(self._fill(text))
-        host, own = specs.host_of(url), self._settings
-        self.secrets += filter(None, [urlsplit(url).password])
-        words = [word for value in self._granted.values() for word in re.split(r"[\s,]", value)]
-        words += [word for args in own.runner_args.values() for word in args]
-        if is_granted or any(word == text or word.endswith(f"={text}") for word in words):
-            return url
-        if own.is_unconfined or own.network == "host" or host in own.hosts:
+        host = specs.host_of(url := self._check(self._fill(text)))
+        if self._settings.is_unconfined or self._settings.network == "host":
             return url
         sent = sorted({match[0] for each in (text, *logins) for match in REFERENCE.finditer(each)})
         needed = {host, *(f"{host} {reference}" for reference in sent)}
@@ -83,6 +85,10 @@ class SourceChecker:
 
     def granted_value(self, name: str) -> str | None:
         return self._fill(self._granted[name]) if name in self._granted else None
+
+    def _check(self, url: str) -> str:
+        self.secrets += filter(None, [urlsplit(specs.check_url(url)).password])
+        return url
 
     def _missing(self, text: str) -> list[str]:
         names = [match[1] for match in REFERENCE.finditer(text) if match[1]]
@@ -103,3 +109,17 @@ class SourceChecker:
         except LookupError as error:
             raise PreparationError(str(error)) from None
         return value
+
+
+def _granted_registries(settings: PluginSettings) -> set[str]:
+    """The URLs that the user gives the plugin as registries, in variables or in `runner_args`."""
+    granted, found = granted_variables(settings), []
+    for read in (known.npm_variable_options, known.uv_variable_options):
+        with suppress(UnpreparableError):
+            found += registries_in(read(granted))
+    for arguments in settings.runner_args.values():
+        for syntax in (known.NPX, known.UVX):
+            with suppress(UnpreparableError):
+                options, _ = known.read_options([*arguments, "end"], 0, syntax)
+                found += registries_in(options)
+    return set(found)

@@ -7,26 +7,23 @@ in a step of its own, and the step is tried again with the new wheel.
 
 import os
 import re
-import tomllib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from supervisor.launch import Job, JobResult
-from supervisor.launch.containment import is_within
 from supervisor.packages import git, pythons, specs, venvs
 from supervisor.packages.cache import Installation
 from supervisor.packages.commands import PackageRequest
 from supervisor.packages.consent import ScriptConsent
 from supervisor.packages.job_runner import JobRunner, PreparationError, output_of
+from supervisor.packages.plugin_files import PluginFiles
 from supervisor.packages.sources import SourceChecker
 from supervisor.packages.specs import GitSource, UnpreparableError, normal_name, python_requirement
 from supervisor.packages.trees import make_programs_executable
 from supervisor.packages.uv_fetcher import VARIABLES, UvFetcher, summarise
-from supervisor.settings import MIB
 
 MAX_BUILDS = 20
 MAX_PYTHONS = 3
-PYPROJECT_BYTES = MIB
 
 _PIN = re.compile(r"([A-Za-z0-9][\w.-]*)==([\w.+!]+)", re.A)
 _WHEEL = re.compile(r"([A-Za-z0-9][\w.]*)-([\w.+!]+)-[\w.-]+\.whl", re.A)
@@ -224,14 +221,12 @@ class _UvInstaller:
 
 def _build_tools(source: str) -> list[str]:
     """The requirements of a source package's build."""
-    file, tools = Path(source, "pyproject.toml"), ["setuptools>=40.8.0", "wheel"]
     try:
-        if is_within(os.path.realpath(file), os.path.realpath(source)) and file.is_file():
-            with file.open("rb") as stream:
-                table = tomllib.loads(stream.read(PYPROJECT_BYTES).decode("utf-8-sig"))
-            tools = table.get("build-system", {}).get("requires", tools)
+        files = PluginFiles(source := os.path.realpath(source))
+        system = files.read_toml("pyproject.toml", source).get("build-system", {})
+        tools = system.get("requires", ["setuptools>=40.8.0", "wheel"])
         return [requirement for _, requirement in map(python_requirement, tools)]
     except UnpreparableError as error:
         raise PreparationError(f"among the tools of a build, {error}") from None
-    except (ValueError, TypeError, AttributeError, RecursionError):
+    except (TypeError, AttributeError):
         raise PreparationError("a source package's pyproject.toml is not valid") from None

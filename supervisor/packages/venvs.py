@@ -4,21 +4,21 @@ A venv names its own path in its scripts, and its Python's in `bin/python` and `
 plugin may have written any of these, so they are reached by descriptor, through no symlink.
 """
 
-import glob
 import os
 import re
 import shlex
-import shutil
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from supervisor.launch.toolchain import Toolchains
 from supervisor.packages.commands import OwnProject
 from supervisor.packages.trees import walk
 from supervisor.settings import MIB
 
 SCRIPT_BYTES = MIB
+MAX_SCRIPTS = 1000
 
 # The two ways in which installers name a script's Python. The second is for long or odd paths.
 _HEADER = re.compile(
@@ -41,27 +41,25 @@ def relocate(tree: str, final: str | None = None) -> None:
     """Make the scripts of the venv at `tree` run its own Python, once the venv is at `final`."""
     final = final or tree
     with _open_folder(f"{tree}/bin") as folder:
-        for name in os.listdir(folder):
+        for name in os.listdir(folder)[:MAX_SCRIPTS]:
             text = _read(folder, name)
             match = _HEADER.match(text)
-            if match and re.search(rb"/(tree|own|private)/bin/", match["short"] or match["long"]):
+            if match and re.search(rb"/(tree|private)/bin/", match["short"] or match["long"]):
                 _write(folder, name, _header(final) + text[match.end() :], 0o755)
         line = os.fsencode(f"VIRTUAL_ENV={_quoted(final)}")
         text = re.sub(rb"(?m)^VIRTUAL_ENV=.*", lambda _: line, _read(folder, "activate"), count=1)
         _write(folder, "activate", text if line in text else line + b"\n", 0o644)
 
 
-def find_moved_python(python: str, tree: str, environ: Mapping[str, str]) -> str | None:
+def find_moved_python(python: str, tree: str, toolchains: Toolchains) -> str | None:
     """A Python of the same version, for a venv whose own is gone: in this home, or on the PATH."""
-    versions = [os.path.basename(path) for path in glob.glob(f"{glob.escape(tree)}/lib/python3*")]
     _, dot, below_home = python.partition("/.")
-    in_home = environ.get("HOME", "") + dot + below_home
-    if dot and os.path.isfile(in_home):
-        return os.path.realpath(in_home)
-    folders = [folder for folder in environ.get("PATH", "").split(":") if folder.startswith("/")]
-    path = ":".join(folder for folder in folders if os.path.basename(folder) != "shims")
-    found = shutil.which(versions[0], path=path) if len(versions) == 1 else None
-    return found and os.path.realpath(found)
+    found = [toolchains.home + dot + below_home] if dot else []
+    found += [toolchains.find(folder.name) or "" for folder in Path(tree).glob("lib/python3*")]
+    for path in filter(os.path.isfile, found):
+        if not toolchains.is_reached_through_controlled(path):
+            return os.path.realpath(path)
+    return None
 
 
 def set_python(tree: str, python: str) -> None:

@@ -8,6 +8,7 @@ import pytest
 
 from supervisor.bundle import StdioServer
 from supervisor.packages.npm_manifests import safe_lock, safe_manifest
+from supervisor.packages.plugin_files import PluginFiles
 from supervisor.packages.requests import read_own_request
 from supervisor.packages.specs import UnpreparableError
 from supervisor.settings import PluginSettings
@@ -115,7 +116,10 @@ def test_hostile_python_files_are_refused(tmp_path, name, text):
     write(tmp_path / name, text)
     with pytest.raises(UnpreparableError):
         read_own_request(
-            str(tmp_path), StdioServer("s", "python3", ("s.py",)), PluginSettings(), None
+            PluginFiles(str(tmp_path)),
+            StdioServer("s", "python3", ("s.py",)),
+            PluginSettings(),
+            None,
         )
 
 

@@ -36,7 +36,6 @@ def test_identical_files_are_stored_once_and_no_plugin_gets_at_anothers(bench, r
     assert [run(name, "text = lib.WORD") for name in "pq"] == ["changed", "original"]
 
     assert {file.stat().st_mode & 0o222 for file in bench.state.glob("shared-files/*/*")} == {0}
-    assert len(list(bench.state.glob("packages/*/*/*/own/lib/*/site-packages/lib.py"))) == 1
 
     counts = []
     for root in roots:
