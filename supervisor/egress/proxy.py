@@ -139,7 +139,7 @@ def _event_to_pass_on(event: object, upstream: UpstreamProxy | None) -> h11.Even
 
 
 async def _discard(stream: trio.abc.Stream) -> None:
-    with suppress(trio.BrokenResourceError):
+    with suppress(*BROKEN):
         while await stream.receive_some(READ_BYTES):
             pass
 

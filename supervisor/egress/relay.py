@@ -1,6 +1,9 @@
 """Copy bytes between two streams in both directions, buffering at most one read each way."""
 
-from contextlib import suppress
+import socket
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import trio
 
@@ -11,23 +14,46 @@ BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError)
 
 
 async def relay(one: trio.abc.Stream, other: trio.abc.Stream) -> None:
-    """Return when both directions have ended. The caller closes the streams."""
+    """Return when both directions have ended. The caller closes the streams.
+
+    A reset is passed on as a reset, so that what was cut short does not look complete.
+    """
     half_closed = False
+    # Linux tells of a reset only once. If a write was told, a read finds an ordinary end.
+    were_reset: set[trio.abc.Stream] = set()
 
     def renew_deadline() -> None:
         """Let silence end a half-closed relay: a peer that has gone looks just the same."""
         if half_closed:
             nursery.cancel_scope.relative_deadline = HALF_CLOSED_SECONDS
 
+    @contextmanager
+    def noting_reset(stream: trio.abc.Stream) -> Iterator[None]:
+        try:
+            yield
+        except trio.BrokenResourceError as error:
+            if isinstance(error.__cause__, ConnectionResetError):
+                were_reset.add(stream)
+            raise
+
     async def pump(source: trio.abc.Stream, sink: trio.abc.Stream) -> None:
         nonlocal half_closed
         with suppress(*BROKEN):
-            while data := await source.receive_some(READ_BYTES):
-                await sink.send_all(data)
+            while True:
+                with noting_reset(source):
+                    data = await source.receive_some(READ_BYTES)
+                if not data:
+                    break
+                with noting_reset(sink):
+                    await sink.send_all(data)
                 renew_deadline()
         half_closed = True
         renew_deadline()
-        await send_eof(sink)
+        if source in were_reset:
+            await _reset(sink)
+            nursery.cancel_scope.cancel()
+        else:
+            await send_eof(sink)
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(pump, one, other)
@@ -36,8 +62,23 @@ async def relay(one: trio.abc.Stream, other: trio.abc.Stream) -> None:
 
 async def send_eof(stream: trio.abc.Stream) -> None:
     """Close the sending half. trio's TLS has no half-close, but the connection under it does."""
+    if isinstance(stream := _under_tls(stream), trio.abc.HalfCloseableStream):
+        with suppress(*BROKEN, trio.BusyResourceError):
+            await stream.send_eof()
+
+
+async def _reset(stream: trio.abc.Stream) -> None:
+    """Reset the connection, once all that was written to it has been sent."""
+    if not isinstance(stream := _under_tls(stream), trio.SocketStream):
+        return
+    with suppress(OSError, *BROKEN, trio.BusyResourceError):
+        stream.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 1)
+        await stream.wait_send_all_might_not_block()
+    stream.socket.close()
+
+
+def _under_tls(stream: trio.abc.Stream) -> trio.abc.Stream:
     while isinstance(stream, trio.SSLStream):
         stream = stream.transport_stream
-    if isinstance(stream, trio.abc.HalfCloseableStream):
-        with suppress(trio.BrokenResourceError, trio.BusyResourceError):
-            await stream.send_eof()
+    return stream

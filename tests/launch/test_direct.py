@@ -2,18 +2,25 @@
 
 import errno
 import json
+import operator
 import shlex
 import shutil
 import socket
+import struct
+import sys
 from contextlib import asynccontextmanager
 
+import psutil
 import pytest
+import trio
+import trio.testing
 
 from supervisor import open_kernel
 from supervisor.egress import dialer, name_server
+from supervisor.launch.linux import listeners
 from supervisor.launch.linux.network import routes, sockets
 from tests.egress.mocks import PUBLIC, CannedServer, MockNetwork, echo
-from tests.support.workbench import eventually, need, run
+from tests.support.workbench import eventually, need, run, until
 
 pytestmark = pytest.mark.parametrize("tier", ["namespace"], indirect=True)
 
@@ -204,6 +211,79 @@ async def test_many_connections_and_much_data_get_through(bench, tier, net, monk
     assert [reply.strip("x") or len(reply) for reply in replies] == [n * 20_000 for n in range(20)]
 
 
+async def test_a_reset_is_passed_on_each_way_after_all_that_came_before_it(bench, tier, net):
+    endings = []
+
+    async def cut_short(stream):
+        await stream.send_all(bytes(70_000))
+        await stream.receive_some()
+        stream.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+    async def note_ending(stream):
+        try:
+            endings.append(await stream.receive_some())
+        except trio.BrokenResourceError:
+            endings.append("reset")
+
+    net.serve(cut_short, 8), net.serve(note_ending, 9)
+    setup = """
+def read_late():
+    connection, size = socket.create_connection(('api.test', 8), 20), 0
+    connection.recv(1, socket.MSG_PEEK), connection.send(b'x'), time.sleep(0.1)
+    try:
+        while data := connection.recv(9999):
+            size += len(data)
+    except ConnectionResetError:
+        return size
+with socket.create_connection(('api.test', 9), 20) as connection:
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, bytes([1] * 4 + [0] * 4))
+"""
+    async with child(bench, "api.test:8-9") as evaluate:
+        assert await evaluate("read_late()", setup) == 70_000
+        assert await until(lambda: endings) == ["reset"]
+
+
+async def test_a_child_that_dies_leaves_no_connection_descriptor_or_task(bench, tier, net):
+    open_now, me = set(), psutil.Process()
+
+    async def hold(stream):
+        open_now.add(stream)
+        try:
+            await stream.receive_some()
+        finally:
+            open_now.remove(stream)
+
+    def holdings():
+        tasks = trio.lowlevel.current_statistics().tasks_living
+        return me.num_fds(), tasks, len(me.children())
+
+    net.serve(hold, 9)
+    connect = "os.held = [socket.create_connection(('api.test', 9), 20) for _ in range(5)]"
+    async with child(bench, "api.test:9") as evaluate:
+        await evaluate("0")
+        await trio.testing.wait_all_tasks_blocked()
+        before = holdings()
+        assert await evaluate("len(os.held)", connect) == 5
+        await until(lambda: len(open_now) == 5)
+        bench.plugin_processes()[0].kill()
+        await until(lambda: not open_now)
+        await evaluate("0")
+        await until(lambda: all(map(operator.le, holdings(), before)))
+
+
+def test_launches_that_overlap_share_one_helper(tier):
+    me = psutil.Process()
+    before = set(me.children())
+    with sockets.SocketHelper(sys.executable), sockets.SocketHelper(sys.executable):
+        [first] = set(me.children()) - before
+        first.kill()
+        eventually(lambda: first.status() == psutil.STATUS_ZOMBIE)
+        with sockets.SocketHelper(sys.executable):
+            [second] = set(me.children()) - before
+            assert second != first
+    assert set(me.children()) == before
+
+
 async def test_a_source_port_can_be_used_again_at_once(bench, tier, net):
     async def greet(stream):
         await stream.send_all(b"hello")
@@ -230,15 +310,20 @@ async def test_a_long_answer_comes_by_tcp(bench, tier, net, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("missing", "notice"), [("route_ipv4", "HTTPS_PROXY"), ("drop_loopback_resets", "cls_bpf")]
+    ("module", "missing", "notice"),
+    [
+        (routes, "route_ipv4", "HTTPS_PROXY"),
+        (listeners, "check_repair", "HTTPS_PROXY"),
+        (routes, "drop_loopback_resets", "cls_bpf"),
+    ],
 )
 async def test_a_host_that_lacks_a_feature_keeps_the_proxy_and_says_so(
-    bench, tier, net, monkeypatch, missing, notice
+    bench, tier, net, monkeypatch, module, missing, notice
 ):
     def unsupported(*_):
         raise OSError(errno.EOPNOTSUPP, "not supported")
 
-    monkeypatch.setattr(routes, missing, unsupported)
+    monkeypatch.setattr(module, missing, unsupported)
     net.serve(CannedServer(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"), 80)
     bench.plugin()
     bench.configure(p={"hosts": ["api.test", "localhost:3000-3999"]})

@@ -20,13 +20,13 @@ from supervisor.egress.serving import serve_egress
 from supervisor.launch.linux.network import routes
 from supervisor.launch.linux.network.direct import DirectServer
 from supervisor.launch.linux.network.resolver import bind_name_server, serve_queries
-from supervisor.launch.linux.network.segments import RawSocket
+from supervisor.launch.linux.network.segments import RawSocket, check_repair
 from supervisor.launch.linux.network.sockets import SocketHelper, SocketKind, SpareSockets
 
 # Any free port. It is bound last, so that it cannot take one that is granted.
 _PROXY = "127.0.0.1", 0
 _ONLY_THE_PROXY = (
-    "this host lets plugsup set up no routes in the sandbox ({}), so the granted hosts work only "
+    "plugsup cannot take direct connections on this host ({}), so the granted hosts work only "
     'for a program that follows HTTPS_PROXY. Any other needs network = "host"'
 )
 _NO_RANGES = (
@@ -104,6 +104,7 @@ class ChildNetwork:
             made = helper.make(self._proxy, kinds)
             netlink, udp, tcp, *raw_sockets = map(resources.enter_context, made)
             ipv4, *ipv6 = map(RawSocket, raw_sockets)
+            check_repair(tcp)
             routes.route_ipv4(netlink)
         except OSError as error:
             return _ONLY_THE_PROXY.format(error.strerror or error)

@@ -44,14 +44,15 @@ class DirectServer:
 
     async def serve(self) -> None:
         pace = Pace()
-        try:
-            async with trio.open_nursery() as self._nursery:
+        async with trio.open_nursery() as self._nursery:
+            try:
                 while True:
                     await trio.lowlevel.wait_readable(self._raw.socket)
                     while self._handle_next():
                         await pace.step()
-        finally:
-            self._nursery = None
+            finally:
+                # Already here, since `collect` may be called while the nursery is closing.
+                self._nursery = None
 
     def collect(self) -> None:
         """Handle the segments that have arrived, without waiting."""

@@ -1,5 +1,6 @@
 """Lead a child's resolver to plugsup's name server, and take its queries by UDP."""
 
+import re
 import socket
 from contextlib import suppress
 from ipaddress import IPv4Address
@@ -13,13 +14,25 @@ from supervisor.launch.linux.network.routes import DNS_PORT
 from supervisor.launch.linux.network.segments import IP_PKTINFO, act_for_any_address, sent_from
 
 MAX_QUERIES = 32
+HOSTS_FILE = "/etc/hosts"
 
-# In place of the host's, whose names and services would bypass the name server.
-RESOLVER_SETTINGS = {
-    "/etc/resolv.conf": b"nameserver 127.0.0.1\n",
-    "/etc/hosts": b"127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.0.1 plugsup\n",
-    "/etc/nsswitch.conf": b"passwd: files\ngroup: files\nhosts: files dns\n",
-}
+_OWN_NAMES = b"127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.0.1 plugsup\n"
+_LOOPBACK_LINE = re.compile(rb"^[ \t]*((?:127\.[0-9.]+|::1)[ \t][^#\n]*)", re.MULTILINE)
+
+
+def resolver_files() -> dict[str, bytes]:
+    """A child's files in place of the host's, whose names would bypass the name server.
+
+    It keeps the user's names for the loopback. They are reached by the grant of a loopback port.
+    """
+    aliases = []
+    with suppress(OSError), open(HOSTS_FILE, "rb") as file:
+        aliases = _LOOPBACK_LINE.findall(file.read())
+    return {
+        "/etc/resolv.conf": b"nameserver 127.0.0.1\n",
+        "/etc/hosts": _OWN_NAMES + b"".join(line + b"\n" for line in aliases),
+        "/etc/nsswitch.conf": b"passwd: files\ngroup: files\nhosts: files dns\n",
+    }
 
 
 def bind_name_server(udp: socket.socket) -> None:
@@ -55,3 +68,6 @@ async def serve_queries(dialer: Dialer, udp: socket.socket) -> None:
             await slots.acquire()
             nursery.start_soon(serve_query)
             await pace.step()
+
+
+RESOLVER_SETTINGS = resolver_files()

@@ -147,6 +147,12 @@ class RawSocket:
         self.send(syn_ack)
 
 
+def check_repair(unused: socket.socket) -> None:
+    """Raise OSError unless `RawSocket.accept` can work on this host."""
+    for mode in (TCP_REPAIR_ON, TCP_REPAIR_OFF_NO_WP):
+        unused.setsockopt(IPPROTO_TCP, TCP_REPAIR, mode)
+
+
 def act_for_any_address(ours: socket.socket) -> None:
     """Let a socket send from an address that is not local, and past what stops Linux's replies."""
     ours.setsockopt(SOL_SOCKET, socket.SO_MARK, OUR_MARK)

@@ -1,16 +1,17 @@
 """Get sockets that belong to a child's network namespace.
 
 Only a process inside can make one, and a raw one takes a capability that the shim does not have.
-plugsup cannot go in, since it has threads. So a short-lived process does: helper.py.
+plugsup cannot go in, since it has threads. So a process of its own does: helper.py.
 """
 
 import fcntl
 import os
 import socket
 import subprocess
+import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Self, TypeAlias
+from typing import ClassVar, Self, TypeAlias
 
 import trio
 
@@ -24,15 +25,15 @@ _SIOCGSKNS, _NS_GET_USERNS = 0x894C, 0xB701
 SocketKind: TypeAlias = tuple[int, int, int]
 
 
-class SocketHelper:
-    """One run of helper.py. It starts at once, so that it can do so while the sandbox is built."""
+class _HelperProcess:
+    """A running helper.py, and the number of those who use it."""
 
     def __init__(self, python: str) -> None:
-        self.python = python
-        self._channel, theirs = socket.socketpair()
+        self.users = 0
+        self.requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs, ExitStack() as on_failure:
-            on_failure.enter_context(self._channel).settimeout(HELPER_SECONDS)
-            self._process = subprocess.Popen(
+            on_failure.enter_context(self.requests).settimeout(HELPER_SECONDS)
+            self.process = subprocess.Popen(
                 [python, "-I", "-S", _HELPER],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
@@ -43,25 +44,59 @@ class SocketHelper:
             )
             on_failure.pop_all()
 
+    def close(self) -> None:
+        """Let it reap its last fork and end. Killed, it might leave that as an orphan."""
+        self.requests.close()
+        try:
+            self.process.wait(HELPER_SECONDS)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+
+
+class SocketHelper:
+    """The use of helper.py, for the length of a `with` block.
+
+    To start it costs ten times as much as a request. So blocks that overlap, such as the launches
+    of a cold start, share one process. It starts at once, and so while the sandbox is built.
+    """
+
+    _lock = threading.Lock()
+    _latest: ClassVar[_HelperProcess | None] = None
+
+    def __init__(self, python: str) -> None:
+        self.python = python
+
     def __enter__(self) -> Self:
+        with self._lock:
+            helper = SocketHelper._latest
+            if not (helper and helper.users and helper.process.poll() is None):
+                helper = SocketHelper._latest = _HelperProcess(self.python)
+            helper.users += 1
+        self._helper = helper
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._channel.close()
-        self._process.kill()
-        self._process.wait()
+        with self._lock:
+            self._helper.users -= 1
+            was_last = not self._helper.users
+        if was_last:
+            self._helper.close()
 
     def make(self, beside: socket.socket, kinds: Sequence[SocketKind]) -> list[socket.socket]:
         """Return new sockets in the namespace of the socket `beside`. Blocks; raises OSError."""
-        with ExitStack() as namespaces:
-            network = fcntl.ioctl(beside, _SIOCGSKNS)
-            namespaces.callback(os.close, network)
-            owner = fcntl.ioctl(network, _NS_GET_USERNS)
-            namespaces.callback(os.close, owner)
-            socket.send_fds(self._channel, [b"".join(map(bytes, kinds))], [owner, network])
-        room = socket.CMSG_SPACE(4 * len(kinds))
-        reply, ancillary, _, _ = self._channel.recvmsg(4096, room, socket.MSG_CMSG_CLOEXEC)
-        self._process.wait()
+        ours, theirs = socket.socketpair()
+        with ours:
+            with theirs, ExitStack() as namespaces:
+                network = fcntl.ioctl(beside, _SIOCGSKNS)
+                namespaces.callback(os.close, network)
+                owner = fcntl.ioctl(network, _NS_GET_USERNS)
+                namespaces.callback(os.close, owner)
+                request = b"".join(map(bytes, kinds))
+                socket.send_fds(self._helper.requests, [request], [theirs.fileno(), owner, network])
+            ours.settimeout(HELPER_SECONDS)
+            room = socket.CMSG_SPACE(4 * len(kinds))
+            reply, ancillary, _, _ = ours.recvmsg(4096, room, socket.MSG_CMSG_CLOEXEC)
         fds = [fd for _, _, data in ancillary for fd in memoryview(data).cast("i")]
         if len(fds) != len(kinds):
             for fd in fds:
