@@ -14,6 +14,7 @@ from supervisor.launch.environment import expand
 from supervisor.launch.grants import GrantChecker, OpenedGrants, fill_workspace
 from supervisor.launch.home.git_settings import SYSTEM_CONFIG, is_harmless
 from supervisor.launch.linux.journals import Journals
+from supervisor.launch.project_versions import ignored_pins
 from supervisor.launch.temp import server_temp_folder, short_name
 from supervisor.launch.toolchain import PYTHON, Toolchains, ViewBuilder
 from supervisor.launch.values import Job, LaunchSpec, PinnedPath, RefusedError, ResolvedServer
@@ -51,7 +52,7 @@ class Planner:
         if paths.write_grants:
             self._writable = GrantChecker(paths, roots).writable_by_plugins()
         controlled = [*roots.values(), *self._data_folders, paths.state, *self._writable]
-        self.toolchains = Toolchains(environ, controlled)
+        self.toolchains = Toolchains(environ, controlled, paths.private)
 
     def with_paths(self, paths: HostPaths) -> "Planner":
         """A planner for other paths, which reuses whatever cannot have changed."""
@@ -73,6 +74,8 @@ class Planner:
         builder.prefer(grants.env.get("PATH", server.env.get("PATH", "")))
         program, pinned_program = _find_program(target, root.path, child_root, builder, fds)
         if not is_bundled(root.path):
+            if workspace := self.paths.workspace:
+                builder.notices += ignored_pins(workspace, builder.followed, self.toolchains, name)
             builder.add_subprocesses()
         inherited = self._inherit(context, builder.view)
         granted, readable = OpenedGrants(), []
@@ -91,7 +94,7 @@ class Planner:
         if not context.features.confines:
             reachable = OpenedGrants(writable=(pin_exactly("/", fds),))
         databases = [each for each in granted.writable if is_database(each.fd, each.path)]
-        inherited |= builder.variables(own_home.path)
+        inherited |= builder.env
         inherited |= self._fill_home(own_home, builder, reachable, databases, context)
 
         persistent = [data, own_home]
@@ -130,6 +133,7 @@ class Planner:
             temp=_tmpfs_path(granted, databases) if context.features.has_tmpfs else disk_temp,
             disk_temp=disk_temp,
             temp_bytes=grants.temp,
+            notices=builder.notices,
             persistent=tuple(pinned.path for pinned in persistent),
             interceptors=[Journals(databases)] if databases and context.features.intercepts else [],
         )
