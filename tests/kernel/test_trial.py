@@ -9,7 +9,7 @@ from tests.support.workbench import puppet_server, write
 
 # It fails unless it has a project, and can write everywhere that it should.
 MESSY = """
-for folder in (DATA, os.environ['HOME'], os.environ['PROJECT'] + '/out'):
+for folder in (DATA, os.environ['HOME'], os.environ['PLUGIN_ROOT'], os.environ['PROJECT'] + '/out'):
     open(folder + '/trace', 'x')
 open(os.environ['PROJECT'] + '/.git/HEAD')
 """
@@ -23,7 +23,7 @@ def install(bench, root):
 def test_a_trial_from_the_home_folder_leaves_no_trace(bench, monkeypatch, capsys):
     install(bench, bench.plugin(before=MESSY, tools=["a", "b"]))
     install(bench, bench.plugin("other"))
-    grants = "--read", "${WORKSPACE}", "--write", "${WORKSPACE}/out"
+    grants = "--read", "${WORKSPACE}", "--write", "${WORKSPACE}/out", "--private-copy"
     bench.manage("grant", "p", *grants, "--env", "PROJECT=${WORKSPACE}")
     config = bench.state / "config.toml"
     config.write_text(config.read_text().replace("[plugins.p]", "[plugins.p]\npin = true"))
@@ -52,6 +52,18 @@ def test_a_trial_says_why_a_server_fails_and_gives_up_on_one_that_hangs(bench, m
     monkeypatch.setattr(trial_runner, "TRIAL_SECONDS", 0.1)
     assert "still starting" in json.dumps(try_plugins(["slow"], None, as_json=True))
     assert bench.plugin_processes() == []
+
+
+def test_a_trial_names_no_scratch_folder_and_no_credential_in_a_grant(bench, capsys):
+    install(bench, bench.plugin(before="open(os.environ['PROJECT'] + '/index', 'w')"))
+    bench.manage("grant", "p", "--read", "${WORKSPACE}", "--env", "PROJECT=${WORKSPACE}")
+    key = write(bench.home / ".aws/credentials", "canary")
+    install(bench, bench.plugin("q", before=f"open('{key}')"))
+    try_plugins(["p", "q"], None, as_json=False)
+    printed = capsys.readouterr().out
+    assert "plugsup grant p --write '${WORKSPACE}'\n" in printed
+    assert f"{key} (this may hold credentials).\n" in printed
+    assert ("plugsup grant q" in printed, "plugsup why q" in printed) == (False, True)
 
 
 def test_a_trial_that_cannot_be_made_is_reported(bench):
