@@ -5,7 +5,7 @@ import math
 import os
 import signal
 import subprocess
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import ExitStack, suppress
 
 import trio
@@ -102,6 +102,7 @@ class Process:
     ) -> None:
         self.tier, self.guard, self.resources = tier, guard, resources
         self.serve_egress: Callable[[], Awaitable[None]] | None = None
+        self.folder_aliases: Mapping[str, str] = {}  # As in `LaunchSpec`.
         self.pid = leader.pid
         self.stdin, self.stdout, self.stderr = pipes
         self._leader = leader

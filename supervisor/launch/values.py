@@ -122,6 +122,7 @@ class LaunchSpec(Struct, frozen=True, kw_only=True):
     hidden          Folders within what is readable that must be covered up.
     temp            Its private /tmp. If the tier makes it a tmpfs, its size is `temp_bytes`.
     disk_temp       A server's TMPDIR, which is on disk in every tier so that clients can read it.
+    folder_aliases  The folders that differ between its launches, each with a name that does not.
     persistent      The folders that outlast the process, and count towards its disk quota.
     guard           Its limits. The launcher adds these and `egress` to what was planned.
     interceptors    What sees or answers some of its system calls, in this order.
@@ -141,6 +142,7 @@ class LaunchSpec(Struct, frozen=True, kw_only=True):
     temp: str = "/tmp"
     temp_bytes: int = MIB
     disk_temp: str | None = None
+    folder_aliases: Mapping[str, str] = {}
     persistent: tuple[str, ...] = ()
     guard: LimitGuard | None = None
     egress: EgressSpec | None = None

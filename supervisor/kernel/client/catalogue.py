@@ -120,8 +120,8 @@ class ServerCatalogue(Struct, dict=True):
     """One server's checked lists. Two catalogues are equal if they would publish the same.
 
     `tools` and `prompts` map each published name to the entry and the server's own name for it.
-    `resources` and `templates` map URIs to entries. `problems` says what was repaired or withheld;
-    it is no field, so that it does not count in equality.
+    `resources` and `templates` map URIs to entries. `problems` says what was repaired or withheld,
+    and `folder_aliases` are those of the process that listed them. Neither counts in equality.
     """
 
     plugin: str
@@ -135,6 +135,7 @@ class ServerCatalogue(Struct, dict=True):
 
     def __post_init__(self) -> None:
         self.problems: list[str] = []
+        self.folder_aliases: dict[str, str] = {}
 
     def add(self, kind: ListKind, raw: Raw, mask: Mask) -> None:
         """Mask and check an entry as the server listed it, and keep it or note a problem."""

@@ -29,7 +29,7 @@ from supervisor.kernel.client.mcp_client import McpClient
 from supervisor.kernel.model.crash import LastWords
 from supervisor.kernel.servers.listing import PrivateResources, ServerListing
 from supervisor.kernel.servers.starter import ServerProcess
-from supervisor.launch import ExitStatus
+from supervisor.launch import ExitStatus, Process
 from supervisor.settings import PluginSettings
 
 # The time for a process that closed a pipe to exit, and for a dead one's last bytes to be read.
@@ -170,6 +170,8 @@ class Instance:
         catalogue = await self._listing.fetch(self.client, timeout)
         if isinstance(catalogue, str):
             return catalogue
+        if isinstance(self.process, Process):
+            catalogue.folder_aliases = dict(self.process.folder_aliases)
         if not self.is_stopping:
             await self._listing.update(catalogue, self._resources)
         return None

@@ -1,6 +1,7 @@
 """A server's lists of tools, prompts and resources: fetched, checked against pins, and cached."""
 
 import math
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
@@ -35,6 +36,7 @@ class CachedLists(Struct):
     resources: dict[str, Raw]
     templates: dict[str, Raw]
     capabilities: frozenset[str]
+    folder_aliases: dict[str, str] = {}
 
 
 class PrivateResources(Struct):
@@ -124,7 +126,7 @@ class ServerListing:
             self.scope = "workspace"
         catalogue = ServerCatalogue(spec.plugin, spec.name, spec.prefix, cached.capabilities)
         catalogue.prompts, catalogue.templates = cached.prompts, cached.templates
-        catalogue.resources = cached.resources
+        catalogue.resources, catalogue.folder_aliases = cached.resources, cached.folder_aliases
         for raw, original_name in cached.tools:
             catalogue.restore_tool(raw, original_name)
         await self._adopt(catalogue)
@@ -172,6 +174,7 @@ class ServerListing:
             resources=catalogue.resources,
             templates=catalogue.templates,
             capabilities=catalogue.capabilities,
+            folder_aliases=catalogue.folder_aliases,
         )
         content = msgspec.json.encode(cached)
         with suppress(OSError), trio.CancelScope(shield=True):  # A lost cache only costs a start.
@@ -182,7 +185,8 @@ class ServerListing:
         config, tools = self.spec.config, catalogue.tools
         # Read first, so that a change during the review is seen afterwards.
         self._pins_version = config.pins.version()
-        definitions = {name: _renamed(tool, name) for tool, name in tools.values()}
+        aliases = catalogue.folder_aliases
+        definitions = {name: _as_pinned(tool, name, aliases) for tool, name in tools.values()}
         try:
             untrusted = config.pins.review(self.spec.storage_key, definitions)
         except OSError as error:
@@ -191,7 +195,12 @@ class ServerListing:
         return withheld, f"it is new or has changed. See `plugsup trust {config.cli_name}`"
 
 
-def _renamed(tool: Tool, original_name: str) -> Raw:
-    """The definition under the server's own name for it, so that a new prefix breaks no pin."""
-    members = msgspec.json.decode(tool.raw, type=dict[str, Raw])
+def _as_pinned(tool: Tool, original_name: str, folder_aliases: dict[str, str]) -> Raw:
+    """The definition without what plugsup chose, so that no new prefix or folder breaks a pin."""
+    raw = bytes(tool.raw)
+    for folder, alias in folder_aliases.items():
+        with suppress(UnicodeEncodeError):  # No JSON text could name such a folder.
+            old, new = (msgspec.json.encode(path)[1:-1] for path in (folder, alias))
+            raw = new.join(re.split(re.escape(old) + rb"(?![\w-])", raw))
+    members = msgspec.json.decode(raw, type=dict[str, Raw])
     return Raw(msgspec.json.encode({**members, "name": original_name}))

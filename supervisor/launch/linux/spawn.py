@@ -86,6 +86,7 @@ async def spawn(
         theirs.close()
         pipes = stdin, stdout, stderr
         process = Process(leader, features.tier, pipes, resources.pop_all(), guard, is_wrapped)
+        process.folder_aliases = spec.folder_aliases
         try:
             if not is_wrapped:
                 process.tether()
