@@ -12,6 +12,13 @@ from supervisor.kernel import CAPABILITY_BY_METHOD, ELICIT, Ask, can_elicit
 from supervisor.kernel.model.calls import Client, Question
 
 APPROVAL = "plugsup_approval"
+# A client that runs unattended may accept any form that needs no input. So this one has a field
+# that is required, and has no default.
+_APPROVAL_FORM = {
+    "type": "object",
+    "properties": {"allow": {"type": "boolean", "title": "Allow this call"}},
+    "required": ["allow"],
+}
 
 
 class ClientChannel(Protocol):
@@ -22,10 +29,17 @@ class ClientChannel(Protocol):
     async def request(self, method: str, params: object) -> Raw | Error | NoReply: ...
 
 
+class _ApprovalFields(Struct):
+    """What the user has filled in."""
+
+    allow: bool | None = None
+
+
 class _ApprovalAnswer(Struct):
     """The result of an elicitation."""
 
     action: str
+    content: _ApprovalFields | None = None
 
 
 def usable_capabilities(capabilities: Raw) -> dict[str, Raw]:
@@ -41,11 +55,15 @@ def approver(client: Client) -> Ask | None:
 
 
 async def _approve(client: Client, text: str) -> bool | None:
-    """Elicit with an empty form, so that accepting it means yes. None if there is no answer."""
-    form = {"message": text, "requestedSchema": {"type": "object", "properties": {}}}
+    """Elicit a yes or a no. None if there is neither, as when the form comes back blank."""
+    form = {"message": text, "requestedSchema": _APPROVAL_FORM}
     answers = await client.ask({APPROVAL: Question(ELICIT, form)})
     answer = answers if isinstance(answers, Error) else parse(answers[APPROVAL], _ApprovalAnswer)
-    return None if isinstance(answer, Error) else answer.action == "accept"
+    if isinstance(answer, Error):
+        return None
+    if answer.action != "accept":
+        return False
+    return answer.content.allow if answer.content else None
 
 
 class LegacyClient(Struct, frozen=True):

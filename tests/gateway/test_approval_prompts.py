@@ -1,5 +1,6 @@
 """A policy's `ask` reaches the client as an elicitation, in both eras."""
 
+import json
 import os
 import pty
 import subprocess
@@ -10,7 +11,12 @@ from mcp.types import ElicitResult
 
 from tests.support.client import MODERN, text_of
 
-YES = {"plugsup_approval": {"action": "accept", "content": {}}}
+YES = {"plugsup_approval": {"action": "accept", "content": {"allow": True}}}
+
+
+def answer(client, question, result):
+    client.write(json.dumps({"jsonrpc": "2.0", "id": question["id"], "result": result}).encode())
+    client.write(b"\n")
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +31,7 @@ async def test_the_sdks_client_is_asked_and_its_answer_decides(bench, mode):
 
     async def person(context, params):
         questions.append(params.message)
-        return ElicitResult(action=actions[len(questions) - 1], content={})
+        return ElicitResult(action=actions[len(questions) - 1], content={"allow": True})
 
     command, *rest = bench.command("serve")
     server = StdioServerParameters(command=command, args=rest, env=bench.env)
@@ -34,6 +40,22 @@ async def test_the_sdks_client_is_asked_and_its_answer_decides(bench, mode):
     assert [bool(result.is_error) for result in results] == [False, True, True, False]
     assert questions == ['Allow p__run to run with these arguments?\ncode: "pass"'] * 4
     assert len(bench.received("tools/call")) == 2
+
+
+def test_only_an_explicit_yes_approves(bench):
+    client = bench.serve(capabilities={"elicitation": {}})
+    for content in (None, {}, {"allow": "true"}, {"allow": 1}, {"allow": False}, {"allow": True}):
+        call = client.begin()
+        question = client.notification("elicitation/create")
+        answer(client, question, {"action": "accept", "content": content})
+        client.reply(call)
+    form = question["params"]["requestedSchema"]
+    assert form["required"] == ["allow"]
+    assert "default" not in form["properties"]["allow"]
+    assert len(bench.received("tools/call")) == 1
+    client.close()
+    decisions = [record["decision"] for record in bench.audit("decision")]
+    assert decisions == [*["unanswered"] * 4, "declined", "approved"]
 
 
 @pytest.mark.parametrize("version", ["2025-11-25", MODERN])
@@ -71,7 +93,7 @@ def test_an_open_question_holds_up_no_other_call_and_goes_with_its_own(bench):
     client.notify("notifications/cancelled", requestId=first)
     assert client.notification("notifications/cancelled")["params"]["requestId"] == question["id"]
     for each in (question, other):
-        client.write(b'{"jsonrpc":"2.0","id":%d,"result":{"action":"accept"}}\n' % each["id"])
+        answer(client, each, YES["plugsup_approval"])
     assert (text_of(client.reply(second)), len(bench.received("tools/call"))) == ("2", 1)
 
 

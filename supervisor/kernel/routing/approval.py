@@ -21,7 +21,7 @@ DECODED_VALUES = 1000
 Decision: TypeAlias = Literal["approved", "declined", "unanswered", "nobody-to-ask"]
 
 REFUSAL_REASONS: dict[Decision, str] = {
-    "declined": "the user declined it",
+    "declined": "the user declined it, or their client did so for them (tools.ask)",
     "unanswered": "it needs the user's approval, and no answer came",
     "nobody-to-ask": "it needs the user's approval (tools.ask), and this client cannot ask for it",
 }
