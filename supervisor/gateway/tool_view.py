@@ -15,7 +15,7 @@ import msgspec
 from attrs import evolve
 from msgspec import Meta, Raw, Struct
 
-from supervisor.ipc import Error, is_object, parse
+from supervisor.ipc import Error, is_object, members_of, parse
 from supervisor.kernel import Call, Kernel, Tool, ToolResult
 from supervisor.kernel.model.calls import text_block
 from supervisor.kernel.model.hints import hints_of
@@ -33,10 +33,11 @@ PAGE_SIZE = 20
 
 _NO_ARGUMENTS = Raw(b"{}")
 _ANY_OBJECT = {"type": "object", "additionalProperties": True}
+_HEADER_KEY = "x-mcp-header"
 
 
-def _definition(name: str, description: str, schema: object, hints: object) -> bytes:
-    definition = {"name": name, "description": description, "inputSchema": schema}
+def _definition(name: str, description: str, schema: object, hints: object, **more: Raw) -> bytes:
+    definition = {"name": name, "description": description, "inputSchema": schema, **more}
     return msgspec.json.encode({**definition, "annotations": hints} if hints else definition)
 
 
@@ -156,11 +157,29 @@ class ToolView:
 def _brief(tool: Tool) -> Tool:
     """A deferred tool, with a summary and no schema, unless that is no shorter.
 
-    The hints stay, because clients decide by them whether to ask their user.
+    What a client acts on stays: the hints and `_meta`, by which it decides whether to ask its
+    user; `execution`; and the parameters that it must repeat in HTTP headers.
     """
+    members = members_of(tool.raw)
+    kept = {key: members[key] for key in ("_meta", "execution") if key in members}
+    schema = _ANY_OBJECT
+    if _HEADER_KEY.encode() in tool.raw:
+        schema = schema | _header_parameters(parse(members["inputSchema"], object))
     description = f"{_summary(tool)} (Call {DESCRIBE_TOOL} for its parameters.)".lstrip()
-    raw = _definition(tool.name, description, _ANY_OBJECT, hints_of(tool))
+    raw = _definition(tool.name, description, schema, hints_of(tool), **kept)
     return evolve(tool, description=description, raw=raw) if len(raw) < len(tool.raw) else tool
+
+
+def _header_parameters(schema: object) -> dict[str, object]:
+    """A schema, cut down to the properties that are marked as headers, at any depth."""
+    if not isinstance(schema, dict):
+        return {}
+    if _HEADER_KEY in schema:
+        return {key: schema[key] for key in ("type", _HEADER_KEY) if key in schema}
+    if not isinstance(properties := schema.get("properties"), dict):
+        return {}
+    marked = {name: cut for name, each in properties.items() if (cut := _header_parameters(each))}
+    return {"type": "object", "properties": marked} if marked else {}
 
 
 def _summary(tool: Tool) -> str:

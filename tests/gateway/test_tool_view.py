@@ -55,6 +55,18 @@ def test_only_a_server_past_its_budget_is_deferred(bench):
     assert report["listed_tokens"] < 1000 < plugin["tokens"] == pytest.approx(size / 4, abs=3)
 
 
+def test_a_deferred_tool_keeps_what_a_client_acts_on(bench):
+    header = {"type": "string", "x-mcp-header": "Owner"}
+    repo = {"type": "object", "properties": {"owner": header}}
+    schema = {"type": "object", "properties": {**SCHEMA["properties"], "repo": repo}}
+    kept = {"_meta": {"vendor/alwaysAsk": True}, "execution": {"taskSupport": "optional"}}
+    bench.plugin(tools=[{**TOOLS[0], **kept, "inputSchema": schema}])
+    bench.configure(p={"token_budget": 100})
+    _, brief = bench.serve().ask("tools/list")["result"]["tools"]
+    assert brief.items() >= kept.items()
+    assert brief["inputSchema"]["properties"] == {"repo": repo}
+
+
 def test_search_mode_offers_three_tools_and_policy_still_applies(bench):
     bench.plugin(tools=[*TOOLS, "call_tool"])
     rules = {"deny": ["wipe"], "ask": ["send"]}

@@ -68,12 +68,18 @@ async def test_only_a_bad_tool_is_repaired_or_withheld(bench):
 
 
 PAGE = "at = int(params.get('cursor', 0)); result = {'tools': tools[at : at + 30]}; "
+EMPTY_CURSOR = (
+    "first = {'tools': tools[:30], 'nextCursor': ''}; "
+    "result = first if 'cursor' not in params else "
+)
 
 
 @pytest.mark.parametrize(
     ("pager", "count", "problem"),
     [
         (PAGE + "result['nextCursor'] = None if at else '30'", 31, None),
+        (EMPTY_CURSOR + "{'tools': tools[30:]}", 31, None),
+        (EMPTY_CURSOR + "first", 30, None),
         (PAGE + "result['nextCursor'] = '30'", 31, "the pages never end"),
         (PAGE + "result['nextCursor'] = str(at + 30)", 31, "the pages never end"),
         (PAGE + "result = 7 if at else {**result, 'nextCursor': '30'}", 30, "cut short"),

@@ -56,18 +56,21 @@ class _HandshakeResult(Struct, rename="camel"):
     capabilities: _Capabilities | None = None
     protocol_version: str = ""
     supported_versions: tuple[str, ...] = ()
+    instructions: Raw = Raw()
 
 
 class Negotiated(Struct, frozen=True):
     """The outcome of a handshake.
 
     `capabilities` are the child's, by their names in MCP, with "subscribe" for subscriptions to
-    resources. `changing_lists` are the lists whose changes the child announces.
+    resources. `changing_lists` are the lists whose changes the child announces. `instructions` are
+    as the child sent them, and not yet masked.
     """
 
     era: Era
     capabilities: frozenset[str]
     changing_lists: tuple[str, ...] = ()
+    instructions: str = ""
 
 
 async def negotiate(
@@ -142,4 +145,5 @@ def _negotiated(era: Era, result: _HandshakeResult) -> Negotiated:
     if "resources" in names and declared["resources"].subscribe:
         names.add("subscribe")
     changing = (kind for kind in LIST_CHANGED if kind in names and declared[kind].list_changed)
-    return Negotiated(era, frozenset(names), tuple(changing))
+    text = parse(result.instructions, str)
+    return Negotiated(era, frozenset(names), tuple(changing), text if isinstance(text, str) else "")

@@ -57,7 +57,11 @@ class FetchedList(Struct, frozen=True):
 async def fetch_list(
     query: Callable[..., Awaitable[Reply]], kind: ListKind, limits: ListLimits, timeout: float
 ) -> FetchedList:
-    """Fetch page after page, with `timeout` seconds for each."""
+    """Fetch page after page, with `timeout` seconds for each.
+
+    An empty cursor is followed like any other. But some servers mean "the end" by it, and then
+    refuse it or begin again, which is no fault.
+    """
     entries: list[Raw] = []
     seen_cursors: set[str | None] = set()
     cursor: str | None = None
@@ -66,19 +70,24 @@ async def fetch_list(
         seen_cursors.add(cursor)
         reply: Reply = NoReply(f"no reply within {timeout:g} s", reached=True)
         with trio.move_on_after(timeout):
-            reply = await query(kind.method, **({"cursor": cursor} if cursor else {}))
+            reply = await query(kind.method, **({} if cursor is None else {"cursor": cursor}))
         page = _parse_page(reply, kind, bytes_left)
         if isinstance(page, str):
+            if cursor == "" and isinstance(reply, Error):
+                return FetchedList(entries)
             if cursor is None:
                 return FetchedList([], f"its {kind.noun}s could not be listed: {page}", failed=True)
             return FetchedList(entries, f"{its_list} is cut short: {page}")
-        page_entries, cursor = page
+        page_entries, next_cursor = page
+        if cursor == "" and page_entries == entries[: len(page_entries)] and page_entries:
+            return FetchedList(entries)
+        cursor = next_cursor
         # Without a copy, an entry would keep alive the whole line that it came in.
         entries += (entry.copy() for entry in page_entries)
         bytes_left -= len(reply) if isinstance(reply, Raw) else 0
         if len(entries) > (most := limits.entries):
             return FetchedList(entries[:most], f"{its_list} is cut at {most} (limits.tools)")
-        if not cursor:
+        if cursor is None or (cursor == "" and cursor in seen_cursors):
             return FetchedList(entries)
     return FetchedList(entries, f"{its_list} is cut short: the pages never end")
 
