@@ -167,6 +167,7 @@ class Grants(Quota):
 class PluginSettings(Grants):
     """A `[plugins.NAME]` table: the plugin's grants, and how it is supervised and shown.
 
+    enabled        If false, it runs only when a command names it.
     headers        HTTP headers, by the name of a remote server.
     pin            Withhold new or changed tools until they are trusted. If unset, that is done for
                    remote servers, which can change at any moment, and not for local ones.
@@ -184,6 +185,7 @@ class PluginSettings(Grants):
     """
 
     path: str | None = None
+    enabled: bool = field(default=True, kw_only=True)
     prefix: str | None = None
     secrets: tuple[str, ...] = ()
     headers: dict[str, dict[str, str]] = field(factory=dict)

@@ -9,6 +9,7 @@ import click
 from supervisor.bundle import Plugin, Rejection
 from supervisor.cli.config_access import audit_decision, find_plugin_root
 from supervisor.cli.errors import as_failure, as_usage_error, expected_errors
+from supervisor.cli.live import take_effect
 from supervisor.cli.options import Decorator, combine, config_option, flag, option, repeatable
 from supervisor.cli.terminal import json_option, require_consent, say, say_json, warn, yes_option
 
@@ -87,6 +88,8 @@ def grant(
             audit_decision(settings, "grant", root, grants=[(g.key, g.entry) for g in grants])
             warn_of_sockets(grants)
         _show_grants(root, settings, loaded, changed=bool(grants), as_json=as_json)
+    if grants:
+        take_effect(as_json=as_json)
 
 
 @click.command()
@@ -114,6 +117,7 @@ def revoke(plugin: str, config: str | None, all_: bool, as_json: bool, **options
         settings = edit_plugin(settings.file, root, "", removing(grants))
         audit_decision(settings, "revoke", root, grants=[(g.key, g.entry) for g in grants])
         _show_grants(root, settings, plugin=None, changed=True, as_json=as_json)
+    take_effect(as_json=as_json)
 
 
 def parse_grants(options: dict[str, Any], *, with_values: bool = False) -> list["Grant"]:
@@ -186,4 +190,4 @@ def _show_grants(
     if changed and settings.argument_secrets:
         say("`ps` shows a secret in the arguments to this machine's users.")
     if changed:
-        say(f"Saved in {config.file}. Restart or reload a running plugsup to apply it.")
+        say(f"Saved in {config.file}.")

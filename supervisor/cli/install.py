@@ -10,6 +10,7 @@ import click
 from supervisor.cli.config_access import audit_decision
 from supervisor.cli.errors import expected_errors
 from supervisor.cli.grant import grant
+from supervisor.cli.live import take_effect
 from supervisor.cli.options import combine, config_option, flag, option
 from supervisor.cli.proposals import TRIAL_NOTICE, accepts_proposals, say_unstored_secrets
 from supervisor.cli.terminal import json_option, require_consent, say, say_json, say_table, warn
@@ -68,6 +69,7 @@ def install(
     if tries and has_agreed and not status:
         name = report["name"]
         report["trial"] = try_plugins([name], options["config"], options["as_json"])[name]
+    _take_effect([report], options["as_json"])
     if options["as_json"]:
         say_json(report)
     return status
@@ -88,17 +90,32 @@ def update(plugins: tuple[str, ...], rollback: bool, ref: str | None, **options:
         installer, status = _make_installer(**options), 0
     if not (names := plugins or installer.updatable_names()):
         say("Nothing is installed that has a source to update from.", err=options["as_json"])
+    reports = []
     for name in names:
         try:
             with expected_errors():
                 report = installer.roll_back(name) if rollback else installer.update(name, ref)
+            reports.append(report)
             if options["as_json"]:
                 say_json(report)
             status |= _print_outcome(report, options)
         except click.ClickException as error:
             warn(f"{name}: {error.message}")
             status = 1
+    _take_effect(reports, options["as_json"])
     return status
+
+
+def _take_effect(reports: list[dict[str, Any]], as_json: bool) -> None:
+    """Tell the daemon of the plugins that have new files or new packages, if any have."""
+    renewed = [
+        report["path"]
+        for report in reports
+        if report["outcome"] != "unchanged"
+        or any(server["state"] == "prepared" for server in report["prepared"])
+    ]
+    if renewed or any(report.get("granted") for report in reports):
+        take_effect(renewed=renewed, as_json=as_json)
 
 
 def _make_installer(
@@ -172,8 +189,7 @@ def _print_outcome(report: dict[str, Any], options: dict[str, Any]) -> int:
         handle = open_config(options["config"]).cli_name(report["path"])
     say(f"{name} is {report['outcome'].replace('_', ' ')}.", err=as_json)
     if report["outcome"] != "installed":
-        advice = f"Tools that have changed are withheld until `plugsup trust {handle}`."
-        say(f"A running daemon uses it after `plugsup reload`. {advice}", err=as_json)
+        say(f"Tools that have changed are withheld until `plugsup trust {handle}`.", err=as_json)
     if profile := report.get("profile"):
         if any([key, entry] not in report["granted"] for key, entry, _ in profile["proposed"]):
             say("To grant what its profile proposes, install it again with --grant.", err=as_json)
@@ -244,7 +260,7 @@ def remove(plugin: str, purge: bool, config: str | None, as_json: bool) -> int:
     else:
         kept = f"Its data and grants are kept; `plugsup remove {plugin} --purge` deletes them."
         say(f"{plugin} is removed" + (", with its data." if purge else f". {kept}"))
-        say("A running daemon drops it at `plugsup reload`.")
+    take_effect(as_json=as_json)
     for problem in left:
         warn(problem)
     return 1 if left else 0

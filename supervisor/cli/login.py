@@ -12,6 +12,7 @@ import click
 
 from supervisor.cli.config_access import audit_decision, find_plugin_root
 from supervisor.cli.errors import expected_errors
+from supervisor.cli.live import take_effect
 from supervisor.cli.options import config_option, flag, option, repeatable, target_argument
 from supervisor.cli.terminal import say, warn
 
@@ -109,7 +110,8 @@ def login(
 
         trio.run(main)
         audit("login", server=name, host=host)
-    say(f"Logged in to {name}. If a daemon has ejected it, `plugsup restore` brings it back.")
+    say(f"Logged in to {name}.")
+    take_effect(renewed=[logins.root])
 
 
 @click.command()
@@ -147,3 +149,4 @@ def logout(target: str, server: str | None, config: str | None) -> None:
         logged_out = [name for name in names if trio.run(log_out, name)]
         if not logged_out:
             raise click.ClickException(f"you are not logged in to {target}")
+    take_effect(renewed=[logins.root])

@@ -13,6 +13,7 @@ from supervisor.bundle import Rejection
 from supervisor.cli.config_access import audit_decision, find_plugin_root
 from supervisor.cli.errors import expected_errors
 from supervisor.cli.kernel_command import TIERS
+from supervisor.cli.live import take_effect
 from supervisor.cli.options import config_option, flag, option
 from supervisor.cli.terminal import json_option, say, say_json, warn
 from supervisor.text import printable
@@ -64,6 +65,7 @@ def prepare(
         loaded, outcomes = load_config(config), list[PrepareOutcome]()
         options = PrepareOptions(allow_source=allow_source, **flags)
         roots = [find_plugin_root(name, loaded) for name in plugins]
+        renewed = []
         for root in dict.fromkeys(roots or loaded.settings_by_root):
             plugin = load_verified(root, loaded)
             if isinstance(plugin, Rejection):
@@ -73,13 +75,16 @@ def prepare(
                 continue
             settings = loaded.settings_for(root)
             settings = attrs.evolve(settings, sandbox=sandbox or settings.sandbox)
-            outcomes += prepare_plugin(plugin, settings, loaded, terminal_callbacks(), options)
+            servers = prepare_plugin(plugin, settings, loaded, terminal_callbacks(), options)
+            outcomes += servers
+            if any(outcome.state == "prepared" for outcome in servers):
+                renewed.append(root)
     if as_json:
         say_json({"servers": to_builtins(outcomes)})
     elif not outcomes:
         say("No server needs preparing.")
-    elif any(outcome.state == "prepared" for outcome in outcomes):
-        say("A running daemon uses them after `plugsup restart` or `restore`.")
+    if renewed:
+        take_effect(renewed=renewed, as_json=as_json)
     return 0 if all(outcome.ok for outcome in outcomes) else 1
 
 

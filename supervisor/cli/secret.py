@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from supervisor.cli.errors import as_usage_error, expected_errors
+from supervisor.cli.live import take_effect
 from supervisor.cli.options import flag
 from supervisor.cli.terminal import json_option, say, say_json, say_table
 
@@ -52,6 +53,7 @@ def set_secret(context: click.Context, name: str, in_file: bool) -> None:
             content = sys.stdin.buffer.read(MAX_SECRET_BYTES + 3)
         location = _store().set(name, decode_secret_file(name, content), in_file=in_file)
     say(f"{name} is stored in the {location}.")
+    take_effect(secrets=[name])
 
 
 @secret.command("list")
@@ -71,4 +73,11 @@ def list_secrets(as_json: bool) -> None:
 def remove_secret(name: str) -> None:
     """Delete a stored secret."""
     with expected_errors():
-        _store().remove(name)
+        store = _store()
+        was_stored = name in store.locations()
+        try:
+            store.remove(name)
+        finally:
+            # It is out of our store even if the keyring has failed to delete its value.
+            if was_stored:
+                take_effect(secrets=[name])

@@ -34,7 +34,7 @@ from supervisor.kernel.secrets.placeholders import secrets_named_in_arguments
 from supervisor.kernel.servers.child import ChildStatus
 from supervisor.kernel.servers.context import ChildOptions
 from supervisor.kernel.servers.start_report import StartReport
-from supervisor.kernel.servers.variables import with_plain_variables
+from supervisor.kernel.servers.variables import secret_names, with_plain_variables
 
 __all__ = [
     "ANSWER_TIMEOUT",
@@ -62,6 +62,7 @@ __all__ = [
     "ToolResult",
     "approval_question",
     "can_elicit",
+    "secret_names",
     "secrets_named_in_arguments",
     "with_plain_variables",
 ]

@@ -119,5 +119,6 @@ def _is_same(old: ConfiguredPlugin, new: ConfiguredPlugin) -> bool:
         old.plugin.root == new.plugin.root
         and old.settings == new.settings
         and old.fingerprint == new.fingerprint
+        and old.revision == new.revision
         and old.plugin.extensions == new.plugin.extensions
     )

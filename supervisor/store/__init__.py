@@ -12,6 +12,7 @@ objects that look things up or record them.
     bundled         the plugins and presets that ship with plugsup
     locations       plugsup's own folders; `host_paths` collects the paths that a launch needs
     desired_state   from all of these, the plugins that a kernel is to run
+    changes         the record by which a running plugsup follows the commands' changes
     remote_logins   what `plugsup login` and `logout` need
 
 `secrets`, `logins`, `tokens`, `pins`, `list_cache` and `audit` each keep one kind of file.

@@ -20,11 +20,12 @@ from supervisor.bundle import (
     RemoteServer,
     load_agent_plugin,
 )
-from supervisor.kernel import ChildOptions, ConfiguredPlugin, DesiredState
+from supervisor.kernel import ChildOptions, ConfiguredPlugin, DesiredState, secret_names
 from supervisor.launch import RefusedError
 from supervisor.layout import HostPaths, is_bundled
-from supervisor.settings import Limits, PluginSettings, Sandbox
+from supervisor.settings import Limits, PluginSettings, Sandbox, secrets_named_in_text
 from supervisor.store.bundled import bundled_root, expand_presets, long_name
+from supervisor.store.changes import ChangeRecord, read_changes
 from supervisor.store.config import Config, ConfigError, load_config
 from supervisor.store.host_paths import find_host_paths
 from supervisor.store.installed import GENERATED_PREFIX, real_state_path
@@ -79,6 +80,7 @@ def read_desired_state(
     roots = _roots_to_load(options, config, folders, gates)
     installed = [config.installed[root] for root in roots if root in config.installed]
     added = {each.name for each in installed if each.source.startswith(GENERATED_PREFIX)}
+    changes = read_changes(paths.state)
     for root in roots:
         # This comes first, since it also keeps an update from deleting the tree.
         verifier = TreeVerifier(config.installed[root]) if root in config.installed else None
@@ -91,7 +93,7 @@ def read_desired_state(
             message = f"the plugin at {plugins[plugin.name].plugin.root} has this name. Rename one"
             rejected[root] = Diagnostic("5.5", "name-taken", "plugin.json", message)
         else:
-            plugins[plugin.name] = _configure(plugin, options, config, paths, verifier)
+            plugins[plugin.name] = _configure(plugin, options, config, paths, verifier, changes)
     _check_seams(plugins.values())
     desired = DesiredState(
         plugins=list(plugins.values()),
@@ -132,8 +134,11 @@ def _roots_to_load(
         bundled = list(map(bundled_root, expand_presets((*config.bundled, *options.bundled))))
     except ValueError as error:
         raise ConfigError(str(error)) from None
-    chosen = list(map(os.path.realpath, folders)) or list(config.settings_by_root)
-    left_out = set(map(bundled_root, options.without)) - set(gates)
+    named = list(map(os.path.realpath, folders))
+    chosen = named or list(config.settings_by_root)
+    disabled = {root for root, entry in config.settings_by_root.items() if not entry.enabled}
+    disabled -= {*named, *map(bundled_root, expand_presets(options.bundled))}
+    left_out = {*map(bundled_root, options.without), *disabled} - set(gates)
     roots = [root for root in dict.fromkeys((*bundled, *chosen, *gates)) if root not in left_out]
     return sorted(roots, key=lambda root: (not is_bundled(root), root in config.installed))
 
@@ -144,6 +149,7 @@ def _configure(
     config: Config,
     paths: HostPaths,
     verifier: TreeVerifier | None,
+    changes: ChangeRecord,
 ) -> ConfiguredPlugin:
     """Join a loaded plugin with its settings, and with what is stored about it."""
     root, settings = plugin.root, config.settings_for(plugin.root)
@@ -162,10 +168,16 @@ def _configure(
         logins=LoginStore(paths.state, config.storage_key(root)),
         cache=ListCache(paths.state, identity, fingerprint) if options.cache_lists else None,
         fingerprint=fingerprint,
+        revision=changes.revision_of(identity, _secrets_used(plugin, settings)),
         config_diagnostics=tuple(_check_entry(plugin, settings, cli_name)),
         is_bundled=is_bundled(root),
         verify=verifier.verify if verifier else None,
     )
+
+
+def _secrets_used(plugin: Plugin, settings: PluginSettings) -> set[str]:
+    names = {name for server in plugin.servers for name in secret_names(settings, server)}
+    return names.union(settings.secrets, *map(secrets_named_in_text, settings.env.values()))
 
 
 def _check_entry(plugin: Plugin, settings: PluginSettings, cli_name: str) -> Iterator[Diagnostic]:

@@ -52,6 +52,8 @@ class EntryEditor:
         key, entry = grant.key, grant.entry
         if key in SWITCHES:
             self._put(key, SWITCHES[key].on)
+        elif key == "enabled":
+            self._put(key, entry == "true")
         elif key in NUMBER_KEYS:
             self._put(key, _as_number(entry))
         elif key == "env":

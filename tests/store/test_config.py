@@ -89,7 +89,7 @@ def test_a_bad_config_names_the_file_and_the_cause(tmp_path, content, message):
     assert (message in str(raised.value), "hunter2" in str(raised.value)) == (True, False)
 
 
-@pytest.mark.parametrize("key", ["verbose", "debug", "command", "enabled", "url", "x"])
+@pytest.mark.parametrize("key", ["verbose", "debug", "command", "url", "x"])
 @pytest.mark.parametrize(
     ("table", "valid"), [("plugins.a", "argument_secrets"), ("gateway", "tools")]
 )

@@ -57,6 +57,7 @@ class ConfiguredPlugin(Struct, frozen=True, kw_only=True):
     cli_name            The words that name it to `plugsup grant` or `trust`, quoted for a shell.
     identity            What its data is filed under: its root, unless updates move that.
     cache, fingerprint  Set only if lists are cached. The fingerprint changes with its files.
+    revision            Changes with its secrets' values, its logins and its prepared packages.
     config_diagnostics  Where its entry in the config does not fit the plugin.
     verify              Called before each launch. Blocks, and raises RefusedError if the installed
                         files have been changed.
@@ -70,6 +71,7 @@ class ConfiguredPlugin(Struct, frozen=True, kw_only=True):
     logins: Logins | None = None
     cache: Cache | None = None
     fingerprint: str = ""
+    revision: tuple[str, ...] = ()
     config_diagnostics: tuple[Diagnostic, ...] = ()
     is_bundled: bool = False
     verify: Callable[[], None] | None = None
