@@ -9,8 +9,9 @@ import sys
 def main() -> None:
     if sys.argv[1:2] == ["connect"] and "--help" not in sys.argv:
         from supervisor.connect import main as connect
+        from supervisor.version import VERSION
 
-        sys.exit(connect(sys.argv[2:]))
+        sys.exit(connect(sys.argv[2:], VERSION))
     from supervisor import cli
 
     cli.main()

@@ -1,25 +1,24 @@
 """The commands that inspect and control a running daemon. None of them loads the kernel."""
 
-import json
 import sys
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from supervisor.cli.errors import as_failure
 from supervisor.cli.options import combine, option, target_argument
 from supervisor.cli.terminal import json_option, plural, say, say_json, say_table
-from supervisor.connect.address import DaemonError, dial, find_socket, read_answer
+from supervisor.connect.address import DaemonError, answers, ask, find_socket
 from supervisor.daemon.log_format import format_log_line
 from supervisor.text import printable
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-ANSWER_TIMEOUT = 60
+ANSWER_TIMEOUT, RELOAD_TIMEOUT = 10, 60
 TITLES = ("CHILD", "STATE", "PID", "RESTARTS", "SANDBOX", "MEMORY", "CAPS", "SCOPE", "LAST EXIT")
 TOP_FIGURES = ("RESTARTS", "MEMORY", "CPU%", "CALLS/S", "P50 MS", "ERRORS", "REFUSED")
 COLOURS = {"running": "green", "starting": "yellow", "backoff": "yellow", "ejected": "red"}
@@ -28,24 +27,11 @@ socket_option = option("--socket", "PATH", "Use this daemon socket in place of t
 daemon_options = combine(socket_option, json_option)
 
 
-def _stream_from_daemon(
-    socket: str | None, command: str, **arguments: object
-) -> Iterator[dict[str, Any]]:
-    """Send a command, and yield the daemon's answer and then whatever it goes on to send."""
-    try:
-        with dial(find_socket(socket), command, **arguments) as link, link.makefile("rb") as lines:
-            link.settimeout(ANSWER_TIMEOUT)
-            yield read_answer(lines.readline())
-            link.settimeout(None)
-            yield from (json.loads(line) for line in lines if line.endswith(b"\n"))
-    except DaemonError as error:
-        raise click.ClickException(str(error)) from None
-    except (TimeoutError, ConnectionResetError):
-        raise click.ClickException("the daemon did not answer. See its log") from None
-
-
-def _ask_daemon(socket: str | None, command: str, **arguments: object) -> dict[str, Any]:
-    return next(_stream_from_daemon(socket, command, **arguments))
+def ask_daemon(socket: str | None, command: str, **arguments: object) -> dict[str, Any]:
+    """Send a command to the daemon, and return its result. No answer is the command's failure."""
+    timeout = RELOAD_TIMEOUT if command == "reload" else ANSWER_TIMEOUT
+    with as_failure(DaemonError):
+        return ask(find_socket(socket), command, timeout, **arguments)
 
 
 def _full_name(row: dict[str, Any]) -> str:
@@ -80,7 +66,7 @@ def _format_limits(row: dict[str, Any]) -> str | None:
 @daemon_options
 def status(socket: str | None, as_json: bool) -> None:
     """Show the state of each plugin process in the daemon."""
-    answer = _ask_daemon(socket, "status")
+    answer = ask_daemon(socket, "status")
     if as_json:
         say_json(answer)
         return
@@ -118,12 +104,13 @@ def logs(socket: str | None, as_json: bool, **query: Any) -> None:
 
     With PLUGIN, only the lines of the plugin of that name are shown.
     """
-    answers = _stream_from_daemon(socket, "logs", **query)
-    for entry in chain(next(answers)["entries"], answers):
-        if as_json:
-            say_json(entry)
-        else:
-            say(f"{entry.pop('time')} {format_log_line(**entry)}")
+    with as_failure(DaemonError):
+        lines = answers(find_socket(socket), "logs", ANSWER_TIMEOUT, **query)
+        for entry in chain(next(lines)["entries"], lines):
+            if as_json:
+                say_json(entry)
+            else:
+                say(f"{entry.pop('time')} {format_log_line(**entry)}")
 
 
 def _child_command(name: str, help: str) -> click.Command:
@@ -134,7 +121,7 @@ def _child_command(name: str, help: str) -> click.Command:
     @daemon_options
     def act(target: str, socket: str | None, as_json: bool) -> None:
         plugin, _, server = target.partition("/")
-        answer = _ask_daemon(socket, name, plugin=plugin, name=server or None)
+        answer = ask_daemon(socket, name, plugin=plugin, name=server or None)
         if as_json:
             say_json(answer)
         else:
@@ -155,7 +142,7 @@ def reload(socket: str | None, as_json: bool) -> None:
 
     Only the plugins that have changed are restarted.
     """
-    answer = _ask_daemon(socket, "reload")
+    answer = ask_daemon(socket, "reload")
     if as_json:
         say_json(answer)
     else:
@@ -170,7 +157,7 @@ def describe(socket: str | None, as_json: bool) -> None:
     Extensions, gates and seams (the parts of the agent loop that a plugin can replace) are listed
     too.
     """
-    answer = _ask_daemon(socket, "describe")
+    answer = ask_daemon(socket, "describe")
     if as_json:
         say_json(answer)
         return
@@ -187,7 +174,7 @@ def top(socket: str | None, as_json: bool) -> None:
 
     The table is updated every second until Ctrl-C. If stdout is not a terminal, it is printed once.
     """
-    status = _ask_daemon(socket, "status")
+    status = ask_daemon(socket, "status")
     if as_json:
         say_json(status)
     elif sys.stdout.isatty():
@@ -207,7 +194,7 @@ def _watch(socket: str | None, status: dict[str, Any]) -> None:
             live.refresh()
             time.sleep(1)
             try:
-                live.update(_top_screen(_ask_daemon(socket, "status")))
+                live.update(_top_screen(ask_daemon(socket, "status")))
             except click.ClickException as error:  # It may only be restarting.
                 live.update(Text(error.message, "red"))
 

@@ -11,6 +11,7 @@ from supervisor.cli.control import socket_option
 from supervisor.cli.errors import expected_errors
 from supervisor.cli.kernel_command import kernel_options
 from supervisor.cli.options import VerboseCommand, flag, folders_argument, option, repeatable
+from supervisor.version import VERSION
 
 
 @click.command(cls=VerboseCommand)
@@ -21,6 +22,7 @@ from supervisor.cli.options import VerboseCommand, flag, folders_argument, optio
 @flag("--no-auth", "Let HTTP clients in without a token.")
 @repeatable("--allow-origin", "ORIGIN", "Accept HTTP requests from web pages of this origin.")
 @repeatable("--allow-host", "HOST", "Accept HTTP requests that have this Host header.")
+@click.option("--on-demand", is_flag=True, hidden=True)  # How `connect --start` runs it.
 @kernel_options
 def daemon(
     socket: str | None,
@@ -29,6 +31,7 @@ def daemon(
     no_auth: bool,
     allow_origin: tuple[str, ...],
     allow_host: tuple[str, ...],
+    on_demand: bool,
     **options: Any,
 ) -> None:
     """Serve the plugins to all your agents from one process.
@@ -51,7 +54,7 @@ def daemon(
             front = partial(serve_http, options=http_options)
         path = os.path.abspath(socket) if socket else supervisor.connect.default_socket()
         with unwrap_expected_errors():
-            run_daemon(KernelOptions(**options), path, group, front)
+            run_daemon(KernelOptions(**options), path, group, front, on_demand)
 
 
 # Each agent brings its own workspace.
@@ -62,7 +65,8 @@ daemon.params = [param for param in daemon.params if param.name != "workspace"]
 @socket_option
 @option("--workspace", "DIR", "What ${WORKSPACE} means for this agent. Default: this folder.")
 @option("--wait", "SECONDS", "How long a request waits while the daemon is away. Default: 30.")
-def connect(**options: str | None) -> int:
+@flag("--start", "Start the daemon if there is none.")
+def connect(start: bool, **options: str | None) -> int:
     """Connect an agent to the daemon, as an MCP server on stdio."""
     given = [f"--{name}={value}" for name, value in options.items() if value is not None]
-    return supervisor.connect.main(given)
+    return supervisor.connect.main([*given, "--start"] if start else given, VERSION)

@@ -7,10 +7,11 @@ answer, `{"result": ...}` or `{"error": "..."}`. After `connect`, the rest is MC
 import json
 import os
 import socket
+import stat
 import struct
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from supervisor.connect.lines import Line, decode
@@ -27,16 +28,25 @@ class DaemonError(Exception):
         super().__init__("".join(c if c.isprintable() else ascii(c)[1:-1] for c in message))
 
 
+class NoDaemonError(DaemonError):
+    """Nobody listens on the socket."""
+
+
+def runtime_folder(environ: Mapping[str, str]) -> str | None:
+    """This user's XDG_RUNTIME_DIR, if any. Agents often leave the variable out."""
+    usual = f"/run/user/{os.geteuid()}"
+    folder = environ.get("XDG_RUNTIME_DIR") or (usual if os.path.isdir(usual) else None)
+    return folder and os.path.abspath(folder)
+
+
 def default_socket() -> str:
     """Where this user's daemon listens."""
     if named := os.environ.get("PLUGSUP_SOCKET"):
         return os.path.abspath(named)
     if home := os.environ.get("PLUGSUP_HOME"):
         return os.path.abspath(os.path.join(home, "daemon.sock"))
-    # Agents often start their servers without XDG_RUNTIME_DIR.
-    runtime = f"/run/user/{os.geteuid()}"
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    folder = os.environ.get("XDG_RUNTIME_DIR") or (runtime if os.path.isdir(runtime) else state)
+    folder = runtime_folder(os.environ) or state
     return os.path.abspath(os.path.join(folder, "plugsup", "daemon.sock"))
 
 
@@ -46,6 +56,18 @@ def find_socket(named: str | None) -> str:
         return os.path.abspath(named or default_socket())
     path = default_socket()
     return SYSTEM_SOCKET if not os.path.exists(path) and os.path.exists(SYSTEM_SOCKET) else path
+
+
+def open_lock(path: str, folder_mode: int = 0o700) -> int:
+    """Open the file beside a socket that its daemon keeps locked. Raises OSError if it's unsafe."""
+    folder = os.path.dirname(path)
+    os.makedirs(folder, folder_mode, exist_ok=True)
+    info = os.stat(folder)
+    is_world_writable = info.st_mode & stat.S_IWOTH and not info.st_mode & stat.S_ISVTX
+    if is_world_writable or info.st_uid not in (0, os.geteuid()):
+        raise OSError("another user could replace a socket in its folder")
+    # The lock file is never deleted, or two daemons could each lock a file of that name.
+    return os.open(f"{path}.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
 
 
 @contextmanager
@@ -85,7 +107,7 @@ def dial(path: str, command: str, **arguments: object) -> socket.socket:
             pass  # The daemon has refused us already, and its reason is there to be read.
         except (FileNotFoundError, ConnectionRefusedError):
             remedy = "Start one with `plugsup daemon`, or see `plugsup service install`"
-            raise DaemonError(f"no daemon listens on {path}. {remedy}") from None
+            raise NoDaemonError(f"no daemon listens on {path}. {remedy}") from None
         except PermissionError:
             remedy = "Be the daemon's user, or a member of its --group"
             raise DaemonError(f"{path} is closed to you. {remedy}") from None
@@ -93,6 +115,41 @@ def dial(path: str, command: str, **arguments: object) -> socket.socket:
             raise DaemonError(f"{path} cannot be reached: {error.strerror or error}") from None
         on_failure.pop_all()
     return connection
+
+
+def ask(path: str, command: str, timeout: float, **arguments: object) -> dict[str, Any]:
+    """Send a command, and return its result. Raises DaemonError, at the latest after `timeout`."""
+    return next(answers(path, command, timeout, **arguments))
+
+
+def answers(
+    path: str, command: str, timeout: float, **arguments: object
+) -> Iterator[dict[str, Any]]:
+    """Like `ask`, but after the result yield whatever the daemon goes on to send."""
+    with dial(path, command, **arguments) as link, link.makefile("rb") as lines:
+        try:
+            link.settimeout(timeout)
+            yield read_answer(lines.readline())
+            link.settimeout(None)
+            yield from (json.loads(line) for line in lines if line.endswith(b"\n"))
+        except TimeoutError:
+            raise silence_error(link, timeout) from None
+        except ConnectionResetError:
+            raise DaemonError("the daemon hung up. See `plugsup logs`") from None
+
+
+def silence_error(link: socket.socket, seconds: float) -> DaemonError:
+    """The error for a daemon that has left a connection unanswered for so long."""
+    pid, _, _ = peer_credentials(link)
+    name, state = b"", b""
+    with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
+        name, _, state = file.read().rpartition(b") ")
+    silence = f"did not answer within {seconds:g} s"
+    if not name or name.endswith(b"(systemd"):  # The socket's owner is not the daemon.
+        return DaemonError(f"the daemon {silence}. See `plugsup logs`, or its unit's status")
+    if state.startswith(b"T"):
+        return DaemonError(f"the daemon is suspended, and {silence}. Run `kill -CONT {pid}`")
+    return DaemonError(f"the daemon {silence}. See `plugsup logs`, or end it: `kill -KILL {pid}`")
 
 
 def read_answer(line: Line) -> dict[str, Any]:

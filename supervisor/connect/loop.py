@@ -8,9 +8,10 @@ import time
 from collections import deque
 from contextlib import suppress
 
-from supervisor.connect.address import DaemonError, dial, find_socket, read_answer
+from supervisor.connect.address import DaemonError, NoDaemonError, dial, find_socket, read_answer
 from supervisor.connect.lines import Line, LineSplitter
 from supervisor.connect.session import ResumableSession
+from supervisor.connect.starter import DaemonStarter
 
 STDIN, STDOUT = 0, 1
 # Below the size at which malloc maps fresh pages for each read.
@@ -32,8 +33,8 @@ class DaemonConnection:
     then until a write is refused. `unwritten` is the rest of a line that is partly sent.
     """
 
-    def __init__(self, path: str, workspace: str | None) -> None:
-        self.socket = dial(path, "connect", workspace=workspace)
+    def __init__(self, path: str, workspace: str | None, release: str | None) -> None:
+        self.socket = dial(path, "connect", workspace=workspace, release=release)
         self.socket.setblocking(False)
         self.fd, self.path = self.socket.fileno(), path
         self.lines = LineSplitter()
@@ -45,11 +46,13 @@ class BridgeLoop:
     """A `select` loop over stdin, stdout and the daemon's socket.
 
     It never blocks on a write: an agent may well finish writing a long request before it reads.
-    A request waits `wait` seconds for a daemon.
+    A request waits `wait` seconds for a daemon, which `starter` starts if there is none.
     """
 
-    def __init__(self, path: str | None, workspace: str | None, wait: float) -> None:
-        self._path, self._workspace, self._wait = path, workspace, wait
+    def __init__(
+        self, path: str | None, workspace: str | None, wait: float, starter: DaemonStarter | None
+    ) -> None:
+        self._path, self._workspace, self._wait, self._starter = path, workspace, wait, starter
         self._session = ResumableSession(self._write_agent)
         self._input = LineSplitter()
         self._output: deque[memoryview] = deque()
@@ -118,7 +121,7 @@ class BridgeLoop:
         """While no daemon takes our lines, time out and dial. Return the seconds to wait then."""
         now = time.monotonic()
         # A socket that accepts has a daemon on its way, which is worth the longer wait.
-        first_wait = self._wait if self._daemon else min(self._wait, FIRST_WAIT)
+        first_wait = self._wait if self._daemon or self._starter else min(self._wait, FIRST_WAIT)
         if self._has_connected:
             self._session.expire(before=now - self._wait)
         elif now - self._started_at > first_wait:
@@ -126,12 +129,27 @@ class BridgeLoop:
         pause = min(max((now - self._lost_at) / 10, SHORTEST_PAUSE), LONGEST_PAUSE)
         if not self._daemon and now >= self._dial_at:
             self._dial_at = now + pause
-            path = find_socket(self._path)
-            try:
-                self._daemon = DaemonConnection(path, self._workspace)
-            except DaemonError as error:
-                self._last_error = error
+            self._dial()
         return pause
+
+    def _dial(self) -> None:
+        release = self._starter.release if self._starter else None
+        try:
+            self._daemon = DaemonConnection(find_socket(self._path), self._workspace, release)
+        except DaemonError as error:
+            self._last_error = error
+            if self._starter and isinstance(error, NoDaemonError):
+                self._start_daemon(self._starter)
+
+    def _start_daemon(self, starter: DaemonStarter) -> None:
+        is_awaited = self._session.is_awaited or not self._has_connected
+        try:
+            if is_awaited or self._has_input:
+                starter.start(is_awaited)
+        except DaemonError as error:
+            if not self._has_connected:
+                raise
+            self._session.expire(time.monotonic(), f"This call was not made, since {error}")
 
     def _read_agent(self) -> None:
         try:
@@ -163,15 +181,20 @@ class BridgeLoop:
             if daemon.is_accepted:
                 self._lost_at = time.monotonic()
                 self._session.lose_daemon()
+                if self._starter:
+                    self._starter.note_lost()
 
     def _on_first_line(self, daemon: DaemonConnection, answer: Line) -> bool:
         """Handle the daemon's first line, and return whether it accepts us."""
         try:
-            self._input.limit = read_answer(answer).get("message_bytes", self._input.limit)
+            terms = read_answer(answer)
         except DaemonError:
             if not self._has_connected:
                 raise
             return False
+        self._input.limit = terms.get("message_bytes", self._input.limit)
+        if self._starter:
+            self._starter.note_accepted(gives_way=terms.get("gives_way", False))
         # From now on only this socket will do: the system service must not stand in for it.
         self._path = daemon.path
         daemon.is_accepted = daemon.is_open = self._has_connected = True

@@ -123,12 +123,12 @@ class ResumableSession:
         self.queue = deque(first + unsent)
         self._pending, self._daemon_requests, self.barrier = {}, {}, None
 
-    def expire(self, before: float) -> None:
+    def expire(self, before: float, reason: str = UNSENT) -> None:
         """Give up on the messages that were queued before this time."""
         queued, self.queue = self.queue, deque()
         for message in queued:
             if message.queued_at < before and message.id is not None:
-                self._fail(message, UNSENT)
+                self._fail(message, reason)
             elif message.queued_at >= before or message.method == INITIALIZED:
                 self.queue.append(message)
 

@@ -1,6 +1,7 @@
 """The daemon: one long-lived kernel for all of a user's agents, behind a Unix socket.
 
     lifecycle    starts, reloads and stops the daemon
+    retirement   decides when it ends by itself
     acceptor     serves each connection, from its first line to its end
     control      the commands that operate the daemon, such as `status` and `reload`
     listener     binds the socket, and decides who may connect

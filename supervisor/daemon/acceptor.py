@@ -17,6 +17,7 @@ from trio import to_thread
 from supervisor.connect.address import PROTOCOL_VERSION
 from supervisor.daemon.control import ControlCommands, DaemonHello, DaemonRefusalError, send_line
 from supervisor.daemon.listener import DaemonListener, PeerIdentity
+from supervisor.daemon.retirement import Retirement
 from supervisor.gateway import serve_connection
 from supervisor.kernel import Caller, Kernel
 from supervisor.kernel.model.events import Notifier
@@ -35,8 +36,15 @@ _KINDS = {"connect": "agents", "logs": "log readers"}
 class Acceptor:
     """Serves the listening socket, within the limits on who may connect and how many."""
 
-    def __init__(self, kernel: Kernel, listener: DaemonListener, control: ControlCommands) -> None:
+    def __init__(
+        self,
+        kernel: Kernel,
+        listener: DaemonListener,
+        control: ControlCommands,
+        retirement: Retirement,
+    ) -> None:
         self._kernel, self._listener, self._control = kernel, listener, control
+        self._retirement = retirement
         self._unidentified = trio.Semaphore(MAX_UNIDENTIFIED)
         self._open_by_kind: Counter[str] = Counter()
         self.agents: set[trio.SocketStream] = set()
@@ -100,23 +108,26 @@ class Acceptor:
         self._open_by_kind[kind] += 1
         try:
             if hello.command == "connect":
-                await self._serve_agent(stream, peer, hello.workspace)
+                await self._serve_agent(stream, peer, hello)
             else:
                 await self._control.serve(stream, hello)
         finally:
             self._open_by_kind[kind] -= 1
 
     async def _serve_agent(
-        self, stream: trio.SocketStream, peer: PeerIdentity, claimed: str | None
+        self, stream: trio.SocketStream, peer: PeerIdentity, hello: DaemonHello
     ) -> None:
         if self._is_closing:
             raise DaemonRefusalError("the daemon is stopping. Try again")
         self.agents.add(stream)
         try:
             # In a thread, because the path may lie on a network mount that hangs.
+            claimed = hello.workspace
             folder = await to_thread.run_sync(peer.vet_workspace, claimed, abandon_on_cancel=True)
             caller = Caller(f"uid {peer.user} pid {peer.pid}", uuid.uuid4().hex, folder)
             limits = {"message_bytes": self._kernel.limits.message_bytes}
+            if self._retirement.note_agent(hello.release):
+                limits["gives_way"] = True
             await send_line(stream, {"result": limits})
             fd = stream.socket.fileno()
             await serve_connection(self._kernel, fd, fd, caller)

@@ -31,6 +31,7 @@ class DaemonHello(Struct, frozen=True):
     version: int
     command: str
     workspace: str | None = None
+    release: str | None = None
     plugin: str | None = None
     name: str | None = None
     last: Annotated[int, Meta(ge=0, le=10_000)] = 100
@@ -46,7 +47,7 @@ class ControlCommands(Struct, frozen=True):
     """Carries out every command but `connect`.
 
     `reload` raises DaemonRefusalError if the new config is bad. `daemon_status` gives what `status`
-    says of the daemon itself.
+    says of the daemon itself. `stop` does what SIGTERM does.
     """
 
     kernel: Kernel
@@ -54,6 +55,7 @@ class ControlCommands(Struct, frozen=True):
     log: LogBuffer
     reload: Callable[[], Awaitable[dict[str, str]]]
     daemon_status: Callable[[], dict[str, object]]
+    stop: Callable[[], None]
 
     async def serve(self, stream: trio.SocketStream, hello: DaemonHello) -> None:
         if hello.command == "logs":
@@ -70,6 +72,9 @@ class ControlCommands(Struct, frozen=True):
                 return kernel.describe()
             case "reload":
                 return {"changes": await self.reload()}
+            case "stop":
+                self.stop()
+                return {"daemon": self.daemon_status()}
             case "restart" | "eject" | "restore":
                 try:
                     getattr(kernel, hello.command)(hello.plugin, hello.name)

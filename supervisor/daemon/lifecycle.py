@@ -5,6 +5,7 @@ and agents may read the replies. A second signal cuts that short.
 """
 
 import gc
+import math
 import os
 import signal
 import time
@@ -15,11 +16,13 @@ from typing import Any, TypeAlias
 import trio
 from msgspec.structs import replace
 
+from supervisor.connect.starter import LOCK_FD
 from supervisor.daemon.acceptor import Acceptor
 from supervisor.daemon.control import ControlCommands, DaemonRefusalError
 from supervisor.daemon.heap import keep_heap_small
 from supervisor.daemon.listener import DaemonListener, listening
 from supervisor.daemon.log import open_log, write_diagnostics
+from supervisor.daemon.retirement import Retirement, Starter
 from supervisor.daemon.systemd import SystemdNotifier
 from supervisor.embed import ConfigError, KernelOptions, assemble, reload
 from supervisor.kernel import ChildOptions
@@ -43,13 +46,22 @@ def for_many_clients(options: KernelOptions) -> KernelOptions:
     return replace(options, cache_lists=True, children=children)
 
 
-def run_daemon(setup: KernelOptions, path: str, group: str | None, http: HttpFront | None) -> None:
+def run_daemon(
+    setup: KernelOptions,
+    path: str,
+    group: str | None,
+    http: HttpFront | None,
+    is_on_demand: bool = False,
+) -> None:
     """Serve until a signal. Raises ConfigError or OSError if the daemon cannot start."""
     notifier = SystemdNotifier()
-    with listening(path, group) as listener:
+    with listening(path, group, LOCK_FD if is_on_demand else None) as listener:
         # Hidden from plugins: whoever could replace the socket would hear all that the agents say.
-        options = replace(for_many_clients(setup), private=(listener.path, f"{listener.path}.lock"))
-        daemon = _Daemon(options, listener, notifier)
+        private = tuple(listener.path + suffix for suffix in ("", ".lock", ".stderr"))
+        options = replace(for_many_clients(setup), private=private)
+        starter: Starter = "systemd" if listener.is_passed else "user"
+        retirement = Retirement("connect" if is_on_demand else starter, listener.path)
+        daemon = _Daemon(options, listener, notifier, retirement)
         gc.freeze()  # The modules stay for good, and would make each full collection slow.
         trio.run(daemon.run, http)
 
@@ -57,8 +69,16 @@ def run_daemon(setup: KernelOptions, path: str, group: str | None, http: HttpFro
 class _Daemon:
     """A kernel and the tasks around it: the fronts, the log, and the handling of signals."""
 
-    def __init__(self, options: KernelOptions, listener: DaemonListener, notifier: SystemdNotifier):
+    def __init__(
+        self,
+        options: KernelOptions,
+        listener: DaemonListener,
+        notifier: SystemdNotifier,
+        retirement: Retirement,
+    ) -> None:
         self._options, self._listener, self._notifier = options, listener, notifier
+        self._retirement = retirement
+        self._drain_seconds: float = DRAIN_SECONDS
         self._kernel = assemble(options)
         self._meter = Meter(self._kernel)
         self._started_at = time.monotonic()
@@ -78,8 +98,10 @@ class _Daemon:
                 async with open_log(kernel) as log:
                     for event in diagnostics:
                         log.add_to_history(event)
-                    control = ControlCommands(kernel, self._meter, log, self._reload, self._status)
-                    self._acceptor = Acceptor(kernel, self._listener, control)
+                    control = ControlCommands(
+                        kernel, self._meter, log, self._reload, self._status, self._stop
+                    )
+                    self._acceptor = Acceptor(kernel, self._listener, control, self._retirement)
                     with tracing(kernel):
                         async with kernel.running():
                             await self._serve(signals, http)
@@ -90,6 +112,7 @@ class _Daemon:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._handle_signals, signals)
             nursery.start_soon(self._reload_on_hangup)
+            nursery.start_soon(self._retire)
             if http:
                 try:
                     self._url = await nursery.start(http, self._kernel, self._meter)
@@ -102,9 +125,8 @@ class _Daemon:
                 await self._acceptor.accept(nursery)
             self._kernel.is_stopping = True
             self._notifier.send(STOPPING=1, STATUS="Letting calls finish")
-            log_notice(f"stopping. Calls have {DRAIN_SECONDS} s to finish; signal again to hurry")
             with self._draining:
-                with trio.move_on_after(DRAIN_SECONDS):
+                with trio.move_on_after(self._drain_seconds):
                     await self._kernel.wait_until_idle()
                 with trio.move_on_after(REPLY_SECONDS):
                     await self._acceptor.drain_agents()
@@ -118,7 +140,24 @@ class _Daemon:
             elif self._accepting.cancel_called:
                 self._draining.cancel()
             else:
-                self._accepting.cancel()
+                self._stop()
+
+    def _stop(self) -> None:
+        message = f"stopping. Calls have {DRAIN_SECONDS} s to finish; signal again to hurry"
+        self._kernel.log_notice(message)
+        self._accepting.cancel()
+
+    async def _retire(self) -> None:
+        """Stop when there is a reason to, at a moment with no call in flight."""
+        reason = await self._retirement.wait(self._acceptor.agents)
+        if self._retirement.starter == "user":
+            self._kernel.log_notice(f"{reason}. Restart the daemon")
+            return
+        self._kernel.log_notice(f"stopping once calls have finished: {reason}")
+        await self._kernel.wait_until_idle()
+        if not self._accepting.cancel_called:
+            self._drain_seconds = math.inf  # For a call that was already on its way.
+            self._accepting.cancel()
 
     async def _reload_on_hangup(self) -> None:
         while True:
@@ -163,6 +202,7 @@ class _Daemon:
         return {
             "pid": os.getpid(),
             "version": VERSION,
+            "started_by": self._retirement.starter,
             "uptime": round(time.monotonic() - self._started_at),
             "agents": len(self._acceptor.agents),
             "http": self._url,

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from msgspec import Struct
 
-from supervisor.connect.address import peer_credentials, short_address
+from supervisor.connect.address import open_lock, peer_credentials, short_address
 from supervisor.daemon.systemd import passed_socket
 
 SO_PEERGROUPS = 59
@@ -54,45 +54,50 @@ class PeerIdentity(Struct, frozen=True):
 
 
 class DaemonListener(Struct, frozen=True):
-    """The listening socket. It admits the daemon's user, root and the members of `group`."""
+    """The listening socket. It admits the daemon's user, root and the members of `group`.
+
+    It `is_passed` if it is systemd's.
+    """
 
     socket: socket.socket
     path: str
     group: int | None
+    is_passed: bool = False
 
     def admits(self, peer: PeerIdentity) -> bool:
         return peer.is_operator or self.group in peer.groups
 
 
 @contextmanager
-def listening(path: str, group_name: str | None) -> Iterator[DaemonListener]:
-    """Listen on the socket that systemd passed, or else at `path`. Raises OSError with a remedy."""
+def listening(
+    path: str, group_name: str | None, lock: int | None = None
+) -> Iterator[DaemonListener]:
+    """Listen on the socket that systemd passed, or else at `path`. Raises OSError with a remedy.
+
+    `lock` is the socket's lock file, if that has been opened for us.
+    """
     try:
         group = None if group_name is None else grp.getgrnam(group_name).gr_gid
     except KeyError:
         raise OSError(f"there is no group {group_name!r}. Create it with groupadd") from None
     with ExitStack() as stack:
         if passed := passed_socket():
-            yield DaemonListener(stack.enter_context(passed), passed.getsockname(), group)
+            stack.enter_context(passed)
+            yield DaemonListener(passed, passed.getsockname(), group, is_passed=True)
             return
         try:
-            bound = _bind(path, group, stack)
+            bound = _bind(path, group, lock, stack)
         except OSError as error:
             message = f"cannot listen on {path}: {error.strerror or error}"
             raise OSError(f"{message}. Name another with --socket") from None
         yield DaemonListener(bound, path, group)
 
 
-def _bind(path: str, group: int | None, stack: ExitStack) -> socket.socket:
+def _bind(path: str, group: int | None, lock: int | None, stack: ExitStack) -> socket.socket:
     """Take the lock and bind the socket. `stack` undoes both."""
-    folder = os.path.dirname(path)
-    os.makedirs(folder, 0o700 if group is None else 0o711, exist_ok=True)
-    info = os.stat(folder)
-    is_world_writable = info.st_mode & stat.S_IWOTH and not info.st_mode & stat.S_ISVTX
-    if is_world_writable or info.st_uid not in (0, os.geteuid()):
-        raise OSError("another user could replace a socket in its folder")
-    # The lock file is never deleted, or two daemons could each lock a file of that name.
-    lock = os.open(f"{path}.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    if lock is None:
+        lock = open_lock(path, 0o700 if group is None else 0o711)
+    os.set_inheritable(lock, False)
     stack.callback(os.close, lock)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,0 +1,81 @@
+"""Decide when the daemon is to end by itself: when it is unused, or out of date.
+
+That depends on who can start the next one. The bridges can, for a daemon that `connect --start`
+started. systemd can, but only the plugsup that its unit names. And only the user can start their
+own again, so that one just says that it is out of date.
+"""
+
+import os
+import re
+import sys
+import time
+from collections.abc import Sized
+from typing import Literal, TypeAlias
+
+import trio
+
+from supervisor import version
+
+# How long a daemon stays with no agent connected.
+UNUSED_SECONDS = 3600.0
+CHECK_SECONDS = 1.0
+
+Starter: TypeAlias = Literal["connect", "systemd", "user"]
+
+
+class Retirement:
+    """Watches for a reason to end the daemon that `starter` started on this `socket`."""
+
+    def __init__(self, starter: Starter, socket: str) -> None:
+        self.starter, self._socket = starter, socket
+        self._socket_stamp = _stamp(socket)
+        # An upgrade replaces these. After it, launches and late imports would mix old and new.
+        self._program = {path: _stamp(path) for path in (sys.executable, version.__file__)}
+        self._used_at = time.monotonic()
+        self._newer_release: str | None = None
+
+    def note_agent(self, release: str | None) -> bool:
+        """Note an agent, and return whether we give way to the release that it would start."""
+        self._used_at = time.monotonic()
+        if self.starter == "connect" and _numbers(release or "") > _numbers(version.VERSION):
+            self._newer_release = release
+            return True
+        return False
+
+    async def wait(self, agents: Sized) -> str:
+        """Return the reason, once there is one. `agents` are those that are connected."""
+        while True:
+            await trio.sleep(CHECK_SECONDS)
+            if agents:
+                self._used_at = time.monotonic()
+            # In a thread, because the files may lie on a network mount that hangs.
+            if reason := await trio.to_thread.run_sync(self._reason, abandon_on_cancel=True):
+                return reason
+
+    def _reason(self) -> str | None:
+        if any(_stamp(path) != stamp for path, stamp in self._program.items()):
+            return "plugsup or its Python has been replaced"
+        if self.starter != "connect":
+            return None
+        if self._newer_release:
+            return f"plugsup {self._newer_release} is newer"
+        if _stamp(self._socket) != self._socket_stamp:
+            return "its socket has been removed or replaced"
+        if time.monotonic() - self._used_at > UNUSED_SECONDS:
+            return "no agent has been connected for an hour"
+        return None
+
+
+def _stamp(path: str) -> tuple[int, int] | None:
+    """What tells the file at this path from one that replaces it."""
+    try:
+        info = os.stat(path)
+    except OSError:
+        return None
+    return info.st_ino, info.st_mtime_ns
+
+
+def _numbers(release: str) -> list[int]:
+    """The leading numbers of a release, such as [1, 2] for 1.2rc1."""
+    numbers = re.match(r"\d{1,9}(\.\d{1,9})*", release, re.ASCII)
+    return list(map(int, numbers[0].split("."))) if numbers else []
