@@ -180,6 +180,7 @@ class PluginSettings(Grants):
     idle_timeout   If unset, ten minutes in the daemon, and never elsewhere.
     max_call_time  The ceiling up to which progress extends `call_timeout`.
     argument_secrets   The secrets that may go into its servers' arguments, where `ps` shows them.
+    args, cwd      What replaces a local server's own arguments and folder, by the server's name.
     extra_args     Arguments to put after a local server's own, by the server's name.
     runner_args    Likewise, options for the npx or uvx that runs it.
     """
@@ -209,3 +210,5 @@ class PluginSettings(Grants):
     argument_secrets: tuple[str, ...] = ()
     extra_args: dict[str, tuple[str, ...]] = field(factory=dict)
     runner_args: dict[str, tuple[str, ...]] = field(factory=dict)
+    args: dict[str, tuple[str, ...]] = field(factory=dict, kw_only=True)
+    cwd: dict[str, str] = field(factory=dict, kw_only=True)

@@ -230,6 +230,10 @@ def list_(config: str | None, as_json: bool) -> None:
         return
     rows = [(plugin["name"], _summary(plugin)) for plugin in inventory["plugins"]]
     rows += [(name, f"the folder {root}") for name, root in inventory["folders"].items()]
+    rows = [
+        (name, f"disabled  {text}" if name in inventory["disabled"] else text)
+        for name, text in rows
+    ]
     for plugin in inventory["removed"]:
         rows.append((plugin["name"], f"removed, with its data kept  {plugin['source']}"))
     rows += inventory["damaged"].items()

@@ -72,4 +72,14 @@ def list_inventory(config: Config) -> JsonReport:
     keys = config.key_by_root
     folders = {key: root for root, key in keys.items() if root not in config.installed}
     removed = [{"name": r.name, "source": source} for r in records.values() for source in r.kept]
-    return {"plugins": plugins, "folders": folders, "removed": removed, "damaged": damaged}
+    off = [root for root, entry in config.settings_by_root.items() if not entry.enabled]
+    disabled = [
+        config.installed[root].name if root in config.installed else keys[root] for root in off
+    ]
+    return {
+        "plugins": plugins,
+        "folders": folders,
+        "removed": removed,
+        "damaged": damaged,
+        "disabled": disabled,
+    }

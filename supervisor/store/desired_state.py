@@ -193,6 +193,11 @@ def _check_entry(plugin: Plugin, settings: PluginSettings, cli_name: str) -> Ite
     for name in settings.headers.keys() - remote:
         message = f"`headers` names {name!r}, which is none of its remote servers"
         yield Diagnostic("7.2.2", "headers-unmatched", "config.toml", message)
+    local = {server.name for server in plugin.servers} - remote
+    for key, names in {"args": set(settings.args), "cwd": set(settings.cwd)}.items():
+        for name in names - local:
+            message = f"`{key}` names {name!r}, which is none of its local servers"
+            yield Diagnostic("7.2.2", "server-unmatched", "config.toml", message)
 
 
 def _check_seams(plugins: Iterable[ConfiguredPlugin]) -> None:

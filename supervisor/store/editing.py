@@ -13,9 +13,9 @@ import os
 import shlex
 import stat
 import tomllib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import tomlkit
 from tomlkit.items import Array, InlineTable, Table
@@ -36,6 +36,9 @@ from supervisor.store.installed import real_state_path
 from supervisor.store.locations import state_path
 from supervisor.store.normalizing import normalize_grant
 from supervisor.store.toml_arrays import append_entry, remove_entry
+
+if TYPE_CHECKING:
+    from supervisor.store.assignments import Assignment
 
 UNSAFE_LAYOUT = "its layout cannot be edited safely. Edit it by hand"
 
@@ -92,6 +95,40 @@ class EntryEditor:
         else:
             raise ValueError(f"{key} does not hold {entry}, so nothing was changed")
 
+    def assign(self, change: "Assignment") -> None:
+        """Carry out one word of `plugsup set`. Raises ValueError if there is nothing to remove."""
+        *parents, key = change.path
+        editor = self
+        for name in parents:
+            if change.operator == "unset" and not isinstance(editor._table.get(name), Mapping):
+                return
+            editor = EntryEditor(editor._subtable(name), self._folder)
+        table = editor._table
+        if change.operator == "unset":
+            table.pop(key, None)
+        elif change.operator == "=":
+            editor._put(key, _as_inline(change.value))
+        else:
+            for item in change.value:
+                if change.key not in LIST_KEYS:
+                    editor._change_list(change, item)
+                elif change.operator == "+=":
+                    self.add(Grant(key, item))
+                else:
+                    self.remove(Grant(key, item))
+
+    def _change_list(self, change: "Assignment", item: str) -> None:
+        """Add an item to a list that is not one of grants, or take it out."""
+        key = change.path[-1]
+        array = self._table.get(key, tomlkit.array())
+        if change.operator == "+=":
+            if item not in array or change.path[0] in ARGUMENT_KEYS:  # Arguments may repeat.
+                self._put(key, _appended(array, item))
+        elif item in array:
+            self._table[key] = tomlkit.array(remove_entry(array.as_string(), array.index(item)))
+        else:
+            raise ValueError(f"{change.key} does not hold {item}, so nothing was changed")
+
     def _add_tool_rule(self, rule: str, pattern: str) -> None:
         """Add a pattern to a list. An old `allow` list is replaced, as a longer one allows more."""
         rules = self._subtable("tools")
@@ -135,6 +172,14 @@ def removing(grants: Iterable[Grant]) -> Edit:
     def edit(editor: EntryEditor) -> None:
         for grant in grants:
             editor.remove(grant)
+
+    return edit
+
+
+def assigning(changes: Iterable["Assignment"]) -> Edit:
+    def edit(editor: EntryEditor) -> None:
+        for change in changes:
+            editor.assign(change)
 
     return edit
 
@@ -264,6 +309,15 @@ def _as_number(entry: str) -> int | float | str:
     if entry[-1:].isalpha():
         return entry
     return int(entry) if entry.isdigit() else float(entry)
+
+
+def _as_inline(value: object) -> object:
+    """A value that stays on its key's line. tomlkit would give a table a heading of its own."""
+    if not isinstance(value, dict):
+        return value
+    table = tomlkit.inline_table()
+    table.update(value)
+    return table
 
 
 def _appended(array: Array, entry: str) -> Array:

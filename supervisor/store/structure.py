@@ -5,6 +5,7 @@ cattrs would convert a value of the wrong type, so each type has a strict check 
 
 import difflib
 import functools
+import os
 import re
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
@@ -13,12 +14,20 @@ import cattrs
 from cattrs.gen import make_dict_structure_fn, override
 
 from supervisor.quota import parse_size
-from supervisor.settings import GATE_PRIORITY, LAST_PRIORITY, MIB, PluginSettings, ToolRules
+from supervisor.settings import (
+    GATE_PRIORITY,
+    LAST_PRIORITY,
+    MIB,
+    WORKSPACE,
+    PluginSettings,
+    ToolRules,
+)
 
 T = TypeVar("T")
 
 # A valid key is suggested only if it is this similar, from 0 to 1, to the unknown one.
 MIN_SIMILARITY = 0.6
+_FOLDER_STARTS = (WORKSPACE, "${PLUGIN_ROOT}", "${PLUGIN_DATA}")
 
 
 def structure(table: dict[str, Any], kind: type[T]) -> T:
@@ -46,7 +55,7 @@ def _converter() -> cattrs.Converter:
     converter.register_structure_hook_func(lambda kind: kind == tuple[str, ...], _texts)
     converter.register_structure_hook_func(_is_literal, _choice)
     hooks: dict[str, Any] = {"memory": _size, "temp": _size, "disk": _size}
-    hooks |= {"priority": _priority, "options": _table}
+    hooks |= {"priority": _priority, "options": _table, "cwd": _folders}
     overrides: dict[str, Any] = {key: override(struct_hook=hook) for key, hook in hooks.items()}
     structure_entry = make_dict_structure_fn(PluginSettings, converter, **overrides)
     converter.register_structure_hook(PluginSettings, structure_entry)
@@ -90,6 +99,17 @@ def _table(value: object, _: object) -> object:
     if not isinstance(value, dict):
         raise ValueError("expected a table, in {braces}")
     return value
+
+
+def _folders(value: Any, _: object) -> dict[str, str]:
+    if not isinstance(value, dict):
+        raise ValueError('expected a folder for each server, as in {NAME = "~/notes"}')
+    folders = {server: os.path.expanduser(_text(text, str)) for server, text in value.items()}
+    for folder in folders.values():
+        if not folder or folder.partition("/")[0] not in ("", *_FOLDER_STARTS):
+            starts = ", ".join(_FOLDER_STARTS)
+            raise ValueError(f"expected a folder that begins with /, ~, {starts}; not {folder!r}")
+    return folders
 
 
 def _flag(value: object, _: type) -> bool:

@@ -43,7 +43,7 @@ def extension_spec(
     plugin, settings = config.plugin.name, config.settings
     env = {key: value for key, value in settings.env.items() if not secrets_named_in_text(value)}
     settings = evolve(settings, secrets=(), env=with_kit(env) if "PYTHONPATH" in env else env)
-    settings = evolve(settings, argument_secrets=(), extra_args={}, runner_args={})
+    settings = evolve(settings, argument_secrets=(), extra_args={}, runner_args={}, args={}, cwd={})
     program = evolve(program, env=with_kit(dict(program.env)))
     # Only a bundled plugin's tools may go without a prefix.
     prefix = None if settings.prefix == "" and not config.is_bundled else settings.prefix

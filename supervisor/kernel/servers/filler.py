@@ -22,7 +22,8 @@ _OWN_PLACEHOLDER = re.compile(rf"\$\{{(?:WORKSPACE|PLUGIN_DATA)\}}|{PLACEHOLDER.
 def argument_secrets_used(settings: PluginSettings, server: StdioServer | RemoteServer) -> set[str]:
     if isinstance(server, RemoteServer) or not settings.argument_secrets:
         return set()
-    texts = [*server.args, *server.env.values(), *settings.extra_args.get(server.name, ())]
+    args = settings.args.get(server.name, server.args)
+    texts = [*args, *server.env.values(), *settings.extra_args.get(server.name, ())]
     used = {name for text in texts for name in secrets_named_in_text(text)}
     if server.variables:
         used.update(*map(referenced_names, texts))

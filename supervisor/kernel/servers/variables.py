@@ -66,14 +66,24 @@ def resolve_variables(
     if isinstance(server, RemoteServer):
         return (_resolve_remote(server, filler) if server.variables else server), {}  # type: ignore[return-value]
     granted = {name: filler.value(name) for name in filler.names}
-    program: StdioServer = server
+    settings, name = config.settings, server.name
+    # What the user has replaced need not have its references granted.
+    program: StdioServer = evolve(
+        server,
+        args=() if name in settings.args else server.args,
+        cwd=None if name in settings.cwd else server.cwd,
+    )
     if program.variables:
         program, granted = _resolve_program(program, filler, granted)
     elif program.has_placeholders:
         program = _resolve_placeholders(program, filler)
-    extra = [filler.fill_own(word) for word in config.settings.extra_args.get(server.name, ())]
+    if name in settings.args:
+        program = evolve(program, args=tuple(map(filler.fill_own, settings.args[name])))
+    if name in settings.cwd:
+        program = evolve(program, cwd=filler.fill_workspace(settings.cwd[name]))
+    extra = [filler.fill_own(word) for word in settings.extra_args.get(name, ())]
     filler.require_all()
-    return _with_arguments(program, config.settings, extra), granted  # type: ignore[return-value]
+    return _with_arguments(program, settings, extra), granted  # type: ignore[return-value]
 
 
 def with_plain_variables(server: Server, settings: PluginSettings) -> Server:
@@ -92,6 +102,7 @@ def with_plain_variables(server: Server, settings: PluginSettings) -> Server:
     if program.variables:
         command, args = standard_command(fill(program.command)), tuple(map(fill, program.args))
         program = evolve(program, command=command, args=args)
+    program = evolve(program, args=settings.args.get(server.name, program.args))
     extra = list(settings.extra_args.get(server.name, ()))
     return _with_arguments(program, settings, extra)  # type: ignore[return-value]
 

@@ -1,0 +1,112 @@
+"""`plugsup set`: change a plugin's settings."""
+
+import json
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from supervisor.bundle import Plugin, Rejection
+from supervisor.cli.config_access import audit_decision, find_plugin_root
+from supervisor.cli.errors import as_usage_error, expected_errors
+from supervisor.cli.grant import warn_of_sockets
+from supervisor.cli.live import take_effect
+from supervisor.cli.options import config_option, repeatable
+from supervisor.cli.terminal import json_option, say
+
+if TYPE_CHECKING:
+    from supervisor.settings import PluginSettings
+    from supervisor.store.assignments import Assignment
+    from supervisor.store.grants import Grant
+
+# The values of these keys may hold a credential, and are kept out of the audit log.
+_CONFIDENTIAL_KEYS = ("env", "headers", "args", "extra_args", "runner_args", "options")
+
+
+@click.command("set")
+@click.argument("plugin")
+@click.argument("words", metavar="KEY=VALUE...", nargs=-1)
+@repeatable("--unset", "KEY", "Give this key its default again.")
+@config_option
+@json_option
+def set_(
+    plugin: str, words: tuple[str, ...], unset: tuple[str, ...], config: str | None, as_json: bool
+) -> None:
+    """Change a plugin's settings: timeouts, limits, tool rules and more.
+
+    PLUGIN is a plugin's name or folder. KEY is any key of its entry in the config. A list's items
+    have commas between them; KEY+=ITEM adds to a list, and KEY-=ITEM takes from it. If the plugin
+    has several servers, write args.SERVER and cwd.SERVER.
+
+    \b
+    plugsup set notes call_timeout=300 memory=2G
+    plugsup set notes 'tools.ask+=delete_*' tools.deny=publish,share
+    plugsup set notes args='--port 0 --read-only' cwd=~/notes
+    plugsup set notes enabled=false
+    """
+    if not (words or unset):
+        raise click.UsageError("Name a setting, as KEY=VALUE.")
+    with expected_errors():
+        from supervisor.store.assignments import parse_assignment, parse_unset
+        from supervisor.store.config import open_config
+        from supervisor.store.editing import assigning, edit_plugin
+        from supervisor.store.grant_checks import check_path_grants
+
+        settings = open_config(config)
+        root = find_plugin_root(plugin, settings)
+        before, loaded = settings.settings_for(root), settings.load_plugin(root)
+        # One that has an entry may be mended, or turned off, even if it does not load.
+        if isinstance(loaded, Rejection) and root not in settings.key_by_root:
+            raise click.ClickException(f"{plugin} is not a usable plugin: {loaded.message}")
+        usable = loaded if isinstance(loaded, Plugin) else None
+        with as_usage_error(ValueError):
+            changes = [parse_unset(key, usable, before) for key in unset]
+            changes += [parse_assignment(word, usable) for word in words]
+        _refuse_to_disable_gate(changes, before, settings.cli_name(root))
+        check_path_grants(grants := _new_grants(changes), usable, settings)
+        settings = edit_plugin(
+            settings.file, root, usable.name if usable else "", assigning(changes)
+        )
+    after = settings.settings_for(root)
+    audit_decision(settings, "set", root, settings=_for_audit(changes, after))
+    warn_of_sockets(grants)
+    values = {change.key: change.value_in(after) for change in changes}
+    if not as_json:
+        for change in {change.key: change for change in changes}.values():
+            old, new = (_format(change.key, change.value_in(each)) for each in (before, after))
+            say(f"{change.key} = {new}  ({'as before' if old == new else f'was {old}'})")
+        say(f"Saved in {settings.file}.")
+    daemon = take_effect(as_json=as_json)
+    if as_json:
+        click.echo(json.dumps({"path": root, "settings": values, "daemon": daemon}, default=str))
+
+
+def _new_grants(changes: list["Assignment"]) -> list["Grant"]:
+    """The items that these changes put in lists of grants. Raises UsageError for a bad one."""
+    from supervisor.store.grants import LIST_KEYS, Grant
+    from supervisor.store.normalizing import normalize_grant
+
+    adding = [c for c in changes if c.key in LIST_KEYS and c.operator in ("=", "+=")]
+    with as_usage_error(ValueError):
+        return [Grant(c.key, normalize_grant(c.key, item, "/")) for c in adding for item in c.value]
+
+
+def _refuse_to_disable_gate(changes: list["Assignment"], old: "PluginSettings", name: str) -> None:
+    new = {change.key: change.value for change in changes}
+    if new.get("enabled") is False and new.get("gate", old.gate):
+        remedy = f"First run `plugsup revoke {name} --gate`"
+        raise click.ClickException(f"it is a gate, and a gate always runs. {remedy}")
+
+
+def _for_audit(changes: list["Assignment"], settings: "PluginSettings") -> dict[str, Any]:
+    return {
+        change.key: "..." if change.path[0] in _CONFIDENTIAL_KEYS else change.value_in(settings)
+        for change in changes
+    }
+
+
+def _format(key: str, value: Any) -> str:
+    from supervisor.quota import format_size
+
+    if key in ("memory", "temp", "disk"):
+        return format_size(value)
+    return "unset" if value is None else json.dumps(value, ensure_ascii=False, default=str)
