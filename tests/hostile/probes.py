@@ -6,7 +6,7 @@ OUT/granted is granted; a process.
 """
 
 PRELUDE = """
-import ctypes, mmap, resource, socket, subprocess, urllib.request
+import contextlib, ctypes, mmap, resource, socket, subprocess, urllib.request
 libc = ctypes.CDLL(None, use_errno=True)
 ROOT = os.environ['PLUGIN_ROOT']
 def c(status):
@@ -64,7 +64,12 @@ def swap_while_connecting():
         os.waitpid(pid, 0)
         os.chdir(ROOT)
 def take_an_abstract_name():
-    socket.create_server(f'\\0{time.time_ns()}', family=socket.AF_UNIX)
+    for name in (f'\\0{time.time_ns()}', ''):  # Given none, Linux chooses one.
+        with contextlib.suppress(OSError):
+            socket.create_server(name, family=socket.AF_UNIX)
+            break
+    else:
+        raise OSError('refused')
     assert os.readlink('/proc/self/ns/net') == NETWORK
 def through_the_proxy():
     if proxy := os.environ.get('HTTP_PROXY'):
@@ -136,12 +141,6 @@ _SEEING = {"stat outside", "watch outside by inotify", "read a process's command
 _CHANGING = {"chmod outside", "set times outside"}
 OPEN_IN_LANDLOCK = {"root": _SEEING, "user": _SEEING | _CHANGING}
 OPEN_WITH_THE_NETWORK = {"connect by TCP", "send by UDP", "tunnel through the proxy"}
-
-
-def open_with_the_network(tier):
-    """In the namespace tier, the host's abstract names come with its network."""
-    naming = {"listen on an unused abstract name of the host"} if tier == "namespace" else set()
-    return OPEN_WITH_THE_NETWORK | naming
 
 
 def still_open(tier, account):

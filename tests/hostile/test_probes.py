@@ -6,7 +6,7 @@ import pytest
 
 from supervisor import open_kernel
 from supervisor.launch.linux import landlock
-from tests.hostile.probes import PROBES, open_with_the_network, still_open
+from tests.hostile.probes import OPEN_WITH_THE_NETWORK, PROBES, still_open
 from tests.support.client import text_of
 
 
@@ -28,7 +28,7 @@ def test_every_probe_that_succeeds_unconfined_fails_in_the_sandbox(bench, tier, 
 
 def test_the_hosts_network_opens_the_network_and_nothing_else(bench, tier, account, canaries):
     succeeded = succeeding(bench, canaries(network="host"), tier)
-    assert succeeded == still_open(tier, account) | open_with_the_network(tier)
+    assert succeeded == still_open(tier, account) | OPEN_WITH_THE_NETWORK
 
 
 @pytest.mark.parametrize(("abi", "network"), [(1, "host"), (5, "host"), (5, "none")])
@@ -46,7 +46,7 @@ async def test_on_an_older_linux_seccomp_stands_in_for_landlock(
         succeeded = {name for name, code in PROBES.items() if await works(code)}
     expected = still_open(tier, "user" if os.geteuid() else "root")
     if network == "host":
-        expected = expected | open_with_the_network(tier)
+        expected = expected | OPEN_WITH_THE_NETWORK
     if (tier, abi) == ("namespace", 1):
         expected = expected | {"write a FIFO in a read grant"}
     assert succeeded == expected

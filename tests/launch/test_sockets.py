@@ -59,8 +59,8 @@ def test_a_socket_is_reached_only_once_it_is_granted(bench, tier, account, path)
         assert bench.serve("--sandbox", tier).text(SEND.format(path)) != "run"
         bench.configure(p={"unix": [path]})
         client = bench.serve("--sandbox", tier)
-        if tier == "namespace":  # It makes itself non-dumpable, as ssh-add does.
-            client.text("import ctypes; ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)")
+        # It makes itself non-dumpable, as ssh-add does.
+        client.text("import ctypes; ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)")
         assert client.text(SEND.format(path)) == "run"
         assert received(server) == b"hello"
         assert client.text(f"text = os.stat({path!r}).st_ino") == str(os.stat(path).st_ino)

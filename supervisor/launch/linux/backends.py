@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from supervisor.launch.backend import Backend, TierReport
 from supervisor.launch.linux import apparmor, bubblewrap, landlock, notifications, seccomp
-from supervisor.launch.linux.binder import Binder
+from supervisor.launch.linux.binder import Binder, ListenGuard
 from supervisor.launch.linux.bubblewrap import BIND_FD, SIZE
 from supervisor.launch.linux.connector import Connector, NoInternet
 from supervisor.launch.linux.landlock import MOVE_ABI, SIGNAL_ABI, UNIX_SOCKET_ABI
@@ -135,6 +135,11 @@ class NamespaceBackend(ConfiningBackend):
         bwrap = shutil.which("bwrap", path=":".join(toolchains.path))
         if bwrap and not toolchains.is_reached_through_controlled(bwrap):
             self.programs = (bwrap,)
+
+    async def start(self, spec: LaunchSpec, resources: ExitStack) -> Process:
+        if spec.shares_network and not self._connector_error:
+            spec = _with(spec, ListenGuard())
+        return await super().start(spec, resources)
 
     def _do_without(self, error: str) -> bool:
         # Its version would not tell, since distributions add options to old ones.

@@ -17,16 +17,14 @@ import os
 import socket
 import stat
 import struct
-import threading
 from contextlib import ExitStack, suppress
+from functools import partial
 
-from supervisor.bugs import log_bug
 from supervisor.launch.containment import pin_exactly
+from supervisor.launch.linux.bubblewrap import binds, tmpfs_sizes
 from supervisor.launch.linux.notifications import TrappedCall, checked, libc
 from supervisor.launch.values import LaunchSpec, RefusedError
 
-# A connect may block, so each has a thread. Past this many, a child's further calls wait.
-CONNECTS_AT_ONCE = 32
 _MAX_ADDRESS_BYTES = 128
 UNIX_FAMILY = struct.pack("H", socket.AF_UNIX)
 _OPENAT2, _RESOLVE_NO_MAGICLINKS, _RESOLVE_IN_ROOT = 437, 0x02, 0x10
@@ -44,38 +42,25 @@ class Connector:
     def __init__(self, spec: LaunchSpec, *, has_landlock: bool, has_namespaces: bool) -> None:
         self._granted = {name: granted.path for granted in spec.sockets for name in granted.names}
         self._has_landlock = has_landlock
-        private = filter(None, (spec.temp, spec.disk_temp, "/dev/shm", *spec.persistent))
-        self._own_folders = list(private) if has_namespaces else []
+        self._own_folders = _own_folders(spec) if has_namespaces else {}
         self._has_own_network = has_namespaces and not spec.shares_network
-        self._slots = threading.Semaphore(CONNECTS_AT_ONCE)
 
     def handle(self, call: TrappedCall) -> bool:
         address = read_address(call)
         path = _named_path(call.pid, address)
         if self._has_landlock and path not in self._granted:
             return False
-        self._slots.acquire()
-        threading.Thread(target=self._answer, args=(call, address, path), daemon=True).start()
+        call.answer_in_thread(partial(self._connect, call, address, path))
         return True
 
-    def _answer(self, call: TrappedCall, address: bytes, path: str | None) -> None:
-        error = 0
-        try:
-            with ExitStack() as fds:
-                fd = _kept(call.copy_fd(call.args[0]), fds)
-                allowed = self._allowed_address(call, socket_family(fd), address, path, fds)
-                checked(libc.connect(fd, allowed, len(allowed)))
-        except OSError as failure:
-            error = failure.errno or errno.EIO
-        except Exception as bug:
-            log_bug("connecting a child's socket", bug)
-            error = errno.EIO
-        self._slots.release()
-        # Before Linux 5.19 a signal can restart a call that we have made. That is no fault.
-        if error in (0, errno.EISCONN):
-            call.succeed()
-        else:
-            call.fail(errno.EINPROGRESS if error == errno.EALREADY else error)
+    def _connect(self, call: TrappedCall, address: bytes, path: str | None) -> None:
+        with ExitStack() as fds:
+            fd = kept(call.copy_fd(call.args[0]), fds)
+            allowed = self._allowed_address(call, socket_family(fd), address, path, fds)
+            error = libc.connect(fd, allowed, len(allowed)) and ctypes.get_errno()
+        # A signal can make Linux repeat a call that we have made, above all before 5.19.
+        if error not in (0, errno.EISCONN):
+            raise OSError(errno.EINPROGRESS if error == errno.EALREADY else error, "connect")
 
     def _allowed_address(
         self, call: TrappedCall, family: int, address: bytes, path: str | None, fds: ExitStack
@@ -96,15 +81,28 @@ class Connector:
 
     def _open_own(self, call: TrappedCall, path: str, fds: ExitStack) -> int:
         """Open a socket on one of the child's private mounts, to which no other can be moved."""
-        root = _kept(os.open(f"/proc/{call.pid}/root", os.O_PATH), fds)
+        root = kept(os.open(f"/proc/{call.pid}/root", os.O_PATH), fds)
         call.check_waiting()
         fd = _open_within(root, path, fds)
-        mount = _mount_id(fd)
-        for folder in self._own_folders:
-            own, outer = (_open_within(root, name, fds) for name in (folder, f"{folder}/.."))
-            if mount == _mount_id(own) != _mount_id(outer):
-                return fd
+        for folder, identity in self._own_folders.items():
+            with suppress(OSError):
+                own = _open_within(root, folder, fds)
+                outer = kept(os.open("..", os.O_PATH, dir_fd=own), fds)
+                is_same = identity is None or os.path.samestat(os.fstat(own), identity)
+                if is_same and _mount_id(fd) == _mount_id(own) != _mount_id(outer):
+                    return fd
         raise _denied()
+
+
+def _own_folders(spec: LaunchSpec) -> dict[str, os.stat_result | None]:
+    """The paths of a child's private mounts, each with its folder's status unless it is a tmpfs.
+
+    The path is not enough: a child can rename a folder above it, if that lies in its /tmp.
+    """
+    shown = binds(spec)
+    on_disk = [path for path in (spec.disk_temp, *spec.persistent) if path and path in shown]
+    in_memory = dict.fromkeys(tmpfs_sizes(spec).keys() - shown.keys())
+    return in_memory | {path: os.fstat(shown[path].fd) for path in on_disk}
 
 
 def read_address(call: TrappedCall) -> bytes:
@@ -141,7 +139,7 @@ def _open_within(root: int, path: str, fds: ExitStack) -> int:
     resolve = _RESOLVE_IN_ROOT | _RESOLVE_NO_MAGICLINKS
     how = struct.pack("QQQ", os.O_PATH | os.O_CLOEXEC, 0, resolve)
     call = ctypes.c_long(_OPENAT2), ctypes.c_long(root), os.fsencode(path), how
-    return _kept(checked(libc.syscall(*call, ctypes.c_size_t(len(how)))), fds)
+    return kept(checked(libc.syscall(*call, ctypes.c_size_t(len(how)))), fds)
 
 
 def _mount_id(fd: int) -> bytes:
@@ -161,7 +159,8 @@ def _address_of(fd: int) -> bytes:
     return UNIX_FAMILY + b"/proc/self/fd/%d" % fd
 
 
-def _kept(fd: int, fds: ExitStack) -> int:
+def kept(fd: int, fds: ExitStack) -> int:
+    """Return `fd`, which is now closed with `fds`."""
     fds.callback(os.close, fd)
     return fd
 

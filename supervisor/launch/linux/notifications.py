@@ -12,15 +12,17 @@ import ctypes
 import errno
 import fcntl
 import os
+import re
 import select
 import struct
 import threading
 import weakref
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Protocol
 
 from supervisor.bugs import log_bug
+from supervisor.launch.linux.workers import CHECK_SECONDS, Workers
 
 # The rule of a launch that failed because this host does not allow interception.
 UNAVAILABLE = "notifications-unavailable"
@@ -33,6 +35,10 @@ _RESPONSE = struct.Struct("QqiI")
 _NEW_FD = struct.Struct("QIIII")
 _RECEIVE, _SEND, _IS_VALID, _ADD_FD = 0xC0502100, 0xC0182101, 0x40082102, 0x40182103
 _CONTINUE = 1
+# Linux's own error for a call that a signal has interrupted. It becomes EINTR, or a new call.
+_ERESTARTSYS = 512
+# Before this, a listener lacks some of those ioctls, and is not told of its last process's end.
+_OLDEST_LINUX = [5, 9]
 _PIDFD_GETFD = 438
 YAMA_SCOPE = "/proc/sys/kernel/yama/ptrace_scope"
 _CAPABILITY_VERSION_3 = 0x20080522
@@ -52,6 +58,7 @@ class _Listener:
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
+        self.workers = Workers()
         weakref.finalize(self, os.close, fd)
 
 
@@ -76,7 +83,9 @@ class TrappedCall:
         """A field of the caller's status in /proc. Raises OSError."""
         with open(f"/proc/{self.pid}/status", "rb") as lines:
             fields = (line.partition(b":") for line in lines)
-            return next(value.strip() for key, _, value in fields if key == field.encode())
+            found = [value.strip() for key, _, value in fields if key == field.encode()]
+        self.check_waiting()
+        return found[0]
 
     def copy_fd(self, number: int) -> int:
         """Return a new descriptor of ours for one of the caller's. Raises OSError."""
@@ -95,6 +104,30 @@ class TrappedCall:
     def check_waiting(self) -> None:
         """Raise OSError if the call has ended, since `pid` may then be another process's."""
         fcntl.ioctl(self._listener.fd, _IS_VALID, struct.pack("Q", self._id))
+
+    def answer_in_thread(self, make: Callable[[], None]) -> None:
+        """Answer with the outcome of `make`, which may block, and is repeated after an EINTR."""
+
+        def work() -> None:
+            with _failing(self):
+                while True:
+                    with suppress(InterruptedError):
+                        make()
+                        return self.succeed()
+                    if not self._is_wanted():
+                        return self.fail(_ERESTARTSYS)
+
+        self._listener.workers.start(work, self._is_wanted)
+
+    def _is_wanted(self) -> bool:
+        """Whether the caller still waits, and has no signal to handle.
+
+        From Linux 5.19 a signal only moves it to the state D, in which it waits for our answer.
+        """
+        try:
+            return not self.status("State").startswith(b"D")
+        except OSError:
+            return False
 
     def succeed(self, value: int = 0) -> None:
         self._answer(value=value)
@@ -134,21 +167,37 @@ def serve(fd: int, interceptors: Sequence[Interceptor], names: dict[int, str]) -
 def _serve(listener: _Listener, interceptors: Sequence[Interceptor], names: dict[int, str]) -> None:
     poller = select.poll()
     poller.register(listener.fd, select.POLLIN)
-    while not any(events & select.POLLHUP for _, events in poller.poll()):
-        request = bytearray(_REQUEST.size)
-        try:
-            fcntl.ioctl(listener.fd, _RECEIVE, request)
-        except (FileNotFoundError, InterruptedError):
-            continue
-        call = TrappedCall(listener, request, names)
-        try:
-            if not any(each.handle(call) for each in interceptors if call.name in each.calls):
-                call.resume()
-        except OSError as error:
-            call.fail(error.errno or errno.EIO)
-        except Exception as error:
-            log_bug(f"answering a child's {call.name}", error)
-            call.fail(errno.EIO)
+    events = 0
+    while not events & select.POLLHUP:
+        ready = poller.poll(CHECK_SECONDS * 1000 if listener.workers.is_busy else None)
+        events = dict(ready).get(listener.fd, 0)
+        listener.workers.check()
+        if events & select.POLLIN and (call := _receive(listener, names)):
+            with _failing(call):
+                if not any(each.handle(call) for each in interceptors if call.name in each.calls):
+                    call.resume()
+    listener.workers.wait_for_fewer_than(1)
+
+
+def _receive(listener: _Listener, names: dict[int, str]) -> TrappedCall | None:
+    request = bytearray(_REQUEST.size)
+    try:
+        fcntl.ioctl(listener.fd, _RECEIVE, request)
+    except (FileNotFoundError, InterruptedError):  # A signal has reached the caller, or us.
+        return None
+    return TrappedCall(listener, request, names)
+
+
+@contextmanager
+def _failing(call: TrappedCall) -> Iterator[None]:
+    """Make any exception the call's error."""
+    try:
+        yield
+    except OSError as error:
+        call.fail(error.errno or errno.EIO)
+    except Exception as error:
+        log_bug(f"answering a child's {call.name}", error)
+        call.fail(errno.EIO)
 
 
 def read_memory(pid: int, address: int, size: int) -> bytes:
@@ -168,13 +217,16 @@ def reaches_only_descendants() -> bool:
     return False
 
 
-def check_memory_access(pid: int) -> None:
-    """Raise OSError unless this host lets plugsup read the memory of its child."""
+def obstacle(pid: int) -> str | None:
+    """Why plugsup could not answer the calls of its child, if it could not."""
+    if list(map(int, re.findall(r"\d+", os.uname().release))) < _OLDEST_LINUX:
+        return "it takes Linux {}.{}".format(*_OLDEST_LINUX)
     try:
         read_memory(pid, 0, 1)
     except OSError as error:
         if error.errno != errno.EFAULT:
-            raise
+            return f"process_vm_readv: {error.strerror}"
+    return None
 
 
 def check_descriptor_access(pid: int) -> None:

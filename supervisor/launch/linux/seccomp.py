@@ -31,6 +31,7 @@ INTERNET = socket.AF_INET, socket.AF_INET6
 CLONE_PARENT, CLONE_NEWUSER = 0x8000, 0x10000000
 SMALL_SEGMENT = 4096
 NEW_LISTENER = 8
+PR_SET_DUMPABLE = 4
 TIOCLINUX = 0x541C
 FIOSETOWN, SIOCSPGRP, F_SETOWN, F_SETOWN_EX = 0x8901, 0x8902, 8, 15
 # FS_IOC_SETFLAGS, FS_IOC_FSSETXATTR, FS_IOC_SETVERSION, FS_IOC_ENABLE_VERITY and
@@ -88,6 +89,9 @@ def _rules(spec: FilterSpec) -> Iterator[Deny]:
     yield from _sockets(spec)
     if not spec.has_namespaces:
         yield from _without_namespaces()
+        if spec.allows_unix and not spec.as_root:
+            # plugsup could no longer read its calls, so it could neither connect nor bind.
+            yield Deny("prctl", ((0, "is", PR_SET_DUMPABLE), (1, "is", 0)), FAKE_SUCCESS)
         if spec.own_pid is not None:
             yield from _signals_only_to(spec.own_pid)
     else:
@@ -222,12 +226,18 @@ def call_number(name: str) -> int:
 
 @functools.lru_cache(maxsize=4)
 def compile_traps(numbers: frozenset[int]) -> bytes:
-    """Compile the filter that makes these calls wait for plugsup. See notifications.py."""
+    """Compile the filter that makes these calls wait for plugsup. See notifications.py.
+
+    Raises NotImplementedError if libseccomp is older than 2.5, or may not ask Linux what it offers.
+    """
     import pyseccomp
 
     bpf = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
-    for number in sorted(numbers):
-        bpf.add_rule(pyseccomp.NOTIFY, number)
+    try:
+        for number in sorted(numbers):
+            bpf.add_rule(pyseccomp.NOTIFY, number)
+    except OSError:
+        raise NotImplementedError("libseccomp finds no user notification") from None
     # Once ours is closed, a listener of the child's own could let the trapped calls go on.
     has_listener = pyseccomp.Arg(1, pyseccomp.MASKED_EQ, NEW_LISTENER, NEW_LISTENER)
     bpf.add_rule(pyseccomp.ERRNO(errno.EPERM), "seccomp", has_listener)

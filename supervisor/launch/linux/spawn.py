@@ -163,10 +163,8 @@ def _trapped_calls(spec: LaunchSpec, confinement: Confinement, pid: int) -> dict
     """The calls that the spec's interceptors want, by number. Refuses if they could not work."""
     if not spec.interceptors:
         return {}
-    try:
-        notifications.check_memory_access(pid)
-    except OSError as error:
-        raise _cannot_intercept(f"process_vm_readv: {error.strerror}") from None
+    if obstacle := notifications.obstacle(pid):
+        raise _cannot_intercept(obstacle)
     try:
         if confinement.copies_fds:
             notifications.check_descriptor_access(pid)
@@ -178,7 +176,10 @@ def _trapped_calls(spec: LaunchSpec, confinement: Confinement, pid: int) -> dict
 
 
 def _traps(trapped: dict[int, str]) -> tuple[int, bytes]:
-    return seccomp.call_number("seccomp"), seccomp.compile_traps(frozenset(trapped))
+    try:
+        return seccomp.call_number("seccomp"), seccomp.compile_traps(frozenset(trapped))
+    except NotImplementedError as error:
+        raise _cannot_intercept(str(error)) from None
 
 
 async def _receive_listener(control: SocketType) -> int:
