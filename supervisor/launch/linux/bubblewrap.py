@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from supervisor.launch.containment import enclosing_folder
-from supervisor.launch.linux.network.resolver import RESOLVER_SETTINGS
+from supervisor.launch.linux.network.resolver import resolver_files
 from supervisor.launch.values import LaunchSpec, PinnedPath
 
 SHARED_MEMORY_BYTES = 64 * 1024 * 1024
@@ -33,7 +33,7 @@ def own_files(spec: LaunchSpec) -> dict[str, bytes]:
         return {}
     shown = {*binds(spec), *spec.links}
     return {
-        path: text for path, text in RESOLVER_SETTINGS.items() if not enclosing_folder(path, shown)
+        path: text for path, text in resolver_files().items() if not enclosing_folder(path, shown)
     }
 
 

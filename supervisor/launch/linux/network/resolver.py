@@ -68,6 +68,3 @@ async def serve_queries(dialer: Dialer, udp: socket.socket) -> None:
             await slots.acquire()
             nursery.start_soon(serve_query)
             await pace.step()
-
-
-RESOLVER_SETTINGS = resolver_files()
