@@ -7,6 +7,7 @@ Under the state folder, for each plugin by the digest of its identity:
     packages/<plugin>/<request>/<edition>/tree/      its files, which may be shared (sharing.py)
     packages/<plugin>/<request>/<edition>/private/   a copy that the plugin may write
     packages/<plugin>/<request>/<edition>/plugin/    read-only copies of the plugin, for Node
+    packages/<plugin>/<request>/<edition>/reminded   empty; last touched at a reminder to update
     copies/<plugin>/<edition>/tree/                  the private copy of the plugin's folder
 
 An "edition" is one installation or copy. A process holds a shared lock on its edition, so one that
@@ -16,6 +17,7 @@ was replaced stays until nothing runs from it.
 import fcntl
 import os
 import tempfile
+import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -37,6 +39,7 @@ from supervisor.versioned import DamagedError, VersionError, read_versioned
 
 FORMAT = 1
 MIN_ENTRY_BYTES = 4096
+REMINDER_SECONDS = 30 * 86_400
 
 _Record = TypeVar("_Record")
 
@@ -141,6 +144,16 @@ class PackageCache:
                     entries = _entries_within(tree, disk)
                     _copy_installation(tree, entries, f"{folder}/drafts/private", copy)
         return copy
+
+    def take_reminder(self, key: str, record: Installation) -> bool:
+        """Whether it is time to remind the user of updates. If so, it is not again for a month."""
+        note = Path(self._folder, key, record.edition, "reminded")
+        with suppress(OSError):
+            last = note.stat().st_mtime if note.exists() else record.fetched
+            if time.time() >= last + REMINDER_SECONDS:
+                note.touch()
+                return True
+        return False
 
     def allowed_sources(self) -> set[str]:
         record = self._read(f"{self._folder}/sources.json", _AllowedSources)

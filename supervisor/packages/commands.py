@@ -65,6 +65,7 @@ class PackageRequest(Struct, frozen=True):
     program       Empty if the first package decides, or if the command stays as it is.
     consumed      How many of the command's arguments are for the manager, and not for the server.
     python        The version of Python that a uv command names, if it does.
+    prefix        The folder that npm's `--prefix` names.
     options       The manager's other options and logins, by their names in options.py. A value may
                   refer to a granted variable or secret.
     files         What was taken from files, by the option or the name that each goes by.
@@ -78,6 +79,7 @@ class PackageRequest(Struct, frozen=True):
     program: str
     consumed: int
     python: str = ""
+    prefix: str = ""
     options: Options = {}
     files: dict[str, str] = {}
     floats: bool = False
@@ -208,7 +210,7 @@ def _read_npm(
     has_separator = reads_on and "--" in rest[:1]
     if reads_on and not has_separator and any(word.startswith("-") for word in rest):
         raise UnpreparableError("`npm exec` needs `--` before the server's own options")
-    named = options.pop("package", [])
+    named, prefixes = options.pop("package", []), options.pop("prefix", [""])
     packages = named or [words[index]]
     if len(packages) > MAX_PACKAGES:
         raise UnpreparableError(f"it names over {MAX_PACKAGES} packages")
@@ -223,6 +225,7 @@ def _read_npm(
         tuple(packages),
         program=check_program(words[index]) if named else "",
         consumed=index + 2 if has_separator else index + 1,
+        prefix=prefixes[-1],
         options=checked_options(known.npm_variable_options(env) | options),
         floats=floats,
     )

@@ -62,7 +62,7 @@ NPX = OptionSyntax(
     aliases={"-y": "yes", "-q": "quiet", "-s": "silent", "-p": "package", "--reg": "registry"},
     valued=re.compile(f"package|before|prefix|loglevel|cache|{NPM_REGISTRY.pattern}", re.A),
     flags=_NPM_IGNORED | {"bun", "legacy-peer-deps"},
-    ignored=_NPM_IGNORED | {"prefix", "loglevel", "cache"},
+    ignored=_NPM_IGNORED | {"loglevel", "cache"},
 )
 
 _UV_IGNORED_FLAGS = _names(

@@ -18,7 +18,7 @@ from supervisor.packages.consent import ScriptConsent
 from supervisor.packages.job_runner import JobRunner, PreparationError
 from supervisor.packages.plugin_files import PluginFiles
 from supervisor.packages.requests import read_own_request, read_runner_request, ships_packages
-from supervisor.packages.resolver import staleness
+from supervisor.packages.resolver import update_notice
 from supervisor.packages.sharing import share_files
 from supervisor.packages.sources import SourceChecker
 from supervisor.packages.trees import make_programs_executable
@@ -121,10 +121,9 @@ class Preparation(Struct, frozen=True):
         except (PreparationError, ValueError, RefusedError, RecursionError) as error:
             return replace(failure, message=str(error))
         notes = record.notes
-        if outcome.state == "current" and (
-            stale := staleness(request, record, self.consent.cli_name, 0)
-        ):
-            notes += (stale,)
+        notice = update_notice(request, record, self.consent.cli_name)
+        if notice and outcome.state == "current":
+            notes += (notice,)
         return replace(
             outcome, packages=record.packages, scripts=record.skipped_scripts, notes=notes
         )

@@ -50,7 +50,13 @@ def read_runner_request(
     if request.manager == "npm":
         if "bunx" in request.options:
             projects.refuse_other_registries(files, cwd, ["bunfig.toml"])
-        options = projects.npmrc_options(PluginFiles(files.root), cwd) | request.options
+        # npm takes its --prefix for the project.
+        project = os.path.join(cwd, request.prefix.replace("${PLUGIN_ROOT}", files.root))
+        own = PluginFiles(files.root)
+        if request.prefix and not own.locate(project) and os.path.exists(f"{project}/.npmrc"):
+            message = "its --prefix leads to an .npmrc, which may name a registry"
+            raise UnpreparableError(f"{message}. Name that with --registry instead")
+        options = projects.npmrc_options(own, own.locate(project) or cwd) | request.options
         return replace(request, options=commands.checked_options(options))
     wanted, options = Requirements(files), dict(request.options)
     projects.add_option_files(wanted, options, cwd)

@@ -22,15 +22,10 @@ from supervisor.packages.commands import PackageRequest, UnpreparableError
 from supervisor.packages.trees import link_modules
 from supervisor.settings import PluginSettings
 
-DAY_SECONDS = 86_400
-STALE_DAYS = 7
-
 _OFFLINE = {"npm_config_offline": "true", "npm_config_update_notifier": "false", "UV_OFFLINE": "1"}
 _NOT_CACHED = re.compile(r"ENOTCACHED|network was disabled|Network connectivity is disabled")
 _DOWNLOADED = (".npm/_npx/*/node_modules", ".cache/uv/archive-*/*")
 _LACKS_MODULE = re.compile(r"No module named|Cannot find (module|package)|: not found$|\.venv")
-_UNWRITABLE = re.compile(r"EROFS|EACCES|read-only file system|permission denied", re.I)
-_RELATIVE_PATH = re.compile(r"""\s['"`\u2018](?!E[A-Z]+\b)[\w.]""")
 _PIP_SOURCES = ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_FIND_LINKS")
 # What `bunx --bun` does: whatever runs `node` gets bun.
 _ON_BUN = 'd=$(mktemp -d) && ln -s "$(command -v bun)" "$d/node" && PATH=$d:$PATH exec "$0" "$@"'
@@ -47,12 +42,12 @@ class _Prepared(Struct, frozen=True):
 class PackageResolver:
     """Finds the prepared packages and the private copy of one server, for each of its launches.
 
-    It also reads the server's stderr for signs that either is missing, and advises the user.
+    It also reads the server's stderr for signs that packages are missing, and advises the user.
     `advise` is called only from `flush_advice`. `cli_name` names the plugin in that advice.
 
     Of the last launch, `_remedy` says why it had no installation, `_was_not_cached` that its
     package manager then reported missing packages, and `_lacked_module` that its own code did.
-    `_tree` is the installation that it had.
+    `_record` is the installation that it had.
     """
 
     def __init__(
@@ -70,7 +65,8 @@ class PackageResolver:
         self._is_online = (
             settings.is_unconfined or settings.network == "host" or bool(settings.hosts)
         )
-        self._remedy = self._tree = ""
+        self._remedy = ""
+        self._record: Installation | None = None
         self._was_not_cached = self._lacked_module = False
         self._pending_advice: set[str] = set()
 
@@ -90,15 +86,14 @@ class PackageResolver:
         if self._wants_copy:
             target = replace(target, copy=take_copy(root, cache.copies_folder, disk, until))
         if prepared := self._find(cache, paths, until, features):
-            self._tree = prepared.tree
-            if self._wants_copy:
-                self._tree = cache.private_copy(prepared.tree, disk)
-            target = _with_installation(target, replace(prepared, tree=self._tree))
+            self._record = prepared.record
+            tree = cache.private_copy(prepared.tree, disk) if self._wants_copy else prepared.tree
+            target = _with_installation(target, replace(prepared, tree=tree))
             if (project := prepared.request.project) and prepared.request.manager == "npm":
                 # Node looks for an ES module only in the folders above the file that imports it.
                 copies = os.path.join(os.path.dirname(prepared.tree), "plugin")
                 copy = target.copy or take_copy(root, copies, disk, until)
-                link_modules(copy, project.folder, f"{self._tree}/node_modules")
+                link_modules(copy, project.folder, f"{tree}/node_modules")
                 target = replace(target, copy=copy)
         elif was_not_cached:
             raise RefusedError(self._remedy, rule="not-prepared", final=True)
@@ -117,7 +112,7 @@ class PackageResolver:
         """Find the best installation that there is. Without one, set `_remedy` and advise."""
         root, server, settings = self._plugin.root, self._declared, self._settings
         not_prepared = f"it is not prepared. Run: plugsup prepare {self._cli_name}"
-        self._remedy = self._tree = ""
+        self._remedy, self._record = "", None
         # Most plugins have nothing to prepare, and should not pay for the search at each launch.
         may_have_own = not cache.is_empty or self._lacked_module or server.command == "uv"
         if not (may_have_own or server.command in commands.RUNNERS):
@@ -151,8 +146,9 @@ class PackageResolver:
             record = cache.acquire(request.key, until, may_share=features.guards_modes)
             if record and (request in (own, runner) or not record.fetched):
                 self._lacked_module = False
-                if stale := staleness(request, record, self._cli_name, STALE_DAYS):
-                    self._pending_advice.add(stale)
+                notice = update_notice(request, record, self._cli_name)
+                if notice and cache.take_reminder(request.key, record):
+                    self._pending_advice.add(notice)
                 return _Prepared(request, record, cache.tree(request.key, record))
         if runner:
             self._remedy = not_prepared
@@ -180,32 +176,17 @@ class PackageResolver:
             self._advise(self._pending_advice.pop())
 
     def on_stderr(self, line: str) -> None:
-        """Note a line of the server's stderr that shows it to lack packages, or a private copy.
+        """Note a line of the server's stderr that shows it to lack packages, or ones that fit.
 
         Advice is given at the next launch, since a server that carries on needs none.
         """
         if self._remedy and not self._is_online and _NOT_CACHED.search(line):
             self._was_not_cached = True
-        elif not self._tree and _LACKS_MODULE.search(line):
+        elif not self._record and _LACKS_MODULE.search(line):
             self._lacked_module = True
-        elif self._tree and "NODE_MODULE_VERSION" in line:
-            self._pending_advice.add(
-                "it was built for another version of Node. "
-                f"Run: plugsup prepare {self._cli_name} --update --scripts"
-            )
-        if self._could_use_a_copy(line):
-            self._pending_advice.add(
-                "it seems to write to its own folder, which is read-only. "
-                f"To give it a copy: plugsup grant {self._cli_name} --private-copy"
-            )
-
-    def _could_use_a_copy(self, line: str) -> bool:
-        if self._wants_copy or self._settings.is_unconfined or not _UNWRITABLE.search(line):
-            return False
-        if self._plugin.root in line or (self._tree and self._tree in line):
-            return True
-        # A relative path is most likely in its folder, which is the usual cwd.
-        return bool(_RELATIVE_PATH.search(line))
+        elif self._record and "NODE_MODULE_VERSION" in line:
+            command = _update_command(self._record, self._cli_name)
+            self._pending_advice.add(f"it was built for another version of Node. Run: {command}")
 
 
 def _with_installation(target: ResolvedServer, prepared: _Prepared) -> ResolvedServer:
@@ -213,6 +194,9 @@ def _with_installation(target: ResolvedServer, prepared: _Prepared) -> ResolvedS
     request, record, tree = prepared.request, prepared.record, prepared.tree
     project, server = request.project, target.server
     command = os.path.join(tree, record.program) if record.program else request.program
+    # For `npx -p PACKAGE node`, plugsup 0.1 linked the Node of that day, which may be gone.
+    if request.program == "node" and os.path.islink(command) and os.readlink(command)[0] == "/":
+        command = "node"
     argv = [command or server.command, *(project.first_args if project else ())]
     argv += server.args[request.consumed :]
     if project and project.directory:
@@ -224,16 +208,20 @@ def _with_installation(target: ResolvedServer, prepared: _Prepared) -> ResolvedS
     return replace(target, server=server, packages=tree, programs=programs, runtime=record.runtime)
 
 
-def staleness(request: PackageRequest, record: Installation, cli_name: str, days: int) -> str:
-    """A notice if the bare command might run a newer version than one fetched over `days` ago."""
-    label, command = "".join(record.packages[:1]), f"plugsup prepare {cli_name} --update"
-    command += " --scripts" if record.scripts_ran else ""
-    command += " --first-start --script-network" if record.was_started else ""
-    if not record.fetched:
-        is_pinned = "==" in "".join(request.packages[:1])
-        if request.floats or (request.manager == "uv" and not is_pinned):
-            return f"it runs {label}, which may not be the newest version. For that: {command}"
-    elif request.floats and time.time() >= record.fetched + days * DAY_SECONDS:
+def update_notice(request: PackageRequest, record: Installation, cli_name: str) -> str:
+    """A notice if the bare command might run a newer version than the installation's."""
+    label, command = "".join(record.packages[:1]), _update_command(record, cli_name)
+    if request.floats and record.fetched:
         date = time.strftime("%Y-%m-%d", time.localtime(record.fetched))
         return f"it runs {label}, as fetched on {date}. For the newest version: {command}"
+    # plugsup 0.1 took an older version of a Python package if the newest needed a build.
+    is_doubtful = request.manager == "uv" and "==" not in "".join(request.packages[:1])
+    if not record.fetched and (request.floats or is_doubtful):
+        return f"it runs {label}, which may not be the newest version. For that: {command}"
     return ""
+
+
+def _update_command(record: Installation, cli_name: str) -> str:
+    command = f"plugsup prepare {cli_name} --update"
+    command += " --scripts" if record.scripts_ran else ""
+    return command + (" --first-start --script-network" if record.was_started else "")

@@ -29,7 +29,7 @@ async def test_a_private_copy_lasts_until_the_plugin_changes(bench, tier):
 
 def test_a_death_on_a_read_only_root_names_the_grant(bench):
     bench.plugin(before=INSTALLS)
-    bench.configure("[restart]\nmax_failed_starts = 1", p={})
+    bench.configure(p={})
     assert "plugsup grant p --private-copy" in bench.run("call", "p__run").stderr
     assert json.loads(bench.manage("grant", "p", "--private-copy", "--json").stdout)["private_copy"]
     assert bench.run("call", "p__run").stdout == "run\n"

@@ -136,3 +136,9 @@ def test_a_config_that_a_variable_leads_to_is_not_passed_over(bench):
     root = bench.plugin(servers={"s": command("npx a", env={"HOME": "${PLUGIN_ROOT}/home"})})
     write(root / "home/.npmrc", "registry=https://corp.invalid")
     assert "its HOME leads to .npmrc" in prepared(bench, root)["s"]["message"]
+
+
+def test_an_npmrc_that_a_prefix_leads_to_is_not_passed_over(bench):
+    project = write(bench.folder / "project/.npmrc", "registry=https://corp.invalid").parent
+    root = bench.plugin(servers={"s": command(f"npx --prefix {project} a")})
+    assert "its --prefix leads to an .npmrc" in prepared(bench, root)["s"]["message"]

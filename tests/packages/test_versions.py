@@ -6,11 +6,9 @@ import shutil
 import sys
 from pathlib import Path
 
-import pytest
-
 from supervisor.launch.toolchain import PYTHON
 from tests.packages.test_preparing import command, prepared
-from tests.support.workbench import write
+from tests.support.workbench import need, write
 
 NEXT_PYTHON = f"3.{sys.version_info.minor + 20}"
 
@@ -77,19 +75,16 @@ def test_an_old_latest_says_so_at_launch(bench, registry):
     record.write_text(json.dumps(json.loads(record.read_text()) | {"fetched": 1}))
     done = bench.run("call", "p__run")
     assert (done.stdout, notice in done.stderr) == ("run\n", True)
+    assert notice not in bench.run("call", "p__run").stderr
 
 
 def test_another_installed_python_is_taken_when_the_first_is_too_old(bench, registry, monkeypatch):
-    newer = sorted(
-        Path(os.environ.get("PYENV_ROOT", "/"), "versions").glob(
-            f"3.{sys.version_info.minor + 1}.*/bin"
-        )
-    )
-    if not newer:
-        pytest.skip("pyenv has no newer Python")
+    name = f"python3.{sys.version_info.minor + 1}"
+    newer = sorted(Path(os.environ.get("PYENV_ROOT", "/")).glob(f"versions/*/bin/{name}"))
+    need(newer, f"there is no {name} under PYENV_ROOT")
     monkeypatch.delenv("UV_PYTHON")
-    folders = [Path(PYTHON).parent, newer[0], Path(shutil.which("uv")).parent, "/usr/bin"]
+    folders = [Path(PYTHON).parent, newer[0].parent, Path(shutil.which("uv")).parent, "/usr/bin"]
     bench.env["PATH"] = ":".join(map(str, folders))
     registry.wheel("a", python=f">=3.{sys.version_info.minor + 1}")
     assert prepared(bench, bench.plugin(servers={"s": command("uvx a==1.0")}))["s"]["message"] == ""
-    assert list(bench.state.glob(f"packages/*/*/*/tree/lib/python3.{sys.version_info.minor + 1}"))
+    assert list(bench.state.glob(f"packages/*/*/*/tree/lib/{name}"))
