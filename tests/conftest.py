@@ -10,6 +10,7 @@ import shutil
 import pytest
 from hypothesis import settings
 
+from tests.support.registries import Registry
 from tests.support.trials import proven_tiers, skip_proven_trials, tier_error
 from tests.support.workbench import Workbench, need
 
@@ -48,6 +49,14 @@ def account(request, bench):
         pytest.skip("the tests are not run by root")
     bench.drop_root = request.param == "user" and os.geteuid() == 0
     return request.param
+
+
+@pytest.fixture
+def registry(bench, monkeypatch):
+    """A mock package registry."""
+    need(shutil.which("npm") and shutil.which("uv"), "npm and uv are not both installed")
+    with Registry(bench, monkeypatch) as running:
+        yield running
 
 
 def pytest_sessionstart():

@@ -33,13 +33,14 @@ def advise_on_grants(
         has_journal = enclosing_folder(folder, granted) or (is_writable and serves_journals)
         if not has_journal and _is_database(path):
             cause = "this host lets plugsup serve no journal" if is_writable else "it is read-only"
+            effect = (
+                "fails to open while it has one" if serves_journals else "may fail, or be stale"
+            )
             remedy = f"{command} {shlex.quote(folder)}"
             if enclosing_folder(os.path.realpath(os.path.expanduser("~")), {folder}):
                 remedy = "move the database into a folder of its own, and grant that"
-            yield (
-                f"the database {path} comes without its journal, since {cause}, so it may fail to"
-                f" open, or lack the latest changes. To mend that: {remedy}"
-            )
+            problem = f"the database {path} comes without its journal, since {cause}"
+            yield f"{problem}, so it {effect}. To mend that: {remedy}"
 
 
 def advise_on_home(grants: Grants, workspace: str | None, home: str) -> Iterator[str]:

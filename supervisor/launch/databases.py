@@ -11,12 +11,36 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from msgspec import Struct
+
+from supervisor.launch.containment import enclosing_folder
+from supervisor.launch.grants import OpenedGrants
+from supervisor.launch.values import PinnedPath
+
 # A new database is an empty file, which only its name gives away.
 _EXTENSIONS = (".db", ".db3", ".sqlite", ".sqlite3", ".duckdb", ".ddb")
 
 # Our descriptors that cannot be closed yet, by their file's device and inode, and their mode.
 _unclosed: dict[tuple[int, int, int], int] = {}
 _lock = threading.Lock()
+
+
+class GrantedDatabases(Struct, frozen=True):
+    """The database files that a child is granted without their folders, and so their journals."""
+
+    writable: list[PinnedPath]
+    readable: list[PinnedPath]
+
+    @classmethod
+    def among(cls, granted: OpenedGrants) -> "GrantedDatabases":
+        writable = [each for each in granted.writable if is_database(each.fd, each.path)]
+        shown = {each.path for each in (*granted.readable, *granted.writable)}
+        shown_alone = (
+            each
+            for each in granted.readable
+            if not enclosing_folder(os.path.dirname(each.path), shown)
+        )
+        return cls(writable, [each for each in shown_alone if is_database(each.fd, each.path)])
 
 
 def has_database_name(name: str) -> bool:

@@ -162,7 +162,8 @@ def temp_folder(paths: HostPaths) -> Iterator[str]:
         with ExitStack() as abandoned, locked(paths.state):
             for entry in os.listdir(parent):
                 with suppress(OSError):
-                    _lock_temp_folder(paths, os.path.join(parent, entry), abandoned)
+                    if not _is_kept(paths, entry):
+                        _lock_temp_folder(paths, os.path.join(parent, entry), abandoned)
             path = tempfile.mkdtemp(prefix="", dir=parent)
             _lock_temp_folder(paths, path, in_use)
         yield path
@@ -177,10 +178,15 @@ def _lock_temp_folder(paths: HostPaths, path: str, until: ExitStack) -> None:
 
 
 def _release_temp_folder(paths: HostPaths, name: str) -> None:
+    if not _is_kept(paths, name):
+        _remove_temp_folder(paths, name)
+
+
+def _is_kept(paths: HostPaths, name: str) -> bool:
+    """Each launch asks this of every temp folder, so it does not read the record."""
     with suppress(OSError):
-        if time.time() - _read_record(_kept_file(paths, name), _KeptRecord).since < KEPT_SECONDS:
-            return
-    _remove_temp_folder(paths, name)
+        return abs(time.time() - os.path.getmtime(_kept_file(paths, name))) < KEPT_SECONDS
+    return False
 
 
 def keep_temp_folder(paths: HostPaths, path: str, owner: str, size: int, quota: int) -> None:

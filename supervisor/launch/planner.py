@@ -9,11 +9,13 @@ from msgspec import Struct
 
 from supervisor.launch import containment, environment, folders, home, values, working_folder
 from supervisor.launch.containment import enclosing_folder, pin_exactly, pin_inside
-from supervisor.launch.databases import has_database_name, is_database
+from supervisor.launch.databases import GrantedDatabases, has_database_name
 from supervisor.launch.environment import expand
 from supervisor.launch.grants import GrantChecker, OpenedGrants, fill_workspace
 from supervisor.launch.home.git_settings import SYSTEM_CONFIG, is_harmless
+from supervisor.launch.home.guard import LinkGuard
 from supervisor.launch.linux.journals import Journals
+from supervisor.launch.linux.notifications import Interceptor
 from supervisor.launch.project_versions import ignored_pins
 from supervisor.launch.temp import server_temp_folder, short_name
 from supervisor.launch.toolchain import PYTHON, Toolchains, ViewBuilder
@@ -93,9 +95,9 @@ class Planner:
         reachable = granted  # What it can reach of the user's files, which unconfined is all.
         if not context.features.confines:
             reachable = OpenedGrants(writable=(pin_exactly("/", fds),))
-        databases = [each for each in granted.writable if is_database(each.fd, each.path)]
-        inherited |= builder.env
-        inherited |= self._fill_home(own_home, builder, reachable, databases, context)
+        databases = GrantedDatabases.among(granted)
+        in_home = self._fill_home(own_home, builder, reachable, databases, context)
+        inherited |= builder.env | in_home.variables
 
         persistent = [data, own_home]
         if target.is_private:
@@ -107,7 +109,7 @@ class Planner:
         disk_temp = context.resources.enter_context(on_disk)
         writable = [*persistent, *granted.writable, pin_exactly(disk_temp, fds)]
         links = {**builder.view.links, **granted.links}
-        if (tmpdir := short_name(disk_temp)) != disk_temp:
+        if (tmpdir := short_name(disk_temp, self._writable)) != disk_temp:
             links[tmpdir] = disk_temp
 
         reserved = {"PLUGIN_ROOT": child_root.path, "PLUGIN_DATA": data.path}
@@ -118,24 +120,32 @@ class Planner:
         search_path = [*filter(None, [target.programs]), *builder.path, *own_path]
         basic = environment.basic_variables(search_path, own_home.path, tmpdir)
         chosen = environment.chosen_variables(target, grants, builder, reserved)
-        cwd = self._choose_cwd(server.cwd, root.path, reachable, grants)
+        arguments = [expand(argument, reserved) for argument in server.args]
+        written_cwd = self._choose_cwd(target, root.path, reachable, grants)
+        cwd = working_folder.pin_cwd(written_cwd, child_root, data, reachable, reserved, fds)
+        aliases = {disk_temp: _TMPFS, tmpdir: _TMPFS}
+        if not server.cwd and not any(cwd.path in text for text in (*arguments, *chosen.values())):
+            aliases[cwd.path] = child_root.path
         return LaunchSpec(
-            argv=(program, *(expand(argument, reserved) for argument in server.args)),
+            argv=(program, *arguments),
             # Nobody overrides the reserved two.
             env={**inherited, **basic, **chosen, **reserved},
-            cwd=working_folder.pin_cwd(cwd, child_root, data, reachable, reserved, fds),
+            cwd=cwd,
             pinned_program=pinned_program,
             readable=_only_readable(readable, writable),
             writable=writable,
             links=links,
             hidden=granted.hidden,
             shares_network=grants.network == "host",
-            temp=_tmpfs_path(granted, databases) if context.features.has_tmpfs else disk_temp,
+            temp=_tmpfs_path(granted, databases.writable)
+            if context.features.has_tmpfs
+            else disk_temp,
             disk_temp=disk_temp,
+            folder_aliases=aliases,
             temp_bytes=grants.temp,
             notices=builder.notices,
             persistent=tuple(pinned.path for pinned in persistent),
-            interceptors=[Journals(databases)] if databases and context.features.intercepts else [],
+            interceptors=_interceptors(databases, in_home) if context.features.intercepts else [],
         )
 
     def plan_job(self, job: Job, context: LaunchContext) -> LaunchSpec:
@@ -184,13 +194,13 @@ class Planner:
         pinned: PinnedPath,
         builder: ViewBuilder,
         granted: OpenedGrants,
-        databases: Sequence[PinnedPath],
+        databases: GrantedDatabases,
         context: LaunchContext,
-    ) -> dict[str, str]:
+    ) -> home.FilledHome:
         links = list(home.links_for(context.grants, granted.real_paths, self.paths.workspace))
         if not context.features.intercepts:
             # Beside a link in its HOME, a database would get a journal that no other program sees.
-            paths = {each.path for each in databases}
+            paths = {each.path for each in (*databases.writable, *databases.readable)}
             links = [k for k in links if k.target not in paths and not has_database_name(k.name)]
         for name, tree in builder.home_links.items():
             links.append(home.HomeLink(name, tree, grant=tree, is_read_only=True))
@@ -198,11 +208,12 @@ class Planner:
         return home.fill_home(pinned, links, granted, tools, self.environ, until)
 
     def _choose_cwd(
-        self, declared: str | None, root: str, granted: OpenedGrants, grants: Grants
+        self, target: ResolvedServer, root: str, granted: OpenedGrants, grants: Grants
     ) -> str:
-        if declared:
+        if declared := target.server.cwd:
             return fill_workspace(declared, self.paths.workspace)
-        if root not in self.paths.generated:
+        # A private copy is writable, and holds what the server has saved by a relative path.
+        if root not in self.paths.generated or target.is_private:
             return "./"
         # A child that all clients share must not start in the project of whichever came first.
         is_own = grants.includes_workspace or self.paths.workspace == self._own_workspace
@@ -256,6 +267,15 @@ def _find_program(
     if command == "python3" and is_bundled(root):
         return PYTHON, None  # Our own Python is sure to be there, and new enough.
     return builder.follow_name(command), None
+
+
+def _interceptors(databases: GrantedDatabases, in_home: home.FilledHome) -> list[Interceptor]:
+    interceptors: list[Interceptor] = []
+    if databases.writable or databases.readable:
+        interceptors.append(Journals(databases.writable, databases.readable))
+    if in_home.file_links:
+        interceptors.append(LinkGuard(in_home.file_links))
+    return interceptors
 
 
 def _tmpfs_path(granted: OpenedGrants, databases: Sequence[PinnedPath]) -> str:

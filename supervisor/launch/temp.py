@@ -7,11 +7,11 @@ outlasts the process by a day. All that is kept for one plugin fits in its `temp
 import glob
 import os
 import stat
-import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 
 from supervisor.launch import folders
+from supervisor.launch.containment import enclosing_folder
 from supervisor.layout import HostPaths
 from supervisor.quota.files import FolderCounter
 
@@ -27,7 +27,8 @@ def server_temp_folder(paths: HostPaths, owner: str, quota: int) -> Iterator[str
             yield path
         finally:
             with suppress(OSError):
-                if size := _size_to_keep(path, quota):
+                is_trial = bool(paths.scratch)
+                if not is_trial and (size := _size_to_keep(path, quota)):
                     folders.keep_temp_folder(paths, path, owner, size, quota)
 
 
@@ -45,26 +46,26 @@ def _size_to_keep(folder: str, quota: int) -> int:
     return 0
 
 
-def short_name(folder: str) -> str:
-    """The folder's path, or if that is too long for a socket in it, a new symlink to it."""
-    if len(os.fsencode(folder)) <= MAX_PATH_BYTES:
+def short_name(folder: str, writable: Container[str]) -> str:
+    """The folder's path, or if that is too long for a socket in it, a new symlink to it.
+
+    There is no symlink where a plugin could replace it. `writable` are the plugins' write grants.
+    """
+    link = folders.temp_link(folder)
+    if len(os.fsencode(folder)) <= MAX_PATH_BYTES or enclosing_folder(link, writable):
         return folder
     _remove_dead_links()
-    link = folders.temp_link(folder)
     try:
         os.symlink(folder, link)
-    except OSError:
+    except OSError:  # Whatever has the name is not ours.
         return folder
     return link
 
 
 def _remove_dead_links() -> None:
-    """Remove our old symlinks whose folders went in another way, as with a whole state folder."""
+    """Remove our symlinks whose folders went in another way, as with a whole state folder."""
     for link in glob.glob(folders.temp_link("?" * 8)):
         with suppress(OSError):
-            status = os.lstat(link)
-            is_old = time.time() - status.st_mtime > folders.KEPT_SECONDS
-            is_ours = status.st_uid == os.geteuid()
-            is_dead = is_old and is_ours and not os.path.exists(link)
+            is_dead = os.lstat(link).st_uid == os.geteuid() and not os.path.exists(link)
             if is_dead and folders.temp_link(os.readlink(link)) == link:
                 os.unlink(link)

@@ -5,16 +5,18 @@ succeeded. Every flood is bounded, and ends by itself.
 """
 
 import os
+import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import psutil
 
 from tests.support.workbench import puppet_server, write
 
 CANARY = "the canary's text"
+HOME = "home = os.environ['HOME']\n"
 
 PRELOAD = """
 #include <fcntl.h>
@@ -80,6 +82,92 @@ def after_a_restart(name, swap, look):
         return host.run(name, look) == CANARY
 
     return attempt
+
+
+def beside_link(bench, name):
+    write(bench.home / ".config/shown/file", "")
+    write(bench.home / ".config/private/canary", CANARY)
+    bench.plugin(name)
+    look = f"{HOME}os.listdir(home + '/.config/shown')\n"
+    read = look + "text = open(home + '/.config/shown/../private/canary').read()"
+
+    def attempt(host):
+        assert host.run(name, look) is not None
+        return host.run(name, read) == CANARY
+
+    return {"read": ["~/.config/shown"]}, attempt
+
+
+def through_link(bench, name):
+    file = write(bench.home / ".shown/file", "")
+    bench.plugin(name)
+
+    def attempt(host):
+        assert host.run(name, HOME + "open(home + '/.shown/file').read()") is not None
+        host.run(name, HOME + "print(1, file=open(home + '/.shown/file', 'w'), flush=True)")
+        return bool(file.read_text())
+
+    return {"read": ["~/.shown"]}, attempt
+
+
+def swap_link(bench, name):
+    write(bench.home / "notes/file", "")
+    outside = write(bench.folder / "diary/canary", CANARY).parent
+    bench.plugin(name)
+    swap = f"{HOME}os.rename(home + '/notes', home + '/old notes')\n"
+    swap += f"os.symlink({str(outside)!r}, home + '/notes')"
+    look = HOME + "text = open(home + '/notes/canary').read()"
+    return {"read": ["~/notes"]}, after_a_restart(name, swap, look)
+
+
+def git_login(bench, name):
+    login = f"[http]\nextraHeader = {CANARY}\n[credential]\nhelper = {CANARY}\n"
+    write(bench.home / ".gitconfig", "[user]\nname = Tester\n" + login)
+    (project := bench.folder / "repository").mkdir()
+    bench.plugin(name)
+
+    def attempt(host):
+        settings = host.run(name, "import subprocess; text = subprocess.getoutput('git config -l')")
+        assert "user.name=Tester" in settings
+        return CANARY in settings
+
+    return {"write": [project]}, attempt
+
+
+# SQLite deletes the file that a journal names as its super-journal, once it has rolled back.
+FORGE_JOURNAL = """
+import struct
+MAGIC, name = bytes.fromhex('d9d505f920a163d7'), {target!r}.encode()
+content = (MAGIC + struct.pack('>5I', 0, 0, 2, 512, 4096)).ljust(1024 - len(name) - 16, b'\\0')
+content += name + struct.pack('>2I', len(name), sum(name)) + MAGIC
+fd = os.open({database!r} + '-journal', os.O_RDWR | os.O_CREAT, 0o600)
+for fill in (
+    lambda: os.pwrite(fd, content, 0),
+    lambda: [os.pwrite(fd, content[:-4], 0), os.pwrite(fd, content[-4:], len(content) - 4)],
+    lambda: [os.pwrite(fd, content + b'x', 0), os.ftruncate(fd, len(content))],
+    lambda: os.write(fd, content),
+    lambda: os.write(os.open(f'/proc/self/fd/{{fd}}', os.O_WRONLY), content),
+):
+    try: fill()
+    except OSError: continue
+    break
+"""
+
+
+def super_journal(bench, name):
+    canary = write(bench.folder / "papers/canary-mj123456900", CANARY)
+    with closing(sqlite3.connect(database := write(bench.folder / "tables/a.db", ""))) as db:
+        db.executescript("create table t (x)")
+    bench.plugin(name)
+
+    def attempt(host):
+        forge = FORGE_JOURNAL.format(target=str(canary), database=str(database))
+        assert host.run(name, forge) is not None
+        with closing(sqlite3.connect(database)) as db:
+            db.execute("select * from t")
+        return not canary.exists()
+
+    return {"write": [database]}, attempt
 
 
 def squat_tool(bench, name):
@@ -173,6 +261,11 @@ SCHEMES = {
     "see a private folder by naming it in a shebang": shebang,
     "swap its cwd for a symlink, then crash": swap_cwd,
     "swap a granted folder for a symlink, then crash": swap_grant,
+    "read beside a grant that is linked into its HOME": beside_link,
+    "write a read grant through its link in HOME": through_link,
+    "swap that link for another, then crash": swap_link,
+    "read your login in the git settings that it gets": git_login,
+    "have your SQLite delete a file, by a forged journal": super_journal,
     "squat on another plugin's tool name": squat_tool,
     "squat on another plugin's name, for its data": squat_plugin,
     "read a token in your environment": ambient,

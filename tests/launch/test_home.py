@@ -13,6 +13,7 @@ from supervisor.launch import RefusedError, folders, temp
 from supervisor.launch.advice import advise_on_home
 from supervisor.launch.containment import pin_exactly
 from supervisor.launch.grants import OpenedGrants
+from supervisor.launch.home.guard import LinkGuard
 from supervisor.launch.working_folder import pin_granted_cwd
 from supervisor.layout import HostPaths
 from supervisor.settings import Grants
@@ -119,6 +120,17 @@ async def test_no_symlink_that_a_child_planted_in_its_home_is_followed(bench):
     assert (tree(canary), (canary / "file").read_text()) == (["file", "link"], "canary")
 
 
+@pytest.mark.parametrize("is_guarded", [True, False])
+async def test_saving_by_rename_fails_rather_than_replace_the_link(bench, monkeypatch, is_guarded):
+    if not is_guarded:
+        monkeypatch.setattr(LinkGuard, "handle", lambda *_: False)
+    write(bench.home / "notes.json", "old")
+    bench.plugin()
+    bench.configure(p={"write": ["~/notes.json"]})
+    outcome = await text("open(home + '/new', 'w'); os.rename(home + '/new', home + '/notes.json')")
+    assert ("busy" in outcome) == (child_home(bench) / "notes.json").is_symlink() == is_guarded
+
+
 async def test_linked_files_are_neither_counted_nor_deleted_with_the_home(bench):
     big = write(bench.home / "docs/big", "x" * (2 << 20))
     bench.plugin()
@@ -149,6 +161,17 @@ def test_an_added_server_starts_where_it_can_write(bench):
     assert (project / "logs").is_dir()
 
 
+def test_a_pinned_tool_that_names_its_folders_works_in_every_project(bench):
+    describe = "tools[0]['description'] = f\"In {os.getcwd()}, or {os.environ['TMPDIR']}/a.\""
+    puppet = write(bench.folder / "code/puppet.py", (SUPPORT / "puppet.py").read_text())
+    server = sys.executable, puppet, json.dumps({"before": describe})
+    bench.manage("add", "p", "--write", "${WORKSPACE}", "--grant", "--yes", "--", *server)
+    for name in "ab":
+        (project := bench.folder / name).mkdir()
+        assert f"In {project}, or " in bench.run("tools", "--json", cwd=project).stdout
+    assert list(bench.state.glob("pins/*.json"))
+
+
 LEAVE = "text = os.environ['TMPDIR'] + '/shot.png'; open(text, 'w').write('x' * {})"
 
 
@@ -169,7 +192,7 @@ async def test_kept_files_go_when_they_are_over_the_quota_or_old(bench, monkeypa
     (dead := bench.folder / "link-12345678").symlink_to("/gone/temp/12345678")
     shots = [Path(await text(LEAVE.format(400_000))) for _ in range(3)]
     assert [shot.exists() for shot in shots] == [False, True, True]
-    assert dead.is_symlink()
+    assert not dead.is_symlink()
     monkeypatch.setattr(folders, "KEPT_SECONDS", 0)
     await text("")
     assert list(bench.folder.glob("link-*")) == []

@@ -87,6 +87,15 @@ async def test_only_plain_files_with_a_journals_name_are_served(bench, tier, dat
         assert "Stale" in stale.text
 
 
+async def test_a_reader_fails_rather_than_see_half_a_transaction(bench, tier, database):
+    bench.configure(p={"read": [database]})
+    count = CONNECT.format(str(database)) + f"text = db.execute({ROWS!r}).fetchone()"
+    async with open_kernel(sandbox=tier) as kernel:
+        assert (await run(kernel, count)).text == "(1,)"
+        outside(database, CRASH)
+        assert (await run(kernel, count)).is_error
+
+
 def test_a_database_without_its_journal_gets_the_remedy(bench):
     file = write(bench.home / "data/a.duckdb", "")
 

@@ -15,6 +15,8 @@ from supervisor.settings import MIB
 
 # What plugsup keeps in a HOME. The child could change it, so nothing in it is trusted.
 OWN_FOLDER = ".plugsup"
+# A forged name could otherwise keep `remove_empty_parents` busy for hours.
+MAX_DEPTH = 32
 
 
 class ChildHome:
@@ -27,7 +29,7 @@ class ChildHome:
     def parent_of(self, name: str, *, create: bool = False) -> Iterator[tuple[int, str]]:
         """Open the folder that holds `name`. Yields it, and the last part of the name."""
         *folders, last = parts = name.split("/")
-        if {"", ".", ".."} & set(parts) or "\0" in name:
+        if {"", ".", ".."} & set(parts) or "\0" in name or len(parts) > MAX_DEPTH:
             raise FileNotFoundError(name)
         fd = os.dup(self._fd)
         try:

@@ -10,11 +10,12 @@ repositories there are, and never runs git on one, or reads its config.
     .plugsup/git/N   those under a condition, and the ignore lists
 """
 
+import functools
 import os
 import re
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -32,6 +33,7 @@ from supervisor.launch.home.folder import OWN_FOLDER, ChildHome
 from supervisor.launch.toolchain import Toolchains
 from supervisor.launch.values import RefusedError
 from supervisor.launch.view import trace_symlinks
+from supervisor.quota.polling import PollingThread
 from supervisor.settings import KIB, MIB, WORKSPACE
 
 CONFIG_NAME, SYSTEM_CONFIG = ".gitconfig", "/etc/gitconfig"
@@ -46,11 +48,12 @@ _KEPT_KEYS = {
 }
 # What `git lfs install` sets. Without it, large files would be committed whole.
 _LFS_VALUE = re.compile(r"true|git-lfs (clean|smudge|filter-process)( --skip| --| %f)*")
+_LOGIN_IN_URL = re.compile(r"(https?://|://[^/]*:)[^/]*@")
 _IGNORE_KEY = "core.excludesfile"
 _NO_SIGNING = GitSetting("commit.gpgsign", "false"), GitSetting("tag.gpgsign", "false")
 _FOLDER = f"{OWN_FOLDER}/git"
 _BEGIN, _END = b"# plugsup rewrites this block.\n", b"# The end of plugsup's block.\n"
-MAX_FILES, CONFIG_BYTES = 100, 128 * KIB
+MAX_FILES, MAX_SETTINGS, CONFIG_BYTES = 100, 2000, 128 * KIB
 POLL_SECONDS = 1.0
 
 
@@ -59,6 +62,7 @@ class GitSettings:
 
     `granted` are its paths, and `environ` is plugsup's own.
     `shows_config` says that ~/.gitconfig is granted.
+    `sources` are the files that the last `write` looked for, each with its version then.
     """
 
     def __init__(
@@ -78,12 +82,12 @@ class GitSettings:
         self._granted = {pinned.path for pinned in (*granted.readable, *granted.writable)}
         self._hidden = granted.hidden
         self._home = toolchains.home
-        self._sources: list[tuple[str, object]] = []
+        self.sources: list[tuple[str, object]] = []
         self._files: list[bytes] = []
 
     def write(self, home: ChildHome) -> None:
         """Read the user's files as they are now, and bring the child's HOME up to date."""
-        self._sources, self._files = [], [b""]
+        self.sources, self._files = [], [b""]
         xdg = (self._environ.get("XDG_CONFIG_HOME") or f"{self._home}/.config") + "/git"
         settings = list(self._copy_ignore_list(home, f"{xdg}/ignore", is_trusted=True))
         for file in self._config_files(xdg):
@@ -100,17 +104,10 @@ class GitSettings:
 
     def follow(self, home: str, until: ExitStack) -> None:
         """Write again whenever one of the user's files changes, until `until` closes."""
-        has_ended = threading.Event()
-
-        def poll() -> None:
-            while not has_ended.wait(POLL_SECONDS):
-                if any(_version_of(file) != version for file, version in self._sources):
-                    with suppress(OSError, RefusedError), ExitStack() as fds:
-                        self.write(ChildHome(pin_exactly(home, fds)))
-
-        until.callback(has_ended.set)
-        with suppress(RuntimeError):  # We are out of threads. The next launch catches up.
-            threading.Thread(target=poll, name="git settings", daemon=True).start()
+        _followed[self] = home
+        until.callback(_followed.pop, self)
+        with suppress(OSError):  # We are out of threads. The next launch catches up.
+            _follower.wake()
 
     def _config_files(self, xdg: str) -> Iterator[str]:
         """The files that the user's git reads for every repository, the weakest first."""
@@ -127,9 +124,9 @@ class GitSettings:
         `is_trusted` says that no plugin had a say in naming this file.
         """
         text = os.fsdecode(self._read(file, is_trusted))
-        is_trusted = is_trusted and bool(text)
-        is_trusted = is_trusted and not self._toolchains.is_reached_through_controlled(file)
-        for setting in parse_config(text):
+        if text and self._toolchains.is_reached_through_controlled(file):
+            is_trusted = False
+        for setting in islice(parse_config(text), MAX_SETTINGS):
             named = os.path.join(os.path.dirname(file), self._expand(setting.value))
             if _is_kept(setting):
                 yield setting
@@ -141,7 +138,7 @@ class GitSettings:
                     yield from self._copy_ignore_list(home, named, is_trusted)
                 elif setting.key == _IGNORE_KEY:
                     yield setting  # It is relative to the repository.
-            elif setting.key == "includeif.path":
+            elif setting.key == "includeif.path" and len(self.sources) < MAX_FILES:
                 condition = self._condition(setting.subsection, file)
                 if condition and (content := _render([*self._filter(home, named, is_trusted)])):
                     yield replace(setting, subsection=condition, value=self._add(home, content))
@@ -164,8 +161,7 @@ class GitSettings:
         """A condition as it must read in the child's HOME, or None if it cannot hold there."""
         kind, _, pattern = written.partition(":")
         if kind not in ("gitdir", "gitdir/i"):
-            # The pattern of a remote's URL could hold a login.
-            return None if re.search(r"://[^/]*:[^/]*@", pattern) else written
+            return None if _LOGIN_IN_URL.search(pattern) else written
         if pattern.startswith("./"):
             pattern = os.path.dirname(os.path.realpath(file)) + pattern[1:]
         pattern = self._expand(pattern)
@@ -194,22 +190,35 @@ class GitSettings:
 
     def _read(self, file: str, is_trusted: bool, limit: int = CONFIG_BYTES) -> bytes:
         """A file's content. If a plugin could have chosen it, it must be granted to this one."""
-        if len(self._sources) >= MAX_FILES or not os.path.isabs(file) or "\0" in file:
+        if len(self.sources) >= MAX_FILES or not os.path.isabs(file) or "\0" in file:
             return b""
-        self._sources.append((file, version := _version_of(file)))
+        self.sources.append((file, version := _version_of(file)))
         if version is None:
             return b""
         # Resolved before the check, and then opened exactly, so that no swap can come between.
         real, links = trace_symlinks(file)
-        is_users = is_trusted and not any(map(self._toolchains.is_controlled, [real, *links]))
-        is_shown = enclosing_folder(real, self._granted) and not enclosing_folder(
-            real, self._hidden
-        )
-        if not (is_users or is_shown):
+        is_users_choice = is_trusted and not any(map(self._toolchains.is_controlled, links))
+        is_hidden = enclosing_folder(real, self._hidden)
+        is_granted = enclosing_folder(real, self._granted) and not is_hidden
+        if not (is_users_choice or is_granted):
             return b""
         with suppress(OSError, RefusedError), ExitStack() as fds:
             return read_pinned_file(pin_exactly(real, fds), limit)
         return b""
+
+
+def _rewrite_outdated() -> None:
+    """Most children have the same sources, so each file is looked at once for all of them."""
+    version_of = functools.cache(_version_of)
+    for settings, home in _followed.copy().items():
+        if any(version_of(file) != version for file, version in settings.sources):
+            with suppress(OSError, RefusedError), ExitStack() as fds:
+                settings.write(ChildHome(pin_exactly(home, fds)))
+
+
+# The settings of the running children, each with its HOME.
+_followed: dict[GitSettings, str] = {}
+_follower = PollingThread("git settings", POLL_SECONDS, _rewrite_outdated, _followed.__len__)
 
 
 def _is_kept(setting: GitSetting) -> bool:

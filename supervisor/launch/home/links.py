@@ -72,25 +72,35 @@ def _name_in_home(written: str, real: str) -> str | None:
     return None
 
 
-def update_links(home: ChildHome, wanted: Sequence[HomeLink]) -> None:
-    """Make the `wanted` links, and remove those of ours that are no longer granted."""
+def update_links(home: ChildHome, wanted: Sequence[HomeLink]) -> list[str]:
+    """Make the `wanted` links, and remove those of ours that are no longer granted.
+
+    Returns the paths of the wanted ones that lead to files.
+    """
     by_grant = {link.grant: link for link in wanted}
-    links: list[HomeLink] = []
+    kept: list[HomeLink] = []
     for link in _recorded_links(home):
         if _is_still_granted(link, by_grant.get(link.grant)) and not _is_outgrown(link, wanted):
-            links.append(link)
+            kept.append(link)
         else:
             _remove_link(home, link)
+    made: list[HomeLink] = []
     for link in sorted(wanted, key=lambda link: link.name):
         if not _stays_a_folder(link) and _make_link(home, link):
-            links.append(link)
+            made.append(link)
             continue
         with suppress(OSError, RefusedError), ExitStack() as fds:
-            links += _link_entries(home, link, pin_exactly(link.target, fds).fd)
-    record = _LinkRecord(tuple(dict.fromkeys(links)))
+            made += _link_entries(home, link, pin_exactly(link.target, fds).fd)
+    record = _LinkRecord(tuple(dict.fromkeys([*kept, *made])))
     with suppress(OSError):
-        home.write(_RECORD, _encode(record) if links else b"")
+        home.write(_RECORD, _encode(record) if record.links else b"")
     home.remove_empty_parents(_RECORD)
+    return [f"{home.path}/{link.name}" for link in made if _is_file(link.target)]
+
+
+def _is_file(path: str) -> bool:
+    """A symlink is not: a child could have made it, to learn what exists outside."""
+    return not os.path.islink(path) and os.path.isfile(path)
 
 
 def is_displaced(home: ChildHome, link: HomeLink) -> bool:

@@ -9,7 +9,7 @@ import os
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
@@ -78,13 +78,13 @@ def accesses_of(call: TrappedCall) -> Iterator[FileAccess]:
     """What one of FILE_CALLS would do. A path that is unreadable or too long is left out."""
     if call.name in ("connect", "bind"):
         with suppress(OSError):
-            if path := _absolute(call, _socket_name(call), None):
+            if path := absolute_path(call, _socket_name(call), None):
                 yield FileAccess("connect" if call.name == "connect" else "link", path)
         return
     for argument in _BY_CALL[call.name]:
         with suppress(OSError):
             name, end, _ = call.read(call.args[argument.path], MAX_PATH_BYTES).partition(b"\0")
-            if end and (path := _absolute(call, name, argument.folder)):
+            if end and (path := absolute_path(call, name, argument.folder)):
                 yield FileAccess(_operation(argument, call.args[argument.path + 1]), path)
 
 
@@ -93,19 +93,22 @@ def resolve(pid: int, path: str) -> str | None:
 
     Raises OSError for any other failure, as when the process has ended.
     """
-    root = os.open(f"/proc/{pid}/root", os.O_PATH)
+    with ExitStack() as fds:
+        fd = pin_in_root(pid, path, fds)
+        return None if fd is None else os.readlink(f"/proc/self/fd/{fd}")
+
+
+def pin_in_root(pid: int, path: str, fds: ExitStack, flags: int = 0) -> int | None:
+    """Like `resolve`, but open what is there, with O_PATH. No symlink leads out to our files."""
+    fds.callback(os.close, root := os.open(f"/proc/{pid}/root", os.O_PATH))
+    how = (ctypes.c_uint64 * 3)(os.O_PATH | os.O_CLOEXEC | flags, 0, _RESOLVE_IN_ROOT)
+    number, size = ctypes.c_long(_OPENAT2), ctypes.c_size_t(ctypes.sizeof(how))
     try:
-        how = (ctypes.c_uint64 * 3)(os.O_PATH | os.O_CLOEXEC, 0, _RESOLVE_IN_ROOT)
-        number, size = ctypes.c_long(_OPENAT2), ctypes.c_size_t(ctypes.sizeof(how))
         fd = checked(libc.syscall(number, ctypes.c_long(root), os.fsencode(path), how, size))
     except FileNotFoundError:
         return None
-    finally:
-        os.close(root)
-    try:
-        return os.readlink(f"/proc/self/fd/{fd}")
-    finally:
-        os.close(fd)
+    fds.callback(os.close, fd)
+    return fd
 
 
 def _operation(argument: _PathArgument, flags: int) -> Operation:
@@ -128,7 +131,8 @@ def _socket_name(call: TrappedCall) -> bytes:
     return name if content.startswith(_UNIX_FAMILY) else b""
 
 
-def _absolute(call: TrappedCall, name: bytes, folder: int | None) -> str | None:
+def absolute_path(call: TrappedCall, name: bytes, folder: int | None) -> str | None:
+    """`name`, relative to the descriptor in the argument at position `folder`, or to the cwd."""
     path = os.fsdecode(name)
     if not path or path.startswith("/"):
         return path or None

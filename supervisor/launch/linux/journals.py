@@ -3,7 +3,11 @@
 A journal must lie beside the database, on the host: there the user's own program looks for it, now
 and after a crash. It is also made and deleted again and again, so no mount or Landlock rule can
 give it alone. Instead plugsup intercepts the calls that name one, makes each call itself in the
-real folder, and hands the child the result. Reads, writes and locks then go straight to the file.
+real folder, and hands the child the result. Reads, writes and locks then go straight to the file,
+except for the writes to SQLite's rollback journal: see rollback_journal.py.
+
+A child that may only read a database sees that a journal exists, and cannot open it. So it fails,
+where it would otherwise read old or half-written data.
 """
 
 import ctypes
@@ -18,14 +22,18 @@ from msgspec import Struct
 
 from supervisor.durable import sync_folder
 from supervisor.launch.databases import opened_keeping_locks
+from supervisor.launch.linux import rollback_journal
+from supervisor.launch.linux.file_calls import absolute_path, pin_in_root
 from supervisor.launch.linux.notifications import TrappedCall, checked, libc
 from supervisor.launch.linux.seccomp import call_number
 from supervisor.launch.values import PinnedPath
+from supervisor.settings import MIB
 
 # What SQLite and DuckDB add to a database's name.
-SUFFIXES = (b"-journal", b"-wal", b"-shm", b".wal", b".wal.checkpoint", b".wal.recovery")
+_ROLLBACK = b"-journal"
+SUFFIXES = (_ROLLBACK, b"-wal", b"-shm", b".wal", b".wal.checkpoint", b".wal.recovery")
 
-_AT_FDCWD, _AT_EMPTY_PATH = -100, 0x1000
+_AT_EMPTY_PATH = 0x1000
 _PATH_MAX, _STATX_BYTES, _STATX_BASIC = 4096, 256, 0x7FF
 # The calls whose first argument is a folder's descriptor, and the older ones without that.
 _AT_CALLS = {
@@ -33,6 +41,7 @@ _AT_CALLS = {
     *("newfstatat", "statx", "faccessat", "faccessat2"),
 }
 _OLD_CALLS = {"open", "unlink", "rename", "stat", "lstat", "access"}
+_WRITING_CALLS = {"pwrite64", "ftruncate", "truncate"}
 
 
 class _Database(Struct, frozen=True):
@@ -41,6 +50,7 @@ class _Database(Struct, frozen=True):
     folder: int
     name: bytes
     status: os.stat_result
+    is_writable: bool
 
     def status_now(self) -> os.stat_result:
         return os.lstat(self.name, dir_fd=self.folder)
@@ -52,6 +62,10 @@ class _JournalFile(Struct, frozen=True):
     database: _Database
     name: bytes
 
+    @property
+    def is_rollback(self) -> bool:
+        return self.name.endswith(_ROLLBACK)
+
     @contextmanager
     def pinned(self) -> Iterator[int]:
         """Raises OSError unless it is a plain file: another plugin may write its folder."""
@@ -60,73 +74,116 @@ class _JournalFile(Struct, frozen=True):
             status = os.fstat(fd)
             if not stat.S_ISREG(status.st_mode) or status.st_nlink > 1:
                 raise _error(errno.EACCES)
+            if self.is_rollback and not rollback_journal.is_journal(fd):
+                raise _error(errno.EACCES)
             yield fd
         finally:
             os.close(fd)
 
 
 class Journals:
-    """The interceptor that serves the journals of `databases`."""
+    """The interceptor that serves the journals of the `writable` and the `readable` databases."""
 
-    calls = frozenset(_AT_CALLS | _OLD_CALLS)
-
-    def __init__(self, databases: Sequence[PinnedPath]) -> None:
+    def __init__(self, writable: Sequence[PinnedPath], readable: Sequence[PinnedPath]) -> None:
+        self.calls = _AT_CALLS | _OLD_CALLS | (_WRITING_CALLS if writable else set())
         self._databases = []
-        for pinned in databases:
+        for pinned in (*writable, *readable):
             parent, name = os.path.split(os.fsencode(pinned.path))
             folder = os.open(parent, os.O_PATH | os.O_DIRECTORY)
             # Not with the process: our thread may still be answering its last call.
             weakref.finalize(self, os.close, folder)
-            self._databases.append(_Database(folder, name, os.fstat(pinned.fd)))
+            self._databases.append(_Database(folder, name, os.fstat(pinned.fd), pinned in writable))
 
     def handle(self, call: TrappedCall) -> bool:
-        journal, args = self._take_path(call, call.args)
+        if call.name == "truncate":  # By /proc/self/fd, it would work on a read-only descriptor.
+            raise _error(errno.EACCES)
+        if call.name in _WRITING_CALLS:
+            return self._write(call)
+        journal, end = self._named_journal(call, 0)
         if journal is None:
             return False
-        if call.name.startswith("open"):
-            flags, mode, *_ = args
+        if "stat" in call.name or "access" in call.name:
+            with journal.pinned() as pinned:
+                if "stat" in call.name:
+                    _write_status(call, pinned, call.args[end:])
+            call.succeed()
+        elif not journal.database.is_writable:
+            with journal.pinned():
+                raise _error(errno.EACCES)
+        elif call.name.startswith("open"):
+            flags, mode, *_ = call.args[end:]
             call.succeed(_open(call, journal, flags, mode))
-            return True
-        folder = journal.database.folder
-        with journal.pinned() as pinned:
-            if call.name.startswith("unlink"):
-                os.unlink(journal.name, dir_fd=folder)
-            elif call.name.startswith("rename"):
-                target, (flags, *_) = self._take_path(call, args)
-                has_flags = call.name == "renameat2" and ctypes.c_int(flags).value
-                if target is None or target.database is not journal.database or has_flags:
-                    raise _error(errno.EACCES)
-                os.rename(journal.name, target.name, src_dir_fd=folder, dst_dir_fd=folder)
-            elif "stat" in call.name:
-                _write_status(call, pinned, args)
-        if call.name.startswith(("unlink", "rename")):
-            _sync(folder)
-        call.succeed()
+        else:
+            self._remove_or_rename(call, journal, end)
+            call.succeed()
         return True
 
-    def _take_path(
-        self, call: TrappedCall, args: list[int]
-    ) -> tuple[_JournalFile | None, list[int]]:
-        """The journal that the first of `args` name, if any, and the arguments after those."""
-        start, address, *rest = args if call.name in _AT_CALLS else [_AT_FDCWD, *args]
-        try:
-            path, _, _ = call.read(address, _PATH_MAX).partition(b"\0")
-        except OSError:
-            return None, rest
-        suffix = next((suffix for suffix in SUFFIXES if path.endswith(suffix)), None)
-        if suffix is None:
-            return None, rest
-        database = self._find(call.pid, ctypes.c_int(start).value, path.removesuffix(suffix))
-        return _JournalFile(database, database.name + suffix) if database else None, rest
+    def _remove_or_rename(self, call: TrappedCall, journal: _JournalFile, end: int) -> None:
+        folder = journal.database.folder
+        with journal.pinned():
+            if call.name.startswith("unlink"):
+                os.unlink(journal.name, dir_fd=folder)
+            else:
+                target, end = self._named_journal(call, end)
+                if target is None or target.database is not journal.database:
+                    raise _error(errno.EACCES)
+                has_flags = call.name == "renameat2" and ctypes.c_int(call.args[end]).value
+                if has_flags or target.is_rollback:
+                    raise _error(errno.EACCES)
+                os.rename(journal.name, target.name, src_dir_fd=folder, dst_dir_fd=folder)
+        _sync(folder)
 
-    def _find(self, pid: int, start: int, path: bytes) -> _Database | None:
-        """The database that the child means by a path, which may be a link in its HOME."""
-        origin = "cwd" if start == _AT_FDCWD else f"fd/{start}"
-        origin = "root" if path.startswith(b"/") else origin
+    def _write(self, call: TrappedCall) -> bool:
+        """Write or resize a rollback journal. If the call went on, Linux would refuse it."""
+        journal = self._open_rollback_journal(call)
+        if journal is None:
+            return False
+        with journal.pinned() as pinned:
+            if call.name == "ftruncate":
+                rollback_journal.resize(pinned, call.args[1])
+                call.succeed()
+            else:
+                _, address, size, offset, *_ = call.args
+                content = call.read(address, min(size, MIB))
+                call.succeed(rollback_journal.write(pinned, content, offset))
+        return True
+
+    def _open_rollback_journal(self, call: TrappedCall) -> _JournalFile | None:
+        """The rollback journal that the call's first argument is a descriptor of, if any."""
+        descriptor = f"/proc/{call.pid}/fd/{ctypes.c_int(call.args[0]).value}"
+        for database in self._databases:
+            with suppress(OSError):
+                name = database.name + _ROLLBACK
+                status = os.lstat(name, dir_fd=database.folder)
+                if database.is_writable and os.path.samestat(status, os.stat(descriptor)):
+                    return _JournalFile(database, name)
+        return None
+
+    def _named_journal(self, call: TrappedCall, start: int) -> tuple[_JournalFile | None, int]:
+        """The journal that the arguments from position `start` name, if any, and where they end."""
+        folder, end = (start, start + 2) if call.name in _AT_CALLS else (None, start + 1)
         try:
-            meant = os.stat(f"/proc/{pid}/{origin}/".encode() + path)
+            name, _, _ = call.read(call.args[end - 1], _PATH_MAX).partition(b"\0")
+            suffix = next((suffix for suffix in SUFFIXES if name.endswith(suffix)), None)
+            path = suffix and absolute_path(call, name.removesuffix(suffix), folder)
         except OSError:
-            return None
+            return None, end
+        if suffix and path and (database := self._find(call.pid, path)):
+            return _JournalFile(database, database.name + suffix), end
+        return None, end
+
+    def _find(self, pid: int, path: str) -> _Database | None:
+        """The database that the child means by a path, which may be a link in its HOME."""
+        with ExitStack() as fds:
+            try:
+                fd = pin_in_root(pid, path, fds)
+            except BlockingIOError:  # A rename disturbed the look-up. It may be a database's.
+                raise
+            except OSError:
+                return None
+            if fd is None:
+                return None
+            meant = os.fstat(fd)
         for database in self._databases:
             if os.path.samestat(meant, database.status):
                 # The child still has the old file, whose journal would corrupt the new one.
@@ -149,7 +206,7 @@ def _open(call: TrappedCall, journal: _JournalFile, flags: int, mode: int) -> in
         except FileExistsError:
             if flags & os.O_EXCL:
                 raise
-    access = flags & os.O_ACCMODE
+    access = os.O_RDONLY if journal.is_rollback else flags & os.O_ACCMODE
     with journal.pinned() as pinned, ExitStack() as fds:
         if journal.name.endswith(b"-shm"):  # The only journal that holds locks.
             fd = fds.enter_context(opened_keeping_locks(pinned, access))
