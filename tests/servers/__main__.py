@@ -77,6 +77,8 @@ def call(server, web, log):
     output = add(server, log)
     if f"Tried {server.name}: it has" not in output:
         return output
+    # This pins its tools, so that the session below is a second start, in another project.
+    shell(f"cd ~/elsewhere; plugsup tools {server.name}")
     must(server.before)
     web.requests.clear()
     try:

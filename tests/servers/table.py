@@ -112,7 +112,7 @@ def committed(repository):
             "git_commit": {"repo_path": str(repository), "message": SENT},
         },
         "effect": printed(
-            "The commit is the user's, and lacks a file that her global list ignores",
+            "The commit is the user's, and lacks a file that the global list ignores",
             f"cd {repository}; ! git ls-files | grep private && git log -1 --format='%an %ae %s'",
             f"Ada Lovelace ada@example.com {SENT}",
         ),
