@@ -1,9 +1,10 @@
-"""A cache of each server's lists, so that the daemon can show its tools without starting it.
+"""A cache of each server's lists, so that its tools can be shown without starting it.
 
 In the state folder, `lists/<digest of the plugin's identity and the server>.json` holds
 {"version": 1, "fingerprint": ..., "lists": ...}. These files can be deleted at any time.
 """
 
+import glob
 import hashlib
 import itertools
 import os
@@ -11,16 +12,25 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 
+import attrs
 import msgspec
 from msgspec import Raw, Struct
 
+from supervisor.bundle import Plugin, StdioServer
 from supervisor.durable import ensure_state_folder, name_digest, write_atomically
-from supervisor.version import VERSION
+from supervisor.settings import PluginSettings, Quota
 from supervisor.versioned import FormatError, read_versioned
 
 FORMAT = 1
 # A fingerprint covers this many files. The shallowest come first, and node_modules may be cut off.
 MAX_FILES = 2000
+_SCRIPT_SUFFIXES = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".php", ".jar", ".dll")
+# The settings that cannot change what a server lists. Any other is taken to.
+_UNRELATED_SETTINGS = {
+    *attrs.fields_dict(Quota),
+    *("enabled", "projects", "tools", "pin", "token_budget", "priority", "max_call_time"),
+    *(name for name in attrs.fields_dict(PluginSettings) if name.endswith("_timeout")),
+}
 
 
 class _CacheFile(Struct):
@@ -57,10 +67,29 @@ class ListCache:
         return os.path.join(self._state, "lists", f"{name}.json")
 
 
-def fingerprint_of(root: str, settings: object) -> str:
-    """A hash that changes with the plugin's files, its settings and plugsup's version."""
-    files = sorted(itertools.islice(_walk(root), MAX_FILES))
-    return hashlib.sha256(ascii((VERSION, settings, files)).encode()).hexdigest()
+def list_fingerprint(plugin: Plugin, settings: PluginSettings, state: str, identity: str) -> str:
+    """A hash that changes with the plugin's files, its prepared packages and its settings."""
+    files = sorted(itertools.islice(_walk(plugin.root), MAX_FILES))
+    packages = os.path.join(state, "packages", name_digest(identity))
+    records = sorted(glob.glob(f"{glob.escape(packages)}/*/current.json"))
+    times = list(map(_modified_at, (*records, *_programs_outside(plugin))))
+    relevant = attrs.asdict(settings, filter=lambda key, _: key.name not in _UNRELATED_SETTINGS)
+    return hashlib.sha256(ascii((relevant, files, times)).encode()).hexdigest()
+
+
+def _programs_outside(plugin: Plugin) -> Iterator[str]:
+    """The program or script that each server names by an absolute path, as `add` writes one."""
+    for server in plugin.servers:
+        if isinstance(server, StdioServer):
+            scripts = [word for word in server.args if word.endswith(_SCRIPT_SUFFIXES)]
+            yield from filter(os.path.isabs, (server.command, *scripts))
+
+
+def _modified_at(path: str) -> int:
+    try:
+        return os.stat(path).st_mtime_ns
+    except (OSError, ValueError):
+        return 0
 
 
 def _walk(root: str) -> Iterator[tuple[str, int, int]]:
@@ -77,3 +106,9 @@ def _walk(root: str) -> Iterator[tuple[str, int, int]]:
                 else:
                     status = entry.stat(follow_symlinks=False)
                     yield entry.path, status.st_size, status.st_mtime_ns
+
+
+def fingerprint_of(root: str, settings: object) -> str:
+    """A hash that changes with the plugin's files and its settings."""
+    files = sorted(itertools.islice(_walk(root), MAX_FILES))
+    return hashlib.sha256(ascii((settings, files)).encode()).hexdigest()
