@@ -49,7 +49,7 @@ def prepare(
     as_json: bool,
     **flags: bool,
 ) -> int:
-    """Fetch the packages of npx and uvx servers, and plugins' own dependencies, ahead of time.
+    """Fetch the packages that servers and plugins need, ahead of time.
 
     The servers then start without the network. PLUGIN is a plugin's name or folder. With none, all
     your plugins are prepared.
