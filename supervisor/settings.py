@@ -202,7 +202,7 @@ class PluginSettings(Grants):
     token_budget: int = 20_000
     idle_timeout: float | None = None
     start_timeout: float = 120
-    call_timeout: float = 60
+    call_timeout: float = 3600
     max_call_time: float = 3600
     hook_timeout: float = 10
     probe_timeout: float = 5

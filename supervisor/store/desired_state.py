@@ -30,9 +30,9 @@ from supervisor.store.config import Config, ConfigError, load_config
 from supervisor.store.host_paths import find_host_paths
 from supervisor.store.installed import GENERATED_PREFIX, real_state_path
 from supervisor.store.integrity import TreeVerifier, VerifiedFileSystem
-from supervisor.store.list_cache import ListCache, fingerprint_of
+from supervisor.store.list_cache import ListCache, list_fingerprint
 from supervisor.store.logins import LoginStore
-from supervisor.store.pins import PinFiles
+from supervisor.store.pins import PinFiles, PinnedPlugin
 from supervisor.store.requested import ungranted
 
 
@@ -158,13 +158,15 @@ def _configure(
         # Python would otherwise write bytecode into the tree, and the next launch be refused.
         settings = evolve(settings, env={"PYTHONDONTWRITEBYTECODE": "1", **settings.env})
     cli_name, identity = config.cli_name(root), paths.identity(root)
-    fingerprint = fingerprint_of(root, settings) if options.cache_lists else ""
+    fingerprint = ""
+    if options.cache_lists:
+        fingerprint = list_fingerprint(plugin, settings, paths.state, identity)
     return ConfiguredPlugin(
         plugin=plugin,
         settings=settings,
         cli_name=cli_name,
         identity=identity,
-        pins=PinFiles(paths.state, config.storage_key(root)),
+        pins=PinFiles(paths.state, config.storage_key(root), PinnedPlugin.of(plugin, settings)),
         logins=LoginStore(paths.state, config.storage_key(root)),
         cache=ListCache(paths.state, identity, fingerprint) if options.cache_lists else None,
         fingerprint=fingerprint,

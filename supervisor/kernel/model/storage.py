@@ -22,10 +22,19 @@ class Audit(Protocol):
 
 
 class Pins(Protocol):
-    """The tool definitions that the user trusts, for one plugin. Both methods block."""
+    """The definitions that the user trusts, for one plugin. Methods block, and raise OSError.
+
+    They are by the tools' names. A server's instructions have the empty name.
+    """
+
+    def has_pinned(self, server: str) -> bool:
+        """Whether the server's first use is over."""
+
+    def unshuffle(self, server: str, definitions: Mapping[str, Raw]) -> dict[str, Raw]:
+        """Those of the definitions that have lists in a new order, with the trusted order."""
 
     def review(self, server: str, definitions: Mapping[str, Raw]) -> frozenset[str]:
-        """The names that are new or changed. Raises OSError if the pins cannot be read."""
+        """The names that are new or changed."""
 
     def version(self) -> object:
         """A value that changes whenever the pins do."""
