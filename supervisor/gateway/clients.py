@@ -49,6 +49,13 @@ def usable_capabilities(capabilities: Raw) -> dict[str, Raw]:
     return {name: declared[name].copy() for name in names if is_object(declared[name])}
 
 
+def has_extension(capabilities: Raw, name: str) -> bool:
+    """Whether a client's declared capabilities include this extension."""
+    if b"extensions" not in bytes(capabilities):
+        return False
+    return name in members_of(members_of(capabilities).get("extensions", b""))
+
+
 def approver(client: Client) -> Ask | None:
     """The function that asks this client's user to approve a call, if the client can elicit."""
     return partial(_approve, client) if can_elicit(client.capabilities) else None

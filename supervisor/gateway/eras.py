@@ -9,6 +9,7 @@ from supervisor.ipc import INVALID_PARAMS, Error, is_object, members_of, parse, 
 from supervisor.kernel import Tool, ToolResult
 from supervisor.kernel.model import protocol
 from supervisor.kernel.model.calls import text_block
+from supervisor.kernel.model.hints import task_support_of
 from supervisor.kernel.model.protocol import CAPABILITIES_KEY, MODERN_VERSION, VERSION_KEY
 from supervisor.text import has_more_values
 
@@ -53,7 +54,12 @@ def version_of(meta: dict[str, Raw], negotiated: str) -> str | Error:
 
 def no_completion(version: str) -> object:
     result: dict[str, object] = {"completion": {"values": []}}
-    return {**_MODERN_MEMBERS, **result} if version == MODERN_VERSION else result
+    return modern_result(result) if version == MODERN_VERSION else result
+
+
+def modern_result(result: Mapping[str, object]) -> object:
+    """A result of the gateway's own, for a modern client."""
+    return {**_MODERN_MEMBERS, **result}
 
 
 def uncacheable_result(version: str, result: Mapping[str, object] | Error) -> object:
@@ -93,11 +99,18 @@ def resource_error(version: str, error: Error, uri: str) -> Error:
 
 
 def tool_for(version: str, tool: Tool) -> Raw:
-    """A tool's definition. For a legacy client it loses an output schema that is no object's."""
+    """A tool's definition. For a legacy client it loses an output schema that is no object's.
+
+    No tool needs a task of the client, since the kernel follows the server's.
+    """
     if version != MODERN_VERSION and b'"outputSchema"' in tool.raw:
         schema = parse(members_of(tool.raw).get("outputSchema", b'{"type":"object"}'), _TypedMember)
         if isinstance(schema, Error) or schema.type != "object":
             tool = tool.without_output_schema()
+    if task_support_of(tool) == "required":
+        members = members_of(tool.raw)
+        execution = {**members_of(members["execution"]), "taskSupport": "optional"}
+        return to_raw({**members, "execution": execution})
     return Raw(tool.raw)
 
 

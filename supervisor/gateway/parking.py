@@ -32,8 +32,9 @@ _Work = Callable[[], Awaitable[object]]
 
 
 class _QuestionRound(Struct, eq=False):
-    """Questions that are asked together, and the answers so far."""
+    """Questions that are asked together, and the answers so far. `number` counts the rounds."""
 
+    number: int
     questions: Mapping[str, Question]
     answers: dict[str, Raw] = {}
 
@@ -42,7 +43,7 @@ class ModernClient:
     """A modern client as the kernel sees it during one call, however often the request is repeated.
 
     `channel` is None while the call is parked. `changed` tells of every change to `unanswered`,
-    `outcome` and `is_over`.
+    `outcome` and `is_over`. Once `is_task`, the call goes on after its request has been answered.
     """
 
     def __init__(self, channel: ClientChannel, capabilities: dict[str, Raw], log_level: str | None):
@@ -54,13 +55,16 @@ class ModernClient:
         self.is_over = False
         self.changed = Notifier()
         self.work = trio.CancelScope()
+        self.is_task = False
+        self._rounds = 0
 
     def notify(self, method: str, params: object) -> None:
         if self.channel and method != "notifications/elicitation/complete":
             self.channel.notify(method, params, droppable=True)
 
     async def ask(self, questions: Mapping[str, Question]) -> Mapping[str, Raw] | Error:
-        self.unanswered.append(asked := _QuestionRound(questions))
+        self._rounds += 1
+        self.unanswered.append(asked := _QuestionRound(self._rounds, questions))
         self.changed.notify()
         try:
             while asked in self.unanswered and not self.is_over:
@@ -68,6 +72,18 @@ class ModernClient:
             return _ENDED if asked in self.unanswered else asked.answers
         finally:
             self.unanswered = [other for other in self.unanswered if other is not asked]
+
+    def take_answers(self, asked: _QuestionRound, given: Mapping[str, Raw]) -> None:
+        asked.answers |= {key: given[key] for key in asked.questions if key in given}
+        if asked.answers.keys() == asked.questions.keys() and asked in self.unanswered:
+            self.unanswered.remove(asked)
+            self.changed.notify()
+
+    def answer_with_task(self, created: object) -> None:
+        """Make `created` the reply to the call's request, unless that has had its task."""
+        if not self.is_task:
+            self.is_task, self.outcome = True, created
+            self.changed.notify()
 
 
 class _ParkedRequest(Struct):
@@ -102,12 +118,9 @@ class ParkedRequests:
         if not parked or parked.digest != sha256(call_key).digest():
             return UNKNOWN_TICKET
         del self._parked[ticket]
-        client, asked, given = parked.client, parked.asked, members_of(answers)
+        client = parked.client
         client.channel, client.progress_token, client.work.deadline = channel, token, math.inf
-        asked.answers |= {key: given[key] for key in asked.questions if key in given}
-        if asked.answers.keys() == asked.questions.keys() and asked in client.unanswered:
-            client.unanswered.remove(asked)
-            client.changed.notify()
+        client.take_answers(parked.asked, members_of(answers))
         return await self._next_result(client, call_key)
 
     async def _next_result(self, client: ModernClient, call_key: bytes) -> object:
@@ -119,6 +132,8 @@ class ParkedRequests:
             client.work.cancel()
             raise
         client.channel = None
+        if client.is_task:
+            return client.outcome
         if not client.unanswered:
             client.work.cancel()
             return client.outcome

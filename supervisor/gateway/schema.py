@@ -29,6 +29,19 @@ class NamedParams(RoutedParams):
     arguments: Raw = Raw(b"{}")
 
 
+class CallParams(NamedParams):
+    """Of `tools/call`. With `task`, a legacy client asks for one."""
+
+    task: dict[str, Raw] | None = None
+
+
+class TaskParams(RequestParams):
+    """Of a request about one task."""
+
+    task_id: str = ""
+    input_responses: Raw = Raw()
+
+
 class ReadParams(RoutedParams):
     """Of `resources/read`."""
 
@@ -82,7 +95,9 @@ class CancelledParams(Struct, rename="camel"):
 
 
 BY_METHOD: dict[str, type[RequestParams]] = {
-    **dict.fromkeys(["tools/call", "prompts/get"], NamedParams),
+    "tools/call": CallParams,
+    "prompts/get": NamedParams,
+    **dict.fromkeys(["tasks/get", "tasks/result", "tasks/update", "tasks/cancel"], TaskParams),
     **dict.fromkeys(["resources/subscribe", "resources/unsubscribe", "skills/get"], UriParams),
     **dict.fromkeys([*(kind.method for kind in LIST_KINDS), "skills/list"], PageParams),
     "resources/read": ReadParams,

@@ -17,10 +17,17 @@ from msgspec.structs import replace
 
 from supervisor.gateway import eras, schema
 from supervisor.gateway.changes import ChangeNotifier
-from supervisor.gateway.clients import ClientChannel, LegacyClient, approver, usable_capabilities
+from supervisor.gateway.clients import (
+    ClientChannel,
+    LegacyClient,
+    approver,
+    has_extension,
+    usable_capabilities,
+)
 from supervisor.gateway.parking import BUG_ERROR, TICKET_PREFIX, ModernClient, ParkedRequests
 from supervisor.gateway.router import GatewayRouter
 from supervisor.gateway.skills import SkillsExtension
+from supervisor.gateway.tasks import LEGACY_CAPABILITY, SessionTasks
 from supervisor.gateway.tool_view import ToolView
 from supervisor.ipc import INVALID_PARAMS, Error, Request, is_object, parse, to_raw
 from supervisor.ipc.messages import METHOD_NOT_FOUND
@@ -36,6 +43,7 @@ CAPABILITIES = {
     "completions": {},
     "logging": {},
 }
+TASKS_SINCE = "2025-11-25"
 
 _LISTS = {kind.method: kind for kind in LIST_KINDS}
 _NULL, _NO_ARGUMENTS = Raw(b"null"), Raw(b"{}")
@@ -70,6 +78,7 @@ class GatewaySession:
         with self._kernel.session(self._caller):
             async with trio.open_nursery() as self._nursery:
                 self._parked = ParkedRequests(self._nursery, self._kernel.report_bug)
+                self._tasks = SessionTasks(self._kernel, self._nursery, self._client.channel)
                 task_status.started()
                 await self._changes.announce_to_legacy()
 
@@ -93,6 +102,11 @@ class GatewaySession:
                 return call
             if version == MODERN_VERSION:
                 return await self._serve_modern(method, call, params, channel)
+            if isinstance(params, schema.CallParams) and params.task is not None:  # noqa: SIM102
+                if version >= TASKS_SINCE:
+                    call_over = partial(self._with_legacy_meta, call, params.meta or {})
+                    route = partial(self._routes[method], version=version)
+                    return self._tasks.begin_legacy(call_over, route)
             if params.meta or channel:
                 call = self._with_legacy_meta(call, params.meta or {}, channel)
             return await self._routes[method](call, version)
@@ -112,7 +126,7 @@ class GatewaySession:
         match request.method, params:
             case "server/discover", _:
                 versions = [MODERN_VERSION, *LEGACY_VERSIONS]
-                capabilities = CAPABILITIES | self._skills.capabilities()
+                capabilities = self._capabilities(MODERN_VERSION)
                 result = {"supportedVersions": versions, "capabilities": capabilities}
                 return eras.uncacheable_result(MODERN_VERSION, result)
             case "subscriptions/listen", schema.ListenParams(notifications=wanted):
@@ -123,8 +137,15 @@ class GatewaySession:
                 return eras.uncacheable_result(version, await self._skills.get(uri))
             case method, schema.PageParams(cursor=cursor):
                 return await self._list(_LISTS[method], cursor, version)
+            case method, schema.TaskParams() as asked if version == MODERN_VERSION:
+                if method != "tasks/result":
+                    return self._tasks.answer_modern(method, asked.task_id, asked.input_responses)
             case _ if version == MODERN_VERSION:
                 pass  # Only the legacy era has the methods below.
+            case "tasks/get" | "tasks/result" | "tasks/cancel", schema.TaskParams(task_id=id):
+                return await self._tasks.answer_legacy(request.method, id, channel)
+            case "tasks/list", _:
+                return self._tasks.list_legacy()
             case "initialize", schema.InitializeParams() as handshake:
                 return self._initialize(handshake)
             case "ping", _:
@@ -146,9 +167,18 @@ class GatewaySession:
         self._set_client(LegacyClient(self._client.channel, capabilities, log_level=None))
         return {
             "protocolVersion": self._version,
-            "capabilities": CAPABILITIES | self._skills.capabilities(),
+            "capabilities": self._capabilities(self._version),
             "serverInfo": protocol.IDENTITY,
         }
+
+    def _capabilities(self, version: str) -> dict[str, object]:
+        capabilities: dict[str, object] = {**CAPABILITIES}
+        extensions = self._skills.extensions()
+        if version == MODERN_VERSION:
+            extensions[protocol.TASKS_EXTENSION] = {}
+        elif version >= TASKS_SINCE:
+            capabilities["tasks"] = LEGACY_CAPABILITY
+        return {**capabilities, "extensions": extensions} if extensions else capabilities
 
     def _set_level(self, level: str | None) -> object:
         if level not in LEVELS:
@@ -214,7 +244,8 @@ class GatewaySession:
         level = parse(raw, str) if (raw := meta.get(protocol.LOG_LEVEL_KEY)) else None
         if isinstance(level, Error) or level not in (None, *LEVELS):
             return _BAD_LEVEL
-        capabilities = usable_capabilities(meta[protocol.CAPABILITIES_KEY])
+        declared = meta[protocol.CAPABILITIES_KEY]
+        capabilities = usable_capabilities(declared)
         client = ModernClient(channel, capabilities, level)
         client.progress_token = token
         # Any other state is a modern child's own, and goes back to it with the answers.
@@ -231,7 +262,10 @@ class GatewaySession:
             resumption=resumption,
         )
         work = partial(self._routes[method], call, MODERN_VERSION)
-        if not capabilities:  # Nothing can be asked of this client, so the call is never parked.
+        if method == "tools/call" and has_extension(declared, protocol.TASKS_EXTENSION):
+            route = partial(self._routes[method], version=MODERN_VERSION)
+            work = partial(self._tasks.run_modern, client, route, call)
+        elif not capabilities:  # Nothing can be asked of this client, so the call is never parked.
             return await work()
         return await self._parked.begin(client, _call_key(method, call), work)
 

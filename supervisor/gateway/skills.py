@@ -37,9 +37,9 @@ class SkillsExtension:
         self._kernel = kernel
         self._threads = trio.CapacityLimiter(2)
 
-    def capabilities(self) -> dict[str, object]:
-        """What to add to the gateway's capabilities."""
-        return {"extensions": {EXTENSION: {}}} if self._stores() else {}
+    def extensions(self) -> dict[str, object]:
+        """What to add to the extensions that the gateway declares."""
+        return {EXTENSION: {}} if self._stores() else {}
 
     async def get(self, uri: str) -> dict[str, object] | Error:
         """Serve `skills/get`, whose URI is that of a SKILL.md."""

@@ -72,7 +72,10 @@ class ProtocolHeaders:
         if not version:
             return self._legacy.copy()
         headers = {inbound.MCP_PROTOCOL_VERSION_HEADER: version, inbound.MCP_METHOD_HEADER: method}
-        if isinstance(name := params.get(inbound.NAME_BEARING_METHODS.get(method, "")), str):
+        subject = (
+            "taskId" if method.startswith("tasks/") else inbound.NAME_BEARING_METHODS.get(method)
+        )
+        if isinstance(name := params.get(subject), str):
             headers[inbound.MCP_NAME_HEADER] = inbound.encode_header_value(name)
             if method == "tools/call" and (mirror := self._mirrors.get(name)):
                 headers |= inbound.mcp_param_headers(mirror, params.get("arguments") or {})

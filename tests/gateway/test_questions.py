@@ -12,6 +12,7 @@ from tests.support.workbench import eventually
 
 LEGACY = "2025-11-25"
 ABLE = {"elicitation": {}, "sampling": {}, "roots": {}}
+YES = {"action": "accept", "content": {"allow": True}}
 FORM = {"message": "Name?", "requestedSchema": {"type": "object"}, "invented": 1}
 QUESTIONS = {
     "elicitation/create": FORM,
@@ -50,17 +51,14 @@ def converse(client, code):
         message = client.expect(lambda each: "id" in each)
         if "method" in message:
             heard.append(message)
-            answer = {"action": "accept", "to": message["method"]}
+            answer = {**YES, "to": message["method"]}
             client.write(
                 json.dumps({"jsonrpc": "2.0", "id": message["id"], "result": answer}).encode()
                 + b"\n"
             )
         elif (result := message["result"]).get("resultType") == "input_required":
             heard += result["inputRequests"].values()
-            given = {
-                k: {"action": "accept", "to": q["method"]}
-                for k, q in result["inputRequests"].items()
-            }
+            given = {k: {**YES, "to": q["method"]} for k, q in result["inputRequests"].items()}
             id = client.begin(code, requestState=result["requestState"], inputResponses=given)
         else:
             assert message["id"] == id

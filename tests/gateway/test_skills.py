@@ -81,4 +81,4 @@ async def test_a_list_is_paged_and_bounded_and_follows_the_disk(bench, monkeypat
 
 async def test_without_skills_the_extension_is_not_declared(bench):
     async with open_kernel(bench.plugin(servers={})) as kernel:
-        assert skills.SkillsExtension(kernel).capabilities() == {}
+        assert skills.SkillsExtension(kernel).extensions() == {}

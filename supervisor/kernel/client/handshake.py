@@ -5,13 +5,14 @@ which a child is, and a legacy one may meet `server/discover` with an error, non
 """
 
 import math
+from collections.abc import Callable
 from typing import Literal, Protocol, TypeAlias
 
 import msgspec
 import trio
 from msgspec import Raw, Struct
 
-from supervisor.ipc import Error, NoReply, parse
+from supervisor.ipc import Error, NoReply, members_of, parse
 from supervisor.kernel.model import protocol
 from supervisor.kernel.model.protocol import LEGACY_VERSIONS, LIST_CHANGED
 from supervisor.text import printable
@@ -48,6 +49,8 @@ class _Capabilities(Struct):
     resources: _Capability | None = None
     logging: _Capability | None = None
     completions: _Capability | None = None
+    tasks: Raw = Raw()
+    extensions: Raw = Raw()
 
 
 class _HandshakeResult(Struct, rename="camel"):
@@ -63,8 +66,8 @@ class Negotiated(Struct, frozen=True):
     """The outcome of a handshake.
 
     `capabilities` are the child's, by their names in MCP, with "subscribe" for subscriptions to
-    resources. `changing_lists` are the lists whose changes the child announces. `instructions` are
-    as the child sent them, and not yet masked.
+    resources, and "tasks" for tool calls as tasks in either era. `changing_lists` are the lists
+    whose changes the child announces. `instructions` are as it sent them, and not yet masked.
     """
 
     era: Era
@@ -74,15 +77,15 @@ class Negotiated(Struct, frozen=True):
 
 
 async def negotiate(
-    peer: HandshakePeer, remembered: Era | None, capabilities: object
+    peer: HandshakePeer, remembered: Era | None, capabilities: Callable[[], object]
 ) -> Negotiated | str:
     """Do the handshake, and return its outcome or why it failed.
 
-    The `remembered` era, if there is one, is tried first. `capabilities` are plugsup's,
-    as a legacy child is told them.
+    The `remembered` era, if there is one, is tried first. `capabilities` gives what a legacy child
+    is told. It is called as late as can be, since the client may only just be connecting.
     """
     if remembered == "legacy":
-        outcome = await _initialize(peer, capabilities)
+        outcome = await _initialize(peer, capabilities())
         return outcome if isinstance(outcome, Negotiated) else await _discover(peer) or outcome
     discovered: Negotiated | None = None
     discovery_ended, initializing = trio.Event(), trio.CancelScope()
@@ -102,7 +105,7 @@ async def negotiate(
         if isinstance(outcome, str):
             # A child that accepts `initialize` is legacy from then on, whatever else it said.
             with initializing:
-                outcome = await _initialize(peer, capabilities)
+                outcome = await _initialize(peer, capabilities())
         if isinstance(outcome, str):
             with trio.move_on_after(SECOND_REPLY_TIMEOUT):
                 await discovery_ended.wait()
@@ -141,7 +144,13 @@ def _parse_reply(reply: Raw | Error | NoReply) -> _HandshakeResult | str:
 
 def _negotiated(era: Era, result: _HandshakeResult) -> Negotiated:
     declared = msgspec.structs.asdict(result.capabilities or _Capabilities())
-    names = {name for name, capability in declared.items() if capability is not None}
+    names = {name for name, capability in declared.items() if isinstance(capability, _Capability)}
+    if era == "modern":
+        has_tasks = protocol.TASKS_EXTENSION in members_of(declared["extensions"])
+    else:
+        has_tasks = "tools" in members_of(members_of(declared["tasks"]).get("requests", b""))
+    if has_tasks:
+        names.add("tasks")
     if "resources" in names and declared["resources"].subscribe:
         names.add("subscribe")
     changing = (kind for kind in LIST_CHANGED if kind in names and declared[kind].list_changed)

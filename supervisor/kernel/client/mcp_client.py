@@ -21,13 +21,14 @@ import trio
 from msgspec import Raw, Struct, field
 
 from supervisor import ipc
-from supervisor.ipc import Deadline, Error, Id, NoReply, parse
+from supervisor.ipc import Deadline, Error, Id, NoReply, members_of, parse, to_raw
 from supervisor.kernel.client.handshake import Era, Negotiated, negotiate
 from supervisor.kernel.client.output import ChildOutput, RateCounter
 from supervisor.kernel.client.server_requests import ClientDirectory, PendingCall, RequestRouter
 from supervisor.kernel.client.subscriptions import RELISTEN_SECONDS, ResourceSubscriptions
+from supervisor.kernel.client.tasks import TaskFollower
 from supervisor.kernel.model import protocol
-from supervisor.kernel.model.calls import Params, Progress, Reply
+from supervisor.kernel.model.calls import Client, Params, Progress, Reply
 from supervisor.kernel.model.events import Notifier
 from supervisor.kernel.secrets.placeholders import ProcessSecrets
 
@@ -94,6 +95,7 @@ class McpClient:
         self.connection, self.secrets = connection, connection.secrets
         self.negotiated: Negotiated | None = None
         self.is_modern = False
+        self._has_tasks = False
         self.has_answered_a_call = False
         self.lists_changed = trio.Event()
         self.subscriptions = ResourceSubscriptions(self.query)
@@ -116,10 +118,11 @@ class McpClient:
 
     async def open(self, remembered: Era | None) -> Negotiated | str:
         """Do the handshake, in the `remembered` era first. Return its outcome, or why it failed."""
-        outcome = await negotiate(self, remembered, self._permissions.legacy_capabilities)
+        outcome = await negotiate(self, remembered, lambda: self._permissions.legacy_capabilities)
         if isinstance(outcome, str):
             return self.secrets.mask.text(outcome)
         self.negotiated, self.is_modern = outcome, outcome.era == "modern"
+        self._has_tasks = "tasks" in outcome.capabilities
         return outcome
 
     async def after_handshake(self) -> None:
@@ -138,24 +141,30 @@ class McpClient:
             await self.query("logging/setLevel", level="debug")
 
     async def call(self, method: str, params: Params, pending: PendingCall) -> Reply:
-        """Send a request on a caller's behalf, and return the reply with its secrets masked."""
+        """Send a request on a caller's behalf, and return the reply with its secrets masked.
+
+        With `task` in `params`, a legacy child that has tasks is asked for one. If a child makes a
+        task, the reply is that task's outcome.
+        """
         call, mask = pending.call, self.secrets.mask
         # A token even if the caller wants no progress, since progress extends the timeout.
         token = self._last_token = self._last_token + 1
         meta: dict[str, object] = {**call.meta, "progressToken": token}
         params = {**params, "_meta": meta}
+        if "task" in params and (self.is_modern or not self._has_tasks):
+            del params["task"]
+        may_be_task = "task" in params
         if self.is_modern:
-            meta |= protocol.MODERN_META
+            may_be_task = self._has_tasks and method == "tools/call"
+            meta |= self._modern_meta(call.client)
             params |= call.resumption or {}
-            if client := call.client:
-                meta[protocol.CAPABILITIES_KEY] = self._permissions.permitted(client.capabilities)
-                if client.log_level:
-                    meta[protocol.LOG_LEVEL_KEY] = client.log_level
         if mask and method == "tools/call":  # With an empty mask, there are no secrets to fill in.
             params["arguments"] = self.secrets.fill_arguments(call.arguments)
         self._calls_by_token[token] = pending
         try:
             reply = await self._send_call(method, params, pending.deadline)
+            if may_be_task and isinstance(reply, Raw):
+                reply = await self._follower(pending).outcome_of(reply)
         finally:
             del self._calls_by_token[token]
         if isinstance(reply, Raw):
@@ -240,6 +249,22 @@ class McpClient:
     def on_abandon(self, id: Id) -> None:
         if self.negotiated:  # A handshake may not be cancelled.
             self.peer.notify("notifications/cancelled", {"requestId": id})
+
+    def _modern_meta(self, client: Client | None) -> dict[str, object]:
+        """What a modern child is told with a request. Tasks are ours to follow, for any client."""
+        capabilities = self._permissions.permitted(client.capabilities) if client else {}
+        if self._has_tasks:
+            extensions = members_of(capabilities.get("extensions", b""))
+            capabilities["extensions"] = to_raw({**extensions, protocol.TASKS_EXTENSION: {}})
+        meta: dict[str, object] = {**protocol.MODERN_META, protocol.CAPABILITIES_KEY: capabilities}
+        if client and client.log_level:
+            meta[protocol.LOG_LEVEL_KEY] = client.log_level
+        return meta
+
+    def _follower(self, pending: PendingCall) -> TaskFollower:
+        meta = self._modern_meta(pending.call.client) if self.is_modern else {}
+        send, mask = self.peer.request, self.secrets.mask
+        return TaskFollower(send, self._router, mask, pending, self.is_modern, meta)
 
     def _on_progress(self, params: Raw) -> None:
         update = parse(params, _ProgressParams)

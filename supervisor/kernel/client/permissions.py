@@ -5,12 +5,15 @@ from collections.abc import Mapping
 import msgspec
 from msgspec import Raw, Struct
 
-from supervisor.ipc import INVALID_PARAMS, METHOD_NOT_FOUND, Error, parse
-from supervisor.kernel.model.calls import Question
+from supervisor.ipc import INVALID_PARAMS, METHOD_NOT_FOUND, Error, members_of, parse, to_raw
+from supervisor.kernel.model.calls import Client, Question
+from supervisor.kernel.model.protocol import RELATED_TASK_KEY
 from supervisor.text import has_more_values, printable
 
 ELICIT, SAMPLE, ROOTS = "elicitation/create", "sampling/createMessage", "roots/list"
 CAPABILITY_BY_METHOD = {ELICIT: "elicitation", SAMPLE: "sampling", ROOTS: "roots"}
+MAX_QUESTIONS = 32
+MAX_URL_LENGTH = 8000
 MAX_QUESTION_VALUES = 50_000
 # Each parameter is kept as an object, which takes far more memory, until the person answers.
 MAX_QUESTION_PARAMS = 100
@@ -32,6 +35,12 @@ def can_elicit(capabilities: Mapping[str, Raw], mode: str = "form") -> bool:
     return bool(modes.url) if mode == "url" else bool(modes.form or not modes.url)
 
 
+class _UrlsToVisit(Struct):
+    """The `data` of the error by which a legacy child says that the user must visit a page."""
+
+    elicitations: list[dict[str, Raw]]
+
+
 class ClientPermissions(Struct, frozen=True):
     """What the user lets one plugin ask of clients.
 
@@ -47,7 +56,7 @@ class ClientPermissions(Struct, frozen=True):
         always = {"elicitation": {"form": {}, "url": {}}, "roots": {"listChanged": True}}
         return always | ({"sampling": {}} if self.sampling else {})
 
-    def permitted(self, capabilities: Mapping[str, Raw]) -> Mapping[str, Raw]:
+    def permitted(self, capabilities: Mapping[str, Raw]) -> dict[str, Raw]:
         """Those of a client's capabilities that a modern child is told of, with each request."""
         return {key: raw for key, raw in capabilities.items() if key != "sampling" or self.sampling}
 
@@ -70,6 +79,10 @@ class ClientPermissions(Struct, frozen=True):
             return _invalid(f"the request has more than {MAX_QUESTION_PARAMS} parameters")
         # `includeContext` would let one plugin read what the client's model has seen of the others.
         members.pop("includeContext", None)
+        # Tasks are between the child and plugsup, and a client would take this one for its own.
+        members.pop("task", None)
+        if (meta := members_of(members.get("_meta", b""))).pop(RELATED_TASK_KEY, None):
+            members["_meta"] = to_raw(meta)
         if method == ELICIT:
             mode = parse(members.get("mode", b'"form"'), str)
             message = parse(members.get("message", b""), str)
@@ -79,6 +92,26 @@ class ClientPermissions(Struct, frozen=True):
                 return _invalid(f"the client has no elicitation by {mode}")
             members["message"] = Raw(msgspec.json.encode(self.label + message))
         return Question(method, members)
+
+    def explain_urls(self, error: Error, client: Client | None) -> tuple[Error, list[str]]:
+        """Label the elicitations in a child's error -32042, and make a line of text of each.
+
+        For a client that cannot open a page, the error's message gains those lines.
+        """
+        is_too_large = has_more_values(bytes(error.data), MAX_QUESTION_VALUES)
+        data = None if is_too_large else parse(error.data, _UrlsToVisit)
+        labelled, lines = [], []
+        for members in data.elicitations[:MAX_QUESTIONS] if isinstance(data, _UrlsToVisit) else []:
+            message, url = (parse(members.get(key, b""), str) for key in ("message", "url"))
+            if isinstance(url, str):
+                message = self.label + (message if isinstance(message, str) else "")
+                labelled.append({**members, "message": message})
+                asked = f"{printable(message, 500)} {printable(url, MAX_URL_LENGTH)}"
+                lines.append(f"Ask the user to open this page, then try again: {asked}")
+        members = {} if is_too_large else members_of(error.data)
+        can_open = client and can_elicit(client.capabilities, "url")
+        text = error.message if can_open else "\n".join([error.message, *lines])
+        return Error(error.code, text, to_raw({**members, "elicitations": labelled})), lines
 
 
 def _invalid(reason: str) -> Error:

@@ -11,11 +11,14 @@ from typing import Protocol
 import trio
 from msgspec import Raw, Struct
 
-from supervisor.ipc import INTERNAL_ERROR, Deadline, Error, Id, Peer, Request, parse
+from supervisor.ipc import INTERNAL_ERROR, Deadline, Error, Id, Peer, Request, members_of, parse
 from supervisor.kernel.client.permissions import ANSWER_TIMEOUT, ROOTS, ClientPermissions
 from supervisor.kernel.model.calls import Call, Caller, Client, Progress, Question
-from supervisor.kernel.model.protocol import LEVELS
+from supervisor.kernel.model.protocol import LEVELS, RELATED_TASK_KEY
 from supervisor.kernel.secrets.masking import Mask
+
+# A child is taken to go on with an abandoned call for its timeout, but for no longer than this.
+ABANDONED_SECONDS = 60
 
 _AMBIGUOUS = Error(INTERNAL_ERROR, "several clients are calling, so it is not known whom to ask")
 _NO_CLIENT = Error(INTERNAL_ERROR, "no client is calling that could be asked")
@@ -26,6 +29,7 @@ class PendingCall(Struct):
     """A caller's request that a child is working on.
 
     Progress and questions move its `deadline` to `timeout` seconds ahead, but never past `ceiling`.
+    `task_id` is the child's, if it has made a task of the call.
     """
 
     call: Call
@@ -33,6 +37,7 @@ class PendingCall(Struct):
     timeout: float
     ceiling: float
     open_questions: int = 0
+    task_id: str = ""
 
     def extend(self) -> None:
         seconds = self.timeout + (ANSWER_TIMEOUT if self.open_questions else 0)
@@ -66,8 +71,8 @@ class _LogParams(Struct):
 class RequestRouter:
     """Picks the client for a legacy child's question or notification.
 
-    A legacy child does not say which call it speaks of, so that is inferred from who is calling.
-    If the child may be working for several callers, none of them is asked or told.
+    A legacy child does not say which call it speaks of, so unless it names a task, that is inferred
+    from who is calling. If the child may be working for several callers, none is asked or told.
     `McpClient` keeps its calls in `pending_calls`, by their progress tokens.
     """
 
@@ -77,17 +82,30 @@ class RequestRouter:
         self._abandoned_until: dict[Caller, float] = {}
 
     def note_abandoned(self, pending: PendingCall) -> None:
-        """Treat its caller as still calling for one more timeout: the child may carry on."""
+        """Treat its caller as still calling for a while: the child may carry on."""
         self._forget_expired()
-        self._abandoned_until[pending.call.caller] = trio.current_time() + pending.timeout
+        seconds = min(pending.timeout, ABANDONED_SECONDS)
+        self._abandoned_until[pending.call.caller] = trio.current_time() + seconds
 
     async def answer(self, request: Request) -> object:
         """Put the child's question to a client. Return the answer, or an `Error`."""
-        pending_calls = list(self.pending_calls.values())
+        if pending := self._task_named_in(request.params):
+            return await self.answer_for(pending, request.method, request.params)
+        # The last is taken for the one that asks, which is unlikely to be a task.
+        pending_calls = sorted(self.pending_calls.values(), key=lambda each: not each.task_id)
         is_ambiguous = len(self._possible_callers()) > 1
+        return await self._answer(request.method, request.params, pending_calls, is_ambiguous)
+
+    async def answer_for(self, pending: PendingCall, method: str, params: Raw) -> object:
+        """As `answer`, for a question that is known to belong to this call."""
+        return await self._answer(method, params, [pending], is_ambiguous=False)
+
+    async def _answer(
+        self, method: str, params: Raw, pending_calls: list[PendingCall], is_ambiguous: bool
+    ) -> object:
         call = pending_calls[-1].call if pending_calls and not is_ambiguous else None
         client = call.client if call else None
-        if request.method == ROOTS:
+        if method == ROOTS:
             workspace = self._clients.confine_to_workspace(call.caller if call else None)
             # Clients of one workspace nearly always have the same roots, so any may be asked.
             if not (is_ambiguous or (client and "roots" in client.capabilities)):
@@ -99,9 +117,9 @@ class RequestRouter:
         if not client:
             return _AMBIGUOUS if is_ambiguous else _NO_CLIENT
         # What cannot be masked becomes a number, which `check_request` refuses.
-        params = self._mask.json(request.params) or Raw(b"0")
+        params = self._mask.json(params) or Raw(b"0")
         permissions = self._clients.permissions
-        question = permissions.check_request(request.method, params, client.capabilities)
+        question = permissions.check_request(method, params, client.capabilities)
         if isinstance(question, Error):
             return question
         try:
@@ -124,6 +142,14 @@ class RequestRouter:
             for client in clients:
                 client.notify(method, masked)
         return bool(clients)
+
+    def _task_named_in(self, params: Raw) -> PendingCall | None:
+        tasks = {each.task_id: each for each in self.pending_calls.values() if each.task_id}
+        if not tasks:
+            return None
+        meta = members_of(members_of(params).get("_meta", b""))
+        id = parse(members_of(meta.get(RELATED_TASK_KEY, b"")).get("taskId", b""), str)
+        return None if isinstance(id, Error) else tasks.get(id)
 
     def _concerned_clients(self) -> list[Client]:
         callers = self._possible_callers()

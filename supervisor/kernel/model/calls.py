@@ -75,6 +75,8 @@ class Call(Struct, frozen=True):
     id               The model's id for the call, in the agent loop.
     chain            For a nested call, the extensions that led to it. The last one made it.
     is_long_running  It may take `max_call_time`, even without reporting progress.
+    on_task          Set if the caller can take a task. Once the server has made one, it gets each
+                     status message, and the seconds between polls.
     """
 
     tool: str
@@ -89,6 +91,7 @@ class Call(Struct, frozen=True):
     id: str = ""
     chain: tuple[str, ...] = ()
     is_long_running: bool = False
+    on_task: Callable[[str, float], None] | None = None
 
     def origin(self) -> dict[str, str]:
         """Who makes the call, as the audit log has it."""

@@ -13,6 +13,9 @@ META = "io.modelcontextprotocol/"
 VERSION_KEY = META + "protocolVersion"
 CAPABILITIES_KEY = META + "clientCapabilities"
 LOG_LEVEL_KEY = META + "logLevel"
+RELATED_TASK_KEY = META + "related-task"
+TASKS_EXTENSION, UI_EXTENSION = META + "tasks", META + "ui"
+VIEW_TYPE = "text/html;profile=mcp-app"
 
 LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
 LIST_CHANGED = {
