@@ -3,11 +3,13 @@
 import json
 import math
 import sys
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
 from supervisor.cli import terminal
+from supervisor.cli.errors import require_linux
 from supervisor.cli.kernel_command import json_object, kernel_options, plugin_option, with_kernel
 from supervisor.cli.options import VerboseCommand, folders_argument
 
@@ -31,7 +33,7 @@ def serve(**options: Any) -> int:
         await serve_stdio(kernel)
         return 0
 
-    return with_kernel(main, serving=True, **options)
+    return with_kernel(main, serving=True, cache_lists=True, **options)
 
 
 @click.command(cls=VerboseCommand)
@@ -67,7 +69,7 @@ def call(tool: str, arguments: dict[str, Any], as_json: bool, **options: Any) ->
             terminal.say_text(result.text or json.dumps(result.data))
         return int(result.is_error)
 
-    return with_kernel(main, **options)
+    return _with_cache(main, "none", options)
 
 
 @click.command(cls=VerboseCommand)
@@ -95,7 +97,19 @@ def tools(as_json: bool, **options: Any) -> int:
             _say_costs(costs)
         return 1 if kernel.rejected or any(c.state != "running" for c in kernel.status()) else 0
 
-    return with_kernel(main, **options)
+    return _with_cache(main, "all", options)
+
+
+def _with_cache(
+    main: Callable[["Kernel"], Awaitable[int]],
+    starts: Literal["all", "none"],
+    options: dict[str, Any],
+) -> int:
+    """Run `main` with a kernel that caches lists. `starts` is as in `ChildOptions`."""
+    require_linux()
+    from supervisor.kernel import ChildOptions
+
+    return with_kernel(main, cache_lists=True, children=ChildOptions(starts=starts), **options)
 
 
 def _token_costs(kernel: "Kernel", listed: list["Tool"]) -> dict[str, Any]:

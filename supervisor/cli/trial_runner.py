@@ -25,7 +25,8 @@ OnTried = Callable[[str, list[StartReport]], None]
 def run_trials(names: list[str], config_file: str | None, on_tried: OnTried) -> bool:
     """Try each plugin, and pass its reports to `on_tried`. Return false if a signal ended that."""
     try:
-        desired, limits, _ = read_desired_state(KernelOptions(tuple(names), config_file))
+        options = KernelOptions(tuple(names), config_file, cache_lists=True)
+        desired, limits, _ = read_desired_state(options)
     except Exception as error:
         reports = _not_tried(error)
         for name in names:

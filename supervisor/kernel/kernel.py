@@ -54,6 +54,15 @@ class ServerTools(msgspec.Struct, frozen=True):
     tools: list[tuple[Tool, str]] | None
 
 
+class ServerInstructions(msgspec.Struct, frozen=True):
+    """What one server tells models about itself. `prefix` is that of its tools' names."""
+
+    plugin: str
+    server: str
+    prefix: str
+    text: str
+
+
 class Kernel:
     """Runs plugins, and calls their tools. Get one from `open_kernel`.
 
@@ -353,6 +362,14 @@ class Kernel:
         """
         pools = [pool for pool in self._publisher.pools if pool.spec.plugin == plugin]
         return [await report_start(pool, caller, error, call) for pool in pools]
+
+    def instructions(self) -> list[ServerInstructions]:
+        """The instructions of the published servers, except those that their pins withhold."""
+        return [
+            ServerInstructions(pool.spec.plugin, pool.spec.name, pool.spec.prefix, text)
+            for pool in self._publisher.pools
+            if pool.is_published and (text := pool.listing.instructions)
+        ]
 
     def registered_tool(self, name: str) -> RegisteredTool | None:
         """The tool of this name, if it can be called now."""

@@ -106,9 +106,3 @@ def _walk(root: str) -> Iterator[tuple[str, int, int]]:
                 else:
                     status = entry.stat(follow_symlinks=False)
                     yield entry.path, status.st_size, status.st_mtime_ns
-
-
-def fingerprint_of(root: str, settings: object) -> str:
-    """A hash that changes with the plugin's files and its settings."""
-    files = sorted(itertools.islice(_walk(root), MAX_FILES))
-    return hashlib.sha256(ascii((settings, files)).encode()).hexdigest()

@@ -5,19 +5,24 @@ A trial comes before the plugin's first real use, and is to leave nothing behind
 - Its data, HOME and private copy are scratch folders. The real ones may be in use by a daemon.
 - Its workspace is an empty project. The folder in which the user happens to add a plugin is not
   one that they meant to give it, and is often their home folder.
-- No tool is pinned, since a server may list others once it has its login or its last grant.
+- It is not the first use that pins tools, since a server may list others once it has its login or
+  its last grant. But tools that are pinned already are compared, so that the user hears of changes.
+
+It does leave the server's lists in the cache, unless they name one of those folders.
 """
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from attrs import evolve
+from msgspec import Raw, Struct
 from msgspec.structs import asdict, replace
 
 from supervisor.kernel import ConfiguredPlugin, DesiredState
+from supervisor.kernel.model.storage import Cache, Pins
 from supervisor.launch.folders import remove_tree, temp_folder
 from supervisor.layout import HostPaths
 from supervisor.settings import WORKSPACE, PluginSettings, RestartPolicy
@@ -39,15 +44,50 @@ class TrialPaths(HostPaths, frozen=True):
         return super().data_path(name, root)
 
 
+class _TrialPins(Struct, frozen=True):
+    """A plugin's pins, with no first use."""
+
+    pins: Pins
+
+    def has_pinned(self, server: str) -> bool:
+        return self.pins.has_pinned(server)
+
+    def unshuffle(self, server: str, definitions: Mapping[str, Raw]) -> dict[str, Raw]:
+        return self.pins.unshuffle(server, definitions)
+
+    def review(self, server: str, definitions: Mapping[str, Raw]) -> frozenset[str]:
+        return self.pins.review(server, definitions) if self.has_pinned(server) else frozenset()
+
+    def version(self) -> object:
+        return self.pins.version()
+
+
+class _TrialCache(Struct, frozen=True):
+    """A plugin's cache, which is not read, and takes no lists that name one of `folders`."""
+
+    cache: Cache
+    folders: tuple[str, ...]
+
+    def load(self, server: str) -> bytes:
+        return b""
+
+    def save(self, server: str, content: bytes) -> None:
+        # Each has a random name, which needs no escaping in JSON or in a URI.
+        if not any(os.fsencode(os.path.basename(folder)) in content for folder in self.folders):
+            self.cache.save(server, content)
+
+
 @contextmanager
 def trial_state(desired: DesiredState, config: ConfiguredPlugin) -> Iterator[DesiredState]:
     """Narrow `desired` to the servers of one plugin. This blocks, and raises OSError."""
     with temp_folder(desired.paths) as scratch, _empty_project() as workspace:
         paths = TrialPaths(**asdict(desired.paths), tried=config.plugin.root)
-        settings = evolve(_in_workspace(config.settings, workspace), pin=False, gate=False)
+        settings = evolve(_in_workspace(config.settings, workspace), gate=False)
         plugin = evolve(config.plugin, extensions=())
+        pins = _TrialPins(config.pins)
+        cache = _TrialCache(config.cache, (scratch, workspace)) if config.cache else None
         yield DesiredState(
-            plugins=[replace(config, plugin=plugin, settings=settings)],
+            plugins=[replace(config, plugin=plugin, settings=settings, pins=pins, cache=cache)],
             rejected={},
             paths=replace(paths, workspace=workspace, scratch=scratch),
             # The second start is the one that looks for the cause.

@@ -21,6 +21,7 @@ from supervisor.text import printable
 
 MAX_PROBLEMS = 20
 MAX_TOOL_BYTES = 1024 * 1024
+MAX_INSTRUCTIONS = 8000
 
 _URI = re.compile(r"[A-Za-z{][^:]{0,100}:|\{")
 
@@ -120,8 +121,9 @@ class ServerCatalogue(Struct, dict=True):
     """One server's checked lists. Two catalogues are equal if they would publish the same.
 
     `tools` and `prompts` map each published name to the entry and the server's own name for it.
-    `resources` and `templates` map URIs to entries. `problems` says what was repaired or withheld,
-    and `folder_aliases` are those of the process that listed them. Neither counts in equality.
+    `resources` and `templates` map URIs to entries. `unfit_tools` counts the tools that are left
+    out as malformed. `problems` says what was repaired or withheld, and `folder_aliases` are those
+    of the process that listed them. These two do not count in equality.
     """
 
     plugin: str
@@ -132,6 +134,8 @@ class ServerCatalogue(Struct, dict=True):
     prompts: dict[str, tuple[Raw, str]] = {}
     resources: dict[str, Raw] = {}
     templates: dict[str, Raw] = {}
+    instructions: str = ""
+    unfit_tools: int = 0
 
     def __post_init__(self) -> None:
         self.problems: list[str] = []
@@ -156,8 +160,14 @@ class ServerCatalogue(Struct, dict=True):
             except msgspec.ValidationError as error:
                 self.add_problem(f"{label} is withheld: {error}")
 
+    def set_instructions(self, text: str, mask: Mask) -> None:
+        masked = mask.text(text)
+        self.instructions = masked[:MAX_INSTRUCTIONS]
+        if len(masked) > MAX_INSTRUCTIONS:
+            self.add_problem(f"its instructions are cut at {MAX_INSTRUCTIONS} characters")
+
     def restore_tool(self, raw: Raw, own_name: str) -> None:
-        """Add a tool from the cache, where it is as it was published."""
+        """Add or replace a tool with a definition that has been checked before."""
         if not isinstance(cached := parse(raw, _ToolSummary), Error):
             tool = Tool(cached.name, self.plugin, cached.description, bytes(raw), self.server)
             self.tools[tool.name] = tool, own_name
@@ -188,6 +198,7 @@ class ServerCatalogue(Struct, dict=True):
     def _add_tool(self, entry: dict[str, Any], label: str) -> None:
         """Raises ValidationError if the entry is to be withheld."""
         schema = entry.setdefault("inputSchema", {})
+        repairs = []
         definition = msgspec.convert(entry, _ToolDefinition)
         name = tool_name(self.prefix, definition.name)
         if definition.input_schema.type != "object":
@@ -196,7 +207,9 @@ class ServerCatalogue(Struct, dict=True):
             raise msgspec.ValidationError("its name is empty or is used twice")
         if "type" not in schema:
             schema["type"] = "object"
-            self.add_problem(f'{label} is repaired: its inputSchema lacked "type": "object"')
+            repairs.append('its inputSchema lacked "type": "object"')
+        if repairs:
+            self.add_problem(f"{label} is repaired: {'; '.join(repairs)}")
         _expand_boolean_schemas(schema)
         _expand_boolean_schemas(entry.get("outputSchema", {}))
         raw = msgspec.json.encode({**entry, "name": name})

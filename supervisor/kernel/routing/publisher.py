@@ -44,7 +44,7 @@ class _PoolRegistrant(Struct, frozen=True):
         assert catalogue is not None
         for name in self.tools:
             rule = spec.settings.tools.rule_for(catalogue.policy_names(name))
-            if rule == "deny" or name in self.pool.listing.withheld:
+            if rule == "deny" or name in self.pool.listing.withheld.tools:
                 continue
             tool, original_name = catalogue.tools[name]
             registered = RegisteredTool(
@@ -128,8 +128,8 @@ class ToolPublisher:
         plugin = pool.spec.plugin
         if pool.spec.settings.tools.rule_for(pool.catalogue.policy_names(tool)) == "deny":
             return Rejected(plugin, "denied", refusal(tool, "the user's policy denies it"))
-        if tool in pool.listing.withheld:
-            return Rejected(plugin, "withheld", refusal(tool, pool.listing.withheld_reason))
+        if tool in pool.listing.withheld.tools:
+            return Rejected(plugin, "withheld", refusal(tool, pool.listing.withheld.reason))
         return None
 
     def _register(self, pools: Iterable[ServerPool]) -> None:

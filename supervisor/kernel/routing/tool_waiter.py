@@ -79,9 +79,17 @@ class ToolWaiter:
         return None
 
     def _candidates(self, tool: str) -> list[ServerPool]:
-        """The unpublished servers that, by their prefix, might have this tool."""
-        pools = self._publisher.pools
-        return [p for p in pools if not p.is_published and could_name(p.spec.prefix, tool)]
+        """The servers that, by their prefix, might have this tool once they have started.
+
+        A server whose lists are cached may have gained a tool since.
+        """
+        is_unknown = not self._publisher.owner_of(tool)
+        return [
+            pool
+            for pool in self._publisher.pools
+            if could_name(pool.spec.prefix, tool)
+            and (not pool.is_published or (is_unknown and pool.listing.is_cached))
+        ]
 
 
 def _try_start(pool: ServerPool, caller: Caller) -> bool:

@@ -1,6 +1,7 @@
 """The objects and options that all servers of one kernel share."""
 
 import math
+from typing import Literal
 
 from msgspec import Struct, field
 
@@ -22,6 +23,8 @@ class ChildOptions(Struct, frozen=True):
                       before its first call, and its tools are withdrawn when it is ejected.
     forget_ejected    The ejected child of a workspace or session is dropped after its cool-down,
                       and not tried again, since its callers may be long gone.
+    starts            Which servers start before they are needed: "all", the "uncached", or "none".
+                      With "all", the cache is written but not read.
     watched           The folder of a plugin whose servers always run under watch, and get one try.
     """
 
@@ -29,6 +32,7 @@ class ChildOptions(Struct, frozen=True):
     single_workspace: bool = True
     forget_ejected: bool = False
     watched: str | None = None
+    starts: Literal["all", "uncached", "none"] = "uncached"
 
 
 class KernelContext(Struct, kw_only=True):

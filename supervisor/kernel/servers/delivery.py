@@ -25,6 +25,8 @@ from supervisor.text import has_more_values, printable
 
 OUTCOME_UNKNOWN = "The outcome of this call is unknown, and it was not sent again."
 NOT_SENT = "This call was not sent."
+# A process that is silent for this long about a cancelled call is probed.
+HANG_SECONDS = 60
 MAX_ROUNDS = 32
 MAX_QUESTIONS = 32
 
@@ -87,12 +89,15 @@ async def _send(pool: ServerPool, method: str, params: Params, call: Call) -> To
                 if await child.wait_for_mcp_client():
                     continue
             break
-        if method == "tools/call" and call.tool in pool.listing.withheld:
-            return refusal(call.tool, pool.listing.withheld_reason)  # It changed in a restart.
+        if method == "tools/call" and call.tool in pool.listing.withheld.tools:
+            return refusal(call.tool, pool.listing.withheld.reason)  # It changed in a restart.
         try:
             reply = await mcp_client.call(method, params, pending)
         except trio.Cancelled:
-            # A caller with the same timeout as ours cancels first, so look for a hang here too.
+            # Most callers give up before we do, so look for a hang here too. But a server that
+            # takes one call at a time may be busy with another, which is still wanted.
+            if pool.count_calls(child) == 1:
+                deadline.at = min(deadline.at, began + HANG_SECONDS)
             mcp_client.note_unanswered(pending)
             raise
         finally:

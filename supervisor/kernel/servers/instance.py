@@ -36,6 +36,7 @@ from supervisor.settings import PluginSettings
 GRACE_SECONDS = 0.5
 # However often a server says that its lists changed, they are fetched no more often than this.
 RELIST_INTERVAL = 0.25
+RELIST_TIMEOUT = 60
 # Use is sampled this often in each `idle_timeout`, which spares each call a look at the clock.
 IDLE_CHECKS = 4
 
@@ -177,11 +178,12 @@ class Instance:
         return None
 
     async def _follow_list_changes(self) -> NoReturn:
+        timeout = min(self._settings.call_timeout, RELIST_TIMEOUT)
         while True:
             await self.client.lists_changed.wait()
             self.client.lists_changed = trio.Event()
             cpu_before = time.thread_time()
-            if error := await self._refresh_lists(self._settings.call_timeout):
+            if error := await self._refresh_lists(timeout):
                 self._listing.reporter.warn("connection-failure", error)
             # A list that is costly to read is read that much less often.
             await trio.sleep(RELIST_INTERVAL + 10 * min(time.thread_time() - cpu_before, 3))

@@ -1,7 +1,7 @@
 """A server's lists of tools, prompts and resources: fetched, checked against pins, and cached."""
 
 import math
-import re
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
@@ -15,15 +15,18 @@ from supervisor.kernel.client.catalogue import ServerCatalogue
 from supervisor.kernel.client.handshake import Era
 from supervisor.kernel.client.mcp_client import McpClient
 from supervisor.kernel.client.paging import LIST_KINDS, TOOLS, fetch_list
-from supervisor.kernel.model.calls import Tool
 from supervisor.kernel.model.events import CONFIG_ORIGIN
+from supervisor.kernel.servers.pinning import Withheld, check_pins
 from supervisor.kernel.servers.reporter import ServerReporter
 from supervisor.kernel.servers.spec import ServerSpec
+from supervisor.version import VERSION
 
 # How often a server with withheld tools checks whether the user has trusted them.
 TRUST_INTERVAL = 1.0
 # The timeout for a list other than the tools, which a start need not wait long for.
 OTHER_LIST_TIMEOUT = 10.0
+# Cached lists that are older than this are still shown, but their server is asked again.
+FRESH_SECONDS = 7 * 86_400
 
 
 class CachedLists(Struct):
@@ -37,6 +40,10 @@ class CachedLists(Struct):
     templates: dict[str, Raw]
     capabilities: frozenset[str]
     folder_aliases: dict[str, str] = {}
+    instructions: str = ""
+    unfit_tools: int = 0
+    listed_at: float = 0
+    plugsup_version: str = ""
 
 
 class PrivateResources(Struct):
@@ -52,7 +59,9 @@ class ServerListing:
     """What a server has told us of itself. Its children share it, so all clients see one list.
 
     catalogue  The lists, or None until they are known. They outlive processes and ejections.
-    withheld   The published names of the tools that differ from what the user last trusted.
+    withheld   What differs from what the user last trusted.
+    is_cached  The lists are the cache's, and no process has listed them since.
+    is_stale   They are cached, and should be fetched again when a client wants them.
     era        The era to try first: the last that worked, or "legacy" if the first start died.
     scope      Who shares a child. It is the spec's, unless the server has asked for roots.
 
@@ -63,8 +72,8 @@ class ServerListing:
         self, spec: ServerSpec, reporter: ServerReporter, on_listed: Callable[[bool], None]
     ) -> None:
         self.catalogue: ServerCatalogue | None = None
-        self.withheld: frozenset[str] = frozenset()
-        self.withheld_reason = ""
+        self.withheld = Withheld()
+        self.is_cached = self.is_stale = False
         self.era: Era | None = "legacy" if spec.extension else None
         self.scope = spec.scope
         self.spec, self.reporter = spec, reporter
@@ -74,11 +83,19 @@ class ServerListing:
         self._adopting = trio.Lock()
         self._needs_saving = trio.Event()
 
+    @property
+    def instructions(self) -> str:
+        """The server's instructions, or "" while they are unknown or withheld."""
+        if not self.catalogue or self.withheld.instructions:
+            return ""
+        return self.catalogue.instructions
+
     async def fetch(self, client: McpClient, timeout: float) -> ServerCatalogue | str:
         """Ask a process for all of its lists. Return the error if it gives no list of tools."""
         assert client.negotiated
         spec, capabilities = self.spec, client.negotiated.capabilities
         catalogue = ServerCatalogue(spec.plugin, spec.name, spec.prefix, capabilities)
+        catalogue.set_instructions(client.negotiated.instructions, client.secrets.mask)
         for kind in (kind for kind in LIST_KINDS if kind.capability in capabilities):
             seconds = timeout if kind is TOOLS else min(timeout, OTHER_LIST_TIMEOUT)
             fetched = await fetch_list(client.query, kind, spec.list_limits, seconds)
@@ -87,6 +104,8 @@ class ServerListing:
             for raw in fetched.entries:
                 catalogue.add(kind, raw, client.secrets.mask)
                 await trio.lowlevel.checkpoint()
+            if kind is TOOLS:
+                catalogue.unfit_tools = len(fetched.entries) - len(catalogue.tools)
             if fetched.error:
                 catalogue.add_problem(fetched.error)
         for problem in catalogue.problems:
@@ -98,8 +117,9 @@ class ServerListing:
         before = private.entries
         if self.scope != "shared":
             private.entries, catalogue.resources = catalogue.resources, {}
-        if await self._adopt(catalogue):
+        if await self._adopt(catalogue) or self.is_cached:
             self._needs_saving.set()
+        self.is_cached = self.is_stale = False
         if self.scope != "shared" and catalogue.resources:  # It asked for roots meanwhile.
             self.narrow_to_workspace(private)
         self._on_listed(private.entries != before)
@@ -127,9 +147,15 @@ class ServerListing:
         catalogue = ServerCatalogue(spec.plugin, spec.name, spec.prefix, cached.capabilities)
         catalogue.prompts, catalogue.templates = cached.prompts, cached.templates
         catalogue.resources, catalogue.folder_aliases = cached.resources, cached.folder_aliases
+        catalogue.instructions, catalogue.unfit_tools = cached.instructions, cached.unfit_tools
         for raw, original_name in cached.tools:
             catalogue.restore_tool(raw, original_name)
+        self.is_cached = True
         await self._adopt(catalogue)
+        is_old = abs(time.time() - cached.listed_at) > FRESH_SECONDS
+        # The server may have undone a change, and a call of a withheld tool would not start it.
+        is_doubtful = is_old or cached.plugsup_version != VERSION or bool(self.withheld)
+        self.is_stale = self.is_cached and is_doubtful
         return True
 
     async def maintain(self, is_published: Callable[[], bool]) -> NoReturn:
@@ -138,9 +164,7 @@ class ServerListing:
         while True:
             with trio.move_on_after(TRUST_INTERVAL if self.withheld else math.inf):
                 await self._needs_saving.wait()
-            if self._needs_saving.is_set():
-                self._needs_saving = trio.Event()
-                await self._save()
+            await self.save()
             # Only while published, or adopting would bring back the tools of an ejected server.
             may_be_trusted = self.withheld and is_published()
             if may_be_trusted and self.catalogue and pins.version() != self._pins_version:
@@ -148,21 +172,35 @@ class ServerListing:
 
     async def _adopt(self, catalogue: ServerCatalogue) -> bool:
         """Make it the current catalogue, and set `withheld`. Return whether either changed."""
-        withheld, reason = frozenset[str](), ""
+        withheld = Withheld()
         async with self._adopting:
             if self._is_pinned:
-                withheld, reason = await trio.to_thread.run_sync(self._untrusted, catalogue)
-            if names := sorted(withheld - self.withheld):
-                more = f" (as are {len(names) - 1} more)" if len(names) > 1 else ""
-                self.reporter.audit("withheld", tools=names[:20], count=len(names))
-                message = f"tool {names[0]} is withheld{more}: {reason}"
-                self.reporter.warn("tool-withheld", message, CONFIG_ORIGIN)
+                # Read first, so that a change during the review is seen afterwards.
+                self._pins_version = self.spec.config.pins.version()
+                withheld = await trio.to_thread.run_sync(check_pins, self.spec, catalogue)
+            self._report(withheld)
             has_changed = (catalogue, withheld) != (self.catalogue, self.withheld)
-            self.catalogue, self.withheld, self.withheld_reason = catalogue, withheld, reason
+            self.catalogue, self.withheld = catalogue, withheld
             self._on_listed(has_changed)
         return has_changed
 
-    async def _save(self) -> None:
+    def _report(self, withheld: Withheld) -> None:
+        """Log what is newly withheld."""
+        if names := sorted(withheld.tools - self.withheld.tools):
+            more = f" (as are {len(names) - 1} more)" if len(names) > 1 else ""
+            self.reporter.audit("withheld", tools=names[:20], count=len(names))
+            message = f"tool {names[0]} is withheld{more}: {withheld.reason}"
+            self.reporter.warn("tool-withheld", message, CONFIG_ORIGIN)
+        if withheld.instructions and not self.withheld.instructions:
+            self.reporter.audit("withheld", tools=[], count=0, instructions=True)
+            message = f"the text of its instructions is withheld: {withheld.reason}"
+            self.reporter.warn("instructions-withheld", message, CONFIG_ORIGIN)
+
+    async def save(self) -> None:
+        """Write the cache, if the lists have changed since it was last written."""
+        if not self._needs_saving.is_set():
+            return
+        self._needs_saving = trio.Event()
         spec, catalogue = self.spec, self.catalogue
         if not (catalogue and spec.config.cache):
             return
@@ -174,33 +212,20 @@ class ServerListing:
             resources=catalogue.resources,
             templates=catalogue.templates,
             capabilities=catalogue.capabilities,
-            folder_aliases=catalogue.folder_aliases,
+            instructions=catalogue.instructions,
+            unfit_tools=catalogue.unfit_tools,
+            listed_at=time.time(),
+            plugsup_version=VERSION,
         )
+        content, aliases = msgspec.json.encode(cached), catalogue.folder_aliases.items()
+        cached.folder_aliases = {path: alias for path, alias in aliases if _names(content, path)}
         content = msgspec.json.encode(cached)
         with suppress(OSError), trio.CancelScope(shield=True):  # A lost cache only costs a start.
             await trio.to_thread.run_sync(spec.config.cache.save, spec.storage_key, content)
 
-    def _untrusted(self, catalogue: ServerCatalogue) -> tuple[frozenset[str], str]:
-        """The published names of the tools that don't match their pins, and the reason. Blocks."""
-        config, tools = self.spec.config, catalogue.tools
-        # Read first, so that a change during the review is seen afterwards.
-        self._pins_version = config.pins.version()
-        aliases = catalogue.folder_aliases
-        definitions = {name: _as_pinned(tool, name, aliases) for tool, name in tools.values()}
-        try:
-            untrusted = config.pins.review(self.spec.storage_key, definitions)
-        except OSError as error:
-            return frozenset(tools), f"its pins cannot be checked: {error}"
-        withheld = frozenset(tool.name for tool, name in tools.values() if name in untrusted)
-        return withheld, f"it is new or has changed. See `plugsup trust {config.cli_name}`"
 
-
-def _as_pinned(tool: Tool, original_name: str, folder_aliases: dict[str, str]) -> Raw:
-    """The definition without what plugsup chose, so that no new prefix or folder breaks a pin."""
-    raw = bytes(tool.raw)
-    for folder, alias in folder_aliases.items():
-        with suppress(UnicodeEncodeError):  # No JSON text could name such a folder.
-            old, new = (msgspec.json.encode(path)[1:-1] for path in (folder, alias))
-            raw = new.join(re.split(re.escape(old) + rb"(?![\w-])", raw))
-    members = msgspec.json.decode(raw, type=dict[str, Raw])
-    return Raw(msgspec.json.encode({**members, "name": original_name}))
+def _names(content: bytes, path: str) -> bool:
+    """Whether a JSON text has this path in it."""
+    with suppress(UnicodeEncodeError):
+        return msgspec.json.encode(path)[1:-1] in content
+    return False

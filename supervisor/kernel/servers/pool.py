@@ -95,14 +95,17 @@ class ServerPool:
                 nursery.start_soon(self.listing.maintain, lambda: self.is_published)
                 await self._run_children()
                 nursery.cancel_scope.cancel()
+            await self.listing.save()
         finally:
             self.state = PoolState.RETIRED
             self.ended.set()
 
     async def _load(self) -> None:
         """Publish the cached lists, or else start the child that all callers will share."""
-        is_cached = await self.listing.restore(lambda: bool(self.children))
-        if not is_cached and (self.listing.scope == "shared" or self._has_single_workspace):
+        starts = self.context.options.starts
+        is_cached = starts != "all" and await self.listing.restore(lambda: bool(self.children))
+        is_due = starts != "none" and not is_cached
+        if is_due and (self.listing.scope == "shared" or self._has_single_workspace):
             self.start_child_for(Caller())
         if self.state is PoolState.LOADING:
             self.state = PoolState.UNPUBLISHED
@@ -171,6 +174,9 @@ class ServerPool:
         """
         if self.state is PoolState.LOADING:
             return math.inf
+        if self.listing.is_stale:
+            self.listing.is_stale = False
+            self.start_child_for(caller)
         if catalogue := self.catalogue:
             is_private = self.listing.scope != "shared" and "resources" in catalogue.capabilities
             if not (resources and is_private):
