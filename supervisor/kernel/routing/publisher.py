@@ -12,6 +12,7 @@ from msgspec import Raw, Struct
 from supervisor.bundle import Diagnostic
 from supervisor.kernel.model.calls import Call, Rejected, ToolResult, refusal
 from supervisor.kernel.model.events import CONFIG_ORIGIN, RUNTIME_SECTION, Events, ListChanges
+from supervisor.kernel.model.hints import task_support_of
 from supervisor.kernel.routing.skills import LOAD_SKILL
 from supervisor.kernel.runs.registry import RegisteredTool, Registrant, Registry
 from supervisor.kernel.servers.delivery import deliver
@@ -22,13 +23,16 @@ RESERVED_TOOLS = frozenset({LOAD_SKILL, "describe_tool", "search_tools", "call_t
 
 
 class ServerTool(Struct, frozen=True):
-    """The way to call one tool of a server or an extension."""
+    """The way to call one tool of a server or an extension. `task_support` is as it declares."""
 
     pool: ServerPool
     original_name: str
+    task_support: str
 
     def invoke(self, call: Call) -> Awaitable[ToolResult]:
-        params = {"name": self.original_name, "arguments": call.arguments}
+        params: dict[str, object] = {"name": self.original_name, "arguments": call.arguments}
+        if self.task_support == "required" or (call.on_task and self.task_support == "optional"):
+            params["task"] = {}
         return deliver(self.pool, "tools/call", params, call)
 
 
@@ -50,7 +54,7 @@ class _PoolRegistrant(Struct, frozen=True):
             registered = RegisteredTool(
                 owner=spec.extension or spec.id,
                 tool=tool,
-                invoke=ServerTool(self.pool, original_name).invoke,
+                invoke=ServerTool(self.pool, original_name, task_support_of(tool)).invoke,
                 needs_approval=rule == "ask",
                 # An extension is given no secret, and may pass a placeholder on.
                 secrets=None if spec.extension else spec.settings.secrets,

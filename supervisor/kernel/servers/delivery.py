@@ -12,7 +12,7 @@ from msgspec import Raw, Struct
 
 from supervisor.egress.denials import HOLD_SECONDS
 from supervisor.ipc import Deadline, Error, NoReply, parse
-from supervisor.kernel.client.permissions import MAX_QUESTION_VALUES, ROOTS
+from supervisor.kernel.client.permissions import MAX_QUESTION_VALUES, MAX_QUESTIONS, ROOTS
 from supervisor.kernel.client.server_requests import PendingCall, ask_client
 from supervisor.kernel.model.calls import Call, Params, Question, ResultSummary, ToolResult, refusal
 from supervisor.kernel.model.protocol import MISSING_CAPABILITY, RESERVED_CODES, URL_ELICITATION
@@ -28,7 +28,6 @@ NOT_SENT = "This call was not sent."
 # A process that is silent for this long about a cancelled call is probed.
 HANG_SECONDS = 60
 MAX_ROUNDS = 32
-MAX_QUESTIONS = 32
 
 
 class _InputRequest(Struct):
@@ -158,6 +157,9 @@ def _lost(pool: ServerPool, reason: str) -> ToolResult:
 def _to_result(pool: ServerPool, reply: Raw | Error, call: Call) -> ToolResult:
     if isinstance(reply, Error):
         text = f"{pool.spec.label}: error {reply.code}: {printable(reply.message)}"
+        if reply.code == URL_ELICITATION:
+            reply, lines = pool.spec.permissions.explain_urls(reply, call.client)
+            text = "\n".join([text, *lines])
         # Of MCP's reserved error codes, pass on only the one that the caller's era can act on.
         passed_on = MISSING_CAPABILITY if call.is_modern else URL_ELICITATION
         would_mislead = reply.code in RESERVED_CODES and reply.code != passed_on
