@@ -1,28 +1,51 @@
 """`plugsup audit`: show the audit log."""
 
-import json
+import re
 from collections import deque
+from contextlib import suppress
+from datetime import date, datetime, time, timedelta
 from typing import Any
 
 import click
 
+from supervisor.cli.audit_text import format_record, time_of
 from supervisor.cli.errors import require_linux
 from supervisor.cli.options import flag, option
 from supervisor.cli.terminal import json_option, say, say_json
 
-_LEADING_KEYS = ("time", "event", "plugin")
-# These are printed elsewhere, or say little to a reader.
-_OMITTED_KEYS = (*_LEADING_KEYS, "version", "run", "grant")
+DEFAULT_LAST = 50
 _REFUSAL_EVENTS = ("connection_refused", "launch_refused", "withheld")
 _ALLOWING_DECISIONS = (None, "approved", "secret-given")
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+_DAYS_AGO = {"today": 0, "yesterday": 1}
+
+
+def _parse_since(_context: object, _parameter: object, text: str | None) -> datetime | None:
+    """The moment that --since names. One without an offset is in local time."""
+    if text is None:
+        return None
+    with suppress(ValueError, OverflowError):
+        if age := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", text):
+            number, unit = age.groups()
+            return datetime.now().astimezone() - timedelta(**{_UNITS[unit]: float(number)})
+        if text in _DAYS_AGO:
+            return datetime.combine(date.today() - timedelta(_DAYS_AGO[text]), time()).astimezone()
+        if re.match(r"\d\d:", text):
+            return datetime.combine(date.today(), time.fromisoformat(text)).astimezone()
+        return datetime.fromisoformat(text).astimezone()
+    examples = "30m, 2h, 7d, today, yesterday, 09:30, 2026-05-01 or '2026-05-01 09:30'"
+    raise click.BadParameter(f"{text!r} is no time. Give one such as {examples}.")
 
 
 @click.command()
 @click.argument("plugin", required=False)
 @flag("--refused", "Show only what was refused or withheld, with the grant that allows it.")
-@option("--last", "N", "Show the last N records. Default: 50.", type=click.IntRange(1), default=50)
+@option("--since", "WHEN", "Show all since 2h, today, 09:30 or 2026-05-01.", callback=_parse_since)
+@option("--last", "N", "Show the last N records. Default: 50.", type=click.IntRange(1))
 @json_option
-def audit(plugin: str | None, refused: bool, last: int, as_json: bool) -> None:
+def audit(
+    plugin: str | None, refused: bool, since: datetime | None, last: int | None, as_json: bool
+) -> None:
     """Show the audit log of calls, launches and grants.
 
     With PLUGIN, only the records of the plugin of that name are shown.
@@ -30,16 +53,16 @@ def audit(plugin: str | None, refused: bool, last: int, as_json: bool) -> None:
     require_linux()
     from supervisor.store import read_audit, state_path
 
-    records = (r for r in read_audit(state_path()) if plugin in (None, r.get("plugin")))
-    for record in deque(filter(_is_refusal, records) if refused else records, last):
+    records = filter(lambda r: plugin in (None, r.get("plugin")), read_audit(state_path()))
+    if refused:
+        records = filter(_is_refusal, records)
+    if since:
+        records = filter(lambda record: (time_of(record) or since) >= since, records)
+    for record in records if since and not last else deque(records, last or DEFAULT_LAST):
         if as_json:
             say_json(record)
             continue
-        words = [str(record.get(key) or "-") for key in _LEADING_KEYS]
-        for key, value in record.items():
-            if key not in _OMITTED_KEYS:
-                words.append(f"{key}={json.dumps(value, ensure_ascii=False)}")
-        say(" ".join(words))
+        say(format_record(record))
         if record.get("grant"):
             say(f"    To allow it: {record['grant']}")
 

@@ -3,6 +3,8 @@
 import json
 import subprocess
 import sys
+import time
+from contextlib import closing
 from datetime import datetime
 
 import pytest
@@ -57,11 +59,54 @@ async def test_a_childs_life_is_on_record_and_its_arguments_are_not(bench):
         ("decision", "unknown"),
     ]
     shown = bench.manage("audit", "p", "--refused").stdout
-    assert (
-        shown.split(" ", 1)[1]
-        == 'decision p tool="p__run" client="embedded" decision="unavailable"\n'
-    )
+    said = " p: call of p__run: not made, since its server is unavailable (client embedded)\n"
+    assert shown[19:] == said
     assert json.loads(bench.manage("audit", "--json", "--last", "1").stdout) == rest[-1]
+
+
+def test_it_reads_as_sentences_in_local_time_and_can_begin_at_a_time(bench, monkeypatch):
+    records = [
+        {"event": "grant", "root": "/p", "grants": [["read", "~/a"], ["hosts", "x.test"]]},
+        {"event": "launch", "server": "s", "pid": 7, "grants": {"read": ["~/a"], "write": []}},
+        {"event": "connection_refused", "host": "y.test", "port": 80, "reason": "no", "grant": "g"},
+        {"event": "connection_refused", "host": None, "reason": "more were refused"},
+        {"event": "{of a later release}", "some_fact": "\x1b[2J"},
+    ]
+    lines = [
+        json.dumps({"time": f"2020-01-0{day}T23:30:00Z", "plugin": "p", **record})
+        for day, record in enumerate(records, 1)
+    ]
+    write(bench.state / "audit.jsonl", "\n".join(lines))
+    with closing(AuditLog(str(bench.state), 100_000, 2)) as audit:
+        for _ in range(60):
+            audit("call", "p", tool="p__run", outcome="ok", ms=1.5)
+
+    def shown(*arguments):
+        return bench.manage("audit", *arguments).stdout.splitlines()
+
+    try:
+        with monkeypatch.context() as patch:
+            patch.setenv("TZ", "EAST-2")
+            time.tzset()
+            everything, later = shown("--since", "2020-01-01"), shown("--since", "2020-01-06 01:00")
+    finally:
+        time.tzset()
+    assert everything[:6] == [
+        "2020-01-02 01:30:00 p: granted read ~/a, hosts x.test",
+        "2020-01-03 01:30:00 p/s: started (pid 7; grants read ~/a)",
+        "2020-01-04 01:30:00 p: refused a connection to y.test:80: no",
+        "    To allow it: g",
+        "2020-01-05 01:30:00 p: connection_refused (reason more were refused)",
+        r"2020-01-06 01:30:00 p: {of a later release} (some fact \x1b[2J)",
+    ]
+    assert later == everything[5:]
+    assert later[-1].endswith(" p: call of p__run: ok in 1.5 ms")
+    options = [(), ("--since", "2h"), ("--since", "yesterday", "--json"), ("--since", "0s")]
+    assert [len(shown(*each)) for each in options] == [50, 60, 60, 0]
+    assert len(shown("--since", "1d", "--last", 3)) == 3
+    for bad in ("soon", "99999999999d", "25:00", ""):
+        refused = bench.manage("audit", "--since", bad)
+        assert (refused.returncode, "such as 30m" in refused.stderr) == (2, True)
 
 
 @pytest.mark.parametrize("text", ["plain", "\x9b\u202e é", "\udcff"])
