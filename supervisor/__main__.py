@@ -3,6 +3,7 @@
 `connect` runs once for each agent, so it bypasses the command parser and loads nothing else.
 """
 
+import gc
 import sys
 
 
@@ -12,6 +13,8 @@ def main() -> None:
         from supervisor.version import VERSION
 
         sys.exit(connect(sys.argv[2:], VERSION))
+    if sys.argv[1:2] == ["daemon"]:
+        gc.disable()  # Until it serves. An agent may be waiting, and a start leaves little garbage.
     from supervisor import cli
 
     cli.main()

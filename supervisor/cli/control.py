@@ -1,24 +1,35 @@
 """The commands that inspect and control a running daemon. None of them loads the kernel."""
 
+import os
+import select
 import sys
 import time
+from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from supervisor.cli.errors import as_failure
 from supervisor.cli.options import combine, option, target_argument
-from supervisor.cli.terminal import json_option, plural, say, say_json, say_table
-from supervisor.connect.address import DaemonError, answers, ask, find_socket
+from supervisor.cli.terminal import json_option, plural, say, say_json, say_table, warn
+from supervisor.connect.address import (
+    DaemonError,
+    NoDaemonError,
+    SilentDaemonError,
+    answers,
+    ask,
+    default_socket,
+    find_socket,
+)
 from supervisor.daemon.log_format import format_log_line
 from supervisor.text import printable
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-ANSWER_TIMEOUT, RELOAD_TIMEOUT = 10, 60
+ANSWER_TIMEOUT, RELOAD_TIMEOUT, STOP_TIMEOUT = 10, 60, 60
 TITLES = ("CHILD", "STATE", "PID", "RESTARTS", "SANDBOX", "MEMORY", "CAPS", "SCOPE", "LAST EXIT")
 TOP_FIGURES = ("RESTARTS", "MEMORY", "CPU%", "CALLS/S", "P50 MS", "ERRORS", "REFUSED")
 COLOURS = {"running": "green", "starting": "yellow", "backoff": "yellow", "ejected": "red"}
@@ -99,18 +110,82 @@ def status(socket: str | None, as_json: bool) -> None:
 @click.option("-f", "--follow", is_flag=True, help="Keep printing new lines until Ctrl-C.")
 @option("--last", "N", "Show N lines. Default: 100.", type=click.IntRange(0, 10_000), default=100)
 @daemon_options
-def logs(socket: str | None, as_json: bool, **query: Any) -> None:
-    """Show the daemon's log, with the plugins' stderr.
+def logs(socket: str | None, plugin: str | None, last: int, follow: bool, as_json: bool) -> None:
+    """Show the log, with the plugins' stderr. With no daemon, show what was saved of it.
 
     With PLUGIN, only the lines of the plugin of that name are shown.
     """
     with as_failure(DaemonError):
-        lines = answers(find_socket(socket), "logs", ANSWER_TIMEOUT, **query)
-        for entry in chain(next(lines)["entries"], lines):
+        for entry in _log_entries(socket, plugin, last, follow):
             if as_json:
                 say_json(entry)
             else:
                 say(f"{entry.pop('time')} {format_log_line(**entry)}")
+
+
+def _log_entries(
+    socket: str | None, plugin: str | None, last: int, follow: bool
+) -> Iterator[dict[str, str]]:
+    path = find_socket(socket)
+    lines = answers(path, "logs", ANSWER_TIMEOUT, plugin=plugin, last=last, follow=follow)
+    try:
+        entries = next(lines)["entries"]
+    except (NoDaemonError, SilentDaemonError) as error:
+        yield from (saved := _saved_entries(plugin, last))
+        if follow or isinstance(error, SilentDaemonError) or (socket and not saved):
+            raise
+        outcome = "so this is the saved log" if saved else "and no such line is saved"
+        warn(f"no daemon is running, {outcome}")
+        return
+    if path == default_socket() and len(entries) < last:
+        # An agent starts a new daemon at once, so the end of the last one would never be seen.
+        yield from _saved_entries(
+            plugin, last - len(entries), entries[0]["time"] if entries else ""
+        )
+    yield from entries
+    yield from lines
+
+
+def _saved_entries(plugin: str | None, last: int, before: str = "") -> deque[dict[str, str]]:
+    from supervisor.store import state_path
+    from supervisor.store.saved_log import read_saved_log
+
+    chosen = (entry for entry in read_saved_log(state_path()) if plugin in (None, entry["plugin"]))
+    return deque((entry for entry in chosen if not before or entry["time"] < before), last)
+
+
+@click.command()
+@daemon_options
+def stop(socket: str | None, as_json: bool) -> None:
+    """Stop the daemon, once its calls have finished or had 30 s.
+
+    An agent that runs `plugsup connect --start` then starts a new one, as does systemd.
+    """
+    try:
+        daemon = ask(find_socket(socket), "stop", ANSWER_TIMEOUT)["daemon"]
+    except NoDaemonError:
+        daemon = None
+    except DaemonError as error:
+        raise click.ClickException(str(error)) from None
+    if daemon and not _wait_for_end(daemon["pid"]):
+        raise click.ClickException(f"the daemon has not ended. Run `kill -KILL {daemon['pid']}`")
+    if as_json:
+        say_json({"stopped": daemon and daemon["pid"]})
+    else:
+        say(f"Stopped the daemon, pid {daemon['pid']}." if daemon else "No daemon is running.")
+
+
+def _wait_for_end(pid: int) -> bool:
+    """Whether the process ends in time. It may be nobody's child, and stay as a zombie."""
+    try:
+        fd = os.pidfd_open(pid)
+    except ProcessLookupError:
+        return True
+    try:
+        ended, _, _ = select.select([fd], [], [], STOP_TIMEOUT)
+    finally:
+        os.close(fd)
+    return bool(ended)
 
 
 def _child_command(name: str, help: str) -> click.Command:

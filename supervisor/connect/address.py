@@ -32,6 +32,10 @@ class NoDaemonError(DaemonError):
     """Nobody listens on the socket."""
 
 
+class SilentDaemonError(DaemonError):
+    """The daemon has not answered in time."""
+
+
 def runtime_folder(environ: Mapping[str, str]) -> str | None:
     """This user's XDG_RUNTIME_DIR, if any. Agents often leave the variable out."""
     usual = f"/run/user/{os.geteuid()}"
@@ -106,7 +110,7 @@ def dial(path: str, command: str, **arguments: object) -> socket.socket:
         except BrokenPipeError:
             pass  # The daemon has refused us already, and its reason is there to be read.
         except (FileNotFoundError, ConnectionRefusedError):
-            remedy = "Start one with `plugsup daemon`, or see `plugsup service install`"
+            remedy = "Start one with `plugsup daemon`, or have agents run `plugsup connect --start`"
             raise NoDaemonError(f"no daemon listens on {path}. {remedy}") from None
         except PermissionError:
             remedy = "Be the daemon's user, or a member of its --group"
@@ -133,23 +137,22 @@ def answers(
             link.settimeout(None)
             yield from (json.loads(line) for line in lines if line.endswith(b"\n"))
         except TimeoutError:
-            raise silence_error(link, timeout) from None
+            raise SilentDaemonError(_describe_silence(link, timeout)) from None
         except ConnectionResetError:
             raise DaemonError("the daemon hung up. See `plugsup logs`") from None
 
 
-def silence_error(link: socket.socket, seconds: float) -> DaemonError:
-    """The error for a daemon that has left a connection unanswered for so long."""
+def _describe_silence(link: socket.socket, seconds: float) -> str:
     pid, _, _ = peer_credentials(link)
     name, state = b"", b""
     with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
         name, _, state = file.read().rpartition(b") ")
     silence = f"did not answer within {seconds:g} s"
     if not name or name.endswith(b"(systemd"):  # The socket's owner is not the daemon.
-        return DaemonError(f"the daemon {silence}. See `plugsup logs`, or its unit's status")
+        return f"the daemon {silence}. See `plugsup logs`, or its unit's status"
     if state.startswith(b"T"):
-        return DaemonError(f"the daemon is suspended, and {silence}. Run `kill -CONT {pid}`")
-    return DaemonError(f"the daemon {silence}. See `plugsup logs`, or end it: `kill -KILL {pid}`")
+        return f"the daemon is suspended, and {silence}. Run `kill -CONT {pid}`"
+    return f"the daemon {silence}. See `plugsup logs`, or end it with `kill -KILL {pid}`"
 
 
 def read_answer(line: Line) -> dict[str, Any]:

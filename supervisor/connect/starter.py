@@ -23,7 +23,9 @@ SYSTEMCTL_SECONDS = 10
 RETRY_SECONDS = 1.0
 SUCCESSOR_SECONDS = 0.25
 STEADY_SECONDS = 10.0
-REASON_BYTES = 2000
+# A daemon's stderr is a file beside its socket. Each start adds a heading to it.
+HEADING = "Started on demand at"
+STDERR_BYTES, REASON_BYTES = 64 * 1024, 2000
 
 
 class DaemonStarter:
@@ -104,12 +106,14 @@ class DaemonStarter:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 return
-            flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+            flags = os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW
             stderr = os.open(f"{self._path}.stderr", flags, 0o600)
             fds.callback(os.close, stderr)
             if self._is_starting:
                 raise OSError(_last_line(stderr) or "it ended without a word. Try `plugsup daemon`")
-            os.ftruncate(stderr, 0)
+            if os.fstat(stderr).st_size > STDERR_BYTES:
+                os.ftruncate(stderr, 0)
+            os.write(stderr, time.strftime(f"{HEADING} %F %T\n").encode())
             command = [*_own_command(), "daemon", "--on-demand", "--socket", self._path]
             _run_detached(command, self._environ, stderr, lock)
         self._is_starting, self._started_at, self.release = True, time.monotonic(), None
@@ -156,4 +160,5 @@ def _run_detached(command: list[str], environ: dict[str, str], stderr: int, lock
 
 def _last_line(fd: int) -> str:
     end = os.pread(fd, REASON_BYTES, max(0, os.fstat(fd).st_size - REASON_BYTES))
-    return end.decode(errors="replace").strip().rpartition("\n")[2].removeprefix("plugsup: ")
+    _, _, line = end.decode(errors="replace").strip().rpartition("\n")
+    return "" if line.startswith(HEADING) else line.removeprefix("plugsup: ")

@@ -68,8 +68,8 @@ class Acceptor:
             # Never shut down: systemd keeps its copy open, to queue clients for the next daemon.
             listening.close()
 
-    async def drain_agents(self) -> None:
-        """Take no more requests, and wait until those that came are answered.
+    def stop_reading(self) -> None:
+        """Take no more requests than those that have come.
 
         An agent's next write fails, which tells its bridge that the request was never read.
         """
@@ -77,6 +77,10 @@ class Acceptor:
         for stream in self.agents:
             with suppress(OSError):
                 stream.socket.shutdown(socket.SHUT_RD)
+
+    async def drain_agents(self) -> None:
+        """Take no more requests, and wait until those that came are answered."""
+        self.stop_reading()
         while self.agents:
             await self._agent_left.wait()
 

@@ -5,7 +5,7 @@ import gc
 
 import trio
 
-# Python's default. The command line starts with a far higher one, which suits a short life.
+# Python's default. The command line starts with a far higher one, and the daemon with none.
 COLLECT_AFTER = 700
 TRIM_SECONDS = 5
 
@@ -17,6 +17,7 @@ async def keep_heap_small() -> None:
     keeps the freed buffers of large messages while anything lies above them in its heap.
     """
     gc.set_threshold(COLLECT_AFTER)
+    gc.enable()
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
     while trim:
         await trio.sleep(TRIM_SECONDS)

@@ -21,11 +21,13 @@ from supervisor.daemon.acceptor import Acceptor
 from supervisor.daemon.control import ControlCommands, DaemonRefusalError
 from supervisor.daemon.heap import keep_heap_small
 from supervisor.daemon.listener import DaemonListener, listening
-from supervisor.daemon.log import open_log, write_diagnostics
+from supervisor.daemon.log import open_log, save_notice, write_diagnostics
 from supervisor.daemon.retirement import Retirement, Starter
 from supervisor.daemon.systemd import SystemdNotifier
 from supervisor.embed import ConfigError, KernelOptions, assemble, reload
 from supervisor.kernel import ChildOptions
+from supervisor.kernel.model.calls import Call, ToolResult
+from supervisor.store import state_path
 from supervisor.telemetry import Meter, tracing
 from supervisor.text import printable
 from supervisor.version import VERSION
@@ -35,6 +37,7 @@ IDLE_TIMEOUT = 600
 DRAIN_SECONDS, REPLY_SECONDS = 30, 10
 # A reply is on its way through the HTTP server for a moment after its call has ended.
 HTTP_REPLY_SECONDS = 0.2
+IDLE_POLL_SECONDS = 0.02
 
 # Called with the kernel and the meter. Serves until cancelled, and gives `task_status` its URL.
 HttpFront: TypeAlias = Callable[..., Awaitable[Any]]
@@ -61,7 +64,11 @@ def run_daemon(
         options = replace(for_many_clients(setup), private=private)
         starter: Starter = "systemd" if listener.is_passed else "user"
         retirement = Retirement("connect" if is_on_demand else starter, listener.path)
-        daemon = _Daemon(options, listener, notifier, retirement)
+        try:
+            daemon = _Daemon(options, listener, notifier, retirement)
+        except (ConfigError, OSError) as error:
+            save_notice(state_path(), f"the daemon could not start: {error}")
+            raise
         gc.freeze()  # The modules stay for good, and would make each full collection slow.
         trio.run(daemon.run, http)
 
@@ -79,6 +86,7 @@ class _Daemon:
         self._options, self._listener, self._notifier = options, listener, notifier
         self._retirement = retirement
         self._drain_seconds: float = DRAIN_SECONDS
+        self._calls_in_flight = 0
         self._kernel = assemble(options)
         self._meter = Meter(self._kernel)
         self._started_at = time.monotonic()
@@ -90,19 +98,21 @@ class _Daemon:
 
     async def run(self, http: HttpFront | None) -> None:
         kernel = self._kernel
-        diagnostics = write_diagnostics(kernel)
+        # Nobody reads the stderr of a daemon on demand. It is a file, for its last words alone.
+        to_stderr = self._retirement.starter != "connect"
+        diagnostics = write_diagnostics(kernel, to_stderr)
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._notifier.feed_watchdog)
                 nursery.start_soon(keep_heap_small)
-                async with open_log(kernel) as log:
+                async with open_log(kernel, to_stderr=to_stderr) as log:
                     for event in diagnostics:
                         log.add_to_history(event)
                     control = ControlCommands(
                         kernel, self._meter, log, self._reload, self._status, self._stop
                     )
                     self._acceptor = Acceptor(kernel, self._listener, control, self._retirement)
-                    with tracing(kernel):
+                    with tracing(kernel), kernel.use_middleware(self._count_call):
                         async with kernel.running():
                             await self._serve(signals, http)
                 nursery.cancel_scope.cancel()
@@ -127,7 +137,7 @@ class _Daemon:
             self._notifier.send(STOPPING=1, STATUS="Letting calls finish")
             with self._draining:
                 with trio.move_on_after(self._drain_seconds):
-                    await self._kernel.wait_until_idle()
+                    await self._wait_until_idle()
                 with trio.move_on_after(REPLY_SECONDS):
                     await self._acceptor.drain_agents()
                 await trio.sleep(HTTP_REPLY_SECONDS if http else 0)
@@ -154,10 +164,29 @@ class _Daemon:
             self._kernel.log_notice(f"{reason}. Restart the daemon")
             return
         self._kernel.log_notice(f"stopping once calls have finished: {reason}")
-        await self._kernel.wait_until_idle()
+        await self._wait_until_idle()
         if not self._accepting.cancel_called:
-            self._drain_seconds = math.inf  # For a call that was already on its way.
+            # A call that is already in an agent's socket is given its time too.
+            self._acceptor.stop_reading()
+            self._drain_seconds = math.inf
             self._accepting.cancel()
+
+    async def _count_call(
+        self, call: Call, proceed: Callable[[Call], Awaitable[ToolResult]]
+    ) -> ToolResult:
+        self._calls_in_flight += 1
+        try:
+            return await proceed(call)
+        finally:
+            self._calls_in_flight -= 1
+
+    async def _wait_until_idle(self) -> None:
+        """Return when no call is in flight, not even one that waits for the user or for a hook."""
+        while True:
+            await trio.sleep(IDLE_POLL_SECONDS)
+            await self._kernel.wait_until_idle()
+            if not self._calls_in_flight:
+                return
 
     async def _reload_on_hangup(self) -> None:
         while True:

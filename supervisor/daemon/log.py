@@ -1,7 +1,8 @@
 """The log of a running kernel: its events, and the tracebacks of plugsup's own bugs.
 
-A `LogBuffer` keeps a bounded history, and hands each new entry to its followers: stderr, and each
-`plugsup logs --follow`. Nothing ever waits for a follower, so a slow one cannot stall the kernel.
+A `LogBuffer` keeps a bounded history, and hands each new entry to its followers: stderr, the saved
+log, and each `plugsup logs --follow`. Nothing ever waits for a follower, so a slow one cannot stall
+the kernel.
 """
 
 import heapq
@@ -11,9 +12,12 @@ import os
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Collection, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from datetime import UTC, datetime
+from functools import partial
 
+import attrs
 import trio
 from msgspec import Struct
 
@@ -21,6 +25,8 @@ from supervisor.bugs import LOGGER
 from supervisor.daemon.log_format import format_log_line
 from supervisor.kernel import Event, Kernel
 from supervisor.kernel.model.events import Notifier, format_diagnostic
+from supervisor.store.saved_log import save_log
+from supervisor.text import printable
 
 # Entries kept for each plugin, so that a noisy one cannot push out another's.
 HISTORY = 500
@@ -38,6 +44,14 @@ class DaemonLogEntry(Struct, frozen=True, order=True):
     number: int
     time: float
     event: Event
+
+    def to_json(self) -> dict[str, str]:
+        moment = datetime.fromtimestamp(self.time, UTC).isoformat(timespec="milliseconds")
+        fields = {"time": moment, **attrs.asdict(self.event)}
+        # A folder's name may not be UTF-8.
+        return {
+            key: text.encode(errors="backslashreplace").decode() for key, text in fields.items()
+        }
 
 
 class LogFollower:
@@ -127,9 +141,9 @@ class _TracebackHandler(logging.Handler):
 
 @asynccontextmanager
 async def open_log(
-    kernel: Kernel, kinds: Collection[str] = PRIORITIES, kept: int = HISTORY
+    kernel: Kernel, kinds: Collection[str] = PRIORITIES, kept: int = HISTORY, to_stderr: bool = True
 ) -> AsyncIterator[LogBuffer]:
-    """Log the events of these `kinds`, and all tracebacks, to stderr.
+    """Log the events of these `kinds`, and all tracebacks, to the saved log and to stderr.
 
     Run the kernel inside the block, so that the events of its shutdown are written too.
     """
@@ -140,22 +154,18 @@ async def open_log(
             if event.kind in kinds:
                 log.add(event)
         stderr.close()
-
-    async def write() -> None:
-        """Write in a thread, because a stderr that nobody reads must not stall the kernel."""
-        while entries := await stderr.take():
-            unwritten = [entry.event for entry in entries]
-            await trio.to_thread.run_sync(_write, unwritten, abandon_on_cancel=True)
-        nursery.cancel_scope.cancel()
+        saved.close()
 
     # Any other handler, and the fallback of `logging`, would block on a write to stderr.
     LOGGER.addHandler(handler := _TracebackHandler(log))
     LOGGER.propagate = False
     try:
-        with kernel.watch() as events, log.follow() as stderr:
+        with kernel.watch() as events, log.follow() as stderr, log.follow() as saved:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(collect)
-                nursery.start_soon(write)
+                nursery.start_soon(_pass_on, saved, partial(_save, kernel.state))
+                if to_stderr:
+                    nursery.start_soon(_pass_on, stderr, _write)
                 yield log
                 nursery.cancel_scope.relative_deadline = FLUSH_SECONDS
     finally:
@@ -163,23 +173,41 @@ async def open_log(
         LOGGER.propagate = True
 
 
-def write_diagnostics(kernel: Kernel) -> list[Event]:
-    """Write to stderr what was found wrong while the plugins were loaded, and return it."""
+async def _pass_on(follower: LogFollower, write: Callable[[list[DaemonLogEntry]], None]) -> None:
+    """Write in a thread, because a slow disk or an unread stderr must not stall the kernel."""
+    while entries := await follower.take():
+        await trio.to_thread.run_sync(write, entries, abandon_on_cancel=True)
+
+
+def write_diagnostics(kernel: Kernel, to_stderr: bool = True) -> list[Event]:
+    """Log what was found wrong while the plugins were loaded, and return it."""
     events = [
         Event("diagnostic", plugin, message=format_diagnostic(diagnostic))
         for plugin, diagnostics in kernel.diagnostics().items()
         for diagnostic in diagnostics
     ]
-    _write(events)
+    entries = [DaemonLogEntry(0, time.time(), event) for event in events]
+    _save(kernel.state, entries)
+    if to_stderr:
+        _write(entries)
     return events
 
 
-def _write(events: Iterable[Event]) -> None:
+def save_notice(state: str, message: str) -> None:
+    """Add a line to the saved log, for a daemon that has no kernel to log with."""
+    _save(state, [DaemonLogEntry(0, time.time(), Event("notice", message=printable(message)))])
+
+
+def _save(state: str, entries: Iterable[DaemonLogEntry]) -> None:
+    save_log(state, (entry.to_json() for entry in entries))
+
+
+def _write(entries: Iterable[DaemonLogEntry]) -> None:
     with suppress(OSError):
         stderr = os.fstat(2)
         # The variable is inherited by processes whose stderr goes elsewhere.
         is_journal = os.environ.get("JOURNAL_STREAM") == f"{stderr.st_dev}:{stderr.st_ino}"
-        for event in events:
+        for event in (entry.event for entry in entries):
             prefix = f"<{PRIORITIES[event.kind]}>" if is_journal else "plugsup: "
             line = format_log_line(event.kind, event.plugin, event.name, event.message)
             os.write(2, f"{prefix}{line}\n".encode())

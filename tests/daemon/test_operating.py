@@ -87,7 +87,27 @@ def test_logs_follow_and_no_secret_is_shown(bench, daemon):
     assert daemon.operate("logs", "--last", "1").stdout.count("\n") == 1
     status = json.dumps(daemon.json("status"))
     assert daemon.stop() == follower.wait(TIMEOUT) == 0
-    assert SECRET not in logs + status + daemon.log.read_text()
+    saved = daemon.operate("logs")
+    assert (saved.returncode, saved.stdout.startswith(logs)) == (0, True)
+    assert saved.stderr == "plugsup: no daemon is running, so this is the saved log\n"
+    assert list(daemon.json("logs", "q", "--last", "1")) == [
+        "time",
+        "kind",
+        "plugin",
+        "name",
+        "message",
+    ]
+    assert daemon.operate("logs", "-f").returncode == 1
+    assert SECRET not in saved.stdout + status + daemon.log.read_text()
+
+
+def test_a_suspended_daemon_hangs_no_command(bench, daemon, monkeypatch):
+    daemon.start().process.send_signal(signal.SIGSTOP)
+    eventually(lambda: psutil.Process(daemon.process.pid).status() == psutil.STATUS_STOPPED)
+    monkeypatch.setattr("supervisor.cli.control.ANSWER_TIMEOUT", 0.05)
+    for command in ("status", "top", "logs"):
+        done = daemon.operate(command)
+        assert (done.returncode, f"`kill -CONT {daemon.process.pid}`" in done.stderr) == (1, True)
 
 
 async def test_the_log_is_bounded_for_a_reader_that_never_reads():
