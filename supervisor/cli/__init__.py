@@ -41,6 +41,7 @@ MODULES = {
     "prepare": ("prepare",),
     "wrap": ("add", "import"),
     "grant": ("grant", "revoke"),
+    "set": ("set",),
     "secret": ("secret",),
     "trust": ("trust",),
     "audit": ("audit",),
