@@ -48,7 +48,10 @@ MODULES = {
     "login": ("login", "logout"),
     "token": ("token",),
     "daemon": ("daemon", "connect"),
-    "control": ("status", "logs", "restart", "eject", "restore", "reload", "describe", "top"),
+    "control": (
+        *("status", "logs", "describe", "top"),
+        *("restart", "eject", "restore", "reload", "stop"),
+    ),
     "service": ("service",),
 }
 _MODULE_BY_COMMAND = {name: module for module, names in MODULES.items() for name in names}
