@@ -1,11 +1,10 @@
 """Make a command's change take effect in whatever plugsup is running, and say what it did."""
 
-import os
 from collections.abc import Iterable
 from typing import Any
 
 from supervisor.cli.terminal import say, warn
-from supervisor.connect.address import DaemonError, default_socket, dial, read_answer
+from supervisor.connect.address import DaemonError, NoDaemonError, ask, default_socket
 
 RELOAD_SECONDS = 30
 _EFFECTS = {"added": "now serves", "changed": "has reloaded", "removed": "no longer serves"}
@@ -33,31 +32,15 @@ def take_effect(
     except OSError as error:
         warn(f"a running plugsup may miss this change until you restart it: {error}")
     try:
-        changes = _reload_daemon()
+        # Never the system service, which has a config of its own.
+        changes = ask(default_socket(), "reload", RELOAD_SECONDS)["changes"]
+    except NoDaemonError:
+        return None
     except DaemonError as error:
         warn(f"the change is saved, but is NOT in effect until `plugsup reload` works: {error}")
         return {"changes": {}, "error": str(error)}
-    if changes is None:
-        return None
     say(_describe(changes), err=as_json)
     return {"changes": changes, "error": None}
-
-
-def _reload_daemon() -> dict[str, str] | None:
-    """Reload this user's daemon, if one runs. The system service has a config of its own."""
-    if not os.path.exists(path := default_socket()):
-        return None
-    try:
-        with dial(path, "reload") as link, link.makefile("rb") as lines:
-            link.settimeout(RELOAD_SECONDS)
-            changes: dict[str, str] = read_answer(lines.readline())["changes"]
-    except DaemonError as error:
-        if isinstance(error.__context__, ConnectionRefusedError | FileNotFoundError):
-            return None  # A daemon that was killed has left its socket.
-        raise
-    except (TimeoutError, ConnectionResetError):
-        raise DaemonError("the daemon did not answer. See `plugsup logs`") from None
-    return changes
 
 
 def _describe(changes: dict[str, str]) -> str:

@@ -71,6 +71,9 @@ class Reconciler:
         for pool in old_pools:
             if pool.spec.plugin not in kept:
                 pool.retire()
+            else:
+                for child in pool.children.values():
+                    child.retry()
         self._retired = [pool for pool in self.all_pools() if pool.is_retired]
         pools: list[ServerPool] = []
         for name, config in self.plugins.items():

@@ -16,6 +16,8 @@ from supervisor.durable import locked, name_digest, write_atomically
 from supervisor.versioned import FormatError, read_versioned
 
 FORMAT = 1
+# How often a running plugsup looks at the file.
+FOLLOW_SECONDS = 0.5
 
 
 class ChangeRecord(Struct, frozen=True):

@@ -1,6 +1,7 @@
 """The restart table, and a child that follows it on the clock."""
 
 import math
+from itertools import pairwise
 from types import SimpleNamespace
 from typing import get_args
 
@@ -75,6 +76,15 @@ def test_five_crashes_in_the_window_eject():
     story = Story()
     assert [story.crash(after=10) for _ in range(5)] == ["starting", *["backoff"] * 3, "ejected"]
     assert (story.actions, story.wait) == ((Action.WITHDRAW_TOOLS,), 300)
+
+
+def test_a_retry_that_fails_leaves_the_cool_down_as_it_was():
+    story = Story(max_crashes=1)
+    story.crash()
+    assert story.then(RestartCause.RETRY, RestartCause.FAILED, after=100) == "ejected"
+    assert (story.wait, story.record.ejection_reason) == (200, "after a crash")
+    story.then(RestartCause.RETRY, RestartCause.READY, RestartCause.FAILED)
+    assert story.wait == 600
 
 
 def test_crashes_that_are_spread_out_never_eject():
@@ -154,7 +164,11 @@ def test_whatever_happens_the_record_stays_sound(happenings):
 async def test_a_child_carries_out_the_table_on_the_clock(
     autojump_clock, nursery, errors, policy, backoffs
 ):
-    launches = []
+    launches, ejections = [], []
+
+    def audit(event, *_, **__):
+        if event == "ejection":
+            ejections.append(trio.current_time())
 
     class Refusing:
         planner = SimpleNamespace(paths=HostPaths("/state"))
@@ -166,7 +180,7 @@ async def test_a_child_carries_out_the_table_on_the_clock(
 
     context = KernelContext(
         launcher=Refusing(),
-        storage=Storage(lambda *_, **__: None, None),
+        storage=Storage(audit, None),
         restart_policy=policy,
         limits=Limits(),
         events=Events(),
@@ -186,6 +200,8 @@ async def test_a_child_carries_out_the_table_on_the_clock(
     assert (child.state, launches) == ("idle", [])
     assert await child.wait_for_mcp_client() is None
     await trio.sleep(1000)
-    gaps = [later - earlier for earlier, later in zip(launches, launches[1:], strict=False)]  # noqa: RUF007
-    assert gaps[:-2] == pytest.approx(backoffs, rel=0.26)
-    assert gaps[-2:] == pytest.approx([300, 600])
+    gaps = [later - earlier for earlier, later in pairwise(launches)]
+    assert gaps[: len(backoffs)] == pytest.approx(backoffs, rel=0.26)
+    # Once it is ejected, a launch that gets no process is tried again quietly.
+    assert gaps[len(backoffs) :][:7] == pytest.approx([1, 2, 4, 8, 16, 30, 30])
+    assert [later - earlier for earlier, later in pairwise(ejections)] == pytest.approx([300, 600])

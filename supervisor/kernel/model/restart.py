@@ -10,6 +10,9 @@ actions to carry out. `servers/child.py` feeds it, and carries them out.
     starting, running   FAILED    -> starting, backoff or ejected, as told below
     starting            STUCK     -> ejected; but like FAILED if the user set `max_failed_starts`
     backoff, ejected    TIMER     -> starting; so does RESTORE
+    ejected             RETRY     -> starting; if that fails, its cool-down goes on as it was
+    ejected             MENDED    -> starting, with a clean record
+    starting, running   MOVED     -> starting; this is neither counted nor delayed
     running             IDLE      -> idle
 
 The first failure restarts the child at once. Each further one waits in `backoff`, for twice as long
@@ -49,6 +52,9 @@ class RestartCause(enum.Enum):
     STUCK    Its start failed just as the last did, and for no reason that passes by itself.
     REFUSED  It may not be launched, and trying again at once would change nothing.
     TIMER    The record's `wake_at` has come.
+    RETRY    The cause of its ejection may have gone.
+    MENDED   Its launch is no longer refused.
+    MOVED    A path that its process was given now leads elsewhere.
     IDLE     Nobody has used it for `idle_timeout`.
     STOP     It is no longer wanted.
     EJECT, RESTORE, RESTART   The user's commands.
@@ -61,6 +67,9 @@ class RestartCause(enum.Enum):
     STUCK = enum.auto()
     REFUSED = enum.auto()
     TIMER = enum.auto()
+    RETRY = enum.auto()
+    MENDED = enum.auto()
+    MOVED = enum.auto()
     IDLE = enum.auto()
     STOP = enum.auto()
     EJECT = enum.auto()
@@ -84,6 +93,7 @@ class RestartRecord(Struct, frozen=True):
     ejections        How often it was ejected since it last ran for a whole window. While there are
                      any, it is on probation.
     ejection_reason  In `ejected`, a phrase such as "after 5 crashes". Empty if the user ejected it.
+    resumes          During a RETRY's start, the ejection to which a failure leads back.
     """
 
     state: State = "idle"
@@ -93,6 +103,7 @@ class RestartRecord(Struct, frozen=True):
     failed_starts: int = 0
     ejections: int = 0
     ejection_reason: str = ""
+    resumes: "RestartRecord | None" = None
 
 
 class StepInput(Struct, frozen=True):
@@ -111,7 +122,20 @@ def _launch(record: RestartRecord, at: StepInput) -> Step:
 
 
 def _run(record: RestartRecord, at: StepInput) -> Step:
-    return replace(record, state="running", running_since=at.now, failed_starts=0), ()
+    return replace(record, state="running", running_since=at.now, failed_starts=0, resumes=None), ()
+
+
+def _retry(record: RestartRecord, at: StepInput) -> Step:
+    return _launch(replace(record, resumes=record), at)
+
+
+def _mended(record: RestartRecord, at: StepInput) -> Step:
+    return _launch(RestartRecord(), at)
+
+
+def _moved(record: RestartRecord, at: StepInput) -> Step:
+    record, launch = _exited(record, at)
+    return record, (Action.STOP_PROCESS, *launch)
 
 
 def _exited(record: RestartRecord, at: StepInput) -> Step:
@@ -167,6 +191,8 @@ def _reason_to_eject(record: RestartRecord, policy: RestartPolicy) -> str | None
 
 
 def _eject(record: RestartRecord, at: StepInput) -> Step:
+    if record.resumes and record.resumes.wake_at > at.now:
+        return record.resumes, (Action.WITHDRAW_TOOLS,)
     ceiling = max(MAX_COOL_DOWN, at.policy.cool_down)
     wake_at = at.now + _doubled(at.policy.cool_down, record.ejections, ceiling)
     ejections, reason = record.ejections + 1, record.ejection_reason
@@ -207,6 +233,10 @@ TABLE: dict[tuple[State, RestartCause], Callable[[RestartRecord, StepInput], Ste
     ("running", RestartCause.EXITED): _exited,
     ("running", RestartCause.FAILED): _crashed,
     ("running", RestartCause.IDLE): _go_idle,
+    ("starting", RestartCause.MOVED): _moved,
+    ("running", RestartCause.MOVED): _moved,
+    ("ejected", RestartCause.RETRY): _retry,
+    ("ejected", RestartCause.MENDED): _mended,
     ("backoff", RestartCause.TIMER): _launch,
     ("backoff", RestartCause.RESTORE): _launch,
     ("ejected", RestartCause.TIMER): _launch,

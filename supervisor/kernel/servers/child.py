@@ -12,7 +12,8 @@ feeds that table and carries out its answers:
 
 So a crash goes: `Instance.running` ends, `_after_exit` applies FAILED, the table answers LAUNCH (or
 a timer), and `run` comes round to `_run_instance` again. Meanwhile calls wait, in
-`wait_for_mcp_client`. diagnosis.py says what is done about a start that fails.
+`wait_for_mcp_client`. diagnosis.py says what is done about a start that fails, recovery.py when
+an ejection ends early, and moved.py when a process has the wrong folder.
 """
 
 import math
@@ -35,6 +36,8 @@ from supervisor.kernel.servers.context import KernelContext
 from supervisor.kernel.servers.diagnosis import StartDiagnosis
 from supervisor.kernel.servers.instance import ExitReport, Instance, start_timed_out
 from supervisor.kernel.servers.listing import PrivateResources, ServerListing
+from supervisor.kernel.servers.moved import GivenPaths
+from supervisor.kernel.servers.recovery import Recovery
 from supervisor.kernel.servers.reporter import ServerReporter
 from supervisor.kernel.servers.spec import ServerSpec
 from supervisor.kernel.servers.starter import ServerStarter, StartedServer, start_failure
@@ -47,6 +50,7 @@ REMOTE_BACKOFF_FACTOR = 20
 _STOP_REASONS = {
     RestartCause.EJECT: "the user ejected it",
     RestartCause.RESTART: "the user restarted it",
+    RestartCause.MOVED: "a folder or file that it was given has been moved or replaced",
     RestartCause.IDLE: "it was idle for too long (idle_timeout)",
     RestartCause.STOP: "its session ended, or it was reloaded, removed or shut down",
 }
@@ -94,6 +98,8 @@ class ChildOwner(Protocol):
 
     def scope_of(self, caller: Caller) -> str: ...
 
+    def count_calls(self, child: "Child") -> int: ...
+
     def narrow_to_workspace(self, child: "Child", caller: Caller | None) -> None: ...
 
     def on_child_ejected(self) -> None: ...
@@ -127,6 +133,9 @@ class Child:
         self._changed = Notifier()
         self._launch_is_due = False
         self._launching = trio.CancelScope()
+        self._recovery = Recovery(pool.spec, pool.context)
+        self._recheck_is_due = self._is_rechecking = False
+        self._given = GivenPaths()
         self._instance: Instance | None = None
         self._restarts = 0
         self._tier: Tier | None = None
@@ -143,6 +152,13 @@ class Child:
         """Whether it is starting and has not failed, or is being watched to see why it has."""
         return self.state == "starting" and (not self.last_error or self.diagnosis.is_watch_due)
 
+    @property
+    def may_soon_run(self) -> bool:
+        """Whether it is on its way to a process, or its refused launch is being tried again."""
+        if self._is_ejected_by_policy:
+            return self._recheck_is_due or self._is_rechecking
+        return self.state in ("starting", "backoff")
+
     def current_mcp_client(self) -> McpClient | None:
         """The client of the process that takes calls right now, if there is one."""
         instance = self._instance
@@ -152,10 +168,34 @@ class Child:
 
     async def wait_for_mcp_client(self) -> McpClient | None:
         """Wait for a running process, starting one if idle. None if ejected or stopped."""
-        while not self.current_mcp_client() and self.state not in ("ejected", "stopped"):
+        while not self.current_mcp_client():
+            if self.state in ("ejected", "stopped") and not self.may_soon_run:
+                break
             self.apply(RestartCause.START)
             await self._changed.wait()
         return self.current_mcp_client()
+
+    def retry(self) -> None:
+        """Someone wants it now. If it is ejected, see whether the cause has gone."""
+        if not self._is_ejected_by_policy or self.diagnosis.watches_all:
+            return
+        if self._recovery.can_recheck:
+            self._recheck_is_due = True
+            self._changed.notify()
+        elif self._recovery.may_retry:
+            self.apply(RestartCause.RETRY)
+
+    async def prepare_for_call(self) -> None:
+        """Retry it if it is ejected, and replace a process whose paths have been moved."""
+        self.retry()
+        given = self._given
+        moved = await given.find_moved()
+        if not moved or given is not self._given or self.state not in ("starting", "running"):
+            return
+        # Calls in flight are not failed for the sake of something that it only reads.
+        if moved.is_writable or self._pool.count_calls(self) == 1:
+            self._given = GivenPaths()
+            self.apply(RestartCause.MOVED, f"{printable(moved.path)} was moved or replaced")
 
     def note_use(self) -> None:
         """Put off the idle timeout."""
@@ -174,8 +214,8 @@ class Child:
         self._record, actions = restart.step(before, cause, at)
         if self._record is before:
             return
-        self._launch_is_due = Action.LAUNCH in actions
-        if cause in (RestartCause.READY, RestartCause.RESTART):
+        self._launch_is_due, self._recheck_is_due = Action.LAUNCH in actions, False
+        if cause in (RestartCause.READY, RestartCause.RESTART, RestartCause.MENDED):
             self._start_error = None
             self.diagnosis.reset()
         if before.state not in ("starting", "backoff"):
@@ -185,6 +225,7 @@ class Child:
         elif self._launch_is_due:
             self._restarts += 1
         if Action.WITHDRAW_TOOLS in actions:
+            self._recovery.begin(was_starting=before.state == "starting")
             self._pool.on_child_ejected()
         if Action.STOP_PROCESS in actions:
             self.last_error = f"{_STOP_REASONS[cause]}."
@@ -204,35 +245,78 @@ class Child:
             else:
                 self._launch_is_due = False
                 await self._run_instance()
-                if self.state == "idle" and self.scope:
-                    pool.remove_child(self)
 
     async def _wait_for_change_or_timer(self) -> None:
         record = self._record
-        with trio.move_on_at(record.wake_at):
-            await self._changed.wait()
+        is_recovering = self._is_ejected_by_policy and not self.diagnosis.watches_all
+        look_at = self._recovery.look_at if is_recovering else math.inf
+        with trio.move_on_at(min(record.wake_at, look_at)):
+            if not self._recheck_is_due:
+                await self._changed.wait()
         if self._record is not record:
             return
-        if self.state == "ejected" and self.scope and self._pool.context.options.forget_ejected:
+        if trio.current_time() < record.wake_at:
+            await self._look_at_cause()
+        elif self.state == "ejected" and self.scope and self._pool.context.options.forget_ejected:
             self._pool.remove_child(self)
         else:
             self.apply(RestartCause.TIMER)
 
-    async def _run_instance(self) -> None:
-        """Launch one process, stay with it until it has ended, and apply the outcome.
+    async def _look_at_cause(self) -> None:
+        """End the ejection if its cause has gone. Otherwise nothing is logged."""
+        if self._pool.is_retired:
+            self.apply(RestartCause.STOP)
+        elif self._recovery.can_recheck:
+            await self._recheck_launch()
+        else:
+            has_room = await self._recovery.has_disk_gained_room(self.workspace)
+            if has_room and self._is_ejected_by_policy:
+                self.apply(RestartCause.RETRY, "a full disk has room again")
 
-        `started` keeps its first value if the deadline, or a step in the table, cancels the launch.
-        """
-        settings, starter, diagnosis = self._spec.settings, self._pool.starter, self.diagnosis
-        launch = diagnosis.launch = starter.refusals_from_now(self.audit, self.workspace)
-        is_watched = diagnosis.is_watch_due or diagnosis.watches_all
+    async def _recheck_launch(self) -> None:
+        """Try a refused launch again, and stay with the process if there is one."""
+        began = trio.current_time()
+        self._recheck_is_due, self._is_rechecking = False, True
+        started = await self._launch(is_watched=False)
+        self._is_rechecking = False
+        if isinstance(started, StartedServer):
+            if self._is_ejected_by_policy:
+                self.apply(RestartCause.MENDED)
+            self._launch_is_due = False
+            await self._stay_with(started, is_watched=False)
+        elif self._is_ejected_by_policy:
+            if started.diagnostic.message != self.last_error:
+                self._note_refusal(started)
+            self._recovery.schedule_look(began)
+            self._changed.notify()
+            self._pool.context.state_changed.notify()
+
+    async def _run_instance(self) -> None:
+        """Launch one process, stay with it until it has ended, and apply the outcome."""
+        is_watched = self.diagnosis.is_watch_due or self.diagnosis.watches_all
+        started = await self._launch(is_watched)
+        if isinstance(started, LaunchFailure):
+            self._after_failed_launch(started)
+        else:
+            await self._stay_with(started, is_watched)
+
+    async def _launch(self, is_watched: bool) -> StartedServer | LaunchFailure:
+        """Get a process. The deadline, or a step in the table, may cancel that."""
+        settings, starter = self._spec.settings, self._pool.starter
+        launch = self.diagnosis.launch = starter.refusals_from_now(self.audit, self.workspace)
         deadline = trio.current_time() + settings.start_timeout
         started: StartedServer | LaunchFailure = start_failure(start_timed_out(settings))
         with trio.CancelScope(deadline=deadline) as self._launching:
+            self._given = GivenPaths()
+            is_own = self.workspace == self._pool.context.workspace
+            await self._given.note(self._spec, self.workspace, is_own)
             started = await starter.start(launch, is_watched)
-        if isinstance(started, LaunchFailure):
-            self._after_failed_launch(started)
-            return
+        self._recovery.refusal = started if isinstance(started, LaunchFailure) else None
+        return started
+
+    async def _stay_with(self, started: StartedServer, is_watched: bool) -> None:
+        """Lead a process through its life, and apply the outcome."""
+        diagnosis, deadline = self.diagnosis, self._launching.deadline
         try:
             instance = self._instance = self._new_instance(started)
             if self._was_stopped_by_table():
@@ -253,6 +337,8 @@ class Child:
             self._after_exit(instance, is_watched_in_vain)
         finally:
             await started.process.close()
+        if self.state == "idle" and self.scope:
+            self._pool.remove_child(self)
 
     def _new_instance(self, started: StartedServer) -> Instance:
         pool, process, limits = self._pool, started.process, self._pool.context.limits
@@ -270,13 +356,16 @@ class Child:
     def _after_failed_launch(self, failure: LaunchFailure) -> None:
         if self._was_stopped_by_table():
             return
+        self._note_refusal(failure)
+        is_stuck = self.diagnosis.note_no_launch(failure.diagnostic.message)
+        cause = RestartCause.STUCK if is_stuck else RestartCause.FAILED
+        self.apply(RestartCause.REFUSED if failure.final else cause, "it did not start")
+
+    def _note_refusal(self, failure: LaunchFailure) -> None:
         self.last_error = failure.diagnostic.message
         self._start_error = printable(self.last_error)
         self._reporter.audit("launch_refused", reason=printable(self.last_error))
         self._reporter.diagnose(failure.diagnostic)
-        is_stuck = self.diagnosis.note_no_launch(self.last_error)
-        cause = RestartCause.STUCK if is_stuck else RestartCause.FAILED
-        self.apply(RestartCause.REFUSED if failure.final else cause, "it did not start")
 
     def _after_exit(self, instance: Instance, is_watched_in_vain: bool) -> None:
         """Record how a process ended, and tell the table whether that was a failure."""
@@ -356,8 +445,12 @@ class Child:
     def _is_ejected_by_user(self) -> bool:
         return self.state == "ejected" and not self._record.ejection_reason
 
+    @property
+    def _is_ejected_by_policy(self) -> bool:
+        return self.state == "ejected" and bool(self._record.ejection_reason)
+
     def _describe_state(self) -> str:
-        if self.state == "ejected" and self._record.ejection_reason:
+        if self._is_ejected_by_policy:
             return f"was ejected {self._record.ejection_reason}: {self.last_error}"
         if self.state == "ejected":
             return "was ejected by the user. `plugsup restore` brings it back."
