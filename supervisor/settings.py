@@ -37,6 +37,12 @@ def secrets_named_in_text(text: str) -> list[str]:
     return PLACEHOLDER.findall(text)
 
 
+def is_offered_in(projects: Iterable[str], workspace: str | None) -> bool:
+    """Whether a plugin with this value of `projects` is offered to a caller with this workspace."""
+    folders = tuple(folder.rstrip("/") + "/" for folder in projects)
+    return not folders or (workspace is not None and f"{workspace}/".startswith(folders))
+
+
 @frozen
 class GatewaySettings:
     """The `[gateway]` table: how tools are shown to MCP clients.
@@ -168,6 +174,7 @@ class PluginSettings(Grants):
     """A `[plugins.NAME]` table: the plugin's grants, and how it is supervised and shown.
 
     enabled        If false, it runs only when a command names it.
+    projects       If there are any, it is offered only to callers that work in these folders.
     headers        HTTP headers, by the name of a remote server.
     pin            Withhold new or changed tools until they are trusted. If unset, that is done for
                    remote servers, which can change at any moment, and not for local ones.
@@ -187,6 +194,7 @@ class PluginSettings(Grants):
 
     path: str | None = None
     enabled: bool = field(default=True, kw_only=True)
+    projects: tuple[str, ...] = field(default=(), kw_only=True)
     prefix: str | None = None
     secrets: tuple[str, ...] = ()
     headers: dict[str, dict[str, str]] = field(factory=dict)

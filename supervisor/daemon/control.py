@@ -2,10 +2,8 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from datetime import UTC, datetime
 from typing import Annotated
 
-import attrs
 import msgspec
 import trio
 from msgspec import Meta, Struct
@@ -90,23 +88,20 @@ class ControlCommands(Struct, frozen=True):
             raise DaemonRefusalError(f"there is no plugin {plugin}. `plugsup status` lists them")
         with self.log.follow(plugin) as follower:
             history = self.log.history(plugin, hello.last)
-            await send_line(stream, {"result": {"entries": list(map(_to_json, history))}})
+            await send_line(
+                stream, {"result": {"entries": list(map(DaemonLogEntry.to_json, history))}}
+            )
             if not hello.follow:
                 return
 
             async def forward() -> None:
                 with suppress(trio.BrokenResourceError):
                     while entries := await follower.take():
-                        await stream.send_all(_encoder.encode_lines(map(_to_json, entries)))
+                        await stream.send_all(
+                            _encoder.encode_lines(map(DaemonLogEntry.to_json, entries))
+                        )
 
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(forward)
                 await trio.lowlevel.wait_readable(stream.socket)  # The client has hung up.
                 nursery.cancel_scope.cancel()
-
-
-def _to_json(entry: DaemonLogEntry) -> dict[str, str]:
-    time = datetime.fromtimestamp(entry.time, UTC).isoformat(timespec="milliseconds")
-    fields = {"time": time, **attrs.asdict(entry.event)}
-    # A folder's name may not be UTF-8.
-    return {key: text.encode(errors="backslashreplace").decode() for key, text in fields.items()}

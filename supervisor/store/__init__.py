@@ -15,7 +15,8 @@ objects that look things up or record them.
     changes         the record by which a running plugsup follows the commands' changes
     remote_logins   what `plugsup login` and `logout` need
 
-`secrets`, `logins`, `tokens`, `pins`, `list_cache` and `audit` each keep one kind of file.
+`secrets`, `logins`, `tokens`, `pins`, `list_cache`, `audit` and `saved_log` each keep one kind of
+file. The last two are `rotating` files.
 
 Reading the config must stay quick, so nothing that is imported here loads trio or the kernel.
 """

@@ -13,11 +13,12 @@ import os
 import shlex
 import stat
 import tomllib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import tomlkit
+from msgspec import Struct
 from tomlkit.items import Array, InlineTable, Table
 
 from supervisor.durable import locked, write_atomically
@@ -71,6 +72,8 @@ class EntryEditor:
             table[entry] = [*table.get(entry, ()), *shlex.split(grant.value)]
         elif key == "tools":
             self._add_tool_rule(entry, grant.value)
+        elif key == "projects" and not entry:
+            self._put(key, [])
         elif not self._positions(grant):
             self._put(key, _appended(self._table.get(key, tomlkit.array()), entry))
 
@@ -160,6 +163,21 @@ class EntryEditor:
 Edit: TypeAlias = Callable[[EntryEditor], None]
 
 
+class SourceEdit(Struct, frozen=True):
+    """An edit of the entry that belongs to a source. If there is none, one is made under `name`."""
+
+    source: str
+    name: str
+    edit: Edit
+
+
+class _EntryChange(Struct, frozen=True):
+    """An edit of one entry, or its deletion. A missing entry is first made with `initial`."""
+
+    edit: Edit | None
+    initial: dict[str, str] = {}
+
+
 def adding(grants: Iterable[Grant]) -> Edit:
     def edit(editor: EntryEditor) -> None:
         for grant in grants:
@@ -187,9 +205,10 @@ def assigning(changes: Iterable["Assignment"]) -> Edit:
 def edit_plugin(file: str, root: str, name: str, edit: Edit) -> Config:
     """Edit the entry of the plugin at `root`. If it has none, one is made under `name`."""
 
-    def locate(config: Config) -> tuple[str, dict[str, str]]:
+    def locate(config: Config) -> dict[str, _EntryChange]:
         if root in config.installed:
-            return config.key_by_root[root], {"source": config.installed[root].source}
+            source = config.installed[root].source
+            return {config.key_by_root[root]: _EntryChange(edit, {"source": source})}
         if root not in config.key_by_root and HostPaths(real_state_path()).identity(root) != root:
             raise ValueError("the plugin was updated or removed meanwhile. Try again")
         taken = config.plugins | config.uninstalled
@@ -197,23 +216,32 @@ def edit_plugin(file: str, root: str, name: str, edit: Edit) -> Config:
         key = config.key_by_root.get(root) or unused_key(wanted, taken)
         # A bundled plugin goes by its name alone, since plugsup itself may move.
         is_by_name = is_bundled(root) and find_bundled(key) == os.path.basename(root)
-        return key, {} if is_by_name else {"path": root}
+        return {key: _EntryChange(edit, {} if is_by_name else {"path": root})}
 
-    return _rewrite(file, locate, edit)
+    return _rewrite(file, locate)
 
 
 def edit_source(file: str, source: str, name: str, edit: Edit) -> Config:
     """Edit the entry that belongs to a source, which need not be installed yet."""
+    return edit_sources(file, [SourceEdit(source, name, edit)])
 
-    def locate(config: Config) -> tuple[str, dict[str, str]]:
-        key = key_for_source(config, source, name) or unused_key(name, _keys_in_file(config))
-        return key, {"source": source}
 
-    return _rewrite(file, locate, edit)
+def edit_sources(file: str, edits: Iterable[SourceEdit]) -> Config:
+    """Edit the entries of several sources. The file is read and written only once."""
+
+    def locate(config: Config) -> dict[str, _EntryChange]:
+        taken, changes = _keys_in_file(config), {}
+        for each in edits:
+            key = key_for_source(config, each.source, each.name) or unused_key(each.name, taken)
+            taken.add(key)
+            changes[key] = _EntryChange(each.edit, {"source": each.source})
+        return changes
+
+    return _rewrite(file, locate)
 
 
 def drop_entry(file: str, key: str) -> None:
-    _rewrite(file, lambda _: (key, {}), edit=None)
+    _rewrite(file, lambda _: {key: _EntryChange(edit=None)})
 
 
 def key_for_source(config: Config, source: str, name: str) -> str | None:
@@ -222,29 +250,22 @@ def key_for_source(config: Config, source: str, name: str) -> str | None:
     return next((key for key, owner in config.sources.items() if owner == source), unclaimed)
 
 
-def _rewrite(
-    file: str, locate: Callable[[Config], tuple[str, dict[str, str]]], edit: Edit | None
-) -> Config:
-    """Edit one entry, or delete it if `edit` is None, and return the new config.
+def _rewrite(file: str, locate: Callable[[Config], dict[str, _EntryChange]]) -> Config:
+    """Change some entries, and return the new config.
 
-    `locate` is called under the lock. It returns the entry's key, and the keys with which to create
-    the entry if it is missing. The file keeps its mode, its line ends and its byte order mark.
+    `locate` is called under the lock, and returns the change for each entry's key. The file keeps
+    its mode, its line ends and its byte order mark.
     """
     path = Path(os.path.realpath(file))
     with as_config_error(file), locked(state_path(), "config.lock"):
         content = path.read_bytes() if path.exists() else f"version = {FORMAT}\n".encode()
         text = content.decode("utf-8-sig").replace("\r\n", "\n")
         before = parse_config(text, file)
-        key, new_entry = locate(before)
-        if key not in _keys_in_file(before):
-            text = _with_entry(text, key, new_entry)
-        if edit:
-            document: Any = tomlkit.parse(text)
-            edit(EntryEditor(document["plugins"][key], os.path.dirname(file)))
-            edited = tomlkit.dumps(document)
-        else:
-            edited = _without_entry(text, key)
-        _check_only_entry_changed(text, edited, key)
+        changes, present = locate(before), _keys_in_file(before)
+        if missing := {key: each.initial for key, each in changes.items() if key not in present}:
+            text = _with_entries(text, missing)
+        edited = _with_changes(text, changes, os.path.dirname(file))
+        _check_only_entries_changed(text, edited, changes)
         after = parse_config(edited, file)
         encoding = "utf-8-sig" if content.startswith(codecs.BOM_UTF8) else "utf-8"
         edited = edited.replace("\n", "\r\n") if b"\r\n" in content else edited
@@ -254,15 +275,29 @@ def _rewrite(
     return after
 
 
-def _with_entry(text: str, key: str, entry: dict[str, str]) -> str:
+def _with_entries(text: str, entries: dict[str, dict[str, str]]) -> str:
     document = tomlkit.parse(text)
     if isinstance(plugins := document.get("plugins"), InlineTable):
-        plugins[key] = entry
+        plugins.update(entries)
         added = tomlkit.dumps(document)
     else:
-        added = text.rstrip("\n") + "\n\n" + tomlkit.dumps({"plugins": {key: entry}})
-    _check_only_entry_changed(text, added, key)
+        tables = [tomlkit.dumps({"plugins": {key: entry}}) for key, entry in entries.items()]
+        added = text.rstrip("\n") + "\n\n" + "\n".join(tables)
+    _check_only_entries_changed(text, added, entries)
     return added
+
+
+def _with_changes(text: str, changes: Mapping[str, _EntryChange], folder: str) -> str:
+    document: Any = tomlkit.parse(text)
+    plugins = document["plugins"]
+    for key, change in changes.items():
+        if change.edit:
+            change.edit(EntryEditor(plugins[key], folder))
+    text = tomlkit.dumps(document)
+    for key, change in changes.items():
+        if not change.edit:
+            text = _without_entry(text, key)
+    return text
 
 
 def _without_entry(text: str, key: str) -> str:
@@ -280,14 +315,15 @@ def _without_entry(text: str, key: str) -> str:
     return "".join(lines)
 
 
-def _check_only_entry_changed(before: str, after: str, key: str) -> None:
-    """Raise ValueError unless both texts are TOML, and equal but for the entry `key`."""
+def _check_only_entries_changed(before: str, after: str, keys: Collection[str]) -> None:
+    """Raise ValueError unless both texts are TOML, and equal but for the entries `keys`."""
     try:
         old, new = tomllib.loads(before), tomllib.loads(after)
     except tomllib.TOMLDecodeError:
         raise ValueError(UNSAFE_LAYOUT) from None
     for table in (old, new):
-        table.setdefault("plugins", {}).pop(key, None)
+        for key in keys:
+            table.setdefault("plugins", {}).pop(key, None)
     if old != new:
         raise ValueError(UNSAFE_LAYOUT)
 
