@@ -5,6 +5,7 @@ private structs below describe the fields whose types clients check. Any other f
 """
 
 import re
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import msgspec
@@ -12,6 +13,7 @@ from msgspec import Raw, Struct, field
 
 from supervisor.ipc import Error, parse
 from supervisor.kernel.client.paging import PROMPTS, RESOURCES, TOOLS, ListKind
+from supervisor.kernel.client.schemas import output_schema_fault, repair_input_schema
 from supervisor.kernel.model.calls import Tool
 from supervisor.kernel.model.hints import EffectHints
 from supervisor.kernel.model.names import tool_name
@@ -198,7 +200,7 @@ class ServerCatalogue(Struct, dict=True):
     def _add_tool(self, entry: dict[str, Any], label: str) -> None:
         """Raises ValidationError if the entry is to be withheld."""
         schema = entry.setdefault("inputSchema", {})
-        repairs = []
+        repairs = list(_repair_schemas(entry))
         definition = msgspec.convert(entry, _ToolDefinition)
         name = tool_name(self.prefix, definition.name)
         if definition.input_schema.type != "object":
@@ -215,6 +217,17 @@ class ServerCatalogue(Struct, dict=True):
         raw = msgspec.json.encode({**entry, "name": name})
         tool = Tool(name, self.plugin, definition.description, raw, self.server)
         self.tools[name] = tool, definition.name
+
+
+def _repair_schemas(tool: dict[str, Any]) -> Iterator[str]:
+    """Take from a tool's schemas what clients would choke on, and yield a note of each repair."""
+    if isinstance(schema := tool["inputSchema"], dict) and (fault := repair_input_schema(schema)):
+        yield f"an invalid {fault!r} is removed from its inputSchema"
+    if isinstance(schema := tool.get("outputSchema", {}), dict):
+        schema.pop("$id", None)  # A client would take another tool's schema of this id for it.
+    if fault := output_schema_fault(schema):
+        del tool["outputSchema"]
+        yield f"its outputSchema is left out, since clients may not be able to use its {fault!r}"
 
 
 def _drop_nulls(entry: dict[str, Any], *nested_keys: str) -> None:
