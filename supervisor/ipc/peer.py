@@ -20,6 +20,7 @@ from supervisor.ipc.workers import RequestWorkers
 
 # A flood of tiny lines yields to other tasks this often.
 LINES_PER_TURN = 32
+MAX_CATCH_UP_SECONDS = 3
 
 
 class PeerLimits(Struct, frozen=True):
@@ -110,11 +111,17 @@ class Peer:
         self._workers.finish()
 
     async def enforce_deadlines(self) -> None:
-        """Time out each request whose deadline has passed. Runs until it is cancelled."""
+        """Time out each request whose deadline has passed. Runs until it is cancelled.
+
+        If we are late ourselves, as after being suspended, the replies may be waiting unread. So
+        they get as long again to be read.
+        """
         while True:
             with self._alarm:
                 await trio.sleep_forever()
             now = trio.current_time()
+            if now > self._alarm_at:
+                await trio.sleep(min(now - self._alarm_at, MAX_CATCH_UP_SECONDS))
             for id in [id for id, reply in self._waiting.items() if reply.deadline.at <= now]:
                 self._resolve(id, NoReply("it timed out", reached=True, timed_out=True))
                 self._handler.on_abandon(id)

@@ -216,8 +216,11 @@ class Instance:
             await self.client.wait_for_silence()
             # While the intake is shut we are not reading, so silence proves nothing.
             await intake.wait()
-            times_shut = intake.times_shut
-            if not await self.client.probe(seconds) and intake.times_shut == times_shut:
+            times_shut, due = intake.times_shut, trio.current_time() + seconds
+            is_silent = not await self.client.probe(seconds) and intake.times_shut == times_shut
+            if is_silent and trio.current_time() > due + GRACE_SECONDS:  # We were suspended.
+                is_silent = not await self.client.probe(seconds)
+            if is_silent:
                 return f"it hung: a call timed out, and then a probe got no reply in {seconds:g} s"
 
     async def _terminate(self) -> ExitStatus:
