@@ -26,6 +26,7 @@ from supervisor.kernel.model.restart import RestartCause
 from supervisor.kernel.model.storage import ConfiguredPlugin, Storage
 from supervisor.kernel.reconciler import DesiredState, Reconciler
 from supervisor.kernel.routing.dispatch import Dispatch, Middleware
+from supervisor.kernel.routing.problems import describe_problems
 from supervisor.kernel.routing.publisher import ToolPublisher
 from supervisor.kernel.routing.resources import ResourceRouter
 from supervisor.kernel.routing.tool_waiter import ToolWaiter
@@ -119,9 +120,7 @@ class Kernel:
     ) -> list[Tool]:
         """The tools, sorted by name. A server on its first start gets `wait` seconds from it."""
         await self.wait_for_lists(caller, wait)
-        run = await self.run_of(caller)
-        tools = (registered.tool for registered in run.tools())
-        return [tool.without_output_schema() if run.may_rewrite(tool) else tool for tool in tools]
+        return _tools_of(await self.run_of(caller))
 
     async def call_tool(
         self,
@@ -342,6 +341,21 @@ class Kernel:
         """Start each server that has no lists yet, and give it `wait` seconds from its start."""
         await self._waiter.wait_for_lists(caller, wait, resources=resources)
 
+    async def wait_for_servers(self, caller: Caller, deadline: float) -> None:
+        """Start each server that has no lists yet, and wait for those until `deadline`."""
+        await self._waiter.wait_for_servers(caller, deadline)
+
+    async def tools_at_hand(self, caller: Caller) -> list[Tool]:
+        """As `list_tools`, but no extension is begun that the list can do without."""
+        await self.wait_for_lists(caller)
+        run = self._runs.get_or_create(caller)
+        await run.refresh_for_list()
+        return _tools_of(run)
+
+    def problems(self, caller: Caller) -> list[str]:
+        """Why tools are missing for this caller, and the remedy: a sentence for each cause."""
+        return describe_problems(self._publisher, caller, len(self.rejected))
+
     async def wait_for_first_starts(self, plugins: Collection[str], caller: Caller) -> None:
         """Wait until each server of these plugins has its lists, or has failed once."""
         await self._waiter.wait_for_first_starts(plugins, caller)
@@ -433,3 +447,8 @@ class Kernel:
             raise LookupError(f"there is no child {plugin}/{name or '*'}")
         for pool in pools:
             pool.apply_to_all(cause)
+
+
+def _tools_of(run: Run) -> list[Tool]:
+    tools = (registered.tool for registered in run.tools())
+    return [tool.without_output_schema() if run.may_rewrite(tool) else tool for tool in tools]

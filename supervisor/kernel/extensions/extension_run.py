@@ -220,7 +220,7 @@ class ExtensionRun:
         if interest != self._interest:
             self._interest = interest
             self._run.forget_routes()
-            if self._run.includes(self):  # Its client may have listed the tools already.
+            if self._run.may_have_listed(self):
                 self._extension.pool.context.list_changes.note("tools")
 
     def _warn_of_hidden_calls(self, interest: Interest) -> None:

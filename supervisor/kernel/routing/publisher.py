@@ -6,6 +6,7 @@ because its owner crashed.
 """
 
 from collections.abc import Awaitable, Iterable, Sequence
+from itertools import takewhile
 
 from msgspec import Raw, Struct
 
@@ -19,7 +20,9 @@ from supervisor.kernel.servers.delivery import deliver
 from supervisor.kernel.servers.pool import ServerPool
 
 # No plugin may have these names, even while plugsup offers no such tool.
-RESERVED_TOOLS = frozenset({LOAD_SKILL, "describe_tool", "search_tools", "call_tool"})
+RESERVED_TOOLS = frozenset(
+    {LOAD_SKILL, "describe_tool", "search_tools", "call_tool", "plugsup_status"}
+)
 
 
 class ServerTool(Struct, frozen=True):
@@ -125,6 +128,12 @@ class ToolPublisher:
         """The pool that has this name, whether or not the tool is registered."""
         return next((pool for pool, names in self._claims.items() if tool in names), None)
 
+    def names_lost_by(self, pool: ServerPool) -> frozenset[str]:
+        """The names that a pool lists, but that are plugsup's own or an earlier pool's."""
+        names = self._claims[pool]
+        earlier = takewhile(lambda other: other is not pool, self._claims)
+        return (names & RESERVED_TOOLS).union(*(names & self._claims[other] for other in earlier))
+
     def policy_rejection(self, tool: str) -> Rejected | None:
         """The rejection for a tool that a server lists, but that is denied or withheld."""
         if not (pool := self.owner_of(tool)) or not pool.catalogue:
@@ -148,11 +157,7 @@ class ToolPublisher:
 
     def _names_won_by(self, pool: ServerPool) -> list[str]:
         names = self._claims[pool]
-        lost = {name for name in names if name in RESERVED_TOOLS or name in self.registry.tools}
-        for earlier, claim in self._claims.items():
-            if earlier is pool:
-                break
-            lost |= names & claim
+        lost = self.names_lost_by(pool) | (names & self.registry.tools.keys())
         if lost:
             message = (
                 f"{len(lost)} of its tools, such as {min(lost)!r}, are withheld because the name "

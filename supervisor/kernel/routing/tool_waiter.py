@@ -33,6 +33,16 @@ class ToolWaiter:
             with trio.move_on_at(deadline):
                 await self._state_changed.wait()
 
+    async def wait_for_servers(self, caller: Caller, deadline: float) -> None:
+        """Start all that have no lists yet, and wait for the servers, but not the extensions."""
+        with trio.move_on_at(deadline):
+            while True:
+                pools = self._publisher.pools
+                starts = {pool: pool.start_listing_for(caller, resources=False) for pool in pools}
+                if all(pool.spec.extension or starts[pool] is None for pool in pools):
+                    return
+                await self._state_changed.wait()
+
     async def wait_for_first_starts(self, plugins: Collection[str], caller: Caller) -> None:
         """Wait until each server of these plugins has its lists, or has failed once."""
         await self.wait_for_lists(caller, 0, resources=False)

@@ -24,6 +24,7 @@ from supervisor.settings import DEFAULT_PRIORITY, Limits
 
 CONTEXT_KEY = "dev.plugsup/context"
 CLOSE_TIMEOUT = 5
+LIST_TIMEOUT = 2
 MAX_PENDING_CONTEXTS = 64
 
 Hooks: TypeAlias = tuple[Participant, ...]
@@ -133,13 +134,14 @@ class Run:
         self.call_numbers, self.step_numbers = itertools.count(1), itertools.count(1)
         self._extensions: dict[ExtensionEntry, Participant | None] = {}  # None: it declined.
         self._begun: set[ExtensionEntry] = set()
+        self._listed_owners: set[str] = set()
         self._hooks: dict[HookEntry, Participant] = {}
         self._by_priority: list[Participant] = []
         self._contributed_tools: dict[ExtensionEntry, list[RegisteredTool]] = {}
         self._retained: dict[tuple[str, str], RetainedState] = {}
         self._context_values: dict[str, Any] = {}
         self._routes: dict[str, ToolRoute] = {}
-        self._refreshing = trio.Lock()
+        self._updating, self._refreshing = trio.Lock(), trio.Lock()
 
     @property
     def is_empty(self) -> bool:
@@ -153,14 +155,31 @@ class Run:
             return
         async with self._refreshing:
             while self.registry_version != registry.version and not self.is_closed:
-                version, loaded = registry.version, registry.extensions.copy()
-                self._close_all_but(loaded)
-                if new := [entry for entry in loaded if entry not in self._begun]:
+                version = registry.version
+                if new := await self._update_participants():
                     await self._begin(new)
-                self._hooks = {hook: self._participant_for(hook) for hook in registry.hooks}
-                everyone = filter(None, (*self._hooks.values(), *map(self._extensions.get, loaded)))
-                self._by_priority = sorted(everyone, key=lambda participant: participant.priority)
                 self._routes, self.registry_version = {}, version
+
+    async def refresh_for_list(self) -> None:
+        """Do as much of `refresh` as a list of tools needs.
+
+        An extension in a child is begun only if its answer may change the list, and is given only
+        LIST_TIMEOUT. Until it answers, all its tools are listed, and it may rewrite all it can.
+        """
+        if self.registry_version == self.host.registry.version:
+            return
+        awaited = list(filter(self._shapes_list, await self._update_participants()))
+        with trio.move_on_after(LIST_TIMEOUT):
+            async with trio.open_nursery() as nursery:
+                for entry in awaited:
+                    if isinstance(entry.extension, ExecutableExtension):
+                        nursery.start_soon(entry.extension.wait_until_begun, self)
+        await self._update_participants()
+        self._listed_owners.update(entry.owner for entry in awaited)
+
+    def may_have_listed(self, participant: Participant) -> bool:
+        """Whether the caller may hold a list of tools that depends on this participant."""
+        return participant.owner in self._listed_owners or self.includes(participant)
 
     def forget_routes(self) -> None:
         """Drop the cached routes, since a participant's filters or tools have changed."""
@@ -172,7 +191,7 @@ class Run:
 
     def includes(self, participant: Participant) -> bool:
         """Whether the participant has finished beginning, and has not been unloaded since."""
-        return participant in self._by_priority
+        return any(self._extensions.get(entry) is participant for entry in self._begun)
 
     def seam_provider(self, seam: str) -> Participant | None:
         """The participant that answers for one of the seams that an extension may claim."""
@@ -212,7 +231,8 @@ class Run:
 
     async def invoke(self, tool: str, arguments: Mapping[str, object]) -> ToolResult:
         """Make a nested call for one of the host's own extensions."""
-        if self._refreshing.statistics().owner is trio.lowlevel.current_task():
+        owners = self._updating.statistics().owner, self._refreshing.statistics().owner
+        if trio.lowlevel.current_task() in owners:
             return ToolResult.failure("No tool can be called while the run begins.")
         return await self.host.dispatch(self.new_nested_call(tool, arguments, chain=("",)))
 
@@ -297,14 +317,35 @@ class Run:
             if participant := self._extensions.pop(entry):
                 self.host.start_soon(participant.close)
 
+    def _shapes_list(self, entry: ExtensionEntry) -> bool:
+        """Whether an extension has tools to pick from, or may cost a tool its output schema."""
+        participant = self._extensions.get(entry)
+        return participant is not None and any(
+            each.extension == entry.owner
+            or (participant.may_rewrite(each.tool) and b'"outputSchema"' in each.tool.raw)
+            for each in self.host.registry.tools.values()
+        )
+
+    async def _update_participants(self) -> list[ExtensionEntry]:
+        """Have a participant for each hook and extension. Return the extensions not yet begun."""
+        registry = self.host.registry
+        async with self._updating:
+            loaded = registry.extensions.copy()
+            self._close_all_but(loaded)
+            for entry in loaded:
+                if entry not in self._extensions and not self.is_closed:
+                    self._extensions[entry] = await self._instantiate(entry)
+            self._hooks = {hook: self._participant_for(hook) for hook in registry.hooks}
+            everyone = filter(None, (*self._hooks.values(), *map(self._extensions.get, loaded)))
+            self._by_priority = sorted(everyone, key=lambda participant: participant.priority)
+            self._routes = {}
+            return [entry for entry in loaded if entry not in self._begun]
+
     async def _begin(self, entries: list[ExtensionEntry]) -> None:
-        """Make participants, wait for those in children, and collect their values for `_meta`.
+        """Wait for the participants in children, and collect everyone's values for `_meta`.
 
         If this is cancelled halfway, the next `refresh` repeats it with the same participants.
         """
-        for entry in entries:
-            if entry not in self._extensions and not self.is_closed:
-                self._extensions[entry] = await self._instantiate(entry)
         async with trio.open_nursery() as nursery:
             for entry in entries:
                 if isinstance(entry.extension, ExecutableExtension):
@@ -315,7 +356,7 @@ class Run:
                 values |= answer.values
         if values:
             self.context_meta = {CONTEXT_KEY: Raw(msgspec.json.encode(values))}
-        self._begun.update(entries)
+        self._begun.update(self._extensions.keys() & entries)
 
     async def _instantiate(self, entry: ExtensionEntry) -> Participant | None:
         owner, extension = entry.owner, entry.extension
