@@ -3,8 +3,10 @@
 import gc
 import signal
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
+import click
 import trio
 
 from supervisor.cli.config_access import folders_and_config
@@ -13,8 +15,10 @@ from supervisor.cli.options import is_verbose
 from supervisor.daemon.errors import unwrap_expected_errors
 from supervisor.daemon.heap import keep_heap_small
 from supervisor.daemon.log import PRIORITIES, open_log, write_diagnostics
-from supervisor.embed import KernelOptions, assemble
+from supervisor.embed import ConfigError, KernelOptions, assemble, reload
 from supervisor.kernel import Kernel
+from supervisor.store import state_path
+from supervisor.store.changes import FOLLOW_SECONDS, ChangeWatch
 from supervisor.telemetry import tracing
 
 # The events that a one-off command logs without --verbose.
@@ -34,10 +38,12 @@ def run_kernel(
     signal is a normal end, and everything is logged. With `reports_failures`, the command
     itself says what failed and was refused. `options` are those of `KernelOptions`.
     """
+    changes = ChangeWatch(state_path())
     with expected_errors():
         kernel = assemble(chosen := KernelOptions(**options))
     if needs_plugins and not (kernel.plugins or kernel.rejected):
         folders_and_config(chosen.folders, chosen.config)  # Raises, and says how to add a plugin.
+        raise click.ClickException("every plugin is disabled. Run `plugsup set NAME enabled=true`")
     write_diagnostics(kernel)
     if not kernel.plugins and (needs_plugins or kernel.rejected):
         return 1
@@ -45,8 +51,39 @@ def run_kernel(
     logged_kinds = {"notice"} if reports_failures else _PROBLEM_KINDS
     if serving or is_verbose():
         logged_kinds = set(PRIORITIES)
+    if serving:
+        main = partial(_following_changes, main, chosen, changes)
     with unwrap_expected_errors():
         return trio.run(_run, main, kernel, serving, logged_kinds)
+
+
+async def _following_changes(
+    main: Callable[[Kernel], Awaitable[int]],
+    options: KernelOptions,
+    changes: ChangeWatch,
+    kernel: Kernel,
+) -> int:
+    """Await `main`, and meanwhile reload whenever a command has changed something."""
+
+    async def follow() -> None:
+        while True:
+            await trio.sleep(FOLLOW_SECONDS)
+            if not changes.is_behind:
+                continue
+            changes.catch_up()
+            try:
+                for plugin, how in (await reload(kernel, options)).items():
+                    kernel.log_notice(f"reloaded: {plugin} {how}")
+            except (ConfigError, OSError) as error:
+                kernel.log_notice(f"not reloaded, and the old config stays: {error}")
+            except Exception as bug:  # It costs this reload, not the client's session.
+                kernel.report_bug("a reload", bug)
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(follow)
+        status = await main(kernel)
+        nursery.cancel_scope.cancel()
+    return status
 
 
 async def _run(

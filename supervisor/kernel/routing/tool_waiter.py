@@ -24,6 +24,7 @@ class ToolWaiter:
 
     async def wait_for_lists(self, caller: Caller, seconds: float, *, resources: bool) -> None:
         """Start each server that has no lists yet, and give it `seconds` from its start."""
+        _retry_ejected(self._publisher.pools, caller)
         while True:
             pools = self._publisher.pools
             starts = [pool.start_listing_for(caller, resources=resources) for pool in pools]
@@ -71,6 +72,7 @@ class ToolWaiter:
 
     async def _wait_for_servers(self, call: Call) -> None:
         """Wait until the tool is registered, or no server that might have it is starting."""
+        _retry_ejected(self._candidates(call.tool), call.caller)
         timeouts = (pool.spec.settings.call_timeout for pool in self._candidates(call.tool))
         with trio.move_on_after(max(timeouts, default=0)):
             while call.tool not in self._tools:
@@ -102,9 +104,16 @@ class ToolWaiter:
         ]
 
 
+def _retry_ejected(pools: list[ServerPool], caller: Caller) -> None:
+    """Have the caller's ejected children see whether the cause has gone."""
+    for pool in pools:
+        if child := pool.children.get(pool.scope_of(caller)):
+            child.retry()
+
+
 def _try_start(pool: ServerPool, caller: Caller) -> bool:
     """Start the caller's child if it is idle. Return whether the pool may soon have tools."""
     if pool.state is PoolState.LOADING:
         return True
     child = pool.start_child_for(caller)
-    return child is not None and child.state in ("starting", "backoff")
+    return child is not None and child.may_soon_run

@@ -53,6 +53,8 @@ async def deliver(pool: ServerPool, method: str, params: Params, call: Call) -> 
     ticket, child = pool.begin_call(call.caller), pool.child_for(call.caller)
     mark, began = child.audit.mark() if child else 0, trio.current_time()
     try:
+        if child:
+            await child.prepare_for_call()
         for rounds in range(MAX_ROUNDS + 1):
             result = await _send(pool, method, params, call)
             if result.summary.result_type != "input_required":
