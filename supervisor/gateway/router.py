@@ -3,6 +3,7 @@
 from msgspec import Raw, Struct
 
 from supervisor.gateway import eras
+from supervisor.gateway.instructions import INSTRUCTIONS_URI, instructions_of
 from supervisor.gateway.skills import SkillsExtension
 from supervisor.gateway.tool_view import GATEWAY_TOOLS, ToolView
 from supervisor.ipc import INTERNAL_ERROR, INVALID_PARAMS, Error
@@ -43,6 +44,9 @@ class GatewayRouter(Struct, frozen=True):
         if skill_file := await self.skills.read(uri := call.tool):
             return eras.uncacheable_result(version, skill_file)
         await self.kernel.wait_for_lists(call.caller, resources=True)
+        if uri == INSTRUCTIONS_URI:
+            content = {"uri": uri, "mimeType": "text/plain", "text": instructions_of(self.kernel)}
+            return eras.uncacheable_result(version, {"contents": [content]})
         if not (result := await self.kernel.resources.read_resource(call)):
             return eras.no_such_resource(version, uri)
         reply = _to_reply(result, version)

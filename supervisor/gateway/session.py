@@ -24,6 +24,7 @@ from supervisor.gateway.clients import (
     has_extension,
     usable_capabilities,
 )
+from supervisor.gateway.instructions import INSTRUCTIONS_WAIT, instructions_of
 from supervisor.gateway.parking import BUG_ERROR, TICKET_PREFIX, ModernClient, ParkedRequests
 from supervisor.gateway.router import GatewayRouter
 from supervisor.gateway.skills import SkillsExtension
@@ -126,8 +127,7 @@ class GatewaySession:
         match request.method, params:
             case "server/discover", _:
                 versions = [MODERN_VERSION, *LEGACY_VERSIONS]
-                capabilities = self._capabilities(MODERN_VERSION)
-                result = {"supportedVersions": versions, "capabilities": capabilities}
+                result = {"supportedVersions": versions, **await self._introduction(MODERN_VERSION)}
                 return eras.uncacheable_result(MODERN_VERSION, result)
             case "subscriptions/listen", schema.ListenParams(notifications=wanted):
                 await self._changes.listen(request.id, wanted, channel or self._client.channel)
@@ -147,7 +147,7 @@ class GatewaySession:
             case "tasks/list", _:
                 return self._tasks.list_legacy()
             case "initialize", schema.InitializeParams() as handshake:
-                return self._initialize(handshake)
+                return await self._initialize(handshake)
             case "ping", _:
                 return {}
             case "logging/setLevel", schema.LevelParams(level=level):
@@ -159,7 +159,7 @@ class GatewaySession:
                 return {}
         return Error(METHOD_NOT_FOUND, f"Method not found: {request.method[:100]}")
 
-    def _initialize(self, params: schema.InitializeParams) -> object:
+    async def _initialize(self, params: schema.InitializeParams) -> object:
         self._changes.is_initialized = True
         wanted = params.protocol_version
         self._version = wanted if wanted in LEGACY_VERSIONS else LEGACY_VERSIONS[0]
@@ -167,9 +167,17 @@ class GatewaySession:
         self._set_client(LegacyClient(self._client.channel, capabilities, log_level=None))
         return {
             "protocolVersion": self._version,
-            "capabilities": self._capabilities(self._version),
             "serverInfo": protocol.IDENTITY,
+            **await self._introduction(self._version),
         }
+
+    async def _introduction(self, version: str) -> dict[str, object]:
+        """What a client of either era is told first: our capabilities and instructions."""
+        await self._kernel.wait_for_lists(self._caller, INSTRUCTIONS_WAIT)
+        members: dict[str, object] = {"capabilities": self._capabilities(version)}
+        if instructions := instructions_of(self._kernel):
+            members["instructions"] = instructions
+        return members
 
     def _capabilities(self, version: str) -> dict[str, object]:
         capabilities: dict[str, object] = {**CAPABILITIES}

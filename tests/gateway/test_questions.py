@@ -152,3 +152,18 @@ def test_a_question_is_held_in_pieces_and_so_may_have_only_few(count):
     params = Raw(json.dumps(dict.fromkeys(range(count))))
     question = ClientPermissions(False, "").check_request(ROOTS, params, {"roots": Raw(b"{}")})
     assert isinstance(question, Question) == (count == MAX_QUESTION_PARAMS)
+
+
+@pytest.mark.parametrize(
+    ("version", "modes"), [(LEGACY, {"url": {}}), (LEGACY, {}), (MODERN, {"url": {}})]
+)
+def test_the_page_that_an_error_asks_for_reaches_every_client(bench, version, modes):
+    page = {"mode": "url", "elicitationId": "e", "url": "https://a.example/in", "message": "Log in"}
+    error = {"code": -32042, "message": "More is needed", "data": {"elicitations": [page]}}
+    client = bench.serve(bench.plugin(), version=version, capabilities={"elicitation": modes})
+    reply = client.call(f"send(id=id, error={error}); result = None")
+    if version == MODERN:
+        assert "[p] Log in https://a.example/in" in text_of(reply)
+    else:
+        assert reply["error"]["data"] == {"elicitations": [{**page, "message": "[p] Log in"}]}
+        assert (page["url"] in reply["error"]["message"]) == (not modes)
