@@ -8,7 +8,7 @@ import click
 
 from supervisor.cli.config_access import audit_decision, find_plugin_root
 from supervisor.cli.errors import expected_errors
-from supervisor.cli.options import config_option
+from supervisor.cli.options import config_option, flag
 from supervisor.cli.terminal import json_option, require_consent, say, say_json, yes_option
 
 if TYPE_CHECKING:
@@ -17,14 +17,15 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("plugin")
+@flag("--varying", "Where only numbers or ids have changed, let those go on changing.")
 @config_option
 @yes_option
 @json_option
-def trust(plugin: str, config: str | None, yes: bool, as_json: bool) -> None:
+def trust(plugin: str, varying: bool, config: str | None, yes: bool, as_json: bool) -> None:
     """Review and accept a plugin's new or changed tools.
 
     A tool that differs from the recorded (pinned) one is withheld from agents until you accept it
-    here. PLUGIN is a plugin's name or folder.
+    here, and so are a server's instructions. PLUGIN is a plugin's name or folder.
     """
     with expected_errors():
         from supervisor.store import PinFiles, load_config, state_path
@@ -38,11 +39,13 @@ def trust(plugin: str, config: str | None, yes: bool, as_json: bool) -> None:
     elif changes:
         for change in changes:
             _print_change(change)
+        if not varying and any(change.changed_numbers() for change in changes):
+            say("If those numbers or ids differ at every start, add --varying.")
     else:
         say("No tool was withheld when the plugin last ran.")
     if changes and (yes or not as_json):
-        require_consent(f"Trust {'this tool' if len(changes) == 1 else 'these tools'}?", yes)
-        pins.accept(changes)
+        require_consent(f"Trust {'this change' if len(changes) == 1 else 'these changes'}?", yes)
+        pins.accept(changes, varying=varying)
         tools = [change.tool[:100] for change in changes[:100]]
         audit_decision(settings, "trust", root, tools=tools)
         say("Trusted. A running plugsup offers them in a moment.", err=as_json)
@@ -56,7 +59,8 @@ def _change_report(change: "ToolChange") -> dict[str, Any]:
 
 def _print_change(change: "ToolChange") -> None:
     state = "is new" if change.trusted is None else "has changed"
-    say(f"Tool {change.tool!r} of server {change.server!r} {state}:")
+    subject = f"Tool {change.tool!r}" if change.tool else "The text of the instructions"
+    say(f"{subject} of server {change.server!r} {state}:")
     before = [] if change.trusted is None else _json_lines(bytes(change.trusted))
     diff = difflib.unified_diff(before, _json_lines(bytes(change.offered)), lineterm="")
     for line in list(diff)[2:]:  # Without the two file names.
@@ -64,4 +68,6 @@ def _print_change(change: "ToolChange") -> None:
 
 
 def _json_lines(content: bytes) -> list[str]:
-    return json.dumps(json.loads(content), indent=2, sort_keys=True, ensure_ascii=False).split("\n")
+    if isinstance(value := json.loads(content), str):
+        return value.split("\n")
+    return json.dumps(value, indent=2, sort_keys=True, ensure_ascii=False).split("\n")

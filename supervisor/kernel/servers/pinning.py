@@ -20,8 +20,8 @@ class Withheld(Struct, frozen=True):
     instructions: bool = False
     reason: str = ""
 
-    def __bool__(self) -> bool:
-        return bool(self.tools or self.instructions)
+    def __len__(self) -> int:
+        return len(self.tools) + 1 if self.instructions else len(self.tools)
 
 
 def check_pins(spec: ServerSpec, catalogue: ServerCatalogue) -> Withheld:

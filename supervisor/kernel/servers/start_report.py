@@ -14,7 +14,8 @@ from supervisor.launch.watch.values import RefusedAccess
 class StartReport(Struct, frozen=True):
     """How one server's start went: it has so many `tools`, or else an `error`.
 
-    `notices` are what else the user should know of it. The rest is as in `RefusalList`.
+    `withheld` counts the tools that differ from their pins, and one for the instructions. `notices`
+    are what else the user should know of it. The rest is as in `RefusalList`.
     """
 
     server: str
@@ -24,6 +25,7 @@ class StartReport(Struct, frozen=True):
     is_watched: bool = False
     watch_error: str | None = None
     notices: list[str] = []
+    withheld: int = 0
 
     def with_refusals_of(self, later: "StartReport") -> "StartReport":
         """This start, with all that a later report knows to have been refused."""
@@ -31,7 +33,9 @@ class StartReport(Struct, frozen=True):
 
     def to_json(self) -> dict[str, object]:
         refused = [each.to_json() for each in self.refused]
-        return {"server": self.server, "tools": self.tools, "error": self.error, "refused": refused}
+        report = {"server": self.server, "tools": self.tools, "error": self.error}
+        withheld = {"withheld": self.withheld} if self.withheld else {}
+        return {**report, "refused": refused, **withheld}
 
 
 async def wait_for_start(pool: ServerPool, caller: Caller) -> None:
@@ -56,4 +60,5 @@ async def report_start(
     if child and child.diagnosis.launch and not refusals:
         refusals = await child.diagnosis.launch.all(f"{error or ''}\n{call_error}", call)
     notices = list(pool.starter.notices)
-    return StartReport(name, tools, error, **asdict(refusals or RefusalList()), notices=notices)
+    report = StartReport(name, tools, error, **asdict(refusals or RefusalList()))
+    return replace(report, notices=notices, withheld=len(pool.listing.withheld))
