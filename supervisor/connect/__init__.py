@@ -14,6 +14,7 @@ import argparse
 import os
 import sys
 from contextlib import ExitStack, suppress
+from functools import partial
 
 from supervisor.connect.address import DaemonError, default_socket
 from supervisor.connect.loop import BridgeLoop
@@ -26,7 +27,11 @@ DEFAULT_WAIT_SECONDS = 30.0
 
 def main(argv: list[str], release: str | None = None) -> int:
     """Run the bridge with these arguments, and return the exit status. `release` is plugsup's."""
-    parser = argparse.ArgumentParser("plugsup connect", "%(prog)s --help", allow_abbrev=False)
+    # Given no width, argparse would import shutil and three compression libraries to find one.
+    formatter = partial(argparse.HelpFormatter, width=80)
+    parser = argparse.ArgumentParser(
+        "plugsup connect", "%(prog)s --help", allow_abbrev=False, formatter_class=formatter
+    )
     parser.add_argument("--socket")
     parser.add_argument("--workspace")
     parser.add_argument("--wait", type=float, default=DEFAULT_WAIT_SECONDS)

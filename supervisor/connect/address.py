@@ -19,6 +19,7 @@ from supervisor.connect.lines import Line, decode
 PROTOCOL_VERSION = 1
 SYSTEM_SOCKET = "/run/plugsup/daemon.sock"
 MAX_ADDRESS_BYTES = 107
+STOPPING = "the daemon is stopping. Try again"
 
 
 class DaemonError(Exception):
@@ -110,7 +111,7 @@ def dial(path: str, command: str, **arguments: object) -> socket.socket:
         except BrokenPipeError:
             pass  # The daemon has refused us already, and its reason is there to be read.
         except (FileNotFoundError, ConnectionRefusedError):
-            remedy = "Start one with `plugsup daemon`, or have agents run `plugsup connect --start`"
+            remedy = "An agent's `plugsup connect --start` starts one, as does `plugsup daemon`"
             raise NoDaemonError(f"no daemon listens on {path}. {remedy}") from None
         except PermissionError:
             remedy = "Be the daemon's user, or a member of its --group"

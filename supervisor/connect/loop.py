@@ -8,7 +8,14 @@ import time
 from collections import deque
 from contextlib import suppress
 
-from supervisor.connect.address import DaemonError, NoDaemonError, dial, find_socket, read_answer
+from supervisor.connect.address import (
+    STOPPING,
+    DaemonError,
+    NoDaemonError,
+    dial,
+    find_socket,
+    read_answer,
+)
 from supervisor.connect.lines import Line, LineSplitter
 from supervisor.connect.session import ResumableSession
 from supervisor.connect.starter import DaemonStarter
@@ -61,7 +68,7 @@ class BridgeLoop:
         self._has_connected = False
         self._input_ended_at = 0.0
         self._started_at = self._lost_at = self._dial_at = time.monotonic()
-        self._last_error = DaemonError("the daemon does not answer. See its log")
+        self._last_error = DaemonError("the daemon does not answer. See `plugsup logs`")
 
     def run(self) -> None:
         """Run until the agent's input has ended and its requests are answered."""
@@ -137,9 +144,10 @@ class BridgeLoop:
         try:
             self._daemon = DaemonConnection(find_socket(self._path), self._workspace, release)
         except DaemonError as error:
-            self._last_error = error
             if self._starter and isinstance(error, NoDaemonError):
                 self._start_daemon(self._starter)
+            else:
+                self._last_error = error
 
     def _start_daemon(self, starter: DaemonStarter) -> None:
         is_awaited = self._session.is_awaited or not self._has_connected
@@ -188,8 +196,9 @@ class BridgeLoop:
         """Handle the daemon's first line, and return whether it accepts us."""
         try:
             terms = read_answer(answer)
-        except DaemonError:
-            if not self._has_connected:
+        except DaemonError as refusal:
+            can_start_next = self._starter and str(refusal) == STOPPING
+            if not (self._has_connected or can_start_next):
                 raise
             return False
         self._input.limit = terms.get("message_bytes", self._input.limit)

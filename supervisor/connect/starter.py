@@ -12,6 +12,7 @@ import os
 import sys
 import time
 from contextlib import ExitStack
+from functools import cached_property
 
 from supervisor.connect.address import DaemonError, open_lock, runtime_folder
 from supervisor.connect.environment import daemon_variables
@@ -37,11 +38,15 @@ class DaemonStarter:
 
     def __init__(self, path: str, workspace: str | None, release: str | None) -> None:
         self._path, self.release = path, release
-        self._environ = daemon_variables(os.environ, workspace)
+        self._workspace = workspace
         self._is_starting = self._has_failed = False
         self._is_successor = False
         self._started_at = -math.inf
         self._retry_at = 0.0
+
+    @cached_property
+    def _environ(self) -> dict[str, str]:
+        return daemon_variables(os.environ, self._workspace)
 
     def note_accepted(self, gives_way: bool) -> None:
         """Note that a daemon serves us, and whether it will give way to our release."""
@@ -78,19 +83,8 @@ class DaemonStarter:
         is_installed = os.path.isfile(f"{config}/systemd/user/plugsup.socket")
         if not is_installed or self._path != f"{runtime_folder(environ)}/plugsup/daemon.sock":
             return False
-        import subprocess
-
         command = ["systemctl", "--user", "start", "plugsup.socket"]
-        try:
-            subprocess.run(
-                command,
-                env=environ,
-                input=b"",
-                capture_output=True,
-                timeout=SYSTEMCTL_SECONDS,
-                check=True,
-            )
-        except (OSError, subprocess.SubprocessError):
+        if not _succeeds(command, environ):
             message = f"`{' '.join(command)}` failed, so the daemon runs without its unit"
             print(f"plugsup: {message}. Run that to see why", file=sys.stderr)
             return False
@@ -117,6 +111,20 @@ class DaemonStarter:
             command = [*_own_command(), "daemon", "--on-demand", "--socket", self._path]
             _run_detached(command, self._environ, stderr, lock)
         self._is_starting, self._started_at, self.release = True, time.monotonic(), None
+
+
+def _succeeds(command: list[str], environ: dict[str, str]) -> bool:
+    try:
+        import subprocess  # Few bridges need it.
+    except ImportError:  # Our Python has been removed.
+        return False
+    try:
+        done = subprocess.run(
+            command, env=environ, input=b"", capture_output=True, timeout=SYSTEMCTL_SECONDS
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+    return done.returncode == 0
 
 
 def _own_command() -> list[str]:

@@ -14,7 +14,7 @@ import msgspec
 import trio
 from trio import to_thread
 
-from supervisor.connect.address import PROTOCOL_VERSION
+from supervisor.connect.address import PROTOCOL_VERSION, STOPPING
 from supervisor.daemon.control import ControlCommands, DaemonHello, DaemonRefusalError, send_line
 from supervisor.daemon.listener import DaemonListener, PeerIdentity
 from supervisor.daemon.retirement import Retirement
@@ -122,7 +122,7 @@ class Acceptor:
         self, stream: trio.SocketStream, peer: PeerIdentity, hello: DaemonHello
     ) -> None:
         if self._is_closing:
-            raise DaemonRefusalError("the daemon is stopping. Try again")
+            raise DaemonRefusalError(STOPPING)
         self.agents.add(stream)
         try:
             # In a thread, because the path may lie on a network mount that hangs.

@@ -159,10 +159,7 @@ class _Daemon:
 
     async def _retire(self) -> None:
         """Stop when there is a reason to, at a moment with no call in flight."""
-        reason = await self._retirement.wait(self._acceptor.agents)
-        if self._retirement.starter == "user":
-            self._kernel.log_notice(f"{reason}. Restart the daemon")
-            return
+        reason = await self._retirement.wait(self._acceptor.agents, self._kernel.log_notice)
         self._kernel.log_notice(f"stopping once calls have finished: {reason}")
         await self._wait_until_idle()
         if not self._accepting.cancel_called:

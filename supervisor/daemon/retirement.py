@@ -2,14 +2,14 @@
 
 That depends on who can start the next one. The bridges can, for a daemon that `connect --start`
 started. systemd can, but only the plugsup that its unit names. And only the user can start their
-own again, so that one just says that it is out of date.
+own again. A daemon that can't be replaced just says that it is out of date.
 """
 
 import os
 import re
 import sys
 import time
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from typing import Literal, TypeAlias
 
 import trio
@@ -21,6 +21,9 @@ UNUSED_SECONDS = 3600.0
 CHECK_SECONDS = 1.0
 
 Starter: TypeAlias = Literal["connect", "systemd", "user"]
+
+REPLACED = "plugsup or its Python has been replaced"
+_REMEDIES = {"systemd": "Run `plugsup service install` with it", "user": "Restart the daemon"}
 
 
 class Retirement:
@@ -37,28 +40,35 @@ class Retirement:
     def note_agent(self, release: str | None) -> bool:
         """Note an agent, and return whether we give way to the release that it would start."""
         self._used_at = time.monotonic()
-        if self.starter == "connect" and _numbers(release or "") > _numbers(version.VERSION):
-            self._newer_release = release
-            return True
-        return False
+        if _numbers(release or "") <= _numbers(version.VERSION):
+            return False
+        self._newer_release = release
+        return self.starter == "connect"
 
-    async def wait(self, agents: Sized) -> str:
-        """Return the reason, once there is one. `agents` are those that are connected."""
+    async def wait(self, agents: Sized, log_notice: Callable[[str], None]) -> str:
+        """Return the reason to end, once there is one. `agents` are those that are connected."""
+        said = None
         while True:
             await trio.sleep(CHECK_SECONDS)
             if agents:
                 self._used_at = time.monotonic()
             # In a thread, because the files may lie on a network mount that hangs.
-            if reason := await trio.to_thread.run_sync(self._reason, abandon_on_cancel=True):
+            reason = await trio.to_thread.run_sync(self._reason, abandon_on_cancel=True)
+            if reason is None:
+                continue
+            if self.starter == "connect" or (self.starter, reason) == ("systemd", REPLACED):
                 return reason
+            if reason != said:
+                log_notice(f"{reason}. {_REMEDIES[self.starter]}")
+                said = reason
 
     def _reason(self) -> str | None:
         if any(_stamp(path) != stamp for path, stamp in self._program.items()):
-            return "plugsup or its Python has been replaced"
-        if self.starter != "connect":
-            return None
+            return REPLACED
         if self._newer_release:
             return f"plugsup {self._newer_release} is newer"
+        if self.starter != "connect":
+            return None
         if _stamp(self._socket) != self._socket_stamp:
             return "its socket has been removed or replaced"
         if time.monotonic() - self._used_at > UNUSED_SECONDS:

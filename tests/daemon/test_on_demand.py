@@ -3,14 +3,34 @@
 import os
 import signal
 import subprocess
+import sys
 from contextlib import suppress
 
 import psutil
 import pytest
 
 from supervisor.connect.address import DaemonError, ask
-from tests.support.client import TIMEOUT, Client
-from tests.support.workbench import eventually
+from supervisor.connect.environment import daemon_variables, entry_variables
+from tests.support.client import TIMEOUT, Client, text_of
+from tests.support.workbench import eventually, write
+
+# The `plugsup` command of an installation, with a release number and shorter times of its own.
+SCRIPT = """#!{python}
+import sys
+from supervisor import version
+version.VERSION = {release!r}
+if sys.argv[1] == "daemon":
+    from supervisor.daemon import retirement
+    retirement.CHECK_SECONDS, retirement.UNUSED_SECONDS = 0.02, {unused}
+from supervisor.__main__ import main
+main()
+"""
+# Waits while the test starts the daemon in systemd's place, or fails if there is a file "broken".
+SYSTEMCTL = """#!/bin/sh
+echo "$@" >> "$0.log"
+test -e "$(dirname "$0")/broken" && exit 1
+echo > "$0.fifo"
+"""
 
 
 class OnDemand:
@@ -29,6 +49,10 @@ class OnDemand:
 
     def connect(self, *arguments, **options):
         return Client(self.bridge(*arguments, **options), self.log, "2025-11-25")
+
+    def install(self, name, release="1.9", python=sys.executable, unused=3600):
+        text = SCRIPT.format(python=python, release=release, unused=unused)
+        return [write(self.bench.folder / name / "plugsup", text, 0o755)]
 
     def status(self):
         """What the daemon says of itself, or {} if there is none."""
@@ -72,8 +96,6 @@ def test_ten_agents_at_once_get_one_daemon_which_outlives_all_that_they_kill(on_
         assert pipe.read() == b""
     assert on_demand.connect().text() == "run"
     assert on_demand.status()["pid"] == daemon.pid
-    on_demand.socket.unlink()  # As at a logout. Its agent goes on with a new one.
-    eventually(lambda: daemon not in on_demand.daemons())
 
 
 def test_a_daemon_that_cannot_start_says_why_and_is_tried_again(on_demand, bench):
@@ -81,10 +103,94 @@ def test_a_daemon_that_cannot_start_says_why_and_is_tried_again(on_demand, bench
     good = config.read_text()
     agent = on_demand.connect()
     config.write_text("[")
-    os.kill(on_demand.status()["pid"], signal.SIGKILL)
-    eventually(lambda: not on_demand.daemons())
+    assert bench.manage("stop").stdout.startswith("Stopped the daemon")
+    assert bench.manage("stop", "--json").stdout == '{"stopped": null}\n'
     assert on_demand.bridge().wait(TIMEOUT) == 1
     assert f"plugsup: the daemon could not start: {config}" in on_demand.log.read_text()
     assert f"not made, since the daemon could not start: {config}" in agent.text()
     config.write_text(good)
     assert agent.text() == "run"
+    # The log goes back beyond the daemon that runs now.
+    logs = bench.manage("logs").stdout
+    assert (logs.count("listening on"), logs.count("the daemon could not start")) == (2, 2)
+
+
+def test_it_gives_way_to_a_newer_plugsup_once_calls_have_finished(on_demand, bench, blocking_code):
+    old = on_demand.connect(program=on_demand.install("old", "1.9"))
+    call = old.begin(blocking_code)
+    eventually(lambda: bench.lines("calls"))
+    new = on_demand.connect(program=on_demand.install("new", "1.10"))
+    eventually(lambda: "1.10 is newer" in bench.manage("logs").stdout)
+    assert (new.text(), on_demand.status()["version"]) == ("run", "1.9")
+    (bench.data() / "go").touch()
+    assert text_of(old.reply(call)) == "7"
+    eventually(lambda: on_demand.status().get("version") == "1.10")
+    assert (old.text(), new.text()) == ("run", "run")
+    assert bench.manage("logs").stdout.count("is newer") == 1
+
+
+def test_it_copes_when_its_python_is_replaced_and_ends_when_unused(on_demand, bench):
+    (before := bench.folder / "before").symlink_to(sys.prefix)
+    (after := bench.folder / "after").symlink_to(sys.prefix)
+    agent = on_demand.connect(program=on_demand.install("bin", python=before / "bin/python"))
+    first = on_demand.status()["pid"]
+    on_demand.install("bin", python=after / "bin/python", unused=0.5)
+    before.unlink()
+    eventually(lambda: on_demand.status().get("pid") != first)
+    assert agent.text() == "run"
+    [daemon] = on_demand.daemons()
+    assert daemon.cmdline()[0] == str(after / "bin/python")
+    assert agent.text("time.sleep(0.6)") == "run"
+    assert "no agent" not in bench.manage("logs").stdout
+    agent.close()
+    eventually(lambda: not on_demand.daemons())
+    assert "no agent has been connected" in bench.manage("logs").stdout
+
+
+def test_an_installed_unit_is_used_unless_systemd_fails(on_demand, bench, daemon):
+    runtime, config = bench.folder / "run", bench.folder / "config"
+    on_demand.socket = daemon.path = runtime / "plugsup/daemon.sock"
+    systemctl = write(bench.folder / "bin/systemctl", SYSTEMCTL, 0o755)
+    os.mkfifo(fifo := systemctl.with_suffix(".fifo"))
+    bench.env |= {"XDG_RUNTIME_DIR": str(runtime), "XDG_CONFIG_HOME": str(config)}
+    bench.env |= {"PLUGSUP_SOCKET": str(daemon.path), "PLUGSUP_PATH": str(systemctl.parent)}
+    assert bench.manage("service", "install").returncode == 0
+    bridge = on_demand.bridge()
+    eventually(systemctl.with_suffix(".log").exists)
+    daemon.start()
+    fifo.read_text()
+    assert Client(bridge, on_demand.log, "2025-11-25").close() == 0
+    assert systemctl.with_suffix(".log").read_text() == "--user start plugsup.socket\n"
+    assert (on_demand.daemons(), daemon.stop()) == ([], 0)
+
+    systemctl.with_name("broken").touch()
+    assert on_demand.connect(program=on_demand.install("any")).close() == 0
+    assert on_demand.status()["started_by"] == "connect"
+    assert "failed, so the daemon runs without its unit" in on_demand.log.read_text()
+    daemon.path.unlink()  # As systemd does when it takes the socket over, or at a logout.
+    eventually(lambda: not on_demand.daemons())
+
+
+def test_the_daemon_has_the_shells_folders_and_none_of_the_first_project(bench):
+    project, bus = bench.home / "project", write(bench.folder / "run/bus", "")
+    shell = {"PATH": "/opt/node:.:/usr/bin", "XDG_STATE_HOME": "/state", "TOKEN": "dummy"}
+    entry = entry_variables(shell | {"XDG_RUNTIME_DIR": str(bus.parent)})
+    client = {"PATH": f"{project}/.venv/bin:/usr/bin::{project}2", "VIRTUAL_ENV": str(project)}
+    assert daemon_variables(client | entry, str(project)) == {
+        "PATH": f"/opt/node:/usr/bin:{project}2",
+        "PLUGSUP_PATH": "/opt/node:/usr/bin",
+        "XDG_STATE_HOME": "/state",
+        "XDG_RUNTIME_DIR": str(bus.parent),
+        "DBUS_SESSION_BUS_ADDRESS": f"unix:path={bus}",
+    }
+    assert ".venv" in daemon_variables(client | entry, str(bench.home))["PATH"]
+
+
+def test_a_daemon_that_the_user_started_does_not_give_way(daemon):
+    with daemon.start().dial({"version": 1, "command": "connect", "release": "999"}) as link:
+        assert b"gives_way" not in link.recv(1000)
+        eventually(lambda: daemon.said("plugsup 999 is newer. Restart the daemon"))
+    # An editor with no folder open leaves its variable as it is.
+    assert daemon.connect("--start", "--workspace", "${workspaceFolder}").close() == 0
+    assert daemon.bridge("--workspace", "${workspaceFolder}").wait(TIMEOUT) == 2
+    assert daemon.json("status")["daemon"]["pid"] == daemon.process.pid

@@ -279,6 +279,20 @@ def test_a_daemon_that_cannot_stop_is_killed_after_a_minute(service, agent):
     eventually(lambda: not service.bench.plugin_processes())
 
 
+def test_connect_start_starts_a_users_unit_in_a_bare_environment(service, agent):
+    if service.is_system:
+        pytest.skip("only a user's own daemon is started")
+    service.systemctl("stop", "plugsup.socket", "plugsup.service")
+    assert not service.socket.exists()
+    bare = [*TESTER, "env", "-i", f"HOME={HOME}", f"PATH={os.environ['PATH']}"]
+    ping = '{"jsonrpc":"2.0","id":1,"method":"ping"}\n'
+    said = sh(*bare, "plugsup", "connect", "--start", "--wait", "180", input=ping, cwd=service.out)
+    assert json.loads(said)["id"] == 1
+    daemon = json.loads(service.plugsup("status", "--json"))["daemon"]
+    assert (daemon["started_by"], str(daemon["pid"])) == ("systemd", service.show("MainPID"))
+    assert agent.text() == "run"
+
+
 def test_uninstall_stops_and_removes_it(service, agent):
     service.systemctl("restart", "plugsup.service")
     printed = sh(
