@@ -28,6 +28,7 @@ from supervisor.embed import ConfigError, KernelOptions, assemble, reload
 from supervisor.kernel import ChildOptions
 from supervisor.kernel.model.calls import Call, ToolResult
 from supervisor.store import state_path
+from supervisor.store.changes import FOLLOW_SECONDS, ChangeWatch
 from supervisor.telemetry import Meter, tracing
 from supervisor.text import printable
 from supervisor.version import VERSION
@@ -38,6 +39,8 @@ DRAIN_SECONDS, REPLY_SECONDS = 30, 10
 # A reply is on its way through the HTTP server for a moment after its call has ended.
 HTTP_REPLY_SECONDS = 0.2
 IDLE_POLL_SECONDS = 0.02
+# For a command that has recorded a change to ask for the reload itself.
+COMMAND_SECONDS = 1
 
 # Called with the kernel and the meter. Serves until cancelled, and gives `task_status` its URL.
 HttpFront: TypeAlias = Callable[..., Awaitable[Any]]
@@ -87,6 +90,7 @@ class _Daemon:
         self._retirement = retirement
         self._drain_seconds: float = DRAIN_SECONDS
         self._calls_in_flight = 0
+        self._changes = ChangeWatch(state_path())
         self._kernel = assemble(options)
         self._meter = Meter(self._kernel)
         self._started_at = time.monotonic()
@@ -122,6 +126,7 @@ class _Daemon:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._handle_signals, signals)
             nursery.start_soon(self._reload_on_hangup)
+            nursery.start_soon(self._follow_changes)
             nursery.start_soon(self._retire)
             if http:
                 try:
@@ -185,6 +190,17 @@ class _Daemon:
             if not self._calls_in_flight:
                 return
 
+    async def _follow_changes(self) -> None:
+        """Reload after a command that has not found our socket."""
+        while True:
+            await trio.sleep(FOLLOW_SECONDS)
+            if self._changes.is_behind:
+                # One that does find it is to reload first, since it reports what has changed.
+                await trio.sleep(COMMAND_SECONDS)
+                if self._changes.is_behind:
+                    with suppress(DaemonRefusalError):  # It is in the log.
+                        await self._reload()
+
     async def _reload_on_hangup(self) -> None:
         while True:
             await self._hangup.wait()
@@ -196,6 +212,7 @@ class _Daemon:
         async with self._reloading:
             if self._accepting.cancel_called:
                 raise DaemonRefusalError("the daemon is stopping")
+            self._changes.catch_up()
             self._notifier.send(RELOADING=1, MONOTONIC_USEC=time.monotonic_ns() // 1000)
             try:
                 changes = await reload(self._kernel, self._options)
