@@ -94,4 +94,4 @@ async def reload(kernel: Kernel, options: KernelOptions) -> dict[str, str]:
     changes = kernel.change_to(desired)
     for name, diagnostic in stale_entries.items():
         kernel.add_diagnostic(name, diagnostic)
-    return changes
+    return dict.fromkeys(await kernel.recheck_pins(), "changed") | changes

@@ -8,6 +8,7 @@ import click
 
 from supervisor.cli.config_access import audit_decision, find_plugin_root
 from supervisor.cli.errors import expected_errors
+from supervisor.cli.live import take_effect
 from supervisor.cli.options import config_option, flag
 from supervisor.cli.terminal import json_option, require_consent, say, say_json, yes_option
 
@@ -48,7 +49,8 @@ def trust(plugin: str, varying: bool, config: str | None, yes: bool, as_json: bo
         pins.accept(changes, varying=varying)
         tools = [change.tool[:100] for change in changes[:100]]
         audit_decision(settings, "trust", root, tools=tools)
-        say("Trusted. A running plugsup offers them in a moment.", err=as_json)
+        say("Trusted.", err=as_json)
+        take_effect(as_json=as_json)
 
 
 def _change_report(change: "ToolChange") -> dict[str, Any]:

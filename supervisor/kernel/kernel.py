@@ -265,6 +265,11 @@ class Kernel:
             run.drop_revoked(powers)
         return changes
 
+    async def recheck_pins(self) -> list[str]:
+        """Publish what the user has just trusted, and return the names of those plugins."""
+        pools = [pool for pool in self._publisher.pools if pool.is_published]
+        return [pool.spec.plugin for pool in pools if await pool.listing.recheck_pins()]
+
     async def wait_until_idle(self) -> None:
         """Return when no call is in flight."""
         while any(pool.is_busy for pool in self._reconciler.all_pools()):  # noqa: ASYNC110
@@ -355,6 +360,10 @@ class Kernel:
     def problems(self, caller: Caller) -> list[str]:
         """Why tools are missing for this caller, and the remedy: a sentence for each cause."""
         return describe_problems(self._publisher, caller, len(self.rejected))
+
+    def still_starting(self, caller: Caller) -> list[str]:
+        """The plugins that have a server whose first lists are yet to come."""
+        return sorted({pool.spec.plugin for pool in self._waiter.unlisted_servers(caller)})
 
     async def wait_for_first_starts(self, plugins: Collection[str], caller: Caller) -> None:
         """Wait until each server of these plugins has its lists, or has failed once."""

@@ -30,13 +30,9 @@ def describe_problems(publisher: ToolPublisher, caller: Caller, rejected: int) -
 def _problems_of(pool: ServerPool, publisher: ToolPublisher, caller: Caller) -> Iterator[str]:
     spec, catalogue, withheld = pool.spec, pool.catalogue, pool.listing.withheld
     name, child = spec.config.cli_name, pool.children.get(pool.scope_of(caller))
-    its_server = f"its {spec.noun}"
-    if child and child.is_on_first_start:
-        if not (catalogue or spec.extension):
-            yield f"{its_server} is still starting. Reconnect if its tools do not appear."
-    elif child and (child.state == "ejected" or (child.last_error and not catalogue)):
+    if child and (child.state == "ejected" or (child.last_error and not catalogue)):
         see = "plugsup check" if spec.extension else f"plugsup why {name}"
-        yield f"{its_server} is down. For the cause: `{see}`"
+        yield f"its {spec.noun} is down. For the cause: `{see}`"
     if not catalogue:
         return
     rules, trust = spec.settings.tools, f"To review and accept: `plugsup trust {name}`"

@@ -115,6 +115,8 @@ class ToolPublisher:
         self._unregister(affected)
         self._register(affected)
         self._note_tools(before, self._definitions(contested), pool.spec.plugin, pool.spec.name)
+        if pool.listing.withheld:  # It may be a new tool, of which clients are to be told.
+            self._changes.note("tools")
         self._note_other_lists(pool)
         self._warn_of_unmatched_patterns(pool)
 

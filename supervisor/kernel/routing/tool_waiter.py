@@ -36,13 +36,15 @@ class ToolWaiter:
 
     async def wait_for_servers(self, caller: Caller, deadline: float) -> None:
         """Start all that have no lists yet, and wait for the servers, but not the extensions."""
+        await self.wait_for_lists(caller, 0, resources=False)
         with trio.move_on_at(deadline):
-            while True:
-                pools = self._publisher.pools
-                starts = {pool: pool.start_listing_for(caller, resources=False) for pool in pools}
-                if all(pool.spec.extension or starts[pool] is None for pool in pools):
-                    return
+            while self.unlisted_servers(caller):
                 await self._state_changed.wait()
+
+    def unlisted_servers(self, caller: Caller) -> list[ServerPool]:
+        """The servers whose first lists are yet to come. Any that is idle is started."""
+        servers = (pool for pool in self._publisher.pools if not pool.spec.extension)
+        return [p for p in servers if p.start_listing_for(caller, resources=False) is not None]
 
     async def wait_for_first_starts(self, plugins: Collection[str], caller: Caller) -> None:
         """Wait until each server of these plugins has its lists, or has failed once."""

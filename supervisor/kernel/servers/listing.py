@@ -160,20 +160,30 @@ class ServerListing:
 
     async def maintain(self, is_published: Callable[[], bool]) -> NoReturn:
         """Write the cache when the lists change, and publish withheld tools once trusted."""
-        pins = self.spec.config.pins
         while True:
             with trio.move_on_after(TRUST_INTERVAL if self.withheld else math.inf):
                 await self._needs_saving.wait()
             await self.save()
             # Only while published, or adopting would bring back the tools of an ejected server.
-            may_be_trusted = self.withheld and is_published()
-            if may_be_trusted and self.catalogue and pins.version() != self._pins_version:
-                await self._adopt(self.catalogue)
+            if is_published():
+                await self.recheck_pins()
 
-    async def _adopt(self, catalogue: ServerCatalogue) -> bool:
-        """Make it the current catalogue, and set `withheld`. Return whether either changed."""
+    async def recheck_pins(self) -> bool:
+        """Publish what the user has trusted since the last check. Return whether there was any."""
+        before = self.withheld
+        if before and self.spec.config.pins.version() != self._pins_version:
+            await self._adopt(None)
+        return self.withheld != before
+
+    async def _adopt(self, new: ServerCatalogue | None) -> bool:
+        """Make a catalogue the current one, or keep that, and set `withheld`.
+
+        Return whether either changed.
+        """
         withheld = Withheld()
         async with self._adopting:
+            catalogue = new or self.catalogue
+            assert catalogue
             if self._is_pinned:
                 # Read first, so that a change during the review is seen afterwards.
                 self._pins_version = self.spec.config.pins.version()
