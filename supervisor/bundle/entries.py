@@ -57,8 +57,8 @@ class EntryParser(Struct, frozen=True):
             return None
         message = (
             f'The {self.noun} {quote(server.name)} loads, but ${{NAME}} in its "env" stays literal;'
-            " grant the real values in the plugin's config with"
-            f" secrets = [{quote_some(names, 8)}], or env."
+            f" grant the real values as secrets = [{quote_some(names, 8)}] or as env,"
+            " with `plugsup grant --secret` or `--env`."
         )
         return Diagnostic("9.2", "env-reference-not-expanded", self.origin, message)
 

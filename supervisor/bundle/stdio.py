@@ -44,7 +44,7 @@ def parse_stdio(name: str, entry: dict[str, Any]) -> StdioServer | InvalidEntry:
         if is_credential(key, value):
             message = (
                 f'{quote(key)} in "env" holds a credential, which anyone with the plugin can read;'
-                f" remove it, and let the user grant it with secrets = [{quote(key)}]"
+                f" remove it, and let the user grant it with `plugsup grant --secret`"
             )
             return InvalidEntry(message, "9.2", "secret-in-env")
     return server

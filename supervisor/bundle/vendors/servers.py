@@ -143,7 +143,7 @@ def _warnings(server: ServerEntry, entry: dict[str, Any]) -> dict[str, str]:
     """Return, by rule, how a server that loads will behave differently than in its own client."""
     warnings = {}
     if ignored := quote_some([field for field in entry if field not in _KNOWN_FIELDS], 4):
-        remedy = "set tool rules, timeouts and headers in the config"
+        remedy = "set tool rules, timeouts and headers with `plugsup set`"
         warnings["server-field-ignored"] = f"{ignored} has no effect; {remedy}"
     if exposed := quote_some(options.exposed_secrets(server), 4):
         warnings["secret-exposed"] = (

@@ -39,6 +39,7 @@ from supervisor.kernel.servers.listing import PrivateResources, ServerListing
 from supervisor.kernel.servers.moved import GivenPaths
 from supervisor.kernel.servers.recovery import Recovery
 from supervisor.kernel.servers.reporter import ServerReporter
+from supervisor.kernel.servers.setting_advice import with_set_command
 from supervisor.kernel.servers.spec import ServerSpec
 from supervisor.kernel.servers.starter import ServerStarter, StartedServer, start_failure
 from supervisor.launch import LaunchFailure, Process
@@ -285,7 +286,7 @@ class Child:
             self._launch_is_due = False
             await self._stay_with(started, is_watched=False)
         elif self._is_ejected_by_policy:
-            if started.diagnostic.message != self.last_error:
+            if with_set_command(started.diagnostic.message, self._spec) != self.last_error:
                 self._note_refusal(started)
             self._recovery.schedule_look(began)
             self._changed.notify()
@@ -362,7 +363,7 @@ class Child:
         self.apply(RestartCause.REFUSED if failure.final else cause, "it did not start")
 
     def _note_refusal(self, failure: LaunchFailure) -> None:
-        self.last_error = failure.diagnostic.message
+        self.last_error = with_set_command(failure.diagnostic.message, self._spec)
         self._start_error = printable(self.last_error)
         self._reporter.audit("launch_refused", reason=printable(self.last_error))
         self._reporter.diagnose(failure.diagnostic)
@@ -388,7 +389,7 @@ class Child:
         if is_blameless and not report.stop_reason:
             self.apply(RestartCause.EXITED)
             return
-        self.last_error = report.details
+        self.last_error = with_set_command(report.details, self._spec)
         if self.state == "starting":
             self._after_failed_start(report)
         else:
