@@ -78,8 +78,11 @@ def install(
 @click.command()
 @click.argument("plugins", metavar="[NAME]...", nargs=-1)
 @flag("--rollback", "Go back to the release that was installed before.")
+@trial_option
 @_install_options
-def update(plugins: tuple[str, ...], rollback: bool, ref: str | None, **options: Any) -> int:
+def update(
+    plugins: tuple[str, ...], rollback: bool, ref: str | None, no_trial: bool, **options: Any
+) -> int:
     """Update installed plugins from their sources.
 
     With no NAME, all of them are updated. What has changed is shown before you agree.
@@ -87,7 +90,8 @@ def update(plugins: tuple[str, ...], rollback: bool, ref: str | None, **options:
     if ((rollback or ref) and len(plugins) != 1) or (rollback and ref):
         raise click.UsageError("--rollback and --ref each need one NAME, and exclude each other.")
     with expected_errors():
-        installer, status = _make_installer(**options), 0
+        tries = not (no_trial or options["no_prepare"])
+        installer, status = _make_installer(**options, tries=tries), 0
     if not (names := plugins or installer.updatable_names()):
         say("Nothing is installed that has a source to update from.", err=options["as_json"])
     reports = []
@@ -96,14 +100,29 @@ def update(plugins: tuple[str, ...], rollback: bool, ref: str | None, **options:
             with expected_errors():
                 report = installer.roll_back(name) if rollback else installer.update(name, ref)
             reports.append(report)
+            has_failed = _print_outcome(report, options)
+            status |= has_failed
+            if report["outcome"] != "unchanged":
+                _review_tools(report, options, tries=tries and not has_failed)
             if options["as_json"]:
                 say_json(report)
-            status |= _print_outcome(report, options)
         except click.ClickException as error:
             warn(f"{name}: {error.message}")
             status = 1
     _take_effect(reports, options["as_json"])
     return status
+
+
+def _review_tools(report: dict[str, Any], options: dict[str, Any], *, tries: bool) -> None:
+    """Try a new release, which caches its lists and tells of the tools that have changed."""
+    from supervisor.store.config import open_config
+
+    name, config, as_json = report["name"], options["config"], options["as_json"]
+    if tries:
+        report["trial"] = try_plugins([name], config, as_json)[name]
+    if not report.get("trial") or any(server["error"] for server in report["trial"]):
+        handle = open_config(config).cli_name(report["path"])
+        say(f"Tools that have changed are withheld until `plugsup trust {handle}`.", err=as_json)
 
 
 def _take_effect(reports: list[dict[str, Any]], as_json: bool) -> None:
@@ -188,8 +207,6 @@ def _print_outcome(report: dict[str, Any], options: dict[str, Any]) -> int:
     with expected_errors():
         handle = open_config(options["config"]).cli_name(report["path"])
     say(f"{name} is {report['outcome'].replace('_', ' ')}.", err=as_json)
-    if report["outcome"] != "installed":
-        say(f"Tools that have changed are withheld until `plugsup trust {handle}`.", err=as_json)
     if profile := report.get("profile"):
         if any([key, entry] not in report["granted"] for key, entry, _ in profile["proposed"]):
             say("To grant what its profile proposes, install it again with --grant.", err=as_json)
