@@ -66,6 +66,7 @@ class BridgeLoop:
         self._daemon: DaemonConnection | None = None
         self._has_input = True
         self._has_connected = False
+        self._expects_daemon = starter is not None
         self._input_ended_at = 0.0
         self._started_at = self._lost_at = self._dial_at = time.monotonic()
         self._last_error = DaemonError("the daemon does not answer. See `plugsup logs`")
@@ -128,7 +129,8 @@ class BridgeLoop:
         """While no daemon takes our lines, time out and dial. Return the seconds to wait then."""
         now = time.monotonic()
         # A socket that accepts has a daemon on its way, which is worth the longer wait.
-        first_wait = self._wait if self._daemon or self._starter else min(self._wait, FIRST_WAIT)
+        is_coming = self._daemon or self._expects_daemon
+        first_wait = self._wait if is_coming else min(self._wait, FIRST_WAIT)
         if self._has_connected:
             self._session.expire(before=now - self._wait)
         elif now - self._started_at > first_wait:
@@ -147,9 +149,10 @@ class BridgeLoop:
             if self._starter and isinstance(error, NoDaemonError):
                 self._start_daemon(self._starter)
             else:
-                self._last_error = error
+                self._last_error, self._expects_daemon = error, False
 
     def _start_daemon(self, starter: DaemonStarter) -> None:
+        self._expects_daemon = True
         is_awaited = self._session.is_awaited or not self._has_connected
         try:
             if is_awaited or self._has_input:

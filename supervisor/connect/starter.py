@@ -6,16 +6,18 @@ not get it knows that a daemon is starting or stopping, and keeps dialling. And 
 before the new daemon has accepted anyone, that daemon has failed.
 """
 
-import fcntl
 import math
 import os
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property
 
 from supervisor.connect.address import DaemonError, open_lock, runtime_folder
 from supervisor.connect.environment import daemon_variables
+
+if sys.platform == "linux":  # `plugsup --help` imports this module on any system.
+    import fcntl
 
 # The descriptor at which a new daemon finds the lock.
 LOCK_FD = 3
@@ -33,13 +35,13 @@ class DaemonStarter:
     """Starts daemons that listen on the socket at `path`, and says why one has failed.
 
     `release` is what the bridge tells a daemon that it would start, so that an older one gives way.
-    It is told no more after one start, in case the plugsup on disk is no longer that release.
+    It is None once a daemon that we started has proved older, as after a downgrade.
     """
 
     def __init__(self, path: str, workspace: str | None, release: str | None) -> None:
         self._path, self.release = path, release
         self._workspace = workspace
-        self._is_starting = self._has_failed = False
+        self._is_starting = self._has_failed = self._has_unit_failed = False
         self._is_successor = False
         self._started_at = -math.inf
         self._retry_at = 0.0
@@ -50,7 +52,9 @@ class DaemonStarter:
 
     def note_accepted(self, gives_way: bool) -> None:
         """Note that a daemon serves us, and whether it will give way to our release."""
-        self._is_starting = self._has_failed = False
+        if self._is_starting and gives_way:
+            self.release = None
+        self._is_starting = self._has_failed = self._has_unit_failed = False
         self._is_successor = gives_way
 
     def note_lost(self) -> None:
@@ -68,7 +72,7 @@ class DaemonStarter:
         if now < self._retry_at or not (is_awaited or is_promising or self._is_starting):
             return
         try:
-            if self._is_starting or not self._start_unit():
+            if self._has_unit_failed or not self._start_unit():
                 self._start_on_demand()
         except OSError as error:
             self._is_starting, self._has_failed = False, True
@@ -87,6 +91,7 @@ class DaemonStarter:
         if not _succeeds(command, environ):
             message = f"`{' '.join(command)}` failed, so the daemon runs without its unit"
             print(f"plugsup: {message}. Run that to see why", file=sys.stderr)
+            self._has_unit_failed = True
             return False
         self._started_at = time.monotonic()
         self._retry_at = self._started_at + RETRY_SECONDS
@@ -107,10 +112,11 @@ class DaemonStarter:
                 raise OSError(_last_line(stderr) or "it ended without a word. Try `plugsup daemon`")
             if os.fstat(stderr).st_size > STDERR_BYTES:
                 os.ftruncate(stderr, 0)
-            os.write(stderr, time.strftime(f"{HEADING} %F %T\n").encode())
+            with suppress(OSError):  # A daemon is of use even with a full disk.
+                os.write(stderr, time.strftime(f"{HEADING} %F %T\n").encode())
             command = [*_own_command(), "daemon", "--on-demand", "--socket", self._path]
             _run_detached(command, self._environ, stderr, lock)
-        self._is_starting, self._started_at, self.release = True, time.monotonic(), None
+        self._is_starting, self._started_at = True, time.monotonic()
 
 
 def _succeeds(command: list[str], environ: dict[str, str]) -> bool:
