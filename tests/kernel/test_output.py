@@ -100,6 +100,7 @@ async def test_a_child_that_asks_when_nobody_can_answer_gets_a_prompt_error(benc
     assert list(bench.received("initialize")[0]["params"]["capabilities"]) == [
         "elicitation",
         "roots",
+        "extensions",
     ]
 
 

@@ -15,7 +15,7 @@ process if that too brings no activity.
 """
 
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 
 import trio
 from msgspec import Raw, Struct, field
@@ -35,6 +35,11 @@ from supervisor.kernel.secrets.placeholders import ProcessSecrets
 MAX_NOTIFICATION_BYTES = 64 * 1024
 NOTIFICATIONS_A_SECOND = 1000
 
+# A server may leave its views out of its lists for a client that shows none.
+_QUERY_META = {
+    **protocol.MODERN_META,
+    protocol.CAPABILITIES_KEY: {"extensions": protocol.SHOWS_VIEWS},
+}
 _UNMASKABLE = NoReply(
     "its reply is withheld: it holds a secret, and is too large to mask.", reached=True
 )
@@ -88,13 +93,23 @@ class McpClient:
 
     `lists_changed` is set when the child says that one of its lists has changed. Whoever waits
     for that event replaces it.
+
+    `known_capabilities` gives those of the child's client, if it can have only one.
+    `is_for_one_client` says that a legacy child was told them, and so may list fewer tools.
     """
 
-    def __init__(self, connection: ChildConnection, clients: ClientDirectory) -> None:
+    def __init__(
+        self,
+        connection: ChildConnection,
+        clients: ClientDirectory,
+        known_capabilities: Callable[[], Mapping[str, Raw] | None] = lambda: None,
+    ) -> None:
         self.peer = ipc.Peer(connection.wire, self, connection.peer_limits, connection.intake)
         self.connection, self.secrets = connection, connection.secrets
         self.negotiated: Negotiated | None = None
         self.is_modern = False
+        self.is_for_one_client = False
+        self._known_capabilities = known_capabilities
         self._has_tasks = False
         self.has_answered_a_call = False
         self.lists_changed = trio.Event()
@@ -118,10 +133,11 @@ class McpClient:
 
     async def open(self, remembered: Era | None) -> Negotiated | str:
         """Do the handshake, in the `remembered` era first. Return its outcome, or why it failed."""
-        outcome = await negotiate(self, remembered, lambda: self._permissions.legacy_capabilities)
+        outcome = await negotiate(self, remembered, self._legacy_capabilities)
         if isinstance(outcome, str):
             return self.secrets.mask.text(outcome)
         self.negotiated, self.is_modern = outcome, outcome.era == "modern"
+        self.is_for_one_client = self.is_for_one_client and not self.is_modern
         self._has_tasks = "tasks" in outcome.capabilities
         return outcome
 
@@ -175,7 +191,7 @@ class McpClient:
     async def query(self, method: str, **params: object) -> Reply:
         """Send a request of plugsup's own, in the form that the child's era takes."""
         if self.is_modern:
-            params["_meta"] = protocol.MODERN_META
+            params["_meta"] = _QUERY_META
         return await self.request(method, params)
 
     async def request(self, method: str, params: object) -> Reply:
@@ -249,6 +265,11 @@ class McpClient:
     def on_abandon(self, id: Id) -> None:
         if self.negotiated:  # A handshake may not be cancelled.
             self.peer.notify("notifications/cancelled", {"requestId": id})
+
+    def _legacy_capabilities(self) -> object:
+        known = self._known_capabilities()
+        self.is_for_one_client = known is not None
+        return self._permissions.for_handshake(known)
 
     def _modern_meta(self, client: Client | None) -> dict[str, object]:
         """What a modern child is told with a request. Tasks are ours to follow, for any client."""

@@ -7,7 +7,7 @@ from msgspec import Raw, Struct
 
 from supervisor.ipc import INVALID_PARAMS, METHOD_NOT_FOUND, Error, members_of, parse, to_raw
 from supervisor.kernel.model.calls import Client, Question
-from supervisor.kernel.model.protocol import RELATED_TASK_KEY
+from supervisor.kernel.model.protocol import RELATED_TASK_KEY, SHOWS_VIEWS
 from supervisor.text import has_more_values, printable
 
 ELICIT, SAMPLE, ROOTS = "elicitation/create", "sampling/createMessage", "roots/list"
@@ -50,15 +50,24 @@ class ClientPermissions(Struct, frozen=True):
     sampling: bool
     label: str
 
-    @property
-    def legacy_capabilities(self) -> dict[str, object]:
-        """What a legacy child is told in the handshake, before it is known who will call."""
+    def for_handshake(self, known: Mapping[str, Raw] | None) -> Mapping[str, object]:
+        """What a legacy child is told: its one client's capabilities, if those are `known`.
+
+        Otherwise it is told all that some client may have, so that it lists all of its tools.
+        """
+        if known is not None:
+            return self.permitted(known)
         always = {"elicitation": {"form": {}, "url": {}}, "roots": {"listChanged": True}}
-        return always | ({"sampling": {}} if self.sampling else {})
+        return {**always, "extensions": SHOWS_VIEWS, **({"sampling": {}} if self.sampling else {})}
 
     def permitted(self, capabilities: Mapping[str, Raw]) -> dict[str, Raw]:
-        """Those of a client's capabilities that a modern child is told of, with each request."""
-        return {key: raw for key, raw in capabilities.items() if key != "sampling" or self.sampling}
+        """Those of a client's capabilities that this plugin may use."""
+        permitted = dict(capabilities)
+        if (sampling := permitted.pop("sampling", None)) and self.sampling:
+            options = members_of(sampling)
+            options.pop("context", None)  # `includeContext` is not passed on.
+            permitted["sampling"] = to_raw(options)
+        return permitted
 
     def check_request(
         self, method: str, params: Raw, capabilities: Mapping[str, Raw]

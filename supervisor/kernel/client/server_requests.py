@@ -12,7 +12,7 @@ import trio
 from msgspec import Raw, Struct
 
 from supervisor.ipc import INTERNAL_ERROR, Deadline, Error, Id, Peer, Request, members_of, parse
-from supervisor.kernel.client.permissions import ANSWER_TIMEOUT, ROOTS, ClientPermissions
+from supervisor.kernel.client.permissions import ANSWER_TIMEOUT, ELICIT, ROOTS, ClientPermissions
 from supervisor.kernel.model.calls import Call, Caller, Client, Progress, Question
 from supervisor.kernel.model.protocol import LEVELS, RELATED_TASK_KEY
 from supervisor.kernel.secrets.masking import Mask
@@ -22,6 +22,10 @@ ABANDONED_SECONDS = 60
 
 _AMBIGUOUS = Error(INTERNAL_ERROR, "several clients are calling, so it is not known whom to ask")
 _NO_CLIENT = Error(INTERNAL_ERROR, "no client is calling that could be asked")
+_TELL_THE_SERVER = (
+    "A server that clients share is not told so when it starts. To have it told, the user can run "
+    "`plugsup set PLUGIN scope=session`"
+)
 _UNANSWERED = Error(INTERNAL_ERROR, f"the client did not answer within {ANSWER_TIMEOUT} s")
 
 
@@ -121,6 +125,8 @@ class RequestRouter:
         permissions = self._clients.permissions
         question = permissions.check_request(method, params, client.capabilities)
         if isinstance(question, Error):
+            if method == ELICIT and "elicitation" not in client.capabilities:
+                return Error(question.code, f"{question.message}. {_TELL_THE_SERVER}")
             return question
         try:
             self._count_question(pending_calls, 1)

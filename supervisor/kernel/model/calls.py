@@ -51,7 +51,7 @@ class Client(Protocol):
 
     @property
     def capabilities(self) -> Mapping[str, Raw]:
-        """Which of elicitation, sampling and roots the client has declared."""
+        """Which of elicitation, sampling and roots it has declared, and `extensions` for views."""
 
     @property
     def log_level(self) -> str | None: ...
@@ -77,6 +77,7 @@ class Call(Struct, frozen=True):
     is_long_running  It may take `max_call_time`, even without reporting progress.
     on_task          Set if the caller can take a task. Once the server has made one, it gets each
                      status message, and the seconds between polls.
+    view_of          For a call that a view makes, its server's name in the registry.
     """
 
     tool: str
@@ -92,10 +93,13 @@ class Call(Struct, frozen=True):
     chain: tuple[str, ...] = ()
     is_long_running: bool = False
     on_task: Callable[[str, float], None] | None = None
+    view_of: str = ""
 
     def origin(self) -> dict[str, str]:
         """Who makes the call, as the audit log has it."""
         who = {"client": self.caller.client, "run": self.caller.run}
+        if self.view_of:
+            return {**who, "via": "view"}
         return {**who, "via": self.chain[-1]} if self.chain else who
 
 

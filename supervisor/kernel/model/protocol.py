@@ -15,7 +15,8 @@ CAPABILITIES_KEY = META + "clientCapabilities"
 LOG_LEVEL_KEY = META + "logLevel"
 RELATED_TASK_KEY = META + "related-task"
 TASKS_EXTENSION, UI_EXTENSION = META + "tasks", META + "ui"
-VIEW_TYPE = "text/html;profile=mcp-app"
+# The `extensions` of a client that shows the views of MCP Apps.
+SHOWS_VIEWS = {UI_EXTENSION: {"mimeTypes": ["text/html;profile=mcp-app"]}}
 
 LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
 LIST_CHANGED = {

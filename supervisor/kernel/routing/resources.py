@@ -62,12 +62,13 @@ class ResourceRouter:
             return None
         pool, name = owner
         params = {"name": name, "arguments": call.arguments}
-        return await _request(pool, "prompts/get", params, call)
+        return await deliver_audited(pool, "prompts/get", params, call)
 
     async def read_resource(self, call: Call) -> ToolResult | None:
         """Read the resource whose URI is `call.tool`. None if no server has it."""
-        pool = self._resource_owner(call.tool, call.caller)
-        return await _request(pool, "resources/read", {"uri": call.tool}, call) if pool else None
+        if not (pool := self._resource_owner(call.tool, call.caller)):
+            return None
+        return await deliver_audited(pool, "resources/read", {"uri": call.tool}, call)
 
     async def complete(self, call: Call) -> ToolResult | Error | None:
         """Pass on a completion, whose params are `call.arguments`. None if the server has none."""
@@ -84,7 +85,7 @@ class ResourceRouter:
             return Error(INVALID_PARAMS, "No prompt or resource has this reference")
         if "completions" not in pool.catalogue.capabilities:
             return None
-        return await _request(pool, "completion/complete", params, call)
+        return await deliver_audited(pool, "completion/complete", params, call)
 
     def has_resource(self, uri: str, caller: Caller) -> bool:
         return self._resource_owner(uri, caller) is not None
@@ -168,7 +169,7 @@ class ResourceRouter:
         return ((pool, pool.catalogue) for pool in self._publisher.pools if pool.catalogue)
 
 
-async def _request(pool: ServerPool, method: str, params: Params, call: Call) -> ToolResult:
+async def deliver_audited(pool: ServerPool, method: str, params: Params, call: Call) -> ToolResult:
     """Deliver a request, and record it in the audit log."""
     began, outcome = time.perf_counter(), "cancelled"
     try:
