@@ -13,6 +13,7 @@ import pytest
 import trio
 
 from supervisor import open_kernel
+from supervisor.embed import KernelOptions, reload
 from supervisor.store.logins import LoginStore
 from tests.support.certificates import make_tls_context
 from tests.support.workbench import until
@@ -154,6 +155,20 @@ async def test_a_login_is_asked_for_used_masked_renewed_and_forgotten(
     assert authority.refresh is None
     assert "dummy-" not in (bench.state / "logins.json").read_text()
     assert (await manage("logout", "p")).returncode == 1
+
+
+async def test_a_reload_takes_up_a_login_and_a_logout_but_not_a_renewal(guarded, log_in, manage):
+    authority = (await guarded()).authority
+    async with open_kernel() as kernel:
+        assert "Run `plugsup login p`" in await echo(kernel)
+        await log_in()
+        assert await reload(kernel, KernelOptions()) == {"p": "changed"}
+        authority.access = "withdrawn"
+        assert "[secret login]" in await echo(kernel)
+        assert (authority.issued, await reload(kernel, KernelOptions())) == (2, {})
+        await manage("logout", "p")
+        assert await reload(kernel, KernelOptions()) == {"p": "changed"}
+        assert "Run `plugsup login p`" in await echo(kernel)
 
 
 async def test_two_kernels_renew_an_expired_login_once_between_them(guarded, log_in, monkeypatch):
