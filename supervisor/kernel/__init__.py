@@ -29,6 +29,7 @@ from supervisor.kernel.model.events import Event
 from supervisor.kernel.model.storage import ConfiguredPlugin, Storage
 from supervisor.kernel.reconciler import DesiredState
 from supervisor.kernel.routing.approval import approval_question
+from supervisor.kernel.routing.views import ServerViews
 from supervisor.kernel.secrets.masking import Mask
 from supervisor.kernel.secrets.placeholders import secrets_named_in_arguments
 from supervisor.kernel.servers.child import ChildStatus
@@ -56,6 +57,7 @@ __all__ = [
     "ListKind",
     "Mask",
     "Progress",
+    "ServerViews",
     "StartReport",
     "Storage",
     "Tool",
