@@ -163,7 +163,8 @@ class ToolPublisher:
         if lost:
             message = (
                 f"{len(lost)} of its tools, such as {min(lost)!r}, are withheld because the name "
-                "is taken. Give the plugin a prefix of its own"
+                "is taken. Give the plugin a prefix of its own: "
+                f"plugsup set {pool.spec.config.cli_name} prefix=NAME"
             )
             pool.reporter.warn("tool-name-taken", message)
         return sorted(names - lost)

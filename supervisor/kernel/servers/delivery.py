@@ -20,6 +20,7 @@ from supervisor.kernel.servers import advice
 from supervisor.kernel.servers.child import Child
 from supervisor.kernel.servers.pool import ServerPool
 from supervisor.kernel.servers.refusals import refused_connections
+from supervisor.kernel.servers.setting_advice import with_set_command
 from supervisor.launch.watch.values import NETWORK_ERROR
 from supervisor.text import has_more_values, printable
 
@@ -108,9 +109,11 @@ async def _send(pool: ServerPool, method: str, params: Params, call: Call) -> To
         reason = reply.reason
         if reply.timed_out:
             mcp_client.note_unanswered(pending)
-            limit = "max_call_time" if deadline.at == ceiling else "call_timeout"
+            is_capped = deadline.at == ceiling and settings.max_call_time > settings.call_timeout
+            limit = "max_call_time" if is_capped else "call_timeout"
             reason = f"the call timed out after {deadline.at - began:.3g} s ({limit})."
         if reply.reached or not reply.closed:
+            reason = with_set_command(reason, pool.spec)
             return _lost(pool, f"{reason}\n{OUTCOME_UNKNOWN if reply.reached else NOT_SENT}")
         # The process died without reading the request, so it is safe to send to the next one.
     return unavailable(pool, child, call)
