@@ -30,6 +30,7 @@ from supervisor.kernel.routing.problems import describe_problems
 from supervisor.kernel.routing.publisher import ToolPublisher
 from supervisor.kernel.routing.resources import ResourceRouter
 from supervisor.kernel.routing.tool_waiter import ToolWaiter
+from supervisor.kernel.routing.views import ViewDirectory
 from supervisor.kernel.runs.registry import RegisteredTool, Registrant, RegistrationError, Registry
 from supervisor.kernel.runs.run import LoopCallbacks, Run, RunHost
 from supervisor.kernel.runs.runs import Runs
@@ -78,6 +79,7 @@ class Kernel:
     gateway           The settings for MCP clients.
     rejected          The folders of the plugins that did not load.
     resources         Prompts, resources and completions.
+    views             The servers' views, by MCP Apps.
     list_changes      Counts and announces the changes of each kind of list.
     budget, intake    The memory for buffered messages, and the valve on children's output.
     is_stopping       Set by the daemon when fronts are to take no new work.
@@ -110,6 +112,7 @@ class Kernel:
         self._dispatch = Dispatch(self._runs, self._waiter, storage.audit)
         self._reconciler = Reconciler(context, self._publisher)
         self.resources = ResourceRouter(self._publisher)
+        self.views = ViewDirectory(self._publisher)
         self._host_plugins: set[str] = set()
         self._apply(desired)
 
@@ -164,6 +167,7 @@ class Kernel:
         finally:
             self._context.sessions.discard(caller)
             self._context.clients.pop(caller, None)
+            self._context.capabilities.pop(caller, None)
             self._runs.end(caller)
 
     def load(self, plugin: Registrant) -> None:
@@ -312,6 +316,13 @@ class Kernel:
             yield run
         finally:
             await run.close()
+
+    def set_capabilities(
+        self, caller: Caller, capabilities: Mapping[str, msgspec.Raw], *, is_only_client: bool
+    ) -> None:
+        """Note what a client has declared for its whole session, for the children it alone has."""
+        self._context.capabilities[caller] = capabilities
+        self._context.has_one_client = is_only_client
 
     def set_client(self, caller: Caller, client: Client) -> None:
         """Note that a client can be reached between its requests, or that its roots changed."""

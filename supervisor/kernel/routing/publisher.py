@@ -11,6 +11,7 @@ from itertools import takewhile
 from msgspec import Raw, Struct
 
 from supervisor.bundle import Diagnostic
+from supervisor.kernel.model.apps import RELAY_TOOL, ui_of
 from supervisor.kernel.model.calls import Call, Rejected, ToolResult, refusal
 from supervisor.kernel.model.events import CONFIG_ORIGIN, RUNTIME_SECTION, Events, ListChanges
 from supervisor.kernel.model.hints import task_support_of
@@ -21,7 +22,7 @@ from supervisor.kernel.servers.pool import ServerPool
 
 # No plugin may have these names, even while plugsup offers no such tool.
 RESERVED_TOOLS = frozenset(
-    {LOAD_SKILL, "describe_tool", "search_tools", "call_tool", "plugsup_status"}
+    {LOAD_SKILL, "describe_tool", "search_tools", "call_tool", "plugsup_status", RELAY_TOOL}
 )
 
 
@@ -62,6 +63,7 @@ class _PoolRegistrant(Struct, frozen=True):
                 # An extension is given no secret, and may pass a placeholder on.
                 secrets=None if spec.extension else spec.settings.secrets,
                 extension=spec.extension,
+                is_app_only=not ui_of(tool).is_for_model,
             )
             registry.register_tool(registered)
 

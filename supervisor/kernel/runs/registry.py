@@ -52,6 +52,7 @@ class RegisteredTool(Struct, frozen=True):
     is_self_gated   Its calls skip the before-hooks, gates included, and the agent's policy.
     is_bookkeeping  It keeps the agent's own records, so the loop does not count its turns.
     is_parallel     The agent loop may run its calls side by side.
+    is_app_only     It is for its own server's views, and neither for a model nor another plugin.
     normalise       Rewrites the arguments before the agent loop checks them.
     """
 
@@ -65,6 +66,7 @@ class RegisteredTool(Struct, frozen=True):
     is_bookkeeping: bool = False
     is_parallel: bool = False
     normalise: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+    is_app_only: bool = False
 
 
 @frozen

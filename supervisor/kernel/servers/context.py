@@ -1,9 +1,10 @@
 """The objects and options that all servers of one kernel share."""
 
 import math
+from collections.abc import Mapping
 from typing import Literal
 
-from msgspec import Struct, field
+from msgspec import Raw, Struct, field
 
 from supervisor.ipc import BufferBudget, Valve
 from supervisor.kernel.model.calls import Caller, Client
@@ -45,6 +46,7 @@ class KernelContext(Struct, kw_only=True):
     state_changed  Notified whenever any pool or child changes state.
     sessions       The callers that are inside `Kernel.session`.
     clients        The clients that can be reached between their requests, the latest last.
+    capabilities   What each legacy client declared. With `has_one_client`, no other can come.
     """
 
     launcher: Launcher
@@ -61,6 +63,8 @@ class KernelContext(Struct, kw_only=True):
     list_changes: ListChanges = field(default_factory=ListChanges)
     sessions: set[Caller] = set()
     clients: dict[Caller, Client] = {}
+    capabilities: dict[Caller, Mapping[str, Raw]] = {}
+    has_one_client: bool = False
 
     def share_of_budget(self) -> BufferBudget:
         """A part of the budget, so that one plugin or client cannot hoard what others need."""

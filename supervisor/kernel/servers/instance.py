@@ -174,7 +174,8 @@ class Instance:
         if isinstance(self.process, Process):
             catalogue.folder_aliases = dict(self.process.folder_aliases)
         if not self.is_stopping:
-            await self._listing.update(catalogue, self._resources)
+            is_for_one = self.client.is_for_one_client
+            await self._listing.update(catalogue, self._resources, is_for_one_client=is_for_one)
         return None
 
     async def _follow_list_changes(self) -> NoReturn:

@@ -112,12 +112,22 @@ class ServerListing:
             self.reporter.warn("tool-invalid", problem)
         return catalogue
 
-    async def update(self, catalogue: ServerCatalogue, private: PrivateResources) -> None:
-        """Adopt the lists that a child has fetched. `private` is that child's."""
-        before = private.entries
+    async def update(
+        self, catalogue: ServerCatalogue, private: PrivateResources, *, is_for_one_client: bool
+    ) -> None:
+        """Adopt the lists that a child has fetched. `private` is that child's.
+
+        A child that knows its one client may leave out tools that this client can't use. Other
+        clients must not lose them, whether through the cache or in a session of their own.
+        """
+        before, known = private.entries, self.catalogue.tools if self.catalogue else {}
+        is_partial = is_for_one_client and catalogue.tools.keys() < known.keys()
+        if is_partial and self.scope == "session" and before is None:
+            catalogue.tools = known | catalogue.tools
         if self.scope != "shared":
             private.entries, catalogue.resources = catalogue.resources, {}
-        if await self._adopt(catalogue) or self.is_cached:
+        is_news = await self._adopt(catalogue) or self.is_cached
+        if is_news and (self.is_stale or not is_partial):
             self._needs_saving.set()
         self.is_cached = self.is_stale = False
         if self.scope != "shared" and catalogue.resources:  # It asked for roots meanwhile.

@@ -218,7 +218,18 @@ class ServerPool:
 
     def new_client(self, connection: ChildConnection, child: Child) -> McpClient:
         """The client that is to speak to a new process of this child."""
-        return McpClient(connection, child)
+        return McpClient(connection, child, lambda: self._known_capabilities(child))
+
+    def _known_capabilities(self, child: Child) -> Mapping[str, Raw] | None:
+        """Those of a child's client, if it can never have another."""
+        if not (self.context.has_one_client or self.listing.scope == "session"):
+            return None
+        # For a client without roots, plugsup answers with the workspace if that is granted.
+        ours = {"roots": Raw(b"{}")} if self.spec.settings.includes_workspace else {}
+        for caller, capabilities in self.context.capabilities.items():
+            if self.scope_of(caller) == child.scope:
+                return {**ours, **capabilities}
+        return None
 
     def resources_for(self, caller: Caller) -> Mapping[str, Raw]:
         if self.listing.scope == "shared":
