@@ -7,6 +7,7 @@ outlasts the process by a day. All that is kept for one plugin fits in its `temp
 import glob
 import os
 import stat
+import time
 from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 
@@ -63,9 +64,14 @@ def short_name(folder: str, writable: Container[str]) -> str:
 
 
 def _remove_dead_links() -> None:
-    """Remove our symlinks whose folders went in another way, as with a whole state folder."""
+    """Remove our symlinks whose folders went in another way, as with a whole state folder.
+
+    A new one stays, since its folder may be hidden only in our own mount namespace.
+    """
     for link in glob.glob(folders.temp_link("?" * 8)):
         with suppress(OSError):
-            is_dead = os.lstat(link).st_uid == os.geteuid() and not os.path.exists(link)
+            status = os.lstat(link)
+            is_old = time.time() - status.st_mtime > folders.KEPT_SECONDS
+            is_dead = is_old and status.st_uid == os.geteuid() and not os.path.exists(link)
             if is_dead and folders.temp_link(os.readlink(link)) == link:
                 os.unlink(link)
