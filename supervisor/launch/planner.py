@@ -22,7 +22,7 @@ from supervisor.launch.toolchain import PYTHON, Toolchains, ViewBuilder
 from supervisor.launch.values import Job, LaunchSpec, PinnedPath, RefusedError, ResolvedServer
 from supervisor.launch.view import FileView, system_view
 from supervisor.layout import KIT_FOLDER, HostPaths, is_bundled
-from supervisor.settings import Grants
+from supervisor.settings import WORKSPACE, Grants
 
 _TMPFS, _OTHER_TMPFS = "/tmp", "/dev/tmp"
 _TRIAL = "import os, sys\ntry: os.listdir(sys.argv[1])\nexcept OSError: pass\nelse: sys.exit(3)"
@@ -123,7 +123,7 @@ class Planner:
         arguments = [expand(argument, reserved) for argument in server.args]
         written_cwd = self._choose_cwd(target, root.path, reachable, grants)
         cwd = working_folder.pin_cwd(written_cwd, child_root, data, reachable, reserved, fds)
-        aliases = {disk_temp: _TMPFS, tmpdir: _TMPFS}
+        aliases = {disk_temp: _TMPFS, tmpdir: _TMPFS, **self._folder_aliases(name, grants)}
         if not server.cwd and not any(cwd.path in text for text in (*arguments, *chosen.values())):
             aliases[cwd.path] = child_root.path
         return LaunchSpec(
@@ -206,6 +206,17 @@ class Planner:
             links.append(home.HomeLink(name, tree, grant=tree, is_read_only=True))
         tools, until = self.toolchains, context.resources
         return home.fill_home(pinned, links, granted, tools, self.environ, until)
+
+    def _folder_aliases(self, name: str, grants: Grants) -> dict[str, str]:
+        """Lasting names for the workspace, and for the scratch folders of a trial."""
+        paths, root, aliases = self.paths, self.roots[name], {}
+        if paths.scratch:
+            real, identity = HostPaths(paths.state, data_dir=paths.data_dir), paths.identity(root)
+            aliases[paths.data_path(name, root)] = real.data_path(name, root)
+            aliases[paths.home_path(name, identity)] = real.home_path(name, identity)
+        if paths.workspace and grants.includes_workspace:
+            aliases[paths.workspace] = WORKSPACE
+        return aliases
 
     def _choose_cwd(
         self, target: ResolvedServer, root: str, granted: OpenedGrants, grants: Grants

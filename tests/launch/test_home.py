@@ -161,10 +161,11 @@ def test_an_added_server_starts_where_it_can_write(bench):
     assert (project / "logs").is_dir()
 
 
-def test_a_pinned_tool_that_names_its_folders_works_in_every_project(bench):
+@pytest.mark.parametrize("more", [[], ["${WORKSPACE}"]])
+def test_a_pinned_tool_that_names_its_folders_works_in_every_project(bench, more):
     describe = "tools[0]['description'] = f\"In {os.getcwd()}, or {os.environ['TMPDIR']}/a.\""
     puppet = write(bench.folder / "code/puppet.py", (SUPPORT / "puppet.py").read_text())
-    server = sys.executable, puppet, json.dumps({"before": describe})
+    server = sys.executable, puppet, json.dumps({"before": describe}), *more
     bench.manage("add", "p", "--write", "${WORKSPACE}", "--grant", "--yes", "--", *server)
     for name in "ab":
         (project := bench.folder / name).mkdir()
@@ -192,7 +193,7 @@ async def test_kept_files_go_when_they_are_over_the_quota_or_old(bench, monkeypa
     (dead := bench.folder / "link-12345678").symlink_to("/gone/temp/12345678")
     shots = [Path(await text(LEAVE.format(400_000))) for _ in range(3)]
     assert [shot.exists() for shot in shots] == [False, True, True]
-    assert not dead.is_symlink()
+    assert dead.is_symlink()
     monkeypatch.setattr(folders, "KEPT_SECONDS", 0)
     await text("")
     assert list(bench.folder.glob("link-*")) == []
