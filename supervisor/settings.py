@@ -48,9 +48,11 @@ class GatewaySettings:
     """The `[gateway]` table: how tools are shown to MCP clients.
 
     With `tools = "search"`, a client sees only tools that find, describe and call the others.
+    `list_wait` is how long after connecting its list may wait for servers that are not cached.
     """
 
     tools: ToolListMode = "all"
+    list_wait: float = 25
 
 
 @frozen
