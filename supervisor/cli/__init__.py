@@ -39,6 +39,7 @@ MODULES = {
     "doctor": ("doctor",),
     "install": ("install", "update", "list", "remove"),
     "prepare": ("prepare",),
+    "setup": ("setup",),
     "wrap": ("add", "import"),
     "grant": ("grant", "revoke"),
     "set": ("set",),
@@ -80,8 +81,8 @@ class _LazyCommandGroup(VerboseGroup):
 def plugsup() -> None:
     """Run untrusted agent plugins and MCP servers in sandboxed, supervised processes.
 
-    Begin with `install`, `add` or `import` to get a plugin, `tools` to see what it offers, and
-    `serve` to give it to an agent. `plugsup COMMAND --help` explains each command.
+    Begin with `setup`, which puts your clients' servers behind plugsup. `add` and `install` get
+    more, and `tools` shows what they offer. `plugsup COMMAND --help` explains each command.
     """
 
 

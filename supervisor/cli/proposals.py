@@ -1,4 +1,4 @@
-"""Show what a profile proposes, and ask for consent to it: for `add`, `import` and `install`."""
+"""Show a plan and what is proposed, and ask for consent: for `add`, `import` and `install`."""
 
 import sys
 from typing import Any
@@ -9,6 +9,28 @@ from supervisor.cli.grant import warn_of_sockets
 from supervisor.cli.terminal import say
 
 TRIAL_NOTICE = "Each server is then started once, to see whether it works. --no-trial skips that."
+
+
+def show_plan(plugin: dict[str, Any], err: bool) -> None:
+    """Print a plugin's `plan_report` as text."""
+    lines = [("from", f"{origin['name']} in {origin['file']}") for origin in plugin.get("from", ())]
+    lines += [("runs", plugin["runs"]), ("variables", " ".join(plugin["variables"]))]
+    lines += [("stores", " ".join(plugin["secrets"]))]
+    lines += [("only in", project) for project in plugin.get("projects", ())]
+    for key, patterns in plugin["tools"].items():
+        allows_nothing = key == "allow" and patterns is not None and not patterns
+        lines.append((key, "nothing" if allows_nothing else " ".join(patterns or ())))
+    of_profile = [[key, entry] for key, entry, _ in plugin["profile"]["proposed"]]
+    lines += [("proposed", " ".join(pair)) for pair in plugin["proposed"] if pair not in of_profile]
+    lines += [("withheld", f"{key} {entry}: {reason}") for key, entry, reason in plugin["withheld"]]
+    lines += [("note", note) for note in plugin["notes"]]
+    lines += profile_lines(plugin["profile"])
+    presence = " (installed already)" if plugin["state"] == "present" else ""
+    say(plugin["name"] + presence, err=err)
+    for key, text in lines:
+        if text:
+            say(f"  {key:9} {text}", err=err)
+    warn_of_proposed_sockets(plugin["proposed"])
 
 
 def profile_lines(profile: dict[str, Any]) -> list[tuple[str, str]]:

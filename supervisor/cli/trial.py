@@ -1,8 +1,12 @@
 """The trial that ends `add`, `install` and `import`: start each new server, and say how it went."""
 
 import shlex
+import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
+
+import click
 
 from supervisor.cli.options import option
 from supervisor.cli.terminal import plural, say
@@ -46,7 +50,23 @@ def try_plugins(
 
     if not run_trials(list(results), config_file, on_tried):
         say("The trial was interrupted.", err=True)
+    for name, servers in results.items():
+        if count := sum(server.get("withheld", 0) for server in servers):
+            _offer_trust(name, count, config_file, as_json)
     return results
+
+
+def _offer_trust(plugin: str, count: int, config_file: str | None, as_json: bool) -> None:
+    """On a terminal, show what differs from the plugin's pins and ask. Otherwise say how."""
+    from supervisor.cli.trust import trust
+
+    if sys.stdin.isatty() and not as_json:
+        with suppress(click.Abort, click.ClickException, OSError):
+            click.get_current_context().invoke(trust, plugin=plugin, config=config_file)
+            return
+    words = ["plugsup", "trust", plugin, *(["--config", config_file] if config_file else [])]
+    what = plural(count, "new or changed definition")
+    say(f"{plugin} has {what}, withheld until you run: {shlex.join(words)}", err=as_json)
 
 
 def _print(title: str, report: "StartReport", why: str, on_stderr: bool) -> None:

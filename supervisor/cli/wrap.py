@@ -9,20 +9,21 @@ import click
 
 from supervisor.cli.errors import as_failure, as_usage_error, expected_errors
 from supervisor.cli.grant import grant_options, parse_grants, warn_of_sockets
+from supervisor.cli.live import take_effect
 from supervisor.cli.options import combine, config_option, flag, option, repeatable
 from supervisor.cli.prepare import terminal_callbacks
 from supervisor.cli.proposals import (
     TRIAL_NOTICE,
     accepts_proposals,
-    profile_lines,
     say_unstored_secrets,
-    warn_of_proposed_sockets,
+    show_plan,
 )
 from supervisor.cli.terminal import json_option, require_consent, say, say_json, say_text, warn
 from supervisor.cli.trial import trial_option, try_plugins
 
 if TYPE_CHECKING:
     from supervisor.importer.planner import PluginPlan
+    from supervisor.importer.scan import ImportScan
     from supervisor.importer.values import BareServer
     from supervisor.store.grants import Grant
 
@@ -31,6 +32,13 @@ _proposal_options = combine(
     flag("--yes", "Ask no questions. Without --grant, no proposed right is given."),
     flag("--dry-run", "Show what would be done, and change nothing."),
     trial_option,
+)
+server_options = combine(
+    repeatable("--only", "NAME", "Take only the server that has this name in its client."),
+    repeatable("--unconfined", "NAME", "Take this docker server, which runs with no sandbox."),
+    repeatable(
+        "--force", "NAME", "Move this server if it starts, whatever it may lack here.", "forced"
+    ),
 )
 
 
@@ -71,18 +79,20 @@ def add(plugin: str, config: str | None, as_json: bool, **options: Any) -> int:
             plan = command_line.plan_added_server(server, given, planner, options["public"])
         check_path_grants(given, None, settings)
         report = results.plan_report(plan, planner)
-        _show_wrapper(report, err=as_json)
+        show_plan(report, err=as_json)
         warn_of_sockets(given)
         if not options["dry_run"]:
             accepted = [*_accepted_grants(plan, options["grants"], options["yes"]), *given]
-            report |= results.apply_plan(plan, planner, accepted, terminal_callbacks())
+            report |= results.apply_plans(planner, {plugin: accepted}, terminal_callbacks())[plugin]
     if report["state"] == "installed" and not as_json:
-        say(f"{plugin} is installed. Restart or reload a running plugsup to use it.")
+        say(f"{plugin} is installed.")
         for command in results.follow_up_commands(plan, report, config):
             say(f"  It may need: {command}")
         say_unstored_secrets(report["profile"], _cli_name(plugin, config))
     if not (options["dry_run"] or options["no_trial"]):
         _try([report], config, as_json)
+    if not options["dry_run"]:
+        _take_effect([report], config, as_json)
     if as_json:
         say_json(report)
     if report["error"]:
@@ -115,71 +125,144 @@ def _parse_server(name: str, options: dict[str, Any]) -> tuple["BareServer", lis
 
 @click.command("import")
 @click.argument("wanted", metavar="[CLIENT|FILE]...", nargs=-1)
-@repeatable("--only", "NAME", "Import only the server that has this name in its client.")
-@repeatable("--unconfined", "NAME", "Import this docker server, which runs with no sandbox.")
-@flag("--rewrite", "In each client's file, replace the servers by plugsup. A backup is kept.")
+@server_options
+@flag("--rewrite", "In each client's file, put plugsup in place of the servers that work.")
 @flag("--connect", "Point the clients to `plugsup connect` (the daemon), not `plugsup serve`.")
 @_proposal_options
 @config_option
 @json_option
-def import_(
-    wanted: tuple[str, ...],
-    only: tuple[str, ...],
-    unconfined: tuple[str, ...],
-    config: str | None,
-    as_json: bool,
-    **options: bool,
-) -> int:
+def import_(wanted: tuple[str, ...], config: str | None, as_json: bool, **options: Any) -> int:
     """Make plugins from the MCP servers that your clients have.
 
-    CLIENT is claude-code, claude-desktop, cursor, vscode, codex or gemini. Both your own config and
-    that of the project in this folder are read. FILE is any other config file. With neither, every
-    client is read.
+    CLIENT is claude-code, claude-desktop, cursor, vscode, codex, gemini, windsurf, zed or opencode.
+    Both your own config and that of the project in this folder are read. FILE is any other config
+    file. With neither, every client is read. `plugsup setup` also makes the clients use them.
     """
+    rewrites = options["rewrite"] and not options["dry_run"]
     with expected_errors():
-        from supervisor.importer.locations import find_locations
-        from supervisor.importer.results import apply_plan
-        from supervisor.importer.scan import ImportScan
-        from supervisor.importer.values import CannotImportError
-        from supervisor.store.config import open_config
+        from supervisor.importer.handover import apply_edits, edits_for_import
 
-        settings, here = open_config(config), os.getcwd()
-        with as_usage_error(CannotImportError):
-            scan = ImportScan(find_locations(wanted, here), settings, here, only, unconfined)
-        planner, plans = scan.planner, scan.planner.plans
+        scan = _scan(wanted, config, options)
+        plans = scan.planner.plans
         plugins = {plan.name: scan.report(plan) for plan in plans}
         for report in plugins.values():
-            _show_wrapper(report, err=as_json)
+            show_plan(report, err=as_json)
         for skipped in scan.skipped:
             say("Skipped {name} in {file}: {reason}".format_map(skipped), err=as_json)
         if plans and not options["dry_run"]:
-            if options["rewrite"] or any(not plan.settings or plan.given for plan in plans):
+            if rewrites or any(not plan.settings or plan.given for plan in plans):
                 if not options["no_trial"]:
                     say(TRIAL_NOTICE, err=as_json)
-                also = ", and rewrite the clients' files" if options["rewrite"] else ""
+                also = ", and rewrite the clients' files" if rewrites else ""
                 require_consent(f"Install all of that{also}?", options["yes"])
-            for plan in plans:
-                accepted = _accepted_grants(plan, options["grants"], options["yes"])
-                plugins[plan.name] |= apply_plan(plan, planner, accepted, terminal_callbacks())
+            install_servers(scan, plugins, options["grants"], options["yes"])
             if not as_json:
                 _print_installed(plans, plugins, config)
-            if not options["no_trial"]:
-                # One that was there already is tried only if it changes, or leaves its client.
+            if rewrites:
+                settle_servers(scan, plugins, config, as_json, tries=not options["no_trial"])
+            else:
+                # One that was there already is tried only if it changes.
                 changed = [r for r in plugins.values() if r["state"] == "installed" or r["granted"]]
-                _try(list(plugins.values()) if options["rewrite"] else changed, config, as_json)
-        working = {name for name, report in plugins.items() if not report["error"]}
-        rewrites = options["rewrite"] and not options["dry_run"]
-        files = scan.replace_entries(working, options["connect"], config, write=rewrites)
+                _try([] if options["no_trial"] else changed, config, as_json)
+                _take_effect(list(plugins.values()), config, as_json)
+        moved = {name for name, each in plugins.items() if not (each["error"] or each["stays"])}
+        serve = ["serve", "--config", os.path.abspath(config)] if config else ["serve"]
+        edits = edits_for_import(scan, moved, ["connect"] if options["connect"] else serve)
+        files = apply_edits(edits, scan.errors, write=rewrites)
     errors = [f"{name}: {report['error']}" for name, report in plugins.items() if report["error"]]
     result = {"plugins": list(plugins.values()), "skipped": scan.skipped, "files": files}
     if as_json:
         say_json({**result, "errors": scan.errors})
     else:
         _print_files(files, options["dry_run"])
-    _warn_of_failed_trials(plugins, files)
+    for name, report in plugins.items():
+        if report["stays"] and not report["error"]:
+            warn(f"{name} stays in its client, since {report['stays']}")
     for error in (*scan.errors, *errors):
         warn(error)
     return 1 if scan.errors or errors else 0
+
+
+def _scan(wanted: tuple[str, ...], config: str | None, options: dict[str, Any]) -> "ImportScan":
+    from supervisor.importer.locations import find_locations
+    from supervisor.importer.scan import ImportScan
+    from supervisor.importer.values import CannotImportError
+    from supervisor.store.config import open_config
+
+    here = os.getcwd()
+    with as_usage_error(CannotImportError):
+        locations = find_locations(wanted, here)
+    scan = ImportScan(
+        locations,
+        open_config(config),
+        here,
+        options["only"],
+        options["unconfined"],
+        forced=options["forced"],
+        moves=options["rewrite"],
+    )
+    if not (scan.errors or any(table.entries for table, _ in scan.tables)):
+        scan.errors.append("no MCP server was found. Name a file, or run this in the project")
+    return scan
+
+
+def install_servers(
+    scan: "ImportScan", plugins: dict[str, dict[str, Any]], grants: bool, yes: bool
+) -> None:
+    """Ask about each plan's proposals, install them all, and update the reports in `plugins`."""
+    from supervisor.importer.results import apply_plans
+
+    accepted = {plan.name: _accepted_grants(plan, grants, yes) for plan in scan.planner.plans}
+    for name, changes in apply_plans(scan.planner, accepted, terminal_callbacks()).items():
+        plugins[name] |= changes
+
+
+def settle_servers(
+    scan: "ImportScan",
+    plugins: dict[str, dict[str, Any]],
+    config: str | None,
+    as_json: bool,
+    *,
+    tries: bool = True,
+    hides_staying: bool = False,
+) -> None:
+    """Try the plugins, and give each one whose server must stay in its client the reason.
+
+    The others are turned on. With `hides_staying`, a new one that stays is turned off, or its
+    client would have the server twice. Without `tries`, the user vouches for them.
+    """
+    from supervisor.importer.handover import reason_to_stay
+    from supervisor.importer.results import set_enabled
+
+    reports, states = list(plugins.values()), {}
+    _try(reports if tries else [], config, as_json)
+    for plan in scan.planner.plans:
+        report = plugins[plan.name]
+        if tries:
+            report["stays"] = reason_to_stay(plan, report, is_forced=scan.is_forced(plan))
+        if not (report["stays"] or report["error"]):
+            states[plan.name] = True
+        elif hides_staying and report["state"] == "installed":
+            states[plan.name] = False
+    set_enabled(scan.planner.config.file, states)
+    _take_effect(reports, config, as_json)
+
+
+def remedies(plan: "PluginPlan", report: dict[str, Any], config: str | None) -> list[str]:
+    """The commands that may make a plugin work that has not."""
+    from supervisor.importer.results import follow_up_commands
+
+    if report["state"] == "failed":
+        return []
+    name, commands = _cli_name(plan.name, config), follow_up_commands(plan, report, config)
+    for secret in (need.secret for need in plan.offer.unstored if not need.optional):
+        commands.append(f"plugsup secret set {secret} && plugsup grant {name} --secret {secret}")
+    if not report["trial"]:
+        return commands
+    if any(server["error"] for server in report["trial"]):
+        return commands or [f"plugsup why {name}"]
+    [origin, *_] = report["from"]
+    return [*commands, f"To move it as it is: plugsup setup --force {shlex.quote(origin['name'])}"]
 
 
 def _try(reports: list[dict[str, Any]], config: str | None, as_json: bool) -> None:
@@ -189,17 +272,15 @@ def _try(reports: list[dict[str, Any]], config: str | None, as_json: bool) -> No
         ready[name]["trial"] = servers
 
 
-def _warn_of_failed_trials(plugins: dict[str, dict[str, Any]], files: list[dict[str, Any]]) -> None:
-    """Name each server that --rewrite took out of its client, and that did not start here."""
-    backups = {file["file"]: file["backup"] for file in files}
-    for name, report in plugins.items():
-        if any(server["error"] for server in report["trial"] or ()):
-            for origin in report["from"]:
-                if backup := backups.get(origin["file"]):
-                    warn(
-                        f"{name} FAILED its trial, and is no longer in {origin['file']}. Your"
-                        f" client lacks it until you mend it as shown above, or restore {backup}"
-                    )
+def _take_effect(reports: list[dict[str, Any]], config: str | None, as_json: bool) -> None:
+    """Have a running plugsup take these plugins up, with any packages that were fetched anew."""
+    from supervisor.store.config import open_config
+
+    fetched = [r["name"] for r in reports if any(p["state"] == "prepared" for p in r["prepared"])]
+    roots = map(open_config(config).resolve_folder, fetched) if fetched else ()
+    if any(report["state"] != "failed" for report in reports):
+        secrets = [name for report in reports for name in report["stored"]]
+        take_effect(secrets=secrets, renewed=roots, as_json=as_json)
 
 
 def _cli_name(plugin: str, config: str | None) -> str:
@@ -234,27 +315,6 @@ def _print_files(files: list[dict[str, Any]], dry_run: bool) -> None:
         say("Nothing was changed.")
     elif any(not file["backup"] for file in files):
         say("Those files still have their servers and credentials. --rewrite takes them out.")
-
-
-def _show_wrapper(plugin: dict[str, Any], err: bool) -> None:
-    """Print a plugin's `plan_report` as text."""
-    lines = [("from", f"{origin['name']} in {origin['file']}") for origin in plugin.get("from", ())]
-    lines += [("runs", plugin["runs"]), ("variables", " ".join(plugin["variables"]))]
-    lines += [("stores", " ".join(plugin["secrets"]))]
-    for key, patterns in plugin["tools"].items():
-        allows_nothing = key == "allow" and patterns is not None and not patterns
-        lines.append((key, "nothing" if allows_nothing else " ".join(patterns or ())))
-    of_profile = [[key, entry] for key, entry, _ in plugin["profile"]["proposed"]]
-    lines += [("proposed", " ".join(pair)) for pair in plugin["proposed"] if pair not in of_profile]
-    lines += [("withheld", f"{key} {entry}: {reason}") for key, entry, reason in plugin["withheld"]]
-    lines += [("note", note) for note in plugin["notes"]]
-    lines += profile_lines(plugin["profile"])
-    presence = " (installed already)" if plugin["state"] == "present" else ""
-    say(plugin["name"] + presence, err=err)
-    for key, text in lines:
-        if text:
-            say(f"  {key:9} {text}", err=err)
-    warn_of_proposed_sockets(plugin["proposed"])
 
 
 def _accepted_grants(plan: "PluginPlan", grants: bool, yes: bool) -> list["Grant"]:

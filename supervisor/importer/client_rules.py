@@ -1,67 +1,136 @@
-"""Read what Claude Code and Gemini CLI say about a server outside its own entry."""
+"""What a client's rules mean for one server. No I/O: `rule_files` reads the rules.
 
-import os
+A rule names a server or its tools, so it stops matching once plugsup serves them under new names.
+It is therefore carried over into the plugin's `ToolRules`. One that plugsup cannot express, such as
+a rule for some arguments only, is carried over as nearly as it can be, and is an *obstacle*: a
+reason to leave the server in its client, where the rule works as it was written.
+"""
+
 import re
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Literal
 
-from supervisor.importer.documents import MAX_USER_FILE_BYTES, load, lookup, strings_at
-from supervisor.importer.locations import ConfigLocation, claude_file, claude_folder, gemini_folder
-from supervisor.importer.values import CannotImportError
+from msgspec import Struct
 
-# Each rule is compiled as a pattern, and tried on each server.
-MAX_RULES, MAX_RULE_LENGTH = 2000, 300
+from supervisor.importer.values import ENTRY_NAME
+
+# These have no way to put plugsup's question to their user, so `ask` would refuse every call.
+_CANNOT_ASK = ("gemini", "opencode", "zed")
+# What a client puts before a tool's own name, where its rules use such full names.
+_PREFIXES = {"gemini": "mcp_{}_", "opencode": "{}_"}
 
 
-class ClientRules:
-    """The servers that a client has disabled, and the tools that it denies or asks about.
+class ServerLaunch(Struct, frozen=True):
+    """A server as a rule sees it: its name, and its command or URL as they were written."""
 
-    Raises `CannotImportError` for a settings file that it cannot read: a rule in it would be lost.
+    name: str
+    argv: tuple[str, ...] = ()
+    url: str = ""
+
+
+class ClientRule(Struct, frozen=True):
+    """One rule of a client's, for the servers that match `server`, `argv` or `url`.
+
+    tool       a pattern for a tool's own name; with none of those three, for its full name
+    condition  when the rule holds, if not always, as the end of a sentence
     """
 
-    def __init__(self, location: ConfigLocation, document: dict[str, Any], here: str) -> None:
-        self._disabled: list[str] = []
-        self._allowed: list[str] = []
-        self._rules: dict[str, list[str]] = {"deny": [], "ask": []}
-        if location.client == "claude-code":
-            if location.file != claude_file():
-                document = load(claude_file(), MAX_USER_FILE_BYTES)
-            self._read_claude(document, location.project or here, location.scope)
-        elif location.client == "gemini":
-            settings = [document, load(os.path.join(gemini_folder(), "settings.json"))]
-            self._disabled = strings_at(settings, "mcp", "excluded")
-            self._allowed = strings_at(settings, "mcp", "allowed")
-            states = load(os.path.join(gemini_folder(), "mcp-server-enablement.json"))
-            self._disabled += [name for name in states if lookup(states, name, "enabled") is False]
+    action: Literal["allow", "ask", "deny"]
+    tool: str = "*"
+    server: str | None = None
+    argv: tuple[str, ...] | None = None
+    url: str | None = None
+    condition: str = ""
 
-    def is_disabled(self, name: str) -> bool:
-        if self._allowed and name.lower() not in map(str.lower, self._allowed):
+    def names(self, launch: ServerLaunch) -> bool:
+        if self.argv is not None:
+            return self.argv == launch.argv
+        if self.url is not None:
+            return bool(launch.url) and fnmatchcase(launch.url, self.url)
+        return fnmatchcase(_plain(launch.name).lower(), _plain(self.server or "").lower())
+
+
+class CarriedRules(Struct):
+    """The patterns that a server's plugin gets from its client's rules, and any obstacle."""
+
+    ask: list[str] = []
+    deny: list[str] = []
+    obstacle: str | None = None
+
+
+class ClientRules(Struct):
+    """All that a client says about its servers outside their own entries.
+
+    rules         a later "allow" overrides an earlier rule. Other "allow" rules are left out
+    allowed       if not None, the only servers that it starts
+    call_timeout  the seconds for a call of a server that sets none; 0 if it has no limit
+    """
+
+    client: str
+    rules: list[ClientRule] = []
+    allowed: list[ClientRule] | None = None
+    call_timeout: float = 0
+
+    def starts(self, launch: ServerLaunch) -> bool:
+        """Whether its list of allowed servers, if it has one, lets this one start."""
+        if self.allowed is None:
             return True
-        return name.lower() in map(str.lower, self._disabled) or "*" in self.tools("deny", name)
+        # Where a list has commands or URLs, a name is not enough for a server of that kind.
+        exact = [rule for rule in self.allowed if (rule.url if launch.url else rule.argv)]
+        return any(rule.names(launch) for rule in exact or self.allowed)
 
-    def tools(self, kind: str, name: str) -> list[str]:
-        """The tool patterns of Claude Code's "deny" or "ask" rules for the server `name`.
+    def is_disabled(self, launch: ServerLaunch) -> bool:
+        denials = (rule for rule in self.rules if rule.action == "deny" and not rule.condition)
+        return not self.starts(launch) or any("*" in self._tools(r, launch) for r in denials)
 
-        Those rules name the server, so they stop matching once plugsup serves it.
-        """
-        patterns = []
-        for rule in self._rules[kind]:
-            server, _, tool = rule.removeprefix("mcp__").partition("__")
-            if fnmatchcase(re.sub(r"[^\w-]", "_", name, flags=re.A), server):
-                patterns.append(tool or "*")
-        return patterns
+    def carry_over(self, launch: ServerLaunch) -> CarriedRules:
+        carried = CarriedRules()
+        for rule in self.rules:
+            if not (tools := self._tools(rule, launch)):
+                continue
+            if rule.action == "allow":
+                if any(_overlap(tool, denied) for tool in tools for denied in carried.deny):
+                    carried.obstacle = f"{self.client} makes an exception to a deny rule for it"
+            elif "*" in self._tools(rule, ServerLaunch(ENTRY_NAME)):
+                continue  # It covers all of plugsup's tools too, so the client goes on applying it.
+            elif rule.action == "ask":
+                carried.ask += tools
+                if self.client in _CANNOT_ASK:
+                    carried.obstacle = (
+                        f"it has an ask rule, and {self.client} can't ask for plugsup"
+                    )
+                elif rule.condition:
+                    carried.obstacle = f"it has an ask rule that holds only {rule.condition}"
+            else:
+                if rule.condition:
+                    carried.obstacle = f"it has a deny rule that holds only {rule.condition}"
+                # To deny every tool at all times would leave nothing of the server.
+                carried.deny += [tool for tool in tools if tool != "*"]
+        return carried
 
-    def _read_claude(self, user_document: dict[str, Any], project: str, scope: str) -> None:
-        files = [f"{project}/.claude/settings{kind}.json" for kind in ("", ".local")]
-        settings = [load(file) for file in (f"{claude_folder()}/settings.json", *files)]
-        settings.append(lookup(user_document, "projects", project))
-        self._disabled = strings_at(settings, "disabledMcpServers")
-        if scope == "project":
-            self._disabled += strings_at(settings, "disabledMcpjsonServers")
-        for kind, rules in self._rules.items():
-            rules += [r for r in strings_at(settings, "permissions", kind) if r.startswith("mcp__")]
-            if len(rules) > MAX_RULES or any(len(rule) > MAX_RULE_LENGTH for rule in rules):
-                raise CannotImportError(
-                    f"the MCP rules in Claude Code's permissions.{kind} are too many or too long."
-                    f" See the settings in {project}/.claude, and your own"
-                )
+    def _tools(self, rule: ClientRule, launch: ServerLaunch) -> list[str]:
+        """The patterns for the own names of this server's tools that the rule covers."""
+        if (rule.server, rule.argv, rule.url) != (None, None, None):
+            return [rule.tool] if rule.names(launch) else []
+        return _after_prefix(rule.tool, _PREFIXES[self.client].format(_plain(launch.name)))
+
+
+def _plain(name: str) -> str:
+    """A server's name as clients write it in a tool's. A pattern keeps its stars."""
+    return re.sub(r"[^\w*-]", "_", name, flags=re.A)
+
+
+def _overlap(one: str, other: str) -> bool:
+    return fnmatchcase(one, other) or fnmatchcase(other, one)
+
+
+def _after_prefix(pattern: str, prefix: str) -> list[str]:
+    """The patterns that match a name's rest, if `pattern` is to match `prefix` and that rest."""
+    rests = {re.sub(r"\*+", "*", pattern)}
+    for character in prefix:
+        starred = {rest for rest in rests if rest.startswith("*")}
+        rests |= {rest[1:] for rest in starred}
+        rests = starred | {rest[1:] for rest in rests if rest[:1] in (character, "?")}
+        if not rests:
+            break
+    return ["*"] if "*" in rests else sorted(rests - {""})

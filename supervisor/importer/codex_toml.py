@@ -1,6 +1,7 @@
 """Edit the servers in Codex's TOML file, and keep its comments and line ends. No I/O."""
 
 import tomllib
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -9,34 +10,51 @@ import tomlkit
 from supervisor.importer.documents import lookup
 
 
-def replace_servers(text: str, names: list[str], new: dict[str, Any], expected: object) -> str:
+def replace_servers(
+    text: str,
+    names: Collection[str],
+    new: Mapping[str, Any],
+    expected: dict[str, Any],
+    source: str = "",
+) -> str:
     """Remove the servers `names`, and add `new`. `expected` is what the result should parse to.
 
-    Returns the text unchanged if it cannot be edited.
+    If the text `source` has tables for the new ones, those are used as they are written. Returns
+    the text unchanged if it cannot be edited.
     """
-    added = "\n" + tomlkit.dumps({"mcp_servers": new}) if new else ""
+    line_end = "\r\n" if "\r\n" in text else "\n"
     unix_text = text.replace("\r\n", "\n")
-    edited = (_without_tables(unix_text, names).rstrip("\n") + "\n" + added).lstrip("\n")
-    with suppress(tomllib.TOMLDecodeError):
-        if tomllib.loads(edited) == expected:
-            return edited.replace("\n", "\r\n") if "\r\n" in text else edited
+    kept, _ = _cut_tables(unix_text, names)
+    _, as_written = _cut_tables(source.replace("\r\n", "\n"), new)
+    for added in (as_written, tomlkit.dumps({"mcp_servers": new}) if new else ""):
+        edited = "\n\n".join(part.strip("\n") for part in (kept, added) if part.strip()) + "\n"
+        if means(edited, expected):
+            return edited.replace("\n", line_end)
     # The servers are inline tables or dotted keys.
     try:
         document: Any = tomlkit.parse(unix_text)
         document["mcp_servers"].update(new)
-        for name in names:
+        for name in set(names) - new.keys():
             del document["mcp_servers"][name]
     except (ValueError, tomlkit.exceptions.TOMLKitError):
         return text
-    return tomlkit.dumps(document).replace("\n", "\r\n" if "\r\n" in text else "\n")
+    return tomlkit.dumps(document).replace("\n", line_end)
 
 
-def _without_tables(text: str, names: list[str]) -> str:
-    """Cut the tables of these servers out, line by line.
+def means(text: str, expected: dict[str, Any]) -> bool:
+    """Whether the text parses to `expected`. A table with no servers may be left out."""
+    with suppress(tomllib.TOMLDecodeError):
+        return {"mcp_servers": {}} | tomllib.loads(text) == expected
+    return False
+
+
+def _cut_tables(text: str, names: Collection[str]) -> tuple[str, str]:
+    """Cut the tables of these servers out, line by line. Return the rest, and those tables.
 
     tomlkit would also remove the comments at a table's end, which belong to the next table.
     """
     kept: list[str] = []
+    cut: list[str] = []
     comments: list[str] = []
     is_cut = False
     for line in text.split("\n"):
@@ -49,9 +67,7 @@ def _without_tables(text: str, names: list[str]) -> str:
                 servers = lookup(tomllib.loads(line), "mcp_servers")
                 is_header = True
                 is_cut = isinstance(servers, dict) and bool(servers.keys() & names)
-        if not is_cut or (is_header and any(comments)):
-            kept += comments
-        if not is_cut:
-            kept.append(line)
+        (kept if not is_cut or (is_header and any(comments)) else cut).extend(comments)
+        (cut if is_cut else kept).append(line)
         comments = []
-    return "\n".join(kept + comments)
+    return "\n".join(kept + comments), "\n".join(cut)

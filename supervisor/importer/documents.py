@@ -9,6 +9,7 @@ from typing import Any
 
 from supervisor.importer import jsonc
 from supervisor.importer.values import CannotImportError, RedactedStruct
+from supervisor.packages.plugin_files import _LONG_KEY as LONG_KEY
 from supervisor.settings import MIB
 
 # Claude Code keeps its history in the file that has its servers.
@@ -24,6 +25,9 @@ class ClientFile(RedactedStruct, frozen=True):
     @property
     def text(self) -> str:
         return self.content.decode(self.encoding)
+
+
+NO_FILE = ClientFile(b"", "utf-8")
 
 
 def read(path: str, limit: int = MIB) -> ClientFile:
@@ -45,6 +49,8 @@ def read(path: str, limit: int = MIB) -> ClientFile:
 
 def parse(text: str, path: str) -> dict[str, Any]:
     kind = "TOML" if path.endswith(".toml") else "JSON"
+    if kind == "TOML" and LONG_KEY.search(text):
+        raise CannotImportError(f"{path} is nested too deeply")
     try:
         document = tomllib.loads(text) if kind == "TOML" else jsonc.loads(text)
     except RecursionError:
@@ -72,3 +78,14 @@ def strings_at(documents: Iterable[object], *keys: str) -> list[str]:
     """The strings in the list that each document has under these keys."""
     lists = [value for doc in documents if isinstance(value := lookup(doc, *keys), list)]
     return [item for items in lists for item in items if isinstance(item, str)]
+
+
+def tables_at(documents: Iterable[object], *keys: str) -> list[dict[str, Any]]:
+    """The tables in the list that each document has under these keys."""
+    lists = [value for doc in documents if isinstance(value := lookup(doc, *keys), list)]
+    return [item for items in lists for item in items if isinstance(item, dict)]
+
+
+def members_at(document: object, *keys: str) -> dict[str, Any]:
+    """The table under these nested keys, or an empty one if there is none."""
+    return value if isinstance(value := lookup(document, *keys), dict) else {}

@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 # A string and a comment match even when they are never closed, which keeps the search linear.
 _STRING = r'"(?:[^"\\]++|\\.)*+"?'
@@ -36,34 +36,65 @@ def loads(text: str) -> Any:
     return json.loads(strict) if strict.strip() else {}
 
 
+def members_as_written(text: str, path: Sequence[str], keys: Collection[str]) -> dict[str, Raw]:
+    """The texts of these values of the object at `path`, with their comments, for `replace`."""
+    _, members, _ = _find_object(text, path)
+    return {m.key: Raw(text[m.value : m.end].encode()) for m in members if m.key in keys}
+
+
 def replace(text: str, path: Sequence[str], gone: Collection[str], new: Mapping[str, Any]) -> str:
-    """In the object at `path`, take out the members that are `gone`, and put the `new` first."""
-    uncommented = _blank(_COMMENT, text)
-    strict = _blank(_TRAILING_COMMA, uncommented)
-    opening = _skip_gap(strict, 0)
-    for key in path:
-        offsets = {member.key: member.value for member in _members(uncommented, strict, opening)}
-        opening = offsets[key]
-    members = list(_members(uncommented, strict, opening))
+    """In the object at `path`, take out the members that are `gone`, and put the `new` first.
+
+    The object is made if it is missing. A `Raw` value is inserted as it is.
+    """
+    if not _blank(_COMMENT, text).strip():
+        text += "\n{\n}\n" if text else "{\n}\n"
+    opening, members, missing = _find_object(text, path)
+    if missing:
+        # Whatever has that key now, such as null, is no object.
+        inner = replace("{}", missing[1:], (), new)
+        gone, new = missing[:1], {missing[0]: Raw(inner.encode())}
+    line_end = "\r\n" if "\r\n" in text else "\n"
+    if members:
+        margin = text[text.rfind("\n", 0, members[0].start) + 1 : members[0].start]
+        lead = line_end + margin if not margin.strip() else " "
+    else:
+        lead = line_end + "  " if text[opening + 1] in "\r\n" else ""
+    added = [f"{lead}{_dump(key)}: {_dump(value)}" for key, value in new.items()]
     kept = [member for member in members if member.key not in gone]
-    margin = text[text.rfind("\n", 0, members[0].start) + 1 : members[0].start]
-    lead = ("\r\n" if "\r\n" in text else "\n") + margin if not margin.strip() else " "
+    separator = "," if added and kept else ""
+    head = text[: opening + 1] + ",".join(added) + separator
+    if kept == members:
+        return head + text[opening + 1 :]
     cut: set[int | None] = set()
     for member in members:
         if member.key in gone:
             cut |= {*_span_to_cut(text, member), member.comma}
     if kept and members[-1].comma is None:
         cut.add(kept[-1].comma)
-    added = [f"{lead}{_dump(key)}: {_dump(value)}" for key, value in new.items()]
     last = (members[-1].comma or members[-1].end) + 1
     tail = _REST_OF_LINE.match(text, last - 1)
     last = max(last, tail.end() if tail else 0)
     body = "".join(text[at] for at in range(opening + 1, last) if at not in cut)
-    separator = "," if added and kept else ""
-    return text[: opening + 1] + ",".join(added) + separator + body + text[last:]
+    return head + body + text[last:]
+
+
+def _find_object(text: str, path: Sequence[str]) -> tuple[int, list[_MemberSpan], Sequence[str]]:
+    """The brace and the members of the last object on `path`, and the keys that lead to none."""
+    uncommented = _blank(_COMMENT, text)
+    strict = _blank(_TRAILING_COMMA, uncommented)
+    opening = _skip_gap(strict, 0)
+    while True:
+        members = list(_members(uncommented, strict, opening))
+        offsets = {member.key: member.value for member in members}
+        if not path or path[0] not in offsets or strict[offsets[path[0]]] != "{":
+            return opening, members, path
+        opening, path = offsets[path[0]], path[1:]
 
 
 def _dump(value: object) -> str:
+    if isinstance(value, Raw):
+        return bytes(value).decode()
     return json.dumps(value, ensure_ascii=False)
 
 

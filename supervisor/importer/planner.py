@@ -6,7 +6,8 @@ import os
 import re
 import tempfile
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from supervisor.bundle.manifest import SCHEMA
 from supervisor.durable import locked
 from supervisor.importer.values import SECRET_MARKER, CannotImportError
 from supervisor.importer.wrapper import ServerWrapper
-from supervisor.install.installer import install_generated
+from supervisor.install.installer import GeneratedPlugin, install_all_generated
 from supervisor.install.os_errors import explained_os_errors
 from supervisor.install.profile_match import named_profile
 from supervisor.install.profile_offer import (
@@ -39,7 +40,8 @@ from supervisor.store.integrity import describe_tree_change
 
 # The generated plugin's one server.
 SERVER_NAME = "server"
-MAX_TIMEOUT = 3600
+# Most clients wait a minute for a call, so a limit up to that says nothing about the server.
+USUAL_CALL_TIMEOUT, MAX_TIMEOUT = 60, 24 * 3600
 MAX_RULES = 200
 
 
@@ -51,6 +53,10 @@ class PluginPlan(Struct):
     secrets   the store's name for each marker, by the marker's kind and key
     offer     what its package's profile proposes
     is_typed  whether the user typed its command, and so chose each secret that it names
+    copied    the user's own secrets that only our environment has, which are to be stored
+
+    With `is_moving`, it is to replace its clients' entries. With `lacks_profile`, its package
+    is known to need grants, and they are not proposed.
     """
 
     name: str
@@ -60,6 +66,15 @@ class PluginPlan(Struct):
     secrets: dict[tuple[str, str], str] = {}
     offer: ProfileOffer = field(default_factory=ProfileOffer)
     is_typed: bool = False
+    is_moving: bool = False
+    copied: list[str] = []
+    lacks_profile: bool = False
+
+    @property
+    def projects(self) -> list[str]:
+        """The projects that alone will be offered it. None that has it now loses it."""
+        held, wanted = self.settings.projects if self.settings else None, self.wrapper.projects
+        return list(wanted if held is None else _wider_projects(held, wanted))
 
     def with_placeholders(self, text: str) -> str:
         """Put a `{{cred:NAME}}` in each marker's place."""
@@ -82,7 +97,7 @@ class PluginPlan(Struct):
 
     @property
     def given(self) -> list[Grant]:
-        """The grants that need no consent: its own secrets, its time limits and its tool rules."""
+        """The grants that need no consent: its own secrets, time limits, rules and projects."""
         before = self.settings or PluginSettings()
         tools = _strictest_rules(before.tools, self.wrapper.tools)
         grants = [] if self.settings else self._secret_grants(shared=False)
@@ -90,8 +105,13 @@ class PluginPlan(Struct):
             if (patterns := getattr(tools, key)) != getattr(before.tools, key):
                 grants += [Grant("tools", key, pattern) for pattern in patterns or [""]]
         for key, seconds in self.wrapper.timeouts.items():
-            if not self.settings and seconds > getattr(before, key):
+            # A new plugin takes its client's limit for a call, even if ours is longer.
+            is_new_limit = key == "call_timeout" and not self.settings
+            least = USUAL_CALL_TIMEOUT if is_new_limit else getattr(before, key)
+            if seconds > least and (self.is_moving or not self.settings):
                 grants.append(Grant(key, str(round(min(seconds, MAX_TIMEOUT)))))
+        if self.projects != list(before.projects):
+            grants += [Grant("projects", folder) for folder in self.projects or [""]]
         return grants
 
     def _holds(self, grant: Grant) -> bool:
@@ -113,6 +133,26 @@ class PluginPlan(Struct):
         return grants
 
 
+def _wider_projects(one: tuple[str, ...], other: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(one + other)) if one and other else ()
+
+
+def _joined(one: ServerWrapper, other: ServerWrapper) -> ServerWrapper:
+    """The wrapper that stands for two entries of the same server."""
+    timeouts = {key: max(seconds, other.timeouts[key]) for key, seconds in one.timeouts.items()}
+    if not (one.timeouts["call_timeout"] and other.timeouts["call_timeout"]):
+        # One of the clients has no limit, so only a limit above ours is worth keeping.
+        is_longer = timeouts["call_timeout"] > PluginSettings().call_timeout
+        timeouts["call_timeout"] = timeouts["call_timeout"] if is_longer else 0
+    return replace(
+        one,
+        tools=_strictest_rules(one.tools, other.tools),
+        timeouts=timeouts,
+        projects=_wider_projects(one.projects, other.projects),
+        notes=tuple(dict.fromkeys(one.notes + other.notes)),
+    )
+
+
 def _strictest_rules(one: ToolRules, other: ToolRules) -> ToolRules:
     allow = other.allow if one.allow is None or one.allow == ("*",) else one.allow
     if allow is not None and other.allow is not None and "*" not in other.allow:
@@ -122,15 +162,22 @@ def _strictest_rules(one: ToolRules, other: ToolRules) -> ToolRules:
 
 
 class ImportPlanner:
-    """Collects the `plans` of one import, so that they clash with nothing stored or planned."""
+    """Collects the `plans` of one import, so that they clash with nothing stored or planned.
 
-    def __init__(self, config: Config) -> None:
+    With `moves`, the servers are to leave their clients. A secret that one took from its client's
+    environment is then stored, since the daemon has that of whichever client started it.
+    """
+
+    def __init__(self, config: Config, *, moves: bool = False) -> None:
+        self._moves = moves
+        self._plans_by_label: dict[str, list[PluginPlan]] = defaultdict(list)
         self.plans: list[PluginPlan] = []
         self.config = config
         self.profiles = ProfileAdvisor(config)
         # With no environment: a name counts as taken, or as set, only if the store has it.
         self._store = SecretStore(real_state_path(), {})
         self.stored_secrets = set(self._store.locations())
+        self.new_secrets: set[str] = set()
         entries = [*config.plugins.values(), *config.uninstalled.values()]
         self._used_secrets = {name for entry in entries for name in _secrets_used_by(entry)}
         self._installed = {plugin.name: plugin for plugin in config.installed.values()}
@@ -145,15 +192,15 @@ class ImportPlanner:
         patterns = [*(rules.allow or ()), *rules.ask, *rules.deny]
         if len(patterns) > MAX_RULES or not all(0 < len(pattern) <= 200 for pattern in patterns):
             raise CannotImportError(f"its tool lists may have {MAX_RULES} names of 200 characters")
-        for plan in self.plans:
-            if (plan.wrapper.label, plan.wrapper.moved) == (wrapper.label, wrapper.moved):
-                tools = _strictest_rules(plan.wrapper.tools, rules)
-                plan.wrapper = replace(plan.wrapper, tools=tools)
+        label = wrapper.label
+        for plan in self._plans_by_label[label]:
+            if plan.wrapper.moved == wrapper.moved:
+                plan.wrapper = _joined(plan.wrapper, wrapper)
                 return plan
         planned = {plan.name for plan in self.plans}
         for name, installed in self._installed.items():
-            if installed.source == f"{GENERATED_PREFIX}{name} {wrapper.label}":
-                plan = self._draft(name, f"{name} {wrapper.label}", wrapper)
+            if installed.source == f"{GENERATED_PREFIX}{name} {label}":
+                plan = self._draft(name, f"{name} {label}", wrapper)
                 # With other credentials, the same command is another account.
                 own_secrets = _secrets_used_by(plan.settings or PluginSettings())
                 if name not in planned and own_secrets >= set(plan.secrets_of("moved")):
@@ -167,7 +214,7 @@ class ImportPlanner:
         # An entry that waits for a plugin of its name has grants that were meant for another.
         taken |= config.uninstalled.keys() - config.sources.keys()
         name = next(name for name in _numbered(plugin_name(wrapper.name)) if name not in taken)
-        return self._add(self._draft(name, f"{name} {wrapper.label}", wrapper))
+        return self._add(self._draft(name, f"{name} {label}", wrapper))
 
     def plan_as(self, name: str, wrapper: ServerWrapper, given: Sequence[Grant]) -> PluginPlan:
         """Plan a plugin under the user's own name, which may give an installed one new arguments.
@@ -183,43 +230,58 @@ class ImportPlanner:
         return self._add(plan, given)
 
     @explained_os_errors()
-    def install(self, plan: PluginPlan, accepted: Sequence[Grant]) -> InstalledPlugin:
-        """Store the plan's secrets, then install its plugin with the `accepted` grants.
+    def install(
+        self, plans: Sequence[PluginPlan], accepted: Mapping[str, Sequence[Grant]]
+    ) -> dict[str, InstalledPlugin]:
+        """Store the plans' secrets, then install their plugins with the `accepted` grants.
 
-        In that order, a kill in between only leaves some unused secrets.
+        Both `accepted` and the result go by the plugins' names. In that order, a kill in between
+        only leaves some unused secrets.
         """
+        self._store_secrets(plans, accepted)
+        found, generated = {}, []
+        with tempfile.TemporaryDirectory(prefix="plugsup-") as scratch:
+            for plan in plans:
+                for grant in accepted[plan.name]:
+                    if kind := plan.wrapper.missing.get(grant):
+                        _create(Path(grant.entry), kind)
+                name, grants = plan.name, [*plan.given, *accepted[plan.name]]
+                if plan.settings and not grants and not describe_tree_change(self._installed[name]):
+                    found[name] = self._installed[name]
+                else:
+                    _write_plugin(plan, folder := Path(scratch, name))
+                    outdated = plan.offer.outdated
+                    generated.append(GeneratedPlugin(folder, plan.label, grants, outdated))
+            installed = install_all_generated(generated, self.config.file) if generated else []
+        return found | {plugin.name: plugin for plugin in installed}
+
+    def _store_secrets(
+        self, plans: Sequence[PluginPlan], accepted: Mapping[str, Sequence[Grant]]
+    ) -> None:
         with locked(real_state_path(), "import.lock"):
-            for key, value in plan.wrapper.moved.items():
-                if (name := plan.secrets["moved", key]) not in self._store.locations():
-                    self._store.set(name, value)
-                elif not self._has_value(name, value):
-                    raise CannotImportError(f"the secret {name} was set meanwhile. Try again")
-        for grant in accepted:
-            if kind := plan.wrapper.missing.get(grant):
-                _create(Path(grant.entry), kind)
-        name, grants = plan.name, [*plan.given, *accepted]
-        if plan.settings and not grants and not describe_tree_change(self._installed[name]):
-            return self._installed[name]
-        entry, ours = dict(plan.wrapper.entry), {NAMESPACE: {"placeholders": True}}
-        if "args" in entry:
-            entry["args"] = list(map(plan.with_placeholders, entry["args"]))
-        files = {
-            "plugin.json": {"$schema": SCHEMA, "name": name, "extensions": ours},
-            "mcp.json": {
-                "$schema": SCHEMA.replace("plugin.schema", "mcp.schema"),
-                "mcpServers": {SERVER_NAME: entry},
-            },
-        }
-        with tempfile.TemporaryDirectory(prefix="plugsup-") as folder:
-            for file, content in files.items():
-                Path(folder, file).write_text(json.dumps(content, indent=2) + "\n")
-            return install_generated(
-                folder, plan.label, self.config.file, grants, plan.offer.outdated
-            )
+            self.stored_secrets = set(self._store.locations())
+            for plan in plans:
+                values = {plan.secrets["moved", key]: v for key, v in plan.wrapper.moved.items()}
+                if set(plan.proposed) <= set(accepted[plan.name]):
+                    values |= {name: os.environ[name] for name in plan.copied}
+                for name, value in values.items():
+                    if name not in self.stored_secrets:
+                        self._store.set(name, value)
+                        self.stored_secrets.add(name)
+                        self.new_secrets.add(name)
+                    elif not self._has_value(name, value):
+                        raise CannotImportError(f"the secret {name} was set meanwhile. Try again")
 
     def _add(self, plan: PluginPlan, given: Sequence[Grant] = ()) -> PluginPlan:
         plan.offer = self._offer(plan, given)
+        plan.is_moving = self._moves
+        if self._moves:
+            unstored = [
+                name for name in plan.secrets_of("shared") if name not in self.stored_secrets
+            ]
+            plan.copied = [name for name in unstored if os.environ.get(name, "").strip()]
         self.plans.append(plan)
+        self._plans_by_label[plan.wrapper.label].append(plan)
         self._used_secrets |= set(plan.secrets.values())
         return plan
 
@@ -230,12 +292,16 @@ class ImportPlanner:
         env = {**entry["env"], **plan.wrapper.templates}
         env.pop("PATH", None)  # We set it, to keep the user's own Node.
         server = StdioServer(SERVER_NAME, entry["command"], tuple(entry["args"]), env)
-        if plan.wrapper.is_untrusted and (profile := named_profile(server, self.profiles.library)):
-            return declined_offer(profile, "a project's file gets none. Use `plugsup add`")
-        given = [*given, *plan.given]
-        return self.profiles.for_server(
-            server, self._entry_of(plan.label) or PluginSettings(), given
-        )
+        if not (profile := named_profile(server, self.profiles.library)):
+            return ProfileOffer()
+        if plan.wrapper.is_untrusted:
+            offer = declined_offer(profile, "a project's file gets none. Use `plugsup add`")
+        else:
+            settings = self._entry_of(plan.label) or PluginSettings()
+            offer = self.profiles.for_server(server, settings, [*given, *plan.given])
+        needs = [need for need in profile.needs if not (need.note or need.optional)]
+        plan.lacks_profile = bool(needs) and not offer.file
+        return offer
 
     def _entry_of(self, label: str) -> PluginSettings | None:
         """A source's entry in the config. A plugin that was removed has left its entry there."""
@@ -281,6 +347,22 @@ def plugin_name(name: str) -> str:
     # A registry's name, such as io.github.someone/notes, ends with the part that people use.
     words = re.findall("[a-z0-9]+", plain.rstrip("/").rpartition("/")[2].lower())
     return "-".join(words)[:40].rstrip("-") or "server"
+
+
+def _write_plugin(plan: PluginPlan, folder: Path) -> None:
+    entry, ours = dict(plan.wrapper.entry), {NAMESPACE: {"placeholders": True}}
+    if "args" in entry:
+        entry["args"] = list(map(plan.with_placeholders, entry["args"]))
+    files = {
+        "plugin.json": {"$schema": SCHEMA, "name": plan.name, "extensions": ours},
+        "mcp.json": {
+            "$schema": SCHEMA.replace("plugin.schema", "mcp.schema"),
+            "mcpServers": {SERVER_NAME: entry},
+        },
+    }
+    folder.mkdir()
+    for file, content in files.items():
+        (folder / file).write_text(json.dumps(content, indent=2) + "\n")
 
 
 def _numbered(name: str) -> Iterator[str]:

@@ -21,6 +21,7 @@ from supervisor.store.grants import Grant
 from supervisor.store.normalizing import normalize_grant
 
 MAX_PROPOSALS = 32
+NO_SUCH_PATH = "there is no such file or folder"
 
 
 class Proposals(Struct):
@@ -88,7 +89,7 @@ class GrantProposer:
             return "it seems to be an engine's or a bus's socket, which is a way out of the sandbox"
         is_there = os.path.isfile(entry) or os.path.isdir(entry) or key == "unix"
         if not (is_there or may_be_missing) or "${" in entry:
-            return "there is no such file or folder"
+            return NO_SUCH_PATH
         if is_within(os.path.realpath(os.path.expanduser("~")), entry):
             return "it covers your whole home folder"
         try:
@@ -99,7 +100,7 @@ class GrantProposer:
         if any(is_within(folder, entry) for folder in self._private_folders):
             return "it covers plugsup's own folders"
         if may_be_missing and not _can_be_made(entry):
-            return "there is no such file or folder"
+            return NO_SUCH_PATH
         return None
 
 

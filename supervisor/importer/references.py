@@ -41,10 +41,12 @@ class ReferenceExpander:
         self._budget = WorkBudget(MIB)
         declared = inputs if isinstance(inputs, list) else []
         self._inputs = {str(lookup(entry, "id")): entry for entry in declared}
-        # Codex and Claude Desktop fill in nothing, so there a `${` may be part of a password.
-        self._is_literal = location.client in ("codex", "claude-desktop")
+        # These clients fill in nothing, so there a `${` may be part of a password.
+        self._is_literal = location.client in ("codex", "claude-desktop", "zed")
         unbraced = r"|\$([A-Za-z_]\w*)" if location.client == "gemini" else ""
         self._pattern = re.compile(_BRACED + unbraced, re.A)
+        if location.client == "opencode":
+            self._pattern = re.compile(r"\{((?:env|file):[^{}]{1,4096})\}")
 
     def fill(self, text: str, notes: list[str], key: str = "", env: Mapping[str, str] = {}) -> str:
         """Expand the references in `text`.

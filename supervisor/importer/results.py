@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import to_builtins
 
@@ -13,10 +13,11 @@ from supervisor.install.packages import PrepareOptions, UserCallbacks, prepare_p
 from supervisor.install.profile_offer import grant_pair
 from supervisor.install.reports import JsonReport
 from supervisor.settings import secrets_named_in_text
-from supervisor.store import ConfigError, SecretError
+from supervisor.store import Config, ConfigError, SecretError
 from supervisor.store.config import open_config
+from supervisor.store.editing import SourceEdit, adding, edit_sources
 from supervisor.store.grants import PATH_KEYS, Grant, switch_grant
-from supervisor.store.installed import InstallError
+from supervisor.store.installed import InstalledPlugin, InstallError
 
 # The option of `plugsup grant` for each key of the config that has one.
 _OPTIONS = {
@@ -30,8 +31,8 @@ _OPTIONS = {
 def plan_report(plan: PluginPlan, planner: ImportPlanner) -> JsonReport:
     """The plugin's part of `--json`. Values of variables and headers are never in it."""
     wrapper = plan.wrapper
-    wanted = [*plan.secrets_of("asked"), *plan.secrets_of("shared")]
     notes = list(wrapper.notes)
+    notes += [f"with its grant, ${name} is stored as it is now" for name in plan.copied]
     for name in plan.argument_secrets:
         where = "where `ps` shows it to this machine's users"
         notes.append(f"the secret {name} goes into its arguments, {where}")
@@ -45,9 +46,10 @@ def plan_report(plan: PluginPlan, planner: ImportPlanner) -> JsonReport:
         "runs": plan.with_placeholders(wrapper.runs),
         "variables": list(wrapper.entry.get("env", ())),
         "secrets": plan.secrets_of("moved"),
-        "unset": [name for name in wanted if name not in planner.stored_secrets],
+        "stored": [],
+        "unset": [name for name in _wanted_secrets(plan) if name not in planner.stored_secrets],
         "tools": to_builtins(wrapper.tools),
-        "proposed": [_describe_grant(grant, plan) for grant in plan.proposed],
+        "proposed": [describe_grant(grant, plan) for grant in plan.proposed],
         "granted": [],
         "withheld": [[g.key, g.entry, reason] for g, reason in wrapper.withheld.items()],
         "notes": notes,
@@ -58,25 +60,62 @@ def plan_report(plan: PluginPlan, planner: ImportPlanner) -> JsonReport:
     }
 
 
-def apply_plan(
-    plan: PluginPlan, planner: ImportPlanner, accepted: Sequence[Grant], user: UserCallbacks
-) -> JsonReport:
-    """Install and prepare the plugin. Return the keys of its `plan_report` that this changes."""
-    if plan.wrapper.is_container and not plan.settings:
-        # It is planned only where the user has said that it may run unconfined.
-        accepted = list(dict.fromkeys([*accepted, switch_grant("sandbox")]))
+def apply_plans(
+    planner: ImportPlanner, accepted: Mapping[str, Sequence[Grant]], user: UserCallbacks
+) -> dict[str, JsonReport]:
+    """Install and prepare the planned plugins, with the grants that each has `accepted`.
+
+    Returns, by plugin, the keys of its `plan_report` that this changes.
+    """
+    grants = {name: list(each) for name, each in accepted.items()}
+    for plan in planner.plans:
+        if plan.wrapper.is_container and not plan.settings:
+            # It is planned only where the user has said that it may run unconfined.
+            grants[plan.name] = list(dict.fromkeys([*grants[plan.name], switch_grant("sandbox")]))
+    installed = _install(planner.plans, planner, grants)
+    config, changes = open_config(planner.config.file), dict[str, JsonReport]()
+    for plan in planner.plans:
+        if isinstance(plugin := installed[plan.name], str):
+            changes[plan.name] = {"state": "failed", "error": plugin}
+        else:
+            changes[plan.name] = _prepare(plan, plugin, grants[plan.name], planner, config, user)
+    return changes
+
+
+def _install(
+    plans: list[PluginPlan], planner: ImportPlanner, grants: Mapping[str, Sequence[Grant]]
+) -> Mapping[str, InstalledPlugin | str]:
+    """Each plan's plugin, or its error. They go in together, and by halves if that fails."""
     try:
-        installed = planner.install(plan, accepted)
+        return planner.install(plans, grants)
     except (CannotImportError, InstallError, ConfigError, SecretError) as error:
-        return {"state": "failed", "error": str(error)}
-    config, root = open_config(planner.config.file), installed.root
+        if len(plans) <= 1:
+            return {plan.name: str(error) for plan in plans}
+    half = len(plans) // 2
+    return {**_install(plans[:half], planner, grants), **_install(plans[half:], planner, grants)}
+
+
+def _prepare(
+    plan: PluginPlan,
+    installed: InstalledPlugin,
+    accepted: Sequence[Grant],
+    planner: ImportPlanner,
+    config: Config,
+    user: UserCallbacks,
+) -> JsonReport:
+    """Audit a plugin's install, and fetch its packages."""
+    root = installed.root
     if root not in planner.config.installed:
         origin = {"source": installed.source, "commit": None, "digest": installed.release.digest}
         user.audit(config, "install", root, **origin)
     if accepted:
         user.audit(config, "grant", root, grants=[(grant.key, grant.entry) for grant in accepted])
     changes: JsonReport = {"state": "present" if plan.settings else "installed"}
-    changes["granted"] = [_describe_grant(grant, plan) for grant in accepted]
+    changes["unset"] = [
+        name for name in _wanted_secrets(plan) if name not in planner.stored_secrets
+    ]
+    changes["stored"] = [name for name in plan.secrets.values() if name in planner.new_secrets]
+    changes["granted"] = [describe_grant(grant, plan) for grant in accepted]
     if isinstance(plugin := config.load_plugin(root), Rejection):
         return changes | {"error": plugin.message}
     options = PrepareOptions(trusts_sources=not plan.wrapper.is_untrusted)
@@ -89,10 +128,25 @@ def apply_plan(
     return changes | {"prepared": list(map(to_builtins, outcomes))}
 
 
+def set_enabled(config_file: str, states: Mapping[str, bool]) -> None:
+    """Turn these installed plugins on or off, by name. Raises ConfigError."""
+    config, edits = open_config(config_file), []
+    for root, plugin in config.installed.items():
+        if states.get(plugin.name) not in (None, config.settings_for(root).enabled):
+            edit = adding([Grant("enabled", str(states[plugin.name]).lower())])
+            edits.append(SourceEdit(plugin.source, plugin.name, edit))
+    if edits:
+        edit_sources(config_file, edits)
+
+
+def _wanted_secrets(plan: PluginPlan) -> list[str]:
+    return [*plan.secrets_of("asked"), *plan.secrets_of("shared")]
+
+
 def follow_up_commands(plan: PluginPlan, report: JsonReport, config: str | None) -> list[str]:
     """What the user may still have to do: set secrets, and give the grants that they declined."""
     commands = [f"plugsup secret set {name}" for name in report["unset"]]
-    declined = [g for g in plan.proposed if _describe_grant(g, plan) not in report["granted"]]
+    declined = [g for g in plan.proposed if describe_grant(g, plan) not in report["granted"]]
     words, config_edits = [], []
     for grant in declined:
         if grant.key == "headers":
@@ -111,7 +165,7 @@ def follow_up_commands(plan: PluginPlan, report: JsonReport, config: str | None)
     return commands + list(dict.fromkeys(config_edits))
 
 
-def _describe_grant(grant: Grant, plan: PluginPlan) -> list[str]:
+def describe_grant(grant: Grant, plan: PluginPlan) -> list[str]:
     """A grant as [key, entry], without the user's value of a variable or a header."""
     if grant in plan.offer.proposed:
         return grant_pair(grant)

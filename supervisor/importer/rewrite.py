@@ -1,134 +1,233 @@
-"""Make plugsup's entry for a client's file, and put it in place of the servers, with a backup."""
+"""Put plugsup's entry in the place of a client's servers, with a backup, and undo that again.
 
+Each rewrite is first noted in `rewrites.json` in the state folder, as a `RewriteRecord`. That names
+the entries that were taken out, and only the backup holds them, since they may have credentials.
+To undo a rewrite, the backup is put back if the file has not changed since. Otherwise only those
+entries are, so that later edits stay.
+"""
+
+import hashlib
 import json
 import os
-import re
-import shutil
 import stat
-import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import tomlkit
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 
-from supervisor.durable import ensure_state_folder, write_atomically
+from supervisor.durable import ensure_state_folder, locked, write_atomically
 from supervisor.importer import codex_toml, documents, jsonc
-from supervisor.importer.documents import lookup, strings_at
-from supervisor.importer.launchers import program_of
+from supervisor.importer.documents import MAX_USER_FILE_BYTES, ClientFile, lookup, members_at
 from supervisor.importer.locations import ConfigLocation
+from supervisor.importer.plugsup_entry import entry_to_write, plugsup_arguments
 from supervisor.importer.server_tables import ServerTable, read_file
 from supervisor.importer.values import CannotImportError
 from supervisor.store import state_path
+from supervisor.versioned import FormatError, read_versioned
 
-ENTRY_NAME = "plugsup"
+FORMAT = 1
 BACKUPS_FOLDER = "backups"
+RECORDS_FILE = "rewrites.json"
 
-_AS_MODULE = ["-m", "supervisor"]
-
-
-def make_plugsup_entry(
-    location: ConfigLocation, connect: bool, config: str | None
-) -> dict[str, Any]:
-    """Make the entry. In a project's file, which is shared, it does not name plugsup's path."""
-    command, args = ENTRY_NAME, ["connect"] if connect else ["serve"]
-    if location.scope != "project":
-        # A desktop client seldom has the shell's PATH.
-        was_run_by_name = os.path.basename(sys.argv[0]) == ENTRY_NAME
-        if program := sys.argv[0] if was_run_by_name else shutil.which(ENTRY_NAME):
-            command = os.path.abspath(program)
-    if config and not connect:
-        args += ["--config", os.path.abspath(config)]
-    entry: dict[str, Any] = {"type": "stdio"} if location.client == "vscode" else {}
-    entry |= {"command": command, "args": args}
-    if os.environ.get("PLUGSUP_HOME"):
-        entry["env"] = {"PLUGSUP_HOME": state_path()}
-    return entry
-
-
-def plugsup_arguments(entry: object) -> list[str] | None:
-    """The arguments that follow `plugsup` in this entry, or None if it runs something else."""
-    words = [str(lookup(entry, "command")), *strings_at([entry], "args")]
-    for position, word in enumerate(words):
-        rest = words[position + 1 :]
-        is_ours = program_of(word) == ENTRY_NAME or words[position - 1 : position + 1] == _AS_MODULE
-        if is_ours and (position == 0 or rest[:1] in (["serve"], ["connect"])):
-            return rest
-    return None
-
-
-def entry_text(table: ServerTable, entry: Mapping[str, Any]) -> str:
-    """The entry in its file's format, for the user to paste."""
-    nested: Any = {ENTRY_NAME: entry}
-    for key in reversed(table.path):
-        nested = {key: nested}
-    if table.location.client == "codex":
-        return tomlkit.dumps(nested).strip()
-    return json.dumps(nested, ensure_ascii=False)
-
-
-def _has_serving_entry(entries: dict[str, Any], location: ConfigLocation) -> bool:
-    """Whether one of these entries offers the installed plugins already.
-
-    Raises CannotImportError if none does, but one has the name that plugsup's would get.
-    """
-    for entry in entries.values():
-        is_off = lookup(entry, "disabled") or lookup(entry, "enabled") is False
-        # In a stranger's project, anything may call itself ./plugsup.
-        is_doubtful = location.is_untrusted and lookup(entry, "command") != ENTRY_NAME
-        if not (is_off or is_doubtful) and (words := plugsup_arguments(entry)):
-            line = " ".join(word.replace(" ", "") for word in words)
-            if re.sub(r" --[\w-]+[= ]\S+", "", line) in ("serve", "connect"):
-                return True
-    if ENTRY_NAME in entries:
-        message = f"the entry {ENTRY_NAME} of {location.file} does not serve the installed plugins"
-        raise CannotImportError(f"{message}. Rename it, and import again")
-    return False
+_LOCK = "rewrites.lock"
 
 
 class TableEdit(Struct, frozen=True):
-    """Replace the servers `names` of a table by plugsup's `entry`."""
+    """Take the servers `names` out of a table, and put plugsup's `entry` in, if there is one."""
 
     table: ServerTable
     names: list[str]
-    entry: dict[str, Any]
+    entry: dict[str, Any] | None
 
 
-def rewrite_file(edits: Sequence[TableEdit]) -> str:
-    """Apply the edits, which are all of one file, and return the path of its backup."""
+class TableChange(Struct, frozen=True):
+    """The names of the entries that a rewrite took out of the table at `path`, and put in.
+
+    An entry of plugsup's that was brought up to date is in both lists.
+    """
+
+    path: tuple[str, ...]
+    removed: list[str]
+    added: list[str]
+
+
+class RewriteRecord(Struct, frozen=True):
+    """One rewrite of one file. `backup` is None if it made the file. `digest` is of the result."""
+
+    location: ConfigLocation
+    backup: str | None
+    digest: str
+    changes: list[TableChange]
+
+
+class _RecordsFile(Struct):
+    """The content of rewrites.json, with the oldest rewrite first."""
+
+    version: int
+    rewrites: list[RewriteRecord]
+
+
+class UndoneFile(Struct):
+    """What an undo did to one file.
+
+    restored  the entries that are back
+    kept      those that are not, since the file now has another entry of that name
+    """
+
+    client: str
+    file: str
+    restored: list[str] = []
+    kept: list[str] = []
+    error: str | None = None
+
+
+def rewrite_file(edits: Sequence[TableEdit]) -> RewriteRecord | None:
+    """Apply the edits, which are all of one file. Return None if they leave it as it is."""
     location = edits[0].table.location
-    changed = CannotImportError(f"{location.file} has changed meanwhile. Import it again")
+    changed = CannotImportError(f"{location.file} has changed meanwhile. Try again")
     # Read again: the client may have written to it while packages were fetched.
     before = read_file(location)
-    text = before.text
-    expected = documents.parse(text, location.file)
+    text, changes = before.text, []
+    document = documents.parse(text, location.file)
     for edit in edits:
-        table, names = edit.table, edit.names
-        entries = lookup(expected, *table.path)
-        if any(lookup(entries, name) != table.entries[name] for name in names):
+        table, entries = edit.table, members_at(document, *edit.table.path)
+        if any(entries.get(name) != table.entries[name] for name in edit.names):
             raise changed
-        for name in names:
-            del entries[name]
-        new = {} if _has_serving_entry(entries, location) else {ENTRY_NAME: edit.entry}
-        entries |= new
-        if location.client == "codex":
-            text = codex_toml.replace_servers(text, names, new, expected)
-        else:
-            text = jsonc.replace(text, table.path, names, new)
-    if documents.parse(text, location.file) != expected:
-        raise CannotImportError(f"{location.file} cannot be edited safely. Edit it by hand")
-    real = os.path.realpath(location.file)
+        others = {name: entry for name, entry in entries.items() if name not in edit.names}
+        new = entry_to_write(others, edit.entry, location) if edit.entry else {}
+        removed = [*edit.names, *(new.keys() & others.keys())]
+        if removed or new:
+            text = _edit_table(text, location.file, table.path, removed, new)
+            changes.append(TableChange(table.path, removed, list(new)))
+    if not changes:
+        return None
+    content = text.encode(before.encoding)
     try:
-        backup = _back_up(location, before.content)
-        if read_file(location) != before:
-            raise changed
-        write_atomically(real, text.encode(before.encoding), stat.S_IMODE(os.stat(real).st_mode))
+        with locked(state_path(), _LOCK):
+            records = _read_records()
+            backup = _back_up(location, before.content) if os.path.lexists(location.file) else None
+            record = RewriteRecord(location, backup, _digest(content), changes)
+            _write_records([*records, record])
+            try:
+                if read_file(location) != before:
+                    raise changed
+                _replace_content(location.file, content)
+            except (OSError, CannotImportError):
+                _write_records(records)
+                raise
     except OSError as error:
         reason = error.strerror or error
         raise CannotImportError(f"{location.file} was not rewritten: {reason}") from None
-    return backup
+    return record
+
+
+def undo_rewrites(clients: Collection[str], *, write: bool) -> list[UndoneFile]:
+    """Undo the rewrites of these clients' files, or of all. Without `write`, only say what it does.
+
+    A file's rewrites are undone together or not at all.
+    """
+    if not _read_records():
+        return []
+    results = []
+    with locked(state_path(), _LOCK):
+        records = _read_records()
+        chosen = [r.location for r in records if not clients or r.location.client in clients]
+        for file, location in {location.file: location for location in chosen}.items():
+            results.append(result := UndoneFile(location.client, file))
+            try:
+                own = [record for record in records if record.location.file == file]
+                _undo_file(own, result, write)
+                if write:
+                    records = [record for record in records if record not in own]
+                    _write_records(records)
+            except (OSError, CannotImportError) as error:
+                reason = getattr(error, "strerror", None) or error
+                result.restored, result.error = [], f"{file} was not put back: {reason}"
+    return results
+
+
+def _undo_file(records: list[RewriteRecord], result: UndoneFile, write: bool) -> None:
+    location = records[-1].location
+    if not os.path.isdir(os.path.dirname(location.file)):
+        return  # The project, or the client, is gone.
+    present = read_file(location)
+    restored: ClientFile | None = present
+    for record in reversed(records):
+        restored = _undo_record(record, restored or documents.NO_FILE, result)
+    if not write or restored == present:
+        return
+    if read_file(location) != present:
+        raise CannotImportError("it has changed meanwhile. Try again")
+    if restored:
+        _replace_content(location.file, restored.content)
+    else:
+        os.unlink(location.file)
+
+
+def _undo_record(record: RewriteRecord, now: ClientFile, result: UndoneFile) -> ClientFile | None:
+    """The file without this rewrite, or None if there was no file before it."""
+    file = record.location.file
+    old = documents.read(record.backup, MAX_USER_FILE_BYTES) if record.backup else None
+    old_text = old.text if old else ""
+    old_document, text = documents.parse(old_text, file), now.text
+    for change in record.changes:
+        entries = members_at(documents.parse(text, file), *change.path)
+        gone = [name for name in change.added if plugsup_arguments(entries.get(name)) is not None]
+        back = {}
+        for name in change.removed:
+            if (entry := lookup(old_document, *change.path, name)) is None:
+                raise CannotImportError(f"its backup, {record.backup}, no longer has all entries")
+            if name in gone or (name not in entries and name not in change.added):
+                back[name] = entry
+            elif name not in change.added and entries[name] != entry:
+                result.kept.append(name)
+        result.restored += [name for name in back if name not in change.added]
+        if _digest(now.content) != record.digest and (gone or back):
+            text = _edit_table(text, file, change.path, gone, back, old_text)
+    if _digest(now.content) == record.digest:
+        return old
+    return ClientFile(text.encode(now.encoding), now.encoding)
+
+
+def _edit_table(
+    text: str,
+    file: str,
+    path: Sequence[str],
+    gone: Collection[str],
+    new: Mapping[str, Any],
+    source: str = "",
+) -> str:
+    """Take entries out of the table at `path`, and put others in. All else is checked to stay.
+
+    If the `new` ones come from the text `source`, they keep their comments and layout.
+    """
+    expected = entries = documents.parse(text, file)
+    for key in path:
+        entries[key] = members_at(entries, key)
+        entries = entries[key]
+    for name in gone:
+        del entries[name]
+    entries |= new
+    if file.endswith(".toml"):
+        edited = codex_toml.replace_servers(text, gone, new, expected, source)
+        is_right = codex_toml.means(edited, expected)
+    else:
+        written = jsonc.members_as_written(source, path, new) if source and new else new
+        edited = jsonc.replace(text, path, gone, written)
+        is_right = documents.parse(edited, file) == expected
+    if not is_right:
+        raise CannotImportError(f"{file} cannot be edited safely. Edit it by hand")
+    return edited
+
+
+def _replace_content(file: str, content: bytes) -> None:
+    """Write a file in one step. It keeps its mode, and a symlink to it stays."""
+    real = os.path.realpath(file)
+    os.makedirs(os.path.dirname(real), exist_ok=True)
+    mode = stat.S_IMODE(os.stat(real).st_mode) if os.path.exists(real) else 0o600
+    write_atomically(real, content, mode)
 
 
 def _back_up(location: ConfigLocation, content: bytes) -> str:
@@ -141,3 +240,23 @@ def _back_up(location: ConfigLocation, content: bytes) -> str:
         file.flush()
         os.fsync(fd)
     return path
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _read_records() -> list[RewriteRecord]:
+    path = os.path.join(state_path(), RECORDS_FILE)
+    remedy = f"Delete it. The clients' old files are in {BACKUPS_FOLDER}/ beside it"
+    try:
+        return read_versioned(path, _RecordsFile, FORMAT, remedy=remedy, surrogates=True).rewrites
+    except FileNotFoundError:
+        return []
+    except FormatError as error:
+        raise CannotImportError(str(error)) from None
+
+
+def _write_records(records: list[RewriteRecord]) -> None:
+    content = json.dumps(to_builtins(_RecordsFile(FORMAT, records)), indent=1)
+    write_atomically(os.path.join(state_path(), RECORDS_FILE), content.encode())

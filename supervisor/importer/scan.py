@@ -1,12 +1,15 @@
 """Go through the clients' files, and keep track of which plugin each server becomes."""
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable
 
+from msgspec.structs import replace
+
 from supervisor.bundle import StdioServer
-from supervisor.importer import results, rewrite
+from supervisor.importer import results
 from supervisor.importer.locations import ConfigLocation
+from supervisor.importer.obstacles import find_obstacles
 from supervisor.importer.planner import ImportPlanner, PluginPlan
+from supervisor.importer.plugsup_entry import plugsup_arguments
 from supervisor.importer.server_tables import ServerTable, read_table
 from supervisor.importer.values import BareServer, CannotImportError
 from supervisor.importer.wrapper import WrapperBuilder
@@ -15,11 +18,15 @@ from supervisor.packages.commands import UnpreparableError, read_command
 from supervisor.store import Config
 from supervisor.text import printable
 
+OWN_ENTRY = "it is an entry for plugsup"
+
 
 class ImportScan:
-    """The plan of one `plugsup import`. Making it changes nothing.
+    """The plan of one `plugsup import` or `setup`. Making it changes nothing.
 
-    `only` and `unconfined` hold servers' names as their clients have them. The results are:
+    `only`, `unconfined` and `forced` hold servers' names as their clients have them. With `moves`,
+    the servers are to leave their clients, so one with an obstacle is skipped unless it is forced.
+    With `spares_projects`, so are those of a project's shared files. The results are:
 
         planner.plans  the plugins
         tables         each table that was read, with the plugin's name for each of its servers
@@ -35,86 +42,91 @@ class ImportScan:
         here: str,
         only: Collection[str] = (),
         unconfined: Collection[str] = (),
+        *,
+        forced: Collection[str] = (),
+        moves: bool = False,
+        spares_projects: bool = False,
     ) -> None:
-        self.planner = ImportPlanner(config)
+        self.planner = ImportPlanner(config, moves=moves)
         self.tables: list[tuple[ServerTable, dict[str, str]]] = []
         self.origins: dict[str, list[dict[str, str | None]]] = {}
         self.skipped: list[dict[str, str | None]] = []
         self.errors: list[str] = []
-        self._builder, self._unconfined = (
-            WrapperBuilder(config, self.planner.profiles.library),
-            unconfined,
-        )
+        self._builder = WrapperBuilder(config, self.planner.profiles.library)
+        self._only, self._unconfined, self._forced = only, unconfined, forced
+        self._moves, self._spares_projects = moves, spares_projects
+        tables = []
         for location in locations:
             try:
-                self._plan_table(read_table(location, here), only)
+                tables.append(read_table(location, here))
             except CannotImportError as error:
-                if str(error) not in self.errors:
+                if str(error) not in self.errors and not self._is_spared(location):
                     self.errors.append(str(error))
-        seen = {name for table, _ in self.tables for name in table.entries}
-        self.errors += [f"no server is named {name}" for name in {*only, *unconfined} - seen]
-        if not (seen or self.errors):
-            self.errors.append("no MCP server was found. Name a file, or run this in the project")
+        self._obstacles = find_obstacles(tables)
+        for table in tables:
+            self._plan_table(table)
+        if not only:
+            self._skip_other_projects(tables)
+        seen = {name for table in tables for name in table.entries}
+        unknown = {*only, *unconfined, *forced} - seen
+        self.errors += [f"no server is named {name}" for name in sorted(unknown)]
 
     def report(self, plan: PluginPlan) -> JsonReport:
         plugin = results.plan_report(plan, self.planner)
-        plugin["from"] = self.origins[plan.name]
-        if any(origin["scope"] in ("project", "local") for origin in plugin["from"]):
-            plugin["notes"].append("it belonged to one project, and will be offered in all")
+        plugin |= {"from": self.origins[plan.name], "projects": plan.projects, "stays": None}
         if plan.wrapper.is_container:
             plugin["notes"].append("it runs with no sandbox")
         return plugin
 
-    def replace_entries(
-        self, working: Collection[str], connect: bool, config: str | None, *, write: bool
-    ) -> list[JsonReport]:
-        """Report plugsup's entry for each table that has servers of the `working` plugins.
+    def is_forced(self, plan: PluginPlan) -> bool:
+        return any(origin["name"] in self._forced for origin in self.origins[plan.name])
 
-        With `write`, also put that entry in the place of those servers.
-        """
-        reports: list[JsonReport] = []
-        edits: dict[str, list[rewrite.TableEdit]] = defaultdict(list)
-        for table, plugins in self.tables:
-            if names := [name for name, plugin in plugins.items() if plugin in working]:
-                entry = rewrite.make_plugsup_entry(table.location, connect, config)
-                text = rewrite.entry_text(table, entry)
-                shown = {"replaces": names, "entry": entry, "text": text}
-                reports.append(_location_report(table.location) | shown)
-                if write:
-                    edits[table.location.file].append(rewrite.TableEdit(table, names, entry))
-        backups = {}
-        for file, file_edits in edits.items():
-            try:
-                backups[file] = rewrite.rewrite_file(file_edits)
-            except CannotImportError as error:
-                self.errors.append(str(error))
-        return [report | {"backup": backups.get(report["file"])} for report in reports]
+    def _is_spared(self, location: ConfigLocation) -> bool:
+        return self._spares_projects and location.scope == "project"
 
-    def _plan_table(self, table: ServerTable, only: Collection[str]) -> None:
-        where, plugins = _location_report(table.location), dict[str, str]()
+    def _plan_table(self, table: ServerTable) -> None:
+        where, plugins = location_report(table.location), dict[str, str]()
         self.tables.append((table, plugins))
-        for name, server in table.servers.items():
-            if only and name not in only:
+        for name in table.servers:
+            if self._only and name not in self._only:
                 continue
             origin = {**where, "name": printable(name, 80)}
             try:
-                if rewrite.plugsup_arguments(table.entries[name]) is not None:
-                    raise CannotImportError("it is an entry for plugsup")
-                plugins[name] = self._plan_server(server)
+                plugins[name] = self._plan_server(self._admit(table, name))
             except CannotImportError as error:
                 self.skipped.append({**origin, "reason": printable(str(error), 500)})
             else:
                 self.origins.setdefault(plugins[name], []).append(origin)
-        if only:
-            return
-        for name, project in table.elsewhere:
-            reason = f"it belongs to {project}. Import it from there"
-            self.skipped.append({**where, "name": printable(name, 80), "reason": reason})
 
-    def _plan_server(self, server: BareServer | str) -> str:
-        """Plan a server's plugin and return its name. A string is the reason why there is none."""
+    def _skip_other_projects(self, tables: list[ServerTable]) -> None:
+        local = [table for table in tables if table.location.scope == "local"]
+        read = {table.location.project for table in local}
+        for table in local[:1]:
+            for name, project in table.elsewhere:
+                if project not in read:
+                    reason = f"it belongs to {project}. Import it from there"
+                    origin = {**location_report(table.location), "name": printable(name, 80)}
+                    self.skipped.append({**origin, "reason": reason})
+
+    def _admit(self, table: ServerTable, name: str) -> BareServer:
+        """Return the table's server of this name, or raise why it is to be skipped."""
+        server = table.servers[name]
+        if plugsup_arguments(table.entries[name]) is not None:
+            raise CannotImportError(OWN_ENTRY)
         if isinstance(server, str):
             raise CannotImportError(server)
+        if self._is_spared(table.location):
+            raise CannotImportError("its file is shared with others. To move it, add --project")
+        if not (obstacle := self._obstacles.get((table.location, name))):
+            return server
+        if self._moves and not table.starts_plugsup:
+            raise CannotImportError(obstacle)
+        if self._moves and name not in self._forced:
+            raise CannotImportError(f"{obstacle}. To move it anyway, add --force NAME")
+        return replace(server, notes=(*server.notes, f"not carried over exactly: {obstacle}"))
+
+    def _plan_server(self, server: BareServer) -> str:
+        """Plan a server's plugin and return its name."""
         wrapper = self._builder.wrap(server)
         unconfinable = f"{wrapper.package} cannot be confined"
         if wrapper.is_container and server.is_untrusted:
@@ -129,5 +141,5 @@ class ImportScan:
         return self.planner.plan(wrapper).name
 
 
-def _location_report(location: ConfigLocation) -> JsonReport:
+def location_report(location: ConfigLocation) -> JsonReport:
     return {"client": location.client or None, "scope": location.scope, "file": location.file}

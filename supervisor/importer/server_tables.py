@@ -2,29 +2,42 @@
 
 import os
 import re
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from supervisor.importer import documents
-from supervisor.importer.client_rules import ClientRules
-from supervisor.importer.documents import MAX_USER_FILE_BYTES, lookup
+from supervisor.importer.client_rules import CarriedRules, ClientRules, ServerLaunch
+from supervisor.importer.documents import MAX_USER_FILE_BYTES, lookup, members_at, strings_at
 from supervisor.importer.locations import ConfigLocation
 from supervisor.importer.references import ReferenceExpander
-from supervisor.importer.values import BareServer, CannotImportError, RedactedStruct
+from supervisor.importer.rule_files import read_rules
+from supervisor.importer.values import ENTRY_NAME, BareServer, CannotImportError, RedactedStruct
 from supervisor.launch.containment import is_within
 from supervisor.settings import MIB, ToolRules
 
 MAX_SERVERS = 200
 MAX_ENTRY_BYTES = 128 * 1024
 
-_CLIENT_BY_TABLE_PATH = {("mcpServers",): "", ("servers",): "vscode", ("mcp", "servers"): "vscode"}
-_IS_SSE = {"": None, "stdio": None, "sse": True, "http": False, "streamablehttp": False}
+DISABLED = "it is disabled"
+
+_CLIENT_BY_TABLE_PATH = {
+    ("mcpServers",): "",
+    ("servers",): "vscode",
+    ("mcp", "servers"): "vscode",
+    ("context_servers",): "zed",
+    ("mcp",): "opencode",
+}
+_IS_SSE = {"sse": True, "http": False, "streamablehttp": False}
+_OTHER_TYPES = ("", "stdio", "local", "remote")
 _IGNORED = {"description", "trust", "autoApprove", "alwaysAllow", "required", "gallery", "version"}
+# Codex's modes in which it does not ask about every call that changes something.
+_NOT_ASKING = ("", "auto", "approve")
 
 Scalar = str | int | float | bool | None
+Duration = Annotated[float, Meta(ge=-1, le=1e18)]
 
 
 class _CodexToolSettings(Struct):
@@ -45,6 +58,7 @@ class _ClientEntry(Struct):
     cwd: str | None = None
     url: str = ""
     httpUrl: str = ""
+    serverUrl: str = ""
     headers: dict[str, str] | None = None
     http_headers: dict[str, str] = {}
     env_http_headers: dict[str, str] = {}
@@ -60,30 +74,38 @@ class _ClientEntry(Struct):
     disabledTools: list[str] = []
     tools: dict[str, _CodexToolSettings] | list[str] = {}
     default_tools_approval_mode: str = ""
-    timeout: float = 0
-    tool_timeout_sec: float = 0
-    startup_timeout_sec: float = 0
-    startup_timeout_ms: float = 0
+    timeout: Duration = 0
+    tool_timeout_sec: Duration = 0
+    startup_timeout_sec: Duration = 0
+    startup_timeout_ms: Duration = 0
 
 
 class ServerTable(RedactedStruct, frozen=True):
     """One table of servers in a client's file.
 
-    path       the keys that lead to the table in its file
-    entries    its entries as they were written
-    servers    for each entry, the server or the reason why it cannot be imported
-    elsewhere  the name and project of each server that the file has for another project
+    path            the keys that lead to the table in its file
+    entries         its entries as they were written
+    servers         for each entry, the server or the reason why it cannot be imported
+    obstacles       for some entries, the rule of its client's that plugsup cannot follow exactly
+    elsewhere       the name and project of each server that the file has for another project
+    call_timeout    as in `ClientRules`
+    starts_plugsup  whether its client's rules let an entry for plugsup start
     """
 
     location: ConfigLocation
     path: tuple[str, ...]
     entries: dict[str, Any]
-    servers: dict[str, BareServer | str]
-    elsewhere: list[tuple[str, str]]
+    call_timeout: float
+    starts_plugsup: bool
+    servers: dict[str, BareServer | str] = field(default_factory=dict)
+    obstacles: dict[str, str] = field(default_factory=dict)
+    elsewhere: list[tuple[str, str]] = field(default_factory=list)
 
 
 def read_file(location: ConfigLocation) -> documents.ClientFile:
-    """Read a location's file. An untrusted one must lie in its project, and be small."""
+    """Read a location's file, if any. An untrusted one must lie in its project, and be small."""
+    if not os.path.lexists(location.file):
+        return documents.NO_FILE
     real_path = os.path.realpath(location.file)
     if location.is_untrusted and not is_within(real_path, location.project or ""):
         raise CannotImportError(f"{location.file} is a symlink that leads out of its project")
@@ -93,79 +115,129 @@ def read_file(location: ConfigLocation) -> documents.ClientFile:
 def read_table(location: ConfigLocation, here: str) -> ServerTable:
     """Read a location's table. Raises `CannotImportError` only if the whole file is unusable."""
     document = documents.parse(read_file(location).text, location.file)
-    if location.file.endswith(".toml"):
-        path: tuple[str, ...] = ("mcp_servers",)
+    path = _table_path(location, document)
+    if path == ("mcp_servers",):
         location = replace(location, client="codex")
-    elif location.scope == "local":
-        path = ("projects", location.project or "", "mcpServers")
-    else:
-        present = (keys for keys in _CLIENT_BY_TABLE_PATH if lookup(document, *keys))
-        path = next(present, ("mcpServers",))
-        location = replace(location, client=location.client or _CLIENT_BY_TABLE_PATH[path])
+    elif not location.client:
+        location = replace(location, client=_CLIENT_BY_TABLE_PATH[path])
     entries = lookup(document, *path) or {}
-    if not isinstance(entries, dict) or len(entries) > MAX_SERVERS:
+    if not isinstance(entries, dict) or len(entries) > MAX_SERVERS + 1:
         problem = f"{path[-1]} must map up to {MAX_SERVERS} names to servers"
         raise CannotImportError(f"{location.file}: {problem}")
-    table = ServerTable(location, path, entries, servers={}, elsewhere=[])
-    if location.scope == "local" and isinstance(projects := document.get("projects"), dict):
-        for project in sorted(projects.keys() - {location.project}):
-            if isinstance(names := lookup(projects, project, "mcpServers"), dict):
-                table.elsewhere.extend((name, project) for name in names)
-    if entries:
-        rules = ClientRules(location, document, here)
-        references = ReferenceExpander(location, lookup(document, *path[:-1], "inputs"), here)
-        for name, entry in entries.items():
-            try:
-                table.servers[name] = _read_server(name, entry, location, rules, references)
-            except CannotImportError as error:
-                table.servers[name] = str(error)
+    rules = read_rules(location, document, here)
+    table = ServerTable(location, path, entries, rules.call_timeout, _starts_plugsup(rules))
+    if location.scope == "local":
+        for project in sorted(members_at(document, "projects").keys() - {location.project}):
+            names = members_at(document, "projects", project, "mcpServers")
+            table.elsewhere.extend((name, project) for name in names)
+    references = ReferenceExpander(location, lookup(document, *path[:-1], "inputs"), here)
+    for name, entry in entries.items():
+        try:
+            table.servers[name] = _read_server(name, entry, table, rules, references)
+        except CannotImportError as error:
+            table.servers[name] = str(error)
     return table
 
 
+def launch_of(name: str, raw: object) -> ServerLaunch:
+    """The command or the URL of an entry in any client's form, which may be malformed."""
+    entry = _in_common_form(raw) if isinstance(raw, dict) else {}
+    command = entry.get("command")
+    argv = (command, *strings_at([entry], "args")) if isinstance(command, str) else ()
+    url = entry.get("httpUrl") or entry.get("serverUrl") or entry.get("url") or ""
+    return ServerLaunch(name, argv, str(url))
+
+
+def _table_path(location: ConfigLocation, document: dict[str, Any]) -> tuple[str, ...]:
+    if location.file.endswith(".toml"):
+        return ("mcp_servers",)
+    if location.scope == "local":
+        return "projects", location.project or "", "mcpServers"
+    if location.client == "zed":
+        return ("context_servers",)
+    if location.client == "opencode":
+        nested = members_at(document, "mcp", "servers")
+        return ("mcp", "servers") if nested and "type" not in nested else ("mcp",)
+    # Gemini has settings under "mcp", which are no servers.
+    paths = [keys for keys in _CLIENT_BY_TABLE_PATH if keys != ("mcp",) or not location.client]
+    usual = ("servers",) if location.client == "vscode" else ("mcpServers",)
+    return next((keys for keys in paths if lookup(document, *keys)), usual)
+
+
+def _starts_plugsup(rules: ClientRules) -> bool:
+    commands = [rule.argv for rule in rules.allowed or () if rule.argv]
+    own = next((argv for argv in commands if os.path.basename(argv[0]) == ENTRY_NAME), ())
+    return not rules.is_disabled(ServerLaunch(ENTRY_NAME, own))
+
+
+def _in_common_form(raw: dict[str, Any]) -> dict[str, Any]:
+    """An entry with opencode's and Zed's forms of a command turned into the other clients'."""
+    entry = {key: value for key, value in raw.items() if value is not None}
+    match entry.get("command"):
+        case [program, *args]:
+            entry |= {"command": program, "args": args}
+        case {"path": program}:
+            entry |= members_at(entry, "command") | {"command": program}
+            del entry["path"]
+    if "environment" in entry:
+        entry["env"] = entry.pop("environment")
+    if entry.get("source") == "custom":
+        del entry["source"]
+    return entry
+
+
 def _read_server(
-    name: str, raw: Any, location: ConfigLocation, rules: ClientRules, refs: ReferenceExpander
+    name: str, raw: Any, table: ServerTable, rules: ClientRules, refs: ReferenceExpander
 ) -> BareServer:
+    """Read an entry, and note in `table` any obstacle that its client's rules make."""
+    location = table.location
     try:
         if len(msgspec.json.encode([name, raw])) > MAX_ENTRY_BYTES:
             raise CannotImportError(f"its entry is larger than {MAX_ENTRY_BYTES // 1024} KiB")
-        given = {k: v for k, v in raw.items() if v is not None} if isinstance(raw, dict) else raw
+        given = _in_common_form(raw) if isinstance(raw, dict) else raw
         entry = msgspec.convert(given, _ClientEntry)
     except msgspec.ValidationError as error:
         raise CannotImportError(f"its entry is malformed: {error}") from None
     except (ValueError, OverflowError, RecursionError):
         raise CannotImportError("its entry is nested too deeply, or is not valid Unicode") from None
-    if entry.disabled or not entry.enabled or rules.is_disabled(name):
-        raise CannotImportError("it is disabled")
+    launch = launch_of(name, raw)
+    if entry.disabled or not entry.enabled or rules.is_disabled(launch):
+        table.obstacles[name] = DISABLED
+        raise CannotImportError(DISABLED)
+    tools, obstacle = _tool_rules(entry, rules.carry_over(launch))
+    if obstacle:
+        table.obstacles[name] = obstacle
     transport = re.sub("[-_]", "", entry.type.lower())
-    if transport not in _IS_SSE:
+    if transport not in (*_IS_SSE, *_OTHER_TYPES):
         raise CannotImportError("its type is none of stdio, http and sse")
-    if bool(entry.command) == bool(url := entry.httpUrl or entry.url):
+    if bool(entry.command) == bool(launch.url):
         raise CannotImportError("it needs a command or a URL, and not both")
     if entry.headersHelper:
         raise CannotImportError("its headersHelper would have to run outside the sandbox")
-    unknown = [key for key in raw if key not in (*entry.__struct_fields__, *_IGNORED)]
+    unknown = [key for key in given if key not in (*entry.__struct_fields__, *_IGNORED)]
     notes = [f"its key {key[:40]} is not carried over" for key in unknown[:10]]
     env = _env(entry, refs, notes)
     argv = [entry.command, *map(str, entry.args or ())] if entry.command else []
     # mcp-remote fills its arguments from its own variables, and so does a shell.
     argv = [refs.fill(word, notes, env=env) for word in argv]
-    url = refs.fill_fixed(url, notes)
-    sse = False if entry.httpUrl else _IS_SSE[transport]
-    if sse is None and location.client == "gemini" and "/mcp" not in url.partition("//")[2]:
-        sse = True
+    timeout = entry.timeout if location.client == "zed" else entry.timeout / 1000
+    sse = False if entry.httpUrl else _IS_SSE.get(transport)
+    if sse is None and location.client == "gemini" and launch.url.endswith("/events"):
+        sse = True  # Older releases of Gemini took every `url` for SSE.
     return BareServer(
         name=name,
         argv=tuple(argv),
-        url=url,
+        url=refs.fill_fixed(launch.url, notes),
         sse=sse,
         env=env,
         headers=_headers(entry, refs, notes),
         cwd=refs.fill(entry.cwd or "", notes) or None,
         project=location.project,
+        projects=(location.owning_project,) if location.owning_project else (),
         is_untrusted=location.is_untrusted,
-        tools=_tool_rules(name, entry, rules),
+        tools=tools,
         timeouts={
-            "call_timeout": entry.tool_timeout_sec or entry.timeout / 1000,
+            "call_timeout": entry.tool_timeout_sec or timeout or rules.call_timeout,
             "start_timeout": entry.startup_timeout_sec or entry.startup_timeout_ms / 1000,
         },
         notes=tuple(notes),
@@ -197,14 +269,26 @@ def _headers(entry: _ClientEntry, refs: ReferenceExpander, notes: list[str]) -> 
     return headers
 
 
-def _tool_rules(name: str, entry: _ClientEntry, rules: ClientRules) -> ToolRules:
+def _tool_rules(entry: _ClientEntry, carried: CarriedRules) -> tuple[ToolRules, str | None]:
+    """The entry's own rules together with those that are `carried` over, and any obstacle."""
     modes = {"*": entry.default_tools_approval_mode}
     lists = [entry.includeTools, entry.enabled_tools]
     if isinstance(entry.tools, dict):
         modes |= {tool: settings.approval_mode for tool, settings in entry.tools.items()}
     else:
         lists.append(entry.tools)
-    allow = next((tuple(names) for names in lists if names is not None), None)
-    ask = [tool for tool, mode in modes.items() if mode == "prompt"] + rules.tools("ask", name)
+    allow = next((names for names in lists if names is not None), None)
+    ask = [tool for tool, mode in modes.items() if mode not in _NOT_ASKING]
     deny = [*entry.excludeTools, *entry.disabled_tools, *entry.disabledTools]
-    return ToolRules(allow=allow, ask=tuple(ask), deny=(*deny, *rules.tools("deny", name)))
+    obstacle = carried.obstacle
+    if "*" in ask and len(set(modes.values()) - {""}) > 1:
+        obstacle = "its approval mode has exceptions for some tools"
+    if other := next((modes[tool] for tool in ask if modes[tool] != "prompt"), None):
+        obstacle = f'plugsup has no approval mode "{other[:20]}"'
+    rules = ToolRules(
+        # Gemini reads `name(anything)` as the tool's name.
+        allow=None if allow is None else tuple(name.partition("(")[0] for name in allow),
+        ask=(*ask, *carried.ask),
+        deny=(*deny, *carried.deny),
+    )
+    return rules, obstacle

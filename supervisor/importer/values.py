@@ -16,6 +16,9 @@ from msgspec import Struct
 from supervisor.bundle.limits import OverBudget, WorkBudget
 from supervisor.settings import ToolRules
 
+# The name of plugsup's own entry in a client's table.
+ENTRY_NAME = "plugsup"
+
 SECRET_MARKER = re.compile("\0(moved|asked|shared):([^\0]*)\0")
 # The placeholders that stay in a command, to be filled in at each launch.
 FOLDER_PLACEHOLDER = re.compile(r"\$\{(?:WORKSPACE|PLUGIN_DATA)\}")
@@ -54,6 +57,7 @@ class BareServer(RedactedStruct, frozen=True):
     sse           whether the transport is SSE; None leaves that to the URL
     confidential  the variables and headers that were made from a secret, whatever they look like
     project       the folder in which its client would have started it, if that is known
+    projects      the projects that alone are to be offered it, if any
     is_untrusted  whether someone other than the user may have written it
     notes         what the user should know about how it was carried over
     """
@@ -67,6 +71,7 @@ class BareServer(RedactedStruct, frozen=True):
     confidential: tuple[str, ...] = ()
     cwd: str | None = None
     project: str | None = None
+    projects: tuple[str, ...] = ()
     is_untrusted: bool = False
     tools: ToolRules = ToolRules()
     timeouts: dict[str, float] = {}

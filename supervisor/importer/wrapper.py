@@ -56,6 +56,7 @@ class ServerWrapper(RedactedStruct, frozen=True):
     missing: dict[Grant, str]
     tools: ToolRules
     timeouts: dict[str, float]
+    projects: tuple[str, ...]
     notes: tuple[str, ...]
     is_untrusted: bool
 
@@ -131,6 +132,7 @@ class WrapperBuilder:
             missing=proposals.missing,
             tools=server.tools,
             timeouts=server.timeouts,
+            projects=server.projects,
             notes=tuple(dict.fromkeys([*command.server.notes, *notes])),
             is_untrusted=server.is_untrusted,
         )

@@ -7,7 +7,7 @@ the install lock and begins with `_sweep`, which finishes or undoes what a kille
 
 import fcntl
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
@@ -41,12 +41,19 @@ def find_installed(name: str) -> InstalledPlugin | None:
 
 def check_name_free(name: str, source: str, config: Config) -> None:
     """Raise unless this source may be installed under this name."""
-    if find_bundled(name) and not source.startswith(GENERATED_PREFIX):
-        raise InstallError(f"{name} is the name of a bundled plugin, which only `add` may take")
-    installed.read_record(name)  # Raises for a damaged record, which may be a newer plugsup's.
+    _check_names_free({name: source}, config)
+
+
+def _check_names_free(sources: Mapping[str, str], config: Config) -> None:
+    for name, source in sources.items():
+        if find_bundled(name) and not source.startswith(GENERATED_PREFIX):
+            raise InstallError(f"{name} is the name of a bundled plugin, which only `add` may take")
+        installed.read_record(name)  # Raises for a damaged record, which may be a newer plugsup's.
+    names = {source: name for name, source in sources.items()}
     records, _ = installed.read_records()
     for other in filter(None, map(installed.current_install, records.values())):
-        if (other.name == name) != (other.source == source):
+        name = names.get(other.source, other.name)
+        if name != other.name or sources.get(other.name, other.source) != other.source:
             message = f"{other.name} is installed from {other.source}"
             if other.name != name:
                 message += f", which now calls itself {name}"
@@ -54,7 +61,7 @@ def check_name_free(name: str, source: str, config: Config) -> None:
     for root, key in config.key_by_root.items():
         if root not in config.installed and not is_bundled(root):
             plugin = config.load_plugin(root)
-            if key == name or (isinstance(plugin, Plugin) and plugin.name == name):
+            for name in sources.keys() & {key, plugin.name if isinstance(plugin, Plugin) else key}:
                 message = f"the plugin at {root} has the name {name}"
                 raise InstallError(f"{message}. Take [plugins.{key}] out of {config.file} first")
 
@@ -62,42 +69,60 @@ def check_name_free(name: str, source: str, config: Config) -> None:
 @contextmanager
 def tree_in_place(staged: StagedPlugin) -> Iterator[None]:
     """Move a staged tree to where it would run. On exit it is deleted, unless it is current."""
-    release_folder = Path(staged.installed.root).parent
     with ExitStack() as stack:
         stack.callback(clean_up)
         with _install_lock():
-            ensure_state_folder(real_state_path(), str(release_folder.parent))
-            Path(staged.plugin.root).parent.rename(release_folder)
+            _move_tree(staged)
             stack.enter_context(closing(TreeVerifier(staged.installed)))
         yield
 
 
-def make_current(
-    new: InstalledPlugin,
-    old: InstalledPlugin | None,
-    config: Config,
-    before_commit: Callable[[], None] | None = None,
-) -> None:
+def make_current(new: InstalledPlugin, old: InstalledPlugin | None, config: Config) -> None:
     """Record `new` as the plugin's current release.
 
     `old` is the release that the user was shown as current: if another command has replaced it with
-    other files, this raises InstallError. `before_commit` runs under the lock, once every check has
-    passed.
+    other files, this raises InstallError.
     """
     with _install_lock():
         check_name_free(new.name, new.source, config)
-        record = installed.read_record(new.name) or InstallRecord(new.name, new.source, new.source)
-        current = installed.current_install(record)
+        current = find_installed(new.name)
         is_same = current and current.release.digest == new.release.digest
         if (current != old and not is_same) or not os.path.isdir(new.root):
             raise InstallError(f"another command changed {new.name} meanwhile. Try again")
-        if before_commit:
+        _write_record(new)
+
+
+def install_together(
+    staged: Sequence[StagedPlugin], config: Config, before_commit: Callable[[], None]
+) -> None:
+    """Make these plugins current. `before_commit` runs under the lock, after every check."""
+    plugins = [each.installed for each in staged]
+    try:
+        with _install_lock():
+            _check_names_free({plugin.name: plugin.source for plugin in plugins}, config)
+            for each in staged:
+                _move_tree(each)
             before_commit()
-        # A repaired tree takes the place of the damaged one, which is nothing to go back to.
-        previous = record.previous if is_same else record.current
-        kept = tuple(source for source in record.kept if source != new.source)
-        record = replace(record, source=new.source, current=new.release, previous=previous)
-        installed.write_record(replace(record, kept=kept))
+            for plugin in plugins:
+                _write_record(plugin)
+    finally:
+        clean_up()
+
+
+def _move_tree(staged: StagedPlugin) -> None:
+    release_folder = Path(staged.installed.root).parent
+    ensure_state_folder(real_state_path(), str(release_folder.parent))
+    Path(staged.plugin.root).parent.rename(release_folder)
+
+
+def _write_record(new: InstalledPlugin) -> None:
+    record = installed.read_record(new.name) or InstallRecord(new.name, new.source, new.source)
+    # A repaired tree takes the place of the damaged one, which is nothing to go back to.
+    is_same = record.current and record.current.digest == new.release.digest
+    previous = record.previous if is_same else record.current
+    kept = tuple(source for source in record.kept if source != new.source)
+    record = replace(record, source=new.source, current=new.release, previous=previous)
+    installed.write_record(replace(record, kept=kept))
 
 
 def uninstall(name: str, purge: bool, config: Config) -> list[str]:

@@ -19,7 +19,15 @@ from supervisor.install.staging import StagedPlugin, open_staging_area
 from supervisor.settings import PluginSettings
 from supervisor.store import PathLike, integrity
 from supervisor.store.config import Config, open_config
-from supervisor.store.editing import EntryEditor, adding, edit_source, key_for_source, removing
+from supervisor.store.editing import (
+    EntryEditor,
+    SourceEdit,
+    adding,
+    edit_source,
+    edit_sources,
+    key_for_source,
+    removing,
+)
 from supervisor.store.grants import Grant
 from supervisor.store.installed import GENERATED_PREFIX, InstalledPlugin, InstallError, read_record
 
@@ -183,35 +191,52 @@ class Installer(Struct):
         return loaded if isinstance(loaded, Plugin) else None
 
 
-def install_generated(
-    folder: PathLike,
-    label: str,
-    config_file: PathLike | None,
-    grants: Sequence[Grant] = (),
-    revoked: Sequence[Grant] = (),
-) -> InstalledPlugin:
-    """Install a folder that plugsup wrote itself, with these grants and without asking.
+class GeneratedPlugin(Struct, frozen=True):
+    """A folder that plugsup wrote itself, with the grants that it is to get and to lose.
 
-    `label` stands in for its source, so there is nothing to update it from. The grants are written
-    first: until the plugin is current, they give nothing to anyone.
+    `label` stands in for its source, so there is nothing to update it from.
     """
-    config = open_config(config_file)
 
-    def edit(editor: EntryEditor) -> None:
-        removing(revoked)(editor)
-        adding(grants)(editor)
+    folder: PathLike
+    label: str
+    grants: Sequence[Grant] = ()
+    revoked: Sequence[Grant] = ()
+
+    def edit(self, editor: EntryEditor) -> None:
+        removing(self.revoked)(editor)
+        adding(self.grants)(editor)
+
+
+def install_generated(
+    folder: PathLike, label: str, config_file: PathLike | None, grants: Sequence[Grant] = ()
+) -> InstalledPlugin:
+    """Install one `GeneratedPlugin`."""
+    [installed] = install_all_generated([GeneratedPlugin(folder, label, grants)], config_file)
+    return installed
+
+
+def install_all_generated(
+    plugins: Sequence[GeneratedPlugin], config_file: PathLike | None
+) -> list[InstalledPlugin]:
+    """Install these without asking. The config and the records are read only once for them all.
+
+    The grants are written first: until a plugin is current, they give nothing to anyone.
+    """
+    config, staged, edits = open_config(config_file), [], list[SourceEdit]()
 
     def write_grants() -> None:
-        if grants or revoked:
-            edit_source(config.file, new.source, new.name, edit)
+        if edits:
+            edit_sources(config.file, edits)
 
     with open_staging_area(config, InstallBudget()) as area:
-        fetched = area.fetch(InstallSource("folder", os.path.realpath(folder)))
-        staged = area.stage(fetched, recorded_as=GENERATED_PREFIX + label)
-        new = staged.installed
-        with changes.tree_in_place(staged):
-            changes.make_current(new, changes.find_installed(new.name), config, write_grants)
-    return new
+        for plugin in plugins:
+            fetched = area.fetch(InstallSource("folder", os.path.realpath(plugin.folder)))
+            staged.append(area.stage(fetched, recorded_as=GENERATED_PREFIX + plugin.label))
+            new = staged[-1].installed
+            if plugin.grants or plugin.revoked:
+                edits.append(SourceEdit(new.source, new.name, plugin.edit))
+        changes.install_together(staged, config, write_grants)
+    return [each.installed for each in staged]
 
 
 def _require_installed(name: str) -> InstalledPlugin:

@@ -38,6 +38,7 @@ class Grant(Struct, frozen=True):
     "headers"         the remote server's name   the header's name; to add one, "NAME: VALUE"
     ARGUMENT_KEYS     the local server's name    some arguments, quoted as for a shell
     "tools"           "allow", "ask" or "deny"   a pattern
+    "projects"        a folder, or "" for all
     NUMBER_KEYS       seconds, a count, or a size such as "2G"
     """
 

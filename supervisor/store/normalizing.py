@@ -47,11 +47,17 @@ def normalize_entry(name: str, settings: PluginSettings, folder: str) -> PluginS
     if (path := settings.path) is not None:
         path = os.path.normpath(os.path.join(folder, os.path.expanduser(path)))
     lists: dict[str, Any] = {key: normalize(key, getattr(settings, key)) for key in LIST_KEYS}
-    return evolve(settings, path=path, **lists)
+    projects = normalize("projects", settings.projects)
+    return evolve(settings, path=path, projects=projects, **lists)
 
 
 def normalize_grant(key: str, entry: str, folder: str) -> str:
     """Return the form in which two spellings of one grant are equal. Raises ValueError."""
+    if key == "projects":
+        if WORKSPACE in entry:
+            raise ValueError(f"name each project by its folder, and not by {WORKSPACE}")
+        # A workspace is known by its real path.
+        return os.path.realpath(_normalize_path(entry, folder))
     return _normalize_path(entry, folder) if key in PATH_KEYS else _CHECKS[key](entry)
 
 

@@ -126,10 +126,10 @@ def test_install_tries_only_what_was_agreed_to(user, trying):
     assert install() is None
 
 
-def test_a_rewrite_says_which_server_failed_its_trial(user, puppet, trying):
+def test_a_rewrite_leaves_a_server_that_failed_its_trial(user, puppet, trying):
     broken = write(user.home / "code/broken.py", "raise SystemExit('no licence')")
-    user.has(good=command(puppet), bad=command(["python3", broken]))
+    file = user.has(good=command(puppet), bad=command(["python3", broken]))
     done = user.bench.run("import", "cursor", "--yes", "--grant", "--rewrite")
     assert (done.returncode, "Tried good: it has 1 tool" in done.stdout) == (0, True)
-    [warning] = [line for line in done.stderr.splitlines() if "FAILED" in line]
-    assert ("bad FAILED its trial" in warning, "/backups/" in warning) == (True, True)
+    assert "bad stays in its client, since it did not start" in done.stderr
+    assert list(json.loads(file.read_text())["mcpServers"]) == ["plugsup", "bad"]

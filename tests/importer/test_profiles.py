@@ -25,7 +25,7 @@ needs = [
   {{host = "keyed.example.com", reason = "Used with a key.", when = ["DEMO_KEY"]}},
   {{read = "~/absent", reason = "Its settings."}},
   {{read = "/absent", reason = "Never shown.", if_exists = "/absent"}},
-  {{call_timeout = 300, reason = "It is slow."}},
+  {{call_timeout = 7200, reason = "It is slow."}},
   {{start_timeout = 5, reason = "Less than it has anyway."}},
   {{memory = "2G", reason = "It is large."}},
   {{note = "Mind the gap."}},
@@ -35,7 +35,7 @@ PROPOSED = [
     ["extra_args", f"'{ORDER}'", "Its tools."],
     ["runner_args", "--with helper", "A missing dependency."],
     ["env", "STORE=${PLUGIN_DATA}/store", "Its file."],
-    ["call_timeout", "300", "It is slow."],
+    ["call_timeout", "7200", "It is slow."],
     ["memory", "2G", "It is large."],
 ]
 
@@ -154,7 +154,7 @@ def test_only_grant_gives_them_and_they_reach_the_server(user, registry):
     report = report_of(user, "add", "demo", "--grant", *line)
     assert report["granted"] == report["proposed"] == [each[:2] for each in PROPOSED]
     settings = load_config(None).plugins["demo"]
-    assert (settings.secrets, settings.call_timeout, settings.memory) == ((), 300, 2 << 30)
+    assert (settings.secrets, settings.call_timeout, settings.memory) == ((), 7200, 2 << 30)
     client = bench.serve()
     assert client.names() == ["demo__extra", "demo__run"]
     code = "import importlib.util as u; e = os.environ\n"

@@ -221,7 +221,8 @@ def test_a_project_gets_less_than_the_same_words_in_the_users_own_file(user, mon
     [theirs] = user.scan(user.cloned(s=entry)).planner.plans
     assert theirs.wrapper.entry["env"] == {"B": "eu"}
     assert pairs(theirs.proposed) == [("read", str(user.project))]
-    assert theirs.given == [Grant("env", "A", "{{cred:s.MY_TOKEN}}")]
+    own_secret = Grant("env", "A", "{{cred:s.MY_TOKEN}}")
+    assert theirs.given == [own_secret, Grant("projects", str(user.project))]
 
     entry = command("npx notes", envFile=str(write(user.docs / ".env", f"A={TOKEN}")))
     assert "A" in user.wrapped(**entry).templates

@@ -1,0 +1,169 @@
+"""`plugsup setup`: move the clients' servers behind plugsup in one step, or put them back."""
+
+import os
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+from msgspec import to_builtins
+
+from supervisor.cli.errors import as_failure, as_usage_error, expected_errors
+from supervisor.cli.options import flag
+from supervisor.cli.proposals import show_plan
+from supervisor.cli.terminal import json_option, plural, require_consent, say, say_json, warn
+from supervisor.cli.wrap import install_servers, remedies, server_options, settle_servers
+
+if TYPE_CHECKING:
+    from supervisor.importer.scan import ImportScan
+
+Report = dict[str, Any]
+
+
+@click.command()
+@click.argument("clients", metavar="[CLIENT]...", nargs=-1)
+@flag("--undo", "Put the clients' own entries back, and take plugsup's out. Later edits stay.")
+@flag("--project", "Also move the servers in this project's shared files, such as .mcp.json.")
+@server_options
+@flag("--grant", "Also give the rights that plugsup proposes for each server.", "grants")
+@flag("--yes", "Ask no questions. Without --grant, no proposed right is given.")
+@flag("--dry-run", "Show what would be done, and change nothing.")
+@json_option
+def setup(clients: tuple[str, ...], undo: bool, as_json: bool, **options: Any) -> int:
+    """Make your clients use their MCP servers through plugsup.
+
+    Each server is imported and tried. Those that work leave their client, which gets one entry for
+    plugsup in their place. The others stay as they are. Run it again whenever you like.
+
+    CLIENT is claude-code, claude-desktop, cursor, vscode, codex, gemini, windsurf, zed or opencode.
+    With none, it takes all that you have.
+    """
+    if undo:
+        if any(options[key] for key in ("project", "only", "unconfined", "forced", "grants")):
+            raise click.UsageError("--undo takes only clients, --dry-run and --json.")
+        return _undo(clients, options["dry_run"], as_json)
+    with expected_errors():
+        from supervisor.importer.handover import apply_edits, edits_for_setup
+
+        scan = _scan(clients, options)
+        plugins = {plan.name: scan.report(plan) for plan in scan.planner.plans}
+        for report in plugins.values():
+            show_plan(report, err=as_json)
+        if scan.tables and not options["dry_run"]:
+            _ask(scan, options, as_json)
+            install_servers(scan, plugins, options["grants"], options["yes"])
+            settle_servers(scan, plugins, None, as_json=True, hides_staying=True)
+        moved = {name for name, report in plugins.items() if not report["stays"]}
+        edits = edits_for_setup(scan, moved)
+        files = apply_edits(edits, scan.errors, write=not options["dry_run"])
+    if as_json:
+        result = {"plugins": list(plugins.values()), "skipped": scan.skipped, "files": files}
+        say_json({**result, "errors": scan.errors})
+    else:
+        _print_summary(scan, plugins, files, options["dry_run"])
+    errors = [f"{name}: {report['error']}" for name, report in plugins.items() if report["error"]]
+    for error in (*scan.errors, *errors):
+        warn(error)
+    return 1 if scan.errors or errors else 0
+
+
+def _scan(clients: tuple[str, ...], options: dict[str, Any]) -> "ImportScan":
+    from supervisor.importer.locations import find_clients
+    from supervisor.importer.scan import ImportScan
+    from supervisor.importer.values import CannotImportError
+    from supervisor.store.config import open_config
+
+    here = os.getcwd()
+    with as_usage_error(CannotImportError):
+        locations = find_clients(clients, here)
+    if not locations:
+        raise click.ClickException("no client was found. Name yours, as in `plugsup setup codex`")
+    return ImportScan(
+        locations,
+        open_config(None),
+        here,
+        options["only"],
+        options["unconfined"],
+        forced=options["forced"],
+        moves=True,
+        spares_projects=not options["project"],
+    )
+
+
+def _ask(scan: "ImportScan", options: dict[str, Any], as_json: bool) -> None:
+    """Get the user's consent. One yes on a terminal may stand for --grant."""
+    clients = ", ".join(dict.fromkeys(table.location.client for table, _ in scan.tables))
+    say(f"To be set up: {clients}. A server leaves its client only if it works.", err=as_json)
+    require_consent("Go ahead?", options["yes"])
+    count = len([plan for plan in scan.planner.plans if plan.proposed])
+    if count > 1 and sys.stdin.isatty() and not (options["grants"] or options["yes"]):
+        question = f"Grant all {count} servers what is proposed? If not, each is asked about"
+        options["grants"] = click.confirm(question, err=True)
+
+
+def _print_summary(
+    scan: "ImportScan", plugins: dict[str, Report], files: list[Report], dry_run: bool
+) -> None:
+    from supervisor.importer.scan import OWN_ENTRY
+
+    moved, staying = [], []
+    for plan in scan.planner.plans:
+        report = plugins[plan.name]
+        title = f"{plan.name} ({', '.join(dict.fromkeys(o['client'] for o in report['from']))})"
+        if report["stays"]:
+            staying.append(f"{title}: {report['stays']}")
+            staying += [f"  {remedy}" for remedy in remedies(plan, report, None)]
+        else:
+            tools = sum(server["tools"] for server in report["trial"] or ())
+            where = f", in {', '.join(report['projects'])}" if report["projects"] else ""
+            moved.append(title if dry_run else f"{title}: {plural(tools, 'tool')}{where}")
+    for entry in scan.skipped:
+        if entry["reason"] != OWN_ENTRY:
+            staying.append("{name} ({client}): {reason}".format_map(entry))
+    states = {file["file"]: file["state"] for file in files}
+    rewritten = [file for file, state in states.items() if state in ("rewritten", "planned")]
+    sections = {
+        "To be tried:" if dry_run else "Working under plugsup:": moved,
+        "Left in their clients, as they were:": staying,
+        "Would use plugsup:" if dry_run else "Rewritten to use plugsup:": rewritten,
+        "Using plugsup already:": [file for file in states if states[file] == "unchanged"],
+    }
+    for heading, lines in sections.items():
+        if lines:
+            for line in ("", heading, *(f"  {line}" for line in lines)):
+                say(line)
+    say("")
+    if dry_run:
+        say("Nothing was changed.")
+    if any(report["stays"] for report in plugins.values()):
+        say("Once you have mended a server, run `plugsup setup` again to move it.")
+    if rewritten and not dry_run:
+        say("Restart those clients. `plugsup setup --undo` puts their files back.")
+
+
+def _undo(clients: tuple[str, ...], dry_run: bool, as_json: bool) -> int:
+    with expected_errors():
+        from supervisor.importer.locations import check_clients
+        from supervisor.importer.rewrite import undo_rewrites
+        from supervisor.importer.values import CannotImportError
+
+        with as_usage_error(CannotImportError):
+            check_clients(clients)
+        with as_failure(CannotImportError):
+            files = undo_rewrites(clients, write=not dry_run)
+    undone = [file for file in files if not file.error]
+    if as_json:
+        say_json({"files": to_builtins(files)})
+    else:
+        for file in undone:
+            servers = f", with {', '.join(file.restored)}" if file.restored else ""
+            say(f"{'Would put' if dry_run else 'Put'} back {file.file}{servers}.")
+            if file.kept:
+                say(f"  Its newer entries stay in place of the old: {', '.join(file.kept)}")
+        if undone and not dry_run:
+            say("Restart those clients. The plugins and their data stay: see `plugsup list`.")
+        elif not files:
+            say("There is nothing to undo.")
+    for file in files:
+        if file.error:
+            warn(file.error)
+    return 0 if undone == files else 1
