@@ -62,6 +62,8 @@ class PromptPrefix:
         session = self._state.session
         self.tools = {}
         for offered in self._run.tools():
+            if offered.is_app_only:
+                continue
             policy = None if offered.is_self_gated else self._state.seams.policy
             if policy is None or not await call_seam("policy", policy, offered.tool, None):
                 self.tools[offered.tool.name] = offered.tool

@@ -8,6 +8,9 @@
     clients       puts a child's questions to a legacy client; `parking` does so for a modern one
     tool_view     shortens the list of tools, and finds those that it leaves out
     skills        serves the plugins' skills
+    instructions  labels and bounds what the servers say of their own use
+    apps          serves the plugins' views, and keeps each to its own server
+    tasks         runs a call in the background, for a client that polls for its result
     eras          converts results between the versions of MCP
 
 The *legacy* era is MCP up to 2025-11-25, with a handshake. The *modern* one, 2026-07-28, has none.

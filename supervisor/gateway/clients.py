@@ -7,9 +7,10 @@ from typing import Protocol
 
 from msgspec import Raw, Struct
 
-from supervisor.ipc import INTERNAL_ERROR, Error, NoReply, is_object, members_of, parse
+from supervisor.ipc import INTERNAL_ERROR, Error, NoReply, is_object, members_of, parse, to_raw
 from supervisor.kernel import CAPABILITY_BY_METHOD, ELICIT, Ask, can_elicit
 from supervisor.kernel.model.calls import Client, Question
+from supervisor.kernel.model.protocol import UI_EXTENSION
 
 APPROVAL = "plugsup_approval"
 # A client that runs unattended may accept any form that needs no input. So this one has a field
@@ -46,7 +47,15 @@ def usable_capabilities(capabilities: Raw) -> dict[str, Raw]:
     """Those of a client's declared capabilities that a child may use."""
     declared = members_of(capabilities)
     names = (name for name in CAPABILITY_BY_METHOD.values() if name in declared)
-    return {name: declared[name].copy() for name in names if is_object(declared[name])}
+    usable = {name: declared[name].copy() for name in names if is_object(declared[name])}
+    if "extensions" in declared and (ui := members_of(declared["extensions"]).get(UI_EXTENSION)):
+        usable["extensions"] = to_raw({UI_EXTENSION: ui})
+    return usable
+
+
+def shows_views(capabilities: Mapping[str, Raw]) -> bool:
+    """Whether usable capabilities include MCP Apps, which is the one extension among them."""
+    return "extensions" in capabilities
 
 
 def has_extension(capabilities: Raw, name: str) -> bool:

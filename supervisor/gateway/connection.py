@@ -27,10 +27,10 @@ class _LineConnection:
         peer_limits = ipc.PeerLimits(limits.message_bytes, limits.nesting, limits.calls_in_flight)
         self.peer = ipc.Peer(wire, self, peer_limits, wire.send_valve)
         self.request = self.peer.request
-        self.session = GatewaySession(kernel, caller, self)
+        self._pauses_children = is_only_client = wire.send_valve is kernel.intake
+        self.session = GatewaySession(kernel, caller, self, is_only_client=is_only_client)
         self.listen_ids: set[Id] = set()
         self._wire = wire
-        self._pauses_children = wire.send_valve is kernel.intake
         self._held: dict[tuple[str, bytes], None] = {}
         self._has_held = trio.Event()
 

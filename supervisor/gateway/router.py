@@ -3,26 +3,35 @@
 from msgspec import Raw, Struct
 
 from supervisor.gateway import eras
+from supervisor.gateway.apps import URI_START, Apps
+from supervisor.gateway.clients import shows_views
 from supervisor.gateway.instructions import INSTRUCTIONS_URI, instructions_of
 from supervisor.gateway.skills import SkillsExtension
 from supervisor.gateway.tool_view import GATEWAY_TOOLS, ToolView
 from supervisor.ipc import INTERNAL_ERROR, INVALID_PARAMS, Error
 from supervisor.kernel import Call, Kernel, ToolResult
+from supervisor.kernel.model.apps import RELAY_TOOL
+from supervisor.kernel.model.calls import Rejected
 from supervisor.text import printable
 
 
 class GatewayRouter(Struct, frozen=True):
     """Has a method for each such request, which returns the reply for the client's `version`.
 
-    The gateway's own tools and the skills are served here, and all else by the kernel.
+    The gateway's own tools, the skills and the views are served here, and all else by the kernel.
     """
 
     kernel: Kernel
     tool_view: ToolView
     skills: SkillsExtension
+    apps: Apps
 
     async def call_tool(self, call: Call, version: str) -> object:
         if call.tool not in GATEWAY_TOOLS:
+            if call.tool == RELAY_TOOL or (call.client and shows_views(call.client.capabilities)):
+                if isinstance(relayed := await self.apps.resolve(call), Rejected):
+                    return relayed.result.error
+                call = relayed
             result = await self.kernel.dispatch(call)
             return result.error or eras.result_for(version, result)
         await self.kernel.wait_for_lists(call.caller)
@@ -43,16 +52,16 @@ class GatewayRouter(Struct, frozen=True):
     async def read_resource(self, call: Call, version: str) -> object:
         if skill_file := await self.skills.read(uri := call.tool):
             return eras.uncacheable_result(version, skill_file)
+        if uri.startswith(URI_START):
+            found = await self.apps.read(call)
+            if isinstance(found, dict | Error):
+                return eras.uncacheable_result(version, found)
+            return _to_resource_reply(found, version, uri)
         await self.kernel.wait_for_lists(call.caller, resources=True)
         if uri == INSTRUCTIONS_URI:
             content = {"uri": uri, "mimeType": "text/plain", "text": instructions_of(self.kernel)}
             return eras.uncacheable_result(version, {"contents": [content]})
-        if not (result := await self.kernel.resources.read_resource(call)):
-            return eras.no_such_resource(version, uri)
-        reply = _to_reply(result, version)
-        if isinstance(reply, Error):
-            return eras.resource_error(version, reply, uri)
-        return eras.with_cache_defaults(version, reply)
+        return _to_resource_reply(await self.kernel.resources.read_resource(call), version, uri)
 
     async def complete(self, call: Call, version: str) -> object:
         """`call.arguments` are the request's parameters."""
@@ -61,6 +70,15 @@ class GatewayRouter(Struct, frozen=True):
         if result is None:
             return eras.no_completion(version)
         return result if isinstance(result, Error) else _to_reply(result, version)
+
+
+def _to_resource_reply(result: ToolResult | None, version: str, uri: str) -> Raw | Error:
+    if not result:
+        return eras.no_such_resource(version, uri)
+    reply = _to_reply(result, version)
+    if isinstance(reply, Error):
+        return eras.resource_error(version, reply, uri)
+    return eras.with_cache_defaults(version, reply)
 
 
 def _to_reply(result: ToolResult, version: str) -> Raw | Error:

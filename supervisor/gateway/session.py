@@ -16,12 +16,14 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from supervisor.gateway import eras, schema
+from supervisor.gateway.apps import Apps
 from supervisor.gateway.changes import ChangeNotifier
 from supervisor.gateway.clients import (
     ClientChannel,
     LegacyClient,
     approver,
     has_extension,
+    shows_views,
     usable_capabilities,
 )
 from supervisor.gateway.instructions import INSTRUCTIONS_WAIT, instructions_of
@@ -54,16 +56,26 @@ _BAD_LEVEL = Error(INVALID_PARAMS, f"a log level is one of {', '.join(LEVELS)}")
 class GatewaySession:
     """Answers one client's requests. Start `run` before the first `answer`.
 
-    `standing` is the channel for messages that belong to no request.
+    `standing` is the channel for messages that belong to no request. With `is_only_client`, the
+    kernel will have no other.
     """
 
-    def __init__(self, kernel: Kernel, caller: Caller, standing: ClientChannel) -> None:
+    def __init__(
+        self,
+        kernel: Kernel,
+        caller: Caller,
+        standing: ClientChannel,
+        *,
+        is_only_client: bool = False,
+    ) -> None:
+        self._is_only_client = is_only_client
         self._kernel = kernel
         self._caller = caller
         self._tool_view = ToolView(kernel)
         self._skills = SkillsExtension(kernel)
         self._changes = ChangeNotifier(kernel, caller, standing, self._tool_view)
-        router = GatewayRouter(kernel, self._tool_view, self._skills)
+        self._apps = Apps(kernel)
+        router = GatewayRouter(kernel, self._tool_view, self._skills, self._apps)
         self._routes = {
             "tools/call": router.call_tool,
             "prompts/get": router.get_prompt,
@@ -135,8 +147,8 @@ class GatewaySession:
                 return eras.uncacheable_result(version, await self._skills.page(cursor))
             case "skills/get", schema.UriParams(uri=uri):
                 return eras.uncacheable_result(version, await self._skills.get(uri))
-            case method, schema.PageParams(cursor=cursor):
-                return await self._list(_LISTS[method], cursor, version)
+            case method, schema.PageParams() as page:
+                return await self._list(_LISTS[method], page, version)
             case method, schema.TaskParams() as asked if version == MODERN_VERSION:
                 if method != "tasks/result":
                     return self._tasks.answer_modern(method, asked.task_id, asked.input_responses)
@@ -165,6 +177,9 @@ class GatewaySession:
         self._version = wanted if wanted in LEGACY_VERSIONS else LEGACY_VERSIONS[0]
         capabilities = usable_capabilities(params.capabilities)
         self._set_client(LegacyClient(self._client.channel, capabilities, log_level=None))
+        self._kernel.set_capabilities(
+            self._caller, capabilities, is_only_client=self._is_only_client
+        )
         return {
             "protocolVersion": self._version,
             "serverInfo": protocol.IDENTITY,
@@ -182,6 +197,8 @@ class GatewaySession:
     def _capabilities(self, version: str) -> dict[str, object]:
         capabilities: dict[str, object] = {**CAPABILITIES}
         extensions = self._skills.extensions()
+        if self._kernel.views.servers():
+            extensions[protocol.UI_EXTENSION] = {}
         if version == MODERN_VERSION:
             extensions[protocol.TASKS_EXTENSION] = {}
         elif version >= TASKS_SINCE:
@@ -198,13 +215,19 @@ class GatewaySession:
     def _set_client(self, client: LegacyClient) -> None:
         self._client, self._ask = client, approver(client)
 
-    async def _list(self, kind: ListKind, cursor: str | None, version: str) -> object:
-        if cursor:
+    async def _list(self, kind: ListKind, params: schema.PageParams, version: str) -> object:
+        if params.cursor:
             return Error(INVALID_PARAMS, f"Unknown cursor: the {kind.noun} list is a single page")
         if kind is TOOLS:
             view = self._tool_view
             tools = [] if view.is_fixed else await self._kernel.list_tools(caller=self._caller)
-            entries = [eras.tool_for(version, tool) for tool in view.present(tools)]
+            capabilities = self._client.capabilities
+            if version == MODERN_VERSION and params.meta:
+                capabilities = usable_capabilities(params.meta[protocol.CAPABILITIES_KEY])
+            tools = view.present(tools)
+            if not view.is_fixed:
+                tools = self._apps.present(tools, shows_views=shows_views(capabilities))
+            entries = [eras.tool_for(version, tool) for tool in tools]
         else:
             await self._kernel.wait_for_lists(self._caller, resources=kind is RESOURCES)
             entries = self._kernel.resources.entries(kind, self._caller)

@@ -97,7 +97,7 @@ class _Task:
         if self.outcome is not None:
             return
         self.outcome = outcome if isinstance(outcome, Error) else to_raw(outcome)
-        self.ended_at = trio.current_time()
+        self.ended_at, self._message = trio.current_time(), ""
         if isinstance(self.outcome, Error):
             self._has_failed, self._message = True, self.outcome.message[:2000]
         elif not self.client and members_of(self.outcome).get("isError") == Raw(b"true"):

@@ -17,6 +17,7 @@ from msgspec import Meta, Raw, Struct
 
 from supervisor.ipc import Error, is_object, members_of, parse
 from supervisor.kernel import Call, Kernel, Tool, ToolResult
+from supervisor.kernel.model.apps import ui_of
 from supervisor.kernel.model.calls import text_block
 from supervisor.kernel.model.hints import hints_of
 from supervisor.settings import PluginSettings
@@ -114,7 +115,7 @@ class ToolView:
         """Each server's cost, by its plugin and its name."""
         sums: Counter[tuple[str, str]] = Counter()
         for tool in tools:
-            sums[tool.plugin, tool.server] += tokens_of(tool)
+            sums[tool.plugin, tool.server] += tokens_of(tool) if ui_of(tool).is_for_model else 0
         costs = {}
         for (plugin, server), tokens in sorted(sums.items()):
             config = self._kernel.plugins.get(plugin)
@@ -125,6 +126,7 @@ class ToolView:
     def present(self, tools: list[Tool]) -> list[Tool]:
         if self.is_fixed:
             return [_CALL, _DESCRIBE, _SEARCH]
+        tools = [tool for tool in tools if ui_of(tool).is_for_model]
         deferred = {key for key, cost in self.costs(tools).items() if cost.is_deferred}
         if not deferred:
             return tools
@@ -136,7 +138,7 @@ class ToolView:
         if call.tool not in GATEWAY_TOOLS or (call.tool != DESCRIBE_TOOL and not self.is_fixed):
             return call
         run = await self._kernel.run_of(call.caller)
-        tools = {registered.tool.name: registered.tool for registered in run.tools()}
+        tools = {each.tool.name: each.tool for each in run.tools() if not each.is_app_only}
         if call.tool == SEARCH_TOOLS:
             if isinstance(asked := parse(call.arguments, _SearchToolsArguments), Error):
                 return ToolResult.failure(f"{SEARCH_TOOLS}: {asked.message}")

@@ -91,7 +91,7 @@ def test_a_task_asks_finishes_and_is_cancelled(bench, version, era):
         [(key, question)] = task["inputRequests"].items()
         assert "error" not in client.ask("tasks/update", taskId=id, inputResponses={key: NAME})
         result = once(client, id, "completed")["result"]
-        assert RELATED not in result["_meta"]
+        assert "_meta" not in result
     else:
         waiting = client.send("tasks/result", taskId=id)
         question = client.notification("elicitation/create")

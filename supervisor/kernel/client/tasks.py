@@ -172,4 +172,5 @@ def _as_plain_result(result: Raw) -> Reply:
     meta = members_of(members.get("_meta", b""))
     if meta.pop(RELATED_TASK_KEY, None) is None:
         return result
-    return to_raw({**members, "_meta": meta})
+    del members["_meta"]
+    return to_raw({**members, "_meta": meta} if meta else members)

@@ -72,6 +72,10 @@ class Dispatch:
             run.ask_and_client = call.ask, call.client
         if isinstance(route, Rejected):
             return await self._reject(run, call, route)
+        if (call.view_of or route.registered.is_app_only) and (
+            rejected := _check_view(run, call, route.registered)
+        ):
+            return await self._reject(run, call, rejected)
 
         # Approval: by the agent loop, and by the user if the policy says `ask`.
         if run.agent or route.registered.needs_approval:
@@ -205,3 +209,13 @@ class Dispatch:
     def _audit_decision(self, plugin: str, call: Call, decision: str, **facts: object) -> None:
         tool = printable(call.tool, 100)
         self._audit("decision", plugin, tool=tool, **call.origin(), decision=decision, **facts)
+
+
+def _check_view(run: Run, call: Call, registered: RegisteredTool) -> Rejected | None:
+    """Keep a view to its own server's tools, and an app-only tool to those views and the user."""
+    if call.view_of == registered.owner:
+        return None
+    if not (call.view_of or call.client or call.chain or run.agent):
+        return None  # `plugsup call`, or the Python API.
+    reason = "it is another server's" if call.view_of else "only its own plugin's views may call it"
+    return Rejected(registered.tool.plugin, "app-only", refusal(call.tool, reason))

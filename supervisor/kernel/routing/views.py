@@ -49,7 +49,7 @@ class _ViewResource(Struct):
     contents: list[_ViewContent]
 
 
-class View(Struct, frozen=True):
+class AppView(Struct, frozen=True):
     """A view that may be shown: its page, and what it says under `_meta.ui`."""
 
     html: str
@@ -83,7 +83,7 @@ class ServerViews:
             if problem := self._problem_as_listed(uri):
                 self._take_off(uri, problem)
 
-    async def read_view(self, uri: str, call: Call) -> View | Error:
+    async def read_view(self, uri: str, call: Call) -> AppView | Error:
         """Read a view from its own server, whoever else lists that URI, and check it."""
         result = await self.read(uri, replace(call, resumption=None))
         if result.is_error:
@@ -91,7 +91,7 @@ class ServerViews:
         listed = self._pool.resources_for(call.caller).get(uri)
         view = _parse_view(result.raw, _ui_as_listed(listed))
         problem = view if isinstance(view, str) else _ungranted_source(view.ui, self._pool.spec)
-        if isinstance(view, View) and not problem:
+        if isinstance(view, AppView) and not problem:
             return view
         if uri in self.uris.values():
             self._take_off(uri, problem)
@@ -139,7 +139,7 @@ def _ui_as_listed(entry: Raw | None) -> dict[str, Raw]:
     return members_of(members_of(members_of(entry or b"").get("_meta", b"")).get("ui", b""))
 
 
-def _parse_view(result: Raw, listed_ui: dict[str, Raw]) -> View | str:
+def _parse_view(result: Raw, listed_ui: dict[str, Raw]) -> AppView | str:
     """The view in a resource, or why there is none."""
     is_too_large = has_more_values(bytes(result), MAX_VIEW_VALUES)
     resource = None if is_too_large else parse(result, _ViewResource)
@@ -154,7 +154,7 @@ def _parse_view(result: Raw, listed_ui: dict[str, Raw]) -> View | str:
         return "its resource is no HTML page"
     ui = members_of(members_of(content.meta).get("ui", b"")) or listed_ui
     # By naming the same origin, one plugin's view could reach into another's.
-    return View(html, content.mime_type, {key: ui[key] for key in ui.keys() - {"domain"}})
+    return AppView(html, content.mime_type, {key: ui[key] for key in ui.keys() - {"domain"}})
 
 
 def _ungranted_source(ui: dict[str, Raw], spec: ServerSpec) -> str:
