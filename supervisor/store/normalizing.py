@@ -84,7 +84,9 @@ def _check_variable_name(name: str) -> str:
 
 def _check_power(name: str) -> str:
     if name not in POWERS:
-        hint = "A gate is made with gate = true" if name == "gate" else f"Use {', '.join(POWERS)}"
+        hint = f"Use {', '.join(POWERS)}"
+        if name == "gate":
+            hint = "A gate is made with gate = true, or `plugsup grant --gate`"
         raise ValueError(f"{name!r} is not a power. {hint}")
     return name
 

@@ -46,6 +46,9 @@ def test_each_command_is_in_effect_when_it_ends(bench, daemon):
 
     assert "now serves r" in change("install", bench.plugin("r"), "--yes")
     assert client.text("text = 7", "r__run") == "7"
+    write(bench.plugins / "r" / "news", "")
+    assert "has reloaded r" in change("update", "r", "--yes")
+    assert "now serves added" in change("add", "added", "--", "python3", "-V")
     assert "no longer serves r" in change("remove", "r")
     assert client.text("text = starts", "q__run") == "1"
 
