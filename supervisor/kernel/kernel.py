@@ -363,7 +363,7 @@ class Kernel:
 
     async def tools_at_hand(self, caller: Caller) -> list[Tool]:
         """As `list_tools`, but no extension is begun that the list can do without."""
-        await self.wait_for_lists(caller)
+        await self.wait_for_lists(caller, min(FIRST_LIST_WAIT, self.gateway.list_wait))
         run = self._runs.get_or_create(caller)
         await run.refresh_for_list()
         return _tools_of(run)

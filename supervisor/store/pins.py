@@ -114,6 +114,10 @@ class PinFiles:
         """Whether the server's first use is over. Raises OSError if the pins cannot be read."""
         return os.path.lexists(self._trusted) and server not in _read(self._trusted).unlisted
 
+    def trusted_among(self, server: str, definitions: Mapping[str, Raw]) -> dict[str, Raw]:
+        pins = _read(self._trusted)
+        return {name: raw for name, raw in definitions.items() if pins.trusts(server, name, raw)}
+
     def unshuffle(self, server: str, definitions: Mapping[str, Raw]) -> dict[str, Raw]:
         """Those of the definitions that have lists in a new order, with the trusted order."""
         pinned, restored = _read(self._trusted).servers.get(server, {}), {}
