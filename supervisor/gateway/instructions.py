@@ -4,7 +4,8 @@ Clients put this text in their model's prompt. Some keep only its beginning, so 
 first, and a long text says where the whole of it can be read.
 """
 
-from supervisor.kernel import Kernel
+from supervisor.gateway.notices import notice_of
+from supervisor.kernel import Caller, Kernel
 from supervisor.text import printable
 
 INSTRUCTIONS_URI = "plugsup://instructions"
@@ -19,10 +20,15 @@ _WHERE_TO_READ = f"If these instructions are cut short, read the resource {INSTR
 _CUT = "\n(The rest is left out.)"
 
 
-def instructions_of(kernel: Kernel) -> str:
+def instructions_of(kernel: Kernel, caller: Caller) -> str:
     """The whole text, which is empty if there is nothing to say."""
+    notice = notice_of(kernel.problems(caller))
+    return "\n\n".join(filter(None, [notice, _from_plugins(kernel, SURELY_KEPT - len(notice))]))
+
+
+def _from_plugins(kernel: Kernel, surely_kept: int) -> str:
     text = "\n\n".join(filter(None, [_skills(kernel), *_sections(kernel)]))
-    if len(text) <= SURELY_KEPT:
+    if len(text) <= max(surely_kept, 0):
         return text
     plugins = ", ".join(sorted({server.plugin for server in kernel.instructions()}))
     covered = f" They cover the plugins {printable(plugins, 500)}." if plugins else ""

@@ -6,6 +6,7 @@ from supervisor.gateway import eras
 from supervisor.gateway.apps import URI_START, Apps
 from supervisor.gateway.clients import shows_views
 from supervisor.gateway.instructions import INSTRUCTIONS_URI, instructions_of
+from supervisor.gateway.notices import STATUS_TOOL, status_result
 from supervisor.gateway.skills import SkillsExtension
 from supervisor.gateway.tool_view import GATEWAY_TOOLS, ToolView
 from supervisor.ipc import INTERNAL_ERROR, INVALID_PARAMS, Error
@@ -19,14 +20,18 @@ class GatewayRouter(Struct, frozen=True):
     """Has a method for each such request, which returns the reply for the client's `version`.
 
     The gateway's own tools, the skills and the views are served here, and all else by the kernel.
+    Until `lists_due`, a search waits for the servers that have not listed their tools.
     """
 
     kernel: Kernel
     tool_view: ToolView
     skills: SkillsExtension
     apps: Apps
+    lists_due: float
 
     async def call_tool(self, call: Call, version: str) -> object:
+        if call.tool == STATUS_TOOL:
+            return eras.result_for(version, status_result(self.kernel, call.caller))
         if call.tool not in GATEWAY_TOOLS:
             if call.tool == RELAY_TOOL or (call.client and shows_views(call.client.capabilities)):
                 if isinstance(relayed := await self.apps.resolve(call), Rejected):
@@ -34,6 +39,7 @@ class GatewayRouter(Struct, frozen=True):
                 call = relayed
             result = await self.kernel.dispatch(call)
             return result.error or eras.result_for(version, result)
+        await self.kernel.wait_for_servers(call.caller, self.lists_due)
         await self.kernel.wait_for_lists(call.caller)
         resolved = await self.tool_view.resolve(call)
         if isinstance(resolved, ToolResult):
@@ -59,7 +65,8 @@ class GatewayRouter(Struct, frozen=True):
             return _to_resource_reply(found, version, uri)
         await self.kernel.wait_for_lists(call.caller, resources=True)
         if uri == INSTRUCTIONS_URI:
-            content = {"uri": uri, "mimeType": "text/plain", "text": instructions_of(self.kernel)}
+            text = instructions_of(self.kernel, call.caller)
+            content = {"uri": uri, "mimeType": "text/plain", "text": text}
             return eras.uncacheable_result(version, {"contents": [content]})
         return _to_resource_reply(await self.kernel.resources.read_resource(call), version, uri)
 

@@ -16,8 +16,12 @@ class RequestParams(Struct, rename="camel"):
 
 
 class RoutedParams(RequestParams):
-    """Of a request that goes to a child. A modern client repeats it with answers to questions."""
+    """Of a request that goes to a child. A modern client repeats it with answers to questions.
 
+    A legacy client adds `task` to have a tool's call run as one.
+    """
+
+    task: Raw = Raw()
     request_state: str | None = None
     input_responses: Raw = Raw()
 
@@ -27,12 +31,6 @@ class NamedParams(RoutedParams):
 
     name: str | None = None
     arguments: Raw = Raw(b"{}")
-
-
-class CallParams(NamedParams):
-    """Of `tools/call`. With `task`, a legacy client asks for one."""
-
-    task: dict[str, Raw] | None = None
 
 
 class TaskParams(RequestParams):
@@ -95,8 +93,7 @@ class CancelledParams(Struct, rename="camel"):
 
 
 BY_METHOD: dict[str, type[RequestParams]] = {
-    "tools/call": CallParams,
-    "prompts/get": NamedParams,
+    **dict.fromkeys(["tools/call", "prompts/get"], NamedParams),
     **dict.fromkeys(["tasks/get", "tasks/result", "tasks/update", "tasks/cancel"], TaskParams),
     **dict.fromkeys(["resources/subscribe", "resources/unsubscribe", "skills/get"], UriParams),
     **dict.fromkeys([*(kind.method for kind in LIST_KINDS), "skills/list"], PageParams),

@@ -8,6 +8,7 @@ The eras differ in where a client declares its version, capabilities and log lev
 does so once, and the session remembers them. A modern one repeats them in each request's `_meta`.
 """
 
+from collections.abc import Mapping
 from functools import partial
 
 import attrs
@@ -27,6 +28,7 @@ from supervisor.gateway.clients import (
     usable_capabilities,
 )
 from supervisor.gateway.instructions import INSTRUCTIONS_WAIT, instructions_of
+from supervisor.gateway.notices import with_status_tool
 from supervisor.gateway.parking import BUG_ERROR, TICKET_PREFIX, ModernClient, ParkedRequests
 from supervisor.gateway.router import GatewayRouter
 from supervisor.gateway.skills import SkillsExtension
@@ -34,7 +36,17 @@ from supervisor.gateway.tasks import LEGACY_CAPABILITY, SessionTasks
 from supervisor.gateway.tool_view import ToolView
 from supervisor.ipc import INVALID_PARAMS, Error, Request, is_object, parse, to_raw
 from supervisor.ipc.messages import METHOD_NOT_FOUND
-from supervisor.kernel import LIST_KINDS, RESOURCES, TOOLS, Ask, Call, Caller, Kernel, ListKind
+from supervisor.kernel import (
+    LIST_KINDS,
+    RESOURCES,
+    TOOLS,
+    Ask,
+    Call,
+    Caller,
+    Kernel,
+    ListKind,
+    Tool,
+)
 from supervisor.kernel.model import protocol
 from supervisor.kernel.model.calls import Client, Progress
 from supervisor.kernel.model.protocol import LEGACY_VERSIONS, LEVELS, META, MODERN_VERSION
@@ -75,7 +87,9 @@ class GatewaySession:
         self._skills = SkillsExtension(kernel)
         self._changes = ChangeNotifier(kernel, caller, standing, self._tool_view)
         self._apps = Apps(kernel)
-        router = GatewayRouter(kernel, self._tool_view, self._skills, self._apps)
+        # A client may list only once, and its patience runs from when it connected.
+        self._lists_due = trio.current_time() + kernel.gateway.list_wait
+        router = GatewayRouter(kernel, self._tool_view, self._skills, self._apps, self._lists_due)
         self._routes = {
             "tools/call": router.call_tool,
             "prompts/get": router.get_prompt,
@@ -115,11 +129,10 @@ class GatewaySession:
                 return call
             if version == MODERN_VERSION:
                 return await self._serve_modern(method, call, params, channel)
-            if isinstance(params, schema.CallParams) and params.task is not None:  # noqa: SIM102
-                if version >= TASKS_SINCE:
-                    call_over = partial(self._with_legacy_meta, call, params.meta or {})
-                    route = partial(self._routes[method], version=version)
-                    return self._tasks.begin_legacy(call_over, route)
+            if params.task and _asks_for_task(method, params.task, version):
+                call_over = partial(self._with_legacy_meta, call, params.meta or {})
+                route = partial(self._routes[method], version=version)
+                return self._tasks.begin_legacy(call_over, route)
             if params.meta or channel:
                 call = self._with_legacy_meta(call, params.meta or {}, channel)
             return await self._routes[method](call, version)
@@ -188,9 +201,10 @@ class GatewaySession:
 
     async def _introduction(self, version: str) -> dict[str, object]:
         """What a client of either era is told first: our capabilities and instructions."""
-        await self._kernel.wait_for_lists(self._caller, INSTRUCTIONS_WAIT)
+        wait = min(INSTRUCTIONS_WAIT, self._kernel.gateway.list_wait)
+        await self._kernel.wait_for_lists(self._caller, wait)
         members: dict[str, object] = {"capabilities": self._capabilities(version)}
-        if instructions := instructions_of(self._kernel):
+        if instructions := instructions_of(self._kernel, self._caller):
             members["instructions"] = instructions
         return members
 
@@ -219,21 +233,24 @@ class GatewaySession:
         if params.cursor:
             return Error(INVALID_PARAMS, f"Unknown cursor: the {kind.noun} list is a single page")
         if kind is TOOLS:
-            view = self._tool_view
-            tools = [] if view.is_fixed else await self._kernel.list_tools(caller=self._caller)
             capabilities = self._client.capabilities
             if version == MODERN_VERSION and params.meta:
                 capabilities = usable_capabilities(params.meta[protocol.CAPABILITIES_KEY])
-            tools = view.present(tools)
-            if not view.is_fixed:
-                tools = self._apps.present(tools, shows_views=shows_views(capabilities))
-            entries = [eras.tool_for(version, tool) for tool in tools]
+            entries = [eras.tool_for(version, tool) for tool in await self._tools(capabilities)]
         else:
             await self._kernel.wait_for_lists(self._caller, resources=kind is RESOURCES)
             entries = self._kernel.resources.entries(kind, self._caller)
         if version != MODERN_VERSION:
             self._changes.note_listed(kind.capability)
         return eras.uncacheable_result(version, {kind.member: entries})
+
+    async def _tools(self, capabilities: Mapping[str, Raw]) -> list[Tool]:
+        kernel, caller, view = self._kernel, self._caller, self._tool_view
+        if view.is_fixed:
+            return view.present([])
+        await kernel.wait_for_servers(caller, self._lists_due)
+        tools = with_status_tool(kernel, caller, view.present(await kernel.tools_at_hand(caller)))
+        return self._apps.present(tools, shows_views=shows_views(capabilities))
 
     def _read_call(self, request: Request, params: schema.RoutedParams) -> Call | Error:
         """The `Call` for a request, as it is for a legacy client that sends no `_meta`."""
@@ -299,6 +316,10 @@ class GatewaySession:
         elif not capabilities:  # Nothing can be asked of this client, so the call is never parked.
             return await work()
         return await self._parked.begin(client, _call_key(method, call), work)
+
+
+def _asks_for_task(method: str, task: Raw, version: str) -> bool:
+    return method == "tools/call" and is_object(task) and version >= TASKS_SINCE
 
 
 def _call_key(method: str, call: Call) -> bytes:

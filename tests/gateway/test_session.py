@@ -123,12 +123,14 @@ def test_a_slow_start_delays_nobody_and_is_announced_and_its_cache_lasts(bench, 
     cache = "os.environ['HOME'] + '/.cache'"
     download = f"if not os.path.exists({cache}):\n  {GATED}\n  os.mkdir({cache})"
     roots = bench.plugin(before=download), bench.plugin("quick")
+    bench.configure("[gateway]\nlist_wait = 0.1")
     client = bench.serve(*roots, version=version)
     if version == MODERN:
         client.send("subscriptions/listen", id="ear", notifications={"toolsListChanged": True})
         client.notification("notifications/subscriptions/acknowledged")
     assert client.text(tool="quick__run") == "run"
-    assert client.names() == ["quick__run"]
+    assert client.names() == ["plugsup_status", "quick__run"]
+    assert "p: its server is still starting" in client.text(tool="plugsup_status")
     client.unclaimed.clear()
     early = client.begin()
     write(bench.data() / "go", "")
@@ -148,7 +150,7 @@ def test_the_client_hears_of_an_ejection_and_keeps_its_connection(bench):
     for _ in range(5):
         assert client.call("os._exit(1)")["result"]["isError"]
     client.notification(CHANGED)
-    assert (client.names(), client.text(tool="q__run")) == (["q__run"], "run")
+    assert (client.names(), client.text(tool="q__run")) == (["plugsup_status", "q__run"], "run")
 
 
 def test_bad_requests_get_errors_and_the_session_goes_on(bench):
