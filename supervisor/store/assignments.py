@@ -11,6 +11,7 @@ import attrs
 from msgspec import Struct
 
 from supervisor.bundle import Plugin, RemoteServer
+from supervisor.bundle.documents import is_encodable
 from supervisor.settings import PluginSettings
 from supervisor.store.grants import PATH_KEYS
 from supervisor.store.structure import structure
@@ -45,12 +46,14 @@ def parse_assignment(word: str, plugin: Plugin | None) -> Assignment:
     if not (match := _WORD.fullmatch(word)):
         raise ValueError("Write each setting as KEY=VALUE, with no space around the =")
     key, text = match["key"], match["text"]
+    if not is_encodable(word):
+        raise ValueError("A setting must be UTF-8")
     operator: Any = match["operator"]
     path = _parse_key(key, plugin)
     value = _parse_value(path, text)
     _check(path, value)
-    if operator != "=" and not isinstance(value, list):
-        raise ValueError(f"{key} is not a list, so it takes only =")
+    if operator != "=" and (path[0] == "options" or not isinstance(value, list)):
+        raise ValueError(f"{key} is not a list of names, so it takes only =")
     if operator != "=" and path[0] == "args":
         raise ValueError("args takes only =. To add to a server's own arguments, use extra_args")
     return Assignment(path, operator, value)
@@ -79,6 +82,8 @@ def _check(path: tuple[str, ...], value: Any) -> None:
 def _parse_key(key: str, plugin: Plugin | None) -> tuple[str, ...]:
     """Split a key. The name of a server or a variable may itself hold dots."""
     head, _, rest = key.partition(".")
+    if not head or key.endswith("."):
+        raise ValueError(f"{key!r} is not a whole key")
     if head in ("path", "source"):
         raise ValueError(f"{head} says which plugin the settings belong to, and cannot be set")
     if head in _BY_LOCAL_SERVER:

@@ -90,7 +90,7 @@ class EntryEditor:
             held, words = list(self._table[key][entry]), shlex.split(grant.value)
             if (start := find_words(words, held)) is not None:
                 self._table[key][entry] = held[:start] + held[start + len(words) :]
-        elif key in LIST_KEYS and (positions := self._positions(grant)):
+        elif key in (*LIST_KEYS, "projects") and (positions := self._positions(grant)):
             array = self._table[key].as_string()
             for position in reversed(positions):
                 array = remove_entry(array, position)
@@ -105,7 +105,9 @@ class EntryEditor:
         for name in parents:
             if change.operator == "unset" and not isinstance(editor._table.get(name), Mapping):
                 return
-            editor = EntryEditor(editor._subtable(name), self._folder)
+            if not isinstance(subtable := editor._subtable(name), Mapping):
+                raise ValueError(f"{change.key} cannot be set, since {name} is not a table")
+            editor = EntryEditor(subtable, self._folder)
         table = editor._table
         if change.operator == "unset":
             table.pop(key, None)
@@ -113,7 +115,7 @@ class EntryEditor:
             editor._put(key, _as_inline(change.value))
         else:
             for item in change.value:
-                if change.key not in LIST_KEYS:
+                if change.key not in (*LIST_KEYS, "projects"):
                     editor._change_list(change, item)
                 elif change.operator == "+=":
                     self.add(Grant(key, item))

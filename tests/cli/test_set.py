@@ -60,6 +60,10 @@ def test_a_value_is_read_by_the_type_of_its_key(bench, word, expected):
         ("args=x", 2, "one of a, b"),
         ("args.a='x", 2, "no closing quotation"),
         ("cwd.a=$HOME", 2, "begins with /"),
+        ("options.a+=[1]", 2, "not a list"),
+        ("options.depth.a=1", 1, "depth is not a table"),
+        ("env.=1", 2, "not a whole key"),
+        ("env.A=\udcff", 2, "UTF-8"),
         ("path=/", 2, "cannot be set"),
         ("hosts=a b", 2, "a b"),
         ("write=~", 1, "your home folder"),
@@ -69,7 +73,7 @@ def test_a_value_is_read_by_the_type_of_its_key(bench, word, expected):
 )
 def test_one_bad_word_changes_nothing(bench, word, status, reason):
     bench.plugin(servers={"a": puppet_server(), "b": puppet_server()})
-    before = (config := bench.configure(p={"gate": True})).read_bytes()
+    before = (config := bench.configure(p={"gate": True, "options": {"depth": 1}})).read_bytes()
     done = bench.manage("set", "p", "cpu=1", word)
     assert (done.returncode, done.stderr.count("\n")) == (status, 1)
     assert reason in done.stderr
