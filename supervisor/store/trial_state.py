@@ -52,6 +52,9 @@ class _TrialPins(Struct, frozen=True):
     def has_pinned(self, server: str) -> bool:
         return self.pins.has_pinned(server)
 
+    def trusted_among(self, server: str, definitions: Mapping[str, Raw]) -> dict[str, Raw]:
+        return self.pins.trusted_among(server, definitions)
+
     def unshuffle(self, server: str, definitions: Mapping[str, Raw]) -> dict[str, Raw]:
         return self.pins.unshuffle(server, definitions)
 

@@ -30,6 +30,9 @@ class Pins(Protocol):
     def has_pinned(self, server: str) -> bool:
         """Whether the server's first use is over."""
 
+    def trusted_among(self, server: str, definitions: Mapping[str, Raw]) -> dict[str, Raw]:
+        """Those of the definitions that match their pins. This records nothing."""
+
     def unshuffle(self, server: str, definitions: Mapping[str, Raw]) -> dict[str, Raw]:
         """Those of the definitions that have lists in a new order, with the trusted order."""
 
