@@ -16,9 +16,10 @@ from supervisor.kernel.client.handshake import Era
 from supervisor.kernel.client.mcp_client import McpClient
 from supervisor.kernel.client.paging import LIST_KINDS, TOOLS, fetch_list
 from supervisor.kernel.model.events import CONFIG_ORIGIN
-from supervisor.kernel.servers.pinning import Withheld, check_pins
+from supervisor.kernel.servers.pinning import Withheld, aliases_in, check_pins
 from supervisor.kernel.servers.reporter import ServerReporter
 from supervisor.kernel.servers.spec import ServerSpec
+from supervisor.settings import WORKSPACE
 from supervisor.version import VERSION
 
 # How often a server with withheld tools checks whether the user has trusted them.
@@ -44,6 +45,15 @@ class CachedLists(Struct):
     unfit_tools: int = 0
     listed_at: float = 0
     plugsup_version: str = ""
+
+    def holds_for(self, workspace: str | None) -> bool:
+        """False if the lists name another workspace, or if nothing in them would start the server.
+
+        A server may offer nothing in an empty project or before a login, and then never be asked.
+        """
+        named = {folder for folder, alias in self.folder_aliases.items() if alias == WORKSPACE}
+        is_empty = not (self.tools or self.prompts or self.resources or self.templates)
+        return named <= {workspace} and not is_empty
 
 
 class PrivateResources(Struct):
@@ -141,7 +151,7 @@ class ServerListing:
             private.entries, self.catalogue.resources = self.catalogue.resources, {}
         self._needs_saving.set()
 
-    async def restore(self, has_children: Callable[[], bool]) -> bool:
+    async def restore(self, workspace: str | None, has_children: Callable[[], bool]) -> bool:
         """Adopt the cached lists, era and scope. Return false if the plugin as it is now has none.
 
         A scope is not narrowed under children that were created while the cache was read.
@@ -150,6 +160,8 @@ class ServerListing:
             return False
         content = await trio.to_thread.run_sync(cache.load, self.spec.storage_key)
         if isinstance(cached := parse(content, CachedLists), Error):
+            return False
+        if not (self.spec.extension or cached.holds_for(workspace)):
             return False
         spec, self.era = self.spec, cached.era
         if cached.asks_for_roots and self.scope == "shared" and not has_children():
@@ -237,15 +249,7 @@ class ServerListing:
             listed_at=time.time(),
             plugsup_version=VERSION,
         )
-        content, aliases = msgspec.json.encode(cached), catalogue.folder_aliases.items()
-        cached.folder_aliases = {path: alias for path, alias in aliases if _names(content, path)}
+        cached.folder_aliases = aliases_in(msgspec.json.encode(cached), catalogue.folder_aliases)
         content = msgspec.json.encode(cached)
         with suppress(OSError), trio.CancelScope(shield=True):  # A lost cache only costs a start.
             await trio.to_thread.run_sync(spec.config.cache.save, spec.storage_key, content)
-
-
-def _names(content: bytes, path: str) -> bool:
-    """Whether a JSON text has this path in it."""
-    with suppress(UnicodeEncodeError):
-        return msgspec.json.encode(path)[1:-1] in content
-    return False

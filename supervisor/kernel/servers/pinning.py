@@ -31,15 +31,21 @@ def check_pins(spec: ServerSpec, catalogue: ServerCatalogue) -> Withheld:
     """
     pins, server = spec.config.pins, spec.storage_key
     published = {own_name: name for name, (_, own_name) in catalogue.tools.items()}
-    definitions = _as_pinned(catalogue)
+    aliases = catalogue.folder_aliases
+    literal = _as_pinned(catalogue, {})
+    definitions = _as_pinned(catalogue, aliases)
     try:
+        # An older plugsup pinned definitions with the folders as they were.
+        aliased = {name: raw for name, raw in literal.items() if raw != definitions[name]}
+        definitions |= pins.trusted_among(server, aliased) if aliased else {}
         unshuffled = pins.unshuffle(server, definitions)
         untrusted = pins.review(server, definitions | unshuffled)
     except OSError as error:
         reason = f"its pins cannot be checked: {error}"
         return Withheld(frozenset(catalogue.tools), bool(catalogue.instructions), reason)
-    folders = {alias: folder for folder, alias in catalogue.folder_aliases.items()}
     for own_name, pinned in unshuffled.items():
+        named = aliases_in(bytes(literal[own_name]), aliases)
+        folders = {alias: folder for folder, alias in named.items()}
         raw = _replace_paths(bytes(pinned), folders)
         if own_name == _INSTRUCTIONS:
             catalogue.instructions = msgspec.json.decode(raw, type=str)
@@ -50,9 +56,17 @@ def check_pins(spec: ServerSpec, catalogue: ServerCatalogue) -> Withheld:
     return Withheld(tools, _INSTRUCTIONS in untrusted, reason if untrusted else "")
 
 
-def _as_pinned(catalogue: ServerCatalogue) -> dict[str, Raw]:
+def aliases_in(content: bytes, aliases: dict[str, str]) -> dict[str, str]:
+    """The aliases of the folders that a JSON text names."""
+    return {
+        folder: alias
+        for folder, alias in aliases.items()
+        if _replace_paths(content, {folder: alias}) != content
+    }
+
+
+def _as_pinned(catalogue: ServerCatalogue, aliases: dict[str, str]) -> dict[str, Raw]:
     """The definitions without what plugsup chose, so that no new prefix or folder breaks a pin."""
-    aliases = catalogue.folder_aliases
     definitions = {
         own_name: _renamed(_replace_paths(tool.raw, aliases), own_name)
         for tool, own_name in catalogue.tools.values()

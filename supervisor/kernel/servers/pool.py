@@ -102,8 +102,10 @@ class ServerPool:
 
     async def _load(self) -> None:
         """Publish the cached lists, or else start the child that all callers will share."""
-        starts = self.context.options.starts
-        is_cached = starts != "all" and await self.listing.restore(lambda: bool(self.children))
+        starts, is_cached = self.context.options.starts, False
+        if starts != "all":
+            workspace = self.context.workspace
+            is_cached = await self.listing.restore(workspace, lambda: bool(self.children))
         is_due = starts != "none" and not is_cached
         if is_due and (self.listing.scope == "shared" or self._has_single_workspace):
             self.start_child_for(Caller())
