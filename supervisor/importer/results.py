@@ -1,6 +1,5 @@
 """Carry out a `PluginPlan`, and report on it: before, after, and what is left to do."""
 
-import json
 import shlex
 from collections.abc import Mapping, Sequence
 
@@ -148,11 +147,12 @@ def follow_up_commands(plan: PluginPlan, report: JsonReport, config: str | None)
     commands = [f"plugsup secret set {name}" for name in report["unset"]]
     declined = [g for g in plan.proposed if describe_grant(g, plan) not in report["granted"]]
     words, config_edits = [], []
+    config_option = ["--config", config] if config else []
     for grant in declined:
         if grant.key == "headers":
-            header, value = map(json.dumps, grant.value.split(": ", 1))
-            setting = f"headers.{grant.entry}.{header} = {value}"
-            config_edits.append(f"in its entry of the config, {setting}")
+            header, value = grant.value.split(": ", 1)
+            setting = f"headers.{grant.entry}.{header}={value}"
+            commands.append(shlex.join(["plugsup", "set", plan.name, setting, *config_option]))
         elif grant.key == "env":
             words += ["--env", f"{grant.entry}={grant.value}"]
         elif grant.key in _OPTIONS and grant not in plan.wrapper.missing:
@@ -160,7 +160,6 @@ def follow_up_commands(plan: PluginPlan, report: JsonReport, config: str | None)
         else:
             config_edits.append("the same command again, with --grant")
     if words:
-        config_option = ["--config", config] if config else []
         commands.append(shlex.join(["plugsup", "grant", plan.name, *words, *config_option]))
     return commands + list(dict.fromkeys(config_edits))
 
