@@ -11,6 +11,7 @@ from typing import get_args
 
 from attrs import evolve
 from msgspec import Struct
+from msgspec.structs import replace
 
 from supervisor.bundle import (
     Diagnostic,
@@ -94,6 +95,10 @@ def read_desired_state(
             rejected[root] = Diagnostic("5.5", "name-taken", "plugin.json", message)
         else:
             plugins[plugin.name] = _configure(plugin, options, config, paths, verifier, changes)
+    named = set(map(os.path.realpath, folders))
+    for name, each in plugins.items():
+        if each.plugin.root in named:  # A command that names a plugin gets it in any project.
+            plugins[name] = replace(each, settings=evolve(each.settings, projects=()))
     _check_seams(plugins.values())
     desired = DesiredState(
         plugins=list(plugins.values()),
