@@ -397,12 +397,14 @@ class Kernel:
         pools = [pool for pool in self._publisher.pools if pool.spec.plugin == plugin]
         return [await report_start(pool, caller, error, call) for pool in pools]
 
-    def instructions(self) -> list[ServerInstructions]:
+    def instructions(self, caller: Caller = _DEFAULT_CALLER) -> list[ServerInstructions]:
         """The instructions of the published servers, except those that their pins withhold."""
         return [
             ServerInstructions(pool.spec.plugin, pool.spec.name, pool.spec.prefix, text)
             for pool in self._publisher.pools
-            if pool.is_published and (text := pool.listing.instructions)
+            if pool.is_published
+            and pool.is_offered_to(caller)
+            and (text := pool.listing.instructions)
         ]
 
     def registered_tool(self, name: str) -> RegisteredTool | None:

@@ -19,7 +19,7 @@ def describe_problems(publisher: ToolPublisher, caller: Caller, rejected: int) -
     sentences = [
         f"{pool.spec.plugin}: {problem}"
         for pool in publisher.pools
-        if pool.state is not PoolState.EJECTED
+        if pool.state is not PoolState.EJECTED and pool.is_offered_to(caller)
         for problem in _problems_of(pool, publisher, caller)
     ]
     if rejected:

@@ -63,6 +63,7 @@ class _PoolRegistrant(Struct, frozen=True):
                 # An extension is given no secret, and may pass a placeholder on.
                 secrets=None if spec.extension else spec.settings.secrets,
                 extension=spec.extension,
+                projects=self.pool.projects,
                 is_app_only=not ui_of(tool).is_for_model,
             )
             registry.register_tool(registered)

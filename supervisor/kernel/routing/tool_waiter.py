@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import trio
 
-from supervisor.kernel.model.calls import Call, Caller, Rejected
+from supervisor.kernel.model.calls import Call, Caller, Rejected, refusal
 from supervisor.kernel.model.events import Notifier
 from supervisor.kernel.model.names import could_name
 from supervisor.kernel.routing.publisher import ToolPublisher
@@ -64,6 +64,10 @@ class ToolWaiter:
         """
         while True:
             await self._wait_for_servers(call)
+            pool = self._publisher.owner_of(call.tool)
+            if pool and not pool.is_offered_to(call.caller):
+                reason = f"it is for other projects. See `projects` in {pool.spec.plugin}'s config"
+                return Rejected(pool.spec.plugin, "denied", refusal(call.tool, reason))
             if call.tool not in self._tools:
                 return self._explain_missing(call)
             if run := self._runs.by_caller.get(call.caller):
@@ -86,7 +90,8 @@ class ToolWaiter:
     def _explain_missing(self, call: Call) -> Rejected | None:
         if rejected := self._publisher.policy_rejection(call.tool):
             return rejected
-        unlisted = (pool for pool in self._candidates(call.tool) if pool.catalogue is None)
+        offered = (pool for pool in self._candidates(call.tool) if pool.is_offered_to(call.caller))
+        unlisted = (pool for pool in offered if pool.catalogue is None)
         if pool := self._publisher.owner_of(call.tool) or next(unlisted, None):
             result = unavailable(pool, pool.child_for(call.caller), call)
             return Rejected(pool.spec.plugin, "unavailable", result)

@@ -49,6 +49,7 @@ class RegisteredTool(Struct, frozen=True):
     needs_approval  The user must approve each call.
     secrets         The secrets that a call may name. With None, placeholders stay as they are.
     extension       The extension that decides, for each run, whether and how it is offered.
+    projects        The folders in which alone it is offered, if any.
     is_self_gated   Its calls skip the before-hooks, gates included, and the agent's policy.
     is_bookkeeping  It keeps the agent's own records, so the loop does not count its turns.
     is_parallel     The agent loop may run its calls side by side.
@@ -62,6 +63,7 @@ class RegisteredTool(Struct, frozen=True):
     needs_approval: bool = False
     secrets: tuple[str, ...] | None = ()
     extension: str = ""
+    projects: tuple[str, ...] = ()
     is_self_gated: bool = False
     is_bookkeeping: bool = False
     is_parallel: bool = False

@@ -20,6 +20,7 @@ from supervisor.kernel.servers.listing import ServerListing
 from supervisor.kernel.servers.reporter import ServerReporter
 from supervisor.kernel.servers.spec import ServerSpec
 from supervisor.kernel.servers.starter import ServerStarter
+from supervisor.settings import is_offered_in
 
 MAX_CHILDREN = 128
 # How long a pool waits for the one that it replaces, which may hold a lock on the plugin's data.
@@ -136,8 +137,18 @@ class ServerPool:
         who = f"{run} of {client}" if run else client
         return f"session {who} in {workspace or 'no workspace'}"
 
+    @property
+    def projects(self) -> tuple[str, ...]:
+        """The folders in which alone it is offered, if any. An extension runs everywhere."""
+        return () if self.spec.extension else self.spec.settings.projects
+
+    def is_offered_to(self, caller: Caller) -> bool:
+        return is_offered_in(self.projects, caller.workspace or self.context.workspace)
+
     def child_for(self, caller: Caller) -> Child | None:
         """The caller's child, created idle if need be. For None, see `explain_no_child`."""
+        if not self.is_offered_to(caller):
+            return None
         scope = self.scope_of(caller)
         if (child := self.children.get(scope)) or self.is_retired:
             return child
@@ -176,9 +187,8 @@ class ServerPool:
         """
         if self.state is PoolState.LOADING:
             return math.inf
-        if self.listing.is_stale:
+        if self.listing.is_stale and self.start_child_for(caller):
             self.listing.is_stale = False
-            self.start_child_for(caller)
         if catalogue := self.catalogue:
             is_private = self.listing.scope != "shared" and "resources" in catalogue.capabilities
             if not (resources and is_private):
