@@ -31,7 +31,7 @@ _CONFIDENTIAL_KEYS = ("env", "headers", "args", "extra_args", "runner_args", "op
 def set_(
     plugin: str, words: tuple[str, ...], unset: tuple[str, ...], config: str | None, as_json: bool
 ) -> None:
-    """Change a plugin's settings: timeouts, limits, tool rules and more.
+    """Change a plugin's timeouts, limits or other settings.
 
     PLUGIN is a plugin's name or folder. KEY is any key of its entry in the config. A list's items
     have commas between them; KEY+=ITEM adds to a list, and KEY-=ITEM takes from it. If the plugin
