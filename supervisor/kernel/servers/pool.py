@@ -187,8 +187,8 @@ class ServerPool:
         """
         if self.state is PoolState.LOADING:
             return math.inf
-        if self.listing.is_stale and self.start_child_for(caller):
-            self.listing.is_stale = False
+        if self.listing.is_stale and not self.children:
+            self.start_child_for(caller)
         if catalogue := self.catalogue:
             is_private = self.listing.scope != "shared" and "resources" in catalogue.capabilities
             if not (resources and is_private):
