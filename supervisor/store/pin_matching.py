@@ -14,6 +14,9 @@ from typing import Any
 
 import msgspec
 
+# A longer text must not change at all: matching a pattern holds up every other thread.
+MAX_VARYING_TEXT = 20_000
+
 _ITEM = r"""'[^'\n]{0,200}'|"[^"\n]{0,200}"|`[^`\n]{0,200}`|\w++(?:[-./]\w++)*+"""
 _ITEMS = re.compile(_ITEM)
 _SEPARATED_ITEMS = re.compile(rf"(?:{_ITEM})(?:(?:, ?| ?\| ?)(?:{_ITEM}))*+")
@@ -40,7 +43,7 @@ def in_trusted_order(trusted: Any, offered: Any, key: str = "") -> Any:
         if key not in _ORDERED_KEYS and _sorted_array(trusted) == _sorted_array(offered):
             return trusted
         return list(map(in_trusted_order, trusted, offered))
-    if isinstance(trusted, str) and isinstance(offered, str) and trusted != offered:
+    if _are_short_texts(trusted, offered) and trusted != offered:
         return trusted if _is_shuffle(trusted, offered) else offered
     return offered
 
@@ -64,7 +67,7 @@ def _differences(trusted: Any, offered: Any, path: str) -> Iterator[str | None]:
     elif isinstance(trusted, list) and isinstance(offered, list) and len(trusted) == len(offered):
         for index, (old, new) in enumerate(zip(trusted, offered, strict=True)):
             yield from _differences(old, new, f"{path}/{index}")
-    elif isinstance(trusted, str) and isinstance(offered, str):
+    elif _are_short_texts(trusted, offered):
         yield from _text_differences(trusted, offered, path)
     elif {type(trusted), type(offered)} <= {int, float}:
         yield path
@@ -79,6 +82,10 @@ def _text_differences(trusted: str, offered: str, path: str) -> Iterator[str | N
         yield None
     else:
         yield from (f"{path}#{index}" for index in range(len(old)) if old[index] != new[index])
+
+
+def _are_short_texts(*values: object) -> bool:
+    return all(isinstance(value, str) and len(value) <= MAX_VARYING_TEXT for value in values)
 
 
 def _sorted_array(items: list[Any]) -> list[bytes]:
