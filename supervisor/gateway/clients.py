@@ -10,7 +10,7 @@ from msgspec import Raw, Struct
 from supervisor.ipc import INTERNAL_ERROR, Error, NoReply, is_object, members_of, parse, to_raw
 from supervisor.kernel import CAPABILITY_BY_METHOD, ELICIT, Ask, can_elicit
 from supervisor.kernel.model.calls import Client, Question
-from supervisor.kernel.model.protocol import UI_EXTENSION
+from supervisor.kernel.model.protocol import TASKS_EXTENSION, UI_EXTENSION
 
 APPROVAL = "plugsup_approval"
 # A client that runs unattended may accept any form that needs no input. So this one has a field
@@ -58,11 +58,17 @@ def shows_views(capabilities: Mapping[str, Raw]) -> bool:
     return "extensions" in capabilities
 
 
-def has_extension(capabilities: Raw, name: str) -> bool:
-    """Whether a client's declared capabilities include this extension."""
-    if b"extensions" not in bytes(capabilities):
-        return False
-    return name in members_of(members_of(capabilities).get("extensions", b""))
+class ModernCapabilities(Struct, frozen=True):
+    """What a modern client has `declared` with a request, as read."""
+
+    declared: Raw
+    usable: dict[str, Raw]
+    has_tasks: bool
+
+    @classmethod
+    def of(cls, declared: Raw) -> "ModernCapabilities":
+        extensions = members_of(members_of(declared).get("extensions", b""))
+        return cls(declared.copy(), usable_capabilities(declared), TASKS_EXTENSION in extensions)
 
 
 def approver(client: Client) -> Ask | None:

@@ -1,5 +1,6 @@
 """Take a request for a tool, a prompt, a resource or a completion to whoever serves it."""
 
+import trio
 from msgspec import Raw, Struct
 
 from supervisor.gateway import eras
@@ -16,7 +17,7 @@ from supervisor.kernel.model.calls import Rejected
 from supervisor.text import printable
 
 
-class GatewayRouter(Struct, frozen=True):
+class GatewayRouter(Struct):
     """Has a method for each such request, which returns the reply for the client's `version`.
 
     The gateway's own tools, the skills and the views are served here, and all else by the kernel.
@@ -27,18 +28,25 @@ class GatewayRouter(Struct, frozen=True):
     tool_view: ToolView
     skills: SkillsExtension
     apps: Apps
-    lists_due: float
+    lists_due: float = 0
+
+    def begin_list_wait(self) -> None:
+        """A client may list only once, and its patience runs from when it connected."""
+        self.lists_due = trio.current_time() + self.kernel.gateway.list_wait
 
     async def call_tool(self, call: Call, version: str) -> object:
         if call.tool == STATUS_TOOL:
             return eras.result_for(version, status_result(self.kernel, call.caller))
-        if call.tool not in GATEWAY_TOOLS:
-            if call.tool == RELAY_TOOL or (call.client and shows_views(call.client.capabilities)):
-                if isinstance(relayed := await self.apps.resolve(call), Rejected):
-                    return relayed.result.error
-                call = relayed
-            result = await self.kernel.dispatch(call)
-            return result.error or eras.result_for(version, result)
+        if call.tool in GATEWAY_TOOLS:
+            return await self._call_gateway_tool(call, version)
+        if call.tool == RELAY_TOOL or (call.client and shows_views(call.client.capabilities)):
+            if isinstance(relayed := await self.apps.resolve(call), Rejected):
+                return relayed.result.error
+            call = relayed
+        result = await self.kernel.dispatch(call)
+        return result.error or eras.result_for(version, result)
+
+    async def _call_gateway_tool(self, call: Call, version: str) -> object:
         await self.kernel.wait_for_servers(call.caller, self.lists_due)
         await self.kernel.wait_for_lists(call.caller)
         resolved = await self.tool_view.resolve(call)

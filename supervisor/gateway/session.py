@@ -22,8 +22,8 @@ from supervisor.gateway.changes import ChangeNotifier
 from supervisor.gateway.clients import (
     ClientChannel,
     LegacyClient,
+    ModernCapabilities,
     approver,
-    has_extension,
     shows_views,
     usable_capabilities,
 )
@@ -32,7 +32,7 @@ from supervisor.gateway.notices import with_status_tool
 from supervisor.gateway.parking import BUG_ERROR, TICKET_PREFIX, ModernClient, ParkedRequests
 from supervisor.gateway.router import GatewayRouter
 from supervisor.gateway.skills import SkillsExtension
-from supervisor.gateway.tasks import LEGACY_CAPABILITY, SessionTasks
+from supervisor.gateway.tasks import LEGACY_CAPABILITY, NEEDS_EXTENSION, SessionTasks
 from supervisor.gateway.tool_view import ToolView
 from supervisor.ipc import INVALID_PARAMS, Error, Request, is_object, parse, to_raw
 from supervisor.ipc.messages import METHOD_NOT_FOUND
@@ -87,9 +87,9 @@ class GatewaySession:
         self._skills = SkillsExtension(kernel)
         self._changes = ChangeNotifier(kernel, caller, standing, self._tool_view)
         self._apps = Apps(kernel)
-        # A client may list only once, and its patience runs from when it connected.
-        self._lists_due = trio.current_time() + kernel.gateway.list_wait
-        router = GatewayRouter(kernel, self._tool_view, self._skills, self._apps, self._lists_due)
+        router = GatewayRouter(kernel, self._tool_view, self._skills, self._apps)
+        self._router = router
+        router.begin_list_wait()
         self._routes = {
             "tools/call": router.call_tool,
             "prompts/get": router.get_prompt,
@@ -99,6 +99,7 @@ class GatewaySession:
         self._version = LEGACY_VERSIONS[0]
         self._client = LegacyClient(standing, capabilities={}, log_level=None)
         self._ask: Ask | None = None
+        self._latest_capabilities = ModernCapabilities.of(_NO_ARGUMENTS)
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Hold the caller's run open and announce changes. Cancel this to end the session."""
@@ -164,6 +165,8 @@ class GatewaySession:
                 return await self._list(_LISTS[method], page, version)
             case method, schema.TaskParams() as asked if version == MODERN_VERSION:
                 if method != "tasks/result":
+                    if not self._capabilities_in(asked).has_tasks:
+                        return NEEDS_EXTENSION
                     return self._tasks.answer_modern(method, asked.task_id, asked.input_responses)
             case _ if version == MODERN_VERSION:
                 pass  # Only the legacy era has the methods below.
@@ -201,14 +204,15 @@ class GatewaySession:
 
     async def _introduction(self, version: str) -> dict[str, object]:
         """What a client of either era is told first: our capabilities and instructions."""
+        self._router.begin_list_wait()  # Over HTTP, all modern clients of a token share a session.
         wait = min(INSTRUCTIONS_WAIT, self._kernel.gateway.list_wait)
         await self._kernel.wait_for_lists(self._caller, wait)
-        members: dict[str, object] = {"capabilities": self._capabilities(version)}
+        members: dict[str, object] = {"capabilities": self._own_capabilities(version)}
         if instructions := instructions_of(self._kernel, self._caller):
             members["instructions"] = instructions
         return members
 
-    def _capabilities(self, version: str) -> dict[str, object]:
+    def _own_capabilities(self, version: str) -> dict[str, object]:
         capabilities: dict[str, object] = {**CAPABILITIES}
         extensions = self._skills.extensions()
         if self._kernel.views.servers():
@@ -234,8 +238,8 @@ class GatewaySession:
             return Error(INVALID_PARAMS, f"Unknown cursor: the {kind.noun} list is a single page")
         if kind is TOOLS:
             capabilities = self._client.capabilities
-            if version == MODERN_VERSION and params.meta:
-                capabilities = usable_capabilities(params.meta[protocol.CAPABILITIES_KEY])
+            if version == MODERN_VERSION:
+                capabilities = self._capabilities_in(params).usable
             entries = [eras.tool_for(version, tool) for tool in await self._tools(capabilities)]
         else:
             await self._kernel.wait_for_lists(self._caller, resources=kind is RESOURCES)
@@ -248,9 +252,16 @@ class GatewaySession:
         kernel, caller, view = self._kernel, self._caller, self._tool_view
         if view.is_fixed:
             return view.present([])
-        await kernel.wait_for_servers(caller, self._lists_due)
+        await kernel.wait_for_servers(caller, self._router.lists_due)
         tools = with_status_tool(kernel, caller, view.present(await kernel.tools_at_hand(caller)))
         return self._apps.present(tools, shows_views=shows_views(capabilities))
+
+    def _capabilities_in(self, params: schema.RequestParams) -> ModernCapabilities:
+        """Those in a modern request. They seldom differ from the last request's."""
+        declared = (params.meta or {})[protocol.CAPABILITIES_KEY]
+        if declared != self._latest_capabilities.declared:
+            self._latest_capabilities = ModernCapabilities.of(declared)
+        return self._latest_capabilities
 
     def _read_call(self, request: Request, params: schema.RoutedParams) -> Call | Error:
         """The `Call` for a request, as it is for a legacy client that sends no `_meta`."""
@@ -292,9 +303,8 @@ class GatewaySession:
         level = parse(raw, str) if (raw := meta.get(protocol.LOG_LEVEL_KEY)) else None
         if isinstance(level, Error) or level not in (None, *LEVELS):
             return _BAD_LEVEL
-        declared = meta[protocol.CAPABILITIES_KEY]
-        capabilities = usable_capabilities(declared)
-        client = ModernClient(channel, capabilities, level)
+        capabilities = self._capabilities_in(params)
+        client = ModernClient(channel, capabilities.usable, level)
         client.progress_token = token
         # Any other state is a modern child's own, and goes back to it with the answers.
         resumption = {"inputResponses": answers} if answers else {}
@@ -310,10 +320,10 @@ class GatewaySession:
             resumption=resumption,
         )
         work = partial(self._routes[method], call, MODERN_VERSION)
-        if method == "tools/call" and has_extension(declared, protocol.TASKS_EXTENSION):
+        if capabilities.has_tasks and method == "tools/call":
             route = partial(self._routes[method], version=MODERN_VERSION)
             work = partial(self._tasks.run_modern, client, route, call)
-        elif not capabilities:  # Nothing can be asked of this client, so the call is never parked.
+        elif not capabilities.usable:  # Nothing can be asked, so the call is never parked.
             return await work()
         return await self._parked.begin(client, _call_key(method, call), work)
 

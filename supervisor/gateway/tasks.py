@@ -25,9 +25,14 @@ from supervisor.ipc import INTERNAL_ERROR, INVALID_PARAMS, Error, NoReply, membe
 from supervisor.kernel import Call, Kernel
 from supervisor.kernel.model.calls import Question
 from supervisor.kernel.model.events import Notifier
-from supervisor.kernel.model.protocol import RELATED_TASK_KEY
+from supervisor.kernel.model.protocol import MISSING_CAPABILITY, RELATED_TASK_KEY, TASKS_EXTENSION
 
 LEGACY_CAPABILITY: object = {"list": {}, "cancel": {}, "requests": {"tools": {"call": {}}}}
+NEEDS_EXTENSION = Error(
+    MISSING_CAPABILITY,
+    f"Tasks need the client's capability {TASKS_EXTENSION}",
+    to_raw({"requiredCapabilities": {"extensions": {TASKS_EXTENSION: {}}}}),
+)
 MAX_RUNNING, MAX_ENDED = 64, 256
 # How long a task is kept after its end.
 KEEP_SECONDS = 3600

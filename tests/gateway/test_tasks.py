@@ -116,6 +116,7 @@ def test_a_client_without_tasks_gets_the_result_and_a_crash_repeats_nothing(benc
     [tool] = client.ask("tools/list")["result"]["tools"]
     assert tool["execution"] == {"taskSupport": "optional"}
     assert client.text(FINISH) == "done"
+    assert client.ask("tasks/get", taskId="own")["error"]["code"] == -32021
     dying = "send(id=id, result=result); os._exit(1)"
     assert "outcome of this call is unknown" in client.text(dying)
     assert len(bench.received("tools/call")) == 2

@@ -217,7 +217,7 @@ class KernelSide:
 
     async def open(self, era=None):
         """The era, or why there is none."""
-        agreement = await negotiate(self.peer, era, {})
+        agreement = await negotiate(self.peer, era, dict)
         if isinstance(agreement, str):
             return agreement
         self.meta = MODERN_META if agreement.era == "modern" else {}

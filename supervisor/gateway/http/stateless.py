@@ -42,6 +42,7 @@ class _StatelessParams(Struct):
     meta: _StatelessMeta = field(name="_meta")
     name: Raw = Raw()
     uri: Raw = Raw()
+    task_id: Raw = field(name="taskId", default=Raw())
     arguments: Raw = Raw(b"{}")
 
 
@@ -98,6 +99,9 @@ async def _check_headers(headers: Headers, principal: Principal, request: Reques
     classified = inbound.classify_inbound_request(body, headers=headers)
     if isinstance(classified, inbound.InboundLadderRejection):
         return _as_error(classified)
+    if request.method.startswith("tasks/") and (named := headers.get(inbound.MCP_NAME_HEADER)):
+        is_same = inbound.decode_header_value(named) == parse(params.task_id, str)
+        return None if is_same else Error(HEADER_MISMATCH, "The Mcp-Name header is not the taskId")
     if request.method != "tools/call" or subject is None:
         return None
     kernel = principal.kernel

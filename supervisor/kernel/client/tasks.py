@@ -121,23 +121,39 @@ class TaskFollower(Struct):
         if state.status != "input_required":
             outcome = state.result if state.status == "completed" else state.error
             return outcome or _lost(f"its task ended with no result. {self._message(state)}")
-        questions = state.input_requests or {}
-        if len(questions) > MAX_QUESTIONS or len(self.answered) > MAX_QUESTIONS_A_TASK:
+        # A child may be slow to take in an answer, and so repeat its question.
+        asked = (state.input_requests or {}).items()
+        new = {key: question for key, question in asked if key not in self.answered}
+        self.answered |= new.keys()
+        if len(new) > MAX_QUESTIONS or len(self.answered) > MAX_QUESTIONS_A_TASK:
             return _lost("its task asked too many questions")
-        for key, question in questions.items():
-            if key in self.answered:  # A child may be slow to take in an answer.
-                continue
-            if len(key) > MAX_ID_LENGTH:
-                return _lost("its task asked a question with too long a key")
-            self.answered.add(key)
-            answer = await self.router.answer_for(self.pending, question.method, question.params)
-            if isinstance(answer, Error):
-                return _lost(f"its task needs input, but {answer.message}")
-            reply = await self._request("tasks/update", inputResponses={key: answer})
-            if not isinstance(reply, Raw):
-                return reply
+        if any(len(key) > MAX_ID_LENGTH for key in new):
+            return _lost("its task asked a question with too long a key")
+        if failure := await self._answer(new):
+            return failure
         await trio.sleep_until(self._next_poll(state))
         return None
+
+    async def _answer(self, questions: dict[str, _TaskQuestion]) -> Error | NoReply | None:
+        """Put the questions to the client together, and send each answer on as it comes."""
+        failure: Error | NoReply | None = None
+
+        async def relay(key: str, question: _TaskQuestion) -> None:
+            nonlocal failure
+            answer = await self.router.answer_for(self.pending, question.method, question.params)
+            reply: Reply
+            if isinstance(answer, Error):
+                reply = _lost(f"its task needs input, but {answer.message}")
+            else:
+                reply = await self._request("tasks/update", inputResponses={key: answer})
+            if not isinstance(reply, Raw):
+                failure = reply
+                nursery.cancel_scope.cancel()
+
+        async with trio.open_nursery() as nursery:
+            for key, question in questions.items():
+                nursery.start_soon(relay, key, question)
+        return failure
 
     async def _request(self, method: str, **more: object) -> Reply:
         """Each request has a timeout of its own, so a task lasts up to the call's ceiling."""
