@@ -23,14 +23,15 @@ _CUT = "\n(The rest is left out.)"
 def instructions_of(kernel: Kernel, caller: Caller) -> str:
     """The whole text, which is empty if there is nothing to say."""
     notice = notice_of(kernel.problems(caller))
-    return "\n\n".join(filter(None, [notice, _from_plugins(kernel, SURELY_KEPT - len(notice))]))
+    from_plugins = _from_plugins(kernel, caller, SURELY_KEPT - len(notice))
+    return "\n\n".join(filter(None, [notice, from_plugins]))
 
 
-def _from_plugins(kernel: Kernel, surely_kept: int) -> str:
-    text = "\n\n".join(filter(None, [_skills(kernel), *_sections(kernel)]))
+def _from_plugins(kernel: Kernel, caller: Caller, surely_kept: int) -> str:
+    text = "\n\n".join(filter(None, [_skills(kernel), *_sections(kernel, caller)]))
     if len(text) <= max(surely_kept, 0):
         return text
-    plugins = ", ".join(sorted({server.plugin for server in kernel.instructions()}))
+    plugins = ", ".join(sorted({server.plugin for server in kernel.instructions(caller)}))
     covered = f" They cover the plugins {printable(plugins, 500)}." if plugins else ""
     return f"{_WHERE_TO_READ}{covered}\n\n{text}"
 
@@ -48,9 +49,9 @@ def _skills(kernel: Kernel) -> str:
     )
 
 
-def _sections(kernel: Kernel) -> list[str]:
+def _sections(kernel: Kernel, caller: Caller) -> list[str]:
     """A section for each server, shortest first. What the short ones leave, the long ones share."""
-    servers = [server for server in kernel.instructions() if server.text.strip()]
+    servers = [server for server in kernel.instructions(caller) if server.text.strip()]
     servers.sort(key=lambda server: (len(server.text), server.plugin))
     sections, room = [], MAX_INSTRUCTIONS
     for done, server in enumerate(servers):

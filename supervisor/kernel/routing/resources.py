@@ -42,7 +42,7 @@ class ResourceRouter:
     def entries(self, kind: ListKind, caller: Caller) -> list[Raw]:
         """All published prompts, resources or templates, sorted by name or URI."""
         entries: dict[str, Raw | None] = {}
-        for pool, catalogue in self._catalogues():
+        for pool, catalogue in self._catalogues(caller):
             listed: Mapping[str, Raw] = catalogue.templates
             if kind is RESOURCES:
                 listed = pool.resources_for(caller)
@@ -58,7 +58,7 @@ class ResourceRouter:
 
     async def get_prompt(self, call: Call) -> ToolResult | None:
         """Get the prompt that `call.tool` names. None if no server has it."""
-        if not (owner := self._prompt_owner(call.tool)):
+        if not (owner := self._prompt_owner(call.tool, call.caller)):
             return None
         pool, name = owner
         params = {"name": name, "arguments": call.arguments}
@@ -78,7 +78,9 @@ class ResourceRouter:
         if isinstance(reference, Error):
             return Error(INVALID_PARAMS, "completion/complete needs a ref")
         pool = self._resource_owner(reference.uri, call.caller) if reference.uri else None
-        if reference.type == "ref/prompt" and (owner := self._prompt_owner(reference.name)):
+        if reference.type == "ref/prompt" and (
+            owner := self._prompt_owner(reference.name, call.caller)
+        ):
             pool, name = owner
             params["ref"] = Raw(msgspec.json.encode({"type": reference.type, "name": name}))
         if not (pool and pool.catalogue):
@@ -132,9 +134,9 @@ class ResourceRouter:
         if not is_started:
             task_status.started(error or Error(INTERNAL_ERROR, f"{spec.label} did not answer"))
 
-    def _prompt_owner(self, name: str) -> tuple[ServerPool, str] | None:
+    def _prompt_owner(self, name: str, caller: Caller) -> tuple[ServerPool, str] | None:
         """The server that has this prompt, and that server's own name for it."""
-        for pool, catalogue in self._catalogues():
+        for pool, catalogue in self._catalogues(caller):
             if name in catalogue.prompts:
                 _, original_name = catalogue.prompts[name]
                 return pool, original_name
@@ -146,7 +148,8 @@ class ResourceRouter:
         It is the server that lists the URI; or else whose template has the longest start of it; or
         else the only one that uses its scheme, or the only one with resources at all.
         """
-        templates = {p: c.templates for p, c in self._catalogues() if "resources" in c.capabilities}
+        catalogues = self._catalogues(caller)
+        templates = {p: c.templates for p, c in catalogues if "resources" in c.capabilities}
         best, best_length = None, 0
         for pool, patterns in templates.items():
             if uri in pool.resources_for(caller) or uri in patterns:
@@ -165,8 +168,9 @@ class ResourceRouter:
         ] or list(templates)
         return candidates.pop() if len(candidates) == 1 else None
 
-    def _catalogues(self) -> Iterator[tuple[ServerPool, ServerCatalogue]]:
-        return ((pool, pool.catalogue) for pool in self._publisher.pools if pool.catalogue)
+    def _catalogues(self, caller: Caller) -> Iterator[tuple[ServerPool, ServerCatalogue]]:
+        offered = (pool for pool in self._publisher.pools if pool.is_offered_to(caller))
+        return ((pool, pool.catalogue) for pool in offered if pool.catalogue)
 
 
 async def deliver_audited(pool: ServerPool, method: str, params: Params, call: Call) -> ToolResult:
