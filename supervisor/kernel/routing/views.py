@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from supervisor.egress.allowlist import Allowlist, DeniedError
 from supervisor.ipc import INTERNAL_ERROR, Error, members_of, parse
-from supervisor.kernel.client.catalogue import ServerCatalogue
+from supervisor.kernel.client.catalogue import MAX_PROBLEMS, ServerCatalogue
 from supervisor.kernel.model.apps import ui_of
 from supervisor.kernel.model.calls import Call, ToolResult
 from supervisor.kernel.routing.publisher import ToolPublisher
@@ -79,9 +79,7 @@ class ServerViews:
             if ui.view is not None:
                 self.uris[tool.name] = ui.view
         self.has_any = bool(self.uris)
-        for uri in set(self.uris.values()):
-            if problem := self._problem_as_listed(uri):
-                self._take_off(uri, problem)
+        self._take_off({uri: self._problem_as_listed(uri) for uri in set(self.uris.values())})
 
     async def read_view(self, uri: str, call: Call) -> AppView | Error:
         """Read a view from its own server, whoever else lists that URI, and check it."""
@@ -94,7 +92,7 @@ class ServerViews:
         if isinstance(view, AppView) and not problem:
             return view
         if uri in self.uris.values():
-            self._take_off(uri, problem)
+            self._take_off({uri: problem})
             self._pool.context.list_changes.note("tools", is_withdrawal=True)
         return Error(INTERNAL_ERROR, f"{self._pool.spec.label}: its view is not shown: {problem}")
 
@@ -109,10 +107,14 @@ class ServerViews:
             return "its server offers no resources"
         return _ungranted_source(_ui_as_listed(self.catalogue.resources.get(uri)), self._pool.spec)
 
-    def _take_off(self, uri: str, problem: str) -> None:
-        tool = min(name for name, its_uri in self.uris.items() if its_uri == uri)
-        self._pool.reporter.warn("view-refused", f"tool {tool} is without its view: {problem}")
-        self.uris = {name: other for name, other in self.uris.items() if other != uri}
+    def _take_off(self, problems: dict[str, str]) -> None:
+        """Take each view that has a problem, by its URI, off its tools."""
+        tools = sorted(tool for tool, uri in self.uris.items() if problems.get(uri))
+        for tool in tools[:MAX_PROBLEMS]:
+            message = f"tool {tool} is without its view: {problems[self.uris[tool]]}"
+            self._pool.reporter.warn("view-refused", message)
+        for tool in tools:
+            del self.uris[tool]
 
 
 class ViewDirectory:
