@@ -22,7 +22,7 @@ from supervisor.version import VERSION
 @flag("--no-auth", "Let HTTP clients in without a token.")
 @repeatable("--allow-origin", "ORIGIN", "Accept HTTP requests from web pages of this origin.")
 @repeatable("--allow-host", "HOST", "Accept HTTP requests that have this Host header.")
-@click.option("--on-demand", is_flag=True, hidden=True)  # How `connect --start` runs it.
+@option("--on-demand", None, "Only for `connect --start` to give.", is_flag=True, hidden=True)
 @kernel_options
 def daemon(
     socket: str | None,
