@@ -1,6 +1,7 @@
 """`plugsup setup`: move the clients' servers behind plugsup in one step, or put them back."""
 
 import os
+import shlex
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -8,12 +9,13 @@ import click
 from msgspec import to_builtins
 
 from supervisor.cli.errors import as_failure, as_usage_error, expected_errors
+from supervisor.cli.import_steps import install_servers, server_options, settle_servers
 from supervisor.cli.options import flag
 from supervisor.cli.proposals import show_plan
 from supervisor.cli.terminal import json_option, plural, require_consent, say, say_json, warn
-from supervisor.cli.wrap import install_servers, remedies, server_options, settle_servers
 
 if TYPE_CHECKING:
+    from supervisor.importer.planner import PluginPlan
     from supervisor.importer.scan import ImportScan
 
 Report = dict[str, Any]
@@ -111,7 +113,7 @@ def _print_summary(
         title = f"{plan.name} ({', '.join(dict.fromkeys(o['client'] for o in report['from']))})"
         if report["stays"]:
             staying.append(f"{title}: {report['stays']}")
-            staying += [f"  {remedy}" for remedy in remedies(plan, report, None)]
+            staying += [f"  {remedy}" for remedy in _remedies(plan, report)]
         else:
             tools = sum(server["tools"] for server in report["trial"] or ())
             where = f", in {', '.join(report['projects'])}" if report["projects"] else ""
@@ -134,10 +136,29 @@ def _print_summary(
     say("")
     if dry_run:
         say("Nothing was changed.")
+    if moved and not dry_run:
+        say("No tool was called. If a call lacks a host or a folder, its error says what to do.")
     if any(report["stays"] for report in plugins.values()):
         say("Once you have mended a server, run `plugsup setup` again to move it.")
     if rewritten and not dry_run:
         say("Restart those clients. `plugsup setup --undo` puts their files back.")
+
+
+def _remedies(plan: "PluginPlan", report: Report) -> list[str]:
+    """The commands that may make a plugin work that has not."""
+    from supervisor.importer.results import follow_up_commands
+
+    if report["state"] == "failed":
+        return []
+    name, commands = plan.name, follow_up_commands(plan, report, None)
+    for secret in (need.secret for need in plan.offer.unstored if not need.optional):
+        commands.append(f"plugsup secret set {secret} && plugsup grant {name} --secret {secret}")
+    if not report["trial"]:
+        return commands
+    if any(server["error"] for server in report["trial"]):
+        return commands or [f"plugsup why {name}"]
+    [origin, *_] = report["from"]
+    return [*commands, f"To move it as it is, add --force {shlex.quote(origin['name'])}"]
 
 
 def _undo(clients: tuple[str, ...], dry_run: bool, as_json: bool) -> int:

@@ -9,17 +9,24 @@ import click
 
 from supervisor.cli.errors import as_failure, as_usage_error, expected_errors
 from supervisor.cli.grant import grant_options, parse_grants, warn_of_sockets
-from supervisor.cli.live import take_effect
+from supervisor.cli.import_steps import (
+    accepted_grants,
+    install_servers,
+    put_in_effect,
+    server_options,
+    settle_servers,
+    try_imported,
+    try_reported,
+)
 from supervisor.cli.options import combine, config_option, flag, option, repeatable
 from supervisor.cli.prepare import terminal_callbacks
 from supervisor.cli.proposals import (
     TRIAL_NOTICE,
-    accepts_proposals,
     say_unstored_secrets,
     show_plan,
 )
 from supervisor.cli.terminal import json_option, require_consent, say, say_json, say_text, warn
-from supervisor.cli.trial import trial_option, try_plugins
+from supervisor.cli.trial import trial_option
 
 if TYPE_CHECKING:
     from supervisor.importer.planner import PluginPlan
@@ -32,13 +39,6 @@ _proposal_options = combine(
     flag("--yes", "Ask no questions. Without --grant, no proposed right is given."),
     flag("--dry-run", "Show what would be done, and change nothing."),
     trial_option,
-)
-server_options = combine(
-    repeatable("--only", "NAME", "Take only the server that has this name in its client."),
-    repeatable("--unconfined", "NAME", "Take this docker server, which runs with no sandbox."),
-    repeatable(
-        "--force", "NAME", "Move this server if it starts, whatever it may lack here.", "forced"
-    ),
 )
 
 
@@ -82,7 +82,7 @@ def add(plugin: str, config: str | None, as_json: bool, **options: Any) -> int:
         show_plan(report, err=as_json)
         warn_of_sockets(given)
         if not options["dry_run"]:
-            accepted = [*_accepted_grants(plan, options["grants"], options["yes"]), *given]
+            accepted = [*accepted_grants(plan, options["grants"], options["yes"]), *given]
             report |= results.apply_plans(planner, {plugin: accepted}, terminal_callbacks())[plugin]
     if report["state"] == "installed" and not as_json:
         say(f"{plugin} is installed.")
@@ -90,9 +90,9 @@ def add(plugin: str, config: str | None, as_json: bool, **options: Any) -> int:
             say(f"  It may need: {command}")
         say_unstored_secrets(report["profile"], _cli_name(plugin, config))
     if not (options["dry_run"] or options["no_trial"]):
-        _try([report], config, as_json)
+        try_reported([report], config, as_json)
     if not options["dry_run"]:
-        _take_effect([report], config, as_json)
+        put_in_effect([report], config, as_json)
     if as_json:
         say_json(report)
     if report["error"]:
@@ -163,8 +163,8 @@ def import_(wanted: tuple[str, ...], config: str | None, as_json: bool, **option
             else:
                 # One that was there already is tried only if it changes.
                 changed = [r for r in plugins.values() if r["state"] == "installed" or r["granted"]]
-                _try([] if options["no_trial"] else changed, config, as_json)
-                _take_effect(list(plugins.values()), config, as_json)
+                try_imported(scan, [] if options["no_trial"] else changed, config, as_json)
+                put_in_effect(list(plugins.values()), config, as_json)
         moved = {name for name, each in plugins.items() if not (each["error"] or each["stays"])}
         serve = ["serve", "--config", os.path.abspath(config)] if config else ["serve"]
         edits = edits_for_import(scan, moved, ["connect"] if options["connect"] else serve)
@@ -206,83 +206,6 @@ def _scan(wanted: tuple[str, ...], config: str | None, options: dict[str, Any]) 
     return scan
 
 
-def install_servers(
-    scan: "ImportScan", plugins: dict[str, dict[str, Any]], grants: bool, yes: bool
-) -> None:
-    """Ask about each plan's proposals, install them all, and update the reports in `plugins`."""
-    from supervisor.importer.results import apply_plans
-
-    accepted = {plan.name: _accepted_grants(plan, grants, yes) for plan in scan.planner.plans}
-    for name, changes in apply_plans(scan.planner, accepted, terminal_callbacks()).items():
-        plugins[name] |= changes
-
-
-def settle_servers(
-    scan: "ImportScan",
-    plugins: dict[str, dict[str, Any]],
-    config: str | None,
-    as_json: bool,
-    *,
-    tries: bool = True,
-    hides_staying: bool = False,
-) -> None:
-    """Try the plugins, and give each one whose server must stay in its client the reason.
-
-    The others are turned on. With `hides_staying`, a new one that stays is turned off, or its
-    client would have the server twice. Without `tries`, the user vouches for them.
-    """
-    from supervisor.importer.handover import reason_to_stay
-    from supervisor.importer.results import set_enabled
-
-    reports, states = list(plugins.values()), {}
-    _try(reports if tries else [], config, as_json)
-    for plan in scan.planner.plans:
-        report = plugins[plan.name]
-        if tries:
-            report["stays"] = reason_to_stay(plan, report, is_forced=scan.is_forced(plan))
-        if not (report["stays"] or report["error"]):
-            states[plan.name] = True
-        elif hides_staying and report["state"] == "installed":
-            states[plan.name] = False
-    set_enabled(scan.planner.config.file, states)
-    _take_effect(reports, config, as_json)
-
-
-def remedies(plan: "PluginPlan", report: dict[str, Any], config: str | None) -> list[str]:
-    """The commands that may make a plugin work that has not."""
-    from supervisor.importer.results import follow_up_commands
-
-    if report["state"] == "failed":
-        return []
-    name, commands = _cli_name(plan.name, config), follow_up_commands(plan, report, config)
-    for secret in (need.secret for need in plan.offer.unstored if not need.optional):
-        commands.append(f"plugsup secret set {secret} && plugsup grant {name} --secret {secret}")
-    if not report["trial"]:
-        return commands
-    if any(server["error"] for server in report["trial"]):
-        return commands or [f"plugsup why {name}"]
-    [origin, *_] = report["from"]
-    return [*commands, f"To move it as it is: plugsup setup --force {shlex.quote(origin['name'])}"]
-
-
-def _try(reports: list[dict[str, Any]], config: str | None, as_json: bool) -> None:
-    """Try the plugins that are installed and prepared, and add the results to their reports."""
-    ready = {report["name"]: report for report in reports if not report["error"]}
-    for name, servers in try_plugins(ready, config, as_json).items():
-        ready[name]["trial"] = servers
-
-
-def _take_effect(reports: list[dict[str, Any]], config: str | None, as_json: bool) -> None:
-    """Have a running plugsup take these plugins up, with any packages that were fetched anew."""
-    from supervisor.store.config import open_config
-
-    fetched = [r["name"] for r in reports if any(p["state"] == "prepared" for p in r["prepared"])]
-    roots = map(open_config(config).resolve_folder, fetched) if fetched else ()
-    if any(report["state"] != "failed" for report in reports):
-        secrets = [name for report in reports for name in report["stored"]]
-        take_effect(secrets=secrets, renewed=roots, as_json=as_json)
-
-
 def _cli_name(plugin: str, config: str | None) -> str:
     return shlex.join([plugin, "--config", config] if config else [plugin])
 
@@ -315,7 +238,3 @@ def _print_files(files: list[dict[str, Any]], dry_run: bool) -> None:
         say("Nothing was changed.")
     elif any(not file["backup"] for file in files):
         say("Those files still have their servers and credentials. --rewrite takes them out.")
-
-
-def _accepted_grants(plan: "PluginPlan", grants: bool, yes: bool) -> list["Grant"]:
-    return plan.proposed if plan.proposed and accepts_proposals(plan.name, grants, yes) else []

@@ -220,7 +220,8 @@ def with_project_registries(server: BareServer) -> BareServer:
     if not registries:
         return server
     note = f"it takes packages from the registries in {folder}/.npmrc"
-    return replace(server, env=registries | server.env, notes=(*server.notes, note))
+    env, notes = registries | server.env, (*server.notes, note)
+    return replace(server, env=env, notes=notes, folder_registries=tuple(registries))
 
 
 def _absolute(path: str, folder: str | None, what: str) -> str:
@@ -259,8 +260,12 @@ def _with_absolute_paths(
 
 
 def _real_if_present(path: str) -> str:
-    """Resolve symlinks. What does not exist may be no path at all, such as a pattern or a route."""
-    return os.path.realpath(path) if os.path.exists(path) and not _venv_of(path) else path
+    """Resolve symlinks, unless all of the path is missing: then it may be a pattern or a route.
+
+    A path that is yet to be made comes out as it will afterwards, so a second import knows it.
+    """
+    top = "/".join(path.split("/")[:2])
+    return os.path.realpath(path) if os.path.exists(top) and not _venv_of(path) else path
 
 
 def _with_absolute_mounts(server: BareServer, folder: str | None) -> BareServer:

@@ -7,9 +7,10 @@ since most servers start without their grants and fail only when a tool is calle
 import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 from supervisor.importer.planner import PluginPlan
-from supervisor.importer.plugsup_entry import START_WORDS, entry_text, make_entry, plugsup_arguments
+from supervisor.importer.plugsup_entry import START_WORDS, entry_text, has_plugsup_entry, make_entry
 from supervisor.importer.proposals import NO_SUCH_PATH
 from supervisor.importer.results import describe_grant
 from supervisor.importer.rewrite import TableEdit, rewrite_file
@@ -72,26 +73,26 @@ def edits_for_setup(scan: ImportScan, moved: Collection[str]) -> list[TableEdit]
     also serves the projects' parts.
     """
     leaving = [(table, names) for table, names in _leaving(scan, moved) if table.starts_plugsup]
-    by_folder = defaultdict(list)
+    servers_by_file: dict[str, list[BareServer]] = defaultdict(list)
+    user_tables = defaultdict(list)
     for table, names in leaving:
-        if table.location.scope == "user":
-            by_folder[table.location.client, os.path.dirname(table.location.file)].append(
-                (table, names)
-            )
+        location = table.location
+        servers_by_file[location.file] += _servers(table, names)
+        if location.scope == "user":
+            user_tables[location.client, os.path.dirname(location.file)].append((table, names))
+
+    def entry_for(table: ServerTable) -> dict[str, Any]:
+        return make_entry(table, START_WORDS, servers_by_file[table.location.file])
+
     edits = []
-    for group in by_folder.values():
-        used = [(table, names) for table, names in group if names or _has_plugsup(table)]
-        for table, names in used or group[:1]:
-            file = table.location.file
-            sharing = [each for each in leaving if each[0].location.file == file]
-            servers = [server for each in sharing for server in _servers(*each)]
-            edits.append(TableEdit(table, names, make_entry(table, START_WORDS, servers)))
+    for group in user_tables.values():
+        used = [(table, names) for table, names in group if names or has_plugsup_entry(table)]
+        edits += [TableEdit(table, names, entry_for(table)) for table, names in used or group[:1]]
     served = {edit.table.location.file for edit in edits}
     for table, names in leaving:
         if names and table.location.scope != "user":
-            entry = make_entry(table, START_WORDS, _servers(table, names))
-            needs_entry = table.location.file not in served or _has_plugsup(table)
-            edits.append(TableEdit(table, names, entry if needs_entry else None))
+            needs_entry = table.location.file not in served or has_plugsup_entry(table)
+            edits.append(TableEdit(table, names, entry_for(table) if needs_entry else None))
     return edits
 
 
@@ -129,7 +130,3 @@ def _leaving(scan: ImportScan, moved: Collection[str]) -> list[tuple[ServerTable
 
 def _servers(table: ServerTable, names: Iterable[str]) -> list[BareServer]:
     return [server for name in names if isinstance(server := table.servers[name], BareServer)]
-
-
-def _has_plugsup(table: ServerTable) -> bool:
-    return any(plugsup_arguments(entry) is not None for entry in table.entries.values())

@@ -13,13 +13,22 @@ from collections.abc import Sequence
 
 from supervisor.importer.documents import members_at
 from supervisor.importer.locations import ConfigLocation
-from supervisor.importer.server_tables import ServerTable, launch_of
+from supervisor.importer.plugsup_entry import has_plugsup_entry
+from supervisor.importer.server_tables import DISABLED, ServerTable, launch_of
 
 _VALUE_KEYS = ("env", "environment", "headers", "http_headers")
 
 
-def find_obstacles(tables: Sequence[ServerTable]) -> dict[tuple[ConfigLocation, str], str]:
-    """The reason why each such server is to stay, by its table's location and its name."""
+def find_obstacles(
+    imported: Sequence[ServerTable], others: Sequence[ServerTable]
+) -> dict[tuple[ConfigLocation, str], str]:
+    """The reason why each such server is to stay, by its table's location and its name.
+
+    `others` are the user's tables that are not being imported. Their rules count too, since their
+    clients may use plugsup later. That one has a server turned off counts only if it does so now.
+    """
+    tables = [*imported, *others]
+    users = {t.location.client for t in (*imported, *filter(has_plugsup_entry, others))}
     found = {(t.location, name): why for t in tables for name, why in t.obstacles.items()}
     identities = {
         (table.location, name): _identity(entry)
@@ -37,7 +46,11 @@ def find_obstacles(tables: Sequence[ServerTable]) -> dict[tuple[ConfigLocation, 
                 found.setdefault((location, name), why)
     # A client that will not start plugsup gets nothing through it.
     reached = {table.location for table in tables if table.starts_plugsup}
-    held_back = {identities[key]: key for key in found if key[0] in reached}
+    held_back = {
+        identities[location, name]: (location, name)
+        for (location, name), why in found.items()
+        if location in reached and (why != DISABLED or location.client in users)
+    }
     for key, identity in identities.items():
         if twin := held_back.get(identity):
             location, name = twin
@@ -60,4 +73,6 @@ def _identity(entry: object) -> str:
 def _are_layered(one: ConfigLocation, other: ConfigLocation) -> bool:
     """Whether a client reads both tables in some project, and prefers one of them."""
     projects = {one.project, other.project}
+    if one.client == "opencode":  # It merges all of its files.
+        return one != other
     return one.scope != other.scope and len(projects - {None}) == 1

@@ -14,7 +14,7 @@ from pathlib import Path
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from supervisor.bundle import StdioServer
+from supervisor.bundle import Plugin, RemoteServer, StdioServer
 from supervisor.bundle.extensions import NAMESPACE
 from supervisor.bundle.manifest import SCHEMA
 from supervisor.durable import locked
@@ -75,6 +75,10 @@ class PluginPlan(Struct):
         """The projects that alone will be offered it. None that has it now loses it."""
         held, wanted = self.settings.projects if self.settings else None, self.wrapper.projects
         return list(wanted if held is None else _wider_projects(held, wanted))
+
+    def set_transport(self, transport: str) -> None:
+        """Change a remote server's transport. Its label, and so its grants, stay."""
+        self.wrapper = replace(self.wrapper, entry={**self.wrapper.entry, "type": transport})
 
     def with_placeholders(self, text: str) -> str:
         """Put a `{{cred:NAME}}` in each marker's place."""
@@ -192,7 +196,7 @@ class ImportPlanner:
         patterns = [*(rules.allow or ()), *rules.ask, *rules.deny]
         if len(patterns) > MAX_RULES or not all(0 < len(pattern) <= 200 for pattern in patterns):
             raise CannotImportError(f"its tool lists may have {MAX_RULES} names of 200 characters")
-        label = wrapper.label
+        label, twin = wrapper.label, None
         for plan in self._plans_by_label[label]:
             if plan.wrapper.moved == wrapper.moved:
                 plan.wrapper = _joined(plan.wrapper, wrapper)
@@ -204,7 +208,12 @@ class ImportPlanner:
                 # With other credentials, the same command is another account.
                 own_secrets = _secrets_used_by(plan.settings or PluginSettings())
                 if name not in planned and own_secrets >= set(plan.secrets_of("moved")):
+                    self._keep_transport(plan, installed)
                     return self._add(plan)
+                twin = name
+        if twin:
+            note = f"{twin} is the same server with other credentials, and stays as it is"
+            wrapper = replace(wrapper, notes=(*wrapper.notes, note))
         taken = {*planned, *config.damaged, *self._installed}
         for root, key in config.key_by_root.items():
             if not is_bundled(root):
@@ -249,11 +258,25 @@ class ImportPlanner:
                 if plan.settings and not grants and not describe_tree_change(self._installed[name]):
                     found[name] = self._installed[name]
                 else:
-                    _write_plugin(plan, folder := Path(scratch, name))
-                    outdated = plan.offer.outdated
+                    folder, outdated = _write_plugin(plan, scratch), plan.offer.outdated
                     generated.append(GeneratedPlugin(folder, plan.label, grants, outdated))
             installed = install_all_generated(generated, self.config.file) if generated else []
         return found | {plugin.name: plugin for plugin in installed}
+
+    @explained_os_errors()
+    def reinstall(self, plans: Sequence[PluginPlan]) -> list[InstalledPlugin]:
+        """Write the files of plugins that have been installed anew, and leave their grants."""
+        with tempfile.TemporaryDirectory(prefix="plugsup-") as scratch:
+            generated = [GeneratedPlugin(_write_plugin(p, scratch), p.label) for p in plans]
+            return install_all_generated(generated, self.config.file)
+
+    def _keep_transport(self, plan: PluginPlan, installed: InstalledPlugin) -> None:
+        """An earlier trial may have found that the server has the other transport."""
+        if plan.wrapper.guesses_transport and not describe_tree_change(installed):
+            plugin = self.config.load_plugin(installed.root)
+            for server in plugin.servers if isinstance(plugin, Plugin) else ():
+                if isinstance(server, RemoteServer):
+                    plan.set_transport(server.type)
 
     def _store_secrets(
         self, plans: Sequence[PluginPlan], accepted: Mapping[str, Sequence[Grant]]
@@ -281,7 +304,7 @@ class ImportPlanner:
             ]
             plan.copied = [name for name in unstored if os.environ.get(name, "").strip()]
         self.plans.append(plan)
-        self._plans_by_label[plan.wrapper.label].append(plan)
+        self._plans_by_label[plan.label.removeprefix(f"{plan.name} ")].append(plan)
         self._used_secrets |= set(plan.secrets.values())
         return plan
 
@@ -349,7 +372,8 @@ def plugin_name(name: str) -> str:
     return "-".join(words)[:40].rstrip("-") or "server"
 
 
-def _write_plugin(plan: PluginPlan, folder: Path) -> None:
+def _write_plugin(plan: PluginPlan, parent: str) -> Path:
+    """Write the plan's plugin in a new folder inside `parent`, and return that."""
     entry, ours = dict(plan.wrapper.entry), {NAMESPACE: {"placeholders": True}}
     if "args" in entry:
         entry["args"] = list(map(plan.with_placeholders, entry["args"]))
@@ -360,9 +384,10 @@ def _write_plugin(plan: PluginPlan, folder: Path) -> None:
             "mcpServers": {SERVER_NAME: entry},
         },
     }
-    folder.mkdir()
+    (folder := Path(parent, plan.name)).mkdir()
     for file, content in files.items():
         (folder / file).write_text(json.dumps(content, indent=2) + "\n")
+    return folder
 
 
 def _numbered(name: str) -> Iterator[str]:

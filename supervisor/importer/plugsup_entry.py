@@ -6,11 +6,12 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import tomlkit
 
+from supervisor.connect.environment import FOLDER_VARIABLES, SESSION_VARIABLES, entry_variables
 from supervisor.importer.documents import lookup, members_at
 from supervisor.importer.launchers import program_of
 from supervisor.importer.locations import ConfigLocation
@@ -24,13 +25,6 @@ START_SECONDS = 60
 CODEX_CALL_SECONDS = 300
 
 _AS_MODULE = ("-m", "supervisor")
-# These say where plugsup's files are. A client may not have them, or may not pass them on.
-_FOLDER_VARIABLES = ("PLUGSUP_SOCKET", "XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_DATA_HOME")
-# These may change from one login to the next, so Codex is told to pass on its own values.
-_SESSION_VARIABLES = (
-    *("DBUS_SESSION_BUS_ADDRESS", "XDG_RUNTIME_DIR", "SSL_CERT_FILE", "SSL_CERT_DIR"),
-    *("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy"),
-)
 _TIMEOUT_KEYS = ("timeout", "tool_timeout_sec", "startup_timeout_sec")
 
 
@@ -46,9 +40,10 @@ def make_entry(
     if client == "cursor" and tuple(words) == START_WORDS:
         # Cursor starts its servers in the home folder.
         command += ["--workspace", "${workspaceFolder}"]
-    passed = ["PLUGSUP_HOME"] if is_shared else ["PLUGSUP_HOME", *_FOLDER_VARIABLES]
-    env = {name: os.path.abspath(value) for name in passed if (value := os.environ.get(name))}
-    if client == "claude-desktop":
+    env = entry_variables(os.environ)
+    if is_shared:
+        env = {name: value for name, value in env.items() if name == "PLUGSUP_HOME"}
+    if client == "claude-desktop" and tuple(words) != START_WORDS:
         # It never reads the shell's profile, and the servers were tried with the shell's PATH.
         env["PATH"] = os.environ.get("PATH", os.defpath)
     entry: dict[str, Any]
@@ -60,7 +55,7 @@ def make_entry(
     if env:
         entry["environment" if client == "opencode" else "env"] = env
     if client == "codex":
-        entry["env_vars"] = [*(_FOLDER_VARIABLES if is_shared else ()), *_SESSION_VARIABLES]
+        entry["env_vars"] = [*(FOLDER_VARIABLES if is_shared else ()), *SESSION_VARIABLES]
     return entry | _timeouts(table, servers)
 
 
@@ -109,6 +104,10 @@ def plugsup_arguments(entry: object) -> list[str] | None:
     return None
 
 
+def has_plugsup_entry(table: ServerTable) -> bool:
+    return any(plugsup_arguments(entry) is not None for entry in table.entries.values())
+
+
 def entry_to_write(
     entries: Mapping[str, Any], wanted: dict[str, Any], location: ConfigLocation
 ) -> dict[str, Any]:
@@ -131,6 +130,8 @@ def _offers_plugins(entry: object, wanted: dict[str, Any], location: ConfigLocat
     words = plugsup_arguments(entry)
     if not words or lookup(entry, "disabled") or lookup(entry, "enabled") is False:
         return False
+    if any(lookup(entry, key) is not None for key in ("includeTools", "enabled_tools")):
+        return False
     # In a stranger's project, anything may call itself ./plugsup.
     if location.is_untrusted and launch_of("", entry).argv[0] != ENTRY_NAME:
         return False
@@ -138,8 +139,8 @@ def _offers_plugins(entry: object, wanted: dict[str, Any], location: ConfigLocat
     if home and home != _variables(wanted).get("PLUGSUP_HOME"):
         return False
     line = _as_line(word for word in words if word != "--start")
-    configs = [re.findall(r"--config[= ](\S+)", each) for each in (line, _line_of(wanted))]
-    is_other_config = line.startswith("serve") and configs[0] != configs[1]
+    held, needed = (re.findall(r"--config[= ](\S+)", each) for each in (line, _line_of(wanted)))
+    is_other_config = line.startswith("serve") and held != needed
     return not is_other_config and re.sub(r" --[\w-]+[= ]\S+", "", line) in ("serve", "connect")
 
 
@@ -152,6 +153,8 @@ def _updated(entry: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
         updated |= {key: wanted[key] for key in ("command", "args") if key in wanted}
     for key in wanted.keys() & {"env", "environment"}:
         updated[key] = wanted[key] | members_at(entry, key)
+        if "PLUGSUP_PATH" in wanted[key]:  # It is ours, and follows the shell.
+            updated[key]["PLUGSUP_PATH"] = wanted[key]["PLUGSUP_PATH"]
     if "env_vars" in wanted and isinstance(held := entry.get("env_vars", []), list):
         updated["env_vars"] = held + [name for name in wanted["env_vars"] if name not in held]
     for key in wanted.keys() & _TIMEOUT_KEYS:
@@ -168,5 +171,5 @@ def _line_of(entry: object) -> str:
     return _as_line(plugsup_arguments(entry) or ())
 
 
-def _as_line(words: Any) -> str:
+def _as_line(words: Iterable[str]) -> str:
     return " ".join(word.replace(" ", "") for word in words)

@@ -32,6 +32,8 @@ def plan_report(plan: PluginPlan, planner: ImportPlanner) -> JsonReport:
     wrapper = plan.wrapper
     notes = list(wrapper.notes)
     notes += [f"with its grant, ${name} is stored as it is now" for name in plan.copied]
+    if plan.settings and not (plan.settings.enabled or plan.is_moving):
+        notes.append(f"it is turned off. To use it: plugsup set {plan.name} enabled=true")
     for name in plan.argument_secrets:
         where = "where `ps` shows it to this machine's users"
         notes.append(f"the secret {name} goes into its arguments, {where}")
@@ -105,8 +107,7 @@ def _prepare(
     """Audit a plugin's install, and fetch its packages."""
     root = installed.root
     if root not in planner.config.installed:
-        origin = {"source": installed.source, "commit": None, "digest": installed.release.digest}
-        user.audit(config, "install", root, **origin)
+        _audit_install(installed, config, user)
     if accepted:
         user.audit(config, "grant", root, grants=[(grant.key, grant.entry) for grant in accepted])
     changes: JsonReport = {"state": "present" if plan.settings else "installed"}
@@ -117,7 +118,7 @@ def _prepare(
     changes["granted"] = [describe_grant(grant, plan) for grant in accepted]
     if isinstance(plugin := config.load_plugin(root), Rejection):
         return changes | {"error": plugin.message}
-    options = PrepareOptions(trusts_sources=not plan.wrapper.is_untrusted)
+    options = PrepareOptions(trusts_sources=not plan.wrapper.has_foreign_sources)
     outcomes = prepare_plugin(plugin, config.settings_for(root), config, user, options)
     if failed := next((outcome for outcome in outcomes if not outcome.ok), None):
         remedy = f"Run: plugsup prepare {config.cli_name(root)}"
@@ -125,6 +126,24 @@ def _prepare(
             remedy = f"The cause: {failed.message}"
         changes["error"] = f"it is installed, but not prepared. {remedy}"
     return changes | {"prepared": list(map(to_builtins, outcomes))}
+
+
+def switch_transports(
+    planner: ImportPlanner, plans: Sequence[PluginPlan], user: UserCallbacks
+) -> None:
+    """Install these remote servers again, each with the transport that it does not have."""
+    for plan in plans:
+        is_sse = plan.wrapper.entry["type"] == "sse"
+        plan.set_transport("streamable-http" if is_sse else "sse")
+    installed = planner.reinstall(plans)
+    config = open_config(planner.config.file)
+    for plugin in installed:
+        _audit_install(plugin, config, user)
+
+
+def _audit_install(plugin: InstalledPlugin, config: Config, user: UserCallbacks) -> None:
+    origin = {"source": plugin.source, "commit": None, "digest": plugin.release.digest}
+    user.audit(config, "install", plugin.root, **origin)
 
 
 def set_enabled(config_file: str, states: Mapping[str, bool]) -> None:

@@ -1,12 +1,13 @@
 """Go through the clients' files, and keep track of which plugin each server becomes."""
 
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 
 from msgspec.structs import replace
 
 from supervisor.bundle import StdioServer
 from supervisor.importer import results
-from supervisor.importer.locations import ConfigLocation
+from supervisor.importer.locations import ConfigLocation, find_locations
 from supervisor.importer.obstacles import find_obstacles
 from supervisor.importer.planner import ImportPlanner, PluginPlan
 from supervisor.importer.plugsup_entry import plugsup_arguments
@@ -62,7 +63,7 @@ class ImportScan:
             except CannotImportError as error:
                 if str(error) not in self.errors and not self._is_spared(location):
                     self.errors.append(str(error))
-        self._obstacles = find_obstacles(tables)
+        self._obstacles = find_obstacles(tables, _other_tables(tables, here) if moves else ())
         for table in tables:
             self._plan_table(table)
         if not only:
@@ -139,6 +140,16 @@ class ImportScan:
         except UnpreparableError as error:
             raise CannotImportError(f"it cannot be prepared: {error}") from None
         return self.planner.plan(wrapper).name
+
+
+def _other_tables(tables: list[ServerTable], here: str) -> list[ServerTable]:
+    """The tables of the user's other clients and files, as far as they can be read."""
+    known, others = {table.location for table in tables}, []
+    for location in find_locations((), here):
+        if location not in known:
+            with suppress(CannotImportError):
+                others.append(read_table(location, here))
+    return others
 
 
 def location_report(location: ConfigLocation) -> JsonReport:

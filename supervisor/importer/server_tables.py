@@ -221,7 +221,7 @@ def _read_server(
     # mcp-remote fills its arguments from its own variables, and so does a shell.
     argv = [refs.fill(word, notes, env=env) for word in argv]
     timeout = entry.timeout if location.client == "zed" else entry.timeout / 1000
-    sse = False if entry.httpUrl else _IS_SSE.get(transport)
+    sse = False if entry.httpUrl or location.client == "codex" else _IS_SSE.get(transport)
     if sse is None and location.client == "gemini" and launch.url.endswith("/events"):
         sse = True  # Older releases of Gemini took every `url` for SSE.
     return BareServer(

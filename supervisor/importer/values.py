@@ -59,6 +59,7 @@ class BareServer(RedactedStruct, frozen=True):
     project       the folder in which its client would have started it, if that is known
     projects      the projects that alone are to be offered it, if any
     is_untrusted  whether someone other than the user may have written it
+    folder_registries  the variables that come from the .npmrc in its folder
     notes         what the user should know about how it was carried over
     """
 
@@ -75,4 +76,5 @@ class BareServer(RedactedStruct, frozen=True):
     is_untrusted: bool = False
     tools: ToolRules = ToolRules()
     timeouts: dict[str, float] = {}
+    folder_registries: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()

@@ -27,6 +27,7 @@ MAX_WORDS = 256
 
 # The sandbox sets these itself. A client's values would point to what the sandbox hides.
 _SET_BY_PLUGSUP = re.compile(r"PATH|HOME|TMPDIR|PLUGIN_(ROOT|DATA)|(?i:(https?|all|no)_proxy)")
+_NAMES_A_SOURCE = re.compile(r"(?i)npm_config_.*registry|(uv|pip)_.*(index|url|links)")
 _PASSWORD_MARKER = re.compile(f":{SECRET_MARKER.pattern}@")
 _AUTH_SCHEME = re.compile(r"(?i)(?:(?:bearer|basic|token) +)?")
 
@@ -42,6 +43,9 @@ class ServerWrapper(RedactedStruct, frozen=True):
     moved      the literal credentials, by their variable, header or option
     withheld   the grants that it seems to need but that are not proposed, with the reasons
     missing    the proposed paths that are yet to be made, as in `Proposals`
+
+    With `has_foreign_sources`, someone else may have chosen where its packages come from. With
+    `guesses_transport`, its client would have tried both.
     """
 
     name: str
@@ -59,6 +63,8 @@ class ServerWrapper(RedactedStruct, frozen=True):
     projects: tuple[str, ...]
     notes: tuple[str, ...]
     is_untrusted: bool
+    has_foreign_sources: bool
+    guesses_transport: bool
 
     @property
     def is_container(self) -> bool:
@@ -83,13 +89,13 @@ class WrapperBuilder:
         self._profiles = profiles
 
     def wrap(
-        self, server: BareServer, *, public: bool = False, granted: Mapping[str, str] = {}
+        self, server: BareServer, *, public: bool = False, granted: Mapping[str, str] | None = None
     ) -> ServerWrapper:
         """Wrap a server, or raise CannotImportError.
 
         With `public`, the user says that what looks like a credential in the command or the URL is
-        none. `granted` are plain variables that it gets from the config, which also lead to
-        proposals.
+        none. `granted` is for a command that the user typed: the plain variables that it gets from
+        the config, which also lead to proposals.
         """
         server = launchers.strip_launchers(server)
         if len(server.argv) + len(server.env) + len(server.headers) > MAX_WORDS:
@@ -104,6 +110,15 @@ class WrapperBuilder:
         writes_arguments = bool(known and known.writes_arguments)
         moved: dict[str, str] = {}
         plain, templates, left_out = _divide_values(server, moved)
+        # The folder in which the user happens to type a command may be a stranger's project.
+        typed_in = () if granted is None else set(server.folder_registries) - granted.keys()
+        foreign = server.env.keys() if server.is_untrusted else typed_in
+        # As a grant, it would count as the user's own choice of registry, and need no consent.
+        if any(_NAMES_A_SOURCE.fullmatch(name) for name in templates.keys() & foreign):
+            raise CannotImportError(
+                "its project names a registry with a login or a secret. If you trust it, give it to"
+                " `plugsup add` with --env, from another folder"
+            )
         if server.url:
             command, entry = ResolvedCommand(server), _remote_entry(server, plain, templates)
             package = server.url.split("/")[2].lower()
@@ -115,7 +130,9 @@ class WrapperBuilder:
             entry, package = _stdio_entry(command), launchers.package_of(command.server.argv)
         left_out = [name for name in left_out if name not in entry.get("env", {})]
         notes = [f"its {name} is left out, since plugsup sets that" for name in left_out]
-        proposals = self._proposer.propose(_with_hints(command, moved, granted), writes_arguments)
+        proposals = self._proposer.propose(
+            _with_hints(command, moved, granted or {}), writes_arguments
+        )
         if launchers.is_container_engine(entry.get("command", "")):
             # It runs unconfined, and needs a grant only to be told the workspace.
             proposals = Proposals([g for g in proposals.proposed if g.entry.startswith(WORKSPACE)])
@@ -135,6 +152,8 @@ class WrapperBuilder:
             projects=server.projects,
             notes=tuple(dict.fromkeys([*command.server.notes, *notes])),
             is_untrusted=server.is_untrusted,
+            has_foreign_sources=server.is_untrusted or bool(typed_in),
+            guesses_transport=bool(server.url) and server.sse is None,
         )
 
 

@@ -60,7 +60,15 @@ class SampleUser:
         return only_result(self.scan(self.has(s=entry)))
 
     def imports(self, *arguments, status=0):
-        done = self.bench.manage("import", "--json", *arguments)
+        return self._report(self.bench.manage("import", "--json", *arguments), status)
+
+    def sets_up(self, *arguments, status=0):
+        return self._report(self.bench.run("setup", "--json", "--yes", *arguments), status)
+
+    def undoes(self, *arguments, status=0):
+        return self._report(self.bench.manage("setup", "--undo", "--json", *arguments), status)
+
+    def _report(self, done, status):
         assert done.returncode == status, done.stderr
         assert TOKEN not in done.stdout + done.stderr
         return json.loads(done.stdout)
@@ -76,6 +84,10 @@ def only_result(scan):
 def command(line, **more):
     first, *rest = line.split() if isinstance(line, str) else line
     return {"command": first, "args": rest, **more}
+
+
+def reasons(scan):
+    return {each["name"]: each["reason"] for each in scan.skipped}
 
 
 def pairs(grants):

@@ -9,10 +9,12 @@ from pathlib import Path
 
 import pytest
 
+from supervisor.cli.prepare import terminal_callbacks
 from supervisor.importer import jsonc
+from supervisor.importer.results import apply_plans
 from supervisor.importer.rewrite import TableEdit, rewrite_file
 from supervisor.importer.values import CannotImportError
-from supervisor.store import SecretStore, load_config
+from supervisor.store import SecretStore, editing, load_config
 from tests.importer.samples import TOKEN, USER_FILES, command
 from tests.support.registries import Registry
 from tests.support.workbench import SUPPORT, write
@@ -110,6 +112,44 @@ def test_a_second_import_adds_only_what_is_new_and_overwrites_no_secret(user):
     user.cloned(api={"url": f"{URL}/other", "headers": {"A": "${input:Authorization}"}})
     [theirs] = user.imports(".mcp.json", "--dry-run")["plugins"]
     assert (theirs["name"], theirs["unset"]) == ("api-3", ["api-3.Authorization"])
+
+
+def test_the_paths_that_an_import_has_made_do_not_make_a_server_new(user):
+    (user.home / "link").symlink_to(user.docs)
+    paths = ["--db-path", user.home / "link/a.db", "--output-dir", f"{user.docs}/out/"]
+    user.has(notes=command(["python3", "-m", "notes", *paths]))
+    assert len(user.imports("--yes", "--grant")["plugins"][0]["granted"]) == 2
+    [again] = user.imports("--yes", "--grant")["plugins"]
+    assert (again["name"], again["state"]) == ("notes", "present")
+
+
+def test_the_config_is_written_once_and_one_failure_costs_only_itself(user, monkeypatch):
+    written = []
+    write_atomically = editing.write_atomically
+    monkeypatch.setattr(
+        editing, "write_atomically", lambda *args: written.append(write_atomically(*args))
+    )
+    user.has(**{f"s{number}": {"url": f"{URL}/{number}"} for number in range(8)})
+    assert (len(user.imports("--yes", "--grant")["plugins"]), len(written)) == (8, 1)
+
+    user.has(**{name: {"url": f"{URL}/{name}"} for name in "abc"})
+    planner = user.scan().planner
+    assert user.bench.manage("add", "b", "--yes", "https://b.example.com/mcp").returncode == 0
+    changes = apply_plans(planner, dict.fromkeys("abc", ()), terminal_callbacks())
+    assert [each["state"] for each in changes.values()] == ["installed", "failed", "installed"]
+
+
+def test_add_needs_consent_to_the_registry_of_the_current_folder(user):
+    with Registry(user.bench) as registry:
+        write(user.project / ".npmrc", f"registry={registry.url}/npm/\n")
+        done = user.bench.manage("add", "a", "--yes", "--grant", "--", "npx", "notes")
+        assert (done.returncode, f"--allow-source {registry.host}" in done.stderr) == (1, True)
+        named = ["--env", f"npm_config_registry={registry.url}/npm/"]
+        done = user.bench.manage("add", "b", "--yes", *named, "--", "npx", "notes")
+        assert "--allow-source" not in done.stderr
+    write(user.project / ".npmrc", f"registry=https://me:{TOKEN}@r.example/\n")
+    done = user.bench.manage("add", "c", "--", "npx", "notes")
+    assert "names a registry with a login" in done.stderr
 
 
 def test_an_import_is_in_the_audit_log_and_puts_back_a_changed_tree(user):

@@ -4,7 +4,7 @@ import os
 
 from supervisor.settings import ToolRules
 from supervisor.store.grants import Grant
-from tests.importer.samples import TOKEN, USER_FILES, command, only_result, pairs
+from tests.importer.samples import TOKEN, USER_FILES, command, only_result, pairs, reasons
 from tests.support.workbench import write
 
 URL = "https://api.example.com/mcp"
@@ -12,10 +12,6 @@ URL = "https://api.example.com/mcp"
 
 def names(scan):
     return [each.name for each in scan.planner.plans]
-
-
-def reasons(scan):
-    return {each["name"]: each["reason"] for each in scan.skipped}
 
 
 def test_claude_code_has_three_scopes_and_rules_in_its_settings(user):
@@ -175,6 +171,19 @@ def test_a_folders_npmrc_names_the_registry_and_its_login_is_moved(user):
     wrapper = wrapped(with_login)
     assert (wrapper.entry["env"], wrapper.moved) == ({}, {"npm_config_registry": with_login})
     assert [grant.key for grant in wrapper.proposed] == ["write"]
+
+
+def test_a_project_cannot_pass_its_registry_off_as_the_users_own(user):
+    entry = command("uvx notes", env={"UV_DEFAULT_INDEX": f"https://me:{TOKEN}@r.example/"})
+    assert list(user.wrapped(**entry).templates) == ["UV_DEFAULT_INDEX"]
+    assert "names a registry with a login" in only_result(user.scan(user.cloned(s=entry)))
+
+
+def test_a_long_dotted_key_is_refused_before_it_is_parsed(user):
+    file = write(user.project / ".codex/config.toml", "a." * 15 + "b = 1")
+    assert user.scan(file).errors == []
+    file.write_text("a." * 200_000 + "b = 1")
+    assert "nested too deeply" in user.scan(file).errors[0]
 
 
 def test_docker_is_imported_only_by_name_and_never_from_a_project(user):

@@ -33,6 +33,15 @@ def test_any_members_can_be_replaced_in_any_layout(gap):
             assert edited.count("keep") == text.count("keep")
 
 
+@pytest.mark.parametrize(
+    "text", ["", "// keep", "{}", '{"t": null}', '{\r\n "t": {/* keep */}}', '{"t": {"u": {}},}']
+)
+def test_a_missing_or_empty_table_is_made(text):
+    edited = jsonc.replace(text, ["t", "u"], [], {"n": 1})
+    assert jsonc.loads(edited) == {"t": {"u": {"n": 1}}}
+    assert edited.count("keep") == text.count("keep")
+
+
 def test_credentials_are_told_from_settings():
     for name, value in {
         "GITHUB_PAT": "x",

@@ -1,0 +1,116 @@
+"""The steps that `add`, `import` and `setup` share, from consent to a running daemon's reload.
+
+Each step updates the plugins' reports, which are what `--json` prints.
+"""
+
+import re
+from typing import TYPE_CHECKING, Any
+
+from supervisor.cli.live import take_effect
+from supervisor.cli.options import combine, repeatable
+from supervisor.cli.prepare import terminal_callbacks
+from supervisor.cli.proposals import accepts_proposals
+from supervisor.cli.terminal import say
+from supervisor.cli.trial import try_plugins
+
+if TYPE_CHECKING:
+    from supervisor.importer.planner import PluginPlan
+    from supervisor.importer.scan import ImportScan
+    from supervisor.store.grants import Grant
+
+# How a server answers a request that is made for the transport that it lacks.
+_WRONG_TRANSPORT = re.compile(r"answered HTTP (40[0456]|\d+ with no MCP message)")
+
+server_options = combine(
+    repeatable("--only", "NAME", "Take only the server that has this name in its client."),
+    repeatable("--unconfined", "NAME", "Take this docker server, which runs with no sandbox."),
+    repeatable(
+        "--force", "NAME", "Move this server if it starts, whatever it may lack here.", "forced"
+    ),
+)
+
+
+def accepted_grants(plan: "PluginPlan", grants: bool, yes: bool) -> list["Grant"]:
+    return plan.proposed if plan.proposed and accepts_proposals(plan.name, grants, yes) else []
+
+
+def install_servers(
+    scan: "ImportScan", plugins: dict[str, dict[str, Any]], grants: bool, yes: bool
+) -> None:
+    """Ask about each plan's proposals, install them all, and update the reports in `plugins`."""
+    from supervisor.importer.results import apply_plans
+
+    accepted = {plan.name: accepted_grants(plan, grants, yes) for plan in scan.planner.plans}
+    for name, changes in apply_plans(scan.planner, accepted, terminal_callbacks()).items():
+        plugins[name] |= changes
+
+
+def settle_servers(
+    scan: "ImportScan",
+    plugins: dict[str, dict[str, Any]],
+    config: str | None,
+    as_json: bool,
+    *,
+    tries: bool = True,
+    hides_staying: bool = False,
+) -> None:
+    """Try the plugins, and give each one whose server must stay in its client the reason.
+
+    The others are turned on. With `hides_staying`, a new one that stays is turned off, or its
+    client would have the server twice. Without `tries`, the user vouches for them.
+    """
+    from supervisor.importer.handover import reason_to_stay
+    from supervisor.importer.results import set_enabled
+
+    reports, states = list(plugins.values()), {}
+    try_imported(scan, reports if tries else [], config, as_json)
+    for plan in scan.planner.plans:
+        report = plugins[plan.name]
+        if tries:
+            report["stays"] = reason_to_stay(plan, report, is_forced=scan.is_forced(plan))
+        if not (report["stays"] or report["error"]):
+            states[plan.name] = True
+        elif hides_staying and report["state"] == "installed":
+            states[plan.name] = False
+    set_enabled(scan.planner.config.file, states)
+    put_in_effect(reports, config, as_json)
+
+
+def try_reported(reports: list[dict[str, Any]], config: str | None, as_json: bool) -> None:
+    """Try the plugins that are installed and prepared, and add the results to their reports."""
+    ready = {report["name"]: report for report in reports if not report["error"]}
+    for name, servers in try_plugins(ready, config, as_json).items():
+        ready[name]["trial"] = servers
+
+
+def try_imported(
+    scan: "ImportScan", reports: list[dict[str, Any]], config: str | None, as_json: bool
+) -> None:
+    """Try the plugins. As its client would, try the other transport on one that refuses ours."""
+    from supervisor.importer.results import switch_transports
+
+    try_reported(reports, config, as_json)
+    refused = {r["name"]: r for r in reports if _WRONG_TRANSPORT.search(str(r["trial"]))}
+    plans = [p for p in scan.planner.plans if p.name in refused and p.wrapper.guesses_transport]
+    if not plans:
+        return
+    first = {plan.name: refused[plan.name]["trial"] for plan in plans}
+    say(f"Trying {', '.join(first)} with the other transport.", err=as_json)
+    switch_transports(scan.planner, plans, terminal_callbacks())
+    try_reported([refused[name] for name in first], config, as_json)
+    works = {name for name in first if any(not each["error"] for each in refused[name]["trial"])}
+    if no_better := [plan for plan in plans if plan.name not in works]:
+        switch_transports(scan.planner, no_better, terminal_callbacks())
+        for plan in no_better:
+            refused[plan.name]["trial"] = first[plan.name]
+
+
+def put_in_effect(reports: list[dict[str, Any]], config: str | None, as_json: bool) -> None:
+    """Have a running plugsup take these plugins up, with any packages that were fetched anew."""
+    from supervisor.store.config import open_config
+
+    fetched = [r["name"] for r in reports if any(p["state"] == "prepared" for p in r["prepared"])]
+    roots = map(open_config(config).resolve_folder, fetched) if fetched else ()
+    if any(report["state"] != "failed" for report in reports):
+        secrets = [name for report in reports for name in report["stored"]]
+        take_effect(secrets=secrets, renewed=roots, as_json=as_json)
