@@ -10,34 +10,40 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from bench import fronts
+from bench import fronts, real_servers
 from bench.calls import latencies, measure_calls
 from bench.clients import WrongReplyError
 from bench.extensions import measure_extensions
+from bench.importing import measure_import
 from bench.peers import PEERS, SRT
-from bench.report import chart, tables
+from bench.report import chart, setup_tables, tables
 from bench.servers import measure_crash, measure_scale, measure_starts
-from bench.targets import check_targets
+from bench.targets import check_setup_targets, check_targets
 from bench.testbed import Testbed
 
 DOCS = Path(__file__).parents[1] / "docs"
 # Some peers listen on every interface, so the run gets a private network, with only loopback.
 ISOLATED = "bwrap", "--dev-bind", "/", "/", "--unshare-net", "--die-with-parent"
+# The parts that need no peer, and can be run alone.
+PARTS = {real_servers.PART: real_servers.measure_real_servers, "import": measure_import}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m bench", description=__doc__)
     parser.add_argument("--out", type=Path, default=DOCS, help="for bench.svg and bench.json")
     parser.add_argument("--quick", action="store_true", help="few samples, to try the harness")
+    parser.add_argument("--only", choices=PARTS, help="print one part's figures, and save none")
     parser.add_argument("--absent", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.absent is None:
         if not shutil.which("bwrap"):
             sys.exit("bench: install bubblewrap, which keeps the peers off the network")
-        absent = {peer.name: reason for peer in PEERS if (reason := peer.install())}
+        absent = install(options.only)
         again = sys.executable, "-m", "bench", *sys.argv[1:], "--absent", json.dumps(absent)
         os.execvp("bwrap", [*ISOLATED, *again])
     try:
+        if options.only:
+            return run_part(options.only, options.absent, options.quick)
         figures = measure(options.absent, options.quick)
     except (WrongReplyError, OSError) as error:
         sys.exit(f"bench: that step failed, so there are no figures: {error}")
@@ -46,6 +52,23 @@ def main() -> int:
     (options.out / "bench.json").write_text(json.dumps(figures, indent=1) + "\n")
     (options.out / "bench.svg").write_text(chart(figures))
     print(f"\n{tables(figures, results)}\n\nThe chart is {options.out / 'bench.svg'}.")
+    return int(any(result.outcome != "met" for result in results))
+
+
+def install(only: str | None) -> dict[str, str]:
+    """Fetch what the run needs. Return what cannot run, each with the reason."""
+    reasons = {} if only else {peer.name: peer.install() for peer in PEERS}
+    if only in (None, real_servers.PART):
+        reasons[real_servers.PART] = real_servers.install()
+    return {name: reason for name, reason in reasons.items() if reason}
+
+
+def run_part(part: str, absent: dict[str, str], is_quick: bool) -> int:
+    if part in absent:
+        sys.exit(f"bench: {part} cannot run: {absent[part]}")
+    figures = {part: PARTS[part](1 if is_quick else 5)}
+    results = [each for each in check_setup_targets(figures) if each.outcome != "not judged"]
+    print(setup_tables(figures, results))
     return int(any(result.outcome != "met" for result in results))
 
 
@@ -82,6 +105,10 @@ def measure(absent: dict[str, str], is_quick: bool) -> dict:
     figures["scale"] = measure_scale(rounds, 4 * starts)
     step("extensions")
     figures["extensions"] = measure_extensions(2 * starts - 1, rounds)
+    for part, measure_part in PARTS.items():
+        if part not in absent:
+            step(part)
+            figures[part] = measure_part(starts)
     step("done")
     versions = {peer.name: peer.version for peer in PEERS}
     machine = f"{len(os.sched_getaffinity(0))} cores, Python {platform.python_version()}"

@@ -45,13 +45,17 @@ class Client:
         self.send(method, params)
         return self.receive()
 
-    def echo_tools(self) -> list[str]:
-        """The listed name of each server's `echo` tool."""
+    def tools(self) -> list[str]:
         names, params = [], {}
         while params is not None:
             page = self.ask("tools/list", params)
             names += [tool["name"] for tool in page["tools"]]
             params = {"cursor": page["nextCursor"]} if page.get("nextCursor") else None
+        return names
+
+    def echo_tools(self) -> list[str]:
+        """The listed name of each server's `echo` tool."""
+        names = self.tools()
         return sorted(name for name in names if name.endswith("echo") and not _is_policy_tool(name))
 
 

@@ -5,7 +5,8 @@ from html import escape
 from attrs import astuple
 
 from bench.calls import IN_FLIGHT
-from bench.servers import FEW
+from bench.real_servers import PART
+from bench.servers import FEW, MANY
 from bench.targets import TargetResult
 
 COLUMNS = {
@@ -34,9 +35,25 @@ def tables(figures: dict, results: list[TargetResult]) -> str:
         [
             _table(["", *COLUMNS.values()], routes),
             *(f"{name} did not run: {reason}." for name, reason in figures["absent"].items()),
-            _table(["Measure", "Figure", "Target", ""], [astuple(result) for result in results]),
+            setup_tables(figures, results),
         ]
     )
+
+
+def setup_tables(figures: dict, results: list[TargetResult]) -> str:
+    """The figures of the parts that can be run alone, and the table of targets."""
+    parts = []
+    if ways := figures.get(PART):
+        rows = [
+            [name, _number(way["seconds"]), _number(way["mib"]), f"{way['tools']:.0f}"]
+            for name, way in ways.items()
+        ]
+        parts.append(_table(["Eight real servers", "All tools, s", "MiB", "Tools"], rows))
+    if times := figures.get("import"):
+        few, many = _number(times["few_s"]), _number(times["many_s"])
+        parts.append(f"Importing {FEW} servers takes {few} s, and {MANY} take {many} s.")
+    targets = _table(["Measure", "Figure", "Target", ""], [astuple(result) for result in results])
+    return "\n\n".join([*parts, targets])
 
 
 def chart(figures: dict) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from attrs import frozen
 
 from bench.peers import GATEWAYS
+from bench.real_servers import BARE, OURS, PART
 from bench.servers import CACHED, FEW, MANY
 
 SERVE, HUB = "plugsup serve", "mcp-hub"
@@ -55,6 +56,23 @@ def check_targets(figures: dict) -> list[TargetResult]:
         (f"Memory, {many}", "under", 0.25, " MiB more a child", lambda: scale["own_mib_a_child"]),
         ("An unmatched filter", "under", 5, "% more", lambda: added["unmatched"] * 100),
         ("An interceptor", "at most", 1, " gateway hops more", lambda: added["hops"]),
+    )
+    # fmt: on
+    return [*(_check_target(*row) for row in rows), *check_setup_targets(figures)]
+
+
+def check_setup_targets(figures: dict) -> list[TargetResult]:
+    """The targets of the parts that can be run alone."""
+
+    def saving(key: str) -> Callable[[], float]:
+        return lambda: figures[PART][BARE][key] / figures[PART][OURS][key]
+
+    # fmt: off
+    rows = (
+        ("Real servers, all tools", "at least", 10, "x as soon as bare", saving("seconds")),
+        ("Real servers, memory", "at least", 10, "x less than bare", saving("mib")),
+        (f"Importing {MANY} servers", "at most", 10, f"x the time of {FEW}",
+         lambda: figures["import"]["many_s"] / figures["import"]["few_s"]),
     )
     # fmt: on
     return [_check_target(*row) for row in rows]

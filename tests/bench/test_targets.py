@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from bench.real_servers import BARE, OURS, PART
 from bench.report import chart
 from bench.targets import check_targets
 
@@ -29,3 +30,12 @@ def test_a_target_is_met_or_missed_and_not_judged_without_its_peer():
     assert outcomes(recorded, "p50, serve") == ["met", "met"]
     del times["mcp-hub"]
     assert outcomes(recorded, "p50, serve") == ["met", "not judged"]
+
+
+def test_real_servers_must_save_nine_tenths_of_the_time_and_of_the_memory():
+    recorded = figures()
+    ways = {BARE: {"seconds": 4, "mib": 680}, OURS: {"seconds": 0.5, "mib": 68}}
+    assert outcomes(recorded | {PART: ways}, "Real servers, all tools") == ["MISSED"]
+    assert outcomes(recorded | {PART: ways}, "Real servers, memory") == ["met"]
+    recorded.pop(PART, None)
+    assert outcomes(recorded, "Real servers, memory") == ["not judged"]
