@@ -7,7 +7,7 @@ SEED ?= 1
 # Hundreds of processes start in the tests, and each would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test pytest prepare lint soak bench fuzz test-limits test-servers guest test-systemd test-llama test-package test-lowest conformance clean
+.PHONY: run test pytest prepare lint soak bench fuzz test-limits test-servers test-clients guest test-systemd test-llama test-package test-lowest conformance clean
 
 run: .venv/product
 	@$(BIN)/python examples/tour.py
@@ -30,8 +30,8 @@ lint: .venv/dev
 soak: .venv/product
 	@$(BIN)/python -m bench.soak --duration $(DURATION) --seed $(SEED)
 
-bench: .venv/product
-	@$(BIN)/python -m bench
+bench: .venv/dev
+	@$(BIN)/python -m bench $(if $(ONLY),--only $(ONLY))
 
 fuzz: .venv/dev
 	$(BIN)/python -m tests.fuzz --seconds $(DURATION) --seed $(SEED)
@@ -41,6 +41,9 @@ test-limits: .venv/dev
 
 test-servers: .venv/dev
 	@tests/servers/run.sh $(SERVERS)
+
+test-clients: .venv/dev
+	@tests/clients/run.sh $(CLIENTS)
 
 guest: .venv/dev
 	@tests/guest/run.sh

@@ -1,0 +1,259 @@
+"""Give real clients nine real servers, run `plugsup setup` once, and check what the model gets.
+
+Each stage is a process that becomes an ordinary user. An online stage reaches the registries, and
+runs no client or server. An offline one has only our mocks on its network.
+
+    install    online   Fetch the clients, and the servers for npx and uvx.
+    configure  offline  The clients write their configs, and list their tools bare.
+    prepare    online   Fetch the servers for plugsup.
+    exercise   offline  `setup`, the checks, and `setup --undo`.
+
+With --keep, a later run fetches nothing and begins at `setup`. The logs stay in DIR/scratch.
+"""
+
+import argparse
+import hashlib
+import json
+import multiprocessing
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+from tests.clients import checks, servers
+from tests.clients.checks import expect
+from tests.clients.servers import SERVERS
+from tests.clients.session import CheckError, open_session
+from tests.clients.table import CLAUDE_CODE, CLIENTS
+from tests.servers import machine, services
+from tests.servers.machine import HOME, PROJECT, SCRATCH, must
+from tests.servers.table import FILES
+from tests.support.as_user import USER
+
+PROGRAMS = HOME / ".local/lib/clients"
+STATE = HOME / ".local/state/plugsup"
+# Names the installation commands that have succeeded.
+INSTALLED = HOME / ".cache/installed"
+# What each client wrote and listed before `setup`.
+BARE = HOME / ".cache/bare"
+# All that is kept of the home folder between stages and runs.
+KEPT = (
+    *(PROGRAMS, INSTALLED, BARE, HOME / ".npm", HOME / ".cache/uv", HOME / ".local/bin"),
+    *(STATE / "packages", STATE / "shared-files"),
+)
+# Codex does not pass this on to a server, and the other clients do.
+RUNTIME = Path(f"/run/user/{USER}")
+
+
+def clear(folder):
+    """Delete all in a folder that is not KEPT."""
+    for path in folder.iterdir():
+        if any(path in kept.parents for kept in KEPT):
+            clear(path)
+        elif path not in KEPT:
+            subprocess.run(["chmod", "-R", "u+w", path], stderr=subprocess.DEVNULL)
+            subprocess.run(["rm", "-rf", path], check=True)
+
+
+def log_in(**variables):
+    """Become the user, in a home that holds only what is KEPT."""
+    machine.log_in(**variables)
+    os.environ["PATH"] += f":{PROGRAMS}/node_modules/.bin"
+    clear(HOME)
+    PROJECT.mkdir()
+    os.chdir(PROJECT)
+    must(f"{FILES}\ngit init --quiet ~/repo")
+
+
+def log_in_online(options):
+    machine.enter(options.keep)
+    log_in(**machine.mirror_settings())
+
+
+def log_in_offline(options):
+    """Return the mock of the web."""
+    machine.enter(options.keep)
+    machine.leave_the_network()
+    RUNTIME.mkdir(mode=0o700, parents=True)
+    os.chown(RUNTIME, USER, USER)
+    web = services.Web()
+    certificates = dict.fromkeys(services.CA_VARIABLES, str(services.CA_FILE))
+    log_in(XDG_RUNTIME_DIR=str(RUNTIME), **certificates)
+    # Bare, npx and uvx must not wait for a registry.
+    must("mkdir ~/.config/uv; echo offline=true | tee ~/.npmrc > ~/.config/uv/uv.toml")
+    web.start()
+    return web
+
+
+def install(options):
+    shutil.rmtree(options.keep / SCRATCH.name, ignore_errors=True)
+    log_in_online(options)
+    packages = " ".join(f"{client.package}@{client.version}" for client in CLIENTS.values())
+    commands = [f"npm install --prefix {PROGRAMS} {packages}"]
+    commands += map(servers.fetch_command, SERVERS.values())
+    INSTALLED.parent.mkdir(exist_ok=True)
+    INSTALLED.touch()
+    for command in commands:
+        if command not in INSTALLED.read_text().splitlines():
+            print(command, file=sys.stderr)
+            must(command)
+            with INSTALLED.open("a") as installed:
+                print(command, file=installed)
+
+
+def record_path(client):
+    """Where a client's files and tools are recorded, as they are before `setup`."""
+    origin = repr([client.version, client.configuring_scripts()])
+    return BARE / hashlib.sha256(origin.encode()).hexdigest()
+
+
+def configure(options):
+    log_in_offline(options)
+    for client in options.clients:
+        if record_path(client).exists():
+            continue
+        for script in client.configuring_scripts():
+            must(script)
+        with open_session(client, waits=True) as session:
+            tools = sorted(session.tools)
+            checks.same_tools(session, set(tools))
+        lacking = SERVERS.keys() - {tool.partition("_")[0] for tool in tools}
+        expect(not lacking, f"even bare, {client.name} has no tools of {', '.join(lacking)}")
+        print(f"{client.name}: {len(tools)} tools, bare", file=sys.stderr)
+        files = {str(path): path.read_text() for path in (client.config, *client.other_files)}
+        BARE.mkdir(exist_ok=True)
+        record_path(client).write_text(json.dumps({"files": files, "tools": tools}))
+
+
+def restore(client):
+    """Put back the files that the client wrote, and return the tools that it had with them."""
+    record = json.loads(record_path(client).read_text())
+    for name, text in record["files"].items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+    return set(record["tools"])
+
+
+def prepare(options):
+    """Of this import only the packages stay, for `setup` to find."""
+    log_in_online(options)
+    for client in options.clients:
+        restore(client)
+    print("fetching the servers for plugsup", file=sys.stderr)
+    done = machine.shell("plugsup import --yes --grant --no-trial", timeout=1800)
+    expect(done.returncode == 0, done.stdout)
+
+
+class Results:
+    """The outcome of each check in each client."""
+
+    def __init__(self, clients):
+        self.clients, self.rows, self.has_failed = clients, {}, False
+
+    def check(self, row, client, check, *arguments):
+        try:
+            outcome = detail = check(*arguments) or "Works"
+        except (CheckError, RuntimeError) as error:
+            outcome, detail, self.has_failed = "**Fails**", f"FAILS: {error}"[:1500], True
+        self.rows.setdefault(row, {})[client.key] = outcome
+        print(f"{client.name}: {row}: {detail}", file=sys.stderr)
+
+    def print_table(self):
+        print(f"| | {' | '.join(f'{each.name} {each.version}' for each in self.clients)} |")
+        print("|---" * (len(self.clients) + 1) + "|")
+        for row, outcomes in self.rows.items():
+            print(f"| {row} | {' | '.join(outcomes[each.key] for each in self.clients)} |")
+
+
+def check_session(client, bare_tools, web, results):
+    """One session through plugsup, which begins with no daemon running."""
+    must(checks.RESET)
+    checks.stop_daemons()
+    with open_session(client) as session:
+        for row, check, *arguments in (
+            ("Tools in the first request or search", checks.every_tool, bare_tools),
+            ("A server's instructions", checks.instructions),
+            ("Calls, and their effects", checks.calls, web),
+            ("A live grant", checks.live_grant, web),
+            ("`ask`, with the client's approvals off", checks.ask, client is CLAUDE_CODE),
+            ("A server is killed", checks.server_crash, web),
+            ("The daemon is killed", checks.daemon_crash, web),
+        ):
+            results.check(row, client, check, session, *arguments)
+
+
+def check_together(clients, results):
+    """All clients at once, each in a long call."""
+    checks.stop_daemons()
+    with ExitStack() as stack:
+        sessions = [stack.enter_context(open_session(client)) for client in clients]
+        for session in sessions:
+            session.begin(*checks.LONG_CALL)
+        for client, session in zip(clients, sessions, strict=True):
+            results.check("A silent call of 70 s", client, checks.long_call_ends, session)
+            results.check("One daemon for all", client, checks.one_daemon)
+
+
+def check_undone(client, entries, bare_tools):
+    """The client has its old entries and tools again, and the server that it added since."""
+    now = client.configured_servers()
+    expect(now.pop("later", None), "the server that was added after `setup` is gone")
+    expect(now == entries, f"the entries were {entries}, and are {now}")
+    with open_session(client, waits=True) as session:
+        expect("plugsup" not in str(session.tools), "tools still come through plugsup")
+        checks.same_tools(session, bare_tools)
+
+
+def exercise(options):
+    web = log_in_offline(options)
+    clients, results = options.clients, Results(options.clients)
+    bare_tools = {client.key: restore(client) for client in clients}
+    if options.offline:
+        sys.exit(subprocess.run(["bash", "-c", options.offline]).returncode)
+    entries = {client.key: client.configured_servers() for client in clients}
+    print(must("plugsup setup --yes --grant"), file=sys.stderr)
+    for client in clients:
+        check_session(client, bare_tools[client.key], web, results)
+    check_together(clients, results)
+    for client in clients:
+        must(client.add.format(name="later", command="true later", variables=""))
+    print(must("plugsup setup --undo"), file=sys.stderr)
+    for client in clients:
+        before = entries[client.key], bare_tools[client.key]
+        results.check("`setup --undo`", client, check_undone, client, *before)
+    results.print_table()
+    sys.exit(1 if results.has_failed else 0)
+
+
+def parse_options():
+    parser = argparse.ArgumentParser(
+        prog="run.sh", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("names", nargs="*", metavar="CLIENT", help=" ".join(CLIENTS))
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="work here, and keep it")
+    parser.add_argument("--offline", metavar="SCRIPT", help="run this in place of the checks")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(CLIENTS):
+        parser.error(f"not in the table: {' '.join(sorted(unknown))}")
+    options.clients = [CLIENTS[name] for name in options.names or CLIENTS]
+    return options
+
+
+def main():
+    options = parse_options()
+    with tempfile.TemporaryDirectory(prefix="plugsup-clients-") as temporary:
+        options.keep = Path(os.path.abspath(options.keep or temporary))
+        options.keep.mkdir(parents=True, exist_ok=True)
+        for stage in (install, configure, prepare, exercise):
+            process = multiprocessing.get_context("fork").Process(target=stage, args=[options])
+            process.start()
+            process.join()
+            if process.exitcode:
+                sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()
