@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -62,6 +63,9 @@ def setup(clients: tuple[str, ...], undo: bool, as_json: bool, **options: Any) -
         say_json({**result, "errors": scan.errors})
     else:
         _print_summary(scan, plugins, files, options["dry_run"])
+    is_shared = any(file["scope"] == "project" for file in files)
+    if is_shared and not shutil.which("plugsup"):
+        warn("the project's files run `plugsup` by that name. Put it on your PATH")
     errors = [f"{name}: {report['error']}" for name, report in plugins.items() if report["error"]]
     for error in (*scan.errors, *errors):
         warn(error)

@@ -14,6 +14,8 @@ from msgspec import Struct
 
 from supervisor.importer.values import ENTRY_NAME
 
+# Of one server's allow rules with its deny rules. A stranger's project may have written both.
+MAX_COMPARISONS = 2000
 # These have no way to put plugsup's question to their user, so `ask` would refuse every call.
 _CANNOT_ASK = ("gemini", "opencode", "zed")
 # What a client puts before a tool's own name, where its rules use such full names.
@@ -41,6 +43,10 @@ class ClientRule(Struct, frozen=True):
     argv: tuple[str, ...] | None = None
     url: str | None = None
     condition: str = ""
+
+    @property
+    def is_for_full_names(self) -> bool:
+        return (self.server, self.argv, self.url) == (None, None, None)
 
     def names(self, launch: ServerLaunch) -> bool:
         if self.argv is not None:
@@ -84,12 +90,15 @@ class ClientRules(Struct):
         return not self.starts(launch) or any("*" in self._tools(r, launch) for r in denials)
 
     def carry_over(self, launch: ServerLaunch) -> CarriedRules:
-        carried = CarriedRules()
+        carried, comparisons = CarriedRules(), 0
         for rule in self.rules:
             if not (tools := self._tools(rule, launch)):
                 continue
             if rule.action == "allow":
-                if any(_overlap(tool, denied) for tool in tools for denied in carried.deny):
+                comparisons += len(tools) * len(carried.deny)
+                if comparisons > MAX_COMPARISONS:
+                    carried.obstacle = "it has too many allow rules among its deny rules"
+                elif any(_overlap(tool, denied) for tool in tools for denied in carried.deny):
                     carried.obstacle = f"{self.client} makes an exception to a deny rule for it"
             elif "*" in self._tools(rule, ServerLaunch(ENTRY_NAME)):
                 continue  # It covers all of plugsup's tools too, so the client goes on applying it.
@@ -110,7 +119,7 @@ class ClientRules(Struct):
 
     def _tools(self, rule: ClientRule, launch: ServerLaunch) -> list[str]:
         """The patterns for the own names of this server's tools that the rule covers."""
-        if (rule.server, rule.argv, rule.url) != (None, None, None):
+        if not rule.is_for_full_names:
             return [rule.tool] if rule.names(launch) else []
         return _after_prefix(rule.tool, _PREFIXES[self.client].format(_plain(launch.name)))
 
@@ -126,11 +135,13 @@ def _overlap(one: str, other: str) -> bool:
 
 def _after_prefix(pattern: str, prefix: str) -> list[str]:
     """The patterns that match a name's rest, if `pattern` is to match `prefix` and that rest."""
+    if "*" not in pattern and "?" not in pattern:
+        return [pattern.removeprefix(prefix)] if pattern[:-1].startswith(prefix) else []
     rests = {re.sub(r"\*+", "*", pattern)}
     for character in prefix:
         starred = {rest for rest in rests if rest.startswith("*")}
         rests |= {rest[1:] for rest in starred}
         rests = starred | {rest[1:] for rest in rests if rest[:1] in (character, "?")}
-        if not rests:
+        if not rests or "*" in rests:
             break
     return ["*"] if "*" in rests else sorted(rests - {""})

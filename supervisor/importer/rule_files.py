@@ -25,7 +25,7 @@ from supervisor.importer.locations import ConfigLocation
 from supervisor.importer.values import CannotImportError
 
 # Each rule is compiled as a pattern, and tried on each server.
-MAX_RULES, MAX_RULE_LENGTH = 2000, 300
+MAX_RULES, MAX_RULE_LENGTH, MAX_WILDCARDS = 2000, 300, 300
 CLAUDE_MANAGED_FOLDER = "/etc/claude-code"
 GEMINI_SYSTEM_FOLDER = "/etc/gemini-cli"
 
@@ -61,7 +61,9 @@ def read_rules(location: ConfigLocation, document: Document, here: str) -> Clien
         case "opencode" | "zed":
             _read_settings_files(found, location, document, project)
     patterns = [f"{rule.server}{rule.url}{rule.tool}" for rule in found.rules]
-    if len(patterns) > MAX_RULES or any(len(pattern) > MAX_RULE_LENGTH for pattern in patterns):
+    full_names = "".join(rule.tool for rule in found.rules if rule.is_for_full_names)
+    is_many = len(patterns) > MAX_RULES or len(re.findall("[*?]", full_names)) > MAX_WILDCARDS
+    if is_many or any(len(pattern) > MAX_RULE_LENGTH for pattern in patterns):
         problem = f"the MCP rules of {location.client} are too many or too long"
         raise CannotImportError(f"{problem}. See its settings in {project}, and your own")
     return found

@@ -18,7 +18,7 @@ from supervisor.importer.values import ENTRY_NAME, BareServer, CannotImportError
 from supervisor.launch.containment import is_within
 from supervisor.settings import MIB, ToolRules
 
-MAX_SERVERS = 200
+MAX_SERVERS, MAX_NAME_LENGTH = 200, 128
 MAX_ENTRY_BYTES = 128 * 1024
 
 DISABLED = "it is disabled"
@@ -121,7 +121,7 @@ def read_table(location: ConfigLocation, here: str) -> ServerTable:
     elif not location.client:
         location = replace(location, client=_CLIENT_BY_TABLE_PATH[path])
     entries = lookup(document, *path) or {}
-    if not isinstance(entries, dict) or len(entries) > MAX_SERVERS + 1:
+    if not isinstance(entries, dict) or len(entries.keys() - {ENTRY_NAME}) > MAX_SERVERS:
         problem = f"{path[-1]} must map up to {MAX_SERVERS} names to servers"
         raise CannotImportError(f"{location.file}: {problem}")
     rules = read_rules(location, document, here)
@@ -200,6 +200,8 @@ def _read_server(
         raise CannotImportError(f"its entry is malformed: {error}") from None
     except (ValueError, OverflowError, RecursionError):
         raise CannotImportError("its entry is nested too deeply, or is not valid Unicode") from None
+    if rules.rules and len(name) > MAX_NAME_LENGTH:
+        raise CannotImportError("its name is too long to be compared with its client's rules")
     launch = launch_of(name, raw)
     if entry.disabled or not entry.enabled or rules.is_disabled(launch):
         table.obstacles[name] = DISABLED

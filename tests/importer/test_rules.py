@@ -97,6 +97,7 @@ def zed_rule(action):
         ("opencode", None, {"permission": {"*": "allow", "db_drop": {"*": "deny"}}}, DROP),
         ("opencode", None, {"permission": {"*_drop": "deny"}}, ToolRules(deny=("*_drop", "drop"))),
         ("opencode", None, {"permission": {"db_d*": "deny", "db_do": "allow"}}, "an exception"),
+        ("opencode", None, {"tools": {f"db_{n}": n >= 50 for n in range(99)}}, "too many allow"),
         ("opencode", None, {"permission": {"db_*": "ask"}}, "can't ask"),
         ("opencode", None, {"agent": {"plan": {"tools": {"db*": False}}}}, "the agent plan"),
         ("zed", None, zed_rule("deny"), DROP),
