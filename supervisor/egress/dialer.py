@@ -44,7 +44,7 @@ MAX_LOOKUPS = 4
 MAX_ATTEMPTS = 4
 MAX_ANSWERS = 16
 _HEAD_START_SECONDS = 0.25
-_NAME_NOT_GRANTED = "it is not granted (for a port other than 80 and 443, grant it as NAME:PORT)"
+_NAME_NOT_GRANTED = "it is not granted; for a port other than 80 and 443, grant it as NAME:PORT"
 
 _T = TypeVar("_T")
 

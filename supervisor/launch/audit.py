@@ -59,7 +59,8 @@ class LaunchAudit:
     announce  Tells the user of a refused connection.
     notify    Tells the user of a grant that cannot work in full here. By default, `announce` does.
 
-    A `mask` hides the secrets in a host name, where a child may have put them.
+    A `mask` hides the secrets in a host name, where a child may have put them. `mentioned` are the
+    refused targets that a client has been told of beside a good result.
     """
 
     def __init__(
@@ -70,6 +71,7 @@ class LaunchAudit:
         notify: Callable[[str], None] | None = None,
     ) -> None:
         self.record = record
+        self.mentioned: set[str] = set()
         self._cli_name = cli_name
         self._announce = announce
         self._notify = cache(notify or announce)  # So that each notice is given once.

@@ -169,10 +169,10 @@ def test_the_cause_comes_first_and_what_is_dangerous_or_impossible_is_said(bench
 
 
 def test_where_there_can_be_no_watch_it_says_so_and_lists_hosts(bench, monkeypatch):
-    def refuse(pid):
+    def refuse(*_):
         raise PermissionError(1, "Operation not permitted")
 
-    monkeypatch.setattr(notifications, "check_memory_access", refuse)
+    monkeypatch.setattr(notifications, "read_memory", refuse)
     bench.plugin(before=attempts("socket.create_connection(('127.0.0.1', 5999))"))
     bench.configure(p={"sandbox": "namespace"})
     output = bench.manage("why", "p").stdout
@@ -252,3 +252,43 @@ def test_a_dangerous_grant_is_marked_whether_or_not_it_exists(
     monkeypatch.setenv("PATH", "/srv/on-path")
     assert warning_for(kind, os.path.expanduser(dangerous))
     assert not warning_for(kind, os.path.expanduser(harmless))
+
+
+@pytest.mark.parametrize("tier", ["namespace"], indirect=True)
+def test_a_settings_file_comes_before_the_default_port_that_was_tried_without_it(bench, user):
+    settings = write(user / ".tool/config", "")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+        fall_back = f"""import socket
+if not os.path.exists(os.environ['HOME'] + '/.tool/config'):
+    try: socket.create_connection(('127.0.0.1', {port}))
+    except OSError: raise OSError('Unable to connect to localhost:{port}')"""
+        write(bench.plugins / "p/tool.py", fall_back)
+        code = "exec(open('tool.py').read())"
+        assert [each["kind"] for each in why(bench, code)["refused"]] == ["host", "read"]
+    first, second = why(bench, code)["refused"]
+    assert (first["target"], "nothing listens" in second["note"]) == (str(settings), True)
+    _, pointer, refusal = bench.serve().text(code).splitlines()
+    assert "a default port" in pointer
+    assert "plugsup why p " in pointer
+    assert refusal.endswith(f"--host localhost:{port}")
+
+
+def test_what_is_missing_in_its_own_home_leads_to_the_users(bench):
+    bench.plugin()
+    bench.configure(p={})
+    code = "raise OSError(f\"Executable doesn't exist at {os.environ['HOME']}/.cache/browser\")"
+    assert "in its own HOME" in bench.serve().text(code)
+
+
+@pytest.mark.parametrize("tier", ["namespace"], indirect=True)
+def test_a_client_hears_once_of_a_refusal_that_the_server_kept_to_itself(bench, user):
+    code = attempts("socket.create_connection(('search.invalid', 443))") + "\ntext = 'No results'"
+    client = bench.serve()
+    answer, advice = client.text(code).splitlines()
+    assert (answer, advice.endswith("plugsup grant p --host search.invalid")) == (
+        "No results",
+        True,
+    )
+    assert client.text(code) == "No results"
+    assert bench.run("call", "p__run", json.dumps({"code": code})).stdout == "No results\n"

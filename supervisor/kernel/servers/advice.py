@@ -9,25 +9,33 @@ without a word.
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import msgspec
 from attrs import evolve
 from msgspec import Raw
 from msgspec.structs import replace
 
+from supervisor.bundle import StdioServer
 from supervisor.ipc import Error, parse
 from supervisor.kernel.model.calls import Call, ToolResult, text_block
 from supervisor.kernel.servers.spec import ServerSpec
 from supervisor.launch.containment import enclosing_folder
+from supervisor.launch.watch.loopback import is_unnamed_port
 from supervisor.launch.watch.values import NETWORK_ERROR, RefusedAccess
 from supervisor.settings import WORKSPACE, Grants
 
 MAX_CONNECTIONS = 3
+MAX_MENTIONED = 20
 MAX_RESULT_BYTES = 256 * 1024
 MAX_ERROR = 8000
 MAX_PATHS = 20
 MAX_QUOTED_ARGUMENTS = 1000
+
+# The suspicions for `pointer_to`.
+ANY_REFUSAL = "the sandbox may be the cause"
+DEFAULT_PORT = "it tried a default port, as programs do that can't read their settings. Check first"
+OWN_HOME = "that path is in its own HOME. Install what it lacks in yours, as you would bare"
 
 _FORBIDDEN = re.compile(
     r"\b(EROFS|EACCES|SQLITE_CANTOPEN)\b"
@@ -84,6 +92,27 @@ def advice_on_connections(
             yield f"plugsup: {when}, {refused}"
 
 
+def advice_on_success(connections: list[RefusedAccess]) -> Iterator[str]:
+    """The lines for a call that did not fail, as when a server takes a refusal for "no results"."""
+    for refused in connections:
+        if not refused.is_private:
+            yield f"plugsup: if this answer is empty or wrong, the cause may be that {refused}"
+
+
+def is_default_port(spec: ServerSpec, refused: RefusedAccess, call: Sequence[str]) -> bool:
+    """Whether it is a loopback port that neither the server's command nor the `call` names."""
+    server, settings = spec.server, spec.settings
+    if not isinstance(server, StdioServer):
+        return False
+    args = *settings.args.get(server.name, server.args), *settings.extra_args.get(server.name, ())
+    return is_unnamed_port(refused, [*args, *server.env.values(), *settings.env.values(), *call])
+
+
+def names_own_home(error: str, state: str) -> bool:
+    """Whether an error is about something that a child's own HOME lacks."""
+    return f"{state}/homes/" in error and bool(_MISSING.search(error))
+
+
 def may_be_refusal(spec: ServerSpec, call: Call, error: str, workspace: str | None) -> bool:
     """Whether a tool's error reads as if a file, or all of the network, was kept from it.
 
@@ -109,10 +138,10 @@ def _any_outside(paths: list[str], grants: tuple[str, ...], workspace: str | Non
     return any(not enclosing_folder(os.path.expanduser(p), folders) for p in paths[:MAX_PATHS])
 
 
-def pointer_to(why: str, call: Call) -> str:
-    """The line that offers the command `why` for this call."""
+def pointer_to(why: str, call: Call, suspicion: str) -> str:
+    """The line that gives a `suspicion`, and offers the command `why` for this call."""
     command = f"{why} {shlex.quote(call.tool)}"
-    text = "plugsup: the sandbox may be the cause. This repeats the call, and lists what is refused"
+    text = f"plugsup: {suspicion}. This repeats the call, and lists what is refused"
     arguments = bytes(call.arguments)
     if len(arguments) <= MAX_QUOTED_ARGUMENTS:
         compact = msgspec.json.format(arguments or b"{}", indent=0).decode(errors="replace")

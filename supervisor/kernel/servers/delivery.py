@@ -62,6 +62,8 @@ async def deliver(pool: ServerPool, method: str, params: Params, call: Call) -> 
                 # A shared child may since have been kept for another workspace.
                 if result.is_error and child and child is pool.child_for(call.caller):
                     return _advised(pool, child, method, call, result, mark, began)
+                if child and child.audit.mark() != mark and method == "tools/call":
+                    return _with_new_refusals(pool, child, call, result, mark)
                 return result
             if rounds == MAX_ROUNDS:
                 break  # Nobody is asked a question whose answer would not be sent.
@@ -147,12 +149,39 @@ def _advised(
     was_alone = pool.count_calls(child) == 1 and child.call_ended_at < began - HOLD_SECONDS
     lines = list(advice.advice_on_connections(connections, error, was_alone=was_alone))
     spec, workspace = pool.spec, call.caller.workspace or pool.context.workspace
-    # A refused connection explains an error about the network, and `why` would add nothing.
-    is_explained = bool(connections and NETWORK_ERROR.search(error)) or error.endswith(NOT_SENT)
-    can_repeat = method == "tools/call" and not is_explained
-    if can_repeat and advice.may_be_refusal(spec, call, error, workspace):
-        lines.append(advice.pointer_to(advice.why_command(spec, workspace), call))
+    if method == "tools/call" and not error.endswith(NOT_SENT):
+        why = advice.why_command(spec, workspace)
+        arguments = bytes(call.arguments)[: advice.MAX_ERROR].decode(errors="replace")
+        # A refused connection explains an error about the network, and `why` would add nothing.
+        is_explained = connections and NETWORK_ERROR.search(error)
+        if connections and advice.is_default_port(spec, connections[0], [arguments]):
+            lines.insert(0, advice.pointer_to(why, call, advice.DEFAULT_PORT))
+        elif advice.names_own_home(error, pool.context.launcher.planner.paths.state):
+            lines.insert(0, advice.pointer_to(why, call, advice.OWN_HOME))
+        elif not is_explained and advice.may_be_refusal(spec, call, error, workspace):
+            lines.append(advice.pointer_to(why, call, advice.ANY_REFUSAL))
     return advice.with_lines(result, lines)
+
+
+def _with_new_refusals(
+    pool: ServerPool, child: Child, call: Call, result: ToolResult, mark: int
+) -> ToolResult:
+    """A good result, with those connections refused during it that no client has yet heard of.
+
+    Only an MCP client is told. A command shows the log, and a program may parse the result's text.
+    """
+    is_for_client = call.client and not (call.chain or call.view_of)
+    if not is_for_client or len(result.raw) > advice.MAX_RESULT_BYTES:
+        return result
+    if child is not pool.child_for(call.caller):
+        return result
+    mentioned = child.audit.mentioned
+    new = [
+        each for each in refused_connections(child.audit, mark, "") if each.target not in mentioned
+    ]
+    new = new[: advice.MAX_CONNECTIONS] if len(mentioned) < advice.MAX_MENTIONED else []
+    mentioned.update(each.target for each in new)
+    return advice.with_lines(result, list(advice.advice_on_success(new)))
 
 
 def _lost(pool: ServerPool, reason: str) -> ToolResult:

@@ -10,10 +10,12 @@ from msgspec import Struct
 from supervisor.bugs import log_bug
 from supervisor.bundle import StdioServer
 from supervisor.kernel.secrets.masking import Mask
+from supervisor.kernel.servers.advice import is_default_port
 from supervisor.kernel.servers.context import KernelContext
 from supervisor.kernel.servers.spec import ServerSpec
 from supervisor.launch import LaunchAudit
 from supervisor.launch.values import Features, LaunchSpec
+from supervisor.launch.watch.loopback import demote_if_closed
 from supervisor.launch.watch.values import RefusedAccess, most_likely_first
 from supervisor.text import printable
 
@@ -85,7 +87,13 @@ class LaunchRefusals:
         except Exception as bug:  # Whatever a child has asked for, it must not end the others.
             log_bug(f"explaining the refusals of {self._spec.id}", bug, mask.text)
             watch_error = "plugsup had an internal error"
-        refused = most_likely_first([*files, *reversed(self.connections(error))])
+        connections = self.connections(error)
+        if self._context.options.watched:
+            connections = [
+                demote_if_closed(each) if is_default_port(self._spec, each, call) else each
+                for each in connections
+            ]
+        refused = most_likely_first([*files, *reversed(connections)])
         return RefusalList(refused, bool(self.watch and not watch_error), watch_error)
 
     def _explain(

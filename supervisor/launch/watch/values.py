@@ -17,7 +17,7 @@ NETWORK_ERROR = re.compile(
     r"EAI_AGAIN|ENOTFOUND|ENETUNREACH|ECONNREFUSED|ConnectError|UnknownHost|SocketException|net::ERR_"
     r"|(?i:getaddrinfo|gaierror|service not known|name resolution"
     r"|resolve host|fetch failed|urlopen error|dial tcp"
-    r"|connect(ion)? (EACCES|refused|error|fail|attempts|issue)|(to|not|n't) connect"
+    r"|connect(ion)? (EACCES|refused|reset|error|fail|attempts|issue)|(to|not|n't) connect"
     r"|establish a new connection|socket: permission denied)"
 )
 
@@ -27,6 +27,7 @@ _VERBS = {"read": "read", "write": "write", "host": "connect to", "unix": "conne
 class Evidence(enum.IntEnum):
     """How much suggests that a refusal is why the child failed. The least comes first."""
 
+    FUTILE = enum.auto()  # It would have failed outside the sandbox too.
     LOOKED_FOR = enum.auto()
     OPENED = enum.auto()
     NEEDED = enum.auto()  # A write or a connection, which programs seldom try on the off chance.
