@@ -95,7 +95,7 @@ def _move(argv: list[str], position: int, moved: dict[str, str]) -> str:
         stem, start = label[1], label.end()
     elif (password := _PASSWORD.search(word)) and len(password[1]) >= MIN_PASSWORD:
         rest = word[: password.start(1)] + "\0" + word[password.end(1) :]
-        if password[1] not in rest and credentials.find_credential_argument([rest]) is None:
+        if password[1] not in rest and credentials.find_credential_argument([before, rest]) is None:
             stem, (start, end) = "password", password.span(1)
     keys = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
     key = next(key for key in keys if moved.get(key, word[start:end]) == word[start:end])

@@ -49,6 +49,7 @@ _PIN = re.compile(r"(?:@|#|sha\d{3}[:=])[0-9a-f]{40,}")
 # One letter does not say what an option is for. These often stand for password, key and token.
 _SHORT_OPTION = re.compile(r"-[pPkKt]")
 _SETTING = re.compile(r"--.*|[\d.:]+|stdio|sse|(?:streamable-?)?http|python[\d.]*")
+_DATABASE = re.compile(r"(?!http)[a-z+]{2,30}://")
 _LOGIN = re.compile(r"(?:-u|--user) [^:\s]+:(?!\d*$)\S+")
 
 
@@ -95,7 +96,9 @@ def find_credential_argument(argv: Sequence[str]) -> int | None:
         words = [argv[position - 1] if position else "", *word.split()]
         for before, part in pairwise(words):
             is_flag = re.fullmatch(r"--?[\w-]+", before) and is_secret_name(before)
-            is_harmless = part.startswith("--") or _HARMLESS.fullmatch(part)
+            # Only the password of a database's URL is secret, and the rest says what it needs.
+            is_database = before.lower().endswith("dsn") and _DATABASE.match(part)
+            is_harmless = part.startswith("--") or _HARMLESS.fullmatch(part) or is_database
             if (is_flag or before.endswith("Bearer")) and not is_harmless:
                 return position
             if part.startswith("http") and url_has_credential(_PIN.sub("", part)):

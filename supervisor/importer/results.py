@@ -38,7 +38,7 @@ def plan_report(plan: PluginPlan, planner: ImportPlanner) -> JsonReport:
         where = "where `ps` shows it to this machine's users"
         notes.append(f"the secret {name} goes into its arguments, {where}")
     if set(plan.argument_secrets) & set(plan.secrets_of("moved")):
-        notes.append("a secret is masked in results. If that word is none, use `add --public`")
+        notes.append("it is masked in results. If it is not a secret, add the server with --public")
     for grant in filter(wrapper.missing.get, plan.proposed):
         notes.append(f"with its grant, {grant.entry} is made as an empty {wrapper.missing[grant]}")
     return {

@@ -39,6 +39,14 @@ text = json.dumps([os.getpid(), os.environ["PLUGIN_DATA"], os.environ["A"], *sys
             assert (folder / "made").exists()
 
 
+@pytest.mark.parametrize("option", ["--dsn", "--auth", "--url"])
+def test_a_database_url_with_a_password_may_follow_any_option(user, puppet, option):
+    url = f"postgres://me:{PASSWORD}@db.example/shop?sslmode=disable"
+    done = user.bench.manage("add", "p", "--grant", "--", *puppet, option, url)
+    assert load_config(None).plugins["p"].hosts == ("db.example:5432",)
+    assert PASSWORD not in done.stdout + done.stderr
+
+
 async def test_a_secret_in_an_argument_is_only_in_the_store_and_the_process(user, puppet):
     bench = user.bench
     bench.manage("secret", "set", "MINE", input="my-own-value")
