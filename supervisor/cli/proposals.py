@@ -11,9 +11,11 @@ from supervisor.cli.terminal import say
 TRIAL_NOTICE = "Each server is then started once, to see whether it works. --no-trial skips that."
 
 
-def show_plan(plugin: dict[str, Any], err: bool) -> None:
-    """Print a plugin's `plan_report` as text."""
+def show_plan(plugin: dict[str, Any], err: bool, names_files: bool = True) -> None:
+    """Print a plugin's `plan_report` as text. Without `names_files`, its origins share one line."""
     lines = [("from", f"{origin['name']} in {origin['file']}") for origin in plugin.get("from", ())]
+    if not names_files:
+        lines = [("from", ", ".join(dict.fromkeys(each["client"] for each in plugin["from"])))]
     lines += [("runs", plugin["runs"]), ("variables", " ".join(plugin["variables"]))]
     lines += [("stores", " ".join(plugin["secrets"]))]
     lines += [("only in", project) for project in plugin.get("projects", ())]

@@ -1,6 +1,7 @@
 """`plugsup setup`: move the clients' servers behind plugsup in one step, or put them back."""
 
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -50,7 +51,7 @@ def setup(clients: tuple[str, ...], undo: bool, as_json: bool, **options: Any) -
         scan = _scan(clients, options)
         plugins = {plan.name: scan.report(plan) for plan in scan.planner.plans}
         for report in plugins.values():
-            show_plan(report, err=as_json)
+            show_plan(report, err=as_json, names_files=options["project"])
         if scan.tables and not options["dry_run"]:
             _ask(scan, options, as_json)
             install_servers(scan, plugins, options["grants"], options["yes"])
@@ -122,6 +123,7 @@ def _print_summary(
             tools = sum(server["tools"] for server in report["trial"] or ())
             where = f", in {', '.join(report['projects'])}" if report["projects"] else ""
             moved.append(title if dry_run else f"{title}: {plural(tools, 'tool')}{where}")
+            moved += [f"  {limit}" for limit in _limits(report)]
     for entry in scan.skipped:
         if entry["reason"] != OWN_ENTRY:
             staying.append("{name} ({client}): {reason}".format_map(entry))
@@ -146,6 +148,18 @@ def _print_summary(
         say("Once you have mended a server, run `plugsup setup` again to move it.")
     if rewritten and not dry_run:
         say("Restart those clients. `plugsup setup --undo` puts their files back.")
+
+
+def _limits(report: Report) -> list[str]:
+    """What a working plugin may be unable to do that its bare server could, and how to allow it."""
+    notes = [note for note in report["profile"]["notes"] if re.search(r"--[a-z]", note)]
+    refused = [each for server in report["trial"] or () for each in server["refused"]]
+    hosts = [each["target"] for each in refused if each["kind"] == "host"]
+    if hosts and not report["profile"]["file"]:
+        notes.append(f"It was refused {hosts[0]}, and may need it: --host {shlex.quote(hosts[0])}")
+    if notes:
+        notes.append(f"To allow more: plugsup grant {report['name']} OPTION...")
+    return notes
 
 
 def _remedies(plan: "PluginPlan", report: Report) -> list[str]:

@@ -46,6 +46,9 @@ def make_entry(
     if client == "claude-desktop" and tuple(words) != START_WORDS:
         # It never reads the shell's profile, and the servers were tried with the shell's PATH.
         env["PATH"] = os.environ.get("PATH", os.defpath)
+    if client == "gemini" and not is_shared:
+        # It withholds what looks secret, such as any name with CERT, unless the entry names it.
+        env = {name: f"${{{name}}}" for name in SESSION_VARIABLES if os.environ.get(name)} | env
     entry: dict[str, Any]
     if client == "opencode":
         entry = {"type": "local", "command": command}

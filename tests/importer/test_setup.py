@@ -94,6 +94,7 @@ def test_every_client_gets_an_entry_in_its_own_form_and_an_undo_leaves_no_trace(
     assert "no client was found" in user.bench.manage("setup", "--yes").stderr
     assert user.bench.manage("setup", "emacs").returncode == 2
     user.bench.env["XDG_STATE_HOME"] = str(user.home / "state")
+    user.bench.env["SSL_CERT_FILE"] = "/etc/ssl/mine.pem"
     zed = write(Path(user_files("zed")[0][0]), '// Réglages\n{"theme": "crème",}\n')
     before = zed.read_bytes()
     files = user.bench.manage("setup", "--yes", "--json", *CLIENTS).stdout
@@ -109,6 +110,7 @@ def test_every_client_gets_an_entry_in_its_own_form_and_an_undo_leaves_no_trace(
     assert (opencode["type"], opencode["environment"]) == ("local", codex["env"])
     assert jsonc.loads(zed.read_text())["context_servers"]["plugsup"]["args"] == codex["args"]
     assert jsonc.loads(files["vscode"].read_text())["servers"]["plugsup"]["type"] == "stdio"
+    assert servers_in(files["gemini"])["plugsup"]["env"]["SSL_CERT_FILE"] == "${SSL_CERT_FILE}"
     assert servers_in(files["cursor"])["plugsup"]["args"][-1] == "${workspaceFolder}"
 
     again = json.loads(user.bench.manage("setup", "--yes", "--json").stdout)["files"]
@@ -116,6 +118,12 @@ def test_every_client_gets_an_entry_in_its_own_form_and_an_undo_leaves_no_trace(
     assert [each["client"] for each in user.undoes("codex")["files"]] == ["codex"]
     user.undoes()
     assert ([file for file in files.values() if file.exists()], zed.read_bytes()) == ([zed], before)
+
+
+def test_the_summary_repeats_what_a_profile_says_is_left_to_grant(user):
+    user.has(fetch=command("uvx mcp-server-fetch"), time=command("uvx mcp-server-time"))
+    summary = user.bench.manage("setup", "--dry-run").stdout.partition("To be tried:")[2]
+    assert ("--host '*'" in summary, summary.count("plugsup grant")) == (True, 1)
 
 
 def test_an_entry_for_serve_becomes_the_daemons_and_keeps_the_users_variables(user):
