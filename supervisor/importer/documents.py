@@ -9,7 +9,7 @@ from typing import Any
 
 from supervisor.importer import jsonc
 from supervisor.importer.values import CannotImportError, RedactedStruct
-from supervisor.packages.plugin_files import _LONG_KEY as LONG_KEY
+from supervisor.packages.plugin_files import LONG_KEY as LONG_KEY
 from supervisor.settings import MIB
 
 # Claude Code keeps its history in the file that has its servers.

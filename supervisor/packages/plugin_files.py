@@ -20,7 +20,7 @@ FILE_BYTES = 16 * MIB
 
 # tomllib takes memory by the square of the number of parts in a dotted key.
 _KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\."""
-_LONG_KEY = re.compile(rf"(?:^|[{{,\[])(?:{_KEY_PART}){{16}}", re.M)
+LONG_KEY = re.compile(rf"(?:^|[{{,\[])(?:{_KEY_PART}){{16}}", re.M)
 
 
 class PluginFiles:
@@ -88,6 +88,6 @@ class PluginFiles:
 def parse_toml(text: str, name: str) -> dict[str, Any]:
     """Parse hostile TOML, from the file `name`."""
     with suppress(ValueError, RecursionError):
-        if not _LONG_KEY.search(text):
+        if not LONG_KEY.search(text):
             return tomllib.loads(text)
     raise UnpreparableError(f"its {name[:80]} is not valid")
