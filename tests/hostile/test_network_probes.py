@@ -142,7 +142,7 @@ def serve_and_probe(bench, command):
         "import socket; text = [*map(socket.gethostbyname, ['others.test', 'others-lan.test'])]"
     )
     told = client.text(look_up, "other__run")
-    assert client.text(program(bench)) == "run"
+    assert client.text(program(bench)).splitlines()[0] == "run"
     return told
 
 

@@ -7,11 +7,12 @@ import sys
 from contextlib import closing
 
 import pytest
+import trio
 
 from supervisor import open_kernel
 from supervisor.launch.advice import advise_on_grants
 from supervisor.settings import Grants
-from tests.support.workbench import run, write
+from tests.support.workbench import run, until, write
 
 CONNECT = "import sqlite3; db = sqlite3.connect({!r}, isolation_level=None, timeout=0)\n"
 ROWS = "select count(*) from t"
@@ -82,9 +83,18 @@ async def test_only_plain_files_with_a_journals_name_are_served(bench, tier, dat
         await run(kernel, f"os.rename({by_link}, '{database}.wal.checkpoint')")
         assert database.with_suffix(".wal.checkpoint").read_text() == "log"
 
+
+async def test_a_database_that_is_replaced_during_a_call_gets_no_journal(bench, tier, database):
+    code = "note('began', 1)\nwhile not os.path.exists(DATA + '/go'): time.sleep(0.01)\n"
+
+    async def replace():
+        await until(lambda: bench.lines("began"))
         write(bench.home / "restored", "").replace(database)
-        stale = await run(kernel, f"open('{database}-journal', 'w')")
-        assert "Stale" in stale.text
+        write(bench.data() / "go", "")
+
+    async with open_kernel(sandbox=tier) as kernel, trio.open_nursery() as nursery:
+        nursery.start_soon(replace)
+        assert "Stale" in (await run(kernel, code + f"open('{database}-journal', 'w')")).text
 
 
 async def test_a_reader_fails_rather_than_see_half_a_transaction(bench, tier, database):
