@@ -132,7 +132,8 @@ def uninstall(name: str, purge: bool, config: Config) -> list[str]:
         remedy = f"First run `plugsup revoke {config.cli_name(root)} --gate`"
         raise InstallError(f"{name} is a gate: without it, every call is refused. {remedy}")
     if root not in config.installed and name in config.plugins and not installed.read_record(name):
-        remedy = f"Take [plugins.{name}] out of {config.file}"
+        root = os.path.realpath(config.plugins[name].path or "")
+        remedy = f"To turn it off: plugsup set {config.cli_name(root)} enabled=false"
         raise InstallError(f"{name} is configured, and not installed. {remedy}")
     with _install_lock():
         record = installed.read_record(name)
