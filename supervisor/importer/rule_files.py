@@ -36,7 +36,8 @@ _GEMINI_OWN_TOOL = re.compile(
     r"|activate_skill|[A-Z]\w*Tool)(\(.*)?"
 )
 _GEMINI_ACTIONS: dict[str, Any] = {"allow": "allow", "ask_user": "ask", "deny": "deny"}
-_GEMINI_CONDITIONS = ("argsPattern", "toolAnnotations", "modes", "subagent", "interactive")
+# Any other key of a policy's rule, such as argsPattern or modes, is taken to be a condition.
+_GEMINI_PLAIN_KEYS = ("toolName", "mcpName", "decision", "priority", "denyMessage", "deny_message")
 _ZED_ACTIONS: dict[str, Any] = {"confirm": "ask", "deny": "deny"}
 
 Document = dict[str, Any]
@@ -182,7 +183,7 @@ def _gemini_policies(paths: list[str]) -> Iterator[ClientRule]:
     tables = tables_at(map(load, sorted(files)), "rule")
     for table in sorted(tables, key=lambda table: _seconds(table.get("priority"))):
         action = _GEMINI_ACTIONS.get(str(table.get("decision")), "deny")
-        keys = [key for key in _GEMINI_CONDITIONS if key in table]
+        keys = [key[:40] for key in table if key not in _GEMINI_PLAIN_KEYS]
         condition = f"by its {keys[0]}" if keys else ""
         server = str(table["mcpName"]) if "mcpName" in table else None
         for tool in strings_at([table], "toolName") or [str(table.get("toolName", "*"))]:
