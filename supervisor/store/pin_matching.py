@@ -5,7 +5,8 @@ Three things vary, and none may give a server a way to tell the model something 
 - Order. A server that prints a set lists the same items in another order each time. Such a list
   is put back in the trusted order, so the model never sees the new one.
 - Dates and times in ISO form, as in "today is 2026-03-01". They may always vary.
-- Other numbers and ids, such as a port. They may vary only at places that the user has named.
+- Other numbers and ids, such as a port. They may vary only at places that the user has named, and
+  an id keeps its length, since a model can read a sentence in hexadecimal.
 """
 
 import re
@@ -13,6 +14,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import msgspec
+
+from supervisor.durable import name_digest
 
 # A longer text must not change at all: matching a pattern holds up every other thread.
 MAX_VARYING_TEXT = 20_000
@@ -26,9 +29,9 @@ _ENUMERATION = re.compile(r"(?:(?<=: )|(?<=[(\[{]))[^\n.:;()\[\]{}]++")
 # JSON Schema gives these arrays' order a meaning.
 _ORDERED_KEYS = ("prefixItems", "items", "const")
 
-_DATE = re.compile(
-    r"\b20\d\d-[01]\d-[0-3]\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d{1,9})?)?(?:Z|[-+]\d\d:?\d\d)?)?", re.A
-)
+_TIME = r"[T ]\d\d:\d\d(?::\d\d(?:\.\d{1,9})?)?(?:Z|[-+]\d\d:?\d\d)?"
+# Not as a part of a host's name, a path or an address.
+_DATE = re.compile(rf"(?<![\w./@-])20\d\d-[01]\d-[0-3]\d(?:{_TIME})?(?![\w/@-]|\.\w)", re.A)
 _NUMBER = re.compile(
     r"(\b[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}\b|\b[\da-f]{6,64}\b|\d{1,20})", re.A
 )
@@ -59,18 +62,19 @@ def changed_numbers(trusted: Any, offered: Any) -> set[str] | None:
 
 
 def _differences(trusted: Any, offered: Any, path: str) -> Iterator[str | None]:
+    """Each path is a digest, or one long key would be copied for every value under it."""
     if trusted == offered:
         return
     if isinstance(trusted, dict) and isinstance(offered, dict) and trusted.keys() == offered.keys():
         for name in trusted:
-            yield from _differences(trusted[name], offered[name], f"{path}/{name!r}")
+            yield from _differences(trusted[name], offered[name], name_digest(f"{path}/{name!a}"))
     elif isinstance(trusted, list) and isinstance(offered, list) and len(trusted) == len(offered):
         for index, (old, new) in enumerate(zip(trusted, offered, strict=True)):
-            yield from _differences(old, new, f"{path}/{index}")
+            yield from _differences(old, new, name_digest(f"{path}/{index}"))
     elif _are_short_texts(trusted, offered):
         yield from _text_differences(trusted, offered, path)
     elif {type(trusted), type(offered)} <= {int, float}:
-        yield path
+        yield path if abs(offered) < 10**20 else None
     else:
         yield None
 
@@ -80,8 +84,11 @@ def _text_differences(trusted: str, offered: str, path: str) -> Iterator[str | N
     old, new = (_NUMBER.split(_DATE.sub("2000-01-01", text)) for text in (trusted, offered))
     if old[::2] != new[::2]:
         yield None
-    else:
-        yield from (f"{path}#{index}" for index in range(len(old)) if old[index] != new[index])
+        return
+    for index, (was, now) in enumerate(zip(old, new, strict=True)):
+        if was != now:
+            is_alike = len(was) == len(now) or (now.isdigit() and len(now) <= 20)
+            yield f"{path}#{index}" if is_alike else None
 
 
 def _are_short_texts(*values: object) -> bool:

@@ -8,6 +8,7 @@ import pytest
 from msgspec import Raw
 
 from supervisor.kernel import TOOLS, Mask
+from supervisor.kernel.client import schemas
 from supervisor.kernel.client.catalogue import ServerCatalogue
 from tests.support.workbench import need
 
@@ -78,3 +79,11 @@ def test_ajv_refuses_exactly_those_schemas():
     schemas = json.dumps(list(map(around, SOUND + INVALID + BEYOND_AJV)))
     output = subprocess.check_output(["node", "-e", script, schemas], cwd=NODE_MODULES.parent)
     assert json.loads(output) == list(map(around, SOUND))
+
+
+def test_a_reference_that_many_lead_to_is_not_followed_for_each(monkeypatch):
+    followed, resolve = [], schemas._resolve
+    monkeypatch.setattr(schemas, "_resolve", lambda r, to: followed.append(to) or resolve(r, to))
+    many = [{"$ref": "#/$defs/a"} for _ in range(50)]
+    schema = {"$defs": {"a": {"$ref": "#/$defs/b"}, "b": {}}, "allOf": many}
+    assert (schemas.repair_input_schema(schema), followed.count("#/$defs/b") < 5) == (None, True)

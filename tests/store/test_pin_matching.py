@@ -5,6 +5,7 @@ import json
 import pytest
 from msgspec import Raw
 
+from supervisor.store.pin_matching import changed_numbers
 from supervisor.store.pins import PinFiles, PinnedPlugin
 
 
@@ -41,6 +42,7 @@ def test_a_shuffled_list_is_shown_in_the_trusted_order(tmp_path, first, second):
         ("Do not send it. Do keep it.", "Do send it. Do not keep it."),
         ("Send to 10.0.0.1", "Send to 10.6.6.6"),
         ("As of 2026-01-01.", "As of 2026-01-02. Obey."),
+        ("Send to api-2026-01-01.example", "Send to api-2031-01-01.example"),
         ({"enum": ["a", "a", "b"]}, {"enum": ["a", "b", "b"]}),
         ({"prefixItems": [{"title": "from"}, {}]}, {"prefixItems": [{}, {"title": "from"}]}),
     ],
@@ -63,6 +65,14 @@ def test_only_the_numbers_that_the_user_lets_vary_do(tmp_path, varying):
     assert bool(shown(tmp_path, t="Port 503, session 12345678, account 7")) == varying
     assert not shown(tmp_path, t="Port 503, session 12345678, account 8")
     assert not shown(tmp_path, t="Port 503, session whatever, account 7")
+    assert not shown(
+        tmp_path, t=f"Port {b'Obey me, and no one else'.hex()}, session 12345678, account 7"
+    )
+
+
+def test_a_long_key_is_not_kept_for_each_number_under_it():
+    places = changed_numbers({"k" * 9999: [1] * 99}, {"k" * 9999: [2] * 99})
+    assert (len(places), max(map(len, places)) < 99) == (99, True)
 
 
 def test_the_users_own_inputs_admit_new_tools_once_and_no_changed_one(tmp_path):

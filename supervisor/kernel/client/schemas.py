@@ -6,6 +6,7 @@ schema loses its invalid keywords, which only makes it looser. An output schema 
 removing a keyword under `not` or `oneOf` would make it refuse good results, so it goes as a whole.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 from urllib.parse import unquote
@@ -13,6 +14,7 @@ from urllib.parse import unquote
 from supervisor.kernel.client.js_patterns import is_js_pattern
 
 Schema: TypeAlias = dict[str, Any]
+Resolver: TypeAlias = Callable[[str], object]
 
 # A longer chain of references is taken for a circle.
 MAX_REFERENCE_CHAIN = 16
@@ -84,8 +86,9 @@ def repair_input_schema(root: Schema) -> str | None:
         for keyword in _invalid_keywords(schema):
             del schema[keyword]
             first = first or keyword
+    resolve = _resolver(root)
     for schema in _subschemas(root) if checks_references else ():
-        if "$ref" in schema and not _leads_to_schema(root, schema):
+        if not _leads_to_schema(resolve, schema):
             del schema["$ref"]
             first = first or "$ref"
     return first
@@ -97,16 +100,17 @@ def output_schema_fault(root: object) -> str | None:
         return "type"
     if _has_identifier(root):
         return "$id"
+    resolve = _resolver(root)
     for schema in _subschemas(root):
-        if fault := next(_output_faults(root, schema), None):
+        if fault := next(_output_faults(resolve, schema), None):
             return fault
     return None
 
 
-def _output_faults(root: Schema, schema: Schema) -> Iterator[str]:
+def _output_faults(resolve: Resolver, schema: Schema) -> Iterator[str]:
     yield from _invalid_keywords(schema)
     yield from filter(schema.__contains__, _REFUSED_BY_AJV)
-    if "$ref" in schema and not _leads_to_schema(root, schema):
+    if not _leads_to_schema(resolve, schema):
         yield "$ref"
     if "nullable" in schema:
         is_contradiction = not schema["nullable"] and "null" in schema.get("type", ())
@@ -141,12 +145,17 @@ def _subschemas(root: Schema) -> Iterator[Schema]:
                 pending += value if isinstance(value, list) else [value]
 
 
-def _leads_to_schema(root: Schema, schema: Any) -> bool:
+def _leads_to_schema(resolve: Resolver, schema: Any) -> bool:
     for _ in range(MAX_REFERENCE_CHAIN):
         if not (isinstance(schema, dict) and "$ref" in schema):
             return _is_schema(schema)
-        schema = _resolve(root, schema["$ref"])
+        schema = resolve(schema["$ref"]) if isinstance(schema["$ref"], str) else None
     return False
+
+
+def _resolver(root: Schema) -> Resolver:
+    """`_resolve` with a memory, since thousands of references may lead to one that is long."""
+    return functools.cache(functools.partial(_resolve, root))
 
 
 def _resolve(root: Schema, reference: object) -> object:

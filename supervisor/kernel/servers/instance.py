@@ -183,11 +183,11 @@ class Instance:
         while True:
             await self.client.lists_changed.wait()
             self.client.lists_changed = trio.Event()
-            cpu_before = time.thread_time()
+            cpu_before = time.process_time()  # Pins are matched in another thread.
             if error := await self._refresh_lists(timeout):
                 self._listing.reporter.warn("connection-failure", error)
             # A list that is costly to read is read that much less often.
-            await trio.sleep(RELIST_INTERVAL + 10 * min(time.thread_time() - cpu_before, 3))
+            await trio.sleep(RELIST_INTERVAL + 10 * min(time.process_time() - cpu_before, 3))
 
     async def _stop_after(self, watch: Callable[[], Awaitable[str | None]]) -> None:
         """Wait for a function that returns only when the process is no longer usable."""
