@@ -59,6 +59,9 @@ def make_entry(
         entry["environment" if client == "opencode" else "env"] = env
     if client == "codex":
         entry["env_vars"] = [*(FOLDER_VARIABLES if is_shared else ()), *SESSION_VARIABLES]
+        if tuple(words) == START_WORDS and not is_shared:
+            # Codex gives any other server one second, and then goes on without its tools.
+            entry["required"] = True
     return entry | _timeouts(table, servers)
 
 
@@ -158,6 +161,8 @@ def _updated(entry: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
         updated[key] = wanted[key] | members_at(entry, key)
         if "PLUGSUP_PATH" in wanted[key]:  # It is ours, and follows the shell.
             updated[key]["PLUGSUP_PATH"] = wanted[key]["PLUGSUP_PATH"]
+    if is_plain and "required" in wanted:
+        updated.setdefault("required", True)
     if "env_vars" in wanted and isinstance(held := entry.get("env_vars", []), list):
         updated["env_vars"] = held + [name for name in wanted["env_vars"] if name not in held]
     for key in wanted.keys() & _TIMEOUT_KEYS:

@@ -104,7 +104,7 @@ def test_every_client_gets_an_entry_in_its_own_form_and_an_undo_leaves_no_trace(
     codex = tomllib.loads(files["codex"].read_text())["mcp_servers"]["plugsup"]
     assert codex["env"]["XDG_STATE_HOME"] == str(user.home / "state")
     assert codex["env"]["PLUGSUP_HOME"] == str(user.bench.state)
-    assert "DBUS_SESSION_BUS_ADDRESS" in codex["env_vars"]
+    assert ("DBUS_SESSION_BUS_ADDRESS" in codex["env_vars"], codex["required"]) == (True, True)
     opencode = jsonc.loads(files["opencode"].read_text())["mcp"]["plugsup"]
     assert opencode["command"] == [codex["command"], *codex["args"]]
     assert (opencode["type"], opencode["environment"]) == ("local", codex["env"])
