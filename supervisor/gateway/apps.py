@@ -2,17 +2,17 @@
 
 A client takes plugsup for one server. So it would let any view call any plugin's tools, under names
 that no view knows, and it does not say which view is calling. To tell, each server has a secret
-*key*, which only the client and that server's views learn:
+*key*:
 
-1. In the list, a view's URI holds the key. All tools are marked as for the model alone, so that the
-   client refuses them to views. Those that are for views alone are left out.
-2. A view is served with a script at its head (view_relay.js), which turns each of the view's calls
-   into one of RELAY_TOOL, with the key and the server's own name for the tool.
+1. In the list, a view's URI holds the key. All tools are marked as for the model alone, and those
+   that are for views alone are left out.
+2. In place of the view, the client gets a page of ours (view_relay.js), which shows the view in a
+   sandboxed frame. The client hears only that page, which turns each of the view's calls into one
+   of RELAY_TOOL, and puts the key on it and on each read.
 3. That call is dispatched like any other, but only to the server whose key it has.
-
-While only one server has views, there is no doubt who calls, and its own names work without a key.
 """
 
+import base64
 import hmac
 import re
 from functools import cache
@@ -25,20 +25,17 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from supervisor.ipc import Error, is_object, members_of, parse, to_raw
-from supervisor.kernel import Call, Kernel, ServerViews, Tool, ToolResult
-from supervisor.kernel.model.apps import FLAT_URI_KEY, RELAY_TOOL
-from supervisor.kernel.model.calls import Rejected, unknown_tool
+from supervisor.kernel import Call, Caller, Kernel, ServerViews, Tool, ToolResult
+from supervisor.kernel.model.apps import FLAT_URI_KEY, RELAY_TOOL, URI_START
 from supervisor.store.view_key import view_secret
-
-URI_START = "ui://plugsup/"
 
 # After the start: the key; "view", or "own" for what a view reads itself; and the server's URI.
 _URI = re.compile(r"([0-9a-f]+)/(view|own)/(.*)", re.DOTALL)
-# Our script goes after as much of this as there is. Before the doctype it would change the layout.
-_PAGE_START = re.compile(
-    r"(?:\ufeff|\s|<!--.*?-->|<(?:!doctype|html|head)\b[^>]*>)*", re.IGNORECASE | re.DOTALL
-)
-_MAX_PAGE_START = 4096
+_PAGE = """<!DOCTYPE html><html><head><meta charset="utf-8"><style>
+html, body, iframe {{ display: block; width: 100%; height: 100%; margin: 0; border: 0 }}
+html {{ color-scheme: light dark }}
+</style></head><body><script>({script})(...{arguments})</script></body></html>"""
+_NO_ARGUMENTS = Raw(b"{}")
 _RELAY_DESCRIPTION = "Carries the calls of a plugin's view to that plugin. Not for the model."
 _RELAY = Tool(
     RELAY_TOOL,
@@ -60,17 +57,21 @@ class _RelayArguments(Struct):
 
     key: str
     name: str
-    arguments: Raw = Raw(b"{}")
+    arguments: Raw = _NO_ARGUMENTS
 
 
 class Apps(Struct, frozen=True):
-    """Serves the views to a client, and finds the tools that they call."""
+    """Serves the views to one client, and finds the tools that they call."""
 
     kernel: Kernel
+    caller: Caller
+
+    def servers(self) -> list[ServerViews]:
+        return self.kernel.views.servers(self.caller)
 
     def present(self, tools: list[Tool], *, shows_views: bool) -> list[Tool]:
         """The list for a client. One that doesn't show views would give RELAY_TOOL to its model."""
-        if not (servers := self.kernel.views.servers()):
+        if not (servers := self.servers()):
             return tools
         uris = {
             (server.plugin, server.server, name): self._uri(server, "view") + quote(uri, safe="")
@@ -82,24 +83,15 @@ class Apps(Struct, frozen=True):
         ]
         return sorted([*shown, _RELAY], key=lambda tool: tool.name) if shows_views else shown
 
-    async def resolve(self, call: Call) -> Call | Rejected:
-        """The call to dispatch for a client that shows views, which may be a view's."""
-        if self.kernel.registered_tool(call.tool) and call.tool != RELAY_TOOL:
-            return call
-        await self.kernel.wait_for_lists(call.caller, 0)
-        if call.tool != RELAY_TOOL:
-            match self.kernel.views.servers():
-                case [server] if call.tool in server.tools:
-                    return replace(call, tool=server.tools[call.tool], view_of=server.owner)
-            return call
+    async def resolve(self, call: Call) -> Call | Error:
+        """The call to dispatch for one of RELAY_TOOL."""
         relayed = parse(call.arguments, _RelayArguments)
-        if isinstance(relayed, Error) or not (owner := await self._server_for(relayed.key, call)):
-            return unknown_tool(call.tool)
-        arguments = Raw(b"{}") if relayed.arguments == Raw(b"null") else relayed.arguments
-        if relayed.name not in owner.tools or not is_object(arguments):
-            return unknown_tool(relayed.name)
-        tool = owner.tools[relayed.name]
-        return replace(call, tool=tool, arguments=arguments, view_of=owner.owner)
+        if not isinstance(relayed, Error):
+            arguments = _NO_ARGUMENTS if relayed.arguments == Raw(b"null") else relayed.arguments
+            if is_object(arguments) and (server := await self._server_for(relayed.key)):
+                return server.call_from_view(relayed.name, replace(call, arguments=arguments))
+        # It is refused and audited as an unknown tool. Hooks must not see a key.
+        return replace(call, arguments=_NO_ARGUMENTS)
 
     async def read(self, call: Call) -> ToolResult | dict[str, object] | Error | None:
         """Serve a URI that begins with URI_START. None if it is no server's."""
@@ -107,27 +99,26 @@ class Apps(Struct, frozen=True):
         if not match:
             return None
         key, kind, quoted = match.groups()
-        if not (server := await self._server_for(key, call)):
+        if not (server := await self._server_for(key)):
             return None
         if kind == "own":
             return await server.read(unquote(quoted), call)
         if isinstance(view := await server.read_view(unquote(quoted), call), Error):
             return view
-        arguments = msgspec.json.encode([RELAY_TOOL, key, self._uri(server, "own")]).decode()
-        start = _PAGE_START.match(view.html, endpos=_MAX_PAGE_START)
-        at = start.end() if start else 0
-        html = f"{view.html[:at]}<script>({_script()})(...{arguments})</script>{view.html[at:]}"
+        page = base64.b64encode(view.html).decode()
+        arguments = msgspec.json.encode([RELAY_TOOL, key, self._uri(server, "own"), page]).decode()
+        html = _PAGE.format(script=_script(), arguments=arguments)
         content = {"uri": call.tool, "mimeType": view.mime_type, "text": html}
         return {"contents": [{**content, "_meta": {"ui": view.ui}}]}
 
-    async def _server_for(self, key: str, call: Call) -> ServerViews | None:
+    async def _server_for(self, key: str) -> ServerViews | None:
         """The server that has this key. After a restart of plugsup, it may still be starting."""
         if not (server := self._find(key)):
-            await self.kernel.wait_for_lists(call.caller)
+            await self.kernel.wait_for_lists(self.caller)
         return server or self._find(key)
 
     def _find(self, key: str) -> ServerViews | None:
-        for server in self.kernel.views.servers():
+        for server in self.servers():
             if hmac.compare_digest(self._key(server).encode(), key.encode()):
                 return server
         return None

@@ -4,7 +4,7 @@ import trio
 from msgspec import Raw, Struct
 
 from supervisor.gateway import eras
-from supervisor.gateway.apps import URI_START, Apps
+from supervisor.gateway.apps import Apps
 from supervisor.gateway.clients import shows_views
 from supervisor.gateway.instructions import INSTRUCTIONS_URI, instructions_of
 from supervisor.gateway.notices import STATUS_TOOL, status_result
@@ -12,9 +12,10 @@ from supervisor.gateway.skills import SkillsExtension
 from supervisor.gateway.tool_view import GATEWAY_TOOLS, ToolView
 from supervisor.ipc import INTERNAL_ERROR, INVALID_PARAMS, Error
 from supervisor.kernel import Call, Kernel, ToolResult
-from supervisor.kernel.model.apps import RELAY_TOOL
-from supervisor.kernel.model.calls import Rejected
+from supervisor.kernel.model.apps import RELAY_TOOL, URI_START
 from supervisor.text import printable
+
+_NO_VIEWS = 'search mode shows no views. For them, set tools = "all" under [gateway] in the config'
 
 
 class GatewayRouter(Struct):
@@ -39,9 +40,9 @@ class GatewayRouter(Struct):
             return eras.result_for(version, status_result(self.kernel, call.caller))
         if call.tool in GATEWAY_TOOLS:
             return await self._call_gateway_tool(call, version)
-        if call.tool == RELAY_TOOL or (call.client and shows_views(call.client.capabilities)):
-            if isinstance(relayed := await self.apps.resolve(call), Rejected):
-                return relayed.result.error
+        if call.tool == RELAY_TOOL:
+            if isinstance(relayed := await self.apps.resolve(call), Error):
+                return relayed
             call = relayed
         result = await self.kernel.dispatch(call)
         return result.error or eras.result_for(version, result)
@@ -49,6 +50,9 @@ class GatewayRouter(Struct):
     async def _call_gateway_tool(self, call: Call, version: str) -> object:
         await self.kernel.wait_for_servers(call.caller, self.lists_due)
         await self.kernel.wait_for_lists(call.caller)
+        if self.tool_view.is_fixed and call.client and shows_views(call.client.capabilities):
+            for server in self.apps.servers():
+                server.warn(_NO_VIEWS)
         resolved = await self.tool_view.resolve(call)
         if isinstance(resolved, ToolResult):
             return eras.result_for(version, resolved)

@@ -86,7 +86,7 @@ class GatewaySession:
         self._tool_view = ToolView(kernel)
         self._skills = SkillsExtension(kernel)
         self._changes = ChangeNotifier(kernel, caller, standing, self._tool_view)
-        self._apps = Apps(kernel)
+        self._apps = Apps(kernel, caller)
         router = GatewayRouter(kernel, self._tool_view, self._skills, self._apps)
         self._router = router
         router.begin_list_wait()
@@ -215,7 +215,7 @@ class GatewaySession:
     def _own_capabilities(self, version: str) -> dict[str, object]:
         capabilities: dict[str, object] = {**CAPABILITIES}
         extensions = self._skills.extensions()
-        if self._kernel.views.servers():
+        if self._apps.servers():
             extensions[protocol.UI_EXTENSION] = {}
         if version == MODERN_VERSION:
             extensions[protocol.TASKS_EXTENSION] = {}

@@ -1,32 +1,55 @@
-// Runs first in each view. It puts the key of the view's server on the view's tool calls and reads,
-// on their way to the client. apps.py says why, and calls this function.
-(relayTool, key, ownResources) => {
-  const withKey = (message) => {
-    const params = message?.params;
-    if (params && message.method === "tools/call") {
-      const inner = { key, name: params.name, arguments: params.arguments };
-      return { ...message, params: { ...params, name: relayTool, arguments: inner } };
-    }
-    if (params && message.method === "resources/read") {
-      return { ...message, params: { ...params, uri: ownResources + encodeURIComponent(params.uri) } };
-    }
-    return message;
-  };
-  const client = window.parent;
-  const post = client.postMessage.bind(client);
-  const postMessage = (message, ...rest) => post(withKey(message), ...rest);
-  if (client.window !== client) {
-    client.postMessage = postMessage; // The client has put an object of its own there.
-    return;
-  }
-  // Another origin's window can't be changed, so the view gets a stand-in, also as the messages' source.
-  const standIn = { postMessage };
-  const source = Object.getOwnPropertyDescriptor(MessageEvent.prototype, "source").get;
-  window.parent = standIn;
-  Object.defineProperty(MessageEvent.prototype, "source", {
-    get() {
-      const sender = source.call(this);
-      return sender === client ? standIn : sender;
+// Shows a view in a sandboxed frame, and passes messages between it and the client. The frame has no
+// origin, so the view can reach neither this page nor any other. apps.py calls this function.
+(relayTool, key, ownResources, pageInBase64) => {
+  const withKey = {
+    "tools/call": (params) => {
+      const inner = { key, name: params?.name, arguments: params?.arguments };
+      return { _meta: params?._meta, name: relayTool, arguments: inner };
     },
+    "resources/read": (params) => ({ uri: ownResources + encodeURIComponent(params?.uri) }),
+  };
+  const forClientItself = /^(ping$|notifications\/|ui\/(?!notifications\/sandbox-))/;
+
+  // Only known members go on, as JSON, so that the client reads the same message as was checked.
+  const fromView = (data) => {
+    const { id, method, params, result, error } = JSON.parse(JSON.stringify(data));
+    const toClient = (members) => {
+      const message = JSON.stringify({ jsonrpc: "2.0", id, ...members });
+      window.parent.postMessage(JSON.parse(message), "*");
+    };
+    if (typeof method !== "string") toClient({ result, error });
+    else if (Object.hasOwn(withKey, method)) toClient({ method, params: withKey[method](params) });
+    else if (forClientItself.test(method)) toClient({ method, params });
+    else if (id !== undefined) {
+      const refusal = { code: -32601, message: `plugsup does not pass on ${method} from a view` };
+      frame.contentWindow.postMessage({ jsonrpc: "2.0", id, error: refusal }, "*");
+    }
+  };
+
+  // Runs first in the view. Without an origin, the browser's own storage throws.
+  const addStorage = () => {
+    for (const name of ["localStorage", "sessionStorage"]) {
+      const items = new Map();
+      const value = {
+        getItem: (item) => items.get(String(item)) ?? null,
+        setItem: (item, text) => void items.set(String(item), String(text)),
+        removeItem: (item) => void items.delete(String(item)),
+        clear: () => items.clear(),
+        key: (index) => [...items.keys()][index] ?? null,
+        get length() { return items.size; },
+      };
+      Object.defineProperty(window, name, { value, configurable: true });
+    }
+  };
+
+  const page = Uint8Array.from(atob(pageInBase64), (byte) => byte.charCodeAt(0));
+  const frame = document.createElement("iframe");
+  frame.sandbox = "allow-scripts allow-forms allow-modals allow-popups allow-downloads allow-pointer-lock";
+  frame.allow = "clipboard-write *; fullscreen *; autoplay *";
+  frame.srcdoc = `\x3cscript>(${addStorage})()\x3c/script>${new TextDecoder().decode(page)}`;
+  window.addEventListener("message", ({ source, data }) => {
+    if (source === frame.contentWindow) fromView(data);
+    else if (source === window.parent) frame.contentWindow.postMessage(data, "*");
   });
+  document.body.append(frame);
 }

@@ -10,6 +10,8 @@ from supervisor.kernel.model.calls import Tool
 
 # The gateway's tool that carries the calls of views.
 RELAY_TOOL = "plugsup_view_call"
+# How the URIs begin under which the gateway serves views. Each holds its server's secret key.
+URI_START = "ui://plugsup/"
 # The older place for a view's URI, beside `ui` in `_meta`.
 FLAT_URI_KEY = "ui/resourceUri"
 

@@ -16,6 +16,7 @@ from msgspec import Raw, Struct
 from supervisor.ipc import INTERNAL_ERROR, INVALID_PARAMS, METHOD_NOT_FOUND, Error, parse
 from supervisor.kernel.client.catalogue import ServerCatalogue
 from supervisor.kernel.client.paging import PROMPTS, RESOURCES, ListKind
+from supervisor.kernel.model.apps import URI_START
 from supervisor.kernel.model.calls import Call, Caller, Params, ToolResult
 from supervisor.kernel.routing.publisher import ToolPublisher
 from supervisor.kernel.servers.delivery import deliver
@@ -23,6 +24,8 @@ from supervisor.kernel.servers.pool import ServerPool
 from supervisor.text import printable
 
 RESUBSCRIBE_SECONDS = 0.5
+# How long a subscription waits for its first answer, if `call_timeout` is not shorter.
+SUBSCRIBE_TIMEOUT = 60
 
 
 class _CompletionReference(Struct):
@@ -110,7 +113,8 @@ class ResourceRouter:
         if not pool.catalogue or "subscribe" not in pool.catalogue.capabilities:
             task_status.started(Error(METHOD_NOT_FOUND, f"{spec.label} has no subscriptions"))
             return
-        is_started, starting = False, trio.move_on_after(spec.settings.call_timeout)
+        timeout = min(spec.settings.call_timeout, SUBSCRIBE_TIMEOUT)
+        is_started, starting = False, trio.move_on_after(timeout)
 
         def on_subscribed() -> None:
             nonlocal is_started
@@ -148,6 +152,8 @@ class ResourceRouter:
         It is the server that lists the URI; or else whose template has the longest start of it; or
         else the only one that uses its scheme, or the only one with resources at all.
         """
+        if uri.startswith(URI_START):
+            return None
         catalogues = self._catalogues(caller)
         templates = {p: c.templates for p, c in catalogues if "resources" in c.capabilities}
         best, best_length = None, 0

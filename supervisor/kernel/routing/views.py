@@ -14,10 +14,10 @@ from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 
 from supervisor.egress.allowlist import Allowlist, DeniedError
-from supervisor.ipc import INTERNAL_ERROR, Error, members_of, parse
+from supervisor.ipc import INTERNAL_ERROR, INVALID_PARAMS, Error, members_of, parse
 from supervisor.kernel.client.catalogue import MAX_PROBLEMS, ServerCatalogue
 from supervisor.kernel.model.apps import ui_of
-from supervisor.kernel.model.calls import Call, ToolResult
+from supervisor.kernel.model.calls import Call, Caller, ToolResult
 from supervisor.kernel.routing.publisher import ToolPublisher
 from supervisor.kernel.routing.resources import deliver_audited
 from supervisor.kernel.servers.pool import ServerPool
@@ -32,13 +32,18 @@ _SOURCE = re.compile(
     r"(?::(?P<port>[0-9]{1,5}))?(?:/[A-Za-z0-9._~%/@+-]*)?"
 )
 _LOCAL_SOURCES = "data:", "blob:", "'self'"
+_DEVICES = re.compile(rb'"(camera|microphone|geolocation)"')
+_NO_DEVICES = (
+    "its view is shown without the camera, microphone or location, which no sandboxed frame can "
+    "have. For those, add the server to your client itself"
+)
 
 
 class _ViewContent(Struct, rename="camel"):
     """One of the `contents` of a resource that is a view."""
 
     mime_type: str = ""
-    text: str | None = None
+    text: str = ""
     blob: str = ""
     meta: Raw = field(name="_meta", default=Raw())
 
@@ -52,7 +57,7 @@ class _ViewResource(Struct):
 class AppView(Struct, frozen=True):
     """A view that may be shown: its page, and what it says under `_meta.ui`."""
 
-    html: str
+    html: bytes
     mime_type: str
     ui: dict[str, Raw]
 
@@ -60,26 +65,38 @@ class AppView(Struct, frozen=True):
 class ServerViews:
     """One server's views, as of one catalogue.
 
-    owner     Its name in the registry, which a call from one of its views carries.
     identity  What stays the same about it for as long as its plugin's data does.
     uris      The URI of each tool's view, by the tool's published name. Refused views are left out.
-    tools     The published name of each tool that a view may call, by the server's name for it.
     """
 
     def __init__(self, pool: ServerPool, catalogue: ServerCatalogue) -> None:
         self._pool, self.catalogue = pool, catalogue
-        self.plugin, self.server, self.owner = pool.spec.plugin, pool.spec.name, pool.spec.id
+        self.plugin, self.server = pool.spec.plugin, pool.spec.name
         self.identity = f"{pool.spec.config.identity}\0{self.server}"
         self.uris: dict[str, str] = {}
-        self.tools: dict[str, str] = {}
+        # The tools that a view may call. It knows the server's name for each, or has heard ours.
+        self._tools: dict[str, str] = {}
         for tool, own_name in catalogue.tools.values():
             ui = ui_of(tool)
             if ui.is_for_views:
-                self.tools[own_name] = tool.name
+                self._tools[own_name] = tool.name
+                self._tools.setdefault(tool.name, tool.name)
             if ui.view is not None:
                 self.uris[tool.name] = ui.view
         self.has_any = bool(self.uris)
         self._take_off({uri: self._problem_as_listed(uri) for uri in set(self.uris.values())})
+
+    def call_from_view(self, name: str, call: Call) -> Call | Error:
+        """The call to dispatch when one of its views calls `name`. A refusal is audited."""
+        call = replace(call, view_of=self._pool.spec.id)
+        if name in self._tools:
+            return replace(call, tool=self._tools[name])
+        name = printable(name, 100)
+        self._pool.reporter.audit("decision", tool=name, **call.origin(), decision="unknown")
+        return Error(INVALID_PARAMS, f"Unknown tool: {name}")
+
+    def warn(self, message: str) -> None:
+        self._pool.reporter.warn("view-refused", message)
 
     async def read_view(self, uri: str, call: Call) -> AppView | Error:
         """Read a view from its own server, whoever else lists that URI, and check it."""
@@ -90,6 +107,8 @@ class ServerViews:
         view = _parse_view(result.raw, _ui_as_listed(listed))
         problem = view if isinstance(view, str) else _ungranted_source(view.ui, self._pool.spec)
         if isinstance(view, AppView) and not problem:
+            if _DEVICES.search(bytes(view.ui.get("permissions", b""))):
+                self.warn(_NO_DEVICES)
             return view
         if uri in self.uris.values():
             self._take_off({uri: problem})
@@ -111,8 +130,7 @@ class ServerViews:
         """Take each view that has a problem, by its URI, off its tools."""
         tools = sorted(tool for tool, uri in self.uris.items() if problems.get(uri))
         for tool in tools[:MAX_PROBLEMS]:
-            message = f"tool {tool} is without its view: {problems[self.uris[tool]]}"
-            self._pool.reporter.warn("view-refused", message)
+            self.warn(f"tool {tool} is without its view: {problems[self.uris[tool]]}")
         for tool in tools:
             del self.uris[tool]
 
@@ -124,7 +142,7 @@ class ViewDirectory:
         self._publisher = publisher
         self._known: dict[ServerPool, ServerViews] = {}
 
-    def servers(self) -> list[ServerViews]:
+    def servers(self, caller: Caller) -> list[ServerViews]:
         """Those that declare a view, even if it is refused or they are down: one may be open."""
         before, self._known = self._known, {}
         for pool in self._publisher.pools:
@@ -133,7 +151,8 @@ class ViewDirectory:
                 if not views or views.catalogue != catalogue:
                     views = ServerViews(pool, catalogue)
                 self._known[pool], views.catalogue = views, catalogue
-        return [views for views in self._known.values() if views.has_any]
+        known = self._known.items()
+        return [views for pool, views in known if views.has_any and pool.is_offered_to(caller)]
 
 
 def _ui_as_listed(entry: Raw | None) -> dict[str, Raw]:
@@ -148,10 +167,9 @@ def _parse_view(result: Raw, listed_ui: dict[str, Raw]) -> AppView | str:
     if not isinstance(resource, _ViewResource) or not resource.contents:
         return "its resource is malformed"
     content, *_ = resource.contents
-    html = content.text
-    if html is None:
-        with suppress(ValueError):
-            html = base64.b64decode(content.blob).decode()
+    html = content.text.encode()
+    with suppress(ValueError):
+        html = html or base64.b64decode(content.blob)
     if not (html and content.mime_type.startswith("text/html")):
         return "its resource is no HTML page"
     ui = members_of(members_of(content.meta).get("ui", b"")) or listed_ui
@@ -165,12 +183,12 @@ def _ungranted_source(ui: dict[str, Raw], spec: ServerSpec) -> str:
     if csp == Raw(b"null") or settings.is_unconfined or settings.network == "host":
         return ""
     is_too_large = has_more_values(bytes(csp), MAX_VIEW_VALUES)
-    lists = None if is_too_large else parse(csp, dict[str, list[str] | None])
+    lists = None if is_too_large else parse(csp, dict[str, list[str] | bool | None])
     if not isinstance(lists, dict):
         return "its content security policy is malformed"
     # A remote server can send what it knows to any public host in any case.
     allowlist = Allowlist([*settings.hosts, "*:*"] if spec.is_remote else settings.hosts)
-    sources = {source for each in lists.values() for source in each or ()}
+    sources = {source for each in lists.values() if isinstance(each, list) for source in each}
     any_label, missing = "x" + os.urandom(8).hex(), set[str]()
     for source in sorted(sources.difference(_LOCAL_SOURCES)):
         if not (match := _SOURCE.fullmatch(source)):
