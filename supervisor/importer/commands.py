@@ -18,8 +18,9 @@ from supervisor.importer.launchers import RUNNERS, is_container_engine, program_
 from supervisor.importer.values import FOLDER_PLACEHOLDER, BareServer, CannotImportError
 from supervisor.launch import RefusedError
 from supervisor.launch.containment import overlaps
-from supervisor.launch.toolchain import SHELLS, Toolchains, ViewBuilder
+from supervisor.launch.toolchain import SHELLS, Toolchains
 from supervisor.launch.view import system_view
+from supervisor.launch.view_builder import ViewBuilder
 from supervisor.packages import describe_preparation
 from supervisor.packages.projects import npmrc_variables
 from supervisor.packages.specs import UnpreparableError

@@ -6,7 +6,7 @@ Both take the same steps, afresh for every process, since the disk may have chan
 1. Choose a tier (tiers.py). Each tier is a `Backend` (backend.py), and is used only once a trial
    launch has shown that it works. All other code asks for a backend's `Features`, never its name.
 2. Plan (planner.py), in a worker thread. The planner checks the grants (grants.py), works out what
-   the command must see (toolchain.py, view.py), and makes the child's folders (folders.py). It
+   the command must see (view_builder.py), and makes the child's folders (folders.py). It
    opens each path as it checks it (containment.py), and puts the descriptors in a `LaunchSpec`. The
    sandbox is built from those, so replacing a path after its check gains nothing.
 3. Admit. The `Limiter` of quota/ refuses a plugin that is over its disk cap, or sets up its limits.

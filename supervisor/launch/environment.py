@@ -4,9 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 
 from supervisor.egress import certificate_variables, upstream_variables
-from supervisor.launch.toolchain import Toolchains, ViewBuilder
+from supervisor.launch.toolchain import Toolchains
 from supervisor.launch.values import ResolvedServer
 from supervisor.launch.view import RESOLVER_FILES, SERVICE_FILES, FileView
+from supervisor.launch.view_builder import ViewBuilder
 from supervisor.settings import Grants
 
 # Database clients log in as USER unless they are told otherwise.

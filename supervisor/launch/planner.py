@@ -18,9 +18,10 @@ from supervisor.launch.linux.journals import Journals
 from supervisor.launch.linux.notifications import Interceptor
 from supervisor.launch.project_versions import ignored_pins
 from supervisor.launch.temp import server_temp_folder, short_name
-from supervisor.launch.toolchain import PYTHON, Toolchains, ViewBuilder
+from supervisor.launch.toolchain import PYTHON, Toolchains
 from supervisor.launch.values import Job, LaunchSpec, PinnedPath, RefusedError, ResolvedServer
 from supervisor.launch.view import FileView, system_view
+from supervisor.launch.view_builder import ViewBuilder
 from supervisor.layout import KIT_FOLDER, HostPaths, is_bundled
 from supervisor.settings import WORKSPACE, Grants
 

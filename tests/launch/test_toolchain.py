@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 
 from supervisor import open_kernel
-from supervisor.launch.toolchain import PYTHON, Toolchains, ViewBuilder
+from supervisor.launch.toolchain import PYTHON, Toolchains
 from supervisor.launch.view import FileView, system_view
+from supervisor.launch.view_builder import ViewBuilder
 from tests.support.workbench import SUPPORT, need, write
 
 PUPPET = (SUPPORT / "puppet.py").read_text()

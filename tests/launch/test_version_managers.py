@@ -12,8 +12,9 @@ import pytest
 from supervisor import open_kernel
 from supervisor.launch import RefusedError
 from supervisor.launch.project_versions import ignored_pins
-from supervisor.launch.toolchain import Toolchains, ViewBuilder
+from supervisor.launch.toolchain import Toolchains
 from supervisor.launch.view import system_view
+from supervisor.launch.view_builder import ViewBuilder
 from tests.launch.test_toolchain import CAN_READ, PUPPET
 from tests.support.workbench import eventually, need, write
 
