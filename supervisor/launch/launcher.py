@@ -1,5 +1,6 @@
 """The entry points of this package: start a server, or run a command to its end."""
 
+import os
 import resource
 import subprocess
 from collections.abc import Callable, Mapping
@@ -22,6 +23,7 @@ from supervisor.launch.planner import LaunchContext, Planner
 from supervisor.launch.process import OUTPUT_BYTES, JobResult, Process
 from supervisor.launch.sockets import SocketChecker
 from supervisor.launch.tiers import CONFINING_TIERS, TierChooser
+from supervisor.launch.toolchain import PYTHON
 from supervisor.launch.values import Job, LaunchFailure, LaunchSpec, RefusedError, ResolvedServer
 from supervisor.layout import HostPaths
 from supervisor.quota.limiter import Limiter
@@ -34,6 +36,10 @@ LAUNCHES_AT_ONCE = 8
 _NO_HOSTS = (
     "`hosts` needs the namespace tier: the {} tier gives no network or all of it. "
     'See `plugsup doctor`, or grant all of it with network = "host"'
+)
+_NO_PYTHON = (
+    f"plugsup's own Python, {PYTHON}, has been removed, so plugsup must be restarted. A daemon "
+    "that an agent or systemd started restarts once its calls have finished, or at `plugsup stop`"
 )
 _ONLY_REMOTE = (
     "{}'s hosts serve only its remote servers: in the {} tier its local ones get no network. "
@@ -174,6 +180,8 @@ class Launcher:
             return replace(spec, guard=guard, egress=egress)
 
         try:
+            if not os.path.exists(PYTHON):
+                raise RefusedError(_NO_PYTHON)
             backend = await self.tiers.choose(grants.sandbox)
             features = backend.features
             is_isolated = features.confines and grants.network != "host"
