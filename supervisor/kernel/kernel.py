@@ -83,6 +83,7 @@ class Kernel:
     list_changes      Counts and announces the changes of each kind of list.
     budget, intake    The memory for buffered messages, and the valve on children's output.
     is_stopping       Set by the daemon when fronts are to take no new work.
+    awaited_tasks     The ids of clients' tasks whose results would be lost if the daemon ended now.
     """
 
     def __init__(
@@ -91,6 +92,7 @@ class Kernel:
         self.limits = limits
         self.state, self.workspace = desired.paths.state, desired.paths.workspace
         self.is_stopping = False
+        self.awaited_tasks: set[str] = set()
         self._events = events = Events()
         self._context = context = KernelContext(
             launcher=Launcher(desired.paths, desired.roots, dict(os.environ), self.log_notice),
