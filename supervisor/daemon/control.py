@@ -1,5 +1,6 @@
 """The commands that operate a daemon. Each answers with one line; `logs --follow` goes on."""
 
+import os
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Annotated
@@ -29,6 +30,7 @@ class DaemonHello(Struct, frozen=True):
     version: int
     command: str
     workspace: str | None = None
+    inode: tuple[int, int] | None = None
     release: str | None = None
     plugin: str | None = None
     name: str | None = None
@@ -58,8 +60,10 @@ class ControlCommands(Struct, frozen=True):
     async def serve(self, stream: trio.SocketStream, hello: DaemonHello) -> None:
         if hello.command == "logs":
             await self._send_logs(stream, hello)
-        else:
-            await send_line(stream, {"result": await self._answer(hello)})
+            return
+        if hello.command == "stop":
+            os.dup(stream.socket.fileno())  # Never closed, so the client is hung up on at our exit.
+        await send_line(stream, {"result": await self._answer(hello)})
 
     async def _answer(self, hello: DaemonHello) -> object:
         kernel = self.kernel

@@ -175,14 +175,15 @@ def _configure(
         logins=LoginStore(paths.state, config.storage_key(root)),
         cache=ListCache(paths.state, identity, fingerprint) if options.cache_lists else None,
         fingerprint=fingerprint,
-        revision=changes.revision_of(identity, _secrets_used(plugin, settings)),
+        revision=changes.revision_of(identity, secrets_used(plugin, settings)),
         config_diagnostics=tuple(_check_entry(plugin, settings, cli_name)),
         is_bundled=is_bundled(root),
         verify=verifier.verify if verifier else None,
     )
 
 
-def _secrets_used(plugin: Plugin, settings: PluginSettings) -> set[str]:
+def secrets_used(plugin: Plugin, settings: PluginSettings) -> set[str]:
+    """The names of the secrets that a plugin is given."""
     names = {name for server in plugin.servers for name in secret_names(settings, server)}
     return names.union(settings.secrets, *map(secrets_named_in_text, settings.env.values()))
 
