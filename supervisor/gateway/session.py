@@ -32,7 +32,7 @@ from supervisor.gateway.notices import with_status_tool
 from supervisor.gateway.parking import BUG_ERROR, TICKET_PREFIX, ModernClient, ParkedRequests
 from supervisor.gateway.router import GatewayRouter
 from supervisor.gateway.skills import SkillsExtension
-from supervisor.gateway.tasks import LEGACY_CAPABILITY, NEEDS_EXTENSION, SessionTasks
+from supervisor.gateway.tasks import LEGACY_CAPABILITY, NEEDS_EXTENSION, SessionTasks, TaskTable
 from supervisor.gateway.tool_view import ToolView
 from supervisor.ipc import INVALID_PARAMS, Error, Request, is_object, parse, to_raw
 from supervisor.ipc.messages import METHOD_NOT_FOUND
@@ -69,7 +69,7 @@ class GatewaySession:
     """Answers one client's requests. Start `run` before the first `answer`.
 
     `standing` is the channel for messages that belong to no request. With `is_only_client`, the
-    kernel will have no other.
+    kernel will have no other. Sessions that share a table of `tasks` share its limits.
     """
 
     def __init__(
@@ -79,7 +79,9 @@ class GatewaySession:
         standing: ClientChannel,
         *,
         is_only_client: bool = False,
+        tasks: TaskTable | None = None,
     ) -> None:
+        self._task_table = tasks or TaskTable(kernel.limits)
         self._is_only_client = is_only_client
         self._kernel = kernel
         self._caller = caller
@@ -106,7 +108,8 @@ class GatewaySession:
         with self._kernel.session(self._caller):
             async with trio.open_nursery() as self._nursery:
                 self._parked = ParkedRequests(self._nursery, self._kernel.report_bug)
-                self._tasks = SessionTasks(self._kernel, self._nursery, self._client.channel)
+                standing, table = self._client.channel, self._task_table
+                self._tasks = SessionTasks(self._kernel, self._nursery, standing, table)
                 task_status.started()
                 await self._changes.announce_to_legacy()
 
@@ -129,11 +132,11 @@ class GatewaySession:
             if isinstance(call, Error):
                 return call
             if version == MODERN_VERSION:
-                return await self._serve_modern(method, call, params, channel)
+                return await self._serve_modern(request, call, params, channel)
             if params.task and _asks_for_task(method, params.task, version):
                 call_over = partial(self._with_legacy_meta, call, params.meta or {})
                 route = partial(self._routes[method], version=version)
-                return self._tasks.begin_legacy(call_over, route)
+                return self._tasks.begin_legacy(call_over, route, request.weight)
             if params.meta or channel:
                 call = self._with_legacy_meta(call, params.meta or {}, channel)
             return await self._routes[method](call, version)
@@ -162,6 +165,10 @@ class GatewaySession:
             case "skills/get", schema.UriParams(uri=uri):
                 return eras.uncacheable_result(version, await self._skills.get(uri))
             case method, schema.PageParams() as page:
+                # A stateless client has no moment of connecting, and need not `server/discover`.
+                is_stateless = channel and version == MODERN_VERSION
+                if is_stateless and self._router.lists_due < trio.current_time():
+                    self._router.begin_list_wait()
                 return await self._list(_LISTS[method], page, version)
             case method, schema.TaskParams() as asked if version == MODERN_VERSION:
                 if method != "tasks/result":
@@ -291,10 +298,14 @@ class GatewaySession:
         return replace(call, on_progress=on_progress, meta=_for_child(meta), ask=ask, client=client)
 
     async def _serve_modern(
-        self, method: str, call: Call, params: schema.RoutedParams, channel: ClientChannel | None
+        self,
+        request: Request,
+        call: Call,
+        params: schema.RoutedParams,
+        channel: ClientChannel | None,
     ) -> object:
         """Begin a modern client's call, or resume a parked one with the client's answers."""
-        meta, channel = params.meta or {}, channel or self._client.channel
+        method, meta, channel = request.method, params.meta or {}, channel or self._client.channel
         state, answers = params.request_state, params.input_responses
         token = meta.get("progressToken")
         if state and state.startswith(TICKET_PREFIX):
@@ -322,7 +333,7 @@ class GatewaySession:
         work = partial(self._routes[method], call, MODERN_VERSION)
         if capabilities.has_tasks and method == "tools/call":
             route = partial(self._routes[method], version=MODERN_VERSION)
-            work = partial(self._tasks.run_modern, client, route, call)
+            work = partial(self._tasks.run_modern, client, route, call, request.weight)
         elif not capabilities.usable:  # Nothing can be asked, so the call is never parked.
             return await work()
         return await self._parked.begin(client, _call_key(method, call), work)

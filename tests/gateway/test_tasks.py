@@ -2,6 +2,7 @@
 
 import json
 
+import psutil
 import pytest
 
 from tests.daemon.conftest import Daemon
@@ -166,3 +167,16 @@ def test_a_task_and_its_question_are_one_clients_alone(bench):
     other.begin(f"result = None; {ASK}")  # It is the latest to call when the child asks.
     once(owner, id, "input_required")
     assert other.unclaimed == []
+
+
+def test_an_ended_task_keeps_its_result_and_not_the_message_that_brought_it(bench):
+    padded = "result = dict(state(), result={'resultType': 'complete'}, padding='x' * 4_000_000)"
+    modern = CHILDREN["modern"]
+    on = {**modern["on"], "tasks/get": padded}
+    root = bench.plugin(era="modern", before=JOB, capabilities=modern["capabilities"], on=on)
+    client = bench.serve(root, version=MODERN, capabilities=ABLE)
+    sizes = []
+    for _ in range(16):
+        once(client, begin(client, FINISH), "completed")
+        sizes.append(psutil.Process(client.process.pid).memory_info().rss)
+    assert sizes[-1] - sizes[3] < 30_000_000

@@ -9,6 +9,7 @@ import trio
 
 from supervisor.gateway import ClientChannel, GatewaySession
 from supervisor.gateway.http.outbox import Outbox
+from supervisor.gateway.tasks import TaskTable
 from supervisor.ipc import INTERNAL_ERROR, OVER_BUDGET, BufferBudget, Error, Notification, Request
 from supervisor.ipc.messages import Reply
 from supervisor.kernel import Caller, Kernel
@@ -36,7 +37,8 @@ class Principal:
         self.caller = self.new_caller()
         nowhere = self.new_outbox()
         nowhere.close()
-        self.stateless = GatewaySession(kernel, self.caller, nowhere)
+        self.tasks = TaskTable(limits)
+        self.stateless = GatewaySession(kernel, self.caller, nowhere, tasks=self.tasks)
         self._in_flight = 0
         self._scopes: set[trio.CancelScope] = set()
         self._is_revoked = False

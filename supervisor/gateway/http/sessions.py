@@ -63,7 +63,8 @@ class _LegacySession:
         self._principal = principal
         self._standing = principal.new_outbox()
         channel = _StreamChannel(self, self._standing)
-        self._session = GatewaySession(principal.kernel, principal.new_caller(), channel)
+        caller = principal.new_caller()
+        self._session = GatewaySession(principal.kernel, caller, channel, tasks=principal.tasks)
         self._is_streaming = False
         self._stream_opened = trio.Event()
         self._calls: dict[Id, trio.CancelScope] = {}

@@ -12,10 +12,17 @@ import trio
 from msgspec import Raw, Struct
 
 from supervisor.ipc import INTERNAL_ERROR, Deadline, Error, Id, Peer, Request, members_of, parse
-from supervisor.kernel.client.permissions import ANSWER_TIMEOUT, ELICIT, ROOTS, ClientPermissions
+from supervisor.kernel.client.permissions import (
+    ANSWER_TIMEOUT,
+    ELICIT,
+    MAX_QUESTION_VALUES,
+    ROOTS,
+    ClientPermissions,
+)
 from supervisor.kernel.model.calls import Call, Caller, Client, Progress, Question
 from supervisor.kernel.model.protocol import LEVELS, RELATED_TASK_KEY
 from supervisor.kernel.secrets.masking import Mask
+from supervisor.text import has_more_values
 
 # A child is taken to go on with an abandoned call for its timeout, but for no longer than this.
 ABANDONED_SECONDS = 60
@@ -151,7 +158,7 @@ class RequestRouter:
 
     def _task_named_in(self, params: Raw) -> PendingCall | None:
         tasks = {each.task_id: each for each in self.pending_calls.values() if each.task_id}
-        if not tasks:
+        if not tasks or has_more_values(bytes(params), MAX_QUESTION_VALUES):
             return None
         meta = members_of(members_of(params).get("_meta", b""))
         id = parse(members_of(meta.get(RELATED_TASK_KEY, b"")).get("taskId", b""), str)

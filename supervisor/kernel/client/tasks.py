@@ -14,12 +14,12 @@ import trio
 from msgspec import Raw, Struct
 
 from supervisor.ipc import Deadline, Error, NoReply, members_of, parse, to_raw
-from supervisor.kernel.client.permissions import MAX_QUESTIONS
+from supervisor.kernel.client.permissions import MAX_QUESTION_VALUES, MAX_QUESTIONS
 from supervisor.kernel.client.server_requests import PendingCall, RequestRouter
 from supervisor.kernel.model.calls import Params, Reply, ResultSummary
 from supervisor.kernel.model.protocol import RELATED_TASK_KEY
 from supervisor.kernel.secrets.masking import Mask
-from supervisor.text import printable
+from supervisor.text import has_more_values, printable
 
 # The seconds between two polls: if the child suggests none, and the bounds on what it suggests.
 DEFAULT_POLL, MIN_POLL, MAX_POLL = 1.0, 0.05, 30.0
@@ -27,6 +27,8 @@ DEFAULT_POLL, MIN_POLL, MAX_POLL = 1.0, 0.05, 30.0
 CANCEL_SECONDS = 1.0
 MAX_ID_LENGTH = 1024
 MAX_QUESTIONS_A_TASK = 1024
+# A result with more is passed on as it is, since each member takes memory while it is apart.
+MAX_RESULT_VALUES = 50_000
 
 
 class _TaskQuestion(Struct):
@@ -44,7 +46,7 @@ class _TaskState(Struct, rename="camel"):
     status_message: str | None = None
     poll_interval: float | None = None
     poll_interval_ms: float | None = None
-    input_requests: dict[str, _TaskQuestion] | None = None
+    input_requests: Raw = Raw(b"{}")
     result: Raw = Raw()
     error: Error | None = None
 
@@ -121,9 +123,12 @@ class TaskFollower(Struct):
         if state.status != "input_required":
             outcome = state.result if state.status == "completed" else state.error
             return outcome or _lost(f"its task ended with no result. {self._message(state)}")
+        if has_more_values(bytes(state.input_requests), MAX_QUESTION_VALUES):
+            return _lost("its task's questions are too large")
+        if isinstance(asked := parse(state.input_requests, dict[str, _TaskQuestion]), Error):
+            return _lost(f"its task's questions are malformed: {asked.message}")
         # A child may be slow to take in an answer, and so repeat its question.
-        asked = (state.input_requests or {}).items()
-        new = {key: question for key, question in asked if key not in self.answered}
+        new = {key: question for key, question in asked.items() if key not in self.answered}
         self.answered |= new.keys()
         if len(new) > MAX_QUESTIONS or len(self.answered) > MAX_QUESTIONS_A_TASK:
             return _lost("its task asked too many questions")
@@ -184,6 +189,8 @@ def _as_plain_result(result: Raw) -> Reply:
     # Interceptors pass over a result that asks questions, and a client would take it for the end.
     if isinstance(summary, Error) or summary.result_type not in (None, "complete"):
         return _lost("its task ended with something that is no tool result")
+    if has_more_values(bytes(result), MAX_RESULT_VALUES):
+        return result
     members = members_of(result)
     meta = members_of(members.get("_meta", b""))
     if meta.pop(RELATED_TASK_KEY, None) is None:

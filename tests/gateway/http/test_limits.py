@@ -1,11 +1,12 @@
 """A client that sends too much, or reads too little, costs only itself."""
 
+import pytest
 from trio.testing import wait_all_tasks_blocked
 
 from supervisor.gateway.http.exchange import STALL_SECONDS
 from supervisor.gateway.http.listener import KEEP_ALIVE_SECONDS
 from supervisor.kernel import Progress
-from tests.support.workbench import until
+from tests.support.workbench import until, write
 
 MIB = 1024 * 1024
 
@@ -89,6 +90,36 @@ async def test_requests_in_flight_are_capped_for_each_token(front, token):
         await web.ask("subscriptions/listen", notifications={})
         assert "calls_in_flight" in (await (await web.ask()).message())["error"]["message"]
         assert "result" in await (await web.other(token("second")).ask()).message()
+
+
+@pytest.mark.parametrize("limit", ["calls_in_flight = 2", "message_bytes = 100_000"])
+async def test_all_sessions_of_a_token_share_its_room_for_tasks(front, token, limit):
+    async def begin(session):
+        return await (await session.call("result = None # " + "x" * 90_000, task={})).message()
+
+    async with front(f"[limits]\n{limit}") as web:
+        first, second = await web.session(), await web.session()
+        id = (await begin(first))["result"]["task"]["taskId"]
+        assert "result" in await begin(first)
+        assert "tasks" in (await begin(second))["error"]["message"]
+        assert "error" in await (await second.ask("tasks/cancel", taskId=id)).message()
+        assert "result" in await begin(await web.other(token("second")).session())
+        await first.fetch("DELETE")
+        assert "result" in await begin(second)
+
+
+async def test_a_stateless_list_waits_however_old_its_token(bench, front, mock_clock):
+    mock_clock.rate = 1
+    waiting = "while not os.path.exists(DATA + '/go'): time.sleep(0.01)"
+    async with front(plugin={"before": waiting}, settings={"start_timeout": 600}) as web:
+        await until(lambda: bench.lines("starts"))
+        await web.ask("tasks/get", taskId="none")
+        mock_clock.jump(60)
+        listing = await web.send("tools/list")
+        await wait_all_tasks_blocked(0.05)
+        write(bench.data() / "go", "")
+        tools = (await (await listing.begun()).message())["result"]["tools"]
+        assert [tool["name"] for tool in tools] == ["p__run"]
 
 
 async def test_a_client_that_does_not_read_holds_up_nobody_and_is_dropped(bench, front, mock_clock):
