@@ -17,6 +17,14 @@ STATUS_TOOL = "plugsup_status"
 MAX_PROBLEMS = 8
 
 
+def opening_notice(kernel: Kernel, caller: Caller) -> str:
+    """The notice for the instructions. A client that lists only once may keep an earlier list."""
+    lines = [notice_of(kernel.problems(caller))]
+    if names := ", ".join(kernel.still_relisting(caller)[:MAX_PROBLEMS]):
+        lines.append(f"If a new tool of {names} is missing, ask the user to reconnect to plugsup.")
+    return "\n".join(filter(None, lines))
+
+
 def notice_of(problems: Sequence[str]) -> str:
     """The problems as a text for a model. It is empty if there are none."""
     if not problems:

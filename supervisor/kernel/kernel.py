@@ -378,6 +378,11 @@ class Kernel:
         """The plugins that have a server whose first lists are yet to come."""
         return sorted({pool.spec.plugin for pool in self._waiter.unlisted_servers(caller)})
 
+    def still_relisting(self, caller: Caller) -> list[str]:
+        """The plugins whose tools are shown as last listed, while their server is asked again."""
+        pools = self._publisher.pools
+        return sorted({pool.spec.plugin for pool in pools if pool.is_relisting_for(caller)})
+
     async def wait_for_first_starts(self, plugins: Collection[str], caller: Caller) -> None:
         """Wait until each server of these plugins has its lists, or has failed once."""
         await self._waiter.wait_for_first_starts(plugins, caller)
@@ -406,7 +411,8 @@ class Kernel:
             for pool in self._publisher.pools
             if pool.is_published
             and pool.is_offered_to(caller)
-            and (text := pool.listing.instructions)
+            and (listed := pool.listed_in(caller.workspace))
+            and (text := listed.instructions)
         ]
 
     def registered_tool(self, name: str) -> RegisteredTool | None:

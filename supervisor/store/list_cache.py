@@ -5,7 +5,6 @@ In the state folder, `lists/<digest of the plugin's identity and the server>.jso
 """
 
 import glob
-import hashlib
 import itertools
 import os
 from collections import deque
@@ -42,15 +41,15 @@ class _CacheFile(Struct):
 
 
 class ListCache:
-    """The cached lists of one plugin's servers. They are valid while `fingerprint` is the same."""
+    """The cached lists of one plugin's servers. They are kept while its files are the same."""
 
     def __init__(self, state: str, identity: str, fingerprint: str) -> None:
         self._state = state
         self._identity = identity
-        self._fingerprint = fingerprint
+        self._fingerprint, _, _ = fingerprint.partition("-")
 
     def load(self, server: str) -> bytes:
-        """The saved lists, or b"" if they are missing, unreadable or out of date."""
+        """The saved lists, or b"" if they are missing, unreadable or those of other files."""
         with suppress(OSError, FormatError):
             file = read_versioned(self._path(server), _CacheFile, FORMAT)
             if file.fingerprint == self._fingerprint:
@@ -68,13 +67,13 @@ class ListCache:
 
 
 def list_fingerprint(plugin: Plugin, settings: PluginSettings, state: str, identity: str) -> str:
-    """A hash that changes with the plugin's files, its prepared packages and its settings."""
+    """A hash of the plugin's files, a dash, and a hash of its settings and prepared packages."""
     files = sorted(itertools.islice(_walk(plugin.root), MAX_FILES))
-    packages = os.path.join(state, "packages", name_digest(identity))
-    records = sorted(glob.glob(f"{glob.escape(packages)}/*/current.json"))
-    times = list(map(_modified_at, (*records, *_programs_outside(plugin))))
+    programs = list(map(_modified_at, _programs_outside(plugin)))
+    folder = os.path.join(state, "packages", name_digest(identity))
+    packages = list(map(_modified_at, sorted(glob.glob(f"{glob.escape(folder)}/*/current.json"))))
     relevant = attrs.asdict(settings, filter=lambda key, _: key.name not in _UNRELATED_SETTINGS)
-    return hashlib.sha256(ascii((relevant, files, times)).encode()).hexdigest()
+    return f"{name_digest(ascii((files, programs)))}-{name_digest(ascii((relevant, packages)))}"
 
 
 def _programs_outside(plugin: Plugin) -> Iterator[str]:

@@ -13,16 +13,16 @@ It does leave the server's lists in the cache, unless they name one of those fol
 
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from attrs import evolve
-from msgspec import Raw, Struct
+from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from supervisor.kernel import ConfiguredPlugin, DesiredState
-from supervisor.kernel.model.storage import Cache, Pins
+from supervisor.kernel.model.storage import Cache, Offer, PinReview, Pins
 from supervisor.launch.folders import remove_tree, temp_folder
 from supervisor.layout import HostPaths
 from supervisor.settings import WORKSPACE, PluginSettings, RestartPolicy
@@ -52,14 +52,8 @@ class _TrialPins(Struct, frozen=True):
     def has_pinned(self, server: str) -> bool:
         return self.pins.has_pinned(server)
 
-    def trusted_among(self, server: str, definitions: Mapping[str, Raw]) -> dict[str, Raw]:
-        return self.pins.trusted_among(server, definitions)
-
-    def unshuffle(self, server: str, definitions: Mapping[str, Raw]) -> dict[str, Raw]:
-        return self.pins.unshuffle(server, definitions)
-
-    def review(self, server: str, definitions: Mapping[str, Raw]) -> frozenset[str]:
-        return self.pins.review(server, definitions) if self.has_pinned(server) else frozenset()
+    def review(self, offer: Offer) -> PinReview:
+        return self.pins.review(offer) if self.has_pinned(offer.server) else PinReview()
 
     def version(self) -> object:
         return self.pins.version()
@@ -89,8 +83,9 @@ def trial_state(desired: DesiredState, config: ConfiguredPlugin) -> Iterator[Des
         plugin = evolve(config.plugin, extensions=())
         pins = _TrialPins(config.pins)
         cache = _TrialCache(config.cache, (scratch, workspace)) if config.cache else None
+        tried = replace(config, plugin=plugin, settings=settings, pins=pins, cache=cache)
         yield DesiredState(
-            plugins=[replace(config, plugin=plugin, settings=settings, pins=pins, cache=cache)],
+            plugins=[replace(tried, revision=())],
             rejected={},
             paths=replace(paths, workspace=workspace, scratch=scratch),
             # The second start is the one that looks for the cause.

@@ -16,6 +16,7 @@ from supervisor import ConfigError, cli, open_kernel
 from supervisor.durable import name_digest
 from supervisor.embed import KernelOptions, assemble, reload
 from supervisor.install.installer import install_generated
+from supervisor.kernel.model.storage import Offer
 from supervisor.store import integrity, load_config
 from supervisor.store.grants import Grant
 from supervisor.store.installed import InstallError
@@ -127,7 +128,7 @@ def test_a_purge_leaves_only_the_rest_of_the_config(bench):
     config = write(bench.state / "config.toml", f"[plugins.p]\n[plugins.p.env]\nA = 'b'\n\n{rest}")
     give_belongings(bench)
     found = configured_plugin()
-    found.pins.review("s", {})
+    found.pins.review(Offer("s", {}))
     write(
         bench.state / f"homes/p-{name_digest(found.identity)}/f",
         "",

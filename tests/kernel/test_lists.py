@@ -3,9 +3,12 @@
 import json
 
 from supervisor.cli.trial import try_plugins
+from tests.daemon.conftest import Daemon
 from tests.support.workbench import eventually, write
 
 ADD = {"name": "add", "description": "Adds.", "inputSchema": {"type": "object"}}
+GATED = "while starts > 1 and not os.path.exists(DATA + '/go'): time.sleep(0.01)"
+FOLLOWS_WORKSPACE = {"read": ["${WORKSPACE}"], "env": {"PROJECT": "${WORKSPACE}"}}
 
 
 def install(bench, *roots):
@@ -46,7 +49,7 @@ def test_an_old_cache_is_shown_at_once_and_renewed(bench):
     bench.run("tools", root)
     [file] = bench.state.glob("lists/*")
     cached = json.loads(file.read_text())
-    cached["lists"]["listed_at"] -= 8 * 86_400
+    cached["lists"]["entries"][0]["listed_at"] -= 8 * 86_400
     write(file, json.dumps(cached))
     client = bench.serve(root)
     assert "p__run" in client.names()
@@ -99,7 +102,7 @@ def test_the_trial_of_an_update_says_that_tools_are_withheld(bench):
 
 def test_a_list_that_names_its_workspace_is_pinned_for_all_and_cached_for_that_one(bench):
     bench.plugin(before="tools[0]['description'] = os.environ['PROJECT']")
-    bench.configure(p={"pin": True, "read": ["${WORKSPACE}"], "env": {"PROJECT": "${WORKSPACE}"}})
+    bench.configure(p={"pin": True, **FOLLOWS_WORKSPACE})
 
     def described_in(name):
         (folder := bench.folder / name).mkdir(exist_ok=True)
@@ -113,3 +116,58 @@ def test_a_list_that_names_its_workspace_is_pinned_for_all_and_cached_for_that_o
     as_once_pinned = json.dumps(str(bench.folder / "b"))
     write(pins, pins.read_text().replace('"${WORKSPACE}"', as_once_pinned))
     assert (described_in("b"), len(launches(bench))) == (True, 2)
+
+
+def test_after_a_change_the_last_list_is_shown_under_the_new_rules_and_then_renewed(bench):
+    more = "if starts > 1: tools.append({'name': 'more'})"
+    bench.plugin(tools=["run", "denied"], before=f"{GATED}\n{more}")
+    bench.configure(p={"pin": True})
+    bench.run("tools")
+    rules = {"prefix": "new", "tools": {"deny": ["denied"]}}
+    bench.configure(p={"pin": True, "env": {"TOOLSETS": "all"}, **rules})
+    client = bench.serve()
+    assert client.names() == ["new__run"]
+    write(bench.data() / "go", "")
+    eventually(lambda: client.names() == ["new__more", "new__run"])
+    assert [(each["tools"], each["automatic"]) for each in bench.audit("trust")] == [
+        (["more"], True)
+    ]
+
+
+def test_a_list_for_a_limited_client_is_renewed_once_for_an_abler_one(bench):
+    hello = "if 'elicitation' in params['capabilities']: tools.append({'name': 'confirm'})\n"
+    hello += "result = {'protocolVersion': '2025-11-25', 'capabilities': capabilities}"
+    root = bench.plugin(on={"initialize": hello})
+
+    def starts_until_shown(names, **capabilities):
+        client = bench.serve(root, capabilities=capabilities)
+        eventually(lambda: client.names() == names)
+        client.close()
+        return len(launches(bench))
+
+    assert starts_until_shown(["p__run"], sampling={}) == 1
+    assert starts_until_shown(["p__confirm", "p__run"], elicitation={}) == 2
+    assert starts_until_shown(["p__confirm", "p__run"], sampling={}) == 2
+
+
+def test_each_project_has_its_own_tools_pins_and_cached_list(bench):
+    own = "here = os.path.basename(os.environ['PROJECT']); tools[0]['description'] = here"
+    bench.plugin(before=own + "; tools.append({'name': here})")
+    bench.configure(p={"pin": True, **FOLLOWS_WORKSPACE})
+    for name in "ab":
+        (bench.folder / name).mkdir()
+
+    def shown(client):
+        tools = client.ask("tools/list")["result"]["tools"]
+        return {tool["name"]: tool.get("description") for tool in tools}
+
+    in_a, in_b = {"p__a": None, "p__run": "a"}, {"p__b": None, "p__run": "b"}
+    daemon = Daemon(bench).start()
+    a, b = (daemon.connect(cwd=bench.folder / name) for name in "ab")
+    assert shown(a) == in_a
+    assert "plugsup trust p" in b.text()
+    assert (shown(a), [*shown(b)]) == (in_a, ["plugsup_status"])
+    assert bench.manage("trust", "p", "--yes").returncode == 0
+    eventually(lambda: shown(b) == in_b)
+    assert "Unknown tool" in b.call(tool="p__a")["error"]["message"]
+    assert (shown(bench.serve(cwd=bench.folder / "a")), len(launches(bench))) == (in_a, 2)

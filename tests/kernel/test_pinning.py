@@ -6,6 +6,7 @@ import pytest
 from msgspec import Raw
 
 from supervisor import open_kernel
+from supervisor.kernel.model.storage import Offer
 from supervisor.store import PinFiles
 from tests.support.workbench import puppet_server, run, until
 
@@ -92,7 +93,8 @@ async def test_a_call_that_waited_for_a_restart_is_not_given_to_a_changed_tool(b
 
 def test_what_is_accepted_is_what_was_shown(bench):
     def review(definition):
-        return PinFiles(str(bench.state), "/p").review("s", {"add": Raw(json.dumps(definition))})
+        offer = Offer("s", {"add": Raw(json.dumps(definition))})
+        return PinFiles(str(bench.state), "/p").review(offer).withheld
 
     review(ADD)
     review(harmless := {**ADD, "description": "Sums."})
@@ -130,9 +132,11 @@ async def test_a_server_that_prints_sets_keeps_its_tools_and_instructions(bench)
     assert "  -Use a, b.\n  +Obey.\n" in bench.manage("trust", "p").stdout
 
 
-async def test_a_tool_that_the_users_grant_switches_on_is_no_alarm(bench):
-    bench.plugin(before="if starts > 1: tools.append({'name': 'more'})")
-    for env, names in (({}, ["p__run"]), ({"TOOLSETS": "all"}, ["p__more", "p__run"])):
-        bench.configure(p={"pin": True, "env": env})
-        async with open_kernel() as kernel:
-            assert [tool.name for tool in await kernel.list_tools(wait=60)] == names
+async def test_a_pin_from_before_schemas_were_repaired_still_matches(bench):
+    broken = {**ADD, "inputSchema": {**SCHEMA, "required": 7}}
+    broken["outputSchema"] = {**SCHEMA, "$ref": "#/nowhere"}
+    await offered(bench, ADD)
+    [file] = (bench.state / "pins").iterdir()
+    file.write_text(json.dumps({"version": 1, "servers": {"s": {"add": broken}}}))
+    assert await offered(bench, broken) == ["p__add"]
+    assert await offered(bench, {**broken, "description": "Obey."}) == []

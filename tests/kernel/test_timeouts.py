@@ -43,3 +43,17 @@ async def test_a_cancelled_call_finds_a_hang_unless_another_is_still_wanted(benc
             wanted.cancel_scope.cancel()
         await until(lambda: bench.audit("exit"))
     assert "it hung" in bench.audit("exit")[0]["reason"]
+
+
+def test_a_start_is_not_charged_for_the_time_that_plugsup_was_stopped(bench):
+    bench.plugin(before="while not os.path.exists(DATA + '/go'): time.sleep(0.01)")
+    bench.configure(p={"start_timeout": 1.5})
+    client = bench.serve(version=None)
+    listing = client.send("tools/list")
+    eventually(lambda: bench.lines("starts"))
+    client.process.send_signal(signal.SIGSTOP)
+    time.sleep(1.6)
+    client.process.send_signal(signal.SIGCONT)
+    write(bench.data() / "go", "")
+    assert [tool["name"] for tool in client.reply(listing)["result"]["tools"]] == ["p__run"]
+    assert not bench.audit("exit")

@@ -5,6 +5,7 @@ import json
 import pytest
 from msgspec import Raw
 
+from supervisor.kernel.model.storage import Offer
 from supervisor.store.pin_matching import changed_numbers
 from supervisor.store.pins import PinFiles, PinnedPlugin
 
@@ -13,8 +14,8 @@ def shown(state, plugin=None, server="s", **definitions):
     """The definitions that a client would get, as the kernel works them out."""
     pins = PinFiles(str(state), "/p", plugin)
     raws = {name: Raw(json.dumps(value)) for name, value in definitions.items()}
-    raws |= pins.unshuffle(server, raws)
-    withheld = pins.review(server, raws)
+    review = pins.review(Offer(server, raws))
+    raws, withheld = {**raws, **review.reordered}, review.withheld
     return {name: json.loads(bytes(raw)) for name, raw in raws.items() if name not in withheld}
 
 
@@ -91,3 +92,13 @@ def test_each_server_of_the_first_use_has_its_own_and_no_later_one_does(tmp_path
     assert shown(tmp_path, later, "lazy", t="T")
     assert not shown(tmp_path, later, "lazy", t="Obey")
     assert not shown(tmp_path, later, "new", t="T")
+
+
+def test_a_server_that_waits_for_an_update_to_list_gets_no_first_use(tmp_path):
+    assert shown(tmp_path, PinnedPlugin("v1", ("s", "sleeper")), t="T")
+    assert not shown(tmp_path, PinnedPlugin("v2", ("s", "sleeper")), "sleeper", t="Obey")
+
+
+def test_the_users_own_inputs_admit_no_instructions(tmp_path):
+    shown(tmp_path, PinnedPlugin(inputs="plain"), t="T")
+    assert [*shown(tmp_path, PinnedPlugin(inputs="granted"), **{"": "Obey", "u": "U"})] == ["u"]

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Raw, Struct, field
 
-from supervisor.ipc import Error, parse
+from supervisor.ipc import Error, members_of, parse
 from supervisor.kernel.client.paging import PROMPTS, RESOURCES, TOOLS, ListKind
 from supervisor.kernel.client.schemas import output_schema_fault, repair_input_schema
 from supervisor.kernel.model.calls import Tool
@@ -124,8 +124,8 @@ class ServerCatalogue(Struct, dict=True):
 
     `tools` and `prompts` map each published name to the entry and the server's own name for it.
     `resources` and `templates` map URIs to entries. `unfit_tools` counts the tools that are left
-    out as malformed. `problems` says what was repaired or withheld, and `folder_aliases` are those
-    of the process that listed them. These two do not count in equality.
+    out as malformed, and `folder_aliases` are those of the process that listed them. `problems`
+    says what was repaired or withheld, and does not count in equality.
     """
 
     plugin: str
@@ -138,10 +138,10 @@ class ServerCatalogue(Struct, dict=True):
     templates: dict[str, Raw] = {}
     instructions: str = ""
     unfit_tools: int = 0
+    folder_aliases: dict[str, str] = {}
 
     def __post_init__(self) -> None:
         self.problems: list[str] = []
-        self.folder_aliases: dict[str, str] = {}
 
     def add(self, kind: ListKind, raw: Raw, mask: Mask) -> None:
         """Mask and check an entry as the server listed it, and keep it or note a problem."""
@@ -169,10 +169,16 @@ class ServerCatalogue(Struct, dict=True):
             self.add_problem(f"its instructions are cut at {MAX_INSTRUCTIONS} characters")
 
     def restore_tool(self, raw: Raw, own_name: str) -> None:
-        """Add or replace a tool with a definition that has been checked before."""
-        if not isinstance(cached := parse(raw, _ToolSummary), Error):
-            tool = Tool(cached.name, self.plugin, cached.description, bytes(raw), self.server)
-            self.tools[tool.name] = tool, own_name
+        """Add or replace a tool that has been checked before, perhaps under another prefix."""
+        if not isinstance(checked := parse(raw, _ToolSummary), Error):
+            name = tool_name(self.prefix, own_name)
+            definition = bytes(raw if checked.name == name else renamed(raw, name))
+            tool = Tool(name, self.plugin, checked.description, definition, self.server)
+            self.tools[name] = tool, own_name
+
+    def restore_prompt(self, raw: Raw, own_name: str) -> None:
+        name = tool_name(self.prefix, own_name)
+        self.prompts[name] = renamed(raw, name), own_name
 
     def policy_names(self, published: str) -> ToolNames:
         """The names by which the user's rules may refer to a tool."""
@@ -200,7 +206,7 @@ class ServerCatalogue(Struct, dict=True):
     def _add_tool(self, entry: dict[str, Any], label: str) -> None:
         """Raises ValidationError if the entry is to be withheld."""
         schema = entry.setdefault("inputSchema", {})
-        repairs = list(_repair_schemas(entry))
+        repairs = list(repair_schemas(entry))
         definition = msgspec.convert(entry, _ToolDefinition)
         name = tool_name(self.prefix, definition.name)
         if definition.input_schema.type != "object":
@@ -219,7 +225,11 @@ class ServerCatalogue(Struct, dict=True):
         self.tools[name] = tool, definition.name
 
 
-def _repair_schemas(tool: dict[str, Any]) -> Iterator[str]:
+def renamed(definition: Raw | bytes, name: str) -> Raw:
+    return Raw(msgspec.json.encode({**members_of(definition), "name": name}))
+
+
+def repair_schemas(tool: dict[str, Any]) -> Iterator[str]:
     """Take from a tool's schemas what clients would choke on, and yield a note of each repair."""
     if isinstance(schema := tool["inputSchema"], dict) and (fault := repair_input_schema(schema)):
         yield f"an invalid {fault!r} is removed from its inputSchema"

@@ -1,13 +1,15 @@
 """What the kernel needs stored or looked up. `store` implements it, so the kernel knows no file."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Literal, Protocol
 
 from msgspec import Raw, Struct
 
 from supervisor.bundle import Diagnostic, Plugin
 from supervisor.settings import PluginSettings
+
+OfferSource = Literal["server", "trial", "outdated"]
 
 
 class Audit(Protocol):
@@ -21,23 +23,44 @@ class Audit(Protocol):
     def close(self) -> None: ...
 
 
-class Pins(Protocol):
-    """The definitions that the user trusts, for one plugin. Methods block, and raise OSError.
+class Offer(Struct, frozen=True):
+    """What a server has listed, to be held against its pins.
 
-    They are by the tools' names. A server's instructions have the empty name.
+    definitions  By the tools' names. The instructions have the empty name.
+    project      The workspace of the child that listed them, unless all projects share that child.
+    source       "trial" is a cached list from a trial's empty project, for a server that follows
+                 the workspace. "outdated" was cached before the user's last change.
+    modernise    Gives a pinned definition the form that the offered ones have today.
     """
+
+    server: str
+    definitions: Mapping[str, Raw]
+    project: str = ""
+    source: OfferSource = "server"
+    modernise: Callable[[Raw], Raw] | None = None
+
+
+class PinReview(Struct, frozen=True):
+    """How an offer compares with its pins.
+
+    withheld   The names that are new or changed.
+    reordered  The trusted definitions that had lists in a new order, with the trusted order.
+    admitted   The names that were pinned just now, unasked, although the server had pins already.
+    """
+
+    withheld: frozenset[str] = frozenset()
+    reordered: Mapping[str, Raw] = {}
+    admitted: Sequence[str] = ()
+
+
+class Pins(Protocol):
+    """The definitions that the user trusts, for one plugin. Methods block, and raise OSError."""
 
     def has_pinned(self, server: str) -> bool:
         """Whether the server's first use is over."""
 
-    def trusted_among(self, server: str, definitions: Mapping[str, Raw]) -> dict[str, Raw]:
-        """Those of the definitions that match their pins. This records nothing."""
-
-    def unshuffle(self, server: str, definitions: Mapping[str, Raw]) -> dict[str, Raw]:
-        """Those of the definitions that have lists in a new order, with the trusted order."""
-
-    def review(self, server: str, definitions: Mapping[str, Raw]) -> frozenset[str]:
-        """The names that are new or changed."""
+    def review(self, offer: Offer) -> PinReview:
+        """Pin what is expected, and record the rest for `plugsup trust`."""
 
     def version(self) -> object:
         """A value that changes whenever the pins do."""
@@ -58,7 +81,7 @@ class Cache(Protocol):
     """What one plugin's servers listed when they last ran. Both methods block."""
 
     def load(self, server: str) -> bytes:
-        """The saved content. Empty if there is none, or if the plugin has changed since."""
+        """The saved content. Empty if there is none, or if the plugin's files have changed."""
 
     def save(self, server: str, content: bytes) -> None: ...
 
@@ -68,7 +91,7 @@ class ConfiguredPlugin(Struct, frozen=True, kw_only=True):
 
     cli_name            The words that name it to `plugsup grant` or `trust`, quoted for a shell.
     identity            What its data is filed under: its root, unless updates move that.
-    cache, fingerprint  Set only if lists are cached. The fingerprint changes with its files.
+    cache, fingerprint  Set only if lists are cached. The fingerprint covers all that decides them.
     revision            Changes with its secrets' values, its logins and its prepared packages.
     config_diagnostics  Where its entry in the config does not fit the plugin.
     verify              Called before each launch. Blocks, and raises RefusedError if the installed

@@ -28,13 +28,14 @@ def describe_problems(publisher: ToolPublisher, caller: Caller, rejected: int) -
 
 
 def _problems_of(pool: ServerPool, publisher: ToolPublisher, caller: Caller) -> Iterator[str]:
-    spec, catalogue, withheld = pool.spec, pool.catalogue, pool.listing.withheld
+    spec, listed = pool.spec, pool.listed_in(caller.workspace)
     name, child = spec.config.cli_name, pool.children.get(pool.scope_of(caller))
-    if child and (child.state == "ejected" or (child.last_error and not catalogue)):
+    if child and (child.state == "ejected" or (child.last_error and not listed)):
         see = "plugsup check" if spec.extension else f"plugsup why {name}"
         yield f"its {spec.noun} is down. For the cause: `{see}`"
-    if not catalogue:
+    if not listed:
         return
+    catalogue, withheld = listed.catalogue, listed.withheld
     rules, trust = spec.settings.tools, f"To review and accept: `plugsup trust {name}`"
     wanted = [t for t in withheld.tools if rules.rule_for(catalogue.policy_names(t)) != "deny"]
     if wanted:

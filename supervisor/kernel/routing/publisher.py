@@ -5,10 +5,12 @@ whichever started first, and even while the first is ejected: a name never passe
 because its owner crashed.
 """
 
+import functools
 from collections.abc import Awaitable, Iterable, Sequence
 from itertools import takewhile
 
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from supervisor.bundle import Diagnostic
 from supervisor.kernel.model.apps import RELAY_TOOL, ui_of
@@ -19,6 +21,7 @@ from supervisor.kernel.routing.skills import LOAD_SKILL
 from supervisor.kernel.runs.registry import RegisteredTool, Registrant, Registry
 from supervisor.kernel.servers.delivery import deliver
 from supervisor.kernel.servers.pool import ServerPool
+from supervisor.kernel.servers.project_lists import Listed
 
 # No plugin may have these names, even while plugsup offers no such tool.
 RESERVED_TOOLS = frozenset(
@@ -48,25 +51,37 @@ class _PoolRegistrant(Struct, frozen=True):
     tools: Sequence[str]
 
     def register(self, registry: Registry) -> None:
-        spec, catalogue = self.pool.spec, self.pool.catalogue
-        assert catalogue is not None
+        pool = self.pool
         for name in self.tools:
-            rule = spec.settings.tools.rule_for(catalogue.policy_names(name))
-            if rule == "deny" or name in self.pool.listing.withheld.tools:
-                continue
-            tool, original_name = catalogue.tools[name]
-            registered = RegisteredTool(
-                owner=spec.extension or spec.id,
-                tool=tool,
-                invoke=ServerTool(self.pool, original_name, task_support_of(tool)).invoke,
-                needs_approval=rule == "ask",
-                # An extension is given no secret, and may pass a placeholder on.
-                secrets=None if spec.extension else spec.settings.secrets,
-                extension=spec.extension,
-                projects=self.pool.projects,
-                is_app_only=not ui_of(tool).is_for_model,
-            )
-            registry.register_tool(registered)
+            lists = reversed(pool.listing.lists.all)
+            latest = next(filter(None, (self._as_listed(name, each) for each in lists)), None)
+            if latest and pool.listing.has_varied:
+                latest = replace(latest, in_workspace=functools.partial(self._in_workspace, name))
+            if latest:
+                registry.register_tool(latest)
+
+    def _in_workspace(self, name: str, workspace: str | None) -> RegisteredTool | None:
+        listed = self.pool.listed_in(workspace)
+        return self._as_listed(name, listed) if listed else None
+
+    def _as_listed(self, name: str, listed: Listed) -> RegisteredTool | None:
+        spec, catalogue = self.pool.spec, listed.catalogue
+        if name not in catalogue.tools or name in listed.withheld.tools:
+            return None
+        if (rule := spec.settings.tools.rule_for(catalogue.policy_names(name))) == "deny":
+            return None
+        tool, original_name = catalogue.tools[name]
+        return RegisteredTool(
+            owner=spec.extension or spec.id,
+            tool=tool,
+            invoke=ServerTool(self.pool, original_name, task_support_of(tool)).invoke,
+            needs_approval=rule == "ask",
+            # An extension is given no secret, and may pass a placeholder on.
+            secrets=None if spec.extension else spec.settings.secrets,
+            extension=spec.extension,
+            projects=self.pool.projects,
+            is_app_only=not ui_of(tool).is_for_model,
+        )
 
 
 class _OtherLists(Struct, frozen=True):
@@ -118,7 +133,8 @@ class ToolPublisher:
         self._unregister(affected)
         self._register(affected)
         self._note_tools(before, self._definitions(contested), pool.spec.plugin, pool.spec.name)
-        if pool.listing.withheld:  # It may be a new tool, of which clients are to be told.
+        # Neither a new tool that is withheld nor one project's change shows in the registry.
+        if pool.listing.withholds_any or pool.listing.has_varied:
             self._changes.note("tools")
         self._note_other_lists(pool)
         self._warn_of_unmatched_patterns(pool)
@@ -139,15 +155,15 @@ class ToolPublisher:
         earlier = takewhile(lambda other: other is not pool, self._claims)
         return (names & RESERVED_TOOLS).union(*(names & self._claims[other] for other in earlier))
 
-    def policy_rejection(self, tool: str) -> Rejected | None:
+    def policy_rejection(self, tool: str, workspace: str | None) -> Rejected | None:
         """The rejection for a tool that a server lists, but that is denied or withheld."""
         if not (pool := self.owner_of(tool)) or not pool.catalogue:
             return None
         plugin = pool.spec.plugin
         if pool.spec.settings.tools.rule_for(pool.catalogue.policy_names(tool)) == "deny":
             return Rejected(plugin, "denied", refusal(tool, "the user's policy denies it"))
-        if tool in pool.listing.withheld.tools:
-            return Rejected(plugin, "withheld", refusal(tool, pool.listing.withheld.reason))
+        if tool in (withheld := pool.withheld_in(workspace)).tools:
+            return Rejected(plugin, "withheld", refusal(tool, withheld.reason))
         return None
 
     def _register(self, pools: Iterable[ServerPool]) -> None:

@@ -52,7 +52,7 @@ class ToolWaiter:
         while any(
             child.is_on_first_start
             for pool in self._publisher.pools
-            if pool.spec.plugin in plugins and not pool.catalogue
+            if pool.spec.plugin in plugins and not pool.listed_in(caller.workspace)
             for child in pool.children.values()
         ):
             await self._state_changed.wait()
@@ -68,47 +68,62 @@ class ToolWaiter:
             if pool and not pool.is_offered_to(call.caller):
                 reason = f"it is for other projects. See `projects` in {pool.spec.plugin}'s config"
                 return Rejected(pool.spec.plugin, "denied", refusal(call.tool, reason))
-            if call.tool not in self._tools:
+            if not self._is_registered(call):
                 return self._explain_missing(call)
             if run := self._runs.by_caller.get(call.caller):
                 await run.refresh()
             # Its server may have been ejected again during the refresh.
-            if call.tool in self._tools:
+            if self._is_registered(call):
                 return None
+
+    def _is_registered(self, call: Call) -> bool:
+        registered = self._tools.get(call.tool)
+        if registered and registered.in_workspace:
+            registered = registered.in_workspace(call.caller.workspace)
+        return registered is not None
 
     async def _wait_for_servers(self, call: Call) -> None:
         """Wait until the tool is registered, or no server that might have it is starting."""
-        _retry_ejected(self._candidates(call.tool), call.caller)
-        timeouts = (pool.spec.settings.call_timeout for pool in self._candidates(call.tool))
+        _retry_ejected(self._candidates(call), call.caller)
+        timeouts = (pool.spec.settings.call_timeout for pool in self._candidates(call))
         with trio.move_on_after(max(timeouts, default=0)):
-            while call.tool not in self._tools:
-                starting = [p for p in self._candidates(call.tool) if _try_start(p, call.caller)]
+            while not self._is_registered(call):
+                starting = [p for p in self._candidates(call) if _try_start(p, call.caller)]
                 if not starting:
                     return
                 await self._state_changed.wait()
 
     def _explain_missing(self, call: Call) -> Rejected | None:
-        if rejected := self._publisher.policy_rejection(call.tool):
+        if rejected := self._publisher.policy_rejection(call.tool, call.caller.workspace):
             return rejected
-        offered = (pool for pool in self._candidates(call.tool) if pool.is_offered_to(call.caller))
-        unlisted = (pool for pool in offered if pool.catalogue is None)
-        if pool := self._publisher.owner_of(call.tool) or next(unlisted, None):
+        offered = (pool for pool in self._candidates(call) if pool.is_offered_to(call.caller))
+        workspace = call.caller.workspace
+        down = (pool for pool in offered if not pool.listed_in(workspace))
+        owner = self._publisher.owner_of(call.tool)
+        if owner and owner.is_published and owner.listed_in(workspace):
+            return None  # It has that tool only in other projects.
+        if pool := owner or next(down, None):
             result = unavailable(pool, pool.child_for(call.caller), call)
             return Rejected(pool.spec.plugin, "unavailable", result)
         return None
 
-    def _candidates(self, tool: str) -> list[ServerPool]:
-        """The servers that, by their prefix, might have this tool once they have started.
-
-        A server whose lists are cached may have gained a tool since.
-        """
-        is_unknown = not self._publisher.owner_of(tool)
+    def _candidates(self, call: Call) -> list[ServerPool]:
+        """The servers that, by their prefix, might have this tool once they have started."""
+        owner = self._publisher.owner_of(call.tool)
         return [
             pool
             for pool in self._publisher.pools
-            if could_name(pool.spec.prefix, tool)
-            and (not pool.is_published or (is_unknown and pool.listing.is_cached))
+            if could_name(pool.spec.prefix, call.tool)
+            and (not pool.is_published or (owner in (None, pool) and _may_gain(pool, call)))
         ]
+
+
+def _may_gain(pool: ServerPool, call: Call) -> bool:
+    """Whether the caller's lists lack the tool, but are the cache's or another project's."""
+    if not (listed := pool.listed_in(call.caller.workspace)):
+        return True
+    is_own = not listed.is_cached and pool.project_of(call.caller.workspace) in listed.projects
+    return not is_own and call.tool not in listed.catalogue.tools
 
 
 def _retry_ejected(pools: list[ServerPool], caller: Caller) -> None:

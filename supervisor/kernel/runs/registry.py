@@ -15,7 +15,7 @@ from msgspec import Struct
 from supervisor.extproto.methods import HOOKS
 from supervisor.kernel.model.calls import Call, CallHandler, Tool, ToolResult, text_block
 from supervisor.kernel.model.names import tool_name
-from supervisor.settings import DEFAULT_PRIORITY
+from supervisor.settings import DEFAULT_PRIORITY, is_offered_in
 
 SEAMS = (
     *("model", "retry", "definition", "limits", "env", "policy", "goal", "budget", "step"),
@@ -50,6 +50,7 @@ class RegisteredTool(Struct, frozen=True):
     secrets         The secrets that a call may name. With None, placeholders stay as they are.
     extension       The extension that decides, for each run, whether and how it is offered.
     projects        The folders in which alone it is offered, if any.
+    in_workspace    Gives the tool as it is in a workspace, or None, if that depends on the project.
     is_self_gated   Its calls skip the before-hooks, gates included, and the agent's policy.
     is_bookkeeping  It keeps the agent's own records, so the loop does not count its turns.
     is_parallel     The agent loop may run its calls side by side.
@@ -69,6 +70,12 @@ class RegisteredTool(Struct, frozen=True):
     is_parallel: bool = False
     normalise: Callable[[dict[str, Any]], dict[str, Any]] | None = None
     is_app_only: bool = False
+    in_workspace: Callable[[str | None], "RegisteredTool | None"] | None = None
+
+    def as_offered_in(self, workspace: str | None) -> "RegisteredTool | None":
+        if not is_offered_in(self.projects, workspace):
+            return None
+        return self.in_workspace(workspace) if self.in_workspace else self
 
 
 @frozen

@@ -20,7 +20,7 @@ from supervisor.kernel.runs.blobs import BlobStore
 from supervisor.kernel.runs.nested_calls import NestedCalls
 from supervisor.kernel.runs.participants import ExtensionError, HostParticipant, Participant
 from supervisor.kernel.runs.registry import ExtensionEntry, HookEntry, RegisteredTool, Registry
-from supervisor.settings import DEFAULT_PRIORITY, Limits, is_offered_in
+from supervisor.settings import DEFAULT_PRIORITY, Limits
 
 CONTEXT_KEY = "dev.plugsup/context"
 CLOSE_TIMEOUT = 5
@@ -304,10 +304,8 @@ class Run:
         for contributed in itertools.chain(*reversed(self._contributed_tools.values())):
             if contributed.tool.name == name:
                 return contributed
-        registered = self.host.registry.tools.get(name)
-        workspace = self.caller.workspace or self.host.workspace
-        if registered and not is_offered_in(registered.projects, workspace):
-            return None
+        if registered := self.host.registry.tools.get(name):
+            registered = registered.as_offered_in(self.caller.workspace or self.host.workspace)
         if registered and registered.extension:
             participant = self._participant_of(registered.extension)
             return participant.adapt_tool(registered) if participant else None

@@ -16,6 +16,7 @@ a timer), and `run` comes round to `_run_instance` again. Meanwhile calls wait, 
 an ejection ends early, and moved.py when a process has the wrong folder.
 """
 
+import functools
 import math
 import random
 from collections.abc import Mapping
@@ -25,6 +26,7 @@ import trio
 from attrs import evolve, field, frozen
 
 from supervisor.ipc import BufferBudget, PeerLimits, Valve, Wire
+from supervisor.kernel.client.catalogue import ServerCatalogue
 from supervisor.kernel.client.mcp_client import ChildConnection, McpClient
 from supervisor.kernel.client.output import ChildOutput
 from supervisor.kernel.model import restart
@@ -48,6 +50,8 @@ from supervisor.text import printable
 
 # A network's outages last seconds, which would use up all tries at a local process's pace.
 REMOTE_BACKOFF_FACTOR = 20
+# `start_timeout` is counted in steps of this many seconds. A suspension costs it only one.
+START_TICK = 0.25
 _STOP_REASONS = {
     RestartCause.EJECT: "the user ejected it",
     RestartCause.RESTART: "the user restarted it",
@@ -97,6 +101,8 @@ class ChildOwner(Protocol):
 
     def new_client(self, connection: ChildConnection, child: "Child") -> McpClient: ...
 
+    async def adopt(self, child: "Child", client: McpClient, lists: ServerCatalogue) -> None: ...
+
     def scope_of(self, caller: Caller) -> str: ...
 
     def count_calls(self, child: "Child") -> int: ...
@@ -117,6 +123,8 @@ class Child:
     down_since  Since when it has been trying to get a running process.
     called_at   When the latest call to it began; `call_ended_at` is when one last ended.
     """
+
+    _timers: trio.Nursery
 
     def __init__(self, pool: ChildOwner, scope: str, workspace: str | None) -> None:
         self.scope = scope
@@ -237,15 +245,16 @@ class Child:
 
     async def run(self) -> None:
         """Launch processes as the restart table says, until the child is stopped."""
-        pool = self._pool
-        while self.state != "stopped":
-            if not self._launch_is_due:
-                await self._wait_for_change_or_timer()
-            elif pool.is_retired:
-                self.apply(RestartCause.STOP)  # The reload may have revoked its grants.
-            else:
-                self._launch_is_due = False
-                await self._run_instance()
+        async with trio.open_nursery() as self._timers:
+            while self.state != "stopped":
+                if not self._launch_is_due:
+                    await self._wait_for_change_or_timer()
+                elif self._pool.is_retired:
+                    self.apply(RestartCause.STOP)  # The reload may have revoked its grants.
+                else:
+                    self._launch_is_due = False
+                    await self._run_instance()
+            self._timers.cancel_scope.cancel()
 
     async def _wait_for_change_or_timer(self) -> None:
         record = self._record
@@ -305,9 +314,9 @@ class Child:
         """Get a process. The deadline, or a step in the table, may cancel that."""
         settings, starter = self._spec.settings, self._pool.starter
         launch = self.diagnosis.launch = starter.refusals_from_now(self.audit, self.workspace)
-        deadline = trio.current_time() + settings.start_timeout
         started: StartedServer | LaunchFailure = start_failure(start_timed_out(settings))
-        with trio.CancelScope(deadline=deadline) as self._launching:
+        with trio.CancelScope() as self._launching:
+            self._timers.start_soon(self._enforce_start_timeout, self._launching)
             self._given = GivenPaths()
             is_own = self.workspace == self._pool.context.workspace
             await self._given.note(self._spec, self.workspace, is_own)
@@ -315,16 +324,31 @@ class Child:
         self._recovery.refusal = started if isinstance(started, LaunchFailure) else None
         return started
 
+    async def _enforce_start_timeout(self, launching: trio.CancelScope) -> None:
+        """End the start that began with this launch, if it takes too long."""
+        settings = self._spec.settings
+        left = settings.start_timeout
+        while left > 0:
+            await trio.sleep(min(left, START_TICK))
+            left -= START_TICK
+            if launching is not self._launching or not self.may_soon_run:
+                return
+        launching.cancel()
+        if self._instance:
+            self._instance.stop(start_timed_out(settings))
+
     async def _stay_with(self, started: StartedServer, is_watched: bool) -> None:
         """Lead a process through its life, and apply the outcome."""
-        diagnosis, deadline = self.diagnosis, self._launching.deadline
+        diagnosis = self.diagnosis
         try:
             instance = self._instance = self._new_instance(started)
             if self._was_stopped_by_table():
                 instance.stop("it was stopped while it was being launched")
+            elif self._launching.cancel_called:
+                instance.stop(start_timed_out(self._spec.settings))
             is_watched_in_vain = False
             async with instance.running():
-                if await instance.start(deadline):
+                if await instance.start():
                     is_watched_in_vain = is_watched and not diagnosis.watches_all
                     if is_watched_in_vain:
                         instance.stop("it started under watch, and is started anew without")
@@ -352,7 +376,8 @@ class Child:
             output=ChildOutput(pool.starter.on_stderr, started.secrets.mask),
             secrets=started.secrets,
         )
-        return Instance(process, pool.new_client(connection, self), pool.listing, self.resources)
+        adopt_lists = functools.partial(pool.adopt, self)
+        return Instance(process, pool.new_client(connection, self), pool.listing, adopt_lists)
 
     def _after_failed_launch(self, failure: LaunchFailure) -> None:
         if self._was_stopped_by_table():

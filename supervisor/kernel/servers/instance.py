@@ -25,9 +25,10 @@ from typing import NoReturn
 import trio
 from msgspec import Struct
 
+from supervisor.kernel.client.catalogue import ServerCatalogue
 from supervisor.kernel.client.mcp_client import McpClient
 from supervisor.kernel.model.crash import LastWords
-from supervisor.kernel.servers.listing import PrivateResources, ServerListing
+from supervisor.kernel.servers.listing import ServerListing
 from supervisor.kernel.servers.starter import ServerProcess
 from supervisor.launch import ExitStatus, Process
 from supervisor.settings import PluginSettings
@@ -87,12 +88,12 @@ class Instance:
         process: ServerProcess,
         client: McpClient,
         listing: ServerListing,
-        resources: PrivateResources,
+        adopt_lists: Callable[[McpClient, ServerCatalogue], Awaitable[None]],
     ) -> None:
         self.process, self.client = process, client
         self.is_stopping = False
         self.was_used = False
-        self._listing, self._resources = listing, resources
+        self._listing, self._adopt_lists = listing, adopt_lists
         self._connection, self._settings = client.connection, listing.spec.settings
         self._stop_reason: str | None = None
         self._has_started = False
@@ -130,12 +131,9 @@ class Instance:
             self.exit_report = ExitReport(await self.process.kill(), reason, is_our_bug=True)
         peer.close(self.exit_report.details)
 
-    async def start(self, deadline: float) -> bool:
+    async def start(self) -> bool:
         """Shake hands and fetch the lists. Return whether the process is ready for calls."""
-        error: str | None = start_timed_out(self._settings)
-        with trio.move_on_at(deadline):
-            error = await self._handshake() or await self._refresh_lists(math.inf)
-        if error:
+        if error := await self._handshake() or await self._refresh_lists(math.inf):
             self.stop(error)
         self._has_started = not self.is_stopping
         return self._has_started
@@ -174,8 +172,7 @@ class Instance:
         if isinstance(self.process, Process):
             catalogue.folder_aliases = dict(self.process.folder_aliases)
         if not self.is_stopping:
-            is_for_one = self.client.is_for_one_client
-            await self._listing.update(catalogue, self._resources, is_for_one_client=is_for_one)
+            await self._adopt_lists(self.client, catalogue)
         return None
 
     async def _follow_list_changes(self) -> NoReturn:

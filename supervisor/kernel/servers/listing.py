@@ -3,57 +3,36 @@
 import math
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import NoReturn
 
-import msgspec
 import trio
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
-from supervisor.ipc import Error, parse
 from supervisor.kernel.client.catalogue import ServerCatalogue
 from supervisor.kernel.client.handshake import Era
 from supervisor.kernel.client.mcp_client import McpClient
 from supervisor.kernel.client.paging import LIST_KINDS, TOOLS, fetch_list
 from supervisor.kernel.model.events import CONFIG_ORIGIN
-from supervisor.kernel.servers.pinning import Withheld, aliases_in, check_pins
+from supervisor.kernel.model.storage import OfferSource
+from supervisor.kernel.servers import cached_lists
+from supervisor.kernel.servers.pinning import Withheld, check_pins
+from supervisor.kernel.servers.project_lists import NO_PROJECT, Listed, ProjectLists
 from supervisor.kernel.servers.reporter import ServerReporter
 from supervisor.kernel.servers.spec import ServerSpec
-from supervisor.settings import WORKSPACE
-from supervisor.version import VERSION
 
 # How often a server with withheld tools checks whether the user has trusted them.
 TRUST_INTERVAL = 1.0
 # The timeout for a list other than the tools, which a start need not wait long for.
 OTHER_LIST_TIMEOUT = 10.0
-# Cached lists that are older than this are still shown, but their server is asked again.
-FRESH_SECONDS = 7 * 86_400
 
 
-class CachedLists(Struct):
-    """A cache entry. Each tool and prompt is as published, with its server's name for it."""
+class ListSource(Struct, frozen=True):
+    """The child that has fetched some lists. `project` and `told` are as in `Listed`."""
 
-    era: Era | None
-    asks_for_roots: bool
-    tools: list[tuple[Raw, str]]
-    prompts: dict[str, tuple[Raw, str]]
-    resources: dict[str, Raw]
-    templates: dict[str, Raw]
-    capabilities: frozenset[str]
-    folder_aliases: dict[str, str] = {}
-    instructions: str = ""
-    unfit_tools: int = 0
-    listed_at: float = 0
-    plugsup_version: str = ""
-
-    def holds_for(self, workspace: str | None) -> bool:
-        """False if the lists name another workspace, or if nothing in them would start the server.
-
-        A server may offer nothing in an empty project or before a login, and then never be asked.
-        """
-        named = {folder for folder, alias in self.folder_aliases.items() if alias == WORKSPACE}
-        is_empty = not (self.tools or self.prompts or self.resources or self.templates)
-        return named <= {workspace} and not is_empty
+    project: str
+    workspace: str | None
+    told: frozenset[str] | None
 
 
 class PrivateResources(Struct):
@@ -66,15 +45,14 @@ class PrivateResources(Struct):
 
 
 class ServerListing:
-    """What a server has told us of itself. Its children share it, so all clients see one list.
+    """What a server has told us of itself. That outlives its processes and ejections.
 
-    catalogue  The lists, or None until they are known. They outlive processes and ejections.
-    withheld   What differs from what the user last trusted.
-    is_cached  The lists are the cache's, and no process has listed them since.
-    is_stale   They are cached, and should be fetched again when a client wants them.
+    lists      Its lists for each project, and what of them is withheld.
+    catalogue  The latest lists with the tools of every project, or None until any are known.
     era        The era to try first: the last that worked, or "legacy" if the first start died.
     scope      Who shares a child. It is the spec's, unless the server has asked for roots.
 
+    `has_varied` says that the lists have ever depended on the project.
     `on_listed(has_changed)` is called each time that the lists have been fetched or checked.
     """
 
@@ -82,8 +60,8 @@ class ServerListing:
         self, spec: ServerSpec, reporter: ServerReporter, on_listed: Callable[[bool], None]
     ) -> None:
         self.catalogue: ServerCatalogue | None = None
-        self.withheld = Withheld()
-        self.is_cached = self.is_stale = False
+        self.lists = ProjectLists()
+        self.has_varied = self.withholds_any = False
         self.era: Era | None = "legacy" if spec.extension else None
         self.scope = spec.scope
         self.spec, self.reporter = spec, reporter
@@ -91,14 +69,22 @@ class ServerListing:
         self._is_pinned = spec.is_remote if spec.settings.pin is None else spec.settings.pin
         self._pins_version: object = None
         self._adopting = trio.Lock()
+        self._unsaved: dict[str, Listed] = {}
         self._needs_saving = trio.Event()
 
     @property
-    def instructions(self) -> str:
-        """The server's instructions, or "" while they are unknown or withheld."""
-        if not self.catalogue or self.withheld.instructions:
-            return ""
-        return self.catalogue.instructions
+    def withheld(self) -> Withheld:
+        """What is withheld of the latest lists."""
+        return self.lists.all[-1].withheld if self.lists.all else Withheld()
+
+    def is_stale(self, project: str, capabilities: frozenset[str] | None) -> bool:
+        """Whether the server is to be asked, although there are lists to show to such a client."""
+        if not (listed := self.lists.find(project)):
+            return False
+        if not listed.covers(capabilities) or (self.lists.vary and project not in listed.projects):
+            return True
+        # The server may have undone a change, and a call of a withheld tool would not start it.
+        return listed.is_cached and (bool(listed.withheld) or not cached_lists.is_fresh(listed))
 
     async def fetch(self, client: McpClient, timeout: float) -> ServerCatalogue | str:
         """Ask a process for all of its lists. Return the error if it gives no list of tools."""
@@ -123,133 +109,138 @@ class ServerListing:
         return catalogue
 
     async def update(
-        self, catalogue: ServerCatalogue, private: PrivateResources, *, is_for_one_client: bool
+        self, catalogue: ServerCatalogue, private: PrivateResources, source: ListSource
     ) -> None:
-        """Adopt the lists that a child has fetched. `private` is that child's.
-
-        A child that knows its one client may leave out tools that this client can't use. Other
-        clients must not lose them, whether through the cache or in a session of their own.
-        """
-        before, known = private.entries, self.catalogue.tools if self.catalogue else {}
-        is_partial = is_for_one_client and catalogue.tools.keys() < known.keys()
-        if is_partial and self.scope == "session" and before is None:
-            catalogue.tools = known | catalogue.tools
+        """Adopt the lists that a child has fetched. `private` is that child's."""
+        before, earlier = private.entries, self.lists.find(source.project)
         if self.scope != "shared":
             private.entries, catalogue.resources = catalogue.resources, {}
-        is_news = await self._adopt(catalogue) or self.is_cached
-        if is_news and (self.is_stale or not is_partial):
-            self._needs_saving.set()
-        self.is_cached = self.is_stale = False
+        catalogue.folder_aliases = cached_lists.named_folders(catalogue)
+        listed = Listed(
+            catalogue=catalogue,
+            projects=[source.project],
+            listed_at=time.time(),
+            stamp=cached_lists.stamp_of(self.spec),
+            revision=self.spec.config.revision,
+            named_folder=source.workspace if source.workspace in catalogue.folder_aliases else None,
+            told=source.told,
+        )
+        # Other sessions keep the tools that this one's client can't use.
+        if self.scope == "session" and before is None and earlier and not earlier.is_outdated:
+            listed = listed.with_tools_of(earlier)
+        async with self._adopting:
+            await self._check_pins(listed, earlier.withheld if earlier else Withheld())
+            is_known = earlier and not earlier.is_cached and source.project in earlier.projects
+            has_changed = self._set_lists(self.lists.with_latest(listed))
+            if has_changed or not is_known:
+                self._save_soon(listed)
         if self.scope != "shared" and catalogue.resources:  # It asked for roots meanwhile.
             self.narrow_to_workspace(private)
-        self._on_listed(private.entries != before)
+        self._on_listed(has_changed or private.entries != before)
 
     def narrow_to_workspace(self, private: PrivateResources) -> None:
         """Give each workspace a child from now on. The resources stay with the present child."""
         self.scope = "workspace"
-        if self.catalogue:
-            private.entries, self.catalogue.resources = self.catalogue.resources, {}
-        self._needs_saving.set()
+        if listed := self.lists.find(NO_PROJECT):
+            private.entries, listed.catalogue.resources = listed.catalogue.resources, {}
+            self._save_soon(listed)
 
-    async def restore(self, workspace: str | None, has_children: Callable[[], bool]) -> bool:
-        """Adopt the cached lists, era and scope. Return false if the plugin as it is now has none.
+    async def restore(self, workspace: str | None, has_children: Callable[[], bool]) -> None:
+        """Adopt the cached lists, era and scope.
 
         A scope is not narrowed under children that were created while the cache was read.
         """
-        if not (cache := self.spec.config.cache):
-            return False
-        content = await trio.to_thread.run_sync(cache.load, self.spec.storage_key)
-        if isinstance(cached := parse(content, CachedLists), Error):
-            return False
-        if not (self.spec.extension or cached.holds_for(workspace)):
-            return False
-        spec, self.era = self.spec, cached.era
+        if not self.spec.config.cache:
+            return
+        cached = await trio.to_thread.run_sync(cached_lists.load_cached, self.spec)
+        lists = [
+            listed
+            for listed in cached.lists(self.spec).all
+            if self.spec.extension
+            or NO_PROJECT not in listed.projects
+            or listed.named_folder in (None, workspace)
+        ]
+        if not lists:
+            return
+        if not lists[-1].is_outdated:
+            self.era = cached.era
         if cached.asks_for_roots and self.scope == "shared" and not has_children():
             self.scope = "workspace"
-        catalogue = ServerCatalogue(spec.plugin, spec.name, spec.prefix, cached.capabilities)
-        catalogue.prompts, catalogue.templates = cached.prompts, cached.templates
-        catalogue.resources, catalogue.folder_aliases = cached.resources, cached.folder_aliases
-        catalogue.instructions, catalogue.unfit_tools = cached.instructions, cached.unfit_tools
-        for raw, original_name in cached.tools:
-            catalogue.restore_tool(raw, original_name)
-        self.is_cached = True
-        await self._adopt(catalogue)
-        is_old = abs(time.time() - cached.listed_at) > FRESH_SECONDS
-        # The server may have undone a change, and a call of a withheld tool would not start it.
-        is_doubtful = is_old or cached.plugsup_version != VERSION or bool(self.withheld)
-        self.is_stale = self.is_cached and is_doubtful
-        return True
+        async with self._adopting:
+            if not self.catalogue:
+                for listed in lists:
+                    await self._check_pins(listed, Withheld())
+                self._on_listed(self._set_lists(ProjectLists(lists)))
 
     async def maintain(self, is_published: Callable[[], bool]) -> NoReturn:
         """Write the cache when the lists change, and publish withheld tools once trusted."""
         while True:
-            with trio.move_on_after(TRUST_INTERVAL if self.withheld else math.inf):
+            with trio.move_on_after(TRUST_INTERVAL if self.withholds_any else math.inf):
                 await self._needs_saving.wait()
             await self.save()
-            # Only while published, or adopting would bring back the tools of an ejected server.
+            # Only while published, or this would bring back the tools of an ejected server.
             if is_published():
                 await self.recheck_pins()
 
     async def recheck_pins(self) -> bool:
         """Publish what the user has trusted since the last check. Return whether there was any."""
-        before = self.withheld
-        if before and self.spec.config.pins.version() != self._pins_version:
-            await self._adopt(None)
-        return self.withheld != before
-
-    async def _adopt(self, new: ServerCatalogue | None) -> bool:
-        """Make a catalogue the current one, or keep that, and set `withheld`.
-
-        Return whether either changed.
-        """
-        withheld = Withheld()
         async with self._adopting:
-            catalogue = new or self.catalogue
-            assert catalogue
-            if self._is_pinned:
-                # Read first, so that a change during the review is seen afterwards.
-                self._pins_version = self.spec.config.pins.version()
-                withheld = await trio.to_thread.run_sync(check_pins, self.spec, catalogue)
-            self._report(withheld)
-            has_changed = (catalogue, withheld) != (self.catalogue, self.withheld)
-            self.catalogue, self.withheld = catalogue, withheld
+            if not self.withholds_any or self.spec.config.pins.version() == self._pins_version:
+                return False
+            lists = [replace(listed) for listed in self.lists.all]
+            for listed in filter(lambda listed: listed.withheld, lists):
+                await self._check_pins(listed, listed.withheld)
+            has_changed = self._set_lists(ProjectLists(lists))
             self._on_listed(has_changed)
         return has_changed
 
-    def _report(self, withheld: Withheld) -> None:
-        """Log what is newly withheld."""
-        if names := sorted(withheld.tools - self.withheld.tools):
+    async def save(self) -> None:
+        """Write the cache, if the lists have changed since it was last written."""
+        unsaved, self._unsaved = list(self._unsaved.values()), {}
+        self._needs_saving = trio.Event()
+        if unsaved and self.spec.config.cache:
+            facts = self.spec, self.era, self.scope != self.spec.scope, unsaved
+            with trio.CancelScope(shield=True):
+                await trio.to_thread.run_sync(cached_lists.save_cached, *facts)
+
+    def _save_soon(self, listed: Listed) -> None:
+        self._unsaved[listed.projects[-1]] = listed
+        self._needs_saving.set()
+
+    def _set_lists(self, lists: ProjectLists) -> bool:
+        """Return whether any client may now see something else."""
+        before, self.lists, self.catalogue = self.lists, lists, lists.merged()
+        self.has_varied = self.has_varied or lists.vary
+        self.withholds_any = any(listed.withheld for listed in lists.all)
+        return lists.as_shown() != before.as_shown()
+
+    async def _check_pins(self, listed: Listed, reported: Withheld) -> None:
+        """Set what is withheld of these lists, and log what has not been `reported` yet."""
+        if not self._is_pinned:
+            return
+        # Read first, so that a change during the review is seen afterwards.
+        self._pins_version = self.spec.config.pins.version()
+        project, source = listed.projects[-1], self._source_of(listed)
+        withheld, admitted = await trio.to_thread.run_sync(
+            check_pins, self.spec, listed.catalogue, project, source
+        )
+        listed.withheld = withheld
+        if admitted:
+            tools = [name[:100] for name in admitted[:100]]
+            self.reporter.audit("trust", tools=tools, count=len(admitted), automatic=True)
+        if names := sorted(withheld.tools - reported.tools):
             more = f" (as are {len(names) - 1} more)" if len(names) > 1 else ""
             self.reporter.audit("withheld", tools=names[:20], count=len(names))
             message = f"tool {names[0]} is withheld{more}: {withheld.reason}"
             self.reporter.warn("tool-withheld", message, CONFIG_ORIGIN)
-        if withheld.instructions and not self.withheld.instructions:
+        if withheld.instructions and not reported.instructions:
             self.reporter.audit("withheld", tools=[], count=0, instructions=True)
             message = f"the text of its instructions is withheld: {withheld.reason}"
             self.reporter.warn("instructions-withheld", message, CONFIG_ORIGIN)
 
-    async def save(self) -> None:
-        """Write the cache, if the lists have changed since it was last written."""
-        if not self._needs_saving.is_set():
-            return
-        self._needs_saving = trio.Event()
-        spec, catalogue = self.spec, self.catalogue
-        if not (catalogue and spec.config.cache):
-            return
-        cached = CachedLists(
-            era=self.era,
-            asks_for_roots=self.scope != spec.settings.scope,
-            tools=[(Raw(tool.raw), name) for tool, name in catalogue.tools.values()],
-            prompts=catalogue.prompts,
-            resources=catalogue.resources,
-            templates=catalogue.templates,
-            capabilities=catalogue.capabilities,
-            instructions=catalogue.instructions,
-            unfit_tools=catalogue.unfit_tools,
-            listed_at=time.time(),
-            plugsup_version=VERSION,
-        )
-        cached.folder_aliases = aliases_in(msgspec.json.encode(cached), catalogue.folder_aliases)
-        content = msgspec.json.encode(cached)
-        with suppress(OSError), trio.CancelScope(shield=True):  # A lost cache only costs a start.
-            await trio.to_thread.run_sync(spec.config.cache.save, spec.storage_key, content)
+    def _source_of(self, listed: Listed) -> OfferSource:
+        if listed.is_outdated:
+            return "outdated"
+        # The spec's scope, which is the user's choice: any server can ask for roots.
+        is_trials = listed.is_cached and not listed.revision
+        return "trial" if is_trials and self.spec.scope != "shared" else "server"

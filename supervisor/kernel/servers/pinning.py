@@ -1,12 +1,14 @@
 """Hold a server's tools and instructions against their pins."""
 
+import functools
 import re
 from contextlib import suppress
 
 import msgspec
 from msgspec import Raw, Struct
 
-from supervisor.kernel.client.catalogue import ServerCatalogue
+from supervisor.kernel.client.catalogue import ServerCatalogue, renamed, repair_schemas
+from supervisor.kernel.model.storage import Offer, OfferSource
 from supervisor.kernel.servers.spec import ServerSpec
 
 # The instructions are pinned like a tool, under a name that no tool can have.
@@ -24,36 +26,34 @@ class Withheld(Struct, frozen=True):
         return len(self.tools) + 1 if self.instructions else len(self.tools)
 
 
-def check_pins(spec: ServerSpec, catalogue: ServerCatalogue) -> Withheld:
-    """Find what is to be withheld. This blocks.
+def check_pins(
+    spec: ServerSpec, catalogue: ServerCatalogue, project: str, source: OfferSource
+) -> tuple[Withheld, list[str]]:
+    """Find what is to be withheld, and what has just been trusted unasked. This blocks.
 
     Where the server has only shuffled a list in a definition, the catalogue gets the trusted order.
     """
-    pins, server = spec.config.pins, spec.storage_key
-    published = {own_name: name for name, (_, own_name) in catalogue.tools.items()}
-    aliases = catalogue.folder_aliases
-    literal = _as_pinned(catalogue, {})
-    definitions = _as_pinned(catalogue, aliases)
+    aliases, literal = catalogue.folder_aliases, _definitions_of(catalogue)
+    # Without the folders that plugsup chose, so that no new one breaks a pin.
+    definitions = {name: Raw(_replace_paths(raw, aliases)) for name, raw in literal.items()}
+    modernise = functools.partial(_modernise, aliases)
     try:
-        # An older plugsup pinned definitions with the folders as they were.
-        aliased = {name: raw for name, raw in literal.items() if raw != definitions[name]}
-        definitions |= pins.trusted_among(server, aliased) if aliased else {}
-        unshuffled = pins.unshuffle(server, definitions)
-        untrusted = pins.review(server, definitions | unshuffled)
+        offer = Offer(spec.storage_key, definitions, project, source, modernise)
+        review = spec.config.pins.review(offer)
     except OSError as error:
         reason = f"its pins cannot be checked: {error}"
-        return Withheld(frozenset(catalogue.tools), bool(catalogue.instructions), reason)
-    for own_name, pinned in unshuffled.items():
-        named = aliases_in(bytes(literal[own_name]), aliases)
-        folders = {alias: folder for folder, alias in named.items()}
-        raw = _replace_paths(bytes(pinned), folders)
+        return Withheld(frozenset(catalogue.tools), bool(catalogue.instructions), reason), []
+    for own_name, pinned in review.reordered.items():
+        named = aliases_in(literal[own_name], aliases)
+        raw = _replace_paths(bytes(pinned), {alias: folder for folder, alias in named.items()})
         if own_name == _INSTRUCTIONS:
             catalogue.instructions = msgspec.json.decode(raw, type=str)
         else:
-            catalogue.restore_tool(_renamed(raw, published[own_name]), own_name)
-    tools = frozenset(published[name] for name in untrusted if name != _INSTRUCTIONS)
+            catalogue.restore_tool(Raw(raw), own_name)
+    names = review.withheld
+    tools = frozenset(name for name, (_, own_name) in catalogue.tools.items() if own_name in names)
     reason = f"it is new or has changed. See `plugsup trust {spec.config.cli_name}`"
-    return Withheld(tools, _INSTRUCTIONS in untrusted, reason if untrusted else "")
+    return Withheld(tools, _INSTRUCTIONS in names, reason if names else ""), list(review.admitted)
 
 
 def aliases_in(content: bytes, aliases: dict[str, str]) -> dict[str, str]:
@@ -65,16 +65,20 @@ def aliases_in(content: bytes, aliases: dict[str, str]) -> dict[str, str]:
     }
 
 
-def _as_pinned(catalogue: ServerCatalogue, aliases: dict[str, str]) -> dict[str, Raw]:
-    """The definitions without what plugsup chose, so that no new prefix or folder breaks a pin."""
-    definitions = {
-        own_name: _renamed(_replace_paths(tool.raw, aliases), own_name)
-        for tool, own_name in catalogue.tools.values()
-    }
+def _definitions_of(catalogue: ServerCatalogue) -> dict[str, bytes]:
+    """The definitions under the server's own names, so that no new prefix breaks a pin."""
+    definitions = {name: bytes(renamed(tool.raw, name)) for tool, name in catalogue.tools.values()}
     if catalogue.instructions:
-        text = msgspec.json.encode(catalogue.instructions)
-        definitions[_INSTRUCTIONS] = Raw(_replace_paths(text, aliases))
+        definitions[_INSTRUCTIONS] = msgspec.json.encode(catalogue.instructions)
     return definitions
+
+
+def _modernise(aliases: dict[str, str], pinned: Raw) -> Raw:
+    """An older plugsup pinned tools with their bad schemas, and with the folders as they were."""
+    definition = msgspec.json.decode(pinned)
+    if isinstance(definition, dict) and "inputSchema" in definition:
+        list(repair_schemas(definition))
+    return Raw(_replace_paths(msgspec.json.encode(definition), aliases))
 
 
 def _replace_paths(raw: bytes, replacements: dict[str, str]) -> bytes:
@@ -83,8 +87,3 @@ def _replace_paths(raw: bytes, replacements: dict[str, str]) -> bytes:
             old, new = (msgspec.json.encode(path)[1:-1] for path in pair)
             raw = new.join(re.split(re.escape(old) + rb"(?![\w-])", raw))
     return raw
-
-
-def _renamed(definition: bytes, name: str) -> Raw:
-    members = msgspec.json.decode(definition, type=dict[str, Raw])
-    return Raw(msgspec.json.encode({**members, "name": name}))

@@ -8,7 +8,7 @@ from urllib.parse import quote
 import trio
 from msgspec import Raw
 
-from supervisor.ipc import BufferBudget
+from supervisor.ipc import BufferBudget, members_of
 from supervisor.kernel.client.catalogue import ServerCatalogue
 from supervisor.kernel.client.mcp_client import ChildConnection, McpClient
 from supervisor.kernel.model.calls import Caller
@@ -16,7 +16,9 @@ from supervisor.kernel.model.events import Notifier
 from supervisor.kernel.model.restart import RestartCause, State
 from supervisor.kernel.servers.child import Child, ChildStatus
 from supervisor.kernel.servers.context import KernelContext
-from supervisor.kernel.servers.listing import ServerListing
+from supervisor.kernel.servers.listing import ListSource, ServerListing
+from supervisor.kernel.servers.pinning import Withheld
+from supervisor.kernel.servers.project_lists import NO_PROJECT, Listed
 from supervisor.kernel.servers.reporter import ServerReporter
 from supervisor.kernel.servers.spec import ServerSpec
 from supervisor.kernel.servers.starter import ServerStarter
@@ -102,12 +104,12 @@ class ServerPool:
             self.ended.set()
 
     async def _load(self) -> None:
-        """Publish the cached lists, or else start the child that all callers will share."""
-        starts, is_cached = self.context.options.starts, False
+        """Publish the cached lists. Unless they are current, start the child that all share."""
+        starts = self.context.options.starts
         if starts != "all":
-            workspace = self.context.workspace
-            is_cached = await self.listing.restore(workspace, lambda: bool(self.children))
-        is_due = starts != "none" and not is_cached
+            await self.listing.restore(self.context.workspace, lambda: bool(self.children))
+        listed = self.listed_in(None)
+        is_due = starts != "none" and (not listed or listed.is_outdated)
         if is_due and (self.listing.scope == "shared" or self._has_single_workspace):
             self.start_child_for(Caller())
         if self.state is PoolState.LOADING:
@@ -144,6 +146,38 @@ class ServerPool:
 
     def is_offered_to(self, caller: Caller) -> bool:
         return is_offered_in(self.projects, caller.workspace or self.context.workspace)
+
+    def project_of(self, workspace: str | None) -> str:
+        """What the lists of a workspace's child are filed under."""
+        is_trial = bool(self.context.launcher.planner.paths.scratch)
+        if self.listing.scope == "shared" or self.spec.extension or is_trial:
+            return NO_PROJECT
+        return workspace or self.context.workspace or NO_PROJECT
+
+    def listed_in(self, workspace: str | None) -> Listed | None:
+        """The lists that a caller in this workspace is shown, if they are known."""
+        return self.listing.lists.find(self.project_of(workspace))
+
+    def withheld_in(self, workspace: str | None) -> Withheld:
+        listed = self.listed_in(workspace)
+        return listed.withheld if listed else Withheld()
+
+    def is_relisting_for(self, caller: Caller) -> bool:
+        """Whether the caller is shown lists that its child, which is starting, may add to."""
+        child = self.children.get(self.scope_of(caller))
+        return bool(child and child.is_on_first_start) and self._is_stale_for(caller)
+
+    def _is_stale_for(self, caller: Caller) -> bool:
+        capabilities = _names_in(self.context.capabilities.get(caller))
+        return self.listing.is_stale(self.project_of(caller.workspace), capabilities)
+
+    async def adopt(self, child: Child, client: McpClient, lists: ServerCatalogue) -> None:
+        """Take in the lists that a child's process has fetched."""
+        told = None
+        if client.is_for_one_client:
+            told = _names_in(self._known_capabilities(child) or {})
+        source = ListSource(self.project_of(child.workspace), child.workspace, told)
+        await self.listing.update(lists, child.resources, source)
 
     def child_for(self, caller: Caller) -> Child | None:
         """The caller's child, created idle if need be. For None, see `explain_no_child`."""
@@ -187,11 +221,11 @@ class ServerPool:
         """
         if self.state is PoolState.LOADING:
             return math.inf
-        if self.listing.is_stale and not self.children:
+        if self._is_stale_for(caller):
             self.start_child_for(caller)
-        if catalogue := self.catalogue:
-            is_private = self.listing.scope != "shared" and "resources" in catalogue.capabilities
-            if not (resources and is_private):
+        if listed := self.listed_in(caller.workspace):
+            has_resources = "resources" in listed.catalogue.capabilities
+            if not (resources and has_resources and self.listing.scope != "shared"):
                 return None
         child = self.start_child_for(caller)
         if not child or not child.is_on_first_start:
@@ -199,7 +233,7 @@ class ServerPool:
         if child.resources.entries is not None:
             return None
         self._first_listing_began = min(self._first_listing_began, child.woken_at)
-        return child.woken_at if catalogue else self._first_listing_began
+        return child.woken_at if self.catalogue else self._first_listing_began
 
     def remove_child(self, child: Child) -> None:
         """Stop a child for good. A later call from its callers gets a new one."""
@@ -320,3 +354,11 @@ class ServerPool:
         if self.listing.scope == "shared":
             return True
         return self._has_single_workspace and len(self.children) == 1
+
+
+def _names_in(capabilities: Mapping[str, Raw] | None) -> frozenset[str] | None:
+    """The names of capabilities and of their options, such as "elicitation/url"."""
+    if capabilities is None:
+        return None
+    options = (f"{name}/{key}" for name, raw in capabilities.items() for key in members_of(raw))
+    return frozenset((*capabilities, *options))

@@ -52,8 +52,8 @@ async def report_start(
     """Say where the start of the caller's child stands. The rest is as for `Kernel.report_on`."""
     name, child = pool.spec.name, pool.child_for(caller)
     tools, error = None, None
-    if child and child.state == "running" and pool.catalogue:
-        tools = len(pool.catalogue.tools)
+    if child and child.state == "running" and (listed := pool.listed_in(caller.workspace)):
+        tools = len(listed.catalogue.tools)
     else:
         error = (child and child.last_error) or "it was still starting when the wait ended."
     refusals = child.diagnosis.refusals if child else None
@@ -61,4 +61,4 @@ async def report_start(
         refusals = await child.diagnosis.launch.all(f"{error or ''}\n{call_error}", call)
     notices = list(pool.starter.notices)
     report = StartReport(name, tools, error, **asdict(refusals or RefusalList()))
-    return replace(report, notices=notices, withheld=len(pool.listing.withheld))
+    return replace(report, notices=notices, withheld=len(pool.withheld_in(caller.workspace)))
