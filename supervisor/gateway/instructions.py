@@ -4,7 +4,7 @@ Clients put this text in their model's prompt. Some keep only its beginning, so 
 first, and a long text says where the whole of it can be read.
 """
 
-from supervisor.gateway.notices import notice_of
+from supervisor.gateway.notices import opening_notice
 from supervisor.kernel import Caller, Kernel
 from supervisor.text import printable
 
@@ -22,7 +22,7 @@ _CUT = "\n(The rest is left out.)"
 
 def instructions_of(kernel: Kernel, caller: Caller) -> str:
     """The whole text, which is empty if there is nothing to say."""
-    notice = notice_of(kernel.problems(caller))
+    notice = opening_notice(kernel, caller)
     from_plugins = _from_plugins(kernel, caller, SURELY_KEPT - len(notice))
     return "\n\n".join(filter(None, [notice, from_plugins]))
 

@@ -93,8 +93,10 @@ async def _send(pool: ServerPool, method: str, params: Params, call: Call) -> To
                 if await child.wait_for_mcp_client():
                     continue
             break
-        if method == "tools/call" and call.tool in pool.listing.withheld.tools:
-            return refusal(call.tool, pool.listing.withheld.reason)  # It changed in a restart.
+        if method == "tools/call" and pool.listing.withholds_any:
+            withheld = pool.withheld_in(call.caller.workspace)
+            if call.tool in withheld.tools:  # It changed in a restart.
+                return refusal(call.tool, withheld.reason)
         try:
             reply = await mcp_client.call(method, params, pending)
         except trio.Cancelled:
