@@ -30,8 +30,8 @@ def _parse_since(_context: object, _parameter: object, text: str | None) -> date
             return datetime.now().astimezone() - timedelta(**{_UNITS[unit]: float(number)})
         if text in _DAYS_AGO:
             return datetime.combine(date.today() - timedelta(_DAYS_AGO[text]), time()).astimezone()
-        if re.match(r"\d\d:", text):
-            return datetime.combine(date.today(), time.fromisoformat(text)).astimezone()
+        if re.match(r"\d\d?:", text):
+            return datetime.combine(date.today(), time.fromisoformat(text.zfill(5))).astimezone()
         return datetime.fromisoformat(text).astimezone()
     examples = "30m, 2h, 7d, today, yesterday, 09:30, 2026-05-01 or '2026-05-01 09:30'"
     raise click.BadParameter(f"{text!r} is no time. Give one such as {examples}.")

@@ -38,6 +38,7 @@ _DECISIONS = {
     "secret-refused": "refused for naming {secrets}",
     "refused-by-hook": "refused by {hook}",
     "refused-by-loop": "refused by the agent loop",
+    "app-only": "refused, since the tool is only for its server's views",
     "run-ended": "dropped, since its caller left",
     "unavailable": "not made, since its server is unavailable",
     "unknown": "not made, since the tool is unknown",
