@@ -1,7 +1,5 @@
 """The commands that inspect and control a running daemon. None of them loads the kernel."""
 
-import os
-import select
 import sys
 import time
 from collections import deque
@@ -103,6 +101,8 @@ def status(socket: str | None, as_json: bool) -> None:
         say(f"Not loaded: {folder}. `plugsup check` says why")
     if daemon["config_error"]:
         say(f"The last reload failed: {daemon['config_error']}")
+    for warning in daemon.get("warnings", ()):
+        say(f"Warning: {warning}")
 
 
 @click.command()
@@ -161,31 +161,14 @@ def stop(socket: str | None, as_json: bool) -> None:
 
     An agent that runs `plugsup connect --start` then starts a new one, as does systemd.
     """
-    try:
-        daemon = ask(find_socket(socket), "stop", ANSWER_TIMEOUT)["daemon"]
-    except NoDaemonError:
-        daemon = None
-    except DaemonError as error:
-        raise click.ClickException(str(error)) from None
-    if daemon and not _wait_for_end(daemon["pid"]):
-        raise click.ClickException(f"the daemon has not ended. Run `kill -KILL {daemon['pid']}`")
+    pid = None
+    with as_failure(DaemonError), suppress(NoDaemonError):
+        [answer] = answers(find_socket(socket), "stop", ANSWER_TIMEOUT, STOP_TIMEOUT)
+        pid = answer["daemon"]["pid"]
     if as_json:
-        say_json({"stopped": daemon and daemon["pid"]})
+        say_json({"stopped": pid})
     else:
-        say(f"Stopped the daemon, pid {daemon['pid']}." if daemon else "No daemon is running.")
-
-
-def _wait_for_end(pid: int) -> bool:
-    """Whether the process ends in time. It may be nobody's child, and stay as a zombie."""
-    try:
-        fd = os.pidfd_open(pid)
-    except ProcessLookupError:
-        return True
-    try:
-        ended, _, _ = select.select([fd], [], [], STOP_TIMEOUT)
-    finally:
-        os.close(fd)
-    return bool(ended)
+        say(f"Stopped the daemon, pid {pid}." if pid else "No daemon is running.")
 
 
 def _child_command(name: str, help: str) -> click.Command:

@@ -88,6 +88,15 @@ def short_address(path: str) -> Iterator[str]:
         os.close(folder)
 
 
+def inode_of(folder: str | None) -> tuple[int, int] | None:
+    """What tells a folder from one that has its path in another container."""
+    if folder is not None:
+        with suppress(OSError):
+            info = os.stat(folder)
+            return info.st_dev, info.st_ino
+    return None
+
+
 def peer_credentials(fd: socket.socket) -> tuple[int, int, int]:
     """The process, user and group at the other end, as Linux vouches for them."""
     return struct.unpack("iII", fd.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
@@ -124,31 +133,31 @@ def dial(path: str, command: str, **arguments: object) -> socket.socket:
 
 def ask(path: str, command: str, timeout: float, **arguments: object) -> dict[str, Any]:
     """Send a command, and return its result. Raises DaemonError, at the latest after `timeout`."""
-    return next(answers(path, command, timeout, **arguments))
+    return next(answers(path, command, timeout, None, **arguments))
 
 
 def answers(
-    path: str, command: str, timeout: float, **arguments: object
+    path: str, command: str, timeout: float, rest_timeout: float | None = None, **arguments: object
 ) -> Iterator[dict[str, Any]]:
-    """Like `ask`, but after the result yield whatever the daemon goes on to send."""
+    """Like `ask`, but after the result yield whatever the daemon sends until it hangs up."""
     with dial(path, command, **arguments) as link, link.makefile("rb") as lines:
         try:
             link.settimeout(timeout)
             yield read_answer(lines.readline())
-            link.settimeout(None)
+            link.settimeout(rest_timeout)
             yield from (json.loads(line) for line in lines if line.endswith(b"\n"))
         except TimeoutError:
-            raise SilentDaemonError(_describe_silence(link, timeout)) from None
+            raise SilentDaemonError(_describe_silence(link)) from None
         except ConnectionResetError:
             raise DaemonError("the daemon hung up. See `plugsup logs`") from None
 
 
-def _describe_silence(link: socket.socket, seconds: float) -> str:
+def _describe_silence(link: socket.socket) -> str:
     pid, _, _ = peer_credentials(link)
     name, state = b"", b""
     with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
         name, _, state = file.read().rpartition(b") ")
-    silence = f"did not answer within {seconds:g} s"
+    silence = f"did not answer within {link.gettimeout():g} s"
     if not name or name.endswith(b"(systemd"):  # The socket's owner is not the daemon.
         return f"the daemon {silence}. See `plugsup logs`, or its unit's status"
     if state.startswith(b"T"):

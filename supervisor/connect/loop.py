@@ -4,6 +4,7 @@ import functools
 import os
 import select
 import socket
+import sys
 import time
 from collections import deque
 from contextlib import suppress
@@ -14,6 +15,7 @@ from supervisor.connect.address import (
     NoDaemonError,
     dial,
     find_socket,
+    inode_of,
     read_answer,
 )
 from supervisor.connect.lines import Line, LineSplitter
@@ -41,7 +43,8 @@ class DaemonConnection:
     """
 
     def __init__(self, path: str, workspace: str | None, release: str | None) -> None:
-        self.socket = dial(path, "connect", workspace=workspace, release=release)
+        inode = inode_of(workspace) if release else None
+        self.socket = dial(path, "connect", workspace=workspace, inode=inode, release=release)
         self.socket.setblocking(False)
         self.fd, self.path = self.socket.fileno(), path
         self.lines = LineSplitter()
@@ -205,6 +208,8 @@ class BridgeLoop:
                 raise
             return False
         self._input.limit = terms.get("message_bytes", self._input.limit)
+        if warning := terms.get("warning"):
+            print(f"plugsup: {warning}", file=sys.stderr)
         if self._starter:
             self._starter.note_accepted(gives_way=terms.get("gives_way", False))
         # From now on only this socket will do: the system service must not stand in for it.

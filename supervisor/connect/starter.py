@@ -8,6 +8,7 @@ before the new daemon has accepted anyone, that daemon has failed.
 
 import math
 import os
+import signal
 import sys
 import time
 from contextlib import ExitStack, suppress
@@ -18,10 +19,13 @@ from supervisor.connect.environment import daemon_variables
 
 if sys.platform == "linux":  # `plugsup --help` imports this module on any system.
     import fcntl
+    import resource
 
 # The descriptor at which a new daemon finds the lock.
 LOCK_FD = 3
 SYSTEMCTL_SECONDS = 10
+# Where systemctl is looked for. The bridge can't tell which folders of PATH a plugin may write.
+SYSTEM_PATH = "/usr/bin:/bin:/run/current-system/sw/bin"
 # After a failed start, so that a client that keeps asking doesn't keep a core busy.
 RETRY_SECONDS = 1.0
 SUCCESSOR_SECONDS = 0.25
@@ -88,7 +92,7 @@ class DaemonStarter:
         if not is_installed or self._path != f"{runtime_folder(environ)}/plugsup/daemon.sock":
             return False
         command = ["systemctl", "--user", "start", "plugsup.socket"]
-        if not _succeeds(command, environ):
+        if not _succeeds(command, environ | {"PATH": SYSTEM_PATH}):
             message = f"`{' '.join(command)}` failed, so the daemon runs without its unit"
             print(f"plugsup: {message}. Run that to see why", file=sys.stderr)
             self._has_unit_failed = True
@@ -143,7 +147,7 @@ def _own_command() -> list[str]:
         return [script]
     if os.path.exists(sys.executable) and os.path.exists(__file__):
         return [sys.executable, "-P", "-m", "supervisor"]
-    return ["plugsup"]
+    raise OSError("plugsup has been removed or moved. Install it, and run `plugsup setup`")
 
 
 def _run_detached(command: list[str], environ: dict[str, str], stderr: int, lock: int) -> None:
@@ -151,6 +155,7 @@ def _run_detached(command: list[str], environ: dict[str, str], stderr: int, lock
 
     It keeps none of our descriptors either: a client waits until its server's pipes are closed.
     """
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, no child can be waited for.
     if child := os.fork():
         os.waitpid(child, 0)
         return
@@ -165,11 +170,22 @@ def _run_detached(command: list[str], environ: dict[str, str], stderr: int, lock
             os.dup2(null, 1)
             os.closerange(LOCK_FD + 1, os.sysconf("SC_OPEN_MAX"))
             os.chdir("/")
-            os.execvpe(command[0], command, environ)
+            _undo_clients_settings()
+            os.execve(command[0], command, environ)
     except OSError as error:
         os.write(2, os.fsencode(f"{command[0]}: {error.strerror}. Install plugsup again\n"))
     finally:
         os._exit(0)
+
+
+def _undo_clients_settings() -> None:
+    """Reset the signals and soft limits, which the daemon and all its children would inherit."""
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    for limit in (resource.RLIMIT_CPU, resource.RLIMIT_AS, resource.RLIMIT_FSIZE):
+        _, hard = resource.getrlimit(limit)
+        resource.setrlimit(limit, (hard, hard))
 
 
 def _last_line(fd: int) -> str:

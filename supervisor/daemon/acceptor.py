@@ -14,13 +14,15 @@ import msgspec
 import trio
 from trio import to_thread
 
-from supervisor.connect.address import PROTOCOL_VERSION, STOPPING
+from supervisor.connect.address import PROTOCOL_VERSION, STOPPING, inode_of
 from supervisor.daemon.control import ControlCommands, DaemonHello, DaemonRefusalError, send_line
+from supervisor.daemon.inheritance import find_difference
 from supervisor.daemon.listener import DaemonListener, PeerIdentity
 from supervisor.daemon.retirement import Retirement
 from supervisor.gateway import serve_connection
 from supervisor.kernel import Caller, Kernel
 from supervisor.kernel.model.events import Notifier
+from supervisor.text import printable
 
 # What a member of the daemon's group may do.
 GROUP_COMMANDS = ("connect", "status", "describe")
@@ -31,10 +33,17 @@ MAX_CONNECTIONS = {"agents": 256, "log readers": 16, "commands": 32}
 # Connections that have yet to send their hello.
 MAX_UNIDENTIFIED = 128
 _KINDS = {"connect": "agents", "logs": "log readers"}
+_OTHER_FOLDER = (
+    "the daemon does not see this agent's {}, as one of them is in a container or sandbox, so the "
+    "agent has no workspace. Give its entry a --socket of its own"
+)
 
 
 class Acceptor:
-    """Serves the listening socket, within the limits on who may connect and how many."""
+    """Serves the listening socket, within the limits on who may connect and how many.
+
+    `agents` are those that are connected, each with the warning that it was given, if any.
+    """
 
     def __init__(
         self,
@@ -47,9 +56,9 @@ class Acceptor:
         self._retirement = retirement
         self._unidentified = trio.Semaphore(MAX_UNIDENTIFIED)
         self._open_by_kind: Counter[str] = Counter()
-        self.agents: set[trio.SocketStream] = set()
+        self.agents: dict[trio.SocketStream, str | None] = {}
         self._agent_left = Notifier()
-        self._is_closing = False
+        self._is_closing = self._has_served = False
 
     async def accept(self, clients: trio.Nursery) -> None:
         """Accept until cancelled. The connections are served in `clients`, and outlast this."""
@@ -123,21 +132,50 @@ class Acceptor:
     ) -> None:
         if self._is_closing:
             raise DaemonRefusalError(STOPPING)
-        self.agents.add(stream)
+        self.agents[stream] = None
         try:
             # In a thread, because the path may lie on a network mount that hangs.
-            claimed = hello.workspace
-            folder = await to_thread.run_sync(peer.vet_workspace, claimed, abandon_on_cancel=True)
-            caller = Caller(f"uid {peer.user} pid {peer.pid}", uuid.uuid4().hex, folder)
-            limits = {"message_bytes": self._kernel.limits.message_bytes}
+            folder, warning = await to_thread.run_sync(
+                _find_workspace, peer, hello, abandon_on_cancel=True
+            )
+            difference = await self._compare_with(peer, hello)
+            self._has_served = True
+            terms: dict[str, object] = {"message_bytes": self._kernel.limits.message_bytes}
             if self._retirement.note_agent(hello.release):
-                limits["gives_way"] = True
-            await send_line(stream, {"result": limits})
+                terms["gives_way"] = True
+            if warning := warning or difference:
+                terms["warning"] = warning
+                self.agents[stream] = notice = f"for the agent with pid {peer.pid}: {warning}"
+                self._kernel.log_notice(notice)
+            await send_line(stream, {"result": terms})
             fd = stream.socket.fileno()
+            caller = Caller(f"uid {peer.user} pid {peer.pid}", uuid.uuid4().hex, folder)
             await serve_connection(self._kernel, fd, fd, caller)
         finally:
-            self.agents.discard(stream)
+            del self.agents[stream]
             self._agent_left.notify()
+
+    async def _compare_with(self, peer: PeerIdentity, hello: DaemonHello) -> str | None:
+        """How a daemon started by this agent would differ. With no other agent, give way to it."""
+        if not (hello.release and self._retirement.starter == "connect"):
+            return None
+        plugins = list(self._kernel.plugins.values())
+        difference = await to_thread.run_sync(
+            find_difference, peer.pid, hello.workspace, plugins, abandon_on_cancel=True
+        )
+        # A new daemon stays, or two agents that start together could keep replacing each other's.
+        if difference and self._has_served and len(self.agents) == 1:
+            self._retirement.give_way("its only agent has other variables, or another sandbox")
+            raise DaemonRefusalError(STOPPING)
+        return difference
+
+
+def _find_workspace(peer: PeerIdentity, hello: DaemonHello) -> tuple[str | None, str | None]:
+    """The agent's workspace, and a warning if it must do without the one that it names."""
+    folder = peer.vet_workspace(hello.workspace)
+    if folder and hello.inode and hello.inode != inode_of(folder):
+        return None, _OTHER_FOLDER.format(printable(folder))
+    return folder, None
 
 
 async def _first_line(stream: trio.SocketStream) -> bytes:

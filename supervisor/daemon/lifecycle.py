@@ -5,7 +5,6 @@ and agents may read the replies. A second signal cuts that short.
 """
 
 import gc
-import math
 import os
 import signal
 import time
@@ -88,7 +87,6 @@ class _Daemon:
     ) -> None:
         self._options, self._listener, self._notifier = options, listener, notifier
         self._retirement = retirement
-        self._drain_seconds: float = DRAIN_SECONDS
         self._calls_in_flight = 0
         self._changes = ChangeWatch(state_path())
         self._kernel = assemble(options)
@@ -110,8 +108,8 @@ class _Daemon:
                 nursery.start_soon(self._notifier.feed_watchdog)
                 nursery.start_soon(keep_heap_small)
                 async with open_log(kernel, to_stderr=to_stderr) as log:
-                    for event in diagnostics:
-                        log.add_to_history(event)
+                    for entry in diagnostics:
+                        log.add_to_history(entry.event, entry.time)
                     control = ControlCommands(
                         kernel, self._meter, log, self._reload, self._status, self._stop
                     )
@@ -141,7 +139,7 @@ class _Daemon:
             self._kernel.is_stopping = True
             self._notifier.send(STOPPING=1, STATUS="Letting calls finish")
             with self._draining:
-                with trio.move_on_after(self._drain_seconds):
+                with trio.move_on_after(DRAIN_SECONDS):
                     await self._wait_until_idle()
                 with trio.move_on_after(REPLY_SECONDS):
                     await self._acceptor.drain_agents()
@@ -164,13 +162,10 @@ class _Daemon:
 
     async def _retire(self) -> None:
         """Stop when there is a reason to, at a moment with no call in flight."""
-        reason = await self._retirement.wait(self._acceptor.agents, self._kernel.log_notice)
-        self._kernel.log_notice(f"stopping once calls have finished: {reason}")
+        await self._retirement.wait(self._acceptor.agents, self._kernel.log_notice)
         await self._wait_until_idle()
         if not self._accepting.cancel_called:
-            # A call that is already in an agent's socket is given its time too.
             self._acceptor.stop_reading()
-            self._drain_seconds = math.inf
             self._accepting.cancel()
 
     async def _count_call(
@@ -183,11 +178,14 @@ class _Daemon:
             self._calls_in_flight -= 1
 
     async def _wait_until_idle(self) -> None:
-        """Return when no call is in flight, not even one that waits for the user or for a hook."""
+        """Return when no call is in flight, and no task's result is yet to be collected.
+
+        A call that waits for the user or for a hook is in flight too.
+        """
         while True:
             await trio.sleep(IDLE_POLL_SECONDS)
             await self._kernel.wait_until_idle()
-            if not self._calls_in_flight:
+            if not (self._calls_in_flight or self._kernel.awaited_tasks):
                 return
 
     async def _follow_changes(self) -> None:
@@ -242,6 +240,7 @@ class _Daemon:
 
     def _status(self) -> dict[str, object]:
         """What `plugsup status` says of the daemon itself."""
+        warnings = self._retirement.warning, *self._acceptor.agents.values()
         return {
             "pid": os.getpid(),
             "version": VERSION,
@@ -252,4 +251,5 @@ class _Daemon:
             "plugins": list(self._kernel.plugins),
             "rejected": list(map(printable, self._kernel.rejected)),
             "config_error": self._config_error,
+            "warnings": list(filter(None, warnings)),
         }

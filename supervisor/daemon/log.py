@@ -32,6 +32,8 @@ from supervisor.text import printable
 HISTORY = 500
 BACKLOG = 1000
 FLUSH_SECONDS = 1
+# Many servers log a line for each call, and saving each alone would cost nearly what the call does.
+SAVE_SECONDS = 0.25
 
 # The kinds that are logged, each with its syslog priority.
 PRIORITIES = {"ejected": 3, "diagnostic": 4, "refused": 4, "exited": 4, "backoff": 5, "notice": 5}
@@ -65,7 +67,7 @@ class LogFollower:
         self._unread: deque[DaemonLogEntry] = deque(maxlen=BACKLOG)
         self._missed = 0
         self._changed = Notifier()
-        self._is_closed = False
+        self.closed = trio.Event()
 
     def offer(self, entry: DaemonLogEntry) -> None:
         if self._plugin in (None, entry.event.plugin):
@@ -75,12 +77,12 @@ class LogFollower:
             self._changed.notify()
 
     def close(self) -> None:
-        self._is_closed = True
+        self.closed.set()
         self._changed.notify()
 
     async def take(self) -> list[DaemonLogEntry]:
         """Wait for the next entries. The list is empty when the log has ended."""
-        while not (self._unread or self._is_closed):
+        while not (self._unread or self.closed.is_set()):
             await self._changed.wait()
         entries = list(self._unread)
         if self._missed:
@@ -99,13 +101,13 @@ class LogBuffer:
         self._followers: set[LogFollower] = set()
         self._numbers = itertools.count(1)
 
-    def add_to_history(self, event: Event) -> DaemonLogEntry:
-        entry = DaemonLogEntry(next(self._numbers), time.time(), event)
+    def add_to_history(self, event: Event, at: float) -> DaemonLogEntry:
+        entry = DaemonLogEntry(next(self._numbers), at, event)
         self.by_plugin[event.plugin].append(entry)
         return entry
 
     def add(self, event: Event) -> None:
-        entry = self.add_to_history(event)
+        entry = self.add_to_history(event, time.time())
         for follower in self._followers:
             follower.offer(entry)
 
@@ -163,7 +165,7 @@ async def open_log(
         with kernel.watch() as events, log.follow() as stderr, log.follow() as saved:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(collect)
-                nursery.start_soon(_pass_on, saved, partial(_save, kernel.state))
+                nursery.start_soon(_pass_on, saved, partial(_save, kernel.state), SAVE_SECONDS)
                 if to_stderr:
                     nursery.start_soon(_pass_on, stderr, _write)
                 yield log
@@ -173,13 +175,17 @@ async def open_log(
         LOGGER.propagate = True
 
 
-async def _pass_on(follower: LogFollower, write: Callable[[list[DaemonLogEntry]], None]) -> None:
+async def _pass_on(
+    follower: LogFollower, write: Callable[[list[DaemonLogEntry]], None], pause: float = 0
+) -> None:
     """Write in a thread, because a slow disk or an unread stderr must not stall the kernel."""
     while entries := await follower.take():
         await trio.to_thread.run_sync(write, entries, abandon_on_cancel=True)
+        with trio.move_on_after(pause):
+            await follower.closed.wait()
 
 
-def write_diagnostics(kernel: Kernel, to_stderr: bool = True) -> list[Event]:
+def write_diagnostics(kernel: Kernel, to_stderr: bool = True) -> list[DaemonLogEntry]:
     """Log what was found wrong while the plugins were loaded, and return it."""
     events = [
         Event("diagnostic", plugin, message=format_diagnostic(diagnostic))
@@ -190,7 +196,7 @@ def write_diagnostics(kernel: Kernel, to_stderr: bool = True) -> list[Event]:
     _save(kernel.state, entries)
     if to_stderr:
         _write(entries)
-    return events
+    return entries
 
 
 def save_notice(state: str, message: str) -> None:

@@ -15,6 +15,7 @@ from typing import Literal, TypeAlias
 import trio
 
 from supervisor import version
+from supervisor.text import printable
 
 # How long a daemon stays with no agent connected.
 UNUSED_SECONDS = 3600.0
@@ -27,48 +28,61 @@ _REMEDIES = {"systemd": "Run `plugsup service install` with it", "user": "Restar
 
 
 class Retirement:
-    """Watches for a reason to end the daemon that `starter` started on this `socket`."""
+    """Watches for a reason to end the daemon that `starter` started on this `socket`.
+
+    `warning` says that it is out of date, if it is.
+    """
 
     def __init__(self, starter: Starter, socket: str) -> None:
         self.starter, self._socket = starter, socket
         self._socket_stamp = _stamp(socket)
         # An upgrade replaces these. After it, launches and late imports would mix old and new.
         self._program = {path: _stamp(path) for path in (sys.executable, version.__file__)}
+        self._command = os.path.abspath(sys.argv[0])
         self._used_at = time.monotonic()
-        self._newer_release: str | None = None
+        self._given_reason: str | None = None
+        self._woken = trio.Event()
+        self.warning: str | None = None
+
+    def give_way(self, reason: str) -> None:
+        self._given_reason = reason
+        self._woken.set()
 
     def note_agent(self, release: str | None) -> bool:
         """Note an agent, and return whether we give way to the release that it would start."""
         self._used_at = time.monotonic()
         if _numbers(release or "") <= _numbers(version.VERSION):
             return False
-        self._newer_release = release
+        self.give_way(f"plugsup {printable(release or '', 50)} is newer")
         return self.starter == "connect"
 
-    async def wait(self, agents: Sized, log_notice: Callable[[str], None]) -> str:
-        """Return the reason to end, once there is one. `agents` are those that are connected."""
-        said = None
+    async def wait(self, agents: Sized, log_notice: Callable[[str], None]) -> None:
+        """Return once there is a reason to end. `agents` are those that are connected."""
         while True:
-            await trio.sleep(CHECK_SECONDS)
+            with trio.move_on_after(CHECK_SECONDS):
+                await self._woken.wait()
+                self._woken = trio.Event()
             if agents:
                 self._used_at = time.monotonic()
             # In a thread, because the files may lie on a network mount that hangs.
-            reason = await trio.to_thread.run_sync(self._reason, abandon_on_cancel=True)
+            reason = await trio.to_thread.run_sync(self._reason, agents, abandon_on_cancel=True)
             if reason is None:
                 continue
             if self.starter == "connect" or (self.starter, reason) == ("systemd", REPLACED):
-                return reason
-            if reason != said:
-                log_notice(f"{reason}. {_REMEDIES[self.starter]}")
-                said = reason
+                self.warning = f"stopping once calls have finished: {reason}"
+                log_notice(self.warning)
+                return
+            if (warning := f"{reason}. {_REMEDIES[self.starter]}") != self.warning:
+                self.warning = warning
+                log_notice(warning)
 
-    def _reason(self) -> str | None:
-        if any(_stamp(path) != stamp for path, stamp in self._program.items()):
+    def _reason(self, agents: Sized) -> str | None:
+        is_replaced = any(_stamp(path) != stamp for path, stamp in self._program.items())
+        # Installers write the command last. Until they have, no other daemon could start.
+        if is_replaced and (os.path.exists(self._command) or not agents):
             return REPLACED
-        if self._newer_release:
-            return f"plugsup {self._newer_release} is newer"
-        if self.starter != "connect":
-            return None
+        if self._given_reason or self.starter != "connect":
+            return self._given_reason
         if _stamp(self._socket) != self._socket_stamp:
             return "its socket has been removed or replaced"
         if time.monotonic() - self._used_at > UNUSED_SECONDS:
