@@ -27,7 +27,7 @@ from tests.clients import checks, servers
 from tests.clients.checks import expect
 from tests.clients.servers import SERVERS
 from tests.clients.session import CheckError, open_session
-from tests.clients.table import CLAUDE_CODE, CLIENTS
+from tests.clients.table import CLAUDE_CODE, CLIENTS, OPENCODE
 from tests.servers import machine, services
 from tests.servers.machine import HOME, PROJECT, SCRATCH, must
 from tests.servers.table import FILES
@@ -190,10 +190,13 @@ def check_together(clients, results):
     checks.stop_daemons()
     with ExitStack() as stack:
         sessions = [stack.enter_context(open_session(client)) for client in clients]
-        for session in sessions:
-            session.begin(*checks.LONG_CALL)
         for client, session in zip(clients, sessions, strict=True):
-            results.check("A silent call of 70 s", client, checks.long_call_ends, session)
+            # Bare too, opencode gives up on a call that is silent for a minute.
+            checks.begin_long_call(session, with_progress=client is OPENCODE)
+        for client, session in zip(clients, sessions, strict=True):
+            results.check(
+                f"A call of {checks.LONG_SECONDS} s", client, checks.long_call_ends, session
+            )
             results.check("One daemon for all", client, checks.one_daemon)
 
 

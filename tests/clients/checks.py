@@ -13,10 +13,10 @@ from tests.clients.table import ANSWER_FILE
 from tests.servers.effects import ANSWER, SENT
 from tests.servers.machine import HOME, must
 
-# The first heading of the instructions of the server `everything`.
-INSTRUCTIONS = "Everything Server"
+# The last words of the instructions of the server `everything`.
+INSTRUCTIONS = "instructions feature in action"
 # Longer than the minute that many programs allow a call.
-LONG_CALL = "everything", "trigger-long-running-operation", {"duration": 70, "steps": 1}
+LONG_SECONDS = 70
 # Undo the effects of an earlier client's calls.
 RESET = f"""
 rm -f ~/Desktop/note.txt
@@ -147,6 +147,12 @@ def ask(session, can_answer):
 
 def count_approvals():
     return must("plugsup audit filesystem --json --last 1000").count('"approved"')
+
+
+def begin_long_call(session, with_progress):
+    """The server reports progress after each step."""
+    arguments = {"duration": LONG_SECONDS, "steps": 7 if with_progress else 1}
+    session.begin("everything", "trigger-long-running-operation", arguments)
 
 
 def long_call_ends(session):

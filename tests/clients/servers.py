@@ -2,11 +2,22 @@
 
 import os
 import shlex
+from dataclasses import replace
 
 from tests.servers import table
+from tests.servers.effects import replied
 
 NAMES = "filesystem everything thinking memory time git fetch playwright github"
 SERVERS = {name: table.SERVERS[name] for name in NAMES.split()}
+# Claude Code and Codex show the model a structured result in place of its text.
+SERVERS["thinking"] = replace(
+    SERVERS["thinking"], effect=replied("The thought is counted", "thoughtHistoryLength")
+)
+# Gemini CLI insists on `scale`, which the server's schema calls required.
+SERVERS["playwright"] = replace(
+    SERVERS["playwright"],
+    calls=SERVERS["playwright"].calls | {"browser_take_screenshot": {"scale": "css"}},
+)
 
 
 def command(server):
