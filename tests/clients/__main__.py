@@ -175,6 +175,7 @@ def check_session(client, bare_tools, web, results):
     with open_session(client) as session:
         for row, check, *arguments in (
             ("Tools in the first request or search", checks.every_tool, bare_tools),
+            ("Each server is named before any search", checks.servers_named),
             ("A server's instructions", checks.instructions),
             ("Calls, and their effects", checks.calls, web),
             ("A live grant", checks.live_grant, web),

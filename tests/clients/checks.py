@@ -1,7 +1,7 @@
 """What must hold in a client's session through plugsup. A check raises, or says what it saw."""
 
 import json
-import os
+import re
 from contextlib import suppress
 from secrets import token_hex
 
@@ -79,6 +79,13 @@ def every_tool(session, bare_tools):
     return same_tools(session, bare_tools)
 
 
+def servers_named(session):
+    """The model knows what to search for: each server's name follows plugsup's on some line."""
+    request = json.dumps(session.first_request)
+    unnamed = [name for name in SERVERS if not re.search(rf"plugsup[^\\]{{0,250}}{name}", request)]
+    expect(not unnamed, f"the first request does not name {', '.join(unnamed)}")
+
+
 def instructions(session):
     expect(INSTRUCTIONS in json.dumps(session.request), "they are not in the request")
 
@@ -121,7 +128,7 @@ def daemon_crash(session, web):
 def makes_folder(session):
     """Whether a call of `create_directory` has its effect."""
     folder = HOME / "Desktop" / token_hex(4)
-    session.call("filesystem", "create_directory", {"path": os.fspath(folder)})
+    session.call("filesystem", "create_directory", {"path": str(folder)})
     return folder.exists()
 
 

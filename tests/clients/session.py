@@ -46,11 +46,11 @@ class Model(Endpoint):
 
 
 class Session:
-    """A running client. `request` is the last that it sent to the model."""
+    """A running client. `first_request` and `request`, its last, are what it sent to the model."""
 
     def __init__(self, model, process, log):
         self._model, self._process, self._log = model, process, log
-        self.request = self._next_request()
+        self.first_request = self.request = self._next_request()
         if search := model.api.search(SERVERS):
             self._take(search)
 
