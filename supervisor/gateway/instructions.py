@@ -6,6 +6,7 @@ first, and a long text says where the whole of it can be read.
 
 from supervisor.gateway.notices import opening_notice
 from supervisor.kernel import Caller, Kernel
+from supervisor.settings import is_offered_in
 from supervisor.text import printable
 
 INSTRUCTIONS_URI = "plugsup://instructions"
@@ -22,18 +23,25 @@ _CUT = "\n(The rest is left out.)"
 
 def instructions_of(kernel: Kernel, caller: Caller) -> str:
     """The whole text, which is empty if there is nothing to say."""
-    notice = opening_notice(kernel, caller)
-    from_plugins = _from_plugins(kernel, caller, SURELY_KEPT - len(notice))
-    return "\n\n".join(filter(None, [notice, from_plugins]))
+    opening = [_first_line(kernel, caller), opening_notice(kernel, caller)]
+    rest = [_skills(kernel), *_sections(kernel, caller)]
+    if sum(map(len, opening + rest)) > SURELY_KEPT:
+        plugins = ", ".join(sorted({server.plugin for server in kernel.instructions(caller)}))
+        covered = f" They cover the plugins {printable(plugins, 500)}." if plugins else ""
+        opening.append(_WHERE_TO_READ + covered)
+    return "\n\n".join(filter(None, opening + rest))
 
 
-def _from_plugins(kernel: Kernel, caller: Caller, surely_kept: int) -> str:
-    text = "\n\n".join(filter(None, [_skills(kernel), *_sections(kernel, caller)]))
-    if len(text) <= max(surely_kept, 0):
-        return text
-    plugins = ", ".join(sorted({server.plugin for server in kernel.instructions(caller)}))
-    covered = f" They cover the plugins {printable(plugins, 500)}." if plugins else ""
-    return f"{_WHERE_TO_READ}{covered}\n\n{text}"
+def _first_line(kernel: Kernel, caller: Caller) -> str:
+    """Name the plugins. Until its model searches for tools, Codex shows it only this line."""
+    workspace = caller.workspace or kernel.workspace
+    names = ", ".join(
+        name
+        for name, config in sorted(kernel.plugins.items())
+        if config.plugin.servers and is_offered_in(config.settings.projects, workspace)
+    )
+    missing = " Some are missing." if kernel.problems(caller) else ""
+    return names and f"Tools of {printable(names, 500)}.{missing}"
 
 
 def _skills(kernel: Kernel) -> str:

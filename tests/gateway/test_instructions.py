@@ -23,7 +23,8 @@ def test_each_plugins_instructions_are_quoted_under_its_name(bench, version):
     opening = (
         client.ask("server/discover")["result"] if version == MODERN else client.initialize_result
     )
-    skills, *sections = opening["instructions"].split("\n\n")
+    first_line, skills, *sections = opening["instructions"].split("\n\n")
+    assert first_line == "Tools of a, b, c."
     assert "load_skill" in skills
     assert skills.endswith("b/tidy")
     assert [section.splitlines()[1:] for section in sections] == [
