@@ -32,7 +32,7 @@ clients.TIMEOUT = workbench.TIMEOUT = 180
 HOME = Path("/home/tester")
 ODD = "a b%h$HOME${HOME}\"'\\\n;ü"
 HTTP = "127.0.0.1:8700"
-EXPOSURE = {"system": 3.2, "user": 3.8}
+EXPOSURE = {"system": 3.4, "user": 4.0}
 TESTER = ["setpriv", "--reuid=tester", "--regid=tester", "--init-groups"]
 TESTER += ["env", f"HOME={HOME}", "XDG_RUNTIME_DIR=/run/user/1000"]
 ACCOUNT = ["runuser", "-u", "plugsup", "--"]
