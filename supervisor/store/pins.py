@@ -66,7 +66,7 @@ class _PinFile(Struct, omit_defaults=True):
     def match(
         self, server: str, tool: str, offered: Raw, modernise: Callable[[Raw], Raw] | None = None
     ) -> Raw | None:
-        """The offered definition with its lists in the trusted order. None if it is untrusted."""
+        """The offered definition in the trusted order. None if it is untrusted."""
         if (latest := self.servers.get(server, {}).get(tool)) is None:
             return None
         pinned = [latest, *self.variants.get(server, {}).get(tool, ())]
@@ -77,7 +77,7 @@ class _PinFile(Struct, omit_defaults=True):
             trusted = msgspec.json.decode(raw)
             ordered = in_trusted_order(trusted, new)
             if (places := changed_numbers(trusted, ordered)) is not None and places <= may_vary:
-                return offered if ordered == new else Raw(msgspec.json.encode(ordered))
+                return Raw(msgspec.json.encode(ordered))
         return None
 
     def withheld_tools(self) -> Iterator[tuple[str, str, Raw, bool]]:

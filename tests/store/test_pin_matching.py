@@ -22,6 +22,7 @@ def shown(state, plugin=None, server="s", **definitions):
 @pytest.mark.parametrize(
     ("first", "second"),
     [
+        ({"never": {}, "obey": {}}, {"obey": {}, "never": {}}),
         ({"required": ["a", "b"]}, {"required": ["b", "a"]}),
         ({"default": "status,issue-type,a.b"}, {"default": "a.b,status,issue-type"}),
         ("One of a, b, c. Or x | y.", "One of c, a, b. Or y | x."),
@@ -32,7 +33,7 @@ def shown(state, plugin=None, server="s", **definitions):
 )
 def test_a_shuffled_list_is_shown_in_the_trusted_order(tmp_path, first, second):
     shown(tmp_path, t=first)
-    assert shown(tmp_path, t=second) == {"t": first}
+    assert str(shown(tmp_path, t=second)) == str({"t": first})
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,6 @@ class ServerListing:
         self.spec, self.reporter = spec, reporter
         self._on_listed = on_listed
         self._is_pinned = spec.is_remote if spec.settings.pin is None else spec.settings.pin
-        self._pins_version: object = None
         self._adopting = trio.Lock()
         self._unsaved: dict[str, Listed] = {}
         self._needs_saving = trio.Event()
@@ -129,7 +128,7 @@ class ServerListing:
         if self.scope == "session" and before is None and earlier and not earlier.is_outdated:
             listed = listed.with_tools_of(earlier)
         async with self._adopting:
-            await self._check_pins(listed, earlier.withheld if earlier else Withheld())
+            await self._check_pins(listed, earlier)
             is_known = earlier and not earlier.is_cached and source.project in earlier.projects
             has_changed = self._set_lists(self.lists.with_latest(listed))
             if has_changed or not is_known:
@@ -169,7 +168,9 @@ class ServerListing:
         async with self._adopting:
             if not self.catalogue:
                 for listed in lists:
-                    await self._check_pins(listed, Withheld())
+                    # A trial's lists are only a stand-in, once a real project's have differed.
+                    listed.is_outdated |= len(lists) > 1 and _is_only_a_trials(listed)
+                    await self._check_pins(listed, None)
                 self._on_listed(self._set_lists(ProjectLists(lists)))
 
     async def maintain(self, is_published: Callable[[], bool]) -> NoReturn:
@@ -185,13 +186,16 @@ class ServerListing:
     async def recheck_pins(self) -> bool:
         """Publish what the user has trusted since the last check. Return whether there was any."""
         async with self._adopting:
-            if not self.withholds_any or self.spec.config.pins.version() == self._pins_version:
+            if not self.withholds_any:
                 return False
+            version = self.spec.config.pins.version()
             lists = [replace(listed) for listed in self.lists.all]
-            for listed in filter(lambda listed: listed.withheld, lists):
-                await self._check_pins(listed, listed.withheld)
+            for listed in lists:
+                if listed.withheld and listed.pins_version != version:
+                    await self._check_pins(listed, listed)
             has_changed = self._set_lists(ProjectLists(lists))
-            self._on_listed(has_changed)
+            if has_changed:
+                self._on_listed(True)
         return has_changed
 
     async def save(self) -> None:
@@ -214,17 +218,20 @@ class ServerListing:
         self.withholds_any = any(listed.withheld for listed in lists.all)
         return lists.as_shown() != before.as_shown()
 
-    async def _check_pins(self, listed: Listed, reported: Withheld) -> None:
-        """Set what is withheld of these lists, and log what has not been `reported` yet."""
+    async def _check_pins(self, listed: Listed, earlier: Listed | None) -> None:
+        """Set what is withheld of these lists, and log what was not withheld `earlier`."""
         if not self._is_pinned:
             return
         # Read first, so that a change during the review is seen afterwards.
-        self._pins_version = self.spec.config.pins.version()
+        listed.pins_version = self.spec.config.pins.version()
         project, source = listed.projects[-1], self._source_of(listed)
         withheld, admitted = await trio.to_thread.run_sync(
             check_pins, self.spec, listed.catalogue, project, source
         )
+        reported = earlier.withheld if earlier and not earlier.is_outdated else Withheld()
         listed.withheld = withheld
+        if listed.is_outdated:
+            return
         if admitted:
             tools = [name[:100] for name in admitted[:100]]
             self.reporter.audit("trust", tools=tools, count=len(admitted), automatic=True)
@@ -242,5 +249,9 @@ class ServerListing:
         if listed.is_outdated:
             return "outdated"
         # The spec's scope, which is the user's choice: any server can ask for roots.
-        is_trials = listed.is_cached and not listed.revision
-        return "trial" if is_trials and self.spec.scope != "shared" else "server"
+        return "trial" if _is_only_a_trials(listed) and self.spec.scope != "shared" else "server"
+
+
+def _is_only_a_trials(listed: Listed) -> bool:
+    """Whether the lists are cached from a trial, which alone has no revision."""
+    return listed.is_cached and not listed.revision

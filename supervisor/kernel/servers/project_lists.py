@@ -24,6 +24,7 @@ class Listed(Struct, eq=False, kw_only=True):
     told           The capabilities that it was told of its one client. None if it was told all.
     is_cached      No process has listed them since they were read from the cache.
     is_outdated    They were cached before the plugin's settings, secrets or packages last changed.
+    withheld       What differed from the pins, when those were at `pins_version`.
     """
 
     catalogue: ServerCatalogue
@@ -36,6 +37,7 @@ class Listed(Struct, eq=False, kw_only=True):
     is_cached: bool = False
     is_outdated: bool = False
     withheld: Withheld = Withheld()
+    pins_version: object = None
 
     @property
     def instructions(self) -> str:
