@@ -19,13 +19,13 @@ MAX_PROBLEMS = 8
 
 def opening_notice(kernel: Kernel, caller: Caller) -> str:
     """The notice for the instructions. A client that lists only once may keep an earlier list."""
-    lines = [notice_of(kernel.problems(caller))]
+    lines = [_notice_of(kernel.problems(caller))]
     if names := ", ".join(kernel.still_relisting(caller)[:MAX_PROBLEMS]):
         lines.append(f"If a new tool of {names} is missing, ask the user to reconnect to plugsup.")
     return "\n".join(filter(None, lines))
 
 
-def notice_of(problems: Sequence[str]) -> str:
+def _notice_of(problems: Sequence[str]) -> str:
     """The problems as a text for a model. It is empty if there are none."""
     if not problems:
         return ""
@@ -39,7 +39,7 @@ def notice_of(problems: Sequence[str]) -> str:
 
 def with_status_tool(kernel: Kernel, caller: Caller, tools: list[Tool]) -> list[Tool]:
     """A client's list, with the status tool if something is wrong."""
-    if not (notice := notice_of(_problems(kernel, caller))):
+    if not (notice := _notice_of(_problems(kernel, caller))):
         return tools
     description = f"{notice}\nThis tool says whether that is still so."
     definition = {

@@ -34,6 +34,7 @@ from supervisor.kernel.routing.views import ViewDirectory
 from supervisor.kernel.runs.registry import RegisteredTool, Registrant, RegistrationError, Registry
 from supervisor.kernel.runs.run import LoopCallbacks, Run, RunHost
 from supervisor.kernel.runs.runs import Runs
+from supervisor.kernel.servers.capabilities import should_make_way
 from supervisor.kernel.servers.child import ChildStatus
 from supervisor.kernel.servers.context import ChildOptions, KernelContext
 from supervisor.kernel.servers.pool import PoolState
@@ -322,9 +323,17 @@ class Kernel:
     def set_capabilities(
         self, caller: Caller, capabilities: Mapping[str, msgspec.Raw], *, is_only_client: bool
     ) -> None:
-        """Note what a client has declared for its whole session, for the children it alone has."""
+        """Note what a client has declared for its whole session, for the children that start."""
         self._context.capabilities[caller] = capabilities
         self._context.has_one_client = is_only_client
+        self.make_way_for(caller, capabilities)
+
+    def make_way_for(self, caller: Caller, capabilities: Mapping[str, msgspec.Raw]) -> None:
+        """Stop the unused children that were started for clients that could answer less."""
+        for pool in self._publisher.pools:
+            child = pool.children.get(pool.scope_of(caller))
+            if child and should_make_way(pool, child, caller, capabilities):
+                pool.remove_child(child)
 
     def set_client(self, caller: Caller, client: Client) -> None:
         """Note that a client can be reached between its requests, or that its roots changed."""

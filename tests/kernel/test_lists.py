@@ -127,6 +127,7 @@ def test_after_a_change_the_last_list_is_shown_under_the_new_rules_and_then_rene
     bench.configure(p={"pin": True, "env": {"TOOLSETS": "all"}, **rules})
     client = bench.serve()
     assert client.names() == ["new__run"]
+    assert "new tool of p is missing" in client.ask("server/discover")["result"]["instructions"]
     write(bench.data() / "go", "")
     eventually(lambda: client.names() == ["new__more", "new__run"])
     assert [(each["tools"], each["automatic"]) for each in bench.audit("trust")] == [
@@ -142,6 +143,7 @@ def test_a_list_for_a_limited_client_is_renewed_once_for_an_abler_one(bench):
     def starts_until_shown(names, **capabilities):
         client = bench.serve(root, capabilities=capabilities)
         eventually(lambda: client.names() == names)
+        assert "instructions" not in client.ask("server/discover")["result"]
         client.close()
         return len(launches(bench))
 
@@ -166,7 +168,7 @@ def test_each_project_has_its_own_tools_pins_and_cached_list(bench):
     a, b = (daemon.connect(cwd=bench.folder / name) for name in "ab")
     assert shown(a) == in_a
     assert "plugsup trust p" in b.text()
-    assert (shown(a), [*shown(b)]) == (in_a, ["plugsup_status"])
+    assert (shown(a), [*shown(b)], a.text()) == (in_a, ["plugsup_status"], "run")
     assert bench.manage("trust", "p", "--yes").returncode == 0
     eventually(lambda: shown(b) == in_b)
     assert "Unknown tool" in b.call(tool="p__a")["error"]["message"]

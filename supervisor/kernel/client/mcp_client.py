@@ -15,7 +15,7 @@ process if that too brings no activity.
 """
 
 import math
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 
 import trio
 from msgspec import Raw, Struct, field
@@ -24,6 +24,7 @@ from supervisor import ipc
 from supervisor.ipc import Deadline, Error, Id, NoReply, members_of, parse, to_raw
 from supervisor.kernel.client.handshake import Era, Negotiated, negotiate
 from supervisor.kernel.client.output import ChildOutput, RateCounter
+from supervisor.kernel.client.permissions import Told
 from supervisor.kernel.client.server_requests import ClientDirectory, PendingCall, RequestRouter
 from supervisor.kernel.client.subscriptions import RELISTEN_SECONDS, ResourceSubscriptions
 from supervisor.kernel.client.tasks import TaskFollower
@@ -94,22 +95,21 @@ class McpClient:
     `lists_changed` is set when the child says that one of its lists has changed. Whoever waits
     for that event replaces it.
 
-    `known_capabilities` gives those of the child's client, if it can have only one.
-    `is_for_one_client` says that a legacy child was told them, and so may list fewer tools.
+    `told` is what `what_to_tell` gave for a legacy child's handshake.
     """
 
     def __init__(
         self,
         connection: ChildConnection,
         clients: ClientDirectory,
-        known_capabilities: Callable[[], Mapping[str, Raw] | None] = lambda: None,
+        what_to_tell: Callable[[], Told | None] = lambda: None,
     ) -> None:
         self.peer = ipc.Peer(connection.wire, self, connection.peer_limits, connection.intake)
         self.connection, self.secrets = connection, connection.secrets
         self.negotiated: Negotiated | None = None
         self.is_modern = False
-        self.is_for_one_client = False
-        self._known_capabilities = known_capabilities
+        self.told: Told | None = None
+        self._what_to_tell = what_to_tell
         self._has_tasks = False
         self.has_answered_a_call = False
         self.lists_changed = trio.Event()
@@ -137,7 +137,7 @@ class McpClient:
         if isinstance(outcome, str):
             return self.secrets.mask.text(outcome)
         self.negotiated, self.is_modern = outcome, outcome.era == "modern"
-        self.is_for_one_client = self.is_for_one_client and not self.is_modern
+        self.told = None if self.is_modern else self.told
         self._has_tasks = "tasks" in outcome.capabilities
         return outcome
 
@@ -267,9 +267,8 @@ class McpClient:
             self.peer.notify("notifications/cancelled", {"requestId": id})
 
     def _legacy_capabilities(self) -> object:
-        known = self._known_capabilities()
-        self.is_for_one_client = known is not None
-        return self._permissions.for_handshake(known)
+        self.told = self._what_to_tell()
+        return self.told.capabilities if self.told else self._permissions.everything()
 
     def _modern_meta(self, client: Client | None) -> dict[str, object]:
         """What a modern child is told with a request. Tasks are ours to follow, for any client."""

@@ -19,6 +19,12 @@ MAX_QUESTION_VALUES = 50_000
 MAX_QUESTION_PARAMS = 100
 # The seconds that a person may take to answer.
 ANSWER_TIMEOUT = 600
+_EVERY_CAPABILITY = {
+    "elicitation": to_raw({"form": {}, "url": {}}),
+    "roots": to_raw({"listChanged": True}),
+    "extensions": to_raw(SHOWS_VIEWS),
+    "sampling": to_raw({}),
+}
 
 
 class _ElicitationModes(Struct):
@@ -41,6 +47,16 @@ class _UrlsToVisit(Struct):
     elicitations: list[dict[str, Raw]]
 
 
+class Told(Struct, frozen=True):
+    """The capabilities that a legacy process is told, if not all. It may then list fewer tools.
+
+    With `is_only_client`, they are those of the one client that the kernel will ever have.
+    """
+
+    capabilities: Mapping[str, Raw]
+    is_only_client: bool = False
+
+
 class ClientPermissions(Struct, frozen=True):
     """What the user lets one plugin ask of clients.
 
@@ -50,15 +66,9 @@ class ClientPermissions(Struct, frozen=True):
     sampling: bool
     label: str
 
-    def for_handshake(self, known: Mapping[str, Raw] | None) -> Mapping[str, object]:
-        """What a legacy child is told: its one client's capabilities, if those are `known`.
-
-        Otherwise it is told all that some client may have, so that it lists all of its tools.
-        """
-        if known is not None:
-            return self.permitted(known)
-        always = {"elicitation": {"form": {}, "url": {}}, "roots": {"listChanged": True}}
-        return {**always, "extensions": SHOWS_VIEWS, **({"sampling": {}} if self.sampling else {})}
+    def everything(self) -> dict[str, Raw]:
+        """All the capabilities that some client may have, and that this plugin may use."""
+        return self.permitted(_EVERY_CAPABILITY)
 
     def permitted(self, capabilities: Mapping[str, Raw]) -> dict[str, Raw]:
         """Those of a client's capabilities that this plugin may use."""

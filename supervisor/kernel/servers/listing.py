@@ -28,11 +28,15 @@ OTHER_LIST_TIMEOUT = 10.0
 
 
 class ListSource(Struct, frozen=True):
-    """The child that has fetched some lists. `project` and `told` are as in `Listed`."""
+    """The child that has fetched some lists. `project` and `told` are as in `Listed`.
+
+    With `keeps_tools`, other clients keep the tools that it leaves out for what it was told.
+    """
 
     project: str
     workspace: str | None
     told: frozenset[str] | None
+    keeps_tools: bool
 
 
 class PrivateResources(Struct):
@@ -66,15 +70,10 @@ class ServerListing:
         self.scope = spec.scope
         self.spec, self.reporter = spec, reporter
         self._on_listed = on_listed
-        self._is_pinned = spec.is_remote if spec.settings.pin is None else spec.settings.pin
+        self.is_pinned = spec.is_remote if spec.settings.pin is None else spec.settings.pin
         self._adopting = trio.Lock()
         self._unsaved: dict[str, Listed] = {}
         self._needs_saving = trio.Event()
-
-    @property
-    def withheld(self) -> Withheld:
-        """What is withheld of the latest lists."""
-        return self.lists.all[-1].withheld if self.lists.all else Withheld()
 
     def is_stale(self, project: str, capabilities: frozenset[str] | None) -> bool:
         """Whether the server is to be asked, although there are lists to show to such a client."""
@@ -124,8 +123,7 @@ class ServerListing:
             named_folder=source.workspace if source.workspace in catalogue.folder_aliases else None,
             told=source.told,
         )
-        # Other sessions keep the tools that this one's client can't use.
-        if self.scope == "session" and before is None and earlier and not earlier.is_outdated:
+        if source.keeps_tools and earlier and cached_lists.is_fresh(earlier):
             listed = listed.with_tools_of(earlier)
         async with self._adopting:
             await self._check_pins(listed, earlier)
@@ -220,7 +218,7 @@ class ServerListing:
 
     async def _check_pins(self, listed: Listed, earlier: Listed | None) -> None:
         """Set what is withheld of these lists, and log what was not withheld `earlier`."""
-        if not self._is_pinned:
+        if not self.is_pinned:
             return
         # Read first, so that a change during the review is seen afterwards.
         listed.pins_version = self.spec.config.pins.version()

@@ -11,9 +11,11 @@ from msgspec import Raw
 from supervisor.ipc import BufferBudget, members_of
 from supervisor.kernel.client.catalogue import ServerCatalogue
 from supervisor.kernel.client.mcp_client import ChildConnection, McpClient
+from supervisor.kernel.client.permissions import Told
 from supervisor.kernel.model.calls import Caller
 from supervisor.kernel.model.events import Notifier
 from supervisor.kernel.model.restart import RestartCause, State
+from supervisor.kernel.servers.capabilities import what_to_tell
 from supervisor.kernel.servers.child import Child, ChildStatus
 from supervisor.kernel.servers.context import KernelContext
 from supervisor.kernel.servers.listing import ListSource, ServerListing
@@ -168,20 +170,24 @@ class ServerPool:
         return bool(child and child.is_on_first_start) and self._is_stale_for(caller)
 
     def _is_stale_for(self, caller: Caller) -> bool:
-        capabilities = _names_in(self.context.capabilities.get(caller))
-        return self.listing.is_stale(self.project_of(caller.workspace), capabilities)
+        declared = self.context.capabilities.get(caller)
+        usable = None if declared is None else _names_in(self.spec.permissions.permitted(declared))
+        return self.listing.is_stale(self.project_of(caller.workspace), usable)
 
     async def adopt(self, child: Child, client: McpClient, lists: ServerCatalogue) -> None:
         """Take in the lists that a child's process has fetched."""
-        told = None
-        if client.is_for_one_client:
-            told = _names_in(self._known_capabilities(child) or {})
-        source = ListSource(self.project_of(child.workspace), child.workspace, told)
+        told, project = client.told, self.project_of(child.workspace)
+        source = ListSource(
+            project,
+            child.workspace,
+            told=_names_in(told.capabilities) if told else None,
+            keeps_tools=bool(told and not told.is_only_client) and child.state == "starting",
+        )
         await self.listing.update(lists, child.resources, source)
 
     def child_for(self, caller: Caller) -> Child | None:
         """The caller's child, created idle if need be. For None, see `explain_no_child`."""
-        if not self.is_offered_to(caller):
+        if self.spec.settings.projects and not self.is_offered_to(caller):
             return None
         scope = self.scope_of(caller)
         if (child := self.children.get(scope)) or self.is_retired:
@@ -264,18 +270,11 @@ class ServerPool:
 
     def new_client(self, connection: ChildConnection, child: Child) -> McpClient:
         """The client that is to speak to a new process of this child."""
-        return McpClient(connection, child, lambda: self._known_capabilities(child))
 
-    def _known_capabilities(self, child: Child) -> Mapping[str, Raw] | None:
-        """Those of a child's client, if it can never have another."""
-        if not (self.context.has_one_client or self.listing.scope == "session"):
-            return None
-        # For a client without roots, plugsup answers with the workspace if that is granted.
-        ours = {"roots": Raw(b"{}")} if self.spec.settings.includes_workspace else {}
-        for caller, capabilities in self.context.capabilities.items():
-            if self.scope_of(caller) == child.scope:
-                return {**ours, **capabilities}
-        return None
+        def told() -> Told | None:
+            return what_to_tell(self, child, self.project_of(child.workspace))
+
+        return McpClient(connection, child, told)
 
     def resources_for(self, caller: Caller) -> Mapping[str, Raw]:
         if self.listing.scope == "shared":
@@ -356,9 +355,7 @@ class ServerPool:
         return self._has_single_workspace and len(self.children) == 1
 
 
-def _names_in(capabilities: Mapping[str, Raw] | None) -> frozenset[str] | None:
+def _names_in(capabilities: Mapping[str, Raw]) -> frozenset[str]:
     """The names of capabilities and of their options, such as "elicitation/url"."""
-    if capabilities is None:
-        return None
     options = (f"{name}/{key}" for name, raw in capabilities.items() for key in members_of(raw))
     return frozenset((*capabilities, *options))

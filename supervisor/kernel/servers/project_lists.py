@@ -21,7 +21,7 @@ class Listed(Struct, eq=False, kw_only=True):
     projects       Those in which the server listed these tools, the latest last.
     stamp          With `revision`, the state of the plugin when they were listed.
     named_folder   The process's workspace, if the lists name it.
-    told           The capabilities that it was told of its one client. None if it was told all.
+    told           The capabilities that it was told of its clients. None if it was told all.
     is_cached      No process has listed them since they were read from the cache.
     is_outdated    They were cached before the plugin's settings, secrets or packages last changed.
     withheld       What differed from the pins, when those were at `pins_version`.
