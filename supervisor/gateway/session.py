@@ -268,6 +268,7 @@ class GatewaySession:
         declared = (params.meta or {})[protocol.CAPABILITIES_KEY]
         if declared != self._latest_capabilities.declared:
             self._latest_capabilities = ModernCapabilities.of(declared)
+            self._kernel.make_way_for(self._caller, self._latest_capabilities.usable)
         return self._latest_capabilities
 
     def _read_call(self, request: Request, params: schema.RoutedParams) -> Call | Error:

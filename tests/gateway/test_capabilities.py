@@ -1,6 +1,7 @@
 """What a legacy child is told of its client's capabilities."""
 
 from tests.daemon.conftest import Daemon
+from tests.support.workbench import eventually
 
 # Like the published server-everything, it offers one tool only to a client that can be asked.
 ADAPTING = """
@@ -40,3 +41,22 @@ def test_in_the_daemon_only_a_sessions_own_child_knows_its_client(bench):
     assert told(bench) == [{"elicitation": {}}, {}]
     assert "p__confirm" in able.names()
     assert "scope=session" in plain.text(ASKING, "shared__run")
+
+
+def test_a_shared_child_is_not_told_of_questions_that_none_of_its_clients_can_answer(bench):
+    bench.plugin(on={"initialize": ADAPTING})
+    bench.configure(p={})
+    assert "p__confirm" in bench.run("tools").stdout
+    daemon = Daemon(bench).start()
+    plain = daemon.connect()
+    first = plain.text("text = starts")
+    assert told(bench)[-1].keys() == {"roots", "extensions"}
+    # While its client is there, it keeps its process, and nobody loses a tool.
+    able = daemon.connect(capabilities={"elicitation": {}})
+    assert "p__confirm" in able.names()
+    assert able.text("text = starts") == first
+    for client in (plain, able):
+        client.close()
+    eventually(lambda: not daemon.json("status")["daemon"]["agents"])
+    assert daemon.connect(capabilities={"elicitation": {}}).text("text = starts") != first
+    assert "elicitation" in told(bench)[-1]

@@ -30,8 +30,8 @@ ABANDONED_SECONDS = 60
 _AMBIGUOUS = Error(INTERNAL_ERROR, "several clients are calling, so it is not known whom to ask")
 _NO_CLIENT = Error(INTERNAL_ERROR, "no client is calling that could be asked")
 _TELL_THE_SERVER = (
-    "A server that clients share is not told so when it starts. To have it told, the user can run "
-    "`plugsup set PLUGIN scope=session`"
+    "This server may be shared with clients that have it. To give each client one of its own, the "
+    "user can `plugsup set` its plugin to scope=session"
 )
 _UNANSWERED = Error(INTERNAL_ERROR, f"the client did not answer within {ANSWER_TIMEOUT} s")
 
