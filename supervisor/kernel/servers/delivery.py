@@ -57,10 +57,11 @@ async def deliver(pool: ServerPool, method: str, params: Params, call: Call) -> 
         if child:
             await child.prepare_for_call()
         for rounds in range(MAX_ROUNDS + 1):
-            result = await _send(pool, method, params, call)
+            sent_at = trio.current_time() if rounds else began
+            result = await _send(pool, method, params, call, sent_at)
             if result.summary.result_type != "input_required":
                 # A shared child may since have been kept for another workspace.
-                if result.is_error and child and child is pool.child_for(call.caller):
+                if result.summary.is_error and child and child is pool.child_for(call.caller):
                     return _advised(pool, child, method, call, result, mark, began)
                 if child and child.audit.mark() != mark and method == "tools/call":
                     return _with_new_refusals(pool, child, call, result, mark)
@@ -79,8 +80,10 @@ async def deliver(pool: ServerPool, method: str, params: Params, call: Call) -> 
             child.call_ended_at = trio.current_time()
 
 
-async def _send(pool: ServerPool, method: str, params: Params, call: Call) -> ToolResult:
-    settings, began = pool.spec.settings, trio.current_time()
+async def _send(
+    pool: ServerPool, method: str, params: Params, call: Call, began: float
+) -> ToolResult:
+    settings = pool.spec.settings
     ceiling = began + max(settings.max_call_time, settings.call_timeout)
     timeout = ceiling - began if call.is_long_running else settings.call_timeout
     deadline = Deadline(min(began + timeout, ceiling))
