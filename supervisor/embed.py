@@ -14,6 +14,7 @@ from supervisor.kernel import (
     Event,
     Kernel,
     Progress,
+    ReloadReport,
     Storage,
     Tool,
     ToolResult,
@@ -23,7 +24,7 @@ from supervisor.kernel.runs.registry import HostTool, RegistrationError
 from supervisor.settings import Limits, Sandbox
 from supervisor.store import AuditLog, ConfigError, PathLike, SecretStore
 from supervisor.store.desired_state import KernelOptions as KernelOptions
-from supervisor.store.desired_state import read_desired_state
+from supervisor.store.desired_state import read_desired_state, without_new_config
 
 __all__ = [
     "Caller",
@@ -82,16 +83,30 @@ def new_kernel(desired: DesiredState, limits: Limits, children: ChildOptions) ->
     return kernel
 
 
-async def reload(kernel: Kernel, options: KernelOptions) -> dict[str, str]:
-    """Read everything anew. If any of it has gone bad, raise ConfigError and change nothing."""
-    desired, limits, stale_entries = await trio.to_thread.run_sync(read_desired_state, options)
-    running = {config.identity for config in kernel.plugins.values()}
-    for root, rejection in desired.rejected.items():
-        if desired.paths.identity(root) in running:
-            raise ConfigError(f"{root}: {rejection.origin}: {rejection.message}")
+async def reload(kernel: Kernel, options: KernelOptions) -> ReloadReport:
+    """Read everything anew, and put all of it in effect that can be. The report has any error."""
+    config_error = None
+    try:
+        desired, limits, stale_entries = await trio.to_thread.run_sync(
+            read_desired_state, options, kernel.desired
+        )
+    except (ConfigError, OSError) as error:
+        config_error = str(error)
+    except Exception as bug:  # It must not keep a removed secret in use.
+        kernel.report_bug("a reload", bug)
+        config_error = "plugsup failed to read it; see its log"
+    if config_error:
+        desired = await trio.to_thread.run_sync(without_new_config, kernel.desired, config_error)
+        limits, stale_entries = kernel.limits, {}
     if limits != kernel.limits:
         kernel.log_notice("[limits] has changed, but that takes effect only after a restart")
-    changes = kernel.change_to(desired)
+    report = kernel.change_to(desired)
+    await kernel.stop_revoked(report)
+    report.error, report.has_old_config = "; ".join(desired.errors) or None, bool(config_error)
     for name, diagnostic in stale_entries.items():
         kernel.add_diagnostic(name, diagnostic)
-    return dict.fromkeys(await kernel.recheck_pins(), "changed") | changes
+    for name in await kernel.recheck_pins():
+        if name not in report.changes:
+            report.changes[name] = "changed"
+            report.not_restarted.append(name)
+    return report

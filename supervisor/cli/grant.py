@@ -9,7 +9,7 @@ import click
 from supervisor.bundle import Plugin, Rejection
 from supervisor.cli.config_access import audit_decision, find_plugin_root
 from supervisor.cli.errors import as_failure, as_usage_error, expected_errors
-from supervisor.cli.live import take_effect
+from supervisor.cli.live import ejecting_if_config_is_broken, exit_status, take_effect
 from supervisor.cli.options import Decorator, combine, config_option, flag, option, repeatable
 from supervisor.cli.terminal import json_option, require_consent, say, say_json, warn, yes_option
 
@@ -96,7 +96,7 @@ def grant(
 @grant_options("NAME")
 @flag("--all", "Every right that the plugin has.", "all_")
 @json_option
-def revoke(plugin: str, config: str | None, all_: bool, as_json: bool, **options: Any) -> None:
+def revoke(plugin: str, config: str | None, all_: bool, as_json: bool, **options: Any) -> int:
     """Take rights away from a plugin.
 
     PLUGIN is a plugin's name or folder. Each option names a right to take away.
@@ -108,7 +108,8 @@ def revoke(plugin: str, config: str | None, all_: bool, as_json: bool, **options
         from supervisor.store.editing import edit_plugin, removing
         from supervisor.store.grants import grants_to_revoke, list_grants
 
-        settings = open_config(config)
+        with ejecting_if_config_is_broken(plugin, config):
+            settings = open_config(config)
         root = find_plugin_root(plugin, settings)
         if root not in settings.key_by_root or settings.key_by_root[root] in settings.implied_keys:
             raise click.ClickException(f"{plugin} has no entry in {settings.file}, so no grants")
@@ -117,7 +118,7 @@ def revoke(plugin: str, config: str | None, all_: bool, as_json: bool, **options
         settings = edit_plugin(settings.file, root, "", removing(grants))
         audit_decision(settings, "revoke", root, grants=[(g.key, g.entry) for g in grants])
         _show_grants(root, settings, plugin=None, changed=True, as_json=as_json)
-    take_effect(as_json=as_json)
+    return exit_status(take_effect(as_json=as_json))
 
 
 def parse_grants(options: dict[str, Any], *, with_values: bool = False) -> list["Grant"]:

@@ -10,7 +10,7 @@ import click
 from supervisor.cli.config_access import audit_decision
 from supervisor.cli.errors import expected_errors
 from supervisor.cli.grant import grant
-from supervisor.cli.live import take_effect
+from supervisor.cli.live import ejecting_if_config_is_broken, exit_status, take_effect
 from supervisor.cli.options import combine, config_option, flag, option
 from supervisor.cli.proposals import TRIAL_NOTICE, accepts_proposals, say_unstored_secrets
 from supervisor.cli.terminal import json_option, require_consent, say, say_json, say_table, warn
@@ -273,7 +273,8 @@ def remove(plugin: str, purge: bool, config: str | None, as_json: bool) -> int:
         from supervisor.install import changes
         from supervisor.store import load_config
 
-        settings = load_config(config)
+        with ejecting_if_config_is_broken(plugin, config):
+            settings = load_config(config)
         left = changes.uninstall(plugin, purge, settings)
     audit_decision(settings, "remove", settings.resolve_folder(plugin), purge=purge)
     if as_json:
@@ -281,10 +282,10 @@ def remove(plugin: str, purge: bool, config: str | None, as_json: bool) -> int:
     else:
         kept = f"Its data and grants are kept; `plugsup remove {plugin} --purge` deletes them."
         say(f"{plugin} is removed" + (", with its data." if purge else f". {kept}"))
-    take_effect(as_json=as_json)
+    effect = take_effect(as_json=as_json)
     for problem in left:
         warn(problem)
-    return 1 if left else 0
+    return 1 if left else exit_status(effect)
 
 
 def _summary(plugin: dict[str, Any]) -> str:

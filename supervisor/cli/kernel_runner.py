@@ -15,7 +15,7 @@ from supervisor.cli.options import is_verbose
 from supervisor.daemon.errors import unwrap_expected_errors
 from supervisor.daemon.heap import keep_heap_small
 from supervisor.daemon.log import PRIORITIES, open_log, write_diagnostics
-from supervisor.embed import ConfigError, KernelOptions, assemble, reload
+from supervisor.embed import KernelOptions, assemble, reload
 from supervisor.kernel import Kernel
 from supervisor.store import state_path
 from supervisor.store.changes import FOLLOW_SECONDS, ChangeWatch
@@ -72,10 +72,9 @@ async def _following_changes(
                 continue
             changes.catch_up()
             try:
-                for plugin, how in (await reload(kernel, options)).items():
-                    kernel.log_notice(f"reloaded: {plugin} {how}")
-            except (ConfigError, OSError) as error:
-                kernel.log_notice(f"not reloaded, and the old config stays: {error}")
+                report = await reload(kernel, options)
+                if report.changes or report.error:
+                    kernel.log_notice(report.summary)
             except Exception as bug:  # It costs this reload, not the client's session.
                 kernel.report_bug("a reload", bug)
 

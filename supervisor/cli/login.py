@@ -12,7 +12,7 @@ import click
 
 from supervisor.cli.config_access import audit_decision, find_plugin_root
 from supervisor.cli.errors import expected_errors
-from supervisor.cli.live import take_effect
+from supervisor.cli.live import ejecting_if_config_is_broken, exit_status, take_effect
 from supervisor.cli.options import config_option, flag, option, repeatable, target_argument
 from supervisor.cli.terminal import say, warn
 
@@ -118,7 +118,7 @@ def login(
 @target_argument
 @server_option
 @config_option
-def logout(target: str, server: str | None, config: str | None) -> None:
+def logout(target: str, server: str | None, config: str | None) -> int:
     """Log out of a plugin's remote servers.
 
     The stored tokens are deleted, and the server is asked to revoke them.
@@ -128,25 +128,29 @@ def logout(target: str, server: str | None, config: str | None) -> None:
 
         from supervisor.remote.login import LoginError, revoke
 
-        logins, server = _find_logins(target, server, config)
+        with ejecting_if_config_is_broken(target.partition("/")[0], config):
+            logins, server = _find_logins(target, server, config)
         audit = functools.partial(audit_decision, logins.config, root=logins.root)
         if not (names := [server] if server else logins.names()):
             raise click.ClickException(f"{target} has no remote server that loads")
 
-        async def log_out(name: str) -> bool:
-            if (tokens := await logins.remove(name)) is None:
-                return False
-            audit("logout", server=name)
-            dialer = logins.dialer(audit, warn)
+        removed = {}
+        try:
+            for name in names:
+                if (tokens := trio.run(logins.remove, name)) is not None:
+                    removed[name] = tokens
+                    audit("logout", server=name)
+        finally:
+            # Before the servers are asked, since they may be slow to answer.
+            effect = take_effect(renewed=[logins.root], is_withdrawal=True) if removed else None
+        if not removed:
+            raise click.ClickException(f"you are not logged in to {target}")
+        dialer = logins.dialer(audit, warn)
+        for name, tokens in removed.items():
             try:
-                revoked = bool(tokens) and await revoke(tokens, dialer, os.environ)
+                revoked = bool(tokens) and trio.run(revoke, tokens, dialer, os.environ)
             except LoginError as error:
                 warn(str(error))
                 revoked = False
             say(f"Logged out of {name}." + ("" if revoked else " Its tokens could not be revoked."))
-            return True
-
-        logged_out = [name for name in names if trio.run(log_out, name)]
-        if not logged_out:
-            raise click.ClickException(f"you are not logged in to {target}")
-    take_effect(renewed=[logins.root])
+    return exit_status(effect)

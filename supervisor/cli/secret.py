@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from supervisor.cli.errors import as_usage_error, expected_errors
-from supervisor.cli.live import take_effect
+from supervisor.cli.live import exit_status, take_effect
 from supervisor.cli.options import flag
 from supervisor.cli.terminal import json_option, say, say_json, say_table
 
@@ -70,7 +70,7 @@ def list_secrets(as_json: bool) -> None:
 
 @secret.command("remove")
 @click.argument("name")
-def remove_secret(name: str) -> None:
+def remove_secret(name: str) -> int:
     """Delete a stored secret."""
     with expected_errors():
         store = _store()
@@ -79,5 +79,5 @@ def remove_secret(name: str) -> None:
             store.remove(name)
         finally:
             # It is out of our store even if the keyring has failed to delete its value.
-            if was_stored:
-                take_effect(secrets=[name])
+            effect = take_effect(secrets=[name], is_withdrawal=True) if was_stored else None
+    return exit_status(effect)

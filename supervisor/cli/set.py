@@ -1,6 +1,7 @@
 """`plugsup set`: change a plugin's settings."""
 
 import json
+import re
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -8,10 +9,10 @@ import click
 from supervisor.bundle import Plugin, Rejection
 from supervisor.cli.config_access import audit_decision, find_plugin_root
 from supervisor.cli.errors import as_usage_error, expected_errors
-from supervisor.cli.grant import warn_of_sockets
-from supervisor.cli.live import take_effect
+from supervisor.cli.grant import describe_grant, warn_of_sockets
+from supervisor.cli.live import ejecting_if_config_is_broken, exit_status, take_effect
 from supervisor.cli.options import config_option, repeatable
-from supervisor.cli.terminal import json_option, say
+from supervisor.cli.terminal import json_option, say, warn
 
 if TYPE_CHECKING:
     from supervisor.settings import PluginSettings
@@ -20,6 +21,10 @@ if TYPE_CHECKING:
 
 # The values of these keys may hold a credential, and are kept out of the audit log.
 _CONFIDENTIAL_KEYS = ("env", "headers", "args", "extra_args", "runner_args", "options")
+# A word that plainly takes something away.
+_NARROWING = re.compile(
+    r"enabled=false|network=none|tools\.(deny|ask)\+?=.+|tools\.allow-?=.*|\w+-=.+"
+)
 
 
 @click.command("set")
@@ -30,7 +35,7 @@ _CONFIDENTIAL_KEYS = ("env", "headers", "args", "extra_args", "runner_args", "op
 @json_option
 def set_(
     plugin: str, words: tuple[str, ...], unset: tuple[str, ...], config: str | None, as_json: bool
-) -> None:
+) -> int:
     """Change a plugin's timeouts, limits or other settings.
 
     PLUGIN is a plugin's name or folder. KEY is any key of its entry in the config. A list's items
@@ -51,7 +56,9 @@ def set_(
         from supervisor.store.editing import assigning, edit_plugin
         from supervisor.store.grant_checks import check_path_grants
 
-        settings = open_config(config)
+        takes_away = any(map(_NARROWING.fullmatch, words))
+        with ejecting_if_config_is_broken(plugin if takes_away else None, config):
+            settings = open_config(config)
         root = find_plugin_root(plugin, settings)
         before, loaded = settings.settings_for(root), settings.load_plugin(root)
         # One that has an entry may be mended, or turned off, even if it does not load.
@@ -62,22 +69,44 @@ def set_(
             changes = [parse_unset(key, usable, before) for key in unset]
             changes += [parse_assignment(word, usable) for word in words]
         _refuse_to_disable_gate(changes, before, settings.cli_name(root))
-        check_path_grants(grants := _new_grants(changes), usable, settings)
+        check_path_grants(_new_grants(changes), usable, settings)
         settings = edit_plugin(
             settings.file, root, usable.name if usable else "", assigning(changes)
         )
     after = settings.settings_for(root)
     audit_decision(settings, "set", root, settings=_for_audit(changes, after))
-    warn_of_sockets(grants)
+    _warn_of_new_grants(before, after, settings.cli_name(root))
     values = {change.key: change.value_in(after) for change in changes}
     if not as_json:
         for change in {change.key: change for change in changes}.values():
-            old, new = (_format(change.key, change.value_in(each)) for each in (before, after))
-            say(f"{change.key} = {new}  ({'as before' if old == new else f'was {old}'})")
+            old, new = change.value_in(before), change.value_in(after)
+            was = "as before" if old == new else f"was {_format(change.key, old)}"
+            say(f"{change.key} = {_format(change.key, new)}  ({was})")
         say(f"Saved in {settings.file}.")
     daemon = take_effect(as_json=as_json)
     if as_json:
         click.echo(json.dumps({"path": root, "settings": values, "daemon": daemon}, default=str))
+    return exit_status(daemon)
+
+
+def _warn_of_new_grants(before: "PluginSettings", after: "PluginSettings", name: str) -> None:
+    """Say all that `grant` would, and more where `grant` has no such option."""
+    from supervisor.launch.advice import advise_on_grants
+    from supervisor.store.grants import list_grants
+
+    new = [grant for grant in list_grants(after) if grant not in list_grants(before)]
+    warn_of_sockets(new)
+    for grant in new:
+        if grant.key in ("powers", "argument_secrets"):
+            warn(f"it now has {describe_grant(grant.key, grant.entry)}")
+        elif grant.key == "network":
+            warn("it now has the whole network, unfiltered")
+        elif grant.key == "sandbox":
+            warn("it now runs with no sandbox, and can do all that you can, whatever its grants")
+    known = set(advise_on_grants(before, None, name))
+    for advice in advise_on_grants(after, None, name):
+        if advice not in known:
+            warn(advice)
 
 
 def _new_grants(changes: list["Assignment"]) -> list["Grant"]:
@@ -109,4 +138,6 @@ def _format(key: str, value: Any) -> str:
 
     if key in ("memory", "temp", "disk"):
         return format_size(value)
+    if value and key.startswith("headers"):  # Like `grant`, which shows no header's value.
+        return "..."
     return "unset" if value is None else json.dumps(value, ensure_ascii=False, default=str)

@@ -10,8 +10,9 @@ import trio
 from msgspec import Meta, Struct
 
 from supervisor.daemon.log import DaemonLogEntry, LogBuffer
-from supervisor.kernel import Kernel
+from supervisor.kernel import Kernel, ReloadReport
 from supervisor.telemetry import Meter
+from supervisor.text import printable
 
 SEND_SECONDS = 10
 
@@ -36,6 +37,7 @@ class DaemonHello(Struct, frozen=True):
     name: str | None = None
     last: Annotated[int, Meta(ge=0, le=10_000)] = 100
     follow: bool = False
+    in_part: bool = False  # A reload that has an error is to be reported, and not refused.
 
 
 async def send_line(stream: trio.SocketStream, answer: object) -> None:
@@ -46,14 +48,13 @@ async def send_line(stream: trio.SocketStream, answer: object) -> None:
 class ControlCommands(Struct, frozen=True):
     """Carries out every command but `connect`.
 
-    `reload` raises DaemonRefusalError if the new config is bad. `daemon_status` gives what `status`
-    says of the daemon itself. `stop` does what SIGTERM does.
+    `daemon_status` gives what `status` says of the daemon itself. `stop` does what SIGTERM does.
     """
 
     kernel: Kernel
     meter: Meter
     log: LogBuffer
-    reload: Callable[[], Awaitable[dict[str, str]]]
+    reload: Callable[[], Awaitable[ReloadReport]]
     daemon_status: Callable[[], dict[str, object]]
     stop: Callable[[], None]
 
@@ -73,7 +74,10 @@ class ControlCommands(Struct, frozen=True):
             case "describe":
                 return kernel.describe()
             case "reload":
-                return {"changes": await self.reload()}
+                report = await self.reload()
+                if report.error and not hello.in_part:
+                    raise DaemonRefusalError(printable(report.summary))
+                return report
             case "stop":
                 self.stop()
                 return {"daemon": self.daemon_status()}

@@ -24,7 +24,7 @@ from supervisor.daemon.log import open_log, save_notice, write_diagnostics
 from supervisor.daemon.retirement import Retirement, Starter
 from supervisor.daemon.systemd import SystemdNotifier
 from supervisor.embed import ConfigError, KernelOptions, assemble, reload
-from supervisor.kernel import ChildOptions
+from supervisor.kernel import ChildOptions, ReloadReport
 from supervisor.kernel.model.calls import Call, ToolResult
 from supervisor.store import state_path
 from supervisor.store.changes import FOLLOW_SECONDS, ChangeWatch
@@ -206,27 +206,21 @@ class _Daemon:
             with suppress(DaemonRefusalError):  # It is in the log.
                 await self._reload()
 
-    async def _reload(self) -> dict[str, str]:
+    async def _reload(self) -> ReloadReport:
+        """Reload, even while stopping: a call that is still running may have lost a right."""
         async with self._reloading:
-            if self._accepting.cancel_called:
-                raise DaemonRefusalError("the daemon is stopping")
             self._changes.catch_up()
-            self._notifier.send(RELOADING=1, MONOTONIC_USEC=time.monotonic_ns() // 1000)
+            if not self._accepting.cancel_called:
+                self._notifier.send(RELOADING=1, MONOTONIC_USEC=time.monotonic_ns() // 1000)
             try:
-                changes = await reload(self._kernel, self._options)
-            except (ConfigError, OSError) as error:
-                self._config_error = printable(str(error))
-                message = f"not reloaded, and the old config stays: {error}"
-                self._kernel.log_notice(message)
-                raise DaemonRefusalError(printable(message)) from None
+                report = await reload(self._kernel, self._options)
             except Exception as bug:  # It costs this reload, not the daemon.
                 self._kernel.report_bug("a reload", bug)
                 raise DaemonRefusalError("plugsup failed on this reload; see its log") from None
             else:
-                self._config_error = None
-                listed = ", ".join(f"{plugin} {how}" for plugin, how in changes.items())
-                self._kernel.log_notice(f"reloaded: {listed or 'nothing changed'}")
-                return changes
+                self._config_error = report.error and printable(report.error)
+                self._kernel.log_notice(report.summary)
+                return report
             finally:
                 self._report_ready()
 

@@ -27,7 +27,7 @@ from supervisor.kernel.kernel import Kernel
 from supervisor.kernel.model.calls import Ask, Call, Caller, CallHandler, Progress, Tool, ToolResult
 from supervisor.kernel.model.events import Event
 from supervisor.kernel.model.storage import ConfiguredPlugin, Storage
-from supervisor.kernel.reconciler import DesiredState
+from supervisor.kernel.reconciler import DesiredState, ReloadReport
 from supervisor.kernel.routing.approval import approval_question
 from supervisor.kernel.routing.views import ServerViews
 from supervisor.kernel.secrets.masking import Mask
@@ -57,6 +57,7 @@ __all__ = [
     "ListKind",
     "Mask",
     "Progress",
+    "ReloadReport",
     "ServerViews",
     "StartReport",
     "Storage",

@@ -24,7 +24,7 @@ from supervisor.kernel.model.calls import Ask, Call, Caller, Client, Progress, T
 from supervisor.kernel.model.events import Event, Events
 from supervisor.kernel.model.restart import RestartCause
 from supervisor.kernel.model.storage import ConfiguredPlugin, Storage
-from supervisor.kernel.reconciler import DesiredState, Reconciler
+from supervisor.kernel.reconciler import DesiredState, Reconciler, ReloadReport
 from supervisor.kernel.routing.dispatch import Dispatch, Middleware
 from supervisor.kernel.routing.problems import describe_problems
 from supervisor.kernel.routing.publisher import ToolPublisher
@@ -77,6 +77,7 @@ class Kernel:
     these attributes:
 
     state, workspace  The state folder, and the workspace of callers that name none.
+    desired           What it was last told to run.
     gateway           The settings for MCP clients.
     rejected          The folders of the plugins that did not load.
     resources         Prompts, resources and completions.
@@ -184,7 +185,7 @@ class Kernel:
 
     def unload(self, name: str) -> None:
         """Undo all that a plugin brought, in this process or in children."""
-        desired = self._desired
+        desired = self.desired
         if name in self._host_plugins:
             self._host_plugins.remove(name)
             self._registry.unload(name)
@@ -203,7 +204,7 @@ class Kernel:
             if pool.spec.extension and pool.spec.settings.gate:
                 first_child, *_ = pool.status()
                 gates[pool.spec.extension] = first_child.state
-        missing = dict.fromkeys(self._desired.missing_gates, "missing")
+        missing = dict.fromkeys(self.desired.missing_gates, "missing")
         return {**self._registry.describe(), "gates": {**gates, **missing}}
 
     def watch(self) -> AbstractContextManager[trio.MemoryReceiveChannel[Event]]:
@@ -258,19 +259,23 @@ class Kernel:
         if failure:
             raise failure
 
-    def change_to(self, desired: DesiredState) -> dict[str, str]:
-        """Reload: restart the plugins that differ, and say which. Calls in flight finish first."""
+    def change_to(self, desired: DesiredState) -> ReloadReport:
+        """Reload, and say what has changed. Calls in flight go on, until `stop_revoked`."""
         assert self._host.nursery, "the kernel is not running"
         self._context.launcher.reconfigure(desired.paths, desired.roots)
         if desired.gateway != self.gateway:
             self.list_changes.note("tools")
-        changes = self._apply(desired)
+        report = self._apply(desired)
         self._reconciler.start_new_pools(self._host.nursery)
         specs = [pool.spec for pool in self._publisher.pools]
         powers = {(spec.config.identity, spec.extension): spec.settings.powers for spec in specs}
         for run in self._runs.by_caller.values():
             run.drop_revoked(powers)
-        return changes
+        return report
+
+    async def stop_revoked(self, report: ReloadReport) -> None:
+        """End the calls whose processes have lost a right, and add that to a reload's report."""
+        await self._reconciler.stop_revoked(report)
 
     async def recheck_pins(self) -> list[str]:
         """Publish what the user has just trusted, and return the names of those plugins."""
@@ -467,8 +472,8 @@ class Kernel:
         """Mask these secrets, by name, in tracebacks and in all that extensions are shown."""
         self._context.secrets.remember(values)
 
-    def _apply(self, desired: DesiredState) -> dict[str, str]:
-        self._desired, self._context.restart_policy = desired, desired.restart_policy
+    def _apply(self, desired: DesiredState) -> ReloadReport:
+        self.desired, self._context.restart_policy = desired, desired.restart_policy
         self.gateway, self.rejected = desired.gateway, list(desired.rejected)
         return self._reconciler.apply(desired)
 

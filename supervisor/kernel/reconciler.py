@@ -1,8 +1,16 @@
-"""Bring the kernel's pools in line with the plugins to be run, at the start and on reload."""
+"""Bring the kernel's pools in line with the plugins to be run, at the start and on reload.
+
+What has changed                   Its processes                   Its calls in flight
+Tool rules or timeouts             Are kept                        Go on
+It has lost a right, or is gone    Are stopped at once             Fail
+A tool that is in use is denied    Are stopped at once             Fail
+Anything else                      Are replaced                    Finish in the old ones
+"""
 
 from collections.abc import Mapping, Sequence
 
 import trio
+from attrs import evolve
 from msgspec import Struct
 
 from supervisor.bundle import Diagnostic
@@ -15,7 +23,15 @@ from supervisor.kernel.servers.context import KernelContext
 from supervisor.kernel.servers.pool import PoolState, ServerPool
 from supervisor.kernel.servers.spec import server_spec
 from supervisor.layout import HostPaths
-from supervisor.settings import GatewaySettings, RestartPolicy
+from supervisor.settings import GatewaySettings, PluginSettings, RestartPolicy
+
+# The settings that no process is given. They are read from the spec each time that they are used.
+LIVE_SETTINGS = (
+    *("tools", "token_budget", "max_call_time", "call_timeout", "hook_timeout"),
+    *("start_timeout", "idle_timeout", "probe_timeout", "stop_timeout"),
+)
+# How long a reload waits for the end of the processes that it has stopped.
+STOP_SECONDS = 5
 
 
 class DesiredState(Struct, frozen=True):
@@ -23,6 +39,7 @@ class DesiredState(Struct, frozen=True):
 
     `rejected` has the plugins that did not load, by folder. `missing_gates` names the plugins that
     the user made gates, but that cannot run as such; while there is one, every call is refused.
+    `errors` say what a reload could not take up.
     """
 
     plugins: Sequence[ConfiguredPlugin]
@@ -31,10 +48,41 @@ class DesiredState(Struct, frozen=True):
     restart_policy: RestartPolicy
     gateway: GatewaySettings
     missing_gates: Sequence[str] = ()
+    errors: Sequence[str] = ()
 
     @property
     def roots(self) -> dict[str, str]:
         return {config.plugin.name: config.plugin.root for config in self.plugins}
+
+
+class ReloadReport(Struct, omit_defaults=True):
+    """What a reload has done.
+
+    changes        "added", "removed" or "changed", by the plugin's name.
+    not_restarted  The changed plugins that have kept their processes.
+    ended_calls    How many calls in flight it has ended, by plugin.
+    old_calls      How many go on in processes that are to be replaced, by plugin.
+    error          What it could not take up. With `has_old_config`, that is the whole config.
+    """
+
+    changes: dict[str, str]
+    not_restarted: list[str] = []
+    ended_calls: dict[str, int] = {}
+    old_calls: dict[str, int] = {}
+    error: str | None = None
+    has_old_config: bool = False
+
+    @property
+    def summary(self) -> str:
+        """A line for the log."""
+        done = [f"{plugin} {how}" for plugin, how in self.changes.items()]
+        done += [f"calls to {plugin} ended" for plugin in self.ended_calls]
+        listed = ", ".join(done) or "nothing changed"
+        if self.has_old_config:
+            return f"not reloaded, and the old config stays ({listed}): {self.error}"
+        if self.error:
+            return f"reloaded only in part ({listed}): {self.error}"
+        return f"reloaded: {listed}"
 
 
 class Reconciler:
@@ -53,24 +101,27 @@ class Reconciler:
         self._retired = [pool for pool in self._retired if not pool.ended.is_set()]
         return [*self._publisher.pools, *self._retired]
 
-    def apply(self, desired: DesiredState) -> dict[str, str]:
-        """Replace the pools of plugins that differ. Return "added", "removed" or "changed" by name.
+    def apply(self, desired: DesiredState) -> ReloadReport:
+        """Replace the pools of plugins that differ, or give them their new settings.
 
         The new pools do nothing until `start_new_pools`.
         """
-        old, events = self.plugins, self._context.events
+        old, events, old_pools = self.plugins, self._context.events, self._publisher.pools
         new = {config.plugin.name: config for config in desired.plugins}
-        kept = {name for name in old.keys() & new.keys() if _is_same(old[name], new[name])}
-        self.plugins = {name: old[name] if name in kept else new[name] for name in new}
+        kept = {name for name in old.keys() & new.keys() if _runs_alike(old[name], new[name])}
+        kept -= {p.spec.plugin for p in old_pools if _is_revoked(p, new.get(p.spec.plugin))}
+        adjusted = sorted(name for name in kept if old[name].settings != new[name].settings)
+        self.plugins = new
         events.diagnostics = {name: events.diagnostics.get(name, []) for name in kept}
         for folder, rejection in desired.rejected.items():
             events.diagnose(folder, "", rejection)
 
-        old_pools = self._publisher.pools
         ejected = {pool.spec.id for pool in old_pools if pool.state is PoolState.EJECTED}
         for pool in old_pools:
             if pool.spec.plugin not in kept:
                 pool.retire()
+            elif pool.spec.plugin in adjusted:
+                self._adjust(pool, new[pool.spec.plugin])
             else:
                 for child in pool.children.values():
                     child.retry()
@@ -81,9 +132,32 @@ class Reconciler:
             pools += running if name in kept else self._create_pools(config, ejected)
         self._publisher.set_pools(pools, SkillTool(c.plugin for c in self.plugins.values()))
         self._set_missing_gates(desired.missing_gates)
+        for pool in pools:
+            if pool.spec.plugin in adjusted and pool.is_published:
+                self._publisher.update(pool)  # This warns of a new rule that matches nothing.
 
-        changes = {name: "changed" if name in old else "added" for name in new if name not in kept}
-        return changes | {name: "removed" for name in old if name not in new}
+        changed = (name for name in new if name not in kept or name in adjusted)
+        changes = {name: "changed" if name in old else "added" for name in changed}
+        changes |= {name: "removed" for name in old if name not in new}
+        return ReloadReport(changes, adjusted)
+
+    async def stop_revoked(self, report: ReloadReport) -> None:
+        """Stop the retired processes that have what they may no longer have, and count the calls.
+
+        Those that an earlier reload retired are looked at again.
+        """
+        stopped = []
+        for pool in self._retired:
+            plugin, counts = pool.spec.plugin, report.old_calls
+            if _is_revoked(pool, self.plugins.get(plugin)):
+                counts = report.ended_calls
+                stopped.append(pool)
+                pool.stop()
+            if calls := len(pool.tools_in_use()):
+                counts[plugin] = counts.get(plugin, 0) + calls
+        with trio.move_on_after(STOP_SECONDS):
+            for pool in stopped:
+                await pool.ended.wait()
 
     def start_new_pools(self, nursery: trio.Nursery) -> None:
         predecessors = {pool.spec.id: pool.ended for pool in self._retired}
@@ -107,6 +181,14 @@ class Reconciler:
         self._unstarted += pools
         return pools
 
+    def _adjust(self, pool: ServerPool, config: ConfiguredPlugin) -> None:
+        """Give a pool the live settings of `config`."""
+        diagnostics, name = self._context.events.diagnostics, pool.spec.plugin
+        diagnostics[name] = [each for each in diagnostics[name] if each.rule != "policy-unmatched"]
+        pool.spec.settings = _with_live_settings(pool.spec.settings, of=config.settings)
+        for child in list(pool.children.values()):
+            child.note_new_settings()
+
     def _set_missing_gates(self, plugins: Sequence[str]) -> None:
         for name in self._missing_gates:
             self._publisher.registry.unload(name)
@@ -116,11 +198,27 @@ class Reconciler:
             self._publisher.registry.load(gate)
 
 
-def _is_same(old: ConfiguredPlugin, new: ConfiguredPlugin) -> bool:
+def _with_live_settings(settings: PluginSettings, of: PluginSettings) -> PluginSettings:
+    return evolve(settings, **{key: getattr(of, key) for key in LIVE_SETTINGS})
+
+
+def _is_revoked(pool: ServerPool, new: ConfiguredPlugin | None) -> bool:
+    """Whether the pool's processes have a right, or run a tool, that `new` does not allow."""
+    if new is None or not pool.spec.config.rights <= new.rights:
+        return True
+    if not (catalogue := pool.catalogue):
+        return False
+    in_use = (
+        catalogue.policy_names(name) for name in pool.tools_in_use() if name in catalogue.tools
+    )
+    return "deny" in map(new.settings.tools.rule_for, in_use)
+
+
+def _runs_alike(old: ConfiguredPlugin, new: ConfiguredPlugin) -> bool:
     """Extensions are compared too: a fingerprint may miss a change, such as a gate that is gone."""
     return (
         old.plugin.root == new.plugin.root
-        and old.settings == new.settings
+        and _with_live_settings(old.settings, of=new.settings) == new.settings
         and old.fingerprint == new.fingerprint
         and old.revision == new.revision
         and old.plugin.extensions == new.plugin.extensions

@@ -1,9 +1,10 @@
 """The record of the changes that commands have made, by which a running plugsup follows them.
 
-In the state folder, `changes.json` holds {"version": 1, "secrets": {NAME: token}, "plugins":
-{digest: token}}. Every command that changes something writes the file anew. A token is random,
-and is replaced when something changes that a reload cannot see in the config or in a plugin's
-files: a secret's value, a login or prepared packages. The file can be deleted at any time.
+In the state folder, `changes.json` holds {"version": 1, "renewed": {digest: token}, "withdrawn":
+{digest: token}}. Every command that changes something writes the file anew. A digest stands for a
+secret's name or a plugin's identity. Its token is random, and is replaced when something changes
+that a reload cannot see in the config or in a plugin's files: a secret's value, a login or prepared
+packages. Only a removed secret and a logout count as withdrawn. The file can be deleted.
 """
 
 import os
@@ -21,16 +22,16 @@ FOLLOW_SECONDS = 0.5
 
 
 class ChangeRecord(Struct, frozen=True):
-    """The content of changes.json. `plugins` is keyed by the digest of each identity."""
+    """The content of changes.json."""
 
     version: int = FORMAT
-    secrets: dict[str, str] = {}
-    plugins: dict[str, str] = {}
+    renewed: dict[str, str] = {}
+    withdrawn: dict[str, str] = {}
 
-    def revision_of(self, identity: str, secrets: Iterable[str]) -> tuple[str, ...]:
-        """A value that changes when this plugin is renewed, or one of these secrets changes."""
-        tokens = [self.secrets.get(name, "") for name in sorted(secrets)]
-        return self.plugins.get(name_digest(identity), ""), *tokens
+
+def change_keys(secrets: Iterable[str], identities: Iterable[str]) -> list[str]:
+    """What the changes of these secrets and plugins are filed under."""
+    return sorted(map(name_digest, (*(f"secret {name}" for name in secrets), *identities)))
 
 
 def read_changes(state: str) -> ChangeRecord:
@@ -41,16 +42,15 @@ def read_changes(state: str) -> ChangeRecord:
         return ChangeRecord()
 
 
-def record_change(state: str, secrets: Iterable[str], identities: Iterable[str]) -> None:
+def record_change(state: str, keys: Iterable[str], *, is_withdrawal: bool) -> None:
     """Note a change, with the secrets and the plugins whose processes are now out of date."""
-    token = os.urandom(8).hex()
+    tokens = dict.fromkeys(keys, os.urandom(8).hex())
     with locked(state, "changes.lock"):
-        old = read_changes(state)
-        new = ChangeRecord(
-            secrets=old.secrets | dict.fromkeys(secrets, token),
-            plugins=old.plugins | dict.fromkeys(map(name_digest, identities), token),
-        )
-        write_atomically(_path(state), msgspec.json.encode(new))
+        record = read_changes(state)
+        record.renewed.update(tokens)
+        if is_withdrawal:
+            record.withdrawn.update(tokens)
+        write_atomically(_path(state), msgspec.json.encode(record))
 
 
 class ChangeWatch:

@@ -1,7 +1,8 @@
 """Work out which plugins a kernel is to run, from a command's options, the config and the disk.
 
 This happens at the start and at each reload. A gate is never left out: if one cannot be loaded, the
-kernel is told so, and refuses every call.
+kernel is told so, and refuses every call. And at a reload nothing that is broken may keep the rest
+from taking effect, since that may be a revocation.
 """
 
 import json
@@ -23,13 +24,19 @@ from supervisor.bundle import (
 )
 from supervisor.kernel import ChildOptions, ConfiguredPlugin, DesiredState, secret_names
 from supervisor.launch import RefusedError
-from supervisor.layout import HostPaths, is_bundled
+from supervisor.layout import INSTALLED_PREFIX, HostPaths, is_bundled
 from supervisor.settings import Limits, PluginSettings, Sandbox, secrets_named_in_text
 from supervisor.store.bundled import bundled_root, expand_presets, long_name
-from supervisor.store.changes import ChangeRecord, read_changes
+from supervisor.store.changes import ChangeRecord, change_keys, read_changes
 from supervisor.store.config import Config, ConfigError, load_config
+from supervisor.store.grants import ARGUMENT_KEYS, list_grants
 from supervisor.store.host_paths import find_host_paths
-from supervisor.store.installed import GENERATED_PREFIX, real_state_path
+from supervisor.store.installed import (
+    GENERATED_PREFIX,
+    current_install,
+    read_records,
+    real_state_path,
+)
 from supervisor.store.integrity import TreeVerifier, VerifiedFileSystem
 from supervisor.store.list_cache import ListCache, list_fingerprint
 from supervisor.store.logins import LoginStore
@@ -61,11 +68,13 @@ class KernelOptions(Struct, frozen=True):
 
 
 def read_desired_state(
-    options: KernelOptions,
+    options: KernelOptions, running: DesiredState | None = None
 ) -> tuple[DesiredState, Limits, dict[str, Diagnostic]]:
     """Load the config and the plugins. This blocks, and raises ConfigError.
 
     The third result has a diagnostic for each entry or install record that names nothing to run.
+    At a reload, a `running` plugin whose files no longer load keeps its old declaration, but gets
+    its new settings.
     """
     if options.sandbox not in (None, *get_args(Sandbox)):
         tiers = ", ".join(get_args(Sandbox))
@@ -81,25 +90,35 @@ def read_desired_state(
     roots = _roots_to_load(options, config, folders, gates)
     installed = [config.installed[root] for root in roots if root in config.installed]
     added = {each.name for each in installed if each.source.startswith(GENERATED_PREFIX)}
-    changes = read_changes(paths.state)
+    changes, errors = read_changes(paths.state), []
+    old_plugins = {each.identity: each for each in running.plugins} if running else {}
     for root in roots:
         # This comes first, since it also keeps an update from deleting the tree.
         verifier = TreeVerifier(config.installed[root]) if root in config.installed else None
         plugin = load_verified(root, config)
         if isinstance(plugin, Plugin) and is_bundled(root) and plugin.name in added:
             plugin = evolve(plugin, manifest=evolve(plugin.manifest, name=long_name(plugin.name)))
-        if isinstance(plugin, Rejection):
+        old = old_plugins.get(paths.identity(root))
+        if isinstance(plugin, Rejection) and old and old.plugin.root == root:
+            errors.append(f"{root}: {plugin.origin}: {plugin.message}")
+            configured = _configure(old.plugin, options, config, paths, verifier, changes)
+            plugins.setdefault(old.plugin.name, replace(configured, fingerprint=old.fingerprint))
+        elif isinstance(plugin, Rejection):
             rejected[root] = Diagnostic(plugin.section, plugin.rule, plugin.origin, plugin.message)
         elif plugin.name in plugins:
             message = f"the plugin at {plugins[plugin.name].plugin.root} has this name. Rename one"
             rejected[root] = Diagnostic("5.5", "name-taken", "plugin.json", message)
         else:
             plugins[plugin.name] = _configure(plugin, options, config, paths, verifier, changes)
+        if old and root in rejected:
+            errors.append(f"{root}: {rejected[root].origin}: {rejected[root].message}")
     named = set(map(os.path.realpath, folders))
     for name, each in plugins.items():
         if each.plugin.root in named:  # A command that names a plugin gets it in any project.
             plugins[name] = replace(each, settings=evolve(each.settings, projects=()))
-    _check_seams(plugins.values())
+    errors += _seam_conflicts(plugins.values())
+    if errors and not running:
+        raise ConfigError(errors[0])
     desired = DesiredState(
         plugins=list(plugins.values()),
         rejected=rejected,
@@ -107,8 +126,22 @@ def read_desired_state(
         restart_policy=config.restart,
         gateway=config.gateway,
         missing_gates=list(_missing_gates(gates, plugins.values(), config)),
+        errors=errors,
     )
     return desired, config.limits, _stale_entries(config, only_gates=bool(folders))
+
+
+def without_new_config(running: DesiredState, error: str) -> DesiredState:
+    """What to run when the config cannot be read: secrets, logins and removals still count."""
+    records, _ = read_records()
+    installed = {each.identity for each in map(current_install, records.values()) if each}
+    changes, plugins, gates = read_changes(running.paths.state), [], list(running.missing_gates)
+    for each in running.plugins:
+        if each.identity in installed or not each.identity.startswith(INSTALLED_PREFIX):
+            plugins.append(_with_changes(each, changes))
+        elif each.settings.gate:
+            gates.append(each.plugin.name)
+    return replace(running, plugins=plugins, missing_gates=gates, errors=[error])
 
 
 def load_verified(root: str, config: Config) -> Plugin | Rejection:
@@ -166,7 +199,7 @@ def _configure(
     fingerprint = ""
     if options.cache_lists:
         fingerprint = list_fingerprint(plugin, settings, paths.state, identity)
-    return ConfiguredPlugin(
+    configured = ConfiguredPlugin(
         plugin=plugin,
         settings=settings,
         cli_name=cli_name,
@@ -175,11 +208,24 @@ def _configure(
         logins=LoginStore(paths.state, config.storage_key(root)),
         cache=ListCache(paths.state, identity, fingerprint) if options.cache_lists else None,
         fingerprint=fingerprint,
-        revision=changes.revision_of(identity, secrets_used(plugin, settings)),
         config_diagnostics=tuple(_check_entry(plugin, settings, cli_name)),
         is_bundled=is_bundled(root),
         verify=verifier.verify if verifier else None,
     )
+    return _with_changes(configured, changes)
+
+
+def _with_changes(configured: ConfiguredPlugin, changes: ChangeRecord) -> ConfiguredPlugin:
+    """Fill in a plugin's `revision` and `rights`."""
+    settings = configured.settings
+    keys = change_keys(secrets_used(configured.plugin, settings), [configured.identity])
+    rights = {(key, changes.withdrawn.get(key, "")) for key in keys}
+    rights |= {
+        (each.key, each.entry) for each in list_grants(settings) if each.key not in ARGUMENT_KEYS
+    }
+    rights |= {(server, name) for server, table in settings.headers.items() for name in table}
+    revision = tuple(changes.renewed.get(key, "") for key in keys)
+    return replace(configured, revision=revision, rights=frozenset(rights))
 
 
 def secrets_used(plugin: Plugin, settings: PluginSettings) -> set[str]:
@@ -208,14 +254,14 @@ def _check_entry(plugin: Plugin, settings: PluginSettings, cli_name: str) -> Ite
             yield Diagnostic("7.2.2", "server-unmatched", "config.toml", message)
 
 
-def _check_seams(plugins: Iterable[ConfiguredPlugin]) -> None:
-    """Raise ConfigError if two plugins are granted the same seam, which only one can fill."""
+def _seam_conflicts(plugins: Iterable[ConfiguredPlugin]) -> Iterator[str]:
+    """Yield an error if two plugins are granted the same seam, which only one can fill."""
     holders: dict[str, str] = {}
     for configured in plugins:
         name = configured.plugin.name
         for power in configured.settings.powers:
             if power.startswith("seam:") and (other := holders.setdefault(power, name)) != name:
-                raise ConfigError(f"{other} and {name} both claim {power}. Leave one of them out")
+                yield f"{other} and {name} both claim {power}. Leave one of them out"
 
 
 def _missing_gates(

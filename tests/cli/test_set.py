@@ -117,3 +117,14 @@ def test_a_disabled_plugin_runs_only_when_it_is_named(bench):
     assert "p  disabled" in bench.manage("list").stdout
     assert "p__run" not in bench.run("tools").stdout
     assert "p__run" in bench.run("tools", root).stdout
+
+
+def test_a_new_right_is_warned_of_once_and_no_header_is_shown(bench):
+    bench.plugin(servers={"s": {"type": "streamable-http", "url": "http://127.0.0.1:1/mcp"}})
+    bench.configure(p={"headers": {"s": {"X-Key": "canary"}}})
+    words = "sandbox=none", "network=host", "argument_secrets=K", "headers.X-Key=new"
+    done = bench.manage("set", "p", *words)
+    for warning in ("no sandbox", "whole network", "`ps` shows it"):
+        assert warning in done.stderr
+    assert "canary" not in done.stdout
+    assert bench.manage("set", "p", *words).stderr == ""

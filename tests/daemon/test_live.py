@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from supervisor import open_kernel
+from supervisor.embed import KernelOptions, reload
 from supervisor.kernel.servers import moved, recovery
 from tests.support.client import TIMEOUT, text_of
 from tests.support.workbench import eventually, run, until, write
@@ -38,10 +39,13 @@ def test_each_command_is_in_effect_when_it_ends(bench, daemon):
     assert "the secret K is not set" in text_of(client.call(probe))
     assert change("revoke", "p", "--all").endswith(RELOADED)
     assert client.text(probe) == "-False"
-    assert change("set", "p", "tools.deny=other").endswith(RELOADED)
-    assert client.names() == ["p__run", "q__run"]
+    starts = client.text("text = starts")
+    said = change("set", "p", "tools.deny=other,typo", "call_timeout=99", "idle_timeout=99")
+    assert said.endswith("has changed p without a restart.\n")
+    assert (client.names(), client.text("text = starts")) == (["p__run", "q__run"], starts)
+    assert "'typo' under `tools` matches none" in daemon.operate("logs").stdout
     answer = json.loads(change("set", "p", "enabled=false", "--json"))
-    assert answer["daemon"] == {"changes": {"p": "removed"}, "error": None}
+    assert answer["daemon"] == {"changes": {"p": "removed"}, "error": None, "in_effect": True}
     assert client.names() == ["q__run"]
 
     assert "now serves r" in change("install", bench.plugin("r"), "--yes")
@@ -51,9 +55,6 @@ def test_each_command_is_in_effect_when_it_ends(bench, daemon):
     assert "now serves added" in change("add", "added", "--", "python3", "-V")
     assert "no longer serves r" in change("remove", "r")
     assert client.text("text = starts", "q__run") == "1"
-
-    write(bench.plugins / "q" / "plugin.json", "{")
-    assert "NOT in effect" in bench.manage("set", "p", "enabled=true").stderr
 
 
 @pytest.mark.parametrize("front", ["serve", "daemon"])
@@ -66,6 +67,30 @@ def test_a_plugsup_that_commands_cannot_reach_follows_them(bench, daemon, front)
     assert client.text(probe) == "1"
     bench.manage("secret", "set", "K", input="canary-value-2")
     eventually(lambda: client.text(probe) == "2")
+
+
+async def test_a_running_process_follows_its_new_timeouts(bench):
+    bench.plugin()
+    bench.configure(p={})
+    async with open_kernel() as kernel:
+        await run(kernel)
+        bench.configure(p={"call_timeout": 0.05})
+        await reload(kernel, KernelOptions())
+        assert "timed out" in (await run(kernel, "result = None")).text
+        bench.configure(p={"idle_timeout": 0.05})
+        await reload(kernel, KernelOptions())
+        await until(lambda: state_of(kernel) == "idle")
+    assert len(bench.lines("starts")) == 1
+
+
+async def test_a_new_timeout_ends_an_ejection(bench):
+    bench.plugin()
+    bench.configure("[restart]\nmax_failed_starts = 1", p={"start_timeout": 0.001})
+    async with open_kernel() as kernel:
+        await until(lambda: state_of(kernel) == "ejected")
+        bench.configure(p={})
+        await reload(kernel, KernelOptions())
+        await until(lambda: state_of(kernel) == "running")
 
 
 @pytest.fixture
@@ -153,6 +178,26 @@ async def test_a_folder_that_was_moved_and_made_again_is_the_new_one(bench, monk
         assert (await run(kernel, "text = starts")).text == ("1" if case == "unguarded" else "2")
     expected = ("new", "old edited") if case == "unguarded" else ("new edited", "old")
     assert (file.read_text(), (backup / "file").read_text()) == expected
+
+
+SAVES_AT_THE_END = "open('file', 'w').write('saved')"
+
+
+@pytest.mark.parametrize("is_guarded", [True, False])
+async def test_between_calls_a_moved_folder_is_left_alone(bench, monkeypatch, is_guarded):
+    project = write(bench.folder / "code" / "project" / "file", "old").parent
+    bench.plugin(after=SAVES_AT_THE_END)
+    config = bench.configure(p={"write": [project], "cwd": {"s": project}})
+    monkeypatch.setattr(moved, "WATCH_SECONDS", 0.02 if is_guarded else 1e6)
+    async with open_kernel(config=config) as kernel:
+        await run(kernel)
+        backup = project.rename(bench.folder / "backup")
+        if is_guarded:
+            await until(lambda: state_of(kernel) == "idle" and not bench.plugin_processes())
+            # What a plugin with a grant on the parent could have put in its place.
+            project.symlink_to(write(bench.folder / "private" / "file", "canary").parent)
+            assert "symlink" in (await run(kernel, "text = open('file').read()")).text
+    assert (backup / "file").read_text() == ("old" if is_guarded else "saved")
 
 
 async def test_the_command_that_an_error_advises_works(bench):

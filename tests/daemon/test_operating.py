@@ -161,7 +161,7 @@ def test_nothing_survives_a_reload_an_eject_or_a_killed_daemon(bench, daemon, ac
     client = daemon.start().connect()
 
     def reload():
-        bench.configure(p={"stop_timeout": 0.2})
+        bench.configure(p={"stop_timeout": 0.1, "processes": 99})
         assert daemon.json("reload") == {"changes": {"p": "changed"}}
 
     for end in (reload, lambda: daemon.json("eject", "p"), daemon.kill):

@@ -12,7 +12,7 @@ import click.shell_completion
 import pytest
 import trio
 
-from supervisor import ConfigError, cli, open_kernel
+from supervisor import cli, open_kernel
 from supervisor.durable import name_digest
 from supervisor.embed import KernelOptions, assemble, reload
 from supervisor.install.installer import install_generated
@@ -214,10 +214,9 @@ async def test_a_kernel_keeps_its_release_until_it_reloads_and_then_its_pins(ben
         await kill_and_await_restart(kernel, "p")
         assert (await run(kernel, "text = os.environ['PLUGIN_ROOT']")).text == first
         spoiled = write(Path(installed_plugins(bench)["p"]["path"], "x"), "")
-        with pytest.raises(ConfigError, match="x was added"):
-            await reload(kernel, setup)
+        assert "x was added" in (await reload(kernel, setup)).error
         spoiled.unlink()
-        assert await reload(kernel, setup) == {"p": "changed"}
+        assert (await reload(kernel, setup)).changes == {"p": "added"}
         assert (await run(kernel, FIND_MARKS)).text == "[True, True]"
         assert [each.name for each in await kernel.list_tools()] == ["p__run"]
         assert "Tool 'new' of server 's' is new" in bench.manage("trust", "p").stdout

@@ -87,6 +87,14 @@ def test_a_retry_that_fails_leaves_the_cool_down_as_it_was():
     assert story.wait == 600
 
 
+def test_a_refusal_that_ends_neither_adds_to_a_record_nor_clears_it():
+    story = Story(max_crashes=2)
+    story.then(RestartCause.REFUSED, RestartCause.TIMER, RestartCause.REFUSED, RestartCause.MENDED)
+    assert story.crash() == "starting"
+    story.then(RestartCause.REFUSED, RestartCause.MENDED)
+    assert story.crash() == "ejected"
+
+
 def test_crashes_that_are_spread_out_never_eject():
     story = Story()
     assert "ejected" not in [story.crash(after=16) for _ in range(50)]

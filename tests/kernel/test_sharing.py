@@ -7,7 +7,7 @@ import pytest
 import trio
 from msgspec import Raw
 
-from supervisor import Caller, ConfigError
+from supervisor import Caller
 from supervisor.daemon.lifecycle import for_many_clients
 from supervisor.embed import KernelOptions, assemble, reload
 from supervisor.kernel import Call
@@ -227,8 +227,8 @@ async def test_a_subscriber_moves_to_its_own_child_when_the_shared_one_is_narrow
 async def test_a_reload_neither_hands_a_name_to_another_plugin_nor_undoes_an_ejection(
     bench, callers
 ):
-    def configure(seconds):
-        guarded = {"scope": "workspace", "tools": {"ask": ["run"]}, "call_timeout": seconds}
+    def configure(count):
+        guarded = {"scope": "workspace", "tools": {"ask": ["run"]}, "processes": count}
         bench.configure(p={"prefix": "", **guarded}, q={"prefix": ""})
 
     bench.plugin(), bench.plugin("q")
@@ -252,7 +252,7 @@ async def test_a_process_that_a_reload_retired_is_still_shown_and_can_be_ejected
         await run(kernel, caller=callers[2])
         nursery.start_soon(lambda: run(kernel, GATED, caller=callers[0]))
         await until(lambda: bench.lines("in"))
-        bench.configure(p={"scope": "workspace"})
+        bench.configure(p={"write": ["${WORKSPACE}"], "memory": "2G"})
         await reload(kernel, SETUP)
         [busy] = await until(lambda: len(left := bench.plugin_processes()) == 1 and left)
         assert busy.pid in [each.pid for each in kernel.status()]
@@ -319,10 +319,9 @@ async def test_a_reload_restarts_only_what_changed_and_lets_its_calls_finish(ben
             await until(lambda: bench.lines("in"))
             for bad in ("oops", "[plugins.p]\npath = 7"):
                 write(bench.state / "config.toml", bad)
-                with pytest.raises(ConfigError):
-                    await reload(kernel, SETUP)
+                assert (await reload(kernel, SETUP)).has_old_config
             bench.configure(p={"env": {"V": "new"}}, same={}, new={})
-            assert await reload(kernel, SETUP) == {
+            assert (await reload(kernel, SETUP)).changes == {
                 "p": "changed",
                 "new": "added",
                 "gone": "removed",
@@ -337,5 +336,5 @@ async def test_a_reload_restarts_only_what_changed_and_lets_its_calls_finish(ben
         assert names == ["new__run", "p__run", "same__run"]
         await until(lambda: len(bench.plugin_processes()) == 3)
         write(bench.plugins / "same/plugin.json", "{")
-        with pytest.raises(ConfigError, match=r"same: plugin\.json"):
-            await reload(kernel, SETUP)
+        report = await reload(kernel, SETUP)
+        assert (report.changes, "same: plugin.json" in report.error) == ({}, True)

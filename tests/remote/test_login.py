@@ -162,12 +162,12 @@ async def test_a_reload_takes_up_a_login_and_a_logout_but_not_a_renewal(guarded,
     async with open_kernel() as kernel:
         assert "Run `plugsup login p`" in await echo(kernel)
         await log_in()
-        assert await reload(kernel, KernelOptions()) == {"p": "changed"}
+        assert (await reload(kernel, KernelOptions())).changes == {"p": "changed"}
         authority.access = "withdrawn"
         assert "[secret login]" in await echo(kernel)
-        assert (authority.issued, await reload(kernel, KernelOptions())) == (2, {})
+        assert (authority.issued, (await reload(kernel, KernelOptions())).changes) == (2, {})
         await manage("logout", "p")
-        assert await reload(kernel, KernelOptions()) == {"p": "changed"}
+        assert (await reload(kernel, KernelOptions())).changes == {"p": "changed"}
         assert "Run `plugsup login p`" in await echo(kernel)
 
 

@@ -3,7 +3,7 @@
 from supervisor.kernel.extensions.powers import Powers
 from supervisor.kernel.model.events import CONFIG_ORIGIN
 from supervisor.kernel.servers.pool import ServerPool
-from supervisor.settings import GATE_PRIORITY
+from supervisor.settings import GATE_PRIORITY, PluginSettings
 
 
 class ExtensionContext:
@@ -14,10 +14,14 @@ class ExtensionContext:
 
     def __init__(self, pool: ServerPool) -> None:
         self.pool, self.spec = pool, pool.spec
-        self.settings = settings = pool.spec.settings
+        settings = pool.spec.settings
         self.powers = Powers(pool.spec.plugin, frozenset(settings.powers), settings.gate)
         self.priority = GATE_PRIORITY if settings.gate else settings.priority
         self.late_begins = 0
+
+    @property
+    def settings(self) -> PluginSettings:
+        return self.spec.settings
 
     def warn(self, message: str) -> None:
         self.pool.reporter.warn("extension-failed", message)

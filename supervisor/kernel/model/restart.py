@@ -11,7 +11,7 @@ actions to carry out. `servers/child.py` feeds it, and carries them out.
     starting            STUCK     -> ejected; but like FAILED if the user set `max_failed_starts`
     backoff, ejected    TIMER     -> starting; so does RESTORE
     ejected             RETRY     -> starting; if that fails, its cool-down goes on as it was
-    ejected             MENDED    -> starting, with a clean record
+    ejected             MENDED    -> starting, with the record that it had before it was refused
     starting, running   MOVED     -> starting; this is neither counted nor delayed
     running             IDLE      -> idle
 
@@ -94,6 +94,8 @@ class RestartRecord(Struct, frozen=True):
                      any, it is on probation.
     ejection_reason  In `ejected`, a phrase such as "after 5 crashes". Empty if the user ejected it.
     resumes          During a RETRY's start, the ejection to which a failure leads back.
+    before_refusal   Its record before its launches were refused. A plugin can cause a refusal and
+                     end it, which must not wipe out its crashes.
     """
 
     state: State = "idle"
@@ -104,6 +106,7 @@ class RestartRecord(Struct, frozen=True):
     ejections: int = 0
     ejection_reason: str = ""
     resumes: "RestartRecord | None" = None
+    before_refusal: "RestartRecord | None" = None
 
 
 class StepInput(Struct, frozen=True):
@@ -122,6 +125,7 @@ def _launch(record: RestartRecord, at: StepInput) -> Step:
 
 
 def _run(record: RestartRecord, at: StepInput) -> Step:
+    record = replace(record, before_refusal=None)
     return replace(record, state="running", running_since=at.now, failed_starts=0, resumes=None), ()
 
 
@@ -130,7 +134,7 @@ def _retry(record: RestartRecord, at: StepInput) -> Step:
 
 
 def _mended(record: RestartRecord, at: StepInput) -> Step:
-    return _launch(RestartRecord(), at)
+    return _launch(record.before_refusal or RestartRecord(ejections=record.ejections), at)
 
 
 def _moved(record: RestartRecord, at: StepInput) -> Step:
@@ -158,7 +162,8 @@ def _stuck(record: RestartRecord, at: StepInput) -> Step:
 
 
 def _refused(record: RestartRecord, at: StepInput) -> Step:
-    return _eject(replace(record, ejection_reason="because it cannot be started"), at)
+    ejected, actions = _eject(replace(record, ejection_reason="because it cannot be started"), at)
+    return replace(ejected, before_refusal=record.before_refusal or record), actions
 
 
 def _review_probation(record: RestartRecord, at: StepInput) -> RestartRecord:

@@ -93,6 +93,7 @@ class ConfiguredPlugin(Struct, frozen=True, kw_only=True):
     identity            What its data is filed under: its root, unless updates move that.
     cache, fingerprint  Set only if lists are cached. The fingerprint covers all that decides them.
     revision            Changes with its secrets' values, its logins and its prepared packages.
+    rights              Its grants, secrets and logins. A process that has lost one is stopped.
     config_diagnostics  Where its entry in the config does not fit the plugin.
     verify              Called before each launch. Blocks, and raises RefusedError if the installed
                         files have been changed.
@@ -107,6 +108,7 @@ class ConfiguredPlugin(Struct, frozen=True, kw_only=True):
     cache: Cache | None = None
     fingerprint: str = ""
     revision: tuple[str, ...] = ()
+    rights: frozenset[tuple[str, str]] = frozenset()
     config_diagnostics: tuple[Diagnostic, ...] = ()
     is_bundled: bool = False
     verify: Callable[[], None] | None = None

@@ -38,7 +38,7 @@ from supervisor.kernel.servers.context import KernelContext
 from supervisor.kernel.servers.diagnosis import StartDiagnosis
 from supervisor.kernel.servers.instance import ExitReport, Instance, start_timed_out
 from supervisor.kernel.servers.listing import PrivateResources, ServerListing
-from supervisor.kernel.servers.moved import GivenPaths
+from supervisor.kernel.servers.moved import GivenPath, GivenPaths
 from supervisor.kernel.servers.recovery import Recovery
 from supervisor.kernel.servers.reporter import ServerReporter
 from supervisor.kernel.servers.setting_advice import with_set_command
@@ -196,15 +196,36 @@ class Child:
 
     async def prepare_for_call(self) -> None:
         """Retry it if it is ejected, and replace a process whose paths have been moved."""
-        self.retry()
+        if self._record.state == "ejected":
+            self.retry()
         given = self._given
-        moved = await given.find_moved()
+        moved = await given.find_moved(given.paths) if given.paths else None
         if not moved or given is not self._given or self.state not in ("starting", "running"):
             return
         # Calls in flight are not failed for the sake of something that it only reads.
-        if moved.is_writable or self._pool.count_calls(self) == 1:
-            self._given = GivenPaths()
-            self.apply(RestartCause.MOVED, f"{printable(moved.path)} was moved or replaced")
+        if moved.use != "read" or self._pool.count_calls(self) == 1:
+            self.apply(RestartCause.MOVED, self._leave(moved))
+
+    async def _stop_when_moved(self) -> None:
+        """Stop the process once a write grant has moved. During a call, that counts as a crash."""
+        moved = await self._given.wait_for_move(lambda: self._pool.count_calls(self))
+        reason = self._leave(moved)
+        if not self._pool.count_calls(self):
+            self.apply(RestartCause.IDLE, reason)
+
+    def _leave(self, moved: GivenPath) -> str:
+        """Stop the process, with no time to save anything in a moved grant. Return the reason."""
+        self._given, reason = GivenPaths(), f"{printable(moved.path)} was moved or replaced"
+        if self._instance:
+            self._instance.stop(reason, at_once=moved.use == "write")
+        return reason
+
+    def note_new_settings(self) -> None:
+        """Its timeouts or tool rules have changed, which may be what an error has advised."""
+        if self._is_ejected_by_policy:
+            self.apply(RestartCause.RESTART)
+        elif self._instance:
+            self._instance.restart_idle_clock()
 
     def note_use(self) -> None:
         """Put off the idle timeout."""
@@ -354,7 +375,7 @@ class Child:
                         instance.stop("it started under watch, and is started anew without")
                     else:
                         self.apply(RestartCause.READY, self._describe_process())
-                        await instance.serve(self._spec.idle_timeout)
+                        await instance.serve(self._stop_when_moved)
                         self.apply(RestartCause.IDLE)
             self._instance = None
             if self.state == "starting" and not (is_watched_in_vain or self._launch_is_due):

@@ -51,7 +51,7 @@ async def deliver(pool: ServerPool, method: str, params: Params, call: Call) -> 
     A modern server may answer with questions. If `call.resumption` is not None, they are the
     result. Otherwise we ask the call's client, and send the request again with the answers.
     """
-    ticket, child = pool.begin_call(call.caller), pool.child_for(call.caller)
+    ticket, child = pool.begin_call(call.caller, call.tool), pool.child_for(call.caller)
     mark, began = child.audit.mark() if child else 0, trio.current_time()
     try:
         if child:

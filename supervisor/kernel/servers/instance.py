@@ -94,12 +94,18 @@ class Instance:
         self.is_stopping = False
         self.was_used = False
         self._listing, self._adopt_lists = listing, adopt_lists
-        self._connection, self._settings = client.connection, listing.spec.settings
+        self._connection = client.connection
         self._stop_reason: str | None = None
         self._has_started = False
+        self._has_grace = True
+        self._idle_check = trio.CancelScope()
         self._alive = trio.CancelScope()
         self._monitoring = trio.CancelScope()
         self._all_read = trio.Event()
+
+    @property
+    def _settings(self) -> PluginSettings:
+        return self._listing.spec.settings
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -138,19 +144,25 @@ class Instance:
         self._has_started = not self.is_stopping
         return self._has_started
 
-    async def serve(self, idle_timeout: float) -> None:
-        """Keep the lists up to date, and return once the process has been idle for this long."""
+    async def serve(self, watch: Callable[[], Awaitable[None]]) -> None:
+        """Keep the lists up to date and `watch` running, until the process has long been idle."""
+        self._tasks.start_soon(watch)
         self._tasks.start_soon(self._follow_list_changes)
         quiet_checks = 0
         while quiet_checks < IDLE_CHECKS:
             self.was_used = False
-            await trio.sleep(idle_timeout / IDLE_CHECKS)
+            with trio.CancelScope() as self._idle_check:
+                await trio.sleep(self._listing.spec.idle_timeout / IDLE_CHECKS)
             quiet_checks = 0 if self.was_used or self.client.is_busy else quiet_checks + 1
 
-    def stop(self, reason: str | None) -> None:
+    def restart_idle_clock(self) -> None:
+        self.was_used = True
+        self._idle_check.cancel()
+
+    def stop(self, reason: str | None, *, at_once: bool = False) -> None:
         """Begin to end the process. With no reason, it is expected to be exiting by itself."""
         if not self.is_stopping:
-            self.is_stopping, self._stop_reason = True, reason
+            self.is_stopping, self._stop_reason, self._has_grace = True, reason, not at_once
             self._alive.cancel()
 
     async def _handshake(self) -> str | None:
@@ -229,7 +241,7 @@ class Instance:
                 await self.process.wait()
             if grace.cancelled_caught:
                 self._stop_reason = "it closed its stdin or stdout"
-        if self._stop_reason is not None:
+        if self._stop_reason is not None and self._has_grace:
             await self.process.stop(self._settings.stop_timeout)
         return await self.process.kill()
 

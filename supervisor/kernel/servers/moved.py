@@ -4,10 +4,15 @@ A sandbox holds on to the folder that it was started with, and so does a working
 `mv project backup` and a fresh clone, the process would go on in the backup. So the paths are
 looked at before each call. That takes microseconds on a local disk, and is done in the event loop.
 A network mount may hang, and is looked at from a thread.
+
+The write grants are watched between calls too, since a server may write in the background. Within
+a sandbox, a plugin cannot move those itself.
 """
 
 import os
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import Literal, TypeAlias
 
 import trio
 from msgspec import Struct
@@ -18,7 +23,11 @@ from supervisor.launch.containment import enclosing_folder
 from supervisor.settings import WORKSPACE
 
 LOOK_SECONDS = 1
+# The pause between looks at the write grants, and between those on a network mount.
+WATCH_SECONDS, NETWORK_WATCH_SECONDS = 0.25, 2
 _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "fuse", "9p", "virtiofs", "ceph", "afs", "lustre")
+
+Use: TypeAlias = Literal["write", "cwd", "read"]
 
 
 class GivenPath(Struct, frozen=True):
@@ -26,14 +35,15 @@ class GivenPath(Struct, frozen=True):
 
     path: str
     inode: tuple[int, int] | None
-    is_writable: bool
+    use: Use
+    is_folder: bool
 
 
 class GivenPaths:
     """The paths that one process was given, as they were just before its launch."""
 
     def __init__(self) -> None:
-        self._paths: list[GivenPath] = []
+        self.paths: list[GivenPath] = []
         self._may_hang = False
         self._thread = trio.CapacityLimiter(1)
 
@@ -41,34 +51,47 @@ class GivenPaths:
         """Look at the paths. `is_own_workspace` says that the workspace is the kernel's."""
 
         def look() -> tuple[list[GivenPath], bool]:
-            paths = [GivenPath(path, _inode(path), writes) for path, writes in wanted.items()]
+            paths = [GivenPath(p, _inode(p), use, os.path.isdir(p)) for p, use in wanted.items()]
             devices = _network_devices()
             return paths, any(each.inode and each.inode[0] in devices for each in paths)
 
         if wanted := _paths_of(spec, workspace, is_own_workspace):
-            self._paths, self._may_hang = await trio.to_thread.run_sync(
+            self.paths, self._may_hang = await trio.to_thread.run_sync(
                 look, abandon_on_cancel=True, limiter=self._thread
             )
 
-    async def find_moved(self) -> GivenPath | None:
-        """A path that has been moved, replaced or deleted since. The writable ones come first."""
+    async def find_moved(self, paths: Iterable[GivenPath]) -> GivenPath | None:
+        """The first of these paths that has been moved, replaced or deleted since."""
         if not self._may_hang:
-            return self._find_moved()
+            return _first_moved(paths)
         with trio.move_on_after(LOOK_SECONDS):
             return await trio.to_thread.run_sync(
-                self._find_moved, abandon_on_cancel=True, limiter=self._thread
+                _first_moved, paths, abandon_on_cancel=True, limiter=self._thread
             )
         return None
 
-    def _find_moved(self) -> GivenPath | None:
-        for given in self._paths:
-            if _inode(given.path) != given.inode:
-                return given
-        return None
+    async def wait_for_move(self, is_busy: Callable[[], object]) -> GivenPath:
+        """Return a write grant that has moved. Editors replace files, so those wait for calls."""
+        writable = [given for given in self.paths if given.use == "write"]
+        if not writable:
+            await trio.sleep_forever()
+        pause = NETWORK_WATCH_SECONDS if self._may_hang else WATCH_SECONDS
+        while True:
+            await trio.sleep(pause - trio.current_time() % pause)  # All children wake together.
+            moved = await self.find_moved(writable)
+            if moved and (moved.is_folder or not is_busy()):
+                return moved
 
 
-def _paths_of(spec: ServerSpec, workspace: str | None, is_own_workspace: bool) -> dict[str, bool]:
-    """The paths that a process of this server holds on to, and whether it may write each."""
+def _first_moved(paths: Iterable[GivenPath]) -> GivenPath | None:
+    for given in paths:
+        if _inode(given.path) != given.inode:
+            return given
+    return None
+
+
+def _paths_of(spec: ServerSpec, workspace: str | None, is_own_workspace: bool) -> dict[str, Use]:
+    """The paths that a process of this server holds on to, with those that it only reads last."""
     settings, server = spec.settings, spec.server
     if not isinstance(server, StdioServer):
         return {}
@@ -87,14 +110,19 @@ def _paths_of(spec: ServerSpec, workspace: str | None, is_own_workspace: bool) -
         and (settings.is_unconfined or enclosing_folder(workspace, writable))
     ):
         folders.append(workspace)
-    paths = dict.fromkeys(folders, True)
-    if not settings.is_unconfined:
-        # What lies inside a writable grant is found through that, as it is now.
-        outer = set(writable)
-        for path in (*writable, *filled(*settings.read)):
-            if not enclosing_folder(os.path.dirname(path), outer):
-                paths.setdefault(path, path in outer)
-    return paths
+    if settings.is_unconfined:
+        return dict.fromkeys(folders, "cwd")
+
+    def outermost(paths: list[str]) -> list[str]:
+        """What lies inside a writable grant is found through that, as it is now."""
+        return [path for path in paths if not enclosing_folder(os.path.dirname(path), writable)]
+
+    uses: dict[str, Use] = dict.fromkeys(outermost(writable), "write")
+    for path in folders:
+        uses.setdefault(path, "cwd")
+    for path in outermost(filled(*settings.read)):
+        uses.setdefault(path, "read")
+    return uses
 
 
 def _inode(path: str) -> tuple[int, int] | None:

@@ -69,6 +69,7 @@ class ServerPool:
         self.ended = trio.Event()
         self._on_change = on_change
         self._calls_in_flight: dict[object, Caller] = {}
+        self._tools_in_use: dict[object, str] = {}
         self._unstarted: list[Child] = []
         self._wakeup = Notifier()
         self._first_listing_began = math.inf
@@ -252,15 +253,20 @@ class ServerPool:
         needed = set(map(self.scope_of, callers.union(self._calls_in_flight.values())))
         return [child for child in self.children.values() if child.scope not in needed]
 
-    def begin_call(self, caller: Caller) -> object:
+    def begin_call(self, caller: Caller, tool: str = "") -> object:
         """Keep the caller's child, even through a reload, until `end_call` gets this ticket."""
         self._calls_in_flight[ticket := object()] = caller
+        self._tools_in_use[ticket] = tool
         return ticket
 
     def end_call(self, ticket: object) -> None:
-        del self._calls_in_flight[ticket]
+        del self._calls_in_flight[ticket], self._tools_in_use[ticket]
         if self.state is PoolState.RETIRED:
             self._wakeup.notify()
+
+    def tools_in_use(self) -> list[str]:
+        """The tool of each call in flight."""
+        return list(filter(None, self._tools_in_use.values()))
 
     def count_calls(self, child: Child) -> int:
         """How many calls are in flight to this child."""

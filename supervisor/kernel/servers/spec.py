@@ -1,4 +1,4 @@
-"""The unchanging description of one server, from its plugin and the user's settings."""
+"""The description of one server, from its plugin and the user's settings."""
 
 from typing import TypeAlias
 
@@ -16,8 +16,11 @@ from supervisor.text import printable
 Server: TypeAlias = StdioServer | RemoteServer
 
 
-class ServerSpec(Struct, frozen=True, kw_only=True):
-    """All that is known of a server before it starts. A reload that changes it makes a new pool.
+class ServerSpec(Struct, kw_only=True):
+    """All that is known of a server before it starts.
+
+    A reload that changes it makes a new pool, unless only timeouts and tool rules differ. Then
+    `settings` is replaced, so nothing may keep a copy of those.
 
     id            Its name in the registry. A reload matches old and new pools by it.
     label         How a sentence about it begins.
@@ -40,12 +43,16 @@ class ServerSpec(Struct, frozen=True, kw_only=True):
     prefix: str
     scope: SharingScope
     permissions: ClientPermissions
-    idle_timeout: float
+    default_idle_timeout: float
     list_limits: ListLimits
     noun: str = "server"
     origin: str = "mcp.json"
     extension: str = ""
     max_requests: int = 64
+
+    @property
+    def idle_timeout(self) -> float:
+        return self.settings.idle_timeout or self.default_idle_timeout
 
     @property
     def is_remote(self) -> bool:
@@ -79,6 +86,6 @@ def server_spec(config: ConfiguredPlugin, server: Server, context: KernelContext
         prefix=prefix,
         scope=scope,
         permissions=ClientPermissions(settings.sampling, f"[{plugin.name}] " if prefix else ""),
-        idle_timeout=settings.idle_timeout or context.options.idle_timeout,
+        default_idle_timeout=context.options.idle_timeout,
         list_limits=ListLimits(limits.tools // pools, limits.tool_list_bytes // pools),
     )

@@ -37,7 +37,7 @@ async def test_each_open_run_gets_its_state_back_after_a_crash_an_ejection_or_a_
         assert await count("a") == "4"
         assert kernel.describe() == loaded
         bench.configure(x={**entry, "priority": 1})
-        assert await embed.reload(kernel, setup) == {"x": "changed"}
+        assert (await embed.reload(kernel, setup)).changes == {"x": "changed"}
         assert await count("a") == "5"
         assert not rig.received("end_run")
 
@@ -103,7 +103,7 @@ async def test_a_late_begin_counts_and_holds_up_only_a_few_runs(bench, rig):
             for name in "abc":
                 nursery.start_soon(lambda n: kernel.call_tool("echo", caller=Caller(run=n)), name)
         [pool] = kernel._publisher.pools
-        pool._extension.settings = evolve(pool.spec.settings, hook_timeout=600)
+        pool.spec.settings = evolve(pool.spec.settings, hook_timeout=600)
         assert (await kernel.call_tool("echo")).text == "echo"
         (bench.data("x") / "go").touch()
         await until(lambda: kernel._runs.by_caller[Caller()].participants(methods.STEP_INTERCEPTOR))
@@ -126,11 +126,11 @@ async def test_a_reload_costs_a_call_in_flight_neither_its_tool_nor_its_intercep
     async with kernel.running(), trio.open_nursery() as nursery:
         nursery.start_soon(call)
         await until(lambda: rig.received("before_tool"))
-        bench.configure(p={"call_timeout": 99}, x=entry)
+        bench.configure(p={"processes": 99}, x=entry)
         await embed.reload(kernel, setup)
         (bench.data("x") / "go").touch()
         await until(lambda: bench.received("tools/call"))
-        bench.configure(p={"call_timeout": 99}, x={**entry, "priority": 1})
+        bench.configure(p={"processes": 99}, x={**entry, "priority": 1})
         await embed.reload(kernel, setup)
         (bench.data() / "go").touch()
     assert len(rig.received("before_tool")) == len(bench.received("tools/call")) == 1

@@ -54,8 +54,8 @@ async def test_an_ejection_outlasts_a_reload_and_only_a_gate_stays_loaded(bench,
     async with kernel.running():
         kernel.load(rig.echo)
         kernel.eject("x")
-        bench.configure(x={**entry, "hook_timeout": 20})
-        assert await embed.reload(kernel, setup) == {"x": "changed"}
+        bench.configure(x={**entry, "processes": 200})
+        assert (await embed.reload(kernel, setup)).changes == {"x": "changed"}
         assert kernel.describe()["extensions"] == (["x:s"] if is_gate else [])
         assert (await kernel.call_tool("echo")).is_refusal == is_gate
         kernel.restore("x")

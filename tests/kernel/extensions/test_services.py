@@ -169,7 +169,8 @@ async def test_a_process_that_outlasts_its_grant_starts_no_call(bench, rig, is_r
     async def reload():
         await until(lambda: rig.received("tools/call"))
         bench.configure(x={**entry, "powers": [] if is_revoked else ["invoke"]})
-        await embed.reload(kernel, setup)
+        desired, _, _ = embed.read_desired_state(setup)
+        kernel.change_to(desired)  # A reload would go on to stop the process, which takes time.
         (bench.data("x") / "go").touch()
 
     async with kernel.running(), trio.open_nursery() as nursery:
