@@ -19,7 +19,7 @@ FRESH_SECONDS = 7 * 86_400
 MAX_CACHED_LISTS = 8
 
 
-class _Entry(Struct, kw_only=True):
+class _CachedList(Struct, kw_only=True):
     """A `Listed` and its catalogue. Each tool and prompt comes with its server's name for it."""
 
     projects: list[str]
@@ -43,7 +43,7 @@ class CachedServer(Struct):
 
     era: Era | None = None
     asks_for_roots: bool = False
-    entries: list[_Entry] = []
+    entries: list[_CachedList] = []
 
     def lists(self, spec: ServerSpec) -> ProjectLists:
         """Without the empty ones, which would leave nothing to start the server with.
@@ -96,9 +96,9 @@ def named_folders(catalogue: ServerCatalogue) -> dict[str, str]:
     return aliases_in(msgspec.json.encode((tools, rest)), catalogue.folder_aliases)
 
 
-def _to_entry(listed: Listed) -> _Entry:
+def _to_entry(listed: Listed) -> _CachedList:
     catalogue = listed.catalogue
-    return _Entry(
+    return _CachedList(
         projects=listed.projects,
         listed_at=listed.listed_at,
         stamp=listed.stamp,
@@ -116,7 +116,7 @@ def _to_entry(listed: Listed) -> _Entry:
     )
 
 
-def _from_entry(entry: _Entry, spec: ServerSpec) -> Listed:
+def _from_entry(entry: _CachedList, spec: ServerSpec) -> Listed:
     catalogue = ServerCatalogue(
         plugin=spec.plugin,
         server=spec.name,
