@@ -143,7 +143,7 @@ def test_a_list_for_a_limited_client_is_renewed_once_for_an_abler_one(bench):
     def starts_until_shown(names, **capabilities):
         client = bench.serve(root, capabilities=capabilities)
         eventually(lambda: client.names() == names)
-        assert "instructions" not in client.ask("server/discover")["result"]
+        assert "reconnect" not in str(client.ask("server/discover"))
         client.close()
         return len(launches(bench))
 
