@@ -6,6 +6,8 @@ Each step updates the plugins' reports, which are what `--json` prints.
 import re
 from typing import TYPE_CHECKING, Any
 
+import click
+
 from supervisor.cli.live import take_effect
 from supervisor.cli.options import combine, repeatable
 from supervisor.cli.prepare import terminal_callbacks
@@ -14,7 +16,7 @@ from supervisor.cli.terminal import say
 from supervisor.cli.trial import try_plugins
 
 if TYPE_CHECKING:
-    from supervisor.importer.planner import PluginPlan
+    from supervisor.importer.plan import PluginPlan
     from supervisor.importer.scan import ImportScan
     from supervisor.store.grants import Grant
 
@@ -38,7 +40,7 @@ def install_servers(
     scan: "ImportScan", plugins: dict[str, dict[str, Any]], grants: bool, yes: bool
 ) -> None:
     """Ask about each plan's proposals, install them all, and update the reports in `plugins`."""
-    from supervisor.importer.results import apply_plans
+    from supervisor.importer.installing import apply_plans
 
     accepted = {plan.name: accepted_grants(plan, grants, yes) for plan in scan.planner.plans}
     for name, changes in apply_plans(scan.planner, accepted, terminal_callbacks()).items():
@@ -52,27 +54,22 @@ def settle_servers(
     as_json: bool,
     *,
     tries: bool = True,
-    hides_staying: bool = False,
 ) -> None:
     """Try the plugins, and give each one whose server must stay in its client the reason.
 
-    The others are turned on. With `hides_staying`, a new one that stays is turned off, or its
-    client would have the server twice. Without `tries`, the user vouches for them.
+    The others are turned on. If the user interrupts the trial, the command fails.
     """
     from supervisor.importer.handover import reason_to_stay
-    from supervisor.importer.results import set_enabled
+    from supervisor.importer.installing import turn_on
 
-    reports, states = list(plugins.values()), {}
+    reports = list(plugins.values())
     try_imported(scan, reports if tries else [], config, as_json)
+    if any(report["trial"] == [] for report in reports):
+        raise click.ClickException("no client's file was changed. Run this again to finish")
     for plan in scan.planner.plans:
         report = plugins[plan.name]
-        if tries:
-            report["stays"] = reason_to_stay(plan, report, is_forced=scan.is_forced(plan))
-        if not (report["stays"] or report["error"]):
-            states[plan.name] = True
-        elif hides_staying and report["state"] == "installed":
-            states[plan.name] = False
-    set_enabled(scan.planner.config.file, states)
+        report["stays"] = reason_to_stay(plan, report, is_forced=scan.is_forced(plan))
+    turn_on(scan.planner.config.file, [each["name"] for each in reports if not each["stays"]])
     put_in_effect(reports, config, as_json)
 
 
@@ -87,7 +84,7 @@ def try_imported(
     scan: "ImportScan", reports: list[dict[str, Any]], config: str | None, as_json: bool
 ) -> None:
     """Try the plugins. As its client would, try the other transport on one that refuses ours."""
-    from supervisor.importer.results import switch_transports
+    from supervisor.importer.installing import switch_transports
 
     try_reported(reports, config, as_json)
     refused = {r["name"]: r for r in reports if _WRONG_TRANSPORT.search(str(r["trial"]))}

@@ -17,7 +17,7 @@ from supervisor.cli.proposals import show_plan
 from supervisor.cli.terminal import json_option, plural, require_consent, say, say_json, warn
 
 if TYPE_CHECKING:
-    from supervisor.importer.planner import PluginPlan
+    from supervisor.importer.plan import PluginPlan
     from supervisor.importer.scan import ImportScan
 
 Report = dict[str, Any]
@@ -54,8 +54,10 @@ def setup(clients: tuple[str, ...], undo: bool, as_json: bool, **options: Any) -
             show_plan(report, err=as_json, names_files=options["project"])
         if scan.tables and not options["dry_run"]:
             _ask(scan, options, as_json)
+            for plan in scan.planner.plans:  # Or a client would have one that stays twice.
+                plan.starts_off = True
             install_servers(scan, plugins, options["grants"], options["yes"])
-            settle_servers(scan, plugins, None, as_json=True, hides_staying=True)
+            settle_servers(scan, plugins, None, as_json=True)
         moved = {name for name, report in plugins.items() if not report["stays"]}
         edits = edits_for_setup(scan, moved)
         files = apply_edits(edits, scan.errors, write=not options["dry_run"])
@@ -74,12 +76,15 @@ def setup(clients: tuple[str, ...], undo: bool, as_json: bool, **options: Any) -
 
 
 def _scan(clients: tuple[str, ...], options: dict[str, Any]) -> "ImportScan":
+    from supervisor.connect.environment import daemon_variables
     from supervisor.importer.locations import find_clients
     from supervisor.importer.scan import ImportScan
     from supervisor.importer.values import CannotImportError
     from supervisor.store.config import open_config
 
     here = os.getcwd()
+    # The servers are tried with the PATH that the daemon will have for good: without this project.
+    os.environ["PATH"] = daemon_variables({"PATH": os.environ.get("PATH", "")}, here)["PATH"]
     with as_usage_error(CannotImportError):
         locations = find_clients(clients, here)
     if not locations:
@@ -129,10 +134,17 @@ def _print_summary(
             staying.append("{name} ({client}): {reason}".format_map(entry))
     states = {file["file"]: file["state"] for file in files}
     rewritten = [file for file, state in states.items() if state in ("rewritten", "planned")]
+    by_hand = []
+    for file in files:
+        if file["state"] == "failed":
+            taken_out = f"take out {', '.join(file['replaces'])}" if file["replaces"] else ""
+            steps = " and ".join(filter(None, [taken_out, "put this in:" if file["text"] else ""]))
+            by_hand += [f"In {file['file']}, {steps}", *(file["text"] or "").splitlines()]
     sections = {
         "To be tried:" if dry_run else "Working under plugsup:": moved,
         "Left in their clients, as they were:": staying,
         "Would use plugsup:" if dry_run else "Rewritten to use plugsup:": rewritten,
+        "Not rewritten. To do that yourself:": by_hand,
         "Using plugsup already:": [file for file in states if states[file] == "unchanged"],
     }
     for heading, lines in sections.items():

@@ -29,7 +29,7 @@ from supervisor.cli.terminal import json_option, require_consent, say, say_json,
 from supervisor.cli.trial import trial_option
 
 if TYPE_CHECKING:
-    from supervisor.importer.planner import PluginPlan
+    from supervisor.importer.plan import PluginPlan
     from supervisor.importer.scan import ImportScan
     from supervisor.importer.values import BareServer
     from supervisor.store.grants import Grant
@@ -64,7 +64,7 @@ def add(plugin: str, config: str | None, as_json: bool, **options: Any) -> int:
     plugsup add api https://api.example.com/mcp
     """
     with expected_errors():
-        from supervisor.importer import command_line, results
+        from supervisor.importer import command_line, installing, results
         from supervisor.importer.planner import ImportPlanner, plugin_name
         from supervisor.importer.values import CannotImportError
         from supervisor.store.config import open_config
@@ -83,7 +83,8 @@ def add(plugin: str, config: str | None, as_json: bool, **options: Any) -> int:
         warn_of_sockets(given)
         if not options["dry_run"]:
             accepted = [*accepted_grants(plan, options["grants"], options["yes"]), *given]
-            report |= results.apply_plans(planner, {plugin: accepted}, terminal_callbacks())[plugin]
+            changes = installing.apply_plans(planner, {plugin: accepted}, terminal_callbacks())
+            report |= changes[plugin]
     if report["state"] == "installed" and not as_json:
         say(f"{plugin} is installed.")
         for command in results.follow_up_commands(plan, report, config):

@@ -8,8 +8,8 @@ clients' config files through these steps. One from `command_line` joins at `lau
     client_rules    carry its client's rules over (with rule_files, obstacles)
     launchers       strip what only starts the server, such as `sh -c` or mcp-remote
     wrapper         make its mcp.json entry (with credentials, commands, proposals)
-    planner         name the plugin and its secrets, in a `PluginPlan`
-    results         install and prepare the plugin
+    planner         name the plugin and its secrets, in a `PluginPlan` (with plan, results)
+    installing      install and prepare the plugin
     handover        choose the servers that leave their clients (with plugsup_entry)
     rewrite         put plugsup in the client's file, or undo that (with jsonc, codex_toml)
 

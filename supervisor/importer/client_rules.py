@@ -6,18 +6,20 @@ a rule for some arguments only, is carried over as nearly as it can be, and is a
 reason to leave the server in its client, where the rule works as it was written.
 """
 
+import functools
 import re
 from fnmatch import fnmatchcase
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
+from supervisor.bundle.limits import WorkBudget
 from supervisor.importer.values import ENTRY_NAME
 
-# Of one server's allow rules with its deny rules. A stranger's project may have written both.
-MAX_COMPARISONS = 2000
+# For all of a table's servers, in comparisons of plain names. A stranger may have written both.
+MAX_WORK = 100_000
 # These have no way to put plugsup's question to their user, so `ask` would refuse every call.
-_CANNOT_ASK = ("gemini", "opencode", "zed")
+CANNOT_ASK = ("gemini", "opencode", "zed")
 # What a client puts before a tool's own name, where its rules use such full names.
 _PREFIXES = {"gemini": "mcp_{}_", "opencode": "{}_"}
 
@@ -44,17 +46,6 @@ class ClientRule(Struct, frozen=True):
     url: str | None = None
     condition: str = ""
 
-    @property
-    def is_for_full_names(self) -> bool:
-        return (self.server, self.argv, self.url) == (None, None, None)
-
-    def names(self, launch: ServerLaunch) -> bool:
-        if self.argv is not None:
-            return self.argv == launch.argv
-        if self.url is not None:
-            return bool(launch.url) and fnmatchcase(launch.url, self.url)
-        return fnmatchcase(_plain(launch.name).lower(), _plain(self.server or "").lower())
-
 
 class CarriedRules(Struct):
     """The patterns that a server's plugin gets from its client's rules, and any obstacle."""
@@ -62,6 +53,7 @@ class CarriedRules(Struct):
     ask: list[str] = []
     deny: list[str] = []
     obstacle: str | None = None
+    is_disabled: bool = False
 
 
 class ClientRules(Struct):
@@ -70,41 +62,30 @@ class ClientRules(Struct):
     rules         a later "allow" overrides an earlier rule. Other "allow" rules are left out
     allowed       if not None, the only servers that it starts
     call_timeout  the seconds for a call of a server that sets none; 0 if it has no limit
+    budget        the work that is left. `carry_over` raises `OverBudget` once it is spent
     """
 
     client: str
     rules: list[ClientRule] = []
     allowed: list[ClientRule] | None = None
     call_timeout: float = 0
-
-    def starts(self, launch: ServerLaunch) -> bool:
-        """Whether its list of allowed servers, if it has one, lets this one start."""
-        if self.allowed is None:
-            return True
-        # Where a list has commands or URLs, a name is not enough for a server of that kind.
-        exact = [rule for rule in self.allowed if (rule.url if launch.url else rule.argv)]
-        return any(rule.names(launch) for rule in exact or self.allowed)
-
-    def is_disabled(self, launch: ServerLaunch) -> bool:
-        denials = (rule for rule in self.rules if rule.action == "deny" and not rule.condition)
-        return not self.starts(launch) or any("*" in self._tools(r, launch) for r in denials)
+    budget: WorkBudget = field(default_factory=lambda: WorkBudget(MAX_WORK))
 
     def carry_over(self, launch: ServerLaunch) -> CarriedRules:
-        carried, comparisons = CarriedRules(), 0
+        carried = CarriedRules(is_disabled=not self._starts(launch))
         for rule in self.rules:
             if not (tools := self._tools(rule, launch)):
                 continue
-            if rule.action == "allow":
-                comparisons += len(tools) * len(carried.deny)
-                if comparisons > MAX_COMPARISONS:
-                    carried.obstacle = "it has too many allow rules among its deny rules"
-                elif any(_overlap(tool, denied) for tool in tools for denied in carried.deny):
+            if rule.action == "deny" and "*" in tools and not rule.condition:
+                carried.is_disabled = True
+            elif rule.action == "allow":
+                if any(self._overlap(tool, denied) for tool in tools for denied in carried.deny):
                     carried.obstacle = f"{self.client} makes an exception to a deny rule for it"
             elif "*" in self._tools(rule, ServerLaunch(ENTRY_NAME)):
                 continue  # It covers all of plugsup's tools too, so the client goes on applying it.
             elif rule.action == "ask":
                 carried.ask += tools
-                if self.client in _CANNOT_ASK:
+                if self.client in CANNOT_ASK:
                     carried.obstacle = (
                         f"it has an ask rule, and {self.client} can't ask for plugsup"
                     )
@@ -117,31 +98,58 @@ class ClientRules(Struct):
                 carried.deny += [tool for tool in tools if tool != "*"]
         return carried
 
+    def _starts(self, launch: ServerLaunch) -> bool:
+        """Whether its list of allowed servers, if it has one, lets this one start."""
+        if self.allowed is None:
+            return True
+        self.budget.spend(len(self.allowed))
+        # Where a list has commands or URLs, a name is not enough for a server of that kind.
+        exact = [rule for rule in self.allowed if (rule.url if launch.url else rule.argv)]
+        return any(self._tools(rule, launch) for rule in exact or self.allowed)
+
     def _tools(self, rule: ClientRule, launch: ServerLaunch) -> list[str]:
         """The patterns for the own names of this server's tools that the rule covers."""
-        if not rule.is_for_full_names:
-            return [rule.tool] if rule.names(launch) else []
-        return _after_prefix(rule.tool, _PREFIXES[self.client].format(_plain(launch.name)))
+        self.budget.spend(1 + len(launch.name) // 100)
+        if rule.argv is not None:
+            is_named = rule.argv == launch.argv
+        elif rule.url is not None:
+            is_named = bool(launch.url) and self._matches(launch.url, rule.url)
+        elif rule.server is not None:
+            is_named = self._matches(_plain(launch.name.lower()), _plain(rule.server.lower()))
+        else:
+            return self._after_prefix(rule.tool, _PREFIXES[self.client].format(_plain(launch.name)))
+        return [rule.tool] if is_named else []
+
+    def _overlap(self, one: str, other: str) -> bool:
+        self.budget.spend(1)
+        return self._matches(one, other) or self._matches(other, one)
+
+    def _matches(self, text: str, pattern: str) -> bool:
+        if pattern == "*" or not _is_pattern(pattern):
+            return pattern in ("*", text)
+        self.budget.spend(20 + len(pattern) * (len(pattern) + len(text)) // 100)
+        return fnmatchcase(text, pattern)
+
+    def _after_prefix(self, pattern: str, prefix: str) -> list[str]:
+        """The patterns for a name's rest, if `pattern` is to match `prefix` and that rest."""
+        if not _is_pattern(pattern):
+            return [pattern.removeprefix(prefix)] if pattern[:-1].startswith(prefix) else []
+        rests = {re.sub(r"\*+", "*", pattern)}
+        for character in prefix:
+            self.budget.spend(len(rests) * (1 + len(pattern) // 100))
+            starred = {rest for rest in rests if rest.startswith("*")}
+            rests |= {rest[1:] for rest in starred}
+            rests = starred | {rest[1:] for rest in rests if rest[:1] in (character, "?")}
+            if not rests or "*" in rests:
+                break
+        return ["*"] if "*" in rests else sorted(rests - {""})
 
 
+@functools.cache
 def _plain(name: str) -> str:
     """A server's name as clients write it in a tool's. A pattern keeps its stars."""
     return re.sub(r"[^\w*-]", "_", name, flags=re.A)
 
 
-def _overlap(one: str, other: str) -> bool:
-    return fnmatchcase(one, other) or fnmatchcase(other, one)
-
-
-def _after_prefix(pattern: str, prefix: str) -> list[str]:
-    """The patterns that match a name's rest, if `pattern` is to match `prefix` and that rest."""
-    if "*" not in pattern and "?" not in pattern:
-        return [pattern.removeprefix(prefix)] if pattern[:-1].startswith(prefix) else []
-    rests = {re.sub(r"\*+", "*", pattern)}
-    for character in prefix:
-        starred = {rest for rest in rests if rest.startswith("*")}
-        rests |= {rest[1:] for rest in starred}
-        rests = starred | {rest[1:] for rest in rests if rest[:1] in (character, "?")}
-        if not rests or "*" in rests:
-            break
-    return ["*"] if "*" in rests else sorted(rests - {""})
+def _is_pattern(text: str) -> bool:
+    return "*" in text or "?" in text

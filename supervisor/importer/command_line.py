@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from supervisor.importer.credentials import has_credential_beside_markers, looks_secret
-from supervisor.importer.planner import SERVER_NAME, ImportPlanner, PluginPlan
+from supervisor.importer.plan import SERVER_NAME, PluginPlan
+from supervisor.importer.planner import ImportPlanner
 from supervisor.importer.values import (
     FOLDER_PLACEHOLDER,
     BareServer,

@@ -9,7 +9,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from supervisor.importer.planner import PluginPlan
+from supervisor.importer.client_rules import CANNOT_ASK
+from supervisor.importer.plan import PluginPlan
 from supervisor.importer.plugsup_entry import START_WORDS, entry_text, has_plugsup_entry, make_entry
 from supervisor.importer.proposals import NO_SUCH_PATH
 from supervisor.importer.results import describe_grant
@@ -19,7 +20,12 @@ from supervisor.importer.server_tables import ServerTable
 from supervisor.importer.values import BareServer, CannotImportError
 from supervisor.install.profile_offer import held_grants, is_covered
 from supervisor.install.reports import JsonReport
-from supervisor.settings import PluginSettings
+from supervisor.settings import WORKSPACE, PluginSettings
+from supervisor.store.grants import list_grants
+
+# These start the servers of the user's own file outside any project. VS Code has a variable for the
+# folder, but with that in its entry, plugsup would not start in a window that has none.
+_NAME_NO_PROJECT = ("claude-desktop", "vscode", "windsurf")
 
 
 def reason_to_stay(plan: PluginPlan, report: JsonReport, *, is_forced: bool) -> str | None:
@@ -30,12 +36,14 @@ def reason_to_stay(plan: PluginPlan, report: JsonReport, *, is_forced: bool) -> 
     if report["error"]:
         return str(report["error"])
     if not report["trial"]:
-        return "its trial was interrupted"
+        return "it was not tried. Leave out --no-trial and PLUGSUP_NO_TRIAL"
     if error := next((server["error"] for server in report["trial"] if server["error"]), None):
         return "it did not start: " + str(error).partition("\n")[0]
-    if not is_forced and any(server.get("withheld") for server in report["trial"]):
+    if is_forced:
+        return None
+    if any(server.get("withheld") for server in report["trial"]):
         return f"some of its tools have changed. See `plugsup trust {plan.name}`"
-    return None if is_forced else _unmet_need(plan, report)
+    return _unmet_need(plan, report) or _unfit_client(plan, report)
 
 
 def _unmet_need(plan: PluginPlan, report: JsonReport) -> str | None:
@@ -53,6 +61,19 @@ def _unmet_need(plan: PluginPlan, report: JsonReport) -> str | None:
         if why != NO_SUCH_PATH and not is_covered(grant, held):
             return f"it seems to need {grant.key} {grant.entry}, which is withheld: {why}"
     return "it seems to need grants from a profile that is not used" if plan.lacks_profile else None
+
+
+def _unfit_client(plan: PluginPlan, report: JsonReport) -> str | None:
+    """Why the plugin, which works, would not work in one of the clients that have its server."""
+    grants = [*list_grants(plan.settings or PluginSettings()), *plan.proposed]
+    needs_project = any(WORKSPACE in grant.entry + grant.value for grant in grants)
+    for origin in report["from"]:
+        client = origin["client"]
+        if needs_project and origin["scope"] == "user" and client in _NAME_NO_PROJECT:
+            return f"it works in its client's project, and {client} names none to plugsup"
+        if plan.wrapper.tools.ask and client in CANNOT_ASK:
+            return f"another client has an ask rule for it, and {client} can't ask for plugsup"
+    return None
 
 
 def edits_for_import(

@@ -53,6 +53,10 @@ class ConfigLocation(Struct, frozen=True):
         return self.project if self.scope == "local" or self.file.endswith(names) else None
 
 
+def config_home() -> str:
+    return _folder("XDG_CONFIG_HOME", ".config")
+
+
 def claude_folder() -> str:
     return _folder("CLAUDE_CONFIG_DIR", ".claude")
 
@@ -118,9 +122,10 @@ def check_clients(names: Sequence[str]) -> None:
 
 def user_files(client: str) -> list[list[str]]:
     """The user's own files of a client: a list for each of its editions, the usual file first."""
-    config = _folder("XDG_CONFIG_HOME", ".config")
+    config = config_home()
     editors = [f"{config}/{name}/User" for name in ("Code", "Code - Insiders", "VSCodium")]
     editors.append(f"{home()}/.vscode-server/data/User")
+    windsurf = f"{home()}/.codeium/windsurf", f"{config}/devin"  # It has been renamed.
     opencode = "opencode.json", "opencode.jsonc", "config.json"
     return {
         "claude-code": [[claude_file()]],
@@ -129,7 +134,7 @@ def user_files(client: str) -> list[list[str]]:
         "vscode": [[f"{user}/mcp.json", f"{user}/settings.json"] for user in editors],
         "codex": [[_folder("CODEX_HOME", ".codex") + "/config.toml"]],
         "gemini": [[f"{gemini_folder()}/settings.json"]],
-        "windsurf": [[f"{home()}/.codeium/windsurf/mcp_config.json"]],
+        "windsurf": [[f"{folder}/mcp_config.json"] for folder in windsurf],
         "zed": [[f"{config}/zed/settings.json"]],
         "opencode": [[f"{config}/opencode/{name}" for name in opencode]],
     }[client]

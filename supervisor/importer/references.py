@@ -20,6 +20,8 @@ from supervisor.launch import RefusedError, find_workspace
 from supervisor.launch.containment import is_within
 from supervisor.settings import MIB, WORKSPACE
 
+FIXED_WORKSPACE = "its workspace is fixed to"
+
 _BRACED = r"\$\{([^{}]{1,4096})\}"
 _VARIABLE = re.compile(r"(?:env:)?([A-Za-z_]\w{0,99})(?::-(.*))?", re.A | re.S)
 # The variables that stand for the project's folder.
@@ -74,7 +76,7 @@ class ReferenceExpander:
         return self._pattern.sub(expand, text)
 
     def fill_fixed(self, text: str, notes: list[str], key: str = "") -> str:
-        """Like `fill`, for what cannot follow the workspace: a URL, a header or an envFile."""
+        """Like `fill`, for what cannot follow the workspace: a URL or a header."""
         filled = self.fill(text, notes, key)
         if WORKSPACE in filled and not self._is_literal:
             return filled.replace(WORKSPACE, self._project_folder(notes))
@@ -83,6 +85,8 @@ class ReferenceExpander:
     def read_env_file(self, path: str) -> dict[str, str]:
         if "\0" in path:
             raise CannotImportError("its envFile is named by a secret")
+        if WORKSPACE in path:  # This project's file, maybe a stranger's, would count in all.
+            raise CannotImportError("its envFile changes with the project. Name one by its path")
         folder = self._location.project or os.path.dirname(self._location.file)
         path = os.path.realpath(os.path.join(folder, os.path.expanduser(path)))
         if self._location.is_untrusted and not is_within(path, folder):
@@ -149,7 +153,7 @@ class ReferenceExpander:
         if self._location.project:
             return self._location.project
         try:
-            notes.append(f"its workspace is fixed to {find_workspace(self._here)}")
+            notes.append(f"{FIXED_WORKSPACE} {find_workspace(self._here)}")
         except RefusedError:
             raise CannotImportError("it needs a workspace. Import it in a project") from None
         return self._here

@@ -1,22 +1,15 @@
-"""Carry out a `PluginPlan`, and report on it: before, after, and what is left to do."""
+"""Report on a `PluginPlan`: what it is, and what is left for the user to do."""
 
 import shlex
-from collections.abc import Mapping, Sequence
 
 from msgspec import to_builtins
 
-from supervisor.bundle import Rejection
-from supervisor.importer.planner import ImportPlanner, PluginPlan
-from supervisor.importer.values import CannotImportError
-from supervisor.install.packages import PrepareOptions, UserCallbacks, prepare_plugin
+from supervisor.importer.plan import PluginPlan
+from supervisor.importer.planner import ImportPlanner
 from supervisor.install.profile_offer import grant_pair
 from supervisor.install.reports import JsonReport
 from supervisor.settings import secrets_named_in_text
-from supervisor.store import Config, ConfigError, SecretError
-from supervisor.store.config import open_config
-from supervisor.store.editing import SourceEdit, adding, edit_sources
-from supervisor.store.grants import PATH_KEYS, Grant, switch_grant
-from supervisor.store.installed import InstalledPlugin, InstallError
+from supervisor.store.grants import PATH_KEYS, Grant
 
 # The option of `plugsup grant` for each key of the config that has one.
 _OPTIONS = {
@@ -48,7 +41,7 @@ def plan_report(plan: PluginPlan, planner: ImportPlanner) -> JsonReport:
         "variables": list(wrapper.entry.get("env", ())),
         "secrets": plan.secrets_of("moved"),
         "stored": [],
-        "unset": [name for name in _wanted_secrets(plan) if name not in planner.stored_secrets],
+        "unset": unset_secrets(plan, planner),
         "tools": to_builtins(wrapper.tools),
         "proposed": [describe_grant(grant, plan) for grant in plan.proposed],
         "granted": [],
@@ -61,104 +54,9 @@ def plan_report(plan: PluginPlan, planner: ImportPlanner) -> JsonReport:
     }
 
 
-def apply_plans(
-    planner: ImportPlanner, accepted: Mapping[str, Sequence[Grant]], user: UserCallbacks
-) -> dict[str, JsonReport]:
-    """Install and prepare the planned plugins, with the grants that each has `accepted`.
-
-    Returns, by plugin, the keys of its `plan_report` that this changes.
-    """
-    grants = {name: list(each) for name, each in accepted.items()}
-    for plan in planner.plans:
-        if plan.wrapper.is_container and not plan.settings:
-            # It is planned only where the user has said that it may run unconfined.
-            grants[plan.name] = list(dict.fromkeys([*grants[plan.name], switch_grant("sandbox")]))
-    installed = _install(planner.plans, planner, grants)
-    config, changes = open_config(planner.config.file), dict[str, JsonReport]()
-    for plan in planner.plans:
-        if isinstance(plugin := installed[plan.name], str):
-            changes[plan.name] = {"state": "failed", "error": plugin}
-        else:
-            changes[plan.name] = _prepare(plan, plugin, grants[plan.name], planner, config, user)
-    return changes
-
-
-def _install(
-    plans: list[PluginPlan], planner: ImportPlanner, grants: Mapping[str, Sequence[Grant]]
-) -> Mapping[str, InstalledPlugin | str]:
-    """Each plan's plugin, or its error. They go in together, and by halves if that fails."""
-    try:
-        return planner.install(plans, grants)
-    except (CannotImportError, InstallError, ConfigError, SecretError) as error:
-        if len(plans) <= 1:
-            return {plan.name: str(error) for plan in plans}
-    half = len(plans) // 2
-    return {**_install(plans[:half], planner, grants), **_install(plans[half:], planner, grants)}
-
-
-def _prepare(
-    plan: PluginPlan,
-    installed: InstalledPlugin,
-    accepted: Sequence[Grant],
-    planner: ImportPlanner,
-    config: Config,
-    user: UserCallbacks,
-) -> JsonReport:
-    """Audit a plugin's install, and fetch its packages."""
-    root = installed.root
-    if root not in planner.config.installed:
-        _audit_install(installed, config, user)
-    if accepted:
-        user.audit(config, "grant", root, grants=[(grant.key, grant.entry) for grant in accepted])
-    changes: JsonReport = {"state": "present" if plan.settings else "installed"}
-    changes["unset"] = [
-        name for name in _wanted_secrets(plan) if name not in planner.stored_secrets
-    ]
-    changes["stored"] = [name for name in plan.secrets.values() if name in planner.new_secrets]
-    changes["granted"] = [describe_grant(grant, plan) for grant in accepted]
-    if isinstance(plugin := config.load_plugin(root), Rejection):
-        return changes | {"error": plugin.message}
-    options = PrepareOptions(trusts_sources=not plan.wrapper.has_foreign_sources)
-    outcomes = prepare_plugin(plugin, config.settings_for(root), config, user, options)
-    if failed := next((outcome for outcome in outcomes if not outcome.ok), None):
-        remedy = f"Run: plugsup prepare {config.cli_name(root)}"
-        if "plugsup prepare" in failed.message:  # It names the option that a new try needs.
-            remedy = f"The cause: {failed.message}"
-        changes["error"] = f"it is installed, but not prepared. {remedy}"
-    return changes | {"prepared": list(map(to_builtins, outcomes))}
-
-
-def switch_transports(
-    planner: ImportPlanner, plans: Sequence[PluginPlan], user: UserCallbacks
-) -> None:
-    """Install these remote servers again, each with the transport that it does not have."""
-    for plan in plans:
-        is_sse = plan.wrapper.entry["type"] == "sse"
-        plan.set_transport("streamable-http" if is_sse else "sse")
-    installed = planner.reinstall(plans)
-    config = open_config(planner.config.file)
-    for plugin in installed:
-        _audit_install(plugin, config, user)
-
-
-def _audit_install(plugin: InstalledPlugin, config: Config, user: UserCallbacks) -> None:
-    origin = {"source": plugin.source, "commit": None, "digest": plugin.release.digest}
-    user.audit(config, "install", plugin.root, **origin)
-
-
-def set_enabled(config_file: str, states: Mapping[str, bool]) -> None:
-    """Turn these installed plugins on or off, by name. Raises ConfigError."""
-    config, edits = open_config(config_file), []
-    for root, plugin in config.installed.items():
-        if states.get(plugin.name) not in (None, config.settings_for(root).enabled):
-            edit = adding([Grant("enabled", str(states[plugin.name]).lower())])
-            edits.append(SourceEdit(plugin.source, plugin.name, edit))
-    if edits:
-        edit_sources(config_file, edits)
-
-
-def _wanted_secrets(plan: PluginPlan) -> list[str]:
-    return [*plan.secrets_of("asked"), *plan.secrets_of("shared")]
+def unset_secrets(plan: PluginPlan, planner: ImportPlanner) -> list[str]:
+    wanted = *plan.secrets_of("asked"), *plan.secrets_of("shared")
+    return [name for name in wanted if name not in planner.stored_secrets]
 
 
 def follow_up_commands(plan: PluginPlan, report: JsonReport, config: str | None) -> list[str]:

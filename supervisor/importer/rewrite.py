@@ -13,11 +13,12 @@ import stat
 import tempfile
 import time
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct, to_builtins
 
-from supervisor.durable import ensure_state_folder, locked, write_atomically
+from supervisor.durable import ensure_state_folder, locked, sync_folder, write_atomically
 from supervisor.importer import codex_toml, documents, jsonc
 from supervisor.importer.documents import MAX_USER_FILE_BYTES, ClientFile, lookup, members_at
 from supervisor.importer.locations import ConfigLocation
@@ -106,10 +107,12 @@ def rewrite_file(edits: Sequence[TableEdit]) -> RewriteRecord | None:
     content = text.encode(before.encoding)
     try:
         with locked(state_path(), _LOCK):
+            _check_replaceable(location.file)
             records = _read_records()
             backup = _back_up(location, before.content) if os.path.lexists(location.file) else None
             record = RewriteRecord(location, backup, _digest(content), changes)
             _write_records([*records, record])
+            sync_folder(state_path())
             try:
                 if read_file(location) != before:
                     raise changed
@@ -135,6 +138,8 @@ def undo_rewrites(clients: Collection[str], *, write: bool) -> list[UndoneFile]:
         records = _read_records()
         chosen = [r.location for r in records if not clients or r.location.client in clients]
         for file, location in {location.file: location for location in chosen}.items():
+            if not os.path.isdir(os.path.dirname(file)):
+                continue  # Its record stays, since a drive or a project may come back.
             results.append(result := UndoneFile(location.client, file))
             try:
                 own = [record for record in records if record.location.file == file]
@@ -150,8 +155,6 @@ def undo_rewrites(clients: Collection[str], *, write: bool) -> list[UndoneFile]:
 
 def _undo_file(records: list[RewriteRecord], result: UndoneFile, write: bool) -> None:
     location = records[-1].location
-    if not os.path.isdir(os.path.dirname(location.file)):
-        return  # The project, or the client, is gone.
     present = read_file(location)
     restored: ClientFile | None = present
     for record in reversed(records):
@@ -160,6 +163,7 @@ def _undo_file(records: list[RewriteRecord], result: UndoneFile, write: bool) ->
         return
     if read_file(location) != present:
         raise CannotImportError("it has changed meanwhile. Try again")
+    _check_replaceable(location.file)
     if restored:
         _replace_content(location.file, restored.content)
     else:
@@ -222,12 +226,26 @@ def _edit_table(
     return edited
 
 
+def _check_replaceable(file: str) -> None:
+    """Raise OSError for a file that Nix, a dotfile manager or its owner means to keep as it is."""
+    with suppress(FileNotFoundError):
+        status = os.stat(file)
+        if not (status.st_mode & 0o222 and os.access(file, os.W_OK)):
+            raise OSError("it is read-only")
+        if status.st_nlink > 1:
+            raise OSError("it has another hard link, which would keep the old text")
+
+
 def _replace_content(file: str, content: bytes) -> None:
-    """Write a file in one step. It keeps its mode, and a symlink to it stays."""
+    """Write a file in one step. It keeps its owner, group and mode, and a symlink to it stays."""
     real = os.path.realpath(file)
     os.makedirs(os.path.dirname(real), exist_ok=True)
-    mode = stat.S_IMODE(os.stat(real).st_mode) if os.path.exists(real) else 0o600
-    write_atomically(real, content, mode)
+    old = os.stat(real) if os.path.exists(real) else None
+    write_atomically(real, content)
+    if old:
+        with suppress(OSError):  # It stays private, where its mode would open it to another group.
+            os.chown(real, old.st_uid, old.st_gid)
+            os.chmod(real, stat.S_IMODE(old.st_mode))
 
 
 def _back_up(location: ConfigLocation, content: bytes) -> str:
@@ -239,6 +257,7 @@ def _back_up(location: ConfigLocation, content: bytes) -> str:
         file.write(content)
         file.flush()
         os.fsync(fd)
+    sync_folder(os.path.dirname(path))
     return path
 
 

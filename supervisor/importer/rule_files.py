@@ -7,6 +7,7 @@ import glob
 import os
 import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -18,14 +19,13 @@ from supervisor.importer.documents import (
     load,
     lookup,
     members_at,
+    parse,
+    read,
     strings_at,
     tables_at,
 )
 from supervisor.importer.locations import ConfigLocation
-from supervisor.importer.values import CannotImportError
 
-# Each rule is compiled as a pattern, and tried on each server.
-MAX_RULES, MAX_RULE_LENGTH, MAX_WILDCARDS = 2000, 300, 300
 CLAUDE_MANAGED_FOLDER = "/etc/claude-code"
 GEMINI_SYSTEM_FOLDER = "/etc/gemini-cli"
 
@@ -51,22 +51,22 @@ def read_rules(location: ConfigLocation, document: Document, here: str) -> Clien
         case "claude-code":
             _read_claude(found, location, document, project)
         case "cursor":
-            user_file = os.path.expanduser("~/.cursor/cli-config.json")
-            found.rules += _cursor_rules(load(user_file))
-            in_project = _cursor_rules(load(f"{project}/.cursor/cli.json"))
+            _read_cursor(found, location, project)
+        case "vscode":
+            for file in (file for group in locations.user_files("vscode") for file in group):
+                found.rules += _vscode_rules(load(file))
+            in_project = _vscode_rules(load(f"{project}/.vscode/settings.json"))
             found.rules += _of_project(in_project, project, location)
+        case "windsurf":  # Its newer agent, Devin, writes rules as Claude Code does.
+            found.rules += _claude_rules(
+                [load(f"{locations.config_home()}/devin/config.json")], location
+            )
         case "codex":
             found.call_timeout = 60
         case "gemini":
             _read_gemini(found, location, project)
         case "opencode" | "zed":
             _read_settings_files(found, location, document, project)
-    patterns = [f"{rule.server}{rule.url}{rule.tool}" for rule in found.rules]
-    full_names = "".join(rule.tool for rule in found.rules if rule.is_for_full_names)
-    is_many = len(patterns) > MAX_RULES or len(re.findall("[*?]", full_names)) > MAX_WILDCARDS
-    if is_many or any(len(pattern) > MAX_RULE_LENGTH for pattern in patterns):
-        problem = f"the MCP rules of {location.client} are too many or too long"
-        raise CannotImportError(f"{problem}. See its settings in {project}, and your own")
     return found
 
 
@@ -122,7 +122,7 @@ def _claude_rules(settings: list[Document], location: ConfigLocation) -> Iterato
                 yield ClientRule(action, tool or "*", server, condition=condition)
     for event in ("PreToolUse", "PermissionRequest"):
         for hook in tables_at(settings, "hooks", event):
-            matcher = str(hook.get("matcher"))[:MAX_RULE_LENGTH]
+            matcher = str(hook.get("matcher"))[:1000]
             for server in re.findall(r"mcp__([\w-]+?)(?:__|(?![\w-]))", matcher):
                 yield ClientRule("deny", server=server, condition=f"if its {event} hook says so")
 
@@ -134,6 +134,27 @@ def _claude_server(item: Document) -> ClientRule:
     if "serverUrl" in item:
         return ClientRule("deny", url=str(item["serverUrl"]))
     return ClientRule("deny", server=str(item.get("serverName", "")))
+
+
+def _read_cursor(found: ClientRules, location: ConfigLocation, project: str) -> None:
+    usual = f"{locations.home()}/.cursor"
+    moved = os.environ.get("CURSOR_CONFIG_DIR") or f"{locations.config_home()}/cursor"
+    for folder in (usual, moved):
+        found.rules += _cursor_rules(load(f"{folder}/cli-config.json"))
+    found.rules += _of_project(
+        _cursor_rules(load(f"{project}/.cursor/cli.json")), project, location
+    )
+    for file in sorted(Path(usual).glob("projects/*/mcp-disabled.json")):
+        for name in strings_at([parse(f'{{"off": {read(str(file)).text}}}', str(file))], "off"):
+            found.rules.append(ClientRule("deny", server=name, condition=f"in {file.parent.name}"))
+
+
+def _vscode_rules(settings: Document) -> Iterator[ClientRule]:
+    """The tools, each as SERVER/TOOL, that may never be approved in advance."""
+    for name, is_eligible in members_at(settings, "chat.tools.eligibleForAutoApproval").items():
+        server, _, tool = name.rpartition("/")
+        if server and not is_eligible:
+            yield ClientRule("ask", tool, server)
 
 
 def _cursor_rules(settings: Document) -> Iterator[ClientRule]:

@@ -9,7 +9,8 @@ from supervisor.bundle import StdioServer
 from supervisor.importer import results
 from supervisor.importer.locations import ConfigLocation, find_locations
 from supervisor.importer.obstacles import find_obstacles
-from supervisor.importer.planner import ImportPlanner, PluginPlan
+from supervisor.importer.plan import PluginPlan
+from supervisor.importer.planner import ImportPlanner
 from supervisor.importer.plugsup_entry import plugsup_arguments
 from supervisor.importer.server_tables import ServerTable, read_table
 from supervisor.importer.values import BareServer, CannotImportError
@@ -139,7 +140,7 @@ class ImportScan:
             read_command(StdioServer("", entry.get("command", ""), tuple(entry.get("args", ()))))
         except UnpreparableError as error:
             raise CannotImportError(f"it cannot be prepared: {error}") from None
-        return self.planner.plan(wrapper).name
+        return self.planner.plan(wrapper, server.name in self._forced).name
 
 
 def _other_tables(tables: list[ServerTable], here: str) -> list[ServerTable]:

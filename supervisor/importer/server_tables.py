@@ -8,17 +8,18 @@ import msgspec
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
+from supervisor.bundle.limits import OverBudget
 from supervisor.importer import documents
 from supervisor.importer.client_rules import CarriedRules, ClientRules, ServerLaunch
 from supervisor.importer.documents import MAX_USER_FILE_BYTES, lookup, members_at, strings_at
 from supervisor.importer.locations import ConfigLocation
-from supervisor.importer.references import ReferenceExpander
+from supervisor.importer.references import FIXED_WORKSPACE, ReferenceExpander
 from supervisor.importer.rule_files import read_rules
 from supervisor.importer.values import ENTRY_NAME, BareServer, CannotImportError, RedactedStruct
 from supervisor.launch.containment import is_within
 from supervisor.settings import MIB, ToolRules
 
-MAX_SERVERS, MAX_NAME_LENGTH = 200, 128
+MAX_SERVERS = 200
 MAX_ENTRY_BYTES = 128 * 1024
 
 DISABLED = "it is disabled"
@@ -32,7 +33,10 @@ _CLIENT_BY_TABLE_PATH = {
 }
 _IS_SSE = {"sse": True, "http": False, "streamablehttp": False}
 _OTHER_TYPES = ("", "stdio", "local", "remote")
-_IGNORED = {"description", "trust", "autoApprove", "alwaysAllow", "required", "gallery", "version"}
+_IGNORED = {
+    *("description", "trust", "autoApprove", "alwaysAllow"),
+    *("required", "gallery", "version", "remote"),
+}
 # Codex's modes in which it does not ask about every call that changes something.
 _NOT_ASKING = ("", "auto", "approve")
 
@@ -114,6 +118,15 @@ def read_file(location: ConfigLocation) -> documents.ClientFile:
 
 def read_table(location: ConfigLocation, here: str) -> ServerTable:
     """Read a location's table. Raises `CannotImportError` only if the whole file is unusable."""
+    try:
+        return _read_table(location, here)
+    except OverBudget:
+        problem = f"the MCP rules of {location.client} are too many or too long"
+        remedy = f"See its settings in {location.project or here}, and your own"
+        raise CannotImportError(f"{problem}. {remedy}") from None
+
+
+def _read_table(location: ConfigLocation, here: str) -> ServerTable:
     document = documents.parse(read_file(location).text, location.file)
     path = _table_path(location, document)
     if path == ("mcp_servers",):
@@ -167,7 +180,7 @@ def _table_path(location: ConfigLocation, document: dict[str, Any]) -> tuple[str
 def _starts_plugsup(rules: ClientRules) -> bool:
     commands = [rule.argv for rule in rules.allowed or () if rule.argv]
     own = next((argv for argv in commands if os.path.basename(argv[0]) == ENTRY_NAME), ())
-    return not rules.is_disabled(ServerLaunch(ENTRY_NAME, own))
+    return not rules.carry_over(ServerLaunch(ENTRY_NAME, own)).is_disabled
 
 
 def _in_common_form(raw: dict[str, Any]) -> dict[str, Any]:
@@ -200,13 +213,12 @@ def _read_server(
         raise CannotImportError(f"its entry is malformed: {error}") from None
     except (ValueError, OverflowError, RecursionError):
         raise CannotImportError("its entry is nested too deeply, or is not valid Unicode") from None
-    if rules.rules and len(name) > MAX_NAME_LENGTH:
-        raise CannotImportError("its name is too long to be compared with its client's rules")
     launch = launch_of(name, raw)
-    if entry.disabled or not entry.enabled or rules.is_disabled(launch):
+    carried = rules.carry_over(launch)
+    if entry.disabled or not entry.enabled or carried.is_disabled:
         table.obstacles[name] = DISABLED
         raise CannotImportError(DISABLED)
-    tools, obstacle = _tool_rules(entry, rules.carry_over(launch))
+    tools, obstacle = _tool_rules(entry, carried)
     if obstacle:
         table.obstacles[name] = obstacle
     transport = re.sub("[-_]", "", entry.type.lower())
@@ -226,14 +238,18 @@ def _read_server(
     sse = False if entry.httpUrl or location.client == "codex" else _IS_SSE.get(transport)
     if sse is None and location.client == "gemini" and launch.url.endswith("/events"):
         sse = True  # Older releases of Gemini took every `url` for SSE.
+    url, headers = refs.fill_fixed(launch.url, notes), _headers(entry, refs, notes)
+    cwd = refs.fill(entry.cwd or "", notes) or None
+    if any(note.startswith(FIXED_WORKSPACE) for note in notes):
+        table.obstacles[name] = "it names its project where plugsup can't follow the project"
     return BareServer(
         name=name,
         argv=tuple(argv),
-        url=refs.fill_fixed(launch.url, notes),
+        url=url,
         sse=sse,
         env=env,
-        headers=_headers(entry, refs, notes),
-        cwd=refs.fill(entry.cwd or "", notes) or None,
+        headers=headers,
+        cwd=cwd,
         project=location.project,
         projects=(location.owning_project,) if location.owning_project else (),
         is_untrusted=location.is_untrusted,
@@ -247,7 +263,7 @@ def _read_server(
 
 
 def _env(entry: _ClientEntry, refs: ReferenceExpander, notes: list[str]) -> dict[str, str]:
-    env = refs.read_env_file(refs.fill_fixed(entry.envFile, notes)) if entry.envFile else {}
+    env = refs.read_env_file(refs.fill(entry.envFile, notes)) if entry.envFile else {}
     for passed in entry.env_vars:
         key = passed if isinstance(passed, str) else passed.get("name", "")
         if value := refs.variable(key, default="", notes=notes):

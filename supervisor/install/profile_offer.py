@@ -1,6 +1,7 @@
 """Turn a profile's needs into proposals for one server. Only the user can accept them."""
 
 import os
+import re
 import shlex
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -115,9 +116,17 @@ class ProfileAdvisor:
         return offer
 
     def for_server(
-        self, server: StdioServer, settings: PluginSettings, given: Sequence[Grant] = ()
+        self,
+        server: StdioServer,
+        settings: PluginSettings,
+        given: Sequence[Grant] = (),
+        *,
+        is_moving: bool = False,
     ) -> ProfileOffer:
-        """The offer for a command of the user's, whose plugin has `settings` and gets `given`."""
+        """The offer for a command of the user's, whose plugin has `settings` and gets `given`.
+
+        With `is_moving`, the plugin is to take the place of the server in its client.
+        """
         if not (profile := profile_match.named_profile(server, self.library)):
             return ProfileOffer()
         held = held_grants(settings, given)
@@ -128,7 +137,12 @@ class ProfileAdvisor:
         variables = {k for k, v in server.env.items() if not (server.variables and "${" in v)}
         present = {*variables, *granted, *_options(profile_match.own_arguments(server))}
         offer = ProfileOffer(profile.file)
+        has_web_host = any(
+            not re.match(r"localhost\b|127\.|\[::1]", host) for host in settings.hosts
+        )
         for need in profile.needs:
+            if need.to_move and (has_web_host or not is_moving):
+                continue
             if need.note:
                 if _applies(need, present):
                     offer.notes.append(need.note)

@@ -47,6 +47,8 @@ class ProfileNeed(Struct, frozen=True, forbid_unknown_fields=True):
                   argument that is no option.
     if_exists     A path that this machine must have.
     optional      For a secret: the server is of use without it.
+    to_move       For a host: it is proposed only for a server that is to leave its client, and that
+                  has no host on the web yet.
     """
 
     host: _Line = ""
@@ -67,6 +69,7 @@ class ProfileNeed(Struct, frozen=True, forbid_unknown_fields=True):
     when: _Lines = ()
     if_exists: _Line = ""
     optional: bool = False
+    to_move: bool = False
 
     def as_grant(self, server: str) -> Grant:
         """The grant that meets this need, for the server of that name. A note has none."""

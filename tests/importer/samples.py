@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from supervisor.importer.handover import apply_edits, edits_for_import
 from supervisor.importer.locations import find_locations
 from supervisor.importer.scan import ImportScan
 from supervisor.store import load_config
@@ -61,6 +62,12 @@ class SampleUser:
 
     def imports(self, *arguments, status=0):
         return self._report(self.bench.manage("import", "--json", *arguments), status)
+
+    def rewrites(self, *wanted):
+        """Take every server out of its file, as if it had worked. Return the reports and errors."""
+        scan = self.scan(*wanted)
+        edits = edits_for_import(scan, scan.origins, ["serve"])
+        return apply_edits(edits, scan.errors, write=True), scan.errors
 
     def sets_up(self, *arguments, status=0):
         return self._report(self.bench.run("setup", "--json", "--yes", *arguments), status)

@@ -11,7 +11,7 @@ import pytest
 
 from supervisor.cli.prepare import terminal_callbacks
 from supervisor.importer import jsonc
-from supervisor.importer.results import apply_plans
+from supervisor.importer.installing import apply_plans
 from supervisor.importer.rewrite import TableEdit, rewrite_file
 from supervisor.importer.values import CannotImportError
 from supervisor.store import SecretStore, editing, load_config
@@ -72,10 +72,13 @@ def test_every_clients_file_is_read_and_rewritten_as_it_was_saved(user):
     assert len(planned["from"]) == 6
     assert planned["proposed"] == [["read", str(user.docs)]]
 
-    result = user.imports("--yes", "--rewrite")
+    [untried] = user.imports("--yes", "--rewrite", "--no-trial")["plugins"]
+    assert "not tried" in untried["stays"]
+    assert {file: file.read_bytes() for file in originals} == originals
+    files, _ = user.rewrites()
     assert stored(user) == {"cafe.A_TOKEN": TOKEN}
     assert load_config(None).plugins["cafe"].read == ()
-    for each, (file, original) in zip(result["files"], originals.items(), strict=True):
+    for each, (file, original) in zip(files, originals.items(), strict=True):
         backup = user.bench.state / each["backup"]
         assert (backup.read_bytes(), stat.S_IMODE(backup.stat().st_mode)) == (original, 0o600)
         content = file.read_bytes()

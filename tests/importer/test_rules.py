@@ -56,6 +56,8 @@ CLAUDE, CURSOR, POLICY = (
     ".cursor/cli-config.json",
     ".gemini/policies/a.toml",
 )
+VSCODE, ELIGIBLE = ".config/Code/User/settings.json", "chat.tools.eligibleForAutoApproval"
+DEVIN = ".config/devin/config.json"
 DROP = ToolRules(deny=("drop",))
 
 
@@ -85,6 +87,10 @@ def zed_rule(action):
         ("claude-code", CLAUDE, {"hooks": {"PreToolUse": [{"matcher": "mcp__db__.*"}]}}, "hook"),
         ("cursor", CURSOR, {"permissions": {"deny": ["Mcp(db:drop)", "Shell(rm)"]}}, DROP),
         ("gemini", None, {"tools": {"exclude": ["mcp_db_drop", "mcp_db2_a", "glob"]}}, DROP),
+        ("cursor", ".cursor/projects/shop/mcp-disabled.json", ["db"], "only in shop"),
+        ("vscode", VSCODE, {ELIGIBLE: {"db/drop": False, "db/a": True}}, ToolRules(ask=("drop",))),
+        ("vscode", VSCODE, {ELIGIBLE: {"runInTerminal": False}}, ToolRules()),
+        ("windsurf", DEVIN, {"permissions": {"deny": ["mcp__db__drop"]}}, DROP),
         ("gemini", None, {"tools": {"exclude": ["drop"]}}, DROP),
         ("gemini", None, {"tools": {"confirmationRequired": ["mcp_db_drop"]}}, "can't ask"),
         ("gemini", None, {"mcp": {"allowed": ["db"]}}, "not among"),
@@ -97,7 +103,6 @@ def zed_rule(action):
         ("opencode", None, {"permission": {"*": "allow", "db_drop": {"*": "deny"}}}, DROP),
         ("opencode", None, {"permission": {"*_drop": "deny"}}, ToolRules(deny=("*_drop", "drop"))),
         ("opencode", None, {"permission": {"db_d*": "deny", "db_do": "allow"}}, "an exception"),
-        ("opencode", None, {"tools": {f"db_{n}": n >= 50 for n in range(99)}}, "too many allow"),
         ("opencode", None, {"permission": {"db_*": "ask"}}, "can't ask"),
         ("opencode", None, {"agent": {"plan": {"tools": {"db*": False}}}}, "the agent plan"),
         ("zed", None, zed_rule("deny"), DROP),
@@ -106,7 +111,8 @@ def zed_rule(action):
     ],
 )
 def test_a_rule_is_carried_over_or_its_server_stays(user, client, file, rules, expected):
-    table = {{"opencode": "mcp", "zed": "context_servers"}.get(client, "mcpServers"): {"db": DB}}
+    keys = {"opencode": "mcp", "zed": "context_servers", "vscode": "servers"}
+    table = {keys.get(client, "mcpServers"): {"db": DB}}
     saves(user, client, table if file else table | rules)
     if isinstance(rules, str):
         write(user.home / file, rules)
@@ -114,6 +120,20 @@ def test_a_rule_is_carried_over_or_its_server_stays(user, client, file, rules, e
         user.saves(user.home / file, rules)
     result = moved(user, client)
     assert expected in result if isinstance(expected, str) else result == expected
+
+
+@pytest.mark.parametrize(
+    ("rule", "fair", "too_many"), [("mcp__s{}__drop", 20, 600), ("mcp__{}" + "*a" * 60, 1, 9)]
+)
+def test_the_work_of_matching_a_projects_rules_is_bounded(user, rule, fair, too_many):
+    def errors(count):
+        rules = [rule.format(number) for number in range(count)]
+        user.saves(user.project / CLAUDE, {"permissions": {"deny": rules}})
+        return user.scan(".mcp.json", only=["s0000000000"]).errors
+
+    user.cloned(**{f"s{number:010}": DB for number in range(200)})
+    assert not errors(fair)
+    assert "too many or too long" in errors(too_many)[0]
 
 
 def test_what_cannot_be_carried_exactly_is_stricter_when_it_is_forced_or_only_imported(user):

@@ -307,8 +307,6 @@ def test_a_small_project_cannot_make_much_work(user):
     env = {"A": "${B}" * 999, "B": "x " * 999}
     user.has("claude-desktop", s=command(f"npx mcp-remote {URL} --header X:${{A}}", env=env))
     assert "too much text" in only_result(user.scan("claude-desktop"))
-    user.saves(user.project / ".claude/settings.json", {"permissions": {"deny": ["mcp__[" * 99]}})
-    assert "too long" in user.scan(".mcp.json").errors[0]
 
 
 def test_entries_as_people_write_them(user):

@@ -141,7 +141,7 @@ def test_an_undo_keeps_the_edits_made_since(user):
     cursor = write(user.home / USER_FILES["cursor"], f'{{"mcpServers": {{{entries}}}}}')
     toml = f'model = "x"\r\n\r\n[mcp_servers.c]\r\n# why c\r\nurl = "{URL}/c"\r\n'
     (codex := write(user.home / USER_FILES["codex"], "")).write_bytes(toml.encode("utf-8-sig"))
-    user.imports("--yes", "--rewrite")
+    user.rewrites()
     mine = {"b": {"url": f"{URL}/newer"}, "d": {"url": f"{URL}/d"}}
     user.saves(cursor, {"theme": "crème", "mcpServers": servers_in(cursor) | mine})
     codex.write_bytes(codex.read_bytes() + b'\r\n[projects."/p"]\r\ntrust_level = "trusted"\r\n')
@@ -165,7 +165,8 @@ def test_an_undo_keeps_the_edits_made_since(user):
 
 def test_an_undo_without_its_backup_changes_nothing_and_can_be_repeated(user):
     file = user.has(a={"url": URL, "headers": {"X-Key": TOKEN}})
-    backup = Path(user.imports("--yes", "--rewrite")["files"][0]["backup"])
+    [rewritten], _ = user.rewrites()
+    backup = Path(rewritten["backup"])
     records = user.bench.state / "rewrites.json"
     assert TOKEN not in records.read_text()
     moved = backup.rename(user.home / "elsewhere")
