@@ -13,10 +13,10 @@ HIDDEN_HOG = f"import ctypes; ctypes.CDLL(None).prctl(4, 0, 0, 0, 0); {HOG}"
 FORKS = "for _ in range(16): os.fork() or (time.sleep(30), os._exit(0))"
 FILES = "answers[1] = [open(os.devnull) for _ in range(60)]"
 TEMP = "open(os.environ['TMPDIR'] + '/big', 'wb').write(os.urandom(3 << 20))"
+# It is closed from the start. A chmod in the middle of a count ends the child for another reason.
 CLOSED_FOLDER = """
-os.mkdir(closed := os.environ['HOME'] + '/closed')
+os.mkdir(closed := os.environ['HOME'] + '/closed', 0o300)
 with open(closed + '/big', 'wb') as file:
-    os.chmod(closed, 0)
     file.write(os.urandom(3 << 20))
 """
 WAIT = "\ntime.sleep(20)"
