@@ -185,6 +185,8 @@ class Reconciler:
         """Give a pool the live settings of `config`."""
         diagnostics, name = self._context.events.diagnostics, pool.spec.plugin
         diagnostics[name] = [each for each in diagnostics[name] if each.rule != "policy-unmatched"]
+        if pool.spec.settings.token_budget != config.settings.token_budget:
+            self._context.list_changes.note("tools")
         pool.spec.settings = _with_live_settings(pool.spec.settings, of=config.settings)
         for child in list(pool.children.values()):
             child.note_new_settings()

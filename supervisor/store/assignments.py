@@ -162,5 +162,8 @@ def _split_words(text: str, path: tuple[str, ...]) -> list[str]:
 
 def _parse_toml(text: str) -> Any:
     """Read one TOML value, or raise ValueError."""
-    [value] = tomllib.loads(f"value = {text}").values()
+    try:
+        [value] = tomllib.loads(f"value = {text}").values()
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
     return value

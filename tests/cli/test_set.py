@@ -52,6 +52,7 @@ def test_a_value_is_read_by_the_type_of_its_key(bench, word, expected):
         ("--unset=memroy", 2, "The nearest valid one is memory"),
         ("call_timeout=-1", 2, "above 0"),
         ("call_timeout=1\ngate = true", 2, "above 0"),
+        pytest.param("options=" + "[" * 600, 2, "expected a table", id="nested"),
         ("memory=512", 2, "512M"),
         ("enabled=nope", 2, "true or false"),
         ("enabled", 2, "KEY=VALUE"),
