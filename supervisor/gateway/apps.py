@@ -10,9 +10,11 @@ that no view knows, and it does not say which view is calling. To tell, each ser
    sandboxed frame. The client hears only that page, which turns each of the view's calls into one
    of RELAY_TOOL, and puts the key on it and on each read.
 3. That call is dispatched like any other, but only to the server whose key it has.
+
+While only one server has views, a client that shows views may also call that server's tools by
+their own names, as it would for a view that it had from the server itself.
 """
 
-import base64
 import hmac
 import re
 from functools import cache
@@ -84,7 +86,9 @@ class Apps(Struct, frozen=True):
         return sorted([*shown, _RELAY], key=lambda tool: tool.name) if shows_views else shown
 
     async def resolve(self, call: Call) -> Call | Error:
-        """The call to dispatch for one of RELAY_TOOL."""
+        """The call to dispatch for one of RELAY_TOOL, or of a client that shows views."""
+        if call.tool != RELAY_TOOL:
+            return call if self.kernel.known_tool(call.tool) else await self._by_own_name(call)
         relayed = parse(call.arguments, _RelayArguments)
         if not isinstance(relayed, Error):
             arguments = _NO_ARGUMENTS if relayed.arguments == Raw(b"null") else relayed.arguments
@@ -105,11 +109,19 @@ class Apps(Struct, frozen=True):
             return await server.read(unquote(quoted), call)
         if isinstance(view := await server.read_view(unquote(quoted), call), Error):
             return view
-        page = base64.b64encode(view.html).decode()
-        arguments = msgspec.json.encode([RELAY_TOOL, key, self._uri(server, "own"), page]).decode()
-        html = _PAGE.format(script=_script(), arguments=arguments)
+        arguments = msgspec.json.encode([RELAY_TOOL, key, self._uri(server, "own"), view.html])
+        # Neither the browser nor a client that edits pages may find a tag of the view's in ours.
+        escaped = arguments.replace(b"<", rb"\x3c").decode()
+        html = _PAGE.format(script=_script(), arguments=escaped)
         content = {"uri": call.tool, "mimeType": view.mime_type, "text": html}
         return {"contents": [{**content, "_meta": {"ui": view.ui}}]}
+
+    async def _by_own_name(self, call: Call) -> Call | Error:
+        await self.kernel.wait_for_lists(self.caller, 0)
+        match self.servers():
+            case [server] if call.tool in server.tools and not self.kernel.known_tool(call.tool):
+                return server.call_from_view(call.tool, call)
+        return call
 
     async def _server_for(self, key: str) -> ServerViews | None:
         """The server that has this key. After a restart of plugsup, it may still be starting."""

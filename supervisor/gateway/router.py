@@ -40,7 +40,7 @@ class GatewayRouter(Struct):
             return eras.result_for(version, status_result(self.kernel, call.caller))
         if call.tool in GATEWAY_TOOLS:
             return await self._call_gateway_tool(call, version)
-        if call.tool == RELAY_TOOL:
+        if call.tool == RELAY_TOOL or (call.client and shows_views(call.client.capabilities)):
             if isinstance(relayed := await self.apps.resolve(call), Error):
                 return relayed
             call = relayed

@@ -1,6 +1,6 @@
 // Shows a view in a sandboxed frame, and passes messages between it and the client. The frame has no
 // origin, so the view can reach neither this page nor any other. apps.py calls this function.
-(relayTool, key, ownResources, pageInBase64) => {
+(relayTool, key, ownResources, page) => {
   const withKey = {
     "tools/call": (params) => {
       const inner = { key, name: params?.name, arguments: params?.arguments };
@@ -42,11 +42,10 @@
     }
   };
 
-  const page = Uint8Array.from(atob(pageInBase64), (byte) => byte.charCodeAt(0));
   const frame = document.createElement("iframe");
   frame.sandbox = "allow-scripts allow-forms allow-modals allow-popups allow-downloads allow-pointer-lock";
   frame.allow = "clipboard-write *; fullscreen *; autoplay *";
-  frame.srcdoc = `\x3cscript>(${addStorage})()\x3c/script>${new TextDecoder().decode(page)}`;
+  frame.srcdoc = `\x3cscript>(${addStorage})()\x3c/script>${page}`;
   window.addEventListener("message", ({ source, data }) => {
     if (source === frame.contentWindow) fromView(data);
     else if (source === window.parent) frame.contentWindow.postMessage(data, "*");

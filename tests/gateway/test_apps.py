@@ -29,7 +29,7 @@ addEventListener("message", (event) => {
   try { found = window.top.document.title; } catch {}
   send(window.parent, "ui/message", {found});
 });
-</script></head></html>"""
+</script></head><!-- <script> --><!--<script></html>"""
 # It gives its views its own origin, as some clients give all views one.
 HOST = """<meta charset="utf-8"><title>other views</title><pre id="heard"></pre><script>
 addEventListener("message", (event) => {
@@ -82,7 +82,7 @@ def test_each_view_reaches_its_own_server_alone(bench, version):
         uri = view_uri(client, name)
         assert tools[f"{name}__show"]["_meta"]["ui/resourceUri"] == uri
         [content] = client.ask("resources/read", uri=uri)["result"]["contents"]
-        assert base64.b64encode(PAGE.replace("NAME", name).encode()).decode() in content["text"]
+        assert f"view of {name}" in content["text"]
         assert (content["uri"], content["_meta"]) == (uri, {"ui": {}})
         assert text_of(relay(client, uri, "poll")) == "poll"
     assert text_of(relay(client, uri, "b__show")) == "show"  # As the client names it to the view.
@@ -109,7 +109,8 @@ def test_a_views_calls_meet_policy_and_no_model_learns_of_its_tools(bench):
     assert client.names() == ["a__wipe", RELAY_TOOL]
     assert "policy denies" in text_of(relay(client, uri, "show"))
     assert "approval" in text_of(relay(client, uri, "poll"))
-    assert "error" in client.call(tool="poll")
+    assert "approval" in client.text(tool="poll")  # No other server has views.
+    assert "error" in bench.serve().call(tool="poll")
     assert bench.serve().names() == ["a__wipe"]
     bench.configure('[gateway]\ntools = "search"', a={})
     client = bench.serve(capabilities=SHOWS_VIEWS)

@@ -24,7 +24,7 @@ from supervisor.kernel.servers.pool import ServerPool
 from supervisor.kernel.servers.spec import ServerSpec
 from supervisor.text import has_more_values, printable
 
-MAX_VIEW_VALUES = 2000
+MAX_VIEW_BYTES, MAX_VIEW_VALUES = 16 * 1024 * 1024, 2000
 
 # One source of a content security policy. Anything else might add a directive to the client's.
 _SOURCE = re.compile(
@@ -57,7 +57,7 @@ class _ViewResource(Struct):
 class AppView(Struct, frozen=True):
     """A view that may be shown: its page, and what it says under `_meta.ui`."""
 
-    html: bytes
+    html: str
     mime_type: str
     ui: dict[str, Raw]
 
@@ -75,12 +75,12 @@ class ServerViews:
         self.identity = f"{pool.spec.config.identity}\0{self.server}"
         self.uris: dict[str, str] = {}
         # The tools that a view may call. It knows the server's name for each, or has heard ours.
-        self._tools: dict[str, str] = {}
+        self.tools: dict[str, str] = {}
         for tool, own_name in catalogue.tools.values():
             ui = ui_of(tool)
             if ui.is_for_views:
-                self._tools[own_name] = tool.name
-                self._tools.setdefault(tool.name, tool.name)
+                self.tools[own_name] = tool.name
+                self.tools.setdefault(tool.name, tool.name)
             if ui.view is not None:
                 self.uris[tool.name] = ui.view
         self.has_any = bool(self.uris)
@@ -89,8 +89,8 @@ class ServerViews:
     def call_from_view(self, name: str, call: Call) -> Call | Error:
         """The call to dispatch when one of its views calls `name`. A refusal is audited."""
         call = replace(call, view_of=self._pool.spec.id)
-        if name in self._tools:
-            return replace(call, tool=self._tools[name])
+        if name in self.tools:
+            return replace(call, tool=self.tools[name])
         name = printable(name, 100)
         self._pool.reporter.audit("decision", tool=name, **call.origin(), decision="unknown")
         return Error(INVALID_PARAMS, f"Unknown tool: {name}")
@@ -162,14 +162,14 @@ def _ui_as_listed(entry: Raw | None) -> dict[str, Raw]:
 
 def _parse_view(result: Raw, listed_ui: dict[str, Raw]) -> AppView | str:
     """The view in a resource, or why there is none."""
-    is_too_large = has_more_values(bytes(result), MAX_VIEW_VALUES)
-    resource = None if is_too_large else parse(result, _ViewResource)
-    if not isinstance(resource, _ViewResource) or not resource.contents:
+    if len(result) > MAX_VIEW_BYTES or has_more_values(bytes(result), MAX_VIEW_VALUES):
+        return "its resource is too large"
+    if isinstance(resource := parse(result, _ViewResource), Error) or not resource.contents:
         return "its resource is malformed"
     content, *_ = resource.contents
-    html = content.text.encode()
+    html = content.text
     with suppress(ValueError):
-        html = html or base64.b64decode(content.blob)
+        html = html or base64.b64decode(content.blob).decode()
     if not (html and content.mime_type.startswith("text/html")):
         return "its resource is no HTML page"
     ui = members_of(members_of(content.meta).get("ui", b"")) or listed_ui
