@@ -1,9 +1,12 @@
 """Commands take effect in a running plugsup, and an ejection ends with its cause."""
 
+import errno
 import json
+import os
 import shutil
 
 import pytest
+import trio
 
 from supervisor import open_kernel
 from supervisor.embed import KernelOptions, reload
@@ -198,6 +201,30 @@ async def test_between_calls_a_moved_folder_is_left_alone(bench, monkeypatch, is
             project.symlink_to(write(bench.folder / "private" / "file", "canary").parent)
             assert "symlink" in (await run(kernel, "text = open('file').read()")).text
     assert (backup / "file").read_text() == ("old" if is_guarded else "saved")
+
+
+async def test_a_move_ends_a_call_in_flight_but_an_outage_does_not(bench, monkeypatch):
+    project = write(bench.folder / "project" / "file", "").parent
+    bench.plugin()
+    monkeypatch.setattr(moved, "WATCH_SECONDS", 0.01)
+    failures, stat = [], os.stat
+
+    def flaky_stat(path, **options):
+        if path == str(project) and bench.lines("calls") and len(failures) < 3:
+            failures.append(OSError(errno.EIO, "down"))
+            raise failures[-1]
+        return stat(path, **options)
+
+    async def move_after_the_outage():
+        await until(lambda: len(failures) == 3)
+        assert state_of(kernel) == "running"
+        project.rename(bench.folder / "backup")
+
+    monkeypatch.setattr(os, "stat", flaky_stat)
+    config = bench.configure(p={"write": [project]})
+    async with open_kernel(config=config) as kernel, trio.open_nursery() as nursery:
+        nursery.start_soon(move_after_the_outage)
+        assert "project was moved" in (await run(kernel, "note('calls', id); result = None")).text
 
 
 async def test_the_command_that_an_error_advises_works(bench):

@@ -9,6 +9,7 @@ The write grants are watched between calls too, since a server may write in the 
 a sandbox, a plugin cannot move those itself.
 """
 
+import errno
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -26,7 +27,9 @@ LOOK_SECONDS = 1
 # The pause between looks at the write grants, and between those on a network mount.
 WATCH_SECONDS, NETWORK_WATCH_SECONDS = 0.25, 2
 _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "fuse", "9p", "virtiofs", "ceph", "afs", "lustre")
+_OUTAGES = (errno.EIO, errno.ETIMEDOUT, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.EAGAIN)
 
+Inode: TypeAlias = tuple[int, int] | None
 Use: TypeAlias = Literal["write", "cwd", "read"]
 
 
@@ -34,7 +37,7 @@ class GivenPath(Struct, frozen=True):
     """A path, and the device and inode to which it led. Those are None if it led nowhere."""
 
     path: str
-    inode: tuple[int, int] | None
+    inode: Inode
     use: Use
     is_folder: bool
 
@@ -78,14 +81,14 @@ class GivenPaths:
         pause = NETWORK_WATCH_SECONDS if self._may_hang else WATCH_SECONDS
         while True:
             await trio.sleep(pause - trio.current_time() % pause)  # All children wake together.
-            moved = await self.find_moved(writable)
-            if moved and (moved.is_folder or not is_busy()):
+            watched = [given for given in writable if given.is_folder or not is_busy()]
+            if moved := await self.find_moved(watched):
                 return moved
 
 
 def _first_moved(paths: Iterable[GivenPath]) -> GivenPath | None:
     for given in paths:
-        if _inode(given.path) != given.inode:
+        if _inode(given.path, if_unknown=given.inode) != given.inode:
             return given
     return None
 
@@ -125,11 +128,13 @@ def _paths_of(spec: ServerSpec, workspace: str | None, is_own_workspace: bool) -
     return uses
 
 
-def _inode(path: str) -> tuple[int, int] | None:
+def _inode(path: str, if_unknown: Inode = None) -> Inode:
     try:
         status = os.stat(path)
-    except (OSError, ValueError):
+    except ValueError:
         return None
+    except OSError as error:  # A network mount that is down for a moment has not moved.
+        return if_unknown if error.errno in _OUTAGES else None
     return status.st_dev, status.st_ino
 
 
