@@ -13,7 +13,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Self, TypeAlias
+from typing import TYPE_CHECKING, Self, TypeAlias
 
 import msgspec
 from msgspec import Raw, Struct
@@ -21,10 +21,12 @@ from msgspec.structs import replace
 
 from supervisor.bundle import Plugin
 from supervisor.durable import ensure_state_folder, locked, name_digest, write_atomically
-from supervisor.kernel.model.storage import Offer, PinReview
 from supervisor.settings import PluginSettings
 from supervisor.store.pin_matching import changed_numbers, in_trusted_order
 from supervisor.versioned import FormatError, read_versioned
+
+if TYPE_CHECKING:
+    from supervisor.kernel.model.storage import Offer, PinReview
 
 FORMAT = 1
 # The name under which the kernel has a server's instructions pinned.
@@ -145,7 +147,7 @@ class PinFiles:
         is_unused = _read(self._trusted).launches.get(server) == _Launches(self._plugin.root)
         return os.path.lexists(self._trusted) and not is_unused
 
-    def review(self, offer: Offer) -> PinReview:
+    def review(self, offer: "Offer") -> "PinReview":
         """Pin what is expected, and record the rest for `plugsup trust`.
 
         An outdated offer is only compared: what counts is the list that is being fetched.
@@ -153,7 +155,7 @@ class PinFiles:
         if offer.source == "outdated":
             pins = _read(self._trusted)
             is_pinned = offer.server in pins.servers or self.has_pinned(offer.server)
-            return _compare(pins, offer) if is_pinned else PinReview()
+            return _compare(pins, offer if is_pinned else replace(offer, definitions={}))
         with locked(self._state, "pins.lock"):
             pins, withheld = _read(self._trusted), _read(self._withheld)
             before = msgspec.json.encode(pins)
@@ -213,7 +215,7 @@ class PinFiles:
             Path(self._withheld).unlink(missing_ok=True)
             Path(self._trusted).unlink(missing_ok=True)
 
-    def _trust_expected(self, pins: _PinFile, offer: Offer, withheld: _PinFile) -> list[str]:
+    def _trust_expected(self, pins: _PinFile, offer: "Offer", withheld: _PinFile) -> list[str]:
         """Pin the new tools that the user has asked for. A trusted one is never replaced here.
 
         Those are a server's first tools, and the ones that it adds to its first list after the user
@@ -240,7 +242,7 @@ class PinFiles:
             pins.servers[server] = pinned | {name: offer.definitions[name] for name in new}
         return new if had_pins else []
 
-    def _record_withheld(self, file: _PinFile, offer: Offer, names: frozenset[str]) -> None:
+    def _record_withheld(self, file: _PinFile, offer: "Offer", names: frozenset[str]) -> None:
         project = name_digest(offer.project)
         servers = file.projects.pop(project, {}) if offer.project else file.servers
         changed = {name: offer.definitions[name] for name in names}
@@ -256,7 +258,9 @@ class PinFiles:
         write_atomically(path, msgspec.json.encode(content))
 
 
-def _compare(pins: _PinFile, offer: Offer) -> PinReview:
+def _compare(pins: _PinFile, offer: "Offer") -> "PinReview":
+    from supervisor.kernel.model.storage import PinReview  # Only a kernel gets here.
+
     withheld, reordered = set(), {}
     for name, offered in offer.definitions.items():
         if (shown := pins.match(offer.server, name, offered, offer.modernise)) is None:
