@@ -60,6 +60,19 @@ def test_each_command_is_in_effect_when_it_ends(bench, daemon):
     assert client.text("text = starts", "q__run") == "1"
 
 
+def test_trust_is_in_effect_without_a_restart(bench, daemon):
+    bench.plugin()
+    bench.configure(p={"pin": True})
+    bench.env["PLUGSUP_SOCKET"] = str(daemon.path)
+    client = daemon.start().connect()
+    client.call()
+    bench.plugin(tools=["run", "new"])
+    daemon.json("reload")
+    assert (client.text("text = starts"), "p__new" in client.names()) == ("2", False)
+    assert bench.manage("trust", "p", "--yes").returncode == 0
+    assert (client.text("text = starts"), "p__new" in client.names()) == ("2", True)
+
+
 @pytest.mark.parametrize("front", ["serve", "daemon"])
 def test_a_plugsup_that_commands_cannot_reach_follows_them(bench, daemon, front):
     bench.plugin()
