@@ -130,7 +130,7 @@ def test_a_view_that_would_go_beyond_the_grants_is_taken_off(bench):
         "wasmUnsafeEval": True,
     }
     for name in "ab":
-        app(bench, name, csp=csp)
+        app(bench, name, csp=csp, permissions={"camera": {}})
     app(bench, "c", csp={"connectDomains": ["https://api.example; connect-src *"]})
     app(bench, "d", uri="https://api.example/view")
     granted = {"hosts": ["api.example:8443", "*.cdn.example"]}
@@ -145,6 +145,7 @@ def test_a_view_that_would_go_beyond_the_grants_is_taken_off(bench):
     assert "api.example/view" not in json.dumps(listed(client))
     client.close()
     assert client.log.read_text().count("is without its view") == 3
+    assert client.log.read_text().count("without the camera") == 1
 
 
 def test_no_server_is_told_the_uri_of_anothers_view(bench):
