@@ -63,7 +63,8 @@ def _check_names_free(sources: Mapping[str, str], config: Config) -> None:
             plugin = config.load_plugin(root)
             for name in sources.keys() & {key, plugin.name if isinstance(plugin, Plugin) else key}:
                 message = f"the plugin at {root} has the name {name}"
-                raise InstallError(f"{message}. Take [plugins.{key}] out of {config.file} first")
+                remedy = f"To replace it, run `plugsup remove {config.cli_name(root)}` first"
+                raise InstallError(f"{message}. {remedy}")
 
 
 @contextmanager
@@ -125,16 +126,28 @@ def _write_record(new: InstalledPlugin) -> None:
     installed.write_record(replace(record, kept=kept))
 
 
+def configured_folder(name: str, config: Config) -> str | None:
+    """The folder that the config's entry of this name has, unless an install has that name."""
+    roots = (root for root, key in config.key_by_root.items() if key == name)
+    root = next((root for root in roots if root not in config.installed), None)
+    return root if root and not installed.read_record(name) else None
+
+
 def uninstall(name: str, purge: bool, config: Config) -> list[str]:
-    """Remove a plugin, and with `purge` its data too. Return what could not be deleted."""
-    root = config.resolve_folder(name)
-    if root in config.installed and config.settings_for(root).gate:
+    """Remove a plugin, and with `purge` its data too. Return what could not be deleted.
+
+    Of a configured folder, only the entry in the config goes.
+    """
+    folder = configured_folder(name, config)
+    root = folder or config.resolve_folder(name)
+    if (folder or root in config.installed) and config.settings_for(root).gate:
         remedy = f"First run `plugsup revoke {config.cli_name(root)} --gate`"
         raise InstallError(f"{name} is a gate: without it, every call is refused. {remedy}")
-    if root not in config.installed and name in config.plugins and not installed.read_record(name):
-        root = os.path.realpath(config.plugins[name].path or "")
-        remedy = f"To turn it off: plugsup set {config.cli_name(root)} enabled=false"
-        raise InstallError(f"{name} is configured, and not installed. {remedy}")
+    if folder and purge:
+        raise InstallError(f"{name} is a folder whose data is yours to delete. Leave out --purge")
+    if folder:
+        drop_entry(config.file, name)
+        return []
     with _install_lock():
         record = installed.read_record(name)
         if not record or not (record.current or (purge and record.kept)):

@@ -63,7 +63,11 @@ def test_what_is_no_plugin_or_holds_our_state_is_refused(bench):
     assert "no folder way" in failed_install(bench, bench.plugins / "p", "--subdir", "way")
     assert "See --max-size" in failed_install(bench, bench.plugins / "p", "--max-size", "1K")
     bench.configure(other={"path": bench.plugins / "p"})
-    assert "Take [plugins.other] out" in failed_install(bench, bench.plugins / "p")
+    assert "`plugsup remove other` first" in failed_install(bench, bench.plugins / "p")
+    assert bench.manage("remove", "other", "--purge").returncode == 1
+    assert bench.manage("remove", "other").returncode == 0
+    (bench.plugins / "p/way").unlink()
+    assert bench.manage("install", bench.plugins / "p", "--yes").returncode == 0
 
 
 def test_every_format_gives_the_digest_of_the_folder(bench, monkeypatch):
