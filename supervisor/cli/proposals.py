@@ -11,22 +11,28 @@ from supervisor.cli.terminal import say
 TRIAL_NOTICE = "Each server is then started once, to see whether it works. --no-trial skips that."
 
 
-def show_plan(plugin: dict[str, Any], err: bool, names_files: bool = True) -> None:
-    """Print a plugin's `plan_report` as text. Without `names_files`, its origins share one line."""
-    lines = [("from", f"{origin['name']} in {origin['file']}") for origin in plugin.get("from", ())]
-    if not names_files:
-        lines = [("from", ", ".join(dict.fromkeys(each["client"] for each in plugin["from"])))]
+def show_plan(plugin: dict[str, Any], err: bool, is_brief: bool = False) -> None:
+    """Print a plugin's `plan_report` as text.
+
+    With `is_brief`, a client's name stands for its own files, and a profile shows only its grants.
+    """
+    origins, profile = plugin.get("from", ()), plugin["profile"]
+    named = [each for each in origins if not is_brief or each["scope"] == "project"]
+    lines = [("from", ", ".join(dict.fromkeys(o["client"] for o in origins if o not in named)))]
+    lines += [("from", f"{origin['name']} in {origin['file']}") for origin in named]
+    if is_brief and profile["file"]:
+        profile = profile | {"file": None, "notes": []}
     lines += [("runs", plugin["runs"]), ("variables", " ".join(plugin["variables"]))]
     lines += [("stores", " ".join(plugin["secrets"]))]
     lines += [("only in", project) for project in plugin.get("projects", ())]
     for key, patterns in plugin["tools"].items():
         allows_nothing = key == "allow" and patterns is not None and not patterns
         lines.append((key, "nothing" if allows_nothing else " ".join(patterns or ())))
-    of_profile = [[key, entry] for key, entry, _ in plugin["profile"]["proposed"]]
+    of_profile = [[key, entry] for key, entry, _ in profile["proposed"]]
     lines += [("proposed", " ".join(pair)) for pair in plugin["proposed"] if pair not in of_profile]
     lines += [("withheld", f"{key} {entry}: {reason}") for key, entry, reason in plugin["withheld"]]
     lines += [("note", note) for note in plugin["notes"]]
-    lines += profile_lines(plugin["profile"])
+    lines += profile_lines(profile)
     presence = " (installed already)" if plugin["state"] == "present" else ""
     say(plugin["name"] + presence, err=err)
     for key, text in lines:

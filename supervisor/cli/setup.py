@@ -1,8 +1,6 @@
 """`plugsup setup`: move the clients' servers behind plugsup in one step, or put them back."""
 
 import os
-import re
-import shlex
 import shutil
 import sys
 from typing import TYPE_CHECKING, Any
@@ -14,13 +12,11 @@ from supervisor.cli.errors import as_failure, as_usage_error, expected_errors
 from supervisor.cli.import_steps import install_servers, server_options, settle_servers
 from supervisor.cli.options import flag
 from supervisor.cli.proposals import show_plan
-from supervisor.cli.terminal import json_option, plural, require_consent, say, say_json, warn
+from supervisor.cli.setup_summary import print_summary
+from supervisor.cli.terminal import json_option, require_consent, say, say_json, warn
 
 if TYPE_CHECKING:
-    from supervisor.importer.plan import PluginPlan
     from supervisor.importer.scan import ImportScan
-
-Report = dict[str, Any]
 
 
 @click.command()
@@ -51,11 +47,11 @@ def setup(clients: tuple[str, ...], undo: bool, as_json: bool, **options: Any) -
         scan = _scan(clients, options)
         plugins = {plan.name: scan.report(plan) for plan in scan.planner.plans}
         for report in plugins.values():
-            show_plan(report, err=as_json, names_files=options["project"])
+            show_plan(report, err=as_json, is_brief=True)
         if scan.tables and not options["dry_run"]:
             _ask(scan, options, as_json)
-            for plan in scan.planner.plans:  # Or a client would have one that stays twice.
-                plan.starts_off = True
+            for plan in scan.planner.plans:
+                plan.is_setup = True
             install_servers(scan, plugins, options["grants"], options["yes"])
             settle_servers(scan, plugins, None, as_json=True)
         moved = {name for name, report in plugins.items() if not report["stays"]}
@@ -65,7 +61,7 @@ def setup(clients: tuple[str, ...], undo: bool, as_json: bool, **options: Any) -
         result = {"plugins": list(plugins.values()), "skipped": scan.skipped, "files": files}
         say_json({**result, "errors": scan.errors})
     else:
-        _print_summary(scan, plugins, files, options["dry_run"])
+        print_summary(scan, plugins, files, options["dry_run"])
     is_shared = any(file["scope"] == "project" for file in files)
     if is_shared and not shutil.which("plugsup"):
         warn("the project's files run `plugsup` by that name. Put it on your PATH")
@@ -108,87 +104,8 @@ def _ask(scan: "ImportScan", options: dict[str, Any], as_json: bool) -> None:
     require_consent("Go ahead?", options["yes"])
     count = len([plan for plan in scan.planner.plans if plan.proposed])
     if count > 1 and sys.stdin.isatty() and not (options["grants"] or options["yes"]):
-        question = f"Grant all {count} servers what is proposed? If not, each is asked about"
+        question = f"Give all {count} servers their proposed grants? (No asks for each)"
         options["grants"] = click.confirm(question, err=True)
-
-
-def _print_summary(
-    scan: "ImportScan", plugins: dict[str, Report], files: list[Report], dry_run: bool
-) -> None:
-    from supervisor.importer.scan import OWN_ENTRY
-
-    moved, staying = [], []
-    for plan in scan.planner.plans:
-        report = plugins[plan.name]
-        title = f"{plan.name} ({', '.join(dict.fromkeys(o['client'] for o in report['from']))})"
-        if report["stays"]:
-            staying.append(f"{title}: {report['stays']}")
-            staying += [f"  {remedy}" for remedy in _remedies(plan, report)]
-        else:
-            tools = sum(server["tools"] for server in report["trial"] or ())
-            where = f", in {', '.join(report['projects'])}" if report["projects"] else ""
-            moved.append(title if dry_run else f"{title}: {plural(tools, 'tool')}{where}")
-            moved += [f"  {limit}" for limit in _limits(report)]
-    for entry in scan.skipped:
-        if entry["reason"] != OWN_ENTRY:
-            staying.append("{name} ({client}): {reason}".format_map(entry))
-    states = {file["file"]: file["state"] for file in files}
-    rewritten = [file for file, state in states.items() if state in ("rewritten", "planned")]
-    by_hand = []
-    for file in files:
-        if file["state"] == "failed":
-            taken_out = f"take out {', '.join(file['replaces'])}" if file["replaces"] else ""
-            steps = " and ".join(filter(None, [taken_out, "put this in:" if file["text"] else ""]))
-            by_hand += [f"In {file['file']}, {steps}", *(file["text"] or "").splitlines()]
-    sections = {
-        "To be tried:" if dry_run else "Working under plugsup:": moved,
-        "Left in their clients, as they were:": staying,
-        "Would use plugsup:" if dry_run else "Rewritten to use plugsup:": rewritten,
-        "Not rewritten. To do that yourself:": by_hand,
-        "Using plugsup already:": [file for file in states if states[file] == "unchanged"],
-    }
-    for heading, lines in sections.items():
-        if lines:
-            for line in ("", heading, *(f"  {line}" for line in lines)):
-                say(line)
-    say("")
-    if dry_run:
-        say("Nothing was changed.")
-    if moved and not dry_run:
-        say("No tool was called. If a call lacks a host or a folder, its error says what to do.")
-    if any(report["stays"] for report in plugins.values()):
-        say("Once you have mended a server, run `plugsup setup` again to move it.")
-    if rewritten and not dry_run:
-        say("Restart those clients. `plugsup setup --undo` puts their files back.")
-
-
-def _limits(report: Report) -> list[str]:
-    """What a working plugin may be unable to do that its bare server could, and how to allow it."""
-    notes = [note for note in report["profile"]["notes"] if re.search(r"--[a-z]", note)]
-    refused = [each for server in report["trial"] or () for each in server["refused"]]
-    hosts = [each["target"] for each in refused if each["kind"] == "host"]
-    if hosts and not report["profile"]["file"]:
-        notes.append(f"It was refused {hosts[0]}, and may need it: --host {shlex.quote(hosts[0])}")
-    if notes:
-        notes.append(f"To allow more: plugsup grant {report['name']} OPTION...")
-    return notes
-
-
-def _remedies(plan: "PluginPlan", report: Report) -> list[str]:
-    """The commands that may make a plugin work that has not."""
-    from supervisor.importer.results import follow_up_commands
-
-    if report["state"] == "failed":
-        return []
-    name, commands = plan.name, follow_up_commands(plan, report, None)
-    for secret in (need.secret for need in plan.offer.unstored if not need.optional):
-        commands.append(f"plugsup secret set {secret} && plugsup grant {name} --secret {secret}")
-    if not report["trial"]:
-        return commands
-    if any(server["error"] for server in report["trial"]):
-        return commands or [f"plugsup why {name}"]
-    [origin, *_] = report["from"]
-    return [*commands, f"To move it as it is, add --force {shlex.quote(origin['name'])}"]
 
 
 def _undo(clients: tuple[str, ...], dry_run: bool, as_json: bool) -> int:

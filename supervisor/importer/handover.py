@@ -43,7 +43,7 @@ def reason_to_stay(plan: PluginPlan, report: JsonReport, *, is_forced: bool) -> 
         return None
     if any(server.get("withheld") for server in report["trial"]):
         return f"some of its tools have changed. See `plugsup trust {plan.name}`"
-    return _unmet_need(plan, report) or _unfit_client(plan, report)
+    return _unmet_need(plan, report) or plan.offer.obstacle or _unfit_client(plan, report)
 
 
 def _unmet_need(plan: PluginPlan, report: JsonReport) -> str | None:
@@ -69,7 +69,9 @@ def _unfit_client(plan: PluginPlan, report: JsonReport) -> str | None:
     needs_project = any(WORKSPACE in grant.entry + grant.value for grant in grants)
     for origin in report["from"]:
         client = origin["client"]
-        if needs_project and origin["scope"] == "user" and client in _NAME_NO_PROJECT:
+        # Only setup's entry has Cursor name its project.
+        names_none = client in _NAME_NO_PROJECT or (client == "cursor" and not plan.is_setup)
+        if needs_project and names_none and origin["scope"] == "user":
             return f"it works in its client's project, and {client} names none to plugsup"
         if plan.wrapper.tools.ask and client in CANNOT_ASK:
             return f"another client has an ask rule for it, and {client} can't ask for plugsup"

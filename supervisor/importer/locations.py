@@ -83,7 +83,10 @@ def find_locations(wanted: Sequence[str], here: str) -> list[ConfigLocation]:
     # In the home folder, a client's project file is its user's file.
     for location in sorted(locations, key=lambda location: location.scope == "project"):
         file = location.file if location.is_untrusted else os.path.realpath(location.file)
-        unique.setdefault((file, location.scope == "local"), location)
+        key = file, location.scope == "local"
+        # Clients may share a file by a symlink. Claude Desktop has no rules that would be missed.
+        if key not in unique or unique[key].client == "claude-desktop":
+            unique[key] = location
     return list(unique.values())
 
 

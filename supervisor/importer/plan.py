@@ -26,8 +26,8 @@ class PluginPlan(Struct):
     copied    the user's own secrets that only our environment has, which are to be stored
 
     With `is_moving`, it is to replace its clients' entries. With `lacks_profile`, its package
-    is known to need grants, and they are not proposed. With `starts_off`, a new one is installed
-    with `enabled = false`.
+    is known to need grants, and they are not proposed. With `is_setup`, `plugsup setup` installs
+    it. A new one is then off until it has worked, or its client would have the server twice.
     """
 
     name: str
@@ -40,7 +40,7 @@ class PluginPlan(Struct):
     is_moving: bool = False
     copied: list[str] = []
     lacks_profile: bool = False
-    starts_off: bool = False
+    is_setup: bool = False
 
     @property
     def projects(self) -> list[str]:
@@ -79,7 +79,7 @@ class PluginPlan(Struct):
         before = self.settings or PluginSettings()
         tools = _strictest_rules(before.tools, self.wrapper.tools)
         grants = [] if self.settings else self._secret_grants(shared=False)
-        if self.starts_off and not self.settings:
+        if self.is_setup and not self.settings:
             grants.append(Grant("enabled", "false"))
         for key in ("allow", "ask", "deny"):
             if (patterns := getattr(tools, key)) != getattr(before.tools, key):

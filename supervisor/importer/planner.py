@@ -82,6 +82,11 @@ class ImportPlanner:
         # An entry that waits for a plugin of its name has grants that were meant for another.
         taken |= config.uninstalled.keys() - config.sources.keys()
         name = next(name for name in _numbered(plugin_name(wrapper.name)) if name not in taken)
+        holder = self.installed.get(plugin_name(wrapper.name))
+        if holder and not config.settings_for(holder.root).enabled:
+            remedy = f"To use that name, first run: plugsup remove {holder.name}"
+            note = f"{holder.name} is an older plugin that is turned off. {remedy}"
+            wrapper = replace(wrapper, notes=(*wrapper.notes, note))
         return self._add(self._draft(name, f"{name} {label}", wrapper))
 
     def plan_as(self, name: str, wrapper: ServerWrapper, given: Sequence[Grant]) -> PluginPlan:

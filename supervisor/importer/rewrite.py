@@ -6,8 +6,10 @@ To undo a rewrite, the backup is put back if the file has not changed since. Oth
 entries are, so that later edits stay.
 """
 
+import functools
 import hashlib
 import json
+import operator
 import os
 import stat
 import tempfile
@@ -46,21 +48,27 @@ class TableEdit(Struct, frozen=True):
 class TableChange(Struct, frozen=True):
     """The names of the entries that a rewrite took out of the table at `path`, and put in.
 
-    An entry of plugsup's that was brought up to date is in both lists.
+    An entry of plugsup's that was brought up to date is in both lists, and `updated` is the digest
+    of what it became.
     """
 
     path: tuple[str, ...]
     removed: list[str]
     added: list[str]
+    updated: str = ""
 
 
 class RewriteRecord(Struct, frozen=True):
-    """One rewrite of one file. `backup` is None if it made the file. `digest` is of the result."""
+    """One rewrite of one file. `backup` is None if it made the file. `digest` is of the result.
+
+    The old entries may hold credentials, so they never go back into a file with a wider `mode`.
+    """
 
     location: ConfigLocation
     backup: str | None
     digest: str
     changes: list[TableChange]
+    mode: int = 0o7777
 
 
 class _RecordsFile(Struct):
@@ -101,7 +109,8 @@ def rewrite_file(edits: Sequence[TableEdit]) -> RewriteRecord | None:
         removed = [*edit.names, *(new.keys() & others.keys())]
         if removed or new:
             text = _edit_table(text, location.file, table.path, removed, new)
-            changes.append(TableChange(table.path, removed, list(new)))
+            updated = next((_entry_digest(new[name]) for name in new if name in others), "")
+            changes.append(TableChange(table.path, removed, list(new), updated))
     if not changes:
         return None
     content = text.encode(before.encoding)
@@ -110,7 +119,8 @@ def rewrite_file(edits: Sequence[TableEdit]) -> RewriteRecord | None:
             _check_replaceable(location.file)
             records = _read_records()
             backup = _back_up(location, before.content) if os.path.lexists(location.file) else None
-            record = RewriteRecord(location, backup, _digest(content), changes)
+            mode = stat.S_IMODE(os.stat(location.file).st_mode) if backup else 0o7777
+            record = RewriteRecord(location, backup, _digest(content), changes, mode)
             _write_records([*records, record])
             sync_folder(state_path())
             try:
@@ -165,7 +175,8 @@ def _undo_file(records: list[RewriteRecord], result: UndoneFile, write: bool) ->
         raise CannotImportError("it has changed meanwhile. Try again")
     _check_replaceable(location.file)
     if restored:
-        _replace_content(location.file, restored.content)
+        mode = functools.reduce(operator.and_, (record.mode for record in records))
+        _replace_content(location.file, restored.content, mode)
     else:
         os.unlink(location.file)
 
@@ -179,6 +190,8 @@ def _undo_record(record: RewriteRecord, now: ClientFile, result: UndoneFile) -> 
     for change in record.changes:
         entries = members_at(documents.parse(text, file), *change.path)
         gone = [name for name in change.added if plugsup_arguments(entries.get(name)) is not None]
+        if change.updated:  # It was the user's own entry, which they may have edited since.
+            gone = [name for name in gone if _entry_digest(entries[name]) == change.updated]
         back = {}
         for name in change.removed:
             if (entry := lookup(old_document, *change.path, name)) is None:
@@ -236,7 +249,7 @@ def _check_replaceable(file: str) -> None:
             raise OSError("it has another hard link, which would keep the old text")
 
 
-def _replace_content(file: str, content: bytes) -> None:
+def _replace_content(file: str, content: bytes, widest_mode: int = 0o7777) -> None:
     """Write a file in one step. It keeps its owner, group and mode, and a symlink to it stays."""
     real = os.path.realpath(file)
     os.makedirs(os.path.dirname(real), exist_ok=True)
@@ -245,7 +258,7 @@ def _replace_content(file: str, content: bytes) -> None:
     if old:
         with suppress(OSError):  # It stays private, where its mode would open it to another group.
             os.chown(real, old.st_uid, old.st_gid)
-            os.chmod(real, stat.S_IMODE(old.st_mode))
+            os.chmod(real, old.st_mode & widest_mode)
 
 
 def _back_up(location: ConfigLocation, content: bytes) -> str:
@@ -263,6 +276,10 @@ def _back_up(location: ConfigLocation, content: bytes) -> str:
 
 def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
+
+
+def _entry_digest(entry: object) -> str:
+    return _digest(json.dumps(entry, sort_keys=True, default=str).encode())
 
 
 def _read_records() -> list[RewriteRecord]:

@@ -53,7 +53,7 @@ def read_rules(location: ConfigLocation, document: Document, here: str) -> Clien
         case "cursor":
             _read_cursor(found, location, project)
         case "vscode":
-            for file in (file for group in locations.user_files("vscode") for file in group):
+            for _, file in locations.user_files("vscode"):
                 found.rules += _vscode_rules(load(file))
             in_project = _vscode_rules(load(f"{project}/.vscode/settings.json"))
             found.rules += _of_project(in_project, project, location)

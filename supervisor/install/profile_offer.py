@@ -1,5 +1,6 @@
 """Turn a profile's needs into proposals for one server. Only the user can accept them."""
 
+import glob
 import os
 import re
 import shlex
@@ -37,6 +38,7 @@ class ProfileOffer(Struct):
     withheld  the grants that cannot be given on this machine, each with the cause
     unstored  the needs for secrets that the store lacks. A grant of one would stop the server
     outdated  arguments that the profile once gave, and that the present command makes wrong
+    obstacle  why the server should not leave its client yet
     """
 
     file: str | None = None
@@ -45,6 +47,7 @@ class ProfileOffer(Struct):
     unstored: list[ProfileNeed] = []
     outdated: list[Grant] = []
     notes: list[str] = []
+    obstacle: str | None = None
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -141,10 +144,13 @@ class ProfileAdvisor:
             not re.match(r"localhost\b|127\.|\[::1]", host) for host in settings.hosts
         )
         for need in profile.needs:
-            if need.to_move and (has_web_host or not is_moving):
+            if need.to_move and (not is_moving or (need.host and has_web_host)):
                 continue
             if need.note:
-                if _applies(need, present):
+                # What a server had in its client does not depend on its grants here.
+                if need.to_move and _applies(need, variables):
+                    offer.obstacle = need.note
+                elif _applies(need, present):
                     offer.notes.append(need.note)
                 continue
             grant = need.as_grant(server.name)
@@ -180,9 +186,13 @@ def _options(arguments: Iterable[str]) -> set[str]:
 
 
 def _applies(need: ProfileNeed, present: set[str]) -> bool:
-    if need.if_exists and not os.path.exists(os.path.expanduser(need.if_exists)):
+    if need.if_exists and not _exists(need.if_exists):
         return False
     return present.isdisjoint(need.unless) and not (need.when and present.isdisjoint(need.when))
+
+
+def _exists(pattern: str) -> bool:
+    return bool(glob.glob(glob.escape(os.path.expanduser(pattern)).replace("[*]", "*")))
 
 
 def _has_arguments(server: StdioServer, need: ProfileNeed) -> bool:

@@ -45,10 +45,10 @@ class ProfileNeed(Struct, frozen=True, forbid_unknown_fields=True):
 
     unless, when  Options or variables, one of which the command must lack or have. "*" is any
                   argument that is no option.
-    if_exists     A path that this machine must have.
+    if_exists     A path that this machine must have. It may have a `*`.
     optional      For a secret: the server is of use without it.
-    to_move       For a host: it is proposed only for a server that is to leave its client, and that
-                  has no host on the web yet.
+    to_move       It counts only for a server that is to leave its client. A host is then proposed
+                  if it has none on the web yet, and a note is a reason for it to stay.
     """
 
     host: _Line = ""

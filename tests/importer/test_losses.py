@@ -48,7 +48,7 @@ def test_a_file_that_something_else_manages_is_left_to_the_user(user, problem):
 def test_whichever_write_fails_an_undo_ends_with_the_old_file(
     user, monkeypatch, failure, failing_write
 ):
-    """A rewrite and its undo make two writes each. An interrupt runs no more code than a kill."""
+    """A rewrite and its undo make two writes each. An interrupt stands in for a kill."""
     writes, write_atomically = [], rewrite.write_atomically
 
     def fail_once(*arguments):
@@ -67,6 +67,29 @@ def test_whichever_write_fails_an_undo_ends_with_the_old_file(
             assert json.loads(file.read_text())["mcpServers"].keys() in ({"a"}, {"plugsup"})
     user.undoes()
     assert (file.read_bytes(), user.undoes()["files"]) == (before, [])
+
+
+def test_an_undo_widens_no_mode_and_keeps_an_edit_of_the_users_own_entry_for_plugsup(user):
+    file = user.has(a=API, mine=command("plugsup serve"))
+    file.chmod(0o600)
+    user.rewrites()
+    document = json.loads(file.read_text())
+    document["mcpServers"]["mine"]["env"]["LATER"] = "yes"
+    user.saves(file, document).chmod(0o644)
+    user.undoes()
+    assert json.loads(file.read_text())["mcpServers"] == document["mcpServers"] | {"a": API}
+    assert file.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_server_stays_while_it_has_data_that_it_would_not_find(user):
+    user.has(memory=command("npx @modelcontextprotocol/server-memory"))
+    assert not stays_if_it_starts(user)
+    package = user.home / ".npm/_npx/0a/node_modules/@modelcontextprotocol/server-memory"
+    write(package / "dist/memory.jsonl", "{}")
+    assert "MEMORY_FILE_PATH" in stays_if_it_starts(user)
+    own = {"MEMORY_FILE_PATH": user.docs / "memory.jsonl"}
+    user.has(memory=command("npx @modelcontextprotocol/server-memory", env=own))
+    assert not stays_if_it_starts(user)
 
 
 def test_a_file_on_a_drive_that_is_away_is_put_back_later(user):
@@ -105,9 +128,9 @@ def test_a_server_for_the_open_web_moves_only_with_a_web_host(user, monkeypatch)
     assert not stays_if_it_starts(user, is_granted=False)
 
 
-@pytest.mark.parametrize("client", ["claude-desktop", "vscode"])
+@pytest.mark.parametrize("client", ["claude-desktop", "vscode", "cursor"])
 def test_a_server_that_needs_a_project_stays_in_a_client_that_names_none(user, client):
-    user.has(git=command("uvx mcp-server-git"))
+    user.has("gemini", git=command("uvx mcp-server-git"))
     assert not stays_if_it_starts(user)
     user.has(client, git=command("uvx mcp-server-git"))
     assert f"{client} names none" in stays_if_it_starts(user)
@@ -119,6 +142,13 @@ def test_one_clients_ask_rule_does_not_take_a_tool_from_a_client_that_cannot_ask
     assert not stays_if_it_starts(user)
     user.has("gemini", db=API)
     assert "gemini can't ask" in stays_if_it_starts(user)
+
+
+def test_a_file_that_two_clients_share_keeps_the_rules_of_the_one_that_has_some(user):
+    desktop = user.has("claude-desktop", db=API)
+    user.saves(user.home / ".cursor/cli-config.json", {"permissions": {"deny": ["Mcp(db:drop)"]}})
+    (user.home / ".cursor/mcp.json").symlink_to(desktop)
+    assert only_result(user.scan()).tools.deny == ("drop",)
 
 
 def test_the_project_in_which_setup_runs_is_not_built_into_a_server_for_all_projects(user):

@@ -121,9 +121,9 @@ def test_every_client_gets_an_entry_in_its_own_form_and_an_undo_leaves_no_trace(
 
 
 def test_the_summary_repeats_what_a_profile_says_is_left_to_grant(user):
-    user.has(fetch=command("uvx mcp-server-fetch"), time=command("uvx mcp-server-time"))
-    summary = user.bench.manage("setup", "--dry-run").stdout.partition("To be tried:")[2]
-    assert ("--host '*'" in summary, summary.count("plugsup grant")) == (True, 1)
+    user.has(web=command("npx @playwright/mcp"))
+    plan, _, summary = user.bench.manage("setup", "--dry-run").stdout.partition("To be tried:")
+    assert ("hosts *" in plan, "--write" in summary, "--host" in summary) == (True, True, False)
 
 
 def test_an_entry_for_serve_becomes_the_daemons_and_keeps_the_users_variables(user):
