@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from supervisor.kernel import Kernel, StartReport, ToolResult
 
 SHOWN_LINES = 10
+SHORT_RESULT = 1000
 # A server may go on setting itself up, as by connecting to its database, after it has listed.
 SETTLE_SECONDS = 0.3
 
@@ -58,7 +59,9 @@ def why(
         if tool and (known := kernel.known_tool(tool)) and known.plugin == name:
             ask = terminal.ask_approval if sys.stdin.isatty() else None
             result = await kernel.call_tool(tool, arguments, caller=caller, ask=ask)
-            error, strings = result.text if result.is_error else "", list(_strings(arguments))
+            # Many servers give an error's text as an ordinary, short result.
+            error = result.text if result.is_error or len(result.text) < SHORT_RESULT else ""
+            strings = list(_strings(arguments))
             later = await kernel.report_on(name, caller, error, strings)
             reports = [
                 start.with_refusals_of(end) for start, end in zip(reports, later, strict=True)
@@ -140,8 +143,8 @@ def _print_refusals(title: str, report: "StartReport", has_failed: bool) -> None
             say(f"{title} was refused {'no host' if report.watch_error else 'nothing'}.")
         return
     if not has_failed:
-        say(f"{title} did without these, which it was refused:")
-    elif report.refused[0].is_likely_cause:
+        say(f"{title} reported no failure, but was refused these:")
+    elif report.refused[0].is_likely_cause or report.refused[-1].is_futile:
         say(f"{title} was refused these, the most likely cause first:")
     else:
         say(f"{title} was refused these, though its error points to none of them:")

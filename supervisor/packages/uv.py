@@ -139,9 +139,13 @@ class _UvInstaller:
         chosen = versions.get(newest.partition("==")[0], "an older version")
         result = self._fetcher.resolve([*wanted, newest])
         summary = self._fetcher.summary(result)
-        cause = pythons.find_too_old(summary) or summary.rpartition("cause: ")[2][:300]
         note = f"uvx takes {chosen} here, and not {newest}"
-        return note if result.ok else f"{note}: {cause}"
+        if result.ok:
+            return note
+        if too_old := pythons.find_too_old(summary):
+            return f"{note}: {too_old}. For that, give uvx the option --python {too_old.version}"
+        _, _, cause = summary.rpartition("cause: ")
+        return f"{note}: {cause[:300]}"
 
     def _with_builds(
         self, step: Callable[[], JobResult], versions: Mapping[str, str] = {}

@@ -1,10 +1,12 @@
 """The trial of new servers says how each starts, and leaves nothing behind."""
 
 import json
+import shlex
 import tempfile
 
 from supervisor.cli import trial_runner
 from supervisor.cli.trial import try_plugins
+from supervisor.store import load_config
 from tests.support.workbench import puppet_server, write
 
 # It fails unless it has a project, and can write everywhere that it should.
@@ -72,3 +74,14 @@ def test_a_trial_that_cannot_be_made_is_reported(bench):
     broken = write(bench.folder / "broken.toml", "[")
     [unread] = try_plugins(["p"], str(broken), as_json=False)["p"]
     assert "could not be tried" in unread["error"]
+
+
+def test_a_server_whose_tools_take_paths_is_offered_the_project(bench, capsys):
+    schema = {"type": "object", "properties": {"fileName": {"type": "string"}}}
+    install(bench, bench.plugin(tools=[{"name": "save", "inputSchema": schema}]))
+    try_plugins(["p"], None, as_json=False)
+    command = capsys.readouterr().out.rpartition("plugsup ")[2]
+    assert bench.manage(*shlex.split(command)).returncode == 0
+    assert load_config(None).plugins["p"].write == ("${WORKSPACE}",)
+    try_plugins(["p"], None, as_json=False)
+    assert capsys.readouterr().out == "Tried p: it has 1 tool.\n"

@@ -17,6 +17,11 @@ from supervisor.launch.watch import causes, lookups
 from supervisor.launch.watch.sensitive import warning_for
 from tests.support.workbench import write
 
+DISGUISING = """
+try: text = open(params['arguments']['file']).read()
+except OSError as error: text = str(error)
+"""
+
 
 @pytest.fixture
 def user(bench, tier):
@@ -292,3 +297,18 @@ def test_a_client_hears_once_of_a_refusal_that_the_server_kept_to_itself(bench, 
     )
     assert client.text(code) == "No results"
     assert bench.run("call", "p__run", json.dumps({"code": code})).stdout == "No results\n"
+
+
+def test_an_error_that_is_given_as_a_good_result_leads_to_why(bench, user):
+    file = write(user / "notes", "Permission denied is what it says")
+    bench.plugin(on={"tools/call": DISGUISING})
+    arguments = {"file": str(file)}
+
+    def answer():
+        return str(bench.serve().ask("tools/call", name="p__run", arguments=arguments))
+
+    assert "plugsup why p " in answer()
+    done = bench.run("call", "p__run", json.dumps(arguments))
+    assert ("plugsup" in done.stdout, "plugsup why p " in done.stderr) == (False, True)
+    bench.configure(p={"write": [file]})
+    assert (file.read_text() in (text := answer()), "plugsup why" in text) == (True, False)

@@ -38,7 +38,8 @@ def test_a_version_for_a_newer_python_or_node_is_named(bench, registry, monkeypa
     servers = {"a": command("uvx a"), "b": command("uvx b@latest"), "c": command("npx c")}
     outcomes = prepared(bench, bench.plugin(servers=servers))
     needs = f"==2.0 needs Python {NEXT_PYTHON} or newer"
-    assert outcomes["a"]["notes"] == [f"uvx takes a==1.0 here, and not a==2.0: a{needs}"]
+    remedy = f"For that, give uvx the option --python {NEXT_PYTHON}"
+    assert outcomes["a"]["notes"] == [f"uvx takes a==1.0 here, and not a==2.0: a{needs}. {remedy}"]
     assert outcomes["b"]["message"] == f"b{needs}. Run: uv python install {NEXT_PYTHON}"
     assert outcomes["c"]["notes"] == [
         "npx takes c@1.0.0 here, and not 2.0.0, which needs Node >=999"

@@ -9,7 +9,7 @@ without a word.
 import os
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 from attrs import evolve
@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from supervisor.bundle import StdioServer
 from supervisor.ipc import Error, parse
-from supervisor.kernel.model.calls import Call, ToolResult, text_block
+from supervisor.kernel.model.calls import Call, Tool, ToolResult, text_block
 from supervisor.kernel.servers.spec import ServerSpec
 from supervisor.launch.containment import enclosing_folder
 from supervisor.launch.watch.loopback import is_unnamed_port
@@ -26,7 +26,6 @@ from supervisor.launch.watch.values import NETWORK_ERROR, RefusedAccess
 from supervisor.settings import WORKSPACE, Grants
 
 MAX_CONNECTIONS = 3
-MAX_MENTIONED = 20
 MAX_RESULT_BYTES = 256 * 1024
 MAX_ERROR = 8000
 MAX_PATHS = 20
@@ -35,6 +34,7 @@ MAX_QUOTED_ARGUMENTS = 1000
 # The suspicions for `pointer_to`.
 ANY_REFUSAL = "the sandbox may be the cause"
 DEFAULT_PORT = "it tried a default port, as programs do that can't read their settings. Check first"
+DISGUISED = "this answer reads as if the sandbox kept a path from the server"
 OWN_HOME = "that path is in its own HOME. Install what it lacks in yours, as you would bare"
 
 _FORBIDDEN = re.compile(
@@ -53,6 +53,7 @@ _OPAQUE = re.compile(
 _PATH_ARGUMENT = re.compile(
     r'"(?:file://)?((?:~|/(?:home|root|tmp|var|srv|mnt|media|opt|etc|data|work\w*))/[^"\\]*)"'
 )
+_FILE_PARAMETER = re.compile(r"(?i)(file_?(name|path)|(\b|_)(path|file|dir|directory|folder))s?$")
 _PATH = re.compile(r"""(?<![^\s'"`(=])/[^\s'"`:,;()]+""")
 
 
@@ -133,6 +134,36 @@ def may_be_refusal(spec: ServerSpec, call: Call, error: str, workspace: str | No
     return _any_outside(paths, settings.write if _OPAQUE.search(error) else granted, workspace)
 
 
+def is_disguised_refusal(spec: ServerSpec, call: Call, text: str, workspace: str | None) -> bool:
+    """Whether a result that is no error reads like one, for a path that is not granted."""
+    settings = spec.settings
+    paths = _PATH_ARGUMENT.findall(bytes(call.arguments)[:MAX_ERROR].decode(errors="replace"))
+    if not paths or spec.is_remote or spec.extension or settings.is_unconfined:
+        return False
+    if not _any_outside(paths, settings.write, workspace):
+        return False
+    if _any_outside(paths, (*settings.read, *settings.write), workspace):
+        return bool(_FORBIDDEN.search(text) or _MISSING.search(text) or "not exist" in text)
+    return bool(_FORBIDDEN.search(text))
+
+
+def advice_on_files(spec: ServerSpec, tools: Iterable[Tool]) -> Iterator[str]:
+    """The line for a server whose tools take the names of files, though it is granted nothing."""
+    settings = spec.settings
+    has_grant = settings.read or settings.write or settings.hosts or settings.network != "none"
+    if has_grant or spec.is_remote or settings.is_unconfined:
+        return
+    for tool in tools:
+        parameters = tool.definition["inputSchema"].get("properties") or {}
+        if any(_FILE_PARAMETER.search(name[-40:]) for name in parameters):
+            yield (
+                "its tools take paths, but it sees none of your files, and a relative path leads"
+                " into its own data folder. To have it work in your project:"
+                f" plugsup grant {spec.config.cli_name} --write '{WORKSPACE}'"
+            )
+            return
+
+
 def _any_outside(paths: list[str], grants: tuple[str, ...], workspace: str | None) -> bool:
     folders = [grant.replace(WORKSPACE, workspace or "") for grant in grants]
     return any(not enclosing_folder(os.path.expanduser(p), folders) for p in paths[:MAX_PATHS])
@@ -148,6 +179,11 @@ def pointer_to(why: str, call: Call, suspicion: str) -> str:
         if compact.isprintable():
             return f"{text}: {command} {shlex.quote(compact)}"
     return f"{text}, if you add the call's arguments as JSON: {command}"
+
+
+def pointer_for_log(why: str, call: Call) -> str:
+    """Like `pointer_to`, without the call's arguments, which no log may have."""
+    return f"{DISGUISED}. To find out, add the call's JSON to: {why} {shlex.quote(call.tool)}"
 
 
 def with_lines(result: ToolResult, lines: list[str]) -> ToolResult:

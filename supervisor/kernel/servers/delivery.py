@@ -3,29 +3,25 @@
 A request waits for a process that is starting or restarting. It is sent again only if a dead
 process provably did not read it, or with the answers to a modern server's questions. A timeout, a
 crash or a nonsensical reply becomes an error result. If the sandbox may be to blame for an error,
-the result gains a text that says so (advice.py).
+the result gains a text that says so (explanation.py).
 """
 
 import msgspec
 import trio
 from msgspec import Raw, Struct
 
-from supervisor.egress.denials import HOLD_SECONDS
 from supervisor.ipc import Deadline, Error, NoReply, parse
 from supervisor.kernel.client.permissions import MAX_QUESTION_VALUES, MAX_QUESTIONS, ROOTS
 from supervisor.kernel.client.server_requests import PendingCall, ask_client
 from supervisor.kernel.model.calls import Call, Params, Question, ResultSummary, ToolResult, refusal
 from supervisor.kernel.model.protocol import MISSING_CAPABILITY, RESERVED_CODES, URL_ELICITATION
-from supervisor.kernel.servers import advice
 from supervisor.kernel.servers.child import Child
+from supervisor.kernel.servers.explanation import NOT_SENT, explain_error, explain_success
 from supervisor.kernel.servers.pool import ServerPool
-from supervisor.kernel.servers.refusals import refused_connections
 from supervisor.kernel.servers.setting_advice import with_set_command
-from supervisor.launch.watch.values import NETWORK_ERROR
 from supervisor.text import has_more_values, printable
 
 OUTCOME_UNKNOWN = "The outcome of this call is unknown, and it was not sent again."
-NOT_SENT = "This call was not sent."
 # A process that is silent for this long about a cancelled call is probed.
 HANG_SECONDS = 60
 MAX_ROUNDS = 32
@@ -62,9 +58,9 @@ async def deliver(pool: ServerPool, method: str, params: Params, call: Call) -> 
             if result.summary.result_type != "input_required":
                 # A shared child may since have been kept for another workspace.
                 if result.summary.is_error and child and child is pool.child_for(call.caller):
-                    return _advised(pool, child, method, call, result, mark, began)
-                if child and child.audit.mark() != mark and method == "tools/call":
-                    return _with_new_refusals(pool, child, call, result, mark)
+                    return explain_error(pool, child, method, call, result, mark, began)
+                if child and method == "tools/call":
+                    return explain_success(pool, child, call, result, mark)
                 return result
             if rounds == MAX_ROUNDS:
                 break  # Nobody is asked a question whose answer would not be sent.
@@ -130,63 +126,6 @@ def unavailable(pool: ServerPool, child: Child | None, call: Call) -> ToolResult
     """The result of a call that no process could take."""
     reason = child.explain_unavailable(call) if child else f"{pool.explain_no_child()}."
     return ToolResult.lost(f"{pool.spec.label} {reason}\n{NOT_SENT}")
-
-
-def _advised(
-    pool: ServerPool,
-    child: Child,
-    method: str,
-    call: Call,
-    result: ToolResult,
-    mark: int,
-    began: float,
-) -> ToolResult:
-    """An error result, with the sandbox's part in it. `mark` is the audit's when the call began."""
-    if (
-        result.is_refusal
-        or pool.context.options.watched
-        or len(result.raw) > advice.MAX_RESULT_BYTES
-    ):
-        return result
-    error = result.text[: advice.MAX_ERROR]
-    connections = refused_connections(child.audit, mark, error)
-    # Nothing tells which call a connection was for, and its refusal may be reported late.
-    was_alone = pool.count_calls(child) == 1 and child.call_ended_at < began - HOLD_SECONDS
-    lines = list(advice.advice_on_connections(connections, error, was_alone=was_alone))
-    spec, workspace = pool.spec, call.caller.workspace or pool.context.workspace
-    if method == "tools/call" and not error.endswith(NOT_SENT):
-        why = advice.why_command(spec, workspace)
-        arguments = bytes(call.arguments)[: advice.MAX_ERROR].decode(errors="replace")
-        # A refused connection explains an error about the network, and `why` would add nothing.
-        is_explained = connections and NETWORK_ERROR.search(error)
-        if connections and advice.is_default_port(spec, connections[0], [arguments]):
-            lines.insert(0, advice.pointer_to(why, call, advice.DEFAULT_PORT))
-        elif advice.names_own_home(error, pool.context.launcher.planner.paths.state):
-            lines.insert(0, advice.pointer_to(why, call, advice.OWN_HOME))
-        elif not is_explained and advice.may_be_refusal(spec, call, error, workspace):
-            lines.append(advice.pointer_to(why, call, advice.ANY_REFUSAL))
-    return advice.with_lines(result, lines)
-
-
-def _with_new_refusals(
-    pool: ServerPool, child: Child, call: Call, result: ToolResult, mark: int
-) -> ToolResult:
-    """A good result, with those connections refused during it that no client has yet heard of.
-
-    Only an MCP client is told. A command shows the log, and a program may parse the result's text.
-    """
-    is_for_client = call.client and not (call.chain or call.view_of)
-    if not is_for_client or len(result.raw) > advice.MAX_RESULT_BYTES:
-        return result
-    if child is not pool.child_for(call.caller):
-        return result
-    mentioned = child.audit.mentioned
-    new = [
-        each for each in refused_connections(child.audit, mark, "") if each.target not in mentioned
-    ]
-    new = new[: advice.MAX_CONNECTIONS] if len(mentioned) < advice.MAX_MENTIONED else []
-    mentioned.update(each.target for each in new)
-    return advice.with_lines(result, list(advice.advice_on_success(new)))
 
 
 def _lost(pool: ServerPool, reason: str) -> ToolResult:

@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from supervisor.kernel.model.calls import Caller
+from supervisor.kernel.servers.advice import advice_on_files
 from supervisor.kernel.servers.pool import PoolState, ServerPool
 from supervisor.kernel.servers.refusals import RefusalList
 from supervisor.launch.watch.values import RefusedAccess
@@ -51,14 +52,15 @@ async def report_start(
 ) -> StartReport:
     """Say where the start of the caller's child stands. The rest is as for `Kernel.report_on`."""
     name, child = pool.spec.name, pool.child_for(caller)
-    tools, error = None, None
+    tools, error, notices = None, None, list[str]()
     if child and child.state == "running" and (listed := pool.listed_in(caller.workspace)):
         tools = len(listed.catalogue.tools)
+        notices += advice_on_files(pool.spec, (tool for tool, _ in listed.catalogue.tools.values()))
     else:
         error = (child and child.last_error) or "it was still starting when the wait ended."
     refusals = child.diagnosis.refusals if child else None
     if child and child.diagnosis.launch and not refusals:
         refusals = await child.diagnosis.launch.all(f"{error or ''}\n{call_error}", call)
-    notices = list(pool.starter.notices)
+    notices += pool.starter.notices
     report = StartReport(name, tools, error, **asdict(refusals or RefusalList()))
     return replace(report, notices=notices, withheld=len(pool.withheld_in(caller.workspace)))

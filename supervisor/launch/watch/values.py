@@ -86,6 +86,10 @@ class RefusedAccess(Struct, frozen=True, kw_only=True):
     def is_likely_cause(self) -> bool:
         return self.evidence >= Evidence.ASKED_FOR
 
+    @property
+    def is_futile(self) -> bool:
+        return self.evidence is Evidence.FUTILE
+
     def as_cause(self) -> str:
         """A line that offers it as the cause of a failure."""
         return f"{'Likely' if self.is_likely_cause else 'Possible'} cause: {self}"
