@@ -99,7 +99,8 @@ def try_imported(
     if no_better := [plan for plan in plans if plan.name not in works]:
         switch_transports(scan.planner, no_better, terminal_callbacks())
         for plan in no_better:
-            refused[plan.name]["trial"] = first[plan.name]
+            if refused[plan.name]["trial"]:  # Otherwise it was interrupted.
+                refused[plan.name]["trial"] = first[plan.name]
 
 
 def put_in_effect(reports: list[dict[str, Any]], config: str | None, as_json: bool) -> None:

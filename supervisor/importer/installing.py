@@ -90,7 +90,7 @@ def _install_together(
 
 
 def _store_secrets(plan: PluginPlan, planner: ImportPlanner, accepted: Sequence[Grant]) -> None:
-    values = {plan.secrets["moved", key]: value for key, value in plan.wrapper.moved.items()}
+    values = {plan.secrets["moved", key]: value for key, value in plan.moved.items()}
     if set(plan.proposed) <= set(accepted):
         values |= {name: os.environ[name] for name in plan.copied}
     for name, value in values.items():

@@ -20,6 +20,7 @@ class PluginPlan(Struct):
 
     label     stands for its source, to which its grants and data belong
     settings  its present settings, if it is installed
+    moved     the wrapper's credentials, unless the plugin is to keep those that it has
     secrets   the store's name for each marker, by the marker's kind and key
     offer     what its package's profile proposes
     is_typed  whether the user typed its command, and so chose each secret that it names
@@ -34,6 +35,7 @@ class PluginPlan(Struct):
     label: str
     wrapper: ServerWrapper
     settings: PluginSettings | None
+    moved: dict[str, str]
     secrets: dict[tuple[str, str], str] = {}
     offer: ProfileOffer = field(default_factory=ProfileOffer)
     is_typed: bool = False
@@ -41,6 +43,9 @@ class PluginPlan(Struct):
     copied: list[str] = []
     lacks_profile: bool = False
     is_setup: bool = False
+
+    def __repr__(self) -> str:
+        return f"<PluginPlan {self.name}>"  # It holds credentials.
 
     @property
     def projects(self) -> list[str]:
@@ -69,7 +74,7 @@ class PluginPlan(Struct):
         """The grants that it lacks and that need consent, among them the user's own secrets."""
         guessed = [g for g in self.wrapper.proposed if not is_covered(g, self.offer.proposed)]
         grants = [*guessed, *self._secret_grants(shared=True)]
-        if self.settings and self.wrapper.moved:  # If it lacks these, the user has revoked them.
+        if self.settings and self.moved:  # If it lacks these, the user has revoked them.
             grants += self._secret_grants(shared=False)
         return [*(grant for grant in grants if not self._holds(grant)), *self.offer.proposed]
 

@@ -130,7 +130,7 @@ class ImportPlanner:
         if not namesake:
             return None
         if is_forced:
-            return self._draft(namesake, f"{namesake} {label}", replace(wrapper, moved={}))
+            return self._draft(namesake, f"{namesake} {label}", wrapper, moved={})
         raise CannotImportError(
             f"the plugin {namesake} is this server with other credentials. To keep the plugin's,"
             " add --force NAME; to change them, use `plugsup secret set`; for a second account,"
@@ -185,18 +185,23 @@ class ImportPlanner:
             (entries[key] for key, each in self.config.sources.items() if each == source), None
         )
 
-    def _draft(self, name: str, label: str, wrapper: ServerWrapper) -> PluginPlan:
-        """Make a plan under this name, and choose the store's name for each of its secrets."""
+    def _draft(
+        self, name: str, label: str, wrapper: ServerWrapper, moved: dict[str, str] | None = None
+    ) -> PluginPlan:
+        """Make a plan under this name, and choose the store's name for each of its secrets.
+
+        `moved` are the credentials to store, if not the wrapper's.
+        """
         config, source, settings = self.config, GENERATED_PREFIX + label, None
         if (installed := self.installed.get(name)) and installed.source == source:
             settings = config.settings_for(installed.root)
         own_secrets = _secrets_used_by(self._entry_of(label) or PluginSettings())
-        plan = PluginPlan(name, label, wrapper, settings)
+        plan = PluginPlan(name, label, wrapper, settings, wrapper.moved if moved is None else moved)
         texts = *wrapper.templates.values(), *wrapper.entry.get("args", ())
         for kind, key in dict.fromkeys(SECRET_MARKER.findall("".join(texts))):
             # A dot is in no variable's name, so a reference in a client's file never means these.
             stem = f"{name}.{re.sub(r'[^A-Za-z0-9_-]', '_', key[:48])}"
-            value = wrapper.moved.get(key) if kind == "moved" else None
+            value = plan.moved.get(key) if kind == "moved" else None
             unused = (secret for secret in _numbered(stem) if secret not in plan.secrets.values())
             free = (secret for secret in unused if self._is_free(secret, value, own_secrets))
             plan.secrets[kind, key] = key if kind == "shared" else next(free)

@@ -6,10 +6,8 @@ To undo a rewrite, the backup is put back if the file has not changed since. Oth
 entries are, so that later edits stay.
 """
 
-import functools
 import hashlib
 import json
-import operator
 import os
 import stat
 import tempfile
@@ -35,6 +33,7 @@ BACKUPS_FOLDER = "backups"
 RECORDS_FILE = "rewrites.json"
 
 _LOCK = "rewrites.lock"
+_ANY_MODE = 0o7777
 
 
 class TableEdit(Struct, frozen=True):
@@ -68,7 +67,7 @@ class RewriteRecord(Struct, frozen=True):
     backup: str | None
     digest: str
     changes: list[TableChange]
-    mode: int = 0o7777
+    mode: int = _ANY_MODE
 
 
 class _RecordsFile(Struct):
@@ -119,7 +118,7 @@ def rewrite_file(edits: Sequence[TableEdit]) -> RewriteRecord | None:
             _check_replaceable(location.file)
             records = _read_records()
             backup = _back_up(location, before.content) if os.path.lexists(location.file) else None
-            mode = stat.S_IMODE(os.stat(location.file).st_mode) if backup else 0o7777
+            mode = stat.S_IMODE(os.stat(location.file).st_mode) if backup else _ANY_MODE
             record = RewriteRecord(location, backup, _digest(content), changes, mode)
             _write_records([*records, record])
             sync_folder(state_path())
@@ -167,7 +166,9 @@ def _undo_file(records: list[RewriteRecord], result: UndoneFile, write: bool) ->
     location = records[-1].location
     present = read_file(location)
     restored: ClientFile | None = present
+    mode = _ANY_MODE
     for record in reversed(records):
+        mode &= record.mode
         restored = _undo_record(record, restored or documents.NO_FILE, result)
     if not write or restored == present:
         return
@@ -175,7 +176,6 @@ def _undo_file(records: list[RewriteRecord], result: UndoneFile, write: bool) ->
         raise CannotImportError("it has changed meanwhile. Try again")
     _check_replaceable(location.file)
     if restored:
-        mode = functools.reduce(operator.and_, (record.mode for record in records))
         _replace_content(location.file, restored.content, mode)
     else:
         os.unlink(location.file)
@@ -249,7 +249,7 @@ def _check_replaceable(file: str) -> None:
             raise OSError("it has another hard link, which would keep the old text")
 
 
-def _replace_content(file: str, content: bytes, widest_mode: int = 0o7777) -> None:
+def _replace_content(file: str, content: bytes, widest_mode: int = _ANY_MODE) -> None:
     """Write a file in one step. It keeps its owner, group and mode, and a symlink to it stays."""
     real = os.path.realpath(file)
     os.makedirs(os.path.dirname(real), exist_ok=True)

@@ -145,7 +145,9 @@ def _read_cursor(found: ClientRules, location: ConfigLocation, project: str) -> 
         _cursor_rules(load(f"{project}/.cursor/cli.json")), project, location
     )
     for file in sorted(Path(usual).glob("projects/*/mcp-disabled.json")):
-        for name in strings_at([parse(f'{{"off": {read(str(file)).text}}}', str(file))], "off"):
+        # The file is a bare list, and `parse` takes only an object.
+        document = parse('{"off": ' + read(str(file)).text + "}", str(file))
+        for name in strings_at([document], "off"):
             found.rules.append(ClientRule("deny", server=name, condition=f"in {file.parent.name}"))
 
 

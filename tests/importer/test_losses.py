@@ -190,6 +190,7 @@ def test_a_rotated_or_revoked_secret_makes_no_second_plugin(user):
     user.bench.manage("secret", "set", "notes.A_TOKEN", input="rotated")
     result = user.imports("--yes", "--grant")
     assert (result["plugins"], "credentials" in result["skipped"][0]["reason"]) == ([], True)
+    user.has("gemini", notes=command("python3 -m notes", env={"A_TOKEN": TOKEN}))
     [forced] = user.imports("--yes", "--grant", "--force", "notes")["plugins"]
     assert (forced["name"], forced["state"]) == ("notes", "present")
     store = SecretStore(str(user.bench.state), {})
