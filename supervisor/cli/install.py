@@ -268,6 +268,7 @@ def remove(plugin: str, purge: bool, config: str | None, as_json: bool) -> int:
     """Uninstall a plugin.
 
     Its data and grants are kept, and come back if you install it again from the same source.
+    A configured folder only loses its entry in the config.
     """
     with expected_errors():
         from supervisor.install import changes
@@ -275,10 +276,13 @@ def remove(plugin: str, purge: bool, config: str | None, as_json: bool) -> int:
 
         with ejecting_if_config_is_broken(plugin, config):
             settings = load_config(config)
+        folder = changes.configured_folder(plugin, settings)
         left = changes.uninstall(plugin, purge, settings)
-    audit_decision(settings, "remove", settings.resolve_folder(plugin), purge=purge)
+    audit_decision(settings, "remove", folder or settings.resolve_folder(plugin), purge=purge)
     if as_json:
         say_json({"name": plugin, "purged": purge, "left": left})
+    elif folder:
+        say(f"{plugin} is out of the config, with its grants. {folder} and its data stay.")
     else:
         kept = f"Its data and grants are kept; `plugsup remove {plugin} --purge` deletes them."
         say(f"{plugin} is removed" + (", with its data." if purge else f". {kept}"))
