@@ -43,7 +43,7 @@ def reason_to_stay(plan: PluginPlan, report: JsonReport, *, is_forced: bool) -> 
         return None
     if any(server.get("withheld") for server in report["trial"]):
         return f"some of its tools have changed. See `plugsup trust {plan.name}`"
-    return _unmet_need(plan, report) or plan.offer.obstacle or _unfit_client(plan, report)
+    return plan.offer.obstacle or _unfit_client(plan, report) or _unmet_need(plan, report)
 
 
 def _unmet_need(plan: PluginPlan, report: JsonReport) -> str | None:
