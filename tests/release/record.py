@@ -106,6 +106,7 @@ def manage_plugins(bench, authority):
 
     servers = {"wrapped": {"command": "python3", "args": ["-c", SERVER]}}
     client = write(bench.home / ".claude.json", json.dumps({"mcpServers": servers}))
+    bench.env["PLUGSUP_NO_TRIAL"] = ""  # Only a server that has been tried leaves its client.
     succeed(bench, "import", "claude-code", "--yes", "--rewrite")
     client.unlink()
 
