@@ -228,7 +228,7 @@ class _Daemon:
         count = len(self._kernel.plugins)
         status = "Serving 1 plugin" if count == 1 else f"Serving {count} plugins"
         if self._config_error:
-            status += f" on the old config: {self._config_error}"
+            status += f", wholly or partly on the old config: {self._config_error}"
         if not self._accepting.cancel_called:
             self._notifier.send(READY=1, STATUS=status)
 
