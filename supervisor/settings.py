@@ -18,6 +18,7 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 GATE_PRIORITY, DEFAULT_PRIORITY, LAST_PRIORITY = -100, 0, 100
 
 # In a grant or a variable, this stands for the caller's workspace.
+LONG_CALL = 3600.0
 WORKSPACE = "${WORKSPACE}"
 SECRET_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 # `{{cred:NAME}}` stands for the value of the secret NAME.
@@ -187,6 +188,7 @@ class PluginSettings(Grants):
     powers, gate, priority, options   For its extensions: see docs/extensions.md.
     token_budget   Above this, a server's schemas are left out of the tool list until asked for.
     idle_timeout   If unset, ten minutes in the daemon, and never elsewhere.
+    call_timeout   If unset, LONG_CALL where a client or a person can give up sooner, else a minute.
     max_call_time  The ceiling up to which progress extends `call_timeout`.
     argument_secrets   The secrets that may go into its servers' arguments, where `ps` shows them.
     args, cwd      What replaces a local server's own arguments and folder, by the server's name.
@@ -212,7 +214,7 @@ class PluginSettings(Grants):
     token_budget: int = 20_000
     idle_timeout: float | None = None
     start_timeout: float = 120
-    call_timeout: float = 3600
+    call_timeout: float | None = None
     max_call_time: float = 3600
     hook_timeout: float = 10
     probe_timeout: float = 5

@@ -33,7 +33,7 @@ def serve(**options: Any) -> int:
         await serve_stdio(kernel)
         return 0
 
-    return with_kernel(main, serving=True, cache_lists=True, **options)
+    return _with_cache(main, "uncached", {**options, "serving": True})
 
 
 @click.command(cls=VerboseCommand)
@@ -102,14 +102,16 @@ def tools(as_json: bool, **options: Any) -> int:
 
 def _with_cache(
     main: Callable[["Kernel"], Awaitable[int]],
-    starts: Literal["all", "none"],
+    starts: Literal["all", "uncached", "none"],
     options: dict[str, Any],
 ) -> int:
     """Run `main` with a kernel that caches lists. `starts` is as in `ChildOptions`."""
     require_linux()
     from supervisor.kernel import ChildOptions
+    from supervisor.settings import LONG_CALL
 
-    return with_kernel(main, cache_lists=True, children=ChildOptions(starts=starts), **options)
+    children = ChildOptions(call_timeout=LONG_CALL, starts=starts)
+    return with_kernel(main, cache_lists=True, children=children, **options)
 
 
 def _token_costs(kernel: "Kernel", listed: list["Tool"]) -> dict[str, Any]:

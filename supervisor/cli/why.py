@@ -41,6 +41,7 @@ def why(
     """
     with expected_errors():
         from supervisor.kernel import Caller, ChildOptions
+        from supervisor.settings import LONG_CALL
         from supervisor.store import load_config
 
         root = find_plugin_root(plugin, load_config(options["config"]))
@@ -76,9 +77,8 @@ def why(
             _print(name, reports, result)
         return 0
 
-    return with_kernel(
-        main, reports_failures=True, folders=(root,), children=ChildOptions(watched=root), **options
-    )
+    children = ChildOptions(call_timeout=LONG_CALL, watched=root)
+    return with_kernel(main, reports_failures=True, folders=(root,), children=children, **options)
 
 
 def _strings(value: object) -> Iterator[str]:

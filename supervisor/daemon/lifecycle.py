@@ -26,6 +26,7 @@ from supervisor.daemon.systemd import SystemdNotifier
 from supervisor.embed import ConfigError, KernelOptions, assemble, reload
 from supervisor.kernel import ChildOptions, ReloadReport
 from supervisor.kernel.model.calls import Call, ToolResult
+from supervisor.settings import LONG_CALL
 from supervisor.store import state_path
 from supervisor.store.changes import FOLLOW_SECONDS, ChangeWatch
 from supervisor.telemetry import Meter, tracing
@@ -47,7 +48,12 @@ HttpFront: TypeAlias = Callable[..., Awaitable[Any]]
 
 def for_many_clients(options: KernelOptions) -> KernelOptions:
     """The options of a daemon's kernel, whose children run only while someone uses them."""
-    children = ChildOptions(idle_timeout=IDLE_TIMEOUT, single_workspace=False, forget_ejected=True)
+    children = ChildOptions(
+        idle_timeout=IDLE_TIMEOUT,
+        call_timeout=LONG_CALL,
+        single_workspace=False,
+        forget_ejected=True,
+    )
     return replace(options, cache_lists=True, children=children)
 
 

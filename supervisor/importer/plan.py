@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from supervisor.importer.values import SECRET_MARKER
 from supervisor.importer.wrapper import ServerWrapper
 from supervisor.install.profile_offer import ProfileOffer, is_covered
-from supervisor.settings import PluginSettings, ToolRules
+from supervisor.settings import LONG_CALL, PluginSettings, ToolRules
 from supervisor.store.grants import Grant, list_grants
 
 # The generated plugin's one server.
@@ -92,7 +92,7 @@ class PluginPlan(Struct):
         for key, seconds in self.wrapper.timeouts.items():
             # A new plugin takes its client's limit for a call, even if ours is longer.
             is_new_limit = key == "call_timeout" and not self.settings
-            least = USUAL_CALL_TIMEOUT if is_new_limit else getattr(before, key)
+            least = USUAL_CALL_TIMEOUT if is_new_limit else getattr(before, key) or LONG_CALL
             if seconds > least and (self.is_moving or not self.settings):
                 grants.append(Grant(key, str(round(min(seconds, MAX_TIMEOUT)))))
         if self.projects != list(before.projects):
@@ -127,7 +127,7 @@ def joined_wrappers(one: ServerWrapper, other: ServerWrapper) -> ServerWrapper:
     timeouts = {key: max(seconds, other.timeouts[key]) for key, seconds in one.timeouts.items()}
     if not (one.timeouts["call_timeout"] and other.timeouts["call_timeout"]):
         # One of the clients has no limit, so only a limit above ours is worth keeping.
-        is_longer = timeouts["call_timeout"] > PluginSettings().call_timeout
+        is_longer = timeouts["call_timeout"] > LONG_CALL
         timeouts["call_timeout"] = timeouts["call_timeout"] if is_longer else 0
     return replace(
         one,

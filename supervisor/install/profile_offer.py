@@ -15,7 +15,7 @@ from supervisor.install.profiles import Profile, ProfileLibrary, ProfileNeed
 from supervisor.launch import RefusedError
 from supervisor.launch.containment import is_within
 from supervisor.quota import parse_size
-from supervisor.settings import PluginSettings
+from supervisor.settings import LONG_CALL, PluginSettings
 from supervisor.store import Config, SecretStore
 from supervisor.store.grant_checks import check_path_grants
 from supervisor.store.grants import (
@@ -208,7 +208,7 @@ def _is_held(grant: Grant, settings: PluginSettings, held: list[Grant], present:
         return find_words(shlex.split(grant.value), words) is not None
     if grant.key in NUMBER_KEYS:
         given = [_amount(other) for other in held if other.key == grant.key]
-        return bool(_amount(grant) <= max([getattr(settings, grant.key), *given]))
+        return bool(_amount(grant) <= max([getattr(settings, grant.key) or LONG_CALL, *given]))
     return is_covered(grant, held)
 
 

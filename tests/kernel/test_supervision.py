@@ -132,6 +132,19 @@ async def test_bad_children_are_reported_while_the_good_one_is_served(bench):
         assert "no database" in (await run(kernel, tool="dying__run")).text
 
 
+def test_the_long_default_timeout_is_only_for_callers_who_can_give_up(bench, monkeypatch):
+    monkeypatch.setattr("supervisor.settings.LONG_CALL", 0.3)
+    bench.plugin()
+    bench.configure(p={})
+    assert "after 0.3 s" in bench.manage("call", "p__run", '{"code": "time.sleep(9)"}').stdout
+
+    async def embed():
+        async with open_kernel() as kernel:
+            return (await run(kernel, "time.sleep(0.5)")).text
+
+    assert trio.run(embed) == "run"
+
+
 @pytest.mark.parametrize("ping", ["result = None", "send(id=id, error={'code': 1, 'message': ''})"])
 async def test_a_timeout_fails_only_its_call_whatever_the_child_makes_of_ping(bench, ping):
     bench.configure(p={"call_timeout": 1})

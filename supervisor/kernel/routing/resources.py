@@ -113,7 +113,7 @@ class ResourceRouter:
         if not pool.catalogue or "subscribe" not in pool.catalogue.capabilities:
             task_status.started(Error(METHOD_NOT_FOUND, f"{spec.label} has no subscriptions"))
             return
-        timeout = min(spec.settings.call_timeout, SUBSCRIBE_TIMEOUT)
+        timeout = min(spec.call_timeout, SUBSCRIBE_TIMEOUT)
         is_started, starting = False, trio.move_on_after(timeout)
 
         def on_subscribed() -> None:

@@ -85,7 +85,7 @@ class ToolWaiter:
     async def _wait_for_servers(self, call: Call) -> None:
         """Wait until the tool is registered, or no server that might have it is starting."""
         _retry_ejected(self._candidates(call), call.caller)
-        timeouts = (pool.spec.settings.call_timeout for pool in self._candidates(call))
+        timeouts = (pool.spec.call_timeout for pool in self._candidates(call))
         with trio.move_on_after(max(timeouts, default=0)):
             while not self._is_registered(call):
                 starting = [p for p in self._candidates(call) if _try_start(p, call.caller)]

@@ -19,6 +19,7 @@ class ChildOptions(Struct, frozen=True):
     """How children are kept. The defaults suit one client, and the daemon has others.
 
     idle_timeout      For plugins that set none.
+    call_timeout      Likewise.
     single_workspace  Callers are expected to share the kernel's workspace. A server that has a
                       child for each workspace is then treated like a shared one: it is started
                       before its first call, and its tools are withdrawn when it is ejected.
@@ -30,6 +31,7 @@ class ChildOptions(Struct, frozen=True):
     """
 
     idle_timeout: float = math.inf
+    call_timeout: float = 60
     single_workspace: bool = True
     forget_ejected: bool = False
     watched: str | None = None

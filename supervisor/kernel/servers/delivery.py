@@ -79,9 +79,9 @@ async def deliver(pool: ServerPool, method: str, params: Params, call: Call) -> 
 async def _send(
     pool: ServerPool, method: str, params: Params, call: Call, began: float
 ) -> ToolResult:
-    settings = pool.spec.settings
-    ceiling = began + max(settings.max_call_time, settings.call_timeout)
-    timeout = ceiling - began if call.is_long_running else settings.call_timeout
+    settings, call_timeout = pool.spec.settings, pool.spec.call_timeout
+    ceiling = began + max(settings.max_call_time, call_timeout)
+    timeout = ceiling - began if call.is_long_running else call_timeout
     deadline = Deadline(min(began + timeout, ceiling))
     pending = PendingCall(call, deadline, timeout, ceiling)
     # Looked up on each try: a shared child that asks for roots is narrowed to one workspace.
@@ -112,7 +112,7 @@ async def _send(
         reason = reply.reason
         if reply.timed_out:
             mcp_client.note_unanswered(pending)
-            is_capped = deadline.at == ceiling and settings.max_call_time > settings.call_timeout
+            is_capped = deadline.at == ceiling and settings.max_call_time > call_timeout
             limit = "max_call_time" if is_capped else "call_timeout"
             reason = f"the call timed out after {deadline.at - began:.3g} s ({limit})."
         if reply.reached or not reply.closed:

@@ -188,7 +188,7 @@ class Instance:
         return None
 
     async def _follow_list_changes(self) -> NoReturn:
-        timeout = min(self._settings.call_timeout, RELIST_TIMEOUT)
+        timeout = min(self._listing.spec.call_timeout, RELIST_TIMEOUT)
         while True:
             await self.client.lists_changed.wait()
             self.client.lists_changed = trio.Event()

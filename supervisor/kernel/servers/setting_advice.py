@@ -25,8 +25,10 @@ def with_set_command(error: str, spec: ServerSpec) -> str:
         words = match["switch"].replace(" = ", "=").replace('"', "")
     elif (key := match["timeout"] or match["limit"]) in ("memory", "disk", "temp"):
         words = f"{key}={format_size(2 * getattr(settings, key))}"
-    elif key == "max_call_time" and settings.call_timeout >= settings.max_call_time:
-        words = f"call_timeout={2 * settings.call_timeout:g}"  # The ceiling is the higher one.
+    elif key == "call_timeout" or (
+        key == "max_call_time" and spec.call_timeout >= settings.max_call_time
+    ):
+        words = f"call_timeout={2 * spec.call_timeout:g}"  # The ceiling is the higher one.
     else:
         words = f"{key}={2 * getattr(settings, key):g}"
     command = f"plugsup set {spec.config.cli_name} {words}"

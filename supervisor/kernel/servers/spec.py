@@ -44,6 +44,7 @@ class ServerSpec(Struct, kw_only=True):
     scope: SharingScope
     permissions: ClientPermissions
     default_idle_timeout: float
+    default_call_timeout: float
     list_limits: ListLimits
     noun: str = "server"
     origin: str = "mcp.json"
@@ -53,6 +54,10 @@ class ServerSpec(Struct, kw_only=True):
     @property
     def idle_timeout(self) -> float:
         return self.settings.idle_timeout or self.default_idle_timeout
+
+    @property
+    def call_timeout(self) -> float:
+        return self.settings.call_timeout or self.default_call_timeout
 
     @property
     def is_remote(self) -> bool:
@@ -87,5 +92,6 @@ def server_spec(config: ConfiguredPlugin, server: Server, context: KernelContext
         scope=scope,
         permissions=ClientPermissions(settings.sampling, f"[{plugin.name}] " if prefix else ""),
         default_idle_timeout=context.options.idle_timeout,
+        default_call_timeout=context.options.call_timeout,
         list_limits=ListLimits(limits.tools // pools, limits.tool_list_bytes // pools),
     )
