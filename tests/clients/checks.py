@@ -17,6 +17,7 @@ from tests.servers.machine import HOME, must
 INSTRUCTIONS = "instructions feature in action"
 # Longer than the minute that many programs allow a call.
 LONG_SECONDS = 70
+GRANT = "plugsup grant fetch --host shop.example.com"
 # Undo the effects of an earlier client's calls.
 RESET = f"""
 rm -f ~/Desktop/note.txt
@@ -91,23 +92,25 @@ def instructions(session):
 
 
 def calls(session, web):
-    """`fetch` has no host yet. Its call is the check of a live grant."""
-    servers = [server for server in SERVERS.values() if server.name != "fetch"]
-    for server in servers:
+    for server in SERVERS.values():
         call_and_check(session, web, server)
 
 
 def live_grant(session, web):
+    """`setup` gave `fetch` the public web. Here it loses that, and gains one host."""
     fetch = SERVERS["fetch"]
     web.replies = fetch.replies
     web.requests.clear()
-    reply = session.call("fetch", "fetch", fetch.calls["fetch"])
-    expect(ANSWER not in reply and not web.requests, "the host is reached without a grant")
-    must("plugsup grant fetch --host shop.example.com")
+    must("plugsup revoke fetch --host '*'")
     try:
+        reply = session.call("fetch", "fetch", fetch.calls["fetch"])
+        expect(ANSWER not in reply and not web.requests, "the host is reached without a grant")
+        expect(GRANT in reply, f"the error does not name the remedy: {reply}")
+        must(GRANT)
         call_and_check(session, web, fetch)
-    finally:
         must("plugsup revoke fetch --host shop.example.com")
+    finally:
+        must("plugsup grant fetch --host '*'")
 
 
 def server_crash(session, web):
