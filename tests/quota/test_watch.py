@@ -115,8 +115,9 @@ async def test_pages_that_forks_share_count_once(start):
     guard = start("kept = hog()\nfor _ in range(6): fork()", memory=100 * MIB)
     await until(lambda: is_done(guard))
     await start("kept = hog()", memory=TIGHT["memory"]).wait_for_breach()
+    await until(lambda: guard.rss > 48 * MIB)
     assert guard.breach() is None
-    assert 48 * MIB < guard.rss < 100 * MIB
+    assert guard.rss < 100 * MIB
 
 
 async def test_the_kill_beats_a_tree_that_keeps_forking(start):
