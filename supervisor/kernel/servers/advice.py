@@ -22,7 +22,7 @@ from supervisor.kernel.model.calls import Call, Tool, ToolResult, text_block
 from supervisor.kernel.servers.spec import ServerSpec
 from supervisor.launch.containment import enclosing_folder
 from supervisor.launch.watch.loopback import is_unnamed_port
-from supervisor.launch.watch.values import NETWORK_ERROR, RefusedAccess
+from supervisor.launch.watch.values import RefusedAccess, is_network_error
 from supervisor.settings import WORKSPACE, Grants
 
 MAX_CONNECTIONS = 3
@@ -123,7 +123,7 @@ def may_be_refusal(spec: ServerSpec, call: Call, error: str, workspace: str | No
     if spec.is_remote or spec.extension or settings.is_unconfined:
         return False
     # The landlock tier refuses sockets without our knowing, and no tier logs a Unix socket.
-    if _FORBIDDEN.search(error) or (settings.network == "none" and NETWORK_ERROR.search(error)):
+    if _FORBIDDEN.search(error) or (settings.network == "none" and is_network_error(error)):
         return True
     granted = (*settings.read, *settings.write)
     if _MISSING.search(error):

@@ -6,7 +6,7 @@ from supervisor.kernel.servers import advice
 from supervisor.kernel.servers.child import Child
 from supervisor.kernel.servers.pool import ServerPool
 from supervisor.kernel.servers.refusals import refused_connections
-from supervisor.launch.watch.values import NETWORK_ERROR
+from supervisor.launch.watch.values import is_network_error
 
 NOT_SENT = "This call was not sent."
 # A longer result is taken to be data, whatever words it has.
@@ -40,7 +40,7 @@ def explain_error(
         why = advice.why_command(spec, workspace)
         arguments = bytes(call.arguments)[: advice.MAX_ERROR].decode(errors="replace")
         # A refused connection explains an error about the network, and `why` would add nothing.
-        is_explained = connections and NETWORK_ERROR.search(error)
+        is_explained = connections and is_network_error(error)
         if connections and advice.is_default_port(spec, connections[0], [arguments]):
             lines.insert(0, advice.pointer_to(why, call, advice.DEFAULT_PORT))
         elif advice.names_own_home(error, pool.context.launcher.planner.paths.state):

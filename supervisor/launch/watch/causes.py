@@ -28,7 +28,7 @@ from supervisor.launch.watch.lookups import LookupGuard
 from supervisor.launch.watch.recorder import Watch
 from supervisor.launch.watch.remedies import Remedy, RemedyFinder, existing_parent
 from supervisor.launch.watch.sensitive import warning_for
-from supervisor.launch.watch.values import NETWORK_ERROR, AccessKind, Evidence, RefusedAccess
+from supervisor.launch.watch.values import AccessKind, Evidence, RefusedAccess, is_network_error
 from supervisor.settings import WORKSPACE, Grants
 from supervisor.text import printable
 
@@ -290,6 +290,6 @@ def _whole_network(launch: WatchedLaunch, error: str) -> RefusedAccess:
         kind="host",
         target="the network",
         grant=f"plugsup grant {launch.cli_name} --network host",
-        evidence=Evidence.IN_ERROR if NETWORK_ERROR.search(error) else Evidence.NEEDED,
+        evidence=Evidence.IN_ERROR if is_network_error(error) else Evidence.NEEDED,
         note=f"the {launch.watch.features.tier} tier gives all of it or none",
     )

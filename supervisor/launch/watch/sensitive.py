@@ -1,6 +1,7 @@
 """Recognise the paths and hosts whose grant would hand over credentials, or the user's account.
 
-These lists serve to warn. They can't be complete, so no protection rests on them.
+These lists serve to warn. They can't be complete, so no protection rests on them. The patterns are
+left uncompiled, which spares every start some milliseconds.
 """
 
 import os
@@ -19,12 +20,12 @@ _CREDENTIALS = (
     *("~/.s3cfg", "~/.boto", "~/.gradle/gradle.properties", "~/.config/hub", "~/.config/Code"),
     *("/etc/shadow", "/etc/gshadow", "/etc/ssh", "/etc/ssl/private", "/run/secrets"),
 )
-_CREDENTIAL_NAME = re.compile(
+_CREDENTIAL_NAME = (
     r"(?i)\.env(rc|\..*)?$|^\.(netrc|npmrc|pypirc|mcp\.json)$|^id_(rsa|dsa|ecdsa|ed25519)|_history$"
     r"|\.(pem|key|p12|pfx|jks|kdbx|keytab)$|kubeconfig|service.?account"
     r"|(^|[._-])(credentials?|secrets?|tokens?|passwords?|o?auth|cookies|api.?keys?)($|[._-])"
 )
-_CREDENTIAL_FOLDER = re.compile(r"/(\.ssh|\.gnupg|\.aws|\.kube|\.?secrets|\.?credentials)(/|$)")
+_CREDENTIAL_FOLDER = r"/(\.ssh|\.gnupg|\.aws|\.kube|\.?secrets|\.?credentials)(/|$)"
 # What is run as the user, later and outside the sandbox.
 _RUN_LATER = (
     *("~/.config/fish", "~/.config/git", "~/.config/nvim", "~/.vim", "~/.emacs.d", "~/.oh-my-zsh"),
@@ -32,17 +33,18 @@ _RUN_LATER = (
     *("~/.local/bin", "~/.local/lib", "~/.local/share/applications", "~/bin"),
     *("/etc", "/var/spool/cron"),
 )
-_RUN_LATER_NAME = re.compile(
-    r"/\.(git|gitconfig|bash[^/]*|zsh[^/]*|z?log(in|out)|[^/]*(rc|profile)(\.d)?|pam_environment)(/|$)"
+_RUN_LATER_NAME = (
+    r"/\.(git|gitconfig|bash[^/]*|zsh[^/]*|z?log(in|out)|[^/]*(rc|profile)(\.d)?"
+    r"|pam_environment)(/|$)"
 )
-_METADATA_HOST = re.compile(
+_METADATA_HOST = (
     r"169\.254\.|\[?fd00:ec2:|100\.100\.100\.200\b|metadata(\.google\.internal|\.goog)?$"
 )
-_RUNS_COMMANDS = re.compile(
+_RUNS_COMMANDS = (
     r"docker|podman|containerd|crio|buildkit|lxd|incus|libvirt|snapd"
     r"|dbus|/bus$|systemd|tmux|/screen/|X11-unix|wayland"
 )
-_HOLDS_KEYS = re.compile(r"agent|keyring|/ssh")
+_HOLDS_KEYS = r"agent|keyring|/ssh"
 
 
 def warning_for(kind: str, path: str) -> str:
@@ -51,11 +53,11 @@ def warning_for(kind: str, path: str) -> str:
     For the kind "host", `path` is a host, and this does not block.
     """
     if kind == "host":
-        return "a cloud hands out its credentials there" if _METADATA_HOST.match(path) else ""
+        return "a cloud hands out its credentials there" if re.match(_METADATA_HOST, path) else ""
     if kind == "unix" and runs_commands(path):
         return "this socket is a way out of the sandbox"
     if kind == "unix":
-        return "this socket may lend out your keys" if _HOLDS_KEYS.search(path) else ""
+        return "this socket may lend out your keys" if re.search(_HOLDS_KEYS, path) else ""
     spellings = path, os.path.realpath(path)
     if any(map(_holds_credentials, spellings)):
         return "this may hold credentials"
@@ -66,16 +68,18 @@ def warning_for(kind: str, path: str) -> str:
 
 def runs_commands(socket: str) -> bool:
     """Whether a Unix socket seems to be that of an engine, a bus or a desktop."""
-    return any(map(_RUNS_COMMANDS.search, (socket, os.path.realpath(socket))))
+    return any(re.search(_RUNS_COMMANDS, path) for path in (socket, os.path.realpath(socket)))
 
 
 def _holds_credentials(path: str) -> bool:
-    is_named_so = _CREDENTIAL_NAME.search(os.path.basename(path)) or _CREDENTIAL_FOLDER.search(path)
+    name = os.path.basename(path)
+    is_named_so = re.search(_CREDENTIAL_NAME, name) or re.search(_CREDENTIAL_FOLDER, path)
     return bool(is_named_so) or any(overlaps(path, place) for place in _spellings(_CREDENTIALS))
 
 
 def _runs_later(path: str) -> bool:
-    if _RUN_LATER_NAME.search(path) or any(overlaps(path, each) for each in _spellings(_RUN_LATER)):
+    is_in_place = any(overlaps(path, each) for each in _spellings(_RUN_LATER))
+    if is_in_place or re.search(_RUN_LATER_NAME, path):
         return True
     on_path = filter(os.path.isabs, os.get_exec_path())
     return any(is_within(path, folder) for folder in _spellings(on_path))
