@@ -45,12 +45,16 @@ class RestartModel:
         self._crashes: list[Span] = []
         self._failed_starts = self._ejections = 0
         self._running = Span(0, 0)
+        self._before_refusal: tuple[list[Span], int] | None = None
 
     def __str__(self) -> str:
         return str(vars(self))
 
     def started(self, at: Span) -> None:
         self._running, self._failed_starts = at, 0
+        if self._before_refusal:
+            self._crashes, self._ejections = self._before_refusal
+            self._before_refusal = None
 
     def crashed(self, at: Span, answer: str, wait: float) -> bool:
         trials = {0} if at.latest - self._running.earliest >= POLICY.window else set()
@@ -66,6 +70,7 @@ class RestartModel:
         return self._failed(at, 0, {self._ejections}, answer, wait)
 
     def was_refused(self, wait: float) -> bool:
+        self._before_refusal = self._before_refusal or (self._crashes, self._ejections)
         return self._ejected({self._ejections}, wait)
 
     def _failed(self, at: Span, new: int, trials: set[int], answer: str, wait: float) -> bool:

@@ -87,11 +87,12 @@ def test_a_retry_that_fails_leaves_the_cool_down_as_it_was():
     assert story.wait == 600
 
 
-def test_a_refusal_that_ends_neither_adds_to_a_record_nor_clears_it():
+@pytest.mark.parametrize("end", [RestartCause.MENDED, RestartCause.TIMER, RestartCause.RESTORE])
+def test_a_refusal_that_ends_neither_adds_to_a_record_nor_clears_it(end):
     story = Story(max_crashes=2)
-    story.then(RestartCause.REFUSED, RestartCause.TIMER, RestartCause.REFUSED, RestartCause.MENDED)
+    story.then(RestartCause.REFUSED, RestartCause.TIMER, RestartCause.REFUSED, end)
     assert story.crash() == "starting"
-    story.then(RestartCause.REFUSED, RestartCause.MENDED)
+    story.then(RestartCause.REFUSED, end)
     assert story.crash() == "ejected"
 
 
@@ -123,7 +124,7 @@ def test_a_clean_exit_is_never_counted():
 
 def test_one_failure_on_trial_ejects_again_for_twice_as_long():
     story = Story()
-    assert story.then(RestartCause.REFUSED) == "ejected"
+    assert story.then(RestartCause.STUCK) == "ejected"
     assert [(story.crash(after=59), story.wait) for _ in range(3)] == [
         ("ejected", wait) for wait in (600, 1200, 2400)
     ]
@@ -131,7 +132,7 @@ def test_one_failure_on_trial_ejects_again_for_twice_as_long():
 
 def test_a_trial_is_passed_by_running_for_a_window():
     story = Story()
-    story.then(RestartCause.REFUSED)
+    story.then(RestartCause.STUCK)
     assert story.crash(after=60) == "starting"
 
 

@@ -94,8 +94,8 @@ class RestartRecord(Struct, frozen=True):
                      any, it is on probation.
     ejection_reason  In `ejected`, a phrase such as "after 5 crashes". Empty if the user ejected it.
     resumes          During a RETRY's start, the ejection to which a failure leads back.
-    before_refusal   Its record before its launches were refused. A plugin can cause a refusal and
-                     end it, which must not wipe out its crashes.
+    before_refusal   Its record before its launches were refused. It gets that back once it runs:
+                     a plugin can cause a refusal and end it, which must not wipe out its crashes.
     """
 
     state: State = "idle"
@@ -125,7 +125,7 @@ def _launch(record: RestartRecord, at: StepInput) -> Step:
 
 
 def _run(record: RestartRecord, at: StepInput) -> Step:
-    record = replace(record, before_refusal=None)
+    record = record.before_refusal or record
     return replace(record, state="running", running_since=at.now, failed_starts=0, resumes=None), ()
 
 
