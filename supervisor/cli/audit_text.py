@@ -17,6 +17,7 @@ _EVENTS = {
     "withheld": "withheld {tools}",
     "grant": "granted {grants}",
     "revoke": "revoked {grants}",
+    "set": "set {settings}",
     "trust": "trusted {tools}",
     "login": "logged in at {host}",
     "logout": "logged out",

@@ -56,3 +56,15 @@ def audit_decision(config: "Config", event: str, root: str, **fields: object) ->
     audit.on_error = warn
     audit(event, config.key_by_root.get(root, os.path.basename(root)), root=root, **fields)
     audit.close()
+
+
+def warn_if_turned_on(root: str, before: "Config", after: "Config") -> None:
+    """Say so if a bundled plugin has gained an entry, since any entry turns it on."""
+    from supervisor.layout import is_bundled
+    from supervisor.store.bundled import expand_presets
+
+    name = os.path.basename(root)
+    was_on = root in before.key_by_root or name in expand_presets(before.bundled)
+    if is_bundled(root) and not was_on and after.settings_for(root).enabled:
+        undo = f"plugsup set {after.cli_name(root)} enabled=false"
+        warn(f"the bundled plugin {name} is now on for all your agents. To turn it off: {undo}")

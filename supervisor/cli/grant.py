@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from supervisor.bundle import Plugin, Rejection
-from supervisor.cli.config_access import audit_decision, find_plugin_root
+from supervisor.cli.config_access import audit_decision, find_plugin_root, warn_if_turned_on
 from supervisor.cli.errors import as_failure, as_usage_error, expected_errors
 from supervisor.cli.live import ejecting_if_config_is_broken, exit_status, take_effect
 from supervisor.cli.options import Decorator, combine, config_option, flag, option, repeatable
@@ -84,7 +84,9 @@ def grant(
                 say(f"{loaded.name} asks for {describe_grant(key, entry)}", err=as_json)
             require_consent("Grant all of that?", yes)
         if grants := [*grants, *asked]:
+            old_config = settings
             settings = edit_plugin(settings.file, root, loaded.name, adding(grants))
+            warn_if_turned_on(root, old_config, settings)
             audit_decision(settings, "grant", root, grants=[(g.key, g.entry) for g in grants])
             warn_of_sockets(grants)
         _show_grants(root, settings, loaded, changed=bool(grants), as_json=as_json)

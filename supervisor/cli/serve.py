@@ -23,8 +23,9 @@ if TYPE_CHECKING:
 def serve(**options: Any) -> int:
     """Serve the plugins to an agent, as one MCP server on stdio.
 
-    Put this command in your agent's MCP config. DIR is a plugin's folder, or an installed plugin's
-    name. With none, all your plugins are served. The log goes to stderr.
+    Each agent that runs this has plugins of its own; `plugsup setup` has them share one daemon. DIR
+    is a plugin's folder, or an installed plugin's name. With none, all your plugins are served. The
+    log goes to stderr.
     """
 
     async def main(kernel: "Kernel") -> int:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from supervisor.bundle import Plugin, Rejection
-from supervisor.cli.config_access import audit_decision, find_plugin_root
+from supervisor.cli.config_access import audit_decision, find_plugin_root, warn_if_turned_on
 from supervisor.cli.errors import as_usage_error, expected_errors
 from supervisor.cli.grant import describe_grant, warn_of_sockets
 from supervisor.cli.live import ejecting_if_config_is_broken, exit_status, take_effect
@@ -70,17 +70,21 @@ def set_(
             changes += [parse_assignment(word, usable) for word in words]
         _refuse_to_disable_gate(changes, before, settings.cli_name(root))
         check_path_grants(_new_grants(changes), usable, settings)
+        old_config = settings
         settings = edit_plugin(
             settings.file, root, usable.name if usable else "", assigning(changes)
         )
     after = settings.settings_for(root)
     audit_decision(settings, "set", root, settings=_for_audit(changes, after))
     _warn_of_new_grants(before, after, settings.cli_name(root))
+    warn_if_turned_on(root, old_config, settings)
     values = {change.key: change.value_in(after) for change in changes}
     if not as_json:
         for change in {change.key: change for change in changes}.values():
             old, new = change.value_in(before), change.value_in(after)
             was = "as before" if old == new else f"was {_format(change.key, old)}"
+            if old == new and root not in old_config.key_by_root:
+                was = "the default"
             say(f"{change.key} = {_format(change.key, new)}  ({was})")
         say(f"Saved in {settings.file}.")
     daemon = take_effect(as_json=as_json)

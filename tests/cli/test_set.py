@@ -129,3 +129,9 @@ def test_a_new_right_is_warned_of_once_and_no_header_is_shown(bench):
         assert warning in done.stderr
     assert "canary" not in done.stdout
     assert bench.manage("set", "p", *words).stderr == ""
+
+
+def test_an_entry_that_turns_a_bundled_plugin_on_says_so_once(bench):
+    assert "jobs is now on" in bench.manage("set", "jobs", "priority=1").stderr
+    assert bench.manage("set", "jobs", "priority=2").stderr == ""
+    assert "spill is now on" in bench.manage("grant", "spill", "--env", "A=b").stderr
