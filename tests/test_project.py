@@ -33,3 +33,11 @@ def test_every_public_name_exists_and_is_in_the_manual(module):
     for name in module.__all__:
         assert getattr(module, name).__name__ == name
         assert f"`{name}" in manual
+
+
+def test_the_slow_suites_still_import():
+    files = [*PROJECT.glob("tests/edges/at_*.py"), *PROJECT.glob("tests/fuzz/[a-z]*.py")]
+    modules = [f"tests.{file.parent.name}.{file.stem}" for file in files]
+    assert modules
+    command = [sys.executable, "-c", "import " + ", ".join(modules)]
+    assert subprocess.run(command, cwd=PROJECT).returncode == 0

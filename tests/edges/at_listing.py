@@ -2,9 +2,10 @@
 
 import json
 
-from supervisor import open_kernel
+from supervisor import DiskFileSystem, load_agent_plugin, open_kernel
 from supervisor.gateway.skills import SkillsExtension
-from supervisor.store.list_cache import fingerprint_of
+from supervisor.settings import PluginSettings
+from supervisor.store.list_cache import list_fingerprint
 from tests.edges.at_loading import SKILL, skill, write_plugin
 from tests.edges.edge import MIB, limit_test
 from tests.support.client import text_of
@@ -94,6 +95,8 @@ def test_tool_name(bench, size):
 def test_files_that_the_cache_watches(bench, size):
     # The folder counts, and what is in it comes last.
     root = write_plugin(bench, {"z/last": "a"} | {str(n): "" for n in range(size - 3)})
-    before = fingerprint_of(str(root), None)
+    plugin = load_agent_plugin(DiskFileSystem(), str(root))
+    inputs = plugin, PluginSettings(), str(bench.state), str(root)
+    before = list_fingerprint(*inputs)
     (root / "z/last").write_text("changed")
-    return "unnoticed" if fingerprint_of(str(root), None) == before else None
+    return "unnoticed" if list_fingerprint(*inputs) == before else None

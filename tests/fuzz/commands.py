@@ -4,7 +4,8 @@ import json
 import re
 
 from supervisor.bundle import StdioServer
-from supervisor.packages.commands import UnpreparableError, npm_dependency, read_command
+from supervisor.packages.commands import UnpreparableError, read_command
+from supervisor.packages.specs import npm_dependency, npm_git_source, python_git_source
 
 SEEDS = [
     json.dumps(line.split()).encode()
@@ -15,6 +16,8 @@ SEEDS = [
         "uvx --python 3.12 --with a>=1,<2,b[x,y] server@1.0 -v",
         "uv tool run --from a[x]==1;python_version<'4' -p pypy@3.10 prog",
         "uvx -w a python -m a",
+        "uvx --from git+https://example.com/o/r@v1#subdirectory=s prog",
+        "bunx --registry https://example.com/npm github:o/r#main",
     ]
 ]
 WORDS = ["file:", "git+", "https://", ".tgz", ".whl", "./", "o/r", "--registry", "--", " @ ", "-e"]
@@ -39,7 +42,10 @@ def check(data):
         assert word.isprintable()
         assert not word.startswith(("-", ".", "/", "~/"))
     for package in request.packages:
-        if request.manager == "npm":
+        read_source = npm_git_source if request.manager == "npm" else python_git_source
+        if source := read_source(package):
+            assert source.url.startswith(("https://", "http://"))
+        elif request.manager == "npm":
             name, wanted = npm_dependency(package)
             assert re.fullmatch(r"(@[^/.:][^/:]*/)?[^/.:][^/:]*", name)
             assert wanted.startswith("npm:") or not set(wanted) & set("/:\\")
