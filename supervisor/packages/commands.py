@@ -215,7 +215,8 @@ def _read_npm(
     if len(packages) > MAX_PACKAGES:
         raise UnpreparableError(f"it names over {MAX_PACKAGES} packages")
     if not any(map(specs.npm_git_source, packages)):
-        floats = any(_is_tag(wanted) for _, wanted in map(specs.npm_dependency, packages))
+        checked = [specs.npm_dependency(package) for package in packages]
+        floats = any(_is_tag(wanted) for _, wanted in checked)
     elif len(packages) == 1:
         floats = not re.search("#[0-9a-f]{40}$", packages[0])
     else:

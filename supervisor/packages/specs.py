@@ -112,6 +112,8 @@ def python_git_source(spec: str) -> GitSource | None:
     """The repository that a Python requirement names, if it names one."""
     if len(spec) > MAX_WORD or not (match := _PYTHON_GIT.fullmatch(spec.strip())):
         return None
+    if not (spec.isascii() and spec.isprintable()):
+        raise _no_package(spec)
     _, extras, location, late_extras = match.groups("")
     location, _, fragment = location.partition("#")
     scheme, _, rest = location.partition("://")

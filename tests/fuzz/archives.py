@@ -113,7 +113,9 @@ def is_unpacked(data):
         unpacking = True
         unpack(str(ARCHIVE), TreeWriter(str(ROOT), InstallBudget(MAX_BYTES), "Unpacking"))
         unpacking, size = False, 0
-        for path in ROOT.rglob("*"):
+        # Not rglob, which fails on a symlink to a name that is too long.
+        found = (Path(top, name) for top, dirs, files in os.walk(ROOT) for name in dirs + files)
+        for path in found:
             status = path.lstat()
             assert path.name.lower() != ".git"
             assert Path(os.path.realpath(path)).is_relative_to(ROOT)

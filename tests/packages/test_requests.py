@@ -44,6 +44,7 @@ def test_packages_program_and_the_servers_own_arguments_are_told_apart(line):
 def test_nothing_that_names_a_file_or_an_unknown_option_is_understood():
     npm = ["--registry=x a", "--userconfig x a", "-c x", "-p", "-y", ".", "../a", "a.tgz"]
     npm += ["a@file:b", "a@..", "a@b.tgz", "a@github:b/c", "git+ssh://x/a", "-p a ../b", "-- -a"]
+    npm += ["-p a -p file:b c", "-p a@latest -p ./b c"]
     npm += [
         "a@npm:b@file:c",
         "'a\n'",
