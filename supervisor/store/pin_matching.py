@@ -40,8 +40,10 @@ _NUMBER = re.compile(
 def in_trusted_order(trusted: Any, offered: Any, key: str = "") -> Any:
     """`offered`, with each array or text that is a shuffle of the trusted one replaced by that."""
     if isinstance(trusted, dict) and isinstance(offered, dict):
-        names = [name for name in trusted | offered if name in offered]
-        return {name: in_trusted_order(trusted.get(name), offered[name], name) for name in names}
+        ordered = {}  # A comprehension would double the depth of the recursion.
+        for name in filter(offered.__contains__, trusted | offered):
+            ordered[name] = in_trusted_order(trusted.get(name), offered[name], name)
+        return ordered
     if isinstance(trusted, list) and isinstance(offered, list) and len(trusted) == len(offered):
         if key not in _ORDERED_KEYS and _sorted_array(trusted) == _sorted_array(offered):
             return trusted

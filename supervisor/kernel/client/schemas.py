@@ -174,8 +174,14 @@ def _resolve(root: Schema, reference: object) -> object:
     return target
 
 
-def _has_identifier(value: object) -> bool:
-    if isinstance(value, dict):
-        is_identified = any(isinstance(value.get(key), str) for key in _IDENTIFIERS)
-        return is_identified or any(map(_has_identifier, value.values()))
-    return isinstance(value, list) and any(map(_has_identifier, value))
+def _has_identifier(root: Schema) -> bool:
+    pending: list[object] = [root]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, list):
+            pending += value
+        elif isinstance(value, dict):
+            if any(isinstance(value.get(key), str) for key in _IDENTIFIERS):
+                return True
+            pending += value.values()
+    return False
