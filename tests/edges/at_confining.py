@@ -39,10 +39,16 @@ def test_open_files(bench, size):
 
 
 @limit_test(512 * MIB, "No space left")
-def test_temp(bench, size):
-    code = "import tempfile\nwith tempfile.TemporaryFile() as file:\n"
+def test_private_tmp(bench, size):
+    code = "import tempfile\nwith tempfile.TemporaryFile(dir='/tmp') as file:\n"
     code += f" for at in range(0, {size}, {MIB}): file.write(bytes(min({MIB}, {size} - at)))"
     return attempt(bench, code)
+
+
+@limit_test(511 * MIB, "temp = 512M", past=513 * MIB)
+def test_tmpdir(bench, size):
+    file = "os.open(os.environ['TMPDIR'] + '/large', os.O_CREAT | os.O_WRONLY)"
+    return attempt(bench, f"os.posix_fallocate({file}, 0, {size})")
 
 
 @limit_test(4095 * MIB, "disk = 4G", past=4096 * MIB + 1)

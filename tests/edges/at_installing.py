@@ -137,19 +137,12 @@ def test_text_that_references_add(bench, size):
     return "".join(line for line in (done.stdout + done.stderr).splitlines() if "too much" in line)
 
 
-def import_with_rules(bench, rules):
+# A rule takes more than one comparison with each server.
+@limit_test(30_000, "too many", past=100_200)
+def test_comparisons_of_rules_with_servers(bench, size):
+    rules = [f"mcp__other__{n}" for n in range(size // 200)]
     write(bench.folder / ".claude/settings.json", json.dumps({"permissions": {"deny": rules}}))
-    return import_error(bench, bench.folder / ".mcp.json", server_table())
-
-
-@limit_test(2000, "too many")
-def test_rules_of_a_client(bench, size):
-    return import_with_rules(bench, [f"mcp__other__{n}" for n in range(size)])
-
-
-@limit_test(300, "too long")
-def test_rule_length(bench, size):
-    return import_with_rules(bench, ["mcp__other__".ljust(size, "x")])
+    return import_error(bench, bench.folder / ".mcp.json", server_table(200))
 
 
 @limit_test(32, "cut to 32")

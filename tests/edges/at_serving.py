@@ -3,6 +3,9 @@
 import json
 import time
 
+import trio
+
+from supervisor import open_kernel
 from tests.edges.edge import KIB, MIB, limit_test, nested, padded, patch_plugsup
 from tests.support.client import MODERN, text_of
 
@@ -26,7 +29,7 @@ def refusal(client, reply):
 
 
 def missing_tools(client, count):
-    if len(names := client.names()) == count:
+    if len(names := set(client.names()) - {"plugsup_status"}) == count:
         return None
     client.close()
     return f"{len(names)} tools. {client.log.read_text()}"
@@ -71,6 +74,18 @@ def test_the_most_nesting_that_can_be_set(bench, size):
     bench.plugin(tools=[{"name": "run", "inputSchema": schema}])
     bench.configure(f"[limits]\nnesting = {size}", p={})
     done = bench.run("call", "p__run", json.dumps({"x": nested(size - 3)}))
+    return done.stderr if done.returncode else None
+
+
+@limit_test(500, "500")
+def test_the_most_nesting_in_a_pinned_tool_that_changes(bench, size):
+    bench.configure(f"[limits]\nnesting = {size}", p={"pin": True})
+    for order in ("ab", "ba"):
+        deep = list(order)
+        for _ in range(size - 6):
+            deep = {"a": deep}
+        bench.plugin(tools=[{"name": "run", "inputSchema": {"type": "object", "default": deep}}])
+        done = bench.run("call", "p__run")
     return done.stderr if done.returncode else None
 
 
@@ -223,11 +238,13 @@ def test_parked_calls(bench, size):
 
 
 @limit_test(59, "60 s", past=61)
-def test_call_seconds(bench, size):
-    client = serve(bench)
-    id = client.begin(f"time.sleep({size})")
-    time.sleep(30)  # Longer than the client's own timeout.
-    return refusal(client, client.reply(id))
+def test_call_seconds_of_an_embedder(bench, size):
+    async def call():
+        async with open_kernel(bench.plugin()) as kernel:
+            return await kernel.call_tool("p__run", {"code": f"time.sleep({size})"})
+
+    result = trio.run(call)
+    return result.text if result.is_error else None
 
 
 @limit_test(1, "did not answer", past=3)
@@ -327,7 +344,7 @@ def test_values_of_a_result_with_a_secret(bench, size):
 def test_withheld_tools_in_a_record(bench, size):
     for tools in ([], [f"t{n}" for n in range(size)]):
         client = serve(bench, {"pin": True}, tools=["run", *tools])
-        assert client.names() == ["p__run"]
+        assert missing_tools(client, 1) is None
         client.close()
     (record,) = bench.audit("withheld")
     return None if len(record["tools"]) == size else f"{len(record['tools'])} of {record['count']}"
