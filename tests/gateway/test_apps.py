@@ -11,7 +11,7 @@ import pytest
 
 from supervisor.kernel.model.apps import RELAY_TOOL
 from tests.support.client import MODERN, TIMEOUT, text_of
-from tests.support.workbench import need, write
+from tests.support.workbench import eventually, need, write
 
 VIEW, VIEW_TYPE = "ui://widget/app.html", "text/html;profile=mcp-app"
 SHOWS_VIEWS = {"extensions": {"io.modelcontextprotocol/ui": {"mimeTypes": [VIEW_TYPE]}}}
@@ -118,7 +118,7 @@ def test_a_views_calls_meet_policy_and_no_model_learns_of_its_tools(bench):
     assert re.findall(r"a__\w+", found) == ["a__show", "a__wipe"]
     wrapped = client.ask("tools/call", name="call_tool", arguments={"name": "a__poll"})
     assert "views may call it" in text_of(wrapped)
-    assert "search mode" in client.log.read_text()
+    eventually(lambda: "search mode" in client.log.read_text())
     assert bench.received("tools/call", "a") == []
     assert bench.run("call", "a__poll").stdout.strip() == "poll"
 
@@ -144,8 +144,8 @@ def test_a_view_that_would_go_beyond_the_grants_is_taken_off(bench):
     assert [name for name in "abcd" if view_uri(client, name)] == ["b"]
     assert "api.example/view" not in json.dumps(listed(client))
     client.close()
-    assert client.log.read_text().count("is without its view") == 3
-    assert client.log.read_text().count("without the camera") == 1
+    eventually(lambda: client.log.read_text().count("is without its view") == 3)
+    eventually(lambda: client.log.read_text().count("without the camera") == 1)
 
 
 def test_no_server_is_told_the_uri_of_anothers_view(bench):
