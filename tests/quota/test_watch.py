@@ -91,7 +91,7 @@ def is_done(guard):
 def living(guard):
     processes = []
     for process in psutil.process_iter():
-        with suppress(psutil.Error):
+        with suppress(psutil.Error, FileNotFoundError):  # The oldest psutil lets that through.
             if process.cwd() == guard.data:
                 processes.append(process)
     return processes
