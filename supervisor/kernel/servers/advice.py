@@ -130,21 +130,21 @@ def may_be_refusal(spec: ServerSpec, call: Call, error: str, workspace: str | No
         paths = _PATH.findall(error)
         return not paths or _any_outside(paths, granted, workspace)
     # Many servers keep the cause to themselves. Then go by the paths that the tool was given.
-    paths = _PATH_ARGUMENT.findall(bytes(call.arguments)[:MAX_ERROR].decode(errors="replace"))
+    paths = _paths_in(call)
     return _any_outside(paths, settings.write if _OPAQUE.search(error) else granted, workspace)
 
 
 def is_disguised_refusal(spec: ServerSpec, call: Call, text: str, workspace: str | None) -> bool:
     """Whether a result that is no error reads like one, for a path that is not granted."""
     settings = spec.settings
-    paths = _PATH_ARGUMENT.findall(bytes(call.arguments)[:MAX_ERROR].decode(errors="replace"))
+    paths = _paths_in(call)
     if not paths or spec.is_remote or spec.extension or settings.is_unconfined:
         return False
-    if not _any_outside(paths, settings.write, workspace):
-        return False
-    if _any_outside(paths, (*settings.read, *settings.write), workspace):
-        return bool(_FORBIDDEN.search(text) or _MISSING.search(text) or "not exist" in text)
-    return bool(_FORBIDDEN.search(text))
+    is_unwritable = _any_outside(paths, settings.write, workspace)
+    is_hidden = _any_outside(paths, (*settings.read, *settings.write), workspace)
+    if is_hidden and (_MISSING.search(text) or "not exist" in text):
+        return True
+    return is_unwritable and bool(_FORBIDDEN.search(text))
 
 
 def advice_on_files(spec: ServerSpec, tools: Iterable[Tool]) -> Iterator[str]:
@@ -162,6 +162,12 @@ def advice_on_files(spec: ServerSpec, tools: Iterable[Tool]) -> Iterator[str]:
                 f" plugsup grant {spec.config.cli_name} --write '{WORKSPACE}'"
             )
             return
+
+
+def _paths_in(call: Call) -> list[str]:
+    """The paths near the start of a call's arguments."""
+    start = bytes(memoryview(call.arguments)[:MAX_ERROR])
+    return _PATH_ARGUMENT.findall(start.decode(errors="replace"))
 
 
 def _any_outside(paths: list[str], grants: tuple[str, ...], workspace: str | None) -> bool:
