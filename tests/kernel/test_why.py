@@ -13,8 +13,9 @@ import pytest
 
 from supervisor.kernel.servers import refusals
 from supervisor.launch.linux import notifications
-from supervisor.launch.watch import causes, lookups
+from supervisor.launch.watch import causes, lookups, loopback
 from supervisor.launch.watch.sensitive import warning_for
+from supervisor.launch.watch.values import Evidence, RefusedAccess
 from tests.support.workbench import write
 
 DISGUISING = """
@@ -312,3 +313,10 @@ def test_an_error_that_is_given_as_a_good_result_leads_to_why(bench, user):
     assert ("plugsup" in done.stdout, "plugsup why p " in done.stderr) == (False, True)
     bench.configure(p={"write": [file]})
     assert (file.read_text() in (text := answer()), "plugsup why" in text) == (True, False)
+
+
+def test_a_port_is_not_called_closed_where_linux_does_not_say(monkeypatch):
+    refused = RefusedAccess(kind="host", target="localhost:0", grant="", evidence=Evidence.NEEDED)
+    assert loopback.demote_if_closed(refused).is_futile
+    monkeypatch.setattr(loopback, "_SOCKET_TABLES", ["/nonexistent"])
+    assert loopback.demote_if_closed(refused) == refused

@@ -28,15 +28,16 @@ def is_unnamed_port(refused: RefusedAccess, given: Iterable[str]) -> bool:
 def demote_if_closed(refused: RefusedAccess) -> RefusedAccess:
     """Rank a loopback port last if nothing listens on it. Only the user may learn that."""
     found = _TARGET.fullmatch(refused.target)
-    if not found or int(found[1]) in _listening_ports():
+    if not found or _may_be_listening(int(found[1])):
         return refused
     note = "nothing listens on that port. It may be a default, tried for want of a settings file"
     return replace(refused, evidence=Evidence.FUTILE, note=note)
 
 
-def _listening_ports() -> set[int]:
-    ports: set[int] = set()
-    for table in _SOCKET_TABLES:
-        with suppress(OSError), open(table) as file:
-            ports.update(int(port, 16) for port in _LISTENING.findall(file.read()))
-    return ports
+def _may_be_listening(port: int) -> bool:
+    """Whether something on this host listens on the port. True if Linux does not say."""
+    tables = []
+    for path in _SOCKET_TABLES:
+        with suppress(OSError), open(path) as file:
+            tables.append(file.read())
+    return not tables or f"{port:04X}" in _LISTENING.findall("".join(tables))
